@@ -1,0 +1,1 @@
+"""From Python source to kernels: capture, IR, passes, schedule and back ends."""

@@ -1,0 +1,60 @@
+"""Why code does not compile, as data."""
+
+import linecache
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Span:
+    """A place in the user's source. Columns count UTF-8 bytes, as Python's do."""
+
+    filename: str
+    line: int
+    column: int = 0
+    end_line: int = 0
+    end_column: int = 0
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.filename, self.line).strip()
+
+    def excerpt(self) -> str:
+        """The first line, indented, with the span marked beneath it."""
+        whole = linecache.getline(self.filename, self.line).rstrip()
+        raw = whole.encode()
+        indent = len(whole) - len(whole.lstrip())
+        start = len(raw[: self.column].decode())
+        stop = len(raw[: self.end_column].decode()) if self.end_line == self.line else len(whole)
+        return f"    {whole[indent:]}\n    {' ' * (start - indent)}{'^' * (stop - start)}"
+
+
+class Decline(Exception):
+    """The compiler leaves this code to Python."""
+
+    def __init__(self, reason: str, span: Span | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.span = span
+
+
+class WouldRaise(Decline):
+    """The code raises an exception, which Python and NumPy should raise themselves."""
+
+    def __init__(self, error: BaseException | str) -> None:
+        super().__init__(f"it raises {error if isinstance(error, str) else type(error).__name__}")
+
+
+class CompileError(Exception):
+    """Under `strict`, array work would have run in NumPy."""
+
+    def __init__(self, reason: str, span: Span) -> None:
+        super().__init__(reason, span)
+        self.reason = reason
+        self.line = span.line
+        self._excerpt = span.excerpt()
+
+    def __str__(self) -> str:
+        return (
+            f"line {self.line} would run in NumPy: {self.reason}.\n{self._excerpt}\n"
+            "Without strict, it runs in NumPy and the lines around it compile."
+        )

@@ -1,0 +1,1 @@
+"""Runs the user's code in CPython, and hands what it can to the compiler."""

@@ -1,0 +1,31 @@
+"""The hook for progress bars and live plots."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from stencil_nb.runtime.report import Report
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A run, paused between two steps."""
+
+    step: int
+    """Steps finished by the outermost loop that is running."""
+    total: int | None
+    """That loop's length, where it is known."""
+    report: Report
+    """The figures so far. They leave out the time that the observer takes."""
+    lookup: Callable[[str], Any]
+    """A variable, as the running loop sees it. Raises KeyError. Copy an array to keep it."""
+
+
+class Observer(Protocol):
+    interval: float
+    """Seconds of running between two calls."""
+    reads_variables: bool
+    """Whether `lookup` is used. Temporaries are then stored at each pause, which costs time."""
+
+    def __call__(self, progress: Progress) -> None:
+        """Called on the thread that runs the code."""

@@ -1,0 +1,121 @@
+"""What a run did: its times, its kernels, and what stayed in NumPy."""
+
+import html
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from stencil_nb.compile.errors import Span
+from stencil_nb.runtime.machine import copy_bandwidth
+from stencil_nb.runtime.targets import resolve
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    lines: tuple[int, ...]
+    """The source lines fused into it, in the cell or in helpers."""
+    source_lines: tuple[str, ...]
+    """The text of those lines."""
+    reason: str = ""
+    """Why it is not fused with the kernel before it."""
+
+
+@dataclass
+class Fallback:
+    line: int
+    reason: str
+    seconds: float
+    _span: Span = field(repr=False)
+
+
+@dataclass(repr=False)
+class Report:
+    target: str
+    threads: int = 1
+    """The most threads that a kernel ran on."""
+    compile_seconds: float = 0.0
+    """Making or loading machine code. Zero if the process already had it."""
+    capture_seconds: float = 0.0
+    """Analysing the source."""
+    transfer_seconds: float = 0.0
+    run_seconds: float = 0.0
+    steps: int = 0
+    """Trips of the outermost loops that did array work."""
+    effective_bytes: int = 0
+    """A_eff, summed over the whole run."""
+    kernels: list[Kernel] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    _traffic: str = ""
+    """The arrays that one step reads and leaves, in words."""
+    _sources: list[Callable[[str], str]] = field(default_factory=list)
+
+    @property
+    def throughput(self) -> float:
+        """T_eff in GB/s: `effective_bytes` over `run_seconds`."""
+        return self.effective_bytes / self.run_seconds / 1e9 if self.run_seconds else 0.0
+
+    def source(self, target: str | None = None) -> str:
+        """The generated code for a target, by default the one that ran. `"ir"` gives the IR."""
+        target = target if target == "ir" else resolve(target or self.target)
+        if target == "numpy":
+            return "# NumPy runs the code as it is written.\n"
+        listings = dict.fromkeys(listing(target) for listing in self._sources)
+        return "\n\n".join(listings) or "# Nothing was compiled.\n"
+
+    def _summary(self) -> str:
+        """One line: where it ran, for how long, and how fast."""
+        parts = [self.target]
+        if self.kernels:
+            parts += [_count(len(self.kernels), "kernel"), _count(self.threads, "thread")]
+        duration = _duration(self.run_seconds)
+        parts.append(f"{_count(self.steps, 'step')} in {duration}" if self.steps else duration)
+        if self.effective_bytes:
+            parts.append(f"T_eff {self.throughput:.3g} GB/s")
+        if self.compile_seconds:
+            parts.append(f"compiled in {_duration(self.compile_seconds)}")
+        return " · ".join(parts)
+
+    def _details(self) -> list[str]:
+        details = []
+        if self.effective_bytes:
+            peak = copy_bandwidth(self.threads)
+            share = f"T_eff is {self.throughput / peak:.0%} of the {peak:.3g} GB/s measured for a large copy"
+            why = ": it passes 100% where data stays in cache" if self.throughput > peak else ""
+            details.append(f"{share}{why}.")
+        if self._traffic:
+            details.append(self._traffic)
+        for kernel in self.kernels:
+            apart = f" (not fused with the one before: {kernel.reason})" if kernel.reason else ""
+            lines = (f"{n:5}  {text}" for n, text in zip(kernel.lines, kernel.source_lines, strict=True))
+            details.append("\n".join([f"{kernel.name}{apart}", *lines]))
+        return details
+
+    def _notes(self) -> list[str]:
+        notes = [
+            f"line {fallback.line} ran in NumPy ({fallback.seconds / (self.run_seconds or 1):.0%} of the time): "
+            f"{fallback.reason}.\n{fallback._span.excerpt()}"
+            for fallback in self.fallbacks
+        ]
+        if notes:
+            around = "The lines around it compiled. " if self.kernels else ""
+            notes.append(f"{around}Pass --strict to make this an error.")
+        return notes
+
+    def __repr__(self) -> str:
+        return "\n".join([self._summary(), *self._details(), *self._notes()])
+
+    def _repr_html_(self) -> str:
+        def block(lines: list[str]) -> str:
+            text = html.escape("\n".join(lines))
+            return f'<pre style="white-space: pre-wrap; margin: 0.3em 0">{text}</pre>' if lines else ""
+
+        summary = f'<summary style="cursor: pointer">{html.escape(self._summary())}</summary>'
+        return f"<div><details>{summary}{block(self._details())}</details>{block(self._notes())}</div>"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
