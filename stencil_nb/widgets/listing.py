@@ -1,0 +1,43 @@
+"""Generated code, highlighted in the colours of the notebook's own editor."""
+
+from dataclasses import dataclass
+
+from pygments import highlight
+from pygments.formatters.html import HtmlFormatter
+from pygments.lexers.python import PythonLexer
+from pygments.style import Style
+from pygments.token import Comment, Keyword, Name, Number, Operator, String
+
+
+def _editor_colour(role: str, fallback: str) -> str:
+    """JupyterLab's colour for a role. The fallback, for other front ends, reads on light and dark."""
+    return f"var(--jp-mirror-editor-{role}-color,{fallback})"
+
+
+class _EditorStyle(Style):
+    styles = {  # noqa: RUF012
+        Comment: f"italic {_editor_colour('comment', '#5f8787')}",
+        Keyword: f"bold {_editor_colour('keyword', '#2e8b3d')}",
+        Name.Builtin: _editor_colour("builtin", "#2e8b3d"),
+        Name.Decorator: _editor_colour("meta", "#a85ce0"),
+        Name.Function: _editor_colour("def", "#3b7ddd"),
+        Number: _editor_colour("number", "#2e8b3d"),
+        Operator: _editor_colour("operator", "#a85ce0"),
+        String: _editor_colour("string", "#d1504f"),
+    }
+
+
+@dataclass(frozen=True, repr=False)
+class Listing:
+    """Code to display: HTML in a notebook, plain text in a terminal."""
+
+    code: str
+
+    def __repr__(self) -> str:
+        return self.code.rstrip("\n")
+
+    def _repr_html_(self) -> str:
+        spans = highlight(
+            self.code, PythonLexer(), HtmlFormatter(style=_EditorStyle, noclasses=True, nowrap=True)
+        )
+        return f'<pre style="white-space: pre; overflow-x: auto; line-height: 1.35; margin: 0">{spans}</pre>'
