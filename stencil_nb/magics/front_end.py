@@ -1,0 +1,38 @@
+"""What the program that asked for this cell can show."""
+
+import importlib.util
+import sys
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from stencil_nb.widgets.progress import NotebookProgress, ProgressDisplay, TerminalProgress
+
+
+def _request(shell: InteractiveShell) -> dict[str, Any]:
+    """The Jupyter message that is being executed. It is empty outside a kernel."""
+    return getattr(shell, "parent_header", None) or {}
+
+
+def in_live_notebook(shell: InteractiveShell) -> bool:
+    # nbconvert and papermill use a kernel too, but tell it that nobody is there to type.
+    return bool(_request(shell).get("content", {}).get("allow_stdin"))
+
+
+def cell_id(shell: InteractiveShell) -> str | None:
+    return _request(shell).get("metadata", {}).get("cellId")
+
+
+def progress_display(shell: InteractiveShell) -> ProgressDisplay | None:
+    if in_live_notebook(shell):
+        return NotebookProgress()
+    return TerminalProgress() if not _request(shell) and sys.stderr.isatty() else None
+
+
+def why_no_panel(shell: InteractiveShell) -> str | None:
+    missing = [name for name in ("anywidget", "bokeh", "ipywidgets") if not importlib.util.find_spec(name)]
+    if missing:
+        return f"--live needs the lab extra, or `pip install {' '.join(missing)}`. Running without plots."
+    if not in_live_notebook(shell):
+        return "--live needs a notebook that is open in a browser. Running without plots."
+    return None
