@@ -1,6 +1,7 @@
 """Why code does not compile, as data."""
 
 import linecache
+import textwrap
 from dataclasses import dataclass
 
 
@@ -17,6 +18,15 @@ class Span:
     @property
     def text(self) -> str:
         return linecache.getline(self.filename, self.line).strip()
+
+    @property
+    def header(self) -> "Span":
+        """The first line alone, as of a loop or a branch."""
+        return Span(self.filename, self.line)
+
+    def lines(self) -> list[str]:
+        whole = linecache.getlines(self.filename)[self.line - 1 : max(self.end_line, self.line)]
+        return textwrap.dedent("".join(whole)).removesuffix("\n").split("\n")
 
     def excerpt(self) -> str:
         """The first line, indented, with the span marked beneath it."""

@@ -67,5 +67,7 @@ class Options:
         object.__setattr__(self, "target", resolve(self.target))
         if self.threads is not None:
             if isinstance(self.threads, bool | float) or self.threads not in range(1, MAX_THREADS + 1):
-                raise ValueError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {self.threads!r}")
+                raise ValueError(
+                    f"threads must be a whole number from 1 to {MAX_THREADS}, not {self.threads!r}"
+                )
             object.__setattr__(self, "threads", int(self.threads))

@@ -1,0 +1,269 @@
+"""Source for the function that holds the loops, branches and scalars, and calls the kernels.
+
+Every thread runs it, each with its own copy of the scalars. They agree because all read the same memory
+between the same barriers. A buffer is an address here, so a swap moves no data.
+"""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from stencil_nb.compile.backends import Request
+from stencil_nb.compile.backends.numba.code import Code, as_tuple, struct_code, type_name
+from stencil_nb.compile.backends.numba.folding import Fold
+from stencil_nb.compile.backends.numba.kernel import KernelSource
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.printing import signed_sum
+from stencil_nb.compile.schedule.fuse import Fuser, Kernel
+from stencil_nb.compile.schedule.tasks import is_final_only
+
+ABANDONED = ir.Var("abandoned", ir.BOOL)
+FINAL_AT = ir.Var("final_at", ir.INT)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The address of a kernel's tasks."""
+
+    kernel: KernelSource
+    final: bool
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The address of one of the memories from which a buffer is allocated."""
+
+    buffer: ir.Buffer
+    number: int
+
+
+def code_of(key: Hashable) -> str:
+    return struct_code(key.dtype) if isinstance(key, ir.Var) else "q"
+
+
+class Driver:
+    def __init__(self, program: ir.Program) -> None:
+        self._program, self._fuser = program, Fuser(program)
+        self._code = code = Code("drive team thread state results final")
+        self.kernels: list[KernelSource] = []
+        self.element_statements: list[ir.Assign] = []
+        self.state: dict[Hashable, str] = {}
+        """What the driver reads at its start, with the name of each."""
+        self.constants: dict[Hashable, int] = {}
+        self.repeats: dict[KernelSource, int] = {}
+        """About how often each kernel runs in a step."""
+        self.meetings = 0
+        """About how often the threads meet in a step."""
+        self._repeats = 1
+        self._flows: dict[ir.Symbol, list[ir.Symbol]] = {}
+        for statement in walk.statements(program.body):
+            for destination, source in walk.moves(statement):
+                self._flows.setdefault(source, []).append(destination)
+
+        loop = program.loop
+        results = [ABANDONED, *program.outputs]
+        if loop:
+            results += [loop.counter, *(symbol for c in loop.carries for symbol in (c.symbol, c.following))]
+            results += [loop.proceed] if loop.proceed else []
+        self.results: list[ir.Symbol] = list(dict.fromkeys(results))
+        self._take(*self.results)
+        if loop:
+            self._outermost(loop)
+        else:
+            self._block(program.body)
+        self._leave()
+        self._take(*(symbol for symbol in program.inputs if symbol in self._used))
+        layout = "".join(map(code_of, self.state))
+        head = ["def drive(team: Table, thread: int64, state: Table, results: Table):"]
+        head.append(f'    {as_tuple(self.state.values())} = read(state, 0, "{layout}")')
+        self.source = "\n".join([*head, *code.lines, ""])
+
+    @property
+    def _used(self) -> set[ir.Symbol]:
+        body = self._program.loop.body if self._program.loop else self._program.body
+        return {
+            s
+            for statement in walk.statements(body)
+            for s in (*walk.reads(statement), *walk.writes(statement))
+        }
+
+    def _take(self, *symbols: ir.Symbol) -> None:
+        self.state |= {symbol: self._code.name(symbol) for symbol in symbols}
+
+    def _given(self, key: Hashable, hint: str) -> str:
+        return self.state.setdefault(key, self._code.names.of(key, hint))
+
+    def _lift(self, key: Hashable, hint: str, value: int) -> str:
+        self.constants[key] = value
+        return self._given(key, hint)
+
+    def _names(self, symbols: Iterable[ir.Symbol]) -> list[str]:
+        return [self._code.name(symbol) for symbol in symbols]
+
+    def _leave(self) -> None:
+        with self._code.under("if thread == 0"):
+            self._code.add(f"write(results, {as_tuple(self._names(self.results))})")
+
+    def _abandon_if(self, condition: str) -> None:
+        with self._code.under(f"if {condition}"):
+            self._code.add(f"{self._code.name(ABANDONED)} = True")
+            self._leave()
+            self._code.add("return")
+
+    def _meet(self) -> None:
+        self.meetings += self._repeats
+        self._code.add("wait(team)")
+
+    def _element(self, access: ir.Access) -> str:
+        buffer, name = access.buffer, self._code.name(access.buffer)
+        strides = as_tuple(
+            self._lift((buffer, axis), f"{name}_stride", s) for axis, s in enumerate(buffer.strides)
+        )
+        indices = ", ".join(map(self._index, access.indices)) or "()"
+        return f"grid({type_name(buffer.dtype)}, {name}, {strides})[{indices}]"
+
+    def _index(self, index: ir.Index) -> str:
+        terms = []
+        for atom, coefficient in index.terms:
+            assert not isinstance(atom, ir.Axis)
+            if isinstance(atom, ir.Wrap):
+                text = f"remainder({self._index(atom.index)}, {self._lift(object(), 'period', atom.period)})"
+            else:
+                text = self._code.name(atom)
+            terms.append(
+                (text, coefficient)
+                if abs(coefficient) <= 2
+                else (f"{self._lift(object(), 'pitch', coefficient)} * {text}", 1)
+            )
+        return signed_sum([*terms, (self._lift(object(), "at", index.offset), 1)], 0)
+
+    def _value(self, value: ir.Expr) -> str:
+        return self._code.expression(value, self._element)
+
+    def _block(self, block: ir.Block) -> bool:
+        """Returns whether the threads are sure to meet in it."""
+        steps = list(self._fuser.fuse(block))
+        for step in steps:
+            self._step(step)
+        if not steps:
+            self._code.add("pass")
+        return any(isinstance(step, Kernel | ir.Assign) for step in steps)
+
+    def _step(self, step: Kernel | ir.Statement) -> None:
+        code = self._code
+        match step:
+            case Kernel():
+                self._kernel(step)
+            case ir.Allocate(buffer):
+                self._allocate(buffer)
+            case ir.Point(buffer, source):
+                code.add(f"{code.name(buffer)} = {code.name(source)}")
+            case ir.Let(variable, value, spans):
+                code.quote(spans)
+                code.add(f"{code.name(variable)} = {self._value(value)}")
+                if walk.loads(value):
+                    self._meet()
+            case ir.Assign(target, value, _, spans):
+                self.element_statements.append(step)
+                code.quote(spans)
+                with code.under("if thread == 0"):
+                    code.add(f"{self._element(target)} = {self._value(value)}")
+                self._meet()
+            case ir.Check(condition):
+                self._abandon_if(f"not ({self._value(condition)})")
+            case ir.If(condition, then, otherwise, span):
+                code.quote([span.header])
+                with code.under(f"if {self._value(condition)}"):
+                    self._block(then)
+                if otherwise:
+                    with code.under("else"):
+                        self._block(otherwise)
+            case ir.Loop():
+                self._inner(step)
+
+    def _allocate(self, buffer: ir.Buffer) -> None:
+        """Take a memory that no other name can still hold from an earlier trip."""
+        holders: list[ir.Symbol] = [buffer]
+        for symbol in holders:
+            holders += [later for later in self._flows.get(symbol, ()) if later not in holders]
+        name = self._code.name(buffer)
+        if holders == [buffer]:
+            self.state[buffer] = name
+            return
+        self._take(*holders[1:])
+        pool = [self._given(Storage(buffer, number), f"{name}_memory") for number in range(len(holders))]
+        choices = [
+            f"{memory} if {' and '.join(f'{memory} != {h}' for h in self._names(holders[1:]))} else "
+            for memory in pool[:-1]
+        ]
+        self._code.add(f"{name} = {''.join(choices)}{pool[-1]}")
+
+    def _kernel(self, kernel: Kernel) -> None:
+        code = self._code
+        source = KernelSource(kernel, f"kernel_{len(self.kernels) + 1}")
+        self.kernels.append(source)
+        self.repeats[source] = self._repeats
+        self.meetings += self._repeats
+        self._take(*source.partials.values())
+        plan = self._given(Plan(source, False), source.name)
+        if self._program.loop and (
+            any(map(is_final_only, kernel.stages)) or kernel.folded & set(self._program.outputs)
+        ):
+            self._take(FINAL_AT)
+            is_final = f"{code.name(self._program.loop.counter)} == {code.name(FINAL_AT)}"
+            plan = f"{self._given(Plan(source, True), f'{source.name}_final')} if {is_final} else {plan}"
+        code.add(f"launch(team, thread, {plan}, {as_tuple(self._names(source.arguments))})")
+        for stage in kernel.stages:
+            if isinstance(stage.statement, ir.Reduce):
+                fold, partials = Fold(stage.statement), source.partials[stage.statement.result]
+                total, part = code.names.fresh("total"), code.names.of("part", "part")
+                code.add(f"{total} = {fold.start()}")
+                with code.under(
+                    f"for {part} in range({self._lift((partials, 'count'), 'parts', partials.size)})"
+                ):
+                    value = f"grid({type_name(partials.dtype)}, {code.name(partials)}, (1,))[{part}]"
+                    code.add(f"{total} = {fold.gather(total, value)}")
+                code.add(f"{code.name(stage.statement.result)} = {fold.finish(total)}")
+        if source.partials:
+            self._meet()
+
+    def _move(self, pairs: list[tuple[ir.Symbol, ir.Symbol]]) -> None:
+        if pairs:
+            destinations, sources = (", ".join(self._names(side)) for side in zip(*pairs, strict=True))
+            self._code.add(f"{destinations} = {sources}")
+
+    def _outermost(self, loop: ir.Loop) -> None:
+        assert isinstance(loop.stop, ir.Var)
+        self._take(loop.stop)
+        self._trips(loop, outermost=True)
+
+    def _inner(self, loop: ir.Loop) -> None:
+        self._move([(carry.symbol, carry.initial) for carry in loop.carries])
+        self._code.add(f"{self._code.name(loop.counter)} = {self._value(loop.start)}")
+        outer, self._repeats = self._repeats, self._repeats * loop.expected_trips
+        self._trips(loop, outermost=False)
+        self._repeats = outer
+
+    def _trips(self, loop: ir.Loop, outermost: bool) -> None:
+        code, counter = self._code, self._code.name(loop.counter)
+        following = signed_sum([(counter, 1)], loop.step)
+        code.quote([loop.span.header])
+        with code.under("while True"):
+            meets = self._block(loop.body)
+            ends = (
+                [f"{following} {'>=' if loop.step > 0 else '<='} {self._value(loop.stop)}"]
+                if loop.stop
+                else []
+            )
+            ends += [f"not {code.name(loop.proceed)}"] if loop.proceed else []
+            if not meets and (outermost or loop.stop is None):
+                self._meet()
+            if outermost:
+                ends.append("request(team)")
+            if ends:
+                with code.under(f"if {' or '.join(ends)}"):
+                    code.add("break")
+            if not outermost:
+                self._abandon_if(f"request(team) == {Request.ABANDON.value}")
+            code.add(f"{counter} = {following}")
+            self._move([(carry.symbol, carry.following) for carry in loop.carries])

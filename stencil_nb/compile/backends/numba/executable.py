@@ -1,0 +1,198 @@
+"""A program compiled for one grid: its machine code, its tables, and the runs made with them."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.backends import KernelSummary, Request
+from stencil_nb.compile.backends.numba import jit, workers
+from stencil_nb.compile.backends.numba.driver import ABANDONED, FINAL_AT, Driver, Plan, Storage, code_of
+from stencil_nb.compile.backends.numba.kernel import KernelSource
+from stencil_nb.compile.backends.numba.support import team
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.cost import work
+from stencil_nb.compile.schedule.fuse import march_axis
+from stencil_nb.compile.schedule.tasks import END, is_final_only, plan_tasks
+
+WORK_PER_MEETING = 60_000
+"""The least work, in additions, that pays for a thread between two barriers."""
+WORK_PER_WAKING = 1_000_000
+"""The same where the threads have to be woken for a single pass."""
+_WORK_PER_CALL = 100_000_000
+"""What the caller's own thread does before it looks for signals."""
+
+# Numba's own convention: where to put the result and an exception, then the arguments.
+_DRIVER = ctypes.CFUNCTYPE(
+    ctypes.c_int32, *[ctypes.c_void_p] * 3, ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p
+)
+_NO_TASKS = np.full(1, END, np.int64)
+_NEVER = -(2**63)
+
+
+def _cells(keys: Iterable[Hashable]) -> struct.Struct:
+    codes = map(code_of, keys)
+    return struct.Struct("=" + "".join(f"{code}{8 - struct.calcsize(code)}x" for code in codes))
+
+
+class Executable:
+    def __init__(self, program: ir.Program, threads: int, fast_math: bool) -> None:
+        self.program = program
+        self.driver = driver = Driver(program)
+        self.state, self.results = _cells(driver.state), _cells(driver.results)
+        self._work = {
+            k: sum(work(s.statement) for s in k.kernel.stages if not is_final_only(s)) for k in driver.kernels
+        }
+        step = sum(amount * driver.repeats[kernel] for kernel, amount in self._work.items())
+        least = WORK_PER_MEETING * max(driver.meetings, 1)
+        self.threads = max(1, min(threads, step // (least if program.loop else max(least, WORK_PER_WAKING))))
+        has_inner_loop = any(
+            isinstance(s, ir.Loop) and s is not program.loop for s in walk.statements(program.body)
+        )
+        self.trips_in_caller = (
+            0 if self.threads > 1 or has_inner_loop else max(1, _WORK_PER_CALL // (step + 200))
+        )
+        """How many trips the caller's thread may run at once. Zero where it has to stay free."""
+
+        compiled = [jit.compile_function(part.source, fast_math) for part in (*driver.kernels, driver)]
+        self.compile_seconds = sum(seconds for _, seconds in compiled)
+        self.machine_code = [code for code, _ in compiled]
+        self.drive = _DRIVER(self.machine_code[-1].address)
+
+        self.fixed: dict[Hashable, Any] = dict.fromkeys(driver.state, 0) | driver.constants
+        self._tables: list[np.ndarray] = []
+        self._planes: dict[ir.Buffer, int] = {}
+        for key in driver.state:
+            if isinstance(key, Plan):
+                self.fixed[key] = self._plan(
+                    key.kernel, key.final, self.machine_code[driver.kernels.index(key.kernel)]
+                )
+        made = {s.buffer for s in walk.statements(program.body) if isinstance(s, ir.Allocate)}
+        made.update(*(kernel.partials.values() for kernel in driver.kernels))
+        pooled = {key.buffer for key in driver.state if isinstance(key, Storage)}
+        self.storage = {key: key.buffer for key in driver.state if isinstance(key, Storage)} | {
+            key: key for key in driver.state if isinstance(key, ir.Buffer) and key in made - pooled
+        }
+
+    @property
+    def kernels(self) -> list[KernelSummary]:
+        found = []
+        for source in self.driver.kernels:
+            spans = tuple(span for stage in source.kernel.stages for span in stage.statement.spans)
+            found.append(KernelSummary(source.name, spans, source.kernel.reason))
+        loose = tuple(span for statement in self.driver.element_statements for span in statement.spans)
+        return [*found, KernelSummary("drive", loose, "")] if loose or not found else found
+
+    def _keep(self, table: Any) -> int:
+        self._tables.append(np.ascontiguousarray(table, np.int64))
+        return self._tables[-1].ctypes.data
+
+    def _plan(self, source: KernelSource, final: bool, code: jit.Compiled) -> int:
+        stores_all = final or Plan(source, True) not in self.driver.state
+        parts = max(1, min(self.threads, self._work[source] * 4 // WORK_PER_MEETING))
+        tasks = plan_tasks(source.kernel, parts, stores_all, self.program.outputs if stores_all else ())
+        for buffer, planes in tasks.planes.items():
+            self._planes[buffer] = max(planes, self._planes.get(buffer, 0))
+        cells = [code.address, self._keep(source.sizes), bool(tasks.wedges)]
+        for thread in range(self.threads):
+            cells += [
+                self._keep(phase[thread] if thread < len(phase) else _NO_TASKS)
+                for phase in (tasks.trapezoids, tasks.wedges)
+            ]
+        return self._keep(cells)
+
+    def allocate(self, buffer: ir.Buffer) -> np.ndarray:
+        """Memory in the buffer's layout. A folded one gets only the planes that it uses."""
+        order = sorted(
+            range(len(buffer.shape)), key=lambda axis: (-buffer.strides[axis], -buffer.shape[axis])
+        )
+        shape, axis = list(buffer.shape), march_axis(buffer) if buffer in self._planes else None
+        if axis is not None and buffer.strides[axis] * shape[axis] == buffer.size:
+            shape[axis] = self._planes[buffer]
+        if buffer.strides == ir.dense_strides(buffer.shape, range(len(shape))):
+            return np.empty(shape, buffer.dtype)
+        # Like a result of NumPy's, it owns its memory in whatever order its axes lie.
+        return np.ndarray(
+            shape,
+            buffer.dtype,
+            strides=[s * buffer.dtype.itemsize for s in ir.dense_strides(tuple(shape), order)],
+        )
+
+    def start(self, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, tuple[np.ndarray, int]]) -> Launch:
+        return Launch(self, scalars, arrays)
+
+
+class Launch:
+    def __init__(
+        self,
+        executable: Executable,
+        scalars: dict[ir.Var, Any],
+        arrays: dict[ir.Buffer, tuple[np.ndarray, int]],
+    ) -> None:
+        self._executable = executable
+        self._values: dict[Any, Any] = executable.fixed | scalars
+        self._arrays: dict[int, np.ndarray] = {}
+        self.ended = self.abandoned = self.stored = False
+        for buffer, (array, distance) in arrays.items():
+            self._values[buffer] = self._hold(array) + distance
+        for key, buffer in executable.storage.items():
+            array = executable.allocate(buffer)
+            self._values[key] = self._hold(array)
+        self._loop = executable.program.loop
+        self._moves = [(carry.symbol, carry.initial) for carry in self._loop.carries] if self._loop else []
+
+    def _hold(self, array: np.ndarray) -> int:
+        address = array.ctypes.data
+        if array.size or array.flags.owndata:
+            self._arrays[address] = array
+        return address
+
+    def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
+        executable, values, loop = self._executable, self._values, self._loop
+        if loop:
+            values.update([(symbol, values[source]) for symbol, source in self._moves])
+            self._moves = [(carry.symbol, carry.following) for carry in loop.carries]
+            values[FINAL_AT] = counters[-1] if final else _NEVER
+            values[loop.counter] = counters.start
+            values[loop.stop] = counters[: executable.trips_in_caller or None][-1] + counters.step
+        state = executable.state.pack(*map(values.__getitem__, executable.driver.state))
+        cells = (ctypes.c_int64 * (team.TEAM_CELLS + 2 + len(executable.driver.results)))(
+            executable.threads, workers.YIELD_ADDRESS
+        )
+        members = ctypes.addressof(cells)
+        spare = members + 8 * team.TEAM_CELLS
+
+        def share(thread: int) -> None:
+            executable.drive(spare, spare + 8, members, thread, state, spare + 16)
+
+        def ask(wish: Request | None = None) -> None:
+            cells[team.REQUEST] = max(cells[team.REQUEST], wish or request())
+
+        if executable.trips_in_caller:
+            share(0)
+        else:
+            workers.run_on_threads(executable.threads, share, ask, lambda: ask(Request.ABANDON))
+        values.update(
+            zip(
+                executable.driver.results,
+                executable.results.unpack_from(cells, 8 * team.TEAM_CELLS + 16),
+                strict=True,
+            )
+        )
+        self.abandoned = values[ABANDONED]
+        if loop is None:
+            return 1
+        self.ended = loop.proceed is not None and not values[loop.proceed] and not self.abandoned
+        self.stored = FINAL_AT not in executable.driver.state or values[loop.counter] == values[FINAL_AT]
+        return int(values[loop.counter] - counters.start) // counters.step + (not self.abandoned)
+
+    def scalar(self, variable: ir.Var) -> Any:
+        return self._values[variable]
+
+    def array(self, buffer: ir.Buffer) -> np.ndarray:
+        return self._arrays[self._values[buffer]]

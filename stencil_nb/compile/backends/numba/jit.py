@@ -1,0 +1,108 @@
+"""From generated source to the address of machine code, through caches in memory and on disk."""
+
+import functools
+import hashlib
+import inspect
+import os
+import re
+import sys
+import tempfile
+import time
+import types
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+import platformdirs
+from llvmlite import binding
+from numba.core import compiler
+
+from stencil_nb.compile.backends.numba import support
+
+CACHE_VARIABLE = "STENCIL_NB_CACHE"
+_FAST_MATH = {"contract", "arcp", "reassoc"}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    address: int
+    dispatcher: Any
+    """Keeps the machine code alive."""
+
+
+_loaded: dict[tuple[str, bool], Compiled] = {}
+
+
+class _NoAlias(compiler.Compiler):
+    """Different buffers never overlap. LLVM does not vectorise wide kernels unless it is told."""
+
+    def define_pipelines(self) -> Any:
+        self.state.flags.noalias = True
+        return super().define_pipelines()
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("stencil_nb"))
+
+
+def compile_function(source: str, fast_math: bool) -> tuple[Compiled, float]:
+    """The machine code for one function, and the seconds spent making or loading it."""
+    # Neither the user's quoted lines nor a kernel's number make different code.
+    text = re.sub(r"^ *#.*\n", "", source, flags=re.MULTILINE)
+    text = re.sub(r"\Adef \w+", "def generated", text)
+    if (text, fast_math) in _loaded:
+        return _loaded[text, fast_math], 0.0
+    start = time.perf_counter()
+    name = "stencil_nb_" + hashlib.sha256(f"{_environment()} {fast_math} {text}".encode()).hexdigest()[:32]
+    path = cache_folder() / f"{name}.py"
+    try:
+        _save(path, text)
+        compiled = _compile(name, path, text, fast_math, cache=True)
+    except numba.core.errors.NumbaError:
+        raise
+    except Exception:  # A cache that is read-only, full or damaged costs only a compile.
+        compiled = _compile(name, path, text, fast_math, cache=False)
+    return _loaded.setdefault((text, fast_math), compiled), time.perf_counter() - start
+
+
+@functools.cache
+def _environment() -> str:
+    sources = [
+        path.read_text(encoding="utf-8") for path in sorted(Path(support.__file__).parent.glob("*.py"))
+    ]
+    processor = (
+        binding.get_process_triple(),
+        binding.get_host_cpu_name(),
+        binding.get_host_cpu_features().flatten(),
+    )
+    return repr((sys.version, numba.__version__, llvmlite.__version__, processor, sources))
+
+
+def _save(path: Path, text: str) -> None:
+    """Numba caches only functions from a file, and only while the file stays untouched."""
+    if not path.exists():
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as file:
+            file.write(text)
+        os.replace(file.name, path)
+
+
+def _compile(name: str, path: Path, text: str, fast_math: bool, cache: bool) -> Compiled:
+    module = sys.modules[name] = types.ModuleType(name)
+    vars(module).update(support.NAMES)
+    exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+    signature = numba.none(*inspect.get_annotations(module.generated).values())
+    dispatcher = numba.njit(
+        signature,
+        cache=cache,
+        pipeline_class=_NoAlias,
+        error_model="numpy",
+        fastmath=fast_math and _FAST_MATH,
+        no_cpython_wrapper=True,
+        no_cfunc_wrapper=True,
+        _nrt=False,
+    )(module.generated)
+    (result,) = dispatcher.overloads.values()
+    return Compiled(result.library.get_pointer_to_function(result.fndesc.llvm_func_name), dispatcher)

@@ -1,0 +1,260 @@
+"""Source for one fused kernel: a loop over tasks, with a nest of loops for each stage.
+
+No size of the grid appears in the text. Extents, origins, strides and far offsets are read from a table,
+so another grid of the same structure has the same source, and therefore the same machine code.
+"""
+
+import contextlib
+import statistics
+from collections.abc import Iterator
+
+from stencil_nb.compile.backends.numba.code import Code, as_tuple, type_name
+from stencil_nb.compile.backends.numba.folding import Fold
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.printing import signed_sum
+from stencil_nb.compile.schedule.fuse import MAX_DISTANCE, SUM_BLOCK, Kernel, Stage, march_axis
+from stencil_nb.compile.schedule.tasks import END, is_final_only, row_width, windows
+
+_LARGEST_LITERAL_STEP = 4
+Terms = list[tuple[str, int]]
+
+
+def _known_strides(buffer: ir.Buffer) -> list[int | None]:
+    return [stride if abs(stride) <= 1 else None for stride in buffer.strides]
+
+
+class KernelSource:
+    def __init__(self, kernel: Kernel, name: str) -> None:
+        self.kernel, self.name = kernel, name
+        self.sizes: list[int] = []
+        self.partials: dict[ir.Var, ir.Buffer] = {}
+        """For each reduction, a result for each of its planes or blocks."""
+        for stage in kernel.stages:
+            if isinstance(stage.statement, ir.Reduce):
+                result = stage.statement.result
+                count = -(-stage.planes // SUM_BLOCK) if stage.is_blocked else stage.planes
+                self.partials[result] = ir.Buffer("partials", result.dtype, (count,), (1,))
+        used = walk.symbols(*(e for stage in kernel.stages for e in (*stage.accesses, stage.statement.value)))
+        self.arguments: list[ir.Symbol] = [*used, *self.partials.values()]
+        self.code = code = Code(f"{name} tasks sizes task stage start stop i j k")
+        for symbol in self.arguments:
+            code.name(symbol)
+        code.add("task = 0")
+        with code.under(f"while tasks[task] != {END}"):
+            code.add('stage, start, stop = read(tasks, task, "qqq")')
+            for number, stage in enumerate(kernel.stages):
+                with code.under(f"{'elif' if number else 'if'} stage == {number}"):
+                    _StageSource(self, stage)
+            code.add(f"task += {row_width(kernel)}")
+        formals = ["tasks: Table", "sizes: Table", *map(self._formal, self.arguments)]
+        self.source = "\n".join(
+            [f"def {name}(", *(f"    {formal}," for formal in formals), "):", *code.lines, ""]
+        )
+
+    def memory(self, buffer: ir.Buffer) -> str:
+        return self.code.names.of((buffer, "memory"), f"{buffer.name}_memory")
+
+    def _formal(self, symbol: ir.Symbol) -> str:
+        if isinstance(symbol, ir.Var):
+            return f"{self.code.name(symbol)}: {type_name(symbol.dtype)}"
+        return f"{self.memory(symbol)}: Memory({', '.join([type_name(symbol.dtype), *map(str, _known_strides(symbol))])})"
+
+
+class _StageSource:
+    def __init__(self, owner: KernelSource, stage: Stage) -> None:
+        self._owner, self._code, self._stage = owner, owner.code, stage
+        code, statement = owner.code, stage.statement
+        rank = len(statement.shape)
+        self._axes = ["ijk"[n] if rank <= 3 else code.names.of(("axis", n), f"i{n}") for n in range(rank)]
+        self._lifted: dict[object, tuple[str, int]] = {}
+        self._wraps: dict[ir.Wrap, Terms] = {}
+        self._windows = {
+            window: code.names.fresh(f"{window[0].name}_plane") for window in windows(owner.kernel, stage)
+        }
+        self._origins: dict[ir.Buffer, list[int]] = {}
+
+        code.quote(statement.spans)
+        if is_final_only(stage):
+            code.add("# Only on the final trip: nothing else reads it.")
+        elif stage.lag and stage.axis is not None:
+            code.add(f"# Runs {stage.lag} plane{'s' * (stage.lag > 1)} behind the front.")
+        for buffer in dict.fromkeys(access.buffer for access in stage.accesses):
+            self._view(buffer, [access for access in stage.accesses if access.buffer is buffer])
+        if self._windows:
+            code.add(
+                f'{as_tuple(self._windows.values())} = read(tasks, task + 3, "{"q" * len(self._windows)}")'
+            )
+        mark = len(code.lines)
+        if isinstance(statement, ir.Assign):
+            self._assign(statement)
+        else:
+            self._reduce(statement)
+        if self._lifted:
+            names, values = zip(*self._lifted.values(), strict=True)
+            line = f'{as_tuple(names)} = read(sizes, {len(owner.sizes)}, "{"q" * len(names)}")'
+            code.lines.insert(mark, "    " * code.depth + line)
+            owner.sizes += values
+
+    def _lift(self, key: object, hint: str, value: int) -> str:
+        if key not in self._lifted:
+            number = sum(name.startswith(hint) for name, _ in self._lifted.values())
+            self._lifted[key] = self._code.names.of((hint, number), hint), value
+        return self._lifted[key][0]
+
+    def _is_window(self, buffer: ir.Buffer, axis: int) -> bool:
+        return buffer in self._owner.kernel.folded and axis == march_axis(buffer)
+
+    def _view(self, buffer: ir.Buffer, accesses: list[ir.Access]) -> None:
+        """Put the grid's origin at the centre of the stencil, so that its offsets are small and fixed."""
+        origin = [0] * len(buffer.shape)
+        for axis in range(len(origin)):
+            moving = [a.indices[axis].offset for a in accesses if a.indices[axis].terms]
+            if moving and not self._is_window(buffer, axis):
+                origin[axis] = statistics.median_low(moving)
+        self._origins[buffer] = origin
+        sizes = self._owner.sizes
+        self._code.add(f"{self._code.name(buffer)} = view({self._owner.memory(buffer)}, sizes, {len(sizes)})")
+        sizes.append(sum(offset * stride for offset, stride in zip(origin, buffer.strides, strict=True)))
+        sizes += [
+            stride
+            for stride, known in zip(buffer.strides, _known_strides(buffer), strict=True)
+            if known is None
+        ]
+
+    def _terms(self, index: ir.Index) -> Terms:
+        terms: Terms = []
+        for atom, coefficient in index.terms:
+            match atom:
+                case ir.Axis(number):
+                    parts = [(self._axes[number], 1)]
+                case ir.Wrap():
+                    parts = self._wraps[atom]
+                case _:
+                    parts = [(self._code.name(atom), 1)]
+            if abs(coefficient) > _LARGEST_LITERAL_STEP:
+                terms.append(
+                    (f"{self._lift((index, atom), 'pitch', coefficient)} * ({signed_sum(parts, 0)})", 1)
+                )
+            else:
+                terms += [(name, factor * coefficient) for name, factor in parts]
+        return terms
+
+    def _element(self, access: ir.Access) -> str:
+        buffer, texts = access.buffer, []
+        for axis, index in enumerate(access.indices):
+            terms, offset = self._terms(index), index.offset - self._origins[buffer][axis]
+            if self._is_window(buffer, axis):
+                terms, offset = [*terms, (self._windows[buffer, self._stage.shift(access) or 0], 1)], 0
+            elif not terms or abs(offset) > MAX_DISTANCE:
+                terms, offset = [*terms, (self._lift((buffer, axis, offset), "at", offset), 1)], 0
+            texts.append(signed_sum(terms, offset))
+        return f"{self._code.name(buffer)}[{', '.join(texts) or '()'}]"
+
+    def _range(self, axis: int) -> tuple[str, str]:
+        if axis == self._stage.axis:
+            return "start", "stop"
+        return "0", self._lift(("extent", axis), f"n{self._axes[axis]}", self._stage.statement.shape[axis])
+
+    def _for(self, axis: int, low: str, high: str) -> contextlib.AbstractContextManager[None]:
+        return self._code.under(
+            f"for {self._axes[axis]} in range({high if low == '0' else f'{low}, {high}'})"
+        )
+
+    @contextlib.contextmanager
+    def _loops(self, axes: range) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for axis in axes:
+                stack.enter_context(self._for(axis, *self._range(axis)))
+            yield
+
+    @contextlib.contextmanager
+    def _innermost(self, low: str, high: str) -> Iterator[None]:
+        """The last loop. It runs in pieces between the points where an index wraps, so that each vectorises."""
+        code, axis = self._code, len(self._axes) - 1
+        atoms = [
+            atom for access in self._stage.accesses for index in access.indices for atom in index.atoms()
+        ]
+        wraps = list(dict.fromkeys(atom for atom in atoms if isinstance(atom, ir.Wrap)))
+        inner = [wrap for wrap in wraps if ir.Axis(axis) in wrap.index.atoms()]
+        for wrap in wraps:
+            if wrap not in inner:
+                self._wraps[wrap] = [(self._wrapped(wrap)[0], 1)]
+        if not inner:
+            with self._for(axis, low, high) if self._axes else contextlib.nullcontext():
+                yield
+            return
+        counter, piece, end = self._axes[axis], code.names.of("piece", "piece"), code.names.of("end", "end")
+        code.add(f"{end} = {low}")
+        with code.under(f"while {end} < {high}"):
+            code.add(f"{counter} = {piece} = {end}")
+            limits = [high]
+            for wrap in inner:
+                (value, period), slope = self._wrapped(wrap), wrap.index.slope(axis)
+                pace = (
+                    str(abs(slope))
+                    if abs(slope) <= _LARGEST_LITERAL_STEP
+                    else self._lift((wrap, "pace"), "pace", abs(slope))
+                )
+                if slope:
+                    room = f"{period} - 1 - {value}" if slope > 0 else value
+                    limits.append(f"{piece} + 1 + {room if pace == '1' else f'({room}) // {pace}'}")
+                moved = f"({counter} - {piece})" if pace == "1" else f"{pace} * ({counter} - {piece})"
+                self._wraps[wrap] = [(value, 1), (moved, 1 if slope > 0 else -1)]
+            code.add(f"{end} = min({', '.join(limits)})" if limits[1:] else f"{end} = {high}")
+            with self._for(axis, piece, end):
+                yield
+
+    def _wrapped(self, wrap: ir.Wrap) -> tuple[str, str]:
+        """The names of a wrap's present value and of its period."""
+        shift, period = (
+            self._lift((wrap, "shift"), "shift", wrap.index.offset),
+            self._lift(wrap, "period", wrap.period),
+        )
+        value = self._code.names.fresh("wrapped")
+        self._code.add(
+            f"{value} = remainder({signed_sum([*self._terms(wrap.index), (shift, 1)], 0)}, {period})"
+        )
+        return value, period
+
+    def _assign(self, statement: ir.Assign) -> None:
+        last = len(self._axes) - 1
+        with self._loops(range(last)), self._innermost(*(self._range(last) if self._axes else ("", ""))):
+            value = self._code.expression(statement.value, self._element)
+            self._code.add(f"{self._element(statement.target)} = {value}")
+
+    def _reduce(self, statement: ir.Reduce) -> None:
+        code, fold, last = self._code, Fold(statement), len(self._axes) - 1
+        partials = self._owner.partials[statement.result]
+        self._view(partials, [])
+        total, part, block = (
+            code.names.fresh("total"),
+            code.names.fresh("part"),
+            code.names.of("block", "block"),
+        )
+
+        def run(into: str, low: str, high: str) -> None:
+            with self._innermost(low, high):
+                code.add(f"{into} = {fold.combine(into, code.expression(statement.value, self._element))}")
+
+        @contextlib.contextmanager
+        def each_block() -> Iterator[None]:
+            low, high = self._range(last)
+            with code.under(f"for {block} in range({low}, {high}, {SUM_BLOCK})"):
+                code.add(f"{part} = {fold.neutral()}")
+                run(part, block, f"min({block} + {SUM_BLOCK}, {high})")
+                yield
+
+        if self._stage.is_blocked:
+            with each_block():
+                code.add(f"{code.name(partials)}[{block} // {SUM_BLOCK}] = {part}")
+            return
+        with self._loops(range(1)):
+            code.add(f"{total} = {fold.start()}")
+            with self._loops(range(1, last)):
+                if fold.is_compensated:
+                    with each_block():
+                        code.add(f"{total} = {fold.gather(total, part)}")
+                else:
+                    run(total, *self._range(last))
+            code.add(f"{code.name(partials)}[{self._axes[0]}] = {fold.finish(total)}")

@@ -1,0 +1,158 @@
+"""Strided memory without Numba's arrays: no negative indices, no reference counts, no shape."""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global, signature
+from numba.extending import intrinsic, lower_builtin, models, register_model
+
+WORD = ir.IntType(64)
+Table = types.CPointer(types.int64)
+
+_SCALARS = {"?": types.boolean, "f": types.float32, "d": types.float64}
+_SCALARS |= dict(zip("bhiq", (types.int8, types.int16, types.int32, types.int64), strict=True))
+_SCALARS |= dict(zip("BHIQ", (types.uint8, types.uint16, types.uint32, types.uint64), strict=True))
+
+
+class Memory(types.Type):
+    """An address, and those strides that are known when compiling. The others are None."""
+
+    def __init__(self, dtype: Any, *strides: int | None) -> None:
+        self.dtype, self.strides = dtype, strides
+        super().__init__(f"{type(self).__name__}({dtype}, {strides})")
+
+
+class Grid(types.Type):
+    def __init__(self, dtype: Any, rank: int) -> None:
+        self.dtype, self.rank = dtype, rank
+        super().__init__(f"Grid({dtype}, {rank})")
+
+
+@register_model(Memory)
+class _MemoryModel(models.PointerModel):
+    pass
+
+
+@register_model(Grid)
+class _GridModel(models.StructModel):
+    def __init__(self, manager: Any, grid: Grid) -> None:
+        strides = [(f"stride{axis}", types.int64) for axis in range(grid.rank)]
+        super().__init__(manager, grid, [("data", types.CPointer(grid.dtype)), *strides])
+
+
+def cell(builder: ir.IRBuilder, table: ir.Value, position: ir.Value | int) -> ir.Value:
+    return builder.gep(table, [WORD(position) if isinstance(position, int) else position], inbounds=True)
+
+
+@intrinsic
+def view(typing: Any, memory: Any, sizes: Any, first: Any) -> Any:
+    """A grid whose origin and unknown strides stand in `sizes`, from `first` on."""
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        data, table, position = args
+        numbers = (builder.load(cell(builder, table, builder.add(position, WORD(k)))) for k in range(99))
+        data = builder.gep(data, [next(numbers)])
+        strides = [next(numbers) if stride is None else WORD(stride) for stride in memory.strides]
+        return cgutils.make_anonymous_struct(builder, [data, *strides])
+
+    return Grid(memory.dtype, len(memory.strides))(memory, sizes, types.int64), lower
+
+
+@intrinsic
+def grid(typing: Any, dtype: Any, address: Any, strides: Any) -> Any:
+    """A grid at an address that is held as an integer."""
+    element, rank = dtype.instance_type, len(strides)
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        data = builder.inttoptr(args[1], context.get_value_type(types.CPointer(element)))
+        return cgutils.make_anonymous_struct(builder, [data, *cgutils.unpack_tuple(builder, args[2], rank)])
+
+    return Grid(element, rank)(dtype, types.int64, _indices(rank)), lower
+
+
+def _indices(rank: int) -> Any:
+    return types.Tuple([types.int64] * rank)
+
+
+def _key(rank: int) -> Any:
+    return types.int64 if rank == 1 else _indices(rank)
+
+
+@infer_global(operator.getitem)
+class _Load(AbstractTemplate):
+    def generic(self, args: Any, keywords: Any) -> Any:
+        return signature(args[0].dtype, args[0], _key(args[0].rank)) if isinstance(args[0], Grid) else None
+
+
+@infer_global(operator.setitem)
+class _Store(AbstractTemplate):
+    def generic(self, args: Any, keywords: Any) -> Any:
+        return (
+            signature(types.none, args[0], _key(args[0].rank), args[0].dtype)
+            if isinstance(args[0], Grid)
+            else None
+        )
+
+
+def _element(builder: ir.IRBuilder, rank: int, value: ir.Value, key: ir.Value) -> ir.Value:
+    offset = WORD(0)
+    for axis, index in enumerate([key] if rank == 1 else cgutils.unpack_tuple(builder, key, rank)):
+        step = builder.mul(index, builder.extract_value(value, axis + 1), flags=["nsw"])
+        offset = builder.add(offset, step, flags=["nsw"])
+    return builder.gep(builder.extract_value(value, 0), [offset])
+
+
+@lower_builtin(operator.getitem, Grid, types.Any)
+def _load(context: Any, builder: ir.IRBuilder, types_: Any, args: Any) -> ir.Value:
+    kind = types_.args[0]
+    return context.unpack_value(builder, kind.dtype, _element(builder, kind.rank, *args))
+
+
+@lower_builtin(operator.setitem, Grid, types.Any, types.Any)
+def _store(context: Any, builder: ir.IRBuilder, types_: Any, args: Any) -> ir.Value:
+    kind = types_.args[0]
+    context.pack_value(builder, kind.dtype, args[2], _element(builder, kind.rank, *args[:2]))
+    return context.get_dummy_value()
+
+
+def _typed_cell(
+    context: Any, builder: ir.IRBuilder, table: ir.Value, position: ir.Value | int, kind: Any
+) -> ir.Value:
+    return builder.bitcast(cell(builder, table, position), context.get_value_type(types.CPointer(kind)))
+
+
+@intrinsic(prefer_literal=True)
+def read(typing: Any, table: Any, first: Any, layout: Any) -> Any:
+    """A tuple from consecutive 8-byte cells. `layout` has one of `struct`'s codes for each."""
+    if not isinstance(layout, types.StringLiteral):
+        return None
+    kinds = [_SCALARS[code] for code in layout.literal_value]
+
+    def lower(context: Any, builder: ir.IRBuilder, types_: Any, args: Any) -> ir.Value:
+        start = cell(builder, args[0], args[1])
+        cells = [(kind, _typed_cell(context, builder, start, k, kind)) for k, kind in enumerate(kinds)]
+        return context.make_tuple(
+            builder, types_.return_type, [context.unpack_value(builder, *pair) for pair in cells]
+        )
+
+    return types.Tuple(kinds)(table, types.int64, layout), lower
+
+
+@intrinsic
+def write(typing: Any, table: Any, values: Any) -> Any:
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        for k, kind in enumerate(values):
+            context.pack_value(
+                builder,
+                kind,
+                builder.extract_value(args[1], k),
+                _typed_cell(context, builder, args[0], k, kind),
+            )
+
+    return types.none(table, values), lower
+
+
+NAMES = {"Memory": Memory, "Table": Table, "view": view, "grid": grid, "read": read, "write": write}

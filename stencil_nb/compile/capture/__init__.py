@@ -1,0 +1,1 @@
+"""Evaluates a region of the user's code symbolically, and changes nothing."""

@@ -1,0 +1,145 @@
+"""The state of a capture: the statements so far, and what each place holds."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from stencil_nb.compile.capture.tape import Known
+from stencil_nb.compile.capture.values import Array, Kept, Unknown, Value, supported
+from stencil_nb.compile.capture.world import MAX_RANK, Place, Restart, World
+from stencil_nb.compile.errors import Decline, Span
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.nodes import UNNAMED
+
+MAX_STATEMENTS = 20_000
+"""Operations in one region, counting helpers, unrolled loops and repeated attempts."""
+
+
+@dataclass
+class Path:
+    """One way through the code."""
+
+    block: list[ir.Statement] = field(default_factory=list)
+    bindings: dict[Place, Value] = field(default_factory=dict)
+    """The places that the region has written."""
+    retired: set[ir.Buffer] = field(default_factory=set)
+    """Buffers whose memory may now go by another name too, which would hide a dependence."""
+
+    def fork(self) -> Path:
+        return Path([], dict(self.bindings), set(self.retired))
+
+
+@dataclass
+class Head:
+    """The top of a loop that is being captured."""
+
+    bindings: dict[Place, Value]
+    read: set[Place] = field(default_factory=set)
+    """The places that a trip reads before it writes them."""
+
+
+class Builder:
+    def __init__(self, world: World, span: Span) -> None:
+        self.world = world
+        self.tape = world.tape
+        self.span = span
+        self.path = Path()
+        self.parameters: dict[int, ir.Var] = {}
+        """The variable that passes each tape entry to compiled code."""
+        self.kept: dict[Place, Kept] = {}
+        self.loops: list[Head] = []
+        self._emitted = 0
+
+    @contextlib.contextmanager
+    def on(self, path: Path) -> Iterator[Path]:
+        previous, self.path = self.path, path
+        try:
+            yield path
+        finally:
+            self.path = previous
+
+    def follow(self, fork: Path) -> None:
+        """Go on from the end of a fork of the current path."""
+        self.path.block += fork.block
+        self.path.bindings, self.path.retired = fork.bindings, fork.retired
+
+    def emit(self, statement: ir.Statement) -> None:
+        self._emitted += 1
+        if self._emitted > MAX_STATEMENTS:
+            raise Decline(f"it is longer than {MAX_STATEMENTS:,} operations once helpers are inlined")
+        self.path.block.append(statement)
+
+    def let(self, value: ir.Expr, name: str = UNNAMED) -> ir.Var:
+        variable = ir.Var(name, value.dtype)
+        self.emit(ir.Let(variable, value, (self.span,)))
+        return variable
+
+    def check(self, condition: ir.Expr, reason: str) -> None:
+        """Leave to Python any trip on which `condition` fails."""
+        if not self.loops:
+            raise Decline(reason)
+        self.emit(ir.Check(condition, reason, self.span))
+
+    def parameter(self, known: Known, dtype: np.dtype, name: str) -> ir.Var:
+        return self.parameters.setdefault(known.entry, ir.Var(name, dtype))
+
+    def scalar(self, known: Known, dtype: np.dtype) -> ir.Expr:
+        """A host scalar converted as NumPy would. Only round literals are written into the code."""
+        converted = self.tape.apply(dtype.type, known)
+        number = converted.value.item()
+        if known.literal and _is_round(number):
+            return ir.Const(number, dtype)
+        return self.parameter(converted, dtype, self.world.labels.get(known.entry, "c"))
+
+    def read(self, place: Place) -> Value | None:
+        value = self.path.bindings.get(place)
+        for head in self.loops:
+            if head.bindings.get(place) is value:
+                head.read.add(place)
+        if isinstance(value, Unknown):
+            if (place, value.join) not in self.world.lessons.wanted:
+                self.world.lessons.wanted.add((place, value.join))
+                raise Restart
+            raise Decline(f"the type or shape of {place.key} depends on the path taken")
+        return self.world.read(place) if value is None else value
+
+    def write(self, place: Place, value: Value) -> None:
+        self.path.bindings[place] = value
+
+    def access(self, array: Array) -> ir.Access:
+        if array.buffer in self.path.retired:
+            raise Decline(f"which arrays share memory with {array.buffer.name} depends on the path taken")
+        return array.access
+
+    def allocate(self, shape: ir.Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Array:
+        if len(shape) > MAX_RANK or math.prod(shape) >= 2**48:
+            raise Decline("the array is too large")
+        strides = ir.dense_strides(shape, range(len(shape)) if order is None else order)
+        buffer = ir.Buffer(UNNAMED, supported(dtype), shape, strides)
+        self.emit(ir.Allocate(buffer))
+        return whole(buffer)
+
+    def assign(self, target: Array, value: ir.Expr) -> None:
+        if target.buffer in self.world.self_overlapping:
+            raise Decline(f"elements of {target.buffer.name} overlap each other in memory")
+        access = self.access(target)
+        if 0 not in target.shape and value != access:
+            self.emit(ir.Assign(access, ir.cast(value, target.dtype), target.shape, (self.span,)))
+
+
+def whole(buffer: ir.Buffer, writeable: bool = True) -> Array:
+    return Array(ir.Access(buffer, ir.identity(len(buffer.shape))), buffer.shape, writeable)
+
+
+def _is_round(number: float) -> bool:
+    """Integers and powers of two. Any other literal is a coefficient, and editing it compiles nothing."""
+    if isinstance(number, int):
+        return abs(number) < 2**31
+    if number == 0:
+        return math.copysign(1, number) > 0
+    return abs(number) <= 64 and (number.is_integer() or abs(math.frexp(number)[0]) == 0.5)

@@ -1,0 +1,227 @@
+"""Ufuncs, broadcasting and assignment, with NumPy's promotion and NumPy's errors."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.capture import memory, scalars
+from stencil_nb.compile.capture.builder import Builder
+from stencil_nb.compile.capture.tape import Known
+from stencil_nb.compile.capture.values import SCALARS, Array, Native, Value, describe, scalar_type, supported
+from stencil_nb.compile.errors import Decline, WouldRaise
+from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Access, Axis, Const, Expr, Index, Op, Shape, cast
+from stencil_nb.compile.ir.overlap import may_overlap
+
+UFUNCS = frozenset(
+    getattr(np, name)
+    for group in (
+        "add subtract multiply divide floor_divide remainder fmod power negative positive absolute fabs sign",
+        "square sqrt reciprocal floor ceil trunc rint copysign signbit heaviside conjugate deg2rad rad2deg",
+        "radians degrees minimum maximum fmin fmax isnan isinf isfinite",
+        "less less_equal greater greater_equal equal not_equal logical_and logical_or logical_xor logical_not",
+        "bitwise_and bitwise_or bitwise_xor invert left_shift right_shift",
+        "exp exp2 expm1 log log2 log10 log1p cbrt hypot sin cos tan arcsin arccos arctan arctan2",
+        "sinh cosh tanh arcsinh arccosh arctanh",
+    )
+    for name in group.split()
+)
+
+
+def shape_of(value: Value) -> Shape:
+    return value.shape if isinstance(value, Array) else ()
+
+
+def promotion_type(value: Value) -> Any:
+    """A dtype, or `int` or `float` for a Python scalar, which gives way to the other operand."""
+    if isinstance(value, Array):
+        return value.dtype
+    kind = scalar_type(value)
+    if kind is None:
+        raise Decline(f"arithmetic on {describe(value)} has no compiled form")
+    return kind if kind in (int, float) else SCALARS[kind]
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    try:
+        return shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
+    except ValueError as error:
+        raise WouldRaise(error) from None
+
+
+def stretched(b: Builder, array: Array, shape: Shape) -> Access:
+    """The element of `array` that broadcasting puts at each index of `shape`."""
+    if array.shape == shape:
+        return b.access(array)
+    lead = len(shape) - len(array.shape)
+    axes = tuple(Index.of(Axis(lead + k)) if length != 1 else Index() for k, length in enumerate(array.shape))
+    return b.access(array).substitute(axes)
+
+
+def element(b: Builder, value: Value, shape: Shape, dtype: np.dtype) -> Expr:
+    if isinstance(value, Array):
+        return convert(stretched(b, value, shape), dtype)
+    return scalars.expression(b, value, dtype)
+
+
+def convert(value: Expr, dtype: np.dtype) -> Expr:
+    if value.dtype.kind == "f" and dtype.kind == "u" and dtype.itemsize >= 4:
+        raise Decline(f"NumPy's conversion of floats to {dtype} differs between processors")
+    return cast(value, dtype)
+
+
+def fresh_result(b: Builder, value: Expr, shape: Shape, operands: Sequence[Value]) -> Array:
+    arrays = [operand for operand in operands if isinstance(operand, Array)]
+    strides = [memory.view_strides(stretched(b, array, shape), len(shape)) for array in arrays]
+    result = b.allocate(shape, value.dtype, memory.elementwise_order(shape, strides))
+    b.assign(result, value)
+    return result
+
+
+def native(b: Builder, value: Expr) -> Native:
+    return Native(b.let(value), value.dtype.type)
+
+
+@functools.cache
+def _loop_types(ufunc: np.ufunc, key: tuple[str | type, ...], out: str | None) -> tuple[np.dtype, ...]:
+    operands = [np.dtype(part) if isinstance(part, str) else part for part in key]
+    if ufunc.__name__ in scalars.COMPARISONS and int in key:
+        # NumPy compares a Python integer by its value, whether or not it fits the other type.
+        if any(isinstance(part, np.dtype) and part.kind in "iu" and part.itemsize < 8 for part in operands):
+            operands = [INT, INT]
+    if not any(isinstance(part, np.dtype) for part in operands):
+        operands = [np.dtype(part) for part in operands]
+    return ufunc.resolve_dtypes((*operands, out and np.dtype(out)))
+
+
+def apply(b: Builder, ufunc: np.ufunc, operands: Sequence[Value], out: Array | None = None) -> Value:
+    key = tuple(kind.char if isinstance(kind, np.dtype) else kind for kind in map(promotion_type, operands))
+    try:
+        *inputs, dtype = map(supported, _loop_types(ufunc, key, out.dtype.char if out else None))
+    except TypeError as error:
+        raise WouldRaise(error) from None
+    name = ufunc.__name__
+    if name.startswith("logical"):
+        inputs = [BOOL] * len(inputs)
+    if len(set(inputs)) > 1:
+        raise Decline(f"{name} of {inputs[0]} and {inputs[1]} has no compiled form")
+    shape = broadcast(*map(shape_of, [*operands, *([out] if out else [])]))
+    if name == "power":
+        value = _power(b, *operands, shape=shape, dtype=dtype)
+    else:
+        value = Op(name, tuple(element(b, operand, shape, inputs[0]) for operand in operands), dtype)
+    if out is None:
+        return fresh_result(b, value, shape, operands) if shape else native(b, value)
+    if shape != out.shape or not out.writeable:
+        raise WouldRaise("ValueError")
+    b.assign(out, value)
+    return out
+
+
+def _special_exponent(exponent: Any) -> float | None:
+    return float(exponent) if exponent in (-1, 0, 0.5, 1, 2) else None
+
+
+def _is_negative(number: Any) -> bool:
+    return bool(number < 0)
+
+
+def _power(b: Builder, base: Value, exponent: Value, *, shape: Shape, dtype: np.dtype) -> Expr:
+    x = element(b, base, shape, dtype)
+    if dtype.kind == "i" and promotion_type(exponent) != BOOL:
+        reason = "a negative power of an integer raises"
+        if isinstance(exponent, Native):
+            scalars.require_between(b, exponent, 0, 2**64, reason)
+        elif not isinstance(exponent, Known):
+            raise Decline(reason)
+        elif b.tape.assume(_is_negative, exponent):
+            raise WouldRaise("ValueError")
+    y = element(b, exponent if shape else scalars.opaque(b, exponent), shape, dtype)
+    if not shape or isinstance(exponent, Array) or dtype.kind != "f":
+        return Op("power", (x, y), dtype)
+    # For one exponent over a whole array, NumPy takes these exactly rounded short cuts.
+    short_cuts: dict[float, Expr] = {
+        -1: Op("reciprocal", (x,), dtype),
+        0: Const(1.0, dtype),
+        0.5: Op("sqrt", (x,), dtype),
+        1: x,
+        2: Op("square", (x,), dtype),
+    }
+    general: Expr = Op("power", (x, y), dtype)
+    if isinstance(exponent, Known):
+        return short_cuts.get(b.tape.assume(_special_exponent, exponent), general)
+    for special in (-1, 0.5, 2):
+        general = Op(
+            "where",
+            (Op("equal", (y, Const(float(special), dtype)), BOOL), short_cuts[special], general),
+            dtype,
+        )
+    return general
+
+
+def common_type(*values: Value) -> np.dtype:
+    kinds = map(promotion_type, values)
+    return supported(np.result_type(*(kind if isinstance(kind, np.dtype) else kind() for kind in kinds)))
+
+
+def where(b: Builder, condition: Value, chosen: Value, other: Value) -> Array:
+    dtype = common_type(chosen, other)
+    promotion_type(condition)
+    shape = broadcast(*map(shape_of, (condition, chosen, other)))
+    try:
+        args = (
+            element(b, condition, shape, BOOL),
+            element(b, chosen, shape, dtype),
+            element(b, other, shape, dtype),
+        )
+    except WouldRaise:
+        raise Decline(f"a number does not fit {dtype}") from None
+    return fresh_result(b, Op("where", args, dtype), shape, (condition, chosen, other))
+
+
+def _as_stored(scalar: Any, dtype: np.dtype) -> Any:
+    cell = np.empty(1, dtype)
+    cell[0] = scalar
+    return cell[0]
+
+
+def store(b: Builder, target: Array, value: Value) -> None:
+    """`target[...] = value`."""
+    if not target.writeable:
+        raise WouldRaise("ValueError")
+    dtype = target.dtype
+    if isinstance(value, Array):
+        b.assign(target, convert(_source(b, target, value), dtype))
+    elif isinstance(value, Known) and scalar_type(value):
+        stored = b.tape.apply(_as_stored, value, b.tape.constant(dtype))
+        b.world.labels.setdefault(stored.entry, b.world.labels.get(value.entry, "c"))
+        b.assign(target, b.scalar(stored, dtype))
+    elif isinstance(value, Native):
+        if dtype.kind in "iu" and value.type is not int and not np.can_cast(value.variable.dtype, dtype):
+            limits, number = np.iinfo(dtype), cast(value.variable, FLOAT)
+            for name, limit in (("greater_equal", limits.min), ("less_equal", min(limits.max, 2**62))):
+                b.check(Op(name, (number, Const(float(limit), FLOAT)), BOOL), f"a number may not fit {dtype}")
+        b.assign(target, scalars.expression(b, value, dtype))
+    else:
+        raise Decline(f"storing {describe(value)} in an array has no compiled form")
+
+
+def _source(b: Builder, target: Array, value: Array) -> Access:
+    extra = max(len(value.shape) - len(target.shape), 0)
+    if math.prod(value.shape[:extra]) != 1 or broadcast(target.shape, value.shape[extra:]) != target.shape:
+        raise WouldRaise("ValueError")
+    if extra:
+        axes = (*[Index()] * extra, *(Index.of(Axis(k)) for k in range(len(target.shape))))
+        value = Array(value.access.substitute(axes), value.shape[extra:])
+    source = stretched(b, value, target.shape)
+    if (
+        len(target.shape) == 1
+        and target.shape[0] > 1
+        and may_overlap(source, target.shape, target.access, target.shape)
+    ):
+        (read,), (written,) = memory.view_strides(source, 1), memory.view_strides(target.access, 1)
+        if read * written > 0 and read != written:
+            raise Decline("NumPy copies between overlapping 1-D views of unequal step element by element")
+    return source

@@ -1,0 +1,227 @@
+"""Evaluate expressions."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+
+from stencil_nb.compile.capture import joins, objects, operators, scalars
+from stencil_nb.compile.capture.builder import Builder
+from stencil_nb.compile.capture.scopes import RESULT, Scope
+from stencil_nb.compile.capture.tape import Known
+from stencil_nb.compile.capture.values import Array, Items, Native, Value
+from stencil_nb.compile.capture.world import Place
+from stencil_nb.compile.errors import Decline, Span, WouldRaise
+from stencil_nb.compile.ir.nodes import UNNAMED
+
+
+def span_of(filename: str, node: ast.expr | ast.stmt) -> Span:
+    return Span(filename, node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0)
+
+
+class Expressions(ABC):
+    def __init__(self, b: Builder, scope: Scope) -> None:
+        self.b = b
+        self.scope = scope
+
+    @abstractmethod
+    def call(self, node: ast.Call) -> Value: ...
+
+    def join(self, node: ast.AST, *detail: Hashable) -> Hashable:
+        """A name for a meeting of paths that is the same on every attempt."""
+        return self.scope.calls, id(node), *detail
+
+    @contextlib.contextmanager
+    def blame(self, node: ast.expr | ast.stmt) -> Iterator[None]:
+        try:
+            yield
+        except Decline as decline:
+            decline.span = decline.span or span_of(self.scope.filename, node)
+            raise
+
+    def evaluate(self, node: ast.expr) -> Value:
+        with self.blame(node):
+            return self._evaluate(node)
+
+    def _evaluate(self, node: ast.expr) -> Value:
+        b = self.b
+        match node:
+            case ast.Constant(value):
+                return b.tape.constant(value)
+            case ast.Name(name):
+                return self.scope.load(b, name)
+            case ast.Attribute(owner, name):
+                return objects.get_attribute(b, self.evaluate(owner), name)
+            case ast.Subscript(container, key):
+                return objects.get_item(b, self.evaluate(container), self.evaluate(key))
+            case ast.Slice(lower, upper, step):
+                return Items(
+                    slice,
+                    tuple(self.evaluate(p) if p else b.tape.constant(None) for p in (lower, upper, step)),
+                )
+            case ast.Tuple(items) | ast.List(items):
+                return Items(tuple if isinstance(node, ast.Tuple) else list, tuple(self.unpacked(items)))
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                return self._labelled(
+                    node, operators.operate(b, op, self.evaluate(left), self.evaluate(right))
+                )
+            case ast.UnaryOp(op, operand):
+                return self._labelled(node, operators.operate(b, op, self.evaluate(operand)))
+            case ast.Compare(left):
+                return self._chain(node, self.evaluate(left), 0)
+            case ast.BoolOp():
+                return self._short_circuit(node, 0, self.evaluate)
+            case ast.IfExp(test, body, orelse):
+                return self.choose(
+                    node, self.condition(test), lambda: self.evaluate(body), lambda: self.evaluate(orelse)
+                )
+            case ast.Call():
+                return self._labelled(node, self.call(node))
+            case ast.ListComp():
+                return Items(list, tuple(self.comprehension(node)))
+        raise Decline(f"this kind of expression ({type(node).__name__}) has no compiled form")
+
+    def _labelled(self, node: ast.expr, value: Value) -> Value:
+        """Name a host value after the variables that it is made of, for the generated code."""
+        if isinstance(value, Known) and not value.literal and value.entry not in self.b.world.labels:
+            names = [part.id for part in ast.walk(node) if isinstance(part, ast.Name)]
+            self.b.world.labels[value.entry] = "_".join(["of", *list(dict.fromkeys(names))[:3]])
+        return value
+
+    def condition(self, node: ast.expr) -> Value:
+        """The truth of an expression, as a Python `bool`."""
+        if isinstance(node, ast.BoolOp):
+            return self._short_circuit(node, 0, self.condition)
+        with self.blame(node):
+            truth = scalars.truth(self.b, self.evaluate(node))
+        return self.b.tape.constant(truth) if isinstance(truth, bool) else Native(self.b.let(truth), bool)
+
+    def _short_circuit(self, node: ast.BoolOp, position: int, evaluate: Callable[[ast.expr], Value]) -> Value:
+        value = evaluate(node.values[position])
+        if position == len(node.values) - 1:
+            return value
+        sides = [lambda: self._short_circuit(node, position + 1, evaluate), lambda: value]
+        return self.choose(
+            node.values[position], value, *(sides if isinstance(node.op, ast.And) else sides[::-1])
+        )
+
+    def _chain(self, node: ast.Compare, left: Value, position: int) -> Value:
+        right = self.evaluate(node.comparators[position])
+        value = operators.operate(self.b, node.ops[position], left, right)
+        if position == len(node.ops) - 1:
+            return value
+        return self.choose(
+            node.comparators[position], value, lambda: self._chain(node, right, position + 1), lambda: value
+        )
+
+    def choose(
+        self, node: ast.AST, test: Value, then: Callable[[], Value], otherwise: Callable[[], Value]
+    ) -> Value:
+        b, join = self.b, self.join(node, "choice")
+        place = Place(join, RESULT)
+        joins.branch(
+            b,
+            join,
+            scalars.truth(b, test),
+            lambda: b.write(place, then()),
+            lambda: b.write(place, otherwise()),
+        )
+        value = b.read(place)
+        assert value is not None
+        del b.path.bindings[place]
+        return value
+
+    def unpacked(self, nodes: list[ast.expr]) -> list[Value]:
+        values: list[Value] = []
+        for node in nodes:
+            values += self.iterate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+        return values
+
+    def is_iterator(self, node: ast.expr) -> type | None:
+        """Which of `zip`, `enumerate` and `reversed` the expression calls, if any."""
+        match node:
+            case ast.Call(ast.Name(name), [_, *_], []):
+                function = self.scope.load(self.b, name)
+                if isinstance(function, Known):
+                    return next((kind for kind in (zip, enumerate, reversed) if kind is function.value), None)
+        return None
+
+    def iterate(self, node: ast.expr) -> list[Value]:
+        """The items of a short sequence. Iterators are understood only where they are used at once."""
+        kind = self.is_iterator(node)
+        if kind is None:
+            return objects.elements(self.b, self.evaluate(node))
+        assert isinstance(node, ast.Call)
+        if kind is zip:
+            return [Items(tuple, row) for row in zip(*map(self.iterate, node.args), strict=False)]
+        if len(node.args) > 1:
+            raise Decline(f"this use of {kind.__name__} has no compiled form")
+        if kind is reversed:
+            return objects.elements(self.b, self.evaluate(node.args[0]))[::-1]
+        return [
+            Items(tuple, (self.b.tape.constant(k), item)) for k, item in enumerate(self.iterate(node.args[0]))
+        ]
+
+    def comprehension(self, node: ast.ListComp | ast.GeneratorExp) -> list[Value]:
+        outer = self.scope
+        first = self.iterate(node.generators[0].iter)
+        names = {
+            n.id for clause in node.generators for n in ast.walk(clause.target) if isinstance(n, ast.Name)
+        }
+        self.scope = replace(outer, mapping=None, inner=outer.inner | dict.fromkeys(names, self.join(node)))
+        try:
+            return list(self._clauses(node, 0, first))
+        finally:
+            for name in names:
+                self.b.path.bindings.pop(self.scope.place(self.b, name), None)
+            self.scope = outer
+
+    def _clauses(
+        self, node: ast.ListComp | ast.GeneratorExp, depth: int, items: list[Value]
+    ) -> Iterator[Value]:
+        clause = node.generators[depth]
+        for item in items:
+            self.bind(clause.target, item)
+            if all(scalars.fixed_integer(self.b, self.condition(test)) for test in clause.ifs):
+                if depth + 1 == len(node.generators):
+                    yield self.evaluate(node.elt)
+                else:
+                    yield from self._clauses(node, depth + 1, self.iterate(node.generators[depth + 1].iter))
+
+    def bind(self, target: ast.expr, value: Value) -> None:
+        b = self.b
+        match target:
+            case ast.Name(name):
+                self._christen(value, name)
+                b.write(self.scope.place(b, name), value)
+            case ast.Attribute(owner, name):
+                self._christen(value, name)
+                objects.set_attribute(b, self.evaluate(owner), name, value)
+            case ast.Subscript(container, key):
+                objects.set_item(b, self.evaluate(container), self.evaluate(key), value)
+            case ast.Tuple(targets) | ast.List(targets) if not any(
+                isinstance(t, ast.Starred) for t in targets
+            ):
+                parts = objects.elements(b, value)
+                if len(parts) != len(targets):
+                    raise WouldRaise("ValueError")
+                for inner, part in zip(targets, parts, strict=True):
+                    self.bind(inner, part)
+            case _:
+                raise Decline("this kind of assignment has no compiled form")
+
+    def _christen(self, value: Value, name: str) -> None:
+        symbol = (
+            value.buffer
+            if isinstance(value, Array)
+            else value.variable
+            if isinstance(value, Native)
+            else None
+        )
+        if symbol and symbol.name == UNNAMED:
+            symbol.name = name
+        elif isinstance(value, Known) and self.b.world.labels.get(value.entry, "").startswith("of_"):
+            self.b.world.labels[value.entry] = name

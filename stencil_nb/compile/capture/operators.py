@@ -1,0 +1,110 @@
+"""Python's operators, sent to the host, to Python's scalar rules or to a ufunc."""
+
+import ast
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.capture import elementwise, objects, scalars
+from stencil_nb.compile.capture.builder import Builder
+from stencil_nb.compile.capture.tape import Known
+from stencil_nb.compile.capture.values import PYTHON_SCALARS, Array, Items, Native, Value, scalar_type
+from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.ir.nodes import BOOL, Op
+
+OPERATORS: dict[type[ast.AST], tuple[Callable[..., Any], np.ufunc]] = {
+    ast.Add: (operator.add, np.add),
+    ast.Sub: (operator.sub, np.subtract),
+    ast.Mult: (operator.mul, np.multiply),
+    ast.Div: (operator.truediv, np.divide),
+    ast.FloorDiv: (operator.floordiv, np.floor_divide),
+    ast.Mod: (operator.mod, np.remainder),
+    ast.Pow: (operator.pow, np.power),
+    ast.BitAnd: (operator.and_, np.bitwise_and),
+    ast.BitOr: (operator.or_, np.bitwise_or),
+    ast.BitXor: (operator.xor, np.bitwise_xor),
+    ast.LShift: (operator.lshift, np.left_shift),
+    ast.RShift: (operator.rshift, np.right_shift),
+    ast.Lt: (operator.lt, np.less),
+    ast.LtE: (operator.le, np.less_equal),
+    ast.Gt: (operator.gt, np.greater),
+    ast.GtE: (operator.ge, np.greater_equal),
+    ast.Eq: (operator.eq, np.equal),
+    ast.NotEq: (operator.ne, np.not_equal),
+    ast.USub: (operator.neg, np.negative),
+    ast.UAdd: (operator.pos, np.positive),
+    ast.Invert: (operator.invert, np.invert),
+}
+
+
+def operate(b: Builder, op: ast.AST, *operands: Value) -> Value:
+    match op:
+        case ast.Is() | ast.IsNot():
+            return b.tape.constant(objects.identical(b, *operands) == isinstance(op, ast.Is))
+        case ast.Not():
+            return negate(b, operands[0])
+        case ast.In() | ast.NotIn():
+            item, container = (objects.plain(b, operand) for operand in operands)
+            if item is None or container is None:
+                raise Decline("`in` has no compiled form")
+            found = scalars.on_host(b, operator.contains, container, item)
+            return found if isinstance(op, ast.In) else negate(b, found)
+        case ast.MatMult():
+            raise Decline("the matrix product has no compiled form")
+        case ast.Add() | ast.Mult() if any(_is_tuple(operand) for operand in operands):
+            return _tuple_arithmetic(b, op, *operands)
+    return apply(b, *OPERATORS[type(op)], *operands)
+
+
+def apply(
+    b: Builder, function: Callable[..., Any], ufunc: np.ufunc, *operands: Value, out: Array | None = None
+) -> Value:
+    if not any(isinstance(operand, Array | Native) for operand in operands):
+        known = [objects.plain(b, operand) for operand in operands]
+        if None not in known:
+            result = scalars.on_host(b, function, *(operand for operand in known if operand is not None))
+            return b.world.admit(result, "text") if type(result.value) is str else result
+    if all(scalar_type(operand) in PYTHON_SCALARS for operand in operands):
+        if len(operands) == 2:
+            return scalars.binary(b, ufunc.__name__, *operands)
+        assert isinstance(operands[0], Native)
+        return scalars.unary(b, ufunc.__name__, operands[0])
+    if ufunc is np.power and isinstance(operands[0], Array) and scalar_type(operands[1]) is int:
+        # `**2` is np.square, whose type for booleans is not np.power's.
+        if operands[0].dtype == BOOL and scalars.fixed_integer(b, operands[1]) == 2:
+            return elementwise.apply(b, np.square, operands[:1], out)
+    return elementwise.apply(b, ufunc, operands, out)
+
+
+def operate_in_place(b: Builder, op: ast.operator, target: Value, value: Value) -> Value:
+    if isinstance(target, Array) and type(op) in OPERATORS:
+        return apply(b, *OPERATORS[type(op)], target, value, out=target)
+    return operate(b, op, target, value)
+
+
+def negate(b: Builder, value: Value) -> Value:
+    truth = scalars.truth(b, value)
+    if isinstance(truth, bool):
+        return b.tape.constant(not truth)
+    return Native(b.let(Op("logical_not", (truth,), BOOL)), bool)
+
+
+def _is_tuple(value: Value) -> bool:
+    return (
+        value.kind is tuple
+        if isinstance(value, Items)
+        else isinstance(value, Known) and type(value.value) is tuple
+    )
+
+
+def _tuple_arithmetic(b: Builder, op: ast.AST, left: Value, right: Value) -> Value:
+    if isinstance(op, ast.Add) and _is_tuple(left) and _is_tuple(right):
+        return Items(tuple, (*objects.elements(b, left), *objects.elements(b, right)))
+    sequence, count = (left, right) if _is_tuple(left) else (right, left)
+    if isinstance(op, ast.Mult) and scalar_type(count) is int:
+        times = scalars.fixed_integer(b, count)
+        if times <= objects.MAX_UNROLL:
+            return Items(tuple, tuple(objects.elements(b, sequence)) * times)
+    raise Decline("this arithmetic on a tuple has no compiled form")

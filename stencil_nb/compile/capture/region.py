@@ -1,0 +1,177 @@
+"""Capture a region: a run of statements, or a loop."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from stencil_nb.compile.capture import loops
+from stencil_nb.compile.capture.builder import Builder
+from stencil_nb.compile.capture.expressions import span_of
+from stencil_nb.compile.capture.scopes import FLAGS, RESULT, RETURNED, Scope
+from stencil_nb.compile.capture.statements import Interpreter, counter_of
+from stencil_nb.compile.capture.tape import Known, Tape
+from stencil_nb.compile.capture.values import INT_LIMIT, Array, Items, Kept, Method, Native, Unknown, Value
+from stencil_nb.compile.capture.world import Lessons, Place, Restart, World
+from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.ir.nodes import INT, Buffer, Program, Symbol, Var
+
+
+@dataclass(frozen=True)
+class Region:
+    """Code to capture. Its roots are the globals, the cells or other locals, and a `for` loop's range."""
+
+    filename: str
+    statements: Sequence[ast.stmt]
+    is_loop: bool = False
+    cell_names: Sequence[str] | None = None
+    """In a function, its variables, in the order of their cells."""
+    dead_on_return: frozenset[str] = frozenset()
+
+
+@dataclass
+class Capture:
+    program: Program
+    count: int
+    """How many of the region's statements it covers."""
+    parameters: dict[Var, int]
+    """The tape entry for each scalar input."""
+    arrays: dict[Buffer, tuple[int, int]]
+    """For each input buffer: the tape entry of an array, and the bytes from its address to the buffer's."""
+    bindings: dict[Place, Value | Kept]
+    """What to store afterwards."""
+    flow: dict[str, Value]
+    """The flags for `break`, `continue` and `return`, and the returned value."""
+    carried: dict[Place, Value] = field(default_factory=dict)
+    """What to store if a trip is abandoned."""
+
+
+@dataclass
+class Attempt:
+    """An outcome, and the assumptions under which it holds."""
+
+    tape: Tape
+    outcome: Capture | Decline
+    integers: dict[str, int]
+    layouts: list[object]
+
+
+def capture(region: Region, roots: Sequence[object], varying: frozenset[str] = frozenset()) -> Attempt:
+    """Capture a loop, or as many leading statements as possible. Integers named in `varying` are passed."""
+    lessons = Lessons()
+    count = len(region.statements)
+    while True:
+        world = World(Tape(roots), lessons, varying)
+        attempt = _Region(region, world)
+        outcome: Capture | Decline
+        try:
+            outcome = attempt.loop() if region.is_loop else attempt.run(count)
+        except Restart:
+            continue
+        except (Decline, RecursionError) as error:
+            if attempt.finished:
+                count = attempt.finished
+                continue
+            outcome = (
+                error.with_traceback(None)
+                if isinstance(error, Decline)
+                else Decline("it is nested too deeply")
+            )
+            outcome.__context__ = None
+            outcome.span = outcome.span or span_of(region.filename, region.statements[0])
+        world.seal()
+        return Attempt(world.tape, outcome, world.integers, [buffer.layout for buffer in world.inputs])
+
+
+def _counter_bounds(numbers: range) -> tuple[int, int] | None:
+    """Coarse limits, so that loops of different lengths share their code."""
+    low, high = sorted((numbers[0], numbers[-1]))
+    if max(-low, high, abs(numbers.step)) >= INT_LIMIT // 2:
+        return None
+    most = 2**31 if max(-low, high) < 2**31 else INT_LIMIT
+    return -most if low < 0 else min(low, 1), most
+
+
+def _step(numbers: range) -> int:
+    return numbers.step
+
+
+class _Region:
+    def __init__(self, region: Region, world: World) -> None:
+        self._region = region
+        self._b = Builder(world, span_of(region.filename, region.statements[0]))
+        namespace, local = world.tape.roots[:2]
+        self._scope = Scope(region.filename, namespace)
+        if region.cell_names is not None:
+            self._scope.cells = local
+            self._scope.cell_names = {name: position for position, name in enumerate(region.cell_names)}
+        elif world.tape.assume(_is_given, local):
+            self._scope.mapping = local
+        self._interpreter = Interpreter(self._b, self._scope)
+        self.finished = 0
+        """How many leading statements are known to capture."""
+
+    def run(self, count: int) -> Capture:
+        for position, statement in enumerate(self._region.statements[:count]):
+            self.finished = position
+            self._interpreter.execute(statement)
+            if self._interpreter.raised(*FLAGS) is not False:
+                count = position + 1
+                break
+        return self._finish(count)
+
+    def loop(self) -> Capture:
+        b, (node,) = self._b, self._region.statements
+        assert isinstance(node, ast.For | ast.While)
+        step, bounds = 1, (0, 0)
+        if isinstance(node, ast.For):
+            step, bounds = (b.tape.assume(function, b.tape.roots[2]) for function in (_step, _counter_bounds))
+            if bounds is None:
+                raise Decline("the range needs more than 62 bits")
+        counter = counter_of(node, bounds)
+        counting = loops.Counting(counter, Var("start", INT), Var("stop", INT), step)
+        carried = loops.capture_loop(b, id(node), counting, lambda: self._interpreter.trip(node, counter))
+        return self._finish(1, {place: value for place, value in carried.items() if place.holder})
+
+    def _finish(self, count: int, carried: dict[Place, Value] | None = None) -> Capture:
+        b, scope = self._b, self._scope
+        flow = {key: b.read(scope.own(key)) for key in (*FLAGS, RESULT)}
+        dead = self._region.dead_on_return if self._interpreter.raised(RETURNED) is True else ()
+        unseen = {scope.place(b, name) for name in dead}
+        bindings: dict[Place, Value | Kept] = {}
+        for place, value in b.path.bindings.items():
+            if place.holder and place not in unseen and (place in b.kept or not isinstance(value, Unknown)):
+                bindings[place] = b.kept[place] if isinstance(value, Unknown) else value
+        results = [
+            *bindings.values(),
+            *(value for value in flow.values() if value),
+            *(carried or {}).values(),
+        ]
+        outputs = tuple(dict.fromkeys(symbol for value in results for symbol in _symbols(value)))
+        parameters = {variable: entry for entry, variable in b.parameters.items()}
+        arrays = {buffer: (known.entry, distance) for buffer, (known, distance) in b.world.inputs.items()}
+        program = Program((*arrays, *parameters), tuple(b.path.block), outputs)
+        flags = {key: value for key, value in flow.items() if value}
+        return Capture(program, count, parameters, arrays, bindings, flags, carried or {})
+
+
+def _is_given(value: object) -> bool:
+    return value is not None
+
+
+def _symbols(value: Value | Kept) -> Iterator[Symbol]:
+    """What has to come back from compiled code for the value to be rebuilt."""
+    match value:
+        case Native(variable):
+            yield variable
+        case Array(origin=None):
+            yield value.buffer
+        case Array(origin=(_, *parts)) | Items(parts=parts) | Kept(options=parts):
+            yield from [value.tag] if isinstance(value, Kept) else []
+            for part in parts:
+                yield from _symbols(part)
+        case Method(owner):
+            yield from _symbols(owner)
+        case Known() | Array():
+            pass

@@ -1,0 +1,151 @@
+"""The syntax tree of a live function.
+
+A file can change while its old code runs, so text is trusted only if it compiles to the function's
+own code object.
+"""
+
+import __future__
+
+import ast
+import functools
+import linecache
+import sys
+import sysconfig
+import types
+import warnings
+from collections.abc import Iterator
+
+from stencil_nb.compile.errors import Decline
+
+Definition = ast.FunctionDef | ast.Lambda
+
+FUTURE_FLAGS = __future__.annotations.compiler_flag
+KERNEL_OF = "_stencil_kernel_of"
+"""The attribute under which a `@stencil` wrapper holds itself and the function that it wraps."""
+
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_NEEDS_ITS_FRAME = {
+    "locals",
+    "vars",
+    "dir",
+    "eval",
+    "exec",
+    "super",
+    "breakpoint",
+    "_getframe",
+    "currentframe",
+}
+
+
+def unwrap(function: object) -> object:
+    """The function under `@stencil`. `functools.wraps` copies the attribute, hence the identity test."""
+    if type(function) is not types.FunctionType:
+        return function
+    wrapper, wrapped = vars(function).get(KERNEL_OF, (None, None))
+    return wrapped if wrapper is function else function
+
+
+def is_installed(function: types.FunctionType) -> bool:
+    """Whether the function belongs to Python or to an installed package."""
+    filename = function.__code__.co_filename
+    return filename.startswith((*_INSTALLED, "<frozen ")) or "site-packages" in filename
+
+
+def is_infrastructure(function: types.FunctionType) -> bool:
+    """Whether reading the function's source is pointless."""
+    package = str(function.__module__).partition(".")[0]
+    return is_installed(function) and (package in sys.stdlib_module_names or package in ("numpy", "scipy"))
+
+
+def definition(function: types.FunctionType) -> Definition:
+    code = function.__code__
+    linecache.lazycache(code.co_filename, function.__globals__)
+    found = _definition(code, code.co_filename)
+    if isinstance(found, str):
+        raise Decline(f"{function.__name__} {found}")
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _definition(code: types.CodeType, filename: str) -> Definition | str:
+    node = _find(code, filename)
+    if node is None:
+        linecache.checkcache(filename)
+        node = _find(code, filename)
+    if node is None:
+        changed = bool(linecache.getlines(filename))
+        return "has changed on disk since it was loaded" if changed else "has no source to read"
+    for inner in ast.walk(node):
+        if isinstance(inner, ast.Yield | ast.YieldFrom | ast.AsyncFunctionDef):
+            return "is a generator or a coroutine"
+        name = (
+            inner.id
+            if isinstance(inner, ast.Name)
+            else inner.attr
+            if isinstance(inner, ast.Attribute)
+            else ""
+        )
+        private = name.startswith("__") and not name.endswith("__") and "." in code.co_qualname
+        if private or (name in _NEEDS_ITS_FRAME and name in code.co_names):
+            return f"uses {name}, which needs the function's own frame"
+    assert isinstance(node, Definition)
+    return node
+
+
+def _find(code: types.CodeType, filename: str) -> ast.AST | None:
+    module = _parse("".join(linecache.getlines(filename)))
+    line = code.co_firstlineno
+    statements = [s for s in module.body if _first_line(s) <= line <= (s.end_lineno or 0)]
+    # A notebook compiles each statement alone, and bytecode depends on the imports in sight.
+    for body in (statements, module.body):
+        if statements and code in _compiled(body, code.co_flags & FUTURE_FLAGS):
+            nodes = [n for s in statements for n in ast.walk(s) if _defines(n, code)]
+            return nodes[-1] if nodes else None  # Of nested lambdas, the innermost that fits.
+    return None
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(text: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def _compiled(body: list[ast.stmt], flags: int) -> Iterator[types.CodeType]:
+    flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            pending = [compile(ast.Module(body, []), "", "exec", flags, dont_inherit=True)]
+    except SyntaxError:
+        return
+    while pending:
+        code = pending.pop()
+        yield code
+        pending += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+
+
+def _first_line(node: ast.stmt) -> int:
+    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+
+
+def _defines(node: ast.AST, code: types.CodeType) -> bool:
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return node.name == code.co_name and _first_line(node) == code.co_firstlineno
+    if not isinstance(node, ast.Lambda) or code.co_name != "<lambda>" or node.lineno != code.co_firstlineno:
+        return False
+    first, last = (node.body.lineno, node.body.col_offset), (node.body.end_lineno, node.body.end_col_offset)
+    return all(
+        first <= (line, column) and (end_line, end_column) <= last
+        for line, end_line, column, end_column in code.co_positions()
+        if end_column
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def body_of(definition: Definition) -> list[ast.stmt]:
+    """The statements of a function, ending in a `return`."""
+    if isinstance(definition, ast.Lambda):
+        return [ast.copy_location(ast.Return(definition.body), definition.body)]
+    return [*definition.body, ast.copy_location(ast.Return(None), definition.body[-1])]

@@ -1,0 +1,107 @@
+"""What a capture assumed about the world, as a recipe that can be run again.
+
+Every value that capture takes from outside, and all scalar arithmetic that no trip changes, is a step
+on the tape. Replaying the tape on a later day tests each assumption and yields the arguments of the
+compiled code. Python itself does that arithmetic, so it is exactly Python's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stencil_nb.compile.errors import WouldRaise
+
+_ANYTHING, _RAISES = object(), object()
+
+
+@dataclass(frozen=True)
+class Known:
+    """A value that the host has before the compiled code starts."""
+
+    tape: Tape
+    entry: int
+    literal: bool = False
+    """Written in the source, so generated code may contain it."""
+    varying: bool = False
+    """Expected to differ on the next launch, so better passed than assumed."""
+
+    @property
+    def value(self) -> Any:
+        return self.tape.values[self.entry]
+
+
+class Tape:
+    def __init__(self, roots: Sequence[object]) -> None:
+        self.values: list[Any] = list(roots)
+        self.roots = [Known(self, entry) for entry in range(len(roots))]
+        self._constants: list[Any] = [None] * len(roots)
+        self._steps: list[tuple[int, Callable[..., Any], tuple[int, ...], object]] = []
+        self._memo: dict[Hashable, Known] = {}
+
+    def constant(self, value: object, literal: bool = True) -> Known:
+        """Sizes are not `literal`: they differ between grids that share generated code."""
+        scalar = isinstance(value, int | float | str | None)
+        key = (type(value), repr(value), literal) if scalar and literal else (len(self.values),)
+        if key not in self._memo:
+            self._memo[key] = Known(self, self._append(value, value), literal)
+        return self._memo[key]
+
+    def apply(self, function: Callable[..., Any], *args: Known) -> Known:
+        """Call a function that has no effects, now and on every replay."""
+        key = (function, *(arg.entry for arg in args))
+        if key not in self._memo:
+            value = self._call(function, args)
+            if args and all(arg.literal for arg in args):
+                return self.constant(value)
+            entry = self._append(value, None)
+            self._steps.append((entry, function, key[1:], _ANYTHING))
+            self._memo[key] = Known(self, entry, varying=any(arg.varying for arg in args))
+        return self._memo[key]
+
+    def assume(self, function: Callable[..., Any], *args: Known) -> Any:
+        """Call a function that has no effects, and rely on its giving the same result from now on."""
+        key = ("assume", function, *(arg.entry for arg in args))
+        if key not in self._memo:
+            value = self._call(function, args)
+            entry = self._append(value, None)
+            if not all(arg.literal for arg in args):
+                self._steps.append((entry, function, key[2:], value))
+            self._memo[key] = Known(self, entry)
+        return self._memo[key].value
+
+    def _call(self, function: Callable[..., Any], args: tuple[Known, ...]) -> Any:
+        try:
+            return function(*(arg.value for arg in args))
+        except Exception as error:
+            self._steps.append(
+                (self._append(None, None), function, tuple(arg.entry for arg in args), _RAISES)
+            )
+            raise WouldRaise(error) from None
+
+    def _append(self, value: object, constant: object) -> int:
+        self.values.append(value)
+        self._constants.append(constant)
+        return len(self.values) - 1
+
+    def close(self) -> None:
+        """Let go of the user's objects: a tape is kept for as long as the process lives."""
+        self.values = []
+        self._memo.clear()
+
+    def replay(self, roots: Sequence[object]) -> list[Any] | None:
+        """Every entry's value for these roots, or None if an assumption fails."""
+        values = self._constants.copy()
+        values[: len(roots)] = roots
+        fetch = values.__getitem__
+        for entry, function, args, expected in self._steps:
+            try:
+                values[entry] = value = function(*map(fetch, args))
+            except Exception:
+                if expected is _RAISES:
+                    continue
+                return None
+            if expected is not _ANYTHING and value != expected:
+                return None
+        return values

@@ -1,0 +1,1 @@
+"""The one intermediate form that every front end produces and every back end consumes."""

@@ -1,0 +1,297 @@
+"""The whole IR.
+
+A `Program` is a tree of statements over buffers and scalar variables. Array statements range over a
+box of indices, whose axes are `Axis(0)`, `Axis(1)` and so on, and have NumPy's meaning: all reads
+come before all writes. Two different buffers never overlap, so dependence is a matter of indices.
+Nothing here can raise. What could is preceded by a `Check`, which is tested before the trip starts.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from stencil_nb.compile.errors import Span
+
+BOOL, INT, FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
+
+Shape = tuple[int, ...]
+UNNAMED = "tmp"
+
+
+@dataclass(eq=False)
+class Var:
+    """A scalar. It is set by one statement, or once on each path into a join."""
+
+    name: str
+    dtype: np.dtype
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A name for strided memory. `Point` and `Carry` may move it between memories of one layout."""
+
+    name: str
+    dtype: np.dtype
+    shape: Shape
+    strides: Shape
+    """In elements."""
+
+    @property
+    def layout(self) -> tuple[np.dtype, Shape, Shape]:
+        return self.dtype, self.shape, self.strides
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+Symbol = Var | Buffer
+
+
+def dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
+    """The strides, in elements, of a fresh array whose axes lie in `order`, the outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+@dataclass(frozen=True)
+class Axis:
+    number: int
+
+
+@dataclass(frozen=True)
+class Wrap:
+    """`index` modulo `period`, never negative."""
+
+    index: Index
+    period: int
+
+
+@dataclass(frozen=True)
+class Index:
+    """`offset` plus the sum of atom times coefficient."""
+
+    offset: int = 0
+    terms: tuple[tuple[Atom, int], ...] = ()
+
+    @staticmethod
+    def of(atom: Atom) -> Index:
+        return Index(0, ((atom, 1),))
+
+    def __add__(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            return Index(self.offset + other, self.terms)
+        terms = dict(self.terms)
+        for atom, coefficient in other.terms:
+            terms[atom] = terms.get(atom, 0) + coefficient
+        return Index(self.offset + other.offset, tuple(term for term in terms.items() if term[1]))
+
+    def __mul__(self, factor: int) -> Index:
+        return Index(self.offset * factor, tuple((atom, c * factor) for atom, c in self.terms if factor))
+
+    def __sub__(self, other: Index) -> Index:
+        return self + other * -1
+
+    def substitute(self, axes: tuple[Index, ...]) -> Index:
+        """Put `axes[k]` in the place of `Axis(k)`."""
+        return self.map(lambda atom: axes[atom.number] if isinstance(atom, Axis) else Index.of(atom))
+
+    def map(self, replace: Callable[[Axis | Var], Index]) -> Index:
+        total = Index(self.offset)
+        for atom, coefficient in self.terms:
+            if isinstance(atom, Wrap):
+                inner = atom.index.map(replace)
+                part = (
+                    Index.of(Wrap(inner, atom.period)) if inner.terms else Index(inner.offset % atom.period)
+                )
+            else:
+                part = replace(atom)
+            total += part * coefficient
+        return total
+
+    def slope(self, axis: int) -> int:
+        """How much it grows with each step along an axis, between the points where it wraps."""
+        return sum(
+            c * (atom.index.slope(axis) if isinstance(atom, Wrap) else atom == Axis(axis))
+            for atom, c in self.terms
+        )
+
+    def atoms(self) -> list[Atom]:
+        """Every atom, those inside a `Wrap` before the wrap itself."""
+        return [
+            found
+            for atom, _ in self.terms
+            for found in (*(atom.index.atoms() if isinstance(atom, Wrap) else ()), atom)
+        ]
+
+
+Atom = Axis | Var | Wrap
+
+
+def identity(rank: int) -> tuple[Index, ...]:
+    return tuple(Index.of(Axis(number)) for number in range(rank))
+
+
+@dataclass(frozen=True)
+class Const:
+    value: bool | int | float
+    dtype: np.dtype
+
+
+@dataclass(frozen=True)
+class Access:
+    """An element of a buffer: one index for each of its axes."""
+
+    buffer: Buffer
+    indices: tuple[Index, ...]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.buffer.dtype
+
+    def substitute(self, axes: tuple[Index, ...]) -> Access:
+        return Access(self.buffer, tuple(index.substitute(axes) for index in self.indices))
+
+
+@dataclass(frozen=True)
+class Op:
+    """A NumPy ufunc by name, `where` or `cast`. The arguments already have the types of its loop."""
+
+    name: str
+    args: tuple[Expr, ...]
+    dtype: np.dtype
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.name, self.args, self.dtype))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+Expr = Const | Var | Access | Op
+
+
+def cast(value: Expr, dtype: np.dtype) -> Expr:
+    return value if value.dtype == dtype else Op("cast", (value,), dtype)
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """Give a buffer fresh memory, whose contents are undefined."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Assign:
+    target: Access
+    value: Expr
+    shape: Shape
+    spans: tuple[Span, ...]
+    final_only: bool = False
+    """Only the user reads the target, so only the trip after which they can look has to store it."""
+
+    @property
+    def covers_target(self) -> bool:
+        return self.shape == self.target.buffer.shape and self.target.indices == identity(len(self.shape))
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Combine `value` over the box with the ufunc `op`."""
+
+    result: Var
+    op: str
+    value: Expr
+    shape: Shape
+    spans: tuple[Span, ...]
+
+
+@dataclass(frozen=True)
+class Let:
+    variable: Var
+    value: Expr
+    spans: tuple[Span, ...] = ()
+
+
+@dataclass(frozen=True)
+class Point:
+    """Make `buffer` name the memory of `source`."""
+
+    buffer: Buffer
+    source: Buffer
+
+
+@dataclass(frozen=True)
+class Check:
+    """Where `condition` is false, Python has to run this trip."""
+
+    condition: Expr
+    reason: str
+    span: Span
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    then: Block
+    otherwise: Block
+    span: Span
+
+
+@dataclass(frozen=True)
+class Carry:
+    """`symbol` is `initial` on a loop's first trip, and then what `following` was on the trip before."""
+
+    symbol: Symbol
+    initial: Symbol
+    following: Symbol
+
+
+@dataclass(frozen=True)
+class Loop:
+    """One trip or more. Another follows while `counter + step` is short of `stop` and `proceed` holds.
+
+    Afterwards, every symbol has the value that it had at the end of the last trip.
+    """
+
+    counter: Var
+    start: Expr
+    stop: Expr | None
+    step: int
+    carries: tuple[Carry, ...]
+    body: Block
+    proceed: Var | None
+    span: Span
+    expected_trips: int = 10
+    """For estimates only."""
+
+
+Statement = Allocate | Assign | Reduce | Let | Point | Check | If | Loop
+Block = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """Either a block with no loop, or a single loop that can stop and resume between trips."""
+
+    inputs: tuple[Symbol, ...]
+    body: Block
+    outputs: tuple[Symbol, ...]
+    """What the caller reads afterwards. Scalars among them start at zero."""
+
+    @property
+    def loop(self) -> Loop | None:
+        match self.body:
+            case (Loop() as loop,):
+                return loop
+        return None

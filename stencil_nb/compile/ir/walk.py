@@ -1,0 +1,156 @@
+"""Visit and rebuild expressions and statements."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from stencil_nb.compile.ir.nodes import (
+    Access,
+    Allocate,
+    Assign,
+    Block,
+    Check,
+    Expr,
+    If,
+    Index,
+    Let,
+    Loop,
+    Op,
+    Point,
+    Reduce,
+    Statement,
+    Symbol,
+    Var,
+)
+
+
+def subexpressions(*roots: Expr) -> list[Expr]:
+    """Each distinct subexpression once, arguments first."""
+    found: dict[Expr, None] = {}
+
+    def visit(expr: Expr) -> None:
+        if expr not in found:
+            if isinstance(expr, Op):
+                for argument in expr.args:
+                    visit(argument)
+            found[expr] = None
+
+    for root in roots:
+        visit(root)
+    return list(found)
+
+
+def loads(*roots: Expr) -> list[Access]:
+    return [expr for expr in subexpressions(*roots) if isinstance(expr, Access)]
+
+
+def index_variables(access: Access) -> list[Var]:
+    return [atom for index in access.indices for atom in index.atoms() if isinstance(atom, Var)]
+
+
+def symbols(*roots: Expr) -> list[Symbol]:
+    """The variables and buffers that these expressions read, in order of appearance."""
+    found: list[Symbol] = []
+    for expr in subexpressions(*roots):
+        if isinstance(expr, Var):
+            found.append(expr)
+        elif isinstance(expr, Access):
+            found += [expr.buffer, *index_variables(expr)]
+    return list(dict.fromkeys(found))
+
+
+def rewrite(root: Expr, leaf: Callable[[Expr], Expr]) -> Expr:
+    """Replace each constant, variable and access."""
+    new: dict[Expr, Expr] = {}
+    for expr in subexpressions(root):
+        if isinstance(expr, Op):
+            new[expr] = Op(expr.name, tuple(new[argument] for argument in expr.args), expr.dtype)
+        else:
+            new[expr] = leaf(expr)
+    return new[root]
+
+
+def reindex(root: Expr, axes: tuple[Index, ...]) -> Expr:
+    return rewrite(root, lambda leaf: leaf.substitute(axes) if isinstance(leaf, Access) else leaf)
+
+
+def blocks(statement: Statement) -> tuple[Block, ...]:
+    match statement:
+        case If(then=then, otherwise=otherwise):
+            return then, otherwise
+        case Loop(body=body):
+            return (body,)
+    return ()
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    """Every statement, at any depth, in the order of the text."""
+    for statement in block:
+        yield statement
+        for inner in blocks(statement):
+            yield from statements(inner)
+
+
+def map_blocks(block: Block, transform: Callable[[Block], Block]) -> Block:
+    """Apply `transform` to every block, the innermost first."""
+
+    def descend(statement: Statement) -> Statement:
+        match statement:
+            case If(then=then, otherwise=otherwise):
+                return replace(
+                    statement, then=map_blocks(then, transform), otherwise=map_blocks(otherwise, transform)
+                )
+            case Loop(body=body):
+                return replace(statement, body=map_blocks(body, transform))
+        return statement
+
+    return transform(tuple(descend(statement) for statement in block))
+
+
+def operands(statement: Statement) -> tuple[Expr, ...]:
+    """The expressions that a statement evaluates itself, leaving out its blocks."""
+    match statement:
+        case Assign(target=target, value=value):
+            return value, *index_variables(target)
+        case Reduce(value=value) | Let(value=value) | Check(condition=value) | If(condition=value):
+            return (value,)
+        case Loop(start=start, stop=stop, proceed=proceed):
+            return tuple(expr for expr in (start, stop, proceed) if expr is not None)
+    return ()
+
+
+def moves(statement: Statement) -> list[tuple[Symbol, Symbol]]:
+    """The (destination, source) pairs by which a statement passes a symbol on whole."""
+    match statement:
+        case Point(buffer, source):
+            return [(buffer, source)]
+        case Loop(carries=carries):
+            return [
+                (carry.symbol, source) for carry in carries for source in (carry.initial, carry.following)
+            ]
+    return []
+
+
+def reads(statement: Statement) -> list[Symbol]:
+    """What a statement reads itself, leaving out its blocks."""
+    return symbols(*operands(statement)) + [source for _, source in moves(statement)]
+
+
+def writes(statement: Statement) -> list[Symbol]:
+    """What a statement writes or binds itself, leaving out its blocks."""
+    match statement:
+        case Assign(target=target):
+            return [target.buffer]
+        case Reduce(result=symbol) | Let(variable=symbol) | Allocate(buffer=symbol) | Point(buffer=symbol):
+            return [symbol]
+        case Loop(counter=counter, carries=carries):
+            return [counter, *(carry.symbol for carry in carries)]
+    return []
+
+
+def moved_symbols(block: Block) -> set[Symbol]:
+    """The symbols that flow into another, and so are also read and written under that name."""
+    return {source for statement in statements(block) for _, source in moves(statement)}
+
+
+def does_array_work(block: Block) -> bool:
+    return any(isinstance(statement, Assign | Reduce) for statement in statements(block))

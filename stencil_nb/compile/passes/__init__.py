@@ -1,0 +1,18 @@
+"""Pure functions from programs to programs."""
+
+from stencil_nb.compile.ir.nodes import Program
+from stencil_nb.compile.passes.axes import order_axes
+from stencil_nb.compile.passes.final_trip import defer_to_final_trip
+from stencil_nb.compile.passes.forward import forward_temporaries
+from stencil_nb.compile.passes.inline_scalars import inline_scalars
+from stencil_nb.compile.passes.overwrites import rename_overwrites
+from stencil_nb.compile.passes.prune import prune
+from stencil_nb.compile.passes.self_overlap import separate_self_overlap
+
+
+def optimise(program: Program, has_final_trip: bool) -> Program:
+    """`has_final_trip`: the host knows beforehand after which trips the user can look."""
+    program = prune(rename_overwrites(program))
+    program = prune(forward_temporaries(program, keep_outputs=not has_final_trip))
+    program = separate_self_overlap(order_axes(inline_scalars(program)))
+    return defer_to_final_trip(program) if has_final_trip else program

@@ -1,0 +1,23 @@
+"""Store a temporary that only the user reads on the final trip alone.
+
+Right because each trip allocates it anew, and the user can look only after a trip marked as final.
+"""
+
+from dataclasses import replace
+
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.nodes import Allocate, Assign, Block, Program
+
+
+def defer_to_final_trip(program: Program) -> Program:
+    everything = list(walk.statements(program.body))
+    unread = {statement.buffer for statement in everything if isinstance(statement, Allocate)}
+    unread.difference_update(*map(walk.reads, everything))
+
+    def defer(block: Block) -> Block:
+        return tuple(
+            replace(s, final_only=True) if isinstance(s, Assign) and s.target.buffer in unread else s
+            for s in block
+        )
+
+    return replace(program, body=walk.map_blocks(program.body, defer))

@@ -1,0 +1,63 @@
+"""Write a nameless scalar into the one statement that uses it.
+
+The code then reads like the source, and `u[0] = u[1]` becomes one statement, which can join a kernel.
+"""
+
+from collections import Counter
+from dataclasses import replace
+
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.nodes import (
+    UNNAMED,
+    Assign,
+    Block,
+    Check,
+    Expr,
+    If,
+    Let,
+    Program,
+    Statement,
+    Symbol,
+)
+from stencil_nb.compile.ir.overlap import Writes
+
+_LARGEST_EXPRESSION = 40
+
+
+def inline_scalars(program: Program) -> Program:
+    everything = list(walk.statements(program.body))
+    mentions = Counter(s for each in everything for s in (*walk.reads(each), *walk.writes(each)))
+    mentions.update(program.outputs)
+    for statement in everything:
+        accesses = walk.loads(*walk.operands(statement)) + (
+            [statement.target] if isinstance(statement, Assign) else []
+        )
+        mentions.update(variable for access in accesses for variable in walk.index_variables(access))
+
+    def inline(block: Block) -> Block:
+        result: list[Statement | None] = list(block)
+        writes = Writes(block)
+        user: dict[Symbol, int] = {
+            s: position for position, each in enumerate(block) for s in walk.reads(each)
+        }
+        for position, let in enumerate(result):
+            if isinstance(let, Let) and let.variable.name == UNNAMED and mentions[let.variable] == 2:
+                later = user.get(let.variable, position)
+                if later > position and not writes.change(let.value, (), position, later):
+                    if merged := _substituted(let, result[later]):
+                        result[position], result[later] = None, merged
+        return tuple(statement for statement in result if statement)
+
+    return replace(program, body=walk.map_blocks(program.body, inline))
+
+
+def _substituted(let: Let, statement: Statement | None) -> Statement | None:
+    if len(walk.subexpressions(let.value)) > _LARGEST_EXPRESSION:
+        return None
+    put: dict[Expr, Expr] = {let.variable: let.value}
+    match statement:
+        case Let(value=value) | Assign(value=value, shape=()):
+            return replace(statement, value=walk.rewrite(value, lambda leaf: put.get(leaf, leaf)))
+        case If(condition=condition) | Check(condition=condition) if not walk.loads(let.value):
+            return replace(statement, condition=walk.rewrite(condition, lambda leaf: put.get(leaf, leaf)))
+    return None

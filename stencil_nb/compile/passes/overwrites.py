@@ -1,0 +1,69 @@
+"""Give each whole overwrite of a temporary a buffer of its own, so that `t = a; t += b` can be forwarded.
+
+Right because nothing after a whole overwrite can see the contents before it. The last version keeps the
+buffer, which the user may hold.
+"""
+
+from dataclasses import replace
+
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.nodes import (
+    Access,
+    Allocate,
+    Assign,
+    Block,
+    Buffer,
+    Expr,
+    Let,
+    Program,
+    Reduce,
+    Statement,
+)
+
+
+def rename_overwrites(program: Program) -> Program:
+    return replace(program, body=walk.map_blocks(program.body, _rename))
+
+
+def _rename(block: Block) -> Block:
+    result: list[list[Statement]] = []
+    users: dict[Buffer, list[int]] = {}  # The positions that mention a temporary's current version.
+    for statement in block:
+        if (
+            isinstance(statement, Assign)
+            and statement.covers_target
+            and len(users.get(statement.target.buffer, ())) > 1
+        ):
+            buffer = statement.target.buffer
+            earlier = replace(buffer)
+            for position in users[buffer]:
+                result[position] = [_renamed(each, buffer, earlier) for each in result[position]]
+            users[buffer] = [len(result)]
+            result.append([Allocate(buffer)])
+            statement = replace(statement, value=_redirect(statement.value, buffer, earlier))
+        if isinstance(statement, Allocate):
+            users[statement.buffer] = []
+        for inner in walk.statements((statement,)):
+            for symbol in {*walk.reads(inner), *walk.writes(inner)}:
+                if isinstance(symbol, Buffer) and symbol in users:
+                    if isinstance(statement, Allocate | Assign | Reduce | Let):
+                        users[symbol].append(len(result))
+                    else:
+                        del users[symbol]
+        result.append([statement])
+    return tuple(statement for group in result for statement in group)
+
+
+def _redirect(value: Expr, old: Buffer, new: Buffer) -> Expr:
+    return walk.rewrite(
+        value, lambda e: Access(new, e.indices) if isinstance(e, Access) and e.buffer is old else e
+    )
+
+
+def _renamed(statement: Statement, old: Buffer, new: Buffer) -> Statement:
+    if isinstance(statement, Allocate):
+        return Allocate(new)
+    assert isinstance(statement, Assign | Reduce | Let)
+    if isinstance(statement, Assign) and statement.target.buffer is old:
+        statement = replace(statement, target=Access(new, statement.target.indices))
+    return replace(statement, value=_redirect(statement.value, old, new))

@@ -1,0 +1,48 @@
+"""Remove statements whose results nobody reads. Loops and checks always stay: they decide when a run ends."""
+
+from dataclasses import replace
+
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.nodes import Allocate, Assign, Block, Check, If, Loop, Program, Statement, Symbol
+
+
+def prune(program: Program) -> Program:
+    temporaries = {s.buffer for s in walk.statements(program.body) if isinstance(s, Allocate)}
+    private = temporaries - walk.moved_symbols(program.body)
+    needed: set[Symbol] = set(program.outputs)
+
+    def sweep(block: Block) -> Block:
+        kept = []
+        for statement in map(trimmed, reversed(block)):
+            if is_needed(statement):
+                needed.update(
+                    walk.reads(statement), walk.writes(statement) if isinstance(statement, Assign) else ()
+                )
+                kept.append(statement)
+        return tuple(reversed(kept))
+
+    def trimmed(statement: Statement) -> Statement:
+        match statement:
+            case If(then=then, otherwise=otherwise):
+                return replace(statement, then=sweep(then), otherwise=sweep(otherwise))
+            case Loop(carries=carries, body=body):
+                return replace(
+                    statement, body=sweep(body), carries=tuple(c for c in carries if c.symbol in needed)
+                )
+        return statement
+
+    def is_needed(statement: Statement) -> bool:
+        match statement:
+            case Loop() | Check():
+                return True
+            case If(then=then, otherwise=otherwise):
+                return bool(then or otherwise)
+            case Assign(target=target) if target.buffer not in private:
+                return True
+        return not needed.isdisjoint(walk.writes(statement))
+
+    while True:
+        known = len(needed)
+        body = sweep(program.body)
+        if len(needed) == known:
+            return replace(program, inputs=tuple(s for s in program.inputs if s in needed), body=body)

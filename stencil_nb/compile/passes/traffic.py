@@ -1,0 +1,152 @@
+"""A_eff: the bytes that a step needs from before, once, and those that it leaves for later, once.
+
+Temporaries and copies count nothing. A field that is touched up to a thin halo counts whole. The trips of
+an inner loop are steps of their own, and a branch adds its arrays each time that it is taken; each of
+those gets a run-time tally.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.overlap import reach
+
+_HALO = 4
+Touch = tuple[ir.Access, ir.Shape]
+
+
+@dataclass
+class Traffic:
+    per_step: int = 0
+    per_tally: dict[ir.Var, int] = field(default_factory=dict)
+    expected_per_step: int = 0
+    """With inner loops at their expected lengths and no branch taken."""
+    description: str = ""
+
+
+def count_traffic(program: ir.Program) -> tuple[ir.Program, Traffic]:
+    """The program with its tallies, and what each is worth."""
+    traffic = Traffic()
+    lasting = walk.moved_symbols(program.body) | set(() if program.loop else program.outputs)
+
+    def measure(step: ir.Block) -> int:
+        return sum(sum(side.values()) for side in _footprint(step, lasting))
+
+    def tallied(block: ir.Block, worth: int) -> ir.Block:
+        if worth <= 0:
+            return block
+        tally = ir.Var("tally", ir.INT)
+        traffic.per_tally[tally] = worth
+        return ir.Let(tally, ir.Op("add", (tally, ir.Const(1, ir.INT)), ir.INT)), *block
+
+    def visit(block: ir.Block, before: ir.Block, after: ir.Block, repeats: int) -> ir.Block:
+        """`before` and `after` are the rest of the step that holds `block`."""
+        result = list(block)
+        for position, statement in enumerate(block):
+            if isinstance(statement, ir.Loop):
+                worth, times = measure(statement.body), repeats * statement.expected_trips
+                traffic.expected_per_step += worth * times
+                result[position] = replace(
+                    statement, body=tallied(visit(statement.body, (), (), times), worth)
+                )
+            elif isinstance(statement, ir.If) and walk.does_array_work((statement,)):
+                head, tail = before + block[:position], block[position + 1 :] + after
+                then, otherwise = (
+                    tallied(visit(side, head, tail, 0), measure(head + side + tail) - measure(head + tail))
+                    for side in walk.blocks(statement)
+                )
+                result[position] = replace(statement, then=then, otherwise=otherwise)
+        return tuple(result)
+
+    loop = program.loop
+    step = loop.body if loop else program.body
+    traffic.per_step = traffic.expected_per_step = measure(step)
+    body = visit(step, (), (), 1)
+    traffic.description = _describe(*_footprint(step, lasting), bool(traffic.per_tally)) if loop else ""
+    body = (replace(loop, body=body),) if loop else body
+    return ir.Program(program.inputs, body, (*program.outputs, *traffic.per_tally)), traffic
+
+
+def _footprint(step: ir.Block, lasting: set[ir.Symbol]) -> tuple[dict[ir.Buffer, int], dict[ir.Buffer, int]]:
+    """The bytes of each buffer that the step needs, and those that it leaves."""
+    fresh = {statement.buffer for statement in step if isinstance(statement, ir.Allocate)}
+    needed: dict[ir.Buffer, list[Touch]] = {}
+    written: dict[ir.Buffer, list[Touch]] = {}
+    read: set[ir.Buffer] = set()
+    for statement in step:
+        if isinstance(statement, ir.Assign) and statement.final_only:
+            continue
+        if isinstance(statement, ir.Assign | ir.Reduce | ir.Let):
+            shape = () if isinstance(statement, ir.Let) else statement.shape
+            for load in walk.loads(statement.value):
+                read.add(load.buffer)
+                if load.buffer not in fresh and not any(
+                    _covers(w, (load, shape)) for w in written.get(load.buffer, ())
+                ):
+                    needed.setdefault(load.buffer, []).append((load, shape))
+            if isinstance(statement, ir.Assign):
+                written.setdefault(statement.target.buffer, []).append((statement.target, shape))
+    left = {
+        b: touches for b, touches in written.items() if b in needed or b in lasting or b not in fresh | read
+    }
+    return {b: _bytes(b, touches) for b, touches in needed.items()}, {
+        b: _bytes(b, touches) for b, touches in left.items()
+    }
+
+
+def _covers(write: Touch, read: Touch) -> bool:
+    for outer_index, inner_index in zip(write[0].indices, read[0].indices, strict=True):
+        outer, inner = reach(outer_index, write[1]), reach(inner_index, read[1])
+        if outer is None or inner is None or inner[0] not in outer or inner[-1] not in outer:
+            return False
+        if len(inner) > 1 and inner.step % outer.step:
+            return False
+    return True
+
+
+def _bytes(buffer: ir.Buffer, touches: list[Touch]) -> int:
+    """The smaller of the touches' sum and their hull."""
+    stored = [axis for axis, stride in enumerate(buffer.strides) if stride]
+    spans = [
+        [_span(access.indices[axis], shape) for axis in stored] for access, shape in dict.fromkeys(touches)
+    ]
+    hull = math.prod(_union_length({row[k] for row in spans}) for k in range(len(stored)))
+    touched = min(hull, sum(math.prod(map(len, row)) for row in spans))
+    lengths = [buffer.shape[axis] for axis in stored]
+    if touched >= math.prod(max(length - _HALO, length / 2) for length in lengths):
+        touched = math.prod(lengths)
+    return touched * buffer.dtype.itemsize
+
+
+def _span(index: ir.Index, shape: ir.Shape) -> range:
+    span = reach(index.map(lambda atom: ir.Index() if isinstance(atom, ir.Var) else ir.Index.of(atom)), shape)
+    assert span is not None
+    return span
+
+
+def _union_length(spans: set[range]) -> int:
+    if len(spans) == 1:
+        return len(*spans)
+    low = min(span.start for span in spans)
+    marks = np.zeros(max(span.stop for span in spans) - low, bool)
+    for span in spans:
+        marks[span.start - low : span.stop - low : span.step] = True
+    return int(np.count_nonzero(marks))
+
+
+def _describe(needed: dict[ir.Buffer, int], left: dict[ir.Buffer, int], has_more: bool) -> str:
+    sides = [
+        f"{verb} {', '.join(b.name for b in side)}"
+        for verb, side in (("reads", needed), ("leaves", left))
+        if side
+    ]
+    total, count = sum(needed.values()) + sum(left.values()), len(needed) + len(left)
+    own = (
+        f"A step {' and '.join(sides)}: {count} array{'s' * (count != 1)}, A_eff = {total / 1e6:.4g} MB. "
+        if sides
+        else ""
+    )
+    return (own + ("Inner trips and branches count each time that they run." if has_more else "")).strip()

@@ -1,0 +1,65 @@
+"""`stencil_nb.run` and `stencil_nb.stencil`."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+from stencil_nb.runtime.cell import run_cell
+from stencil_nb.runtime.kernels import kernel
+from stencil_nb.runtime.report import Report
+from stencil_nb.runtime.session import Session
+from stencil_nb.runtime.targets import Options
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def run(
+    source: str,
+    namespace: dict[str, Any],
+    target: str = "auto",
+    threads: int | None = None,
+    fast_math: bool = False,
+    strict: bool = False,
+) -> Report:
+    """Run `source` as `exec(source, namespace)` would, with its array work compiled.
+
+    `threads` is the most to use; the default is every core that the process may use. `fast_math` allows
+    fused multiply-adds, reciprocals and reassociation. `strict` raises `CompileError` where array work
+    would run in NumPy.
+    """
+    if not isinstance(source, str):
+        raise TypeError(f"source must be a string of Python code, not {type(source).__name__}")
+    if not isinstance(namespace, dict):
+        raise TypeError(f"namespace must be a dict, such as globals(), not {type(namespace).__name__}")
+    session = Session(Options(target, threads, fast_math, strict))
+    run_cell(session, source, namespace)
+    return session.report
+
+
+@overload
+def stencil(function: Function, /) -> Function: ...
+@overload
+def stencil(
+    *, target: str = ..., threads: int | None = ..., fast_math: bool = ..., strict: bool = ...
+) -> Callable[[Function], Function]: ...
+def stencil(
+    function: Any = None,
+    /,
+    *,
+    target: str = "auto",
+    threads: int | None = None,
+    fast_math: bool = False,
+    strict: bool = False,
+) -> Any:
+    """Decorate a function so that it runs compiled. The options are those of `run`.
+
+    The function's `report` attribute holds the `Report` of its last call.
+    """
+    options = Options(target, threads, fast_math, strict)
+    if function is None:
+        return functools.partial(stencil, target=target, threads=threads, fast_math=fast_math, strict=strict)
+    if type(function) is not types.FunctionType:
+        hint = f': write @stencil(target="{function}")' if isinstance(function, str) else ""
+        raise TypeError(f"@stencil decorates a Python function, not {type(function).__name__}{hint}")
+    return kernel(function, lambda: options)

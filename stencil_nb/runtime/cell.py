@@ -1,0 +1,94 @@
+"""Run source text in a namespace."""
+
+import ast
+import functools
+import hashlib
+import io
+import linecache
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from stencil_nb.compile.errors import Span
+from stencil_nb.runtime.frame import Frame
+from stencil_nb.runtime.kernels import make_kernels
+from stencil_nb.runtime.opening import compile_quietly
+from stencil_nb.runtime.rewrite import FRAME, Rewriter, Script, fill, is_output
+from stencil_nb.runtime.session import Session
+from stencil_nb.runtime.targets import Options
+
+_PLACEHOLDER = "<the frame of a stencil_nb cell>"
+_VALUE = -1
+
+
+@dataclass(frozen=True)
+class _Cell:
+    code: types.CodeType
+    script: Script
+    is_rewritten: bool
+
+
+def run_cell(
+    session: Session,
+    source: str,
+    namespace: dict[str, Any],
+    filename: str | None = None,
+    kernel_options: Callable[[], Options] | None = None,
+    local_namespace: dict[str, Any] | None = None,
+    future_flags: int = 0,
+) -> Any:
+    """Return the value of a trailing expression. With `kernel_options`, the cell's functions become kernels."""
+    filename = filename or _register(source)
+    cell = _prepare(source, filename, future_flags, session.compiles)
+    frame = Frame(session, cell.script, namespace, local_namespace)
+    if not cell.is_rewritten:
+        session.fall_back("the cell is nested too deeply", Span(filename, 1))
+    try:
+        with session:
+            exec(_with_frame(cell.code, frame), namespace, local_namespace)
+    finally:
+        if kernel_options:
+            make_kernels(namespace, filename, kernel_options)
+    return frame.held.get(_VALUE)
+
+
+def _register(source: str) -> str:
+    """A name under which tracebacks, reports and the compiler find the text."""
+    filename = f"<stencil-{hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+    linecache.cache[filename] = len(source), None, io.StringIO(source, newline=None).readlines(), filename
+    return filename
+
+
+class _Placeholders(ast.NodeTransformer):
+    """The frame is a constant of a cell's code, so that it needs no name in the user's namespace."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.copy_location(ast.Constant(_PLACEHOLDER), node) if node.id == FRAME else node
+
+
+def _with_frame(code: types.CodeType, frame: Frame) -> types.CodeType:
+    def replaced(constant: object) -> object:
+        if isinstance(constant, types.CodeType):
+            return _with_frame(constant, frame)
+        return frame if isinstance(constant, str) and constant == _PLACEHOLDER else constant
+
+    return code.replace(co_consts=tuple(map(replaced, code.co_consts)))
+
+
+@functools.lru_cache(maxsize=256)
+def _prepare(source: str, filename: str, flags: int, offers: bool) -> _Cell:
+    tree = compile(source, filename, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
+    assert isinstance(tree, ast.Module)
+    original = compile(tree, filename, "exec", flags, dont_inherit=True)
+    script, body = Script(filename), list(tree.body)
+    rewriter = Rewriter(script, offers)
+    try:
+        last: list[ast.stmt] = []
+        if body and isinstance(trailing := body[-1], ast.Expr):
+            value = (rewriter.watched if is_output(body.pop()) else rewriter.expression)(trailing.value)
+            last = fill("F.held[N] = V", trailing, N=_VALUE, V=value)
+        body = [_Placeholders().visit(statement) for statement in rewriter.block(body) + last]
+        return _Cell(compile_quietly(body, filename, flags), script, True)
+    except (SyntaxError, RecursionError):
+        return _Cell(original, script, False)

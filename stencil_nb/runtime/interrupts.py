@@ -1,0 +1,48 @@
+"""Hold an interrupt back until the state is whole.
+
+The first waits for the end of the outermost loop's step. A second stops Python at once, and compiled
+code at the next trip of any loop.
+"""
+
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from stencil_nb.compile.backends import Request
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.pending = 0
+        self.mid_step = False
+        """Python is part way through a step."""
+        self.shielded = False
+        """Compiled code has results that the user's variables do not show yet."""
+        self._previous: Callable[[int, FrameType | None], Any] | None = None
+
+    def install(self) -> None:
+        if threading.current_thread() is threading.main_thread() and callable(
+            previous := signal.getsignal(signal.SIGINT)
+        ):
+            self._previous = previous
+            signal.signal(signal.SIGINT, self._receive)
+
+    def uninstall(self) -> None:
+        # The user's code may have set a handler of its own, which then stays.
+        if self._previous and signal.getsignal(signal.SIGINT) == self._receive:
+            signal.signal(signal.SIGINT, self._previous)
+
+    def request(self) -> Request:
+        return Request(min(self.pending, Request.ABANDON))
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        self.pending += 1
+        self.deliver()
+
+    def deliver(self) -> None:
+        """Pass a pending interrupt on, if now is the time."""
+        if self._previous and self.pending > self.mid_step and not self.shielded:
+            self.pending = 0
+            self._previous(signal.SIGINT, None)

@@ -1,0 +1,45 @@
+"""Functions that run compiled wherever they are called."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+from stencil_nb.compile.capture import source
+from stencil_nb.compile.errors import Decline, Span
+from stencil_nb.runtime.frame import open_function
+from stencil_nb.runtime.session import Session
+from stencil_nb.runtime.targets import Options
+
+
+def kernel(function: Any, options: Callable[[], Options]) -> Any:
+    """Wrap a function. The wrapper's `report` is that of its last call."""
+    function = source.unwrap(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **keywords: Any) -> Any:
+        session = Session(options())
+        vars(wrapper)["report"] = session.report
+        entered = open_function(session, function)
+        if isinstance(entered, Decline):
+            session.fall_back(
+                entered.reason, Span(function.__code__.co_filename, function.__code__.co_firstlineno)
+            )
+            entered = function
+        with session:
+            return entered(*args, **keywords)
+
+    vars(wrapper).update({source.KERNEL_OF: (wrapper, function), "report": None})
+    return wrapper
+
+
+def make_kernels(namespace: dict[str, Any], filename: str, options: Callable[[], Options]) -> None:
+    """Turn the functions that a cell has defined into kernels."""
+    made: dict[types.FunctionType, Any] = {}
+    for name, value in list(namespace.items()):
+        if type(value) is types.FunctionType and value.__code__.co_filename == filename:
+            if not value.__code__.co_flags & (
+                inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+            ):
+                namespace[name] = made.setdefault(value, kernel(value, options))

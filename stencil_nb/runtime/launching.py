@@ -1,0 +1,112 @@
+"""Start compiled code, and turn what it leaves into the user's variables."""
+
+import types
+from typing import Any
+
+from stencil_nb.compile.backends import Executable, Launch, Request
+from stencil_nb.compile.capture.scopes import FLAGS, RESULT
+from stencil_nb.compile.capture.tape import Known
+from stencil_nb.compile.capture.values import Array, Items, Kept, Method, Native, Value
+from stencil_nb.compile.capture.world import Place, store
+from stencil_nb.runtime.session import Session
+from stencil_nb.runtime.sites import Lowered, Ready
+
+Flow = tuple[str | None, Any]
+"""Which of `break`, `continue` and `return` left the region, and the returned value."""
+
+
+def mention(session: Session, lowered: Lowered) -> bool:
+    """Put a region's code and traffic in the report. Returns whether they are new to it."""
+    if not session.is_new(lowered):
+        return False
+    session.report._sources.append(lowered.source)
+    if session.loop_depth == 1:
+        session.report._traffic = lowered.traffic.description or session.report._traffic
+    return True
+
+
+class Running:
+    """One launch of a region. Making it allocates, and changes nothing."""
+
+    def __init__(self, session: Session, ready: Ready) -> None:
+        self._session, self._ready = session, ready
+        self._capture = ready.lowered.capture
+        self._tallied = 0
+        self.launch = self.start(ready.build.main)
+
+    def start(self, executable: Executable) -> Launch:
+        values = self._ready.values
+        scalars = {variable: values[entry] for variable, entry in self._capture.parameters.items()}
+        return executable.start(
+            scalars, {b: (values[entry], distance) for b, (entry, distance) in self._capture.arrays.items()}
+        )
+
+    def account(self, trips: int) -> None:
+        session, report, lowered = self._session, self._session.report, self._ready.lowered
+        if mention(session, lowered):
+            for summary in self._ready.build.main.kernels:
+                session.list_kernel(summary)
+            report.threads = max(report.threads, self._ready.build.main.threads)
+        tallied = sum(self.launch.scalar(tally) * worth for tally, worth in lowered.traffic.per_tally.items())
+        report.effective_bytes += trips * lowered.traffic.per_step + tallied - self._tallied
+        self._tallied = tallied
+        session.array_work += 1
+
+    def run_once(self) -> Flow:
+        interrupts = self._session.interrupts
+        interrupts.shielded = True
+        try:
+            self.launch.advance(range(1), True, lambda: Request.CONTINUE)
+            flow = self.commit()
+        finally:
+            interrupts.shielded = False
+        self.account(1)
+        interrupts.deliver()
+        return flow
+
+    def commit(self) -> Flow:
+        """Bind the user's variables. After an abandoned trip, they are those of its start."""
+        made: dict[int, Any] = {}
+        bindings: dict[Place, Any] = (
+            self._capture.carried if self.launch.abandoned else self._capture.bindings
+        )
+        for place, value in bindings.items():
+            if isinstance(value, Kept):
+                case = self.launch.scalar(value.tag)
+                if not case:
+                    continue
+                value = value.options[case - 1]
+            assert place.holder is not None
+            store(self._ready.values[place.holder.entry], place.key, self._object(value, made))
+        flow = self._capture.flow
+        flag = next(
+            (flag for flag in FLAGS if not self.launch.abandoned and self._object(flow[flag], made)), None
+        )
+        return flag, self._object(flow[RESULT], made) if flag == FLAGS[-1] else None
+
+    def _object(self, value: Value, made: dict[int, Any]) -> Any:
+        """`made` gives one object to names that held one value."""
+        if isinstance(value, Known):
+            return self._ready.values[value.entry]
+        if id(value) not in made:
+            made[id(value)] = self._make(value, made)
+        return made[id(value)]
+
+    def _make(self, value: Value, made: dict[int, Any]) -> Any:
+        match value:
+            case Native(variable, kind):
+                return kind(self.launch.scalar(variable))
+            case Array(origin=Known() as known):
+                return self._object(known, made)
+            case Array(origin=(function, *arguments)):
+                return function(*(self._object(argument, made) for argument in arguments))
+            case Array():
+                return self.launch.array(value.buffer)
+            case Items(kind, parts):
+                items = [self._object(part, made) for part in parts]
+                return kind(items) if kind in (tuple, list) else kind(*items)
+            case Method(owner, str(name)):
+                return getattr(self._object(owner, made), name)
+            case Method(owner, Known() as function):
+                return types.MethodType(self._object(function, made), self._object(owner, made))
+        raise AssertionError(value)

@@ -1,0 +1,99 @@
+"""Open one of the user's functions: the same function, rewritten, with its own globals and closure.
+
+Its variables are made closure cells, which is how the frame reads and writes them.
+"""
+
+import ast
+import copy
+import functools
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from stencil_nb.compile.capture import source
+from stencil_nb.compile.errors import Decline
+from stencil_nb.runtime.rewrite import FRAME, Rewriter, Script, fill
+
+_ENTER = "_stencil_enter"
+_TEMPLATE = f"""
+def outer({{free}}):
+    def _stencil_opened():
+        {FRAME} = {_ENTER}(lambda: ({{variables}}))
+        BODY
+"""
+
+
+def opened(
+    function: types.FunctionType, offers: bool, make_frame: Callable[..., object]
+) -> types.FunctionType | Decline:
+    inner: Any = source.unwrap(function)
+    try:
+        code, script = _rewritten(source.definition(inner), inner.__code__, offers)
+    except Decline as decline:
+        return decline
+    except (SyntaxError, RecursionError):
+        return Decline(f"{inner.__name__} is nested too deeply")
+
+    def enter(variables: types.FunctionType) -> object:
+        return make_frame(script, inner.__globals__, variables.__closure__ or ())
+
+    cells = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
+    cells[_ENTER] = types.CellType(enter)
+    result = types.FunctionType(
+        code,
+        inner.__globals__,
+        inner.__name__,
+        inner.__defaults__,
+        tuple(map(cells.__getitem__, code.co_freevars)),
+    )
+    result.__kwdefaults__, result.__qualname__ = inner.__kwdefaults__, inner.__qualname__
+    return result
+
+
+def compile_quietly(body: list[ast.stmt], filename: str, flags: int) -> types.CodeType:
+    """Python has already warned about the original."""
+    with warnings.catch_warnings(action="ignore"):
+        return compile(ast.Module(body, []), filename, "exec", flags, dont_inherit=True)
+
+
+def _inner_code(code: types.CodeType) -> types.CodeType:
+    return next(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+
+
+@functools.lru_cache(maxsize=512)
+def _rewritten(
+    definition: source.Definition, original: types.CodeType, offers: bool
+) -> tuple[types.CodeType, Script]:
+    names = dict.fromkeys(original.co_varnames + original.co_cellvars + original.co_freevars)
+    cell_names: list[str] = []
+    script = Script(
+        original.co_filename, cell_names, frozenset(original.co_varnames) - set(original.co_cellvars)
+    )
+    text = _TEMPLATE.format(
+        free=", ".join((_ENTER, *original.co_freevars)),
+        variables="".join(f"{name}, " for name in names if name.isidentifier()),
+    )
+    body = Rewriter(script, offers).block(source.body_of(definition))
+    tree: Any = fill(text, definition, BODY=body)
+    tree[0].body[0].args = _bare(definition.args)
+    code = _inner_code(
+        _inner_code(compile_quietly(tree, original.co_filename, original.co_flags & source.FUTURE_FLAGS))
+    )
+    cell_names += _inner_code(code).co_freevars
+    return _renamed(code, code.co_qualname, original.co_qualname).replace(co_name=original.co_name), script
+
+
+def _bare(arguments: ast.arguments) -> ast.arguments:
+    """Without defaults and annotations, which the original function has already evaluated."""
+    bare = copy.deepcopy(arguments)
+    bare.defaults, bare.kw_defaults = [], [None] * len(bare.kwonlyargs)
+    for node in ast.walk(bare):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    return bare
+
+
+def _renamed(code: types.CodeType, old: str, new: str) -> types.CodeType:
+    constants = tuple(_renamed(c, old, new) if isinstance(c, types.CodeType) else c for c in code.co_consts)
+    return code.replace(co_qualname=code.co_qualname.replace(old, new, 1), co_consts=constants)

@@ -1,0 +1,96 @@
+"""One run of a cell or a function: its options, its clock and its report."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from stencil_nb.compile.backends import KernelSummary
+from stencil_nb.compile.errors import CompileError, Decline, Span
+from stencil_nb.runtime.interrupts import Interrupts
+from stencil_nb.runtime.machine import usable_cores
+from stencil_nb.runtime.observer import Observer, Progress
+from stencil_nb.runtime.report import Fallback, Kernel, Report
+from stencil_nb.runtime.targets import Options
+
+
+class Session:
+    def __init__(self, options: Options, observer: Observer | None = None) -> None:
+        self.options = options
+        self.observer = observer
+        self.report = Report(options.target)
+        self.threads = options.threads or usable_cores()
+        self.compiles = options.target != "numpy"
+        self.interrupts = Interrupts()
+        self.loop_depth = 0
+        self.array_work = 0
+        """Grows with each launch and fallback, so that a loop can tell whether it was a time loop."""
+        self.captures: Counter[Hashable] = Counter()
+        self.faults: dict[Hashable, Decline] = {}
+        self._listed: set[Hashable] = set()
+        self._fallbacks: dict[tuple[str, int, str], Fallback] = {}
+        self._start = self._next_look = self._set_aside = 0.0
+
+    def __enter__(self) -> Session:
+        self.interrupts.install()
+        self._start = time.perf_counter()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.interrupts.uninstall()
+        self._update_clock()
+
+    def _update_clock(self) -> None:
+        self.report.run_seconds = time.perf_counter() - self._start - self._set_aside
+
+    @contextlib.contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._set_aside += time.perf_counter() - start
+
+    @contextlib.contextmanager
+    def analysing(self) -> Iterator[None]:
+        """Counts as capture, apart from what is meanwhile reported as compiling."""
+        before = self._set_aside - self.report.compile_seconds
+        with self.off_the_clock():
+            yield
+        self.report.capture_seconds += self._set_aside - self.report.compile_seconds - before
+
+    def observer_is_due(self) -> bool:
+        return self.observer is not None and time.perf_counter() >= self._next_look
+
+    def notify(self, step: int, total: int | None, lookup: Callable[[str], Any]) -> None:
+        if self.observer is not None:
+            self._update_clock()
+            with self.off_the_clock():
+                self.observer(Progress(step, total, self.report, lookup))
+            self._next_look = time.perf_counter() + self.observer.interval
+
+    def is_new(self, thing: Hashable) -> bool:
+        """Whether the report has yet to mention it."""
+        new = thing not in self._listed
+        self._listed.add(thing)
+        return new
+
+    def list_kernel(self, summary: KernelSummary) -> None:
+        lines = dict(sorted({(span.filename, span.line): span.text for span in summary.spans}.items()))
+        kernel = Kernel(summary.name, tuple(line for _, line in lines), tuple(lines.values()), summary.reason)
+        if self.is_new(kernel):
+            self.report.kernels.append(kernel)
+
+    def fall_back(self, reason: str, span: Span) -> Fallback:
+        """Note that array work runs in NumPy."""
+        if self.options.strict:
+            raise CompileError(reason, span)
+        self.array_work += 1
+        key = span.filename, span.line, reason
+        if key not in self._fallbacks:
+            self._fallbacks[key] = Fallback(span.line, reason, 0.0, span)
+            self.report.fallbacks.append(self._fallbacks[key])
+        return self._fallbacks[key]

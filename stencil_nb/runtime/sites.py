@@ -1,0 +1,163 @@
+"""A place where code is offered to the compiler, and what came of earlier offers there."""
+
+from __future__ import annotations
+
+import contextlib
+import textwrap
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.backends import Executable
+from stencil_nb.compile.capture.expressions import span_of
+from stencil_nb.compile.capture.region import Attempt, Capture, Region, capture
+from stencil_nb.compile.capture.tape import Tape
+from stencil_nb.compile.errors import CompileError, Decline
+from stencil_nb.compile.ir import printing, walk
+from stencil_nb.compile.ir.nodes import Program
+from stencil_nb.compile.passes import optimise
+from stencil_nb.compile.passes.rehearsal import split_rehearsal
+from stencil_nb.compile.passes.traffic import Traffic, count_traffic
+from stencil_nb.runtime.session import Session
+from stencil_nb.runtime.targets import load_backend
+
+MAX_VARIANTS = 32
+MAX_CAPTURES = 64
+"""Of one site in one run. Code whose shapes change more often than this is left to NumPy, unless strict."""
+
+_RAISING_ERRSTATE = {"raise", "call", "log"}
+
+
+@dataclass(frozen=True)
+class Build:
+    main: Executable
+    rehearsal: Executable | None
+
+
+@dataclass(eq=False)
+class Lowered:
+    """A capture that holds array work, after the passes."""
+
+    capture: Capture
+    program: Program
+    rehearsal: Program | None
+    traffic: Traffic
+    builds: dict[tuple[str, int, bool], Build] = field(default_factory=dict)
+
+    def source(self, target: str) -> str:
+        return printing.listing(self.program) if target == "ir" else load_backend(target).source(self.program)
+
+
+@dataclass(frozen=True)
+class Plain:
+    """Leading statements that need no compiling."""
+
+    count: int
+
+
+Outcome = Lowered | Plain | Decline
+
+
+@dataclass(frozen=True)
+class Ready:
+    lowered: Lowered
+    build: Build
+    values: list[Any]
+    """The tape's entries for this launch."""
+
+
+class Site:
+    def __init__(self, region: Region, counters: frozenset[str] = frozenset()) -> None:
+        self.region = region
+        self.span = span_of(region.filename, region.statements[0])
+        self._variants: list[tuple[Tape, Outcome]] = []
+        self._varying = counters
+        self._last: Attempt | None = None
+
+    def offer(self, session: Session, roots: Sequence[object]) -> Ready | Plain | Decline:
+        """Compiled code that fits the present state, or why there is none."""
+        if not _RAISING_ERRSTATE.isdisjoint(np.geterr().values()):
+            return Decline("np.errstate asks for floating-point errors, which compiled code does not raise")
+        if self in session.faults:
+            return session.faults[self]
+        try:
+            outcome, values = self._find(session, roots)
+            return (
+                Ready(outcome, _build(session, outcome), values) if isinstance(outcome, Lowered) else outcome
+            )
+        except Exception as fault:
+            reason = f"a fault in stencil_nb ({type(fault).__name__}: {textwrap.shorten(str(fault), 200)})"
+            if session.options.strict:
+                raise CompileError(reason, self.span) from fault
+            session.fall_back(reason, self.span)
+            session.faults[self] = Decline(reason)
+            return session.faults[self]
+
+    def analyse(self, session: Session, roots: Sequence[object]) -> Outcome | None:
+        """The outcome without machine code, for figures only, so that even a fault must not stop the run."""
+        with contextlib.suppress(Exception):
+            return self._find(session, roots)[0]
+        return None
+
+    def _find(self, session: Session, roots: Sequence[object]) -> tuple[Outcome, list[Any]]:
+        with np.errstate(all="ignore"):
+            for position, (tape, outcome) in enumerate(self._variants):
+                values = tape.replay(roots)
+                if values is not None:
+                    if position:
+                        self._variants = [(tape, outcome), *(v for v in self._variants if v[0] is not tape)]
+                    return outcome, values
+            session.captures[self] += 1
+            if session.captures[self] > MAX_CAPTURES and not session.options.strict:
+                return Decline(f"its shapes or types changed more than {MAX_CAPTURES} times"), []
+            with session.analysing():
+                attempt = capture(self.region, roots, self._varying)
+                outcome, values = _lower(attempt.outcome), attempt.tape.values
+        attempt.tape.close()
+        self._learn(attempt)
+        self._variants = [(attempt.tape, outcome), *self._variants[: MAX_VARIANTS - 1]]
+        return outcome, values
+
+    def _learn(self, attempt: Attempt) -> None:
+        """An integer that changed while the arrays stayed alike will change again, so pass it from now on."""
+        last, self._last = self._last, attempt
+        if last and last.layouts == attempt.layouts:
+            self._varying |= {
+                name for name, value in attempt.integers.items() if last.integers.get(name, value) != value
+            }
+
+
+def _lower(outcome: Capture | Decline) -> Outcome:
+    if isinstance(outcome, Decline):
+        return outcome
+    program = outcome.program
+    reads_in_a_loop = program.loop and any(
+        walk.loads(*walk.operands(s)) for s in walk.statements(program.body)
+    )
+    if not (walk.does_array_work(program.body) or reads_in_a_loop):
+        return Plain(outcome.count)
+    try:
+        rehearsed = split_rehearsal(program)
+    except Decline as decline:
+        return Decline(decline.reason, decline.span)
+    program, traffic = count_traffic(optimise(rehearsed.main, rehearsed.has_final_trip))
+    return Lowered(outcome, program, rehearsed.rehearsal, traffic)
+
+
+def _build(session: Session, lowered: Lowered) -> Build:
+    options, report = session.options, session.report
+    key = options.target, session.threads, options.fast_math
+    if key not in lowered.builds:
+        with session.analysing():
+            start = time.perf_counter()
+            backend = load_backend(options.target)
+            loading = time.perf_counter() - start
+            main = backend.build(lowered.program, session.threads, options.fast_math)
+            rehearsal = lowered.rehearsal and backend.build(lowered.rehearsal, 1, False)
+            compiling = main.compile_seconds + (rehearsal.compile_seconds if rehearsal else 0)
+            report.compile_seconds += compiling and compiling + loading
+        lowered.builds[key] = Build(main, rehearsal)
+    return lowered.builds[key]
