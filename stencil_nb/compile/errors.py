@@ -19,11 +19,6 @@ class Span:
     def text(self) -> str:
         return linecache.getline(self.filename, self.line).strip()
 
-    @property
-    def header(self) -> "Span":
-        """The first line alone, as of a loop or a branch."""
-        return Span(self.filename, self.line)
-
     def lines(self) -> list[str]:
         whole = linecache.getlines(self.filename)[self.line - 1 : max(self.end_line, self.line)]
         return textwrap.dedent("".join(whole)).removesuffix("\n").split("\n")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.backends import Executable
-from stencil_nb.compile.capture.expressions import span_of
+from stencil_nb.compile.capture.expressions import statement_span
 from stencil_nb.compile.capture.region import Attempt, Capture, Region, capture
 from stencil_nb.compile.capture.tape import Tape
 from stencil_nb.compile.errors import CompileError, Decline
@@ -72,7 +72,7 @@ class Ready:
 class Site:
     def __init__(self, region: Region, counters: frozenset[str] = frozenset()) -> None:
         self.region = region
-        self.span = span_of(region.filename, region.statements[0])
+        self.span = statement_span(region.filename, region.statements[0])
         self._variants: list[tuple[Tape, Outcome]] = []
         self._varying = counters
         self._last: Attempt | None = None
@@ -140,11 +140,11 @@ def _lower(outcome: Capture | Decline) -> Outcome:
     if not (walk.does_array_work(program.body) or reads_in_a_loop):
         return Plain(outcome.count)
     try:
-        rehearsed = split_rehearsal(program)
+        program, rehearsal = split_rehearsal(program)
     except Decline as decline:
         return Decline(decline.reason, decline.span)
-    program, traffic = count_traffic(optimise(rehearsed.main, rehearsed.has_final_trip))
-    return Lowered(outcome, program, rehearsed.rehearsal, traffic)
+    program, traffic = count_traffic(optimise(program))
+    return Lowered(outcome, program, rehearsal, traffic)
 
 
 def _build(session: Session, lowered: Lowered) -> Build:

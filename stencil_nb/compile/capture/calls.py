@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import numpy_calls, objects, python_calls, scalars, source
+from stencil_nb.compile.capture import numpy_calls, python_calls, scalars, source
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.scopes import RESULT, Scope
 from stencil_nb.compile.capture.tape import Known

@@ -12,7 +12,21 @@ from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import SCALARS, Array, Native, Value, describe, scalar_type, supported
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Access, Axis, Const, Expr, Index, Op, Shape, cast
+from stencil_nb.compile.ir.nodes import (
+    BOOL,
+    FLOAT,
+    INT,
+    UNNAMED,
+    Access,
+    Axis,
+    Const,
+    Expr,
+    Index,
+    Op,
+    Shape,
+    Var,
+    cast,
+)
 from stencil_nb.compile.ir.overlap import may_overlap
 
 UFUNCS = frozenset(
@@ -81,7 +95,9 @@ def fresh_result(b: Builder, value: Expr, shape: Shape, operands: Sequence[Value
 
 
 def native(b: Builder, value: Expr) -> Native:
-    return Native(b.let(value), value.dtype.type)
+    return Native(
+        value if isinstance(value, Var) and value.name == UNNAMED else b.let(value), value.dtype.type
+    )
 
 
 @functools.cache

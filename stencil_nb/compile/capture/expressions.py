@@ -22,6 +22,13 @@ def span_of(filename: str, node: ast.expr | ast.stmt) -> Span:
     return Span(filename, node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0)
 
 
+def statement_span(filename: str, node: ast.stmt) -> Span:
+    """Of a compound statement, the header alone."""
+    if isinstance(node, ast.If | ast.While | ast.For):
+        return span_of(filename, node.iter if isinstance(node, ast.For) else node.test)
+    return span_of(filename, node)
+
+
 class Expressions(ABC):
     def __init__(self, b: Builder, scope: Scope) -> None:
         self.b = b

@@ -16,9 +16,9 @@ from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import SCALARS, Array, Items, Native, Unknown, Value, scalar_type
 from stencil_nb.compile.capture.world import Place
 from stencil_nb.compile.errors import Decline
-from stencil_nb.compile.ir.nodes import UNNAMED
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.nodes import UNNAMED
 
 
 class Unsettled(Decline):

@@ -8,8 +8,7 @@ from stencil_nb.compile.capture import elementwise, objects
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.values import Array, Native, Value, as_array, given
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import UNNAMED
-from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Const, Expr, Op, Reduce, Var, cast
+from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, UNNAMED, Const, Expr, Op, Reduce, Var, cast
 
 
 def _whole(a: Value, axis: Value | None) -> Array:

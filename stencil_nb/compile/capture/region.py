@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from stencil_nb.compile.capture import loops
 from stencil_nb.compile.capture.builder import Builder
-from stencil_nb.compile.capture.expressions import span_of
+from stencil_nb.compile.capture.expressions import statement_span
 from stencil_nb.compile.capture.scopes import FLAGS, RESULT, RETURNED, Scope
 from stencil_nb.compile.capture.statements import Interpreter, counter_of
 from stencil_nb.compile.capture.tape import Known, Tape
@@ -79,7 +79,7 @@ def capture(region: Region, roots: Sequence[object], varying: frozenset[str] = f
                 else Decline("it is nested too deeply")
             )
             outcome.__context__ = None
-            outcome.span = outcome.span or span_of(region.filename, region.statements[0])
+            outcome.span = outcome.span or statement_span(region.filename, region.statements[0])
         world.seal()
         return Attempt(world.tape, outcome, world.integers, [buffer.layout for buffer in world.inputs])
 
@@ -100,7 +100,7 @@ def _step(numbers: range) -> int:
 class _Region:
     def __init__(self, region: Region, world: World) -> None:
         self._region = region
-        self._b = Builder(world, span_of(region.filename, region.statements[0]))
+        self._b = Builder(world, statement_span(region.filename, region.statements[0]))
         namespace, local = world.tape.roots[:2]
         self._scope = Scope(region.filename, namespace)
         if region.cell_names is not None:

@@ -14,7 +14,7 @@ from functools import partial, reduce
 
 from stencil_nb.compile.capture import calls, joins, loops, objects, operators, scalars
 from stencil_nb.compile.capture.builder import Builder
-from stencil_nb.compile.capture.expressions import Expressions, span_of
+from stencil_nb.compile.capture.expressions import Expressions, statement_span
 from stencil_nb.compile.capture.scopes import BROKE, CONTINUED, FLAGS, RESULT, RETURNED, Scope
 from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import Items, Native, Value
@@ -73,7 +73,7 @@ class Interpreter(Expressions):
             self.in_turn(body[0], FLAGS, [partial(self.execute, statement) for statement in body])
 
     def execute(self, node: ast.stmt) -> None:
-        outer, self.b.span = self.b.span, span_of(self.scope.filename, node)
+        outer, self.b.span = self.b.span, statement_span(self.scope.filename, node)
         try:
             with self.blame(node):
                 self._execute(node)

@@ -288,6 +288,8 @@ class Program:
     body: Block
     outputs: tuple[Symbol, ...]
     """What the caller reads afterwards. Scalars among them start at zero."""
+    has_final_trip: bool = False
+    """The host says beforehand after which trips it will read the outputs. The others need not store them."""
 
     @property
     def loop(self) -> Loop | None:

@@ -10,9 +10,8 @@ from stencil_nb.compile.passes.prune import prune
 from stencil_nb.compile.passes.self_overlap import separate_self_overlap
 
 
-def optimise(program: Program, has_final_trip: bool) -> Program:
-    """`has_final_trip`: the host knows beforehand after which trips the user can look."""
+def optimise(program: Program) -> Program:
     program = prune(rename_overwrites(program))
-    program = prune(forward_temporaries(program, keep_outputs=not has_final_trip))
+    program = prune(forward_temporaries(program))
     program = separate_self_overlap(order_axes(inline_scalars(program)))
-    return defer_to_final_trip(program) if has_final_trip else program
+    return defer_to_final_trip(program)

@@ -10,6 +10,8 @@ from stencil_nb.compile.ir.nodes import Allocate, Assign, Block, Program
 
 
 def defer_to_final_trip(program: Program) -> Program:
+    if not program.has_final_trip:
+        return program
     everything = list(walk.statements(program.body))
     unread = {statement.buffer for statement in everything if isinstance(statement, Allocate)}
     unread.difference_update(*map(walk.reads, everything))

@@ -31,12 +31,12 @@ _LARGEST_EXPRESSION = 160
 Consumer = Assign | Reduce | Let
 
 
-def forward_temporaries(program: Program, keep_outputs: bool) -> Program:
-    """`keep_outputs`: outputs are stored on every trip, so recomputing them gains nothing."""
+def forward_temporaries(program: Program) -> Program:
     everything = list(walk.statements(program.body))
     readers = Counter(symbol for statement in everything for symbol in set(walk.reads(statement)))
     writers = Counter(statement.target.buffer for statement in everything if isinstance(statement, Assign))
-    pinned = walk.moved_symbols(program.body) | set(program.outputs if keep_outputs else ())
+    # Recomputing gains nothing where the temporary has to be stored anyway.
+    pinned = walk.moved_symbols(program.body) | set(() if program.has_final_trip else program.outputs)
 
     def forward(block: Block) -> Block:
         result = list(block)

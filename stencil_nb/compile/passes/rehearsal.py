@@ -6,7 +6,7 @@ picks a branch or ends an inner loop, it takes every branch and every trip, whic
 It also tells when a `while` on counters will end, so that the final trip can be marked.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import walk
@@ -27,18 +27,11 @@ from stencil_nb.compile.passes.inline_scalars import inline_scalars
 from stencil_nb.compile.passes.prune import prune
 
 
-@dataclass(frozen=True)
-class Rehearsed:
-    main: Program
-    rehearsal: Program | None
-    has_final_trip: bool
-
-
-def split_rehearsal(program: Program) -> Rehearsed:
-    """Raises `Decline` if a check depends on data."""
+def split_rehearsal(program: Program) -> tuple[Program, Program | None]:
+    """The program without its checks, and its rehearsal if it needs one. Raises `Decline` if a check depends on data."""
     loop = program.loop
     if loop is None:
-        return Rehearsed(program, None, False)
+        return program, None
     ahead = _loop(loop, set())
     foreseen = ahead.proceed is loop.proceed
     everything = list(walk.statements(program.body))
@@ -48,7 +41,7 @@ def split_rehearsal(program: Program) -> Rehearsed:
     if checks or (ahead.proceed and shows_temporaries):
         rehearsal = inline_scalars(prune(Program(program.inputs, (ahead,), ())))
     body = walk.map_blocks(program.body, lambda block: tuple(s for s in block if not isinstance(s, Check)))
-    return Rehearsed(replace(program, body=body), rehearsal, foreseen and shows_temporaries)
+    return replace(program, body=body, has_final_trip=foreseen and shows_temporaries), rehearsal
 
 
 def _depends(value: Expr | None, data: set[Symbol]) -> bool:

@@ -67,7 +67,7 @@ def count_traffic(program: ir.Program) -> tuple[ir.Program, Traffic]:
     body = visit(step, (), (), 1)
     traffic.description = _describe(*_footprint(step, lasting), bool(traffic.per_tally)) if loop else ""
     body = (replace(loop, body=body),) if loop else body
-    return ir.Program(program.inputs, body, (*program.outputs, *traffic.per_tally)), traffic
+    return replace(program, body=body, outputs=(*program.outputs, *traffic.per_tally)), traffic
 
 
 def _footprint(step: ir.Block, lasting: set[ir.Symbol]) -> tuple[dict[ir.Buffer, int], dict[ir.Buffer, int]]:

@@ -88,6 +88,7 @@ class Fuser:
         everything = list(walk.statements(program.body))
         self._mentions = Counter(s for each in everything for s in {*walk.reads(each), *walk.writes(each)})
         self._temporaries = {s.buffer for s in everything if isinstance(s, ir.Allocate)}
+        self._temporaries -= set(() if program.has_final_trip else program.outputs)
 
     def fuse(self, block: ir.Block) -> Iterator[Kernel | ir.Statement]:
         """The block with its array statements gathered into kernels. Inner blocks are left as they are."""

@@ -172,7 +172,7 @@ class Driver:
             case ir.Check(condition):
                 self._abandon_if(f"not ({self._value(condition)})")
             case ir.If(condition, then, otherwise, span):
-                code.quote([span.header])
+                code.quote([span])
                 with code.under(f"if {self._value(condition)}"):
                     self._block(then)
                 if otherwise:
@@ -247,7 +247,7 @@ class Driver:
     def _trips(self, loop: ir.Loop, outermost: bool) -> None:
         code, counter = self._code, self._code.name(loop.counter)
         following = signed_sum([(counter, 1)], loop.step)
-        code.quote([loop.span.header])
+        code.quote([loop.span])
         with code.under("while True"):
             meets = self._block(loop.body)
             ends = (

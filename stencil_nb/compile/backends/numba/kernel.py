@@ -69,9 +69,12 @@ class _StageSource:
         self._axes = ["ijk"[n] if rank <= 3 else code.names.of(("axis", n), f"i{n}") for n in range(rank)]
         self._lifted: dict[object, tuple[str, int]] = {}
         self._wraps: dict[ir.Wrap, Terms] = {}
-        self._windows = {
-            window: code.names.fresh(f"{window[0].name}_plane") for window in windows(owner.kernel, stage)
-        }
+        self._windows: dict[tuple[ir.Buffer, int], str] = {}
+        for buffer, shift in (used := windows(owner.kernel, stage)):
+            rank_of_shift = sum(other is buffer and lower < shift for other, lower in used)
+            self._windows[buffer, shift] = code.names.of(
+                (buffer, rank_of_shift), f"{buffer.name}_slot{rank_of_shift}"
+            )
         self._origins: dict[ir.Buffer, list[int]] = {}
 
         code.quote(statement.spans)
