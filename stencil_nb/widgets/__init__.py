@@ -1,4 +1,4 @@
 """What a run shows: progress, highlighted code, and the live panel.
 
-`panel`, `board` and `plots` need the `lab` extra. The other modules need only IPython.
+`progress` and `listing` need only IPython. The rest makes up the panel, which needs the `lab` extra.
 """

@@ -42,7 +42,8 @@ class LiveFeed:
         # A cell of many short loops calls far more often than `interval`.
         if time.monotonic() < self._due:
             return
-        if len(progress.report.kernels) != self._kernels_shown:
+        # A loop is compiled after its step 0 is reported.
+        if progress.step and len(progress.report.kernels) != self._kernels_shown:
             self._kernels_shown = len(progress.report.kernels)
             self._panel.show_code(progress.report)
         self._draw(progress.report, progress_html(progress))
@@ -69,5 +70,5 @@ class LiveFeed:
             self._bandwidth = copy_bandwidth(report.threads)
         samples = [watch.latest for watch in self._watches]
         frames = [Frame(sample) if isinstance(sample, str) else field_frame(sample) for sample in samples]
-        self._panel.board.draw([*frames, throughput_frame(self._history, self._bandwidth)])
+        self._panel.board.draw([*frames, throughput_frame(self._history, report.throughput, self._bandwidth)])
         self._panel.status.value = status

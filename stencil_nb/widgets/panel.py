@@ -8,7 +8,7 @@ import ipywidgets
 from stencil_nb.runtime.report import Report
 from stencil_nb.runtime.targets import targets
 from stencil_nb.widgets.board import Board
-from stencil_nb.widgets.listing import Listing
+from stencil_nb.widgets.code_view import CodeView
 
 
 class Panel(ipywidgets.VBox):
@@ -25,7 +25,7 @@ class Panel(ipywidgets.VBox):
         self.note = ipywidgets.HTML().add_class("stencil-note")
         self.status = ipywidgets.HTML().add_class("stencil-status")
         self.board = Board()
-        self.code = ipywidgets.HTML().add_class("stencil-code")
+        self.code = CodeView().add_class("stencil-code")
         header = ipywidgets.HBox([self.target, self.note, self.status]).add_class("stencil-header")
         super().__init__([header, self.board, self.code])
         self.add_class("stencil-panel")
@@ -38,7 +38,7 @@ class Panel(ipywidgets.VBox):
             code = report.source(self.target.value)
         except ValueError as reason:
             code = f"# No code: {reason}"
-        self.code.value = Listing(code)._repr_html_()
+        self.code.show(code)
 
     def _on_target_chosen(self, change: object) -> None:
         chosen = self._targets[self.target.value]

@@ -65,16 +65,16 @@ def field_frame(sample: Curve | Image) -> Frame:
     return Frame(sample.caption, "image", models)
 
 
-def throughput_frame(history: ThroughputHistory, bandwidth: float) -> Frame:
+def throughput_frame(history: ThroughputHistory, average: float, bandwidth: float) -> Frame:
     steps, rates = history.points()
     models: dict[str, dict[str, Any]] = {
         "source": {"data": {"x": steps, "y": rates}},
         "x": {"start": 0, "end": 1.02 * float(steps.max(initial=1))},
-        "y": {"start": 0, "end": 1.2 * float(rates.max(initial=bandwidth))},
+        "y": {"start": 0, "end": 1.15 * float(rates.max(initial=bandwidth))},
         "bandwidth": {"location": bandwidth},
-        "bandwidth_label": {"y": bandwidth, "text": f"copy bandwidth, {bandwidth:.3g} GB/s"},
+        "bandwidth_label": {"text": f"- - - copy bandwidth, {bandwidth:.3g} GB/s"},
     }
-    return Frame(f"T_eff {rates[-1]:.3g} GB/s" if len(rates) else "T_eff", "throughput", models)
+    return Frame(f"T_eff, {average:.3g} GB/s on average" if average else "T_eff", "throughput", models)
 
 
 @functools.cache
@@ -125,8 +125,8 @@ def _throughput_figure() -> figure:
         Label(
             x=8,
             x_units="screen",
-            y=0,
-            y_offset=4,
+            y=_HEIGHT - 20,
+            y_units="screen",
             text_color=_ORANGE,
             text_font_size=_FONT_SIZE,
             name="bandwidth_label",
