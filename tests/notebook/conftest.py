@@ -1,0 +1,79 @@
+"""The tests of the magic and the panel. They need the lab and dev extras, which the other tests do not."""
+
+import importlib.util
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+IN_CI = bool(os.environ.get("CI"))
+NEEDS = {
+    "test_magic.py": ["IPython"],
+    "test_arguments.py": ["IPython"],
+    "test_tracebacks.py": ["IPython"],
+    "test_progress.py": ["IPython"],
+    "test_panel.py": ["IPython", "anywidget", "bokeh"],
+    "test_batch.py": ["IPython", "anywidget", "bokeh", "ipykernel", "nbclient"],
+    "test_browser.py": ["IPython", "anywidget", "bokeh", "jupyterlab", "playwright"],
+}
+collect_ignore = [
+    name for name, modules in NEEDS.items() if not IN_CI and not all(map(importlib.util.find_spec, modules))
+]
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    """An IPython shell in this process, with the extension loaded and NumPy imported."""
+    from IPython.core.interactiveshell import InteractiveShell
+    from traitlets.config import Config
+
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # The shell replaces it.
+    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}), colors="nocolor")
+    shell.run_cell("%load_ext stencil_nb\nimport numpy as np").raise_error()
+    yield shell
+    shell.cleanup()
+    InteractiveShell.clear_instance()
+
+
+@pytest.fixture
+def run(shell):
+    """Run a cell that must succeed, and return its value."""
+
+    def run(cell, **variables):
+        shell.user_ns.update(variables)
+        result = shell.run_cell(cell, store_history=True)
+        result.raise_error()
+        return result.result
+
+    return run
+
+
+@pytest.fixture
+def as_notebook(shell):
+    """Make the shell look as a kernel does while JupyterLab runs the cell with this id."""
+
+    def as_notebook(cell_id="first"):
+        shell.parent_header = {"content": {"allow_stdin": True}, "metadata": {"cellId": cell_id}}
+
+    as_notebook()
+    return as_notebook
+
+
+@pytest.fixture(scope="session")
+def jupyter_environment(tmp_path_factory):
+    """Environment variables that keep Jupyter out of the user's folders, and on this checkout."""
+    home = tmp_path_factory.mktemp("jupyter")
+    folders = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
+    paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {name: str(home / name) for name in folders} | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+@pytest.fixture(scope="session")
+def chromium_path():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if path is None:
+        (pytest.fail if IN_CI else pytest.skip)("Chromium is not on PATH")
+    return path

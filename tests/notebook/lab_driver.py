@@ -1,0 +1,129 @@
+"""Start JupyterLab, and drive a notebook in it as a user would."""
+
+import contextlib
+import json
+import secrets
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import nbformat
+from playwright.sync_api import expect
+
+PATIENCE_SECONDS = 60
+
+SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    # Otherwise cells that are out of view are not in the page.
+    "notebook-extension/tracker": {"windowingMode": "none"},
+}
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    token: str
+    root: Path
+
+
+@contextlib.contextmanager
+def jupyter_lab(root, environment):
+    for plugin, values in SETTINGS.items():
+        path = Path(
+            environment["JUPYTER_CONFIG_DIR"], f"lab/user-settings/@jupyterlab/{plugin}.jupyterlab-settings"
+        )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(values))
+    token = secrets.token_hex()
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
+    options += ["--LabApp.extension_manager=readonly", f"--notebook-dir={root}"]
+    log = root / "server.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "jupyterlab", *options],
+            env=environment | {"JUPYTER_TOKEN": token},
+            stdout=output,
+            stderr=subprocess.STDOUT,
+        )
+    try:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while " is running at" not in log.read_text():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.1)
+        (details,) = Path(environment["JUPYTER_RUNTIME_DIR"]).glob("jpserver-*.json")
+        yield Server(f"http://127.0.0.1:{json.loads(details.read_text())['port']}", token, root)
+    finally:
+        process.terminate()
+        try:
+            process.wait(30)
+        except subprocess.TimeoutExpired:
+            process.kill()
+
+
+class Notebook:
+    """A new notebook, open in a page that can reach only the server."""
+
+    def __init__(self, browser, server, cells):
+        self.outside_requests = []
+        self.page_errors = []
+        self._server = server
+        name = secrets.token_hex(4)
+        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+        notebook = nbformat.v4.new_notebook(
+            cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=kernel
+        )
+        nbformat.write(notebook, server.root / f"{name}.ipynb")
+
+        expect.set_options(timeout=PATIENCE_SECONDS * 1000)
+        self.page = browser.new_page(viewport={"width": 1280, "height": 720})
+        self.page.set_default_timeout(PATIENCE_SECONDS * 1000)
+        self.page.route(lambda url: not url.startswith((f"{server.url}/", "blob:")), self._block)
+        self.page.on("pageerror", lambda error: self.page_errors.append(error.stack))
+        self.page.goto(f"{server.url}/lab/workspaces/{name}/tree/{name}.ipynb?token={server.token}")
+        self.wait_for_kernel()
+
+    def _block(self, route):
+        self.outside_requests.append(route.request.url)
+        route.abort()
+
+    def wait_for_kernel(self):
+        self.page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+        )
+
+    def command(self, name, **arguments):
+        """Start one of JupyterLab's commands, without waiting for it."""
+        self.page.evaluate(
+            "([name, args]) => void jupyterapp.commands.execute(name, args)", [name, arguments]
+        )
+
+    def cell(self, index):
+        return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
+
+    def start(self, index):
+        self.page.evaluate(
+            "index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index }", index
+        )
+        prompt = self.cell(index).locator(".jp-InputPrompt")
+        before = prompt.inner_text()
+        self.command("notebook:run-cell")
+        expect(prompt).not_to_have_text(before)
+        return self.cell(index).locator(".jp-OutputArea")
+
+    def run(self, index):
+        """Run a cell to its end, and return its output area."""
+        output = self.start(index)
+        self.wait_for_cell(index)
+        return output
+
+    def wait_for_cell(self, index):
+        expect(self.cell(index).locator(".jp-InputPrompt")).not_to_contain_text("*")
+
+    def interrupt(self):
+        self.page.locator(".jp-NotebookPanel-toolbar [data-command='notebook:interrupt-kernel']").click()
+
+    def close(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        self.page.close()

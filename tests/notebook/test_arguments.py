@@ -1,0 +1,50 @@
+import pytest
+from IPython.core.error import UsageError
+
+from stencil_nb.magics.arguments import parse_arguments
+
+
+def test_every_option_is_read():
+    line = "-t 'numpy' --threads=2 --strict --fast-math --live u v --show ir --live w -o out -q  # a comment"
+    assert vars(parse_arguments(line)) == {
+        "target": "numpy",
+        "threads": 2,
+        "strict": True,
+        "fast_math": True,
+        "live": ["u", "v", "w"],
+        "show": "ir",
+        "output": "out",
+        "quiet": True,
+    }
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--traget numba", "unknown option --traget. Did you mean --target?"),
+        ("--fast_math", "Did you mean --fast-math?"),
+        ("--thread=2", "Did you mean --threads?"),
+        ("-threads 2", "Did you mean --threads?"),
+        ("--quiet", "Did you mean -q?"),
+        ("strict", "Did you mean --strict?"),
+        ("numba", "Did you mean -t numba?"),
+        ("--panel", "unknown option --panel. See %%stencil? for help."),
+        ("--check", "unknown option --check"),
+        ("--compare", "unknown option --compare"),
+        ("--slider c=0:1", "unknown option --slider"),
+        ("-t nunba", "Did you mean 'numba'?"),
+        ("-t jax", "target 'jax' is not available"),
+        ("--show cupy", "target 'cupy' is not available"),
+        ("--threads 0", "threads must be a whole number"),
+        ("--threads many", "invalid int value: 'many'"),
+        ("--live", "expected at least one argument"),
+        ("--live u,v", "separate names with spaces"),
+        ("-o class", "'class' is not a variable name"),
+        ("-o 'report", "no closing quotation"),
+    ],
+)
+def test_a_bad_line_is_a_usage_error_and_nothing_runs(shell, line, message):
+    error = shell.run_cell(f"%%stencil {line}\nran = True").error_in_exec
+    assert isinstance(error, UsageError)
+    assert message in str(error)
+    assert "ran" not in shell.user_ns

@@ -1,0 +1,43 @@
+"""Notebooks run by nbconvert's engine, where nobody is watching."""
+
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+EXAMPLE = Path(__file__).parents[2] / "notebooks" / "heat3d.ipynb"
+
+
+def execute(notebook, environment):
+    nbclient.NotebookClient(notebook, timeout=300, kernel_name="python3").execute(env=environment)
+
+
+def test_the_example_is_stored_without_outputs():
+    notebook = nbformat.read(EXAMPLE, as_version=4)
+    nbformat.validate(notebook)
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
+
+
+@pytest.mark.parametrize("size", [24, pytest.param(160, marks=pytest.mark.slow)])
+def test_the_example_runs_with_plain_output_and_equals_numpy(jupyter_environment, size):
+    notebook = nbformat.read(EXAMPLE, as_version=4)
+    (setup,) = [cell for cell in notebook.cells if "n = 160" in cell.source]
+    setup.source = setup.source.replace("n = 160", f"n = {size}")
+    notebook.cells.append(nbformat.v4.new_code_cell("print(report.fallbacks, compiled.compile_seconds)"))
+    execute(notebook, jupyter_environment)
+
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "Equal to NumPy's result: True" in printed
+    assert printed.endswith("[] 0.0\n")
+    assert {kind for output in outputs for kind in output.get("data", {})} == {"text/plain", "text/html"}
+
+
+def test_a_failing_cell_stops_the_notebook(jupyter_environment):
+    cells = ["%load_ext stencil_nb", "%%stencil\nx = 0\n1 / x", "print('too far')"]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    with pytest.raises(nbclient.exceptions.CellExecutionError, match="ZeroDivisionError"):
+        execute(notebook, jupyter_environment)
+    assert "stencil_nb" not in "".join(notebook.cells[1].outputs[0].traceback)
+    assert notebook.cells[2].outputs == []

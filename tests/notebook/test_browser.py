@@ -1,0 +1,132 @@
+"""The panel in real JupyterLab, in a Chromium that can reach nothing else."""
+
+import pytest
+from lab_driver import Notebook, jupyter_lab
+from playwright.sync_api import expect, sync_playwright
+
+# One group, so that parallel workers share one server and one browser.
+pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("browser")]
+
+SETUP = """\
+%load_ext stencil_nb
+import numpy as np
+start = np.random.default_rng(0).random((96, 1009))
+u, first, second = start.copy(), np.zeros(5000), np.zeros(5000)
+"""
+# Rolling keeps the range of u, so the colour bar is still and only the image can change the picture.
+ENDLESS = """\
+for step in range(10**12):
+    first += 1
+    u = np.roll(u, 1, axis=1)
+    second += 1
+"""
+CHECK_WHOLE_STEP = """\
+n = step + 1
+print("whole step:", (first == n).all() and (second == n).all() and (u == np.roll(start, n, axis=1)).all())
+"""
+SHORT = "for step in range(20):\n    u[1:-1] = 0.5 * (u[2:] + u[:-2])"
+
+DOCUMENTS = """Object.getOwnPropertySymbols(globalThis)
+    .filter(key => key.description.startsWith("stencil_nb.bokeh"))
+    .flatMap(key => globalThis[key].Bokeh.documents)"""
+THROUGHPUT_POINTS = f"""({DOCUMENTS}.find(doc => doc.get_model_by_name("bandwidth"))
+    ?.get_model_by_name("source").data.y.length ?? 0)"""
+COLOURS = """canvas => new Set(new Uint32Array(
+    canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.buffer)).size"""
+
+
+@pytest.fixture(scope="module")
+def browser(chromium_path):
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium_path)
+
+
+@pytest.fixture(scope="module")
+def server(browser, tmp_path_factory, jupyter_environment):
+    with jupyter_lab(tmp_path_factory.mktemp("notebooks"), jupyter_environment) as server:
+        yield server
+
+
+@pytest.fixture
+def open_notebook(browser, server):
+    """Open a notebook of SETUP, already run, and then these cells."""
+    opened = []
+
+    def open_notebook(*cells):
+        opened.append(Notebook(browser, server, [SETUP, *cells]))
+        opened[-1].run(0)
+        return opened[-1]
+
+    yield open_notebook
+    for notebook in opened:
+        notebook.close()
+        assert notebook.outside_requests == []
+        assert notebook.page_errors == []
+
+
+def painted_field(output):
+    """The image's canvas, once it holds most of the colour map."""
+    canvas = output.locator("[data-figure=image] canvas").first.element_handle()
+    output.page.wait_for_function(f"canvas => ({COLOURS})(canvas) > 200", arg=canvas, polling=200)
+    return canvas
+
+
+def test_the_panel_moves_until_an_interrupt_leaves_a_whole_step(open_notebook):
+    notebook = open_notebook(f"%%stencil --live u\n{ENDLESS}", CHECK_WHOLE_STEP)
+    page, output = notebook.page, notebook.start(1)
+
+    page.wait_for_function(f"{THROUGHPUT_POINTS} >= 2")
+    canvas = painted_field(output)
+    for _ in range(2):
+        picture = canvas.evaluate("canvas => canvas.toDataURL()")
+        page.wait_for_function("([c, old]) => c.toDataURL() !== old", arg=[canvas, picture], polling=200)
+    page.wait_for_function(f"before => {THROUGHPUT_POINTS} > before", arg=page.evaluate(THROUGHPUT_POINTS))
+    expect(output.locator(".stencil-code")).to_contain_text("first += 1")
+    expect(output.locator(".stencil-code pre")).not_to_have_js_property("scrollTop", 0)
+    expect(output.locator("progress")).to_be_visible()
+
+    notebook.interrupt()
+    expect(output.locator(".stencil-status")).to_contain_text("Interrupted at step")
+    expect(output).to_contain_text("KeyboardInterrupt")
+    expect(output.locator("[data-mime-type*=stderr]")).not_to_contain_text("stencil_nb")
+    expect(notebook.run(2)).to_contain_text("whole step: True")
+
+
+def test_progress_shows_until_an_interrupt_leaves_a_whole_step(open_notebook):
+    notebook = open_notebook(f"%%stencil\n{ENDLESS}", CHECK_WHOLE_STEP)
+    output = notebook.start(1)
+    expect(output).to_contain_text("GB/s")
+    expect(output.locator("progress")).to_be_visible()
+    notebook.interrupt()
+    expect(output).to_contain_text("KeyboardInterrupt")
+    expect(output.locator("progress")).to_have_count(0)
+    expect(notebook.run(2)).to_contain_text("whole step: True")
+
+
+def test_the_dropdown_a_rerun_and_a_reload(open_notebook):
+    count_widgets = "import ipywidgets\nprint(len(ipywidgets.widgets.widget._instances), 'widgets')"
+    notebook = open_notebook(f"%%stencil --live u\n{SHORT}", count_widgets)
+    page, output = notebook.page, notebook.run(1)
+    dropdown, code = output.locator("select"), output.locator(".stencil-code")
+    expect(code).to_contain_text("def ")
+    expect(output.locator("summary")).to_contain_text("numba")
+    widgets = notebook.run(2).inner_text()
+
+    dropdown.select_option(value=dropdown.locator("option", has_text="jax").get_attribute("value"))
+    expect(code).to_contain_text("no JAX back end")
+    dropdown.select_option("numpy")
+    expect(code).to_contain_text("NumPy runs the code as it is written")
+    expect(output.locator(".stencil-note")).to_contain_text("numpy is now the default")
+
+    notebook.run(1)
+    expect(output.locator("summary")).to_contain_text("numpy")
+    expect(dropdown).to_have_value("numpy")
+    painted_field(output)
+    page.wait_for_function(f"{DOCUMENTS}.length === 2")
+    expect(notebook.run(2)).to_have_text(widgets)
+
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    page.reload()
+    notebook.wait_for_kernel()
+    painted_field(output)
+    expect(output.locator(".stencil-status")).to_have_text("Finished at step 20")
