@@ -60,14 +60,14 @@ def sample(name: str, field: object) -> Curve | Image:
 
 
 def _curve(name: str, line: np.ndarray) -> Curve:
-    values = _as_floats(line)
     if len(line) <= MAX_CURVE_POINTS:
-        indices = np.arange(len(line))
+        indices, values = np.arange(len(line)), _as_floats(line)
     else:
-        # Each bucket's least and greatest, so that no spike or fast wave is lost.
+        # Each bucket's least and greatest, so that no spike, fast wave or NaN is lost.
         starts = np.linspace(0, len(line), MAX_CURVE_POINTS // 2, endpoint=False).astype(np.intp)
-        values = np.column_stack([np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)]).ravel()
-        indices = np.repeat(starts, 2)
+        real = _as_floats(line) if line.dtype.kind == "c" or np.ma.isMaskedArray(line) else line
+        extremes = np.column_stack([np.minimum.reduceat(real, starts), np.maximum.reduceat(real, starts)])
+        indices, values = np.repeat(starts, 2), _as_floats(extremes.ravel())
     return Curve(_caption(name, values), *_value_range(values), len(line), indices.astype(float), values)
 
 

@@ -25,6 +25,15 @@ def test_a_long_line_keeps_its_spikes(length):
     assert (curve.values.min(), curve.values.max(), curve.length) == (-7, 5, length)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+def test_one_nan_in_a_long_line_is_seen(dtype):
+    u = np.ones(100_000, dtype)
+    u[777] = np.nan
+    curve = sample("u", u)
+    assert np.isnan(curve.values).sum() == 2
+    assert "not finite" in curve.caption
+
+
 def test_a_large_image_is_reduced_and_keeps_its_edges():
     u = np.zeros((1001, 20))
     u[-1] = 1
