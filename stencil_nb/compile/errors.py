@@ -17,7 +17,8 @@ class Span:
 
     @property
     def text(self) -> str:
-        return linecache.getline(self.filename, self.line).strip()
+        """On one line."""
+        return textwrap.shorten(" ".join(self.lines()), 120, placeholder=" ...")
 
     def lines(self) -> list[str]:
         whole = linecache.getlines(self.filename)[self.line - 1 : max(self.end_line, self.line)]

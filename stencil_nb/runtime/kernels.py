@@ -27,8 +27,13 @@ def kernel(function: Any, options: Callable[[], Options]) -> Any:
                 entered.reason, Span(function.__code__.co_filename, function.__code__.co_firstlineno)
             )
             entered = function
-        with session:
-            return entered(*args, **keywords)
+        try:
+            with session:
+                return entered(*args, **keywords)
+        except BaseException as error:
+            # A bare `raise` does not put this frame back into the user's traceback.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
 
     vars(wrapper).update({source.KERNEL_OF: (wrapper, function), "report": None})
     return wrapper

@@ -33,8 +33,8 @@ UFUNCS = frozenset(
     getattr(np, name)
     for group in (
         "add subtract multiply divide floor_divide remainder fmod power negative positive absolute fabs sign",
-        "square sqrt reciprocal floor ceil trunc rint copysign signbit heaviside conjugate deg2rad rad2deg",
-        "radians degrees minimum maximum fmin fmax isnan isinf isfinite",
+        "square sqrt reciprocal floor ceil trunc rint copysign signbit heaviside conjugate",
+        "minimum maximum fmin fmax isnan isinf isfinite",
         "less less_equal greater greater_equal equal not_equal logical_and logical_or logical_xor logical_not",
         "bitwise_and bitwise_or bitwise_xor invert left_shift right_shift",
         "exp exp2 expm1 log log2 log10 log1p cbrt hypot sin cos tan arcsin arccos arctan arctan2",
@@ -109,6 +109,8 @@ def _loop_types(ufunc: np.ufunc, key: tuple[str | type, ...], out: str | None) -
             operands = [INT, INT]
     if not any(isinstance(part, np.dtype) for part in operands):
         operands = [np.dtype(part) for part in operands]
+    if ufunc is np.signbit:  # For small integers NumPy goes by way of float16.
+        operands = [np.promote_types(operands[0], np.float32)]
     return ufunc.resolve_dtypes((*operands, out and np.dtype(out)))
 
 
@@ -121,6 +123,8 @@ def apply(b: Builder, ufunc: np.ufunc, operands: Sequence[Value], out: Array | N
     name = ufunc.__name__
     if name.startswith("logical"):
         inputs = [BOOL] * len(inputs)
+    if name == "reciprocal" and dtype.kind != "f":
+        raise Decline("the reciprocal of an integer zero differs between processors")
     if len(set(inputs)) > 1:
         raise Decline(f"{name} of {inputs[0]} and {inputs[1]} has no compiled form")
     shape = broadcast(*map(shape_of, [*operands, *([out] if out else [])]))

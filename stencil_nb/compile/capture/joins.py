@@ -167,9 +167,19 @@ def keep(b: Builder, place: Place) -> None:
     value = b.path.bindings.get(place)
     if place.holder is None or value is None or isinstance(value, Unknown):
         return
+    others = {id(part) for key, other in b.path.bindings.items() if key != place for part in _objects(other)}
+    if not others.isdisjoint(map(id, _objects(value))):
+        raise Decline(f"whether {place.key} is the same object as another variable depends on the path taken")
     kept = b.kept.setdefault(place, Kept(Var(f"{name_of(place)}_case", INT)))
     kept.options.append(_snapshot(b, value, f"last_{name_of(place)}"))
     b.emit(Let(kept.tag, Const(len(kept.options), INT)))
+
+
+def _objects(value: Value) -> list[Value]:
+    """The views and lists in a value. The host makes those anew, so a snapshot would lose their identity."""
+    if isinstance(value, Items):
+        return [value] * (value.kind is list) + [inner for part in value.parts for inner in _objects(part)]
+    return [value] if isinstance(value, Array) and isinstance(value.origin, tuple) else []
 
 
 def _snapshot(b: Builder, value: Value, name: str) -> Value:

@@ -253,6 +253,12 @@ def _roll_flat(b: Builder, array: Array, shift: Value) -> Array:
     return _copy_method(b, unflattened(_roll(b, flat, shift)))
 
 
+def _scaled(ufunc: np.ufunc, b: Builder, x: Value, /) -> Value:
+    """A change of unit, by the factor that NumPy uses for this type."""
+    dtype = supported(ufunc.resolve_dtypes((elementwise.common_type(x), None))[-1])
+    return elementwise.apply(b, np.multiply, (x, b.tape.constant(ufunc(dtype.type(1)))))
+
+
 def _transpose(b: Builder, a: Value) -> Array:
     return objects.transposed(as_array(a))
 
@@ -283,6 +289,7 @@ FUNCTIONS: dict[Any, Handler] = {
     **{kind: partial(_scalar_type, kind) for kind in NUMPY_SCALARS},
     **{getattr(np, name): handler for name, handler in _SHARED.items()},
     **{getattr(np, name): partial(_attribute, name) for name in ("shape", "size", "ndim")},
+    **{ufunc: partial(_scaled, ufunc) for ufunc in (np.deg2rad, np.rad2deg, np.radians, np.degrees)},
     np.amax: _SHARED["max"],
     np.amin: _SHARED["min"],
     np.count_nonzero: reductions.count_nonzero,

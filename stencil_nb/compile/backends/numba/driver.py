@@ -200,12 +200,14 @@ class Driver:
 
     def _kernel(self, kernel: Kernel) -> None:
         code = self._code
-        source = KernelSource(kernel, f"kernel_{len(self.kernels) + 1}")
+        source = KernelSource(
+            kernel, code.names.fresh(f"kernel_at_line_{kernel.stages[0].statement.spans[-1].line}")
+        )
         self.kernels.append(source)
         self.repeats[source] = self._repeats
         self.meetings += self._repeats
         self._take(*source.partials.values())
-        plan = self._given(Plan(source, False), source.name)
+        plan = self.state.setdefault(Plan(source, False), source.name)
         if self._program.loop and (
             any(map(is_final_only, kernel.stages)) or kernel.folded & set(self._program.outputs)
         ):

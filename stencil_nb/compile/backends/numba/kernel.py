@@ -37,7 +37,7 @@ class KernelSource:
                 self.partials[result] = ir.Buffer("partials", result.dtype, (count,), (1,))
         used = walk.symbols(*(e for stage in kernel.stages for e in (*stage.accesses, stage.statement.value)))
         self.arguments: list[ir.Symbol] = [*used, *self.partials.values()]
-        self.code = code = Code(f"{name} tasks sizes task stage start stop i j k")
+        self.code = code = Code("tasks sizes task stage start stop i j k")
         for symbol in self.arguments:
             code.name(symbol)
         code.add("task = 0")

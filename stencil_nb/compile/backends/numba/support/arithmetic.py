@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -14,7 +14,8 @@ ON_INTEGERS: set[str] = set()
 ON_FLOATS: set[str] = set()
 """The ufuncs for which generated code calls the function of that name here, and not Numba's."""
 
-Builder, Value = ir.IRBuilder, ir.Value
+Builder: TypeAlias = ir.IRBuilder
+Value: TypeAlias = ir.Value
 Lowering = Callable[..., Value]
 _EXACT = ["contract"]  # Any flag stops Numba from adding its fast-math flags; there is nothing to contract.
 
@@ -104,6 +105,13 @@ def sqrt(builder: Builder, signed: bool, a: Value) -> Value:
 def sign(builder: Builder, signed: bool, a: Value) -> Value:
     result = builder.select(_compare(builder, signed, "==", a, 0), a.type(0), a)
     result = builder.select(_compare(builder, signed, "<", a, 0), a.type(-1), result)
+    return builder.select(_compare(builder, signed, ">", a, 0), a.type(1), result)
+
+
+@_operation(ON_FLOATS)
+def heaviside(builder: Builder, signed: bool, a: Value, b: Value) -> Value:
+    result = builder.select(_compare(builder, signed, "==", a, 0), b, a)
+    result = builder.select(_compare(builder, signed, "<", a, 0), a.type(0), result)
     return builder.select(_compare(builder, signed, ">", a, 0), a.type(1), result)
 
 

@@ -1,0 +1,76 @@
+"""Time to compile, with an empty cache and Numba warm."""
+
+import os
+import tempfile
+import time
+
+import numba
+import numpy as np
+from harness import describe_machine, ratios, spread, workload
+
+import stencil_nb
+from stencil_nb.compile.backends.numba import jit
+from stencil_nb.runtime import cell as cells
+
+ROUNDS = 7
+
+
+def by_hand(T2, T, Ci, c):
+    for i in numba.prange(1, T.shape[0] - 1):
+        for j in range(1, T.shape[1] - 1):
+            for k in range(1, T.shape[2] - 1):
+                T2[i, j, k] = T[i, j, k] + c * Ci[i, j, k] * (
+                    (T[i + 1, j, k] - 2 * T[i, j, k] + T[i - 1, j, k])
+                    + (T[i, j + 1, k] - 2 * T[i, j, k] + T[i, j - 1, k])
+                    + (T[i, j, k + 1] - 2 * T[i, j, k] + T[i, j, k - 1])
+                )
+
+
+def cold_run(cell, namespace):
+    """The wall time of a run that finds nothing cached: rewriting, capture and machine code."""
+    jit._loaded.clear()
+    cells._prepare.cache_clear()
+    with tempfile.TemporaryDirectory() as os.environ[jit.CACHE_VARIABLE]:
+        start = time.perf_counter()
+        stencil_nb.run(cell, namespace, "numba", strict=True)
+        return time.perf_counter() - start
+
+
+def heat3d():
+    cell, namespace = workload("heat3d", (16, 1))
+    ours, theirs = [], []
+    for _ in range(ROUNDS + 1):
+        compiled, v = namespace(), namespace()
+        ours.append(cold_run(cell, compiled))
+        start = time.perf_counter()
+        numba.njit(parallel=True)(by_hand)(v["T2"], v["T"], v["Ci"], v["c"])
+        theirs.append(time.perf_counter() - start)
+        assert np.array_equal(compiled["T"], v["T2"])
+    print(f"heat3d: {spread(ours[1:], ' s')}; njit(parallel=True): {spread(theirs[1:], ' s')}")
+    print(f"ratio: {spread(ratios(ours[1:], theirs[1:]))}\n")
+
+
+def long_step(statements):
+    """No two statements are alike, so none is compiled for another."""
+    lines = [
+        f"    f{k % 7}[1:-1, 1:-1] += {k + 1} * c * (f{(k + 1) % 7}[2:, 1:-1] - f{(k + 3) % 7}[1:-1, :-2]) / d{k}"
+        for k in range(statements)
+    ]
+    variables = {f"f{k}": np.ones((24, 24)) for k in range(7)} | {f"d{k}": 3.0 for k in range(statements)}
+    return "\n".join(["for _ in range(2):", *lines]), variables | {"c": 1e-3}
+
+
+def growth():
+    print("| Statements in a step | Compile time | For each statement |\n|---|---|---|")
+    times = {count: [] for count in (30, 100, 300)}
+    for _ in range(3):
+        for count, found in times.items():
+            found.append(cold_run(*long_step(count)))
+    for count, found in times.items():
+        print(f"| {count} | {spread(found, ' s')} | {spread([1e3 * t / count for t in found], ' ms')} |")
+
+
+if __name__ == "__main__":
+    describe_machine()
+    heat3d()
+    growth()

@@ -1,0 +1,77 @@
+"""Interleaved timing with checked answers."""
+
+import ctypes
+import platform
+import re
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import numba
+import numpy as np
+
+from stencil_nb.runtime.machine import usable_cores
+
+HERE = Path(__file__).parent
+MARKER = re.compile(r"^# %% stencil.*\n", re.MULTILINE)
+
+
+def load(path, size=None):
+    """A cell file's cell, and a function that makes its starting namespace."""
+    setup, cell = MARKER.split(path.read_text(encoding="utf-8"))
+
+    def namespace():
+        variables = {"__name__": "__main__"} | ({"size": size} if size else {})
+        exec(compile(setup, str(path), "exec"), variables)
+        return variables
+
+    return cell, namespace
+
+
+def workload(name, size=None):
+    return load(HERE / "workloads" / f"{name}.py", size)
+
+
+def c_library():
+    """The hand-written loops, compiled for this processor."""
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder) / "peers.so"
+        flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+        subprocess.run(["gcc", *flags, HERE / "peers.c", "-o", library], check=True)
+        return ctypes.CDLL(str(library))
+
+
+def race(contenders, namespace, fields, rounds):
+    """Seconds for each contender in each round. A first round warms up, and is checked against the first."""
+    times, answers = {name: [] for name in contenders}, {}
+    for number in range(rounds + 1):
+        for name, contender in contenders.items():
+            variables = namespace()
+            time.sleep(0.05)  # OpenMP's threads spin for a while after their work.
+            start = time.perf_counter()
+            contender(variables)
+            seconds = time.perf_counter() - start
+            if number:
+                times[name].append(seconds)
+            for field in fields:
+                want = answers.setdefault(field, variables[field])
+                tolerance = 1e4 * np.finfo(want.dtype).eps * np.abs(want).max()
+                assert np.abs(variables[field] - want).max() <= tolerance, f"{name} gets {field} wrong"
+    return times
+
+
+def spread(values, unit=""):
+    return f"{statistics.median(values):.3g}{unit} ({min(values):.3g} to {max(values):.3g})"
+
+
+def ratios(numerators, denominators):
+    return [a / b for a, b in zip(numerators, denominators, strict=True)]
+
+
+def describe_machine():
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    versions = f"Python {platform.python_version()}, NumPy {np.__version__}, Numba {numba.__version__}"
+    print(f"{model[1] if model else platform.machine()}, {usable_cores()} cores; {versions}\n")

@@ -1,0 +1,65 @@
+import copy
+import os
+import textwrap
+
+import pytest
+import reference_backend
+from oracle import assert_matches, prepare
+
+from stencil_nb.runtime import cell, opening, sites
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """Tests leave the user's cache alone. Set the variable to keep one between runs."""
+    os.environ.setdefault("STENCIL_NB_CACHE", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.fixture
+def matches_numpy():
+    """`matches_numpy(cell, setup="", **variables)`. It is strict, and demands a kernel, unless told otherwise."""
+
+    def check(
+        source, setup="", *, rtol=0, raises=None, strict=True, target="numba", threads=None, **variables
+    ):
+        report = assert_matches(
+            textwrap.dedent(source),
+            lambda: prepare(textwrap.dedent(setup), **copy.deepcopy(variables)),
+            rtol=rtol,
+            raises=raises,
+            strict=strict,
+            target=target,
+            threads=threads,
+        )
+        if strict and report and target == "numba":
+            assert report.kernels
+        return report
+
+    return check
+
+
+@pytest.fixture
+def fresh_sites():
+    """Forget captures and builds before and after a test that changes how they are made."""
+
+    def forget():
+        cell._prepare.cache_clear()
+        opening._rewritten.cache_clear()
+
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
+def eager_threads(monkeypatch, fresh_sites):
+    """Small grids are threaded, chunked and folded as large ones are."""
+    monkeypatch.setattr("stencil_nb.compile.backends.numba.executable.WORK_PER_MEETING", 1)
+    monkeypatch.setattr("stencil_nb.compile.backends.numba.executable.WORK_PER_WAKING", 1)
+    monkeypatch.setattr("stencil_nb.compile.schedule.tasks.TASK_ELEMENTS", 3)
+
+
+@pytest.fixture
+def on_reference(monkeypatch, fresh_sites):
+    """Programs run on the reference back end, which needs no compiling."""
+    monkeypatch.setattr(sites, "load_backend", lambda target: reference_backend)

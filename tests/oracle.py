@@ -1,0 +1,106 @@
+"""NumPy is the expected value of every test: run a cell both ways and compare all that can be seen."""
+
+import contextlib
+import io
+import itertools
+import operator
+import re
+import types
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+import stencil_nb
+
+ROOT = Path(__file__).parent.parent
+MARKER = re.compile(r"^# %% stencil(.*)\n", re.MULTILINE)
+OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, np.ufunc, type(np.roll))
+
+
+def read_case(path):
+    """A cell file is set-up code, then `# %% stencil [strict] [rtol=R] [raises=NAME]`, then the cell."""
+    setup, options, cell = MARKER.split(path.read_text(encoding="utf-8"))
+    return setup, cell, dict(word.partition("=")[::2] for word in options.split())
+
+
+def prepare(setup, filename=None, **variables):
+    """A namespace in which `setup` has run, with its source where the compiler can read it."""
+    namespace = {"__name__": "__main__", "np": np, **variables}
+    if filename:
+        exec(compile(setup, str(filename), "exec"), namespace)
+    else:
+        stencil_nb.run(setup, namespace, target="numpy")
+    return namespace
+
+
+def leaves(name, value, depth=0):
+    if isinstance(value, np.ndarray | np.generic | int | float | complex | str | slice | range | None):
+        yield name, value
+    elif depth < 4 and isinstance(value, list | tuple | dict):
+        yield name, f"<{type(value).__name__} of {len(value)}>"
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(f"{name}[{key!r}]", item, depth + 1)
+    elif isinstance(value, OPAQUE) or not hasattr(value, "__dict__"):
+        yield name, f"<{type(value).__name__}>"
+    elif depth < 4:
+        yield from leaves(f"vars({name})", vars(value), depth + 1)
+
+
+def variables(namespace, prefix=""):
+    named = (item for item in namespace.items() if not item[0].startswith("__"))
+    return dict(leaf for name, value in named for leaf in leaves(prefix + name, value))
+
+
+def observe(namespace, execute):
+    before = variables(namespace, "former ")  # The cell must update these in place, or leave them alone.
+    printed, result, error = io.StringIO(), None, None
+    with contextlib.redirect_stdout(printed), warnings.catch_warnings(action="ignore"):
+        try:
+            result = execute(namespace)
+        except Exception as raised:
+            error = raised
+    return before | variables(namespace), printed.getvalue(), error, result
+
+
+def assert_same_value(name, want, got, rtol):
+    assert type(got) is type(want), f"{name} is a {type(got).__name__}, not a {type(want).__name__}"
+    if not isinstance(want, np.ndarray | np.generic | float | complex):
+        assert got == want, f"{name} is {got!r}, not {want!r}"
+        return
+    if isinstance(want, np.ma.MaskedArray):
+        assert np.array_equal(np.ma.getmaskarray(got), np.ma.getmaskarray(want)), name
+    want, got = np.asarray(want), np.asarray(got)
+    assert (got.dtype, got.shape) == (want.dtype, want.shape), name
+    assert got.flags.writeable == want.flags.writeable, name
+    if want.size:
+        strides = [[s for s, n in zip(a.strides, a.shape, strict=True) if n > 1] for a in (got, want)]
+        assert strides[0] == strides[1], f"{name} is laid out differently"
+    if rtol and want.dtype.kind in "fc":
+        scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+        np.testing.assert_allclose(got, want, rtol=0, atol=rtol * scale, err_msg=name)
+    else:
+        np.testing.assert_array_equal(got, want, err_msg=name)
+
+
+def assert_matches(cell, make_namespace, *, rtol=0, raises=None, strict=True, target="numba", **options):
+    """Returns the report, unless the cell raises. `raises=...` accepts whatever NumPy does."""
+    want, said, error, _ = observe(make_namespace(), lambda namespace: exec(cell, namespace))
+    if raises is not ...:
+        assert (type(error).__name__ if error else None) == raises, f"NumPy gave {error!r}"
+    got, printed, raised, report = observe(
+        make_namespace(), lambda namespace: stencil_nb.run(cell, namespace, target, strict=strict, **options)
+    )
+    if (type(raised), str(raised)) != (type(error), str(error)):
+        raise AssertionError(f"raised {raised!r}, not {error!r}") from raised
+    assert printed == said
+    assert got.keys() == want.keys()
+    for name in want:
+        assert_same_value(name, want[name], got[name], rtol)
+    arrays = [name for name in want if isinstance(want[name], np.ndarray)]
+    for a, b in itertools.combinations(arrays, 2):
+        for related in (operator.is_, np.shares_memory):
+            assert related(got[a], got[b]) == related(want[a], want[b]), f"{related.__name__}({a}, {b})"
+    if report:
+        assert not any("a fault in stencil_nb" in fallback.reason for fallback in report.fallbacks), report
+    return report

@@ -1,0 +1,140 @@
+"""The IR's meaning, written with NumPy. It tests capture and the passes apart from any code generator."""
+
+import numpy as np
+
+from stencil_nb.compile.backends import KernelSummary
+from stencil_nb.compile.ir import nodes as ir
+
+
+class FailedCheck(Exception):
+    pass
+
+
+class Machine:
+    threads, compile_seconds, kernels = 1, 0.0, (KernelSummary("reference", (), ""),)
+
+    def __init__(self, program):
+        self.program = program
+
+    def start(self, scalars, arrays):
+        return Launch(self.program, scalars, arrays)
+
+
+def build(program, threads, fast_math):
+    return Machine(program)
+
+
+class Launch:
+    def __init__(self, program, scalars, arrays):
+        self.program, self.final = program, True
+        self.ended = self.abandoned = self.stored = False
+        self.values = {s: s.dtype.type(0) for s in program.outputs if isinstance(s, ir.Var)} | scalars
+        self.objects = {}
+        for buffer, (array, distance) in arrays.items():
+            interface = {
+                "data": (array.ctypes.data + distance, False),
+                "shape": buffer.shape,
+                "strides": tuple(stride * array.itemsize for stride in buffer.strides),
+                "typestr": array.dtype.str,
+                "version": 3,
+            }
+            self.values[buffer] = np.asarray(type("Memory", (), {"__array_interface__": interface})())
+            self.objects[id(self.values[buffer])] = array
+        self.moves = [(c.symbol, c.initial) for c in program.loop.carries] if program.loop else []
+
+    def scalar(self, variable):
+        return self.values[variable].item()
+
+    def array(self, buffer):
+        return self.objects.get(id(self.values[buffer]), self.values[buffer])
+
+    def advance(self, counters, final, request):
+        loop, counters = self.program.loop, counters[:3] if not final else counters
+        for done, counter in enumerate(counters):
+            self.final = self.stored = (final and counter == counters[-1]) or not self.program.has_final_trip
+            try:
+                if loop is None:
+                    self.run(self.program.body)
+                    return 1
+                self.ended = not self.trip(loop, counter, self.moves)
+            except FailedCheck:
+                self.abandoned = True
+                return done
+            self.moves = [(carry.symbol, carry.following) for carry in loop.carries]
+            if self.ended:
+                break
+        return done + 1
+
+    def trip(self, loop, counter, moves):
+        self.values.update([(symbol, self.values[source]) for symbol, source in moves])
+        self.values[loop.counter] = np.int64(counter)
+        self.run(loop.body)
+        return loop.proceed is None or self.values[loop.proceed]
+
+    def run(self, block):
+        with np.errstate(all="ignore"):
+            for statement in block:
+                self.execute(statement)
+
+    def execute(self, statement):
+        match statement:
+            case ir.Allocate(buffer):
+                strides = [stride * buffer.dtype.itemsize for stride in buffer.strides]
+                self.values[buffer] = np.ndarray(buffer.shape, buffer.dtype, strides=strides)
+            case ir.Assign(target, value, shape, _, final_only):
+                if self.final or not final_only:
+                    result = np.broadcast_to(self.evaluate(value, shape), shape).copy()
+                    self.values[target.buffer][self.locate(target, shape)] = result
+            case ir.Reduce(result, op, value, shape):
+                elements = np.broadcast_to(self.evaluate(value, shape), shape)
+                self.values[result] = getattr(np, op).reduce(elements, axis=None, dtype=result.dtype)
+            case ir.Let(variable, value):
+                self.values[variable] = self.evaluate(value, ())[()]
+            case ir.Point(buffer, source):
+                self.values[buffer] = self.values[source]
+            case ir.Check(condition):
+                if not self.evaluate(condition, ()):
+                    raise FailedCheck
+            case ir.If(condition, then, otherwise):
+                self.run(then if self.evaluate(condition, ()) else otherwise)
+            case ir.Loop(_, start, stop, step, carries):
+                moves = [(carry.symbol, carry.initial) for carry in carries]
+                for counter in range(
+                    self.evaluate(start, ()), self.evaluate(stop, ()) if stop else 2**61, step
+                ):
+                    if not self.trip(statement, counter, moves):
+                        break
+                    moves = [(carry.symbol, carry.following) for carry in carries]
+
+    def locate(self, access, shape):
+        where = tuple(np.broadcast_to(self.index(index, shape), shape) for index in access.indices)
+        assert all((index >= 0).all() for index in where)
+        return where
+
+    def index(self, index, shape):
+        total = np.int64(index.offset)
+        for atom, coefficient in index.terms:
+            match atom:
+                case ir.Axis(number):
+                    value = np.indices(shape, sparse=True)[number]
+                case ir.Wrap(inner, period):
+                    value = self.index(inner, shape) % period
+                case _:
+                    value = self.values[atom]
+            total = total + coefficient * value
+        return total
+
+    def evaluate(self, expr, shape):
+        match expr:
+            case ir.Const(value, dtype):
+                result = dtype.type(value)
+            case ir.Access(buffer):
+                result = self.values[buffer][self.locate(expr, shape)]
+            case ir.Op("cast", (value,), dtype):
+                result = self.evaluate(value, shape).astype(dtype)
+            case ir.Op(name, args):
+                result = getattr(np, name)(*(self.evaluate(argument, shape) for argument in args))
+            case _:
+                result = self.values[expr]
+        assert result.dtype == expr.dtype, expr
+        return np.asarray(result)

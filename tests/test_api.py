@@ -1,0 +1,186 @@
+"""`run`, `@stencil`, `targets`, the report and the caches."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from oracle import ROOT, prepare, read_case
+
+import stencil_nb
+from stencil_nb.runtime.machine import cgroup_quota, usable_cores
+
+HEAT = "for _ in range(nt):\n    u[1:-1] += c * (u[2:] - 2 * u[1:-1] + u[:-2])\n"
+
+
+def diffuse(u, steps, c=0.25):
+    """Smooth in place."""
+    for _ in range(steps):
+        u[1:-1] += c * (u[2:] - 2 * u[1:-1] + u[:-2])
+    return u.max()
+
+
+def python(code, **environment):
+    command = [sys.executable, "-c", code]
+    return subprocess.run(
+        command, cwd=ROOT, env=os.environ | environment, check=True, capture_output=True, text=True
+    ).stdout
+
+
+def run_workload(name, size, **options):
+    path = ROOT / f"benchmarks/workloads/{name}.py"
+    setup, cell, _ = read_case(path)
+    return stencil_nb.run(cell, prepare(setup, path, size=size), **options)
+
+
+@pytest.mark.parametrize("decorate", [stencil_nb.stencil, stencil_nb.stencil(target="numba", strict=True)])
+def test_a_decorated_function(decorate):
+    compiled = decorate(diffuse)
+    u, want = np.arange(9.0) ** 2 % 5, np.arange(9.0) ** 2 % 5
+    assert compiled(u, steps=4) == diffuse(want, 4)
+    assert np.array_equal(u, want)
+    assert (compiled.__name__, compiled.__doc__, compiled.report.steps) == ("diffuse", "Smooth in place.", 4)
+    assert compiled.report.kernels
+    with pytest.raises(TypeError, match=r"diffuse\(\) missing 1 required positional argument: 'steps'"):
+        compiled(u)
+
+
+def test_two_threads_call_one_function():
+    compiled = stencil_nb.stencil(threads=2, strict=True)(diffuse)
+    fields = [np.random.default_rng(seed).random(300_000) for seed in range(4)]
+    want = [diffuse(u.copy(), 9) for u in fields]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(compiled, fields, [9] * 4)) == want
+
+
+def test_targets():
+    listed = {target.name: target for target in stencil_nb.targets()}
+    assert all(listed[name].available for name in ("auto", "numpy", "numba"))
+    assert all(target.reason for target in listed.values() if not target.available)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": "nunba"}, "unknown target 'nunba'. Did you mean 'numba'"),
+        ({"target": "cupy:1"}, "target 'cupy:1' is not available"),
+        ({"threads": 0}, "threads must be a whole number from 1"),
+        ({"threads": "2"}, "threads must be a whole number from 1"),
+    ],
+)
+def test_bad_options_run_nothing(options, message):
+    namespace = {}
+    with pytest.raises(ValueError, match=message):
+        stencil_nb.run("x = 1", namespace, **options)
+    assert not namespace
+
+
+def test_import_loads_no_back_end_and_no_notebook():
+    assert (
+        python("import sys, stencil_nb; print({'numba', 'IPython', 'bokeh'} & set(sys.modules))") == "set()\n"
+    )
+
+
+@pytest.mark.parametrize("target", ["numba", "numpy"])
+@pytest.mark.parametrize(
+    ("name", "elements"),
+    [
+        ("heat3d", 3 * 20**3),
+        ("heat3d_fluxes", 3 * 20**3),
+        ("jacobi2d", 2 * 20**2),
+        ("acoustic3d", 2 * 20**3 + 6 * 21 * 20**2),
+    ],
+)
+def test_effective_bytes(name, elements, target):
+    report = run_workload(name, (20, 5), target=target)
+    assert (report.steps, report.effective_bytes) == (5, 5 * 8 * elements)
+    assert report.throughput == report.effective_bytes / report.run_seconds / 1e9
+
+
+def test_inner_trips_and_taken_branches_count():
+    cell = "for n in range(6):\n    for _ in range(4): u += 1\n    if n % 3 == 0: v += 1"
+    report = stencil_nb.run(cell, {"u": np.zeros(100), "v": np.zeros(10)}, strict=True)
+    assert report.effective_bytes == 6 * 4 * 1600 + 2 * 160
+
+
+def test_coefficients_step_counts_and_sizes_compile_nothing():
+    stencil_nb.run(HEAT, {"u": np.zeros((20, 20)), "nt": 3, "c": 0.1})
+    for shape, steps, c in (
+        ((20, 20), 3, 0.2),
+        ((20, 20), 700, 0.1),
+        ((31, 57), 1, 0.1),
+        ((1500, 1100), 2, 2),
+    ):
+        assert stencil_nb.run(HEAT, {"u": np.zeros(shape), "nt": steps, "c": c}).compile_seconds == 0
+
+
+def test_editing_a_literal_or_running_again_compiles_nothing():
+    cell = "for n in range({}):\n    for _ in range({}): u *= {}\n    if n % 2: v = u + 1"
+    namespace = {"u": np.ones(9)}
+    stencil_nb.run(cell.format(5, 3, 0.3), namespace)
+    assert stencil_nb.run(cell.format(70, 8, 0.71), namespace).compile_seconds == 0
+
+
+def test_a_new_process_finds_the_machine_code_on_disk(tmp_path):
+    code = f"""
+import numpy, stencil_nb
+from stencil_nb.compile.backends.numba import jit
+u = numpy.arange(5.0) ** 2
+stencil_nb.run({HEAT!r}, dict(u=u, nt=1, c=0.5), strict=True)
+print(u[1], [len(code.dispatcher.stats.cache_hits) for code in jit._loaded.values()])
+"""
+    assert python(code, STENCIL_NB_CACHE=str(tmp_path)) == "2.0 [0, 0]\n"
+    assert python(code, STENCIL_NB_CACHE=str(tmp_path)) == "2.0 [1, 1]\n"
+    for path in tmp_path.rglob("*.nbc"):
+        path.write_bytes(path.read_bytes()[:100])
+    assert python(code, STENCIL_NB_CACHE=str(tmp_path)) == "2.0 [0, 0]\n"
+
+
+def test_threads_follow_the_size_of_the_grid():
+    def threads(length, **options):
+        return stencil_nb.run(HEAT, {"u": np.zeros(length), "nt": 2, "c": 0.1}, **options).threads
+
+    assert threads(500, threads=4) == 1
+    assert threads(2_000_000, threads=3) == 3
+    assert threads(20_000_000) == usable_cores()
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        (
+            {
+                "proc/self/cgroup": "0::/a/b",
+                "sys/fs/cgroup/a/cpu.max": "150000 100000",
+                "sys/fs/cgroup/a/b/cpu.max": "max 100000",
+            },
+            1.5,
+        ),
+        (
+            {
+                "proc/self/cgroup": "3:cpu,cpuacct:/x",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "300",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100",
+            },
+            3,
+        ),
+        ({}, np.inf),
+    ],
+)
+def test_container_quota(tmp_path, files, cores):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cgroup_quota(tmp_path) == cores
+
+
+def test_the_report_shows_code_and_escapes_text():
+    report = stencil_nb.run("u += 1  # <b>bold</b>\nu.sort()  # <i>", {"u": np.zeros(3)})
+    assert "# line 1: u += 1  # <b>bold</b>" in report.source()
+    assert "over [3]" in report.source("ir")
+    assert "&lt;b&gt;bold" in report._repr_html_()
+    assert "<i>" not in report._repr_html_()
+    with pytest.raises(ValueError, match="not available"):
+        report.source("jax")

@@ -1,0 +1,38 @@
+"""The cell files in `tests/cases` and `benchmarks/workloads`."""
+
+import pytest
+from oracle import ROOT, assert_matches, prepare, read_case
+
+CASES = sorted((ROOT / "tests/cases").glob("*/*.py"))
+WORKLOADS = sorted((ROOT / "benchmarks/workloads").glob("*.py"))
+
+
+def check(path, target="numba", threads=None, **variables):
+    setup, cell, options = read_case(path)
+    strict = "strict" in options
+    report = assert_matches(
+        cell,
+        lambda: prepare(setup, path, **variables),
+        rtol=float(options.get("rtol", 0)),
+        raises=options.get("raises"),
+        strict=strict,
+        target=target,
+        threads=threads,
+    )
+    if strict and target == "numba":
+        assert report.kernels
+        assert not report.fallbacks
+    return report
+
+
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def test_case(path, eager_threads):
+    check(path, threads=1)
+    check(path, threads=3)
+    check(path, target="numpy")
+
+
+@pytest.mark.parametrize("path", WORKLOADS, ids=lambda path: path.stem)
+def test_workload_and_that_a_new_size_compiles_nothing(path, eager_threads):
+    check(path, threads=1, size=(21, 5))
+    assert check(path, threads=4, size=(45, 4)).compile_seconds == 0

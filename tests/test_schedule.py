@@ -1,0 +1,86 @@
+"""What fuses, what must not, how little is stored, and that the machine code is vectorised."""
+
+import platform
+import re
+import tracemalloc
+
+import numpy as np
+import pytest
+from oracle import ROOT, prepare, read_case
+from test_api import run_workload
+
+import stencil_nb
+from stencil_nb.compile.backends.numba import jit
+
+FIELD = np.random.default_rng(0).random((40, 30))
+
+
+@pytest.mark.parametrize("name", ["heat3d", "heat3d_fluxes", "jacobi2d", "acoustic3d", "red_black", "flame"])
+def test_a_step_is_one_kernel(name):
+    assert len(run_workload(name, (21, 2), strict=True).kernels) == 1
+
+
+@pytest.mark.parametrize(
+    ("second", "reason"),
+    [
+        ("v[:] = u[::-1]", "u is read and written at planes that are not a short, fixed distance apart"),
+        (
+            "v[:] = np.roll(u, 1, 0)",
+            "u is read and written at planes that are not a short, fixed distance apart",
+        ),
+        ("v += u.max()", "the reduction on line 3 has to finish first"),
+        ("v += u[5, 5]", "an element of u is read between"),
+    ],
+)
+def test_a_refusal_to_fuse_has_its_reason(matches_numpy, second, reason):
+    report = matches_numpy(f"for _ in range(2):\n    u += 1\n    {second}", u=FIELD, v=FIELD.copy())
+    assert [kernel.reason for kernel in report.kernels] == ["", reason]
+
+
+def test_a_dear_temporary_is_not_recomputed(matches_numpy):
+    cell = "def step():\n    e = np.exp(u)\n    v[1:] = e[1:] - e[:-1]\nfor _ in range(2): step()"
+    assert matches_numpy(cell, u=FIELD, v=FIELD.copy(), rtol=1e-15).source("ir").count("exp") == 1
+
+
+def test_an_update_in_place_needs_a_few_planes():
+    path = ROOT / "benchmarks/workloads/heat3d_fluxes.py"
+    setup, cell, _ = read_case(path)
+    namespace = prepare(setup, path, size=(128, 2))
+    stencil_nb.run(cell, namespace, threads=2)
+    tracemalloc.start()
+    stencil_nb.run(cell, namespace, threads=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.15 * namespace["T"].nbytes
+
+
+@pytest.mark.parametrize("threads", [2, 3, 16])
+@pytest.mark.parametrize("shape", [(200,), (67, 9), (5, 90)])
+def test_lags_and_wedges_on_many_threads(matches_numpy, eager_threads, shape, threads):
+    cell = """
+        for _ in range(3):
+            flux = np.sqrt(1 + u[1:] * u[:-1])
+            u[1:-1] += 0.1 * (flux[1:] - flux[:-1]) / flux[1:]
+            u[0], u[-1] = u[1], u[-2]
+            u[3:] = 0.5 * (u[3:] + u[:-3])
+            u[:-2] = 0.5 * (u[2:] + u[:-2])
+        """
+    report = matches_numpy(cell, threads=threads, u=np.random.default_rng(0).random(shape))
+    assert report.threads == threads
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="the pattern is x86's")
+@pytest.mark.parametrize(
+    "name", ["heat3d", "heat3d_fluxes", "jacobi2d", "acoustic3d", "gray_scott", "cavity_small"]
+)
+def test_inner_loops_hold_vector_instructions(name, tmp_path, monkeypatch, fresh_sites):
+    monkeypatch.setenv(jit.CACHE_VARIABLE, str(tmp_path))  # Code from the cache has no assembly to read.
+    monkeypatch.setattr(jit, "_loaded", {})
+    run_workload(name, (21, 2), strict=True)
+    kernels = [
+        code.dispatcher for (text, _), code in jit._loaded.items() if "tasks" in text and " * " in text
+    ]
+    assert kernels
+    for kernel in kernels:
+        (assembly,) = kernel.inspect_asm().values()
+        assert re.search(r"\bv?mulp[sd]\b", assembly)

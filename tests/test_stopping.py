@@ -1,0 +1,103 @@
+"""Stopping between steps: interrupts and observers."""
+
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import stencil_nb
+from stencil_nb.runtime.cell import run_cell
+from stencil_nb.runtime.session import Session
+from stencil_nb.runtime.targets import Options
+
+STEP = """
+    before = a.copy()
+    b[1:] = a[:-1] + 1
+    b[0] = a[-1] + 1
+    a, b = b, a
+    count += 1
+"""
+LOOPS = {
+    "for": f"for n in range(steps):{STEP}",
+    "while": f"while count < steps:{STEP}",
+    "while on data": f"while a.max() < steps:{STEP}",
+    "opened": f"for n in range(steps):{STEP}    print(end='')",
+    "nested": f"for n in range(steps):{STEP}    for _ in range(3): b *= 1",
+    "in a function": f"def go():\n  global a, b, before, count\n  for n in range(steps):{STEP}go()",
+}
+
+
+def state(length, steps):
+    return {"a": np.zeros(length), "b": np.zeros(length), "count": 0, "steps": steps}
+
+
+def assert_whole_step(namespace):
+    count = namespace["count"]
+    assert count > 0
+    assert (namespace["a"] == count).all()
+    assert (namespace["b"] == count - 1).all()
+    assert (namespace["before"] == count - 1).all()
+
+
+def interrupt_when(started, times=1):
+    def send():
+        while not started():
+            time.sleep(0.005)
+        for _ in range(times):
+            time.sleep(0.05)
+            signal.raise_signal(signal.SIGINT)
+
+    threading.Thread(target=send, daemon=True).start()
+
+
+@pytest.mark.parametrize("length", [50, 400_000])
+@pytest.mark.parametrize(("loop", "target"), [*((loop, "numba") for loop in LOOPS), ("for", "numpy")])
+def test_an_interrupt_leaves_a_whole_step(loop, target, length):
+    stencil_nb.run(LOOPS[loop], state(length, 3), target)
+    namespace = state(length, 10**15)
+    first = namespace["a"]
+    interrupt_when(lambda: first[0] > 2)
+    with pytest.raises(KeyboardInterrupt):
+        stencil_nb.run(LOOPS[loop], namespace, target, threads=2, strict=True)
+    assert_whole_step(namespace)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("length", [50, 400_000])
+@pytest.mark.parametrize("extra", ["", "    print(end='')\n"])
+def test_a_second_interrupt_leaves_an_endless_inner_loop(length, extra):
+    cell = f"for n in range(5):\n{extra}    count += 1\n    while n == 2 and a[0] >= 0:\n        a += 1"
+    namespace = state(length, 0)
+    a = namespace["a"]
+    interrupt_when(lambda: a[0] > 2, times=2)
+    with pytest.raises(KeyboardInterrupt):
+        stencil_nb.run(cell, namespace, threads=2, strict=True)
+    assert namespace["count"] in (2, 3)
+    assert (a == a[0]).all()
+
+
+class Watcher:
+    interval, reads_variables = 0.0, True
+
+    def __init__(self):
+        self.steps = []
+
+    def __call__(self, progress):
+        self.steps.append(progress.step)
+        if progress.step:
+            assert progress.lookup("count") == progress.step == progress.report.steps
+            assert_whole_step({name: progress.lookup(name) for name in ("a", "b", "before", "count")})
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_an_observer_sees_whole_steps_and_the_run_resumes(loop, monkeypatch, fresh_sites):
+    monkeypatch.setattr("stencil_nb.compile.backends.numba.executable._WORK_PER_CALL", 10_000)
+    monkeypatch.setattr("stencil_nb.compile.backends.numba.workers._POLL_SECONDS", 1e-5)
+    watcher, namespace = Watcher(), state(300, 5000)
+    run_cell(Session(Options(strict=True), watcher), LOOPS[loop], namespace)
+    assert_whole_step(namespace)
+    assert (watcher.steps[0], watcher.steps[-1], namespace["count"]) == (0, 5000, 5000)
+    assert watcher.steps == sorted(watcher.steps)
+    assert loop in ("nested", "while on data") or len(set(watcher.steps)) > 100
