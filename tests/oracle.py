@@ -63,7 +63,7 @@ def observe(namespace, execute):
     return before | variables(namespace), printed.getvalue(), error, result
 
 
-def assert_same_value(name, want, got, rtol):
+def assert_same_value(name, want, got, rtol, layouts=True):
     assert type(got) is type(want), f"{name} is a {type(got).__name__}, not a {type(want).__name__}"
     if not isinstance(want, np.ndarray | np.generic | float | complex):
         assert got == want, f"{name} is {got!r}, not {want!r}"
@@ -73,7 +73,7 @@ def assert_same_value(name, want, got, rtol):
     want, got = np.asarray(want), np.asarray(got)
     assert (got.dtype, got.shape) == (want.dtype, want.shape), name
     assert got.flags.writeable == want.flags.writeable, name
-    if want.size:
+    if want.size and layouts:
         strides = [[s for s, n in zip(a.strides, a.shape, strict=True) if n > 1] for a in (got, want)]
         assert strides[0] == strides[1], f"{name} is laid out differently"
     if rtol and want.dtype.kind in "fc":
@@ -83,7 +83,7 @@ def assert_same_value(name, want, got, rtol):
         np.testing.assert_array_equal(got, want, err_msg=name)
 
 
-def assert_matches(cell, make_namespace, *, rtol=0, raises=None, strict=True, target="numba", **options):
+def assert_matches(cell, make_namespace, *, rtol=0, raises=None, strict=True, target="numba", layouts=True, **options):
     """Returns the report, unless the cell raises. `raises=...` accepts whatever NumPy does."""
     want, said, error, _ = observe(make_namespace(), lambda namespace: exec(cell, namespace))
     if raises is not ...:
@@ -96,7 +96,7 @@ def assert_matches(cell, make_namespace, *, rtol=0, raises=None, strict=True, ta
     assert printed == said
     assert got.keys() == want.keys()
     for name in want:
-        assert_same_value(name, want[name], got[name], rtol)
+        assert_same_value(name, want[name], got[name], rtol, layouts)
     arrays = [name for name in want if isinstance(want[name], np.ndarray)]
     for a, b in itertools.combinations(arrays, 2):
         for related in (operator.is_, np.shares_memory):

@@ -27,7 +27,7 @@ def build(program, threads, fast_math):
 class Launch:
     def __init__(self, program, scalars, arrays):
         self.program, self.final = program, True
-        self.ended = self.abandoned = self.stored = False
+        self.ended = self.abandoned = self.failed = self.stored = False
         self.values = {s: s.dtype.type(0) for s in program.outputs if isinstance(s, ir.Var)} | scalars
         self.objects = {}
         for buffer, (array, distance) in arrays.items():
@@ -41,6 +41,18 @@ class Launch:
             self.values[buffer] = np.asarray(type("Memory", (), {"__array_interface__": interface})())
             self.objects[id(self.values[buffer])] = array
         self.moves = [(c.symbol, c.initial) for c in program.loop.carries] if program.loop else []
+
+    def checkpoint(self):
+        state = vars(self) | {"values": dict(self.values)}
+        own = [a for s, a in self.values.items() if isinstance(s, ir.Buffer) and id(a) not in self.objects]
+        saved = [(array, array.copy()) for array in own]
+
+        def restore():
+            vars(self).update(state)
+            for array, contents in saved:
+                array[...] = contents
+
+        return restore
 
     def scalar(self, variable):
         return self.values[variable].item()
@@ -58,7 +70,7 @@ class Launch:
                     return 1
                 self.ended = not self.trip(loop, counter, self.moves)
             except FailedCheck:
-                self.abandoned = True
+                self.abandoned = self.failed = True
                 return done
             self.moves = [(carry.symbol, carry.following) for carry in loop.carries]
             if self.ended:
@@ -85,9 +97,13 @@ class Launch:
                 if self.final or not final_only:
                     result = np.broadcast_to(self.evaluate(value, shape), shape).copy()
                     self.values[target.buffer][self.locate(target, shape)] = result
-            case ir.Reduce(result, op, value, shape):
+            case ir.Reduce(result, op, value, shape, _, kept):
                 elements = np.broadcast_to(self.evaluate(value, shape), shape)
-                self.values[result] = getattr(np, op).reduce(elements, axis=None, dtype=result.dtype)
+                total = getattr(np, op).reduce(elements, tuple(range(kept, len(shape))), result.dtype)
+                if kept:
+                    self.values[result.buffer][self.locate(result, shape[:kept])] = total
+                else:
+                    self.values[result] = total
             case ir.Let(variable, value):
                 self.values[variable] = self.evaluate(value, ())[()]
             case ir.Point(buffer, source):
@@ -119,6 +135,9 @@ class Launch:
                     value = np.indices(shape, sparse=True)[number]
                 case ir.Wrap(inner, period):
                     value = self.index(inner, shape) % period
+                case ir.Lookup(source, period):
+                    value = self.evaluate(source, shape).astype(np.int64)
+                    value = np.where((-period <= value) & (value < period), value % period, 0)
                 case _:
                     value = self.values[atom]
             total = total + coefficient * value
@@ -130,6 +149,10 @@ class Launch:
                 result = dtype.type(value)
             case ir.Access(buffer):
                 result = self.values[buffer][self.locate(expr, shape)]
+            case ir.Position(index):
+                result = self.index(index, shape)
+            case ir.Op("complex", (real, imaginary), dtype):
+                result = (self.evaluate(real, shape) + 1j * self.evaluate(imaginary, shape)).astype(dtype)
             case ir.Op("cast", (value,), dtype):
                 result = self.evaluate(value, shape).astype(dtype)
             case ir.Op(name, args):

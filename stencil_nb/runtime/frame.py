@@ -110,7 +110,7 @@ class Frame:
         site, operation = self._sites[number], self._script.operations[number]
         function = operands[0] if operation is Operation.CALL else None
         outcome: Ready | Plain | Decline | None = None
-        if array_work.is_possible(operation, operands):
+        if surely := array_work.is_possible(operation, operands):
             outcome = site.offer(
                 self.session, ({}, {f"operand_{k}": value for k, value in enumerate(operands)})
             )
@@ -128,16 +128,15 @@ class Frame:
         if outcome is None and function is not None and array_work.may_create(function):
             outcome = Decline(f"{self._script.callees[number]} has no compiled form")
         if isinstance(outcome, Ready):
-            outcome = Decline("there is not enough memory for the compiled form")
+            outcome, surely = Decline("a run-time check failed, or memory is short"), False
         if (
             isinstance(outcome, Decline)
             and not isinstance(outcome, WouldRaise)
             and not (self._exempt and self.session.options.strict)
         ):
-            certain = array_work.is_possible(operation, operands)
-            if certain:
+            if surely:
                 self.session.fall_back(outcome.reason, site.span)
-            self.pending = site, outcome.reason, certain, time.perf_counter()
+            self.pending = site, outcome.reason, surely, time.perf_counter()
         return False
 
     def after(self, pending: Pending | None, result: Any) -> Any:

@@ -1,13 +1,15 @@
 """Start compiled code, and turn what it leaves into the user's variables."""
 
 import types
+from collections.abc import Callable
 from typing import Any
 
 from stencil_nb.compile.backends import Executable, Launch, Request
 from stencil_nb.compile.capture.scopes import FLAGS, RESULT
 from stencil_nb.compile.capture.tape import Known
-from stencil_nb.compile.capture.values import Array, Items, Kept, Method, Native, Value
+from stencil_nb.compile.capture.values import Array, Items, Kept, Method, Native, Ragged, Value, tier_type
 from stencil_nb.compile.capture.world import Place, store
+from stencil_nb.runtime.rollback import Rollback
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.sites import Lowered, Ready
 
@@ -33,6 +35,24 @@ class Running:
         self._capture = ready.lowered.capture
         self._tallied = 0
         self.launch = self.start(ready.build.main)
+        self._rollback = None
+        if ready.lowered.at_risk is not None:
+            arrays = [ready.values[entry] for entry in ready.lowered.at_risk]
+            self._rollback = Rollback(self.launch, [array for array in arrays if array.flags.writeable])
+
+    @property
+    def failed(self) -> bool:
+        """Python has to run the next trip."""
+        return self._rollback is not None and self._rollback.failed
+
+    def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
+        if self._rollback:
+            trips = self._rollback.advance(counters, request)
+        else:
+            trips = self.launch.advance(counters, final, request)
+        if trips:
+            self._account(trips)
+        return trips
 
     def start(self, executable: Executable) -> Launch:
         values = self._ready.values
@@ -41,7 +61,7 @@ class Running:
             scalars, {b: (values[entry], distance) for b, (entry, distance) in self._capture.arrays.items()}
         )
 
-    def account(self, trips: int) -> None:
+    def _account(self, trips: int) -> None:
         session, report, lowered = self._session, self._session.report, self._ready.lowered
         if mention(session, lowered):
             for summary in self._ready.build.main.kernels:
@@ -52,15 +72,14 @@ class Running:
         self._tallied = tallied
         session.array_work += 1
 
-    def run_once(self) -> Flow:
+    def run_once(self) -> Flow | None:
+        """None if a check failed, in which case nothing has changed."""
         interrupts = self._session.interrupts
         interrupts.shielded = True
         try:
-            self.launch.advance(range(1), True, lambda: Request.CONTINUE)
-            flow = self.commit()
+            flow = self.commit() if self.advance(range(1), True, lambda: Request.CONTINUE) else None
         finally:
             interrupts.shielded = False
-        self.account(1)
         interrupts.deliver()
         return flow
 
@@ -95,16 +114,18 @@ class Running:
     def _make(self, value: Value, made: dict[int, Any]) -> Any:
         match value:
             case Native(variable, kind):
+                if value.tier:
+                    kind = tier_type(value, self.launch.scalar(value.tier))
                 return kind(self.launch.scalar(variable))
             case Array(origin=Known() as known):
                 return self._object(known, made)
-            case Array(origin=(function, *arguments)):
+            case Array(origin=(function, *arguments)) | Ragged(origin=(function, *arguments)):
                 return function(*(self._object(argument, made) for argument in arguments))
             case Array():
                 return self.launch.array(value.buffer)
             case Items(kind, parts):
                 items = [self._object(part, made) for part in parts]
-                return kind(items) if kind in (tuple, list) else kind(*items)
+                return kind(items) if kind in (tuple, list, dict) else kind(*items)
             case Method(owner, str(name)):
                 return getattr(self._object(owner, made), name)
             case Method(owner, Known() as function):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from stencil_nb.runtime.frame import Frame
 
 _ENDLESS = range(2**61)
+_WORTH_A_ROLLBACK = 16
 _EAGER_OFFERS = 4
 """After this many declines in a row, a loop is offered ever more seldom."""
 
@@ -108,15 +109,16 @@ class RunningLoop:
         if not session.compiles:
             self._estimate_traffic(roots)
             return False
-        ready, before = self._site.offer(session, roots), self._done
+        ready, before, worthwhile = self._site.offer(session, roots), self._done, False
         if isinstance(ready, Ready) and (running := self._frame.prepare(ready)):
-            rehearsal = ready.build.rehearsal and running.start(ready.build.rehearsal)
+            rehearsal = running.start(ready.build.rehearsal) if ready.build.rehearsal else None
             session.interrupts.shielded = True
             try:
                 self._advance(running, _Horizon(numbers, self._done, rehearsal))
             finally:
                 session.interrupts.shielded = False
-        self._declines = 0 if self._done > before else self._declines + 1
+            worthwhile = self._done - before >= (_WORTH_A_ROLLBACK if running.failed else 1)
+        self._declines = 0 if worthwhile else self._declines + 1
         if isinstance(ready, Plain) or self._declines > _EAGER_OFFERS:
             self._next_offer = (
                 _ENDLESS.stop
@@ -147,9 +149,7 @@ class RunningLoop:
             return Request.PAUSE if observer and session.observer_is_due() else Request.CONTINUE
 
         def run(counters: range, final: bool) -> None:
-            trips = launch.advance(counters, final, request)
-            running.account(trips)
-            self._count(trips)
+            self._count(running.advance(counters, final, request))
 
         def settle() -> None:
             if not (launch.stored or launch.abandoned):
@@ -158,11 +158,13 @@ class RunningLoop:
             self._frame.set_flow(running.commit())
 
         try:
-            while not (launch.ended or launch.abandoned) and (cleared := horizon.clear(self._done)):
+            while not (launch.ended or launch.abandoned or running.failed) and (
+                cleared := horizon.clear(self._done)
+            ):
                 run(cleared, horizon.is_last(cleared))
                 if interrupts.pending > interrupts.mid_step:
                     break
-                if observer and session.observer_is_due() and not launch.ended:
+                if observer and session.observer_is_due() and not (launch.ended or running.failed):
                     if observer.reads_variables:
                         settle()
                     self._notify()
@@ -187,7 +189,7 @@ class _Horizon:
         self._look = self._FIRST_LOOK
 
     def clear(self, done: int) -> range:
-        """The next trips. Unless they are the last, more are safe too: stopping takes one, which must not be the last."""
+        """The next trips. Unless they end the run, two more are safe, because stopping takes one."""
         while self._rehearsal and self._safe < min(self._end, done + self._look // 2):
             self._safe += self._rehearsal.advance(
                 self.numbers[self._safe :][: self._look], False, lambda: Request.PAUSE

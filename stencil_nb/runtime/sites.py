@@ -6,7 +6,7 @@ import contextlib
 import textwrap
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,11 @@ from stencil_nb.compile.capture.region import Attempt, Capture, Region, capture
 from stencil_nb.compile.capture.tape import Tape
 from stencil_nb.compile.errors import CompileError, Decline
 from stencil_nb.compile.ir import printing, walk
-from stencil_nb.compile.ir.nodes import Program
+from stencil_nb.compile.ir.nodes import Loop, Program
 from stencil_nb.compile.passes import optimise
 from stencil_nb.compile.passes.rehearsal import split_rehearsal
 from stencil_nb.compile.passes.traffic import Traffic, count_traffic
+from stencil_nb.runtime.rollback import at_risk
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.targets import load_backend
 
@@ -45,6 +46,8 @@ class Lowered:
     program: Program
     rehearsal: Program | None
     traffic: Traffic
+    at_risk: list[int] | None
+    """Where checks depend on data: the tape entries of the arrays that a failed one may leave half written."""
     builds: dict[tuple[str, int, bool], Build] = field(default_factory=dict)
 
     def source(self, target: str) -> str:
@@ -114,12 +117,23 @@ class Site:
             if session.captures[self] > MAX_CAPTURES and not session.options.strict:
                 return Decline(f"its shapes or types changed more than {MAX_CAPTURES} times"), []
             with session.analysing():
-                attempt = capture(self.region, roots, self._varying)
-                outcome, values = _lower(attempt.outcome), attempt.tape.values
+                attempt, outcome = self._capture(roots)
+        values = attempt.tape.values
         attempt.tape.close()
         self._learn(attempt)
         self._variants = [(attempt.tape, outcome), *self._variants[: MAX_VARIANTS - 1]]
         return outcome, values
+
+    def _capture(self, roots: Sequence[object]) -> tuple[Attempt, Outcome]:
+        region = self.region
+        while True:
+            attempt = capture(region, roots, self._varying)
+            outcome = _lower(attempt.outcome)
+            if not isinstance(outcome, int):
+                return attempt, outcome
+            if outcome == 0:
+                return attempt, Decline("an outermost loop is compiled on its own", self.span)
+            region = replace(region, statements=region.statements[:outcome])
 
     def _learn(self, attempt: Attempt) -> None:
         """An integer that changed while the arrays stayed alike will change again, so pass it from now on."""
@@ -130,21 +144,26 @@ class Site:
             }
 
 
-def _lower(outcome: Capture | Decline) -> Outcome:
+def _lower(outcome: Capture | Decline) -> Outcome | int:
+    """A number is the position of a statement with a loop that has to be compiled on its own."""
     if isinstance(outcome, Decline):
         return outcome
     program = outcome.program
-    reads_in_a_loop = program.loop and any(
+    reads_in_a_loop = (program.loop or outcome.tried_loops) and any(
         walk.loads(*walk.operands(s)) for s in walk.statements(program.body)
     )
     if not (walk.does_array_work(program.body) or reads_in_a_loop):
         return Plain(outcome.count)
-    try:
-        program, rehearsal = split_rehearsal(program)
-    except Decline as decline:
-        return Decline(decline.reason, decline.span)
+    program, rehearsal = split_rehearsal(program)
     program, traffic = count_traffic(optimise(program))
-    return Lowered(outcome, program, rehearsal, traffic)
+    for statement in walk.statements(program.body):
+        if isinstance(statement, Loop) and statement.counter in outcome.tried_loops:
+            return outcome.tried_loops[statement.counter]
+    written = at_risk(program)
+    entries = written and [
+        entry for buffer, found in outcome.members.items() if buffer in written for entry in found
+    ]
+    return Lowered(outcome, program, rehearsal, traffic, None if written is None else list(entries or ()))
 
 
 def _build(session: Session, lowered: Lowered) -> Build:
@@ -156,7 +175,7 @@ def _build(session: Session, lowered: Lowered) -> Build:
             backend = load_backend(options.target)
             loading = time.perf_counter() - start
             main = backend.build(lowered.program, session.threads, options.fast_math)
-            rehearsal = lowered.rehearsal and backend.build(lowered.rehearsal, 1, False)
+            rehearsal = backend.build(lowered.rehearsal, 1, False) if lowered.rehearsal else None
             compiling = main.compile_seconds + (rehearsal.compile_seconds if rehearsal else 0)
             report.compile_seconds += compiling and compiling + loading
         lowered.builds[key] = Build(main, rehearsal)

@@ -35,6 +35,8 @@ class Launch(Protocol):
     """The loop has ended by its own condition."""
     abandoned: bool
     """A trip was left part way: on request, or at a failed check."""
+    failed: bool
+    """It was a check."""
     stored: bool
     """Every output is up to date."""
 
@@ -43,6 +45,9 @@ class Launch(Protocol):
 
         With `final`, the last of `counters` stores every output. `request` is asked every few milliseconds.
         """
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that brings back the present state, apart from the contents of the inputs."""
 
     def scalar(self, variable: Var) -> Any: ...
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -53,6 +54,18 @@ class Builder:
         """The variable that passes each tape entry to compiled code."""
         self.kept: dict[Place, Kept] = {}
         self.loops: list[Head] = []
+        self.may_leave = False
+        """Whether Python can take over a trip that goes down a branch which has no compiled form."""
+        self.outermost: list[ir.Var] = []
+        """The counters of the user's loops that no other loop encloses."""
+        self.extents: dict[ir.Var, Callable[[], range]] = {}
+        """For each counter with fixed bounds: a function that assumes them."""
+        self.pinned: dict[ir.Var, range] = {}
+        self.foldable: dict[ir.Var, Known] = {}
+        """Integer parameters that an index may assume."""
+        self.snapshots: dict[ir.Buffer, tuple[ir.Buffer, Hashable]] = {}
+        """Copies that stand in for views, each with its source as it then was."""
+        self._stores: Counter[ir.Buffer] = Counter()
         self._emitted = 0
 
     @contextlib.contextmanager
@@ -81,8 +94,6 @@ class Builder:
 
     def check(self, condition: ir.Expr, reason: str) -> None:
         """Leave to Python any trip on which `condition` fails."""
-        if not self.loops:
-            raise Decline(reason)
         self.emit(ir.Check(condition, reason, self.span))
 
     def parameter(self, known: Known, dtype: np.dtype, name: str) -> ir.Var:
@@ -114,7 +125,15 @@ class Builder:
     def access(self, array: Array) -> ir.Access:
         if array.buffer in self.path.retired:
             raise Decline(f"which arrays share memory with {array.buffer.name} depends on the path taken")
+        if array.buffer in self.snapshots:
+            source, stamp = self.snapshots[array.buffer]
+            if stamp != self.stamp(source) or source in self.path.retired:
+                raise Decline(f"{source.name} changes while a reshaped or partial view of it is in use")
         return array.access
+
+    def stamp(self, buffer: ir.Buffer) -> Hashable:
+        """The same at two points only if the buffer cannot change between them."""
+        return self._stores[buffer], id(self.loops[-1]) if self.loops else None
 
     def allocate(self, shape: ir.Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Array:
         if len(shape) > MAX_RANK or math.prod(shape) >= 2**48:
@@ -127,8 +146,11 @@ class Builder:
     def assign(self, target: Array, value: ir.Expr) -> None:
         if target.buffer in self.world.self_overlapping:
             raise Decline(f"elements of {target.buffer.name} overlap each other in memory")
+        if target.buffer in self.snapshots:
+            raise Decline("writing through a reshaped or partial view has no compiled form")
         access = self.access(target)
         if 0 not in target.shape and value != access:
+            self._stores[target.buffer] += 1
             self.emit(ir.Assign(access, ir.cast(value, target.dtype), target.shape, (self.span,)))
 
 
@@ -136,10 +158,12 @@ def whole(buffer: ir.Buffer, writeable: bool = True) -> Array:
     return Array(ir.Access(buffer, ir.identity(len(buffer.shape))), buffer.shape, writeable)
 
 
-def _is_round(number: float) -> bool:
+def _is_round(number: complex) -> bool:
     """Integers and powers of two. Any other literal is a coefficient, and editing it compiles nothing."""
     if isinstance(number, int):
         return abs(number) < 2**31
+    if not isinstance(number, float):
+        return False
     if number == 0:
         return math.copysign(1, number) > 0
     return abs(number) <= 64 and (number.is_integer() or abs(math.frexp(number)[0]) == 0.5)

@@ -1,16 +1,26 @@
 """Ufuncs, broadcasting and assignment, with NumPy's promotion and NumPy's errors."""
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import memory, scalars
+from stencil_nb.compile.capture import memory, mixed, scalars
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.tape import Known
-from stencil_nb.compile.capture.values import SCALARS, Array, Native, Value, describe, scalar_type, supported
+from stencil_nb.compile.capture.values import (
+    SCALARS,
+    Array,
+    Native,
+    Value,
+    describe,
+    is_mixed,
+    scalar_type,
+    supported,
+)
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import (
     BOOL,
@@ -32,13 +42,24 @@ from stencil_nb.compile.ir.overlap import may_overlap
 UFUNCS = frozenset(
     getattr(np, name)
     for group in (
-        "add subtract multiply divide floor_divide remainder fmod power negative positive absolute fabs sign",
+        "add subtract multiply divide floor_divide remainder fmod power",
+        "negative positive absolute fabs sign",
         "square sqrt reciprocal floor ceil trunc rint copysign signbit heaviside conjugate",
         "minimum maximum fmin fmax isnan isinf isfinite",
         "less less_equal greater greater_equal equal not_equal logical_and logical_or logical_xor logical_not",
         "bitwise_and bitwise_or bitwise_xor invert left_shift right_shift",
         "exp exp2 expm1 log log2 log10 log1p cbrt hypot sin cos tan arcsin arccos arctan arctan2",
         "sinh cosh tanh arcsinh arccosh arctanh",
+    )
+    for name in group.split()
+)
+
+
+ON_COMPLEX = frozenset(
+    name
+    for group in (
+        "add subtract multiply divide power negative positive conjugate absolute square reciprocal",
+        "exp sqrt sin cos equal not_equal isnan isinf isfinite",
     )
     for name in group.split()
 )
@@ -55,7 +76,18 @@ def promotion_type(value: Value) -> Any:
     kind = scalar_type(value)
     if kind is None:
         raise Decline(f"arithmetic on {describe(value)} has no compiled form")
-    return kind if kind in (int, float) else SCALARS[kind]
+    return kind if kind in (int, float, complex) else SCALARS[kind]
+
+
+def _for_all_types(function: Callable[..., Any], values: Sequence[Value]) -> Any:
+    """What `function` gives for the values' promotion types. Where data decides those, it must not matter."""
+    choices = [
+        mixed.possible_types(value) if is_mixed(value) else [promotion_type(value)] for value in values
+    ]
+    first, *others = (function(*kinds) for kinds in itertools.product(*choices))
+    if any(other != first for other in others):
+        raise Decline("the type of the result depends on the data")
+    return first
 
 
 def broadcast(*shapes: Shape) -> Shape:
@@ -81,15 +113,23 @@ def element(b: Builder, value: Value, shape: Shape, dtype: np.dtype) -> Expr:
 
 
 def convert(value: Expr, dtype: np.dtype) -> Expr:
+    if value.dtype.kind == "c" and dtype.kind not in "cb":
+        raise Decline("NumPy warns where a complex array is made real")
     if value.dtype.kind == "f" and dtype.kind == "u" and dtype.itemsize >= 4:
         raise Decline(f"NumPy's conversion of floats to {dtype} differs between processors")
     return cast(value, dtype)
 
 
-def fresh_result(b: Builder, value: Expr, shape: Shape, operands: Sequence[Value]) -> Array:
+def natural_order(b: Builder, shape: Shape, operands: Sequence[Value]) -> list[int]:
+    """How NumPy lays out an elementwise result of these operands."""
     arrays = [operand for operand in operands if isinstance(operand, Array)]
-    strides = [memory.view_strides(stretched(b, array, shape), len(shape)) for array in arrays]
-    result = b.allocate(shape, value.dtype, memory.elementwise_order(shape, strides))
+    return memory.elementwise_order(
+        shape, [memory.view_strides(stretched(b, array, shape), len(shape)) for array in arrays]
+    )
+
+
+def fresh_result(b: Builder, value: Expr, shape: Shape, operands: Sequence[Value]) -> Array:
+    result = b.allocate(shape, value.dtype, natural_order(b, shape, operands))
     b.assign(result, value)
     return result
 
@@ -111,19 +151,24 @@ def _loop_types(ufunc: np.ufunc, key: tuple[str | type, ...], out: str | None) -
         operands = [np.dtype(part) for part in operands]
     if ufunc is np.signbit:  # For small integers NumPy goes by way of float16.
         operands = [np.promote_types(operands[0], np.float32)]
-    return ufunc.resolve_dtypes((*operands, out and np.dtype(out)))
+    return ufunc.resolve_dtypes((*operands, np.dtype(out) if out else None))
 
 
 def apply(b: Builder, ufunc: np.ufunc, operands: Sequence[Value], out: Array | None = None) -> Value:
-    key = tuple(kind.char if isinstance(kind, np.dtype) else kind for kind in map(promotion_type, operands))
+    def loop_types(*kinds: Any) -> tuple[np.dtype, ...]:
+        key = tuple(kind.char if isinstance(kind, np.dtype) else kind for kind in kinds)
+        return _loop_types(ufunc, key, out.dtype.char if out else None)
+
     try:
-        *inputs, dtype = map(supported, _loop_types(ufunc, key, out.dtype.char if out else None))
+        *inputs, dtype = map(supported, _for_all_types(loop_types, operands))
     except TypeError as error:
         raise WouldRaise(error) from None
     name = ufunc.__name__
     if name.startswith("logical"):
         inputs = [BOOL] * len(inputs)
-    if name == "reciprocal" and dtype.kind != "f":
+    if inputs[0].kind == "c" and name not in ON_COMPLEX:
+        raise Decline(f"{name} of complex numbers has no compiled form")
+    if name == "reciprocal" and dtype.kind not in "fc":
         raise Decline("the reciprocal of an integer zero differs between processors")
     if len(set(inputs)) > 1:
         raise Decline(f"{name} of {inputs[0]} and {inputs[1]} has no compiled form")
@@ -141,7 +186,7 @@ def apply(b: Builder, ufunc: np.ufunc, operands: Sequence[Value], out: Array | N
 
 
 def _special_exponent(exponent: Any) -> float | None:
-    return float(exponent) if exponent in (-1, 0, 0.5, 1, 2) else None
+    return float(exponent.real) if exponent in (-1, 0, 0.5, 1, 2) else None
 
 
 def _is_negative(number: Any) -> bool:
@@ -150,6 +195,10 @@ def _is_negative(number: Any) -> bool:
 
 def _power(b: Builder, base: Value, exponent: Value, *, shape: Shape, dtype: np.dtype) -> Expr:
     x = element(b, base, shape, dtype)
+    if dtype.kind == "c":
+        if not (isinstance(exponent, Known) and b.tape.assume(_special_exponent, exponent) == 2):
+            raise Decline("a complex power other than a square has no compiled form")
+        return Op("multiply", (x, x), dtype)
     if dtype.kind == "i" and promotion_type(exponent) != BOOL:
         reason = "a negative power of an integer raises"
         if isinstance(exponent, Native):
@@ -182,8 +231,10 @@ def _power(b: Builder, base: Value, exponent: Value, *, shape: Shape, dtype: np.
 
 
 def common_type(*values: Value) -> np.dtype:
-    kinds = map(promotion_type, values)
-    return supported(np.result_type(*(kind if isinstance(kind, np.dtype) else kind() for kind in kinds)))
+    def result_type(*kinds: Any) -> np.dtype:
+        return np.result_type(*(kind if isinstance(kind, np.dtype) else kind() for kind in kinds))
+
+    return supported(_for_all_types(result_type, values))
 
 
 def where(b: Builder, condition: Value, chosen: Value, other: Value) -> Array:
@@ -212,6 +263,8 @@ def store(b: Builder, target: Array, value: Value) -> None:
     if not target.writeable:
         raise WouldRaise("ValueError")
     dtype = target.dtype
+    if dtype.kind not in "cb" and scalar_type(value) and np.dtype(promotion_type(value)).kind == "c":
+        raise Decline("NumPy warns or raises where a complex number is made real")
     if isinstance(value, Array):
         b.assign(target, convert(_source(b, target, value), dtype))
     elif isinstance(value, Known) and scalar_type(value):
@@ -245,3 +298,26 @@ def _source(b: Builder, target: Array, value: Array) -> Access:
         if read * written > 0 and read != written:
             raise Decline("NumPy copies between overlapping 1-D views of unequal step element by element")
     return source
+
+
+def copy(b: Builder, array: Array, order: Sequence[int] | None = None) -> Array:
+    result = b.allocate(array.shape, array.dtype, order)
+    b.assign(result, b.access(array))
+    return result
+
+
+def component(b: Builder, name: str, value: Value) -> Value:
+    """The real or imaginary part of a complex value. That of an array is a view, which can only be read."""
+    dtype = common_type(value)
+    part = Op(name, (element(b, value, shape_of(value), dtype),), np.finfo(dtype).dtype)
+    if isinstance(value, Array):
+        return as_view_of(
+            b, fresh_result(b, part, value.shape, (value,)), value, (getattr, value, b.tape.constant(name))
+        )
+    return Native(b.let(part), float if scalar_type(value) is complex else part.dtype.type)
+
+
+def as_view_of(b: Builder, snapshot: Array, source: Array, origin: tuple[Any, ...]) -> Array:
+    """Let a copy stand in for a view that indices cannot express, for as long as the source is unchanged."""
+    b.snapshots[snapshot.buffer] = b.snapshots.get(source.buffer) or (source.buffer, b.stamp(source.buffer))
+    return Array(snapshot.access, snapshot.shape, source.writeable, origin)

@@ -8,14 +8,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
-from stencil_nb.compile.capture import joins, objects, operators, scalars
+from stencil_nb.compile.capture import joins, objects, operators, scalars, source, subscripts
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.scopes import RESULT, Scope
 from stencil_nb.compile.capture.tape import Known
-from stencil_nb.compile.capture.values import Array, Items, Native, Value
+from stencil_nb.compile.capture.values import Array, Closure, Items, Native, Value
 from stencil_nb.compile.capture.world import Place
 from stencil_nb.compile.errors import Decline, Span, WouldRaise
 from stencil_nb.compile.ir.nodes import UNNAMED
+
+Comprehension = ast.ListComp | ast.GeneratorExp | ast.DictComp
 
 
 def span_of(filename: str, node: ast.expr | ast.stmt) -> Span:
@@ -36,6 +38,33 @@ class Expressions(ABC):
 
     @abstractmethod
     def call(self, node: ast.Call) -> Value: ...
+
+    @abstractmethod
+    def invoke(self, node: ast.AST, callee: Value, *args: Value) -> Value: ...
+
+    def attribute(self, node: ast.Attribute, owner: Value) -> Value:
+        getter = objects.accessor(self.b, owner, node.attr, "fget")
+        return self.invoke(node, getter) if getter else objects.get_attribute(self.b, owner, node.attr)
+
+    def set_attribute(self, node: ast.Attribute, owner: Value, value: Value) -> None:
+        if setter := objects.accessor(self.b, owner, node.attr, "fset"):
+            self.invoke(node, setter, value)
+        else:
+            objects.set_attribute(self.b, owner, node.attr, value)
+
+    def closure(self, node: ast.FunctionDef | ast.Lambda) -> Closure:
+        if self.scope.inner or getattr(node, "decorator_list", None) or source.obstacle(node, None):
+            raise Decline("defining this function has no compiled form")
+        formal, self.scope.has_closures = node.args, True
+        named = [*zip(reversed(formal.posonlyargs + formal.args), reversed(formal.defaults), strict=False)][
+            ::-1
+        ]
+        named += [
+            (name, default)
+            for name, default in zip(formal.kwonlyargs, formal.kw_defaults, strict=True)
+            if default
+        ]
+        return Closure(node, self.scope, {name.arg: self.evaluate(default) for name, default in named})
 
     def join(self, node: ast.AST, *detail: Hashable) -> Hashable:
         """A name for a meeting of paths that is the same on every attempt."""
@@ -60,10 +89,10 @@ class Expressions(ABC):
                 return b.tape.constant(value)
             case ast.Name(name):
                 return self.scope.load(b, name)
-            case ast.Attribute(owner, name):
-                return objects.get_attribute(b, self.evaluate(owner), name)
+            case ast.Attribute(owner):
+                return self.attribute(node, self.evaluate(owner))
             case ast.Subscript(container, key):
-                return objects.get_item(b, self.evaluate(container), self.evaluate(key))
+                return subscripts.load(b, self.evaluate(container), self.evaluate(key))
             case ast.Slice(lower, upper, step):
                 return Items(
                     slice,
@@ -89,7 +118,23 @@ class Expressions(ABC):
                 return self._labelled(node, self.call(node))
             case ast.ListComp():
                 return Items(list, tuple(self.comprehension(node)))
+            case ast.DictComp():
+                rows = (objects.elements(b, row) for row in self.comprehension(node))
+                return objects.make_dict(b, {objects.key_of(b, key): value for key, value in rows})
+            case ast.Dict():
+                return self._dict(node)
+            case ast.Lambda():
+                return self.closure(node)
         raise Decline(f"this kind of expression ({type(node).__name__}) has no compiled form")
+
+    def _dict(self, node: ast.Dict) -> Value:
+        items: dict[object, Value] = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            if key is None:
+                items.update(objects.pairs(self.b, self.evaluate(value)))
+            else:
+                items |= {objects.key_of(self.b, self.evaluate(key)): self.evaluate(value)}
+        return objects.make_dict(self.b, items)
 
     def _labelled(self, node: ast.expr, value: Value) -> Value:
         """Name a host value after the variables that it is made of, for the generated code."""
@@ -159,20 +204,20 @@ class Expressions(ABC):
     def iterate(self, node: ast.expr) -> list[Value]:
         """The items of a short sequence. Iterators are understood only where they are used at once."""
         kind = self.is_iterator(node)
-        if kind is None:
+        if kind is None or not isinstance(node, ast.Call):
             return objects.elements(self.b, self.evaluate(node))
-        assert isinstance(node, ast.Call)
-        if kind is zip:
-            return [Items(tuple, row) for row in zip(*map(self.iterate, node.args), strict=False)]
-        if len(node.args) > 1:
+        if kind is not zip and (len(node.args) > 1 or (kind is reversed and self.is_iterator(node.args[0]))):
             raise Decline(f"this use of {kind.__name__} has no compiled form")
-        if kind is reversed:
-            return objects.elements(self.b, self.evaluate(node.args[0]))[::-1]
-        return [
-            Items(tuple, (self.b.tape.constant(k), item)) for k, item in enumerate(self.iterate(node.args[0]))
-        ]
+        return self.iterated(kind, [self.iterate(argument) for argument in node.args])
 
-    def comprehension(self, node: ast.ListComp | ast.GeneratorExp) -> list[Value]:
+    def iterated(self, kind: type | None, sequences: list[list[Value]]) -> list[Value]:
+        if kind is enumerate:
+            sequences = [[self.b.tape.constant(k) for k in range(len(sequences[0]))], sequences[0]]
+        if kind in (zip, enumerate):
+            return [Items(tuple, row) for row in zip(*sequences, strict=False)]
+        return sequences[0][:: -1 if kind is reversed else 1]
+
+    def comprehension(self, node: Comprehension) -> list[Value]:
         outer = self.scope
         first = self.iterate(node.generators[0].iter)
         names = {
@@ -186,17 +231,17 @@ class Expressions(ABC):
                 self.b.path.bindings.pop(self.scope.place(self.b, name), None)
             self.scope = outer
 
-    def _clauses(
-        self, node: ast.ListComp | ast.GeneratorExp, depth: int, items: list[Value]
-    ) -> Iterator[Value]:
+    def _clauses(self, node: Comprehension, depth: int, items: list[Value]) -> Iterator[Value]:
         clause = node.generators[depth]
         for item in items:
             self.bind(clause.target, item)
             if all(scalars.fixed_integer(self.b, self.condition(test)) for test in clause.ifs):
-                if depth + 1 == len(node.generators):
-                    yield self.evaluate(node.elt)
-                else:
+                if depth + 1 < len(node.generators):
                     yield from self._clauses(node, depth + 1, self.iterate(node.generators[depth + 1].iter))
+                elif isinstance(node, ast.DictComp):
+                    yield Items(tuple, (self.evaluate(node.key), self.evaluate(node.value)))
+                else:
+                    yield self.evaluate(node.elt)
 
     def bind(self, target: ast.expr, value: Value) -> None:
         b = self.b
@@ -206,9 +251,9 @@ class Expressions(ABC):
                 b.write(self.scope.place(b, name), value)
             case ast.Attribute(owner, name):
                 self._christen(value, name)
-                objects.set_attribute(b, self.evaluate(owner), name, value)
+                self.set_attribute(target, self.evaluate(owner), value)
             case ast.Subscript(container, key):
-                objects.set_item(b, self.evaluate(container), self.evaluate(key), value)
+                subscripts.store(b, self.evaluate(container), self.evaluate(key), value)
             case ast.Tuple(targets) | ast.List(targets) if not any(
                 isinstance(t, ast.Starred) for t in targets
             ):

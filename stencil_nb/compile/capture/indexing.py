@@ -1,6 +1,8 @@
 """Basic indexing: integers, slices, `None` and `...`."""
 
 import operator
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from stencil_nb.compile.capture import scalars
@@ -8,82 +10,99 @@ from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import Array, Items, Native, Value, describe, is_none, scalar_type
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import BOOL, INT, Axis, Const, Index, Op, cast
+from stencil_nb.compile.ir.nodes import BOOL, INT, Axis, Const, Index, Op, Shape, Wrap, cast, identity
 
 _OUT_OF_RANGE = "an index may be out of range"
 
 
 def select(b: Builder, array: Array, key: Value) -> tuple[Array, bool]:
     """`array[key]` as a view, and whether NumPy would give a scalar instead."""
-    parts = _key_parts(b, key)
+    parts, had_ellipsis = expanded(b, array, key)
+    view = replace(view_of(b, array, parts), origin=(operator.getitem, array, key))
+    return view, not view.shape and not had_ellipsis
+
+
+def everything(b: Builder) -> Items:
+    return Items(slice, (b.tape.constant(None),) * 3)
+
+
+def is_mask(part: Value) -> bool:
+    return isinstance(part, Array) and part.dtype == BOOL
+
+
+def expanded(b: Builder, array: Array, key: Value) -> tuple[list[Value], bool]:
+    """A key's parts, with a slice for each axis that it leaves out, and whether it had an ellipsis."""
+    parts = key_parts(b, key)
     ellipses = [k for k, part in enumerate(parts) if isinstance(part, Known) and part.value is ...]
-    spare = len(array.shape) - sum(not is_none(part) for part in parts) + len(ellipses)
-    for part in parts:
-        is_slice = isinstance(part, Items) and part.kind is slice
-        if not (
-            is_slice or scalars.is_integer(part) or (isinstance(part, Known) and part.value in (None, ...))
-        ):
-            raise Decline(f"indexing with {describe(part)} has no compiled form")
+    used = sum(
+        len(part.shape) if isinstance(part, Array) and is_mask(part) else not is_none(part) for part in parts
+    )
+    spare = len(array.shape) - used + len(ellipses)
     if len(ellipses) > 1 or spare < 0:
         raise WouldRaise("IndexError")
-    everything = Items(slice, (b.tape.constant(None),) * 3)
     gap = ellipses[0] if ellipses else len(parts)
-    parts[gap : gap + 1] = [everything] * spare
+    parts[gap : gap + 1] = [everything(b)] * spare
+    return parts, bool(ellipses)
 
+
+def view_of(b: Builder, array: Array, parts: Sequence[Value]) -> Array:
     axes: list[Index] = []
     shape: list[int] = []
     for part in parts:
         if is_none(part):
             shape.append(1)
-        elif isinstance(part, Items):
+        elif isinstance(part, Items) and part.kind is slice:
             start, count, step = _slice(b, part, array.shape[len(axes)])
             axes.append(start + Index.of(Axis(len(shape))) * step)
             shape.append(count)
+        elif scalars.is_integer(part):
+            axes.append(position_in(b, part, array.shape[len(axes)]))
         else:
-            axes.append(_position(b, part, array.shape[len(axes)]))
-    view = Array(
-        array.access.substitute(tuple(axes)), tuple(shape), array.writeable, (operator.getitem, array, key)
-    )
-    return view, not shape and not ellipses
-
-
-def sliced(array: Array, axis: int, start: int, count: int) -> Array:
-    """A view for the compiler's own use."""
-    axes = tuple(Index.of(Axis(k)) + (start if k == axis else 0) for k in range(len(array.shape)))
-    return Array(array.access.substitute(axes), (*array.shape[:axis], count, *array.shape[axis + 1 :]))
-
-
-def _key_parts(b: Builder, key: Value) -> list[Value]:
-    if isinstance(key, Items) and key.kind is tuple:
-        parts = list(key.parts)
-    elif isinstance(key, Known) and type(key.value) is tuple:
-        parts = [b.world.item(key, k) for k in range(b.tape.assume(len, key))]
-    else:
-        parts = [key]
-    for part in parts:
-        if (
-            isinstance(part, Known)
-            and not scalar_type(part)
-            and part.value is not None
-            and part.value is not ...
-        ):
             raise Decline(f"indexing with {describe(part)} has no compiled form")
-    return parts
+    return Array(array.access.substitute(tuple(axes)), tuple(shape), array.writeable, ())
+
+
+def rearranged(array: Array, sources: Sequence[int | None], shape: Shape | None = None) -> Array:
+    """A view whose axis `k` is the array's axis `sources[k]`, or a new one. Axes left out are taken at 0."""
+    axes = tuple(
+        Index.of(Axis(sources.index(k))) if k in sources else Index() for k in range(len(array.shape))
+    )
+    shape = shape or tuple(1 if source is None else array.shape[source] for source in sources)
+    return Array(array.access.substitute(axes), shape, array.writeable, ())
+
+
+def sliced(array: Array, axis: int, start: int, count: int, step: int = 1) -> Array:
+    """A view for the compiler's own use."""
+    axes = list(identity(len(array.shape)))
+    axes[axis] = axes[axis] * step + start
+    return Array(array.access.substitute(tuple(axes)), (*array.shape[:axis], count, *array.shape[axis + 1 :]))
+
+
+def key_parts(b: Builder, key: Value) -> list[Value]:
+    if isinstance(key, Items) and key.kind is tuple:
+        return list(key.parts)
+    if isinstance(key, Known) and type(key.value) is tuple:
+        return [b.world.item(key, k) for k in range(b.tape.assume(len, key))]
+    return [key]
 
 
 def _wrapped(position: Any, length: int) -> int:
     return range(length)[position]
 
 
-def _position(b: Builder, position: Value, length: int) -> Index:
+def position_in(b: Builder, position: Value, length: int) -> Index:
     if isinstance(position, Known):
         wrapped = b.tape.apply(_wrapped, position, b.tape.constant(length))
         b.world.labels.setdefault(wrapped.entry, b.world.labels.get(position.entry, "at"))
         return scalars.linear(b, wrapped)
     assert isinstance(position, Native)
     scalars.require_between(b, position, -length, length - 1, _OUT_OF_RANGE)
-    if scalars.bounds(b, position)[0] >= 0:
+    if scalars.exact_bounds(b, position)[0] >= 0:
         return scalars.linear(b, position)
+    if position.linear and any(atom in b.extents for atom in position.linear.atoms()):
+        low, high = scalars.exact_bounds(b, position)
+        index = scalars.linear(b, position)
+        return index + length if high < 0 and low >= -length else Index.of(Wrap(index, max(length, 1)))
     raw = cast(position.variable, INT)
     from_the_end = Op("add", (raw, b.scalar(b.tape.constant(length, literal=False), INT)), INT)
     return Index.of(
@@ -113,24 +132,33 @@ def _slice(b: Builder, part: Items, length: int) -> tuple[Index, int, int]:
         selected = b.tape.apply(_selected, *known, b.tape.constant(length))
         count, step = b.tape.assume(_count_and_step, selected)
         return scalars.linear(b, b.tape.apply(_first, selected)), count, step
-    start, stop, stride = part.parts
-    step = 1 if is_none(stride) else scalars.fixed_integer(b, stride)
-    if isinstance(start, Native) and isinstance(stop, Native) and start.type is stop.type is int and step > 0:
-        width = _fold_parameters(b, scalars.linear(b, stop) - scalars.linear(b, start))
-        if not width.terms and 0 < width.offset <= length:
-            scalars.require_between(b, start, 0, length - width.offset, "a slice may be clipped")
-            return scalars.linear(b, start), len(range(0, width.offset, step)), step
-    raise Decline("the length of a slice changes from trip to trip")
+    width = fixed_width(b, part)
+    if width is None or not isinstance(start := part.parts[0], Native):
+        raise Decline("the length of a slice changes from trip to trip")
+    step = step_of(b, part)
+    if width > length:
+        raise Decline("a slice is always clipped")
+    scalars.require_between(b, start, 0, length - width, "a slice may be clipped")
+    return scalars.linear(b, start), len(range(0, width, step)), step
 
 
-def _fold_parameters(b: Builder, index: Index) -> Index:
-    entries = {variable: entry for entry, variable in b.parameters.items()}
+def step_of(b: Builder, part: Items) -> int:
+    step = 1 if is_none(part.parts[2]) else scalars.fixed_integer(b, part.parts[2])
+    if not step:
+        raise WouldRaise("ValueError")
+    return step
 
-    def fold(atom: Any) -> Index:
-        return (
-            Index(scalars.fixed_integer(b, Known(b.tape, entries[atom])))
-            if atom in entries
-            else Index.of(atom)
-        )
 
-    return index.map(fold)
+def fixed_width(b: Builder, part: Items) -> int | None:
+    """Of a slice that moves, as `i - 1 : i + 2` does."""
+    start, stop, _ = part.parts
+    if (
+        isinstance(start, Native)
+        and isinstance(stop, Native)
+        and start.type is stop.type is int
+        and step_of(b, part) > 0
+    ):
+        width = scalars.linear(b, stop) - scalars.linear(b, start)
+        if not width.terms and width.offset > 0:
+            return width.offset
+    return None

@@ -8,7 +8,9 @@ a variable differ in type between paths, and keeps the code the same whether or 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-from stencil_nb.compile.capture import scalars
+import numpy as np
+
+from stencil_nb.compile.capture import mixed, scalars
 from stencil_nb.compile.capture.builder import Builder, Path, whole
 from stencil_nb.compile.capture.scopes import FLAGS, RESULT
 from stencil_nb.compile.capture.tape import Known
@@ -20,13 +22,15 @@ from stencil_nb.compile.capture.values import (
     Kept,
     Method,
     Native,
+    Ragged,
     Unknown,
     Value,
+    is_mixed,
     scalar_type,
 )
 from stencil_nb.compile.capture.world import Place
 from stencil_nb.compile.errors import Decline
-from stencil_nb.compile.ir.nodes import BOOL, INT, Buffer, Const, Expr, If, Let, Op, Point, Var
+from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Buffer, Const, Expr, If, Let, Op, Point, Var
 
 
 def same(one: Value | None, other: Value | None) -> bool:
@@ -42,7 +46,7 @@ def name_of(place: Place) -> str:
 def movable(b: Builder, array: Array) -> bool:
     """Whether the array is the one object on its buffer, so that the buffer's address identifies it."""
     is_view = isinstance(array.origin, tuple)
-    special = b.world.shared | b.world.self_overlapping | b.path.retired
+    special = b.snapshots.keys() | b.world.shared | b.world.self_overlapping | b.path.retired
     return not is_view and array.buffer not in special and array.buffer.size > 0
 
 
@@ -52,6 +56,10 @@ def alike(one: Array, other: Array) -> bool:
 
 def new_buffer(like: Array, name: str) -> Buffer:
     return Buffer(name, *like.buffer.layout)
+
+
+def nothing() -> None:
+    """An empty side of a branch."""
 
 
 def branch(
@@ -74,7 +82,7 @@ def branch(
                 side()
             sides[taken] = path
         except Decline as decline:
-            if not (may_leave and b.loops and (taken or sides)):
+            if not (may_leave and b.may_leave and (taken or sides)):
                 raise
             b.span = decline.span or span
             b.check(Op("logical_not", (condition,), BOOL) if taken else condition, decline.reason)
@@ -114,7 +122,14 @@ class _Join:
     def _merged(self, place: Place) -> Value | None:
         b = self._b
         carried = any(place in head.read for head in b.loops)
-        if not (carried or place.key in (*FLAGS, RESULT) or (place, self._join) in b.world.lessons.wanted):
+        # Numbers that both paths have just set are cheap to join, and then let an index loop vectorise.
+        both_set = all((value := path.bindings.get(place)) and scalar_type(value) for path in self._paths)
+        if not (
+            carried
+            or both_set
+            or place.key in (*FLAGS, RESULT)
+            or (place, self._join) in b.world.lessons.wanted
+        ):
             return None
         values = []
         for path in self._paths:
@@ -127,9 +142,16 @@ class _Join:
         if one is None or other is None or same(one, other):
             return other and one
         kind = scalar_type(one)
-        if kind is not None and kind is scalar_type(other):
+        is_uniform = kind is scalar_type(other) and not (is_mixed(one) or is_mixed(other))
+        if not is_uniform and (tiers := mixed.tiers(one, other)):
+            both = Var(name, FLOAT), Var(f"{name}_tier", INT)
+            for path, value in zip(self._paths, (one, other), strict=True):
+                with b.on(path):
+                    path.block += [Let(*pair) for pair in zip(both, mixed.parts(b, value), strict=True)]
+            return Native(both[0], np.float64, tiers, tier=both[1])
+        if kind is not None and is_uniform:
             variable = Var(name, SCALARS[kind])
-            limits = []
+            limits: list[int] = []
             for path, value in zip(self._paths, (one, other), strict=True):
                 with b.on(path):
                     limits += scalars.bounds(b, value) if kind is int else (-INT_LIMIT, INT_LIMIT)
@@ -137,10 +159,12 @@ class _Join:
             return Native(variable, kind, (min(limits), max(limits)))
         if isinstance(one, Array) and isinstance(other, Array):
             return self._merge_arrays(name, one, other)
-        if isinstance(one, Items) and isinstance(other, Items):
-            if one.kind is other.kind is tuple and len(one.parts) == len(other.parts):
-                parts = [self._merge(name, *pair) for pair in zip(one.parts, other.parts, strict=True)]
-                return None if None in parts else Items(tuple, tuple(part for part in parts if part))
+        match one, other:
+            case Items(kind, parts), Items() if kind is other.kind is tuple and len(parts) == len(
+                other.parts
+            ):
+                merged = [self._merge(name, *pair) for pair in zip(parts, other.parts, strict=True)]
+                return None if None in merged else Items(tuple, tuple(part for part in merged if part))
         return None
 
     def _merge_arrays(self, name: str, *sources: Array) -> Array | None:
@@ -178,16 +202,23 @@ def keep(b: Builder, place: Place) -> None:
 def _objects(value: Value) -> list[Value]:
     """The views and lists in a value. The host makes those anew, so a snapshot would lose their identity."""
     if isinstance(value, Items):
-        return [value] * (value.kind is list) + [inner for part in value.parts for inner in _objects(part)]
-    return [value] if isinstance(value, Array) and isinstance(value.origin, tuple) else []
+        return [value] * (value.kind in (list, dict)) + [
+            inner for part in value.parts for inner in _objects(part)
+        ]
+    return [value] if isinstance(value, Array | Ragged) and isinstance(value.origin, tuple) else []
 
 
 def _snapshot(b: Builder, value: Value, name: str) -> Value:
     """The same value in symbols of its own, which later trips leave alone."""
     match value:
         case Native(variable):
-            return replace(value, variable=b.let(variable, name), linear=None)
-        case Array(origin=(function, *arguments)):
+            return replace(
+                value,
+                variable=b.let(variable, name),
+                linear=None,
+                tier=value.tier and b.let(value.tier, "tier"),
+            )
+        case Array(origin=(function, *arguments)) | Ragged(origin=(function, *arguments)):
             return replace(value, origin=(function, *(_snapshot(b, part, name) for part in arguments)))
         case Array(origin=None):
             copy = whole(new_buffer(value, name), value.writeable)

@@ -9,12 +9,23 @@ the loop is `Unsettled`, and running one trip ahead of it usually settles it.
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from stencil_nb.compile.capture import joins, scalars
+import numpy as np
+
+from stencil_nb.compile.capture import joins, mixed, scalars
 from stencil_nb.compile.capture.builder import Builder, Head, Path, whole
 from stencil_nb.compile.capture.scopes import FLAGS, RESULT
 from stencil_nb.compile.capture.tape import Known
-from stencil_nb.compile.capture.values import SCALARS, Array, Items, Native, Unknown, Value, scalar_type
-from stencil_nb.compile.capture.world import Place
+from stencil_nb.compile.capture.values import (
+    SCALARS,
+    Array,
+    Items,
+    Native,
+    Unknown,
+    Value,
+    is_mixed,
+    scalar_type,
+)
+from stencil_nb.compile.capture.world import Place, Restart
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -73,7 +84,18 @@ def capture_loop(
     b.follow(attempt.body)
     c = counting
     b.emit(
-        ir.Loop(c.counter.variable, c.start, c.stop, c.step, carries, body, proceed, span, c.expected_trips)
+        ir.Loop(
+            c.counter.variable,
+            c.start,
+            c.stop,
+            c.step,
+            carries,
+            body,
+            proceed,
+            span,
+            c.expected_trips,
+            b.pinned.get(c.counter.variable),
+        )
     )
     return attempt.carried
 
@@ -83,6 +105,7 @@ class _Attempt:
 
     def __init__(self, b: Builder, join: Hashable, changed: list[Place], read: set[Place]) -> None:
         self._b = b
+        self._join = join
         self._changed = set(changed)
         self._initial: dict[ir.Symbol, ir.Symbol] = {}
         self._slots: dict[Array, Array] = {}
@@ -95,7 +118,14 @@ class _Attempt:
     def _generalise(self, place: Place, value: Value | None) -> Value:
         b, name = self._b, joins.name_of(place)
         kind = value and scalar_type(value)
-        if value and kind:
+        tiers = b.world.lessons.tiers.get((place, self._join)) or (
+            value and is_mixed(value) and mixed.tiers(value)
+        )
+        if value and tiers and mixed.tiers(value):
+            both = ir.Var(name, ir.FLOAT), ir.Var(f"{name}_tier", ir.INT)
+            self._initial |= dict(zip(both, _mixed_symbols(b, value, f"first_{name}"), strict=True))
+            return Native(both[0], np.float64, tiers, tier=both[1])
+        if value and kind and not is_mixed(value):
             variable = ir.Var(name, SCALARS[kind])
             self._initial[variable] = _symbol(b, value, f"first_{name}")
             return Native(variable, kind)
@@ -123,7 +153,12 @@ class _Attempt:
         """Match the end of a trip with its head."""
         following: dict[ir.Symbol, ir.Symbol] = {}
         for place, value in self.carried.items():
-            if not self._match(value, self._b.read(place), following):
+            end = self._b.read(place)
+            tiers, learnt = end and mixed.tiers(value, end), self._b.world.lessons.tiers
+            if tiers and tiers != mixed.tiers(value):
+                learnt[place, self._join] = tiers
+                raise Restart
+            if not self._match(value, end, following):
                 raise Decline(f"the type, layout or aliasing of {place.key} changes from trip to trip")
         buffers = [symbol for symbol in following.values() if isinstance(symbol, ir.Buffer)]
         if len(set(buffers)) < len(buffers) or not self._are_own(buffers):
@@ -134,7 +169,16 @@ class _Attempt:
 
     def _match(self, head: Value, end: Value | None, following: dict[ir.Symbol, ir.Symbol]) -> bool:
         match head, end:
-            case Native(variable, kind), Native() | Known() if scalar_type(end) is kind:
+            case Native(variable, tier=ir.Var() as tier), Native() | Known() if (
+                mixed.tiers(head, end) == head.bounds
+            ):
+                following.update(
+                    zip((variable, tier), _mixed_symbols(self._b, end, f"next_{variable.name}"), strict=True)
+                )
+                return True
+            case Native(variable, kind, tier=None), Native() | Known() if scalar_type(
+                end
+            ) is kind and not is_mixed(end):
                 following[variable] = _symbol(self._b, end, f"next_{variable.name}")
                 return True
             case Array(), Array() if joins.movable(self._b, end) and joins.alike(head, end):
@@ -148,7 +192,7 @@ class _Attempt:
         own = set(self._initial)
         sources: dict[ir.Symbol, list[ir.Symbol]] = {}
         for statement in walk.statements(tuple(self.body.block)):
-            if not isinstance(statement, ir.Assign):
+            if not walk.target_of(statement):
                 own.update(walk.writes(statement))
             for destination, source in walk.moves(statement):
                 sources.setdefault(destination, []).append(source)
@@ -156,6 +200,14 @@ class _Attempt:
         for symbol in reached:
             reached += [source for source in sources.get(symbol, ()) if source not in reached]
         return own.issuperset(reached)
+
+
+def _mixed_symbols(b: Builder, value: Value, name: str) -> tuple[ir.Var, ir.Var]:
+    number, tier = mixed.parts(b, value)
+    if isinstance(value, Known):
+        assert isinstance(tier, ir.Const)
+        return _symbol(b, b.tape.apply(float, value), name), _symbol(b, b.tape.constant(tier.value), "tier")
+    return b.let(number, name), b.let(tier, "tier")
 
 
 def _symbol(b: Builder, value: Value, name: str) -> ir.Var:

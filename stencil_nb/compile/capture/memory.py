@@ -138,9 +138,7 @@ def _window(frame: Descriptor, member: Descriptor) -> tuple[Index, ...] | None:
 def view_strides(access: Access, rank: int) -> Shape:
     strides = [0] * rank
     for index, stride in zip(access.indices, access.buffer.strides, strict=True):
-        for atom, coefficient in index.terms:
-            if isinstance(atom, Axis):
-                strides[atom.number] += coefficient * stride
+        strides = [so_far + index.slope(axis) * stride for axis, so_far in enumerate(strides)]
     return tuple(strides)
 
 
@@ -159,3 +157,13 @@ def elementwise_order(shape: Shape, operand_strides: Sequence[Shape]) -> list[in
     ]
     result = np.nditer([*samples, None]).operands[-1]
     return sorted(range(len(shape)), key=lambda axis: -result.strides[axis])
+
+
+def like_order(access: Access, shape: Shape) -> list[int]:
+    """NumPy's order "K", as `empty_like` keeps it."""
+    strides = view_strides(access, len(shape))
+    moving = [abs(stride) for stride, length in zip(strides, shape, strict=True) if length > 1]
+    axes = list(range(len(shape)))
+    return (
+        axes if moving == sorted(moving, reverse=True) else sorted(axes, key=lambda axis: -abs(strides[axis]))
+    )

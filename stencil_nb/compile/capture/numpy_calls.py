@@ -4,21 +4,29 @@ A handler takes the arguments that it supports under NumPy's own names. A call t
 signature is left to NumPy.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import elementwise, indexing, memory, objects, reductions, scalars
+from stencil_nb.compile.capture import (
+    differences,
+    elementwise,
+    memory,
+    objects,
+    ragged,
+    reductions,
+    scalars,
+    shapes,
+)
 from stencil_nb.compile.capture.builder import Builder
-from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import (
     NUMPY_SCALARS,
     SCALARS,
     Array,
     Items,
+    Ragged,
     Value,
     as_array,
     given,
@@ -27,16 +35,9 @@ from stencil_nb.compile.capture.values import (
 )
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import (
-    BOOL,
     FLOAT,
-    Access,
-    Axis,
-    Index,
     Op,
     Shape,
-    Wrap,
-    dense_strides,
-    identity,
 )
 
 Handler = Callable[..., Value]
@@ -51,7 +52,9 @@ def ufunc_call(ufunc: np.ufunc, b: Builder, *args: Value, out: Value | None = No
         raise WouldRaise("TypeError")
     if isinstance(out, Items) and out.kind is tuple and len(out.parts) == 1:
         out = out.parts[0]
-    return elementwise.apply(b, ufunc, operands, as_array(out) if given(out) else None)
+    if given(out):
+        return elementwise.apply(b, ufunc, operands, as_array(out))
+    return ragged.lift(b, lambda *plain: elementwise.apply(b, ufunc, plain), *operands)
 
 
 def _dtype(b: Builder, dtype: Value | None, default: np.dtype) -> np.dtype:
@@ -63,25 +66,8 @@ def _dtype(b: Builder, dtype: Value | None, default: np.dtype) -> np.dtype:
     return supported(b.tape.assume(np.dtype, known))
 
 
-def _several(b: Builder, value: Value) -> list[Value]:
-    return [value] if scalar_type(value) else objects.elements(b, value)
-
-
-def _axis(b: Builder, axis: Value, rank: int) -> int:
-    number = scalars.fixed_integer(b, axis)
-    if not -rank <= number < rank:
-        raise WouldRaise("AxisError")
-    return number % rank
-
-
 def _allocate_like(b: Builder, array: Array, dtype: np.dtype) -> Array:
-    """NumPy's order "K"."""
-    rank = len(array.shape)
-    strides = memory.view_strides(array.access, rank)
-    moving = [abs(stride) for stride, length in zip(strides, array.shape, strict=True) if length > 1]
-    if moving == sorted(moving, reverse=True):
-        return b.allocate(array.shape, dtype)
-    return b.allocate(array.shape, dtype, sorted(range(rank), key=lambda axis: -abs(strides[axis])))
+    return b.allocate(array.shape, dtype, memory.like_order(array.access, array.shape))
 
 
 def _fill(b: Builder, array: Array, value: Value | int | None) -> Array:
@@ -101,9 +87,9 @@ def _fill(b: Builder, array: Array, value: Value | int | None) -> Array:
 
 
 def _new(fill: Value | int | None, b: Builder, shape: Value, dtype: Value | None = None) -> Array:
-    lengths: Shape = tuple(scalars.fixed_integer(b, length) for length in _several(b, shape))
+    lengths: Shape = tuple(scalars.fixed_integer(b, length) for length in objects.several(b, shape))
     if any(length < 0 for length in lengths) or any(
-        scalar_type(length) is bool for length in _several(b, shape)
+        scalar_type(length) is bool for length in objects.several(b, shape)
     ):
         raise WouldRaise("ValueError")
     return _fill(b, b.allocate(lengths, _dtype(b, dtype, FLOAT)), fill)
@@ -127,26 +113,55 @@ def _full_like(b: Builder, a: Value, fill_value: Value, dtype: Value | None = No
     return _like(fill_value, b, a, dtype)
 
 
-def _copy_method(b: Builder, a: Array) -> Array:
-    return _copy_into(b, b.allocate(a.shape, a.dtype), a)
-
-
-def _copy(b: Builder, a: Value) -> Array:
+def _copy(b: Builder, a: Value) -> Value:
     return _astype(b, a, None)
 
 
-def _astype(b: Builder, a: Value, dtype: Value | None) -> Array:
-    array = as_array(a)
-    return _copy_into(b, _allocate_like(b, array, _dtype(b, dtype, array.dtype)), array)
+def _copy_method(b: Builder, a: Value) -> Value:
+    return ragged.lift(b, lambda array: elementwise.copy(b, as_array(array)), a)
 
 
-def _array(b: Builder, a: Value, /, dtype: Value | None = None) -> Array:
-    return _astype(b, a, dtype)
+def _astype(b: Builder, a: Value, dtype: Value | None) -> Value:
+    def converted(array: Array) -> Array:
+        return _copy_into(
+            b, _allocate_like(b, as_array(array), _dtype(b, dtype, as_array(array).dtype)), array
+        )
+
+    return ragged.lift(b, converted, a)
 
 
-def _asarray(b: Builder, a: Value, dtype: Value | None = None) -> Array:
-    array = as_array(a)
-    return array if _dtype(b, dtype, array.dtype) == array.dtype else _astype(b, a, dtype)
+def _array(b: Builder, a: Value, /, dtype: Value | None = None) -> Value:
+    if isinstance(a, Array):
+        return _astype(b, a, dtype)
+    array = shapes.array_from(b, a)
+    if _dtype(b, dtype, array.dtype) == array.dtype:
+        return array
+    if _dtype(b, dtype, array.dtype).kind in "iu":
+        raise Decline("converting a sequence to integers can raise")
+    return _astype(b, array, dtype)
+
+
+def _asarray(b: Builder, a: Value, dtype: Value | None = None) -> Value:
+    return a if isinstance(a, Array) and _dtype(b, dtype, a.dtype) == a.dtype else _array(b, a, dtype)
+
+
+def _tabulated(function: Callable[..., Any], b: Builder, *args: Value, **keywords: Value) -> Array:
+    """A table that only host numbers decide. NumPy makes it before the launch, and compiled code copies it."""
+    positional, named = (
+        objects.on_host(b, Items(tuple, tuple(values))) for values in (args, keywords.values())
+    )
+    if positional is None or named is None:
+        raise Decline(f"np.{function.__name__} of run-time numbers has no compiled form")
+    fixed = (b.tape.constant(thing, literal=False) for thing in (function, tuple(keywords)))
+    return elementwise.copy(
+        b, as_array(b.world.admit(b.tape.apply(_call, *fixed, positional, named), function.__name__))
+    )
+
+
+def _call(
+    function: Callable[..., Any], names: tuple[str, ...], args: tuple[Any, ...], values: tuple[Any, ...]
+) -> Any:
+    return function(*args, **dict(zip(names, values, strict=True)))
 
 
 def _copy_into(b: Builder, target: Array, source: Array) -> Array:
@@ -176,81 +191,64 @@ def _scalar_type(kind: type, b: Builder, value: Value, /) -> Value:
     return elementwise.native(b, scalars.expression(b, value, dtype))
 
 
-def _where(b: Builder, condition: Value, x: Value, y: Value, /) -> Array:
-    return elementwise.where(b, condition, x, y)
+def _where(b: Builder, condition: Value, x: Value, y: Value, /) -> Value:
+    return ragged.lift(b, partial(elementwise.where, b), condition, x, y)
 
 
-def _clip(b: Builder, a: Value, a_min: Value, a_max: Value) -> Value:
-    limits = [(name, limit) for name, limit in (("maximum", a_min), ("minimum", a_max)) if given(limit)]
-    operands = [as_array(a), *(limit for _, limit in limits)]
-    dtype, shape = (
-        elementwise.common_type(*operands),
-        elementwise.broadcast(*map(elementwise.shape_of, operands)),
+def _clip(
+    b: Builder,
+    a: Value,
+    a_min: Value | None = None,
+    a_max: Value | None = None,
+    out: Value | None = None,
+    *,
+    min: Value | None = None,
+    max: Value | None = None,
+) -> Value:
+    limits = {
+        name: limit for name, limit in (("maximum", a_min or min), ("minimum", a_max or max)) if given(limit)
+    }
+
+    def clipped(*operands: Value) -> Value:
+        dtype, shape = (
+            elementwise.common_type(*operands),
+            elementwise.broadcast(*map(elementwise.shape_of, operands)),
+        )
+        if not limits or dtype.kind == "c":
+            raise Decline("this use of clip has no compiled form")
+        value, *edges = (elementwise.element(b, operand, shape, dtype) for operand in operands)
+        for name, edge in zip(limits, edges, strict=True):
+            value = Op(name, (value, edge), dtype)
+        return elementwise.fresh_result(b, value, shape, operands) if shape else elementwise.native(b, value)
+
+    result = ragged.lift(
+        b,
+        clipped,
+        a if isinstance(a, Ragged) or not scalar_type(a) else shapes.array_from(b, a),
+        *limits.values(),
     )
-    if not limits or not shape:
-        raise Decline("this use of clip has no compiled form")
-    value = elementwise.element(b, a, shape, dtype)
-    for name, limit in limits:
-        value = Op(name, (value, elementwise.element(b, limit, shape, dtype)), dtype)
-    return elementwise.fresh_result(b, value, shape, operands)
+    if not given(out):
+        return result
+    _copyto(b, out, result)
+    return out
 
 
-def _diff(b: Builder, a: Value, n: Value | None = None, axis: Value | None = None) -> Value:
-    array = as_array(a)
-    order = 1 if n is None else scalars.fixed_integer(b, n)
-    if order == 0:
-        return array
-    if order < 0 or not array.shape:
-        raise WouldRaise("ValueError")
-    along = _axis(b, axis or b.tape.constant(-1), len(array.shape))
-    for _ in range(order):
-        count = max(array.shape[along] - 1, 0)
-        sides = [indexing.sliced(array, along, start, count) for start in (1, 0)]
-        array = as_array(elementwise.apply(b, np.not_equal if array.dtype == BOOL else np.subtract, sides))
-    return array
+def _round(b: Builder, a: Value) -> Value:
+    if elementwise.common_type(a).kind != "f":
+        raise Decline("this use of round has no compiled form")
+    return elementwise.apply(b, np.rint, (a,))
 
 
-def _roll(b: Builder, a: Value, shift: Value, axis: Value | None = None) -> Array:
-    array = as_array(a)
-    rank = len(array.shape)
-    shifts = _several(b, shift)
-    if not shifts or not rank or not all(map(scalars.is_integer, shifts)):
-        raise Decline("this use of np.roll has no compiled form")
-    if not given(axis) and rank > 1:
-        return _roll_flat(b, array, shift)
-    axes = [_axis(b, each, rank) for each in _several(b, axis)] if given(axis) else [0]
-    (count,) = elementwise.broadcast((len(shifts),), (len(axes),))
-    source = list(identity(rank))
-    for k in range(count):
-        along = axes[k % len(axes)]
-        source[along] -= _shift(b, shifts[k % len(shifts)], array.shape[along])
-    for along, length in enumerate(array.shape):
-        if source[along] != Index.of(Axis(along)) and length:
-            source[along] = Index.of(Wrap(source[along], length))
-    result = _allocate_like(b, array, array.dtype)
-    b.assign(result, b.access(array).substitute(tuple(source)))
-    return result
+def _angle(b: Builder, z: Value) -> Value:
+    return elementwise.apply(b, np.arctan2, [objects.get_attribute(b, z, name) for name in ("imag", "real")])
 
 
-def _reduced(shift: Any, length: int) -> int:
-    return int(shift) % length if length and abs(int(shift)) >= length else int(shift)
+def _conjugate_method(b: Builder, a: Value) -> Value:
+    return elementwise.apply(b, np.conjugate, (a,)) if elementwise.common_type(a).kind == "c" else a
 
 
-def _shift(b: Builder, shift: Value, length: int) -> Index:
-    if isinstance(shift, Known):
-        shift = b.tape.apply(_reduced, shift, b.tape.constant(length))
-    return scalars.linear(b, shift)
-
-
-def _roll_flat(b: Builder, array: Array, shift: Value) -> Array:
-    def unflattened(flat: Array) -> Array:
-        strides = dense_strides(array.shape, range(len(array.shape)))
-        position = Index(0, tuple((Axis(k), stride) for k, stride in enumerate(strides)))
-        return Array(Access(flat.buffer, (position,)), array.shape)
-
-    flat = b.allocate((math.prod(array.shape),), array.dtype)
-    _copy_into(b, unflattened(flat), array)
-    return _copy_method(b, unflattened(_roll(b, flat, shift)))
+def _transpose_method(b: Builder, a: Value, *axes: Value) -> Value:
+    return shapes.axis_view(np.transpose, b, a, *(axes if len(axes) < 2 else [Items(tuple, axes)]))
 
 
 def _scaled(ufunc: np.ufunc, b: Builder, x: Value, /) -> Value:
@@ -259,12 +257,8 @@ def _scaled(ufunc: np.ufunc, b: Builder, x: Value, /) -> Value:
     return elementwise.apply(b, np.multiply, (x, b.tape.constant(ufunc(dtype.type(1)))))
 
 
-def _transpose(b: Builder, a: Value) -> Array:
-    return objects.transposed(as_array(a))
-
-
 def _attribute(name: str, b: Builder, a: Value) -> Value:
-    return objects.get_attribute(b, as_array(a), name)
+    return objects.get_attribute(b, a if name in ("real", "imag") else as_array(a), name)
 
 
 _SHARED: dict[str, Handler] = {
@@ -279,16 +273,28 @@ _SHARED: dict[str, Handler] = {
     "prod": reductions.product,
     "clip": _clip,
     "astype": _astype,
-    "transpose": _transpose,
+    "round": _round,
+    "dot": reductions.dot,
+    "ravel": shapes.ravel,
+    "reshape": shapes.reshape,
+    "squeeze": partial(shapes.axis_view, np.squeeze),
+    "swapaxes": partial(shapes.axis_view, np.swapaxes),
 }
 
-METHODS: dict[str, Handler] = _SHARED | {"copy": _copy_method, "fill": _fill_method}
+METHODS: dict[str, Handler] = _SHARED | {
+    "conj": _conjugate_method,
+    "conjugate": _conjugate_method,
+    "copy": _copy_method,
+    "fill": _fill_method,
+    "flatten": shapes.flatten,
+    "transpose": _transpose_method,
+}
 
 FUNCTIONS: dict[Any, Handler] = {
     **{ufunc: partial(ufunc_call, ufunc) for ufunc in elementwise.UFUNCS},
     **{kind: partial(_scalar_type, kind) for kind in NUMPY_SCALARS},
     **{getattr(np, name): handler for name, handler in _SHARED.items()},
-    **{getattr(np, name): partial(_attribute, name) for name in ("shape", "size", "ndim")},
+    **{getattr(np, name): partial(_attribute, name) for name in ("shape", "size", "ndim", "real", "imag")},
     **{ufunc: partial(_scaled, ufunc) for ufunc in (np.deg2rad, np.rad2deg, np.radians, np.degrees)},
     np.amax: _SHARED["max"],
     np.amin: _SHARED["min"],
@@ -307,7 +313,22 @@ FUNCTIONS: dict[Any, Handler] = {
     np.asarray: _asarray,
     np.copy: _copy,
     np.copyto: _copyto,
-    np.diff: _diff,
-    np.roll: _roll,
+    np.diff: differences.diff,
+    np.gradient: differences.gradient,
+    np.roll: shapes.roll,
+    np.pad: shapes.pad,
+    np.concatenate: shapes.concatenate,
+    np.stack: shapes.stack,
+    np.vstack: shapes.vstack,
+    np.hstack: shapes.hstack,
+    np.column_stack: shapes.column_stack,
+    np.outer: shapes.outer,
+    np.vdot: reductions.vdot,
+    np.angle: _angle,
+    **{
+        function: partial(shapes.axis_view, function)
+        for function in (np.transpose, np.moveaxis, np.expand_dims, np.flip, np.fliplr, np.flipud)
+    },
+    **{function: partial(_tabulated, function) for function in (np.arange, np.linspace)},
     np.where: _where,
 }

@@ -10,7 +10,18 @@ import numpy as np
 from stencil_nb.compile.capture import elementwise, indexing, scalars
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.tape import Known
-from stencil_nb.compile.capture.values import Array, Items, Method, Native, Value, describe, scalar_type
+from stencil_nb.compile.capture.values import (
+    Array,
+    Items,
+    Method,
+    Native,
+    Ragged,
+    Value,
+    describe,
+    is_a,
+    is_none,
+    scalar_type,
+)
 from stencil_nb.compile.capture.world import MISSING, Place
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import Axis, Index
@@ -56,12 +67,29 @@ def _attribute_place(b: Builder, owner: Value, name: str, hook: str) -> Place:
 
 
 def get_attribute(b: Builder, owner: Value, name: str) -> Value:
+    if name in ("real", "imag") and (isinstance(owner, Array) or scalar_type(owner)):
+        if elementwise.common_type(owner).kind == "c":
+            return elementwise.component(b, name, owner)
+        if name == "real" and scalar_type(owner) is not bool:
+            return owner
     if isinstance(owner, Array):
         return _array_attribute(b, owner, name)
+    if isinstance(owner, Ragged) and callable(getattr(np.ndarray, name, None)):
+        return Method(owner, name)
+    if is_a(owner, dict) and name in ("items", "keys", "values", "get"):
+        return Method(owner, name)
+    if (
+        isinstance(owner, Known)
+        and isinstance(owner.value, tuple)
+        and name in (fields := getattr(owner.value, "_fields", ()))
+    ):
+        return b.world.admit(
+            b.tape.apply(tuple.__getitem__, owner, b.tape.constant(fields.index(name))), name
+        )
     if isinstance(owner, Known) and type(owner.value) is types.ModuleType:
         value = b.read(b.world.place(b.tape.apply(vars, owner), name))
         if value is None:
-            raise Decline(f"{owner.value.__name__}.{name} has no compiled form")
+            raise Decline(f".{name} of {owner.value.__name__} has no compiled form")
         return value
     value = b.read(_attribute_place(b, owner, name, "__getattribute__"))
     if value is not None:
@@ -95,11 +123,32 @@ def _array_attribute(b: Builder, array: Array, name: str) -> Value:
     raise Decline(f".{name} of an array has no compiled form")
 
 
+def accessor(b: Builder, owner: Value, name: str, which: str) -> Method | None:
+    """A property's getter or setter, if the attribute is one."""
+    if not isinstance(owner, Known) or type(_class_attribute(owner.value, name)) is not property:
+        return None
+    hook = "__getattribute__" if which == "fget" else "__setattr__"
+    found = b.tape.apply(_class_attribute, owner, b.tape.constant(name))
+    function = b.world.attribute(found, which, name)
+    if _class_attribute(owner.value, hook) is not getattr(object, hook) or not isinstance(function, Known):
+        return None
+    return Method(owner, function)
+
+
+def call_method(b: Builder, callee: Value) -> Value:
+    """An instance's `__call__`, or else the callee itself."""
+    if isinstance(callee, Known) and type(_class_attribute(callee.value, "__call__")) is types.FunctionType:
+        function = b.tape.apply(_class_attribute, callee, b.tape.constant("__call__"))
+        b.world.admit(function, "call")
+        return Method(callee, function)
+    return callee
+
+
 def set_attribute(b: Builder, owner: Value, name: str, value: Value) -> None:
     b.write(_attribute_place(b, owner, name, "__setattr__"), value)
 
 
-def _itself(value: Any) -> Any:
+def itself(value: Any) -> Any:
     return value
 
 
@@ -109,56 +158,65 @@ def _list_position(sequence: list[Any], position: Any) -> int:
 
 def _item_place(b: Builder, container: Value, key: Value) -> Place:
     if isinstance(container, Known) and isinstance(key, Known):
-        if type(container.value) is dict and type(key.value) in (str, int):
-            return b.world.place(container, b.tape.assume(_itself, key))
+        if type(container.value) is dict:
+            return b.world.place(container, key_of(b, key))
         if type(container.value) is list and scalars.is_integer(key):
             return b.world.place(container, b.tape.assume(_list_position, container, key))
     raise Decline(f"indexing {describe(container)} with {describe(key)} has no compiled form")
 
 
 def get_item(b: Builder, container: Value, key: Value) -> Value:
-    if isinstance(container, Array):
-        view, is_element = indexing.select(b, container, key)
-        return elementwise.native(b, b.access(view)) if is_element else view
-    kind = (
-        container.kind
-        if isinstance(container, Items)
-        else type(container.value)
-        if isinstance(container, Known)
-        else None
-    )
-    if kind in (tuple, list) and isinstance(key, Items) and key.kind is slice:
-        bounds = [
-            None if isinstance(p, Known) and p.value is None else scalars.fixed_integer(b, p)
-            for p in key.parts
-        ]
+    if is_a(container, tuple, list) and isinstance(key, Items) and key.kind is slice:
+        bounds = [None if is_none(part) else scalars.fixed_integer(b, part) for part in key.parts]
         if bounds[2] == 0:
             raise WouldRaise("ValueError")
-        if kind is tuple and bounds == [None] * 3:
+        if is_a(container, tuple) and bounds == [None] * 3:
             return container
-        return Items(kind, tuple(elements(b, container)[slice(*bounds)]))
-    if kind is tuple or (kind is list and isinstance(container, Items)):
+        return Items(tuple if is_a(container, tuple) else list, tuple(elements(b, container)[slice(*bounds)]))
+    if isinstance(container, Items) and container.kind is dict:
+        value = dict(pairs(b, container)).get(key_of(b, key))
+    elif is_a(container, tuple) or isinstance(container, Items):
         parts, position = elements(b, container), scalars.fixed_integer(b, key)
-        if not -len(parts) <= position < len(parts):
-            raise WouldRaise("IndexError")
-        return parts[position]
-    value = b.read(_item_place(b, container, key))
+        value = parts[position] if -len(parts) <= position < len(parts) else None
+    else:
+        value = b.read(_item_place(b, container, key))
     if value is None:
-        raise WouldRaise("KeyError")
+        raise WouldRaise("LookupError")
     return value
 
 
+def key_of(b: Builder, key: Value) -> Any:
+    if not isinstance(key, Known) or type(key.value) not in (str, int):
+        raise Decline(f"{describe(key)} as a key has no compiled form")
+    return b.tape.assume(itself, key)
+
+
+def make_dict(b: Builder, items: dict[Any, Value]) -> Items:
+    return Items(dict, tuple(Items(tuple, (b.tape.constant(key), value)) for key, value in items.items()))
+
+
+def _short_keys(mapping: dict[Any, Any]) -> tuple[Any, ...] | None:
+    return (
+        tuple(mapping)
+        if len(mapping) <= MAX_UNROLL and all(type(key) in (str, int) for key in mapping)
+        else None
+    )
+
+
+def pairs(b: Builder, mapping: Value) -> list[tuple[Any, Value]]:
+    if isinstance(mapping, Items) and mapping.kind is dict:
+        return [(key_of(b, key), value) for key, value in (elements(b, pair) for pair in mapping.parts)]
+    keys = b.tape.assume(_short_keys, mapping) if isinstance(mapping, Known) and is_a(mapping, dict) else None
+    if keys is None:
+        raise Decline(f"going through {describe(mapping)} has no compiled form")
+    return [(key, get_item(b, mapping, b.tape.constant(key))) for key in keys]
+
+
 def set_item(b: Builder, container: Value, key: Value, value: Value) -> None:
-    if not isinstance(container, Array):
-        place = _item_place(b, container, key)
-        if b.read(place) is None:
-            raise Decline("adding a key to a dict has no compiled form")
-        b.write(place, value)
-        return
-    view, is_element = indexing.select(b, container, key)
-    if is_element and isinstance(value, Array) and value.shape:
-        raise Decline("storing an array in one element has no compiled form")
-    elementwise.store(b, view, value)
+    place = _item_place(b, container, key)
+    if b.read(place) is None:
+        raise Decline("adding a key to a dict has no compiled form")
+    b.write(place, value)
 
 
 def _short_length(sequence: Any) -> int:
@@ -168,14 +226,26 @@ def _short_length(sequence: Any) -> int:
 def elements(b: Builder, value: Value) -> list[Value]:
     """What iterating over a short sequence gives."""
     match value:
-        case Items(kind, parts) if kind in (tuple, list):
+        case Items(kind, parts) if kind in (tuple, list, types.MappingProxyType):
             return list(parts)
         case Items(kind, parts) if kind is range:
             numbers = range(*(scalars.fixed_integer(b, part) for part in parts))
             literal = all(isinstance(part, Known) and part.literal for part in parts)
             _require_short(len(numbers[: MAX_UNROLL + 1]))
             return [b.tape.constant(number, literal) for number in numbers]
-        case Known() if type(value.value) is tuple:
+        case Known() if isinstance(value.value, range):
+            return elements(
+                b,
+                Items(
+                    range, tuple(b.world.attribute(value, name, name) for name in ("start", "stop", "step"))
+                ),
+            )
+        case Array(shape=(length, *_)):
+            rows = [indexing.select(b, value, b.tape.constant(k)) for k in range(_require_short(length))]
+            return [elementwise.native(b, b.access(row)) if is_element else row for row, is_element in rows]
+        case _ if is_a(value, dict):
+            return [b.tape.constant(key) for key, _ in pairs(b, value)]
+        case Known() if isinstance(value.value, tuple) and type(value.value).__iter__ is tuple.__iter__:
             return [
                 b.world.item(value, k) for k in range(_require_short(b.tape.assume(_short_length, value)))
             ]
@@ -222,3 +292,26 @@ def identical(b: Builder, left: Value, right: Value) -> bool:
         ):
             return False
     raise Decline("`is` between run-time values has no compiled form")
+
+
+def several(b: Builder, value: Value) -> list[Value]:
+    """An argument that may be one number or a sequence."""
+    return [value] if scalar_type(value) else elements(b, value)
+
+
+def axis_number(b: Builder, axis: Value, rank: int) -> int:
+    number = scalars.fixed_integer(b, axis)
+    if not -rank <= number < rank:
+        raise WouldRaise("AxisError")
+    return number % rank
+
+
+def on_host(b: Builder, value: Value) -> Known | None:
+    """As `plain`, and lists too, which come out as tuples. The result is never a literal."""
+    if not is_a(value, tuple, list):
+        return plain(b, value)
+    parts = [on_host(b, part) for part in elements(b, value)]
+    if None in parts:
+        return None
+    packed = b.tape.apply(_pack, *(part for part in parts if part))
+    return b.tape.constant(packed.value, literal=False) if packed.literal else packed

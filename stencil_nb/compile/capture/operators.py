@@ -7,10 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import elementwise, objects, scalars
+from stencil_nb.compile.capture import elementwise, mixed, objects, ragged, reductions, scalars
 from stencil_nb.compile.capture.builder import Builder
-from stencil_nb.compile.capture.tape import Known
-from stencil_nb.compile.capture.values import PYTHON_SCALARS, Array, Items, Native, Value, scalar_type
+from stencil_nb.compile.capture.values import (
+    PYTHON_SCALARS,
+    Array,
+    Items,
+    Native,
+    Ragged,
+    Value,
+    is_a,
+    is_mixed,
+    scalar_type,
+)
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir.nodes import BOOL, Op
 
@@ -52,35 +61,50 @@ def operate(b: Builder, op: ast.AST, *operands: Value) -> Value:
             found = scalars.on_host(b, operator.contains, container, item)
             return found if isinstance(op, ast.In) else negate(b, found)
         case ast.MatMult():
-            raise Decline("the matrix product has no compiled form")
-        case ast.Add() | ast.Mult() if any(_is_tuple(operand) for operand in operands):
+            return reductions.dot(b, *operands)
+        case ast.Add() | ast.Mult() if any(is_a(operand, tuple) for operand in operands):
             return _tuple_arithmetic(b, op, *operands)
     return apply(b, *OPERATORS[type(op)], *operands)
+
+
+def multiply(b: Builder, left: Value, right: Value) -> Value:
+    return operate(b, ast.Mult(), left, right)
 
 
 def apply(
     b: Builder, function: Callable[..., Any], ufunc: np.ufunc, *operands: Value, out: Array | None = None
 ) -> Value:
+    if any(isinstance(operand, Ragged) for operand in operands) and out is None:
+        return ragged.lift(b, lambda *plain: apply(b, function, ufunc, *plain), *operands)
     if not any(isinstance(operand, Array | Native) for operand in operands):
         known = [objects.plain(b, operand) for operand in operands]
         if None not in known:
             result = scalars.on_host(b, function, *(operand for operand in known if operand is not None))
             return b.world.admit(result, "text") if type(result.value) is str else result
+    if any(map(is_mixed, operands)) and all(map(scalar_type, operands)):
+        if mixed.tiers(*operands):
+            return mixed.operate(b, ufunc.__name__, *operands)
+        if all(is_mixed(operand) or scalar_type(operand) in PYTHON_SCALARS for operand in operands):
+            raise Decline("the type of the result depends on the data")
     if all(scalar_type(operand) in PYTHON_SCALARS for operand in operands):
         if len(operands) == 2:
             return scalars.binary(b, ufunc.__name__, *operands)
         assert isinstance(operands[0], Native)
         return scalars.unary(b, ufunc.__name__, operands[0])
-    if ufunc is np.power and isinstance(operands[0], Array) and scalar_type(operands[1]) is int:
-        # `**2` is np.square, whose type for booleans is not np.power's.
-        if operands[0].dtype == BOOL and scalars.fixed_integer(b, operands[1]) == 2:
-            return elementwise.apply(b, np.square, operands[:1], out)
+    # `**2` is np.square, whose type for booleans is not np.power's.
+    of_booleans = ufunc is np.power and isinstance(operands[0], Array) and operands[0].dtype == BOOL
+    if of_booleans and scalar_type(operands[1]) is int and scalars.fixed_integer(b, operands[1]) == 2:
+        return elementwise.apply(b, np.square, operands[:1], out)
     return elementwise.apply(b, ufunc, operands, out)
 
 
 def operate_in_place(b: Builder, op: ast.operator, target: Value, value: Value) -> Value:
     if isinstance(target, Array) and type(op) in OPERATORS:
         return apply(b, *OPERATORS[type(op)], target, value, out=target)
+    if isinstance(target, Ragged) and type(op) in OPERATORS:
+        return ragged.update(b, target, lambda x, y: operate_in_place(b, op, x, y), value)
+    if isinstance(target, Array | Ragged):
+        raise Decline("@= has no compiled form")
     return operate(b, op, target, value)
 
 
@@ -91,18 +115,10 @@ def negate(b: Builder, value: Value) -> Value:
     return Native(b.let(Op("logical_not", (truth,), BOOL)), bool)
 
 
-def _is_tuple(value: Value) -> bool:
-    return (
-        value.kind is tuple
-        if isinstance(value, Items)
-        else isinstance(value, Known) and type(value.value) is tuple
-    )
-
-
 def _tuple_arithmetic(b: Builder, op: ast.AST, left: Value, right: Value) -> Value:
-    if isinstance(op, ast.Add) and _is_tuple(left) and _is_tuple(right):
+    if isinstance(op, ast.Add) and is_a(left, tuple) and is_a(right, tuple):
         return Items(tuple, (*objects.elements(b, left), *objects.elements(b, right)))
-    sequence, count = (left, right) if _is_tuple(left) else (right, left)
+    sequence, count = (left, right) if is_a(left, tuple) else (right, left)
     if isinstance(op, ast.Mult) and scalar_type(count) is int:
         times = scalars.fixed_integer(b, count)
         if times <= objects.MAX_UNROLL:

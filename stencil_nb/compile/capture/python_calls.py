@@ -2,23 +2,34 @@
 
 import ast
 import math
+import types
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import objects, operators, scalars
+from stencil_nb.compile.capture import mixed, objects, operators, ragged, scalars
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.numpy_calls import Handler
 from stencil_nb.compile.capture.tape import Known
-from stencil_nb.compile.capture.values import NUMPY_SCALARS, Array, Items, Native, Value, describe
+from stencil_nb.compile.capture.values import (
+    NUMPY_SCALARS,
+    Array,
+    Items,
+    Native,
+    Ragged,
+    Value,
+    describe,
+    is_mixed,
+    scalar_type,
+)
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import BOOL, FLOAT, Op
 
 _NEVER_RAISE = "atan tanh asinh fabs cbrt"
 _MAY_RAISE = "sqrt exp expm1 log log2 log10 log1p sin cos tan asin acos sinh cosh acosh atanh"
 
-_PURE = {abs, min, max, round, int, float, bool, pow, divmod, *NUMPY_SCALARS}
+_PURE = {abs, min, max, round, int, float, complex, bool, pow, divmod, *NUMPY_SCALARS}
 _PURE |= {
     function for function in vars(math).values() if callable(function) and not isinstance(function, type)
 }
@@ -50,6 +61,8 @@ def _extreme(comparison: str, b: Builder, first: Value, /, *others: Value) -> Va
         left, right = objects.plain(b, best), objects.plain(b, other)
         if left and right:
             best = scalars.on_host(b, min if comparison == "less" else max, left, right)
+        elif (tiers := mixed.tiers(best, other)) and tiers[0] < tiers[1]:
+            best = mixed.extreme(b, comparison, best, other)
         else:
             best = scalars.extreme(b, comparison, best, other)
     return best
@@ -57,8 +70,8 @@ def _extreme(comparison: str, b: Builder, first: Value, /, *others: Value) -> Va
 
 def _sum(b: Builder, items: Value, /, start: Value | None = None) -> Value:
     parts = objects.elements(b, items)
-    if not all(isinstance(part, Array) for part in parts):
-        raise Decline("sum of scalars rounds differently from one Python version to the next")
+    if any(is_mixed(part) or scalar_type(part) in (float, complex) for part in parts):
+        raise Decline("sum of Python floats rounds differently from one Python version to the next")
     total = start or b.tape.constant(0)
     for part in parts:
         total = operators.operate(b, ast.Add(), total, part)
@@ -68,6 +81,8 @@ def _sum(b: Builder, items: Value, /, start: Value | None = None) -> Value:
 def _len(b: Builder, value: Value, /) -> Value:
     if isinstance(value, Array) and value.shape:
         return objects.size(b, value.shape[0])
+    if isinstance(value, Ragged) and not value.axes.start:
+        return ragged.count(b, value)
     if isinstance(value, Known) and type(value.value) in (tuple, list, dict, str):
         return b.tape.apply(len, value)
     return b.tape.constant(len(objects.elements(b, value)))
@@ -107,6 +122,40 @@ def _bool(b: Builder, value: Value, /) -> Value:
     return b.tape.constant(truth) if isinstance(truth, bool) else Native(b.let(truth), bool)
 
 
+def _whole(name: str, b: Builder, value: Value, /) -> Native:
+    """`math.floor`, `math.ceil` and `round`."""
+    number = _native(value, name)
+    if number.variable.dtype.kind != "f":
+        return scalars.to_int(b, number)
+    return scalars.to_int(b, Native(b.let(Op(name, (scalars.expression(b, number, FLOAT),), FLOAT)), float))
+
+
+def _math_of_two(name: str, b: Builder, left: Value, right: Value, /) -> Native:
+    args = tuple(scalars.expression(b, value, FLOAT) for value in (left, scalars.opaque(b, right)))
+    result = Native(b.let(Op(name, args, FLOAT)), float)
+    return scalars.finite(b, result, f"math's {name}") if name in ("power", "fmod", "hypot") else result
+
+
+def _dict_view(name: str, b: Builder, mapping: Value, /) -> Items:
+    rows = [(b.tape.constant(key), value) for key, value in objects.pairs(b, mapping)]
+    parts: dict[str, list[Value]] = {"keys": [key for key, _ in rows], "values": [value for _, value in rows]}
+    return Items(types.MappingProxyType, tuple(parts.get(name, [Items(tuple, row) for row in rows])))
+
+
+def _dict_get(b: Builder, mapping: Value, key: Value, default: Value | None = None, /) -> Value:
+    return dict(objects.pairs(b, mapping)).get(objects.key_of(b, key)) or default or b.tape.constant(None)
+
+
+def _isinstance(b: Builder, value: Value, kinds: Value, /) -> Value:
+    known, kind = (
+        objects.plain(b, kinds),
+        np.ndarray if isinstance(value, Array | Ragged) else scalar_type(value),
+    )
+    if known is None or kind is None or is_mixed(value):
+        raise Decline("this use of isinstance has no compiled form")
+    return b.tape.constant(b.tape.assume(issubclass, b.tape.constant(kind), known))
+
+
 def _math(name: str, b: Builder, value: Value, /) -> Native:
     argument = scalars.expression(b, _native(value, f"math.{name}"), FLOAT)
     if name in ("isnan", "isinf", "isfinite"):
@@ -115,6 +164,10 @@ def _math(name: str, b: Builder, value: Value, /) -> Native:
     result = Native(b.let(Op(ufunc, (argument,), FLOAT)), float)
     return scalars.finite(b, result, f"math.{name}") if name in _MAY_RAISE.split() else result
 
+
+DICT_METHODS: dict[str, Handler] = {"get": _dict_get} | {
+    name: partial(_dict_view, name) for name in ("items", "keys", "values")
+}
 
 FUNCTIONS: dict[Any, Handler] = {
     abs: _abs,
@@ -129,6 +182,15 @@ FUNCTIONS: dict[Any, Handler] = {
     float: _float,
     int: _int,
     bool: _bool,
+    isinstance: _isinstance,
+    round: partial(_whole, "rint"),
+    math.floor: partial(_whole, "floor"),
+    math.ceil: partial(_whole, "ceil"),
+    math.hypot: partial(_math_of_two, "hypot"),
+    math.atan2: partial(_math_of_two, "arctan2"),
+    math.pow: partial(_math_of_two, "power"),
+    math.fmod: partial(_math_of_two, "fmod"),
+    math.copysign: partial(_math_of_two, "copysign"),
     **{
         getattr(math, name): partial(_math, name)
         for name in f"{_NEVER_RAISE} {_MAY_RAISE} isnan isinf isfinite".split()

@@ -1,96 +1,281 @@
-"""Reductions of a whole array to one number."""
+"""Reductions, of a whole array or along axes."""
 
 import math
+from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
-from stencil_nb.compile.capture import elementwise, objects
+from stencil_nb.compile.capture import elementwise, indexing, memory, objects, ragged, scalars
 from stencil_nb.compile.capture.builder import Builder
-from stencil_nb.compile.capture.values import Array, Native, Value, as_array, given
+from stencil_nb.compile.capture.values import Array, Ragged, Value, as_array, given
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, UNNAMED, Const, Expr, Op, Reduce, Var, cast
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.walk import reindex
+
+_UNROLL = 9
+"""An axis this short counts components, and is reduced inside the expression so that it fuses."""
+_NEUTRAL = {"add": 0, "multiply": 1, "bitwise_or": 0, "bitwise_and": 1}
 
 
-def _whole(a: Value, axis: Value | None) -> Array:
-    if given(axis):
-        raise Decline("a reduction along an axis has no compiled form")
-    return as_array(a)
+@dataclass(frozen=True)
+class _Over:
+    """An array and the axes to reduce."""
 
+    array: Array
+    axes: list[int]
+    keepdims: bool
+    selection: Ragged | None = None
 
-def _reduce(b: Builder, op: str, array: Array, value: Expr, if_empty: int | None) -> Expr:
-    if 0 in array.shape:
-        if if_empty is None:
+    @staticmethod
+    def of(b: Builder, a: Value, axis: Value | None, keepdims: Value | None) -> "_Over":
+        keep = keepdims is not None and bool(scalars.fixed_integer(b, keepdims))
+        if isinstance(a, Ragged):
+            if given(axis) or keep:
+                raise Decline("reducing along an axis of an array whose length changes has no compiled form")
+            return _Over(a.full, list(range(len(a.full.shape))), False, a)
+        rank = len(as_array(a).shape)
+        axes = (
+            [objects.axis_number(b, each, rank) for each in objects.several(b, axis)]
+            if given(axis)
+            else range(rank)
+        )
+        if len(set(axes)) < len(axes):
             raise WouldRaise("ValueError")
-        return Const(value.dtype.type(if_empty).item(), value.dtype)
-    if not array.shape:
-        return value
-    result = Var(UNNAMED, value.dtype)
-    b.emit(Reduce(result, op, value, array.shape, (b.span,)))
+        return _Over(as_array(a), sorted(axes), keep)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.array.shape[axis] for axis in self.axes)
+
+    def nonempty_count(self, b: Builder) -> Value:
+        if self.selection is None:
+            if not self.count:
+                raise Decline("NumPy warns or raises for an empty array")
+            return objects.size(b, self.count)
+        count = ragged.count(b, self.selection)
+        b.check(ir.cast(count.variable, ir.BOOL), "a selection may be empty")
+        return scalars.binary(
+            b, "multiply", count, objects.size(b, self.count // math.prod(self.selection.valid.shape))
+        )
+
+
+def _neutral(b: Builder, op: str, dtype: np.dtype) -> ir.Expr:
+    if op in _NEUTRAL or dtype == ir.BOOL:
+        number: float = _NEUTRAL.get(op, op == "minimum")
+    else:
+        limits = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        number = limits[op == "minimum"]
+    return b.scalar(b.tape.constant(number), dtype)
+
+
+def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:
+    """Combine `value`, an expression over the array's indices."""
+    shape, dtype = over.array.shape, value.dtype
+    if dtype.kind == "c" and op != "add":
+        raise Decline("this reduction of complex numbers has no compiled form")
+    if over.selection:
+        valid = elementwise.stretched(b, ragged.validity(over.selection), shape)
+        value = ir.Op("where", (valid, value, _neutral(b, op, dtype)), dtype)
+    kept = [axis for axis in range(len(shape)) if axis not in over.axes]
+    strides = memory.view_strides(over.array.access, len(shape))
+    order = memory.elementwise_order(shape, [strides])
+    shown = list(range(len(shape))) if over.keepdims else kept
+    if 0 in shape or not over.axes:
+        total = value if over.count == 1 and not over.axes else _neutral(b, op, dtype)
+    elif kept and over.count <= _UNROLL:
+        total = _unrolled(op, value, shape, over.axes, kept)
+    elif not kept or [axis for axis in order if shape[axis] > 1][-1] in over.axes:
+        total = _along_rows(b, op, value, shape, over.axes, kept)
+    else:
+        total = _row_by_row(b, op, value, shape, over.axes, [axis for axis in order if axis in kept])
+    if not shown:
+        return elementwise.native(b, total)
+    lengths = tuple(shape[axis] if axis in kept else 1 for axis in shown)
+    result = b.allocate(lengths, dtype, [shown.index(axis) for axis in order if axis in shown])
+    b.assign(indexing.rearranged(result, [shown.index(axis) for axis in kept]), total)
     return result
 
 
-def _sum(b: Builder, array: Array, dtype: np.dtype) -> Expr:
+def _moved(value: ir.Expr, rank: int, order: list[int], fixed: dict[int, ir.Index] | None = None) -> ir.Expr:
+    """With the axes in `order` renumbered from 0, and the others at `fixed` indices."""
+    indices = {axis: ir.Index.of(ir.Axis(number)) for number, axis in enumerate(order)} | (fixed or {})
+    return reindex(value, tuple(indices[axis] for axis in range(rank)))
+
+
+def _unrolled(op: str, value: ir.Expr, shape: ir.Shape, axes: list[int], kept: list[int]) -> ir.Expr:
+    points = np.ndindex(*(shape[axis] for axis in axes))
+    terms = (
+        _moved(value, len(shape), kept, dict(zip(axes, map(ir.Index, point), strict=True)))
+        for point in points
+    )
+    return reduce(lambda total, term: ir.Op(op, (total, term), value.dtype), terms)
+
+
+def _along_rows(
+    b: Builder, op: str, value: ir.Expr, shape: ir.Shape, axes: list[int], kept: list[int]
+) -> ir.Expr:
     """Floats are added in double precision, so that a float32 sum is at least as good as NumPy's."""
-    return cast(
-        _reduce(b, "add", array, cast(b.access(array), FLOAT if dtype.kind == "f" else dtype), 0), dtype
+    dtype = value.dtype
+    if dtype.kind == "c":
+        parts = (ir.Op(name, (value,), np.finfo(dtype).dtype) for name in ("real", "imag"))
+        return ir.Op("complex", tuple(_along_rows(b, op, part, shape, axes, kept) for part in parts), dtype)
+    value = ir.cast(value, ir.FLOAT) if op == "add" and dtype.kind == "f" else value
+    result = (
+        b.allocate(tuple(shape[axis] for axis in kept), value.dtype).access
+        if kept
+        else ir.Var(ir.UNNAMED, value.dtype)
+    )
+    box = tuple(shape[axis] for axis in kept + axes)
+    b.emit(ir.Reduce(result, op, _moved(value, len(shape), kept + axes), box, (b.span,), len(kept)))
+    return ir.cast(result, dtype)
+
+
+def _row_by_row(
+    b: Builder, op: str, value: ir.Expr, shape: ir.Shape, axes: list[int], order: list[int]
+) -> ir.Expr:
+    """Across rows NumPy combines one after another, and so does this."""
+    kept = sorted(order)
+    total = b.allocate(tuple(shape[axis] for axis in kept), value.dtype, [kept.index(axis) for axis in order])
+    b.assign(total, _neutral(b, op, value.dtype))
+    counters = {axis: ir.Var("row", ir.INT) for axis in axes}
+    term = _moved(value, len(shape), kept, {axis: ir.Index.of(counter) for axis, counter in counters.items()})
+    nest: ir.Statement = ir.Assign(
+        total.access, ir.Op(op, (total.access, term), value.dtype), total.shape, (b.span,)
+    )
+    for axis in reversed(axes):
+        stop, rows = b.scalar(objects.size(b, shape[axis]), ir.INT), range(shape[axis])
+        nest = ir.Loop(
+            counters[axis], ir.Const(0, ir.INT), stop, 1, (), (nest,), None, b.span, len(rows), rows
+        )
+    b.emit(nest)
+    return total.access
+
+
+def _inexact(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.kind in "fc" else ir.FLOAT
+
+
+def total(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
+    over = _Over.of(b, a, axis, keepdims)
+    return _reduce(b, "add", over, ir.cast(b.access(over.array), np.zeros(0, over.array.dtype).sum().dtype))
+
+
+def product(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
+    over = _Over.of(b, a, axis, keepdims)
+    if over.array.dtype.kind in "fc":
+        raise Decline("a product of floats depends on its order")
+    return _reduce(
+        b, "multiply", over, ir.cast(b.access(over.array), np.zeros(0, over.array.dtype).prod().dtype)
     )
 
 
-def _floating(array: Array) -> np.dtype:
-    return array.dtype if array.dtype.kind == "f" else FLOAT
+def mean(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
+    over = _Over.of(b, a, axis, keepdims)
+    count = over.nonempty_count(b)
+    summed = _reduce(b, "add", over, ir.cast(b.access(over.array), _inexact(over.array.dtype)))
+    return elementwise.apply(b, np.divide, (summed, count))
 
 
-def total(b: Builder, a: Value, axis: Value | None = None) -> Native:
-    array = _whole(a, axis)
-    return elementwise.native(b, _sum(b, array, np.zeros(0, array.dtype).sum().dtype))
+def _squared_size(b: Builder, a: Value) -> Value:
+    def squared(array: Array) -> Value:
+        value = ir.cast(b.access(array), _inexact(array.dtype))
+        dtype = np.finfo(value.dtype).dtype
+        parts = (
+            [ir.Op(name, (value,), dtype) for name in ("real", "imag")] if value.dtype != dtype else [value]
+        )
+        squares: list[ir.Expr] = [ir.Op("square", (part,), dtype) for part in parts]
+        return elementwise.fresh_result(
+            b, reduce(lambda x, y: ir.Op("add", (x, y), dtype), squares), array.shape, (array,)
+        )
+
+    return ragged.lift(b, squared, a if isinstance(a, Ragged) else as_array(a))
 
 
-def product(b: Builder, a: Value, axis: Value | None = None) -> Native:
-    array = _whole(a, axis)
-    if array.dtype.kind == "f":
-        raise Decline("a product of floats depends on its order")
-    value = cast(b.access(array), np.zeros(0, array.dtype).prod().dtype)
-    return elementwise.native(b, _reduce(b, "multiply", array, value, 1))
+def variance(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
+    centre = mean(b, a, axis, keepdims=b.tape.constant(given(axis)))
+    spread = ragged.lift(b, lambda *pair: elementwise.apply(b, np.subtract, pair), a, centre)
+    return mean(b, _squared_size(b, spread), axis, keepdims=keepdims)
 
 
-def mean(b: Builder, a: Value, axis: Value | None = None) -> Native:
-    array = _whole(a, axis)
-    if 0 in array.shape:
-        raise Decline("the mean of an empty array warns")
-    count = b.scalar(objects.size(b, math.prod(array.shape)), FLOAT)
-    quotient = Op("divide", (cast(_sum(b, array, _floating(array)), FLOAT), count), FLOAT)
-    return elementwise.native(b, cast(quotient, _floating(array)))
+def deviation(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
+    return elementwise.apply(b, np.sqrt, (variance(b, a, axis, keepdims=keepdims),))
 
 
-def variance(b: Builder, a: Value, axis: Value | None = None) -> Native:
-    spread = elementwise.apply(b, np.subtract, (a, mean(b, a, axis)))
-    return mean(b, elementwise.apply(b, np.square, (spread,)))
-
-
-def deviation(b: Builder, a: Value, axis: Value | None = None) -> Value:
-    return elementwise.apply(b, np.sqrt, (variance(b, a, axis),))
-
-
-def extreme(op: str, b: Builder, a: Value, axis: Value | None = None) -> Native:
-    array = _whole(a, axis)
-    return elementwise.native(b, _reduce(b, op, array, b.access(array), None))
+def extreme(
+    op: str, b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None
+) -> Value:
+    over = _Over.of(b, a, axis, keepdims)
+    if not over.count:
+        raise WouldRaise("ValueError")
+    over.nonempty_count(b)
+    return _reduce(b, op, over, b.access(over.array))
 
 
 def peak_to_peak(b: Builder, a: Value, axis: Value | None = None) -> Value:
     return elementwise.apply(b, np.subtract, [extreme(op, b, a, axis) for op in ("maximum", "minimum")])
 
 
-def logical(op: str, b: Builder, a: Value, axis: Value | None = None) -> Native:
-    array = _whole(a, axis)
-    return elementwise.native(b, _reduce(b, op, array, cast(b.access(array), BOOL), op == "bitwise_and"))
+def logical(
+    op: str, b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None
+) -> Value:
+    over = _Over.of(b, a, axis, keepdims)
+    return _reduce(b, op, over, ir.cast(b.access(over.array), ir.BOOL))
 
 
-def count_nonzero(b: Builder, a: Value, axis: Value | None = None) -> Native:
-    array = _whole(a, axis)
-    return elementwise.native(b, _reduce(b, "add", array, cast(cast(b.access(array), BOOL), INT), 0))
+def count_nonzero(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
+    over = _Over.of(b, a, axis, keepdims)
+    return _reduce(b, "add", over, ir.cast(ir.cast(b.access(over.array), ir.BOOL), ir.INT))
 
 
-def norm(b: Builder, x: Value) -> Value:
-    array = as_array(x)
-    floats = elementwise.fresh_result(b, cast(b.access(array), _floating(array)), array.shape, (array,))
-    return elementwise.apply(b, np.sqrt, (total(b, elementwise.apply(b, np.square, (floats,))),))
+def norm(
+    b: Builder, x: Value, ord: Value | None = None, axis: Value | None = None, keepdims: Value | None = None
+) -> Value:
+    over = _Over.of(b, x, axis, keepdims)
+    known = objects.plain(b, ord) if given(ord) else b.tape.constant(None)
+    kind = b.tape.assume(objects.itself, known) if known else ...
+    is_vector = len(over.axes) == 1
+    if (kind is None and (not given(axis) or len(over.axes) <= 2)) or (kind, len(over.axes)) in (
+        (2, 1),
+        ("fro", 2),
+    ):
+        return elementwise.apply(b, np.sqrt, (total(b, _squared_size(b, x), axis, keepdims=keepdims),))
+    if kind in (1, math.inf) and is_vector and over.count and isinstance(x, Array) and x.dtype.kind in "fc":
+        sizes = elementwise.apply(b, np.absolute, (x,))
+        return (
+            total(b, sizes, axis, keepdims=keepdims)
+            if kind == 1
+            else extreme("maximum", b, sizes, axis, keepdims=keepdims)
+        )
+    raise Decline("this norm has no compiled form")
+
+
+def _summed_product(b: Builder, left: Value, right: Value, axis: Value | None) -> Value:
+    terms = ragged.lift(b, lambda *pair: elementwise.apply(b, np.multiply, pair), left, right)
+    over = _Over.of(b, terms, axis, None)
+    return _reduce(b, "add", over, b.access(over.array))
+
+
+def dot(b: Builder, left: Value, right: Value, /) -> Value:
+    """Where one side is a vector. A product of two matrices is faster in BLAS."""
+    if isinstance(left, Ragged) and isinstance(right, Ragged) and len(left.full.shape) == len(left.axes):
+        return _summed_product(b, left, right, None)
+    one, other = as_array(left), as_array(right)
+    if len(other.shape) == 1 and one.shape:
+        axis, vector = -1, other
+    elif len(one.shape) == 1 and len(other.shape) > 1:
+        axis, one, other, vector = -2, other, one, indexing.rearranged(one, [0, None])
+    else:
+        raise Decline("a product of matrices is left to BLAS")
+    if one.shape[axis] != other.shape[0]:
+        raise WouldRaise("ValueError")
+    return _summed_product(b, one, vector, b.tape.constant(axis))
+
+
+def vdot(b: Builder, left: Value, right: Value, /) -> Value:
+    if as_array(left).shape != as_array(right).shape:
+        raise Decline("np.vdot of different shapes has no compiled form")
+    is_complex = as_array(left).dtype.kind == "c"
+    return _summed_product(
+        b, elementwise.apply(b, np.conjugate, (left,)) if is_complex else left, right, None
+    )

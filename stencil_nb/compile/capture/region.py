@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 import ast
+import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from stencil_nb.compile.capture import loops
+from stencil_nb.compile.capture import iteration, loops
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.expressions import statement_span
 from stencil_nb.compile.capture.scopes import FLAGS, RESULT, RETURNED, Scope
-from stencil_nb.compile.capture.statements import Interpreter, counter_of
+from stencil_nb.compile.capture.statements import Interpreter
 from stencil_nb.compile.capture.tape import Known, Tape
-from stencil_nb.compile.capture.values import INT_LIMIT, Array, Items, Kept, Method, Native, Unknown, Value
+from stencil_nb.compile.capture.values import (
+    INT_LIMIT,
+    Array,
+    Closure,
+    Items,
+    Kept,
+    Method,
+    Native,
+    Ragged,
+    Unknown,
+    Value,
+)
 from stencil_nb.compile.capture.world import Lessons, Place, Restart, World
 from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import INT, Buffer, Program, Symbol, Var
 
 
@@ -39,6 +52,10 @@ class Capture:
     """The tape entry for each scalar input."""
     arrays: dict[Buffer, tuple[int, int]]
     """For each input buffer: the tape entry of an array, and the bytes from its address to the buffer's."""
+    members: dict[Buffer, list[int]]
+    """The tape entries of all the arrays on each."""
+    tried_loops: dict[Var, int]
+    """The counters of loops that belong here only if they vectorise, each with its statement's position."""
     bindings: dict[Place, Value | Kept]
     """What to store afterwards."""
     flow: dict[str, Value]
@@ -109,13 +126,21 @@ class _Region:
         elif world.tape.assume(_is_given, local):
             self._scope.mapping = local
         self._interpreter = Interpreter(self._b, self._scope)
+        self._tried: dict[Var, int] = {}
         self.finished = 0
         """How many leading statements are known to capture."""
 
     def run(self, count: int) -> Capture:
         for position, statement in enumerate(self._region.statements[:count]):
             self.finished = position
+            before = tuple(self._b.path.block)
             self._interpreter.execute(statement)
+            self._tried = dict.fromkeys(self._b.outermost, position) | self._tried
+            if (
+                walk.has_checks(tuple(self._b.path.block[len(before) :]))
+                and walk.written(before) & self._b.world.inputs.keys()
+            ):
+                raise Decline("a region of its own is cheaper to roll back")
             if self._interpreter.raised(*FLAGS) is not False:
                 count = position + 1
                 break
@@ -124,14 +149,16 @@ class _Region:
     def loop(self) -> Capture:
         b, (node,) = self._b, self._region.statements
         assert isinstance(node, ast.For | ast.While)
-        step, bounds = 1, (0, 0)
+        step, bounds, b.may_leave = 1, (0, 0), True
         if isinstance(node, ast.For):
             step, bounds = (b.tape.assume(function, b.tape.roots[2]) for function in (_step, _counter_bounds))
             if bounds is None:
                 raise Decline("the range needs more than 62 bits")
-        counter = counter_of(node, bounds)
+        counter = iteration.counter_of(node, bounds)
         counting = loops.Counting(counter, Var("start", INT), Var("stop", INT), step)
-        carried = loops.capture_loop(b, id(node), counting, lambda: self._interpreter.trip(node, counter))
+        carried = loops.capture_loop(
+            b, id(node), counting, lambda: iteration.trip(self._interpreter, node, counter)
+        )
         return self._finish(1, {place: value for place, value in carried.items() if place.holder})
 
     def _finish(self, count: int, carried: dict[Place, Value] | None = None) -> Capture:
@@ -151,9 +178,11 @@ class _Region:
         outputs = tuple(dict.fromkeys(symbol for value in results for symbol in _symbols(value)))
         parameters = {variable: entry for entry, variable in b.parameters.items()}
         arrays = {buffer: (known.entry, distance) for buffer, (known, distance) in b.world.inputs.items()}
-        program = Program((*arrays, *parameters), tuple(b.path.block), outputs)
+        program = Program((*arrays, *parameters), tuple(b.path.block), outputs, self._region.is_loop)
         flags = {key: value for key, value in flow.items() if value}
-        return Capture(program, count, parameters, arrays, bindings, flags, carried or {})
+        return Capture(
+            program, count, parameters, arrays, b.world.members, self._tried, bindings, flags, carried or {}
+        )
 
 
 def _is_given(value: object) -> bool:
@@ -164,10 +193,14 @@ def _symbols(value: Value | Kept) -> Iterator[Symbol]:
     """What has to come back from compiled code for the value to be rebuilt."""
     match value:
         case Native(variable):
-            yield variable
+            yield from (variable, value.tier) if value.tier else (variable,)
+        case Closure() | Items(types.MappingProxyType):
+            raise Decline("a function or a dict's view that outlives the region has no compiled form")
         case Array(origin=None):
             yield value.buffer
-        case Array(origin=(_, *parts)) | Items(parts=parts) | Kept(options=parts):
+        case (
+            Array(origin=(_, *parts)) | Ragged(origin=(_, *parts)) | Items(parts=parts) | Kept(options=parts)
+        ):
             yield from [value.tag] if isinstance(value, Kept) else []
             for part in parts:
                 yield from _symbols(part)

@@ -21,9 +21,11 @@ from stencil_nb.compile.capture.values import (
     scalar_type,
 )
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Const, Expr, Index, Op, cast
+from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Axis, Const, Expr, Index, Op, Var, Wrap, cast
+from stencil_nb.compile.ir.overlap import reach
 
 COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
+ARITHMETIC = {"add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power"}
 _BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor"}
 _EXACT_IN_FLOAT = 2**53
 _SMALL = 2**31
@@ -44,6 +46,8 @@ def expression(b: Builder, value: Value, dtype: np.dtype) -> Expr:
         raise Decline(f"{describe(value)} is not a number that compiles")
     if value.type is int and dtype.kind in "iu":
         require_between(b, value, np.iinfo(dtype).min, np.iinfo(dtype).max, f"an integer may not fit {dtype}")
+    if value.variable.dtype.kind == "c" and dtype.kind not in "cb":
+        raise Decline("NumPy warns or raises where a complex number is made real")
     if value.type is int and dtype.kind == "f":
         return cast(cast(value.variable, FLOAT), dtype)
     return cast(value.variable, dtype)
@@ -71,8 +75,32 @@ def bounds(b: Builder, value: Value) -> tuple[int, int]:
     return (int(value.value),) * 2 if value.literal else limits
 
 
+def folded(b: Builder, index: Index) -> Index:
+    """With the host's integers assumed, except those that are expected to vary."""
+    return index.map(
+        lambda atom: Index(fixed_integer(b, b.foldable[atom])) if atom in b.foldable else Index.of(atom)
+    )
+
+
+def exact_bounds(b: Builder, value: Native) -> tuple[int, int]:
+    """Tighter limits, at the price of assuming the lengths of the inner loops that it counts with."""
+    atoms = value.linear.atoms() if value.linear else []
+    if value.linear is None or not any(atom in b.extents for atom in atoms):
+        return bounds(b, value)
+    counters = [atom for atom in dict.fromkeys(atoms) if isinstance(atom, Var) and atom in b.extents]
+    b.pinned |= {counter: b.extents[counter]() for counter in counters}
+
+    def spread(atom: Axis | Var) -> Index:
+        if isinstance(atom, Var) and atom in counters:
+            return Index.of(Axis(counters.index(atom))) * b.pinned[atom].step + b.pinned[atom].start
+        return Index.of(atom)
+
+    span = reach(folded(b, value.linear).map(spread), tuple(len(b.pinned[counter]) for counter in counters))
+    return (span[0], span[-1]) if span else bounds(b, value)
+
+
 def require_between(b: Builder, value: Native, low: int, high: int, reason: str) -> None:
-    least, most = bounds(b, value)
+    least, most = exact_bounds(b, value)
     for needed, name, limit in ((least < low, "greater_equal", low), (most > high, "less_equal", high)):
         if needed:
             edge = b.scalar(b.tape.constant(limit, literal=limit == 0), value.variable.dtype)
@@ -82,8 +110,10 @@ def require_between(b: Builder, value: Native, low: int, high: int, reason: str)
 def linear(b: Builder, value: Value) -> Index:
     """An integer as an index. A host value is folded in, unless it is expected to vary."""
     if isinstance(value, Native):
-        return value.linear or Index.of(
-            value.variable if value.variable.dtype == INT else b.let(cast(value.variable, INT))
+        return (
+            folded(b, value.linear)
+            if value.linear
+            else Index.of(value.variable if value.variable.dtype == INT else b.let(cast(value.variable, INT)))
         )
     if isinstance(value, Known) and value.varying:
         return Index.of(
@@ -109,7 +139,7 @@ def truth(b: Builder, value: Value) -> bool | Expr:
     match value:
         case Native(variable):
             return cast(variable, BOOL)
-        case Items(kind, parts) if kind in (tuple, list):
+        case Items(kind, parts) if kind in (tuple, list, dict):
             return bool(parts)
         case Known() if scalar_type(value) or type(value.value) in (type(None), str, tuple, list):
             return bool(b.tape.assume(bool, value))
@@ -126,18 +156,22 @@ def binary(b: Builder, name: str, left: Value, right: Value) -> Native:
             bounds(b, operand)
     if name in ("divide", "floor_divide", "remainder"):
         _require_nonzero(b, right)
+    if complex in kinds:
+        if name not in ("add", "subtract", "multiply"):
+            raise Decline(f"{name} of Python's complex numbers has no compiled form")
+        return _apply(b, name, (left, right), SCALARS[complex], complex)
     if name in COMPARISONS:
         if float in kinds and not any(_is_modest(b, operand) for operand in (left, right)):
-            _require_exact_in_float(b, left, right)
+            require_exact_in_float(b, left, right)
         return _apply(b, name, (left, right), FLOAT if float in kinds else INT, bool)
     if name in _BITWISE and kinds == {bool}:
         return _apply(b, name, (left, right), BOOL, bool)
     if float not in kinds and name != "divide":
         return _integer(b, name, left, right)
-    if name not in ("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power"):
+    if name not in ARITHMETIC:
         raise WouldRaise("TypeError")
     if float not in kinds:
-        _require_exact_in_float(b, left, right)
+        require_exact_in_float(b, left, right)
     if name == "power":
         return finite(b, _apply(b, name, (left, opaque(b, right)), FLOAT, float), "a power of Python floats")
     return _apply(b, name, (left, right), FLOAT, float)
@@ -158,6 +192,10 @@ def finite(b: Builder, result: Native, what: str) -> Native:
 
 
 def unary(b: Builder, name: str, operand: Native) -> Native:
+    if operand.type is complex:
+        if name != "negative":
+            raise Decline(f"{name} of Python's complex numbers has no compiled form")
+        return _apply(b, name, (operand,), SCALARS[complex], complex)
     if operand.type is float:
         if name == "invert":
             raise WouldRaise("TypeError")
@@ -215,20 +253,27 @@ def _linear(b: Builder, name: str, left: Value, right: Value) -> Index | None:
     """Host values stay variables here: that they are used in an index is not yet known."""
 
     def form(value: Value) -> Index:
-        if isinstance(value, Known):
-            return linear(b, replace(value, varying=not value.literal))
-        return linear(b, value)
+        if isinstance(value, Native):
+            return value.linear or Index.of(
+                b.let(cast(value.variable, INT)) if value.type is bool else value.variable
+            )
+        assert isinstance(value, Known)
+        if value.literal:
+            return Index(int(value.value))
+        variable = b.parameter(b.tape.apply(np.int64, value), INT, b.world.labels.get(value.entry, "at"))
+        b.foldable |= {} if value.varying else {variable: value}
+        return Index.of(variable)
 
     if name in ("add", "subtract"):
         return form(left) + form(right) * (1 if name == "add" else -1)
     for factor, other in ((left, right), (right, left)):
-        if (
-            name == "multiply"
-            and isinstance(factor, Known)
-            and factor.literal
-            and abs(factor.value) < _INCREMENT
-        ):
-            return form(other) * int(factor.value)
+        if isinstance(factor, Known) and not factor.varying and name in ("multiply", "remainder"):
+            counts = any(atom in b.extents for atom in form(other).atoms())
+            number = int(b.tape.assume(int, factor)) if counts or factor.literal else 0
+            if name == "multiply" and 0 < abs(number) < _SMALL:
+                return form(other) * number
+            if name == "remainder" and factor is right and counts and 0 < number < _SMALL:
+                return Index.of(Wrap(form(other), number))
     return None
 
 
@@ -236,7 +281,7 @@ def _require_nonzero(b: Builder, divisor: Value) -> None:
     if isinstance(divisor, Known):
         if not b.tape.assume(bool, divisor):
             raise WouldRaise("ZeroDivisionError")
-    elif isinstance(divisor, Native) and (divisor.type is float or bounds(b, divisor)[0] <= 0):
+    elif isinstance(divisor, Native) and (divisor.type in (float, complex) or bounds(b, divisor)[0] <= 0):
         b.check(cast(divisor.variable, BOOL), "dividing Python numbers can raise")
 
 
@@ -249,7 +294,7 @@ def _is_modest(b: Builder, value: Value) -> bool:
     return isinstance(value, Known) and b.tape.assume(_is_small_number, value)
 
 
-def _require_exact_in_float(b: Builder, *operands: Value) -> None:
+def require_exact_in_float(b: Builder, *operands: Value) -> None:
     reason = "a Python integer may be too large for a float to hold exactly"
     for operand in operands:
         if isinstance(operand, Native) and operand.type is int:
@@ -259,13 +304,15 @@ def _require_exact_in_float(b: Builder, *operands: Value) -> None:
 
 
 def to_float(b: Builder, value: Native) -> Native:
-    return Native(b.let(cast(value.variable, FLOAT)), float)
+    return Native(b.let(expression(b, value, FLOAT)), float)
 
 
 def to_int(b: Builder, value: Native) -> Native:
     if value.type is int:
         return value
     dtype = value.variable.dtype
+    if dtype.kind == "c":
+        raise Decline("NumPy warns or raises where a complex number is made real")
     if dtype.kind == "f" or dtype.itemsize == 8:
         size = Op("absolute", (cast(value.variable, FLOAT),), FLOAT)
         b.check(Op("less", (size, Const(INT_LIMIT / 2, FLOAT)), BOOL), "int() can raise or outgrow 62 bits")
@@ -276,8 +323,8 @@ def to_int(b: Builder, value: Native) -> Native:
 def extreme(b: Builder, name: str, best: Value, other: Value) -> Native:
     """One step of Python's `min` (`name` is less) or `max` (greater): the first wins ties and NaNs."""
     kind = scalar_type(best)
-    if kind is None or kind is not scalar_type(other):
-        raise Decline("min and max of different types return a type that depends on the data")
+    if kind is None or kind is not scalar_type(other) or SCALARS[kind].kind == "c":
+        raise Decline("min and max of these types return a type that depends on the data")
     if kind is int:
         choose = min if name == "less" else max
         low, high = map(choose, bounds(b, best), bounds(b, other))

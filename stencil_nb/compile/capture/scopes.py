@@ -32,6 +32,10 @@ class Scope:
     """The locals of `exec`, where they are not the globals."""
     inner: dict[str, Hashable] = field(default_factory=dict)
     """The variables of the comprehensions that are being evaluated, each with its owner."""
+    enclosing: "Scope | None" = None
+    """Of a function defined inside the region: where its free variables live."""
+    declared_global: frozenset[str] = frozenset()
+    has_closures: bool = False
 
     @property
     def is_function(self) -> bool:
@@ -41,6 +45,9 @@ class Scope:
         return Place(self.calls, name)
 
     def place(self, b: Builder, name: str) -> Place:
+        return self._local(b, name) or b.world.place(self.mapping or self.globals, name)
+
+    def _local(self, b: Builder, name: str) -> Place | None:
         if name in self.inner:
             return Place(self.inner[name], name)
         if name in self.private:
@@ -48,11 +55,11 @@ class Scope:
         if self.cells is not None and name in self.cell_names:
             cell = b.tape.apply(operator.getitem, self.cells, b.tape.constant(self.cell_names[name]))
             return b.world.place(cell, name)
-        return b.world.place(self.mapping or self.globals, name)
+        return self.enclosing._local(b, name) if self.enclosing and name not in self.declared_global else None
 
     def load(self, b: Builder, name: str) -> Value:
         value = b.read(self.place(b, name))
-        if value is None and not any(name in names for names in (self.inner, self.private, self.cell_names)):
+        if value is None and self._local(b, name) is None:
             value = b.read(b.world.place(self.globals, name))
             if value is None:
                 value = b.read(

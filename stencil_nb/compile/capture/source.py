@@ -14,6 +14,7 @@ import sysconfig
 import types
 import warnings
 from collections.abc import Iterator
+from typing import cast
 
 from stencil_nb.compile.errors import Decline
 
@@ -75,6 +76,12 @@ def _definition(code: types.CodeType, filename: str) -> Definition | str:
     if node is None:
         changed = bool(linecache.getlines(filename))
         return "has changed on disk since it was loaded" if changed else "has no source to read"
+    assert isinstance(node, Definition | ast.AsyncFunctionDef)
+    return obstacle(node, code) or cast(Definition, node)
+
+
+def obstacle(node: ast.AST, code: types.CodeType | None) -> str | None:
+    """Why a function can run only as it is."""
     for inner in ast.walk(node):
         if isinstance(inner, ast.Yield | ast.YieldFrom | ast.AsyncFunctionDef):
             return "is a generator or a coroutine"
@@ -85,11 +92,29 @@ def _definition(code: types.CodeType, filename: str) -> Definition | str:
             if isinstance(inner, ast.Attribute)
             else ""
         )
-        private = name.startswith("__") and not name.endswith("__") and "." in code.co_qualname
-        if private or (name in _NEEDS_ITS_FRAME and name in code.co_names):
+        private = (
+            name.startswith("__") and not name.endswith("__") and (code is None or "." in code.co_qualname)
+        )
+        if private or (name in _NEEDS_ITS_FRAME and (code is None or name in code.co_names)):
             return f"uses {name}, which needs the function's own frame"
-    assert isinstance(node, Definition)
-    return node
+    return None
+
+
+def own_names(definition: Definition) -> tuple[set[str], set[str]]:
+    """A function's locals, and the names that it declares global."""
+    bound = {node.arg for node in ast.walk(definition.args) if isinstance(node, ast.arg)}
+    declared: dict[type, set[str]] = {ast.Global: set(), ast.Nonlocal: set()}
+    pending: list[ast.AST] = list(body_of(definition))
+    for node in pending:
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            declared[type(node)].update(node.names)
+        elif isinstance(node, ast.FunctionDef):
+            bound.add(node.name)
+        elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            bound.add(node.id)
+        elif not isinstance(node, ast.Lambda | ast.comprehension):
+            pending += ast.iter_child_nodes(node)
+    return bound - declared[ast.Global] - declared[ast.Nonlocal], declared[ast.Global]
 
 
 def _find(code: types.CodeType, filename: str) -> ast.AST | None:

@@ -43,7 +43,7 @@ class Tape:
     def constant(self, value: object, literal: bool = True) -> Known:
         """Sizes are not `literal`: they differ between grids that share generated code."""
         scalar = isinstance(value, int | float | str | None)
-        key = (type(value), repr(value), literal) if scalar and literal else (len(self.values),)
+        key: Any = (type(value), repr(value), literal) if scalar and literal else (len(self.values),)
         if key not in self._memo:
             self._memo[key] = Known(self, self._append(value, value), literal)
         return self._memo[key]
@@ -53,10 +53,10 @@ class Tape:
         key = (function, *(arg.entry for arg in args))
         if key not in self._memo:
             value = self._call(function, args)
-            if args and all(arg.literal for arg in args):
+            if all(arg.literal for arg in args):
                 return self.constant(value)
             entry = self._append(value, None)
-            self._steps.append((entry, function, key[1:], _ANYTHING))
+            self._steps.append((entry, function, tuple(arg.entry for arg in args), _ANYTHING))
             self._memo[key] = Known(self, entry, varying=any(arg.varying for arg in args))
         return self._memo[key]
 
@@ -67,7 +67,7 @@ class Tape:
             value = self._call(function, args)
             entry = self._append(value, None)
             if not all(arg.literal for arg in args):
-                self._steps.append((entry, function, key[2:], value))
+                self._steps.append((entry, function, tuple(arg.entry for arg in args), value))
             self._memo[key] = Known(self, entry)
         return self._memo[key].value
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
@@ -12,8 +13,8 @@ from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Access, Buffer, Index, Shape, Var
 
-PYTHON_SCALARS = {bool: BOOL, int: INT, float: FLOAT}
-NUMPY_SCALARS = {np.dtype(code).type: np.dtype(code) for code in "?bhilqBHILQfd"}
+PYTHON_SCALARS = {bool: BOOL, int: INT, float: FLOAT, complex: np.dtype(complex)}
+NUMPY_SCALARS = {np.dtype(code).type: np.dtype(code) for code in "?bhilqBHILQfdFD"}
 SCALARS: dict[type, np.dtype] = PYTHON_SCALARS | NUMPY_SCALARS
 
 INT_LIMIT = 2**62
@@ -30,6 +31,18 @@ class Native:
     """Of a Python integer."""
     linear: Index | None = None
     """Of a Python integer: its value in terms of counters, where that is simple."""
+    tier: Var | None = None
+    """Of a number whose type depends on the data: its place in `TIERS`, which `bounds` then limits."""
+
+
+TIERS = (int, float, np.float64)
+"""Types that `max(0, u[i])` or a branch may mix. Arithmetic gives the later of its operands' types."""
+
+
+def tier_type(value: Native, tier: int) -> type:
+    if value.type is np.bool:
+        return np.bool if TIERS[tier] is np.float64 else bool
+    return TIERS[tier]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +53,7 @@ class Array:
     shape: Shape
     writeable: bool = True
     origin: Known | tuple[Any, ...] | None = None
-    """The user's own object; or the function and arguments that make this view; or None for a whole buffer."""
+    """The user's own object, or a function and arguments that make this view. None for a whole buffer."""
 
     @property
     def buffer(self) -> Buffer:
@@ -52,8 +65,32 @@ class Array:
 
 
 @dataclass(frozen=True, eq=False)
+class Ragged:
+    """An array whose length only run time knows: the elements of `full` where `valid` holds."""
+
+    full: Array
+    valid: Array
+    """Over the `axes` of `full` that collapse into the one of unknown length."""
+    axes: range
+    selection: Hashable
+    """Equal for two that are sure to select the same elements."""
+    origin: tuple[Any, ...]
+    count: Native | None = None
+    """Of a slice, whose valid elements are the first `count`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Closure:
+    """A function defined inside the region."""
+
+    definition: ast.FunctionDef | ast.Lambda
+    scope: Any
+    defaults: dict[str, Value]
+
+
+@dataclass(frozen=True, eq=False)
 class Items:
-    """A tuple, list, slice or range, by its parts."""
+    """A tuple, list, slice or range by its parts, or a dict by its pairs. A mapping proxy is a dict's view."""
 
     kind: type
     parts: tuple[Value, ...]
@@ -82,7 +119,7 @@ class Unknown:
     join: Hashable
 
 
-Value = Known | Native | Array | Items | Method | Unknown
+Value = Known | Native | Array | Ragged | Items | Method | Closure | Unknown
 
 
 def scalar_type(value: Value) -> type | None:
@@ -122,4 +159,19 @@ def describe(value: Value) -> str:
             return f"a {kind.__name__}"
         case Array():
             return "an array"
-    return "a method"
+        case Ragged():
+            return "an array whose length changes"
+    return "a function"
+
+
+def is_mixed(value: Value) -> TypeGuard[Native]:
+    return isinstance(value, Native) and value.tier is not None
+
+
+def is_a(value: Value, *kinds: type) -> bool:
+    """Whether it is a container of one of these types, made inside the region or outside."""
+    return (
+        value.kind in kinds
+        if isinstance(value, Items)
+        else isinstance(value, Known) and type(value.value) in kinds
+    )

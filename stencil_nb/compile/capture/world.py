@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import types
 import weakref
 from collections.abc import Hashable, Sequence
@@ -43,6 +42,8 @@ class Lessons:
     arrays: dict[int, np.ndarray] = field(default_factory=dict)
     wanted: set[tuple[Place, Hashable]] = field(default_factory=set)
     """Places that are read after a branch or trip that may have written them, each with that join."""
+    tiers: dict[tuple[Place, Hashable], tuple[int, int]] = field(default_factory=dict)
+    """For a place that a loop carries with more than one type of number: the range of those types."""
 
 
 def fetch(holder: Any, key: Any) -> Any:
@@ -94,6 +95,8 @@ class World:
         self.integers: dict[str, int] = {}
         self.inputs: dict[Buffer, tuple[Known, int]] = {}
         """For each buffer: an array, and the bytes from that array's address to the buffer's."""
+        self.members: dict[Buffer, list[int]] = {}
+        """The tape entries of the arrays on each buffer."""
         self.shared: set[Buffer] = set()
         """Buffers that more than one array looks at."""
         self.self_overlapping: set[Buffer] = set()
@@ -146,7 +149,7 @@ class World:
     def item(self, sequence: Known, position: int) -> Value:
         """An item of a tuple."""
         label = f"{self.labels.get(sequence.entry, 'item')}_{position}"
-        item = self.tape.apply(operator.getitem, sequence, self.tape.constant(position))
+        item = self.tape.apply(tuple.__getitem__, sequence, self.tape.constant(position))
         return item if item.literal else self.admit(item, label)
 
     def _array(self, known: Known, label: str) -> Array:
@@ -165,6 +168,7 @@ class World:
             self.inputs.setdefault(access.buffer, (known, distance))
             self._arrays[id(array)] = Array(access, array.shape, array.flags.writeable, known)
             self._array_entries.append(known)
+            self.members.setdefault(access.buffer, []).append(known.entry)
         return self._arrays[id(array)]
 
     def _lay_out(self, array: np.ndarray, label: str) -> None:

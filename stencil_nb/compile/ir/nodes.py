@@ -3,7 +3,7 @@
 A `Program` is a tree of statements over buffers and scalar variables. Array statements range over a
 box of indices, whose axes are `Axis(0)`, `Axis(1)` and so on, and have NumPy's meaning: all reads
 come before all writes. Two different buffers never overlap, so dependence is a matter of indices.
-Nothing here can raise. What could is preceded by a `Check`, which is tested before the trip starts.
+Nothing here can raise. What could is preceded by a `Check`, which hands the trip to Python.
 """
 
 from __future__ import annotations
@@ -76,6 +76,14 @@ class Wrap:
 
 
 @dataclass(frozen=True)
+class Lookup:
+    """An index that is stored in an array. It counts from the end if negative, and is 0 if out of range."""
+
+    source: Access
+    period: int
+
+
+@dataclass(frozen=True)
 class Index:
     """`offset` plus the sum of atom times coefficient."""
 
@@ -112,6 +120,8 @@ class Index:
                 part = (
                     Index.of(Wrap(inner, atom.period)) if inner.terms else Index(inner.offset % atom.period)
                 )
+            elif isinstance(atom, Lookup):
+                part = Index.of(Lookup(atom.source.map(replace), atom.period))
             else:
                 part = replace(atom)
             total += part * coefficient
@@ -125,15 +135,21 @@ class Index:
         )
 
     def atoms(self) -> list[Atom]:
-        """Every atom, those inside a `Wrap` before the wrap itself."""
-        return [
-            found
-            for atom, _ in self.terms
-            for found in (*(atom.index.atoms() if isinstance(atom, Wrap) else ()), atom)
-        ]
+        """Every atom, those inside another before it."""
+        found: list[Atom] = []
+        for atom, _ in self.terms:
+            found += (
+                atom.index.atoms()
+                if isinstance(atom, Wrap)
+                else atom.source.atoms()
+                if isinstance(atom, Lookup)
+                else []
+            )
+            found.append(atom)
+        return found
 
 
-Atom = Axis | Var | Wrap
+Atom = Axis | Var | Wrap | Lookup
 
 
 def identity(rank: int) -> tuple[Index, ...]:
@@ -160,10 +176,37 @@ class Access:
     def substitute(self, axes: tuple[Index, ...]) -> Access:
         return Access(self.buffer, tuple(index.substitute(axes) for index in self.indices))
 
+    def map(self, replace: Callable[[Axis | Var], Index]) -> Access:
+        return Access(self.buffer, tuple(index.map(replace) for index in self.indices))
+
+    def atoms(self) -> list[Atom]:
+        return [atom for index in self.indices for atom in index.atoms()]
+
+    @property
+    def is_indirect(self) -> bool:
+        return any(isinstance(atom, Lookup) for atom in self.atoms())
+
+
+@dataclass(frozen=True)
+class Position:
+    """An index as a number."""
+
+    index: Index
+
+    @property
+    def dtype(self) -> np.dtype:
+        return INT
+
+    def substitute(self, axes: tuple[Index, ...]) -> Position:
+        return Position(self.index.substitute(axes))
+
+    def atoms(self) -> list[Atom]:
+        return self.index.atoms()
+
 
 @dataclass(frozen=True)
 class Op:
-    """A NumPy ufunc by name, `where` or `cast`. The arguments already have the types of its loop."""
+    """A NumPy ufunc by name, `where`, `cast`, `real`, `imag` or `complex`. The arguments already have the types of its loop."""
 
     name: str
     args: tuple[Expr, ...]
@@ -177,7 +220,7 @@ class Op:
         return self._hash
 
 
-Expr = Const | Var | Access | Op
+Expr = Const | Var | Access | Position | Op
 
 
 def cast(value: Expr, dtype: np.dtype) -> Expr:
@@ -193,6 +236,8 @@ class Allocate:
 
 @dataclass(frozen=True)
 class Assign:
+    """Where an indirect target names one element twice, the last in C order wins."""
+
     target: Access
     value: Expr
     shape: Shape
@@ -207,13 +252,14 @@ class Assign:
 
 @dataclass(frozen=True)
 class Reduce:
-    """Combine `value` over the box with the ufunc `op`."""
+    """Combine `value` with the ufunc `op` over the box, or over all but its first `kept` axes."""
 
-    result: Var
+    result: Var | Access
     op: str
     value: Expr
     shape: Shape
     spans: tuple[Span, ...]
+    kept: int = 0
 
 
 @dataclass(frozen=True)
@@ -233,7 +279,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Check:
-    """Where `condition` is false, Python has to run this trip."""
+    """Where `condition` is false, the trip is given up, or never begun, and Python runs it."""
 
     condition: Expr
     reason: str
@@ -274,6 +320,8 @@ class Loop:
     span: Span
     expected_trips: int = 10
     """For estimates only."""
+    extent: range | None = None
+    """The counter's values, where it is an index and they are fixed."""
 
 
 Statement = Allocate | Assign | Reduce | Let | Point | Check | If | Loop
@@ -282,18 +330,19 @@ Block = tuple[Statement, ...]
 
 @dataclass(frozen=True)
 class Program:
-    """Either a block with no loop, or a single loop that can stop and resume between trips."""
+    """A block that runs once or, if `resumable`, a single loop that can stop and resume between trips."""
 
     inputs: tuple[Symbol, ...]
     body: Block
     outputs: tuple[Symbol, ...]
     """What the caller reads afterwards. Scalars among them start at zero."""
+    resumable: bool = False
     has_final_trip: bool = False
     """The host says beforehand after which trips it will read the outputs. The others need not store them."""
 
     @property
     def loop(self) -> Loop | None:
         match self.body:
-            case (Loop() as loop,):
+            case (Loop() as loop,) if self.resumable:
                 return loop
         return None

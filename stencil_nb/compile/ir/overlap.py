@@ -10,9 +10,11 @@ from stencil_nb.compile.ir.nodes import (
     Block,
     Expr,
     Index,
+    Lookup,
     Shape,
     Statement,
     Symbol,
+    Var,
     Wrap,
 )
 
@@ -25,7 +27,7 @@ def reach(index: Index, shape: Shape) -> range | None:
         match atom:
             case Axis(number):
                 length = shape[number]
-            case Wrap(period=period):
+            case Wrap(period=period) | Lookup(period=period):
                 length = period
             case _:
                 return None
@@ -45,7 +47,7 @@ def may_overlap(first: Access, first_shape: Shape, second: Access, second_shape:
 
 def _may_meet(one: Index, one_shape: Shape, other: Index, other_shape: Shape) -> bool:
     # A variable that shifts both alike cancels.
-    shared = Index(0, tuple(t for t in one.terms if t in other.terms and not isinstance(t[0], Axis | Wrap)))
+    shared = Index(0, tuple(t for t in one.terms if t in other.terms and isinstance(t[0], Var)))
     first, second = reach(one - shared, one_shape), reach(other - shared, other_shape)
     if first is None or second is None:
         return True
@@ -59,7 +61,8 @@ def reads_what_it_overwrites(statement: Assign) -> bool:
     """Whether one element's store could spoil another element's load."""
     target, shape = statement.target, statement.shape
     return math.prod(shape) > 1 and any(
-        load != target and may_overlap(load, shape, target, shape) for load in walk.loads(statement.value)
+        (load != target or target.is_indirect) and may_overlap(load, shape, target, shape)
+        for load in walk.loads(*walk.operands(statement))
     )
 
 

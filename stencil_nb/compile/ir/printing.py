@@ -59,6 +59,8 @@ class _Printer:
                 return f"i{number}"
             case ir.Wrap(index, period):
                 return f"wrap({self.index(index)}, {period})"
+            case ir.Lookup(source):
+                return self.expr(source)
         return self.name(atom)
 
     def expr(self, expr: ir.Expr) -> str:
@@ -67,6 +69,8 @@ class _Printer:
                 return repr(value)
             case ir.Access(buffer, indices):
                 return f"{self.name(buffer)}[{', '.join(map(self.index, indices))}]"
+            case ir.Position(index):
+                return f"({self.index(index)})"
             case ir.Op(name, (left, right)) if name in INFIX:
                 return f"({self.expr(left)} {INFIX[name]} {self.expr(right)})"
             case ir.Op(name, args, dtype):
@@ -85,7 +89,7 @@ class _Printer:
                 when = " on the final trip" if final_only else ""
                 yield f"over {list(shape)}{when}: {self.expr(target)} = {self.expr(value)}"
             case ir.Reduce(result, op, value, shape):
-                yield f"{self.name(result)} = reduce {op} over {list(shape)}: {self.expr(value)}"
+                yield f"{self.expr(result)} = reduce {op} over {list(shape)}: {self.expr(value)}"
             case ir.Let(variable, value):
                 yield f"{self.name(variable)} = {self.expr(value)}"
             case ir.Point(buffer, source):

@@ -13,9 +13,11 @@ from stencil_nb.compile.ir.nodes import (
     If,
     Index,
     Let,
+    Lookup,
     Loop,
     Op,
     Point,
+    Position,
     Reduce,
     Statement,
     Symbol,
@@ -32,6 +34,9 @@ def subexpressions(*roots: Expr) -> list[Expr]:
             if isinstance(expr, Op):
                 for argument in expr.args:
                     visit(argument)
+            elif isinstance(expr, Access | Position):
+                for operand in index_operands(expr):
+                    visit(operand)
             found[expr] = None
 
     for root in roots:
@@ -43,8 +48,16 @@ def loads(*roots: Expr) -> list[Access]:
     return [expr for expr in subexpressions(*roots) if isinstance(expr, Access)]
 
 
-def index_variables(access: Access) -> list[Var]:
-    return [atom for index in access.indices for atom in index.atoms() if isinstance(atom, Var)]
+def index_operands(expr: Access | Position) -> list[Var | Access]:
+    """The variables and array elements that its indices are made of."""
+    return [a.source if isinstance(a, Lookup) else a for a in expr.atoms() if isinstance(a, Var | Lookup)]
+
+
+def target_of(statement: Statement) -> Access | None:
+    match statement:
+        case Assign(target=target) | Reduce(result=Access() as target):
+            return target
+    return None
 
 
 def symbols(*roots: Expr) -> list[Symbol]:
@@ -54,12 +67,12 @@ def symbols(*roots: Expr) -> list[Symbol]:
         if isinstance(expr, Var):
             found.append(expr)
         elif isinstance(expr, Access):
-            found += [expr.buffer, *index_variables(expr)]
+            found.append(expr.buffer)
     return list(dict.fromkeys(found))
 
 
 def rewrite(root: Expr, leaf: Callable[[Expr], Expr]) -> Expr:
-    """Replace each constant, variable and access."""
+    """Replace each leaf. What stands inside an index is left as it is."""
     new: dict[Expr, Expr] = {}
     for expr in subexpressions(root):
         if isinstance(expr, Op):
@@ -70,7 +83,7 @@ def rewrite(root: Expr, leaf: Callable[[Expr], Expr]) -> Expr:
 
 
 def reindex(root: Expr, axes: tuple[Index, ...]) -> Expr:
-    return rewrite(root, lambda leaf: leaf.substitute(axes) if isinstance(leaf, Access) else leaf)
+    return rewrite(root, lambda leaf: leaf.substitute(axes) if isinstance(leaf, Access | Position) else leaf)
 
 
 def blocks(statement: Statement) -> tuple[Block, ...]:
@@ -110,7 +123,7 @@ def operands(statement: Statement) -> tuple[Expr, ...]:
     """The expressions that a statement evaluates itself, leaving out its blocks."""
     match statement:
         case Assign(target=target, value=value):
-            return value, *index_variables(target)
+            return value, *index_operands(target)
         case Reduce(value=value) | Let(value=value) | Check(condition=value) | If(condition=value):
             return (value,)
         case Loop(start=start, stop=stop, proceed=proceed):
@@ -138,9 +151,14 @@ def reads(statement: Statement) -> list[Symbol]:
 def writes(statement: Statement) -> list[Symbol]:
     """What a statement writes or binds itself, leaving out its blocks."""
     match statement:
-        case Assign(target=target):
+        case Assign(target=target) | Reduce(result=Access() as target):
             return [target.buffer]
-        case Reduce(result=symbol) | Let(variable=symbol) | Allocate(buffer=symbol) | Point(buffer=symbol):
+        case (
+            Reduce(result=Var() as symbol)
+            | Let(variable=symbol)
+            | Allocate(buffer=symbol)
+            | Point(buffer=symbol)
+        ):
             return [symbol]
         case Loop(counter=counter, carries=carries):
             return [counter, *(carry.symbol for carry in carries)]
@@ -154,3 +172,17 @@ def moved_symbols(block: Block) -> set[Symbol]:
 
 def does_array_work(block: Block) -> bool:
     return any(isinstance(statement, Assign | Reduce) for statement in statements(block))
+
+
+def has_checks(block: Block) -> bool:
+    return any(isinstance(statement, Check) for statement in statements(block))
+
+
+def written(block: Block) -> set[Symbol]:
+    return {symbol for statement in statements(block) for symbol in writes(statement)}
+
+
+def accesses(statement: Statement) -> list[Access]:
+    """Each element that a statement touches itself, its target first."""
+    target = target_of(statement)
+    return list(dict.fromkeys([*([target] if target else []), *loads(*operands(statement))]))

@@ -8,9 +8,11 @@ from stencil_nb.compile.passes.inline_scalars import inline_scalars
 from stencil_nb.compile.passes.overwrites import rename_overwrites
 from stencil_nb.compile.passes.prune import prune
 from stencil_nb.compile.passes.self_overlap import separate_self_overlap
+from stencil_nb.compile.passes.vectorise import vectorise_loops
 
 
 def optimise(program: Program) -> Program:
+    program = prune(vectorise_loops(prune(program)))
     program = prune(rename_overwrites(program))
     program = prune(forward_temporaries(program))
     program = separate_self_overlap(order_axes(inline_scalars(program)))

@@ -1,6 +1,6 @@
 """Order each statement's axes as they lie in memory, the outermost first, and drop those of length one.
 
-Right because the elements of an array statement may be computed in any order.
+Right because the elements of an array statement may be computed in any order. A scatter keeps its own.
 """
 
 from dataclasses import replace
@@ -24,11 +24,13 @@ def _ordered(statement: Statement) -> Statement:
         return statement
     order = [axis for axis, length in enumerate(statement.shape) if length > 1]
     guides = [statement.target] if isinstance(statement, Assign) else walk.loads(statement.value)
-    if guides:
+    if guides and not (isinstance(statement, Assign) and statement.target.is_indirect):
         guide = max(guides, key=lambda access: sum(_stride(access, axis) > 0 for axis in order))
         order.sort(key=lambda axis: -_stride(guide, axis))
     if isinstance(statement, Reduce):
-        order = order or [0]
+        kept = [axis for axis in order if axis < statement.kept] or [0] * bool(statement.kept)
+        order = kept + ([axis for axis in order if axis >= statement.kept] or [statement.kept])
+        statement = replace(statement, kept=len(kept))
     if order == list(range(len(statement.shape))):
         return statement
     axes = tuple(
@@ -36,6 +38,8 @@ def _ordered(statement: Statement) -> Statement:
     )
     if isinstance(statement, Assign):
         statement = replace(statement, target=statement.target.substitute(axes))
+    elif isinstance(statement.result, Access):
+        statement = replace(statement, result=statement.result.substitute(axes))
     return replace(
         statement, value=walk.reindex(statement.value, axes), shape=tuple(statement.shape[k] for k in order)
     )

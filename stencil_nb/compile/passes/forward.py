@@ -34,7 +34,7 @@ Consumer = Assign | Reduce | Let
 def forward_temporaries(program: Program) -> Program:
     everything = list(walk.statements(program.body))
     readers = Counter(symbol for statement in everything for symbol in set(walk.reads(statement)))
-    writers = Counter(statement.target.buffer for statement in everything if isinstance(statement, Assign))
+    writers = Counter(target.buffer for target in map(walk.target_of, everything) if target)
     # Recomputing gains nothing where the temporary has to be stored anyway.
     pinned = walk.moved_symbols(program.body) | set(() if program.has_final_trip else program.outputs)
 
@@ -77,8 +77,18 @@ def _forwarded(producer: Assign, statements: list[Statement]) -> list[Consumer]:
         for load in walk.loads(consumer.value)
         if load.buffer is buffer
     ]
+    sites = [site for site in sites if not isinstance(site[1], Let)]  # One element more costs nothing.
     extra = cost(producer.value) - 1
     if extra > 0 and (extra * (len(sites) - 1) > _RECOMPUTE or any(_is_broadcast(*site) for site in sites)):
+        return []
+
+    indices = [
+        operand
+        for consumer in consumers
+        for access in walk.accesses(consumer)
+        for operand in walk.index_operands(access)
+    ]
+    if buffer in walk.symbols(*indices):
         return []
 
     def value_at(leaf: Expr) -> Expr:
@@ -101,6 +111,6 @@ def _forwarded(producer: Assign, statements: list[Statement]) -> list[Consumer]:
 
 
 def _is_broadcast(load: Access, consumer: Consumer) -> bool:
-    used = {atom for index in load.indices for atom in index.atoms()}
+    used = set(load.atoms())
     shape = () if isinstance(consumer, Let) else consumer.shape
     return any(length > 1 and Axis(axis) not in used for axis, length in enumerate(shape))

@@ -9,12 +9,14 @@ from dataclasses import replace
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import (
     UNNAMED,
+    Access,
     Assign,
     Block,
     Check,
     Expr,
     If,
     Let,
+    Position,
     Program,
     Statement,
     Symbol,
@@ -29,10 +31,9 @@ def inline_scalars(program: Program) -> Program:
     mentions = Counter(s for each in everything for s in (*walk.reads(each), *walk.writes(each)))
     mentions.update(program.outputs)
     for statement in everything:
-        accesses = walk.loads(*walk.operands(statement)) + (
-            [statement.target] if isinstance(statement, Assign) else []
-        )
-        mentions.update(variable for access in accesses for variable in walk.index_variables(access))
+        parts = [*walk.subexpressions(*walk.operands(statement)), walk.target_of(statement)]
+        indexed = (part for part in parts if isinstance(part, Access | Position))
+        mentions.update(walk.symbols(*(operand for part in indexed for operand in walk.index_operands(part))))
 
     def inline(block: Block) -> Block:
         result: list[Statement | None] = list(block)
@@ -43,9 +44,9 @@ def inline_scalars(program: Program) -> Program:
         for position, let in enumerate(result):
             if isinstance(let, Let) and let.variable.name == UNNAMED and mentions[let.variable] == 2:
                 later = user.get(let.variable, position)
-                if later > position and not writes.change(let.value, (), position, later):
-                    if merged := _substituted(let, result[later]):
-                        result[position], result[later] = None, merged
+                is_safe = later > position and not writes.change(let.value, (), position, later)
+                if is_safe and (merged := _substituted(let, result[later])):
+                    result[position], result[later] = None, merged
         return tuple(statement for statement in result if statement)
 
     return replace(program, body=walk.map_blocks(program.body, inline))

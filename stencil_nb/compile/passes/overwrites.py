@@ -31,6 +31,7 @@ def _rename(block: Block) -> Block:
     for statement in block:
         if (
             isinstance(statement, Assign)
+            and _is_simple(statement)
             and statement.covers_target
             and len(users.get(statement.target.buffer, ())) > 1
         ):
@@ -46,12 +47,19 @@ def _rename(block: Block) -> Block:
         for inner in walk.statements((statement,)):
             for symbol in {*walk.reads(inner), *walk.writes(inner)}:
                 if isinstance(symbol, Buffer) and symbol in users:
-                    if isinstance(statement, Allocate | Assign | Reduce | Let):
+                    if _is_simple(statement):
                         users[symbol].append(len(result))
                     else:
                         del users[symbol]
         result.append([statement])
     return tuple(statement for group in result for statement in group)
+
+
+def _is_simple(statement: Statement) -> bool:
+    if isinstance(statement, Assign | Reduce | Let):
+        is_indirect = any(access.is_indirect for access in walk.accesses(statement))
+        return not is_indirect and not (isinstance(statement, Reduce) and statement.kept)
+    return isinstance(statement, Allocate)
 
 
 def _redirect(value: Expr, old: Buffer, new: Buffer) -> Expr:

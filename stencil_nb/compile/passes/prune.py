@@ -1,4 +1,4 @@
-"""Remove statements whose results nobody reads. Loops and checks always stay: they decide when a run ends."""
+"""Remove statements whose results nobody reads. Checks stay, and so do loops that may never end."""
 
 from dataclasses import replace
 
@@ -11,12 +11,14 @@ def prune(program: Program) -> Program:
     private = temporaries - walk.moved_symbols(program.body)
     needed: set[Symbol] = set(program.outputs)
 
+    outermost = program.loop and program.loop.counter
+
     def sweep(block: Block) -> Block:
         kept = []
         for statement in map(trimmed, reversed(block)):
             if is_needed(statement):
                 needed.update(
-                    walk.reads(statement), walk.writes(statement) if isinstance(statement, Assign) else ()
+                    walk.reads(statement), walk.writes(statement) if walk.target_of(statement) else ()
                 )
                 kept.append(statement)
         return tuple(reversed(kept))
@@ -33,7 +35,9 @@ def prune(program: Program) -> Program:
 
     def is_needed(statement: Statement) -> bool:
         match statement:
-            case Loop() | Check():
+            case Check():
+                return True
+            case Loop(counter, stop=stop, body=body) if body or stop is None or counter is outermost:
                 return True
             case If(then=then, otherwise=otherwise):
                 return bool(then or otherwise)

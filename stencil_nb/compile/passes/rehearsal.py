@@ -1,16 +1,16 @@
-"""Split a loop's checks off into a program that runs ahead of it.
+"""Split the checks that need no data off into a program that runs ahead of the loop.
 
-Compiled code can only be left between trips, so the host has to know beforehand on which trip a check
-fails. The rehearsal is the loop without anything that depends on an array's contents. Where such data
-picks a branch or ends an inner loop, it takes every branch and every trip, which can only add failures.
-It also tells when a `while` on counters will end, so that the final trip can be marked.
+Compiled code is cheap to leave only between trips, so the host should know beforehand on which trip a
+check fails. The rehearsal is the loop without anything that depends on an array's contents. It also tells
+when a `while` on counters will end, so that the final trip can be marked. A check that depends on data
+stays where it is, and the host rolls the trip back if it fails.
 """
 
 from dataclasses import replace
 
-from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import (
+    BOOL,
     Allocate,
     Block,
     Check,
@@ -18,6 +18,7 @@ from stencil_nb.compile.ir.nodes import (
     If,
     Let,
     Loop,
+    Op,
     Program,
     Statement,
     Symbol,
@@ -28,28 +29,26 @@ from stencil_nb.compile.passes.prune import prune
 
 
 def split_rehearsal(program: Program) -> tuple[Program, Program | None]:
-    """The program without its checks, and its rehearsal if it needs one. Raises `Decline` if a check depends on data."""
+    """The program without the checks that can be rehearsed, and its rehearsal if it needs one."""
     loop = program.loop
     if loop is None:
         return program, None
     ahead = _loop(loop, set())
-    foreseen = ahead.proceed is loop.proceed
-    everything = list(walk.statements(program.body))
-    checks = any(isinstance(statement, Check) for statement in everything)
-    shows_temporaries = any(isinstance(s, Allocate) and s.buffer in program.outputs for s in everything)
-    rehearsal = None
-    if checks or (ahead.proceed and shows_temporaries):
-        rehearsal = inline_scalars(prune(Program(program.inputs, (ahead,), ())))
-    body = walk.map_blocks(program.body, lambda block: tuple(s for s in block if not isinstance(s, Check)))
-    return replace(program, body=body, has_final_trip=foreseen and shows_temporaries), rehearsal
+    rehearsed = {id(statement) for statement in walk.statements(ahead.body) if isinstance(statement, Check)}
+    body = walk.map_blocks(program.body, lambda block: tuple(s for s in block if id(s) not in rehearsed))
+    shows_temporaries = any(
+        isinstance(s, Allocate) and s.buffer in program.outputs for s in walk.statements(body)
+    )
+    has_final_trip = shows_temporaries and ahead.proceed is loop.proceed and not walk.has_checks(body)
+    main = replace(program, body=body, has_final_trip=has_final_trip)
+    if not (rehearsed or (has_final_trip and ahead.proceed)):
+        return main, None
+    rehearsal = prune(Program(program.inputs, (ahead,), (), resumable=True))
+    return main, inline_scalars(replace(rehearsal, body=walk.map_blocks(rehearsal.body, _skip_repeats)))
 
 
 def _depends(value: Expr | None, data: set[Symbol]) -> bool:
     return value is not None and any(not isinstance(s, Var) or s in data for s in walk.symbols(value))
-
-
-def _written(block: Block) -> set[Symbol]:
-    return {symbol for statement in walk.statements(block) for symbol in walk.writes(statement)}
 
 
 def _block(block: Block, data: set[Symbol]) -> Block:
@@ -57,42 +56,19 @@ def _block(block: Block, data: set[Symbol]) -> Block:
     kept: list[Statement] = []
     for statement in block:
         match statement:
-            case Check(condition, reason, span) if _depends(condition, data):
-                raise Decline(reason, span)
             case Check(value) | Let(_, value) if not _depends(value, data):
                 kept.append(statement)
-            case If(condition, then, otherwise) if _depends(condition, data):
-                kept += _block(then, data) + _block(otherwise, data)
-                data |= _written((statement,))
-            case If(_, then, otherwise):
+                continue
+            case If(condition, then, otherwise) if not _depends(condition, data):
                 kept.append(replace(statement, then=_block(then, data), otherwise=_block(otherwise, data)))
-            case Loop():
-                kept += _inner_loop(statement, data)
-            case _:
-                data.update(walk.writes(statement))
+                continue
+            case Loop(start=start, stop=stop) if not (_depends(start, data) or _depends(stop, data)):
+                ahead = _loop(statement, data)
+                if ahead.proceed is statement.proceed:
+                    kept.append(ahead)
+                    continue
+        data |= walk.written((statement,))
     return tuple(kept)
-
-
-def _inner_loop(loop: Loop, data: set[Symbol]) -> Block:
-    if _depends(loop.start, data) or _depends(loop.stop, data):
-        return _any_one_trip(loop, data)
-    before = set(data)
-    ahead = _loop(loop, data)
-    if ahead.proceed is loop.proceed:
-        return (ahead,)
-    if loop.stop is None:
-        data.intersection_update(before)
-        return _any_one_trip(loop, data)
-    data |= _written((loop,))
-    return (ahead,) if any(isinstance(statement, Check) for statement in walk.statements(ahead.body)) else ()
-
-
-def _any_one_trip(loop: Loop, data: set[Symbol]) -> Block:
-    """Of a loop whose length is data, only what is the same on every trip can be rehearsed."""
-    data.update(walk.writes(loop))
-    body = _block(loop.body, data)
-    data |= _written(loop.body)
-    return body
 
 
 def _loop(loop: Loop, data: set[Symbol]) -> Loop:
@@ -107,3 +83,28 @@ def _loop(loop: Loop, data: set[Symbol]) -> Loop:
     data |= found
     carries = tuple(carry for carry in loop.carries if carry.symbol not in data)
     return replace(loop, carries=carries, body=body, proceed=None if loop.proceed in data else loop.proceed)
+
+
+def _skip_repeats(block: Block) -> Block:
+    return tuple(replace(s, body=_first_trip_only(s)) if isinstance(s, Loop) else s for s in block)
+
+
+def _first_trip_only(loop: Loop) -> Block:
+    """An inner loop that checks the same on every trip of this one, as an index loop does, runs on the first."""
+    changing = set(walk.writes(loop))
+    result: list[Statement] = []
+    for statement in loop.body:
+        inner = walk.statements((statement,))
+        if any(symbol in changing for each in inner for symbol in walk.reads(each)):
+            changing |= walk.written((statement,))
+        elif isinstance(statement, Loop) and _stands_alone(statement, loop):
+            statement = If(Op("equal", (loop.counter, loop.start), BOOL), (statement,), (), statement.span)
+        result.append(statement)
+    return tuple(result)
+
+
+def _stands_alone(inner: Loop, outer: Loop) -> bool:
+    others = walk.statements(tuple(statement for statement in outer.body if statement is not inner))
+    return walk.written((inner,)).isdisjoint(
+        symbol for each in (outer, *others) for symbol in walk.reads(each)
+    )

@@ -46,6 +46,8 @@ def count_traffic(program: ir.Program) -> tuple[ir.Program, Traffic]:
         """`before` and `after` are the rest of the step that holds `block`."""
         result = list(block)
         for position, statement in enumerate(block):
+            if _is_sweep(statement):
+                continue
             if isinstance(statement, ir.Loop):
                 worth, times = measure(statement.body), repeats * statement.expected_trips
                 traffic.expected_per_step += worth * times
@@ -72,6 +74,14 @@ def count_traffic(program: ir.Program) -> tuple[ir.Program, Traffic]:
 
 def _footprint(step: ir.Block, lasting: set[ir.Symbol]) -> tuple[dict[ir.Buffer, int], dict[ir.Buffer, int]]:
     """The bytes of each buffer that the step needs, and those that it leaves."""
+    sweeps = {
+        s.counter
+        for each in step
+        if _is_sweep(each)
+        for s in walk.statements((each,))
+        if isinstance(s, ir.Loop)
+    }
+    step = tuple(s for each in step for s in (walk.statements((each,)) if _is_sweep(each) else (each,)))
     fresh = {statement.buffer for statement in step if isinstance(statement, ir.Allocate)}
     needed: dict[ir.Buffer, list[Touch]] = {}
     written: dict[ir.Buffer, list[Touch]] = {}
@@ -80,21 +90,50 @@ def _footprint(step: ir.Block, lasting: set[ir.Symbol]) -> tuple[dict[ir.Buffer,
         if isinstance(statement, ir.Assign) and statement.final_only:
             continue
         if isinstance(statement, ir.Assign | ir.Reduce | ir.Let):
-            shape = () if isinstance(statement, ir.Let) else statement.shape
-            for load in walk.loads(statement.value):
+            box = () if isinstance(statement, ir.Let) else statement.shape
+            for load, shape in (_swept(load, box, sweeps) for load in walk.loads(*walk.operands(statement))):
                 read.add(load.buffer)
                 if load.buffer not in fresh and not any(
                     _covers(w, (load, shape)) for w in written.get(load.buffer, ())
                 ):
                     needed.setdefault(load.buffer, []).append((load, shape))
-            if isinstance(statement, ir.Assign):
-                written.setdefault(statement.target.buffer, []).append((statement.target, shape))
+            if target := walk.target_of(statement):
+                written.setdefault(target.buffer, []).append(_swept(target, box, sweeps))
     left = {
         b: touches for b, touches in written.items() if b in needed or b in lasting or b not in fresh | read
     }
     return {b: _bytes(b, touches) for b, touches in needed.items()}, {
         b: _bytes(b, touches) for b, touches in left.items()
     }
+
+
+def _is_sweep(statement: ir.Statement) -> bool:
+    """Whether it is a loop through the grid, and so part of a step, rather than a loop of steps."""
+    if not isinstance(statement, ir.Loop):
+        return False
+    inner = list(walk.statements(statement.body))
+    largest = max(
+        (s for s in inner if isinstance(s, ir.Assign | ir.Reduce)), key=lambda s: len(s.shape), default=None
+    )
+    if largest is None or not largest.shape:
+        return statement.stop is not None and not any(
+            isinstance(s, ir.Loop) and not statement.extent and s.extent for s in inner
+        )
+    rank = len(largest.shape)
+    return any(
+        len(a.indices) > rank and statement.counter in a.atoms() for s in inner for a in walk.accesses(s)
+    ) and all(
+        statement.counter in a.atoms() for s in inner for a in walk.accesses(s) if len(a.indices) > rank
+    )
+
+
+def _swept(access: ir.Access, shape: ir.Shape, counters: set[ir.Var]) -> Touch:
+    """The access on all trips of the sweeps around it, taken to cross the whole axis."""
+    indices = list(access.indices)
+    for axis, index in enumerate(indices):
+        if not counters.isdisjoint(index.atoms()):
+            indices[axis], shape = ir.Index.of(ir.Axis(len(shape))), (*shape, access.buffer.shape[axis])
+    return ir.Access(access.buffer, tuple(indices)), shape
 
 
 def _covers(write: Touch, read: Touch) -> bool:
@@ -114,7 +153,7 @@ def _bytes(buffer: ir.Buffer, touches: list[Touch]) -> int:
         [_span(access.indices[axis], shape) for axis in stored] for access, shape in dict.fromkeys(touches)
     ]
     hull = math.prod(_union_length({row[k] for row in spans}) for k in range(len(stored)))
-    touched = min(hull, sum(math.prod(map(len, row)) for row in spans))
+    touched = min(hull, sum(math.prod(shape) for _, shape in dict.fromkeys(touches)))
     lengths = [buffer.shape[axis] for axis in stored]
     if touched >= math.prod(max(length - _HALO, length / 2) for length in lengths):
         touched = math.prod(lengths)

@@ -16,6 +16,7 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
 
 MAX_DISTANCE = 6
+_TOO_FAR = "is read and written at planes that are not a short, fixed distance apart"
 MAX_STAGES = 16
 """Numba's compile time grows faster than the length of a function."""
 SUM_BLOCK = 256
@@ -41,13 +42,11 @@ class Stage:
 
     @property
     def target(self) -> ir.Access | None:
-        return self.statement.target if isinstance(self.statement, ir.Assign) else None
+        return walk.target_of(self.statement)
 
     @property
     def accesses(self) -> list[ir.Access]:
-        return list(
-            dict.fromkeys([*([self.target] if self.target else []), *walk.loads(self.statement.value)])
-        )
+        return walk.accesses(self.statement)
 
     @property
     def is_blocked(self) -> bool:
@@ -95,16 +94,16 @@ class Fuser:
         stages: list[Stage] = []
         reason = ""
         for statement in block:
-            if isinstance(statement, ir.Assign | ir.Reduce):
-                placed = _place(statement, stages)
-            else:
-                placed = _obstacle(statement, stages)
+            placed = (
+                _place(statement, stages)
+                if isinstance(statement, ir.Assign | ir.Reduce)
+                else _obstacle(statement, stages)
+            )
             if isinstance(placed, str):
                 yield from self._close(stages, block, reason)
                 stages, reason = [], placed
-                placed = _place(statement, []) if isinstance(statement, ir.Assign | ir.Reduce) else None
-            if isinstance(placed, Stage):
-                stages.append(placed)
+            if isinstance(statement, ir.Assign | ir.Reduce):
+                stages.append(placed if isinstance(placed, Stage) else _unplaced(statement))
             else:
                 yield statement
         yield from self._close(stages, block, reason)
@@ -139,9 +138,10 @@ def _obstacle(statement: ir.Statement, stages: list[Stage]) -> str | None:
     if not stages:
         return None
     if isinstance(statement, ir.If | ir.Loop):
-        return f"a {'branch' if isinstance(statement, ir.If) else 'loop'} on line {statement.span.line} lies between"
-    if isinstance(statement, ir.Let):
-        for load in walk.loads(statement.value):
+        kind = "branch" if isinstance(statement, ir.If) else "loop"
+        return f"a {kind} on line {statement.span.line} lies between"
+    if isinstance(statement, ir.Let | ir.Check):
+        for load in walk.loads(*walk.operands(statement)):
             if any(s.target and may_overlap(load, (), s.target, s.statement.shape) for s in stages):
                 return f"an element of {load.buffer.name} is read between"
         return _needs_reduction(statement, stages)
@@ -157,20 +157,18 @@ def _needs_reduction(statement: ir.Statement, stages: list[Stage]) -> str | None
 
 
 def _unplaced(statement: ir.Assign | ir.Reduce) -> Stage:
-    if not statement.shape:
-        target = statement.target if isinstance(statement, ir.Assign) else None
-        axis = target and march_axis(target.buffer)
-        return Stage(
-            statement, None, origin=target.indices[axis].offset if target and axis is not None else 0
-        )
-    if isinstance(statement, ir.Assign) and (axis := march_axis(statement.target.buffer)) is not None:
-        index = statement.target.indices[axis]
+    target = walk.target_of(statement)
+    if target and target.is_indirect:  # One thread keeps a scatter in order.
+        return Stage(statement, None)
+    axis = march_axis(target.buffer) if target else None
+    if target and axis is not None:
+        index = target.indices[axis]
         match index.terms:
             case ():
                 return Stage(statement, None, origin=index.offset)
             case ((ir.Axis(number), pace),) if pace > 0:
                 return Stage(statement, number, pace, index.offset)
-    return Stage(statement, 0)
+    return Stage(statement, 0 if statement.shape else None)
 
 
 def _place(statement: ir.Assign | ir.Reduce, stages: list[Stage]) -> Stage | str:
@@ -197,7 +195,7 @@ def _place(statement: ir.Assign | ir.Reduce, stages: list[Stage]) -> Stage | str
                     low, high = min(d for _, d in distances), max(d for _, d in distances)
                     if high - low <= 2 * MAX_DISTANCE:
                         continue
-                return f"{first.buffer.name} is read and written at planes that are not a short, fixed distance apart"
+                return f"{first.buffer.name} {_TOO_FAR}"
     centre = (low + high) // 2 if distances else 0
     lag = max([0, *(earlier.lag + distance - centre for earlier, distance in distances)])
     lead = max([0, *(earlier.lead - distance + centre for earlier, distance in distances)])

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stencil_nb.compile.ir.cost import work
-from stencil_nb.compile.ir.nodes import Assign, Buffer
+from stencil_nb.compile.ir.nodes import Assign, Buffer, Symbol
 from stencil_nb.compile.schedule.fuse import MAX_DISTANCE, SUM_BLOCK, Kernel, Stage, march_axis
 
 END = -1
@@ -52,7 +52,7 @@ def is_final_only(stage: Stage) -> bool:
     return isinstance(stage.statement, Assign) and stage.statement.final_only
 
 
-def plan_tasks(kernel: Kernel, parts: int, final: bool, whole: Collection[Buffer]) -> Tasks:
+def plan_tasks(kernel: Kernel, parts: int, final: bool, whole: Collection[Symbol]) -> Tasks:
     """Share a kernel among at most `parts` threads. The buffers in `whole` are not folded after all."""
     return _Planner(kernel, parts, final, whole).tasks()
 
@@ -67,7 +67,7 @@ class _Fold:
 
 
 class _Planner:
-    def __init__(self, kernel: Kernel, parts: int, final: bool, whole: Collection[Buffer]) -> None:
+    def __init__(self, kernel: Kernel, parts: int, final: bool, whole: Collection[Symbol]) -> None:
         self._kernel = kernel
         self._width = row_width(kernel)
         self._stages = stages = kernel.stages

@@ -45,7 +45,7 @@ def type_name(dtype: np.dtype) -> str:
 def struct_code(dtype: np.dtype) -> str:
     return (
         dtype.char
-        if dtype.kind in "bf"
+        if dtype.kind in "bfc"
         else {"i": "bhiq", "u": "BHIQ"}[dtype.kind][dtype.itemsize.bit_length() - 1]
     )
 
@@ -59,7 +59,7 @@ class Code:
     """A function that is being written."""
 
     def __init__(self, reserved: str) -> None:
-        self.names = Names([*NAMES, "range", "min", *reserved.split()])
+        self.names = Names([*NAMES, "range", "min", "complex", *reserved.split()])
         self.lines: list[str] = []
         self.depth = 1
         self._last_spans: list[Span] = []
@@ -86,7 +86,7 @@ class Code:
     def name(self, symbol: ir.Symbol) -> str:
         return self.names.of(symbol, symbol.name)
 
-    def expression(self, root: ir.Expr, element: Callable[[ir.Access], str]) -> str:
+    def expression(self, root: ir.Expr, element: Callable[[ir.Access | ir.Position], str]) -> str:
         """Source for an expression. Parts that are shared or long go to lines of their own, added here."""
         parts = walk.subexpressions(root)
         uses = Counter(argument for part in parts if isinstance(part, ir.Op) for argument in part.args)
@@ -103,7 +103,7 @@ class Code:
                     texts[part] = _constant(part)
                 case ir.Var():
                     texts[part] = self.name(part), _ATOM
-                case ir.Access():
+                case ir.Access() | ir.Position():
                     texts[part] = element(part), _ATOM
                 case ir.Op(args=args):
                     if sum(len(texts[argument][0]) for argument in args) > _LONGEST_LINE:
@@ -133,10 +133,18 @@ def _infix(symbol: str, left: Text, right: Text) -> Text:
 def operation(op: ir.Op, args: list[Text]) -> Text:
     """Numba promotes as NumPy does not, so each form is chosen to have exactly `op.dtype`."""
     name, kind = op.name, op.args[-1].dtype.kind
+    if name in ("real", "imag"):
+        return f"{_bound(args[0], _ATOM)}.{name}", _ATOM
+    if name == "complex":
+        return f"{type_name(op.dtype)}(complex({args[0][0]}, {args[1][0]}))", _ATOM
+    if kind == "c" and name in ("add", "subtract", "multiply"):
+        return _infix(INFIX[name], *args)
+    if kind == "c" and name not in ("cast", "where", "positive"):
+        return f"np.{name}({', '.join(text for text, _ in args)})", _ATOM
     if name == "cast":
         if op.dtype == ir.BOOL:
             return _infix("!=", args[0], _constant(ir.Const(0.0 if kind == "f" else 0, op.args[0].dtype)))
-        if kind == "f" and op.dtype.kind != "f":
+        if kind == "f" and op.dtype.kind in "iu":
             return f"truncate({args[0][0]}, {type_name(op.dtype)})", _ATOM
         return f"{type_name(op.dtype)}({args[0][0]})", _ATOM
     if (

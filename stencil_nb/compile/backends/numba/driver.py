@@ -4,6 +4,8 @@ Every thread runs it, each with its own copy of the scalars. They agree because 
 between the same barriers. A buffer is an address here, so a swap moves no data.
 """
 
+import contextlib
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
@@ -14,7 +16,7 @@ from stencil_nb.compile.backends.numba.kernel import KernelSource
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.printing import signed_sum
-from stencil_nb.compile.schedule.fuse import Fuser, Kernel
+from stencil_nb.compile.schedule.fuse import MAX_DISTANCE, Fuser, Kernel
 from stencil_nb.compile.schedule.tasks import is_final_only
 
 ABANDONED = ir.Var("abandoned", ir.BOOL)
@@ -41,10 +43,14 @@ def code_of(key: Hashable) -> str:
     return struct_code(key.dtype) if isinstance(key, ir.Var) else "q"
 
 
+def _is_elementwise(loop: ir.Loop) -> bool:
+    return not any(isinstance(s, ir.Assign | ir.Reduce) and s.shape for s in walk.statements(loop.body))
+
+
 class Driver:
     def __init__(self, program: ir.Program) -> None:
         self._program, self._fuser = program, Fuser(program)
-        self._code = code = Code("drive team thread state results final")
+        self._code = code = Code("drive team thread state results shared")
         self.kernels: list[KernelSource] = []
         self.element_statements: list[ir.Assign] = []
         self.state: dict[Hashable, str] = {}
@@ -55,6 +61,12 @@ class Driver:
         self.meetings = 0
         """About how often the threads meet in a step."""
         self._repeats = 1
+        self._sharing: list[ir.Symbol] | None = None
+        """While one thread works alone: the scalars that it will pass to the others."""
+        self.most_shared = 0
+        self._readers = Counter(
+            s for statement in walk.statements(program.body) for s in walk.reads(statement)
+        )
         self._flows: dict[ir.Symbol, list[ir.Symbol]] = {}
         for statement in walk.statements(program.body):
             for destination, source in walk.moves(statement):
@@ -74,7 +86,7 @@ class Driver:
         self._leave()
         self._take(*(symbol for symbol in program.inputs if symbol in self._used))
         layout = "".join(map(code_of, self.state))
-        head = ["def drive(team: Table, thread: int64, state: Table, results: Table):"]
+        head = ["def drive(team: Table, thread: int64, state: Table, results: Table, shared: Table):"]
         head.append(f'    {as_tuple(self.state.values())} = read(state, 0, "{layout}")')
         self.source = "\n".join([*head, *code.lines, ""])
 
@@ -107,17 +119,25 @@ class Driver:
     def _abandon_if(self, condition: str) -> None:
         with self._code.under(f"if {condition}"):
             self._code.add(f"{self._code.name(ABANDONED)} = True")
+            if self._sharing:
+                self._code.add(f"write(shared, {as_tuple(self._names(self._sharing))})")
+                self._code.add("wait(team)")
+                self._code.add("wait(team)")
             self._leave()
             self._code.add("return")
 
     def _meet(self) -> None:
-        self.meetings += self._repeats
-        self._code.add("wait(team)")
+        if not self._sharing:
+            self.meetings += self._repeats
+            self._code.add("wait(team)")
 
-    def _element(self, access: ir.Access) -> str:
+    def _element(self, access: ir.Access | ir.Position) -> str:
+        if isinstance(access, ir.Position):
+            return f"({self._index(access.index)})"
         buffer, name = access.buffer, self._code.name(access.buffer)
         strides = as_tuple(
-            self._lift((buffer, axis), f"{name}_stride", s) for axis, s in enumerate(buffer.strides)
+            "1" if s == 1 else self._lift((buffer, axis), f"{name}_stride", s)
+            for axis, s in enumerate(buffer.strides)
         )
         indices = ", ".join(map(self._index, access.indices)) or "()"
         return f"grid({type_name(buffer.dtype)}, {name}, {strides})[{indices}]"
@@ -128,6 +148,8 @@ class Driver:
             assert not isinstance(atom, ir.Axis)
             if isinstance(atom, ir.Wrap):
                 text = f"remainder({self._index(atom.index)}, {self._lift(object(), 'period', atom.period)})"
+            elif isinstance(atom, ir.Lookup):
+                text = f"lookup(int64({self._element(atom.source)}), {self._lift(object(), 'length', atom.period)})"
             else:
                 text = self._code.name(atom)
             terms.append(
@@ -135,6 +157,8 @@ class Driver:
                 if abs(coefficient) <= 2
                 else (f"{self._lift(object(), 'pitch', coefficient)} * {text}", 1)
             )
+        if terms and abs(index.offset) <= MAX_DISTANCE:
+            return signed_sum(terms, index.offset)
         return signed_sum([*terms, (self._lift(object(), "at", index.offset), 1)], 0)
 
     def _value(self, value: ir.Expr) -> str:
@@ -166,11 +190,13 @@ class Driver:
             case ir.Assign(target, value, _, spans):
                 self.element_statements.append(step)
                 code.quote(spans)
-                with code.under("if thread == 0"):
+                with contextlib.nullcontext() if self._sharing else code.under("if thread == 0"):
                     code.add(f"{self._element(target)} = {self._value(value)}")
                 self._meet()
             case ir.Check(condition):
                 self._abandon_if(f"not ({self._value(condition)})")
+                if walk.loads(condition):
+                    self._meet()
             case ir.If(condition, then, otherwise, span):
                 code.quote([span])
                 with code.under(f"if {self._value(condition)}"):
@@ -178,8 +204,30 @@ class Driver:
                 if otherwise:
                     with code.under("else"):
                         self._block(otherwise)
+            case ir.Loop() if not self._sharing and _is_elementwise(step):
+                self._alone(step)
             case ir.Loop():
                 self._inner(step)
+
+    def _alone(self, loop: ir.Loop) -> None:
+        """A loop over single elements runs on one thread, with no barrier inside."""
+        code = self._code
+        inner = list(walk.statements((loop,)))
+        outside = self._readers - Counter(symbol for statement in inner for symbol in walk.reads(statement))
+        changed = (s for statement in inner if not walk.target_of(statement) for s in walk.writes(statement))
+        sharing = [ABANDONED, *dict.fromkeys(s for s in changed if s in outside or s in self.results)]
+        self._take(*sharing)
+        self.most_shared = max(self.most_shared, len(sharing))
+        self._sharing = sharing
+        with code.under("if thread == 0"):
+            self._inner(loop)
+            code.add(f"write(shared, {as_tuple(self._names(sharing))})")
+        self._sharing = None
+        self._meet()
+        code.add(f'{as_tuple(self._names(sharing))} = read(shared, 0, "{"".join(map(code_of, sharing))}")')
+        self._meet()
+        with code.under(f"if {code.name(ABANDONED)}"):
+            code.add("return")
 
     def _allocate(self, buffer: ir.Buffer) -> None:
         """Take a memory that no other name can still hold from an earlier trip."""
@@ -216,8 +264,10 @@ class Driver:
             plan = f"{self._given(Plan(source, True), f'{source.name}_final')} if {is_final} else {plan}"
         code.add(f"launch(team, thread, {plan}, {as_tuple(self._names(source.arguments))})")
         for stage in kernel.stages:
-            if isinstance(stage.statement, ir.Reduce):
-                fold, partials = Fold(stage.statement), source.partials[stage.statement.result]
+            if isinstance(stage.statement, ir.Reduce) and isinstance(
+                result := stage.statement.result, ir.Var
+            ):
+                fold, partials = Fold(stage.statement), source.partials[result]
                 total, part = code.names.fresh("total"), code.names.of("part", "part")
                 code.add(f"{total} = {fold.start()}")
                 with code.under(
@@ -225,7 +275,7 @@ class Driver:
                 ):
                     value = f"grid({type_name(partials.dtype)}, {code.name(partials)}, (1,))[{part}]"
                     code.add(f"{total} = {fold.gather(total, value)}")
-                code.add(f"{code.name(stage.statement.result)} = {fold.finish(total)}")
+                code.add(f"{code.name(result)} = {fold.finish(total)}")
         if source.partials:
             self._meet()
 
@@ -236,7 +286,7 @@ class Driver:
 
     def _outermost(self, loop: ir.Loop) -> None:
         assert isinstance(loop.stop, ir.Var)
-        self._take(loop.stop)
+        self._take(loop.stop, *(s for s in self._used if s is loop.start))
         self._trips(loop, outermost=True)
 
     def _inner(self, loop: ir.Loop) -> None:
@@ -265,7 +315,8 @@ class Driver:
             if ends:
                 with code.under(f"if {' or '.join(ends)}"):
                     code.add("break")
-            if not outermost:
-                self._abandon_if(f"request(team) == {Request.ABANDON.value}")
+            if not outermost and not (self._sharing and loop.extent):
+                asked = "request_now(team)" if self._sharing else "request(team)"
+                self._abandon_if(f"{asked} == {Request.ABANDON.value}")
             code.add(f"{counter} = {following}")
             self._move([(carry.symbol, carry.following) for carry in loop.carries])

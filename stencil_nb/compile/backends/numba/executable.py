@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import struct
+import itertools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -29,15 +29,19 @@ _WORK_PER_CALL = 100_000_000
 
 # Numba's own convention: where to put the result and an exception, then the arguments.
 _DRIVER = ctypes.CFUNCTYPE(
-    ctypes.c_int32, *[ctypes.c_void_p] * 3, ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p
+    ctypes.c_int32, *[ctypes.c_void_p] * 3, ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_void_p] * 2
 )
 _NO_TASKS = np.full(1, END, np.int64)
 _NEVER = -(2**63)
 
 
-def _cells(keys: Iterable[Hashable]) -> struct.Struct:
-    codes = map(code_of, keys)
-    return struct.Struct("=" + "".join(f"{code}{8 - struct.calcsize(code)}x" for code in codes))
+def _cells(keys: Iterable[Hashable]) -> np.dtype:
+    """A record with the layout that generated code reads and writes."""
+    formats = [np.dtype(code_of(key)) for key in keys]
+    *offsets, size = itertools.accumulate((max(kind.itemsize, 8) for kind in formats), initial=0)
+    return np.dtype(
+        {"names": [str(k) for k in offsets], "formats": formats, "offsets": offsets, "itemsize": size}
+    )
 
 
 class Executable:
@@ -51,15 +55,16 @@ class Executable:
         step = sum(amount * driver.repeats[kernel] for kernel, amount in self._work.items())
         least = WORK_PER_MEETING * max(driver.meetings, 1)
         self.threads = max(1, min(threads, step // (least if program.loop else max(least, WORK_PER_WAKING))))
-        has_inner_loop = any(
-            isinstance(s, ir.Loop) and s is not program.loop for s in walk.statements(program.body)
+        has_inner_loop = program.loop and any(
+            isinstance(s, ir.Loop) for s in walk.statements(program.loop.body)
         )
         self.trips_in_caller = (
             0 if self.threads > 1 or has_inner_loop else max(1, _WORK_PER_CALL // (step + 200))
         )
         """How many trips the caller's thread may run at once. Zero where it has to stay free."""
 
-        compiled = [jit.compile_function(part.source, fast_math) for part in (*driver.kernels, driver)]
+        sources = [*(kernel.source for kernel in driver.kernels), driver.source]
+        compiled = [jit.compile_function(source, fast_math) for source in sources]
         self.compile_seconds = sum(seconds for _, seconds in compiled)
         self.machine_code = [code for code, _ in compiled]
         self.drive = _DRIVER(self.machine_code[-1].address)
@@ -137,12 +142,14 @@ class Launch:
         self._executable = executable
         self._values: dict[Any, Any] = executable.fixed | scalars
         self._arrays: dict[int, np.ndarray] = {}
-        self.ended = self.abandoned = self.stored = False
+        self._own: dict[int, np.ndarray] = {}
+        self.ended = self.abandoned = self.failed = self.stored = False
         for buffer, (array, distance) in arrays.items():
             self._values[buffer] = self._hold(array) + distance
         for key, buffer in executable.storage.items():
             array = executable.allocate(buffer)
             self._values[key] = self._hold(array)
+            self._own[self._values[key]] = array
         self._loop = executable.program.loop
         self._moves = [(carry.symbol, carry.initial) for carry in self._loop.carries] if self._loop else []
 
@@ -158,17 +165,35 @@ class Launch:
             values.update([(symbol, values[source]) for symbol, source in self._moves])
             self._moves = [(carry.symbol, carry.following) for carry in loop.carries]
             values[FINAL_AT] = counters[-1] if final else _NEVER
-            values[loop.counter] = counters.start
+            values[loop.counter] = values[loop.start] = counters.start
             values[loop.stop] = counters[: executable.trips_in_caller or None][-1] + counters.step
-        state = executable.state.pack(*map(values.__getitem__, executable.driver.state))
-        cells = (ctypes.c_int64 * (team.TEAM_CELLS + 2 + len(executable.driver.results)))(
-            executable.threads, workers.YIELD_ADDRESS
-        )
-        members = ctypes.addressof(cells)
-        spare = members + 8 * team.TEAM_CELLS
+        results, requested = self._drive(request)
+        values.update(zip(executable.driver.results, results, strict=True))
+        self.abandoned = values[ABANDONED]
+        self.failed = self.abandoned and requested < Request.ABANDON
+        if loop is None:
+            return int(not self.abandoned)
+        self.ended = loop.proceed is not None and not values[loop.proceed] and not self.abandoned
+        self.stored = FINAL_AT not in executable.driver.state or values[loop.counter] == values[FINAL_AT]
+        return int(values[loop.counter] - counters.start) // counters.step + (not self.abandoned)
+
+    def _drive(self, request: Callable[[], Request]) -> tuple[tuple[Any, ...], int]:
+        """The driver's results, and the last request that it was given."""
+        executable = self._executable
+        state = np.array(
+            tuple(map(self._values.__getitem__, executable.driver.state)), executable.state
+        ).tobytes()
+        # One block holds the team, Numba's two return slots, the results and what threads share.
+        returned, results = 8 * team.TEAM_CELLS, 8 * team.TEAM_CELLS + 16
+        shared = results + executable.results.itemsize
+        block = ctypes.c_int64 * (shared // 8 + 2 * executable.driver.most_shared)
+        cells = block(executable.threads, workers.YIELD_ADDRESS)
+        base = ctypes.addressof(cells)
 
         def share(thread: int) -> None:
-            executable.drive(spare, spare + 8, members, thread, state, spare + 16)
+            executable.drive(
+                base + returned, base + returned + 8, base, thread, state, base + results, base + shared
+            )
 
         def ask(wish: Request | None = None) -> None:
             cells[team.REQUEST] = max(cells[team.REQUEST], wish or request())
@@ -177,19 +202,25 @@ class Launch:
             share(0)
         else:
             workers.run_on_threads(executable.threads, share, ask, lambda: ask(Request.ABANDON))
-        values.update(
-            zip(
-                executable.driver.results,
-                executable.results.unpack_from(cells, 8 * team.TEAM_CELLS + 16),
-                strict=True,
-            )
-        )
-        self.abandoned = values[ABANDONED]
-        if loop is None:
-            return 1
-        self.ended = loop.proceed is not None and not values[loop.proceed] and not self.abandoned
-        self.stored = FINAL_AT not in executable.driver.state or values[loop.counter] == values[FINAL_AT]
-        return int(values[loop.counter] - counters.start) // counters.step + (not self.abandoned)
+        return np.frombuffer(memoryview(cells), executable.results, 1, results).item(), cells[team.REQUEST]
+
+    def checkpoint(self) -> Callable[[], None]:
+        values, moves, ended = dict(self._values), self._moves, self.ended
+        held = {values[symbol] for symbol in self._executable.driver.results if isinstance(symbol, ir.Buffer)}
+        # Before the first trip, no memory of ours holds anything.
+        saved = [
+            (array, array.copy("K"))
+            for address, array in self._own.items()
+            if address in held and self.stored
+        ]
+
+        def restore() -> None:
+            self._values, self._moves, self.ended = values, moves, ended
+            self.abandoned = self.failed = False
+            for array, contents in saved:
+                array[...] = contents
+
+        return restore
 
     def scalar(self, variable: ir.Var) -> Any:
         return self._values[variable]

@@ -10,7 +10,7 @@ _ON_FLOATS = {"add": "add_in_any_order", "maximum": "largest", "minimum": "small
 
 class Fold:
     def __init__(self, reduction: ir.Reduce) -> None:
-        self._op, self._result = reduction.op, reduction.result
+        self._op, self._result = reduction.op, ir.Var("result", reduction.result.dtype)
         self._dtype = dtype = reduction.result.dtype
         self.is_compensated = reduction.op == "add" and dtype.kind == "f"
         """Sums of blocks are added with their rounding errors kept."""

@@ -31,8 +31,9 @@ class KernelSource:
         self.partials: dict[ir.Var, ir.Buffer] = {}
         """For each reduction, a result for each of its planes or blocks."""
         for stage in kernel.stages:
-            if isinstance(stage.statement, ir.Reduce):
-                result = stage.statement.result
+            if isinstance(stage.statement, ir.Reduce) and isinstance(
+                result := stage.statement.result, ir.Var
+            ):
                 count = -(-stage.planes // SUM_BLOCK) if stage.is_blocked else stage.planes
                 self.partials[result] = ir.Buffer("partials", result.dtype, (count,), (1,))
         used = walk.symbols(*(e for stage in kernel.stages for e in (*stage.accesses, stage.statement.value)))
@@ -58,7 +59,8 @@ class KernelSource:
     def _formal(self, symbol: ir.Symbol) -> str:
         if isinstance(symbol, ir.Var):
             return f"{self.code.name(symbol)}: {type_name(symbol.dtype)}"
-        return f"{self.memory(symbol)}: Memory({', '.join([type_name(symbol.dtype), *map(str, _known_strides(symbol))])})"
+        strides = "".join(f", {stride}" for stride in _known_strides(symbol))
+        return f"{self.memory(symbol)}: Memory({type_name(symbol.dtype)}{strides})"
 
 
 class _StageSource:
@@ -131,8 +133,17 @@ class _StageSource:
             match atom:
                 case ir.Axis(number):
                     parts = [(self._axes[number], 1)]
-                case ir.Wrap():
+                case ir.Wrap() if atom in self._wraps:
                     parts = self._wraps[atom]
+                case ir.Wrap():
+                    parts = [(self._remainder(atom)[0], 1)]
+                case ir.Lookup(source, period):
+                    stored = (
+                        self._element(source) if source.dtype == ir.INT else f"int64({self._element(source)})"
+                    )
+                    parts = [
+                        (f"lookup({stored}, {self._lift(('length', period, atom), 'length', period)})", 1)
+                    ]
                 case _:
                     parts = [(self._code.name(atom), 1)]
             if abs(coefficient) > _LARGEST_LITERAL_STEP:
@@ -143,7 +154,9 @@ class _StageSource:
                 terms += [(name, factor * coefficient) for name, factor in parts]
         return terms
 
-    def _element(self, access: ir.Access) -> str:
+    def _element(self, access: ir.Access | ir.Position) -> str:
+        if isinstance(access, ir.Position):
+            return f"({signed_sum([*self._terms(access.index), (self._lift(access, 'first', access.index.offset), 1)], 0)})"
         buffer, texts = access.buffer, []
         for axis, index in enumerate(access.indices):
             terms, offset = self._terms(index), index.offset - self._origins[buffer][axis]
@@ -175,10 +188,12 @@ class _StageSource:
     def _innermost(self, low: str, high: str) -> Iterator[None]:
         """The last loop. It runs in pieces between the points where an index wraps, so that each vectorises."""
         code, axis = self._code, len(self._axes) - 1
-        atoms = [
-            atom for access in self._stage.accesses for index in access.indices for atom in index.atoms()
-        ]
+        parts = [*self._stage.accesses, *walk.subexpressions(self._stage.statement.value)]
+        atoms = [atom for part in parts if isinstance(part, ir.Access | ir.Position) for atom in part.atoms()]
         wraps = list(dict.fromkeys(atom for atom in atoms if isinstance(atom, ir.Wrap)))
+        wraps = [
+            wrap for wrap in wraps if not any(isinstance(atom, ir.Lookup) for atom in wrap.index.atoms())
+        ]
         inner = [wrap for wrap in wraps if ir.Axis(axis) in wrap.index.atoms()]
         for wrap in wraps:
             if wrap not in inner:
@@ -208,16 +223,18 @@ class _StageSource:
             with self._for(axis, piece, end):
                 yield
 
-    def _wrapped(self, wrap: ir.Wrap) -> tuple[str, str]:
-        """The names of a wrap's present value and of its period."""
+    def _remainder(self, wrap: ir.Wrap) -> tuple[str, str]:
+        """Source for a wrap, and for its period."""
         shift, period = (
             self._lift((wrap, "shift"), "shift", wrap.index.offset),
             self._lift(wrap, "period", wrap.period),
         )
-        value = self._code.names.fresh("wrapped")
-        self._code.add(
-            f"{value} = remainder({signed_sum([*self._terms(wrap.index), (shift, 1)], 0)}, {period})"
-        )
+        return f"remainder({signed_sum([*self._terms(wrap.index), (shift, 1)], 0)}, {period})", period
+
+    def _wrapped(self, wrap: ir.Wrap) -> tuple[str, str]:
+        """The names of a wrap's present value and of its period."""
+        (text, period), value = self._remainder(wrap), self._code.names.fresh("wrapped")
+        self._code.add(f"{value} = {text}")
         return value, period
 
     def _assign(self, statement: ir.Assign) -> None:
@@ -228,8 +245,10 @@ class _StageSource:
 
     def _reduce(self, statement: ir.Reduce) -> None:
         code, fold, last = self._code, Fold(statement), len(self._axes) - 1
-        partials = self._owner.partials[statement.result]
-        self._view(partials, [])
+        result, outer = statement.result, statement.kept or 1
+        if isinstance(result, ir.Var):
+            self._view(self._owner.partials[result], [])
+            partials = code.name(self._owner.partials[result])
         total, part, block = (
             code.names.fresh("total"),
             code.names.fresh("part"),
@@ -250,14 +269,15 @@ class _StageSource:
 
         if self._stage.is_blocked:
             with each_block():
-                code.add(f"{code.name(partials)}[{block} // {SUM_BLOCK}] = {part}")
+                code.add(f"{partials}[{block} // {SUM_BLOCK}] = {part}")
             return
-        with self._loops(range(1)):
+        with self._loops(range(outer)):
             code.add(f"{total} = {fold.start()}")
-            with self._loops(range(1, last)):
+            with self._loops(range(outer, last)):
                 if fold.is_compensated:
                     with each_block():
                         code.add(f"{total} = {fold.gather(total, part)}")
                 else:
                     run(total, *self._range(last))
-            code.add(f"{code.name(partials)}[{self._axes[0]}] = {fold.finish(total)}")
+            target = f"{partials}[{self._axes[0]}]" if isinstance(result, ir.Var) else self._element(result)
+            code.add(f"{target} = {fold.finish(total)}")

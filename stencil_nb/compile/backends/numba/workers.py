@@ -10,8 +10,11 @@ from collections.abc import Callable
 
 _POLL_SECONDS = 0.01
 
-_yield = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-YIELD_ADDRESS = ctypes.cast(_yield, ctypes.c_void_p).value
+if sys.platform == "win32":
+    _yield = ctypes.windll.kernel32.SwitchToThread
+else:
+    _yield = ctypes.CDLL(None).sched_yield
+YIELD_ADDRESS = ctypes.cast(_yield, ctypes.c_void_p).value or 0
 
 Inbox = queue.SimpleQueue[Callable[[], None]]
 _idle: list[Inbox] = []

@@ -216,6 +216,13 @@ def right_shift(builder: Builder, signed: bool, a: Value, b: Value) -> Value:
 
 
 @_operation()
+def lookup(builder: Builder, signed: bool, index: Value, length: Value) -> Value:
+    """An index from an array. One that is out of range fails a check, and must do no harm until then."""
+    counted = builder.select(_compare(builder, True, "<", index, 0), builder.add(index, length), index)
+    return builder.select(_compare(builder, False, "<", counted, length), counted, index.type(0))
+
+
+@_operation()
 def add_in_any_order(builder: Builder, signed: bool, a: Value, b: Value) -> Value:
     """Lets LLVM keep several running sums in vector lanes. The order is still the same on every run."""
     return builder.fadd(a, b, flags=["reassoc", "nsz"])

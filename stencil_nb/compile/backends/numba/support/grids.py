@@ -1,6 +1,8 @@
 """Strided memory without Numba's arrays: no negative indices, no reference counts, no shape."""
 
+import itertools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -12,9 +14,15 @@ from numba.extending import intrinsic, lower_builtin, models, register_model
 WORD = ir.IntType(64)
 Table = types.CPointer(types.int64)
 
-_SCALARS = {"?": types.boolean, "f": types.float32, "d": types.float64}
-_SCALARS |= dict(zip("bhiq", (types.int8, types.int16, types.int32, types.int64), strict=True))
-_SCALARS |= dict(zip("BHIQ", (types.uint8, types.uint16, types.uint32, types.uint64), strict=True))
+SCALARS = {
+    "?": types.boolean,
+    "f": types.float32,
+    "d": types.float64,
+    "F": types.complex64,
+    "D": types.complex128,
+}
+SCALARS |= dict(zip("bhiq", (types.int8, types.int16, types.int32, types.int64), strict=True))
+SCALARS |= dict(zip("BHIQ", (types.uint8, types.uint16, types.uint32, types.uint64), strict=True))
 
 
 class Memory(types.Type):
@@ -124,16 +132,25 @@ def _typed_cell(
     return builder.bitcast(cell(builder, table, position), context.get_value_type(types.CPointer(kind)))
 
 
+def _placed(kinds: Any) -> Iterator[tuple[int, Any]]:
+    """Each type with its first cell. A complex128 takes two."""
+    return zip(
+        itertools.accumulate((1 + (kind == types.complex128) for kind in kinds), initial=0),
+        kinds,
+        strict=False,
+    )
+
+
 @intrinsic(prefer_literal=True)
 def read(typing: Any, table: Any, first: Any, layout: Any) -> Any:
-    """A tuple from consecutive 8-byte cells. `layout` has one of `struct`'s codes for each."""
+    """A tuple from consecutive 8-byte cells. `layout` has one of NumPy's type codes for each."""
     if not isinstance(layout, types.StringLiteral):
         return None
-    kinds = [_SCALARS[code] for code in layout.literal_value]
+    kinds = [SCALARS[code] for code in layout.literal_value]
 
     def lower(context: Any, builder: ir.IRBuilder, types_: Any, args: Any) -> ir.Value:
         start = cell(builder, args[0], args[1])
-        cells = [(kind, _typed_cell(context, builder, start, k, kind)) for k, kind in enumerate(kinds)]
+        cells = [(kind, _typed_cell(context, builder, start, k, kind)) for k, kind in _placed(kinds)]
         return context.make_tuple(
             builder, types_.return_type, [context.unpack_value(builder, *pair) for pair in cells]
         )
@@ -144,13 +161,8 @@ def read(typing: Any, table: Any, first: Any, layout: Any) -> Any:
 @intrinsic
 def write(typing: Any, table: Any, values: Any) -> Any:
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
-        for k, kind in enumerate(values):
-            context.pack_value(
-                builder,
-                kind,
-                builder.extract_value(args[1], k),
-                _typed_cell(context, builder, args[0], k, kind),
-            )
+        for (k, kind), value in zip(_placed(values), cgutils.unpack_tuple(builder, args[1]), strict=True):
+            context.pack_value(builder, kind, value, _typed_cell(context, builder, args[0], k, kind))
 
     return types.none(table, values), lower
 

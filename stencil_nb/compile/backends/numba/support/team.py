@@ -77,6 +77,16 @@ def request(typing: Any, team: Any) -> Any:
 
 
 @intrinsic
+def request_now(typing: Any, team: Any) -> Any:
+    """What the host wants, for a thread that is working alone."""
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        return builder.load_atomic(cell(builder, args[0], REQUEST), "monotonic", 8)
+
+    return types.int64(team), lower
+
+
+@intrinsic
 def launch(typing: Any, team: Any, thread: Any, plan: Any, arguments: Any) -> Any:
     """Run this thread's share of a kernel. It is called by address, so it is compiled and cached on its own."""
     kinds = [types.unliteral(kind) for kind in arguments]
@@ -101,4 +111,4 @@ def launch(typing: Any, team: Any, thread: Any, plan: Any, arguments: Any) -> An
     return types.none(Table, types.int64, types.int64, types.Tuple(kinds)), lower
 
 
-NAMES = {"wait": wait, "request": request, "launch": launch}
+NAMES = {"wait": wait, "request": request, "request_now": request_now, "launch": launch}

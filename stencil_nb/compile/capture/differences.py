@@ -1,0 +1,62 @@
+"""NumPy's finite differences."""
+
+import numpy as np
+
+from stencil_nb.compile.capture import elementwise, indexing, memory, objects, scalars
+from stencil_nb.compile.capture.builder import Builder
+from stencil_nb.compile.capture.operators import multiply
+from stencil_nb.compile.capture.values import Array, Items, Value, as_array, given, scalar_type
+from stencil_nb.compile.errors import Decline, WouldRaise
+from stencil_nb.compile.ir.nodes import BOOL
+
+
+def diff(b: Builder, a: Value, n: Value | None = None, axis: Value | None = None) -> Value:
+    array = as_array(a)
+    order = 1 if n is None else scalars.fixed_integer(b, n)
+    if order == 0:
+        return array
+    if order < 0 or not array.shape:
+        raise WouldRaise("ValueError")
+    along = objects.axis_number(b, axis or b.tape.constant(-1), len(array.shape))
+    for _ in range(order):
+        count = max(array.shape[along] - 1, 0)
+        sides = [indexing.sliced(array, along, start, count) for start in (1, 0)]
+        array = as_array(elementwise.apply(b, np.not_equal if array.dtype == BOOL else np.subtract, sides))
+    return array
+
+
+def gradient(b: Builder, f: Value, *spacings: Value, axis: Value | None = None) -> Value:
+    """For even spacing, with first-order edges."""
+    array = as_array(f)
+    rank = len(array.shape)
+    axes = (
+        [objects.axis_number(b, each, rank) for each in objects.several(b, axis)]
+        if given(axis)
+        else range(rank)
+    )
+    steps = list(spacings or [b.tape.constant(1.0)])
+    steps *= len(axes) if len(steps) == 1 else 1
+    if array.dtype.kind not in "fc" or not all(map(scalar_type, steps)) or len(set(axes)) != len(steps):
+        raise Decline("this use of np.gradient has no compiled form")
+    results = [_along(b, array, along, step) for along, step in zip(axes, steps, strict=False)]
+    return results[0] if len(results) == 1 else Items(tuple, tuple(results))
+
+
+def _along(b: Builder, array: Array, axis: int, step: Value) -> Array:
+    length = array.shape[axis]
+    if length < 2:
+        raise WouldRaise("ValueError")
+    result = b.allocate(array.shape, array.dtype, memory.like_order(array.access, array.shape))
+    twice = multiply(b, b.tape.constant(2.0), step)
+    for start, count, ahead, behind, width in (
+        (1, length - 2, 2, 0, twice),
+        (0, 1, 1, 0, step),
+        (length - 1, 1, length - 1, length - 2, step),
+    ):
+        rise = elementwise.apply(
+            b, np.subtract, [indexing.sliced(array, axis, first, count) for first in (ahead, behind)]
+        )
+        elementwise.store(
+            b, indexing.sliced(result, axis, start, count), elementwise.apply(b, np.divide, (rise, width))
+        )
+    return result
