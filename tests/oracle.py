@@ -12,10 +12,15 @@ from pathlib import Path
 import numpy as np
 
 import stencil_nb
+import functools
 
 ROOT = Path(__file__).parent.parent
 MARKER = re.compile(r"^# %% stencil(.*)\n", re.MULTILINE)
 OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, np.ufunc, type(np.roll))
+
+
+run = functools.partial(stencil_nb.run, target="numba")
+"""A named target always compiles, where the default would leave small cells to NumPy."""
 
 
 def read_case(path):
@@ -83,7 +88,9 @@ def assert_same_value(name, want, got, rtol, layouts=True):
         np.testing.assert_array_equal(got, want, err_msg=name)
 
 
-def assert_matches(cell, make_namespace, *, rtol=0, raises=None, strict=True, target="numba", layouts=True, **options):
+def assert_matches(
+    cell, make_namespace, *, rtol=0, raises=None, strict=True, target="numba", layouts=True, **options
+):
     """Returns the report, unless the cell raises. `raises=...` accepts whatever NumPy does."""
     want, said, error, _ = observe(make_namespace(), lambda namespace: exec(cell, namespace))
     if raises is not ...:

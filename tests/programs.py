@@ -30,7 +30,7 @@ class Generator:
         lines.append(
             "def make(shape, dtype): return (9 * rng.random(shape) - (dtype[0] != 'u') * 3).astype(dtype)"
         )
-        lines.append("table = make(40, 'float64')")
+        lines.append("import math\ntable, where = make(40, 'float64'), np.array([3, 0, -2, 0])")
         return "\n".join([*lines, *self.layouts, *self.helpers, ""])
 
     def layout(self, name):
@@ -164,7 +164,17 @@ class Generator:
     def bookkeeping(self):
         rng = self.rng
         if rng.random() < 0.4:
-            return [rng.choice(["t += 0.125", "k = (k + 1) % 5", "s = -s", "t = t * s + 1"])]
+            return [
+                rng.choice(
+                    [
+                        "t += 0.125",
+                        "k = (k + 1) % 5",
+                        "s = -s",
+                        "t = t * s + 1",
+                        *(f"k = {n}" for n in self.counters),
+                    ]
+                )
+            ]
         name = self.fresh("r")
         line = f"{name} = {self.reduction()}"
         self.scalars.append(name)
@@ -219,6 +229,101 @@ class Generator:
         )
         return [f"{fields} = {name}({fields})" if self.rng.random() < 0.7 else f"{name}({fields})"]
 
+    def masked_write(self):
+        rng, region = self.rng, ((0, 1),) * self.rank
+        field, other = rng.choice(self.fields), rng.choice(self.fields)
+        name, mask = self.fresh("m"), f"{self.operand(region)} > {rng.choice(['0', '2', 's', '99'])}"
+        lines, mask = ([f"{name} = {mask}"], name) if rng.random() < 0.6 else ([], mask)
+        value = rng.choice(
+            ["1", f"np.abs({other}[{mask}]) % 7", f"{field}[{mask}] // 2", f"({other}[{mask}] > 1).sum() % 9"]
+        )
+        forms = [f"{field}[{mask}] = {value}"] * 3 + [
+            f"{field}[{mask}] += 1",
+            f"{self.fresh('p')} = {other}[{mask}] * 2",
+        ]
+        return [*lines, rng.choice(forms)]
+
+    def indirect(self):
+        rng, (field, other) = self.rng, self.rng.choices(self.fields, k=2)
+        line = f"{other}[{', '.join([':4', *['1'] * (self.rank - 1)])}]"
+        picks = [
+            "[0, 2, -1, 2]",
+            "where",
+            f"(np.abs({line}) % 4).astype(int)",
+            *(f"where + {n} % 2" for n in self.counters),
+        ]
+        one, two = rng.choices(picks, k=2)
+        return [rng.choice([f"{field}[{one}] = np.abs({other}[{two}]) % 50", f"{field}[..., {one}] += 1"])]
+
+    def along_axis(self):
+        rng, (field, other) = self.rng, self.rng.choices(self.fields, k=2)
+        axis = rng.randrange(self.rank)
+        value = rng.choice(
+            [f"{other}.max({axis}, keepdims=True)", f"({other} > 1).sum({axis}, keepdims=True)"]
+        )
+        widths = [(rng.randint(0, 2), rng.randint(0, 2)) for _ in range(self.rank)]
+        inner = ", ".join(f":shape[{k}]" for k in range(self.rank))
+        padded = f"np.pad({other}, {widths}, {rng.choice(['constant', 'edge', 'wrap', 'reflect', 'symmetric'])!r})[{inner}]"
+        joined = f"np.concatenate([{other}[2:], {field}[:2]])"
+        reshaped = f"{other}.reshape(-1)[::-1].reshape(shape)"
+        return [f"{field}[...] = np.abs({rng.choice([value, value, padded, joined, reshaped])}) % 9"]
+
+    def index_loops(self):
+        """Loops over some of the axes. The others are sliced whole, or up to a counter."""
+        rng, lines, counters = self.rng, [], {}
+        for axis in rng.sample(range(self.rank), rng.choice([1, self.rank, self.rank])):
+            counters[axis], n = self.fresh("i"), f"shape[{axis}]"
+            span = rng.choice([f"1, {n} - 1"] * 3 + [f"{n} - 1", f"{n} - 2, 0, -1", f"1, {n} - 1, 2"])
+            lines.append(f"{'    ' * len(lines)}for {counters[axis]} in range({span}):")
+        first = next(iter(counters.values()))
+        rest = rng.choice([":", ":", f":{first}", f"{first}:"])
+        is_scalar, known = len(counters) == self.rank, []
+
+        def element(shifted=True, field=None):
+            def position(axis):
+                i = counters[axis]
+                moved = [f"{i} - 1", f"{i} + 1", f"({i} + 2) % shape[{axis}]", "0", f"-{i}"]
+                return rng.choice(moved) if shifted and rng.random() < 0.3 else i
+
+            key = ", ".join(position(axis) if axis in counters else rest for axis in range(self.rank))
+            return f"{field or rng.choice(self.fields)}[{key}]"
+
+        def value():
+            x, y = (rng.choice([element(), element(), *known]) for _ in range(2))
+            forms = [f"{x} + {y}", f"0.5 * {x} - {y}", f"{x} * {first} % 7", x]
+            scalar_forms = [
+                f"max(float({x}), 0)",
+                f"math.sqrt(abs({x}) + 0.5)",
+                f"({x} if {y} > 1 else {x} * 2)",
+            ]
+            return rng.choice(forms + (scalar_forms if is_scalar else []))
+
+        def store():
+            return f"{element(rng.random() < 0.2)} = abs({value()}) % 50"
+
+        body = []
+        for _ in range(rng.randint(1, 3)):
+            test = rng.choice([f"{first} % 2", f"{first} > 2", *[f"{element()} > 2"] * 2 * is_scalar])
+            kind, name = rng.randrange(8), self.fresh("x")
+            if kind == 0:
+                body += [f"if {test}:", f"    {rng.choice([store(), store(), 'continue'])}"]
+            elif kind == 1 and is_scalar:
+                body += [
+                    f"if {test}:",
+                    f"    {name} = 1.0 * float({value()})",
+                    "else:",
+                    f"    {name} = np.float64(2)",
+                ]
+                known.append(name)
+            elif kind == 2:
+                body.append(f"{name} = {value()}")
+                known.append(name)
+            elif kind == 3 and is_scalar:
+                body.append(rng.choice([f"t = max(t, float({element()}))", f"t += float({element()}) / 64"]))
+            else:
+                body.append(store())
+        return lines + ["    " * len(lines) + line for line in [*body, store()]]
+
     def block(self, count, depth):
         kinds = (
             [self.write] * 10
@@ -226,6 +331,7 @@ class Generator:
             + [self.rebind, self.bookkeeping] * 2
             + [self.update_temporary]
         )
+        kinds += [self.masked_write, self.indirect, self.along_axis] + [self.index_loops] * 3
         if depth < 3:
             kinds += [lambda: self.branch(depth)] * 2
             kinds += [lambda: self.loop(depth, self.rng.randint(1, 3)), lambda: self.call(depth)]

@@ -26,7 +26,7 @@ def build(program, threads, fast_math):
 
 class Launch:
     def __init__(self, program, scalars, arrays):
-        self.program, self.final = program, True
+        self.program, self.final, self.interruption = program, True, None
         self.ended = self.abandoned = self.failed = self.stored = False
         self.values = {s: s.dtype.type(0) for s in program.outputs if isinstance(s, ir.Var)} | scalars
         self.objects = {}
@@ -62,6 +62,8 @@ class Launch:
 
     def advance(self, counters, final, request):
         loop, counters = self.program.loop, counters[:3] if not final else counters
+        if loop:
+            self.values[loop.start] = np.int64(counters.start)
         for done, counter in enumerate(counters):
             self.final = self.stored = (final and counter == counters[-1]) or not self.program.has_final_trip
             try:

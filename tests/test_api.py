@@ -11,6 +11,7 @@ from oracle import ROOT, prepare, read_case
 
 import stencil_nb
 from stencil_nb.runtime.machine import cgroup_quota, usable_cores
+from oracle import run
 
 HEAT = "for _ in range(nt):\n    u[1:-1] += c * (u[2:] - 2 * u[1:-1] + u[:-2])\n"
 
@@ -32,10 +33,10 @@ def python(code, **environment):
 def run_workload(name, size, **options):
     path = ROOT / f"benchmarks/workloads/{name}.py"
     setup, cell, _ = read_case(path)
-    return stencil_nb.run(cell, prepare(setup, path, size=size), **options)
+    return run(cell, prepare(setup, path, size=size), **options)
 
 
-@pytest.mark.parametrize("decorate", [stencil_nb.stencil, stencil_nb.stencil(target="numba", strict=True)])
+@pytest.mark.parametrize("decorate", [stencil_nb.stencil(strict=True), stencil_nb.stencil(target="numba")])
 def test_a_decorated_function(decorate):
     compiled = decorate(diffuse)
     u, want = np.arange(9.0) ** 2 % 5, np.arange(9.0) ** 2 % 5
@@ -73,7 +74,7 @@ def test_targets():
 def test_bad_options_run_nothing(options, message):
     namespace = {}
     with pytest.raises(ValueError, match=message):
-        stencil_nb.run("x = 1", namespace, **options)
+        run("x = 1", namespace, **options)
     assert not namespace
 
 
@@ -99,28 +100,38 @@ def test_effective_bytes(name, elements, target):
     assert report.throughput == report.effective_bytes / report.run_seconds / 1e9
 
 
+@pytest.mark.parametrize("target", ["numba", "numpy"])
+@pytest.mark.parametrize("header", ["for n in range(10):", "for n in np.linspace(0, 1, 10):"])
+def test_python_statements_in_a_step_change_no_figure(target, header):
+    body = "\n    flux = u[1:] - u[:-1]\n    log.append(n)\n    u[1:-1] += flux[1:] - flux[:-1]"
+    cell = f"for k in range(99): log.append(k)\n{header}{body}"
+    report = run(cell, {"np": np, "u": np.zeros(1000), "log": []}, target=target)
+    assert (report.steps, report.effective_bytes) == (10, 10 * 2 * 8000)
+
+
 def test_inner_trips_and_taken_branches_count():
     cell = "for n in range(6):\n    for _ in range(4): u += 1\n    if n % 3 == 0: v += 1"
-    report = stencil_nb.run(cell, {"u": np.zeros(100), "v": np.zeros(10)}, strict=True)
+    report = run(cell, {"u": np.zeros(100), "v": np.zeros(10)}, strict=True)
     assert report.effective_bytes == 6 * 4 * 1600 + 2 * 160
 
 
 def test_coefficients_step_counts_and_sizes_compile_nothing():
-    stencil_nb.run(HEAT, {"u": np.zeros((20, 20)), "nt": 3, "c": 0.1})
+    run(HEAT, {"u": np.zeros((20, 20)), "nt": 3, "c": 0.1})
     for shape, steps, c in (
         ((20, 20), 3, 0.2),
         ((20, 20), 700, 0.1),
         ((31, 57), 1, 0.1),
         ((1500, 1100), 2, 2),
     ):
-        assert stencil_nb.run(HEAT, {"u": np.zeros(shape), "nt": steps, "c": c}).compile_seconds == 0
+        assert run(HEAT, {"u": np.zeros(shape), "nt": steps, "c": c}).compile_seconds == 0
 
 
 def test_editing_a_literal_or_running_again_compiles_nothing():
     cell = "for n in range({}):\n    for _ in range({}): u *= {}\n    if n % 2: v = u + 1"
     namespace = {"u": np.ones(9)}
-    stencil_nb.run(cell.format(5, 3, 0.3), namespace)
-    assert stencil_nb.run(cell.format(70, 8, 0.71), namespace).compile_seconds == 0
+    run(cell.format(5, 3, 0.3), namespace)
+    for literal in (0.71, 0.25, 2.0):
+        assert run(cell.format(70, 8, literal), namespace).compile_seconds == 0
 
 
 def test_a_new_process_finds_the_machine_code_on_disk(tmp_path):
@@ -140,7 +151,7 @@ print(u[1], [len(code.dispatcher.stats.cache_hits) for code in jit._loaded.value
 
 def test_threads_follow_the_size_of_the_grid():
     def threads(length, **options):
-        return stencil_nb.run(HEAT, {"u": np.zeros(length), "nt": 2, "c": 0.1}, **options).threads
+        return run(HEAT, {"u": np.zeros(length), "nt": 2, "c": 0.1}, **options).threads
 
     assert threads(500, threads=4) == 1
     assert threads(2_000_000, threads=3) == 3
@@ -177,7 +188,7 @@ def test_container_quota(tmp_path, files, cores):
 
 
 def test_the_report_shows_code_and_escapes_text():
-    report = stencil_nb.run("u += 1  # <b>bold</b>\nu.sort()  # <i>", {"u": np.zeros(3)})
+    report = run("u += 1  # <b>bold</b>\nu.sort()  # <i>", {"u": np.zeros(3)})
     assert "# line 1: u += 1  # <b>bold</b>" in report.source()
     assert "over [3]" in report.source("ir")
     assert "&lt;b&gt;bold" in report._repr_html_()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import stencil_nb
+from oracle import run
 
 U = np.linspace(0, 1, 12)
 
@@ -179,6 +180,59 @@ COMPILED = {
             for axis in range(2):
                 grid += np.roll(grid, 1, axis)
         """,
+    "a carried copy of the counter": """
+        last = 0
+        for n in range(6):
+            u += n - last
+            last, j = n, 0
+            for i in range(1, 8):
+                u[i] = u[j] * 0.5
+                j = i
+        """,
+    "a while test that does the work": """
+        def sweep(x):
+            x *= 0.5
+            return x.max()
+        count = 0
+        while sweep(u) > 0.01:
+            count += 1
+            if count == 3: print(count)
+        """,
+    "a list that changes under its loop": """
+        fields = [u, u + 1, u + 2]
+        print(end="")
+        for i, x in enumerate(fields):
+            if i < 2: fields[i + 1] = x * 0.5
+        """,
+    "loops that data ends long before their range does": """
+        import math
+        m = 1
+        for n in range(60):
+            for it in range(10**10):
+                u *= 1.0 / (2.0 + 0.1 * it)
+                if u.max() < 1e-3: break
+            m *= 2
+            for k in range(m):
+                u[0] += 1 / (k - 0.5)
+            u += n
+            if u.max() > 3: break
+        """,
+    "star arguments": """
+        numbers = [1, 2, 3]
+        def count(*args): return len(args)
+        u += max(*(k + 1 for k in range(3)), 0) + count(*numbers, numbers.pop())
+        """,
+    "partial functions and callable objects": """
+        import functools
+        class Step:
+            def __call__(self, x, rate):
+                print(end="")
+                x *= rate
+        def scale(x, rate): x *= rate
+        steps = functools.partial(Step(), u, rate=0.5), functools.partial(scale, u, 3)
+        for _ in range(2):
+            for step in steps: step()
+        """,
     "zero-dimensional arrays": "z = np.where(True, 1.0, 2.0)\nfor _ in range(3):\n    z += u[1]\n    u *= z",
     "creation": """
         a, b, c = np.zeros((2, 3), int), np.ones(4, "f4"), np.full((2, 2), 7)
@@ -208,12 +262,26 @@ def test_a_fallback_is_reported_with_its_line_and_the_rest_compiles(matches_nump
     assert "    v = 2 * np.sort(u) + 1\n            ^^^^^^^^^^\n" in str(report)
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "v = np.clip(small, -1, 300)",
+        "g = (np.sort(x) for x in (u, u))\nv = next(g)",
+        "import contextlib\nwith contextlib.nullcontext(np.sort(u)): pass",
+        "class A:\n  def f(self): super().__init__(); self.d['u'].sort()\na = A(); a.d = {'u': u}; a.f()",
+        "v = np.random.default_rng(0).random(3)",
+    ],
+)
+def test_no_array_work_goes_unreported(matches_numpy, cell):
+    assert matches_numpy(cell, strict=False, u=U, small=np.ones(3, np.uint8)).fallbacks
+
+
 def test_strict_raises_there_and_keeps_what_came_before():
     namespace = {"np": np, "u": np.zeros(3)}
     with pytest.raises(
         stencil_nb.CompileError, match=r"line 2 would run in NumPy: u\.sort has no compiled form"
     ):
-        stencil_nb.run("u += 1\nu.sort()\nu += 1", namespace, strict=True)
+        run("u += 1\nu.sort()\nu += 1", namespace, strict=True)
     assert namespace["u"].tolist() == [1, 1, 1]
 
 
@@ -227,7 +295,7 @@ def test_errstate_raise_runs_in_numpy(matches_numpy):
 def test_an_exception_is_raised_on_the_users_line():
     cell = "def step(u, n):\n    u += 1\n    u[n] = 0\nfor n in range(9):\n    step(u, n)\n"
     with pytest.raises(IndexError) as caught:
-        stencil_nb.run(cell, {"u": np.zeros(4)})
+        run(cell, {"u": np.zeros(4)})
     frames = traceback.extract_tb(caught.tb)[-2:]
     assert [(frame.lineno, frame.name, frame.line) for frame in frames] == [
         (5, "<module>", "step(u, n)"),
@@ -249,11 +317,11 @@ def test_users_text_stays_text(matches_numpy, cell):
 def test_a_fault_in_the_compiler_costs_nothing(monkeypatch, fresh_sites):
     monkeypatch.setattr("stencil_nb.runtime.sites.optimise", lambda program: 1 / 0)
     namespace = {"u": np.zeros(3)}
-    report = stencil_nb.run("for _ in range(3): u += 1", namespace)
+    report = run("for _ in range(3): u += 1", namespace)
     assert namespace["u"].tolist() == [3, 3, 3]
     assert "a fault in stencil_nb (ZeroDivisionError" in report.fallbacks[0].reason
     with pytest.raises(stencil_nb.CompileError, match="a fault in stencil_nb"):
-        stencil_nb.run("for _ in range(3): u += 1", namespace, strict=True)
+        run("for _ in range(3): u += 1", namespace, strict=True)
 
 
 def test_editing_a_helper_takes_effect():
@@ -263,8 +331,8 @@ def test_editing_a_helper_takes_effect():
         ("def f(x): return x + 5", 12),
         ("f = lambda x: x * 2", 48),
     ):
-        stencil_nb.run(helper, namespace)
-        stencil_nb.run("for _ in range(2): u = f(u)", namespace, strict=True)
+        run(helper, namespace)
+        run("for _ in range(2): u = f(u)", namespace, strict=True)
         assert namespace["u"][0] == total
 
 
@@ -276,11 +344,11 @@ def test_a_module_edited_on_disk_runs_its_loaded_code(tmp_path, monkeypatch):
     module = importlib.import_module("edited_helper")
     path.write_text("def f(x):\n    return x + 100\n")
     namespace = {"u": np.zeros(3), "m": module}
-    report = stencil_nb.run("u = m.f(u)", namespace)
+    report = run("u = m.f(u)", namespace)
     assert namespace["u"][0] == 1
     assert [fallback.reason for fallback in report.fallbacks] == ["f has changed on disk since it was loaded"]
     importlib.reload(module)
-    stencil_nb.run("u = m.f(u)", namespace, strict=True)
+    run("u = m.f(u)", namespace, strict=True)
     assert namespace["u"][0] == 101
 
 
@@ -301,7 +369,7 @@ def test_nothing_keeps_the_users_arrays_alive():
     import weakref
 
     namespace = {"u": np.zeros(30)}
-    stencil_nb.run("def f(x): return x + u\nfor _ in range(3):\n    v = f(u)\n    print(end='')", namespace)
+    run("def f(x): return x + u\nfor _ in range(3):\n    v = f(u)\n    print(end='')", namespace)
     held = [weakref.ref(namespace[name]) for name in "uv"]
     del namespace
     gc.collect()

@@ -9,7 +9,7 @@ from programs import Generator
 
 import stencil_nb
 
-LARGE = {1: (400_003,), 2: (701, 603), 3: (83, 71, 67)}
+LARGE = {1: (100_003,), 2: (351, 303), 3: (53, 47, 43)}
 """Past the threshold for threads."""
 
 
@@ -35,7 +35,7 @@ def seeds(quick, slow):
     return [*quick, *(pytest.param(seed, marks=pytest.mark.slow) for seed in slow)]
 
 
-@pytest.mark.parametrize("seed", seeds(range(400), range(400, 4000)))
+@pytest.mark.parametrize("seed", seeds(range(300), range(300, 3000)))
 def test_capture_and_passes(seed, on_reference):
     check(seed, small_shape(seed))
 

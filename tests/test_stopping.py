@@ -11,6 +11,7 @@ import stencil_nb
 from stencil_nb.runtime.cell import run_cell
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.targets import Options
+from oracle import run
 
 STEP = """
     before = a.copy()
@@ -41,13 +42,13 @@ def assert_whole_step(namespace):
     assert (namespace["before"] == count - 1).all()
 
 
-def interrupt_when(started, times=1):
+def interrupt_when(started, times=1, number=signal.SIGINT):
     def send():
         while not started():
             time.sleep(0.005)
         for _ in range(times):
             time.sleep(0.05)
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(number)
 
     threading.Thread(target=send, daemon=True).start()
 
@@ -55,12 +56,12 @@ def interrupt_when(started, times=1):
 @pytest.mark.parametrize("length", [50, 400_000])
 @pytest.mark.parametrize(("loop", "target"), [*((loop, "numba") for loop in LOOPS), ("for", "numpy")])
 def test_an_interrupt_leaves_a_whole_step(loop, target, length):
-    stencil_nb.run(LOOPS[loop], state(length, 3), target)
+    run(LOOPS[loop], state(length, 3), target=target)
     namespace = state(length, 10**15)
     first = namespace["a"]
     interrupt_when(lambda: first[0] > 2)
     with pytest.raises(KeyboardInterrupt):
-        stencil_nb.run(LOOPS[loop], namespace, target, threads=2, strict=True)
+        run(LOOPS[loop], namespace, target=target, threads=2, strict=True)
     assert_whole_step(namespace)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
@@ -73,9 +74,24 @@ def test_a_second_interrupt_leaves_an_endless_inner_loop(length, extra):
     a = namespace["a"]
     interrupt_when(lambda: a[0] > 2, times=2)
     with pytest.raises(KeyboardInterrupt):
-        stencil_nb.run(cell, namespace, threads=2, strict=True)
+        run(cell, namespace, threads=2, strict=True)
     assert namespace["count"] in (2, 3)
     assert (a == a[0]).all()
+
+
+@pytest.mark.parametrize("length", [50, 400_000])
+def test_another_signals_exception_leaves_a_whole_step(length):
+    def time_is_up(*_):
+        raise TimeoutError
+
+    run(LOOPS["for"], state(length, 3), threads=2)
+    namespace = state(length, 10**15)
+    first, previous = namespace["a"], signal.signal(signal.SIGTERM, time_is_up)
+    interrupt_when(lambda: first[0] > 2, number=signal.SIGTERM)
+    with pytest.raises(TimeoutError):
+        run(LOOPS["for"], namespace, threads=2)
+    signal.signal(signal.SIGTERM, previous)
+    assert_whole_step(namespace)
 
 
 class Watcher:

@@ -50,6 +50,9 @@ _actions = [
         "--strict", action="store_true", help="raise CompileError where array work would run in NumPy"
     ),
     _parser.add_argument(
+        "--check", action="store_true", help="repeat compiled code in NumPy, and name the first difference"
+    ),
+    _parser.add_argument(
         "--show",
         nargs="?",
         const="",

@@ -20,7 +20,7 @@ from stencil_nb.magics.cell_source import register_cell
 from stencil_nb.magics.tracebacks import hide_our_frames
 from stencil_nb.runtime.cell import run_cell
 from stencil_nb.runtime.session import Session
-from stencil_nb.runtime.targets import Options
+from stencil_nb.runtime.targets import Options, resolve
 from stencil_nb.widgets.listing import Listing
 
 if TYPE_CHECKING:
@@ -114,16 +114,19 @@ class StencilMagics(Magics):
                     local_namespace[arguments.output] = session.report
         if arguments.show is not None:
             display(Listing(session.report.source(arguments.show or None)))
-        if not arguments.quiet:
+        if not arguments.quiet or session.report.difference:
             display(session.report)
         return value
 
     def _options(self, arguments: argparse.Namespace) -> Options:
+        target = self.target if arguments.target is None else arguments.target
+        wants_to_see_code = arguments.show is not None or arguments.live
         return Options(
-            self.target if arguments.target is None else arguments.target,
+            resolve(target) if wants_to_see_code else target,
             self.threads if arguments.threads is None else arguments.threads,
             arguments.fast_math,
             arguments.strict,
+            arguments.check,
         )
 
     def _session(

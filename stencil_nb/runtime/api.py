@@ -21,18 +21,20 @@ def run(
     threads: int | None = None,
     fast_math: bool = False,
     strict: bool = False,
+    *,
+    check: bool = False,
 ) -> Report:
     """Run `source` as `exec(source, namespace)` would, with its array work compiled.
 
     `threads` is the most to use; the default is every core that the process may use. `fast_math` allows
     fused multiply-adds, reciprocals and reassociation. `strict` raises `CompileError` where array work
-    would run in NumPy.
+    would run in NumPy. `check` repeats all compiled code in NumPy, and reports the first difference.
     """
     if not isinstance(source, str):
         raise TypeError(f"source must be a string of Python code, not {type(source).__name__}")
     if not isinstance(namespace, dict):
         raise TypeError(f"namespace must be a dict, such as globals(), not {type(namespace).__name__}")
-    session = Session(Options(target, threads, fast_math, strict))
+    session = Session(Options(target, threads, fast_math, strict, check))
     run_cell(session, source, namespace)
     return session.report
 

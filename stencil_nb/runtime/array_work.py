@@ -1,14 +1,17 @@
 """Whether an operation that Python runs is array work, which the report has to own up to."""
 
+import dataclasses
+import functools
 import itertools
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from stencil_nb.compile.capture import source
 from stencil_nb.compile.capture.world import fetch
-from stencil_nb.runtime.rewrite import Operation
+from stencil_nb.runtime.rewrite.script import Operation
 
 _BOOKKEEPING = (
     len,
@@ -26,7 +29,7 @@ _BOOKKEEPING = (
     next,
     hasattr,
 )
-_BOOKKEEPING_TYPES = (tuple, list, dict, types.SimpleNamespace)
+_BOOKKEEPING_TYPES = (tuple, list, dict, types.SimpleNamespace, functools.partial)
 _LOOK_AT = 16
 
 
@@ -55,30 +58,37 @@ def is_possible(operation: Operation, operands: tuple[Any, ...]) -> bool:
     function = operands[0]
     if type(function) is types.BuiltinFunctionType and type(function.__self__) in _BOOKKEEPING_TYPES:
         return False
+    if isinstance(function, type) and _is_record(function):
+        return False
     return any(map(_holds_array, operands)) and not any(
         function is known for known in _BOOKKEEPING + _BOOKKEEPING_TYPES
     )
 
 
-def _holds_array(value: Any) -> bool:
+def _is_record(kind: type) -> bool:
+    """Whether making one only stores its arguments."""
+    is_dataclass = dataclasses.is_dataclass(kind) and not hasattr(kind, "__post_init__")
+    return is_dataclass or hasattr(kind, "_fields") or kind.__module__.startswith("tqdm")
+
+
+def _holds_array(value: Any, depth: int = 3) -> bool:
+    """Whether the value is an array, or an opaque call could reach one through it."""
     kind = type(value)
-    if kind is tuple or kind is list:
-        parts = value
-    elif kind is dict:
-        parts = value.values()
-    elif kind is types.BuiltinFunctionType:
-        parts = [value.__self__]
+    parts: Iterable[Any]
+    if isinstance(value, np.ndarray | int | float | str | None) or not depth:
+        return isinstance(value, np.ndarray)
+    if kind is tuple or kind is list or kind is dict:
+        parts = itertools.islice(value.values() if kind is dict else value, _LOOK_AT)
+    elif kind is functools.partial:
+        parts = value.func, *value.args, *value.keywords.values()
     elif kind is types.MethodType and is_users(value.__func__):
-        return _holds_array(getattr(value.__self__, "__dict__", None)) or _holds_array(value.__func__)
-    elif kind is types.MethodType:
-        parts = [value.__self__]
+        parts = *getattr(value.__self__, "__dict__", {}).values(), value.__func__
+    elif kind is types.MethodType or kind is types.BuiltinFunctionType:
+        return isinstance(value.__self__, np.ndarray)
     elif is_users(value):
         function: Any = source.unwrap(value)
         cells = (fetch(cell, None) for cell in function.__closure__ or ())
-        return any(
-            isinstance(part, np.ndarray)
-            for part in (*map(function.__globals__.get, function.__code__.co_names), *cells)
-        )
+        parts = *map(function.__globals__.get, function.__code__.co_names), *cells
     else:
-        return isinstance(value, np.ndarray)
-    return any(isinstance(part, np.ndarray) for part in itertools.islice(parts, _LOOK_AT))
+        return is_users(kind.__call__) and _holds_array(types.MethodType(kind.__call__, value), depth)
+    return any(_holds_array(part, depth - 1) for part in parts)

@@ -10,11 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from stencil_nb.compile.capture.source import is_output
 from stencil_nb.compile.errors import Span
 from stencil_nb.runtime.frame import Frame
 from stencil_nb.runtime.kernels import make_kernels
 from stencil_nb.runtime.opening import compile_quietly
-from stencil_nb.runtime.rewrite import FRAME, Rewriter, Script, fill, is_output
+from stencil_nb.runtime.rewrite.script import Script
+from stencil_nb.runtime.rewrite.statements import Rewriter
+from stencil_nb.runtime.rewrite.templates import FRAME, fill
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.targets import Options
 
@@ -38,7 +41,7 @@ def run_cell(
     local_namespace: dict[str, Any] | None = None,
     future_flags: int = 0,
 ) -> Any:
-    """Return the value of a trailing expression. With `kernel_options`, the cell's functions become kernels."""
+    """Return a trailing expression's value. With `kernel_options`, the cell's functions become kernels."""
     filename = filename or _register(source)
     cell = _prepare(source, filename, future_flags, session.compiles)
     frame = Frame(session, cell.script, namespace, local_namespace)
@@ -86,7 +89,11 @@ def _prepare(source: str, filename: str, flags: int, offers: bool) -> _Cell:
     try:
         last: list[ast.stmt] = []
         if body and isinstance(trailing := body[-1], ast.Expr):
-            value = (rewriter.watched if is_output(body.pop()) else rewriter.expression)(trailing.value)
+            value = (
+                rewriter.watched(trailing.value, "exempted")
+                if is_output(body.pop())
+                else rewriter.whole(trailing.value)
+            )
             last = fill("F.held[N] = V", trailing, N=_VALUE, V=value)
         body = [_Placeholders().visit(statement) for statement in rewriter.block(body) + last]
         return _Cell(compile_quietly(body, filename, flags), script, True)

@@ -1,22 +1,27 @@
-"""What rewritten code calls. There is one `Frame` for each running cell or opened function."""
+"""What rewritten code calls. There is one `Frame` for each running cell or opened function.
+
+Each hook that answers "this ran compiled" leaves its result for `take`, and `operated` otherwise leaves
+the operands. The templates in `rewrite` take them all before any other code of this frame can run.
+"""
 
 from __future__ import annotations
 
+import functools
 import operator
 import time
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from stencil_nb.compile.capture.world import MISSING, fetch
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.runtime import array_work
+from stencil_nb.runtime import array_work, checking
 from stencil_nb.runtime.launching import Flow, Running
 from stencil_nb.runtime.looping import RunningLoop
 from stencil_nb.runtime.opening import opened
-from stencil_nb.runtime.rewrite import Operation, Script
+from stencil_nb.runtime.rewrite.script import Operation, Script
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.sites import Plain, Ready, Site
 
@@ -61,14 +66,23 @@ class Frame:
             raise KeyError(name)
         return value
 
+    def variables(self) -> Iterator[Any]:
+        namespace, local = self.roots
+        yield from list(namespace.values())
+        yield from (
+            (fetch(cell, None) for cell in local) if isinstance(local, tuple) else (local or {}).values()
+        )
+
     def prepare(self, ready: Ready) -> Running | None:
         try:
             return Running(self.session, ready)
         except MemoryError:  # NumPy needs less at once, or raises this on the right line.
             return None
 
-    def _launch(self, ready: Ready | Plain | Decline) -> Flow | None:
+    def _launch(self, site: Site, ready: Ready | Plain | Decline) -> Flow | None:
         running = self.prepare(ready) if isinstance(ready, Ready) else None
+        if running and self.session.options.check:
+            return checking.run_checked(self, site, running)
         return running.run_once() if running else None
 
     def set_flow(self, flow: Flow) -> None:
@@ -79,13 +93,14 @@ class Frame:
         if self._skip:
             self._skip -= 1
             return False
-        self.plain = number in self._known_plain
+        self.plain = self.session.idle or number in self._known_plain
         if self.plain:
             return True
-        ready = self._sites[number].offer(self.session, self.roots)
+        site = self._sites[number].first_alone if self.session.checker.is_narrowing else self._sites[number]
+        ready = site.offer(self.session, self.roots)
         self.plain = isinstance(ready, Plain)
         self._known_plain = range(number + 1, number + (ready.count if isinstance(ready, Plain) else 0))
-        if isinstance(ready, Ready) and (flow := self._launch(ready)):
+        if isinstance(ready, Ready) and (flow := self._launch(site, ready)):
             self.set_flow(flow)
             self._skip = ready.lowered.capture.count - 1
             return False
@@ -100,7 +115,8 @@ class Frame:
 
     def evaluated(self, number: int) -> bool:
         """Whether an expression has run compiled. Its value is then left to take."""
-        flow = self._launch(self._sites[number].offer(self.session, self.roots))
+        site = self._sites[number]
+        flow = None if self.session.idle else self._launch(site, site.offer(self.session, self.roots))
         if flow:
             self._stash = [flow[1]]
         return flow is not None
@@ -108,35 +124,36 @@ class Frame:
     def operated(self, number: int, *operands: Any) -> bool:
         """Whether one operation has run compiled. Its value is then left to take, or else its operands."""
         site, operation = self._sites[number], self._script.operations[number]
-        function = operands[0] if operation is Operation.CALL else None
         outcome: Ready | Plain | Decline | None = None
-        if surely := array_work.is_possible(operation, operands):
+        if not self.session.idle and array_work.is_possible(operation, operands):
             outcome = site.offer(
                 self.session, ({}, {f"operand_{k}": value for k, value in enumerate(operands)})
             )
-            if flow := self._launch(outcome):
+            if flow := self._launch(site, outcome):
                 self._stash = [flow[1]]
                 return True
-        self._stash = list(reversed(operands))
-        self.pending = None
-        if function is not None:
-            entered = self._enter(function, self._exempt)
-            if not isinstance(entered, Decline | None):
-                self._stash[-1] = entered
-                return False
-            outcome = entered or outcome
-        if outcome is None and function is not None and array_work.may_create(function):
-            outcome = Decline(f"{self._script.callees[number]} has no compiled form")
-        if isinstance(outcome, Ready):
-            outcome, surely = Decline("a run-time check failed, or memory is short"), False
-        if (
-            isinstance(outcome, Decline)
-            and not isinstance(outcome, WouldRaise)
-            and not (self._exempt and self.session.options.strict)
+        self._stash, self.pending = list(reversed(operands)), None
+        entered = self._enter(operands[0], self._exempt) if operation is Operation.CALL else None
+        if not isinstance(entered, Decline | None):
+            self._stash[-1] = entered
+        elif (
+            self.session.idle or (self._exempt and self.session.options.strict) or isinstance(outcome, Plain)
         ):
-            if surely:
-                self.session.fall_back(outcome.reason, site.span)
-            self.pending = site, outcome.reason, surely, time.perf_counter()
+            pass
+        elif isinstance(outcome, Ready | WouldRaise):
+            # It is a fallback only if NumPy does not raise after all.
+            self.pending = site, "this case has no compiled form", True, time.perf_counter()
+        elif outcome:
+            reason = (entered or outcome).reason
+            self.session.fall_back(reason, site.span)
+            self.pending = site, reason, True, time.perf_counter()
+        elif operation is Operation.CALL and array_work.may_create(operands[0]):
+            self.pending = (
+                site,
+                f"{self._script.callees[number]} has no compiled form",
+                False,
+                time.perf_counter(),
+            )
         return False
 
     def after(self, pending: Pending | None, result: Any) -> Any:
@@ -147,27 +164,48 @@ class Frame:
                 self.session.fall_back(reason, site.span).seconds += time.perf_counter() - start
         return result
 
-    def callee(self, function: Any) -> Any:
-        """A function in a part that is not offered, such as `print`'s arguments. Its loops still are."""
+    def watched(self, function: Any) -> Any:
+        """A callee in a statement that runs as it is. While NumPy runs, its loops are still watched."""
+        entered = self._enter(function, self._exempt) if self.session.idle else None
+        return function if isinstance(entered, Decline | None) else entered
+
+    def exempted(self, function: Any) -> Any:
+        """A callee in the arguments of `print` or `append`. It is offered, but is never a fallback."""
         entered = self._enter(function, True)
         return function if isinstance(entered, Decline | None) else entered
 
     def _enter(self, function: Any, exempt: bool) -> Any:
         """The opened form of one of the user's functions, why it has none, or None for any other callable."""
-        if type(function) is types.MethodType:
-            entered = self._enter(function.__func__, exempt)
-            return (
-                entered
-                if isinstance(entered, Decline | None)
-                else types.MethodType(entered, function.__self__)
-            )
-        return open_function(self.session, function, exempt) if array_work.is_users(function) else None
+        kind = type(function)
+        if kind is types.FunctionType:
+            return open_function(self.session, function, exempt) if array_work.is_users(function) else None
+        is_bound = kind is types.MethodType
+        inner = (
+            function.func if kind is functools.partial else function.__func__ if is_bound else kind.__call__
+        )
+        entered = (
+            self._enter(inner, exempt)
+            if kind is functools.partial or type(inner) is types.FunctionType
+            else None
+        )
+        if isinstance(entered, Decline | None):
+            return entered
+        if kind is functools.partial:
+            return functools.partial(entered, *function.args, **function.keywords)
+        return types.MethodType(entered, function.__self__ if is_bound else function)
 
     def loop(self, number: int) -> RunningLoop:
         return RunningLoop(self, self._sites[number])
 
     def trips(self, iterable: Iterable[Any]) -> Iterable[Any]:
         return self.loops[-1].trips(iterable)
+
+    def tested(self) -> bool:
+        """Whether compiled code has made the `while` loop's next test. Its result is then left to take."""
+        loop = self.loops[-1]
+        verdict, loop.verdict = loop.verdict, None
+        self._stash = [verdict]
+        return verdict is not None
 
     def ran_compiled(self) -> bool:
         return self.loops[-1].ran_compiled()
@@ -179,4 +217,4 @@ def open_function(
     def enter(script: Script, namespace: dict[str, Any], cells: tuple[types.CellType, ...]) -> Frame:
         return Frame(session, script, namespace, cells, exempt)
 
-    return opened(function, session.compiles, enter)
+    return opened(function, session, enter)

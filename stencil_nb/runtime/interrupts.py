@@ -4,9 +4,10 @@ The first waits for the end of the outermost loop's step. A second stops Python 
 code at the next trip of any loop.
 """
 
+import contextlib
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -18,7 +19,7 @@ class Interrupts:
         self.pending = 0
         self.mid_step = False
         """Python is part way through a step."""
-        self.shielded = False
+        self._shielded = False
         """Compiled code has results that the user's variables do not show yet."""
         self._previous: Callable[[int, FrameType | None], Any] | None = None
 
@@ -34,6 +35,18 @@ class Interrupts:
         if self._previous and signal.getsignal(signal.SIGINT) == self._receive:
             signal.signal(signal.SIGINT, self._previous)
 
+    @property
+    def is_due(self) -> bool:
+        return self.pending > self.mid_step
+
+    @contextlib.contextmanager
+    def shield(self) -> Iterator[None]:
+        self._shielded = True
+        try:
+            yield
+        finally:
+            self._shielded = False
+
     def request(self) -> Request:
         return Request(min(self.pending, Request.ABANDON))
 
@@ -43,6 +56,6 @@ class Interrupts:
 
     def deliver(self) -> None:
         """Pass a pending interrupt on, if now is the time."""
-        if self._previous and self.pending > self.mid_step and not self.shielded:
+        if self._previous and self.is_due and not self._shielded:
             self.pending = 0
             self._previous(signal.SIGINT, None)

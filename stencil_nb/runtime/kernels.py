@@ -8,6 +8,7 @@ from typing import Any
 
 from stencil_nb.compile.capture import source
 from stencil_nb.compile.errors import Decline, Span
+from stencil_nb.runtime.economy import History
 from stencil_nb.runtime.frame import open_function
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.targets import Options
@@ -15,17 +16,18 @@ from stencil_nb.runtime.targets import Options
 
 def kernel(function: Any, options: Callable[[], Options]) -> Any:
     """Wrap a function. The wrapper's `report` is that of its last call."""
-    function = source.unwrap(function)
+    function, history = source.unwrap(function), History()
 
     @functools.wraps(function)
     def wrapper(*args: Any, **keywords: Any) -> Any:
-        session = Session(options())
+        session = Session(options(), history=history)
         vars(wrapper)["report"] = session.report
         entered = open_function(session, function)
         if isinstance(entered, Decline):
-            session.fall_back(
-                entered.reason, Span(function.__code__.co_filename, function.__code__.co_firstlineno)
-            )
+            if not session.idle:
+                session.fall_back(
+                    entered.reason, Span(function.__code__.co_filename, function.__code__.co_firstlineno)
+                )
             entered = function
         try:
             with session:
@@ -42,9 +44,8 @@ def kernel(function: Any, options: Callable[[], Options]) -> Any:
 def make_kernels(namespace: dict[str, Any], filename: str, options: Callable[[], Options]) -> None:
     """Turn the functions that a cell has defined into kernels."""
     made: dict[types.FunctionType, Any] = {}
+    suspends = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
     for name, value in list(namespace.items()):
-        if type(value) is types.FunctionType and value.__code__.co_filename == filename:
-            if not value.__code__.co_flags & (
-                inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-            ):
-                namespace[name] = made.setdefault(value, kernel(value, options))
+        code = value.__code__ if type(value) is types.FunctionType else None
+        if code and code.co_filename == filename and not code.co_flags & suspends:
+            namespace[name] = made.setdefault(value, kernel(value, options))

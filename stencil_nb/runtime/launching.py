@@ -11,30 +11,20 @@ from stencil_nb.compile.capture.values import Array, Items, Kept, Method, Native
 from stencil_nb.compile.capture.world import Place, store
 from stencil_nb.runtime.rollback import Rollback
 from stencil_nb.runtime.session import Session
-from stencil_nb.runtime.sites import Lowered, Ready
+from stencil_nb.runtime.sites import Ready
 
 Flow = tuple[str | None, Any]
 """Which of `break`, `continue` and `return` left the region, and the returned value."""
-
-
-def mention(session: Session, lowered: Lowered) -> bool:
-    """Put a region's code and traffic in the report. Returns whether they are new to it."""
-    if not session.is_new(lowered):
-        return False
-    session.report._sources.append(lowered.source)
-    if session.loop_depth == 1:
-        session.report._traffic = lowered.traffic.description or session.report._traffic
-    return True
 
 
 class Running:
     """One launch of a region. Making it allocates, and changes nothing."""
 
     def __init__(self, session: Session, ready: Ready) -> None:
-        self._session, self._ready = session, ready
+        self._session, self.ready = session, ready
         self._capture = ready.lowered.capture
         self._tallied = 0
-        self.launch = self.start(ready.build.main)
+        self.launch = self._start(ready.build.main)
         self._rollback = None
         if ready.lowered.at_risk is not None:
             arrays = [ready.values[entry] for entry in ready.lowered.at_risk]
@@ -54,32 +44,44 @@ class Running:
             self._account(trips)
         return trips
 
-    def start(self, executable: Executable) -> Launch:
-        values = self._ready.values
+    def rehearsal(self) -> Launch | None:
+        return self._start(self.ready.build.rehearsal) if self.ready.build.rehearsal else None
+
+    def _start(self, executable: Executable) -> Launch:
+        values = self.ready.values
         scalars = {variable: values[entry] for variable, entry in self._capture.parameters.items()}
         return executable.start(
             scalars, {b: (values[entry], distance) for b, (entry, distance) in self._capture.arrays.items()}
         )
 
     def _account(self, trips: int) -> None:
-        session, report, lowered = self._session, self._session.report, self._ready.lowered
-        if mention(session, lowered):
-            for summary in self._ready.build.main.kernels:
+        session, report, lowered = self._session, self._session.report, self.ready.lowered
+        loop, outer = lowered.program.loop, session.outermost
+        in_a_python_trip = outer is not None and session.interrupts.mid_step
+        if session.is_new(lowered):
+            report._sources.append(lowered.source)
+            report._traffic = (
+                lowered.traffic.description if loop and not in_a_python_trip else report._traffic
+            )
+            for summary in self.ready.build.main.kernels:
                 session.list_kernel(summary)
-            report.threads = max(report.threads, self._ready.build.main.threads)
+            report.threads = max(report.threads, self.ready.build.main.threads)
         tallied = sum(self.launch.scalar(tally) * worth for tally, worth in lowered.traffic.per_tally.items())
-        report.effective_bytes += trips * lowered.traffic.per_step + tallied - self._tallied
+        moved = trips * lowered.traffic.per_step + tallied - self._tallied
+        if outer and in_a_python_trip:
+            outer.meter.compiled[loop.span if loop else None] += moved
+        else:
+            report.effective_bytes += moved
         self._tallied = tallied
         session.array_work += 1
 
     def run_once(self) -> Flow | None:
         """None if a check failed, in which case nothing has changed."""
         interrupts = self._session.interrupts
-        interrupts.shielded = True
-        try:
+        with interrupts.shield():
             flow = self.commit() if self.advance(range(1), True, lambda: Request.CONTINUE) else None
-        finally:
-            interrupts.shielded = False
+        if self.launch.interruption:
+            raise self.launch.interruption
         interrupts.deliver()
         return flow
 
@@ -96,7 +98,7 @@ class Running:
                     continue
                 value = value.options[case - 1]
             assert place.holder is not None
-            store(self._ready.values[place.holder.entry], place.key, self._object(value, made))
+            store(self.ready.values[place.holder.entry], place.key, self._object(value, made))
         flow = self._capture.flow
         flag = next(
             (flag for flag in FLAGS if not self.launch.abandoned and self._object(flow[flag], made)), None
@@ -106,7 +108,7 @@ class Running:
     def _object(self, value: Value, made: dict[int, Any]) -> Any:
         """`made` gives one object to names that held one value."""
         if isinstance(value, Known):
-            return self._ready.values[value.entry]
+            return self.ready.values[value.entry]
         if id(value) not in made:
             made[id(value)] = self._make(value, made)
         return made[id(value)]

@@ -9,11 +9,14 @@ import functools
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from stencil_nb.compile.capture import source
 from stencil_nb.compile.errors import Decline
-from stencil_nb.runtime.rewrite import FRAME, Rewriter, Script, fill
+from stencil_nb.runtime.rewrite.script import Script
+from stencil_nb.runtime.rewrite.statements import Rewriter
+from stencil_nb.runtime.rewrite.templates import FRAME, fill
+from stencil_nb.runtime.session import Session
 
 _ENTER = "_stencil_enter"
 _TEMPLATE = f"""
@@ -25,11 +28,18 @@ def outer({{free}}):
 
 
 def opened(
-    function: types.FunctionType, offers: bool, make_frame: Callable[..., object]
+    function: types.FunctionType, session: Session, make_frame: Callable[..., object]
 ) -> types.FunctionType | Decline:
     inner: Any = source.unwrap(function)
     try:
-        code, script = _rewritten(source.definition(inner), inner.__code__, offers)
+        definition = source.definition(inner)
+        # While NumPy runs, only a function with a loop lasts long enough to start compiling part way.
+        has_loop, has_call = _contents(definition)
+        if session.idle and not (has_loop or has_call):
+            return cast(types.FunctionType, inner)
+        code, script = _rewritten(
+            definition, inner.__code__, session.compiles and (has_loop or not session.idle)
+        )
     except Decline as decline:
         return decline
     except (SyntaxError, RecursionError):
@@ -51,13 +61,19 @@ def opened(
     return result
 
 
+@functools.lru_cache(maxsize=512)
+def _contents(definition: source.Definition) -> tuple[bool, bool]:
+    kinds = {type(node) for node in ast.walk(definition)}
+    return bool(kinds & {ast.For, ast.While}), ast.Call in kinds
+
+
 def compile_quietly(body: list[ast.stmt], filename: str, flags: int) -> types.CodeType:
     """Python has already warned about the original."""
     with warnings.catch_warnings(action="ignore"):
         return compile(ast.Module(body, []), filename, "exec", flags, dont_inherit=True)
 
 
-def _inner_code(code: types.CodeType) -> types.CodeType:
+def inner_code(code: types.CodeType) -> types.CodeType:
     return next(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
 
 
@@ -77,10 +93,10 @@ def _rewritten(
     body = Rewriter(script, offers).block(source.body_of(definition))
     tree: Any = fill(text, definition, BODY=body)
     tree[0].body[0].args = _bare(definition.args)
-    code = _inner_code(
-        _inner_code(compile_quietly(tree, original.co_filename, original.co_flags & source.FUTURE_FLAGS))
+    code = inner_code(
+        inner_code(compile_quietly(tree, original.co_filename, original.co_flags & source.FUTURE_FLAGS))
     )
-    cell_names += _inner_code(code).co_freevars
+    cell_names += inner_code(code).co_freevars
     return _renamed(code, code.co_qualname, original.co_qualname).replace(co_name=original.co_name), script
 
 

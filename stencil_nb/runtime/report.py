@@ -45,6 +45,12 @@ class Report:
     """A_eff, summed over the whole run."""
     kernels: list[Kernel] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
+    choice: str = ""
+    """What `auto` chose, and why."""
+    checked: int = 0
+    """With `check`: how many runs of compiled code were repeated in NumPy."""
+    difference: str | None = None
+    """With `check`: the first statement and step that differ."""
     _traffic: str = ""
     """The arrays that one step reads and leaves, in words."""
     _sources: list[Callable[[str], str]] = field(default_factory=list)
@@ -64,7 +70,7 @@ class Report:
 
     def _summary(self) -> str:
         """One line: where it ran, for how long, and how fast."""
-        parts = [self.target]
+        parts = [f"{self.target} (auto)" if self.choice else self.target]
         if self.kernels:
             parts += [_count(len(self.kernels), "kernel"), _count(self.threads, "thread")]
         duration = _duration(self.run_seconds)
@@ -73,10 +79,12 @@ class Report:
             parts.append(f"T_eff {self.throughput:.3g} GB/s")
         if self.compile_seconds:
             parts.append(f"compiled in {_duration(self.compile_seconds)}")
+        if self.checked:
+            parts.append("DIFFERS from NumPy" if self.difference else "checked against NumPy")
         return " · ".join(parts)
 
     def _details(self) -> list[str]:
-        details = []
+        details = [self.choice] if self.choice else []
         if self.effective_bytes:
             peak = copy_bandwidth(self.threads)
             share = f"T_eff is {self.throughput / peak:.0%} of the {peak:.3g} GB/s measured for a large copy"
@@ -91,15 +99,20 @@ class Report:
         return details
 
     def _notes(self) -> list[str]:
-        notes = [
-            f"line {fallback.line} ran in NumPy ({fallback.seconds / (self.run_seconds or 1):.0%} of the time): "
-            f"{fallback.reason}.\n{fallback._span.excerpt()}"
-            for fallback in self.fallbacks
-        ]
+        notes = []
+        for fallback in self.fallbacks:
+            share = f"{fallback.seconds / (self.run_seconds or 1):.0%} of the time"
+            notes.append(
+                f"line {fallback.line} ran in NumPy ({share}): {fallback.reason}.\n{fallback._span.excerpt()}"
+            )
         if notes:
             around = "The lines around it compiled. " if self.kernels else ""
             notes.append(f"{around}Pass --strict to make this an error.")
-        return notes
+        return (
+            [f"--check: {self.difference}\nThe variables hold NumPy's values.", *notes]
+            if self.difference
+            else notes
+        )
 
     def __repr__(self) -> str:
         return "\n".join([self._summary(), *self._details(), *self._notes()])

@@ -52,6 +52,8 @@ class Rollback:
 
     def _run(self, counters: range, request: Callable[[], Request]) -> int:
         launch, done = self._launch, 0
-        while counters[done:] and not (launch.ended or launch.abandoned or (done and request())):
+        while counters[done:] and not (
+            launch.ended or launch.abandoned or launch.interruption or (done and request())
+        ):
             done += launch.advance(counters[done:], True, request)
         return done

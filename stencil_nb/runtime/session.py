@@ -6,26 +6,38 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stencil_nb.compile.backends import KernelSummary
 from stencil_nb.compile.errors import CompileError, Decline, Span
+from stencil_nb.runtime.economy import Economy, History
+from stencil_nb.runtime.findings import Findings
 from stencil_nb.runtime.interrupts import Interrupts
 from stencil_nb.runtime.machine import usable_cores
 from stencil_nb.runtime.observer import Observer, Progress
 from stencil_nb.runtime.report import Fallback, Kernel, Report
 from stencil_nb.runtime.targets import Options
 
+if TYPE_CHECKING:
+    from stencil_nb.runtime.looping import RunningLoop
+
 
 class Session:
-    def __init__(self, options: Options, observer: Observer | None = None) -> None:
+    def __init__(
+        self, options: Options, observer: Observer | None = None, history: History | None = None
+    ) -> None:
         self.options = options
         self.observer = observer
         self.report = Report(options.target)
         self.threads = options.threads or usable_cores()
         self.compiles = options.target != "numpy"
         self.interrupts = Interrupts()
-        self.loop_depth = 0
+        self.economy = Economy(history or History()) if options.automatic else None
+        self.idle = not self.compiles or bool(self.economy and not self.economy.is_promising)
+        """Nothing is being offered to the compiler just now."""
+        self.checker = Findings()
+        self.outermost: RunningLoop | None = None
+        self.report.target = "numpy" if self.economy else options.target
         self.array_work = 0
         """Grows with each launch and fallback, so that a loop can tell whether it was a time loop."""
         self.captures: Counter[Hashable] = Counter()
@@ -42,9 +54,17 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.interrupts.uninstall()
         self._update_clock()
+        self.idle = True  # A generator made in the run may outlive it.
+        if self.economy:
+            self.economy.history.seconds += 0 if self.report.kernels else self.report.run_seconds
+            self.report.choice = self.economy.explain(bool(self.report.kernels))
+
+    def clock(self) -> float:
+        """Seconds of running so far."""
+        return time.perf_counter() - self._start - self._set_aside
 
     def _update_clock(self) -> None:
-        self.report.run_seconds = time.perf_counter() - self._start - self._set_aside
+        self.report.run_seconds = self.clock()
 
     @contextlib.contextmanager
     def off_the_clock(self) -> Iterator[None]:
@@ -81,6 +101,7 @@ class Session:
     def list_kernel(self, summary: KernelSummary) -> None:
         lines = dict(sorted({(span.filename, span.line): span.text for span in summary.spans}.items()))
         kernel = Kernel(summary.name, tuple(line for _, line in lines), tuple(lines.values()), summary.reason)
+        self.report.target = self.options.target
         if self.is_new(kernel):
             self.report.kernels.append(kernel)
 

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
+import copy
 import textwrap
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from stencil_nb.compile.backends import Executable
+from stencil_nb.compile.capture import source
 from stencil_nb.compile.capture.expressions import statement_span
 from stencil_nb.compile.capture.region import Attempt, Capture, Region, capture
 from stencil_nb.compile.capture.tape import Tape
-from stencil_nb.compile.errors import CompileError, Decline
+from stencil_nb.compile.errors import CompileError, Decline, Span
 from stencil_nb.compile.ir import printing, walk
 from stencil_nb.compile.ir.nodes import Loop, Program
 from stencil_nb.compile.passes import optimise
 from stencil_nb.compile.passes.rehearsal import split_rehearsal
 from stencil_nb.compile.passes.traffic import Traffic, count_traffic
+from stencil_nb.runtime import economy
 from stencil_nb.runtime.rollback import at_risk
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.targets import load_backend
@@ -61,6 +66,11 @@ class Plain:
     count: int
 
 
+@dataclass(frozen=True)
+class TooDear(Plain):
+    """`auto` does not expect compiling them to pay."""
+
+
 Outcome = Lowered | Plain | Decline
 
 
@@ -75,10 +85,40 @@ class Ready:
 class Site:
     def __init__(self, region: Region, counters: frozenset[str] = frozenset()) -> None:
         self.region = region
-        self.span = statement_span(region.filename, region.statements[0])
         self._variants: list[tuple[Tape, Outcome]] = []
         self._varying = counters
+        self._estimators: dict[bool, Site] = {}
         self._last: Attempt | None = None
+
+    @cached_property
+    def span(self) -> Span:
+        return statement_span(self.region.filename, self.region.statements[0])
+
+    @cached_property
+    def may_end_early(self) -> bool:
+        """Of a loop."""
+        body = getattr(self.region.statements[0], "body", ())
+        return any(source.jumps(statement) - {ast.Continue} for statement in body)
+
+    @property
+    def is_built(self) -> bool:
+        return any(isinstance(outcome, Lowered) and outcome.builds for _, outcome in self._variants)
+
+    @cached_property
+    def first_alone(self) -> Site:
+        return Site(replace(self.region, statements=self.region.statements[:1]), self._varying)
+
+    def estimator(self, counted: bool) -> Site:
+        """The loop for measuring. One over anything but a range keeps its variable as it now is."""
+        if counted not in self._estimators:
+            (loop,) = self.region.statements
+            if isinstance(loop, ast.For) and not counted:
+                loop = copy.copy(loop)
+                loop.target = ast.copy_location(ast.Name("<step>", ast.Store()), loop.target)
+            self._estimators[counted] = Site(
+                replace(self.region, statements=[loop], estimating=True), self._varying
+            )
+        return self._estimators[counted]
 
     def offer(self, session: Session, roots: Sequence[object]) -> Ready | Plain | Decline:
         """Compiled code that fits the present state, or why there is none."""
@@ -88,9 +128,10 @@ class Site:
             return session.faults[self]
         try:
             outcome, values = self._find(session, roots)
-            return (
-                Ready(outcome, _build(session, outcome), values) if isinstance(outcome, Lowered) else outcome
-            )
+            if not isinstance(outcome, Lowered):
+                return outcome
+            build = _build(session, outcome)
+            return Ready(outcome, build, values) if build else TooDear(outcome.capture.count)
         except Exception as fault:
             reason = f"a fault in stencil_nb ({type(fault).__name__}: {textwrap.shorten(str(fault), 200)})"
             if session.options.strict:
@@ -166,10 +207,14 @@ def _lower(outcome: Capture | Decline) -> Outcome | int:
     return Lowered(outcome, program, rehearsal, traffic, None if written is None else list(entries or ()))
 
 
-def _build(session: Session, lowered: Lowered) -> Build:
+def _build(session: Session, lowered: Lowered) -> Build | None:
     options, report = session.options, session.report
     key = options.target, session.threads, options.fast_math
     if key not in lowered.builds:
+        if session.economy and not session.economy.buy(
+            economy.compile_seconds(lowered.program, lowered.rehearsal)
+        ):
+            return None
         with session.analysing():
             start = time.perf_counter()
             backend = load_backend(options.target)

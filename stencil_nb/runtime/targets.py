@@ -3,7 +3,7 @@
 import difflib
 import importlib
 import importlib.util
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 from stencil_nb.compile.backends import Backend
@@ -25,7 +25,7 @@ def targets() -> list[Target]:
     missing = "" if importlib.util.find_spec("numba") else "Numba is not installed: run `pip install numba`"
     unbuilt = "this version of stencil_nb has no {} back end"
     return [
-        Target("auto", "the best exact target, which is Numba", not missing, missing),
+        Target("auto", "NumPy at first, and Numba once compiling will repay its time", not missing, missing),
         Target("numpy", "plain NumPy, nothing compiled"),
         Target("numba", "fused kernels on CPU threads", not missing, missing),
         Target("jax", "XLA on CPU, GPU or TPU", False, unbuilt.format("JAX")),
@@ -62,8 +62,12 @@ class Options:
     threads: int | None = None
     fast_math: bool = False
     strict: bool = False
+    check: bool = False
+    automatic: bool = field(init=False)
+    """Whether to compile only where it pays."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "automatic", self.target == "auto" and not (self.strict or self.check))
         object.__setattr__(self, "target", resolve(self.target))
         if self.threads is not None:
             if isinstance(self.threads, bool | float) or self.threads not in range(1, MAX_THREADS + 1):

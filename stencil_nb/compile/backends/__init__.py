@@ -37,6 +37,8 @@ class Launch(Protocol):
     """A trip was left part way: on request, or at a failed check."""
     failed: bool
     """It was a check."""
+    interruption: BaseException | None
+    """What a signal handler raised meanwhile, for the host to raise once the variables are bound."""
     stored: bool
     """Every output is up to date."""
 

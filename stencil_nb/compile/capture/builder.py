@@ -54,6 +54,11 @@ class Builder:
         """The variable that passes each tape entry to compiled code."""
         self.kept: dict[Place, Kept] = {}
         self.loops: list[Head] = []
+        self.sums = False
+        """Whether floats are added in an order of our own."""
+        self.estimating = False
+        self.listed: set[Hashable] = set()
+        """The lists whose items have all been taken at once."""
         self.may_leave = False
         """Whether Python can take over a trip that goes down a branch which has no compiled form."""
         self.outermost: list[ir.Var] = []
@@ -66,6 +71,7 @@ class Builder:
         self.snapshots: dict[ir.Buffer, tuple[ir.Buffer, Hashable]] = {}
         """Copies that stand in for views, each with its source as it then was."""
         self._stores: Counter[ir.Buffer] = Counter()
+        self._coefficients: dict[Hashable, Known] = {}
         self._emitted = 0
 
     @contextlib.contextmanager
@@ -75,6 +81,17 @@ class Builder:
             yield path
         finally:
             self.path = previous
+
+    @contextlib.contextmanager
+    def going_through_items(self) -> Iterator[None]:
+        """Items are taken before a loop is unrolled, so its trips must not replace any."""
+        before = dict(self.path.bindings)
+        yield
+        if any(
+            place.owner in self.listed and before.get(place) is not value
+            for place, value in self.path.bindings.items()
+        ):
+            raise Decline("a list or dict changes while a loop goes through it")
 
     def follow(self, fork: Path) -> None:
         """Go on from the end of a fork of the current path."""
@@ -98,6 +115,12 @@ class Builder:
 
     def parameter(self, known: Known, dtype: np.dtype, name: str) -> ir.Var:
         return self.parameters.setdefault(known.entry, ir.Var(name, dtype))
+
+    def coefficient(self, place: Hashable, number: float) -> Known:
+        """A float in the source. It is passed as an argument, so that editing it compiles nothing."""
+        if place not in self._coefficients:
+            self._coefficients[place] = self.tape.constant(number, literal=False)
+        return self._coefficients[place]
 
     def scalar(self, known: Known, dtype: np.dtype) -> ir.Expr:
         """A host scalar converted as NumPy would. Only round literals are written into the code."""
@@ -159,7 +182,7 @@ def whole(buffer: ir.Buffer, writeable: bool = True) -> Array:
 
 
 def _is_round(number: complex) -> bool:
-    """Integers and powers of two. Any other literal is a coefficient, and editing it compiles nothing."""
+    """Small integers and powers of two, which LLVM can do something with."""
     if isinstance(number, int):
         return abs(number) < 2**31
     if not isinstance(number, float):

@@ -35,8 +35,10 @@ def call(caller: Interpreter, node: ast.Call) -> Value:
         about_the_name = decline.reason.startswith(f".{name.rpartition('.')[2]} ")
         raise (_unsupported(name) if about_the_name else decline) from None
     function = _function(callee)
+    is_partial = isinstance(callee, Known) and type(callee.value) is functools.partial
     if not (
-        isinstance(callee, Closure)
+        is_partial
+        or isinstance(callee, Closure)
         or _handler(callee)
         or _is_inlinable(function)
         or python_calls.is_pure(function)
@@ -86,7 +88,22 @@ def invoke(
             _signature(handler).bind(b, *args, **keywords)
         except TypeError:
             raise _unsupported(f"{name} with these arguments") from None
-        return handler(b, *args, **keywords)
+        try:
+            return handler(b, *args, **keywords)
+        except Decline as decline:
+            if decline.reason.startswith("it is given"):
+                decline.reason = f"{name}{decline.reason.removeprefix('it')}"
+            raise
+    if isinstance(target, Known) and type(target.value) is functools.partial:
+        inner, first, named = (b.world.attribute(target, part, name) for part in ("func", "args", "keywords"))
+        return invoke(
+            caller,
+            node,
+            name,
+            inner,
+            [*objects.elements(b, first), *args],
+            dict(objects.pairs(b, named)) | keywords,
+        )
     if not (isinstance(target, Known) and _is_inlinable(function)):
         raise _unsupported(name)
     try:

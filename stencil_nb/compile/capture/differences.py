@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stencil_nb.compile.capture import elementwise, indexing, memory, objects, scalars
+from stencil_nb.compile.capture import elementwise, indexing, memory, objects, scalars, shapes
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.operators import multiply
 from stencil_nb.compile.capture.values import Array, Items, Value, as_array, given, scalar_type
@@ -10,7 +10,14 @@ from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import BOOL
 
 
-def diff(b: Builder, a: Value, n: Value | None = None, axis: Value | None = None) -> Value:
+def diff(
+    b: Builder,
+    a: Value,
+    n: Value | None = None,
+    axis: Value | None = None,
+    prepend: Value | None = None,
+    append: Value | None = None,
+) -> Value:
     array = as_array(a)
     order = 1 if n is None else scalars.fixed_integer(b, n)
     if order == 0:
@@ -18,6 +25,13 @@ def diff(b: Builder, a: Value, n: Value | None = None, axis: Value | None = None
     if order < 0 or not array.shape:
         raise WouldRaise("ValueError")
     along = objects.axis_number(b, axis or b.tape.constant(-1), len(array.shape))
+    if prepend or append:
+        edge = (*array.shape[:along], 1, *array.shape[along + 1 :])
+        parts = [shapes.array_from(b, part) for part in (prepend, array, append) if part]
+        parts = [
+            part if part.shape else indexing.rearranged(part, [None] * len(edge), edge) for part in parts
+        ]
+        array = shapes.concatenate(b, Items(tuple, tuple(parts)), b.tape.constant(along))
     for _ in range(order):
         count = max(array.shape[along] - 1, 0)
         sides = [indexing.sliced(array, along, start, count) for start in (1, 0)]

@@ -208,7 +208,7 @@ def _power(b: Builder, base: Value, exponent: Value, *, shape: Shape, dtype: np.
         elif b.tape.assume(_is_negative, exponent):
             raise WouldRaise("ValueError")
     y = element(b, exponent if shape else scalars.opaque(b, exponent), shape, dtype)
-    if not shape or isinstance(exponent, Array) or dtype.kind != "f":
+    if not shape or shape_of(exponent) or dtype.kind != "f":
         return Op("power", (x, y), dtype)
     # For one exponent over a whole array, NumPy takes these exactly rounded short cuts.
     short_cuts: dict[float, Expr] = {

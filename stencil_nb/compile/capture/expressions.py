@@ -85,6 +85,12 @@ class Expressions(ABC):
     def _evaluate(self, node: ast.expr) -> Value:
         b = self.b
         match node:
+            case ast.Constant(float(number)):
+                return b.coefficient(id(node), number)
+            case ast.BinOp(left, ast.Div() | ast.Pow() as op, ast.Constant(value)):
+                return self._labelled(
+                    node, operators.operate(b, op, self.evaluate(left), b.tape.constant(value))
+                )
             case ast.Constant(value):
                 return b.tape.constant(value)
             case ast.Name(name):
@@ -225,7 +231,8 @@ class Expressions(ABC):
         }
         self.scope = replace(outer, mapping=None, inner=outer.inner | dict.fromkeys(names, self.join(node)))
         try:
-            return list(self._clauses(node, 0, first))
+            with self.b.going_through_items():
+                return list(self._clauses(node, 0, first))
         finally:
             for name in names:
                 self.b.path.bindings.pop(self.scope.place(self.b, name), None)

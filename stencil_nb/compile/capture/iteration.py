@@ -58,7 +58,8 @@ def run(code: Interpreter, node: Node) -> None:
         return
     sequence = _sequence(code, node.iter)
     if isinstance(sequence, list):
-        _unroll(code, node, [partial(_same, item) for item in sequence])
+        with b.going_through_items():
+            _unroll(code, node, [partial(_same, item) for item in sequence])
         return
     numbers, item_at = sequence
     _require_enclosing_loop(code, node)

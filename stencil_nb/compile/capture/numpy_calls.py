@@ -26,6 +26,7 @@ from stencil_nb.compile.capture.values import (
     SCALARS,
     Array,
     Items,
+    Native,
     Ragged,
     Value,
     as_array,
@@ -35,6 +36,7 @@ from stencil_nb.compile.capture.values import (
 )
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import (
+    BOOL,
     FLOAT,
     Op,
     Shape,
@@ -121,7 +123,10 @@ def _copy_method(b: Builder, a: Value) -> Value:
     return ragged.lift(b, lambda array: elementwise.copy(b, as_array(array)), a)
 
 
-def _astype(b: Builder, a: Value, dtype: Value | None) -> Value:
+def _astype(b: Builder, a: Value, dtype: Value | None, *, copy: Value | None = None) -> Value:
+    if copy is not None and not scalars.fixed_integer(b, copy):
+        return _asarray(b, as_array(a), dtype)
+
     def converted(array: Array) -> Array:
         return _copy_into(
             b, _allocate_like(b, as_array(array), _dtype(b, dtype, as_array(array).dtype)), array
@@ -170,10 +175,14 @@ def _copy_into(b: Builder, target: Array, source: Array) -> Array:
 
 
 def _copyto(b: Builder, dst: Value, src: Value) -> Value:
-    target, source = as_array(dst), as_array(src)
-    if not np.can_cast(source.dtype, target.dtype, "same_kind"):
-        raise WouldRaise("TypeError")
-    elementwise.store(b, target, source)
+    target = as_array(dst)
+    if not np.can_cast(
+        elementwise.common_type(src, target) if scalar_type(src) else as_array(src).dtype,
+        target.dtype,
+        "same_kind",
+    ):
+        raise Decline("this cast has no compiled form")
+    elementwise.store(b, target, src)
     return b.tape.constant(None)
 
 
@@ -186,6 +195,8 @@ def _fill_method(b: Builder, a: Array, value: Value, /) -> Value:
 
 def _scalar_type(kind: type, b: Builder, value: Value, /) -> Value:
     dtype = SCALARS[kind]
+    if isinstance(value, Array) and value.shape:
+        return _asarray(b, value, b.tape.constant(dtype))
     if isinstance(value, Array) or (dtype.kind in "iu" and scalar_type(value) is float):
         raise Decline(f"np.{kind.__name__} of this argument has no compiled form")
     return elementwise.native(b, scalars.expression(b, value, dtype))
@@ -218,7 +229,7 @@ def _clip(
             raise Decline("this use of clip has no compiled form")
         value, *edges = (elementwise.element(b, operand, shape, dtype) for operand in operands)
         for name, edge in zip(limits, edges, strict=True):
-            value = Op(name, (value, edge), dtype)
+            value = Op(name, (edge, value), dtype)  # On a tie, as of -0.0 with 0.0, the element stays.
         return elementwise.fresh_result(b, value, shape, operands) if shape else elementwise.native(b, value)
 
     result = ragged.lift(
@@ -231,6 +242,37 @@ def _clip(
         return result
     _copyto(b, out, result)
     return out
+
+
+def _contiguous(b: Builder, a: Value) -> Value:
+    array = as_array(a)
+    if not array.shape:
+        raise Decline("this use of np.ascontiguousarray has no compiled form")
+    return array if shapes.is_contiguous(array) else elementwise.copy(b, array)
+
+
+def _isclose(
+    b: Builder, left: Value, right: Value, /, rtol: Value | None = None, atol: Value | None = None
+) -> Value:
+    def op(ufunc: np.ufunc, *operands: Value) -> Value:
+        return elementwise.apply(b, ufunc, operands)
+
+    if elementwise.common_type(as_array(right)).kind not in "fc":
+        raise Decline("this use of np.isclose has no compiled form")
+    allowed = op(
+        np.add,
+        atol or b.tape.constant(1e-8),
+        op(np.multiply, rtol or b.tape.constant(1e-5), op(np.absolute, right)),
+    )
+    near = op(np.less_equal, op(np.absolute, op(np.subtract, left, right)), allowed)
+    return op(np.bitwise_or, op(np.bitwise_and, near, op(np.isfinite, right)), op(np.equal, left, right))
+
+
+def _allclose(
+    b: Builder, left: Value, right: Value, /, rtol: Value | None = None, atol: Value | None = None
+) -> Value:
+    everywhere = reductions.logical("bitwise_and", b, _isclose(b, left, right, rtol, atol))
+    return Native(b.let(scalars.expression(b, everywhere, BOOL)), bool)
 
 
 def _round(b: Builder, a: Value) -> Value:
@@ -325,6 +367,9 @@ FUNCTIONS: dict[Any, Handler] = {
     np.outer: shapes.outer,
     np.vdot: reductions.vdot,
     np.angle: _angle,
+    np.isclose: _isclose,
+    np.allclose: _allclose,
+    np.ascontiguousarray: _contiguous,
     **{
         function: partial(shapes.axis_view, function)
         for function in (np.transpose, np.moveaxis, np.expand_dims, np.flip, np.fliplr, np.flipud)

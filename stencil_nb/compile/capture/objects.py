@@ -3,7 +3,7 @@
 import math
 import operator
 import types
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -209,6 +209,7 @@ def pairs(b: Builder, mapping: Value) -> list[tuple[Any, Value]]:
     keys = b.tape.assume(_short_keys, mapping) if isinstance(mapping, Known) and is_a(mapping, dict) else None
     if keys is None:
         raise Decline(f"going through {describe(mapping)} has no compiled form")
+    b.listed.add(id(cast(Known, mapping).value))
     return [(key, get_item(b, mapping, b.tape.constant(key))) for key in keys]
 
 
@@ -251,6 +252,7 @@ def elements(b: Builder, value: Value) -> list[Value]:
             ]
         case Known() if type(value.value) is list:
             length = _require_short(b.tape.assume(_short_length, value))
+            b.listed.add(id(value.value))
             return [get_item(b, value, b.tape.constant(k)) for k in range(length)]
     raise Decline(f"iterating over {describe(value)} has no compiled form")
 

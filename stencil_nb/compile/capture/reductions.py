@@ -74,6 +74,7 @@ def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:
     shape, dtype = over.array.shape, value.dtype
     if dtype.kind == "c" and op != "add":
         raise Decline("this reduction of complex numbers has no compiled form")
+    b.sums |= op == "add" and dtype.kind in "fc"
     if over.selection:
         valid = elementwise.stretched(b, ragged.validity(over.selection), shape)
         value = ir.Op("where", (valid, value, _neutral(b, op, dtype)), dtype)

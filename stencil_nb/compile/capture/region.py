@@ -41,6 +41,8 @@ class Region:
     cell_names: Sequence[str] | None = None
     """In a function, its variables, in the order of their cells."""
     dead_on_return: frozenset[str] = frozenset()
+    estimating: bool = False
+    """The program is only measured, never run, so statements with no compiled form are left out."""
 
 
 @dataclass
@@ -62,6 +64,7 @@ class Capture:
     """The flags for `break`, `continue` and `return`, and the returned value."""
     carried: dict[Place, Value] = field(default_factory=dict)
     """What to store if a trip is abandoned."""
+    sums: bool = False
 
 
 @dataclass
@@ -125,6 +128,7 @@ class _Region:
             self._scope.cell_names = {name: position for position, name in enumerate(region.cell_names)}
         elif world.tape.assume(_is_given, local):
             self._scope.mapping = local
+        self._b.estimating = region.estimating
         self._interpreter = Interpreter(self._b, self._scope)
         self._tried: dict[Var, int] = {}
         self.finished = 0
@@ -181,7 +185,16 @@ class _Region:
         program = Program((*arrays, *parameters), tuple(b.path.block), outputs, self._region.is_loop)
         flags = {key: value for key, value in flow.items() if value}
         return Capture(
-            program, count, parameters, arrays, b.world.members, self._tried, bindings, flags, carried or {}
+            program,
+            count,
+            parameters,
+            arrays,
+            b.world.members,
+            self._tried,
+            bindings,
+            flags,
+            carried or {},
+            b.sums,
         )
 
 

@@ -94,13 +94,17 @@ def _flattened(b: Builder, array: Array) -> Array:
     return flat
 
 
+def is_contiguous(array: Array) -> bool:
+    return _phantom(array).flags.c_contiguous
+
+
 def flatten(b: Builder, a: Value) -> Array:
     return _flattened(b, as_array(a))
 
 
 def ravel(b: Builder, a: Value) -> Array:
     array = as_array(a)
-    if not _phantom(array).flags.c_contiguous:
+    if not is_contiguous(array):
         return _flattened(b, array)
     return replace(reshape(b, a, b.tape.constant(-1)), origin=(np.ravel, array))
 

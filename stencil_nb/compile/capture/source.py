@@ -25,17 +25,8 @@ KERNEL_OF = "_stencil_kernel_of"
 """The attribute under which a `@stencil` wrapper holds itself and the function that it wraps."""
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_NEEDS_ITS_FRAME = {
-    "locals",
-    "vars",
-    "dir",
-    "eval",
-    "exec",
-    "super",
-    "breakpoint",
-    "_getframe",
-    "currentframe",
-}
+_FRAME_BUILTINS = {"locals", "vars", "dir", "eval", "exec", "super", "breakpoint", "currentframe"}
+_FRAME_ATTRIBUTES = {"_getframe", "currentframe", "f_locals", "set_trace"}
 
 
 def unwrap(function: object) -> object:
@@ -95,7 +86,10 @@ def obstacle(node: ast.AST, code: types.CodeType | None) -> str | None:
         private = (
             name.startswith("__") and not name.endswith("__") and (code is None or "." in code.co_qualname)
         )
-        if private or (name in _NEEDS_ITS_FRAME and (code is None or name in code.co_names)):
+        if private:
+            return f"uses {name}, a name that Python mangles"
+        needs_frame = name in (_FRAME_BUILTINS if isinstance(inner, ast.Name) else _FRAME_ATTRIBUTES)
+        if needs_frame and (code is None or name in code.co_names):
             return f"uses {name}, which needs the function's own frame"
     return None
 
@@ -174,3 +168,21 @@ def body_of(definition: Definition) -> list[ast.stmt]:
     if isinstance(definition, ast.Lambda):
         return [ast.copy_location(ast.Return(definition.body), definition.body)]
     return [*definition.body, ast.copy_location(ast.Return(None), definition.body[-1])]
+
+
+def jumps(node: ast.AST, in_loop: bool = False) -> set[type]:
+    """The kinds of jump that can leave a statement."""
+    if isinstance(node, ast.Return) or (isinstance(node, ast.Break | ast.Continue) and not in_loop):
+        return {type(node)}
+    body = node.body if isinstance(node, ast.For | ast.While) else []
+    is_sealed = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr)
+    children = () if is_sealed else ast.iter_child_nodes(node)
+    return set().union(*(jumps(child, in_loop or child in body) for child in children))
+
+
+def is_output(statement: ast.stmt) -> bool:
+    """Printing and appending run in Python, with their arguments, and are not fallbacks."""
+    match statement:
+        case ast.Expr(ast.Call(ast.Name("print" | "display") | ast.Attribute(_, "append"))):
+            return True
+    return False

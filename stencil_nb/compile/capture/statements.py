@@ -69,9 +69,18 @@ class Interpreter(Expressions):
         outer, self.b.span = self.b.span, statement_span(self.scope.filename, node)
         try:
             with self.blame(node):
-                self._execute(node)
+                (self._execute_or_skip if self.b.estimating else self._execute)(node)
         finally:
             self.b.span = outer
+
+    def _execute_or_skip(self, node: ast.stmt) -> None:
+        try:
+            with self.b.on(self.b.path.fork()) as path:
+                self._execute(node)
+            self.b.follow(path)
+        except Decline:
+            if isinstance(node, ast.Return):
+                raise
 
     def _execute(self, node: ast.stmt) -> None:
         b = self.b

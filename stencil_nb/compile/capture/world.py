@@ -58,6 +58,10 @@ def fetch(holder: Any, key: Any) -> Any:
 def store(holder: Any, key: Any, value: object) -> None:
     if type(holder) is types.CellType:
         holder.cell_contents = value
+        if value is MISSING:
+            del holder.cell_contents
+    elif value is MISSING:
+        holder.pop(key, None)
     else:
         holder[key] = value
 

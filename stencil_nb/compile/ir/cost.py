@@ -6,20 +6,8 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import Access, Assign, Expr, Op, Reduce
 
 _DIVISIONS = {"divide", "sqrt", "reciprocal"}
-_LIBRARY_CALLS = (
-    "exp",
-    "log",
-    "sin",
-    "cos",
-    "tan",
-    "arc",
-    "power",
-    "hypot",
-    "cbrt",
-    "fmod",
-    "remainder",
-    "floor_d",
-)
+_TRANSCENDENTALS = ("exp", "log ", "log1", "log2", "sin", "cos", "tan", "arc", "power", "hypot", "cbrt")
+_LIBRARY_CALLS = (*_TRANSCENDENTALS, "fmod", "remainder", "floor_divide")
 
 
 def cost(value: Expr) -> int:
@@ -27,10 +15,20 @@ def cost(value: Expr) -> int:
     total = 0
     for expr in walk.subexpressions(value):
         if isinstance(expr, Op):
-            total += 20 if expr.name.startswith(_LIBRARY_CALLS) else 4 if expr.name in _DIVISIONS else 1
+            total += 20 if f"{expr.name} ".startswith(_LIBRARY_CALLS) else 4 if expr.name in _DIVISIONS else 1
         total += isinstance(expr, Access)
     return total
 
 
 def work(statement: Assign | Reduce) -> int:
     return math.prod(statement.shape) * (cost(statement.value) + 2)
+
+
+def is_rounded_differently(expr: Expr) -> bool:
+    """Whether this operation may differ from NumPy's by a few units in the last place."""
+    if not isinstance(expr, Op) or expr.args[-1].dtype.kind not in "fc":
+        return False
+    is_complex = expr.args[-1].dtype.kind == "c"
+    return f"{expr.name} ".startswith(_TRANSCENDENTALS) or (
+        is_complex and expr.name not in ("add", "subtract", "cast")
+    )

@@ -307,7 +307,8 @@ class Carry:
 class Loop:
     """One trip or more. Another follows while `counter + step` is short of `stop` and `proceed` holds.
 
-    Afterwards, every symbol has the value that it had at the end of the last trip.
+    The counter and the carries advance together. `proceed` is the `while` test for the next trip, so a
+    host that takes the loop over must not make that test again. Afterwards, every symbol has the value that it had at the end of the last trip.
     """
 
     counter: Var

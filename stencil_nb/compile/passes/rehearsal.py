@@ -34,6 +34,10 @@ def split_rehearsal(program: Program) -> tuple[Program, Program | None]:
     if loop is None:
         return program, None
     ahead = _loop(loop, set())
+    if ahead.proceed is not loop.proceed:
+        # Trips past the end may be ever longer, so where data ends the loop, inner ones check for themselves.
+        counters = {s.counter for s in walk.statements(loop.body) if isinstance(s, Loop) and not s.extent}
+        ahead = _loop(loop, set(counters))
     rehearsed = {id(statement) for statement in walk.statements(ahead.body) if isinstance(statement, Check)}
     body = walk.map_blocks(program.body, lambda block: tuple(s for s in block if id(s) not in rehearsed))
     shows_temporaries = any(
@@ -62,7 +66,9 @@ def _block(block: Block, data: set[Symbol]) -> Block:
             case If(condition, then, otherwise) if not _depends(condition, data):
                 kept.append(replace(statement, then=_block(then, data), otherwise=_block(otherwise, data)))
                 continue
-            case Loop(start=start, stop=stop) if not (_depends(start, data) or _depends(stop, data)):
+            case Loop(counter, start, stop) if not any(
+                _depends(each, data) for each in (counter, start, stop)
+            ):
                 ahead = _loop(statement, data)
                 if ahead.proceed is statement.proceed:
                     kept.append(ahead)

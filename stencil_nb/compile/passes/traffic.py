@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import reach
@@ -22,14 +23,15 @@ Touch = tuple[ir.Access, ir.Shape]
 class Traffic:
     per_step: int = 0
     per_tally: dict[ir.Var, int] = field(default_factory=dict)
-    expected_per_step: int = 0
-    """With inner loops at their expected lengths and no branch taken."""
+    per_trip: dict[Span, int] = field(default_factory=dict)
+    """For each of the user's loops whose trips are steps, by its place in the source."""
     description: str = ""
 
 
 def count_traffic(program: ir.Program) -> tuple[ir.Program, Traffic]:
     """The program with its tallies, and what each is worth."""
     traffic = Traffic()
+    worths: dict[Span, list[int]] = {}
     lasting = walk.moved_symbols(program.body) | set(() if program.loop else program.outputs)
 
     def measure(step: ir.Block) -> int:
@@ -42,22 +44,20 @@ def count_traffic(program: ir.Program) -> tuple[ir.Program, Traffic]:
         traffic.per_tally[tally] = worth
         return ir.Let(tally, ir.Op("add", (tally, ir.Const(1, ir.INT)), ir.INT)), *block
 
-    def visit(block: ir.Block, before: ir.Block, after: ir.Block, repeats: int) -> ir.Block:
+    def visit(block: ir.Block, before: ir.Block, after: ir.Block) -> ir.Block:
         """`before` and `after` are the rest of the step that holds `block`."""
         result = list(block)
         for position, statement in enumerate(block):
             if _is_sweep(statement):
                 continue
             if isinstance(statement, ir.Loop):
-                worth, times = measure(statement.body), repeats * statement.expected_trips
-                traffic.expected_per_step += worth * times
-                result[position] = replace(
-                    statement, body=tallied(visit(statement.body, (), (), times), worth)
-                )
+                worth = measure(statement.body)
+                worths.setdefault(statement.span, []).append(worth)
+                result[position] = replace(statement, body=tallied(visit(statement.body, (), ()), worth))
             elif isinstance(statement, ir.If) and walk.does_array_work((statement,)):
                 head, tail = before + block[:position], block[position + 1 :] + after
                 then, otherwise = (
-                    tallied(visit(side, head, tail, 0), measure(head + side + tail) - measure(head + tail))
+                    tallied(visit(side, head, tail), measure(head + side + tail) - measure(head + tail))
                     for side in walk.blocks(statement)
                 )
                 result[position] = replace(statement, then=then, otherwise=otherwise)
@@ -65,8 +65,11 @@ def count_traffic(program: ir.Program) -> tuple[ir.Program, Traffic]:
 
     loop = program.loop
     step = loop.body if loop else program.body
-    traffic.per_step = traffic.expected_per_step = measure(step)
-    body = visit(step, (), (), 1)
+    traffic.per_step = measure(step)
+    body = visit(step, (), ())
+    # A helper's loop may run on grids of several sizes.
+    traffic.per_trip = {span: sum(each) // len(each) for span, each in worths.items()}
+    traffic.per_trip |= {loop.span: traffic.per_step} if loop else {}
     traffic.description = _describe(*_footprint(step, lasting), bool(traffic.per_tally)) if loop else ""
     body = (replace(loop, body=body),) if loop else body
     return replace(program, body=body, outputs=(*program.outputs, *traffic.per_tally)), traffic

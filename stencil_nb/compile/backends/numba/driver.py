@@ -13,6 +13,7 @@ from stencil_nb.compile.backends import Request
 from stencil_nb.compile.backends.numba.code import Code, as_tuple, struct_code, type_name
 from stencil_nb.compile.backends.numba.folding import Fold
 from stencil_nb.compile.backends.numba.kernel import KernelSource
+from stencil_nb.compile.backends.numba.support.team import WRITTEN
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.printing import signed_sum
@@ -115,6 +116,7 @@ class Driver:
     def _leave(self) -> None:
         with self._code.under("if thread == 0"):
             self._code.add(f"write(results, {as_tuple(self._names(self.results))})")
+            self._code.add(f"team[{WRITTEN}] = 1")
 
     def _abandon_if(self, condition: str) -> None:
         with self._code.under(f"if {condition}"):
@@ -318,5 +320,5 @@ class Driver:
             if not outermost and not (self._sharing and loop.extent):
                 asked = "request_now(team)" if self._sharing else "request(team)"
                 self._abandon_if(f"{asked} == {Request.ABANDON.value}")
-            code.add(f"{counter} = {following}")
             self._move([(carry.symbol, carry.following) for carry in loop.carries])
+            code.add(f"{counter} = {following}")

@@ -142,6 +142,7 @@ class Launch:
         self._executable = executable
         self._values: dict[Any, Any] = executable.fixed | scalars
         self._arrays: dict[int, np.ndarray] = {}
+        self.interruption: BaseException | None = None
         self._own: dict[int, np.ndarray] = {}
         self.ended = self.abandoned = self.failed = self.stored = False
         for buffer, (array, distance) in arrays.items():
@@ -198,10 +199,15 @@ class Launch:
         def ask(wish: Request | None = None) -> None:
             cells[team.REQUEST] = max(cells[team.REQUEST], wish or request())
 
-        if executable.trips_in_caller:
-            share(0)
-        else:
-            workers.run_on_threads(executable.threads, share, ask, lambda: ask(Request.ABANDON))
+        try:
+            if executable.trips_in_caller:
+                share(0)
+            else:
+                workers.run_on_threads(executable.threads, share, ask, lambda: ask(Request.ABANDON))
+        except BaseException as error:  # From a signal handler. The trips that have run still count.
+            if not cells[team.WRITTEN]:
+                raise
+            self.interruption = error
         return np.frombuffer(memoryview(cells), executable.results, 1, results).item(), cells[team.REQUEST]
 
     def checkpoint(self) -> Callable[[], None]:

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from stencil_nb.compile.backends.numba.support.grids import WORD, Table, cell
 
 # The cells of a team. What different threads write lies on different cache lines.
-THREADS, YIELD, REQUEST, ARRIVED, GENERATION, LATCHED, TEAM_CELLS = 0, 1, 2, 16, 32, 33, 48
+THREADS, YIELD, REQUEST, WRITTEN, ARRIVED, GENERATION, LATCHED, TEAM_CELLS = 0, 1, 2, 3, 16, 32, 33, 48
 # The cells of a plan: the kernel, its sizes, whether it has wedges, then two tables of tasks for each thread.
 _FUNCTION, _SIZES, _HAS_WEDGES, _TASKS = 0, 1, 2, 3
 _SPINS = 2000

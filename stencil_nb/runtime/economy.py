@@ -1,0 +1,74 @@
+"""When the `auto` target compiles.
+
+It starts in NumPy, and earns credit: the time that NumPy is expected to need for the rest of a loop, or,
+where a loop's length is unknown, the time that it has needed so far. A region is compiled once the
+credit covers its estimated compile time. The estimates are for a laptop's core, and need only be rough.
+"""
+
+import math
+import sys
+from dataclasses import dataclass
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+
+_IMPORT_SECONDS, _FUNCTION_SECONDS, _STAGE_SECONDS, _SCALAR_SECONDS = 0.65, 0.2, 0.1, 0.008
+_CALL_SECONDS, _ELEMENT_SECONDS = 1e-7, 5e-10
+"""Less than NumPy ever needs, so that an estimate made before any trip has run errs towards waiting."""
+
+
+@dataclass
+class History:
+    """The time that earlier runs of the same cell or function have spent in NumPy."""
+
+    seconds: float = 0.0
+
+
+def compile_seconds(*programs: ir.Program | None) -> float:
+    total = 0.0 if "stencil_nb.compile.backends.numba" in sys.modules else _IMPORT_SECONDS
+    for program in filter(None, programs):
+        sizes = (
+            _STAGE_SECONDS if getattr(s, "shape", ()) else _SCALAR_SECONDS
+            for s in walk.statements(program.body)
+        )
+        total += _FUNCTION_SECONDS + sum(sizes)
+    return total
+
+
+def numpy_seconds(block: ir.Block) -> float:
+    """A low estimate for a block as it was captured, with one statement for each of NumPy's operations."""
+    total = 0.0
+    for statement in block:
+        if isinstance(statement, ir.Assign | ir.Reduce):
+            total += _CALL_SECONDS + _ELEMENT_SECONDS * math.prod(statement.shape)
+        elif isinstance(statement, ir.Loop):
+            total += numpy_seconds(statement.body) * (1 if statement.proceed else statement.expected_trips)
+    return total
+
+
+class Economy:
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.credit = history.seconds
+        self.price = compile_seconds() + _FUNCTION_SECONDS + _STAGE_SECONDS
+        """The least credit at which there is any point in looking."""
+        self.gave_up = False
+        """Compiled pieces were tried, and were no faster."""
+
+    def buy(self, seconds: float) -> bool:
+        if seconds > self.credit:
+            self.price = seconds
+            return False
+        self.credit -= seconds
+        return True
+
+    @property
+    def is_promising(self) -> bool:
+        return not self.gave_up and self.credit >= self.price
+
+    def explain(self, compiled: bool) -> str:
+        if self.gave_up:
+            return "auto went back to NumPy: the compiled pieces were no faster."
+        if compiled:
+            return "auto chose Numba: the work that was left would repay compiling."
+        return f"auto chose NumPy: compiling would take {self.price:.1f} s or more. Pass -t numba to compile anyway."

@@ -1,0 +1,67 @@
+"""Run a region's own statements in Python, apart from the code around them."""
+
+import ast
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stencil_nb.compile.capture.region import Region
+from stencil_nb.compile.capture.scopes import BROKE, CONTINUED, RETURNED
+from stencil_nb.compile.capture.world import MISSING, fetch
+from stencil_nb.runtime.opening import compile_quietly, inner_code
+from stencil_nb.runtime.rewrite.templates import fill
+
+_TEMPLATE = """
+def outer({cells}):
+    def replay(_stencil_item, _stencil_end):
+        {declarations}
+        _stencil_jump = CONTINUED
+        for TARGET in (_stencil_item,):
+            BODY
+            _stencil_jump = None
+        else:
+            return _stencil_end(_stencil_jump, bool(TEST))
+        return _stencil_end(BROKE, False)
+"""
+
+
+@dataclass(frozen=True)
+class Ending:
+    jump: str | None
+    goes_on: bool
+    value: Any = None
+
+
+def replay(region: Region, count: int, roots: Sequence[Any], item: int) -> Ending:
+    """The first `count` statements or, of a loop, the trip for `item` and then its test."""
+    namespace, local = roots[:2]
+    first = region.statements[0]
+    loop = first if region.is_loop and isinstance(first, ast.For | ast.While) else None
+    body = loop.body if loop else list(region.statements[:count])
+    target = (
+        loop.target
+        if isinstance(loop, ast.For)
+        else ast.copy_location(ast.Name("_stencil_item", ast.Store()), first)
+    )
+    test = loop.test if isinstance(loop, ast.While) else True
+    names = (node for part in (*body, target) for node in ast.walk(part) if isinstance(node, ast.Name))
+    stored = {name.id for name in names if isinstance(name.ctx, ast.Store)} - {"_stencil_item"}
+    if region.cell_names is not None:
+        cells = dict(zip(region.cell_names, local, strict=True))
+    else:
+        cells = {} if local is None else {name: types.CellType() for name in stored}
+        cells |= {name: types.CellType(value) for name, value in (local or {}).items() if name.isidentifier()}
+    declared = {"nonlocal": stored & cells.keys(), "global": stored - cells.keys()}
+    declarations = "; ".join(f"{kind} {', '.join(found)}" for kind, found in declared.items() if found)
+    text = _TEMPLATE.format(cells=", ".join(cells), declarations=declarations)
+    tree = fill(text, first, TARGET=target, BODY=body, TEST=test, CONTINUED=CONTINUED, BROKE=BROKE)
+    code = inner_code(inner_code(compile_quietly(tree, region.filename, 0)))
+    result = types.FunctionType(code, namespace, closure=tuple(cells[name] for name in code.co_freevars))(
+        item, Ending
+    )
+    if region.cell_names is None and local is not None:
+        local.update({name: value for name in stored if (value := fetch(cells[name], None)) is not MISSING})
+    if not isinstance(result, Ending):
+        return Ending(RETURNED, False, result)
+    return Ending(None, result.goes_on) if loop and result.jump == CONTINUED else result

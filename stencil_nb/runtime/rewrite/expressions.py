@@ -1,0 +1,112 @@
+"""Rewrite expressions."""
+
+import ast
+from collections.abc import Sequence
+
+from stencil_nb.compile.capture.region import Region
+from stencil_nb.runtime.rewrite.script import Operation, Script
+from stencil_nb.runtime.rewrite.templates import changed, fill, fill_expression, map_children
+from stencil_nb.runtime.sites import Site
+
+_OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+class ExpressionRewriter:
+    def __init__(self, script: Script, offers: bool) -> None:
+        """Without `offers`, only loops and calls are watched."""
+        self.script = script
+        self.offers = offers
+        self.counters: frozenset[str] = frozenset()
+        """The variables of the loops around the code at hand."""
+
+    def site(
+        self, statements: Sequence[ast.stmt], is_loop: bool = False, dead: frozenset[str] = frozenset()
+    ) -> int:
+        script = self.script
+        return script.add(
+            Site(Region(script.filename, statements, is_loop, script.cell_names, dead), self.counters)
+        )
+
+    def whole(self, node: ast.expr) -> ast.expr:
+        """An expression that is not part of a simple statement."""
+        if not self.offers or isinstance(node, ast.Name | ast.Constant):
+            return self.watched(node)
+        return fill_expression(
+            "W if F.session.idle else E", node, W=self.watched(node), E=self.expression(node)
+        )
+
+    def expression(self, node: ast.expr, in_scope: bool = True) -> ast.expr:
+        """`in_scope`: the frame can see the variables, which it cannot inside a comprehension."""
+        if isinstance(node, ast.Name | ast.Constant):
+            return node
+        taken_apart = self._taken_apart(node, in_scope)
+        if not (in_scope and isinstance(node, (*_OPERATIONS, ast.BoolOp, ast.IfExp, ast.ListComp))):
+            return taken_apart
+        if not any(isinstance(inner, _OPERATIONS) for inner in ast.walk(node) if inner is not node):
+            return taken_apart
+        number = self.site(fill("return E", node, E=node))
+        return fill_expression("F.take() if F.evaluated(N) else PARTS", node, N=number, PARTS=taken_apart)
+
+    def _taken_apart(self, node: ast.expr, in_scope: bool) -> ast.expr:
+        match node:
+            case ast.Subscript(container, key, ast.Load()):
+                return self.load(self.expression(container, in_scope), self.key(key, in_scope), node)
+            case (
+                ast.UnaryOp(ast.Not())
+                | ast.UnaryOp(_, ast.Constant())
+                | ast.Compare(_, [ast.Is() | ast.IsNot()])
+            ):
+                pass
+            case ast.BinOp() | ast.UnaryOp() | ast.Compare(_, [_]) | ast.Call():
+                return self._single(node, in_scope)
+            case ast.Lambda():
+                return node
+            case ast.JoinedStr():
+                return self.watched(node, "exempted")
+        in_scope &= not isinstance(node, _COMPREHENSIONS)
+        rewritten: ast.expr = map_children(node, lambda child: self.expression(child, in_scope))
+        return rewritten
+
+    def _single(self, node: ast.expr, in_scope: bool) -> ast.expr:
+        operands: list[ast.expr] = []
+        # Python unpacks `*args` before it evaluates what follows.
+        early = [*node.args, *node.keywords][:-1] if isinstance(node, ast.Call) else []
+        unpacked = [argument.value for argument in early if isinstance(argument, ast.Starred)]
+
+        def operand(child: ast.expr) -> ast.expr:
+            value = self.expression(child, in_scope)
+            operands.append(fill_expression("(*E,)", child, E=value) if child in unpacked else value)
+            return fill_expression(f"operand_{len(operands) - 1}", child)
+
+        symbolic = map_children(node, operand)
+        operation = Operation.CALL if isinstance(node, ast.Call) else Operation.ARITHMETIC
+        number = self.script.add_operation(operation, fill("return E", node, E=symbolic))
+        if isinstance(node, ast.Call):
+            symbolic.written_as = self.script.callees[number] = ast.unparse(node.func)
+        take = fill_expression("F.take()", node)
+        return self.either(number, operands, map_children(node, lambda _: take), node)
+
+    def either(self, number: int, operands: list[ast.expr], in_python: ast.expr, at: ast.AST) -> ast.expr:
+        text = "F.take() if F.operated(N, OPERANDS) else F.after(F.pending, PYTHON)"
+        return fill_expression(text, at, N=number, OPERANDS=operands, PYTHON=in_python)
+
+    def key(self, key: ast.expr, in_scope: bool = True) -> ast.expr:
+        return fill_expression("F.key[K]", key, K=self.expression(key, in_scope))
+
+    def load(self, container: ast.expr, key: ast.expr, at: ast.expr) -> ast.expr:
+        number = self.script.add_operation(Operation.LOAD, fill("return operand_0[operand_1]", at))
+        return self.either(number, [container, key], fill_expression("F.take()[F.take()]", at), at)
+
+    def watched(self, node: ast.expr, hook: str = "watched") -> ast.expr:
+        """The expression as it is, except that each callee goes through one of the frame's hooks."""
+        if isinstance(node, ast.Lambda | ast.GeneratorExp) or not any(
+            isinstance(n, ast.Call) for n in ast.walk(node)
+        ):
+            return node
+        rewritten: ast.expr = map_children(node, lambda child: self.watched(child, hook))
+        if isinstance(rewritten, ast.Call):
+            rewritten = changed(
+                rewritten, func=fill_expression(f"F.{hook}(E)", rewritten.func, E=rewritten.func)
+            )
+        return rewritten

@@ -1,0 +1,221 @@
+"""Rewrite statements."""
+
+import ast
+import itertools
+from typing import Any
+
+from stencil_nb.compile.capture.scopes import BROKE, CONTINUED, RETURNED
+from stencil_nb.compile.capture.source import is_output, jumps
+from stencil_nb.runtime.rewrite.expressions import ExpressionRewriter
+from stencil_nb.runtime.rewrite.script import Operation, Script
+from stencil_nb.runtime.rewrite.templates import changed, fill, fill_expression, map_children
+
+_SIMPLE = (
+    ast.Assign,
+    ast.AugAssign,
+    ast.AnnAssign,
+    ast.Expr,
+    ast.Return,
+    ast.Assert,
+    ast.Break,
+    ast.Continue,
+    ast.Pass,
+)
+_IN_PLACE: dict[type, str] = {ast.Mult: "imul", ast.Div: "itruediv", ast.MatMult: "imatmul"}
+_JUMPS = {
+    ast.Return: (RETURNED, "return F.take()"),
+    ast.Break: (BROKE, "break"),
+    ast.Continue: (CONTINUED, "continue"),
+}
+
+_FOR = """
+for TARGET in F.trips(HEAD):
+    BODY
+else:
+    RETURNS
+    if not F.leaves(BROKE):
+        ELSE
+"""
+_WHILE = """
+while F.take() if F.tested() else HEAD:
+    if F.ran_compiled():
+        RETURNS
+        if F.leaves(BROKE):
+            break
+        continue
+    BODY
+else:
+    ELSE
+"""
+
+
+class Rewriter(ExpressionRewriter):
+    def __init__(self, script: Script, offers: bool) -> None:
+        super().__init__(script, offers)
+        self._dead = script.dead_on_return
+        self._slots = itertools.count()
+
+    def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        result: list[ast.stmt] = []
+        for offered, group in itertools.groupby(body, self._is_offered):
+            run = list(group)
+            if offered:
+                numbers = [self.site(run[k:], dead=self._dead) for k in range(len(run))]
+                result += itertools.chain.from_iterable(map(self._offer, numbers, run))
+            else:
+                result += itertools.chain.from_iterable(map(self._statement, run))
+        return result
+
+    def _is_offered(self, statement: ast.stmt) -> bool:
+        is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+        return (
+            self.offers
+            and isinstance(statement, (*_SIMPLE, ast.If, ast.For))
+            and not (is_docstring or is_output(statement))
+        )
+
+    def _offer(self, number: int, node: ast.stmt) -> list[ast.stmt]:
+        body = self._statement(node)
+        if isinstance(node, _SIMPLE):
+            body = fill("if F.plain: PLAIN\nelse: PARTS", node, PLAIN=body, PARTS=self._in_parts(node))
+        return fill(
+            "if F.runs(N): BODY\nelse: JUMPS", node, N=number, BODY=body, JUMPS=self._jump(node, jumps(node))
+        )
+
+    def _jump(self, at: ast.stmt, kinds: set[type]) -> list[ast.stmt]:
+        taken = [_JUMPS[kind] for kind in _JUMPS if kind in kinds]
+        return [s for flag, text in taken for s in fill(f"if F.leaves(FLAG): {text}", at, FLAG=flag)]
+
+    def _statement(self, node: ast.stmt) -> list[ast.stmt]:
+        """With its blocks rewritten. A simple statement stays whole."""
+        match node:
+            case ast.For() | ast.While():
+                return self._loop(node)
+            case ast.Expr(value) if is_output(node):
+                return [changed(node, value=self.watched(value, "exempted"))]
+            case (
+                ast.Assign(value=value)
+                | ast.AugAssign(value=value)
+                | ast.AnnAssign(value=ast.expr() as value)
+            ):
+                return [changed(node, value=self.watched(value))]
+            case ast.Expr() | ast.Return() | ast.Assert():
+                return [map_children(node, self.watched)]
+            case ast.If():
+                return [self._compound(node)]
+            case ast.With() | ast.Try() | ast.TryStar() | ast.Match():
+                # A function's variables outlive a `return` in here.
+                outer, self._dead = self._dead, frozenset()
+                rewritten = self._compound(node)
+                self._dead = outer
+                return [rewritten]
+        return [node]
+
+    def _compound(self, node: Any) -> Any:
+        fields: dict[str, Any] = {}
+        for name, value in ast.iter_fields(node):
+            if isinstance(value, ast.expr):
+                fields[name] = self.whole(value)
+            elif name in ("body", "orelse", "finalbody"):
+                fields[name] = self.block(value)
+            elif name in ("handlers", "cases"):
+                fields[name] = [self._compound(clause) for clause in value]
+            elif name == "items":
+                fields[name] = [map_children(item, self.whole) for item in value]
+        return changed(node, **fields)
+
+    def _loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
+        number, outer = self.site([node], is_loop=True), self.counters
+        text, at, target = (
+            (_FOR, node.iter, node.target) if isinstance(node, ast.For) else (_WHILE, node.test, None)
+        )
+        head = self.whole(at)
+        self.counters |= {
+            name.id for name in (ast.walk(target) if target else ()) if isinstance(name, ast.Name)
+        }
+        body = self.block(node.body)
+        self.counters = outer
+        otherwise, returns = (
+            self.block(node.orelse) or fill("pass", node),
+            self._jump(node, jumps(node) & {ast.Return}),
+        )
+        loop = fill(
+            text, at, TARGET=target, HEAD=head, BODY=body, RETURNS=returns, BROKE=BROKE, ELSE=otherwise
+        )
+        return fill("with F.loop(N): LOOP", at, N=number, LOOP=loop)
+
+    def _in_parts(self, node: ast.stmt) -> list[ast.stmt]:
+        """A simple statement that has been declined as a whole."""
+        match node:
+            case ast.Assign(targets, value):
+                return self._assign(targets, self.expression(value), node)
+            case ast.AugAssign():
+                return self._augment(node)
+            case ast.AnnAssign(value=value):
+                return [changed(node, value=value and self.expression(value))]
+        return [map_children(node, self.expression)]
+
+    def _hold(self, at: ast.AST) -> tuple[ast.expr, ast.expr, ast.expr]:
+        """A slot for an intermediate value: to store, to load, and to load for the last time."""
+        number = next(self._slots)
+        load = fill_expression("F.held[N]", at, N=number)
+        return changed(load, ctx=ast.Store()), load, fill_expression("F.held.pop(N)", at, N=number)
+
+    def _assign(self, targets: list[ast.expr], value: ast.expr, at: ast.stmt) -> list[ast.stmt]:
+        match targets:
+            case _ if not any(
+                isinstance(part, ast.Subscript) for target in targets for part in ast.walk(target)
+            ):
+                pass
+            case [ast.Subscript(container, key)]:
+                return self._store(value, self.expression(container), self.key(key), at)
+            case [ast.Tuple(parts) | ast.List(parts) as target]:
+                slots, after = [], []
+                for part in parts:
+                    store, _, take = self._hold(at)
+                    slots.append(changed(part, value=store) if isinstance(part, ast.Starred) else store)
+                    after += self._assign([part.value if isinstance(part, ast.Starred) else part], take, at)
+                return fill("T = V", at, T=changed(target, elts=slots), V=value) + after
+            case [*others, last] if others:
+                store, load, take = self._hold(at)
+                each = [statement for target in others for statement in self._assign([target], load, at)]
+                return fill("T = V", at, T=store, V=value) + each + self._assign([last], take, at)
+        return [ast.copy_location(ast.Assign(targets, value), at)]
+
+    def _store(self, value: ast.expr, container: ast.expr, key: ast.expr, at: ast.stmt) -> list[ast.stmt]:
+        number = self.script.add_operation(Operation.STORE, fill("operand_1[operand_2] = operand_0", at))
+        text = "if not F.operated(N, V, C, K):\n F.take()[F.take()] = F.take()\n F.after(F.pending, None)"
+        return fill(text, at, N=number, V=value, C=container, K=key)
+
+    def _augment(self, node: ast.AugAssign) -> list[ast.stmt]:
+        def updated(current: ast.expr) -> ast.expr:
+            target, value = (fill_expression(f"operand_{k}", node) for k in range(2))
+            statement = changed(node, target=changed(target, ctx=ast.Store()), value=value)
+            number = self.script.add_operation(
+                Operation.ARITHMETIC, [statement, *fill("return operand_0", node)]
+            )
+            name = _IN_PLACE.get(type(node.op), "i" + type(node.op).__name__.lower().removeprefix("bit"))
+            in_python = fill_expression(f"F.operator.{name}(F.take(), F.take())", node)
+            return self.either(number, [current, self.expression(node.value)], in_python, node)
+
+        match node.target:
+            case ast.Subscript(container, key):
+                (keep, load, take), (keep_key, load_key, take_key) = self._hold(node), self._hold(node)
+                first = fill(
+                    "A = C\nB = K", node, A=keep, C=self.expression(container), B=keep_key, K=self.key(key)
+                )
+                return first + self._store(
+                    updated(self.load(load, load_key, node.target)), take, take_key, node
+                )
+            case ast.Attribute(owner):
+                keep, load, take = self._hold(node)
+                value = updated(changed(node.target, value=load, ctx=ast.Load()))
+                return fill(
+                    "A = O\nT = V",
+                    node,
+                    A=keep,
+                    O=self.expression(owner),
+                    T=changed(node.target, value=take),
+                    V=value,
+                )
+        return fill("T = V", node, T=node.target, V=updated(changed(node.target, ctx=ast.Load())))

@@ -1,0 +1,64 @@
+"""Build syntax trees from text, and copy them with changes."""
+
+import ast
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+FRAME = "_stencil_frame"
+
+
+@functools.cache
+def _parsed(text: str) -> list[ast.stmt]:
+    return ast.parse(text).body
+
+
+def fill(text: str, at: Any, **parts: Any) -> list[ast.stmt]:
+    """Statements from a template in which `F` is the frame and other capital names stand for `parts`."""
+    where = {name: getattr(at, name) for name in ("lineno", "col_offset", "end_lineno", "end_col_offset")}
+
+    def build(node: Any) -> Any:
+        if type(node) is list:
+            return [item for each in map(build, node) for item in (each if type(each) is list else [each])]
+        if not isinstance(node, ast.stmt | ast.expr | ast.withitem):
+            return node
+        name = node.value if type(node) is ast.Expr else node
+        if type(name) is ast.Name and name.id in parts and (name is node or type(parts[name.id]) is list):
+            part = parts[name.id]
+            return part if isinstance(part, ast.AST | list) else ast.Constant(part, **where)
+        if type(node) is ast.Name:
+            return ast.Name(FRAME if node.id == "F" else node.id, node.ctx, **where)
+        made = type(node)(*[build(getattr(node, field)) for field in node._fields])
+        vars(made).update(where)
+        return made
+
+    built: list[ast.stmt] = build(_parsed(text))
+    return built
+
+
+def fill_expression(text: str, at: ast.AST, **parts: Any) -> ast.expr:
+    (statement,) = fill(text, at, **parts)
+    assert isinstance(statement, ast.Expr)
+    return statement.value
+
+
+def changed(node: Any, **fields: Any) -> Any:
+    """A shallow copy: the compiler keeps the original tree."""
+    node = copy.copy(node)
+    vars(node).update(fields)
+    return node
+
+
+def map_children(node: Any, transform: Callable[[ast.expr], ast.expr]) -> Any:
+    """A copy with each operand transformed, in the order of evaluation."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, list):
+            return [visit(item) for item in value]
+        if isinstance(value, ast.Starred | ast.keyword | ast.comprehension | ast.withitem):
+            return map_children(value, transform)
+        is_target = isinstance(getattr(value, "ctx", None), ast.Store)
+        return transform(value) if isinstance(value, ast.expr) and not is_target else value
+
+    return changed(node, **{name: visit(value) for name, value in ast.iter_fields(node)})
