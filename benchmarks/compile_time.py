@@ -6,7 +6,8 @@ import time
 
 import numba
 import numpy as np
-from harness import describe_machine, ratios, spread, workload
+from cell_files import workload
+from harness import describe_machine, ratios, spread
 
 import stencil_nb
 from stencil_nb.compile.backends.numba import jit
@@ -52,10 +53,8 @@ def heat3d():
 
 def long_step(statements):
     """No two statements are alike, so none is compiled for another."""
-    lines = [
-        f"    f{k % 7}[1:-1, 1:-1] += {k + 1} * c * (f{(k + 1) % 7}[2:, 1:-1] - f{(k + 3) % 7}[1:-1, :-2]) / d{k}"
-        for k in range(statements)
-    ]
+    line = "    f{}[1:-1, 1:-1] += c * (f{}[2:, 1:-1] - f{}[1:-1, :-2]) / d{}"
+    lines = [line.format(k % 7, (k + 1) % 7, (k + 3) % 7, k) for k in range(statements)]
     variables = {f"f{k}": np.ones((24, 24)) for k in range(7)} | {f"d{k}": 3.0 for k in range(statements)}
     return "\n".join(["for _ in range(2):", *lines]), variables | {"c": 1e-3}
 

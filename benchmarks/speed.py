@@ -3,7 +3,8 @@
 import ctypes
 import sys
 
-from harness import HERE, c_library, describe_machine, race, ratios, spread, workload
+from cell_files import HERE, workload
+from harness import c_library, describe_machine, race, ratios, spread
 
 import stencil_nb
 

@@ -8,9 +8,9 @@ CASES = sorted((ROOT / "tests/cases").glob("*/*.py"))
 WORKLOADS = sorted((ROOT / "benchmarks/workloads").glob("*.py"))
 
 
-def check(path, target="numba", threads=None, **variables):
+def check(path, target="numba", threads=None, check=False, **variables):
     setup, cell, options = read_case(path)
-    strict = "strict" in options
+    strict = "strict" in options and target != "auto"
     report = assert_matches(
         cell,
         lambda: prepare(setup, path, **variables),
@@ -19,6 +19,7 @@ def check(path, target="numba", threads=None, **variables):
         strict=strict,
         target=target,
         threads=threads,
+        check=check,
         layouts=not re.search(r"\]\[:, ", cell),  # What a mask selects is always packed in C order.
     )
     if strict and target == "numba":
@@ -32,6 +33,7 @@ def test_case(path, eager_threads):
     check(path, threads=1)
     check(path, threads=3)
     check(path, target="numpy")
+    check(path, target="auto")
 
 
 @pytest.mark.parametrize("path", WORKLOADS, ids=lambda path: path.stem)

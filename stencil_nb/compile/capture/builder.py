@@ -17,9 +17,6 @@ from stencil_nb.compile.errors import Decline, Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.nodes import UNNAMED
 
-MAX_STATEMENTS = 20_000
-"""Operations in one region, counting helpers, unrolled loops and repeated attempts."""
-
 
 @dataclass
 class Path:
@@ -72,7 +69,6 @@ class Builder:
         """Copies that stand in for views, each with its source as it then was."""
         self._stores: Counter[ir.Buffer] = Counter()
         self._coefficients: dict[Hashable, Known] = {}
-        self._emitted = 0
 
     @contextlib.contextmanager
     def on(self, path: Path) -> Iterator[Path]:
@@ -99,9 +95,7 @@ class Builder:
         self.path.bindings, self.path.retired = fork.bindings, fork.retired
 
     def emit(self, statement: ir.Statement) -> None:
-        self._emitted += 1
-        if self._emitted > MAX_STATEMENTS:
-            raise Decline(f"it is longer than {MAX_STATEMENTS:,} operations once helpers are inlined")
+        self.world.lessons.spend()
         self.path.block.append(statement)
 
     def let(self, value: ir.Expr, name: str = UNNAMED) -> ir.Var:

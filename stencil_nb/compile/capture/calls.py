@@ -80,7 +80,7 @@ def invoke(
     if isinstance(callee, Closure):
         return inlining.call_closure(caller, node, callee, args, keywords)
     target, args = (callee.function, [callee.owner, *args]) if isinstance(callee, Method) else (callee, args)
-    known = [arg for arg in args if isinstance(arg, Known) and scalar_type(arg)]
+    known = [arg for arg in args if isinstance(arg, Known) and (scalar_type(arg) or type(arg.value) is str)]
     if callable(function) and python_calls.is_pure(function) and len(known) == len(args) and not keywords:
         return scalars.on_host(b, function, *known)
     if handler:

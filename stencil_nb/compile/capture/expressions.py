@@ -261,10 +261,16 @@ class Expressions(ABC):
                 self.set_attribute(target, self.evaluate(owner), value)
             case ast.Subscript(container, key):
                 subscripts.store(b, self.evaluate(container), self.evaluate(key), value)
-            case ast.Tuple(targets) | ast.List(targets) if not any(
-                isinstance(t, ast.Starred) for t in targets
-            ):
+            case ast.Starred(inner):
+                self.bind(inner, value)
+            case ast.Tuple(targets) | ast.List(targets):
                 parts = objects.elements(b, value)
+                for first, star in enumerate(targets):
+                    if (
+                        isinstance(star, ast.Starred)
+                        and (last := first + len(parts) - len(targets) + 1) >= first
+                    ):
+                        parts[first:last] = [Items(list, tuple(parts[first:last]))]
                 if len(parts) != len(targets):
                     raise WouldRaise("ValueError")
                 for inner, part in zip(targets, parts, strict=True):

@@ -62,8 +62,8 @@ def operate(b: Builder, op: ast.AST, *operands: Value) -> Value:
             return found if isinstance(op, ast.In) else negate(b, found)
         case ast.MatMult():
             return reductions.dot(b, *operands)
-        case ast.Add() | ast.Mult() if any(is_a(operand, tuple) for operand in operands):
-            return _tuple_arithmetic(b, op, *operands)
+        case ast.Add() | ast.Mult() if any(is_a(operand, tuple, list) for operand in operands):
+            return _sequence_arithmetic(b, op, *operands)
     return apply(b, *OPERATORS[type(op)], *operands)
 
 
@@ -103,8 +103,8 @@ def operate_in_place(b: Builder, op: ast.operator, target: Value, value: Value) 
         return apply(b, *OPERATORS[type(op)], target, value, out=target)
     if isinstance(target, Ragged) and type(op) in OPERATORS:
         return ragged.update(b, target, lambda x, y: operate_in_place(b, op, x, y), value)
-    if isinstance(target, Array | Ragged):
-        raise Decline("@= has no compiled form")
+    if isinstance(target, Array | Ragged) or is_a(target, list, dict):
+        raise Decline("this update in place has no compiled form")
     return operate(b, op, target, value)
 
 
@@ -115,12 +115,15 @@ def negate(b: Builder, value: Value) -> Value:
     return Native(b.let(Op("logical_not", (truth,), BOOL)), bool)
 
 
-def _tuple_arithmetic(b: Builder, op: ast.AST, left: Value, right: Value) -> Value:
-    if isinstance(op, ast.Add) and is_a(left, tuple) and is_a(right, tuple):
-        return Items(tuple, (*objects.elements(b, left), *objects.elements(b, right)))
-    sequence, count = (left, right) if is_a(left, tuple) else (right, left)
-    if isinstance(op, ast.Mult) and scalar_type(count) is int:
-        times = scalars.fixed_integer(b, count)
-        if times <= objects.MAX_UNROLL:
-            return Items(tuple, tuple(objects.elements(b, sequence)) * times)
-    raise Decline("this arithmetic on a tuple has no compiled form")
+def _sequence_arithmetic(b: Builder, op: ast.AST, left: Value, right: Value) -> Value:
+    sequence, other = (left, right) if is_a(left, tuple, list) else (right, left)
+    kind = tuple if is_a(sequence, tuple) else list
+    if isinstance(op, ast.Add) and is_a(other, kind):
+        return Items(kind, (*objects.elements(b, left), *objects.elements(b, right)))
+    if (
+        isinstance(op, ast.Mult)
+        and scalar_type(other) is int
+        and scalars.fixed_integer(b, other) <= objects.MAX_UNROLL
+    ):
+        return Items(kind, tuple(objects.elements(b, sequence)) * scalars.fixed_integer(b, other))
+    raise Decline(f"this arithmetic on a {kind.__name__} has no compiled form")

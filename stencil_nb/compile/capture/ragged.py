@@ -4,6 +4,7 @@ They are computed at full length, and a mask picks what is stored or reduced. Co
 raise, so the surplus elements do no harm. Only a value that the user keeps is ever packed, by the host.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -122,8 +123,10 @@ def _start_and_count(b: Builder, part: Items, length: int, step: int) -> tuple[V
     )
 
 
-def with_values(b: Builder, like: Ragged, full: Array) -> Ragged:
-    """A new array that has `like`'s selection."""
+def with_values(b: Builder, like: Ragged, full: Array, broadcast: bool = False) -> Ragged:
+    """A new array that has `like`'s selection. Broadcasting may have put axes in front."""
+    added = len(full.shape) - len(like.full.shape) if broadcast else 0
+    like = replace(like, axes=range(like.axes.start + added, like.axes.stop + added))
     key = Items(tuple, (*[indexing.everything(b)] * like.axes.start, like.valid))
     valid = like.valid
     if like.count:
@@ -163,29 +166,27 @@ def _aligned(b: Builder, operands: Sequence[Value]) -> tuple[Ragged, list[Value]
     first, *others = raggeds = [operand for operand in operands if isinstance(operand, Ragged)]
     trailing = len(first.full.shape) - first.axes.stop
     for other in others:
-        if (other.axes, len(other.full.shape), not other.count) != (
-            first.axes,
-            len(first.full.shape),
-            not first.count,
+        place = len(other.full.shape) - other.axes.stop, len(other.axes), not other.count
+        if place != (trailing, len(first.axes), not first.count) or (
+            not first.count and other.axes != first.axes
         ):
             raise Decline("arrays of different changing lengths have no compiled form")
         if other.selection != first.selection:
             b.check(_select_alike(b, first, other), "two selections may differ")
     for operand in operands:
-        if isinstance(operand, Array) and any(
-            length != 1 for length in operand.shape[: len(operand.shape) - trailing]
-        ):
-            raise Decline("an array of fixed length meets one whose length changes")
-        if isinstance(operand, Array) and len(operand.shape) > first.axes.start + 1 + trailing:
-            raise Decline("an array of fixed length meets one whose length changes")
+        if isinstance(operand, Array):
+            ahead = operand.shape[: max(len(operand.shape) - trailing, 0)]
+            is_wider = len(ahead) > first.axes.start + 1 and not first.count
+            if is_wider or math.prod(ahead[-1:] if first.count else ahead) != 1:
+                raise Decline("an array of fixed length meets one whose length changes")
 
     def full(operand: Value) -> Value:
         if not isinstance(operand, Ragged):
             return operand
         if not first.count:
             return operand.full
-        axis = first.axes.start
-        shortened = indexing.sliced(operand.full, axis, 0, min(ragged.full.shape[axis] for ragged in raggeds))
+        longest = min(ragged.full.shape[ragged.axes.start] for ragged in raggeds)
+        shortened = indexing.sliced(operand.full, operand.axes.start, 0, longest)
         return replace(shortened, writeable=operand.full.writeable)
 
     return first, [full(operand) for operand in operands]
@@ -207,7 +208,7 @@ def lift(b: Builder, function: Callable[..., Value], *operands: Value) -> Value:
     if not any(isinstance(operand, Ragged) for operand in operands):
         return function(*operands)
     first, plain = _aligned(b, operands)
-    return with_values(b, first, as_array(function(*plain)))
+    return with_values(b, first, as_array(function(*plain)), broadcast=True)
 
 
 def store(b: Builder, target: Ragged, value: Value) -> None:

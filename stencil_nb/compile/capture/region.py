@@ -25,7 +25,7 @@ from stencil_nb.compile.capture.values import (
     Unknown,
     Value,
 )
-from stencil_nb.compile.capture.world import Lessons, Place, Restart, World
+from stencil_nb.compile.capture.world import Lessons, OverBudget, Place, Restart, World
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import INT, Buffer, Program, Symbol, Var
@@ -89,15 +89,12 @@ def capture(region: Region, roots: Sequence[object], varying: frozenset[str] = f
             outcome = attempt.loop() if region.is_loop else attempt.run(count)
         except Restart:
             continue
-        except (Decline, RecursionError) as error:
+        except (Decline, OverBudget, RecursionError) as error:
             if attempt.finished:
-                count = attempt.finished
+                count, lessons.operations = attempt.finished, 0
                 continue
-            outcome = (
-                error.with_traceback(None)
-                if isinstance(error, Decline)
-                else Decline("it is nested too deeply")
-            )
+            reason = str(error) if isinstance(error, OverBudget) else "it is nested too deeply"
+            outcome = error.with_traceback(None) if isinstance(error, Decline) else Decline(reason)
             outcome.__context__ = None
             outcome.span = outcome.span or statement_span(region.filename, region.statements[0])
         world.seal()

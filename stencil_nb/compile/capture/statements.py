@@ -66,6 +66,7 @@ class Interpreter(Expressions):
             self.in_turn(body[0], FLAGS, [partial(self.execute, statement) for statement in body])
 
     def execute(self, node: ast.stmt) -> None:
+        self.b.world.lessons.spend()
         outer, self.b.span = self.b.span, statement_span(self.scope.filename, node)
         try:
             with self.blame(node):

@@ -17,8 +17,14 @@ from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir.nodes import Access, Buffer, identity
 
 MAX_RANK = 12
+MAX_OPERATIONS = 20_000
+"""In capturing one region, counting helpers, unrolled loops and repeated attempts."""
 MISSING = object()
 _BY_IDENTITY = (types.ModuleType, np.ufunc, type(np.roll), np.dtype, types.NoneType, types.EllipsisType, str)
+
+
+class OverBudget(Exception):
+    """Unlike a decline, this ends the whole capture: trying another way would only cost more."""
 
 
 class Restart(Exception):
@@ -44,6 +50,12 @@ class Lessons:
     """Places that are read after a branch or trip that may have written them, each with that join."""
     tiers: dict[tuple[Place, Hashable], tuple[int, int]] = field(default_factory=dict)
     """For a place that a loop carries with more than one type of number: the range of those types."""
+    operations: int = 0
+
+    def spend(self) -> None:
+        self.operations += 1
+        if self.operations > MAX_OPERATIONS:
+            raise OverBudget(f"it takes more than {MAX_OPERATIONS:,} operations to inline and unroll")
 
 
 def fetch(holder: Any, key: Any) -> Any:
