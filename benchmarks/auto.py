@@ -46,7 +46,8 @@ def cold(targets, path, size, rounds):
         for target in targets:
             with tempfile.TemporaryDirectory() as cache:
                 command = [sys.executable, __file__, "once", target, str(path), size]
-                output = subprocess.check_output(command, env=os.environ | {"STENCIL_NB_CACHE": cache}, text=True)
+                environment = os.environ | {"STENCIL_NB_CACHE": cache}
+                output = subprocess.check_output(command, env=environment, text=True)
             seconds, chosen = output.split()
             times[target].append(float(seconds))
     return *map(statistics.median, times.values()), chosen
@@ -56,7 +57,10 @@ def short():
     print("| Program | NumPy, ms | auto, ms | Over 1.2 times NumPy, ms |\n|---|---|---|---|")
     for path in PROGRAMS:
         plain, auto, _ = cold(("plain", "auto"), path, "", 5)
-        print(f"| `{path.stem}` | {1e3 * plain:.1f} | {1e3 * auto:.1f} | {1e3 * (auto - 1.2 * plain):.0f} |", flush=True)
+        print(
+            f"| `{path.stem}` | {1e3 * plain:.1f} | {1e3 * auto:.1f} | {1e3 * (auto - 1.2 * plain):.0f} |",
+            flush=True,
+        )
 
 
 def long():
@@ -65,7 +69,10 @@ def long():
     for name, size in LONG_RUNS:
         plain, numba, auto, chosen = cold(("plain", "numba", "auto"), HERE / f"workloads/{name}.py", size, 1)
         times = f"{plain:.2f} | {numba:.2f} | {auto:.2f}"
-        print(f"| `{name}` ({size.replace(',', ', ')}) | {times} | {chosen} | {auto / min(plain, numba):.2f} |", flush=True)
+        print(
+            f"| `{name}` ({size.replace(',', ', ')}) | {times} | {chosen} | {auto / min(plain, numba):.2f} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

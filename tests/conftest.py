@@ -17,7 +17,7 @@ def kernel_cache(tmp_path_factory):
 
 @pytest.fixture
 def matches_numpy():
-    """`matches_numpy(cell, setup="", **variables)`. It is strict, and demands a kernel, unless told otherwise."""
+    """`matches_numpy(cell, setup="", **variables)`. By default strict, and demands a kernel."""
 
     def check(
         source, setup="", *, rtol=0, raises=None, strict=True, target="numba", threads=None, **variables

@@ -1,6 +1,7 @@
 """NumPy is the expected value of every test: run a cell both ways and compare all that can be seen."""
 
 import contextlib
+import functools
 import io
 import itertools
 import operator
@@ -12,7 +13,6 @@ from pathlib import Path
 import numpy as np
 
 import stencil_nb
-import functools
 
 ROOT = Path(__file__).parent.parent
 MARKER = re.compile(r"^# %% stencil(.*)\n", re.MULTILINE)

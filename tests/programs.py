@@ -41,7 +41,8 @@ class Generator:
             if kind == "alias":
                 return f"{name} = a"
             one, other = (", ".join(rng.choice(["1:", ":-1"]) for _ in range(self.rank)) for _ in range(2))
-            return f"base = make([n + 1 for n in shape], {self.dtypes['a']!r}); a, {name} = base[{one}], base[{other}]"
+            base = f"base = make([n + 1 for n in shape], {self.dtypes['a']!r})"
+            return f"{base}; a, {name} = base[{one}], base[{other}]"
         return f"{name} = " + {
             "transposed": f"make(shape[::-1], {dtype}).T",
             "reversed": f"make(shape, {dtype})[::-1]",
@@ -263,7 +264,8 @@ class Generator:
         )
         widths = [(rng.randint(0, 2), rng.randint(0, 2)) for _ in range(self.rank)]
         inner = ", ".join(f":shape[{k}]" for k in range(self.rank))
-        padded = f"np.pad({other}, {widths}, {rng.choice(['constant', 'edge', 'wrap', 'reflect', 'symmetric'])!r})[{inner}]"
+        mode = rng.choice(["constant", "edge", "wrap", "reflect", "symmetric"])
+        padded = f"np.pad({other}, {widths}, {mode!r})[{inner}]"
         joined = f"np.concatenate([{other}[2:], {field}[:2]])"
         reshaped = f"{other}.reshape(-1)[::-1].reshape(shape)"
         return [f"{field}[...] = np.abs({rng.choice([value, value, padded, joined, reshaped])}) % 9"]

@@ -7,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from oracle import ROOT, prepare, read_case
+from oracle import ROOT, prepare, read_case, run
 
 import stencil_nb
 from stencil_nb.runtime.machine import cgroup_quota, usable_cores
-from oracle import run
 
 HEAT = "for _ in range(nt):\n    u[1:-1] += c * (u[2:] - 2 * u[1:-1] + u[:-2])\n"
 

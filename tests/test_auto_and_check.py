@@ -88,20 +88,41 @@ def test_check_is_calm_about_chaos_and_prints_once(capsys):
     assert report.checked >= 200
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "u[:] += 0.1 * (np.roll(u, 1, 0) - u); drift = np.sum(u) - start",
+        "energy = float(np.sum(narrow**2)); u[:] = np.exp(narrow)",
+        "new: np.ndarray = np.empty_like(u); new[1:] = u[1:]; print(end=''); new[0] = 0",
+    ],
+)
+def test_check_allows_for_rounding_and_garbage(body):
+    setup = "u = 1 + np.random.default_rng(0).random((300, 300)); start, narrow = u.sum(), u.astype('f4')"
+    report = stencil_nb.run(f"def go():\n  for t in range(3): {body}\ngo()", prepare(setup), check=True)
+    assert (report.difference, report.checked >= 3) == (None, True)
+
+
 def test_check_names_the_first_statement_and_step_that_differ(monkeypatch, fresh_sites):
     def broken(expr):
         if not isinstance(expr, ir.Op):
             return expr
-        return ir.Op("add" if expr.name == "subtract" else expr.name, tuple(map(broken, expr.args)), expr.dtype)
+        return ir.Op(
+            "add" if expr.name == "subtract" else expr.name, tuple(map(broken, expr.args)), expr.dtype
+        )
 
     def miscompile(program, optimise=sites.optimise):
         def block(statements):
-            return tuple(replace(s, value=broken(s.value)) if isinstance(s, ir.Assign) else s for s in statements)
+            return tuple(
+                replace(s, value=broken(s.value)) if isinstance(s, ir.Assign) else s for s in statements
+            )
 
         return optimise(replace(program, body=walk.map_blocks(program.body, block)))
 
     monkeypatch.setattr(sites, "optimise", miscompile)
-    cell = "def f(n):\n    v[:] = u * 2\n    u[1:] -= n // 3\n    v[:] += u\nfor n in range(6):\n    u += 1\n    f(n)"
+    helper = "def f(n):\n    v[:] = u * 2\n    u[1:] -= n // 3\n    v[:] += u\n"
+    cell = helper + "for n in range(6):\n    u += 1\n    f(n)"
     report = assert_matches(cell, lambda: {"u": np.zeros(4), "v": np.zeros(4)}, check=True)
-    assert report.difference.startswith("line 3 differs from NumPy in step 4: u[1] is 5.0, where NumPy gives 3.0")
+    assert report.difference.startswith(
+        "line 3 differs from NumPy in step 4: u[1] is 5.0, where NumPy gives 3.0"
+    )
     assert report.difference in str(report)

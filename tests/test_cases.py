@@ -1,8 +1,9 @@
 """The cell files in `tests/cases` and `benchmarks/workloads`."""
 
+import re
+
 import pytest
 from oracle import ROOT, assert_matches, prepare, read_case
-import re
 
 CASES = sorted((ROOT / "tests/cases").glob("*/*.py"))
 WORKLOADS = sorted((ROOT / "benchmarks/workloads").glob("*.py"))

@@ -6,9 +6,9 @@ import traceback
 
 import numpy as np
 import pytest
+from oracle import run
 
 import stencil_nb
-from oracle import run
 
 U = np.linspace(0, 1, 12)
 
@@ -217,6 +217,18 @@ COMPILED = {
             u += n
             if u.max() > 3: break
         """,
+    "helpers with inner functions": """
+        def step(x):
+            def lap(a): return np.roll(a, 1) - 2 * a + np.roll(a, -1)
+            return x + 0.1 * lap(x)
+        def scaler(k): return lambda a: a * k
+        for t in range(3):
+            first, second = [scaler(k) for k in (t, 0.5)]
+            u = second(first(step(u)) + 1)
+            first = second = None
+        """,
+    "an integer zero has no sign": "for i in range(12): u[i] = np.arctan2(-min(0, u[i]), -1.0)",
+    "filling a slice that grows": "for t in range(5): u[:t].fill(t)",
     "star arguments": """
         numbers = [1, 2, 3]
         def count(*args): return len(args)

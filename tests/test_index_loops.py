@@ -50,7 +50,12 @@ def test_a_solve_for_each_column_runs_across_the_columns(matches_numpy):
             for i in range(len(d) - 2, -1, -1):
                 d[i] -= c[i + 1] * d[i + 1]
         """
-    assert loops_left(matches_numpy("for _ in range(2):\n    for j in range(23): thomas(u[:, j])", setup, **FIELDS)) == 2
+    assert (
+        loops_left(
+            matches_numpy("for _ in range(2):\n    for j in range(23): thomas(u[:, j])", setup, **FIELDS)
+        )
+        == 2
+    )
 
 
 def test_index_loops_fuse_with_slices_also_between_python_statements(matches_numpy):
@@ -66,7 +71,9 @@ def test_index_loops_fuse_with_slices_also_between_python_statements(matches_num
         ("v[i, j] += 1 / max(0, u[i, j])", "ZeroDivisionError"),
     ],
 )
-def test_an_error_that_depends_on_data_keeps_the_elements_before_it(matches_numpy, eager_threads, body, error):
+def test_an_error_that_depends_on_data_keeps_the_elements_before_it(
+    matches_numpy, eager_threads, body, error
+):
     cell = nest(body).replace("range(2):", "range(40):\n    u[7, 9] -= 1\n    w = v * 2")
     matches_numpy(cell, "import math\nu[7, 9] = 26.2", raises=error, threads=2, **FIELDS)
 

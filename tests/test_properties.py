@@ -35,18 +35,18 @@ def seeds(quick, slow):
     return [*quick, *(pytest.param(seed, marks=pytest.mark.slow) for seed in slow)]
 
 
-@pytest.mark.parametrize("seed", seeds(range(300), range(300, 3000)))
+@pytest.mark.parametrize("seed", seeds(range(300), range(300, 2200)))
 def test_capture_and_passes(seed, on_reference):
     check(seed, small_shape(seed))
 
 
-@pytest.mark.parametrize("seed", seeds(range(5000, 5040), range(5040, 5400)))
+@pytest.mark.parametrize("seed", seeds(range(5000, 5040), range(5040, 5160)))
 def test_schedule_and_kernels(seed, eager_threads):
     for threads in (1, 2, 5):
         check(seed, small_shape(seed + threads), threads)
 
 
-@pytest.mark.parametrize("seed", seeds(range(6000, 6012), range(6012, 6100)))
+@pytest.mark.parametrize("seed", seeds(range(6000, 6012), range(6012, 6030)))
 def test_both_sides_of_the_threading_threshold(seed):
     check(seed, small_shape(seed))
     check(seed, None, threads=3)

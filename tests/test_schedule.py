@@ -6,12 +6,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from oracle import ROOT, prepare, read_case
+from oracle import ROOT, prepare, read_case, run
 from test_api import run_workload
 
-import stencil_nb
 from stencil_nb.compile.backends.numba import jit
-from oracle import run
 
 FIELD = np.random.default_rng(0).random((40, 30))
 

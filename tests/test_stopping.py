@@ -6,12 +6,11 @@ import time
 
 import numpy as np
 import pytest
+from oracle import run
 
-import stencil_nb
 from stencil_nb.runtime.cell import run_cell
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.targets import Options
-from oracle import run
 
 STEP = """
     before = a.copy()

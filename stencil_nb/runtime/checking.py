@@ -18,13 +18,14 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import is_rounded_differently
 from stencil_nb.runtime.launching import Flow, Running
 from stencil_nb.runtime.replaying import replay
-from stencil_nb.runtime.sites import Site
+from stencil_nb.runtime.sites import Ready, Site
 
 if TYPE_CHECKING:
     from stencil_nb.runtime.frame import Frame
 
-_ULPS = 1000
-"""Allowed where a region sums or calls a transcendental function, relative to its largest value."""
+
+Slack = tuple[float, float]
+"""The share of the largest value by which floats may differ, and the largest input."""
 
 
 def run_checked(frame: Frame, site: Site, running: Running, item: int = 0) -> Flow | None:
@@ -39,6 +40,11 @@ def run_checked(frame: Frame, site: Site, running: Running, item: int = 0) -> Fl
 
     def state(jump: str | None, goes_on: bool, value: Any) -> list[tuple[str, Any]]:
         seen = [*inputs, *((str(key), fetch(holder, key)) for holder, key in places), ("the result", value)]
+        if capture.has_garbage:  # Elements that were never written cannot be told from the others.
+            seen = [
+                *inputs,
+                *((name, thing) for name, thing in seen if isinstance(thing, float | int | np.generic)),
+            ]
         return [(name, _copied(thing)) for name, thing in (*seen, ("the path taken", (jump, goes_on)))]
 
     def restore() -> None:
@@ -61,10 +67,9 @@ def run_checked(frame: Frame, site: Site, running: Running, item: int = 0) -> Fl
         with session.off_the_clock():
             ending = replay(site.region, capture.count, values, item)
             expected = state(ending.jump, ending.goes_on or not site.region.is_loop, ending.value)
-            inexact = session.options.fast_math or capture.sums or _is_inexact(ready.lowered.program)
-            scale = max((_largest(array) for array in contents), default=0.0) if inexact else None
+            slack = _slack(ready, contents, session.options.fast_math)
             found = (
-                _difference(name, got, want, scale)
+                _difference(name, got, want, slack)
                 for (name, got), (_, want) in zip(compiled, expected, strict=True)
             )
             difference = next(filter(None, found), None)
@@ -89,22 +94,30 @@ def _copied(value: Any) -> Any:
     return list(map(_copied, value)) if type(value) in (tuple, list) else value
 
 
-def _is_inexact(program: ir.Program) -> bool:
-    operands = (
-        operand for statement in walk.statements(program.body) for operand in walk.operands(statement)
+def _slack(ready: Ready, inputs: list[np.ndarray], fast_math: bool) -> Slack:
+    """Cancellation and division can magnify a last-place difference, so half the digits are allowed to go."""
+    program = ready.lowered.program
+    parts = walk.subexpressions(
+        *(e for statement in walk.statements(program.body) for e in walk.operands(statement))
     )
-    return any(map(is_rounded_differently, walk.subexpressions(*operands)))
+    inexact = {e.dtype for e in parts if isinstance(e, ir.Op) and (fast_math or is_rounded_differently(e))}
+    share = max(
+        (float(np.finfo(t).eps) ** 0.5 for t in inexact | ready.lowered.capture.sums if t.kind in "fc"),
+        default=0.0,
+    )
+    numbers = [np.asarray(ready.values[entry]) for entry in ready.lowered.capture.parameters.values()]
+    return share, max(map(_largest, [*inputs, *numbers]), default=0.0) if share else 0.0
 
 
 def _largest(array: np.ndarray) -> float:
     return float(np.abs(array[np.isfinite(array)]).max(initial=0)) if array.dtype.kind in "fc" else 0.0
 
 
-def _difference(name: str, got: Any, want: Any, scale: float | None) -> str | None:
+def _difference(name: str, got: Any, want: Any, slack: Slack) -> str | None:
     if type(got) is not type(want) or (want is MISSING) != (got is MISSING):
         return f"{name} is of type {type(got).__name__}, where NumPy gives {type(want).__name__}"
     if type(want) is list:
-        found = (_difference(name, *pair, scale) for pair in zip(got, want, strict=False))
+        found = (_difference(name, *pair, slack) for pair in zip(got, want, strict=False))
         return next(filter(None, found), None) if len(got) == len(want) else f"{name} has another length"
     if not isinstance(want, np.ndarray | np.generic | float | complex):
         return (
@@ -117,7 +130,7 @@ def _difference(name: str, got: Any, want: Any, scale: float | None) -> str | No
         return f"{name} is {got.dtype}{list(got.shape)}, where NumPy gives {want.dtype}{list(want.shape)}"
     alike = got == want
     if want.dtype.kind in "fc":
-        allowed = 0 if scale is None else _ULPS * np.finfo(want.dtype).eps * max(scale, _largest(want))
+        allowed = slack[0] and max(slack[0], np.finfo(want.dtype).eps) * max(slack[1], _largest(want))
         alike = np.isclose(got, want, rtol=0, atol=allowed, equal_nan=True)
     if alike.all():
         return None

@@ -71,4 +71,4 @@ class Economy:
             return "auto went back to NumPy: the compiled pieces were no faster."
         if compiled:
             return "auto chose Numba: the work that was left would repay compiling."
-        return f"auto chose NumPy: compiling would take {self.price:.1f} s or more. Pass -t numba to compile anyway."
+        return f"auto chose NumPy: compiling would take {self.price:.1f} s or more. -t numba always compiles."

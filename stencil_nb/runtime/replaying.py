@@ -1,6 +1,7 @@
 """Run a region's own statements in Python, apart from the code around them."""
 
 import ast
+import copy
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,12 +34,20 @@ class Ending:
     value: Any = None
 
 
+class _WithoutAnnotations(ast.NodeTransformer):
+    """An annotated name cannot be declared `nonlocal`."""
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
+        return ast.copy_location(ast.Assign([node.target], node.value) if node.value else ast.Pass(), node)
+
+
 def replay(region: Region, count: int, roots: Sequence[Any], item: int) -> Ending:
     """The first `count` statements or, of a loop, the trip for `item` and then its test."""
     namespace, local = roots[:2]
     first = region.statements[0]
     loop = first if region.is_loop and isinstance(first, ast.For | ast.While) else None
     body = loop.body if loop else list(region.statements[:count])
+    body = [_WithoutAnnotations().visit(statement) for statement in copy.deepcopy(body)]
     target = (
         loop.target
         if isinstance(loop, ast.For)

@@ -52,7 +52,7 @@ class Lowered:
     rehearsal: Program | None
     traffic: Traffic
     at_risk: list[int] | None
-    """Where checks depend on data: the tape entries of the arrays that a failed one may leave half written."""
+    """Where checks depend on data: the tape entries of the arrays that a failure may spoil."""
     builds: dict[tuple[str, int, bool], Build] = field(default_factory=dict)
 
     def source(self, target: str) -> str:

@@ -14,7 +14,7 @@ def run_trips(
     count: Callable[[int], None],
     notify: Callable[[], None] | None,
 ) -> Flow | None:
-    """`count` is told of finished trips, and `notify` is called when the observer is due. None if no trip ran."""
+    """`count` is told of finished trips, and `notify` of a due observer. None if no trip ran."""
     launch, interrupts, observer = running.launch, session.interrupts, session.observer if notify else None
     done = 0
 

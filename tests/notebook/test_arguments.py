@@ -5,11 +5,12 @@ from stencil_nb.magics.arguments import parse_arguments
 
 
 def test_every_option_is_read():
-    line = "-t 'numpy' --threads=2 --strict --fast-math --live u v --show ir --live w -o out -q  # a comment"
+    line = "-t 'numpy' --threads=2 --strict --check --fast-math --live u v --show ir --live w -o out -q  # note"
     assert vars(parse_arguments(line)) == {
         "target": "numpy",
         "threads": 2,
         "strict": True,
+        "check": True,
         "fast_math": True,
         "live": ["u", "v", "w"],
         "show": "ir",
@@ -29,7 +30,7 @@ def test_every_option_is_read():
         ("strict", "Did you mean --strict?"),
         ("numba", "Did you mean -t numba?"),
         ("--panel", "unknown option --panel. See %%stencil? for help."),
-        ("--check", "unknown option --check"),
+        ("--panel", "unknown option --panel"),
         ("--compare", "unknown option --compare"),
         ("--slider c=0:1", "unknown option --slider"),
         ("-t nunba", "Did you mean 'numba'?"),

@@ -51,9 +51,13 @@ class Builder:
         """The variable that passes each tape entry to compiled code."""
         self.kept: dict[Place, Kept] = {}
         self.loops: list[Head] = []
-        self.sums = False
-        """Whether floats are added in an order of our own."""
+        self.sums: set[np.dtype] = set()
+        """The types of float that are added in an order of our own."""
         self.estimating = False
+        self.has_garbage = False
+        """Whether `np.empty` is called."""
+        self.finished_calls: set[Hashable] = set()
+        """Calls whose variables stay bound for the sake of closures."""
         self.listed: set[Hashable] = set()
         """The lists whose items have all been taken at once."""
         self.may_leave = False
@@ -97,6 +101,20 @@ class Builder:
     def emit(self, statement: ir.Statement) -> None:
         self.world.lessons.spend()
         self.path.block.append(statement)
+
+    @contextlib.contextmanager
+    def nest(self, shape: Sequence[int]) -> Iterator[tuple[ir.Index, ...]]:
+        """Put what is emitted meanwhile in loops over a box, in C order. Gives their counters."""
+        counters = [ir.Var("row", ir.INT) for _ in shape]
+        start = len(self.path.block)
+        yield tuple(map(ir.Index.of, counters))
+        for counter, length in zip(reversed(counters), reversed(shape), strict=True):
+            stop = self.parameter(self.tape.constant(np.int64(length), literal=False), ir.INT, "size")
+            body = tuple(self.path.block[start:])
+            loop = ir.Loop(
+                counter, ir.Const(0, ir.INT), stop, 1, (), body, None, self.span, length, range(length)
+            )
+            self.path.block[start:] = [loop]
 
     def let(self, value: ir.Expr, name: str = UNNAMED) -> ir.Var:
         variable = ir.Var(name, value.dtype)

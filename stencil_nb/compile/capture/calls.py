@@ -58,6 +58,8 @@ def _function(callee: Value) -> object:
 
 def _handler(callee: Value) -> numpy_calls.Handler | None:
     if isinstance(callee, Method) and isinstance(callee.function, str):
+        if is_a(callee.owner, np.ufunc) != (callee.function == "at"):
+            return None
         return (python_calls.DICT_METHODS if is_a(callee.owner, dict) else numpy_calls.METHODS).get(
             callee.function
         )

@@ -46,7 +46,8 @@ UFUNCS = frozenset(
         "negative positive absolute fabs sign",
         "square sqrt reciprocal floor ceil trunc rint copysign signbit heaviside conjugate",
         "minimum maximum fmin fmax isnan isinf isfinite",
-        "less less_equal greater greater_equal equal not_equal logical_and logical_or logical_xor logical_not",
+        "less less_equal greater greater_equal equal not_equal",
+        "logical_and logical_or logical_xor logical_not",
         "bitwise_and bitwise_or bitwise_xor invert left_shift right_shift",
         "exp exp2 expm1 log log2 log10 log1p cbrt hypot sin cos tan arcsin arccos arctan arctan2",
         "sinh cosh tanh arcsinh arccosh arctanh",
@@ -143,10 +144,12 @@ def native(b: Builder, value: Expr) -> Native:
 @functools.cache
 def _loop_types(ufunc: np.ufunc, key: tuple[str | type, ...], out: str | None) -> tuple[np.dtype, ...]:
     operands = [np.dtype(part) if isinstance(part, str) else part for part in key]
-    if ufunc.__name__ in scalars.COMPARISONS and int in key:
-        # NumPy compares a Python integer by its value, whether or not it fits the other type.
-        if any(isinstance(part, np.dtype) and part.kind in "iu" and part.itemsize < 8 for part in operands):
-            operands = [INT, INT]
+    # NumPy compares a Python integer by its value, whether or not it fits the other type.
+    is_narrow = any(
+        isinstance(part, np.dtype) and part.kind in "iu" and part.itemsize < 8 for part in operands
+    )
+    if ufunc.__name__ in scalars.COMPARISONS and int in key and is_narrow:
+        operands = [INT, INT]
     if not any(isinstance(part, np.dtype) for part in operands):
         operands = [np.dtype(part) for part in operands]
     if ufunc is np.signbit:  # For small integers NumPy goes by way of float16.
@@ -196,9 +199,10 @@ def _is_negative(number: Any) -> bool:
 def _power(b: Builder, base: Value, exponent: Value, *, shape: Shape, dtype: np.dtype) -> Expr:
     x = element(b, base, shape, dtype)
     if dtype.kind == "c":
-        if not (isinstance(exponent, Known) and b.tape.assume(_special_exponent, exponent) == 2):
-            raise Decline("a complex power other than a square has no compiled form")
-        return Op("multiply", (x, x), dtype)
+        times = scalars.fixed_integer(b, exponent) if scalar_type(exponent) is int else 0
+        if not 1 <= times <= 8:
+            raise Decline("this complex power has no compiled form")
+        return functools.reduce(lambda product, _: Op("multiply", (product, x), dtype), range(times - 1), x)
     if dtype.kind == "i" and promotion_type(exponent) != BOOL:
         reason = "a negative power of an integer raises"
         if isinstance(exponent, Native):

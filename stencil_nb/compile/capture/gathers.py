@@ -6,6 +6,7 @@ import numpy as np
 
 from stencil_nb.compile.capture import elementwise, indexing, memory, objects, scalars
 from stencil_nb.compile.capture.builder import Builder
+from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import Array, Value, as_array, is_a, is_none
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import BOOL, INT, Axis, Index, Lookup, Op, Reduce, Var, cast
@@ -87,3 +88,43 @@ def _require_in_range(b: Builder, indices: Array, length: int) -> None:
 def gather(b: Builder, array: Array, parts: Sequence[Value]) -> Value:
     picked, order = indirect(b, array, parts)
     return elementwise.copy(b, picked, order) if picked.shape else elementwise.native(b, b.access(picked))
+
+
+def scatter_target(b: Builder, array: Array, parts: Sequence[Value]) -> Array:
+    for part in parts:
+        if isinstance(part, Array) and elementwise.natural_order(b, part.shape, (part,)) != list(
+            range(len(part.shape))
+        ):
+            raise Decline(
+                "which of two equal indices wins depends on how NumPy walks a transposed index array"
+            )
+    return indirect(b, array, parts)[0]
+
+
+def ufunc_at(b: Builder, ufunc: Value, a: Value, indices: Value, value: Value, /) -> Value:
+    """`np.add.at` and its kin: a scatter in which every repeat of an index counts."""
+    assert isinstance(ufunc, Known)
+    array, function = as_array(a), ufunc.value
+    parts, _ = indexing.expanded(b, array, indices)
+    is_plain = (
+        function in (np.add, np.subtract, np.multiply, np.maximum, np.minimum) and array.dtype.kind in "iuf"
+    )
+    if (
+        not (is_plain and any(map(is_advanced, parts)) and array.writeable)
+        or elementwise.common_type(array, value) != array.dtype
+    ):
+        raise Decline("this use of ufunc.at has no compiled form")
+    picked = scatter_target(b, array, parts)
+    if not isinstance(value, Array) and array.dtype != np.result_type(
+        elementwise.promotion_type(value), array.dtype
+    ):
+        raise Decline("this use of ufunc.at has no compiled form")
+    terms = b.allocate(picked.shape, array.dtype)
+    elementwise.store(b, terms, value)
+    if 0 not in picked.shape:
+        with b.nest(picked.shape) as at:
+            element = Array(picked.access.substitute(at), ())
+            b.assign(
+                element, Op(function.__name__, (b.access(element), terms.access.substitute(at)), array.dtype)
+            )
+    return b.tape.constant(None)

@@ -8,7 +8,16 @@ from typing import Any
 from stencil_nb.compile.capture import scalars
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.tape import Known
-from stencil_nb.compile.capture.values import Array, Items, Native, Value, describe, is_none, scalar_type
+from stencil_nb.compile.capture.values import (
+    Array,
+    Items,
+    Native,
+    Value,
+    describe,
+    is_a,
+    is_none,
+    scalar_type,
+)
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import BOOL, INT, Axis, Const, Index, Op, Shape, Wrap, cast, identity
 
@@ -40,6 +49,13 @@ def expanded(b: Builder, array: Array, key: Value) -> tuple[list[Value], bool]:
     spare = len(array.shape) - used + len(ellipses)
     if len(ellipses) > 1 or spare < 0:
         raise WouldRaise("IndexError")
+    if (
+        ellipses
+        and not spare
+        and 0 < ellipses[0] < len(parts) - 1
+        and any(isinstance(p, Array) or is_a(p, list, tuple) for p in parts)
+    ):
+        raise Decline("an empty ... between index arrays has no compiled form")
     gap = ellipses[0] if ellipses else len(parts)
     parts[gap : gap + 1] = [everything(b)] * spare
     return parts, bool(ellipses)

@@ -81,9 +81,10 @@ def _path_to(caller: Interpreter, node: ast.AST) -> tuple[Hashable, ...]:
     if len(caller.scope.calls) >= MAX_DEPTH:
         raise Decline(f"helpers are nested more than {MAX_DEPTH} deep")
     taken = {place.owner for place in caller.b.path.bindings}
-    return next(
-        path for k in itertools.count() if (path := (*caller.scope.calls, (id(node), k))) not in taken
-    )
+    paths = ((*caller.scope.calls, (id(node), number)) for number in itertools.count())
+    path = next(path for path in paths if path not in taken)
+    caller.b.finished_calls.discard(path)
+    return path
 
 
 def _run(
@@ -96,8 +97,10 @@ def _run(
     callee.block(source.body_of(definition))
     result = b.read(scope.own(RESULT))
     assert result is not None
-    finished = {scope.own(name) for name in (*FLAGS, RESULT, *(() if scope.has_closures else scope.private))}
-    b.path.bindings = {place: value for place, value in b.path.bindings.items() if place not in finished}
+    if scope.has_closures:
+        b.finished_calls.add(scope.calls)
+    for name in (*FLAGS, RESULT, *(() if scope.has_closures else scope.private)):
+        b.path.bindings.pop(scope.own(name), None)
     return result
 
 

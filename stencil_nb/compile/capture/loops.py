@@ -53,8 +53,8 @@ def capture_loop(
     Returns what the carried places hold at the head of a trip.
     """
     span = b.span
-    changed: dict[Place, None] = {}
-    read = {place for place, where in b.world.lessons.wanted if where == join}
+    changed, read = b.world.lessons.loops.setdefault(join, ({}, set()))
+    read |= {place for place, where in b.world.lessons.wanted if where == join}
     while True:
         try:
             attempt = _Attempt(b, join, list(changed), read)
@@ -141,7 +141,8 @@ class _Attempt:
     def newly_changed(self) -> list[Place]:
         found = []
         for place, value in self.body.bindings.items():
-            if place not in self._changed and place.key not in (*FLAGS, RESULT):
+            made_in_this_trip = place.owner in self._b.finished_calls and place not in self.head.bindings
+            if place not in self._changed and place.key not in (*FLAGS, RESULT) and not made_in_this_trip:
                 before = self.head.bindings.get(place)
                 if before is None and place in self.head.read:
                     before = self._b.world.read(place)

@@ -68,7 +68,11 @@ def operate(b: Builder, name: str, *operands: Value) -> Native:
     tier: Expr = Const(floor, INT)
     for one in each_tier:
         tier = Op("maximum", (tier, one), INT)
-    result = _make(b, Op(name, values, BOOL if name in scalars.COMPARISONS else FLOAT), tier, limits)
+    value = Op(name, values, BOOL if name in scalars.COMPARISONS else FLOAT)
+    if limits[0] == _INT and value.dtype == FLOAT:  # An integer has no negative zero.
+        is_integer = Op("equal", (tier, Const(_INT, INT)), BOOL)
+        value = Op("where", (is_integer, Op("add", (value, Const(0.0, FLOAT)), FLOAT), value), FLOAT)
+    result = _make(b, value, tier, limits)
 
     def require(below: int, condition: Expr) -> None:
         if limits[0] < below:

@@ -4,6 +4,7 @@ A handler takes the arguments that it supports under NumPy's own names. A call t
 signature is left to NumPy.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +14,8 @@ import numpy as np
 from stencil_nb.compile.capture import (
     differences,
     elementwise,
+    gathers,
+    indexing,
     memory,
     objects,
     ragged,
@@ -45,7 +48,9 @@ from stencil_nb.compile.ir.nodes import (
 Handler = Callable[..., Value]
 
 
-def ufunc_call(ufunc: np.ufunc, b: Builder, *args: Value, out: Value | None = None) -> Value:
+def ufunc_call(
+    ufunc: np.ufunc, b: Builder, *args: Value, out: Value | None = None, where: Value | None = None
+) -> Value:
     if len(args) == ufunc.nin + 1 and out is None:
         *operands, out = args
     else:
@@ -54,6 +59,12 @@ def ufunc_call(ufunc: np.ufunc, b: Builder, *args: Value, out: Value | None = No
         raise WouldRaise("TypeError")
     if isinstance(out, Items) and out.kind is tuple and len(out.parts) == 1:
         out = out.parts[0]
+    if where is not None:
+        if not (given(out) and indexing.is_mask(where)):
+            raise Decline("where= without out= leaves garbage, and has no compiled form")
+        everywhere = elementwise.apply(b, ufunc, operands, elementwise.copy(b, as_array(out)))
+        _copyto(b, out, elementwise.where(b, where, everywhere, out))
+        return out
     if given(out):
         return elementwise.apply(b, ufunc, operands, as_array(out))
     return ragged.lift(b, lambda *plain: elementwise.apply(b, ufunc, plain), *operands)
@@ -73,6 +84,7 @@ def _allocate_like(b: Builder, array: Array, dtype: np.dtype) -> Array:
 
 
 def _fill(b: Builder, array: Array, value: Value | int | None) -> Array:
+    b.has_garbage |= value is None
     if isinstance(value, int):
         value = b.tape.constant(value)
     elif value is not None and array.dtype.kind in "iu" and scalar_type(value) is not int:
@@ -151,7 +163,7 @@ def _asarray(b: Builder, a: Value, dtype: Value | None = None) -> Value:
 
 
 def _tabulated(function: Callable[..., Any], b: Builder, *args: Value, **keywords: Value) -> Array:
-    """A table that only host numbers decide. NumPy makes it before the launch, and compiled code copies it."""
+    """A table that host numbers decide. NumPy makes it before the launch, and compiled code copies it."""
     positional, named = (
         objects.on_host(b, Items(tuple, tuple(values))) for values in (args, keywords.values())
     )
@@ -186,10 +198,13 @@ def _copyto(b: Builder, dst: Value, src: Value) -> Value:
     return b.tape.constant(None)
 
 
-def _fill_method(b: Builder, a: Array, value: Value, /) -> Value:
+def _fill_method(b: Builder, a: Value, value: Value, /) -> Value:
     if scalar_type(value) is None:
         raise Decline("filling with an array has no compiled form")
-    elementwise.store(b, a, value)
+    if isinstance(a, Ragged):
+        ragged.store(b, a, value)
+    else:
+        elementwise.store(b, as_array(a), value)
     return b.tape.constant(None)
 
 
@@ -303,20 +318,39 @@ def _attribute(name: str, b: Builder, a: Value) -> Value:
     return objects.get_attribute(b, a if name in ("real", "imag") else as_array(a), name)
 
 
+def _with_out(handler: Handler) -> Handler:
+    """The same function, also taking an `out` of exactly the result's shape and type."""
+
+    def call(b: Builder, *args: Value, out: Value | None = None, **keywords: Value) -> Value:
+        try:
+            inspect.signature(handler).bind(b, *args, **keywords)
+        except TypeError:
+            raise Decline("it is given arguments that have no compiled form") from None
+        result = handler(b, *args, **keywords)
+        if not given(out):
+            return result
+        if (as_array(result).shape, as_array(result).dtype) != (as_array(out).shape, as_array(out).dtype):
+            raise Decline("it is given an out of another shape or type")
+        _copyto(b, out, result)
+        return out
+
+    return call
+
+
 _SHARED: dict[str, Handler] = {
-    "sum": reductions.total,
-    "mean": reductions.mean,
+    "sum": _with_out(reductions.total),
+    "mean": _with_out(reductions.mean),
     "var": reductions.variance,
     "std": reductions.deviation,
-    "max": partial(reductions.extreme, "maximum"),
-    "min": partial(reductions.extreme, "minimum"),
+    "max": _with_out(partial(reductions.extreme, "maximum")),
+    "min": _with_out(partial(reductions.extreme, "minimum")),
     "any": partial(reductions.logical, "bitwise_or"),
     "all": partial(reductions.logical, "bitwise_and"),
     "prod": reductions.product,
     "clip": _clip,
     "astype": _astype,
     "round": _round,
-    "dot": reductions.dot,
+    "dot": _with_out(reductions.dot),
     "ravel": shapes.ravel,
     "reshape": shapes.reshape,
     "squeeze": partial(shapes.axis_view, np.squeeze),
@@ -324,6 +358,7 @@ _SHARED: dict[str, Handler] = {
 }
 
 METHODS: dict[str, Handler] = _SHARED | {
+    "at": gathers.ufunc_at,
     "conj": _conjugate_method,
     "conjugate": _conjugate_method,
     "copy": _copy_method,

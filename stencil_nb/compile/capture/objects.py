@@ -76,6 +76,8 @@ def get_attribute(b: Builder, owner: Value, name: str) -> Value:
         return _array_attribute(b, owner, name)
     if isinstance(owner, Ragged) and callable(getattr(np.ndarray, name, None)):
         return Method(owner, name)
+    if is_a(owner, np.ufunc) and name == "at":
+        return Method(owner, name)
     if is_a(owner, dict) and name in ("items", "keys", "values", "get"):
         return Method(owner, name)
     if (

@@ -74,7 +74,8 @@ def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:
     shape, dtype = over.array.shape, value.dtype
     if dtype.kind == "c" and op != "add":
         raise Decline("this reduction of complex numbers has no compiled form")
-    b.sums |= op == "add" and dtype.kind in "fc"
+    if op == "add" and dtype.kind in "fc":
+        b.sums.add(dtype)
     if over.selection:
         valid = elementwise.stretched(b, ragged.validity(over.selection), shape)
         value = ir.Op("where", (valid, value, _neutral(b, op, dtype)), dtype)
@@ -139,17 +140,9 @@ def _row_by_row(
     kept = sorted(order)
     total = b.allocate(tuple(shape[axis] for axis in kept), value.dtype, [kept.index(axis) for axis in order])
     b.assign(total, _neutral(b, op, value.dtype))
-    counters = {axis: ir.Var("row", ir.INT) for axis in axes}
-    term = _moved(value, len(shape), kept, {axis: ir.Index.of(counter) for axis, counter in counters.items()})
-    nest: ir.Statement = ir.Assign(
-        total.access, ir.Op(op, (total.access, term), value.dtype), total.shape, (b.span,)
-    )
-    for axis in reversed(axes):
-        stop, rows = b.scalar(objects.size(b, shape[axis]), ir.INT), range(shape[axis])
-        nest = ir.Loop(
-            counters[axis], ir.Const(0, ir.INT), stop, 1, (), (nest,), None, b.span, len(rows), rows
-        )
-    b.emit(nest)
+    with b.nest([shape[axis] for axis in axes]) as rows:
+        term = _moved(value, len(shape), kept, dict(zip(axes, rows, strict=True)))
+        b.assign(total, ir.Op(op, (total.access, term), value.dtype))
     return total.access
 
 

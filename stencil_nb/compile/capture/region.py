@@ -7,6 +7,8 @@ import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from stencil_nb.compile.capture import iteration, loops
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.expressions import statement_span
@@ -25,10 +27,13 @@ from stencil_nb.compile.capture.values import (
     Unknown,
     Value,
 )
-from stencil_nb.compile.capture.world import Lessons, OverBudget, Place, Restart, World
+from stencil_nb.compile.capture.world import MAX_OPERATIONS, Lessons, OverBudget, Place, Restart, World
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import INT, Buffer, Program, Symbol, Var
+
+_ESTIMATE_HANDICAP = MAX_OPERATIONS * 3 // 4
+"""Figures for the report are worth only a part of the budget."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,8 @@ class Capture:
     """The flags for `break`, `continue` and `return`, and the returned value."""
     carried: dict[Place, Value] = field(default_factory=dict)
     """What to store if a trip is abandoned."""
-    sums: bool = False
+    sums: frozenset[np.dtype] = frozenset()
+    has_garbage: bool = False
 
 
 @dataclass
@@ -79,9 +85,10 @@ class Attempt:
 
 def capture(region: Region, roots: Sequence[object], varying: frozenset[str] = frozenset()) -> Attempt:
     """Capture a loop, or as many leading statements as possible. Integers named in `varying` are passed."""
-    lessons = Lessons()
+    lessons = Lessons(operations=_ESTIMATE_HANDICAP if region.estimating else 0)
     count = len(region.statements)
     while True:
+        lessons.loops.clear()  # Its places refer to the tape of one attempt.
         world = World(Tape(roots), lessons, varying)
         attempt = _Region(region, world)
         outcome: Capture | Decline
@@ -191,7 +198,8 @@ class _Region:
             bindings,
             flags,
             carried or {},
-            b.sums,
+            frozenset(b.sums),
+            b.has_garbage,
         )
 
 

@@ -48,9 +48,14 @@ def store(b: Builder, container: Value, key: Value, value: Value) -> None:
     if gathers.is_advanced(value) and not isinstance(value, Array):
         value = _as_array(b, value, container)
     if selected := _ragged_view(b, container, parts, key):
+        if any(
+            isinstance(part, Array) and part.buffer is container.buffer and part is not container
+            for part in parts
+        ):
+            raise Decline("a mask that overlaps its target has no compiled form")
         ragged.store(b, selected, value)
     elif any(map(gathers.is_advanced, parts)):
-        elementwise.store(b, gathers.indirect(b, container, parts)[0], value)
+        elementwise.store(b, gathers.scatter_target(b, container, parts), value)
     else:
         view, is_element = indexing.select(b, container, key)
         if is_element and isinstance(value, Array) and value.shape:

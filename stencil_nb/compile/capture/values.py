@@ -90,7 +90,10 @@ class Closure:
 
 @dataclass(frozen=True, eq=False)
 class Items:
-    """A tuple, list, slice or range by its parts, or a dict by its pairs. A mapping proxy is a dict's view."""
+    """A tuple, list, slice or range by its parts, or a dict by its pairs.
+
+    A mapping proxy stands for a dict's keys, values or items.
+    """
 
     kind: type
     parts: tuple[Value, ...]

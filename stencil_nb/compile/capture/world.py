@@ -50,6 +50,8 @@ class Lessons:
     """Places that are read after a branch or trip that may have written them, each with that join."""
     tiers: dict[tuple[Place, Hashable], tuple[int, int]] = field(default_factory=dict)
     """For a place that a loop carries with more than one type of number: the range of those types."""
+    loops: dict[Hashable, tuple[dict[Place, None], set[Place]]] = field(default_factory=dict)
+    """The places that each loop changes and those that it reads first, which spares nested loops a pass."""
     operations: int = 0
 
     def spend(self) -> None:
@@ -151,7 +153,7 @@ class World:
             function = self.attribute(known, "__func__", label)
             assert isinstance(function, Known)
             return Method(self.attribute(known, "__self__", label), function)
-        if kind is types.BuiltinFunctionType and type(value.__self__) is np.ndarray:
+        if kind is types.BuiltinFunctionType and type(value.__self__) in (np.ndarray, np.ufunc):
             return Method(self.attribute(known, "__self__", label), value.__name__)
         if kind is int or issubclass(kind, np.integer):
             self.integers[label] = value

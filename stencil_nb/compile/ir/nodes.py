@@ -206,7 +206,10 @@ class Position:
 
 @dataclass(frozen=True)
 class Op:
-    """A NumPy ufunc by name, `where`, `cast`, `real`, `imag` or `complex`. The arguments already have the types of its loop."""
+    """A NumPy ufunc by name, `where`, `cast`, `real`, `imag` or `complex`.
+
+    The arguments already have the types of its loop.
+    """
 
     name: str
     args: tuple[Expr, ...]
@@ -308,7 +311,8 @@ class Loop:
     """One trip or more. Another follows while `counter + step` is short of `stop` and `proceed` holds.
 
     The counter and the carries advance together. `proceed` is the `while` test for the next trip, so a
-    host that takes the loop over must not make that test again. Afterwards, every symbol has the value that it had at the end of the last trip.
+    host that takes the loop over must not make that test again. Afterwards, every symbol has the value
+    that it had at the end of the last trip.
     """
 
     counter: Var

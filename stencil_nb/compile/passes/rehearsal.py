@@ -96,7 +96,7 @@ def _skip_repeats(block: Block) -> Block:
 
 
 def _first_trip_only(loop: Loop) -> Block:
-    """An inner loop that checks the same on every trip of this one, as an index loop does, runs on the first."""
+    """An inner loop that checks the same on every trip of this one runs only on the first."""
     changing = set(walk.writes(loop))
     result: list[Statement] = []
     for statement in loop.body:

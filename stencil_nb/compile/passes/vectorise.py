@@ -293,7 +293,7 @@ class _Widening:
         wide, box = index.map(self._spread), (len(self._extent), *shape)
         touched = reach(wide, box)
         if (
-            (0 <= touched[0] and touched[-1] < length)
+            (touched[0] >= 0 and touched[-1] < length)
             if touched
             else (self._guard is None and not self._has_checks)
         ):

@@ -22,13 +22,13 @@ from stencil_nb.compile.schedule.fuse import MAX_DISTANCE, SUM_BLOCK, Kernel, St
 
 END = -1
 TASK_ELEMENTS = 2048
-"""Planes are gathered into tasks of about this size: small enough for L1, large enough to hide the overhead."""
+"""About the size of a task: small enough for L1, and large enough to hide the overhead."""
 _MAX_CHUNKS = 8192
 
 
 @dataclass(frozen=True)
 class Tasks:
-    """Rows are the stage, its first plane, the plane past its last, and the offset for each of its windows."""
+    """A row is a stage, its first plane, the plane past its last, and an offset for each window."""
 
     trapezoids: list[np.ndarray]
     wedges: list[np.ndarray]

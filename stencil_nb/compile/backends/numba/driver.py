@@ -151,7 +151,8 @@ class Driver:
             if isinstance(atom, ir.Wrap):
                 text = f"remainder({self._index(atom.index)}, {self._lift(object(), 'period', atom.period)})"
             elif isinstance(atom, ir.Lookup):
-                text = f"lookup(int64({self._element(atom.source)}), {self._lift(object(), 'length', atom.period)})"
+                length = self._lift(object(), "length", atom.period)
+                text = f"lookup(int64({self._element(atom.source)}), {length})"
             else:
                 text = self._code.name(atom)
             terms.append(

@@ -80,9 +80,10 @@ class Executable:
         made = {s.buffer for s in walk.statements(program.body) if isinstance(s, ir.Allocate)}
         made.update(*(kernel.partials.values() for kernel in driver.kernels))
         pooled = {key.buffer for key in driver.state if isinstance(key, Storage)}
-        self.storage = {key: key.buffer for key in driver.state if isinstance(key, Storage)} | {
-            key: key for key in driver.state if isinstance(key, ir.Buffer) and key in made - pooled
-        }
+        self.storage: dict[Hashable, tuple[Any, ...]] = {}
+        for key in driver.state:
+            if isinstance(key, Storage) or (isinstance(key, ir.Buffer) and key in made - pooled):
+                self.storage[key] = self._layout(key.buffer if isinstance(key, Storage) else key)
 
     @property
     def kernels(self) -> list[KernelSummary]:
@@ -111,21 +112,17 @@ class Executable:
             ]
         return self._keep(cells)
 
-    def allocate(self, buffer: ir.Buffer) -> np.ndarray:
-        """Memory in the buffer's layout. A folded one gets only the planes that it uses."""
-        order = sorted(
-            range(len(buffer.shape)), key=lambda axis: (-buffer.strides[axis], -buffer.shape[axis])
-        )
+    def _layout(self, buffer: ir.Buffer) -> tuple[list[int], np.dtype, None, int, list[int]]:
+        """The arguments of `np.ndarray` for a buffer. A folded one gets only the planes that it uses."""
         shape, axis = list(buffer.shape), march_axis(buffer) if buffer in self._planes else None
         if axis is not None and buffer.strides[axis] * shape[axis] == buffer.size:
             shape[axis] = self._planes[buffer]
-        if buffer.strides == ir.dense_strides(buffer.shape, range(len(shape))):
-            return np.empty(shape, buffer.dtype)
-        # Like a result of NumPy's, it owns its memory in whatever order its axes lie.
-        return np.ndarray(
+        return (
             shape,
             buffer.dtype,
-            strides=[s * buffer.dtype.itemsize for s in ir.dense_strides(tuple(shape), order)],
+            None,
+            0,
+            [stride * buffer.dtype.itemsize * (buffer.size > 0) for stride in buffer.strides],
         )
 
     def start(self, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, tuple[np.ndarray, int]]) -> Launch:
@@ -147,8 +144,8 @@ class Launch:
         self.ended = self.abandoned = self.failed = self.stored = False
         for buffer, (array, distance) in arrays.items():
             self._values[buffer] = self._hold(array) + distance
-        for key, buffer in executable.storage.items():
-            array = executable.allocate(buffer)
+        for key, layout in executable.storage.items():
+            array = np.ndarray(*layout)
             self._values[key] = self._hold(array)
             self._own[self._values[key]] = array
         self._loop = executable.program.loop

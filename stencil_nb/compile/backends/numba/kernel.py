@@ -156,7 +156,8 @@ class _StageSource:
 
     def _element(self, access: ir.Access | ir.Position) -> str:
         if isinstance(access, ir.Position):
-            return f"({signed_sum([*self._terms(access.index), (self._lift(access, 'first', access.index.offset), 1)], 0)})"
+            first = self._lift(access, "first", access.index.offset)
+            return f"({signed_sum([*self._terms(access.index), (first, 1)], 0)})"
         buffer, texts = access.buffer, []
         for axis, index in enumerate(access.indices):
             terms, offset = self._terms(index), index.offset - self._origins[buffer][axis]
@@ -186,7 +187,7 @@ class _StageSource:
 
     @contextlib.contextmanager
     def _innermost(self, low: str, high: str) -> Iterator[None]:
-        """The last loop. It runs in pieces between the points where an index wraps, so that each vectorises."""
+        """The last loop, in pieces between the points where an index wraps, so that each vectorises."""
         code, axis = self._code, len(self._axes) - 1
         parts = [*self._stage.accesses, *walk.subexpressions(self._stage.statement.value)]
         atoms = [atom for part in parts if isinstance(part, ir.Access | ir.Position) for atom in part.atoms()]

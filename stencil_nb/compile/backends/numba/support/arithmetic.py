@@ -21,7 +21,7 @@ _EXACT = ["contract"]  # Any flag stops Numba from adding its fast-math flags; t
 
 
 def _operation(*domains: set[str]) -> Callable[[Lowering], Lowering]:
-    """Publish `lowering(builder, signed, *args)`, whose arguments and result all have the first one's type."""
+    """Publish `lowering(builder, signed, *args)`, whose arguments and result share one type."""
 
     def publish(lowering: Lowering) -> Lowering:
         def typed(*args: Any) -> Any:

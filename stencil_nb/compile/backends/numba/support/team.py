@@ -88,7 +88,7 @@ def request_now(typing: Any, team: Any) -> Any:
 
 @intrinsic
 def launch(typing: Any, team: Any, thread: Any, plan: Any, arguments: Any) -> Any:
-    """Run this thread's share of a kernel. It is called by address, so it is compiled and cached on its own."""
+    """Run this thread's share of a kernel. Calling it by address lets it be compiled on its own."""
     kinds = [types.unliteral(kind) for kind in arguments]
 
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
