@@ -23,7 +23,7 @@ LONG_RUNS = [
     ("jacobi2d", "1024,800"),
     ("heat3d", "256,4"),
     ("heat3d", "256,40"),
-    ("navier_stokes3d", "64,30"),
+    ("navier_stokes3d", "96,8"),
     ("wave_loops", "128,20"),
     ("wave_loops", "1024,10"),
 ]

@@ -14,7 +14,9 @@ from stencil_nb.compile.backends.numba import jit
 FIELD = np.random.default_rng(0).random((40, 30))
 
 
-@pytest.mark.parametrize("name", ["heat3d", "heat3d_fluxes", "jacobi2d", "acoustic3d", "red_black", "flame"])
+@pytest.mark.parametrize(
+    "name", ["heat3d", "heat3d_fluxes", "jacobi2d", "acoustic3d", "red_black", "flame", "wave_loops"]
+)
 def test_a_step_is_one_kernel(name):
     assert len(run_workload(name, (21, 2), strict=True).kernels) == 1
 

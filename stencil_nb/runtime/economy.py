@@ -13,8 +13,8 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
 _IMPORT_SECONDS, _FUNCTION_SECONDS, _STAGE_SECONDS, _SCALAR_SECONDS = 0.65, 0.2, 0.1, 0.008
-_CALL_SECONDS, _ELEMENT_SECONDS = 1e-7, 5e-10
-"""Less than NumPy ever needs, so that an estimate made before any trip has run errs towards waiting."""
+_CALL_SECONDS, _SCALAR_OPERATION_SECONDS, _ELEMENT_SECONDS = 1e-7, 4e-8, 8e-10
+"""About the least that NumPy needs, so that an estimate made before any trip has run errs towards waiting."""
 
 
 @dataclass
@@ -41,6 +41,8 @@ def numpy_seconds(block: ir.Block) -> float:
     for statement in block:
         if isinstance(statement, ir.Assign | ir.Reduce):
             total += _CALL_SECONDS + _ELEMENT_SECONDS * math.prod(statement.shape)
+        elif isinstance(statement, ir.Let):
+            total += _SCALAR_OPERATION_SECONDS
         elif isinstance(statement, ir.Loop):
             total += numpy_seconds(statement.body) * (1 if statement.proceed else statement.expected_trips)
     return total

@@ -15,8 +15,11 @@ _SETTLING_SECONDS = 0.02
 """A shorter time says too little about the trips to come."""
 _LONG_STEP_SECONDS = 0.2
 """Inner loops decide for themselves only in a step that has lasted this long."""
-_LARGE_WORK = 2e7
-"""Trips times elements, from which a loop is worth an estimate before its first trip."""
+_LARGE_WORK, _LARGE_NESTED_WORK = 2e7, 5e5
+"""Trips times elements, from which a loop is worth an estimate before its first trip.
+
+It is less for a loop around loops, which may go an element at a time.
+"""
 _TRIAL_TRIPS = 12
 
 
@@ -61,7 +64,9 @@ class Pacer:
     def _foreseen(self, roots: tuple[Any, ...], variables: Iterable[Any]) -> float:
         trips = self._remaining or 1
         largest = max((value.size for value in variables if type(value) is np.ndarray), default=0)
-        if self._outer or largest * trips < _LARGE_WORK:
+        if self._outer or largest * trips < (
+            _LARGE_NESTED_WORK if self._site.has_inner_loop else _LARGE_WORK
+        ):
             return 0.0
         outcome = self._site.analyse(self._session, roots)
         loop = outcome.capture.program.loop if isinstance(outcome, Lowered) else None

@@ -100,6 +100,10 @@ class Site:
         body = getattr(self.region.statements[0], "body", ())
         return any(source.jumps(statement) - {ast.Continue} for statement in body)
 
+    @cached_property
+    def has_inner_loop(self) -> bool:
+        return sum(isinstance(node, ast.For) for node in ast.walk(self.region.statements[0])) > 1
+
     @property
     def is_built(self) -> bool:
         return any(isinstance(outcome, Lowered) and outcome.builds for _, outcome in self._variants)

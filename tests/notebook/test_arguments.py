@@ -5,7 +5,9 @@ from stencil_nb.magics.arguments import parse_arguments
 
 
 def test_every_option_is_read():
-    line = "-t 'numpy' --threads=2 --strict --check --fast-math --live u v --show ir --live w -o out -q  # note"
+    line = (
+        "-t 'numpy' --threads=2 --strict --check --fast-math --live u v --show ir --live w -o out -q  # note"
+    )
     assert vars(parse_arguments(line)) == {
         "target": "numpy",
         "threads": 2,

@@ -77,7 +77,8 @@ def _forwarded(producer: Assign, statements: list[Statement]) -> list[Consumer]:
         for load in walk.loads(consumer.value)
         if load.buffer is buffer
     ]
-    sites = [site for site in sites if not isinstance(site[1], Let)]  # One element more costs nothing.
+    # Recomputing an edge or a single element costs next to nothing.
+    sites = [site for site in sites if len(getattr(site[1], "shape", ())) >= len(producer.shape)]
     extra = cost(producer.value) - 1
     if extra > 0 and (extra * (len(sites) - 1) > _RECOMPUTE or any(_is_broadcast(*site) for site in sites)):
         return []
