@@ -60,13 +60,10 @@ def long_step(statements):
 
 
 def growth():
-    print("| Statements in a step | Compile time | For each statement |\n|---|---|---|")
-    times = {count: [] for count in (30, 100, 300)}
-    for _ in range(3):
-        for count, found in times.items():
-            found.append(cold_run(*long_step(count)))
-    for count, found in times.items():
-        print(f"| {count} | {spread(found, ' s')} | {spread([1e3 * t / count for t in found], ' ms')} |")
+    print("| Statements in a step | Compile time, s | For each statement, ms |\n|---|---|---|")
+    for count in (30, 100, 300):
+        seconds = cold_run(*long_step(count))
+        print(f"| {count} | {seconds:.1f} | {1e3 * seconds / count:.0f} |")
 
 
 if __name__ == "__main__":

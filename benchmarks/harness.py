@@ -29,7 +29,8 @@ def race(contenders, namespace, fields, rounds):
     """Seconds for each contender in each round. A first round warms up, and is checked against the first."""
     times, answers = {name: [] for name in contenders}, {}
     for number in range(rounds + 1):
-        for name, contender in contenders.items():
+        # The order alternates, or each contender would always be given the same physical pages.
+        for name, contender in list(contenders.items())[:: -1 if number % 2 else 1]:
             variables = namespace()
             time.sleep(0.05)  # OpenMP's threads spin for a while after their work.
             start = time.perf_counter()

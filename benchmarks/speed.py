@@ -48,9 +48,9 @@ def measure(name):
     reports = []
     if name in IN_C:
         library = c_library()
-        peer, contender, rounds = "C/OpenMP", lambda v: IN_C[name](library, v), 11
+        peer, contender, rounds = "C/OpenMP", lambda v: IN_C[name](library, v), 20
     else:
-        peer, contender, rounds = "NumPy", lambda v: exec(cell, v), 9 if name == "cavity_small" else 3
+        peer, contender, rounds = "NumPy", lambda v: exec(cell, v), 20 if name == "cavity_small" else 2
     contenders = {
         peer: contender,
         "ours": lambda v: reports.append(stencil_nb.run(cell, v, "numba", strict=True)),

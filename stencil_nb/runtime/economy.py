@@ -19,7 +19,7 @@ _CALL_SECONDS, _SCALAR_OPERATION_SECONDS, _ELEMENT_SECONDS = 1e-7, 4e-8, 8e-10
 
 @dataclass
 class History:
-    """The time that earlier runs of the same cell or function have spent in NumPy."""
+    """The time that earlier calls of the same `@stencil` function have spent in NumPy."""
 
     seconds: float = 0.0
 
