@@ -13,7 +13,7 @@ import numba
 import numpy as np
 from cell_files import HERE
 
-from stencil_nb.runtime.machine import usable_cores
+from stencil_nb.compile.machine import usable_cores
 
 
 def c_library():

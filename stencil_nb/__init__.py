@@ -10,8 +10,9 @@ from stencil_nb.compile.errors import CompileError
 from stencil_nb.runtime.api import run, stencil
 from stencil_nb.runtime.report import Report
 from stencil_nb.runtime.targets import targets
+from stencil_nb.runtime.to_jax import to_jax
 
-__all__ = ["CompileError", "Report", "run", "stencil", "targets"]
+__all__ = ["CompileError", "Report", "run", "stencil", "targets", "to_jax"]
 
 
 def load_ipython_extension(shell: Any) -> None:

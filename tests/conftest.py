@@ -7,6 +7,10 @@ import reference_backend
 from oracle import assert_matches, prepare
 
 from stencil_nb.runtime import cell, opening, sites
+from stencil_nb.runtime.targets import resolve
+
+ON_A_GPU = ["jax:gpu"]
+DEVICES = ["jax:cpu", *ON_A_GPU]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -15,12 +19,34 @@ def kernel_cache(tmp_path_factory):
     os.environ.setdefault("STENCIL_NB_CACHE", str(tmp_path_factory.mktemp("kernels")))
 
 
+def _usable(name):
+    try:
+        resolve(name)
+    except ValueError as reason:
+        if os.environ.get("CI") and name not in ON_A_GPU:
+            raise
+        pytest.skip(str(reason))
+    return name
+
+
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.gpu] * (name in ON_A_GPU)) for name in DEVICES])
+def device_target(request):
+    """Each target that works on copies of the user's arrays."""
+    return _usable(request.param)
+
+
+@pytest.fixture(params=["numba", *(pytest.param(name, marks=pytest.mark.slow) for name in DEVICES)])
+def target(request):
+    """Numba, and in the slow tier every other compiled target."""
+    return _usable(request.param)
+
+
 @pytest.fixture
-def matches_numpy():
+def matches_numpy(target):
     """`matches_numpy(cell, setup="", **variables)`. By default strict, and demands a kernel."""
 
     def check(
-        source, setup="", *, rtol=0, raises=None, strict=True, target="numba", threads=None, **variables
+        source, setup="", *, rtol=0, raises=None, strict=True, target=target, threads=None, **variables
     ):
         report = assert_matches(
             textwrap.dedent(source),
@@ -31,7 +57,7 @@ def matches_numpy():
             target=target,
             threads=threads,
         )
-        if strict and report and target == "numba":
+        if strict and report and target not in ("numpy", "auto"):
             assert report.kernels
         return report
 

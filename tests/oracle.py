@@ -68,7 +68,7 @@ def observe(namespace, execute):
     return before | variables(namespace), printed.getvalue(), error, result
 
 
-def assert_same_value(name, want, got, rtol, layouts=True):
+def assert_same_value(name, want, got, rtol, layouts=True, on_xla=False):
     assert type(got) is type(want), f"{name} is a {type(got).__name__}, not a {type(want).__name__}"
     if not isinstance(want, np.ndarray | np.generic | float | complex):
         assert got == want, f"{name} is {got!r}, not {want!r}"
@@ -81,9 +81,11 @@ def assert_same_value(name, want, got, rtol, layouts=True):
     if want.size and layouts:
         strides = [[s for s, n in zip(a.strides, a.shape, strict=True) if n > 1] for a in (got, want)]
         assert strides[0] == strides[1], f"{name} is laid out differently"
-    if rtol and want.dtype.kind in "fc":
-        scale = np.abs(want[np.isfinite(want)]).max(initial=0)
-        np.testing.assert_allclose(got, want, rtol=0, atol=rtol * scale, err_msg=name)
+    if (rtol or on_xla) and want.dtype.kind in "fc":
+        # XLA fuses multiply-adds.
+        scale, eps = np.abs(want[np.isfinite(want)]).max(initial=0), np.finfo(want.dtype).eps * on_xla
+        allowed = max(rtol * scale, 500 * eps * scale, 4 * eps)
+        np.testing.assert_allclose(got, want, rtol=0, atol=allowed, err_msg=name)
     else:
         np.testing.assert_array_equal(got, want, err_msg=name)
 
@@ -103,7 +105,7 @@ def assert_matches(
     assert printed == said
     assert got.keys() == want.keys()
     for name in want:
-        assert_same_value(name, want[name], got[name], rtol, layouts)
+        assert_same_value(name, want[name], got[name], rtol, layouts, target.startswith("jax"))
     arrays = [name for name in want if isinstance(want[name], np.ndarray)]
     for a, b in itertools.combinations(arrays, 2):
         for related in (operator.is_, np.shares_memory):

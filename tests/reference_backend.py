@@ -11,16 +11,16 @@ class FailedCheck(Exception):
 
 
 class Machine:
-    threads, compile_seconds, kernels = 1, 0.0, (KernelSummary("reference", (), ""),)
+    threads, compile_seconds, device, kernels = 1, 0.0, None, (KernelSummary("reference", (), ""),)
 
     def __init__(self, program):
         self.program = program
 
-    def start(self, scalars, arrays):
+    def start(self, scalars, arrays, mirrors):
         return Launch(self.program, scalars, arrays)
 
 
-def build(program, threads, fast_math):
+def build(program, place, threads, fast_math):
     return Machine(program)
 
 
@@ -30,7 +30,7 @@ class Launch:
         self.ended = self.abandoned = self.failed = self.stored = False
         self.values = {s: s.dtype.type(0) for s in program.outputs if isinstance(s, ir.Var)} | scalars
         self.objects = {}
-        for buffer, (array, distance) in arrays.items():
+        for buffer, ((array, *_), distance) in arrays.items():
             interface = {
                 "data": (array.ctypes.data + distance, False),
                 "shape": buffer.shape,

@@ -10,7 +10,7 @@ import pytest
 from oracle import ROOT, prepare, read_case, run
 
 import stencil_nb
-from stencil_nb.runtime.machine import cgroup_quota, usable_cores
+from stencil_nb.compile.machine import cgroup_quota, usable_cores
 
 HEAT = "for _ in range(nt):\n    u[1:-1] += c * (u[2:] - 2 * u[1:-1] + u[:-2])\n"
 
@@ -192,5 +192,5 @@ def test_the_report_shows_code_and_escapes_text():
     assert "over [3]" in report.source("ir")
     assert "&lt;b&gt;bold" in report._repr_html_()
     assert "<i>" not in report._repr_html_()
-    with pytest.raises(ValueError, match="not available"):
-        report.source("jax")
+    with pytest.raises(ValueError, match="no CuPy"):
+        report.source("cupy")

@@ -11,6 +11,7 @@ from stencil_nb.compile.capture.elementwise import UFUNCS
 
 TYPES = ["float64", "float32", "int64", "int8", "uint8", "uint64", "bool"]
 MORE_TYPES = ["int16", "int32", "uint16", "uint32"]
+EXTREMES = ["max", "tiny", "smallest_subnormal"]
 ROUNDED = ("exp", "log", "sin", "cos", "tan", "arc", "power", "hypot", "cbrt")
 
 
@@ -55,8 +56,11 @@ def numpy_result(ufunc, operands):
 @pytest.mark.parametrize(
     "dtype", [*TYPES, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE_TYPES)]
 )
-def test_every_ufunc(dtype):
-    x, y = map(np.ravel, np.meshgrid(awkward(dtype), awkward(dtype)))
+def test_every_ufunc(dtype, target):
+    values = awkward(dtype)
+    if target.startswith("jax") and values.dtype.kind == "f":  # XLA flushes subnormals, in results too.
+        values = values[~np.isin(abs(values), [getattr(np.finfo(dtype), name) for name in EXTREMES])]
+    x, y = map(np.ravel, np.meshgrid(values, values))
     expected = {ufunc.__name__: numpy_result(ufunc, (x, y)[: ufunc.nin]) for ufunc in UFUNCS}
     if x.dtype.kind == "i":
         del expected["power"]  # An array of exponents may hold a negative one, which raises.
@@ -65,15 +69,14 @@ def test_every_ufunc(dtype):
     expected = {name: want for name, want in sorted(expected.items()) if want is not None}
     namespace = {"np": np, "x": x, "y": y}
     cell = "\n".join(f"{name} = np.{name}({'x, y'[: 3 * getattr(np, name).nin - 2]})" for name in expected)
-    stencil_nb.run(cell, namespace, strict=True)
+    stencil_nb.run(cell, namespace, target, strict=True)
     for name, want in expected.items():
         got = namespace[name]
         assert got.dtype == want.dtype, name
         if name.startswith(ROUNDED) and want.dtype.kind == "f":
             info = np.finfo(want.dtype)
-            np.testing.assert_allclose(
-                got, want, rtol=4 * info.eps, atol=4 * info.smallest_subnormal, err_msg=name
-            )
+            least = info.tiny if target.startswith("jax") else 4 * info.smallest_subnormal
+            np.testing.assert_allclose(got, want, rtol=4 * info.eps, atol=least, err_msg=name)
         else:
             np.testing.assert_array_equal(got, want, err_msg=name)
             if (

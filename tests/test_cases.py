@@ -23,7 +23,7 @@ def check(path, target="numba", threads=None, check=False, **variables):
         check=check,
         layouts=not re.search(r"\]\[:, ", cell),  # What a mask selects is always packed in C order.
     )
-    if strict and target == "numba":
+    if strict and target != "numpy":
         assert report.kernels
         assert not report.fallbacks
     return report
@@ -41,3 +41,10 @@ def test_case(path, eager_threads):
 def test_workload_and_that_a_new_size_compiles_nothing(path, eager_threads):
     check(path, threads=1, size=(21, 5))
     assert check(path, threads=4, size=(45, 4)).compile_seconds == 0
+
+
+@pytest.mark.parametrize("path", CASES + WORKLOADS, ids=lambda path: path.stem)
+def test_on_a_device(path, device_target):
+    if path.parent.name == "rounding" and device_target.startswith("jax"):
+        pytest.skip("XLA fuses multiply-adds and flushes subnormals")
+    check(path, device_target, **({"size": (21, 5)} if path in WORKLOADS else {}))

@@ -18,17 +18,19 @@ def small_shape(seed):
     return [rng.randint(5, 60), rng.randint(5, 14), rng.randint(5, 9)]
 
 
-def check(seed, shape, threads=None):
+def check(seed, shape, threads=None, target="numba"):
     program = Generator(seed)
     setup = program.setup(shape or LARGE[program.rank])
     try:
-        assert_matches(program.cell, lambda: prepare(setup), raises=..., threads=threads)
+        assert_matches(program.cell, lambda: prepare(setup), raises=..., threads=threads, target=target)
     except AssertionError as failure:
         # The one thing that these programs may leave to NumPy, whose result is not that of a copy.
         if not isinstance(failure.__cause__, stencil_nb.CompileError) or "unequal step" not in str(failure):
             failure.add_note(f"seed {seed}\n{setup}\n# %% stencil\n{program.cell}")
             raise
-        assert_matches(program.cell, lambda: prepare(setup), raises=..., threads=threads, strict=False)
+        assert_matches(
+            program.cell, lambda: prepare(setup), raises=..., threads=threads, target=target, strict=False
+        )
 
 
 def seeds(quick, slow):
@@ -50,6 +52,44 @@ def test_schedule_and_kernels(seed, eager_threads):
 def test_both_sides_of_the_threading_threshold(seed):
     check(seed, small_shape(seed))
     check(seed, None, threads=3)
+
+
+@pytest.mark.parametrize("seed", seeds(range(7000, 7040), range(7040, 7300)))
+def test_on_a_device(seed, device_target):
+    check(seed, small_shape(seed), target=device_target)
+
+
+def rebinding_cell(seed):
+    """Arrays that are swapped, aliased, dropped and written, in branches and loops."""
+    rng = random.Random(seed)
+
+    def block(depth):
+        for _ in range(rng.randint(1, 3) + (depth == 1)):
+            x, y, z = rng.sample("abc", 3)
+            simple = [f"{x}, {y} = {y}, {x}", f"{x}, {y}, {z} = {y}, {z}, {x}", f"{x} = {y} + {x}[::-1]"]
+            simple += [f"{x}[1:] = {y}[:-1] + n", f"{x}[n] += 1", f"{x} -= {y}", f"{x}, {y} = {y}, {y} - {z}"]
+            simple += [f"kept = {x}", f"{x} = {y}.copy()"]
+            heads = [
+                "if n % 2:",
+                "if n == 1:",
+                f"if {x}[2] > {y}[3]:",
+                f"for _ in range({rng.randint(1, 3)}):",
+            ]
+            if depth < 3 and rng.random() < 0.35:
+                yield "    " * depth + rng.choice(heads)
+                yield from block(depth + 1)
+            else:
+                yield "    " * depth + rng.choice(simple)
+
+    ending = [f"    if a[0] > {rng.randint(5, 60)}: break"] * (rng.random() < 0.3)
+    return "\n".join([f"for n in range({rng.randint(3, 6)}):", *block(1), *ending])
+
+
+@pytest.mark.parametrize("seed", seeds(range(30), range(30, 300)))
+def test_names_and_memory_on_a_device(seed, device_target):
+    cell, setup = rebinding_cell(seed), "a, b, c = (np.arange(7) * k % 5 for k in (1, 2, 3))"
+    print(cell)
+    assert_matches(cell, lambda: prepare(setup), target=device_target)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,11 @@ from stencil_nb.compile.backends.numba import jit
 FIELD = np.random.default_rng(0).random((40, 30))
 
 
+@pytest.fixture
+def target():
+    return "numba"
+
+
 @pytest.mark.parametrize(
     "name", ["heat3d", "heat3d_fluxes", "jacobi2d", "acoustic3d", "red_black", "flame", "wave_loops"]
 )

@@ -116,3 +116,30 @@ def test_an_observer_sees_whole_steps_and_the_run_resumes(loop, monkeypatch, fre
     assert (watcher.steps[0], watcher.steps[-1], namespace["count"]) == (0, 5000, 5000)
     assert watcher.steps == sorted(watcher.steps)
     assert loop in ("nested", "while on data") or len(set(watcher.steps)) > 100
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_device_stops_and_resumes_between_steps(loop, device_target, monkeypatch, fresh_sites):
+    monkeypatch.setattr("stencil_nb.compile.backends.pace._SECONDS_PER_CALL", 1e-4)
+    watcher, namespace = Watcher(), state(300, 300)
+    run_cell(Session(Options(device_target, strict=True), watcher), LOOPS[loop], namespace)
+    assert_whole_step(namespace)
+    assert namespace["count"] == 300
+    assert len(set(watcher.steps)) > 3
+
+    namespace, began = state(300, 10**15), time.monotonic()
+    interrupt_when(lambda: time.monotonic() > began + 0.3 and namespace["count"] > 0)
+    with pytest.raises(KeyboardInterrupt):
+        run_cell(Session(Options(device_target, strict=True), Watcher()), LOOPS[loop], namespace)
+    assert_whole_step(namespace)
+
+
+def test_a_second_interrupt_leaves_an_endless_inner_loop_on_a_device(device_target):
+    cell = "for n in range(5):\n    count += 1\n    while n == steps and a[0] >= 0:\n        a += 1"
+    run(cell, state(50, 9), target=device_target, strict=True)
+    namespace = state(50, 2)
+    interrupt_when(lambda: time.sleep(0.5) or True, times=2)
+    with pytest.raises(KeyboardInterrupt):
+        run(cell, namespace, target=device_target, strict=True)
+    assert namespace["count"] <= 3
+    assert (namespace["a"] == namespace["a"][0]).all()

@@ -51,16 +51,23 @@ class WouldRaise(Decline):
 
 
 class CompileError(Exception):
-    """Under `strict`, array work would have run in NumPy."""
+    """Under `strict`, array work would have run in NumPy. Or `to_jax` met a line that does not compile."""
 
-    def __init__(self, reason: str, span: Span) -> None:
-        super().__init__(reason, span)
+    def __init__(
+        self,
+        reason: str,
+        span: Span,
+        problem: str = "would run in NumPy",
+        advice: str = "Without strict, it runs in NumPy and the lines around it compile.",
+    ) -> None:
+        super().__init__(reason, span, problem, advice)
         self.reason = reason
         self.line = span.line
-        self._excerpt = span.excerpt()
+        self._message = f"line {span.line} {problem}: {reason}.\n{span.excerpt()}\n{advice}"
 
     def __str__(self) -> str:
-        return (
-            f"line {self.line} would run in NumPy: {self.reason}.\n{self._excerpt}\n"
-            "Without strict, it runs in NumPy and the lines around it compile."
-        )
+        return self._message
+
+
+class TargetError(ValueError):
+    """The target cannot do what is asked, and running it anywhere else would be a silent substitute."""

@@ -8,7 +8,8 @@ from typing import NoReturn
 
 from IPython.core.error import UsageError
 
-from stencil_nb.runtime.targets import resolve, targets
+from stencil_nb.runtime.listings import known_listing
+from stencil_nb.runtime.targets import targets
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,7 +28,7 @@ def _variable_name(text: str) -> str:
 
 def _listing_target(text: str) -> str:
     try:
-        return text if text in ("", "ir") else resolve(text)
+        return text and known_listing(text)
     except ValueError as reason:
         raise argparse.ArgumentTypeError(str(reason)) from None
 
@@ -39,7 +40,9 @@ _parser = _Parser(
     formatter_class=lambda prog: argparse.HelpFormatter(prog, width=88),
 )
 _actions = [
-    _parser.add_argument("-t", "--target", help="auto, numba or numpy (default: StencilMagics.target)"),
+    _parser.add_argument(
+        "-t", "--target", help="auto, numpy, numba, jax or jax:PLATFORM (default: StencilMagics.target)"
+    ),
     _parser.add_argument(
         "--threads", type=int, metavar="N", help="use at most N threads (default: all cores)"
     ),
@@ -58,7 +61,7 @@ _actions = [
         const="",
         type=_listing_target,
         metavar="TARGET",
-        help="display the generated code: for the target that ran, another target, or 'ir'",
+        help="display the generated code: for this target, another, or a stage such as ir or hlo",
     ),
     _parser.add_argument(
         "--live",

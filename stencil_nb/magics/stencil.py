@@ -19,9 +19,10 @@ from stencil_nb.magics.arguments import options_help, parse_arguments
 from stencil_nb.magics.cell_source import register_cell
 from stencil_nb.magics.tracebacks import hide_our_frames
 from stencil_nb.runtime.cell import run_cell
+from stencil_nb.runtime.listings import stages_of
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.targets import Options, resolve
-from stencil_nb.widgets.listing import Listing
+from stencil_nb.widgets.listing import Listing, Stages
 
 if TYPE_CHECKING:
     from stencil_nb.widgets.panel import Panel
@@ -113,7 +114,8 @@ class StencilMagics(Magics):
                 if arguments.output:
                     local_namespace[arguments.output] = session.report
         if arguments.show is not None:
-            display(Listing(session.report.source(arguments.show or None)))
+            names = stages_of(arguments.show or session.report.target)
+            display(Stages([Listing.of(session.report, name) for name in names]))
         if not arguments.quiet or session.report.difference:
             display(session.report)
         return value

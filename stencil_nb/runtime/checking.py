@@ -60,14 +60,16 @@ def run_checked(frame: Frame, site: Site, running: Running, item: int = 0) -> Fl
         rehearsal = running.rehearsal()
         is_safe = not rehearsal or rehearsal.advance(trip, False, lambda: Request.CONTINUE)
         if not (is_safe and running.advance(trip, True, lambda: Request.CONTINUE)):
+            session.mirrors.release()
             return None
         jump, value = running.commit()
+        session.mirrors.release()
         compiled = state(jump, not running.launch.ended and (jump is None or not site.region.is_loop), value)
         restore()
         with session.off_the_clock():
             ending = replay(site.region, capture.count, values, item)
             expected = state(ending.jump, ending.goes_on or not site.region.is_loop, ending.value)
-            slack = _slack(ready, contents, session.options.fast_math)
+            slack = _slack(ready, contents, not session.options.is_exact)
             found = (
                 _difference(name, got, want, slack)
                 for (name, got), (_, want) in zip(compiled, expected, strict=True)
@@ -94,13 +96,13 @@ def _copied(value: Any) -> Any:
     return list(map(_copied, value)) if type(value) in (tuple, list) else value
 
 
-def _slack(ready: Ready, inputs: list[np.ndarray], fast_math: bool) -> Slack:
+def _slack(ready: Ready, inputs: list[np.ndarray], is_inexact: bool) -> Slack:
     """Cancellation and division can magnify a last-place difference, so half the digits are allowed to go."""
     program = ready.lowered.program
     parts = walk.subexpressions(
         *(e for statement in walk.statements(program.body) for e in walk.operands(statement))
     )
-    inexact = {e.dtype for e in parts if isinstance(e, ir.Op) and (fast_math or is_rounded_differently(e))}
+    inexact = {e.dtype for e in parts if isinstance(e, ir.Op) and (is_inexact or is_rounded_differently(e))}
     share = max(
         (float(np.finfo(t).eps) ** 0.5 for t in inexact | ready.lowered.capture.sums if t.kind in "fc"),
         default=0.0,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stencil_nb.compile.backends import Executable, Launch, Request
+from stencil_nb.compile.backends.mirrors import Placement
 from stencil_nb.compile.capture.scopes import FLAGS, RESULT
 from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import Array, Items, Kept, Method, Native, Ragged, Value, tier_type
@@ -27,7 +28,9 @@ class Running:
         self.launch = self._start(ready.build.main)
         self._rollback = None
         if ready.lowered.at_risk is not None:
-            arrays = [ready.values[entry] for entry in ready.lowered.at_risk]
+            arrays = (
+                [] if ready.build.main.device else [ready.values[entry] for entry in ready.lowered.at_risk]
+            )
             self._rollback = Rollback(self.launch, [array for array in arrays if array.flags.writeable])
 
     @property
@@ -50,9 +53,11 @@ class Running:
     def _start(self, executable: Executable) -> Launch:
         values = self.ready.values
         scalars = {variable: values[entry] for variable, entry in self._capture.parameters.items()}
-        return executable.start(
-            scalars, {b: (values[entry], distance) for b, (entry, distance) in self._capture.arrays.items()}
-        )
+        arrays = {
+            buffer: Placement([values[entry] for entry in self._capture.members[buffer]], distance)
+            for buffer, (_, distance) in self._capture.arrays.items()
+        }
+        return executable.start(scalars, arrays, self._session.mirrors)
 
     def _account(self, trips: int) -> None:
         session, report, lowered = self._session, self._session.report, self.ready.lowered
@@ -66,6 +71,7 @@ class Running:
             for summary in self.ready.build.main.kernels:
                 session.list_kernel(summary)
             report.threads = max(report.threads, self.ready.build.main.threads)
+            report._device = self.ready.build.main.device
         tallied = sum(self.launch.scalar(tally) * worth for tally, worth in lowered.traffic.per_tally.items())
         moved = trips * lowered.traffic.per_step + tallied - self._tallied
         if outer and in_a_python_trip:
@@ -80,6 +86,7 @@ class Running:
         interrupts = self._session.interrupts
         with interrupts.shield():
             flow = self.commit() if self.advance(range(1), True, lambda: Request.CONTINUE) else None
+            self._session.mirrors.release()
         if self.launch.interruption:
             raise self.launch.interruption
         interrupts.deliver()
@@ -122,7 +129,10 @@ class Running:
             case Array(origin=Known() as known):
                 return self._object(known, made)
             case Array(origin=(function, *arguments)) | Ragged(origin=(function, *arguments)):
-                return function(*(self._object(argument, made) for argument in arguments))
+                objects = [self._object(argument, made) for argument in arguments]
+                if isinstance(value, Ragged):  # A mask is read to make it.
+                    self._session.mirrors.download()
+                return function(*objects)
             case Array():
                 return self.launch.array(value.buffer)
             case Items(kind, parts):

@@ -4,9 +4,10 @@ import html
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from stencil_nb.compile.backends.mirrors import Device
 from stencil_nb.compile.errors import Span
-from stencil_nb.runtime.machine import copy_bandwidth
-from stencil_nb.runtime.targets import resolve
+from stencil_nb.compile.machine import copy_bandwidth
+from stencil_nb.runtime.listings import known_listing
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Report:
     """With `check`: the first statement and step that differ."""
     _traffic: str = ""
     """The arrays that one step reads and leaves, in words."""
+    _device: Device | None = None
     _sources: list[Callable[[str], str]] = field(default_factory=list)
 
     @property
@@ -61,22 +63,28 @@ class Report:
         return self.effective_bytes / self.run_seconds / 1e9 if self.run_seconds else 0.0
 
     def source(self, target: str | None = None) -> str:
-        """The generated code for a target, by default the one that ran. `"ir"` gives the IR."""
-        target = target if target == "ir" else resolve(target or self.target)
+        """The generated code for a target, by default the one that ran, or for a stage such as `"hlo"`."""
+        target = known_listing(target or self.target)
         if target == "numpy":
             return "# NumPy runs the code as it is written.\n"
         listings = dict.fromkeys(listing(target) for listing in self._sources)
         return "\n\n".join(listings) or "# Nothing was compiled.\n"
 
+    def _copy_bandwidth(self) -> float | None:
+        return self._device.copy_bandwidth() if self._device else copy_bandwidth(self.threads)
+
     def _summary(self) -> str:
         """One line: where it ran, for how long, and how fast."""
         parts = [f"{self.target} (auto)" if self.choice else self.target]
         if self.kernels:
-            parts += [_count(len(self.kernels), "kernel"), _count(self.threads, "thread")]
+            where = self._device.name if self._device else _count(self.threads, "thread")
+            parts += [_count(len(self.kernels), "kernel"), where]
         duration = _duration(self.run_seconds)
         parts.append(f"{_count(self.steps, 'step')} in {duration}" if self.steps else duration)
         if self.effective_bytes:
             parts.append(f"T_eff {self.throughput:.3g} GB/s")
+        if self.transfer_seconds:
+            parts.append(f"transfers {_duration(self.transfer_seconds)}")
         if self.compile_seconds:
             parts.append(f"compiled in {_duration(self.compile_seconds)}")
         if self.checked:
@@ -85,8 +93,7 @@ class Report:
 
     def _details(self) -> list[str]:
         details = [self.choice] if self.choice else []
-        if self.effective_bytes:
-            peak = copy_bandwidth(self.threads)
+        if self.effective_bytes and (peak := self._copy_bandwidth()):
             share = f"T_eff is {self.throughput / peak:.0%} of the {peak:.3g} GB/s measured for a large copy"
             why = ": it passes 100% where data stays in cache" if self.throughput > peak else ""
             details.append(f"{share}{why}.")

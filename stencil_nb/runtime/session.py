@@ -9,11 +9,12 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from stencil_nb.compile.backends import KernelSummary
+from stencil_nb.compile.backends.mirrors import Mirrors
 from stencil_nb.compile.errors import CompileError, Decline, Span
+from stencil_nb.compile.machine import usable_cores
 from stencil_nb.runtime.economy import Economy, History
 from stencil_nb.runtime.findings import Findings
 from stencil_nb.runtime.interrupts import Interrupts
-from stencil_nb.runtime.machine import usable_cores
 from stencil_nb.runtime.observer import Observer, Progress
 from stencil_nb.runtime.report import Fallback, Kernel, Report
 from stencil_nb.runtime.targets import Options
@@ -36,6 +37,7 @@ class Session:
         self.idle = not self.compiles or bool(self.economy and not self.economy.is_promising)
         """Nothing is being offered to the compiler just now."""
         self.checker = Findings()
+        self.mirrors = Mirrors(self._transferring)
         self.outermost: RunningLoop | None = None
         self.report.target = "numpy" if self.economy else options.target
         self.array_work = 0
@@ -52,6 +54,8 @@ class Session:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        with self.interrupts.shield():
+            self.mirrors.release()
         self.interrupts.uninstall()
         self._update_clock()
         self.idle = True  # A generator made in the run may outlive it.
@@ -68,11 +72,19 @@ class Session:
 
     @contextlib.contextmanager
     def off_the_clock(self) -> Iterator[None]:
-        start = time.perf_counter()
+        stopped_at = self.clock()
         try:
             yield
         finally:
-            self._set_aside += time.perf_counter() - start
+            self._set_aside += self.clock() - stopped_at
+
+    @contextlib.contextmanager
+    def _transferring(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - start
+        self.report.transfer_seconds += seconds
+        self._set_aside += seconds
 
     @contextlib.contextmanager
     def analysing(self) -> Iterator[None]:

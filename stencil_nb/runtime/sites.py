@@ -19,13 +19,14 @@ from stencil_nb.compile.capture import source
 from stencil_nb.compile.capture.expressions import statement_span
 from stencil_nb.compile.capture.region import Attempt, Capture, Region, capture
 from stencil_nb.compile.capture.tape import Tape
-from stencil_nb.compile.errors import CompileError, Decline, Span
-from stencil_nb.compile.ir import printing, walk
+from stencil_nb.compile.errors import CompileError, Decline, Span, TargetError
+from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import Loop, Program
 from stencil_nb.compile.passes import optimise
 from stencil_nb.compile.passes.rehearsal import split_rehearsal
 from stencil_nb.compile.passes.traffic import Traffic, count_traffic
 from stencil_nb.runtime import economy
+from stencil_nb.runtime.listings import listing
 from stencil_nb.runtime.rollback import at_risk
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.targets import load_backend
@@ -56,7 +57,7 @@ class Lowered:
     builds: dict[tuple[str, int, bool], Build] = field(default_factory=dict)
 
     def source(self, target: str) -> str:
-        return printing.listing(self.program) if target == "ir" else load_backend(target).source(self.program)
+        return listing(self.program, target)
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,8 @@ class Site:
                 return outcome
             build = _build(session, outcome)
             return Ready(outcome, build, values) if build else TooDear(outcome.capture.count)
+        except TargetError:
+            raise
         except Exception as fault:
             reason = f"a fault in stencil_nb ({type(fault).__name__}: {textwrap.shorten(str(fault), 200)})"
             if session.options.strict:
@@ -223,8 +226,12 @@ def _build(session: Session, lowered: Lowered) -> Build | None:
             start = time.perf_counter()
             backend = load_backend(options.target)
             loading = time.perf_counter() - start
-            main = backend.build(lowered.program, session.threads, options.fast_math)
-            rehearsal = backend.build(lowered.rehearsal, 1, False) if lowered.rehearsal else None
+            place = options.target.partition(":")[2]
+            main = backend.build(lowered.program, place, session.threads, options.fast_math)
+            # It holds only scalars, which no device runs as well as the host does.
+            rehearsal = (
+                load_backend("numba").build(lowered.rehearsal, "", 1, False) if lowered.rehearsal else None
+            )
             compiling = main.compile_seconds + (rehearsal.compile_seconds if rehearsal else 0)
             report.compile_seconds += compiling and compiling + loading
         lowered.builds[key] = Build(main, rehearsal)

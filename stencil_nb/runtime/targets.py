@@ -4,11 +4,24 @@ import difflib
 import importlib
 import importlib.util
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 from stencil_nb.compile.backends import Backend
 
 MAX_THREADS = 1024
+
+_DESCRIPTIONS = {
+    "auto": "NumPy at first, and Numba once compiling will repay its time",
+    "numpy": "plain NumPy, nothing compiled",
+    "numba": "fused kernels on CPU threads",
+    "jax": "XLA on JAX's default device",
+    "jax:cpu": "XLA on the CPU",
+    "jax:gpu": "XLA on a GPU",
+    "jax:tpu": "XLA on a TPU",
+    "cupy": "CUDA or HIP kernels",
+    "mpi": "Numba kernels on MPI ranks",
+}
+_PACKAGES = {"numba": "numba", "jax": "xla"}
 
 
 @dataclass(frozen=True)
@@ -22,36 +35,51 @@ class Target:
 
 def targets() -> list[Target]:
     """List each target, whether it is available, and why not."""
-    missing = "" if importlib.util.find_spec("numba") else "Numba is not installed: run `pip install numba`"
-    unbuilt = "this version of stencil_nb has no {} back end"
-    return [
-        Target("auto", "NumPy at first, and Numba once compiling will repay its time", not missing, missing),
-        Target("numpy", "plain NumPy, nothing compiled"),
-        Target("numba", "fused kernels on CPU threads", not missing, missing),
-        Target("jax", "XLA on CPU, GPU or TPU", False, unbuilt.format("JAX")),
-        Target("cupy", "CUDA or HIP kernels", False, unbuilt.format("CuPy")),
-        Target("mpi", "Numba kernels on MPI ranks", False, unbuilt.format("MPI")),
-    ]
+    reasons = {name: _obstacle(name) for name in _DESCRIPTIONS}
+    return [Target(name, _DESCRIPTIONS[name], not reason, reason) for name, reason in reasons.items()]
 
 
-def resolve(name: str) -> str:
-    """Return the target that `name` stands for. Raise ValueError if it is unknown or missing."""
-    if name == "numpy":
-        return name
-    known = {target.name: target for target in targets()}
-    family = known.get(str(name).partition(":")[0])
-    if family and not family.available:
-        usable = ", ".join(target.name for target in known.values() if target.available)
-        raise ValueError(f"target {name!r} is not available: {family.reason}. Available: {usable}.")
-    if name not in known:
-        nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
-        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The targets are {', '.join(known)}."
+def _obstacle(name: str) -> str:
+    family, _, place = name.partition(":")
+    match family:
+        case "numpy":
+            return ""
+        case "auto" | "numba":
+            return (
+                "" if importlib.util.find_spec("numba") else "Numba is not installed: run `pip install numba`"
+            )
+        case "jax":
+            return _module(family, ".availability").obstacle(place)
+    return f"this version of stencil_nb has no {'CuPy' if family == 'cupy' else 'MPI'} back end"
+
+
+def known(name: str) -> str:
+    """The target that `name` stands for, available or not. Raise ValueError if there is none."""
+    if name not in _DESCRIPTIONS and str(name).partition(":")[0] not in ("cupy", "mpi"):
+        nearest = difflib.get_close_matches(str(name).lower(), _DESCRIPTIONS, n=1)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The targets are {', '.join(_DESCRIPTIONS)}."
         raise ValueError(f"unknown target {name!r}. {hint}")
     return "numba" if name == "auto" else name
 
 
+def resolve(name: str) -> str:
+    """The target that `name` stands for. Raise ValueError if it is unknown or missing."""
+    target = known(name)
+    if reason := _obstacle(target):
+        usable = ", ".join(each.name for each in targets() if each.available)
+        raise ValueError(f"target {name!r} is not available: {reason}. Available: {usable}.")
+    return target
+
+
+def _module(family: str, part: str) -> Any:
+    return importlib.import_module(f"stencil_nb.compile.backends.{_PACKAGES[family]}{part}")
+
+
 def load_backend(target: str) -> Backend:
-    return cast(Backend, importlib.import_module(f"stencil_nb.compile.backends.{target}"))
+    family = target.partition(":")[0]
+    if family not in _PACKAGES:
+        raise ValueError(_obstacle(family))
+    return cast(Backend, _module(family, ""))
 
 
 @dataclass(frozen=True)
@@ -75,3 +103,8 @@ class Options:
                     f"threads must be a whole number from 1 to {MAX_THREADS}, not {self.threads!r}"
                 )
             object.__setattr__(self, "threads", int(self.threads))
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether plain arithmetic is rounded as NumPy's is."""
+        return not (self.fast_math or self.target.startswith("jax"))

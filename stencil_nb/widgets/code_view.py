@@ -15,10 +15,10 @@ class CodeView(anywidget.AnyWidget):
     html = traitlets.Unicode().tag(sync=True)
     top_line = traitlets.Int().tag(sync=True)
 
-    def show(self, code: str) -> None:
+    def show(self, listing: Listing) -> None:
         """Open at the first quotation of the user's source, since the arithmetic follows it."""
-        is_comment = [line.lstrip().startswith("#") for line in code.splitlines()]
+        is_comment = [line.lstrip().startswith(("#", "//")) for line in listing.code.splitlines()]
         comment_ends = (n for n, pair in enumerate(itertools.pairwise(is_comment)) if pair == (True, False))
         with self.hold_sync():
             self.top_line = next(comment_ends, 0)
-            self.html = Listing(code)._repr_html_()
+            self.html = listing._repr_html_()

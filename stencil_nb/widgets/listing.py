@@ -1,12 +1,16 @@
 """Generated code, highlighted in the colours of the notebook's own editor."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pygments import highlight
 from pygments.formatters.html import HtmlFormatter
-from pygments.lexers.python import PythonLexer
+from pygments.lexers import get_lexer_by_name
 from pygments.style import Style
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
+
+from stencil_nb.runtime.listings import title
+from stencil_nb.runtime.report import Report
 
 
 def _editor_colour(role: str, fallback: str) -> str:
@@ -27,17 +31,44 @@ class _EditorStyle(Style):
     }
 
 
+_LEXERS = {"stablehlo": "llvm", "hlo": "llvm"}
+
+
 @dataclass(frozen=True, repr=False)
 class Listing:
     """Code to display: HTML in a notebook, plain text in a terminal."""
 
     code: str
+    name: str = "numba"
+
+    @staticmethod
+    def of(report: Report, name: str) -> "Listing":
+        try:
+            return Listing(report.source(name), name)
+        except ValueError as reason:
+            return Listing(f"# No code: {reason}")
 
     def __repr__(self) -> str:
         return self.code.rstrip("\n")
 
     def _repr_html_(self) -> str:
-        spans = highlight(
-            self.code, PythonLexer(), HtmlFormatter(style=_EditorStyle, noclasses=True, nowrap=True)
-        )
+        lexer = get_lexer_by_name(_LEXERS.get(self.name.partition(":")[0], "python"))
+        spans = highlight(self.code, lexer, HtmlFormatter(style=_EditorStyle, noclasses=True, nowrap=True))
         return f'<pre style="white-space: pre; overflow-x: auto; line-height: 1.35; margin: 0">{spans}</pre>'
+
+
+@dataclass(frozen=True, repr=False)
+class Stages:
+    """A target's code, and under it, folded, what the target's own compiler makes of that."""
+
+    listings: Sequence[Listing]
+
+    def __repr__(self) -> str:
+        first, *lower = self.listings
+        return "\n\n".join([repr(first), *(f"==== {title(each.name)} ====\n{each!r}" for each in lower)])
+
+    def _repr_html_(self) -> str:
+        first, *lower = self.listings
+        fold = '<details><summary style="cursor: pointer">{}</summary>{}</details>'
+        folded = (fold.format(title(each.name), each._repr_html_()) for each in lower)
+        return "".join([first._repr_html_(), *folded])

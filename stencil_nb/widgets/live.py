@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stencil_nb.runtime.machine import copy_bandwidth, usable_cores
+from stencil_nb.compile.machine import copy_bandwidth, usable_cores
 from stencil_nb.runtime.observer import Progress
 from stencil_nb.runtime.report import Report
 from stencil_nb.runtime.targets import Options
@@ -66,8 +66,8 @@ class LiveFeed:
     def _draw(self, report: Report, status: str) -> None:
         self._history.record(report)
         if report.effective_bytes:
-            # A small grid runs on fewer threads than it was offered.
-            self._bandwidth = copy_bandwidth(report.threads)
+            # A small grid runs on fewer threads than it was offered, and a device has its own memory.
+            self._bandwidth = report._copy_bandwidth() or self._bandwidth
         samples = [watch.latest for watch in self._watches]
         frames = [Frame(sample) if isinstance(sample, str) else field_frame(sample) for sample in samples]
         self._panel.board.draw([*frames, throughput_frame(self._history, report.throughput, self._bandwidth)])

@@ -107,13 +107,13 @@ def test_the_dropdown_a_rerun_and_a_reload(open_notebook):
     count_widgets = "import ipywidgets\nprint(len(ipywidgets.widgets.widget._instances), 'widgets')"
     notebook = open_notebook(f"%%stencil --live u\n{SHORT}", count_widgets)
     page, output = notebook.page, notebook.run(1)
-    dropdown, code = output.locator("select"), output.locator(".stencil-code")
+    dropdown, code = output.locator("select").first, output.locator(".stencil-code")
     expect(code).to_contain_text("def ")
     expect(output.locator("summary")).to_contain_text("numba")
     widgets = notebook.run(2).inner_text()
 
-    dropdown.select_option(value=dropdown.locator("option", has_text="jax").get_attribute("value"))
-    expect(code).to_contain_text("no JAX back end")
+    dropdown.select_option(value=dropdown.locator("option", has_text="jax:tpu").get_attribute("value"))
+    expect(code).to_contain_text("import jax.numpy")
     dropdown.select_option("numpy")
     expect(code).to_contain_text("NumPy runs the code as it is written")
     expect(output.locator(".stencil-note")).to_contain_text("numpy is now the default")

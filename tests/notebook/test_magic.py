@@ -118,7 +118,7 @@ def test_config_limits_the_threads(shell, run):
     ("setting", "message"),
     [
         ("target = 'nunba'", "Did you mean 'numba'?"),
-        ("target = 'jax'", "not available"),
+        ("target = 'jax:tpu'", "not available"),
         ("threads = 0", "from 1"),
     ],
 )

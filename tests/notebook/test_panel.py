@@ -103,9 +103,13 @@ def test_choosing_a_target_shows_its_code_and_makes_it_the_default(shell, run, l
 
 def test_choosing_a_missing_target_says_why_and_changes_nothing(run, live):
     panel = live(f"%%stencil --live u\n{COUNT}", u=np.zeros(3))
-    panel.target.value = "jax"
-    assert "no JAX back end" in panel.target.label
-    assert "no JAX back end" in panel.code.html
+    panel.target.value = "jax:tpu"
+    assert "no TPU plugin" in panel.target.label
+    assert "def advance" in text_of(panel.code.html)
+    panel.stage.value = "stablehlo:tpu"
+    assert "stablehlo.while" in text_of(panel.code.html)
+    panel.stage.value = "hlo:tpu"
+    assert "No code: JAX has no TPU plugin" in text_of(panel.code.html)
     assert "the default is unchanged" in panel.note.value
     assert run("%config StencilMagics.target") == "auto"
 

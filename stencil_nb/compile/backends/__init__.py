@@ -1,4 +1,4 @@
-"""What the runtime asks of a back end. Each is a module of this package, named after its target."""
+"""What the runtime asks of a back end. Each is a package in this one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from stencil_nb.compile.backends.mirrors import Device, Mirrors, Placement
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir.nodes import Buffer, Program, Var
 
@@ -49,7 +50,7 @@ class Launch(Protocol):
         """
 
     def checkpoint(self) -> Callable[[], None]:
-        """A function that brings back the present state, apart from the contents of the inputs."""
+        """A function that brings back the present state, apart from the user's own memory."""
 
     def scalar(self, variable: Var) -> Any: ...
 
@@ -57,16 +58,21 @@ class Launch(Protocol):
 
 
 class Executable(Protocol):
-    kernels: Sequence[KernelSummary]
     threads: int
     compile_seconds: float
 
-    def start(self, scalars: dict[Var, Any], arrays: dict[Buffer, tuple[np.ndarray, int]]) -> Launch:
-        """Each buffer is given as an array and the bytes from its address to the buffer's."""
+    @property
+    def kernels(self) -> Sequence[KernelSummary]: ...
+
+    @property
+    def device(self) -> Device | None:
+        """None where it works in the user's own memory."""
+
+    def start(self, scalars: dict[Var, Any], arrays: dict[Buffer, Placement], mirrors: Mirrors) -> Launch: ...
 
 
 class Backend(Protocol):
-    def source(self, program: Program) -> str:
-        """The generated code, for reading."""
+    def listing(self, program: Program, stage: str, place: str) -> str:
+        """Generated code, for reading. `place` is what follows the colon in a target's name."""
 
-    def build(self, program: Program, threads: int, fast_math: bool) -> Executable: ...
+    def build(self, program: Program, place: str, threads: int, fast_math: bool) -> Executable: ...

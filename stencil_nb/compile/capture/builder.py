@@ -62,6 +62,8 @@ class Builder:
         """The lists whose items have all been taken at once."""
         self.may_leave = False
         """Whether Python can take over a trip that goes down a branch which has no compiled form."""
+        self.has_no_host = False
+        """Whether all has to be one program, with no Python to run an outermost loop or to come after it."""
         self.outermost: list[ir.Var] = []
         """The counters of the user's loops that no other loop encloses."""
         self.extents: dict[ir.Var, Callable[[], range]] = {}
@@ -73,6 +75,10 @@ class Builder:
         """Copies that stand in for views, each with its source as it then was."""
         self._stores: Counter[ir.Buffer] = Counter()
         self._coefficients: dict[Hashable, Known] = {}
+
+    @property
+    def takes_loops(self) -> bool:
+        return bool(self.loops) or self.has_no_host
 
     @contextlib.contextmanager
     def on(self, path: Path) -> Iterator[Path]:
@@ -157,7 +163,9 @@ class Builder:
     def write(self, place: Place, value: Value) -> None:
         self.path.bindings[place] = value
 
-    def access(self, array: Array) -> ir.Access:
+    def access(self, array: Array, writing: bool = False) -> ir.Access:
+        if array.buffer in self.path.retired and self.has_no_host and not writing:
+            return ir.Access(self._frozen(array.buffer), array.access.indices)
         if array.buffer in self.path.retired:
             raise Decline(f"which arrays share memory with {array.buffer.name} depends on the path taken")
         if array.buffer in self.snapshots:
@@ -165,6 +173,14 @@ class Builder:
             if stamp != self.stamp(source) or source in self.path.retired:
                 raise Decline(f"{source.name} changes while a reshaped or partial view of it is in use")
         return array.access
+
+    def _frozen(self, buffer: ir.Buffer) -> ir.Buffer:
+        """A copy of memory that may go by another name too. No pass looks through a `Point`."""
+        copy, axes = self.allocate(buffer.shape, buffer.dtype), ir.identity(len(buffer.shape))
+        self.assign(copy, ir.Access(buffer, axes))
+        frozen = ir.Buffer(buffer.name, *copy.buffer.layout)
+        self.emit(ir.Point(frozen, copy.buffer))
+        return frozen
 
     def stamp(self, buffer: ir.Buffer) -> Hashable:
         """The same at two points only if the buffer cannot change between them."""
@@ -183,7 +199,7 @@ class Builder:
             raise Decline(f"elements of {target.buffer.name} overlap each other in memory")
         if target.buffer in self.snapshots:
             raise Decline("writing through a reshaped or partial view has no compiled form")
-        access = self.access(target)
+        access = self.access(target, writing=True)
         if 0 not in target.shape and value != access:
             self._stores[target.buffer] += 1
             self.emit(ir.Assign(access, ir.cast(value, target.dtype), target.shape, (self.span,)))

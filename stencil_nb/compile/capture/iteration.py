@@ -59,7 +59,7 @@ def run(code: Interpreter, node: Node) -> None:
     sequence = _sequence(code, node.iter)
     if isinstance(sequence, list):
         with b.going_through_items():
-            _unroll(code, node, [partial(_same, item) for item in sequence])
+            _unroll(code, node, [partial(objects.itself, item) for item in sequence])
         return
     numbers, item_at = sequence
     _require_enclosing_loop(code, node)
@@ -73,13 +73,9 @@ def run(code: Interpreter, node: Node) -> None:
     except Decline as decline:
         # The counter may decide the structure, as an axis or the index of a tuple does.
         known = [part for part in numbers.parts if isinstance(part, Known)]
-        if not b.loops or len(known) < 3 or not b.tape.assume(_is_short, *known):
+        if not b.takes_loops or len(known) < 3 or not b.tape.assume(_is_short, *known):
             raise decline from None
         _unroll(code, node, [partial(item_at, number) for number in objects.elements(b, numbers)])
-
-
-def _same(value: Value) -> Value:
-    return value
 
 
 def _is_short(start: int, stop: int, step: int) -> bool:
@@ -108,7 +104,7 @@ def _sequence(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, C
             ]
     match values:
         case [Items(what) as numbers] if what is range and kind is None:
-            return numbers, _same
+            return numbers, objects.itself
         case [Items(what, (start, stop, step))] if (
             what is range and kind is reversed and scalars.fixed_integer(b, step) == 1
         ):
@@ -116,7 +112,7 @@ def _sequence(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, C
                 operators.operate(b, ast.Sub(), _python_int(code, end), b.tape.constant(1))
                 for end in (stop, start)
             )
-            return Items(range, (*ends, b.tape.constant(-1))), _same
+            return Items(range, (*ends, b.tape.constant(-1))), objects.itself
     arrays = [value for value in values if isinstance(value, Array) and value.shape]
     if len(arrays) < len(values) or kind is reversed:
         return code.iterated(kind, [objects.elements(b, value) for value in values])
@@ -151,7 +147,7 @@ def _python_int(code: Interpreter, value: Value) -> Value:
 
 def _require_enclosing_loop(code: Interpreter, node: Node) -> None:
     """An outermost loop has to be able to stop between trips, unless it turns out to be an index loop."""
-    if code.b.loops:
+    if code.b.takes_loops:
         return
     targets = ast.walk(node.target) if isinstance(node, ast.For) else ()
     counters = {target.id for target in targets if isinstance(target, ast.Name)}
@@ -167,7 +163,9 @@ def _require_enclosing_loop(code: Interpreter, node: Node) -> None:
 
 
 class _Iteration:
-    def __init__(self, code: Interpreter, node: Node, item_at: Callable[[Value], Value] = _same) -> None:
+    def __init__(
+        self, code: Interpreter, node: Node, item_at: Callable[[Value], Value] = objects.itself
+    ) -> None:
         self._code, self._b, self._node, self._item_at = code, code.b, node, item_at
 
     def _trip(self, number: Value) -> bool | Expr:
@@ -189,7 +187,7 @@ class _Iteration:
                 loops.capture_loop(b, code.join(node, peels), counting, partial(self._trip, counting.counter))
             b.follow(path)
         except loops.Unsettled:
-            if not peels or not b.loops:
+            if not peels or not b.takes_loops:
                 raise
             go_on = self._trip(
                 replace(start, varying=True, literal=False) if isinstance(start, Known) else start
@@ -212,7 +210,7 @@ class _Iteration:
             return loops.Counting(counter_of(self._node, (0, 0)), Const(0, INT), None, step)
         (low, high), (least, most) = scalars.bounds(b, start), scalars.bounds(b, stop)
         counter = counter_of(self._node, (low, most - 1) if step > 0 else (least + 1, high))
-        if not b.loops:
+        if not b.takes_loops:
             b.outermost.append(counter.variable)
         if not (isinstance(start, Known) and isinstance(stop, Known)):
             return loops.Counting(

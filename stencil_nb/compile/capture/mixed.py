@@ -71,7 +71,8 @@ def operate(b: Builder, name: str, *operands: Value) -> Native:
     value = Op(name, values, BOOL if name in scalars.COMPARISONS else FLOAT)
     if limits[0] == _INT and value.dtype == FLOAT:  # An integer has no negative zero.
         is_integer = Op("equal", (tier, Const(_INT, INT)), BOOL)
-        value = Op("where", (is_integer, Op("add", (value, Const(0.0, FLOAT)), FLOAT), value), FLOAT)
+        is_its_zero = Op("bitwise_and", (is_integer, Op("equal", (value, Const(0.0, FLOAT)), BOOL)), BOOL)
+        value = Op("where", (is_its_zero, Const(0.0, FLOAT), value), FLOAT)
     result = _make(b, value, tier, limits)
 
     def require(below: int, condition: Expr) -> None:

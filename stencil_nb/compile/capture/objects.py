@@ -91,7 +91,7 @@ def get_attribute(b: Builder, owner: Value, name: str) -> Value:
     if isinstance(owner, Known) and type(owner.value) is types.ModuleType:
         value = b.read(b.world.place(b.tape.apply(vars, owner), name))
         if value is None:
-            raise Decline(f".{name} of {owner.value.__name__} has no compiled form")
+            raise Decline(f"{owner.value.__name__}.{name} has no compiled form")
         return value
     value = b.read(_attribute_place(b, owner, name, "__getattribute__"))
     if value is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,14 +12,16 @@ import numpy as np
 
 from stencil_nb.compile.capture import memory
 from stencil_nb.compile.capture.tape import Known, Tape
-from stencil_nb.compile.capture.values import SCALARS, Array, Items, Method, Value, supported
+from stencil_nb.compile.capture.values import SCALARS, Array, Items, Method, Native, Value, supported
 from stencil_nb.compile.errors import Decline
-from stencil_nb.compile.ir.nodes import Access, Buffer, identity
+from stencil_nb.compile.ir.nodes import Access, Buffer, Var, identity
 
 MAX_RANK = 12
 MAX_OPERATIONS = 20_000
 """In capturing one region, counting helpers, unrolled loops and repeated attempts."""
 MISSING = object()
+StandIn = Callable[[object, str], Any]
+"""For another library's value and its name: an array, a number or a `Native` to see instead, or else None."""
 _BY_IDENTITY = (types.ModuleType, np.ufunc, type(np.roll), np.dtype, types.NoneType, types.EllipsisType, str)
 
 
@@ -105,7 +107,9 @@ def _identity_pattern(*objects: object) -> list[int]:
 
 
 class World:
-    def __init__(self, tape: Tape, lessons: Lessons, varying: frozenset[str]) -> None:
+    def __init__(
+        self, tape: Tape, lessons: Lessons, varying: frozenset[str], stand_in: StandIn | None = None
+    ) -> None:
         self.tape = tape
         self.lessons = lessons
         self.labels: dict[int, str] = {}
@@ -118,7 +122,9 @@ class World:
         self.shared: set[Buffer] = set()
         """Buffers that more than one array looks at."""
         self.self_overlapping: set[Buffer] = set()
-        self._varying = varying
+        self.unknowns: dict[Var, None] = {}
+        """The variables that stand in for numbers."""
+        self._varying, self._stand_in = varying, stand_in
         self._objects: list[Known] = []
         self._arrays: dict[int, Array] = {}
         self._array_entries: list[Known] = []
@@ -140,6 +146,11 @@ class World:
 
     def admit(self, known: Known, label: str) -> Value:
         """Assume the signature of a value from outside, and give it its symbolic form."""
+        if self._stand_in and (other := self._stand_in(known.value, label)) is not None:
+            if isinstance(other, Native):
+                self.unknowns[other.variable] = None
+                return other
+            known = self.tape.constant(other, literal=False)
         self.tape.assume(signature, known)
         self.labels.setdefault(known.entry, label)
         value, kind = known.value, type(known.value)

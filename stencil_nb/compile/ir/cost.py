@@ -3,7 +3,7 @@
 import math
 
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import Access, Assign, Expr, Op, Reduce
+from stencil_nb.compile.ir.nodes import Access, Assign, Block, Expr, Loop, Op, Reduce
 
 _DIVISIONS = {"divide", "sqrt", "reciprocal"}
 _TRANSCENDENTALS = ("exp", "log ", "log1", "log2", "sin", "cos", "tan", "arc", "power", "hypot", "cbrt")
@@ -22,6 +22,17 @@ def cost(value: Expr) -> int:
 
 def work(statement: Assign | Reduce) -> int:
     return math.prod(statement.shape) * (cost(statement.value) + 2)
+
+
+def block_work(block: Block) -> int:
+    """Branches count as taken, and loops as long as they are expected to be."""
+    total = 0
+    for statement in block:
+        if isinstance(statement, Assign | Reduce):
+            total += work(statement)
+        inner = sum(map(block_work, walk.blocks(statement)))
+        total += inner * statement.expected_trips if isinstance(statement, Loop) else inner
+    return total
 
 
 def is_rounded_differently(expr: Expr) -> bool:

@@ -186,3 +186,7 @@ def accesses(statement: Statement) -> list[Access]:
     """Each element that a statement touches itself, its target first."""
     target = target_of(statement)
     return list(dict.fromkeys([*([target] if target else []), *loads(*operands(statement))]))
+
+
+def map_loops(block: Block, transform: Callable[[Loop], Loop]) -> Block:
+    return map_blocks(block, lambda inner: tuple(transform(s) if isinstance(s, Loop) else s for s in inner))

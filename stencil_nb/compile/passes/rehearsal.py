@@ -55,7 +55,7 @@ def _depends(value: Expr | None, data: set[Symbol]) -> bool:
     return value is not None and any(not isinstance(s, Var) or s in data for s in walk.symbols(value))
 
 
-def _block(block: Block, data: set[Symbol]) -> Block:
+def without_data(block: Block, data: set[Symbol]) -> Block:
     """The statements that need no data. Adds to `data` the symbols that do."""
     kept: list[Statement] = []
     for statement in block:
@@ -64,7 +64,9 @@ def _block(block: Block, data: set[Symbol]) -> Block:
                 kept.append(statement)
                 continue
             case If(condition, then, otherwise) if not _depends(condition, data):
-                kept.append(replace(statement, then=_block(then, data), otherwise=_block(otherwise, data)))
+                kept.append(
+                    replace(statement, then=without_data(then, data), otherwise=without_data(otherwise, data))
+                )
                 continue
             case Loop(counter, start, stop) if not any(
                 _depends(each, data) for each in (counter, start, stop)
@@ -81,7 +83,7 @@ def _loop(loop: Loop, data: set[Symbol]) -> Loop:
     carried_data = {c.symbol for c in loop.carries if not isinstance(c.symbol, Var) or c.initial in data}
     while True:
         found = data | carried_data
-        body = _block(loop.body, found)
+        body = without_data(loop.body, found)
         more = {carry.symbol for carry in loop.carries if carry.following in found} - carried_data
         if not more:
             break

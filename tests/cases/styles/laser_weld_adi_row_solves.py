@@ -46,7 +46,7 @@ for n in range(10):
     for j in range(Ny):
         for i in range(Nx):
             d = math.hypot(i * h - spot_x, j * h - spot_y)
-            Q[j, i] = 9000 * math.exp(-((d / 2e-3) ** 2)) if d < 5e-3 else 0
+            Q[j, i] = 9000 * math.exp(-((d / 2e-3) ** 2)) if d < 5.2e-3 else 0
     T = half_step(half_step(T, Q).T, Q.T).transpose()
     np.maximum(peak, T, out=peak)
     print(f"t = {(n + 1) * dt:.2f} s   hottest {T.max():.4g} K")

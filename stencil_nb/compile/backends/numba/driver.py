@@ -10,10 +10,11 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from stencil_nb.compile.backends import Request
-from stencil_nb.compile.backends.numba.code import Code, as_tuple, struct_code, type_name
+from stencil_nb.compile.backends.numba.code import Code, struct_code, type_name
 from stencil_nb.compile.backends.numba.folding import Fold
 from stencil_nb.compile.backends.numba.kernel import KernelSource
 from stencil_nb.compile.backends.numba.support.team import WRITTEN
+from stencil_nb.compile.backends.writing import as_tuple
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.printing import signed_sum

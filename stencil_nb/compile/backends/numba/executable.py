@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.backends import KernelSummary, Request
+from stencil_nb.compile.backends.mirrors import Mirrors, Placement
 from stencil_nb.compile.backends.numba import jit, workers
 from stencil_nb.compile.backends.numba.driver import ABANDONED, FINAL_AT, Driver, Plan, Storage, code_of
 from stencil_nb.compile.backends.numba.kernel import KernelSource
@@ -45,6 +46,8 @@ def _cells(keys: Iterable[Hashable]) -> np.dtype:
 
 
 class Executable:
+    device = None
+
     def __init__(self, program: ir.Program, threads: int, fast_math: bool) -> None:
         self.program = program
         self.driver = driver = Driver(program)
@@ -125,16 +128,15 @@ class Executable:
             [stride * buffer.dtype.itemsize * (buffer.size > 0) for stride in buffer.strides],
         )
 
-    def start(self, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, tuple[np.ndarray, int]]) -> Launch:
+    def start(
+        self, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement], mirrors: Mirrors
+    ) -> Launch:
         return Launch(self, scalars, arrays)
 
 
 class Launch:
     def __init__(
-        self,
-        executable: Executable,
-        scalars: dict[ir.Var, Any],
-        arrays: dict[ir.Buffer, tuple[np.ndarray, int]],
+        self, executable: Executable, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement]
     ) -> None:
         self._executable = executable
         self._values: dict[Any, Any] = executable.fixed | scalars
@@ -142,8 +144,8 @@ class Launch:
         self.interruption: BaseException | None = None
         self._own: dict[int, np.ndarray] = {}
         self.ended = self.abandoned = self.failed = self.stored = False
-        for buffer, (array, distance) in arrays.items():
-            self._values[buffer] = self._hold(array) + distance
+        for buffer, (members, distance) in arrays.items():
+            self._values[buffer] = self._hold(members[0]) + distance
         for key, layout in executable.storage.items():
             array = np.ndarray(*layout)
             self._values[key] = self._hold(array)

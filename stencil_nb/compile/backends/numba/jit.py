@@ -15,13 +15,12 @@ from typing import Any
 
 import llvmlite
 import numba
-import platformdirs
 from llvmlite import binding
 from numba.core import compiler
 
+from stencil_nb.compile.backends.cache import cache_folder
 from stencil_nb.compile.backends.numba import support
 
-CACHE_VARIABLE = "STENCIL_NB_CACHE"
 _FAST_MATH = {"contract", "arcp", "reassoc"}
 
 
@@ -41,10 +40,6 @@ class _NoAlias(compiler.Compiler):
     def define_pipelines(self) -> Any:
         self.state.flags.noalias = True
         return super().define_pipelines()
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("stencil_nb"))
 
 
 def compile_function(source: str, fast_math: bool) -> tuple[Compiled, float]:

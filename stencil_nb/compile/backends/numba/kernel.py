@@ -8,8 +8,9 @@ import contextlib
 import statistics
 from collections.abc import Iterator
 
-from stencil_nb.compile.backends.numba.code import Code, as_tuple, type_name
+from stencil_nb.compile.backends.numba.code import Code, type_name
 from stencil_nb.compile.backends.numba.folding import Fold
+from stencil_nb.compile.backends.writing import as_tuple
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.printing import signed_sum

@@ -1,0 +1,77 @@
+"""The `jax:cpu` target, transfers included. Usage: xla.py speed|patterns [WORKLOAD ...]
+
+`speed` races it with the plain `jax.jit` transcription and C/OpenMP. `patterns` undoes one choice at a time.
+"""
+
+import functools
+import os
+import statistics
+import sys
+
+import jax
+import plain_jax
+from cell_files import workload
+from harness import c_library, describe_machine, race, ratios, spread
+from speed import FIELDS, IN_C
+
+import stencil_nb
+
+ALTERNATIVES = {
+    "writes=select": ["cavity_small"],
+    "writes=update": ["heat3d", "jacobi2d", "flame"],
+    "writes=scatter": ["heat3d", "jacobi2d"],
+    "stepped=update": ["red_black"],
+    "stepped=scatter": ["red_black"],
+    "boundaries=merged": ["jacobi2d", "navier_stokes3d"],
+    "rolls=concatenate": ["gray_scott"],
+    "unroll=off": ["heat3d", "jacobi2d", "wave_loops"],
+    "barriers=off": ["heat3d", "navier_stokes3d"],
+    "donate=off": ["heat3d"],
+    "hoist=on": ["heat3d"],
+}
+
+
+def ours(cell, setting=""):
+    def run(variables):
+        os.environ["STENCIL_NB_XLA"] = setting
+        # A cell keeps its compiled code, so each setting needs a cell of its own.
+        stencil_nb.run(f"{cell}\n# {setting}", variables, "jax:cpu", strict=True)
+
+    return run
+
+
+def speed(names):
+    print("| Workload | Time | Times plain `jax.jit`'s speed | Times C/OpenMP's |\n|---|---|---|---|")
+    for name in names:
+        cell, namespace = workload(name)
+        contenders = {"plain": plain_jax.contender(name), "ours": ours(cell)}
+        if name in IN_C:
+            contenders["C"] = functools.partial(IN_C[name], c_library())
+        times = race(contenders, namespace, FIELDS[name], 10 if name in ("heat3d", "cavity_small") else 4)
+        columns = [
+            spread(ratios(times[peer], times["ours"])) if peer in times else "" for peer in ("plain", "C")
+        ]
+        print(f"| `{name}` | {spread(times['ours'], ' s')} | {' | '.join(columns)} |", flush=True)
+
+
+def patterns(names):
+    found = {setting: [] for setting in ALTERNATIVES}
+    for name in names:
+        cell, namespace = workload(name)
+        settings = [setting for setting, affected in ALTERNATIVES.items() if name in affected]
+        if settings:
+            times = race(
+                {setting: ours(cell, setting) for setting in ["", *settings]}, namespace, FIELDS[name], 3
+            )
+            for setting in settings:
+                found[setting].append(f"`{name}` {statistics.median(ratios(times[setting], times[''])):.2f}")
+    print("| Setting | Time, over that of the CPU's own choice |\n|---|---|")
+    for setting, effects in found.items():
+        if effects:
+            print(f"| `{setting}` | {', '.join(effects)} |")
+
+
+if __name__ == "__main__":
+    describe_machine()
+    print(f"JAX {jax.__version__}\n")
+    {"speed": speed, "patterns": patterns}[sys.argv[1]](sys.argv[2:] or sorted(FIELDS))

@@ -1,0 +1,177 @@
+"""Copies of the user's arrays on a device, and which of them are newer than the host's memory."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol, cast
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from stencil_nb.compile.ir.nodes import Buffer, Shape
+
+
+class Placement(NamedTuple):
+    """Where a buffer lies in the user's memory."""
+
+    members: Sequence[np.ndarray]
+    """The arrays that look at it. Where there are several, the buffer may reach past all of them."""
+    distance: int
+    """The bytes from the first member's address to the buffer's."""
+
+
+class Device(Protocol):
+    """Memory apart from the host's. Its arrays are dense, in C order."""
+
+    name: str
+
+    def upload(self, array: np.ndarray) -> Any: ...
+
+    def download(self, data: Any, array: np.ndarray) -> None: ...
+
+    def copy_bandwidth(self) -> float | None:
+        """GB/s read plus written by a large copy, or None where the device is only emulated."""
+
+
+def memory_order(buffer: Buffer) -> list[int]:
+    """A buffer's axes, the outermost first. A device holds it so, and transfers transpose nothing."""
+    moving = [axis for axis, length in enumerate(buffer.shape) if length > 1 and buffer.strides[axis]]
+    ordered = iter(sorted(moving, key=lambda axis: -abs(buffer.strides[axis])))
+    return [next(ordered) if axis in moving else axis for axis in range(len(buffer.shape))]
+
+
+def device_shape(buffer: Buffer) -> Shape:
+    return tuple(buffer.shape[axis] for axis in memory_order(buffer))
+
+
+def new_array(buffer: Buffer) -> np.ndarray:
+    strides = [stride * buffer.dtype.itemsize * (buffer.size > 0) for stride in buffer.strides]
+    return np.ndarray(buffer.shape, buffer.dtype, strides=strides)
+
+
+def _view(address: int, like: np.ndarray) -> np.ndarray:
+    """A writeable array that keeps no memory alive."""
+    interface = like.__array_interface__ | {"data": (address, False)}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+def _owner(array: np.ndarray) -> np.ndarray:
+    return _owner(array.base) if isinstance(array.base, np.ndarray) else array
+
+
+class Mirror:
+    """One buffer of the user's memory, and its copy."""
+
+    def __init__(self, buffer: Buffer, placement: Placement, device: Device | None = None) -> None:
+        self._buffer = buffer
+        self._address = placement.members[0].ctypes.data + placement.distance
+        self._strides = tuple(stride * buffer.dtype.itemsize for stride in buffer.strides)
+        members = [_view(member.ctypes.data, member) for member in placement.members]
+        self._members = [member for member in members if self._is_all(member)][:1] or members
+        self.key: Hashable = buffer.layout, *((m.ctypes.data, m.shape, m.strides) for m in self._members)
+        lows, highs = zip(*map(byte_bounds, self._members), strict=True)
+        self.bounds = min(lows), max(highs)
+        self.device, self.data = device, cast(Any, None)
+        self.dirty = False
+        """The device's copy is newer than the host's."""
+        self.owners: list[object] = []
+
+    def _is_all(self, member: np.ndarray) -> bool:
+        same_strides = all(
+            ours == theirs or length == 1
+            for ours, theirs, length in zip(self._strides, member.strides, member.shape, strict=False)
+        )
+        return (member.ctypes.data, member.shape) == (self._address, self._buffer.shape) and same_strides
+
+    def _staged(self) -> tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]:
+        """An array to transfer and, unless it is the user's own, each member with its place in that array."""
+        buffer, order = self._buffer, memory_order(self._buffer)
+        if self._is_all(self._members[0]) or not buffer.size:
+            return self._members[0].reshape(buffer.shape).transpose(order), []
+        span = sum((length - 1) * stride for length, stride in zip(buffer.shape, self._strides, strict=True))
+        memory = np.zeros(span + buffer.dtype.itemsize, np.uint8)
+        shift = memory.ctypes.data - self._address
+        places = [(member, _view(member.ctypes.data + shift, member)) for member in self._members]
+        return np.ndarray(buffer.shape, buffer.dtype, memory, 0, self._strides).transpose(order), places
+
+    def contents(self) -> np.ndarray:
+        """What the host holds, shaped as on a device."""
+        staged, places = self._staged()
+        for member, place in places:
+            place[...] = member
+        return staged
+
+    def download(self) -> None:
+        staged, places = self._staged()
+        assert self.device is not None
+        self.device.download(self.data, staged)
+        for member, place in places:
+            member[...] = place
+        self.dirty = False
+
+
+class Mirrors:
+    """The mirrors of one run. No two overlap, and each lasts no longer than the memory that it copies."""
+
+    def __init__(self, transferring: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        self._transferring = transferring
+        self._known: dict[Hashable, Mirror] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._known)
+
+    def of(self, device: Device, buffer: Buffer, placement: Placement) -> Mirror:
+        """The mirror of an input, with its data on the device."""
+        mirror = Mirror(buffer, placement, device)
+        if mirror.key not in self._known:
+            for other in self._meeting(mirror.bounds):
+                self._download(other)
+                self.forget(other)
+            with self._transferring():
+                mirror.data = device.upload(mirror.contents())
+            self._add(mirror, placement)
+        return self._known[mirror.key]
+
+    def for_result(self, device: Device, buffer: Buffer) -> tuple[np.ndarray, Mirror]:
+        """A new array, and the mirror through which it gets its contents."""
+        placement = Placement([new_array(buffer)], 0)
+        mirror = Mirror(buffer, placement, device)
+        self._add(mirror, placement)
+        return placement.members[0], mirror
+
+    def _add(self, mirror: Mirror, placement: Placement) -> None:
+        known, key = self._known, mirror.key
+        known[key] = mirror
+        for owner in map(_owner, placement.members):
+            # Memory that no array owns, such as a file's, can outlive every array on it.
+            is_ours = owner.flags.owndata
+            mirror.owners.append(weakref.ref(owner, lambda _: known.pop(key, None)) if is_ours else owner)
+
+    def _meeting(self, bounds: tuple[int, int]) -> list[Mirror]:
+        return [m for m in list(self._known.values()) if m.bounds[0] < bounds[1] and bounds[0] < m.bounds[1]]
+
+    def _download(self, mirror: Mirror) -> None:
+        alive = [owner() if isinstance(owner, weakref.ref) else owner for owner in mirror.owners]
+        if mirror.dirty and all(owner is not None for owner in alive):
+            with self._transferring():
+                mirror.download()
+
+    def forget(self, mirror: Mirror) -> None:
+        if self._known.get(mirror.key) is mirror:
+            del self._known[mirror.key]
+        mirror.owners.clear()
+        mirror.data, mirror.dirty = None, False
+
+    def download(self, array: np.ndarray | None = None) -> None:
+        """Let the host read an array, or all of them."""
+        for mirror in list(self._known.values()) if array is None else self._meeting(byte_bounds(array)):
+            self._download(mirror)
+
+    def release(self) -> None:
+        """Let the host read and write every array."""
+        for mirror in list(self._known.values()):
+            self._download(mirror)
+            self.forget(mirror)

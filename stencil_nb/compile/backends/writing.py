@@ -1,0 +1,120 @@
+"""What every printer needs: indented lines, the user's source as comments, and infix expressions."""
+
+import abc
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from stencil_nb.compile.errors import Span
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.names import Names
+
+COMPARISON, BITWISE, SUM, PRODUCT, UNARY, ATOM = range(6)
+_PRECEDENCE = {"+": SUM, "-": SUM, "*": PRODUCT, "/": PRODUCT, "&": BITWISE, "|": BITWISE, "^": BITWISE}
+_ON_BOOLEANS = {
+    "&": "multiply minimum fmin logical_and",
+    "|": "add maximum fmax logical_or",
+    "^": "logical_xor",
+}
+BOOLEAN_INFIX = {name: symbol for symbol, names in _ON_BOOLEANS.items() for name in names.split()}
+_LONGEST_LINE = 100
+
+Text = tuple[str, int]
+"""Source, and how tightly it binds."""
+
+
+def bound(text: Text, tightest: int) -> str:
+    return text[0] if text[1] >= tightest else f"({text[0]})"
+
+
+def infix(symbol: str, left: Text, right: Text) -> Text:
+    level = _PRECEDENCE.get(symbol, COMPARISON)
+    return f"{bound(left, max(level, SUM))} {symbol} {bound(right, max(level + 1, SUM))}", level
+
+
+def call(function: str, args: Iterable[Text]) -> Text:
+    return f"{function}({', '.join(text for text, _ in args)})", ATOM
+
+
+def as_tuple(items: Iterable[str]) -> str:
+    parts = list(items)
+    return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+
+
+def changes_nothing(op: ir.Op) -> bool:
+    kind = op.args[-1].dtype.kind
+    unchanged_kinds = {"positive": "biufc", "conjugate": "biuf", "absolute": "bu"}
+    return kind in unchanged_kinds.get(op.name, "biu" if op.name in ("floor", "ceil", "trunc") else "")
+
+
+class Writer(abc.ABC):
+    """A function that is being written. The syntax is Python's, unless a subclass changes it."""
+
+    comment = "#"
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self.names = Names(reserved)
+        self.lines: list[str] = []
+        self.depth = 1
+        self._last_spans: list[Span] = []
+
+    @abc.abstractmethod
+    def constant(self, constant: ir.Const) -> Text: ...
+
+    @abc.abstractmethod
+    def operation(self, op: ir.Op, args: list[Text]) -> Text: ...
+
+    def add(self, line: str) -> None:
+        self.lines.append("    " * self.depth + line)
+
+    def define(self, name: str, part: ir.Expr, text: str) -> None:
+        self.add(f"{name} = {text}")
+
+    @contextlib.contextmanager
+    def under(self, header: str) -> Iterator[None]:
+        self.add(f"{header}:")
+        self.depth += 1
+        yield
+        self.depth -= 1
+
+    def quote(self, spans: Iterable[Span]) -> None:
+        """The user's lines as comments, unless they stand just above."""
+        fresh = {(span.filename, span.line): span for span in spans if span not in self._last_spans}
+        for span in fresh.values():
+            for number, text in enumerate(span.lines()):
+                label = f"line {span.line}:" if number == 0 else " " * len(f"line {span.line}:")
+                printable = "".join(c if c.isprintable() else " " for c in text)
+                # In C, a backslash at the end would take the next line into the comment.
+                self.add(f"{self.comment} {label} {printable}".rstrip("\\ "))
+        self._last_spans = list(fresh.values()) or self._last_spans
+
+    def name(self, symbol: ir.Symbol) -> str:
+        return self.names.of(symbol, symbol.name)
+
+    def expression(self, root: ir.Expr, element: Callable[[ir.Access | ir.Position], str]) -> str:
+        """Source for an expression. Parts that are shared or long go to lines of their own, added here."""
+        parts = walk.subexpressions(root)
+        uses = Counter(argument for part in parts if isinstance(part, ir.Op) for argument in part.args)
+        texts: dict[ir.Expr, Text] = {}
+
+        def set_aside(part: ir.Expr) -> None:
+            name = self.names.fresh(f"{part.buffer.name}_here" if isinstance(part, ir.Access) else "term")
+            self.define(name, part, texts[part][0])
+            texts[part] = name, ATOM
+
+        for part in parts:
+            match part:
+                case ir.Const():
+                    texts[part] = self.constant(part)
+                case ir.Var():
+                    texts[part] = self.name(part), ATOM
+                case ir.Access() | ir.Position():
+                    texts[part] = element(part), ATOM
+                case ir.Op(args=args):
+                    if sum(len(texts[argument][0]) for argument in args) > _LONGEST_LINE:
+                        set_aside(max(args, key=lambda argument: len(texts[argument][0])))
+                    texts[part] = self.operation(part, [texts[argument] for argument in args])
+            if uses[part] > 1 and isinstance(part, ir.Op | ir.Access) and not texts[part][0].isidentifier():
+                set_aside(part)
+        return texts[root][0]

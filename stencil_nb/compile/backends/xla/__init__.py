@@ -1,0 +1,23 @@
+"""Generic JAX code, shaped so that XLA runs it well. Only its source can be had without JAX."""
+
+from stencil_nb.compile.backends import Executable
+from stencil_nb.compile.backends.xla import availability
+from stencil_nb.compile.backends.xla.function import Function
+from stencil_nb.compile.backends.xla.patterns import patterns_for
+from stencil_nb.compile.ir.nodes import Program
+
+
+def listing(program: Program, stage: str, place: str) -> str:
+    if stage == "jax":
+        return Function(program, patterns_for(place or "cpu")).source
+    if reason := availability.obstacle(place if stage == "hlo" else ""):
+        raise ValueError(reason)
+    from stencil_nb.compile.backends.xla import compiling
+
+    return compiling.optimised_hlo(program, place) if stage == "hlo" else compiling.stablehlo(program, place)
+
+
+def build(program: Program, place: str, threads: int, fast_math: bool) -> Executable:
+    from stencil_nb.compile.backends.xla import executable
+
+    return executable.Executable(program, place, fast_math)

@@ -1,0 +1,123 @@
+"""Keep the IR's shared memory true where arrays are values.
+
+A buffer that moves between names is *tracked*: its value travels with the identity of its memory and a
+count of the writes to it. A write through one name leaves the other names of that memory stale. Nothing is
+copied for that while the writing name, or one that it has passed the memory to, still holds it, because the
+host picks the newest value of each memory afterwards. So a swap costs nothing. Only where such a name is
+about to be rebound, or a stale one is read, is the stale one refreshed.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+
+Pairs = dict[tuple[ir.Symbol, ir.Symbol], None]
+"""An ordered set, so that generated code is the same on every run."""
+
+
+@dataclass(frozen=True)
+class Refresh(ir.Point):
+    """`buffer` takes the value of `source`, if that is a newer state of the same memory."""
+
+
+def tracked_buffers(block: ir.Block) -> set[ir.Buffer]:
+    pairs = (pair for statement in walk.statements(block) for pair in walk.moves(statement))
+    return {symbol for pair in pairs for symbol in pair if isinstance(symbol, ir.Buffer)}
+
+
+@dataclass
+class _State:
+    aliases: Pairs = field(default_factory=dict)
+    """Names that may be of one memory, both ways round."""
+    newer: Pairs = field(default_factory=dict)
+    """The first name may hold writes that the second lacks, and that somebody will want."""
+
+    def __or__(self, other: "_State") -> "_State":
+        return _State(self.aliases | other.aliases, self.newer | other.newer)
+
+
+def refresh_aliases(program: ir.Program, watched: set[ir.Symbol]) -> ir.Program:
+    """Afterwards, the newest value of each `watched` buffer's memory is its own or an output's."""
+    analysis = _Analysis(program, watched)
+    body = analysis.block(program.body)
+    holders = (holder for holder, _ in analysis.state.newer)
+    return replace(program, body=body, outputs=tuple(dict.fromkeys((*program.outputs, *holders))))
+
+
+class _Analysis:
+    def __init__(self, program: ir.Program, watched: set[ir.Symbol]) -> None:
+        everything = list(walk.statements(program.body))
+        self._used = {symbol for s in everything for symbol in walk.reads(s)}
+        self._watched = set(watched)
+        for statement in reversed(everything):
+            if isinstance(statement, ir.Point) and statement.buffer in self._watched:
+                self._watched.add(statement.source)
+        self.state = _State()
+
+    def block(self, block: ir.Block) -> ir.Block:
+        return tuple(part for statement in block for part in self._statement(statement))
+
+    def _statement(self, statement: ir.Statement) -> ir.Block:
+        touched = {access.buffer for access in walk.accesses(statement)}
+        before = self._refresh([pair for pair in self.state.newer if pair[1] in touched])
+        match statement:
+            case ir.Allocate(buffer):
+                before += self._move({buffer: None})
+            case ir.Point(buffer, source):
+                before += self._move({buffer: source})
+            case ir.If(then=then, otherwise=otherwise):
+                entry = self.state | _State()
+                then, after_then = self.block(then), self.state
+                self.state = entry
+                statement = replace(statement, then=then, otherwise=self.block(otherwise))
+                self.state |= after_then
+            case ir.Loop(carries=carries):
+                before += self._move({carry.symbol: carry.initial for carry in carries})
+                statement = self._loop(statement)
+        if target := walk.target_of(statement):
+            stale = (pair for pair in self.state.aliases if pair[0] is target.buffer)
+            self.state.newer |= {pair: None for pair in stale if pair[1] in self._watched}
+        return *before, statement
+
+    def _loop(self, loop: ir.Loop) -> ir.Loop:
+        head = self.state
+        while True:
+            self.state = head | _State()
+            body = self.block(loop.body)
+            leaving = self.state | _State()
+            body += self._move({carry.symbol: carry.following for carry in loop.carries})
+            if (head | self.state) == head:
+                self.state = leaving
+                return replace(loop, body=body)
+            head |= self.state
+
+    def _refresh(self, pairs: list[tuple[ir.Symbol, ir.Symbol]]) -> ir.Block:
+        refreshes = []
+        for holder, stale in pairs:
+            assert isinstance(holder, ir.Buffer) and isinstance(stale, ir.Buffer)
+            del self.state.newer[holder, stale]
+            refreshes.append(Refresh(stale, holder))
+        return tuple(refreshes)
+
+    def _move(self, moves: dict[ir.Symbol, ir.Symbol | None]) -> ir.Block:
+        """Rebind names all at once, each to another's memory or to a fresh one."""
+        moves = {name: source for name, source in moves.items() if isinstance(name, ir.Buffer)}
+        # A name that only records a value for the user does not take over the care of its writes.
+        heirs = {s: name for name, s in moves.items() if name in self._used or s in moves}
+        refreshes = self._refresh([p for p in self.state.newer if p[0] in moves and p[0] not in heirs])
+
+        def names(old: ir.Symbol) -> list[ir.Symbol]:
+            return [old] * (old not in moves) + [name for name, source in moves.items() if source is old]
+
+        same = [*self.state.aliases, *((source, source) for source in moves.values() if source)]
+        self.state = _State(
+            {(x, y): None for one, other in same for x in names(one) for y in names(other) if x is not y},
+            {
+                (heirs.get(holder, holder), name): None
+                for holder, stale in self.state.newer
+                for name in names(stale)
+                if name in self._watched
+            },
+        )
+        return refreshes

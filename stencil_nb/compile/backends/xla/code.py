@@ -1,0 +1,93 @@
+"""JAX source for elementwise expressions."""
+
+import math
+
+import numpy as np
+
+from stencil_nb.compile.backends.writing import (
+    ATOM,
+    BOOLEAN_INFIX,
+    UNARY,
+    Text,
+    Writer,
+    bound,
+    call,
+    changes_nothing,
+    infix,
+)
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.printing import INFIX
+
+SUPPORT = {
+    "arithmetic": "cosh divide floor_divide fmod power remainder sign sinh truncate",
+    "arrays": "Tracked choose embed fill gather iota lookup newest overlay roll scatter update window",
+    "gradients": "fixed_loop forward_only",
+    "loops": "for_loop host_allows while_loop",
+}
+"""The functions that generated code may call, by their modules in `support`."""
+_ALWAYS_OURS = ("cosh", "floor_divide", "fmod", "host_allows", "remainder", "sign", "sinh")
+_RESERVED = "jnp lax advance run start stop state given final unroll _"
+
+
+def type_name(dtype: np.dtype) -> str:
+    return f"jnp.{dtype.name}"
+
+
+class Code(Writer):
+    def __init__(self, fast_math: bool) -> None:
+        super().__init__(" ".join([_RESERVED, *SUPPORT.values()]).split())
+        self._fast_math = fast_math
+
+    def constant(self, constant: ir.Const) -> Text:
+        return f"{type_name(constant.dtype)}({_literal(constant)[0]})", ATOM
+
+    def operation(self, op: ir.Op, args: list[Text]) -> Text:
+        name, last = op.name, op.args[-1].dtype
+        if changes_nothing(op):
+            return args[0]
+        if name == "cast":
+            return _cast(args[0], last, op.dtype)
+        if last.kind == "b" and name in BOOLEAN_INFIX:
+            return infix(BOOLEAN_INFIX[name], *args)
+        if name == "negative":
+            return f"-{bound(args[0], ATOM)}", UNARY
+        if name == "exp2":  # JAX's is not exact even at whole numbers.
+            return call("jnp.power", [("2.0", ATOM), *args])
+        if name == "complex":
+            return call("lax.complex", args)
+        if name in _ALWAYS_OURS or (name == "power" and last.kind in "iu"):
+            return call(name, args)
+        if name == "divide" and not (self._fast_math or _is_exact_divisor(op.args[1])):
+            return call(name, args)
+        if name not in INFIX:
+            return call(f"jnp.{name}", args)
+        # A bare number takes the type of the other operand.
+        for position, argument in enumerate(op.args):
+            if isinstance(argument, ir.Const) and last.kind in "if" and op.args[0].dtype == last:
+                args[position] = _literal(argument)
+                break
+        return infix(INFIX[name], *args)
+
+
+def _literal(constant: ir.Const) -> Text:
+    value = constant.value
+    text = (
+        repr(value) if np.isfinite(value) else repr(value).replace("inf", "jnp.inf").replace("nan", "jnp.nan")
+    )
+    return text, UNARY if text.startswith("-") else ATOM
+
+
+def _is_exact_divisor(divisor: ir.Expr) -> bool:
+    """Whether it is safe from XLA's habit of multiplying by a reciprocal."""
+    if isinstance(divisor, ir.Const):
+        return divisor.dtype.kind == "f" and abs(math.frexp(divisor.value)[0]) == 0.5
+    return divisor.dtype.kind == "c" and bool(walk.loads(divisor))
+
+
+def _cast(value: Text, old: np.dtype, new: np.dtype) -> Text:
+    if new == ir.BOOL:
+        return infix("!=", value, ("0", ATOM))
+    if old.kind == "f" and new.kind in "iu" and new != ir.INT:
+        return call("truncate", [value, (type_name(new), ATOM)])
+    return call(type_name(new), [value])

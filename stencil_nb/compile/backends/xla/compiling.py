@@ -1,0 +1,145 @@
+"""From generated source to what XLA makes of it, through caches in memory and on disk."""
+
+import contextlib
+import functools
+import hashlib
+import linecache
+import re
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
+
+from stencil_nb.compile.backends.cache import cache_folder
+from stencil_nb.compile.backends.mirrors import device_shape
+from stencil_nb.compile.backends.xla.devices import Device, device_for, numpy_rules
+from stencil_nb.compile.backends.xla.function import Function
+from stencil_nb.compile.backends.xla.patterns import Patterns, patterns_for
+from stencil_nb.compile.backends.xla.support.arrays import Tracked
+from stencil_nb.compile.errors import TargetError
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+
+_HOISTING_PASSES = "while-loop-invariant-code-motion,while-loop-expensive-invariant-code-motion"
+_BARRIER_PASSES = "cse_barrier_expander,small-while-loop-hoisting"
+_settings_lock = threading.Lock()
+
+
+def load(source: str) -> dict[str, Any]:
+    """The namespace of a generated module. JAX's messages can quote its lines."""
+    filename = f"<stencil_nb jax {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+    namespace: dict[str, Any] = {}
+    exec(compile(source, filename, "exec", dont_inherit=True), namespace)
+    return namespace
+
+
+def _arguments(function: Function, device: Device | None) -> tuple[Any, ...]:
+    def abstract(shape: ir.Shape, dtype: np.dtype) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=device and device.sharding)
+
+    def of(symbol: ir.Symbol) -> Any:
+        if isinstance(symbol, ir.Var):
+            return abstract((), symbol.dtype)
+        values = abstract(device_shape(symbol), symbol.dtype)
+        return Tracked(values, integer, integer) if symbol in function.tracked else values
+
+    integer = abstract((), ir.INT)
+    groups = tuple(of(slot.tail) for slot in function.slots), tuple(map(of, function.given))
+    return (integer, integer, *groups) if function.program.loop else groups
+
+
+def _jitted(source: str, final: bool, patterns: Patterns, **overrides: Any) -> Any:
+    namespace = load(source)
+    namespace.update(overrides)
+    entry = namespace.get("run") or functools.partial(namespace["advance"], final=final)
+    return jax.jit(entry, donate_argnames=("state",) * (patterns.donate == "on"), keep_unused=True)
+
+
+@contextlib.contextmanager
+def _persistent_cache() -> Iterator[None]:
+    """JAX's own cache. Unless the user has set one up, it is in our folder, and only while we compile."""
+    ours = {
+        "jax_compilation_cache_dir": str(cache_folder() / "xla"),
+        "jax_persistent_cache_min_compile_time_secs": 0.0,
+    }
+    with _settings_lock:
+        theirs = {name: getattr(jax.config, name) for name in ours}
+        changes = (theirs, theirs) if theirs["jax_compilation_cache_dir"] else (ours, theirs)
+        with contextlib.suppress(OSError):
+            cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        _configure(changes[0])
+        try:
+            yield
+        finally:
+            _configure(changes[1])
+
+
+def _configure(settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(source: str, arguments: tuple[Any, ...], final: bool, patterns: Patterns, platform: str) -> Any:
+    # A hoisted array is one more stream of memory, and one more allocation in each call.
+    skipped = [_HOISTING_PASSES] * (patterns.hoist == "off")
+    # JAX 0.10 would take the barriers out before it fuses for the CPU, and cannot put one in a small loop.
+    skipped += [_BARRIER_PASSES] * (platform == "cpu")
+    with numpy_rules():
+        lowered = _jitted(source, final, patterns).lower(*arguments)
+        with _persistent_cache():
+            return lowered.compile({"xla_disable_hlo_passes": ",".join(skipped)})
+
+
+def compile_function(function: Function, device: Device, patterns: Patterns) -> tuple[list[Any], bool]:
+    """The function and, if it differs, its final trip. Also whether they are new to the process."""
+    if reason := _beyond(device.platform, function.program):
+        raise TargetError(reason)
+    # The user's quoted lines make no different code.
+    source = "\n".join("" if line.lstrip().startswith("#") else line for line in function.source.split("\n"))
+    finals = (False, True) if function.program.loop and function.shown else (False,)
+    misses = _compile.cache_info().misses
+    compiled = [
+        _compile(source, _arguments(function, device), final, patterns, device.platform) for final in finals
+    ]
+    return compiled, _compile.cache_info().misses > misses
+
+
+def _beyond(platform: str, program: ir.Program) -> str:
+    """Why a platform should not run the program, or nothing."""
+    made = (s.buffer for s in walk.statements(program.body) if isinstance(s, ir.Allocate))
+    for buffer in (*program.inputs, *made) if platform == "tpu" else ():
+        if isinstance(buffer, ir.Buffer) and buffer.dtype in (np.float64, np.complex128):
+            narrow = "float32" if buffer.dtype.kind == "f" else "complex64"
+            return (
+                f"a TPU has no {buffer.dtype} arithmetic, and {buffer.name} is {buffer.dtype}. "
+                f"Make the arrays {narrow}, or choose jax:cpu or jax:gpu."
+            )
+    return ""
+
+
+def stablehlo(program: ir.Program, place: str) -> str:
+    """It needs no device of that platform."""
+    platform = {"gpu": "cuda", "": device_for("").platform.replace("gpu", "cuda")}.get(place, place)
+    patterns = patterns_for(platform)
+    function = Function(program, patterns)
+    # A call back to the host belongs to one process, and cannot be exported.
+    jitted = _jitted(function.source, False, patterns, host_allows=lambda *_: True)
+    with numpy_rules():
+        lowered = jitted.trace(*_arguments(function, None)).lower(lowering_platforms=(platform,))
+    note = f"// This would not run: {reason}\n" if (reason := _beyond(platform, program)) else ""
+    return f"// StableHLO for {platform}\n{note}{lowered.as_text()}"
+
+
+def optimised_hlo(program: ir.Program, place: str) -> str:
+    device = device_for(place)
+    patterns = patterns_for(device.platform)
+    (compiled, *_), _ = compile_function(Function(program, patterns), device, patterns)
+    blocks = re.sub(r",? metadata=\{.*?\}", "", compiled.as_text()).split("\n\n")
+    # The other blocks are tables of the Python frames that the operations were traced in.
+    return "\n\n".join(block for block in blocks if block.lstrip().startswith(("HloModule", "%", "ENTRY")))

@@ -1,0 +1,108 @@
+"""Moving arrays to and from one of JAX's devices."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import mmap
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from stencil_nb.compile.backends.xla.availability import first_device
+from stencil_nb.compile.machine import copy_bandwidth, usable_cores
+
+_LARGE = 1 << 22
+_COPY_BYTES = 1 << 29
+
+
+@contextlib.contextmanager
+def numpy_rules() -> Iterator[None]:
+    """The settings that generated code relies on, for this thread alone."""
+    with (
+        jax.enable_x64(True),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
+        yield
+
+
+class _Filler:
+    """Copies into memory that XLA owns, and so can reuse, but has not yet touched.
+
+    XLA's own copy takes four times as long as NumPy's, because it faults its memory in small pages.
+    """
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, sharding: Any) -> None:
+        self._source: np.ndarray | None = None
+        self._lock = threading.Lock()
+        filled = buffer_callback(self._fill, jax.ShapeDtypeStruct(shape, dtype))
+        self._run = jax.jit(filled, out_shardings=sharding)
+
+    def _fill(self, context: Any, buffer: Any) -> None:
+        array = np.asarray(buffer)
+        skipped = -array.ctypes.data % mmap.PAGESIZE
+        address, length = (
+            ctypes.c_void_p(array.ctypes.data + skipped),
+            ctypes.c_size_t(array.nbytes - skipped),
+        )
+        ctypes.CDLL(None).madvise(address, length, mmap.MADV_HUGEPAGE)
+        array[...] = self._source
+
+    def copy(self, array: np.ndarray) -> Any:
+        with self._lock:
+            self._source = array
+            try:
+                return self._run().block_until_ready()
+            finally:
+                self._source = None
+
+
+_filler = functools.lru_cache(maxsize=64)(_Filler)
+
+
+class Device:
+    def __init__(self, handle: Any) -> None:
+        self.handle, self.platform = handle, handle.platform
+        self.sharding = jax.sharding.SingleDeviceSharding(handle)
+        self.threads = usable_cores() if self.platform == "cpu" else 1
+        self.name = "CPU" if self.platform == "cpu" else handle.device_kind
+        self._bandwidth = 0.0
+
+    def upload(self, array: np.ndarray) -> Any:
+        with numpy_rules():
+            if self.platform != "cpu":
+                return jax.device_put(array, self.handle).block_until_ready()
+            if array.nbytes >= _LARGE and hasattr(mmap, "MADV_HUGEPAGE"):
+                return _filler(array.shape, array.dtype, self.sharding).copy(array)
+            # On the CPU, JAX may share the memory that it is given.
+            return jax.device_put(array.copy(), self.handle)
+
+    def download(self, data: Any, array: np.ndarray) -> None:
+        np.copyto(array, np.from_dlpack(data) if self.platform == "cpu" and data.size else np.asarray(data))
+
+    def copy_bandwidth(self) -> float:
+        if self.platform == "cpu":
+            return copy_bandwidth(self.threads)
+        if not self._bandwidth:
+            data, best = jax.numpy.ones(_COPY_BYTES // 4, np.float32, device=self.handle), math.inf
+            increment = jax.jit(lambda x: jax.lax.fori_loop(0, 8, lambda _, y: y + 1, x), donate_argnums=0)
+            for _ in range(4):
+                start = time.perf_counter()
+                data = increment(data).block_until_ready()
+                best = min(best, time.perf_counter() - start)
+            self._bandwidth = 16 * _COPY_BYTES / best / 1e9
+        return self._bandwidth
+
+
+@functools.cache
+def device_for(place: str) -> Device:
+    return Device(first_device(place))

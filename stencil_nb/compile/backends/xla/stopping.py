@@ -1,0 +1,63 @@
+"""XLA cannot jump out of a loop, so a failed check or a second interrupt lowers a flag that every loop tests.
+
+What runs after that is harmless, since XLA clamps indices, and the host throws its results away.
+"""
+
+from dataclasses import replace
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.cost import block_work
+
+INTACT = ir.Var("intact", ir.BOOL)
+"""Every check so far has held, and the host has not asked to stop."""
+TICKET = ir.Var("ticket", ir.INT)
+"""Tells the host which launch is asking whether to go on."""
+
+_WORK_BETWEEN_POLLS = 200_000_000
+_WORK_WORTH_POLLING = 20 * _WORK_BETWEEN_POLLS
+TRIP_OVERHEAD = 2000
+"""What a trip costs XLA's runtime, in additions."""
+
+
+def _both(first: ir.Expr, second: ir.Expr) -> ir.Expr:
+    return ir.Op("bitwise_and", (first, second), ir.BOOL)
+
+
+def flag_checks(program: ir.Program) -> ir.Program:
+    def flag(block: ir.Block) -> ir.Block:
+        return tuple(
+            ir.Let(INTACT, _both(INTACT, s.condition), (s.span,)) if isinstance(s, ir.Check) else s
+            for s in block
+        )
+
+    if not walk.has_checks(program.body):
+        return program
+    return replace(program, body=walk.map_blocks(program.body, flag), outputs=(*program.outputs, INTACT))
+
+
+def make_stoppable(program: ir.Program) -> ir.Program:
+    """Poll the host in inner loops that may run long, and end every loop once the flag is down."""
+    outermost = program.loop and program.loop.counter
+
+    def polled(loop: ir.Loop) -> ir.Loop:
+        trip = block_work(loop.body) + TRIP_OVERHEAD
+        is_short = loop.stop is not None and loop.expected_trips * trip < _WORK_WORTH_POLLING
+        if is_short or loop.counter is outermost or not outermost:
+            return loop
+        every = ir.Const(max(1, _WORK_BETWEEN_POLLS // trip) * abs(loop.step), ir.INT)
+        count = ir.Op("subtract", (loop.counter, loop.start), ir.INT)
+        asked = ir.Op("host_allows", (TICKET, count, ir.Const(abs(loop.step), ir.INT), every), ir.BOOL)
+        return replace(loop, body=(*loop.body, ir.Let(INTACT, _both(INTACT, asked))))
+
+    def ended(loop: ir.Loop) -> ir.Loop:
+        go_on = ir.Var("go_on", ir.BOOL)
+        test = ir.Let(go_on, _both(INTACT, loop.proceed) if loop.proceed else INTACT)
+        return replace(loop, body=(*loop.body, test), proceed=go_on)
+
+    program = flag_checks(program)
+    body = walk.map_loops(program.body, polled)
+    if INTACT not in walk.written(body):
+        return program
+    outputs = tuple(dict.fromkeys((*program.outputs, INTACT)))
+    return replace(program, body=walk.map_loops(body, ended), outputs=outputs)

@@ -1,0 +1,57 @@
+"""NumPy's arithmetic where JAX's differs."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def divide(a: Array, b: Array) -> Array:
+    """XLA would multiply by the reciprocal of a shared divisor, and `floor(x / dx)` would be off by one."""
+    return a / jnp.where(a != a, a, b)
+
+
+def floor_divide(a: Array, b: Array) -> Array:
+    if jnp.issubdtype(a.dtype, jnp.integer):
+        return jnp.where(b == 0, 0, jnp.floor_divide(a, b))
+    rest, plain = jnp.fmod(a, b), divide(a, b)
+    near = divide(a - rest, b)
+    whole = jnp.round(jnp.where((rest != 0) & ((rest < 0) != (b < 0)), near - 1, near))
+    return jnp.where(b == 0, plain, jnp.where(whole == 0, jnp.copysign(whole, plain), whole))
+
+
+def fmod(a: Array, b: Array) -> Array:
+    return lax.rem(*jnp.broadcast_arrays(a, jnp.where(b == 0, 1, b) if a.dtype.kind in "iu" else b))
+
+
+def remainder(a: Array, b: Array) -> Array:
+    rest = jnp.remainder(a, b)
+    return jnp.where(rest == 0, jnp.copysign(rest, b), rest) if rest.dtype.kind == "f" else rest
+
+
+def sign(x: Array) -> Array:
+    return jnp.where(x == 0, 0, jnp.sign(x))
+
+
+def power(a: Array, b: Array) -> Array:
+    """Of integers. JAX looks only at the six lowest bits of the exponent."""
+    result = jnp.ones_like(a)
+    for _ in range(8 * b.dtype.itemsize):
+        result, a, b = jnp.where(b & 1, result * a, result), a * a, b >> 1
+    return result
+
+
+def cosh(x: Array) -> Array:
+    """JAX adds a logarithm to the exponent, and so loses two digits at 50."""
+    root = jnp.exp(jnp.abs(x) / 2)
+    return jnp.where(jnp.abs(x) < 1, jnp.cosh(x), (root + root**-3) / 2 * root)
+
+
+def sinh(x: Array) -> Array:
+    root = jnp.exp(jnp.abs(x) / 2)
+    return jnp.where(jnp.abs(x) < 1, jnp.sinh(x), jnp.sign(x) * (root - root**-3) / 2 * root)
+
+
+def truncate(value: Array, dtype: Any) -> Array:
+    """A float as an integer that wraps round, where XLA's would stop at the limit of the type."""
+    return jnp.where(value < 2.0**62, value.astype(jnp.int64).astype(dtype), value.astype(dtype))

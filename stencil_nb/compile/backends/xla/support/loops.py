@@ -1,0 +1,70 @@
+"""Loops whose length is not known when they are compiled. `trip(counter, *state)` returns the next state."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+State = tuple[Any, ...]
+Trip = Callable[..., State]
+
+listeners: dict[int, Callable[[], bool]] = {}
+"""For the ticket of each launch that is running: whether it may go on."""
+
+
+def _is_short_of(counter: Array, stop: Array | None, step: int) -> Any:
+    return stop is None or (counter < stop if step > 0 else counter > stop)
+
+
+def for_loop(trip: Trip, start: Array, stop: Array | None, step: int, state: State, unroll: int = 1) -> State:
+    trip = jax.jit(trip, inline=True)  # It is traced only once.
+
+    def several(count: int, carried: tuple[Array, State]) -> tuple[Array, State]:
+        counter, state = carried
+        for _ in range(count):
+            counter, state = counter + step, trip(counter, *state)
+        return counter, state
+
+    def has_room(count: int, carried: tuple[Array, State]) -> Any:
+        return _is_short_of(carried[0] + (count - 1) * step, stop, step)
+
+    carried = jnp.int64(start), state
+    for count in sorted({unroll, 1}, reverse=True):
+        carried = lax.while_loop(
+            functools.partial(has_room, count), functools.partial(several, count), carried
+        )
+    return carried[1]
+
+
+def while_loop(
+    trip: Trip, start: Array, stop: Array | None, step: int, state: State, unroll: int = 1
+) -> State:
+    """The first of the state says whether to go on."""
+    trip = jax.jit(trip, inline=True)
+
+    def goes_on(carried: tuple[Array, State]) -> Array:
+        return carried[1][0] & _is_short_of(carried[0], stop, step)
+
+    def several(count: int, carried: tuple[Array, State]) -> tuple[Array, State]:
+        carried = carried[0] + step, trip(carried[0], *carried[1])
+        if count == 1:
+            return carried
+        return lax.cond(goes_on(carried), functools.partial(several, count - 1), lambda same: same, carried)
+
+    first = jnp.int64(start), (jnp.bool(True), *state[1:])
+    return lax.while_loop(goes_on, functools.partial(several, unroll), first)[1]
+
+
+def host_allows(ticket: Array, count: Array, step: Array, every: Array) -> Array:
+    """Ask the host now and then. Asking is slow."""
+
+    def ask(ticket: Any, count: Any) -> np.bool:
+        return np.bool(listeners[int(ticket)]())
+
+    answer = jax.ShapeDtypeStruct((), np.bool)
+    is_due = (jnp.abs(count) + step) % every == 0
+    return lax.cond(is_due, lambda: jax.pure_callback(ask, answer, ticket, count), lambda: jnp.bool(True))

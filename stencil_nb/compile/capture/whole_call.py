@@ -1,0 +1,99 @@
+"""Capture one call as a whole, loops included, as a program whose only effect is what it returns."""
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.capture import inlining, objects
+from stencil_nb.compile.capture.builder import Builder
+from stencil_nb.compile.capture.scopes import Scope
+from stencil_nb.compile.capture.statements import Interpreter
+from stencil_nb.compile.capture.tape import Known, Tape
+from stencil_nb.compile.capture.values import SCALARS, Array, Items, Native, Value, describe, is_a
+from stencil_nb.compile.capture.world import Lessons, OverBudget, Restart, StandIn, World
+from stencil_nb.compile.errors import Decline, Span
+from stencil_nb.compile.ir.nodes import Buffer, Program, Symbol, Var
+
+
+@dataclass(frozen=True)
+class Call:
+    program: Program
+    scalars: dict[Var, Any]
+    """The scalar inputs that are known. The others are the variables of stand-ins."""
+    arrays: dict[Buffer, tuple[list[np.ndarray], int]]
+    """For each input buffer: the arrays on it, and the bytes from the first one's address to its own."""
+    result: Any
+    """What the function returns, with a symbol in the place of each value that the program computes."""
+
+
+def capture_call(
+    function: Any, args: tuple[Any, ...], keywords: dict[str, Any], stand_in: StandIn, span: Span
+) -> Call:
+    """Raises `Decline`, with a span."""
+    lessons, node = Lessons(), ast.parse("function()", mode="eval").body
+    while True:
+        lessons.loops.clear()
+        world = World(Tape([{}, function, *args, *keywords.values()]), lessons, frozenset(), stand_in)
+        b = Builder(world, span)
+        b.has_no_host = True
+        namespace, callee, *operands = world.tape.roots
+        names = [*function.__code__.co_varnames[: min(len(args), function.__code__.co_argcount)]]
+        names += ["argument"] * (len(args) - len(names)) + [*keywords]
+        try:
+            values = [world.admit(operand, name) for operand, name in zip(operands, names, strict=True)]
+            returned = inlining.call_function(
+                Interpreter(b, Scope(span.filename, namespace)),
+                node,
+                callee,
+                values[: len(args)],
+                dict(zip(keywords, values[len(args) :], strict=True)),
+            )
+            outputs: list[Symbol] = []
+            result = _with_symbols(b, returned, outputs.append)
+        except Restart:
+            continue
+        except Decline as decline:
+            raise Decline(decline.reason, decline.span or span) from None
+        except (OverBudget, RecursionError) as error:
+            raise Decline(
+                str(error) if isinstance(error, OverBudget) else "it is nested too deeply", span
+            ) from None
+        tape = world.tape.values
+        known = {variable: tape[entry] for entry, variable in b.parameters.items()}
+        arrays = {
+            buffer: ([tape[entry] for entry in world.members[buffer]], distance)
+            for buffer, (_, distance) in world.inputs.items()
+        }
+        inputs: tuple[Symbol, ...] = (*arrays, *known, *world.unknowns)
+        return Call(Program(inputs, tuple(b.path.block), tuple(outputs)), known, arrays, result)
+
+
+def _with_symbols(b: Builder, value: Value, note: Callable[[Symbol], None]) -> Any:
+    symbol: Symbol
+    match value:
+        case Native(variable):
+            symbol = b.let(variable, "result")
+        case Array():
+            copy = b.allocate(value.shape, value.dtype)
+            b.assign(copy, b.access(value))
+            symbol, symbol.name = copy.buffer, "result"
+        case Known(value=None | str()):
+            return value.value
+        case Known() if type(value.value) in SCALARS:
+            return value.value
+        case _ if is_a(value, dict):
+            return {key: _with_symbols(b, item, note) for key, item in objects.pairs(b, value)}
+        case _:
+            kind = value.kind if isinstance(value, Items) else type(getattr(value, "value", None))
+            if not issubclass(kind, tuple | list):
+                raise Decline(
+                    f"it returns {describe(value)}: return arrays and numbers, in tuples, lists or dicts"
+                )
+            parts = value.parts if isinstance(value, Items) else objects.elements(b, value)
+            items = [_with_symbols(b, part, note) for part in parts]
+            return kind(items) if kind in (tuple, list) else kind(*items)
+    note(symbol)
+    return symbol
