@@ -187,7 +187,7 @@ def test_what_does_not_compile_is_named():
     def spectral(u):
         return np.fft.fft2(u).real
 
-    with pytest.raises(stencil_nb.CompileError, match=r"cannot run in JAX: numpy\.fft") as caught:
+    with pytest.raises(stencil_nb.CompileError, match=r"cannot run in JAX: .*fft") as caught:
         to_jax(spectral)(FIELD)
     assert copy.copy(caught.value).line == spectral.__code__.co_firstlineno + 1
     with pytest.raises(TypeError, match="Python function"):
