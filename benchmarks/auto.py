@@ -10,11 +10,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from cell_files import HERE, load
-
 import stencil_nb
+from stencil_nb.bench.cell_files import WORKLOADS, load
 
-PROGRAMS = sorted((HERE.parent / "tests/cases/programs").glob("*.py"))
+PROGRAMS = sorted((Path(__file__).parent.parent / "tests/cases/programs").glob("*.py"))
 LONG_RUNS = [
     ("cavity_small", "41,120"),
     ("cavity_small", "41,1500"),
@@ -67,7 +66,7 @@ def long():
     print("| Workload (size, steps) | NumPy, s | Cold Numba, s | auto, s | Chose | Over the better |")
     print("|---|---|---|---|---|---|")
     for name, size in LONG_RUNS:
-        plain, numba, auto, chosen = cold(("plain", "numba", "auto"), HERE / f"workloads/{name}.py", size, 1)
+        plain, numba, auto, chosen = cold(("plain", "numba", "auto"), WORKLOADS[name], size, 1)
         times = f"{plain:.2f} | {numba:.2f} | {auto:.2f}"
         print(
             f"| `{name}` ({size.replace(',', ', ')}) | {times} | {chosen} | {auto / min(plain, numba):.2f} |",

@@ -6,10 +6,10 @@ import time
 
 import numba
 import numpy as np
-from cell_files import workload
 from harness import describe_machine, ratios, spread
 
 import stencil_nb
+from stencil_nb.bench.cell_files import workload
 from stencil_nb.compile.backends.numba import jit
 from stencil_nb.runtime import cell as cells
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numba
 import numpy as np
-from cell_files import HERE
 
 from stencil_nb.compile.machine import usable_cores
 
@@ -21,7 +20,7 @@ def c_library():
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder) / "peers.so"
         flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
-        subprocess.run(["gcc", *flags, HERE / "peers.c", "-o", library], check=True)
+        subprocess.run(["gcc", *flags, Path(__file__).with_name("peers.c"), "-o", library], check=True)
         return ctypes.CDLL(str(library))
 
 

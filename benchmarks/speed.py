@@ -3,10 +3,10 @@
 import ctypes
 import sys
 
-from cell_files import HERE, workload
 from harness import c_library, describe_machine, race, ratios, spread
 
 import stencil_nb
+from stencil_nb.bench.cell_files import workload
 
 
 def call(function, *args):
@@ -69,5 +69,5 @@ def measure(name):
 if __name__ == "__main__":
     describe_machine()
     print("| Workload | Time | T_eff, GB/s | Peer | Times the peer's speed |\n|---|---|---|---|---|")
-    for each in sys.argv[1:] or sorted(path.stem for path in (HERE / "workloads").glob("*.py")):
+    for each in sys.argv[1:] or FIELDS:
         measure(each)

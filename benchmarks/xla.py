@@ -10,15 +10,15 @@ import sys
 
 import jax
 import plain_jax
-from cell_files import workload
 from harness import c_library, describe_machine, race, ratios, spread
 from speed import FIELDS, IN_C
 
 import stencil_nb
+from stencil_nb.bench.cell_files import workload
 
 ALTERNATIVES = {
-    "writes=select": ["cavity_small"],
-    "writes=update": ["heat3d", "jacobi2d", "flame"],
+    "writes=select": ["cavity_small", "heat3d", "wave_loops"],
+    "writes=update": ["acoustic3d", "jacobi2d"],
     "writes=scatter": ["heat3d", "jacobi2d"],
     "stepped=update": ["red_black"],
     "stepped=scatter": ["red_black"],

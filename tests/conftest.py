@@ -6,11 +6,12 @@ import pytest
 import reference_backend
 from oracle import assert_matches, prepare
 
+from stencil_nb.compile.backends.cuda.availability import hardware
 from stencil_nb.runtime import cell, opening, sites
 from stencil_nb.runtime.targets import resolve
 
-ON_A_GPU = ["jax:gpu"]
-DEVICES = ["jax:cpu", *ON_A_GPU]
+ON_A_GPU = ["cupy", "jax:gpu"]
+DEVICES = ["cupy:emulated", "jax:cpu", *ON_A_GPU]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,7 +20,7 @@ def kernel_cache(tmp_path_factory):
     os.environ.setdefault("STENCIL_NB_CACHE", str(tmp_path_factory.mktemp("kernels")))
 
 
-def _usable(name):
+def usable(name):
     try:
         resolve(name)
     except ValueError as reason:
@@ -29,16 +30,20 @@ def _usable(name):
     return name
 
 
-@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.gpu] * (name in ON_A_GPU)) for name in DEVICES])
+def on(name, *marks):
+    return pytest.param(name, marks=[pytest.mark.gpu] if name in ON_A_GPU else marks)
+
+
+@pytest.fixture(params=map(on, DEVICES))
 def device_target(request):
     """Each target that works on copies of the user's arrays."""
-    return _usable(request.param)
+    return usable(request.param)
 
 
-@pytest.fixture(params=["numba", *(pytest.param(name, marks=pytest.mark.slow) for name in DEVICES)])
+@pytest.fixture(params=["numba", *(on(name, pytest.mark.slow) for name in DEVICES if name != "jax:gpu")])
 def target(request):
-    """Numba, and in the slow tier every other compiled target."""
-    return _usable(request.param)
+    """Numba, CuPy on a GPU, and in the slow tier the targets that stand in for a device."""
+    return usable(request.param)
 
 
 @pytest.fixture
@@ -64,17 +69,17 @@ def matches_numpy(target):
     return check
 
 
+def forget_sites():
+    cell._prepare.cache_clear()
+    opening._rewritten.cache_clear()
+
+
 @pytest.fixture
 def fresh_sites():
     """Forget captures and builds before and after a test that changes how they are made."""
-
-    def forget():
-        cell._prepare.cache_clear()
-        opening._rewritten.cache_clear()
-
-    forget()
+    forget_sites()
     yield
-    forget()
+    forget_sites()
 
 
 @pytest.fixture
@@ -89,3 +94,22 @@ def eager_threads(monkeypatch, fresh_sites):
 def on_reference(monkeypatch, fresh_sites):
     """Programs run on the reference back end, which needs no compiling."""
     monkeypatch.setattr(sites, "load_backend", lambda target: reference_backend)
+
+
+@pytest.fixture
+def device_orders(device_target, monkeypatch):
+    """Go through it to repeat a test. The emulator takes its threads both ways, and marches as in a large grid."""
+
+    def orders():
+        yield
+        if device_target == "cupy:emulated":
+            emulator = hardware("emulated")
+            monkeypatch.setattr(emulator, "backwards", True)
+            yield
+            monkeypatch.setattr("stencil_nb.compile.backends.cuda.tiling._WAVES", 1e-9)
+            monkeypatch.setattr("stencil_nb.compile.backends.cuda.tiling._LONGEST_MARCH", 4)
+            forget_sites()
+            yield
+            forget_sites()
+
+    return orders()

@@ -25,6 +25,8 @@ def build(program, place, threads, fast_math):
 
 
 class Launch:
+    device_seconds = 0.0
+
     def __init__(self, program, scalars, arrays):
         self.program, self.final, self.interruption = program, True, None
         self.ended = self.abandoned = self.failed = self.stored = False

@@ -30,7 +30,7 @@ def python(code, **environment):
 
 
 def run_workload(name, size, **options):
-    path = ROOT / f"benchmarks/workloads/{name}.py"
+    path = ROOT / f"stencil_nb/bench/workloads/{name}.py"
     setup, cell, _ = read_case(path)
     return run(cell, prepare(setup, path, size=size), **options)
 
@@ -65,7 +65,7 @@ def test_targets():
     ("options", "message"),
     [
         ({"target": "nunba"}, "unknown target 'nunba'. Did you mean 'numba'"),
-        ({"target": "cupy:1"}, "target 'cupy:1' is not available"),
+        ({"target": "cupy:99"}, "target 'cupy:99' is not available"),
         ({"threads": 0}, "threads must be a whole number from 1"),
         ({"threads": "2"}, "threads must be a whole number from 1"),
     ],
@@ -192,5 +192,5 @@ def test_the_report_shows_code_and_escapes_text():
     assert "over [3]" in report.source("ir")
     assert "&lt;b&gt;bold" in report._repr_html_()
     assert "<i>" not in report._repr_html_()
-    with pytest.raises(ValueError, match="no CuPy"):
-        report.source("cupy")
+    with pytest.raises(ValueError, match="no MPI"):
+        report.source("mpi")

@@ -1,4 +1,4 @@
-"""The cell files in `tests/cases` and `benchmarks/workloads`."""
+"""The cell files in `tests/cases` and `stencil_nb/bench/workloads`."""
 
 import re
 
@@ -6,7 +6,7 @@ import pytest
 from oracle import ROOT, assert_matches, prepare, read_case
 
 CASES = sorted((ROOT / "tests/cases").glob("*/*.py"))
-WORKLOADS = sorted((ROOT / "benchmarks/workloads").glob("*.py"))
+WORKLOADS = sorted((ROOT / "stencil_nb/bench/workloads").glob("*.py"))
 
 
 def check(path, target="numba", threads=None, check=False, **variables):
@@ -44,7 +44,8 @@ def test_workload_and_that_a_new_size_compiles_nothing(path, eager_threads):
 
 
 @pytest.mark.parametrize("path", CASES + WORKLOADS, ids=lambda path: path.stem)
-def test_on_a_device(path, device_target):
+def test_on_a_device(path, device_target, device_orders):
     if path.parent.name == "rounding" and device_target.startswith("jax"):
         pytest.skip("XLA fuses multiply-adds and flushes subnormals")
-    check(path, device_target, **({"size": (21, 5)} if path in WORKLOADS else {}))
+    for _ in device_orders:
+        check(path, device_target, **({"size": (21, 5)} if path in WORKLOADS else {}))

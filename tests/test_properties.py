@@ -55,8 +55,9 @@ def test_both_sides_of_the_threading_threshold(seed):
 
 
 @pytest.mark.parametrize("seed", seeds(range(7000, 7040), range(7040, 7300)))
-def test_on_a_device(seed, device_target):
-    check(seed, small_shape(seed), target=device_target)
+def test_on_a_device(seed, device_target, device_orders):
+    for _ in device_orders:
+        check(seed, small_shape(seed), target=device_target)
 
 
 def rebinding_cell(seed):
@@ -82,14 +83,16 @@ def rebinding_cell(seed):
                 yield "    " * depth + rng.choice(simple)
 
     ending = [f"    if a[0] > {rng.randint(5, 60)}: break"] * (rng.random() < 0.3)
+    ending += rng.choice([[], [], ["    print(n)"], ["    if n % 3 == 1: print(b[1])"]])
     return "\n".join([f"for n in range({rng.randint(3, 6)}):", *block(1), *ending])
 
 
 @pytest.mark.parametrize("seed", seeds(range(30), range(30, 300)))
-def test_names_and_memory_on_a_device(seed, device_target):
+def test_names_and_memory_on_a_device(seed, device_target, device_orders):
     cell, setup = rebinding_cell(seed), "a, b, c = (np.arange(7) * k % 5 for k in (1, 2, 3))"
     print(cell)
-    assert_matches(cell, lambda: prepare(setup), target=device_target)
+    for _ in device_orders:
+        assert_matches(cell, lambda: prepare(setup), target=device_target)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def test_a_dear_temporary_is_not_recomputed(matches_numpy):
 
 
 def test_an_update_in_place_needs_a_few_planes():
-    path = ROOT / "benchmarks/workloads/heat3d_fluxes.py"
+    path = ROOT / "stencil_nb/bench/workloads/heat3d_fluxes.py"
     setup, cell, _ = read_case(path)
     namespace = prepare(setup, path, size=(128, 2))
     run(cell, namespace, threads=2)

@@ -93,6 +93,10 @@ def test_another_signals_exception_leaves_a_whole_step(length):
     assert_whole_step(namespace)
 
 
+def on_host(value):
+    return value.get() if hasattr(value, "get") else np.array(value)
+
+
 class Watcher:
     interval, reads_variables = 0.0, True
 
@@ -103,7 +107,12 @@ class Watcher:
         self.steps.append(progress.step)
         if progress.step:
             assert progress.lookup("count") == progress.step == progress.report.steps
-            assert_whole_step({name: progress.lookup(name) for name in ("a", "b", "before", "count")})
+            assert_whole_step(
+                {
+                    name: progress.inspect(progress.lookup(name), on_host)
+                    for name in ("a", "b", "before", "count")
+                }
+            )
 
 
 @pytest.mark.parametrize("loop", LOOPS)

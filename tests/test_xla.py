@@ -17,7 +17,7 @@ from stencil_nb.compile.backends.xla.patterns import CHOICES
 jax = pytest.importorskip("jax")
 
 SMOOTH = "for _ in range(nt):\n    u[1:-1] += nu * (u[2:] - 2 * u[1:-1] + u[:-2])"
-WORKLOADS = ROOT / "benchmarks/workloads"
+WORKLOADS = ROOT / "stencil_nb/bench/workloads"
 
 
 @pytest.fixture

@@ -71,3 +71,15 @@ class CompileError(Exception):
 
 class TargetError(ValueError):
     """The target cannot do what is asked, and running it anywhere else would be a silent substitute."""
+
+
+class OutOfDeviceMemory(TargetError, MemoryError):
+    def __init__(self, device: str, needed: int, free: int) -> None:
+        super().__init__(device, needed, free)
+
+    def __str__(self) -> str:
+        device, needed, free = self.args
+        return (
+            f"the GPU ({device}) is out of memory: this code needs {needed:,} bytes, and {free:,} are free. "
+            "Your arrays are intact. Use a smaller grid, float32, or another target."
+        )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture import source
+from stencil_nb.compile.capture.memory import is_cupy
 from stencil_nb.compile.capture.world import fetch
 from stencil_nb.runtime.rewrite.script import Operation
 
@@ -33,6 +34,10 @@ _BOOKKEEPING_TYPES = (tuple, list, dict, types.SimpleNamespace, functools.partia
 _LOOK_AT = 16
 
 
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or is_cupy(value)
+
+
 def is_users(function: Any) -> bool:
     """Whether it is a Python function of the user's own, or one marked with `@stencil`."""
     if type(function) is not types.FunctionType:
@@ -50,11 +55,11 @@ def may_create(function: Any) -> bool:
 def is_possible(operation: Operation, operands: tuple[Any, ...]) -> bool:
     match operation:
         case Operation.ARITHMETIC:
-            return isinstance(operands[0], np.ndarray) or isinstance(operands[-1], np.ndarray)
+            return _is_array(operands[0]) or _is_array(operands[-1])
         case Operation.LOAD:
-            return isinstance(operands[0], np.ndarray)
+            return _is_array(operands[0])
         case Operation.STORE:
-            return isinstance(operands[1], np.ndarray)
+            return _is_array(operands[1])
     function = operands[0]
     if type(function) is types.BuiltinFunctionType and type(function.__self__) in _BOOKKEEPING_TYPES:
         return False
@@ -75,8 +80,8 @@ def _holds_array(value: Any, depth: int = 3) -> bool:
     """Whether the value is an array, or an opaque call could reach one through it."""
     kind = type(value)
     parts: Iterable[Any]
-    if isinstance(value, np.ndarray | int | float | str | None) or not depth:
-        return isinstance(value, np.ndarray)
+    if _is_array(value) or isinstance(value, int | float | str | None) or not depth:
+        return _is_array(value)
     if kind is tuple or kind is list or kind is dict:
         parts = itertools.islice(value.values() if kind is dict else value, _LOOK_AT)
     elif kind is functools.partial:
@@ -84,7 +89,7 @@ def _holds_array(value: Any, depth: int = 3) -> bool:
     elif kind is types.MethodType and is_users(value.__func__):
         parts = *getattr(value.__self__, "__dict__", {}).values(), value.__func__
     elif kind is types.MethodType or kind is types.BuiltinFunctionType:
-        return isinstance(value.__self__, np.ndarray)
+        return _is_array(value.__self__)
     elif is_users(value):
         function: Any = source.unwrap(value)
         cells = (fetch(cell, None) for cell in function.__closure__ or ())

@@ -15,8 +15,8 @@ from stencil_nb.compile.errors import Span
 from stencil_nb.runtime.frame import Frame
 from stencil_nb.runtime.kernels import make_kernels
 from stencil_nb.runtime.opening import compile_quietly
+from stencil_nb.runtime.rewrite import guards as guarding
 from stencil_nb.runtime.rewrite.script import Script
-from stencil_nb.runtime.rewrite.statements import Rewriter
 from stencil_nb.runtime.rewrite.templates import FRAME, fill
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.targets import Options
@@ -43,7 +43,7 @@ def run_cell(
 ) -> Any:
     """Return a trailing expression's value. With `kernel_options`, the cell's functions become kernels."""
     filename = filename or _register(source)
-    cell = _prepare(source, filename, future_flags, session.compiles)
+    cell = _prepare(source, filename, future_flags, session.compiles, session.options.has_device)
     frame = Frame(session, cell.script, namespace, local_namespace)
     if not cell.is_rewritten:
         session.fall_back("the cell is nested too deeply", Span(filename, 1))
@@ -80,12 +80,12 @@ def _with_frame(code: types.CodeType, frame: Frame) -> types.CodeType:
 
 
 @functools.lru_cache(maxsize=256)
-def _prepare(source: str, filename: str, flags: int, offers: bool) -> _Cell:
+def _prepare(source: str, filename: str, flags: int, offers: bool, guards: bool) -> _Cell:
     tree = compile(source, filename, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(tree, ast.Module)
     original = compile(tree, filename, "exec", flags, dont_inherit=True)
     script, body = Script(filename), list(tree.body)
-    rewriter = Rewriter(script, offers)
+    rewriter = guarding.rewriter(script, offers, guards)
     try:
         last: list[ast.stmt] = []
         if body and isinstance(trailing := body[-1], ast.Expr):
@@ -94,7 +94,7 @@ def _prepare(source: str, filename: str, flags: int, offers: bool) -> _Cell:
                 if is_output(body.pop())
                 else rewriter.whole(trailing.value)
             )
-            last = fill("F.held[N] = V", trailing, N=_VALUE, V=value)
+            last = fill("F.release()\nF.held[N] = V", trailing, N=_VALUE, V=value)
         body = [_Placeholders().visit(statement) for statement in rewriter.block(body) + last]
         return _Cell(compile_quietly(body, filename, flags), script, True)
     except (SyntaxError, RecursionError):

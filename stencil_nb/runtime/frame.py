@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture.world import MISSING, fetch
-from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.runtime import array_work, checking
+from stencil_nb.compile.errors import Decline, TargetError, WouldRaise
+from stencil_nb.runtime import array_work, checking, exposure
 from stencil_nb.runtime.launching import Flow, Running
 from stencil_nb.runtime.looping import RunningLoop
 from stencil_nb.runtime.opening import opened
@@ -34,7 +34,13 @@ class Frame:
     key = np.s_
 
     def __init__(
-        self, session: Session, script: Script, namespace: dict[str, Any], local: Any, exempt: bool = False
+        self,
+        session: Session,
+        script: Script,
+        namespace: dict[str, Any],
+        local: Any,
+        exempt: bool = False,
+        transparent: bool = False,
     ) -> None:
         self.session = session
         self.roots = namespace, local
@@ -46,7 +52,8 @@ class Frame:
         self.held: dict[int, Any] = {}
         """Intermediate values of a statement that has been taken apart."""
         self._script, self._sites = script, script.sites
-        self._exempt = exempt
+        self._exempt, self._transparent = exempt, transparent
+        self.release = session.mirrors.release
         self._stash: list[Any] = []
         self._skip = 0
         self._known_plain = range(0)
@@ -76,6 +83,8 @@ class Frame:
     def prepare(self, ready: Ready) -> Running | None:
         try:
             return Running(self.session, ready)
+        except TargetError:
+            raise
         except MemoryError:  # NumPy needs less at once, or raises this on the right line.
             return None
 
@@ -119,21 +128,71 @@ class Frame:
         flow = None if self.session.idle else self._launch(site, site.offer(self.session, self.roots))
         if flow:
             self._stash = [flow[1]]
+            self.release()
         return flow is not None
+
+    def sealed(self, number: int, exact: bool) -> bool:
+        """As `evaluated`, but data stays on the device if the whole expression is understood.
+
+        Where it is `plain`, Python can evaluate it without reading an array.
+        """
+        site, self.plain = self._sites[number], self.session.idle
+        if self.plain or not self.session.mirrors:
+            return False
+        ready = site.offer(self.session, self.roots)
+        self.plain = isinstance(ready, Plain)
+        is_wanted = isinstance(ready, Ready) and (ready.lowered.is_exact or not exact)
+        if is_wanted and (flow := self._launch(site, ready)):
+            self._stash = [flow[1]]
+            return True
+        if not self.plain:
+            self.release()
+        return False
+
+    def exposed(self, value: Any) -> Any:
+        """A value that Python is about to test or print."""
+        if not exposure.is_inert(value):
+            self.release()
+        return value
+
+    def unpacked(self, value: Any) -> Any:
+        if type(value) not in (tuple, list):
+            self.release()
+        return value
+
+    def output(self, function: Any) -> Any:
+        """The callee of a statement that prints or appends."""
+        if exposure.is_plain_output(function):
+            return function
+
+        def after_releasing(*args: Any, **keywords: Any) -> Any:
+            self.release()
+            return self.exempted(function)(*args, **keywords)
+
+        return after_releasing
+
+    def returning(self) -> None:
+        if not self._transparent:
+            self.release()
 
     def operated(self, number: int, *operands: Any) -> bool:
         """Whether one operation has run compiled. Its value is then left to take, or else its operands."""
         site, operation = self._sites[number], self._script.operations[number]
         outcome: Ready | Plain | Decline | None = None
+        transparent = number in self._script.transparent
         if not self.session.idle and array_work.is_possible(operation, operands):
             outcome = site.offer(
                 self.session, ({}, {f"operand_{k}": value for k, value in enumerate(operands)})
             )
             if flow := self._launch(site, outcome):
                 self._stash = [flow[1]]
+                if not transparent:
+                    self.release()
                 return True
         self._stash, self.pending = list(reversed(operands)), None
-        entered = self._enter(operands[0], self._exempt) if operation is Operation.CALL else None
+        entered = self._enter(operands[0], self._exempt, transparent) if operation is Operation.CALL else None
+        if transparent and isinstance(entered, Decline | None):
+            self.release()
         if not isinstance(entered, Decline | None):
             self._stash[-1] = entered
         elif (
@@ -174,17 +233,21 @@ class Frame:
         entered = self._enter(function, True)
         return function if isinstance(entered, Decline | None) else entered
 
-    def _enter(self, function: Any, exempt: bool) -> Any:
+    def _enter(self, function: Any, exempt: bool, transparent: bool = False) -> Any:
         """The opened form of one of the user's functions, why it has none, or None for any other callable."""
         kind = type(function)
         if kind is types.FunctionType:
-            return open_function(self.session, function, exempt) if array_work.is_users(function) else None
+            return (
+                open_function(self.session, function, exempt, transparent)
+                if array_work.is_users(function)
+                else None
+            )
         is_bound = kind is types.MethodType
         inner = (
             function.func if kind is functools.partial else function.__func__ if is_bound else kind.__call__
         )
         entered = (
-            self._enter(inner, exempt)
+            self._enter(inner, exempt, transparent)
             if kind is functools.partial or type(inner) is types.FunctionType
             else None
         )
@@ -212,9 +275,9 @@ class Frame:
 
 
 def open_function(
-    session: Session, function: types.FunctionType, exempt: bool = False
+    session: Session, function: types.FunctionType, exempt: bool = False, transparent: bool = False
 ) -> types.FunctionType | Decline:
     def enter(script: Script, namespace: dict[str, Any], cells: tuple[types.CellType, ...]) -> Frame:
-        return Frame(session, script, namespace, cells, exempt)
+        return Frame(session, script, namespace, cells, exempt, transparent)
 
     return opened(function, session, enter)

@@ -1,8 +1,10 @@
 """Start compiled code, and turn what it leaves into the user's variables."""
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy as np
 
 from stencil_nb.compile.backends import Executable, Launch, Request
 from stencil_nb.compile.backends.mirrors import Placement
@@ -39,10 +41,12 @@ class Running:
         return self._rollback is not None and self._rollback.failed
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
+        before = self.launch.device_seconds
         if self._rollback:
             trips = self._rollback.advance(counters, request)
         else:
             trips = self.launch.advance(counters, final, request)
+        self._session.report.device_seconds += self.launch.device_seconds - before
         if trips:
             self._account(trips)
         return trips
@@ -86,7 +90,6 @@ class Running:
         interrupts = self._session.interrupts
         with interrupts.shield():
             flow = self.commit() if self.advance(range(1), True, lambda: Request.CONTINUE) else None
-            self._session.mirrors.release()
         if self.launch.interruption:
             raise self.launch.interruption
         interrupts.deliver()
@@ -131,7 +134,7 @@ class Running:
             case Array(origin=(function, *arguments)) | Ragged(origin=(function, *arguments)):
                 objects = [self._object(argument, made) for argument in arguments]
                 if isinstance(value, Ragged):  # A mask is read to make it.
-                    self._session.mirrors.download()
+                    self._session.mirrors.download(*_arrays_in(objects))
                 return function(*objects)
             case Array():
                 return self.launch.array(value.buffer)
@@ -143,3 +146,8 @@ class Running:
             case Method(owner, Known() as function):
                 return types.MethodType(self._object(function, made), self._object(owner, made))
         raise AssertionError(value)
+
+
+def _arrays_in(parts: Iterable[Any]) -> list[np.ndarray]:
+    flat = (item for part in parts for item in (part if type(part) is tuple else (part,)))
+    return [item for item in flat if isinstance(item, np.ndarray)]

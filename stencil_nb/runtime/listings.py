@@ -1,5 +1,7 @@
 """The kinds of generated code that can be read, by the names that `--show` and `Report.source` take."""
 
+import re
+
 from stencil_nb.compile.ir import printing
 from stencil_nb.compile.ir.nodes import Program
 from stencil_nb.runtime.targets import known, load_backend
@@ -11,21 +13,22 @@ TITLES = {
     "jax": "JAX",
     "stablehlo": "StableHLO",
     "hlo": "Optimised HLO",
+    "cupy": "CUDA C",
+    "ptx": "PTX",
 }
-_LOWER_STAGES = {"jax": ("stablehlo", "hlo")}
+_LOWER_STAGES = {"jax": ("stablehlo", "hlo"), "cupy": ("ptx",)}
 _FAMILIES = {stage: family for family, stages in _LOWER_STAGES.items() for stage in stages}
-_PLATFORMS = {"stablehlo": ("cpu", "gpu", "cuda", "rocm", "tpu"), "hlo": ("cpu", "gpu", "tpu")}
+_PLACES = {"stablehlo": "cpu|gpu|cuda|rocm|tpu", "hlo": "cpu|gpu|tpu", "ptx": r"sm_\d+|\d+|emulated"}
 
 
 def known_listing(name: str) -> str:
     """The listing that `name` stands for. Its target may be missing. Raise ValueError if there is none."""
     stage, _, place = str(name).partition(":")
-    if name == "ir" or (stage in _PLATFORMS and not place):
-        return name
-    if stage not in _PLATFORMS:
-        return known(name)
-    if place not in _PLATFORMS[stage]:
-        raise ValueError(f"unknown platform {place!r}: {stage} is for {', '.join(_PLATFORMS[stage])}.")
+    if stage not in _PLACES:
+        return name if name == "ir" else known(name)
+    if place and not re.fullmatch(_PLACES[stage], place):
+        choices = "an architecture such as sm_90" if stage == "ptx" else _PLACES[stage].replace("|", ", ")
+        raise ValueError(f"unknown platform {place!r}: {stage} is for {choices}.")
     return name
 
 
@@ -43,7 +46,7 @@ def every_listing(target: str) -> list[str]:
 
 def title(name: str) -> str:
     stage, _, place = name.partition(":")
-    return TITLES.get(stage, stage) + (f" for {place}" if place else "")
+    return TITLES.get(stage, stage) + (f" for {place}" if place and place != "emulated" else "")
 
 
 def listing(program: Program, name: str) -> str:

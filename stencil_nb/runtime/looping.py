@@ -5,12 +5,13 @@ Either way it can stop between two steps. That one hook serves interrupts, progr
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sized
+import ast
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stencil_nb.runtime import checking
+from stencil_nb.runtime import checking, exposure
 from stencil_nb.runtime.metering import Meter
 from stencil_nb.runtime.pacing import Pacer
 from stencil_nb.runtime.sites import Plain, Ready, Site, TooDear
@@ -27,6 +28,10 @@ _UNWATCHED_TRIPS = 256
 """An inner loop in NumPy runs this many trips at full speed between two looks at the clock."""
 
 
+def _nothing() -> None:
+    pass
+
+
 class RunningLoop:
     def __init__(self, frame: Frame, site: Site) -> None:
         self._frame, self._site, self._session = frame, site, frame.session
@@ -40,6 +45,7 @@ class RunningLoop:
         """A `while` loop's test, where compiled code has already made it for the next trip."""
         self._numbers: range | None = None
         self._total: int | None = None
+        self._before_each_item: Callable[[], None] = _nothing
         self._done = self._declines = self._next_offer = self._next_look = 0
         self._in_trip = self._begun = False
         self._work_before, self._steps_before = session.array_work, session.report.steps
@@ -59,6 +65,21 @@ class RunningLoop:
 
     def trips(self, iterable: Iterable[Any]) -> Iterable[Any]:
         """The items for which Python has to run the body of a `for` loop."""
+        session, read = (
+            self._session,
+            exposure.arrays_read_by(iterable) if self._session.options.has_device else [],
+        )
+        # Unpacking an item may read it.
+        is_unpacked = not isinstance(getattr(self._site.region.statements[0], "target", None), ast.Name)
+        if (
+            read is None
+            or not self._site.binds_only_names
+            or (is_unpacked and type(iterable) not in (zip, enumerate))
+        ):
+            self._before_each_item = session.mirrors.release
+        elif read:
+            self._before_each_item = lambda: session.mirrors.download(*read)
+        self._before_each_item()
         if isinstance(iterable, range) and not iterable[_ENDLESS.stop :]:
             self._numbers, self._total = iterable, len(iterable)
             return self._counted(iterable)
@@ -67,7 +88,7 @@ class RunningLoop:
             self._total = (
                 len(iterable) if isinstance(iterable, Sized) and getattr(iterable, "total", True) else None
             )
-        return items if self._outer else self._opened(items)
+        return items if self._outer and not session.options.has_device else self._opened(items)
 
     def _opened(self, items: Iterator[Any]) -> Iterator[Any]:
         self._between_trips()
@@ -121,6 +142,7 @@ class RunningLoop:
             self.pacer.look(self._done, self._total, self._roots, self._frame.variables())
         if session.interrupts.pending:
             session.interrupts.deliver()
+        self._before_each_item()
 
     @property
     def _roots(self) -> tuple[Any, ...]:

@@ -18,7 +18,9 @@ class Progress:
     report: Report
     """The figures so far. They leave out the time that the observer takes."""
     lookup: Callable[[str], Any]
-    """A variable, as the running loop sees it. Raises KeyError. Copy an array to keep it."""
+    """A variable, as the running loop sees it. Raises KeyError. An array's contents may be out of date."""
+    inspect: Callable[[Any, Callable[[Any], Any]], Any]
+    """Apply a function to a variable's present contents, on the device that holds them. Copy what it keeps."""
 
 
 class Observer(Protocol):

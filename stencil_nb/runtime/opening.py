@@ -13,8 +13,8 @@ from typing import Any, cast
 
 from stencil_nb.compile.capture import source
 from stencil_nb.compile.errors import Decline
+from stencil_nb.runtime.rewrite import guards as guarding
 from stencil_nb.runtime.rewrite.script import Script
-from stencil_nb.runtime.rewrite.statements import Rewriter
 from stencil_nb.runtime.rewrite.templates import FRAME, fill
 from stencil_nb.runtime.session import Session
 
@@ -38,7 +38,10 @@ def opened(
         if session.idle and not (has_loop or has_call):
             return cast(types.FunctionType, inner)
         code, script = _rewritten(
-            definition, inner.__code__, session.compiles and (has_loop or not session.idle)
+            definition,
+            inner.__code__,
+            session.compiles and (has_loop or not session.idle),
+            session.options.has_device,
         )
     except Decline as decline:
         return decline
@@ -79,7 +82,7 @@ def inner_code(code: types.CodeType) -> types.CodeType:
 
 @functools.lru_cache(maxsize=512)
 def _rewritten(
-    definition: source.Definition, original: types.CodeType, offers: bool
+    definition: source.Definition, original: types.CodeType, offers: bool, guards: bool
 ) -> tuple[types.CodeType, Script]:
     names = dict.fromkeys(original.co_varnames + original.co_cellvars + original.co_freevars)
     cell_names: list[str] = []
@@ -90,7 +93,7 @@ def _rewritten(
         free=", ".join((_ENTER, *original.co_freevars)),
         variables="".join(f"{name}, " for name in names if name.isidentifier()),
     )
-    body = Rewriter(script, offers).block(source.body_of(definition))
+    body = guarding.rewriter(script, offers, guards).function_body(source.body_of(definition))
     tree: Any = fill(text, definition, BODY=body)
     tree[0].body[0].args = _bare(definition.args)
     code = inner_code(

@@ -19,6 +19,8 @@ class Kernel:
     """The text of those lines."""
     reason: str = ""
     """Why it is not fused with the kernel before it."""
+    serial: tuple[int, ...] = ()
+    """On a GPU: the lines of the loops that it runs on a single thread."""
 
 
 @dataclass
@@ -40,6 +42,8 @@ class Report:
     """Analysing the source."""
     transfer_seconds: float = 0.0
     run_seconds: float = 0.0
+    device_seconds: float = 0.0
+    """The part of `run_seconds` that a GPU was at work, by its own clock."""
     steps: int = 0
     """Trips of the outermost loops that did array work."""
     effective_bytes: int = 0
@@ -70,6 +74,10 @@ class Report:
         listings = dict.fromkeys(listing(target) for listing in self._sources)
         return "\n\n".join(listings) or "# Nothing was compiled.\n"
 
+    @property
+    def _is_emulated(self) -> bool:
+        return self.target.endswith(":emulated")
+
     def _copy_bandwidth(self) -> float | None:
         return self._device.copy_bandwidth() if self._device else copy_bandwidth(self.threads)
 
@@ -81,7 +89,7 @@ class Report:
             parts += [_count(len(self.kernels), "kernel"), where]
         duration = _duration(self.run_seconds)
         parts.append(f"{_count(self.steps, 'step')} in {duration}" if self.steps else duration)
-        if self.effective_bytes:
+        if self.effective_bytes and not self._is_emulated:
             parts.append(f"T_eff {self.throughput:.3g} GB/s")
         if self.transfer_seconds:
             parts.append(f"transfers {_duration(self.transfer_seconds)}")
@@ -97,6 +105,13 @@ class Report:
             share = f"T_eff is {self.throughput / peak:.0%} of the {peak:.3g} GB/s measured for a large copy"
             why = ": it passes 100% where data stays in cache" if self.throughput > peak else ""
             details.append(f"{share}{why}.")
+        if self._is_emulated:
+            details.append("The kernels ran in emulation, so these times say nothing about a GPU.")
+        elif self.device_seconds:
+            rate = self.effective_bytes / self.device_seconds / 1e9
+            details.append(
+                f"The GPU's own clock gives {_duration(self.device_seconds)}, and T_eff {rate:.3g} GB/s."
+            )
         if self._traffic:
             details.append(self._traffic)
         for kernel in self.kernels:
@@ -115,6 +130,11 @@ class Report:
         if notes:
             around = "The lines around it compiled. " if self.kernels else ""
             notes.append(f"{around}Pass --strict to make this an error.")
+        for line in dict.fromkeys(line for kernel in self.kernels for line in kernel.serial):
+            notes.append(
+                f"The loop on line {line} ran serially, on one thread of the GPU, because each trip needs the "
+                "one before. Jacobi or red-black order would use them all."
+            )
         return (
             [f"--check: {self.difference}\nThe variables hold NumPy's values.", *notes]
             if self.difference

@@ -62,6 +62,8 @@ class Session:
         if self.economy:
             self.economy.history.seconds += 0 if self.report.kernels else self.report.run_seconds
             self.report.choice = self.economy.explain(bool(self.report.kernels))
+        if exception[0] is None:
+            self.interrupts.deliver()  # One that came while the arrays were fetched.
 
     def clock(self) -> float:
         """Seconds of running so far."""
@@ -101,7 +103,7 @@ class Session:
         if self.observer is not None:
             self._update_clock()
             with self.off_the_clock():
-                self.observer(Progress(step, total, self.report, lookup))
+                self.observer(Progress(step, total, self.report, lookup, self.mirrors.inspect))
             self._next_look = time.perf_counter() + self.observer.interval
 
     def is_new(self, thing: Hashable) -> bool:
@@ -112,7 +114,13 @@ class Session:
 
     def list_kernel(self, summary: KernelSummary) -> None:
         lines = dict(sorted({(span.filename, span.line): span.text for span in summary.spans}.items()))
-        kernel = Kernel(summary.name, tuple(line for _, line in lines), tuple(lines.values()), summary.reason)
+        kernel = Kernel(
+            summary.name,
+            tuple(line for _, line in lines),
+            tuple(lines.values()),
+            summary.reason,
+            tuple(span.line for span in summary.serial),
+        )
         self.report.target = self.options.target
         if self.is_new(kernel):
             self.report.kernels.append(kernel)

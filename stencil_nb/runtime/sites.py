@@ -21,6 +21,7 @@ from stencil_nb.compile.capture.region import Attempt, Capture, Region, capture
 from stencil_nb.compile.capture.tape import Tape
 from stencil_nb.compile.errors import CompileError, Decline, Span, TargetError
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.cost import is_rounded_differently
 from stencil_nb.compile.ir.nodes import Loop, Program
 from stencil_nb.compile.passes import optimise
 from stencil_nb.compile.passes.rehearsal import split_rehearsal
@@ -56,6 +57,12 @@ class Lowered:
     """Where checks depend on data: the tape entries of the arrays that a failure may spoil."""
     builds: dict[tuple[str, int, bool], Build] = field(default_factory=dict)
 
+    @cached_property
+    def is_exact(self) -> bool:
+        """Whether it neither sums nor calls a transcendental function."""
+        operands = (e for statement in walk.statements(self.program.body) for e in walk.operands(statement))
+        return not self.capture.sums and not any(map(is_rounded_differently, walk.subexpressions(*operands)))
+
     def source(self, target: str) -> str:
         return listing(self.program, target)
 
@@ -65,6 +72,17 @@ class Plain:
     """Leading statements that need no compiling."""
 
     count: int
+
+
+@dataclass(frozen=True)
+class Glance(Plain):
+    """They read a few elements. That is worth compiling only to leave the arrays on a device."""
+
+    capture: Capture
+
+    @cached_property
+    def lowered(self) -> Lowered | int:
+        return _optimised(self.capture)
 
 
 @dataclass(frozen=True)
@@ -102,6 +120,12 @@ class Site:
         return any(source.jumps(statement) - {ast.Continue} for statement in body)
 
     @cached_property
+    def binds_only_names(self) -> bool:
+        """Of a `for` loop."""
+        target = getattr(self.region.statements[0], "target", None)
+        return all(isinstance(part, ast.Name) for part in getattr(target, "elts", [target]))
+
+    @cached_property
     def has_inner_loop(self) -> bool:
         return sum(isinstance(node, ast.For) for node in ast.walk(self.region.statements[0])) > 1
 
@@ -133,8 +157,15 @@ class Site:
             return session.faults[self]
         try:
             outcome, values = self._find(session, roots)
+            if isinstance(outcome, Glance) and session.mirrors:
+                if isinstance(outcome.lowered, Lowered):
+                    outcome = outcome.lowered
+                else:
+                    session.mirrors.release()
             if not isinstance(outcome, Lowered):
                 return outcome
+            if outcome.program.on_device and (session.options.check or not session.options.takes_cupy):
+                return Decline("CuPy arrays compile only on the target cupy, and without check", self.span)
             build = _build(session, outcome)
             return Ready(outcome, build, values) if build else TooDear(outcome.capture.count)
         except TargetError:
@@ -197,12 +228,14 @@ def _lower(outcome: Capture | Decline) -> Outcome | int:
     if isinstance(outcome, Decline):
         return outcome
     program = outcome.program
-    reads_in_a_loop = (program.loop or outcome.tried_loops) and any(
-        walk.loads(*walk.operands(s)) for s in walk.statements(program.body)
-    )
-    if not (walk.does_array_work(program.body) or reads_in_a_loop):
-        return Plain(outcome.count)
-    program, rehearsal = split_rehearsal(program)
+    reads = any(walk.loads(*walk.operands(s)) for s in walk.statements(program.body))
+    if walk.does_array_work(program.body) or (reads and (program.loop or outcome.tried_loops)):
+        return _optimised(outcome)
+    return Glance(outcome.count, outcome) if reads else Plain(outcome.count)
+
+
+def _optimised(outcome: Capture) -> Lowered | int:
+    program, rehearsal = split_rehearsal(outcome.program)
     program, traffic = count_traffic(optimise(program))
     for statement in walk.statements(program.body):
         if isinstance(statement, Loop) and statement.counter in outcome.tried_loops:

@@ -47,11 +47,9 @@ def run_trips(
                 if observer and notify and session.observer_is_due() and not (is_over() or interrupts.is_due):
                     if observer.reads_variables:
                         settle()
-                        session.mirrors.download()
                     notify()
         finally:
             flow = settle() if done or launch.abandoned else None
-            session.mirrors.release()
     if launch.abandoned or launch.interruption:
         interrupts.pending = 0
         error = launch.interruption or KeyboardInterrupt()

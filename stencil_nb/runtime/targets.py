@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import importlib.util
+import re
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -18,10 +19,11 @@ _DESCRIPTIONS = {
     "jax:cpu": "XLA on the CPU",
     "jax:gpu": "XLA on a GPU",
     "jax:tpu": "XLA on a TPU",
-    "cupy": "CUDA or HIP kernels",
+    "cupy": "CUDA or HIP kernels on CuPy's current GPU, or with cupy:N on GPU number N",
+    "cupy:emulated": "the same kernels on one CPU thread, to test them: not for speed",
     "mpi": "Numba kernels on MPI ranks",
 }
-_PACKAGES = {"numba": "numba", "jax": "xla"}
+_PACKAGES = {"numba": "numba", "jax": "xla", "cupy": "cuda"}
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,14 @@ def _obstacle(name: str) -> str:
             return (
                 "" if importlib.util.find_spec("numba") else "Numba is not installed: run `pip install numba`"
             )
-        case "jax":
+        case "jax" | "cupy":
             return _module(family, ".availability").obstacle(place)
-    return f"this version of stencil_nb has no {'CuPy' if family == 'cupy' else 'MPI'} back end"
+    return "this version of stencil_nb has no MPI back end"
 
 
 def known(name: str) -> str:
     """The target that `name` stands for, available or not. Raise ValueError if there is none."""
-    if name not in _DESCRIPTIONS and str(name).partition(":")[0] not in ("cupy", "mpi"):
+    if name not in _DESCRIPTIONS and not re.fullmatch(r"(cupy|mpi):[0-9]{1,6}", str(name)):
         nearest = difflib.get_close_matches(str(name).lower(), _DESCRIPTIONS, n=1)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The targets are {', '.join(_DESCRIPTIONS)}."
         raise ValueError(f"unknown target {name!r}. {hint}")
@@ -108,3 +110,12 @@ class Options:
     def is_exact(self) -> bool:
         """Whether plain arithmetic is rounded as NumPy's is."""
         return not (self.fast_math or self.target.startswith("jax"))
+
+    @property
+    def has_device(self) -> bool:
+        """Whether compiled code works on copies of the user's arrays."""
+        return self.target.startswith(("jax", "cupy"))
+
+    @property
+    def takes_cupy(self) -> bool:
+        return self.target.startswith("cupy") and not self.target.endswith(":emulated")

@@ -1,6 +1,10 @@
-"""Reduce a user's array to something small enough to draw. The array is only read."""
+"""Reduce a user's array to something small enough to draw. The array is only read.
+
+It may be CuPy's or JAX's. It is then cut and reduced on its device, and only the sample is fetched.
+"""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -39,9 +43,13 @@ class Image(Sample):
     levels: np.ndarray
 
 
-def sample(name: str, field: object) -> Curve | Image:
+def sample(name: str, field: Any) -> Curve | Image:
     """A curve for one axis, an image for two, the middle slice for more. Axes of length 1 do not count."""
-    if not isinstance(field, np.ndarray):
+    if (
+        not isinstance(field, np.ndarray)
+        and not type(field).__module__.startswith(("cupy", "jax"))
+        or not hasattr(field, "shape")
+    ):
         raise Unplottable(f"{name} is of type {type(field).__name__}, not a NumPy array.")
     if field.dtype.kind not in "biufc":
         raise Unplottable(f"{name} has dtype {field.dtype}, which is not a number.")
@@ -54,7 +62,7 @@ def sample(name: str, field: object) -> Curve | Image:
         name += f"[{', '.join(':' if isinstance(part, slice) else str(part) for part in index)}]"
     if field.dtype.kind == "c":
         name = f"|{name}|"
-    plane = (field if np.ma.isMaskedArray(field) else np.asarray(field))[index]
+    plane = (np.asarray(field) if isinstance(field, np.matrix) else field)[index]
     with np.errstate(all="ignore"):
         return _curve(name, plane) if len(axes) == 1 else _image(name, plane, (axes[0], axes[1]))
 
@@ -64,10 +72,14 @@ def _curve(name: str, line: np.ndarray) -> Curve:
         indices, values = np.arange(len(line)), _as_floats(line)
     else:
         # Each bucket's least and greatest, so that no spike, fast wave or NaN is lost.
-        starts = np.linspace(0, len(line), MAX_CURVE_POINTS // 2, endpoint=False).astype(np.intp)
-        real = _as_floats(line) if line.dtype.kind == "c" or np.ma.isMaskedArray(line) else line
-        extremes = np.column_stack([np.minimum.reduceat(real, starts), np.maximum.reduceat(real, starts)])
-        indices, values = np.repeat(starts, 2), _as_floats(extremes.ravel())
+        width = -(-len(line) // (MAX_CURVE_POINTS // 2))
+        starts, whole = np.arange(0, len(line), width), len(line) // width * width
+        real = (
+            _as_floats(line) if np.ma.isMaskedArray(line) else abs(line) if line.dtype.kind == "c" else line
+        )
+        buckets = [real[:whole].reshape(-1, width), *[real[whole:].reshape(1, -1)] * (whole < len(line))]
+        extremes = [np.column_stack([_as_floats(b.min(axis=1)), _as_floats(b.max(axis=1))]) for b in buckets]
+        indices, values = np.repeat(starts, 2), np.concatenate(extremes).ravel()
     return Curve(_caption(name, values), *_value_range(values), len(line), indices.astype(float), values)
 
 
@@ -80,8 +92,9 @@ def _image(name: str, plane: np.ndarray, axes: tuple[int, int]) -> Image:
     return Image(_caption(name, values), low, high, (plane.shape[0], plane.shape[1]), axes, levels)
 
 
-def _as_floats(array: np.ndarray) -> np.ndarray:
+def _as_floats(array: Any) -> np.ndarray:
     """A float64 copy, with NaN for what is masked or infinite."""
+    array = array.get() if hasattr(array, "get") else np.asanyarray(array)
     values = np.ma.filled((np.abs(array) if array.dtype.kind == "c" else array).astype(np.float64), np.nan)
     values[np.isinf(values)] = np.nan
     return np.clip(values, -_LARGEST, _LARGEST, out=values)

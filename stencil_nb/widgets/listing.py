@@ -31,7 +31,7 @@ class _EditorStyle(Style):
     }
 
 
-_LEXERS = {"stablehlo": "llvm", "hlo": "llvm"}
+_LEXERS = {"stablehlo": "llvm", "hlo": "llvm", "cupy": "cuda", "ptx": "ptx"}
 
 
 @dataclass(frozen=True, repr=False)

@@ -38,7 +38,7 @@ class LiveFeed:
 
     def __call__(self, progress: Progress) -> None:
         for watch in self._watches:
-            watch.during_run(progress.lookup, self._namespace)
+            watch.during_run(progress, self._namespace)
         # A cell of many short loops calls far more often than `interval`.
         if time.monotonic() < self._due:
             return
@@ -70,5 +70,10 @@ class LiveFeed:
             self._bandwidth = report._copy_bandwidth() or self._bandwidth
         samples = [watch.latest for watch in self._watches]
         frames = [Frame(sample) if isinstance(sample, str) else field_frame(sample) for sample in samples]
-        self._panel.board.draw([*frames, throughput_frame(self._history, report.throughput, self._bandwidth)])
+        self._panel.board.draw(
+            [
+                *frames,
+                throughput_frame(self._history, report.throughput, self._bandwidth, report._is_emulated),
+            ]
+        )
         self._panel.status.value = status

@@ -65,7 +65,9 @@ def field_frame(sample: Curve | Image) -> Frame:
     return Frame(sample.caption, "image", models)
 
 
-def throughput_frame(history: ThroughputHistory, average: float, bandwidth: float) -> Frame:
+def throughput_frame(
+    history: ThroughputHistory, average: float, bandwidth: float, is_emulated: bool = False
+) -> Frame:
     steps, rates = history.points()
     models: dict[str, dict[str, Any]] = {
         "source": {"data": {"x": steps, "y": rates}},
@@ -74,7 +76,8 @@ def throughput_frame(history: ThroughputHistory, average: float, bandwidth: floa
         "bandwidth": {"location": bandwidth},
         "bandwidth_label": {"text": f"- - - copy bandwidth, {bandwidth:.3g} GB/s"},
     }
-    return Frame(f"T_eff, {average:.3g} GB/s on average" if average else "T_eff", "throughput", models)
+    title = "T_eff of the emulator, not of a GPU" if is_emulated else "T_eff"
+    return Frame(f"{title}, {average:.3g} GB/s on average" if average else title, "throughput", models)
 
 
 @functools.cache

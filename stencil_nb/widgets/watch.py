@@ -1,11 +1,12 @@
 """Follow a variable by name through a run."""
 
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from stencil_nb.runtime.observer import Progress
 from stencil_nb.widgets.fields import Curve, Image, Unplottable, sample
 
 
@@ -17,13 +18,13 @@ class Watch:
         self._found = False
         self._is_local = False
 
-    def during_run(self, lookup: Callable[[str], Any], namespace: Mapping[str, Any]) -> None:
+    def during_run(self, progress: Progress, namespace: Mapping[str, Any]) -> None:
         try:
-            value = lookup(self.name)
+            value = progress.lookup(self.name)
         except KeyError:
             return
         self._is_local = value is not namespace.get(self.name)
-        self._take(value)
+        progress.inspect(value, self._take)
 
     def after_run(self, namespace: Mapping[str, Any]) -> None:
         # A function's local keeps its last frame: a global of the same name may be the initial state.

@@ -27,6 +27,8 @@ class KernelSummary:
     name: str
     spans: tuple[Span, ...]
     reason: str
+    serial: tuple[Span, ...] = ()
+    """The loops over elements that it runs on one thread of a GPU."""
 
 
 class Launch(Protocol):
@@ -40,6 +42,8 @@ class Launch(Protocol):
     """It was a check."""
     interruption: BaseException | None
     """What a signal handler raised meanwhile, for the host to raise once the variables are bound."""
+    device_seconds: float
+    """By a GPU's own clock."""
     stored: bool
     """Every output is up to date."""
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from stencil_nb.compile.ir.nodes import Buffer, Shape
+from stencil_nb.compile.ir.nodes import Buffer, Shape, memory_order
 
 
 class Placement(NamedTuple):
@@ -32,15 +32,11 @@ class Device(Protocol):
 
     def download(self, data: Any, array: np.ndarray) -> None: ...
 
+    def inspect(self, data: Any, shape: Shape, dtype: np.dtype, function: Callable[[Any], Any]) -> Any:
+        """`function` of the data, which it gets as an array of the device's own library."""
+
     def copy_bandwidth(self) -> float | None:
         """GB/s read plus written by a large copy, or None where the device is only emulated."""
-
-
-def memory_order(buffer: Buffer) -> list[int]:
-    """A buffer's axes, the outermost first. A device holds it so, and transfers transpose nothing."""
-    moving = [axis for axis, length in enumerate(buffer.shape) if length > 1 and buffer.strides[axis]]
-    ordered = iter(sorted(moving, key=lambda axis: -abs(buffer.strides[axis])))
-    return [next(ordered) if axis in moving else axis for axis in range(len(buffer.shape))]
 
 
 def device_shape(buffer: Buffer) -> Shape:
@@ -70,7 +66,7 @@ class Mirror:
         self._address = placement.members[0].ctypes.data + placement.distance
         self._strides = tuple(stride * buffer.dtype.itemsize for stride in buffer.strides)
         members = [_view(member.ctypes.data, member) for member in placement.members]
-        self._members = [member for member in members if self._is_all(member)][:1] or members
+        self._members = [member for member in members if self.is_all(member)][:1] or members
         self.key: Hashable = buffer.layout, *((m.ctypes.data, m.shape, m.strides) for m in self._members)
         lows, highs = zip(*map(byte_bounds, self._members), strict=True)
         self.bounds = min(lows), max(highs)
@@ -79,17 +75,21 @@ class Mirror:
         """The device's copy is newer than the host's."""
         self.owners: list[object] = []
 
-    def _is_all(self, member: np.ndarray) -> bool:
+    def is_all(self, member: np.ndarray) -> bool:
         same_strides = all(
             ours == theirs or length == 1
             for ours, theirs, length in zip(self._strides, member.strides, member.shape, strict=False)
         )
-        return (member.ctypes.data, member.shape) == (self._address, self._buffer.shape) and same_strides
+        return (
+            (member.ctypes.data, member.shape) == (self._address, self._buffer.shape)
+            and same_strides
+            and member.dtype == self._buffer.dtype
+        )
 
     def _staged(self) -> tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]:
         """An array to transfer and, unless it is the user's own, each member with its place in that array."""
         buffer, order = self._buffer, memory_order(self._buffer)
-        if self._is_all(self._members[0]) or not buffer.size:
+        if self.is_all(self._members[0]) or not buffer.size:
             return self._members[0].reshape(buffer.shape).transpose(order), []
         span = sum((length - 1) * stride for length, stride in zip(buffer.shape, self._strides, strict=True))
         memory = np.zeros(span + buffer.dtype.itemsize, np.uint8)
@@ -103,6 +103,13 @@ class Mirror:
         for member, place in places:
             place[...] = member
         return staged
+
+    def inspect(self, function: Callable[[Any], Any]) -> Any:
+        assert self.device is not None
+        buffer, axes = self._buffer, tuple(np.argsort(memory_order(self._buffer)).tolist())
+        return self.device.inspect(
+            self.data, device_shape(buffer), buffer.dtype, lambda data: function(data.transpose(axes))
+        )
 
     def download(self) -> None:
         staged, places = self._staged()
@@ -165,10 +172,20 @@ class Mirrors:
         mirror.owners.clear()
         mirror.data, mirror.dirty = None, False
 
-    def download(self, array: np.ndarray | None = None) -> None:
-        """Let the host read an array, or all of them."""
-        for mirror in list(self._known.values()) if array is None else self._meeting(byte_bounds(array)):
-            self._download(mirror)
+    def download(self, *arrays: np.ndarray) -> None:
+        """Let the host read these arrays."""
+        for array in arrays:
+            for mirror in self._meeting(byte_bounds(array)):
+                self._download(mirror)
+
+    def inspect(self, value: Any, function: Callable[[Any], Any]) -> Any:
+        """`function` of a variable. Of a whole array that is on a device, it is computed there."""
+        if isinstance(value, np.ndarray):
+            match self._meeting(byte_bounds(value)):
+                case [mirror] if mirror.dirty and type(value) is np.ndarray and mirror.is_all(value):
+                    return mirror.inspect(function)
+            self.download(value)
+        return function(value)
 
     def release(self) -> None:
         """Let the host read and write every array."""

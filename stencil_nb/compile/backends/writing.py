@@ -68,6 +68,9 @@ class Writer(abc.ABC):
     def add(self, line: str) -> None:
         self.lines.append("    " * self.depth + line)
 
+    def hint(self, part: ir.Expr) -> str:
+        return f"{part.buffer.name}_here" if isinstance(part, ir.Access) else "term"
+
     def define(self, name: str, part: ir.Expr, text: str) -> None:
         self.add(f"{name} = {text}")
 
@@ -99,7 +102,7 @@ class Writer(abc.ABC):
         texts: dict[ir.Expr, Text] = {}
 
         def set_aside(part: ir.Expr) -> None:
-            name = self.names.fresh(f"{part.buffer.name}_here" if isinstance(part, ir.Access) else "term")
+            name = self.names.fresh(self.hint(part))
             self.define(name, part, texts[part][0])
             texts[part] = name, ATOM
 

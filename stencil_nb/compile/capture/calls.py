@@ -5,14 +5,16 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import sys
 import types
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from stencil_nb.compile.capture import inlining, numpy_calls, objects, python_calls, scalars, source
 from stencil_nb.compile.capture.tape import Known
-from stencil_nb.compile.capture.values import Closure, Items, Method, Value, is_a, scalar_type
+from stencil_nb.compile.capture.values import Array, Closure, Items, Method, Ragged, Value, is_a, scalar_type
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import Allocate, Assign
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 
 FUNCTIONS = numpy_calls.FUNCTIONS | python_calls.FUNCTIONS
 _HASHED_BY_IDENTITY = (type, np.ufunc, type(np.roll), types.FunctionType, types.BuiltinFunctionType)
+_TO_NUMPY = (np.array, np.asarray, np.ascontiguousarray)
+"""NumPy does not hand these on to CuPy."""
 _CONSUME_AT_ONCE = (sum, min, max, tuple, list)
 
 _signature = functools.cache(inspect.signature)
@@ -53,7 +57,17 @@ def _unsupported(name: str) -> Decline:
 
 def _function(callee: Value) -> object:
     target = callee.function if isinstance(callee, Method) else callee
+    if isinstance(target, Known) and (namesake := _numpys_for(target.value)):
+        return namesake
     return target.value if isinstance(target, Known) and type(target.value) in _HASHED_BY_IDENTITY else None
+
+
+def _numpys_for(function: object) -> object:
+    """The function of NumPy's that one of CuPy's stands for."""
+    cupy, name = sys.modules.get("cupy"), None
+    if cupy and type(function).__module__.startswith("cupy") or type(function) is types.FunctionType:
+        name = str(getattr(function, "__name__", "")).removeprefix("cupy_")
+    return getattr(np, name, None) if cupy and name and vars(cupy).get(name) is function else None
 
 
 def _handler(callee: Value) -> numpy_calls.Handler | None:
@@ -91,11 +105,18 @@ def invoke(
         except TypeError:
             raise _unsupported(f"{name} with these arguments") from None
         try:
-            return handler(b, *args, **keywords)
+            result = handler(b, *args, **keywords)
         except Decline as decline:
             if decline.reason.startswith("it is given"):
                 decline.reason = f"{name}{decline.reason.removeprefix('it')}"
             raise
+        if isinstance(target, Known) and _numpys_for(target.value):
+            b.world.use_library(is_cupy=True)
+        elif isinstance(result, Array) and (
+            function in _TO_NUMPY or not _holds_array([*args, *keywords.values()])
+        ):
+            b.world.use_library(is_cupy=False)
+        return result
     if isinstance(target, Known) and type(target.value) is functools.partial:
         inner, first, named = (b.world.attribute(target, part, name) for part in ("func", "args", "keywords"))
         return invoke(
@@ -115,6 +136,13 @@ def invoke(
         if source.is_installed(target.value) and source.unwrap(function) is function:
             raise _unsupported(name) from None
         raise
+
+
+def _holds_array(values: Sequence[Value]) -> bool:
+    return any(
+        isinstance(value, Array | Ragged) or (isinstance(value, Items) and _holds_array(value.parts))
+        for value in values
+    )
 
 
 def _arguments(caller: Interpreter, node: ast.Call, function: object) -> tuple[list[Value], dict[str, Value]]:

@@ -4,14 +4,21 @@ An array that overlaps no other is its own buffer. Arrays that overlap become wi
 so that everything downstream can tell overlap from indices alone.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir.nodes import Access, Axis, Buffer, Index, Shape, identity
 from stencil_nb.compile.ir.overlap import reach
+
+
+def is_cupy(value: object) -> bool:
+    """Without importing CuPy."""
+    return type(value) is getattr(sys.modules.get("cupy"), "ndarray", None)
 
 
 @dataclass(frozen=True)
@@ -24,8 +31,10 @@ class Descriptor:
     dtype: np.dtype
 
     @staticmethod
-    def of(array: np.ndarray) -> "Descriptor":
-        return Descriptor(array.ctypes.data, array.shape, array.strides, array.dtype)
+    def of(array: Any) -> "Descriptor":
+        return Descriptor(
+            array.data.ptr if is_cupy(array) else array.ctypes.data, array.shape, array.strides, array.dtype
+        )
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -73,7 +82,7 @@ def groups(descriptors: Sequence[Descriptor]) -> list[list[int]]:
 
 def overlap_pattern(*arrays: np.ndarray) -> frozenset[tuple[int, int, int]]:
     """For each array that overlaps another: its position, the first of its group, and the bytes between."""
-    if all(array.flags.owndata for array in arrays):
+    if all(type(array) is np.ndarray and array.flags.owndata for array in arrays):
         return frozenset()
     descriptors = [Descriptor.of(array) for array in arrays]
     return frozenset(

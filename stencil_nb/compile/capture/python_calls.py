@@ -2,6 +2,7 @@
 
 import ast
 import math
+import sys
 import types
 from functools import partial
 from typing import Any
@@ -149,7 +150,9 @@ def _dict_get(b: Builder, mapping: Value, key: Value, default: Value | None = No
 def _isinstance(b: Builder, value: Value, kinds: Value, /) -> Value:
     known, kind = (
         objects.plain(b, kinds),
-        np.ndarray if isinstance(value, Array | Ragged) else scalar_type(value),
+        (sys.modules["cupy"] if b.world.on_device else np).ndarray
+        if isinstance(value, Array | Ragged)
+        else scalar_type(value),
     )
     if known is None or kind is None or is_mixed(value):
         raise Decline("this use of isinstance has no compiled form")

@@ -186,7 +186,14 @@ class _Region:
         outputs = tuple(dict.fromkeys(symbol for value in results for symbol in _symbols(value)))
         parameters = {variable: entry for entry, variable in b.parameters.items()}
         arrays = {buffer: (known.entry, distance) for buffer, (known, distance) in b.world.inputs.items()}
-        program = Program((*arrays, *parameters), tuple(b.path.block), outputs, self._region.is_loop)
+        program = Program(
+            (*arrays, *parameters),
+            tuple(b.path.block),
+            outputs,
+            self._region.is_loop,
+            on_device=bool(b.world.on_device),
+            shared=frozenset(b.world.shared),
+        )
         flags = {key: value for key, value in flow.items() if value}
         return Capture(
             program,

@@ -88,6 +88,8 @@ def signature(value: Any) -> object:
     if kind is np.ndarray:
         flags = value.flags
         return value.dtype, value.shape, value.strides, flags.writeable, flags.aligned
+    if memory.is_cupy(value):
+        return kind, value.dtype, value.shape, value.strides, value.data.ptr % value.dtype.alignment
     if kind in SCALARS:
         return kind
     if kind is types.FunctionType:
@@ -96,7 +98,11 @@ def signature(value: Any) -> object:
     if kind is types.BuiltinFunctionType:
         owner = value.__self__
         return value if isinstance(owner, types.ModuleType | None) else (type(owner), value.__name__)
-    if value is MISSING or issubclass(kind, _BY_IDENTITY):
+    if (
+        value is MISSING
+        or issubclass(kind, _BY_IDENTITY)
+        or (kind.__module__.startswith("cupy") and callable(value))
+    ):
         return kind, value
     return weakref.ref(kind), weakref.ref(value) if issubclass(kind, type) else None
 
@@ -122,6 +128,8 @@ class World:
         self.shared: set[Buffer] = set()
         """Buffers that more than one array looks at."""
         self.self_overlapping: set[Buffer] = set()
+        self.on_device: bool | None = None
+        """Whether the arrays are CuPy's. None until one is met."""
         self.unknowns: dict[Var, None] = {}
         """The variables that stand in for numbers."""
         self._varying, self._stand_in = varying, stand_in
@@ -154,7 +162,8 @@ class World:
         self.tape.assume(signature, known)
         self.labels.setdefault(known.entry, label)
         value, kind = known.value, type(known.value)
-        if kind is np.ndarray:
+        if kind is np.ndarray or memory.is_cupy(value):
+            self.use_library(memory.is_cupy(value))
             return self._array(known, label)
         if kind is slice:
             return Items(
@@ -171,6 +180,11 @@ class World:
             return replace(known, varying=label in self._varying)
         return known
 
+    def use_library(self, is_cupy: bool) -> None:
+        if self.on_device is (not is_cupy):
+            raise Decline("it mixes NumPy's arrays with CuPy's")
+        self.on_device = is_cupy
+
     def attribute(self, known: Known, name: str, label: str) -> Value:
         """An attribute that cannot change and whose getter has no effects."""
         return self.admit(self.tape.apply(getattr, known, self.tape.constant(name)), label)
@@ -184,7 +198,8 @@ class World:
     def _array(self, known: Known, label: str) -> Array:
         array = known.value
         supported(array.dtype)
-        if not array.flags.aligned or any(stride % array.itemsize for stride in array.strides):
+        is_aligned = memory.Descriptor.of(array).address % array.dtype.alignment == 0 or not array.size
+        if not is_aligned or any(stride % array.itemsize for stride in array.strides):
             raise Decline(f"{label} is not aligned in memory")
         if array.ndim > MAX_RANK:
             raise Decline(f"{label} has more than {MAX_RANK} axes")
@@ -195,7 +210,9 @@ class World:
                 self._lay_out(array, label)
             access, distance = self._windows[id(array)]
             self.inputs.setdefault(access.buffer, (known, distance))
-            self._arrays[id(array)] = Array(access, array.shape, array.flags.writeable, known)
+            self._arrays[id(array)] = Array(
+                access, array.shape, bool(self.on_device) or array.flags.writeable, known
+            )
             self._array_entries.append(known)
             self.members.setdefault(access.buffer, []).append(known.entry)
         return self._arrays[id(array)]

@@ -62,6 +62,13 @@ def dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
     return tuple(strides)
 
 
+def memory_order(buffer: Buffer) -> list[int]:
+    """A buffer's axes, the outermost first. A device holds it so, and transfers transpose nothing."""
+    moving = [axis for axis, length in enumerate(buffer.shape) if length > 1 and buffer.strides[axis]]
+    ordered = iter(sorted(moving, key=lambda axis: -abs(buffer.strides[axis])))
+    return [next(ordered) if axis in moving else axis for axis in range(len(buffer.shape))]
+
+
 @dataclass(frozen=True)
 class Axis:
     number: int
@@ -344,6 +351,10 @@ class Program:
     resumable: bool = False
     has_final_trip: bool = False
     """The host says beforehand after which trips it will read the outputs. The others need not store them."""
+    on_device: bool = False
+    """Its arrays are CuPy's."""
+    shared: frozenset[Buffer] = frozenset()
+    """The inputs that several arrays look at. Such a buffer may reach past the memory that exists."""
 
     @property
     def loop(self) -> Loop | None:

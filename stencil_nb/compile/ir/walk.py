@@ -170,6 +170,21 @@ def moved_symbols(block: Block) -> set[Symbol]:
     return {source for statement in statements(block) for _, source in moves(statement)}
 
 
+def heirs(block: Block) -> dict[Symbol, list[Symbol]]:
+    """For each symbol that is passed on, the others that may come to hold its value or its memory."""
+    flows: dict[Symbol, list[Symbol]] = {}
+    for statement in statements(block):
+        for destination, source in moves(statement):
+            flows.setdefault(source, []).append(destination)
+    found = {}
+    for source in flows:
+        holders = [source]
+        for symbol in holders:
+            holders += [later for later in dict.fromkeys(flows.get(symbol, ())) if later not in holders]
+        found[source] = holders[1:]
+    return found
+
+
 def does_array_work(block: Block) -> bool:
     return any(isinstance(statement, Assign | Reduce) for statement in statements(block))
 

@@ -24,6 +24,8 @@ class Script:
     sites: list[Site] = field(default_factory=list)
     operations: dict[int, Operation] = field(default_factory=dict)
     callees: dict[int, str] = field(default_factory=dict)
+    transparent: set[int] = field(default_factory=set)
+    """The calls around which nothing reads an array, so that data may stay on a device as they begin and end."""
 
     def add(self, site: Site) -> int:
         self.sites.append(site)

@@ -66,6 +66,12 @@ class Rewriter(ExpressionRewriter):
                 result += itertools.chain.from_iterable(map(self._statement, run))
         return result
 
+    def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        return self.block(body)
+
+    def iterated(self, node: ast.For) -> ast.expr:
+        return self.whole(node.iter)
+
     def _is_offered(self, statement: ast.stmt) -> bool:
         is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
         return (
@@ -129,7 +135,7 @@ class Rewriter(ExpressionRewriter):
         text, at, target = (
             (_FOR, node.iter, node.target) if isinstance(node, ast.For) else (_WHILE, node.test, None)
         )
-        head = self.whole(at)
+        head = self.iterated(node) if isinstance(node, ast.For) else self.whole(at)
         self.counters |= {
             name.id for name in (ast.walk(target) if target else ()) if isinstance(name, ast.Name)
         }

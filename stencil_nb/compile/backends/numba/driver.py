@@ -69,10 +69,7 @@ class Driver:
         self._readers = Counter(
             s for statement in walk.statements(program.body) for s in walk.reads(statement)
         )
-        self._flows: dict[ir.Symbol, list[ir.Symbol]] = {}
-        for statement in walk.statements(program.body):
-            for destination, source in walk.moves(statement):
-                self._flows.setdefault(source, []).append(destination)
+        self._heirs = walk.heirs(program.body)
 
         loop = program.loop
         results = [ABANDONED, *program.outputs]
@@ -235,9 +232,7 @@ class Driver:
 
     def _allocate(self, buffer: ir.Buffer) -> None:
         """Take a memory that no other name can still hold from an earlier trip."""
-        holders: list[ir.Symbol] = [buffer]
-        for symbol in holders:
-            holders += [later for later in self._flows.get(symbol, ()) if later not in holders]
+        holders = [buffer, *self._heirs.get(buffer, ())]
         name = self._code.name(buffer)
         if holders == [buffer]:
             self.state[buffer] = name

@@ -135,6 +135,8 @@ class Executable:
 
 
 class Launch:
+    device_seconds = 0.0
+
     def __init__(
         self, executable: Executable, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement]
     ) -> None:

@@ -3,10 +3,8 @@
 import functools
 import hashlib
 import inspect
-import os
 import re
 import sys
-import tempfile
 import time
 import types
 from dataclasses import dataclass
@@ -18,7 +16,7 @@ import numba
 from llvmlite import binding
 from numba.core import compiler
 
-from stencil_nb.compile.backends.cache import cache_folder
+from stencil_nb.compile.backends.cache import cache_folder, save
 from stencil_nb.compile.backends.numba import support
 
 _FAST_MATH = {"contract", "arcp", "reassoc"}
@@ -53,7 +51,8 @@ def compile_function(source: str, fast_math: bool) -> tuple[Compiled, float]:
     name = "stencil_nb_" + hashlib.sha256(f"{_environment()} {fast_math} {text}".encode()).hexdigest()[:32]
     path = cache_folder() / f"{name}.py"
     try:
-        _save(path, text)
+        if not path.exists():  # Numba caches only functions from a file, and only while that stays untouched.
+            save(path, text.encode())
         compiled = _compile(name, path, text, fast_math, cache=True)
     except numba.core.errors.NumbaError:
         raise
@@ -73,15 +72,6 @@ def _environment() -> str:
         binding.get_host_cpu_features().flatten(),
     )
     return repr((sys.version, numba.__version__, llvmlite.__version__, processor, sources))
-
-
-def _save(path: Path, text: str) -> None:
-    """Numba caches only functions from a file, and only while the file stays untouched."""
-    if not path.exists():
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as file:
-            file.write(text)
-        os.replace(file.name, path)
 
 
 def _compile(name: str, path: Path, text: str, fast_math: bool, cache: bool) -> Compiled:

@@ -7,7 +7,7 @@ import math
 import mmap
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -88,6 +88,12 @@ class Device:
 
     def download(self, data: Any, array: np.ndarray) -> None:
         np.copyto(array, np.from_dlpack(data) if self.platform == "cpu" and data.size else np.asarray(data))
+
+    def inspect(
+        self, data: Any, shape: tuple[int, ...], dtype: np.dtype, function: Callable[[Any], Any]
+    ) -> Any:
+        with numpy_rules():
+            return function(np.from_dlpack(data) if self.platform == "cpu" else data)
 
     def copy_bandwidth(self) -> float:
         if self.platform == "cpu":

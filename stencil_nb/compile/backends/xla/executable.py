@@ -56,6 +56,8 @@ def _copied(state: Any) -> Any:
 
 
 class Launch:
+    device_seconds = 0.0
+
     def __init__(
         self,
         executable: Executable,

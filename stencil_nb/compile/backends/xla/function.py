@@ -17,10 +17,10 @@ from stencil_nb.compile.backends.xla.code import SUPPORT, Code, type_name
 from stencil_nb.compile.backends.xla.indexing import Indexer
 from stencil_nb.compile.backends.xla.liveness import Live
 from stencil_nb.compile.backends.xla.patterns import Patterns
-from stencil_nb.compile.backends.xla.rejoining import rejoin_updates
 from stencil_nb.compile.backends.xla.stores import Stores, is_bulk, replaces_all
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.passes.rejoin import rejoin_updates
 
 SERIAL = ir.Var("serial", ir.INT)
 """The identity of the memory that was allocated last."""

@@ -7,7 +7,7 @@ out if it leads.
 import ast
 from dataclasses import dataclass, replace
 
-from stencil_nb.compile.backends.mirrors import device_shape, memory_order
+from stencil_nb.compile.backends.mirrors import device_shape
 from stencil_nb.compile.backends.writing import as_tuple
 from stencil_nb.compile.backends.xla.code import Code
 from stencil_nb.compile.backends.xla.patterns import Patterns
@@ -44,7 +44,7 @@ def axes_of(expr: ir.Expr) -> set[int]:
 
 def runs_of(access: ir.Access, shape: ir.Shape) -> list[Run] | None:
     """One for each axis of the array on the device, if slices can say it."""
-    runs = [_run(access.indices[axis], shape) for axis in memory_order(access.buffer)]
+    runs = [_run(access.indices[axis], shape) for axis in ir.memory_order(access.buffer)]
     found = [run for run in runs if run]
     axes = [run.axis for run in found if run.axis is not None]
     return found if len(found) == len(runs) and len(set(axes)) == len(axes) else None
@@ -111,7 +111,7 @@ class Indexer:
         return self._code.name(atom)
 
     def indices(self, access: ir.Access) -> str:
-        return as_tuple(self.index(access.indices[axis]) for axis in memory_order(access.buffer))
+        return as_tuple(self.index(access.indices[axis]) for axis in ir.memory_order(access.buffer))
 
     def element(self, access: ir.Access | ir.Position) -> str:
         if isinstance(access, ir.Position):

@@ -10,6 +10,7 @@ from stencil_nb.compile.backends.xla.indexing import Indexer, Run, axes_of, runs
 from stencil_nb.compile.backends.xla.patterns import Patterns
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.cost import cost
 
 _REDUCERS = {
     "add": "sum",
@@ -20,6 +21,8 @@ _REDUCERS = {
     "bitwise_and": "all",
 }
 _LONGEST_ARGUMENT = 50
+_LIGHT = 32
+"""Up to this cost for an element, one thread that updates in place keeps up with two that select."""
 _WORTH_THREADS = 1 << 15
 """In a smaller array, the masks of a select cost more than its threads and its single pass save."""
 
@@ -75,7 +78,7 @@ class Stores:
             )
         else:
             target, shape = statement.target, statement.shape
-            if self._selects(target, shape) and not replaces_all(target, shape):
+            if self._selects(statement) and not replaces_all(target, shape):
                 return self._selected(statement)
             value = self._indexer(shape).filled(statement.value)
         runs, name, indexer = sliced(target, shape), self._code.name(target.buffer), self._indexer(shape)
@@ -103,17 +106,19 @@ class Stores:
             value = f"lax.optimization_barrier({value})"
         return f"update({name}, {value}, {self._place(runs)})"
 
-    def _selects(self, target: ir.Access, shape: ir.Shape) -> bool:
+    def _selects(self, statement: ir.Assign) -> bool:
+        target, shape = statement.target, statement.shape
         if not is_bulk(target, shape):
             return False
-        is_stepped = _is_stepped(sliced(target, shape) or [])
-        choice = self._patterns.stepped if is_stepped else self._patterns.writes
-        return choice == "select" or (choice == "by_size" and target.buffer.size >= _WORTH_THREADS)
+        choice = self._patterns.stepped if _is_stepped(sliced(target, shape) or []) else self._patterns.writes
+        is_light = cost(statement.value) <= _LIGHT and target.buffer not in walk.symbols(statement.value)
+        is_large = target.buffer.size >= _WORTH_THREADS
+        return {"select": True, "by_size": is_large, "by_work": is_large and not is_light}.get(choice, False)
 
     def renews(self, statement: ir.Assign) -> bool:
         """Whether it makes its array's next value in another memory."""
         target, shape = statement.target, statement.shape
-        return reads_neighbours(statement) and (replaces_all(target, shape) or self._selects(target, shape))
+        return reads_neighbours(statement) and (replaces_all(target, shape) or self._selects(statement))
 
     def _selected(self, statement: ir.Assign) -> str:
         """One pass over the whole array, which XLA can share among threads."""

@@ -1,7 +1,7 @@
 """Put a temporary back into the one statement that reads it, where that is the next and reads it once.
 
-The shared passes split an update that reads what it overwrites. JAX's arrays are values, so here it is
-right as one statement, and then it is one pass over memory.
+Right because a statement reads all before it writes. The result may read what it overwrites, so it is for a
+back end that can write elsewhere, and so do in one pass over memory what takes two in place.
 """
 
 import math

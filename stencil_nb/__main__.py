@@ -1,0 +1,3 @@
+from stencil_nb.cli import main
+
+main()

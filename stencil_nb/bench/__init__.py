@@ -1,0 +1,1 @@
+"""The cells that speed is measured on, and `stencil-nb bench`, which times them."""

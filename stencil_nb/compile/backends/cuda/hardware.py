@@ -1,0 +1,97 @@
+"""All that differs between a GPU and its emulation."""
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.ir.nodes import Shape
+
+THREADS = 256
+"""In a block. stencil.cuh relies on it."""
+
+
+@dataclass(frozen=True)
+class Properties:
+    """The defaults are an H100's."""
+
+    multiprocessors: int = 132
+    threads_per_multiprocessor: int = 2048
+    warp: int = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    address: int
+    size: int
+    owner: Any
+    """Keeps it allocated."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One launch of a kernel, on a grid of one dimension."""
+
+    kernel: Any
+    blocks: int
+    threads: int
+    arguments: tuple[np.integer, ...]
+
+
+class Hardware(abc.ABC):
+    name: str
+    architecture: str
+    properties: Properties
+
+    @abc.abstractmethod
+    def allocate(self, size: int) -> Memory:
+        """Raises MemoryError."""
+
+    @abc.abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abc.abstractmethod
+    def copy(self, destination: int, source: int, size: int) -> None:
+        """Between any two addresses, after all that has been launched. It returns when it is done."""
+
+    @abc.abstractmethod
+    def load(self, source: str, kernels: Sequence[str], fast_math: bool) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def launch(self, calls: Sequence[Call]) -> None: ...
+
+    def record(self, calls: Sequence[Call]) -> Callable[[], None]:
+        """A function that launches them all."""
+        return functools.partial(self.launch, calls)
+
+    @abc.abstractmethod
+    def timed(self, launches: Callable[[], None]) -> float:
+        """Wait for the launches, and return the seconds that the device spent on them."""
+
+    @abc.abstractmethod
+    def receive(self, arrays: Sequence[Any]) -> None:
+        """Before a run: wait for the user's own work, and make sure that these CuPy arrays are here."""
+
+    @abc.abstractmethod
+    def array(self, memory: Memory, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> Any:
+        """The memory as an array of the device's own library."""
+
+    @abc.abstractmethod
+    def copy_bandwidth(self) -> float | None: ...
+
+    def inspect(self, data: Memory, shape: Shape, dtype: np.dtype, function: Callable[[Any], Any]) -> Any:
+        return function(self.array(data, shape, dtype))
+
+    def upload(self, array: np.ndarray) -> Memory:
+        memory, packed = self.allocate(array.nbytes), np.ascontiguousarray(array)
+        self.copy(memory.address, packed.ctypes.data, array.nbytes)
+        return memory
+
+    def download(self, data: Memory, array: np.ndarray) -> None:
+        packed = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
+        self.copy(packed.ctypes.data, data.address, array.nbytes)
+        if packed is not array:
+            array[...] = packed

@@ -1,0 +1,128 @@
+// What generated kernels stand on: arrays, the place of a thread, and reductions. It is CUDA and HIP alike.
+// `Index` is defined before it.
+#ifndef STENCIL_ELEMENT
+#define STENCIL_ELEMENT(pointer) (pointer)
+#endif
+
+namespace grid {
+constexpr int THREADS = 256;
+
+template <class T> DEVICE T& element(T* pointer) { return *STENCIL_ELEMENT(pointer); }
+// The read-only path lets the compiler move loads ahead of stores.
+DEVICE float element(const float* pointer) { return __ldg(STENCIL_ELEMENT(pointer)); }
+DEVICE double element(const double* pointer) { return __ldg(STENCIL_ELEMENT(pointer)); }
+
+template <class T, int RANK> struct Array {
+    T* memory;
+    Index strides[RANK + (RANK == 0)];
+
+    template <class... Indices> DEVICE decltype(auto) operator()(Indices... indices) const {
+        Index offset = 0;
+        int axis = 0;
+        ((offset += Index(indices) * strides[axis++]), ...);
+        return element(memory + offset);
+    }
+};
+
+// A block is a few rows of 2^log_width neighbouring lanes, and `across` blocks lie side by side.
+struct Tile {
+    Index lane, row;
+
+    DEVICE Tile(unsigned block, unsigned across, int log_width)
+        : lane((Index(block % across) << log_width) + (threadIdx.x & ((1 << log_width) - 1))),
+          row(Index(block / across) * (THREADS >> log_width) + (threadIdx.x >> log_width)) {}
+};
+
+// For an index that is short of two periods.
+DEVICE Index wrap(Index index, Index period) { return index < period ? index : index - period; }
+
+// An index from an array. One that is out of range fails a check, and must do no harm until then.
+DEVICE Index lookup(long long index, Index length) {
+    if (index < 0) index += length;
+    return index >= 0 && index < length ? index : 0;
+}
+
+DEVICE void claim(long long& latest, long long turn) {
+    atomicMax((unsigned long long*)&latest, (unsigned long long)turn);
+}
+
+// A running reduction. A sum of floats keeps its rounding error too (Knuth's two-sum).
+template <class T> struct alignas(8) Total {
+    T value, error;
+};
+
+struct Sum {
+    template <class T> static DEVICE void take(Total<T>& total, T term) {
+        const T sum = np::add(total.value, term);
+        if constexpr (np::is_float<T>) {
+            const T taken = sum - total.value;
+            total.error += (total.value - (sum - taken)) + (term - taken);
+        }
+        total.value = sum;
+    }
+};
+
+#define REDUCTION(Name, ufunc)                                                \
+    struct Name {                                                             \
+        template <class T> static DEVICE void take(Total<T>& total, T term) { \
+            total.value = np::ufunc(total.value, term);                       \
+        }                                                                     \
+    };
+REDUCTION(Product, multiply)
+REDUCTION(Greatest, maximum)
+REDUCTION(Least, minimum)
+#undef REDUCTION
+
+template <class T> DEVICE T result(Total<T> total) {
+    // The error of an infinite sum is NaN, and adding a zero would lose the sign of another.
+    if constexpr (np::is_float<T>) {
+        if (total.error == total.error && total.error != 0) return total.value + total.error;
+    }
+    return total.value;
+}
+
+template <class Kind, class T> DEVICE void merge(Total<T>& total, Total<T> other) {
+    Kind::take(total, other.value);
+    if constexpr (np::is_float<T>) total.error += other.error;
+}
+
+// Leaves the block's total with its first thread, and says whether this is that thread.
+template <class Kind, class T> DEVICE bool over_block(Total<T>& total) {
+    __shared__ Total<T> totals[THREADS];
+    __syncthreads();
+    totals[threadIdx.x] = total;
+    for (unsigned width = THREADS / 16; width; width /= 16) {
+        __syncthreads();
+        if (threadIdx.x < width) {
+            for (int part = 1; part < 16; part++) merge<Kind>(total, totals[threadIdx.x + part * width]);
+            totals[threadIdx.x] = total;
+        }
+    }
+    return threadIdx.x == 0;
+}
+
+// The same for the grid. Whichever block finishes last combines the blocks' totals, always in one order.
+template <class Kind, class T>
+DEVICE bool over_grid(Total<T>& total, Total<T> neutral, void* memory, unsigned& finished) {
+    __shared__ bool is_last;
+    Total<T>* totals = (Total<T>*)memory;
+    if (over_block<Kind>(total)) {
+        element(totals + blockIdx.x) = total;
+        __threadfence();
+        is_last = atomicAdd(&finished, 1u) == gridDim.x - 1;
+    }
+    __syncthreads();
+    if (!is_last) return false;
+    __threadfence();
+    total = neutral;
+    for (unsigned block = threadIdx.x; block < gridDim.x; block += THREADS) {
+        // Volatile, to pass this multiprocessor's cache.
+        union { long long words[sizeof(Total<T>) / 8]; Total<T> total; } other;
+        for (unsigned word = 0; word < sizeof(Total<T>) / 8; word++)
+            other.words[word] = ((volatile long long*)(totals + block))[word];
+        merge<Kind>(total, other.total);
+    }
+    if (threadIdx.x == 0) finished = 0;
+    return over_block<Kind>(total);
+}
+}  // namespace grid

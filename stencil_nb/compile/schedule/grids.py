@@ -1,0 +1,204 @@
+"""Gather array statements into kernels for a grid of threads that cannot wait for each other.
+
+The statements of one *part* share a box, and each thread runs them all at its own places. That is right
+only where no thread touches what another writes. The parts of one kernel are independent of each other and
+have blocks of their own, so that the faces of a boundary cost one launch.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.overlap import may_overlap
+from stencil_nb.compile.schedule.two_buffers import Exchange
+
+NEAR = 6
+"""Offsets up to this are part of a stencil's shape. Larger ones come from the size of the grid."""
+_MOST_STAGES = 24
+
+
+@dataclass(frozen=True)
+class Stage:
+    statement: ir.Assign | ir.Reduce
+    shift: ir.Shape
+    """Where its box begins in the part's."""
+
+    @property
+    def ends(self) -> ir.Shape:
+        return tuple(first + length for first, length in zip(self.shift, self.statement.shape, strict=True))
+
+    def placed(self, access: ir.Access) -> ir.Access:
+        """In the axes of the part."""
+        axes = ir.identity(len(self.shift))
+        return access.substitute(tuple(axis + -first for axis, first in zip(axes, self.shift, strict=True)))
+
+
+@dataclass
+class Part:
+    stages: list[Stage]
+    local: set[ir.Buffer] = field(default_factory=set)
+    """Temporaries that only this part touches, and that each thread keeps in a register."""
+
+    @property
+    def shape(self) -> ir.Shape:
+        return tuple(map(max, zip(*(stage.ends for stage in self.stages), strict=True)))
+
+
+@dataclass(eq=False)
+class Kernel:
+    parts: list[Part] = field(default_factory=list)
+    reason: str = ""
+    """Why it is not part of the kernel before it."""
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for part in self.parts for stage in part.stages]
+
+    @property
+    def reductions(self) -> list[ir.Reduce]:
+        return [stage.statement for stage in self.stages if isinstance(stage.statement, ir.Reduce)]
+
+
+class Gatherer:
+    def __init__(self, program: ir.Program) -> None:
+        everything = list(walk.statements(program.body))
+        self._mentions = Counter(s for each in everything for s in {*walk.reads(each), *walk.writes(each)})
+        self._temporaries = {s.buffer for s in everything if isinstance(s, ir.Allocate)}
+        for access in (access for statement in everything for access in walk.accesses(statement)):
+            self._temporaries.difference_update(walk.symbols(*walk.index_operands(access)))
+
+    def gather(self, block: ir.Block) -> Iterator[Kernel | ir.Statement]:
+        """The block with its array statements in kernels. A scalar statement goes ahead of one if it can."""
+        kernel = Kernel()
+        for statement in block:
+            is_array_work = isinstance(statement, ir.Reduce) or (
+                isinstance(statement, ir.Assign) and bool(statement.shape or kernel.parts)
+            )
+            if isinstance(statement, ir.Assign | ir.Reduce) and is_array_work:
+                if not (reason := _add(statement, kernel)):
+                    continue
+                yield from self._closed(kernel)
+                kernel = Kernel(reason=reason)
+                if statement.shape or isinstance(statement, ir.Reduce):
+                    _add(statement, kernel)
+                    continue
+            elif kernel.parts and (reason := _obstacle(statement, kernel)):
+                yield from self._closed(kernel)
+                kernel = Kernel(reason=reason)
+            yield statement
+        yield from self._closed(kernel)
+
+    def _closed(self, kernel: Kernel) -> Iterator[Kernel]:
+        for part in kernel.parts:
+            lowest = [min(0, *firsts) for firsts in zip(*(stage.shift for stage in part.stages), strict=True)]
+            part.stages = [
+                replace(
+                    stage, shift=tuple(first - low for first, low in zip(stage.shift, lowest, strict=True))
+                )
+                for stage in part.stages
+            ]
+            inside = Counter(b for s in part.stages for b in {a.buffer for a in walk.accesses(s.statement)})
+            part.local = {
+                buffer
+                for buffer in self._temporaries.intersection(inside)
+                if 1 < inside[buffer] == self._mentions[buffer] - 1 and _is_one_element(buffer, part)
+            }
+        yield from [kernel] * bool(kernel.parts)
+
+
+def _is_one_element(buffer: ir.Buffer, part: Part) -> bool:
+    accesses = {s.placed(a) for s in part.stages for a in walk.accesses(s.statement) if a.buffer is buffer}
+    return len(accesses) == 1 and _is_own(*accesses, len(part.shape))
+
+
+def _is_own(access: ir.Access, rank: int) -> bool:
+    """Whether each place of a box, however far it is extended, has an element of its own."""
+    moving = [[atom for atom in index.atoms() if not isinstance(atom, ir.Var)] for index in access.indices]
+    return all([ir.Axis(axis)] in moving for axis in range(rank))
+
+
+def _conflicts(statement: ir.Statement, stage: Stage) -> list[tuple[ir.Access, ir.Access]]:
+    """The pairs of a statement's access and an earlier stage's that have to keep their order."""
+    target, written = walk.target_of(statement), walk.target_of(stage.statement)
+    return [
+        (ours, theirs)
+        for ours in walk.accesses(statement)
+        for theirs in walk.accesses(stage.statement)
+        if (ours == target or theirs == written)
+        and may_overlap(ours, getattr(statement, "shape", ()), theirs, stage.statement.shape)
+    ]
+
+
+def _unfinished_reduction(statement: ir.Statement, kernel: Kernel) -> str:
+    needed = [*walk.reads(statement), *walk.symbols(*walk.accesses(statement))]
+    waiting = (reduction for reduction in kernel.reductions if reduction.result in needed)
+    return next((f"the reduction on line {r.spans[-1].line} has to finish first" for r in waiting), "")
+
+
+def _obstacle(statement: ir.Statement, kernel: Kernel) -> str:
+    """Why a scalar statement cannot go ahead of the kernel."""
+    if isinstance(statement, ir.If | ir.Loop):
+        return f"a {'branch' if isinstance(statement, ir.If) else 'loop'} on line {statement.span.line} lies between"
+    if isinstance(statement, Exchange):
+        return f"{statement.buffer.name} changes memory between"
+    for stage in kernel.stages:
+        for ours, _ in _conflicts(statement, stage):
+            return f"an element of {ours.buffer.name} is read between"
+    return _unfinished_reduction(statement, kernel)
+
+
+def _add(statement: ir.Assign | ir.Reduce, kernel: Kernel) -> str:
+    """Put the statement into the kernel, or say why it cannot go there."""
+    if reason := _unfinished_reduction(statement, kernel):
+        return reason
+    reductions = [*kernel.reductions, *([statement] if isinstance(statement, ir.Reduce) else [])]
+    if kernel.parts and any(reduction.kept for reduction in reductions):
+        return "a reduction along an axis runs alone"
+    if len(kernel.stages) == _MOST_STAGES:
+        return f"a kernel holds at most {_MOST_STAGES} statements"
+    conflicts = [(stage, *pair) for stage in kernel.stages for pair in _conflicts(statement, stage)]
+    for part in kernel.parts if len(kernel.parts) == 1 or not reductions else ():
+        if joined := _joined(statement, part, conflicts):
+            part.stages.append(joined)
+            return ""
+    if conflicts:
+        return f"one thread would touch an element of {conflicts[0][1].buffer.name} that another writes"
+    if kernel.parts and reductions:
+        return "a reduction shares a kernel only with statements of its own shape"
+    kernel.parts.append(Part([Stage(statement, _natural_shift(statement))]))
+    return ""
+
+
+def _offsets(access: ir.Access, rank: int) -> list[int]:
+    """For each axis of the box, the offset of the index that steps with it by one."""
+    plain = {index.terms: index.offset for index in access.indices}
+    return [plain.get(((ir.Axis(axis), 1),), 0) for axis in range(rank)]
+
+
+def _natural_shift(statement: ir.Assign | ir.Reduce) -> ir.Shape:
+    """Threads are numbered as the elements that they write, so that a warp's stores are aligned."""
+    rank = len(statement.shape)
+    offsets = _offsets(statement.target, rank) if isinstance(statement, ir.Assign) else [0] * rank
+    return tuple(offset if offset <= NEAR else 0 for offset in offsets)
+
+
+def _joined(
+    statement: ir.Assign | ir.Reduce, part: Part, conflicts: list[tuple[Stage, ir.Access, ir.Access]]
+) -> Stage | None:
+    rank, first = len(statement.shape), part.stages[0]
+    if rank != len(part.shape) or not all(any(s is other for other in part.stages) for s, _, _ in conflicts):
+        return None
+    shift = _natural_shift(statement)
+    for earlier, ours, theirs in conflicts[:1]:
+        shift = tuple(
+            a - b for a, b in zip(_offsets(ours, rank), _offsets(earlier.placed(theirs), rank), strict=True)
+        )
+    stage = Stage(statement, shift)
+    corners = zip((*stage.shift, *stage.ends), (*first.shift, *first.ends), strict=True)
+    is_alike = all(abs(ours - theirs) <= NEAR // 2 for ours, theirs in corners)
+    same_thread = all(
+        stage.placed(ours) == s.placed(theirs) and _is_own(ours, rank) for s, ours, theirs in conflicts
+    )
+    return stage if is_alike and same_thread else None

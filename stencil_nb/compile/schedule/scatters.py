@@ -1,0 +1,39 @@
+"""Let a scatter run on many threads, with NumPy's result where it names an element twice.
+
+Each write has its turn in C order. The turns of the named elements are cleared, each element is claimed by
+its latest turn, and only that turn writes.
+"""
+
+from dataclasses import replace
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+
+CLAIM, ONLY_IF = "claim", "only_if"
+"""At the root of a value: store the greatest of all that are offered, and store the second if the first."""
+
+
+def settle_scatters(program: ir.Program) -> ir.Program:
+    def settle(block: ir.Block) -> ir.Block:
+        return tuple(part for statement in block for part in _settled(statement))
+
+    return replace(program, body=walk.map_blocks(program.body, settle))
+
+
+def _settled(statement: ir.Statement) -> ir.Block:
+    if not (isinstance(statement, ir.Assign) and statement.shape and statement.target.is_indirect):
+        return (statement,)
+    buffer, rank = statement.target.buffer, len(statement.shape)
+    turns = ir.Buffer("turns", ir.INT, buffer.shape, ir.dense_strides(buffer.shape, range(len(buffer.shape))))
+    latest, places = (
+        ir.Access(turns, statement.target.indices),
+        ir.dense_strides(statement.shape, range(rank)),
+    )
+    turn = ir.Position(ir.Index(0, tuple((ir.Axis(axis), place) for axis, place in enumerate(places))))
+    wins = ir.Op("equal", (latest, turn), ir.BOOL)
+    return (
+        ir.Allocate(turns),
+        replace(statement, target=latest, value=ir.Const(0, ir.INT)),
+        replace(statement, target=latest, value=ir.Op(CLAIM, (turn,), ir.INT)),
+        replace(statement, value=ir.Op(ONLY_IF, (wins, statement.value), buffer.dtype)),
+    )

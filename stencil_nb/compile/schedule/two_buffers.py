@@ -1,0 +1,110 @@
+"""Let an array that is updated from its own neighbours take turns with a second memory.
+
+Blocks would race in place. A temporary that is copied back is right, but doubles the traffic. So the update
+and the untouched edges are written to a spare, and the two memories change places. Right because only an
+array with one name is treated so, and the statements up to the exchange are given the other name.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.overlap import reads_what_it_overwrites
+
+
+class Spare(ir.Buffer):
+    """It has memory from the start."""
+
+
+@dataclass(frozen=True)
+class Exchange(ir.Point):
+    """`buffer` and its spare, `source`, change memories."""
+
+
+def use_two_buffers(program: ir.Program) -> ir.Program:
+    everything = list(walk.statements(program.body))
+    fixed = {symbol for statement in everything for move in walk.moves(statement) for symbol in move}
+    for access in (access for statement in everything for access in walk.accesses(statement)):
+        fixed.update(walk.symbols(*walk.index_operands(access)))
+        buffer = access.buffer
+        dense = ir.dense_strides(buffer.shape, ir.memory_order(buffer))
+        if program.on_device and (buffer in program.shared or buffer.strides != dense):
+            fixed.add(buffer)
+    spares: dict[ir.Buffer, ir.Buffer] = {}
+
+    def alternate(block: ir.Block) -> ir.Block:
+        result: list[ir.Statement] = []
+        turned: dict[ir.Buffer, ir.Buffer] = {}
+        for statement in block:
+            if isinstance(statement, ir.If | ir.Loop):
+                result += [Exchange(buffer, turned.pop(buffer)) for buffer in list(turned)]
+            renamed = _renamed(statement, turned)
+            if isinstance(statement, ir.Assign) and statement.target.buffer not in fixed and _pays(statement):
+                assert isinstance(renamed, ir.Assign)
+                buffer = statement.target.buffer
+                spare = spares.setdefault(buffer, Spare(f"{buffer.name}_spare", *buffer.layout))
+                other = buffer if turned.pop(buffer, None) else turned.setdefault(buffer, spare)
+                result += [
+                    replace(renamed, target=ir.Access(other, renamed.target.indices)),
+                    *_edges(renamed, other),
+                ]
+            else:
+                result.append(renamed)
+        return *result, *(Exchange(*pair) for pair in turned.items())
+
+    return replace(program, body=walk.map_blocks(program.body, alternate)) if program.loop else program
+
+
+def _ranges(statement: ir.Assign) -> list[range] | None:
+    """The target as a plain slice of each axis."""
+    found = []
+    for index in statement.target.indices:
+        match index.terms:
+            case ():
+                found.append(range(index.offset, index.offset + 1))
+            case ((ir.Axis(number), 1),):
+                found.append(range(index.offset, index.offset + statement.shape[number]))
+            case _:
+                return None
+    return found if math.prod(map(len, found)) == math.prod(statement.shape) else None
+
+
+def _pays(statement: ir.Assign) -> bool:
+    is_most = 2 * math.prod(statement.shape) > statement.target.buffer.size
+    return is_most and reads_what_it_overwrites(statement) and _ranges(statement) is not None
+
+
+def _edges(statement: ir.Assign, other: ir.Buffer) -> list[ir.Assign]:
+    """Copies of all that the statement leaves alone."""
+    buffer, inside, copies = statement.target.buffer, _ranges(statement) or [], []
+    for axis, (part, length) in enumerate(zip(inside, buffer.shape, strict=True)):
+        for edge in filter(None, (range(part.start), range(part.stop, length))):
+            box = [*inside[:axis], edge, *map(range, buffer.shape[axis + 1 :])]
+            indices = tuple(
+                index + side.start for index, side in zip(ir.identity(len(box)), box, strict=True)
+            )
+            shape = tuple(map(len, box))
+            copies.append(
+                ir.Assign(ir.Access(other, indices), ir.Access(buffer, indices), shape, statement.spans)
+            )
+    return copies
+
+
+def _renamed(statement: ir.Statement, names: dict[ir.Buffer, ir.Buffer]) -> ir.Statement:
+    def access(old: ir.Access) -> ir.Access:
+        return ir.Access(names.get(old.buffer, old.buffer), old.indices)
+
+    def value(old: ir.Expr) -> ir.Expr:
+        return walk.rewrite(old, lambda leaf: access(leaf) if isinstance(leaf, ir.Access) else leaf)
+
+    match statement:
+        case ir.Assign():
+            return replace(statement, target=access(statement.target), value=value(statement.value))
+        case ir.Reduce(result=ir.Access() as result):
+            return replace(statement, result=access(result), value=value(statement.value))
+        case ir.Reduce() | ir.Let():
+            return replace(statement, value=value(statement.value))
+        case ir.Check():
+            return replace(statement, condition=value(statement.condition))
+    return statement

@@ -1,0 +1,45 @@
+"""What Python can do while the newest contents of the user's arrays are on a device.
+
+Data stays there from one compiled region to the next. Before Python runs anything that could reach an array,
+all of it is brought back and the device's copies are dropped. These tests name what cannot reach one.
+"""
+
+import collections
+import types
+from typing import Any
+
+import numpy as np
+
+_INERT = (int, float, complex, str, bytes, range, np.number, np.bool, types.NoneType)
+_LOOK_AT = 16
+_PLAIN_ITERATORS = tuple(type(iter(kind())) for kind in (list, tuple, str, dict, set))
+
+
+def is_inert(value: Any, depth: int = 3) -> bool:
+    """Whether it can be tested, printed or stored without any array's being read."""
+    kind = type(value)
+    if kind in (tuple, list, dict):
+        parts = [*value, *value.values()] if kind is dict and len(value) <= _LOOK_AT else value
+        return depth > 0 and len(value) <= _LOOK_AT and all(is_inert(part, depth - 1) for part in parts)
+    return isinstance(value, _INERT) and kind.__module__ in ("builtins", "numpy")
+
+
+def is_plain_output(function: Any) -> bool:
+    """Whether it is Python's own `print`, or the `append` of a list."""
+    owner = getattr(function, "__self__", None) if type(function) is types.BuiltinFunctionType else None
+    return function is print or (type(owner) in (list, collections.deque) and function.__name__ == "append")
+
+
+def arrays_read_by(iterable: Any) -> list[np.ndarray] | None:
+    """The arrays that going through it reads, or None if it may do anything."""
+    kind = type(iterable)
+    if kind is np.ndarray:
+        return [iterable]
+    if kind in (list, tuple, dict, set, str, range, type(iter(range(0))), *_PLAIN_ITERATORS):
+        return []
+    if kind.__module__.startswith("tqdm"):
+        return arrays_read_by(getattr(iterable, "iterable", None))
+    if kind not in (enumerate, zip, reversed, type(iter(np.empty(0)))):
+        return None
+    inner = [arrays_read_by(part) for part in iterable.__reduce__()[1] if type(part) is not int]
+    return None if any(found is None for found in inner) else [a for found in inner for a in found or ()]
