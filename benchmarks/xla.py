@@ -17,8 +17,8 @@ import stencil_nb
 from stencil_nb.bench.cell_files import workload
 
 ALTERNATIVES = {
-    "writes=select": ["cavity_small", "heat3d", "wave_loops"],
-    "writes=update": ["acoustic3d", "jacobi2d"],
+    "writes=select": ["cavity_small"],
+    "writes=update": ["heat3d", "jacobi2d", "flame"],
     "writes=scatter": ["heat3d", "jacobi2d"],
     "stepped=update": ["red_black"],
     "stepped=scatter": ["red_black"],

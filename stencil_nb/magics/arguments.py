@@ -41,7 +41,9 @@ _parser = _Parser(
 )
 _actions = [
     _parser.add_argument(
-        "-t", "--target", help="auto, numpy, numba, jax or jax:PLATFORM (default: StencilMagics.target)"
+        "-t",
+        "--target",
+        help="auto, numpy, numba, jax[:PLATFORM] or cupy[:N] (default: StencilMagics.target)",
     ),
     _parser.add_argument(
         "--threads", type=int, metavar="N", help="use at most N threads (default: all cores)"

@@ -4,7 +4,6 @@ import os
 from dataclasses import dataclass, replace
 
 from stencil_nb.compile.errors import TargetError
-from stencil_nb.compile.machine import usable_cores
 
 PATTERNS_VARIABLE = "STENCIL_NB_XLA"
 
@@ -24,7 +23,7 @@ class Patterns:
 
 
 CHOICES = {
-    "writes": ("by_size", "by_work", "select", "update", "scatter"),
+    "writes": ("by_size", "select", "update", "scatter"),
     "stepped": ("select", "update", "scatter"),
     "boundaries": ("separate", "merged"),
     "rolls": ("select", "concatenate"),
@@ -36,8 +35,7 @@ FOR_TRANSFORMS = Patterns(writes="update", stepped="update", unroll="off", barri
 
 
 def patterns_for(platform: str) -> Patterns:
-    on_the_cpu = Patterns(writes="by_work") if usable_cores() <= 2 else Patterns()
-    patterns = on_the_cpu if platform == "cpu" else _ON_ACCELERATORS
+    patterns = Patterns() if platform == "cpu" else _ON_ACCELERATORS
     for setting in os.environ.get(PATTERNS_VARIABLE, "").replace(",", " ").split():
         name, _, choice = setting.partition("=")
         if choice not in CHOICES.get(name, ()):

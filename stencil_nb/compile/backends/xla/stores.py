@@ -10,7 +10,6 @@ from stencil_nb.compile.backends.xla.indexing import Indexer, Run, axes_of, runs
 from stencil_nb.compile.backends.xla.patterns import Patterns
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.cost import cost
 
 _REDUCERS = {
     "add": "sum",
@@ -21,8 +20,6 @@ _REDUCERS = {
     "bitwise_and": "all",
 }
 _LONGEST_ARGUMENT = 50
-_LIGHT = 32
-"""Up to this cost for an element, one thread that updates in place keeps up with two that select."""
 _WORTH_THREADS = 1 << 15
 """In a smaller array, the masks of a select cost more than its threads and its single pass save."""
 
@@ -111,9 +108,7 @@ class Stores:
         if not is_bulk(target, shape):
             return False
         choice = self._patterns.stepped if _is_stepped(sliced(target, shape) or []) else self._patterns.writes
-        is_light = cost(statement.value) <= _LIGHT and target.buffer not in walk.symbols(statement.value)
-        is_large = target.buffer.size >= _WORTH_THREADS
-        return {"select": True, "by_size": is_large, "by_work": is_large and not is_light}.get(choice, False)
+        return choice == "select" or (choice == "by_size" and target.buffer.size >= _WORTH_THREADS)
 
     def renews(self, statement: ir.Assign) -> bool:
         """Whether it makes its array's next value in another memory."""
