@@ -98,7 +98,7 @@ def on_reference(monkeypatch, fresh_sites):
 
 @pytest.fixture
 def device_orders(device_target, monkeypatch):
-    """Go through it to repeat a test. The emulator takes its threads both ways, and marches as in a large grid."""
+    """Go through it to repeat a test: on the emulator, backwards too, and marching as in a large grid."""
 
     def orders():
         yield

@@ -86,7 +86,12 @@ def test_statements_and_boundaries_share_launches_and_a_new_size_compiles_nothin
     "shape", [(1,), (70_000,), (70_001, 2), (2, 70_001), (3, 70_001, 1), (5, 3, 4, 2, 7)]
 )
 def test_any_shape(matches_numpy, shape):
-    cell = "for _ in range(3):\n    u[1:] += 0.5 * u[:-1]\n    v = u[::-1] * 2\n    top, last = v.max(), v.max(axis=-1)"
+    cell = """
+        for _ in range(3):
+            u[1:] += 0.5 * u[:-1]
+            v = u[::-1] * 2
+            top, last = v.max(), v.max(axis=-1)
+        """
     matches_numpy(cell, u=rng.random(shape))
 
 
@@ -136,7 +141,12 @@ def test_the_report_owns_up_to_a_serial_sweep_and_to_emulation(matches_numpy, ta
 
 def test_names_and_comments_that_mean_something_in_c(matches_numpy):
     setup = "int, linux, NAN, Δt, state, double, i, __x = (np.full(4, k + 0.5) for k in range(8))"
-    cell = "for this in range(2):\n    int += linux * NAN - Δt \\\n        + state  # */ ??/\n    double -= i * __x + this"
+    cell = r"""
+        for this in range(2):
+            int += linux * NAN - Δt \
+                + state  # */ ??/
+            double -= i * __x + this
+        """
     matches_numpy(cell, setup)
 
 

@@ -102,9 +102,9 @@ def test_devices_are_chosen_by_number(fake):
     "cell",
     [
         SMOOTH,
-        "for _ in range(nt):\n    v = u.transpose((1, 0))[::-2]\n    v[1:] += 0.5 * v[:-1]\n    top = u.max()",
+        "for _ in range(nt):\n    v = u.transpose()[::-2]\n    v[1:] += 0.5 * v[:-1]\n    top = u.max()",
         "for _ in range(nt):\n    u[0] = 1\n    u = u - 0.1 * xp.roll(u, 1, 0)",
-        "for _ in range(nt):\n    lower[...] = 0.5 * (lower + u[:-1])\n    w = xp.zeros((21, 30)) + np.sqrt(u)",
+        "for _ in range(nt):\n    lower[...] = lower - u[:-1]\n    w = xp.zeros((21, 30)) + np.sqrt(u)",
         "for _ in range(nt):\n    u[2] += 1\n    u[int(u[2, 2]) * 4] *= 2",
     ],
 )

@@ -20,7 +20,7 @@ class Progress:
     lookup: Callable[[str], Any]
     """A variable, as the running loop sees it. Raises KeyError. An array's contents may be out of date."""
     inspect: Callable[[Any, Callable[[Any], Any]], Any]
-    """Apply a function to a variable's present contents, on the device that holds them. Copy what it keeps."""
+    """Apply a function to a variable's present contents, on the device that holds them."""
 
 
 class Observer(Protocol):

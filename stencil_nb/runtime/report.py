@@ -132,8 +132,8 @@ class Report:
             notes.append(f"{around}Pass --strict to make this an error.")
         for line in dict.fromkeys(line for kernel in self.kernels for line in kernel.serial):
             notes.append(
-                f"The loop on line {line} ran serially, on one thread of the GPU, because each trip needs the "
-                "one before. Jacobi or red-black order would use them all."
+                f"The loop on line {line} ran serially, on one thread of the GPU: its trips may depend on "
+                "each other. Slices, or Jacobi or red-black order, would use them all."
             )
         return (
             [f"--check: {self.difference}\nThe variables hold NumPy's values.", *notes]

@@ -45,11 +45,8 @@ class Image(Sample):
 
 def sample(name: str, field: Any) -> Curve | Image:
     """A curve for one axis, an image for two, the middle slice for more. Axes of length 1 do not count."""
-    if (
-        not isinstance(field, np.ndarray)
-        and not type(field).__module__.startswith(("cupy", "jax"))
-        or not hasattr(field, "shape")
-    ):
+    is_on_a_device = type(field).__module__.startswith(("cupy", "jax")) and hasattr(field, "shape")
+    if not (isinstance(field, np.ndarray) or is_on_a_device):
         raise Unplottable(f"{name} is of type {type(field).__name__}, not a NumPy array.")
     if field.dtype.kind not in "biufc":
         raise Unplottable(f"{name} has dtype {field.dtype}, which is not a number.")

@@ -64,10 +64,11 @@ def _function(callee: Value) -> object:
 
 def _numpys_for(function: object) -> object:
     """The function of NumPy's that one of CuPy's stands for."""
-    cupy, name = sys.modules.get("cupy"), None
-    if cupy and type(function).__module__.startswith("cupy") or type(function) is types.FunctionType:
-        name = str(getattr(function, "__name__", "")).removeprefix("cupy_")
-    return getattr(np, name, None) if cupy and name and vars(cupy).get(name) is function else None
+    cupy, kind = sys.modules.get("cupy"), type(function)
+    if not cupy or not (kind is types.FunctionType or kind.__module__.startswith("cupy")):
+        return None
+    name = str(getattr(function, "__name__", "")).removeprefix("cupy_")
+    return getattr(np, name, None) if vars(cupy).get(name) is function else None
 
 
 def _handler(callee: Value) -> numpy_calls.Handler | None:

@@ -110,7 +110,7 @@ class Gatherer:
 
 def _is_one_element(buffer: ir.Buffer, part: Part) -> bool:
     accesses = {s.placed(a) for s in part.stages for a in walk.accesses(s.statement) if a.buffer is buffer}
-    return len(accesses) == 1 and _is_own(*accesses, len(part.shape))
+    return len(accesses) == 1 and _is_own(accesses.pop(), len(part.shape))
 
 
 def _is_own(access: ir.Access, rank: int) -> bool:
@@ -140,7 +140,8 @@ def _unfinished_reduction(statement: ir.Statement, kernel: Kernel) -> str:
 def _obstacle(statement: ir.Statement, kernel: Kernel) -> str:
     """Why a scalar statement cannot go ahead of the kernel."""
     if isinstance(statement, ir.If | ir.Loop):
-        return f"a {'branch' if isinstance(statement, ir.If) else 'loop'} on line {statement.span.line} lies between"
+        kind = "branch" if isinstance(statement, ir.If) else "loop"
+        return f"a {kind} on line {statement.span.line} lies between"
     if isinstance(statement, Exchange):
         return f"{statement.buffer.name} changes memory between"
     for stage in kernel.stages:

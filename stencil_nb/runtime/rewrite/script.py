@@ -25,7 +25,7 @@ class Script:
     operations: dict[int, Operation] = field(default_factory=dict)
     callees: dict[int, str] = field(default_factory=dict)
     transparent: set[int] = field(default_factory=set)
-    """The calls around which nothing reads an array, so that data may stay on a device as they begin and end."""
+    """The calls around which nothing reads an array, so that data may stay on a device across them."""
 
     def add(self, site: Site) -> int:
         self.sites.append(site)

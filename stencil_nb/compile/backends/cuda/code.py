@@ -33,7 +33,7 @@ _TYPES = {
 }
 # C's library makes macros of NumPy's names for these.
 _RENAMED = {"isnan": "is_nan", "isinf": "is_inf", "isfinite": "is_finite", "signbit": "sign_bit"}
-RESERVED = """
+_RESERVED = """
     alignas alignof and_eq asm auto bitand bitor bool case catch char char16_t char32_t char8_t co_await
     co_return co_yield compl concept const const_cast consteval constexpr constinit decltype default defined
     delete do double dynamic_cast enum explicit export extern false float friend goto inline int long mutable
@@ -42,7 +42,8 @@ RESERVED = """
     thread_local throw true typedef typeid typename typeof union unsigned using virtual void volatile wchar_t
     xor xor_eq blockDim blockIdx gridDim threadIdx warpSize DEVICE EMULATE Index State FINISHED FAILED
     control emulator finished trips_left grid np phase state tile
-""".split()
+"""
+RESERVED = _RESERVED.split()
 
 
 def type_name(dtype: np.dtype) -> str:

@@ -52,7 +52,8 @@ class _StateCode(Code):
 
     def array(self, buffer: ir.Buffer) -> str:
         strides = ", ".join(self._layout.stride_texts(self, buffer))
-        return f"grid::Array<{type_name(buffer.dtype)}, {len(buffer.shape)}>{{{self.name(buffer)}, {{{strides}}}}}"
+        kind = f"grid::Array<{type_name(buffer.dtype)}, {len(buffer.shape)}>"
+        return f"{kind}{{{self.name(buffer)}, {{{strides}}}}}"
 
 
 class Control:

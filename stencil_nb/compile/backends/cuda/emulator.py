@@ -19,7 +19,7 @@ from stencil_nb.compile.backends.cuda.hardware import Call, Hardware, Memory, Pr
 from stencil_nb.compile.ir.nodes import Shape
 
 _SHIM = Path(__file__).with_suffix(".h")
-_OPTIONS = "-std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -U_FORTIFY_SOURCE -shared -fPIC -w".split()
+_OPTIONS = "-std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -U_FORTIFY_SOURCE -shared -fPIC -w"
 _FAULTS = {1: "touched memory that is not the device's", 2: "has a barrier that some threads never reach"}
 
 
@@ -62,7 +62,7 @@ class Emulator(Hardware):
         return {name: library[f"emulate_{name}"] for name in kernels}
 
     def _compile(self, text: str, path: Path) -> bytes:
-        command = [self._compiler, *_OPTIONS, "-x", "c++", "-", "-o", str(path)]
+        command = [self._compiler, *_OPTIONS.split(), "-x", "c++", "-", "-o", str(path)]
         done = subprocess.run(
             command, input=text, capture_output=True, encoding="utf-8", start_new_session=True
         )

@@ -113,12 +113,10 @@ class KernelSource:
             assert isinstance(reduction.result, ir.Var)
             self.scratch.append(Scratch("block_totals", reduction.result))
             count = ir.Var("finished_blocks", np.dtype(np.uint32))
-            memory, finished, result = map(self._layout.field, (self.scratch[-1], count, reduction.result))
-            neutral = f"{{{code.constant(_neutral(reduction))[0]}, {{}}}}"
-            with code.under(
-                f"if (grid::over_grid<grid::{_KINDS[reduction.op]}>({total}, {neutral}, {memory}, {finished}))"
-            ):
-                code.add(f"{result} = grid::result({total});")
+            field, neutral = self._layout.field, f"{{{code.constant(_neutral(reduction))[0]}, {{}}}}"
+            arguments = ", ".join([total, neutral, field(self.scratch[-1]), field(count)])
+            with code.under(f"if (grid::over_grid<grid::{_KINDS[reduction.op]}>({arguments}))"):
+                code.add(f"{field(reduction.result)} = grid::result({total});")
 
     def _extents(self, number: int, shape: ir.Shape, axes: Sequence[str]) -> list[str]:
         return [
@@ -183,9 +181,8 @@ class KernelSource:
         """Load all but the newest of each window, for the first place at which the stage runs."""
         code = self.code
         for window in windows:
-            code.add(
-                f"{type_name(window.newest.dtype)} {', '.join(f'{name} = {{}}' for name in window.names[:-1])};"
-            )
+            older = ", ".join(f"{name} = {{}}" for name in window.names[:-1])
+            code.add(f"{type_name(window.newest.dtype)} {older};")
         if windows:
             start = f"np::maximum<Index>(first, {stage.shift[0]})" if stage.shift[0] else "first"
             tests = [test for test in self._guard(part, stage, axes) if not test.startswith(f"{axes[0]} >=")]

@@ -42,7 +42,7 @@ class Shared:
     paces: dict[ir.Var | None, Pace] = field(default_factory=dict)
 
     def pace(self, loop: ir.Loop | None) -> Pace:
-        key = loop and loop.counter
+        key = loop.counter if loop else None
         if key not in self.paces:
             self.paces[key] = Pace(block_work(loop.body if loop else ()) + _LAUNCH_WORK)
         return self.paces[key]
@@ -163,7 +163,7 @@ class Launch:
 
     def _batch(self, stretch: Stretch | None, so_far: int) -> int:
         """How many trips to queue. Those after a loop's end do nothing, but are not free."""
-        loop = stretch and stretch.loop
+        loop = stretch.loop if stretch else None
         if loop is None:
             return 1
         growing = max(_FIRST_BATCH, so_far // 2)

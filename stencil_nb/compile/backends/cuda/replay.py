@@ -48,8 +48,9 @@ class Replay:
         self._graphs: dict[Stretch, Callable[[], None]] = {}
         self._calls: dict[int, list[Call]] = {}
         whole = module.control.whole
-        self.outermost = whole.items[0] if module.program.loop else whole
-        assert isinstance(self.outermost, Stretch)
+        outermost = whole.items[0] if module.program.loop else whole
+        assert isinstance(outermost, Stretch)
+        self.outermost: Stretch = outermost
         self._homes = dict(self._homes_in(self.outermost, self.outermost))
 
     def _homes_in(self, stretch: Stretch, home: Stretch) -> Iterator[tuple[int, Stretch]]:
