@@ -3,6 +3,9 @@
 import math
 import os
 import re
+import shutil
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -188,3 +191,22 @@ def test_bench(target, capsys):
     ours, numba = (row.split(" | ") for row in capsys.readouterr().out.splitlines()[2:])
     assert ours[1].startswith(target) and float(numba[5]) > 0
     assert (ours[5] == "") == (target == "cupy:emulated")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*WORKLOADS, "others"])
+def test_hipcc_compiles_each_workload_for_amd(name, tmp_path, on_reference):
+    if not shutil.which("hipcc"):
+        pytest.skip("hipcc is not installed")
+    if name == "others":
+        cell = "for _ in range(2):\n    z[k] = np.exp(z[1:4]) / z.sum()\n    m = (x // 3 % 2).max(axis=-1)"
+        variables = {"np": np, "z": np.ones(9, complex), "k": np.arange(3), "x": np.ones((3, 300))}
+    else:
+        cell, namespace = workload(name, (21, 2))
+        variables = namespace()
+    (tmp_path / "kernels.hip").write_text(stencil_nb.run(cell, variables, "numba").source("cupy"))
+    options = "--genco --offload-arch=gfx90a -std=c++17 -ffp-contract=off -include hip/hip_runtime.h"
+    headers = f"-I{Path(layout.__file__).parent}"
+    command = ["hipcc", *options.split(), headers, "kernels.hip", "-o", "kernels.co"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"HIP_PLATFORM": "amd"}, check=True)
+    assert b"control" in (tmp_path / "kernels.co").read_bytes()
