@@ -8,11 +8,12 @@ from typing import Any
 
 from stencil_nb.compile.errors import CompileError
 from stencil_nb.runtime.api import run, stencil
+from stencil_nb.runtime.comparing.running import compare
 from stencil_nb.runtime.report import Report
 from stencil_nb.runtime.targets import targets
 from stencil_nb.runtime.to_jax import to_jax
 
-__all__ = ["CompileError", "Report", "run", "stencil", "targets", "to_jax"]
+__all__ = ["CompileError", "Report", "compare", "run", "stencil", "targets", "to_jax"]
 
 
 def load_ipython_extension(shell: Any) -> None:

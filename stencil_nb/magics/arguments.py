@@ -1,15 +1,17 @@
 """The magic's first line."""
 
 import argparse
+import ast
 import difflib
 import keyword
+import math
 import shlex
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
 from stencil_nb.runtime.listings import known_listing
-from stencil_nb.runtime.targets import targets
+from stencil_nb.runtime.targets import known, targets
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,6 +26,47 @@ def _variable_name(text: str) -> str:
         hint = ": separate names with spaces" if "," in text else ""
         raise argparse.ArgumentTypeError(f"{text!r} is not a variable name{hint}")
     return text
+
+
+def _field(text: str) -> str:
+    try:
+        is_several = isinstance(ast.parse(text.strip(), mode="eval").body, ast.Tuple)
+    except SyntaxError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a variable name or an expression in quotes"
+        ) from None
+    if is_several:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a variable name: separate names with spaces")
+    return text.strip()
+
+
+def _numbers(text: str, separator: str, example: str) -> tuple[str, list[Any]]:
+    name, _, values = text.partition("=")
+    try:
+        numbers = [ast.literal_eval(value.strip()) for value in values.split(separator)]
+    except (SyntaxError, ValueError):
+        numbers = []
+    if not numbers or not all(type(number) in (int, float) and math.isfinite(number) for number in numbers):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form {example}")
+    return _variable_name(name), numbers
+
+
+def _slider(text: str) -> tuple[str, tuple[Any, ...]]:
+    name, bounds = _numbers(text, ":", "nu=0.01:0.2")
+    if len(bounds) != 2 or bounds[0] >= bounds[1]:
+        raise argparse.ArgumentTypeError(f"{text!r} needs a lower and a higher end, as in nu=0.01:0.2")
+    return name, tuple(bounds)
+
+
+def _sweep(text: str) -> dict[str, list[Any]]:
+    return dict([_numbers(text, ",", "n=64,128,256")])
+
+
+def _known_target(text: str) -> str:
+    try:
+        return known(text)
+    except ValueError as reason:
+        raise argparse.ArgumentTypeError(str(reason)) from None
 
 
 def _listing_target(text: str) -> str:
@@ -69,9 +112,33 @@ _actions = [
         "--live",
         nargs="+",
         action="extend",
-        type=_variable_name,
+        type=_field,
         metavar="FIELD",
-        help="plot these arrays and the throughput while the cell runs",
+        help="plot these arrays, or expressions in quotes, and the throughput while the cell runs",
+    ),
+    _parser.add_argument(
+        "--panel", action="store_true", help="open the panel paused, to run in the background on a copy"
+    ),
+    _parser.add_argument(
+        "--slider",
+        nargs="+",
+        action="extend",
+        type=_slider,
+        metavar="NAME=LOW:HIGH",
+        help="a panel with a slider for each number",
+    ),
+    _parser.add_argument(
+        "--compare",
+        nargs="*",
+        type=_known_target,
+        metavar="TARGET",
+        help="time NumPy and these targets (default: all)",
+    ),
+    _parser.add_argument(
+        "--sweep",
+        type=_sweep,
+        metavar="NAME=A,B,...",
+        help="compare at each value of a variable, such as the grid's size",
     ),
     _parser.add_argument(
         "-o", dest="output", type=_variable_name, metavar="NAME", help="store the report in NAME"
@@ -100,6 +167,22 @@ def parse_arguments(line: str) -> argparse.Namespace:
     arguments, unknown = _parser.parse_known_args(words)
     if unknown:
         _parser.error(_unknown(unknown[0]))
+    arguments.panel |= bool(arguments.slider)
+    arguments.compare = [] if arguments.sweep and arguments.compare is None else arguments.compare
+    for mode, is_on, others in (
+        (
+            "--panel",
+            arguments.panel,
+            {"compare": "--compare", "check": "--check", "show": "--show", "output": "-o"},
+        ),
+        (
+            "--compare",
+            arguments.compare is not None,
+            {"live": "--live", "target": "-t", "check": "--check", "show": "--show"},
+        ),
+    ):
+        for name in (name for name in others if is_on and getattr(arguments, name) not in (None, False)):
+            _parser.error(f"{mode} does not go with {others[name]}")
     return arguments
 
 

@@ -30,9 +30,8 @@ def progress_display(shell: InteractiveShell) -> ProgressDisplay | None:
 
 
 def why_no_panel(shell: InteractiveShell) -> str | None:
+    """The end of a sentence."""
     missing = [name for name in ("anywidget", "bokeh", "ipywidgets") if not importlib.util.find_spec(name)]
     if missing:
-        return f"--live needs the lab extra, or `pip install {' '.join(missing)}`. Running without plots."
-    if not in_live_notebook(shell):
-        return "--live needs a notebook that is open in a browser. Running without plots."
-    return None
+        return f"needs the lab extra, or `pip install {' '.join(missing)}`."
+    return None if in_live_notebook(shell) else "needs a notebook that is open in a browser."

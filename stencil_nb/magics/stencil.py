@@ -2,30 +2,41 @@
 
 import argparse
 import contextlib
+import dataclasses
+import functools
 import inspect
 import sys
-from collections import ChainMap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import traitlets
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand, output_can_be_silenced
+from IPython.core.magic import (
+    Magics,
+    cell_magic,
+    line_magic,
+    magics_class,
+    no_var_expand,
+    output_can_be_silenced,
+)
 from IPython.display import display
+from IPython.utils.capture import capture_output
 
 from stencil_nb.magics import front_end
 from stencil_nb.magics.arguments import options_help, parse_arguments
-from stencil_nb.magics.cell_source import register_cell
+from stencil_nb.magics.cell_source import CellSource, register_cell
 from stencil_nb.magics.tracebacks import hide_our_frames
 from stencil_nb.runtime.cell import run_cell
+from stencil_nb.runtime.comparing.running import CannotCompare, Contest
 from stencil_nb.runtime.listings import stages_of
+from stencil_nb.runtime.report import Report
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.targets import Options, resolve
 from stencil_nb.widgets.listing import Listing, Stages
 
 if TYPE_CHECKING:
-    from stencil_nb.widgets.panel import Panel
+    from stencil_nb.magics.panels import Panels
 
 
 @magics_class
@@ -41,8 +52,20 @@ class StencilMagics(Magics):
 
     def __init__(self, shell: InteractiveShell, **kwargs: Any) -> None:
         super().__init__(shell, **kwargs)
-        self._panels: dict[str, Panel] = {}
-        """Each cell's open panel."""
+        self._loaded_panels: Panels | None = None
+        self._last: tuple[Report, str] | None = None
+        """The report and the text of the cell that ran last."""
+
+    @property
+    def _panels(self) -> "Panels":
+        from stencil_nb.magics.panels import Panels
+
+        self._loaded_panels = self._loaded_panels or Panels(self.shell, self._set_defaults)
+        return self._loaded_panels
+
+    def _set_defaults(self, **defaults: Any) -> None:
+        for name, value in defaults.items():
+            setattr(self, name, value)
 
     @traitlets.validate("target", "threads")
     def _validate_default(self, proposal: Any) -> Any:
@@ -74,6 +97,14 @@ class StencilMagics(Magics):
 
             %%stencil --live u -o report
 
+        Play, pause and change `nu` in the background::
+
+            %%stencil --panel --live u --slider nu=0.01:0.2
+
+        Time every target::
+
+            %%stencil --compare
+
         Read the generated code, and refuse to fall back on NumPy::
 
             %%stencil --show --strict
@@ -91,28 +122,39 @@ class StencilMagics(Magics):
 
     stencil.__doc__ = inspect.cleandoc(stencil.__doc__ or "").format(options=options_help())
 
+    @line_magic
+    def stencil_panel(self, line: str) -> None:
+        """Show the notebook's default target and threads, and the code of the cell that ran last."""
+        if line.strip():
+            raise UsageError("%stencil_panel takes no arguments.")
+        if obstacle := front_end.why_no_panel(self.shell):
+            print(f"%stencil_panel {obstacle}", file=sys.stderr)
+            return
+        key = front_end.cell_id(self.shell) or "%stencil_panel"
+        self._panels.close(key)
+        self._panels.for_the_notebook(key, Options(self.target, self.threads), self._last, self.target)
+
     def _run(self, arguments: argparse.Namespace, line: str, cell: str) -> Any:
         try:
             options = self._options(arguments)
         except ValueError as reason:
             raise UsageError(str(reason)) from None
-        source = register_cell(self.shell, line, cell)
-        # The two differ in a shell that is embedded in a function.
-        namespace, local_namespace = self.shell.user_global_ns, self.shell.user_ns
-        with self._session(arguments, options, front_end.cell_id(self.shell) or cell) as session:
+        source, key = register_cell(self.shell, line, cell), front_end.cell_id(self.shell) or cell
+        if self._loaded_panels:
+            self._panels.close(key)
+        if arguments.panel:
+            return self._in_the_background(arguments, options, source, key)
+        if arguments.compare is not None:
+            return self._compare(arguments, options, source)
+        with self._session(arguments, options, source, key) as session:
             try:
-                value = run_cell(
-                    session,
-                    source.text,
-                    namespace,
-                    filename=source.filename,
-                    kernel_options=lambda: self._options(arguments),
-                    local_namespace=None if local_namespace is namespace else local_namespace,
-                    future_flags=source.future_flags,
-                )
+                value = self._execute(arguments, source, session)
             finally:
+                self._last = session.report, source.text
                 if arguments.output:
-                    local_namespace[arguments.output] = session.report
+                    self.shell.user_ns[arguments.output] = session.report
+        if self._loaded_panels:
+            self._panels.follow(session.report, source.text)
         if arguments.show is not None:
             names = stages_of(arguments.show or session.report.target)
             display(Stages([Listing.of(session.report, name) for name in names]))
@@ -120,9 +162,51 @@ class StencilMagics(Magics):
             display(session.report)
         return value
 
+    def _execute(self, arguments: argparse.Namespace, source: CellSource, session: Session) -> Any:
+        # The two differ in a shell that is embedded in a function.
+        namespace, local_namespace = self.shell.user_global_ns, self.shell.user_ns
+        return run_cell(
+            session,
+            source.text,
+            namespace,
+            filename=source.filename,
+            kernel_options=lambda: self._options(arguments),
+            local_namespace=None if local_namespace is namespace else local_namespace,
+            future_flags=source.future_flags,
+        )
+
+    def _in_the_background(
+        self, arguments: argparse.Namespace, options: Options, source: CellSource, key: str
+    ) -> None:
+        if obstacle := front_end.why_no_panel(self.shell):
+            print(
+                f"--panel {obstacle} The cell was not run: a panel changes no variable by itself.",
+                file=sys.stderr,
+            )
+        else:
+            self._panels.background(key, options, source, arguments.live, dict(arguments.slider or ()))
+
+    def _compare(self, arguments: argparse.Namespace, options: Options, source: CellSource) -> None:
+        try:
+            contest = Contest(
+                source.text,
+                self.shell.user_global_ns,
+                "",
+                functools.partial(self._execute, arguments, source),
+                lambda target: dataclasses.replace(options, target=target),
+                functools.partial(capture_output, stdout=False, stderr=False),
+            )
+            comparison = contest.run(arguments.compare or None, arguments.sweep)
+        except CannotCompare as reason:
+            raise UsageError(str(reason)) from None
+        if arguments.output:
+            self.shell.user_ns[arguments.output] = comparison
+        if not arguments.quiet:
+            display(comparison)
+
     def _options(self, arguments: argparse.Namespace) -> Options:
         target = self.target if arguments.target is None else arguments.target
-        wants_to_see_code = arguments.show is not None or arguments.live
+        wants_to_see_code = arguments.show is not None or arguments.live or arguments.panel
         return Options(
             resolve(target) if wants_to_see_code else target,
             self.threads if arguments.threads is None else arguments.threads,
@@ -132,16 +216,14 @@ class StencilMagics(Magics):
         )
 
     def _session(
-        self, arguments: argparse.Namespace, options: Options, cell_key: str
+        self, arguments: argparse.Namespace, options: Options, source: CellSource, key: str
     ) -> contextlib.AbstractContextManager[Session]:
         """A session whose observer shows as much of the run as was asked for and can be seen."""
-        if cell_key in self._panels:
-            self._panels.pop(cell_key).close()
         if arguments.live:
             obstacle = front_end.why_no_panel(self.shell)
             if obstacle is None:
-                return self._live_session(arguments.live, options, cell_key)
-            print(obstacle, file=sys.stderr)
+                return self._panels.live(key, options, source, arguments.live)
+            print(f"--live {obstacle} Running without plots.", file=sys.stderr)
         return self._plain_session(options, arguments.quiet)
 
     @contextlib.contextmanager
@@ -152,20 +234,3 @@ class StencilMagics(Magics):
         finally:
             if progress:
                 progress.close()
-
-    @contextlib.contextmanager
-    def _live_session(self, fields: list[str], options: Options, cell_key: str) -> Iterator[Session]:
-        # Imported here because they need the lab extra, and take a second to load.
-        from stencil_nb.widgets.live import LiveFeed
-        from stencil_nb.widgets.panel import Panel
-
-        panel = self._panels[cell_key] = Panel(options.target, lambda name: setattr(self, "target", name))
-        feed = LiveFeed(panel, fields, ChainMap(self.shell.user_ns, self.shell.user_global_ns), options)
-        session = Session(options, observer=feed)
-        display(panel)
-        try:
-            yield session
-        except BaseException as error:
-            feed.finish(session.report, error)
-            raise
-        feed.finish(session.report, None)

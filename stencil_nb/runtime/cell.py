@@ -43,7 +43,7 @@ def run_cell(
 ) -> Any:
     """Return a trailing expression's value. With `kernel_options`, the cell's functions become kernels."""
     filename = filename or _register(source)
-    cell = _prepare(source, filename, future_flags, session.compiles, session.options.has_device)
+    cell = _prepare(source, filename, future_flags, session.compiles, session.guards)
     frame = Frame(session, cell.script, namespace, local_namespace)
     if not cell.is_rewritten:
         session.fall_back("the cell is nested too deeply", Span(filename, 1))

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture.world import MISSING, fetch
+from stencil_nb.compile.capture.world import MISSING, fetch, store
 from stencil_nb.compile.errors import Decline, TargetError, WouldRaise
 from stencil_nb.runtime import array_work, checking, exposure
 from stencil_nb.runtime.launching import Flow, Running
@@ -62,16 +62,23 @@ class Frame:
         """The next of the values that the last offer left."""
         return self._stash.pop()
 
-    def lookup(self, name: str) -> Any:
+    def _holder(self, name: str) -> Any:
         namespace, local = self.roots
         if isinstance(local, tuple):
-            local = dict(
-                zip(self._script.cell_names or (), (fetch(cell, None) for cell in local), strict=True)
-            )
-        value = local[name] if local and name in local else namespace[name]
+            return dict(zip(self._script.cell_names or (), local, strict=True)).get(name, namespace)
+        return local if local and name in local else namespace
+
+    def lookup(self, name: str) -> Any:
+        value = fetch(self._holder(name), name)
         if value is MISSING:
             raise KeyError(name)
         return value
+
+    def assign(self, name: str, value: Any) -> None:
+        store(self._holder(name), name, value)
+
+    def is_local(self, name: str) -> bool:
+        return self._holder(name) is not self.roots[0]
 
     def variables(self) -> Iterator[Any]:
         namespace, local = self.roots

@@ -35,6 +35,14 @@ class Interrupts:
         if self._previous and signal.getsignal(signal.SIGINT) == self._receive:
             signal.signal(signal.SIGINT, self._previous)
 
+    def cancel(self, error: type[BaseException]) -> None:
+        """From another thread: stop a run that gets no signals, as two interrupts would."""
+
+        def stop(number: int, frame: FrameType | None) -> None:
+            raise error
+
+        self._previous, self.pending = stop, 2
+
     @property
     def is_due(self) -> bool:
         return self.pending > self.mid_step

@@ -10,13 +10,14 @@ TITLES = {
     "ir": "IR",
     "numpy": "NumPy",
     "numba": "Numba",
+    "asm": "Assembly",
     "jax": "JAX",
     "stablehlo": "StableHLO",
     "hlo": "Optimised HLO",
     "cupy": "CUDA C",
     "ptx": "PTX",
 }
-_LOWER_STAGES = {"jax": ("stablehlo", "hlo"), "cupy": ("ptx",)}
+_LOWER_STAGES = {"numba": ("asm",), "jax": ("stablehlo", "hlo"), "cupy": ("ptx",)}
 _FAMILIES = {stage: family for family, stages in _LOWER_STAGES.items() for stage in stages}
 _PLACES = {"stablehlo": "cpu|gpu|cuda|rocm|tpu", "hlo": "cpu|gpu|tpu", "ptx": r"sm_\d+|\d+|emulated"}
 
@@ -25,7 +26,7 @@ def known_listing(name: str) -> str:
     """The listing that `name` stands for. Its target may be missing. Raise ValueError if there is none."""
     stage, _, place = str(name).partition(":")
     if stage not in _PLACES:
-        return name if name == "ir" else known(name)
+        return name if name in ("ir", "asm") else known(name)
     if place and not re.fullmatch(_PLACES[stage], place):
         choices = "an architecture such as sm_90" if stage == "ptx" else _PLACES[stage].replace("|", ", ")
         raise ValueError(f"unknown platform {place!r}: {stage} is for {choices}.")
@@ -33,15 +34,20 @@ def known_listing(name: str) -> str:
 
 
 def stages_of(name: str) -> list[str]:
-    """A listing and, if it is a target's own, those that the target's compiler makes from it."""
+    """A listing and, if it is a target's own, those that the target's compiler makes from it.
+
+    Assembly is left out, because it takes as long again to compile.
+    """
     stage, colon, place = name.partition(":")
-    return [name, *(f"{lower}{colon}{place}" for lower in _LOWER_STAGES.get(stage, ()))]
+    return [name, *(f"{lower}{colon}{place}" for lower in _LOWER_STAGES.get(stage, ()) if lower != "asm")]
 
 
 def every_listing(target: str) -> list[str]:
     """All that can be read for a target."""
     elsewhere = [f"stablehlo:{platform}" for platform in ("cuda", "rocm", "tpu")] * target.startswith("jax")
-    return list(dict.fromkeys([*stages_of(known(target)), *elsewhere, "ir"]))
+    return list(
+        dict.fromkeys([*stages_of(known(target)), *["asm"] * (known(target) == "numba"), *elsewhere, "ir"])
+    )
 
 
 def title(name: str) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 
 from stencil_nb.runtime import checking, exposure
 from stencil_nb.runtime.metering import Meter
+from stencil_nb.runtime.observer import Progress
 from stencil_nb.runtime.pacing import Pacer
 from stencil_nb.runtime.sites import Plain, Ready, Site, TooDear
 from stencil_nb.runtime.stepping import run_trips
@@ -46,7 +47,7 @@ class RunningLoop:
         self._numbers: range | None = None
         self._total: int | None = None
         self._before_each_item: Callable[[], None] = _nothing
-        self._done = self._declines = self._next_offer = self._next_look = 0
+        self._done = self._declines = self._next_offer = self._next_look = self._notified_at = 0
         self._in_trip = self._begun = False
         self._work_before, self._steps_before = session.array_work, session.report.steps
 
@@ -67,7 +68,7 @@ class RunningLoop:
         """The items for which Python has to run the body of a `for` loop."""
         session, read = (
             self._session,
-            exposure.arrays_read_by(iterable) if self._session.options.has_device else [],
+            exposure.arrays_read_by(iterable) if self._session.guards else [],
         )
         # Unpacking an item may read it.
         is_unpacked = not isinstance(getattr(self._site.region.statements[0], "target", None), ast.Name)
@@ -88,7 +89,7 @@ class RunningLoop:
             self._total = (
                 len(iterable) if isinstance(iterable, Sized) and getattr(iterable, "total", True) else None
             )
-        return items if self._outer and not session.options.has_device else self._opened(items)
+        return items if self._outer and not session.guards else self._opened(items)
 
     def _opened(self, items: Iterator[Any]) -> Iterator[Any]:
         self._between_trips()
@@ -134,7 +135,7 @@ class RunningLoop:
         if not self._outer:
             session.interrupts.mid_step = False
             session.checker.end_step(session)
-            if last or not self._begun or session.observer_is_due():
+            if last or not self._begun or session.observer_is_due() or self._trips_allowed == 0:
                 self._begun = True
                 self._notify(last)
         if self.pacer and not last and self._done >= self._next_look:
@@ -143,6 +144,12 @@ class RunningLoop:
         if session.interrupts.pending:
             session.interrupts.deliver()
         self._before_each_item()
+
+    @property
+    def _trips_allowed(self) -> int | None:
+        """Before the observer wants its next look."""
+        most = self._session.most_trips
+        return None if self._outer or most is None else max(self._notified_at + most - self._done, 0)
 
     @property
     def _roots(self) -> tuple[Any, ...]:
@@ -161,7 +168,23 @@ class RunningLoop:
             self.meter.settle(self._roots, self._numbers is not None, is_watched)
             if isinstance(self.meter.outcome, Plain) and session.array_work == self._work_before:
                 session.report.steps = self._steps_before
-        session.notify(self._done, self._total, self._frame.lookup)
+        frame, (loop,), mirrors = self._frame, self._site.region.statements, session.mirrors
+        assert isinstance(loop, ast.For | ast.While)
+        self._notified_at = self._done
+        access = frame.lookup, mirrors.inspect, mirrors.download_all, frame.assign, frame.is_local
+        session.notify(
+            Progress(
+                self._done,
+                self._total,
+                session.report,
+                *access,
+                loop,
+                self._site.region.cell_names is not None,
+                last,
+            )
+        )
+        if session.steered:
+            self._next_offer = self._declines = 0
 
     def _run_compiled(self, numbers: range) -> bool:
         session, before, worthwhile = self._session, self._done, False
@@ -177,7 +200,11 @@ class RunningLoop:
                 self._count(flow is not None)
             else:
                 flow = run_trips(
-                    session, running, numbers[before:], self._count, None if self._outer else self._notify
+                    session,
+                    running,
+                    numbers[before:][: self._trips_allowed],
+                    self._count,
+                    None if self._outer else self._notify,
                 )
             if flow:
                 self._frame.set_flow(flow)

@@ -1,5 +1,6 @@
 """The hook for progress bars and live plots."""
 
+import ast
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -21,6 +22,15 @@ class Progress:
     """A variable, as the running loop sees it. Raises KeyError. An array's contents may be out of date."""
     inspect: Callable[[Any, Callable[[Any], Any]], Any]
     """Apply a function to a variable's present contents, on the device that holds them."""
+    fetch: Callable[[], None]
+    """Bring every array up to date."""
+    assign: Callable[[str, Any], None]
+    """Set a variable that the loop sees. Only a steered run takes notice."""
+    is_local: Callable[[str], bool]
+    loop: ast.For | ast.While
+    in_a_function: bool
+    is_last: bool
+    """The loop has ended."""
 
 
 class Observer(Protocol):

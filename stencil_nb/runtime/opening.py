@@ -40,8 +40,8 @@ def opened(
         code, script = _rewritten(
             definition,
             inner.__code__,
-            session.compiles and (has_loop or not session.idle),
-            session.options.has_device,
+            session.compiles and (has_loop or not session.idle or session.steered),
+            session.guards,
         )
     except Decline as decline:
         return decline

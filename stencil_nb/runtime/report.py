@@ -87,14 +87,14 @@ class Report:
         if self.kernels:
             where = self._device.name if self._device else _count(self.threads, "thread")
             parts += [_count(len(self.kernels), "kernel"), where]
-        duration = _duration(self.run_seconds)
-        parts.append(f"{_count(self.steps, 'step')} in {duration}" if self.steps else duration)
+        lasted = duration(self.run_seconds)
+        parts.append(f"{_count(self.steps, 'step')} in {lasted}" if self.steps else lasted)
         if self.effective_bytes and not self._is_emulated:
             parts.append(f"T_eff {self.throughput:.3g} GB/s")
         if self.transfer_seconds:
-            parts.append(f"transfers {_duration(self.transfer_seconds)}")
+            parts.append(f"transfers {duration(self.transfer_seconds)}")
         if self.compile_seconds:
-            parts.append(f"compiled in {_duration(self.compile_seconds)}")
+            parts.append(f"compiled in {duration(self.compile_seconds)}")
         if self.checked:
             parts.append("DIFFERS from NumPy" if self.difference else "checked against NumPy")
         return " · ".join(parts)
@@ -110,7 +110,7 @@ class Report:
         elif self.device_seconds:
             rate = self.effective_bytes / self.device_seconds / 1e9
             details.append(
-                f"The GPU's own clock gives {_duration(self.device_seconds)}, and T_eff {rate:.3g} GB/s."
+                f"The GPU's own clock gives {duration(self.device_seconds)}, and T_eff {rate:.3g} GB/s."
             )
         if self._traffic:
             details.append(self._traffic)
@@ -157,5 +157,5 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING
 
 from stencil_nb.compile.backends import KernelSummary
 from stencil_nb.compile.backends.mirrors import Mirrors
@@ -25,16 +25,25 @@ if TYPE_CHECKING:
 
 class Session:
     def __init__(
-        self, options: Options, observer: Observer | None = None, history: History | None = None
+        self,
+        options: Options,
+        observer: Observer | None = None,
+        history: History | None = None,
+        steered: bool = False,
     ) -> None:
         self.options = options
         self.observer = observer
         self.report = Report(options.target)
         self.threads = options.threads or usable_cores()
-        self.compiles = options.target != "numpy"
+        self.steered = steered
+        """The observer may change variables or `switch`, so a compiled loop starts afresh after each look."""
+        self.most_trips: int | None = None
+        """Between two calls of the observer."""
+        self.compiles = options.target != "numpy" or steered
+        self.guards = options.has_device or steered
         self.interrupts = Interrupts()
         self.economy = Economy(history or History()) if options.automatic else None
-        self.idle = not self.compiles or bool(self.economy and not self.economy.is_promising)
+        self.idle = options.target == "numpy" or bool(self.economy and not self.economy.is_promising)
         """Nothing is being offered to the compiler just now."""
         self.checker = Findings()
         self.mirrors = Mirrors(self._transferring)
@@ -99,12 +108,27 @@ class Session:
     def observer_is_due(self) -> bool:
         return self.observer is not None and time.perf_counter() >= self._next_look
 
-    def notify(self, step: int, total: int | None, lookup: Callable[[str], Any]) -> None:
+    def look_now(self) -> None:
+        """From any thread: call the observer after the step that is running."""
+        self._next_look = 0.0
+
+    def notify(self, progress: Progress) -> None:
         if self.observer is not None:
             self._update_clock()
             with self.off_the_clock():
-                self.observer(Progress(step, total, self.report, lookup, self.mirrors.inspect))
+                self.observer(progress)
             self._next_look = time.perf_counter() + self.observer.interval
+
+    def switch(self, options: Options) -> None:
+        """Go on under other options. Only between two steps of a steered run."""
+        if options != self.options:
+            self.mirrors.release()
+            self.options, self.idle = options, options.target == "numpy"
+            self.threads = options.threads or usable_cores()
+            report = self.report
+            report.target, report.threads, report._device = options.target, 1, None
+            report.kernels, report.fallbacks = [], []
+            self._listed, self._fallbacks, self.faults = set(), {}, {}
 
     def is_new(self, thing: Hashable) -> bool:
         """Whether the report has yet to mention it."""

@@ -45,6 +45,8 @@ def run_trips(
             while not (is_over() or interrupts.is_due) and (cleared := horizon.clear(done)):
                 run(cleared, horizon.is_last(cleared))
                 if observer and notify and session.observer_is_due() and not (is_over() or interrupts.is_due):
+                    if session.steered:
+                        break
                     if observer.reads_variables:
                         settle()
                     notify()

@@ -1,6 +1,6 @@
 // The browser's half of board.py: one tile for each frame, each hosting a Bokeh figure.
 
-const ARRAY_TYPES = { uint8: Uint8Array, float64: Float64Array };
+const ARRAY_TYPES = { float32: Float32Array, float64: Float64Array };
 
 // One copy for all boards, kept apart from any `window.Bokeh` that the user's own plots load.
 function loadBokeh({ version, source }) {
@@ -25,6 +25,33 @@ function addElement(parent, className) {
   return parent.appendChild(Object.assign(document.createElement("div"), { className }));
 }
 
+const rounded = (value, digits = 6) => (Number.isNaN(value) ? "not finite" : `${+value.toPrecision(digits)}`);
+
+// The sample that is drawn at a place, with its indices in the whole array, the last first.
+function pixelAt({ image: [image], width: [width], height: [height] }, x, y, { low, high }) {
+  const [rows, columns] = image.shape;
+  const drawn = (place, length, count) => Math.max(Math.min(Math.floor(((place + 0.5) / length) * count), count - 1), 0);
+  const index = (place, length, count) => Math.floor((place * (length - 1)) / (count - 1) + 0.5);
+  const [row, column] = [drawn(y, height, rows), drawn(x, width, columns)];
+  // A pixel knows its share of the range to about seven digits.
+  const unit = 10 ** Math.floor(Math.log10(high - low) - 5);
+  const value = Math.round((low + image[row * columns + column] * (high - low)) / unit) * unit;
+  return { indices: [index(column, width, columns), index(row, height, rows)], text: rounded(value, 14) };
+}
+
+function pointAt({ x: indices, y: values }, x, { is_reduced }) {
+  if (!is_reduced) return { indices: [Math.round(x)], text: rounded(values[Math.round(x)]) };
+  const width = indices[2];
+  const least = Math.min(2 * Math.floor(x / width), values.length - 2);
+  return { indices: [`${indices[least]}:${indices[least] + width}`], text: `${rounded(values[least])} to ${rounded(values[least + 1])}` };
+}
+
+function save({ filename }, [contents]) {
+  const href = URL.createObjectURL(new Blob([contents]));
+  Object.assign(document.createElement("a"), { href, download: filename }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
 class Tile {
   constructor(Bokeh, documents, parent) {
     this.Bokeh = Bokeh;
@@ -32,9 +59,32 @@ class Tile {
     this.element = addElement(parent, "stencil-tile");
     this.caption = addElement(this.element, "stencil-caption");
     this.host = addElement(this.element, "stencil-figure");
+    this.readout = addElement(this.element, "stencil-readout");
+    this.host.onpointermove = (event) => this.point(event);
+    this.host.onpointerleave = () => this.point(null);
   }
 
-  async draw({ caption, figure, models }) {
+  point(pointer) {
+    this.pointer = pointer;
+    this.readout.textContent = (pointer && this.plot && this.about && this.describe(pointer)) || "";
+    if (!pointer) return;
+    const { left, top } = this.element.getBoundingClientRect();
+    Object.assign(this.readout.style, { left: `${pointer.clientX - left + 14}px`, top: `${pointer.clientY - top + 14}px` });
+  }
+
+  describe({ clientX, clientY }) {
+    const { left, top } = this.plot.el.getBoundingClientRect();
+    const { bbox, x_scale, y_scale } = this.plot.frame;
+    if (!bbox.contains(clientX - left, clientY - top)) return "";
+    const { data } = this.plot.model.document.get_model_by_name("source");
+    const x = x_scale.invert(clientX - left);
+    const element = this.figure === "image" ? pixelAt(data, x, y_scale.invert(clientY - top), this.about) : pointAt(data, x, this.about);
+    const name = element.indices.reduce((label, index) => label.replace(/\{\}(?!.*\{\})/, index), this.about.label);
+    return `${name} = ${element.text}`;
+  }
+
+  async draw({ caption, figure, models, readout }) {
+    this.about = readout;
     this.caption.textContent = caption;
     if (figure !== this.figure) {
       this.clear();
@@ -49,6 +99,7 @@ class Tile {
     for (const [name, attributes] of Object.entries(models)) {
       this.plot.model.document.get_model_by_name(name).setv(decode(this.Bokeh, attributes));
     }
+    this.point(this.pointer);
   }
 
   clear() {
@@ -70,7 +121,7 @@ function render({ model, el }) {
   let waiting = false;
   let disposed = false;
 
-  // A running cell hears no acknowledgement, so frames come by the clock. Drawing only the newest
+  // A cell that blocks hears no acknowledgement, so its frames come by the clock. Drawing only the newest
   // keeps a slow browser from falling behind.
   function requestDraw() {
     if (waiting) return;
@@ -86,6 +137,7 @@ function render({ model, el }) {
       tiles[index] ??= new Tile(Bokeh, model.get("documents"), row);
       await tiles[index].draw(frame);
     }
+    if (model.get("answers")) model.send("drawn");
   }
 
   // The figures take their text colour from CSS, but only when they paint.
@@ -103,4 +155,4 @@ function render({ model, el }) {
   };
 }
 
-export default { render };
+export default { initialize: ({ model }) => void model.on("msg:custom", save), render };

@@ -1,24 +1,66 @@
-"""The panel's scrolling view of generated code. Its other half is code_view.js."""
+"""The user's lines beside the generated code. Its other half is code_view.js."""
 
-import itertools
 from pathlib import Path
+from typing import Any
 
 import anywidget
 import traitlets
 
+from stencil_nb.compile.backends.writing import quotations
+from stencil_nb.runtime.report import Report
 from stencil_nb.widgets.listing import Listing
+
+
+def _key(number: object, text: str) -> str:
+    """A line's number and text tell it from the line of that number in a helper's file."""
+    return f"line {number}: {' '.join(text.split())}".rstrip("\\ ")
+
+
+def _notes(report: Report) -> list[tuple[str, str]]:
+    """What fused, what did not and why, and what ran in NumPy: each with its kind."""
+    notes = []
+    for kernel in report.kernels:
+        lines = ", ".join(map(str, dict.fromkeys(kernel.lines)))
+        what = f"Lines {lines} are fused in" if len(kernel.lines) > 1 else f"Line {lines} is in"
+        if report.target.startswith("jax"):
+            notes.append(
+                (
+                    "kernel",
+                    f"{what.replace('fused ', '')} one function. The optimised HLO shows what XLA fused.",
+                )
+            )
+        elif lines:
+            apart = f", apart from the kernel before because {kernel.reason}" if kernel.reason else ""
+            notes.append(("kernel", f"{what} {kernel.name}{apart}."))
+    return notes + [("numpy", f"Line {each.line} ran in NumPy: {each.reason}.") for each in report.fallbacks]
 
 
 class CodeView(anywidget.AnyWidget):
     _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
+    _css = Path(__file__).with_name("panel.css").read_text(encoding="utf-8")
 
     html = traitlets.Unicode().tag(sync=True)
-    top_line = traitlets.Int().tag(sync=True)
+    lines: traitlets.List[dict[str, Any]] = traitlets.List().tag(sync=True)
+    """For each of the user's lines: its number, its text, and the generated lines that it became."""
+    notes: traitlets.List[tuple[str, str]] = traitlets.List().tag(sync=True)
 
-    def show(self, listing: Listing) -> None:
-        """Open at the first quotation of the user's source, since the arithmetic follows it."""
-        is_comment = [line.lstrip().startswith(("#", "//")) for line in listing.code.splitlines()]
-        comment_ends = (n for n, pair in enumerate(itertools.pairwise(is_comment)) if pair == (True, False))
+    def show(self, listing: Listing, cell: str, report: Report) -> None:
+        became: dict[str, list[int]] = {}
+        for position, quotes in enumerate(quotations(listing.code)):
+            for number, _, text in (quote.removeprefix("line ").partition(": ") for quote in quotes):
+                became.setdefault(_key(number, text), []).append(position)
+        in_numpy = {each.line for each in report.fallbacks}
+        lines = [
+            {
+                "number": number,
+                "text": text,
+                "became": became.pop(_key(number, text), []),
+                "numpy": number in in_numpy,
+            }
+            for number, text in enumerate(cell.rstrip().split("\n"), 1)
+        ]
+        for key in sorted(became, key=lambda key: int(key.split()[1].rstrip(":"))):
+            number, _, text = key.removeprefix("line ").partition(": ")
+            lines.append({"number": number, "text": text, "became": became[key], "helper": True})
         with self.hold_sync():
-            self.top_line = next(comment_ends, 0)
-            self.html = listing._repr_html_()
+            self.html, self.lines, self.notes = listing._repr_html_(), lines, _notes(report)

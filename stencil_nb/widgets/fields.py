@@ -10,8 +10,6 @@ import numpy as np
 
 MAX_IMAGE_SIDE = 384
 MAX_CURVE_POINTS = 2048
-LEVELS = 255
-"""Colours of an image. The one byte value left over marks NaN and infinity."""
 
 _LARGEST = 1e300  # Keeps the width of a range finite.
 
@@ -21,30 +19,49 @@ class Unplottable(Exception):
 
 
 @dataclass(frozen=True)
+class Cut:
+    """Which slice of a solid to draw: one of its last three axes, and a place along it, or else the middle."""
+
+    axis: int = 0
+    index: int | None = None
+
+
+@dataclass(frozen=True)
 class Sample:
     caption: str
+    label: str
+    """An element's name, with braces for the indices that are drawn."""
     low: float
     high: float
     """The range to draw, which is finite and never empty."""
+    varies: bool
+    is_finite: bool
+    values: np.ndarray
 
 
 @dataclass(frozen=True)
 class Curve(Sample):
     length: int
     indices: np.ndarray
-    values: np.ndarray
+
+    def true_values(self) -> np.ndarray:
+        return self.values
 
 
 @dataclass(frozen=True)
 class Image(Sample):
+    """Its values are float32 shares of its range, which keeps the digits of a narrow one."""
+
     shape: tuple[int, int]
     axes: tuple[int, int]
     """The array's axes that run up and across."""
-    levels: np.ndarray
+
+    def true_values(self) -> np.ndarray:
+        return self.low + self.values.astype(np.float64) * (self.high - self.low)
 
 
-def sample(name: str, field: Any) -> Curve | Image:
-    """A curve for one axis, an image for two, the middle slice for more. Axes of length 1 do not count."""
+def sample(name: str, field: Any, cut: Cut = Cut()) -> Curve | Image:  # noqa: B008
+    """A curve for one axis, an image for two, a slice for more. Axes of length 1 do not count."""
     is_on_a_device = type(field).__module__.startswith(("cupy", "jax")) and hasattr(field, "shape")
     if not (isinstance(field, np.ndarray) or is_on_a_device):
         raise Unplottable(f"{name} is of type {type(field).__name__}, not a NumPy array.")
@@ -53,40 +70,54 @@ def sample(name: str, field: Any) -> Curve | Image:
     if field.ndim == 0 or field.size == 0:
         raise Unplottable(f"{name} has shape {field.shape}, so there is nothing to draw.")
 
-    axes = [axis for axis, length in enumerate(field.shape) if length > 1][-2:] or [field.ndim - 1]
-    index = tuple(slice(None) if axis in axes else length // 2 for axis, length in enumerate(field.shape))
-    if len(axes) < field.ndim:
-        name += f"[{', '.join(':' if isinstance(part, slice) else str(part) for part in index)}]"
+    axes = [axis for axis, length in enumerate(field.shape) if length > 1][-3:] or [field.ndim - 1]
+    index: list[int | slice] = [length // 2 for length in field.shape]
+    if len(axes) == 3:
+        across = axes.pop(cut.axis)
+        index[across] = index[across] if cut.index is None else min(cut.index, field.shape[across] - 1)
+    index = [slice(None) if axis in axes else place for axis, place in enumerate(index)]
+    places = f"[{', '.join('{}' if isinstance(place, slice) else str(place) for place in index)}]"
+    caption, label = name + places.replace("{}", ":") * (len(axes) < field.ndim), name + places
     if field.dtype.kind == "c":
-        name = f"|{name}|"
-    plane = (np.asarray(field) if isinstance(field, np.matrix) else field)[index]
+        caption, label = f"|{caption}|", f"|{label}|"
+    plane = (np.asarray(field) if isinstance(field, np.matrix) else field)[tuple(index)]
     with np.errstate(all="ignore"):
-        return _curve(name, plane) if len(axes) == 1 else _image(name, plane, (axes[0], axes[1]))
-
-
-def _curve(name: str, line: np.ndarray) -> Curve:
-    if len(line) <= MAX_CURVE_POINTS:
-        indices, values = np.arange(len(line)), _as_floats(line)
-    else:
-        # Each bucket's least and greatest, so that no spike, fast wave or NaN is lost.
-        width = -(-len(line) // (MAX_CURVE_POINTS // 2))
-        starts, whole = np.arange(0, len(line), width), len(line) // width * width
-        real = (
-            _as_floats(line) if np.ma.isMaskedArray(line) else abs(line) if line.dtype.kind == "c" else line
+        indices, values = _line(plane) if len(axes) == 1 else (np.empty(0), _grid(plane))
+        is_finite, (low, high, varies) = not np.isnan(values).any(), _value_range(values)
+        common = (
+            caption + " · some values are not finite" * (not is_finite),
+            label,
+            low,
+            high,
+            varies,
+            is_finite,
         )
-        buckets = [real[:whole].reshape(-1, width), *[real[whole:].reshape(1, -1)] * (whole < len(line))]
-        extremes = [np.column_stack([_as_floats(b.min(axis=1)), _as_floats(b.max(axis=1))]) for b in buckets]
-        indices, values = np.repeat(starts, 2), np.concatenate(extremes).ravel()
-    return Curve(_caption(name, values), *_value_range(values), len(line), indices.astype(float), values)
+        if len(axes) == 1:
+            return Curve(*common, values, len(plane), indices.astype(float))
+        shares = ((values - low) / (high - low)).astype(np.float32)
+        return Image(*common, shares, (plane.shape[0], plane.shape[1]), (axes[0], axes[1]))
 
 
-def _image(name: str, plane: np.ndarray, axes: tuple[int, int]) -> Image:
-    picks = (np.linspace(0, n - 1, min(n, MAX_IMAGE_SIDE)).round().astype(np.intp) for n in plane.shape)
-    values = _as_floats(plane[np.ix_(*picks)])
-    low, high = _value_range(values)
-    levels = np.minimum((values - low) / (high - low) * LEVELS, LEVELS - 1)
-    levels = np.where(np.isnan(values), LEVELS, levels).astype(np.uint8)
-    return Image(_caption(name, values), low, high, (plane.shape[0], plane.shape[1]), axes, levels)
+def _line(line: Any) -> tuple[np.ndarray, np.ndarray]:
+    if len(line) <= MAX_CURVE_POINTS:
+        return np.arange(len(line)), _as_floats(line)
+    # Each bucket's least and greatest, so that no spike, fast wave or NaN is lost.
+    width = -(-len(line) // (MAX_CURVE_POINTS // 2))
+    whole = len(line) // width * width
+    real = _as_floats(line) if np.ma.isMaskedArray(line) else abs(line) if line.dtype.kind == "c" else line
+    buckets = [real[:whole].reshape(-1, width), *[real[whole:].reshape(1, -1)] * (whole < len(line))]
+    extremes = [np.column_stack([_as_floats(b.min(axis=1)), _as_floats(b.max(axis=1))]) for b in buckets]
+    return np.repeat(np.arange(0, len(line), width), 2), np.concatenate(extremes).ravel()
+
+
+def _grid(plane: Any) -> np.ndarray:
+    """board.js knows these places too."""
+    if max(plane.shape) <= MAX_IMAGE_SIDE:
+        return _as_floats(plane)
+    picks = (
+        np.floor(np.linspace(0, n - 1, min(n, MAX_IMAGE_SIDE)) + 0.5).astype(np.intp) for n in plane.shape
+    )
+    return _as_floats(plane[np.ix_(*picks)])
 
 
 def _as_floats(array: Any) -> np.ndarray:
@@ -97,16 +128,13 @@ def _as_floats(array: Any) -> np.ndarray:
     return np.clip(values, -_LARGEST, _LARGEST, out=values)
 
 
-def _value_range(values: np.ndarray) -> tuple[float, float]:
+def _value_range(values: np.ndarray) -> tuple[float, float, bool]:
+    """And whether the values differ."""
     if np.isnan(values).all():
-        return 0.0, 1.0
+        return 0.0, 1.0, False
     low, high = float(np.nanmin(values)), float(np.nanmax(values))
     size = max(abs(low), abs(high))
     if high - low > max(1e-13 * size, 1 / _LARGEST):
-        return low, high
+        return low, high, True
     margin = 0.1 * size if size > 1 / _LARGEST else 1.0
-    return low - margin, high + margin
-
-
-def _caption(name: str, values: np.ndarray) -> str:
-    return f"{name} · some values are not finite" if np.isnan(values).any() else name
+    return low - margin, high + margin, False

@@ -31,7 +31,7 @@ class _EditorStyle(Style):
     }
 
 
-_LEXERS = {"stablehlo": "llvm", "hlo": "llvm", "cupy": "cuda", "ptx": "ptx"}
+_LEXERS = {"stablehlo": "llvm", "hlo": "llvm", "cupy": "cuda", "ptx": "ptx", "asm": "gas"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,7 +52,7 @@ class Listing:
         return self.code.rstrip("\n")
 
     def _repr_html_(self) -> str:
-        lexer = get_lexer_by_name(_LEXERS.get(self.name.partition(":")[0], "python"))
+        lexer = get_lexer_by_name(_LEXERS.get(self.name.partition(":")[0], "python"), stripnl=False)
         spans = highlight(self.code, lexer, HtmlFormatter(style=_EditorStyle, noclasses=True, nowrap=True))
         return f'<pre style="white-space: pre; overflow-x: auto; line-height: 1.35; margin: 0">{spans}</pre>'
 

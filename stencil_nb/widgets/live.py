@@ -1,79 +1,85 @@
-"""The observer that feeds a panel from a run."""
+"""The observer that feeds a panel from a run that blocks: `--live`."""
 
 import html
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from stencil_nb.compile.machine import copy_bandwidth, usable_cores
 from stencil_nb.runtime.observer import Progress
 from stencil_nb.runtime.report import Report
-from stencil_nb.runtime.targets import Options
+from stencil_nb.runtime.session import Session
 from stencil_nb.widgets.panel import Panel
-from stencil_nb.widgets.plots import Frame, field_frame, throughput_frame
 from stencil_nb.widgets.progress import progress_html
-from stencil_nb.widgets.throughput import ThroughputHistory
-from stencil_nb.widgets.watch import Watch
+
+_FRAME_SECONDS = 0.2
+_DRAWING_SHARE = 0.04
+"""Frames come further apart where they would take more of the time than this."""
+_FEWEST_FRAMES = 25
+"""Of a loop that is over in a moment, to replay."""
 
 
-class LiveFeed:
-    """Make it before the panel is displayed: a busy browser would lower the bandwidth that it measures."""
+def outcome(report: Report, error: BaseException | None) -> str:
+    steps = f" at step {report.steps:,}" if report.steps else ""
+    if error is None or isinstance(error, KeyboardInterrupt):
+        return ("Interrupted" if error else "Finished") + steps
+    return html.escape(f"Stopped by {type(error).__name__}{steps}")
 
-    interval = 0.2
+
+class Feed:
+    """Samples the fields, and keeps the panel's plots and code up to date."""
+
+    def __init__(self, panel: Panel, namespace: Mapping[str, Any]) -> None:
+        assert panel.viewer is not None
+        self._panel, self._viewer, self._namespace = panel, panel.viewer, namespace
+        self.interval = _FRAME_SECONDS
+        self._code_shown: object = None
+
+    def sample(self, progress: Progress) -> bool:
+        """Returns whether a field has just turned NaN."""
+        start = time.perf_counter()
+        for watch in self._viewer.watches:
+            watch.during_run(progress, self._namespace)
+        self.interval = max(_FRAME_SECONDS, (time.perf_counter() - start) / _DRAWING_SHARE)
+        return self._viewer.record(progress.report)
+
+    def show_code(self, report: Report) -> None:
+        state = id(report), report.target, len(report.kernels), len(report.fallbacks), len(report._sources)
+        if state != self._code_shown:
+            self._code_shown = state
+            self._panel.show_code(report)
+
+    def finish(self, report: Report, error: BaseException | None) -> None:
+        for watch in self._viewer.watches:
+            watch.after_run(self._namespace)
+        self._viewer.record(report)
+        self.show_code(report)
+        self._viewer.draw()
+        self._panel.status.value = outcome(report, error)
+
+
+class LiveFeed(Feed):
     reads_variables = True
 
-    def __init__(
-        self, panel: Panel, names: Sequence[str], namespace: Mapping[str, Any], options: Options
-    ) -> None:
-        self._panel = panel
-        self._watches = [Watch(name) for name in dict.fromkeys(names)]
-        self._namespace = namespace
-        self._history = ThroughputHistory()
-        self._bandwidth = copy_bandwidth(
-            1 if options.target == "numpy" else options.threads or usable_cores()
-        )
-        self._kernels_shown = -1
-        self._due = 0.0
+    def __init__(self, panel: Panel, namespace: Mapping[str, Any]) -> None:
+        super().__init__(panel, namespace)
+        self.session: Session | None = None
+        self._due = self._spent = 0.0
         panel.status.value = "Starting…"
 
     def __call__(self, progress: Progress) -> None:
-        for watch in self._watches:
-            watch.during_run(progress, self._namespace)
+        assert self.session is not None
+        start = time.monotonic()
         # A cell of many short loops calls far more often than `interval`.
-        if time.monotonic() < self._due:
-            return
-        # A loop is compiled after its step 0 is reported.
-        if progress.step and len(progress.report.kernels) != self._kernels_shown:
-            self._kernels_shown = len(progress.report.kernels)
-            self._panel.show_code(progress.report)
-        self._draw(progress.report, progress_html(progress))
-        self._due = time.monotonic() + self.interval / 2
-
-    def finish(self, report: Report, error: BaseException | None) -> None:
-        for watch in self._watches:
-            watch.after_run(self._namespace)
-        match error:
-            case None:
-                outcome = "Finished"
-            case KeyboardInterrupt():
-                outcome = "Interrupted"
-            case _:
-                outcome = f"Stopped by {type(error).__name__}"
-        steps = f" at step {report.steps:,}" if report.steps else ""
-        self._panel.show_code(report)
-        self._draw(report, html.escape(outcome + steps))
-
-    def _draw(self, report: Report, status: str) -> None:
-        self._history.record(report)
-        if report.effective_bytes:
-            # A small grid runs on fewer threads than it was offered, and a device has its own memory.
-            self._bandwidth = report._copy_bandwidth() or self._bandwidth
-        samples = [watch.latest for watch in self._watches]
-        frames = [Frame(sample) if isinstance(sample, str) else field_frame(sample) for sample in samples]
-        self._panel.board.draw(
-            [
-                *frames,
-                throughput_frame(self._history, report.throughput, self._bandwidth, report._is_emulated),
-            ]
+        can_spare = self._spent < _FRAME_SECONDS / 4 + _DRAWING_SHARE * progress.report.run_seconds
+        self.session.most_trips = (
+            -(-progress.total // _FEWEST_FRAMES) if progress.total and can_spare else None
         )
-        self._panel.status.value = status
+        if start >= self._due or can_spare or progress.is_last:
+            self.sample(progress)
+        if start >= self._due:
+            if progress.step:  # A loop is compiled after its step 0 is reported.
+                self.show_code(progress.report)
+            self._viewer.draw()
+            self._panel.status.value = progress_html(progress)
+            self._due = time.monotonic() + self.interval * 0.9
+        self._spent += time.monotonic() - start

@@ -1,60 +1,98 @@
-"""The panel of `--live`: a target, the plots, and the generated code."""
+"""The panel: the settings of a run, its plots, and its code."""
 
 import html
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import ipywidgets
 
+from stencil_nb.compile.machine import usable_cores
 from stencil_nb.runtime.listings import every_listing, title
 from stencil_nb.runtime.report import Report
-from stencil_nb.runtime.targets import targets
-from stencil_nb.widgets.board import Board
+from stencil_nb.runtime.targets import Options, resolve, targets
 from stencil_nb.widgets.code_view import CodeView
 from stencil_nb.widgets.listing import Listing
+from stencil_nb.widgets.viewer import Viewer
+from stencil_nb.widgets.watch import Watch
 
 
 class Panel(ipywidgets.VBox):
-    def __init__(self, target: str, set_default_target: Callable[[str], None]) -> None:
-        self._set_default_target = set_default_target
+    def __init__(
+        self, options: Options, cell: str, fields: Sequence[str] | None, set_default: Callable[..., None]
+    ) -> None:
+        """Without `fields` it has no plots. `set_default` takes a setting by its keyword."""
+        self._cell, self._apply, self._is_steering = cell, set_default, False
+        self._on_close: Callable[[], None] | None = None
         self._targets = {known.name: known for known in targets()}
         self._report: Report | None = None
 
         choices = [
-            (name if known.available else f"{name} (missing: {known.reason})", name)
-            for name, known in self._targets.items()
+            (name if t.available else f"{name} (missing: {t.reason})", name)
+            for name, t in self._targets.items()
         ]
-        self.target = ipywidgets.Dropdown(description="Target", options=choices, value=target)
-        self.stage = ipywidgets.Dropdown(description="Code", options=_stages(target))
+        choices += [(options.target, options.target)] * (options.target not in self._targets)
+        self.target = ipywidgets.Dropdown(description="Target", options=choices, value=options.target)
+        counts = sorted({*range(1, usable_cores() + 1), options.threads or 1})
+        threads = [("all", None), *((str(count), count) for count in counts)]
+        self.threads = ipywidgets.Dropdown(description="Threads", options=threads).add_class(
+            "stencil-threads"
+        )
+        self.threads.index = [count for _, count in threads].index(options.threads)
+        self.fast_math = ipywidgets.Checkbox(options.fast_math, description="Fast math", indent=False)
+        self.stage = ipywidgets.Dropdown(description="Code", options=_stages(options.target)).add_class(
+            "stencil-stage"
+        )
         self.note = ipywidgets.HTML().add_class("stencil-note")
         self.status = ipywidgets.HTML().add_class("stencil-status")
-        self.board = Board()
+        self.viewer = None if fields is None else Viewer([Watch(text) for text in dict.fromkeys(fields)])
         self.code = CodeView().add_class("stencil-code")
-        header = ipywidgets.HBox([self.target, self.stage, self.note, self.status]).add_class(
-            "stencil-header"
-        )
-        super().__init__([header, self.board, self.code])
+        self._header = ipywidgets.HBox([self.target.add_class("stencil-target"), self.threads, self.status])
+        self._header.add_class("stencil-row").add_class("stencil-header")
+        footer = ipywidgets.HBox([self.stage, self.note]).add_class("stencil-row").add_class("stencil-footer")
+        super().__init__([self._header, *filter(None, [self.viewer]), footer, self.code])
         self.add_class("stencil-panel")
         self.target.observe(self._on_target_chosen, "value")
         self.stage.observe(self._on_stage_chosen, "value")
+        self.threads.observe(lambda change: self._set("threads", change.new, self.threads.label), "value")
+        self.fast_math.observe(lambda change: self._apply(fast_math=change.new), "value")
 
-    def show_code(self, report: Report) -> None:
-        """Show this report's code for the chosen target, now and whenever the choice changes."""
-        self._report = report
-        self.code.show(Listing.of(report, self.stage.value))
+    def steer(
+        self,
+        buttons: Sequence[ipywidgets.Widget],
+        sliders: Sequence[ipywidgets.Widget],
+        apply: Callable[..., None],
+        on_close: Callable[[], None],
+    ) -> None:
+        """Give the settings to a run in the background, and no longer to the notebook's defaults."""
+        self._apply, self._on_close, self._is_steering = apply, on_close, True
+        self._header.children = [*buttons, self.status]
+        settings = ipywidgets.HBox([self.target, self.threads, self.fast_math, *sliders]).add_class(
+            "stencil-row"
+        )
+        self.children = [self._header, settings, *self.children[1:]]
+
+    def show_code(self, report: Report, cell: str | None = None) -> None:
+        """Show this report's code for the chosen stage, now and whenever the choice changes."""
+        self._report, self._cell = report, cell or self._cell
+        self.code.show(Listing.of(report, self.stage.value), self._cell, report)
 
     def _on_stage_chosen(self, change: object) -> None:
         if self._report is not None and self.stage.value:
             self.show_code(self._report)
 
+    def _set(self, name: str, value: Any, label: str) -> None:
+        self._apply(**{name: value})
+        note = f"{label} {'threads ' * (name == 'threads')}is now the default for the next run of any cell."
+        self.note.value = "" if self._is_steering else html.escape(note)
+
     def _on_target_chosen(self, change: object) -> None:
-        chosen = self._targets[self.target.value]
-        if chosen.available:
-            self._set_default_target(chosen.name)
-            note = f"{chosen.name} is now the default for the next run of any cell without -t."
+        name = self.target.value
+        if name in self._targets and not self._targets[name].available:
+            kept = "the run stays where it is" if self._is_steering else "the default is unchanged"
+            self.note.value = html.escape(f"{name} is missing, so {kept}: {self._targets[name].reason}.")
         else:
-            note = f"{chosen.name} is missing, so the default is unchanged."
-        self.note.value = html.escape(note)
-        self.stage.options = _stages(chosen.name)
+            self._set("target", resolve(name) if self._is_steering else name, name)
+        self.stage.options = _stages(name)
         self.stage.index = 0
 
     def __repr__(self) -> str:
@@ -63,7 +101,9 @@ class Panel(ipywidgets.VBox):
     def close(self) -> None:
         """Close the parts as well: ipywidgets keeps each widget alive until it is closed."""
         if self.comm is not None:
-            parts = _parts(self)
+            if self._on_close:
+                self._on_close()
+            parts = [*_parts(self), self.fast_math, *_parts(self.fast_math)]
             super().close()
             for part in parts:
                 part.close()
@@ -74,5 +114,8 @@ def _stages(target: str) -> list[tuple[str, str]]:
 
 
 def _parts(widget: ipywidgets.Widget) -> list[ipywidgets.Widget]:
-    own = [getattr(widget, name) for name in ("layout", "style") if hasattr(widget, name)]
+    own = [
+        *getattr(widget, "links", ()),
+        *(getattr(widget, name) for name in ("layout", "style") if hasattr(widget, name)),
+    ]
     return own + [part for child in getattr(widget, "children", ()) for part in (child, *_parts(child))]

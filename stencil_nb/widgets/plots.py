@@ -5,6 +5,7 @@ attributes of the figure's models, which it finds by name.
 """
 
 import functools
+import itertools
 import json
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,22 +16,20 @@ from bokeh.models import (
     BasicTicker,
     ColorBar,
     ColumnDataSource,
-    Label,
     LinearColorMapper,
     NumeralTickFormatter,
     Range1d,
-    Span,
 )
-from bokeh.palettes import inferno
 from bokeh.plotting import figure
 
-from stencil_nb.widgets.fields import LEVELS, Curve, Image
+from stencil_nb.runtime.comparing.charts import colour
+from stencil_nb.widgets.colours import MISSING, PALETTES, Scale
+from stencil_nb.widgets.fields import Curve, Image
 from stencil_nb.widgets.throughput import ThroughputHistory
 
 _HEIGHT = 200
 _GREY = "#858585"
 _BLUE = "#2f8be6"
-_ORANGE = "#e0700f"
 _FONT_SIZE = "13px"
 
 
@@ -41,43 +40,85 @@ class Frame:
     caption: str
     figure: str | None = None
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    readout: dict[str, Any] | None = None
+    """What the browser needs to name the element under the pointer, and to give its value."""
 
 
-def field_frame(sample: Curve | Image) -> Frame:
+def frame_size(shape: tuple[int, int]) -> tuple[int, int]:
+    """In pixels, with square cells, unless a side would all but vanish."""
+    rows, columns = shape
+    pixels = min(2 * _HEIGHT / columns, _HEIGHT / rows)
+    return max(round(columns * pixels), 16), max(round(rows * pixels), 16)
+
+
+def field_frame(sample: Curve | Image | str, scale: Scale | None) -> Frame:
+    if isinstance(sample, str) or scale is None:
+        return Frame(str(sample))
     if isinstance(sample, Curve):
-        margin = 0.05 * (sample.high - sample.low)
+        margin = 0.05 * (scale.high - scale.low)
         models: dict[str, dict[str, Any]] = {
             "source": {"data": {"x": sample.indices, "y": sample.values}},
             "x": {"start": 0, "end": max(sample.length - 1, 1)},
-            "y": {"start": sample.low - margin, "end": sample.high + margin},
+            "y": {"start": scale.low - margin, "end": scale.high + margin},
         }
-        return Frame(sample.caption, "curve", models)
-    rows, columns = sample.shape
+        is_reduced = len(sample.indices) < sample.length
+        return Frame(sample.caption, "curve", models, {"label": sample.label, "is_reduced": is_reduced})
+    (rows, columns), (width, height), palette = (
+        sample.shape,
+        frame_size(sample.shape),
+        PALETTES[scale.is_signed],
+    )
+    low, high = ((end - sample.low) / (sample.high - sample.low) for end in (scale.low, scale.high))
     models = {
-        "source": {"data": {"image": [sample.levels], "width": [columns], "height": [rows]}},
+        "source": {"data": {"image": [sample.values], "width": [columns], "height": [rows]}},
         "x": {"start": -0.5, "end": columns - 0.5},
         "y": {"start": -0.5, "end": rows - 0.5},
         "x_axis": {"axis_label": f"axis {sample.axes[1]}"},
         "y_axis": {"axis_label": f"axis {sample.axes[0]}"},
-        "colour_bar": {"low": sample.low, "high": sample.high},
-        "figure": {"frame_width": round(_HEIGHT * min(max(columns / rows, 0.5), 2))},
+        "colours": {"low": max(low, -1e30), "high": min(high, 1e30), "palette": list(palette)},
+        "colour_bar": {"low": scale.low, "high": scale.high, "palette": list(palette)},
+        "bar": {"height": max(height, _HEIGHT // 2)},
+        "figure": {
+            "frame_width": width,
+            "frame_height": height,
+            "min_border_bottom": _HEIGHT // 2 + 12 - height if height < _HEIGHT // 4 else 5,
+        },
     }
-    return Frame(sample.caption, "image", models)
+    return Frame(
+        sample.caption, "image", models, {"label": sample.label, "low": sample.low, "high": sample.high}
+    )
 
 
-def throughput_frame(
-    history: ThroughputHistory, average: float, bandwidth: float, is_emulated: bool = False
-) -> Frame:
-    steps, rates = history.points()
+def throughput_frame(history: ThroughputHistory) -> Frame:
+    steps, rates, targets = history.points()
+    peaks = {target: peak for target, peak in history.peaks.items() if peak}
+    is_joined = np.array([False, *(a == b for a, b in itertools.pairwise(targets))][: len(steps)], bool)
+    before = {
+        name: np.where(is_joined, np.roll(axis, 1), axis) for name, axis in (("x0", steps), ("y0", rates))
+    }
+    right, top = (
+        1.02 * float(steps.max(initial=1)),
+        float(rates.max(initial=max(peaks.values(), default=1e-3))),
+    )
+    top *= 1.1 + 0.1 * len(history.peaks)
+    keys = [
+        f"{name}: copy {peak:.3g} GB/s" if peak else f"{name}: not a GPU's speed"
+        for name, peak in history.peaks.items()
+    ]
     models: dict[str, dict[str, Any]] = {
-        "source": {"data": {"x": steps, "y": rates}},
-        "x": {"start": 0, "end": 1.02 * float(steps.max(initial=1))},
-        "y": {"start": 0, "end": 1.15 * float(rates.max(initial=bandwidth))},
-        "bandwidth": {"location": bandwidth},
-        "bandwidth_label": {"text": f"- - - copy bandwidth, {bandwidth:.3g} GB/s"},
+        "source": {"data": {"x": steps, "y": rates, **before, "colour": list(map(colour, targets))}},
+        "x": {"start": 0, "end": right},
+        "y": {"start": 0, "end": top},
+        "peaks": {"data": {"y": list(peaks.values()), "colour": list(map(colour, peaks))}},
+        "keys": {
+            "data": {
+                "y": [top * (1 - 0.085 * number) for number in range(len(keys))],
+                "text": [f"- - {key}" for key in keys],
+                "colour": list(map(colour, history.peaks)),
+            }
+        },
     }
-    title = "T_eff of the emulator, not of a GPU" if is_emulated else "T_eff"
-    return Frame(f"{title}, {average:.3g} GB/s on average" if average else title, "throughput", models)
+    return Frame(f"T_eff, now {rates[-1]:.3g} GB/s" if len(rates) else "T_eff", "throughput", models)
 
 
 @functools.cache
@@ -97,14 +138,16 @@ def _image_figure() -> figure:
     plot = _figure("", "", frame_width=_HEIGHT)
     plot.grid.visible = False
     plot.yaxis.ticker = _index_ticker()
-    palette = inferno(LEVELS)
-    # Pixels arrive as levels, so only the colour bar knows the field's range.
-    by_level = LinearColorMapper(palette=palette, low=-0.5, high=LEVELS - 0.5, high_color=_GREY)
+    palette = PALETTES[False]
+    # Pixels arrive as shares of their own range, so only the colour bar knows the field's values.
+    by_level = LinearColorMapper(palette=palette, low=0, high=1, nan_color=MISSING, name="colours")
     source = _source("image", "width", "height")
     plot.image("image", x=-0.5, y=-0.5, dw="width", dh="height", source=source, color_mapper=by_level)
     colour_bar = ColorBar(
         color_mapper=LinearColorMapper(palette=palette, low=0, high=1, name="colour_bar"),
         ticker=BasicTicker(desired_num_ticks=5),
+        name="bar",
+        location="top_left",
         width=12,
         padding=4,
         background_fill_color=None,
@@ -118,22 +161,26 @@ def _image_figure() -> figure:
 
 def _throughput_figure() -> figure:
     plot = _figure("step", "GB/s", sizing_mode="stretch_width")
-    source = _source("x", "y")
-    plot.line("x", "y", source=source, color=_BLUE, line_width=2, line_join="round")
-    plot.scatter("x", "y", source=source, color=_BLUE, size=4)
-    plot.add_layout(
-        Span(dimension="width", line_color=_ORANGE, line_dash="dashed", line_width=2, name="bandwidth")
+    source = _source("x", "y", "x0", "y0", "colour")
+    plot.segment("x0", "y0", "x", "y", source=source, color="colour", line_width=2)
+    plot.scatter("x", "y", source=source, color="colour", size=4)
+    plot.hspan(
+        "y",
+        source=_source("y", "colour", name="peaks"),
+        line_color="colour",
+        line_dash="dashed",
+        line_width=2,
     )
-    plot.add_layout(
-        Label(
-            x=8,
-            x_units="screen",
-            y=_HEIGHT - 20,
-            y_units="screen",
-            text_color=_ORANGE,
-            text_font_size=_FONT_SIZE,
-            name="bandwidth_label",
-        )
+    keys = _source("y", "text", "colour", name="keys")
+    plot.text(
+        0,
+        "y",
+        "text",
+        source=keys,
+        x_offset=8,
+        color="colour",
+        text_baseline="top",
+        text_font_size=_FONT_SIZE,
     )
     return plot
 
@@ -175,5 +222,5 @@ def _index_ticker() -> BasicTicker:
     return BasicTicker(min_interval=1, desired_num_ticks=4)
 
 
-def _source(*columns: str) -> ColumnDataSource:
-    return ColumnDataSource({column: np.empty(0) for column in columns}, name="source")
+def _source(*columns: str, name: str = "source") -> ColumnDataSource:
+    return ColumnDataSource({column: [] for column in columns}, name=name)

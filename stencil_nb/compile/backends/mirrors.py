@@ -178,6 +178,10 @@ class Mirrors:
             for mirror in self._meeting(byte_bounds(array)):
                 self._download(mirror)
 
+    def download_all(self) -> None:
+        for mirror in list(self._known.values()):
+            self._download(mirror)
+
     def inspect(self, value: Any, function: Callable[[Any], Any]) -> Any:
         """`function` of a variable. Of a whole array that is on a device, it is computed there."""
         if isinstance(value, np.ndarray):

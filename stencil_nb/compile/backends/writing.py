@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
@@ -19,6 +20,8 @@ _ON_BOOLEANS = {
 }
 BOOLEAN_INFIX = {name: symbol for symbol, names in _ON_BOOLEANS.items() for name in names.split()}
 _LONGEST_LINE = 100
+_QUOTATION = re.compile(r"\s*(?:#|//) (line \d+: .*)")
+_FUNCTION = re.compile(r'def |extern "C"|import |input |output|typedef |// (PTX|StableHLO) ')
 
 Text = tuple[str, int]
 """Source, and how tightly it binds."""
@@ -121,3 +124,24 @@ class Writer(abc.ABC):
             if uses[part] > 1 and isinstance(part, ir.Op | ir.Access) and not texts[part][0].isidentifier():
                 set_aside(part)
         return texts[root][0]
+
+
+def quotations(source: str) -> list[list[str]]:
+    """For each line of generated code, the quotations of the user's lines that it comes under."""
+    found: list[list[str]] = []
+    current: list[str] = []
+    is_in_a_run = False
+    for line in source.split("\n"):
+        if quoted := _QUOTATION.match(line):
+            current = [*current, quoted[1]] if is_in_a_run else [quoted[1]]
+        elif _FUNCTION.match(line) and not is_in_a_run:
+            current = []
+        is_in_a_run = bool(quoted) or (is_in_a_run and line.lstrip().startswith(("#", "//")))
+        found.append(current)
+    return found
+
+
+def quoting(comment: str, source: str) -> str:
+    """All the quotations in a function, to stand above what its compiler has made of it."""
+    quoted = dict.fromkeys(quote for quotes in quotations(source) for quote in quotes)
+    return "".join(f"{comment} {quote}\n" for quote in quoted)

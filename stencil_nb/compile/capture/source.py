@@ -39,7 +39,10 @@ def unwrap(function: object) -> object:
 
 def is_installed(function: types.FunctionType) -> bool:
     """Whether the function belongs to Python or to an installed package."""
-    filename = function.__code__.co_filename
+    return is_installed_file(function.__code__.co_filename)
+
+
+def is_installed_file(filename: str) -> bool:
     return filename.startswith((*_INSTALLED, "<frozen ")) or "site-packages" in filename
 
 

@@ -42,6 +42,7 @@ def listing(program: ir.Program) -> str:
 class _Printer:
     def __init__(self) -> None:
         self._names = Names()
+        self._quoted: list[str] = []
 
     def name(self, symbol: ir.Symbol) -> str:
         return self._names.of(symbol, symbol.name)
@@ -79,6 +80,12 @@ class _Printer:
 
     def block(self, block: ir.Block, indent: str) -> Iterator[str]:
         for statement in block:
+            spans = getattr(
+                statement, "spans", [statement.span] if isinstance(statement, ir.If | ir.Loop) else []
+            )
+            quotes = list(dict.fromkeys(f"# line {span.line}: {span.lines()[0]}" for span in spans))
+            yield from (indent + quote for quote in quotes if quotes != self._quoted)
+            self._quoted = quotes or self._quoted
             yield from (indent + line for line in self.statement(statement))
 
     def statement(self, statement: ir.Statement) -> Iterator[str]:

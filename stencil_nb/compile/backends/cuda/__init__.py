@@ -1,8 +1,11 @@
 """CUDA C, which is also HIP. CuPy runs it on a GPU, and an emulator on the CPU."""
 
+import re
+
 from stencil_nb.compile.backends.cuda import availability
 from stencil_nb.compile.backends.cuda.executable import Executable
 from stencil_nb.compile.backends.cuda.module import Module
+from stencil_nb.compile.backends.writing import quoting
 from stencil_nb.compile.ir.nodes import Program
 
 
@@ -11,7 +14,17 @@ def listing(program: Program, stage: str, place: str) -> str:
         return Module(program).listing
     from stencil_nb.compile.backends.cuda import nvrtc
 
-    return nvrtc.annotated_ptx(Module(program).source, availability.architecture(place))
+    module = Module(program)
+    ptx = nvrtc.annotated_ptx(module.source, availability.architecture(place))
+    functions = {kernel.name: kernel.source for kernel in module.control.kernels} | {
+        "control": module.control.source
+    }
+    return re.sub(
+        r"^.*\.entry (\w+)",
+        lambda entry: quoting("//", functions[entry[1]]) + entry[0],
+        ptx,
+        flags=re.MULTILINE,
+    )
 
 
 def build(program: Program, place: str, threads: int, fast_math: bool) -> Executable:

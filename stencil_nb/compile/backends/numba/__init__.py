@@ -1,13 +1,18 @@
 """Serial, vectorised Numba kernels, and a driver that each of our own threads runs."""
 
+from stencil_nb.compile.backends.numba import jit
 from stencil_nb.compile.backends.numba.driver import Driver
 from stencil_nb.compile.backends.numba.executable import Executable
+from stencil_nb.compile.backends.writing import quoting
 from stencil_nb.compile.ir.nodes import Program
 
 
 def listing(program: Program, stage: str, place: str) -> str:
     driver = Driver(program)
-    return "\n\n".join([*(kernel.source for kernel in driver.kernels), driver.source])
+    functions = [*(kernel.source for kernel in driver.kernels), driver.source]
+    if stage == "asm":
+        functions = [quoting("#", source) + jit.assembly(source) for source in functions]
+    return "\n\n".join(functions)
 
 
 def build(program: Program, place: str, threads: int, fast_math: bool) -> Executable:

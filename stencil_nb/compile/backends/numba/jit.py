@@ -42,9 +42,7 @@ class _NoAlias(compiler.Compiler):
 
 def compile_function(source: str, fast_math: bool) -> tuple[Compiled, float]:
     """The machine code for one function, and the seconds spent making or loading it."""
-    # Neither the user's quoted lines nor a kernel's number make different code.
-    text = re.sub(r"^ *#.*\n", "", source, flags=re.MULTILINE)
-    text = re.sub(r"\Adef \w+", "def generated", text)
+    text = _bare(source)
     if (text, fast_math) in _loaded:
         return _loaded[text, fast_math], 0.0
     start = time.perf_counter()
@@ -59,6 +57,22 @@ def compile_function(source: str, fast_math: bool) -> tuple[Compiled, float]:
     except Exception:  # A cache that is read-only, full or damaged costs only a compile.
         compiled = _compile(name, path, text, fast_math, cache=False)
     return _loaded.setdefault((text, fast_math), compiled), time.perf_counter() - start
+
+
+def _bare(source: str) -> str:
+    """Neither the user's quoted lines nor a kernel's number make different code."""
+    return re.sub(r"\Adef \w+", "def generated", re.sub(r"^ *#.*\n", "", source, flags=re.MULTILINE))
+
+
+@functools.lru_cache(maxsize=64)
+def assembly(source: str) -> str:
+    """It is compiled afresh, because Numba's cache does not keep this."""
+    dispatcher = _compile(
+        "stencil_nb_assembly", Path("<assembly>"), _bare(source), False, cache=False
+    ).dispatcher
+    (text,) = dispatcher.inspect_asm().values()
+    lines = (line for line in text.splitlines() if not re.match(r"\s+\.", line))
+    return re.sub(r"_ZN\w+", source.split("(")[0].removeprefix("def "), "\n".join(lines)) + "\n"
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from stencil_nb.compile.backends.cache import cache_folder
 from stencil_nb.compile.backends.mirrors import device_shape
+from stencil_nb.compile.backends.writing import quotations
 from stencil_nb.compile.backends.xla.devices import Device, device_for, numpy_rules
 from stencil_nb.compile.backends.xla.function import Function
 from stencil_nb.compile.backends.xla.patterns import Patterns, patterns_for
@@ -133,7 +134,26 @@ def stablehlo(program: ir.Program, place: str) -> str:
     with numpy_rules():
         lowered = jitted.trace(*_arguments(function, None)).lower(lowering_platforms=(platform,))
     note = f"// This would not run: {reason}\n" if (reason := _beyond(platform, program)) else ""
-    return f"// StableHLO for {platform}\n{note}{lowered.as_text()}"
+    return f"// StableHLO for {platform}\n{note}{_quoted(lowered.as_text(debug_info=True), function.source)}"
+
+
+def _quoted(module: str, source: str) -> str:
+    """With the user's lines in the place of the debugging locations."""
+    places, under = dict(re.findall(r"^(#loc\d*) = (.*)", module, re.MULTILINE)), quotations(source)
+
+    def quotes(text: str) -> list[str]:
+        if found := re.search(r'"<stencil_nb jax \w+>":(\d+)', text):
+            return under[int(found[1]) - 1]
+        return next(filter(None, (quotes(places[name]) for name in re.findall(r"#loc\d*", text))), [])
+
+    lines: list[str] = []
+    last: list[str] = []
+    for line in (line for line in module.splitlines() if not line.startswith("#loc")):
+        if (now := quotes(line)) and now != last:
+            lines += [f"{line[: -len(line.lstrip())]}// {quote}" for quote in now]
+            last = now
+        lines.append(re.sub(r' loc\((#loc\d*|unknown|"[^"]*"(\(#loc\d*\))?)\)', "", line))
+    return "\n".join(lines) + "\n"
 
 
 def optimised_hlo(program: ir.Program, place: str) -> str:

@@ -1,0 +1,1 @@
+"""`stencil_nb.compare` and `--compare`."""

@@ -1,0 +1,77 @@
+"""A copy of all that a cell can reach, which it can run on while the notebook goes on."""
+
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.capture.world import MISSING
+from stencil_nb.runtime.state.copying import Copier
+from stencil_nb.runtime.state.reach import Reach
+from stencil_nb.runtime.state.snapshot import Snapshot, contents_of, put_back
+
+
+class CannotIsolate(ValueError):
+    pass
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Of two `Contents`, or parts of them."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if type(one) in (tuple, list):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    return type(one) is dict and _is_same(list(one.items()), list(other.items()))
+
+
+class PrivateCopy:
+    def __init__(self, code: types.CodeType, namespace: dict[str, Any], also: Iterable[str] = ()) -> None:
+        reach = Reach(code, namespace, also)
+        for path, value in reach.foreign.items():
+            raise CannotIsolate(
+                f"the panel runs on its own copy of the variables, and cannot copy {path}, which is "
+                f"a {type(value).__module__}.{type(value).__qualname__}. Make it inside the cell, or use --live."
+            )
+        self._code, copier = code, Copier(reach)
+        try:
+            self.namespace = copier.scope(namespace)
+        except TypeError as error:
+            raise CannotIsolate(f"the panel runs on its own copy of the variables, and {error}.") from None
+        originals = [
+            *(value for _, value in reach.found.values()),
+            *(scope for scope, _ in reach.scopes.values()),
+        ]
+        self._pairs = {id(copier[id(v)]): (copier[id(v)], v) for v in originals if id(v) in copier}
+        """By the `id` of each copy: it, and its original."""
+        blocks = zip(copier.blocks, copier.originals, strict=True)
+        self._blocks = [
+            (at, at + high - low, low, (arrays, made)) for (low, high, at, made), arrays in blocks
+        ]
+        self._start = Snapshot(Reach(code, self.namespace, self.namespace))
+        self._written: set[tuple[int, str | None]] = set()
+
+    def reset(self) -> None:
+        self._start.restore()
+
+    def write_back(self) -> None:
+        """Give the notebook's own objects and names all that the run has changed, and leave the rest."""
+        reach = Reach(self._code, self.namespace, self.namespace)
+        back = Copier(reach, ((key, original) for key, (_, original) in self._pairs.items()), self._blocks)
+        back.update((id(value), value) for value in (MISSING, *reach.foreign.values()))
+        for key, (value, before) in self._start.contents.items():
+            now, is_array = contents_of(value), hasattr(value, "ndim")
+            if now and key in self._pairs:
+                same = np.array_equal(now[0], before[0]) if is_array else _is_same(now, before)
+                if not same or (key, None) in self._written:
+                    self._written.add((key, None))
+                    put_back(self._pairs[key][1], now if is_array else back.of(now))
+        for key, (scope, before) in self._start.scopes.items():
+            original = self._pairs[key][1]
+            for name in (scope.keys() | before.keys()) - {"__builtins__"}:
+                if scope.get(name, MISSING) is not before.get(name, MISSING) or (key, name) in self._written:
+                    self._written.add((key, name))
+                    if name in scope:
+                        original[name] = back.of(scope[name])
+                    else:
+                        original.pop(name, None)
