@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import platform
 
 import numpy as np
 import pytest
@@ -193,3 +194,15 @@ def test_fast_math_stays_close_and_keeps_nan():
     np.testing.assert_allclose(namespace["y"], x * x / 3 + x, rtol=1e-15)
     np.testing.assert_allclose(namespace["s"], x[6:].sum(), rtol=1e-15)
     assert np.isnan(namespace["top"][5])
+
+
+@pytest.mark.skipif(
+    platform.machine() not in ("x86_64", "AMD64"), reason="NumPy's answer depends on the processor"
+)
+def test_a_float_that_fits_no_integer_on_a_device(device_target):
+    namespace = {"x": np.array([np.nan, np.inf, -1e30, 3e9, -3e9, -7.9])}
+    stencil_nb.run("a, b = x.astype('int32'), x.astype(int)", namespace, device_target, strict=True)
+    with np.errstate(all="ignore"):
+        assert [namespace[name].tolist() for name in "ab"] == [
+            namespace["x"].astype(t).tolist() for t in "il"
+        ]

@@ -210,3 +210,23 @@ def test_hipcc_compiles_each_workload_for_amd(name, tmp_path, on_reference):
     command = ["hipcc", *options.split(), headers, "kernels.hip", "-o", "kernels.co"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"HIP_PLATFORM": "amd"}, check=True)
     assert b"control" in (tmp_path / "kernels.co").read_bytes()
+
+
+def test_copies_that_are_not_in_use_make_room(emulator, monkeypatch):
+    monkeypatch.setattr(emulator, "capacity", emulator.capacity - emulator.free_bytes() + 1_000_000)
+    fields = [np.ones(50_000) for _ in range(6)]
+    stencil_nb.run("for f in fields:\n    f *= 2\n    print(end='')", {"fields": fields}, "cupy:emulated")
+    assert all((field == 2).all() for field in fields)
+
+
+@pytest.mark.parametrize(
+    ("line", "is_inside"),
+    [
+        ("centre = p.mean(axis=0)", True),
+        ("for i in range(1, 300): p[i] -= 0.5 * p[i - 1]\n    i = 0", True),
+        ("for i in range(1, 300): p[i, 1:] -= 0.5 * p[i - 1, :-1]", False),
+    ],
+)
+def test_a_loop_over_rows_runs_inside_the_threads_where_it_can(matches_numpy, line, is_inside):
+    report = matches_numpy(f"for _ in range(2):\n    {line}\n    p += 1", p=rng.random((300, 5)))
+    assert ("for (long long" in report.source()) == is_inside

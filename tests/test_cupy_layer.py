@@ -118,7 +118,7 @@ def test_cupy_arrays_are_used_in_place(cupy, cell):
     report = stencil_nb.run(cell, got, "cupy", strict=True)
     assert report.kernels and report.transfer_seconds == 0
     for name, value in want.items():
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray | np.generic):
             assert isinstance(got[name], cupy.ndarray), name
             np.testing.assert_array_equal(got[name].get(), value, err_msg=name)
     assert (got["u"] is got["former"]) == (want["u"] is want["former"])
@@ -155,4 +155,4 @@ def test_a_live_frame_is_cut_on_the_device(fake):
     run_cell(Session(Options("cupy"), observer), SMOOTH, {"u": u, "nt": 4})
     frame, fetched = frames[-1]
     assert fetched == u[10].nbytes
-    np.testing.assert_array_equal(frame.levels, sample("u", u).levels)
+    np.testing.assert_array_equal(frame.values, sample("u", u).values)

@@ -30,6 +30,7 @@ def total():
 class Probe:
     value = property(lambda self: next(total()))
     def __str__(self): return str(next(total()))
+    at = property(lambda self: u.copy().item)
     def __bool__(self): return next(total()) > 5
     def __enter__(self): log.append(next(total()))
     def __exit__(self, *_): log.append(next(total()))
@@ -57,6 +58,7 @@ COMES_BACK = [
     "log.append(u[1:])\nprint(log)",
     "probe.append(n)",
     "x = probe.value",
+    "x = probe.at(3)\nlog.append(x)",
     "log.append(step(u, n)[3] + probe.value)",
     "x = step(v, n) @ u",
     "if probe: u[0] -= 1",

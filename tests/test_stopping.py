@@ -152,3 +152,18 @@ def test_a_second_interrupt_leaves_an_endless_inner_loop_on_a_device(device_targ
         run(cell, namespace, target=device_target, strict=True)
     assert namespace["count"] <= 3
     assert (namespace["a"] == namespace["a"][0]).all()
+
+
+def test_one_interrupt_stops_a_loop_on_a_device_whose_steps_have_grown_dear(device_target):
+    cell = "for n in range(10**9):\n    if n >= steps: a[0] += 1\n"
+    cell += "    while a[0] - b[0] > 1e-9:\n        b += 0.01 * (a[0] - b)"
+    namespace, began = state(300, 2000), time.monotonic()
+    interrupt_when(lambda: namespace.get("n", 0) > 2000 and time.monotonic() > began + 1)
+    with pytest.raises(KeyboardInterrupt):
+        run_cell(Session(Options(device_target, strict=True), Silent()), cell, namespace)
+    assert namespace["a"][0] == namespace["n"] - 1999 == round(namespace["b"][0])
+
+
+class Silent(Watcher):
+    def __call__(self, progress):
+        pass

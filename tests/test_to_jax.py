@@ -198,3 +198,61 @@ def test_the_example_recovers_a_conductivity_field():
     true_k, found_k = runpy.run_path(str(ROOT / "examples/recover_conductivity.py"))["recover"]()
     assert np.abs(true_k - 1).max() > 0.9
     assert np.abs(found_k - true_k).max() < 0.05
+
+
+def test_a_dict_keeps_its_order_and_a_method_is_taken():
+    class Line:
+        def at(self, x, parameters):
+            slope, offset = parameters.values()
+            return slope * x + offset
+
+    assert to_jax(Line().at)(np.full(2, 10.0), {"slope": 2.0, 0: 1.0})[0] == 21
+
+
+def test_transformations_compose_under_jaxs_default_precision():
+    def solver(u):
+        v = np.zeros(8)
+        for n in range(4):
+            u[1:-1] += 0.1 * u[2:] * u[n]
+            v = v + np.roll(v, 1) + u
+        return (v**2).sum()
+
+    function, start = to_jax(solver), np.linspace(0, 1, 16).reshape(2, 8)
+    for transformed, x in ((jax.vmap(jax.grad(function)), start), (jax.hessian(function), start[0])):
+        with jax.enable_x64(True):
+            want = np.asarray(transformed(x))
+        np.testing.assert_allclose(jax.jit(transformed)(x.astype(np.float32)), want, rtol=1e-4)
+
+
+def test_elements_that_numpy_never_computes_do_not_spoil_a_gradient(x64):
+    def masked(v):
+        r, m = np.zeros(3), v > 0
+        r[m] = np.sqrt(v[m])
+        return r.sum()
+
+    def selected(v):
+        return (2 * np.log(v[v > 0]) / 2).sum()
+
+    def branching(v):
+        r = np.zeros(3)
+        for i in range(3):
+            if v[i] > 0:
+                r[i] = np.sqrt(v[i])
+        return r.sum()
+
+    for function in (masked, selected, branching):
+        assert jax.grad(to_jax(function))(np.array([-1.0, 0, 4])).tolist() == [0, 0, 0.25]
+
+
+def test_guards_that_raise(x64):
+    def guarded(u, k):
+        if k >= 0.5:
+            raise ValueError("unstable")
+        if not np.isfinite(u).all():
+            raise FloatingPointError
+        return (k * u).sum()
+
+    assert jax.jit(to_jax(guarded))(np.ones(2), 0.25) == 0.5
+    assert np.isnan(jax.jit(jax.grad(to_jax(guarded)))(np.ones(2), 0.75)).all()
+    with pytest.raises(ValueError, match="it raises an exception"):
+        to_jax(guarded)(np.array([np.inf]), 0.25)

@@ -48,6 +48,7 @@ class WouldRaise(Decline):
 
     def __init__(self, error: BaseException | str) -> None:
         super().__init__(f"it raises {error if isinstance(error, str) else type(error).__name__}")
+        self.detail = "" if isinstance(error, str) else str(error)
 
 
 class CompileError(Exception):

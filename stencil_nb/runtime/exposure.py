@@ -5,6 +5,7 @@ all of it is brought back and the device's copies are dropped. These tests name 
 """
 
 import collections
+import inspect
 import types
 from typing import Any
 
@@ -28,6 +29,12 @@ def is_plain_output(function: Any) -> bool:
     """Whether it is Python's own `print`, or the `append` of a list."""
     owner = getattr(function, "__self__", None) if type(function) is types.BuiltinFunctionType else None
     return function is print or (type(owner) in (list, collections.deque) and function.__name__ == "append")
+
+
+def is_plain_attribute(owner: Any, name: str) -> bool:
+    """Whether it is a Python function that no code has to run to fetch."""
+    is_ordinary = type(owner).__getattribute__ in (object.__getattribute__, types.ModuleType.__getattribute__)
+    return is_ordinary and type(inspect.getattr_static(owner, name, None)) is types.FunctionType
 
 
 def arrays_read_by(iterable: Any) -> list[np.ndarray] | None:

@@ -178,6 +178,10 @@ class Frame:
 
         return after_releasing
 
+    def getting(self, owner: Any, name: str) -> None:
+        if self.session.mirrors and not exposure.is_plain_attribute(owner, name):
+            self.release()
+
     def returning(self) -> None:
         if not self._transparent:
             self.release()

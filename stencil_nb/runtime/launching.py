@@ -1,5 +1,6 @@
 """Start compiled code, and turn what it leaves into the user's variables."""
 
+import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -128,7 +129,9 @@ class Running:
             case Native(variable, kind):
                 if value.tier:
                     kind = tier_type(value, self.launch.scalar(value.tier))
-                return kind(self.launch.scalar(variable))
+                number = kind(self.launch.scalar(variable))
+                is_cupys = isinstance(number, np.generic) and variable in self.ready.lowered.from_cupy_arrays
+                return sys.modules["cupy"].asarray(number) if is_cupys else number
             case Array(origin=Known() as known):
                 return self._object(known, made)
             case Array(origin=(function, *arguments)) | Ragged(origin=(function, *arguments)):

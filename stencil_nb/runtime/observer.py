@@ -34,10 +34,12 @@ class Progress:
 
 
 class Observer(Protocol):
-    interval: float
-    """Seconds of running between two calls."""
     reads_variables: bool
     """Whether `lookup` is used. Temporaries are then stored at each pause, which costs time."""
+
+    @property
+    def interval(self) -> float:
+        """Seconds of running between two calls."""
 
     def __call__(self, progress: Progress) -> None:
         """Called on the thread that runs the code."""

@@ -22,9 +22,9 @@ from stencil_nb.compile.capture.tape import Tape
 from stencil_nb.compile.errors import CompileError, Decline, Span, TargetError
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import is_rounded_differently
-from stencil_nb.compile.ir.nodes import Loop, Program
+from stencil_nb.compile.ir.nodes import Loop, Program, Symbol
 from stencil_nb.compile.passes import optimise
-from stencil_nb.compile.passes.rehearsal import split_rehearsal
+from stencil_nb.compile.passes.rehearsal import split_rehearsal, without_data
 from stencil_nb.compile.passes.traffic import Traffic, count_traffic
 from stencil_nb.runtime import economy
 from stencil_nb.runtime.listings import listing
@@ -62,6 +62,14 @@ class Lowered:
         """Whether it neither sums nor calls a transcendental function."""
         operands = (e for statement in walk.statements(self.program.body) for e in walk.operands(statement))
         return not self.capture.sums and not any(map(is_rounded_differently, walk.subexpressions(*operands)))
+
+    @cached_property
+    def from_cupy_arrays(self) -> set[Symbol]:
+        """The scalars that are computed from CuPy's arrays. CuPy makes those arrays with no axes."""
+        found: set[Symbol] = set()
+        if self.program.on_device:
+            without_data(self.capture.program.body, found)
+        return found
 
     def source(self, target: str) -> str:
         return listing(self.program, target)

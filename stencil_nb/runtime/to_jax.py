@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stencil_nb.compile.capture import source
-from stencil_nb.compile.errors import CompileError, Decline, Span
+from stencil_nb.compile.errors import CompileError, Decline, Span, WouldRaise
 from stencil_nb.runtime.targets import resolve
 
 _ADVICE = "A JAX function cannot hand a line to Python, so all of it has to compile."
@@ -19,6 +19,8 @@ def to_jax(function: Callable[..., Any]) -> Callable[..., Any]:
     The new function returns what `function` returns, and changes neither its arguments nor any global. It
     works under `jax.grad`, `jax.jit` and `jax.vmap`. A line that does not compile is a `CompileError`.
     """
+    if isinstance(function, types.MethodType):
+        return functools.partial(to_jax(function.__func__), function.__self__)
     inner = source.unwrap(function)
     if not isinstance(inner, types.FunctionType):
         hint = ": wrap it in a def or a lambda" if callable(function) else ""
@@ -34,6 +36,9 @@ def to_jax(function: Callable[..., Any]) -> Callable[..., Any]:
         signature.bind(*args, **keywords)
         try:
             return pure.call(inner, args, keywords, span)
+        except WouldRaise as fault:
+            advice = fault.detail or "It would in NumPy too."
+            raise CompileError(fault.reason, fault.span or span, "cannot run", advice) from None
         except Decline as decline:
             raise CompileError(decline.reason, decline.span or span, "cannot run in JAX", _ADVICE) from None
 

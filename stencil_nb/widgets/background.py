@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import html
+import math
 import numbers
 import traceback
 from collections.abc import Callable, Mapping
@@ -32,7 +33,12 @@ class Slider(ipywidgets.HBox):
     def __init__(self, name: str, low: float, high: float, player: Player) -> None:
         self._name, self._player = name, player
         self.control = ipywidgets.FloatSlider(
-            description=name, min=low, max=high, step=(high - low) / 200, readout_format=".3g", disabled=True
+            description=name,
+            min=low,
+            max=high,
+            step=10.0 ** math.floor(math.log10((high - low) / 100)),
+            readout_format=".3g",
+            disabled=True,
         )
         self.refusal = ipywidgets.HTML().add_class("stencil-refusal")
         self._has_whole_bounds = isinstance(low, int) and isinstance(high, int)
@@ -58,11 +64,14 @@ class Slider(ipywidgets.HBox):
                 value,
             )
             self._is_following = False
-        if self._is_moved or self._kind is not type(value):
+        if self._is_moved:
             self._apply(progress)
+        else:
+            progress.assign(self._name, self._kind(value))
 
     def _on_moved(self, change: Any) -> None:
-        if not self._is_following:
+        # The browser moves a value that lies between two steps to the nearer.
+        if not self._is_following and abs(change.new - change.old) > 0.51 * self.control.step:
             self._is_moved = True
             self._player.between_steps(self._apply)
 

@@ -20,7 +20,7 @@ class Unplottable(Exception):
 
 @dataclass(frozen=True)
 class Cut:
-    """Which slice of a solid to draw: one of its last three axes, and a place along it, or else the middle."""
+    """Which slice of a solid to draw: one of its last three axes, and a place along it or the middle."""
 
     axis: int = 0
     index: int | None = None
@@ -60,7 +60,7 @@ class Image(Sample):
         return self.low + self.values.astype(np.float64) * (self.high - self.low)
 
 
-def sample(name: str, field: Any, cut: Cut = Cut()) -> Curve | Image:  # noqa: B008
+def sample(name: str, field: Any, cut: Cut = Cut()) -> Curve | Image:
     """A curve for one axis, an image for two, a slice for more. Axes of length 1 do not count."""
     is_on_a_device = type(field).__module__.startswith(("cupy", "jax")) and hasattr(field, "shape")
     if not (isinstance(field, np.ndarray) or is_on_a_device):

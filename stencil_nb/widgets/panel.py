@@ -17,6 +17,8 @@ from stencil_nb.widgets.watch import Watch
 
 
 class Panel(ipywidgets.VBox):
+    children: Sequence[ipywidgets.Widget]
+
     def __init__(
         self, options: Options, cell: str, fields: Sequence[str] | None, set_default: Callable[..., None]
     ) -> None:

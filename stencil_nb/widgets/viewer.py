@@ -12,7 +12,7 @@ from stencil_nb.widgets import pictures
 from stencil_nb.widgets.board import Board
 from stencil_nb.widgets.colours import Scale
 from stencil_nb.widgets.fields import Cut
-from stencil_nb.widgets.history import History, Moment
+from stencil_nb.widgets.history import MAX_FRAMES, History, Moment
 from stencil_nb.widgets.plots import Frame, field_frame, throughput_frame
 from stencil_nb.widgets.throughput import ThroughputHistory
 from stencil_nb.widgets.watch import Watch
@@ -28,26 +28,24 @@ class Viewer(ipywidgets.VBox):
         self.when_still: Callable[[Callable[[], None]], None] = lambda action: action()
         """Does something at a time when the fields can be read."""
         self._lock = threading.RLock()
-        self._is_moving_the_scrubber = False
+        self._is_updating = False
         self.board = Board()
         self.warning = ipywidgets.HTML().add_class("stencil-warning")
-        self.scrubber = ipywidgets.IntSlider(max=0, readout=False, description="History").add_class(
-            "stencil-scrubber"
-        )
+        self.scrubber = ipywidgets.IntSlider(
+            MAX_FRAMES, max=MAX_FRAMES, readout=False, description="History"
+        ).add_class("stencil-scrubber")
         self.moment = ipywidgets.Label()
-        replay = ipywidgets.Play(max=0, interval=100, show_repeat=False, tooltip="Replay").add_class(
-            "stencil-replay"
-        )
+        self._replay = replay = ipywidgets.Play(
+            max=MAX_FRAMES, interval=100, show_repeat=False, tooltip="Replay"
+        ).add_class("stencil-replay")
         self.fixed = ipywidgets.Checkbox(description="Fix range", indent=False)
         self.gif = ipywidgets.Button(description="GIF", icon="download", tooltip="Save the history as a GIF")
         self.axis = ipywidgets.Dropdown(description="Axis", options=[0, 1, 2]).add_class("stencil-axis")
         self.slice = ipywidgets.IntSlider(description="Slice").add_class("stencil-slice")
         self._cutting = _row(self.axis, self.slice)
         self._cutting.layout.display = "none"
-        self.links = [
-            ipywidgets.jslink((replay, "value"), (self.scrubber, "value")),
-            ipywidgets.jsdlink((self.scrubber, "max"), (replay, "max")),
-        ]
+        self.links = [ipywidgets.jsdlink((replay, "value"), (self.scrubber, "value"))]
+        replay.observe(self._on_replay, "playing")
         controls = _row(replay, self.scrubber, self.moment, self._cutting, self.fixed, self.gif)
         super().__init__([self.warning, self.board, controls])
         self.clear()
@@ -71,7 +69,7 @@ class Viewer(ipywidgets.VBox):
             self.throughput.record(report)
             self._plot = throughput_frame(self.throughput)
             self.history.record(Moment(report.steps, [watch.latest for watch in self.watches]))
-            return any([self._has_blown_up(number, report.steps) for number in range(len(self.watches))])
+            return sum(self._has_blown_up(number, report.steps) for number in range(len(self.watches))) > 0
 
     def _has_blown_up(self, number: int, step: int) -> bool:
         sample, last = self.watches[number].latest, self._finite_at[number]
@@ -82,20 +80,18 @@ class Viewer(ipywidgets.VBox):
             return False
         when = f"at step {step:,}" if step <= last + 1 else f"between steps {last:,} and {step:,}"
         self.warning.value = html.escape(
-            f"{self.watches[number].text} turned NaN or infinite {when}. An explicit scheme does that when its time "
-            "step is past the stability limit: try a smaller one."
+            f"{self.watches[number].text} turned NaN or infinite {when}. An explicit scheme does that "
+            "when its time step is past the stability limit: try a smaller one."
         )
         return True
 
     def draw(self, urgent: bool = True) -> None:
         """Show the newest moment."""
         with self._lock:
-            self._is_moving_the_scrubber = True
-            with self.scrubber.hold_sync():
-                self.scrubber.max = max(len(self.history.moments) - 1, 0)
-                self.scrubber.value = self.scrubber.max
+            self._is_updating = True
+            self.scrubber.value = MAX_FRAMES
             self._offer_cuts()
-            self._is_moving_the_scrubber = False
+            self._is_updating = False
             self._show(urgent)
 
     def _solid(self) -> tuple[int, ...] | None:
@@ -124,15 +120,24 @@ class Viewer(ipywidgets.VBox):
 
     def _show(self, urgent: bool = True) -> None:
         if moments := self.history.moments:
-            moment = moments[min(self.scrubber.value, len(moments) - 1)]
+            moment = moments[round(self.scrubber.value / MAX_FRAMES * (len(moments) - 1))]
             self.moment.value = f"step {moment.step:,}"
             pairs = zip(moment.samples, self._scales(moment), strict=True)
             self.board.draw([*(field_frame(*pair) for pair in pairs), self._plot], urgent)
 
     def _on_scrubbed(self, change: Any) -> None:
         with self._lock:
-            if not self._is_moving_the_scrubber:
+            if not self._is_updating:
                 self._show()
+
+    def _on_replay(self, change: Any) -> None:
+        """Go on from the scrubber, a frame at a time, or from the start if that is at the end."""
+        if change.new:
+            self._replay.step = max(MAX_FRAMES // len(self.history.moments), 1)
+            place = self.scrubber.value
+            self._replay.value = (
+                place if place + self._replay.step <= MAX_FRAMES else MAX_FRAMES % self._replay.step
+            )
 
     def _on_fixed(self, change: Any) -> None:
         with self._lock:
@@ -141,7 +146,7 @@ class Viewer(ipywidgets.VBox):
 
     def _on_cut(self, change: Any) -> None:
         with self._lock:
-            if self._is_moving_the_scrubber:
+            if self._is_updating:
                 return
         for watch in self.watches:
             watch.cut = Cut(self.axis.value, self.slice.value if change.owner is self.slice else None)

@@ -16,7 +16,7 @@ NEEDS = {
     "test_progress.py": ["IPython"],
     "test_panel.py": ["IPython", "anywidget", "bokeh"],
     "test_batch.py": ["IPython", "anywidget", "bokeh", "ipykernel", "nbclient"],
-    "test_browser.py": ["IPython", "anywidget", "bokeh", "jupyterlab", "playwright"],
+    "test_browser.py": ["IPython", "anywidget", "bokeh", "jupyterlab", "notebook", "playwright"],
 }
 collect_ignore = [
     name for name, modules in NEEDS.items() if not IN_CI and not all(map(importlib.util.find_spec, modules))

@@ -1,4 +1,4 @@
-"""Start JupyterLab, and drive a notebook in it as a user would."""
+"""Start JupyterLab with Notebook 7, and drive a notebook in it as a user would."""
 
 import contextlib
 import json
@@ -38,12 +38,16 @@ def jupyter_lab(root, environment):
         path.write_text(json.dumps(values))
     token = secrets.token_hex()
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
-    options += ["--LabApp.extension_manager=readonly", f"--notebook-dir={root}"]
+    options += [
+        "--LabApp.extension_manager=readonly",
+        "--JupyterNotebookApp.expose_app_in_browser=True",
+        f"--notebook-dir={root}",
+    ]
     log = root / "server.log"
     with log.open("w") as output:
         process = subprocess.Popen(
             [sys.executable, "-m", "jupyterlab", *options],
-            env=environment | {"JUPYTER_TOKEN": token},
+            env=environment | {"JUPYTER_TOKEN": token, "NUMBA_THREADING_LAYER": "workqueue"},
             stdout=output,
             stderr=subprocess.STDOUT,
         )
@@ -65,7 +69,7 @@ def jupyter_lab(root, environment):
 class Notebook:
     """A new notebook, open in a page that can reach only the server."""
 
-    def __init__(self, browser, server, cells):
+    def __init__(self, browser, server, cells, app="lab"):
         self.outside_requests = []
         self.page_errors = []
         self._server = server
@@ -80,9 +84,16 @@ class Notebook:
         self.page = browser.new_page(viewport={"width": 1280, "height": 720})
         self.page.set_default_timeout(PATIENCE_SECONDS * 1000)
         self.page.route(lambda url: not url.startswith((f"{server.url}/", "blob:")), self._block)
-        self.page.on("pageerror", lambda error: self.page_errors.append(error.stack))
-        self.page.goto(f"{server.url}/lab/workspaces/{name}/tree/{name}.ipynb?token={server.token}")
+        self.page.on("pageerror", self._note_error)
+        place = f"lab/workspaces/{name}/tree" if app == "lab" else "notebooks"
+        self.path = server.root / f"{name}.ipynb"
+        self.page.goto(f"{server.url}/{place}/{name}.ipynb?token={server.token}")
         self.wait_for_kernel()
+
+    def _note_error(self, error):
+        # Notebook 7 throws this as it starts, in any notebook.
+        if not ("reading 'schema'" in error.stack and "/static/notebook/" in error.stack):
+            self.page_errors.append(error.stack)
 
     def _block(self, route):
         self.outside_requests.append(route.request.url)

@@ -18,6 +18,8 @@ def test_every_option_is_read():
         "show": "ir",
         "output": "out",
         "quiet": True,
+        "panel": False,
+        **dict.fromkeys(["slider", "compare", "sweep"]),
     }
 
 
@@ -25,16 +27,17 @@ def test_every_option_is_read():
     ("line", "message"),
     [
         ("--traget numba", "unknown option --traget. Did you mean --target?"),
+        ("--bogus", "unknown option --bogus. See %%stencil? for help."),
+        ("--slider c=1:0", "needs a lower and a higher end"),
+        ("--slider c=low:1", "is not of the form nu=0.01:0.2"),
+        ("--panel --compare", "--panel does not go with --compare"),
+        ("--compare nunba", "Did you mean 'numba'?"),
         ("--fast_math", "Did you mean --fast-math?"),
         ("--thread=2", "Did you mean --threads?"),
         ("-threads 2", "Did you mean --threads?"),
         ("--quiet", "Did you mean -q?"),
         ("strict", "Did you mean --strict?"),
         ("numba", "Did you mean -t numba?"),
-        ("--panel", "unknown option --panel. See %%stencil? for help."),
-        ("--panel", "unknown option --panel"),
-        ("--compare", "unknown option --compare"),
-        ("--slider c=0:1", "unknown option --slider"),
         ("-t nunba", "Did you mean 'numba'?"),
         ("-t jax:tpu", "target 'jax:tpu' is not available"),
         ("--show stablehlo:arm", "unknown platform 'arm'"),

@@ -41,3 +41,15 @@ def test_a_failing_cell_stops_the_notebook(jupyter_environment):
         execute(notebook, jupyter_environment)
     assert "stencil_nb" not in "".join(notebook.cells[1].outputs[0].traceback)
     assert notebook.cells[2].outputs == []
+
+
+def test_a_panel_and_a_comparison_give_plain_output_and_do_not_hang(jupyter_environment):
+    cells = [
+        "%load_ext stencil_nb\nimport numpy as np\nu = np.zeros(3)",
+        "%%stencil --panel\nwhile True: u += 1",
+    ]
+    cells += ["%%stencil --compare numba\nfor _ in range(2): u += 1", "print(u)"]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    execute(notebook, jupyter_environment)
+    _, (panel,), (table,), (last,) = (cell.outputs for cell in notebook.cells)
+    assert "not run" in panel.text and "Speed-up" in table.data["text/plain"] and last.text == "[2. 2. 2.]\n"

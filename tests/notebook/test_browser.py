@@ -1,4 +1,6 @@
-"""The panel in real JupyterLab, in a Chromium that can reach nothing else."""
+"""The panel in real JupyterLab and Notebook 7, in a Chromium that can reach nothing else."""
+
+import re
 
 import pytest
 from lab_driver import Notebook, jupyter_lab
@@ -29,7 +31,7 @@ SHORT = "for step in range(20):\n    u[1:-1] = 0.5 * (u[2:] + u[:-2])"
 DOCUMENTS = """Object.getOwnPropertySymbols(globalThis)
     .filter(key => key.description.startsWith("stencil_nb.bokeh"))
     .flatMap(key => globalThis[key].Bokeh.documents)"""
-THROUGHPUT_POINTS = f"""({DOCUMENTS}.find(doc => doc.get_model_by_name("bandwidth"))
+THROUGHPUT_POINTS = f"""({DOCUMENTS}.find(doc => doc.get_model_by_name("peaks"))
     ?.get_model_by_name("source").data.y.length ?? 0)"""
 COLOURS = """canvas => new Set(new Uint32Array(
     canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.buffer)).size"""
@@ -47,13 +49,13 @@ def server(browser, tmp_path_factory, jupyter_environment):
         yield server
 
 
-@pytest.fixture
-def open_notebook(browser, server):
+@pytest.fixture(params=["lab", "notebook"])
+def open_notebook(request, browser, server):
     """Open a notebook of SETUP, already run, and then these cells."""
     opened = []
 
     def open_notebook(*cells):
-        opened.append(Notebook(browser, server, [SETUP, *cells]))
+        opened.append(Notebook(browser, server, [SETUP, *cells], request.param))
         opened[-1].run(0)
         return opened[-1]
 
@@ -109,7 +111,7 @@ def test_the_dropdown_a_rerun_and_a_reload(open_notebook):
     page, output = notebook.page, notebook.run(1)
     dropdown, code = output.locator("select").first, output.locator(".stencil-code")
     expect(code).to_contain_text("def ")
-    expect(output.locator("summary")).to_contain_text("numba")
+    expect(output.locator("summary").last).to_contain_text("numba")
     widgets = notebook.run(2).inner_text()
 
     dropdown.select_option(value=dropdown.locator("option", has_text="jax:tpu").get_attribute("value"))
@@ -119,7 +121,7 @@ def test_the_dropdown_a_rerun_and_a_reload(open_notebook):
     expect(output.locator(".stencil-note")).to_contain_text("numpy is now the default")
 
     notebook.run(1)
-    expect(output.locator("summary")).to_contain_text("numpy")
+    expect(output.locator("summary").last).to_contain_text("numpy")
     expect(dropdown).to_have_value("numpy")
     painted_field(output)
     page.wait_for_function(f"{DOCUMENTS}.length === 2")
@@ -130,3 +132,81 @@ def test_the_dropdown_a_rerun_and_a_reload(open_notebook):
     notebook.wait_for_kernel()
     painted_field(output)
     expect(output.locator(".stencil-status")).to_have_text("Finished at step 20")
+
+
+def button(output, name):
+    return output.locator(".stencil-header").get_by_role("button", name=name)
+
+
+def paused_step(output):
+    expect(output.locator(".stencil-status")).to_contain_text("Paused")
+    return int(output.locator(".stencil-status").inner_text().split()[-1].replace(",", ""))
+
+
+def test_a_background_run_is_steered_from_the_browser(open_notebook):
+    cell = f"%%stencil --panel --live u --slider gain=0:8\n{ENDLESS}    total += gain"
+    notebook = open_notebook(
+        "gain, total = 0.0, np.zeros(2)", cell, "print(first[0])", CHECK_WHOLE_STEP + "print(total[0])"
+    )
+    notebook.run(1)
+    page, output = notebook.page, notebook.run(2)
+    assert paused_step(output) == 0
+    canvas = painted_field(output)
+    picture = canvas.evaluate("canvas => canvas.toDataURL()")
+    button(output, "Play").click()
+    page.wait_for_function("([c, old]) => c.toDataURL() !== old", arg=[canvas, picture], polling=200)
+    expect(notebook.run(3)).to_have_text("0.0")
+
+    output.locator(".stencil-target select").select_option("jax")
+    expect(output.locator(".stencil-code")).to_contain_text("import jax.numpy")
+    page.wait_for_function(f"{DOCUMENTS}.some(doc => doc.get_model_by_name('peaks')?.data.y.length === 2)")
+    button(output, "Pause").click()
+    step = paused_step(output)
+    readout = output.locator(".widget-slider", has_text="gain").locator(".widget-readout")
+    readout.fill("4")
+    readout.press("Enter")
+    button(output, "Step").click()
+    expect(output.locator(".stencil-status")).to_have_text(f"Paused at step {step + 1:,}")
+
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    assert "image/png" in notebook.path.read_text()
+    page.reload()
+    notebook.wait_for_kernel()
+    painted_field(output)
+    expect(output.locator(".stencil-still")).to_be_hidden()
+    button(output, "Write back").click()
+    expect(output.locator(".stencil-note")).to_contain_text(f"step {step + 1:,}")
+    expect(notebook.run(4)).to_have_text("whole step: True\n4.0")
+    with page.expect_download() as download:
+        output.get_by_role("button", name="GIF").click()
+    assert download.value.path().read_bytes().startswith(b"GIF89a")
+    button(output, "Reset").click()
+    expect(output.locator(".stencil-status")).to_have_text("Paused at step 0")
+
+
+def test_hovering_gives_an_elements_value_and_a_line_shows_its_code(open_notebook):
+    cell = "%%stencil --live w\nw = 1e9 + 1000 * np.arange(30.0)[:, None] + np.arange(900)\nfirst *= 3"
+    output = open_notebook(cell).run(1)
+    expect(output.locator("[data-figure=image] canvas").first).to_be_visible()
+    output.locator("[data-figure=image] .stencil-figure").hover(position={"x": 200, "y": 15})
+    readout = output.locator("[data-figure=image] .stencil-readout")
+    expect(readout).to_contain_text("w[")
+    row, column, value = map(float, re.findall(r"[\d.]+", readout.inner_text()))
+    assert value == 1e9 + 1000 * row + column
+    output.locator(".stencil-source button").last.click()
+    expect(output.locator(".stencil-became").first).to_contain_text("first *= 3")
+
+
+def test_twenty_reruns_leave_nothing_behind(open_notebook):
+    count = "import ipywidgets, threading\n"
+    count += "threads = sum('panel' in thread.name for thread in threading.enumerate())\n"
+    count += "print(len(ipywidgets.widgets.widget._instances), threads)"
+    notebook = open_notebook(f"%%stencil --panel --live u\n{ENDLESS}", count)
+    counts = []
+    for number in range(21):
+        output = notebook.run(1)
+        assert paused_step(output) == 0
+        button(output, "Play").click()
+        counts += [notebook.run(2).inner_text()] if number in (0, 20) else []
+    assert counts[0] == counts[1] and counts[0].split()[1] == "1"
+    notebook.page.wait_for_function(f"{DOCUMENTS}.length === 2")

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from stencil_nb.runtime.report import Report
-from stencil_nb.widgets.fields import LEVELS, MAX_CURVE_POINTS, MAX_IMAGE_SIDE, Unplottable, sample
+from stencil_nb.widgets.colours import Scale
+from stencil_nb.widgets.fields import MAX_CURVE_POINTS, MAX_IMAGE_SIDE, Cut, Unplottable, sample
+from stencil_nb.widgets.history import MAX_BYTES, History, Moment
 from stencil_nb.widgets.throughput import MAX_POINTS, ThroughputHistory
 
 
@@ -38,8 +40,8 @@ def test_a_large_image_is_reduced_and_keeps_its_edges():
     u = np.zeros((1001, 20))
     u[-1] = 1
     image = sample("u", u)
-    assert (image.shape, image.levels.shape) == ((1001, 20), (MAX_IMAGE_SIDE, 20))
-    assert (image.levels[0, 0], image.levels[-1, 0]) == (0, LEVELS - 1)
+    assert (image.shape, image.values.shape) == ((1001, 20), (MAX_IMAGE_SIDE, 20))
+    assert (image.values[0, 0], image.values[-1, 0]) == (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,7 @@ def test_any_numbers_get_a_finite_range(values, shape):
 def test_values_that_are_missing_get_their_own_colour():
     u = np.ma.array([[0, np.nan, 4], [np.inf, 2, 99]], mask=[[0, 0, 0], [0, 0, 1]])
     image = sample("u", u)
-    assert image.levels.tolist() == [[0, LEVELS, LEVELS - 1], [LEVELS, LEVELS // 2, LEVELS]]
+    np.testing.assert_array_equal(image.true_values(), [[0, np.nan, 4], [np.nan, 2, np.nan]])
     assert "not finite" in image.caption
     assert np.isinf(u[1, 0])
 
@@ -109,7 +111,7 @@ def history_of(totals):
     history = ThroughputHistory()
     for steps, gigabytes, seconds in totals:
         history.record(Report("numba", steps=steps, effective_bytes=gigabytes * 10**9, run_seconds=seconds))
-    return history.points()
+    return history.points()[:2]
 
 
 def test_throughput_is_taken_between_frames_and_leaves_out_set_up():
@@ -122,3 +124,26 @@ def test_a_long_history_stays_bounded_and_spans_the_run():
     assert MAX_POINTS // 2 <= len(steps) < MAX_POINTS
     assert steps[0] < 200 < 9_900 < steps[-1]
     np.testing.assert_allclose(rates, 3)
+
+
+def test_any_slice_of_a_solid():
+    u = np.arange(60).reshape(3, 4, 5)
+    image = sample("u", u, Cut(axis=1, index=3))
+    assert (image.caption, image.axes) == ("u[:, 3, :]", (0, 2))
+    np.testing.assert_allclose(image.true_values(), u[:, 3], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("values", "scale"), [([-1, 3], (-3, 3, True)), ([-1e-9, 3], (-1e-9, 3, False)), ([0, 0], (-1, 1, False))]
+)
+def test_a_signed_field_gets_a_scale_about_zero(values, scale):
+    assert Scale.of(sample("u", np.array(values))) == Scale(*scale)
+
+
+def test_the_history_of_frames_is_bounded_and_spans_the_run():
+    history, image = History(), sample("u", np.zeros((384, 384)))
+    for step in range(1000):
+        history.record(Moment(step, [image]))
+    steps = [moment.step for moment in history.moments]
+    assert (steps[0], steps[-1]) == (0, 999) and max(np.diff(steps)) <= 32
+    assert sum(moment.size for moment in history.moments) <= MAX_BYTES

@@ -1,10 +1,13 @@
 """The Python side of `--live`."""
 
 import html
+import io
 import re
+import time
 
 import ipywidgets
 import numpy as np
+import PIL.Image
 import pytest
 
 from stencil_nb.widgets.listing import Listing
@@ -48,25 +51,25 @@ def text_of(markup):
 
 def test_the_panel_ends_on_the_final_state(shell, live):
     panel = live(f"%%stencil --live u v -o report\n{COUNT}u *= 2", u=np.zeros(3), v=np.eye(4))
-    line, image, throughput = panel.board.frames
-    assert [frame["figure"] for frame in panel.board.frames] == ["curve", "image", "throughput"]
+    line, image, throughput = panel.viewer.board.frames
+    assert [frame["figure"] for frame in panel.viewer.board.frames] == ["curve", "image", "throughput"]
     assert plotted(line) == [10, 10, 10]
-    assert image["models"]["colour_bar"] == {"low": 0, "high": 1}
+    assert [image["models"]["colour_bar"][end] for end in ("low", "high")] == [0, 1]
     assert min(plotted(throughput)) > 0
-    assert throughput["models"]["bandwidth"]["location"] > 0
+    assert throughput["models"]["peaks"]["data"]["y"][0] > 0
     assert text_of(panel.code.html).strip() == shell.user_ns["report"].source().strip()
     assert panel.status.value.startswith("Finished at step")
 
 
 def test_a_cell_with_no_loop_shows_its_final_field(live):
     panel = live("%%stencil --live fresh\nfresh = np.arange(3.0) + 1")
-    assert plotted(panel.board.frames[0]) == [1, 2, 3]
+    assert plotted(panel.viewer.board.frames[0]) == [1, 2, 3]
 
 
 def test_a_functions_local_is_not_replaced_by_a_global_of_its_name(run, live):
     run("def solve(u):\n    for _ in range(5):\n        u = u + 1\n    return u")
     panel = live("%%stencil --live u\nresult = solve(u)", u=np.zeros(2))
-    assert plotted(panel.board.frames[0]) == [5, 5]
+    assert plotted(panel.viewer.board.frames[0]) == [5, 5]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +81,7 @@ def test_a_functions_local_is_not_replaced_by_a_global_of_its_name(run, live):
 )
 def test_a_bad_name_is_explained_and_the_run_completes(live, name, message):
     u = np.zeros(3)
-    frame = live(f"%%stencil --live {name}\n{COUNT}", u=u).board.frames[0]
+    frame = live(f"%%stencil --live {name}\n{COUNT}", u=u).viewer.board.frames[0]
     assert (frame["caption"], frame["figure"]) == (f"--live: {message}", None)
     assert u.tolist() == [5, 5, 5]
 
@@ -88,7 +91,7 @@ def test_a_failing_cell_leaves_its_last_state_in_the_panel(shell, as_notebook):
     result = shell.run_cell(f"%%stencil --live u\n{COUNT}raise type('<b>', (Exception,), {{}})")
     (panel,) = open_panels()
     assert not result.success
-    assert plotted(panel.board.frames[0]) == [5, 5]
+    assert plotted(panel.viewer.board.frames[0]) == [5, 5]
     assert panel.status.value == "Stopped by &lt;b&gt; at step 5"
 
 
@@ -130,3 +133,113 @@ def test_markup_in_code_stays_text():
     markup = Listing(code)._repr_html_()
     assert set(re.findall(r"<(\w+)", markup)) == {"pre", "span"}
     assert text_of(markup) == code
+
+
+def test_an_expression_is_plotted_and_a_fast_run_can_be_replayed_and_saved(live):
+    viewer = live(
+        '%%stencil --live "np.hypot(u, v)"\nfor step in range(50): u += 1', u=np.zeros(3), v=np.zeros(3)
+    ).viewer
+    assert plotted(viewer.board.frames[0]) == [50] * 3
+    viewer.scrubber.value = 0
+    assert plotted(viewer.board.frames[0]) == [0] * 3
+    assert PIL.Image.open(io.BytesIO(viewer.as_gif())).n_frames == len(viewer.history.moments) > 2
+
+
+def test_slices_are_chosen_and_a_range_is_fixed(live):
+    viewer = live(f"%%stencil --live u\n{COUNT}", u=np.arange(60.0).reshape(3, 4, 5)).viewer
+    viewer.fixed.value = True
+    before = viewer.board.frames[0]["models"]["colour_bar"]
+    viewer.axis.value = 2
+    viewer.slice.value = 4
+    assert viewer.board.frames[0]["caption"] == "u[:, :, 4]"
+    assert viewer.board.frames[0]["models"]["colour_bar"] == before
+
+
+@pytest.mark.parametrize("stage", ["numba", "asm", "ir", "jax", "stablehlo", "cupy", "ptx"])
+def test_each_line_knows_what_it_became(run, live, stage):
+    run("def halved(a):\n    return a / 2")
+    panel = live(
+        "%%stencil --live u\nfor step in range(2):\n    u += halved(u) * 3\n    u.sort()", u=np.ones(4)
+    )
+    panel.target.value = {"stablehlo": "jax", "ptx": "cupy", "asm": "numba", "ir": "numba"}.get(stage, stage)
+    panel.stage.value = stage
+    _, _, update, sort, helper = panel.code.lines
+    generated = text_of(panel.code.html).split("\n")
+    assert re.search(r"\* 3|mul|fma", "".join(generated[k] for k in update["became"]))
+    assert helper["helper"] and helper["became"] and sort["numpy"] and not sort["became"]
+    assert [kind for kind, _ in panel.code.notes] == ["kernel", "numpy"]
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.fixture
+def background(shell, live):
+    """Open a panel, and return it with its run, once that has paused."""
+
+    def background(cell, **variables):
+        panel = live(cell, **variables)
+        until(lambda: "Paused" in panel.status.value)
+        return panel, shell.magics_manager.registry["StencilMagics"]._panels.runs["first"]
+
+    return background
+
+
+def test_a_field_that_turns_nan_pauses_the_run(background):
+    cell = "%%stencil --panel\nfor step in range(100):\n    u[1:] *= 1e100"
+    panel, run = background(cell, u=np.ones(3))
+    run.play.click()
+    until(lambda: panel.status.value == "Paused at step 4")
+    assert "u turned NaN or infinite at step 4" in panel.viewer.warning.value
+    assert "stability" in panel.viewer.warning.value
+
+
+def test_sliders_that_would_do_nothing_are_refused(run, background):
+    run("def kick():\n    u[0] += push")
+    cell = "%%stencil --slider nu=0:1 dt=0:1 push=0:5 t=0:1 u=0:1 nt=1:9 no=0:1\ndt = nu / 2\n"
+    cell += "for step in range(nt):\n    u += dt\n    t = step\n    kick()"
+    panel, run = background(cell, u=np.zeros(2), nu=0.5, t=0, push=2, nt=5)
+    refusals = [text_of(slider.refusal.value).partition(": ")[2] for slider in run.sliders]
+    for refusal, reason in zip(
+        refusals,
+        ["not read nu", "^$", "^$", "sets t", "not a number", "not read nt", "no variable"],
+        strict=True,
+    ):
+        assert re.search(reason, refusal)
+    run.sliders[2].control.value = 4
+    run.step.click()
+    until(lambda: panel.status.value == "Paused at step 1")
+    assert plotted(panel.viewer.board.frames[0]) == [4.25, 0.25]
+
+
+def test_an_error_in_the_background_is_shown_with_its_line(background):
+    panel, run = background("%%stencil --panel\nfor step in range(9):\n    u[step] = 1\n", u=np.zeros(3))
+    run.play.click()
+    until(lambda: "IndexError on line 3" in panel.viewer.warning.value)
+
+
+def test_compare_leaves_one_runs_state_and_output(run, shell, capsys):
+    run(
+        f"%%stencil --compare numba -o table\n{COUNT}print('once')\ndisplay('shown')\nv = u + rng.random()",
+        u=np.zeros(3),
+        rng=np.random.default_rng(0),
+    )
+    expected = np.random.default_rng(0)
+    assert (shell.user_ns["v"] == 5 + expected.random()).all() and shell.user_ns[
+        "rng"
+    ].random() == expected.random()
+    printed = capsys.readouterr().out
+    assert (printed.count("once\n"), printed.count("'shown'"), shell.user_ns["table"].runs) == (1, 1, 3)
+
+
+def test_the_notebooks_own_panel_sets_defaults_and_follows_the_last_cell(run, live, as_notebook):
+    panel = live("%stencil_panel")
+    panel.threads.value = 1
+    as_notebook("second")
+    run(f"%%stencil -t numba\n{COUNT}", u=np.zeros(3))
+    assert "u += 1" in text_of(panel.code.html)
+    assert (run("%config StencilMagics.threads"), run("%config StencilMagics.target")) == (1, "auto")

@@ -29,7 +29,7 @@ from stencil_nb.compile.capture.values import (
     scalar_type,
 )
 from stencil_nb.compile.capture.world import Place
-from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Buffer, Const, Expr, If, Let, Op, Point, Var
 
 
@@ -82,7 +82,8 @@ def branch(
                 side()
             sides[taken] = path
         except Decline as decline:
-            if not (may_leave and b.may_leave and (taken or sides)):
+            can_leave = b.may_leave or (b.has_no_host and isinstance(decline, WouldRaise))
+            if not (may_leave and can_leave and (taken or sides)):
                 raise
             b.span = decline.span or span
             b.check(Op("logical_not", (condition,), BOOL) if taken else condition, decline.reason)

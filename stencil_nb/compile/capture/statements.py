@@ -121,6 +121,8 @@ class Interpreter(Expressions):
                 )
             case ast.FunctionDef(name) if self.scope.calls:
                 b.write(self.scope.place(b, name), self.closure(node))
+            case ast.Raise():
+                raise WouldRaise("an exception")
             case ast.Pass():
                 pass
             case ast.Global() | ast.Nonlocal() if self.scope.is_function:

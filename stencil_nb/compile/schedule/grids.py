@@ -51,6 +51,8 @@ class Kernel:
     parts: list[Part] = field(default_factory=list)
     reason: str = ""
     """Why it is not part of the kernel before it."""
+    loop: ir.Loop | None = None
+    """Each thread makes all its trips, as in a sum over rows or a solve for each column."""
 
     @property
     def stages(self) -> list[Stage]:
@@ -65,6 +67,12 @@ class Gatherer:
     def __init__(self, program: ir.Program) -> None:
         everything = list(walk.statements(program.body))
         self._mentions = Counter(s for each in everything for s in {*walk.reads(each), *walk.writes(each)})
+        self._outermost = program.loop
+        self._moved = walk.moved_symbols(program.body)
+        self._uses = Counter(
+            s for each in everything for s in {*walk.reads(each), *walk.symbols(*walk.accesses(each))}
+        )
+        self._uses.update(program.outputs)
         self._temporaries = {s.buffer for s in everything if isinstance(s, ir.Allocate)}
         for access in (access for statement in everything for access in walk.accesses(statement)):
             self._temporaries.difference_update(walk.symbols(*walk.index_operands(access)))
@@ -73,6 +81,14 @@ class Gatherer:
         """The block with its array statements in kernels. A scalar statement goes ahead of one if it can."""
         kernel = Kernel()
         for statement in block:
+            if (
+                isinstance(statement, ir.Loop)
+                and statement is not self._outermost
+                and (looping := self._inside_threads(statement))
+            ):
+                yield from (*self._closed(kernel), *looping)
+                kernel = Kernel(reason=f"a loop on line {statement.span.line} lies between")
+                continue
             is_array_work = isinstance(statement, ir.Reduce) or (
                 isinstance(statement, ir.Assign) and bool(statement.shape or kernel.parts)
             )
@@ -90,6 +106,34 @@ class Gatherer:
             yield statement
         yield from self._closed(kernel)
 
+    def _inside_threads(self, loop: ir.Loop) -> list[Kernel | ir.Statement]:
+        """A fixed loop as one kernel, if its body is one part, and each thread keeps to its own elements."""
+        is_plain = all(
+            isinstance(s, ir.Assign) or (isinstance(s, ir.Allocate) and s.buffer not in self._moved)
+            for s in loop.body
+        )
+        uses = sum(loop.counter in (*walk.reads(s), *walk.symbols(*walk.accesses(s))) for s in loop.body)
+        if not (
+            is_plain
+            and loop.extent
+            and not loop.carries
+            and not loop.proceed
+            and uses == self._uses[loop.counter]
+        ):
+            return []
+        *allocations, kernel = steps = list(self.gather(loop.body))
+        if not (isinstance(kernel, Kernel) and all(isinstance(step, ir.Allocate) for step in allocations)):
+            return []
+        part, *others = kernel.parts
+        for buffer in {symbol for stage in part.stages for symbol in walk.writes(stage.statement)}:
+            placed = [
+                s.placed(a) for s in part.stages for a in walk.accesses(s.statement) if a.buffer is buffer
+            ]
+            if others or not _is_one_threads(placed, len(part.shape)):
+                return []
+        kernel.loop = loop
+        return steps
+
     def _closed(self, kernel: Kernel) -> Iterator[Kernel]:
         for part in kernel.parts:
             lowest = [min(0, *firsts) for firsts in zip(*(stage.shift for stage in part.stages), strict=True)]
@@ -106,6 +150,13 @@ class Gatherer:
                 if 1 < inside[buffer] == self._mentions[buffer] - 1 and _is_one_element(buffer, part)
             }
         yield from [kernel] * bool(kernel.parts)
+
+
+def _is_one_threads(accesses: list[ir.Access], rank: int) -> bool:
+    """Whether each axis of the box is an index of the buffer, and the same one in all the accesses."""
+    columns = [set(indices) for indices in zip(*(access.indices for access in accesses), strict=True)]
+    fixed = [index.terms for (index, *others) in columns if not others]
+    return rank > 0 and all(((ir.Axis(axis), 1),) in fixed for axis in range(rank))
 
 
 def _is_one_element(buffer: ir.Buffer, part: Part) -> bool:

@@ -14,11 +14,13 @@ def colour(target: str) -> str:
 
 def _svg(height: int, parts: Iterable[str], label: str) -> str:
     size = f'viewBox="0 0 {_WIDTH} {height}" width="{_WIDTH}" style="max-width: 100%; display: block"'
-    return f'<svg role="img" aria-label="{label}" {size} font-size="14" fill="currentColor">{"".join(parts)}</svg>'
+    style = 'font-size="14" fill="currentColor"'
+    return f'<svg role="img" aria-label="{label}" {size} {style}>{"".join(parts)}</svg>'
 
 
 def _text(x: float, y: float, words: object, anchor: str = "start", fill: str = "currentColor") -> str:
-    return f'<text x="{x:.1f}" y="{y + 5:.1f}" text-anchor="{anchor}" fill="{fill}">{html.escape(str(words))}</text>'
+    place = f'x="{x:.1f}" y="{y + 5:.1f}"'
+    return f'<text {place} text-anchor="{anchor}" fill="{fill}">{html.escape(str(words))}</text>'
 
 
 def bars(speedups: Sequence[tuple[str, float]]) -> str:
@@ -30,7 +32,7 @@ def bars(speedups: Sequence[tuple[str, float]]) -> str:
             _text(_LEFT + length + 6, y, f"{speedup:.3g}\N{MULTIPLICATION SIGN}"),
         ]
         parts.append(
-            f'<rect x="{_LEFT}" y="{y - 10}" width="{length:.1f}" height="20" rx="2" fill="{colour(target)}"/>'
+            f'<rect x="{_LEFT}" y="{y - 10}" width="{length:.1f}" height="20" fill="{colour(target)}"/>'
         )
     return _svg(34 + 26 * len(speedups), parts, "Speed-up over NumPy")
 

@@ -111,8 +111,8 @@ class Comparison:
 
     def _note(self) -> str:
         return (
-            f"The cell ran {self.runs} times: each target once to compile and once to be timed. Only the first "
-            "run's output is shown. Speed-up counts transfers, and peak is the bandwidth of a large copy."
+            f"The cell ran {self.runs} times: each target once to compile and once to be timed. Only the "
+            "first run's output is shown. Speed-up counts transfers, and peak is a large copy's bandwidth."
         )
 
     def __repr__(self) -> str:

@@ -31,6 +31,14 @@ def _is_bare_call(node: ast.expr | None) -> bool:
     return False
 
 
+def _before_callee(call: Any) -> list[ast.stmt]:
+    callee = call.func
+    is_attribute = isinstance(callee, ast.Attribute)
+    return (
+        fill("F.getting(OWNER, NAME)", callee, OWNER=callee.value, NAME=callee.attr) if is_attribute else []
+    )
+
+
 class GuardingRewriter(Rewriter):
     def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
         return fill("try: BODY\nfinally: F.returning()", body[0], BODY=self.block(body))
@@ -96,14 +104,15 @@ class GuardingRewriter(Rewriter):
     def _in_parts(self, node: ast.stmt) -> list[ast.stmt]:
         match node:
             case ast.Expr(value) | ast.Return(value) if _is_bare_call(value):
-                return [changed(node, value=self._transparent(value))]
+                return [*_before_callee(value), changed(node, value=self._transparent(value))]
             case ast.Assign([target], value) if _is_names(target) and _is_bare_call(value):
                 call = self._transparent(value)
                 return [
+                    *_before_callee(value),
                     changed(
                         node,
                         value=call if _is_name(target) else fill_expression("F.unpacked(E)", value, E=call),
-                    )
+                    ),
                 ]
         return [*fill("F.release()", node), *super()._in_parts(node)]
 

@@ -1,4 +1,4 @@
-"""`deepcopy`, but with views rebuilt on the copied memory, and functions and classes on the copied globals."""
+"""`deepcopy`, with views rebuilt on the copied memory, and functions and classes on the copied globals."""
 
 import copy
 import functools
@@ -81,7 +81,7 @@ class Copier(dict[int, Any]):
         for name in self._reach.scopes.get(id(original), (None, ()))[1]:
             made[name] = self.of(original[name])
 
-    def get(self, key: int, default: Any = None) -> Any:  # type: ignore[override]
+    def get(self, key: int, default: Any = None) -> Any:
         if key not in self and key in self._reach.found:
             self._rebuild(key, self._reach.found[key][1])
         return super().get(key, default)
@@ -120,7 +120,7 @@ class Copier(dict[int, Any]):
                 made.attrname = value.attrname
 
     def _function(self, key: int, function: Any) -> None:
-        if (inner := source.unwrap(function)) is not function:
+        if id(inner := source.unwrap(function)) != key:
             self[key] = self.of(inner)
             return
         scope = function.__globals__

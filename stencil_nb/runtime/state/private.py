@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture.world import MISSING
+from stencil_nb.compile.capture.world import MISSING, store
 from stencil_nb.runtime.state.copying import Copier
 from stencil_nb.runtime.state.reach import Reach
 from stencil_nb.runtime.state.snapshot import Snapshot, contents_of, put_back
@@ -31,7 +31,7 @@ class PrivateCopy:
         for path, value in reach.foreign.items():
             raise CannotIsolate(
                 f"the panel runs on its own copy of the variables, and cannot copy {path}, which is "
-                f"a {type(value).__module__}.{type(value).__qualname__}. Make it inside the cell, or use --live."
+                f"of type {type(value).__qualname__}. Make it inside the cell, or use --live alone."
             )
         self._code, copier = code, Copier(reach)
         try:
@@ -66,12 +66,9 @@ class PrivateCopy:
                 if not same or (key, None) in self._written:
                     self._written.add((key, None))
                     put_back(self._pairs[key][1], now if is_array else back.of(now))
-        for key, (scope, before) in self._start.scopes.items():
+        for key, (scope, names) in self._start.scopes.items():
             original = self._pairs[key][1]
-            for name in (scope.keys() | before.keys()) - {"__builtins__"}:
-                if scope.get(name, MISSING) is not before.get(name, MISSING) or (key, name) in self._written:
+            for name in (scope.keys() | names.keys()) - {"__builtins__"}:
+                if scope.get(name, MISSING) is not names.get(name, MISSING) or (key, name) in self._written:
                     self._written.add((key, name))
-                    if name in scope:
-                        original[name] = back.of(scope[name])
-                    else:
-                        original.pop(name, None)
+                    store(original, name, back.of(scope.get(name, MISSING)))

@@ -167,7 +167,7 @@ class Reach:
         ]
 
     def _function_parts(self, path: str, function: Any) -> list[tuple[str, Any]] | None:
-        if (inner := source.unwrap(function)) is not function:
+        if id(inner := source.unwrap(function)) != id(function):
             return [(path, inner)]
         if not is_users(function):
             return None

@@ -45,7 +45,7 @@ def put_back(value: Any, contents: Contents) -> None:
     if isinstance(value, np.ndarray) or is_cupy(value):
         value[...] = items
     elif isinstance(value, RANDOM):
-        (value.setstate if isinstance(value, random.Random) else value.__setstate__)(items)
+        getattr(value, "setstate" if isinstance(value, random.Random) else "__setstate__")(items)
     elif type(value) is types.CellType:
         store(value, None, items)
     else:

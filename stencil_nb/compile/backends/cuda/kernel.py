@@ -75,7 +75,13 @@ class KernelSource:
         code, layout, statements = self.code, self._layout, [stage.statement for stage in self.kernel.stages]
         written = {symbol for statement in statements for symbol in walk.writes(statement)}
         local = {buffer for part in self.kernel.parts for buffer in part.local}
-        used = walk.symbols(*(e for s in statements for e in (*walk.accesses(s), s.value)))
+        used: list[ir.Symbol] = walk.symbols(*(e for s in statements for e in (*walk.accesses(s), s.value)))
+        if loop := self.kernel.loop:
+            used = [
+                s
+                for s in dict.fromkeys([*used, *walk.symbols(*walk.operands(loop))])
+                if s is not loop.counter
+            ]
         is_final_only = any(isinstance(s, ir.Assign) and s.final_only for s in statements)
         if is_final_only or (layout.program.has_final_trip and local.intersection(layout.program.outputs)):
             used.append(FINAL_TRIP)
@@ -160,7 +166,7 @@ class KernelSource:
         code.add(f"const Index first = {self._unflatten('tile.row', axes[1:-1], extents[1:-1])} * {march};")
         code.add(f"const Index last = np::minimum<Index>(first + {march}, {extents[0]});")
         with code.under(f"if ({axes[-1]} < {extents[-1]})"):
-            windows = windows_of(self.kernel, part, code)
+            windows = {} if self.kernel.loop else windows_of(self.kernel, part, code)
             for stage in part.stages:
                 self._fill(part, stage, axes, windows.get(id(stage), []))
             with code.under(f"for (Index {axes[0]} = first; {axes[0]} < last; {axes[0]}++)"):
@@ -195,6 +201,17 @@ class KernelSource:
                         code.add(f"{name} = {indices.element(access)};")
 
     def _stages(self, part: Part, axes: list[str], windows: dict[int, list[Window]]) -> None:
+        code, loop = self.code, self.kernel.loop
+        if loop is None or loop.stop is None:
+            return self._each_stage(part, axes, windows)
+        counter, scalars = code.name(loop.counter), Indices(code, (), (), ())
+        start, stop = self._value(loop.start, scalars), self._value(loop.stop, scalars)
+        code.quote([loop.span])
+        test = f"{counter} {'<' if loop.step > 0 else '>'} {stop}"
+        with code.under(f"for (long long {counter} = {start}; {test}; {counter} += {loop.step})"):
+            self._each_stage(part, axes, windows)
+
+    def _each_stage(self, part: Part, axes: list[str], windows: dict[int, list[Window]]) -> None:
         code = self.code
         for buffer in (a.buffer for stage in part.stages for a in walk.accesses(stage.statement)):
             if buffer in part.local and buffer not in self._registers:

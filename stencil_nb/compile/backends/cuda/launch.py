@@ -1,5 +1,6 @@
 """One run of a program on a GPU or its emulator."""
 
+import contextlib
 import functools
 import weakref
 from collections import Counter
@@ -66,27 +67,37 @@ class Launch:
         self._to_mark: list[Mirror] = []
         on_device = self._program.on_device
         self._hardware.receive([m for placement in arrays.values() for m in placement.members if on_device])
-        try:
-            self._replay = (
-                shared.idle.pop() if shared.idle else Replay(self._module, self._hardware, shared.functions)
-            )
-            for buffer, placement in arrays.items():
-                (self._use_in_place if on_device else self._use_a_copy)(buffer, placement)
-            for name, size in shared.sizes.items():
-                memory = self._hardware.allocate(size)
-                self._values[name], self._own[memory.address] = memory.address, memory
-        except MemoryError:
-            copies = [] if on_device else [b for b in arrays if b in self._program.inputs]
+        # The copies of other arrays may be in the way of a first try.
+        if not (self._try_to_gather(arrays) or self._try_to_gather(arrays)):
+            copies = [] if on_device else [buffer for buffer in arrays if buffer in self._program.inputs]
             needed = sum(shared.sizes.values()) + sum(
                 buffer.size * buffer.dtype.itemsize for buffer in copies
             )
-            self._own, self._changing, self._to_mark = {}, [], []
-            mirrors.release()
-            raise OutOfDeviceMemory(self._hardware.name, needed, self._hardware.free_bytes()) from None
+            raise OutOfDeviceMemory(self._hardware.name, needed, self._hardware.free_bytes())
         weakref.finalize(self, shared.idle.append, self._replay)
         self._homes = {buffer: self._values[buffer] for buffer in self._module.exchanges}
         loop = self._program.loop
         self._moves = [(carry.symbol, carry.initial) for carry in loop.carries] if loop else []
+
+    def _gather(self, arrays: dict[ir.Buffer, Placement]) -> None:
+        shared = self._shared
+        for buffer, placement in arrays.items():
+            (self._use_in_place if self._program.on_device else self._use_a_copy)(buffer, placement)
+        for name, size in shared.sizes.items():
+            memory = self._hardware.allocate(size)
+            self._values[name], self._own[memory.address] = memory.address, memory
+        self._replay = (
+            shared.idle.pop() if shared.idle else Replay(self._module, self._hardware, shared.functions)
+        )
+
+    def _try_to_gather(self, arrays: dict[ir.Buffer, Placement]) -> bool:
+        """If memory runs out, all of it is given back."""
+        with contextlib.suppress(MemoryError):
+            self._gather(arrays)
+            return True
+        self._own, self._arrays, self._changing, self._to_mark = {}, {}, [], []
+        self._mirrors.release()
+        return False
 
     def _use_in_place(self, buffer: ir.Buffer, placement: Placement) -> None:
         descriptors = [Descriptor.of(member) for member in placement.members]
@@ -131,35 +142,43 @@ class Launch:
 
     def _run(self, request: Callable[[], Request]) -> None:
         """Queue launches, look at how far they got, and so on until the program has returned."""
-        fields, values, hardware, replay = (
-            self._module.layout.fields,
-            self._values,
-            self._hardware,
-            self._replay,
-        )
+        values, replay, loop = self._values, self._replay, self._program.loop
         values[PHASE] = START
-        state = np.array(tuple(map(values.__getitem__, fields)), self._module.layout.record())
-        hardware.copy(replay.state.address, state.ctypes.data, state.nbytes)
+        self._write_state()
         queued: Counter[Stretch | None] = Counter()
         while (phase := values[PHASE]) not in (FINISHED, FAILED):
-            stretch = replay.home(phase)
-            if stretch is not replay.outermost and (self.interruption or request() is Request.ABANDON):
-                break
+            stretch, wish = replay.home(phase), request() if queued else Request.CONTINUE
             if stretch is replay.outermost:
                 queued = Counter({stretch: queued[stretch]})
+            elif wish is Request.ABANDON:
+                break
+            if loop and wish and values[loop.stop] != values[loop.counter] + loop.step:
+                values[loop.stop] = values[loop.counter] + loop.step
+                self._write_state()
             count = self._batch(stretch, queued[stretch])
+            queued[stretch] += count
             try:
-                seconds = hardware.timed(functools.partial(replay.queue, phase, count))
+                seconds = self._hardware.timed(functools.partial(replay.queue, phase, count))
             except (RuntimeError, MemoryError):
                 raise
-            except BaseException as error:  # From a signal handler. The trips that have run still count.
-                self.interruption, seconds = error, 0.0
+            except BaseException as error:  # From a signal handler, perhaps between two kernels of one phase.
+                self.interruption = error
+                return self._read_state()
             self.device_seconds += seconds
-            queued[stretch] += count
             if stretch and stretch is not replay.outermost:
                 self._shared.pace(stretch.loop).record(count, seconds)
-            hardware.copy(state.ctypes.data, replay.state.address, state.nbytes)
-            values.update(zip(fields, state.item(), strict=True))
+            self._read_state()
+
+    def _write_state(self) -> None:
+        layout = self._module.layout
+        state = np.array(tuple(map(self._values.__getitem__, layout.fields)), layout.record)
+        self._hardware.copy(self._replay.state.address, state.ctypes.data, state.nbytes)
+
+    def _read_state(self) -> None:
+        layout = self._module.layout
+        state = np.empty((), layout.record)
+        self._hardware.copy(state.ctypes.data, self._replay.state.address, state.nbytes)
+        self._values.update(zip(layout.fields, state.item(), strict=True))
 
     def _batch(self, stretch: Stretch | None, so_far: int) -> int:
         """How many trips to queue. Those after a loop's end do nothing, but are not free."""

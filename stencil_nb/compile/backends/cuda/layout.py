@@ -1,5 +1,6 @@
 """How buffers lie on the device, and the state that kernels share."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -65,8 +66,9 @@ class Layout:
             self.fields[field] = self._names.fresh(ascii_name(field.name))
         return f"state->{self.fields[field]}"
 
+    @functools.cached_property
     def record(self) -> np.dtype:
-        """`State` as NumPy sees it."""
+        """`State` as NumPy sees it, once all the code is written."""
         kinds = [(name, f.dtype if isinstance(f, ir.Var) else np.uint64) for f, name in self.fields.items()]
         return np.dtype(kinds, align=True)
 
@@ -77,5 +79,5 @@ class Layout:
             return type_name(field.dtype) + "*" * isinstance(field, ir.Buffer)
 
         members = [f"    {kind(field)} {name};" for field, name in self.fields.items()]
-        agrees = f'static_assert(sizeof(State) == {self.record().itemsize}, "the host has the same layout");'
+        agrees = f'static_assert(sizeof(State) == {self.record.itemsize}, "the host has the same layout");'
         return "\n".join(["struct State {", *members, "};", agrees, ""])

@@ -92,8 +92,13 @@ template <class T> DEVICE T power(T a, T b) {
 template <class T> DEVICE T left_shift(T a, T b) { return Bits(b) < 8 * sizeof(T) ? T(Bits(a) << b) : T(0); }
 template <class T> DEVICE T right_shift(T a, T b) { return Bits(b) < 8 * sizeof(T) ? T(a >> b) : T(-(a < 0)); }
 
-// A float as an integer that wraps round, where the device's conversion would stop at the limit of the type.
-template <class T> DEVICE T truncate(double a) { return a >= 0x1p63 ? T(Bits(a)) : T((long long)a); }
+// As NumPy's cast on x86: narrow types wrap round, and what fits no register is the least integer.
+template <class T> DEVICE T truncate(double a) {
+    constexpr bool is_long = sizeof(T) == 8 || (sizeof(T) == 4 && !is_signed<T>);
+    constexpr double limit = is_long ? 0x1p63 : 0x1p31;
+    if (sizeof(T) == 8 && !is_signed<T> && a >= limit && a < 2 * limit) return T(Bits(a));
+    return T((long long)(fabs(a) < limit ? a : -limit));
+}
 
 template <class T> struct Complex {
     T real, imag;

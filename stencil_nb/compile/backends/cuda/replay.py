@@ -44,7 +44,7 @@ class Replay:
 
     def __init__(self, module: Module, hardware: Hardware, functions: dict[str, Any]) -> None:
         self._module, self._hardware, self._functions = module, hardware, functions
-        self.state = hardware.allocate(module.layout.record().itemsize)
+        self.state = hardware.allocate(module.layout.record.itemsize)
         self._graphs: dict[Stretch, Callable[[], None]] = {}
         self._calls: dict[int, list[Call]] = {}
         whole = module.control.whole

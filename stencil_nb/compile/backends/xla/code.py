@@ -15,6 +15,7 @@ from stencil_nb.compile.backends.writing import (
     changes_nothing,
     infix,
 )
+from stencil_nb.compile.backends.xla.guarded import STOP_GRADIENT
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.printing import INFIX
@@ -54,8 +55,8 @@ class Code(Writer):
             return f"-{bound(args[0], ATOM)}", UNARY
         if name == "exp2":  # JAX's is not exact even at whole numbers.
             return call("jnp.power", [("2.0", ATOM), *args])
-        if name == "complex":
-            return call("lax.complex", args)
+        if name in ("complex", STOP_GRADIENT):
+            return call(f"lax.{name}", args)
         if name in _ALWAYS_OURS or (name == "power" and last.kind in "iu"):
             return call(name, args)
         if name == "divide" and not (self._fast_math or _is_exact_divisor(op.args[1])):
@@ -88,6 +89,6 @@ def _is_exact_divisor(divisor: ir.Expr) -> bool:
 def _cast(value: Text, old: np.dtype, new: np.dtype) -> Text:
     if new == ir.BOOL:
         return infix("!=", value, ("0", ATOM))
-    if old.kind == "f" and new.kind in "iu" and new != ir.INT:
+    if old.kind == "f" and new.kind in "iu":
         return call("truncate", [value, (type_name(new), ATOM)])
     return call(type_name(new), [value])

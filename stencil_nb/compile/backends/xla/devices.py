@@ -22,10 +22,10 @@ _COPY_BYTES = 1 << 29
 
 
 @contextlib.contextmanager
-def numpy_rules() -> Iterator[None]:
+def numpy_rules(x64: bool = True) -> Iterator[None]:
     """The settings that generated code relies on, for this thread alone."""
     with (
-        jax.enable_x64(True),
+        jax.enable_x64(x64),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
         jax.transfer_guard("allow"),

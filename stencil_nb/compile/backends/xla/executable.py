@@ -18,7 +18,7 @@ from stencil_nb.compile.backends.xla.compiling import compile_function
 from stencil_nb.compile.backends.xla.devices import device_for, numpy_rules
 from stencil_nb.compile.backends.xla.function import Function
 from stencil_nb.compile.backends.xla.patterns import patterns_for
-from stencil_nb.compile.backends.xla.stopping import INTACT, TICKET, TRIP_OVERHEAD
+from stencil_nb.compile.backends.xla.stopping import EFFORT, INTACT, TICKET, TRIP_OVERHEAD
 from stencil_nb.compile.backends.xla.support.arrays import Tracked
 from stencil_nb.compile.backends.xla.support.loops import listeners
 from stencil_nb.compile.ir import nodes as ir
@@ -34,6 +34,7 @@ class Executable:
         start = time.perf_counter()
         self.device = device_for(place)
         patterns = patterns_for(self.device.platform)
+        self.proceed = program.loop.proceed if program.loop else None
         self.function = Function(program, patterns, fast_math)
         self.compiled, is_new = compile_function(self.function, self.device, patterns)
         self.compile_seconds = (time.perf_counter() - start) * is_new
@@ -120,6 +121,10 @@ class Launch:
             np.int64(counters.start) if symbol is loop.start else value
             for symbol, value in zip(function.given, self._given, strict=True)
         )
+        self._state = tuple(
+            np.int64(0) if slot.tail is EFFORT else value
+            for slot, value in zip(function.slots, self._state, strict=True)
+        )
         restore = self.checkpoint() if TICKET in function.given else None
         asked_to_stop = False
 
@@ -140,7 +145,9 @@ class Launch:
             }
             self.abandoned = True
             return 0
-        self.ended = loop.proceed is not None and not self.scalar(loop.proceed) and not self.abandoned
+        self.ended = (
+            executable.proceed is not None and not self.scalar(executable.proceed) and not self.abandoned
+        )
         self.stored = not function.shown or compiled is executable.compiled[1]
         trips = (self.scalar(loop.counter) - counters.start) // counters.step + (not self.abandoned)
         executable.pace.record(trips, time.perf_counter() - start)

@@ -1,7 +1,9 @@
 """One call of a NumPy function, made on JAX's arrays or tracers."""
 
 import functools
+import re
 import types
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +16,13 @@ from stencil_nb.compile.backends.xla.availability import first_device
 from stencil_nb.compile.backends.xla.compiling import load
 from stencil_nb.compile.backends.xla.devices import numpy_rules
 from stencil_nb.compile.backends.xla.function import Function
+from stencil_nb.compile.backends.xla.guarded import guard_gradients
 from stencil_nb.compile.backends.xla.lengths import fixed_lengths
 from stencil_nb.compile.backends.xla.patterns import FOR_TRANSFORMS
 from stencil_nb.compile.backends.xla.stopping import INTACT
 from stencil_nb.compile.backends.xla.support.arrays import Tracked
 from stencil_nb.compile.capture.values import PYTHON_SCALARS, Native, supported
-from stencil_nb.compile.capture.whole_call import capture_call
+from stencil_nb.compile.capture.whole_call import Call, capture_call
 from stencil_nb.compile.errors import Decline, Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -74,35 +77,61 @@ class _StandIns:
 
 def call(function: types.FunctionType, args: tuple[Any, ...], keywords: dict[str, Any], span: Span) -> Any:
     first_device("")
-    args, keywords = jax.tree.map(
-        lambda leaf: _Argument(leaf) if type(leaf) is np.ndarray or isinstance(leaf, jax.Array) else leaf,
-        (args, keywords),
-    )
+    args, keywords = _mapped(_as_argument, (args, keywords))
     stand_ins = _StandIns()
     with np.errstate(all="ignore"):
         captured = capture_call(function, args, keywords, stand_ins, span)
-    program = optimise(captured.program)
-    with numpy_rules():
-        inputs: dict[ir.Symbol, Any] = {}
-        for symbol in program.inputs:
-            if isinstance(symbol, ir.Var):
-                value = stand_ins.originals.get(id(symbol), captured.scalars.get(symbol))
-            else:
-                members, distance = captured.arrays[symbol]
-                value = stand_ins.originals.get(id(members[0]))
-                value = Mirror(symbol, Placement(members, distance)).contents() if value is None else value
-            # JAX may share a NumPy array's memory, and read it after this call has returned.
-            inputs[symbol] = jnp.asarray(
-                value.copy() if isinstance(value, np.ndarray) else value, symbol.dtype
-            )
+    program = guard_gradients(optimise(captured.program))
 
-        def count(scalars_only: ir.Program) -> dict[ir.Symbol, Any]:
-            with jax.ensure_compile_time_eval():
-                return _run(scalars_only, captured.scalars, {})
+    def count(scalars_only: ir.Program) -> dict[ir.Symbol, Any]:
+        with numpy_rules(), jax.ensure_compile_time_eval():
+            return _run(scalars_only, captured.scalars, {}, False)
 
-        results = _run(program, inputs, fixed_lengths(program, captured.scalars, count))
-        results = _checked(program, results)
-    return _filled(captured.result, results)
+    lengths = fixed_lengths(program, captured.scalars, count)
+    # A transformation does some of its work after this call, under the user's own setting.
+    is_traced = any(isinstance(value, jax.core.Tracer) for value in stand_ins.originals.values())
+    is_narrow = is_traced and jax.dtypes.canonicalize_dtype(ir.FLOAT) != ir.FLOAT
+    with numpy_rules(x64=not is_narrow):
+        inputs = {symbol: _input(symbol, captured, stand_ins) for symbol in program.inputs}
+        results = _checked(program, _run(program, inputs, lengths, is_narrow))
+    return _mapped(
+        lambda part: results[part] if isinstance(part, ir.Var | ir.Buffer) else part, captured.result
+    )
+
+
+def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """As `jax.tree.map`, except that a dict keeps its order."""
+    if type(tree) is dict:
+        return {key: _mapped(function, item) for key, item in tree.items()}
+    if type(tree) in (tuple, list) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
+        return getattr(tree, "_make", type(tree))(_mapped(function, item) for item in tree)
+    return function(tree)
+
+
+def _as_argument(value: Any) -> Any:
+    return _Argument(value) if type(value) is np.ndarray or isinstance(value, jax.Array) else value
+
+
+def _input(symbol: ir.Symbol, captured: Call, stand_ins: _StandIns) -> jax.Array:
+    dtype = jax.dtypes.canonicalize_dtype(symbol.dtype)
+    if isinstance(symbol, ir.Var):
+        value = stand_ins.originals.get(id(symbol), captured.scalars.get(symbol))
+        if symbol in captured.scalars and dtype.kind == "i":
+            value = min(max(int(captured.scalars[symbol]), np.iinfo(dtype).min), np.iinfo(dtype).max)
+    else:
+        members, distance = captured.arrays[symbol]
+        value = stand_ins.originals.get(id(members[0]))
+        value = Mirror(symbol, Placement(members, distance)).contents() if value is None else value
+    # JAX may share a NumPy array's memory, and read it after this call has returned.
+    return jnp.asarray(value.astype(dtype) if isinstance(value, np.ndarray | np.generic) else value, dtype)
+
+
+def _narrowed(source: str) -> str:
+    """For JAX's 32-bit mode. The only long integers in generated code are limits."""
+    source = re.sub(r"jnp\.(float|u?int)64", r"jnp.\g<1>32", source).replace(
+        "jnp.complex128", "jnp.complex64"
+    )
+    return re.sub(r"(?<![.\w])\d{10,}(?![.\w])", lambda number: str(min(int(number[0]), 2**31 - 1)), source)
 
 
 @functools.lru_cache(maxsize=128)
@@ -110,13 +139,21 @@ def _jitted(source: str) -> Any:
     return jax.jit(load(source)["run"])
 
 
-def _run(program: ir.Program, inputs: dict[Any, Any], lengths: dict[ir.Var, int]) -> dict[ir.Symbol, Any]:
+def _run(
+    program: ir.Program, inputs: dict[Any, Any], lengths: dict[ir.Var, int], is_narrow: bool
+) -> dict[ir.Symbol, Any]:
     function = Function(program, FOR_TRANSFORMS, lengths=lengths)
     given = tuple(
         Tracked(inputs[symbol], np.int64(-number)) if symbol in function.tracked else inputs[symbol]
         for number, symbol in enumerate(function.given, 1)
     )
-    return dict(zip(function.shown, _jitted(function.source)((), given)[1], strict=True))
+    return dict(
+        zip(
+            function.shown,
+            _jitted(_narrowed(function.source) if is_narrow else function.source)((), given)[1],
+            strict=True,
+        )
+    )
 
 
 def _checked(program: ir.Program, results: dict[ir.Symbol, Any]) -> dict[ir.Symbol, Any]:
@@ -124,7 +161,9 @@ def _checked(program: ir.Program, results: dict[ir.Symbol, Any]) -> dict[ir.Symb
     intact = results.pop(INTACT, True)
     if isinstance(intact, jax.core.Tracer):
         return {
-            symbol: jnp.where(intact, value, jnp.nan) if symbol.dtype.kind in "fc" else value
+            symbol: value * jnp.where(intact, 1, jnp.nan).astype(value.dtype)
+            if symbol.dtype.kind in "fc"
+            else value
             for symbol, value in results.items()
             if symbol in program.outputs
         }
@@ -135,12 +174,3 @@ def _checked(program: ir.Program, results: dict[ir.Symbol, Any]) -> dict[ir.Symb
             "\n  ".join(["NumPy would raise an error for these arguments, at one of:", *suspects])
         )
     return results
-
-
-def _filled(result: Any, values: dict[ir.Symbol, Any]) -> Any:
-    if isinstance(result, dict):
-        return {key: _filled(item, values) for key, item in result.items()}
-    if isinstance(result, tuple | list):
-        items = [_filled(item, values) for item in result]
-        return type(result)(*items) if hasattr(result, "_fields") else type(result)(items)
-    return values[result] if isinstance(result, ir.Var | ir.Buffer) else result

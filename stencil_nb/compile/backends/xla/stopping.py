@@ -14,8 +14,11 @@ INTACT = ir.Var("intact", ir.BOOL)
 TICKET = ir.Var("ticket", ir.INT)
 """Tells the host which launch is asking whether to go on."""
 
+EFFORT = ir.Var("effort", ir.INT)
+"""The work, in additions, that inner loops have done in this call."""
+
 _WORK_BETWEEN_POLLS = 200_000_000
-_WORK_WORTH_POLLING = 20 * _WORK_BETWEEN_POLLS
+_WORK_PER_CALL = 10 * _WORK_BETWEEN_POLLS
 TRIP_OVERHEAD = 2000
 """What a trip costs XLA's runtime, in additions."""
 
@@ -42,22 +45,26 @@ def make_stoppable(program: ir.Program) -> ir.Program:
 
     def polled(loop: ir.Loop) -> ir.Loop:
         trip = block_work(loop.body) + TRIP_OVERHEAD
-        is_short = loop.stop is not None and loop.expected_trips * trip < _WORK_WORTH_POLLING
+        is_short = loop.stop is not None and loop.expected_trips * trip < _WORK_PER_CALL
         if is_short or loop.counter is outermost or not outermost:
             return loop
-        every = ir.Const(max(1, _WORK_BETWEEN_POLLS // trip) * abs(loop.step), ir.INT)
-        count = ir.Op("subtract", (loop.counter, loop.start), ir.INT)
-        asked = ir.Op("host_allows", (TICKET, count, ir.Const(abs(loop.step), ir.INT), every), ir.BOOL)
-        return replace(loop, body=(*loop.body, ir.Let(INTACT, _both(INTACT, asked))))
+        work, every = ir.Const(trip, ir.INT), ir.Const(_WORK_BETWEEN_POLLS, ir.INT)
+        asked = ir.Op("host_allows", (TICKET, EFFORT, work, every), ir.BOOL)
+        count = ir.Let(EFFORT, ir.Op("add", (EFFORT, work), ir.INT))
+        return replace(loop, body=(*loop.body, count, ir.Let(INTACT, _both(INTACT, asked))))
 
     def ended(loop: ir.Loop) -> ir.Loop:
         go_on = ir.Var("go_on", ir.BOOL)
-        test = ir.Let(go_on, _both(INTACT, loop.proceed) if loop.proceed else INTACT)
-        return replace(loop, body=(*loop.body, test), proceed=go_on)
+        test = _both(INTACT, loop.proceed) if loop.proceed else INTACT
+        if loop.counter is outermost and EFFORT in walk.written(loop.body):
+            # The host sizes a call by the steps before it, but these may have grown dearer.
+            test = _both(test, ir.Op("less", (EFFORT, ir.Const(_WORK_PER_CALL, ir.INT)), ir.BOOL))
+        return replace(loop, body=(*loop.body, ir.Let(go_on, test)), proceed=go_on)
 
     program = flag_checks(program)
     body = walk.map_loops(program.body, polled)
     if INTACT not in walk.written(body):
         return program
-    outputs = tuple(dict.fromkeys((*program.outputs, INTACT)))
+    own_test = [program.loop.proceed] if program.loop and program.loop.proceed else []
+    outputs = tuple(dict.fromkeys((*program.outputs, INTACT, *own_test)))
     return replace(program, body=walk.map_loops(body, ended), outputs=outputs)

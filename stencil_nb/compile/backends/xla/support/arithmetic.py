@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 
@@ -53,5 +54,9 @@ def sinh(x: Array) -> Array:
 
 
 def truncate(value: Array, dtype: Any) -> Array:
-    """A float as an integer that wraps round, where XLA's would stop at the limit of the type."""
-    return jnp.where(value < 2.0**62, value.astype(jnp.int64).astype(dtype), value.astype(dtype))
+    """As NumPy's cast on x86: narrow types wrap round, and what fits no register is the least integer."""
+    is_long = np.dtype(dtype).itemsize > 4 or dtype == jnp.uint32
+    register = jnp.iinfo(jnp.result_type(int) if is_long else jnp.int32)
+    fits = jnp.abs(value) < -float(register.min)
+    whole = jnp.where(fits, value.astype(register.dtype), register.min).astype(dtype)
+    return jnp.where(value > 0, value.astype(dtype), whole) if dtype == jnp.uint64 else whole

@@ -43,12 +43,12 @@ def newest(stale: Tracked, other: Tracked) -> Tracked:
 
 
 def iota(shape: Sequence[int], axis: int) -> Array:
-    return jnp.arange(shape[axis], dtype=jnp.int64).reshape(-1, *[1] * (len(shape) - axis - 1))
+    return jnp.arange(shape[axis], dtype=int).reshape(-1, *[1] * (len(shape) - axis - 1))
 
 
 def lookup(index: Array, length: int) -> Array:
     """An index from an array. One that is out of range fails a check, and must do no harm until then."""
-    index = index.astype(jnp.int64)
+    index = index.astype(int)
     counted = jnp.where(index < 0, index + length, index)
     return jnp.where((counted >= 0) & (counted < length), counted, 0)
 
@@ -81,7 +81,7 @@ def fill(array: Array, value: Array) -> Array:
 @_write
 def update(array: Array, value: Array, at: Sequence[Any], step: Sequence[int] = ()) -> Array:
     """Write a block in place. It costs only as much as the block."""
-    at = [jnp.int64(start) for start in at]
+    at = [jnp.asarray(start, int) for start in at]
     if step:
         reach = [(count - 1) * pace + 1 for count, pace in zip(value.shape, step, strict=True)]
         value = overlay(lax.dynamic_slice(array, at, reach), value, [0] * array.ndim, step)

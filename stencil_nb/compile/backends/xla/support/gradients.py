@@ -25,7 +25,7 @@ def fixed_loop(trip: Trip, start: Array, count: int, step: int, state: State) ->
     def stretch(carried: tuple[Array, State], _: None) -> tuple[tuple[Array, State], None]:
         return lax.scan(one, carried, length=length)[0], None
 
-    length, carried = math.isqrt(count), (jnp.int64(start), state)
+    length, carried = math.isqrt(count), (jnp.asarray(start, int), state)
     for body, times in zip((stretch, one), divmod(count, max(length, 1)), strict=True):
         if times:
             carried, _ = lax.scan(body, carried, length=times)

@@ -32,7 +32,7 @@ def for_loop(trip: Trip, start: Array, stop: Array | None, step: int, state: Sta
     def has_room(count: int, carried: tuple[Array, State]) -> Any:
         return _is_short_of(carried[0] + (count - 1) * step, stop, step)
 
-    carried = jnp.int64(start), state
+    carried = jnp.asarray(start, int), state
     for count in sorted({unroll, 1}, reverse=True):
         carried = lax.while_loop(
             functools.partial(has_room, count), functools.partial(several, count), carried
@@ -55,16 +55,16 @@ def while_loop(
             return carried
         return lax.cond(goes_on(carried), functools.partial(several, count - 1), lambda same: same, carried)
 
-    first = jnp.int64(start), (jnp.bool(True), *state[1:])
+    first = jnp.asarray(start, int), (jnp.bool(True), *state[1:])
     return lax.while_loop(goes_on, functools.partial(several, unroll), first)[1]
 
 
-def host_allows(ticket: Array, count: Array, step: Array, every: Array) -> Array:
-    """Ask the host now and then. Asking is slow."""
+def host_allows(ticket: Array, effort: Array, work: Array, every: Array) -> Array:
+    """Ask the host whenever the last `work` has taken `effort` past a multiple of `every`. Asking is slow."""
 
-    def ask(ticket: Any, count: Any) -> np.bool:
+    def ask(ticket: Any, effort: Any) -> np.bool:
         return np.bool(listeners[int(ticket)]())
 
     answer = jax.ShapeDtypeStruct((), np.bool)
-    is_due = (jnp.abs(count) + step) % every == 0
-    return lax.cond(is_due, lambda: jax.pure_callback(ask, answer, ticket, count), lambda: jnp.bool(True))
+    is_due = effort % every < work
+    return lax.cond(is_due, lambda: jax.pure_callback(ask, answer, ticket, effort), lambda: jnp.bool(True))
