@@ -4,13 +4,11 @@ import textwrap
 
 import pytest
 import reference_backend
-from oracle import assert_matches, prepare
+from oracle import ON_A_GPU, assert_matches, prepare, usable
 
 from stencil_nb.compile.backends.cuda.availability import hardware
 from stencil_nb.runtime import cell, opening, sites
-from stencil_nb.runtime.targets import resolve
 
-ON_A_GPU = ["cupy", "jax:gpu"]
 DEVICES = ["cupy:emulated", "jax:cpu", *ON_A_GPU]
 
 
@@ -18,16 +16,6 @@ DEVICES = ["cupy:emulated", "jax:cpu", *ON_A_GPU]
 def kernel_cache(tmp_path_factory):
     """Tests leave the user's cache alone. Set the variable to keep one between runs."""
     os.environ.setdefault("STENCIL_NB_CACHE", str(tmp_path_factory.mktemp("kernels")))
-
-
-def usable(name):
-    try:
-        resolve(name)
-    except ValueError as reason:
-        if os.environ.get("CI") and name not in ON_A_GPU:
-            raise
-        pytest.skip(str(reason))
-    return name
 
 
 def on(name, *marks):

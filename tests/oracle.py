@@ -5,22 +5,37 @@ import functools
 import io
 import itertools
 import operator
+import os
 import re
 import types
 import warnings
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import stencil_nb
+from stencil_nb.runtime.targets import resolve
 
 ROOT = Path(__file__).parent.parent
+ON_A_GPU = ["cupy", "jax:gpu"]
 MARKER = re.compile(r"^# %% stencil(.*)\n", re.MULTILINE)
 OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, np.ufunc, type(np.roll))
 
 
 run = functools.partial(stencil_nb.run, target="numba")
 """A named target always compiles, where the default would leave small cells to NumPy."""
+
+
+def usable(name):
+    """The target's name. The test is skipped if it is missing, except in CI."""
+    try:
+        resolve(name)
+    except ValueError as reason:
+        if os.environ.get("CI") and name not in ON_A_GPU:
+            raise
+        pytest.skip(str(reason))
+    return name
 
 
 def read_case(path):

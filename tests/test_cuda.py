@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import usable
-from oracle import prepare
+from oracle import prepare, usable
 
 import stencil_nb
 from stencil_nb import cli

@@ -9,7 +9,7 @@ from pathlib import Path
 import fake_cupy
 import numpy as np
 import pytest
-from conftest import usable
+from oracle import usable
 
 import stencil_nb
 from stencil_nb.compile.backends import cuda

@@ -206,7 +206,7 @@ def test_a_dict_keeps_its_order_and_a_method_is_taken():
             slope, offset = parameters.values()
             return slope * x + offset
 
-    assert to_jax(Line().at)(np.full(2, 10.0), {"slope": 2.0, 0: 1.0})[0] == 21
+    assert to_jax(Line().at)(np.full(2, 10.0), {"slope": 2.0, 0: 1.0}).tolist() == [21, 21]
 
 
 def test_transformations_compose_under_jaxs_default_precision():
