@@ -52,6 +52,10 @@ class Running:
             self._account(trips)
         return trips
 
+    def binds(self, names: set[str] | None) -> bool:
+        """Whether `commit` sets any of these names. None stands for all."""
+        return names is None or any(place.key in names for place in self._capture.bindings)
+
     def rehearsal(self) -> Launch | None:
         return self._start(self.ready.build.rehearsal) if self.ready.build.rehearsal else None
 

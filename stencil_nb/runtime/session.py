@@ -39,6 +39,8 @@ class Session:
         """The observer may change variables or `switch`, so a compiled loop starts afresh after each look."""
         self.most_trips: int | None = None
         """Between two calls of the observer."""
+        self.watched: set[str] | None = None
+        """The only names that the observer reads, where that is known."""
         self.compiles = options.target != "numpy" or steered
         self.guards = options.has_device or steered
         self.interrupts = Interrupts()

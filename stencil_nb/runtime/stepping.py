@@ -47,7 +47,7 @@ def run_trips(
                 if observer and notify and session.observer_is_due() and not (is_over() or interrupts.is_due):
                     if session.steered:
                         break
-                    if observer.reads_variables:
+                    if observer.reads_variables and running.binds(session.watched):
                         settle()
                     notify()
         finally:

@@ -70,7 +70,7 @@ class LiveFeed(Feed):
         assert self.session is not None
         start = time.monotonic()
         # A cell of many short loops calls far more often than `interval`.
-        can_spare = self._spent < _FRAME_SECONDS / 4 + _DRAWING_SHARE * progress.report.run_seconds
+        can_spare = self._spent < _FRAME_SECONDS / 4 and progress.report.run_seconds < _FRAME_SECONDS
         self.session.most_trips = (
             -(-progress.total // _FEWEST_FRAMES) if progress.total and can_spare else None
         )
