@@ -12,6 +12,12 @@ from stencil_nb.runtime import cell, opening, sites
 DEVICES = ["cupy:emulated", "jax:cpu", *ON_A_GPU]
 
 
+def pytest_collection_modifyitems(config, items):
+    """Time on a GPU node is short, so the long sweeps run there only under `-m "gpu and slow"`."""
+    if config.option.markexpr == "gpu":
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
     """Tests leave the user's cache alone. Set the variable to keep one between runs."""

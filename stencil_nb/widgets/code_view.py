@@ -20,7 +20,7 @@ def _notes(report: Report) -> list[tuple[str, str]]:
     """What fused, what did not and why, and what ran in NumPy: each with its kind."""
     notes = []
     for kernel in report.kernels:
-        lines = ", ".join(map(str, dict.fromkeys(kernel.lines)))
+        lines = ", ".join(map(str, sorted(set(kernel.lines))))
         what = f"Lines {lines} are fused in" if len(kernel.lines) > 1 else f"Line {lines} is in"
         if report.target.startswith("jax"):
             notes.append(

@@ -14,6 +14,7 @@ NEEDS = {
     "test_arguments.py": ["IPython"],
     "test_tracebacks.py": ["IPython"],
     "test_progress.py": ["IPython"],
+    "test_fields.py": ["bokeh"],
     "test_panel.py": ["IPython", "anywidget", "bokeh"],
     "test_batch.py": ["IPython", "anywidget", "bokeh", "ipykernel", "nbclient"],
     "test_browser.py": ["IPython", "anywidget", "bokeh", "jupyterlab", "notebook", "playwright"],

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import types
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, cast
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from stencil_nb.compile.capture.memory import view_at
 from stencil_nb.compile.ir.nodes import Buffer, Shape, memory_order
 
 
@@ -48,12 +48,6 @@ def new_array(buffer: Buffer) -> np.ndarray:
     return np.ndarray(buffer.shape, buffer.dtype, strides=strides)
 
 
-def _view(address: int, like: np.ndarray) -> np.ndarray:
-    """A writeable array that keeps no memory alive."""
-    interface = like.__array_interface__ | {"data": (address, False)}
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
-
-
 def _owner(array: np.ndarray) -> np.ndarray:
     return _owner(array.base) if isinstance(array.base, np.ndarray) else array
 
@@ -65,7 +59,7 @@ class Mirror:
         self._buffer = buffer
         self._address = placement.members[0].ctypes.data + placement.distance
         self._strides = tuple(stride * buffer.dtype.itemsize for stride in buffer.strides)
-        members = [_view(member.ctypes.data, member) for member in placement.members]
+        members = [view_at(member.ctypes.data, member) for member in placement.members]
         self._members = [member for member in members if self.is_all(member)][:1] or members
         self.key: Hashable = buffer.layout, *((m.ctypes.data, m.shape, m.strides) for m in self._members)
         lows, highs = zip(*map(byte_bounds, self._members), strict=True)
@@ -94,7 +88,7 @@ class Mirror:
         span = sum((length - 1) * stride for length, stride in zip(buffer.shape, self._strides, strict=True))
         memory = np.zeros(span + buffer.dtype.itemsize, np.uint8)
         shift = memory.ctypes.data - self._address
-        places = [(member, _view(member.ctypes.data + shift, member)) for member in self._members]
+        places = [(member, view_at(member.ctypes.data + shift, member)) for member in self._members]
         return np.ndarray(buffer.shape, buffer.dtype, memory, 0, self._strides).transpose(order), places
 
     def contents(self) -> np.ndarray:

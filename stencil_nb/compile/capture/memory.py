@@ -5,6 +5,7 @@ so that everything downstream can tell overlap from indices alone.
 """
 
 import sys
+import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,12 @@ class Descriptor:
 
     def buffer(self, name: str) -> Buffer:
         return Buffer(name, self.dtype, self.shape, tuple(s // self.dtype.itemsize for s in self.strides))
+
+
+def view_at(address: int, like: np.ndarray, owner: object = None) -> np.ndarray:
+    """A writeable array with the layout of `like` at another address. It keeps only `owner` alive."""
+    interface = like.__array_interface__ | {"data": (address, False)}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner)).view(like.dtype)
 
 
 def groups(descriptors: Sequence[Descriptor]) -> list[list[int]]:

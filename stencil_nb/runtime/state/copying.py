@@ -9,17 +9,12 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture import memory, source
+from stencil_nb.compile.capture.memory import view_at
 from stencil_nb.compile.capture.world import MISSING, fetch
 from stencil_nb.runtime.state.reach import WRAPPERS, Reach, class_parts
 
 Block = tuple[int, int, int, Any]
 """Some memory's first address and its end, the address of its copy, and what keeps the copy alive."""
-
-
-def _view(address: int, like: np.ndarray, owner: Any) -> np.ndarray:
-    interface = like.__array_interface__ | {"data": (address, False)}
-    view = np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner))
-    return view.view(like.dtype)
 
 
 class Copier(dict[int, Any]):
@@ -54,13 +49,13 @@ class Copier(dict[int, Any]):
         made = np.zeros(high - low + 16, np.uint8)
         self.blocks.append((low, high, made.ctypes.data + low % 16, made))
         for array in arrays:
-            _view(array.ctypes.data - low + self.blocks[-1][2], array, made)[...] = array
+            view_at(array.ctypes.data - low + self.blocks[-1][2], array, made)[...] = array
             self._on_a_block(array)
 
     def _on_a_block(self, array: np.ndarray) -> bool:
         for low, high, address, owner in self.blocks:
             if low <= array.ctypes.data < high:
-                view = self[id(array)] = _view(array.ctypes.data - low + address, array, owner)
+                view = self[id(array)] = view_at(array.ctypes.data - low + address, array, owner)
                 view.flags.writeable = array.flags.writeable
                 return True
         return False

@@ -10,6 +10,7 @@ from stencil_nb.compile.backends.cuda.code import RESERVED, Code, ascii_name, ty
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.names import Names
+from stencil_nb.compile.schedule.grids import NEAR
 
 PHASE = ir.Var("phase", np.dtype(np.int32))
 """Which kernels have the turn."""
@@ -38,8 +39,8 @@ class Layout:
         """The members of the `State` struct."""
         sizes = [1]
         for statement in walk.statements(program.body):
-            sizes.append(math.prod(length + 8 for length in getattr(statement, "shape", ()) if length > 8))
-            sizes.append(math.prod(getattr(statement, "shape", ())))
+            # A kernel's box may be a little larger than the statement's.
+            sizes.append(math.prod(length + NEAR for length in getattr(statement, "shape", ())))
             for buffer in (access.buffer for access in walk.accesses(statement)):
                 sizes.append(
                     sum(n * abs(stride) for n, stride in zip(buffer.shape, self.strides(buffer), strict=True))
