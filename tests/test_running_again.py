@@ -1,6 +1,7 @@
 """`compare` and the panel's private copy: NumPy's answer, with the user's objects left alone."""
 
 import csv
+import importlib
 import io
 import random
 import threading
@@ -60,14 +61,19 @@ class Model(Base):
 gain, model, bump = 0.5, Model(), functools.partial(counter(), 2)
 model.u = base[2]
 advance = model.step
+masked = np.ma.array(base[3], mask=np.arange(6) == 2, hard_mask=True)
+grid = types.SimpleNamespace(ndim=1, t=0)
+ragged = np.array([np.zeros(1), np.zeros(2)], object)
 """
 TANGLED_CELL = """
 for n in range(3):
     advance(); bump()
     pair.left[0] += draw() + rand() + np.random.rand() + random.random()
+    masked[n] = np.ma.masked; grid.t += masked.sum(); ragged[1] += 1
     note(n); counts[n % 2] += 1
     edge, twin = pair.right[0], Model(0.25)
 del draw
+np.random.seed(5); grid.t += rand()
 def later(): return base
 """
 
@@ -80,7 +86,10 @@ def case(name):
 
 
 def seen(namespace):
-    return {name: np.array(v) if isinstance(v, np.ndarray) else v for name, v in variables(namespace).items()}
+    found = variables(namespace) | variables({"ragged": list(namespace.get("ragged", ()))})
+    return {
+        name: v.copy() if isinstance(v, np.ndarray) else v for name, v in found.items() if name != "ragged"
+    }
 
 
 def assert_same(want, got):
@@ -124,6 +133,9 @@ class Waiting:
     def rest(self, report, has_ended, error):
         self.report, self.has_ended, self.error = report, has_ended, error
         self.rested.release()
+
+    def warn(self, error):
+        self.error = error
 
     def after(self, action):
         action()
@@ -203,11 +215,15 @@ def test_closing_stops_an_endless_inner_loop(start_player):
 
 
 def test_write_back_leaves_what_the_run_did_not_change(start_player):
-    namespace = prepare("u, k, rate = np.zeros(3), np.ones(3), 1.0")
-    player, audience = start_player("for n in range(2): u += rate * k", namespace)
+    namespace = prepare(
+        "u, k, rate = np.zeros(3), np.array([1, 1, np.nan]), 1.0\nrng = np.random.default_rng(0)"
+    )
+    player, audience = start_player("for n in range(2): u += rate * k[0]\nrng", namespace)
     audience.after(player.play)
     namespace["k"][0], namespace["rate"] = 7, 9.0
+    drawn = namespace["rng"].random()
     player.state.write_back()
+    assert namespace["rng"].random() != drawn
     assert (namespace["u"].tolist(), namespace["k"][0], namespace["rate"], namespace["n"]) == (
         [2, 2, 2],
         7,
@@ -256,3 +272,20 @@ def test_an_error_of_the_cells_own_is_raised_and_undone():
     with pytest.raises(IndexError):
         stencil_nb.compare("u += 1\nu[5]", namespace)
     assert not namespace["u"].any()
+
+
+def test_a_module_that_the_cell_imports_and_a_cached_helper_are_copied(start_player, tmp_path, monkeypatch):
+    text = "import functools, numpy\nfield = numpy.zeros(2)\nwork = functools.cache(lambda: numpy.zeros(2))\n"
+    (tmp_path / "users_model.py").write_text(text + "def advance():\n    field[:] += 1\n    work()[:] += 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    model, cell = (
+        importlib.import_module("users_model"),
+        "from users_model import advance\nfor n in range(3): advance()",
+    )
+    player, audience = start_player(cell, prepare(""))
+    for action in (player.play, player.reset, player.play):
+        audience.after(action)
+    assert (model.field[0], model.work()[0]) == (0, 0)
+    player.state.write_back()
+    stencil_nb.compare(cell, {}, ["numba"])
+    assert model.field[0] == 3

@@ -28,6 +28,9 @@ class Audience(Protocol):
 
     def watch(self, progress: Progress) -> None: ...
 
+    def warn(self, error: Exception) -> None:
+        """Something that was asked for has failed."""
+
     def rest(self, report: Report, has_ended: bool, error: BaseException | None) -> None:
         """The run has paused or ended, and the private copy is up to date."""
 
@@ -104,18 +107,24 @@ class Player:
                 error = raised
             self._session, self.is_playing = None, False
             if not (self._is_closed or self._is_reset):
-                self._audience.rest(session.report, True, error)
+                self._attempt(self._audience.rest, session.report, True, error)
             while not (self._is_closed or self._is_reset):
                 self._obey(None)
                 with self._changed:
                     self._changed.wait_for(lambda: self._orders or self._is_closed or self._is_reset)
             self._is_reset = False
             if not self._is_closed:
-                self.state.reset()
+                self._attempt(self.state.reset)
+
+    def _attempt(self, action: Callable[..., None], *args: Any) -> None:
+        try:
+            action(*args)
+        except Exception as error:  # The thread has to go on answering.
+            self._audience.warn(error)
 
     def _obey(self, progress: Progress | None) -> None:
         while self._orders:
-            self._orders.popleft()(progress)
+            self._attempt(self._orders.popleft(), progress)
 
     def __call__(self, progress: Progress) -> None:
         session = self._session

@@ -171,13 +171,16 @@ class BackgroundRun(Feed):
         self._viewer.draw(urgent=False)
         self._panel.status.value = progress_html(progress)
 
+    def warn(self, error: BaseException) -> None:
+        self._viewer.warning.value = html.escape(_described(error, self.player.filename))
+
     def rest(self, report: Report, has_ended: bool, error: BaseException | None) -> None:
         self._show_playing(False)
         self.play.disabled = self.step.disabled = has_ended
         if has_ended:
             self.finish(report, error)
             if error:
-                self._viewer.warning.value = html.escape(_described(error, self.player.filename))
+                self.warn(error)
         else:
             self._viewer.draw()
             self._panel.status.value = f"Paused at step {report.steps:,}"

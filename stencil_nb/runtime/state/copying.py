@@ -1,5 +1,6 @@
 """`deepcopy`, with views rebuilt on the copied memory, and functions and classes on the copied globals."""
 
+import builtins
 import copy
 import functools
 import types
@@ -11,7 +12,14 @@ import numpy as np
 from stencil_nb.compile.capture import memory, source
 from stencil_nb.compile.capture.memory import view_at
 from stencil_nb.compile.capture.world import MISSING, fetch
-from stencil_nb.runtime.state.reach import WRAPPERS, Reach, class_parts
+from stencil_nb.runtime.state.reach import (
+    CACHED,
+    GLOBAL_RANDOM,
+    ON_GLOBAL_RANDOM,
+    WRAPPERS,
+    Reach,
+    class_parts,
+)
 
 Block = tuple[int, int, int, Any]
 """Some memory's first address and its end, the address of its copy, and what keeps the copy alive."""
@@ -28,7 +36,11 @@ class Copier(dict[int, Any]):
         self.originals: list[list[np.ndarray]] = [[] for _ in self.blocks]
         """The arrays on each block."""
         self.update((id(part), part) for part in reach.shared)
-        arrays = [v for key, (_, v) in reach.found.items() if type(v) is np.ndarray and key not in self]
+        self._builtins = vars(builtins) | {"__import__": self._import}
+        arrays = [v for key, (_, v) in reach.found.items() if isinstance(v, np.ndarray) and key not in self]
+        self._bare = {id(array): np.asarray(array) for array in arrays}
+        """Each array without its subclass."""
+        arrays = list(self._bare.values())
         arrays = [
             array
             for array in arrays
@@ -63,12 +75,14 @@ class Copier(dict[int, Any]):
     def of(self, value: Any) -> Any:
         return copy.deepcopy(value, self)
 
+    def _import(self, *args: Any, **keywords: Any) -> Any:
+        module = __import__(*args, **keywords)
+        return self.get(id(module), module)
+
     def scope(self, original: dict[str, Any]) -> dict[str, Any]:
         """A copy of a dict of globals, with the variables that are used."""
         if id(original) not in self:
-            made = self[id(original)] = {
-                k: v for k, v in original.items() if k in ("__name__", "__builtins__")
-            }
+            made = self[id(original)] = {"__name__": original.get("__name__"), "__builtins__": self._builtins}
             self._fill(made, original)
         return self[id(original)]
 
@@ -89,6 +103,14 @@ class Copier(dict[int, Any]):
             vars(module).update(vars(value))
             self[id(vars(value))] = vars(module)
             self._fill(vars(module), vars(value))
+        elif isinstance(value, np.ndarray):
+            if id(self._bare[key]) in self:
+                made = self[key] = self[id(self._bare[key])].view(kind)
+                getattr(made, "__dict__", {}).update(self.of(getattr(value, "__dict__", {})))
+        elif key in ON_GLOBAL_RANDOM:
+            self[key] = getattr(self.of(GLOBAL_RANDOM), ON_GLOBAL_RANDOM[key])
+        elif kind is CACHED:
+            self[key] = functools.lru_cache(**value.cache_parameters())(self.of(value.__wrapped__))
         elif kind is types.FunctionType:
             self._function(key, value)
         elif isinstance(value, type):

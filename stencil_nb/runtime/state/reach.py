@@ -9,7 +9,7 @@ import numbers
 import random
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,10 @@ _FIXED_LIBRARIES = ("datetime", "pathlib", "re", "typing", "dataclasses", "loggi
 _OPEN_LIBRARIES = ("numpy", "scipy", "types", "collections", "argparse")
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 _BY_ANY_NAME = {"globals", "locals", "vars", "eval", "exec"}
+CACHED = type(functools.lru_cache(abs))
+GLOBAL_RANDOM = vars(np.random)["rand"].__self__
+ON_GLOBAL_RANDOM = {id(np.random.seed): "seed", id(np.random.ranf): "random", id(np.random.sample): "random"}
+"""The methods behind those of NumPy's functions that are not themselves bound to its random state."""
 _STATEFUL_MODULES = {"numpy": ("random",), "numpy.random": None, "random": None}
 
 
@@ -51,20 +55,24 @@ def globals_read(code: types.CodeType) -> set[str]:
 
 
 def attributes_of(instance: object) -> dict[str, Any]:
-    slots = (slot for kind in type(instance).__mro__ for slot in vars(kind).values())
-    held = {
-        s.__name__: getattr(instance, s.__name__, MISSING)
-        for s in slots
-        if type(s) is types.MemberDescriptorType
-    }
-    return getattr(instance, "__dict__", {}) | {
-        name: value for name, value in held.items() if value is not MISSING
-    }
+    parts = (
+        part for kind in type(instance).__mro__ if "__slots__" in vars(kind) for part in vars(kind).values()
+    )
+    slots = (part.__name__ for part in parts if type(part) is types.MemberDescriptorType)
+    held = {name: getattr(instance, name) for name in slots if hasattr(instance, name)}
+    return getattr(instance, "__dict__", {}) | held
 
 
 class Reach:
-    def __init__(self, code: types.CodeType, namespace: dict[str, Any], also: Iterable[str] = ()) -> None:
-        """`also` names further variables."""
+    def __init__(
+        self,
+        code: types.CodeType,
+        namespace: dict[str, Any],
+        also: Iterable[str] = (),
+        modules: Mapping[str, Any] = sys.modules,
+    ) -> None:
+        """`also` names further variables. `modules` are those that an import finds."""
+        self._importable = modules
         self.found: dict[int, tuple[str, Any]] = {}
         """By its `id`: the first path to each object that can change or lead to one, and the object."""
         self.scopes: dict[int, tuple[dict[str, Any], dict[str, None]]] = {}
@@ -95,6 +103,10 @@ class Reach:
 
     def _read(self, code: types.CodeType, scope: dict[str, Any]) -> None:
         self._words.update(name for each in _codes(code) for name in each.co_names)
+        steps = (step for each in _codes(code) for step in dis.get_instructions(each))
+        for name in (step.argval for step in steps if step.opname == "IMPORT_NAME"):
+            self._words.update(name.split("."))
+            self._pending += [(name, self._importable.get(each)) for each in (name, name.partition(".")[0])]
         names = globals_read(code)
         if names & _BY_ANY_NAME:
             names |= {name for name in scope if not name.startswith("_") and name not in _NOTEBOOKS_OWN}
@@ -119,6 +131,12 @@ class Reach:
             return []
         if value is vars(builtins):
             return None
+        if id(value) in ON_GLOBAL_RANDOM:
+            return [(path, GLOBAL_RANDOM)]
+        if kind is CACHED:
+            return [(path, value.__wrapped__)] if is_users(value.__wrapped__) else None
+        if isinstance(value, np.ma.MaskedArray):
+            return [(f"{path}.mask", vars(value)["_mask"])]
         if kind is types.FunctionType:
             return self._function_parts(path, value)
         if isinstance(value, type):

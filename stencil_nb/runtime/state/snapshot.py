@@ -9,7 +9,15 @@ import numpy as np
 
 from stencil_nb.compile.capture.memory import is_cupy
 from stencil_nb.compile.capture.world import fetch, store
-from stencil_nb.runtime.state.reach import RANDOM, WRAPPERS, Reach, attributes_of, class_parts
+from stencil_nb.runtime.state.reach import (
+    CACHED,
+    ON_GLOBAL_RANDOM,
+    RANDOM,
+    WRAPPERS,
+    Reach,
+    attributes_of,
+    class_parts,
+)
 
 _HAS_NO_STATE = (types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType, *WRAPPERS)
 _LISTS = (list, collections.deque, bytearray)
@@ -18,15 +26,24 @@ Contents = tuple[Any, dict[str, Any]]
 """An object's own items or data, and its attributes."""
 
 
+def _bare(array: Any) -> Any:
+    return array if is_cupy(array) else np.asarray(array)
+
+
 def contents_of(value: Any) -> Contents | None:
     """A shallow copy of what can change in an object, or None if nothing can."""
     if isinstance(value, np.ndarray) or is_cupy(value):
-        return (value.copy("K"), {}) if is_cupy(value) or value.flags.writeable else None
+        mask = {"_mask": vars(value)["_mask"]} if isinstance(value, np.ma.MaskedArray) else {}
+        return (_bare(value).copy("K"), mask) if is_cupy(value) or value.flags.writeable else None
     if isinstance(value, RANDOM):
         return (value.getstate() if isinstance(value, random.Random) else value.__getstate__()), {}
     if type(value) is types.CellType:
         return fetch(value, None), {}
-    if isinstance(value, _HAS_NO_STATE) or type(value) in (tuple, frozenset, np.random.Generator):
+    if (
+        isinstance(value, (*_HAS_NO_STATE, CACHED))
+        or id(value) in ON_GLOBAL_RANDOM
+        or type(value) in (tuple, frozenset, np.random.Generator)
+    ):
         return None
     if isinstance(value, type):
         return None, class_parts(value)
@@ -37,13 +54,14 @@ def contents_of(value: Any) -> Contents | None:
         if isinstance(value, (*_LISTS, set))
         else None
     )
-    return items, {} if type(value) is collections.defaultdict else attributes_of(value)
+    return items, attributes_of(value)
 
 
 def put_back(value: Any, contents: Contents) -> None:
     items, attributes = contents
     if isinstance(value, np.ndarray) or is_cupy(value):
-        value[...] = items
+        _bare(value)[...] = items
+        getattr(value, "__dict__", {}).update(attributes)
     elif isinstance(value, RANDOM):
         getattr(value, "setstate" if isinstance(value, random.Random) else "__setstate__")(items)
     elif type(value) is types.CellType:
@@ -56,7 +74,7 @@ def put_back(value: Any, contents: Contents) -> None:
             )
         base: Any = type if isinstance(value, type) else object
         now = class_parts(value) if isinstance(value, type) else attributes_of(value)
-        for name in (now.keys() - attributes.keys()) if type(value) is not collections.defaultdict else ():
+        for name in now.keys() - attributes.keys():
             base.__delattr__(value, name)
         for name, part in attributes.items():
             if name not in now or now[name] is not part:
@@ -74,7 +92,9 @@ class Snapshot:
     def restore(self) -> None:
         for scope, names in self.scopes.values():
             for name in scope.keys() - names.keys():
-                del scope[name]
+                # A package gains its parts as they are imported, and has to keep them.
+                if not ("__path__" in scope and isinstance(scope[name], types.ModuleType)):
+                    del scope[name]
             scope.update(names)
         for value, contents in self.contents.values():
             put_back(value, contents)
