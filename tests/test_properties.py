@@ -54,7 +54,7 @@ def test_both_sides_of_the_threading_threshold(seed):
     check(seed, None, threads=3)
 
 
-@pytest.mark.parametrize("seed", seeds(range(7000, 7040), range(7040, 7300)))
+@pytest.mark.parametrize("seed", seeds(range(7000, 7020), range(7020, 7300)))
 def test_on_a_device(seed, device_target, device_orders):
     for _ in device_orders:
         check(seed, small_shape(seed), target=device_target)
@@ -87,7 +87,7 @@ def rebinding_cell(seed):
     return "\n".join([f"for n in range({rng.randint(3, 6)}):", *block(1), *ending])
 
 
-@pytest.mark.parametrize("seed", seeds(range(30), range(30, 300)))
+@pytest.mark.parametrize("seed", seeds(range(15), range(15, 300)))
 def test_names_and_memory_on_a_device(seed, device_target, device_orders):
     cell, setup = rebinding_cell(seed), "a, b, c = (np.arange(7) * k % 5 for k in (1, 2, 3))"
     print(cell)

@@ -49,7 +49,7 @@ def server(browser, tmp_path_factory, jupyter_environment):
         yield server
 
 
-@pytest.fixture(params=["lab", "notebook"])
+@pytest.fixture(params=["lab", pytest.param("notebook", marks=pytest.mark.slow)])
 def open_notebook(request, browser, server):
     """Open a notebook of SETUP, already run, and then these cells."""
     opened = []
@@ -143,6 +143,7 @@ def paused_step(output):
     return int(output.locator(".stencil-status").inner_text().split()[-1].replace(",", ""))
 
 
+@pytest.mark.parametrize("open_notebook", ["lab", "notebook"], indirect=True)
 def test_a_background_run_is_steered_from_the_browser(open_notebook):
     cell = f"%%stencil --panel --live u --slider gain=0:8\n{ENDLESS}    total += gain"
     notebook = open_notebook(
