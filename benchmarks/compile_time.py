@@ -31,7 +31,7 @@ def cold_run(cell, namespace):
     """The wall time of a run that finds nothing cached: rewriting, capture and machine code."""
     jit._loaded.clear()
     cells._prepare.cache_clear()
-    with tempfile.TemporaryDirectory() as os.environ[jit.CACHE_VARIABLE]:
+    with tempfile.TemporaryDirectory() as os.environ["STENCIL_NB_CACHE"]:
         start = time.perf_counter()
         stencil_nb.run(cell, namespace, "numba", strict=True)
         return time.perf_counter() - start

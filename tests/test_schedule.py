@@ -45,7 +45,8 @@ def test_a_refusal_to_fuse_has_its_reason(matches_numpy, second, reason):
 
 def test_a_dear_temporary_is_not_recomputed(matches_numpy):
     cell = "def step():\n    e = np.exp(u)\n    v[1:] = e[1:] - e[:-1]\nfor _ in range(2): step()"
-    assert matches_numpy(cell, u=FIELD, v=FIELD.copy(), rtol=1e-15).source("ir").count("exp") == 1
+    listing = matches_numpy(cell, u=FIELD, v=FIELD.copy(), rtol=1e-15).source("ir")
+    assert re.sub("#.*", "", listing).count("exp") == 1
 
 
 def test_an_update_in_place_needs_a_few_planes():
@@ -80,7 +81,7 @@ def test_lags_and_wedges_on_many_threads(matches_numpy, eager_threads, shape, th
     "name", ["heat3d", "heat3d_fluxes", "jacobi2d", "acoustic3d", "gray_scott", "cavity_small"]
 )
 def test_inner_loops_hold_vector_instructions(name, tmp_path, monkeypatch, fresh_sites):
-    monkeypatch.setenv(jit.CACHE_VARIABLE, str(tmp_path))  # Code from the cache has no assembly to read.
+    monkeypatch.setenv("STENCIL_NB_CACHE", str(tmp_path))  # Code from the cache has no assembly to read.
     monkeypatch.setattr(jit, "_loaded", {})
     run_workload(name, (21, 2), strict=True)
     kernels = [
