@@ -323,7 +323,7 @@ def test_an_exception_is_raised_on_the_users_line():
     ],
 )
 def test_users_text_stays_text(matches_numpy, cell):
-    compile(matches_numpy(cell, u=U).source(), "listing", "exec")
+    compile(matches_numpy(cell, u=U).source("numba"), "listing", "exec")
 
 
 def test_a_fault_in_the_compiler_costs_nothing(monkeypatch, fresh_sites):
