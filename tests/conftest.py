@@ -45,7 +45,16 @@ def matches_numpy(target):
     """`matches_numpy(cell, setup="", **variables)`. By default strict, and demands a kernel."""
 
     def check(
-        source, setup="", *, rtol=0, raises=None, strict=True, target=target, threads=None, **variables
+        source,
+        setup="",
+        *,
+        rtol=0,
+        raises=None,
+        strict=True,
+        target=target,
+        threads=None,
+        schedule="",
+        **variables,
     ):
         report = assert_matches(
             textwrap.dedent(source),
@@ -55,6 +64,7 @@ def matches_numpy(target):
             strict=strict,
             target=target,
             threads=threads,
+            schedule=schedule,
         )
         if strict and report and target not in ("numpy", "auto"):
             assert report.kernels
@@ -78,10 +88,9 @@ def fresh_sites():
 
 @pytest.fixture
 def eager_threads(monkeypatch, fresh_sites):
-    """Small grids are threaded, chunked and folded as large ones are."""
+    """Small grids are threaded as large ones are."""
     monkeypatch.setattr("stencil_nb.compile.backends.numba.executable.WORK_PER_MEETING", 1)
     monkeypatch.setattr("stencil_nb.compile.backends.numba.executable.WORK_PER_WAKING", 1)
-    monkeypatch.setattr("stencil_nb.compile.schedule.tasks.TASK_ELEMENTS", 3)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ class FailedCheck(Exception):
 
 
 class Machine:
+    revision = None
     threads, compile_seconds, device, kernels = 1, 0.0, None, (KernelSummary("reference", (), ""),)
 
     def __init__(self, program):
@@ -20,7 +21,7 @@ class Machine:
         return Launch(self.program, scalars, arrays)
 
 
-def build(program, place, threads, fast_math):
+def build(program, place, threads, fast_math, wishes):
     return Machine(program)
 
 

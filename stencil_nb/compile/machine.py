@@ -1,15 +1,60 @@
-"""What this machine gives the process: cores and memory bandwidth."""
+"""What this machine gives the process: cores, caches and memory bandwidth."""
 
 import functools
 import math
 import os
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 _COPY_BYTES = 1 << 27  # Well past the last cache of a desktop processor.
+
+
+@dataclass(frozen=True)
+class Cache:
+    size: int
+    ways: int = 8
+    sharers: int = 1
+    """The logical processors that share it."""
+
+
+_COMMON_CACHES = Cache(32 << 10), Cache(512 << 10), Cache(8 << 20, 16, 8)
+
+
+@functools.cache
+def caches() -> tuple[Cache, ...]:
+    """The data caches, the nearest first. Where the system does not say, those of a common laptop."""
+    found = _apple_caches() if sys.platform == "darwin" else linux_caches(Path("/"))
+    return found or _COMMON_CACHES
+
+
+def linux_caches(root: Path) -> tuple[Cache, ...]:
+    found = []
+    for folder in sorted(root.glob("sys/devices/system/cpu/cpu0/cache/index*")):
+        match [
+            w
+            for name in ("type", "size", "ways_of_associativity", "shared_cpu_map")
+            for w in _words(folder / name)
+        ]:
+            case ["Data" | "Unified", size, ways, mask] if size.endswith("K"):
+                sharers = int(mask.replace(",", ""), 16).bit_count()
+                found.append(Cache(int(size[:-1]) << 10, int(ways) or 8, sharers or 1))
+    return tuple(found)
+
+
+def _apple_caches() -> tuple[Cache, ...]:
+    """Those of the performance cores."""
+    names = [f"hw.perflevel0.{name}" for name in ("l1dcachesize", "l2cachesize", "cpusperl2")]
+    answer = subprocess.run(["/usr/sbin/sysctl", "-n", *names], capture_output=True, text=True, check=False)
+    match list(map(int, answer.stdout.split())):
+        case [first, second, sharers]:
+            return Cache(first), Cache(second, 8, sharers)
+    return ()
 
 
 def usable_cores() -> int:

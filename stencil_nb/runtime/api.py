@@ -23,18 +23,20 @@ def run(
     strict: bool = False,
     *,
     check: bool = False,
+    schedule: str = "",
 ) -> Report:
     """Run `source` as `exec(source, namespace)` would, with its array work compiled.
 
     `threads` is the most to use; the default is every core that the process may use. `fast_math` allows
     fused multiply-adds, reciprocals and reassociation. `strict` raises `CompileError` where array work
     would run in NumPy. `check` repeats all compiled code in NumPy, and reports the first difference.
+    `schedule` overrides how Numba's kernels are blocked and fused, as in `"depth=8,tile=32"`.
     """
     if not isinstance(source, str):
         raise TypeError(f"source must be a string of Python code, not {type(source).__name__}")
     if not isinstance(namespace, dict):
         raise TypeError(f"namespace must be a dict, such as globals(), not {type(namespace).__name__}")
-    session = Session(Options(target, threads, fast_math, strict, check))
+    session = Session(Options(target, threads, fast_math, strict, check, schedule))
     run_cell(session, source, namespace)
     return session.report
 
@@ -43,7 +45,12 @@ def run(
 def stencil(function: Function, /) -> Function: ...
 @overload
 def stencil(
-    *, target: str = ..., threads: int | None = ..., fast_math: bool = ..., strict: bool = ...
+    *,
+    target: str = ...,
+    threads: int | None = ...,
+    fast_math: bool = ...,
+    strict: bool = ...,
+    schedule: str = ...,
 ) -> Callable[[Function], Function]: ...
 def stencil(
     function: Any = None,
@@ -53,14 +60,17 @@ def stencil(
     threads: int | None = None,
     fast_math: bool = False,
     strict: bool = False,
+    schedule: str = "",
 ) -> Any:
     """Decorate a function so that it runs compiled. The options are those of `run`.
 
     The function's `report` attribute holds the `Report` of its last call.
     """
-    options = Options(target, threads, fast_math, strict)
+    options = Options(target, threads, fast_math, strict, schedule=schedule)
     if function is None:
-        return functools.partial(stencil, target=target, threads=threads, fast_math=fast_math, strict=strict)
+        return functools.partial(
+            stencil, target=target, threads=threads, fast_math=fast_math, strict=strict, schedule=schedule
+        )
     if type(function) is not types.FunctionType:
         hint = f': write @stencil(target="{function}")' if isinstance(function, str) else ""
         raise TypeError(f"@stencil decorates a Python function, not {type(function).__name__}{hint}")

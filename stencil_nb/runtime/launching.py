@@ -70,17 +70,18 @@ class Running:
 
     def _account(self, trips: int) -> None:
         session, report, lowered = self._session, self._session.report, self.ready.lowered
-        loop, outer = lowered.program.loop, session.outermost
+        loop, outer, main = lowered.program.loop, session.outermost, self.ready.build.main
         in_a_python_trip = outer is not None and session.interrupts.mid_step
         if session.is_new(lowered):
-            report._sources.append(lowered.source)
+            report._sources.append(lowered.lister(session.options.wishes))
             report._traffic = (
                 lowered.traffic.description if loop and not in_a_python_trip else report._traffic
             )
-            for summary in self.ready.build.main.kernels:
+            report.threads = max(report.threads, main.threads)
+            report._device = main.device
+        if session.is_new((lowered, main.revision)):
+            for summary in main.kernels:
                 session.list_kernel(summary)
-            report.threads = max(report.threads, self.ready.build.main.threads)
-            report._device = self.ready.build.main.device
         tallied = sum(self.launch.scalar(tally) * worth for tally, worth in lowered.traffic.per_tally.items())
         moved = trips * lowered.traffic.per_step + tallied - self._tallied
         if outer and in_a_python_trip:

@@ -36,7 +36,7 @@ class Meter:
             report.effective_bytes += sum(count for span, count in self.compiled.items() if span in worth)
             report._traffic = self.outcome.traffic.description
             if not report.kernels and session.is_new(self.outcome):
-                report._sources.append(self.outcome.source)
+                report._sources.append(self.outcome.lister(session.options.wishes))
         else:
             report.effective_bytes += self.compiled.total()
         self.trips.clear()

@@ -21,6 +21,8 @@ class Kernel:
     """Why it is not fused with the kernel before it."""
     serial: tuple[int, ...] = ()
     """On a GPU: the lines of the loops that it runs on a single thread."""
+    schedule: str = field(default="", compare=False)
+    """On CPU threads: how it is blocked, tiled and shared, and why."""
 
 
 @dataclass
@@ -117,7 +119,15 @@ class Report:
         for kernel in self.kernels:
             apart = f" (not fused with the one before: {kernel.reason})" if kernel.reason else ""
             lines = (f"{n:5}  {text}" for n, text in zip(kernel.lines, kernel.source_lines, strict=True))
-            details.append("\n".join([f"{kernel.name}{apart}", *lines]))
+            details.append(
+                "\n".join(
+                    [
+                        f"{kernel.name}{apart}",
+                        *lines,
+                        *([f"  schedule: {kernel.schedule}"] if kernel.schedule else []),
+                    ]
+                )
+            )
         return details
 
     def _notes(self) -> list[str]:

@@ -146,10 +146,13 @@ class Session:
             tuple(lines.values()),
             summary.reason,
             tuple(span.line for span in summary.serial),
+            summary.schedule,
         )
         self.report.target = self.options.target
         if self.is_new(kernel):
             self.report.kernels.append(kernel)
+        else:  # Its schedule may have been tuned since.
+            self.report.kernels = [kernel if listed == kernel else listed for listed in self.report.kernels]
 
     def fall_back(self, reason: str, span: Span) -> Fallback:
         """Note that array work runs in NumPy."""

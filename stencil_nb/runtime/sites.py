@@ -7,7 +7,7 @@ import contextlib
 import copy
 import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -26,6 +26,7 @@ from stencil_nb.compile.ir.nodes import Loop, Program, Symbol
 from stencil_nb.compile.passes import optimise
 from stencil_nb.compile.passes.rehearsal import split_rehearsal, without_data
 from stencil_nb.compile.passes.traffic import Traffic, count_traffic
+from stencil_nb.compile.schedule.wishes import Wishes
 from stencil_nb.runtime import economy
 from stencil_nb.runtime.listings import listing
 from stencil_nb.runtime.rollback import at_risk
@@ -55,7 +56,7 @@ class Lowered:
     traffic: Traffic
     at_risk: list[int] | None
     """Where checks depend on data: the tape entries of the arrays that a failure may spoil."""
-    builds: dict[tuple[str, int, bool], Build] = field(default_factory=dict)
+    builds: dict[tuple[str, int, bool, Wishes], Build] = field(default_factory=dict)
 
     @cached_property
     def is_exact(self) -> bool:
@@ -71,8 +72,8 @@ class Lowered:
             without_data(self.capture.program.body, found)
         return found
 
-    def source(self, target: str) -> str:
-        return listing(self.program, target)
+    def lister(self, wishes: Wishes) -> Callable[[str], str]:
+        return lambda target: listing(self.program, target, wishes)
 
 
 @dataclass(frozen=True)
@@ -257,7 +258,7 @@ def _optimised(outcome: Capture) -> Lowered | int:
 
 def _build(session: Session, lowered: Lowered) -> Build | None:
     options, report = session.options, session.report
-    key = options.target, session.threads, options.fast_math
+    key = options.target, session.threads, options.fast_math, options.wishes
     if key not in lowered.builds:
         if session.economy and not session.economy.buy(
             economy.compile_seconds(lowered.program, lowered.rehearsal)
@@ -268,10 +269,12 @@ def _build(session: Session, lowered: Lowered) -> Build | None:
             backend = load_backend(options.target)
             loading = time.perf_counter() - start
             place = options.target.partition(":")[2]
-            main = backend.build(lowered.program, place, session.threads, options.fast_math)
+            main = backend.build(lowered.program, place, session.threads, options.fast_math, options.wishes)
             # It holds only scalars, which no device runs as well as the host does.
             rehearsal = (
-                load_backend("numba").build(lowered.rehearsal, "", 1, False) if lowered.rehearsal else None
+                load_backend("numba").build(lowered.rehearsal, "", 1, False, Wishes())
+                if lowered.rehearsal
+                else None
             )
             compiling = main.compile_seconds + (rehearsal.compile_seconds if rehearsal else 0)
             report.compile_seconds += compiling and compiling + loading

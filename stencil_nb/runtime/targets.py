@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from stencil_nb.compile.backends import Backend
+from stencil_nb.compile.schedule.wishes import Wishes, parse_wishes
 
 MAX_THREADS = 1024
 
@@ -86,18 +87,21 @@ def load_backend(target: str) -> Backend:
 
 @dataclass(frozen=True)
 class Options:
-    """How to run. Making one raises ValueError for a bad target or thread count."""
+    """How to run. Making one raises ValueError for a bad target, thread count or schedule."""
 
     target: str = "auto"
     threads: int | None = None
     fast_math: bool = False
     strict: bool = False
     check: bool = False
+    schedule: str = ""
+    wishes: Wishes = field(init=False)
     automatic: bool = field(init=False)
     """Whether to compile only where it pays."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "automatic", self.target == "auto" and not (self.strict or self.check))
+        object.__setattr__(self, "wishes", parse_wishes(self.schedule))
         object.__setattr__(self, "target", resolve(self.target))
         if self.threads is not None:
             if isinstance(self.threads, bool | float) or self.threads not in range(1, MAX_THREADS + 1):

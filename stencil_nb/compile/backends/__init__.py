@@ -1,6 +1,6 @@
 """What the runtime asks of a back end. Each is a package in this one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Protocol
@@ -10,6 +10,7 @@ import numpy as np
 from stencil_nb.compile.backends.mirrors import Device, Mirrors, Placement
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir.nodes import Buffer, Program, Var
+from stencil_nb.compile.schedule.wishes import Wishes
 
 
 class Request(IntEnum):
@@ -29,6 +30,7 @@ class KernelSummary:
     reason: str
     serial: tuple[Span, ...] = ()
     """The loops over elements that it runs on one thread of a GPU."""
+    schedule: str = ""
 
 
 class Launch(Protocol):
@@ -66,6 +68,10 @@ class Executable(Protocol):
     compile_seconds: float
 
     @property
+    def revision(self) -> Hashable:
+        """It changes when `kernels` does."""
+
+    @property
     def kernels(self) -> Sequence[KernelSummary]: ...
 
     @property
@@ -76,7 +82,9 @@ class Executable(Protocol):
 
 
 class Backend(Protocol):
-    def listing(self, program: Program, stage: str, place: str) -> str:
+    def listing(self, program: Program, stage: str, place: str, wishes: Wishes) -> str:
         """Generated code, for reading. `place` is what follows the colon in a target's name."""
 
-    def build(self, program: Program, place: str, threads: int, fast_math: bool) -> Executable: ...
+    def build(
+        self, program: Program, place: str, threads: int, fast_math: bool, wishes: Wishes
+    ) -> Executable: ...

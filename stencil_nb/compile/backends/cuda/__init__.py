@@ -7,9 +7,10 @@ from stencil_nb.compile.backends.cuda.executable import Executable
 from stencil_nb.compile.backends.cuda.module import Module
 from stencil_nb.compile.backends.writing import quoting
 from stencil_nb.compile.ir.nodes import Program
+from stencil_nb.compile.schedule.wishes import Wishes
 
 
-def listing(program: Program, stage: str, place: str) -> str:
+def listing(program: Program, stage: str, place: str, wishes: Wishes) -> str:
     if stage != "ptx":
         return Module(program).listing
     from stencil_nb.compile.backends.cuda import nvrtc
@@ -27,5 +28,5 @@ def listing(program: Program, stage: str, place: str) -> str:
     )
 
 
-def build(program: Program, place: str, threads: int, fast_math: bool) -> Executable:
+def build(program: Program, place: str, threads: int, fast_math: bool, wishes: Wishes) -> Executable:
     return Executable(program, availability.hardware(place), fast_math)

@@ -19,6 +19,7 @@ def _load(hardware: Hardware, source: str, names: tuple[str, ...], fast_math: bo
 
 
 class Executable:
+    revision = None
     threads = 1
 
     def __init__(self, program: ir.Program, hardware: Hardware, fast_math: bool) -> None:

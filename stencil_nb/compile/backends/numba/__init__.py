@@ -5,15 +5,16 @@ from stencil_nb.compile.backends.numba.driver import Driver
 from stencil_nb.compile.backends.numba.executable import Executable
 from stencil_nb.compile.backends.writing import quoting
 from stencil_nb.compile.ir.nodes import Program
+from stencil_nb.compile.schedule.wishes import Wishes
 
 
-def listing(program: Program, stage: str, place: str) -> str:
-    driver = Driver(program)
+def listing(program: Program, stage: str, place: str, wishes: Wishes) -> str:
+    driver = Driver(program, wishes)
     functions = [*(kernel.source for kernel in driver.kernels), driver.source]
     if stage == "asm":
         functions = [quoting("#", source) + jit.assembly(source) for source in functions]
     return "\n\n".join(functions)
 
 
-def build(program: Program, place: str, threads: int, fast_math: bool) -> Executable:
-    return Executable(program, threads, fast_math)
+def build(program: Program, place: str, threads: int, fast_math: bool, wishes: Wishes) -> Executable:
+    return Executable(program, threads, fast_math, wishes)

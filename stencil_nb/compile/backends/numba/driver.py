@@ -1,36 +1,33 @@
-"""Source for the function that holds the loops, branches and scalars, and calls the kernels.
+"""Source for the function that holds the loops, branches and scalars, and launches the kernels.
 
 Every thread runs it, each with its own copy of the scalars. They agree because all read the same memory
-between the same barriers. A buffer is an address here, so a swap moves no data.
+between the same barriers. A buffer is an address here, so a swap moves no data. A launch may be put off, so
+whatever touches the arrays itself lets the launches settle first.
 """
 
 import contextlib
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 from stencil_nb.compile.backends import Request
 from stencil_nb.compile.backends.numba.code import Code, struct_code, type_name
 from stencil_nb.compile.backends.numba.folding import Fold
-from stencil_nb.compile.backends.numba.kernel import KernelSource
-from stencil_nb.compile.backends.numba.support.team import WRITTEN
+from stencil_nb.compile.backends.numba.kernel import STAGES_PER_FUNCTION, KernelSource
+from stencil_nb.compile.backends.numba.support.layout import Team
 from stencil_nb.compile.backends.writing import as_tuple
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.printing import signed_sum
-from stencil_nb.compile.schedule.fuse import MAX_DISTANCE, Fuser, Kernel
-from stencil_nb.compile.schedule.tasks import is_final_only
+from stencil_nb.compile.schedule.fuse import Kernel
+from stencil_nb.compile.schedule.leftovers import park_leftovers
+from stencil_nb.compile.schedule.lines import MAX_DISTANCE
+from stencil_nb.compile.schedule.waves import Schedule
+from stencil_nb.compile.schedule.wishes import Wishes
 
 ABANDONED = ir.Var("abandoned", ir.BOOL)
 FINAL_AT = ir.Var("final_at", ir.INT)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The address of a kernel's tasks."""
-
-    kernel: KernelSource
-    final: bool
+SCRATCH = ir.Var("scratch", ir.INT)
 
 
 @dataclass(frozen=True)
@@ -45,21 +42,25 @@ def code_of(key: Hashable) -> str:
     return struct_code(key.dtype) if isinstance(key, ir.Var) else "q"
 
 
+def cells_of(keys: Iterable[Hashable]) -> int:
+    return sum(1 + (code_of(key) == "D") for key in keys)
+
+
 def _is_elementwise(loop: ir.Loop) -> bool:
     return not any(isinstance(s, ir.Assign | ir.Reduce) and s.shape for s in walk.statements(loop.body))
 
 
 class Driver:
-    def __init__(self, program: ir.Program) -> None:
-        self._program, self._fuser = program, Fuser(program)
-        self._code = code = Code("drive team thread state results shared")
+    def __init__(self, program: ir.Program, wishes: Wishes) -> None:
+        program, self._parked = park_leftovers(program)
+        self.program, self._wishes = program, wishes
+        self.schedule = Schedule(program, wishes)
+        self._code = code = Code("drive me team thread state results shared")
         self.kernels: list[KernelSource] = []
         self.element_statements: list[ir.Assign] = []
         self.state: dict[Hashable, str] = {}
         """What the driver reads at its start, with the name of each."""
         self.constants: dict[Hashable, int] = {}
-        self.repeats: dict[KernelSource, int] = {}
-        """About how often each kernel runs in a step."""
         self.meetings = 0
         """About how often the threads meet in a step."""
         self._repeats = 1
@@ -82,16 +83,21 @@ class Driver:
             self._outermost(loop)
         else:
             self._block(program.body)
+        for variable, cell in self._parked.items():
+            code.add("settle(me)")
+            code.add(f"{code.name(variable)} = {self._element(cell)}")
         self._leave()
         self._take(*(symbol for symbol in program.inputs if symbol in self._used))
         layout = "".join(map(code_of, self.state))
-        head = ["def drive(team: Table, thread: int64, state: Table, results: Table, shared: Table):"]
+        head = [
+            "def drive(me: Table, team: Table, thread: int64, state: Table, results: Table, shared: Table):"
+        ]
         head.append(f'    {as_tuple(self.state.values())} = read(state, 0, "{layout}")')
         self.source = "\n".join([*head, *code.lines, ""])
 
     @property
     def _used(self) -> set[ir.Symbol]:
-        body = self._program.loop.body if self._program.loop else self._program.body
+        body = self.program.loop.body if self.program.loop else self.program.body
         return {
             s
             for statement in walk.statements(body)
@@ -112,24 +118,25 @@ class Driver:
         return [self._code.name(symbol) for symbol in symbols]
 
     def _leave(self) -> None:
+        self._code.add("settle(me)")
         with self._code.under("if thread == 0"):
             self._code.add(f"write(results, {as_tuple(self._names(self.results))})")
-            self._code.add(f"team[{WRITTEN}] = 1")
+            self._code.add(f"team[{Team.WRITTEN}] = 1")
 
     def _abandon_if(self, condition: str) -> None:
         with self._code.under(f"if {condition}"):
             self._code.add(f"{self._code.name(ABANDONED)} = True")
             if self._sharing:
                 self._code.add(f"write(shared, {as_tuple(self._names(self._sharing))})")
-                self._code.add("wait(team)")
-                self._code.add("wait(team)")
+                self._code.add("wait(me)")
+                self._code.add("wait(me)")
             self._leave()
             self._code.add("return")
 
     def _meet(self) -> None:
         if not self._sharing:
             self.meetings += self._repeats
-            self._code.add("wait(team)")
+            self._code.add("wait(me)")
 
     def _element(self, access: ir.Access | ir.Position) -> str:
         if isinstance(access, ir.Position):
@@ -165,14 +172,21 @@ class Driver:
     def _value(self, value: ir.Expr) -> str:
         return self._code.expression(value, self._element)
 
-    def _block(self, block: ir.Block) -> bool:
-        """Returns whether the threads are sure to meet in it."""
-        steps = list(self._fuser.fuse(block))
-        for step in steps:
+    def _block(self, block: ir.Block) -> None:
+        mark = len(self._code.lines)
+        for step in self.schedule.steps(block):
             self._step(step)
-        if not steps:
+        if len(self._code.lines) == mark:
             self._code.add("pass")
-        return any(isinstance(step, Kernel | ir.Assign) for step in steps)
+
+    @contextlib.contextmanager
+    def _touching(self, is_changing: object) -> Iterator[None]:
+        """Around code that touches memory which kernels or other threads may also touch."""
+        if is_changing and not self._sharing:
+            self._code.add("settle(me)")
+        yield
+        if is_changing:
+            self._meet()
 
     def _step(self, step: Kernel | ir.Statement) -> None:
         code = self._code
@@ -185,19 +199,19 @@ class Driver:
                 code.add(f"{code.name(buffer)} = {code.name(source)}")
             case ir.Let(variable, value, spans):
                 code.quote(spans)
-                code.add(f"{code.name(variable)} = {self._value(value)}")
-                if walk.loads(value):
-                    self._meet()
+                with self._touching(self.schedule.changing_loads(step)):
+                    code.add(f"{code.name(variable)} = {self._value(value)}")
             case ir.Assign(target, value, _, spans):
                 self.element_statements.append(step)
                 code.quote(spans)
-                with contextlib.nullcontext() if self._sharing else code.under("if thread == 0"):
+                with (
+                    self._touching(True),
+                    contextlib.nullcontext() if self._sharing else code.under("if thread == 0"),
+                ):
                     code.add(f"{self._element(target)} = {self._value(value)}")
-                self._meet()
             case ir.Check(condition):
-                self._abandon_if(f"not ({self._value(condition)})")
-                if walk.loads(condition):
-                    self._meet()
+                with self._touching(self.schedule.changing_loads(step)):
+                    self._abandon_if(f"not ({self._value(condition)})")
             case ir.If(condition, then, otherwise, span):
                 code.quote([span])
                 with code.under(f"if {self._value(condition)}"):
@@ -219,6 +233,7 @@ class Driver:
         sharing = [ABANDONED, *dict.fromkeys(s for s in changed if s in outside or s in self.results)]
         self._take(*sharing)
         self.most_shared = max(self.most_shared, len(sharing))
+        code.add("settle(me)")
         self._sharing = sharing
         with code.under("if thread == 0"):
             self._inner(loop)
@@ -246,37 +261,42 @@ class Driver:
         self._code.add(f"{name} = {''.join(choices)}{pool[-1]}")
 
     def _kernel(self, kernel: Kernel) -> None:
-        code = self._code
-        source = KernelSource(
-            kernel, code.names.fresh(f"kernel_at_line_{kernel.stages[0].statement.spans[-1].line}")
-        )
-        self.kernels.append(source)
-        self.repeats[source] = self._repeats
-        self.meetings += self._repeats
-        self._take(*source.partials.values())
-        plan = self.state.setdefault(Plan(source, False), source.name)
-        if self._program.loop and (
-            any(map(is_final_only, kernel.stages)) or kernel.folded & set(self._program.outputs)
+        code, loop, outputs = self._code, self.program.loop, self.program.outputs
+        final = "True"
+        if loop and (
+            any(stage.is_final_only for stage in kernel.stages) or set(kernel.folded) & set(outputs)
         ):
             self._take(FINAL_AT)
-            is_final = f"{code.name(self._program.loop.counter)} == {code.name(FINAL_AT)}"
-            plan = f"{self._given(Plan(source, True), f'{source.name}_final')} if {is_final} else {plan}"
-        code.add(f"launch(team, thread, {plan}, {as_tuple(self._names(source.arguments))})")
-        for stage in kernel.stages:
-            if isinstance(stage.statement, ir.Reduce) and isinstance(
-                result := stage.statement.result, ir.Var
-            ):
-                fold, partials = Fold(stage.statement), source.partials[result]
-                total, part = code.names.fresh("total"), code.names.of("part", "part")
-                code.add(f"{total} = {fold.start()}")
-                with code.under(
-                    f"for {part} in range({self._lift((partials, 'count'), 'parts', partials.size)})"
+            final = f"{code.name(loop.counter)} == {code.name(FINAL_AT)}"
+        self.meetings += self._repeats
+        sources = []
+        for first in range(0, len(kernel.stages), STAGES_PER_FUNCTION):
+            stages = kernel.stages[first:][:STAGES_PER_FUNCTION]
+            name = code.names.fresh(f"kernel_at_line_{stages[0].statement.spans[-1].line}")
+            source = KernelSource(kernel, stages, name, outputs, self._wishes.simd)
+            sources.append(source)
+            arguments = [SCRATCH if symbol in kernel.folded else symbol for symbol in source.arguments]
+            self._take(*source.partials.values(), *{SCRATCH}.intersection(arguments))
+            self.state[source] = name
+            given = ", ".join(as_tuple(self._names(symbols)) for symbols in (arguments, source.shown))
+            code.add(f"launch(me, {name}, {final}, {given})")
+        self.kernels += sources
+        partials = {result: buffer for source in sources for result, buffer in source.partials.items()}
+        with self._touching(partials):
+            for stage in kernel.stages:
+                if isinstance(stage.statement, ir.Reduce) and isinstance(
+                    result := stage.statement.result, ir.Var
                 ):
-                    value = f"grid({type_name(partials.dtype)}, {code.name(partials)}, (1,))[{part}]"
-                    code.add(f"{total} = {fold.gather(total, value)}")
-                code.add(f"{code.name(result)} = {fold.finish(total)}")
-        if source.partials:
-            self._meet()
+                    self._combine(Fold(stage.statement), partials[result], result)
+
+    def _combine(self, fold: Fold, partials: ir.Buffer, result: ir.Var) -> None:
+        code = self._code
+        total, part = code.names.fresh("total"), code.names.of("part", "part")
+        code.add(f"{total} = {fold.start()}")
+        with code.under(f"for {part} in range({self._lift((partials, 'count'), 'parts', partials.size)})"):
+            value = f"grid({type_name(partials.dtype)}, {code.name(partials)}, (1,))[{part}]"
+            code.add(f"{total} = {fold.gather(total, value)}")
+        code.add(f"{code.name(result)} = {fold.finish(total)}")
 
     def _move(self, pairs: list[tuple[ir.Symbol, ir.Symbol]]) -> None:
         if pairs:
@@ -300,22 +320,20 @@ class Driver:
         following = signed_sum([(counter, 1)], loop.step)
         code.quote([loop.span])
         with code.under("while True"):
-            meets = self._block(loop.body)
+            self._block(loop.body)
             ends = (
                 [f"{following} {'>=' if loop.step > 0 else '<='} {self._value(loop.stop)}"]
                 if loop.stop
                 else []
             )
             ends += [f"not {code.name(loop.proceed)}"] if loop.proceed else []
-            if not meets and (outermost or loop.stop is None):
-                self._meet()
             if outermost:
-                ends.append("request(team)")
+                ends.append("request(me)")
             if ends:
                 with code.under(f"if {' or '.join(ends)}"):
                     code.add("break")
             if not outermost and not (self._sharing and loop.extent):
-                asked = "request_now(team)" if self._sharing else "request(team)"
+                asked = "request_now(me)" if self._sharing else "request(me)"
                 self._abandon_if(f"{asked} == {Request.ABANDON.value}")
             self._move([(carry.symbol, carry.following) for carry in loop.carries])
             code.add(f"{counter} = {following}")

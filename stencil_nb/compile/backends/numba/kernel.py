@@ -1,55 +1,72 @@
-"""Source for one fused kernel: a loop over tasks, with a nest of loops for each stage.
+"""Source for a fused kernel, or a part of a long one: a nest of loops for each stage.
 
-No size of the grid appears in the text. Extents, origins, strides and far offsets are read from a table,
-so another grid of the same structure has the same source, and therefore the same machine code.
+A call does one stage over the planes and columns that it is given. No size of the grid appears in the text.
+Extents, origins, strides and far offsets are read from tables, so another grid of the same structure, and
+every tiling, has the same source, and therefore the same machine code.
 """
 
 import contextlib
 import statistics
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from stencil_nb.compile.backends.numba.code import Code, type_name
 from stencil_nb.compile.backends.numba.folding import Fold
+from stencil_nb.compile.backends.numba.support.layout import Part
 from stencil_nb.compile.backends.writing import as_tuple
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.printing import signed_sum
-from stencil_nb.compile.schedule.fuse import MAX_DISTANCE, SUM_BLOCK, Kernel, Stage, march_axis
-from stencil_nb.compile.schedule.tasks import END, is_final_only, row_width, windows
+from stencil_nb.compile.schedule.fuse import Kernel
+from stencil_nb.compile.schedule.lines import MAX_DISTANCE
+from stencil_nb.compile.schedule.stages import ACROSS, MARCH, SUM_BLOCK, Stage, grid_axes
 
+STAGES_PER_FUNCTION = 16
+"""Numba's compile time grows faster than the length of a function."""
 _LARGEST_LITERAL_STEP = 4
 Terms = list[tuple[str, int]]
 
 
-def _known_strides(buffer: ir.Buffer) -> list[int | None]:
+def known_strides(buffer: ir.Buffer) -> list[int | None]:
     return [stride if abs(stride) <= 1 else None for stride in buffer.strides]
 
 
+def windows(kernel: Kernel, stage: Stage) -> list[ir.Access]:
+    """One access for each plane of a folded temporary that a stage touches."""
+    return list({_plane(a): a for a in stage.accesses if a.buffer in kernel.folded}.values())
+
+
+def _plane(access: ir.Access) -> tuple[ir.Buffer, ir.Index]:
+    return access.buffer, access.indices[grid_axes(access.buffer)[MARCH]]
+
+
 class KernelSource:
-    def __init__(self, kernel: Kernel, name: str) -> None:
-        self.kernel, self.name = kernel, name
+    def __init__(
+        self, kernel: Kernel, stages: list[Stage], name: str, visible: Collection[ir.Symbol], simd: bool
+    ) -> None:
+        self.kernel, self.stages, self.name, self.simd = kernel, stages, name, simd
         self.sizes: list[int] = []
         self.partials: dict[ir.Var, ir.Buffer] = {}
         """For each reduction, a result for each of its planes or blocks."""
-        for stage in kernel.stages:
+        for stage in stages:
             if isinstance(stage.statement, ir.Reduce) and isinstance(
                 result := stage.statement.result, ir.Var
             ):
-                count = -(-stage.planes // SUM_BLOCK) if stage.is_blocked else stage.planes
+                planes = stage.tracks[MARCH].count
+                count = -(-planes // SUM_BLOCK) if stage.is_blocked else planes
                 self.partials[result] = ir.Buffer("partials", result.dtype, (count,), (1,))
-        used = walk.symbols(*(e for stage in kernel.stages for e in (*stage.accesses, stage.statement.value)))
+        used = walk.symbols(*(e for stage in stages for e in (*stage.accesses, stage.statement.value)))
         self.arguments: list[ir.Symbol] = [*used, *self.partials.values()]
-        self.code = code = Code("tasks sizes task stage start stop i j k")
+        self.shown = [buffer for buffer in kernel.folded if buffer in visible and buffer in used]
+        """The folded temporaries that the final trip also stores whole."""
+        self.code = code = Code("task sizes part stage start stop left right front i j k")
         for symbol in self.arguments:
             code.name(symbol)
-        code.add("task = 0")
-        with code.under(f"while tasks[task] != {END}"):
-            code.add('stage, start, stop = read(tasks, task, "qqq")')
-            for number, stage in enumerate(kernel.stages):
-                with code.under(f"{'elif' if number else 'if'} stage == {number}"):
-                    _StageSource(self, stage)
-            code.add(f"task += {row_width(kernel)}")
-        formals = ["tasks: Table", "sizes: Table", *map(self._formal, self.arguments)]
+        code.add("stage = task[0]")
+        code.add('start, stop, left, right, front = read(part, 0, "qqqqq")')
+        for number, stage in enumerate(stages):
+            with code.under(f"{'elif' if number else 'if'} stage == {number}"):
+                _StageSource(self, stage)
+        formals = ["task: Table", "sizes: Table", "part: Table", *map(self._formal, self.arguments)]
         self.source = "\n".join(
             [f"def {name}(", *(f"    {formal}," for formal in formals), "):", *code.lines, ""]
         )
@@ -60,7 +77,7 @@ class KernelSource:
     def _formal(self, symbol: ir.Symbol) -> str:
         if isinstance(symbol, ir.Var):
             return f"{self.code.name(symbol)}: {type_name(symbol.dtype)}"
-        strides = "".join(f", {stride}" for stride in _known_strides(symbol))
+        strides = "".join(f", {stride}" for stride in known_strides(symbol))
         return f"{self.memory(symbol)}: Memory({type_name(symbol.dtype)}{strides})"
 
 
@@ -72,24 +89,24 @@ class _StageSource:
         self._axes = ["ijk"[n] if rank <= 3 else code.names.of(("axis", n), f"i{n}") for n in range(rank)]
         self._lifted: dict[object, tuple[str, int]] = {}
         self._wraps: dict[ir.Wrap, Terms] = {}
-        self._windows: dict[tuple[ir.Buffer, int], str] = {}
-        for buffer, shift in (used := windows(owner.kernel, stage)):
-            rank_of_shift = sum(other is buffer and lower < shift for other, lower in used)
-            self._windows[buffer, shift] = code.names.of(
-                (buffer, rank_of_shift), f"{buffer.name}_slot{rank_of_shift}"
-            )
+        self._slots: dict[tuple[ir.Buffer, ir.Index], str] = {}
+        for buffer, index in map(_plane, windows(owner.kernel, stage)):
+            number = sum(other is buffer for other, _ in self._slots)
+            self._slots[buffer, index] = code.names.of((buffer, number), f"{buffer.name}_slot{number}")
         self._origins: dict[ir.Buffer, list[int]] = {}
+        self._task_cells = 1
 
         code.quote(statement.spans)
-        if is_final_only(stage):
+        if stage.is_final_only:
             code.add("# Only on the final trip: nothing else reads it.")
-        elif stage.lag and stage.axis is not None:
-            code.add(f"# Runs {stage.lag} plane{'s' * (stage.lag > 1)} behind the front.")
         for buffer in dict.fromkeys(access.buffer for access in stage.accesses):
-            self._view(buffer, [access for access in stage.accesses if access.buffer is buffer])
-        if self._windows:
+            if buffer in owner.kernel.folded:
+                self._view_ring(buffer)
+            else:
+                self._view(buffer, [access for access in stage.accesses if access.buffer is buffer])
+        if self._slots:
             code.add(
-                f'{as_tuple(self._windows.values())} = read(tasks, task + 3, "{"q" * len(self._windows)}")'
+                f'{as_tuple(self._slots.values())} = read(part, {Part.SLOTS}, "{"q" * len(self._slots)}")'
             )
         mark = len(code.lines)
         if isinstance(statement, ir.Assign):
@@ -108,15 +125,20 @@ class _StageSource:
             self._lifted[key] = self._code.names.of((hint, number), hint), value
         return self._lifted[key][0]
 
-    def _is_window(self, buffer: ir.Buffer, axis: int) -> bool:
-        return buffer in self._owner.kernel.folded and axis == march_axis(buffer)
+    def _view_ring(self, buffer: ir.Buffer) -> None:
+        """Each job has a ring of its own, so the task says where that is."""
+        self._origins[buffer] = [0] * len(buffer.shape)
+        self._code.add(
+            f"{self._code.name(buffer)} = view({self._owner.memory(buffer)}, task, {self._task_cells})"
+        )
+        self._task_cells += 1 + known_strides(buffer).count(None)
 
     def _view(self, buffer: ir.Buffer, accesses: list[ir.Access]) -> None:
         """Put the grid's origin at the centre of the stencil, so that its offsets are small and fixed."""
         origin = [0] * len(buffer.shape)
         for axis in range(len(origin)):
             moving = [a.indices[axis].offset for a in accesses if a.indices[axis].terms]
-            if moving and not self._is_window(buffer, axis):
+            if moving:
                 origin[axis] = statistics.median_low(moving)
         self._origins[buffer] = origin
         sizes = self._owner.sizes
@@ -124,7 +146,7 @@ class _StageSource:
         sizes.append(sum(offset * stride for offset, stride in zip(origin, buffer.strides, strict=True)))
         sizes += [
             stride
-            for stride, known in zip(buffer.strides, _known_strides(buffer), strict=True)
+            for stride, known in zip(buffer.strides, known_strides(buffer), strict=True)
             if known is None
         ]
 
@@ -159,19 +181,25 @@ class _StageSource:
         if isinstance(access, ir.Position):
             first = self._lift(access, "first", access.index.offset)
             return f"({signed_sum([*self._terms(access.index), (first, 1)], 0)})"
-        buffer, texts = access.buffer, []
+        buffer, texts, kernel = access.buffer, [], self._owner.kernel
+        cut = grid_axes(buffer)[: 1 + bool(kernel.across)] if buffer in kernel.folded else []
         for axis, index in enumerate(access.indices):
+            if axis in cut[:1]:
+                track = self._stage.tracks[MARCH]
+                moving = ir.Index() if track.axis is None else ir.Index.of(ir.Axis(track.axis)) * track.pace
+                texts.append(signed_sum([*self._terms(moving), (self._slots[_plane(access)], 1)], 0))
+                continue
             terms, offset = self._terms(index), index.offset - self._origins[buffer][axis]
-            if self._is_window(buffer, axis):
-                terms, offset = [*terms, (self._windows[buffer, self._stage.shift(access) or 0], 1)], 0
-            elif not terms or abs(offset) > MAX_DISTANCE:
+            if not terms or abs(offset) > MAX_DISTANCE:
                 terms, offset = [*terms, (self._lift((buffer, axis, offset), "at", offset), 1)], 0
-            texts.append(signed_sum(terms, offset))
+            texts.append(signed_sum([*terms, ("front", -1)] if axis in cut else terms, offset))
         return f"{self._code.name(buffer)}[{', '.join(texts) or '()'}]"
 
     def _range(self, axis: int) -> tuple[str, str]:
-        if axis == self._stage.axis:
+        if axis == self._stage.tracks[MARCH].axis:
             return "start", "stop"
+        if axis == self._stage.tracks[ACROSS].axis:
+            return "left", "right"
         return "0", self._lift(("extent", axis), f"n{self._axes[axis]}", self._stage.statement.shape[axis])
 
     def _for(self, axis: int, low: str, high: str) -> contextlib.AbstractContextManager[None]:
@@ -244,6 +272,8 @@ class _StageSource:
         with self._loops(range(last)), self._innermost(*(self._range(last) if self._axes else ("", ""))):
             value = self._code.expression(statement.value, self._element)
             self._code.add(f"{self._element(statement.target)} = {value}")
+            if not self._owner.simd:
+                self._code.add("one_at_a_time()")
 
     def _reduce(self, statement: ir.Reduce) -> None:
         code, fold, last = self._code, Fold(statement), len(self._axes) - 1

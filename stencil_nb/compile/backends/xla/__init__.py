@@ -5,9 +5,10 @@ from stencil_nb.compile.backends.xla import availability
 from stencil_nb.compile.backends.xla.function import Function
 from stencil_nb.compile.backends.xla.patterns import patterns_for
 from stencil_nb.compile.ir.nodes import Program
+from stencil_nb.compile.schedule.wishes import Wishes
 
 
-def listing(program: Program, stage: str, place: str) -> str:
+def listing(program: Program, stage: str, place: str, wishes: Wishes) -> str:
     if stage == "jax":
         return Function(program, patterns_for(place or "cpu")).source
     if reason := availability.obstacle(place if stage == "hlo" else ""):
@@ -17,7 +18,7 @@ def listing(program: Program, stage: str, place: str) -> str:
     return compiling.optimised_hlo(program, place) if stage == "hlo" else compiling.stablehlo(program, place)
 
 
-def build(program: Program, place: str, threads: int, fast_math: bool) -> Executable:
+def build(program: Program, place: str, threads: int, fast_math: bool, wishes: Wishes) -> Executable:
     from stencil_nb.compile.backends.xla import executable
 
     return executable.Executable(program, place, fast_math)

@@ -30,6 +30,8 @@ _tickets = itertools.count()
 
 
 class Executable:
+    revision = None
+
     def __init__(self, program: ir.Program, place: str, fast_math: bool) -> None:
         start = time.perf_counter()
         self.device = device_for(place)

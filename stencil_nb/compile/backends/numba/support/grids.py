@@ -141,6 +141,18 @@ def _placed(kinds: Any) -> Iterator[tuple[int, Any]]:
     )
 
 
+def read_cells(context: Any, builder: ir.IRBuilder, table: ir.Value, kinds: Any) -> list[ir.Value]:
+    return [
+        context.unpack_value(builder, kind, _typed_cell(context, builder, table, k, kind))
+        for k, kind in _placed(kinds)
+    ]
+
+
+def write_cells(context: Any, builder: ir.IRBuilder, table: ir.Value, kinds: Any, values: Any) -> None:
+    for (k, kind), value in zip(_placed(kinds), values, strict=True):
+        context.pack_value(builder, kind, value, _typed_cell(context, builder, table, k, kind))
+
+
 @intrinsic(prefer_literal=True)
 def read(typing: Any, table: Any, first: Any, layout: Any) -> Any:
     """A tuple from consecutive 8-byte cells. `layout` has one of NumPy's type codes for each."""
@@ -149,11 +161,8 @@ def read(typing: Any, table: Any, first: Any, layout: Any) -> Any:
     kinds = [SCALARS[code] for code in layout.literal_value]
 
     def lower(context: Any, builder: ir.IRBuilder, types_: Any, args: Any) -> ir.Value:
-        start = cell(builder, args[0], args[1])
-        cells = [(kind, _typed_cell(context, builder, start, k, kind)) for k, kind in _placed(kinds)]
-        return context.make_tuple(
-            builder, types_.return_type, [context.unpack_value(builder, *pair) for pair in cells]
-        )
+        values = read_cells(context, builder, cell(builder, args[0], args[1]), kinds)
+        return context.make_tuple(builder, types_.return_type, values)
 
     return types.Tuple(kinds)(table, types.int64, layout), lower
 
@@ -161,10 +170,43 @@ def read(typing: Any, table: Any, first: Any, layout: Any) -> Any:
 @intrinsic
 def write(typing: Any, table: Any, values: Any) -> Any:
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
-        for (k, kind), value in zip(_placed(values), cgutils.unpack_tuple(builder, args[1]), strict=True):
-            context.pack_value(builder, kind, value, _typed_cell(context, builder, args[0], k, kind))
+        write_cells(context, builder, args[0], values, cgutils.unpack_tuple(builder, args[1]))
 
     return types.none(table, values), lower
 
 
+@intrinsic
+def at(typing: Any, address: Any) -> Any:
+    return Table(types.int64), lambda context, builder, _, args: builder.inttoptr(args[0], WORD.as_pointer())
+
+
+@intrinsic
+def address_of(typing: Any, table: Any) -> Any:
+    return types.int64(table), lambda context, builder, _, args: builder.ptrtoint(args[0], WORD)
+
+
+@intrinsic
+def past(typing: Any, table: Any, cells: Any) -> Any:
+    return Table(table, types.int64), lambda context, builder, _, args: cell(builder, *args)
+
+
+@intrinsic
+def move_bytes(typing: Any, destination: Any, source: Any, count: Any) -> Any:
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        cgutils.raw_memcpy(builder, *(builder.inttoptr(a, cgutils.voidptr_t) for a in args[:2]), args[2], 1)
+
+    return types.none(*[types.int64] * 3), lower
+
+
+@intrinsic
+def one_at_a_time(typing: Any) -> Any:
+    """No instruction, but a loop that holds it is not vectorised."""
+
+    def lower(context: Any, builder: ir.IRBuilder, *_: Any) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+    return types.none(), lower
+
+
 NAMES = {"Memory": Memory, "Table": Table, "view": view, "grid": grid, "read": read, "write": write}
+NAMES["one_at_a_time"] = one_at_a_time

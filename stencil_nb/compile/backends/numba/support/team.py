@@ -1,4 +1,4 @@
-"""How the threads of one run meet, and how the driver calls a kernel.
+"""How the threads of one run meet, and how the driver hands its kernels in.
 
 The last thread to reach the barrier copies the host's request for all, so that they all see the same one.
 """
@@ -10,105 +10,206 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from stencil_nb.compile.backends.numba.support.grids import WORD, Table, cell
+from stencil_nb.compile.backends.numba.support.grids import WORD, Table, cell, read_cells, write_cells
+from stencil_nb.compile.backends.numba.support.layout import Member, Record, Team
 
-# The cells of a team. What different threads write lies on different cache lines.
-THREADS, YIELD, REQUEST, WRITTEN, ARRIVED, GENERATION, LATCHED, TEAM_CELLS = 0, 1, 2, 3, 16, 32, 33, 48
-# The cells of a plan: the kernel, its sizes, whether it has wedges, then two tables of tasks for each thread.
-_FUNCTION, _SIZES, _HAS_WEDGES, _TASKS = 0, 1, 2, 3
 _SPINS = 2000
+_IDLE_TRIPS = 256
+"""Threads that launch nothing meet after this many trips, or they would never learn of a request."""
+_POINTER = WORD.as_pointer()
+_TRAMPOLINE = ir.FunctionType(ir.VoidType(), [WORD, *[_POINTER] * 4])
 
 
-def _barrier(module: ir.Module) -> ir.Function:
-    function = cgutils.get_or_insert_function(
-        module, ir.FunctionType(ir.VoidType(), [WORD.as_pointer()]), "barrier"
-    )
-    if function.blocks:
-        return function
-    function.linkage = "internal"
-    function.attributes.add("noinline")
-    builder, (team,) = ir.IRBuilder(function.append_basic_block()), function.args
-    generation = builder.load_atomic(cell(builder, team, GENERATION), "acquire", 8)
-    arrived = builder.add(
-        builder.atomic_rmw("add", cell(builder, team, ARRIVED), WORD(1), "acq_rel"), WORD(1)
-    )
-    with builder.if_then(builder.icmp_signed("==", arrived, builder.load(cell(builder, team, THREADS)))):
-        builder.store_atomic(WORD(0), cell(builder, team, ARRIVED), "monotonic", 8)
-        builder.store(
-            builder.load_atomic(cell(builder, team, REQUEST), "monotonic", 8), cell(builder, team, LATCHED)
-        )
-        builder.store_atomic(builder.add(generation, WORD(1)), cell(builder, team, GENERATION), "release", 8)
-        builder.ret_void()
-    with cgutils.for_range(builder, WORD(2**62)) as spin:
-        now = builder.load_atomic(cell(builder, team, GENERATION), "acquire", 8)
-        with builder.if_then(builder.icmp_signed("!=", now, generation)):
-            builder.ret_void()
-        with builder.if_then(builder.icmp_signed(">", spin.index, WORD(_SPINS))):
-            give_way = ir.FunctionType(ir.IntType(32), []).as_pointer()
-            builder.call(builder.inttoptr(builder.load(cell(builder, team, YIELD)), give_way), [])
-    builder.ret_void()
-    return function
+def _get(builder: ir.IRBuilder, table: ir.Value, position: int) -> ir.Value:
+    return builder.load(cell(builder, table, position))
+
+
+def _watch(builder: ir.IRBuilder, table: ir.Value, position: int) -> ir.Value:
+    return builder.load_atomic(cell(builder, table, position), "acquire", 8)
+
+
+def _tell(builder: ir.IRBuilder, table: ir.Value, position: int, value: ir.Value) -> None:
+    builder.store_atomic(value, cell(builder, table, position), "release", 8)
+
+
+def _team(builder: ir.IRBuilder, me: ir.Value) -> ir.Value:
+    return builder.inttoptr(_get(builder, me, Member.TEAM), _POINTER)
 
 
 def _is_shared(builder: ir.IRBuilder, team: ir.Value) -> ir.Value:
-    return builder.icmp_signed(">", builder.load(cell(builder, team, THREADS)), WORD(1))
+    return builder.icmp_signed(">", _get(builder, team, Team.THREADS), WORD(1))
 
 
-def _wait(builder: ir.IRBuilder, team: ir.Value) -> None:
-    with builder.if_then(_is_shared(builder, team)):
-        builder.call(_barrier(builder.module), [team])
+def _spin(builder: ir.IRBuilder, team: ir.Value, watched: ir.Value, least: ir.Value) -> None:
+    """Until a cell is at least some value. Giving way keeps this tolerable with more threads than cores."""
+    done = builder.append_basic_block()
+    with cgutils.for_range(builder, WORD(2**62)) as spin:
+        with builder.if_then(builder.icmp_signed(">=", _watch(builder, watched, 0), least)):
+            builder.branch(done)
+        with builder.if_then(builder.icmp_signed(">", spin.index, WORD(_SPINS))):
+            give_way = ir.FunctionType(ir.IntType(32), []).as_pointer()
+            builder.call(builder.inttoptr(_get(builder, team, Team.YIELD), give_way), [])
+    builder.branch(done)
+    builder.position_at_end(done)
+
+
+def _call(
+    context: Any, builder: ir.IRBuilder, address: ir.Value, kinds: list[Any], values: list[Any]
+) -> None:
+    """Calling a function by its address lets it be compiled and cached on its own."""
+    function = builder.inttoptr(address, context.call_conv.get_function_type(types.none, kinds).as_pointer())
+    context.call_conv.call_function(builder, function, types.none, kinds, values)
+
+
+def _submit(context: Any, builder: ir.IRBuilder, me: ir.Value, launch: ir.Value) -> None:
+    _call(
+        context, builder, _get(builder, _team(builder, me), Team.SUBMIT), [Table, types.int64], [me, launch]
+    )
 
 
 @intrinsic
-def wait(typing: Any, team: Any) -> Any:
-    """Go on when every thread has come here."""
-    return types.none(team), lambda context, builder, _, args: _wait(builder, args[0])
+def barrier(typing: Any, team: Any) -> Any:
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        (team,) = args
+        with builder.if_then(_is_shared(builder, team)):
+            following = builder.add(_watch(builder, team, Team.GENERATION), WORD(1))
+            earlier = builder.atomic_rmw("add", cell(builder, team, Team.ARRIVED), WORD(1), "acq_rel")
+            is_last = builder.icmp_signed(
+                "==", builder.add(earlier, WORD(1)), _get(builder, team, Team.THREADS)
+            )
+            with builder.if_then(is_last):
+                _tell(builder, team, Team.ARRIVED, WORD(0))
+                _tell(builder, team, Team.LATCHED, _watch(builder, team, Team.REQUEST))
+                _tell(builder, team, Team.GENERATION, following)
+            _spin(builder, team, cell(builder, team, Team.GENERATION), following)
+
+    return types.none(team), lower
 
 
 @intrinsic
-def request(typing: Any, team: Any) -> Any:
-    """What the host wanted when the threads last met."""
+def await_phase(typing: Any, team: Any, other: Any, phase: Any) -> Any:
+    """Go on when another member has finished this many phases."""
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        _spin(builder, args[0], cell(builder, args[1], Member.PHASES), args[2])
+
+    return types.none(team, other, types.int64), lower
+
+
+@intrinsic
+def finish_phase(typing: Any, me: Any) -> Any:
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        _tell(builder, args[0], Member.PHASES, builder.add(_get(builder, args[0], Member.PHASES), WORD(1)))
+
+    return types.none(me), lower
+
+
+@intrinsic
+def agree(typing: Any, team: Any, ballot: Any, number: Any) -> Any:
+    """The host's request as it was when the first thread came to this numbered point. Nobody waits."""
 
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        position = builder.select(_is_shared(builder, args[0]), WORD(LATCHED), WORD(REQUEST))
-        return builder.load_atomic(cell(builder, args[0], position), "monotonic", 8)
+        team, ballot, number = args
+        seen, stamp = _watch(builder, ballot, 0), builder.shl(number, WORD(2))
+        with builder.if_then(builder.icmp_signed("<", seen, stamp)):
+            builder.cmpxchg(
+                ballot, seen, builder.or_(stamp, _watch(builder, team, Team.REQUEST)), "acq_rel", "acquire"
+            )
+        return builder.and_(_watch(builder, ballot, 0), WORD(3))
 
-    return types.int64(team), lower
+    return types.int64(team, ballot, types.int64), lower
 
 
 @intrinsic
-def request_now(typing: Any, team: Any) -> Any:
+def wait(typing: Any, me: Any) -> Any:
+    """Go on when every thread has come here, and all that was launched has run."""
+    return types.none(me), lambda context, builder, _, args: _submit(context, builder, args[0], WORD(0))
+
+
+@intrinsic
+def settle(typing: Any, me: Any) -> Any:
+    """`wait`, if anything has been launched since the last."""
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        with builder.if_then(builder.icmp_signed("!=", _get(builder, args[0], Member.WAVE), WORD(0))):
+            _submit(context, builder, args[0], WORD(0))
+
+    return types.none(me), lower
+
+
+@intrinsic
+def request(typing: Any, me: Any) -> Any:
+    """What the host wanted when the threads last agreed on that."""
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        (me,), team = args, _team(builder, args[0])
+        with builder.if_then(_is_shared(builder, team)):
+            idle = builder.add(_get(builder, me, Member.IDLE), WORD(1))
+            builder.store(idle, cell(builder, me, Member.IDLE))
+            with builder.if_then(builder.icmp_signed(">", idle, WORD(_IDLE_TRIPS))):
+                _submit(context, builder, me, WORD(0))
+        agreed = _get(builder, me, Member.AGREED)
+        return builder.select(_is_shared(builder, team), agreed, _watch(builder, team, Team.REQUEST))
+
+    return types.int64(me), lower
+
+
+@intrinsic
+def request_now(typing: Any, me: Any) -> Any:
     """What the host wants, for a thread that is working alone."""
-
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        return builder.load_atomic(cell(builder, args[0], REQUEST), "monotonic", 8)
-
-    return types.int64(team), lower
+    return types.int64(me), lambda context, builder, _, args: _watch(
+        builder, _team(builder, args[0]), Team.REQUEST
+    )
 
 
 @intrinsic
-def launch(typing: Any, team: Any, thread: Any, plan: Any, arguments: Any) -> Any:
-    """Run this thread's share of a kernel. Calling it by address lets it be compiled on its own."""
+def launch(typing: Any, me: Any, kernel: Any, final: Any, arguments: Any, shown: Any) -> Any:
+    """Hand in a kernel. It runs when its sweep is full, or at the next `wait`.
+
+    `shown` are the whole arrays to which the final trip copies folded temporaries.
+    """
     kinds = [types.unliteral(kind) for kind in arguments]
 
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
-        members, number, address, values = args
-        cells = builder.inttoptr(address, WORD.as_pointer())
-        formal = [types.int64, types.int64, *kinds]
-        kind = context.call_conv.get_function_type(types.none, formal).as_pointer()
-        function = builder.inttoptr(builder.load(cell(builder, cells, _FUNCTION)), kind)
-        phases = builder.add(builder.load(cell(builder, cells, _HAS_WEDGES)), WORD(1))
-        tables = cell(builder, cells, builder.add(builder.shl(number, WORD(1)), WORD(_TASKS)))
-        with cgutils.for_range(builder, phases) as phase:
-            work = [
-                builder.load(cell(builder, tables, phase.index)),
-                builder.load(cell(builder, cells, _SIZES)),
-            ]
-            actual = [*work, *cgutils.unpack_tuple(builder, values, len(kinds))]
-            context.call_conv.call_function(builder, function, types.none, formal, actual)
-            _wait(builder, members)
+        # The arguments have to arrive as arguments, because only those can be declared not to overlap.
+        trampoline = ir.Function(builder.module, _TRAMPOLINE, builder.module.get_unique_name("trampoline"))
+        trampoline.linkage = "internal"
+        inner, (function, *tables, record) = ir.IRBuilder(trampoline.append_basic_block()), trampoline.args
+        values = read_cells(context, inner, cell(inner, record, Record.ARGUMENTS), kinds)
+        _call(context, inner, function, [Table] * len(tables) + kinds, [*tables, *values])
+        inner.ret_void()
 
-    return types.none(Table, types.int64, types.int64, types.Tuple(kinds)), lower
+        me, kernel, final, *given = args
+        head = [builder.add(builder.zext(final, WORD), WORD(1)), builder.ptrtoint(trampoline, WORD)]
+        values = [*head, *(value for group in given for value in cgutils.unpack_tuple(builder, group))]
+        write_cells(
+            context,
+            builder,
+            cell(builder, me, Member.STAGED),
+            [types.int64] * 2 + kinds + list(shown),
+            values,
+        )
+        _submit(context, builder, me, kernel)
+
+    return types.none(Table, types.int64, types.boolean, types.Tuple(kinds), shown), lower
 
 
-NAMES = {"wait": wait, "request": request, "request_now": request_now, "launch": launch}
+@intrinsic
+def run_kernel(typing: Any, function: Any, task: Any, sizes: Any, part: Any, record: Any) -> Any:
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        builder.call(
+            builder.inttoptr(_get(builder, args[-1], Record.TRAMPOLINE), _TRAMPOLINE.as_pointer()), args
+        )
+
+    return types.none(types.int64, *[Table] * 4), lower
+
+
+@intrinsic
+def call(typing: Any, function: Any, tables: Any) -> Any:
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        _call(context, builder, args[0], list(tables), cgutils.unpack_tuple(builder, args[1]))
+
+    return types.none(types.int64, tables), lower
+
+
+NAMES = {"wait": wait, "settle": settle, "request": request, "request_now": request_now, "launch": launch}

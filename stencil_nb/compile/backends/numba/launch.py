@@ -1,0 +1,167 @@
+"""One run of a compiled program on CPU threads."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stencil_nb.compile.backends import Request
+from stencil_nb.compile.backends.mirrors import Placement
+from stencil_nb.compile.backends.numba import workers
+from stencil_nb.compile.backends.numba.driver import ABANDONED, FINAL_AT, SCRATCH
+from stencil_nb.compile.backends.numba.support.layout import Member, Team
+from stencil_nb.compile.backends.numba.tables import PAGE, Tables
+from stencil_nb.compile.ir import nodes as ir
+
+if TYPE_CHECKING:
+    from stencil_nb.compile.backends.numba.executable import Executable
+
+_NEVER = -(2**63)
+_LINE_CELLS = 16
+"""Processors fetch cache lines in pairs."""
+
+
+class Launch:
+    device_seconds = 0.0
+
+    def __init__(
+        self, executable: Executable, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement]
+    ) -> None:
+        self._executable = executable
+        self._values: dict[Any, Any] = executable.fixed | scalars
+        self._arrays: dict[int, np.ndarray] = {}
+        self.interruption: BaseException | None = None
+        self._own: dict[int, np.ndarray] = {}
+        self.ended = self.abandoned = self.failed = self.stored = False
+        for buffer, (members, distance) in arrays.items():
+            self._values[buffer] = self._hold(members[0]) + distance
+        for key, layout in executable.storage.items():
+            array = np.ndarray(*layout)
+            self._values[key] = self._hold(array)
+            self._own[self._values[key]] = array
+        self._scratch = np.empty(0, np.uint8)
+        self._tables = self._use(executable.tables(None))
+        self._loop = executable.program.loop
+        self._moves = [(carry.symbol, carry.initial) for carry in self._loop.carries] if self._loop else []
+
+    def _use(self, tables: list[Tables]) -> list[Tables]:
+        needed = max((each.scratch_bytes for each in tables), default=0) + PAGE
+        if self._scratch.size < needed:
+            self._scratch = np.empty(needed, np.uint8)
+        return tables
+
+    def _hold(self, array: np.ndarray) -> int:
+        address = array.ctypes.data
+        if array.size or array.flags.owndata:
+            self._arrays[address] = array
+        return address
+
+    def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
+        executable, values, loop = self._executable, self._values, self._loop
+        trial = executable.tuner.on_trial if executable.tuner else None
+        most = executable.most_trips(trial)
+        if trial and len(counters) < (most or 0):
+            trial, most = None, executable.most_trips(None)
+        if loop:
+            self._tables = self._use(executable.tables(trial))
+            values.update([(symbol, values[source]) for symbol, source in self._moves])
+            self._moves = [(carry.symbol, carry.following) for carry in loop.carries]
+            values[FINAL_AT] = counters[-1] if final else _NEVER
+            values[loop.counter] = values[loop.start] = counters.start
+            values[loop.stop] = counters[:most][-1] + counters.step
+        start = time.perf_counter()
+        results, requested = self._drive(request)
+        seconds = time.perf_counter() - start
+        values.update(zip(executable.driver.results, results, strict=True))
+        self.abandoned = values[ABANDONED]
+        self.failed = self.abandoned and requested < Request.ABANDON
+        if loop is None:
+            return int(not self.abandoned)
+        self.ended = loop.proceed is not None and not values[loop.proceed] and not self.abandoned
+        self.stored = FINAL_AT not in executable.driver.state or values[loop.counter] == values[FINAL_AT]
+        trips = int(values[loop.counter] - counters.start) // counters.step + (not self.abandoned)
+        if executable.tuner and trial and trips == most and values[loop.counter] != values[FINAL_AT]:
+            executable.tuner.record(trial, seconds / trips)
+        return trips
+
+    def _drive(self, request: Callable[[], Request]) -> tuple[tuple[Any, ...], int]:
+        """The driver's results, and the last request that it was given."""
+        executable, values, threads = self._executable, self._values, self._executable.threads
+        values[SCRATCH] = -(-self._scratch.ctypes.data // PAGE) * PAGE
+        for tables in self._tables:
+            values.update(tables.launches)
+        state = np.array(tuple(map(values.__getitem__, executable.driver.state)), executable.state).tobytes()
+        # One block holds the team, its members, its ballots, Numba's two return slots, the results and what
+        # a thread that has worked alone shares.
+        member = (
+            Member.STAGED
+            + executable.crew.record_cells
+            + max((t.queue_cells for t in self._tables), default=0)
+        )
+        member += -member % _LINE_CELLS
+        ballots = Team.CELLS + threads * member
+        returned = 8 * (ballots + 2 * threads + _LINE_CELLS)
+        results = returned + 16
+        shared = results + executable.results.itemsize
+        cells = (ctypes.c_int64 * (shared // 8 + 2 * executable.driver.most_shared))()
+        base = ctypes.addressof(cells)
+        cells[: Team.BALLOTS + 1] = [
+            *(threads, workers.YIELD_ADDRESS, *executable.routines, values[SCRATCH]),
+            *(base + 8 * Team.CELLS, member, executable.crew.record_cells, base + 8 * ballots),
+        ]
+
+        def share(thread: int) -> None:
+            me = Team.CELLS + thread * member
+            cells[me + Member.TEAM], cells[me + Member.NUMBER] = base, thread
+            executable.drive(
+                base + returned,
+                base + returned + 8,
+                base + 8 * me,
+                base,
+                thread,
+                state,
+                base + results,
+                base + shared,
+            )
+
+        def ask(wish: Request | None = None) -> None:
+            cells[Team.REQUEST] = max(cells[Team.REQUEST], wish or request())
+
+        try:
+            if executable.runs_in_caller:
+                share(0)
+            else:
+                workers.run_on_threads(executable.threads, share, ask, lambda: ask(Request.ABANDON))
+        except BaseException as error:  # From a signal handler. The trips that have run still count.
+            if not cells[Team.WRITTEN]:
+                raise
+            self.interruption = error
+        return np.frombuffer(memoryview(cells), executable.results, 1, results).item(), cells[Team.REQUEST]
+
+    def checkpoint(self) -> Callable[[], None]:
+        values, moves, ended = dict(self._values), self._moves, self.ended
+        held = {values[symbol] for symbol in self._executable.driver.results if isinstance(symbol, ir.Buffer)}
+        # Before the first trip, no memory of ours holds anything.
+        saved = [
+            (array, array.copy("K"))
+            for address, array in self._own.items()
+            if address in held and self.stored
+        ]
+
+        def restore() -> None:
+            self._values, self._moves, self.ended = values, moves, ended
+            self.abandoned = self.failed = False
+            for array, contents in saved:
+                array[...] = contents
+
+        return restore
+
+    def scalar(self, variable: ir.Var) -> Any:
+        return self._values[variable]
+
+    def array(self, buffer: ir.Buffer) -> np.ndarray:
+        return self._arrays[self._values[buffer]]

@@ -1,0 +1,67 @@
+"""The tables that the host writes and machine code reads, as positions of 8-byte cells."""
+
+
+class Team:
+    """What different threads write lies on different cache lines."""
+
+    THREADS, YIELD, SUBMIT, SWEEP, COPY, SCRATCH, MEMBERS, MEMBER_CELLS, RECORD_CELLS, BALLOTS = range(10)
+    REQUEST, WRITTEN = 16, 17
+    ARRIVED = 32
+    GENERATION, LATCHED = 48, 49
+    CELLS = 64
+
+
+class Member:
+    """One thread's own. `STAGED` holds a record on its way in, and the queue of records follows that."""
+
+    PHASES = 0
+    TEAM, NUMBER, WAVE, TRIP, NEXT, SWEEPS, AGREED, IDLE = range(16, 24)
+    STAGED = 24
+
+
+class Record:
+    """A launch that has been put off. `STATE` is 0 where there is none, and 2 on the final trip."""
+
+    STATE, TRAMPOLINE, ARGUMENTS = range(3)
+
+
+class Launch:
+    WAVE, INDEX, CELLS = range(3)
+
+
+class Sweep:
+    """`THREADS` is followed by the address of a `Share` for each."""
+
+    DEPTH, FUNCTIONS, IS_WAVE, PHASES, THREADS = range(5)
+
+
+class Share:
+    """`NEIGHBOURS` counts the numbers that follow it. Then comes, for each phase, a count of zones and those."""
+
+    LIVE, PART, NEIGHBOURS = range(3)
+
+
+class Zone:
+    """`CELLS` includes its jobs, which follow."""
+
+    CELLS, JOBS, FIRST, END, CHUNK, FIRST_ACROSS, END_ACROSS, TILE, HEAD = range(9)
+
+
+class Job:
+    """`WINDOWS` counts the pairs of an offset and a ring's length that follow it. Then comes the task."""
+
+    CELLS, RECORD, STATE, FUNCTION, SIZES, LOW, HIGH, DUE, PACE = range(9)
+    LOW_ACROSS, HIGH_ACROSS, DUE_ACROSS, PACE_ACROSS, COLUMNS, WINDOWS, HEAD = range(9, 16)
+
+
+class Part:
+    """What a job does at one stop of the fronts. A slot for each window follows."""
+
+    START, STOP, LEFT, RIGHT, FRONT, SLOTS = range(6)
+
+
+class Transfer:
+    """The task of a copy, in bytes. `WHOLE` is the cell of the record that holds the store's address, or 0."""
+
+    WHOLE, OUTWARD, ROWS, RUN, RING, RING_PLANE, RING_COLUMN, RING_ROW = range(8)
+    STORE, STORE_PLANE, STORE_COLUMN, STORE_ROW, STORE_FRONT = range(8, 13)

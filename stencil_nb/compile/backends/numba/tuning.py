@@ -1,0 +1,41 @@
+"""Choose among the model's best tilings by timing them on the run's own steps, and remember the choice."""
+
+import contextlib
+import hashlib
+from collections.abc import Sequence
+
+from stencil_nb.compile.backends.cache import cache_folder, save
+from stencil_nb.compile.schedule.zones import Tiling
+
+_ROUNDS = 2
+"""The faster of a tiling's trials counts, because the first touches new memory and any may be disturbed."""
+_HOPELESS = 1.4
+"""A tiling that takes this many times the best one's time gets no further trial."""
+
+
+class Tuner:
+    def __init__(self, candidates: Sequence[Tiling], key: object) -> None:
+        """`key` holds all that the best choice depends on."""
+        self._seconds: dict[Tiling, float] = {}
+        self._queue = [*candidates] * _ROUNDS if candidates[1:] else []
+        self._path = cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.tiling"
+        self.best, self.basis = candidates[0], "the model"
+        with contextlib.suppress(OSError):
+            stored = self._path.read_bytes() if self._queue else b""
+            for tiling in candidates:
+                if repr(tiling).encode() == stored:
+                    self.best, self.basis, self._queue = tiling, "an earlier timing", []
+
+    @property
+    def on_trial(self) -> Tiling | None:
+        return next(iter(self._queue), None)
+
+    def record(self, tiling: Tiling, seconds_per_trip: float) -> None:
+        self._seconds[tiling] = min(seconds_per_trip, self._seconds.get(tiling, seconds_per_trip))
+        self.best = min(self._seconds, key=self._seconds.__getitem__)
+        self.basis = f"timing {len(self._seconds)} of the model's best"
+        first, limit = next(iter(self._seconds)), _HOPELESS * self._seconds[self.best]
+        self._queue = [t for t in self._queue[1:] if t == first or self._seconds.get(t, 0) <= limit]
+        if not self._queue:
+            with contextlib.suppress(OSError):
+                save(self._path, repr(self.best).encode())

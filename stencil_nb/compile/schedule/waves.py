@@ -1,0 +1,179 @@
+"""Find the kernels whose launches can be put off, so that several trips of their loop share one pass.
+
+The kernels of an innermost loop form a *wave* if they can all be placed on one line, this time also for what
+one trip leaves to the next. Buffers that may come to name the same memory count as one. Every dependence is
+then kept by the lags, whichever of the launches are left out, so a kernel under a branch may be a member.
+Whatever else touches memory waits until the launches that were put off have run.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.overlap import may_overlap
+from stencil_nb.compile.schedule.fuse import Fuser, Kernel, Step, hazards
+from stencil_nb.compile.schedule.lines import Conflict, Line
+from stencil_nb.compile.schedule.stages import Stage
+from stencil_nb.compile.schedule.wishes import Wishes
+
+_MAX_STAGES = 96
+
+
+@dataclass(frozen=True, eq=False)
+class Wave:
+    kernels: tuple[Kernel, ...]
+    stages: tuple[Stage, ...]
+    lines: tuple[Line, ...]
+    """The march and, where it can be cut into tiles, the line across."""
+    repeats: int
+    """About how often it runs in a step of the outermost loop."""
+    trips: int | None = None
+    """About how many trips follow each other with nothing between, where that is limited."""
+    obstacle: str = ""
+    """Why it takes one trip at a time, if it does."""
+    seldom: frozenset[Stage] = frozenset()
+    """The stages that most trips are expected to skip."""
+
+    @property
+    def folded(self) -> list[ir.Buffer]:
+        return [buffer for kernel in self.kernels for buffer in kernel.folded]
+
+    @property
+    def usual(self) -> list[Stage]:
+        return [stage for stage in self.stages if not (stage.is_final_only or stage in self.seldom)]
+
+
+class Schedule:
+    """A program's blocks as steps, and its kernels in waves."""
+
+    def __init__(self, program: ir.Program, wishes: Wishes) -> None:
+        self._fuser, self._wishes, self._outermost = Fuser(program, wishes), wishes, program.loop
+        self._steps: dict[int, list[Step]] = {}
+        self.waves: list[Wave] = []
+        self.memory: dict[ir.Symbol, ir.Symbol] = {}
+        """One name for all the buffers that may hold the same memory."""
+        for source, heirs in walk.heirs(program.body).items():
+            names = {self.memory.get(symbol, symbol) for symbol in (source, *heirs)}
+            self.memory |= {symbol: source for symbol, name in self.memory.items() if name in names}
+            self.memory |= dict.fromkeys([source, *heirs], source)
+        targets = filter(None, map(walk.target_of, walk.statements(program.body)))
+        self._written = {self.memory_of(target.buffer) for target in targets}
+        self._visit(program.body, None, 1)
+
+    def steps(self, block: ir.Block) -> list[Step]:
+        return self._steps[id(block)]
+
+    def memory_of(self, buffer: ir.Buffer) -> ir.Symbol:
+        return self.memory.get(buffer, buffer)
+
+    def changing_loads(self, statement: ir.Statement) -> list[ir.Access]:
+        """What it reads of memory that the program also writes."""
+        loads = walk.loads(*walk.operands(statement))
+        return [load for load in loads if self.memory_of(load.buffer) in self._written]
+
+    def _visit(self, block: ir.Block, loop: ir.Loop | None, repeats: int) -> None:
+        rank = max((len(s.shape) for s in _in_branches(block) if isinstance(s, ir.Assign)), default=0)
+        found = list(self._flatten(block, rank, bool(loop and rank)))
+        wave = self._wave(found, loop, repeats) if loop and rank else "it is in no loop"
+        members: tuple[Kernel, ...] = ()
+        if isinstance(wave, Wave):
+            self.waves.append(wave)
+            members = wave.kernels
+        elif loop and rank:
+            found = list(self._flatten(block, rank, False))
+        for step, _ in found:
+            if isinstance(step, ir.Loop):
+                self._visit(
+                    step.body, step, repeats * (1 if step is self._outermost else step.expected_trips)
+                )
+            elif isinstance(step, Kernel) and step not in members:
+                obstacle = wave if isinstance(wave, str) else "it runs on some trips only"
+                self.waves.append(Wave((step,), tuple(step.stages), _lines(step), repeats, 1, obstacle))
+
+    def _flatten(self, block: ir.Block, rank: int, points_too: bool) -> Iterator[tuple[Step, bool]]:
+        """The steps of a block and of its branches, each with whether every trip takes it."""
+        self._steps[id(block)] = steps = list(self._fuser.fuse(block, rank, points_too))
+        for step in steps:
+            yield step, True
+            if isinstance(step, ir.If):
+                for branch in (step.then, step.otherwise):
+                    yield from ((inner, False) for inner, _ in self._flatten(branch, rank, points_too))
+
+    def _wave(self, found: list[tuple[Step, bool]], loop: ir.Loop, repeats: int) -> Wave | str:
+        members: list[Kernel] = []
+        for step, always in found:
+            reason = self._obstacle(step) if not isinstance(step, Kernel) else None
+            if isinstance(step, Kernel):
+                joined = self._join([*members, step])
+                reason = joined if isinstance(joined, str) else None
+                members += [] if reason else [step]
+            if reason and always:
+                return reason
+        joined = self._join(members) if members else "it runs on some trips only"
+        if isinstance(joined, str):
+            return joined
+        certain = [step for step, always in found if always and isinstance(step, Kernel)]
+        seldom = frozenset(s for kernel in members if kernel not in certain for s in kernel.stages)
+        if not any(stage.statement.shape for kernel in certain for stage in kernel.stages):
+            seldom = frozenset()
+        trips = None if loop is self._outermost else loop.expected_trips
+        return Wave(tuple(members), tuple(joined.stages), _lines(joined), repeats, trips, "", seldom)
+
+    def _obstacle(self, statement: ir.Statement) -> str | None:
+        if isinstance(statement, ir.Loop) and (walk.does_array_work(statement.body)):
+            return f"the loop on line {statement.span.line} lies between its trips"
+        loads = [load for inner in walk.statements((statement,)) for load in self.changing_loads(inner)]
+        if loads and not isinstance(statement, ir.If):
+            return f"each trip waits for an element of {loads[0].buffer.name}"
+        return None
+
+    def _join(self, kernels: list[Kernel]) -> Kernel | str:
+        """All their stages on new lines, which also hold what passes between trips."""
+        joined, folded = Kernel(), {buffer for kernel in kernels for buffer in kernel.folded}
+        homes = [kernel for kernel in kernels for _ in kernel.stages]
+        if len(kernels) > 1 and not self._wishes.fuse:
+            return "the schedule has fuse=off"
+        if len(homes) > _MAX_STAGES:
+            return f"a trip has more than {_MAX_STAGES} statements"
+        for home, stage in ((kernel, stage) for kernel in kernels for stage in kernel.stages):
+            if stage.gives_scalar:
+                return f"each trip waits for the reduction on line {stage.statement.spans[-1].line}"
+            conflicts = []
+            for number, earlier in enumerate([*joined.stages, stage]):
+                shapes = earlier.statement.shape, stage.statement.shape
+                for first, second in hazards(earlier, stage):
+                    if self._may_meet(first, second, shapes):
+                        is_apart = homes[number] is home and first.buffer is not second.buffer
+                        in_a_trip = earlier is not stage and not is_apart
+                        conflicts.append(
+                            Conflict(number, first, second, in_a_trip, first.buffer not in folded)
+                        )
+            if reason := joined.admit(stage, conflicts):
+                return f"from trip to trip, {reason}"
+        for kernel in kernels:
+            if not all(joined.march.uses(joined.stages, buffer) for buffer in kernel.folded):
+                return "its temporaries are longer than its period"
+            across = joined.across
+            if across and not all(kernel.across and across.uses(joined.stages, b) for b in kernel.folded):
+                joined.across = None
+        return joined
+
+    def _may_meet(self, first: ir.Access, second: ir.Access, shapes: tuple[ir.Shape, ir.Shape]) -> bool:
+        if self.memory_of(first.buffer) is not self.memory_of(second.buffer):
+            return False
+        # A variable may have another value in another trip.
+        later = second.map(lambda a: ir.Index.of(a if isinstance(a, ir.Axis) else ir.Var(a.name, a.dtype)))
+        return may_overlap(first, shapes[0], replace(later, buffer=first.buffer), shapes[1])
+
+
+def _lines(kernel: Kernel) -> tuple[Line, ...]:
+    is_wide = kernel.across and any(track.axis is not None for track in kernel.across.tracks)
+    return (kernel.march, kernel.across) if kernel.across and is_wide else (kernel.march,)
+
+
+def _in_branches(block: ir.Block) -> Iterator[ir.Statement]:
+    for statement in block:
+        yield statement
+        if isinstance(statement, ir.If):
+            yield from _in_branches(statement.then + statement.otherwise)

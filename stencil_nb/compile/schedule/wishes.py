@@ -1,0 +1,58 @@
+"""What a user asks of the schedule on CPU threads, as in `depth=8,tile=32,fold=off`."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+MAX_DEPTH = 64
+_LARGEST = {"depth": MAX_DEPTH, "tile": 10**9, "chunk": 10**9}
+_WHEN_OFF = {"depth": 1, "tile": 0, "chunk": 0}
+_SWITCHES = ("fuse", "fold", "swap", "simd", "tune")
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """None leaves the choice to the model. No wish changes a result."""
+
+    depth: int | None = None
+    tile: int | None = None
+    """Zero is the whole width."""
+    chunk: int | None = None
+    """Zero is the whole length."""
+    split: tuple[int, int] | None = None
+    fuse: bool = True
+    fold: bool = True
+    swap: bool = True
+    simd: bool = True
+    tune: bool = True
+
+
+def parse_wishes(text: str) -> Wishes:
+    """Raise ValueError for what is not a list of settings."""
+    if not isinstance(text, str):
+        raise ValueError(f"a schedule is text such as 'depth=8,tile=32', not {text!r}")
+    settings: dict[str, Any] = {}
+    for item in re.sub(r"\s*=\s*", "=", text.lower()).replace(",", " ").split():
+        name, _, value = item.partition("=")
+        if name not in (*_LARGEST, "split", *_SWITCHES):
+            known = ", ".join([*_LARGEST, "split", *_SWITCHES])
+            raise ValueError(f"unknown schedule setting {name!r}. The settings are {known}.")
+        if value != "auto":
+            settings[name] = _setting(name, value)
+    return Wishes(**settings)
+
+
+def _setting(name: str, value: str) -> Any:
+    if name in _SWITCHES:
+        if value not in ("on", "off"):
+            raise ValueError(f"the schedule's {name} is on or off, not {value!r}")
+        return value == "on"
+    if name == "split":
+        if not (parts := re.fullmatch(r"([1-9][0-9]{0,3})x([1-9][0-9]{0,3})", value)):
+            raise ValueError(f"the schedule's split is threads along two axes, such as 4x2, not {value!r}")
+        return int(parts[1]), int(parts[2])
+    if value == "off":
+        return _WHEN_OFF[name]
+    if not re.fullmatch("[1-9][0-9]{0,9}", value) or int(value) > _LARGEST[name]:
+        raise ValueError(f"the schedule's {name} is off or from 1 to {_LARGEST[name]:,}, not {value!r}")
+    return int(value)
