@@ -11,8 +11,8 @@ class FailedCheck(Exception):
 
 
 class Machine:
-    revision = None
-    threads, compile_seconds, device, kernels = 1, 0.0, None, (KernelSummary("reference", (), ""),)
+    threads, compile_seconds, device, revision = 1, 0.0, None, None
+    kernels = (KernelSummary("reference", (), ""),)
 
     def __init__(self, program):
         self.program = program

@@ -3,8 +3,10 @@
 import random
 
 
-def draw_schedule(rng):
+def draw_schedule(rng, swap):
+    """Only `swap` changes the machine code."""
     settings = {
+        "swap": "on" if swap else "off",
         "depth": rng.choice([1, 2, 2, 3, 4, 7]),
         "tile": rng.choice(["off", "off", 1, 2, 3, 5, 9]),
         "chunk": rng.choice(["off", 1, 1, 2, 3, 8]),

@@ -12,6 +12,7 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
 from stencil_nb.compile.schedule.lines import Conflict, Line
 from stencil_nb.compile.schedule.stages import ACROSS, MARCH, Stage, stage_of
+from stencil_nb.compile.schedule.two_buffers import Exchange
 from stencil_nb.compile.schedule.wishes import Wishes
 
 TOO_FAR = "is read and written at planes that are not a short, fixed distance apart"
@@ -59,17 +60,22 @@ class Fuser:
 
         Without `points_too`, statements on single elements make no kernel by themselves.
         """
-        kernel = Kernel()
+        kernel, exchanges = Kernel(), []
         for statement in block:
+            if isinstance(statement, Exchange) and kernel.stages:  # A branch, a loop or the end comes next.
+                exchanges.append(statement)
+                continue
             stage = stage_of(statement, rank) if isinstance(statement, ir.Assign | ir.Reduce) else None
             if reason := self._join(stage, kernel) if stage else _obstacle(statement, kernel.stages):
                 yield from self._close(kernel, block, points_too)
-                kernel = Kernel(reason=reason)
+                yield from exchanges
+                kernel, exchanges = Kernel(reason=reason), []
                 if stage:
                     kernel.admit(stage, [])
             if not stage:
                 yield statement
         yield from self._close(kernel, block, points_too)
+        yield from exchanges
 
     def _join(self, stage: Stage, kernel: Kernel) -> str | None:
         stages = kernel.stages

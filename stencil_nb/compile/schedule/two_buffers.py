@@ -6,6 +6,7 @@ array with one name is treated so, and the statements up to the exchange are giv
 """
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 from stencil_nb.compile.ir import nodes as ir
@@ -22,13 +23,20 @@ class Exchange(ir.Point):
     """`buffer` and its spare, `source`, change memories."""
 
 
-def use_two_buffers(program: ir.Program) -> ir.Program:
+def use_two_buffers(
+    program: ir.Program,
+    among: Container[ir.Buffer] | None = None,
+    with_edges: Container[ir.Buffer] | None = None,
+) -> ir.Program:
+    """`among` limits the arrays that get a spare, and `with_edges` those whose edges are copied."""
     everything = list(walk.statements(program.body))
     fixed = {symbol for statement in everything for move in walk.moves(statement) for symbol in move}
     for access in (access for statement in everything for access in walk.accesses(statement)):
         fixed.update(walk.symbols(*walk.index_operands(access)))
         buffer = access.buffer
         dense = ir.dense_strides(buffer.shape, ir.memory_order(buffer))
+        if among is not None and buffer not in among:
+            fixed.add(buffer)
         if program.on_device and (buffer in program.shared or buffer.strides != dense):
             fixed.add(buffer)
     spares: dict[ir.Buffer, ir.Buffer] = {}
@@ -40,14 +48,18 @@ def use_two_buffers(program: ir.Program) -> ir.Program:
             if isinstance(statement, ir.If | ir.Loop):
                 result += [Exchange(buffer, turned.pop(buffer)) for buffer in list(turned)]
             renamed = _renamed(statement, turned)
-            if isinstance(statement, ir.Assign) and statement.target.buffer not in fixed and _pays(statement):
+            if (
+                isinstance(statement, ir.Assign)
+                and statement.target.buffer not in fixed
+                and pays_to_swap(statement)
+            ):
                 assert isinstance(renamed, ir.Assign)
                 buffer = statement.target.buffer
                 spare = spares.setdefault(buffer, Spare(f"{buffer.name}_spare", *buffer.layout))
                 other = buffer if turned.pop(buffer, None) else turned.setdefault(buffer, spare)
                 result += [
                     replace(renamed, target=ir.Access(other, renamed.target.indices)),
-                    *_edges(renamed, other),
+                    *(_edges(renamed, other) if with_edges is None or buffer in with_edges else ()),
                 ]
             else:
                 result.append(renamed)
@@ -56,7 +68,7 @@ def use_two_buffers(program: ir.Program) -> ir.Program:
     return replace(program, body=walk.map_blocks(program.body, alternate)) if program.loop else program
 
 
-def _ranges(statement: ir.Assign) -> list[range] | None:
+def plain_slices(statement: ir.Assign) -> list[range] | None:
     """The target as a plain slice of each axis."""
     found = []
     for index in statement.target.indices:
@@ -70,14 +82,14 @@ def _ranges(statement: ir.Assign) -> list[range] | None:
     return found if math.prod(map(len, found)) == math.prod(statement.shape) else None
 
 
-def _pays(statement: ir.Assign) -> bool:
+def pays_to_swap(statement: ir.Assign) -> bool:
     is_most = 2 * math.prod(statement.shape) > statement.target.buffer.size
-    return is_most and reads_what_it_overwrites(statement) and _ranges(statement) is not None
+    return is_most and reads_what_it_overwrites(statement) and plain_slices(statement) is not None
 
 
 def _edges(statement: ir.Assign, other: ir.Buffer) -> list[ir.Assign]:
     """Copies of all that the statement leaves alone."""
-    buffer, inside, copies = statement.target.buffer, _ranges(statement) or [], []
+    buffer, inside, copies = statement.target.buffer, plain_slices(statement) or [], []
     for axis, (part, length) in enumerate(zip(inside, buffer.shape, strict=True)):
         for edge in filter(None, (range(part.start), range(part.stop, length))):
             box = [*inside[:axis], edge, *map(range, buffer.shape[axis + 1 :])]

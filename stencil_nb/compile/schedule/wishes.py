@@ -22,7 +22,7 @@ class Wishes:
     split: tuple[int, int] | None = None
     fuse: bool = True
     fold: bool = True
-    swap: bool = True
+    swap: bool | None = None
     simd: bool = True
     tune: bool = True
 

@@ -22,6 +22,8 @@ from stencil_nb.compile.ir.printing import signed_sum
 from stencil_nb.compile.schedule.fuse import Kernel
 from stencil_nb.compile.schedule.leftovers import park_leftovers
 from stencil_nb.compile.schedule.lines import MAX_DISTANCE
+from stencil_nb.compile.schedule.spares import give_spares
+from stencil_nb.compile.schedule.two_buffers import Exchange
 from stencil_nb.compile.schedule.waves import Schedule
 from stencil_nb.compile.schedule.wishes import Wishes
 
@@ -52,6 +54,7 @@ def _is_elementwise(loop: ir.Loop) -> bool:
 
 class Driver:
     def __init__(self, program: ir.Program, wishes: Wishes) -> None:
+        program, self.spares = give_spares(program, wishes)
         program, self._parked = park_leftovers(program)
         self.program, self._wishes = program, wishes
         self.schedule = Schedule(program, wishes)
@@ -73,7 +76,7 @@ class Driver:
         self._heirs = walk.heirs(program.body)
 
         loop = program.loop
-        results = [ABANDONED, *program.outputs]
+        results = [ABANDONED, *program.outputs, *self.spares, *self.spares.values()]
         if loop:
             results += [loop.counter, *(symbol for c in loop.carries for symbol in (c.symbol, c.following))]
             results += [loop.proceed] if loop.proceed else []
@@ -195,6 +198,8 @@ class Driver:
                 self._kernel(step)
             case ir.Allocate(buffer):
                 self._allocate(buffer)
+            case Exchange(buffer, spare):
+                self._move([(buffer, spare), (spare, buffer)])
             case ir.Point(buffer, source):
                 code.add(f"{code.name(buffer)} = {code.name(source)}")
             case ir.Let(variable, value, spans):

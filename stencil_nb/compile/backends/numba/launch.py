@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,6 +44,10 @@ class Launch:
             array = np.ndarray(*layout)
             self._values[key] = self._hold(array)
             self._own[self._values[key]] = array
+        self._spares = {
+            buffer: np.empty(buffer.size * buffer.dtype.itemsize + PAGE, np.uint8)
+            for buffer in executable.driver.spares
+        }
         self._scratch = np.empty(0, np.uint8)
         self._tables = self._use(executable.tables(None))
         self._loop = executable.program.loop
@@ -73,10 +78,11 @@ class Launch:
             values[FINAL_AT] = counters[-1] if final else _NEVER
             values[loop.counter] = values[loop.start] = counters.start
             values[loop.stop] = counters[:most][-1] + counters.step
-        start = time.perf_counter()
-        results, requested = self._drive(request)
-        seconds = time.perf_counter() - start
-        values.update(zip(executable.driver.results, results, strict=True))
+        with self._sparing():
+            start = time.perf_counter()
+            results, requested = self._drive(request)
+            seconds = time.perf_counter() - start
+            values.update(zip(executable.driver.results, results, strict=True))
         self.abandoned = values[ABANDONED]
         self.failed = self.abandoned and requested < Request.ABANDON
         if loop is None:
@@ -87,6 +93,21 @@ class Launch:
         if executable.tuner and trial and trips == most and values[loop.counter] != values[FINAL_AT]:
             executable.tuner.record(trial, seconds / trips)
         return trips
+
+    @contextlib.contextmanager
+    def _sparing(self) -> Iterator[None]:
+        """A spare starts as a copy of its array, and the array ends in its own memory."""
+        values, homes = self._values, {buffer: self._values[buffer] for buffer in self._spares}
+        for buffer, memory in self._spares.items():
+            # Half a page from the array, so that the processor takes no load for a clash with a recent store.
+            spare = memory.ctypes.data + (homes[buffer] + PAGE // 2 - memory.ctypes.data) % PAGE
+            values[self._executable.driver.spares[buffer]] = ctypes.memmove(
+                spare, homes[buffer], memory.size - PAGE
+            )
+        yield
+        for buffer, home in homes.items():
+            if values[buffer] != home:
+                values[buffer] = ctypes.memmove(home, values[buffer], self._spares[buffer].size - PAGE)
 
     def _drive(self, request: Callable[[], Request]) -> tuple[tuple[Any, ...], int]:
         """The driver's results, and the last request that it was given."""
