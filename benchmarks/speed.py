@@ -1,73 +1,180 @@
-"""The wall time of a warm `run`, against C/OpenMP and NumPy. Usage: speed.py [WORKLOAD ...]"""
+"""Race a warm `run` of each workload against its peers, and check that all get the same answer."""
 
-import ctypes
-import sys
+import argparse
+import importlib.util
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from harness import c_library, describe_machine, race, ratios, spread
+from harness import (
+    built_once,
+    describe_machine,
+    fastest,
+    ours,
+    print_header,
+    print_row,
+    race,
+    ratios,
+    spread,
+    timed_whole,
+)
+from peers import PEERS
 
-import stencil_nb
 from stencil_nb.bench.cell_files import workload
 
-
-def call(function, *args):
-    def convert(arg):
-        if isinstance(arg, int | float):
-            return ctypes.c_int64(arg) if isinstance(arg, int) else ctypes.c_double(arg)
-        return ctypes.c_void_p(arg.ctypes.data)
-
-    function(*map(convert, args))
-
-
-def heat3d_in_c(library, v):
-    call(library.heat3d, *(v[name] for name in ("T", "T2", "Ci", "c", "n", "nt")))
-    v["T"] = v["T2" if v["nt"] % 2 else "T"]
-
-
-def wave_in_c(library, v):
-    call(library.wave, *(v[name] for name in ("old", "now", "new", "speed2", "source", "trace", "n", "nt")))
-    v["now"] = v[("now", "new", "old")[v["nt"] % 3]]
-
-
-IN_C = {"heat3d": heat3d_in_c, "wave_loops": wave_in_c}
+OURS, UNBLOCKED, NUMPY = "ours", "ours, no time blocking", "NumPy"
 FIELDS = {
-    "acoustic3d": ["P"],
-    "cavity_small": ["psi", "w"],
-    "flame": ["T"],
-    "gray_scott": ["U", "V"],
+    "jacobi2d": ["u"],
     "heat3d": ["T"],
     "heat3d_fluxes": ["T"],
-    "jacobi2d": ["u"],
-    "navier_stokes3d": ["U", "P"],
+    "acoustic3d": ["P", "Vx", "Vy", "Vz"],
     "red_black": ["u"],
     "wave_loops": ["now", "trace"],
+    "gray_scott": ["U", "V"],
+    "navier_stokes3d": ["U", "P"],
+    "cavity_small": ["psi", "w"],
+    "flame": ["T"],
 }
+NUMPY_IN_EVERY_ROUND = {"gray_scott", "navier_stokes3d", "cavity_small", "flame"}
+MOST_UPDATES_IN_PYTHON_LOOPS = 10**6
 
 
-def measure(name):
-    cell, namespace = workload(name)
-    reports = []
-    if name in IN_C:
-        library = c_library()
-        peer, contender, rounds = "C/OpenMP", lambda v: IN_C[name](library, v), 20
-    else:
-        peer, contender, rounds = "NumPy", lambda v: exec(cell, v), 20 if name == "cavity_small" else 2
+@dataclass(frozen=True)
+class Result:
+    times: dict
+    """Each contender's seconds, round by round."""
+    effective_bytes: int
+
+    def throughputs(self, contender):
+        return [self.effective_bytes / seconds / 1e9 for seconds in self.times[contender]]
+
+    def our_gain(self, contender):
+        return ratios(self.times[contender], self.times[OURS])
+
+    def fastest_peer(self):
+        peers = [name for name in self.times if name not in (OURS, UNBLOCKED)]
+        return fastest(self.times, peers) if peers else None
+
+
+def contenders_for(name, size, reports):
+    cell, namespace = workload(name, size)
+    namespace = built_once(namespace)
+    start = namespace()
+    found = {OURS: ours(cell, reports), UNBLOCKED: ours(cell, schedule="depth=1")}
+    for title, peer in PEERS.items():
+        if name in peer.workloads and peer.is_installed():
+            found[title] = peer.contender(name, start)
+    if name != "wave_loops" or start["n"] ** 2 * start["nt"] <= MOST_UPDATES_IN_PYTHON_LOOPS:
+        most_rounds = math.inf if name in NUMPY_IN_EVERY_ROUND else 1
+        found[NUMPY] = timed_whole(lambda v: exec(cell, v), warm_ups=0, most_rounds=most_rounds)
+    return {title: replace(contender, namespace=namespace) for title, contender in found.items()}
+
+
+def measure(names, size, rounds):
+    """One race, of workloads that have the same answer."""
+    reports = {name: [] for name in names}
     contenders = {
-        peer: contender,
-        "ours": lambda v: reports.append(stencil_nb.run(cell, v, "numba", strict=True)),
+        (name, title): contender
+        for name in names
+        for title, contender in contenders_for(name, size, reports[name]).items()
     }
-    times = race(contenders, namespace, FIELDS[name], rounds)
-    throughput = [report.throughput for report in reports[1:]]
-    columns = (
-        spread(times["ours"], " s"),
-        spread(throughput),
-        peer,
-        spread(ratios(times[peer], times["ours"])),
+    times = race(contenders, None, FIELDS[names[0]], rounds)
+    return {
+        name: Result(
+            {title: seconds for (each, title), seconds in times.items() if each == name},
+            reports[name][-1].effective_bytes,
+        )
+        for name in names
+    }
+
+
+def results_of(names, size, rounds):
+    for name in names:
+        if name == "heat3d_fluxes":
+            heat, fluxes = measure(["heat3d", name], size, rounds).values()
+            # Whoever rewrites the fluxes for a peer writes heat3d.
+            if (peer := heat.fastest_peer()) != NUMPY:
+                shared = {OURS: None, UNBLOCKED: None, peer: heat.times[peer]}
+                fluxes = replace(fluxes, times=shared | fluxes.times)
+            yield from (("heat3d", heat), (name, fluxes))
+        elif name != "heat3d" or "heat3d_fluxes" not in names:
+            yield from measure([name], size, rounds).items()
+
+
+def print_summary(name, result):
+    peer = result.fastest_peer()
+    print_row(
+        f"`{name}`",
+        spread(result.times[OURS], " s"),
+        spread(result.throughputs(OURS)),
+        spread(result.our_gain(UNBLOCKED)),
+        *((peer, spread(result.our_gain(peer))) if peer else ("missing", "")),
     )
-    print(f"| `{name}` | {' | '.join(columns)} |", flush=True)
+
+
+def print_peers(results):
+    def cell(name, title):
+        if title in results[name].times:
+            return spread(results[name].our_gain(title))
+        return "missing" if title in PEERS and name in PEERS[title].workloads else ""
+
+    print("\nOur speed, over each peer's:\n")
+    print_header("Workload", *PEERS, NUMPY)
+    for name in results:
+        print_row(f"`{name}`", *(cell(name, title) for title in (*PEERS, NUMPY)))
+    if "heat3d_fluxes" in results:
+        share = spread(ratios(results["heat3d"].times[OURS], results["heat3d_fluxes"].times[OURS]))
+        print(f"\n`heat3d_fluxes` has {share} of the speed of our `heat3d`, whose fastest peer it shares.")
+    versions = (f"{title} {peer.version()}" for title, peer in PEERS.items() if peer.is_installed())
+    print(f"\nPeers: {', '.join(versions)}.")
+
+
+def side_and_steps(text):
+    side, steps = map(int, text.split(","))
+    if side < 4 or steps < 1:
+        raise argparse.ArgumentTypeError("needs a side of at least 4, and at least one step")
+    return side, steps
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(FIELDS))
+    parser.add_argument("--rounds", type=int, default=5, metavar="N")
+    parser.add_argument("--size", type=side_and_steps, metavar="SIDE,STEPS")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.workloads if name not in FIELDS]:
+        parser.error(f"no workload is called {unknown[0]}: choose from {', '.join(FIELDS)}")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if arguments.chart and not importlib.util.find_spec("matplotlib"):
+        parser.error("--chart needs Matplotlib, which the `peers` extra installs")
+    if arguments.chart and not arguments.chart.parent.is_dir():
+        parser.error(f"--chart: there is no folder {arguments.chart.parent}")
+    return arguments
+
+
+def main():
+    arguments = parse_arguments()
+    names = [name for name in FIELDS if name in (arguments.workloads or FIELDS)]
+    describe_machine()
+    print_header(
+        "Workload", "Time", "T_eff, GB/s", "Gain from time blocking", "Fastest peer", "Times its speed"
+    )
+    results = {}
+    for name, result in results_of(names, arguments.size, arguments.rounds):
+        print_summary(name, result)
+        results[name] = result
+    print_peers(results)
+    if arguments.chart:
+        import chart
+
+        panels = {
+            name: {title: result.throughputs(title) for title in result.times}
+            for name, result in results.items()
+        }
+        chart.draw(panels, (OURS, UNBLOCKED), arguments.chart)
 
 
 if __name__ == "__main__":
-    describe_machine()
-    print("| Workload | Time | T_eff, GB/s | Peer | Times the peer's speed |\n|---|---|---|---|---|")
-    for each in sys.argv[1:] or FIELDS:
-        measure(each)
+    main()

@@ -3,15 +3,15 @@
 `speed` races it with the plain `jax.jit` transcription and C/OpenMP. `patterns` undoes one choice at a time.
 """
 
-import functools
 import os
 import statistics
 import sys
 
 import jax
 import plain_jax
-from harness import c_library, describe_machine, race, ratios, spread
-from speed import FIELDS, IN_C
+from harness import describe_machine, race, ratios, spread
+from peers import PEERS
+from speed import FIELDS
 
 import stencil_nb
 from stencil_nb.bench.cell_files import workload
@@ -45,8 +45,8 @@ def speed(names):
     for name in names:
         cell, namespace = workload(name)
         contenders = {"plain": plain_jax.contender(name), "ours": ours(cell)}
-        if name in IN_C:
-            contenders["C"] = functools.partial(IN_C[name], c_library())
+        if name in PEERS["C/OpenMP"].workloads:
+            contenders["C"] = PEERS["C/OpenMP"].contender(name, namespace())
         times = race(contenders, namespace, FIELDS[name], 10 if name in ("heat3d", "cavity_small") else 4)
         columns = [
             spread(ratios(times[peer], times["ours"])) if peer in times else "" for peer in ("plain", "C")
