@@ -69,7 +69,7 @@ def race_at(side):
     steps = max(LEAST_STEPS, round(RUN_SECONDS / best))
     # The pilot has warmed them up, and is good enough only to rule out one that is far behind.
     loops = {name: replace(loop, warm_ups=0) for name, loop in loops.items() if pilots[name] < 3 * best}
-    rounds = 5 if steps * best < 2 * RUN_SECONDS else 3
+    rounds = 4 if steps * best < 2 * RUN_SECONDS else 3
     times = race({"ours": ours(cell), **loops}, lambda: namespace() | {"nt": steps}, ["u"], rounds)
     loop = fastest(times, loops)
     print_row(

@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import math
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -130,10 +131,10 @@ def print_peers(results):
 
 
 def side_and_steps(text):
-    side, steps = map(int, text.split(","))
-    if side < 4 or steps < 1:
-        raise argparse.ArgumentTypeError("needs a side of at least 4, and at least one step")
-    return side, steps
+    found = re.fullmatch(r"(\d+),(\d+)", text)
+    if not found or int(found[1]) < 4 or int(found[2]) < 1:
+        raise argparse.ArgumentTypeError("give a side of at least 4 and at least one step, as in 256,32")
+    return int(found[1]), int(found[2])
 
 
 def parse_arguments():
