@@ -5,9 +5,17 @@ import math
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import Access, Assign, Block, Expr, Loop, Op, Reduce
 
-_DIVISIONS = {"divide", "sqrt", "reciprocal"}
+_COSTS = {
+    **dict.fromkeys(["divide", "sqrt", "reciprocal"], 4),
+    # About the instructions in the vectorised forms of these.
+    **dict.fromkeys(["exp", "exp2", "expm1"], 20),
+    **dict.fromkeys(["log", "log2", "log10", "log1p", "sinh", "cosh", "tanh"], 30),
+    **dict.fromkeys(["sin", "cos"], 60),
+}
 _TRANSCENDENTALS = ("exp", "log ", "log1", "log2", "sin", "cos", "tan", "arc", "power", "hypot", "cbrt")
 _LIBRARY_CALLS = (*_TRANSCENDENTALS, "fmod", "remainder", "floor_divide")
+_CALL = 60
+"""Its instructions serve one element, where those of an addition serve a whole vector."""
 
 
 def cost(value: Expr) -> int:
@@ -15,7 +23,7 @@ def cost(value: Expr) -> int:
     total = 0
     for expr in walk.subexpressions(value):
         if isinstance(expr, Op):
-            total += 20 if f"{expr.name} ".startswith(_LIBRARY_CALLS) else 4 if expr.name in _DIVISIONS else 1
+            total += _COSTS.get(expr.name, _CALL if f"{expr.name} ".startswith(_LIBRARY_CALLS) else 1)
         total += isinstance(expr, Access)
     return total
 

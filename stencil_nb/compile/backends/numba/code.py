@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stencil_nb.compile.backends.numba.support import NAMES
+from stencil_nb.compile.backends.numba.support import NAMES, VECTORISED
 from stencil_nb.compile.backends.numba.support.arithmetic import ON_FLOATS, ON_INTEGERS
 from stencil_nb.compile.backends.writing import (
     ATOM,
@@ -16,6 +16,7 @@ from stencil_nb.compile.backends.writing import (
     infix,
 )
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.printing import INFIX
 
 
@@ -49,6 +50,12 @@ def _constant(constant: ir.Const) -> Text:
     return f"{type_name(constant.dtype)}({text})", ATOM
 
 
+def _varies_along_an_axis(op: ir.Op) -> bool:
+    """A single value gains nothing from vectors, and with the C library it equals that of `math`."""
+    parts = (part for part in walk.subexpressions(op) if isinstance(part, ir.Access | ir.Position))
+    return any(isinstance(atom, ir.Axis) for part in parts for atom in part.atoms())
+
+
 def operation(op: ir.Op, args: list[Text]) -> Text:
     """Numba promotes as NumPy does not, so each form is chosen to have exactly `op.dtype`."""
     name, kind = op.name, op.args[-1].dtype.kind
@@ -78,5 +85,7 @@ def operation(op: ir.Op, args: list[Text]) -> Text:
         return f"-{bound(args[0], ATOM)}", UNARY
     if kind in "iu" and name in ("fmax", "fmin"):
         name = "maximum" if name == "fmax" else "minimum"
+    if kind == "f" and name in VECTORISED and _varies_along_an_axis(op):
+        return call(name, args)
     is_ours = name == "where" or name in (ON_FLOATS if kind == "f" else ON_INTEGERS)
     return call(name if is_ours else f"np.{name}", args)
