@@ -1,5 +1,6 @@
 """The Numba back end's own exp, log, sin and their kin, against NumPy's in a wider type."""
 
+import itertools
 import math
 import os
 import platform
@@ -10,9 +11,10 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from numba.core.registry import cpu_target
 
 import stencil_nb
-from stencil_nb.compile.backends.numba.support import VECTORISED, series
+from stencil_nb.compile.backends.numba.support import VECTORISED, formulas, series
 
 NAMES = sorted(VECTORISED)
 ULPS = dict.fromkeys(NAMES, 2) | {"tanh": 3}
@@ -44,12 +46,13 @@ def nearest_to_quarter_turns(dtype):
         yield math.ldexp(before, power)
 
 
-def samples(dtype, count=200_000):
+def samples(dtype, count=50_000):
     """Every exponent, the range in common use, and the neighbours of each place where something changes."""
     info, rng = np.finfo(dtype), np.random.default_rng(0)
     unsigned = f"uint{info.bits}"
     anywhere = rng.integers(0, np.array(np.inf, dtype).view(unsigned), 2 * count, unsigned).view(dtype)
     spans = [rng.uniform(0, top, count) for top in (0.5, 2, 20, 1.1 * np.log(info.max), 1.2 * info.maxexp)]
+    spans.append(2 ** rng.uniform(0, 41, count))
     limits = np.array([info.max, info.tiny, info.smallest_subnormal], float)
     edges = [*limits[1:], *abs(np.log(limits)), *abs(np.log2(limits)), *abs(np.log(limits) + math.log(2))]
     edges += [abs(np.log(limits[2]) - math.log(2)), math.sqrt(0.5), math.sqrt(2)]
@@ -58,14 +61,14 @@ def samples(dtype, count=200_000):
     steps = np.arange(-1, 20).astype(unsigned)
     centres = np.array(edges, dtype).view(unsigned)[:, None]
     near = np.concatenate([centres + steps, np.maximum(centres, 20) - steps]).view(dtype).ravel()
-    given = [0, np.inf, np.nan, info.max, 1e6, 1e22, *nearest_to_quarter_turns(dtype)]
+    given = [2.0**17, 2.0**40, 0, np.inf, np.nan, info.max, 1e6, 1e22, *nearest_to_quarter_turns(dtype)]
     sizes = np.concatenate([anywhere, *spans, near, given], dtype=dtype)
     return np.concatenate([sizes, -sizes])
 
 
 @pytest.fixture(scope="module")
 def arguments():
-    return {dtype: samples(dtype, 50_000) for dtype in WIDER}
+    return {dtype: samples(dtype) for dtype in WIDER}
 
 
 def worst_error(name, x, got):
@@ -78,7 +81,7 @@ def worst_error(name, x, got):
     assert (np.signbit(got) == np.signbit(want))[~np.isnan(want)].all()
     info = np.finfo(x.dtype)
     unit = np.ldexp(true.dtype.type(info.eps), np.frexp(np.maximum(abs(true[finite]), info.tiny))[1] - 1)
-    return (abs(got[finite] - true[finite]) / unit).max()
+    return (abs(got[finite] - true[finite]) / unit).max(initial=0)
 
 
 @each_type
@@ -86,10 +89,23 @@ def worst_error(name, x, got):
 @pytest.mark.parametrize("fast_math", [False, True])
 def test_accuracy_over_the_whole_range(name, dtype, fast_math, arguments):
     x = arguments[dtype]
+    got = compiled(name, x, fast_math=fast_math)
+    if name in ("sin", "cos") and dtype == "float64":
+        # These go to the C library, which loses digits at the worst of them. So does NumPy.
+        huge = np.isfinite(x) & (abs(x) > 2.0**40)
+        np.testing.assert_array_equal(got[huge], list(map(getattr(math, name), x[huge])))
+        x, got = x[~huge], got[~huge]
     is_reference_wider = np.finfo(WIDER[dtype]).eps < np.finfo(dtype).eps
-    assert worst_error(name, x, compiled(name, x, fast_math=fast_math)) <= ULPS[name] + (
-        not is_reference_wider
-    )
+    assert worst_error(name, x, got) <= ULPS[name] + (not is_reference_wider)
+
+
+@pytest.mark.slow
+@each_function
+def test_every_float32_of_ordinary_size(name):
+    fractions = np.linspace(1, 2, 2**23, endpoint=False, dtype=np.float32)
+    for power, sign in itertools.product(range(-3, 3), (1, -1)):
+        for x in np.split(sign * 2.0**power * fractions, 16):
+            assert worst_error(name, x, compiled(name, x)) <= ULPS[name]
 
 
 @each_type
@@ -135,21 +151,31 @@ def test_no_value_passes_one(name, dtype, arguments):
     assert np.nanmax(abs(compiled(name, arguments[dtype]))) == 1
 
 
+def assembly(name, dtype):
+    lines = run(name, np.ones(1000, dtype))[1].source("asm").splitlines()
+    return "\n".join(line for line in lines if not line.lstrip().startswith("#"))
+
+
+def has_vector_products(code):
+    return re.search(r"mulp[sd]\b|fmul\s+[vz]\d|fmul\.[24][sd]|xvmul[sd]p", code)
+
+
 @each_type
-@pytest.mark.parametrize(
-    "name",
-    [
-        n if n in ("exp", "log", "sin", "cos", "tanh") else pytest.param(n, marks=pytest.mark.slow)
-        for n in NAMES
-    ],
-)
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("sin", "cos")])
 def test_the_loop_is_vectorised_and_calls_nothing(name, dtype):
-    assembly = run(name, np.ones(1000, dtype))[1].source("asm")
-    code = "\n".join(line for line in assembly.splitlines() if not line.lstrip().startswith("#"))
-    assert not re.search(rf"\b_?({name}|fma|rint)f?\b", code)
-    packed = {"x86_64": r"mulp[sd]\b", "aarch64": r"fmul\s+v\d|fmul\s+z\d", "arm64": r"fmul\.[24][sd]"}
-    if platform.machine() in packed:
-        assert re.search(packed[platform.machine()], code)
+    code = assembly(name, dtype)
+    assert has_vector_products(code)
+    assert not re.search(rf"\b_?({name}|fma)f?\b", code)
+
+
+@each_type
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_the_loop_calls_the_version_for_vectors(name, dtype):
+    if not formulas._processor(cpu_target.target_context)[0]:
+        pytest.skip("needs fused multiply-add")
+    code = assembly(name, dtype)
+    assert has_vector_products(code)
+    assert re.search(rf"^\s.*stencil_nb_{name}_v\d+f", code, re.MULTILINE)
 
 
 def test_a_single_value_equals_that_of_math(matches_numpy):

@@ -9,8 +9,7 @@ _COSTS = {
     **dict.fromkeys(["divide", "sqrt", "reciprocal"], 4),
     # About the instructions in the vectorised forms of these.
     **dict.fromkeys(["exp", "exp2", "expm1"], 20),
-    **dict.fromkeys(["log", "log2", "log10", "log1p", "sinh", "cosh", "tanh"], 30),
-    **dict.fromkeys(["sin", "cos"], 60),
+    **dict.fromkeys(["log", "log2", "log10", "log1p", "sinh", "cosh", "tanh", "sin", "cos"], 30),
 }
 _TRANSCENDENTALS = ("exp", "log ", "log1", "log2", "sin", "cos", "tan", "arc", "power", "hypot", "cbrt")
 _LIBRARY_CALLS = (*_TRANSCENDENTALS, "fmod", "remainder", "floor_divide")

@@ -7,7 +7,8 @@ and float64.
 import math
 from fractions import Fraction
 
-from stencil_nb.compile.backends.numba.support.reals import Bits, Real, inlined
+from stencil_nb.compile.backends.numba.support.formulas import inlined
+from stencil_nb.compile.backends.numba.support.reals import Bits, Real
 from stencil_nb.compile.backends.numba.support.series import LN2, LN10, economised, leading
 
 
@@ -127,6 +128,8 @@ def _log_to_base(x: Real, log_of_base: Fraction) -> Real:
     k, f, rest = _log_parts(x)
     scale, per_octave = 1 / log_of_base, LN2 / log_of_base
     high_scale, high_octave = leading(scale, x.fraction_bits + 1), _short(per_octave, x)
+    if not x.is_fused:
+        high_scale = leading(scale, 1)  # So that its product with `f` is not rounded either way.
     small = f.times_plus(scale - high_scale, rest * scale)
     if per_octave != high_octave:
         small = k.times_plus(per_octave - high_octave, small)

@@ -4,20 +4,18 @@ So a function made of these has the same value in a vector lane as in a scalar l
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from llvmlite import ir
-from numba.extending import intrinsic
 
 Operand: TypeAlias = "Real | float | Fraction"
 T = TypeVar("T")
 
 # Numba adds its fast-math flags to instructions that have none. These two permit nothing where they stand.
 _NO_DIVISION, _DIVISION = ["arcp"], ["contract"]
-_ALWAYS_FUSED = ("aarch64", "arm64", "powerpc64", "ppc64", "s390x")
 
 
 class _NoFlags(ir.instructions.FastMathFlags):
@@ -27,15 +25,26 @@ class _NoFlags(ir.instructions.FastMathFlags):
         pass
 
 
+def suffix(kind: ir.Type) -> str:
+    """A type as it is spelt in the name of an intrinsic."""
+    return f"v{kind.count}{suffix(kind.element)}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name
+
+
+def _constant(kind: ir.Type, number: float) -> ir.Value:
+    return kind([kind.element(number)] * kind.count if isinstance(kind, ir.VectorType) else number)
+
+
 @dataclass(frozen=True)
 class Real:
+    """A float32 or a float64, or a vector of them."""
+
     builder: ir.IRBuilder
     value: ir.Value
     is_fused: bool
     """Whether the processor multiplies and adds in one rounding."""
 
     def by_width(self, single: T, double: T) -> T:
-        return single if isinstance(self.value.type, ir.FloatType) else double
+        return single if suffix(self.value.type).endswith("f32") else double
 
     @property
     def fraction_bits(self) -> int:
@@ -51,7 +60,7 @@ class Real:
         return 3 << (self.fraction_bits - 1)
 
     def like(self, other: Operand) -> "Real":
-        return other if isinstance(other, Real) else self.holding(self.value.type(float(other)))
+        return other if isinstance(other, Real) else self.holding(_constant(self.value.type, float(other)))
 
     def holding(self, value: ir.Value) -> "Real":
         return replace(self, value=value)
@@ -87,7 +96,7 @@ class Real:
         kind, args = self.value.type, [self.value, *(self.like(other).value for other in others)]
         signature = ir.FunctionType(kind, [kind] * len(args))
         result = self.builder.call(
-            self.builder.module.declare_intrinsic(f"llvm.{name}", [kind], signature), args
+            self.builder.module.declare_intrinsic(f"llvm.{name}.{suffix(kind)}", [], signature), args
         )
         result.fastmath = _NoFlags()
         return self.holding(result)
@@ -105,19 +114,6 @@ class Real:
     def times_plus(self, factor: Operand, term: Operand) -> "Real":
         return self.call("fma", factor, term) if self.is_fused else self * factor + term
 
-    def exact_product(self, other: "Real") -> tuple["Real", "Real"]:
-        """The rounded product, and what rounding took from it."""
-        product = self * other
-        if self.is_fused:
-            return product, self.times_plus(other, -product)
-        (a, small_a), (b, small_b) = self._halves(), other._halves()
-        return product, a * b - product + a * small_b + small_a * b + small_a * small_b
-
-    def _halves(self) -> tuple["Real", "Real"]:
-        spread = self * (2 ** (self.fraction_bits // 2 + 1) + 1)
-        high = spread - (spread - self)
-        return high, self - high
-
     def polynomial(self, coefficients: Sequence[Operand]) -> "Real":
         """The constant term comes first."""
         total = self.like(coefficients[-1])
@@ -127,7 +123,10 @@ class Real:
 
     @property
     def bits(self) -> "Bits":
-        return Bits(self, self.builder.bitcast(self.value, ir.IntType(self.by_width(32, 64))))
+        kind = ir.IntType(self.by_width(32, 64))
+        if isinstance(self.value.type, ir.VectorType):
+            kind = ir.VectorType(kind, self.value.type.count)
+        return Bits(self, self.builder.bitcast(self.value, kind))
 
     def bits_of(self, constant: float) -> int:
         return int.from_bytes(struct.pack(self.by_width(">f", ">d"), constant))
@@ -141,7 +140,7 @@ class Bits:
     value: ir.Value
 
     def _apply(self, name: str, other: "Bits | int") -> "Bits":
-        operand = other.value if isinstance(other, Bits) else self.value.type(other)
+        operand = other.value if isinstance(other, Bits) else _constant(self.value.type, other)
         return replace(self, value=getattr(self.origin.builder, name)(self.value, operand))
 
     def __add__(self, other: "Bits | int") -> "Bits":
@@ -164,7 +163,7 @@ class Bits:
 
     @property
     def is_odd(self) -> ir.Value:
-        return self.origin.builder.icmp_unsigned("!=", (self & 1).value, self.value.type(0))
+        return self.origin.builder.icmp_unsigned("!=", (self & 1).value, _constant(self.value.type, 0))
 
     @property
     def real(self) -> Real:
@@ -174,28 +173,3 @@ class Bits:
     def power_of_two(self) -> Real:
         """The float whose biased exponent is in the lowest bits."""
         return (self << self.origin.fraction_bits).real
-
-
-def _is_fused(context: Any) -> bool:
-    triple, _, features = context.codegen().magic_tuple()
-    return triple.startswith(_ALWAYS_FUSED) or "+fma" in features.split(",")
-
-
-def inlined(formula: Callable[[Real], Real]) -> object:
-    """A formula as a function for Numba. A module gets one copy of it for each type, which LLVM inlines."""
-
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        kind = args[0].type
-        name = f"stencil_nb.{formula.__name__}.{kind}"
-        if name not in builder.module.globals:
-            function = ir.Function(builder.module, ir.FunctionType(kind, [kind]), name)
-            function.linkage = "internal"
-            function.attributes.add("alwaysinline")
-            body = ir.IRBuilder(function.append_basic_block())
-            body.ret(formula(Real(body, function.args[0], _is_fused(context))).value)
-        return builder.call(builder.module.globals[name], args)
-
-    def typed(typing: Any, x: Any) -> Any:
-        return x(x), lower
-
-    return intrinsic(typed)

@@ -25,7 +25,7 @@ def pi(bits: int) -> Fraction:
     return 16 * _arctangent(5, bits) - 4 * _arctangent(239, bits)
 
 
-HALF_PI = pi(128) / 2
+HALF_PI = pi(256) / 2
 LN2 = 2 * _arctangent(3, 128, hyperbolic=True)
 LN10 = 3 * LN2 + 2 * _arctangent(9, 128, hyperbolic=True)
 
