@@ -19,6 +19,7 @@ from stencil_nb.compile.backends.numba.support import VECTORISED, formulas, seri
 NAMES = sorted(VECTORISED)
 ULPS = dict.fromkeys(NAMES, 2) | {"tanh": 3}
 WIDER = {"float32": np.float64, "float64": np.longdouble}
+IS_FUSED = formulas._processor(cpu_target.target_context)[0]
 
 each_function = pytest.mark.parametrize("name", NAMES)
 each_type = pytest.mark.parametrize("dtype", list(WIDER))
@@ -92,7 +93,7 @@ def test_accuracy_over_the_whole_range(name, dtype, fast_math, arguments):
     got = compiled(name, x, fast_math=fast_math)
     if name in ("sin", "cos") and dtype == "float64":
         # These go to the C library, which loses digits at the worst of them. So does NumPy.
-        huge = np.isfinite(x) & (abs(x) > 2.0**40)
+        huge = np.isfinite(x) & (abs(x) > (2.0**40 if IS_FUSED else 0))
         np.testing.assert_array_equal(got[huge], list(map(getattr(math, name), x[huge])))
         x, got = x[~huge], got[~huge]
     is_reference_wider = np.finfo(WIDER[dtype]).eps < np.finfo(dtype).eps
@@ -171,7 +172,7 @@ def test_the_loop_is_vectorised_and_calls_nothing(name, dtype):
 @each_type
 @pytest.mark.parametrize("name", ["sin", "cos"])
 def test_the_loop_calls_the_version_for_vectors(name, dtype):
-    if not formulas._processor(cpu_target.target_context)[0]:
+    if not IS_FUSED:
         pytest.skip("needs fused multiply-add")
     code = assembly(name, dtype)
     assert has_vector_products(code)
