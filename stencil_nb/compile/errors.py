@@ -2,7 +2,9 @@
 
 import linecache
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,15 @@ class WouldRaise(Decline):
     def __init__(self, error: BaseException | str) -> None:
         super().__init__(f"it raises {error if isinstance(error, str) else type(error).__name__}")
         self.detail = "" if isinstance(error, str) else str(error)
+
+
+class LeftToBlas(Decline):
+    """A product that BLAS computes faster than compiled code would. That is a choice, and not a fallback."""
+
+    def __init__(self, einsum: Callable[..., Any] | None = None) -> None:
+        super().__init__("a large product is faster there than compiled")
+        self.einsum = einsum
+        """What to call in the place of `np.einsum`, where that would not use BLAS."""
 
 
 class CompileError(Exception):

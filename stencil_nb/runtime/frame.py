@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture.world import MISSING, fetch, store
-from stencil_nb.compile.errors import Decline, TargetError, WouldRaise
+from stencil_nb.compile.errors import Decline, LeftToBlas, TargetError, WouldRaise
 from stencil_nb.runtime import array_work, checking, exposure
 from stencil_nb.runtime.launching import Flow, Running
 from stencil_nb.runtime.looping import RunningLoop
@@ -25,7 +25,7 @@ from stencil_nb.runtime.rewrite.script import Operation, Script
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.sites import Plain, Ready, Site
 
-Pending = tuple[Site, str, bool, float]
+Pending = tuple[Site, str | LeftToBlas, bool, float]
 """An operation that Python is running: its site, why, whether it is surely array work, and when it began."""
 
 
@@ -206,6 +206,10 @@ class Frame:
             self.release()
         if not isinstance(entered, Decline | None):
             self._stash[-1] = entered
+        elif isinstance(outcome, LeftToBlas) and entered is None:
+            if outcome.einsum:
+                self._stash[-1] = _replacing(operands[0], np.einsum, outcome.einsum)
+            self.pending = site, outcome, True, time.perf_counter()
         elif (
             self.session.idle or (self._exempt and self.session.options.strict) or isinstance(outcome, Plain)
         ):
@@ -230,7 +234,9 @@ class Frame:
         """Charge the time of an operation that ran in NumPy to its line."""
         if pending:
             site, reason, certain, start = pending
-            if certain or isinstance(result, np.ndarray):
+            if isinstance(reason, LeftToBlas):
+                self.session.call_blas(reason.reason, site.span).seconds += time.perf_counter() - start
+            elif certain or isinstance(result, np.ndarray):
                 self.session.fall_back(reason, site.span).seconds += time.perf_counter() - start
         return result
 
@@ -283,6 +289,12 @@ class Frame:
 
     def ran_compiled(self) -> bool:
         return self.loops[-1].ran_compiled()
+
+
+def _replacing(callee: Any, old: Any, new: Any) -> Any:
+    if type(callee) is functools.partial:
+        return functools.partial(_replacing(callee.func, old, new), *callee.args, **callee.keywords)
+    return new if callee is old else callee
 
 
 def open_function(

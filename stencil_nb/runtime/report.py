@@ -52,6 +52,8 @@ class Report:
     """A_eff, summed over the whole run."""
     kernels: list[Kernel] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
+    blas_calls: list[Fallback] = field(default_factory=list)
+    """The large products, which run in BLAS by choice."""
     choice: str = ""
     """What `auto` chose, and why."""
     checked: int = 0
@@ -131,15 +133,15 @@ class Report:
         return details
 
     def _notes(self) -> list[str]:
-        notes = []
-        for fallback in self.fallbacks:
-            share = f"{fallback.seconds / (self.run_seconds or 1):.0%} of the time"
-            notes.append(
-                f"line {fallback.line} ran in NumPy ({share}): {fallback.reason}.\n{fallback._span.excerpt()}"
-            )
+        def ran_in(place: str, entry: Fallback) -> str:
+            share = f"{entry.seconds / (self.run_seconds or 1):.0%} of the time"
+            return f"line {entry.line} ran in {place} ({share}): {entry.reason}.\n{entry._span.excerpt()}"
+
+        notes = [ran_in("NumPy", fallback) for fallback in self.fallbacks]
         if notes:
             around = "The lines around it compiled. " if self.kernels else ""
             notes.append(f"{around}Pass --strict to make this an error.")
+        notes += [ran_in("BLAS", call) for call in self.blas_calls]
         for line in dict.fromkeys(line for kernel in self.kernels for line in kernel.serial):
             notes.append(
                 f"The loop on line {line} ran serially, on one thread of the GPU: its trips may depend on "

@@ -129,7 +129,7 @@ class Session:
             self.threads = options.threads or usable_cores()
             report = self.report
             report.target, report.threads, report._device = options.target, 1, None
-            report.kernels, report.fallbacks = [], []
+            report.kernels, report.fallbacks, report.blas_calls = [], [], []
             self._listed, self._fallbacks, self.faults = set(), {}, {}
 
     def is_new(self, thing: Hashable) -> bool:
@@ -158,9 +158,16 @@ class Session:
         """Note that array work runs in NumPy."""
         if self.options.strict:
             raise CompileError(reason, span)
+        return self._entry(self.report.fallbacks, reason, span)
+
+    def call_blas(self, reason: str, span: Span) -> Fallback:
+        """Note that a product runs in BLAS, as it should even under `strict`."""
+        return self._entry(self.report.blas_calls, reason, span)
+
+    def _entry(self, listed: list[Fallback], reason: str, span: Span) -> Fallback:
         self.array_work += 1
         key = span.filename, span.line, reason
         if key not in self._fallbacks:
             self._fallbacks[key] = Fallback(span.line, reason, 0.0, span)
-            self.report.fallbacks.append(self._fallbacks[key])
+            listed.append(self._fallbacks[key])
         return self._fallbacks[key]

@@ -43,7 +43,13 @@ class Feed:
         return self._viewer.record(progress.report)
 
     def show_code(self, report: Report) -> None:
-        state = id(report), report.target, len(report.kernels), len(report.fallbacks), len(report._sources)
+        state = (
+            id(report),
+            report.target,
+            len(report.kernels),
+            len(report.fallbacks + report.blas_calls),
+            len(report._sources),
+        )
         if state != self._code_shown:
             self._code_shown = state
             self._panel.show_code(report)

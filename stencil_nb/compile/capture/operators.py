@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import elementwise, mixed, objects, ragged, reductions, scalars
+from stencil_nb.compile.capture import elementwise, mixed, objects, products, ragged, scalars
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.values import (
     PYTHON_SCALARS,
@@ -61,7 +61,7 @@ def operate(b: Builder, op: ast.AST, *operands: Value) -> Value:
             found = scalars.on_host(b, operator.contains, container, item)
             return found if isinstance(op, ast.In) else negate(b, found)
         case ast.MatMult():
-            return reductions.dot(b, *operands)
+            return products.operator(b, *operands)
         case ast.Add() | ast.Mult() if any(is_a(operand, tuple, list) for operand in operands):
             return _sequence_arithmetic(b, op, *operands)
     return apply(b, *OPERATORS[type(op)], *operands)
@@ -101,6 +101,8 @@ def apply(
 def operate_in_place(b: Builder, op: ast.operator, target: Value, value: Value) -> Value:
     if isinstance(target, Array) and type(op) in OPERATORS:
         return apply(b, *OPERATORS[type(op)], target, value, out=target)
+    if isinstance(target, Array) and isinstance(op, ast.MatMult):
+        return products.matmul(b, target, value, out=target)
     if isinstance(target, Ragged) and type(op) in OPERATORS:
         return ragged.update(b, target, lambda x, y: operate_in_place(b, op, x, y), value)
     if isinstance(target, Array | Ragged) or is_a(target, list, dict):

@@ -146,6 +146,16 @@ def _row_by_row(
     return total.access
 
 
+def over_last_axes(
+    b: Builder, op: str, value: ir.Expr, shape: ir.Shape, kept: int, rows: list[int] | None
+) -> ir.Expr:
+    """Combine along all but the first `kept` axes. Given those in memory order as `rows`, a row at a time."""
+    axes = list(range(kept, len(shape)))
+    if rows:
+        return _row_by_row(b, op, value, shape, axes, rows)
+    return _along_rows(b, op, value, shape, axes, list(range(kept)))
+
+
 def _inexact(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.kind in "fc" else ir.FLOAT
 
@@ -244,32 +254,14 @@ def norm(
     raise Decline("this norm has no compiled form")
 
 
-def _summed_product(b: Builder, left: Value, right: Value, axis: Value | None) -> Value:
+def summed_product(b: Builder, left: Value, right: Value) -> Value:
     terms = ragged.lift(b, lambda *pair: elementwise.apply(b, np.multiply, pair), left, right)
-    over = _Over.of(b, terms, axis, None)
+    over = _Over.of(b, terms, None, None)
     return _reduce(b, "add", over, b.access(over.array))
-
-
-def dot(b: Builder, left: Value, right: Value, /) -> Value:
-    """Where one side is a vector. A product of two matrices is faster in BLAS."""
-    if isinstance(left, Ragged) and isinstance(right, Ragged) and len(left.full.shape) == len(left.axes):
-        return _summed_product(b, left, right, None)
-    one, other = as_array(left), as_array(right)
-    if len(other.shape) == 1 and one.shape:
-        axis, vector = -1, other
-    elif len(one.shape) == 1 and len(other.shape) > 1:
-        axis, one, other, vector = -2, other, one, indexing.rearranged(one, [0, None])
-    else:
-        raise Decline("a product of matrices is left to BLAS")
-    if one.shape[axis] != other.shape[0]:
-        raise WouldRaise("ValueError")
-    return _summed_product(b, one, vector, b.tape.constant(axis))
 
 
 def vdot(b: Builder, left: Value, right: Value, /) -> Value:
     if as_array(left).shape != as_array(right).shape:
         raise Decline("np.vdot of different shapes has no compiled form")
     is_complex = as_array(left).dtype.kind == "c"
-    return _summed_product(
-        b, elementwise.apply(b, np.conjugate, (left,)) if is_complex else left, right, None
-    )
+    return summed_product(b, elementwise.apply(b, np.conjugate, (left,)) if is_complex else left, right)

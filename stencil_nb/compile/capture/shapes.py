@@ -48,7 +48,7 @@ def _order(array: np.ndarray) -> list[int]:
     return sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
 
 
-def _fixed(b: Builder, value: Value) -> Any:
+def fixed(b: Builder, value: Value) -> Any:
     known = objects.on_host(b, value)
     if known is None:
         raise Decline("a run-time value decides a shape or an axis")
@@ -64,10 +64,10 @@ def axis_view(
 ) -> Array:
     """A function that only permutes, reverses, adds or drops axes. NumPy shows how, on a probe."""
     array = as_array(a)
-    fixed, named = [_fixed(b, arg) for arg in args], {name: _fixed(b, arg) for name, arg in keywords.items()}
+    numbers, named = [fixed(b, arg) for arg in args], {name: fixed(b, arg) for name, arg in keywords.items()}
     marks = range(1, len(array.shape) + 1)
     view = ask(
-        function, np.lib.stride_tricks.as_strided(np.zeros(1, np.int8), array.shape, marks), *fixed, **named
+        function, np.lib.stride_tricks.as_strided(np.zeros(1, np.int8), array.shape, marks), *numbers, **named
     )
     if not isinstance(view, np.ndarray) or 0 in array.shape:
         raise Decline("this use has no compiled form")
@@ -77,7 +77,7 @@ def axis_view(
             indices[abs(mark) - 1] = (
                 Index.of(Axis(axis)) if mark > 0 else Index(length - 1) - Index.of(Axis(axis))
             )
-    remake = (lambda parent: function(parent, *fixed, **named), array)
+    remake = (lambda parent: function(parent, *numbers, **named), array)
     return Array(array.access.substitute(tuple(indices)), view.shape, array.writeable, remake)
 
 
@@ -110,7 +110,7 @@ def ravel(b: Builder, a: Value) -> Array:
 
 
 def reshape(b: Builder, a: Value, shape: Value, /, *more: Value) -> Array:
-    array, wanted = as_array(a), _fixed(b, Items(tuple, (shape, *more)) if more else shape)
+    array, wanted = as_array(a), fixed(b, Items(tuple, (shape, *more)) if more else shape)
     lengths = ask(np.reshape, np.broadcast_to(np.int8(0), array.shape), wanted).shape
     origin = (np.reshape, array, b.tape.constant(lengths))
     if (indices := _split_axes(array.shape, lengths)) is not None:
@@ -263,10 +263,10 @@ def pad(
     *,
     constant_values: Value | None = None,
 ) -> Array:
-    inner, kind = as_array(array), "constant" if mode is None else _fixed(b, mode)
+    inner, kind = as_array(array), "constant" if mode is None else fixed(b, mode)
     rank = len(inner.shape)
     try:
-        widths = np.broadcast_to(_fixed(b, pad_width), (rank, 2))
+        widths = np.broadcast_to(fixed(b, pad_width), (rank, 2))
     except ValueError:
         raise Decline("this pad_width has no compiled form") from None
     is_plain = kind == "constant" or (
