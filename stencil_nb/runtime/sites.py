@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -114,6 +115,8 @@ class Site:
     def __init__(self, region: Region, counters: frozenset[str] = frozenset()) -> None:
         self.region = region
         self._variants: list[tuple[Tape, Outcome]] = []
+        self._only_if_keeping: WeakKeyDictionary[Tape, bool] = WeakKeyDictionary()
+        """The variants that met a large product, each with whether it was to be compiled."""
         self._varying = counters
         self._estimators: dict[bool, Site] = {}
         self._last: Attempt | None = None
@@ -194,9 +197,10 @@ class Site:
         return None
 
     def _find(self, session: Session, roots: Sequence[object]) -> tuple[Outcome, list[Any]]:
+        keeps = session.options.keeps_products
         with np.errstate(all="ignore"):
             for position, (tape, outcome) in enumerate(self._variants):
-                values = tape.replay(roots)
+                values = tape.replay(roots) if self._only_if_keeping.get(tape, keeps) == keeps else None
                 if values is not None:
                     if position:
                         self._variants = [(tape, outcome), *(v for v in self._variants if v[0] is not tape)]
@@ -205,15 +209,16 @@ class Site:
             if session.captures[self] > MAX_CAPTURES and not session.options.strict:
                 return Decline(f"its shapes or types changed more than {MAX_CAPTURES} times"), []
             with session.analysing():
-                attempt, outcome = self._capture(roots)
+                attempt, outcome = self._capture(replace(self.region, keeps_products=keeps), roots)
         values = attempt.tape.values
         attempt.tape.close()
         self._learn(attempt)
+        if attempt.has_large_product:
+            self._only_if_keeping[attempt.tape] = keeps
         self._variants = [(attempt.tape, outcome), *self._variants[: MAX_VARIANTS - 1]]
         return outcome, values
 
-    def _capture(self, roots: Sequence[object]) -> tuple[Attempt, Outcome]:
-        region = self.region
+    def _capture(self, region: Region, roots: Sequence[object]) -> tuple[Attempt, Outcome]:
         while True:
             attempt = capture(region, roots, self._varying)
             outcome = _lower(attempt.outcome)

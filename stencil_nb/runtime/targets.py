@@ -121,5 +121,10 @@ class Options:
         return self.target.startswith(("jax", "cupy"))
 
     @property
+    def keeps_products(self) -> bool:
+        """Whether a large matrix product stays in compiled code. XLA has kernels of its own for it."""
+        return self.target.startswith("jax")
+
+    @property
     def takes_cupy(self) -> bool:
         return self.target.startswith("cupy") and not self.target.endswith(":emulated")

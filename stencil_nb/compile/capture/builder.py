@@ -64,6 +64,8 @@ class Builder:
         """Whether Python can take over a trip that goes down a branch which has no compiled form."""
         self.has_no_host = False
         """Whether all has to be one program, with no Python to run an outermost loop or to come after it."""
+        self.keeps_products = False
+        """Whether the target has a fast product of its own, so that a large one need not leave for BLAS."""
         self.outermost: list[ir.Var] = []
         """The counters of the user's loops that no other loop encloses."""
         self.extents: dict[ir.Var, Callable[[], range]] = {}

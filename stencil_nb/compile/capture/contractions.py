@@ -87,7 +87,8 @@ def contract(
     if 0 in shape:
         return zero
     is_large = _is_large(factors, size, terms, dtype)
-    if is_large and not b.has_no_host:
+    b.world.lessons.has_large_product |= is_large
+    if is_large and not b.keeps_products:
         raise LeftToBlas
     elements = (elementwise.convert(f.element(b.access(f.array), box), dtype) for f in factors)
     term = reduce(lambda left, right: ir.Op(multiply, (left, right), dtype), elements)

@@ -18,6 +18,7 @@ def einsum_in_blas(
     output: Labels,
     in_memory: Labels,
     dtype: np.dtype,
+    /,
     *arguments: Any,
     **options: Any,
 ) -> Any:

@@ -218,6 +218,8 @@ def _path(subscripts: str, arrays: Sequence[Array], optimize: Any) -> list[Any] 
     """The order in which NumPy would contract the operands, which depends on their true shapes."""
     if optimize is False:
         return None
+    if isinstance(optimize, tuple) and optimize[:1] == ("einsum_path",):
+        return list(optimize)
     phantoms = (np.broadcast_to(np.int8(0), array.shape) for array in arrays)
     return list(shapes.ask(np.einsum_path, subscripts, *phantoms, optimize=optimize)[0])
 

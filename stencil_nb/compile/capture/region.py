@@ -48,6 +48,8 @@ class Region:
     dead_on_return: frozenset[str] = frozenset()
     estimating: bool = False
     """The program is only measured, never run, so statements with no compiled form are left out."""
+    keeps_products: bool = False
+    """Large matrix products are compiled, and not left to BLAS."""
 
 
 @dataclass
@@ -81,6 +83,8 @@ class Attempt:
     outcome: Capture | Decline
     integers: dict[str, int]
     layouts: list[object]
+    has_large_product: bool
+    """If so, the outcome holds only for the same `keeps_products`."""
 
 
 def capture(region: Region, roots: Sequence[object], varying: frozenset[str] = frozenset()) -> Attempt:
@@ -105,7 +109,8 @@ def capture(region: Region, roots: Sequence[object], varying: frozenset[str] = f
             outcome.__context__ = None
             outcome.span = outcome.span or statement_span(region.filename, region.statements[0])
         world.seal()
-        return Attempt(world.tape, outcome, world.integers, [buffer.layout for buffer in world.inputs])
+        layouts: list[object] = [buffer.layout for buffer in world.inputs]
+        return Attempt(world.tape, outcome, world.integers, layouts, lessons.has_large_product)
 
 
 def _counter_bounds(numbers: range) -> tuple[int, int] | None:
@@ -132,7 +137,7 @@ class _Region:
             self._scope.cell_names = {name: position for position, name in enumerate(region.cell_names)}
         elif world.tape.assume(_is_given, local):
             self._scope.mapping = local
-        self._b.estimating = region.estimating
+        self._b.estimating, self._b.keeps_products = region.estimating, region.keeps_products
         self._interpreter = Interpreter(self._b, self._scope)
         self._tried: dict[Var, int] = {}
         self.finished = 0

@@ -38,7 +38,7 @@ def capture_call(
         lessons.loops.clear()
         world = World(Tape([{}, function, *args, *keywords.values()]), lessons, frozenset(), stand_in)
         b = Builder(world, span)
-        b.has_no_host = True
+        b.has_no_host = b.keeps_products = True
         namespace, callee, *operands = world.tape.roots
         names = [*function.__code__.co_varnames[: min(len(args), function.__code__.co_argcount)]]
         names += ["argument"] * (len(args) - len(names)) + [*keywords]

@@ -55,6 +55,7 @@ class Lessons:
     loops: dict[Hashable, tuple[dict[Place, None], set[Place]]] = field(default_factory=dict)
     """The places that each loop changes and those that it reads first, which spares nested loops a pass."""
     operations: int = 0
+    has_large_product: bool = False
 
     def spend(self) -> None:
         self.operations += 1

@@ -8,6 +8,7 @@ from stencil_nb.compile.backends.writing import as_tuple
 from stencil_nb.compile.backends.xla.code import Code, type_name
 from stencil_nb.compile.backends.xla.indexing import Indexer, Run, axes_of, runs_of
 from stencil_nb.compile.backends.xla.patterns import Patterns
+from stencil_nb.compile.backends.xla.products import matrix_product
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
@@ -58,7 +59,10 @@ class Stores:
         return Indexer(self._code, self._tracked, shape, self._patterns)
 
     def reduction(self, statement: ir.Reduce) -> str:
-        value = self._indexer(statement.shape).filled(statement.value)
+        indexer = self._indexer(statement.shape)
+        if product := matrix_product(statement, indexer):
+            return product
+        value = indexer.filled(statement.value)
         options = f", axis={tuple(range(statement.kept, len(statement.shape)))}" if statement.kept else ""
         if statement.op in ("add", "multiply") and statement.result.dtype.kind != "f":
             options += f", dtype={type_name(statement.result.dtype)}"
