@@ -239,6 +239,12 @@ def test_errors_are_numpys(on_reference, cell, error):
     agrees(f"B += 1\n{cell}", SMALL, raises=error)
 
 
+def test_the_layout_along_a_path_depends_on_the_lengths(on_reference):
+    cell = "w = np.einsum('bZ,c,abc->ba', x, y, z, optimize=True)"
+    agrees(cell, "x, y, z = whole([5, 5]), whole([1]), whole([4, 1, 2])")
+    agrees(cell, "x, y, z = whole([4, 5]), whole([1]), whole([5, 1, 2])")
+
+
 def test_zeros_have_numpys_sign(on_reference):
     cell = """
 a, b, c = A @ A, np.einsum("i,j", A[0], -A[0]), np.einsum("i,j", A[0], -A[0], optimize=True)

@@ -4,6 +4,7 @@ Each gives its operands' axes labels, for `contractions`. The result's type and 
 come from calling NumPy's own function on miniatures of the operands.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -17,31 +18,33 @@ from stencil_nb.compile.capture.einsum_in_blas import einsum_in_blas
 from stencil_nb.compile.capture.einsum_notation import Label, Labels
 from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import Array, Ragged, Value, as_array, given, is_a, supported
-from stencil_nb.compile.capture.world import MAX_RANK
 from stencil_nb.compile.errors import Decline, LeftToBlas, WouldRaise
 from stencil_nb.compile.ir.nodes import Expr, Shape
 
 Sample = np.ndarray | np.generic
 """What NumPy gives for the miniatures."""
 
-_MOST_AXES = 2 * MAX_RANK
-"""Of all operands together, for the miniatures' sake: each axis can double NumPy's work on them."""
+_MOST_MINIATURE_WORK = 2**30
+"""The product of the miniatures' sizes. NumPy does less than that, by a factor for each shared axis."""
 
 
-def _miniature(array: Array) -> np.ndarray:
-    """Zeros, at most two along each axis, with strides that compare as the array's do."""
-    shape = [min(length, 2) for length in array.shape]
+def _miniature(array: Array, shape: Sequence[int]) -> np.ndarray:
+    """Zeros, with strides that compare as the array's do."""
     strides = [abs(stride) for stride in memory.view_strides(array.access, len(shape))]
     distinct = sorted(set(strides))
     steps = [stride and 2 ** distinct.index(stride) for stride in strides]
-    zeros = np.zeros(sum(steps) + 1, array.dtype)
+    zeros = np.zeros(sum(steps) * max(shape, default=0) + 1, array.dtype)
     return np.lib.stride_tricks.as_strided(zeros, shape, [step * zeros.itemsize for step in steps])
 
 
 def _sample(function: Callable[..., Sample], arrays: Sequence[Array], **keywords: Any) -> Sample:
-    if sum(length > 1 for array in arrays for length in array.shape) > _MOST_AXES:
+    """Lengths shrink to two. On a path, NumPy orders axes by length, so there they keep their order."""
+    lengths = sorted({0, 1, *(length for array in arrays for length in array.shape)})
+    longest = len(lengths) if keywords.get("optimize") and len(arrays) > 2 else 2
+    small = [[min(lengths.index(length), longest) for length in array.shape] for array in arrays]
+    if math.prod(map(math.prod, small)) > _MOST_MINIATURE_WORK:
         raise Decline("a product over this many axes has no compiled form")
-    sample: Sample = shapes.ask(function, *map(_miniature, arrays), **keywords)
+    sample: Sample = shapes.ask(function, *map(_miniature, arrays, small), **keywords)
     supported(np.asarray(sample).dtype)
     return sample
 
