@@ -95,6 +95,14 @@ _actions = [
         "--fast-math", action="store_true", help="allow fused multiply-adds, reciprocals and reassociation"
     ),
     _parser.add_argument(
+        "--schedule",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=VALUE",
+        help="override Numba's schedule, as in depth=8 tile=32, or turn a part off, as in fuse=off",
+    ),
+    _parser.add_argument(
         "--strict", action="store_true", help="raise CompileError where array work would run in NumPy"
     ),
     _parser.add_argument(

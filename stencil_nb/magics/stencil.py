@@ -213,6 +213,7 @@ class StencilMagics(Magics):
             arguments.fast_math,
             arguments.strict,
             arguments.check,
+            " ".join(arguments.schedule),
         )
 
     def _session(

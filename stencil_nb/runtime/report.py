@@ -107,7 +107,13 @@ class Report:
         details = [self.choice] if self.choice else []
         if self.effective_bytes and (peak := self._copy_bandwidth()):
             share = f"T_eff is {self.throughput / peak:.0%} of the {peak:.3g} GB/s measured for a large copy"
-            why = ": it passes 100% where data stays in cache" if self.throughput > peak else ""
+            is_blocked = any(" trips in each pass" in kernel.schedule for kernel in self.kernels)
+            cause = (
+                "because several steps share each pass over memory"
+                if is_blocked
+                else "where data stays in cache"
+            )
+            why = f": it passes 100% {cause}" if self.throughput > peak else ""
             details.append(f"{share}{why}.")
         if self._is_emulated:
             details.append("The kernels ran in emulation, so these times say nothing about a GPU.")

@@ -32,6 +32,7 @@ def _notes(report: Report) -> list[tuple[str, str]]:
         elif lines:
             apart = f", apart from the kernel before because {kernel.reason}" if kernel.reason else ""
             notes.append(("kernel", f"{what} {kernel.name}{apart}."))
+            notes += [("kernel", f"Its schedule is {kernel.schedule}")] * bool(kernel.schedule)
     notes += [("kernel", f"Line {each.line} ran in BLAS: {each.reason}.") for each in report.blas_calls]
     return notes + [("numpy", f"Line {each.line} ran in NumPy: {each.reason}.") for each in report.fallbacks]
 

@@ -46,7 +46,7 @@ class Feed:
         state = (
             id(report),
             report.target,
-            len(report.kernels),
+            [kernel.schedule for kernel in report.kernels],
             len(report.fallbacks + report.blas_calls),
             len(report._sources),
         )

@@ -41,6 +41,12 @@ class Panel(ipywidgets.VBox):
         )
         self.threads.index = [count for _, count in threads].index(options.threads)
         self.fast_math = ipywidgets.Checkbox(options.fast_math, description="Fast math", indent=False)
+        self.schedule = ipywidgets.Text(
+            options.schedule,
+            description="Schedule",
+            placeholder="auto, or as in depth=1",
+            continuous_update=False,
+        ).add_class("stencil-schedule")
         self.stage = ipywidgets.Dropdown(description="Code", options=_stages(options.target)).add_class(
             "stencil-stage"
         )
@@ -57,6 +63,7 @@ class Panel(ipywidgets.VBox):
         self.stage.observe(self._on_stage_chosen, "value")
         self.threads.observe(lambda change: self._set("threads", change.new, self.threads.label), "value")
         self.fast_math.observe(lambda change: self._apply(fast_math=change.new), "value")
+        self.schedule.observe(self._on_schedule_typed, "value")
 
     def steer(
         self,
@@ -68,9 +75,9 @@ class Panel(ipywidgets.VBox):
         """Give the settings to a run in the background, and no longer to the notebook's defaults."""
         self._apply, self._on_close, self._is_steering = apply, on_close, True
         self._header.children = [*buttons, self.status]
-        settings = ipywidgets.HBox([self.target, self.threads, self.fast_math, *sliders]).add_class(
-            "stencil-row"
-        )
+        settings = ipywidgets.HBox(
+            [self.target, self.threads, self.fast_math, self.schedule, *sliders]
+        ).add_class("stencil-row")
         self.children = [self._header, settings, *self.children[1:]]
 
     def show_code(self, report: Report, cell: str | None = None) -> None:
@@ -81,6 +88,13 @@ class Panel(ipywidgets.VBox):
     def _on_stage_chosen(self, change: object) -> None:
         if self._report is not None and self.stage.value:
             self.show_code(self._report)
+
+    def _on_schedule_typed(self, change: object) -> None:
+        try:
+            self._apply(schedule=self.schedule.value)
+            self.note.value = ""
+        except ValueError as reason:
+            self.note.value = html.escape(f"The run keeps its schedule: {reason}")
 
     def _set(self, name: str, value: Any, label: str) -> None:
         self._apply(**{name: value})
@@ -105,7 +119,8 @@ class Panel(ipywidgets.VBox):
         if self.comm is not None:
             if self._on_close:
                 self._on_close()
-            parts = [*_parts(self), self.fast_math, *_parts(self.fast_math)]
+            steering = self.fast_math, self.schedule
+            parts = [*_parts(self), *(part for each in steering for part in (each, *_parts(each)))]
             super().close()
             for part in parts:
                 part.close()

@@ -39,6 +39,17 @@ def _plane(access: ir.Access) -> tuple[ir.Buffer, ir.Index]:
     return access.buffer, access.indices[grid_axes(access.buffer)[MARCH]]
 
 
+def _stores_rows(stage: Stage) -> bool:
+    """Whether the last loop stores to one element after another."""
+    target, last = stage.target, len(stage.statement.shape) - 1
+    if not isinstance(stage.statement, ir.Assign) or not target or target.is_indirect or stage.is_final_only:
+        return False
+    return (
+        sum(i.slope(last) * stride for i, stride in zip(target.indices, target.buffer.strides, strict=True))
+        == 1
+    )
+
+
 class KernelSource:
     def __init__(
         self, kernel: Kernel, stages: list[Stage], name: str, visible: Collection[ir.Symbol], simd: bool
@@ -216,7 +227,7 @@ class _StageSource:
 
     @contextlib.contextmanager
     def _innermost(self, low: str, high: str) -> Iterator[None]:
-        """The last loop, in pieces between the points where an index wraps, so that each vectorises."""
+        """The last loop, in pieces that each vectorise: they end where an index wraps, or the stores come into line."""
         code, axis = self._code, len(self._axes) - 1
         parts = [*self._stage.accesses, *walk.subexpressions(self._stage.statement.value)]
         atoms = [atom for part in parts if isinstance(part, ir.Access | ir.Position) for atom in part.atoms()]
@@ -228,7 +239,8 @@ class _StageSource:
         for wrap in wraps:
             if wrap not in inner:
                 self._wraps[wrap] = [(self._wrapped(wrap)[0], 1)]
-        if not inner:
+        aligns = self._owner.simd and _stores_rows(self._stage)
+        if not (inner or aligns):
             with self._for(axis, low, high) if self._axes else contextlib.nullcontext():
                 yield
             return
@@ -249,7 +261,11 @@ class _StageSource:
                     limits.append(f"{piece} + 1 + {room if pace == '1' else f'({room}) // {pace}'}")
                 moved = f"({counter} - {piece})" if pace == "1" else f"{pace} * ({counter} - {piece})"
                 self._wraps[wrap] = [(value, 1), (moved, 1 if slope > 0 else -1)]
-            code.add(f"{end} = min({', '.join(limits)})" if limits[1:] else f"{end} = {high}")
+            limit = f"min({', '.join(limits)})" if limits[1:] else high
+            if aligns and self._stage.target:
+                name, indices = self._element(self._stage.target).removesuffix("]").split("[", 1)
+                limit = f"until_aligned({name}, ({indices}), {piece}, {limit})"
+            code.add(f"{end} = {limit}")
             with self._for(axis, piece, end):
                 yield
 

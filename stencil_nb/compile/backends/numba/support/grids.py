@@ -10,9 +10,14 @@ from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import intrinsic, lower_builtin, models, register_model
+from numba.np.numpy_support import as_dtype
 
 WORD = ir.IntType(64)
 Table = types.CPointer(types.int64)
+
+_VECTOR_BYTES = 32
+_SHORTEST_ALIGNED_ROW = 20
+"""In vectors."""
 
 SCALARS = {
     "?": types.boolean,
@@ -60,6 +65,8 @@ def view(typing: Any, memory: Any, sizes: Any, first: Any) -> Any:
     """A grid whose origin and unknown strides stand in `sizes`, from `first` on."""
 
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        # The C library's copy can be five times slower than a plain loop on rows that are out of line.
+        set.add(builder.function.attributes, '"no-builtin-memcpy"')
         data, table, position = args
         numbers = (builder.load(cell(builder, table, builder.add(position, WORD(k)))) for k in range(99))
         data = builder.gep(data, [next(numbers)])
@@ -124,6 +131,26 @@ def _store(context: Any, builder: ir.IRBuilder, types_: Any, args: Any) -> ir.Va
     kind = types_.args[0]
     context.pack_value(builder, kind.dtype, args[2], _element(builder, kind.rank, *args[:2]))
     return context.get_dummy_value()
+
+
+@intrinsic
+def until_aligned(typing: Any, target: Any, key: Any, start: Any, stop: Any) -> Any:
+    """Where a row's stores, from `start` on, reach a vector's boundary. `stop` if they are on one, or few.
+
+    A vector that straddles two cache lines costs twice, and most of a stencil's loads line up with its store.
+    """
+    size = as_dtype(target.dtype).itemsize
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        address, start, stop = builder.ptrtoint(_element(builder, target.rank, *args[:2]), WORD), *args[2:]
+        short = builder.udiv(builder.and_(builder.neg(address), WORD(_VECTOR_BYTES - 1)), WORD(size))
+        is_long = builder.icmp_signed(
+            ">=", builder.sub(stop, start), WORD(_SHORTEST_ALIGNED_ROW * _VECTOR_BYTES // size)
+        )
+        pays = builder.and_(is_long, builder.icmp_signed(">", short, WORD(0)))
+        return builder.select(pays, builder.add(start, short), stop)
+
+    return types.int64(target, _key(target.rank), types.int64, types.int64), lower
 
 
 def _typed_cell(
@@ -209,4 +236,4 @@ def one_at_a_time(typing: Any) -> Any:
 
 
 NAMES = {"Memory": Memory, "Table": Table, "view": view, "grid": grid, "read": read, "write": write}
-NAMES["one_at_a_time"] = one_at_a_time
+NAMES |= {"one_at_a_time": one_at_a_time, "until_aligned": until_aligned}

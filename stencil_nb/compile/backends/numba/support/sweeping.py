@@ -156,4 +156,7 @@ def copy(team: Table, task: Table, part: Table, record: Table) -> None:
                 )
                 if task[Transfer.OUTWARD]:
                     here, there = there, here
-                move_bytes(here, there, run)
+                for word in range(run >> 3):
+                    at(here)[word] = at(there)[word]
+                if run & 7:
+                    move_bytes(here + (run & ~7), there + (run & ~7), run & 7)
