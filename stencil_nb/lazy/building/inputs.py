@@ -1,0 +1,59 @@
+"""How arrays and numbers enter a graph."""
+
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.lazy.graph import Handle, Kind, Node, Type, leaf
+
+_PYTHON_NUMBERS = {kind: leaf(Kind.GIVEN, Type((), np.dtype(kind), kind)) for kind in (int, float)}
+
+_snapshots: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+"""By where they were taken, so that a loop which names one NumPy array holds one copy of it."""
+
+
+def numeric(dtype: Any) -> np.dtype:
+    dtype = np.dtype(dtype)
+    if dtype.kind not in "biufc":
+        raise TypeError(f"a lazy array holds booleans or numbers, not {dtype}")
+    return np.dtype(dtype.name)
+
+
+def given(data: Any, dtype: Any = None, copy: bool = True) -> Node:
+    masked = sys.modules.get("numpy.ma")
+    if masked and isinstance(data, masked.MaskedArray):
+        raise TypeError("a lazy array has no mask: fill the masked array first")
+    plain = np.asarray(data, dtype)
+    dtype = numeric(plain.dtype)
+    if not plain.shape:
+        return Node(leaf(Kind.GIVEN, Type((), dtype)), (), dtype.type(plain))
+    held = np.array(plain, dtype, order="C") if copy else np.asarray(plain, dtype).view()
+    held.flags.writeable = False
+    return Node(leaf(Kind.GIVEN, Type(held.shape, dtype), not held.flags.c_contiguous), (), held)
+
+
+def as_node(value: Any) -> Node:
+    if isinstance(value, Handle):
+        return value._node
+    if isinstance(value, Node):
+        return value
+    if type(value) is not np.ndarray:
+        return given(value)
+    place = value.__array_interface__["data"][0], value.shape, value.strides, value.dtype
+    node = _snapshots.get(place)
+    if node is None or node.value.tobytes() != value.tobytes():
+        node = _snapshots[place] = given(value)
+    return node
+
+
+def as_operand(value: Any) -> Node:
+    """As `as_node`, but a Python integer or float stays one."""
+    operation = _PYTHON_NUMBERS.get(type(value))
+    return Node(operation, (), value) if operation else as_node(value)
+
+
+def as_scalar_of(dtype: np.dtype, value: Any) -> Node:
+    """A value that is about to be stored. A Python number is converted now, so that it fails now."""
+    return given(value, dtype) if type(value) in (int, float, complex) else as_node(value)
