@@ -173,6 +173,13 @@ def last_change(u, f):
     return abs(u - before).max()
 
 
+def there_and_back(u, f):
+    states = [u := jacobi(u, 1) for _ in range(40)]
+    for state in reversed(states):
+        f = np.roll(f, 1, 0) * state
+    return f
+
+
 def scalar_recurrence(u, f):
     total = u[0, 0]
     for _ in range(100):
@@ -194,11 +201,12 @@ def scalar_recurrence(u, f):
         (snapshots, 2),
         (implicit_steps, 2),
         (last_change, 1),
+        (there_and_back, 2),
         (scalar_recurrence, 1),
     ],
 )
 def test_it_is_rolled(program, loops, on_reference):
-    source = assert_computes(program, U[:, :], F)
+    source = assert_computes(program, U, F)
     assert source.count("for ") == loops and len(source) < 900, source
 
 

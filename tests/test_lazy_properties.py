@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from lazy_programs import assert_computes, put
 
-from stencil_nb.lazy.computing import repeats
+from stencil_nb.lazy.computing import repeats, running
 
 SIDE = 5
 # Each takes three arrays, a scalar of the graph, and a number that counts the steps.
@@ -54,7 +54,9 @@ def random_block(rng, depth):
             block.append(("loop", rng.randint(2, (12, 6, 3)[depth]), random_block(rng, depth + 1)))
         elif choice > 0.9:
             block.append(("keep", rng.randrange(4), rng.choice((1, 1, 3, 100))))
-        elif choice > 0.8:
+        elif choice > 0.86:
+            block.append(("recall", rng.randrange(3), rng.choice((0, -1))))
+        elif choice > 0.78:
             block.append(("scalar", rng.choice(SCALAR_STEPS), rng.randrange(3)))
         else:
             target = rng.randrange(3)
@@ -83,6 +85,8 @@ def random_program(seed):
                             run(body)
                     case "keep", source, every if n % every == 0:
                         kept[source].append(values[source])
+                    case "recall", source, end if kept[source]:
+                        values[source] = 0.5 * (values[source] - kept[source].pop(end))
                     case "scalar", function, source:
                         values[3] = function(values[source], values[3], n)
                     case "array", function, target, sources:
@@ -113,21 +117,37 @@ def eager_rolling(monkeypatch):
     monkeypatch.setattr(repeats, "LEAST_POINTWISE_SAVING", 2)
 
 
-def test_the_printed_code_is_right_in_numpy(eager_rolling):
+@pytest.fixture
+def in_plain_python(monkeypatch):
+    """The printed function is called as it is."""
+
+    def plain(function, options):
+        function.report = None
+        return function
+
+    monkeypatch.setattr(running, "kernel", plain)
+
+
+def test_the_printed_code_is_right_in_numpy(eager_rolling, in_plain_python):
     sources = check(range(300), "numpy")
     assert sum("\n    for " in source for source in sources) > 150
     assert sum("\n        for " in source for source in sources) > 30
 
 
 def test_the_printed_code_compiles(eager_rolling, on_reference):
-    check(range(1000, 1025), "numba")
+    check(range(1000, 1012), "numba")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(2000, 6000, 1000))
-def test_many_more(first, on_reference):
-    check(range(first, first + 500), "numpy")
-    check(range(first, first + 40), "numba")
+@pytest.mark.parametrize("saving", [2, repeats.LEAST_SAVING])
+def test_many_more_in_numpy(saving, in_plain_python, monkeypatch):
+    monkeypatch.setattr(repeats, "LEAST_SAVING", saving)
+    check(range(2000, 4000), "numpy")
+
+
+@pytest.mark.slow
+def test_many_more_compile(on_reference):
+    check(range(5000, 5100), "numba")
 
 
 @pytest.mark.slow

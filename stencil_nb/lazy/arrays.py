@@ -36,7 +36,7 @@ def _operators(
 
 
 def _binary(ufunc: np.ufunc) -> tuple[Callable[[Array, Any], Array], Callable[[Array, Any], Array]]:
-    return _operators(partial(elementwise.ufunc_results, ufunc))
+    return _operators(partial(elementwise.ufunc if ufunc.nout == 1 else elementwise.ufunc_results, ufunc))
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Array], Array]:

@@ -52,17 +52,14 @@ _serials = itertools.count()
 
 
 class Node:
-    __slots__ = ("__weakref__", "operands", "operation", "serial", "type", "value")
+    __slots__ = ("__weakref__", "operands", "operation", "serial", "shape", "type", "value")
 
     def __init__(self, operation: Operation, operands: tuple[Node, ...] = (), value: Any = None) -> None:
         self.operation, self.operands, self.type = operation, operands, operation.result
+        self.shape = self.type.shape
         self.value = value
         """Of a given node. In a rolled loop it may have a leading axis for each loop around it."""
         self.serial = next(_serials)
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
 
     @property
     def dtype(self) -> np.dtype:

@@ -39,7 +39,7 @@ def common_shape(name: str, shapes: Sequence[Shape]) -> Shape:
 
 def _operands(values: Sequence[Any]) -> tuple[Node, ...]:
     """A Python complex number gets the dtype that it would give way to."""
-    nodes = tuple([as_operand(value) for value in values])
+    nodes = tuple(map(as_operand, values))
     if complex not in map(type, values):
         return nodes
     dtype = np.result_type(

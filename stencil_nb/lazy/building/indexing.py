@@ -17,16 +17,18 @@ Span = tuple[int | None, int | None, int | None]
 Part = Span | str
 """A slice, or one of the four strings below."""
 _NEW_AXIS, _ELLIPSIS, _INTEGER, _ARRAY = "None", "...", "integer", "array"
+Limits = tuple[tuple[int, int], ...]
+"""The least and the greatest of each operand, as far as they are known."""
+Masks = tuple[tuple[int, Shape], ...]
+"""For each boolean array, the first of its parts and its shape."""
 
 
 class _Index(NamedTuple):
     parts: tuple[Part, ...]
     operands: tuple[Node, ...]
     """Integers are operands too, so that a loop over rows repeats one structure."""
-    limits: tuple[tuple[int, int], ...]
-    """The least and the greatest of each operand, as far as they are known."""
-    masks: tuple[tuple[int, Shape], ...]
-    """For each boolean array, the first of its parts and its shape."""
+    limits: Limits
+    masks: Masks
 
 
 def phantom(shape: Shape) -> np.ndarray:
@@ -34,8 +36,13 @@ def phantom(shape: Shape) -> np.ndarray:
     return np.empty(shape, np.dtype([]))
 
 
-def _bound(value: Any) -> int | None:
-    return None if value is None else operator.index(value)
+def _span(item: slice) -> Span:
+    start, stop, step = item.start, item.stop, item.step
+    return (
+        None if start is None else operator.index(start),
+        None if stop is None else operator.index(stop),
+        None if step is None else operator.index(step),
+    )
 
 
 def _parse(index: Any) -> _Index:
@@ -43,7 +50,7 @@ def _parse(index: Any) -> _Index:
     operands, limits, masks = [], [], []
     for item in index if isinstance(index, tuple) else (index,):
         if isinstance(item, slice):
-            parts.append((_bound(item.start), _bound(item.stop), _bound(item.step)))
+            parts.append(_span(item))
         elif item is None or item is ...:
             parts.append(_NEW_AXIS if item is None else _ELLIPSIS)
         elif isinstance(item, int | np.integer) and not isinstance(item, bool):
@@ -73,11 +80,7 @@ def _parse(index: Any) -> _Index:
 
 @functools.lru_cache(maxsize=4096)
 def _selection(
-    shape: Shape,
-    parts: tuple[Part, ...],
-    types: tuple[Type, ...],
-    limits: tuple[tuple[int, int], ...],
-    masks: tuple[tuple[int, Shape], ...],
+    shape: Shape, parts: tuple[Part, ...], types: tuple[Type, ...], limits: Limits, masks: Masks
 ) -> tuple[str, Shape]:
     """The text of an index, whose operands are the fields from 1 on, and the shape that it selects."""
 
@@ -121,15 +124,21 @@ def _select(shape: Shape, index: _Index) -> tuple[str, Shape]:
 
 def subscript(a: Any, index: Any) -> Node:
     node, parsed = as_node(a), _parse(index)
-    text, shape = _select(node.shape, parsed)
     if not node.shape:
+        text, shape = _select((), parsed)
         return record(Kind.VIEW, f"{{0}}[{text}]", shape, node.dtype, node) if shape else node
-    gathers = any(operand.shape for operand in parsed.operands)
-    template = f"{{0}}[{text}]" + ("[()]" if _ELLIPSIS in parsed.parts and not shape else "")
     operands = (node, *parsed.operands)
-    kind = Kind.VIEW if shape and not gathers else Kind.FRESH
     types = tuple([operand.type for operand in operands])
-    return Node(Operation(kind, template, Type(shape, node.dtype), types, gathers), operands)
+    return Node(_reading(types, parsed.parts, parsed.limits, parsed.masks), operands)
+
+
+@functools.lru_cache(maxsize=4096)
+def _reading(types: tuple[Type, ...], parts: tuple[Part, ...], limits: Limits, masks: Masks) -> Operation:
+    text, shape = _selection(types[0].shape, parts, types[1:], limits, masks)
+    gathers = any(kind.shape for kind in types[1:])
+    template = f"{{0}}[{text}]" + ("[()]" if _ELLIPSIS in parts and not shape else "")
+    kind = Kind.VIEW if shape and not gathers else Kind.FRESH
+    return Operation(kind, template, Type(shape, types[0].dtype), types, gathers)
 
 
 def along(node: Node, axis: int, index: Any) -> Node:
@@ -146,7 +155,7 @@ def overwrite(base: Node, index: Any, value: Any) -> Node:
     piece = elementwise.astype(as_scalar_of(base.dtype, value), base.dtype)
     if isinstance(index, Handle | np.ndarray) and not piece.shape:
         mask = as_node(index)
-        if mask.dtype == bool and mask.shape == base.shape:
+        if mask.dtype.kind == "b" and mask.shape == base.shape:
             return elementwise.where(mask, piece, base)
     parsed = _parse(index)
     text, shape = _select(base.shape, parsed)

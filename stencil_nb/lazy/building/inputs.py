@@ -18,7 +18,7 @@ def numeric(dtype: Any) -> np.dtype:
     dtype = np.dtype(dtype)
     if dtype.kind not in "biufc":
         raise TypeError(f"a lazy array holds booleans or numbers, not {dtype}")
-    return np.dtype(dtype.name)
+    return np.dtype(f"{dtype.kind}{dtype.itemsize}")  # In native byte order, and under one name.
 
 
 def given(data: Any, dtype: Any = None, copy: bool = True) -> Node:
@@ -50,6 +50,8 @@ def as_node(value: Any) -> Node:
 
 def as_operand(value: Any) -> Node:
     """As `as_node`, but a Python integer or float stays one."""
+    if isinstance(value, Handle):
+        return value._node
     operation = _PYTHON_NUMBERS.get(type(value))
     return Node(operation, (), value) if operation else as_node(value)
 

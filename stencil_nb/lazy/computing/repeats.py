@@ -31,6 +31,8 @@ class Source(enum.Enum):
     """The same node from outside on every trip."""
     TABLE = enum.auto()
     """Another given number or array on each trip."""
+    ROWS = enum.auto()
+    """Values that an earlier loop has collected in one array."""
     STEP = enum.auto()
     """A step of this trip or of an earlier one."""
 
@@ -74,6 +76,7 @@ def find_repeats(steps: Sequence[Node], results: Sequence[Node]) -> Iterator[Rep
     while len(steps) - position > LEAST_SAVING:
         if repeat := search.best_from(position):
             yield repeat
+            search.accept(repeat)
             floor = position = repeat.stop
         else:
             position += 1 + (position - floor) // 64  # So that a long program without loops is soon crossed.
@@ -99,6 +102,11 @@ class _Search:
         self._last_use = np.zeros(len(numbers), int)
         np.maximum.at(self._last_use, self._operands, np.repeat(np.arange(len(steps)), counts))
         self._last_use[[numbers[result] for result in results if result in numbers]] = len(steps)
+        self._collected_in = np.full(len(numbers), -1)
+
+    def accept(self, repeat: Repeat) -> None:
+        for first in (repeat.start + step for step in repeat.collected):
+            self._collected_in[first : repeat.stop : repeat.period] = first
 
     def best_from(self, position: int) -> Repeat | None:
         best = None
@@ -176,6 +184,8 @@ class _Search:
                 is_new[np.unique(column[:given], return_index=True)[1]] = True
                 given = _leading(is_new)
             options.append((Wire(Source.TABLE), given))
+        if (array := self._collected_in[column[0]]) >= 0:
+            options.append((Wire(Source.ROWS), _leading(self._collected_in[column] == array)))
         return max(options, key=lambda option: option[1])
 
     def _kept(self, start: int, period: int, trips: int, wires: list[Wire]) -> tuple[int, list[int]]:

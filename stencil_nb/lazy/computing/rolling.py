@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from stencil_nb.lazy.building import indexing, shapes
-from stencil_nb.lazy.computing.repeats import Repeat, Source, find_repeats
-from stencil_nb.lazy.graph import Kind, Node, Type, leaf
+from stencil_nb.lazy.building.inputs import as_operand
+from stencil_nb.lazy.computing.repeats import Repeat, Source, Wire, find_repeats
+from stencil_nb.lazy.graph import Kind, Node, Operation, Type, leaf
 
 
 class Carry(NamedTuple):
@@ -113,78 +114,99 @@ class _Roller:
         return pieces
 
     def loop(self, repeat: Repeat) -> None:
-        def on_each_trip(step: int) -> Sequence[Node]:
-            return self._original[repeat.start + step : repeat.stop : repeat.period]
+        body, wires = _Body(self._depth), iter(repeat.wires)
+        copies = [
+            self._original[repeat.start + k : repeat.stop : repeat.period] for k in range(repeat.period)
+        ]
+        stores = []
+        for step, nodes in enumerate(copies):
+            columns = zip(*(node.operands for node in nodes), strict=True)
+            made = body.add(nodes[0].operation, *(self._operand(body, next(wires), each) for each in columns))
+            body.by_step.append(made)
+            if step in repeat.collected:  # At once, so that its memory is free to be updated.
+                array = self._add(indexing.blank((repeat.trips, *made.shape), made.dtype))
+                carry = Carry(_variable(array.type), array, _variable(array.type))
+                store = indexing.overwrite(array, 0, made).operation
+                stores.append(
+                    (carry, body.add(store, carry.variable, body.integers(range(repeat.trips)), made))
+                )
+                self._collected |= {node: (carry.final, row) for row, node in enumerate(nodes)}
+        carried = []
+        for (step, firsts), variable in body.queues.items():
+            carry = Carry(variable, firsts[0], _variable(variable.type))
+            carried.append((carry, body.queues[step, firsts[1:]] if firsts[1:] else body.by_step[step]))
+            self._replaced[copies[step][-len(firsts)]] = carry.final
+        carries, following = zip(*carried, *stores, strict=True)
+        fixed = [node for node in body.fixed if node.operation.kind is not Kind.GIVEN]
+        self.steps.append(
+            Loop(repeat.trips, list(carries), fixed, roll(body.steps, following, self._depth + 1))
+        )
 
-        body: list[Node] = []
-        fixed: dict[Node, None] = {}
-        # A step, and the values that stand in for it on the first trips, make a queue of variables.
-        queues: dict[tuple[int, tuple[Node, ...]], Node] = {}
-        tables: dict[tuple[Node, ...], Node] = {}
-        wires = iter(repeat.wires)
-        for step in range(repeat.period):
-            copies, operands = on_each_trip(step), []
-            for slot, wire in enumerate(itertools.islice(wires, len(copies[0].operands))):
-                if wire.source is Source.FIXED:
-                    operand = self.now(copies[0].operands[slot])
-                    fixed[operand] = None
-                elif wire.source is Source.TABLE:
-                    column = tuple([copy.operands[slot] for copy in copies])
-                    operand = tables[column] = tables.get(column) or self._table(column)
-                elif wire.age:
-                    firsts = tuple(self.now(copy.operands[slot]) for copy in copies[: wire.age])
-                    for age in range(len(firsts)):
-                        queues.setdefault((wire.step, firsts[age:]), _variable(firsts[0].type))
-                    operand = queues[wire.step, firsts]
-                else:
-                    operand = body[wire.step]
-                operands.append(operand)
-            body.append(Node(copies[0].operation, tuple(operands)))
+    def _operand(self, body: _Body, wire: Wire, column: tuple[Node, ...]) -> Node:
+        """What stands in the body for an operand that was each of `column` in turn."""
+        match wire.source:
+            case Source.FIXED:
+                return body.outside(self.now(column[0]))
+            case Source.TABLE:
+                return body.table(column)
+            case Source.ROWS:
+                array = body.outside(self._collected[column[0]][0])
+                rows = body.integers(self._collected[node][1] for node in column)
+                return body.add(indexing.subscript(array, 0).operation, array, rows)
+        if wire.age:
+            return body.earlier(wire.step, tuple(map(self.now, column[: wire.age])))
+        return body.by_step[wire.step]
 
-        carries, following = [], []
-        for (step, firsts), variable in queues.items():
-            carries.append(Carry(variable, firsts[0], _variable(variable.type)))
-            following.append(queues[step, firsts[1:]] if firsts[1:] else body[step])
-            self._replaced[on_each_trip(step)[-len(firsts)]] = carries[-1].final
-        for step in repeat.collected:
-            array = self._add(indexing.blank((repeat.trips, *body[step].shape), body[step].dtype))
-            carries.append(Carry(_variable(array.type), array, _variable(array.type)))
-            following.append(self._stored(carries[-1].variable, body[step]))
-            self._collected |= {node: (carries[-1].final, row) for row, node in enumerate(on_each_trip(step))}
-        body = _with_stores(body, following[len(queues) :])
-        outside = [node for node in fixed if node.operation.kind is not Kind.GIVEN]
-        self.steps.append(Loop(repeat.trips, carries, outside, roll(body, following, self._depth + 1)))
 
-    def _stored(self, array: Node, row: Node) -> Node:
-        """`array` with `row` in this trip's place."""
-        store = indexing.overwrite(array, 0, row)
-        counter = np.arange(array.shape[0]).reshape(*[1] * self._depth, -1)
-        return Node(store.operation, (array, Node(store.operands[1].operation, (), counter), row))
+class _Body:
+    """One trip of a loop, in nodes of its own."""
 
-    def _table(self, column: Sequence[Node]) -> Node:
+    def __init__(self, depth: int) -> None:
+        self._depth = depth
+        self.steps: list[Node] = []
+        self.by_step: list[Node] = []
+        """The node for each of the original trip's steps."""
+        self.fixed: dict[Node, None] = {}
+        self.queues: dict[tuple[int, tuple[Node, ...]], Node] = {}
+        """The variable for a step's earlier value, by the step and what stands for it on the first trips."""
+        self._tables: dict[tuple[Node, ...], Node] = {}
+
+    def add(self, operation: Operation, *operands: Node) -> Node:
+        self.steps.append(Node(operation, operands))
+        return self.steps[-1]
+
+    def outside(self, node: Node) -> Node:
+        self.fixed[node] = None
+        return node
+
+    def earlier(self, step: int, firsts: tuple[Node, ...]) -> Node:
+        for age in range(len(firsts)):
+            self.queues.setdefault((step, firsts[age:]), _variable(firsts[0].type))
+        return self.queues[step, firsts]
+
+    def integers(self, numbers: Iterable[int]) -> Node:
+        return self.table(tuple(map(as_operand, numbers)))
+
+    def table(self, column: tuple[Node, ...]) -> Node:
         """A given node whose value has an axis for each loop, of length 1 where it does not change."""
-        first, depth = column[0], self._depth
-        values = [node.value for node in column]
-        dtype = object if first.type.weak is int else first.dtype
-        if depth:
-            arrays = [np.asarray(value, dtype) for value in values]
-            padded = (np.expand_dims(a, tuple(range(a.ndim - first.ndim, depth))) for a in arrays)
-            table = np.stack(np.broadcast_arrays(*padded), depth)
-        else:
-            table = np.array(values, dtype)
-        if not first.shape:
-            head = table[..., :1]
-            # Bytes tell -0.0 from 0.0, and find that NaN is NaN.
-            is_fixed = (
-                (table == head).all()
-                if dtype is object
-                else table.tobytes() == head.repeat(len(column), -1).tobytes()
-            )
-            table = head if is_fixed else table
-        return Node(leaf(Kind.GIVEN, first.type), (), np.ascontiguousarray(table))
+        if column not in self._tables:
+            self._tables[column] = Node(leaf(Kind.GIVEN, column[0].type), (), _stacked(column, self._depth))
+        return self._tables[column]
 
 
-def _with_stores(body: list[Node], stores: list[Node]) -> list[Node]:
-    """Each store follows the step that it keeps, whose memory is then free to be updated."""
-    after = {store.operands[-1]: store for store in stores}
-    return [node for step in body for node in ((step, after[step]) if step in after else (step,))]
+def _stacked(column: Sequence[Node], depth: int) -> np.ndarray:
+    first, values = column[0], [node.value for node in column]
+    dtype = object if first.type.weak is int else first.dtype
+    if depth:
+        arrays = [np.asarray(value, dtype) for value in values]
+        padded = (np.expand_dims(a, tuple(range(a.ndim - first.ndim, depth))) for a in arrays)
+        table = np.ascontiguousarray(np.stack(np.broadcast_arrays(*padded), depth))
+    else:
+        table = np.array(values, dtype)
+    if first.shape:
+        return table
+    head = table[..., :1].copy()
+    if dtype is object:
+        return head if (table == head).all() else table
+    # Bytes tell -0.0 from 0.0, and find that NaN is NaN.
+    return head if table.tobytes() == head.repeat(len(column), -1).tobytes() else table
