@@ -250,6 +250,22 @@ def test_a_ufunc_with_no_compiled_form_is_a_fallback(on_reference):
         lazy.compute(np.logaddexp(lazy.array(U), V), strict=True)
 
 
+def test_a_cell_leaves_a_graph_to_compile_for_itself(on_reference):
+    namespace = {"lazy": lazy, "u": lazy.array(U)}
+    cell = "for _ in range(3):\n    u = lazy.overwrite(2 * u, (0, 1))\nw = lazy.compute(u)"
+    report = stencil_nb.run(cell, namespace, "numba", strict=True)
+    np.testing.assert_array_equal(namespace["w"], put(8 * U, (0, 1)))
+    assert lazy.report().kernels and not report.kernels
+
+
+def test_an_overwrite_whose_pieces_read_its_base(on_reference):
+    def program(u):
+        fresh = np.concatenate([u.T.T, u])
+        return put(fresh, (0, fresh[-1]), (-1, fresh[0]), (np.s_[:, 0], 2 * fresh[:, 1]))
+
+    assert_computes(program, U)
+
+
 def test_each_thread_has_its_own_report():
     lazy.compute(lazy.array(U) + 1, target="numpy")
     mine, seen = lazy.report(), []

@@ -187,27 +187,41 @@ def scalar_recurrence(u, f):
     return total * u
 
 
-@pytest.mark.parametrize(
-    ("program", "loops"),
-    [
-        (leapfrog, 1),
-        (coupled, 1),
-        (changing_weights, 1),
-        (weights_in_two_loops, 2),
-        (rows, 1),
-        (masks_in_turn, 1),
-        (fresh_inputs, 1),
-        (residuals, 1),
-        (snapshots, 2),
-        (implicit_steps, 2),
-        (last_change, 1),
-        (there_and_back, 2),
-        (scalar_recurrence, 1),
-    ],
-)
+ROLLED = [
+    (leapfrog, 1),
+    (coupled, 1),
+    (changing_weights, 1),
+    (weights_in_two_loops, 2),
+    (rows, 1),
+    (masks_in_turn, 1),
+    (fresh_inputs, 1),
+    (residuals, 1),
+    (snapshots, 2),
+    (implicit_steps, 2),
+    (last_change, 1),
+    (there_and_back, 2),
+    (scalar_recurrence, 1),
+]
+
+
+@pytest.mark.parametrize(("program", "loops"), ROLLED)
 def test_it_is_rolled(program, loops, on_reference):
     source = assert_computes(program, U, F)
     assert source.count("for ") == loops and len(source) < 900, source
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", [program for program, _ in ROLLED])
+def test_a_rolled_loop_on_each_target(program, target):
+    assert_computes(program, U, F, target=target)
+
+
+def test_a_skinny_product_fuses_and_a_large_one_goes_to_blas():
+    a, b = rng.random((2, 100, 100))
+    assert_computes(lambda a, b: np.maximum(a @ b, 2), a[:, :8].copy(), b[:8], rtol=1e-14)
+    assert lazy.report().source("ir").count("allocate") == 1 and not lazy.report().blas_calls
+    assert_computes(np.matmul, a, b, rtol=1e-14)
+    assert lazy.report().blas_calls and not lazy.report().kernels
 
 
 def test_v_cycles_are_loops_in_a_loop():

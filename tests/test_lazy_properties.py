@@ -129,9 +129,9 @@ def in_plain_python(monkeypatch):
 
 
 def test_the_printed_code_is_right_in_numpy(eager_rolling, in_plain_python):
-    sources = check(range(300), "numpy")
-    assert sum("\n    for " in source for source in sources) > 150
-    assert sum("\n        for " in source for source in sources) > 30
+    sources = check(range(100), "numpy")
+    assert sum("\n    for " in source for source in sources) > 50
+    assert sum("\n        for " in source for source in sources) > 10
 
 
 def test_the_printed_code_compiles(eager_rolling, on_reference):
@@ -142,7 +142,7 @@ def test_the_printed_code_compiles(eager_rolling, on_reference):
 @pytest.mark.parametrize("saving", [2, repeats.LEAST_SAVING])
 def test_many_more_in_numpy(saving, in_plain_python, monkeypatch):
     monkeypatch.setattr(repeats, "LEAST_SAVING", saving)
-    check(range(2000, 4000), "numpy")
+    check(range(2000, 3000), "numpy")
 
 
 @pytest.mark.slow

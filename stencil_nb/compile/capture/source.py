@@ -39,7 +39,12 @@ def unwrap(function: object) -> object:
 
 def is_installed(function: types.FunctionType) -> bool:
     """Whether the function belongs to Python or to an installed package."""
-    return is_installed_file(function.__code__.co_filename)
+    return is_installed_file(function.__code__.co_filename) or _is_lazy(function)
+
+
+def _is_lazy(function: types.FunctionType) -> bool:
+    """Lazy arrays compile for themselves, under their own options."""
+    return str(function.__module__).startswith("stencil_nb.lazy.")
 
 
 def is_installed_file(filename: str) -> bool:
@@ -49,7 +54,8 @@ def is_installed_file(filename: str) -> bool:
 def is_infrastructure(function: types.FunctionType) -> bool:
     """Whether reading the function's source is pointless."""
     package = str(function.__module__).partition(".")[0]
-    return is_installed(function) and (package in sys.stdlib_module_names or package in ("numpy", "scipy"))
+    is_known = package in sys.stdlib_module_names or package in ("numpy", "scipy") or _is_lazy(function)
+    return is_known and is_installed(function)
 
 
 def definition(function: types.FunctionType) -> Definition:
