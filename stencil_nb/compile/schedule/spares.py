@@ -1,9 +1,9 @@
-"""On CPU threads, update a small array from its own neighbours by way of a spare.
+"""On CPU threads, update an array from its own neighbours by way of a spare.
 
-A window in place needs a second pass to store the result. That costs little beside a trip to main memory,
-but a third of the time where the array stays in cache, and there a spare's memory is no loss. The spare starts
-as a copy, so the edges need no copying if nothing changes them, or if the statements after the update set them
-anew before anything reads them.
+A window in place needs a second loop to store the result, which takes a third of the time once the data is in
+cache. A spare saves that but costs an array of memory, so it is given only where the arrays fit in cache, or
+the cell itself makes a copy on every trip. The spare starts as a copy, so the edges need no copying if nothing
+changes them, or if the statements after the update set them anew before anything reads them.
 """
 
 from stencil_nb.compile.ir import nodes as ir
@@ -21,13 +21,15 @@ def give_spares(program: ir.Program, wishes: Wishes) -> tuple[ir.Program, dict[i
     if not program.loop or wishes.swap is False:
         return program, {}
     inputs = [symbol for symbol in program.inputs if isinstance(symbol, ir.Buffer)]
-    if (
-        not wishes.swap
-        and sum(buffer.size * buffer.dtype.itemsize for buffer in inputs) > caches()[-1].size // 2
-    ):
-        return program, {}
-    joined = rejoin_updates(program)
     dense = {b for b in inputs if b.strides == ir.dense_strides(b.shape, ir.memory_order(b))} - program.shared
+    if not wishes.swap and sum(b.size * b.dtype.itemsize for b in inputs) > caches()[-1].size // 2:
+        copies = (s for s in walk.statements(program.body) if isinstance(s, ir.Assign) and s.final_only)
+        dense &= {
+            s.value.buffer
+            for s in copies
+            if isinstance(s.value, ir.Access) and s.shape == s.value.buffer.shape
+        }
+    joined = rejoin_updates(program)
     swapped = use_two_buffers(joined, dense, {b for b in dense if _has_changing_edges(joined, b)})
     spares = {s.buffer: s.source for s in walk.statements(swapped.body) if isinstance(s, Exchange)}
     return (separate_self_overlap(swapped), spares) if spares else (program, {})

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,6 +25,23 @@ _LINE_CELLS = 16
 """Processors fetch cache lines in pairs."""
 
 
+class _Spare:
+    """It starts as a copy of its array, and whenever the host can look, the array is in its own memory."""
+
+    def __init__(self, buffer: ir.Buffer, spare: ir.Buffer, values: dict[Any, Any], threads: int) -> None:
+        self._names, self._size, self._threads = (buffer, spare), buffer.size * buffer.dtype.itemsize, threads
+        self._memory, self._home = np.empty(self._size + PAGE, np.uint8), values[buffer]
+        # Half a page from the array, so that the processor takes no load for a clash with a recent store.
+        self._away = self._memory.ctypes.data + (self._home + PAGE // 2 - self._memory.ctypes.data) % PAGE
+        values[spare] = self._away
+        workers.copy_on_threads(self._away, self._home, self._size, threads)
+
+    def bring_home(self, values: dict[Any, Any]) -> None:
+        if values[self._names[0]] != self._home:
+            values.update(zip(self._names, (self._home, self._away), strict=True))
+            workers.copy_on_threads(self._home, self._away, self._size, self._threads)
+
+
 class Launch:
     device_seconds = 0.0
 
@@ -44,10 +60,10 @@ class Launch:
             array = np.ndarray(*layout)
             self._values[key] = self._hold(array)
             self._own[self._values[key]] = array
-        self._spares = {
-            buffer: np.empty(buffer.size * buffer.dtype.itemsize + PAGE, np.uint8)
-            for buffer in executable.driver.spares
-        }
+        self._spares = [
+            _Spare(buffer, spare, self._values, executable.threads)
+            for buffer, spare in executable.driver.spares.items()
+        ]
         self._scratch = np.empty(0, np.uint8)
         self._tables = self._use(executable.tables(None))
         self._loop = executable.program.loop
@@ -78,11 +94,12 @@ class Launch:
             values[FINAL_AT] = counters[-1] if final else _NEVER
             values[loop.counter] = values[loop.start] = counters.start
             values[loop.stop] = counters[:most][-1] + counters.step
-        with self._sparing():
-            start = time.perf_counter()
-            results, requested = self._drive(request)
-            seconds = time.perf_counter() - start
-            values.update(zip(executable.driver.results, results, strict=True))
+        start = time.perf_counter()
+        results, requested = self._drive(request)
+        seconds = time.perf_counter() - start
+        values.update(zip(executable.driver.results, results, strict=True))
+        for spare in self._spares:
+            spare.bring_home(values)
         self.abandoned = values[ABANDONED]
         self.failed = self.abandoned and requested < Request.ABANDON
         if loop is None:
@@ -93,21 +110,6 @@ class Launch:
         if executable.tuner and trial and trips == most and values[loop.counter] != values[FINAL_AT]:
             executable.tuner.record(trial, seconds / trips)
         return trips
-
-    @contextlib.contextmanager
-    def _sparing(self) -> Iterator[None]:
-        """A spare starts as a copy of its array, and the array ends in its own memory."""
-        values, homes = self._values, {buffer: self._values[buffer] for buffer in self._spares}
-        for buffer, memory in self._spares.items():
-            # Half a page from the array, so that the processor takes no load for a clash with a recent store.
-            spare = memory.ctypes.data + (homes[buffer] + PAGE // 2 - memory.ctypes.data) % PAGE
-            values[self._executable.driver.spares[buffer]] = ctypes.memmove(
-                spare, homes[buffer], memory.size - PAGE
-            )
-        yield
-        for buffer, home in homes.items():
-            if values[buffer] != home:
-                values[buffer] = ctypes.memmove(home, values[buffer], self._spares[buffer].size - PAGE)
 
     def _drive(self, request: Callable[[], Request]) -> tuple[tuple[Any, ...], int]:
         """The driver's results, and the last request that it was given."""
