@@ -31,6 +31,13 @@ def statement_span(filename: str, node: ast.stmt) -> Span:
     return span_of(filename, node)
 
 
+def check_lengths(iterator: ast.expr, lengths: list[int]) -> None:
+    """What `zip(..., strict=True)` demands."""
+    match iterator:
+        case ast.Call(keywords=[ast.keyword("strict", ast.Constant(True))]) if len(set(lengths)) > 1:
+            raise WouldRaise("ValueError")
+
+
 class Expressions(ABC):
     def __init__(self, b: Builder, scope: Scope) -> None:
         self.b = b
@@ -201,10 +208,13 @@ class Expressions(ABC):
     def is_iterator(self, node: ast.expr) -> type | None:
         """Which of `zip`, `enumerate` and `reversed` the expression calls, if any."""
         match node:
-            case ast.Call(ast.Name(name), [_, *_], []):
+            case ast.Call(
+                ast.Name(name), [_, *_], [] | [ast.keyword("strict", ast.Constant(bool()))] as named
+            ):
                 function = self.scope.load(self.b, name)
+                kinds = (zip,) if named else (zip, enumerate, reversed)
                 if isinstance(function, Known):
-                    return next((kind for kind in (zip, enumerate, reversed) if kind is function.value), None)
+                    return next((kind for kind in kinds if kind is function.value), None)
         return None
 
     def iterate(self, node: ast.expr) -> list[Value]:
@@ -214,7 +224,9 @@ class Expressions(ABC):
             return objects.elements(self.b, self.evaluate(node))
         if kind is not zip and (len(node.args) > 1 or (kind is reversed and self.is_iterator(node.args[0]))):
             raise Decline(f"this use of {kind.__name__} has no compiled form")
-        return self.iterated(kind, [self.iterate(argument) for argument in node.args])
+        sequences = [self.iterate(argument) for argument in node.args]
+        check_lengths(node, [len(sequence) for sequence in sequences])
+        return self.iterated(kind, sequences)
 
     def iterated(self, kind: type | None, sequences: list[list[Value]]) -> list[Value]:
         if kind is enumerate:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from stencil_nb.compile.capture import joins, loops, objects, operators, scalars, subscripts
+from stencil_nb.compile.capture.expressions import check_lengths
 from stencil_nb.compile.capture.scopes import BROKE, CONTINUED, RETURNED
 from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import Array, Items, Native, Value
@@ -115,7 +116,10 @@ def _sequence(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, C
             return Items(range, (*ends, b.tape.constant(-1))), objects.itself
     arrays = [value for value in values if isinstance(value, Array) and value.shape]
     if len(arrays) < len(values) or kind is reversed:
-        return code.iterated(kind, [objects.elements(b, value) for value in values])
+        sequences = [objects.elements(b, value) for value in values]
+        check_lengths(node, [len(sequence) for sequence in sequences])
+        return code.iterated(kind, sequences)
+    check_lengths(node, [array.shape[0] for array in arrays])
 
     def item_at(number: Value) -> Value:
         rows = tuple(subscripts.load(b, array, number) for array in arrays)

@@ -76,6 +76,12 @@ def get_attribute(b: Builder, owner: Value, name: str) -> Value:
         return _array_attribute(b, owner, name)
     if isinstance(owner, Ragged) and callable(getattr(np.ndarray, name, None)):
         return Method(owner, name)
+    if (
+        isinstance(owner, Known)
+        and isinstance(owner.value, np.dtype)
+        and name in ("kind", "itemsize", "type")
+    ):
+        return b.world.attribute(owner, name, name)
     if is_a(owner, np.ufunc) and name == "at":
         return Method(owner, name)
     if is_a(owner, dict) and name in ("items", "keys", "values", "get"):

@@ -29,6 +29,7 @@ from stencil_nb.compile.ir.nodes import BOOL, FLOAT, Op
 
 _NEVER_RAISE = "atan tanh asinh fabs cbrt"
 _MAY_RAISE = "sqrt exp expm1 log log2 log10 log1p sin cos tan asin acos sinh cosh acosh atanh"
+_BUILT_IN = (tuple, list, dict, str, slice, range, types.NoneType)
 
 _PURE = {abs, min, max, round, int, float, complex, bool, pow, divmod, *NUMPY_SCALARS}
 _PURE |= {
@@ -147,13 +148,19 @@ def _dict_get(b: Builder, mapping: Value, key: Value, default: Value | None = No
     return dict(objects.pairs(b, mapping)).get(objects.key_of(b, key)) or default or b.tape.constant(None)
 
 
+def _type_of(b: Builder, value: Value) -> type | None:
+    match value:
+        case Array() | Ragged():
+            return (sys.modules["cupy"] if b.world.on_device else np).ndarray
+        case Items(kind) if kind in _BUILT_IN:
+            return kind
+        case Known() if type(value.value) in _BUILT_IN:
+            return b.tape.assume(type, value)
+    return scalar_type(value)
+
+
 def _isinstance(b: Builder, value: Value, kinds: Value, /) -> Value:
-    known, kind = (
-        objects.plain(b, kinds),
-        (sys.modules["cupy"] if b.world.on_device else np).ndarray
-        if isinstance(value, Array | Ragged)
-        else scalar_type(value),
-    )
+    known, kind = objects.plain(b, kinds), _type_of(b, value)
     if known is None or kind is None or is_mixed(value):
         raise Decline("this use of isinstance has no compiled form")
     return b.tape.constant(b.tape.assume(issubclass, b.tape.constant(kind), known))
