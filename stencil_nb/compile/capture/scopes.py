@@ -1,6 +1,5 @@
 """Which place a name stands for."""
 
-import builtins
 import operator
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -62,9 +61,7 @@ class Scope:
         if value is None and self._local(b, name) is None:
             value = b.read(b.world.place(self.globals, name))
             if value is None:
-                value = b.read(
-                    b.world.place(b.tape.apply(vars, b.tape.constant(builtins, literal=False)), name)
-                )
+                value = b.read(b.world.place(b.world.builtins, name))
         if value is None:
             raise WouldRaise("NameError")
         return value

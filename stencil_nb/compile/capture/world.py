@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import builtins
 import types
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -134,15 +136,18 @@ class World:
         self.unknowns: dict[Var, None] = {}
         """The variables that stand in for numbers."""
         self._varying, self._stand_in = varying, stand_in
-        self._objects: list[Known] = []
+        self._objects: dict[Known, None] = {}
         self._arrays: dict[int, Array] = {}
         self._array_entries: list[Known] = []
         self._windows: dict[int, tuple[Access, int]] = {}
         self._planned = dict(lessons.arrays)
 
+    @cached_property
+    def builtins(self) -> Known:
+        return self.tape.constant(vars(builtins), literal=False)
+
     def place(self, holder: Known, key: Hashable) -> Place:
-        if holder not in self._objects:
-            self._objects.append(holder)
+        self._objects[holder] = None
         return Place(id(holder.value), key, holder)
 
     def read(self, place: Place) -> Value | None:
@@ -204,8 +209,7 @@ class World:
             raise Decline(f"{label} is not aligned in memory")
         if array.ndim > MAX_RANK:
             raise Decline(f"{label} has more than {MAX_RANK} axes")
-        if known not in self._objects:
-            self._objects.append(known)
+        self._objects[known] = None
         if id(array) not in self._arrays:
             if id(array) not in self._windows:
                 self._lay_out(array, label)
