@@ -11,6 +11,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from stencil_nb.compile.capture.source import is_own_library_file
 from stencil_nb.compile.errors import CompileError
 
 _PACKAGE = Path(__file__).parent.parent
@@ -53,7 +54,8 @@ def _render(error: BaseException) -> list[str]:
 
 
 def _is_ours(entry: TracebackType) -> bool:
-    return Path(entry.tb_frame.f_code.co_filename).is_relative_to(_PACKAGE)
+    filename = entry.tb_frame.f_code.co_filename
+    return Path(filename).is_relative_to(_PACKAGE) and not is_own_library_file(filename)
 
 
 def _entries(traceback: TracebackType | None) -> Iterator[TracebackType]:

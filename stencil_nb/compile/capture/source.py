@@ -9,11 +9,13 @@ import __future__
 import ast
 import functools
 import linecache
+import os
 import sys
 import sysconfig
 import types
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import cast
 
 from stencil_nb.compile.errors import Decline
@@ -25,6 +27,7 @@ KERNEL_OF = "_stencil_kernel_of"
 """The attribute under which a `@stencil` wrapper holds itself and the function that it wraps."""
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_OWN_LIBRARIES = tuple(f"{Path(__file__).parents[2] / name}{os.sep}" for name in ("apps", "fd"))
 _FRAME_BUILTINS = {"locals", "vars", "dir", "eval", "exec", "super", "breakpoint", "currentframe"}
 _FRAME_ATTRIBUTES = {"_getframe", "currentframe", "f_locals", "set_trace"}
 
@@ -48,7 +51,13 @@ def _is_lazy(function: types.FunctionType) -> bool:
 
 
 def is_installed_file(filename: str) -> bool:
-    return filename.startswith((*_INSTALLED, "<frozen ")) or "site-packages" in filename
+    in_library = filename.startswith((*_INSTALLED, "<frozen ")) or "site-packages" in filename
+    return in_library and not is_own_library_file(filename)
+
+
+def is_own_library_file(filename: str) -> bool:
+    """Whether it is NumPy code that we ship to be compiled. That counts as the user's, wherever it lies."""
+    return filename.startswith(_OWN_LIBRARIES)
 
 
 def is_infrastructure(function: types.FunctionType) -> bool:

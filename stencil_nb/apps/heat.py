@@ -1,0 +1,40 @@
+"""Heat diffusion, c dT/dt = k ∇²T, by explicit steps."""
+
+import numpy as np
+
+from stencil_nb import fd
+from stencil_nb.apps import checks
+from stencil_nb.fd.grid import Values
+
+
+class Heat:
+    """The temperature `T` lies on the vertices of a 3-D grid. The boundary keeps its initial values."""
+
+    def __init__(
+        self, grid: fd.Grid, temperature: Values, *, conductivity: float = 1.0, capacity: Values = 1.0
+    ) -> None:
+        self.grid = checks.grid_of(grid, 3, least=2)
+        # Physics
+        c = grid.field("vertex", capacity)
+        checks.positive(conductivity=conductivity, capacity=c)
+        self._diffusivity = float(conductivity) / c
+        # Numerics
+        self.dt = 0.9 / (2 * float(self._diffusivity.max()) * sum(h**-2 for h in grid.spacing))
+        # Initial state
+        self.time = 0.0
+        self.T = grid.field("vertex", temperature)
+        self._next: np.ndarray = self.T.copy()
+
+    def step(self) -> None:
+        """Advance by `dt`. `T` takes turns between two arrays."""
+        T, diffusivity = self.T, self._diffusivity
+        fd.inn(self._next)[...] = fd.inn(T) + self.dt * fd.inn(diffusivity) * fd.laplacian(
+            T, self.grid.spacing
+        )
+        self.T, self._next = self._next, T
+        self.time += self.dt
+
+    def run(self, steps: int) -> None:
+        """Take this many steps."""
+        for _ in range(steps):
+            self.step()
