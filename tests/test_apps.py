@@ -9,10 +9,11 @@ import sys
 import numpy as np
 import pytest
 from numpy import cos, exp, pi, sin
-from oracle import ROOT
+from oracle import ROOT, assert_same_value, prepare, variables
 
 import stencil_nb
 from stencil_nb import apps, fd
+from stencil_nb.runtime.state.private import PrivateCopy
 
 slow = pytest.mark.slow
 
@@ -254,7 +255,6 @@ from stencil_nb import apps, fd
 noise = lambda *x: np.random.default_rng(0).random(np.broadcast(*x).shape)
 box, plane, single = fd.Grid((17, 18, 19)), fd.Grid((17, 18)), fd.Grid((17, 18), dtype=np.float32)
 """
-# Each stops short of a tolerance that rounding could decide.
 CASES = [
     ("Heat(box, noise)", "app.run(3)"),
     ("Acoustic(plane, noise)", "app.run(3)"),
@@ -266,7 +266,7 @@ SLOW_CASES = [
     ("Acoustic(box, noise)", "for _ in range(3): app.step()"),
     ("Acoustic(single, noise)", "app.run(3)"),
     ("NavierStokes(box, 0.1, velocity=[noise] * 3, lid=1)", "app.run(2)"),
-    ("NavierStokes(box, 0.1, velocity=[noise] * 3, periodic='xyz')", "for _ in range(2): app.step()"),
+    ("NavierStokes(box, 0.01, velocity=[noise] * 3, periodic='xyz')", "for _ in range(2): app.step()"),
     ("Stokes(box, (0, 0, noise), viscosity=lambda *x: 1 + noise(*x))", "app.solve(1e-2)"),
     ("Stokes(single, (noise, 0))", "for _ in range(2): app.solve(1e-2)"),
     ("Poisson(box, noise, method='jacobi')", "app.solve(0.1, check_every=10)"),
@@ -275,9 +275,21 @@ SLOW_CASES = [
 ]
 
 
+def matches_on_xla(cell, setup):
+    """All but the residuals: they are what is left when large terms cancel, and XLA fuses multiply-adds."""
+    want, got = prepare(setup), prepare(setup)
+    exec(cell, want)
+    report = stencil_nb.run(cell, got, "jax:cpu", strict=True)
+    got = variables(got)
+    for name, value in variables(want).items():
+        if not re.search(r"'(_rate|error)'", name):
+            assert_same_value(name, value, got[name], 0, on_xla=True)
+    return report
+
+
 @pytest.mark.parametrize(("app", "cell"), [*CASES, *(pytest.param(*case, marks=slow) for case in SLOW_CASES)])
-def test_the_whole_loop_compiles(matches_numpy, app, cell):
-    report = matches_numpy(cell, f"{SETUP}app = apps.{app}")
+def test_the_whole_loop_compiles(target, matches_numpy, app, cell):
+    report = (matches_on_xla if target.startswith("jax") else matches_numpy)(cell, f"{SETUP}app = apps.{app}")
     assert len(report._sources) == 1, "the loop was compiled in pieces"
 
 
@@ -285,6 +297,19 @@ def test_the_whole_loop_compiles(matches_numpy, app, cell):
 def test_the_v_cycle_is_captured_whole(on_reference, matches_numpy):
     report = matches_numpy("app.solve(1e-3)", f"{SETUP}app = apps.Poisson(fd.Grid((8, 8)), noise)")
     assert len(report._sources) == 1
+
+
+def test_the_panels_copy_of_an_app_is_its_own():
+    namespace, cell = (
+        prepare(f"{SETUP}app, twin = apps.Heat(box, noise), apps.Heat(box, noise)"),
+        "app.run(3)",
+    )
+    app, twin, state = namespace["app"], namespace["twin"], PrivateCopy(compile(cell, "", "exec"), namespace)
+    assert stencil_nb.run(cell, state.namespace, "numba", strict=True).kernels
+    assert np.array_equal(app.T, twin.T)
+    state.write_back()
+    twin.run(3)
+    assert np.array_equal(app.T, twin.T)
 
 
 def test_an_installed_copy_loads_lazily_and_compiles(tmp_path):

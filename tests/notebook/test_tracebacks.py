@@ -47,6 +47,13 @@ def test_a_helper_from_an_earlier_cell_keeps_its_frame(run, fail):
     assert frames(shown) == ["Cell In[2], line 3", "Cell In[1], line 2"]
 
 
+def test_our_numpy_libraries_keep_their_frames(shell, run):
+    run("import numpy as np; from stencil_nb import fd")
+    error = shell.run_cell("%%stencil\nfor _ in range(3):\n    fd.d_za(np.ones(4))").error_in_exec
+    names = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+    assert names[-3:] == ["d_za", "difference", "chosen"]
+
+
 def test_a_function_that_calls_the_magic_keeps_its_frame(fail):
     _, shown = fail("def call():\n    get_ipython().run_cell_magic('stencil', '', '1 / 0')\ncall()")
     assert frames(shown) == ["Cell In[1], line 3", "Cell In[1], line 2", "Cell In[1], line 2"]
