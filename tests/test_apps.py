@@ -105,7 +105,7 @@ def flow_errors(cells, exact, time):
     return velocity, np.ptp(fd.inn(flow.P) - P) / 2
 
 
-@pytest.mark.parametrize(("i", "j"), [(0, 1), (0, 2), (1, 2)])
+@pytest.mark.parametrize(("i", "j"), [(0, 2), pytest.param(0, 1, marks=slow), pytest.param(1, 2, marks=slow)])
 def test_a_taylor_green_vortex_decays(i, j):
     def exact(t, *x):
         decay, V = exp(-2 * 0.2 * t), [0, 0, 0]
@@ -231,7 +231,8 @@ def test_relaxation_converges_at_the_textbook_rate(rank, method, power):
 
 
 @pytest.mark.parametrize(
-    ("rank", "sides", "most"), [(2, (16, 32, 64, 128, 256, 40), 0.125), (3, (16, 32, 64), 0.24)]
+    ("rank", "sides", "most"),
+    [(2, (16, 32, 64, 128, 256, 40), 0.125), pytest.param(3, (16, 32, 64), 0.24, marks=slow)],
 )
 def test_the_v_cycles_rate_does_not_depend_on_the_grid(rank, sides, most):
     rates = [convergence_rate((n,) * rank, "multigrid", 20) for n in sides]
@@ -258,11 +259,11 @@ box, plane, single = fd.Grid((17, 18, 19)), fd.Grid((17, 18)), fd.Grid((17, 18),
 CASES = [
     ("Heat(box, noise)", "app.run(3)"),
     ("Acoustic(plane, noise)", "app.run(3)"),
-    ("Poisson(plane, noise, method='red-black')", "app.solve(0.1, check_every=10)"),
     ("NavierStokes(fd.Grid((32, 32, 2), (1, 1, 0.25)), 0.01, lid=1, periodic='z')", "app.run(3)"),
-    ("Stokes(plane, (noise, 0))", "app.solve(1e-3)"),
 ]
 SLOW_CASES = [
+    ("Stokes(plane, (noise, 0))", "app.solve(1e-3)"),
+    ("Poisson(plane, noise, method='red-black')", "app.solve(0.1, check_every=10)"),
     ("Acoustic(box, noise)", "for _ in range(3): app.step()"),
     ("Acoustic(single, noise)", "app.run(3)"),
     ("NavierStokes(box, 0.1, velocity=[noise] * 3, lid=1)", "app.run(2)"),

@@ -9,6 +9,7 @@ from oracle import ROOT
 
 import stencil_nb
 from stencil_nb import fd
+from stencil_nb.runtime import opening
 
 SHAPE = (5, 6, 7)
 AXES = ["x", "y", "z", "xy", "xz", "yz"]
@@ -237,6 +238,12 @@ def test_a_decorated_step_of_operators_is_one_kernel(target):
     compiled(got, k)
     np.testing.assert_allclose(got, want, rtol=1e-14 * target.startswith("jax"))
     assert len(compiled.report.kernels) == 1 or (target != "numba" and compiled.report.kernels)
+
+
+def test_operators_run_as_they_are_while_numpy_runs(fresh_sites):
+    cell = "for _ in range(2):\n    fd.neumann(A)\n    B = fd.laplacian(A, (1, 1)) + fd.av(fd.av(A))"
+    stencil_nb.run(cell, {"fd": fd, "A": random((4, 4))}, "numpy")
+    assert opening._rewritten.cache_info().misses == 0
 
 
 def test_a_wrong_rank_raises_the_same_error_when_compiled(matches_numpy):

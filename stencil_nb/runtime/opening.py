@@ -19,6 +19,7 @@ from stencil_nb.runtime.rewrite.templates import FRAME, fill
 from stencil_nb.runtime.session import Session
 
 _ENTER = "_stencil_enter"
+_OPERATORS = ("stencil_nb.fd", "stencil_nb.fd.operators", "stencil_nb.fd.boundaries")
 _TEMPLATE = f"""
 def outer({{free}}):
     def _stencil_opened():
@@ -31,6 +32,9 @@ def opened(
     function: types.FunctionType, session: Session, make_frame: Callable[..., object]
 ) -> types.FunctionType | Decline:
     inner: Any = source.unwrap(function)
+    # Their loops go through axes only, and watching those would cost more than their work on a small grid.
+    if session.idle and inner.__module__ in _OPERATORS:
+        return cast(types.FunctionType, inner)
     try:
         definition = source.definition(inner)
         # While NumPy runs, only a function with a loop lasts long enough to start compiling part way.

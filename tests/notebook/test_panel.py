@@ -61,6 +61,14 @@ def test_the_panel_ends_on_the_final_state(shell, live):
     assert panel.status.value.startswith("Finished at step")
 
 
+@pytest.mark.parametrize("loop", ["sound.run(5)", "for _ in range(5): sound.step()"])
+def test_an_apps_field_is_plotted(shell, run, live, loop):
+    run("from stencil_nb import apps, fd\nsound = apps.Acoustic(fd.Grid((20,)), lambda x: x)")
+    panel = live(f"%%stencil --live sound.P\n{loop}")
+    assert plotted(panel.viewer.board.frames[0]) == shell.user_ns["sound"].P.tolist()
+    assert panel.status.value.startswith("Finished at step 5")
+
+
 def test_a_cell_with_no_loop_shows_its_final_field(live):
     panel = live("%%stencil --live fresh\nfresh = np.arange(3.0) + 1")
     assert plotted(panel.viewer.board.frames[0]) == [1, 2, 3]
