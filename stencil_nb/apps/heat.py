@@ -27,10 +27,9 @@ class Heat:
 
     def step(self) -> None:
         """Advance by `dt`. `T` takes turns between two arrays."""
-        T, diffusivity = self.T, self._diffusivity
-        fd.inn(self._next)[...] = fd.inn(T) + self.dt * fd.inn(diffusivity) * fd.laplacian(
-            T, self.grid.spacing
-        )
+        T = self.T
+        warming = fd.inn(self._diffusivity) * fd.laplacian(T, self.grid.spacing)
+        fd.inn(self._next)[...] = fd.inn(T) + self.dt * warming
         self.T, self._next = self._next, T
         self.time += self.dt
 
