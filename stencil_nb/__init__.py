@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from stencil_nb import fd as fd
 
 __all__ = ["CompileError", "Report", "compare", "run", "stencil", "targets", "to_jax"]
-_LIBRARIES = ("apps", "fd")
+_LIBRARIES = ("apps", "fd", "lazy")
 
 
 def __getattr__(name: str) -> ModuleType:

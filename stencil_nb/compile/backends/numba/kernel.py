@@ -8,6 +8,7 @@ every tiling, has the same source, and therefore the same machine code.
 import contextlib
 import statistics
 from collections.abc import Collection, Iterator
+from functools import cached_property
 
 from stencil_nb.compile.backends.numba.code import Code, type_name
 from stencil_nb.compile.backends.numba.folding import Fold
@@ -42,6 +43,8 @@ def _plane(access: ir.Access) -> tuple[ir.Buffer, ir.Index]:
 def _stores_rows(stage: Stage) -> bool:
     """Whether the last loop stores to one element after another."""
     target, last = stage.target, len(stage.statement.shape) - 1
+    if target and any(isinstance(atom, ir.Wrap) for atom in target.atoms()):
+        return False
     if not isinstance(stage.statement, ir.Assign) or not target or target.is_indirect or stage.is_final_only:
         return False
     return (
@@ -225,31 +228,41 @@ class _StageSource:
                 stack.enter_context(self._for(axis, *self._range(axis)))
             yield
 
-    @contextlib.contextmanager
-    def _innermost(self, low: str, high: str) -> Iterator[None]:
-        """The last loop, in pieces that each vectorise: they end where an index wraps, or the stores come into line."""
-        code, axis = self._code, len(self._axes) - 1
+    @cached_property
+    def _plain_wraps(self) -> list[ir.Wrap]:
         parts = [*self._stage.accesses, *walk.subexpressions(self._stage.statement.value)]
         atoms = [atom for part in parts if isinstance(part, ir.Access | ir.Position) for atom in part.atoms()]
-        wraps = list(dict.fromkeys(atom for atom in atoms if isinstance(atom, ir.Wrap)))
-        wraps = [
-            wrap for wrap in wraps if not any(isinstance(atom, ir.Lookup) for atom in wrap.index.atoms())
-        ]
-        inner = [wrap for wrap in wraps if ir.Axis(axis) in wrap.index.atoms()]
-        for wrap in wraps:
-            if wrap not in inner:
+        wraps = dict.fromkeys(atom for atom in atoms if isinstance(atom, ir.Wrap))
+        return [wrap for wrap in wraps if not any(isinstance(atom, ir.Lookup) for atom in wrap.index.atoms())]
+
+    @cached_property
+    def _wraps_in_rows(self) -> list[ir.Wrap]:
+        return [wrap for wrap in self._plain_wraps if ir.Axis(len(self._axes) - 1) in wrap.index.atoms()]
+
+    @contextlib.contextmanager
+    def _pieces(self, low: str, high: str) -> Iterator[tuple[str, str]]:
+        """A loop over pieces of the last axis. Its body has to set where each ends."""
+        code = self._code
+        piece, end = code.names.of("piece", "piece"), code.names.of("end", "end")
+        code.add(f"{end} = {low}")
+        with code.under(f"while {end} < {high}"):
+            code.add(f"{self._axes[-1]} = {piece} = {end}")
+            yield piece, end
+
+    @contextlib.contextmanager
+    def _innermost(self, low: str, high: str) -> Iterator[None]:
+        """The last loop, in pieces between the points where an index wraps, so that each vectorises."""
+        code, axis = self._code, len(self._axes) - 1
+        for wrap in self._plain_wraps:
+            if wrap not in self._wraps_in_rows:
                 self._wraps[wrap] = [(self._wrapped(wrap)[0], 1)]
-        aligns = self._owner.simd and _stores_rows(self._stage)
-        if not (inner or aligns):
+        if not self._wraps_in_rows:
             with self._for(axis, low, high) if self._axes else contextlib.nullcontext():
                 yield
             return
-        counter, piece, end = self._axes[axis], code.names.of("piece", "piece"), code.names.of("end", "end")
-        code.add(f"{end} = {low}")
-        with code.under(f"while {end} < {high}"):
-            code.add(f"{counter} = {piece} = {end}")
-            limits = [high]
-            for wrap in inner:
+        with self._pieces(low, high) as (piece, end):
+            counter, limits = self._axes[axis], [high]
+            for wrap in self._wraps_in_rows:
                 (value, period), slope = self._wrapped(wrap), wrap.index.slope(axis)
                 pace = (
                     str(abs(slope))
@@ -261,12 +274,26 @@ class _StageSource:
                     limits.append(f"{piece} + 1 + {room if pace == '1' else f'({room}) // {pace}'}")
                 moved = f"({counter} - {piece})" if pace == "1" else f"{pace} * ({counter} - {piece})"
                 self._wraps[wrap] = [(value, 1), (moved, 1 if slope > 0 else -1)]
-            limit = f"min({', '.join(limits)})" if limits[1:] else high
-            if aligns and self._stage.target:
-                name, indices = self._element(self._stage.target).removesuffix("]").split("[", 1)
-                limit = f"until_aligned({name}, ({indices}), {piece}, {limit})"
-            code.add(f"{end} = {limit}")
+            code.add(f"{end} = min({', '.join(limits)})" if limits[1:] else f"{end} = {high}")
             with self._for(axis, piece, end):
+                yield
+
+    @contextlib.contextmanager
+    def _rows(self, target: ir.Access) -> Iterator[None]:
+        """The last two loops. The columns before the first whole vector are a piece apart.
+
+        The rows of a plane take their pieces together, which costs short rows nothing. In a solid, going
+        down those columns alone would miss the cache.
+        """
+        last = len(self._axes) - 1
+        low, high = self._range(last)
+        outer, rows = (range(last - 1, last), range(0)) if last > 1 else (range(0), range(last))
+        with self._loops(outer), self._pieces(low, high) as (piece, end):
+            for axis in rows:
+                self._code.add(f"{self._axes[axis]} = {self._range(axis)[0]}")
+            name, indices = self._element(target).removesuffix("]").split("[", 1)
+            self._code.add(f"{end} = until_aligned({name}, ({indices}), {piece}, {high})")
+            with self._loops(rows), self._innermost(piece, end):
                 yield
 
     def _remainder(self, wrap: ir.Wrap) -> tuple[str, str]:
@@ -285,7 +312,13 @@ class _StageSource:
 
     def _assign(self, statement: ir.Assign) -> None:
         last = len(self._axes) - 1
-        with self._loops(range(last)), self._innermost(*(self._range(last) if self._axes else ("", ""))):
+        aligns = self._owner.simd and _stores_rows(self._stage) and not self._wraps_in_rows
+        rows = (
+            self._rows(statement.target)
+            if aligns
+            else self._innermost(*(self._range(last) if self._axes else ("", "")))
+        )
+        with self._loops(range(last - aligns)), rows:
             value = self._code.expression(statement.value, self._element)
             self._code.add(f"{self._element(statement.target)} = {value}")
             if not self._owner.simd:
