@@ -2,14 +2,15 @@
 
 import random
 
+SHAPINGS = ["spare=off", "spare=on", "pair=on", "pair=on"]
+"""The settings that change the machine code."""
 
-def draw_schedule(rng, swap):
-    """Only `swap` changes the machine code."""
+
+def draw_schedule(rng):
     settings = {
-        "swap": "on" if swap else "off",
-        "depth": rng.choice([1, 2, 2, 3, 4, 7]),
-        "tile": rng.choice(["off", "off", 1, 2, 3, 5, 9]),
-        "chunk": rng.choice(["off", 1, 1, 2, 3, 8]),
+        "depth": rng.choice([1, 2, 2, 3, 4, 7, "auto"]),
+        "tile": rng.choice(["off", "auto", 1, 2, 3, 5, 9]),
+        "chunk": rng.choice(["off", "auto", 1, 2, 3, 8]),
         "split": rng.choice(["1x1", "2x1", "1x2", "3x1", "2x2", "3x2", "4x4", "16x1", "auto"]),
     }
     return ",".join(f"{name}={value}" for name, value in settings.items())
@@ -24,7 +25,7 @@ class Sweeps:
         self.is_periodic = [rng.random() < 0.4 for _ in range(self.rank)]
         self.lead = "..., " if rng.random() < 0.2 else ""
         self.order = rng.choice("CCCF") if not self.lead else "C"
-        lines = [line for _ in range(rng.randint(1, 3)) for line in self._part(nested=False)]
+        lines = [line for _ in range(rng.choice([1, 1, 2, 3])) for line in self._part(nested=False)]
         if rng.random() < 0.2:
             lines = [
                 f"for sweep in range({rng.randint(2, 6)}):",
@@ -39,7 +40,7 @@ class Sweeps:
         ]
         shape = tuple([3] * bool(self.lead) + (shape if self.order == "C" else shape[::-1]))
         return (
-            f"steps, rng = {rng.randint(1, 17)}, np.random.default_rng(0)\n"
+            f"weight, steps, rng = 1, {rng.randint(1, 17)}, np.random.default_rng(0)\n"
             f"a, b, c = (rng.integers(0, 2**32, {shape}, np.uint32).copy('{self.order}') for _ in range(3))\n"
             f"line = np.zeros((steps, {shape[-1]}), np.uint32)\n"
             "pulse, trace = np.arange(steps, dtype=np.uint32), np.zeros(steps, np.uint32)"
@@ -129,6 +130,7 @@ class Sweeps:
                 update,
                 f"line[n] = {x}[{', '.join(['0'] * bool(self.lead) + ['4'] * (self.rank - 1) + [':'])}]",
             ],
+            ["weight = weight * 5 % 7 + n", f"{self._box(x, margins)} = np.uint32(weight) * ({stencil(x)})"],
             [update, f"seen = {self._point(x)}"],
         ]
         part = rng.choice(choices)

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import platform
 import subprocess
 import sys
 import time
@@ -12,6 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
+from stencil_nb.compile.cache import cached
+
+_COMMON_BANDWIDTH = 25e9
 _COPY_BYTES = 1 << 27  # Well past the last cache of a desktop processor.
 
 
@@ -101,3 +105,16 @@ def copy_bandwidth(threads: int) -> float:
             list(pool.map(np.copyto, *shares))
             best = min(best, time.perf_counter() - start)
     return 2 * _COPY_BYTES / best / 1e9
+
+
+def memory_bandwidth(working_set: float) -> float:
+    """Bytes a second, on all cores. Measuring takes a third of a second, so a small job gets a common figure."""
+    if working_set < _COPY_BYTES / 2:
+        return _COMMON_BANDWIDTH
+    return 1e9 * _remembered_bandwidth(usable_cores())
+
+
+@functools.cache
+def _remembered_bandwidth(cores: int) -> float:
+    key = platform.node(), cores, caches()
+    return float(cached(key, "bandwidth", lambda: repr(copy_bandwidth(cores)).encode()))

@@ -1,7 +1,8 @@
 """Visit and rebuild expressions and statements."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any, TypeVar, cast
 
 from stencil_nb.compile.ir.nodes import (
     Access,
@@ -22,7 +23,10 @@ from stencil_nb.compile.ir.nodes import (
     Statement,
     Symbol,
     Var,
+    Wrap,
 )
+
+_Renamed = TypeVar("_Renamed", Access, Expr)
 
 
 def subexpressions(*roots: Expr) -> list[Expr]:
@@ -84,6 +88,25 @@ def rewrite(root: Expr, leaf: Callable[[Expr], Expr]) -> Expr:
 
 def reindex(root: Expr, axes: tuple[Index, ...]) -> Expr:
     return rewrite(root, lambda leaf: leaf.substitute(axes) if isinstance(leaf, Access | Position) else leaf)
+
+
+def rename(root: _Renamed, names: Mapping[Symbol, Symbol]) -> _Renamed:
+    """Put other symbols in, also inside indices."""
+
+    def index(old: Index) -> Index:
+        return Index(old.offset, tuple((part(atom), coefficient) for atom, coefficient in old.terms))
+
+    def part(old: Any) -> Any:
+        match old:
+            case Access(buffer, indices):
+                return Access(part(buffer), tuple(map(index, indices)))
+            case Position() | Wrap():
+                return replace(old, index=index(old.index))
+            case Lookup():
+                return replace(old, source=part(old.source))
+        return names.get(old, old)
+
+    return cast(_Renamed, rewrite(root, part))
 
 
 def blocks(statement: Statement) -> tuple[Block, ...]:

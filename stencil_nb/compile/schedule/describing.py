@@ -1,15 +1,24 @@
 """A wave's schedule in words, with the settings that would give it."""
 
+from collections.abc import Iterable, Sequence
+
+from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule.waves import Wave
 from stencil_nb.compile.schedule.zones import Tiling
 
 
-def describe(wave: Wave, tiling: Tiling, basis: str) -> str:
-    settings = f"depth={tiling.depth},tile={tiling.tile or 'off'},chunk={tiling.chunk or 'off'}"
-    settings += ",split={}x{}".format(*tiling.split)
-    passes = f"{tiling.depth} trips in each pass over memory" if tiling.depth > 1 else "one trip in each pass"
-    why = f", because {wave.obstacle}" if wave.obstacle else ""
-    folded = ", ".join(dict.fromkeys(buffer.name for buffer in wave.folded))
-    return f"{settings}, by {basis}: {passes}{why}." + (
-        f" Folded to a few planes: {folded}." if folded else ""
+def describe(wave: Wave, tiling: Tiling, basis: str, with_spares: Sequence[ir.Buffer]) -> str:
+    trips, (rows, columns) = tiling.depth * wave.span, tiling.split
+    settings = (
+        f"depth={trips},tile={tiling.tile or 'off'},chunk={tiling.chunk or 'off'},split={rows}x{columns}"
     )
+    passes = f"{trips} trips in each pass over memory" if trips > 1 else "one trip in each pass over memory"
+    why = f", because {wave.obstacle}" if wave.obstacle else ", taken in pairs" * (wave.span > 1)
+    touched = {access.buffer for stage in wave.stages for access in stage.accesses}
+    spared = _listed("Updated by way of a spare", (buffer for buffer in with_spares if buffer in touched))
+    return f"{settings}, by {basis}: {passes}{why}.{_listed('Folded to a few planes', wave.folded)}{spared}"
+
+
+def _listed(title: str, buffers: Iterable[ir.Buffer]) -> str:
+    names = ", ".join(dict.fromkeys(buffer.name for buffer in buffers))
+    return f" {title}: {names}." if names else ""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule.stages import ACROSS, MARCH
 from stencil_nb.compile.schedule.waves import Wave
-from stencil_nb.compile.schedule.windows import Copy, Scratch, Window, sides_of
+from stencil_nb.compile.schedule.windows import Copy, Scratch, Window, phase_of, sides_of
 from stencil_nb.compile.schedule.zones import Cut, Piece, Run, Tiling, cuts_of, zones_of
 
 EVERYTHING = 2**40
@@ -75,10 +75,12 @@ def _zone(
     fronts = [range(0, 1, tiling.chunk or EVERYTHING)]
     if tiling.cuts_across:
         fronts.append(_fronts([runs[ACROSS] for each in parts.values() for runs in each], tiling.tile))
-    jobs = []
+    jobs, phases = [], {buffer: phase_of(buffer, wave) for buffer in wave.folded}
     for trip in range(tiling.depth):
         sides = {buffer: sides_of(buffer, cuts, pieces, trip) for buffer in wave.folded}
-        windows = {b: Window(b, trip, found, fronts, scratch) for b, found in sides.items() if found}
+        windows = {
+            b: Window(b, trip, found, fronts, scratch, phases[b]) for b, found in sides.items() if found
+        }
         for number in range(len(wave.stages)):
             jobs += _jobs(wave, trip, number, parts[trip, number], windows, visible)
     fronts[MARCH] = _fronts([job.runs[MARCH] for job in jobs], tiling.chunk)

@@ -104,6 +104,10 @@ class Line:
 
         A stage runs its lag behind the front, and stops that far short of a seam. It starts its lead past one.
         """
+        self._work_out(depth)
+        return np.array(self._known[:depth])
+
+    def _work_out(self, depth: int) -> None:
         while len(self._known) < depth:
             now = self._known[-1].tolist() if self._known else [[0, 0] for _ in self.tracks]
             before = [list(pair) for pair in now]
@@ -116,11 +120,11 @@ class Line:
                 if link.in_a_trip:
                     _hold_back(now[link.later], now[link.earlier], distance)
             self._known.append(np.array(now))
-        return np.array(self._known[:depth])
 
     def narrowest(self, depth: int) -> int:
         """Seams this far apart have wedges that are independent, also of the next sweep's trapezoids."""
-        return int(self.delays(depth)[-1].max(axis=0).sum()) + 2 * self.reach + 1
+        self._work_out(depth)
+        return int(self._known[depth - 1].max(axis=0).sum()) + 2 * self.reach + 1
 
     def can_go_round(self, depth: int) -> bool:
         return self.period is None or self.narrowest(depth) <= self.period

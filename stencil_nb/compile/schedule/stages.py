@@ -108,3 +108,7 @@ def _track(index: ir.Index, shape: ir.Shape) -> Track | None:
         case ((ir.Axis(number), pace),) if pace > 0:
             return Track(number, pace, index.offset, shape[number])
     return None
+
+
+def plane_of(access: ir.Access) -> tuple[ir.Buffer, ir.Index | None]:
+    return access.buffer, next((access.indices[axis] for axis in grid_axes(access.buffer)), None)

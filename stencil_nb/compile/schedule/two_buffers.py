@@ -6,8 +6,9 @@ array with one name is treated so, and the statements up to the exchange are giv
 """
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -59,7 +60,7 @@ def use_two_buffers(
                 other = buffer if turned.pop(buffer, None) else turned.setdefault(buffer, spare)
                 result += [
                     replace(renamed, target=ir.Access(other, renamed.target.indices)),
-                    *(_edges(renamed, other) if with_edges is None or buffer in with_edges else ()),
+                    *(edge_copies(renamed, other) if with_edges is None or buffer in with_edges else ()),
                 ]
             else:
                 result.append(renamed)
@@ -87,7 +88,7 @@ def pays_to_swap(statement: ir.Assign) -> bool:
     return is_most and reads_what_it_overwrites(statement) and plain_slices(statement) is not None
 
 
-def _edges(statement: ir.Assign, other: ir.Buffer) -> list[ir.Assign]:
+def edge_copies(statement: ir.Assign, other: ir.Buffer) -> list[ir.Assign]:
     """Copies of all that the statement leaves alone."""
     buffer, inside, copies = statement.target.buffer, plain_slices(statement) or [], []
     for axis, (part, length) in enumerate(zip(inside, buffer.shape, strict=True)):
@@ -103,20 +104,20 @@ def _edges(statement: ir.Assign, other: ir.Buffer) -> list[ir.Assign]:
     return copies
 
 
-def _renamed(statement: ir.Statement, names: dict[ir.Buffer, ir.Buffer]) -> ir.Statement:
-    def access(old: ir.Access) -> ir.Access:
-        return ir.Access(names.get(old.buffer, old.buffer), old.indices)
-
-    def value(old: ir.Expr) -> ir.Expr:
-        return walk.rewrite(old, lambda leaf: access(leaf) if isinstance(leaf, ir.Access) else leaf)
-
+def _renamed(statement: ir.Statement, names: Mapping[Any, Any]) -> ir.Statement:
     match statement:
         case ir.Assign():
-            return replace(statement, target=access(statement.target), value=value(statement.value))
+            return replace(
+                statement,
+                target=walk.rename(statement.target, names),
+                value=walk.rename(statement.value, names),
+            )
         case ir.Reduce(result=ir.Access() as result):
-            return replace(statement, result=access(result), value=value(statement.value))
+            return replace(
+                statement, result=walk.rename(result, names), value=walk.rename(statement.value, names)
+            )
         case ir.Reduce() | ir.Let():
-            return replace(statement, value=value(statement.value))
+            return replace(statement, value=walk.rename(statement.value, names))
         case ir.Check():
-            return replace(statement, condition=value(statement.condition))
+            return replace(statement, condition=walk.rename(statement.condition, names))
     return statement

@@ -14,6 +14,7 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
 from stencil_nb.compile.schedule.fuse import Fuser, Kernel, Step, hazards
 from stencil_nb.compile.schedule.lines import Conflict, Line
+from stencil_nb.compile.schedule.pairs import Leap
 from stencil_nb.compile.schedule.stages import Stage
 from stencil_nb.compile.schedule.wishes import Wishes
 
@@ -26,7 +27,9 @@ class Wave:
     stages: tuple[Stage, ...]
     lines: tuple[Line, ...]
     """The march and, where it can be cut into tiles, the line across."""
-    repeats: int
+    loop: ir.Loop | None
+    """The innermost that it stands in."""
+    repeats: float
     """About how often it runs in a step of the outermost loop."""
     trips: int | None = None
     """About how many trips follow each other with nothing between, where that is limited."""
@@ -34,6 +37,11 @@ class Wave:
     """Why it takes one trip at a time, if it does."""
     seldom: frozenset[Stage] = frozenset()
     """The stages that most trips are expected to skip."""
+
+    @property
+    def span(self) -> int:
+        """The user's trips in one of its own."""
+        return 2 if isinstance(self.loop, Leap) else 1
 
     @property
     def folded(self) -> list[ir.Buffer]:
@@ -48,7 +56,8 @@ class Schedule:
     """A program's blocks as steps, and its kernels in waves."""
 
     def __init__(self, program: ir.Program, wishes: Wishes) -> None:
-        self._fuser, self._wishes, self._outermost = Fuser(program, wishes), wishes, program.loop
+        self._fuser, self._wishes = Fuser(program, wishes), wishes
+        self._counter = program.loop.counter if program.loop else None
         self._steps: dict[int, list[Step]] = {}
         self.waves: list[Wave] = []
         self.memory: dict[ir.Symbol, ir.Symbol] = {}
@@ -72,10 +81,14 @@ class Schedule:
         loads = walk.loads(*walk.operands(statement))
         return [load for load in loads if self.memory_of(load.buffer) in self._written]
 
-    def _visit(self, block: ir.Block, loop: ir.Loop | None, repeats: int) -> None:
+    def _visit(self, block: ir.Block, loop: ir.Loop | None, repeats: float) -> None:
         rank = max((len(s.shape) for s in _in_branches(block) if isinstance(s, ir.Assign)), default=0)
         found = list(self._flatten(block, rank, bool(loop and rank)))
-        wave = self._wave(found, loop, repeats) if loop and rank else "it is in no loop"
+        trips = loop.expected_trips if loop and loop.counter is not self._counter else None
+        if block and isinstance(leap := block[0], Leap):
+            self._visit(leap.body, leap, repeats / 2)
+            found, repeats, trips = found[1:], 0, 2
+        wave = self._wave(found, loop, repeats, trips) if loop and rank else "it is in no loop"
         members: tuple[Kernel, ...] = ()
         if isinstance(wave, Wave):
             self.waves.append(wave)
@@ -83,13 +96,13 @@ class Schedule:
         elif loop and rank:
             found = list(self._flatten(block, rank, False))
         for step, _ in found:
-            if isinstance(step, ir.Loop):
+            if isinstance(step, ir.Loop) and not isinstance(step, Leap):
                 self._visit(
-                    step.body, step, repeats * (1 if step is self._outermost else step.expected_trips)
+                    step.body, step, repeats * (1 if step.counter is self._counter else step.expected_trips)
                 )
             elif isinstance(step, Kernel) and step not in members:
                 obstacle = wave if isinstance(wave, str) else "it runs on some trips only"
-                self.waves.append(Wave((step,), tuple(step.stages), _lines(step), repeats, 1, obstacle))
+                self.waves.append(Wave((step,), tuple(step.stages), _lines(step), loop, repeats, 1, obstacle))
 
     def _flatten(self, block: ir.Block, rank: int, points_too: bool) -> Iterator[tuple[Step, bool]]:
         """The steps of a block and of its branches, each with whether every trip takes it."""
@@ -100,7 +113,9 @@ class Schedule:
                 for branch in (step.then, step.otherwise):
                     yield from ((inner, False) for inner, _ in self._flatten(branch, rank, points_too))
 
-    def _wave(self, found: list[tuple[Step, bool]], loop: ir.Loop, repeats: int) -> Wave | str:
+    def _wave(
+        self, found: list[tuple[Step, bool]], loop: ir.Loop, repeats: float, trips: int | None
+    ) -> Wave | str:
         members: list[Kernel] = []
         for step, always in found:
             reason = self._obstacle(step) if not isinstance(step, Kernel) else None
@@ -117,8 +132,7 @@ class Schedule:
         seldom = frozenset(s for kernel in members if kernel not in certain for s in kernel.stages)
         if not any(stage.statement.shape for kernel in certain for stage in kernel.stages):
             seldom = frozenset()
-        trips = None if loop is self._outermost else loop.expected_trips
-        return Wave(tuple(members), tuple(joined.stages), _lines(joined), repeats, trips, "", seldom)
+        return Wave(tuple(members), tuple(joined.stages), _lines(joined), loop, repeats, trips, "", seldom)
 
     def _obstacle(self, statement: ir.Statement) -> str | None:
         if isinstance(statement, ir.Loop) and (walk.does_array_work(statement.body)):

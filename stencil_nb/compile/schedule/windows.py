@@ -9,14 +9,17 @@ A coordinate here is a position plus a shift. It goes on rising where an index w
 """
 
 import itertools
+import statistics
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.cost import work
 from stencil_nb.compile.ir.overlap import reach
 from stencil_nb.compile.schedule.lines import Use
 from stencil_nb.compile.schedule.stages import ACROSS, MARCH, Track, grid_axes
+from stencil_nb.compile.schedule.waves import Wave
 from stencil_nb.compile.schedule.zones import Cut, Piece, Run
 
 CACHE_LINE = 64
@@ -43,9 +46,10 @@ class Scratch:
     def begin_zone(self, thread: int) -> None:
         self._thread, self._used[thread] = thread, 0
 
-    def own(self, buffer: ir.Buffer, lengths: dict[int, int]) -> Store:
-        """For the length of the zone."""
-        return self._take(self._thread, buffer, lengths)
+    def own(self, buffer: ir.Buffer, lengths: dict[int, int], phase: int = 0) -> Store:
+        """For the length of the zone. Its rows start `phase` elements into a cache line."""
+        store = self._take(self._thread, buffer, lengths)
+        return replace(store, offset=store.offset + phase * buffer.dtype.itemsize % CACHE_LINE)
 
     def _take(self, area: int | None, buffer: ir.Buffer, lengths: dict[int, int]) -> Store:
         """Room for a buffer with some of its axes at other lengths. Rows start on cache lines."""
@@ -60,7 +64,7 @@ class Scratch:
         )
         lines = -(-store.strides[order[0]] * shape[order[0]] * buffer.dtype.itemsize // CACHE_LINE)
         # An odd count keeps one store after another out of the same cache sets.
-        self._used[area] += (lines | 1) * CACHE_LINE
+        self._used[area] += (lines + 1 | 1) * CACHE_LINE
         self.sizes[area] = max(self.sizes[area], self._used[area])
         return store
 
@@ -120,7 +124,13 @@ class Window:
     """A temporary in one trip and zone."""
 
     def __init__(
-        self, buffer: ir.Buffer, trip: int, sides: list[_Side], fronts: list[range], scratch: Scratch
+        self,
+        buffer: ir.Buffer,
+        trip: int,
+        sides: list[_Side],
+        fronts: list[range],
+        scratch: Scratch,
+        phase: int,
     ) -> None:
         self.buffer, self._trip, self._sides, self._scratch = buffer, trip, sides, scratch
         self.axes = [side.axis for side in sides]
@@ -130,7 +140,9 @@ class Window:
         self.first_column = -sides[ACROSS].waits[-1] if sides[1:] else 0
         """The ring's first column, counted from the front of the tile."""
         self._tile, self._columns = fronts[-1].step, lengths[-1]
-        self.ring = scratch.own(buffer, dict(zip(self.axes, lengths, strict=True)))
+        is_cut_in_rows = sides[1:] and buffer.strides[self.axes[ACROSS]] == 1
+        phase += fronts[ACROSS].start + self.first_column if is_cut_in_rows else 0
+        self.ring = scratch.own(buffer, dict(zip(self.axes, lengths, strict=True)), phase)
         self.first_stage, self.last_stage = sides[MARCH].uses[0].stage, sides[MARCH].uses[-1].stage
         self._strip = None
         if sides[1:] and len(fronts[ACROSS]) > 1 and self._columns > self._tile:
@@ -205,6 +217,20 @@ class Window:
             (range(lap, lap + length), -lap)
             for lap in side.cut.laps(run.low, run.high, Track(0, count=length))
         ]
+
+
+def phase_of(buffer: ir.Buffer, wave: Wave) -> int:
+    """Where a temporary's rows begin in those of the arrays that it is computed from, so that vectors line up."""
+    stage = max(
+        (s for s in wave.stages if s.target and s.target.buffer is buffer), key=lambda s: work(s.statement)
+    )
+    offsets = [
+        index.offset
+        for access in stage.accesses
+        for index, stride in zip(access.indices, access.buffer.strides, strict=True)
+        if stride == 1 and index.terms and (access is stage.target or access.buffer not in wave.folded)
+    ]
+    return statistics.median_low(offsets[1:]) - offsets[0] if offsets[1:] else 0
 
 
 def sides_of(buffer: ir.Buffer, cuts: list[Cut], zone: tuple[Piece, ...], trip: int) -> list[_Side]:

@@ -7,7 +7,7 @@ from typing import Any
 MAX_DEPTH = 64
 _LARGEST = {"depth": MAX_DEPTH, "tile": 10**9, "chunk": 10**9}
 _WHEN_OFF = {"depth": 1, "tile": 0, "chunk": 0}
-_SWITCHES = ("fuse", "fold", "swap", "simd", "tune")
+_SWITCHES = ("fuse", "fold", "spare", "pair", "simd", "tune")
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class Wishes:
     split: tuple[int, int] | None = None
     fuse: bool = True
     fold: bool = True
-    swap: bool | None = None
+    spare: bool | None = None
+    pair: bool | None = None
     simd: bool = True
     tune: bool = True
 

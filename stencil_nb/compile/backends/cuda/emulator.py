@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.backends.cache import cached
 from stencil_nb.compile.backends.cuda.hardware import Call, Hardware, Memory, Properties
+from stencil_nb.compile.cache import cached
 from stencil_nb.compile.ir.nodes import Shape
 
 _SHIM = Path(__file__).with_suffix(".h")

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from stencil_nb.compile.backends.cache import cached
 from stencil_nb.compile.backends.cuda.availability import INSTALL
+from stencil_nb.compile.cache import cached
 from stencil_nb.compile.errors import TargetError
 
 _USAGE = re.compile(

@@ -20,16 +20,17 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.printing import signed_sum
 from stencil_nb.compile.schedule.fuse import Kernel
-from stencil_nb.compile.schedule.leftovers import park_leftovers
 from stencil_nb.compile.schedule.lines import MAX_DISTANCE
-from stencil_nb.compile.schedule.spares import give_spares
+from stencil_nb.compile.schedule.pairs import Leap
+from stencil_nb.compile.schedule.preparing import prepare
 from stencil_nb.compile.schedule.two_buffers import Exchange
-from stencil_nb.compile.schedule.waves import Schedule
 from stencil_nb.compile.schedule.wishes import Wishes
 
 ABANDONED = ir.Var("abandoned", ir.BOOL)
 FINAL_AT = ir.Var("final_at", ir.INT)
 SCRATCH = ir.Var("scratch", ir.INT)
+_MEETINGS_IN_A_WAVE = 0.3
+"""For each launch: two or three phases, shared among the trips of a sweep."""
 
 
 @dataclass(frozen=True)
@@ -54,17 +55,19 @@ def _is_elementwise(loop: ir.Loop) -> bool:
 
 class Driver:
     def __init__(self, program: ir.Program, wishes: Wishes) -> None:
-        program, self.spares = give_spares(program, wishes)
-        program, self._parked = park_leftovers(program)
-        self.program, self._wishes = program, wishes
-        self.schedule = Schedule(program, wishes)
+        prepared = prepare(program, wishes)
+        self.program = program = prepared.program
+        self.schedule, self.spares, self._simd = prepared.schedule, prepared.spares, wishes.simd
+        self._in_waves = {
+            kernel for wave in self.schedule.waves if not wave.obstacle for kernel in wave.kernels
+        }
         self._code = code = Code("drive me team thread state results shared")
         self.kernels: list[KernelSource] = []
         self.element_statements: list[ir.Assign] = []
         self.state: dict[Hashable, str] = {}
         """What the driver reads at its start, with the name of each."""
         self.constants: dict[Hashable, int] = {}
-        self.meetings = 0
+        self.meetings = 0.0
         """About how often the threads meet in a step."""
         self._repeats = 1
         self._sharing: list[ir.Symbol] | None = None
@@ -86,7 +89,7 @@ class Driver:
             self._outermost(loop)
         else:
             self._block(program.body)
-        for variable, cell in self._parked.items():
+        for variable, cell in prepared.parked.items():
             code.add("settle(me)")
             code.add(f"{code.name(variable)} = {self._element(cell)}")
         self._leave()
@@ -224,6 +227,8 @@ class Driver:
                 if otherwise:
                     with code.under("else"):
                         self._block(otherwise)
+            case Leap():
+                self._leap(step)
             case ir.Loop() if not self._sharing and _is_elementwise(step):
                 self._alone(step)
             case ir.Loop():
@@ -273,12 +278,12 @@ class Driver:
         ):
             self._take(FINAL_AT)
             final = f"{code.name(loop.counter)} == {code.name(FINAL_AT)}"
-        self.meetings += self._repeats
+        self.meetings += self._repeats * (_MEETINGS_IN_A_WAVE if kernel in self._in_waves else 1)
         sources = []
         for first in range(0, len(kernel.stages), STAGES_PER_FUNCTION):
             stages = kernel.stages[first:][:STAGES_PER_FUNCTION]
             name = code.names.fresh(f"kernel_at_line_{stages[0].statement.spans[-1].line}")
-            source = KernelSource(kernel, stages, name, outputs, self._wishes.simd)
+            source = KernelSource(kernel, stages, name, outputs, self._simd)
             sources.append(source)
             arguments = [SCRATCH if symbol in kernel.folded else symbol for symbol in source.arguments]
             self._take(*source.partials.values(), *{SCRATCH}.intersection(arguments))
@@ -319,6 +324,20 @@ class Driver:
         outer, self._repeats = self._repeats, self._repeats * loop.expected_trips
         self._trips(loop, outermost=False)
         self._repeats = outer
+
+    def _leap(self, leap: Leap) -> None:
+        assert leap.stop
+        code, counter = self._code, self._code.name(leap.counter)
+        following = signed_sum([(counter, 1)], leap.step)
+        is_outermost = self.program.loop and leap.counter is self.program.loop.counter
+        goes_on = "not request(me)" if is_outermost else f"request(me) != {Request.ABANDON.value}"
+        code.add("# Two trips at a time, with the field between them in a window.")
+        with code.under(
+            f"while {following} {'<' if leap.step > 0 else '>'} {self._value(leap.stop)} and {goes_on}"
+        ):
+            self._block(leap.body)
+            self._move([(carry.symbol, carry.following) for carry in leap.carries])
+            code.add(f"{counter} = {following}")
 
     def _trips(self, loop: ir.Loop, outermost: bool) -> None:
         code, counter = self._code, self._code.name(loop.counter)

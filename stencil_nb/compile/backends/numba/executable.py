@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import math
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -21,6 +22,7 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import work
 from stencil_nb.compile.schedule.describing import describe
 from stencil_nb.compile.schedule.model import rank_tilings
+from stencil_nb.compile.schedule.pairs import Leap
 from stencil_nb.compile.schedule.waves import Wave
 from stencil_nb.compile.schedule.wishes import Wishes
 from stencil_nb.compile.schedule.zones import Tiling
@@ -31,6 +33,7 @@ WORK_PER_WAKING = 1_000_000
 """The same where the threads have to be woken for a single pass."""
 _WORK_PER_CALL = 100_000_000
 """What the caller's own thread does before it looks for signals."""
+_FEWEST_TRIPS_IN_CALLER = 16
 _WORK_PER_TRIAL = 100_000_000
 """A shorter time says too little about a tiling."""
 
@@ -58,20 +61,21 @@ class Executable:
         self.state, self.results = _cells(driver.state), _cells(driver.results)
         waves = driver.schedule.waves
         works = {wave: sum(work(stage.statement) for stage in wave.usual) for wave in waves}
-        self._step = step = sum(amount * wave.repeats for wave, amount in works.items())
-        least = WORK_PER_MEETING * max(driver.meetings, 1)
+        self._step = step = int(sum(amount * wave.repeats for wave, amount in works.items()))
+        least = math.ceil(WORK_PER_MEETING * (driver.meetings or 1))
         threads = max(1, min(threads, step // (least if program.loop else max(least, WORK_PER_WAKING))))
         candidates = {
-            wave: rank_tilings(wave, max(1, min(threads, amount * 4 // WORK_PER_MEETING)), wishes)
+            wave: rank_tilings(
+                wave, max(1, min(threads, amount * (4 if wave.obstacle else 12) // WORK_PER_MEETING)), wishes
+            )
             for wave, amount in works.items()
         }
         self.threads = max((tiling.threads for each in candidates.values() for tiling in each), default=1)
-        has_inner_loop = program.loop and any(
-            isinstance(s, ir.Loop) for s in walk.statements(program.loop.body)
+        is_long = program.loop and (
+            step * _FEWEST_TRIPS_IN_CALLER > _WORK_PER_CALL
+            or any(isinstance(s, ir.Loop) for s in walk.statements(program.loop.body))
         )
-        self._trips_in_caller = (
-            0 if self.threads > 1 or has_inner_loop else max(1, _WORK_PER_CALL // (step + 200))
-        )
+        self._trips_in_caller = 0 if self.threads > 1 or is_long else max(1, _WORK_PER_CALL // (step + 200))
 
         sources = [*(kernel.source for kernel in driver.kernels), driver.source]
         compiled = [jit.compile_function(source, fast_math) for source in sources] + jit.compile_sweeping()
@@ -116,8 +120,11 @@ class Executable:
         if not trial and not self._trips_in_caller:
             return None
         trips = max(1, _WORK_PER_TRIAL // (self._step + 200)) if trial else self._trips_in_caller
-        depth = self._tiling(self._tuned, trial).depth if self._tuned and self._tuned.trips is None else 1
-        return trips + -trips % depth
+        wave = self._tuned
+        if not wave or wave.trips is not None:
+            return trips
+        # Pairs of trips are followed by a single one.
+        return trips + -trips % (self._tiling(wave, trial).depth * wave.span) + wave.span - 1
 
     def _tiling(self, wave: Wave, trial: Tiling | None) -> Tiling:
         return (trial or self.tuner.best) if self.tuner and wave is self._tuned else self._tilings[wave]
@@ -139,12 +146,14 @@ class Executable:
     @property
     def kernels(self) -> list[KernelSummary]:
         found, waves = [], {kernel: wave for wave in self._tilings for kernel in wave.kernels}
+        leaps = {wave.loop.counter: wave for wave in self._tilings if isinstance(wave.loop, Leap)}
         for source in self.driver.kernels:
             kernel, wave = source.kernel, waves[source.kernel]
-            if source.stages[0] is kernel.stages[0]:
+            if source.stages[0] is kernel.stages[0] and not isinstance(wave.loop, Leap):
+                wave = leaps.get(wave.loop.counter, wave) if wave.loop else wave
                 spans = tuple(span for stage in kernel.stages for span in stage.statement.spans)
                 basis = self.tuner.basis if self.tuner and wave is self._tuned else "the model"
-                schedule = describe(wave, self._tiling(wave, None), basis)
+                schedule = describe(wave, self._tiling(wave, None), basis, list(self.driver.spares))
                 found.append(KernelSummary(source.name, spans, kernel.reason, schedule=schedule))
         loose = tuple(span for statement in self.driver.element_statements for span in statement.spans)
         return [*found, KernelSummary("drive", loose, "")] if loose or not found else found

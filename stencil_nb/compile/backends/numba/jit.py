@@ -17,9 +17,9 @@ import numba
 from llvmlite import binding
 from numba.core import compiler
 
-from stencil_nb.compile.backends.cache import cache_folder, save
 from stencil_nb.compile.backends.numba import support
 from stencil_nb.compile.backends.numba.support import layout
+from stencil_nb.compile.cache import cache_folder, save
 
 _FAST_MATH = {"contract", "arcp", "reassoc"}
 

@@ -19,7 +19,7 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.printing import signed_sum
 from stencil_nb.compile.schedule.fuse import Kernel
 from stencil_nb.compile.schedule.lines import MAX_DISTANCE
-from stencil_nb.compile.schedule.stages import ACROSS, MARCH, SUM_BLOCK, Stage, grid_axes
+from stencil_nb.compile.schedule.stages import ACROSS, MARCH, SUM_BLOCK, Stage, grid_axes, plane_of
 
 STAGES_PER_FUNCTION = 16
 """Numba's compile time grows faster than the length of a function."""
@@ -33,11 +33,7 @@ def known_strides(buffer: ir.Buffer) -> list[int | None]:
 
 def windows(kernel: Kernel, stage: Stage) -> list[ir.Access]:
     """One access for each plane of a folded temporary that a stage touches."""
-    return list({_plane(a): a for a in stage.accesses if a.buffer in kernel.folded}.values())
-
-
-def _plane(access: ir.Access) -> tuple[ir.Buffer, ir.Index]:
-    return access.buffer, access.indices[grid_axes(access.buffer)[MARCH]]
+    return list({plane_of(a): a for a in stage.accesses if a.buffer in kernel.folded}.values())
 
 
 def _stores_rows(stage: Stage) -> bool:
@@ -103,8 +99,8 @@ class _StageSource:
         self._axes = ["ijk"[n] if rank <= 3 else code.names.of(("axis", n), f"i{n}") for n in range(rank)]
         self._lifted: dict[object, tuple[str, int]] = {}
         self._wraps: dict[ir.Wrap, Terms] = {}
-        self._slots: dict[tuple[ir.Buffer, ir.Index], str] = {}
-        for buffer, index in map(_plane, windows(owner.kernel, stage)):
+        self._slots: dict[tuple[ir.Buffer, ir.Index | None], str] = {}
+        for buffer, index in map(plane_of, windows(owner.kernel, stage)):
             number = sum(other is buffer for other, _ in self._slots)
             self._slots[buffer, index] = code.names.of((buffer, number), f"{buffer.name}_slot{number}")
         self._origins: dict[ir.Buffer, list[int]] = {}
@@ -201,7 +197,7 @@ class _StageSource:
             if axis in cut[:1]:
                 track = self._stage.tracks[MARCH]
                 moving = ir.Index() if track.axis is None else ir.Index.of(ir.Axis(track.axis)) * track.pace
-                texts.append(signed_sum([*self._terms(moving), (self._slots[_plane(access)], 1)], 0))
+                texts.append(signed_sum([*self._terms(moving), (self._slots[plane_of(access)], 1)], 0))
                 continue
             terms, offset = self._terms(index), index.offset - self._origins[buffer][axis]
             if not terms or abs(offset) > MAX_DISTANCE:

@@ -28,18 +28,18 @@ _LINE_CELLS = 16
 class _Spare:
     """It starts as a copy of its array, and whenever the host can look, the array is in its own memory."""
 
-    def __init__(self, buffer: ir.Buffer, spare: ir.Buffer, values: dict[Any, Any], threads: int) -> None:
-        self._names, self._size, self._threads = (buffer, spare), buffer.size * buffer.dtype.itemsize, threads
+    def __init__(self, buffer: ir.Buffer, spare: ir.Buffer, values: dict[Any, Any]) -> None:
+        self._names, self._size = (buffer, spare), buffer.size * buffer.dtype.itemsize
         self._memory, self._home = np.empty(self._size + PAGE, np.uint8), values[buffer]
         # Half a page from the array, so that the processor takes no load for a clash with a recent store.
         self._away = self._memory.ctypes.data + (self._home + PAGE // 2 - self._memory.ctypes.data) % PAGE
         values[spare] = self._away
-        workers.copy_on_threads(self._away, self._home, self._size, threads)
+        ctypes.memmove(self._away, self._home, self._size)
 
     def bring_home(self, values: dict[Any, Any]) -> None:
         if values[self._names[0]] != self._home:
             values.update(zip(self._names, (self._home, self._away), strict=True))
-            workers.copy_on_threads(self._home, self._away, self._size, self._threads)
+            ctypes.memmove(self._home, self._away, self._size)
 
 
 class Launch:
@@ -61,16 +61,17 @@ class Launch:
             self._values[key] = self._hold(array)
             self._own[self._values[key]] = array
         self._spares = [
-            _Spare(buffer, spare, self._values, executable.threads)
-            for buffer, spare in executable.driver.spares.items()
+            _Spare(buffer, spare, self._values) for buffer, spare in executable.driver.spares.items()
         ]
+        # Rings line up with the largest array, which the allocator has put on a multiple of 16 bytes.
+        self._phase = self._values[max(arrays, key=lambda buffer: buffer.size)] & 16 if arrays else 0
         self._scratch = np.empty(0, np.uint8)
         self._tables = self._use(executable.tables(None))
         self._loop = executable.program.loop
         self._moves = [(carry.symbol, carry.initial) for carry in self._loop.carries] if self._loop else []
 
     def _use(self, tables: list[Tables]) -> list[Tables]:
-        needed = max((each.scratch_bytes for each in tables), default=0) + PAGE
+        needed = max((each.scratch_bytes for each in tables), default=0) + 2 * PAGE
         if self._scratch.size < needed:
             self._scratch = np.empty(needed, np.uint8)
         return tables
@@ -107,14 +108,19 @@ class Launch:
         self.ended = loop.proceed is not None and not values[loop.proceed] and not self.abandoned
         self.stored = FINAL_AT not in executable.driver.state or values[loop.counter] == values[FINAL_AT]
         trips = int(values[loop.counter] - counters.start) // counters.step + (not self.abandoned)
-        if executable.tuner and trial and trips == most and values[loop.counter] != values[FINAL_AT]:
+        if (
+            executable.tuner
+            and trial
+            and trips == most
+            and not (FINAL_AT in executable.driver.state and self.stored)
+        ):
             executable.tuner.record(trial, seconds / trips)
         return trips
 
     def _drive(self, request: Callable[[], Request]) -> tuple[tuple[Any, ...], int]:
         """The driver's results, and the last request that it was given."""
         executable, values, threads = self._executable, self._values, self._executable.threads
-        values[SCRATCH] = -(-self._scratch.ctypes.data // PAGE) * PAGE
+        values[SCRATCH] = -(-self._scratch.ctypes.data // PAGE) * PAGE + self._phase
         for tables in self._tables:
             values.update(tables.launches)
         state = np.array(tuple(map(values.__getitem__, executable.driver.state)), executable.state).tobytes()

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 from collections.abc import Sequence
 
-from stencil_nb.compile.backends.cache import cache_folder, save
+from stencil_nb.compile.cache import cache_folder, save
 from stencil_nb.compile.schedule.zones import Tiling
 
 _ROUNDS = 2

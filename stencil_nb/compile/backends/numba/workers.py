@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable
 
 _POLL_SECONDS = 0.01
-_BYTES_PER_THREAD = 1 << 21
 
 if sys.platform == "win32":
     _yield = ctypes.windll.kernel32.SwitchToThread
@@ -74,17 +73,3 @@ def run_on_threads(
             halt()
             with contextlib.suppress(KeyboardInterrupt):
                 done.wait(_POLL_SECONDS)
-
-
-def copy_on_threads(destination: int, source: int, size: int, most: int) -> None:
-    """Each thread copies, and so is the first to touch, about the slab that it will work on."""
-    count = max(1, min(most, size // _BYTES_PER_THREAD))
-
-    def share(number: int) -> None:
-        start, end = size * number // count, size * (number + 1) // count
-        ctypes.memmove(destination + start, source + start, end - start)
-
-    if count == 1:
-        share(0)
-    else:
-        run_on_threads(count, share, lambda: None, lambda: None)

@@ -13,13 +13,13 @@ import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
-from stencil_nb.compile.backends.cache import cache_folder
 from stencil_nb.compile.backends.mirrors import device_shape
 from stencil_nb.compile.backends.writing import quotations
 from stencil_nb.compile.backends.xla.devices import Device, device_for, numpy_rules
 from stencil_nb.compile.backends.xla.function import Function
 from stencil_nb.compile.backends.xla.patterns import Patterns, patterns_for
 from stencil_nb.compile.backends.xla.support.arrays import Tracked
+from stencil_nb.compile.cache import cache_folder
 from stencil_nb.compile.errors import TargetError
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk

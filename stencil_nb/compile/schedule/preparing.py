@@ -1,0 +1,46 @@
+"""Shape a program for CPU threads, and schedule it."""
+
+from dataclasses import dataclass, replace
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.machine import caches
+from stencil_nb.compile.schedule.leftovers import park_leftovers
+from stencil_nb.compile.schedule.pairs import Leap, leap_for
+from stencil_nb.compile.schedule.spares import give_spares
+from stencil_nb.compile.schedule.waves import Schedule
+from stencil_nb.compile.schedule.wishes import Wishes
+
+
+@dataclass(frozen=True)
+class Prepared:
+    program: ir.Program
+    schedule: Schedule
+    spares: dict[ir.Buffer, ir.Buffer]
+    parked: dict[ir.Var, ir.Access]
+
+
+def prepare(program: ir.Program, wishes: Wishes) -> Prepared:
+    """Arrays that fit in cache get spares. Larger ones are worth the longer compile of pairs."""
+    size = sum(b.size * b.dtype.itemsize for b in program.inputs if isinstance(b, ir.Buffer))
+    is_small = size <= caches()[-1].size // 2
+    spares: dict[ir.Buffer, ir.Buffer] = {}
+    if wishes.spare or (wishes.spare is None and is_small and not wishes.pair):
+        program, spares = give_spares(program)
+    program, parked = park_leftovers(program)
+    if (wishes.pair or (wishes.pair is None and not is_small)) and wishes.depth != 1:
+        program = _with_leaps(program, wishes)
+    return Prepared(program, Schedule(program, wishes), spares, parked)
+
+
+def _with_leaps(program: ir.Program, wishes: Wishes) -> ir.Program:
+    def add(loop: ir.Loop) -> ir.Loop:
+        leap = leap_for(loop, program)
+        return replace(loop, body=(leap, *loop.body)) if leap and _pays(leap, wishes) else loop
+
+    return replace(program, body=walk.map_loops(program.body, add))
+
+
+def _pays(leap: Leap, wishes: Wishes) -> bool:
+    wave, *others = Schedule(ir.Program((), (leap,), ()), wishes).waves
+    return not (others or wave.obstacle) and set(leap.between) <= set(wave.folded)
