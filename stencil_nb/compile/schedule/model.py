@@ -21,9 +21,11 @@ from stencil_nb.compile.schedule.wishes import Wishes
 from stencil_nb.compile.schedule.zones import Tiling, most_parts
 
 # In seconds, for a core of 3 GHz that starts two 32-byte vector operations in a cycle.
-_OPERATION_PER_BYTE, _ROW, _JOB, _STREAM, _PHASE, _SWEEP = 5.2e-12, 3e-9, 12e-9, 12e-9, 4e-7, 5e-8
-_FILL_RATES = 200e9, 60e9
+_OPERATION_PER_BYTE, _ROW, _JOB, _STREAM, _PHASE, _SWEEP = 3.7e-12, 3e-9, 12e-9, 12e-9, 4e-7, 5e-8
+_FILL_RATES = 1000e9, 250e9
 """Bytes a second into one core's first cache and into its second, beyond what its arithmetic hides."""
+_COPY_RATE = 8e9
+"""Bytes a second into and out of bands and strips, which come from far away in small pieces."""
 _USABLE = 0.6, 0.2, 0.0
 """The shares of the last cache to plan for. Other processes take an unknown part, so each gives a candidate."""
 _DEEPEST = 32
@@ -50,7 +52,9 @@ class _Demand:
     streamed: float
     """The same, if nothing were kept from one stage or plane to the next."""
     folded: float
-    """The bytes that its folded temporaries would have if whole, each times the planes that its uses span."""
+    """The bytes that its folded temporaries would have if whole."""
+    span: float
+    """The planes that each of those needs beyond a chunk, on average."""
     pitch: int
     """Bytes from one plane of the largest array to the next."""
     is_row_across: bool
@@ -76,10 +80,12 @@ class _Demand:
         strides = (
             [abs(largest.strides[k]) * largest.dtype.itemsize for k in grid_axes(largest)] if largest else []
         )
-        shifts = {
-            buffer: [use.shift for use in wave.lines[MARCH].uses(wave.stages, buffer) or ()]
-            for buffer in wave.folded
-        }
+        folded = {buffer: amount for buffer, amount in touched.items() if buffer in wave.folded}
+        lags = wave.lines[MARCH].delays(1)[0, :, 0]
+        spans = [
+            np.ptp([lags[use.stage] - use.shift for use in wave.lines[MARCH].uses(wave.stages, b) or ()])
+            for b in folded
+        ]
         return _Demand(
             arithmetic,
             rows,
@@ -88,7 +94,8 @@ class _Demand:
             sum(whole.values()),
             sum(amount * (1 + (buffer in written)) for buffer, amount in whole.items()),
             streamed,
-            sum(touched.get(buffer, 0) * max(max(each) - min(each), 1) for buffer, each in shifts.items()),
+            sum(folded.values()),
+            float(np.average(spans, weights=list(folded.values()))) if folded else 0,
             max(strides, default=1),
             len(strides) == 2,
         )
@@ -99,7 +106,7 @@ def rank_tilings(wave: Wave, threads: int, wishes: Wishes) -> list[Tiling]:
     search = _Search(wave, threads, wishes)
     seconds = search.seconds(_USABLE[0])
     picks = [seconds.argmin()]
-    if search.demand.held > machine.caches()[:2][-1].size * threads / 2:
+    if not search.stays_near:
         picks += [search.seconds(share).argmin() for share in _USABLE[1:]]
         picks.append(np.where(search.depth == search.depth.min(), seconds, np.inf).argmin())
     return list(
@@ -116,12 +123,13 @@ class _Search:
         fits = np.array(
             [[most_parts(wave, k, d) if k < len(wave.lines) else 0 for d in depths] for k in DIRECTIONS]
         )
-        self._lengths = [line.period or line.extent for line in wave.lines] + [1]
+        self.stays_near = self.demand.held < machine.caches()[:2][-1].size * threads / 2
+        """All fits in the cores' own caches."""
         narrowest = 64 if self.demand.is_row_across else 4
         tiles = (
-            [wishes.tile] if wishes.tile is not None else [0, *_doubling(narrowest, self._lengths[ACROSS])]
+            [wishes.tile] if wishes.tile is not None else [0, *_doubling(narrowest, _lengths(wave)[ACROSS])]
         )
-        chunks = [wishes.chunk] if wishes.chunk is not None else [0, *_doubling(1, self._lengths[MARCH])]
+        chunks = [wishes.chunk] if wishes.chunk is not None else [0, *_doubling(1, _lengths(wave)[MARCH])]
         self._choices = (
             [wishes.split]
             if wishes.split
@@ -130,18 +138,13 @@ class _Search:
             tiles if fits[ACROSS].all() or wishes.tile is None else [0],
             [0] if wave.stages[0].is_blocked else chunks,
         )
-        _, self.depth, self._tile, self._chunk = np.ix_([0], *self._choices[1:])
+        _, self.depth, tile, chunk = np.ix_([0], *self._choices[1:])
         rows, columns = np.array(self._choices[0]).T.reshape(2, -1, 1, 1, 1)
         fits = fits.reshape(2, 1, -1, 1, 1)
         rows = np.minimum(np.minimum(rows, threads), fits[MARCH])
         self._parts = rows, np.clip(np.minimum(columns, threads // rows), 1, np.maximum(fits[ACROSS], 1))
-        self._is_possible = (self._tile == 0) | (fits[ACROSS] > 0)
-        # How far the last trip of a sweep is behind the first, and how far one trip reaches.
-        self._skews = [
-            line.delays(depths[-1])[np.array(depths) - 1, :, 0].max(axis=1).reshape(self.depth.shape)
-            for line in wave.lines
-        ] + [0 * self.depth]
-        self._reaches = [line.reach for line in wave.lines] + [0]
+        self._is_possible = (tile == 0) | (fits[ACROSS] > 0)
+        self._lay_out(tile, chunk)
 
     def tiling(self, position: np.intp) -> Tiling:
         split, depth, tile, chunk = np.unravel_index(position, tuple(map(len, self._choices)))
@@ -151,90 +154,105 @@ class _Search:
 
     def seconds(self, usable: float) -> np.ndarray:
         """For one trip, if that share of the last cache can be had."""
-        wave, demand, (length, width), (rows, columns) = (
-            self._wave,
-            self.demand,
-            self._lengths[:2],
-            self._parts,
-        )
-        threads, (skew, slant), (reach, spread) = rows * columns, self._skews[:2], self._reaches[:2]
-        depth = self.depth if wave.trips is None else wave.trips / np.ceil(max(wave.trips, 1) / self.depth)
-        tile = np.minimum(np.where(self._tile, self._tile, width), width / columns)
-        chunk = np.minimum(np.where(self._chunk, self._chunk, length), length / rows)
-        is_cut, is_split = tile < width, (rows > 1) | bool(wave.lines[MARCH].period)
-        # What a sweep fetches twice: at its seams, and at the sides of its tiles.
-        seams = (
-            is_split * 2 * (skew + reach) * rows / length
-            + (columns > 1) * 2 * (slant + spread) * columns / width
-        )
-        sides = (tile < width / columns) * (slant + 2 * spread) / tile
-        halo = is_cut * 2 * spread / tile
-
-        stops = (1 + seams) * length / chunk * width / tile
-        copies = is_cut * 2 * len(wave.folded)
-        restarts = (
-            np.where(is_cut, chunk, 1)
-            * demand.streams
-            * (demand.held > machine.caches()[:2][-1].size * threads)
-        )
-        seconds = demand.arithmetic + _ROW * demand.rows * (width / tile if demand.is_row_across else 1)
-        seconds = seconds + stops * (_JOB * (len(wave.usual) + copies) + _STREAM * restarts)
-
-        planes = np.minimum(chunk + skew + 2 * reach, length)
-        rings = self.depth * (chunk + 1) * (tile + 2 * spread) * demand.folded / (length * width)
-        wavefront = (
-            demand.held * planes * np.minimum(tile + is_cut * (slant + 2 * spread), width) / (length * width)
-            + rings
-        )
-        front = (demand.held + demand.folded) * (chunk + 2 * reach) * tile * (1 + halo) / (length * width)
-        own = (demand.held + demand.folded) / threads
-        by_trip, by_stage = (
-            demand.moved * (1 + halo) + demand.folded,
-            demand.streamed + demand.moved - demand.held,
-        )
         *near, last = machine.caches()
-        for cache, rate in zip([*near, last], [*_FILL_RATES[: len(near)], None], strict=False):
-            room = cache.size * (usable if cache is last else _USABLE[0]) / np.minimum(cache.sharers, threads)
-            # Planes whose distance is a large power of two compete for the same few sets.
-            way = cache.size // cache.ways
-            is_crowded = (
-                rate is not None and planes * demand.arrays * math.gcd(demand.pitch, way) > way * cache.ways
-            )
-            by_sweep = (
-                demand.moved * np.where(own < room, seams * (rate is not None), 1 + seams + sides) / depth
-            )
-            is_held = (own < room) | ((wavefront < room) & ~np.array(is_crowded))
-            fetched = np.where(is_held, by_sweep, np.where(front < room, by_trip, by_stage * (1 + halo)))
-            if rate:
-                seconds = seconds + fetched / rate
-            elif fetched.any():
-                memory = fetched / machine.memory_bandwidth(demand.held)
-                seconds = seconds / threads + np.maximum(
-                    memory - seconds / threads / np.where(is_held, depth, 1), memory / 10
-                )
-                break
-        else:
-            seconds = seconds / threads
-        phases = 1 + is_split * (skew > 0) + (columns > 1) * (slant > 0)
-        seconds = seconds + (_SWEEP + (threads > 1) * _PHASE * phases) / depth
+        on_a_core = self._instructions()
+        for cache, rate in zip(near, _FILL_RATES, strict=False):
+            fetched, _ = self._fetched(cache, _USABLE[0], is_last=False)
+            on_a_core = on_a_core + fetched / rate
+        seconds = on_a_core / self._threads
+        fetched, is_held = self._fetched(last, usable, is_last=True)
+        if fetched.any():
+            memory = fetched / machine.memory_bandwidth(self.demand.held)
+            seconds = seconds + np.maximum(memory - seconds / np.where(is_held, self._trips, 1), memory / 2)
+        seconds = seconds + (_SWEEP + (self._threads > 1) * _PHASE * self._phases) / self._trips
 
-        bands = (
-            self.depth
-            * demand.folded
-            * (is_split * 2 * rows / length + is_cut * (1 + 2 * (columns > 1)) * columns / width)
-        )
-        is_greedy = threads * rings + bands > np.maximum(
-            _SCRATCH_SHARE * demand.held, _SCRATCH_PER_THREAD * threads
-        )
-        is_slow = (seconds * self.depth > _LONGEST_SWEEP) & (self.depth * wave.span > 4)
+        allowed = np.maximum(_SCRATCH_SHARE * self.demand.held, _SCRATCH_PER_THREAD * self._threads)
+        is_greedy = self._threads * self._rings + self._bands > allowed
+        is_slow = (seconds * self.depth > _LONGEST_SWEEP) & (self.depth * self._wave.span > 4)
         # A tiling past a limit is still better than none, if the user's wishes leave no other.
         return np.where(self._is_possible, seconds * (1 + 100 * (is_greedy | is_slow) * self.depth), np.inf)
+
+    def _lay_out(self, tiles: np.ndarray, chunks: np.ndarray) -> None:
+        """Lengths are shares of the grid's, along the march and across."""
+        wave, demand, (rows, columns) = self._wave, self.demand, self._parts
+        length, width = _lengths(wave)
+        # How far the last trip of a sweep is behind the first, and how far one trip reaches.
+        lags = [line.delays(self.depth.max())[self.depth - 1, :, 0].max(axis=-1) for line in wave.lines]
+        skew, slant = lags[MARCH] / length, lags[ACROSS] / width if lags[1:] else 0 * self.depth
+        reach, spread = wave.lines[MARCH].reach / length, wave.lines[ACROSS].reach / width if lags[1:] else 0
+        self._threads = rows * columns
+        self._trips = self.depth if wave.trips is None else wave.trips / np.ceil(wave.trips / self.depth)
+        self._tile = tile = np.minimum(np.where(tiles, tiles / width, 1), 1 / columns)
+        chunk = np.minimum(np.where(chunks, chunks / length, 1), 1 / rows)
+        is_cut, is_tiled, has_seams = (
+            tile < 1,
+            tile < 1 / columns,
+            (rows > 1) | bool(wave.lines[MARCH].period),
+        )
+        self._phases = 1 + has_seams * (skew > 0) + (columns > 1) * (slant > 0)
+        # What is fetched twice: by a sweep at its seams and at its tiles' sides, and by a trip around a tile.
+        self._seams = has_seams * 2 * (skew + reach) * rows + (columns > 1) * 2 * (slant + spread) * columns
+        self._sides, self._halo = is_tiled * (slant + 2 * spread) / tile, is_cut * 2 * spread / tile
+        self._stops = (1 + self._seams) / (chunk * tile)
+        self._runs = np.where(is_cut, chunk * length, 1)
+        planes = np.minimum(chunk + skew + 2 * reach, 1)
+        self._planes = planes * length
+        self._rings = self.depth * demand.folded * (chunk + demand.span / length) * tile * (1 + self._halo)
+        self._wavefront = (
+            demand.held * planes * np.minimum(tile + is_cut * (slant + 2 * spread), 1) + self._rings
+        )
+        self._front = (demand.held + demand.folded) * (chunk + 2 * reach) * tile * (1 + self._halo)
+        borders = (
+            demand.folded
+            * demand.span
+            * (has_seams * 2 * rows / length + (columns > 1) * 2 * columns / width)
+        )
+        strips = demand.folded * demand.span * is_tiled / width
+        self._bands, self._copied = self.depth * (borders + strips * columns), 2 * (borders + strips / tile)
+
+    def _instructions(self) -> np.ndarray:
+        demand, wave = self.demand, self._wave
+        rows = demand.rows / (self._tile if demand.is_row_across else 1)
+        jobs = len(wave.usual) + (self._tile < 1) * 2 * len(wave.folded)
+        streams = self._runs * demand.streams * (not self.stays_near)
+        return (
+            demand.arithmetic
+            + _ROW * rows
+            + self._stops * (_JOB * jobs + _STREAM * streams)
+            + self._copied / _COPY_RATE
+        )
+
+    def _fetched(self, cache: machine.Cache, usable: float, is_last: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The bytes that pass in and out of a cache in a trip, and whether it holds the wavefront."""
+        demand, room = self.demand, cache.size * usable / np.minimum(cache.sharers, self._threads)
+        holds_all, way = (demand.held / self._threads + self._rings) < room, cache.size // cache.ways
+        # Planes whose distance is a large power of two compete for a few sets, unless addresses are hashed.
+        has_ways = is_last | (self._planes * demand.arrays * math.gcd(demand.pitch, way) <= cache.size)
+        is_held = holds_all | ((self._wavefront < room) & has_ways)
+        by_sweep = (
+            demand.moved
+            * np.where(holds_all, self._seams * (not is_last), 1 + self._seams + self._sides)
+            / self._trips
+        )
+        by_trip = np.where(
+            self._front < room,
+            demand.moved + demand.folded * (not is_last),
+            demand.streamed + demand.moved - demand.held,
+        )
+        return np.where(
+            is_held, by_sweep, by_trip * (1 + self._halo) + is_last * (self.depth > 1) * demand.folded
+        ), is_held
+
+
+def _lengths(wave: Wave) -> tuple[int, int]:
+    length, *width = (line.period or line.extent for line in wave.lines)
+    return length, width[0] if width else 1
 
 
 def _depths(wave: Wave, wishes: Wishes) -> list[int]:
     """As deep as was wished for, or else all that fit on a periodic line."""
     deepest = -(-(wishes.depth or _DEEPEST) // wave.span)
-    deepest = 1 if wave.obstacle else deepest if wishes.depth else min(deepest, max(wave.trips or deepest, 1))
+    deepest = 1 if wave.obstacle else deepest if wishes.depth else min(deepest, wave.trips or deepest)
     possible = [depth for depth in range(1, deepest + 1) if wave.lines[MARCH].can_go_round(depth)]
     return possible[-1:] if wishes.depth else possible
 

@@ -84,7 +84,7 @@ class Schedule:
     def _visit(self, block: ir.Block, loop: ir.Loop | None, repeats: float) -> None:
         rank = max((len(s.shape) for s in _in_branches(block) if isinstance(s, ir.Assign)), default=0)
         found = list(self._flatten(block, rank, bool(loop and rank)))
-        trips = loop.expected_trips if loop and loop.counter is not self._counter else None
+        trips = max(loop.expected_trips, 1) if loop and loop.counter is not self._counter else None
         if block and isinstance(leap := block[0], Leap):
             self._visit(leap.body, leap, repeats / 2)
             found, repeats, trips = found[1:], 0, 2

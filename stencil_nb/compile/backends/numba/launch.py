@@ -11,10 +11,11 @@ import numpy as np
 
 from stencil_nb.compile.backends import Request
 from stencil_nb.compile.backends.mirrors import Placement
-from stencil_nb.compile.backends.numba import workers
+from stencil_nb.compile.backends.numba import scratch, workers
 from stencil_nb.compile.backends.numba.driver import ABANDONED, FINAL_AT, SCRATCH
+from stencil_nb.compile.backends.numba.scratch import PAGE
 from stencil_nb.compile.backends.numba.support.layout import Member, Team
-from stencil_nb.compile.backends.numba.tables import PAGE, Tables
+from stencil_nb.compile.backends.numba.tables import Tables
 from stencil_nb.compile.ir import nodes as ir
 
 if TYPE_CHECKING:
@@ -65,16 +66,8 @@ class Launch:
         ]
         # Rings line up with the largest array, which the allocator has put on a multiple of 16 bytes.
         self._phase = self._values[max(arrays, key=lambda buffer: buffer.size)] & 16 if arrays else 0
-        self._scratch = np.empty(0, np.uint8)
-        self._tables = self._use(executable.tables(None))
         self._loop = executable.program.loop
         self._moves = [(carry.symbol, carry.initial) for carry in self._loop.carries] if self._loop else []
-
-    def _use(self, tables: list[Tables]) -> list[Tables]:
-        needed = max((each.scratch_bytes for each in tables), default=0) + 2 * PAGE
-        if self._scratch.size < needed:
-            self._scratch = np.empty(needed, np.uint8)
-        return tables
 
     def _hold(self, array: np.ndarray) -> int:
         address = array.ctypes.data
@@ -89,15 +82,16 @@ class Launch:
         if trial and len(counters) < (most or 0):
             trial, most = None, executable.most_trips(None)
         if loop:
-            self._tables = self._use(executable.tables(trial))
             values.update([(symbol, values[source]) for symbol, source in self._moves])
             self._moves = [(carry.symbol, carry.following) for carry in loop.carries]
             values[FINAL_AT] = counters[-1] if final else _NEVER
             values[loop.counter] = values[loop.start] = counters.start
             values[loop.stop] = counters[:most][-1] + counters.step
-        start = time.perf_counter()
-        results, requested = self._drive(request)
-        seconds = time.perf_counter() - start
+        tables = executable.tables(trial)
+        with scratch.borrowed(max((each.scratch_bytes for each in tables), default=0)) as address:
+            values[SCRATCH], start = address + self._phase, time.perf_counter()
+            results, requested = self._drive(tables, request)
+            seconds = time.perf_counter() - start
         values.update(zip(executable.driver.results, results, strict=True))
         for spare in self._spares:
             spare.bring_home(values)
@@ -117,19 +111,16 @@ class Launch:
             executable.tuner.record(trial, seconds / trips)
         return trips
 
-    def _drive(self, request: Callable[[], Request]) -> tuple[tuple[Any, ...], int]:
+    def _drive(self, tables: list[Tables], request: Callable[[], Request]) -> tuple[tuple[Any, ...], int]:
         """The driver's results, and the last request that it was given."""
         executable, values, threads = self._executable, self._values, self._executable.threads
-        values[SCRATCH] = -(-self._scratch.ctypes.data // PAGE) * PAGE + self._phase
-        for tables in self._tables:
-            values.update(tables.launches)
+        for each in tables:
+            values.update(each.launches)
         state = np.array(tuple(map(values.__getitem__, executable.driver.state)), executable.state).tobytes()
         # One block holds the team, its members, its ballots, Numba's two return slots, the results and what
         # a thread that has worked alone shares.
         member = (
-            Member.STAGED
-            + executable.crew.record_cells
-            + max((t.queue_cells for t in self._tables), default=0)
+            Member.STAGED + executable.crew.record_cells + max((t.queue_cells for t in tables), default=0)
         )
         member += -member % _LINE_CELLS
         ballots = Team.CELLS + threads * member

@@ -8,6 +8,7 @@ import numpy as np
 
 from stencil_nb.compile.backends.numba.driver import cells_of
 from stencil_nb.compile.backends.numba.kernel import KernelSource, known_strides, windows
+from stencil_nb.compile.backends.numba.scratch import PAGE
 from stencil_nb.compile.backends.numba.support import layout
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule.jobs import EVERYTHING, Job, Zone, plan_sweep
@@ -15,8 +16,6 @@ from stencil_nb.compile.schedule.stages import ACROSS, MARCH
 from stencil_nb.compile.schedule.waves import Wave
 from stencil_nb.compile.schedule.windows import CACHE_LINE, Copy, Store, Window
 from stencil_nb.compile.schedule.zones import Run, Tiling, neighbours_of
-
-PAGE = 4096
 
 
 @dataclass(frozen=True)

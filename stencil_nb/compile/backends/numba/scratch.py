@@ -1,0 +1,27 @@
+"""Memory for rings and bands. One block is kept between runs, because new pages cost more than a short run."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+PAGE = 4096
+_LARGEST_KEPT = 64 << 20
+
+_idle: collections.deque[tuple[np.ndarray, int]] = collections.deque(maxlen=1)
+
+
+@contextlib.contextmanager
+def borrowed(size: int) -> Iterator[int]:
+    """The address of a page, with a page more than `size` bytes after it."""
+    try:
+        block, address = _idle.pop()
+    except IndexError:
+        block, address = np.empty(0, np.uint8), 0
+    if block.size < size + 2 * PAGE:
+        block = np.empty(size + 2 * PAGE, np.uint8)
+        address = block.ctypes.data + -block.ctypes.data % PAGE
+    yield address
+    if block.size <= _LARGEST_KEPT:
+        _idle.append((block, address))
