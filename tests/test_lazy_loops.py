@@ -80,6 +80,22 @@ def test_the_same_structure_compiles_once():
     assert lazy.report().compile_seconds == 0 and lazy.report().kernels
 
 
+@pytest.mark.parametrize("trips", [1, 40])
+def test_other_integers_are_the_same_structure(trips):
+    def program(n, u, k):
+        for _ in range(trips):
+            u, k = np.where(k > n, np.maximum(u / n, n), -n), (k * n + n) % (n + 30) // n
+        return u, k
+
+    for n in (3, 5, 7):
+        assert_computes(partial(program, n), U, (100 * F).astype(np.int32))
+        assert n == 3 or lazy.report().compile_seconds == 0
+
+
+def test_a_square_and_a_halving_stay_constants():
+    assert "x0 ** 2 / 4" in lazy.source(lazy.array(U) ** 2 / 4)
+
+
 def test_a_short_chain_is_one_pass_that_stores_once():
     def daxpys(x, y):
         for k in range(8):

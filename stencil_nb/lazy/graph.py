@@ -9,7 +9,7 @@ import enum
 import functools
 import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,8 @@ class Operation(NamedTuple):
     operands: tuple[Type, ...] = ()
     reorders: bool = False
     """Whether operands in C order may give a result that is not."""
+    folds: Callable[[int], bool] | None = None
+    """Of a pointwise step: whether this integer, as its second operand, makes faster code as a constant."""
 
 
 _serials = itertools.count()

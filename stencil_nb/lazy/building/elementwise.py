@@ -26,8 +26,23 @@ _OPERATORS: dict[Callable[..., Any], str] = {
     np.equal: "==",
     np.not_equal: "!=",
 }
-_WANTS_LITERALS = (np.power, np.divide, np.floor_divide, np.remainder)
-"""The compiler makes faster code for these from a known integer."""
+
+
+def _is_power_of_two(divisor: int) -> bool:
+    return divisor.bit_count() == 1
+
+
+def _is_small(exponent: int) -> bool:
+    return abs(exponent) <= 16
+
+
+_FOLDS: dict[Callable[..., Any], Callable[[int], bool]] = {
+    pow: _is_small,
+    np.power: _is_small,
+    np.divide: _is_power_of_two,
+    np.floor_divide: _is_power_of_two,
+    np.remainder: _is_power_of_two,
+}
 
 
 def common_shape(name: str, shapes: Sequence[Shape]) -> Shape:
@@ -64,7 +79,7 @@ def _operation(
     with np.errstate(all="ignore"):
         sample = function(*map(_stand_in, types, integers))
     dtype = numeric((sample[part] if isinstance(sample, tuple) else sample).dtype)
-    return Operation(Kind.POINTWISE, template, Type(shape, dtype), types)
+    return Operation(Kind.POINTWISE, template, Type(shape, dtype), types, folds=_FOLDS.get(function))
 
 
 def _apply(function: Callable[..., Any], template: str, values: Sequence[Any], part: int = 0) -> Node:
@@ -73,8 +88,8 @@ def _apply(function: Callable[..., Any], template: str, values: Sequence[Any], p
     operation = _operation(function, template, tuple([node.type for node in nodes]), integers, part)
     has_integers = integers.count(None) < len(integers)
     if has_integers and operation.result.dtype.kind in "fc" and function in _OPERATORS:
-        # As a float it is an argument, so another value is the same structure.
-        keep = 1 if function in _WANTS_LITERALS else None
+        # So that 1 and 0.5 are the same structure.
+        keep = 1 if function in _FOLDS else None
         floats = [
             n if i is None or k == keep else float(i)
             for k, (n, i) in enumerate(zip(nodes, integers, strict=True))

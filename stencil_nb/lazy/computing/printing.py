@@ -200,7 +200,7 @@ class _Scope:
         is_view = operation.kind is Kind.VIEW
         for operand in node.operands if is_view else ():
             self._settle_if_pending(operand)
-        operands = [self._use(operand) for operand in node.operands]
+        operands = [self._operand(node, position) for position in range(len(node.operands))]
         value = _Value(
             operation.template.format(*(operand.text for operand in operands)),
             frozenset().union(*(operand.reads for operand in operands)),
@@ -213,6 +213,16 @@ class _Scope:
         if value.depth > _DEEPEST or (value.is_pending and self._uses[node] > 1):
             self._settle(node)
             self.let_go()
+
+    def _operand(self, node: Node, position: int) -> _Value:
+        """Arithmetic takes an integer as an argument, so that another value needs no other code."""
+        operand, operation = node.operands[position], node.operation
+        value = self._use(operand)
+        if operation.kind is Kind.POINTWISE and operand.type.weak is int and np.size(operand.value) == 1:
+            number = np.asarray(operand.value, object).item()
+            if not (position == 1 and operation.folds and operation.folds(number)):
+                return _Value(self._function.argument("s", number))
+        return value
 
     def _claim(self, node: Node, others: Sequence[Node]) -> _Value:
         """A variable with the value of `node`, to be changed by a statement that first reads `others`."""
