@@ -36,6 +36,7 @@ PATTERNS = re.findall(r"\| `(.*)` \| `(.*)` \|", section("Patterns"))
 CORNERS = [
     "u",
     "(u, u, u + 1, u.T)",
+    "(x[:2] + [x[0], 1], put(u, (np.s_[:2], [x, 2 * x])), x[[k[0], k[1]]], np.full_like(x[:2], [x[3], 1]))",
     "(u[:0] + 1, u[:0].sum(0), u[:, :0].prod(1))",
     "u.astype(np.float32) * 0.1 + 3",
     "u.astype(np.float32) * np.float64(0.1)",
@@ -200,6 +201,8 @@ def test_fuse_finds_exactly_the_overlaps():
         ("lazy.reshape(u, 'a b -> (a b')", ValueError, "not an axis"),
         ("lazy.reduce(np.subtract, u)", ValueError, "associative"),
         ("lazy.reduce(u, np.add)", TypeError, "function first"),
+        ("lazy.overwrite(u.astype(np.uint8), (np.s_[0, :2], [1, 300]))", OverflowError, "300"),
+        ("u + [u[0], u]", ValueError, "(6,) and (4, 6)"),
         ("lazy.map(math.sin, u)", TypeError, "math"),
         ("lazy.map(lambda a: a if a > 0 else 0, u)", TypeError, "np.where"),
         ("u.__setitem__(0, 1)", TypeError, "lazy.overwrite"),

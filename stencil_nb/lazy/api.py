@@ -18,15 +18,9 @@ def array(data: Any, dtype: Any = None, *, copy: bool = True) -> Array:
 
     With `copy=False` it borrows the memory of a NumPy array, which must then stay unchanged while in use.
     """
-    if isinstance(data, list | tuple) and _holds_lazy(data):
-        data = Array(shapes.stack([array(item) for item in data]))
-    if isinstance(data, Array):
-        return data if dtype is None else data.astype(dtype)
+    if inputs.holds_lazy(data):
+        return Array(as_node(data) if dtype is None else elementwise.astype(data, dtype))
     return Array(inputs.given(data, dtype, copy))
-
-
-def _holds_lazy(items: Sequence[Any]) -> bool:
-    return any(isinstance(i, Array) or (isinstance(i, list | tuple) and _holds_lazy(i)) for i in items)
 
 
 def map(function: Callable[..., Any], *arrays: Any) -> Any:

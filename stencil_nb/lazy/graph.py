@@ -9,7 +9,7 @@ import enum
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,6 +98,17 @@ def record(
         kind = Kind.FRESH
     types = tuple(operand.type for operand in operands)
     return Node(Operation(kind, template, Type(shape, dtype), types, reorders), operands)
+
+
+def joined(name: str, nodes: Sequence[Node], axis: int, shape: Shape, fits: bool) -> Node:
+    """A node for `np.stack` or `np.concatenate`."""
+    if not fits:
+        shapes = " and ".join(map(str, dict.fromkeys(node.shape for node in nodes)))
+        raise ValueError(f"{name}: the shapes {shapes} do not fit together along axis {axis}")
+    fields = ", ".join(f"{{{k}}}" for k in range(len(nodes)))
+    template = f"np.{name}([{fields}]{f', {axis}' if axis else ''})"
+    result = Type(shape, np.result_type(*{node.dtype for node in nodes}))
+    return Node(Operation(Kind.FRESH, template, result, tuple(node.type for node in nodes)), tuple(nodes))
 
 
 def literal(value: Any) -> str:

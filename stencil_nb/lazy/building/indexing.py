@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stencil_nb.lazy.building import elementwise
-from stencil_nb.lazy.building.inputs import as_node, as_operand, as_scalar_of
+from stencil_nb.lazy.building.inputs import as_node, as_operand, as_stored, holds_lazy
 from stencil_nb.lazy.graph import Handle, Kind, Node, Operation, Shape, Type, literal, record
 
 Span = tuple[int | None, int | None, int | None]
@@ -57,7 +57,7 @@ def _parse(index: Any) -> _Index:
             parts.append(_INTEGER)
             operands.append(as_operand(int(item)))
             limits.append((int(item), int(item)))
-        elif isinstance(item, Handle | Node):
+        elif isinstance(item, Node) or holds_lazy(item):
             node = as_node(item)
             if node.dtype.kind not in "iu":
                 why = ": the shape would depend on the data. Use np.where" if node.dtype == bool else ""
@@ -152,7 +152,7 @@ def _fits(piece: Shape, place: Shape) -> bool:
 
 
 def overwrite(base: Node, index: Any, value: Any) -> Node:
-    piece = elementwise.astype(as_scalar_of(base.dtype, value), base.dtype)
+    piece = elementwise.astype(as_stored(base.dtype, value), base.dtype)
     if isinstance(index, Handle | np.ndarray) and not piece.shape:
         mask = as_node(index)
         if mask.dtype.kind == "b" and mask.shape == base.shape:

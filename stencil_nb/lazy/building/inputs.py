@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.lazy.graph import Handle, Kind, Node, Type, leaf
+from stencil_nb.lazy.graph import Handle, Kind, Node, Type, joined, leaf
 
 _PYTHON_NUMBERS = {kind: leaf(Kind.GIVEN, Type((), np.dtype(kind), kind)) for kind in (int, float)}
 
@@ -34,11 +34,19 @@ def given(data: Any, dtype: Any = None, copy: bool = True) -> Node:
     return Node(leaf(Kind.GIVEN, Type(held.shape, dtype), not held.flags.c_contiguous), (), held)
 
 
+def holds_lazy(value: Any) -> bool:
+    """Whether it is a lazy array, or a list with one at any depth."""
+    return isinstance(value, Handle) or (isinstance(value, list | tuple) and any(map(holds_lazy, value)))
+
+
 def as_node(value: Any) -> Node:
     if isinstance(value, Handle):
         return value._node
     if isinstance(value, Node):
         return value
+    if holds_lazy(value):
+        rows = [as_node(row) for row in value]
+        return joined("stack", rows, 0, (len(rows), *rows[0].shape), len({row.shape for row in rows}) == 1)
     if type(value) is not np.ndarray:
         return given(value)
     place = value.__array_interface__["data"][0], value.shape, value.strides, value.dtype
@@ -56,6 +64,7 @@ def as_operand(value: Any) -> Node:
     return Node(operation, (), value) if operation else as_node(value)
 
 
-def as_scalar_of(dtype: np.dtype, value: Any) -> Node:
-    """A value that is about to be stored. A Python number is converted now, so that it fails now."""
-    return given(value, dtype) if type(value) in (int, float, complex) else as_node(value)
+def as_stored(dtype: np.dtype, value: Any) -> Node:
+    """A value that is about to be stored. Python numbers are converted now, so that they fail now."""
+    is_python = type(value) in (int, float, complex, list, tuple) and not holds_lazy(value)
+    return given(value, dtype) if is_python else as_node(value)

@@ -11,8 +11,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from stencil_nb.lazy.building import elementwise, indexing
 from stencil_nb.lazy.building.indexing import along, phantom, subscript
-from stencil_nb.lazy.building.inputs import as_node, as_operand, as_scalar_of, numeric
-from stencil_nb.lazy.graph import Handle, Kind, Node, Operation, Shape, Type, literal, record
+from stencil_nb.lazy.building.inputs import as_node, as_operand, as_stored, holds_lazy, numeric
+from stencil_nb.lazy.graph import Kind, Node, Shape, joined, literal, record
 
 STACK = "np.stack(["
 """How the template of a stack along the first axis starts."""
@@ -118,7 +118,7 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) 
     node = as_node(a)
     lengths = node.shape if shape is None else phantom(shape).shape
     dtype = node.dtype if dtype is None else numeric(dtype)
-    if isinstance(fill_value, Handle) or np.ndim(fill_value):
+    if holds_lazy(fill_value) or np.ndim(fill_value):
         return broadcast_to(elementwise.astype(fill_value, dtype), lengths)
     return elementwise.full(lengths, fill_value, dtype)
 
@@ -153,7 +153,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
             Kind.FRESH, f"np.pad({{0}}, {literal(widths)}, '{_PAD_MODES[mode]}')", shape, node.dtype, node
         )
     fill = elementwise.astype(
-        as_scalar_of(node.dtype, 0 if constant_values is None else constant_values), node.dtype
+        as_stored(node.dtype, 0 if constant_values is None else constant_values), node.dtype
     )
     result = indexing.blank(shape, node.dtype)
     core = [slice(before, -after or None) for before, after in widths]
@@ -169,16 +169,6 @@ def _parts(name: str, arrays: Iterable[Any]) -> list[Node]:
     return nodes
 
 
-def _joined(name: str, nodes: Sequence[Node], axis: int, shape: Shape, fits: bool) -> Node:
-    if not fits:
-        shapes = " and ".join(map(str, dict.fromkeys(node.shape for node in nodes)))
-        raise ValueError(f"{name}: the shapes {shapes} do not fit together along axis {axis}")
-    fields = ", ".join(f"{{{k}}}" for k in range(len(nodes)))
-    template = f"np.{name}([{fields}]{f', {axis}' if axis else ''})"
-    result = Type(shape, np.result_type(*{node.dtype for node in nodes}))
-    return Node(Operation(Kind.FRESH, template, result, tuple(node.type for node in nodes)), tuple(nodes))
-
-
 def concatenate(arrays: Iterable[Any], /, axis: int | None = 0) -> Node:
     nodes = _parts("concatenate", arrays)
     if axis is None:
@@ -186,7 +176,7 @@ def concatenate(arrays: Iterable[Any], /, axis: int | None = 0) -> Node:
     axis, shape = axis_of("concatenate", nodes[0], axis), list(nodes[0].shape)
     fits = len({(node.ndim, node.shape[:axis], node.shape[axis + 1 :]) for node in nodes}) == 1
     shape[axis] = sum(node.shape[axis] for node in nodes) if fits else 0
-    return _joined("concatenate", nodes, axis, tuple(shape), fits)
+    return joined("concatenate", nodes, axis, tuple(shape), fits)
 
 
 def stack(arrays: Iterable[Any], axis: int = 0) -> Node:
@@ -194,7 +184,7 @@ def stack(arrays: Iterable[Any], axis: int = 0) -> Node:
     first = nodes[0].shape
     _ask(np.expand_dims, nodes[0], operator.index(axis))
     axis = operator.index(axis) % (len(first) + 1)
-    return _joined(
+    return joined(
         "stack", nodes, axis, (*first[:axis], len(nodes), *first[axis:]), all(n.shape == first for n in nodes)
     )
 
