@@ -123,6 +123,13 @@ def test_map_broadcasts_and_returns_several(on_reference):
     np.testing.assert_array_equal(one, np.ones((4, 6), int), strict=True)
 
 
+@pytest.mark.parametrize(("dtype", "number"), [(np.float32, 0.1), (np.int8, 3), (np.float32, 1j)])
+def test_a_python_number_gives_way_in_map(dtype, number, on_reference):
+    small = (9 * X).astype(dtype)
+    mapped = lazy.map(lambda a, b: a * b, small, number)
+    np.testing.assert_array_equal(lazy.compute(mapped, strict=True), small * number, strict=True)
+
+
 @pytest.mark.parametrize("length", [1, 2, 7, 13, 16])
 def test_reduce_keeps_the_order(length, on_reference):
     digits = rng.integers(1, 10, (2, length))
@@ -201,6 +208,10 @@ def test_fuse_finds_exactly_the_overlaps():
         ("lazy.reshape(u, 'a b -> (a b')", ValueError, "not an axis"),
         ("lazy.reduce(np.subtract, u)", ValueError, "associative"),
         ("lazy.reduce(u, np.add)", TypeError, "function first"),
+        ("lazy.map(u, np.sin)", TypeError, "function first"),
+        ("lazy.map(max, u, u)", TypeError, "write np.maximum"),
+        ("lazy.reduce(sum, u)", TypeError, "write np.add"),
+        ("lazy.reduce(np.min, u)", TypeError, "write np.minimum"),
         ("lazy.overwrite(u.astype(np.uint8), (np.s_[0, :2], [1, 300]))", OverflowError, "300"),
         ("u + [u[0], u]", ValueError, "(6,) and (4, 6)"),
         ("lazy.map(math.sin, u)", TypeError, "math"),

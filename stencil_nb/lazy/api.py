@@ -12,6 +12,16 @@ from stencil_nb.lazy.computing import running
 from stencil_nb.lazy.graph import Node, Shape
 from stencil_nb.runtime.report import Report
 
+_OF_WHOLE_ARRAYS = {
+    np.add: (sum, np.sum),
+    np.multiply: (np.prod,),
+    np.maximum: (max, np.max, np.amax),
+    np.minimum: (min, np.min, np.amin),
+    np.logical_or: (any, np.any),
+    np.logical_and: (all, np.all),
+}
+"""Functions that are easily taken for a ufunc, and would use a whole array where an element is meant."""
+
 
 def array(data: Any, dtype: Any = None, *, copy: bool = True) -> Array:
     """A lazy array with the elements that `data` has now.
@@ -26,12 +36,23 @@ def array(data: Any, dtype: Any = None, *, copy: bool = True) -> Array:
 def map(function: Callable[..., Any], *arrays: Any) -> Any:
     """Apply a function of numbers to each element of the arrays, which are broadcast together.
 
-    It is called once, with lazy arrays. If it returns a tuple, so does this.
+    It is called once, with lazy arrays, and with Python's numbers as they are. If it returns a tuple, so does
+    this.
     """
-    nodes = [as_node(each) for each in arrays]
-    shape = elementwise.common_shape("map", [node.shape for node in nodes])
-    result = function(*(Array(node) for node in nodes))
+    _check_function("map", function)
+    # As an array, 2.0 would turn float32 into float64.
+    operands = [each if type(each) in (int, float, complex) else Array(as_node(each)) for each in arrays]
+    shape = elementwise.common_shape("map", [np.shape(each) for each in operands])
+    result = function(*operands)
     return wrapped(_spread(result, shape) if isinstance(result, tuple) else _spread((result,), shape)[0])
+
+
+def _check_function(name: str, function: Any) -> None:
+    if not callable(function):
+        raise TypeError(f"{name} takes a function first, such as np.add, not {type(function).__name__}")
+    for ufunc, whole in _OF_WHOLE_ARRAYS.items():
+        if function in whole:
+            raise TypeError(f"{name} takes a function of single elements: write np.{ufunc.__name__}")
 
 
 def _spread(results: tuple[Any, ...], shape: Shape) -> tuple[Node, ...]:
@@ -85,8 +106,7 @@ def reduce(op: Callable[..., Any], a: Any, axis: int | Sequence[int] | None = 0)
     is_several = isinstance(a, tuple)
     if isinstance(op, np.ufunc) and not is_several:
         return Array(reductions.by_ufunc(op, a, axis))
-    if not callable(op):
-        raise TypeError(f"reduce takes a function first, such as np.add, not {type(op).__name__}")
+    _check_function("reduce", op)
     if is_several and not a:
         raise ValueError("reduce needs at least one array")
     nodes = [as_node(each) for each in (a if is_several else (a,))]
