@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -82,6 +82,10 @@ class Array(Handle):
         return Array(shapes.transpose(self))
 
     @property
+    def mT(self) -> Array:
+        return Array(shapes.matrix_transpose(self))
+
+    @property
     def real(self) -> Array:
         return Array(elementwise.real(self))
 
@@ -107,6 +111,7 @@ class Array(Handle):
     mean, var, std, trace = _method(np.mean), _method(np.var), _method(np.std), _method(np.trace)
     astype, clip, round, dot = _method(np.astype), _method(np.clip), _method(np.round), _method(np.dot)
     squeeze, swapaxes, take = _method(np.squeeze), _method(np.swapaxes), _method(np.take)
+    repeat, diagonal = _method(np.repeat), _method(np.diagonal)
     ravel = flatten = _method(np.ravel)
 
     __add__, __radd__ = _binary(np.add)
@@ -161,6 +166,12 @@ class Array(Handle):
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
         return wrapped(dispatch.call_function(function, args, keywords))
+
+    if not TYPE_CHECKING:  # A checker would take it that every attribute exists.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            way_out = f". {dispatch.WAY_OUT}" if hasattr(np.ndarray, name) else ""
+            raise AttributeError(f"a lazy array has no attribute {name!r}{way_out}")
 
     def __repr__(self) -> str:
         return f"lazy.Array(shape={self.shape}, dtype={self.dtype})"

@@ -16,7 +16,7 @@ from stencil_nb.lazy.building import elementwise, products, reductions, shapes
 from stencil_nb.lazy.building.inputs import as_node
 from stencil_nb.lazy.graph import Handle, Node
 
-_WAY_OUT = "Compute the array first, with np.asarray or lazy.compute"
+WAY_OUT = "Compute the array first, with np.asarray or lazy.compute"
 _NO_OUT = "a lazy array cannot be written to out=, as `x += lazy_array` does: write x = x + lazy_array"
 
 
@@ -54,6 +54,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.ones_like: partial(_filled_like, 1),
     np.full_like: shapes.full_like,
     np.transpose: shapes.transpose,
+    np.matrix_transpose: shapes.matrix_transpose,
     np.swapaxes: shapes.swapaxes,
     np.moveaxis: shapes.moveaxis,
     np.reshape: shapes.reshape,
@@ -70,6 +71,9 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.stack: shapes.stack,
     np.vstack: shapes.vstack,
     np.hstack: shapes.hstack,
+    np.repeat: shapes.repeat,
+    np.tile: shapes.tile,
+    np.diagonal: shapes.diagonal,
     np.take: shapes.take,
     np.diff: shapes.diff,
     np.gradient: shapes.gradient,
@@ -91,6 +95,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.linalg.norm: reductions.norm,
     np.dot: products.dot,
     np.vdot: products.vdot,
+    np.inner: products.inner,
     np.outer: products.outer,
     np.tensordot: products.tensordot,
     np.trace: products.trace,
@@ -109,14 +114,14 @@ def _checked_call(
     try:
         _signature(handler).bind(*args, **keywords)
     except TypeError as error:
-        raise TypeError(f"{name} has no lazy form with these arguments ({error}). {_WAY_OUT}") from None
+        raise TypeError(f"{name} has no lazy form with these arguments ({error}). {WAY_OUT}") from None
     return handler(*args, **keywords)
 
 
 def call_function(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     name = f"{function.__module__}.{function.__name__}"
     if function not in FUNCTIONS:
-        raise TypeError(f"{name} has no lazy form. {_WAY_OUT}")
+        raise TypeError(f"{name} has no lazy form. {WAY_OUT}")
     return _checked_call(name, FUNCTIONS[function], args, keywords)
 
 
@@ -137,5 +142,5 @@ def call_ufunc(function: np.ufunc, method: str, args: Sequence[Any], keywords: M
     if function is np.matmul and method == "__call__":
         return _checked_call(name, products.matmul, args, keywords)
     if method not in _UFUNC_METHODS:
-        raise TypeError(f"{name} has no lazy form. {_WAY_OUT}")
+        raise TypeError(f"{name} has no lazy form. {WAY_OUT}")
     return _checked_call(name, _UFUNC_METHODS[method], (function, *args), keywords)

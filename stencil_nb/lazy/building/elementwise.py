@@ -184,13 +184,15 @@ def imag(val: Any) -> Node:
 
 
 def angle(z: Any) -> Node:
-    return ufunc(np.arctan2, imag(z), real(z))
+    node = as_node(z)
+    return ufunc(np.arctan2, imag(node) if node.dtype.kind == "c" else 0, real(node))
 
 
 def rounded(a: Any, decimals: int = 0) -> Node:
     node = as_node(a)
     if node.dtype.kind in "iu" and decimals >= 0:
         return node
+    np.round(_stand_in(node.type), decimals)  # Booleans have no decimals, and should fail now.
     return _apply(np.round, f"np.round({{0}}{f', {literal(decimals)}' if decimals else ''})", (node,))
 
 

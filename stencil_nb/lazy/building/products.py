@@ -59,12 +59,13 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Node:
     return einsum(f"{first},{second}->{result}", left, right)
 
 
+def inner(a: Any, b: Any, /) -> Node:
+    left, right = as_node(a), as_node(b)
+    return tensordot(left, right, (-1, -1)) if left.shape and right.shape else dot(left, right)
+
+
 def trace(a: Any) -> Node:
-    node = as_node(a)
-    if node.ndim < 2:
-        raise ValueError(f"trace needs two axes, and the shape is {node.shape}")
-    diagonal = np.arange(min(node.shape[:2]))
-    return reductions.total(subscript(node, (diagonal, diagonal)), 0)
+    return reductions.total(shapes.diagonal(a), -1)
 
 
 def einsum(subscripts: str, /, *operands: Any, optimize: Any = None) -> Node:

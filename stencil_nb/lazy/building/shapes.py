@@ -202,6 +202,40 @@ def hstack(tup: Iterable[Any]) -> Node:
     return concatenate(nodes, int(nodes[0].ndim > 1))
 
 
+def repeat(a: Any, repeats: Any, axis: int | None = None) -> Node:
+    node = ravel(a) if axis is None else as_node(a)
+    axis, shape = axis_of("repeat", node, axis or 0), node.shape
+    if holds_lazy(repeats):
+        raise TypeError("the counts of repeat cannot be lazy: the shape would depend on the data")
+    if np.ndim(repeats):
+        return take(node, np.repeat(np.arange(shape[axis]), repeats), axis)
+    before, after = shape[:axis], shape[axis + 1 :]
+    spread = broadcast_to(expand_dims(node, axis + 1), (*before, shape[axis], repeats, *after))
+    return reshape(spread, (*before, shape[axis] * repeats, *after))
+
+
+def tile(A: Any, reps: Any) -> Node:
+    counts = integers(reps)
+    node = _at_least(len(counts), as_node(A))
+    pairs = list(zip((1,) * (node.ndim - len(counts)) + counts, node.shape, strict=True))
+    spread = broadcast_to(
+        expand_dims(node, tuple(range(0, 2 * node.ndim, 2))), tuple(itertools.chain(*pairs))
+    )
+    return reshape(spread, [count * length for count, length in pairs])
+
+
+def matrix_transpose(x: Any, /) -> Node:
+    return swapaxes(x, -1, -2)
+
+
+def diagonal(a: Any) -> Node:
+    node = as_node(a)
+    if node.ndim < 2:
+        raise ValueError(f"a diagonal needs two axes, and the shape is {node.shape}")
+    steps = np.arange(min(node.shape[:2]))
+    return moveaxis(subscript(node, (steps, steps)), 0, -1)
+
+
 def take(a: Any, indices: Any, axis: int | None = None) -> Node:
     node = ravel(a) if axis is None else as_node(a)
     return along(
