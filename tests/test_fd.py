@@ -169,6 +169,7 @@ def test_means_move_fields_between_the_grids_places(at):
         ("fd.difference(A, 0, -2)", ValueError, "an axis is repeated"),
         ("fd.difference(A, 'x')", ValueError, "an axis is an integer, not 'x'"),
         ("fd.laplacian(A, 0.1)", ValueError, "a spacing for each axis"),
+        ("fd.laplacian(A, A.astype('f4').max())", ValueError, "a spacing for each axis"),
         ("fd.laplacian(A, (1, 1, 1))", ValueError, "a spacing for each axis"),
         ("fd.neumann(A, axis=2)", ValueError, "has no axis 2"),
         ("fd.periodic(A, faces=True)", ValueError, "needs 4 layers along axis 1"),
@@ -244,6 +245,17 @@ def test_operators_run_as_they_are_while_numpy_runs(fresh_sites):
     cell = "for _ in range(2):\n    fd.neumann(A)\n    B = fd.laplacian(A, (1, 1)) + fd.av(fd.av(A))"
     stencil_nb.run(cell, {"fd": fd, "A": random((4, 4))}, "numpy")
     assert opening._rewritten.cache_info().misses == 0
+
+
+@pytest.mark.parametrize(
+    "call", ["dirichlet(A, {0}, {0}, axis=0, ghost=True)", "neumann(A, {0}, {0}, axis=0, spacing=2)"]
+)
+def test_a_list_is_a_layer(matches_numpy, call):
+    given, want = random((4, 3)), random((4, 3))
+    eval(f"fd.{call}".format([1.0, 2.0, 3.0]), {"fd": fd, "A": given})
+    eval(f"fd.{call}".format("layer"), {"fd": fd, "A": want, "layer": np.arange(1.0, 4.0)})
+    assert np.array_equal(given, want)
+    matches_numpy(f"fd.{call}".format([1.0, 2.0, 3.0]), SETUP, A=given)
 
 
 def test_a_wrong_rank_raises_the_same_error_when_compiled(matches_numpy):

@@ -3,12 +3,14 @@
 With no `axis` they go through all the axes in order, so the last one decides the corners.
 """
 
+from typing import Any
+
 import numpy as np
 
 from stencil_nb.fd.axes import along, chosen
 
-Side = complex | np.ndarray | None
-"""A number, an array that broadcasts to the layer, or None to leave that side alone."""
+Side = complex | np.ndarray | list[Any] | tuple[Any, ...] | None
+"""A number, an array or a list that broadcasts to the layer, or None to leave that side alone."""
 
 
 def dirichlet(A: np.ndarray, low: Side, high: Side, *, axis: int | None = None, ghost: bool = False) -> None:
@@ -18,9 +20,9 @@ def dirichlet(A: np.ndarray, low: Side, high: Side, *, axis: int | None = None, 
     """
     for k in _axes(A, axis, 3 if ghost else 2):
         if low is not None:
-            A[along(k, 0)] = 2 * low - A[along(k, 1)] if ghost else low
+            A[along(k, 0)] = _times(2, low) - A[along(k, 1)] if ghost else low
         if high is not None:
-            A[along(k, -1)] = 2 * high - A[along(k, -2)] if ghost else high
+            A[along(k, -1)] = _times(2, high) - A[along(k, -2)] if ghost else high
 
 
 def neumann(
@@ -33,9 +35,9 @@ def neumann(
     """
     for k in _axes(A, axis, 3):
         if low is not None:
-            A[along(k, 0)] = A[along(k, 1)] - spacing * low
+            A[along(k, 0)] = A[along(k, 1)] - _times(spacing, low)
         if high is not None:
-            A[along(k, -1)] = A[along(k, -2)] + spacing * high
+            A[along(k, -1)] = A[along(k, -2)] + _times(spacing, high)
 
 
 def periodic(A: np.ndarray, *, axis: int | None = None, faces: bool = False) -> None:
@@ -49,6 +51,11 @@ def periodic(A: np.ndarray, *, axis: int | None = None, faces: bool = False) -> 
             A[along(k, -2)] = A[along(k, 1)]
         A[along(k, 0)] = A[along(k, -3 if faces else -2)]
         A[along(k, -1)] = A[along(k, 2 if faces else 1)]
+
+
+def _times(factor: float, side: Any) -> Any:
+    """`*` would repeat a list."""
+    return factor * (np.array(side) if isinstance(side, (list, tuple)) else side)
 
 
 def _axes(A: np.ndarray, axis: int | None, layers: int) -> tuple[int, ...]:

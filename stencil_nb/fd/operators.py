@@ -52,7 +52,7 @@ def minloc(A: np.ndarray) -> np.ndarray:
 def laplacian(A: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
     """The second-order Laplacian at the inner elements. `spacing` has an item for each axis."""
     axes = chosen(A, ())
-    if isinstance(spacing, (int, float)) or len(spacing) != len(axes):
+    if isinstance(spacing, (int, float, np.number)) or len(spacing) != len(axes):
         raise ValueError(f"a {A.ndim}-D array needs a spacing for each axis, not {spacing}")
     first, *rest = [_of_pairs(np.subtract, A, (k, k), True) * (1 / spacing[k] ** 2) for k in axes]
     return sum(rest, first)
