@@ -340,6 +340,8 @@ assert not hasattr(stencil_nb, "no_such_library")
         ("apps.Heat(box, 0, capacity=lambda x, y, z: x)", ValueError, "capacity must be positive"),
         ("apps.Acoustic(plane, 0, density=np.nan)", ValueError, "density must be positive and finite"),
         ("apps.Acoustic(fd.Grid((4,), dtype=complex), 0)", ValueError, "must be real"),
+        ("apps.Acoustic(plane, 0, density=lambda x, y: 1 + x)", TypeError, "density must be one number"),
+        ("apps.Heat(box, 0, conductivity=box.field('vertex', 1))", TypeError, "must be one number"),
         ("apps.NavierStokes(box, 0)", ValueError, "viscosity must be positive"),
         ("apps.NavierStokes(box, 1, periodic='w')", ValueError, "periodic names axes"),
         ("apps.NavierStokes(box, 1, lid=1, periodic='y')", ValueError, "y cannot be periodic"),

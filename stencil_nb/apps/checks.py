@@ -21,9 +21,16 @@ def grid_of(grid: Grid, *ranks: int, least: int = 1) -> Grid:
     return grid
 
 
-def positive(**values: ArrayLike) -> None:
-    for name, value in values.items():
-        if not np.all(np.isfinite(value) & np.greater(value, 0)):
+def positive(**numbers: float) -> None:
+    for name, number in numbers.items():
+        if callable(number) or np.ndim(number):
+            raise TypeError(f"{name} must be one number, not a field")
+    positive_field(**numbers)
+
+
+def positive_field(**fields: ArrayLike) -> None:
+    for name, field in fields.items():
+        if not np.all(np.isfinite(field) & np.greater(field, 0)):
             raise ValueError(f"{name} must be positive and finite")
 
 

@@ -16,7 +16,8 @@ class Heat:
         self.grid = checks.grid_of(grid, 3, least=2)
         # Physics
         c = grid.field("vertex", capacity)
-        checks.positive(conductivity=conductivity, capacity=c)
+        checks.positive(conductivity=conductivity)
+        checks.positive_field(capacity=c)
         self._diffusivity = float(conductivity) / c
         # Numerics
         self.dt = 0.9 / (2 * float(self._diffusivity.max()) * sum(h**-2 for h in grid.spacing))

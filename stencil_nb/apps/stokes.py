@@ -29,7 +29,7 @@ class Stokes:
         # Physics
         self._force = tuple(inner(grid.field(faces[k], values), k) for k, values in enumerate(force))
         self._eta = eta = grid.field("centre", viscosity)
-        checks.positive(viscosity=eta)
+        checks.positive_field(viscosity=eta)
         # For each pair of axes, the viscosity and the shear stress on the edges. The walls bear none.
         self._edges = tuple(
             (i, j, fd.harmonic_mean(eta, i, j), grid.field(faces[i] + faces[j]))
