@@ -36,6 +36,8 @@ PATTERNS = re.findall(r"\| `(.*)` \| `(.*)` \|", section("Patterns"))
 CORNERS = [
     "u",
     "(u, u, u + 1, u.T)",
+    "(np.isclose(k, 3), np.isclose(u, u.max()), np.isclose(3, k), np.isclose(z, 1j, atol=0.9))",
+    "np.isclose(np.full_like(x, 0.1, np.float32), 0.1, rtol=0, atol=0)",
     "(u.repeat(2), u.repeat([1, 0, 3, 2], 0), u.repeat(0, -1), np.tile(u, 2), np.tile(u.sum(), 3))",
     "(np.inner(x, 2), np.inner(x, x), u.reshape(2, 3, 4).diagonal(), u.reshape(2, 3, 4).trace())",
     "(np.angle(u > v), np.angle(k - 2), np.angle(u - v))",

@@ -197,9 +197,15 @@ def rounded(a: Any, decimals: int = 0) -> Node:
 
 
 def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Node:
-    other = as_node(b)
-    other = other if other.dtype.kind in "fc" else astype(other, float)
-    return _apply(np.isclose, "np.isclose({0}, {1}, {2}, {3})", (as_node(a), other, float(rtol), float(atol)))
+    left, right = _operands((a, b))
+    if right.type.weak:
+        right = given(b, np.result_type(_stand_in(left.type), 1.0))
+    elif right.dtype.kind not in "fc":
+        right = astype(right, float)
+    # The compiler takes an array on the right.
+    field = "np.array([{1}])" if left.shape and not right.shape else "{1}"
+    template = f"np.isclose({{0}}, {field}, {{2}}, {{3}})"
+    return _apply(np.isclose, template, (left, right, float(rtol), float(atol)))
 
 
 def full(shape: Shape, value: Any, dtype: np.dtype) -> Node:
