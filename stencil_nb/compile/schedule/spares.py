@@ -10,7 +10,7 @@ from stencil_nb.compile.passes.axes import order_axes
 from stencil_nb.compile.passes.rejoin import rejoin_updates
 from stencil_nb.compile.passes.self_overlap import separate_self_overlap
 from stencil_nb.compile.schedule.edges import leaves_steady_edges, writers_of
-from stencil_nb.compile.schedule.two_buffers import Exchange, pays_to_swap, use_two_buffers
+from stencil_nb.compile.schedule.two_buffers import Spare, pays_to_swap, use_two_buffers
 
 
 def give_spares(program: ir.Program) -> tuple[ir.Program, dict[ir.Buffer, ir.Buffer]]:
@@ -19,7 +19,8 @@ def give_spares(program: ir.Program) -> tuple[ir.Program, dict[ir.Buffer, ir.Buf
     dense = {b for b in inputs if b.strides == ir.dense_strides(b.shape, ir.memory_order(b))} - program.shared
     joined = rejoin_updates(program)
     swapped = use_two_buffers(joined, dense, {b for b in dense if _has_changing_edges(b, joined.body)})
-    spares = {s.buffer: s.source for s in walk.statements(swapped.body) if isinstance(s, Exchange)}
+    written = (symbol for statement in walk.statements(swapped.body) for symbol in walk.writes(statement))
+    spares: dict[ir.Buffer, ir.Buffer] = {spare.home: spare for spare in written if isinstance(spare, Spare)}
     return (separate_self_overlap(order_axes(swapped)), spares) if spares else (program, {})
 
 

@@ -15,8 +15,11 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import reads_what_it_overwrites
 
 
+@dataclass(eq=False)
 class Spare(ir.Buffer):
     """It has memory from the start."""
+
+    home: ir.Buffer
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def use_two_buffers(
             ):
                 assert isinstance(renamed, ir.Assign)
                 buffer = statement.target.buffer
-                spare = spares.setdefault(buffer, Spare(f"{buffer.name}_spare", *buffer.layout))
+                spare = spares.setdefault(buffer, Spare(f"{buffer.name}_spare", *buffer.layout, buffer))
                 other = buffer if turned.pop(buffer, None) else turned.setdefault(buffer, spare)
                 result += [
                     replace(renamed, target=ir.Access(other, renamed.target.indices)),

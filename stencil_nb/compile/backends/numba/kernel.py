@@ -317,8 +317,8 @@ class _StageSource:
         with self._loops(range(last - aligns)), rows:
             value = self._code.expression(statement.value, self._element)
             self._code.add(f"{self._element(statement.target)} = {value}")
-            if not self._owner.simd:
-                self._code.add("one_at_a_time()")
+            if self._axes:
+                self._code.add("vector_by_vector()" if self._owner.simd else "one_by_one()")
 
     def _reduce(self, statement: ir.Reduce) -> None:
         code, fold, last = self._code, Fold(statement), len(self._axes) - 1

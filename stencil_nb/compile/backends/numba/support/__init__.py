@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stencil_nb.compile.backends.numba.support import arithmetic, elementary, grids, team, trigonometry
+from stencil_nb.compile.backends.numba.support import arithmetic, elementary, grids, rows, team, trigonometry
 
 VECTORISED = elementary.NAMES | trigonometry.NAMES
 """Ufuncs on floats that vectorise, where Numba's own call the C library for each element."""
@@ -13,5 +13,6 @@ NAMES: dict[str, object] = {
     **arithmetic.NAMES,
     **VECTORISED,
     **grids.NAMES,
+    **rows.NAMES,
     **team.NAMES,
 }

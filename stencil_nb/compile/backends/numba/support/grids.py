@@ -10,14 +10,9 @@ from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import intrinsic, lower_builtin, models, register_model
-from numba.np.numpy_support import as_dtype
 
 WORD = ir.IntType(64)
 Table = types.CPointer(types.int64)
-
-_VECTOR_BYTES = 32
-_SHORTEST_ALIGNED_ROW = 20
-"""In vectors."""
 
 SCALARS = {
     "?": types.boolean,
@@ -92,27 +87,29 @@ def _indices(rank: int) -> Any:
     return types.Tuple([types.int64] * rank)
 
 
-def _key(rank: int) -> Any:
+def key_type(rank: int) -> Any:
     return types.int64 if rank == 1 else _indices(rank)
 
 
 @infer_global(operator.getitem)
 class _Load(AbstractTemplate):
     def generic(self, args: Any, keywords: Any) -> Any:
-        return signature(args[0].dtype, args[0], _key(args[0].rank)) if isinstance(args[0], Grid) else None
+        return (
+            signature(args[0].dtype, args[0], key_type(args[0].rank)) if isinstance(args[0], Grid) else None
+        )
 
 
 @infer_global(operator.setitem)
 class _Store(AbstractTemplate):
     def generic(self, args: Any, keywords: Any) -> Any:
         return (
-            signature(types.none, args[0], _key(args[0].rank), args[0].dtype)
+            signature(types.none, args[0], key_type(args[0].rank), args[0].dtype)
             if isinstance(args[0], Grid)
             else None
         )
 
 
-def _element(builder: ir.IRBuilder, rank: int, value: ir.Value, key: ir.Value) -> ir.Value:
+def element_address(builder: ir.IRBuilder, rank: int, value: ir.Value, key: ir.Value) -> ir.Value:
     offset = WORD(0)
     for axis, index in enumerate([key] if rank == 1 else cgutils.unpack_tuple(builder, key, rank)):
         step = builder.mul(index, builder.extract_value(value, axis + 1), flags=["nsw"])
@@ -123,34 +120,14 @@ def _element(builder: ir.IRBuilder, rank: int, value: ir.Value, key: ir.Value) -
 @lower_builtin(operator.getitem, Grid, types.Any)
 def _load(context: Any, builder: ir.IRBuilder, types_: Any, args: Any) -> ir.Value:
     kind = types_.args[0]
-    return context.unpack_value(builder, kind.dtype, _element(builder, kind.rank, *args))
+    return context.unpack_value(builder, kind.dtype, element_address(builder, kind.rank, *args))
 
 
 @lower_builtin(operator.setitem, Grid, types.Any, types.Any)
 def _store(context: Any, builder: ir.IRBuilder, types_: Any, args: Any) -> ir.Value:
     kind = types_.args[0]
-    context.pack_value(builder, kind.dtype, args[2], _element(builder, kind.rank, *args[:2]))
+    context.pack_value(builder, kind.dtype, args[2], element_address(builder, kind.rank, *args[:2]))
     return context.get_dummy_value()
-
-
-@intrinsic
-def until_aligned(typing: Any, target: Any, key: Any, start: Any, stop: Any) -> Any:
-    """Where a row's stores, from `start` on, reach a vector's boundary. `stop` if they are on one, or few.
-
-    A vector that straddles two cache lines costs twice, and most of a stencil's loads line up with its store.
-    """
-    size = as_dtype(target.dtype).itemsize
-
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        address, start, stop = builder.ptrtoint(_element(builder, target.rank, *args[:2]), WORD), *args[2:]
-        short = builder.udiv(builder.and_(builder.neg(address), WORD(_VECTOR_BYTES - 1)), WORD(size))
-        is_long = builder.icmp_signed(
-            ">=", builder.sub(stop, start), WORD(_SHORTEST_ALIGNED_ROW * _VECTOR_BYTES // size)
-        )
-        pays = builder.and_(is_long, builder.icmp_signed(">", short, WORD(0)))
-        return builder.select(pays, builder.add(start, short), stop)
-
-    return types.int64(target, _key(target.rank), types.int64, types.int64), lower
 
 
 def _typed_cell(
@@ -225,15 +202,4 @@ def move_bytes(typing: Any, destination: Any, source: Any, count: Any) -> Any:
     return types.none(*[types.int64] * 3), lower
 
 
-@intrinsic
-def one_at_a_time(typing: Any) -> Any:
-    """No instruction, but a loop that holds it is not vectorised."""
-
-    def lower(context: Any, builder: ir.IRBuilder, *_: Any) -> None:
-        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
-
-    return types.none(), lower
-
-
 NAMES = {"Memory": Memory, "Table": Table, "view": view, "grid": grid, "read": read, "write": write}
-NAMES |= {"one_at_a_time": one_at_a_time, "until_aligned": until_aligned}
