@@ -73,7 +73,8 @@ class Sweeps:
         return self._at(name, [str(index) if k == axis else ":" for k in range(self.rank)])
 
     def _point(self, name):
-        return f"{name}[{', '.join(['1'] * bool(self.lead) + [str(self.rng.choice([0, 2, 5, -1, -4])) for _ in range(self.rank)])}]"
+        indices = [self.rng.choice([0, 2, 5, -1, -4]) for _ in range(self.rank)]
+        return f"{name}{[1] * bool(self.lead) + indices}"
 
     def _part(self, nested):
         rng = self.rng

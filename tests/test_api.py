@@ -139,13 +139,13 @@ import numpy, stencil_nb
 from stencil_nb.compile.backends.numba import jit
 u = numpy.arange(5.0) ** 2
 stencil_nb.run({HEAT!r}, dict(u=u, nt=1, c=0.5), strict=True)
-print(u[1], [len(code.dispatcher.stats.cache_hits) for code in jit._loaded.values()])
+print(u[1], {{len(code.dispatcher.stats.cache_hits) for code in jit._loaded.values()}})
 """
-    assert python(code, STENCIL_NB_CACHE=str(tmp_path)) == "2.0 [0, 0]\n"
-    assert python(code, STENCIL_NB_CACHE=str(tmp_path)) == "2.0 [1, 1]\n"
+    assert python(code, STENCIL_NB_CACHE=str(tmp_path)) == "2.0 {0}\n"
+    assert python(code, STENCIL_NB_CACHE=str(tmp_path)) == "2.0 {1}\n"
     for path in tmp_path.rglob("*.nbc"):
         path.write_bytes(path.read_bytes()[:100])
-    assert python(code, STENCIL_NB_CACHE=str(tmp_path)) == "2.0 [0, 0]\n"
+    assert python(code, STENCIL_NB_CACHE=str(tmp_path)) == "2.0 {0}\n"
 
 
 def test_threads_follow_the_size_of_the_grid():

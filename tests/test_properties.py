@@ -2,10 +2,12 @@
 
 import random
 import sys
+from functools import partial
 
 import pytest
 from oracle import assert_matches, prepare
 from programs import Generator
+from sweeps import SHAPINGS, Sweeps, draw_schedule
 
 import stencil_nb
 
@@ -18,19 +20,17 @@ def small_shape(seed):
     return [rng.randint(5, 60), rng.randint(5, 14), rng.randint(5, 9)]
 
 
-def check(seed, shape, threads=None, target="numba"):
+def check(seed, shape, **options):
     program = Generator(seed)
     setup = program.setup(shape or LARGE[program.rank])
     try:
-        assert_matches(program.cell, lambda: prepare(setup), raises=..., threads=threads, target=target)
+        assert_matches(program.cell, lambda: prepare(setup), raises=..., **options)
     except AssertionError as failure:
         # The one thing that these programs may leave to NumPy, whose result is not that of a copy.
         if not isinstance(failure.__cause__, stencil_nb.CompileError) or "unequal step" not in str(failure):
-            failure.add_note(f"seed {seed}\n{setup}\n# %% stencil\n{program.cell}")
+            failure.add_note(f"seed {seed}, {options}\n{setup}\n# %% stencil\n{program.cell}")
             raise
-        assert_matches(
-            program.cell, lambda: prepare(setup), raises=..., threads=threads, target=target, strict=False
-        )
+        assert_matches(program.cell, lambda: prepare(setup), raises=..., **options, strict=False)
 
 
 def seeds(quick, slow):
@@ -44,8 +44,21 @@ def test_capture_and_passes(seed, on_reference):
 
 @pytest.mark.parametrize("seed", seeds(range(5000, 5040), range(5040, 5160)))
 def test_schedule_and_kernels(seed, eager_threads):
-    for threads in (1, 2, 5):
-        check(seed, small_shape(seed + threads), threads)
+    rng = random.Random(seed)
+    for threads in (1, 2, 5, 16):
+        schedule = f"{draw_schedule(rng)},{SHAPINGS[seed % len(SHAPINGS)]}"
+        check(seed, small_shape(seed + threads), threads=threads, schedule=schedule)
+
+
+@pytest.mark.parametrize("seed", seeds(range(24), range(24, 500)))
+def test_time_loops_under_any_schedule(seed, eager_threads):
+    program, rng = Sweeps(seed), random.Random(seed)
+    for _ in range(3):
+        setup = program.setup(rng)
+        for threads in rng.sample([1, 2, 3, 4, 6, 16], 3):
+            schedule = f"{draw_schedule(rng)},{SHAPINGS[seed % len(SHAPINGS)]}"
+            print(f"{setup}\n# %% stencil --threads {threads} --schedule {schedule}\n{program.cell}\n")
+            assert_matches(program.cell, partial(prepare, setup), threads=threads, schedule=schedule)
 
 
 @pytest.mark.parametrize("seed", seeds(range(6000, 6012), range(6012, 6030)))

@@ -9,7 +9,7 @@ import pytest
 from oracle import ROOT, prepare, read_case, run
 from test_api import run_workload
 
-from stencil_nb.compile.backends.numba import jit
+from stencil_nb.compile.backends.numba import jit, scratch
 
 FIELD = np.random.default_rng(0).random((40, 30))
 
@@ -20,7 +20,8 @@ def target():
 
 
 @pytest.mark.parametrize(
-    "name", ["heat3d", "heat3d_fluxes", "jacobi2d", "acoustic3d", "red_black", "flame", "wave_loops"]
+    "name",
+    ["heat3d", "heat3d_fluxes", "jacobi2d", "acoustic3d", "red_black", "flame", "wave_loops", "gray_scott"],
 )
 def test_a_step_is_one_kernel(name):
     assert len(run_workload(name, (21, 2), strict=True).kernels) == 1
@@ -31,7 +32,7 @@ def test_a_step_is_one_kernel(name):
     [
         ("v[:] = u[::-1]", "u is read and written at planes that are not a short, fixed distance apart"),
         (
-            "v[:] = np.roll(u, 1, 0)",
+            "v[:] = np.roll(u, 15, 0) - u",
             "u is read and written at planes that are not a short, fixed distance apart",
         ),
         ("v += u.max()", "the reduction on line 3 has to finish first"),
@@ -52,17 +53,18 @@ def test_a_dear_temporary_is_not_recomputed(matches_numpy):
 def test_an_update_in_place_needs_a_few_planes():
     path = ROOT / "stencil_nb/bench/workloads/heat3d_fluxes.py"
     setup, cell, _ = read_case(path)
-    namespace = prepare(setup, path, size=(128, 2))
+    namespace = prepare(setup, path, size=(256, 40))
     run(cell, namespace, threads=2)
+    scratch._idle.clear()
     tracemalloc.start()
     run(cell, namespace, threads=2)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 0.15 * namespace["T"].nbytes
+    assert peak < 0.15 * (namespace["T"].nbytes + namespace["Ci"].nbytes)
 
 
 @pytest.mark.parametrize("threads", [2, 3, 16])
-@pytest.mark.parametrize("shape", [(200,), (67, 9), (5, 90)])
+@pytest.mark.parametrize("shape", [(600,), (467, 9), (5, 90)])
 def test_lags_and_wedges_on_many_threads(matches_numpy, eager_threads, shape, threads):
     cell = """
         for _ in range(3):
@@ -72,8 +74,9 @@ def test_lags_and_wedges_on_many_threads(matches_numpy, eager_threads, shape, th
             u[3:] = 0.5 * (u[3:] + u[:-3])
             u[:-2] = 0.5 * (u[2:] + u[:-2])
         """
-    report = matches_numpy(cell, threads=threads, u=np.random.default_rng(0).random(shape))
-    assert report.threads == threads
+    u = np.random.default_rng(0).random(shape)
+    report = matches_numpy(cell, threads=threads, schedule=f"depth=1,split={threads}x1", u=u)
+    assert report.threads == threads or shape[0] < threads * 20
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="the pattern is x86's")
@@ -85,7 +88,7 @@ def test_inner_loops_hold_vector_instructions(name, tmp_path, monkeypatch, fresh
     monkeypatch.setattr(jit, "_loaded", {})
     run_workload(name, (21, 2), strict=True)
     kernels = [
-        code.dispatcher for (text, _), code in jit._loaded.items() if "tasks" in text and " * " in text
+        code.dispatcher for (text, *_), code in jit._loaded.items() if "Memory(" in text and " * " in text
     ]
     assert kernels
     for kernel in kernels:

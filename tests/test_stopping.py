@@ -118,9 +118,10 @@ class Watcher:
 @pytest.mark.parametrize("loop", LOOPS)
 def test_an_observer_sees_whole_steps_and_the_run_resumes(loop, monkeypatch, fresh_sites):
     monkeypatch.setattr("stencil_nb.compile.backends.numba.executable._WORK_PER_CALL", 10_000)
+    monkeypatch.setattr("stencil_nb.compile.backends.numba.executable._FEWEST_TRIPS_IN_CALLER", 1)
     monkeypatch.setattr("stencil_nb.compile.backends.numba.workers._POLL_SECONDS", 1e-5)
     watcher, namespace = Watcher(), state(300, 5000)
-    run_cell(Session(Options(strict=True), watcher), LOOPS[loop], namespace)
+    run_cell(Session(Options(strict=True, schedule="depth=4"), watcher), LOOPS[loop], namespace)
     assert_whole_step(namespace)
     assert (watcher.steps[0], watcher.steps[-1], namespace["count"]) == (0, 5000, 5000)
     assert watcher.steps == sorted(watcher.steps)

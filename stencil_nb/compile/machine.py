@@ -108,7 +108,7 @@ def copy_bandwidth(threads: int) -> float:
 
 
 def memory_bandwidth(working_set: float) -> float:
-    """Bytes a second, on all cores. Measuring takes a third of a second, so a small job gets a common figure."""
+    """Bytes a second, on all cores. Measuring takes a while, so a small job gets a common figure."""
     if working_set < _COPY_BYTES / 2:
         return _COMMON_BANDWIDTH
     return 1e9 * _remembered_bandwidth(usable_cores())

@@ -19,6 +19,7 @@ def test_every_option_is_read():
         "output": "out",
         "quiet": True,
         "panel": False,
+        "schedule": [],
         **dict.fromkeys(["slider", "compare", "sweep"]),
     }
 
@@ -41,6 +42,7 @@ def test_every_option_is_read():
         ("-t nunba", "Did you mean 'numba'?"),
         ("-t jax:tpu", "target 'jax:tpu' is not available"),
         ("--show stablehlo:arm", "unknown platform 'arm'"),
+        ("--schedule depth=8 tiles=4", "unknown schedule setting 'tiles'"),
         ("--threads 0", "threads must be a whole number"),
         ("--threads many", "invalid int value: 'many'"),
         ("--live", "expected at least one argument"),

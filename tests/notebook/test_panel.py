@@ -175,7 +175,7 @@ def test_each_line_knows_what_it_became(run, live, stage):
     generated = text_of(panel.code.html).split("\n")
     assert re.search(r"\* 3|mul|fma", "".join(generated[k] for k in update["became"]))
     assert helper["helper"] and helper["became"] and sort["numpy"] and not sort["became"]
-    assert [kind for kind, _ in panel.code.notes] == ["kernel", "numpy"]
+    assert [kind for kind, _ in panel.code.notes] == ["kernel", "kernel", "numpy"]
 
 
 def until(condition):
@@ -204,6 +204,19 @@ def test_a_field_that_turns_nan_pauses_the_run(background):
     until(lambda: panel.status.value == "Paused at step 4")
     assert "u turned NaN or infinite at step 4" in panel.viewer.warning.value
     assert "stability" in panel.viewer.warning.value
+
+
+def test_the_schedule_is_shown_and_can_be_changed_between_steps(background):
+    cell = "%%stencil --panel --schedule depth=3, chunk=2\nfor step in range(100):\n    u[1:] += u[:-1]"
+    panel, run = background(cell, u=np.zeros(50))
+    for step, (typed, shown) in enumerate(
+        [(panel.schedule.value, "depth=3"), ("depth=2", "depth=2"), ("deep", "depth=2")], 1
+    ):
+        panel.schedule.value = typed
+        run.step.click()
+        until(lambda step=step: panel.status.value == f"Paused at step {step}")
+        assert panel.code.notes[1][1].startswith(f"Its schedule is {shown},")
+    assert "unknown schedule setting" in panel.note.value
 
 
 def test_sliders_that_would_do_nothing_are_refused(run, background):

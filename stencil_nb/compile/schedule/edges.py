@@ -13,7 +13,7 @@ def writers_of(buffer: ir.Buffer, block: ir.Block) -> list[ir.Assign | ir.Reduce
 
 
 def leaves_steady_edges(update: ir.Assign, block: ir.Block) -> bool:
-    """Whether nothing in `block` changes the edges, or what follows the update sets them anew before a read."""
+    """Whether nothing in `block` changes the edges, or they are set anew before they are read."""
     blocks = [block, *(inner for statement in walk.statements(block) for inner in walk.blocks(statement))]
     after = next(each[k + 1 :] for each in blocks for k, statement in enumerate(each) if statement is update)
     writers = writers_of(update.target.buffer, block)

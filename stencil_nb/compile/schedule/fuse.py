@@ -1,6 +1,6 @@
 """Fuse array statements into kernels, each of which is one pass over memory.
 
-A statement joins the kernel before it if it finds a place on that kernel's line. Otherwise it starts a new one.
+A statement joins the kernel before it if it finds a place on that kernel's line. If not, it starts one.
 """
 
 from collections import Counter

@@ -75,7 +75,8 @@ def _zone(
     fronts = [range(0, 1, tiling.chunk or EVERYTHING)]
     if tiling.cuts_across:
         fronts.append(_fronts([runs[ACROSS] for each in parts.values() for runs in each], tiling.tile))
-    jobs, phases = [], {buffer: phase_of(buffer, wave) for buffer in wave.folded}
+    jobs: list[Job] = []
+    phases = {buffer: phase_of(buffer, wave) for buffer in wave.folded}
     for trip in range(tiling.depth):
         sides = {buffer: sides_of(buffer, cuts, pieces, trip) for buffer in wave.folded}
         windows = {
@@ -105,7 +106,8 @@ def _jobs(
             yield from copying(window, window.fetches())
     for runs in parts:
         yield Job(trip, number, runs, windows)
-        if target and (window := windows.get(target.buffer)):
+        if target and target.buffer in windows:
+            window = windows[target.buffer]
             whole = target.buffer in visible
             yield from copying(window, window.publications(number, stage.statement, target, runs, whole))
     for window in windows.values():

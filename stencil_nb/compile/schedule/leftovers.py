@@ -1,7 +1,8 @@
 """Keep in memory a scalar that a loop computes from array elements only for the user to see afterwards.
 
-Index loops leave such values behind. Reading the elements would make every trip wait for the one before, but a
-store to a cell is a stage like any other. Right because every trip sets the scalar, and nothing else reads it.
+Index loops leave such values behind. Reading the elements would make every trip wait for the one before, but
+a store to a cell is a stage like any other. Right because every trip sets the scalar, and nothing else reads
+it.
 """
 
 from collections import Counter

@@ -68,7 +68,8 @@ class Line:
     def extended(self, stage: Stage, conflicts: Iterable[Conflict]) -> Line | ir.Buffer:
         """The line with one more stage, or the buffer that forbids it."""
         track, number, period = stage.tracks[self.direction], len(self.tracks), self.period
-        tracks, found = (*self.tracks, track), {}
+        tracks = (*self.tracks, track)
+        found: dict[tuple[int, int, bool, bool], None] = {}
         low = high = centre = 0
         for conflict in conflicts:
             gap = _gap(tracks[conflict.earlier], conflict.first, track, conflict.second)
@@ -102,7 +103,7 @@ class Line:
     def delays(self, depth: int) -> np.ndarray:
         """The lag and the lead of each stage in each of `depth` trips, indexed [trip, stage, 0 or 1].
 
-        A stage runs its lag behind the front, and stops that far short of a seam. It starts its lead past one.
+        A stage runs its lag behind the front, stops that far short of a seam, and starts its lead past one.
         """
         self._work_out(depth)
         return np.array(self._known[:depth])

@@ -1,10 +1,11 @@
 """Rank a wave's tilings by a model of the machine. Every depth, tile, chunk and split is evaluated.
 
-A trip costs its instructions, the overhead of its rows and jobs, and what each cache has to fetch from the next.
-A cache that holds the whole *wavefront*, all that is in use between the first trip and the last, fetches each
-element once in a sweep. One that holds a single trip's front fetches it once in a trip, and a smaller one once
-for each stage and plane that touches it. Main memory works at the same time as the first trip of a sweep.
-The caches' sizes and main memory's bandwidth are this machine's. The other figures only have to be in proportion.
+A trip costs its instructions, the overhead of its rows and jobs, and what each cache has to fetch from the
+next. A cache that holds the whole *wavefront*, all that is in use between the first trip and the last,
+fetches each element once in a sweep. One that holds a single trip's front fetches it once in a trip, and a
+smaller one once for each stage and plane that touches it. Main memory works at the same time as the first
+trip of a sweep. The caches' sizes and main memory's bandwidth are this machine's. The other figures only have
+to be in proportion.
 """
 
 import math
@@ -21,13 +22,13 @@ from stencil_nb.compile.schedule.wishes import Wishes
 from stencil_nb.compile.schedule.zones import Tiling, most_parts
 
 # In seconds, for a core of 3 GHz that starts two 32-byte vector operations in a cycle.
-_OPERATION_PER_BYTE, _ROW, _JOB, _STREAM, _PHASE, _SWEEP = 3.7e-12, 3e-9, 12e-9, 12e-9, 4e-7, 5e-8
+_OPERATION_PER_BYTE, _ROW, _JOB, _STREAM, _PHASE, _SWEEP = 3.7e-12, 3e-9, 12e-9, 30e-9, 4e-7, 5e-8
 _FILL_RATES = 1000e9, 250e9
 """Bytes a second into one core's first cache and into its second, beyond what its arithmetic hides."""
 _COPY_RATE = 8e9
 """Bytes a second into and out of bands and strips, which come from far away in small pieces."""
-_USABLE = 0.6, 0.2, 0.0
-"""The shares of the last cache to plan for. Other processes take an unknown part, so each gives a candidate."""
+_USABLE, _CONTESTED = 0.5, 0.12
+"""The share of a cache to plan for, and that of the last one if other processes are using it too."""
 _DEEPEST = 32
 _LONGEST_SWEEP = 1.0
 """In seconds. A run can be stopped only between sweeps."""
@@ -102,13 +103,14 @@ class _Demand:
 
 
 def rank_tilings(wave: Wave, threads: int, wishes: Wishes) -> list[Tiling]:
-    """The few that are worth timing, the likeliest first."""
+    """The best, and its rivals: the best in a contested cache, at half the depth, and at none."""
     search = _Search(wave, threads, wishes)
-    seconds = search.seconds(_USABLE[0])
+    seconds = search.seconds(_USABLE)
     picks = [seconds.argmin()]
     if not search.stays_near:
-        picks += [search.seconds(share).argmin() for share in _USABLE[1:]]
-        picks.append(np.where(search.depth == search.depth.min(), seconds, np.inf).argmin())
+        shallower = (max(search.tiling(picks[0]).depth // 2, search.depth.min()), search.depth.min())
+        picks.append(search.seconds(_CONTESTED).argmin())
+        picks += [np.where(search.depth <= depth, seconds, np.inf).argmin() for depth in shallower]
     return list(
         dict.fromkeys(search.tiling(k) for k in picks if seconds.flat[k] <= _WORTH_TIMING * seconds.min())
     )
@@ -147,8 +149,10 @@ class _Search:
         self._lay_out(tile, chunk)
 
     def tiling(self, position: np.intp) -> Tiling:
-        split, depth, tile, chunk = np.unravel_index(position, tuple(map(len, self._choices)))
-        _, depths, tiles, chunks = self._choices
+        splits, depths, tiles, chunks = self._choices
+        split, depth, tile, chunk = np.unravel_index(
+            position, (len(splits), len(depths), len(tiles), len(chunks))
+        )
         rows, columns = (int(parts[split, depth, 0, 0]) for parts in self._parts)
         return Tiling(depths[depth], tiles[tile], chunks[chunk], (rows, columns))
 
@@ -157,7 +161,7 @@ class _Search:
         *near, last = machine.caches()
         on_a_core = self._instructions()
         for cache, rate in zip(near, _FILL_RATES, strict=False):
-            fetched, _ = self._fetched(cache, _USABLE[0], is_last=False)
+            fetched, _ = self._fetched(cache, _USABLE, is_last=False)
             on_a_core = on_a_core + fetched / rate
         seconds = on_a_core / self._threads
         fetched, is_held = self._fetched(last, usable, is_last=True)

@@ -1,8 +1,9 @@
 """Take a loop's trips in pairs, so that the field between the two is a temporary and can be folded.
 
-An update in place then needs no second loop to store its result: it goes from the array to a window, and back on
-the next trip. Two arrays that swap names touch only one of their memories. The pairs *leap* ahead at the top of a
-trip, and always leave that trip to run as it was written, which brings all that the user can see up to date.
+An update in place then needs no second loop to store its result: it goes from the array to a window, and back
+on the next trip. Two arrays that swap names touch only one of their memories. The pairs *leap* ahead at the
+top of a trip, and always leave that trip to run as it was written, which brings all that the user can see up
+to date.
 """
 
 import math
@@ -98,12 +99,12 @@ def _updates(loop: ir.Loop, body: ir.Block) -> dict[ir.Buffer, ir.Assign]:
 
 
 def _swapped(loop: ir.Loop, body: ir.Block) -> tuple[ir.Buffer, ...] | None:
-    """Two arrays that swap: the one that a trip only reads, and the one that it overwrites. None for other moves."""
+    """Two arrays that swap: one that a trip only reads, and one that it overwrites. None for other moves."""
     moves = {c.symbol: c.following for c in loop.carries if isinstance(c.symbol, ir.Buffer)}
     if not moves:
         return ()
     written = [buffer for buffer in moves if writers_of(buffer, body)]
-    if len(moves) != 2 or len(written) != 1 or any(moves.get(b) is not a or a is b for a, b in moves.items()):
+    if len(moves) != 2 or len(written) != 1 or list(moves.values()) != [*reversed(moves)]:
         return None
     (newer,) = written
     first = next(s for s in body if newer in (*walk.reads(s), *walk.writes(s)))

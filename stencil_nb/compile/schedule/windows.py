@@ -2,8 +2,8 @@
 
 In each zone, each trip of a sweep has a *ring* for it: a few planes, one tile wide. What two zones both touch
 is a thin *band* at their boundary. It is copied there as it is written, and a wedge fetches it from there
-before it first touches a plane. A *strip* passes the last columns of one tile to the next in the same way. The
-final trip also copies what it writes to the whole array, if the user is to see that.
+before it first touches a plane. A *strip* passes the last columns of one tile to the next in the same way.
+The final trip also copies what it writes to the whole array, if the user is to see that.
 
 A coordinate here is a position plus a shift. It goes on rising where an index wraps round.
 """
@@ -220,7 +220,7 @@ class Window:
 
 
 def phase_of(buffer: ir.Buffer, wave: Wave) -> int:
-    """Where a temporary's rows begin in those of the arrays that it is computed from, so that vectors line up."""
+    """Where a temporary's rows begin in those of the arrays that it comes from, so that vectors line up."""
     stage = max(
         (s for s in wave.stages if s.target and s.target.buffer is buffer), key=lambda s: work(s.statement)
     )

@@ -40,7 +40,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Run:
-    """The indices from `low` to `high` along a line. Index `p` is due when the front is at `due + pace * p`."""
+    """Indices along a line, from `low` to `high`. Index `p` is due when the front is at `due + pace * p`."""
 
     low: int
     high: int

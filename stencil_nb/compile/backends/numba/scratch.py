@@ -1,4 +1,4 @@
-"""Memory for rings and bands. One block is kept between runs, because new pages cost more than a short run."""
+"""Memory for rings and bands. One block is kept between runs, since new pages cost more than a short run."""
 
 import collections
 import contextlib

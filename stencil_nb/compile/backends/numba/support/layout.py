@@ -36,7 +36,7 @@ class Sweep:
 
 
 class Share:
-    """`NEIGHBOURS` counts the numbers that follow it. Then comes, for each phase, a count of zones and those."""
+    """`NEIGHBOURS` counts the numbers that follow it. Then come each phase's count of zones, and those."""
 
     LIVE, PART, NEIGHBOURS = range(3)
 
@@ -61,7 +61,7 @@ class Part:
 
 
 class Transfer:
-    """The task of a copy, in bytes. `WHOLE` is the cell of the record that holds the store's address, or 0."""
+    """The task of a copy, in bytes. `WHOLE` is the record's cell with the store's address, or 0."""
 
     WHOLE, OUTWARD, ROWS, RUN, RING, RING_PLANE, RING_COLUMN, RING_ROW = range(8)
     STORE, STORE_PLANE, STORE_COLUMN, STORE_ROW, STORE_FRONT = range(8, 13)

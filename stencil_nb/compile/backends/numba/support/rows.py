@@ -23,10 +23,8 @@ def until_aligned(typing: Any, target: Any, key: Any, start: Any, stop: Any) -> 
     size = as_dtype(target.dtype).itemsize
 
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        address, start, stop = (
-            builder.ptrtoint(element_address(builder, target.rank, *args[:2]), WORD),
-            *args[2:],
-        )
+        grid, indices, start, stop = args
+        address = builder.ptrtoint(element_address(builder, target.rank, grid, indices), WORD)
         short = builder.udiv(builder.and_(builder.neg(address), WORD(_VECTOR_BYTES - 1)), WORD(size))
         is_long = builder.icmp_signed(
             ">=", builder.sub(stop, start), WORD(_SHORTEST_ALIGNED_ROW * _VECTOR_BYTES // size)
@@ -38,7 +36,7 @@ def until_aligned(typing: Any, target: Any, key: Any, start: Any, stop: Any) -> 
 
 
 def _loop_hint(**hints: int) -> Any:
-    """A statement for the end of a loop's body. It puts LLVM's hints on the jump back, which Numba makes next."""
+    """A last statement for a loop. It puts LLVM's hints on the jump back, which Numba makes next."""
 
     def lower(context: Any, builder: ir.IRBuilder, *_: Any) -> None:
         def branch(target: ir.Block) -> ir.Instruction:
