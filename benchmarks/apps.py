@@ -26,7 +26,12 @@ def heat(side):
 def cavity(side):
     # The tolerance is never met, so every target does the same 20 pressure iterations a step.
     grid = fd.Grid((side // 2,) * 3)
-    return apps.NavierStokes(grid, 0.01, velocity=[waves] * 3, lid=1, tolerance=1e-300, max_iterations=20)
+    vortex = (
+        lambda x, y, z: np.sin(np.pi * x) * np.cos(np.pi * y) * np.sin(np.pi * z),
+        lambda x, y, z: -np.cos(np.pi * x) * np.sin(np.pi * y) * np.sin(np.pi * z),
+        0.0,
+    )
+    return apps.NavierStokes(grid, 0.01, velocity=vortex, lid=1, tolerance=1e-300, max_iterations=20)
 
 
 APPS = {"Heat": (heat, 32, ["T"]), "NavierStokes": (cavity, 4, ["Vx", "Vy", "Vz", "P"])}

@@ -92,7 +92,7 @@ def skinny(call, tiny):
 
 
 def square(call, tiny):
-    for side in [100] if tiny else [512, 2048]:
+    for side in [100] if tiny else [512, 1024, 2048]:
         yield product_case(f"{side}² @ {side}²", np.matmul, *rng.normal(size=(2, side, side)))
 
 

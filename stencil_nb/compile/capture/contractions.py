@@ -86,7 +86,8 @@ def contract(
     zero = b.scalar(b.tape.constant(0), dtype)
     if 0 in shape:
         return zero
-    is_large = _is_large(factors, size, terms, dtype)
+    has_rows = order[-1:] and order[-1] in output and lengths[order[-1]] >= _LONG_ROW
+    is_large = _is_large(factors, size, terms, dtype, bool(has_rows))
     b.world.lessons.has_large_product |= is_large
     if is_large and not b.keeps_products:
         raise LeftToBlas
@@ -102,17 +103,17 @@ def contract(
         total = _pairwise(add, [reindex(term, (*kept, *map(ir.Index, point))) for point in points])
         # NumPy's sums start from zero, and so are never -0.0.
         return ir.Op(add, (total, zero), dtype) if dtype.kind in "fc" else total
-    has_rows = order[-1] in output and lengths[order[-1]] >= _LONG_ROW and not is_large
-    rows = [box.index(label) for label in order if label in output] if has_rows else None
+    rows = [box.index(label) for label in order if label in output] if has_rows and not is_large else None
     return reductions.over_last_axes(b, add, term, shape, len(output), rows)
 
 
-def _is_large(factors: Sequence[Factor], size: int, terms: int, dtype: np.dtype) -> bool:
+def _is_large(factors: Sequence[Factor], size: int, terms: int, dtype: np.dtype, adds_rows: bool) -> bool:
     if len(factors) != 2 or dtype.kind not in "fc":
         return False
     # Complex numbers take four times the arithmetic, for twice the bytes.
     work = size * terms * (2 if dtype.kind == "c" else 1)
-    reuse = _REUSE_WRITTEN_OUT if terms <= _MOST_TERMS else _REUSE_REDUCED
+    # A long sum of whole rows, as in `x @ A`, would run on one thread.
+    reuse = _REUSE_WRITTEN_OUT if terms <= _MOST_TERMS else 0 if adds_rows else _REUSE_REDUCED
     return work > max(_SMALL, reuse * (size + sum(factor.size for factor in factors)))
 
 

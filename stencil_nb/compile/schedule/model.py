@@ -120,7 +120,7 @@ class _Search:
     """Its arrays are indexed by split, depth, tile and chunk."""
 
     def __init__(self, wave: Wave, threads: int, wishes: Wishes) -> None:
-        self._wave, self.demand = wave, _Demand.of(wave)
+        self._wave, self.demand, self._most_threads = wave, _Demand.of(wave), threads
         depths = _depths(wave, wishes)
         fits = np.array(
             [[most_parts(wave, k, d) if k < len(wave.lines) else 0 for d in depths] for k in DIRECTIONS]
@@ -166,7 +166,9 @@ class _Search:
         seconds = on_a_core / self._threads
         fetched, is_held = self._fetched(last, usable, is_last=True)
         if fetched.any():
-            memory = fetched / machine.memory_bandwidth(self.demand.held)
+            # A few cores draw more than their share of the bandwidth, but not all of it.
+            drawn = np.sqrt(self._threads / self._most_threads)
+            memory = fetched / (drawn * machine.memory_bandwidth(self.demand.held))
             seconds = seconds + np.maximum(memory - seconds / np.where(is_held, self._trips, 1), memory / 2)
         seconds = seconds + (_SWEEP + (self._threads > 1) * _PHASE * self._phases) / self._trips
 
