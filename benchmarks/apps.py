@@ -27,9 +27,9 @@ def cavity(side):
     # The tolerance is never met, so every target does the same 20 pressure iterations a step.
     grid = fd.Grid((side // 2,) * 3)
     vortex = (
-        lambda x, y, z: np.sin(np.pi * x) * np.cos(np.pi * y) * np.sin(np.pi * z),
-        lambda x, y, z: -np.cos(np.pi * x) * np.sin(np.pi * y) * np.sin(np.pi * z),
-        0.0,
+        lambda x, y, z: 2 * np.sin(np.pi * x) * np.cos(np.pi * y) * np.cos(np.pi * z),
+        lambda x, y, z: -np.cos(np.pi * x) * np.sin(np.pi * y) * np.cos(np.pi * z),
+        lambda x, y, z: -np.cos(np.pi * x) * np.cos(np.pi * y) * np.sin(np.pi * z),
     )
     return apps.NavierStokes(grid, 0.01, velocity=vortex, lid=1, tolerance=1e-300, max_iterations=20)
 

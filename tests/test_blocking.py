@@ -44,7 +44,7 @@ def workload(name, size):
 @pytest.mark.parametrize(
     ("name", "shaping"),
     [
-        *((name, "pair=on") for name in ("jacobi2d", "heat3d", "heat3d_fluxes")),
+        *((name, "pair=on") for name in ("jacobi2d", "heat3d", "heat3d_fluxes", "gray_scott")),
         *(
             (name, "spare=off")
             for name in ("jacobi2d", "gray_scott", "acoustic3d", "red_black", "wave_loops")

@@ -11,7 +11,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
 from stencil_nb.compile.schedule.lines import Conflict, Line
-from stencil_nb.compile.schedule.stages import ACROSS, MARCH, Stage, stage_of
+from stencil_nb.compile.schedule.stages import ACROSS, MARCH, Stage, grid_axes, stage_of
 from stencil_nb.compile.schedule.two_buffers import Exchange
 from stencil_nb.compile.schedule.wishes import Wishes
 
@@ -109,8 +109,16 @@ class Fuser:
             and self._mentions[buffer] == count + 1 > 2
             and ir.Allocate(buffer) in block
             and all(_is_box(s) for s in kernel.stages if s.target and s.target.buffer is buffer)
-            and all(line.uses(kernel.stages, buffer) for line in (kernel.march, kernel.across) if line)
+            and kernel.march.uses(kernel.stages, buffer)
         ]
+        too_wide = [b for b in kernel.folded if kernel.across and not kernel.across.uses(kernel.stages, b)]
+        rank = max(len(stage.statement.shape) for stage in kernel.stages)
+        if any(len(grid_axes(buffer)) == rank == 2 for buffer in too_wide):
+            kernel.across = (
+                None  # A few whole rows fit in cache, so a plane gains more by folding than by tiles.
+            )
+        else:
+            kernel.folded = [buffer for buffer in kernel.folded if buffer not in too_wide]
         yield kernel
 
 
