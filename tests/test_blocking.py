@@ -230,7 +230,9 @@ def large_wave():
 
 def best_on(wave, monkeypatch, last_cache, threads, bandwidth):
     monkeypatch.setattr(machine, "caches", lambda: (Cache(32 << 10), Cache(256 << 10), last_cache))
-    monkeypatch.setattr(machine, "memory_bandwidth", lambda working_set: bandwidth)
+    monkeypatch.setattr(
+        machine, "memory_bandwidth", lambda threads: bandwidth * np.sqrt(threads / threads.max())
+    )
     return rank_tilings(wave, threads, Wishes())[0]
 
 

@@ -1,4 +1,4 @@
-"""Where compiled code is kept between processes."""
+"""Where compiled code and timings are kept between processes."""
 
 import contextlib
 import hashlib
@@ -16,17 +16,29 @@ def cache_folder() -> Path:
     return Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("stencil_nb"))
 
 
-def cached(key: object, suffix: str, make: Callable[[], bytes]) -> bytes:
-    """A cache that is read-only, full or damaged costs only a call of `make`."""
-    path = cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.{suffix}"
+def recall(key: object, suffix: str) -> bytes | None:
+    """None also where the file is damaged."""
     with contextlib.suppress(OSError):
-        stored = path.read_bytes()
+        stored = _path(key, suffix).read_bytes()
         if hashlib.sha256(stored[32:]).digest() == stored[:32]:
             return stored[32:]
-    made = make()
+    return None
+
+
+def remember(key: object, suffix: str, contents: bytes) -> None:
+    """Unless the cache is read-only or full."""
     with contextlib.suppress(OSError):
-        save(path, hashlib.sha256(made).digest() + made)
-    return made
+        save(_path(key, suffix), hashlib.sha256(contents).digest() + contents)
+
+
+def cached(key: object, suffix: str, make: Callable[[], bytes]) -> bytes:
+    if (contents := recall(key, suffix)) is None:
+        remember(key, suffix, contents := make())
+    return contents
+
+
+def _path(key: object, suffix: str) -> Path:
+    return cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.{suffix}"
 
 
 def save(path: Path, contents: bytes) -> None:

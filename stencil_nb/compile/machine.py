@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from stencil_nb.compile.cache import cached
+from stencil_nb.compile.cache import recall, remember
 
-_COMMON_BANDWIDTH = 25e9
+_ONE_CORES_BANDWIDTH = 18e9
 _COPY_BYTES = 1 << 27  # Well past the last cache of a desktop processor.
 
 
@@ -104,17 +104,20 @@ def copy_bandwidth(threads: int) -> float:
             start = time.perf_counter()
             list(pool.map(np.copyto, *shares))
             best = min(best, time.perf_counter() - start)
-    return 2 * _COPY_BYTES / best / 1e9
+    rate = 2 * _COPY_BYTES / best
+    if not recall(_bandwidth_key(), "bandwidth"):
+        remember(_bandwidth_key(), "bandwidth", repr(rate / math.sqrt(threads)).encode())
+    return rate / 1e9
 
 
-def memory_bandwidth(working_set: float) -> float:
-    """Bytes a second, on all cores. Measuring takes a while, so a small job gets a common figure."""
-    if working_set < _COPY_BYTES / 2:
-        return _COMMON_BANDWIDTH
-    return 1e9 * _remembered_bandwidth(usable_cores())
+def memory_bandwidth(threads: np.ndarray) -> np.ndarray:
+    """Bytes a second. A few cores draw more than their share of it, but not all.
+
+    Measuring takes time and much memory, so this goes by the first `copy_bandwidth` on this machine, if any.
+    """
+    measured = recall(_bandwidth_key(), "bandwidth")
+    return (float(measured) if measured else _ONE_CORES_BANDWIDTH) * np.sqrt(threads)
 
 
-@functools.cache
-def _remembered_bandwidth(cores: int) -> float:
-    key = platform.node(), cores, caches()
-    return float(cached(key, "bandwidth", lambda: repr(copy_bandwidth(cores)).encode()))
+def _bandwidth_key() -> object:
+    return platform.node(), caches()

@@ -120,7 +120,24 @@ class Line:
             for link, distance in arrows:
                 if link.in_a_trip:
                     _hold_back(now[link.later], now[link.earlier], distance)
+            for stage, followers in self._producers:
+                now[stage] = [
+                    min(now[later][side] - sign * d for later, d in followers)
+                    for side, sign in enumerate((1, -1))
+                ]
             self._known.append(np.array(now))
+
+    @cached_property
+    def _producers(self) -> list[tuple[int, list[tuple[int, int]]]]:
+        """The stages that feed a temporary, the last first, each with all that have to follow it in a trip.
+
+        They run as late as those allow, or the temporary's window would have to span the wait.
+        """
+        followers: dict[int, list[tuple[int, int]]] = {}
+        for link in (link for link in self.links if link.in_a_trip):
+            followers.setdefault(link.earlier, []).append((link.later, _nearest(link.distance, self.period)))
+        feeding = {link.earlier for link in self.links if link.in_a_trip and not link.between_trips}
+        return [(stage, followers[stage]) for stage in sorted(feeding, reverse=True)]
 
     def narrowest(self, depth: int) -> int:
         """Seams this far apart have wedges that are independent, also of the next sweep's trapezoids."""

@@ -22,8 +22,8 @@ from stencil_nb.compile.schedule.wishes import Wishes
 from stencil_nb.compile.schedule.zones import Tiling, most_parts
 
 # In seconds, for a core of 3 GHz that starts two 32-byte vector operations in a cycle.
-_OPERATION_PER_BYTE, _ROW, _JOB, _STREAM, _PHASE, _SWEEP = 3.7e-12, 3e-9, 12e-9, 30e-9, 4e-7, 5e-8
-_FILL_RATES = 1000e9, 250e9
+_OPERATION_PER_BYTE, _ROW, _JOB, _STREAM, _PHASE, _SWEEP = 3.7e-12, 3e-9, 30e-9, 30e-9, 4e-7, 5e-8
+_FILL_RATES = 1000e9, 120e9
 """Bytes a second into one core's first cache and into its second, beyond what its arithmetic hides."""
 _COPY_RATE = 8e9
 """Bytes a second into and out of bands and strips, which come from far away in small pieces."""
@@ -120,7 +120,7 @@ class _Search:
     """Its arrays are indexed by split, depth, tile and chunk."""
 
     def __init__(self, wave: Wave, threads: int, wishes: Wishes) -> None:
-        self._wave, self.demand, self._most_threads = wave, _Demand.of(wave), threads
+        self._wave, self.demand = wave, _Demand.of(wave)
         depths = _depths(wave, wishes)
         fits = np.array(
             [[most_parts(wave, k, d) if k < len(wave.lines) else 0 for d in depths] for k in DIRECTIONS]
@@ -166,9 +166,7 @@ class _Search:
         seconds = on_a_core / self._threads
         fetched, is_held = self._fetched(last, usable, is_last=True)
         if fetched.any():
-            # A few cores draw more than their share of the bandwidth, but not all of it.
-            drawn = np.sqrt(self._threads / self._most_threads)
-            memory = fetched / (drawn * machine.memory_bandwidth(self.demand.held))
+            memory = fetched / machine.memory_bandwidth(self._threads)
             seconds = seconds + np.maximum(memory - seconds / np.where(is_held, self._trips, 1), memory / 2)
         seconds = seconds + (_SWEEP + (self._threads > 1) * _PHASE * self._phases) / self._trips
 
@@ -240,14 +238,11 @@ class _Search:
             * np.where(holds_all, self._seams * (not is_last), 1 + self._seams + self._sides)
             / self._trips
         )
-        by_trip = np.where(
-            self._front < room,
-            demand.moved + demand.folded * (not is_last),
-            demand.streamed + demand.moved - demand.held,
+        by_stage, kept = demand.streamed + demand.moved - demand.held, np.minimum(room / self._front, 1)
+        by_trip = (
+            kept * (demand.moved + demand.folded * (not is_last or self.depth > 1)) + (1 - kept) * by_stage
         )
-        return np.where(
-            is_held, by_sweep, by_trip * (1 + self._halo) + is_last * (self.depth > 1) * demand.folded
-        ), is_held
+        return np.where(is_held, by_sweep, by_trip * (1 + self._halo)), is_held
 
 
 def _lengths(wave: Wave) -> tuple[int, int]:

@@ -98,7 +98,10 @@ class Executable:
             self.tuner = Tuner(
                 candidates[self._tuned], (jit.fingerprint(sources), sizes, candidates[self._tuned], fast_math)
             )
-        self.tables(None)
+        trials = [None, *(self.tuner.untried if self.tuner else ())]
+        self.scratch_bytes = max(
+            (each.scratch_bytes for trial in trials for each in self.tables(trial)), default=0
+        )
 
         self.fixed: dict[Hashable, Any] = dict.fromkeys(driver.state, 0) | driver.constants
         made = {s.buffer for s in walk.statements(program.body) if isinstance(s, ir.Allocate)}
@@ -115,11 +118,16 @@ class Executable:
     def runs_in_caller(self) -> bool:
         return self._trips_in_caller > 0
 
-    def most_trips(self, trial: Tiling | None) -> int | None:
-        """For one call of the driver: whole sweeps, and enough of them for a trial."""
-        if not trial and not self._trips_in_caller:
-            return None
-        trips = max(1, _WORK_PER_TRIAL // (self._step + 200)) if trial else self._trips_in_caller
+    def portion(self, trips: int, is_first: bool) -> tuple[int, Tiling | None]:
+        """How many of these trips to give to one call of the driver, and the tiling to time on them."""
+        if self.tuner and (trial := self.tuner.on_trial):
+            wanted = self._in_whole_sweeps(max(1, _WORK_PER_TRIAL // (self._step + 200)), trial)
+            # A loop that is too short for a whole trial would otherwise never be tuned. The final trip does more.
+            if trips > wanted or (is_first and trips > wanted // 4 + 1):
+                return min(wanted, trips - 1), trial
+        return self._in_whole_sweeps(self._trips_in_caller, None) if self._trips_in_caller else trips, None
+
+    def _in_whole_sweeps(self, trips: int, trial: Tiling | None) -> int:
         wave = self._tuned
         if not wave or wave.trips is not None:
             return trips

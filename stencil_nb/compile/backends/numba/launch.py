@@ -66,6 +66,7 @@ class Launch:
         ]
         # Rings line up with the largest array, which the allocator has put on a multiple of 16 bytes.
         self._phase = self._values[max(arrays, key=lambda buffer: buffer.size)] & 16 if arrays else 0
+        self._is_first = True
         self._loop = executable.program.loop
         self._moves = [(carry.symbol, carry.initial) for carry in self._loop.carries] if self._loop else []
 
@@ -77,10 +78,8 @@ class Launch:
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         executable, values, loop = self._executable, self._values, self._loop
-        trial = executable.tuner.on_trial if executable.tuner else None
-        most = executable.most_trips(trial)
-        if trial and len(counters) < (most or 0):
-            trial, most = None, executable.most_trips(None)
+        most, trial = executable.portion(len(counters), self._is_first)
+        self._is_first = False
         if loop:
             values.update([(symbol, values[source]) for symbol, source in self._moves])
             self._moves = [(carry.symbol, carry.following) for carry in loop.carries]
@@ -88,7 +87,7 @@ class Launch:
             values[loop.counter] = values[loop.start] = counters.start
             values[loop.stop] = counters[:most][-1] + counters.step
         tables = executable.tables(trial)
-        with scratch.borrowed(max((each.scratch_bytes for each in tables), default=0)) as address:
+        with scratch.borrowed(executable.scratch_bytes) as address:
             values[SCRATCH], start = address + self._phase, time.perf_counter()
             results, requested = self._drive(tables, request)
             seconds = time.perf_counter() - start
@@ -102,12 +101,7 @@ class Launch:
         self.ended = loop.proceed is not None and not values[loop.proceed] and not self.abandoned
         self.stored = FINAL_AT not in executable.driver.state or values[loop.counter] == values[FINAL_AT]
         trips = int(values[loop.counter] - counters.start) // counters.step + (not self.abandoned)
-        if (
-            executable.tuner
-            and trial
-            and trips == most
-            and not (FINAL_AT in executable.driver.state and self.stored)
-        ):
+        if executable.tuner and trial and 2 * trips > most:
             executable.tuner.record(trial, seconds / trips)
         return trips
 

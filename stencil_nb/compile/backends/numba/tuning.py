@@ -1,10 +1,8 @@
 """Choose among the model's best tilings by timing them on the run's own steps, and remember the choice."""
 
-import contextlib
-import hashlib
 from collections.abc import Sequence
 
-from stencil_nb.compile.cache import cache_folder, save
+from stencil_nb.compile.cache import recall, remember
 from stencil_nb.compile.schedule.zones import Tiling
 
 _ROUNDS = 2
@@ -18,13 +16,15 @@ class Tuner:
         """`key` holds all that the best choice depends on."""
         self._seconds: dict[Tiling, float] = {}
         self._queue = [*candidates] * _ROUNDS if candidates[1:] else []
-        self._path = cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.tiling"
-        self.best, self.basis = candidates[0], "the model"
-        with contextlib.suppress(OSError):
-            stored = self._path.read_bytes() if self._queue else b""
-            for tiling in candidates:
-                if repr(tiling).encode() == stored:
-                    self.best, self.basis, self._queue = tiling, "an earlier timing", []
+        self._key, self.best, self.basis = key, candidates[0], "the model"
+        stored = recall(key, "tiling") if self._queue else None
+        for tiling in candidates:
+            if repr(tiling).encode() == stored:
+                self.best, self.basis, self._queue = tiling, "an earlier timing", []
+
+    @property
+    def untried(self) -> list[Tiling]:
+        return list(dict.fromkeys(self._queue))
 
     @property
     def on_trial(self) -> Tiling | None:
@@ -37,5 +37,4 @@ class Tuner:
         first, limit = next(iter(self._seconds)), _HOPELESS * self._seconds[self.best]
         self._queue = [t for t in self._queue[1:] if t == first or self._seconds.get(t, 0) <= limit]
         if not self._queue:
-            with contextlib.suppress(OSError):
-                save(self._path, repr(self.best).encode())
+            remember(self._key, "tiling", repr(self.best).encode())

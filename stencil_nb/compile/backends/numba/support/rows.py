@@ -10,7 +10,7 @@ from numba.np.numpy_support import as_dtype
 from stencil_nb.compile.backends.numba.support.grids import WORD, element_address, key_type
 
 _VECTOR_BYTES = 32
-_SHORTEST_ALIGNED_ROW = 20
+_SHORTEST_ALIGNED_ROW = 36
 """In vectors."""
 
 
