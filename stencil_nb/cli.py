@@ -6,12 +6,19 @@ from collections.abc import Sequence
 from stencil_nb.bench import table
 from stencil_nb.bench.cell_files import WORKLOADS
 from stencil_nb.compile.errors import TargetError
-from stencil_nb.runtime.targets import resolve
+from stencil_nb.runtime.targets import Options, resolve
 
 
 def _target(name: str) -> str:
     try:
         return resolve(name)
+    except ValueError as reason:
+        raise argparse.ArgumentTypeError(str(reason)) from None
+
+
+def _schedule(text: str) -> str:
+    try:
+        return Options(schedule=text).schedule
     except ValueError as reason:
         raise argparse.ArgumentTypeError(str(reason)) from None
 
@@ -41,10 +48,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     bench.add_argument("--size", type=_size, metavar="SIDE,STEPS", help="default: each workload's own")
     bench.add_argument("--rounds", type=_count, default=3, help="timed runs of each (default: 3)")
+    bench.add_argument("--schedule", type=_schedule, default="", help="for Numba, as in depth=1")
     given = parser.parse_args(arguments)
     try:
         for row in table.rows(
-            given.workload or list(WORKLOADS), given.target or ["numba"], given.size, given.rounds
+            given.workload or list(WORKLOADS),
+            given.target or ["numba"],
+            given.size,
+            given.rounds,
+            given.schedule,
         ):
             print(row, flush=True)
     except (table.WrongAnswer, TargetError, MemoryError) as error:

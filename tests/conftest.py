@@ -89,8 +89,8 @@ def fresh_sites():
 @pytest.fixture
 def eager_threads(monkeypatch, fresh_sites):
     """Small grids are threaded as large ones are."""
-    monkeypatch.setattr("stencil_nb.compile.backends.numba.executable.WORK_PER_MEETING", 1)
-    monkeypatch.setattr("stencil_nb.compile.backends.numba.executable.WORK_PER_WAKING", 1)
+    monkeypatch.setattr("stencil_nb.compile.backends.numba.plans.WORK_PER_MEETING", 1)
+    monkeypatch.setattr("stencil_nb.compile.backends.numba.plans.WORK_PER_WAKING", 1)
 
 
 @pytest.fixture

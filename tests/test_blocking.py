@@ -11,7 +11,7 @@ from sweeps import draw_schedule
 
 import stencil_nb
 from stencil_nb.compile import machine
-from stencil_nb.compile.backends.numba import executable
+from stencil_nb.compile.backends.numba import plans
 from stencil_nb.compile.backends.numba.tuning import Tuner
 from stencil_nb.compile.machine import Cache
 from stencil_nb.compile.schedule.model import rank_tilings
@@ -223,7 +223,7 @@ def large_wave():
         raise NotImplementedError
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(stencil_nb.CompileError):
-        patch.setattr(executable, "rank_tilings", catch)
+        patch.setattr(plans, "rank_tilings", catch)
         run(cell + "\n", namespace | {"a": 0.4, "b": 0.5, "nt": 9}, strict=True)
     return waves[0]
 
@@ -289,8 +289,8 @@ def test_the_fastest_tiling_is_kept_for_the_next_process(tmp_path, monkeypatch):
 def test_a_run_tunes_itself_on_its_own_steps(matches_numpy, eager_threads, tmp_path, monkeypatch, shaping):
     matches_numpy(cell := f"for _ in range(80):\n    {SMOOTH}", schedule=f"{shaping},tune=off", u=FIELD)
     monkeypatch.setenv("STENCIL_NB_CACHE", str(tmp_path))
-    monkeypatch.setattr(executable, "_WORK_PER_TRIAL", 1)
+    monkeypatch.setattr(plans, "_WORK_PER_TRIAL", 1)
     tilings = [Tiling(4, 8, 1, (2, 1)), Tiling(2, 0, 3, (1, 2)), Tiling(1, 0, 0, (1, 1))]
-    monkeypatch.setattr(executable, "rank_tilings", lambda *_: tilings)
+    monkeypatch.setattr(plans, "rank_tilings", lambda *_: tilings)
     assert "by timing 3" in matches_numpy(cell, threads=2, schedule=shaping, u=FIELD).kernels[0].schedule
     assert len(list(tmp_path.glob("*.tiling"))) == 1

@@ -17,7 +17,7 @@ class WrongAnswer(Exception):
 
 
 def rows(
-    names: Sequence[str], targets: Sequence[str], size: tuple[int, ...] | None, rounds: int
+    names: Sequence[str], targets: Sequence[str], size: tuple[int, ...] | None, rounds: int, schedule: str
 ) -> Iterator[str]:
     """The lines of a Markdown table, each as soon as it is measured."""
     yield _row(_COLUMNS)
@@ -31,7 +31,9 @@ def rows(
         for number in range(rounds + 1):
             for target in list(reports)[:: -1 if number % 2 else 1]:
                 variables = namespace()
-                reports[target].append(run(cell, variables, target, strict=target != "numpy"))
+                reports[target].append(
+                    run(cell, variables, target, strict=target != "numpy", schedule=schedule)
+                )
                 if number in (0, rounds):
                     _compare(expected, variables, f"{name} on {target}")
         for first, *timed in reports.values():

@@ -9,10 +9,13 @@ import math
 import sys
 from dataclasses import dataclass
 
+from stencil_nb.compile.cache import cache_folder
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
 _IMPORT_SECONDS, _FUNCTION_SECONDS, _STAGE_SECONDS, _SCALAR_SECONDS = 0.65, 0.2, 0.1, 0.008
+_FIRST_EVER_SECONDS = 0.8
+"""With an empty cache, the code that follows a schedule has to be compiled too."""
 _CALL_SECONDS, _SCALAR_OPERATION_SECONDS, _ELEMENT_SECONDS = 1e-7, 4e-8, 8e-10
 """About the least that NumPy needs, so that an estimate made before any trip has run errs towards waiting."""
 
@@ -25,7 +28,9 @@ class History:
 
 
 def compile_seconds(*programs: ir.Program | None) -> float:
-    total = 0.0 if "stencil_nb.compile.backends.numba" in sys.modules else _IMPORT_SECONDS
+    total = 0.0
+    if "stencil_nb.compile.backends.numba" not in sys.modules:
+        total += _IMPORT_SECONDS + _FIRST_EVER_SECONDS * (not any(cache_folder().glob("*.py")))
     for program in filter(None, programs):
         sizes = (
             _STAGE_SECONDS if getattr(s, "shape", ()) else _SCALAR_SECONDS

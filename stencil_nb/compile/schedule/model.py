@@ -9,20 +9,22 @@ to be in proportion.
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from stencil_nb.compile import machine
-from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.ir.cost import work
-from stencil_nb.compile.schedule.stages import ACROSS, DIRECTIONS, MARCH, grid_axes, plane_of
+from stencil_nb.compile.schedule.demand import demand_of
+from stencil_nb.compile.schedule.stages import ACROSS, DIRECTIONS, MARCH
 from stencil_nb.compile.schedule.waves import Wave
 from stencil_nb.compile.schedule.wishes import Wishes
 from stencil_nb.compile.schedule.zones import Tiling, most_parts
 
-# In seconds, for a core of 3 GHz that starts two 32-byte vector operations in a cycle.
-_OPERATION_PER_BYTE, _ROW, _JOB, _STREAM, _PHASE, _SWEEP = 3.7e-12, 3e-9, 30e-9, 30e-9, 4e-7, 5e-8
+_OPERATION_PER_BYTE = 3.7e-12
+"""In seconds, for a core of 3 GHz that starts about three 32-byte vector operations in a cycle."""
+_ROW, _JOB, _STREAM = 3e-9, 30e-9, 30e-9
+"""Seconds to start a row, a job, and the prefetching of a run of memory."""
+_SWEEP, _PHASE = 5e-8, 4e-7
+"""Seconds to start a sweep, and to hear from the neighbouring threads."""
 _FILL_RATES = 1000e9, 120e9
 """Bytes a second into one core's first cache and into its second, beyond what its arithmetic hides."""
 _COPY_RATE = 8e9
@@ -35,71 +37,6 @@ _LONGEST_SWEEP = 1.0
 _SCRATCH_SHARE, _SCRATCH_PER_THREAD = 0.1, 4 << 20
 """Rings and bands may take that share of the arrays' memory, or else that many bytes."""
 _WORTH_TIMING = 1.35
-
-
-@dataclass(frozen=True)
-class _Demand:
-    """What one trip of a wave asks for."""
-
-    arithmetic: float
-    rows: float
-    streams: int
-    """Stages times the planes that each touches."""
-    arrays: int
-    held: float
-    """The bytes of the arrays that it touches."""
-    moved: float
-    """Those, and again the ones that it writes."""
-    streamed: float
-    """The same, if nothing were kept from one stage or plane to the next."""
-    folded: float
-    """The bytes that its folded temporaries would have if whole."""
-    span: float
-    """The planes that each of those needs beyond a chunk, on average."""
-    pitch: int
-    """Bytes from one plane of the largest array to the next."""
-    is_row_across: bool
-
-    @staticmethod
-    def of(wave: Wave) -> "_Demand":
-        touched: dict[ir.Buffer, float] = {}
-        written: set[ir.Buffer] = set()
-        arithmetic = rows = streamed = 0.0
-        streams = 0
-        for stage in wave.usual:
-            shape, size = stage.statement.shape, stage.statement.value.dtype.itemsize
-            arithmetic += work(stage.statement) * size * _OPERATION_PER_BYTE
-            rows += math.prod(shape[:-1])
-            covered = math.prod(shape) * math.prod(track.pace for track in stage.tracks)
-            for buffer, _ in set(map(plane_of, stage.accesses)):
-                amount = min(covered, buffer.size) * buffer.dtype.itemsize
-                touched[buffer] = max(touched.get(buffer, 0), amount)
-                streamed, streams = streamed + amount, streams + 1
-            written.update([stage.target.buffer] if stage.target else [])
-        whole = {buffer: amount for buffer, amount in touched.items() if buffer not in wave.folded}
-        largest = max(whole, key=whole.__getitem__, default=None)
-        strides = (
-            [abs(largest.strides[k]) * largest.dtype.itemsize for k in grid_axes(largest)] if largest else []
-        )
-        folded = {buffer: amount for buffer, amount in touched.items() if buffer in wave.folded}
-        lags = wave.lines[MARCH].delays(1)[0, :, 0]
-        spans = [
-            np.ptp([lags[use.stage] - use.shift for use in wave.lines[MARCH].uses(wave.stages, b) or ()])
-            for b in folded
-        ]
-        return _Demand(
-            arithmetic,
-            rows,
-            streams,
-            sum(2 * amount > max(whole.values()) for amount in whole.values()),
-            sum(whole.values()),
-            sum(amount * (1 + (buffer in written)) for buffer, amount in whole.items()),
-            streamed,
-            sum(folded.values()),
-            float(np.average(spans, weights=list(folded.values()))) if folded else 0,
-            max(strides, default=1),
-            len(strides) == 2,
-        )
 
 
 def rank_tilings(wave: Wave, threads: int, wishes: Wishes) -> list[Tiling]:
@@ -120,7 +57,7 @@ class _Search:
     """Its arrays are indexed by split, depth, tile and chunk."""
 
     def __init__(self, wave: Wave, threads: int, wishes: Wishes) -> None:
-        self._wave, self.demand = wave, _Demand.of(wave)
+        self._wave, self.demand = wave, demand_of(wave)
         depths = _depths(wave, wishes)
         fits = np.array(
             [[most_parts(wave, k, d) if k < len(wave.lines) else 0 for d in depths] for k in DIRECTIONS]
@@ -188,11 +125,8 @@ class _Search:
         self._trips = self.depth if wave.trips is None else wave.trips / np.ceil(wave.trips / self.depth)
         self._tile = tile = np.minimum(np.where(tiles, tiles / width, 1), 1 / columns)
         chunk = np.minimum(np.where(chunks, chunks / length, 1), 1 / rows)
-        is_cut, is_tiled, has_seams = (
-            tile < 1,
-            tile < 1 / columns,
-            (rows > 1) | bool(wave.lines[MARCH].period),
-        )
+        is_cut, is_tiled = tile < 1, tile < 1 / columns
+        has_seams = (rows > 1) | bool(wave.lines[MARCH].period)
         self._phases = 1 + has_seams * (skew > 0) + (columns > 1) * (slant > 0)
         # What is fetched twice: by a sweep at its seams and at its tiles' sides, and by a trip around a tile.
         self._seams = has_seams * 2 * (skew + reach) * rows + (columns > 1) * 2 * (slant + spread) * columns
@@ -220,7 +154,7 @@ class _Search:
         jobs = len(wave.usual) + (self._tile < 1) * 2 * len(wave.folded)
         streams = self._runs * demand.streams * (not self.stays_near)
         return (
-            demand.arithmetic
+            _OPERATION_PER_BYTE * demand.arithmetic
             + _ROW * rows
             + self._stops * (_JOB * jobs + _STREAM * streams)
             + self._copied / _COPY_RATE
@@ -238,9 +172,10 @@ class _Search:
             * np.where(holds_all, self._seams * (not is_last), 1 + self._seams + self._sides)
             / self._trips
         )
-        by_stage, kept = demand.streamed + demand.moved - demand.held, np.minimum(room / self._front, 1)
+        kept = np.minimum(room / self._front, 1)
         by_trip = (
-            kept * (demand.moved + demand.folded * (not is_last or self.depth > 1)) + (1 - kept) * by_stage
+            kept * (demand.moved + demand.folded * (not is_last or self.depth > 1))
+            + (1 - kept) * demand.streamed
         )
         return np.where(is_held, by_sweep, by_trip * (1 + self._halo)), is_held
 
@@ -259,7 +194,7 @@ def _depths(wave: Wave, wishes: Wishes) -> list[int]:
 
 
 def _column_counts(threads: int) -> list[int]:
-    """Those that leave fewer threads idle than any smaller count with as many rows."""
+    """For each count of rows, the most columns."""
     return sorted({threads // rows for rows in range(1, threads + 1)})
 
 

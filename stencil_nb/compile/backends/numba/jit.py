@@ -62,9 +62,9 @@ def compile_function(source: str, fast_math: bool, function: str = "generated") 
     return _loaded.setdefault(key, compiled), time.perf_counter() - start
 
 
-def compile_sweeping() -> list[tuple[Compiled, float]]:
-    """`submit`, `sweep` and `copy`."""
-    return [compile_function(_sweeping(), False, function) for function in ("submit", "sweep", "copy")]
+def compile_routine(name: str) -> tuple[Compiled, float]:
+    """A function of `support/sweeping.py`."""
+    return compile_function(_sweeping(), False, name)
 
 
 @functools.cache

@@ -86,8 +86,8 @@ class Launch:
             values[FINAL_AT] = counters[-1] if final else _NEVER
             values[loop.counter] = values[loop.start] = counters.start
             values[loop.stop] = counters[:most][-1] + counters.step
-        tables = executable.tables(trial)
-        with scratch.borrowed(executable.scratch_bytes) as address:
+        tables = executable.plans.tables(trial)
+        with scratch.borrowed(executable.plans.scratch_bytes) as address:
             values[SCRATCH], start = address + self._phase, time.perf_counter()
             results, requested = self._drive(tables, request)
             seconds = time.perf_counter() - start
@@ -101,8 +101,8 @@ class Launch:
         self.ended = loop.proceed is not None and not values[loop.proceed] and not self.abandoned
         self.stored = FINAL_AT not in executable.driver.state or values[loop.counter] == values[FINAL_AT]
         trips = int(values[loop.counter] - counters.start) // counters.step + (not self.abandoned)
-        if executable.tuner and trial and 2 * trips > most:
-            executable.tuner.record(trial, seconds / trips)
+        if executable.plans.tuner and trial and 2 * trips > most:
+            executable.plans.tuner.record(trial, seconds / trips)
         return trips
 
     def _drive(self, tables: list[Tables], request: Callable[[], Request]) -> tuple[tuple[Any, ...], int]:
@@ -114,7 +114,9 @@ class Launch:
         # One block holds the team, its members, its ballots, Numba's two return slots, the results and what
         # a thread that has worked alone shares.
         member = (
-            Member.STAGED + executable.crew.record_cells + max((t.queue_cells for t in tables), default=0)
+            Member.STAGED
+            + executable.plans.crew.record_cells
+            + max((t.queue_cells for t in tables), default=0)
         )
         member += -member % _LINE_CELLS
         ballots = Team.CELLS + threads * member
@@ -125,7 +127,7 @@ class Launch:
         base = ctypes.addressof(cells)
         cells[: Team.BALLOTS + 1] = [
             *(threads, workers.YIELD_ADDRESS, *executable.routines, values[SCRATCH]),
-            *(base + 8 * Team.CELLS, member, executable.crew.record_cells, base + 8 * ballots),
+            *(base + 8 * Team.CELLS, member, executable.plans.crew.record_cells, base + 8 * ballots),
         ]
 
         def share(thread: int) -> None:

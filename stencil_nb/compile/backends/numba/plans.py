@@ -1,0 +1,99 @@
+"""The tiling that each wave of a program runs under, and its tables."""
+
+import math
+from collections.abc import Sequence
+
+from stencil_nb.compile.backends.numba.driver import Driver
+from stencil_nb.compile.backends.numba.tables import Crew, Function, Tables, record_cells
+from stencil_nb.compile.backends.numba.tuning import Tuner
+from stencil_nb.compile.ir.cost import work
+from stencil_nb.compile.schedule.describing import describe
+from stencil_nb.compile.schedule.fuse import Kernel
+from stencil_nb.compile.schedule.model import rank_tilings
+from stencil_nb.compile.schedule.pairs import Leap
+from stencil_nb.compile.schedule.waves import Wave
+from stencil_nb.compile.schedule.wishes import Wishes
+from stencil_nb.compile.schedule.zones import Tiling
+
+WORK_PER_MEETING = 60_000
+"""The least work, in additions, that pays for a thread between two barriers."""
+WORK_PER_WAKING = 1_000_000
+"""The same where the threads have to be woken for a single pass."""
+_WORK_PER_TRIAL = 100_000_000
+"""A shorter time says too little about a tiling."""
+_WORK_PER_TRIP = 200
+
+
+class Plans:
+    """Only the wave that does the most work is tuned. A step's time would say little about the others."""
+
+    def __init__(
+        self, driver: Driver, functions: Sequence[Function], threads: int, wishes: Wishes, key: object
+    ) -> None:
+        """`key` stands for the machine code."""
+        self._driver, self._functions, is_loop = driver, functions, bool(driver.program.loop)
+        works = {wave: sum(work(stage.statement) for stage in wave.usual) for wave in driver.schedule.waves}
+        self.step = _WORK_PER_TRIP + int(sum(amount * wave.repeats for wave, amount in works.items()))
+        """The work in one trip of the outermost loop."""
+        least = max(math.ceil(WORK_PER_MEETING * (driver.meetings or 1)), 0 if is_loop else WORK_PER_WAKING)
+        threads = min(threads, self.step // least)
+        candidates = {}
+        for wave, amount in works.items():
+            # Threads that are there already pay sooner, and more so if they meet only once in a sweep.
+            worthwhile = amount * (4 if wave.obstacle else 12) // WORK_PER_MEETING
+            candidates[wave] = rank_tilings(wave, max(1, min(threads, worthwhile)), wishes)
+        self.crew = Crew(
+            max((tiling.threads for each in candidates.values() for tiling in each), default=1),
+            max(map(record_cells, driver.kernels), default=0),
+            driver.program.outputs,
+        )
+        self._tilings = {wave: each[0] for wave, each in candidates.items()}
+        self._heaviest = max(works, key=lambda wave: works[wave] * wave.repeats, default=None)
+        self.tuner = None
+        if self._heaviest and is_loop and wishes.tune:
+            rivals = candidates[self._heaviest]
+            self.tuner = Tuner(rivals, (key, [source.sizes for source in driver.kernels], rivals))
+        self._tables: dict[tuple[Wave, Tiling], Tables] = {}
+        trials = [None, *(self.tuner.untried if self.tuner else ())]
+        self.scratch_bytes = max((each.scratch_bytes for t in trials for each in self.tables(t)), default=0)
+
+    def _tiling(self, wave: Wave, trial: Tiling | None) -> Tiling:
+        return (trial or self.tuner.best) if self.tuner and wave is self._heaviest else self._tilings[wave]
+
+    def tables(self, trial: Tiling | None) -> list[Tables]:
+        keys = [(wave, self._tiling(wave, trial)) for wave in self._tilings]
+        for wave, tiling in keys:
+            if (wave, tiling) not in self._tables:
+                functions = [
+                    f for kernel in wave.kernels for f in self._functions if f.source.kernel is kernel
+                ]
+                self._tables[wave, tiling] = Tables(wave, tiling, functions, self.crew)
+        return [self._tables[key] for key in keys]
+
+    def trial_among(self, trips: int, is_first: bool) -> tuple[int, Tiling] | None:
+        """A tiling to time, and on how many of these trips. The last is left out, because it may do more."""
+        if self.tuner and (trial := self.tuner.on_trial):
+            wanted = self.trips_for(_WORK_PER_TRIAL, trial)
+            # A loop that is too short for a whole trial would otherwise never be tuned.
+            if trips > wanted or (is_first and trips > wanted // 4 + 1):
+                return min(wanted, trips - 1), trial
+        return None
+
+    def trips_for(self, amount: int, trial: Tiling | None = None) -> int:
+        """The trips that hold about this much work, in whole sweeps."""
+        wave, trips = self._heaviest, max(1, amount // self.step)
+        if not wave or wave.trips is not None:
+            return trips
+        # Pairs of trips are followed by a single one.
+        return trips + -trips % (self._tiling(wave, trial).depth * wave.span) + wave.span - 1
+
+    def descriptions(self) -> dict[Kernel, str]:
+        """For the kernels of the loops as they were written. Where most trips go in pairs, it is of those."""
+        leaps = {wave.loop.counter: wave for wave in self._tilings if isinstance(wave.loop, Leap)}
+        found: dict[Kernel, str] = {}
+        for wave in (wave for wave in self._tilings if not isinstance(wave.loop, Leap)):
+            usual = leaps.get(wave.loop.counter, wave) if wave.loop else wave
+            basis = self.tuner.basis if self.tuner and usual is self._heaviest else "the model"
+            text = describe(usual, self._tiling(usual, None), basis, list(self._driver.spares))
+            found |= dict.fromkeys(wave.kernels, text)
+        return found
