@@ -16,6 +16,8 @@ import numpy as np
 from stencil_nb.compile.cache import recall, remember
 
 _ONE_CORES_BANDWIDTH = 18e9
+_MUCH_FASTER = 1.3
+"""Such a gain shows that the figure before was taken on a busy machine."""
 _COPY_BYTES = 1 << 27  # Well past the last cache of a desktop processor.
 
 
@@ -105,15 +107,17 @@ def copy_bandwidth(threads: int) -> float:
             list(pool.map(np.copyto, *shares))
             best = min(best, time.perf_counter() - start)
     rate = 2 * _COPY_BYTES / best
-    if not recall(_bandwidth_key(), "bandwidth"):
-        remember(_bandwidth_key(), "bandwidth", repr(rate / math.sqrt(threads)).encode())
+    if (for_one_core := rate / math.sqrt(threads)) > _MUCH_FASTER * float(
+        recall(_bandwidth_key(), "bandwidth") or 0
+    ):
+        remember(_bandwidth_key(), "bandwidth", repr(for_one_core).encode())
     return rate / 1e9
 
 
 def memory_bandwidth(threads: np.ndarray) -> np.ndarray:
     """Bytes a second. A few cores draw more than their share of it, but not all.
 
-    Measuring takes time and much memory, so this goes by the first `copy_bandwidth` on this machine, if any.
+    Measuring takes time and much memory, so this goes by an earlier `copy_bandwidth` on this machine, if any.
     """
     measured = recall(_bandwidth_key(), "bandwidth")
     return (float(measured) if measured else _ONE_CORES_BANDWIDTH) * np.sqrt(threads)

@@ -49,6 +49,10 @@ class Buffer:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
 
 Symbol = Var | Buffer
 

@@ -22,7 +22,7 @@ class Prepared:
 
 def prepare(program: ir.Program, wishes: Wishes) -> Prepared:
     """Arrays that fit in cache get spares. Larger ones are worth the longer compile of pairs."""
-    size = sum(b.size * b.dtype.itemsize for b in program.inputs if isinstance(b, ir.Buffer))
+    size = sum(b.nbytes for b in program.inputs if isinstance(b, ir.Buffer))
     is_small = size <= caches()[-1].size // 2
     spares: dict[ir.Buffer, ir.Buffer] = {}
     if wishes.spare or (wishes.spare is None and is_small and not wishes.pair):

@@ -11,7 +11,7 @@ import numpy as np
 
 from stencil_nb.compile.backends import KernelSummary
 from stencil_nb.compile.backends.mirrors import Mirrors, Placement
-from stencil_nb.compile.backends.numba import jit
+from stencil_nb.compile.backends.numba import jit, scratch
 from stencil_nb.compile.backends.numba.driver import Driver, Storage, code_of
 from stencil_nb.compile.backends.numba.launch import Launch
 from stencil_nb.compile.backends.numba.plans import Plans
@@ -70,6 +70,7 @@ class Executable:
         )
         self.runs_in_caller = self.threads == 1 and not is_long
 
+        self.spare_bytes = sum(scratch.pages_for(buffer.nbytes) for buffer in driver.spares)
         self.fixed: dict[Hashable, Any] = dict.fromkeys(driver.state, 0) | driver.constants
         made = {s.buffer for s in walk.statements(program.body) if isinstance(s, ir.Allocate)}
         made.update(*(kernel.partials.values() for kernel in driver.kernels))

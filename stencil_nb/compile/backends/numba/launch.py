@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,23 +27,6 @@ _LINE_CELLS = 16
 """Processors fetch cache lines in pairs."""
 
 
-class _Spare:
-    """It starts as a copy of its array, and whenever the host can look, the array is in its own memory."""
-
-    def __init__(self, buffer: ir.Buffer, spare: ir.Buffer, values: dict[Any, Any]) -> None:
-        self._names, self._size = (buffer, spare), buffer.size * buffer.dtype.itemsize
-        self._memory, self._home = np.empty(self._size + PAGE, np.uint8), values[buffer]
-        # Half a page from the array, so that the processor takes no load for a clash with a recent store.
-        self._away = self._memory.ctypes.data + (self._home + PAGE // 2 - self._memory.ctypes.data) % PAGE
-        values[spare] = self._away
-        ctypes.memmove(self._away, self._home, self._size)
-
-    def bring_home(self, values: dict[Any, Any]) -> None:
-        if values[self._names[0]] != self._home:
-            values.update(zip(self._names, (self._home, self._away), strict=True))
-            ctypes.memmove(self._home, self._away, self._size)
-
-
 class Launch:
     device_seconds = 0.0
 
@@ -61,9 +45,6 @@ class Launch:
             array = np.ndarray(*layout)
             self._values[key] = self._hold(array)
             self._own[self._values[key]] = array
-        self._spares = [
-            _Spare(buffer, spare, self._values) for buffer, spare in executable.driver.spares.items()
-        ]
         # Rings line up with the largest array, which the allocator has put on a multiple of 16 bytes.
         self._phase = self._values[max(arrays, key=lambda buffer: buffer.size)] & 16 if arrays else 0
         self._is_first = True
@@ -87,13 +68,13 @@ class Launch:
             values[loop.counter] = values[loop.start] = counters.start
             values[loop.stop] = counters[:most][-1] + counters.step
         tables = executable.plans.tables(trial)
-        with scratch.borrowed(executable.plans.scratch_bytes) as address:
-            values[SCRATCH], start = address + self._phase, time.perf_counter()
-            results, requested = self._drive(tables, request)
-            seconds = time.perf_counter() - start
-        values.update(zip(executable.driver.results, results, strict=True))
-        for spare in self._spares:
-            spare.bring_home(values)
+        with scratch.borrowed(executable.plans.scratch_bytes + executable.spare_bytes) as address:
+            values[SCRATCH] = address + executable.spare_bytes + self._phase
+            with self._spares_at(address):
+                start = time.perf_counter()
+                results, requested = self._drive(tables, request)
+                seconds = time.perf_counter() - start
+                values.update(zip(executable.driver.results, results, strict=True))
         self.abandoned = values[ABANDONED]
         self.failed = self.abandoned and requested < Request.ABANDON
         if loop is None:
@@ -104,6 +85,20 @@ class Launch:
         if executable.plans.tuner and trial and 2 * trips > most:
             executable.plans.tuner.record(trial, seconds / trips)
         return trips
+
+    @contextlib.contextmanager
+    def _spares_at(self, address: int) -> Iterator[None]:
+        """A spare starts as a copy of its array, and the array ends in its own memory."""
+        values, spares = self._values, self._executable.driver.spares
+        homes = {buffer: values[buffer] for buffer in spares}
+        for buffer, home in homes.items():
+            # Half a page from the array, so that the processor takes no load for a clash with a recent store.
+            values[spares[buffer]] = ctypes.memmove(address + (home + PAGE // 2) % PAGE, home, buffer.nbytes)
+            address += scratch.pages_for(buffer.nbytes)
+        yield
+        for buffer, home in homes.items():
+            if values[buffer] != home:
+                values[buffer] = ctypes.memmove(home, values[buffer], buffer.nbytes)
 
     def _drive(self, tables: list[Tables], request: Callable[[], Request]) -> tuple[tuple[Any, ...], int]:
         """The driver's results, and the last request that it was given."""

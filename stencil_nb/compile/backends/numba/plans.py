@@ -32,6 +32,7 @@ class Plans:
     ) -> None:
         """`key` stands for the machine code."""
         self._driver, self._functions, is_loop = driver, functions, bool(driver.program.loop)
+        self._is_wished = (wishes.depth, wishes.tile, wishes.chunk, wishes.split) != (None,) * 4
         works = {wave: sum(work(stage.statement) for stage in wave.usual) for wave in driver.schedule.waves}
         self.step = _WORK_PER_TRIP + int(sum(amount * wave.repeats for wave, amount in works.items()))
         """The work in one trip of the outermost loop."""
@@ -94,6 +95,7 @@ class Plans:
         for wave in (wave for wave in self._tilings if not isinstance(wave.loop, Leap)):
             usual = leaps.get(wave.loop.counter, wave) if wave.loop else wave
             basis = self.tuner.basis if self.tuner and usual is self._heaviest else "the model"
+            basis = f"your settings and {basis}" if self._is_wished else basis
             text = describe(usual, self._tiling(usual, None), basis, list(self._driver.spares))
             found |= dict.fromkeys(wave.kernels, text)
         return found

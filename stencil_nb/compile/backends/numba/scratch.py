@@ -1,4 +1,4 @@
-"""Memory for rings and bands. One block is kept between runs, since new pages cost more than a short run."""
+"""Memory for rings, bands and spares. A block is kept between runs, as new pages cost more than a short run."""
 
 import collections
 import contextlib
@@ -10,6 +10,11 @@ PAGE = 4096
 _LARGEST_KEPT = 64 << 20
 
 _idle: collections.deque[tuple[np.ndarray, int]] = collections.deque(maxlen=1)
+
+
+def pages_for(size: int) -> int:
+    """The bytes of whole pages that hold this many, wherever in the first they start."""
+    return size + -size % PAGE + PAGE
 
 
 @contextlib.contextmanager
