@@ -43,6 +43,8 @@ class Sweeps:
             f"weight, steps, rng = 1, {rng.randint(1, 17)}, np.random.default_rng(0)\n"
             f"a, b, c = (rng.integers(0, 2**32, {shape}, np.uint32).copy('{self.order}') for _ in range(3))\n"
             f"line = np.zeros((steps, {shape[-1]}), np.uint32)\n"
+            "near, far = np.array([0, 8, 3, 3]), np.array([-1, -9, 5, 5])\n"
+            "heard = np.zeros((steps, 4), np.uint32)\n"
             "pulse, trace = np.arange(steps, dtype=np.uint32), np.zeros(steps, np.uint32)"
         )
 
@@ -75,6 +77,10 @@ class Sweeps:
     def _point(self, name):
         indices = [self.rng.choice([0, 2, 5, -1, -4]) for _ in range(self.rank)]
         return f"{name}{[1] * bool(self.lead) + indices}"
+
+    def _listed(self, name):
+        indices = [self.rng.choice(["near", "far", "far", "4"]) for _ in range(self.rank - 1)]
+        return f"{name}[{', '.join(['1'] * bool(self.lead) + [*indices, self.rng.choice(['near', 'far'])])}]"
 
     def _part(self, nested):
         rng = self.rng
@@ -132,6 +138,8 @@ class Sweeps:
                 f"line[n] = {x}[{', '.join(['0'] * bool(self.lead) + ['4'] * (self.rank - 1) + [':'])}]",
             ],
             ["weight = weight * 5 % 7 + n", f"{self._box(x, margins)} = np.uint32(weight) * ({stencil(x)})"],
+            [update, f"{self._listed(x)} += pulse[n]", f"heard[n] = {self._listed(y)} + {self._listed(x)}"],
+            [f"change = {y} - {x}", f"{self._box(y, margins)} = {stencil(x)}", f"{x}, {y} = {y}, {x}"],
             [update, f"seen = {self._point(x)}"],
         ]
         part = rng.choice(choices)

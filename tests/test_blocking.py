@@ -114,14 +114,56 @@ def test_trips_in_pairs(matches_numpy, eager_threads, name):
 
 
 @pytest.mark.parametrize(
+    "reads", ["change = u - v\n    {}", "change = v[3, 3]\n    {}", "{}\n    change = 2 * v\n    v[0] = n"]
+)
+def test_pairs_leave_no_stale_array_for_the_user_to_see(matches_numpy, reads):
+    cell = f"for n in range(9):\n    {reads.format('v[1:-1] = 0.5 * (u[2:] + u[:-2])')}\n    u, v = v, u"
+    matches_numpy(cell, schedule="pair=on", u=FIELD, v=np.zeros_like(FIELD))
+
+
+def test_pairs_pass_over_single_elements(matches_numpy):
+    cell = "for n in range(9):\n    p[0] = 3 * q[0] + 1\n    p, q = q, p"
+    matches_numpy(cell, schedule="pair=on", p=np.ones(1), q=np.ones(1))
+
+
+def test_sources_and_receivers_in_index_arrays_are_blocked(matches_numpy, eager_threads):
+    cell = f"for n in range(13):\n    {SMOOTH}\n    u[i, j] += pulse[n]\n"
+    cell += "    trace[n] = u[j, 7] + u[j, 8]\n    u += table[kind]"
+    rng = np.random.default_rng(0)
+    arrays = {
+        "i": np.array([0, 75, 75, -1, 74, 20]),
+        "j": np.array([0, 19, 19, -1, 20, 33]),
+        "trace": np.zeros((13, 6)),
+    }
+    arrays |= {
+        "u": FIELD,
+        "pulse": rng.random(13),
+        "table": rng.random(3),
+        "kind": rng.integers(0, 3, FIELD.shape),
+    }
+    for split in ("1x1", "2x2", "5x1"):
+        assert (
+            max(
+                depths(
+                    matches_numpy(cell, threads=5, schedule=f"depth=4,tile=7,chunk=2,split={split}", **arrays)
+                )
+            )
+            == 4
+        )
+    arrays["j"][3] = 40
+    matches_numpy(cell, raises="IndexError", strict=False, **arrays)
+
+
+@pytest.mark.parametrize(
     "cell",
     [
         f"for n in range(500):\n    {SMOOTH}\n    if n % 20 == 19 and u[9:-9, 9:-9].max() < 0.58: break",
         f"for n in range(50):\n    {SMOOTH}\n    if n % 20 == 0:\n        print(n, u[5, 5])",
+        f"for n in range(50):\n    {SMOOTH}\n    if n % 20 == 15:\n        print(n)",
         f"while np.abs(u[9:-9, 9:-9] - 0.5).max() > 0.1:\n    for _ in range(10):\n        {SMOOTH}",
         f"for n in range(30):\n    {SMOOTH}\n    if n < 9:\n        u[9, 9] += 1",
     ],
-    ids=["a check", "printing", "an inner loop", "a source for a while"],
+    ids=["a check", "printing", "printing later", "an inner loop", "a source for a while"],
 )
 def test_trips_between_rare_events_are_blocked(matches_numpy, eager_threads, cell):
     assert max(depths(matches_numpy(cell, threads=3, schedule="depth=5", u=FIELD))) == 5

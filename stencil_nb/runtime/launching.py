@@ -81,7 +81,7 @@ class Running:
             report._device = main.device
         if session.is_new((lowered, main.revision)):
             for summary in main.kernels:
-                session.list_kernel(summary)
+                session.list_kernel(summary, loop is not None)
         tallied = sum(self.launch.scalar(tally) * worth for tally, worth in lowered.traffic.per_tally.items())
         moved = trips * lowered.traffic.per_step + tallied - self._tallied
         if outer and in_a_python_trip:

@@ -138,7 +138,7 @@ class Session:
         self._listed.add(thing)
         return new
 
-    def list_kernel(self, summary: KernelSummary) -> None:
+    def list_kernel(self, summary: KernelSummary, in_a_loop: bool) -> None:
         lines = dict(sorted({(span.filename, span.line): span.text for span in summary.spans}.items()))
         kernel = Kernel(
             summary.name,
@@ -151,7 +151,7 @@ class Session:
         self.report.target = self.options.target
         if self.is_new(kernel):
             self.report.kernels.append(kernel)
-        else:  # Its schedule may have been tuned since.
+        elif in_a_loop:  # Its schedule has been tuned, or the one that is listed is that of a single trip.
             self.report.kernels = [kernel if listed == kernel else listed for listed in self.report.kernels]
 
     def fall_back(self, reason: str, span: Span) -> Fallback:

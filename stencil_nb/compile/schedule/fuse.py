@@ -11,6 +11,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
 from stencil_nb.compile.schedule.lines import Conflict, Line
+from stencil_nb.compile.schedule.points import at_points, steady_buffers
 from stencil_nb.compile.schedule.stages import ACROSS, MARCH, Stage, grid_axes, stage_of
 from stencil_nb.compile.schedule.two_buffers import Exchange
 from stencil_nb.compile.schedule.wishes import Wishes
@@ -50,7 +51,7 @@ Step = Kernel | ir.Statement
 class Fuser:
     def __init__(self, program: ir.Program, wishes: Wishes) -> None:
         everything = list(walk.statements(program.body))
-        self._wishes = wishes
+        self._wishes, self._steady = wishes, steady_buffers(program)
         self._mentions = Counter(s for each in everything for s in {*walk.reads(each), *walk.writes(each)})
         self._temporaries = {s.buffer for s in everything if isinstance(s, ir.Allocate) and wishes.fold}
         self._temporaries -= set(() if program.has_final_trip else program.outputs)
@@ -66,6 +67,8 @@ class Fuser:
                 exchanges.append(statement)
                 continue
             stage = stage_of(statement, rank) if isinstance(statement, ir.Assign | ir.Reduce) else None
+            if stage and points_too:
+                stage = at_points(stage, rank, self._steady, kernel.stages[-1] if kernel.stages else None)
             if reason := self._join(stage, kernel) if stage else _obstacle(statement, kernel.stages):
                 yield from self._close(kernel, block, points_too)
                 yield from exchanges

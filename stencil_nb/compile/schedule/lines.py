@@ -167,7 +167,11 @@ class Line:
 
 def _gap(one: Track, first: ir.Access, other: Track, second: ir.Access) -> tuple[int, set[int], int] | None:
     """Where both touch one element: `one`'s position minus `other`'s, its periods, and the axis's length."""
-    if one.axis is None and other.axis is None:
+    # Stages that are placed by the same indices meet where each is at the same point of its list.
+    is_pointwise = any(
+        a == b == ir.identity(1)[0] for a, b in zip(first.indices, second.indices, strict=True)
+    )
+    if one.axis is None and one.moving == other.moving and (is_pointwise or not one.lookup):
         return one.origin - other.origin, set(), 0
     for before, after, length in zip(first.indices, second.indices, second.buffer.shape, strict=True):
         if (a := one.shift(before)) and (b := other.shift(after)):

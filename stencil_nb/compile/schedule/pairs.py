@@ -40,7 +40,13 @@ def leap_for(loop: ir.Loop, program: ir.Program) -> Leap | None:
     body = rejoin_updates(ir.Program((), needed, tuple(carry.following for carry in loop.carries))).body
     arrays = [statement for statement in body if isinstance(statement, ir.Assign)]
     updates, swapped = _updates(loop, body), _swapped(loop, body)
-    if swapped is None or not (updates or swapped) or len(arrays) > _MOST_STATEMENTS:
+    # The trip that follows the pairs also has the statements that only the user reads.
+    if (
+        _swapped(loop, loop.body) is None
+        or swapped is None
+        or not (updates or swapped)
+        or len(arrays) > _MOST_STATEMENTS
+    ):
         return None
 
     fields = [*updates, *swapped[1:]]

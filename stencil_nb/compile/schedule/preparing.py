@@ -7,6 +7,7 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.machine import caches
 from stencil_nb.compile.schedule.leftovers import park_leftovers
 from stencil_nb.compile.schedule.pairs import Leap, leap_for
+from stencil_nb.compile.schedule.points import check_indices_once
 from stencil_nb.compile.schedule.spares import give_spares
 from stencil_nb.compile.schedule.waves import Schedule
 from stencil_nb.compile.schedule.wishes import Wishes
@@ -27,7 +28,7 @@ def prepare(program: ir.Program, wishes: Wishes) -> Prepared:
     spares: dict[ir.Buffer, ir.Buffer] = {}
     if wishes.spare or (wishes.spare is None and is_small and not wishes.pair):
         program, spares = give_spares(program)
-    program, parked = park_leftovers(program)
+    program, parked = park_leftovers(check_indices_once(program))
     if (wishes.pair or (wishes.pair is None and not is_small)) and wishes.depth != 1:
         program = _with_leaps(program, wishes)
     return Prepared(program, Schedule(program, wishes), spares, parked)
@@ -42,5 +43,7 @@ def _with_leaps(program: ir.Program, wishes: Wishes) -> ir.Program:
 
 
 def _pays(leap: Leap, wishes: Wishes) -> bool:
-    wave, *others = Schedule(ir.Program((), (leap,), ()), wishes).waves
-    return not (others or wave.obstacle) and set(leap.between) <= set(wave.folded)
+    match Schedule(ir.Program((), (leap,), ()), wishes).waves:
+        case [wave]:
+            return not wave.obstacle and set(leap.between) <= set(wave.folded)
+    return False

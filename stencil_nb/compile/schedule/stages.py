@@ -19,10 +19,18 @@ class Track:
     """Along one direction, index `p` of the statement's `axis` has the position `origin + pace * p`."""
 
     axis: int | None = None
-    """Without one, the statement has a single position."""
+    """Without this or a lookup, the statement has a single position."""
     pace: int = 1
     origin: int = 0
     count: int = 1
+    lookup: ir.Lookup | None = None
+    """In place of an axis: each element says in an array of indices what its `p` is."""
+
+    @property
+    def moving(self) -> ir.Index:
+        """A position minus the origin."""
+        atom = self.lookup or (None if self.axis is None else ir.Axis(self.axis))
+        return ir.Index.of(atom) * self.pace if atom else ir.Index()
 
     @property
     def end(self) -> int:
@@ -30,7 +38,7 @@ class Track:
 
     def shift(self, index: ir.Index) -> tuple[int, int | None] | None:
         """An index minus the position, if that is fixed, and the period up to which it is."""
-        expected = () if self.axis is None else ((ir.Axis(self.axis), self.pace),)
+        expected = self.moving.terms
         match index.terms:
             case ((ir.Wrap(inner, period), 1),) if inner.terms == expected:
                 return index.offset + inner.offset - self.origin, period
@@ -55,6 +63,10 @@ class Stage:
     @property
     def is_final_only(self) -> bool:
         return isinstance(self.statement, ir.Assign) and self.statement.final_only
+
+    @property
+    def is_at_points(self) -> bool:
+        return any(track.lookup for track in self.tracks)
 
     @property
     def gives_scalar(self) -> bool:

@@ -88,7 +88,7 @@ class Schedule:
         if block and isinstance(leap := block[0], Leap):
             self._visit(leap.body, leap, repeats / 2)
             found, repeats, trips = found[1:], 0, 2
-        wave = self._wave(found, loop, repeats, trips) if loop else "it is in no loop"
+        wave = self._wave(found, loop, repeats, trips) if loop else "no compiled loop holds it"
         members: tuple[Kernel, ...] = ()
         if isinstance(wave, Wave):
             self.waves.append(wave)

@@ -195,8 +195,7 @@ class _StageSource:
         cut = grid_axes(buffer)[: 1 + bool(kernel.across)] if buffer in kernel.folded else []
         for axis, index in enumerate(access.indices):
             if axis in cut[:1]:
-                track = self._stage.tracks[MARCH]
-                moving = ir.Index() if track.axis is None else ir.Index.of(ir.Axis(track.axis)) * track.pace
+                moving = self._stage.tracks[MARCH].moving
                 texts.append(signed_sum([*self._terms(moving), (self._slots[plane_of(access)], 1)], 0))
                 continue
             terms, offset = self._terms(index), index.offset - self._origins[buffer][axis]
@@ -308,17 +307,32 @@ class _StageSource:
 
     def _assign(self, statement: ir.Assign) -> None:
         last = len(self._axes) - 1
-        aligns = self._owner.simd and _stores_rows(self._stage) and not self._wraps_in_rows
+        aligns = (
+            self._owner.simd
+            and _stores_rows(self._stage)
+            and not (self._wraps_in_rows or self._stage.is_at_points)
+        )
         rows = (
             self._rows(statement.target)
             if aligns
             else self._innermost(*(self._range(last) if self._axes else ("", "")))
         )
         with self._loops(range(last - aligns)), rows:
-            value = self._code.expression(statement.value, self._element)
-            self._code.add(f"{self._element(statement.target)} = {value}")
-            if self._axes:
+            with self._where_due():
+                value = self._code.expression(statement.value, self._element)
+                self._code.add(f"{self._element(statement.target)} = {value}")
+            if self._axes and not self._stage.is_at_points:
                 self._code.add("vector_by_vector()" if self._owner.simd else "one_by_one()")
+
+    def _where_due(self) -> contextlib.AbstractContextManager[None]:
+        tests = [
+            f"{low} <= {signed_sum(self._terms(track.moving), 0)} < {high}"
+            for track, (low, high) in zip(
+                self._stage.tracks, (("start", "stop"), ("left", "right")), strict=True
+            )
+            if track.lookup
+        ]
+        return self._code.under(f"if {' and '.join(tests)}") if tests else contextlib.nullcontext()
 
     def _reduce(self, statement: ir.Reduce) -> None:
         code, fold, last = self._code, Fold(statement), len(self._axes) - 1

@@ -1,4 +1,4 @@
-"""Memory for rings, bands and spares. A block is kept between runs, as new pages cost more than a short run."""
+"""Memory for rings, bands and spares. A block is kept, since new pages cost more than a short run."""
 
 import collections
 import contextlib
