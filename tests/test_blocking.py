@@ -319,7 +319,7 @@ def test_the_fastest_tiling_is_kept_for_the_next_process(tmp_path, monkeypatch):
     while tiling := tuner.on_trial:
         tuner.record(tiling, seconds[tiling])
         tried.append(tiling.depth)
-    assert (tried, tuner.best.depth) == ([8, 4, 1, 8, 4], 4)
+    assert (tried, tuner.best.depth) == ([8, 4, 1, 4, 8], 4)
     again = Tuner(list(seconds), "key")
     assert (again.on_trial, again.best.depth) == (None, 4)
     (stored,) = tmp_path.iterdir()

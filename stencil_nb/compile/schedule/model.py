@@ -29,8 +29,8 @@ _FILL_RATES = 1000e9, 120e9
 """Bytes a second into one core's first cache and into its second, beyond what its arithmetic hides."""
 _COPY_RATE = 8e9
 """Bytes a second into and out of bands and strips, which come from far away in small pieces."""
-_USABLE, _CONTESTED = 0.5, 0.12
-"""The share of a cache to plan for, and that of the last one if other processes are using it too."""
+_NEAR_SHARE, _LAST_SHARE, _CONTESTED_SHARE = 0.5, 0.7, 0.2
+"""How much to plan for: of a core's own caches, of the last, and of that if other processes use it too."""
 _DEEPEST = 32
 _LONGEST_SWEEP = 1.0
 """In seconds. A run can be stopped only between sweeps."""
@@ -42,11 +42,11 @@ _WORTH_TIMING = 1.35
 def rank_tilings(wave: Wave, threads: int, wishes: Wishes) -> list[Tiling]:
     """The best, and its rivals: the best in a contested cache, at half the depth, and at none."""
     search = _Search(wave, threads, wishes)
-    seconds = search.seconds(_USABLE)
+    seconds = search.seconds(_LAST_SHARE)
     picks = [seconds.argmin()]
     if not search.stays_near:
         shallower = (max(search.tiling(picks[0]).depth // 2, search.depth.min()), search.depth.min())
-        picks.append(search.seconds(_CONTESTED).argmin())
+        picks.append(search.seconds(_CONTESTED_SHARE).argmin())
         picks += [np.where(search.depth <= depth, seconds, np.inf).argmin() for depth in shallower]
     return list(
         dict.fromkeys(search.tiling(k) for k in picks if seconds.flat[k] <= _WORTH_TIMING * seconds.min())
@@ -98,7 +98,7 @@ class _Search:
         *near, last = machine.caches()
         on_a_core = self._instructions()
         for cache, rate in zip(near, _FILL_RATES, strict=False):
-            fetched, _ = self._fetched(cache, _USABLE, is_last=False)
+            fetched, _ = self._fetched(cache, _NEAR_SHARE, is_last=False)
             on_a_core = on_a_core + fetched / rate
         seconds = on_a_core / self._threads
         fetched, is_held = self._fetched(last, usable, is_last=True)
@@ -131,7 +131,7 @@ class _Search:
         # What is fetched twice: by a sweep at its seams and at its tiles' sides, and by a trip around a tile.
         self._seams = has_seams * 2 * (skew + reach) * rows + (columns > 1) * 2 * (slant + spread) * columns
         self._sides, self._halo = is_tiled * (slant + 2 * spread) / tile, is_cut * 2 * spread / tile
-        self._stops = (1 + self._seams) / (chunk * tile)
+        self._stops = (1 + self._seams) / chunk * (1 / tile + (columns > 1) * (slant > 0) * columns)
         self._runs = np.where(is_cut, chunk * length, 1)
         planes = np.minimum(chunk + skew + 2 * reach, 1)
         self._planes = planes * length
@@ -161,12 +161,12 @@ class _Search:
         )
 
     def _fetched(self, cache: machine.Cache, usable: float, is_last: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes that pass in and out of a cache in a trip, and whether it holds the wavefront."""
+        """The bytes that pass in and out of a cache in a trip, and whether it holds some of the wavefront."""
         demand, room = self.demand, cache.size * usable / np.minimum(cache.sharers, self._threads)
         holds_all, way = (demand.held / self._threads + self._rings) < room, cache.size // cache.ways
         # Planes whose distance is a large power of two compete for a few sets, unless addresses are hashed.
         has_ways = is_last | (self._planes * demand.arrays * math.gcd(demand.pitch, way) <= cache.size)
-        is_held = holds_all | ((self._wavefront < room) & has_ways)
+        held = np.maximum(holds_all, np.clip(2 - self._wavefront / room, 0, 1) * has_ways)
         by_sweep = (
             demand.moved
             * np.where(holds_all, self._seams * (not is_last), 1 + self._seams + self._sides)
@@ -177,7 +177,7 @@ class _Search:
             kept * (demand.moved + demand.folded * (not is_last or self.depth > 1))
             + (1 - kept) * demand.streamed
         )
-        return np.where(is_held, by_sweep, by_trip * (1 + self._halo)), is_held
+        return held * by_sweep + (1 - held) * by_trip * (1 + self._halo), held > 0
 
 
 def _lengths(wave: Wave) -> tuple[int, int]:

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from stencil_nb.compile.cache import recall, remember
 from stencil_nb.compile.schedule.zones import Tiling
 
-_ROUNDS = 2
-"""The faster of a tiling's trials counts, because the first touches new memory and any may be disturbed."""
 _HOPELESS = 1.4
 """A tiling that takes this many times the best one's time gets no further trial."""
 
@@ -15,7 +13,8 @@ class Tuner:
     def __init__(self, candidates: Sequence[Tiling], key: object) -> None:
         """`key` holds all that the best choice depends on."""
         self._seconds: dict[Tiling, float] = {}
-        self._queue = [*candidates] * _ROUNDS if candidates[1:] else []
+        # The faster of two trials counts, because any may be disturbed. A run's first also touches new memory.
+        self._queue = [*candidates, *reversed(candidates)] if candidates[1:] else []
         self._key, self.best, self.basis = key, candidates[0], "the model"
         stored = recall(key, "tiling") if self._queue else None
         for tiling in candidates:
