@@ -1,4 +1,4 @@
-"""Time to compile, with an empty cache and Numba warm."""
+"""Time to compile a cell that is not in the cache, with Numba warm, and the code that all cells share."""
 
 import os
 import tempfile
@@ -27,14 +27,21 @@ def by_hand(T2, T, Ci, c):
                 )
 
 
-def cold_run(cell, namespace):
+def cold_run(cell, namespace, schedule=""):
     """The wall time of a run that finds nothing cached: rewriting, capture and machine code."""
-    jit._loaded.clear()
+    jit._loaded = {key: code for key, code in jit._loaded.items() if key[-1] != "generated"}
     cells._prepare.cache_clear()
     with tempfile.TemporaryDirectory() as os.environ["STENCIL_NB_CACHE"]:
         start = time.perf_counter()
-        stencil_nb.run(cell, namespace, "numba", strict=True)
+        stencil_nb.run(cell, namespace, "numba", strict=True, schedule=schedule)
         return time.perf_counter() - start
+
+
+def shared_code():
+    numba.njit(lambda: 0)()
+    with tempfile.TemporaryDirectory() as os.environ["STENCIL_NB_CACHE"]:
+        seconds = sum(jit.compile_routine(name)[1] for name in ("submit", "sweep", "copy"))
+    print(f"Once for each cache: {seconds:.2f} s")
 
 
 def heat3d():
@@ -48,7 +55,8 @@ def heat3d():
         theirs.append(time.perf_counter() - start)
         assert np.array_equal(compiled["T"], v["T2"])
     print(f"heat3d: {spread(ours[1:], ' s')}; njit(parallel=True): {spread(theirs[1:], ' s')}")
-    print(f"ratio: {spread(ratios(ours[1:], theirs[1:]))}\n")
+    print(f"ratio: {spread(ratios(ours[1:], theirs[1:]))}")
+    print(f"in pairs: {spread([cold_run(cell, namespace(), 'pair=on') for _ in range(3)], ' s')}\n")
 
 
 def long_step(statements):
@@ -68,5 +76,6 @@ def growth():
 
 if __name__ == "__main__":
     describe_machine()
+    shared_code()
     heat3d()
     growth()

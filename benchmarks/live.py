@@ -32,8 +32,8 @@ def cost():
     shell.parent_header = {"content": {"allow_stdin": True}, "metadata": {"cellId": "cell"}}
     shell.display_pub.publish = lambda *args, **keywords: None
     for name, field, size in (
-        ("heat3d", "T", (256, 160)),
-        ("jacobi2d", "u", (4096, 240)),
+        ("heat3d", "T", (256, 400)),
+        ("jacobi2d", "u", (4096, 720)),
         ("cavity_small", "w", (41, 40_000)),
     ):
         cell, namespace = workload(name, size)

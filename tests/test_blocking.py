@@ -275,6 +275,7 @@ def best_on(wave, monkeypatch, last_cache, threads, bandwidth):
     monkeypatch.setattr(
         machine, "memory_bandwidth", lambda threads: bandwidth * np.sqrt(threads / threads.max())
     )
+    monkeypatch.setattr("stencil_nb.compile.schedule.model._LONGEST_SWEEP", np.inf)
     return rank_tilings(wave, threads, Wishes())[0]
 
 

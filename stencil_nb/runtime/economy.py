@@ -12,9 +12,12 @@ from dataclasses import dataclass
 from stencil_nb.compile.cache import cache_folder
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.schedule.preparing import fits_in_cache
 
 _IMPORT_SECONDS, _FUNCTION_SECONDS, _STAGE_SECONDS, _SCALAR_SECONDS = 0.65, 0.2, 0.1, 0.008
-_FIRST_EVER_SECONDS = 0.8
+_PAIRS_SECONDS = 0.9
+"""A loop over large arrays is likely to be compiled once more, for its trips in pairs."""
+_FIRST_EVER_SECONDS = 1.0
 """With an empty cache, the code that follows a schedule has to be compiled too."""
 _CALL_SECONDS, _SCALAR_OPERATION_SECONDS, _ELEMENT_SECONDS = 1e-7, 4e-8, 8e-10
 """About the least that NumPy needs, so that an estimate made before any trip has run errs towards waiting."""
@@ -37,6 +40,7 @@ def compile_seconds(*programs: ir.Program | None) -> float:
             for s in walk.statements(program.body)
         )
         total += _FUNCTION_SECONDS + sum(sizes)
+        total += _PAIRS_SECONDS if program.loop and not fits_in_cache(program) else 0
     return total
 
 

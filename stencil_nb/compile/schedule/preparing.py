@@ -21,10 +21,13 @@ class Prepared:
     parked: dict[ir.Var, ir.Access]
 
 
+def fits_in_cache(program: ir.Program) -> bool:
+    return sum(b.nbytes for b in program.inputs if isinstance(b, ir.Buffer)) <= caches()[-1].size // 2
+
+
 def prepare(program: ir.Program, wishes: Wishes) -> Prepared:
     """Arrays that fit in cache get spares. Larger ones are worth the longer compile of pairs."""
-    size = sum(b.nbytes for b in program.inputs if isinstance(b, ir.Buffer))
-    is_small = size <= caches()[-1].size // 2
+    is_small = fits_in_cache(program)
     spares: dict[ir.Buffer, ir.Buffer] = {}
     if wishes.spare or (wishes.spare is None and is_small and not wishes.pair):
         program, spares = give_spares(program)

@@ -307,11 +307,9 @@ class _StageSource:
 
     def _assign(self, statement: ir.Assign) -> None:
         last = len(self._axes) - 1
-        aligns = (
-            self._owner.simd
-            and _stores_rows(self._stage)
-            and not (self._wraps_in_rows or self._stage.is_at_points)
-        )
+        is_face = any(len(other.statement.shape) > last + 1 for other in self._owner.kernel.stages)
+        is_plain = not (is_face or self._wraps_in_rows or self._stage.is_at_points)
+        aligns = self._owner.simd and is_plain and _stores_rows(self._stage)
         rows = (
             self._rows(statement.target)
             if aligns

@@ -13,7 +13,7 @@ class Tuner:
     def __init__(self, candidates: Sequence[Tiling], key: object) -> None:
         """`key` holds all that the best choice depends on."""
         self._seconds: dict[Tiling, float] = {}
-        # The faster of two trials counts, because any may be disturbed. A run's first also touches new memory.
+        # The faster of two trials counts, as any may be disturbed. A run's first also touches new memory.
         self._queue = [*candidates, *reversed(candidates)] if candidates[1:] else []
         self._key, self.best, self.basis = key, candidates[0], "the model"
         stored = recall(key, "tiling") if self._queue else None
