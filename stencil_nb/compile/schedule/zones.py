@@ -18,7 +18,7 @@ from stencil_nb.compile.schedule.stages import ACROSS, MARCH, SUM_BLOCK, Track, 
 from stencil_nb.compile.schedule.waves import Wave
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Tiling:
     depth: int
     """The trips in one sweep."""
