@@ -233,6 +233,10 @@ class Op:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Its hash holds addresses, which mean nothing in another process."""
+        return Op, (self.name, self.args, self.dtype)
+
 
 Expr = Const | Var | Access | Position | Op
 
@@ -308,6 +312,25 @@ class If:
     span: Span
 
 
+@dataclass(frozen=True, eq=False)
+class Communicate:
+    """Only in one rank's program: send planes of these buffers to other ranks, and receive others."""
+
+    buffers: tuple[Buffer, ...]
+    spans: tuple[Span, ...]
+    trips: int = 1
+    """As a loop's `refresh`: how many trips it lasts for."""
+
+
+@dataclass(frozen=True)
+class Owned:
+    """Along `axis`, no message ever changes these planes of a buffer."""
+
+    buffer: Buffer
+    axis: int
+    planes: range
+
+
 @dataclass(frozen=True)
 class Carry:
     """`symbol` is `initial` on a loop's first trip, and then what `following` was on the trip before."""
@@ -338,9 +361,11 @@ class Loop:
     """For estimates only."""
     extent: range | None = None
     """The counter's values, where it is an index and they are fixed."""
+    refresh: Communicate | None = None
+    """It runs at the top of a trip when the last has worn off. An outermost loop starts fresh."""
 
 
-Statement = Allocate | Assign | Reduce | Let | Point | Check | If | Loop
+Statement = Allocate | Assign | Reduce | Let | Point | Check | If | Loop | Communicate
 Block = tuple[Statement, ...]
 
 
@@ -359,6 +384,10 @@ class Program:
     """Its arrays are CuPy's."""
     shared: frozenset[Buffer] = frozenset()
     """The inputs that several arrays look at. Such a buffer may reach past the memory that exists."""
+    spread: frozenset[Buffer] = frozenset()
+    """The inputs that are distributed arrays."""
+    owned: tuple[Owned, ...] = ()
+    """In one rank's program: for each buffer that has halos, the planes that are not part of them."""
 
     @property
     def loop(self) -> Loop | None:

@@ -103,6 +103,8 @@ class _Printer:
                 yield f"{self.name(buffer)} is {self.name(source)}"
             case ir.Check(condition):
                 yield f"check {self.expr(condition)}"
+            case ir.Communicate(buffers):
+                yield f"exchange {', '.join(map(self.name, buffers))}"
             case ir.If(condition, then, otherwise):
                 yield f"if {self.expr(condition)}:"
                 yield from self.block(then, "    ")
@@ -117,6 +119,8 @@ class _Printer:
                         self.name, (carry.symbol, carry.initial, carry.following)
                     )
                     yield f"    {symbol} is {initial} at first, then {following}"
+                if refresh := statement.refresh:
+                    yield f"    once in {refresh.trips} trips: {next(self.statement(refresh))}"
                 yield from self.block(body, "    ")
                 if proceed:
                     yield f"    go on if {self.name(proceed)}"

@@ -1,5 +1,6 @@
 """Visit and rebuild expressions and statements."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar, cast
@@ -10,6 +11,7 @@ from stencil_nb.compile.ir.nodes import (
     Assign,
     Block,
     Check,
+    Communicate,
     Expr,
     If,
     Index,
@@ -27,6 +29,8 @@ from stencil_nb.compile.ir.nodes import (
 )
 
 _Renamed = TypeVar("_Renamed", Access, Expr)
+_Mapped = TypeVar("_Mapped", bound=Statement)
+_OPERANDS = ("value", "condition", "start", "stop")
 
 
 def subexpressions(*roots: Expr) -> list[Expr]:
@@ -90,23 +94,63 @@ def reindex(root: Expr, axes: tuple[Index, ...]) -> Expr:
     return rewrite(root, lambda leaf: leaf.substitute(axes) if isinstance(leaf, Access | Position) else leaf)
 
 
-def rename(root: _Renamed, names: Mapping[Symbol, Symbol]) -> _Renamed:
-    """Put other symbols in, also inside indices."""
+def _map_parts(root: _Renamed, change: Callable[[Any], Any]) -> _Renamed:
+    """Apply `change` to every access and variable, also inside indices, and to those inside first."""
 
     def index(old: Index) -> Index:
         return Index(old.offset, tuple((part(atom), coefficient) for atom, coefficient in old.terms))
 
+    @functools.cache
     def part(old: Any) -> Any:
         match old:
+            case Op(name, args, dtype):
+                return Op(name, tuple(map(part, args)), dtype)
             case Access(buffer, indices):
-                return Access(part(buffer), tuple(map(index, indices)))
+                return change(Access(buffer, tuple(map(index, indices))))
             case Position() | Wrap():
                 return replace(old, index=index(old.index))
             case Lookup():
                 return replace(old, source=part(old.source))
-        return names.get(old, old)
+        return change(old) if isinstance(old, Var) else old
 
-    return cast(_Renamed, rewrite(root, part))
+    for expr in subexpressions(root):  # In this order, nothing recurses far.
+        part(expr)
+    return cast(_Renamed, part(root))
+
+
+def rename(root: _Renamed, names: Mapping[Symbol, Symbol]) -> _Renamed:
+    """Put other symbols in, also inside indices."""
+
+    def renamed(old: Any) -> Any:
+        return replace(old, buffer=renamed(old.buffer)) if isinstance(old, Access) else names.get(old, old)
+
+    return _map_parts(root, renamed)
+
+
+def map_loads(statement: _Mapped, change: Callable[[Access], Access]) -> _Mapped:
+    """Replace each element that a statement reads itself, leaving out its blocks."""
+
+    def mapped(root: Any) -> Any:
+        return root and _map_parts(root, lambda part: change(part) if isinstance(part, Access) else part)
+
+    fields = {name: mapped(getattr(statement, name)) for name in _OPERANDS if hasattr(statement, name)}
+    if target := target_of(statement):
+        indices = tuple(mapped(Position(index)).index for index in target.indices)
+        fields[_target_field(statement)] = Access(target.buffer, indices)
+    return replace(statement, **fields)
+
+
+def map_accesses(statement: _Mapped, change: Callable[[Access], Access]) -> _Mapped:
+    """Replace its target too."""
+    statement = map_loads(statement, change)
+    fields: dict[str, Any] = (
+        {_target_field(statement): change(target)} if (target := target_of(statement)) else {}
+    )
+    return replace(statement, **fields)
+
+
+def _target_field(statement: Statement) -> str:
+    return "target" if isinstance(statement, Assign) else "result"
 
 
 def blocks(statement: Statement) -> tuple[Block, ...]:
@@ -168,7 +212,9 @@ def moves(statement: Statement) -> list[tuple[Symbol, Symbol]]:
 
 def reads(statement: Statement) -> list[Symbol]:
     """What a statement reads itself, leaving out its blocks."""
-    return symbols(*operands(statement)) + [source for _, source in moves(statement)]
+    message = statement.refresh if isinstance(statement, Loop) else statement
+    sent = message.buffers if isinstance(message, Communicate) else ()
+    return [*symbols(*operands(statement)), *(source for _, source in moves(statement)), *sent]
 
 
 def writes(statement: Statement) -> list[Symbol]:
@@ -185,6 +231,8 @@ def writes(statement: Statement) -> list[Symbol]:
             return [symbol]
         case Loop(counter=counter, carries=carries):
             return [counter, *(carry.symbol for carry in carries)]
+        case Communicate(buffers):
+            return list(buffers)
     return []
 
 
@@ -206,6 +254,20 @@ def heirs(block: Block) -> dict[Symbol, list[Symbol]]:
             holders += [later for later in dict.fromkeys(flows.get(symbol, ())) if later not in holders]
         found[source] = holders[1:]
     return found
+
+
+def kin(block: Block) -> dict[Symbol, Symbol]:
+    """One name for all the symbols that may come to hold the same value or memory."""
+    names: dict[Symbol, Symbol] = {}
+    for source, later in heirs(block).items():
+        joined = {names.get(symbol, symbol) for symbol in (source, *later)}
+        names |= {symbol: source for symbol, name in names.items() if name in joined}
+        names |= dict.fromkeys([source, *later], source)
+    return names
+
+
+def communicates(block: Block) -> bool:
+    return any(isinstance(s, Communicate) or (isinstance(s, Loop) and s.refresh) for s in statements(block))
 
 
 def does_array_work(block: Block) -> bool:

@@ -146,6 +146,8 @@ def _obstacle(statement: ir.Statement, stages: list[Stage]) -> str | None:
     if isinstance(statement, ir.If | ir.Loop):
         kind = "branch" if isinstance(statement, ir.If) else "loop"
         return f"a {kind} on line {statement.span.line} lies between"
+    if isinstance(statement, ir.Communicate):
+        return "the ranks exchange data between"
     if isinstance(statement, ir.Let | ir.Check):
         for load in walk.loads(*walk.operands(statement)):
             if any(s.target and may_overlap(load, (), s.target, s.statement.shape) for s in stages):

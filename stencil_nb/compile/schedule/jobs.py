@@ -40,6 +40,8 @@ class Plan:
     phases: list[list[list[Zone]]]
     """For each thread."""
     scratch: Scratch
+    calm_phases: int
+    """On a rank: how many of them touch no halo."""
 
 
 def plan_sweep(wave: Wave, tiling: Tiling, threads: int, visible: Collection[ir.Symbol]) -> Plan:
@@ -52,7 +54,10 @@ def plan_sweep(wave: Wave, tiling: Tiling, threads: int, visible: Collection[ir.
             if zone := _zone(wave, tiling, cuts, pieces, scratch, visible):
                 yield zone
 
-    return Plan([[list(zones(t, phase)) for phase in zones_of(cuts, t)] for t in range(threads)], scratch)
+    phases = [[list(zones(t, phase)) for phase in zones_of(cuts, t)] for t in range(threads)]
+    return Plan(
+        phases, scratch, len(phases[0]) if wave.calm and wave.calm.is_everywhere else cuts[MARCH].has_rim
+    )
 
 
 def _zone(

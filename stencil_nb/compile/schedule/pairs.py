@@ -32,7 +32,7 @@ class Leap(ir.Loop):
 
 def leap_for(loop: ir.Loop, program: ir.Program) -> Leap | None:
     is_straight = all(isinstance(s, ir.Allocate | ir.Assign | ir.Let) for s in loop.body)
-    if loop.proceed or not loop.stop or not is_straight:
+    if loop.proceed or not loop.stop or not is_straight or (loop.refresh and loop.refresh.trips == 1):
         return None
     read = {symbol for statement in walk.statements(program.body) for symbol in walk.reads(statement)}
     unread = {s.buffer for s in loop.body if isinstance(s, ir.Allocate)} - read
@@ -46,6 +46,7 @@ def leap_for(loop: ir.Loop, program: ir.Program) -> Leap | None:
         or swapped is None
         or not (updates or swapped)
         or len(arrays) > _MOST_STATEMENTS
+        or (swapped and loop.refresh and swapped[1] in loop.refresh.buffers)  # Pairs leave that one stale.
     ):
         return None
 
@@ -83,8 +84,8 @@ def leap_for(loop: ir.Loop, program: ir.Program) -> Leap | None:
         None,
         loop.span,
         trips,
-        None,
-        tuple(between.values()),
+        refresh=loop.refresh,
+        between=tuple(between.values()),
     )
 
 

@@ -49,7 +49,7 @@ def use_two_buffers(
         result: list[ir.Statement] = []
         turned: dict[ir.Buffer, ir.Buffer] = {}
         for statement in block:
-            if isinstance(statement, ir.If | ir.Loop):
+            if isinstance(statement, ir.If | ir.Loop | ir.Communicate):
                 result += [Exchange(buffer, turned.pop(buffer)) for buffer in list(turned)]
             renamed = _renamed(statement, turned)
             if (

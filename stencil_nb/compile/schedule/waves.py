@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
+from stencil_nb.compile.schedule.calm import Calm, calm_of
 from stencil_nb.compile.schedule.fuse import Fuser, Kernel, Step, hazards
 from stencil_nb.compile.schedule.lines import Conflict, Line
 from stencil_nb.compile.schedule.pairs import Leap
@@ -37,6 +38,8 @@ class Wave:
     """Why it takes one trip at a time, if it does."""
     seldom: frozenset[Stage] = frozenset()
     """The stages that most trips are expected to skip."""
+    calm: Calm | None = None
+    """On a rank: the part of the march that can run while the halos are on their way."""
 
     @property
     def span(self) -> int:
@@ -60,21 +63,21 @@ class Schedule:
         self._counter = program.loop.counter if program.loop else None
         self._steps: dict[int, list[Step]] = {}
         self.waves: list[Wave] = []
-        self.memory: dict[ir.Symbol, ir.Symbol] = {}
-        """One name for all the buffers that may hold the same memory."""
-        for source, heirs in walk.heirs(program.body).items():
-            names = {self.memory.get(symbol, symbol) for symbol in (source, *heirs)}
-            self.memory |= {symbol: source for symbol, name in self.memory.items() if name in names}
-            self.memory |= dict.fromkeys([source, *heirs], source)
+        self._kin, self._owned = walk.kin(program.body), {part.buffer: part for part in program.owned}
         targets = filter(None, map(walk.target_of, walk.statements(program.body)))
         self._written = {self.memory_of(target.buffer) for target in targets}
         self._visit(program.body, None, 1)
+        if program.owned and wishes.overlap is not False:
+            self.waves = [
+                replace(wave, calm=calm_of(wave.stages, wave.lines[0], self._owned, wishes))
+                for wave in self.waves
+            ]
 
     def steps(self, block: ir.Block) -> list[Step]:
         return self._steps[id(block)]
 
     def memory_of(self, buffer: ir.Buffer) -> ir.Symbol:
-        return self.memory.get(buffer, buffer)
+        return self._kin.get(buffer, buffer)
 
     def changing_loads(self, statement: ir.Statement) -> list[ir.Access]:
         """What it reads of memory that the program also writes."""
@@ -85,6 +88,9 @@ class Schedule:
         rank = max((len(s.shape) for s in _in_branches(block) if isinstance(s, ir.Assign)), default=0)
         found = list(self._flatten(block, rank, bool(loop and rank)))
         trips = max(loop.expected_trips, 1) if loop and loop.counter is not self._counter else None
+        if loop and loop.refresh:
+            lasting = max(loop.refresh.trips // (2 if isinstance(loop, Leap) else 1), 1)
+            trips = min(trips or lasting, lasting)
         if block and isinstance(leap := block[0], Leap):
             self._visit(leap.body, leap, repeats / 2)
             found, repeats, trips = found[1:], 0, 2
@@ -135,7 +141,11 @@ class Schedule:
         return Wave(tuple(members), tuple(joined.stages), _lines(joined), loop, repeats, trips, "", seldom)
 
     def _obstacle(self, statement: ir.Statement) -> str | None:
-        if isinstance(statement, ir.Loop) and (walk.does_array_work(statement.body)):
+        if isinstance(statement, ir.Communicate):
+            return f"each trip waits for the other ranks on line {statement.spans[-1].line}"
+        if isinstance(statement, ir.Loop) and (
+            walk.does_array_work(statement.body) or walk.communicates((statement,))
+        ):
             return f"the loop on line {statement.span.line} lies between its trips"
         loads = [load for inner in walk.statements((statement,)) for load in self.changing_loads(inner)]
         if loads and not isinstance(statement, ir.If):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 MAX_DEPTH = 64
-_LARGEST = {"depth": MAX_DEPTH, "tile": 10**9, "chunk": 10**9}
-_WHEN_OFF = {"depth": 1, "tile": 0, "chunk": 0}
-_SWITCHES = ("fuse", "fold", "spare", "pair", "simd", "tune")
+_LARGEST = {"depth": MAX_DEPTH, "tile": 10**9, "chunk": 10**9, "halo": MAX_DEPTH}
+_WHEN_OFF = {"depth": 1, "tile": 0, "chunk": 0, "halo": 1}
+_SWITCHES = ("fuse", "fold", "spare", "pair", "simd", "tune", "overlap")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,9 @@ class Wishes:
     pair: bool | None = None
     simd: bool = True
     tune: bool = True
+    halo: int | None = None
+    """On ranks: the trips between two exchanges."""
+    overlap: bool | None = None
 
 
 def parse_wishes(text: str) -> Wishes:

@@ -5,6 +5,9 @@ them, so it depends on nothing beyond. Around each seam that leaves a *wedge*, w
 trapezoids on its two sides. A line with seams is always closed to a circle, so that there are as many wedges
 as trapezoids, and every thread has one of each. A *zone* is such a piece of each line. Zones run in the order
 of how many wedges they are made of, and before each phase a thread waits for its neighbours alone.
+
+On a rank, one more trapezoid, the *rim*, may hold all that touches a halo. It and the wedges run a phase later,
+so the first phase needs no message.
 """
 
 import itertools
@@ -52,6 +55,7 @@ class Run:
 class Piece:
     seams: tuple[tuple[int, int], ...] = ()
     """The number and position of each seam that it touches: two for a trapezoid, one for a wedge."""
+    is_late: bool = False
 
     @property
     def is_wedge(self) -> bool:
@@ -67,15 +71,24 @@ class Cut:
         lengths = [buffer.shape[grid_axes(buffer)[direction]] for buffer in wave.folded]
         self.circle = line.period or max([line.extent, *lengths])
         self.uses = {buffer: line.uses(wave.stages, buffer) or [] for buffer in wave.folded}
-        self.has_wedges = bool(line.period or parts > 1) and bool(np.any(self.delays[-1]))
         self.pieces = [[Piece()]]
-        """For each thread along the line: its trapezoid, and the wedge after it."""
-        if line.period or parts > 1:
-            positions = [*_seams(wave, direction, depth, parts, self.circle), line.first + self.circle]
-            seams = [(number % parts, position) for number, position in enumerate(positions)]
+        """For each thread along the line: its trapezoid, and the wedge after it. The last also has the rim."""
+        calm = (
+            wave.calm.seams(self.circle, line.narrowest(depth), parts)
+            if wave.calm and direction == MARCH
+            else []
+        )
+        self.has_rim = bool(calm)
+        has_seams = bool(line.period or parts > 1 or calm)
+        self.has_wedges = has_seams and bool(np.any(self.delays[-1]))
+        if has_seams:
+            positions = calm or _seams(wave, direction, depth, parts, self.circle)
+            seams = [*enumerate(positions), (0, positions[0] + self.circle)]
             self.pieces = [
-                [Piece(pair), Piece(pair[1:])][: 1 + self.has_wedges] for pair in itertools.pairwise(seams)
+                [Piece(pair, number == parts), Piece(pair[1:], self.has_rim)][: 1 + self.has_wedges]
+                for number, pair in enumerate(itertools.pairwise(seams))
             ]
+            self.pieces[parts - 1 :] = [list(itertools.chain(*self.pieces[parts - 1 :]))]
 
     def runs(self, piece: Piece, trip: int, stage: int) -> list[Run]:
         """A stage's part of a piece: one run for each time that it comes round the circle."""
@@ -133,11 +146,13 @@ def cuts_of(wave: Wave, tiling: Tiling) -> list[Cut]:
 def zones_of(cuts: list[Cut], thread: int) -> list[list[tuple[Piece, ...]]]:
     """A thread's zones, phase by phase."""
     counts = [len(cut.pieces) for cut in cuts]
-    phases: list[list[tuple[Piece, ...]]] = [[] for _ in range(1 + sum(cut.has_wedges for cut in cuts))]
+    phases: list[list[tuple[Piece, ...]]] = [
+        [] for _ in range(1 + sum(cut.has_wedges + cut.has_rim for cut in cuts))
+    ]
     if thread < math.prod(counts):
         place = np.unravel_index(thread, counts)
         for zone in itertools.product(*(cut.pieces[k] for cut, k in zip(cuts, place, strict=True))):
-            phases[sum(piece.is_wedge for piece in zone)].append(zone)
+            phases[sum(piece.is_wedge + piece.is_late for piece in zone)].append(zone)
     return phases
 
 

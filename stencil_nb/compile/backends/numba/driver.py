@@ -50,7 +50,8 @@ def cells_of(keys: Iterable[Hashable]) -> int:
 
 
 def _is_elementwise(loop: ir.Loop) -> bool:
-    return not any(isinstance(s, ir.Assign | ir.Reduce) and s.shape for s in walk.statements(loop.body))
+    has_arrays = any(isinstance(s, ir.Assign | ir.Reduce) and s.shape for s in walk.statements(loop.body))
+    return not (has_arrays or walk.communicates((loop,)))
 
 
 class Driver:
@@ -77,12 +78,18 @@ class Driver:
             s for statement in walk.statements(program.body) for s in walk.reads(statement)
         )
         self._heirs = walk.heirs(program.body)
+        loops = (s for s in walk.statements(program.body) if isinstance(s, ir.Loop))
+        self._fresh_for = {loop.refresh: ir.Var("fresh_for", ir.INT) for loop in loops if loop.refresh}
+        """The trips that a loop's halos will still last."""
 
         loop = program.loop
         results = [ABANDONED, *program.outputs, *self.spares, *self.spares.values()]
         if loop:
             results += [loop.counter, *(symbol for c in loop.carries for symbol in (c.symbol, c.following))]
             results += [loop.proceed] if loop.proceed else []
+            if loop.refresh:
+                results.append(self._fresh_for[loop.refresh])
+                self.constants[results[-1]] = loop.refresh.trips
         self.results: list[ir.Symbol] = list(dict.fromkeys(results))
         self._take(*self.results)
         if loop:
@@ -178,9 +185,15 @@ class Driver:
     def _value(self, value: ir.Expr) -> str:
         return self._code.expression(value, self._element)
 
-    def _block(self, block: ir.Block) -> None:
-        mark = len(self._code.lines)
-        for step in self.schedule.steps(block):
+    def _block(self, block: ir.Block, loop: ir.Loop | None = None) -> None:
+        """`loop` is the one whose body it is."""
+        mark, steps = len(self._code.lines), self.schedule.steps(block)
+        leaps = sum(isinstance(step, Leap) for step in steps[:1])
+        for step in steps[:leaps]:
+            self._step(step)
+        if loop:
+            self._refresh(loop, 2 if isinstance(loop, Leap) else 1)
+        for step in steps[leaps:]:
             self._step(step)
         if len(self._code.lines) == mark:
             self._code.add("pass")
@@ -227,12 +240,36 @@ class Driver:
                 if otherwise:
                     with code.under("else"):
                         self._block(otherwise)
+            case ir.Communicate():
+                code.quote(step.spans)
+                self._exchange(step)
             case Leap():
                 self._leap(step)
             case ir.Loop() if not self._sharing and _is_elementwise(step):
                 self._alone(step)
             case ir.Loop():
                 self._inner(step)
+
+    def _exchange(self, message: ir.Communicate) -> None:
+        """A spare gets the halos too, since its edges may never be copied."""
+        buffers = [*message.buffers, *(self.spares.get(buffer) for buffer in message.buffers)]
+        self._take(*filter(None, buffers))
+        names = as_tuple(
+            self._code.name(buffer) if buffer else "0"
+            for buffer in buffers[: None if self.spares else len(message.buffers)]
+        )
+        self.meetings += 2 * self._repeats / message.trips
+        self._code.add(f"exchange(me, {self._given(message, 'channel')}, {names})")
+
+    def _refresh(self, loop: ir.Loop, trips: int) -> None:
+        if loop.refresh:
+            code, fresh_for = self._code, self._code.name(self._fresh_for[loop.refresh])
+            with code.under(f"if {fresh_for} == 0"):
+                self._exchange(loop.refresh)
+                code.add(
+                    f"{fresh_for} = {self._lift((loop.refresh, 'trips'), 'halo_depth', loop.refresh.trips)}"
+                )
+            code.add(f"{fresh_for} -= {trips}")
 
     def _alone(self, loop: ir.Loop) -> None:
         """A loop over single elements runs on one thread, with no barrier inside."""
@@ -321,6 +358,8 @@ class Driver:
     def _inner(self, loop: ir.Loop) -> None:
         self._move([(carry.symbol, carry.initial) for carry in loop.carries])
         self._code.add(f"{self._code.name(loop.counter)} = {self._value(loop.start)}")
+        if loop.refresh:
+            self._code.add(f"{self._code.name(self._fresh_for[loop.refresh])} = 0")
         outer, self._repeats = self._repeats, self._repeats * loop.expected_trips
         self._trips(loop, outermost=False)
         self._repeats = outer
@@ -331,11 +370,13 @@ class Driver:
         following = signed_sum([(counter, 1)], leap.step)
         is_outermost = self.program.loop and leap.counter is self.program.loop.counter
         goes_on = "not request(me)" if is_outermost else f"request(me) != {Request.ABANDON.value}"
+        if leap.refresh:
+            goes_on += f" and {code.name(self._fresh_for[leap.refresh])} != 1"
         code.add("# Two trips at a time, with the field between them in a window.")
         with code.under(
             f"while {following} {'<' if leap.step > 0 else '>'} {self._value(leap.stop)} and {goes_on}"
         ):
-            self._block(leap.body)
+            self._block(leap.body, leap)
             self._move([(carry.symbol, carry.following) for carry in leap.carries])
             code.add(f"{counter} = {following}")
 
@@ -344,7 +385,7 @@ class Driver:
         following = signed_sum([(counter, 1)], loop.step)
         code.quote([loop.span])
         with code.under("while True"):
-            self._block(loop.body)
+            self._block(loop.body, loop)
             ends = (
                 [f"{following} {'>=' if loop.step > 0 else '<='} {self._value(loop.stop)}"]
                 if loop.stop

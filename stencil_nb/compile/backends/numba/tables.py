@@ -61,7 +61,9 @@ class Tables:
                     most_jobs = max(most_jobs, encoded[layout.Zone.JOBS])
             self.scratch_bytes = end + part + 3 * 8 * most_jobs
             shares.append(self._keep(cells))
-        sweep = self._keep([tiling.depth, len(functions), not wave.obstacle, len(plan.phases[0]), *shares])
+        sweep = self._keep(
+            [tiling.depth, len(functions), not wave.obstacle, len(plan.phases[0]), plan.calm_phases, *shares]
+        )
         self.queue_cells = tiling.depth * len(functions) * crew.record_cells
         self.launches = {
             f.source: self._keep([sweep, index, record_cells(f.source)]) for index, f in enumerate(functions)

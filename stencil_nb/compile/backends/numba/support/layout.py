@@ -16,7 +16,9 @@ class Member:
 
     PHASES = 0
     TEAM, NUMBER, WAVE, TRIP, NEXT, SWEEPS, AGREED, IDLE = range(16, 24)
-    STAGED = 24
+    AWAITED = 24
+    """The channel whose messages have yet to arrive, or 0."""
+    STAGED = 25
 
 
 class Record:
@@ -32,7 +34,7 @@ class Launch:
 class Sweep:
     """`THREADS` is followed by the address of a `Share` for each."""
 
-    DEPTH, FUNCTIONS, IS_WAVE, PHASES, THREADS = range(5)
+    DEPTH, FUNCTIONS, IS_WAVE, PHASES, CALM_PHASES, THREADS = range(6)
 
 
 class Share:
@@ -65,3 +67,17 @@ class Transfer:
 
     WHOLE, OUTWARD, ROWS, RUN, RING, RING_PLANE, RING_COLUMN, RING_ROW = range(8)
     STORE, STORE_PLANE, STORE_COLUMN, STORE_ROW, STORE_FRONT = range(8, 13)
+
+
+class Channel:
+    """An exchange between ranks, as two lists of orders. `BUFFERS` starts the addresses that they refer to."""
+
+    ROUTINE, START, TEST, ORDERS, LATE_ORDERS, FLAG, STATUS = range(7)
+    BUFFERS = 24
+
+
+class Order:
+    """`OTHER` is the address of a message's bytes, or of its request."""
+
+    KIND, BUFFER, OFFSET, OTHER, BYTES, CELLS = range(6)
+    END, PACK, UNPACK, COMBINE, START, WAIT = range(6)

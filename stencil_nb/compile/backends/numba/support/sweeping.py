@@ -1,12 +1,14 @@
 """The native code that follows a plan. It is the same for every program, and is compiled once."""
 
-from numba import int64
+from numba import int64, uint8
 
-from stencil_nb.compile.backends.numba.support.grids import Table, address_of, at, move_bytes, past
+from stencil_nb.compile.backends.numba.support.grids import Table, address_of, at, grid, move_bytes, past
 from stencil_nb.compile.backends.numba.support.layout import (
+    Channel,
     Job,
     Launch,
     Member,
+    Order,
     Part,
     Record,
     Share,
@@ -20,6 +22,7 @@ from stencil_nb.compile.backends.numba.support.team import (
     await_phase,
     barrier,
     call,
+    call_c,
     finish_phase,
     run_kernel,
 )
@@ -36,6 +39,8 @@ def submit(me: Table, launch_address: int64) -> None:
         me[Member.AGREED], me[Member.IDLE] = max(me[Member.AGREED], team[Team.LATCHED]), 0
     me[Member.WAVE] = wave
     if not wave:
+        if me[Member.AWAITED]:
+            call(at(me[Member.AWAITED])[Channel.ROUTINE], (me, at(me[Member.AWAITED])))
         return
     depth, functions = at(wave)[Sweep.DEPTH], at(wave)[Sweep.FUNCTIONS]
     if index < me[Member.NEXT]:
@@ -56,7 +61,9 @@ def sweep(me: Table) -> None:
     share = at(wave[Sweep.THREADS + me[Member.NUMBER]])
     live, part = at(team[Team.SCRATCH] + share[Share.LIVE]), at(team[Team.SCRATCH] + share[Share.PART])
     zone = past(share, Share.NEIGHBOURS + 1 + share[Share.NEIGHBOURS])
-    for _ in range(wave[Sweep.PHASES]):
+    for phase in range(wave[Sweep.PHASES]):
+        if me[Member.AWAITED] and phase == wave[Sweep.CALM_PHASES]:
+            call(at(me[Member.AWAITED])[Channel.ROUTINE], (me, at(me[Member.AWAITED])))
         for k in range(share[Share.NEIGHBOURS]):
             other = past(at(team[Team.MEMBERS]), share[Share.NEIGHBOURS + 1 + k] * team[Team.MEMBER_CELLS])
             await_phase(team, other, me[Member.PHASES])
@@ -160,3 +167,38 @@ def copy(team: Table, task: Table, part: Table, record: Table) -> None:
                     at(here)[word] = at(there)[word]
                 if run & 7:
                     move_bytes(here + (run & ~7), there + (run & ~7), run & 7)
+
+
+def communicate(me: Table, channel: Table) -> None:
+    """Start an exchange, or finish the one that is awaited. The first thread alone calls MPI."""
+    team, is_late = at(me[Member.TEAM]), me[Member.AWAITED] != 0
+    order = at(channel[Channel.LATE_ORDERS if is_late else Channel.ORDERS])
+    while me[Member.NUMBER] == 0 and order[Order.KIND] != Order.END:
+        kind, other, count = order[Order.KIND], order[Order.OTHER], order[Order.BYTES]
+        memory = channel[Channel.BUFFERS + order[Order.BUFFER]]
+        planes = memory + order[Order.OFFSET]
+        if kind == Order.START:
+            call_c(channel[Channel.START], (other,))
+        elif kind == Order.WAIT:
+            # Giving way between tests keeps this tolerable with more ranks than cores.
+            flag, status, tests = past(channel, Channel.FLAG), past(channel, Channel.STATUS), 0
+            flag[0] = 0
+            while not (
+                call_c(channel[Channel.TEST], (other, address_of(flag), address_of(status))) or flag[0]
+            ):
+                tests += 1
+                if tests > 50:
+                    call_c(team[Team.YIELD], ())
+        elif not memory:  # No branch has yet given this name an array.
+            pass
+        elif kind == Order.PACK:
+            move_bytes(other, planes, count)
+        elif kind == Order.UNPACK:
+            move_bytes(planes, other, count)
+        else:
+            ours, theirs = grid(uint8, planes, (1,)), grid(uint8, other, (1,))
+            for k in range(count):
+                ours[k] = uint8(ours[k] | theirs[k])
+        order = past(order, Order.CELLS)
+    barrier(team)
+    me[Member.AWAITED] = address_of(channel) if channel[Channel.LATE_ORDERS] and not is_late else 0

@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from stencil_nb.compile.backends.numba.support.grids import WORD, Table, cell, read_cells, write_cells
-from stencil_nb.compile.backends.numba.support.layout import Member, Record, Team
+from stencil_nb.compile.backends.numba.support.layout import Channel, Member, Record, Team
 
 _SPINS = 2000
 _IDLE_TRIPS = 256
@@ -131,7 +131,8 @@ def settle(typing: Any, me: Any) -> Any:
     """`wait`, if anything has been launched since the last."""
 
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
-        with builder.if_then(builder.icmp_signed("!=", _get(builder, args[0], Member.WAVE), WORD(0))):
+        unfinished = builder.or_(*(_get(builder, args[0], k) for k in (Member.WAVE, Member.AWAITED)))
+        with builder.if_then(builder.icmp_signed("!=", unfinished, WORD(0))):
             _submit(context, builder, args[0], WORD(0))
 
     return types.none(me), lower
@@ -212,4 +213,37 @@ def call(typing: Any, function: Any, tables: Any) -> Any:
     return types.none(types.int64, tables), lower
 
 
-NAMES = {"wait": wait, "settle": settle, "request": request, "request_now": request_now, "launch": launch}
+@intrinsic
+def call_c(typing: Any, function: Any, addresses: Any) -> Any:
+    """A C function that takes pointers and returns an int."""
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        pointers = [builder.inttoptr(a, _POINTER) for a in cgutils.unpack_tuple(builder, args[1])]
+        kind = ir.FunctionType(ir.IntType(32), [_POINTER] * len(pointers))
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), pointers)
+
+    return types.int32(types.int64, addresses), lower
+
+
+@intrinsic
+def exchange(typing: Any, me: Any, channel: Any, buffers: Any) -> Any:
+    """Send planes of these buffers to other ranks. What first touches a halo waits for theirs."""
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        me, table = args[0], builder.inttoptr(args[1], _POINTER)
+        _submit(context, builder, me, WORD(0))
+        addresses = cgutils.unpack_tuple(builder, args[2])
+        write_cells(context, builder, cell(builder, table, Channel.BUFFERS), list(buffers), addresses)
+        _call(context, builder, _get(builder, table, Channel.ROUTINE), [Table, Table], [me, table])
+
+    return types.none(Table, types.int64, buffers), lower
+
+
+NAMES = {
+    "exchange": exchange,
+    "wait": wait,
+    "settle": settle,
+    "request": request,
+    "request_now": request_now,
+    "launch": launch,
+}

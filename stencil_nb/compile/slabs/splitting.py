@@ -1,0 +1,143 @@
+"""Which arrays are split, along which axis, and who owns each plane.
+
+The largest array that is written is split along its marching axis, and the others follow it from statement to
+statement. Each is split evenly by itself, so staggered arrays differ by a plane here and there, and the halos
+make up for that. Every rank has a whole copy of the small arrays that all of them need.
+"""
+
+import math
+from collections.abc import Iterator
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.schedule.stages import grid_axes
+from stencil_nb.compile.slabs.planes import Planes, driver_of, is_known
+
+ArrayStatement = ir.Assign | ir.Reduce
+_MINOR_SHARE = 4
+"""An array with fewer axes than the grid, or any in one dimension, is minor if the grid is this much larger."""
+
+
+class NotDistributable(Exception):
+    """Its text completes "It cannot be distributed, because"."""
+
+
+def share(length: int, rank: int, ranks: int) -> range:
+    return range(rank * length // ranks, (rank + 1) * length // ranks)
+
+
+def marching_axis(buffer: ir.Buffer) -> int:
+    return next(iter(grid_axes(buffer)), 0)
+
+
+class Splitting:
+    def __init__(self, program: ir.Program, ranks: int) -> None:
+        self.ranks = ranks
+        self._kin = walk.kin(program.body)
+        self._statements = [s for s in walk.statements(program.body) if isinstance(s, ArrayStatement)]
+        self._uses: dict[ir.Buffer, list[tuple[ir.Access, ir.Statement]]] = {}
+        for statement in walk.statements(program.body):
+            for access in walk.accesses(statement):
+                self._uses.setdefault(self.memory(access.buffer), []).append((access, statement))
+        self.written = {self.memory(t.buffer) for t in map(walk.target_of, self._statements) if t}
+
+        self._axes = {self.memory(buffer): marching_axis(buffer) for buffer in program.spread}
+        driven = {memory: axes for memory in self._uses if (axes := self._driven_axes(memory))}
+        grids = {memory: grid_axes(memory, axes) for memory, axes in driven.items()}
+        grids |= {memory: grid_axes(memory) for memory in self._axes}
+        self._sizes = {memory: math.prod(memory.shape[k] for k in axes) for memory, axes in grids.items()}
+        self.largest = max(self._sizes.values(), default=0)
+        dimensions = max(map(len, grids.values()), default=0)
+        self.major = {
+            memory
+            for memory, size in self._sizes.items()
+            if len(grids[memory]) == dimensions > 1 or size * _MINOR_SHARE > self.largest
+        }
+        whole = self._in_place(program)
+        candidates = [m for m in driven if m not in whole and (m in self.major or not self._all_need(m))]
+        self._follow(set(candidates))
+        for seed in sorted(
+            candidates, key=lambda m: (m in self.major, m in self.written, m.size), reverse=True
+        ):
+            if seed not in self._axes:
+                steady = [axis for axis in driven[seed] if not self._is_stepped_through(seed, axis)]
+                self._axes[seed] = grid_axes(seed, steady or driven[seed])[0]
+                self._follow(set(candidates))
+        if not self._axes:
+            raise NotDistributable("no statement works on many planes of an array at once")
+
+    def memory(self, buffer: ir.Buffer) -> ir.Buffer:
+        """One name for all the buffers that may hold the same memory."""
+        found = self._kin.get(buffer, buffer)
+        assert isinstance(found, ir.Buffer)
+        return found
+
+    def axis(self, buffer: ir.Buffer) -> int | None:
+        """None where every rank has all of it."""
+        return self._axes.get(self.memory(buffer))
+
+    def index(self, access: ir.Access | None) -> ir.Index | None:
+        """Its index along the axis that is split."""
+        axis = self.axis(access.buffer) if access else None
+        return access.indices[axis] if access and axis is not None else None
+
+    def length(self, buffer: ir.Buffer) -> int:
+        return buffer.shape[self._axes[self.memory(buffer)]]
+
+    def owned(self, buffer: ir.Buffer, rank: int) -> Planes:
+        return Planes.of(share(self.length(buffer), rank, self.ranks))
+
+    def split_loads(self, statement: ir.Statement) -> Iterator[tuple[ir.Access, ir.Index]]:
+        for load in walk.loads(*walk.operands(statement)):
+            if (index := self.index(load)) is not None:
+                yield load, index
+
+    def _in_place(self, program: ir.Program) -> set[ir.Buffer]:
+        """Beside distributed arrays, each rank's own NumPy arrays stay as they are."""
+        plain = [s for s in program.inputs if isinstance(s, ir.Buffer) and s not in program.spread]
+        for buffer in plain if program.spread else ():
+            if self.memory(buffer) in self._axes:
+                raise NotDistributable(f"the NumPy array {buffer.name} shares a name with a distributed one")
+        return set(map(self.memory, plain)) if program.spread else set()
+
+    def _driven_axes(self, memory: ir.Buffer) -> list[int]:
+        return [
+            axis
+            for axis in range(len(memory.shape) if memory.size else 0)
+            if any(_is_driven(access.indices[axis], statement) for access, statement in self._uses[memory])
+        ]
+
+    def _is_stepped_through(self, memory: ir.Buffer, axis: int) -> bool:
+        """Whether a variable picks whole rows along this axis."""
+        return any(
+            isinstance(atom, ir.Var) and getattr(statement, "shape", ())
+            for access, statement in self._uses[memory]
+            for atom in access.indices[axis].atoms()
+        )
+
+    def _all_need(self, memory: ir.Buffer) -> bool:
+        """Whether a minor array is best kept whole: it is only read, or it goes with scalars or indices."""
+        return memory not in self.written or any(
+            not isinstance(statement, ArrayStatement) or any(a.is_indirect for a in walk.accesses(statement))
+            for _, statement in self._uses[memory]
+        )
+
+    def _follow(self, candidates: set[ir.Buffer]) -> None:
+        """Split each array that moves in step with one that is split already, along the same axis."""
+        while found := next(self._followers(candidates - self._axes.keys()), None):
+            self._axes[found[0]] = found[1]
+
+    def _followers(self, candidates: set[ir.Buffer]) -> Iterator[tuple[ir.Buffer, int]]:
+        for statement in self._statements if candidates else ():
+            accesses = walk.accesses(statement)
+            indices = (index for index in map(self.index, accesses) if index and _is_driven(index, statement))
+            driver = next((driver_of(index, statement.shape) for index in indices), None)
+            for access in accesses if driver is not None else ():
+                for axis, index in enumerate(access.indices):
+                    is_in_step = is_known(index) and driver_of(index, statement.shape) == driver
+                    if is_in_step and self.memory(access.buffer) in candidates:
+                        yield self.memory(access.buffer), axis
+
+
+def _is_driven(index: ir.Index, statement: ir.Statement) -> bool:
+    return is_known(index) and driver_of(index, getattr(statement, "shape", ())) is not None
