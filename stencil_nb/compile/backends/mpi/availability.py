@@ -1,0 +1,47 @@
+"""Whether there can be ranks. Importing mpi4py's `MPI` starts MPI and ipyparallel is slow, so neither is."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+CLUSTER_VARIABLE = "STENCIL_NB_CLUSTER"
+MOST_LOCAL_RANKS = 64
+_INSTALL = 'run `pip install "stencil_nb[mpi]"`'
+
+
+def obstacle(place: str) -> str:
+    """Why there cannot be that many ranks, or nothing. No place leaves the number open."""
+    if place and not (place.isascii() and place.isdigit() and int(place)):
+        return f"the number of ranks must be 1 or more, as in mpi:2, and not {place}"
+    if not importlib.util.find_spec("ipyparallel"):
+        return f"ipyparallel is not installed: {_INSTALL}"
+    if named_cluster():
+        return ""
+    if int(place or 1) > MOST_LOCAL_RANKS:
+        return (
+            f"at most {MOST_LOCAL_RANKS} ranks start on this machine: for more, run "
+            f"`ipcluster start --engines=mpi -n {place}` and set {CLUSTER_VARIABLE}=default"
+        )
+    if sys.platform == "win32":
+        return f"local ranks need Linux or macOS: use WSL, or name a running cluster in {CLUSTER_VARIABLE}"
+    if not importlib.util.find_spec("mpi4py"):
+        return f"mpi4py is not installed: {_INSTALL}"
+    return "" if mpiexec() else f"there is no mpiexec: {_INSTALL}, or put your MPI's on the PATH"
+
+
+def named_cluster() -> str:
+    """The running cluster that the user wants instead of local ranks, or nothing."""
+    return os.environ.get(CLUSTER_VARIABLE, "")
+
+
+def mpiexec() -> Path | None:
+    """The environment's own comes first, because mpi4py loads the library that goes with it."""
+    found = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
+    if not found:
+        return None
+    # MPICH's usual launcher listens on every interface. This one opens no port.
+    forker = Path(found).resolve().with_name("mpiexec.gforker")
+    return forker if os.access(forker, os.X_OK) else Path(found).absolute()
