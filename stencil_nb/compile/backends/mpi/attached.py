@@ -93,9 +93,9 @@ class AttachedEngines(Engines):
             self._asked_at = time.monotonic()
             calls = self._answered[:]
             try:
-                self._client.queue_status()
                 # The hub refuses while its records lag behind the replies, so try again later.
                 with contextlib.suppress(ipyparallel.RemoteError):
+                    self._client.queue_status()
                     if calls:
                         self._client.purge_hub_results(calls)
                         del self._answered[: len(calls)]

@@ -20,6 +20,9 @@ class _Client(ipyparallel.Client):
     def activate(self, *arguments: object, **options: object) -> None:
         """This would point the notebook's `%px` at the ranks."""
 
+    def _stop_scheduling_tasks(self) -> None:
+        """This would warn, whenever engines register out of order, about a scheduler that is never used."""
+
 
 class Engines(ABC):
     advice: str

@@ -62,6 +62,10 @@ class Request(Parcel):
     """A function and its arguments. The engine calls it, and sends back the result or a `Raised`."""
 
     def __call__(self) -> Parcel:
+        from ipyparallel.engine.kernel import IPythonParallelKernel
+
+        # The engine would hold on to this message, and so to the arguments, until the next one.
+        IPythonParallelKernel.instance().get_parent("shell")["buffers"].clear()
         try:
             function, arguments = self.open()
             return Parcel(function(*arguments))
