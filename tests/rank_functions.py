@@ -21,6 +21,13 @@ def add_one_in_place(nest):
     return nest
 
 
+def from_the_left(array):
+    ring = world().Dup()
+    ring.Sendrecv_replace(array, (ring.rank + 1) % ring.size, source=(ring.rank - 1) % ring.size)
+    ring.Free()
+    return array
+
+
 def echo(value):
     return value
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from rank_functions import add_one_in_place, echo, fail_on, place_and_total, wait_for_ever
+from rank_functions import add_one_in_place, echo, fail_on, from_the_left, place_and_total, wait_for_ever
 
 from stencil_nb.compile.backends.mpi import availability, cluster
 from stencil_nb.compile.backends.mpi.cluster import RankError
@@ -29,7 +29,7 @@ if availability.obstacle("2"):
 import ipyparallel
 import psutil
 
-from stencil_nb.compile.backends.mpi import attached, local
+from stencil_nb.compile.backends.mpi import attached, local, roles
 
 pytestmark = pytest.mark.xdist_group("mpi")
 slow = pytest.mark.slow
@@ -138,6 +138,12 @@ def test_nested_arrays_arrive_writeable_and_aligned():
             assert received.flags.writeable and received.flags.aligned
 
 
+def test_ranks_exchange_large_messages():
+    sent = [np.arange(500_000.0), -np.arange(500_000.0)]
+    received = cluster.ranks_for(2).call(from_the_left, [(array,) for array in sent])
+    np.testing.assert_array_equal(received, sent[::-1])
+
+
 def test_large_arrays_are_packed_without_a_copy():
     from stencil_nb.compile.backends.mpi.messages import Parcel
 
@@ -209,7 +215,9 @@ def test_a_forked_child_neither_uses_nor_stops_its_parents_ranks():
 def ranks_that_must_end(count=2):
     ranks = cluster.ranks_for(count)
     processes, folder = processes_and_folder(ranks.pids[0])
+    maps = psutil.Process(ranks.pids[0]).memory_maps() if sys.platform == "linux" else []
     yield ranks
+    assert not [each.path for each in maps if each.path.startswith("/dev/shm") and os.path.exists(each.path)]
     assert not ranks.is_alive
     assert have_ended(processes)
     assert not folder.exists()
@@ -363,6 +371,7 @@ def users_cluster(tmp_path, monkeypatch):
             theirs.config.MPIEngineSetLauncher.environment = {**local._NO_NETWORK, "PYTHONPATH": paths}
             stack.callback(end, theirs)
             client = stack.enter_context(theirs.start_and_connect_sync())
+            client[:].apply_sync(roles.unlink_shared_memory)
             monkeypatch.setenv("STENCIL_NB_CLUSTER", theirs.cluster_file)
             return theirs, client
 

@@ -19,7 +19,7 @@ from tornado.ioloop import IOLoop
 from stencil_nb.compile.backends.mpi.availability import mpiexec
 from stencil_nb.compile.backends.mpi.engines import POLL_SECONDS, Engines, deaths
 from stencil_nb.compile.backends.mpi.errors import RankError
-from stencil_nb.compile.backends.mpi.messages import PACKAGE
+from stencil_nb.compile.backends.mpi.messages import PACKAGE, Request
 
 _START_SECONDS = 120
 _STOP_SECONDS = 10
@@ -101,6 +101,12 @@ class LocalEngines(Engines):
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._loop.close()
+
+    def _send(self, request: Request, address: str) -> Any:
+        reply = super()._send(request, address)
+        # The client keeps a reply until its output is complete, and these engines send none.
+        reply.output.set_result(None)
+        return reply
 
     def _launch(self) -> None:
         # Without -P, the modules beside a script would hide any others of the same name.

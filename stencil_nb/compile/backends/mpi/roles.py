@@ -4,6 +4,7 @@ python roles.py controller|engine OPTIONS...
 """
 
 import sys
+from pathlib import Path
 
 
 def _run_controller(options: list[str]) -> None:
@@ -18,9 +19,25 @@ def _run_controller(options: list[str]) -> None:
 
 
 def _run_engine(options: list[str]) -> None:
+    unlink_shared_memory()
     from ipyparallel.engine.app import IPEngine
+    from ipyparallel.engine.kernel import IPythonParallelKernel
 
+    # A call is then one message each way. What a rank prints goes to the launcher's log.
+    IPEngine.redirect_output = IPythonParallelKernel._publish_status = lambda *arguments, **options: None
     IPEngine.launch_instance(options)
+
+
+def unlink_shared_memory() -> None:
+    """MPICH removes its files only in `MPI_Finalize`, which a killed rank never reaches."""
+    import psutil
+    from mpi4py import MPI
+
+    MPI.COMM_WORLD.Barrier()
+    if sys.platform == "linux":
+        for mapped in psutil.Process().memory_maps():
+            if mapped.path.startswith("/dev/shm/mpich_"):
+                Path(mapped.path).unlink(missing_ok=True)
 
 
 if __name__ == "__main__":
