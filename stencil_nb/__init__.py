@@ -17,11 +17,12 @@ from stencil_nb.runtime.to_jax import to_jax
 
 if TYPE_CHECKING:
     from stencil_nb import apps as apps
+    from stencil_nb import distributed as distributed
     from stencil_nb import fd as fd
     from stencil_nb import lazy as lazy
 
 __all__ = ["CompileError", "Report", "compare", "run", "stencil", "targets", "to_jax"]
-_LIBRARIES = ("apps", "fd", "lazy")
+_LIBRARIES = ("apps", "distributed", "fd", "lazy")
 
 
 def __getattr__(name: str) -> ModuleType:

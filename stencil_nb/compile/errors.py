@@ -95,3 +95,7 @@ class OutOfDeviceMemory(TargetError, MemoryError):
             f"the GPU ({device}) is out of memory: this code needs {needed:,} bytes, and {free:,} are free. "
             "Your arrays are intact. Use a smaller grid, float32, or another target."
         )
+
+
+class RankError(TargetError):
+    """A rank has died or failed, or the ranks could not be started."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture import source
-from stencil_nb.compile.capture.memory import is_cupy
+from stencil_nb.compile.capture.memory import Spread, is_cupy
 from stencil_nb.compile.capture.world import fetch
 from stencil_nb.runtime.rewrite.script import Operation
 
@@ -35,7 +35,7 @@ _LOOK_AT = 16
 
 
 def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or is_cupy(value)
+    return isinstance(value, np.ndarray | Spread) or is_cupy(value)
 
 
 def is_users(function: Any) -> bool:

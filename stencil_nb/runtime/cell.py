@@ -14,6 +14,7 @@ from stencil_nb.compile.capture.source import is_output
 from stencil_nb.compile.errors import Span
 from stencil_nb.runtime.frame import Frame
 from stencil_nb.runtime.kernels import make_kernels
+from stencil_nb.runtime.lost_ranks import undone_if_lost
 from stencil_nb.runtime.opening import compile_quietly
 from stencil_nb.runtime.rewrite import guards as guarding
 from stencil_nb.runtime.rewrite.script import Script
@@ -27,6 +28,7 @@ _VALUE = -1
 
 @dataclass(frozen=True)
 class _Cell:
+    original: types.CodeType
     code: types.CodeType
     script: Script
     is_rewritten: bool
@@ -48,7 +50,7 @@ def run_cell(
     if not cell.is_rewritten:
         session.fall_back("the cell is nested too deeply", Span(filename, 1))
     try:
-        with session:
+        with undone_if_lost(session.options, cell.original, namespace), session:
             exec(_with_frame(cell.code, frame), namespace, local_namespace)
     finally:
         if kernel_options:
@@ -96,6 +98,6 @@ def _prepare(source: str, filename: str, flags: int, offers: bool, guards: bool)
             )
             last = fill("F.release()\nF.held[N] = V", trailing, N=_VALUE, V=value)
         body = [_Placeholders().visit(statement) for statement in rewriter.block(body) + last]
-        return _Cell(compile_quietly(body, filename, flags), script, True)
+        return _Cell(original, compile_quietly(body, filename, flags), script, True)
     except (SyntaxError, RecursionError):
-        return _Cell(original, script, False)
+        return _Cell(original, original, script, False)

@@ -10,8 +10,11 @@ from stencil_nb.compile.capture import source
 from stencil_nb.compile.errors import Decline, Span
 from stencil_nb.runtime.economy import History
 from stencil_nb.runtime.frame import open_function
+from stencil_nb.runtime.lost_ranks import undone_if_lost
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.targets import Options
+
+_THE_CALL = compile("call", "<call>", "eval")
 
 
 def kernel(function: Any, options: Callable[[], Options]) -> Any:
@@ -30,7 +33,7 @@ def kernel(function: Any, options: Callable[[], Options]) -> Any:
                 )
             entered = function
         try:
-            with session:
+            with undone_if_lost(session.options, _THE_CALL, {"call": (function, args, keywords)}), session:
                 return entered(*args, **keywords)
         except BaseException as error:
             # A bare `raise` does not put this frame back into the user's traceback.

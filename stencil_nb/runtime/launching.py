@@ -34,7 +34,8 @@ class Running:
             arrays = (
                 [] if ready.build.main.device else [ready.values[entry] for entry in ready.lowered.at_risk]
             )
-            self._rollback = Rollback(self.launch, [array for array in arrays if array.flags.writeable])
+            written = [array for array in arrays if array.flags.writeable]
+            self._rollback = Rollback(self.launch, written, not ready.lowered.program.spread)
 
     @property
     def failed(self) -> bool:

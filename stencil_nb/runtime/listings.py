@@ -17,6 +17,7 @@ TITLES = {
     "hlo": "Optimised HLO",
     "cupy": "CUDA C",
     "ptx": "PTX",
+    "mpi": "Ranks",
 }
 _LOWER_STAGES = {"numba": ("asm",), "jax": ("stablehlo", "hlo"), "cupy": ("ptx",)}
 _FAMILIES = {stage: family for family, stages in _LOWER_STAGES.items() for stage in stages}
@@ -53,6 +54,8 @@ def every_listing(target: str) -> list[str]:
 
 def title(name: str) -> str:
     stage, _, place = name.partition(":")
+    if stage == "mpi" and place:
+        return f"{place} rank{'s' * (place != '1')}"
     return TITLES.get(stage, stage) + (f" for {place}" if place and place != "emulated" else "")
 
 

@@ -23,6 +23,10 @@ class Kernel:
     """On a GPU: the lines of the loops that it runs on a single thread."""
     schedule: str = field(default="", compare=False)
     """On CPU threads: how it is blocked, tiled and shared, and why."""
+    distribution: str = ""
+    """On ranks: how the arrays of this kernel, and of those that follow it, are split and exchanged."""
+    undistributed: str = ""
+    """On ranks: why it ran in the calling process instead."""
 
 
 @dataclass
@@ -133,6 +137,7 @@ class Report:
                         f"{kernel.name}{apart}",
                         *lines,
                         *([f"  schedule: {kernel.schedule}"] if kernel.schedule else []),
+                        *([f"  ranks: {kernel.distribution}."] if kernel.distribution else []),
                     ]
                 )
             )
@@ -148,6 +153,10 @@ class Report:
             around = "The lines around it compiled. " if self.kernels else ""
             notes.append(f"{around}Pass --strict to make this an error.")
         notes += [ran_in("BLAS", call) for call in self.blas_calls]
+        at_home = {kernel.undistributed: kernel for kernel in reversed(self.kernels) if kernel.undistributed}
+        for reason, kernel in reversed(at_home.items()):
+            where = f"The kernels from line {kernel.lines[0]}" if kernel.lines else "Some compiled code"
+            notes.append(f"{where} ran on this process's threads, and not on the ranks, because {reason}.")
         for line in dict.fromkeys(line for kernel in self.kernels for line in kernel.serial):
             notes.append(
                 f"The loop on line {line} ran serially, on one thread of the GPU: its trips may depend on "

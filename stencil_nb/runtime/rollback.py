@@ -15,6 +15,7 @@ from stencil_nb.compile.ir.nodes import Program, Symbol
 
 _COPYING_SHARE = 0.03
 """Copies are spaced so that they take about this share of the time."""
+_UNTIMED_SPACING = 128
 
 
 def at_risk(program: Program) -> set[Symbol] | None:
@@ -26,8 +27,9 @@ def at_risk(program: Program) -> set[Symbol] | None:
 
 
 class Rollback:
-    def __init__(self, launch: Launch, arrays: Sequence[np.ndarray]) -> None:
-        self._launch, self._arrays = launch, arrays
+    def __init__(self, launch: Launch, arrays: Sequence[np.ndarray], is_timed: bool) -> None:
+        """Ranks that each run this for themselves have to go back equally far, so they cannot go by a clock."""
+        self._launch, self._arrays, self._is_timed = launch, arrays, is_timed
         self._copies = [np.empty_like(array) for array in arrays]
         self._spacing = 4
         self.failed = False
@@ -40,7 +42,9 @@ class Rollback:
             np.copyto(copy, array)
         copied = time.perf_counter()
         trips = self._run(counters[: self._spacing], request)
-        if copied - start > _COPYING_SHARE * (time.perf_counter() - start):
+        if not self._is_timed:
+            self._spacing = _UNTIMED_SPACING
+        elif copied - start > _COPYING_SHARE * (time.perf_counter() - start):
             self._spacing = 4 * max(trips, 1)
         self.failed = self._launch.failed
         if self.failed:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from stencil_nb.compile.backends import KernelSummary
 from stencil_nb.compile.backends.mirrors import Mirrors
+from stencil_nb.compile.capture.memory import Spread
 from stencil_nb.compile.errors import CompileError, Decline, Span
 from stencil_nb.compile.machine import usable_cores
 from stencil_nb.runtime.economy import Economy, History
@@ -44,7 +45,7 @@ class Session:
         self.compiles = options.target != "numpy" or steered
         self.guards = options.has_device or steered
         self.interrupts = Interrupts()
-        self.economy = Economy(history or History()) if options.automatic else None
+        self.economy = Economy(history or History()) if options.automatic and not Spread.is_in_use else None
         self.idle = options.target == "numpy" or bool(self.economy and not self.economy.is_promising)
         """Nothing is being offered to the compiler just now."""
         self.checker = Findings()
@@ -147,6 +148,8 @@ class Session:
             summary.reason,
             tuple(span.line for span in summary.serial),
             summary.schedule,
+            summary.distribution,
+            summary.undistributed,
         )
         self.report.target = self.options.target
         if self.is_new(kernel):

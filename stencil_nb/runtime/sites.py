@@ -28,6 +28,7 @@ from stencil_nb.compile.passes import optimise
 from stencil_nb.compile.passes.rehearsal import split_rehearsal, without_data
 from stencil_nb.compile.passes.traffic import Traffic, count_traffic
 from stencil_nb.compile.schedule.wishes import Wishes
+from stencil_nb.compile.slabs.splitting import NotDistributable
 from stencil_nb.runtime import economy
 from stencil_nb.runtime.listings import listing
 from stencil_nb.runtime.rollback import at_risk
@@ -178,10 +179,20 @@ class Site:
                 return outcome
             if outcome.program.on_device and (session.options.check or not session.options.takes_cupy):
                 return Decline("CuPy arrays compile only on the target cupy, and without check", self.span)
+            if outcome.program.spread and (session.options.check or session.options.has_device):
+                return Decline(
+                    "distributed arrays compile only on the targets auto, numba and mpi, and without check",
+                    self.span,
+                )
             build = _build(session, outcome)
             return Ready(outcome, build, values) if build else TooDear(outcome.capture.count)
         except TargetError:
             raise
+        except NotDistributable as reason:
+            advice = (
+                "Gather the arrays and run this on one rank, or write it with slices along the first axis."
+            )
+            raise CompileError(str(reason), self.span, "cannot be distributed", advice) from None
         except Exception as fault:
             reason = f"a fault in stencil_nb ({type(fault).__name__}: {textwrap.shorten(str(fault), 200)})"
             if session.options.strict:
@@ -271,7 +282,7 @@ def _build(session: Session, lowered: Lowered) -> Build | None:
             return None
         with session.analysing():
             start = time.perf_counter()
-            backend = load_backend(options.target)
+            backend = load_backend("mpi" if lowered.program.spread else options.target)
             loading = time.perf_counter() - start
             place = options.target.partition(":")[2]
             main = backend.build(lowered.program, place, session.threads, options.fast_math, options.wishes)

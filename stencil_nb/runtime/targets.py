@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from stencil_nb.compile.backends import Backend
+from stencil_nb.compile.capture.memory import Spread
 from stencil_nb.compile.schedule.wishes import Wishes, parse_wishes
 
 MAX_THREADS = 1024
@@ -22,9 +23,9 @@ _DESCRIPTIONS = {
     "jax:tpu": "XLA on a TPU",
     "cupy": "CUDA or HIP kernels on CuPy's current GPU, or with cupy:N on GPU number N",
     "cupy:emulated": "the same kernels on one CPU thread, to test them: not for speed",
-    "mpi": "Numba kernels on MPI ranks",
+    "mpi": "Numba kernels on MPI ranks: one for each core, or with mpi:N that many",
 }
-_PACKAGES = {"numba": "numba", "jax": "xla", "cupy": "cuda"}
+_PACKAGES = {"numba": "numba", "jax": "xla", "cupy": "cuda", "mpi": "mpi"}
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,7 @@ def _obstacle(name: str) -> str:
             return (
                 "" if importlib.util.find_spec("numba") else "Numba is not installed: run `pip install numba`"
             )
-        case "jax" | "cupy":
-            return _module(family, ".availability").obstacle(place)
-    return "this version of stencil_nb has no MPI back end"
+    return _module(family, ".availability").obstacle(place)
 
 
 def known(name: str) -> str:
@@ -79,10 +78,7 @@ def _module(family: str, part: str) -> Any:
 
 
 def load_backend(target: str) -> Backend:
-    family = target.partition(":")[0]
-    if family not in _PACKAGES:
-        raise ValueError(_obstacle(family))
-    return cast(Backend, _module(family, ""))
+    return cast(Backend, _module(target.partition(":")[0], ""))
 
 
 @dataclass(frozen=True)
@@ -118,7 +114,12 @@ class Options:
     @property
     def has_device(self) -> bool:
         """Whether compiled code works on copies of the user's arrays."""
-        return self.target.startswith(("jax", "cupy"))
+        return self.target.startswith(("jax", "cupy")) or self.has_remote_ranks
+
+    @property
+    def has_remote_ranks(self) -> bool:
+        """In a script whose arrays are distributed, the ranks are the callers themselves."""
+        return self.target.startswith("mpi") and not Spread.is_in_use
 
     @property
     def keeps_products(self) -> bool:

@@ -31,6 +31,8 @@ class KernelSummary:
     serial: tuple[Span, ...] = ()
     """The loops over elements that it runs on one thread of a GPU."""
     schedule: str = ""
+    distribution: str = ""
+    undistributed: str = ""
 
 
 class Launch(Protocol):

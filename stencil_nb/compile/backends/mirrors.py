@@ -118,7 +118,7 @@ class Mirrors:
     """The mirrors of one run. No two overlap, and each lasts no longer than the memory that it copies."""
 
     def __init__(self, transferring: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-        self._transferring = transferring
+        self.transferring = transferring
         self._known: dict[Hashable, Mirror] = {}
 
     def __bool__(self) -> bool:
@@ -131,7 +131,7 @@ class Mirrors:
             for other in self._meeting(mirror.bounds):
                 self._download(other)
                 self.forget(other)
-            with self._transferring():
+            with self.transferring():
                 mirror.data = device.upload(mirror.contents())
             self._add(mirror, placement)
         return self._known[mirror.key]
@@ -157,7 +157,7 @@ class Mirrors:
     def _download(self, mirror: Mirror) -> None:
         alive = [owner() if isinstance(owner, weakref.ref) else owner for owner in mirror.owners]
         if mirror.dirty and all(owner is not None for owner in alive):
-            with self._transferring():
+            with self.transferring():
                 mirror.download()
 
     def forget(self, mirror: Mirror) -> None:

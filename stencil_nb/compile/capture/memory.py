@@ -22,6 +22,16 @@ def is_cupy(value: object) -> bool:
     return type(value) is getattr(sys.modules.get("cupy"), "ndarray", None)
 
 
+class Spread:
+    """What capture knows of a distributed array. Every one is a view of a whole array that has no memory."""
+
+    is_in_use = False
+    """This process has made some. Its ranks must then decide alike, so `auto` does not go by the clock."""
+    _whole: "Descriptor"
+    _part: "Descriptor"
+    _axis: int
+
+
 @dataclass(frozen=True)
 class Descriptor:
     """All that capture sees of an array. Addresses and strides count bytes."""
@@ -33,6 +43,8 @@ class Descriptor:
 
     @staticmethod
     def of(array: Any) -> "Descriptor":
+        if isinstance(array, Spread):
+            return array._whole
         return Descriptor(
             array.data.ptr if is_cupy(array) else array.ctypes.data, array.shape, array.strides, array.dtype
         )
@@ -111,6 +123,12 @@ def common_buffer(name: str, members: Sequence[Descriptor]) -> tuple[Buffer, int
             buffer = frame.buffer(name)
             return buffer, frame.address, [Access(buffer, window) for window in windows if window is not None]
     raise AssertionError("the flat frame holds every array")
+
+
+def window_on_whole(array: Spread) -> tuple[Index, ...]:
+    if (window := _window(array._whole, array._part)) is None:
+        raise Decline("a distributed array has been reshaped")
+    return window
 
 
 def _frames(members: Sequence[Descriptor]) -> Iterator[Descriptor]:

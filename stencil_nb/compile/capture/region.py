@@ -198,6 +198,7 @@ class _Region:
             self._region.is_loop,
             on_device=bool(b.world.on_device),
             shared=frozenset(b.world.shared),
+            spread=b.world.spread,
         )
         flags = {key: value for key, value in flow.items() if value}
         return Capture(

@@ -95,6 +95,9 @@ def signature(value: Any) -> object:
         return kind, value.dtype, value.shape, value.strides, value.data.ptr % value.dtype.alignment
     if kind in SCALARS:
         return kind
+    if issubclass(kind, memory.Spread):
+        whole, part = value._whole, value._part
+        return replace(whole, address=0), replace(part, address=part.address - whole.address), value._axis
     if kind is types.FunctionType:
         code = value.__code__
         return code, code.co_filename, value.__module__
@@ -130,6 +133,9 @@ class World:
         """The tape entries of the arrays on each buffer."""
         self.shared: set[Buffer] = set()
         """Buffers that more than one array looks at."""
+        self.spread: dict[Buffer, int] = {}
+        """The axis along which each distributed array is split."""
+        self._wholes: dict[int, Buffer] = {}
         self.self_overlapping: set[Buffer] = set()
         self.on_device: bool | None = None
         """Whether the arrays are CuPy's. None until one is met."""
@@ -168,7 +174,7 @@ class World:
         self.tape.assume(signature, known)
         self.labels.setdefault(known.entry, label)
         value, kind = known.value, type(known.value)
-        if kind is np.ndarray or memory.is_cupy(value):
+        if kind is np.ndarray or memory.is_cupy(value) or issubclass(kind, memory.Spread):
             self.use_library(memory.is_cupy(value))
             return self._array(known, label)
         if kind is slice:
@@ -211,7 +217,11 @@ class World:
             raise Decline(f"{label} has more than {MAX_RANK} axes")
         self._objects[known] = None
         if id(array) not in self._arrays:
-            if id(array) not in self._windows:
+            if isinstance(array, memory.Spread):
+                buffer = self._wholes.setdefault(array._whole.address, array._whole.buffer(label))
+                self.spread[buffer] = array._axis
+                self._windows[id(array)] = Access(buffer, memory.window_on_whole(array)), 0
+            elif id(array) not in self._windows:
                 self._lay_out(array, label)
             access, distance = self._windows[id(array)]
             self.inputs.setdefault(access.buffer, (known, distance))

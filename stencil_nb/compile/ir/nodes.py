@@ -9,8 +9,8 @@ Nothing here can raise. What could is preceded by a `Check`, which hands the tri
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -384,8 +384,8 @@ class Program:
     """Its arrays are CuPy's."""
     shared: frozenset[Buffer] = frozenset()
     """The inputs that several arrays look at. Such a buffer may reach past the memory that exists."""
-    spread: frozenset[Buffer] = frozenset()
-    """The inputs that are distributed arrays."""
+    spread: Mapping[Buffer, int] = field(default_factory=dict, compare=False)
+    """The inputs that are distributed arrays, each with the axis that is split."""
     owned: tuple[Owned, ...] = ()
     """In one rank's program: for each buffer that has halos, the planes that are not part of them."""
 

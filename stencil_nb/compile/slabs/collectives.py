@@ -127,9 +127,7 @@ class _Rewriter:
         if not isinstance(statement, ir.Assign) or is_placed(statement, self._splitting):
             return False
         sources = [part.buffer for part in walk.index_operands(load) if isinstance(part, ir.Access)]
-        if statement.target == load or any(
-            self._splitting.memory(b) in self._splitting.written for b in sources
-        ):
+        if statement.target == load or any(map(self._splitting.is_written, sources)):
             return statement.target == load
         carriers = [statement.target]
         for carrier in carriers:

@@ -7,6 +7,7 @@ import numpy as np
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.schedule.wishes import Wishes
 from stencil_nb.compile.slabs.collectives import with_collectives
 from stencil_nb.compile.slabs.depths import choose_depths
 from stencil_nb.compile.slabs.local import Contribution, Localiser, Parcel, Route
@@ -34,11 +35,13 @@ class RankProgram:
 
 
 class Decomposition:
-    def __init__(self, program: ir.Program, ranks: int, depth: int | None = None) -> None:
-        """Raise NotDistributable. `depth` is the trips between two exchanges, if that is wished for."""
+    def __init__(self, program: ir.Program, ranks: int, wishes: Wishes) -> None:
+        """Raise NotDistributable."""
         self.splitting = splitting = Splitting(program, ranks)
         self.program = program = with_collectives(program, splitting)
-        self.depths = choose_depths(program, splitting, depth)
+        self.depths = choose_depths(program, splitting, wishes.halo or wishes.depth)
+        self.depth = self.depths.get(program.loop.counter, 1) if program.loop else 1
+        """The outermost loop's trips between two exchanges."""
         everything = list(walk.statements(program.body))
         symbols = [
             *program.inputs,

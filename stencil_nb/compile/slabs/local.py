@@ -100,7 +100,7 @@ class Localiser:
             body=body,
             outputs=tuple(map(self.name, program.outputs)),
             shared=frozenset(buffer for buffer in program.shared if self.name(buffer) is buffer),
-            spread=frozenset(),
+            spread={},
             owned=tuple(
                 ir.Owned(own, axis, self.room(buffer).place(self.room(buffer).owned))
                 for buffer, own in self._names.items()

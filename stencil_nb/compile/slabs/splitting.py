@@ -35,33 +35,43 @@ class Splitting:
         self.ranks = ranks
         self._kin = walk.kin(program.body)
         self._statements = [s for s in walk.statements(program.body) if isinstance(s, ArrayStatement)]
-        self._uses: dict[ir.Buffer, list[tuple[ir.Access, ir.Statement]]] = {}
+        mentioned = (
+            s for each in walk.statements(program.body) for s in (*walk.reads(each), *walk.writes(each))
+        )
+        self._uses: dict[ir.Buffer, list[tuple[ir.Access, ir.Statement]]] = {
+            self.memory(symbol): []
+            for symbol in (*mentioned, *program.outputs)
+            if isinstance(symbol, ir.Buffer)
+        }
         for statement in walk.statements(program.body):
             for access in walk.accesses(statement):
-                self._uses.setdefault(self.memory(access.buffer), []).append((access, statement))
-        self.written = {self.memory(t.buffer) for t in map(walk.target_of, self._statements) if t}
+                self._uses[self.memory(access.buffer)].append((access, statement))
+        self._written = {self.memory(t.buffer) for t in map(walk.target_of, self._statements) if t}
 
-        self._axes = {self.memory(buffer): marching_axis(buffer) for buffer in program.spread}
-        driven = {memory: axes for memory in self._uses if (axes := self._driven_axes(memory))}
-        grids = {memory: grid_axes(memory, axes) for memory, axes in driven.items()}
+        self._axes = {self.memory(buffer): axis for buffer, axis in program.spread.items()}
+        for buffer, axis in program.spread.items():
+            if self.axis(buffer) != axis:
+                raise NotDistributable(
+                    f"{buffer.name} shares a name with an array that is split along another axis"
+                )
+        grids = {
+            memory: axes for memory in self._uses if (axes := self._grid_axes(memory, bool(program.loop)))
+        }
         grids |= {memory: grid_axes(memory) for memory in self._axes}
         self._sizes = {memory: math.prod(memory.shape[k] for k in axes) for memory, axes in grids.items()}
         self.largest = max(self._sizes.values(), default=0)
         dimensions = max(map(len, grids.values()), default=0)
-        self.major = {
+        major = {
             memory
             for memory, size in self._sizes.items()
             if len(grids[memory]) == dimensions > 1 or size * _MINOR_SHARE > self.largest
         }
         whole = self._in_place(program)
-        candidates = [m for m in driven if m not in whole and (m in self.major or not self._all_need(m))]
+        candidates = [m for m in grids if m not in whole and (m in major or not self._all_need(m))]
         self._follow(set(candidates))
-        for seed in sorted(
-            candidates, key=lambda m: (m in self.major, m in self.written, m.size), reverse=True
-        ):
+        for seed in sorted(candidates, key=lambda m: (m in major, m in self._written, m.size), reverse=True):
             if seed not in self._axes:
-                steady = [axis for axis in driven[seed] if not self._is_stepped_through(seed, axis)]
-                self._axes[seed] = grid_axes(seed, steady or driven[seed])[0]
+                self._axes[seed] = grids[seed][0]
                 self._follow(set(candidates))
         if not self._axes:
             raise NotDistributable("no statement works on many planes of an array at once")
@@ -71,6 +81,12 @@ class Splitting:
         found = self._kin.get(buffer, buffer)
         assert isinstance(found, ir.Buffer)
         return found
+
+    def is_used(self, buffer: ir.Buffer) -> bool:
+        return self.memory(buffer) in self._uses
+
+    def is_written(self, buffer: ir.Buffer) -> bool:
+        return self.memory(buffer) in self._written
 
     def axis(self, buffer: ir.Buffer) -> int | None:
         """None where every rank has all of it."""
@@ -100,24 +116,29 @@ class Splitting:
                 raise NotDistributable(f"the NumPy array {buffer.name} shares a name with a distributed one")
         return set(map(self.memory, plain)) if program.spread else set()
 
-    def _driven_axes(self, memory: ir.Buffer) -> list[int]:
-        return [
-            axis
-            for axis in range(len(memory.shape) if memory.size else 0)
-            if any(_is_driven(access.indices[axis], statement) for access, statement in self._uses[memory])
+    def _grid_axes(self, memory: ir.Buffer, is_in_a_loop: bool) -> list[int]:
+        """Those along which it could be split, the best first. One that counts steps or records is none."""
+        uses, axes = self._uses[memory], range(len(memory.shape) if memory.size else 0)
+        driven = [
+            k for k in axes if any(_is_driven(access.indices[k], statement) for access, statement in uses)
         ]
+        if not driven and is_in_a_loop and any(walk.index_operands(access) for access, _ in uses):
+            return []
+        return grid_axes(memory, [k for k in axes if not self._is_stepped_through(memory, k)] or driven)
 
     def _is_stepped_through(self, memory: ir.Buffer, axis: int) -> bool:
-        """Whether a variable picks whole rows along this axis."""
+        """Whether a variable picks whole planes along this axis."""
         return any(
-            isinstance(atom, ir.Var) and getattr(statement, "shape", ())
+            isinstance(atom, ir.Var)
+            and _MINOR_SHARE * math.prod(getattr(statement, "shape", ()) or [0]) * memory.shape[axis]
+            > memory.size
             for access, statement in self._uses[memory]
             for atom in access.indices[axis].atoms()
         )
 
     def _all_need(self, memory: ir.Buffer) -> bool:
         """Whether a minor array is best kept whole: it is only read, or it goes with scalars or indices."""
-        return memory not in self.written or any(
+        return memory not in self._written or any(
             not isinstance(statement, ArrayStatement) or any(a.is_indirect for a in walk.accesses(statement))
             for _, statement in self._uses[memory]
         )

@@ -1,1 +1,34 @@
-"""The MPI back end."""
+"""Numba kernels on MPI ranks, each of which runs its own static program on its own slabs."""
+
+from stencil_nb.compile import backends
+from stencil_nb.compile.backends import numba
+from stencil_nb.compile.backends.mpi import cluster, remote, world
+from stencil_nb.compile.backends.mpi.describing import rank_listing
+from stencil_nb.compile.ir.nodes import Program
+from stencil_nb.compile.machine import usable_cores
+from stencil_nb.compile.schedule.wishes import Wishes
+from stencil_nb.compile.slabs.splitting import NotDistributable
+
+
+def listing(program: Program, stage: str, place: str, wishes: Wishes) -> str:
+    is_collective = program.spread and not place
+    ranks = world.communicator().size if is_collective else cluster.rank_count(int(place) if place else None)
+    try:
+        return rank_listing(program, ranks, wishes)
+    except NotDistributable as reason:
+        return f"# Not distributed, because {reason}.\n{numba.listing(program, 'numba', '', wishes)}"
+
+
+def build(program: Program, place: str, threads: int, fast_math: bool, wishes: Wishes) -> backends.Executable:
+    """The default number of threads is this machine's, so ranks work out their own instead."""
+    total = None if threads == usable_cores() else threads
+    if program.spread:
+        from stencil_nb.compile.backends.mpi import collective
+
+        return collective.Executable(program, total, fast_math, wishes)
+    if world.is_a_rank():
+        return numba.build(program, "", threads, fast_math, wishes)
+    try:
+        return remote.Executable(program, int(place) if place else None, total, fast_math, wishes)
+    except NotDistributable as reason:
+        return remote.AtHome(program, threads, fast_math, wishes, str(reason))

@@ -13,8 +13,8 @@ import ipyparallel
 
 from stencil_nb.compile.backends.mpi.availability import CLUSTER_VARIABLE
 from stencil_nb.compile.backends.mpi.engines import Engines, deaths
-from stencil_nb.compile.backends.mpi.errors import RankError
 from stencil_nb.compile.backends.mpi.messages import Request, version
+from stencil_nb.compile.errors import RankError
 
 _HUB_SECONDS = 10
 _ENGINE_SECONDS = 60

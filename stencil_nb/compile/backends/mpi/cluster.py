@@ -12,8 +12,7 @@ from stencil_nb.compile.backends.mpi.availability import (
     named_cluster,
     obstacle,
 )
-from stencil_nb.compile.backends.mpi.errors import RankError
-from stencil_nb.compile.errors import TargetError
+from stencil_nb.compile.errors import RankError, TargetError
 from stencil_nb.compile.machine import usable_cores
 
 if TYPE_CHECKING:

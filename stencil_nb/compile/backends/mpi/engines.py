@@ -9,8 +9,8 @@ from typing import Any
 import ipyparallel
 import zmq
 
-from stencil_nb.compile.backends.mpi.errors import RankError
 from stencil_nb.compile.backends.mpi.messages import Identity, Raised, Request, identify
+from stencil_nb.compile.errors import RankError
 
 POLL_SECONDS = 0.005
 _POLLS_BETWEEN_CHECKS = 4

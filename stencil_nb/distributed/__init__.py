@@ -1,0 +1,18 @@
+"""Global arrays that no rank holds whole, for scripts that run under `mpiexec`.
+
+`@stencil` functions slice them in global coordinates, as they do NumPy's. Every rank has to make the same calls.
+"""
+
+import importlib.util
+
+if not importlib.util.find_spec("mpi4py"):
+    raise ImportError("stencil_nb.distributed needs MPI: run `pip install mpi4py mpich`")
+
+from stencil_nb.distributed import failures
+from stencil_nb.distributed.arrays import Array
+from stencil_nb.distributed.files import load, save
+from stencil_nb.distributed.making import from_function, full, gather, rank, ranks, scatter, zeros
+
+__all__ = ["Array", "from_function", "full", "gather", "load", "rank", "ranks", "save", "scatter", "zeros"]
+
+failures.install()

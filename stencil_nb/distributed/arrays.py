@@ -1,0 +1,175 @@
+"""A global array, or a view of one."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from stencil_nb.compile.backends.mpi import world
+from stencil_nb.compile.backends.mpi.slab import Slab
+from stencil_nb.compile.capture.memory import Descriptor, Spread
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.slabs.splitting import share
+from stencil_nb.distributed import operations
+
+_ADDRESSES = itertools.count(1 << 64, 1 << 64)
+"""Where whole arrays are said to lie: past all real memory."""
+_VIEWS = {np.transpose, np.swapaxes, np.moveaxis, np.squeeze, np.expand_dims, np.flip, np.flipud, np.fliplr}
+_FACTS = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
+_METHODS = ("sum", "max", "min", "mean", "std", "var", "all", "any", "clip", "swapaxes", "squeeze", "ravel")
+
+
+class Array(Spread, NDArrayOperatorsMixin):
+    """It is sliced and computed with as a NumPy array is, by all ranks together."""
+
+    _slab: Slab
+    _buffer: ir.Buffer
+    _shape_only: np.ndarray
+    """NumPy works out views on this. It has one element of memory, and must never be read."""
+    _origin: int
+
+    def __init__(self) -> None:
+        raise TypeError("make a distributed array with zeros, full, from_function, scatter or load")
+
+    @classmethod
+    def _of_slab(cls, slab: Slab, buffer: ir.Buffer, axis: int) -> Array:
+        Spread.is_in_use = True
+        array, strides = cls.__new__(cls), tuple(stride * buffer.dtype.itemsize for stride in buffer.strides)
+        array._slab, array._buffer, array._axis = slab, buffer, axis
+        array._whole = array._part = Descriptor(next(_ADDRESSES), buffer.shape, strides, buffer.dtype)
+        array._shape_only = np.lib.stride_tricks.as_strided(np.zeros(1, buffer.dtype), buffer.shape, strides)
+        array._origin = array._shape_only.ctypes.data
+        return array
+
+    def _view(self, shape_only: np.ndarray) -> Array:
+        view, address = Array.__new__(Array), self._whole.address + shape_only.ctypes.data - self._origin
+        part = Descriptor(address, shape_only.shape, shape_only.strides, self.dtype)
+        vars(view).update(vars(self), _shape_only=shape_only, _part=part)
+        return view
+
+    shape = property(lambda self: self._shape_only.shape)
+    strides = property(lambda self: self._shape_only.strides)
+    dtype = property(lambda self: self._shape_only.dtype)
+    ndim = property(lambda self: self._shape_only.ndim)
+    size = property(lambda self: self._shape_only.size)
+    itemsize = property(lambda self: self._shape_only.itemsize)
+    nbytes = property(lambda self: self._shape_only.nbytes)
+    flags = property(lambda self: self._shape_only.flags)
+    T = property(np.transpose)
+
+    @property
+    def owned(self) -> tuple[slice, ...]:
+        """Where this rank's part lies in the whole array."""
+        if self._part != self._whole:
+            raise ValueError("a view has no part of its own: ask the whole array, or a copy of the view")
+        communicator = world.communicator()
+        planes = share(self.shape[self._axis], communicator.rank, communicator.size)
+        return tuple(
+            slice(planes.start, planes.stop) if k == self._axis else slice(0, n)
+            for k, n in enumerate(self.shape)
+        )
+
+    @property
+    def local(self) -> np.ndarray:
+        """This rank's part, as a NumPy view. Take it anew after compiled code has run."""
+        assert self.owned
+        return self._slab.values.transpose(np.argsort(ir.memory_order(self._buffer)))
+
+    def __len__(self) -> int:
+        return len(self._shape_only)
+
+    def __repr__(self) -> str:
+        return (
+            f"<distributed array: shape {self.shape}, {self.dtype}, over {world.communicator().size} ranks>"
+        )
+
+    def __bool__(self) -> bool:
+        return bool(np.empty(min(self.size, 2)) if self.size != 1 else self[(0,) * self.ndim])
+
+    def __array__(self, *args: Any, **keywords: Any) -> np.ndarray:
+        raise TypeError("no rank holds a distributed array whole: use distributed.gather, or its .local part")
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a distributed array cannot be pickled: use distributed.save")
+
+    def __copy__(self, memo: object = None) -> Any:
+        return self.copy()
+
+    __deepcopy__ = __copy__
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if type(key) is tuple else (key,)
+        kinds = int | np.integer | slice | types.NoneType | types.EllipsisType
+        if not all(isinstance(part, kinds) and type(part) is not bool for part in parts):
+            return operations.load(self, key)
+        has_ellipsis = any(part is Ellipsis for part in parts)
+        view = self._view(self._shape_only[parts if has_ellipsis else (*parts, ...)])
+        return view if view.ndim or has_ellipsis else view._element()
+
+    def _element(self) -> np.generic:
+        communicator = world.communicator()
+        order = ir.memory_order(self._buffer)
+        offset = (self._part.address - self._whole.address) // self.itemsize
+        place = list(np.unravel_index(offset, [self._whole.shape[k] for k in order]))
+        position, length = order.index(self._axis), self._whole.shape[self._axis]
+        owner = next(
+            r for r in range(communicator.size) if int(place[position]) in share(length, r, communicator.size)
+        )
+        place[position] -= share(length, owner, communicator.size).start
+        return communicator.bcast(
+            self._slab.values[tuple(place)] if communicator.rank == owner else None, owner
+        )
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        operations.store(self, key, value)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:  # type: ignore[override]
+        if "out" in keywords and len(keywords["out"]) == 1:
+            keywords["out"] = keywords["out"][0]
+        return operations.call(ufunc if method == "__call__" else getattr(ufunc, method), *args, **keywords)
+
+    def __array_function__(
+        self, function: Any, kinds: Any, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        if function in _FACTS:
+            return function(*(getattr(arg, "_shape_only", arg) for arg in args), **keywords)
+        if function in _VIEWS and args:
+            return self._view(function(self._shape_only, *args[1:], **keywords))
+        if function in (np.reshape, np.ravel):
+            return self.reshape(*(args[1:] or keywords.values() or [-1]))
+        return operations.call(function, *args, **keywords)
+
+    def reshape(self, *shape: Any) -> Array:
+        """Only as a view. Compiled code takes it if it leaves the whole array's axes apart."""
+        return self._view(self._shape_only.reshape(*shape, copy=False))
+
+    def transpose(self, *axes: Any) -> Array:
+        return self._view(self._shape_only.transpose(*axes))
+
+    def copy(self) -> Any:
+        return operations.call(_copy, self)
+
+    def astype(self, dtype: Any) -> Any:
+        return operations.call(_astype, self, np.dtype(dtype))
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in _METHODS:
+            raise AttributeError(f"a distributed array has no attribute {name!r}")
+        return functools.partial(getattr(np, name), self)
+
+
+def _copy(array: Any) -> Any:
+    return array.copy()
+
+
+def _astype(array: Any, dtype: np.dtype) -> Any:
+    return array.astype(dtype)

@@ -1,0 +1,55 @@
+"""An exception that nobody catches is printed once, and ends every rank. Otherwise the others would wait for ever."""
+
+import contextlib
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from types import TracebackType
+from typing import Any
+
+from stencil_nb.compile.backends.mpi import world
+
+_TAG = 32767
+_GRACE = 0.5
+"""Seconds in which a lower rank that fails too can say so."""
+
+
+def install() -> None:
+    if world.communicator().size > 1:
+        sys.excepthook = functools.partial(_end_all, sys.excepthook)
+
+
+def _end_all(
+    usual: Callable[..., Any], kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    communicator = world.communicator()
+    notices = [
+        communicator.Isend(b"", higher, _TAG) for higher in range(communicator.rank + 1, communicator.size)
+    ]
+    deadline = time.monotonic() + _GRACE
+    while time.monotonic() < deadline:
+        time.sleep(0.01)
+        for notice in notices:
+            notice.Test()
+        if communicator.Iprobe(tag=_TAG):
+            time.sleep(10 * _GRACE)  # That rank reports, and ends this one.
+    error.add_note(f"Raised on rank {communicator.rank} of {communicator.size}.")
+    usual(kind, error, trace)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(_GRACE / 2)  # The launcher drops what it has not yet passed on.
+    communicator.Abort(1)
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """If this fails on any rank, it raises on all, so that they can all go on alike."""
+    own = None
+    try:
+        yield
+    except Exception as error:
+        own = error
+    errors = [error for error in world.communicator().allgather(own) if error]
+    if errors:
+        raise own or errors[0]

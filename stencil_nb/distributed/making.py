@@ -1,0 +1,120 @@
+"""Make distributed arrays, and move whole ones to and from a single rank."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import ArrayLike, DTypeLike
+
+from stencil_nb.compile.backends.mpi import world
+from stencil_nb.compile.backends.mpi.slab import Slab
+from stencil_nb.compile.capture.values import supported
+from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.slabs.splitting import marching_axis, share
+from stencil_nb.distributed.arrays import Array
+from stencil_nb.distributed.failures import together
+
+
+def rank() -> int:
+    """The number of this rank, from 0."""
+    return world.communicator().rank
+
+
+def ranks() -> int:
+    """How many ranks there are."""
+    return world.communicator().size
+
+
+def zeros(shape: int | Iterable[int], dtype: DTypeLike = float) -> Array:
+    """It is split along its first axis, unless that is short and only counts components."""
+    lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+    if not lengths or min(lengths) < 1:
+        raise ValueError(
+            f"a distributed array has at least one axis, and no empty one, not the shape {lengths}"
+        )
+    buffer = ir.Buffer("array", np.dtype(dtype), lengths, ir.dense_strides(lengths, range(len(lengths))))
+    try:
+        supported(buffer.dtype)
+    except Decline as decline:
+        raise TypeError(f"a distributed array cannot have this type: {decline.reason}") from None
+    axis = marching_axis(buffer)
+    own = (*lengths[:axis], len(share(lengths[axis], rank(), ranks())), *lengths[axis + 1 :])
+    return Array._of_slab(Slab.of_zeros(own, buffer.dtype, axis), buffer, axis)
+
+
+def full(shape: int | Iterable[int], value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+    array = zeros(shape, np.asarray(value).dtype if dtype is None else dtype)
+    array.local[...] = np.broadcast_to(value, array.shape)[array.owned]
+    return array
+
+
+def from_function(
+    function: Callable[..., ArrayLike], shape: int | Iterable[int], dtype: DTypeLike = float
+) -> Array:
+    """`function` gets this rank's global indices: an integer array for each axis, shaped to broadcast."""
+    array = zeros(shape, dtype)
+    with together():
+        if array.local.size:
+            array.local[...] = function(*np.ix_(*(np.arange(part.start, part.stop) for part in array.owned)))
+    return array
+
+
+def scatter(array: ArrayLike | None, root: int = 0) -> Array:
+    """From the array on rank `root`. What the other ranks give is ignored."""
+    communicator, whole = world.communicator(), np.empty(0)
+    with together():
+        if rank() == _checked(root):
+            if array is None:
+                raise TypeError(f"rank {root} has to give the array to scatter, and gave None")
+            whole = np.asarray(array)
+    result = zeros(*communicator.bcast((whole.shape, whole.dtype.newbyteorder("=")), root))
+    planes = np.moveaxis(result.local, result._axis, 0)
+    sent = np.ascontiguousarray(np.moveaxis(whole, result._axis, 0), result.dtype) if rank() == root else None
+    with _in_planes(result) as (counts, plane):
+        communicator.Scatterv(
+            [sent, counts, plane] if rank() == root else None, [planes, len(planes), plane], root
+        )
+    return result
+
+
+def gather(array: Any, root: int | None = 0) -> np.ndarray | None:
+    """A NumPy copy on rank `root`, and None elsewhere. With no root, every rank gets it.
+
+    A view is gathered without the rest of its array.
+    """
+    is_wanted = root is None or rank() == _checked(root)
+    array = as_whole(array)
+    if not isinstance(array, Array):
+        return np.array(array) if is_wanted else None
+    planes = np.ascontiguousarray(np.moveaxis(array.local, array._axis, 0))
+    whole = np.empty((array.shape[array._axis] * is_wanted, *planes.shape[1:]), array.dtype)
+    with _in_planes(array) as (counts, plane):
+        messages = [planes, len(planes), plane], [whole, counts, plane] if is_wanted else None
+        world.communicator().Allgatherv(*messages) if root is None else world.communicator().Gatherv(
+            *messages, root
+        )
+    return np.ascontiguousarray(np.moveaxis(whole, 0, array._axis)) if is_wanted else None
+
+
+def as_whole(array: Any) -> Any:
+    """A view becomes an array of its own. If that has nothing to split, it is NumPy's."""
+    return array.copy() if isinstance(array, Array) and array._part != array._whole else array
+
+
+def _checked(root: int) -> int:
+    if root not in range(ranks()):
+        raise ValueError(f"root must be a rank from 0 to {ranks() - 1}, not {root!r}")
+    return root
+
+
+@contextlib.contextmanager
+def _in_planes(array: Array) -> Iterator[tuple[list[int], Any]]:
+    """Counting planes keeps every count within 32 bits."""
+    length = array.shape[array._axis]
+    plane = MPI.BYTE.Create_contiguous(array.nbytes // length).Commit()
+    yield [len(share(length, each, ranks())) for each in range(ranks())], plane
+    plane.Free()

@@ -1,0 +1,66 @@
+"""One NumPy operation on distributed arrays, outside compiled code. It is compiled by itself."""
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.capture.memory import Spread
+from stencil_nb.compile.errors import CompileError
+from stencil_nb.runtime.api import stencil
+
+_is_compiling = contextvars.ContextVar("is_compiling", default=False)
+
+
+@stencil(target="numba", strict=True)
+def _call(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return function(*args, **keywords)
+
+
+@stencil(target="numba", strict=True)
+def _load(array: Any, key: Any) -> Any:
+    return array[key]
+
+
+@stencil(target="numba", strict=True)
+def _store(array: Any, key: Any, value: Any) -> None:
+    array[key] = value
+
+
+def call(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    return _compiled(getattr(function, "__name__", "this"), _call, function, args, keywords)
+
+
+def load(array: Spread, key: Any) -> Any:
+    return _compiled("this index", _load, array, key)
+
+
+def store(array: Spread, key: Any, value: Any) -> None:
+    _compiled("this assignment", _store, array, key, value)
+
+
+def _compiled(name: str, kernel: Any, *args: Any) -> Any:
+    reason = "it has no compiled form"
+    if _is_compiling.get():  # The compiler expects NumPy to raise, which it does before it reads anything.
+        kernel.__wrapped__(*_stand_in(args))
+    else:
+        token = _is_compiling.set(True)
+        try:
+            return kernel(*args)
+        except CompileError as error:
+            reason = error.reason
+        finally:
+            _is_compiling.reset(token)
+    raise TypeError(f"{name} cannot be used on a distributed array: {reason}. Gather the array first.")
+
+
+def _stand_in(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_stand_in, value))
+    if type(value) is dict:
+        return {name: _stand_in(part) for name, part in value.items()}
+    if not isinstance(value, Spread):
+        return value
+    part = value._part
+    return np.lib.stride_tricks.as_strided(np.zeros(1, part.dtype), part.shape, [0] * len(part.shape))
