@@ -4,6 +4,10 @@ import os
 import signal
 from pathlib import Path
 
+from stencil_nb.compile.backends.mpi import serving
+from stencil_nb.compile.backends.mpi.slab import Slab
+from stencil_nb.compile.backends.numba import plans
+
 
 def world():
     from mpi4py import MPI
@@ -44,3 +48,25 @@ def fail_on(rank, how):
     if how == "raise":
         raise ZeroDivisionError("no such plane")
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def slabs_held():
+    """The shape of each slab that a rank keeps, and of the memory that its last launch worked on."""
+    kept = list(serving._kept.values())
+    launch = next(
+        each[0] for each in reversed(kept) if isinstance(each, tuple) and hasattr(each[0], "advance")
+    )
+    inputs = [s for s in launch._executable.own.program.inputs if hasattr(s, "shape")]
+    return [each.values.copy() for each in kept if isinstance(each, Slab)], {s.name: s.shape for s in inputs}
+
+
+def thread_eagerly():
+    plans.WORK_PER_MEETING = plans.WORK_PER_WAKING = 1
+
+
+def fail_in_the_next_launch(is_chosen):
+    def refuse(*arguments):
+        raise MemoryError("no room for a halo")
+
+    if is_chosen:
+        Slab.with_halos = refuse

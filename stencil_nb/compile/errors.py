@@ -99,3 +99,7 @@ class OutOfDeviceMemory(TargetError, MemoryError):
 
 class RankError(TargetError):
     """A rank has died or failed, or the ranks could not be started."""
+
+
+class RanksInterrupted(KeyboardInterrupt, RankError):
+    """An interrupt that could not wait has ended the ranks."""

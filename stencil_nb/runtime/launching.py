@@ -2,7 +2,7 @@
 
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from stencil_nb.compile.capture.scopes import FLAGS, RESULT
 from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import Array, Items, Kept, Method, Native, Ragged, Value, tier_type
 from stencil_nb.compile.capture.world import Place, store
+from stencil_nb.compile.ir.nodes import Buffer
 from stencil_nb.runtime.rollback import Rollback
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.sites import Ready
@@ -28,7 +29,7 @@ class Running:
         self._session, self.ready = session, ready
         self._capture = ready.lowered.capture
         self._tallied = 0
-        self.launch = self._start(ready.build.main)
+        self.launch = self._start(ready.build.main, self._capture.arrays)
         self._rollback = None
         if ready.lowered.at_risk is not None:
             arrays = (
@@ -58,14 +59,14 @@ class Running:
         return names is None or any(place.key in names for place in self._capture.bindings)
 
     def rehearsal(self) -> Launch | None:
-        return self._start(self.ready.build.rehearsal) if self.ready.build.rehearsal else None
+        return self._start(self.ready.build.rehearsal, {}) if self.ready.build.rehearsal else None
 
-    def _start(self, executable: Executable) -> Launch:
+    def _start(self, executable: Executable, buffers: Mapping[Buffer, tuple[int, int]]) -> Launch:
         values = self.ready.values
         scalars = {variable: values[entry] for variable, entry in self._capture.parameters.items()}
         arrays = {
             buffer: Placement([values[entry] for entry in self._capture.members[buffer]], distance)
-            for buffer, (_, distance) in self._capture.arrays.items()
+            for buffer, (_, distance) in buffers.items()
         }
         return executable.start(scalars, arrays, self._session.mirrors)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule.waves import Wave
-from stencil_nb.compile.schedule.zones import Tiling
+from stencil_nb.compile.schedule.zones import Tiling, cuts_of
 
 
 def describe(wave: Wave, tiling: Tiling, basis: str, with_spares: Sequence[ir.Buffer]) -> str:
@@ -14,6 +14,8 @@ def describe(wave: Wave, tiling: Tiling, basis: str, with_spares: Sequence[ir.Bu
     )
     passes = f"{trips} trips in each pass over memory" if trips > 1 else "one trip in each pass over memory"
     why = f", because {wave.obstacle}" if wave.obstacle else ", taken in pairs" * (wave.span > 1)
+    if wave.calm and cuts_of(wave, tiling)[0].has_rim:
+        why += ". The interior runs while the halos are on their way"
     touched = {access.buffer for stage in wave.stages for access in stage.accesses}
     spared = _listed("Updated by way of a spare", (buffer for buffer in with_spares if buffer in touched))
     return f"{settings}, by {basis}: {passes}{why}.{_listed('Folded to a few planes', wave.folded)}{spared}"

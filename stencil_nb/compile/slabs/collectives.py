@@ -151,7 +151,13 @@ class _Rewriter:
         return True
 
     def _fetch(self, load: ir.Access, statement: ir.Statement, before: list[ir.Statement]) -> ir.Access:
+        """The indices that it looks up are fetched first."""
+
+        def everywhere(index: ir.Access) -> ir.Access:
+            return index if self._splitting.index(index) is None else self._fetch(index, statement, before)
+
         box = getattr(statement, "shape", ())
+        load = walk.map_loads(ir.Assign(load, ir.Const(0, ir.INT), box, ()), everywhere).target
         axes = [ir.Axis(k) for k in range(len(box)) if ir.Axis(k) in load.atoms()]
         shape = tuple(box[axis.number] for axis in axes)
         if math.prod(shape) > self._most:

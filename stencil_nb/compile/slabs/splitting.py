@@ -69,7 +69,12 @@ class Splitting:
         whole = self._in_place(program)
         candidates = [m for m in grids if m not in whole and (m in major or not self._all_need(m))]
         self._follow(set(candidates))
-        for seed in sorted(candidates, key=lambda m: (m in major, m in self._written, m.size), reverse=True):
+
+        def precedence(memory: ir.Buffer) -> tuple[bool, bool, bool, int]:
+            is_constrained = grids[memory] != grid_axes(memory)
+            return memory in major, is_constrained, memory in self._written, memory.size
+
+        for seed in sorted(candidates, key=precedence, reverse=True):
             if seed not in self._axes:
                 self._axes[seed] = grids[seed][0]
                 self._follow(set(candidates))
@@ -81,9 +86,6 @@ class Splitting:
         found = self._kin.get(buffer, buffer)
         assert isinstance(found, ir.Buffer)
         return found
-
-    def is_used(self, buffer: ir.Buffer) -> bool:
-        return self.memory(buffer) in self._uses
 
     def is_written(self, buffer: ir.Buffer) -> bool:
         return self.memory(buffer) in self._written

@@ -27,7 +27,7 @@ def of_all_ranks(cut: Decomposition, kernels: Sequence[Sequence[KernelSummary]])
 
 
 def _summary(cut: Decomposition) -> str:
-    inputs = [s for s in cut.program.inputs if isinstance(s, ir.Buffer) and cut.splitting.is_used(s)]
+    inputs = [s for s in cut.program.inputs if isinstance(s, ir.Buffer)]
     names: dict[int | None, list[str]] = {}
     for buffer in inputs:
         names.setdefault(cut.splitting.axis(buffer), []).append(buffer.name)

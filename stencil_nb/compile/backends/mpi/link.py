@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.backends.mpi import cluster, serving
+from stencil_nb.compile.errors import RanksInterrupted
 from stencil_nb.compile.ir.nodes import Shape
 from stencil_nb.compile.slabs.splitting import share
 
@@ -48,8 +49,10 @@ class Link:
                 return self.ranks.call(
                     serving.obey, [([*earlier, (function, own)],) for own in each], give_up
                 )
-            except BaseException:
+            except BaseException as error:
                 self.has_failed = True
+                if isinstance(error, KeyboardInterrupt):
+                    raise RanksInterrupted from None
                 raise
 
     def ask_all(

@@ -18,8 +18,8 @@ from tornado.ioloop import IOLoop
 
 from stencil_nb.compile.backends.mpi.availability import mpiexec
 from stencil_nb.compile.backends.mpi.engines import POLL_SECONDS, Engines, deaths
-from stencil_nb.compile.errors import RankError
 from stencil_nb.compile.backends.mpi.messages import PACKAGE, Request
+from stencil_nb.compile.errors import RankError
 
 _START_SECONDS = 120
 _STOP_SECONDS = 10

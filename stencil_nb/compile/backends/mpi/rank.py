@@ -45,6 +45,7 @@ class RankLaunch:
         arrays: Mapping[ir.Buffer, Slab | Placement],
     ) -> None:
         self._executable, own = executable, executable.own
+        arrays = {buffer: array for buffer, array in arrays.items() if buffer in own.names}
         slabs = {buffer: slab for buffer, slab in arrays.items() if isinstance(slab, Slab)}
         memories = {
             own.names[buffer]: slab.with_halos(own.rooms.get(buffer)) for buffer, slab in slabs.items()

@@ -101,14 +101,18 @@ class Launch:
         self._executable, self._mirrors, self._link = executable, mirrors, executable.device.link
         self._splitting, self._position = executable.decomposition.splitting, executable.ends.index
         self.ended = self.abandoned = self.failed = self.stored = False
-        self._scalars = {self._position(variable): value for variable, value in scalars.items()}
+        self._scalars = {
+            self._position(variable): value
+            for variable, value in scalars.items()
+            if variable in executable.ends
+        }
         self._memories: dict[int, int] = {}
         self._arrays: dict[int, np.ndarray] = {}
         self._changing: list[Mirror] = []
         slabs: dict[int, Handle] = {}
         for buffer, placement in arrays.items():
-            self._arrays[self._position(buffer)] = placement.members[0]
-            if self._splitting.is_used(buffer):
+            if buffer in executable.ends:
+                self._arrays[self._position(buffer)] = placement.members[0]
                 mirror = self._mirror(buffer, placement)
                 slabs[self._position(buffer)] = mirror.data
                 self._changing += [mirror] * self._splitting.is_written(buffer)

@@ -1,0 +1,123 @@
+"""Run under `mpiexec` by `test_distributed.py`, with a folder as its argument. NumPy is the expected value."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import stencil_nb
+from stencil_nb import distributed
+from stencil_nb.distributed import files
+
+FOLDER, SHAPE = Path(sys.argv[1]), (23, 9)
+
+
+def start(i, j):
+    return (i * 7 + j * j) % 11
+
+
+def waves(P, Vx, weights, steps):
+    heard = np.zeros(steps)
+    for n in range(steps):
+        Vx[1:-1] -= 0.5 * (P[1:] - P[:-1])
+        P -= weights * (Vx[1:] - Vx[:-1])
+        P[0] = P[-2]
+        P[11, 4] += n
+        heard[n] = P[17, 2]
+    return heard, P * 2, abs(P).max()
+
+
+def same(got, want):
+    assert_array_equal(distributed.gather(got, root=None), want, strict=True)
+
+
+def making():
+    want = np.fromfunction(start, SHAPE)
+    made = distributed.from_function(start, SHAPE)
+    same(made, want)
+    assert_array_equal(made.local, want[made.owned])
+    assert len(made.local) <= -(-23 // distributed.ranks())
+    same(distributed.zeros(2, np.int8), np.zeros(2, np.int8))
+    same(distributed.full((3, 40, 50), np.arange(50)), np.full((3, 40, 50), np.arange(50)))
+    last = distributed.ranks() - 1
+    scattered = distributed.scatter(want.T if distributed.rank() == last else None, root=last)
+    assert (distributed.gather(scattered) is None) == (distributed.rank() > 0)
+    same(scattered, want.T)
+    with pytest.raises(TypeError, match="has to give the array"):
+        distributed.scatter(None)
+    with pytest.raises(ZeroDivisionError):
+        distributed.from_function(lambda i: 1 // int(i[0]), 9)
+
+
+def kernels():
+    P, Vx, weights = distributed.from_function(start, SHAPE), distributed.zeros((24, 9)), np.arange(9) / 16
+    wants = np.fromfunction(start, SHAPE), np.zeros((24, 9))
+    compiled = stencil_nb.stencil(waves)
+    for steps in (7, 7):
+        for got, want in zip(compiled(P, Vx, weights, steps), waves(*wants, weights, steps), strict=True):
+            same(got, want)
+    same(P, wants[0])
+    same(Vx, wants[1])
+    assert not compiled.report.fallbacks
+    assert f"{distributed.ranks()} rank" in repr(compiled.report)
+    assert "owns planes" in compiled.report.source("mpi")
+
+
+def outside_kernels():
+    u, want = distributed.from_function(start, SHAPE), np.fromfunction(start, SHAPE)
+    for each in (u, want):
+        each[2:20:3, 1] = -1
+        each[1:] += each[:-1]
+    assert u[17, -2] == want[17, -2] and u[::-1].T[3, 4] == want[::-1].T[3, 4]
+    assert_allclose(u.mean(), want.mean(), rtol=1e-15)
+    same(u[3::4, ::2], want[3::4, ::2])
+    with pytest.raises(TypeError, match="gather"):
+        np.asarray(u)
+    with pytest.raises(TypeError, match="fft2 cannot be used on a distributed array"):
+        np.fft.fft2(u)
+    with pytest.raises(ValueError, match="could not be broadcast"):
+        u + u[1:]
+    with pytest.raises(IndexError, match="index 23 is out of bounds"):
+        u[np.array([1, 23])] = 0
+
+
+def refusals():
+    @stencil_nb.stencil
+    def sweep(u):
+        for i in range(1, 23):
+            u[i, 0] += u[i - 1, 0]
+
+    with pytest.raises(stencil_nb.CompileError, match=r"cannot be distributed: .* goes through u in order"):
+        sweep(distributed.zeros(SHAPE))
+
+
+def saving():
+    path = FOLDER / f"saved by {distributed.ranks()}.npy"
+    layers = np.arange(3 * 40 * 50, dtype=np.float32).reshape(3, 40, 50)
+    distributed.save(path.with_suffix(""), distributed.scatter(layers))
+    assert_array_equal(np.load(path), layers, strict=True)
+
+    def fail_half_way(draft, start, array):
+        write_part(draft, start, array)
+        if distributed.rank() == distributed.ranks() - 1:
+            raise OSError("the disk is full")
+
+    write_part, files._write_part = files._write_part, fail_half_way
+    with pytest.raises(OSError, match="the disk is full"):
+        distributed.save(path, distributed.zeros(SHAPE))
+    files._write_part = write_part
+    for saved in FOLDER.glob("saved by *.npy"):
+        same(distributed.load(saved), layers)
+    same(distributed.load(FOLDER / "foreign.npy"), np.arange(35.0).reshape(5, 7).T)
+    with pytest.raises(ValueError, match=r"cut\.npy is not a whole"):
+        distributed.load(FOLDER / "cut.npy")
+    with pytest.raises(FileNotFoundError):
+        distributed.save(FOLDER / "missing" / "u.npy", distributed.zeros(4))
+
+
+for name in sys.argv[2:]:
+    globals()[name]()
+    if distributed.rank() == 0:
+        print(name)
