@@ -51,13 +51,15 @@ def fail_on(rank, how):
 
 
 def slabs_held():
-    """The shape of each slab that a rank keeps, and of the memory that its last launch worked on."""
+    """The rank's planes of the last array that it was sent, and the shapes that its last program works on."""
+    from stencil_nb.compile.backends.mpi.rank import RankExecutable
+
     kept = list(serving._kept.values())
-    launch = next(
-        each[0] for each in reversed(kept) if isinstance(each, tuple) and hasattr(each[0], "advance")
-    )
-    inputs = [s for s in launch._executable.own.program.inputs if hasattr(s, "shape")]
-    return [each.values.copy() for each in kept if isinstance(each, Slab)], {s.name: s.shape for s in inputs}
+    programs = [
+        each[0].own.program for each in kept if type(each) is tuple and type(each[0]) is RankExecutable
+    ]
+    shapes = {symbol.name: symbol.shape for symbol in programs[-1].inputs if hasattr(symbol, "shape")}
+    return [each.values for each in kept if isinstance(each, Slab)][-1], shapes
 
 
 def thread_eagerly():

@@ -149,7 +149,7 @@ def test_the_ranks_hold_separate_slabs():
     held = on_each(3, "slabs_held")
     assert [shapes for _, shapes in held] == [{"u": (12, 7)}, {"u": (14, 7)}, {"u": (13, 7)}]
     assert len(set(cluster.ranks_for(3).pids) - {os.getpid()}) == 3
-    np.testing.assert_array_equal(np.concatenate([slab for (slab,), _ in held]), namespace["u"])
+    np.testing.assert_array_equal(np.concatenate([slab for slab, _ in held]), namespace["u"])
 
 
 @pytest.mark.parametrize("seed", seeds(range(4), range(4, 80)))
@@ -195,6 +195,6 @@ def test_eight_ranks_and_more_ranks_than_planes(planes):
         cell, lambda: {"u": np.arange(planes * 3.0).reshape(planes, 3) % 11, "steps": 4}, target="mpi:8"
     )
     assert "in slabs along axis 0" in report.kernels[0].distribution
-    assert sorted(len(slab) for (slab,), _ in on_each(8, "slabs_held")) == sorted(
+    assert sorted(len(slab) for slab, _ in on_each(8, "slabs_held")) == sorted(
         map(len, np.array_split(range(planes), 8))
     )

@@ -120,7 +120,7 @@ def test_a_recurrence_down_the_rows_is_split_by_columns(cut):
     ("cell", "reason"),
     [
         ("u[:70] += v[:70].T; v += u", "line 1 reads across the slabs of"),
-        ("v[:] = u[(u % 9).astype(int), np.arange(70)]", "every rank would need much of u for line 1"),
+        ("v[:] = u[(u % 9).astype(int), np.arange(70)]", "line 1 reads many elements that every rank"),
         (
             "for n in range(2):\n u += 1\n for i in range(1, 96): u[i, 3] += u[i - 1, 3]",
             "line 3 goes through u in order",

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +25,11 @@ def _end_all(
     usual: Callable[..., Any], kind: type[BaseException], error: BaseException, trace: TracebackType | None
 ) -> None:
     communicator = world.communicator()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if issubclass(
+        kind, KeyboardInterrupt
+    ):  # A launcher may also send this, to end the ranks that did not fail.
+        communicator.Abort(128 + signal.SIGINT)
     notices = [
         communicator.Isend(b"", higher, _TAG) for higher in range(communicator.rank + 1, communicator.size)
     ]

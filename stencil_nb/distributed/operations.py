@@ -44,6 +44,8 @@ def _compiled(name: str, kernel: Any, *args: Any) -> Any:
     reason = "it has no compiled form"
     if _is_compiling.get():  # The compiler expects NumPy to raise, which it does before it reads anything.
         kernel.__wrapped__(*_stand_in(args))
+        if kernel is _store:  # It changes nothing, as the last part of `u[1:] += v` does not.
+            return None
     else:
         token = _is_compiling.set(True)
         try:

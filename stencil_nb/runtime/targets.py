@@ -17,7 +17,7 @@ _DESCRIPTIONS = {
     "auto": "NumPy at first, and Numba once compiling will repay its time",
     "numpy": "plain NumPy, nothing compiled",
     "numba": "fused kernels on CPU threads",
-    "jax": "XLA on JAX's default device",
+    "jax": "XLA on JAX's default platform",
     "jax:cpu": "XLA on the CPU",
     "jax:gpu": "XLA on a GPU",
     "jax:tpu": "XLA on a TPU",

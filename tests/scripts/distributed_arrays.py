@@ -72,6 +72,7 @@ def outside_kernels():
         each[1:] += each[:-1]
     assert u[17, -2] == want[17, -2] and u[::-1].T[3, 4] == want[::-1].T[3, 4]
     assert_allclose(u.mean(), want.mean(), rtol=1e-15)
+    same(u.sum(axis=0), want.sum(axis=0))
     same(u[3::4, ::2], want[3::4, ::2])
     with pytest.raises(TypeError, match="gather"):
         np.asarray(u)

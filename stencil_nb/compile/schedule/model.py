@@ -172,7 +172,7 @@ class _Search:
             * np.where(holds_all, self._seams * (not is_last), 1 + self._seams + self._sides)
             / self._trips
         )
-        kept = np.minimum(room / self._front, 1)
+        kept = room / np.maximum(self._front, room)
         by_trip = (
             kept * (demand.moved + demand.folded * (not is_last or self.depth > 1))
             + (1 - kept) * demand.streamed

@@ -5,6 +5,7 @@ the work alike, so their scalars stay equal and they take the same branches. Wha
 that are fixed before the run, and halos serve for those.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -98,13 +99,15 @@ class _Rewriter:
         yield statement
 
     def _refuse_serial(self, loop: ir.Loop) -> None:
+        """A loop that only reads whole planes in order, as a sum down the rows does, can fetch each."""
         inner = list(walk.statements(loop.body))
         is_elementwise = not any(getattr(statement, "shape", ()) for statement in inner)
-        for access in (access for statement in inner for access in walk.accesses(statement)):
+        touched = (walk.accesses(s) if is_elementwise else filter(None, [walk.target_of(s)]) for s in inner)
+        for access in itertools.chain(*touched):
             index = self._splitting.index(access)
             if index and (is_elementwise or (loop.extent and loop.counter in index.atoms())):
                 raise NotDistributable(
-                    f"the loop on line {loop.span.line} goes through {access.buffer.name} in order, "
+                    f"the loop on line {loop.span.line} goes through {_called(access.buffer)} in order, "
                     "so each rank would wait for the one before"
                 )
 
@@ -116,7 +119,7 @@ class _Rewriter:
             )
             if 2 * (footprint.high - footprint.low) > length and load.buffer.size > self._most:
                 raise NotDistributable(
-                    f"line {_line(statement)} reads across the slabs of {load.buffer.name}, as a transpose does"
+                    f"line {_line(statement)} reads across the slabs of {_called(load.buffer)}, as a transpose does"
                 )
 
     def _goes_back(self, load: ir.Access, statement: ir.Statement) -> bool:
@@ -161,9 +164,7 @@ class _Rewriter:
         axes = [ir.Axis(k) for k in range(len(box)) if ir.Axis(k) in load.atoms()]
         shape = tuple(box[axis.number] for axis in axes)
         if math.prod(shape) > self._most:
-            raise NotDistributable(
-                f"every rank would need much of {load.buffer.name} for line {_line(statement)}"
-            )
+            raise NotDistributable(f"line {_line(statement)} reads many elements that every rank would need")
         buffer = _fresh(f"{load.buffer.name}_fetched", load.dtype, shape)
         own = dict(zip(axes, ir.identity(len(axes)), strict=True))
         value = load.substitute(tuple(own.get(ir.Axis(k), ir.Index()) for k in range(len(box))))
@@ -247,3 +248,7 @@ def _spans(statement: ir.Statement) -> tuple[Span, ...]:
 
 def _line(statement: ir.Statement) -> int:
     return _spans(statement)[-1].line
+
+
+def _called(buffer: ir.Buffer) -> str:
+    return "an intermediate array" if buffer.name == ir.UNNAMED else buffer.name

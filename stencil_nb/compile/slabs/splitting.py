@@ -126,7 +126,8 @@ class Splitting:
         ]
         if not driven and is_in_a_loop and any(walk.index_operands(access) for access, _ in uses):
             return []
-        return grid_axes(memory, [k for k in axes if not self._is_stepped_through(memory, k)] or driven)
+        found = grid_axes(memory, [k for k in axes if k in driven or not self._is_stepped_through(memory, k)])
+        return sorted(found, key=lambda axis: self._is_stepped_through(memory, axis))
 
     def _is_stepped_through(self, memory: ir.Buffer, axis: int) -> bool:
         """Whether a variable picks whole planes along this axis."""
