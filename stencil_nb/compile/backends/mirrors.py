@@ -127,7 +127,7 @@ class Mirrors:
     def of(self, device: Device, buffer: Buffer, placement: Placement) -> Mirror:
         """The mirror of an input, with its data on the device."""
         mirror = Mirror(buffer, placement, device)
-        if mirror.key not in self._known:
+        if mirror.key not in self._known or self._known[mirror.key].device is not device:
             for other in self._meeting(mirror.bounds):
                 self._download(other)
                 self.forget(other)
