@@ -116,7 +116,7 @@ def test_a_tpu_refuses_float64(monkeypatch, fresh_sites):
 
     message = r"a TPU has no float64 arithmetic, and u is float64\. Make the arrays float32"
     assert re.search(message, smooth("numba").source("stablehlo:tpu"))
-    monkeypatch.setattr(device_for("cpu"), "platform", "tpu")
+    monkeypatch.setattr(device_for(tuple(jax.devices("cpu"))), "platform", "tpu")
     u = np.ones(9)
     with pytest.raises(ValueError, match=message):
         smooth(u=u)

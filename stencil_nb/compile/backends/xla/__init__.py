@@ -1,5 +1,7 @@
 """Generic JAX code, shaped so that XLA runs it well. Only its source can be had without JAX."""
 
+import sys
+
 from stencil_nb.compile.backends import Executable
 from stencil_nb.compile.backends.xla import availability
 from stencil_nb.compile.backends.xla.function import Function
@@ -10,7 +12,9 @@ from stencil_nb.compile.schedule.wishes import Wishes
 
 def listing(program: Program, stage: str, place: str, wishes: Wishes) -> str:
     if stage == "jax":
-        return Function(program, patterns_for(place or "cpu")).source
+        has_jax = sys.modules.get("jax") and not availability.obstacle(place)
+        devices = len(availability.chosen_devices(place)) if has_jax else 1
+        return Function(program, patterns_for(place or "cpu"), devices=devices).source
     if reason := availability.obstacle(place if stage == "hlo" else ""):
         raise ValueError(reason)
     from stencil_nb.compile.backends.xla import compiling

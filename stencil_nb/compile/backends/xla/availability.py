@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import sys
 from typing import Any
 
 _PLUGINS = {"gpu": "jax_plugins", "tpu": "libtpu"}
@@ -23,21 +24,35 @@ def obstacle(platform: str) -> str:
     if not importlib.util.find_spec(_PLUGINS[platform]):
         return f"JAX has no {platform.upper()} plugin: {_INSTALL[platform]}"
     try:
-        first_device(platform)
+        local_devices(platform)
     except RuntimeError as error:
         return f"JAX finds no {platform.upper()} ({error})"
     return ""
 
 
+def default_device() -> Any:
+    """The device, or the name of a platform, that the user has set. None if they have not."""
+    jax = sys.modules.get("jax")
+    return jax and jax.default_device.value
+
+
+def chosen_devices(platform: str) -> tuple[Any, ...]:
+    """All of the platform's, unless the user has made one of them JAX's default device."""
+    default = default_device()
+    if default is None or isinstance(default, str):
+        return local_devices(platform or default or "")
+    return (default,) if not platform or default in local_devices(platform) else local_devices(platform)
+
+
 @functools.cache
-def first_device(platform: str) -> Any:
+def local_devices(platform: str) -> tuple[Any, ...]:
     """Left to itself, JAX takes three quarters of a GPU's memory when it first looks for devices."""
     import jax
 
     if any(setting in os.environ for setting in _MEMORY_SETTINGS):
-        return jax.local_devices(backend=platform or None)[0]
+        return tuple(jax.local_devices(backend=platform or None))
     os.environ[_PREALLOCATE] = "false"
     try:
-        return jax.local_devices(backend=platform or None)[0]
+        return tuple(jax.local_devices(backend=platform or None))
     finally:
         del os.environ[_PREALLOCATE]

@@ -7,7 +7,7 @@ import linecache
 import re
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +15,8 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from stencil_nb.compile.backends.mirrors import device_shape
 from stencil_nb.compile.backends.writing import quotations
-from stencil_nb.compile.backends.xla.devices import Device, device_for, numpy_rules
+from stencil_nb.compile.backends.xla.availability import chosen_devices
+from stencil_nb.compile.backends.xla.devices import Device, Devices, device_for, numpy_rules
 from stencil_nb.compile.backends.xla.function import Function
 from stencil_nb.compile.backends.xla.patterns import Patterns, patterns_for
 from stencil_nb.compile.backends.xla.support.arrays import Tracked
@@ -38,9 +39,20 @@ def load(source: str) -> dict[str, Any]:
     return namespace
 
 
-def _arguments(function: Function, device: Device | None) -> tuple[Any, ...]:
-    def abstract(shape: ir.Shape, dtype: np.dtype) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=device and device.sharding)
+def placed(program: ir.Program, place: str, fast_math: bool = False) -> tuple[Function, Device | Devices]:
+    """The program as a function for the devices that the user has chosen, and those that it runs on."""
+    handles = chosen_devices(place)
+    function = Function(program, patterns_for(device_for(handles).platform), fast_math, devices=len(handles))
+    return function, device_for(handles[: function.slabs.devices])
+
+
+class _Signature(NamedTuple):
+    arguments: tuple[Any, ...]
+    results: tuple[Any, ...]
+
+
+def _signature(function: Function, device: Device | Devices | None, final: bool) -> _Signature:
+    abstract = device.abstract if device else jax.ShapeDtypeStruct
 
     def of(symbol: ir.Symbol) -> Any:
         if isinstance(symbol, ir.Var):
@@ -49,15 +61,22 @@ def _arguments(function: Function, device: Device | None) -> tuple[Any, ...]:
         return Tracked(values, integer, integer) if symbol in function.tracked else values
 
     integer = abstract((), ir.INT)
-    groups = tuple(of(slot.tail) for slot in function.slots), tuple(map(of, function.given))
-    return (integer, integer, *groups) if function.program.loop else groups
+    state, given = tuple(of(slot.tail) for slot in function.slots), tuple(map(of, function.given))
+    bounds = (integer, integer) if function.program.loop else ()
+    shown = tuple(map(of, function.shown)) if final or not bounds else ()
+    return _Signature((*bounds, state, given), (state, shown))
 
 
-def _jitted(source: str, final: bool, patterns: Patterns, **overrides: Any) -> Any:
+def _jitted(source: str, signature: _Signature, final: bool, patterns: Patterns, **overrides: Any) -> Any:
     namespace = load(source)
     namespace.update(overrides)
     entry = namespace.get("run") or functools.partial(namespace["advance"], final=final)
-    return jax.jit(entry, donate_argnames=("state",) * (patterns.donate == "on"), keep_unused=True)
+    sharding = next((leaf.sharding for leaf in jax.tree.leaves(signature)), None)
+    if isinstance(sharding, jax.NamedSharding):
+        ins, outs = jax.tree.map(lambda leaf: leaf.sharding.spec, signature)
+        entry = jax.shard_map(entry, mesh=sharding.mesh, in_specs=ins, out_specs=outs, check_vma=False)
+    state = len(signature.arguments) - 2
+    return jax.jit(entry, donate_argnums=(state,) * (patterns.donate == "on"), keep_unused=True)
 
 
 @contextlib.contextmanager
@@ -86,18 +105,18 @@ def _configure(settings: dict[str, Any]) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _compile(source: str, arguments: tuple[Any, ...], final: bool, patterns: Patterns, platform: str) -> Any:
+def _compile(source: str, signature: _Signature, final: bool, patterns: Patterns, platform: str) -> Any:
     # A hoisted array is one more stream of memory, and one more allocation in each call.
     skipped = [_HOISTING_PASSES] * (patterns.hoist == "off")
     # JAX 0.10 would take the barriers out before it fuses for the CPU, and cannot put one in a small loop.
     skipped += [_BARRIER_PASSES] * (platform == "cpu")
     with numpy_rules():
-        lowered = _jitted(source, final, patterns).lower(*arguments)
+        lowered = _jitted(source, signature, final, patterns).lower(*signature.arguments)
         with _persistent_cache():
             return lowered.compile({"xla_disable_hlo_passes": ",".join(skipped)})
 
 
-def compile_function(function: Function, device: Device, patterns: Patterns) -> tuple[list[Any], bool]:
+def compile_function(function: Function, device: Device | Devices) -> tuple[list[Any], bool]:
     """The function and, if it differs, its final trip. Also whether they are new to the process."""
     if reason := _beyond(device.platform, function.program):
         raise TargetError(reason)
@@ -106,7 +125,8 @@ def compile_function(function: Function, device: Device, patterns: Patterns) -> 
     finals = (False, True) if function.program.loop and function.shown else (False,)
     misses = _compile.cache_info().misses
     compiled = [
-        _compile(source, _arguments(function, device), final, patterns, device.platform) for final in finals
+        _compile(source, _signature(function, device, final), final, function.patterns, device.platform)
+        for final in finals
     ]
     return compiled, _compile.cache_info().misses > misses
 
@@ -126,13 +146,16 @@ def _beyond(platform: str, program: ir.Program) -> str:
 
 def stablehlo(program: ir.Program, place: str) -> str:
     """It needs no device of that platform."""
-    platform = {"gpu": "cuda", "": device_for("").platform.replace("gpu", "cuda")}.get(place, place)
-    patterns = patterns_for(platform)
-    function = Function(program, patterns)
+    here = chosen_devices("")[0].platform.replace("gpu", "cuda")
+    platform = {"gpu": "cuda", "": here}.get(place, place)
+    function, device = (
+        placed(program, "") if platform == here else (Function(program, patterns_for(platform)), None)
+    )
+    signature = _signature(function, device if function.slabs.devices > 1 else None, False)
     # A call back to the host belongs to one process, and cannot be exported.
-    jitted = _jitted(function.source, False, patterns, host_allows=lambda *_: True)
+    jitted = _jitted(function.source, signature, False, function.patterns, host_allows=lambda *_: True)
     with numpy_rules():
-        lowered = jitted.trace(*_arguments(function, None)).lower(lowering_platforms=(platform,))
+        lowered = jitted.trace(*signature.arguments).lower(lowering_platforms=(platform,))
     note = f"// This would not run: {reason}\n" if (reason := _beyond(platform, program)) else ""
     return f"// StableHLO for {platform}\n{note}{_quoted(lowered.as_text(debug_info=True), function.source)}"
 
@@ -157,9 +180,7 @@ def _quoted(module: str, source: str) -> str:
 
 
 def optimised_hlo(program: ir.Program, place: str) -> str:
-    device = device_for(place)
-    patterns = patterns_for(device.platform)
-    (compiled, *_), _ = compile_function(Function(program, patterns), device, patterns)
+    (compiled, *_), _ = compile_function(*placed(program, place))
     blocks = re.sub(r",? metadata=\{.*?\}", "", compiled.as_text()).split("\n\n")
     # The other blocks are tables of the Python frames that the operations were traced in.
     return "\n\n".join(block for block in blocks if block.lstrip().startswith(("HloModule", "%", "ENTRY")))

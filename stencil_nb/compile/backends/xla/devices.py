@@ -1,4 +1,4 @@
-"""Moving arrays to and from one of JAX's devices."""
+"""Moving arrays to and from JAX's devices."""
 
 import contextlib
 import ctypes
@@ -13,8 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from stencil_nb.compile.backends.xla.availability import first_device
+from stencil_nb.compile.backends.xla.slabs import cut_of
+from stencil_nb.compile.backends.xla.support.slabs import AXIS
 from stencil_nb.compile.machine import copy_bandwidth, usable_cores
 
 _LARGE = 1 << 22
@@ -72,22 +74,28 @@ _filler = functools.lru_cache(maxsize=64)(_Filler)
 class Device:
     def __init__(self, handle: Any) -> None:
         self.handle, self.platform = handle, handle.platform
-        self.sharding = jax.sharding.SingleDeviceSharding(handle)
+        self._sharding = SingleDeviceSharding(handle)
         self.threads = usable_cores() if self.platform == "cpu" else 1
         self.name = "CPU" if self.platform == "cpu" else handle.device_kind
         self._bandwidth = 0.0
+
+    def abstract(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        """The shape, type and place that an array has here."""
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding)
 
     def upload(self, array: np.ndarray) -> Any:
         with numpy_rules():
             if self.platform != "cpu":
                 return jax.device_put(array, self.handle).block_until_ready()
             if array.nbytes >= _LARGE and hasattr(mmap, "MADV_HUGEPAGE"):
-                return _filler(array.shape, array.dtype, self.sharding).copy(array)
+                return _filler(array.shape, array.dtype, self._sharding).copy(array)
             # On the CPU, JAX may share the memory that it is given.
             return jax.device_put(array.copy(), self.handle)
 
     def download(self, data: Any, array: np.ndarray) -> None:
-        np.copyto(array, np.from_dlpack(data) if self.platform == "cpu" and data.size else np.asarray(data))
+        """Padding, which is whatever does not fit the array, is left behind."""
+        values = np.from_dlpack(data) if self.platform == "cpu" and data.size else np.asarray(data)
+        np.copyto(array, values if values.shape == array.shape else values[tuple(map(slice, array.shape))])
 
     def inspect(
         self, data: Any, shape: tuple[int, ...], dtype: np.dtype, function: Callable[[Any], Any]
@@ -109,6 +117,52 @@ class Device:
         return self._bandwidth
 
 
+class Devices:
+    """Several as one. Each holds a slab of a large array, and all of a small one."""
+
+    def __init__(self, handles: tuple[Any, ...]) -> None:
+        self._members = {handle: device_for((handle,)) for handle in handles}
+        first = self._members[handles[0]]
+        self.platform, self.threads = first.platform, first.threads
+        self.name = f"{len(handles)} {first.name} devices"
+        self._mesh = Mesh(np.array(handles), (AXIS,))
+
+    def abstract(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        """JAX wants slabs of one height, so the array is padded."""
+        cut = cut_of(shape, len(self._members))
+        padded = cut.of(shape, len(self._members)) if cut else shape
+        spec = PartitionSpec(*[None] * cut.axis, AXIS) if cut else PartitionSpec()
+        return jax.ShapeDtypeStruct(padded, dtype, sharding=NamedSharding(self._mesh, spec))
+
+    def upload(self, array: np.ndarray) -> Any:
+        whole = self.abstract(array.shape, array.dtype)
+        shape, slabs = whole.sharding.shard_shape(whole.shape), []
+        for handle, index in whole.sharding.addressable_devices_indices_map(whole.shape).items():
+            slab = array[(*index, ...)]
+            if slab.shape != shape:
+                slab = np.pad(slab, [(0, full - real) for full, real in zip(shape, slab.shape, strict=True)])
+            slabs.append(self._members[handle].upload(slab))
+        with numpy_rules():
+            return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, slabs)
+
+    def download(self, data: Any, array: np.ndarray) -> None:
+        for shard in (shard for shard in data.addressable_shards if not shard.replica_id):
+            self._members[shard.device].download(shard.data, array[(*shard.index, ...)])
+
+    def inspect(
+        self, data: Any, shape: tuple[int, ...], dtype: np.dtype, function: Callable[[Any], Any]
+    ) -> Any:
+        """No device may have room for the whole array, so it is put together on the host."""
+        array = np.empty(shape, dtype)
+        self.download(data, array)
+        return function(array)
+
+    def copy_bandwidth(self) -> float:
+        """The CPU's devices share one memory."""
+        rates = [member.copy_bandwidth() for member in self._members.values()]
+        return rates[0] if self.platform == "cpu" else sum(rates)
+
+
 @functools.cache
-def device_for(place: str) -> Device:
-    return Device(first_device(place))
+def device_for(handles: tuple[Any, ...]) -> Any:
+    return Device(*handles) if len(handles) == 1 else Devices(handles)

@@ -14,10 +14,8 @@ import numpy as np
 from stencil_nb.compile.backends import Request
 from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement, device_shape
 from stencil_nb.compile.backends.pace import Pace
-from stencil_nb.compile.backends.xla.compiling import compile_function
-from stencil_nb.compile.backends.xla.devices import device_for, numpy_rules
-from stencil_nb.compile.backends.xla.function import Function
-from stencil_nb.compile.backends.xla.patterns import patterns_for
+from stencil_nb.compile.backends.xla.compiling import compile_function, placed
+from stencil_nb.compile.backends.xla.devices import numpy_rules
 from stencil_nb.compile.backends.xla.stopping import EFFORT, INTACT, TICKET, TRIP_OVERHEAD
 from stencil_nb.compile.backends.xla.support.arrays import Tracked
 from stencil_nb.compile.backends.xla.support.loops import listeners
@@ -26,6 +24,7 @@ from stencil_nb.compile.ir.cost import block_work
 
 _SECONDS_PER_FRESH_BYTE = 6e-10
 """On the CPU, each call maps its scratch memory anew."""
+_LONGEST_SLEEP = 0.005
 _tickets = itertools.count()
 
 
@@ -34,11 +33,9 @@ class Executable:
 
     def __init__(self, program: ir.Program, place: str, fast_math: bool) -> None:
         start = time.perf_counter()
-        self.device = device_for(place)
-        patterns = patterns_for(self.device.platform)
         self.proceed = program.loop.proceed if program.loop else None
-        self.function = Function(program, patterns, fast_math)
-        self.compiled, is_new = compile_function(self.function, self.device, patterns)
+        self.function, self.device = placed(program, place, fast_math)
+        self.compiled, is_new = compile_function(self.function, self.device)
         self.compile_seconds = (time.perf_counter() - start) * is_new
         self.kernels, self.threads = self.function.kernels, self.device.threads
         scratch = (
@@ -56,6 +53,14 @@ class Executable:
 
 def _copied(state: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf, state)
+
+
+def _wait(results: Any, attentive: bool) -> None:
+    """No signal handler runs while JAX waits, so a loop that polls would never hear of an interrupt."""
+    start = time.perf_counter()
+    while attentive and not all(leaf.is_ready() for leaf in jax.tree.leaves(results)):
+        time.sleep(min((time.perf_counter() - start) / 20, _LONGEST_SLEEP))
+    jax.block_until_ready(results)
 
 
 class Launch:
@@ -100,7 +105,8 @@ class Launch:
             return self._uploaded[symbol]
         if isinstance(symbol, ir.Var):
             return symbol.dtype.type(self._inputs.get(symbol, 0))
-        zeros = jnp.zeros(device_shape(symbol), symbol.dtype, device=self._executable.device.handle)
+        held = self._executable.device.abstract(device_shape(symbol), symbol.dtype)
+        zeros = jnp.zeros(held.shape, held.dtype, device=held.sharding)
         return Tracked(zeros) if symbol in self._function.tracked else zeros
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
@@ -160,7 +166,7 @@ class Launch:
         self._state, shown = compiled(*bounds, self._state, self._given)
         while True:
             try:
-                jax.block_until_ready((self._state, shown))
+                _wait((self._state, shown), attentive=TICKET in function.given)
                 break
             except jax.errors.JaxRuntimeError:
                 raise

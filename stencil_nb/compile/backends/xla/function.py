@@ -9,14 +9,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from stencil_nb.compile.backends import KernelSummary
-from stencil_nb.compile.backends.mirrors import device_shape
 from stencil_nb.compile.backends.writing import as_tuple
 from stencil_nb.compile.backends.xla import liveness, stopping, unrolling
 from stencil_nb.compile.backends.xla.aliasing import Refresh, refresh_aliases, tracked_buffers
 from stencil_nb.compile.backends.xla.code import SUPPORT, Code, type_name
-from stencil_nb.compile.backends.xla.indexing import Indexer
 from stencil_nb.compile.backends.xla.liveness import Live
 from stencil_nb.compile.backends.xla.patterns import Patterns
+from stencil_nb.compile.backends.xla.slab_reads import SlabCode
+from stencil_nb.compile.backends.xla.slab_stores import SlabStores
+from stencil_nb.compile.backends.xla.slabs import slabs_for
 from stencil_nb.compile.backends.xla.stores import Stores, is_bulk, replaces_all
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -44,13 +45,20 @@ class Function:
         patterns: Patterns,
         fast_math: bool = False,
         lengths: dict[ir.Var, int] | None = None,
+        devices: int = 1,
     ) -> None:
         """With the `lengths` of its fixed loops, it is for JAX's transformations, and only returns values."""
-        self._patterns, self._lengths, pure = patterns, lengths, lengths is not None
+        self.patterns, self._lengths, pure = patterns, lengths, lengths is not None
         self.tracked = tracked_buffers(program.body)
         self.program = program = self._prepared(program, pure)
-        self._code = code = Code(fast_math)
-        self._stores = Stores(code, self.tracked, patterns)
+        self.slabs = slabs_for(program, devices)
+        if self.slabs.devices == 1:
+            code = Code(fast_math)
+            self._stores = Stores(code, self.tracked, patterns)
+        else:
+            code = SlabCode(fast_math, self.slabs, self.tracked, patterns)
+            self._stores = SlabStores(code, patterns)
+        self._code = code
         self._order = {symbol: k for k, symbol in enumerate(_in_order_of_appearance(program))}
         self._read = {a.buffer for s in walk.statements(program.body) for a in walk.loads(*walk.operands(s))}
         self._unallocated: set[ir.Buffer] = set()
@@ -75,7 +83,12 @@ class Function:
         for module, names in SUPPORT.items():
             if used := [name for name in names.split() if name in called]:
                 imports.append(f"from {__package__}.support.{module} import {', '.join(used)}")
-        self.source = "\n".join([*imports, "", "", head, body, ""])
+        self._remarks = [*self.slabs.describe(program), *self._stores.remarks()]
+        notes = [f"# {remark}" for remark in self._remarks]
+        if self.slabs.devices > 1:
+            imports.append(f"from {__package__}.support import slabs")
+            notes.insert(0, f"# Each of {devices} devices runs this on its own slabs, under jax.shard_map.")
+        self.source = "\n".join([*imports, "", "", *notes, head, body, ""])
 
     def _prepared(self, program: ir.Program, pure: bool) -> ir.Program:
         def numbered(block: ir.Block) -> ir.Block:
@@ -102,7 +115,8 @@ class Function:
         """XLA decides what to fuse, so the whole function counts as one."""
         working = (s for s in walk.statements(self.program.body) if isinstance(s, ir.Assign | ir.Reduce))
         spans = tuple(span for statement in working for span in statement.spans)
-        return [KernelSummary("advance" if self.program.loop else "run", spans, "")]
+        name = "advance" if self.program.loop else "run"
+        return [KernelSummary(name, spans, "", schedule="; ".join(self._remarks))]
 
     def _sorted(self, symbols: Iterable[ir.Symbol]) -> list[ir.Symbol]:
         return sorted(symbols, key=self._order.__getitem__)
@@ -117,7 +131,7 @@ class Function:
     def _unset(self, symbol: ir.Symbol) -> str:
         if isinstance(symbol, ir.Var):
             return f"{type_name(symbol.dtype)}({int(symbol is stopping.INTACT)})"
-        zeros = f"jnp.zeros({device_shape(symbol)}, {type_name(symbol.dtype)})"
+        zeros = f"jnp.zeros({self.slabs.shape(symbol)}, {type_name(symbol.dtype)})"
         return f"Tracked({zeros})" if symbol in self.tracked else zeros
 
     def _once(self, updated: list[ir.Symbol], after: Live) -> None:
@@ -176,7 +190,7 @@ class Function:
         return name
 
     def _period(self, loop: ir.Loop) -> int:
-        return unrolling.period(loop, self._stores.renews) if self._patterns.unroll == "on" else 1
+        return unrolling.period(loop, self._stores.renews) if self.patterns.unroll == "on" else 1
 
     def _repeat(self, loop: ir.Loop, trip: str, start: str, stop: str, state: str) -> str:
         unroll = f", unroll={period}" if (period := self._period(loop)) > 1 else ""
@@ -187,7 +201,7 @@ class Function:
         slots, written = self._slots(loop, after), walk.written((loop,))
         trip = self._trip(loop, slots, after)
         firsts = [self._code.name(slot.first) if slot.first else self._unset(slot.tail) for slot in slots]
-        start, stop = (self._scalar(end) if end else "None" for end in (loop.start, loop.stop))
+        start, stop = (self._stores.scalar(end) if end else "None" for end in (loop.start, loop.stop))
         results = [slot.tail if slot.tail in written and slot.tail in after else None for slot in slots]
         if self._lengths and loop.counter in self._lengths:
             repeated = (
@@ -212,10 +226,9 @@ class Function:
                 self._block(block, after)
                 code.add(f"return {as_tuple(self._names(results))}")
             code.lines.append("")
-        self._unpack(results, f"lax.cond({', '.join([self._scalar(branch.condition), *sides, *taken])})")
-
-    def _scalar(self, value: ir.Expr) -> str:
-        return Indexer(self._code, self.tracked, (), self._patterns).value(value)
+        self._unpack(
+            results, f"lax.cond({', '.join([self._stores.scalar(branch.condition), *sides, *taken])})"
+        )
 
     def _block(self, block: ir.Block, after: Live) -> None:
         code = self._code
@@ -229,10 +242,10 @@ class Function:
                     self._write(statement, block[:position], block[position + 1 :])
                 case ir.Reduce(ir.Var() as result, spans=spans):
                     code.quote(spans)
-                    code.add(f"{code.name(result)} = {self._stores.reduction(statement)}")
+                    code.add(f"{code.name(result)} = {self._stores.total(statement)}")
                 case ir.Let(variable, value, spans):
                     code.quote(spans)
-                    code.add(f"{code.name(variable)} = {self._scalar(value)}")
+                    code.add(f"{code.name(variable)} = {self._stores.scalar(value)}")
                 case Refresh(stale, holder):
                     code.add(f"{code.name(stale)} = newest({code.name(stale)}, {code.name(holder)})")
                 case ir.Point(buffer, source):
@@ -251,7 +264,7 @@ class Function:
             ):
                 self._unallocated.add(buffer)
             case _:
-                self._bind_fresh(buffer, f"jnp.zeros({device_shape(buffer)}, {type_name(buffer.dtype)})")
+                self._bind_fresh(buffer, f"jnp.zeros({self.slabs.shape(buffer)}, {type_name(buffer.dtype)})")
 
     def _bind_fresh(self, buffer: ir.Buffer, value: str) -> None:
         value = f"Tracked({value}, {self._code.name(SERIAL)})" if buffer in self.tracked else value
@@ -271,12 +284,12 @@ class Function:
             code.add(f"{code.name(buffer)} = {value}")
         is_continued = bool(later) and self._merges(later[0], (statement, *reversed(earlier)))
         is_needed = buffer in self._read or buffer in self.tracked
-        if self._patterns.barriers == "on" and statement.shape and is_needed and not is_continued:
+        if self.patterns.barriers == "on" and statement.shape and is_needed and not is_continued:
             code.add(f"{code.name(buffer)} = lax.optimization_barrier({code.name(buffer)})")
 
     def _merges(self, statement: ir.Statement, earlier: Iterable[ir.Statement]) -> bool:
         """Whether it is a boundary write in an unbroken run that starts with the array's interior."""
-        if self._patterns.boundaries != "merged" or not (
+        if self.patterns.boundaries != "merged" or not (
             isinstance(statement, ir.Assign) and not is_bulk(statement.target, statement.shape)
         ):
             return False

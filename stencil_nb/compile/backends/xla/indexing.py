@@ -44,13 +44,13 @@ def axes_of(expr: ir.Expr) -> set[int]:
 
 def runs_of(access: ir.Access, shape: ir.Shape) -> list[Run] | None:
     """One for each axis of the array on the device, if slices can say it."""
-    runs = [_run(access.indices[axis], shape) for axis in ir.memory_order(access.buffer)]
+    runs = [run_of(access.indices[axis], shape) for axis in ir.memory_order(access.buffer)]
     found = [run for run in runs if run]
     axes = [run.axis for run in found if run.axis is not None]
     return found if len(found) == len(runs) and len(set(axes)) == len(axes) else None
 
 
-def _run(index: ir.Index, shape: ir.Shape) -> Run | None:
+def run_of(index: ir.Index, shape: ir.Shape) -> Run | None:
     moving = [term for term in index.terms if axes_of(ir.Position(ir.Index.of(term[0])))]
     rest = index - ir.Index(0, tuple(moving))
     match moving:
@@ -59,7 +59,7 @@ def _run(index: ir.Index, shape: ir.Shape) -> Run | None:
         case [(ir.Axis(axis), step)]:
             return Run(rest + min(step, 0) * (shape[axis] - 1), shape[axis], abs(step), axis, step < 0)
         case [(ir.Wrap(inner, period), 1)] if not rest.terms:
-            run = _run(inner, shape)
+            run = run_of(inner, shape)
             if run and run.period is None and run.reach <= period:
                 if not run.first.terms and run.first.offset % period + run.reach <= period:
                     return replace(run, first=rest + run.first.offset % period)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from stencil_nb.compile.backends.mirrors import Mirror, Placement
-from stencil_nb.compile.backends.xla.availability import first_device
+from stencil_nb.compile.backends.xla.availability import local_devices
 from stencil_nb.compile.backends.xla.compiling import load
 from stencil_nb.compile.backends.xla.devices import numpy_rules
 from stencil_nb.compile.backends.xla.function import Function
@@ -76,7 +76,7 @@ class _StandIns:
 
 
 def call(function: types.FunctionType, args: tuple[Any, ...], keywords: dict[str, Any], span: Span) -> Any:
-    first_device("")
+    local_devices("")
     args, keywords = _mapped(_as_argument, (args, keywords))
     stand_ins = _StandIns()
     with np.errstate(all="ignore"):

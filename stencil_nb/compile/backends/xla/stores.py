@@ -12,7 +12,7 @@ from stencil_nb.compile.backends.xla.products import matrix_product
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
-_REDUCERS = {
+REDUCERS = {
     "add": "sum",
     "multiply": "prod",
     "maximum": "max",
@@ -43,12 +43,6 @@ def is_bulk(target: ir.Access, shape: ir.Shape) -> bool:
     return is_fixed and 3 * math.prod(run.reach for run in runs or ()) >= target.buffer.size
 
 
-def reads_neighbours(statement: ir.Assign) -> bool:
-    """Whether it reads other elements of the array that it writes."""
-    target = statement.target
-    return any(load.buffer is target.buffer and load != target for load in walk.loads(statement.value))
-
-
 class Stores:
     """Each method gives source for a buffer's next value."""
 
@@ -58,7 +52,17 @@ class Stores:
     def _indexer(self, shape: ir.Shape) -> Indexer:
         return Indexer(self._code, self._tracked, shape, self._patterns)
 
-    def reduction(self, statement: ir.Reduce) -> str:
+    def remarks(self) -> list[str]:
+        """What the report should say of the statements so far."""
+        return []
+
+    def scalar(self, value: ir.Expr) -> str:
+        return self._indexer(()).value(value)
+
+    def total(self, statement: ir.Reduce) -> str:
+        return self._reduction(statement)
+
+    def _reduction(self, statement: ir.Reduce) -> str:
         indexer = self._indexer(statement.shape)
         if product := matrix_product(statement, indexer):
             return product
@@ -66,7 +70,7 @@ class Stores:
         options = f", axis={tuple(range(statement.kept, len(statement.shape)))}" if statement.kept else ""
         if statement.op in ("add", "multiply") and statement.result.dtype.kind != "f":
             options += f", dtype={type_name(statement.result.dtype)}"
-        return f"jnp.{_REDUCERS[statement.op]}({value}{options})"
+        return f"jnp.{REDUCERS[statement.op]}({value}{options})"
 
     def write(self, statement: ir.Assign | ir.Reduce, merged: bool, is_fresh: bool) -> str:
         """A `merged` write is one that XLA should fuse with the write before it."""
@@ -75,7 +79,7 @@ class Stores:
             target, shape, value = (
                 statement.result,
                 statement.shape[: statement.kept],
-                self.reduction(statement),
+                self._reduction(statement),
             )
         else:
             target, shape = statement.target, statement.shape
@@ -102,7 +106,7 @@ class Stores:
             )
         if merged and is_fixed:
             return f"overlay({name}, {value}, {self._place(runs)})"
-        if isinstance(statement, ir.Assign) and reads_neighbours(statement):
+        if isinstance(statement, ir.Assign) and self._reads_neighbours(statement):
             # Fused with a write in place, these reads would each get a copy, or see the new values.
             value = f"lax.optimization_barrier({value})"
         return f"update({name}, {value}, {self._place(runs)})"
@@ -114,16 +118,21 @@ class Stores:
         choice = self._patterns.stepped if _is_stepped(sliced(target, shape) or []) else self._patterns.writes
         return choice == "select" or (choice == "by_size" and target.buffer.size >= _WORTH_THREADS)
 
+    def _reads_neighbours(self, statement: ir.Assign) -> bool:
+        """Whether it reads other elements of the array that it writes."""
+        target = statement.target
+        return any(load.buffer is target.buffer and load != target for load in walk.loads(statement.value))
+
     def renews(self, statement: ir.Assign) -> bool:
         """Whether it makes its array's next value in another memory."""
         target, shape = statement.target, statement.shape
-        return reads_neighbours(statement) and (replaces_all(target, shape) or self._selects(statement))
+        return self._reads_neighbours(statement) and (replaces_all(target, shape) or self._selects(statement))
 
     def _selected(self, statement: ir.Assign) -> str:
         """One pass over the whole array, which XLA can share among threads."""
         code, buffer, runs = self._code, statement.target.buffer, sliced(statement.target, statement.shape)
         assert runs is not None
-        name, dense = code.name(buffer), _every_place(statement, runs)
+        name, dense = code.name(buffer), every_place(statement, runs)
         statement = dense or statement
         indexer, own = self._indexer(statement.shape), statement.target
 
@@ -179,7 +188,7 @@ def _is_stepped(runs: list[Run]) -> bool:
     return any(run.step > 1 for run in runs)
 
 
-def _every_place(statement: ir.Assign, runs: list[Run]) -> ir.Assign | None:
+def every_place(statement: ir.Assign, runs: list[Run]) -> ir.Assign | None:
     """A stepped write, computed for the places between its steps too, if its reads step as it does.
 
     That is more arithmetic, but contiguous, and several times as fast. The extra results are not chosen.

@@ -59,12 +59,15 @@ def while_loop(
     return lax.while_loop(goes_on, functools.partial(several, unroll), first)[1]
 
 
-def host_allows(ticket: Array, effort: Array, work: Array, every: Array) -> Array:
-    """Ask the host whenever the last `work` has taken `effort` past a multiple of `every`. Asking is slow."""
+def ask_host(ticket: Array, effort: Array) -> Array:
+    """`effort` keeps XLA from taking the question for one that it has asked already."""
 
     def ask(ticket: Any, effort: Any) -> np.bool:
         return np.bool(listeners[int(ticket)]())
 
-    answer = jax.ShapeDtypeStruct((), np.bool)
-    is_due = effort % every < work
-    return lax.cond(is_due, lambda: jax.pure_callback(ask, answer, ticket, effort), lambda: jnp.bool(True))
+    return jax.pure_callback(ask, jax.ShapeDtypeStruct((), np.bool), ticket, effort)
+
+
+def host_allows(ticket: Array, effort: Array, work: Array, every: Array) -> Array:
+    """Ask the host whenever the last `work` has taken `effort` past a multiple of `every`. Asking is slow."""
+    return lax.cond(effort % every < work, lambda: ask_host(ticket, effort), lambda: jnp.bool(True))
