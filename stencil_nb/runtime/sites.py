@@ -33,7 +33,7 @@ from stencil_nb.runtime import economy
 from stencil_nb.runtime.listings import listing
 from stencil_nb.runtime.rollback import at_risk
 from stencil_nb.runtime.session import Session
-from stencil_nb.runtime.targets import load_backend
+from stencil_nb.runtime.targets import default_device, load_backend
 
 MAX_VARIANTS = 32
 MAX_CAPTURES = 64
@@ -58,7 +58,7 @@ class Lowered:
     traffic: Traffic
     at_risk: list[int] | None
     """Where checks depend on data: the tape entries of the arrays that a failure may spoil."""
-    builds: dict[tuple[str, int, bool, Wishes], Build] = field(default_factory=dict)
+    builds: dict[tuple[str, int, bool, Wishes, Any], Build] = field(default_factory=dict)
 
     @cached_property
     def is_exact(self) -> bool:
@@ -274,7 +274,7 @@ def _optimised(outcome: Capture) -> Lowered | int:
 
 def _build(session: Session, lowered: Lowered) -> Build | None:
     options, report = session.options, session.report
-    key = options.target, session.threads, options.fast_math, options.wishes
+    key = options.target, session.threads, options.fast_math, options.wishes, default_device(options.target)
     if key not in lowered.builds:
         if session.economy and not session.economy.buy(
             economy.compile_seconds(lowered.program, lowered.rehearsal)

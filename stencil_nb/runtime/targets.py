@@ -81,6 +81,11 @@ def load_backend(target: str) -> Backend:
     return cast(Backend, _module(target.partition(":")[0], ""))
 
 
+def default_device(target: str) -> Any:
+    """JAX's own setting, on which the code for its targets depends."""
+    return _module("jax", ".availability").default_device() if target.startswith("jax") else None
+
+
 @dataclass(frozen=True)
 class Options:
     """How to run. Making one raises ValueError for a bad target, thread count or schedule."""
