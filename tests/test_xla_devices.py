@@ -1,0 +1,40 @@
+"""JAX fixes its number of devices when it starts, so each test here runs others in a process of their own."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from oracle import ROOT
+
+pytest.importorskip("jax")
+
+
+def run_tests(devices, *arguments):
+    flags = {"XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+    done = subprocess.run(command, env=os.environ | flags, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"\d+ passed", done.stdout)
+
+
+def test_three_devices():
+    run_tests(3, "tests/several_devices.py")
+
+
+@pytest.mark.parametrize("devices", [2, 4])
+def test_slabs_and_halos(devices):
+    run_tests(devices, "tests/several_devices.py", "-k", "its_slab or halos")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [2, 4, 8])
+def test_other_numbers_of_devices(devices):
+    run_tests(devices, "tests/several_devices.py")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cases", "properties", "residency", "stopping"])
+def test_the_tests_of_any_device_on_three(name):
+    run_tests(3, "-p", "tiny_slabs", f"tests/test_{name}.py", "-k", "jax:cpu")
