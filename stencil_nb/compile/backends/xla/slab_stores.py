@@ -5,6 +5,7 @@ keeps the old value wherever the original does not write, and is then printed as
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -28,6 +29,8 @@ class SlabStores(Stores):
         self._slabs = code.slabs
         self._reads: list[tuple[tuple[Span, ...], Reads]] = []
         self._unshared: list[tuple[Span, ...]] = []
+        self._slab_masks: dict[ir.Expr, int] = {}
+        """The masks that span a slab, each with the number of axes in one of its planes."""
 
     def remarks(self) -> list[str]:
         found = [
@@ -136,7 +139,10 @@ class SlabStores(Stores):
         )
         value = _all_of(block) if block else reads.value(statement.value)
         if run.count < target.buffer.shape[ir.memory_order(target.buffer)[cut.axis]]:
-            value = _where(reads.mask(run.step), value, local)
+            mask = reads.mask(run.step)
+            value = _where(mask, value, local)
+            if share.count == cut.height:
+                self._slab_masks[mask] = len(target.indices) - cut.axis - 1
         return super().write(ir.Assign(local, value, share.box(shape), statement.spans), merged, is_fresh)
 
     def _block(
@@ -185,6 +191,15 @@ class SlabStores(Stores):
         indices[cut.axis] = f"slabs.within({indices[cut.axis]}, {cut.height})"
         name = self._code.name(target.buffer)
         return f"scatter({name}, {as_tuple(indices)}, {value}, unique={not target.is_indirect})"
+
+    def _widened(
+        self, value: ir.Expr, wide: dict[ir.Expr, ir.Expr], embedded: Callable[[ir.Expr], str]
+    ) -> ir.Expr:
+        """XLA would store an embedded mask at the size of the slab."""
+        if isinstance(value, ir.Access) and value in self._slab_masks:
+            text = f"{self._code.name(value.buffer)}[:{', None' * self._slab_masks[value]}]"
+            return self._code.number("chosen", ir.BOOL, text)
+        return super()._widened(value, wide, embedded)
 
     def _reads_neighbours(self, statement: ir.Assign) -> bool:
         sources = (self._code.sources.get(load.buffer) for load in walk.loads(statement.value))

@@ -103,18 +103,29 @@ def fetch(
                 rounds[distance, seen[distance]][device] = piece
                 seen[distance] += 1
     result = None
+    earlier: list[_Piece] = []
     for (distance, _), pieces in sorted(rounds.items()):
         if distance:
             part = _received(slab, axis, pieces, reach)
         else:
             part = stretch(slab, axis, {d: p.source - p.place for d, p in pieces.items()}, reach)
-        if result is not None:
-            past = iota(part.shape, axis) - _mine_of({d: p.place for d, p in pieces.items()}, 0)
-            length = _mine_of({d: p.length for d, p in pieces.items()}, 0)
-            part = jnp.where((past >= 0) & (past < length), part, result)
-        result = part
+        result = (
+            part
+            if result is None
+            else jnp.where(_covers(iota(part.shape, axis), pieces, earlier), part, result)
+        )
+        earlier += pieces.values()
     assert result is not None
     return lax.slice_in_dim(jnp.flip(result, axis) if step < 0 else result, 0, reach, abs(step) or 1, axis)
+
+
+def _covers(places: Array, pieces: dict[int, _Piece], earlier: list[_Piece]) -> Array:
+    """Where this device's piece goes. One fixed range serves all, if it spoils none of the earlier pieces."""
+    low, high = min(p.place for p in pieces.values()), max(p.place + p.length for p in pieces.values())
+    if not any(piece.place < high and low < piece.place + piece.length for piece in earlier):
+        return (places >= low) & (places < high)
+    past = places - _mine_of({device: piece.place for device, piece in pieces.items()}, 0)
+    return (past >= 0) & (past < _mine_of({device: piece.length for device, piece in pieces.items()}, 0))
 
 
 def _received(slab: Array, axis: int, pieces: dict[int, _Piece], reach: int) -> Array:
