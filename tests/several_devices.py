@@ -161,6 +161,24 @@ def test_an_element_comes_from_its_owner_unchanged(target, dtype):
     assert namespace["picked"].tobytes() == u[[0, 170, -1], 1].tobytes()
 
 
+def test_an_index_from_one_slab_finds_its_element_in_another(matches_numpy, tiny):
+    cell = """
+        for n in range(3):
+            a[0], a[2] = b[a[1]], b[a[2]]
+            a[1] = b[a[0]]
+            a[n + 3] = b[a[n + 3]]
+            c[:3] += b[a[-1]]
+        """
+    report = matches_numpy(cell, a=np.arange(12) % 3 + 9, b=np.arange(12) % 5 + 7, c=np.zeros(12))
+    assert "on one device" not in placement(report)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint64, np.int8, np.bool])
+def test_padding_takes_no_part_in_a_reduction(matches_numpy, tiny, dtype):
+    cell = "totals = a.min(), a.max(), (a - 9.0).max(), a.prod(), a.sum(), a.all(), a[7:9].sum()"
+    matches_numpy(cell, a=(np.arange(13) % 3 + 1).astype(dtype))
+
+
 def test_the_cut_follows_memory_and_passes_over_components(matches_numpy):
     setup = SETUP + "f, w = np.asfortranarray(u), np.stack([u, v])"
     report = matches_numpy("f[1:, 1:] += f[:-1, :-1]\nw[0, 1:] += w[1, :-1]", setup)

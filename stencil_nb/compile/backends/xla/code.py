@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from stencil_nb.compile.backends.mirrors import device_shape
 from stencil_nb.compile.backends.writing import (
     ATOM,
     BOOLEAN_INFIX,
@@ -16,6 +17,7 @@ from stencil_nb.compile.backends.writing import (
     infix,
 )
 from stencil_nb.compile.backends.xla.guarded import STOP_GRADIENT
+from stencil_nb.compile.backends.xla.patterns import Patterns
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.printing import INFIX
@@ -36,9 +38,16 @@ def type_name(dtype: np.dtype) -> str:
 
 
 class Code(Writer):
-    def __init__(self, fast_math: bool) -> None:
+    def __init__(self, tracked: set[ir.Buffer], patterns: Patterns, fast_math: bool) -> None:
         super().__init__(" ".join([_RESERVED, *SUPPORT.values()]).split())
-        self._fast_math = fast_math
+        self.tracked, self.patterns, self._fast_math = set(tracked), patterns, fast_math
+
+    def shape(self, buffer: ir.Buffer) -> ir.Shape:
+        """Of the array that stands for it."""
+        return device_shape(buffer)
+
+    def values(self, buffer: ir.Buffer) -> str:
+        return self.name(buffer) + "[...]" * (buffer in self.tracked)
 
     def constant(self, constant: ir.Const) -> Text:
         return f"{type_name(constant.dtype)}({_literal(constant)[0]})", ATOM

@@ -117,11 +117,14 @@ class Device:
         return self._bandwidth
 
 
+_one = functools.cache(Device)
+
+
 class Devices:
     """Several as one. Each holds a slab of a large array, and all of a small one."""
 
     def __init__(self, handles: tuple[Any, ...]) -> None:
-        self._members = {handle: device_for((handle,)) for handle in handles}
+        self._members = {handle: _one(handle) for handle in handles}
         first = self._members[handles[0]]
         self.platform, self.threads = first.platform, first.threads
         self.name = f"{len(handles)} {first.name} devices"
@@ -164,5 +167,5 @@ class Devices:
 
 
 @functools.cache
-def device_for(handles: tuple[Any, ...]) -> Any:
-    return Device(*handles) if len(handles) == 1 else Devices(handles)
+def device_for(handles: tuple[Any, ...]) -> Device | Devices:
+    return _one(*handles) if len(handles) == 1 else Devices(handles)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from stencil_nb.compile.backends.mirrors import device_shape
 from stencil_nb.compile.backends.writing import as_tuple
 from stencil_nb.compile.backends.xla.code import Code
-from stencil_nb.compile.backends.xla.patterns import Patterns
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.printing import signed_sum
@@ -82,12 +81,9 @@ def _subscript(parts: list[str]) -> str:
 
 
 class Indexer:
-    def __init__(self, code: Code, tracked: set[ir.Buffer], shape: ir.Shape, patterns: Patterns) -> None:
-        self._code, self._tracked, self._shape = code, tracked, shape
-        self._roll = "roll" if patterns.rolls == "select" else "jnp.roll"
-
-    def whole(self, buffer: ir.Buffer) -> str:
-        return self._code.name(buffer) + "[...]" * (buffer in self._tracked)
+    def __init__(self, code: Code, shape: ir.Shape = ()) -> None:
+        self._code, self._shape = code, shape
+        self._roll = "roll" if code.patterns.rolls == "select" else "jnp.roll"
 
     def value(self, expr: ir.Expr) -> str:
         return self._code.expression(expr, self.element)
@@ -121,7 +117,7 @@ class Indexer:
         name, runs = self._code.name(access.buffer), runs_of(access, self._shape)
         if runs is None:
             return f"gather({name}, {self.indices(access)})"
-        text, whole, parts = name, self.whole(access.buffer), []
+        text, whole, parts = name, self._code.values(access.buffer), []
         for number, (run, length) in enumerate(zip(runs, device_shape(access.buffer), strict=True)):
             first = run.first.offset
             if run.period:

@@ -38,10 +38,10 @@ class Share:
 class SlabCode(Code):
     """Every array has a twin, with its name and the shape and order of axes that it has on one device."""
 
-    def __init__(self, fast_math: bool, slabs: Slabs, tracked: set[ir.Buffer], patterns: Patterns) -> None:
-        super().__init__(fast_math)
+    def __init__(self, tracked: set[ir.Buffer], patterns: Patterns, fast_math: bool, slabs: Slabs) -> None:
+        super().__init__(tracked, patterns, fast_math)
         self.names.fresh("slabs")
-        self.slabs, self.tracked, self._patterns = slabs, set(tracked), patterns
+        self.slabs = slabs
         self._twins: dict[ir.Buffer, ir.Buffer] = {}
         self._originals: dict[ir.Symbol, ir.Symbol] = {}
         self.temporaries: set[ir.Buffer] = set()
@@ -55,12 +55,13 @@ class SlabCode(Code):
     def operation(self, op: ir.Op, args: list[Text]) -> Text:
         return call("slabs.host_allows", args) if op.name == "host_allows" else super().operation(op, args)
 
-    def indexer(self, shape: ir.Shape) -> Indexer:
-        return Indexer(self, self.tracked, shape, self._patterns)
+    def shape(self, buffer: ir.Buffer) -> ir.Shape:
+        cut, shape = self.slabs.cut(buffer), device_shape(buffer)
+        return cut.of(shape) if cut else shape
 
     def twin(self, buffer: ir.Buffer) -> ir.Buffer:
         if buffer not in self._twins:
-            twin = self._twins[buffer] = _dense(buffer.name, buffer.dtype, self.slabs.shape(buffer))
+            twin = self._twins[buffer] = _dense(buffer.name, buffer.dtype, self.shape(buffer))
             self._originals[twin] = buffer
             self.tracked |= {twin} if buffer in self.tracked else set()
         return self._twins[buffer]
@@ -172,11 +173,8 @@ class Reads:
             return self._from_owners(load, cut, axes)
         self.gathered.append(buffer)
         shape = device_shape(buffer)
-        text = f"slabs.whole({self._values(twin)}, {cut.axis}, {shape[cut.axis]})"
+        text = f"slabs.whole({self._code.values(twin)}, {cut.axis}, {shape[cut.axis]})"
         return self._from_whole(self._array(f"{buffer.name}_whole", buffer.dtype, shape, text), load)
-
-    def _values(self, array: ir.Buffer) -> str:
-        return self._code.indexer(()).whole(array)
 
     def _from_whole(self, array: ir.Buffer, load: ir.Access) -> ir.Access:
         share = self._share
@@ -184,7 +182,7 @@ class Reads:
             index = load.indices[own]
             if share and share.axis is not None and index.terms == along(share.axis).terms:
                 starts = tuple(start + index.offset for start in share.starts)
-                text = f"slabs.stretch({self._values(array)}, {axis}, {starts}, {share.count})"
+                text = f"slabs.stretch({self._code.values(array)}, {axis}, {starts}, {share.count})"
                 part = self._array(
                     f"{array.name}_part", array.dtype, Cut(axis, share.count).of(array.shape), text
                 )
@@ -202,7 +200,7 @@ class Reads:
             return self.at(twin, load, cut.axis, index)
         options = f", step={step}" * (step != 1) + f", period={run.period}" * bool(run.period)
         options += f", origin={run.origin}" * bool(run.origin)
-        text = f"slabs.fetch({self._values(twin)}, {cut.axis}, {self._shared()}, first={first}{options})"
+        text = f"slabs.fetch({self._code.values(twin)}, {cut.axis}, {self._shared()}, first={first}{options})"
         shape = Cut(cut.axis, share.count if step else 1).of(twin.shape)
         planes = self._array(f"{twin.name}_planes", twin.dtype, shape, text)
         self._code.sources[planes] = twin
@@ -210,11 +208,14 @@ class Reads:
 
     def _from_owners(self, load: ir.Access, cut: Cut, axes: list[int]) -> ir.Access:
         """Every device reads the places in its own slab, and each element's owner has the last word."""
-        indexer, plane = self._code.indexer(self.shape), self.index(self._slabs.plane(load))
+        # All must ask for the same places, even those with no part in the statement.
+        alike = Reads(self._code, self._shape)
+        alike.gathered = self.gathered
+        indexer, plane = Indexer(self._code, self._shape), alike.index(self._slabs.plane(load))
         local = (
             ir.Index.of(ir.Wrap(plane, cut.height)) if plane.terms else ir.Index(plane.offset % cut.height)
         )
-        value = indexer.element(self.at(self._code.twin(load.buffer), load, cut.axis, local))
+        value = indexer.element(alike.at(self._code.twin(load.buffer), load, cut.axis, local))
         shape = tuple(self.shape[axis] for axis in axes)
         text = f"slabs.from_owner({value}, slabs.owns({indexer.index(plane)}, {cut.height}))"
         text += f".reshape({shape})" * bool(shape)

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from stencil_nb.compile.backends.mirrors import device_shape
 from stencil_nb.compile.backends.writing import as_tuple
-from stencil_nb.compile.backends.xla.indexing import Run, axes_of
-from stencil_nb.compile.backends.xla.patterns import Patterns
+from stencil_nb.compile.backends.xla.indexing import Indexer, Run, axes_of
 from stencil_nb.compile.backends.xla.slab_reads import Reads, Share, SlabCode, along
 from stencil_nb.compile.backends.xla.slabs import Cut, is_large
 from stencil_nb.compile.backends.xla.stores import REDUCERS, Stores, every_place, is_bulk
@@ -24,8 +24,8 @@ from stencil_nb.compile.ir import walk
 class SlabStores(Stores):
     _code: SlabCode
 
-    def __init__(self, code: SlabCode, patterns: Patterns) -> None:
-        super().__init__(code, code.tracked, patterns)
+    def __init__(self, code: SlabCode) -> None:
+        super().__init__(code)
         self._slabs = code.slabs
         self._reads: list[tuple[tuple[Span, ...], Reads]] = []
         self._unshared: list[tuple[Span, ...]] = []
@@ -116,19 +116,16 @@ class SlabStores(Stores):
         shape = statement.shape[: statement.kept] if isinstance(statement, ir.Reduce) else statement.shape
         share = self._owners(run, cut, fills=run.step > 1 or is_bulk(target, shape))
         if run.backwards:
-            axes = ir.identity(len(statement.shape))
-            axes = (*axes[:axis], along(axis) * -1 + (run.count - 1), *axes[axis + 1 :])
-            statement, target = (
-                replace(statement, value=walk.reindex(statement.value, axes)),
-                target.substitute(axes),
-            )
-        block = None
-        if isinstance(statement, ir.Assign):
-            statement = replace(statement, target=target)
-        if isinstance(statement, ir.Assign) and (unstepped := every_place(statement, [run])):
-            statement, target = unstepped, unstepped.target
+            forwards = list(ir.identity(len(statement.shape)))
+            forwards[axis] = along(axis) * -1 + (run.count - 1)
+            target = target.substitute(tuple(forwards))
+            statement = replace(statement, value=walk.reindex(statement.value, tuple(forwards)))
+        if isinstance(statement, ir.Assign) and (
+            dense := every_place(replace(statement, target=target), [run])
+        ):
+            statement, target, block = dense, dense.target, None
         else:
-            block = self._block(statement, shape, run, cut, share)
+            block = self._block(statement, shape, run, share)
         reads = self._reader(statement, share)
         offsets = [start + run.first.offset - d * cut.height for d, start in enumerate(share.starts)]
         offset = ir.Index(offsets[0])
@@ -138,16 +135,14 @@ class SlabStores(Stores):
             code.twin(target.buffer), target, cut.axis, offset + along(axis)
         )
         value = _all_of(block) if block else reads.value(statement.value)
-        if run.count < target.buffer.shape[ir.memory_order(target.buffer)[cut.axis]]:
+        if run.count < device_shape(target.buffer)[cut.axis]:
             mask = reads.mask(run.step)
             value = _where(mask, value, local)
             if share.count == cut.height:
                 self._slab_masks[mask] = len(target.indices) - cut.axis - 1
         return super().write(ir.Assign(local, value, share.box(shape), statement.spans), merged, is_fresh)
 
-    def _block(
-        self, statement: ir.Assign | ir.Reduce, shape: ir.Shape, run: Run, cut: Cut, share: Share
-    ) -> ir.Buffer:
+    def _block(self, statement: ir.Assign | ir.Reduce, shape: ir.Shape, run: Run, share: Share) -> ir.Buffer:
         """The values for the planes of `share`. Those between the steps repeat the ones before them."""
         assert run.axis is not None
         starts = tuple(-(-start // run.step) for start in share.starts)
@@ -156,7 +151,7 @@ class SlabStores(Stores):
         if isinstance(statement, ir.Reduce):
             text = self._reduction(replace(statement, value=value, shape=reads.shape))
         else:
-            text = self._indexer(reads.shape).filled(value)
+            text = Indexer(self._code, reads.shape).filled(value)
         if run.step > 1:
             shifts = tuple(
                 plane - run.step * start for plane, start in zip(share.starts, starts, strict=True)
@@ -174,7 +169,7 @@ class SlabStores(Stores):
             starts = tuple(int(device != plane.offset // cut.height) for device in range(self._slabs.devices))
             share = Share(None, starts, 1, 1)
         reads = self._reader(statement, share)
-        text, place = self._indexer(()).index(reads.index(plane)), ir.Index(plane.offset % cut.height)
+        text, place = Indexer(self._code).index(reads.index(plane)), ir.Index(plane.offset % cut.height)
         if plane.terms:
             place = ir.Index.of(code.number("plane", ir.INT, f"({text}) % {cut.height}"))
         local = reads.known[target] = reads.at(code.twin(target.buffer), target, cut.axis, place)
@@ -185,7 +180,7 @@ class SlabStores(Stores):
     def _scattered(self, statement: ir.Assign) -> str:
         """Every device computes every value, and keeps those that fall in its slab."""
         target, cut, reads = statement.target, self._cut(statement.target), self._reader(statement)
-        indexer = self._indexer(statement.shape)
+        indexer = Indexer(self._code, statement.shape)
         value = self._short(target, indexer.filled(reads.value(statement.value)))
         indices = [indexer.index(index) for index in reads.at(self._code.twin(target.buffer), target).indices]
         indices[cut.axis] = f"slabs.within({indices[cut.axis]}, {cut.height})"

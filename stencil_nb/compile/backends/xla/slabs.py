@@ -53,11 +53,6 @@ class Slabs:
     def cut(self, buffer: ir.Buffer) -> Cut | None:
         return cut_of(device_shape(buffer), self.devices)
 
-    def shape(self, buffer: ir.Buffer) -> ir.Shape:
-        """Of what one device holds."""
-        cut, shape = self.cut(buffer), device_shape(buffer)
-        return cut.of(shape) if cut else shape
-
     def plane(self, access: ir.Access) -> ir.Index:
         """Its index along the axis that is cut."""
         cut = self.cut(access.buffer)

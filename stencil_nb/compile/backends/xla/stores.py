@@ -7,7 +7,6 @@ from dataclasses import replace
 from stencil_nb.compile.backends.writing import as_tuple
 from stencil_nb.compile.backends.xla.code import Code, type_name
 from stencil_nb.compile.backends.xla.indexing import Indexer, Run, axes_of, runs_of
-from stencil_nb.compile.backends.xla.patterns import Patterns
 from stencil_nb.compile.backends.xla.products import matrix_product
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -46,24 +45,21 @@ def is_bulk(target: ir.Access, shape: ir.Shape) -> bool:
 class Stores:
     """Each method gives source for a buffer's next value."""
 
-    def __init__(self, code: Code, tracked: set[ir.Buffer], patterns: Patterns) -> None:
-        self._code, self._tracked, self._patterns = code, tracked, patterns
-
-    def _indexer(self, shape: ir.Shape) -> Indexer:
-        return Indexer(self._code, self._tracked, shape, self._patterns)
+    def __init__(self, code: Code) -> None:
+        self._code, self._patterns = code, code.patterns
 
     def remarks(self) -> list[str]:
         """What the report should say of the statements so far."""
         return []
 
     def scalar(self, value: ir.Expr) -> str:
-        return self._indexer(()).value(value)
+        return Indexer(self._code).value(value)
 
     def total(self, statement: ir.Reduce) -> str:
         return self._reduction(statement)
 
     def _reduction(self, statement: ir.Reduce) -> str:
-        indexer = self._indexer(statement.shape)
+        indexer = Indexer(self._code, statement.shape)
         if product := matrix_product(statement, indexer):
             return product
         value = indexer.filled(statement.value)
@@ -85,8 +81,12 @@ class Stores:
             target, shape = statement.target, statement.shape
             if self._selects(statement) and not replaces_all(target, shape):
                 return self._selected(statement)
-            value = self._indexer(shape).filled(statement.value)
-        runs, name, indexer = sliced(target, shape), self._code.name(target.buffer), self._indexer(shape)
+            value = Indexer(self._code, shape).filled(statement.value)
+        runs, name, indexer = (
+            sliced(target, shape),
+            self._code.name(target.buffer),
+            Indexer(self._code, shape),
+        )
         if runs is None:
             value = self._short(target, value)
             return f"scatter({name}, {indexer.indices(target)}, {value}, unique={not target.is_indirect})"
@@ -102,7 +102,8 @@ class Stores:
         )
         if is_fixed and (self._patterns.stepped if _is_stepped(runs) else self._patterns.writes) == "scatter":
             return self._whole(
-                target, f"{indexer.whole(target.buffer)}.at{indexer.key(runs, target.buffer)}.set({value})"
+                target,
+                f"{self._code.values(target.buffer)}.at{indexer.key(runs, target.buffer)}.set({value})",
             )
         if merged and is_fixed:
             return f"overlay({name}, {value}, {self._place(runs)})"
@@ -134,7 +135,7 @@ class Stores:
         assert runs is not None
         name, dense = code.name(buffer), every_place(statement, runs)
         statement = dense or statement
-        indexer, own = self._indexer(statement.shape), statement.target
+        indexer, own = Indexer(self._code, statement.shape), statement.target
 
         def block(value: ir.Expr) -> str:
             return indexer.arranged(self._short(own, indexer.filled(value)), runs)
@@ -143,10 +144,10 @@ class Stores:
             return f"embed({block(value)}, {name}, {self._place(runs, steps=not dense)})"
 
         if own in walk.loads(statement.value):
-            whole, scalars = ir.Access(buffer, ir.identity(len(buffer.shape))), self._indexer(())
+            whole, scalars = ir.Access(buffer, ir.identity(len(buffer.shape))), Indexer(self._code)
             chosen = code.expression(
                 self._widened(statement.value, {own: whole}, embedded),
-                lambda part: indexer.whole(buffer) if part is whole else scalars.element(part),
+                lambda part: self._code.values(buffer) if part is whole else scalars.element(part),
             )
         elif dense and _is_stepped(runs):
             chosen = embedded(statement.value)
@@ -177,10 +178,14 @@ class Stores:
         return name
 
     def _whole(self, target: ir.Access, value: str) -> str:
-        return f"fill({self._code.name(target.buffer)}, {value})" if target.buffer in self._tracked else value
+        return (
+            f"fill({self._code.name(target.buffer)}, {value})"
+            if target.buffer in self._code.tracked
+            else value
+        )
 
     def _place(self, runs: list[Run], steps: bool = True) -> str:
-        at = f"at={as_tuple(self._indexer(()).index(run.first) for run in runs)}"
+        at = f"at={as_tuple(Indexer(self._code).index(run.first) for run in runs)}"
         return f"{at}, step={tuple(run.step for run in runs)}" if steps and _is_stepped(runs) else at
 
 
