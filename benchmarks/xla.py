@@ -1,6 +1,7 @@
-"""The `jax:cpu` target, transfers included. Usage: xla.py speed|patterns [WORKLOAD ...]
+"""The `jax:cpu` target, transfers included. Usage: xla.py speed|patterns|devices [WORKLOAD ...]
 
 `speed` races it with the plain `jax.jit` transcription and C/OpenMP. `patterns` undoes one choice at a time.
+`devices` races two forced host devices with one. They share the cores, so it shows what slabs cost.
 """
 
 import os
@@ -71,7 +72,28 @@ def patterns(names):
             print(f"| `{setting}` | {', '.join(effects)} |")
 
 
+def devices(names):
+    print("| Workload | One device | Time on two, over that | Arrays |\n|---|---|---|---|")
+    for name in names:
+        cell, namespace = workload(name)
+        reports = {}
+
+        def on(default, cell=cell, reports=reports):
+            def run(variables):
+                with jax.default_device(default):
+                    reports[default] = stencil_nb.run(cell, variables, "jax:cpu", strict=True)
+
+            return run
+
+        times = race({1: on(jax.devices("cpu")[0]), 2: on(None)}, namespace, FIELDS[name], 4)
+        is_cut = any("slabs" in kernel.schedule for kernel in reports[None].kernels)
+        columns = spread(times[1], " s"), spread(ratios(times[2], times[1])), "cut" if is_cut else "not cut"
+        print(f"| `{name}` | {' | '.join(columns)} |", flush=True)
+
+
 if __name__ == "__main__":
+    if sys.argv[1] == "devices":
+        jax.config.update("jax_num_cpu_devices", 2)
     describe_machine()
     print(f"JAX {jax.__version__}\n")
-    {"speed": speed, "patterns": patterns}[sys.argv[1]](sys.argv[2:] or sorted(FIELDS))
+    {"speed": speed, "patterns": patterns, "devices": devices}[sys.argv[1]](sys.argv[2:] or sorted(FIELDS))
