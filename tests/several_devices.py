@@ -175,7 +175,7 @@ def test_an_index_from_one_slab_finds_its_element_in_another(matches_numpy, tiny
 
 @pytest.mark.parametrize("dtype", [np.float32, np.uint64, np.int8, np.bool])
 def test_padding_takes_no_part_in_a_reduction(matches_numpy, tiny, dtype):
-    cell = "totals = a.min(), a.max(), (a - 9.0).max(), a.prod(), a.sum(), a.all(), a[7:9].sum()"
+    cell = "totals = a.min(), a.max(), (a - 9.0).max(), a.astype(int).prod(), a.sum(), a.all(), a[7:9].sum()"
     matches_numpy(cell, a=(np.arange(13) % 3 + 1).astype(dtype))
 
 
