@@ -17,6 +17,7 @@ NEEDS = {
     "test_fields.py": ["bokeh"],
     "test_panel.py": ["IPython", "anywidget", "bokeh"],
     "test_batch.py": ["IPython", "anywidget", "bokeh", "ipykernel", "nbclient"],
+    "test_lessons.py": ["IPython", "anywidget", "bokeh", "ipykernel", "jax", "nbclient"],
     "test_browser.py": ["IPython", "anywidget", "bokeh", "jupyterlab", "notebook", "playwright"],
 }
 collect_ignore = [
