@@ -21,7 +21,7 @@ def _notes(report: Report) -> list[tuple[str, str]]:
     notes = []
     for kernel in report.kernels:
         lines = ", ".join(map(str, sorted(set(kernel.lines))))
-        what = f"Lines {lines} are fused in" if len(kernel.lines) > 1 else f"Line {lines} is in"
+        what = f"Lines {lines} are fused in" if len(set(kernel.lines)) > 1 else f"Line {lines} is in"
         if report.target.startswith("jax"):
             notes.append(
                 (

@@ -70,6 +70,7 @@ class LiveFeed(Feed):
         super().__init__(panel, namespace)
         self.session: Session | None = None
         self._due = self._spent = 0.0
+        """When the next frame is drawn, and the time that has gone into frames that are only for replay."""
         panel.status.value = "Starting…"
 
     def __call__(self, progress: Progress) -> None:
@@ -82,10 +83,11 @@ class LiveFeed(Feed):
         )
         if start >= self._due or can_spare or progress.is_last:
             self.sample(progress)
-        if start >= self._due:
+        if start < self._due:
+            self._spent += time.monotonic() - start
+        else:
             if progress.step:  # A loop is compiled after its step 0 is reported.
                 self.show_code(progress.report)
             self._viewer.draw()
             self._panel.status.value = progress_html(progress)
             self._due = time.monotonic() + self.interval * 0.9
-        self._spent += time.monotonic() - start

@@ -75,10 +75,11 @@ class Panel(ipywidgets.VBox):
         """Give the settings to a run in the background, and no longer to the notebook's defaults."""
         self._apply, self._on_close, self._is_steering = apply, on_close, True
         self._header.children = [*buttons, self.status]
-        settings = ipywidgets.HBox(
-            [self.target, self.threads, self.fast_math, self.schedule, *sliders]
-        ).add_class("stencil-row")
-        self.children = [self._header, settings, *self.children[1:]]
+        settings = [self.target, self.threads, self.fast_math, self.schedule]
+        # There is room for one slider beside the settings. Several stay together.
+        rows = [settings, sliders] if len(sliders) > 1 else [[*settings, *sliders]]
+        boxes = [ipywidgets.HBox(row).add_class("stencil-row") for row in rows]
+        self.children = [self._header, *boxes, *self.children[1:]]
 
     def show_code(self, report: Report, cell: str | None = None) -> None:
         """Show this report's code for the chosen stage, now and whenever the choice changes."""

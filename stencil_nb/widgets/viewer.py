@@ -35,8 +35,9 @@ class Viewer(ipywidgets.VBox):
             MAX_FRAMES, max=MAX_FRAMES, readout=False, description="History"
         ).add_class("stencil-scrubber")
         self.moment = ipywidgets.Label()
+        # It starts where the scrubber does, because the browser copies its value there when it links them.
         self._replay = replay = ipywidgets.Play(
-            max=MAX_FRAMES, interval=100, show_repeat=False, tooltip="Replay"
+            value=MAX_FRAMES, max=MAX_FRAMES, interval=100, show_repeat=False, tooltip="Replay"
         ).add_class("stencil-replay")
         self.fixed = ipywidgets.Checkbox(description="Fix range", indent=False)
         self.gif = ipywidgets.Button(description="GIF", icon="download", tooltip="Save the history as a GIF")

@@ -211,3 +211,15 @@ def test_twenty_reruns_leave_nothing_behind(open_notebook):
         counts += [notebook.run(2).inner_text()] if number in (0, 20) else []
     assert counts[0] == counts[1] and counts[0].split()[1] == "1"
     notebook.page.wait_for_function(f"{DOCUMENTS}.length === 2")
+
+
+def test_a_finished_run_stays_on_its_last_frame_and_replays_from_its_first(open_notebook):
+    notebook = open_notebook("%%stencil --live u\nfor step in range(50):\n    u += 1", "pass")
+    output = notebook.run(1)
+    painted_field(output)
+    notebook.run(2)  # The kernel has now answered all that the browser sent while it drew the panel.
+    moment = output.locator(".stencil-scrubber + .widget-label")
+    expect(moment).to_have_text("step 50")
+    output.locator(".stencil-replay button").first.click()
+    expect(moment).not_to_have_text("step 50")
+    expect(moment).to_have_text("step 50")
