@@ -13,6 +13,8 @@ from IPython.core.error import UsageError
 from stencil_nb.runtime.listings import known_listing
 from stencil_nb.runtime.targets import known, targets
 
+_MOST_STEPS = 10**9
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -56,6 +58,12 @@ def _slider(text: str) -> tuple[str, tuple[Any, ...]]:
     if len(bounds) != 2 or bounds[0] >= bounds[1]:
         raise argparse.ArgumentTypeError(f"{text!r} needs a lower and a higher end, as in nu=0.01:0.2")
     return name, tuple(bounds)
+
+
+def _pace(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _MOST_STEPS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_MOST_STEPS:,}")
+    return int(text)
 
 
 def _sweep(text: str) -> dict[str, list[Any]]:
@@ -135,6 +143,7 @@ _actions = [
         metavar="NAME=LOW:HIGH",
         help="a panel with a slider for each number",
     ),
+    _parser.add_argument("--pace", type=_pace, metavar="N", help="a panel that plays N steps a frame"),
     _parser.add_argument(
         "--compare",
         nargs="*",
@@ -175,7 +184,7 @@ def parse_arguments(line: str) -> argparse.Namespace:
     arguments, unknown = _parser.parse_known_args(words)
     if unknown:
         _parser.error(_unknown(unknown[0]))
-    arguments.panel |= bool(arguments.slider)
+    arguments.panel |= bool(arguments.slider or arguments.pace)
     arguments.compare = [] if arguments.sweep and arguments.compare is None else arguments.compare
     for mode, is_on, others in (
         (

@@ -2,9 +2,14 @@
 
 import __future__
 
+import ast
+import inspect
 import itertools
+import re
+import warnings
 from dataclasses import dataclass
 
+from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 
@@ -21,6 +26,23 @@ def register_cell(shell: InteractiveShell, line: str, body: str) -> CellSource:
     # The transforms drop leading blank lines.
     blank_lines = sum(1 for _ in itertools.takewhile(str.isspace, body.splitlines(keepends=True)))
     text = magic_line + "\n" * (1 + blank_lines) + shell.transform_cell(body)
+    _refuse_top_level_await(text)
     filename = shell.compile.cache(text, shell.displayhook.prompt_count)
     flags = {getattr(__future__, feature).compiler_flag for feature in __future__.all_feature_names}
     return CellSource(text, filename, shell.compile.flags & sum(flags))
+
+
+def _refuse_top_level_await(text: str) -> None:
+    """IPython calls a magic from inside its event loop, so a magic cannot wait for that loop."""
+    if not re.search(r"\b(await|async)\b", text):
+        return
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            code = compile(text, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        except SyntaxError:
+            return  # The run reports it, on its line.
+    if code.co_flags & inspect.CO_COROUTINE:
+        raise UsageError(
+            "%%stencil cannot run `await`, `async for` or `async with` outside a function, so nothing ran. "
+            "Await in a cell without the magic, which can call a function that a %%stencil cell defines."
+        )

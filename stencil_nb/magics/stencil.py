@@ -184,7 +184,8 @@ class StencilMagics(Magics):
                 file=sys.stderr,
             )
         else:
-            self._panels.background(key, options, source, arguments.live, dict(arguments.slider or ()))
+            ranges = dict(arguments.slider or ())
+            self._panels.background(key, options, source, arguments.live, ranges, arguments.pace)
 
     def _compare(self, arguments: argparse.Namespace, options: Options, source: CellSource) -> None:
         try:

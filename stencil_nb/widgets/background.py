@@ -24,7 +24,11 @@ from stencil_nb.widgets.still import Still
 
 _FRAMES = 150
 """Unless the user chooses a speed, a loop of known length lasts at least this many."""
-_SPEEDS = [("auto", 0), *((f"{count:,} a frame", count) for count in (1, 10, 100, 1000)), ("full", None)]
+
+
+def _speeds(pace: int | None) -> list[tuple[str, int | None]]:
+    counts = sorted({1, 10, 100, 1000, pace or 1})
+    return [("auto", 0), *((f"{count:,} a frame", count) for count in counts), ("full", None)]
 
 
 class Slider(ipywidgets.HBox):
@@ -88,6 +92,7 @@ class BackgroundRun(Feed):
         state: PrivateCopy,
         options: Options,
         ranges: Mapping[str, tuple[float, float]],
+        pace: int | None,
     ) -> None:
         """`cell` is its text, its file name and its `__future__` flags."""
         super().__init__(panel, state.namespace)
@@ -102,7 +107,8 @@ class BackgroundRun(Feed):
             )
         )
         self.write.tooltip = "Give the notebook's variables this state"
-        self.speed = ipywidgets.Dropdown(description="Steps", options=_SPEEDS).add_class("stencil-speed")
+        self.speed = ipywidgets.Dropdown(description="Steps", options=_speeds(pace), value=pace or 0)
+        self.speed.add_class("stencil-speed")
         self.sliders = [Slider(name, *bounds, player) for name, bounds in ranges.items()]
         self.still: Still | None = None
         self._total: int | None = None

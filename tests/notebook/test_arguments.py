@@ -20,7 +20,7 @@ def test_every_option_is_read():
         "quiet": True,
         "panel": False,
         "schedule": [],
-        **dict.fromkeys(["slider", "compare", "sweep"]),
+        **dict.fromkeys(["slider", "pace", "compare", "sweep"]),
     }
 
 
@@ -31,6 +31,9 @@ def test_every_option_is_read():
         ("--bogus", "unknown option --bogus. See %%stencil? for help."),
         ("--slider c=1:0", "needs a lower and a higher end"),
         ("--slider c=low:1", "is not of the form nu=0.01:0.2"),
+        ("--pace 0", "is not a whole number from 1"),
+        ("--pace 2.5", "is not a whole number from 1"),
+        ("--pace 4 --check", "--panel does not go with --check"),
         ("--panel --compare", "--panel does not go with --compare"),
         ("--compare nunba", "Did you mean 'numba'?"),
         ("--fast_math", "Did you mean --fast-math?"),

@@ -173,3 +173,18 @@ def test_terminal_ipython_without_the_lab_extra(jupyter_environment):
     assert "5 steps" in done.stdout
     assert "def " in done.stdout
     assert "<span" not in done.stdout
+
+
+@pytest.mark.parametrize("options", ["", "--compare numba", "--panel"])
+@pytest.mark.parametrize("line", ["await job()", "async with lock: pass", "[x async for x in stream]"])
+def test_a_top_level_await_is_refused_before_anything_runs(shell, options, line):
+    error = shell.run_cell(f"%%stencil {options}\nran = True\n{line}").error_in_exec
+    assert "Await in a cell without the magic" in str(error)
+    assert "ran" not in shell.user_ns
+
+
+def test_a_plain_cell_can_await_and_call_what_the_magic_defined(shell, run):
+    run("%%stencil\nasync def two():\n    return 2\nasync def later():\n    return await two()")
+    run("%%stencil -t numba\ndef scale(u, by):\n    u *= by")
+    run("scale(u, await later())", u=np.ones(3))
+    assert shell.user_ns["u"].tolist() == [2, 2, 2]

@@ -9,6 +9,7 @@ import ipywidgets
 import numpy as np
 import PIL.Image
 import pytest
+from panel_driver import newest_panel, wait_for_status
 
 from stencil_nb.widgets.listing import Listing
 from stencil_nb.widgets.panel import Panel
@@ -264,3 +265,13 @@ def test_the_notebooks_own_panel_sets_defaults_and_follows_the_last_cell(run, li
     run(f"%%stencil -t numba\n{COUNT}", u=np.zeros(3))
     assert "u += 1" in text_of(panel.code.html)
     assert (run("%config StencilMagics.threads"), run("%config StencilMagics.target")) == (1, "auto")
+
+
+def test_pace_opens_a_panel_that_plays_so_many_steps_a_frame(shell, live):
+    live("%%stencil -t numba --live u --pace 7\nfor step in range(30):\n    u += 1", u=np.zeros(3))
+    panel, run = newest_panel(shell)
+    wait_for_status(panel, "Paused at step 0")
+    assert run.speed.label == "7 a frame"
+    run.play.click()
+    wait_for_status(panel, "Finished")
+    assert [moment.step for moment in panel.viewer.history.moments] == [0, 7, 14, 21, 28, 30]
