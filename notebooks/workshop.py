@@ -107,12 +107,21 @@ def _verdict(name: str, passed: bool, text: str) -> None:
 # Still pictures
 
 _LINE_COLOURS = ["#2f8be6", "#e08a1e", "#2e9e5b", "#d6457a", "#8e6bd8", "#858585"]
-_WIDTH, _HEIGHT, _SIDE = 440, 240, 220
+_WIDTH, _HEIGHT = 440, 240
 
 
-def show(fields: Mapping[str, ArrayLike], same_scale: bool = False) -> None:
-    """Draw 2-D arrays side by side under their titles, with axis 0 upwards as in the panel."""
-    arrays = {title: np.asarray(field, float) for title, field in fields.items()}
+def show(
+    fields: Mapping[str, ArrayLike],
+    same_scale: bool = False,
+    x: tuple[str, ArrayLike] | None = None,
+    y: tuple[str, ArrayLike] | None = None,
+    side: int = 220,
+) -> None:
+    """Draw 2-D arrays side by side under their titles, with axis 0 upwards as in the panel.
+
+    `x` and `y` each give an axis its name and its rising, evenly spaced values. `side` is in pixels.
+    """
+    arrays = {title: _drawable(field) for title, field in fields.items()}
     tiles = []
     for title, field in arrays.items():
         if field.ndim != 2:
@@ -121,7 +130,7 @@ def show(fields: Mapping[str, ArrayLike], same_scale: bool = False) -> None:
         palette = inferno(255)
         if min(-low, high) > 0.05 * (reach := max(-low, high)):
             low, high, palette = -reach, reach, interp_palette(RdBu11, 255)
-        width, height = (length * _SIDE / max(field.shape) for length in field.shape[::-1])
+        width, height = (length * side / max(field.shape) for length in field.shape[::-1])
         bar = max(height, 60)
         body = [
             _text(0, 14, title, "start"),
@@ -130,7 +139,15 @@ def show(fields: Mapping[str, ArrayLike], same_scale: bool = False) -> None:
             _text(width + 22, 34, f"{high:.3g}", "start"),
             _text(width + 22, 22 + bar, f"{low:.3g}", "start"),
         ]
-        tiles.append(_svg(max(width + 90, 7 * len(title)), bar + 30, body))
+        if x:
+            body += [_text(at, height + 39, label) for at, label in _marks(x[1], width)]
+            body.append(_text(width / 2, height + 58, x[0]))
+        if y:
+            body += [_text(-5, height + 26 - at, label, "end") for at, label in _marks(y[1], height)]
+            body.append(f'<g transform="rotate(-90)">{_text(-22 - height / 2, -52, y[0])}</g>')
+        left = 65 if y else 20 if x else 0
+        body = [f'<g transform="translate({left})">', *body, "</g>"]
+        tiles.append(_svg(left + max(width + 90, 7 * len(title)), bar + (65 if x else 30), body))
     _display(tiles, f"Pictures of {', '.join(fields)}")
 
 
@@ -146,10 +163,12 @@ def plot(
         pair = curve if isinstance(curve, tuple) else (np.arange(np.size(curve)), curve)
         with np.errstate(all="ignore"):
             lines[name] = [
-                (np.log10 if axis in log else np.asarray)(np.asarray(values, float))
+                (np.log10 if axis in log else np.asarray)(_drawable(values))
                 for axis, values in zip("xy", pair, strict=True)
             ]
     (left, right), (low, high) = (_limits([line[k] for line in lines.values()]) for k in (0, 1))
+    if "y" not in log and 0 < low < 0.6 * high:
+        low = 0.0
     low, high = low - 0.05 * (high - low), high + 0.05 * (high - low)
 
     def across(value: Any) -> Any:
@@ -182,9 +201,15 @@ def plot(
     _display([_svg(width, _HEIGHT + 55, body)], f"A plot of {', '.join(curves)}")
 
 
+def _drawable(values: ArrayLike) -> np.ndarray:
+    """A run that has blown up can hold values whose range would overflow. They count as infinite."""
+    values = np.asarray(values, float)
+    return np.where(np.abs(values) < 1e250, values, np.nan)
+
+
 def _limits(arrays: Sequence[np.ndarray]) -> tuple[float, float]:
     """A range that holds the finite values, and is never empty."""
-    values = np.concatenate([array[np.isfinite(array)] for array in arrays]).clip(-1e300, 1e300)
+    values = np.concatenate([array[np.isfinite(array)] for array in arrays])
     low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 1.0)
     margin = 0.0 if high - low > 1e-12 * max(-low, high) else 0.1 * abs(high) or 1.0
     return low - margin, high + margin
@@ -198,8 +223,13 @@ def _ticks(low: float, high: float, is_log: bool) -> list[tuple[float, str]]:
         return [(math.log10(value), f"{value:g}") for value in values if low <= math.log10(value) <= high]
     unit = 10.0 ** math.floor(math.log10((high - low) / 6))
     step = max(next(unit * k for k in (1, 2, 5, 10) if (high - low) / (unit * k) <= 7), is_log)
-    values = [k * step for k in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    values = [k * step for k in range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)]
     return [(value, f"{10.0**value if is_log else value:g}") for value in values]
+
+
+def _marks(values: ArrayLike, pixels: float) -> list[tuple[float, str]]:
+    low, high = _limits([np.ravel(values)])
+    return [(pixels * (value - low) / (high - low), label) for value, label in _ticks(low, high, False)]
 
 
 def _image(shares: np.ndarray, palette: Sequence[str], left: float, width: float, height: float) -> str:

@@ -18,6 +18,7 @@ NEEDS = {
     "test_panel.py": ["IPython", "anywidget", "bokeh"],
     "test_batch.py": ["IPython", "anywidget", "bokeh", "ipykernel", "nbclient"],
     "test_lessons.py": ["IPython", "anywidget", "bokeh", "ipykernel", "jax", "nbclient"],
+    "test_workshop.py": ["IPython", "bokeh"],
     "test_browser.py": ["IPython", "anywidget", "bokeh", "jupyterlab", "notebook", "playwright"],
 }
 collect_ignore = [

@@ -13,16 +13,14 @@ import nbformat
 import pytest
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
+DRIVER = Path(__file__).with_name("panel_driver.py")
 TOUR = "heat3d.ipynb"  # It has no exercises, and test_batch.py runs it.
 every_lesson = pytest.mark.parametrize(
     "path", [path for path in sorted(FOLDER.glob("*.ipynb")) if path.name != TOUR], ids=lambda path: path.stem
 )
 
-# Unattended, a panel's cell is not run. `compare` runs it, and like the panel changes no variable.
-INSTEAD_OF_A_PANEL = """
-for _row in __import__("stencil_nb").compare({body!r}, globals(), ["numba"]).rows:
-    assert not _row.error, _row.error
-"""
+# The kernel runs this after each cell that draws a panel.
+TRY_THE_PANEL = f"__import__('runpy').run_path({str(DRIVER)!r})['try_newest_panel'](get_ipython())"
 
 
 def tagged(notebook, tag):
@@ -34,9 +32,9 @@ def solved(path):
     for place in tagged(notebook, "exercise"):
         (solution,) = re.findall(r"^```python\n(.*?)\n```$", notebook.cells[place + 2].source, re.M | re.S)
         notebook.cells[place].source = solution
-    for cell in notebook.cells:
-        if cell.cell_type == "code" and re.match(r"%%stencil.* --(panel|slider)", cell.source):
-            cell.source = INSTEAD_OF_A_PANEL.format(body=cell.source.partition("\n")[2])
+    for place, cell in reversed(list(enumerate(notebook.cells))):
+        if cell.cell_type == "code" and re.match(r"%%stencil.* --(live|panel|slider|pace)", cell.source):
+            notebook.cells.insert(place + 1, nbformat.v4.new_code_cell(TRY_THE_PANEL))
     return notebook
 
 
@@ -46,7 +44,11 @@ def verdicts(jupyter_environment, tmp_path):
 
     def verdicts(notebook, small=True):
         folder = shutil.copytree(FOLDER, tmp_path / "lessons")
-        client = nbclient.NotebookClient(notebook, timeout=900, kernel_name="python3")
+        client = nbclient.NotebookClient(
+            notebook, timeout=900, kernel_name="python3", store_widget_state=False
+        )
+        # A client that accepts input counts as attended, and so gets real panels.
+        client.on_notebook_start = lambda notebook: setattr(client.kc, "allow_stdin", True)
         client.execute(cwd=folder, env=jupyter_environment | {"WORKSHOP_SMALL": str(int(small))})
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
         assert [output.text for output in outputs if "Warning: " in output.get("text", "")] == []
