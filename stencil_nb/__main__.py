@@ -1,3 +1,5 @@
+import sys
+
 from stencil_nb.cli import main
 
-main()
+sys.exit(main())

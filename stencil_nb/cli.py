@@ -1,12 +1,23 @@
-"""`stencil-nb`, which is also `python -m stencil_nb`."""
+"""The arguments of `stencil-nb`, which is also `python -m stencil_nb`. The work is in `commands/`."""
 
 import argparse
+import signal
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 
-from stencil_nb.bench import table
 from stencil_nb.bench.cell_files import WORKLOADS
-from stencil_nb.compile.errors import TargetError
-from stencil_nb.runtime.targets import Options, resolve
+from stencil_nb.commands import CommandError, bench, doctor, lab, run
+from stencil_nb.runtime.targets import Options, known, resolve
+
+_SETTINGS = ("target", "threads", "fast_math", "strict", "check", "schedule")
+
+
+def _known_target(name: str) -> str:
+    try:
+        return known(name)
+    except ValueError as reason:
+        raise argparse.ArgumentTypeError(str(reason)) from None
 
 
 def _target(name: str) -> str:
@@ -36,28 +47,84 @@ def _size(text: str) -> tuple[int, int]:
     return _count(side, 5), _count(steps)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="stencil-nb")
+def _lab(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "What follows -- goes to JupyterLab, as in: stencil-nb lab -- --no-browser --port=8890"
+    parser.add_argument(
+        "folder", nargs="?", type=Path, default="stencil-nb-lessons", help="default: %(default)s"
+    )
+    parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
+    parser.set_defaults(start=lambda given, rest: lab.lab(given.folder, given.copy_only, rest))
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    def start(given: argparse.Namespace, rest: list[str]) -> int:
+        settings = {name: value for name in _SETTINGS if (value := getattr(given, name))}
+        return run.run(given.file, settings, given.quiet, given.output, rest)
+
+    parser.epilog = "What follows -- goes to the script, as in: stencil-nb run heat.py -t numba -- --n 512"
+    add = parser.add_argument
+    add("file", help="a Python script, or a notebook that ends in .ipynb")
+    add("-t", "--target", help="default: auto")
+    add("--threads", type=_count, metavar="N", help="use at most N threads (default: all cores)")
+    add("--fast-math", action="store_true", help="allow fused multiply-adds, reciprocals and reassociation")
+    add("--strict", action="store_true", help="raise CompileError where array work would run in NumPy")
+    add("--check", action="store_true", help="repeat compiled code in NumPy, and name the first difference")
+    add("--schedule", type=_schedule, default="", help="for Numba, as in depth=8,tile=32")
+    add("-q", "--quiet", action="store_true", help="show only what the code prints, and errors")
+    add("-o", "--output", type=Path, metavar="FILE", help="save the notebook there, with its outputs")
+    parser.set_defaults(start=start)
+
+
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-t", "--target", action="append", type=_known_target, help="may be repeated (default: all)")
+    add("--timeout", type=_count, default=120, metavar="SECONDS", help="for each target (default: 120)")
+    parser.set_defaults(start=lambda given, _: doctor.doctor(given.target or [], given.timeout))
+
+
+def _bench(parser: argparse.ArgumentParser) -> None:
+    def start(given: argparse.Namespace, _: list[str]) -> int:
+        workloads, targets = given.workload or list(WORKLOADS), given.target or ["numba"]
+        return bench.bench(workloads, targets, given.size, given.rounds, given.schedule)
+
+    add = parser.add_argument
+    add("-t", "--target", action="append", type=_target, help="may be repeated (default: numba)")
+    add("-w", "--workload", action="append", choices=WORKLOADS, help="may be repeated (default: all)")
+    add("--size", type=_size, metavar="SIDE,STEPS", help="default: each workload's own")
+    add("--rounds", type=_count, default=3, help="timed runs of each (default: 3)")
+    add("--schedule", type=_schedule, default="", help="for Numba, as in depth=1")
+    parser.set_defaults(start=start)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="stencil-nb", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
-    bench = commands.add_parser("bench", help="time the workloads", description=table.__doc__)
-    bench.add_argument(
-        "-t", "--target", action="append", type=_target, help="may be repeated (default: numba)"
-    )
-    bench.add_argument(
-        "-w", "--workload", action="append", choices=WORKLOADS, help="may be repeated (default: all)"
-    )
-    bench.add_argument("--size", type=_size, metavar="SIDE,STEPS", help="default: each workload's own")
-    bench.add_argument("--rounds", type=_count, default=3, help="timed runs of each (default: 3)")
-    bench.add_argument("--schedule", type=_schedule, default="", help="for Numba, as in depth=1")
-    given = parser.parse_args(arguments)
+    for name, summary, module, add_arguments in (
+        ("lab", "copy the lessons to a folder, and open them", lab, _lab),
+        ("run", "run a script or a notebook on a target", run, _run),
+        ("doctor", "check this installation", doctor, _doctor),
+        ("bench", "time the workloads", bench, _bench),
+    ):
+        command = commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
+        command.set_defaults(parser=command)
+        add_arguments(command)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The exit status."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    # argparse would give what follows `--` to our own positional arguments.
+    end = words.index("--") if "--" in words else len(words)
+    given, unknown = _parser().parse_known_args(words[:end])
+    rest, receiver = words[end + 1 :], {"lab": "JupyterLab", "run": "the script"}.get(given.command)
+    if unexpected := unknown if receiver else unknown + rest:
+        hint = f". Arguments for {receiver} go after --" if receiver else ""
+        given.parser.error(f"unrecognized arguments: {' '.join(unexpected)}{hint}")
     try:
-        for row in table.rows(
-            given.workload or list(WORKLOADS),
-            given.target or ["numba"],
-            given.size,
-            given.rounds,
-            given.schedule,
-        ):
-            print(row, flush=True)
-    except (table.WrongAnswer, TargetError, MemoryError) as error:
-        parser.exit(1, f"stencil-nb: {error}\n")
+        return given.start(given, rest)
+    except CommandError as error:
+        print(f"stencil-nb: {error}", file=sys.stderr)
+        return error.status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

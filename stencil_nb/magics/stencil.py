@@ -49,6 +49,10 @@ class StencilMagics(Magics):
     threads = traitlets.Int(
         None, allow_none=True, help="The most threads for a cell that has no --threads. None means all cores."
     ).tag(config=True)
+    schedule = traitlets.Unicode("", help="The schedule of a cell that has no --schedule.").tag(config=True)
+    fast_math = traitlets.Bool(False, help="Give every cell --fast-math.").tag(config=True)
+    strict = traitlets.Bool(False, help="Give every cell --strict.").tag(config=True)
+    check = traitlets.Bool(False, help="Give --check to every cell that can take it.").tag(config=True)
 
     def __init__(self, shell: InteractiveShell, **kwargs: Any) -> None:
         super().__init__(shell, **kwargs)
@@ -67,7 +71,7 @@ class StencilMagics(Magics):
         for name, value in defaults.items():
             setattr(self, name, value)
 
-    @traitlets.validate("target", "threads")
+    @traitlets.validate("target", "threads", "schedule")
     def _validate_default(self, proposal: Any) -> Any:
         try:
             Options(**{proposal.trait.name: proposal.value})
@@ -211,10 +215,10 @@ class StencilMagics(Magics):
         return Options(
             resolve(target) if wants_to_see_code else target,
             self.threads if arguments.threads is None else arguments.threads,
-            arguments.fast_math,
-            arguments.strict,
-            arguments.check,
-            " ".join(arguments.schedule),
+            arguments.fast_math or self.fast_math,
+            arguments.strict or self.strict,
+            arguments.check or (self.check and not arguments.panel and arguments.compare is None),
+            " ".join(arguments.schedule) or self.schedule,
         )
 
     def _session(

@@ -1,0 +1,26 @@
+"""Check versions, threads, the cache and a small kernel on each target, and say how to mend each fault.
+
+The exit status is 1 if there is a fault. An optional part that is absent is none, unless -t names it.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from stencil_nb.commands.doctor import packages, system, trials
+from stencil_nb.commands.doctor.finding import Finding, Verdict
+
+
+def doctor(targets: Sequence[str], timeout: float) -> int:
+    """With no targets, try all that are available."""
+    faults = 0
+    for finding in _findings(targets, timeout):
+        print(finding, flush=True)
+        faults += finding.verdict is Verdict.FAULT
+    print(f"\n{faults} fault{'s' * (faults != 1)}." if faults else "\nNo faults.")
+    return 1 if faults else 0
+
+
+def _findings(targets: Sequence[str], timeout: float) -> Iterator[Finding]:
+    yield from packages.check()
+    yield from system.check()
+    for target in targets or trials.every_target():
+        yield trials.check(target, bool(targets), timeout)

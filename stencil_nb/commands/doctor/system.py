@@ -1,0 +1,67 @@
+"""The processor, the threads and the folder for compiled code."""
+
+import contextlib
+import os
+import platform
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from stencil_nb.commands import shell
+from stencil_nb.commands.doctor.finding import Finding, Verdict
+from stencil_nb.compile.cache import CACHE_VARIABLE, cache_folder
+from stencil_nb.compile.machine import caches, usable_cores
+
+_LEAST_FREE_BYTES = 16 << 20
+
+
+def check() -> Iterator[Finding]:
+    sizes = ", ".join(f"{cache.size >> 10:,}" for cache in caches())
+    yield Finding(Verdict.FINE, "system", f"{platform.platform()}, with data caches of {sizes} KiB")
+    usable, total = usable_cores(), os.cpu_count() or 1
+    limit = ": affinity or a container's quota allows no more" if usable < total else ""
+    yield Finding(Verdict.FINE, "threads", f"{usable} on {total} logical processors{limit}")
+    yield _cache()
+
+
+def _cache() -> Finding:
+    folder = cache_folder()
+    elsewhere = shell.setting(CACHE_VARIABLE, _other_folder(folder))
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"stencil_nb")
+        free = shutil.disk_usage(folder).free
+    except OSError as error:
+        text = f"cannot write in {folder} ({error.strerror}), so every process compiles afresh"
+        return Finding(Verdict.FAULT, "cache", text, elsewhere)
+    if free < _LEAST_FREE_BYTES:
+        text = f"the disk of {folder} has only {free / 1e6:.1f} MB free: make room, or use another"
+        return Finding(Verdict.FAULT, "cache", text, elsewhere)
+    if sys.platform != "win32":
+        status = folder.stat()
+        is_mine = status.st_uid == os.geteuid() and not status.st_mode & stat.S_ISVTX
+        if not is_mine or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            text = f"other users can write in {folder}, so its code cannot be trusted"
+            mend = shell.command("chmod", "700", folder) if is_mine else elsewhere
+            return Finding(Verdict.FAULT, "cache", text, mend)
+    return Finding(Verdict.FINE, "cache", f"{_bytes_in(folder) / 1e6:.1f} MB in {folder}")
+
+
+def _other_folder(folder: Path) -> Path:
+    """Off the home folder's disk where the cache is on that now, since a quota is the usual trouble."""
+    home = Path(os.path.expanduser("~"))
+    if folder.is_relative_to(home) or not os.access(home, os.W_OK):
+        return Path(tempfile.gettempdir(), f"stencil_nb-{home.name}")
+    return home / ".stencil_nb"
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        with contextlib.suppress(OSError):  # Another process may have removed it.
+            total += path.stat().st_size
+    return total

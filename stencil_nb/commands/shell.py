@@ -1,0 +1,31 @@
+"""Commands as text, for the user to paste into a POSIX shell or Windows' Command Prompt."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+
+
+def command(*words: object) -> str:
+    if sys.platform != "win32":
+        return shlex.join(map(str, words))
+    # `subprocess.list2cmdline` would leave the `>` of a version bare, where it redirects.
+    return " ".join(f'"{word}"' if re.search(r"[^\w.:\\/-]", word) else word for word in map(str, words))
+
+
+def python(*words: object) -> str:
+    """A command for the Python that is running."""
+    is_on_path = os.path.normcase(shutil.which("python") or "") == os.path.normcase(sys.executable)
+    return command("python" if is_on_path else sys.executable, *words)
+
+
+def setting(variable: str, value: object = "") -> str:
+    """No value removes the variable."""
+    if sys.platform == "win32":
+        return f'set "{variable}={value}"'
+    return f"export {variable}={shlex.quote(str(value))}" if value else f"unset {variable}"
+
+
+def renaming(old: object, new: object) -> str:
+    return command("move" if sys.platform == "win32" else "mv", old, new)

@@ -1,0 +1,42 @@
+"""Take our own frames out of a traceback, so that it shows the user's lines alone."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from types import TracebackType
+
+from stencil_nb.compile.capture.source import is_own_library_file
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+def strip_our_frames(error: BaseException) -> None:
+    """From the exceptions that are linked to it, too."""
+    _strip(error, set())
+
+
+def _strip(error: BaseException | None, seen: set[int]) -> None:
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    error.with_traceback(join([entry for entry in entries(error.__traceback__) if not _is_ours(entry)]))
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    for linked in (error.__cause__, error.__context__, *members):
+        _strip(linked, seen)
+
+
+def _is_ours(entry: TracebackType) -> bool:
+    filename = entry.tb_frame.f_code.co_filename
+    return Path(filename).is_relative_to(_PACKAGE) and not is_own_library_file(filename)
+
+
+def entries(traceback: TracebackType | None) -> Iterator[TracebackType]:
+    while traceback is not None:
+        yield traceback
+        traceback = traceback.tb_next
+
+
+def join(kept: list[TracebackType]) -> TracebackType | None:
+    traceback = None
+    for entry in reversed(kept):
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback
