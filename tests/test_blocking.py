@@ -220,6 +220,12 @@ def test_each_optimisation_can_be_turned_off(matches_numpy, setting, shows):
     assert shows(matches_numpy(cell, schedule=f"spare=off {setting}", u=FIELD))
 
 
+def test_unfused_temporaries_are_planned_without_a_warning(recwarn):
+    cell = "for _ in range(5):\n    flow = u[1:] - u[:-1]\n    u[1:-1] += 0.1 * (flow[1:] - flow[:-1])"
+    assert len(stencil_nb.run(cell, {"u": np.ones((64, 64))}, "numba", schedule="fuse=off").kernels) > 1
+    assert [str(each.message) for each in recwarn] == []
+
+
 def test_a_reported_schedule_can_be_given_back(matches_numpy):
     cell = f"for _ in range(5):\n    {SMOOTH}"
     settings = matches_numpy(cell, u=FIELD).kernels[0].schedule.split(", ")[0]
