@@ -88,14 +88,12 @@ def inner_code(code: types.CodeType) -> types.CodeType:
 def _rewritten(
     definition: source.Definition, original: types.CodeType, offers: bool, guards: bool
 ) -> tuple[types.CodeType, Script]:
-    names = dict.fromkeys(original.co_varnames + original.co_cellvars + original.co_freevars)
+    own = source.locals_of(definition, original)
     cell_names: list[str] = []
-    script = Script(
-        original.co_filename, cell_names, frozenset(original.co_varnames) - set(original.co_cellvars)
-    )
+    script = Script(original.co_filename, cell_names, frozenset(own) - set(original.co_cellvars))
     text = _TEMPLATE.format(
         free=", ".join((_ENTER, *original.co_freevars)),
-        variables="".join(f"{name}, " for name in names if name.isidentifier()),
+        variables="".join(f"{name}, " for name in own + original.co_freevars),
     )
     body = guarding.rewriter(script, offers, guards).function_body(source.body_of(definition))
     tree: Any = fill(text, definition, BODY=body)

@@ -46,7 +46,7 @@ def call_function(
         code.co_filename,
         part("__globals__"),
         calls=_path_to(caller, node),
-        private=frozenset(code.co_varnames + code.co_cellvars),
+        private=frozenset(source.locals_of(definition, code)),
         cells=part("__closure__") if code.co_freevars else None,
         cell_names={name: position for position, name in enumerate(code.co_freevars)},
     )

@@ -120,13 +120,26 @@ def own_names(definition: Definition) -> tuple[set[str], set[str]]:
     for node in pending:
         if isinstance(node, ast.Global | ast.Nonlocal):
             declared[type(node)].update(node.names)
-        elif isinstance(node, ast.FunctionDef):
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             bound.add(node.name)
+        elif isinstance(node, ast.alias):
+            bound.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.comprehension):
+            pending += node.ifs
         elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             bound.add(node.id)
-        elif not isinstance(node, ast.Lambda | ast.comprehension):
+        elif not isinstance(node, ast.Lambda):
+            # `except` and `case` hold the names that they bind as strings.
+            bound.update(name for field in ("name", "rest") if type(name := getattr(node, field, 0)) is str)
             pending += ast.iter_child_nodes(node)
     return bound - declared[ast.Global] - declared[ast.Nonlocal], declared[ast.Global]
+
+
+@functools.lru_cache(maxsize=1024)
+def locals_of(definition: Definition, code: types.CodeType) -> tuple[str, ...]:
+    """From Python 3.12 on, the code object lists the variables of its comprehensions too."""
+    own, _ = own_names(definition)
+    return tuple(name for name in dict.fromkeys(code.co_varnames + code.co_cellvars) if name in own)
 
 
 def _find(code: types.CodeType, filename: str) -> ast.AST | None:
