@@ -1,15 +1,19 @@
 """What this machine gives the process: cores, caches and memory bandwidth."""
 
+import ctypes
 import functools
 import math
 import os
 import platform
+import re
+import struct
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -31,40 +35,100 @@ class Cache:
 
 _COMMON_CACHES = Cache(32 << 10), Cache(512 << 10), Cache(8 << 20, 16, 8)
 
+_WINDOWS_RECORD = struct.Struct("<QI4xBBHII4x")
+"""SYSTEM_LOGICAL_PROCESSOR_INFORMATION on 64 bits, with a CACHE_DESCRIPTOR in its union."""
+_RELATION_CACHE, _FULLY_ASSOCIATIVE = 2, 0xFF
+_CACHES_OF_DATA = 0, 2  # CacheUnified and CacheData
+
 
 @functools.cache
 def caches() -> tuple[Cache, ...]:
     """The data caches, the nearest first. Where the system does not say, those of a common laptop."""
-    found = _apple_caches() if sys.platform == "darwin" else linux_caches(Path("/"))
-    return found or _COMMON_CACHES
+    if sys.platform == "darwin":
+        found = _apple_caches()
+    elif sys.platform == "win32":
+        found = _windows_caches(ctypes.windll.kernel32)
+    else:
+        found = linux_caches(Path("/"))
+    # Every processor has two levels or more, but a virtual machine may tell of only the first.
+    return found if len(found) > 1 else _COMMON_CACHES
 
 
 def linux_caches(root: Path) -> tuple[Cache, ...]:
+    """Arm's firmware often leaves out the ways, or the sizes too."""
     found = []
     for folder in sorted(root.glob("sys/devices/system/cpu/cpu0/cache/index*")):
-        match [
-            w
+        kind, size, ways, mask = (
+            "".join(_words(folder / name))
             for name in ("type", "size", "ways_of_associativity", "shared_cpu_map")
-            for w in _words(folder / name)
-        ]:
-            case ["Data" | "Unified", size, ways, mask] if size.endswith("K"):
-                sharers = int(mask.replace(",", ""), 16).bit_count()
-                found.append(Cache(int(size[:-1]) << 10, int(ways) or 8, sharers or 1))
+        )
+        if kind in ("Data", "Unified") and size.endswith("K") and int(size[:-1]):
+            sharers = int(mask.replace(",", "") or "1", 16).bit_count()
+            found.append(Cache(int(size[:-1]) << 10, int(ways or 0) or 8, sharers or 1))
     return tuple(found)
 
 
+@functools.cache
+def _apple_hardware() -> dict[str, str]:
+    """The settings under `hw`, by the rest of their names."""
+    try:
+        answer = subprocess.run(["/usr/sbin/sysctl", "hw"], capture_output=True, check=False).stdout
+    except OSError:
+        return {}
+    return dict(re.findall(r"^hw\.(\S+): (.*)$", answer.decode("ascii", "replace"), re.MULTILINE))
+
+
 def _apple_caches() -> tuple[Cache, ...]:
-    """Those of the performance cores."""
-    names = [f"hw.perflevel0.{name}" for name in ("l1dcachesize", "l2cachesize", "cpusperl2")]
-    answer = subprocess.run(["/usr/sbin/sysctl", "-n", *names], capture_output=True, text=True, check=False)
-    match list(map(int, answer.stdout.split())):
-        case [first, second, sharers]:
-            return Cache(first), Cache(second, 8, sharers)
-    return ()
+    """Those of the fastest cores, where macOS tells the kinds apart."""
+    hardware = _apple_hardware()
+
+    def number(name: str) -> int:
+        return int(hardware.get(f"perflevel0.{name}") or hardware.get(name) or 0)
+
+    found = (
+        Cache(number("l1dcachesize")),
+        Cache(number("l2cachesize"), 8, number("cpusperl2") or 1),
+        Cache(number("l3cachesize"), 16, number("cpusperl3") or number("logicalcpu") or 1),
+    )
+    return tuple(cache for cache in found if cache.size)
+
+
+def _apple_cores() -> int:
+    """Threads take equal shares, so one on an efficiency core would hold all the others back."""
+    hardware = _apple_hardware()
+    slow = (key.removesuffix("name") for key, value in hardware.items() if value == "Efficiency")
+    return int(hardware.get("logicalcpu", 0)) - sum(int(hardware[f"{level}logicalcpu"]) for level in slow)
+
+
+def _windows_caches(kernel32: Any) -> tuple[Cache, ...]:
+    """Those of the first processor."""
+    length = ctypes.c_uint32(0)
+    kernel32.GetLogicalProcessorInformation(None, ctypes.byref(length))
+    records = ctypes.create_string_buffer(length.value)
+    if not kernel32.GetLogicalProcessorInformation(records, ctypes.byref(length)):
+        return ()
+    found = {
+        level: Cache(size, ways if 0 < ways < _FULLY_ASSOCIATIVE else 8, mask.bit_count())
+        for mask, relation, level, ways, _, size, kind in _WINDOWS_RECORD.iter_unpack(records.raw)
+        if relation == _RELATION_CACHE and kind in _CACHES_OF_DATA and mask & 1 and size
+    }
+    return tuple(found[level] for level in sorted(found))
+
+
+def _windows_affinity(kernel32: Any) -> int:
+    """0 where one mask cannot say, as with more than 64 processors."""
+    own, whole = ctypes.c_size_t(0), ctypes.c_size_t(0)
+    this_process = ctypes.c_void_p(-1)
+    kernel32.GetProcessAffinityMask(this_process, ctypes.byref(own), ctypes.byref(whole))
+    return own.value.bit_count() if own.value != whole.value else 0
 
 
 def usable_cores() -> int:
-    """The cores that affinity and the container's quota allow."""
+    """The cores that affinity and the container's quota allow, less a Mac's efficiency cores."""
+    if sys.platform == "darwin":
+        return _apple_cores() or os.cpu_count() or 1
+    if sys.platform == "win32":
+        return _windows_affinity(ctypes.windll.kernel32) or os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, math.ceil(min(allowed, cgroup_quota(Path("/")))))
 
