@@ -9,6 +9,7 @@ from stencil_nb.commands import BadInput, CommandError
 from stencil_nb.commands.installation import LESSONS, child_environment
 from stencil_nb.commands.lessons import Outcome, hand_out, lesson_files
 from stencil_nb.commands.requirements import require
+from stencil_nb.commands.shell import say
 
 
 def lab(folder: Path, copy_only: bool, jupyter_arguments: Sequence[str]) -> int:
@@ -22,7 +23,7 @@ def lab(folder: Path, copy_only: bool, jupyter_arguments: Sequence[str]) -> int:
         outcomes = hand_out(LESSONS, folder)
     except OSError as error:
         raise CommandError(f"cannot copy the lessons to {folder}: {error}. Name another folder.") from None
-    print(_account(folder, outcomes), flush=True)
+    say(_account(folder, outcomes))
     if not copy_only:
         require("opening the lessons", "lab", "jupyterlab", "anywidget", "bokeh")
         _serve(folder, notebooks[0], jupyter_arguments)
@@ -51,6 +52,6 @@ def _serve(folder: Path, first: str, arguments: Sequence[str]) -> None:
     given = {argument.partition("=")[0] for argument in arguments}
     options = [f"{name}={value}" for name, value in ours.items() if name not in given]
     if hasattr(os, "geteuid") and os.geteuid() == 0 and "--allow-root" not in given:
-        print("You are root, as in most containers, so JupyterLab gets --allow-root.", flush=True)
+        say("You are root, as in most containers, so JupyterLab gets --allow-root.")
         options.append("--allow-root")
     LabApp.launch_instance([*options, *arguments])

@@ -14,6 +14,7 @@ from nbclient.exceptions import CellExecutionError, DeadKernelError
 from stencil_nb.commands import BadInput, CommandError
 from stencil_nb.commands.files import write_whole
 from stencil_nb.commands.installation import child_environment
+from stencil_nb.commands.shell import say
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -45,9 +46,7 @@ class _Client(NotebookClient):
 
 
 def _show(text: str, stream: Any) -> None:
-    """A redirected stream on Windows has a narrow encoding."""
-    text = text if stream.isatty() else _COLOUR.sub("", text)
-    print(text.encode(stream.encoding, "replace").decode(stream.encoding), end="", file=stream, flush=True)
+    say(text if stream.isatty() else _COLOUR.sub("", text), stream, end="")
 
 
 def run_notebook(

@@ -1,10 +1,18 @@
-"""Commands as text, for the user to paste into a POSIX shell or Windows' Command Prompt."""
+"""Text for the user's terminal. Commands are written for a POSIX shell, or Windows' Command Prompt."""
 
 import os
 import re
 import shlex
 import shutil
 import sys
+from typing import TextIO
+
+
+def say(text: object, stream: TextIO | None = None, end: str = "\n") -> None:
+    """A name may not fit the stream's encoding, which is a narrow one in a pipe on Windows."""
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(str(text).encode(encoding, "replace").decode(encoding), end=end, file=stream, flush=True)
 
 
 def command(*words: object) -> str:

@@ -7,15 +7,16 @@ from collections.abc import Iterator, Sequence
 
 from stencil_nb.commands.doctor import packages, system, trials
 from stencil_nb.commands.doctor.finding import Finding, Verdict
+from stencil_nb.commands.shell import say
 
 
 def doctor(targets: Sequence[str], timeout: float) -> int:
     """With no targets, try all that are available."""
     faults = 0
     for finding in _findings(targets, timeout):
-        print(finding, flush=True)
+        say(finding)
         faults += finding.verdict is Verdict.FAULT
-    print(f"\n{faults} fault{'s' * (faults != 1)}." if faults else "\nNo faults.")
+    say(f"\n{faults} fault{'s' * (faults != 1)}." if faults else "\nNo faults.")
     return 1 if faults else 0
 
 

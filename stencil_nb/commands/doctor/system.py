@@ -22,7 +22,7 @@ def check() -> Iterator[Finding]:
     sizes = ", ".join(f"{cache.size >> 10:,}" for cache in caches())
     yield Finding(Verdict.FINE, "system", f"{platform.platform()}, with data caches of {sizes} KiB")
     usable, total = usable_cores(), os.cpu_count() or 1
-    limit = ": affinity or a container's quota allows no more" if usable < total else ""
+    limit = ", without efficiency cores or any that are denied to this process" if usable < total else ""
     yield Finding(Verdict.FINE, "threads", f"{usable} on {total} logical processors{limit}")
     yield _cache()
 
