@@ -107,6 +107,13 @@ def test_promotion_of_arrays_and_of_weak_and_strong_scalars(matches_numpy):
     matches_numpy("\n".join(lines), **arrays)
 
 
+@pytest.mark.parametrize("exponent", ["np.float64(2)", "np.int64(2)", "np.array(2.0)", "np.float32(2)", "2.0"])
+def test_the_type_of_a_power_is_that_of_this_numpy(matches_numpy, exponent):
+    arrays = {name: np.arange(4).astype(name) for name in ("float32", "int8")}
+    is_recent = np.lib.NumpyVersion(np.__version__) >= "2.3.0"
+    matches_numpy(f"a, b = float32 ** {exponent}, int8 ** {exponent}", strict=is_recent, **arrays)
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 def test_reductions(matches_numpy, dtype):
     names = ["sum", "mean", "max", "min", "any", "all", "std", "var", "count_nonzero", "linalg.norm"]

@@ -2,6 +2,7 @@
 
 import html
 import io
+import os
 import re
 import time
 
@@ -166,6 +167,8 @@ def test_slices_are_chosen_and_a_range_is_fixed(live):
 
 @pytest.mark.parametrize("stage", ["numba", "asm", "ir", "jax", "stablehlo", "cupy", "ptx"])
 def test_each_line_knows_what_it_became(run, live, stage):
+    if not os.environ.get("CI") and (module := {"stablehlo": "jax", "ptx": "cupy"}.get(stage)):
+        pytest.importorskip(module)
     run("def halved(a):\n    return a / 2")
     panel = live(
         "%%stencil --live u\nfor step in range(2):\n    u += halved(u) * 3\n    u.sort()", u=np.ones(4)

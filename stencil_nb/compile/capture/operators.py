@@ -95,7 +95,18 @@ def apply(
     of_booleans = ufunc is np.power and isinstance(operands[0], Array) and operands[0].dtype == BOOL
     if of_booleans and scalar_type(operands[1]) is int and scalars.fixed_integer(b, operands[1]) == 2:
         return elementwise.apply(b, np.square, operands[:1], out)
+    if function is operator.pow and _type_depends_on_exponent(*operands):
+        raise Decline("before NumPy 2.3, the type of this power depends on the exponent's value")
     return elementwise.apply(b, ufunc, operands, out)
+
+
+def _type_depends_on_exponent(base: Value, exponent: Value) -> bool:
+    """Older short cuts, as for a square, keep an array's type where a NumPy scalar would widen it."""
+    if not isinstance(base, Array) or (np.ones(1, np.float32) ** np.float64(2)).dtype == np.float64:
+        return False
+    if elementwise.shape_of(exponent) or scalar_type(exponent) in PYTHON_SCALARS:
+        return False
+    return elementwise.common_type(base, exponent) != base.dtype
 
 
 def operate_in_place(b: Builder, op: ast.operator, target: Value, value: Value) -> Value:

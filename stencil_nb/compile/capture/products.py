@@ -26,6 +26,8 @@ Sample = np.ndarray | np.generic
 
 _MOST_MINIATURE_WORK = 2**30
 """The product of the miniatures' sizes. NumPy does less than that, by a factor for each shared axis."""
+_PATHS_USE_MATMUL = np.lib.NumpyVersion(np.__version__) >= "2.4.0"
+"""Before that, each step of an einsum's path rounds and overflows as a plain einsum does."""
 
 
 def _miniature(array: Array, shape: Sequence[int]) -> np.ndarray:
@@ -235,14 +237,14 @@ def _along_path(
     for number, step in enumerate(steps, 1):
         taken = [waiting.pop(position) for position in sorted(step, reverse=True)]
         needed = {*output, *(label for factor in waiting for label in factor.labels)}
-        if len(taken) == 2:
+        if len(taken) == 2 and _PATHS_USE_MATMUL:
             taken = [_summed_alone(b, own, needed | set(other.moving)) for own, other in (taken, taken[::-1])]
         kind = np.result_type(*(factor.array.dtype for factor in taken)) if dtype is None else np.dtype(dtype)
         if number < len(steps):
             waiting.append(_intermediate(b, taken, needed, kind))
     if waiting:
         raise WouldRaise("RuntimeError")
-    return contract(b, taken, output, kind, on_a_path=True)
+    return contract(b, taken, output, kind, on_a_path=_PATHS_USE_MATMUL)
 
 
 def _summed_alone(b: Builder, factor: Factor, needed: set[Label]) -> Factor:
@@ -253,7 +255,7 @@ def _summed_alone(b: Builder, factor: Factor, needed: set[Label]) -> Factor:
 
 def _intermediate(b: Builder, factors: list[Factor], needed: set[Label], dtype: np.dtype) -> Factor:
     labels = tuple(label for label in memory_order(factors) if label in needed)
-    total = contract(b, factors, labels, dtype, on_a_path=True)
+    total = contract(b, factors, labels, dtype, on_a_path=_PATHS_USE_MATMUL)
     result = b.allocate(_shape(factors, labels), dtype)
     b.assign(result, total)
     return Factor(result, labels)

@@ -8,7 +8,7 @@ import numpy as np
 
 from stencil_nb.compile.capture import elementwise, indexing, memory, objects, ragged, scalars
 from stencil_nb.compile.capture.builder import Builder
-from stencil_nb.compile.capture.values import Array, Ragged, Value, as_array, given
+from stencil_nb.compile.capture.values import Array, Native, Ragged, Value, as_array, given
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.walk import reindex
@@ -16,6 +16,8 @@ from stencil_nb.compile.ir.walk import reindex
 _UNROLL = 9
 """An axis this short counts components, and is reduced inside the expression so that it fuses."""
 _NEUTRAL = {"add": 0, "multiply": 1, "bitwise_or": 0, "bitwise_and": 1}
+_COUNTS_IN_PYTHON = type(np.count_nonzero([1])) is int
+"""Before NumPy 2.3."""
 
 
 @dataclass(frozen=True)
@@ -229,7 +231,10 @@ def logical(
 
 def count_nonzero(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
     over = _Over.of(b, a, axis, keepdims)
-    return _reduce(b, "add", over, ir.cast(ir.cast(b.access(over.array), ir.BOOL), ir.INT))
+    count = _reduce(b, "add", over, ir.cast(ir.cast(b.access(over.array), ir.BOOL), ir.INT))
+    if _COUNTS_IN_PYTHON and not given(axis) and isinstance(count, Native):
+        return scalars.to_int(b, count)
+    return count
 
 
 def norm(

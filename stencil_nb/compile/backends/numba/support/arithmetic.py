@@ -101,6 +101,15 @@ def sqrt(builder: Builder, signed: bool, a: Value) -> Value:
     return _llvm(builder, "sqrt", a)
 
 
+@_operation(ON_FLOATS)
+def cbrt(builder: Builder, signed: bool, a: Value) -> Value:
+    """Numba's is a power of a rounded third, which only some versions of LLVM turn into the C library's."""
+    name = "cbrtf" if isinstance(a.type, ir.FloatType) else "cbrt"
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(a.type, [a.type]), name)
+    function.attributes.add("readnone")
+    return builder.call(function, [a])
+
+
 @_operation(ON_INTEGERS, ON_FLOATS)
 def sign(builder: Builder, signed: bool, a: Value) -> Value:
     result = builder.select(_compare(builder, signed, "==", a, 0), a.type(0), a)
