@@ -4,17 +4,34 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+NEWER_PYTHON ?= python3.13
+PYTEST := -m pytest -n auto --maxprocesses 8 --dist loadgroup
+TESTING := hatchling pytest pytest-xdist
 
-.PHONY: lab test test-all lint
+.PHONY: lab doctor test test-all test-install test-lowest test-newer lint
 
 lab: $(READY)
-	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --LabApp.default_url=/lab/tree/notebooks/heat3d.ipynb $(ARGS)
+	$(BIN)/stencil-nb lab $(FOLDER) -- $(ARGS)
+
+doctor: $(READY)
+	$(BIN)/stencil-nb doctor $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup -m "not slow" $(ARGS)
+	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
 test-all: $(READY)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+# From a wheel, from a git URL and editable, each in an empty environment.
+test-install: $(READY)
+	$(BIN)/python $(PYTEST) tests/package/test_installing.py $(ARGS)
+
+# These two have environments of their own, without CuPy or a browser. With CI set, that would be a failure.
+test-lowest: .venv-lowest/.installed
+	CI= .venv-lowest/bin/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-newer: .venv-$(notdir $(NEWER_PYTHON))/.installed
+	CI= $(<D)/bin/python $(PYTEST) -m "not slow" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -26,4 +43,15 @@ $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: try make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e ".[lab,jax,mpi,dev]"
+	touch $@
+
+.venv-lowest/.installed: pyproject.toml .ci/lowest.py
+	$(PYTHON) -m venv --clear $(@D)
+	$(PYTHON) .ci/lowest.py > $(@D)/lowest.txt
+	$(@D)/bin/python -m pip install --disable-pip-version-check -c $(@D)/lowest.txt -e ".[lab,jax,mpi]" $(TESTING)
+	touch $@
+
+.venv-$(notdir $(NEWER_PYTHON))/.installed: pyproject.toml constraints.txt
+	$(NEWER_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --disable-pip-version-check -c constraints.txt -e ".[lab,jax,mpi]" $(TESTING)
 	touch $@
