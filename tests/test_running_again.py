@@ -214,6 +214,32 @@ def test_closing_stops_an_endless_inner_loop(start_player):
         threading.Event().wait(0.01)
 
 
+def test_a_private_copy_rebuilds_functions_wherever_they_are_held():
+    setup = """
+import collections, dataclasses, types
+u = np.zeros(2)
+def bump():
+    u[:] += 1
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    act: object
+class Stateful(list):
+    def __getstate__(self): return [self.act]
+    def __setstate__(self, state): (self.act,) = state
+stateful = Stateful([bump]); stateful.act = bump
+ring = ([bump],); ring[0].append(ring)
+held = {bump}, collections.deque([bump]), {bump: bump}, types.SimpleNamespace(act=bump), Slotted(bump)
+"""
+    cell = """
+for act in (*held[0], *held[1], *held[2], *held[2].values(), held[3].act, held[4].act): act()
+stateful.act(), stateful[0](), ring[0][1][0][0]()
+"""
+    namespace, code = prepare(setup), compile(cell, "<cell>", "exec")
+    private = PrivateCopy(code, namespace).namespace
+    exec(code, private)
+    assert (namespace["u"][0], private["u"][0]) == (0, 9) and private["ring"][0][1] is private["ring"]
+
+
 def test_write_back_leaves_what_the_run_did_not_change(start_player):
     namespace = prepare(
         "u, k, rate = np.zeros(3), np.array([1, 1, np.nan]), 1.0\nrng = np.random.default_rng(0)"

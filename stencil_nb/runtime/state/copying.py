@@ -1,7 +1,6 @@
 """`deepcopy`, with views rebuilt on the copied memory, and functions and classes on the copied globals."""
 
 import builtins
-import copy
 import functools
 import types
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ import numpy as np
 from stencil_nb.compile.capture import memory, source
 from stencil_nb.compile.capture.memory import view_at
 from stencil_nb.compile.capture.world import MISSING, fetch
+from stencil_nb.runtime.state.deep import deep_copy
 from stencil_nb.runtime.state.reach import (
     CACHED,
     GLOBAL_RANDOM,
@@ -73,7 +73,7 @@ class Copier(dict[int, Any]):
         return False
 
     def of(self, value: Any) -> Any:
-        return copy.deepcopy(value, self)
+        return deep_copy(value, self)
 
     def _import(self, *args: Any, **keywords: Any) -> Any:
         module = __import__(*args, **keywords)

@@ -211,6 +211,8 @@ def class_parts(kind: type) -> dict[str, Any]:
     """The attributes of a user's class that may be, or lead to, state. The others are Python's own."""
 
     def is_pythons(name: str, value: Any) -> bool:
+        if name in ("__annotate__", "__annotate_func__"):  # Python 3.14 makes a function of the annotations.
+            return True
         is_special = name.startswith("__") or name in ("_abc_impl", "_fields", "_field_defaults")
         return type(value) not in (types.FunctionType, *WRAPPERS) and (
             is_special or hasattr(value, "__set__")
