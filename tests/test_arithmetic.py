@@ -107,7 +107,9 @@ def test_promotion_of_arrays_and_of_weak_and_strong_scalars(matches_numpy):
     matches_numpy("\n".join(lines), **arrays)
 
 
-@pytest.mark.parametrize("exponent", ["np.float64(2)", "np.int64(2)", "np.array(2.0)", "np.float32(2)", "2.0"])
+@pytest.mark.parametrize(
+    "exponent", ["np.float64(2)", "np.int64(2)", "np.array(2.0)", "np.float32(2)", "2.0"]
+)
 def test_the_type_of_a_power_is_that_of_this_numpy(matches_numpy, exponent):
     arrays = {name: np.arange(4).astype(name) for name in ("float32", "int8")}
     is_recent = np.lib.NumpyVersion(np.__version__) >= "2.3.0"

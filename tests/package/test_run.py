@@ -38,7 +38,7 @@ atexit.register(lambda: print("at exit", Rod(1)))
     "empty": "",
     "syntax error": "x = 1\nfor x in\n",
     "error in a helper": HEAT + "print('before')\nsmooth(u[None].T[0, 0], 2)",
-    "chained errors": "try:\n    1 / 0\nexcept ZeroDivisionError as error:\n    raise KeyError(3) from error\n",
+    "chained": "try:\n    1 / 0\nexcept ZeroDivisionError as error:\n    raise KeyError(3) from error\n",
     "own hook": "import sys\nsys.excepthook = lambda kind, *_: print('caught', kind)\n[][0]",
     "byte order mark and CRLF": "\ufeffs = '''é\r\n\x0c'''\r\nprint(ascii(s))\r\n{}['é']\r\n",
     "latin-1": "# coding: latin-1\nprint(ascii('é'))\n{}['é']".encode("latin-1"),
@@ -92,7 +92,9 @@ def notebook(*sources, language="python"):
         for source in sources
     ]
     kernel = {"name": "from-another-machine", "display_name": "Other", "language": language}
-    return json.dumps({"nbformat": 4, "nbformat_minor": 4, "metadata": {"kernelspec": kernel}, "cells": cells})
+    return json.dumps(
+        {"nbformat": 4, "nbformat_minor": 4, "metadata": {"kernelspec": kernel}, "cells": cells}
+    )
 
 
 @pytest.mark.parametrize(
@@ -109,7 +111,12 @@ def notebook(*sources, language="python"):
         ("a.ipynb", b"x = 1", [], "not a valid notebook"),
         ("a.ipynb", b"[]", [], "not a valid notebook"),
         ("a.ipynb", b"\xff", [], "not a valid notebook"),
-        ("a.ipynb", b'{"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": [{}]}', [], "not a valid"),
+        (
+            "a.ipynb",
+            b'{"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": [{}]}',
+            [],
+            "not a valid",
+        ),
         ("a.ipynb", notebook(language="julia").encode(), [], "in julia, not Python"),
         ("a.ipynb", notebook().encode(), ["--", "x"], "only a script takes arguments"),
         ("a.ipynb", notebook().encode(), ["-o", "gone/b.ipynb"], "missing or read-only"),
@@ -139,7 +146,8 @@ def test_a_notebook_runs_with_its_magics_and_is_left_alone(needs_lab, tmp_path, 
     options = ["-t", "numba", "--threads", "1", "--check", "--schedule", "depth=1,tile=off"]
     done = command("run", "work/heat.ipynb", *options, PYTHONIOENCODING="ascii")
     assert done.returncode == 0, done.stderr
-    assert "7 steps" in done.stdout and done.stdout.split()[-6:] == "numba True numpy beside ? shell".split()
+    assert "7 steps" in done.stdout
+    assert done.stdout.split()[-6:] == ["numba", "True", "numpy", "beside", "?", "shell"]
     assert (tmp_path / "work/heat.ipynb").read_text(encoding="utf-8-sig") == text
     assert len(list(tmp_path.rglob("*.ipynb"))) == 1
 

@@ -157,7 +157,9 @@ def test_linux_on_arm_leaves_out_the_ways_or_the_sizes(tmp_path):
 
 
 def test_commands_for_the_command_prompt(monkeypatch):
-    monkeypatch.setattr(shell, "sys", types.SimpleNamespace(platform="win32", executable=r"C:\A B\python.exe"))
+    monkeypatch.setattr(
+        shell, "sys", types.SimpleNamespace(platform="win32", executable=r"C:\A B\python.exe")
+    )
     assert shell.python("-m", "pip", "numba>=1") == r'"C:\A B\python.exe" -m pip "numba>=1"'
     assert shell.setting("CACHE", r"C:\A B") == r'set "CACHE=C:\A B"'
 
@@ -175,7 +177,7 @@ KEPT_ALIVE = {}
 
 
 def modules_for(cell, cache, **variables):
-    """The LLVM IR of a cell's kernels, its driver and the routines, before it is optimised for any processor."""
+    """The LLVM IR of a cell's kernels, its driver and the routines, before it is optimised."""
     texts, add = [], CPUCodeLibrary.add_ir_module
 
     def record(library, module):
@@ -234,7 +236,9 @@ def every_ufunc(tmp_path_factory):
     x = np.linspace(0.1, 0.9, 99)
     usable = [ufunc for ufunc in UFUNCS if any(types.startswith("d") for types in ufunc.types)]
     lines = [f"{u.__name__}_{a} = np.{u.__name__}({', '.join(a * u.nin)})" for u in usable for a in "xy"]
-    return modules_for("\n".join(sorted(lines)), tmp_path_factory.mktemp("cache"), x=x, y=x.astype(np.float32))
+    return modules_for(
+        "\n".join(sorted(lines)), tmp_path_factory.mktemp("cache"), x=x, y=x.astype(np.float32)
+    )
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stencil_nb.compile.errors import CompileError
 from stencil_nb.runtime.api import run
 from stencil_nb.runtime.targets import Options, _obstacle
 
@@ -28,12 +29,15 @@ def _start() -> dict[str, Any]:
 
 
 def probe(target: str) -> dict[str, str]:
-    """One item, whose key is `absent`, `wrong` or `right`."""
+    """One item, whose key is `absent`, `failed`, `wrong` or `right`."""
     if reason := _obstacle(target):
         return {"absent": reason}
     expected, got = _start(), _start()
     exec(_CELL, expected)
-    report = run(_CELL, got, target, strict=True)
+    try:
+        report = run(_CELL, got, target, strict=True)
+    except CompileError as refusal:
+        return {"failed": f"a heat kernel does not compile: {refusal.reason}"}
     error = float(np.abs(np.subtract([got["u"], got["v"]], [expected["u"], expected["v"]])).max())
     if not error <= (0 if Options(target).is_exact else _INEXACT):
         return {"wrong": f"a heat kernel differs from NumPy by {error:.2g}"}

@@ -75,7 +75,7 @@ def _reinstall(target: str) -> str:
 
 
 def _attempt(target: str, environment: dict[str, str], timeout: float) -> tuple[str, str]:
-    """One of the probe's answers, or `late` or `failed`, with its text."""
+    """One of the probe's answers, or `late`, with its text."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         answer, log = Path(folder, "answer.json"), Path(folder, "log")
         # -P keeps a file such as `numba.py` in the user's folder from being imported.
