@@ -16,7 +16,7 @@ def lab(folder: Path, copy_only: bool, jupyter_arguments: Sequence[str]) -> int:
     notebooks = [path.name for path in lesson_files(LESSONS) if path.suffix == ".ipynb"]
     if not notebooks:
         raise CommandError(f"the lessons are missing from {LESSONS}: install stencil_nb again")
-    folder = folder.expanduser().absolute()
+    folder = Path(os.path.expanduser(folder)).absolute()
     if os.path.isfile(folder):
         raise BadInput(f"{folder} is a file: name a folder for the lessons")
     try:

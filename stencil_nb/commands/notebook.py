@@ -101,6 +101,8 @@ def _check_writable(output: Path) -> None:
         raise BadInput(f"--output needs the name of a file that ends in .ipynb, not {output}")
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise BadInput(f"cannot write {output}: {folder} is missing or read-only")
+    if output.exists() and not os.access(output, os.W_OK):
+        raise BadInput(f"cannot write {output}: it is read-only")
 
 
 def _save(notebook: Any, output: Path) -> None:

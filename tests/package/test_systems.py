@@ -86,6 +86,7 @@ def test_a_mac(pretend, settings, caches, cores):
     assert (machine.caches(), machine.usable_cores()) == (caches, cores)
 
 
+@pytest.mark.slow
 def test_a_schedule_for_two_levels_of_cache(pretend, matches_numpy):
     pretend("darwin", subprocess=sysctl(M1))
     cell = "for _ in range(24):\n    v[1:-1] = 0.5 * (u[2:] + u[:-2])\n    u, v = v, u"
