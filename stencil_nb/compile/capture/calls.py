@@ -12,7 +12,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from stencil_nb.compile.capture import inlining, numpy_calls, objects, python_calls, scalars, source
+from stencil_nb.compile.capture import (
+    attributes,
+    containers,
+    inlining,
+    numpy_calls,
+    python_calls,
+    scalars,
+    source,
+)
 from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import Array, Closure, Items, Method, Ragged, Value, is_a, scalar_type
 from stencil_nb.compile.errors import Decline, WouldRaise
@@ -34,7 +42,7 @@ _signature = functools.cache(inspect.signature)
 def call(caller: Interpreter, node: ast.Call) -> Value:
     name = getattr(node, "written_as", None) or ast.unparse(node.func)
     try:
-        callee = objects.call_method(caller.b, caller.evaluate(node.func))
+        callee = attributes.call_method(caller.b, caller.evaluate(node.func))
     except Decline as decline:
         about_the_name = decline.reason.startswith(f".{name.rpartition('.')[2]} ")
         raise (_unsupported(name) if about_the_name else decline) from None
@@ -125,8 +133,8 @@ def invoke(
             node,
             name,
             inner,
-            [*objects.elements(b, first), *args],
-            dict(objects.pairs(b, named)) | keywords,
+            [*containers.elements(b, first), *args],
+            dict(containers.pairs(b, named)) | keywords,
         )
     if not (isinstance(target, Known) and _is_inlinable(function)):
         raise _unsupported(name)
@@ -155,7 +163,7 @@ def _arguments(caller: Interpreter, node: ast.Call, function: object) -> tuple[l
     named: list[tuple[str, Value]] = []
     for keyword in node.keywords:
         value = caller.evaluate(keyword.value)
-        named += [(keyword.arg, value)] if keyword.arg else objects.pairs(caller.b, value)
+        named += [(keyword.arg, value)] if keyword.arg else containers.pairs(caller.b, value)
     if len(dict(named)) < len(named) or not all(isinstance(name, str) for name, _ in named):
         raise WouldRaise("TypeError")
     return args, dict(named)

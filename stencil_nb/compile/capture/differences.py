@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stencil_nb.compile.capture import elementwise, indexing, memory, objects, scalars, shapes
+from stencil_nb.compile.capture import arguments, elementwise, indexing, memory, scalars, shapes
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.operators import multiply
 from stencil_nb.compile.capture.values import Array, Items, Value, as_array, given, scalar_type
@@ -24,7 +24,7 @@ def diff(
         return array
     if order < 0 or not array.shape:
         raise WouldRaise("ValueError")
-    along = objects.axis_number(b, axis or b.tape.constant(-1), len(array.shape))
+    along = arguments.axis_number(b, axis or b.tape.constant(-1), len(array.shape))
     if prepend or append:
         edge = (*array.shape[:along], 1, *array.shape[along + 1 :])
         parts = [shapes.array_from(b, part) for part in (prepend, array, append) if part]
@@ -44,7 +44,7 @@ def gradient(b: Builder, f: Value, *spacings: Value, axis: Value | None = None) 
     array = as_array(f)
     rank = len(array.shape)
     axes = (
-        [objects.axis_number(b, each, rank) for each in objects.several(b, axis)]
+        [arguments.axis_number(b, each, rank) for each in arguments.several(b, axis)]
         if given(axis)
         else range(rank)
     )

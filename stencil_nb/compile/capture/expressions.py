@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
-from stencil_nb.compile.capture import joins, objects, operators, scalars, source, subscripts
+from stencil_nb.compile.capture import attributes, containers, joins, operators, scalars, source, subscripts
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.scopes import RESULT, Scope
 from stencil_nb.compile.capture.tape import Known
@@ -50,14 +50,14 @@ class Expressions(ABC):
     def invoke(self, node: ast.AST, callee: Value, *args: Value) -> Value: ...
 
     def attribute(self, node: ast.Attribute, owner: Value) -> Value:
-        getter = objects.accessor(self.b, owner, node.attr, "fget")
-        return self.invoke(node, getter) if getter else objects.get_attribute(self.b, owner, node.attr)
+        getter = attributes.accessor(self.b, owner, node.attr, "fget")
+        return self.invoke(node, getter) if getter else attributes.get_attribute(self.b, owner, node.attr)
 
     def set_attribute(self, node: ast.Attribute, owner: Value, value: Value) -> None:
-        if setter := objects.accessor(self.b, owner, node.attr, "fset"):
+        if setter := attributes.accessor(self.b, owner, node.attr, "fset"):
             self.invoke(node, setter, value)
         else:
-            objects.set_attribute(self.b, owner, node.attr, value)
+            attributes.set_attribute(self.b, owner, node.attr, value)
 
     def closure(self, node: ast.FunctionDef | ast.Lambda) -> Closure:
         if self.scope.inner or getattr(node, "decorator_list", None) or source.obstacle(node, None):
@@ -132,8 +132,8 @@ class Expressions(ABC):
             case ast.ListComp():
                 return Items(list, tuple(self.comprehension(node)))
             case ast.DictComp():
-                rows = (objects.elements(b, row) for row in self.comprehension(node))
-                return objects.make_dict(b, {objects.key_of(b, key): value for key, value in rows})
+                rows = (containers.elements(b, row) for row in self.comprehension(node))
+                return containers.make_dict(b, {containers.key_of(b, key): value for key, value in rows})
             case ast.Dict():
                 return self._dict(node)
             case ast.Lambda():
@@ -144,10 +144,10 @@ class Expressions(ABC):
         items: dict[object, Value] = {}
         for key, value in zip(node.keys, node.values, strict=True):
             if key is None:
-                items.update(objects.pairs(self.b, self.evaluate(value)))
+                items.update(containers.pairs(self.b, self.evaluate(value)))
             else:
-                items |= {objects.key_of(self.b, self.evaluate(key)): self.evaluate(value)}
-        return objects.make_dict(self.b, items)
+                items |= {containers.key_of(self.b, self.evaluate(key)): self.evaluate(value)}
+        return containers.make_dict(self.b, items)
 
     def _labelled(self, node: ast.expr, value: Value) -> Value:
         """Name a host value after the variables that it is made of, for the generated code."""
@@ -221,7 +221,7 @@ class Expressions(ABC):
         """The items of a short sequence. Iterators are understood only where they are used at once."""
         kind = self.is_iterator(node)
         if kind is None or not isinstance(node, ast.Call):
-            return objects.elements(self.b, self.evaluate(node))
+            return containers.elements(self.b, self.evaluate(node))
         if kind is not zip and (len(node.args) > 1 or (kind is reversed and self.is_iterator(node.args[0]))):
             raise Decline(f"this use of {kind.__name__} has no compiled form")
         sequences = [self.iterate(argument) for argument in node.args]
@@ -276,7 +276,7 @@ class Expressions(ABC):
             case ast.Starred(inner):
                 self.bind(inner, value)
             case ast.Tuple(targets) | ast.List(targets):
-                parts = objects.elements(b, value)
+                parts = containers.elements(b, value)
                 for first, star in enumerate(targets):
                     if (
                         isinstance(star, ast.Starred)

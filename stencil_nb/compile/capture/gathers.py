@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stencil_nb.compile.capture import elementwise, indexing, memory, objects, scalars
+from stencil_nb.compile.capture import arguments, elementwise, indexing, memory, scalars
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import Array, Value, as_array, is_a, is_none
@@ -18,7 +18,7 @@ def is_advanced(part: Value) -> bool:
 
 def table(b: Builder, sequence: Value) -> Array:
     """A list or tuple of host numbers, at any depth, as an array that compiled code reads."""
-    known = objects.on_host(b, sequence)
+    known = arguments.plain_with_lists(b, sequence)
     if known is None:
         raise Decline("a sequence of run-time values has no compiled form here")
     return as_array(b.world.admit(b.tape.apply(np.array, known), b.world.labels.get(known.entry, "table")))
@@ -74,7 +74,7 @@ def _require_in_range(b: Builder, indices: Array, length: int) -> None:
         raise Decline("indexing an empty axis has no compiled form")
     if 0 not in indices.shape:
         value = cast(b.access(indices), INT)
-        low, high = (b.scalar(objects.size(b, limit), INT) for limit in (-length, length))
+        low, high = (b.scalar(scalars.size(b, limit), INT) for limit in (-length, length))
         inside: Op | Var = Op(
             "bitwise_and", (Op("greater_equal", (value, low), BOOL), Op("less", (value, high), BOOL)), BOOL
         )

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
-from stencil_nb.compile.capture import objects, source
+from stencil_nb.compile.capture import containers, source
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.scopes import FLAGS, RESULT, Scope
 from stencil_nb.compile.capture.tape import Known
@@ -124,5 +124,5 @@ def _bind(
     if formal.vararg:
         bound[formal.vararg.arg] = Items(tuple, surplus)
     if formal.kwarg:
-        bound[formal.kwarg.arg] = objects.make_dict(b, others)
+        bound[formal.kwarg.arg] = containers.make_dict(b, others)
     return bound

@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from stencil_nb.compile.capture import joins, loops, objects, operators, scalars, subscripts
+from stencil_nb.compile.capture import containers, joins, loops, operators, scalars, subscripts
 from stencil_nb.compile.capture.expressions import check_lengths
 from stencil_nb.compile.capture.scopes import BROKE, CONTINUED, RETURNED
-from stencil_nb.compile.capture.tape import Known
+from stencil_nb.compile.capture.tape import Known, itself
 from stencil_nb.compile.capture.values import Array, Items, Native, Value
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir.nodes import BOOL, INT, Const, Expr, Index, Op, Var
@@ -60,7 +60,7 @@ def run(code: Interpreter, node: Node) -> None:
     sequence = _sequence(code, node.iter)
     if isinstance(sequence, list):
         with b.going_through_items():
-            _unroll(code, node, [partial(objects.itself, item) for item in sequence])
+            _unroll(code, node, [partial(itself, item) for item in sequence])
         return
     numbers, item_at = sequence
     _require_enclosing_loop(code, node)
@@ -76,7 +76,7 @@ def run(code: Interpreter, node: Node) -> None:
         known = [part for part in numbers.parts if isinstance(part, Known)]
         if not b.takes_loops or len(known) < 3 or not b.tape.assume(_is_short, *known):
             raise decline from None
-        _unroll(code, node, [partial(item_at, number) for number in objects.elements(b, numbers)])
+        _unroll(code, node, [partial(item_at, number) for number in containers.elements(b, numbers)])
 
 
 def _is_short(start: int, stop: int, step: int) -> bool:
@@ -98,14 +98,10 @@ def _sequence(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, C
     values = [code.evaluate(argument) for argument in arguments]
     match values:
         case [Known(value=range()) as known]:
-            values = [
-                Items(
-                    range, tuple(b.world.attribute(known, name, name) for name in ("start", "stop", "step"))
-                )
-            ]
+            values = [containers.range_by_parts(b, known)]
     match values:
         case [Items(what) as numbers] if what is range and kind is None:
-            return numbers, objects.itself
+            return numbers, itself
         case [Items(what, (start, stop, step))] if (
             what is range and kind is reversed and scalars.fixed_integer(b, step) == 1
         ):
@@ -113,10 +109,10 @@ def _sequence(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, C
                 operators.operate(b, ast.Sub(), _python_int(code, end), b.tape.constant(1))
                 for end in (stop, start)
             )
-            return Items(range, (*ends, b.tape.constant(-1))), objects.itself
+            return Items(range, (*ends, b.tape.constant(-1))), itself
     arrays = [value for value in values if isinstance(value, Array) and value.shape]
     if len(arrays) < len(values) or kind is reversed:
-        sequences = [objects.elements(b, value) for value in values]
+        sequences = [containers.elements(b, value) for value in values]
         check_lengths(node, [len(sequence) for sequence in sequences])
         return code.iterated(kind, sequences)
     check_lengths(node, [array.shape[0] for array in arrays])
@@ -125,7 +121,7 @@ def _sequence(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, C
         rows = tuple(subscripts.load(b, array, number) for array in arrays)
         return rows[0] if kind is None else Items(tuple, rows if kind is zip else (number, *rows))
 
-    length = objects.size(b, min(array.shape[0] for array in arrays))
+    length = scalars.size(b, min(array.shape[0] for array in arrays))
     return Items(range, (b.tape.constant(0), length, b.tape.constant(1))), item_at
 
 
@@ -167,9 +163,7 @@ def _require_enclosing_loop(code: Interpreter, node: Node) -> None:
 
 
 class _Iteration:
-    def __init__(
-        self, code: Interpreter, node: Node, item_at: Callable[[Value], Value] = objects.itself
-    ) -> None:
+    def __init__(self, code: Interpreter, node: Node, item_at: Callable[[Value], Value] = itself) -> None:
         self._code, self._b, self._node, self._item_at = code, code.b, node, item_at
 
     def _trip(self, number: Value) -> bool | Expr:

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture import (
+    arguments,
+    attributes,
     differences,
     elementwise,
     gathers,
     indexing,
     memory,
-    objects,
     products,
     ragged,
     reductions,
@@ -74,7 +75,7 @@ def ufunc_call(
 def _dtype(b: Builder, dtype: Value | None, default: np.dtype) -> np.dtype:
     if not given(dtype):
         return default
-    known = objects.plain(b, dtype)
+    known = arguments.plain(b, dtype)
     if known is None:
         raise Decline("this dtype has no compiled form")
     return supported(b.tape.assume(np.dtype, known))
@@ -102,9 +103,9 @@ def _fill(b: Builder, array: Array, value: Value | int | None) -> Array:
 
 
 def _new(fill: Value | int | None, b: Builder, shape: Value, dtype: Value | None = None) -> Array:
-    lengths: Shape = tuple(scalars.fixed_integer(b, length) for length in objects.several(b, shape))
+    lengths: Shape = tuple(scalars.fixed_integer(b, length) for length in arguments.several(b, shape))
     if any(length < 0 for length in lengths) or any(
-        scalar_type(length) is bool for length in objects.several(b, shape)
+        scalar_type(length) is bool for length in arguments.several(b, shape)
     ):
         raise WouldRaise("ValueError")
     return _fill(b, b.allocate(lengths, _dtype(b, dtype, FLOAT)), fill)
@@ -166,7 +167,7 @@ def _asarray(b: Builder, a: Value, dtype: Value | None = None) -> Value:
 def _tabulated(function: Callable[..., Any], b: Builder, *args: Value, **keywords: Value) -> Array:
     """A table that host numbers decide. NumPy makes it before the launch, and compiled code copies it."""
     positional, named = (
-        objects.on_host(b, Items(tuple, tuple(values))) for values in (args, keywords.values())
+        arguments.plain_with_lists(b, Items(tuple, tuple(values))) for values in (args, keywords.values())
     )
     if positional is None or named is None:
         raise Decline(f"np.{function.__name__} of run-time numbers has no compiled form")
@@ -298,7 +299,9 @@ def _round(b: Builder, a: Value) -> Value:
 
 
 def _angle(b: Builder, z: Value) -> Value:
-    return elementwise.apply(b, np.arctan2, [objects.get_attribute(b, z, name) for name in ("imag", "real")])
+    return elementwise.apply(
+        b, np.arctan2, [attributes.get_attribute(b, z, name) for name in ("imag", "real")]
+    )
 
 
 def _conjugate_method(b: Builder, a: Value) -> Value:
@@ -316,7 +319,7 @@ def _scaled(ufunc: np.ufunc, b: Builder, x: Value, /) -> Value:
 
 
 def _attribute(name: str, b: Builder, a: Value) -> Value:
-    return objects.get_attribute(b, a if name in ("real", "imag") else as_array(a), name)
+    return attributes.get_attribute(b, a if name in ("real", "imag") else as_array(a), name)
 
 
 def _with_out(handler: Handler) -> Handler:

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import elementwise, mixed, objects, products, ragged, scalars
+from stencil_nb.compile.capture import arguments, containers, elementwise, mixed, products, ragged, scalars
 from stencil_nb.compile.capture.builder import Builder
+from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import (
     PYTHON_SCALARS,
     Array,
     Items,
+    Method,
     Native,
     Ragged,
     Value,
@@ -23,7 +25,7 @@ from stencil_nb.compile.capture.values import (
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir.nodes import BOOL, Op
 
-OPERATORS: dict[type[ast.AST], tuple[Callable[..., Any], np.ufunc]] = {
+_OPERATORS: dict[type[ast.AST], tuple[Callable[..., Any], np.ufunc]] = {
     ast.Add: (operator.add, np.add),
     ast.Sub: (operator.sub, np.subtract),
     ast.Mult: (operator.mul, np.multiply),
@@ -51,20 +53,20 @@ OPERATORS: dict[type[ast.AST], tuple[Callable[..., Any], np.ufunc]] = {
 def operate(b: Builder, op: ast.AST, *operands: Value) -> Value:
     match op:
         case ast.Is() | ast.IsNot():
-            return b.tape.constant(objects.identical(b, *operands) == isinstance(op, ast.Is))
+            return b.tape.constant(_identical(b, *operands) == isinstance(op, ast.Is))
         case ast.Not():
-            return negate(b, operands[0])
+            return _negate(b, operands[0])
         case ast.In() | ast.NotIn():
-            item, container = (objects.plain(b, operand) for operand in operands)
+            item, container = (arguments.plain(b, operand) for operand in operands)
             if item is None or container is None:
                 raise Decline("`in` has no compiled form")
             found = scalars.on_host(b, operator.contains, container, item)
-            return found if isinstance(op, ast.In) else negate(b, found)
+            return found if isinstance(op, ast.In) else _negate(b, found)
         case ast.MatMult():
             return products.operator(b, *operands)
         case ast.Add() | ast.Mult() if any(is_a(operand, tuple, list) for operand in operands):
             return _sequence_arithmetic(b, op, *operands)
-    return apply(b, *OPERATORS[type(op)], *operands)
+    return apply(b, *_OPERATORS[type(op)], *operands)
 
 
 def multiply(b: Builder, left: Value, right: Value) -> Value:
@@ -77,7 +79,7 @@ def apply(
     if any(isinstance(operand, Ragged) for operand in operands) and out is None:
         return ragged.lift(b, lambda *plain: apply(b, function, ufunc, *plain), *operands)
     if not any(isinstance(operand, Array | Native) for operand in operands):
-        known = [objects.plain(b, operand) for operand in operands]
+        known = [arguments.plain(b, operand) for operand in operands]
         if None not in known:
             result = scalars.on_host(b, function, *(operand for operand in known if operand is not None))
             return b.world.admit(result, "text") if type(result.value) is str else result
@@ -110,18 +112,32 @@ def _type_depends_on_exponent(base: Value, exponent: Value) -> bool:
 
 
 def operate_in_place(b: Builder, op: ast.operator, target: Value, value: Value) -> Value:
-    if isinstance(target, Array) and type(op) in OPERATORS:
-        return apply(b, *OPERATORS[type(op)], target, value, out=target)
+    if isinstance(target, Array) and type(op) in _OPERATORS:
+        return apply(b, *_OPERATORS[type(op)], target, value, out=target)
     if isinstance(target, Array) and isinstance(op, ast.MatMult):
         return products.matmul(b, target, value, out=target)
-    if isinstance(target, Ragged) and type(op) in OPERATORS:
+    if isinstance(target, Ragged) and type(op) in _OPERATORS:
         return ragged.update(b, target, lambda x, y: operate_in_place(b, op, x, y), value)
     if isinstance(target, Array | Ragged) or is_a(target, list, dict):
         raise Decline("this update in place has no compiled form")
     return operate(b, op, target, value)
 
 
-def negate(b: Builder, value: Value) -> Value:
+def _identical(b: Builder, left: Value, right: Value) -> bool:
+    """`left is right`."""
+    if isinstance(left, Known) and isinstance(right, Known):
+        return bool(b.tape.assume(operator.is_, left, right))
+    for one, other in ((left, right), (right, left)):
+        if (
+            isinstance(one, Known)
+            and one.value is None
+            and isinstance(other, Native | Array | Items | Method)
+        ):
+            return False
+    raise Decline("`is` between run-time values has no compiled form")
+
+
+def _negate(b: Builder, value: Value) -> Value:
     truth = scalars.truth(b, value)
     if isinstance(truth, bool):
         return b.tape.constant(not truth)
@@ -132,11 +148,11 @@ def _sequence_arithmetic(b: Builder, op: ast.AST, left: Value, right: Value) -> 
     sequence, other = (left, right) if is_a(left, tuple, list) else (right, left)
     kind = tuple if is_a(sequence, tuple) else list
     if isinstance(op, ast.Add) and is_a(other, kind):
-        return Items(kind, (*objects.elements(b, left), *objects.elements(b, right)))
+        return Items(kind, (*containers.elements(b, left), *containers.elements(b, right)))
     if (
         isinstance(op, ast.Mult)
         and scalar_type(other) is int
-        and scalars.fixed_integer(b, other) <= objects.MAX_UNROLL
+        and scalars.fixed_integer(b, other) <= containers.MAX_UNROLL
     ):
-        return Items(kind, tuple(objects.elements(b, sequence)) * scalars.fixed_integer(b, other))
+        return Items(kind, tuple(containers.elements(b, sequence)) * scalars.fixed_integer(b, other))
     raise Decline(f"this arithmetic on a {kind.__name__} has no compiled form")

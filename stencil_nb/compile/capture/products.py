@@ -11,7 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import einsum_notation, elementwise, memory, objects, reductions, shapes
+from stencil_nb.compile.capture import (
+    arguments,
+    containers,
+    einsum_notation,
+    elementwise,
+    memory,
+    reductions,
+    shapes,
+)
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.contractions import Factor, contract, label_lengths, memory_order
 from stencil_nb.compile.capture.einsum_in_blas import einsum_in_blas
@@ -158,7 +166,7 @@ def inner(b: Builder, left: Value, right: Value, /) -> Value:
 
 
 def tensordot(b: Builder, left: Value, right: Value, /, axes: Value | None = None) -> Value:
-    arrays, chosen = _operands(b, left, right), 2 if axes is None else shapes.fixed(b, axes)
+    arrays, chosen = _operands(b, left, right), 2 if axes is None else arguments.fixed(b, axes)
     sample = _sample(np.tensordot, arrays, axes=chosen)
     pairs = chosen if isinstance(chosen, tuple) else (range(-chosen, 0), range(chosen))
     return _paired(b, arrays, [np.atleast_1d(own).tolist() for own in pairs], sample)
@@ -166,19 +174,19 @@ def tensordot(b: Builder, left: Value, right: Value, /, axes: Value | None = Non
 
 def einsum(
     b: Builder,
-    *arguments: Value,
+    *args: Value,
     out: Value | None = None,
     optimize: Value | None = None,
     dtype: Value | None = None,
     order: Value | None = None,
     casting: Value | None = None,
 ) -> Value:
-    subscripts, arrays = _subscripts_and_operands(b, arguments)
+    subscripts, arrays = _subscripts_and_operands(b, args)
     named = {"dtype": dtype, "order": order, "casting": casting}
-    options = {name: shapes.fixed(b, value) for name, value in named.items() if value is not None}
+    options = {name: arguments.fixed(b, value) for name, value in named.items() if value is not None}
     if options.get("order", "K") not in ("C", "F", "K"):
         raise Decline("this order has no compiled form")
-    path = _path(subscripts, arrays, False if optimize is None else shapes.fixed(b, optimize))
+    path = _path(subscripts, arrays, False if optimize is None else arguments.fixed(b, optimize))
     sample = _sample(partial(np.einsum, subscripts), arrays, optimize=path or False, **options)
     terms, output = einsum_notation.parse(subscripts, [len(array.shape) for array in arrays])
     factors = [Factor(*pair) for pair in zip(arrays, terms, strict=True)]
@@ -199,24 +207,24 @@ def einsum(
         raise LeftToBlas(partial(einsum_in_blas, terms, output, in_memory, sample.dtype)) from None
 
 
-def _subscripts_and_operands(b: Builder, arguments: Sequence[Value]) -> tuple[str, list[Array]]:
-    if len(arguments) < 2:
+def _subscripts_and_operands(b: Builder, args: Sequence[Value]) -> tuple[str, list[Array]]:
+    if len(args) < 2:
         raise WouldRaise("ValueError")
-    if is_a(arguments[0], str):
-        return shapes.fixed(b, arguments[0]), _operands(b, *arguments[1:])
+    if is_a(args[0], str):
+        return arguments.fixed(b, args[0]), _operands(b, *args[1:])
 
     def spelled(sublist: Value) -> str:
         items = [
-            ... if isinstance(item, Known) and item.value is ... else shapes.fixed(b, item)
-            for item in objects.elements(b, sublist)
+            ... if isinstance(item, Known) and item.value is ... else arguments.fixed(b, item)
+            for item in containers.elements(b, sublist)
         ]
         if any(isinstance(item, bool | float) for item in items):
             raise WouldRaise("TypeError")
         return str(shapes.ask(einsum_notation.spelled, items))
 
-    inputs = ",".join(map(spelled, arguments[1::2]))
-    output = f"->{spelled(arguments[-1])}" if len(arguments) % 2 else ""
-    return inputs + output, _operands(b, *arguments[:-1:2])
+    inputs = ",".join(map(spelled, args[1::2]))
+    output = f"->{spelled(args[-1])}" if len(args) % 2 else ""
+    return inputs + output, _operands(b, *args[:-1:2])
 
 
 def _path(subscripts: str, arrays: Sequence[Array], optimize: Any) -> list[Any] | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import mixed, objects, operators, ragged, scalars
+from stencil_nb.compile.capture import arguments, containers, mixed, operators, ragged, scalars
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.numpy_calls import Handler
 from stencil_nb.compile.capture.tape import Known
@@ -55,12 +55,12 @@ def _abs(b: Builder, value: Value, /) -> Value:
 
 
 def _extreme(comparison: str, b: Builder, first: Value, /, *others: Value) -> Value:
-    candidates = [first, *others] if others else objects.elements(b, first)
+    candidates = [first, *others] if others else containers.elements(b, first)
     if not candidates:
         raise WouldRaise("ValueError")
     best = candidates[0]
     for other in candidates[1:]:
-        left, right = objects.plain(b, best), objects.plain(b, other)
+        left, right = arguments.plain(b, best), arguments.plain(b, other)
         if left and right:
             best = scalars.on_host(b, min if comparison == "less" else max, left, right)
         elif (tiers := mixed.tiers(best, other)) and tiers[0] < tiers[1]:
@@ -71,7 +71,7 @@ def _extreme(comparison: str, b: Builder, first: Value, /, *others: Value) -> Va
 
 
 def _sum(b: Builder, items: Value, /, start: Value | None = None) -> Value:
-    parts = objects.elements(b, items)
+    parts = containers.elements(b, items)
     if any(is_mixed(part) or scalar_type(part) in (float, complex) for part in parts):
         raise Decline("sum of Python floats rounds differently from one Python version to the next")
     total = start or b.tape.constant(0)
@@ -82,12 +82,12 @@ def _sum(b: Builder, items: Value, /, start: Value | None = None) -> Value:
 
 def _len(b: Builder, value: Value, /) -> Value:
     if isinstance(value, Array) and value.shape:
-        return objects.size(b, value.shape[0])
+        return scalars.size(b, value.shape[0])
     if isinstance(value, Ragged) and not value.axes.start:
         return ragged.count(b, value)
     if isinstance(value, Known) and type(value.value) in (tuple, list, dict, str):
         return b.tape.apply(len, value)
-    return b.tape.constant(len(objects.elements(b, value)))
+    return b.tape.constant(len(containers.elements(b, value)))
 
 
 def _range(b: Builder, *args: Value) -> Items:
@@ -108,7 +108,7 @@ def _slice(b: Builder, first: Value, /, *rest: Value) -> Items:
 
 
 def _sequence(kind: type, b: Builder, items: Value, /) -> Items:
-    return Items(kind, tuple(objects.elements(b, items)))
+    return Items(kind, tuple(containers.elements(b, items)))
 
 
 def _float(b: Builder, value: Value, /) -> Native:
@@ -139,13 +139,15 @@ def _math_of_two(name: str, b: Builder, left: Value, right: Value, /) -> Native:
 
 
 def _dict_view(name: str, b: Builder, mapping: Value, /) -> Items:
-    rows = [(b.tape.constant(key), value) for key, value in objects.pairs(b, mapping)]
+    rows = [(b.tape.constant(key), value) for key, value in containers.pairs(b, mapping)]
     parts: dict[str, list[Value]] = {"keys": [key for key, _ in rows], "values": [value for _, value in rows]}
     return Items(types.MappingProxyType, tuple(parts.get(name, [Items(tuple, row) for row in rows])))
 
 
 def _dict_get(b: Builder, mapping: Value, key: Value, default: Value | None = None, /) -> Value:
-    return dict(objects.pairs(b, mapping)).get(objects.key_of(b, key)) or default or b.tape.constant(None)
+    return (
+        dict(containers.pairs(b, mapping)).get(containers.key_of(b, key)) or default or b.tape.constant(None)
+    )
 
 
 def _type_of(b: Builder, value: Value) -> type | None:
@@ -160,7 +162,7 @@ def _type_of(b: Builder, value: Value) -> type | None:
 
 
 def _isinstance(b: Builder, value: Value, kinds: Value, /) -> Value:
-    known, kind = objects.plain(b, kinds), _type_of(b, value)
+    known, kind = arguments.plain(b, kinds), _type_of(b, value)
     if known is None or kind is None or is_mixed(value):
         raise Decline("this use of isinstance has no compiled form")
     return b.tape.constant(b.tape.assume(issubclass, b.tape.constant(kind), known))

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import elementwise, indexing, objects, scalars
+from stencil_nb.compile.capture import elementwise, indexing, scalars
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.values import Array, Items, Native, Ragged, Value, as_array, is_none
 from stencil_nb.compile.errors import Decline, WouldRaise
@@ -97,7 +97,7 @@ def _start_and_count(b: Builder, part: Items, length: int, step: int) -> tuple[V
         right = Const(right, INT) if isinstance(right, int) else right
         return Op(name, (left, right), BOOL if name == "less" else INT)
 
-    size = b.scalar(objects.size(b, length), INT)
+    size = b.scalar(scalars.size(b, length), INT)
     lowest, highest = (Const(0, INT), size) if step > 0 else (Const(-1, INT), op("subtract", size, 1))
 
     def clipped(bound: Value, default: Expr) -> Expr:

@@ -6,8 +6,9 @@ from functools import reduce
 
 import numpy as np
 
-from stencil_nb.compile.capture import elementwise, indexing, memory, objects, ragged, scalars
+from stencil_nb.compile.capture import arguments, elementwise, indexing, memory, ragged, scalars
 from stencil_nb.compile.capture.builder import Builder
+from stencil_nb.compile.capture.tape import itself
 from stencil_nb.compile.capture.values import Array, Native, Ragged, Value, as_array, given
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
@@ -36,15 +37,8 @@ class _Over:
             if given(axis) or keep:
                 raise Decline("reducing along an axis of an array whose length changes has no compiled form")
             return _Over(a.full, list(range(len(a.full.shape))), False, a)
-        rank = len(as_array(a).shape)
-        axes = (
-            [objects.axis_number(b, each, rank) for each in objects.several(b, axis)]
-            if given(axis)
-            else range(rank)
-        )
-        if len(set(axes)) < len(axes):
-            raise WouldRaise("ValueError")
-        return _Over(as_array(a), sorted(axes), keep)
+        array = as_array(a)
+        return _Over(array, sorted(arguments.axis_numbers(b, axis, len(array.shape))), keep)
 
     @property
     def count(self) -> int:
@@ -54,11 +48,11 @@ class _Over:
         if self.selection is None:
             if not self.count:
                 raise Decline("NumPy warns or raises for an empty array")
-            return objects.size(b, self.count)
+            return scalars.size(b, self.count)
         count = ragged.count(b, self.selection)
         b.check(ir.cast(count.variable, ir.BOOL), "a selection may be empty")
         return scalars.binary(
-            b, "multiply", count, objects.size(b, self.count // math.prod(self.selection.valid.shape))
+            b, "multiply", count, scalars.size(b, self.count // math.prod(self.selection.valid.shape))
         )
 
 
@@ -241,8 +235,8 @@ def norm(
     b: Builder, x: Value, ord: Value | None = None, axis: Value | None = None, keepdims: Value | None = None
 ) -> Value:
     over = _Over.of(b, x, axis, keepdims)
-    known = objects.plain(b, ord) if given(ord) else b.tape.constant(None)
-    kind = b.tape.assume(objects.itself, known) if known else ...
+    known = arguments.plain(b, ord) if given(ord) else b.tape.constant(None)
+    kind = b.tape.assume(itself, known) if known else ...
     is_vector = len(over.axes) == 1
     if (kind is None and (not given(axis) or len(over.axes) <= 2)) or (kind, len(over.axes)) in (
         (2, 1),

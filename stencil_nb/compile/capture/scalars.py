@@ -38,6 +38,13 @@ def on_host(b: Builder, function: Callable[..., Any], *args: Known) -> Known:
     return result
 
 
+def size(b: Builder, number: int) -> Known:
+    """A length of the grid, which generated code must not contain."""
+    known = b.tape.constant(number, literal=False)
+    b.world.labels[known.entry] = "size"
+    return known
+
+
 def expression(b: Builder, value: Value, dtype: np.dtype) -> Expr:
     """A scalar in `dtype`. A Python integer has to fit, as NumPy demands."""
     if isinstance(value, Known) and scalar_type(value):

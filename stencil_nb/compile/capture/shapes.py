@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import elementwise, gathers, indexing, memory, objects, scalars
+from stencil_nb.compile.capture import arguments, containers, elementwise, gathers, indexing, memory, scalars
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import (
@@ -48,23 +48,15 @@ def _order(array: np.ndarray) -> list[int]:
     return sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
 
 
-def fixed(b: Builder, value: Value) -> Any:
-    known = objects.on_host(b, value)
-    if known is None:
-        raise Decline("a run-time value decides a shape or an axis")
-    return b.tape.assume(_frozen, known)
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
-
-
 def axis_view(
     function: Callable[..., np.ndarray], b: Builder, a: Value, *args: Value, **keywords: Value
 ) -> Array:
     """A function that only permutes, reverses, adds or drops axes. NumPy shows how, on a probe."""
     array = as_array(a)
-    numbers, named = [fixed(b, arg) for arg in args], {name: fixed(b, arg) for name, arg in keywords.items()}
+    numbers, named = (
+        [arguments.fixed(b, arg) for arg in args],
+        {name: arguments.fixed(b, arg) for name, arg in keywords.items()},
+    )
     marks = range(1, len(array.shape) + 1)
     view = ask(
         function, np.lib.stride_tricks.as_strided(np.zeros(1, np.int8), array.shape, marks), *numbers, **named
@@ -110,7 +102,7 @@ def ravel(b: Builder, a: Value) -> Array:
 
 
 def reshape(b: Builder, a: Value, shape: Value, /, *more: Value) -> Array:
-    array, wanted = as_array(a), fixed(b, Items(tuple, (shape, *more)) if more else shape)
+    array, wanted = as_array(a), arguments.fixed(b, Items(tuple, (shape, *more)) if more else shape)
     lengths = ask(np.reshape, np.broadcast_to(np.int8(0), array.shape), wanted).shape
     origin = (np.reshape, array, b.tape.constant(lengths))
     if (indices := _split_axes(array.shape, lengths)) is not None:
@@ -144,12 +136,14 @@ def _split_axes(old: Shape, new: Shape) -> tuple[Index, ...] | None:
 def roll(b: Builder, a: Value, shift: Value, axis: Value | None = None) -> Array:
     array = as_array(a)
     rank = len(array.shape)
-    shifts = objects.several(b, shift)
+    shifts = arguments.several(b, shift)
     if not shifts or not rank or not all(map(scalars.is_integer, shifts)):
         raise Decline("this use of np.roll has no compiled form")
     if not given(axis) and rank > 1:
         return elementwise.copy(b, _unflattened(roll(b, _flattened(b, array), shift), array.shape))
-    axes = [objects.axis_number(b, each, rank) for each in objects.several(b, axis)] if given(axis) else [0]
+    axes = (
+        [arguments.axis_number(b, each, rank) for each in arguments.several(b, axis)] if given(axis) else [0]
+    )
     (count,) = elementwise.broadcast((len(shifts),), (len(axes),))
     source = list(identity(rank))
     for k in range(count):
@@ -185,13 +179,13 @@ def array_from(b: Builder, value: Value) -> Array:
         return result
     if not is_a(value, list, tuple):
         return as_array(value)
-    if objects.on_host(b, value):
+    if arguments.plain_with_lists(b, value):
         return elementwise.copy(b, gathers.table(b, value))
     return _joined(b, _with_new_axis(_operands(b, value), 0), 0, keep_order=False)
 
 
 def _operands(b: Builder, arrays: Value) -> list[Array]:
-    parts = [array_from(b, part) for part in objects.elements(b, arrays)]
+    parts = [array_from(b, part) for part in containers.elements(b, arrays)]
     if not parts:
         raise WouldRaise("ValueError")
     return parts
@@ -221,12 +215,12 @@ def _joined(b: Builder, parts: list[Array], axis: int, keep_order: bool = True) 
 
 def concatenate(b: Builder, arrays: Value, /, axis: Value | None = None) -> Array:
     parts = _operands(b, arrays)
-    return _joined(b, parts, 0 if axis is None else objects.axis_number(b, axis, len(parts[0].shape)))
+    return _joined(b, parts, 0 if axis is None else arguments.axis_number(b, axis, len(parts[0].shape)))
 
 
 def stack(b: Builder, arrays: Value, axis: Value | None = None) -> Array:
     parts = _operands(b, arrays)
-    along = 0 if axis is None else objects.axis_number(b, axis, len(parts[0].shape) + 1)
+    along = 0 if axis is None else arguments.axis_number(b, axis, len(parts[0].shape) + 1)
     return _joined(b, _with_new_axis(parts, along), along)
 
 
@@ -263,10 +257,10 @@ def pad(
     *,
     constant_values: Value | None = None,
 ) -> Array:
-    inner, kind = as_array(array), "constant" if mode is None else fixed(b, mode)
+    inner, kind = as_array(array), "constant" if mode is None else arguments.fixed(b, mode)
     rank = len(inner.shape)
     try:
-        widths = np.broadcast_to(fixed(b, pad_width), (rank, 2))
+        widths = np.broadcast_to(arguments.fixed(b, pad_width), (rank, 2))
     except ValueError:
         raise Decline("this pad_width has no compiled form") from None
     is_plain = kind == "constant" or (

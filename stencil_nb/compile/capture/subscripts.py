@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from stencil_nb.compile.capture import elementwise, gathers, indexing, objects, ragged
+from stencil_nb.compile.capture import containers, elementwise, gathers, indexing, ragged
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.values import Array, Items, Ragged, Value, as_array, is_none
 from stencil_nb.compile.errors import Decline
@@ -20,7 +20,7 @@ def load(b: Builder, container: Value, key: Value) -> Value:
     if isinstance(container, Ragged):
         return _pick_columns(b, container, key)
     if not isinstance(container, Array):
-        return objects.get_item(b, container, key)
+        return containers.get_item(b, container, key)
     parts, _ = indexing.expanded(b, container, key)
     if selected := _ragged_view(b, container, parts, key):
         return selected if selected.count else ragged.copied(b, selected)
@@ -42,7 +42,7 @@ def _pick_columns(b: Builder, rows: Ragged, key: Value) -> Value:
 
 def store(b: Builder, container: Value, key: Value, value: Value) -> None:
     if not isinstance(container, Array):
-        objects.set_item(b, container, key, value)
+        containers.set_item(b, container, key, value)
         return
     parts, _ = indexing.expanded(b, container, key)
     if gathers.is_advanced(value) and not isinstance(value, Array):
@@ -65,7 +65,7 @@ def store(b: Builder, container: Value, key: Value, value: Value) -> None:
 
 def _as_array(b: Builder, sequence: Value, like: Array) -> Array:
     """A short sequence of numbers that is being stored in an array."""
-    numbers = objects.elements(b, sequence)
+    numbers = containers.elements(b, sequence)
     if any(isinstance(number, Array) for number in numbers):
         raise Decline("storing a sequence of arrays has no compiled form")
     result = b.allocate((len(numbers),), like.dtype)

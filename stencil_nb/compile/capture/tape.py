@@ -16,6 +16,11 @@ from stencil_nb.compile.errors import WouldRaise
 _ANYTHING, _RAISES = object(), object()
 
 
+def itself(value: Any) -> Any:
+    """To assume this is to assume the value."""
+    return value
+
+
 @dataclass(frozen=True)
 class Known:
     """A value that the host has before the compiled code starts."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import inlining, objects
+from stencil_nb.compile.capture import containers, inlining
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.scopes import Scope
 from stencil_nb.compile.capture.statements import Interpreter
@@ -85,14 +85,14 @@ def _with_symbols(b: Builder, value: Value, note: Callable[[Symbol], None]) -> A
         case Known() if type(value.value) in SCALARS:
             return value.value
         case _ if is_a(value, dict):
-            return {key: _with_symbols(b, item, note) for key, item in objects.pairs(b, value)}
+            return {key: _with_symbols(b, item, note) for key, item in containers.pairs(b, value)}
         case _:
             kind = value.kind if isinstance(value, Items) else type(getattr(value, "value", None))
             if not issubclass(kind, tuple | list):
                 raise Decline(
                     f"it returns {describe(value)}: return arrays and numbers, in tuples, lists or dicts"
                 )
-            parts = value.parts if isinstance(value, Items) else objects.elements(b, value)
+            parts = value.parts if isinstance(value, Items) else containers.elements(b, value)
             items = [_with_symbols(b, part, note) for part in parts]
             return kind(items) if kind in (tuple, list) else kind(*items)
     note(symbol)
