@@ -15,6 +15,7 @@ from stencil_nb.compile.capture.values import (
     Method,
     Ragged,
     Value,
+    as_array,
     describe,
     is_a,
     scalar_type,
@@ -144,3 +145,8 @@ def call_method(b: Builder, callee: Value) -> Value:
         b.world.admit(function, "call")
         return Method(callee, function)
     return callee
+
+
+def by_function(name: str, b: Builder, a: Value) -> Value:
+    """`np.shape(a)` for `a.shape`, and the like."""
+    return get_attribute(b, a if name in ("real", "imag") else as_array(a), name)

@@ -54,6 +54,7 @@ class Builder:
         self.sums: set[np.dtype] = set()
         """The types of float that are added in an order of our own."""
         self.estimating = False
+        """As in `Region`."""
         self.has_garbage = False
         """Whether `np.empty` is called."""
         self.finished_calls: set[Hashable] = set()
@@ -71,6 +72,7 @@ class Builder:
         self.extents: dict[ir.Var, Callable[[], range]] = {}
         """For each counter with fixed bounds: a function that assumes them."""
         self.pinned: dict[ir.Var, range] = {}
+        """The counters whose bounds have been assumed, each with its values."""
         self.foldable: dict[ir.Var, Known] = {}
         """Integer parameters that an index may assume."""
         self.snapshots: dict[ir.Buffer, tuple[ir.Buffer, Hashable]] = {}

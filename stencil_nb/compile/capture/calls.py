@@ -116,7 +116,7 @@ def invoke(
         try:
             result = handler(b, *args, **keywords)
         except Decline as decline:
-            if decline.reason.startswith("it is given"):
+            if decline.reason.startswith("it is given"):  # A handler does not know what it was called by.
                 decline.reason = f"{name}{decline.reason.removeprefix('it')}"
             raise
         if isinstance(target, Known) and _numpys_for(target.value):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stencil_nb.compile.capture import arguments, elementwise, indexing, memory, scalars, shapes
+from stencil_nb.compile.capture import arguments, creation, elementwise, indexing, scalars, shapes
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.operators import multiply
 from stencil_nb.compile.capture.values import Array, Items, Value, as_array, given, scalar_type
@@ -60,7 +60,7 @@ def _along(b: Builder, array: Array, axis: int, step: Value) -> Array:
     length = array.shape[axis]
     if length < 2:
         raise WouldRaise("ValueError")
-    result = b.allocate(array.shape, array.dtype, memory.like_order(array.access, array.shape))
+    result = creation.allocate_like(b, array, array.dtype)
     twice = multiply(b, b.tape.constant(2.0), step)
     for start, count, ahead, behind, width in (
         (1, length - 2, 2, 0, twice),

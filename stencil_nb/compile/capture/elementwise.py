@@ -56,7 +56,7 @@ UFUNCS = frozenset(
 )
 
 
-ON_COMPLEX = frozenset(
+_ON_COMPLEX = frozenset(
     name
     for group in (
         "add subtract multiply divide power negative positive conjugate absolute square reciprocal",
@@ -169,7 +169,7 @@ def apply(b: Builder, ufunc: np.ufunc, operands: Sequence[Value], out: Array | N
     name = ufunc.__name__
     if name.startswith("logical"):
         inputs = [BOOL] * len(inputs)
-    if inputs[0].kind == "c" and name not in ON_COMPLEX:
+    if inputs[0].kind == "c" and name not in _ON_COMPLEX:
         raise Decline(f"{name} of complex numbers has no compiled form")
     if name == "reciprocal" and dtype.kind not in "fc":
         raise Decline("the reciprocal of an integer zero differs between processors")
@@ -268,7 +268,7 @@ def store(b: Builder, target: Array, value: Value) -> None:
         raise WouldRaise("ValueError")
     dtype = target.dtype
     if dtype.kind not in "cb" and scalar_type(value) and np.dtype(promotion_type(value)).kind == "c":
-        raise Decline("NumPy warns or raises where a complex number is made real")
+        raise Decline(scalars.MADE_REAL)
     if isinstance(value, Array):
         b.assign(target, convert(_source(b, target, value), dtype))
     elif isinstance(value, Known) and scalar_type(value):

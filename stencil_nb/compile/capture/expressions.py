@@ -63,9 +63,8 @@ class Expressions(ABC):
         if self.scope.inner or getattr(node, "decorator_list", None) or source.obstacle(node, None):
             raise Decline("defining this function has no compiled form")
         formal, self.scope.has_closures = node.args, True
-        named = [*zip(reversed(formal.posonlyargs + formal.args), reversed(formal.defaults), strict=False)][
-            ::-1
-        ]
+        positional = formal.posonlyargs + formal.args
+        named = list(zip(positional[len(positional) - len(formal.defaults) :], formal.defaults, strict=True))
         named += [
             (name, default)
             for name, default in zip(formal.kwonlyargs, formal.kw_defaults, strict=True)
@@ -162,7 +161,7 @@ class Expressions(ABC):
             return self._short_circuit(node, 0, self.condition)
         with self.blame(node):
             truth = scalars.truth(self.b, self.evaluate(node))
-        return self.b.tape.constant(truth) if isinstance(truth, bool) else Native(self.b.let(truth), bool)
+        return scalars.as_bool(self.b, truth)
 
     def _short_circuit(self, node: ast.BoolOp, position: int, evaluate: Callable[[ast.expr], Value]) -> Value:
         value = evaluate(node.values[position])
@@ -291,14 +290,9 @@ class Expressions(ABC):
                 raise Decline("this kind of assignment has no compiled form")
 
     def _christen(self, value: Value, name: str) -> None:
-        symbol = (
-            value.buffer
-            if isinstance(value, Array)
-            else value.variable
-            if isinstance(value, Native)
-            else None
-        )
-        if symbol and symbol.name == UNNAMED:
-            symbol.name = name
-        elif isinstance(value, Known) and self.b.world.labels.get(value.entry, "").startswith("of_"):
-            self.b.world.labels[value.entry] = name
+        """Generated code calls a value by the first name that it is bound to."""
+        match value:
+            case Array(buffer=symbol) | Native(variable=symbol) if symbol.name == UNNAMED:
+                symbol.name = name
+            case Known(entry=entry) if self.b.world.labels.get(entry, "").startswith("of_"):
+                self.b.world.labels[entry] = name

@@ -82,7 +82,7 @@ def _require_in_range(b: Builder, indices: Array, length: int) -> None:
             verdict = Var("in_range", BOOL)
             b.emit(Reduce(verdict, "bitwise_and", inside, indices.shape, (b.span,)))
             inside = verdict
-        b.check(inside, "an index may be out of range")
+        b.check(inside, indexing.OUT_OF_RANGE)
 
 
 def gather(b: Builder, array: Array, parts: Sequence[Value]) -> Value:

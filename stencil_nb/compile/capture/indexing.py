@@ -21,7 +21,7 @@ from stencil_nb.compile.capture.values import (
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import BOOL, INT, Axis, Const, Index, Op, Shape, Wrap, cast, identity
 
-_OUT_OF_RANGE = "an index may be out of range"
+OUT_OF_RANGE = "an index may be out of range"
 
 
 def select(b: Builder, array: Array, key: Value) -> tuple[Array, bool]:
@@ -112,7 +112,7 @@ def position_in(b: Builder, position: Value, length: int) -> Index:
         b.world.labels.setdefault(wrapped.entry, b.world.labels.get(position.entry, "at"))
         return scalars.linear(b, wrapped)
     assert isinstance(position, Native)
-    scalars.require_between(b, position, -length, length - 1, _OUT_OF_RANGE)
+    scalars.require_between(b, position, -length, length - 1, OUT_OF_RANGE)
     if scalars.exact_bounds(b, position)[0] >= 0:
         return scalars.linear(b, position)
     if position.linear and any(atom in b.extents for atom in position.linear.atoms()):

@@ -42,7 +42,7 @@ def trip(code: Interpreter, node: Node, item: Value) -> bool | Expr:
     left = code.raised(BROKE, RETURNED)
     if isinstance(node, ast.For):
         return not left if isinstance(left, bool) else Op("logical_not", (left,), BOOL)
-    test = b.tape.constant(left) if isinstance(left, bool) else Native(b.let(left), bool)
+    test = scalars.as_bool(b, left)
     return scalars.truth(
         b, code.choose(node, test, lambda: b.tape.constant(False), lambda: code.condition(node.test))
     )

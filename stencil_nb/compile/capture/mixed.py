@@ -14,7 +14,6 @@ from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Const, Expr, Op, cast
 
 _INT, _FLOAT, _NUMPY = range(3)
-_EXACT = 2**53
 
 
 def tiers(*values: Value) -> tuple[int, int] | None:
@@ -90,7 +89,7 @@ def operate(b: Builder, name: str, *operands: Value) -> Native:
         require(_FLOAT, Op("greater_equal", (values[1], Const(0.0, FLOAT)), BOOL))
     if name in ("add", "subtract", "multiply", "power"):
         size = Op("absolute", (result.variable,), FLOAT)
-        require(_FLOAT, Op("less", (size, Const(float(_EXACT), FLOAT)), BOOL))
+        require(_FLOAT, Op("less", (size, Const(float(scalars.EXACT_IN_FLOAT), FLOAT)), BOOL))
     return result
 
 

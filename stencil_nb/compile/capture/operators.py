@@ -139,9 +139,7 @@ def _identical(b: Builder, left: Value, right: Value) -> bool:
 
 def _negate(b: Builder, value: Value) -> Value:
     truth = scalars.truth(b, value)
-    if isinstance(truth, bool):
-        return b.tape.constant(not truth)
-    return Native(b.let(Op("logical_not", (truth,), BOOL)), bool)
+    return scalars.as_bool(b, not truth if isinstance(truth, bool) else Op("logical_not", (truth,), BOOL))
 
 
 def _sequence_arithmetic(b: Builder, op: ast.AST, left: Value, right: Value) -> Value:

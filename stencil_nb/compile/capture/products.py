@@ -64,10 +64,6 @@ def _shape(factors: Sequence[Factor], output: Labels) -> Shape:
     return tuple(lengths[label] for label in output)
 
 
-def _order(sample: Sample) -> list[int]:
-    return sorted(range(sample.ndim), key=lambda axis: -sample.strides[axis])
-
-
 def _destination(out: Value | None, shape: Shape, dtype: np.dtype | None) -> Array | None:
     if not given(out):
         return None
@@ -82,7 +78,7 @@ def _destination(out: Value | None, shape: Shape, dtype: np.dtype | None) -> Arr
 def _result(b: Builder, total: Expr, shape: Shape, sample: Sample, out: Array | None) -> Value:
     if out is None and isinstance(sample, np.generic):
         return elementwise.native(b, total)
-    result = out or b.allocate(shape, total.dtype, _order(sample))
+    result = out or b.allocate(shape, total.dtype, shapes.order_of(sample))
     b.assign(result, total)
     return result
 
@@ -203,7 +199,7 @@ def einsum(
         return _result(b, contract(b, factors, output, sample.dtype), shape, sample, into)
     except LeftToBlas:
         # Without `optimize`, NumPy would use a loop of its own.
-        in_memory = tuple(output[axis] for axis in _order(sample))
+        in_memory = tuple(output[axis] for axis in shapes.order_of(sample))
         raise LeftToBlas(partial(einsum_in_blas, terms, output, in_memory, sample.dtype)) from None
 
 

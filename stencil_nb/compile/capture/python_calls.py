@@ -120,8 +120,7 @@ def _int(b: Builder, value: Value, /) -> Native:
 
 
 def _bool(b: Builder, value: Value, /) -> Value:
-    truth = scalars.truth(b, value)
-    return b.tape.constant(truth) if isinstance(truth, bool) else Native(b.let(truth), bool)
+    return scalars.as_bool(b, scalars.truth(b, value))
 
 
 def _whole(name: str, b: Builder, value: Value, /) -> Native:

@@ -26,8 +26,9 @@ from stencil_nb.compile.ir.overlap import reach
 
 COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 ARITHMETIC = {"add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power"}
+MADE_REAL = "NumPy warns or raises where a complex number is made real"
+EXACT_IN_FLOAT = 2**53
 _BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor"}
-_EXACT_IN_FLOAT = 2**53
 _SMALL = 2**31
 _INCREMENT = 1024  # From INT_LIMIT, steps this small would take months to overflow.
 
@@ -54,7 +55,7 @@ def expression(b: Builder, value: Value, dtype: np.dtype) -> Expr:
     if value.type is int and dtype.kind in "iu":
         require_between(b, value, np.iinfo(dtype).min, np.iinfo(dtype).max, f"an integer may not fit {dtype}")
     if value.variable.dtype.kind == "c" and dtype.kind not in "cb":
-        raise Decline("NumPy warns or raises where a complex number is made real")
+        raise Decline(MADE_REAL)
     if value.type is int and dtype.kind == "f":
         return cast(cast(value.variable, FLOAT), dtype)
     return cast(value.variable, dtype)
@@ -123,10 +124,12 @@ def linear(b: Builder, value: Value) -> Index:
             else Index.of(value.variable if value.variable.dtype == INT else b.let(cast(value.variable, INT)))
         )
     if isinstance(value, Known) and value.varying:
-        return Index.of(
-            b.parameter(b.tape.apply(np.int64, value), INT, b.world.labels.get(value.entry, "at"))
-        )
+        return Index.of(_index_parameter(b, value))
     return Index(fixed_integer(b, value))
+
+
+def _index_parameter(b: Builder, value: Known) -> Var:
+    return b.parameter(b.tape.apply(np.int64, value), INT, b.world.labels.get(value.entry, "at"))
 
 
 def fixed_integer(b: Builder, value: Value) -> int:
@@ -153,6 +156,11 @@ def truth(b: Builder, value: Value) -> bool | Expr:
         case Array(shape=shape) if math.prod(shape) != 1:
             raise WouldRaise("ValueError")
     raise Decline(f"the truth of {describe(value)} has no compiled form")
+
+
+def as_bool(b: Builder, condition: bool | Expr) -> Value:
+    """A truth as a Python `bool`."""
+    return b.tape.constant(condition) if isinstance(condition, bool) else Native(b.let(condition), bool)
 
 
 def binary(b: Builder, name: str, left: Value, right: Value) -> Native:
@@ -267,8 +275,9 @@ def _linear(b: Builder, name: str, left: Value, right: Value) -> Index | None:
         assert isinstance(value, Known)
         if value.literal:
             return Index(int(value.value))
-        variable = b.parameter(b.tape.apply(np.int64, value), INT, b.world.labels.get(value.entry, "at"))
-        b.foldable |= {} if value.varying else {variable: value}
+        variable = _index_parameter(b, value)
+        if not value.varying:
+            b.foldable[variable] = value
         return Index.of(variable)
 
     if name in ("add", "subtract"):
@@ -293,7 +302,7 @@ def _require_nonzero(b: Builder, divisor: Value) -> None:
 
 
 def _is_small_number(number: float) -> bool:
-    return abs(number) < _EXACT_IN_FLOAT
+    return abs(number) < EXACT_IN_FLOAT
 
 
 def _is_modest(b: Builder, value: Value) -> bool:
@@ -305,7 +314,7 @@ def require_exact_in_float(b: Builder, *operands: Value) -> None:
     reason = "a Python integer may be too large for a float to hold exactly"
     for operand in operands:
         if isinstance(operand, Native) and operand.type is int:
-            require_between(b, operand, -_EXACT_IN_FLOAT, _EXACT_IN_FLOAT, reason)
+            require_between(b, operand, -EXACT_IN_FLOAT, EXACT_IN_FLOAT, reason)
         elif scalar_type(operand) is int and not _is_modest(b, operand):
             raise Decline(reason)
 
@@ -319,7 +328,7 @@ def to_int(b: Builder, value: Native) -> Native:
         return value
     dtype = value.variable.dtype
     if dtype.kind == "c":
-        raise Decline("NumPy warns or raises where a complex number is made real")
+        raise Decline(MADE_REAL)
     if dtype.kind == "f" or dtype.itemsize == 8:
         size = Op("absolute", (cast(value.variable, FLOAT),), FLOAT)
         b.check(Op("less", (size, Const(INT_LIMIT / 2, FLOAT)), BOOL), "int() can raise or outgrow 62 bits")

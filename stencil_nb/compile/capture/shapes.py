@@ -10,15 +10,7 @@ import numpy as np
 from stencil_nb.compile.capture import arguments, containers, elementwise, gathers, indexing, memory, scalars
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.tape import Known
-from stencil_nb.compile.capture.values import (
-    Array,
-    Items,
-    Value,
-    as_array,
-    given,
-    is_a,
-    scalar_type,
-)
+from stencil_nb.compile.capture.values import Array, Items, Value, as_array, given, is_a, scalar_type
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import Access, Axis, Index, Shape, Wrap, dense_strides, identity
 
@@ -44,7 +36,8 @@ def _miniature(b: Builder, array: Array) -> np.ndarray:
     return np.zeros([shape[axis] for axis in order], np.int8).transpose(np.argsort(order))
 
 
-def _order(array: np.ndarray) -> list[int]:
+def order_of(array: np.ndarray | np.generic) -> list[int]:
+    """The axes of a miniature, the outermost in memory first."""
     return sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
 
 
@@ -71,6 +64,10 @@ def axis_view(
             )
     remake = (lambda parent: function(parent, *numbers, **named), array)
     return Array(array.access.substitute(tuple(indices)), view.shape, array.writeable, remake)
+
+
+def transpose_method(b: Builder, a: Value, *axes: Value) -> Value:
+    return axis_view(np.transpose, b, a, *(axes if len(axes) < 2 else [Items(tuple, axes)]))
 
 
 def _unflattened(flat: Array, shape: Shape) -> Array:
@@ -205,7 +202,7 @@ def _joined(b: Builder, parts: list[Array], axis: int, keep_order: bool = True) 
     ):
         raise WouldRaise("ValueError")
     shape = (*parts[0].shape[:axis], sum(part.shape[axis] for part in parts), *parts[0].shape[axis + 1 :])
-    order = _order(np.concatenate([_miniature(b, part) for part in parts], axis)) if keep_order else None
+    order = order_of(np.concatenate([_miniature(b, part) for part in parts], axis)) if keep_order else None
     result, start = b.allocate(shape, elementwise.common_type(*parts), order), 0
     for part in parts:
         elementwise.store(b, indexing.sliced(result, axis, start, part.shape[axis]), part)
