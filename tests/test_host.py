@@ -263,6 +263,11 @@ def test_compiles(matches_numpy, name):
     assert not matches_numpy(COMPILED[name], u=U).fallbacks
 
 
+def test_astype_takes_none_for_float64(matches_numpy):
+    cell = "a, b, c = u.astype(None), np.astype(u, None, copy=False), np.array(u, None)"
+    matches_numpy(cell, u=U.astype(np.float32))
+
+
 def test_a_fallback_is_reported_with_its_line_and_the_rest_compiles(matches_numpy):
     cell = "for _ in range(3):\n    u += 1\n    v = 2 * np.sort(u) + 1\n    u[1:] = v[:-1]\n"
     report = matches_numpy(cell, strict=False, u=U)

@@ -93,17 +93,21 @@ def fill_method(b: Builder, a: Value, value: Value, /) -> Value:
 
 
 def copy(b: Builder, a: Value) -> Value:
-    return astype(b, a, None)
+    return _copy_as(b, a, None)
 
 
 def copy_method(b: Builder, a: Value) -> Value:
     return ragged.lift(b, lambda array: elementwise.copy(b, as_array(array)), a)
 
 
-def astype(b: Builder, a: Value, dtype: Value | None, *, copy: Value | None = None) -> Value:
+def astype(b: Builder, a: Value, dtype: Value, *, copy: Value | None = None) -> Value:
+    dtype = dtype if given(dtype) else b.tape.constant(FLOAT)  # Here None does not keep the array's own.
     if copy is not None and not scalars.fixed_integer(b, copy):
         return asarray(b, as_array(a), dtype)
+    return _copy_as(b, a, dtype)
 
+
+def _copy_as(b: Builder, a: Value, dtype: Value | None) -> Value:
     def converted(value: Value) -> Array:
         array = as_array(value)
         result = allocate_like(b, array, _dtype(b, dtype, array.dtype))
@@ -115,13 +119,13 @@ def astype(b: Builder, a: Value, dtype: Value | None, *, copy: Value | None = No
 
 def new_array(b: Builder, a: Value, /, dtype: Value | None = None) -> Value:
     if isinstance(a, Array):
-        return astype(b, a, dtype)
+        return _copy_as(b, a, dtype)
     array = shapes.array_from(b, a)
     if _dtype(b, dtype, array.dtype) == array.dtype:
         return array
     if _dtype(b, dtype, array.dtype).kind in "iu":
         raise Decline("converting a sequence to integers can raise")
-    return astype(b, array, dtype)
+    return _copy_as(b, array, dtype)
 
 
 def asarray(b: Builder, a: Value, dtype: Value | None = None) -> Value:
