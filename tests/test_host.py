@@ -268,6 +268,28 @@ def test_astype_takes_none_for_float64(matches_numpy):
     matches_numpy(cell, u=U.astype(np.float32))
 
 
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        ("u.sum(axis=[0, 1])", "TypeError"),
+        ("u.mean(axis=range(2))", "TypeError"),
+        ("u.max(axis=False)", "TypeError"),
+        ("np.concatenate([u, u], axis=True)", "TypeError"),
+        ("np.linalg.norm(u, axis=())", "ValueError"),
+        ("np.gradient(u, 1.0, 2.0, axis=(0, 0, 1))", "ValueError"),
+        ("np.clip(u, 0.2)", "TypeError"),
+        ("np.clip(u, 0.2, 0.8, min=0.5)", "ValueError"),
+        ("u.clip(a_min=0.2, a_max=0.5)", "TypeError"),
+        ("np.reshape(u, 4, 3)", "TypeError"),
+        ("np.zeros({3: 4})", "TypeError"),
+        ("{'u': u}.values()[0] + 1", "TypeError"),
+    ],
+)
+@pytest.mark.parametrize("target", ["numba"])
+def test_arguments_that_numpy_refuses_are_refused(on_reference, matches_numpy, call, error):
+    matches_numpy(f"for _ in range(2):\n    v = {call}", raises=error, strict=False, u=U.reshape(3, 4))
+
+
 def test_a_fallback_is_reported_with_its_line_and_the_rest_compiles(matches_numpy):
     cell = "for _ in range(3):\n    u += 1\n    v = 2 * np.sort(u) + 1\n    u[1:] = v[:-1]\n"
     report = matches_numpy(cell, strict=False, u=U)

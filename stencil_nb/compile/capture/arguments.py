@@ -1,5 +1,6 @@
 """Arguments that the host has to know: axes, shapes, dtypes and tables of numbers."""
 
+import types
 from typing import Any
 
 import numpy as np
@@ -55,10 +56,14 @@ def _frozen(value: Any) -> Any:
 
 def several(b: Builder, value: Value) -> list[Value]:
     """An argument that may be one number or a sequence."""
+    if is_a(value, dict, types.MappingProxyType):
+        raise WouldRaise("TypeError")
     return [value] if scalar_type(value) else containers.elements(b, value)
 
 
 def axis_number(b: Builder, axis: Value, rank: int) -> int:
+    if scalar_type(axis) is bool:
+        raise Decline("most of NumPy's functions refuse a bool as an axis")
     number = scalars.fixed_integer(b, axis)
     if not -rank <= number < rank:
         raise WouldRaise("AxisError")

@@ -36,7 +36,7 @@ def get_item(b: Builder, container: Value, key: Value) -> Value:
         return Items(tuple if is_a(container, tuple) else list, tuple(elements(b, container)[slice(*bounds)]))
     if isinstance(container, Items) and container.kind is dict:
         value = dict(pairs(b, container)).get(key_of(b, key))
-    elif is_a(container, tuple) or isinstance(container, Items):
+    elif is_a(container, tuple) or (isinstance(container, Items) and container.kind in (list, range)):
         parts, position = elements(b, container), scalars.fixed_integer(b, key)
         value = parts[position] if -len(parts) <= position < len(parts) else None
     else:

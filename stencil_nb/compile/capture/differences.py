@@ -5,7 +5,7 @@ import numpy as np
 from stencil_nb.compile.capture import arguments, creation, elementwise, indexing, scalars, shapes
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.operators import multiply
-from stencil_nb.compile.capture.values import Array, Items, Value, as_array, given, scalar_type
+from stencil_nb.compile.capture.values import Array, Items, Value, as_array, scalar_type
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import BOOL
 
@@ -42,17 +42,12 @@ def diff(
 def gradient(b: Builder, f: Value, *spacings: Value, axis: Value | None = None) -> Value:
     """For even spacing, with first-order edges."""
     array = as_array(f)
-    rank = len(array.shape)
-    axes = (
-        [arguments.axis_number(b, each, rank) for each in arguments.several(b, axis)]
-        if given(axis)
-        else range(rank)
-    )
+    axes = arguments.axis_numbers(b, axis, len(array.shape))
     steps = list(spacings or [b.tape.constant(1.0)])
     steps *= len(axes) if len(steps) == 1 else 1
-    if array.dtype.kind not in "fc" or not all(map(scalar_type, steps)) or len(set(axes)) != len(steps):
+    if array.dtype.kind not in "fc" or not all(map(scalar_type, steps)) or len(axes) != len(steps):
         raise Decline("this use of np.gradient has no compiled form")
-    results = [_along(b, array, along, step) for along, step in zip(axes, steps, strict=False)]
+    results = [_along(b, array, along, step) for along, step in zip(axes, steps, strict=True)]
     return results[0] if len(results) == 1 else Items(tuple, tuple(results))
 
 

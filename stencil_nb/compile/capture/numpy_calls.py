@@ -58,12 +58,10 @@ _SHARED: dict[str, Handler] = {
     "any": partial(reductions.logical, "bitwise_or"),
     "all": partial(reductions.logical, "bitwise_and"),
     "prod": reductions.product,
-    "clip": pointwise.clip,
     "astype": creation.astype,
     "round": pointwise.rounded,
     "dot": products.dot,
     "ravel": shapes.ravel,
-    "reshape": shapes.reshape,
     "squeeze": partial(shapes.axis_view, np.squeeze),
     "swapaxes": partial(shapes.axis_view, np.swapaxes),
 }
@@ -71,11 +69,13 @@ _SHARED: dict[str, Handler] = {
 
 METHODS: dict[str, Handler] = _SHARED | {
     "at": gathers.ufunc_at,
+    "clip": pointwise.clip_method,
     "conj": pointwise.conjugate_method,
     "conjugate": pointwise.conjugate_method,
     "copy": creation.copy_method,
     "fill": creation.fill_method,
     "flatten": shapes.flatten,
+    "reshape": shapes.reshape_method,
     "transpose": shapes.transpose_method,
 }
 
@@ -107,6 +107,7 @@ FUNCTIONS: dict[Any, Handler] = {
     np.copyto: creation.copyto,
     np.diff: differences.diff,
     np.gradient: differences.gradient,
+    np.reshape: shapes.reshape,
     np.roll: shapes.roll,
     np.pad: shapes.pad,
     np.concatenate: shapes.concatenate,
@@ -120,6 +121,7 @@ FUNCTIONS: dict[Any, Handler] = {
     np.inner: products.inner,
     np.tensordot: products.tensordot,
     np.vdot: reductions.vdot,
+    np.clip: pointwise.clip,
     np.angle: pointwise.angle,
     np.isclose: pointwise.isclose,
     np.allclose: pointwise.allclose,

@@ -65,15 +65,21 @@ def clip(
     min: Value | None = None,
     max: Value | None = None,
 ) -> Value:
-    limits = {
-        name: limit for name, limit in (("maximum", a_min or min), ("minimum", a_max or max)) if given(limit)
-    }
+    if not (a_min or a_max):
+        return clip_method(b, a, min, max, out)
+    if not (a_min and a_max) or min or max:
+        raise WouldRaise("ValueError" if a_min and a_max else "TypeError")
+    return clip_method(b, a, a_min, a_max, out)
+
+
+def clip_method(
+    b: Builder, a: Value, /, min: Value | None = None, max: Value | None = None, out: Value | None = None
+) -> Value:
+    limits = {name: limit for name, limit in (("maximum", min), ("minimum", max)) if given(limit)}
 
     def clipped(*operands: Value) -> Value:
-        dtype, shape = (
-            elementwise.common_type(*operands),
-            elementwise.broadcast(*map(elementwise.shape_of, operands)),
-        )
+        dtype = elementwise.common_type(*operands)
+        shape = elementwise.broadcast(*map(elementwise.shape_of, operands))
         if not limits or dtype.kind == "c":
             raise Decline("this use of clip has no compiled form")
         value, *edges = (elementwise.element(b, operand, shape, dtype) for operand in operands)

@@ -9,7 +9,17 @@ import numpy as np
 from stencil_nb.compile.capture import arguments, elementwise, indexing, memory, ragged, scalars
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.tape import itself
-from stencil_nb.compile.capture.values import Array, Native, Ragged, Value, as_array, given
+from stencil_nb.compile.capture.values import (
+    Array,
+    Native,
+    Ragged,
+    Value,
+    as_array,
+    describe,
+    given,
+    is_a,
+    scalar_type,
+)
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.walk import reindex
@@ -37,6 +47,8 @@ class _Over:
             if given(axis) or keep:
                 raise Decline("reducing along an axis of an array whose length changes has no compiled form")
             return _Over(a.full, list(range(len(a.full.shape))), False, a)
+        if given(axis) and not (scalar_type(axis) or is_a(axis, tuple)):
+            raise Decline(f"{describe(axis)} as the axes of a reduction has no compiled form")
         array = as_array(a)
         return _Over(array, sorted(arguments.axis_numbers(b, axis, len(array.shape))), keep)
 
@@ -238,10 +250,8 @@ def norm(
     known = arguments.plain(b, ord) if given(ord) else b.tape.constant(None)
     kind = b.tape.assume(itself, known) if known else ...
     is_vector = len(over.axes) == 1
-    if (kind is None and (not given(axis) or len(over.axes) <= 2)) or (kind, len(over.axes)) in (
-        (2, 1),
-        ("fro", 2),
-    ):
+    is_euclidean = (kind, len(over.axes)) in ((None, 1), (2, 1), (None, 2), ("fro", 2))
+    if is_euclidean or (kind is None and not given(axis)):
         return elementwise.apply(b, np.sqrt, (total(b, _squared_size(b, x), axis, keepdims=keepdims),))
     if kind in (1, math.inf) and is_vector and over.count and isinstance(x, Array) and x.dtype.kind in "fc":
         sizes = elementwise.apply(b, np.absolute, (x,))

@@ -98,8 +98,12 @@ def ravel(b: Builder, a: Value) -> Array:
     return replace(reshape(b, a, b.tape.constant(-1)), origin=(np.ravel, array))
 
 
-def reshape(b: Builder, a: Value, shape: Value, /, *more: Value) -> Array:
-    array, wanted = as_array(a), arguments.fixed(b, Items(tuple, (shape, *more)) if more else shape)
+def reshape_method(b: Builder, a: Value, shape: Value, /, *more: Value) -> Array:
+    return reshape(b, a, Items(tuple, (shape, *more)) if more else shape)
+
+
+def reshape(b: Builder, a: Value, shape: Value, /) -> Array:
+    array, wanted = as_array(a), arguments.fixed(b, shape)
     lengths = ask(np.reshape, np.broadcast_to(np.int8(0), array.shape), wanted).shape
     origin = (np.reshape, array, b.tape.constant(lengths))
     if (indices := _split_axes(array.shape, lengths)) is not None:
