@@ -193,6 +193,10 @@ class Access:
     def atoms(self) -> list[Atom]:
         return [atom for index in self.indices for atom in index.atoms()]
 
+    def stride(self, axis: int) -> int:
+        """The elements of memory from one index to the next along an axis of the box."""
+        return sum(index.slope(axis) * s for index, s in zip(self.indices, self.buffer.strides, strict=True))
+
     @property
     def is_indirect(self) -> bool:
         return any(isinstance(atom, Lookup) for atom in self.atoms())

@@ -13,20 +13,14 @@ def order_axes(program: Program) -> Program:
     return replace(program, body=walk.map_blocks(program.body, lambda block: tuple(map(_ordered, block))))
 
 
-def _stride(access: Access, axis: int) -> int:
-    return abs(
-        sum(index.slope(axis) * s for index, s in zip(access.indices, access.buffer.strides, strict=True))
-    )
-
-
 def _ordered(statement: Statement) -> Statement:
     if not isinstance(statement, Assign | Reduce):
         return statement
     order = [axis for axis, length in enumerate(statement.shape) if length > 1]
     guides = [statement.target] if isinstance(statement, Assign) else walk.loads(statement.value)
     if guides and not (isinstance(statement, Assign) and statement.target.is_indirect):
-        guide = max(guides, key=lambda access: sum(_stride(access, axis) > 0 for axis in order))
-        order.sort(key=lambda axis: -_stride(guide, axis))
+        guide = max(guides, key=lambda access: sum(access.stride(axis) != 0 for axis in order))
+        order.sort(key=lambda axis: -abs(guide.stride(axis)))
     if isinstance(statement, Reduce):
         kept = [axis for axis in order if axis < statement.kept] or [0] * bool(statement.kept)
         order = kept + ([axis for axis in order if axis >= statement.kept] or [statement.kept])

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stencil_nb.compile.backends.numba.driver import cells_of
-from stencil_nb.compile.backends.numba.kernel import KernelSource, known_strides, windows
+from stencil_nb.compile.backends.numba.elements import known_strides, windows
+from stencil_nb.compile.backends.numba.kernel import KernelSource
 from stencil_nb.compile.backends.numba.scratch import PAGE
 from stencil_nb.compile.backends.numba.support import layout
 from stencil_nb.compile.ir import nodes as ir
