@@ -26,7 +26,6 @@ from stencil_nb.compile.ir.walk import reindex
 
 _UNROLL = 9
 """An axis this short counts components, and is reduced inside the expression so that it fuses."""
-_NEUTRAL = {"add": 0, "multiply": 1, "bitwise_or": 0, "bitwise_and": 1}
 _COUNTS_IN_PYTHON = type(np.count_nonzero([1])) is int
 """Before NumPy 2.3."""
 
@@ -69,12 +68,7 @@ class _Over:
 
 
 def _neutral(b: Builder, op: str, dtype: np.dtype) -> ir.Expr:
-    if op in _NEUTRAL or dtype == ir.BOOL:
-        number: float = _NEUTRAL.get(op, op == "minimum")
-    else:
-        limits = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        number = limits[op == "minimum"]
-    return b.scalar(b.tape.constant(number), dtype)
+    return b.scalar(b.tape.constant(ir.neutral(op, dtype)), dtype)
 
 
 def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:

@@ -53,6 +53,11 @@ class Buffer:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def packed_strides(self) -> Shape:
+        """Those of a copy without gaps, whose axes lie in the same order."""
+        return dense_strides(self.shape, memory_order(self))
+
 
 Symbol = Var | Buffer
 
@@ -149,13 +154,10 @@ class Index:
         """Every atom, those inside another before it."""
         found: list[Atom] = []
         for atom, _ in self.terms:
-            found += (
-                atom.index.atoms()
-                if isinstance(atom, Wrap)
-                else atom.source.atoms()
-                if isinstance(atom, Lookup)
-                else []
-            )
+            if isinstance(atom, Wrap):
+                found += atom.index.atoms()
+            elif isinstance(atom, Lookup):
+                found += atom.source.atoms()
             found.append(atom)
         return found
 
@@ -243,6 +245,14 @@ class Op:
 
 
 Expr = Const | Var | Access | Position | Op
+
+
+def neutral(op: str, dtype: np.dtype) -> int | float:
+    """What a reduction by this ufunc starts from."""
+    if op not in ("maximum", "minimum") or dtype == BOOL:
+        return int(op in ("multiply", "bitwise_and", "minimum"))
+    low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low if op == "maximum" else high
 
 
 def cast(value: Expr, dtype: np.dtype) -> Expr:

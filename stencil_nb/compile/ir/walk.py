@@ -1,6 +1,7 @@
 """Visit and rebuild expressions and statements."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar, cast
@@ -10,6 +11,7 @@ from stencil_nb.compile.ir.nodes import (
     Allocate,
     Assign,
     Block,
+    Buffer,
     Check,
     Communicate,
     Expr,
@@ -280,6 +282,26 @@ def has_checks(block: Block) -> bool:
 
 def written(block: Block) -> set[Symbol]:
     return {symbol for statement in statements(block) for symbol in writes(statement)}
+
+
+def allocated(block: Block) -> set[Buffer]:
+    return {statement.buffer for statement in statements(block) if isinstance(statement, Allocate)}
+
+
+def readers(block: Block) -> Counter[Symbol]:
+    """How many statements read each symbol."""
+    return Counter(symbol for statement in statements(block) for symbol in set(reads(statement)))
+
+
+def mentions(block: Block) -> Counter[Symbol]:
+    """How many statements read or write each symbol."""
+    return Counter(symbol for each in statements(block) for symbol in {*reads(each), *writes(each)})
+
+
+def in_indices(block: Block) -> set[Symbol]:
+    """The symbols that the indices of its elements are made of."""
+    found = (access for statement in statements(block) for access in accesses(statement))
+    return {symbol for access in found for symbol in symbols(*index_operands(access))}
 
 
 def accesses(statement: Statement) -> list[Access]:

@@ -6,15 +6,13 @@ Right because each trip allocates it anew, and the user can look only after a tr
 from dataclasses import replace
 
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import Allocate, Assign, Block, Program
+from stencil_nb.compile.ir.nodes import Assign, Block, Program
 
 
 def defer_to_final_trip(program: Program) -> Program:
     if not program.has_final_trip:
         return program
-    everything = list(walk.statements(program.body))
-    unread = {statement.buffer for statement in everything if isinstance(statement, Allocate)}
-    unread.difference_update(*map(walk.reads, everything))
+    unread = walk.allocated(program.body).difference(walk.readers(program.body))
 
     def defer(block: Block) -> Block:
         return tuple(

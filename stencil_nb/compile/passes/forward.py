@@ -32,9 +32,10 @@ Consumer = Assign | Reduce | Let
 
 
 def forward_temporaries(program: Program) -> Program:
-    everything = list(walk.statements(program.body))
-    readers = Counter(symbol for statement in everything for symbol in set(walk.reads(statement)))
-    writers = Counter(target.buffer for target in map(walk.target_of, everything) if target)
+    readers = walk.readers(program.body)
+    writers = Counter(
+        target.buffer for target in map(walk.target_of, walk.statements(program.body)) if target
+    )
     # Recomputing gains nothing where the temporary has to be stored anyway.
     pinned = walk.moved_symbols(program.body) | set(() if program.has_final_trip else program.outputs)
 

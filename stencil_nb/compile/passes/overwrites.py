@@ -7,18 +7,7 @@ buffer, which the user may hold.
 from dataclasses import replace
 
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import (
-    Access,
-    Allocate,
-    Assign,
-    Block,
-    Buffer,
-    Expr,
-    Let,
-    Program,
-    Reduce,
-    Statement,
-)
+from stencil_nb.compile.ir.nodes import Allocate, Assign, Block, Buffer, Let, Program, Reduce, Statement
 
 
 def rename_overwrites(program: Program) -> Program:
@@ -41,7 +30,7 @@ def _rename(block: Block) -> Block:
                 result[position] = [_renamed(each, buffer, earlier) for each in result[position]]
             users[buffer] = [len(result)]
             result.append([Allocate(buffer)])
-            statement = replace(statement, value=_redirect(statement.value, buffer, earlier))
+            statement = replace(statement, value=walk.rename(statement.value, {buffer: earlier}))
         if isinstance(statement, Allocate):
             users[statement.buffer] = []
         for inner in walk.statements((statement,)):
@@ -62,16 +51,7 @@ def _is_simple(statement: Statement) -> bool:
     return isinstance(statement, Allocate)
 
 
-def _redirect(value: Expr, old: Buffer, new: Buffer) -> Expr:
-    return walk.rewrite(
-        value, lambda e: Access(new, e.indices) if isinstance(e, Access) and e.buffer is old else e
-    )
-
-
 def _renamed(statement: Statement, old: Buffer, new: Buffer) -> Statement:
     if isinstance(statement, Allocate):
         return Allocate(new)
-    assert isinstance(statement, Assign | Reduce | Let)
-    if isinstance(statement, Assign) and statement.target.buffer is old:
-        statement = replace(statement, target=Access(new, statement.target.indices))
-    return replace(statement, value=_redirect(statement.value, old, new))
+    return walk.map_accesses(statement, lambda access: walk.rename(access, {old: new}))

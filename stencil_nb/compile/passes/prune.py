@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import Allocate, Assign, Block, Check, If, Loop, Program, Statement, Symbol
+from stencil_nb.compile.ir.nodes import Assign, Block, Check, If, Loop, Program, Statement, Symbol
 
 
 def prune(program: Program) -> Program:
-    temporaries = {s.buffer for s in walk.statements(program.body) if isinstance(s, Allocate)}
-    private = temporaries - walk.moved_symbols(program.body)
+    private = walk.allocated(program.body) - walk.moved_symbols(program.body)
     needed: set[Symbol] = set(program.outputs)
 
     outermost = program.loop and program.loop.counter

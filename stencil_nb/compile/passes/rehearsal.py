@@ -11,7 +11,6 @@ from dataclasses import replace
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import (
     BOOL,
-    Allocate,
     Block,
     Check,
     Expr,
@@ -40,9 +39,7 @@ def split_rehearsal(program: Program) -> tuple[Program, Program | None]:
         ahead = _loop(loop, set(counters))
     rehearsed = {id(statement) for statement in walk.statements(ahead.body) if isinstance(statement, Check)}
     body = walk.map_blocks(program.body, lambda block: tuple(s for s in block if id(s) not in rehearsed))
-    shows_temporaries = any(
-        isinstance(s, Allocate) and s.buffer in program.outputs for s in walk.statements(body)
-    )
+    shows_temporaries = not walk.allocated(body).isdisjoint(program.outputs)
     has_final_trip = shows_temporaries and ahead.proceed is loop.proceed and not walk.has_checks(body)
     main = replace(program, body=body, has_final_trip=has_final_trip)
     if not (rehearsed or (has_final_trip and ahead.proceed)):

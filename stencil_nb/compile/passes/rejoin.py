@@ -5,7 +5,6 @@ back end that can write elsewhere, and so do in one pass over memory what takes 
 """
 
 import math
-from collections import Counter
 from dataclasses import replace
 
 from stencil_nb.compile.ir import nodes as ir
@@ -13,9 +12,7 @@ from stencil_nb.compile.ir import walk
 
 
 def rejoin_updates(program: ir.Program) -> ir.Program:
-    mentions = Counter(
-        s for each in walk.statements(program.body) for s in {*walk.reads(each), *walk.writes(each)}
-    )
+    mentions = walk.mentions(program.body)
     mentions.update(program.outputs)
 
     def rejoin(block: ir.Block) -> ir.Block:
@@ -23,7 +20,7 @@ def rejoin_updates(program: ir.Program) -> ir.Program:
         for statement in block:
             match result[-2:], statement:
                 case [ir.Allocate(buffer), ir.Assign() as first], ir.Assign() if (
-                    first.target.buffer is buffer and mentions[buffer] == 3
+                    first.target.buffer is buffer and mentions[buffer] == 3  # Made, written and read.
                 ):
                     if joined := _joined(first, statement):
                         result[-2:], statement = [], joined

@@ -105,9 +105,8 @@ def _footprint(step: ir.Block, lasting: set[ir.Symbol]) -> tuple[dict[ir.Buffer,
     left = {
         b: touches for b, touches in written.items() if b in needed or b in lasting or b not in fresh | read
     }
-    return {b: _bytes(b, touches) for b, touches in needed.items()}, {
-        b: _bytes(b, touches) for b, touches in left.items()
-    }
+    before, after = ({b: _bytes(b, touches) for b, touches in side.items()} for side in (needed, left))
+    return before, after
 
 
 def _is_sweep(statement: ir.Statement) -> bool:

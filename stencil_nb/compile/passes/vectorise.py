@@ -21,10 +21,7 @@ class _Serial(Exception):
 
 
 def vectorise_loops(program: ir.Program) -> ir.Program:
-    def readers(block: ir.Block) -> Counter[ir.Symbol]:
-        return Counter(symbol for statement in walk.statements(block) for symbol in walk.reads(statement))
-
-    everywhere = readers(program.body) + Counter(program.outputs)
+    everywhere = walk.readers(program.body) + Counter(program.outputs)
 
     def visit(block: ir.Block) -> ir.Block:
         result: list[ir.Statement] = []
@@ -34,7 +31,7 @@ def vectorise_loops(program: ir.Program) -> ir.Program:
                     replace(statement, then=visit(statement.then), otherwise=visit(statement.otherwise))
                 )
             elif isinstance(statement, ir.Loop):
-                read_outside = set(everywhere - readers((statement,)))
+                read_outside = set(everywhere - walk.readers((statement,)))
                 result += _vectorised(replace(statement, body=visit(statement.body)), read_outside)
             else:
                 result.append(statement)

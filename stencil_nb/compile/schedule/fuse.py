@@ -16,8 +16,8 @@ from stencil_nb.compile.schedule.stages import ACROSS, MARCH, Stage, grid_axes, 
 from stencil_nb.compile.schedule.two_buffers import Exchange
 from stencil_nb.compile.schedule.wishes import Wishes
 
-TOO_FAR = "is read and written at planes that are not a short, fixed distance apart"
-MAX_STAGES = 64
+_TOO_FAR = "is read and written at planes that are not a short, fixed distance apart"
+_MAX_STAGES = 64
 
 
 @dataclass(eq=False)
@@ -35,7 +35,7 @@ class Kernel:
         """Add a stage, or say why not."""
         march = self.march.extended(stage, conflicts)
         if isinstance(march, ir.Buffer):
-            return f"{march.name} {TOO_FAR}"
+            return f"{march.name} {_TOO_FAR}"
         if not march.can_go_round(1):
             return f"a periodic axis of {march.period} planes is too short"
         across = self.across and self.across.extended(stage, conflicts)
@@ -50,10 +50,9 @@ Step = Kernel | ir.Statement
 
 class Fuser:
     def __init__(self, program: ir.Program, wishes: Wishes) -> None:
-        everything = list(walk.statements(program.body))
         self._wishes, self._steady = wishes, steady_buffers(program)
-        self._mentions = Counter(s for each in everything for s in {*walk.reads(each), *walk.writes(each)})
-        self._temporaries = {s.buffer for s in everything if isinstance(s, ir.Allocate) and wishes.fold}
+        self._mentions = walk.mentions(program.body)
+        self._temporaries = walk.allocated(program.body) if wishes.fold else set()
         self._temporaries -= set(() if program.has_final_trip else program.outputs)
 
     def fuse(self, block: ir.Block, rank: int, points_too: bool) -> Iterator[Step]:
@@ -88,8 +87,8 @@ class Fuser:
             return reason
         if stages and (stage.is_blocked or stages[0].is_blocked):
             return "a reduction along one axis runs alone"
-        if len(stages) == MAX_STAGES:
-            return f"a kernel holds at most {MAX_STAGES} statements"
+        if len(stages) == _MAX_STAGES:
+            return f"a kernel holds at most {_MAX_STAGES} statements"
         conflicts = [
             Conflict(number, first, second)
             for number, earlier in enumerate(stages)
@@ -117,9 +116,8 @@ class Fuser:
         too_wide = [b for b in kernel.folded if kernel.across and not kernel.across.uses(kernel.stages, b)]
         rank = max(len(stage.statement.shape) for stage in kernel.stages)
         if any(len(grid_axes(buffer)) == rank == 2 for buffer in too_wide):
-            kernel.across = (
-                None  # A few whole rows fit in cache, so a plane gains more by folding than by tiles.
-            )
+            # A few whole rows fit in cache, so a plane gains more by folding than by tiles.
+            kernel.across = None
         else:
             kernel.folded = [buffer for buffer in kernel.folded if buffer not in too_wide]
         yield kernel

@@ -66,16 +66,14 @@ class Kernel:
 class Gatherer:
     def __init__(self, program: ir.Program) -> None:
         everything = list(walk.statements(program.body))
-        self._mentions = Counter(s for each in everything for s in {*walk.reads(each), *walk.writes(each)})
+        self._mentions = walk.mentions(program.body)
         self._outermost = program.loop
         self._moved = walk.moved_symbols(program.body)
         self._uses = Counter(
             s for each in everything for s in {*walk.reads(each), *walk.symbols(*walk.accesses(each))}
         )
         self._uses.update(program.outputs)
-        self._temporaries = {s.buffer for s in everything if isinstance(s, ir.Allocate)}
-        for access in (access for statement in everything for access in walk.accesses(statement)):
-            self._temporaries.difference_update(walk.symbols(*walk.index_operands(access)))
+        self._temporaries = walk.allocated(program.body) - walk.in_indices(program.body)
 
     def gather(self, block: ir.Block) -> Iterator[Kernel | ir.Statement]:
         """The block with its array statements in kernels. A scalar statement goes ahead of one if it can."""
@@ -149,7 +147,8 @@ class Gatherer:
                 for buffer in self._temporaries.intersection(inside)
                 if 1 < inside[buffer] == self._mentions[buffer] - 1 and _is_one_element(buffer, part)
             }
-        yield from [kernel] * bool(kernel.parts)
+        if kernel.parts:
+            yield kernel
 
 
 def _is_one_threads(accesses: list[ir.Access], rank: int) -> bool:

@@ -34,8 +34,7 @@ def leap_for(loop: ir.Loop, program: ir.Program) -> Leap | None:
     is_straight = all(isinstance(s, ir.Allocate | ir.Assign | ir.Let) for s in loop.body)
     if loop.proceed or not loop.stop or not is_straight or (loop.refresh and loop.refresh.trips == 1):
         return None
-    read = {symbol for statement in walk.statements(program.body) for symbol in walk.reads(statement)}
-    unread = {s.buffer for s in loop.body if isinstance(s, ir.Allocate)} - read
+    unread = walk.allocated(loop.body).difference(walk.readers(program.body))
     needed = tuple(s for s in loop.body if unread.isdisjoint(walk.writes(s)))
     body = rejoin_updates(ir.Program((), needed, tuple(carry.following for carry in loop.carries))).body
     arrays = [statement for statement in body if isinstance(statement, ir.Assign)]
@@ -52,7 +51,8 @@ def leap_for(loop: ir.Loop, program: ir.Program) -> Leap | None:
 
     fields = [*updates, *swapped[1:]]
     between = {
-        field: ir.Buffer(f"{field.name}_between", field.dtype, field.shape, _dense(field)) for field in fields
+        field: ir.Buffer(f"{field.name}_between", field.dtype, field.shape, field.packed_strides)
+        for field in fields
     }
     result: list[ir.Statement] = [*map(ir.Allocate, between.values())]
     names: dict[ir.Symbol, ir.Symbol] = {}
@@ -89,15 +89,9 @@ def leap_for(loop: ir.Loop, program: ir.Program) -> Leap | None:
     )
 
 
-def _dense(buffer: ir.Buffer) -> ir.Shape:
-    return ir.dense_strides(buffer.shape, ir.memory_order(buffer))
-
-
 def _updates(loop: ir.Loop, body: ir.Block) -> dict[ir.Buffer, ir.Assign]:
     """The arrays that outlive a trip under one name, and that it updates from their own neighbours once."""
-    renamed = {s.buffer for s in body if isinstance(s, ir.Allocate)} | {
-        carry.symbol for carry in loop.carries
-    }
+    renamed = walk.allocated(body) | {carry.symbol for carry in loop.carries}
     found = [
         s for s in body if isinstance(s, ir.Assign) and pays_to_swap(s) and s.target.buffer not in renamed
     ]

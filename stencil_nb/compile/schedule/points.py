@@ -5,7 +5,6 @@ through the points and does those that have fallen due. That is worth it only fo
 indices that never change are made once, ahead of the trips, because each would make its trip wait.
 """
 
-from collections import Counter
 from collections.abc import Container
 from dataclasses import replace
 
@@ -59,9 +58,7 @@ def _tracks(access: ir.Access, steady: Container[ir.Symbol]) -> tuple[Track, Tra
 
 def check_indices_once(program: ir.Program) -> ir.Program:
     steady = steady_buffers(program)
-    readers = Counter(
-        symbol for statement in walk.statements(program.body) for symbol in walk.reads(statement)
-    )
+    readers = walk.readers(program.body)
 
     def hoist(loop: ir.Loop) -> ir.Loop:
         moved: list[ir.Statement] = []

@@ -25,10 +25,8 @@ def _settled(statement: ir.Statement) -> ir.Block:
         return (statement,)
     buffer, rank = statement.target.buffer, len(statement.shape)
     turns = ir.Buffer("turns", ir.INT, buffer.shape, ir.dense_strides(buffer.shape, range(len(buffer.shape))))
-    latest, places = (
-        ir.Access(turns, statement.target.indices),
-        ir.dense_strides(statement.shape, range(rank)),
-    )
+    latest = ir.Access(turns, statement.target.indices)
+    places = ir.dense_strides(statement.shape, range(rank))
     turn = ir.Position(ir.Index(0, tuple((ir.Axis(axis), place) for axis, place in enumerate(places))))
     wins = ir.Op("equal", (latest, turn), ir.BOOL)
     return (

@@ -16,7 +16,7 @@ from stencil_nb.compile.schedule.two_buffers import Spare, pays_to_swap, use_two
 def give_spares(program: ir.Program) -> tuple[ir.Program, dict[ir.Buffer, ir.Buffer]]:
     """The program, and the spare of each array that has one."""
     inputs = [symbol for symbol in program.inputs if isinstance(symbol, ir.Buffer)]
-    dense = {b for b in inputs if b.strides == ir.dense_strides(b.shape, ir.memory_order(b))} - program.shared
+    dense = {b for b in inputs if b.strides == b.packed_strides} - program.shared
     joined = rejoin_updates(program)
     swapped = use_two_buffers(joined, dense, {b for b in dense if _has_changing_edges(b, joined.body)})
     written = (symbol for statement in walk.statements(swapped.body) for symbol in walk.writes(statement))

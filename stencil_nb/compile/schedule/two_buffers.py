@@ -8,7 +8,7 @@ array with one name is treated so, and the statements up to the exchange are giv
 import math
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -35,13 +35,11 @@ def use_two_buffers(
     """`among` limits the arrays that get a spare, and `with_edges` those whose edges are copied."""
     everything = list(walk.statements(program.body))
     fixed = {symbol for statement in everything for move in walk.moves(statement) for symbol in move}
-    for access in (access for statement in everything for access in walk.accesses(statement)):
-        fixed.update(walk.symbols(*walk.index_operands(access)))
-        buffer = access.buffer
-        dense = ir.dense_strides(buffer.shape, ir.memory_order(buffer))
+    fixed |= walk.in_indices(program.body)
+    for buffer in {access.buffer for statement in everything for access in walk.accesses(statement)}:
         if among is not None and buffer not in among:
             fixed.add(buffer)
-        if program.on_device and (buffer in program.shared or buffer.strides != dense):
+        if program.on_device and (buffer in program.shared or buffer.strides != buffer.packed_strides):
             fixed.add(buffer)
     spares: dict[ir.Buffer, ir.Buffer] = {}
 
@@ -51,7 +49,7 @@ def use_two_buffers(
         for statement in block:
             if isinstance(statement, ir.If | ir.Loop | ir.Communicate):
                 result += [Exchange(buffer, turned.pop(buffer)) for buffer in list(turned)]
-            renamed = _renamed(statement, turned)
+            renamed = walk.map_accesses(statement, partial(_in_turn, turned)) if turned else statement
             if (
                 isinstance(statement, ir.Assign)
                 and statement.target.buffer not in fixed
@@ -70,6 +68,10 @@ def use_two_buffers(
         return *result, *(Exchange(*pair) for pair in turned.items())
 
     return replace(program, body=walk.map_blocks(program.body, alternate)) if program.loop else program
+
+
+def _in_turn(turned: Mapping[ir.Buffer, ir.Buffer], access: ir.Access) -> ir.Access:
+    return replace(access, buffer=turned.get(access.buffer, access.buffer))
 
 
 def plain_slices(statement: ir.Assign) -> list[range] | None:
@@ -105,22 +107,3 @@ def edge_copies(statement: ir.Assign, other: ir.Buffer) -> list[ir.Assign]:
                 ir.Assign(ir.Access(other, indices), ir.Access(buffer, indices), shape, statement.spans)
             )
     return copies
-
-
-def _renamed(statement: ir.Statement, names: Mapping[Any, Any]) -> ir.Statement:
-    match statement:
-        case ir.Assign():
-            return replace(
-                statement,
-                target=walk.rename(statement.target, names),
-                value=walk.rename(statement.value, names),
-            )
-        case ir.Reduce(result=ir.Access() as result):
-            return replace(
-                statement, result=walk.rename(result, names), value=walk.rename(statement.value, names)
-            )
-        case ir.Reduce() | ir.Let():
-            return replace(statement, value=walk.rename(statement.value, names))
-        case ir.Check():
-            return replace(statement, condition=walk.rename(statement.condition, names))
-    return statement

@@ -57,11 +57,7 @@ class Scratch:
         row = next(axis for axis in reversed(order) if buffer.shape[axis] > 1)
         if shape[row] >= _SHORTEST_PADDED_ROW:
             shape[row] += -shape[row] % (CACHE_LINE // buffer.dtype.itemsize)
-        store = Store(
-            area,
-            self._used[area],
-            ir.dense_strides(tuple(shape), order),
-        )
+        store = Store(area, self._used[area], ir.dense_strides(tuple(shape), order))
         lines = -(-store.strides[order[0]] * shape[order[0]] * buffer.dtype.itemsize // CACHE_LINE)
         # An odd count keeps one store after another out of the same cache sets.
         self._used[area] += (lines + 1 | 1) * CACHE_LINE

@@ -184,7 +184,7 @@ class Indices:
         for atom, coefficient in index.terms:
             text = self._atom(atom)
             is_small = abs(coefficient) <= NEAR
-            if isinstance(atom, ir.Axis) and self._shift[atom.number]:
+            if isinstance(atom, ir.Axis):
                 offset -= coefficient * self._shift[atom.number]
             text = f"(long long){text}" if wide and is_small and not isinstance(atom, ir.Var) else text
             pitch = "" if is_small else code.lift((key, atom, coefficient, kind), "pitch", coefficient, kind)
@@ -199,10 +199,8 @@ class Indices:
             case ir.Axis(number):
                 return self._axes[number]
             case ir.Wrap(index, period):
-                index, length = (
-                    ir.Index(index.offset % period, index.terms),
-                    code.lift(atom, "period", period),
-                )
+                index = ir.Index(index.offset % period, index.terms)
+                length = code.lift(atom, "period", period)
                 values = reach(index, self._shape)
                 if values and values[0] >= 0 and values[-1] < 2 * period:
                     return f"grid::wrap({self._sum(index, atom, lifted=True)}, {length})"

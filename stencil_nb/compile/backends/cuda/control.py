@@ -22,7 +22,7 @@ from stencil_nb.compile.schedule.two_buffers import Exchange, Spare
 
 START, FINISHED, FAILED = 0, -1, -2
 FINAL_AT = ir.Var("final_at", ir.INT)
-TRIPS_PER_LAUNCH = 1 << 18
+_TRIPS_PER_LAUNCH = 1 << 18
 """The trips of inner loops that one launch may make, so that the host can stop a loop that never ends."""
 
 
@@ -71,7 +71,7 @@ class Control:
         self.whole = self._stretch = Stretch(None)
         code.add("if (state->phase != finished) return;")
         if any(isinstance(s, ir.Loop) and s is not program.loop for s in walk.statements(program.body)):
-            code.add(f"int trips_left = {TRIPS_PER_LAUNCH};")
+            code.add(f"int trips_left = {_TRIPS_PER_LAUNCH};")
         with code.under("switch (finished)"):
             self._label(START)
             self._block(program.body)
@@ -88,7 +88,7 @@ class Control:
         return indices.position(part) if isinstance(part, ir.Position) else indices.element(part)
 
     def _with_value(self, value: ir.Expr, template: str) -> None:
-        """No label may jump past a definition, so a statement that needs any gets a scope."""
+        """`$` stands for the value. No label may jump past a definition, so any gets a scope of its own."""
         code, mark = self._code, len(self._code.lines)
         text = template.replace("$", code.expression(value, self._element))
         definitions, code.lines[mark:] = code.lines[mark:], []
@@ -209,7 +209,8 @@ class Control:
             self._move((carry.symbol, carry.following) for carry in loop.carries)
             code.add(f"{counter} = {following};")
             if loop.extent and not any(isinstance(statement, ir.Loop) for statement in inner):
-                code.lines += ["    " * code.depth + "trips_left--;"] * (loop is not program.loop)
+                if loop is not program.loop:
+                    code.add("trips_left--;")
             elif loop is not program.loop:
                 number = next(self._numbers)
                 code.add(f"if (--trips_left < 0) {{ state->phase = {number}; return; }}")

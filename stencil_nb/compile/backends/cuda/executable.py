@@ -29,7 +29,7 @@ class Executable:
         self.compile_seconds = (time.perf_counter() - start) * (_load.cache_info().misses > misses)
         self.device, self.kernels = hardware, module.kernels
         sizes: dict[Field, int] = {
-            field: buffer.size * buffer.dtype.itemsize
+            field: buffer.nbytes
             for field, buffer in module.control.storage.items()
             if field in module.layout.fields or field in program.outputs
         }

@@ -30,14 +30,6 @@ TOTAL_BYTES = 32
 """The most that one block's share of a reduction takes."""
 
 
-def _neutral(reduction: ir.Reduce) -> ir.Const:
-    dtype, kind = reduction.result.dtype, _KINDS[reduction.op]
-    if kind in ("Sum", "Product") or dtype == ir.BOOL:
-        return ir.Const(int(kind in ("Product", "Least")), dtype)
-    low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return ir.Const(low if kind == "Greatest" else high, dtype)
-
-
 class KernelSource:
     def __init__(self, kernel: Kernel, name: str, phase: int, layout: Layout) -> None:
         self.kernel, self.name, self._layout = kernel, name, layout
@@ -97,9 +89,16 @@ class KernelSource:
     def _axes(self, rank: int) -> list[str]:
         return list("ijk"[:rank]) if rank <= 3 else [self.code.names.of(n, f"i{n}") for n in range(rank)]
 
+    def _neutral(self, reduction: ir.Reduce) -> str:
+        """As a `grid::Total`."""
+        dtype = reduction.result.dtype
+        return f"{{{self.code.constant(ir.Const(ir.neutral(reduction.op, dtype), dtype))[0]}, {{}}}}"
+
     def _start_total(self, reduction: ir.Reduce) -> str:
-        name, neutral = self.code.names.fresh("total"), self.code.constant(_neutral(reduction))[0]
-        self.code.add(f"grid::Total<{type_name(reduction.result.dtype)}> {name} = {{{neutral}, {{}}}};")
+        name = self.code.names.fresh("total")
+        self.code.add(
+            f"grid::Total<{type_name(reduction.result.dtype)}> {name} = {self._neutral(reduction)};"
+        )
         self._totals[id(reduction)] = name
         return name
 
@@ -119,8 +118,8 @@ class KernelSource:
             assert isinstance(reduction.result, ir.Var)
             self.scratch.append(Scratch("block_totals", reduction.result))
             count = ir.Var("finished_blocks", np.dtype(np.uint32))
-            field, neutral = self._layout.field, f"{{{code.constant(_neutral(reduction))[0]}, {{}}}}"
-            arguments = ", ".join([total, neutral, field(self.scratch[-1]), field(count)])
+            field = self._layout.field
+            arguments = ", ".join([total, self._neutral(reduction), field(self.scratch[-1]), field(count)])
             with code.under(f"if (grid::over_grid<grid::{_KINDS[reduction.op]}>({arguments}))"):
                 code.add(f"{field(reduction.result)} = grid::result({total});")
 
@@ -173,14 +172,15 @@ class KernelSource:
                 self._stages(part, axes, windows)
 
     def _guard(self, part: Part, stage: Stage, axes: Sequence[str]) -> list[str]:
-        tests = []
-        for number, (axis, first, end) in enumerate(zip(axes, stage.shift, stage.ends, strict=True)):
-            tests += [f"{axis} >= {first}"] * (first > 0)
-            if end < part.shape[number]:
-                extent = self.code.parameters[len(self._boxes) - 1, "extent", self._axes(len(axes))[number]][
-                    1
-                ]
-                tests.append(f"{axis} < {extent} - {part.shape[number] - end}")
+        """The tests that keep a stage to its own box, within that of the part which is being written."""
+        tests, extents = [], self._extents(len(self._boxes) - 1, part.shape, axes)
+        for axis, first, end, length, extent in zip(
+            axes, stage.shift, stage.ends, part.shape, extents, strict=True
+        ):
+            if first > 0:
+                tests.append(f"{axis} >= {first}")
+            if end < length:
+                tests.append(f"{axis} < {extent} - {length - end}")
         return tests
 
     def _fill(self, part: Part, stage: Stage, axes: list[str], windows: list[Window]) -> None:

@@ -70,9 +70,7 @@ class Launch:
         # The copies of other arrays may be in the way of a first try.
         if not (self._try_to_gather(arrays) or self._try_to_gather(arrays)):
             copies = [] if on_device else [buffer for buffer in arrays if buffer in self._program.inputs]
-            needed = sum(shared.sizes.values()) + sum(
-                buffer.size * buffer.dtype.itemsize for buffer in copies
-            )
+            needed = sum(shared.sizes.values()) + sum(buffer.nbytes for buffer in copies)
             raise OutOfDeviceMemory(self._hardware.name, needed, self._hardware.free_bytes())
         weakref.finalize(self, shared.idle.append, self._replay)
         self._homes = {buffer: self._values[buffer] for buffer in self._module.exchanges}
@@ -197,7 +195,7 @@ class Launch:
         for buffer, spare in self._module.exchanges.items():
             home, values = self._homes[buffer], self._values
             if values[buffer] != home:
-                self._hardware.copy(home, values[buffer], buffer.size * buffer.dtype.itemsize)
+                self._hardware.copy(home, values[buffer], buffer.nbytes)
                 values[buffer], values[spare] = home, values[buffer]
 
     def _mark(self) -> None:

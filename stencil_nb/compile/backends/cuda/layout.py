@@ -50,11 +50,7 @@ class Layout:
 
     def strides(self, buffer: ir.Buffer) -> ir.Shape:
         """CuPy's arrays are used as they are. Copies of NumPy's are packed."""
-        return (
-            buffer.strides
-            if self.program.on_device
-            else ir.dense_strides(buffer.shape, ir.memory_order(buffer))
-        )
+        return buffer.strides if self.program.on_device else buffer.packed_strides
 
     def stride_texts(self, code: Code, buffer: ir.Buffer) -> list[str]:
         return [

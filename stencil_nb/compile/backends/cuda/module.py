@@ -26,9 +26,9 @@ def _headers() -> str:
 
 class Module:
     def __init__(self, program: ir.Program) -> None:
-        self.heirs = walk.heirs(program.body)
+        heirs = walk.heirs(program.body)
         targets = {target.buffer for target in map(walk.target_of, walk.statements(program.body)) if target}
-        self.changed = {s for s in program.inputs if not targets.isdisjoint((s, *self.heirs.get(s, ())))}
+        self.changed = {s for s in program.inputs if not targets.isdisjoint((s, *heirs.get(s, ())))}
         """The inputs whose memory may be written."""
         program = order_axes(use_two_buffers(rejoin_updates(program)))
         self.program = program = settle_scatters(separate_self_overlap(program))
@@ -36,7 +36,7 @@ class Module:
             s.buffer: s.source for s in walk.statements(program.body) if isinstance(s, Exchange)
         }
         self.layout = Layout(program)
-        self.control = Control(self.layout, self.heirs)
+        self.control = Control(self.layout, heirs)
         self._index = f"typedef {type_name(self.layout.index_type)} Index;"
         functions = [*(kernel.source for kernel in self.control.kernels), self.control.source]
         endings = f"enum {{ FINISHED = {FINISHED}, FAILED = {FAILED} }};\n"

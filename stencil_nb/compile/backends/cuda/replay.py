@@ -96,10 +96,8 @@ class Replay:
         phases, is_whole = _written_out(stretch) if stretch else ([], False)
         if stretch is None or not phases:
             return
-        calls, per_graph = (
-            [c for each in phases for c in self._of(each)],
-            max(_PHASES_PER_GRAPH // len(phases), 1),
-        )
+        calls = [call for each in phases for call in self._of(each)]
+        per_graph = max(_PHASES_PER_GRAPH // len(phases), 1)
         graphs, rest = divmod(trips if is_whole else 1, per_graph) if stretch.loop else (0, 1)
         if graphs and stretch not in self._graphs:
             self._graphs[stretch] = self._hardware.record(calls * per_graph)

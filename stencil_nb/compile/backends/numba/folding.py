@@ -1,7 +1,5 @@
 """Source for a running reduction."""
 
-import numpy as np
-
 from stencil_nb.compile.backends.numba.code import operation, type_name
 from stencil_nb.compile.ir import nodes as ir
 
@@ -16,16 +14,10 @@ class Fold:
         """Sums of blocks are added with their rounding errors kept."""
 
     def neutral(self) -> str:
-        dtype, low = self._dtype, self._op == "maximum"
-        if dtype == ir.BOOL:
-            return repr(self._op in ("bitwise_and", "minimum"))
-        if self._op in ("add", "multiply"):
-            value = repr(int(self._op == "multiply"))
-        elif dtype.kind == "f":
-            value = "-np.inf" if low else "np.inf"
-        else:
-            value = repr(np.iinfo(dtype).min if low else np.iinfo(dtype).max)
-        return f"{type_name(dtype)}({value})"
+        number = ir.neutral(self._op, self._dtype)
+        if self._dtype == ir.BOOL:
+            return repr(bool(number))
+        return f"{type_name(self._dtype)}({repr(number).replace('inf', 'np.inf')})"
 
     def combine(self, so_far: str, value: str) -> str:
         if self._dtype.kind == "f":
