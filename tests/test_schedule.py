@@ -44,6 +44,23 @@ def test_a_refusal_to_fuse_has_its_reason(matches_numpy, second, reason):
     assert [kernel.reason for kernel in report.kernels] == ["", reason]
 
 
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [
+        ("v[:] = mirrored(np.sqrt(u) / u / u)", "a temporary"),
+        ("u[1:] = u[1:] + u[:-1]; v[:] = u[::-1]", "u"),
+    ],
+)
+@pytest.mark.parametrize("spare", ["on", "off"])
+def test_a_reason_has_no_name_of_the_compilers(matches_numpy, body, name, spare):
+    setup = "def mirrored(a): return a + a[::-1]"
+    report = matches_numpy(
+        f"for _ in range(2): {body}", setup, schedule=f"spare={spare}", u=FIELD, v=FIELD.copy()
+    )
+    said = " ".join(kernel.reason + kernel.schedule for kernel in report.kernels)
+    assert set(re.findall(r"(a temporary|\w+) is read and written", said)) == {name}
+
+
 def test_a_dear_temporary_is_not_recomputed(matches_numpy):
     cell = "def step():\n    e = np.exp(u)\n    v[1:] = e[1:] - e[:-1]\nfor _ in range(2): step()"
     listing = matches_numpy(cell, u=FIELD, v=FIELD.copy(), rtol=1e-15).source("ir")

@@ -171,11 +171,11 @@ class Builder:
         if array.buffer in self.path.retired and self.has_no_host and not writing:
             return ir.Access(self._frozen(array.buffer), array.access.indices)
         if array.buffer in self.path.retired:
-            raise Decline(f"which arrays share memory with {array.buffer.name} depends on the path taken")
+            raise Decline(f"which arrays share memory with {array.buffer.label} depends on the path taken")
         if array.buffer in self.snapshots:
             source, stamp = self.snapshots[array.buffer]
             if stamp != self.stamp(source) or source in self.path.retired:
-                raise Decline(f"{source.name} changes while a reshaped or partial view of it is in use")
+                raise Decline(f"{source.label} changes while a reshaped or partial view of it is in use")
         return array.access
 
     def _frozen(self, buffer: ir.Buffer) -> ir.Buffer:
@@ -200,7 +200,7 @@ class Builder:
 
     def assign(self, target: Array, value: ir.Expr) -> None:
         if target.buffer in self.world.self_overlapping:
-            raise Decline(f"elements of {target.buffer.name} overlap each other in memory")
+            raise Decline(f"elements of {target.buffer.label} overlap each other in memory")
         if target.buffer in self.snapshots:
             raise Decline("writing through a reshaped or partial view has no compiled form")
         access = self.access(target, writing=True)

@@ -40,6 +40,17 @@ class Buffer:
     shape: Shape
     strides: Shape
     """In elements."""
+    stands_for: str = field(default="", kw_only=True)
+    """Where `name` is our own: the name of the array whose values it holds, or `UNNAMED`."""
+
+    @property
+    def users_name(self) -> str:
+        return self.stands_for or self.name
+
+    @property
+    def label(self) -> str:
+        """What to call it in a message."""
+        return "a temporary" if self.users_name == UNNAMED else self.users_name
 
     @property
     def layout(self) -> tuple[np.dtype, Shape, Shape]:

@@ -32,6 +32,7 @@ def _separated(statement: Statement) -> Block:
     if not isinstance(statement, Assign) or not reads_what_it_overwrites(statement):
         return (statement,)
     target, shape = statement.target, statement.shape
-    buffer = Buffer(f"new_{target.buffer.name}", target.dtype, shape, dense_strides(shape, range(len(shape))))
+    old, strides = target.buffer, dense_strides(shape, range(len(shape)))
+    buffer = Buffer(f"new_{old.name}", old.dtype, shape, strides, stands_for=old.users_name)
     new = Access(buffer, identity(len(shape)))
     return Allocate(buffer), replace(statement, target=new), replace(statement, value=new)

@@ -144,7 +144,8 @@ class _Widening:
                 self._out.append(ir.Reduce(verdict, "bitwise_and", passes, (count,), (statement.span,)))
                 self._checks.append(replace(statement, condition=verdict))
             case ir.If(condition, then, otherwise):
-                taken, outer = self._stored("taken", self._value(condition, ())), self._branch
+                taken = self._stored("taken", self._value(condition, ()), stands_for=ir.UNNAMED)
+                outer = self._branch
                 for side, test in ((then, taken), (otherwise, _negated(taken))):
                     self._guard, self._branch = _both(guard, test), side
                     for inner in side:
@@ -160,12 +161,13 @@ class _Widening:
         order = sorted(range(1, len(shape) + 1), key=lambda axis: -strides[axis - 1])
         shape = (len(self._extent), *shape)
         strides = ir.dense_strides(shape, [*order, 0] if self._new_axis_is_inner else [0, *order])
-        self._wide[symbol] = ir.Buffer(symbol.name, symbol.dtype, shape, strides)
+        stands_for = symbol.stands_for if isinstance(symbol, ir.Buffer) else ""
+        self._wide[symbol] = ir.Buffer(symbol.name, symbol.dtype, shape, strides, stands_for=stands_for)
         return self._wide[symbol]
 
-    def _stored(self, name: str, value: ir.Expr, shape: ir.Shape = ()) -> ir.Access:
-        like = ir.Buffer(name, value.dtype, shape, ir.dense_strides(shape, range(len(shape))))
-        buffer = self._widen(like)
+    def _stored(self, name: str, value: ir.Expr, shape: ir.Shape = (), stands_for: str = "") -> ir.Access:
+        strides = ir.dense_strides(shape, range(len(shape)))
+        buffer = self._widen(ir.Buffer(name, value.dtype, shape, strides, stands_for=stands_for))
         target = ir.Access(buffer, ir.identity(len(buffer.shape)))
         self._out += ir.Allocate(buffer), ir.Assign(target, value, buffer.shape, self._spans)
         return target
@@ -286,7 +288,8 @@ class _Widening:
         if self._is_computed(index):
             if stores and self._guard is not None:
                 raise _Serial
-            return ir.Index.of(ir.Lookup(self._stored("index", self._number(index, shape), shape), length))
+            stored = self._stored("index", self._number(index, shape), shape, stands_for=ir.UNNAMED)
+            return ir.Index.of(ir.Lookup(stored, length))
         wide, box = index.map(self._spread), (len(self._extent), *shape)
         touched = reach(wide, box)
         if (

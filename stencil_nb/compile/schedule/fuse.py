@@ -35,7 +35,7 @@ class Kernel:
         """Add a stage, or say why not."""
         march = self.march.extended(stage, conflicts)
         if isinstance(march, ir.Buffer):
-            return f"{march.name} {_TOO_FAR}"
+            return f"{march.label} {_TOO_FAR}"
         if not march.can_go_round(1):
             return f"a periodic axis of {march.period} planes is too short"
         across = self.across and self.across.extended(stage, conflicts)
@@ -149,7 +149,7 @@ def _obstacle(statement: ir.Statement, stages: list[Stage]) -> str | None:
     if isinstance(statement, ir.Let | ir.Check):
         for load in walk.loads(*walk.operands(statement)):
             if any(s.target and may_overlap(load, (), s.target, s.statement.shape) for s in stages):
-                return f"an element of {load.buffer.name} is read between"
+                return f"an element of {load.buffer.label} is read between"
         return _needs_reduction(statement, stages)
     return None
 

@@ -193,10 +193,10 @@ def _obstacle(statement: ir.Statement, kernel: Kernel) -> str:
         kind = "branch" if isinstance(statement, ir.If) else "loop"
         return f"a {kind} on line {statement.span.line} lies between"
     if isinstance(statement, Exchange):
-        return f"{statement.buffer.name} changes memory between"
+        return f"{statement.buffer.label} changes memory between"
     for stage in kernel.stages:
         for ours, _ in _conflicts(statement, stage):
-            return f"an element of {ours.buffer.name} is read between"
+            return f"an element of {ours.buffer.label} is read between"
     return _unfinished_reduction(statement, kernel)
 
 
@@ -215,7 +215,7 @@ def _add(statement: ir.Assign | ir.Reduce, kernel: Kernel) -> str:
             part.stages.append(joined)
             return ""
     if conflicts:
-        return f"one thread would touch an element of {conflicts[0][1].buffer.name} that another writes"
+        return f"one thread would touch an element of {conflicts[0][1].buffer.label} that another writes"
     if kernel.parts and reductions:
         return "a reduction shares a kernel only with statements of its own shape"
     kernel.parts.append(Part([Stage(statement, _natural_shift(statement))]))

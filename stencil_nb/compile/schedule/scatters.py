@@ -24,7 +24,8 @@ def _settled(statement: ir.Statement) -> ir.Block:
     if not (isinstance(statement, ir.Assign) and statement.shape and statement.target.is_indirect):
         return (statement,)
     buffer, rank = statement.target.buffer, len(statement.shape)
-    turns = ir.Buffer("turns", ir.INT, buffer.shape, ir.dense_strides(buffer.shape, range(len(buffer.shape))))
+    strides = ir.dense_strides(buffer.shape, range(len(buffer.shape)))
+    turns = ir.Buffer("turns", ir.INT, buffer.shape, strides, stands_for=buffer.users_name)
     latest = ir.Access(turns, statement.target.indices)
     places = ir.dense_strides(statement.shape, range(rank))
     turn = ir.Position(ir.Index(0, tuple((ir.Axis(axis), place) for axis, place in enumerate(places))))

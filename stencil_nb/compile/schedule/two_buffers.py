@@ -57,7 +57,7 @@ def use_two_buffers(
             ):
                 assert isinstance(renamed, ir.Assign)
                 buffer = statement.target.buffer
-                spare = spares.setdefault(buffer, Spare(f"{buffer.name}_spare", *buffer.layout, buffer))
+                spare = spares.setdefault(buffer, _spare_for(buffer))
                 other = buffer if turned.pop(buffer, None) else turned.setdefault(buffer, spare)
                 result += [
                     replace(renamed, target=ir.Access(other, renamed.target.indices)),
@@ -68,6 +68,10 @@ def use_two_buffers(
         return *result, *(Exchange(*pair) for pair in turned.items())
 
     return replace(program, body=walk.map_blocks(program.body, alternate)) if program.loop else program
+
+
+def _spare_for(buffer: ir.Buffer) -> Spare:
+    return Spare(f"{buffer.name}_spare", *buffer.layout, buffer, stands_for=buffer.users_name)
 
 
 def _in_turn(turned: Mapping[ir.Buffer, ir.Buffer], access: ir.Access) -> ir.Access:

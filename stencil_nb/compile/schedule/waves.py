@@ -149,7 +149,7 @@ class Schedule:
             return f"the loop on line {statement.span.line} lies between its trips"
         loads = [load for inner in walk.statements((statement,)) for load in self.changing_loads(inner)]
         if loads and not isinstance(statement, ir.If):
-            return f"each trip waits for an element of {loads[0].buffer.name}"
+            return f"each trip waits for an element of {loads[0].buffer.label}"
         return None
 
     def _join(self, kernels: list[Kernel]) -> Kernel | str:
