@@ -62,6 +62,18 @@ def test_heat_converges_to_a_decaying_mode():
     assert_second_order(errors, 1e-3)
 
 
+def test_heat_keeps_a_boundary_that_is_set_later():
+    grid = fd.Grid((4, 5, 6))
+    heat = apps.Heat(grid, 0.0)
+    heat.T[0] = 1
+    twin = apps.Heat(grid, heat.T)
+    for _ in range(3):
+        heat.step()
+        twin.step()
+        assert np.all(heat.T[0] == 1)
+        np.testing.assert_array_equal(heat.T, twin.T)
+
+
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_sound_rings_at_a_standing_modes_frequency(rank):
     lengths = np.array([1, 1.5, 2])[:rank]

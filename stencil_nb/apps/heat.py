@@ -1,14 +1,12 @@
 """Heat diffusion, c dT/dt = k ∇²T, by explicit steps."""
 
-import numpy as np
-
 from stencil_nb import fd
 from stencil_nb.apps import checks
 from stencil_nb.fd.grid import Values
 
 
 class Heat:
-    """The temperature `T` lies on the vertices of a 3-D grid. The boundary keeps its initial values."""
+    """The temperature `T` lies on the vertices of a 3-D grid. A step leaves its boundary alone."""
 
     def __init__(
         self, grid: fd.Grid, temperature: Values, *, conductivity: float = 1.0, capacity: Values = 1.0
@@ -24,14 +22,11 @@ class Heat:
         # Initial state
         self.time = 0.0
         self.T = grid.field("vertex", temperature)
-        self._next: np.ndarray = self.T.copy()
 
     def step(self) -> None:
-        """Advance by `dt`. `T` takes turns between two arrays."""
-        T = self.T
-        warming = fd.inn(self._diffusivity) * fd.laplacian(T, self.grid.spacing)
-        fd.inn(self._next)[...] = fd.inn(T) + self.dt * warming
-        self.T, self._next = self._next, T
+        """Advance by `dt`."""
+        warming = fd.inn(self._diffusivity) * fd.laplacian(self.T, self.grid.spacing)
+        fd.inn(self.T)[...] += self.dt * warming
         self.time += self.dt
 
     def run(self, steps: int) -> None:
