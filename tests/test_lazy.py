@@ -40,6 +40,7 @@ CORNERS = [
     "np.isclose(np.full_like(x, 0.1, np.float32), 0.1, rtol=0, atol=0)",
     "(u.repeat(2), u.repeat([1, 0, 3, 2], 0), u.repeat(0, -1), np.tile(u, 2), np.tile(u.sum(), 3))",
     "(np.inner(x, 2), np.inner(x, x), u.reshape(2, 3, 4).diagonal(), u.reshape(2, 3, 4).trace())",
+    "(np.take(x, np.arange(6) < 2), np.take(x, [True, False]), np.take(x, k > 2), np.take(x, []))",
     "(np.angle(u > v), np.angle(k - 2), np.angle(u - v))",
     "(x[:2] + [x[0], 1], put(u, (np.s_[:2], [x, 2 * x])), x[[k[0], k[1]]], np.full_like(x[:2], [x[3], 1]))",
     "(u[:0] + 1, u[:0].sum(0), u[:, :0].prod(1))",

@@ -238,6 +238,8 @@ def diagonal(a: Any) -> Node:
 
 def take(a: Any, indices: Any, axis: int | None = None) -> Node:
     node = ravel(a) if axis is None else as_node(a)
+    if as_node(indices).dtype == bool:  # They are 0 and 1 here, and no mask.
+        indices = elementwise.astype(indices, int) if holds_lazy(indices) else np.asarray(indices, int)
     return along(
         node, axis_of("take", node, axis or 0), list(indices) if isinstance(indices, tuple) else indices
     )
