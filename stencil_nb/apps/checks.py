@@ -52,11 +52,7 @@ def components(name: str, vector: Sequence[object], grid: Grid) -> None:
 
 def converged(what: str, error: float, tolerance: float) -> None:
     if not error <= tolerance:
-        raise RuntimeError(
-            f"{what} is {error:.3g}, over the tolerance of {tolerance:.3g}. "
-            + (
-                "Raise max_iterations or the tolerance."
-                if np.isfinite(error)
-                else "The solution is not finite."
-            )
+        advice = (
+            "Raise max_iterations or the tolerance." if np.isfinite(error) else "The solution is not finite."
         )
+        raise RuntimeError(f"{what} is {error:.3g}, over the tolerance of {tolerance:.3g}. {advice}")

@@ -30,10 +30,8 @@ class Grid:
             raise ValueError(f"cells must be 1, 2 or 3 positive integers, such as (64, 32), not {cells!r}")
         self.cells = tuple(map(int, cells))
         self.ndim = len(self.cells)
-        self.lengths, self.origin = (
-            self._for_each_axis("lengths", lengths),
-            self._for_each_axis("origin", origin),
-        )
+        self.lengths = self._for_each_axis("lengths", lengths)
+        self.origin = self._for_each_axis("origin", origin)
         if min(self.lengths) <= 0:
             raise ValueError(f"lengths must be positive, not {lengths!r}")
         self.spacing = tuple(length / n for length, n in zip(self.lengths, self.cells, strict=True))

@@ -46,10 +46,8 @@ def axis_view(
 ) -> Array:
     """A function that only permutes, reverses, adds or drops axes. NumPy shows how, on a probe."""
     array = as_array(a)
-    numbers, named = (
-        [arguments.fixed(b, arg) for arg in args],
-        {name: arguments.fixed(b, arg) for name, arg in keywords.items()},
-    )
+    numbers = [arguments.fixed(b, arg) for arg in args]
+    named = {name: arguments.fixed(b, arg) for name, arg in keywords.items()}
     marks = range(1, len(array.shape) + 1)
     view = ask(
         function, np.lib.stride_tricks.as_strided(np.zeros(1, np.int8), array.shape, marks), *numbers, **named
@@ -123,11 +121,8 @@ def _split_axes(old: Shape, new: Shape) -> tuple[Index, ...] | None:
     for length in old:
         index, covered = Index(), 1
         while covered < length and axis < len(new):
-            index, covered, axis = (
-                index * new[axis] + Index.of(Axis(axis)) * (new[axis] > 1),
-                covered * new[axis],
-                axis + 1,
-            )
+            index = index * new[axis] + Index.of(Axis(axis)) * (new[axis] > 1)
+            covered, axis = covered * new[axis], axis + 1
         if covered != length:
             return None
         indices.append(index)

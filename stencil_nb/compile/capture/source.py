@@ -94,13 +94,9 @@ def obstacle(node: ast.AST, code: types.CodeType | None) -> str | None:
     for inner in ast.walk(node):
         if isinstance(inner, ast.Yield | ast.YieldFrom | ast.AsyncFunctionDef):
             return "is a generator or a coroutine"
-        name = (
-            inner.id
-            if isinstance(inner, ast.Name)
-            else inner.attr
-            if isinstance(inner, ast.Attribute)
-            else ""
-        )
+        if not isinstance(inner, ast.Name | ast.Attribute):
+            continue
+        name = inner.id if isinstance(inner, ast.Name) else inner.attr
         private = (
             name.startswith("__") and not name.endswith("__") and (code is None or "." in code.co_qualname)
         )

@@ -103,15 +103,13 @@ def _selection(
         if shape[axis : axis + len(mask)] != mask:
             raise IndexError(f"a mask of shape {mask} does not fit the shape {shape} at axis {axis}")
     fields = (f"{{{k}}}" for k in itertools.count(1))
-    texts = [
-        ":".join("" if bound is None else literal(bound) for bound in part)
-        if isinstance(part, tuple)
-        else next(fields)
-        if part in (_INTEGER, _ARRAY)
-        else part
-        for part in parts
-    ]
-    return ", ".join(texts) or "()", result
+
+    def text(part: Part) -> str:
+        if isinstance(part, tuple):
+            return ":".join("" if bound is None else literal(bound) for bound in part)
+        return next(fields) if part in (_INTEGER, _ARRAY) else part
+
+    return ", ".join(map(text, parts)) or "()", result
 
 
 def _axes_taken(parts: Sequence[Part]) -> int:

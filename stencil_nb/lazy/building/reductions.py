@@ -9,7 +9,7 @@ import numpy as np
 
 from stencil_nb.lazy.building import elementwise, shapes
 from stencil_nb.lazy.building.elementwise import astype, ufunc
-from stencil_nb.lazy.building.indexing import along, subscript
+from stencil_nb.lazy.building.indexing import along
 from stencil_nb.lazy.building.inputs import as_node, given
 from stencil_nb.lazy.graph import Kind, Node, literal, record
 
@@ -149,5 +149,5 @@ def tree(combine: Combine, nodes: Sequence[Node], axes: tuple[int, ...]) -> Sequ
             nodes = combine(left, right)
         for odd in reversed(odd_ones):
             nodes = combine(nodes, odd)
-        nodes = [subscript(node, (*[slice(None)] * axis, 0)) for node in nodes]
+        nodes = [along(node, axis, 0) for node in nodes]
     return nodes

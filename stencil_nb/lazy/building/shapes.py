@@ -1,7 +1,6 @@
 """Functions that rearrange, join or extend arrays. NumPy shows the shape, on phantoms."""
 
 import itertools
-import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,6 +17,7 @@ STACK = "np.stack(["
 """How the template of a stack along the first axis starts."""
 
 _PAD_MODES = {mode: mode for mode in ("constant", "edge", "wrap", "reflect", "symmetric")}
+"""The mode that is printed is ours, since the user's may be any object that compares equal."""
 
 
 def integers(value: Any) -> tuple[int, ...]:
@@ -264,7 +264,7 @@ def gradient(f: Any, *spacings: Any, axis: Any = None) -> Node | tuple[Node, ...
     steps *= len(axes) if len(steps) == 1 else 1
     if len(steps) != len(axes) or any(step.shape for step in steps):
         raise TypeError("np.gradient of a lazy array takes one number as the spacing, or one for each axis")
-    if math.prod(node.shape[k] > 1 for k in axes) == 0:
+    if any(node.shape[k] < 2 for k in axes):
         raise ValueError(f"gradient needs two elements along each axis, and the shape is {node.shape}")
     node = node if node.dtype.kind in "fc" else elementwise.astype(node, float)
     results = tuple(

@@ -63,6 +63,7 @@ class Repeat:
 
 
 def _leading(flags: np.ndarray) -> int:
+    """How many are true before the first that is not."""
     first = int(flags.argmin()) if len(flags) else 0
     return len(flags) if not len(flags) or flags[first] else first
 
@@ -156,10 +157,8 @@ class _Search:
 
     def _wired(self, start: int, period: int, trips: int) -> Repeat:
         """With as many of the trips as are wired alike."""
-        first, width = (
-            self._first_operand[start],
-            self._first_operand[start + period] - self._first_operand[start],
-        )
+        first = self._first_operand[start]
+        width = self._first_operand[start + period] - first
         table = self._operands[first : first + trips * width].reshape(trips, width)
         operands = (operand for step in self._steps[start : start + period] for operand in step.operands)
         wires = []

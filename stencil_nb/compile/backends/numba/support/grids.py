@@ -63,7 +63,8 @@ def view(typing: Any, memory: Any, sizes: Any, first: Any) -> Any:
         # The C library's copy can be five times slower than a plain loop on rows that are out of line.
         set.add(builder.function.attributes, '"no-builtin-memcpy"')
         data, table, position = args
-        numbers = (builder.load(cell(builder, table, builder.add(position, WORD(k)))) for k in range(99))
+        cells = (cell(builder, table, builder.add(position, WORD(k))) for k in itertools.count())
+        numbers = map(builder.load, cells)
         data = builder.gep(data, [next(numbers)])
         strides = [next(numbers) if stride is None else WORD(stride) for stride in memory.strides]
         return cgutils.make_anonymous_struct(builder, [data, *strides])
