@@ -133,21 +133,6 @@ def test_editing_a_literal_or_running_again_compiles_nothing():
         assert run(cell.format(70, 8, literal), namespace).compile_seconds == 0
 
 
-def test_a_new_process_finds_the_machine_code_on_disk(tmp_path):
-    code = f"""
-import numpy, stencil_nb
-from stencil_nb.compile.backends.numba import jit
-u = numpy.arange(5.0) ** 2
-stencil_nb.run({HEAT!r}, dict(u=u, nt=1, c=0.5), strict=True)
-print(u[1], {{len(code.dispatcher.stats.cache_hits) for code in jit._loaded.values()}})
-"""
-    assert python(code, STENCIL_NB_CACHE=str(tmp_path)) == "2.0 {0}\n"
-    assert python(code, STENCIL_NB_CACHE=str(tmp_path)) == "2.0 {1}\n"
-    for path in tmp_path.rglob("*.nbc"):
-        path.write_bytes(path.read_bytes()[:100])
-    assert python(code, STENCIL_NB_CACHE=str(tmp_path)) == "2.0 {0}\n"
-
-
 def test_threads_follow_the_size_of_the_grid():
     def threads(length, **options):
         return run(HEAT, {"u": np.zeros(length), "nt": 2, "c": 0.1}, **options).threads

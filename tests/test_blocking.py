@@ -329,7 +329,7 @@ def test_the_fastest_tiling_is_kept_for_the_next_process(tmp_path, monkeypatch):
     assert (tried, tuner.best.depth) == ([8, 4, 1, 4, 8], 4)
     again = Tuner(list(seconds), "key")
     assert (again.on_trial, again.best.depth) == (None, 4)
-    (stored,) = tmp_path.iterdir()
+    (stored,) = tmp_path.glob("*.tiling")
     stored.write_bytes(b"\xff")
     assert Tuner(list(seconds), "key").on_trial.depth == 8
 

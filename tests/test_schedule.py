@@ -72,7 +72,7 @@ def test_an_update_in_place_needs_a_few_planes():
     setup, cell, _ = read_case(path)
     namespace = prepare(setup, path, size=(256, 40))
     run(cell, namespace, threads=2)
-    scratch._idle.clear()
+    scratch._kept.clear()
     tracemalloc.start()
     run(cell, namespace, threads=2)
     peak = tracemalloc.get_traced_memory()[1]
@@ -105,9 +105,8 @@ def test_inner_loops_hold_vector_instructions(name, tmp_path, monkeypatch, fresh
     monkeypatch.setattr(jit, "_loaded", {})
     run_workload(name, (21, 2), strict=True)
     kernels = [
-        code.dispatcher for (text, *_), code in jit._loaded.items() if "Memory(" in text and " * " in text
+        code.library for (text, *_), code in jit._loaded.items() if "Memory(" in text and " * " in text
     ]
     assert kernels
     for kernel in kernels:
-        (assembly,) = kernel.inspect_asm().values()
-        assert re.search(r"\bv?mulp[sd]\b", assembly)
+        assert re.search(r"\bv?mulp[sd]\b", kernel.get_asm_str())

@@ -5,11 +5,12 @@ where a loop's length is unknown, the time that it has needed so far. A region i
 credit covers its estimated compile time. The estimates are for a laptop's core, and need only be rough.
 """
 
+import functools
 import math
 import sys
 from dataclasses import dataclass
 
-from stencil_nb.compile.cache import cache_folder
+from stencil_nb.compile.cache import holds_any
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.schedule.preparing import fits_in_cache
@@ -30,10 +31,15 @@ class History:
     seconds: float = 0.0
 
 
+@functools.cache
+def _cache_is_cold() -> bool:
+    return not holds_any("numba")
+
+
 def compile_seconds(*programs: ir.Program | None) -> float:
     total = 0.0
     if "stencil_nb.compile.backends.numba" not in sys.modules:
-        total += _IMPORT_SECONDS + _FIRST_EVER_SECONDS * (not any(cache_folder().glob("*.py")))
+        total += _IMPORT_SECONDS + _FIRST_EVER_SECONDS * _cache_is_cold()
     for program in filter(None, programs):
         sizes = (
             _STAGE_SECONDS if getattr(s, "shape", ()) else _SCALAR_SECONDS

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import inspect
+import pickle
 import re
 import sys
 import time
@@ -14,20 +15,24 @@ from typing import Any
 
 import llvmlite
 import numba
-from llvmlite import binding
+import numpy as np
 from numba.core import compiler
+from numba.core.registry import cpu_target
 
 from stencil_nb.compile.backends.numba import support
 from stencil_nb.compile.backends.numba.support import layout
-from stencil_nb.compile.cache import cache_folder, save
+from stencil_nb.compile.cache import cached
+from stencil_nb.compile.exclusion import one_at_a_time, uninterrupted
 
 _FAST_MATH = {"contract", "arcp", "reassoc"}
+_SETTINGS = "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML", "DEBUGINFO_DEFAULT"
+"""Those of Numba that change the machine code."""
 
 
 @dataclass(frozen=True)
 class Compiled:
     address: int
-    dispatcher: Any
+    library: Any
     """Keeps the machine code alive."""
 
 
@@ -49,17 +54,31 @@ def compile_function(source: str, fast_math: bool, function: str = "generated") 
     if key in _loaded:
         return _loaded[key], 0.0
     start = time.perf_counter()
+    with one_at_a_time:
+        if key not in _loaded:
+            library, symbol = _from_disk_or_afresh(*key)
+            _loaded[key] = Compiled(library.get_pointer_to_function(symbol), library)
+    return _loaded[key], time.perf_counter() - start
+
+
+def _from_disk_or_afresh(text: str, fast_math: bool, function: str) -> tuple[Any, str]:
+    """Numba's own cache has no checksums and no limit, and moves to other folders when it cannot write."""
     name = "stencil_nb_" + fingerprint([text, function, str(fast_math)])[:32]
-    path = cache_folder() / f"{name}.py"
-    try:
-        if not path.exists():  # Numba caches only functions from a file, and only while that stays untouched.
-            save(path, text.encode())
-        compiled = _compile(name, path, *key, cache=True)
-    except numba.core.errors.NumbaError:
-        raise
-    except Exception:  # A cache that is read-only, full or damaged costs only a compile.
-        compiled = _compile(name, path, *key, cache=False)
-    return _loaded.setdefault(key, compiled), time.perf_counter() - start
+    fresh: list[tuple[Any, str]] = []
+
+    def make() -> bytes:
+        library, symbol = _compile(name, text, fast_math, function)
+        assert not library.has_dynamic_globals, "an address of this process is in the code"
+        fresh.append((library, symbol))
+        with uninterrupted():
+            return pickle.dumps((library.serialize_using_object_code(), symbol))
+
+    state, symbol = pickle.loads(cached(name, "numba", make))
+    if fresh:
+        return fresh[0]
+    with uninterrupted():
+        cpu_target.target_context.refresh()  # It defines the symbols that the code may call.
+        return cpu_target.target_context.codegen().unserialize_library(state), symbol
 
 
 def compile_routine(name: str) -> tuple[Compiled, float]:
@@ -86,45 +105,45 @@ def _bare(source: str) -> str:
 
 @functools.lru_cache(maxsize=64)
 def assembly(source: str) -> str:
-    """It is compiled afresh, because Numba's cache does not keep this."""
-    dispatcher = _compile(
-        "stencil_nb_assembly", Path("<assembly>"), _bare(source), False, "generated", cache=False
-    ).dispatcher
-    (text,) = dispatcher.inspect_asm().values()
+    """It is compiled afresh, because the cache does not keep this."""
+    with one_at_a_time, uninterrupted():
+        text = _compile("stencil_nb_assembly", _bare(source), False, "generated")[0].get_asm_str()
     lines = (line for line in text.splitlines() if not re.match(r"\s+\.", line))
     return re.sub(r"_ZN\w+", source.split("(")[0].removeprefix("def "), "\n".join(lines)) + "\n"
 
 
 @functools.cache
+@uninterrupted()
 def _environment() -> str:
-    sources = [
-        path.read_text(encoding="utf-8") for path in sorted(Path(support.__file__).parent.glob("*.py"))
-    ]
-    processor = (
-        binding.get_process_triple(),
-        binding.get_host_cpu_name(),
-        binding.get_host_cpu_features().flatten(),
-    )
-    return repr((sys.version, numba.__version__, llvmlite.__version__, processor, sources))
+    files = [Path(__file__), *sorted(Path(support.__file__).parent.glob("*.py"))]
+    versions = sys.version, np.__version__, numba.__version__, llvmlite.__version__
+    settings = [getattr(numba.config, name, None) for name in _SETTINGS]
+    processor = cpu_target.target_context.codegen().magic_tuple()
+    return repr((versions, settings, processor, [path.read_text(encoding="utf-8") for path in files]))
 
 
-def _compile(name: str, path: Path, text: str, fast_math: bool, function: str, cache: bool) -> Compiled:
-    module = sys.modules[name] = types.ModuleType(name)
+@uninterrupted()
+def _compile(name: str, text: str, fast_math: bool, function: str) -> tuple[Any, str]:
+    """Numba's library and the function's symbol, which holds `name` and so is unlike any other."""
+    module = types.ModuleType(name)
     vars(module).update(support.NAMES)
-    exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+    exec(compile(text, "<stencil_nb numba>", "exec", dont_inherit=True), vars(module))
     python = getattr(module, function)
     signature = numba.none(
         *(parameter.annotation for parameter in inspect.signature(python).parameters.values())
     )
-    dispatcher = numba.njit(
-        signature,
-        cache=cache,
-        pipeline_class=_NoAlias if "Memory(" in text else compiler.Compiler,
-        error_model="numpy",
-        fastmath=fast_math and _FAST_MATH,
-        no_cpython_wrapper=True,
-        no_cfunc_wrapper=True,
-        _nrt=False,
-    )(python)
+    sys.modules[name] = module
+    try:
+        dispatcher = numba.njit(
+            signature,
+            pipeline_class=_NoAlias if "Memory(" in text else compiler.Compiler,
+            error_model="numpy",
+            fastmath=fast_math and _FAST_MATH,
+            no_cpython_wrapper=True,
+            no_cfunc_wrapper=True,
+            _nrt=False,
+        )(python)
+    finally:
+        del sys.modules[name]
     (result,) = dispatcher.overloads.values()
-    return Compiled(result.library.get_pointer_to_function(result.fndesc.llvm_func_name), dispatcher)
+    return result.library, result.fndesc.llvm_func_name
