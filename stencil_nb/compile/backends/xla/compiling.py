@@ -1,17 +1,13 @@
 """From generated source to what XLA makes of it, through caches in memory and on disk."""
 
-import contextlib
 import functools
 import hashlib
 import linecache
 import re
-import threading
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental.compilation_cache import compilation_cache
 
 from stencil_nb.compile.backends.mirrors import device_shape
 from stencil_nb.compile.backends.writing import quotations
@@ -19,15 +15,14 @@ from stencil_nb.compile.backends.xla.availability import chosen_devices
 from stencil_nb.compile.backends.xla.devices import Device, Devices, device_for, numpy_rules
 from stencil_nb.compile.backends.xla.function import Function
 from stencil_nb.compile.backends.xla.patterns import Patterns, patterns_for
+from stencil_nb.compile.backends.xla.persistence import compile_or_load
 from stencil_nb.compile.backends.xla.support.arrays import Tracked
-from stencil_nb.compile.cache import cache_folder
 from stencil_nb.compile.errors import TargetError
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
 _HOISTING_PASSES = "while-loop-invariant-code-motion,while-loop-expensive-invariant-code-motion"
 _BARRIER_PASSES = "cse_barrier_expander,small-while-loop-hoisting"
-_settings_lock = threading.Lock()
 
 
 def load(source: str) -> dict[str, Any]:
@@ -79,31 +74,6 @@ def _jitted(source: str, signature: _Signature, final: bool, patterns: Patterns,
     return jax.jit(entry, donate_argnums=(state,) * (patterns.donate == "on"), keep_unused=True)
 
 
-@contextlib.contextmanager
-def _persistent_cache() -> Iterator[None]:
-    """JAX's own cache. Unless the user has set one up, it is in our folder, and only while we compile."""
-    ours = {
-        "jax_compilation_cache_dir": str(cache_folder() / "xla"),
-        "jax_persistent_cache_min_compile_time_secs": 0.0,
-    }
-    with _settings_lock:
-        theirs = {name: getattr(jax.config, name) for name in ours}
-        changes = (theirs, theirs) if theirs["jax_compilation_cache_dir"] else (ours, theirs)
-        with contextlib.suppress(OSError):
-            cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        _configure(changes[0])
-        try:
-            yield
-        finally:
-            _configure(changes[1])
-
-
-def _configure(settings: dict[str, Any]) -> None:
-    for name, value in settings.items():
-        jax.config.update(name, value)
-    compilation_cache.reset_cache()
-
-
 @functools.lru_cache(maxsize=256)
 def _compile(source: str, signature: _Signature, final: bool, patterns: Patterns, platform: str) -> Any:
     # A hoisted array is one more stream of memory, and one more allocation in each call.
@@ -112,8 +82,7 @@ def _compile(source: str, signature: _Signature, final: bool, patterns: Patterns
     skipped += [_BARRIER_PASSES] * (platform == "cpu")
     with numpy_rules():
         lowered = _jitted(source, signature, final, patterns).lower(*signature.arguments)
-        with _persistent_cache():
-            return lowered.compile({"xla_disable_hlo_passes": ",".join(skipped)})
+        return compile_or_load(lowered, {"xla_disable_hlo_passes": ",".join(skipped)})
 
 
 def compile_function(function: Function, device: Device | Devices) -> tuple[list[Any], bool]:
