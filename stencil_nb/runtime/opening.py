@@ -13,13 +13,13 @@ from typing import Any, cast
 
 from stencil_nb.compile.capture import source
 from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.exclusion import one_at_a_time
 from stencil_nb.runtime.rewrite import guards as guarding
 from stencil_nb.runtime.rewrite.script import Script
 from stencil_nb.runtime.rewrite.templates import FRAME, fill
 from stencil_nb.runtime.session import Session
 
 _ENTER = "_stencil_enter"
-_OPERATORS = ("stencil_nb.fd", "stencil_nb.fd.operators", "stencil_nb.fd.boundaries")
 _TEMPLATE = f"""
 def outer({{free}}):
     def _stencil_opened():
@@ -32,8 +32,8 @@ def opened(
     function: types.FunctionType, session: Session, make_frame: Callable[..., object]
 ) -> types.FunctionType | Decline:
     inner: Any = source.unwrap(function)
-    # Their loops go through axes only, and watching those would cost more than their work on a small grid.
-    if session.idle and inner.__module__ in _OPERATORS:
+    # Watching their loops would cost more than their work on a small grid.
+    if session.idle and source.is_operator_file(inner.__code__.co_filename):
         return cast(types.FunctionType, inner)
     try:
         definition = source.definition(inner)
@@ -76,7 +76,7 @@ def _contents(definition: source.Definition) -> tuple[bool, bool]:
 
 def compile_quietly(body: list[ast.stmt], filename: str, flags: int) -> types.CodeType:
     """Python has already warned about the original."""
-    with warnings.catch_warnings(action="ignore"):
+    with one_at_a_time, warnings.catch_warnings(action="ignore"):
         return compile(ast.Module(body, []), filename, "exec", flags, dont_inherit=True)
 
 

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import cast
 
 from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.exclusion import one_at_a_time
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -27,7 +28,7 @@ KERNEL_OF = "_stencil_kernel_of"
 """The attribute under which a `@stencil` wrapper holds itself and the function that it wraps."""
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_OWN_LIBRARIES = tuple(f"{Path(__file__).parents[2] / name}{os.sep}" for name in ("apps", "fd"))
+_APPS, _OPERATORS = (f"{Path(__file__).parents[2] / name}{os.sep}" for name in ("apps", "fd"))
 _FRAME_BUILTINS = {"locals", "vars", "dir", "eval", "exec", "super", "breakpoint", "currentframe"}
 _FRAME_ATTRIBUTES = {"_getframe", "currentframe", "f_locals", "set_trace"}
 
@@ -57,7 +58,12 @@ def is_installed_file(filename: str) -> bool:
 
 def is_own_library_file(filename: str) -> bool:
     """Whether it is NumPy code that we ship to be compiled. That counts as the user's, wherever it lies."""
-    return filename.startswith(_OWN_LIBRARIES)
+    return filename.startswith(_APPS) or is_operator_file(filename)
+
+
+def is_operator_file(filename: str) -> bool:
+    """Whether it is the part of that code whose loops go through axes, never through time."""
+    return filename.startswith(_OPERATORS)
 
 
 def is_infrastructure(function: types.FunctionType) -> bool:
@@ -78,10 +84,11 @@ def definition(function: types.FunctionType) -> Definition:
 
 @functools.lru_cache(maxsize=1024)
 def _definition(code: types.CodeType, filename: str) -> Definition | str:
-    node = _find(code, filename)
-    if node is None:
-        linecache.checkcache(filename)
+    with one_at_a_time:
         node = _find(code, filename)
+        if node is None:
+            linecache.checkcache(filename)
+            node = _find(code, filename)
     if node is None:
         changed = bool(linecache.getlines(filename))
         return "has changed on disk since it was loaded" if changed else "has no source to read"
