@@ -85,6 +85,10 @@ class TargetError(ValueError):
     """The target cannot do what is asked, and running it anywhere else would be a silent substitute."""
 
 
+class OutOfThreads(MemoryError):
+    """The system will start no more threads."""
+
+
 class OutOfDeviceMemory(TargetError, MemoryError):
     def __init__(self, device: str, needed: int, free: int) -> None:
         super().__init__(device, needed, free)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture.world import MISSING, fetch, store
-from stencil_nb.compile.errors import Decline, LeftToBlas, TargetError, WouldRaise
+from stencil_nb.compile.errors import Decline, LeftToBlas, OutOfThreads, TargetError, WouldRaise
 from stencil_nb.runtime import array_work, checking, exposure
 from stencil_nb.runtime.launching import Flow, Running
 from stencil_nb.runtime.looping import RunningLoop
@@ -56,6 +56,8 @@ class Frame:
         self.release = session.mirrors.release
         self._stash: list[Any] = []
         self._skip = 0
+        self._shortage = ""
+        """Why the last compiled code could not start, if it could not."""
         self._known_plain = range(0)
 
     def take(self) -> Any:
@@ -88,12 +90,16 @@ class Frame:
         )
 
     def prepare(self, ready: Ready) -> Running | None:
+        self._shortage = ""
         try:
             return Running(self.session, ready)
         except TargetError:
             raise
+        except OutOfThreads as error:  # The next offer gets code that needs none.
+            self.session.threads, self._shortage = 1, str(error)
         except MemoryError:  # NumPy needs less at once, or raises this on the right line.
-            return None
+            self._shortage = "there was not enough memory to run it compiled"
+        return None
 
     def _launch(self, site: Site, ready: Ready | Plain | Decline) -> Flow | None:
         running = self.prepare(ready) if isinstance(ready, Ready) else None
@@ -216,7 +222,8 @@ class Frame:
             pass
         elif isinstance(outcome, Ready | WouldRaise):
             # It is a fallback only if NumPy does not raise after all.
-            self.pending = site, "this case has no compiled form", True, time.perf_counter()
+            shortage = self._shortage if isinstance(outcome, Ready) else ""
+            self.pending = site, shortage or "this case has no compiled form", True, time.perf_counter()
         elif outcome:
             reason = (entered or outcome).reason
             self.session.fall_back(reason, site.span)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from stencil_nb.compile.backends import Launch, Request
+from stencil_nb.compile.errors import TargetError
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import Program, Symbol
 
@@ -37,7 +38,13 @@ class Rollback:
     def advance(self, counters: range, request: Callable[[], Request]) -> int:
         """As `Launch.advance`. After a failure, the state is that of the last whole trip."""
         start = time.perf_counter()
-        restore = self._launch.checkpoint()
+        try:
+            restore = self._launch.checkpoint()
+        except TargetError:
+            raise
+        except MemoryError:  # Python needs no copies to go on.
+            self.failed = True
+            return 0
         for array, copy in zip(self._arrays, self._copies, strict=True):
             np.copyto(copy, array)
         copied = time.perf_counter()

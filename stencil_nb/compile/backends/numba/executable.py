@@ -82,9 +82,9 @@ class Executable:
             if isinstance(key, Storage) or (isinstance(key, ir.Buffer) and key in made)
         }
 
-    def portion(self, trips: int, is_first: bool) -> tuple[int, Tiling | None]:
+    def portion(self, trips: int, is_first: bool, in_caller: bool) -> tuple[int, Tiling | None]:
         """How many of these trips to give to one call of the driver, and a tiling to time on them."""
-        most = self.plans.trips_for(_WORK_PER_CALL) if self.runs_in_caller else trips
+        most = self.plans.trips_for(_WORK_PER_CALL) if in_caller else trips
         return self.plans.trial_among(trips, is_first) or (most, None)
 
     @property

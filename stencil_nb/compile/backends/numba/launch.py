@@ -17,6 +17,7 @@ from stencil_nb.compile.backends.numba.driver import ABANDONED, FINAL_AT, SCRATC
 from stencil_nb.compile.backends.numba.scratch import PAGE
 from stencil_nb.compile.backends.numba.support.layout import Member, Team
 from stencil_nb.compile.backends.numba.tables import Tables
+from stencil_nb.compile.errors import OutOfThreads
 from stencil_nb.compile.ir import nodes as ir
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ _LINE_CELLS = 16
 
 
 class Launch:
+    """It gets its memory and its threads first, so that no shortage can stop it between two trips."""
+
     device_seconds = 0.0
 
     def __init__(
@@ -47,6 +50,15 @@ class Launch:
             self._own[self._values[key]] = array
         # Rings line up with the largest array, which the allocator has put on a multiple of 16 bytes.
         self._phase = self._values[max(arrays, key=lambda buffer: buffer.size)] & 16 if arrays else 0
+        self._scratch = scratch.reserve(executable.plans.scratch_bytes + executable.spare_bytes, self)
+        self._values[SCRATCH] = self._scratch.address + executable.spare_bytes + self._phase
+        self._in_caller = executable.runs_in_caller
+        try:
+            workers.hire(0 if self._in_caller else executable.threads)
+        except OutOfThreads:
+            if executable.threads > 1:
+                raise
+            self._in_caller = True
         self._is_first = True
         self._loop = executable.program.loop
         self._moves = [(carry.symbol, carry.initial) for carry in self._loop.carries] if self._loop else []
@@ -59,7 +71,7 @@ class Launch:
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         executable, values, loop = self._executable, self._values, self._loop
-        most, trial = executable.portion(len(counters), self._is_first)
+        most, trial = executable.portion(len(counters), self._is_first, self._in_caller)
         self._is_first = False
         if loop:
             values.update([(symbol, values[source]) for symbol, source in self._moves])
@@ -68,13 +80,11 @@ class Launch:
             values[loop.counter] = values[loop.start] = counters.start
             values[loop.stop] = counters[:most][-1] + counters.step
         tables = executable.plans.tables(trial)
-        with scratch.borrowed(executable.plans.scratch_bytes + executable.spare_bytes) as address:
-            values[SCRATCH] = address + executable.spare_bytes + self._phase
-            with self._spares_at(address):
-                start = time.perf_counter()
-                results, requested = self._drive(tables, request)
-                seconds = time.perf_counter() - start
-                values.update(zip(executable.driver.results, results, strict=True))
+        with self._spares_at(self._scratch.address):
+            start = time.perf_counter()
+            results, requested = self._drive(tables, request)
+            seconds = time.perf_counter() - start
+            values.update(zip(executable.driver.results, results, strict=True))
         self.abandoned = values[ABANDONED]
         self.failed = self.abandoned and requested < Request.ABANDON
         if loop is None:
@@ -113,7 +123,7 @@ class Launch:
             + executable.plans.crew.record_cells
             + max((t.queue_cells for t in tables), default=0)
         )
-        member += -member % _LINE_CELLS
+        member = scratch.rounded_up(member, _LINE_CELLS)
         ballots = Team.CELLS + threads * member
         returned = 8 * (ballots + 2 * threads + _LINE_CELLS)
         results = returned + 16
@@ -143,7 +153,7 @@ class Launch:
             cells[Team.REQUEST] = max(cells[Team.REQUEST], wish or request())
 
         try:
-            if executable.runs_in_caller:
+            if self._in_caller:
                 share(0)
             else:
                 workers.run_on_threads(executable.threads, share, ask, lambda: ask(Request.ABANDON))

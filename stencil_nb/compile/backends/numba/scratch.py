@@ -1,32 +1,46 @@
 """Memory for rings, bands and spares. A block is kept, since new pages cost more than a short run."""
 
 import collections
-import contextlib
-from collections.abc import Iterator
+import weakref
+from typing import NamedTuple
 
 import numpy as np
 
 PAGE = 4096
 _LARGEST_KEPT = 64 << 20
 
-_idle: collections.deque[tuple[np.ndarray, int]] = collections.deque(maxlen=1)
+
+class Block(NamedTuple):
+    memory: np.ndarray
+    address: int
+    """Of its first whole page."""
+
+
+_NOTHING = Block(np.empty(0, np.uint8), 0)
+_kept: collections.deque[tuple[Block, weakref.ref[object]]] = collections.deque(maxlen=1)
+
+
+def rounded_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
 
 
 def pages_for(size: int) -> int:
     """The bytes of whole pages that hold this many, wherever in the first they start."""
-    return size + -size % PAGE + PAGE
+    return rounded_up(size, PAGE) + PAGE
 
 
-@contextlib.contextmanager
-def borrowed(size: int) -> Iterator[int]:
-    """The address of a page, with a page more than `size` bytes after it."""
+def reserve(size: int, user: object) -> Block:
+    """A page more than `size` bytes, which no one else gets for as long as `user` lives."""
+    if not size:
+        return _NOTHING
     try:
-        block, address = _idle.pop()
+        block, last_user = _kept.pop()
+        block = block if last_user() is None else _NOTHING
     except IndexError:
-        block, address = np.empty(0, np.uint8), 0
-    if block.size < size + 2 * PAGE:
-        block = np.empty(size + 2 * PAGE, np.uint8)
-        address = block.ctypes.data + -block.ctypes.data % PAGE
-    yield address
-    if block.size <= _LARGEST_KEPT:
-        _idle.append((block, address))
+        block = _NOTHING
+    if block.memory.size < size + 2 * PAGE:
+        memory = np.empty(size + 2 * PAGE, np.uint8)
+        block = Block(memory, rounded_up(memory.ctypes.data, PAGE))
+    if block.memory.size <= _LARGEST_KEPT:
+        _kept.append((block, weakref.ref(user)))
+    return block

@@ -9,7 +9,7 @@ import numpy as np
 from stencil_nb.compile.backends.numba.driver import cells_of
 from stencil_nb.compile.backends.numba.elements import known_strides, windows
 from stencil_nb.compile.backends.numba.kernel import KernelSource
-from stencil_nb.compile.backends.numba.scratch import PAGE
+from stencil_nb.compile.backends.numba.scratch import PAGE, rounded_up
 from stencil_nb.compile.backends.numba.support import layout
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule.jobs import EVERYTHING, Job, Zone, plan_sweep
@@ -42,13 +42,13 @@ class Tables:
         self._kept: list[np.ndarray] = []
         plan = plan_sweep(wave, tiling, crew.threads, crew.visible)
         slots = max(len(stage.accesses) for stage in wave.stages)
-        part = _rounded_up(8 * (layout.Part.SLOTS + slots), CACHE_LINE)
+        part = rounded_up(8 * (layout.Part.SLOTS + slots), CACHE_LINE)
         # Each thread has whole pages to itself, so that it is the first to touch them.
         self._areas: dict[int | None, int] = {None: 0}
         self.scratch_bytes = plan.scratch.sizes[None]
         shares = []
         for thread, phases in enumerate(plan.phases):
-            self._areas[thread] = _rounded_up(self.scratch_bytes, PAGE)
+            self._areas[thread] = rounded_up(self.scratch_bytes, PAGE)
             end, neighbours = (
                 self._areas[thread] + plan.scratch.sizes[thread],
                 neighbours_of(tiling.split, crew.threads, thread),
@@ -181,7 +181,3 @@ class Tables:
 
 def record_cells(source: KernelSource) -> int:
     return layout.Record.ARGUMENTS + cells_of(source.arguments) + len(source.shown)
-
-
-def _rounded_up(count: int, multiple: int) -> int:
-    return count + -count % multiple

@@ -30,10 +30,15 @@ class Tuner:
         return next(iter(self._queue), None)
 
     def record(self, tiling: Tiling, seconds_per_trip: float) -> None:
-        self._seconds[tiling] = min(seconds_per_trip, self._seconds.get(tiling, seconds_per_trip))
-        self.best = min(self._seconds, key=self._seconds.__getitem__)
-        self.basis = f"timing {len(self._seconds)} of the model's best"
-        first, limit = next(iter(self._seconds)), _HOPELESS * self._seconds[self.best]
-        self._queue = [t for t in self._queue[1:] if t == first or self._seconds.get(t, 0) <= limit]
-        if not self._queue:
+        """Two threads may record at once, so nothing is changed in place."""
+        seconds, queue = dict(self._seconds), self._queue
+        if tiling not in queue[:1]:  # Another thread has made this trial meanwhile.
+            return
+        seconds[tiling] = min(seconds_per_trip, seconds.get(tiling, seconds_per_trip))
+        best = min(seconds, key=seconds.__getitem__)
+        first, limit = next(iter(seconds)), _HOPELESS * seconds[best]
+        queue = [t for t in queue[1:] if t == first or seconds.get(t, 0) <= limit]
+        self._seconds, self._queue, self.best = seconds, queue, best
+        self.basis = f"timing {len(seconds)} of the model's best"
+        if not queue:
             remember(self._key, "tiling", repr(self.best).encode())

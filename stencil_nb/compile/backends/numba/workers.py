@@ -6,7 +6,10 @@ import os
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable
+
+from stencil_nb.compile.errors import OutOfThreads
 
 _POLL_SECONDS = 0.01
 
@@ -27,12 +30,30 @@ def _serve(inbox: Inbox) -> None:
         inbox.get()()
 
 
-def _hire() -> Inbox:
-    with contextlib.suppress(IndexError):
-        return _idle.pop()
-    inbox: Inbox = queue.SimpleQueue()
-    threading.Thread(target=_serve, args=(inbox,), name="stencil_nb", daemon=True).start()
-    return inbox
+def hire(count: int) -> None:
+    """See that this many threads are idle."""
+    while len(_idle) < count:
+        inbox: Inbox = queue.SimpleQueue()
+        try:
+            threading.Thread(target=_serve, args=(inbox,), name="stencil_nb", daemon=True).start()
+        except (RuntimeError, MemoryError) as error:
+            raise OutOfThreads("the system would start no more threads") from error
+        _idle.append(inbox)
+
+
+def _take(count: int) -> list[Inbox]:
+    """If another run has taken those that were hired, and no more can be started, wait for them."""
+    while True:
+        crew: list[Inbox] = []
+        with contextlib.suppress(IndexError):
+            while len(crew) < count:
+                crew.append(_idle.pop())
+            return crew
+        _idle.extend(crew)
+        try:
+            hire(count)
+        except OutOfThreads:
+            time.sleep(_POLL_SECONDS)
 
 
 def run_on_threads(
@@ -40,10 +61,10 @@ def run_on_threads(
 ) -> None:
     """Call `share(0)`, `share(1)` and so on together, and `poll` now and then until all have returned.
 
-    The caller stays in Python, so it takes signals. If one raises, `halt` is called and the threads are
-    still waited for, since they write to memory that the caller owns.
+    The caller has hired that many. It stays in Python, so it takes signals. If one raises, `halt` is called
+    and the threads are still waited for, since they write to memory that the caller owns.
     """
-    crew = [_hire() for _ in range(count)]
+    crew = _take(count)
     finished: queue.SimpleQueue[None] = queue.SimpleQueue()
     done = threading.Event()
 
@@ -70,6 +91,6 @@ def run_on_threads(
             poll()
     finally:
         while not done.is_set():
-            halt()
-            with contextlib.suppress(KeyboardInterrupt):
+            with contextlib.suppress(BaseException):
+                halt()
                 done.wait(_POLL_SECONDS)
