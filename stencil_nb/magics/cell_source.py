@@ -27,7 +27,9 @@ def register_cell(shell: InteractiveShell, line: str, body: str) -> CellSource:
     blank_lines = sum(1 for _ in itertools.takewhile(str.isspace, body.splitlines(keepends=True)))
     text = magic_line + "\n" * (1 + blank_lines) + shell.transform_cell(body)
     _refuse_top_level_await(text)
-    filename = shell.compile.cache(text, shell.displayhook.prompt_count)
+    # A name with the prompt's number in it would make each run a new cell, to be analysed and kept again.
+    filename = shell.compile.cache(text)
+    getattr(shell.compile, "_filename_map", {})[filename] = shell.displayhook.prompt_count
     flags = {getattr(__future__, feature).compiler_flag for feature in __future__.all_feature_names}
     return CellSource(text, filename, shell.compile.flags & sum(flags))
 

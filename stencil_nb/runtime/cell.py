@@ -6,12 +6,14 @@ import hashlib
 import io
 import linecache
 import types
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from stencil_nb.compile.capture.source import is_output
 from stencil_nb.compile.errors import Span
+from stencil_nb.compile.exclusion import one_at_a_time
 from stencil_nb.runtime.frame import Frame
 from stencil_nb.runtime.kernels import make_kernels
 from stencil_nb.runtime.lost_ranks import undone_if_lost
@@ -58,10 +60,24 @@ def run_cell(
     return frame.held.get(_VALUE)
 
 
+class _Filename(str):
+    """Code objects and reports hold this very object, so its text is needed for as long as it lives."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+_filenames: weakref.WeakValueDictionary[str, _Filename] = weakref.WeakValueDictionary()
+
+
 def _register(source: str) -> str:
     """A name under which tracebacks, reports and the compiler find the text."""
-    filename = f"<stencil-{hashlib.sha256(source.encode()).hexdigest()[:12]}>"
-    linecache.cache[filename] = len(source), None, io.StringIO(source, newline=None).readlines(), filename
+    name = f"<stencil-{hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+    if (filename := _filenames.get(name)) is None:
+        with one_at_a_time:
+            filename = _filenames.setdefault(name, _Filename(name))
+        weakref.finalize(filename, linecache.cache.pop, name, None).atexit = False
+    linecache.cache[name] = len(source), None, io.StringIO(source, newline=None).readlines(), name
     return filename
 
 
@@ -83,9 +99,10 @@ def _with_frame(code: types.CodeType, frame: Frame) -> types.CodeType:
 
 @functools.lru_cache(maxsize=256)
 def _prepare(source: str, filename: str, flags: int, offers: bool, guards: bool) -> _Cell:
-    tree = compile(source, filename, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
-    assert isinstance(tree, ast.Module)
-    original = compile(tree, filename, "exec", flags, dont_inherit=True)
+    with one_at_a_time:
+        tree = compile(source, filename, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
+        assert isinstance(tree, ast.Module)
+        original = compile(tree, filename, "exec", flags, dont_inherit=True)
     script, body = Script(filename), list(tree.body)
     rewriter = guarding.rewriter(script, offers, guards)
     try:
