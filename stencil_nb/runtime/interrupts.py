@@ -5,13 +5,29 @@ code at the next trip of any loop.
 """
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, TypeVar
 
 from stencil_nb.compile.backends import Request
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_protected: set[CodeType] = set()
+
+
+def protected(function: Function) -> Function:
+    """An interrupt stays pending while it runs. Unlike a shield, this holds from its first instruction."""
+    _protected.add(function.__code__)
+    return function
+
+
+def _is_protected(frame: FrameType | None) -> bool:
+    while frame and frame.f_code not in _protected:
+        frame = frame.f_back
+    return frame is not None
 
 
 class Interrupts:
@@ -22,6 +38,7 @@ class Interrupts:
         self._shielded = False
         """Compiled code has results that the user's variables do not show yet."""
         self._previous: Callable[[int, FrameType | None], Any] | None = None
+        self._process = os.getpid()
 
     def install(self) -> None:
         if threading.current_thread() is threading.main_thread() and callable(
@@ -60,7 +77,10 @@ class Interrupts:
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         self.pending += 1
-        self.deliver()
+        if self._process != os.getpid():  # A child that was forked in a step, which it will never finish.
+            self._process, self.mid_step = os.getpid(), False
+        if not _is_protected(frame):
+            self.deliver()
 
     def deliver(self) -> None:
         """Pass a pending interrupt on, if now is the time."""

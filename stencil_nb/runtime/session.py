@@ -15,7 +15,7 @@ from stencil_nb.compile.errors import CompileError, Decline, Span
 from stencil_nb.compile.machine import usable_cores
 from stencil_nb.runtime.economy import Economy, History
 from stencil_nb.runtime.findings import Findings
-from stencil_nb.runtime.interrupts import Interrupts
+from stencil_nb.runtime.interrupts import Interrupts, protected
 from stencil_nb.runtime.observer import Observer, Progress
 from stencil_nb.runtime.report import Fallback, Kernel, Report
 from stencil_nb.runtime.targets import Options
@@ -60,15 +60,18 @@ class Session:
         self._fallbacks: dict[tuple[str, int, str], Fallback] = {}
         self._start = self._next_look = self._set_aside = 0.0
 
+    @protected
     def __enter__(self) -> Session:
         self.interrupts.install()
         self._start = time.perf_counter()
         return self
 
+    @protected
     def __exit__(self, *exception: object) -> None:
-        with self.interrupts.shield():
+        try:
             self.mirrors.release()
-        self.interrupts.uninstall()
+        finally:
+            self.interrupts.uninstall()
         self._update_clock()
         self.idle = True  # A generator made in the run may outlive it.
         if self.economy:
@@ -94,11 +97,10 @@ class Session:
 
     @contextlib.contextmanager
     def _transferring(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        seconds = time.perf_counter() - start
-        self.report.transfer_seconds += seconds
-        self._set_aside += seconds
+        before = self._set_aside
+        with self.off_the_clock():
+            yield
+        self.report.transfer_seconds += self._set_aside - before
 
     @contextlib.contextmanager
     def analysing(self) -> Iterator[None]:

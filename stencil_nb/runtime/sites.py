@@ -21,6 +21,7 @@ from stencil_nb.compile.capture.expressions import statement_span
 from stencil_nb.compile.capture.region import Attempt, Capture, Region, capture
 from stencil_nb.compile.capture.tape import Tape
 from stencil_nb.compile.errors import CompileError, Decline, Span, TargetError
+from stencil_nb.compile.exclusion import one_at_a_time, uninterrupted
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import is_rounded_differently
 from stencil_nb.compile.ir.nodes import Loop, Program, Symbol
@@ -29,7 +30,7 @@ from stencil_nb.compile.passes.rehearsal import split_rehearsal, without_data
 from stencil_nb.compile.passes.traffic import Traffic, count_traffic
 from stencil_nb.compile.schedule.wishes import Wishes
 from stencil_nb.compile.slabs.splitting import NotDistributable
-from stencil_nb.runtime import economy
+from stencil_nb.runtime import economy, forks
 from stencil_nb.runtime.listings import listing
 from stencil_nb.runtime.rollback import at_risk
 from stencil_nb.runtime.session import Session
@@ -184,6 +185,7 @@ class Site:
                     "distributed arrays compile only on the targets auto, numba and mpi, and without check",
                     self.span,
                 )
+            forks.claim(session.options.target)
             build = _build(session, outcome)
             return Ready(outcome, build, values) if build else TooDear(outcome.capture.count)
         except TargetError:
@@ -195,6 +197,7 @@ class Site:
             raise CompileError(str(reason), self.span, "cannot be distributed", advice) from None
         except Exception as fault:
             reason = f"a fault in stencil_nb ({type(fault).__name__}: {textwrap.shorten(str(fault), 200)})"
+            reason = "there was not enough memory to compile it" if isinstance(fault, MemoryError) else reason
             if session.options.strict:
                 raise CompileError(reason, self.span) from fault
             session.fall_back(reason, self.span)
@@ -210,17 +213,28 @@ class Site:
     def _find(self, session: Session, roots: Sequence[object]) -> tuple[Outcome, list[Any]]:
         keeps = session.options.keeps_products
         with np.errstate(all="ignore"):
-            for position, (tape, outcome) in enumerate(self._variants):
-                values = tape.replay(roots) if self._only_if_keeping.get(tape, keeps) == keeps else None
-                if values is not None:
-                    if position:
-                        self._variants = [(tape, outcome), *(v for v in self._variants if v[0] is not tape)]
-                    return outcome, values
+            tried = self._variants
+            if found := self._replay(keeps, roots):
+                return found
             session.captures[self] += 1
             if session.captures[self] > MAX_CAPTURES and not session.options.strict:
                 return Decline(f"its shapes or types changed more than {MAX_CAPTURES} times"), []
-            with session.analysing():
-                attempt, outcome = self._capture(replace(self.region, keeps_products=keeps), roots)
+            with session.analysing(), one_at_a_time:
+                # Another thread may have captured the same while this one waited.
+                found = None if self._variants is tried else self._replay(keeps, roots)
+                return found or self._add_variant(keeps, roots)
+
+    def _replay(self, keeps: bool, roots: Sequence[object]) -> tuple[Outcome, list[Any]] | None:
+        for position, (tape, outcome) in enumerate(self._variants):
+            values = tape.replay(roots) if self._only_if_keeping.get(tape, keeps) == keeps else None
+            if values is not None:
+                if position:
+                    self._variants = [(tape, outcome), *(v for v in self._variants if v[0] is not tape)]
+                return outcome, values
+        return None
+
+    def _add_variant(self, keeps: bool, roots: Sequence[object]) -> tuple[Outcome, list[Any]]:
+        attempt, outcome = self._capture(replace(self.region, keeps_products=keeps), roots)
         values = attempt.tape.values
         attempt.tape.close()
         self._learn(attempt)
@@ -273,26 +287,29 @@ def _optimised(outcome: Capture) -> Lowered | int:
 
 
 def _build(session: Session, lowered: Lowered) -> Build | None:
-    options, report = session.options, session.report
+    options = session.options
     key = options.target, session.threads, options.fast_math, options.wishes, default_device(options.target)
     if key not in lowered.builds:
         if session.economy and not session.economy.buy(
             economy.compile_seconds(lowered.program, lowered.rehearsal)
         ):
             return None
-        with session.analysing():
-            start = time.perf_counter()
-            backend = load_backend("mpi" if lowered.program.spread else options.target)
-            loading = time.perf_counter() - start
-            place = options.target.partition(":")[2]
-            main = backend.build(lowered.program, place, session.threads, options.fast_math, options.wishes)
-            # It holds only scalars, which no device runs as well as the host does.
-            rehearsal = (
-                load_backend("numba").build(lowered.rehearsal, "", 1, False, Wishes())
-                if lowered.rehearsal
-                else None
-            )
-            compiling = main.compile_seconds + (rehearsal.compile_seconds if rehearsal else 0)
-            report.compile_seconds += compiling and compiling + loading
-        lowered.builds[key] = Build(main, rehearsal)
+        with session.analysing(), one_at_a_time:
+            if key not in lowered.builds:
+                lowered.builds[key] = _compiled(session, lowered)
     return lowered.builds[key]
+
+
+def _compiled(session: Session, lowered: Lowered) -> Build:
+    options, start = session.options, time.perf_counter()
+    with uninterrupted():
+        backend = load_backend("mpi" if lowered.program.spread else options.target)
+        # A rehearsal holds only scalars, which no device runs as well as the host does.
+        host = load_backend("numba") if lowered.rehearsal else backend
+    loading = time.perf_counter() - start
+    place = options.target.partition(":")[2]
+    main = backend.build(lowered.program, place, session.threads, options.fast_math, options.wishes)
+    rehearsal = host.build(lowered.rehearsal, "", 1, False, Wishes()) if lowered.rehearsal else None
+    compiling = main.compile_seconds + (rehearsal.compile_seconds if rehearsal else 0)
+    session.report.compile_seconds += compiling and compiling + loading
+    return Build(main, rehearsal)
