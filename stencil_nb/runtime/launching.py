@@ -106,6 +106,7 @@ class Running:
     def commit(self) -> Flow:
         """Bind the user's variables. After an abandoned trip, they are those of its start."""
         made: dict[int, Any] = {}
+        shortage = None
         bindings: dict[Place, Any] = (
             self._capture.carried if self.launch.abandoned else self._capture.bindings
         )
@@ -116,7 +117,12 @@ class Running:
                     continue
                 value = value.options[case - 1]
             assert place.holder is not None
-            store(self.ready.values[place.holder.entry], place.key, self._object(value, made))
+            try:
+                store(self.ready.values[place.holder.entry], place.key, self._object(value, made))
+            except MemoryError as error:  # The other names still have to match the arrays.
+                shortage = error
+        if shortage:
+            raise shortage
         flow = self._capture.flow
         flag = next(
             (flag for flag in FLAGS if not self.launch.abandoned and self._object(flow[flag], made)), None
