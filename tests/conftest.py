@@ -4,10 +4,10 @@ import textwrap
 
 import pytest
 import reference_backend
-from oracle import ON_A_GPU, assert_matches, prepare, usable
+from oracle import ON_A_GPU, assert_matches, forget_sites, prepare, usable
 
 from stencil_nb.compile.backends.cuda.availability import hardware
-from stencil_nb.runtime import cell, opening, sites
+from stencil_nb.runtime import sites
 
 DEVICES = ["cupy:emulated", "jax:cpu", *ON_A_GPU]
 
@@ -71,11 +71,6 @@ def matches_numpy(target):
         return report
 
     return check
-
-
-def forget_sites():
-    cell._prepare.cache_clear()
-    opening._rewritten.cache_clear()
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ import numpy as np
 import pytest
 
 import stencil_nb
+from stencil_nb.runtime import cell as cells
+from stencil_nb.runtime import opening
 from stencil_nb.runtime.targets import resolve
 
 ROOT = Path(__file__).parent.parent
@@ -25,6 +27,11 @@ OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, np.ufunc
 
 run = functools.partial(stencil_nb.run, target="numba")
 """A named target always compiles, where the default would leave small cells to NumPy."""
+
+
+def forget_sites():
+    cells._prepare.cache_clear()
+    opening._rewritten.cache_clear()
 
 
 def usable(name):

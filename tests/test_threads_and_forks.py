@@ -1,0 +1,181 @@
+"""Several threads in one function, and children that are forked at awkward moments."""
+
+import multiprocessing
+import signal
+import sys
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numba.core.compiler_lock import global_compiler_lock
+from oracle import run, usable
+from processes import finish, in_a_child, needs_fork, start
+
+import stencil_nb
+from stencil_nb.compile.backends.numba import jit, scratch
+from stencil_nb.compile.backends.numba.tuning import Tuner
+from stencil_nb.compile.schedule.zones import Tiling
+from stencil_nb.runtime import sites
+
+
+def diffuse(u, steps):
+    for _ in range(steps):
+        u[1:-1] += 0.25 * (u[2:] - 2 * u[1:-1] + u[:-2])
+    return u.max()
+
+
+compiled = stencil_nb.stencil(threads=2, strict=True)(diffuse)
+
+
+def check(seed, length=300_000):
+    u = np.random.default_rng(seed).random(length)
+    want = u.copy()
+    assert compiled(u, 9) == diffuse(want, 9)
+    assert np.array_equal(u, want)
+    return compiled.report.threads
+
+
+def together(function, arguments):
+    """Each on its own thread, with Python switching between them as often as it can."""
+    gate, interval = threading.Barrier(len(arguments)), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(len(arguments)) as pool:
+            return list(pool.map(lambda argument: (gate.wait(), function(argument))[1], arguments))
+    finally:
+        sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("lengths", [[50, 50, 50, 50], [50, 70, 300_000, 300_001]])
+def test_threads_that_race_to_the_first_call_do_its_work_once(lengths, fresh_sites, monkeypatch):
+    captures, capture = [], sites.capture
+    monkeypatch.setattr(sites, "capture", lambda *args: captures.append(1) or capture(*args))
+    check(0, 51)  # Threads may each open the function, but from now on they share its sites.
+    captures.clear()
+    check(0, 52)
+    for_one_shape = len(captures)
+    captures.clear()
+    together(lambda k: [check(k + 9 * n, lengths[k]) for n in range(5)], range(4))
+    assert len(captures) == for_one_shape * len(set(lengths))
+
+
+def test_threads_that_race_in_a_new_process_leave_the_warnings_on():
+    code = """
+        import sys, warnings
+        sys.path.insert(0, "tests")
+        from test_threads_and_forks import check, run, together
+        filters = list(warnings.filters)
+        together(lambda k: [run(f"x = {k}, {n}", {}, target="numpy") for n in range(40)], range(4))
+        print(warnings.filters == filters)
+        together(lambda k: check(k, 50 + k // 2), range(4))
+        print(("ignore", None, Warning, None, 0) not in warnings.filters)
+        """
+    assert finish(start(code)) == ["True", "True"]
+
+
+def test_a_trial_that_two_threads_make_takes_the_place_of_no_other():
+    tilings = [Tiling(depth, 0, 1, (1, 1)) for depth in (8, 4, 2)]
+    tuner = Tuner(tilings, "two threads")
+    tuner.record(tilings[0], 1.0)
+    tuner.record(tilings[0], 1.0)
+    assert tuner.on_trial == tilings[1]
+
+
+def test_scratch_memory_is_reused_but_never_shared():
+    first, second = threading.Event(), threading.Event()
+    blocks = [scratch.reserve(9999, user) for user in (first, second)]
+    assert not np.shares_memory(blocks[0].memory, blocks[1].memory)
+    del second
+    assert scratch.reserve(9999, first) is blocks[1]
+    check(0)
+    ((block, _),) = scratch._kept
+    check(1)
+    assert scratch._kept[0][0] is block
+
+
+@needs_fork
+def test_a_child_and_its_parent_both_keep_their_threads():
+    def child():
+        assert check(1) == 2
+        in_a_child(lambda: check(2))
+
+    assert check(0) == 2
+    in_a_child(child)
+    assert check(3) == 2
+
+
+@needs_fork
+def test_a_pool_of_forked_workers():
+    assert check(0) == 2
+    with warnings.catch_warnings(action="ignore"), multiprocessing.get_context("fork").Pool(2) as pool:
+        assert pool.map_async(check, range(4)).get(90) == [2] * 4
+
+
+@needs_fork
+def test_a_fork_while_another_thread_runs():
+    u, done = np.zeros(300_000), threading.Event()
+    check(0)
+
+    def keep_busy():
+        while not done.is_set():
+            compiled(u, 200)
+
+    with ThreadPoolExecutor(1) as pool:
+        busy = pool.submit(keep_busy)
+        try:
+            for seed in range(3):
+                in_a_child(lambda seed=seed: check(seed))
+        finally:
+            done.set()
+    busy.result()
+
+
+@needs_fork
+def test_a_fork_while_another_thread_compiles(fresh_sites, monkeypatch, tmp_path):
+    began, compile = threading.Event(), jit._compile
+
+    def slowly(*args):
+        with global_compiler_lock:
+            began.set()
+            time.sleep(0.2)
+            return compile(*args)
+
+    def child():
+        u = np.ones(3)
+        run("u *= 3", {"u": u}, strict=True)
+        assert list(u) == [3, 3, 3]
+
+    monkeypatch.setenv("STENCIL_NB_CACHE", str(tmp_path))
+    monkeypatch.setattr(jit, "_loaded", {})
+    monkeypatch.setattr(jit, "_compile", slowly)
+    with ThreadPoolExecutor(1) as pool:
+        compiling = pool.submit(run, "u += 1", {"u": np.ones(3)}, strict=True)
+        began.wait()
+        in_a_child(child)
+    assert compiling.result().kernels
+
+
+@needs_fork
+def test_a_child_that_is_forked_inside_a_step_can_be_interrupted():
+    def child():
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+    results = []
+    run("for n in range(1): results.append(fork())", {"fork": lambda: in_a_child(child), "results": results})
+    assert results == [None]
+
+
+@needs_fork
+def test_jax_in_a_forked_child_is_an_error_and_not_a_hang():
+    def child():
+        with pytest.raises(ValueError, match=r"JAX cannot run here.*spawn"):
+            run("u += 1", {"u": u}, target="jax:cpu")
+        assert list(u) == [2, 2]
+
+    u = np.ones(2)
+    run("u += 1", {"u": u}, target=usable("jax:cpu"))
+    in_a_child(child)
