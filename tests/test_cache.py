@@ -215,6 +215,17 @@ def test_a_cache_that_is_deleted_or_replaced_in_the_middle_of_a_run(compiles, fo
     assert compiles() > 1
 
 
+def test_a_user_without_a_home_gets_a_temporary_folder(tmp_path, monkeypatch):
+    def no_home(name):
+        raise RuntimeError("could not determine the home directory")
+
+    monkeypatch.delenv(cache.CACHE_VARIABLE)
+    monkeypatch.setattr(cache.platformdirs, "user_cache_dir", no_home)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert cache.cached("key", "x", lambda: b"code") == cache.recall("key", "x")
+    assert cache.cache_folder().parent == tmp_path
+
+
 @posix
 def test_only_the_user_can_read_it(folder, request):
     umask = os.umask(0)

@@ -45,8 +45,10 @@ def interrupt_when(started, times=1, number=signal.SIGINT):
     def send():
         while not started():
             time.sleep(0.005)
-        for _ in range(times):
+        for sent in range(times):
             time.sleep(0.05)
+            while sent and not signal.getsignal(number).__self__.pending:  # Python merges two that wait.
+                time.sleep(0.005)
             signal.raise_signal(number)
 
     threading.Thread(target=send, daemon=True).start()

@@ -62,18 +62,32 @@ def test_threads_that_race_to_the_first_call_do_its_work_once(lengths, fresh_sit
     assert len(captures) == for_one_shape * len(set(lengths))
 
 
-def test_threads_that_race_in_a_new_process_leave_the_warnings_on():
+def test_threads_that_race_in_a_new_process():
     code = """
-        import sys, warnings
+        import sys
         sys.path.insert(0, "tests")
-        from test_threads_and_forks import check, run, together
-        filters = list(warnings.filters)
-        together(lambda k: [run(f"x = {k}, {n}", {}, target="numpy") for n in range(40)], range(4))
-        print(warnings.filters == filters)
-        together(lambda k: check(k, 50 + k // 2), range(4))
-        print(("ignore", None, Warning, None, 0) not in warnings.filters)
+        from test_threads_and_forks import check, together
+        print(*together(lambda k: check(k, 50 + k // 2), range(4)))
         """
-    assert finish(start(code)) == ["True", "True"]
+    assert finish(start(code)) == ["1"] * 4
+
+
+def test_threads_that_parse_together_leave_the_warnings_on(fresh_sites, monkeypatch):
+    """Python's `catch_warnings` is not safe on threads: the last to leave puts back what it found."""
+    leave, filters = warnings.catch_warnings.__exit__, list(warnings.filters)
+
+    def leave_late(*args):
+        time.sleep(0.05)
+        return leave(*args)
+
+    def define_and_call(k):
+        time.sleep(0.02 * k)
+        run(f"def f():\n    for n in range({k}): pass\nf()", {}, target="numpy")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(warnings.catch_warnings, "__exit__", leave_late)
+        together(define_and_call, range(2))
+    assert warnings.filters == filters
 
 
 def test_a_trial_that_two_threads_make_takes_the_place_of_no_other():

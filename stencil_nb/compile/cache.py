@@ -34,8 +34,13 @@ _LONGEST_WAIT, _POLL_SECONDS = 20.0, 0.02
 
 
 def cache_folder() -> Path:
-    named = os.environ.get(CACHE_VARIABLE)
-    return Path(os.path.expanduser(named) if named else platformdirs.user_cache_dir("stencil_nb"))
+    if named := os.environ.get(CACHE_VARIABLE):
+        return Path(os.path.expanduser(named))
+    with contextlib.suppress(RuntimeError):
+        if (folder := Path(platformdirs.user_cache_dir("stencil_nb"))).is_absolute():
+            return folder
+    # A container's user may have no home.
+    return Path(tempfile.gettempdir(), "stencil_nb" + ("" if sys.platform == "win32" else f"-{os.geteuid()}"))
 
 
 def distrust(status: os.stat_result) -> str:
