@@ -11,7 +11,7 @@ WORKLOADS = {"heat3d": "T", "jacobi2d": "u", "acoustic3d": "P", "gray_scott": "U
 
 
 def by_report(cell, target, reports):
-    """The report's run time leaves out the scatter and the gather, and keeps the notebook's calls to the ranks."""
+    """The report's run time leaves out the scatter and the gather, and keeps the calls to the ranks."""
 
     def run(variables, stopwatch):
         reports.append(stencil_nb.run(cell, variables, target, threads=2, strict=True))

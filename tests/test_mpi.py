@@ -1,4 +1,4 @@
-"""Cells on real MPI ranks. The tests are in the order of their rank counts, since a new count starts new ranks."""
+"""Cells on real MPI ranks. The tests go by their rank counts, since a new count starts new ranks."""
 
 import os
 import random

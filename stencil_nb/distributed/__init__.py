@@ -1,6 +1,7 @@
 """Global arrays that no rank holds whole, for scripts that run under `mpiexec`.
 
-`@stencil` functions slice them in global coordinates, as they do NumPy's. Every rank has to make the same calls.
+`@stencil` functions slice them in global coordinates, as they do NumPy's.
+Every rank has to make the same calls.
 """
 
 import importlib.util

@@ -105,7 +105,7 @@ class Array(Spread, NDArrayOperatorsMixin):
 
     def __getitem__(self, key: Any) -> Any:
         parts = key if type(key) is tuple else (key,)
-        kinds = int | np.integer | slice | types.NoneType | types.EllipsisType
+        kinds = int | np.integer | slice | types.EllipsisType | None
         if not all(isinstance(part, kinds) and type(part) is not bool for part in parts):
             return operations.load(self, key)
         has_ellipsis = any(part is Ellipsis for part in parts)
@@ -129,7 +129,7 @@ class Array(Spread, NDArrayOperatorsMixin):
     def __setitem__(self, key: Any, value: Any) -> None:
         operations.store(self, key, value)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
         if "out" in keywords and len(keywords["out"]) == 1:
             keywords["out"] = keywords["out"][0]
         return operations.call(ufunc if method == "__call__" else getattr(ufunc, method), *args, **keywords)

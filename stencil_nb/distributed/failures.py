@@ -1,4 +1,4 @@
-"""An exception that nobody catches is printed once, and ends every rank. Otherwise the others would wait for ever."""
+"""An exception that nobody catches is printed once, and ends the ranks that would wait for ever."""
 
 import contextlib
 import functools

@@ -29,7 +29,7 @@ def at_risk(program: Program) -> set[Symbol] | None:
 
 class Rollback:
     def __init__(self, launch: Launch, arrays: Sequence[np.ndarray], is_timed: bool) -> None:
-        """Ranks that each run this for themselves have to go back equally far, so they cannot go by a clock."""
+        """Ranks that each run this have to go back equally far, so they cannot go by a clock."""
         self._launch, self._arrays, self._is_timed = launch, arrays, is_timed
         self._copies = [np.empty_like(array) for array in arrays]
         self._spacing = 4

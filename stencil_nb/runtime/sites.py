@@ -190,11 +190,11 @@ class Site:
             return Ready(outcome, build, values) if build else TooDear(outcome.capture.count)
         except TargetError:
             raise
-        except NotDistributable as reason:
+        except NotDistributable as obstacle:
             advice = (
                 "Gather the arrays and run this on one rank, or write it with slices along the first axis."
             )
-            raise CompileError(str(reason), self.span, "cannot be distributed", advice) from None
+            raise CompileError(str(obstacle), self.span, "cannot be distributed", advice) from None
         except Exception as fault:
             reason = f"a fault in stencil_nb ({type(fault).__name__}: {textwrap.shorten(str(fault), 200)})"
             reason = "there was not enough memory to compile it" if isinstance(fault, MemoryError) else reason

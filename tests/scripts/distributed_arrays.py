@@ -1,4 +1,4 @@
-"""Run under `mpiexec` by `test_distributed.py`, with a folder as its argument. NumPy is the expected value."""
+"""Run under `mpiexec` by `test_distributed.py`, with a folder and the names of the parts to run."""
 
 import sys
 from pathlib import Path

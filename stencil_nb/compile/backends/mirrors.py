@@ -26,7 +26,8 @@ class Placement(NamedTuple):
 class Device(Protocol):
     """Memory apart from the host's. Its arrays are dense, in C order."""
 
-    name: str
+    @property
+    def name(self) -> str: ...
 
     def upload(self, array: np.ndarray) -> Any: ...
 

@@ -1,6 +1,5 @@
 """Visit and rebuild expressions and statements."""
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -102,11 +101,8 @@ def _map_parts(root: _Renamed, change: Callable[[Any], Any]) -> _Renamed:
     def index(old: Index) -> Index:
         return Index(old.offset, tuple((part(atom), coefficient) for atom, coefficient in old.terms))
 
-    @functools.cache
     def part(old: Any) -> Any:
         match old:
-            case Op(name, args, dtype):
-                return Op(name, tuple(map(part, args)), dtype)
             case Access(buffer, indices):
                 return change(Access(buffer, tuple(map(index, indices))))
             case Position() | Wrap():
@@ -115,9 +111,7 @@ def _map_parts(root: _Renamed, change: Callable[[Any], Any]) -> _Renamed:
                 return replace(old, source=part(old.source))
         return change(old) if isinstance(old, Var) else old
 
-    for expr in subexpressions(root):  # In this order, nothing recurses far.
-        part(expr)
-    return cast(_Renamed, part(root))
+    return cast(_Renamed, rewrite(root, part))
 
 
 def rename(root: _Renamed, names: Mapping[Symbol, Symbol]) -> _Renamed:

@@ -21,7 +21,7 @@ class Calm:
     least_widths: int
 
     def seams(self, circle: int, narrowest: int, parts: int) -> list[int]:
-        """For that many trapezoids within it, and one round the rest of the circle. Empty if they do not fit."""
+        """For that many trapezoids within it, and one round the rest of the circle, if they fit."""
         length = min(len(self.positions), circle - narrowest)
         if self.is_everywhere or length < parts * narrowest * self.least_widths:
             return []

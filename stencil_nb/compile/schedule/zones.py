@@ -6,8 +6,8 @@ trapezoids on its two sides. A line with seams is always closed to a circle, so 
 as trapezoids, and every thread has one of each. A *zone* is such a piece of each line. Zones run in the order
 of how many wedges they are made of, and before each phase a thread waits for its neighbours alone.
 
-On a rank, one more trapezoid, the *rim*, may hold all that touches a halo. It and the wedges run a phase later,
-so the first phase needs no message.
+On a rank, one more trapezoid, the *rim*, may hold all that touches a halo. It and the wedges run a phase
+later, so the first phase needs no message.
 """
 
 import itertools
@@ -72,7 +72,7 @@ class Cut:
         self.circle = line.period or max([line.extent, *lengths])
         self.uses = {buffer: line.uses(wave.stages, buffer) or [] for buffer in wave.folded}
         self.pieces = [[Piece()]]
-        """For each thread along the line: its trapezoid, and the wedge after it. The last also has the rim."""
+        """For each thread along the line: its trapezoid, and the wedge after it. The last has any rim."""
         calm = (
             wave.calm.seams(self.circle, line.narrowest(depth), parts)
             if wave.calm and direction == MARCH

@@ -99,7 +99,7 @@ class _Rewriter:
         yield statement
 
     def _refuse_serial(self, loop: ir.Loop) -> None:
-        """A loop that only reads whole planes in order, as a sum down the rows does, can fetch each."""
+        """A loop that only reads planes in order, as a sum down the rows does, can fetch each."""
         inner = list(walk.statements(loop.body))
         is_elementwise = not any(getattr(statement, "shape", ()) for statement in inner)
         touched = (walk.accesses(s) if is_elementwise else filter(None, [walk.target_of(s)]) for s in inner)
@@ -107,7 +107,7 @@ class _Rewriter:
             index = self._splitting.index(access)
             if index and (is_elementwise or (loop.extent and loop.counter in index.atoms())):
                 raise NotDistributable(
-                    f"the loop on line {loop.span.line} goes through {_called(access.buffer)} in order, "
+                    f"the loop on line {loop.span.line} goes through {access.buffer.label} in order, "
                     "so each rank would wait for the one before"
                 )
 
@@ -119,7 +119,8 @@ class _Rewriter:
             )
             if 2 * (footprint.high - footprint.low) > length and load.buffer.size > self._most:
                 raise NotDistributable(
-                    f"line {_line(statement)} reads across the slabs of {_called(load.buffer)}, as a transpose does"
+                    f"line {_line(statement)} reads across the slabs of {load.buffer.label}, "
+                    "as a transpose does"
                 )
 
     def _goes_back(self, load: ir.Access, statement: ir.Statement) -> bool:
@@ -248,7 +249,3 @@ def _spans(statement: ir.Statement) -> tuple[Span, ...]:
 
 def _line(statement: ir.Statement) -> int:
     return _spans(statement)[-1].line
-
-
-def _called(buffer: ir.Buffer) -> str:
-    return "an intermediate array" if buffer.name == ir.UNNAMED else buffer.name

@@ -1,7 +1,7 @@
 """How many trips each loop takes between two exchanges.
 
-A deeper halo means fewer messages, and lets those trips share a pass over memory. Its price is the planes that
-two ranks both compute.
+A deeper halo means fewer messages, and lets those trips share a pass over memory. Its price is the planes
+that two ranks both compute.
 """
 
 from stencil_nb.compile.ir import nodes as ir

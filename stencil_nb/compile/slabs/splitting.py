@@ -15,7 +15,7 @@ from stencil_nb.compile.slabs.planes import Planes, driver_of, is_known
 
 ArrayStatement = ir.Assign | ir.Reduce
 _MINOR_SHARE = 4
-"""An array with fewer axes than the grid, or any in one dimension, is minor if the grid is this much larger."""
+"""An array with fewer axes than the grid, or only one, is minor if the grid is this much larger."""
 
 
 class NotDistributable(Exception):

@@ -21,7 +21,7 @@ from stencil_nb.compile.backends.numba.support.layout import Order
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.slabs.local import Contribution, Parcel, Route
 
-Orders = list[tuple[int, int, int, int, int]]
+Orders = list[tuple[int, ...]]
 
 
 @functools.cache
@@ -110,7 +110,7 @@ class Channel:
                 (kind, len(self._buffers) + k, *rest)
                 for kind, k, *rest in copies
                 if self._buffers[k] in spares
-            ]  # type: ignore[misc]
+            ]
         return early, late + [(Order.WAIT, 0, 0, request, 0) for request in sends]
 
     def _merge(self, part: Contribution) -> Orders:

@@ -30,7 +30,7 @@ def _summary(cut: Decomposition) -> str:
     inputs = [s for s in cut.program.inputs if isinstance(s, ir.Buffer)]
     names: dict[int | None, list[str]] = {}
     for buffer in inputs:
-        names.setdefault(cut.splitting.axis(buffer), []).append(buffer.name)
+        names.setdefault(cut.splitting.axis(buffer), []).append(buffer.label)
     parts = [
         f"{', '.join(each)} {'whole on every rank' if axis is None else f'in slabs along axis {axis}'}"
         for axis, each in names.items()
@@ -67,5 +67,5 @@ def _holdings(own: RankProgram) -> Iterator[str]:
         yield f"{', '.join(each)}: owns planes {owned}, halo {halo}"
     for statement, route in own.messages.items():
         for parcel in route.receives if isinstance(route, Route) else ():
-            planes = Planes.of(parcel.planes)
-            yield f"line {statement.spans[-1].line}: gets planes {planes} of {parcel.buffer.name} from rank {parcel.peer}"
+            planes = f"planes {Planes.of(parcel.planes)} of {parcel.buffer.name}"
+            yield f"line {statement.spans[-1].line}: gets {planes} from rank {parcel.peer}"

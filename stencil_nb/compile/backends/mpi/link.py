@@ -14,6 +14,7 @@ import numpy as np
 
 from stencil_nb.compile.backends.mpi import cluster, serving
 from stencil_nb.compile.errors import RanksInterrupted
+from stencil_nb.compile.exclusion import uninterrupted
 from stencil_nb.compile.ir.nodes import Shape
 from stencil_nb.compile.slabs.splitting import share
 
@@ -96,11 +97,13 @@ class Slabs:
             array, [share(array.shape[self.axis], r, count).start for r in range(1, count)], self.axis
         )
 
+    @uninterrupted()
     def upload(self, array: np.ndarray) -> Handle:
         handle = self.link.handle()
         self.link.ask(serving.take, [(handle.number, part, self.axis) for part in self._parts(array)])
         return handle
 
+    @uninterrupted()
     def download(self, data: Handle, array: np.ndarray) -> None:
         if self.link.has_failed:  # That has been raised, once.
             return

@@ -64,7 +64,7 @@ class RankLaunch:
         ]
 
     def advance(self, counters: range, final: bool) -> int:
-        """All of these trips, unless the loop ends. A rank that stopped sooner would leave the others waiting."""
+        """All of these trips, unless the loop ends. To stop sooner would leave the others waiting."""
         native, done = self.native, 0
         while counters[done:] and not (native.ended or native.abandoned):
             done += native.advance(counters[done:], final, lambda: Request.CONTINUE)

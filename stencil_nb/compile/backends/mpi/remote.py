@@ -1,4 +1,4 @@
-"""A program that a notebook runs on ranks elsewhere. Its arrays are scattered, and gathered when Python looks."""
+"""A program that a notebook runs on ranks. Its arrays are scattered, and gathered when Python looks."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from stencil_nb.compile.schedule.wishes import Wishes
 from stencil_nb.compile.slabs.decomposition import Decomposition
 
 _PATIENCE = 3.0
-"""Seconds for which a second interrupt still waits. Ranks can be stopped within a step only by ending them."""
+"""Seconds for which a second interrupt still waits. To stop ranks within a step is to end them."""
 
 
 class AtHome(on_threads.Executable):

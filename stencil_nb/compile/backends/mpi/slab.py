@@ -17,7 +17,7 @@ def stored_axis(buffer: ir.Buffer, axis: int | None) -> int | None:
 
 
 class Slab:
-    """Its axes are in the order of the whole array's memory. With no axis that is split, it is all of that."""
+    """Its axes are in the order of the whole array's memory. If none is split, it is all of that."""
 
     def __init__(self, memory: np.ndarray, axis: int | None, owned: range = range(0)) -> None:
         """`memory` has the planes first, and `owned` are places in it."""

@@ -70,7 +70,7 @@ class Transfer:
 
 
 class Channel:
-    """An exchange between ranks, as two lists of orders. `BUFFERS` starts the addresses that they refer to."""
+    """An exchange between ranks, as two lists of orders. `BUFFERS` starts the addresses in them."""
 
     ROUTINE, START, TEST, ORDERS, LATE_ORDERS, FLAG, STATUS = range(7)
     BUFFERS = 24
