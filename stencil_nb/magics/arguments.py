@@ -94,7 +94,7 @@ _actions = [
     _parser.add_argument(
         "-t",
         "--target",
-        help="auto, numpy, numba, jax[:PLATFORM] or cupy[:N] (default: StencilMagics.target)",
+        help="auto, numpy, numba, jax[:PLATFORM], cupy[:N] or mpi[:N] (default: StencilMagics.target)",
     ),
     _parser.add_argument(
         "--threads", type=int, metavar="N", help="use at most N threads (default: all cores)"
