@@ -114,6 +114,19 @@ def test_a_holder_that_is_stuck_or_dead_is_not_waited_for(folder, monkeypatch):
     assert (cache.cached("key", "x", lambda: b"anew"), waits) == (b"anew", [])
 
 
+@pytest.mark.slow
+def test_code_from_disk_finds_the_c_library():
+    code = """
+        import numpy as np, sys
+        sys.path.insert(0, "tests")
+        from oracle import assert_matches
+        x = np.linspace(0.1, 1, 99)
+        cell = "y = np.sin(x * 1e9) + x**x + np.arctan2(x, 1 - x) + x % 0.3 + np.exp(z) + np.sqrt(z) + abs(z)"
+        print(bool(assert_matches(cell, lambda: dict(np=np, x=x, z=x + 1j), rtol=1e-12).kernels))
+        """
+    assert finish(start(code)) == finish(start(code)) == ["True"]
+
+
 def test_damaged_machine_code_is_made_again_and_mended(compiles, folder):
     everything = compiles()
     assert (everything > 0, compiles()) == (True, 0)
