@@ -216,7 +216,7 @@ def test_a_run_holds_no_array_once_it_has_ended(cell, target, fresh_sites):
     arrays = [weakref.ref(namespace[name]) for name in ("a", "b", "before")]
     del namespace
     gc.collect()
-    assert (bool(report.kernels), [array() for array in arrays]) == (True, [None] * 3)
+    assert (bool(report.kernels), [array() is None for array in arrays]) == (True, [True] * 3)
 
 
 HUGE = 2**31 + 4096

@@ -55,9 +55,12 @@ def run_cell(
         with undone_if_lost(session.options, cell.original, namespace), session:
             exec(_with_frame(cell.code, frame), namespace, local_namespace)
     finally:
+        # JAX keeps the code that was running when it compiled, and that code holds the frame.
+        if session.observer is None:  # An observer may still look variables up.
+            frame.roots = {}, None
         if kernel_options:
             make_kernels(namespace, filename, kernel_options)
-    return frame.held.get(_VALUE)
+    return frame.held.pop(_VALUE, None)
 
 
 class _Filename(str):
