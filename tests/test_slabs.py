@@ -105,6 +105,23 @@ def test_reductions(cut, line, ranks):
     cut(SMOOTH, line, setup=f"{GRID}; line = np.arange(9001.0)", ranks=ranks, halo=2)
 
 
+def largest_share(programs, name):
+    rooms = (room for program in programs for buffer, room in program.rooms.items() if buffer.name == name)
+    return max(room.size / room.length for room in rooms)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "total = ((np.roll(line, -1) - line) ** 2).sum()",
+        "top = (np.roll(line, 70) - np.roll(line, -3)).max()",
+    ],
+)
+def test_a_reduction_over_a_periodic_line_needs_only_halos(cut, line):
+    programs = cut("line += np.roll(line, 1) % 3", line, setup="line = np.arange(9001.0) % 17")
+    assert largest_share(programs, "line") < 0.3
+
+
 def test_arrays_in_another_order_follow_the_first(cut):
     programs = cut("u[1:] += v[:-1]", setup=f"{GRID}; v = np.asfortranarray(v)")
     assert {buffer.shape for buffer in programs[1].names.values()} == {(24, 70), (25, 70)}

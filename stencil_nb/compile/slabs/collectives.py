@@ -15,7 +15,7 @@ import numpy as np
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.slabs.planes import Footprint, driver_of, is_known
+from stencil_nb.compile.slabs.planes import Footprint, Planes, between_wraps, driver_of, is_known
 from stencil_nb.compile.slabs.splitting import ArrayStatement, NotDistributable, Splitting
 
 _ALWAYS_SMALL = 4096
@@ -202,26 +202,32 @@ class _Rewriter:
         block = block if kept else min(block, _LONGEST_BLOCK)
         inner = [k for k in range(len(shape)) if not (by_planes and k == driver)]
         outer = [k for k in inner if k < kept]
-        rows = -(-length // block)
+        stretches = [range(length)] if by_planes else self._stretches(reduction, driver)
+        rows = sum(-(-len(stretch) // block) for stretch in stretches)
         buffer = _fresh("partial", reduction.result.dtype, (rows, *(shape[k] for k in outer)))
         yield ir.Allocate(buffer)
 
-        row, *others = ir.identity(1 + len(inner))
-        for first, count, size in ((0, length // block, block), (length // block, 1, length % block)):
-            axes = dict(zip(inner, others, strict=True))
+        (row, *others), first = ir.identity(1 + len(inner)), 0
+        for planes, size in _in_blocks(stretches, block):
+            axes, count = dict(zip(inner, others, strict=True)), len(planes) // size
             if driver is not None:
-                axes[driver] = (row + first) * block + axes.get(driver, ir.Index())
+                axes[driver] = row * size + planes.start + axes.get(driver, ir.Index())
             places = tuple(axes[k] for k in range(len(shape)))
-            if count and size:
-                yield Partial(
-                    ir.Access(buffer, (row + first, *others[: len(outer)])),
-                    reduction.op,
-                    walk.reindex(reduction.value, places),
-                    (count, *(size if k == driver else shape[k] for k in inner)),
-                    reduction.spans,
-                    1 + len(outer),
-                    guide.substitute(places),
-                )
+            part = Partial(
+                reduction.result, reduction.op, reduction.value, shape, reduction.spans, kept, guide
+            )
+            if driver is not None and not by_planes:
+                part = self._unwrapped(part, driver, planes)
+            assert part.guide
+            yield replace(
+                part,
+                result=ir.Access(buffer, (row + first, *others[: len(outer)])),
+                value=walk.reindex(part.value, places),
+                shape=(count, *(size if k == driver else shape[k] for k in inner)),
+                kept=1 + len(outer),
+                guide=part.guide.substitute(places),
+            )
+            first += count
         yield Merge((buffer,), reduction.spans)
 
         merged = ir.Access(
@@ -235,6 +241,36 @@ class _Rewriter:
             yield ir.Assign(reduction.result, merged, shape[:kept], reduction.spans)
         else:
             yield replace(reduction, value=merged, shape=(*shape[:kept], rows))
+
+    def _stretches(self, reduction: ir.Reduce, driver: int | None) -> list[range]:
+        """A block in which an index wraps would need the planes at both ends, and all between them."""
+        assert driver is not None
+        indices = (index for _, index in self._splitting.split_loads(reduction))
+        footprints = (Footprint.of(index, reduction.shape, driver) for index in indices)
+        return between_wraps(footprints, Planes.of(range(reduction.shape[driver])))
+
+    def _unwrapped(self, part: Partial, driver: int, planes: range) -> Partial:
+        """As it is for these planes, which lie in one stretch."""
+
+        def visit(load: ir.Access) -> ir.Access:
+            index, axis = self._splitting.index(load), self._splitting.axis(load.buffer)
+            if not index or not (footprint := Footprint.of(index, part.shape, driver)).period:
+                return load
+            plain = footprint.unwrapped(driver, planes)
+            return ir.Access(
+                load.buffer, tuple(plain if k == axis else i for k, i in enumerate(load.indices))
+            )
+
+        assert part.guide
+        return replace(walk.map_loads(part, visit), guide=visit(part.guide))
+
+
+def _in_blocks(stretches: list[range], block: int) -> Iterator[tuple[range, int]]:
+    """The whole blocks of each stretch, and then what is left of it, each with the length of a block."""
+    for stretch in stretches:
+        whole = len(stretch) // block * block
+        for planes in filter(None, (stretch[:whole], stretch[whole:])):
+            yield planes, min(block, len(planes))
 
 
 def _fresh(name: str, dtype: np.dtype, shape: ir.Shape) -> ir.Buffer:

@@ -8,7 +8,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.slabs.collectives import Fetch, Merge
 from stencil_nb.compile.slabs.needs import Needs, Site, is_shared, rows_of
-from stencil_nb.compile.slabs.planes import Footprint, Planes
+from stencil_nb.compile.slabs.planes import Footprint, Planes, between_wraps
 from stencil_nb.compile.slabs.rooms import Room
 from stencil_nb.compile.slabs.splitting import ArrayStatement, Splitting, share
 
@@ -198,11 +198,8 @@ class Localiser:
         """A piece ends where an index wraps, unless the rank's own planes run on there."""
         driver, _ = rows_of(statement, self._splitting)
         rows = self._needs.rows[id(statement)]
-        parts = list(rows.runs)
-        for access in walk.accesses(statement):
-            if index := self._splitting.index(access):
-                footprint = Footprint.of(index, statement.shape, driver)
-                parts = [part for run in parts for part in footprint.unbroken(run)]
+        indices = filter(None, map(self._splitting.index, walk.accesses(statement)))
+        parts = between_wraps((Footprint.of(index, statement.shape, driver) for index in indices), rows)
         target = walk.target_of(statement)
         assert target
         axis = self._splitting.axis(target.buffer)
@@ -228,9 +225,7 @@ class Localiser:
             if index:
                 footprint = Footprint.of(index, statement.shape, driver)
                 if footprint.period:
-                    index = ir.Index(
-                        footprint.low + footprint.shift(rows), ((ir.Axis(driver or 0), footprint.pace),)
-                    )
+                    index = footprint.unwrapped(driver or 0, rows)
                 index += self.room(access.buffer).shift(footprint.span(rows))
             return self._at(access, index)
 

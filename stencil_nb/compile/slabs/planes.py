@@ -110,6 +110,10 @@ class Footprint:
             yield rows[:count]
             rows = rows[count:]
 
+    def unwrapped(self, driver: int, rows: range) -> ir.Index:
+        """An index with a period, as it is for such rows."""
+        return ir.Index(self.low + self.shift(rows), ((ir.Axis(driver), self.pace),))
+
     def preimage(self, planes: Planes, count: int) -> Planes:
         """Those of `count` rows that touch any of the planes."""
         found = []
@@ -123,3 +127,11 @@ class Footprint:
             elif least <= 0 <= most:
                 found.append(rows)
         return Planes.of(*found)
+
+
+def between_wraps(footprints: Iterable[Footprint], rows: Planes) -> list[range]:
+    """The rows, in parts among which none of the indices wraps."""
+    parts = list(rows.runs)
+    for footprint in footprints:
+        parts = [part for run in parts for part in footprint.unbroken(run)]
+    return parts
