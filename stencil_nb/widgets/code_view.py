@@ -33,6 +33,9 @@ def _notes(report: Report) -> list[tuple[str, str]]:
             apart = f", apart from the kernel before because {kernel.reason}" if kernel.reason else ""
             notes.append(("kernel", f"{what} {kernel.name}{apart}."))
             notes += [("kernel", f"Its schedule is {kernel.schedule}")] * bool(kernel.schedule)
+        notes += [("kernel", f"On the ranks: {kernel.distribution}.")] * bool(kernel.distribution)
+        if reason := kernel.undistributed:
+            notes.append(("numpy", f"{kernel.name} ran here, and not on the ranks, because {reason}."))
     notes += [("kernel", f"Line {each.line} ran in BLAS: {each.reason}.") for each in report.blas_calls]
     return notes + [("numpy", f"Line {each.line} ran in NumPy: {each.reason}.") for each in report.fallbacks]
 
