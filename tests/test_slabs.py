@@ -122,6 +122,20 @@ def test_a_reduction_over_a_periodic_line_needs_only_halos(cut, line):
     assert largest_share(programs, "line") < 0.3
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ("x[:] = u.max(axis=1)", "u += x % 5"),
+        ("x[:] = u[:, 5]", "u[7] = x"),
+        ("y = u.max(axis=1)", "x[1:] += y[:-1]", "u -= x"),
+        ("y = (u * x).sum(axis=1) % 7", "x[:] = (u * y).sum(axis=1) % 7"),
+    ],
+)
+def test_a_column_that_every_row_reads_is_passed_round(cut, lines):
+    setup = "u = np.arange(96.0 * 96).reshape(96, 96) % 13; x = u[3].copy()"
+    assert largest_share(cut(SMOOTH, *lines, setup=setup), "u") < 0.3
+
+
 def test_arrays_in_another_order_follow_the_first(cut):
     programs = cut("u[1:] += v[:-1]", setup=f"{GRID}; v = np.asfortranarray(v)")
     assert {buffer.shape for buffer in programs[1].names.values()} == {(24, 70), (25, 70)}

@@ -112,12 +112,11 @@ class _Rewriter:
                 )
 
     def _refuse_far_reads(self, statement: ArrayStatement, driver: int | None) -> None:
-        for load, index in self._splitting.split_loads(statement):
-            footprint, length = (
-                Footprint.of(index, statement.shape, driver),
-                self._splitting.length(load.buffer),
-            )
-            if 2 * (footprint.high - footprint.low) > length and load.buffer.size > self._most:
+        for load, _ in self._splitting.split_loads(statement):
+            if (
+                self._splitting.reaches_across(load, statement.shape, driver)
+                and load.buffer.size > self._most
+            ):
                 raise NotDistributable(
                     f"line {_line(statement)} reads across the slabs of {load.buffer.label}, "
                     "as a transpose does"

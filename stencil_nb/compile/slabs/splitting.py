@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.schedule.stages import grid_axes
-from stencil_nb.compile.slabs.planes import Planes, driver_of, is_known
+from stencil_nb.compile.slabs.planes import Footprint, Planes, driver_of, is_known
 
 ArrayStatement = ir.Assign | ir.Reduce
 _MINOR_SHARE = 4
@@ -78,6 +78,10 @@ class Splitting:
             if seed not in self._axes:
                 self._axes[seed] = grids[seed][0]
                 self._follow(set(candidates))
+        for memory in self._passed_round(
+            major, set(candidates) - major - {*map(self.memory, program.spread)}
+        ):
+            del self._axes[memory]
         if not self._axes:
             raise NotDistributable("no statement works on many planes of an array at once")
 
@@ -109,6 +113,13 @@ class Splitting:
         for load in walk.loads(*walk.operands(statement)):
             if (index := self.index(load)) is not None:
                 yield load, index
+
+    def reaches_across(self, access: ir.Access, shape: ir.Shape, driver: int | None) -> bool:
+        """Whether one row of a statement touches most of the planes."""
+        index = self.index(access)
+        assert index
+        footprint = Footprint.of(index, shape, driver)
+        return 2 * (footprint.high - footprint.low) > self.length(access.buffer)
 
     def _in_place(self, program: ir.Program) -> set[ir.Buffer]:
         """Beside distributed arrays, each rank's own NumPy arrays stay as they are."""
@@ -145,6 +156,29 @@ class Splitting:
             not isinstance(statement, ArrayStatement) or any(a.is_indirect for a in walk.accesses(statement))
             for _, statement in self._uses[memory]
         )
+
+    def _passed_round(self, major: set[ir.Buffer], minor: set[ir.Buffer]) -> set[ir.Buffer]:
+        """The minor arrays that are computed from the slabs, and that every slab then reads across.
+
+        If one were split, each rank would compute all of it, and so would hold the whole grid.
+        """
+        derived, count = set(major), 0
+        while len(derived) > count:
+            count = len(derived)
+            for statement in self._statements:
+                target = walk.target_of(statement)
+                if target and any(self.memory(a.buffer) in derived for a, _ in self.split_loads(statement)):
+                    derived.add(self.memory(target.buffer))
+        found = set()
+        for statement in self._statements:
+            indices = [(a, i) for a in walk.accesses(statement) if (i := self.index(a)) and is_known(i)]
+            lead = next((index for access, index in indices if self.memory(access.buffer) in major), None)
+            found |= {
+                self.memory(access.buffer)
+                for access, index in indices
+                if lead and self.reaches_across(access, statement.shape, driver_of(lead, statement.shape))
+            }
+        return found & minor & derived
 
     def _follow(self, candidates: set[ir.Buffer]) -> None:
         """Split each array that moves in step with one that is split already, along the same axis."""
