@@ -9,7 +9,7 @@ from pathlib import Path
 
 CLUSTER_VARIABLE = "STENCIL_NB_CLUSTER"
 MOST_LOCAL_RANKS = 64
-_INSTALL = 'run `pip install "stencil_nb[mpi]"`'
+_INSTALL = "run `pip install mpi4py mpich ipyparallel psutil`"
 
 
 def obstacle(place: str) -> str:
