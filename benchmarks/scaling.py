@@ -3,6 +3,7 @@
 Usage: mpiexec -n 2 python scaling.py
 """
 
+import contextlib
 import resource
 import statistics
 import time
@@ -25,6 +26,13 @@ def timed(function, *arguments):
     start = time.perf_counter()
     result = function(*arguments)
     return WORLD.allreduce(time.perf_counter() - start, MPI.MAX), result
+
+
+@contextlib.contextmanager
+def freed(requests):
+    yield requests
+    for request in requests:
+        request.Free()
 
 
 def start(i, j):
@@ -68,7 +76,8 @@ def by_hand(n):
 
     def run(steps):
         u, v = (start(*np.ogrid[low:high, :n]).astype(float) for _ in range(2))
-        return timed(loop, u, v, requests(u), requests(v), steps)
+        with freed(requests(u)) as of_u, freed(requests(v)) as of_v:
+            return timed(loop, u, v, of_u, of_v, steps)
 
     return run
 
@@ -133,7 +142,8 @@ def messages(say):
                 MPI.Prequest.Startall(requests)
                 MPI.Request.Waitall(requests)
 
-        each = [timed(swap, count)[0] / count for _ in range(ROUNDS)]
+        with freed(requests):
+            each = [timed(swap, count)[0] / count for _ in range(ROUNDS)]
         figure = (
             spread([t * 1e6 for t in each], " µs")
             if size == 8

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 from stencil_nb.compile.backends.mpi import serving
@@ -72,3 +73,10 @@ def fail_in_the_next_launch(is_chosen):
 
     if is_chosen:
         Slab.with_halos = refuse
+
+
+def print_twice(text):
+    for _ in range(2):
+        print(text, flush=True)
+        time.sleep(0.1)
+    return text

@@ -293,6 +293,13 @@ def test_the_tiling_follows_the_machine(large_wave, monkeypatch):
     assert best(Cache(128 << 20, 16, 4), 4, 2000e9).depth < large.depth
 
 
+def test_ranks_plan_for_the_cache_that_as_many_threads_would_have(large_wave, monkeypatch):
+    best = partial(best_on, large_wave, monkeypatch)
+    whole, quarter = (best(Cache(size << 20, 16, 4), 1, 20e9) for size in (128, 32))
+    monkeypatch.setattr(machine, "_company", 4)
+    assert best(Cache(128 << 20, 16, 4), 1, 20e9) == quarter != whole
+
+
 def test_many_cores_share_both_axes(large_wave, monkeypatch):
     tiling = best_on(large_wave, monkeypatch, Cache(32 << 20, 16, 8), 64, 200e9)
     assert tiling.threads >= 60

@@ -16,7 +16,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from rank_functions import add_one_in_place, echo, fail_on, from_the_left, place_and_total, wait_for_ever
+from rank_functions import (
+    add_one_in_place,
+    echo,
+    fail_on,
+    from_the_left,
+    place_and_total,
+    print_twice,
+    wait_for_ever,
+)
 
 from stencil_nb.compile.backends.mpi import availability, cluster
 from stencil_nb.compile.backends.mpi.cluster import RankError
@@ -142,6 +150,10 @@ def test_ranks_exchange_large_messages():
     sent = [np.arange(500_000.0), -np.arange(500_000.0)]
     received = cluster.ranks_for(2).call(from_the_left, [(array,) for array in sent])
     np.testing.assert_array_equal(received, sent[::-1])
+
+
+def test_a_rank_may_print_any_text():
+    assert cluster.ranks_for(2).call(print_twice, [("20 °C",)] * 2) == ["20 °C"] * 2
 
 
 def test_large_arrays_are_packed_without_a_copy():

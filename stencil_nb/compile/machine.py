@@ -41,6 +41,21 @@ _RELATION_CACHE, _FULLY_ASSOCIATIVE = 2, 0xFF
 _CACHES_OF_DATA = 0, 2  # CacheUnified and CacheData
 
 
+_company = 1
+
+
+def share_among(processes: int) -> None:
+    """From now on, plan for that many processes which work on this machine at once, as ranks do."""
+    global _company
+    _company = processes
+
+
+def own_caches() -> tuple[Cache, ...]:
+    """This process's part of each."""
+    parts = ((cache, min(cache.sharers, _company)) for cache in caches())
+    return tuple(Cache(c.size // k, max(c.ways // k, 1), c.sharers // k) for c, k in parts)
+
+
 @functools.cache
 def caches() -> tuple[Cache, ...]:
     """The data caches, the nearest first. Where the system does not say, those of a common laptop."""
@@ -184,7 +199,7 @@ def memory_bandwidth(threads: np.ndarray) -> np.ndarray:
     Measuring takes time and much memory, so this goes by an earlier `copy_bandwidth` on this machine, if any.
     """
     measured = recall(_bandwidth_key(), "bandwidth")
-    return (float(measured) if measured else _ONE_CORES_BANDWIDTH) * np.sqrt(threads)
+    return (float(measured) if measured else _ONE_CORES_BANDWIDTH) * np.sqrt(threads / _company)
 
 
 def _bandwidth_key() -> object:

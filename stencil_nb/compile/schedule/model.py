@@ -62,7 +62,7 @@ class _Search:
         fits = np.array(
             [[most_parts(wave, k, d) if k < len(wave.lines) else 0 for d in depths] for k in DIRECTIONS]
         )
-        self.stays_near = self.demand.held < machine.caches()[:2][-1].size * threads / 2
+        self.stays_near = self.demand.held < machine.own_caches()[:2][-1].size * threads / 2
         """All fits in the cores' own caches."""
         narrowest = 64 if self.demand.is_row_across else 4
         tiles = (
@@ -95,7 +95,7 @@ class _Search:
 
     def seconds(self, usable: float) -> np.ndarray:
         """For one trip, if that share of the last cache can be had."""
-        *near, last = machine.caches()
+        *near, last = machine.own_caches()
         on_a_core = self._instructions()
         for cache, rate in zip(near, _FILL_RATES, strict=False):
             fetched, _ = self._fetched(cache, _NEAR_SHARE, is_last=False)

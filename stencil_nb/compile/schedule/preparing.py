@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.machine import caches
+from stencil_nb.compile.machine import own_caches
 from stencil_nb.compile.schedule.leftovers import park_leftovers
 from stencil_nb.compile.schedule.pairs import Leap, leap_for
 from stencil_nb.compile.schedule.points import check_indices_once
@@ -22,7 +22,7 @@ class Prepared:
 
 
 def fits_in_cache(program: ir.Program) -> bool:
-    return sum(b.nbytes for b in program.inputs if isinstance(b, ir.Buffer)) <= caches()[-1].size // 2
+    return sum(b.nbytes for b in program.inputs if isinstance(b, ir.Buffer)) <= own_caches()[-1].size // 2
 
 
 def prepare(program: ir.Program, wishes: Wishes) -> Prepared:

@@ -12,8 +12,8 @@ import zmq
 from stencil_nb.compile.backends.mpi.messages import Identity, Raised, Request, identify
 from stencil_nb.compile.errors import RankError
 
-POLL_SECONDS = 0.005
-_POLLS_BETWEEN_CHECKS = 4
+_SECONDS_BETWEEN_CHECKS = 0.1
+"""Each check takes a core from some rank, and so holds up all of them."""
 
 
 class _Client(ipyparallel.Client):
@@ -55,17 +55,14 @@ class Engines(ABC):
             for rank, (request, address) in enumerate(zip(requests, self.addresses, strict=True))
         }
         results: list[Any] = [None] * len(replies)
-        polls = 0
         while replies:
             if give_up():
                 raise RankError("the ranks were told to stop before they had finished")
-            done, _ = futures.wait(replies, POLL_SECONDS, futures.FIRST_COMPLETED)
+            done, _ = futures.wait(replies, _SECONDS_BETWEEN_CHECKS, futures.FIRST_COMPLETED)
             for reply in sorted(done, key=replies.__getitem__):
                 rank = replies.pop(reply)
                 results[rank] = self._receive(reply, rank)
-            polls += not done
-            if polls == _POLLS_BETWEEN_CHECKS:
-                polls = 0
+            if not done:
                 self._raise_on_loss()
         return results
 

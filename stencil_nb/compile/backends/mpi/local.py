@@ -17,12 +17,13 @@ from ipyparallel.cluster.launcher import LocalControllerLauncher, MPIEngineSetLa
 from tornado.ioloop import IOLoop
 
 from stencil_nb.compile.backends.mpi.availability import mpiexec
-from stencil_nb.compile.backends.mpi.engines import POLL_SECONDS, Engines, deaths
+from stencil_nb.compile.backends.mpi.engines import Engines, deaths
 from stencil_nb.compile.backends.mpi.messages import PACKAGE, Request
 from stencil_nb.compile.errors import RankError
 
 _START_SECONDS = 120
 _STOP_SECONDS = 10
+_POLL_SECONDS = 0.02
 _OUTPUT_LINES = 30
 _HERE = Path(__file__).absolute().parent
 _CONTROLLER_OPTIONS = (
@@ -97,7 +98,7 @@ class LocalEngines(Engines):
             super().close()
             deadline = time.monotonic() + _STOP_SECONDS
             while any(map(_runs, watchdogs)) and time.monotonic() < deadline:
-                time.sleep(POLL_SECONDS)
+                time.sleep(_POLL_SECONDS)
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._loop.close()
@@ -140,6 +141,8 @@ class LocalEngines(Engines):
         return {
             **_NO_NETWORK,
             "PYTHONPATH": os.pathsep.join(paths if root in paths else [root, *paths]),
+            # mpiexec.gforker closes a rank's output at the first byte that is not ASCII.
+            "PYTHONIOENCODING": "ascii:backslashreplace",
             # The user's own settings for ipyparallel are about other clusters.
             "IPYTHONDIR": str(self._folder),
             "IPP_CONNECTION_INFO": "",
@@ -156,7 +159,7 @@ class LocalEngines(Engines):
             self._raise_on_loss()
             if time.monotonic() > deadline:
                 raise RankError(f"the ranks were not ready after {_START_SECONDS} s")
-            time.sleep(4 * POLL_SECONDS)
+            time.sleep(_POLL_SECONDS)
         return outcome
 
     def _connection_file(self, kind: str) -> Path:

@@ -25,7 +25,8 @@ class RankExecutable:
         communicator = world.communicator()
         self.decomposition = cut = Decomposition(program, communicator.size, wishes)
         self.own = cut.program_of(communicator.rank, communicator.allgather(cut.wants(communicator.rank)))
-        share = max(threads // communicator.size, 1) if threads else world.cores_of_a_rank()
+        cores = world.share_the_machine()
+        share = max(threads // communicator.size, 1) if threads else cores
         self.native = Executable(self.own.program, share, fast_math, wishes)
         self.channels = {
             statement: Channel(communicator, statement, message, self.native.driver.spares)

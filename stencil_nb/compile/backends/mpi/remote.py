@@ -23,6 +23,8 @@ from stencil_nb.compile.ir.cost import block_work
 from stencil_nb.compile.schedule.wishes import Wishes
 from stencil_nb.compile.slabs.decomposition import Decomposition
 
+_CALL_OVERHEAD = 0.04
+"""Seconds for the round trip, and for a last step that shares its pass over memory with no other."""
 _PATIENCE = 3.0
 """Seconds for which a second interrupt still waits. To stop ranks within a step is to end them."""
 
@@ -56,9 +58,8 @@ class Executable:
             Decomposition(program, cluster.rank_count(count), wishes),
             serving.ends_of(program),
         )
-        self.pace = Pace(
-            block_work(program.loop.body if program.loop else ()) // self.decomposition.splitting.ranks + 200
-        )
+        work = block_work(program.loop.body if program.loop else ())
+        self.pace = Pace(work // self.decomposition.splitting.ranks + 200, _CALL_OVERHEAD)
         self._build(link_to(count))
 
     def _build(self, link: Link) -> None:

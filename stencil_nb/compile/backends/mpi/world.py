@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any
 
-from stencil_nb.compile.machine import usable_cores
+from stencil_nb.compile.machine import share_among, usable_cores
 
 
 def is_a_rank() -> bool:
@@ -23,12 +23,13 @@ def communicator() -> Any:
 
 
 @functools.cache
-def cores_of_a_rank() -> int:
-    """Its share of the cores that it may use. All ranks have to ask."""
+def share_the_machine() -> int:
+    """Divide its caches among the ranks that it runs, and give this one's cores. All ranks have to ask."""
     from mpi4py import MPI
 
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
     node = communicator().Split_type(MPI.COMM_TYPE_SHARED)
     sharers = sum(not cores.isdisjoint(other) for other in node.allgather(cores))
+    share_among(node.size)
     node.Free()
     return max(usable_cores() // sharers, 1)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from stencil_nb.compile.backends.numba.driver import Driver
+from stencil_nb.compile.backends.numba.scratch import rounded_up
 from stencil_nb.compile.backends.numba.tables import Crew, Function, Tables, record_cells
 from stencil_nb.compile.backends.numba.tuning import Tuner
 from stencil_nb.compile.ir.cost import work
@@ -83,6 +84,9 @@ class Plans:
     def trips_for(self, amount: int, trial: Tiling | None = None) -> int:
         """The trips that hold about this much work, in whole sweeps."""
         wave, trips = self._heaviest, max(1, amount // self.step)
+        if (loop := self._driver.program.loop) and loop.refresh:
+            # Each tiling has to meet its neighbours' exchanges at the same points, or times do not compare.
+            return rounded_up(max(trips, loop.refresh.trips + 1), loop.refresh.trips)
         if not wave or wave.trips is not None:
             return trips
         # Pairs of trips are followed by a single one.
