@@ -413,3 +413,37 @@ def test_nothing_keeps_the_users_arrays_alive():
     del namespace
     gc.collect()
     assert [reference() for reference in held] == [None, None]
+
+
+def test_a_functions_temporaries_are_never_stored():
+    @stencil_nb.stencil(target="numba", strict=True)
+    def diffuse(u, steps):
+        for _ in range(steps):
+            flux = u[1:] - u[:-1]
+            flux *= 0.1
+            u[1:-1] += flux[1:] - flux[:-1]
+
+    got, want = U**2, U**2
+    diffuse(got, 5)
+    diffuse.__wrapped__(want, 5)
+    assert np.array_equal(got, want)
+    assert "flux" not in diffuse.report.source("ir").rpartition("output")[2]
+
+
+@pytest.mark.parametrize(
+    ("body", "after"),
+    [
+        ("w = u * 2; u += w", "return w"),
+        ("w = u * 2; u += w", "return (lambda: w)()"),
+        ("w = u * 2; v = w; u += 1", "return v"),
+        ("u += w; w = u * 2", "return u"),
+        ("w = w + u; u += w", "return u"),
+        ("w, u[:] = u * 2, w; u += 1", "return u"),
+        ("w = u * 2; u += w", "w += 1"),
+    ],
+)
+def test_a_functions_variable_is_kept_if_anything_can_read_it(matches_numpy, body, after):
+    """The prints make Python take some trips, which needs what the compiled ones left."""
+    lines = ["def go(u, w):", "    for n in range(9):", "        if n % 4 == 3: print(n)"]
+    cell = "\n".join([*lines, f"        {body}", f"    {after}", "result = go(u, u + 1)"])
+    matches_numpy(cell, u=U)

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from stencil_nb.compile.capture.source import is_output
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.exclusion import one_at_a_time
 from stencil_nb.runtime.frame import Frame
@@ -22,6 +21,7 @@ from stencil_nb.runtime.rewrite import guards as guarding
 from stencil_nb.runtime.rewrite.script import Script
 from stencil_nb.runtime.rewrite.templates import FRAME, fill
 from stencil_nb.runtime.session import Session
+from stencil_nb.runtime.syntax import is_output
 from stencil_nb.runtime.targets import Options
 
 _PLACEHOLDER = "<the frame of a stencil_nb cell>"

@@ -16,7 +16,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from stencil_nb.compile.backends import Executable
-from stencil_nb.compile.capture import source
 from stencil_nb.compile.capture.expressions import statement_span
 from stencil_nb.compile.capture.region import Attempt, Capture, Region, capture
 from stencil_nb.compile.capture.tape import Tape
@@ -34,6 +33,7 @@ from stencil_nb.runtime import economy, forks
 from stencil_nb.runtime.listings import listing
 from stencil_nb.runtime.rollback import at_risk
 from stencil_nb.runtime.session import Session
+from stencil_nb.runtime.syntax import jumps
 from stencil_nb.runtime.targets import default_device, load_backend
 
 MAX_VARIANTS = 32
@@ -131,7 +131,7 @@ class Site:
     def may_end_early(self) -> bool:
         """Of a loop."""
         body = getattr(self.region.statements[0], "body", ())
-        return any(source.jumps(statement) - {ast.Continue} for statement in body)
+        return any(jumps(statement) - {ast.Continue} for statement in body)
 
     @cached_property
     def binds_only_names(self) -> bool:

@@ -45,7 +45,8 @@ class Region:
     is_loop: bool = False
     cell_names: Sequence[str] | None = None
     """In a function, its variables, in the order of their cells."""
-    dead_on_return: frozenset[str] = frozenset()
+    dead: frozenset[str] = frozenset()
+    """Variables that nothing can read once a trip of the loop has ended, or the statements have returned."""
     estimating: bool = False
     """The program is only measured, never run, so statements with no compiled form are left out."""
     keeps_products: bool = False
@@ -177,8 +178,9 @@ class _Region:
     def _finish(self, count: int, carried: dict[Place, Value] | None = None) -> Capture:
         b, scope = self._b, self._scope
         flow = {key: b.read(scope.own(key)) for key in (*FLAGS, RESULT)}
-        dead = self._region.dead_on_return if self._interpreter.raised(RETURNED) is True else ()
-        unseen = {scope.place(b, name) for name in dead}
+        has_left = self._region.is_loop or self._interpreter.raised(RETURNED) is True
+        unseen = {scope.place(b, name) for name in self._region.dead if has_left}
+        carried = {place: value for place, value in (carried or {}).items() if place not in unseen}
         bindings: dict[Place, Value | Kept] = {}
         for place, value in b.path.bindings.items():
             if place.holder and place not in unseen and (place in b.kept or not isinstance(value, Unknown)):
@@ -186,7 +188,7 @@ class _Region:
         results = [
             *bindings.values(),
             *(value for value in flow.values() if value),
-            *(carried or {}).values(),
+            *carried.values(),
         ]
         outputs = tuple(dict.fromkeys(symbol for value in results for symbol in _symbols(value)))
         parameters = {variable: entry for entry, variable in b.parameters.items()}
@@ -210,7 +212,7 @@ class _Region:
             self._tried,
             bindings,
             flags,
-            carried or {},
+            carried,
             frozenset(b.sums),
             b.has_garbage,
         )

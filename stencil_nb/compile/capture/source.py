@@ -202,21 +202,3 @@ def body_of(definition: Definition) -> list[ast.stmt]:
     if isinstance(definition, ast.Lambda):
         return [ast.copy_location(ast.Return(definition.body), definition.body)]
     return [*definition.body, ast.copy_location(ast.Return(None), definition.body[-1])]
-
-
-def jumps(node: ast.AST, in_loop: bool = False) -> set[type]:
-    """The kinds of jump that can leave a statement."""
-    if isinstance(node, ast.Return) or (isinstance(node, ast.Break | ast.Continue) and not in_loop):
-        return {type(node)}
-    body = node.body if isinstance(node, ast.For | ast.While) else []
-    is_sealed = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr)
-    children = () if is_sealed else ast.iter_child_nodes(node)
-    return set().union(*(jumps(child, in_loop or child in body) for child in children))
-
-
-def is_output(statement: ast.stmt) -> bool:
-    """Printing and appending run in Python, with their arguments, and are not fallbacks."""
-    match statement:
-        case ast.Expr(ast.Call(ast.Name("print" | "display") | ast.Attribute(_, "append"))):
-            return True
-    return False

@@ -6,10 +6,10 @@ Each statement that Python runs either is known not to reach an array, or has `F
 import ast
 from typing import Any
 
-from stencil_nb.compile.capture.source import is_output
 from stencil_nb.runtime.rewrite.script import Script
 from stencil_nb.runtime.rewrite.statements import Rewriter
 from stencil_nb.runtime.rewrite.templates import changed, fill, fill_expression, map_children
+from stencil_nb.runtime.syntax import is_output
 
 _RUNS_NOTHING_ITSELF = (ast.Global, ast.Nonlocal, ast.Pass, ast.Try, ast.TryStar)
 _GUARDED_ELSEWHERE = (ast.If, ast.For, ast.While)
@@ -41,7 +41,7 @@ def _before_callee(call: Any) -> list[ast.stmt]:
 
 class GuardingRewriter(Rewriter):
     def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
-        return fill("try: BODY\nfinally: F.returning()", body[0], BODY=self.block(body))
+        return fill("try: BODY\nfinally: F.returning()", body[0], BODY=super().function_body(body))
 
     def whole(self, node: ast.expr) -> ast.expr:
         return fill_expression("F.exposed(E)", node, E=self._sealed(node, self.expression(node)))

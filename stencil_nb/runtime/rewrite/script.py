@@ -20,7 +20,8 @@ class Operation(enum.Enum):
 class Script:
     filename: str
     cell_names: list[str] | None = None
-    dead_on_return: frozenset[str] = frozenset()
+    private_names: frozenset[str] = frozenset()
+    """A function's variables that no closure shares."""
     sites: list[Site] = field(default_factory=list)
     operations: dict[int, Operation] = field(default_factory=dict)
     callees: dict[int, str] = field(default_factory=dict)

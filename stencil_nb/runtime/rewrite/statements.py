@@ -5,10 +5,10 @@ import itertools
 from typing import Any
 
 from stencil_nb.compile.capture.scopes import BROKE, CONTINUED, RETURNED
-from stencil_nb.compile.capture.source import is_output, jumps
 from stencil_nb.runtime.rewrite.expressions import ExpressionRewriter
 from stencil_nb.runtime.rewrite.script import Operation, Script
 from stencil_nb.runtime.rewrite.templates import changed, fill, fill_expression, map_children
+from stencil_nb.runtime.syntax import is_output, jumps, mentions, temporaries
 
 _SIMPLE = (
     ast.Assign,
@@ -52,7 +52,8 @@ else:
 class Rewriter(ExpressionRewriter):
     def __init__(self, script: Script, offers: bool) -> None:
         super().__init__(script, offers)
-        self._dead = script.dead_on_return
+        self._dead = script.private_names
+        self._mentions = mentions(())
         self._slots = itertools.count()
 
     def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
@@ -67,6 +68,7 @@ class Rewriter(ExpressionRewriter):
         return result
 
     def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        self._mentions = mentions(body)
         return self.block(body)
 
     def iterated(self, node: ast.For) -> ast.expr:
@@ -131,7 +133,8 @@ class Rewriter(ExpressionRewriter):
         return changed(node, **fields)
 
     def _loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
-        number, outer = self.site([node], is_loop=True), self.counters
+        dead = self.script.private_names & temporaries(node, self._mentions)
+        number, outer = self.site([node], is_loop=True, dead=dead), self.counters
         text, at, target = (
             (_FOR, node.iter, node.target) if isinstance(node, ast.For) else (_WHILE, node.test, None)
         )
