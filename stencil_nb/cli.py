@@ -8,30 +8,11 @@ from pathlib import Path
 
 from stencil_nb.bench.cell_files import WORKLOADS
 from stencil_nb.commands import CommandError, bench, doctor, lab, run
+from stencil_nb.runtime.flags import HELP, explained
 from stencil_nb.runtime.targets import Options, known, resolve
 
 _SETTINGS = ("target", "threads", "fast_math", "strict", "check", "schedule")
-
-
-def _known_target(name: str) -> str:
-    try:
-        return known(name)
-    except ValueError as reason:
-        raise argparse.ArgumentTypeError(str(reason)) from None
-
-
-def _target(name: str) -> str:
-    try:
-        return resolve(name)
-    except ValueError as reason:
-        raise argparse.ArgumentTypeError(str(reason)) from None
-
-
-def _schedule(text: str) -> str:
-    try:
-        return Options(schedule=text).schedule
-    except ValueError as reason:
-        raise argparse.ArgumentTypeError(str(reason)) from None
+_schedule = explained(lambda text: Options(schedule=text).schedule)
 
 
 def _count(text: str, least: int = 1) -> int:
@@ -65,10 +46,10 @@ def _run(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", help="a Python script, or a notebook that ends in .ipynb")
     add("-t", "--target", help="default: auto")
-    add("--threads", type=_count, metavar="N", help="use at most N threads (default: all cores)")
-    add("--fast-math", action="store_true", help="allow fused multiply-adds, reciprocals and reassociation")
-    add("--strict", action="store_true", help="raise CompileError where array work would run in NumPy")
-    add("--check", action="store_true", help="repeat compiled code in NumPy, and name the first difference")
+    add("--threads", type=_count, metavar="N", help=HELP["threads"])
+    add("--fast-math", action="store_true", help=HELP["fast-math"])
+    add("--strict", action="store_true", help=HELP["strict"])
+    add("--check", action="store_true", help=HELP["check"])
     add("--schedule", type=_schedule, default="", help="for Numba, as in depth=8,tile=32")
     add("-q", "--quiet", action="store_true", help="show only what the code prints, and errors")
     add("-o", "--output", type=Path, metavar="FILE", help="save the notebook there, with its outputs")
@@ -77,7 +58,7 @@ def _run(parser: argparse.ArgumentParser) -> None:
 
 def _doctor(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-t", "--target", action="append", type=_known_target, help="may be repeated (default: all)")
+    add("-t", "--target", action="append", type=explained(known), help="may be repeated (default: all)")
     add("--timeout", type=_count, default=120, metavar="SECONDS", help="for each target (default: 120)")
     parser.set_defaults(start=lambda given, _: doctor.doctor(given.target or [], given.timeout))
 
@@ -88,7 +69,7 @@ def _bench(parser: argparse.ArgumentParser) -> None:
         return bench.bench(workloads, targets, given.size, given.rounds, given.schedule)
 
     add = parser.add_argument
-    add("-t", "--target", action="append", type=_target, help="may be repeated (default: numba)")
+    add("-t", "--target", action="append", type=explained(resolve), help="may be repeated (default: numba)")
     add("-w", "--workload", action="append", choices=WORKLOADS, help="may be repeated (default: all)")
     add("--size", type=_size, metavar="SIDE,STEPS", help="default: each workload's own")
     add("--rounds", type=_count, default=3, help="timed runs of each (default: 3)")

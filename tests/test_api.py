@@ -179,3 +179,12 @@ def test_the_report_shows_code_and_escapes_text():
     assert "<i>" not in report._repr_html_()
     with pytest.raises(ValueError, match="no MPI"):
         report.source("mpi")
+
+
+@pytest.mark.parametrize(
+    ("depth", "cause"), [(4, "because several steps share"), (1, "where data stays in cache")]
+)
+def test_the_report_says_why_throughput_passes_the_bandwidth(depth, cause, monkeypatch):
+    monkeypatch.setattr("stencil_nb.runtime.report.copy_bandwidth", lambda threads: 1e-9)
+    cell, names = "for _ in range(9): u[1:-1] = u[2:] - u[:-2]", {"u": np.ones((60, 60))}
+    assert f"passes 100% {cause}" in repr(stencil_nb.run(cell, names, "numba", schedule=f"depth={depth}"))

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
+from stencil_nb.runtime.flags import HELP, explained
 from stencil_nb.runtime.listings import known_listing
 from stencil_nb.runtime.targets import known, targets
 
@@ -70,20 +71,6 @@ def _sweep(text: str) -> dict[str, list[Any]]:
     return dict([_numbers(text, ",", "n=64,128,256")])
 
 
-def _known_target(text: str) -> str:
-    try:
-        return known(text)
-    except ValueError as reason:
-        raise argparse.ArgumentTypeError(str(reason)) from None
-
-
-def _listing_target(text: str) -> str:
-    try:
-        return text and known_listing(text)
-    except ValueError as reason:
-        raise argparse.ArgumentTypeError(str(reason)) from None
-
-
 _parser = _Parser(
     prog="%%stencil",
     add_help=False,
@@ -96,12 +83,8 @@ _actions = [
         "--target",
         help="auto, numpy, numba, jax[:PLATFORM], cupy[:N] or mpi[:N] (default: StencilMagics.target)",
     ),
-    _parser.add_argument(
-        "--threads", type=int, metavar="N", help="use at most N threads (default: all cores)"
-    ),
-    _parser.add_argument(
-        "--fast-math", action="store_true", help="allow fused multiply-adds, reciprocals and reassociation"
-    ),
+    _parser.add_argument("--threads", type=int, metavar="N", help=HELP["threads"]),
+    _parser.add_argument("--fast-math", action="store_true", help=HELP["fast-math"]),
     _parser.add_argument(
         "--schedule",
         nargs="+",
@@ -110,17 +93,13 @@ _actions = [
         metavar="NAME=VALUE",
         help="override Numba's schedule, as in depth=8 tile=32, or turn a part off, as in fuse=off",
     ),
-    _parser.add_argument(
-        "--strict", action="store_true", help="raise CompileError where array work would run in NumPy"
-    ),
-    _parser.add_argument(
-        "--check", action="store_true", help="repeat compiled code in NumPy, and name the first difference"
-    ),
+    _parser.add_argument("--strict", action="store_true", help=HELP["strict"]),
+    _parser.add_argument("--check", action="store_true", help=HELP["check"]),
     _parser.add_argument(
         "--show",
         nargs="?",
         const="",
-        type=_listing_target,
+        type=explained(lambda text: text and known_listing(text)),
         metavar="TARGET",
         help="display the generated code: for this target, another, or a stage such as ir or hlo",
     ),
@@ -147,7 +126,7 @@ _actions = [
     _parser.add_argument(
         "--compare",
         nargs="*",
-        type=_known_target,
+        type=explained(known),
         metavar="TARGET",
         help="time NumPy and these targets (default: all)",
     ),

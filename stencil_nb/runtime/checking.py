@@ -13,9 +13,7 @@ import numpy as np
 
 from stencil_nb.compile.backends import Request
 from stencil_nb.compile.capture.world import MISSING, fetch, store
-from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.cost import is_rounded_differently
 from stencil_nb.runtime.launching import Flow, Running
 from stencil_nb.runtime.replaying import replay
 from stencil_nb.runtime.sites import Ready, Site
@@ -69,7 +67,7 @@ def run_checked(frame: Frame, site: Site, running: Running, item: int = 0) -> Fl
         with session.off_the_clock():
             ending = replay(site.region, capture.count, values, item)
             expected = state(ending.jump, ending.goes_on or not site.region.is_loop, ending.value)
-            slack = _slack(ready, contents, not session.options.is_exact)
+            slack = _slack(ready, contents, session.options.is_exact)
             found = (
                 _difference(name, got, want, slack)
                 for (name, got), (_, want) in zip(compiled, expected, strict=True)
@@ -96,17 +94,10 @@ def _copied(value: Any) -> Any:
     return list(map(_copied, value)) if type(value) in (tuple, list) else value
 
 
-def _slack(ready: Ready, inputs: list[np.ndarray], is_inexact: bool) -> Slack:
+def _slack(ready: Ready, inputs: list[np.ndarray], has_exact_arithmetic: bool) -> Slack:
     """Cancellation and division can magnify a last-place difference, so half the digits are allowed to go."""
-    program = ready.lowered.program
-    parts = walk.subexpressions(
-        *(e for statement in walk.statements(program.body) for e in walk.operands(statement))
-    )
-    inexact = {e.dtype for e in parts if isinstance(e, ir.Op) and (is_inexact or is_rounded_differently(e))}
-    share = max(
-        (float(np.finfo(t).eps) ** 0.5 for t in inexact | ready.lowered.capture.sums if t.kind in "fc"),
-        default=0.0,
-    )
+    inexact = ready.lowered.inexact_types(has_exact_arithmetic)
+    share = max((float(np.finfo(t).eps) ** 0.5 for t in inexact if t.kind in "fc"), default=0.0)
     numbers = [np.asarray(ready.values[entry]) for entry in ready.lowered.capture.parameters.values()]
     return share, max(map(_largest, [*inputs, *numbers]), default=0.0) if share else 0.0
 

@@ -27,6 +27,7 @@ class Kernel:
     """On ranks: how the arrays of this kernel, and of those that follow it, are split and exchanged."""
     undistributed: str = ""
     """On ranks: why it ran in the calling process instead."""
+    _trips_in_a_pass: int = field(default=1, compare=False, repr=False)
 
 
 @dataclass
@@ -111,7 +112,7 @@ class Report:
         details = [self.choice] if self.choice else []
         if self.effective_bytes and (peak := self._copy_bandwidth()):
             share = f"T_eff is {self.throughput / peak:.0%} of the {peak:.3g} GB/s measured for a large copy"
-            is_blocked = any(" trips in each pass" in kernel.schedule for kernel in self.kernels)
+            is_blocked = any(kernel._trips_in_a_pass > 1 for kernel in self.kernels)
             cause = (
                 "because several steps share each pass over memory"
                 if is_blocked

@@ -152,6 +152,7 @@ class Session:
             summary.schedule,
             summary.distribution,
             summary.undistributed,
+            summary.trips_in_a_pass,
         )
         self.report.target = self.options.target
         if self.is_new(kernel):

@@ -23,7 +23,7 @@ from stencil_nb.compile.errors import CompileError, Decline, Span, TargetError
 from stencil_nb.compile.exclusion import one_at_a_time, uninterrupted
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import is_rounded_differently
-from stencil_nb.compile.ir.nodes import Loop, Program, Symbol
+from stencil_nb.compile.ir.nodes import Loop, Op, Program, Symbol
 from stencil_nb.compile.passes import optimise
 from stencil_nb.compile.passes.rehearsal import split_rehearsal, without_data
 from stencil_nb.compile.passes.traffic import Traffic, count_traffic
@@ -61,11 +61,18 @@ class Lowered:
     """Where checks depend on data: the tape entries of the arrays that a failure may spoil."""
     builds: dict[tuple[str, int, bool, Wishes, Any], Build] = field(default_factory=dict)
 
+    def inexact_types(self, has_exact_arithmetic: bool = True) -> frozenset[np.dtype]:
+        """Those of its sums, and of the operations that may be rounded otherwise than NumPy's."""
+        operands = (e for statement in walk.statements(self.program.body) for e in walk.operands(statement))
+        return self.capture.sums | {
+            e.dtype
+            for e in walk.subexpressions(*operands)
+            if isinstance(e, Op) and (is_rounded_differently(e) or not has_exact_arithmetic)
+        }
+
     @cached_property
     def is_exact(self) -> bool:
-        """Whether it neither sums nor calls a transcendental function."""
-        operands = (e for statement in walk.statements(self.program.body) for e in walk.operands(statement))
-        return not self.capture.sums and not any(map(is_rounded_differently, walk.subexpressions(*operands)))
+        return not self.inexact_types()
 
     @cached_property
     def from_cupy_arrays(self) -> set[Symbol]:

@@ -13,7 +13,7 @@ from stencil_nb.compile.schedule.wishes import Wishes, parse_wishes
 
 MAX_THREADS = 1024
 
-_DESCRIPTIONS = {
+DESCRIPTIONS = {
     "auto": "NumPy at first, and Numba once compiling will repay its time",
     "numpy": "plain NumPy, nothing compiled",
     "numba": "fused kernels on CPU threads",
@@ -39,11 +39,11 @@ class Target:
 
 def targets() -> list[Target]:
     """List each target, whether it is available, and why not."""
-    reasons = {name: _obstacle(name) for name in _DESCRIPTIONS}
-    return [Target(name, _DESCRIPTIONS[name], not reason, reason) for name, reason in reasons.items()]
+    reasons = {name: obstacle(name) for name in DESCRIPTIONS}
+    return [Target(name, DESCRIPTIONS[name], not reason, reason) for name, reason in reasons.items()]
 
 
-def _obstacle(name: str) -> str:
+def obstacle(name: str) -> str:
     family, _, place = name.partition(":")
     match family:
         case "numpy":
@@ -57,9 +57,9 @@ def _obstacle(name: str) -> str:
 
 def known(name: str) -> str:
     """The target that `name` stands for, available or not. Raise ValueError if there is none."""
-    if name not in _DESCRIPTIONS and not re.fullmatch(r"(cupy|mpi):[0-9]{1,6}", str(name)):
-        nearest = difflib.get_close_matches(str(name).lower(), _DESCRIPTIONS, n=1)
-        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The targets are {', '.join(_DESCRIPTIONS)}."
+    if name not in DESCRIPTIONS and not re.fullmatch(r"(cupy|mpi):[0-9]{1,6}", str(name)):
+        nearest = difflib.get_close_matches(str(name).lower(), DESCRIPTIONS, n=1)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The targets are {', '.join(DESCRIPTIONS)}."
         raise ValueError(f"unknown target {name!r}. {hint}")
     return "numba" if name == "auto" else name
 
@@ -67,7 +67,7 @@ def known(name: str) -> str:
 def resolve(name: str) -> str:
     """The target that `name` stands for. Raise ValueError if it is unknown or missing."""
     target = known(name)
-    if reason := _obstacle(target):
+    if reason := obstacle(target):
         usable = ", ".join(each.name for each in targets() if each.available)
         raise ValueError(f"target {name!r} is not available: {reason}. Available: {usable}.")
     return target
@@ -112,14 +112,18 @@ class Options:
             object.__setattr__(self, "threads", int(self.threads))
 
     @property
+    def _is_xla(self) -> bool:
+        return self.target.startswith("jax")
+
+    @property
     def is_exact(self) -> bool:
         """Whether plain arithmetic is rounded as NumPy's is."""
-        return not (self.fast_math or self.target.startswith("jax"))
+        return not (self.fast_math or self._is_xla)
 
     @property
     def has_device(self) -> bool:
         """Whether compiled code works on copies of the user's arrays."""
-        return self.target.startswith(("jax", "cupy")) or self.has_remote_ranks
+        return self._is_xla or self.target.startswith("cupy") or self.has_remote_ranks
 
     @property
     def has_remote_ranks(self) -> bool:
@@ -129,7 +133,7 @@ class Options:
     @property
     def keeps_products(self) -> bool:
         """Whether a large matrix product stays in compiled code. XLA has kernels of its own for it."""
-        return self.target.startswith("jax")
+        return self._is_xla
 
     @property
     def takes_cupy(self) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from stencil_nb.compile.errors import CompileError
 from stencil_nb.runtime.api import run
-from stencil_nb.runtime.targets import Options, _obstacle
+from stencil_nb.runtime.targets import Options, obstacle
 
 _CELL = """
 for step in range(steps):
@@ -30,7 +30,7 @@ def _start() -> dict[str, Any]:
 
 def probe(target: str) -> dict[str, str]:
     """One item, whose key is `absent`, `failed`, `wrong` or `right`."""
-    if reason := _obstacle(target):
+    if reason := obstacle(target):
         return {"absent": reason}
     expected, got = _start(), _start()
     exec(_CELL, expected)

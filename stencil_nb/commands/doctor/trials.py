@@ -17,7 +17,7 @@ from stencil_nb.commands.doctor.packages import cuda_extra
 from stencil_nb.commands.installation import child_environment
 from stencil_nb.commands.requirements import declared, install_command
 from stencil_nb.compile.cache import CACHE_VARIABLE, cache_folder
-from stencil_nb.runtime.targets import _DESCRIPTIONS
+from stencil_nb.runtime.targets import DESCRIPTIONS
 
 _ALIASES = ("auto", "numpy", "jax")
 """These run nothing that another target does not."""
@@ -33,7 +33,7 @@ _SETTINGS["mpi"] = _SETTINGS["numba"]
 
 def every_target() -> list[str]:
     """Available or not, since even asking that loads drivers."""
-    return [name for name in _DESCRIPTIONS if name not in _ALIASES]
+    return [name for name in DESCRIPTIONS if name not in _ALIASES]
 
 
 def check(target: str, is_required: bool, timeout: float) -> Finding:

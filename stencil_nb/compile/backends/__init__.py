@@ -33,6 +33,7 @@ class KernelSummary:
     schedule: str = ""
     distribution: str = ""
     undistributed: str = ""
+    trips_in_a_pass: int = 1
 
 
 class Launch(Protocol):

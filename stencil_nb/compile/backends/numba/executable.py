@@ -98,7 +98,10 @@ class Executable:
             kernel = source.kernel
             if kernel in schedules and source.stages[0] is kernel.stages[0]:
                 spans = tuple(span for stage in kernel.stages for span in stage.statement.spans)
-                found.append(KernelSummary(source.name, spans, kernel.reason, schedule=schedules[kernel]))
+                text, trips = schedules[kernel]
+                found.append(
+                    KernelSummary(source.name, spans, kernel.reason, (), text, trips_in_a_pass=trips)
+                )
         loose = tuple(span for statement in self.driver.element_statements for span in statement.spans)
         return [*found, KernelSummary("drive", loose, "")] if loose or not found else found
 

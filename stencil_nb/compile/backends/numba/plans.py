@@ -92,14 +92,18 @@ class Plans:
         # Pairs of trips are followed by a single one.
         return trips + -trips % (self._tiling(wave, trial).depth * wave.span) + wave.span - 1
 
-    def descriptions(self) -> dict[Kernel, str]:
-        """For the kernels of the loops as they were written. Where most trips go in pairs, it is of those."""
+    def descriptions(self) -> dict[Kernel, tuple[str, int]]:
+        """For the kernels of the loops as they were written: words, and the trips in a pass over memory.
+
+        Where most trips go in pairs, both are of those.
+        """
         leaps = {wave.loop.counter: wave for wave in self._tilings if isinstance(wave.loop, Leap)}
-        found: dict[Kernel, str] = {}
+        found: dict[Kernel, tuple[str, int]] = {}
         for wave in (wave for wave in self._tilings if not isinstance(wave.loop, Leap)):
             usual = leaps.get(wave.loop.counter, wave) if wave.loop else wave
             basis = self.tuner.basis if self.tuner and usual is self._heaviest else "the model"
             basis = f"your settings and {basis}" if self._is_wished else basis
-            text = describe(usual, self._tiling(usual, None), basis, list(self._driver.spares))
-            found |= dict.fromkeys(wave.kernels, text)
+            tiling = self._tiling(usual, None)
+            text = describe(usual, tiling, basis, list(self._driver.spares))
+            found |= dict.fromkeys(wave.kernels, (text, tiling.depth * usual.span))
         return found
