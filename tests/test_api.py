@@ -177,8 +177,8 @@ def test_the_report_shows_code_and_escapes_text():
     assert "over [3]" in report.source("ir")
     assert "&lt;b&gt;bold" in report._repr_html_()
     assert "<i>" not in report._repr_html_()
-    with pytest.raises(ValueError, match="no MPI"):
-        report.source("mpi")
+    with pytest.raises(ValueError, match="Did you mean 'mpi'"):
+        report.source("mpj")
 
 
 @pytest.mark.parametrize(
