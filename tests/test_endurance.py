@@ -64,10 +64,14 @@ def interrupted(action, delay):
         target=lambda: (begin.wait(), time.sleep(delay), signal.raise_signal(signal.SIGINT))
     )
     timer.start()
-    with pytest.raises(KeyboardInterrupt):
-        begin.set()
-        action()
-        timer.join()
+    gc.disable()  # Until the run has begun, Python would lose an interrupt in a collection's callbacks.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            begin.set()
+            action()
+            timer.join()
+    finally:
+        gc.enable()
     timer.join()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
@@ -97,8 +101,7 @@ def interrupt_at_call(number, action):
     calls, sent = itertools.count(), []
 
     def count(frame, event, _):
-        # An exception in a finaliser is lost, as it is in any Python program.
-        if event == "call" and next(calls) >= number and not sent and not is_finalising(frame):
+        if event == "call" and next(calls) >= number and not sent and not is_unfair(frame):
             sent.append(True)
             signal.raise_signal(signal.SIGINT)
 
@@ -113,29 +116,51 @@ def interrupt_at_call(number, action):
     return False
 
 
-def is_finalising(frame):
-    """Or resuming a generator, which may be to close it."""
+def is_unfair(frame):
+    """In a finaliser before or after the run. A generator that a profiler stops skips its clean-up."""
     callers = (caller.f_code for caller, _ in traceback.walk_stack(frame))
     is_callback = frame.f_code.co_name == "<lambda>" or any(
         code.co_filename == weakref.__file__ for code in callers
     )
-    return is_callback or frame.f_code.co_flags & inspect.CO_GENERATOR
+    is_outside = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    return (is_callback and is_outside) or frame.f_code.co_flags & inspect.CO_GENERATOR
 
 
 @pytest.mark.parametrize(
     ("loop", "target"), [("compiled", "numba"), ("opened", "numba"), ("compiled", "cupy:emulated")]
 )
 def test_an_interrupt_at_each_call_in_turn(loop, target):
-    cell, digests = LOOPS[loop][0], []
+    cell, digests, hook = LOOPS[loop][0], [], sys.unraisablehook
     run(cell, state(20, 2), target=usable(target))
-    for number in itertools.count():
+    # A run makes under a thousand. The emulator adds some for each block that a stopped finaliser leaves.
+    for number in range(1500):
         namespace = state(20, 2)
         if not interrupt_at_call(number, lambda n=namespace: run(cell, n, target=target)):
             break
         digests.append(digest(namespace))
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        assert (signal.getsignal(signal.SIGINT), sys.unraisablehook) == (signal.default_int_handler, hook)
     assert {count for count, _ in digests} >= {0, 2}
     assert_whole_steps(set(digests), 20)
+
+
+class Finalised:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("after", [COMPILED, OPENED, "pass"], ids=["compiled", "opened", "nothing"])
+def test_an_interrupt_in_a_finaliser_stops_the_run(after):
+    namespace, hook = state(20, 9) | {"Finalised": Finalised}, sys.unraisablehook
+    with pytest.raises(KeyboardInterrupt):
+        run(f"Finalised()\n{after}", namespace)
+    assert (namespace["count"], sys.unraisablehook) == (0, hook)
+
+
+def test_an_error_in_a_finaliser_is_reported_as_usual(monkeypatch):
+    reported = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda unraisable: reported.append(unraisable.exc_type))
+    run("class Faulty:\n    def __del__(self): 1 / 0\nFaulty()\npass", {})
+    assert reported == [ZeroDivisionError]
 
 
 def test_interrupts_while_numba_is_imported_and_compiles(tmp_path):

@@ -7,6 +7,7 @@ code at the next trip of any loop.
 import contextlib
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -38,6 +39,7 @@ class Interrupts:
         self._shielded = False
         """Compiled code has results that the user's variables do not show yet."""
         self._previous: Callable[[int, FrameType | None], Any] | None = None
+        self._report_unraisable = sys.unraisablehook
         self._process = os.getpid()
 
     def install(self) -> None:
@@ -46,9 +48,12 @@ class Interrupts:
         ):
             self._previous = previous
             signal.signal(signal.SIGINT, self._receive)
+            self._report_unraisable, sys.unraisablehook = sys.unraisablehook, self._recover
 
     def uninstall(self) -> None:
-        # The user's code may have set a handler of its own, which then stays.
+        # The user's code may have set a hook or a handler of its own, which then stays.
+        if sys.unraisablehook == self._recover:
+            sys.unraisablehook = self._report_unraisable
         if self._previous and signal.getsignal(signal.SIGINT) == self._receive:
             signal.signal(signal.SIGINT, self._previous)
 
@@ -81,6 +86,14 @@ class Interrupts:
             self._process, self.mid_step = os.getpid(), False
         if not _is_protected(frame):
             self.deliver()
+
+    @protected
+    def _recover(self, unraisable: "sys.UnraisableHookArgs") -> None:
+        """Python drops what a finaliser or a callback raises. JAX has one on every garbage collection."""
+        if unraisable.exc_type is KeyboardInterrupt:
+            self.pending += 1 + self.mid_step
+        else:
+            self._report_unraisable(unraisable)
 
     def deliver(self) -> None:
         """Pass a pending interrupt on, if now is the time."""
