@@ -17,7 +17,16 @@ NEEDS = {
     "test_fields.py": ["bokeh"],
     "test_panel.py": ["IPython", "anywidget", "bokeh"],
     "test_batch.py": ["IPython", "anywidget", "bokeh", "ipykernel", "nbclient"],
-    "test_lessons.py": ["IPython", "anywidget", "bokeh", "ipykernel", "jax", "nbclient"],
+    "test_lessons.py": [
+        "IPython",
+        "anywidget",
+        "bokeh",
+        "ipykernel",
+        "ipyparallel",
+        "jax",
+        "mpi4py",
+        "nbclient",
+    ],
     "test_workshop.py": ["IPython", "bokeh"],
     "test_browser.py": ["IPython", "anywidget", "bokeh", "jupyterlab", "notebook", "playwright"],
 }
