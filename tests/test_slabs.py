@@ -87,6 +87,20 @@ def test_point_sources_need_no_meeting_and_receivers_one(cut):
     assert merges(cut(*sources, "heard[n] = u[i, j]", setup=setup, halo=3)[1]) == 1
 
 
+@pytest.mark.parametrize("halo", [1, 3])
+@pytest.mark.parametrize(
+    ("line", "meetings"),
+    [
+        ("np.add.at(u, (i, j), n)", 0),
+        ("for k in range(4): u[i[k], j[k]] = k", 0),
+        ("for k in range(4): u[i[k], j[k]] += u[i[k] - 1, 2]", 2),
+    ],
+)
+def test_a_loop_over_a_few_points(cut, line, meetings, halo):
+    setup = f"{GRID}; i, j = np.array([3, 48, 48, -1]), np.array([4, 5, 5, 6])"
+    assert merges(cut(SMOOTH, line, setup=setup, halo=halo)[1]) == meetings
+
+
 @pytest.mark.parametrize("ranks", [1, 3, 7])
 @pytest.mark.parametrize(
     "line",
@@ -151,6 +165,7 @@ def test_a_recurrence_down_the_rows_is_split_by_columns(cut):
     ("cell", "reason"),
     [
         ("u[:70] += v[:70].T; v += u", "line 1 reads across the slabs of"),
+        ("np.add.at(u, (u[:, 3:].astype(int), 0), 1)", "line 1 goes through u in order"),
         ("v[:] = u[(u % 9).astype(int), np.arange(70)]", "line 1 reads many elements that every rank"),
         (
             "for n in range(2):\n u += 1\n for i in range(1, 96): u[i, 3] += u[i - 1, 3]",

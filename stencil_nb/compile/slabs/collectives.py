@@ -15,11 +15,13 @@ import numpy as np
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.passes.rehearsal import without_data
 from stencil_nb.compile.slabs.planes import Footprint, Planes, between_wraps, driver_of, is_known
 from stencil_nb.compile.slabs.splitting import ArrayStatement, NotDistributable, Splitting
 
 _ALWAYS_SMALL = 4096
 """Every rank can afford this many elements, and otherwise a quarter of the grid."""
+_FEW_POINTS = 256
 _BLOCKS_PER_RANK, _LONGEST_BLOCK = 16, 4096
 
 
@@ -102,6 +104,8 @@ class _Rewriter:
         """A loop that only reads planes in order, as a sum down the rows does, can fetch each."""
         inner = list(walk.statements(loop.body))
         is_elementwise = not any(getattr(statement, "shape", ()) for statement in inner)
+        if is_elementwise and self._visits_a_few_points(loop):
+            return
         touched = (walk.accesses(s) if is_elementwise else filter(None, [walk.target_of(s)]) for s in inner)
         for access in itertools.chain(*touched):
             index = self._splitting.index(access)
@@ -110,6 +114,18 @@ class _Rewriter:
                     f"the loop on line {loop.span.line} goes through {access.buffer.label} in order, "
                     "so each rank would wait for the one before"
                 )
+
+    def _visits_a_few_points(self, loop: ir.Loop) -> bool:
+        """Whether it is short, and looks its planes up in a list. It can then fetch each element."""
+        inner, looked_up = list(walk.statements(loop.body)), set[ir.Symbol]()
+        without_data(loop.body, looked_up)
+        trips = math.prod(each.expected_trips for each in (loop, *inner) if isinstance(each, ir.Loop))
+        indices = (self._splitting.index(access) for each in inner for access in walk.accesses(each))
+        return trips <= _FEW_POINTS and all(
+            any(isinstance(atom, ir.Lookup) or atom in looked_up for atom in index.atoms())
+            for index in indices
+            if index
+        )
 
     def _refuse_far_reads(self, statement: ArrayStatement, driver: int | None) -> None:
         for load, _ in self._splitting.split_loads(statement):
