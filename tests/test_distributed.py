@@ -10,7 +10,8 @@ from oracle import ROOT, usable
 
 from stencil_nb.compile.backends.mpi.availability import mpiexec
 
-PARTS = ["making", "kernels", "outside_kernels", "refusals", "saving"]
+PARTS = ["making", "kernels", "outside_kernels", "views", "refusals", "saving"]
+PARTS += ["one_rank_reports", "ranks_that_differ"]
 
 
 def launch(ranks, *arguments):
@@ -54,3 +55,17 @@ def test_an_exception_is_printed_once_and_ends_all_ranks(failing, reporter, tmp_
     assert 'failing.py", line 3' in done.stderr
     assert f"Raised on rank {reporter} of 3" in done.stderr
     assert "finished" not in done.stdout
+
+
+def test_a_rank_that_leaves_early_ends_the_others(tmp_path):
+    script = tmp_path / "leaving.py"
+    script.write_text(
+        "import sys\n"
+        "from stencil_nb import distributed\n"
+        "u = distributed.zeros(9)\n"
+        "if distributed.rank() == 1: sys.exit('no input file')\n"
+        "distributed.gather(u)\n"
+    )
+    done = launch(3, script)
+    assert "no input file" in done.stderr
+    assert done.stderr.count("rank 0 is at gather, and rank 1 at the end of the script") == 1

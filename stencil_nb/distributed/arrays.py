@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from stencil_nb.compile.backends.mpi import world
+from stencil_nb.compile.backends.mpi import agreement, world
 from stencil_nb.compile.backends.mpi.slab import Slab
-from stencil_nb.compile.capture.memory import Descriptor, Spread
+from stencil_nb.compile.capture.memory import Descriptor, Spread, window_on_whole
+from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.slabs.splitting import share
 from stencil_nb.distributed import operations
@@ -22,7 +23,13 @@ _ADDRESSES = itertools.count(1 << 64, 1 << 64)
 """Where whole arrays are said to lie: past all real memory."""
 _VIEWS = {np.transpose, np.swapaxes, np.moveaxis, np.squeeze, np.expand_dims, np.flip, np.flipud, np.fliplr}
 _FACTS = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
-_METHODS = ("sum", "max", "min", "mean", "std", "var", "all", "any", "clip", "swapaxes", "squeeze", "ravel")
+_AS_ATTRIBUTES: dict[Any, Callable[..., Any]] = {
+    np.reshape: lambda a, shape, order="C": a.reshape(shape, order=order),
+    np.ravel: lambda a, order="C": a.ravel(order),
+    np.real: lambda val: val.real,
+    np.imag: lambda val: val.imag,
+}
+_METHODS = ("sum", "max", "min", "mean", "std", "var", "all", "any", "clip", "swapaxes", "squeeze")
 
 
 class Array(Spread, NDArrayOperatorsMixin):
@@ -47,11 +54,31 @@ class Array(Spread, NDArrayOperatorsMixin):
         array._origin = array._shape_only.ctypes.data
         return array
 
-    def _view(self, shape_only: np.ndarray) -> Array:
+    def _view(self, shape_only: np.ndarray) -> Any:
+        if not shape_only.size:
+            return np.empty(shape_only.shape, self.dtype)
         view, address = Array.__new__(Array), self._whole.address + shape_only.ctypes.data - self._origin
         part = Descriptor(address, shape_only.shape, shape_only.strides, self.dtype)
         vars(view).update(vars(self), _shape_only=shape_only, _part=part)
         return view
+
+    @property
+    def _base(self) -> Array:
+        return Array._of_slab(self._slab, self._buffer, self._axis)
+
+    @property
+    def _is_reshaped(self) -> bool:
+        try:
+            window_on_whole(self)
+        except Decline:
+            return True
+        return False
+
+    def _taken_from(self, base: np.ndarray) -> np.ndarray:
+        """A copy of this view, from a NumPy copy of its whole array."""
+        memory = np.ascontiguousarray(base.transpose(ir.memory_order(self._buffer)))
+        offset = self._part.address - self._whole.address
+        return np.ndarray(self.shape, self.dtype, memory, offset, self.strides).copy()
 
     shape = property(lambda self: self._shape_only.shape)
     strides = property(lambda self: self._shape_only.strides)
@@ -62,6 +89,22 @@ class Array(Spread, NDArrayOperatorsMixin):
     nbytes = property(lambda self: self._shape_only.nbytes)
     flags = property(lambda self: self._shape_only.flags)
     T = property(np.transpose)
+
+    @property
+    def real(self) -> Any:
+        return self._unless_complex("real")
+
+    @property
+    def imag(self) -> Any:
+        return np.zeros_like(self._unless_complex("imag"))
+
+    def _unless_complex(self, part: str) -> Any:
+        if self.dtype.kind == "c":
+            raise TypeError(
+                f"a distributed array has no view of its {part} part. Inside a @stencil function it can be "
+                f"read, as in z.{part}.copy()."
+            )
+        return self
 
     @property
     def owned(self) -> tuple[slice, ...]:
@@ -116,6 +159,7 @@ class Array(Spread, NDArrayOperatorsMixin):
         communicator = world.communicator()
         order = ir.memory_order(self._buffer)
         offset = (self._part.address - self._whole.address) // self.itemsize
+        agreement.meet("the reading of an element", offset)
         place = list(np.unravel_index(offset, [self._whole.shape[k] for k in order]))
         position, length = order.index(self._axis), self._whole.shape[self._axis]
         owner = next(
@@ -141,15 +185,25 @@ class Array(Spread, NDArrayOperatorsMixin):
             return function(*(getattr(arg, "_shape_only", arg) for arg in args), **keywords)
         if function in _VIEWS and args:
             return self._view(function(self._shape_only, *args[1:], **keywords))
-        if function in (np.reshape, np.ravel):
-            return self.reshape(*(args[1:] or keywords.values() or [-1]))
+        if function in _AS_ATTRIBUTES:
+            return _AS_ATTRIBUTES[function](*args, **keywords)
         return operations.call(function, *args, **keywords)
 
-    def reshape(self, *shape: Any) -> Array:
+    def reshape(self, *shape: Any, order: Any = "C") -> Any:
         """Only as a view. Compiled code takes it if it leaves the whole array's axes apart."""
-        return self._view(self._shape_only.reshape(*shape, copy=False))
+        try:
+            return self._view(self._shape_only.reshape(*shape, order=order, copy=False))
+        except ValueError:
+            np.broadcast_to(False, self.size).reshape(*shape, order=order)  # A wrong shape has NumPy's error.
+        raise TypeError("a distributed array can be reshaped only as a view. Gather it first.")
 
-    def transpose(self, *axes: Any) -> Array:
+    def ravel(self, order: Any = "C") -> Any:
+        is_in_order = self.flags.f_contiguous if order == "F" else self.flags.c_contiguous
+        if not is_in_order and order != "C":
+            raise TypeError(f"a distributed array cannot be flattened in order {order!r}. Gather it first.")
+        return (self if is_in_order else self.copy()).reshape(-1, order="F" if order == "F" else "C")
+
+    def transpose(self, *axes: Any) -> Any:
         return self._view(self._shape_only.transpose(*axes))
 
     def copy(self) -> Any:

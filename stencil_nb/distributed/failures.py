@@ -1,7 +1,9 @@
-"""An exception that nobody catches is printed once, and ends the ranks that would wait for ever."""
+"""A rank that fails or leaves early says so once, and ends the ranks that would wait for ever."""
 
+import atexit
 import contextlib
 import functools
+import os
 import signal
 import sys
 import time
@@ -9,7 +11,9 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
-from stencil_nb.compile.backends.mpi import world
+from mpi4py import MPI
+
+from stencil_nb.compile.backends.mpi import agreement, world
 
 _TAG = 32767
 _GRACE = 0.5
@@ -19,6 +23,16 @@ _GRACE = 0.5
 def install() -> None:
     if world.communicator().size > 1:
         sys.excepthook = functools.partial(_end_all, sys.excepthook)
+        atexit.register(_wait_for_the_others, os.getpid())
+
+
+def _wait_for_the_others(owner: int) -> None:
+    """Those that still count on this rank get an error."""
+    ending = agreement.Proposal("the end of the script", "")
+    while os.getpid() == owner and not MPI.Is_finalized():
+        with contextlib.suppress(agreement.OutOfStep):
+            agreement.propose(ending, is_patient=True)
+            return
 
 
 def _end_all(
@@ -49,13 +63,14 @@ def _end_all(
 
 
 @contextlib.contextmanager
-def together() -> Iterator[None]:
+def together(place: str) -> Iterator[None]:
     """If this fails on any rank, it raises on all, so that they can all go on alike."""
     own = None
     try:
         yield
     except Exception as error:
         own = error
+    agreement.meet(place)
     errors = [error for error in world.communicator().allgather(own) if error]
     if errors:
         raise own or errors[0]

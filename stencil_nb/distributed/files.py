@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from stencil_nb.compile.backends.mpi import world
+from stencil_nb.compile.backends.mpi import agreement, world
 from stencil_nb.distributed.arrays import Array
 from stencil_nb.distributed.failures import together
 from stencil_nb.distributed.making import as_whole, rank, zeros
@@ -22,10 +22,11 @@ def save(path: str | os.PathLike[str], array: Any) -> None:
     """As `np.save`. The file is written under another name, and takes this one only when it is complete."""
     array, name, communicator = as_whole(array), os.fspath(path), world.communicator()
     target = Path(os.path.realpath(name if name.endswith(".npy") else f"{name}.npy"))
-    draft = communicator.bcast(target.with_name(f".{target.name}.{secrets.token_hex(4)}.part"))
+    agreement.meet("save", target.name, np.shape(array))
+    draft = communicator.bcast(target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.part"))
     try:
         header = io.BytesIO()
-        with together():
+        with together("save"):
             if isinstance(array, Array):
                 facts = {
                     "descr": np.lib.format.dtype_to_descr(array.dtype),
@@ -37,12 +38,16 @@ def save(path: str | os.PathLike[str], array: Any) -> None:
                 np.save(header, array, allow_pickle=False)
             if rank() == 0:
                 draft.write_bytes(header.getvalue())
-        with together():
+        with together("save"):
             if isinstance(array, Array):
                 _write_part(draft, header.tell(), array)
-        with together():
+        with together("save"):
             if rank() == 0:
                 _publish(draft, target)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise OSError(error.errno, error.strerror, name) from None  # The draft's name would puzzle.
     finally:
         if rank() == 0:
             draft.unlink(missing_ok=True)
@@ -80,12 +85,12 @@ def _publish(draft: Path, target: Path) -> None:
 
 def load(path: str | os.PathLike[str]) -> Array:
     """A `.npy` file, whatever wrote it. Each rank reads only its own planes."""
-    with together():
+    with together("load"):
         try:
             stored = np.lib.format.open_memmap(path, "r")
         except (ValueError, EOFError) as error:
             raise ValueError(f"{os.fspath(path)} is not a whole .npy file of numbers: {error}") from None
     array = zeros(stored.shape, stored.dtype.newbyteorder("="))
-    with together():
+    with together("load"):
         array.local[...] = stored[array.owned]
     return array

@@ -9,8 +9,9 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike, DTypeLike
 
-from stencil_nb.compile.backends.mpi import world
+from stencil_nb.compile.backends.mpi import agreement, world
 from stencil_nb.compile.backends.mpi.slab import Slab
+from stencil_nb.compile.capture.python_calls import declare_pure
 from stencil_nb.compile.capture.values import supported
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
@@ -19,11 +20,13 @@ from stencil_nb.distributed.arrays import Array
 from stencil_nb.distributed.failures import together
 
 
+@declare_pure
 def rank() -> int:
     """The number of this rank, from 0."""
     return world.communicator().rank
 
 
+@declare_pure
 def ranks() -> int:
     """How many ranks there are."""
     return world.communicator().size
@@ -48,7 +51,7 @@ def zeros(shape: int | Iterable[int], dtype: DTypeLike = float) -> Array:
 
 def full(shape: int | Iterable[int], value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     array = zeros(shape, np.asarray(value).dtype if dtype is None else dtype)
-    array.local[...] = np.broadcast_to(value, array.shape)[array.owned]
+    array.local[...] = np.broadcast_to(np.full(np.shape(value), value, array.dtype), array.shape)[array.owned]
     return array
 
 
@@ -57,7 +60,7 @@ def from_function(
 ) -> Array:
     """`function` gets this rank's global indices: an integer array for each axis, shaped to broadcast."""
     array = zeros(shape, dtype)
-    with together():
+    with together("from_function"):
         if array.local.size:
             array.local[...] = function(*np.ix_(*(np.arange(part.start, part.stop) for part in array.owned)))
     return array
@@ -66,7 +69,7 @@ def from_function(
 def scatter(array: ArrayLike | None, root: int = 0) -> Array:
     """From the array on rank `root`. What the other ranks give is ignored."""
     communicator, whole = world.communicator(), np.empty(0)
-    with together():
+    with together("scatter"):
         if rank() == _checked(root):
             if array is None:
                 raise TypeError(f"rank {root} has to give the array to scatter, and gave None")
@@ -84,12 +87,16 @@ def scatter(array: ArrayLike | None, root: int = 0) -> Array:
 def gather(array: Any, root: int | None = 0) -> np.ndarray | None:
     """A NumPy copy on rank `root`, and None elsewhere. With no root, every rank gets it.
 
-    A view is gathered without the rest of its array.
+    A view is gathered without the rest of its array, unless it has been reshaped.
     """
     is_wanted = root is None or rank() == _checked(root)
+    if isinstance(array, Array) and array._is_reshaped:
+        whole = gather(array._base, root)
+        return None if whole is None else array._taken_from(whole)
     array = as_whole(array)
     if not isinstance(array, Array):
         return np.array(array) if is_wanted else None
+    agreement.meet("gather", array.shape, array.dtype, root if root is None else int(root))
     planes = np.ascontiguousarray(np.moveaxis(array.local, array._axis, 0))
     whole = np.empty((array.shape[array._axis] * is_wanted, *planes.shape[1:]), array.dtype)
     with _in_planes(array) as (counts, plane):

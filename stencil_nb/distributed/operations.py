@@ -1,6 +1,5 @@
 """One NumPy operation on distributed arrays, outside compiled code. It is compiled by itself."""
 
-import contextvars
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +8,7 @@ import numpy as np
 from stencil_nb.compile.capture.memory import Spread
 from stencil_nb.compile.errors import CompileError
 from stencil_nb.runtime.api import stencil
-
-_is_compiling = contextvars.ContextVar("is_compiling", default=False)
+from stencil_nb.runtime.lockstep import single_operation
 
 
 @stencil(target="numba", strict=True)
@@ -29,7 +27,7 @@ def _store(array: Any, key: Any, value: Any) -> None:
 
 
 def call(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    return _compiled(getattr(function, "__name__", "this"), _call, function, args, keywords)
+    return _compiled(getattr(function, "__name__", "this").lstrip("_"), _call, function, args, keywords)
 
 
 def load(array: Spread, key: Any) -> Any:
@@ -42,18 +40,18 @@ def store(array: Spread, key: Any, value: Any) -> None:
 
 def _compiled(name: str, kernel: Any, *args: Any) -> Any:
     reason = "it has no compiled form"
-    if _is_compiling.get():  # The compiler expects NumPy to raise, which it does before it reads anything.
+    if single_operation.get():  # The compiler expects NumPy to raise, which it does before it reads anything.
         kernel.__wrapped__(*_stand_in(args))
         if kernel is _store:  # It changes nothing, as the last part of `u[1:] += v` does not.
             return None
     else:
-        token = _is_compiling.set(True)
+        token = single_operation.set(name)
         try:
             return kernel(*args)
         except CompileError as error:
             reason = error.reason
         finally:
-            _is_compiling.reset(token)
+            single_operation.reset(token)
     raise TypeError(f"{name} cannot be used on a distributed array: {reason}. Gather the array first.")
 
 

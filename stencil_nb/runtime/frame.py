@@ -98,6 +98,8 @@ class Frame:
         except OutOfThreads as error:  # The next offer gets code that needs none.
             self.session.threads, self._shortage = 1, str(error)
         except MemoryError:  # NumPy needs less at once, or raises this on the right line.
+            if ready.lowered.program.spread:  # The other ranks have started, and cannot follow.
+                raise
             self._shortage = "there was not enough memory to run it compiled"
         return None
 

@@ -190,7 +190,7 @@ class RunningLoop:
         session, before, worthwhile = self._session, self._done, False
         if session.idle or before < self._next_offer or session.checker.is_narrowing:
             return False
-        ready = self._site.offer(session, self._roots)
+        ready = self._site.offer(session, self._roots, numbers[before:])
         if isinstance(ready, TooDear):
             session.idle = True
             return False

@@ -7,7 +7,7 @@ import contextlib
 import copy
 import textwrap
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -31,6 +31,7 @@ from stencil_nb.compile.schedule.wishes import Wishes
 from stencil_nb.compile.slabs.splitting import NotDistributable
 from stencil_nb.runtime import economy, forks
 from stencil_nb.runtime.listings import listing
+from stencil_nb.runtime.lockstep import Outline
 from stencil_nb.runtime.rollback import at_risk
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.syntax import jumps
@@ -59,7 +60,7 @@ class Lowered:
     traffic: Traffic
     at_risk: list[int] | None
     """Where checks depend on data: the tape entries of the arrays that a failure may spoil."""
-    builds: dict[tuple[str, int, bool, Wishes, Any], Build] = field(default_factory=dict)
+    builds: dict[Hashable, Build] = field(default_factory=dict)
 
     def inexact_types(self, has_exact_arithmetic: bool = True) -> frozenset[np.dtype]:
         """Those of its sums, and of the operations that may be rounded otherwise than NumPy's."""
@@ -81,6 +82,10 @@ class Lowered:
         if self.program.on_device:
             without_data(self.capture.program.body, found)
         return found
+
+    @cached_property
+    def outline(self) -> Outline:
+        return Outline(self.program)
 
     def lister(self, wishes: Wishes) -> Callable[[str], str]:
         return lambda target: listing(self.program, target, wishes)
@@ -158,6 +163,10 @@ class Site:
     def first_alone(self) -> Site:
         return Site(replace(self.region, statements=self.region.statements[:1]), self._varying)
 
+    @cached_property
+    def _wary(self) -> Site:
+        return Site(replace(self.region, is_wary=True), self._varying)
+
     def estimator(self, counted: bool) -> Site:
         """The loop for measuring. One over anything but a range keeps its variable as it now is."""
         if counted not in self._estimators:
@@ -170,7 +179,9 @@ class Site:
             )
         return self._estimators[counted]
 
-    def offer(self, session: Session, roots: Sequence[object]) -> Ready | Plain | Decline:
+    def offer(
+        self, session: Session, roots: Sequence[object], trips: range = range(1)
+    ) -> Ready | Plain | Decline:
         """Compiled code that fits the present state, or why there is none."""
         if not _RAISING_ERRSTATE.isdisjoint(np.geterr().values()):
             return Decline("np.errstate asks for floating-point errors, which compiled code does not raise")
@@ -193,6 +204,8 @@ class Site:
                     self.span,
                 )
             forks.claim(session.options.target)
+            if outcome.program.spread and not _is_agreed(session, outcome, values, self.span, trips):
+                return self._give_way(session, roots, trips, outcome.capture.count)
             build = _build(session, outcome)
             return Ready(outcome, build, values) if build else TooDear(outcome.capture.count)
         except TargetError:
@@ -210,6 +223,16 @@ class Site:
             session.fall_back(reason, self.span)
             session.faults[self] = Decline(reason)
             return session.faults[self]
+
+    def _give_way(
+        self, session: Session, roots: Sequence[object], trips: range, count: int
+    ) -> Ready | Plain | Decline:
+        """Offer less, since other ranks could not compile as much."""
+        if self.region.is_loop and not self.region.is_wary:
+            return self._wary.offer(session, roots, trips)
+        if count > 1:
+            return self.first_alone.offer(session, roots)
+        return Decline("the ranks do not all run this alike", self.span)
 
     def analyse(self, session: Session, roots: Sequence[object]) -> Outcome | None:
         """The outcome without machine code, for figures only, so that even a fault must not stop the run."""
@@ -293,9 +316,24 @@ def _optimised(outcome: Capture) -> Lowered | int:
     return Lowered(outcome, program, rehearsal, traffic, None if written is None else list(entries or ()))
 
 
-def _build(session: Session, lowered: Lowered) -> Build | None:
+def _build_key(session: Session) -> Hashable:
     options = session.options
-    key = options.target, session.threads, options.fast_math, options.wishes, default_device(options.target)
+    return options.target, session.threads, options.fast_math, options.wishes, default_device(options.target)
+
+
+def _is_agreed(session: Session, lowered: Lowered, values: list[Any], span: Span, trips: range) -> bool:
+    def build_anew() -> None:
+        lowered.builds.pop(key, None)
+        _build(session, lowered)
+
+    key = _build_key(session)
+    scalars = {variable: values[entry] for variable, entry in lowered.capture.parameters.items()}
+    settings = trips.start, trips.step, session.options.wishes
+    return lowered.outline.is_agreed(span, scalars, settings, key in lowered.builds, build_anew)
+
+
+def _build(session: Session, lowered: Lowered) -> Build | None:
+    key = _build_key(session)
     if key not in lowered.builds:
         if session.economy and not session.economy.buy(
             economy.compile_seconds(lowered.program, lowered.rehearsal)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from stencil_nb.compile.backends import Launch, Request
+from stencil_nb.runtime import lockstep
 from stencil_nb.runtime.launching import Flow, Running
 from stencil_nb.runtime.session import Session
 
@@ -42,8 +43,13 @@ def run_trips(
     )
     with interrupts.shield():
         try:
-            while not (is_over() or interrupts.is_due) and (cleared := horizon.clear(done)):
-                run(cleared, horizon.is_last(cleared))
+            while not is_over():
+                cleared, is_last = (range(0), True) if interrupts.is_due else horizon.clear(done)
+                if running.ready.lowered.program.spread:
+                    cleared, is_last = lockstep.fewest_trips(cleared, is_last)
+                if not cleared:
+                    break
+                run(cleared, is_last)
                 if observer and notify and session.observer_is_due() and not (is_over() or interrupts.is_due):
                     if session.steered:
                         break
@@ -72,8 +78,8 @@ class _Horizon:
         self._safe = 0 if rehearsal else self._end
         self._look = self._FIRST_LOOK
 
-    def clear(self, done: int) -> range:
-        """The next trips. Unless they end the run, two more are safe, because stopping takes one."""
+    def clear(self, done: int) -> tuple[range, bool]:
+        """The next trips, and whether they end the run. If not, two more are safe: stopping takes one."""
         while self._rehearsal and self._safe < min(self._end, done + self._look // 2):
             self._safe += self._rehearsal.advance(
                 self._numbers[self._safe :][: self._look], False, self._request
@@ -83,7 +89,5 @@ class _Horizon:
             if self._rehearsal.ended or self._rehearsal.abandoned:
                 self._end = self._safe
         self._look = min(self._look * 4, self._LONGEST_LOOK)
-        return self._numbers[done : self._end if self._safe == self._end else self._safe - 2]
-
-    def is_last(self, cleared: range) -> bool:
-        return cleared[-1] == self._numbers[self._end - 1]
+        is_last = self._safe == self._end
+        return self._numbers[done : self._end if is_last else self._safe - 2], is_last

@@ -12,6 +12,7 @@ from stencil_nb import distributed
 from stencil_nb.distributed import files
 
 FOLDER, SHAPE = Path(sys.argv[1]), (23, 9)
+SOURCES = np.array([2, 2, -3]), np.array([4, 4, 0])
 
 
 def start(i, j):
@@ -25,6 +26,9 @@ def waves(P, Vx, weights, steps):
         P -= weights * (Vx[1:] - Vx[:-1])
         P[0] = P[-2]
         P[11, 4] += n
+        np.add.at(P, SOURCES, 0.25)
+        for k in range(3):
+            Vx[SOURCES[0][k], SOURCES[1][k]] += k
         heard[n] = P[17, 2]
     return heard, P * 2, abs(P).max()
 
@@ -84,6 +88,81 @@ def outside_kernels():
         u[np.array([1, 23])] = 0
 
 
+def views():
+    u, want = distributed.from_function(start, SHAPE), np.fromfunction(start, SHAPE)
+    for view in (
+        lambda a: a[3:3],
+        lambda a: a.ravel()[5::2],
+        lambda a: np.reshape(a, (9, 23)).T,
+        lambda a: np.ravel(a.T, order="F"),
+        lambda a: a.T.reshape(-1, order="F"),
+        lambda a: a.real,
+    ):
+        same(view(u), view(want))
+    assert u[5:5].sum() == 0
+    for copying in (lambda: np.reshape(u, (9, 23), order="F"), lambda: u.ravel("F")):
+        with pytest.raises(TypeError, match="Gather it first"):
+            copying()
+    with pytest.raises(ValueError, match="cannot reshape"):
+        u.reshape(5, 5)
+    with pytest.raises(TypeError, match="no view of its imag part"):
+        np.imag(distributed.zeros(4, complex))
+    with pytest.raises(OverflowError):
+        distributed.full(4, 300, np.uint8)
+
+
+def reporting(u, steps, me, seen):
+    for n in range(steps):
+        u[1:-1] = 0.5 * (u[2:] + u[:-2])
+        if n % 20 == 0:
+            most = u.max()
+            if me == 0:
+                seen.append((n, most))
+
+
+def chatty(u, steps, me, seen):
+    for n in range(steps):
+        u[1:-1] = 0.5 * (u[2:] + u[:-2])
+        if me == 0:
+            seen.append(n)
+        u[0] += 1
+
+
+def sparing(u, steps, me, seen):
+    for n in range(steps):
+        u[1:-1] = 0.5 * (u[2:] + u[:-2])
+        if n % 20 == 0 and distributed.rank() == 0:
+            seen.append(n)
+
+
+def one_rank_reports():
+    for function, is_a_whole_loop in ((reporting, True), (sparing, True), (chatty, False)):
+        u, want = distributed.from_function(start, SHAPE), np.fromfunction(start, SHAPE)
+        seen, wanted, compiled = [], [], stencil_nb.stencil(strict=True)(function)
+        compiled(u, 50, distributed.rank(), seen)
+        function(want, 50, distributed.rank(), wanted)
+        same(u, want)
+        assert seen == wanted and bool(seen) == (distributed.rank() == 0)
+        assert ("loop n from" in compiled.report.source("ir")) == is_a_whole_loop
+
+
+def ranks_that_differ():
+    @stencil_nb.stencil
+    def scale(u, factor):
+        for _ in range(3):
+            u *= factor
+
+    u, is_first = distributed.full(SHAPE, 1.0), distributed.rank() == 0
+    scale(u, 2.0)
+    scale(u, np.float64(2) if is_first else 2.0)  # Only one rank has to capture this anew.
+    if distributed.ranks() > 1:
+        with pytest.raises(ValueError, match="ranks 0 and 1 are at multiply with different values"):
+            scale(u, 2.0 if is_first else 3.0)
+        with pytest.raises(ValueError, match="rank 0 is at the reading of an element, and rank 1 at gather"):
+            u[3, 4] if is_first else distributed.gather(u)
+    same(u, np.full(SHAPE, 64.0))
+
+
 def refusals():
     @stencil_nb.stencil
     def sweep(u):
@@ -114,7 +193,7 @@ def saving():
     same(distributed.load(FOLDER / "foreign.npy"), np.arange(35.0).reshape(5, 7).T)
     with pytest.raises(ValueError, match=r"cut\.npy is not a whole"):
         distributed.load(FOLDER / "cut.npy")
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(FileNotFoundError, match=r"missing.u\.npy'$"):
         distributed.save(FOLDER / "missing" / "u.npy", distributed.zeros(4))
 
 

@@ -53,7 +53,7 @@ class Builder:
         self.loops: list[Head] = []
         self.sums: set[np.dtype] = set()
         """The types of float that are added in an order of our own."""
-        self.estimating = False
+        self.estimating = self.is_wary = False
         """As in `Region`."""
         self.has_garbage = False
         """Whether `np.empty` is called."""

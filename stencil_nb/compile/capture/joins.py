@@ -72,6 +72,9 @@ def branch(
 ) -> None:
     """Capture both sides. With `may_leave`, trips that take a side which declines are left to Python."""
     if isinstance(condition, bool):
+        if may_leave and b.is_wary:
+            with b.on(b.path.fork()):
+                (otherwise if condition else then)()
         (then if condition else otherwise)()
         return
     span = b.span

@@ -4,6 +4,7 @@ import ast
 import math
 import sys
 import types
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,11 @@ _PURE = {abs, min, max, round, int, float, complex, bool, pow, divmod, *NUMPY_SC
 _PURE |= {
     function for function in vars(math).values() if callable(function) and not isinstance(function, type)
 }
+
+
+def declare_pure(function: Callable[[], int]) -> Callable[[], int]:
+    _PURE.add(function)
+    return function
 
 
 def is_pure(function: Any) -> bool:

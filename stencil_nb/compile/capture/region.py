@@ -51,6 +51,8 @@ class Region:
     """The program is only measured, never run, so statements with no compiled form are left out."""
     keeps_products: bool = False
     """Large matrix products are compiled, and not left to BLAS."""
+    is_wary: bool = False
+    """The side of an `if` that is not taken has to compile too, because another rank may take it."""
 
 
 @dataclass
@@ -163,7 +165,7 @@ class _Region:
     def loop(self) -> Capture:
         b, (node,) = self._b, self._region.statements
         assert isinstance(node, ast.For | ast.While)
-        step, bounds, b.may_leave = 1, (0, 0), True
+        step, bounds, b.may_leave, b.is_wary = 1, (0, 0), True, self._region.is_wary
         if isinstance(node, ast.For):
             step, bounds = (b.tape.assume(function, b.tape.roots[2]) for function in (_step, _counter_bounds))
             if bounds is None:
