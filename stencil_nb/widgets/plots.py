@@ -31,6 +31,7 @@ _HEIGHT = 200
 _GREY = "#858585"
 _BLUE = "#2f8be6"
 _FONT_SIZE = "13px"
+_PIXELS_BETWEEN_LABELS = 60
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def field_frame(sample: Curve | Image | str, scale: Scale | None) -> Frame:
         "y": {"start": -0.5, "end": rows - 0.5},
         "x_axis": {"axis_label": f"axis {sample.axes[1]}"},
         "y_axis": {"axis_label": f"axis {sample.axes[0]}"},
+        "x_ticks": {"desired_num_ticks": max(width // _PIXELS_BETWEEN_LABELS, 1)},
+        "y_ticks": {"desired_num_ticks": max(height // _PIXELS_BETWEEN_LABELS, 1)},
         "colours": {"low": max(low, -1e30), "high": min(high, 1e30), "palette": list(palette)},
         "colour_bar": {"low": scale.low, "high": scale.high, "palette": list(palette)},
         "bar": {"height": max(height, _HEIGHT // 2)},
@@ -89,6 +92,12 @@ def field_frame(sample: Curve | Image | str, scale: Scale | None) -> Frame:
     )
 
 
+def _key(target: str, peak: float | None) -> str:
+    if peak:
+        return f"- - {target}: copy {peak:.3g} GB/s"
+    return f"{target}: not a GPU's speed" if target.endswith(":emulated") else target
+
+
 def throughput_frame(history: ThroughputHistory) -> Frame:
     steps, rates, targets = history.points()
     peaks = {target: peak for target, peak in history.peaks.items() if peak}
@@ -101,10 +110,7 @@ def throughput_frame(history: ThroughputHistory) -> Frame:
         float(rates.max(initial=max(peaks.values(), default=1e-3))),
     )
     top *= 1.1 + 0.1 * len(history.peaks)
-    keys = [
-        f"{name}: copy {peak:.3g} GB/s" if peak else f"{name}: not a GPU's speed"
-        for name, peak in history.peaks.items()
-    ]
+    keys = [_key(target, peak) for target, peak in history.peaks.items()]
     models: dict[str, dict[str, Any]] = {
         "source": {"data": {"x": steps, "y": rates, **before, "colour": list(map(colour, targets))}},
         "x": {"start": 0, "end": right},
@@ -113,7 +119,7 @@ def throughput_frame(history: ThroughputHistory) -> Frame:
         "keys": {
             "data": {
                 "y": [top * (1 - 0.085 * number) for number in range(len(keys))],
-                "text": [f"- - {key}" for key in keys],
+                "text": keys,
                 "colour": list(map(colour, history.peaks)),
             }
         },
@@ -137,7 +143,7 @@ def _curve_figure() -> figure:
 def _image_figure() -> figure:
     plot = _figure("", "", frame_width=_HEIGHT)
     plot.grid.visible = False
-    plot.yaxis.ticker = _index_ticker()
+    plot.xaxis.ticker, plot.yaxis.ticker = _index_ticker("x_ticks"), _index_ticker("y_ticks")
     palette = PALETTES[False]
     # Pixels arrive as shares of their own range, so only the colour bar knows the field's values.
     by_level = LinearColorMapper(palette=palette, low=0, high=1, nan_color=MISSING, name="colours")
@@ -218,8 +224,8 @@ def _figure(x_label: str, y_label: str, **size: Any) -> figure:
     return plot
 
 
-def _index_ticker() -> BasicTicker:
-    return BasicTicker(min_interval=1, desired_num_ticks=4)
+def _index_ticker(name: str | None = None) -> BasicTicker:
+    return BasicTicker(min_interval=1, desired_num_ticks=4, name=name)
 
 
 def _source(*columns: str, name: str = "source") -> ColumnDataSource:

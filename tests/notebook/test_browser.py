@@ -4,6 +4,7 @@ import re
 
 import pytest
 from lab_driver import Notebook, jupyter_lab
+from oracle import usable
 from playwright.sync_api import expect, sync_playwright
 
 # One group, so that parallel workers share one server and one browser.
@@ -136,6 +137,31 @@ def test_the_dropdown_a_rerun_and_a_reload(open_notebook):
 
 def button(output, name):
     return output.locator(".stencil-header").get_by_role("button", name=name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("open_notebook", ["lab"], indirect=True)
+def test_ranks_are_watched_interrupted_and_left_for_threads(open_notebook):
+    cells = [
+        f"%%stencil -t {usable('mpi:2')} {flags}\n{ENDLESS}" for flags in ("--live u", "--panel --live u")
+    ]
+    notebook = open_notebook(cells[0], CHECK_WHOLE_STEP, cells[1])
+    output = notebook.start(1)
+    notebook.page.wait_for_function(f"{THROUGHPUT_POINTS} >= 3")
+    painted_field(output)
+    expect(output.locator(".stencil-code")).to_contain_text("owns planes 48:96")
+    expect(output).to_contain_text("in slabs along axis 0")
+    notebook.interrupt()
+    expect(output.locator(".stencil-status")).to_contain_text("Interrupted at step")
+    expect(notebook.run(2)).to_contain_text("whole step: True")
+
+    output = notebook.run(3)
+    for step, target in enumerate(("mpi:2", "numba", "mpi:2")):
+        assert paused_step(output) == step
+        output.locator(".stencil-target select").select_option(target)
+        button(output, "Step").click()
+        expect(output.locator(".stencil-status")).to_have_text(f"Paused at step {step + 1}")
+        expect(output.get_by_text("On the ranks:").first).to_have_count(int(target != "numba"))
 
 
 def paused_step(output):

@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-_COLOURS = {"numpy": "#8c8c8c", "numba": "#2f8be6", "jax": "#e0700f", "cupy": "#3fa34d"}
+_COLOURS = {"numpy": "#8c8c8c", "numba": "#2f8be6", "jax": "#e0700f", "cupy": "#3fa34d", "mpi": "#a35fd6"}
 _WIDTH, _LEFT, _RIGHT = 640, 110, 550
 
 
