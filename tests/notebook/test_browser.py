@@ -153,6 +153,7 @@ def test_ranks_are_watched_interrupted_and_left_for_threads(open_notebook):
     expect(output).to_contain_text("in slabs along axis 0")
     notebook.interrupt()
     expect(output.locator(".stencil-status")).to_contain_text("Interrupted at step")
+    notebook.wait_for_cell(1)
     expect(notebook.run(2)).to_contain_text("whole step: True")
 
     output = notebook.run(3)
