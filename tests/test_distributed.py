@@ -11,7 +11,9 @@ from oracle import ROOT, usable
 from stencil_nb.compile.backends.mpi.availability import mpiexec
 
 PARTS = ["making", "kernels", "outside_kernels", "views", "refusals", "saving"]
-PARTS += ["one_rank_reports", "ranks_that_differ"]
+PARTS += ["one_rank_reports", "ranks_that_differ", "one_rank_alone", "types"]
+
+IMPORTS = "import sys\nfrom mpi4py import MPI\nfrom stencil_nb import distributed\n"
 
 
 def launch(ranks, *arguments):
@@ -57,15 +59,21 @@ def test_an_exception_is_printed_once_and_ends_all_ranks(failing, reporter, tmp_
     assert "finished" not in done.stdout
 
 
-def test_a_rank_that_leaves_early_ends_the_others(tmp_path):
+@pytest.mark.parametrize("leaving", ["sys.exit()", "MPI.Finalize()"])
+def test_a_rank_that_leaves_early_ends_the_others(leaving, tmp_path):
     script = tmp_path / "leaving.py"
     script.write_text(
-        "import sys\n"
-        "from stencil_nb import distributed\n"
-        "u = distributed.zeros(9)\n"
-        "if distributed.rank() == 1: sys.exit('no input file')\n"
-        "distributed.gather(u)\n"
+        f"{IMPORTS}u = distributed.zeros(9)\nif distributed.rank() == 1: {leaving}\ndistributed.gather(u)\n"
     )
-    done = launch(3, script)
-    assert "no input file" in done.stderr
-    assert done.stderr.count("rank 0 is at gather, and rank 1 at the end of the script") == 1
+    assert launch(3, script).stderr.count("rank 0 is at gather, and rank 1 at the end of the script") == 1
+
+
+def test_a_script_goes_on_after_it_has_finalised_mpi(tmp_path):
+    script = tmp_path / "finalising.py"
+    script.write_text(f"{IMPORTS}MPI.Finalize()\nif distributed.rank() == 0: raise KeyError('afterwards')\n")
+    assert "KeyError: 'afterwards'" in launch(2, script).stderr
+
+
+def test_interrupts_that_arrive_apart_stop_all_ranks_after_one_step():
+    done = launch(2, ROOT / "tests/scripts/interrupted_ranks.py")
+    assert done.stdout.split() == ["whole"] * 3, done.stderr

@@ -45,10 +45,10 @@ class Array(Spread, NDArrayOperatorsMixin):
         raise TypeError("make a distributed array with zeros, full, from_function, scatter or load")
 
     @classmethod
-    def _of_slab(cls, slab: Slab, buffer: ir.Buffer, axis: int) -> Array:
+    def _of_slab(cls, slab: Slab, buffer: ir.Buffer, axis: int, birth: int) -> Array:
         Spread.is_in_use = True
         array, strides = cls.__new__(cls), tuple(stride * buffer.dtype.itemsize for stride in buffer.strides)
-        array._slab, array._buffer, array._axis = slab, buffer, axis
+        array._slab, array._buffer, array._axis, array._birth = slab, buffer, axis, birth
         array._whole = array._part = Descriptor(next(_ADDRESSES), buffer.shape, strides, buffer.dtype)
         array._shape_only = np.lib.stride_tricks.as_strided(np.zeros(1, buffer.dtype), buffer.shape, strides)
         array._origin = array._shape_only.ctypes.data
@@ -64,7 +64,7 @@ class Array(Spread, NDArrayOperatorsMixin):
 
     @property
     def _base(self) -> Array:
-        return Array._of_slab(self._slab, self._buffer, self._axis)
+        return Array._of_slab(self._slab, self._buffer, self._axis, self._birth)
 
     @property
     def _is_reshaped(self) -> bool:
@@ -159,7 +159,7 @@ class Array(Spread, NDArrayOperatorsMixin):
         communicator = world.communicator()
         order = ir.memory_order(self._buffer)
         offset = (self._part.address - self._whole.address) // self.itemsize
-        agreement.meet("the reading of an element", offset)
+        agreement.meet("the reading of an element", self._birth, offset)
         place = list(np.unravel_index(offset, [self._whole.shape[k] for k in order]))
         position, length = order.index(self._axis), self._whole.shape[self._axis]
         owner = next(

@@ -23,7 +23,10 @@ _GRACE = 0.5
 def install() -> None:
     if world.communicator().size > 1:
         sys.excepthook = functools.partial(_end_all, sys.excepthook)
-        atexit.register(_wait_for_the_others, os.getpid())
+        leave = functools.cache(functools.partial(_wait_for_the_others, os.getpid()))
+        atexit.register(leave)
+        # This is the first thing that MPI deletes when a script finalises it.
+        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: leave()), True)
 
 
 def _wait_for_the_others(owner: int) -> None:
@@ -38,6 +41,9 @@ def _wait_for_the_others(owner: int) -> None:
 def _end_all(
     usual: Callable[..., Any], kind: type[BaseException], error: BaseException, trace: TracebackType | None
 ) -> None:
+    if MPI.Is_finalized():
+        usual(kind, error, trace)
+        return
     communicator = world.communicator()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if issubclass(

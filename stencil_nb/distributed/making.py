@@ -19,17 +19,20 @@ from stencil_nb.compile.slabs.splitting import marching_axis, share
 from stencil_nb.distributed.arrays import Array
 from stencil_nb.distributed.failures import together
 
+_RANK, _RANKS = world.communicator().rank, world.communicator().size
+"""Asked once, so that they are still known after `MPI.Finalize()`."""
+
 
 @declare_pure
 def rank() -> int:
     """The number of this rank, from 0."""
-    return world.communicator().rank
+    return _RANK
 
 
 @declare_pure
 def ranks() -> int:
     """How many ranks there are."""
-    return world.communicator().size
+    return _RANKS
 
 
 def zeros(shape: int | Iterable[int], dtype: DTypeLike = float) -> Array:
@@ -46,7 +49,7 @@ def zeros(shape: int | Iterable[int], dtype: DTypeLike = float) -> Array:
         raise TypeError(f"a distributed array cannot have this type: {decline.reason}") from None
     axis = marching_axis(buffer)
     own = (*lengths[:axis], len(share(lengths[axis], rank(), ranks())), *lengths[axis + 1 :])
-    return Array._of_slab(Slab.of_zeros(own, buffer.dtype, axis), buffer, axis)
+    return Array._of_slab(Slab.of_zeros(own, buffer.dtype, axis), buffer, axis, next(agreement.births))
 
 
 def full(shape: int | Iterable[int], value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
@@ -96,7 +99,7 @@ def gather(array: Any, root: int | None = 0) -> np.ndarray | None:
     array = as_whole(array)
     if not isinstance(array, Array):
         return np.array(array) if is_wanted else None
-    agreement.meet("gather", array.shape, array.dtype, root if root is None else int(root))
+    agreement.meet("gather", array._birth, array.shape, array.dtype, root if root is None else int(root))
     planes = np.ascontiguousarray(np.moveaxis(array.local, array._axis, 0))
     whole = np.empty((array.shape[array._axis] * is_wanted, *planes.shape[1:]), array.dtype)
     with _in_planes(array) as (counts, plane):

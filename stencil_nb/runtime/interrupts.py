@@ -36,6 +36,8 @@ class Interrupts:
         self.pending = 0
         self.mid_step = False
         """Python is part way through a step."""
+        self.awaits_ranks = False
+        """Other ranks of the script take this loop's steps too, and not all have been interrupted yet."""
         self._shielded = False
         """Compiled code has results that the user's variables do not show yet."""
         self._previous: Callable[[int, FrameType | None], Any] | None = None
@@ -67,7 +69,7 @@ class Interrupts:
 
     @property
     def is_due(self) -> bool:
-        return self.pending > self.mid_step
+        return self.pending > (self.mid_step or self.awaits_ranks)
 
     @contextlib.contextmanager
     def shield(self) -> Iterator[None]:

@@ -62,7 +62,8 @@ class RunningLoop:
                 self._between_trips(last=True)
         finally:
             if not self._outer:
-                self._session.outermost, self._session.interrupts.mid_step = None, False
+                self._session.outermost = None
+                self._session.interrupts.mid_step = self._session.interrupts.awaits_ranks = False
 
     def trips(self, iterable: Iterable[Any]) -> Iterable[Any]:
         """The items for which Python has to run the body of a `for` loop."""

@@ -85,7 +85,7 @@ class Lowered:
 
     @cached_property
     def outline(self) -> Outline:
-        return Outline(self.program)
+        return Outline(self.capture, self.program)
 
     def lister(self, wishes: Wishes) -> Callable[[str], str]:
         return lambda target: listing(self.program, target, wishes)
@@ -327,9 +327,7 @@ def _is_agreed(session: Session, lowered: Lowered, values: list[Any], span: Span
         _build(session, lowered)
 
     key = _build_key(session)
-    scalars = {variable: values[entry] for variable, entry in lowered.capture.parameters.items()}
-    settings = trips.start, trips.step, session.options.wishes
-    return lowered.outline.is_agreed(span, scalars, settings, key in lowered.builds, build_anew)
+    return lowered.outline.is_agreed(session, span, values, trips, key in lowered.builds, build_anew)
 
 
 def _build(session: Session, lowered: Lowered) -> Build | None:

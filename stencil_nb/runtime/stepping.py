@@ -46,7 +46,7 @@ def run_trips(
             while not is_over():
                 cleared, is_last = (range(0), True) if interrupts.is_due else horizon.clear(done)
                 if running.ready.lowered.program.spread:
-                    cleared, is_last = lockstep.fewest_trips(cleared, is_last)
+                    cleared, is_last = lockstep.fewest_trips(cleared, is_last, interrupts)
                 if not cleared:
                     break
                 run(cleared, is_last)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from mpi4py import MPI
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stencil_nb
@@ -135,8 +136,22 @@ def sparing(u, steps, me, seen):
             seen.append(n)
 
 
+def note(u, me, seen):
+    most, first = u.max(), u[3, 4]  # Only one rank has a use for these.
+    if me == 0:
+        seen.append((most, first))
+
+
+def helped(u, steps, me, seen):
+    for _ in range(3):
+        u[1:-1] = 0.5 * (u[2:] + u[:-2])
+        note(u, me, seen)
+    u *= 2
+    note(u, me, seen)
+
+
 def one_rank_reports():
-    for function, is_a_whole_loop in ((reporting, True), (sparing, True), (chatty, False)):
+    for function, is_a_whole_loop in ((reporting, True), (sparing, True), (chatty, False), (helped, False)):
         u, want = distributed.from_function(start, SHAPE), np.fromfunction(start, SHAPE)
         seen, wanted, compiled = [], [], stencil_nb.stencil(strict=True)(function)
         compiled(u, 50, distributed.rank(), seen)
@@ -156,11 +171,35 @@ def ranks_that_differ():
     scale(u, 2.0)
     scale(u, np.float64(2) if is_first else 2.0)  # Only one rank has to capture this anew.
     if distributed.ranks() > 1:
-        with pytest.raises(ValueError, match="ranks 0 and 1 are at multiply with different values"):
+        with pytest.raises(ValueError, match="ranks 0 and 1 are at multiply with different arrays, scalars"):
             scale(u, 2.0 if is_first else 3.0)
         with pytest.raises(ValueError, match="rank 0 is at the reading of an element, and rank 1 at gather"):
             u[3, 4] if is_first else distributed.gather(u)
+        for call in (np.max, distributed.gather):
+            v = u + 1
+            with pytest.raises(ValueError, match="with different arrays"):
+                call(u if is_first else v)
     same(u, np.full(SHAPE, 64.0))
+
+
+def one_rank_alone():
+    def scaled(picture, u):
+        return picture / u.size + np.ones(u.shape), u[1:]
+
+    u = distributed.zeros(SHAPE)
+    if distributed.rank() == 0:
+        picture, view = stencil_nb.stencil(strict=True)(scaled)(np.full(SHAPE, 207.0), u)
+        assert (picture == 2).all() and view.shape == (22, 9)
+    MPI.COMM_WORLD.Barrier()
+
+
+def types():
+    def kinds(u, plain):
+        u += 1
+        return [isinstance(each, np.ndarray) for each in (u, u[1:], u[3:3], u * 2, plain)]
+
+    answers = stencil_nb.stencil(kinds)(distributed.zeros(SHAPE), np.zeros(3))
+    assert answers == [False, False, True, False, True]
 
 
 def refusals():

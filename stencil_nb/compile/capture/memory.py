@@ -30,6 +30,8 @@ class Spread:
     _whole: "Descriptor"
     _part: "Descriptor"
     _axis: int
+    _birth: int
+    """The number of the call that made it, which is the same on every rank."""
 
 
 @dataclass(frozen=True)

@@ -170,7 +170,20 @@ def _isinstance(b: Builder, value: Value, kinds: Value, /) -> Value:
     known, kind = arguments.plain(b, kinds), _type_of(b, value)
     if known is None or kind is None or is_mixed(value):
         raise Decline("this use of isinstance has no compiled form")
-    return b.tape.constant(b.tape.assume(issubclass, b.tape.constant(kind), known))
+    answers = {
+        b.tape.assume(issubclass, b.tape.constant(each), known)
+        for each in (_array_types(b, value) if isinstance(value, Array) and b.world.spread else [kind])
+    }
+    if len(answers) > 1:
+        raise Decline("isinstance asks whether a result is distributed, which is decided later")
+    return b.tape.constant(*answers)
+
+
+def _array_types(b: Builder, array: Array) -> set[type]:
+    """Those that it may have, beside distributed arrays."""
+    if array.buffer in b.world.inputs and array.buffer.size and 0 not in array.shape:
+        return {type(b.world.inputs[array.buffer][0].value)}
+    return {np.ndarray, *(type(known.value) for known, _ in b.world.inputs.values())}
 
 
 def _math(name: str, b: Builder, value: Value, /) -> Native:

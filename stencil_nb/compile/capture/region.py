@@ -30,7 +30,7 @@ from stencil_nb.compile.capture.values import (
 from stencil_nb.compile.capture.world import MAX_OPERATIONS, Lessons, OverBudget, Place, Restart, World
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import INT, Buffer, Program, Symbol, Var
+from stencil_nb.compile.ir.nodes import INT, Block, Buffer, Program, Symbol, Var
 
 _ESTIMATE_HANDICAP = MAX_OPERATIONS * 3 // 4
 """Figures for the report are worth only a part of the budget."""
@@ -129,6 +129,13 @@ def _step(numbers: range) -> int:
     return numbers.step
 
 
+def _touched(spread: dict[Buffer, int], body: Block, outputs: tuple[Symbol, ...]) -> dict[Buffer, int]:
+    """One rank may ask a distributed array for its shape, and that must not involve the others."""
+    statements = walk.statements(body if spread else ())
+    touched = {*outputs, *(s for each in statements for s in (*walk.reads(each), *walk.writes(each)))}
+    return {buffer: axis for buffer, axis in spread.items() if buffer in touched}
+
+
 class _Region:
     def __init__(self, region: Region, world: World) -> None:
         self._region = region
@@ -194,7 +201,12 @@ class _Region:
         ]
         outputs = tuple(dict.fromkeys(symbol for value in results for symbol in _symbols(value)))
         parameters = {variable: entry for entry, variable in b.parameters.items()}
-        arrays = {buffer: (known.entry, distance) for buffer, (known, distance) in b.world.inputs.items()}
+        spread = _touched(b.world.spread, tuple(b.path.block), outputs)
+        arrays = {
+            buffer: (known.entry, distance)
+            for buffer, (known, distance) in b.world.inputs.items()
+            if buffer in spread or buffer not in b.world.spread
+        }
         program = Program(
             (*arrays, *parameters),
             tuple(b.path.block),
@@ -202,7 +214,7 @@ class _Region:
             self._region.is_loop,
             on_device=bool(b.world.on_device),
             shared=frozenset(b.world.shared),
-            spread=b.world.spread,
+            spread=spread,
         )
         flags = {key: value for key, value in flow.items() if value}
         return Capture(

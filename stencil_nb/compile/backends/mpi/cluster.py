@@ -32,6 +32,7 @@ class Ranks:
         self._owner = os.getpid()
         self._turn = threading.Lock()
         self._stopped = threading.Lock()
+        self._why_stopped = "these ranks have been stopped"
 
     @property
     def is_alive(self) -> bool:
@@ -58,12 +59,13 @@ class Ranks:
         with self._turn:
             try:
                 if self._stopped.locked():
-                    raise RankError("these ranks have been stopped")
+                    raise RankError(self._why_stopped)
                 return self._engines.exchange(requests, lambda: self._stopped.locked() or give_up())
             except BaseException as error:
                 self._stop()
                 if isinstance(error, RankError):
-                    error.args = (f"{str(error).removesuffix('.')}. {self._engines.advice}",)
+                    self._why_stopped = str(error).removesuffix(".")
+                    error.args = (f"{self._why_stopped}. {self._engines.advice}",)
                 raise
 
     def _stop(self) -> None:

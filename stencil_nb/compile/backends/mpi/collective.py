@@ -7,7 +7,7 @@ from typing import Any
 
 from stencil_nb.compile.backends import KernelSummary, Request
 from stencil_nb.compile.backends.mirrors import Mirrors, Placement
-from stencil_nb.compile.backends.mpi import world
+from stencil_nb.compile.backends.mpi import agreement, world
 from stencil_nb.compile.backends.mpi.describing import of_all_ranks
 from stencil_nb.compile.backends.mpi.rank import RankExecutable, RankLaunch
 from stencil_nb.compile.ir import nodes as ir
@@ -61,6 +61,7 @@ class Launch:
         self._inputs: dict[ir.Buffer, Any] = {buffer: place.members[0] for buffer, place in arrays.items()}
         self._kind = type(self._inputs[next(iter(spread))])
         self._results: dict[int, Any] = {}
+        self._birth = next(agreement.births)
         self._launch = RankLaunch(
             executable.rank, scalars, arrays | {b: self._inputs[b]._slab for b in spread}
         )
@@ -101,5 +102,7 @@ class Launch:
         memory = self._launch.memory(buffer)
         axis = self._executable.rank.decomposition.splitting.axis(buffer)
         if axis is not None and id(memory) not in self._results:
-            self._results[id(memory)] = self._kind._of_slab(self._launch.result(buffer), buffer, axis)
+            self._results[id(memory)] = self._kind._of_slab(
+                self._launch.result(buffer), buffer, axis, self._birth
+            )
         return self._results.get(id(memory), memory)
