@@ -240,7 +240,7 @@ def test_an_exception_on_one_rank_ends_the_others_wait():
         ranks.call(fail_on, [(1, "raise")] * 2)
     assert str(caught.value).startswith("rank 1 raised ZeroDivisionError: no such plane. ")
     assert "in fail_on" in caught.value.__notes__[0]
-    with pytest.raises(RankError, match="have been stopped"):
+    with pytest.raises(RankError, match="rank 1 raised ZeroDivisionError"):
         ranks.call(echo, [(1,), (2,)])
 
 
