@@ -1,5 +1,6 @@
 import copy
 import os
+import signal
 import textwrap
 
 import pytest
@@ -10,6 +11,11 @@ from stencil_nb.compile.backends.cuda.availability import hardware
 from stencil_nb.runtime import sites
 
 DEVICES = ["cupy:emulated", "jax:cpu", *ON_A_GPU]
+
+
+def pytest_configure():
+    """A shell's background job ignores interrupts, and tests that wait for one would never end."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):
