@@ -61,6 +61,16 @@ def test_no_pattern_changes_a_result(matches_numpy, setting, monkeypatch, fresh_
     matches_numpy(cell, u=rng.random((9, 9)), v=rng.random((9, 9)))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+@pytest.mark.parametrize(
+    "copy", ["new = old.copy()", "new[:] = old", "new = old * 1 + 0 * other", "new = np.maximum(old, old)"]
+)
+def test_a_copy_is_updated_from_its_original(matches_numpy, copy, dtype):
+    cell = f"for n in range(6):\n    {copy}\n    new[1:] = old[:-1] + n\n    old = new + other"
+    arrays = {name: np.arange(200_000, dtype=dtype) % len(name) for name in ("old", "other", "new")}
+    matches_numpy(cell, **arrays)
+
+
 @pytest.mark.parametrize("path", sorted(WORKLOADS.glob("*.py")), ids=lambda path: path.stem)
 def test_the_patterns_for_accelerators_on_the_cpu(path, monkeypatch, fresh_sites):
     monkeypatch.setenv("STENCIL_NB_XLA", "writes=select boundaries=merged rolls=concatenate")

@@ -7,6 +7,7 @@ from stencil_nb.compile.backends.writing import as_tuple
 from stencil_nb.compile.backends.xla import liveness, stopping, unrolling
 from stencil_nb.compile.backends.xla.aliasing import Refresh
 from stencil_nb.compile.backends.xla.code import Code, type_name
+from stencil_nb.compile.backends.xla.copies import may_be_a_copy
 from stencil_nb.compile.backends.xla.liveness import Live
 from stencil_nb.compile.backends.xla.preparing import SERIAL
 from stencil_nb.compile.backends.xla.stores import Stores, is_bulk, replaces_all
@@ -173,7 +174,8 @@ class Blocks:
             code.add(f"{code.name(buffer)} = {value}")
         is_continued = bool(later) and self._merges(later[0], (statement, *reversed(earlier)))
         is_needed = buffer in self._read or buffer in self._code.tracked
-        if self._code.patterns.barriers == "on" and statement.shape and is_needed and not is_continued:
+        is_wanted = code.patterns.barriers == "on" and statement.shape and is_needed and not is_continued
+        if is_wanted and not (isinstance(statement, ir.Assign) and may_be_a_copy(statement)):
             code.add(f"{code.name(buffer)} = lax.optimization_barrier({code.name(buffer)})")
 
     def _merges(self, statement: ir.Statement, earlier: Iterable[ir.Statement]) -> bool:

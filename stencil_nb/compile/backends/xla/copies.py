@@ -1,0 +1,60 @@
+"""Find the writes whose result XLA may take to be an array that it already has.
+
+Such a result must get no barrier. A barrier gives its operand's memory a second name, and where one fusion
+reads both names, XLA may write into that memory while it still reads the neighbours.
+
+XLA sees through much more than `a.copy()`, as in `a * 1` or `maximum(a, a)`. So we try the value on samples.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+
+_SAMPLES = 32
+
+
+def may_be_a_copy(statement: ir.Assign) -> bool:
+    target, size = statement.target, math.prod(statement.shape)
+    originals = [
+        load
+        for load in walk.loads(statement.value)
+        if load.dtype == target.dtype and (load == target or load.buffer.size == target.buffer.size == size)
+    ]
+    if not originals:
+        return False
+    rounding = 16 * np.finfo(target.dtype).eps if target.dtype.kind in "fc" else 0
+    with np.errstate(all="ignore"):
+        values = _on_samples(statement.value)
+        result = values[statement.value]
+        return any(
+            (np.isclose(result, values[load], rounding, rounding) | ~np.isfinite(result)).all()
+            for load in originals
+        )
+
+
+def _on_samples(value: ir.Expr) -> dict[ir.Expr, Any]:
+    random = np.random.default_rng(0)
+    values: dict[ir.Expr, Any] = {}
+    for expr in walk.subexpressions(value):
+        match expr:
+            case ir.Const(constant):
+                found = constant
+            case ir.Op("cast", (operand,)):
+                found = values[operand]
+            case ir.Op("complex", (real, imaginary)):
+                found = values[real] + 1j * values[imaginary]
+            case ir.Op("power", (base, exponent)) if expr.dtype.kind == "i":  # NumPy would raise below zero.
+                found = values[base] ** np.maximum(values[exponent], 0)
+            case ir.Op(name, operands):
+                found = getattr(np, name)(*(values[each] for each in operands))
+            case _ if expr.dtype.kind in "fc":
+                found = random.uniform(-4, 4, _SAMPLES)
+            case _:
+                found = random.integers(2 if expr.dtype.kind == "b" else 10, size=_SAMPLES)
+        is_made_real = np.iscomplexobj(found) and expr.dtype.kind not in "cb"
+        values[expr] = np.asarray(np.real(found) if is_made_real else found).astype(expr.dtype)
+    return values
