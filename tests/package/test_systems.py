@@ -246,8 +246,10 @@ def every_ufunc(tmp_path_factory):
 @pytest.mark.parametrize("triple", SYSTEMS)
 def test_machine_code_calls_only_what_each_system_has(heat, every_ufunc, triple):
     text = assembly_for(triple, heat + every_ufunc)
-    text = re.sub(r"movabsq\s+\$", "call ", text)  # Far calls go through a register.
+    # Far calls go through a register. Names such as __real@3ff0 are constants.
+    text = re.sub(r"movabsq\s+\$(?!\w+@)|adrp\s+\w+, (?=\w+@GOTPAGE)", "call ", text)
     called = set(re.findall(r"\b(?:bl|callq?)\s+_*([a-z]\w+)", text))
+    called -= set(re.findall(r"^_*(\w+):", text, re.MULTILINE))
     foreign = {name for name in called if not name.startswith(("stencil_nb_", "numba_", "aarch64_"))}
     assert "cbrt" in foreign
     assert foreign <= IN_EVERY_C_LIBRARY

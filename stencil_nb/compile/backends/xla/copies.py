@@ -42,7 +42,7 @@ def _on_samples(value: ir.Expr) -> dict[ir.Expr, Any]:
     for expr in walk.subexpressions(value):
         match expr:
             case ir.Const(constant):
-                found = constant
+                found: Any = constant
             case ir.Op("cast", (operand,)):
                 found = values[operand]
             case ir.Op("complex", (real, imaginary)):
