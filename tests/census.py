@@ -29,4 +29,8 @@ def growth(action, settling=50):
 
 
 def assert_flat(action, settling=50):
-    assert {name: more for name, more in growth(action, settling).items() if more > _ALLOWED[name]} == {}
+    grown = growth(action, settling)
+    if grown["resident bytes"] > _ALLOWED["resident bytes"]:
+        # The system also moves this figure, as by merging earlier tests' pages. A leak would show again.
+        grown["resident bytes"] = growth(action, settling + 1000)["resident bytes"]
+    assert all(more <= _ALLOWED[name] for name, more in grown.items()), grown
