@@ -133,12 +133,14 @@ class Viewer(ipywidgets.VBox):
 
     def _on_replay(self, change: Any) -> None:
         """Go on from the scrubber, a frame at a time, or from the start if that is at the end."""
+        replay = self._replay
         if change.new:
-            self._replay.step = max(MAX_FRAMES // len(self.history.moments), 1)
+            replay.step = max(MAX_FRAMES // len(self.history.moments), 1)
             place = self.scrubber.value
-            self._replay.value = (
-                place if place + self._replay.step <= MAX_FRAMES else MAX_FRAMES % self._replay.step
-            )
+            replay.value = place if place + replay.step <= MAX_FRAMES else 0
+        elif replay.value + replay.step > MAX_FRAMES:
+            # The browser stops where a whole stride no longer fits, which can be a frame early.
+            replay.value = MAX_FRAMES
 
     def _on_fixed(self, change: Any) -> None:
         with self._lock:

@@ -12,6 +12,7 @@ import PIL.Image
 import pytest
 from panel_driver import newest_panel, wait_for_status
 
+from stencil_nb.widgets.history import MAX_FRAMES
 from stencil_nb.widgets.listing import Listing
 from stencil_nb.widgets.panel import Panel
 
@@ -153,6 +154,15 @@ def test_an_expression_is_plotted_and_a_fast_run_can_be_replayed_and_saved(live)
     viewer.scrubber.value = 0
     assert plotted(viewer.board.frames[0]) == [0] * 3
     assert PIL.Image.open(io.BytesIO(viewer.as_gif())).n_frames == len(viewer.history.moments) > 2
+
+
+@pytest.mark.parametrize(("stopped_at", "left_at"), [(MAX_FRAMES - 3, MAX_FRAMES), (50, 50)])
+def test_a_replay_that_runs_out_ends_on_the_last_frame_and_a_paused_one_stays(live, stopped_at, left_at):
+    replay = live(f"%%stencil --live u\n{COUNT}", u=np.zeros(3)).viewer._replay
+    replay.set_state({"playing": True})
+    assert replay.value == 0 and replay.step > 3
+    replay.set_state({"playing": False, "value": stopped_at})
+    assert replay.value == left_at
 
 
 def test_slices_are_chosen_and_a_range_is_fixed(live):
