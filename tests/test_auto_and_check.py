@@ -1,5 +1,7 @@
 """The `auto` target's choices, on a clock that the tests control, and `check`."""
 
+import ast
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -86,6 +88,15 @@ LONG_TO_CHECK = ("epidemic", "waveguide", "glacier")
 def test_check_raises_no_false_alarm(path, on_reference):
     report = check(path, check=True)
     assert report is None or (report.checked and not report.difference), report.difference
+
+
+@pytest.mark.parametrize("call", ["go(u)", "for n in range(3): u += u[0]"])
+def test_what_a_traceback_hangs_on_shared_syntax_nodes_is_not_copied(call, monkeypatch, fresh_sites):
+    """IPython's tracebacks give the one `Load` of all trees a parent, and with it a whole file."""
+    monkeypatch.setattr(ast.parse("x").body[0].value.ctx, "parent", threading.Lock(), raising=False)
+    cell = f"def go(u: np.ndarray):\n    for n in range(3):\n        print(end='')\n        u += u[0]\n{call}"
+    report = assert_matches(cell, lambda: {"np": np, "u": np.ones(4)}, check=True)
+    assert report.checked >= 3 and report.difference is None
 
 
 def test_check_is_calm_about_chaos_and_prints_once(capsys):

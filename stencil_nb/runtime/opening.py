@@ -4,7 +4,6 @@ Its variables are made closure cells, which is how the frame reads and writes th
 """
 
 import ast
-import copy
 import functools
 import types
 import warnings
@@ -16,7 +15,7 @@ from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.exclusion import one_at_a_time
 from stencil_nb.runtime.rewrite import guards as guarding
 from stencil_nb.runtime.rewrite.script import Script
-from stencil_nb.runtime.rewrite.templates import FRAME, fill
+from stencil_nb.runtime.rewrite.templates import FRAME, copy_tree, fill
 from stencil_nb.runtime.session import Session
 
 _ENTER = "_stencil_enter"
@@ -107,7 +106,7 @@ def _rewritten(
 
 def _bare(arguments: ast.arguments) -> ast.arguments:
     """Without defaults and annotations, which the original function has already evaluated."""
-    bare = copy.deepcopy(arguments)
+    bare: ast.arguments = copy_tree(arguments)
     bare.defaults, bare.kw_defaults = [], [None] * len(bare.kwonlyargs)
     for node in ast.walk(bare):
         if isinstance(node, ast.arg):

@@ -1,7 +1,6 @@
 """Run a region's own statements in Python, apart from the code around them."""
 
 import ast
-import copy
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from stencil_nb.compile.capture.region import Region
 from stencil_nb.compile.capture.scopes import BROKE, CONTINUED, RETURNED
 from stencil_nb.compile.capture.world import MISSING, fetch
 from stencil_nb.runtime.opening import compile_quietly, inner_code
-from stencil_nb.runtime.rewrite.templates import fill
+from stencil_nb.runtime.rewrite.templates import copy_tree, fill
 
 _TEMPLATE = """
 def outer({cells}):
@@ -47,7 +46,7 @@ def replay(region: Region, count: int, roots: Sequence[Any], item: int) -> Endin
     first = region.statements[0]
     loop = first if region.is_loop and isinstance(first, ast.For | ast.While) else None
     body = loop.body if loop else list(region.statements[:count])
-    body = [_WithoutAnnotations().visit(statement) for statement in copy.deepcopy(body)]
+    body = [_WithoutAnnotations().visit(statement) for statement in copy_tree(body)]
     target = (
         loop.target
         if isinstance(loop, ast.For)

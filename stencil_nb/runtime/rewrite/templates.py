@@ -50,6 +50,15 @@ def changed(node: Any, **fields: Any) -> Any:
     return node
 
 
+def copy_tree(node: Any) -> Any:
+    """`deepcopy` would follow the `parent` that IPython's tracebacks hang on nodes which all trees share."""
+    if type(node) is list:
+        return [copy_tree(item) for item in node]
+    if not isinstance(node, ast.AST) or not node._fields:
+        return node
+    return changed(node, **{name: copy_tree(value) for name, value in ast.iter_fields(node)})
+
+
 def map_children(node: Any, transform: Callable[[ast.expr], ast.expr]) -> Any:
     """A copy with each operand transformed, in the order of evaluation."""
 
