@@ -77,14 +77,7 @@ def test_a_function_compiles_once_its_calls_add_up(monkeypatch):
     assert (chosen[0], chosen[-1], u[0]) == ("numpy", "numba", 30)
 
 
-LONG_TO_CHECK = ("epidemic", "waveguide", "glacier")
-
-
-@pytest.mark.parametrize(
-    "path",
-    [pytest.param(path, marks=[pytest.mark.slow] * path.stem.startswith(LONG_TO_CHECK)) for path in CASES],
-    ids=lambda path: path.stem,
-)
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_check_raises_no_false_alarm(path, on_reference):
     report = check(path, check=True)
     assert report is None or (report.checked and not report.difference), report.difference

@@ -7,6 +7,14 @@ from oracle import ROOT, assert_matches, prepare, read_case
 
 CASES = sorted((ROOT / "tests/cases").glob("*/*.py"))
 WORKLOADS = sorted((ROOT / "stencil_nb/bench/workloads").glob("*.py"))
+LONG_TO_COMPILE = ("aquifer", "epidemic", "laser_weld", "ocean_gyre", "plasma", "shock_tubes", "wildfire")
+
+
+def in_tiers(paths):
+    return [
+        pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * path.stem.startswith(LONG_TO_COMPILE))
+        for path in paths
+    ]
 
 
 def check(path, target="numba", threads=None, check=False, **variables):
@@ -29,7 +37,7 @@ def check(path, target="numba", threads=None, check=False, **variables):
     return report
 
 
-@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", in_tiers(CASES))
 def test_case(path, eager_threads):
     check(path, threads=1)
     check(path, threads=3)
@@ -43,7 +51,7 @@ def test_workload_and_that_a_new_size_compiles_nothing(path, eager_threads):
     assert check(path, threads=4, size=(45, 4)).compile_seconds == 0
 
 
-@pytest.mark.parametrize("path", CASES + WORKLOADS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", in_tiers(CASES + WORKLOADS))
 def test_on_a_device(path, device_target, device_orders):
     if path.parent.name == "rounding" and device_target.startswith("jax"):
         pytest.skip("XLA fuses multiply-adds and flushes subnormals")

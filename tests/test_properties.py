@@ -37,12 +37,12 @@ def seeds(quick, slow):
     return [*quick, *(pytest.param(seed, marks=pytest.mark.slow) for seed in slow)]
 
 
-@pytest.mark.parametrize("seed", seeds(range(300), range(300, 2200)))
+@pytest.mark.parametrize("seed", seeds(range(150), range(150, 2200)))
 def test_capture_and_passes(seed, on_reference):
     check(seed, small_shape(seed))
 
 
-@pytest.mark.parametrize("seed", seeds(range(5000, 5040), range(5040, 5160)))
+@pytest.mark.parametrize("seed", seeds(range(5000, 5020), range(5020, 5160)))
 def test_schedule_and_kernels(seed, eager_threads):
     rng = random.Random(seed)
     for threads in (1, 2, 5, 16):
@@ -50,7 +50,7 @@ def test_schedule_and_kernels(seed, eager_threads):
         check(seed, small_shape(seed + threads), threads=threads, schedule=schedule)
 
 
-@pytest.mark.parametrize("seed", seeds(range(24), range(24, 500)))
+@pytest.mark.parametrize("seed", seeds(range(16), range(16, 500)))
 def test_time_loops_under_any_schedule(seed, eager_threads):
     program, rng = Sweeps(seed), random.Random(seed)
     for _ in range(3):
@@ -61,7 +61,7 @@ def test_time_loops_under_any_schedule(seed, eager_threads):
             assert_matches(program.cell, partial(prepare, setup), threads=threads, schedule=schedule)
 
 
-@pytest.mark.parametrize("seed", seeds(range(6000, 6012), range(6012, 6030)))
+@pytest.mark.parametrize("seed", seeds(range(6000, 6006), range(6006, 6030)))
 def test_both_sides_of_the_threading_threshold(seed):
     check(seed, small_shape(seed))
     check(seed, None, threads=3)

@@ -201,7 +201,7 @@ def drawn(seed, on_ranks):
     return rng, f"halo={rng.choice([1, 2, 3, 4, 'auto'])}"
 
 
-@pytest.mark.parametrize("seed", seeds(range(100), range(100, 1500)))
+@pytest.mark.parametrize("seed", seeds(range(50), range(50, 1500)))
 def test_random_programs(seed, on_ranks):
     check_program(seed, small_shape(seed), schedule=drawn(seed, on_ranks)[1])
 

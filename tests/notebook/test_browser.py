@@ -225,6 +225,7 @@ def test_hovering_gives_an_elements_value_and_a_line_shows_its_code(open_noteboo
     expect(output.locator(".stencil-became").first).to_contain_text("first *= 3")
 
 
+@pytest.mark.slow
 def test_twenty_reruns_leave_nothing_behind(open_notebook):
     count = "import ipywidgets, threading\n"
     count += "threads = sum('panel' in thread.name for thread in threading.enumerate())\n"
