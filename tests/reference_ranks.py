@@ -8,6 +8,7 @@ import numpy as np
 import reference_backend
 
 from stencil_nb.compile.backends import KernelSummary
+from stencil_nb.compile.backends.mirrors import Mirror
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.slabs.decomposition import Decomposition
@@ -153,10 +154,13 @@ class Launch:
             machine.cut.splitting,
             reference_backend.Launch(machine.program, scalars, arrays),
         )
-        wholes, count = (
-            {buffer: self.home.values[buffer] for buffer in arrays if buffer in machine.program.inputs},
-            len(machine.programs),
-        )
+        # The buffer of several views can reach past their memory, so it is never copied in place.
+        self.mirrors = {b: Mirror(b, arrays[b], self) for b in arrays if b in machine.program.inputs}
+        self.wholes = wholes = {
+            buffer: mirror.contents().transpose(np.argsort(ir.memory_order(buffer)))
+            for buffer, mirror in self.mirrors.items()
+        }
+        count = len(machine.programs)
         post = collections.defaultdict(
             queue.SimpleQueue, {(a, b): queue.SimpleQueue() for a in range(count) for b in range(count)}
         )
@@ -185,8 +189,13 @@ class Launch:
         (trips,) = set(self.on_all(lambda rank: rank.advance(counters, final, request)))
         for number, buffer in enumerate(self.ranks[0].inputs.values()):
             if self.splitting.is_written(buffer) and not self.failed:
-                self.gather(buffer, [rank.kept[number] for rank in self.ranks], self.home.values[buffer])
+                self.gather(buffer, [rank.kept[number] for rank in self.ranks], self.wholes[buffer])
+                self.mirrors[buffer].data = self.wholes[buffer].transpose(ir.memory_order(buffer))
+                self.mirrors[buffer].download()
         return trips
+
+    def download(self, data, array):
+        array[...] = data
 
     def checkpoint(self):
         restores = [rank.checkpoint() for rank in self.ranks]

@@ -78,6 +78,13 @@ def test_what_cannot_be_distributed_runs_here_and_says_why():
     assert "from line 4 ran on this process's threads, and not on the ranks, because" in repr(report)
 
 
+def test_shifted_views_of_one_array_are_scattered_and_gathered():
+    setup = "base = np.arange(31 * 6 * 8.0).reshape(31, 6, 8); a, b = base[:-1, 1:, :-1], base[1:, 1:, 1:]"
+    cell = "for n in range(3):\n    a[1:] += b[:-1]\n    b *= 0.5"
+    report = assert_matches(cell, partial(prepare, setup), target="mpi:2")
+    assert "in slabs" in report.kernels[0].distribution
+
+
 def test_an_error_in_the_data_is_numpys_own():
     cell = f"{SMOOTH}    u[where, 1] += 1\n    where += 9"
     assert_matches(cell, lambda: grid() | {"where": np.array([2, 4])}, target="mpi:2", raises="IndexError")
