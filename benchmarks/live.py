@@ -54,7 +54,7 @@ def cost():
 def lag():
     from playwright.sync_api import sync_playwright
 
-    sys.path.append(str(Path(__file__).parents[1] / "tests/notebook"))
+    sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/notebook")]
     from lab_driver import Notebook, jupyter_lab
 
     home, began = Path(tempfile.mkdtemp()), time.time()

@@ -1,13 +1,17 @@
-"""Run test code in a new process, or in a forked child."""
+"""Run test code in a new process or in a forked child, and wait for a server's process."""
 
+import contextlib
+import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
 import time
 import traceback
 import warnings
+from pathlib import Path
 
 import pytest
 from oracle import ROOT
@@ -35,6 +39,19 @@ def finish(process):
         process.kill()
     assert (process.returncode, errors) == (0, "")
     return printed.split()
+
+
+def wait_for_jupyter(process, log, environment):
+    """The server's details, once it takes connections. It prints its address before it listens there."""
+    deadline = time.monotonic() + 300
+    while True:
+        for path in Path(environment["JUPYTER_RUNTIME_DIR"]).glob("jpserver-*.json"):
+            with contextlib.suppress(json.JSONDecodeError, ConnectionRefusedError):
+                details = json.loads(path.read_text())
+                socket.create_connection(("127.0.0.1", details["port"])).close()
+                return details
+        assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+        time.sleep(0.1)
 
 
 def in_a_child(function):

@@ -5,12 +5,12 @@ import json
 import secrets
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import nbformat
 from playwright.sync_api import expect
+from processes import wait_for_jupyter
 
 PATIENCE_SECONDS = 60
 
@@ -52,12 +52,8 @@ def jupyter_lab(root, environment):
             stderr=subprocess.STDOUT,
         )
     try:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while " is running at" not in log.read_text():
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.1)
-        (details,) = Path(environment["JUPYTER_RUNTIME_DIR"]).glob("jpserver-*.json")
-        yield Server(f"http://127.0.0.1:{json.loads(details.read_text())['port']}", token, root)
+        port = wait_for_jupyter(process, log, environment)["port"]
+        yield Server(f"http://127.0.0.1:{port}", token, root)
     finally:
         process.terminate()
         try:

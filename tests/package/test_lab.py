@@ -4,12 +4,12 @@ import errno
 import json
 import subprocess
 import sys
-import time
 import urllib.request
 from pathlib import Path
 
 import pytest
 from oracle import ROOT
+from processes import wait_for_jupyter
 
 from stencil_nb import cli
 from stencil_nb.commands import lab
@@ -122,13 +122,8 @@ def test_jupyterlab_opens_on_the_first_lesson(needs_lab, tmp_path, environment):
             stderr=subprocess.STDOUT,
         )
     try:
-        deadline = time.monotonic() + 300
-        while "?token=" not in log.read_text():
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.1)
+        server = wait_for_jupyter(process, log, environment)
         assert f"/lab/tree/{first}?token=" in log.read_text()
-        (details,) = Path(environment["JUPYTER_RUNTIME_DIR"]).glob("jpserver-*.json")
-        server = json.loads(details.read_text())
         assert Path(server["root_dir"]).samefile(tmp_path / "stencil-nb-lessons")
         address = f"http://127.0.0.1:{server['port']}/api/contents/{first}?token={server['token']}"
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address) as answer:
