@@ -216,8 +216,7 @@ class Site:
             )
             raise CompileError(str(obstacle), self.span, "cannot be distributed", advice) from None
         except Exception as fault:
-            reason = f"a fault in stencil_nb ({type(fault).__name__}: {textwrap.shorten(str(fault), 200)})"
-            reason = "there was not enough memory to compile it" if isinstance(fault, MemoryError) else reason
+            reason = _reason_for(fault)
             if session.options.strict:
                 raise CompileError(reason, self.span) from fault
             session.fall_back(reason, self.span)
@@ -328,6 +327,14 @@ def _is_agreed(session: Session, lowered: Lowered, values: list[Any], span: Span
 
     key = _build_key(session)
     return lowered.outline.is_agreed(session, span, values, trips, key in lowered.builds, build_anew)
+
+
+def _reason_for(fault: Exception) -> str:
+    if isinstance(fault, Decline):
+        return fault.reason
+    if isinstance(fault, MemoryError):
+        return "there was not enough memory to compile it"
+    return f"a fault in stencil_nb ({type(fault).__name__}: {textwrap.shorten(str(fault), 200)})"
 
 
 def _build(session: Session, lowered: Lowered) -> Build | None:

@@ -90,10 +90,11 @@ def test_a_wrong_answer_is_a_finding(monkeypatch):
     assert list(probe.probe("numba")) == ["wrong"]
 
 
-def test_a_setting_that_breaks_a_target_is_named(monkeypatch):
+def test_a_setting_that_breaks_a_target_is_named_even_if_the_kernel_is_cached(monkeypatch):
+    assert trials.check("numba", False, 600).verdict is Verdict.FINE
     monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
     finding = trials.check("numba", False, 600)
-    assert finding.verdict is Verdict.FAULT
+    assert finding.verdict is Verdict.FAULT and "does not compile: NUMBA_DISABLE_JIT" in finding.text
     assert finding.command in ("unset NUMBA_DISABLE_JIT", 'set "NUMBA_DISABLE_JIT="')
 
 

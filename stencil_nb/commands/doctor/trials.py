@@ -39,9 +39,9 @@ def every_target() -> list[str]:
 def check(target: str, is_required: bool, timeout: float) -> Finding:
     target = "mpi:2" if target == "mpi" else target
     environment = child_environment()
-    kind, text = _attempt(target, environment, timeout)
+    kind, text = _attempt_afresh(target, environment, timeout)
     if kind == "right":
-        return Finding(Verdict.FINE, target, text)
+        return _check_with_cache(target, environment, timeout)
     if kind == "absent":  # The reason says what to install.
         return Finding(Verdict.FAULT if is_required else Verdict.ABSENT, target, text)
     if kind == "late":
@@ -51,17 +51,21 @@ def check(target: str, is_required: bool, timeout: float) -> Finding:
     return Finding(Verdict.FAULT, target, text, _reinstall(target))
 
 
+def _check_with_cache(target: str, environment: dict[str, str], timeout: float) -> Finding:
+    """For a target that works with an empty cache, so that only the user's cache can be at fault."""
+    kind, text = _attempt(target, environment, timeout)
+    if kind == "right":
+        return Finding(Verdict.FINE, target, text)
+    set_aside = shell.renaming(cache_folder(), f"{cache_folder()}.damaged")
+    return Finding(Verdict.FAULT, target, f"{text}\nIt works with an empty cache.", set_aside)
+
+
 def _cause(target: str, environment: dict[str, str], timeout: float) -> tuple[str, str] | None:
-    """Something without which the target works, and the command that removes it."""
+    """A setting without which the target works, and the command that removes it."""
     for variable in _SETTINGS.get(target.partition(":")[0], ()):
         without = {name: value for name, value in environment.items() if name != variable}
-        if variable in environment and _attempt(target, without, timeout)[0] == "right":
+        if variable in environment and _attempt_afresh(target, without, timeout)[0] == "right":
             return f"It works without {variable}={environment[variable]}.", shell.setting(variable)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
-        if _attempt(target, environment | {CACHE_VARIABLE: empty}, timeout)[0] == "right":
-            return "It works with an empty cache.", shell.renaming(
-                cache_folder(), f"{cache_folder()}.damaged"
-            )
     return None
 
 
@@ -72,6 +76,12 @@ def _reinstall(target: str) -> str:
     extra = {"jax": "jax", "mpi": "mpi", "cupy": cuda_extra() or "cuda13"}.get(family, "")
     wanted = declared(extra) + ([Requirement(_JAX_PLUGINS[target])] if target in _JAX_PLUGINS else [])
     return install_command(wanted, "--force-reinstall")
+
+
+def _attempt_afresh(target: str, environment: dict[str, str], timeout: float) -> tuple[str, str]:
+    """A cached kernel would run even where nothing new can be compiled."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+        return _attempt(target, environment | {CACHE_VARIABLE: empty}, timeout)
 
 
 def _attempt(target: str, environment: dict[str, str], timeout: float) -> tuple[str, str]:

@@ -22,6 +22,7 @@ from numba.core.registry import cpu_target
 from stencil_nb.compile.backends.numba import support
 from stencil_nb.compile.backends.numba.support import layout
 from stencil_nb.compile.cache import cached
+from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.exclusion import one_at_a_time, uninterrupted
 
 _FAST_MATH = {"contract", "arcp", "reassoc"}
@@ -125,6 +126,8 @@ def _environment() -> str:
 @uninterrupted()
 def _compile(name: str, text: str, fast_math: bool, function: str) -> tuple[Any, str]:
     """Numba's library and the function's symbol, which holds `name` and so is unlike any other."""
+    if getattr(numba.config, "DISABLE_JIT", False):
+        raise Decline("NUMBA_DISABLE_JIT has switched Numba's compiler off")
     module = types.ModuleType(name)
     vars(module).update(support.NAMES)
     exec(compile(text, "<stencil_nb numba>", "exec", dont_inherit=True), vars(module))
