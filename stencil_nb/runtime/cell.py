@@ -24,7 +24,8 @@ from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.syntax import is_output
 from stencil_nb.runtime.targets import Options
 
-_PLACEHOLDER = "<the frame of a stencil_nb cell>"
+_PLACEHOLDER: Any = frozenset({frozenset()})
+"""Stands for the frame until a run starts. No source text compiles to this constant."""
 _VALUE = -1
 
 
@@ -95,7 +96,7 @@ def _with_frame(code: types.CodeType, frame: Frame) -> types.CodeType:
     def replaced(constant: object) -> object:
         if isinstance(constant, types.CodeType):
             return _with_frame(constant, frame)
-        return frame if isinstance(constant, str) and constant == _PLACEHOLDER else constant
+        return frame if type(constant) is frozenset and constant == _PLACEHOLDER else constant
 
     return code.replace(co_consts=tuple(map(replaced, code.co_consts)))
 

@@ -22,6 +22,7 @@ from stencil_nb.runtime.launching import Flow, Running
 from stencil_nb.runtime.looping import RunningLoop
 from stencil_nb.runtime.opening import opened
 from stencil_nb.runtime.rewrite.script import Operation, Script
+from stencil_nb.runtime.rewrite.templates import operand_name
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.sites import Plain, Ready, Site
 
@@ -201,7 +202,7 @@ class Frame:
         transparent = number in self._script.transparent
         if not self.session.idle and array_work.is_possible(operation, operands):
             outcome = site.offer(
-                self.session, ({}, {f"operand_{k}": value for k, value in enumerate(operands)})
+                self.session, ({}, {operand_name(k): value for k, value in enumerate(operands)})
             )
             if flow := self._launch(site, outcome):
                 self._stash = [flow[1]]

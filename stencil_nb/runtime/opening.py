@@ -15,14 +15,14 @@ from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.exclusion import one_at_a_time
 from stencil_nb.runtime.rewrite import guards as guarding
 from stencil_nb.runtime.rewrite.script import Script
-from stencil_nb.runtime.rewrite.templates import FRAME, copy_tree, fill
+from stencil_nb.runtime.rewrite.templates import copy_tree, fill, loads, private
 from stencil_nb.runtime.session import Session
 
-_ENTER = "_stencil_enter"
-_TEMPLATE = f"""
-def outer({{free}}):
-    def _stencil_opened():
-        {FRAME} = {_ENTER}(lambda: ({{variables}}))
+_ENTER = private("enter")
+_TEMPLATE = """
+def outer(enter, FREE):
+    def opened():
+        F = enter(lambda: (VARIABLES,))
         BODY
 """
 
@@ -90,12 +90,9 @@ def _rewritten(
     own = source.locals_of(definition, original)
     cell_names: list[str] = []
     script = Script(original.co_filename, cell_names, frozenset(own) - set(original.co_cellvars))
-    text = _TEMPLATE.format(
-        free=", ".join((_ENTER, *original.co_freevars)),
-        variables="".join(f"{name}, " for name in own + original.co_freevars),
-    )
     body = guarding.rewriter(script, offers, guards).function_body(source.body_of(definition))
-    tree: Any = fill(text, definition, BODY=body)
+    variables = loads(own + original.co_freevars, definition)
+    tree: Any = fill(_TEMPLATE, definition, FREE=original.co_freevars, VARIABLES=variables, BODY=body)
     tree[0].body[0].args = _bare(definition.args)
     code = inner_code(
         inner_code(compile_quietly(tree, original.co_filename, original.co_flags & source.FUTURE_FLAGS))

@@ -10,20 +10,21 @@ from stencil_nb.compile.capture.region import Region
 from stencil_nb.compile.capture.scopes import BROKE, CONTINUED, RETURNED
 from stencil_nb.compile.capture.world import MISSING, fetch
 from stencil_nb.runtime.opening import compile_quietly, inner_code
-from stencil_nb.runtime.rewrite.templates import copy_tree, fill
+from stencil_nb.runtime.rewrite.templates import copy_tree, fill, private
 
 _TEMPLATE = """
-def outer({cells}):
-    def replay(_stencil_item, _stencil_end):
-        {declarations}
-        _stencil_jump = CONTINUED
-        for TARGET in (_stencil_item,):
+def outer(CELLS):
+    def replay(item, end):
+        DECLARATIONS
+        jump = CONTINUED
+        for TARGET in (item,):
             BODY
-            _stencil_jump = None
+            jump = None
         else:
-            return _stencil_end(_stencil_jump, bool(TEST))
-        return _stencil_end(BROKE, False)
+            return end(jump, True if TEST else False)
+        return end(BROKE, False)
 """
+_UNUSED = private("unused")
 
 
 @dataclass(frozen=True)
@@ -47,23 +48,29 @@ def replay(region: Region, count: int, roots: Sequence[Any], item: int) -> Endin
     loop = first if region.is_loop and isinstance(first, ast.For | ast.While) else None
     body = loop.body if loop else list(region.statements[:count])
     body = [_WithoutAnnotations().visit(statement) for statement in copy_tree(body)]
-    target = (
-        loop.target
-        if isinstance(loop, ast.For)
-        else ast.copy_location(ast.Name("_stencil_item", ast.Store()), first)
-    )
-    test = loop.test if isinstance(loop, ast.While) else True
-    names = (node for part in (*body, target) for node in ast.walk(part) if isinstance(node, ast.Name))
-    stored = {name.id for name in names if isinstance(name.ctx, ast.Store)} - {"_stencil_item"}
+    unused = ast.copy_location(ast.Name(_UNUSED, ast.Store()), first)
+    target = loop.target if isinstance(loop, ast.For) else unused
+    test = loop.test if isinstance(loop, ast.While) else ast.copy_location(ast.Constant(True), first)
+    names = [node for part in (*body, target, test) for node in ast.walk(part) if isinstance(node, ast.Name)]
+    stored = {name.id for name in names if isinstance(name.ctx, ast.Store)} - {_UNUSED}
     if region.cell_names is not None:
         cells = dict(zip(region.cell_names, local, strict=True))
     else:
         cells = {} if local is None else {name: types.CellType() for name in stored}
-        cells |= {name: types.CellType(value) for name, value in (local or {}).items() if name.isidentifier()}
-    declared = {"nonlocal": stored & cells.keys(), "global": stored - cells.keys()}
-    declarations = "; ".join(f"{kind} {', '.join(found)}" for kind, found in declared.items() if found)
-    text = _TEMPLATE.format(cells=", ".join(cells), declarations=declarations)
-    tree = fill(text, first, TARGET=target, BODY=body, TEST=test, CONTINUED=CONTINUED, BROKE=BROKE)
+        cells |= {name.id: types.CellType(local[name.id]) for name in names if name.id in (local or ())}
+    declared = {ast.Nonlocal: stored & cells.keys(), ast.Global: stored - cells.keys()}
+    declarations = [ast.copy_location(kind(list(found)), first) for kind, found in declared.items() if found]
+    tree = fill(
+        _TEMPLATE,
+        first,
+        CELLS=list(cells),
+        DECLARATIONS=declarations,
+        TARGET=target,
+        BODY=body,
+        TEST=test,
+        CONTINUED=CONTINUED,
+        BROKE=BROKE,
+    )
     code = inner_code(inner_code(compile_quietly(tree, region.filename, 0)))
     result = types.FunctionType(code, namespace, closure=tuple(cells[name] for name in code.co_freevars))(
         item, Ending

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.names import Names
+from stencil_nb.compile.ir.names import Names, unmarked
 
 COMPARISON, BITWISE, SUM, PRODUCT, UNARY, ATOM = range(6)
 _PRECEDENCE = {"+": SUM, "-": SUM, "*": PRODUCT, "/": PRODUCT, "&": BITWISE, "|": BITWISE, "^": BITWISE}
@@ -21,7 +21,7 @@ _ON_BOOLEANS = {
 BOOLEAN_INFIX = {name: symbol for symbol, names in _ON_BOOLEANS.items() for name in names.split()}
 _LONGEST_LINE = 100
 _QUOTATION = re.compile(r"\s*(?:#|//) (line \d+: .*)")
-_FUNCTION = re.compile(r'def |extern "C"|import |input |output|typedef |// (PTX|StableHLO) ')
+_FUNCTION = re.compile(r'def |extern "C"|import |input |output\b|typedef |// (PTX|StableHLO) ')
 
 Text = tuple[str, int]
 """Source, and how tightly it binds."""
@@ -104,6 +104,9 @@ class Writer(abc.ABC):
         uses = Counter(argument for part in parts if isinstance(part, ir.Op) for argument in part.args)
         texts: dict[ir.Expr, Text] = {}
 
+        def width(part: ir.Expr) -> int:
+            return len(unmarked(texts[part][0]))
+
         def set_aside(part: ir.Expr) -> None:
             name = self.names.fresh(self.hint(part))
             self.define(name, part, texts[part][0])
@@ -118,8 +121,8 @@ class Writer(abc.ABC):
                 case ir.Access() | ir.Position():
                     texts[part] = element(part), ATOM
                 case ir.Op(args=args):
-                    if sum(len(texts[argument][0]) for argument in args) > _LONGEST_LINE:
-                        set_aside(max(args, key=lambda argument: len(texts[argument][0])))
+                    if sum(map(width, args)) > _LONGEST_LINE:
+                        set_aside(max(args, key=width))
                     texts[part] = self.operation(part, [texts[argument] for argument in args])
             if uses[part] > 1 and isinstance(part, ir.Op | ir.Access) and not texts[part][0].isidentifier():
                 set_aside(part)

@@ -14,7 +14,7 @@ import sys
 import sysconfig
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import cast
 
@@ -76,14 +76,16 @@ def is_infrastructure(function: types.FunctionType) -> bool:
 def definition(function: types.FunctionType) -> Definition:
     code = function.__code__
     linecache.lazycache(code.co_filename, function.__globals__)
-    found = _definition(code, code.co_filename)
+    # A variable may hide such a builtin, as `dir` for a direction does.
+    hidden = [name for name in _FRAME_BUILTINS if not callable(function.__globals__.get(name, callable))]
+    found = _definition(code, code.co_filename, *hidden)
     if isinstance(found, str):
         raise Decline(f"{function.__name__} {found}")
     return found
 
 
 @functools.lru_cache(maxsize=1024)
-def _definition(code: types.CodeType, filename: str) -> Definition | str:
+def _definition(code: types.CodeType, filename: str, *hidden: str) -> Definition | str:
     with one_at_a_time:
         node = _find(code, filename)
         if node is None:
@@ -93,11 +95,12 @@ def _definition(code: types.CodeType, filename: str) -> Definition | str:
         changed = bool(linecache.getlines(filename))
         return "has changed on disk since it was loaded" if changed else "has no source to read"
     assert isinstance(node, Definition | ast.AsyncFunctionDef)
-    return obstacle(node, code) or cast(Definition, node)
+    return obstacle(node, code, hidden) or cast(Definition, node)
 
 
-def obstacle(node: ast.AST, code: types.CodeType | None) -> str | None:
+def obstacle(node: ast.AST, code: types.CodeType | None, hidden: Collection[str] = ()) -> str | None:
     """Why a function can run only as it is."""
+    builtins = _FRAME_BUILTINS.difference(hidden)
     for inner in ast.walk(node):
         if isinstance(inner, ast.Yield | ast.YieldFrom | ast.AsyncFunctionDef):
             return "is a generator or a coroutine"
@@ -109,7 +112,7 @@ def obstacle(node: ast.AST, code: types.CodeType | None) -> str | None:
         )
         if private:
             return f"uses {name}, a name that Python mangles"
-        needs_frame = name in (_FRAME_BUILTINS if isinstance(inner, ast.Name) else _FRAME_ATTRIBUTES)
+        needs_frame = name in (builtins if isinstance(inner, ast.Name) else _FRAME_ATTRIBUTES)
         if needs_frame and (code is None or name in code.co_names):
             return f"uses {name}, which needs the function's own frame"
     return None

@@ -33,7 +33,7 @@ class Script:
         return len(self.sites) - 1
 
     def add_operation(self, operation: Operation, statements: Sequence[ast.stmt]) -> int:
-        """A site whose variables are `operand_0`, `operand_1` and so on."""
+        """A site whose variables are the templates' `operand_0`, `operand_1` and so on."""
         number = self.add(Site(Region(self.filename, statements)))
         self.operations[number] = operation
         return number

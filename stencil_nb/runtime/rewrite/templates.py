@@ -1,12 +1,27 @@
-"""Build syntax trees from text, and copy them with changes."""
+"""Build syntax trees from text, and copy them with changes.
+
+A template's text is always our own. The user's names enter as trees, and every name that a template leaves in
+the code is made one that no source can spell, so the two never meet.
+"""
 
 import ast
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-FRAME = "_stencil_frame"
+
+def private(name: str) -> str:
+    """What a template's name is called in the code."""
+    return f"<{name}>"
+
+
+FRAME = private("F")
+
+
+@functools.cache
+def operand_name(position: int) -> str:
+    return private(f"operand_{position}")
 
 
 @functools.cache
@@ -14,27 +29,44 @@ def _parsed(text: str) -> list[ast.stmt]:
     return ast.parse(text).body
 
 
+def _location(at: Any) -> dict[str, Any]:
+    return {name: getattr(at, name) for name in ("lineno", "col_offset", "end_lineno", "end_col_offset")}
+
+
 def fill(text: str, at: Any, **parts: Any) -> list[ast.stmt]:
-    """Statements from a template in which `F` is the frame and other capital names stand for `parts`."""
-    where = {name: getattr(at, name) for name in ("lineno", "col_offset", "end_lineno", "end_col_offset")}
+    """Statements from a template in which `F` is the frame and other capital names stand for `parts`.
+
+    A part is a tree, a list of trees or a constant. In the place of a parameter, it is a list of names.
+    """
+    where = _location(at)
 
     def build(node: Any) -> Any:
         if type(node) is list:
             return [item for each in map(build, node) for item in (each if type(each) is list else [each])]
-        if not isinstance(node, ast.stmt | ast.expr | ast.withitem):
+        if not isinstance(node, ast.stmt | ast.expr | ast.withitem | ast.arguments | ast.arg):
             return node
         name = node.value if type(node) is ast.Expr else node
         if type(name) is ast.Name and name.id in parts and (name is node or type(parts[name.id]) is list):
             part = parts[name.id]
             return part if isinstance(part, ast.AST | list) else ast.Constant(part, **where)
         if type(node) is ast.Name:
-            return ast.Name(FRAME if node.id == "F" else node.id, node.ctx, **where)
+            return ast.Name(private(node.id), node.ctx, **where)
+        if type(node) is ast.arg:
+            given = parts.get(node.arg, [private(node.arg)])
+            return [ast.arg(parameter, **where) for parameter in given]
         made = type(node)(*[build(getattr(node, field)) for field in node._fields])
+        if type(made) is ast.FunctionDef:
+            made.name = private(made.name)
         vars(made).update(where)
         return made
 
     built: list[ast.stmt] = build(_parsed(text))
     return built
+
+
+def loads(names: Iterable[str], at: ast.AST) -> list[ast.expr]:
+    """The user's variables, as a part for `fill`."""
+    return [ast.Name(name, ast.Load(), **_location(at)) for name in names]
 
 
 def fill_expression(text: str, at: ast.AST, **parts: Any) -> ast.expr:

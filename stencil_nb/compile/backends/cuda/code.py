@@ -20,6 +20,7 @@ from stencil_nb.compile.backends.writing import (
     infix,
 )
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.names import ProvisionalNames, unmarked
 from stencil_nb.compile.ir.overlap import reach
 from stencil_nb.compile.ir.printing import INFIX, signed_sum
 from stencil_nb.compile.schedule.grids import NEAR
@@ -33,17 +34,17 @@ _TYPES = {
 }
 # C's library makes macros of NumPy's names for these.
 _RENAMED = {"isnan": "is_nan", "isinf": "is_inf", "isfinite": "is_finite", "signbit": "sign_bit"}
-_RESERVED = """
+_KEYWORDS = """
     alignas alignof and_eq asm auto bitand bitor bool case catch char char16_t char32_t char8_t co_await
     co_return co_yield compl concept const const_cast consteval constexpr constinit decltype default defined
     delete do double dynamic_cast enum explicit export extern false float friend goto inline int long mutable
     namespace new noexcept not_eq nullptr operator or_eq private protected public register reinterpret_cast
     requires restrict short signed sizeof static static_assert static_cast struct switch template this
     thread_local throw true typedef typeid typename typeof union unsigned using virtual void volatile wchar_t
-    xor xor_eq blockDim blockIdx gridDim threadIdx warpSize DEVICE EMULATE Index State FINISHED FAILED
-    control emulator finished trips_left grid np phase state tile
+    xor xor_eq blockDim blockIdx gridDim threadIdx warpSize
 """
-RESERVED = _RESERVED.split()
+KEYWORDS = _KEYWORDS.split()
+"""Those of C++ and CUDA that Python lacks."""
 
 
 def type_name(dtype: np.dtype) -> str:
@@ -55,8 +56,9 @@ class Code(Writer):
 
     comment = "//"
 
-    def __init__(self, reserved: Sequence[str] = ()) -> None:
-        super().__init__([*RESERVED, *reserved])
+    def __init__(self) -> None:
+        super().__init__(())
+        self.names: ProvisionalNames = ProvisionalNames(KEYWORDS, self.comment)
         self.parameters: dict[Hashable, tuple[str, str]] = {}
         """The type and the name of each."""
         self.sizes: dict[Hashable, int] = {}
@@ -94,9 +96,9 @@ class Code(Writer):
     def source(self, name: str, bounds: int, first_parameters: Sequence[str]) -> str:
         lines = [f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(', "   "]
         for formal in (*first_parameters, *(" ".join(pair) for pair in self.parameters.values())):
-            lines += ["   "] * (len(lines[-1]) + len(formal) > 100)
+            lines += ["   "] * (len(unmarked(lines[-1] + formal)) > 100)
             lines[-1] += f" {formal},"
-        return "\n".join([*lines[:-1], f"{lines[-1][:-1]})", "{", *self.lines, "}", ""])
+        return self.names.resolve("\n".join([*lines[:-1], f"{lines[-1][:-1]})", "{", *self.lines, "}", ""]))
 
     def constant(self, constant: ir.Const) -> Text:
         value, dtype = constant.value, constant.dtype
@@ -141,7 +143,9 @@ class Code(Writer):
 
 def ascii_name(name: str) -> str:
     return re.sub(
-        r"[^A-Za-z0-9]+", lambda found: "_" if found[0].isascii() else f"u{ord(found[0][0]):x}", name
+        r"[^A-Za-z0-9]+",
+        lambda found: "_" if found[0].isascii() else f"u{ord(found[0][0]):x}",
+        unmarked(name),
     )
 
 

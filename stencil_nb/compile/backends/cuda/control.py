@@ -78,7 +78,7 @@ class Control:
         code.add("state->phase = FINISHED;")
         self.storage |= {field: field for field in layout.fields if isinstance(field, Spare)}
         self.source = code.source("control", 1, ["State* __restrict__ state", "int finished"])
-        self.parameters, self.sizes = code.parameters, code.sizes
+        self.parameters, self.sizes, self.names = code.parameters, code.sizes, code.names
 
     def _label(self, phase: int) -> None:
         self._code.lines.append(f"    case {phase}:;")

@@ -101,7 +101,8 @@ template <class... Types> static void call(void (*function)(Types...), const lon
 }
 }  // namespace emulator
 
-#define EMULATE(name)                                                                                    \
+// No variable's name starts with an underscore, so a module's `#undef` lines spare this.
+#define __emulate__(name)                                                                                \
     extern "C" int emulate_##name(const long long* numbers, const emulator::Bounds* bounds) {            \
         return emulator::run([](const long long* values) { emulator::call(name, values); }, numbers, bounds); \
     }

@@ -52,7 +52,7 @@ class Emulator(Hardware):
 
     def load(self, source: str, kernels: Sequence[str], fast_math: bool) -> dict[str, Any]:
         text = "\n".join(
-            [_SHIM.read_text(encoding="utf-8"), source, *(f"EMULATE({name})" for name in kernels)]
+            [_SHIM.read_text(encoding="utf-8"), source, *(f"__emulate__({name})" for name in kernels)]
         )
         key = self._compiler, platform.platform(), _OPTIONS, text
         with tempfile.TemporaryDirectory() as folder:

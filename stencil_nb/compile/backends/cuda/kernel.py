@@ -33,7 +33,7 @@ TOTAL_BYTES = 32
 class KernelSource:
     def __init__(self, kernel: Kernel, name: str, phase: int, layout: Layout) -> None:
         self.kernel, self.name, self._layout = kernel, name, layout
-        self.code = code = Code(["i", "j", "k", "first", "last", "block", "term_number"])
+        self.code = code = Code()
         self.scratch: list[Scratch] = []
         """For each reduction, the memory for the blocks' totals."""
         self._boxes: list[ir.Shape] = []

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stencil_nb.compile.backends.cuda.code import RESERVED, Code, ascii_name, type_name
+from stencil_nb.compile.backends.cuda.code import KEYWORDS, Code, ascii_name, type_name
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.names import Names
@@ -34,8 +34,8 @@ Field = ir.Symbol | Scratch
 class Layout:
     def __init__(self, program: ir.Program) -> None:
         self.program = program
-        self._names = Names(RESERVED)
-        self.fields: dict[Field, str] = {PHASE: "phase"}
+        self._names = Names(KEYWORDS)
+        self.fields: dict[Field, str] = {PHASE: self._names.fresh(PHASE.name)}
         """The members of the `State` struct."""
         sizes = [1]
         for statement in walk.statements(program.body):

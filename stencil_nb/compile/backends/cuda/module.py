@@ -51,7 +51,9 @@ class Module:
         """With the headers, and without the user's quoted lines, which make no different code."""
         body = re.sub(r"^ *//.*\n", "", self._body, flags=re.MULTILINE)
         # A variable may have the name of one of the compiler's macros, such as `linux` or `NAN`.
-        freed = (f"#undef {name}" for name in self.layout.fields.values())
+        scopes = [self.control.names, *(kernel.code.names for kernel in self.control.kernels)]
+        names = {*self.layout.fields.values(), *(name for scope in scopes for name in scope.final)}
+        freed = (f"#undef {name}" for name in sorted(names))
         return "\n".join([self._index, _headers(), *freed, body])
 
     @property
