@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from stencil_nb.compile.capture.ownership import mapped_twice
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir.nodes import Access, Axis, Buffer, Index, Shape, identity
 from stencil_nb.compile.ir.overlap import reach
@@ -78,10 +79,10 @@ class Descriptor:
         return Buffer(name, self.dtype, self.shape, tuple(s // self.dtype.itemsize for s in self.strides))
 
 
-def view_at(address: int, like: np.ndarray, owner: object = None) -> np.ndarray:
+def view_at(address: int, like: np.ndarray, owner: np.ndarray | None = None) -> np.ndarray:
     """A writeable array with the layout of `like` at another address. It keeps only `owner` alive."""
     interface = like.__array_interface__ | {"data": (address, False)}
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner)).view(like.dtype)
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, base=owner)).view(like.dtype)
 
 
 def groups(descriptors: Sequence[Descriptor]) -> list[list[int]]:
@@ -101,12 +102,15 @@ def groups(descriptors: Sequence[Descriptor]) -> list[list[int]]:
     return found + empty
 
 
-def overlap_pattern(*arrays: np.ndarray) -> frozenset[tuple[int, int, int]]:
-    """For each array that overlaps another: its position, the first of its group, and the bytes between."""
+def overlap_pattern(*arrays: np.ndarray) -> frozenset[tuple[int, ...]]:
+    """For each array that overlaps another: its position, the first of its group, and the bytes between.
+
+    With them come the pairs that may overlap in a file.
+    """
     if all(type(array) is np.ndarray and array.flags.owndata for array in arrays):
         return frozenset()
     descriptors = [Descriptor.of(array) for array in arrays]
-    return frozenset(
+    return mapped_twice(arrays) | frozenset(
         (member, min(group), descriptors[member].address - descriptors[min(group)].address)
         for group in groups(descriptors)
         if len(group) > 1

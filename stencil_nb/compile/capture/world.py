@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import memory
+from stencil_nb.compile.capture import memory, ownership
 from stencil_nb.compile.capture.tape import Known, Tape
 from stencil_nb.compile.capture.values import SCALARS, Array, Items, Method, Native, Value, supported
 from stencil_nb.compile.errors import Decline
@@ -217,6 +217,8 @@ class World:
             raise Decline(f"{label} has more than {MAX_RANK} axes")
         self._objects[known] = None
         if id(array) not in self._arrays:
+            self._array_entries.append(known)  # First, since a decline rests on the overlaps too.
+            self._refuse_second_mapping(array, label)
             if isinstance(array, memory.Spread):
                 buffer = self._wholes.setdefault(array._whole.address, array._whole.buffer(label))
                 self.spread[buffer] = array._axis
@@ -228,9 +230,16 @@ class World:
             self._arrays[id(array)] = Array(
                 access, array.shape, bool(self.on_device) or array.flags.writeable, known
             )
-            self._array_entries.append(known)
             self.members.setdefault(access.buffer, []).append(known.entry)
         return self._arrays[id(array)]
+
+    def _refuse_second_mapping(self, array: object, label: str) -> None:
+        if not isinstance(array, np.ndarray) or ownership.is_private(array):
+            return
+        for earlier in self._array_entries:
+            if ownership.mapped_twice([earlier.value, array]):
+                names = f"{self.labels[earlier.entry]} and {label}"
+                raise Decline(f"{names} may be two mappings of the same memory: take both from one mapping")
 
     def _lay_out(self, array: np.ndarray, label: str) -> None:
         self.lessons.arrays[id(array)] = array
