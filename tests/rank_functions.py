@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -48,6 +49,7 @@ def fail_on(rank, how):
         wait_for_ever()
     if how == "raise":
         raise ZeroDivisionError("no such plane")
+    print("no room on this node", file=sys.stderr, flush=True)
     os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -26,7 +26,8 @@ from rank_functions import (
     wait_for_ever,
 )
 
-from stencil_nb.compile.backends.mpi import availability, cluster
+import stencil_nb
+from stencil_nb.compile.backends.mpi import availability, cluster, link, serving
 from stencil_nb.compile.backends.mpi.cluster import RankError
 from stencil_nb.compile.errors import TargetError
 from stencil_nb.compile.machine import usable_cores
@@ -114,6 +115,13 @@ def test_asking_starts_nothing_and_imports_nothing_slow():
     assert printed == f"'' {min(usable_cores(), 64)} 5 set()\n"
 
 
+def test_a_failing_import_in_this_process_is_no_reason_to_run_elsewhere(monkeypatch):
+    cluster.stop()
+    monkeypatch.setitem(sys.modules, local.__name__, None)
+    with pytest.raises(RankError, match="did not start: ModuleNotFoundError"):
+        stencil_nb.run("u[1:] += u[:-1] / 7", {"u": np.zeros((30, 7))}, "mpi:2")
+
+
 def test_threads_get_the_same_ranks_quietly_and_each_its_own_answers(capfd):
     cluster.stop()
     with ThreadPoolExecutor(3) as pool:
@@ -197,6 +205,15 @@ def test_local_ranks_are_private_and_out_of_reach_of_an_interrupt():
     assert os.getpgrp() not in {os.getpgid(process.pid) for process in processes}
 
 
+def test_a_request_that_cannot_be_sent_loses_no_array():
+    slabs, values = link.Slabs(link.Link(cluster.ranks_for(2))), np.zeros(3)
+    slabs.link.tell(serving.take, -1, np.arange(3.0), None)
+    with pytest.raises(TypeError, match="pickle"):
+        slabs.link.ask_all(echo, threading.Lock())
+    slabs.download(link.Handle(-1), values)
+    assert values.tolist() == [0, 1, 2]
+
+
 def test_a_mistaken_call_leaves_the_ranks_running():
     ranks = cluster.ranks_for(2)
     with pytest.raises(ValueError, match="2 ranks need"):
@@ -244,9 +261,34 @@ def test_an_exception_on_one_rank_ends_the_others_wait():
         ranks.call(echo, [(1,), (2,)])
 
 
-def test_a_killed_rank_is_named():
-    with ranks_that_must_end() as ranks, pytest.raises(RankError, match=r"^rank 1 died"):
-        ranks.call(fail_on, [(1, "die")] * 2)
+def test_a_killed_rank_is_named_with_its_last_words_on_every_thread():
+    with ranks_that_must_end() as ranks, ThreadPoolExecutor(1) as other:
+        slabs, values = link.Slabs(link.Link(ranks)), np.zeros(3)
+        held = slabs.upload(values)
+        with pytest.raises(RankError, match=r"(?s)^rank 1 died.*no room on this node"):
+            slabs.link.ask_all(fail_on, 1, "die")
+        with pytest.raises(RankError, match="rank 1 died"):
+            other.submit(slabs.download, held, values).result()
+
+
+@slow
+def test_a_shortage_in_this_process_says_that_the_ranks_are_gone():
+    def run_short():
+        raise MemoryError("no room for the reply")
+
+    with ranks_that_must_end() as ranks, pytest.raises(RankError, match="MemoryError: no room for the reply"):
+        ranks.call(wait_for_ever, [(), ()], give_up=run_short)
+
+
+@slow
+@pytest.mark.parametrize("module", ["mpi4py", "numba"])
+def test_a_failing_import_on_the_ranks_is_shown(module, tmp_path, monkeypatch):
+    cluster.stop()
+    (tmp_path / f"{module}.py").write_text("raise ImportError('libfoo.so is missing')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RankError, match=r"ImportError: libfoo\.so is missing") as caught:
+        cluster.ranks_for(2)
+    assert "\x1b" not in "".join(getattr(caught.value, "__notes__", ()))
 
 
 def test_giving_up_stops_blocked_ranks(tmp_path):
@@ -263,6 +305,8 @@ def test_a_death_between_calls_costs_only_a_restart(generations_up):
         [rank, *rank.parents()][generations_up].kill()
         assert eventually(lambda: not ranks.is_alive)
         assert cluster.ranks_for(2).call(echo, [(1,), (2,)]) == [1, 2]
+    with pytest.raises(RankError, match=r"died|mpiexec ended"):
+        ranks.call(echo, [(1,), (2,)])
 
 
 @slow
@@ -287,7 +331,7 @@ def test_another_count_replaces_the_ranks(count):
 @pytest.mark.parametrize(
     ("script", "reason"),
     [
-        ("echo not enough slots; exit 1", r"(?s)mpiexec ended.*not enough slots"),
+        ("echo not enough slots; exit 1", r"(?s)mpiexec ended.*not enough slots.*exited with status 1"),
         pytest.param('shift 2; "$@" & "$@"', r"not one whole MPI world \(.* 0 of 1, 0 of 1\)", marks=slow),
     ],
 )

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import os
+import pickle
 import signal
 import sys
 import time
@@ -77,6 +78,19 @@ def together(place: str) -> Iterator[None]:
     except Exception as error:
         own = error
     agreement.meet(place)
-    errors = [error for error in world.communicator().allgather(own) if error]
-    if errors:
-        raise own or errors[0]
+    communicator = world.communicator()
+    errors = communicator.allgather(own and _portable(own))
+    if own:
+        raise own
+    for rank, other in enumerate(errors):
+        if other:
+            other.add_note(f"It comes from rank {rank} of {communicator.size}.")
+            raise other
+
+
+def _portable(error: Exception) -> Exception:
+    """A failure to pickle it would take its place, and leave the other ranks waiting."""
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")

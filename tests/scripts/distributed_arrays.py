@@ -55,6 +55,17 @@ def making():
     with pytest.raises(ZeroDivisionError):
         distributed.from_function(lambda i: 1 // int(i[0]), 9)
 
+    class Unpicklable(Exception):
+        pass
+
+    def fail_on_the_last(i):
+        if distributed.rank() == last:
+            raise Unpicklable("no such profile")
+        return i
+
+    with pytest.raises(Unpicklable if distributed.rank() == last else RuntimeError, match="no such profile"):
+        distributed.from_function(fail_on_the_last, 900)
+
 
 def kernels():
     P, Vx, weights = distributed.from_function(start, SHAPE), distributed.zeros((24, 9)), np.arange(9) / 16
@@ -175,6 +186,8 @@ def ranks_that_differ():
             scale(u, 2.0 if is_first else 3.0)
         with pytest.raises(ValueError, match="rank 0 is at the reading of an element, and rank 1 at gather"):
             u[3, 4] if is_first else distributed.gather(u)
+        with pytest.raises(ValueError, match=r"the NumPy array \w+ differs between the ranks"):
+            u * np.random.default_rng(distributed.rank()).random(9)
         for call in (np.max, distributed.gather):
             v = u + 1
             with pytest.raises(ValueError, match="with different arrays"):

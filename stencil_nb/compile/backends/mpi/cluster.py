@@ -32,11 +32,15 @@ class Ranks:
         self._owner = os.getpid()
         self._turn = threading.Lock()
         self._stopped = threading.Lock()
-        self._why_stopped = "these ranks have been stopped"
+        self._why_stopped = "these ranks have been stopped, and the arrays that they held are lost"
 
     @property
     def is_alive(self) -> bool:
         return self._owner == os.getpid() and not self._stopped.locked() and not self._engines.loss()
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stopped.locked()
 
     def call(
         self,
@@ -48,6 +52,7 @@ class Ranks:
 
         Arrays arrive writeable, both ways. Contiguous ones are sent from where they lie, so they must not
         change during the call. Once the arguments are pickled, any exception is the end of these ranks.
+        It then comes as a `RankError`, so that nobody takes it for one that leaves their arrays intact.
         """
         from stencil_nb.compile.backends.mpi.messages import Request
 
@@ -57,20 +62,33 @@ class Ranks:
             raise ValueError(f"{self.count} ranks need as many tuples of arguments, and not {len(arguments)}")
         requests = [Request((function, own)) for own in arguments]
         with self._turn:
+            if self.is_stopped:
+                raise RankError(self._why_stopped)
             try:
-                if self._stopped.locked():
-                    raise RankError(self._why_stopped)
-                return self._engines.exchange(requests, lambda: self._stopped.locked() or give_up())
-            except BaseException as error:
+                return self._engines.exchange(requests, lambda: self.is_stopped or give_up())
+            except RankError as error:
+                self._stop(str(error))
+                error.args = (self._why_stopped,)
+                raise
+            except Exception as error:
+                self._stop(f"{_described(error)} was raised in this process while it waited for the ranks")
+                raise RankError(self._why_stopped) from error
+            except BaseException:
                 self._stop()
-                if isinstance(error, RankError):
-                    self._why_stopped = str(error).removesuffix(".")
-                    error.args = (f"{self._why_stopped}. {self._engines.advice}",)
                 raise
 
-    def _stop(self) -> None:
+    def _stop(self, cause: str = "") -> None:
         if self._stopped.acquire(blocking=False):
-            self._engines.close()
+            try:
+                if cause:  # Closing removes the output.
+                    engines = self._engines
+                    self._why_stopped = f"{cause.removesuffix('.')}. {engines.advice}{engines.output()}"
+            finally:
+                self._engines.close()
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
 _lock = threading.RLock()
@@ -92,6 +110,8 @@ def ranks_for(count: int | None) -> Ranks:
         ):
             if ranks:
                 with ranks._turn:
+                    # A run that still has arrays on them will ask why.
+                    ranks._stop("" if ranks.is_stopped else ranks._engines.loss())
                     stop()
             ranks = _running = _start(cluster, wanted or 0)
     if wanted not in (None, ranks.count):
@@ -119,6 +139,17 @@ def stop() -> None:
 
 
 def _start(cluster: str, count: int) -> Ranks:
+    try:
+        return _opened(cluster, count)
+    except RankError:
+        raise
+    except (
+        Exception
+    ) as error:  # Any other would pass for a fault of the compiler, and the cell would run in NumPy.
+        raise RankError(f"the ranks did not start: {_described(error)}") from error
+
+
+def _opened(cluster: str, count: int) -> Ranks:
     from stencil_nb.compile.backends.mpi.attached import AttachedEngines
     from stencil_nb.compile.backends.mpi.local import LocalEngines
 

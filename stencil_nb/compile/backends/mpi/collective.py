@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,11 +12,14 @@ from stencil_nb.compile.backends.mpi import agreement, world
 from stencil_nb.compile.backends.mpi.describing import of_all_ranks
 from stencil_nb.compile.backends.mpi.rank import RankExecutable, RankLaunch
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import block_work
 from stencil_nb.compile.schedule.wishes import Wishes
 
 _WORK_PER_CALL = 10**10
 """For each rank, between two looks for an interrupt. The ranks have to agree on it, so it is not timed."""
+_COMPARED_ELEMENTS = 4096
+"""Of each NumPy array at each launch, which may read only a few of them."""
 
 
 class _Ranks:
@@ -33,6 +37,14 @@ class Executable:
         self.rank, ranks = RankExecutable(program, threads, fast_math, wishes), world.communicator().size
         self.compile_seconds, self.threads = self.rank.native.compile_seconds, self.rank.native.threads
         self.device: Any = _Ranks(ranks)
+        read = {symbol for statement in walk.statements(program.body) for symbol in walk.reads(statement)}
+        self.tables = [
+            buffer
+            for buffer in program.inputs
+            if isinstance(buffer, ir.Buffer) and buffer in read and buffer not in program.spread
+            if not self.rank.decomposition.splitting.is_written(buffer)
+        ]
+        """The NumPy arrays that are only read. One that is written may start as `np.empty`."""
         trips = _WORK_PER_CALL * ranks // (block_work(program.loop.body if program.loop else ()) + 10_000)
         self.most_trips = (trips // self.rank.decomposition.depth + 1) * self.rank.decomposition.depth
 
@@ -47,7 +59,27 @@ class Executable:
     def start(
         self, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement], mirrors: Mirrors
     ) -> Launch:
+        _insist_on_equal({buffer: arrays[buffer] for buffer in self.tables})
         return Launch(self, scalars, arrays)
+
+
+def _insist_on_equal(tables: dict[ir.Buffer, Placement]) -> None:
+    """Ranks with different coefficients would give a wrong result, or take different branches and hang."""
+    if not tables:
+        return
+    sums = [_checksum(placement) for placement in tables.values()]
+    least = agreement.least([*sums, *(-each for each in sums)])
+    for buffer, lowest, minus_highest in zip(tables, least, least[len(sums) :], strict=False):
+        if lowest != -minus_highest:
+            raise agreement.OutOfStep(
+                f"the NumPy array {buffer.name} differs between the ranks. Make it alike on all of them, "
+                "with one seed if it is random, or give one rank's to distributed.scatter."
+            )
+
+
+def _checksum(placement: Placement) -> int:
+    samples = (array.flat[:: array.size // _COMPARED_ELEMENTS + 1] for array in placement.members)
+    return sum({zlib.crc32(sample.tobytes()) for sample in samples})
 
 
 class Launch:

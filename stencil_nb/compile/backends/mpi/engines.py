@@ -1,5 +1,6 @@
 """A connection to ipyparallel's engines: what local ranks and a user's cluster have in common."""
 
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from stencil_nb.compile.errors import RankError
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 """Each check takes a core from some rank, and so holds up all of them."""
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class _Client(ipyparallel.Client):
@@ -42,6 +44,10 @@ class Engines(ABC):
     @abstractmethod
     def loss(self) -> str:
         """What has died, or nothing."""
+
+    def output(self) -> str:
+        """The last lines that the ranks and their launcher printed, where those are known."""
+        return ""
 
     def close(self) -> None:
         if self._client is not None:
@@ -77,8 +83,10 @@ class Engines(ABC):
 
     def _receive(self, reply: Any, rank: int) -> Any:
         parcel = reply.result()
-        if isinstance(parcel, Exception):
-            result = Raised(str(parcel), "\n".join(getattr(parcel, "render_traceback", list)()))
+        if isinstance(parcel, ipyparallel.RemoteError):  # The engine could not even import our package.
+            result = Raised(f"{parcel.ename}: {parcel.evalue}", _COLOUR.sub("", parcel.traceback or ""))
+        elif isinstance(parcel, Exception):
+            result = Raised(f"{type(parcel).__name__}: {parcel}", "")
         else:
             result = parcel.open()
         if not isinstance(result, Raised):

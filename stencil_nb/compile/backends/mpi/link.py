@@ -25,9 +25,15 @@ class Link:
     """A command that needs no answer waits for one that does, which saves it a round trip."""
 
     def __init__(self, ranks: cluster.Ranks) -> None:
-        self.ranks, self.has_failed = ranks, False
+        self.ranks = ranks
+        self._told = threading.local()
         self._waiting: collections.deque[serving.Command] = collections.deque()
         self._lock = threading.RLock()
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether this thread has had the error. Each of the others has to get it too, for its own arrays."""
+        return getattr(self._told, "of_the_failure", False)
 
     def handle(self) -> Handle:
         handle = Handle(next(_numbers))
@@ -51,7 +57,10 @@ class Link:
                     serving.obey, [([*earlier, (function, own)],) for own in each], give_up
                 )
             except BaseException as error:
-                self.has_failed = True
+                if not self.ranks.is_stopped:  # Nothing was sent.
+                    self._waiting.extendleft(reversed(earlier))
+                    raise
+                self._told.of_the_failure = True
                 if isinstance(error, KeyboardInterrupt):
                     raise RanksInterrupted from None
                 raise

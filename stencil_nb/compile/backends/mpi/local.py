@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -23,8 +24,11 @@ from stencil_nb.compile.errors import RankError
 
 _START_SECONDS = 120
 _STOP_SECONDS = 10
+_LAST_WORDS_SECONDS = 1
 _POLL_SECONDS = 0.02
 _OUTPUT_LINES = 30
+_HEARTBEAT = re.compile(r"\[IPController\] .*heart")
+"""The controller logs these whatever its level."""
 _HERE = Path(__file__).absolute().parent
 _CONTROLLER_OPTIONS = (
     "--ip=127.0.0.1",
@@ -76,7 +80,8 @@ class LocalEngines(Engines):
             self._check_package()
             self._processes = [psutil.Process(engine.pid) for engine in self.identities]
         except (RankError, OSError, psutil.Error) as error:
-            failure = RankError(f"mpi:{self._count} did not start with {mpiexec()}: {error}.{self._output()}")
+            cause = error if isinstance(error, RankError) else f"{type(error).__name__}: {error}"
+            failure = RankError(f"mpi:{self._count} did not start with {mpiexec()}: {cause}.{self.output()}")
             for note in getattr(error, "__notes__", ()):
                 failure.add_note(note)
             raise failure from None
@@ -176,12 +181,21 @@ class LocalEngines(Engines):
         if theirs != ours:
             raise RankError(f"the ranks import {theirs}, which comes before {ours} on sys.path")
 
-    def _output(self) -> str:
+    def output(self) -> str:
+        # A launcher says how a rank died just before it ends itself.
+        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        while not all(map(_runs, self._processes)) and time.monotonic() < deadline:
+            if not _runs(self._launchers["mpiexec"].process):
+                break
+            time.sleep(_POLL_SECONDS)
         report = ""
         for name, launcher in self._launchers.items():
             with contextlib.suppress(OSError):
-                if lines := Path(launcher.output_file).read_text(errors="replace").strip().splitlines():
+                lines = Path(launcher.output_file).read_text(errors="replace").strip().splitlines()
+                if lines := [line for line in lines if not _HEARTBEAT.search(line)]:
                     report += "\n    ".join([f"\nOutput of {name}:", *lines[-_OUTPUT_LINES:]])
+        if not report and not all(map(_runs, self._processes)):
+            return "\nNothing was printed, as when the system kills a process for lack of memory."
         return report
 
 

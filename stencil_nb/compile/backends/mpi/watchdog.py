@@ -30,6 +30,11 @@ def _watch(owner: int, folder: str, command: list[str]) -> None:
         child = subprocess.Popen(command)
         while not signals and os.getppid() == owner and child.poll() is None:
             time.sleep(_POLL_SECONDS)
+        if status := child.returncode:
+            ending = f"exited with status {status}" if status > 0 else f"got signal {-status}"
+            print(f"{command[0]} {ending}", flush=True)
+    except OSError as error:
+        print(f"{command[0]} cannot be run: {type(error).__name__}: {error}", flush=True)
     finally:
         _kill_descendants()
         if os.getppid() != owner:
