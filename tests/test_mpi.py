@@ -106,19 +106,23 @@ def test_an_interrupt_leaves_a_whole_step_and_the_ranks():
     assert cluster.ranks_for(2).pids == pids
 
 
-def test_a_killed_rank_gives_an_error_and_leaves_the_arrays_as_they_were():
+def test_a_killed_rank_gives_an_error_and_leaves_the_arrays_as_they_were(tmp_path):
     def kill():
         threading.Timer(0.3, os.kill, (cluster.ranks_for(2).pids[1], signal.SIGKILL)).start()
 
     # The first loop's result has been gathered into `u` by the time that the rank dies.
-    cell = f"{SMOOTH}kill()\nsteps = 10**15\n{SMOOTH}"
-    namespace = grid() | {"kill": kill}
+    cell = f"{SMOOTH}frames[0] = u\nkill()\nsteps = 10**15\n{SMOOTH}"
+    frames = np.lib.format.open_memmap(tmp_path / "frames.npy", "w+", float, (2, 30, 7))
+    namespace, saved = grid() | {"kill": kill, "frames": frames}, grid()
+    exec(SMOOTH, saved)
     u = namespace["u"]
     with pytest.raises(RankError, match="rank 1 died") as raised:
         run(cell, namespace, target="mpi:2")
     assert not isinstance(raised.value.__context__, RankError)
     assert namespace["u"] is u and namespace["steps"] == 6 and "n" not in namespace
     np.testing.assert_array_equal(u, grid()["u"])
+    np.testing.assert_array_equal(np.load(tmp_path / "frames.npy")[0], saved["u"])
+    assert "frames (in a file or shared memory)" in raised.value.__notes__[-1]
     assert_matches(SMOOTH, grid, target="mpi:2")
 
 

@@ -159,7 +159,10 @@ class BackgroundRun(Feed):
             if progress and progress.in_a_function
             else ""
         )
-        self._panel.note.value = f"The notebook's variables now hold {where}.{inside}"
+        files = " Reset undoes nothing in a mapped file." * self.player.state.has_mapped_arrays
+        self._panel.note.value = (
+            f"The notebook's variables now hold the run's changes up to {where}.{inside}{files}"
+        )
 
     def watch(self, progress: Progress) -> None:
         if progress.step == 0:

@@ -1,4 +1,8 @@
-"""Run one cell on several targets, each from the same starting state."""
+"""Run one cell on several targets, each from the same starting state.
+
+The runs take turns on the user's own objects, which are put back in between. That would undo the writes of
+others, so a cell that shares state with a file, a process or a thread is timed on a private copy instead.
+"""
 
 import contextlib
 import dis
@@ -12,11 +16,16 @@ from typing import Any
 
 import numpy as np
 
+from stencil_nb.compile.capture.ownership import is_private
 from stencil_nb.runtime.cell import run_cell
 from stencil_nb.runtime.comparing.comparison import Comparison, Row
 from stencil_nb.runtime.report import Report
 from stencil_nb.runtime.session import Session
+from stencil_nb.runtime.state.elements import sparse_copy
+from stencil_nb.runtime.state.pages import bytes_in_use, parts_in_use
+from stencil_nb.runtime.state.private import MOST_MAPPED_BYTES, CannotIsolate, PrivateCopy
 from stencil_nb.runtime.state.reach import Reach
+from stencil_nb.runtime.state.sharing import Others, is_mapped_for_writing
 from stencil_nb.runtime.state.snapshot import Snapshot
 from stencil_nb.runtime.targets import Options, known
 from stencil_nb.runtime.targets import targets as all_targets
@@ -44,7 +53,7 @@ def compare(
     """
     if not isinstance(source, str) or not isinstance(namespace, dict):
         raise TypeError("compare takes a string of Python code and a dict, such as globals()")
-    contest = Contest(source, namespace, setup, lambda session: run_cell(session, source, namespace))
+    contest = Contest(source, namespace, setup, None)
     try:
         return contest.run(targets, sweep)
     finally:
@@ -68,15 +77,14 @@ def _muted() -> Iterator[None]:
                 plots.close(number)
 
 
-class _State(Snapshot):
-    """With the random state that libraries draw on unnamed."""
+class _State:
+    """A snapshot, with the random state that libraries draw on unnamed."""
 
-    def __init__(self, reach: Reach) -> None:
-        super().__init__(reach)
-        self._random = np.random.get_state(legacy=False), random.getstate()
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot, self._random = snapshot, (np.random.get_state(legacy=False), random.getstate())
 
     def restore(self) -> None:
-        super().restore()
+        self._snapshot.restore()
         np.random.set_state(self._random[0])
         random.setstate(self._random[1])
 
@@ -87,12 +95,15 @@ class Contest:
         source: str,
         namespace: dict[str, Any],
         setup: str,
-        execute: Callable[[Session], object],
+        execute: Callable[[Session], object] | None,
         options: Callable[[str], Options] = Options,
         muting: Muting = contextlib.nullcontext,
     ) -> None:
-        """`muting` silences what a front end can show besides text."""
-        self._namespace, self._setup, self._execute = namespace, setup, execute
+        """`execute` runs the cell in the notebook, which then keeps the effects of one run.
+
+        `muting` silences what a front end can show besides text.
+        """
+        self._source, self._namespace, self._setup, self._execute = source, namespace, setup, execute
         self._options, self._muting = options, muting
         self._own = compile(source, "<cell>", "exec", dont_inherit=True)
         self._code: types.CodeType = self._own.replace(
@@ -104,10 +115,21 @@ class Contest:
                 raise CannotCompare(
                     f"{path} is an iterator, which cannot be put back for another run: make it a list"
                 )
-        self.start = _State(reach)
-        self._runs = 0
+        self._runs, self._notebook = 0, namespace
+        self._others = Others()
+        self._private: PrivateCopy | None = None
+        shared = [path for path, value in reach.found.values() if is_mapped_for_writing(value)]
+        if not shared:
+            snapshot = Snapshot(reach)
+            shared = snapshot.leave_to(self._others)
+        if shared:
+            self._private = _private_copy(self._code, namespace, shared[0])
+            self._namespace, snapshot = self._private.namespace, self._private.start
+        self.start = _State(snapshot)
 
     def _reach(self) -> Reach:
+        if self._private:
+            return self._private.reach()
         return Reach(self._code, self._namespace, self._own.co_names)
 
     def run(self, targets: Sequence[str] | None, sweep: Sweep | None) -> Comparison:
@@ -120,13 +142,16 @@ class Contest:
         variable, values = self._swept(sweep)
         # With a sweep, this run only gives the state to leave.
         first = self._once("numpy", {})
-        after = _State(self._reach())
+        snapshot = Snapshot(self._reach())
+        snapshot.leave_to(self._others)
+        after = _State(snapshot)
         rows: list[Row] = []
         try:
             for value in values or [None]:
                 changes = {variable: value} if variable else {}
-                plain = self._once("numpy", changes) if changes else first
-                expected = self._arrays()
+                is_elsewhere = bool(self._private and self._execute)
+                plain = self._once("numpy", changes) if changes or is_elsewhere else first
+                expected = {path: sparse_copy(array) for path, array in self._arrays().items()}
                 rows.append(Row.of("numpy", value, plain, plain, plain, 0.0, ""))
                 rows += [self._row(name, value, changes, plain, expected) for name in names]
         finally:
@@ -144,7 +169,8 @@ class Contest:
             raise CannotCompare(
                 f"the cell sets {name} itself, which would undo the sweep: set it in an earlier cell"
             )
-        self._namespace.setdefault(name, values[0])
+        for namespace in self._namespace, self._notebook if self._execute else {}:
+            namespace.setdefault(name, values[0])
         if name not in Reach(self._code, self._namespace).scopes[id(self._namespace)][1]:
             raise CannotCompare(f"the cell does not read {name}: make the arrays from {name} inside it")
         return name, list(values)
@@ -159,14 +185,16 @@ class Contest:
             self._namespace.update(changes)
             if self._setup:
                 run_cell(Session(Options("numpy")), self._setup, self._namespace)
-            self._execute(session)
+            if self._execute and (self._runs == 1 or not self._private):
+                self._execute(session)
+            else:
+                run_cell(session, self._source, self._namespace)
         return session.report
 
     def _arrays(self) -> dict[str, np.ndarray]:
         found = self._reach().found.values()
-        return {
-            path: np.array(v) for path, v in found if isinstance(v, np.ndarray) and v.dtype.kind in "biufc"
-        }
+        arrays = {path: np.asarray(value) for path, value in found if isinstance(value, np.ndarray)}
+        return {path: array for path, array in arrays.items() if _is_compared(array)}
 
     def _row(
         self, target: str, value: Any, changes: dict[str, Any], plain: Report, expected: dict[str, np.ndarray]
@@ -181,6 +209,23 @@ class Contest:
         return Row.of(target, value, cold, warm, plain, gap, path if gap else "")
 
 
+def _private_copy(code: types.CodeType, namespace: dict[str, Any], shared: str) -> PrivateCopy:
+    try:
+        return PrivateCopy(code, namespace, shares_foreign=True)
+    except CannotIsolate as error:
+        raise CannotCompare(
+            f"{shared} is shared with a file, a process or a thread, so the targets run on a copy of the "
+            f"variables, and {error.obstacle}. {error.advice}."
+        ) from None
+
+
+def _is_compared(array: np.ndarray) -> bool:
+    """A file that the cell maps for itself is left out if it is huge, and so is any that it cannot write."""
+    if array.dtype.kind not in "biufc":
+        return False
+    return is_private(array) or (array.flags.writeable and bytes_in_use(array) <= MOST_MAPPED_BYTES)
+
+
 def _names_set(code: types.CodeType) -> set[str]:
     codes = code, *(constant for constant in code.co_consts[-1:] if isinstance(constant, types.CodeType))
     return {
@@ -191,6 +236,10 @@ def _names_set(code: types.CodeType) -> set[str]:
 def _gap(got: np.ndarray | None, want: np.ndarray) -> float:
     if got is None or got.shape != want.shape:
         return np.inf
+    return max((_gap_in_part(got[part], want[part]) for part in parts_in_use(got, want)), default=0.0)
+
+
+def _gap_in_part(got: np.ndarray, want: np.ndarray) -> float:
     differs = (got != want) & ((got == got) | (want == want))
     with np.errstate(all="ignore"):
         gaps = np.abs(got[differs].astype(complex) - want[differs].astype(complex))

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import memory, source
+from stencil_nb.compile.capture import memory, ownership, source
 from stencil_nb.compile.capture.memory import view_at
 from stencil_nb.compile.capture.world import MISSING, fetch
 from stencil_nb.runtime.state.deep import deep_copy
+from stencil_nb.runtime.state.elements import copy_into_zeros, sparse_copy
 from stencil_nb.runtime.state.reach import (
     CACHED,
     GLOBAL_RANDOM,
@@ -21,7 +22,7 @@ from stencil_nb.runtime.state.reach import (
     class_parts,
 )
 
-Block = tuple[int, int, int, Any]
+Block = tuple[int, int, int, np.ndarray]
 """Some memory's first address and its end, the address of its copy, and what keeps the copy alive."""
 
 
@@ -29,8 +30,13 @@ class Copier(dict[int, Any]):
     """It is `deepcopy`'s memo, and answers for what `deepcopy` would share or break."""
 
     def __init__(
-        self, reach: Reach, known: Iterable[tuple[int, Any]] = (), blocks: Iterable[Block] = ()
+        self,
+        reach: Reach,
+        known: Iterable[tuple[int, Any]] = (),
+        blocks: Iterable[Block] = (),
+        copies_files: bool = True,
     ) -> None:
+        """A mapped file that no array here can write is never copied."""
         super().__init__(known)
         self._reach, self.blocks = reach, list(blocks)
         self.originals: list[list[np.ndarray]] = [[] for _ in self.blocks]
@@ -48,20 +54,26 @@ class Copier(dict[int, Any]):
         ]
         descriptors = list(map(memory.Descriptor.of, arrays))
         for group in memory.groups(descriptors):
-            self._copy_memory([arrays[k] for k in group], [descriptors[k].bounds for k in group])
+            members = [arrays[k] for k in group]
+            is_writeable = any(array.flags.writeable for array in members)
+            if ownership.is_private(members[0]) or (copies_files and is_writeable):
+                self._copy_memory(members, [descriptors[k].bounds for k in group])
+            else:
+                shared = set(map(id, members))
+                self.update((key, reach.found[key][1]) for key, v in self._bare.items() if id(v) in shared)
 
     def _copy_memory(self, arrays: list[np.ndarray], bounds: list[tuple[int, int]]) -> None:
         low, high, first = min(low for low, _ in bounds), max(high for _, high in bounds), arrays[0]
         self.originals.append(arrays)
         if len(arrays) == 1 and first.flags.forc:
-            made = self[id(first)] = first.copy("K")
+            made = self[id(first)] = sparse_copy(first)
             made.flags.writeable = first.flags.writeable
             self.blocks.append((low, high, made.ctypes.data, made))
             return
         made = np.zeros(high - low + 16, np.uint8)
         self.blocks.append((low, high, made.ctypes.data + low % 16, made))
         for array in arrays:
-            view_at(array.ctypes.data - low + self.blocks[-1][2], array, made)[...] = array
+            copy_into_zeros(view_at(array.ctypes.data - low + self.blocks[-1][2], array, made), array)
             self._on_a_block(array)
 
     def _on_a_block(self, array: np.ndarray) -> bool:
@@ -106,7 +118,10 @@ class Copier(dict[int, Any]):
         elif isinstance(value, np.ndarray):
             if id(self._bare[key]) in self:
                 made = self[key] = self[id(self._bare[key])].view(kind)
-                getattr(made, "__dict__", {}).update(self.of(getattr(value, "__dict__", {})))
+                attributes = dict(getattr(value, "__dict__", {}))
+                if isinstance(value, np.memmap):  # As after its own `copy`.
+                    attributes.update(dict.fromkeys(("_mmap", "filename", "offset", "mode")))
+                getattr(made, "__dict__", {}).update(self.of(attributes))
         elif key in ON_GLOBAL_RANDOM:
             self[key] = getattr(self.of(GLOBAL_RANDOM), ON_GLOBAL_RANDOM[key])
         elif kind is CACHED:

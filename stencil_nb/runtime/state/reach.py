@@ -25,6 +25,7 @@ _FIXED_LIBRARIES = ("datetime", "pathlib", "re", "typing", "dataclasses", "loggi
 _OPEN_LIBRARIES = ("numpy", "scipy", "types", "collections", "argparse")
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 _BY_ANY_NAME = {"globals", "locals", "vars", "eval", "exec"}
+_STORES = {f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("NAME", "GLOBAL", "ATTR")}
 CACHED = type(functools.lru_cache(abs))
 GLOBAL_RANDOM = vars(np.random)["rand"].__self__
 ON_GLOBAL_RANDOM = {id(np.random.seed): "seed", id(np.random.ranf): "random", id(np.random.sample): "random"}
@@ -41,6 +42,12 @@ def library_of(kind: type) -> str | None:
 def is_installed_module(module: types.ModuleType) -> bool:
     path = getattr(module, "__file__", None)
     return module.__name__ != "__main__" and (source.is_installed_file(path) if path else True)
+
+
+def is_ours(scope: dict[str, Any]) -> bool:
+    """Whether these are the globals of our own machinery, which in a checkout looks like the user's."""
+    is_in_package = str(scope.get("__name__")).partition(".")[0] == "stencil_nb"
+    return is_in_package and not source.is_own_library_file(str(scope.get("__file__")))
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -81,6 +88,8 @@ class Reach:
         """By their paths: other libraries' objects, whose state cannot be seen."""
         self.shared: list[Any] = []
         """The libraries' modules, functions and fixed objects."""
+        self.stored: set[str] = set()
+        """The globals and attributes that any of the code sets or deletes."""
         self._words: set[str] = set()
         self._modules: list[tuple[str, types.ModuleType]] = []
         self._pending: collections.deque[tuple[str, Any]] = collections.deque()
@@ -103,13 +112,14 @@ class Reach:
 
     def _read(self, code: types.CodeType, scope: dict[str, Any]) -> None:
         self._words.update(name for each in _codes(code) for name in each.co_names)
-        steps = (step for each in _codes(code) for step in dis.get_instructions(each))
+        steps = [step for each in _codes(code) for step in dis.get_instructions(each)]
+        self.stored.update(step.argval for step in steps if step.opname in _STORES)
         for name in (step.argval for step in steps if step.opname == "IMPORT_NAME"):
             self._words.update(name.split("."))
             self._pending += [(name, self._importable.get(each)) for each in (name, name.partition(".")[0])]
         names = globals_read(code)
         if names & _BY_ANY_NAME:
-            names |= {name for name in scope if not name.startswith("_") and name not in _NOTEBOOKS_OWN}
+            names |= {name for name in list(scope) if not name.startswith("_") and name not in _NOTEBOOKS_OWN}
         self._use(scope, sorted(names), "")
 
     def _visit(self, path: str, value: Any) -> None:
@@ -125,7 +135,9 @@ class Reach:
         """None for what is shared as it is."""
         kind = type(value)
         if isinstance(value, types.ModuleType):
-            if is_installed_module(value) and value.__name__ not in _STATEFUL_MODULES:
+            if is_ours(vars(value)) or (
+                is_installed_module(value) and value.__name__ not in _STATEFUL_MODULES
+            ):
                 return None
             self._modules.append((path, value))
             return []
@@ -165,10 +177,11 @@ class Reach:
         if kind is np.random.Generator:
             return [(path, value.bit_generator)]
         library, parts = library_of(kind), []
-        if isinstance(value, dict):
-            parts = [(f"{path}[{key!r}]", item) for key, item in value.items()]
+        if isinstance(value, dict):  # Each is copied first, since another thread may be changing it.
+            parts = [(f"{path}[{key!r}]", item) for key, item in list(value.items())]
         elif isinstance(value, _CONTAINERS):
-            parts = [(f"{path}[{k}]", item) for k, item in enumerate(value) if not isinstance(item, _FIXED)]
+            items = enumerate(list(value))
+            parts = [(f"{path}[{k}]", item) for k, item in items if not isinstance(item, _FIXED)]
         elif hasattr(kind, "__next__") and library:
             self.foreign[path] = value
             return None
@@ -187,7 +200,7 @@ class Reach:
     def _function_parts(self, path: str, function: Any) -> list[tuple[str, Any]] | None:
         if id(inner := source.unwrap(function)) != id(function):
             return [(path, inner)]
-        if not is_users(function):
+        if not is_users(function) or is_ours(function.__globals__):
             return None
         self._read(function.__code__, function.__globals__)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
