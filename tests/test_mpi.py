@@ -126,6 +126,21 @@ def test_a_killed_rank_gives_an_error_and_leaves_the_arrays_as_they_were(tmp_pat
     assert_matches(SMOOTH, grid, target="mpi:2")
 
 
+@pytest.mark.slow
+def test_a_killed_rank_leaves_overlapping_views_of_a_file_with_their_values(tmp_path):
+    """Such views are gathered by way of a staging array, which must not be stored when nothing came."""
+    mapped = np.asarray(np.memmap(tmp_path / "field", float, "w+", shape=(31, 8)))
+    mapped[...] = 1
+    namespace = {"a": mapped[:-1, :-1], "b": mapped[1:, 1:], "steps": 2}
+    cell = "for n in range(steps):\n    a[1:] = b[:-1]"
+    run(cell, namespace, target="mpi:2", strict=True)
+    threading.Timer(1.5, os.kill, (cluster.ranks_for(2).pids[1], signal.SIGKILL)).start()
+    with pytest.raises(RankError, match="rank 1 died") as raised:
+        run(cell, namespace | {"steps": 10**9}, target="mpi:2", strict=True)
+    assert not isinstance(raised.value.__context__, RankError)
+    assert (mapped == 1).all()
+
+
 def test_an_exception_on_one_rank_arrives_once_on_the_users_line():
     import rank_functions
 

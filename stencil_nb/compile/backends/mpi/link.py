@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from stencil_nb.compile.backends.mirrors import Mirror
 from stencil_nb.compile.backends.mpi import cluster, serving
 from stencil_nb.compile.errors import RanksInterrupted
 from stencil_nb.compile.exclusion import uninterrupted
@@ -21,19 +22,27 @@ from stencil_nb.compile.slabs.splitting import share
 _numbers = itertools.count()
 
 
+class _Caller(threading.local):
+    """Each thread has to learn of a failure once, for its own arrays."""
+
+    def __init__(self) -> None:
+        self.knows_of_failure = False
+        self.awaited: weakref.WeakSet[Mirror] = weakref.WeakSet()
+
+
 class Link:
     """A command that needs no answer waits for one that does, which saves it a round trip."""
 
     def __init__(self, ranks: cluster.Ranks) -> None:
         self.ranks = ranks
-        self._told = threading.local()
+        self._caller = _Caller()
         self._waiting: collections.deque[serving.Command] = collections.deque()
         self._lock = threading.RLock()
 
-    @property
-    def has_failed(self) -> bool:
-        """Whether this thread has had the error. Each of the others has to get it too, for its own arrays."""
-        return getattr(self._told, "of_the_failure", False)
+    def mark_changed(self, mirror: Mirror) -> None:
+        """It is to be gathered, unless the ranks are lost. The host's memory then stays as it is."""
+        mirror.dirty = not self._caller.knows_of_failure
+        self._caller.awaited.add(mirror)
 
     def handle(self) -> Handle:
         handle = Handle(next(_numbers))
@@ -60,7 +69,9 @@ class Link:
                 if not self.ranks.is_stopped:  # Nothing was sent.
                     self._waiting.extendleft(reversed(earlier))
                     raise
-                self._told.of_the_failure = True
+                self._caller.knows_of_failure = True
+                for mirror in self._caller.awaited:
+                    mirror.dirty = False
                 if isinstance(error, KeyboardInterrupt):
                     raise RanksInterrupted from None
                 raise
@@ -114,8 +125,6 @@ class Slabs:
 
     @uninterrupted()
     def download(self, data: Handle, array: np.ndarray) -> None:
-        if self.link.has_failed:  # That has been raised, once.
-            return
         wanted = [(data.number, self.axis is not None or rank == 0) for rank in range(self.link.ranks.count)]
         for part, values in zip(self._parts(array), self.link.ask(serving.give, wanted), strict=True):
             if values is not None:

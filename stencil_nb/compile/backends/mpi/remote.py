@@ -149,7 +149,7 @@ class Launch:
         self.abandoned = self.failed = state.failed
         self._scalars, self._memories = self._scalars | state.scalars, state.memories
         for mirror in self._changing:
-            mirror.dirty = True
+            self._link.mark_changed(mirror)
         return state.trips
 
     def checkpoint(self) -> Callable[[], None]:
@@ -170,7 +170,8 @@ class Launch:
         memory = self._memories.get(self._position(buffer), self._position(buffer))
         if memory not in self._arrays:
             self._arrays[memory], mirror = self._mirrors.for_result(self._device(buffer), buffer)
-            mirror.data, mirror.dirty = self._link.handle(), True
+            mirror.data = self._link.handle()
+            self._link.mark_changed(mirror)
             self._link.tell(
                 serving.keep_result, mirror.data.number, self._handle.number, self._position(buffer)
             )
