@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from xla_rounding import approximate_programs
 
 import stencil_nb
 from stencil_nb.runtime import cell as cells
@@ -104,7 +105,7 @@ def assert_same_value(name, want, got, rtol, layouts=True, on_xla=False):
         strides = [[s for s, n in zip(a.strides, a.shape, strict=True) if n > 1] for a in (got, want)]
         assert strides[0] == strides[1], f"{name} is laid out differently"
     if (rtol or on_xla) and want.dtype.kind in "fc":
-        # XLA fuses multiply-adds.
+        # XLA's sums and functions are not Numba's, which a test's own tolerance is for.
         scale, eps = np.abs(want[np.isfinite(want)]).max(initial=0), np.finfo(want.dtype).eps * on_xla
         allowed = max(rtol * scale, 500 * eps * scale, 4 * eps)
         np.testing.assert_allclose(got, want, rtol=0, atol=allowed, err_msg=name)
@@ -119,15 +120,17 @@ def assert_matches(
     want, said, error, _ = observe(make_namespace(), lambda namespace: exec(cell, namespace))
     if raises is not ...:
         assert (type(error).__name__ if error else None) == raises, f"NumPy gave {error!r}"
-    got, printed, raised, report = observe(
-        make_namespace(), lambda namespace: stencil_nb.run(cell, namespace, target, strict=strict, **options)
-    )
+    with approximate_programs(target) as approximate:
+        got, printed, raised, report = observe(
+            make_namespace(),
+            lambda namespace: stencil_nb.run(cell, namespace, target, strict=strict, **options),
+        )
     if (type(raised), str(raised)) != (type(error), str(error)):
         raise AssertionError(f"raised {raised!r}, not {error!r}") from raised
     assert printed == said
     assert got.keys() == want.keys()
     for name in want:
-        assert_same_value(name, want[name], got[name], rtol, layouts, target.startswith("jax"))
+        assert_same_value(name, want[name], got[name], rtol, layouts, on_xla=bool(approximate))
     arrays = [name for name in want if isinstance(want[name], np.ndarray)]
     for a, b in itertools.combinations(arrays, 2):
         for related in (operator.is_, np.shares_memory):

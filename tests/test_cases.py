@@ -53,7 +53,7 @@ def test_workload_and_that_a_new_size_compiles_nothing(path, eager_threads):
 
 @pytest.mark.parametrize("path", in_tiers(CASES + WORKLOADS))
 def test_on_a_device(path, device_target, device_orders):
-    if path.parent.name == "rounding" and device_target.startswith("jax"):
-        pytest.skip("XLA fuses multiply-adds and flushes subnormals")
+    if path.stem == "subnormals_are_kept" and device_target == "jax:cpu":
+        pytest.skip("XLA's runtime has the processor flush subnormals")
     for _ in device_orders:
         check(path, device_target, **({"size": (21, 5)} if path in WORKLOADS else {}))

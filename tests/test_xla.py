@@ -162,9 +162,3 @@ def test_without_jax_its_source_is_shown_and_the_target_says_what_to_install():
         print(next(target.reason for target in stencil_nb.targets() if target.name == "jax"))
         """
     assert " ".join(in_a_new_process(code)) == "True JAX is not installed: run `pip install jax`"
-
-
-def test_check_allows_for_fused_multiply_adds():
-    namespace = {"u": np.random.default_rng(0).random(999), "nu": 0.1, "nt": 3}
-    report = stencil_nb.run(SMOOTH, namespace, "jax", check=True)
-    assert (report.checked, report.difference) == (3, None)

@@ -117,8 +117,12 @@ class Options:
 
     @property
     def is_exact(self) -> bool:
-        """Whether plain arithmetic is rounded as NumPy's is."""
-        return not (self.fast_math or self._is_xla)
+        """Whether plain arithmetic is rounded as NumPy's is. XLA is held to that only on the CPU."""
+        if self.fast_math or not self._is_xla:
+            return not self.fast_math
+        return (
+            _module("jax", ".availability").chosen_devices(self.target.partition(":")[2])[0].platform == "cpu"
+        )
 
     @property
     def has_device(self) -> bool:

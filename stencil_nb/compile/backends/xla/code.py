@@ -1,7 +1,5 @@
 """JAX source for elementwise expressions."""
 
-import math
-
 import numpy as np
 
 from stencil_nb.compile.backends.mirrors import device_shape
@@ -18,19 +16,20 @@ from stencil_nb.compile.backends.writing import (
 )
 from stencil_nb.compile.backends.xla.guarded import STOP_GRADIENT
 from stencil_nb.compile.backends.xla.patterns import Patterns
+from stencil_nb.compile.backends.xla.rounding import ZERO, has_exact_reciprocal, must_be_hidden
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.printing import INFIX
 
 SUPPORT = {
-    "arithmetic": "cosh divide floor_divide fmod power remainder sign sinh truncate",
+    "arithmetic": "cosh floor_divide fmod power remainder sign sinh truncate",
     "arrays": "Tracked choose embed fill gather iota lookup newest overlay roll scatter update window",
     "gradients": "fixed_loop forward_only",
     "loops": "for_loop host_allows while_loop",
+    "rounding": "divide rounding",
 }
 """The functions that generated code may call, by their modules in `support`."""
 _ALWAYS_OURS = ("cosh", "floor_divide", "fmod", "host_allows", "remainder", "sign", "sinh")
-_RESERVED = "jnp lax advance run start stop state given final unroll _"
+_RESERVED = "jnp lax advance run start stop state given final unroll rounded _"
 
 
 def type_name(dtype: np.dtype) -> str:
@@ -40,7 +39,16 @@ def type_name(dtype: np.dtype) -> str:
 class Code(Writer):
     def __init__(self, tracked: set[ir.Buffer], patterns: Patterns, fast_math: bool) -> None:
         super().__init__(" ".join([_RESERVED, *SUPPORT.values()]).split())
-        self.tracked, self.patterns, self._fast_math = set(tracked), patterns, fast_math
+        self.tracked, self.patterns, self._is_exact = set(tracked), patterns, not fast_math
+
+    def take_arguments(self, given: list[ir.Symbol]) -> list[ir.Symbol]:
+        """Unpack `given`, with what exact arithmetic needs after it. Returns them all."""
+        given = [*given, *[ZERO] * self._is_exact]
+        if given:
+            self.add(f"{', '.join(map(self.name, given))}{',' * (len(given) == 1)} = given")
+        if self._is_exact:
+            self.add(f"rounded = rounding({self.name(ZERO)})")
+        return given
 
     def shape(self, buffer: ir.Buffer) -> ir.Shape:
         """Of the array that stands for it."""
@@ -50,9 +58,14 @@ class Code(Writer):
         return self.name(buffer) + "[...]" * (buffer in self.tracked)
 
     def constant(self, constant: ir.Const) -> Text:
-        return f"{type_name(constant.dtype)}({_literal(constant)[0]})", ATOM
+        text = f"{type_name(constant.dtype)}({_literal(constant)[0]})", ATOM
+        return call("rounded", [text]) if self._is_exact and constant.dtype.kind in "fc" else text
 
     def operation(self, op: ir.Op, args: list[Text]) -> Text:
+        text = self._plain(op, args)
+        return call("rounded", [text]) if self._is_exact and must_be_hidden(op) else text
+
+    def _plain(self, op: ir.Op, args: list[Text]) -> Text:
         name, last = op.name, op.args[-1].dtype
         if changes_nothing(op):
             return args[0]
@@ -68,10 +81,12 @@ class Code(Writer):
             return call(f"lax.{name}", args)
         if name in _ALWAYS_OURS or (name == "power" and last.kind in "iu"):
             return call(name, args)
-        if name == "divide" and not (self._fast_math or _is_exact_divisor(op.args[1])):
+        if name == "divide" and self._is_exact and not has_exact_reciprocal(op.args[1]):
             return call(name, args)
         if name not in INFIX:
             return call(f"jnp.{name}", args)
+        if self._is_exact and last.kind == "f" and name in ("add", "subtract"):
+            return infix(INFIX[name], *args)  # XLA would gather the constants of a sum, and drop a zero.
         # A bare number takes the type of the other operand.
         for position, argument in enumerate(op.args):
             if isinstance(argument, ir.Const) and last.kind in "if" and op.args[0].dtype == last:
@@ -86,13 +101,6 @@ def _literal(constant: ir.Const) -> Text:
         repr(value) if np.isfinite(value) else repr(value).replace("inf", "jnp.inf").replace("nan", "jnp.nan")
     )
     return text, UNARY if text.startswith("-") else ATOM
-
-
-def _is_exact_divisor(divisor: ir.Expr) -> bool:
-    """Whether it is safe from XLA's habit of multiplying by a reciprocal."""
-    if isinstance(divisor, ir.Const):
-        return divisor.dtype.kind == "f" and abs(math.frexp(divisor.value)[0]) == 0.5
-    return divisor.dtype.kind == "c" and bool(walk.loads(divisor))
 
 
 def _cast(value: Text, old: np.dtype, new: np.dtype) -> Text:

@@ -16,6 +16,7 @@ from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement, devi
 from stencil_nb.compile.backends.pace import Pace
 from stencil_nb.compile.backends.xla.compiling import compile_function, placed
 from stencil_nb.compile.backends.xla.devices import numpy_rules
+from stencil_nb.compile.backends.xla.rounding import ZERO
 from stencil_nb.compile.backends.xla.stopping import EFFORT, INTACT, TICKET, TRIP_OVERHEAD
 from stencil_nb.compile.backends.xla.support.arrays import Tracked
 from stencil_nb.compile.backends.xla.support.loops import listeners
@@ -79,7 +80,7 @@ class Launch:
         self._ticket = next(_tickets)
         self._memories: dict[int | ir.Buffer, tuple[np.ndarray, Mirror | None]] = {}
         """The host's side of each memory: a tracked one by its identity, and any other by its buffer."""
-        self._inputs = {**scalars, TICKET: self._ticket, INTACT: True}
+        self._inputs = {**scalars, TICKET: self._ticket, INTACT: True, ZERO: 0.0}
         function = self._function
         needed = {*function.given, *(slot.first for slot in function.slots)}
         self._uploaded: dict[ir.Symbol, Any] = {}

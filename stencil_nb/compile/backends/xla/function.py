@@ -87,10 +87,9 @@ class Function:
         program, code = self.program, self._code
         needed = liveness.live_into(program.body, after)
         self.slots = [Slot(symbol, symbol, symbol) for symbol in updated]
-        self.given = [symbol for symbol in program.inputs if symbol in needed and symbol not in updated]
         self.shown = self._blocks.in_order(after.difference(updated))
         self._blocks.unpack(updated, "state")
-        self._blocks.unpack(self.given, "given")
+        self.given = code.take_arguments([s for s in program.inputs if s in needed and s not in updated])
         for symbol in self._blocks.in_order(needed.difference(program.inputs)):
             code.add(f"{code.name(symbol)} = {self._blocks.unset(symbol)}")
         self._blocks.add(program.body, after)
@@ -107,8 +106,7 @@ class Function:
         ]
         self.slots = [slot for slot, shown in zip(slots, is_shown, strict=True) if not shown]
         self.shown = [slot.tail for slot, shown in zip(slots, is_shown, strict=True) if shown]
-        self.given = self._blocks.in_order(across - walk.written(loop.body))
-        self._blocks.unpack(self.given, "given")
+        self.given = code.take_arguments(self._blocks.in_order(across - walk.written(loop.body)))
         trip = self._blocks.trip(loop, self.slots, after, self.shown)
         if self.shown:
             with code.under("if final"):

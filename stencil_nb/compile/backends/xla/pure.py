@@ -19,8 +19,10 @@ from stencil_nb.compile.backends.xla.function import Function
 from stencil_nb.compile.backends.xla.guarded import guard_gradients
 from stencil_nb.compile.backends.xla.lengths import fixed_lengths
 from stencil_nb.compile.backends.xla.patterns import FOR_TRANSFORMS
+from stencil_nb.compile.backends.xla.rounding import ZERO
 from stencil_nb.compile.backends.xla.stopping import INTACT
 from stencil_nb.compile.backends.xla.support.arrays import Tracked
+from stencil_nb.compile.backends.xla.support.rounding import opaque_zero
 from stencil_nb.compile.capture.values import PYTHON_SCALARS, Native, supported
 from stencil_nb.compile.capture.whole_call import Call, capture_call
 from stencil_nb.compile.errors import Decline, Span
@@ -143,6 +145,7 @@ def _run(
     program: ir.Program, inputs: dict[Any, Any], lengths: dict[ir.Var, int], is_narrow: bool
 ) -> dict[ir.Symbol, Any]:
     function = Function(program, FOR_TRANSFORMS, lengths=lengths)
+    inputs = {**inputs, ZERO: opaque_zero()}
     given = tuple(
         Tracked(inputs[symbol], np.int64(-number)) if symbol in function.tracked else inputs[symbol]
         for number, symbol in enumerate(function.given, 1)

@@ -6,10 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-
-def divide(a: Array, b: Array) -> Array:
-    """XLA would multiply by the reciprocal of a shared divisor, and `floor(x / dx)` would be off by one."""
-    return a / jnp.where(a != a, a, b)
+from stencil_nb.compile.backends.xla.support.rounding import divide
 
 
 def floor_divide(a: Array, b: Array) -> Array:

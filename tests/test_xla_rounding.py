@@ -1,0 +1,184 @@
+"""On JAX, plain arithmetic gives NumPy's very bits. Each formula here is one that XLA would rewrite."""
+
+import textwrap
+
+import numpy as np
+import pytest
+from oracle import forget_sites, prepare
+
+import stencil_nb
+
+jax = pytest.importorskip("jax")
+
+CONTRACTIONS = [
+    "a * b + c",
+    "c - a * b",
+    "-(a * b) + c",
+    "a * b - b * c",
+    "np.sqrt(a**2 - b**2)",
+    "np.square(a) + s",
+    "a + (s * a[5, 5] - b[5, 5])",
+    "np.where(a > b, a * b, b * c) + c",
+    "a / 4 + b",
+]
+SIMPLIFICATIONS = [
+    "a / 49",
+    "a / s",
+    "a / b[5]",
+    "a / b[:, 5:6]",
+    "a / b / c",
+    "a / (b / c)",
+    "a * (1 / b)",
+    "a * b**-1",
+    "s / np.full_like(a, t)",
+    "np.full_like(a, s) / b[5]",
+    "np.full_like(a, s) // b[5]",
+    "1 / np.sqrt(a)",
+    "a / np.sqrt(b)",
+    "np.sqrt(a * a)",
+    "np.sqrt(a) * np.sqrt(a)",
+    "a + 1 + 2",
+    "3 - a + 7",
+    "a * 3 * 7",
+    "a * s * t",
+    "a * s * 3",
+    "(a * 3) * (b * 7)",
+    "a * 2 + b * 2",
+    "a + np.ones_like(a) + np.full(a.shape, 3).astype(a.dtype)",
+    "a + 0",
+    "0 - a",
+    "a + -0.0",
+    "a + np.zeros_like(a)",
+    "a * 0",
+    "a - a",
+    "a / a",
+    "a * (b > c)",
+    "a.astype(np.float32).astype(np.float64)",
+    "a.astype(np.float64) * b + c",
+]
+FORMULAS = [*CONTRACTIONS, *SIMPLIFICATIONS]
+
+
+@pytest.fixture
+def target():
+    return "jax:cpu"
+
+
+def operands(dtype, rows=12):
+    """The first rows meet zeros, infinities, NaN and overflow with each other."""
+    rng = np.random.default_rng(0)
+    special = [0.0, -0.0, np.inf, -np.inf, np.nan, np.finfo(dtype).max / 40, -1]
+    a, b, c = rng.uniform(0.1, 9, (3, rows, 49)).astype(dtype)
+    a[0], b[0] = np.repeat(special, 7), np.tile(special, 7)
+    a[1, :7], b[2] = special, a[2]
+    return {"a": a, "b": b, "c": c, "s": 49.0, "t": 0.3}
+
+
+def assert_same_bits(got, want, formula):
+    got = np.asarray(got)
+    assert got.dtype == want.dtype, formula
+    np.testing.assert_array_equal(got, want, err_msg=formula)
+    assert (np.signbit(got) == np.signbit(want))[want == 0].all(), f"the sign of zero from {formula}"
+
+
+def in_numpy(formula, variables):
+    with np.errstate(all="ignore"):
+        return eval(formula, {"np": np, **variables})
+
+
+def on_jax(cell, variables, **options):
+    namespace = {"np": np, **variables}
+    with np.errstate(all="ignore"):
+        report = stencil_nb.run(textwrap.dedent(cell), namespace, "jax:cpu", strict=True, **options)
+    assert report.kernels
+    return namespace
+
+
+def check_formulas(variables):
+    got = on_jax("\n".join(f"r{k} = {formula}" for k, formula in enumerate(FORMULAS)), variables)
+    for k, formula in enumerate(FORMULAS):
+        assert_same_bits(got[f"r{k}"], in_numpy(formula, variables), formula)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_formulas(dtype):
+    check_formulas(operands(dtype))
+
+
+@pytest.mark.parametrize("transform", ["none", "jit", "vmap"])
+def test_formulas_in_to_jax(transform):
+    function = stencil_nb.to_jax(prepare(f"def f(a, b, c, s, t): return {', '.join(FORMULAS)}")["f"])
+    variables = operands(np.float64)
+    a, *others = variables.values()
+    with jax.enable_x64(True):
+        if transform == "vmap":
+            batched = jax.vmap(function, (0, None, None, None, None))
+            results = [result[1] for result in jax.jit(batched)(np.stack([a + 1, a]), *others)]
+        else:  # What `jit` closes over is a constant to XLA.
+            results = (
+                jax.jit(lambda a: function(a, *others))(a) if transform == "jit" else function(a, *others)
+            )
+    for formula, result in zip(FORMULAS, results, strict=True):
+        assert_same_bits(result, in_numpy(formula, variables), formula)
+
+
+@pytest.mark.parametrize("barriers", ["on", "off"])
+def test_across_statements_and_trips(matches_numpy, barriers, monkeypatch, fresh_sites):
+    monkeypatch.setenv("STENCIL_NB_XLA", f"barriers={barriers}")
+    cell = """
+        time, offset = 0.0, 1
+        for n in range(5):
+            flux[:] = a * b
+            a[1:] += flux[:-1] - flux[1:]
+            time = time * s + n * t
+            scale[:] = 3
+            b[:] = (b + offset + scale) / scale - time * t
+            a, b = b / 7, a / s
+        """
+    arrays = dict(zip(["a", "b", "flux", "scale"], np.random.default_rng(0).random((4, 99)), strict=True))
+    matches_numpy(cell, s=1.1, t=0.3, **arrays)
+
+
+def test_functions_and_complex_products_are_rounded_before_they_are_used():
+    rng = np.random.default_rng(0)
+    x = np.append(rng.uniform(1, 9, 99), [1e-20, 800])
+    cell = """
+        lost, overflows = np.log(np.exp(x)), np.exp(x) * np.exp(-x)
+        residues = np.exp(x / 99) - np.exp(y / 99), np.abs(z) - np.abs(w), z * x - w * y, z * z - w * w
+        """
+    z = x + 1j * rng.random(101)
+    got = on_jax(cell, {"x": x, "y": x.copy(), "z": z, "w": z.copy()})
+    assert got["lost"][-2:].tolist() == [0, np.inf]
+    assert np.isnan(got["overflows"][-1])
+    assert not np.any(got["residues"])
+
+
+def test_the_derivatives_of_a_quotient():
+    function = stencil_nb.to_jax(prepare("def f(x): return (x[:2] / x[2]).sum()")["f"])
+    x = np.array([3, 5, 2], np.float32)
+    assert jax.grad(function)(x).tolist() == [0.5, 0.5, -2]
+    assert jax.hessian(function)(x).tolist() == [[0, 0, -0.25], [0, 0, -0.25], [-0.25, -0.25, 2]]
+
+
+def test_fast_math_leaves_xla_free():
+    got = on_jax("y = x / s", {"x": np.full(9, 49.0), "s": 49.0}, fast_math=True)
+    assert (got["y"] == 49 * (1 / 49)).all()
+
+
+def test_check_sees_a_difference_in_the_last_place(monkeypatch, fresh_sites):
+    def checked():
+        namespace = {"a": np.random.default_rng(0).random(999)}
+        return stencil_nb.run("for _ in range(3): a -= a * a", namespace, "jax:cpu", check=True)
+
+    assert (checked().checked, checked().difference) == (3, None)
+    monkeypatch.setattr("stencil_nb.compile.backends.xla.code.must_be_hidden", lambda op: False)
+    forget_sites()
+    assert checked().difference
+
+
+def test_only_subnormal_numbers_are_lost():
+    """This is the limit that docs/jax.md states. If it fails, XLA has changed, and the limit can go."""
+    tiny = np.finfo(float).tiny
+    got = on_jax("y = x / 2\ncopy = x[::-1].copy()", {"x": np.array([2 * tiny, tiny, tiny / 2])})
+    assert got["y"].tolist() == [tiny, 0, 0]
+    assert got["copy"].tolist() == [tiny / 2, tiny, 2 * tiny]
