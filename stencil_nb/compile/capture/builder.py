@@ -10,12 +10,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from stencil_nb.compile.capture.binding_order import mark_of
 from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import Array, Kept, Unknown, Value, supported
 from stencil_nb.compile.capture.world import MAX_RANK, Place, Restart, World
-from stencil_nb.compile.errors import Decline, Span
+from stencil_nb.compile.errors import Decline, Span, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.nodes import UNNAMED
+
+_SURE_BYTES = 1 << 30
+"""NumPy is taken to get this much memory."""
 
 
 @dataclass
@@ -77,6 +81,16 @@ class Builder:
         """Integer parameters that an index may assume."""
         self.snapshots: dict[ir.Buffer, tuple[ir.Buffer, Hashable]] = {}
         """Copies that stand in for views, each with its source as it then was."""
+        self.borrowing: set[ir.Buffer] = set()
+        """New arrays that NumPy makes as views of others, so that they do not own their memory."""
+        self.lazy: dict[ir.Buffer, tuple[tuple[Span, ir.Shape], bool]] = {}
+        """New arrays whose unused pages cost NumPy nothing, each with its site and whether it is cleared."""
+        self.roomy: set[tuple[Span, ir.Shape]] = set()
+        """The sites at which NumPy has to make those."""
+        self.marks: dict[Place, ir.Var] = {}
+        """For `binding_order`: the mark of each name that is written to a dict."""
+        self.existing: set[Place] = set()
+        """The places that are known to have held a value before the region."""
         self._stores: Counter[ir.Buffer] = Counter()
         self._coefficients: dict[Hashable, Known] = {}
 
@@ -162,9 +176,13 @@ class Builder:
                 self.world.lessons.wanted.add((place, value.join))
                 raise Restart
             raise Decline(f"the type or shape of {place.key} depends on the path taken")
-        return self.world.read(place) if value is None else value
+        if value is None and (value := self.world.read(place)) is not None:
+            self.existing.add(place)
+        return value
 
     def write(self, place: Place, value: Value) -> None:
+        if place.holder and isinstance(place.holder.value, dict) and not self.has_no_host:
+            self.path.block.append(mark_of(self.marks.setdefault(place, ir.Var("set_at", ir.INT))))
         self.path.bindings[place] = value
 
     def access(self, array: Array, writing: bool = False) -> ir.Access:
@@ -195,6 +213,11 @@ class Builder:
             raise Decline("the array is too large")
         strides = ir.dense_strides(shape, range(len(shape)) if order is None else order)
         buffer = ir.Buffer(UNNAMED, supported(dtype), shape, strides)
+        # Fusion would hide a temporary that NumPy fails at, and then compute every element of it.
+        is_numpys = not (self.world.on_device or self.world.spread or self.has_no_host)
+        is_in_doubt = is_numpys and buffer.nbytes > _SURE_BYTES
+        if is_in_doubt and not self.tape.assume(_can_allocate, self.tape.constant(buffer.nbytes, False)):
+            raise WouldRaise("MemoryError")
         self.emit(ir.Allocate(buffer))
         return whole(buffer)
 
@@ -211,6 +234,14 @@ class Builder:
 
 def whole(buffer: ir.Buffer, writeable: bool = True) -> Array:
     return Array(ir.Access(buffer, ir.identity(len(buffer.shape))), buffer.shape, writeable)
+
+
+def _can_allocate(size: int) -> bool:
+    try:
+        np.empty(size, np.uint8)
+    except MemoryError:
+        return False
+    return True
 
 
 def _is_round(number: complex) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import arguments, elementwise, memory, ragged, scalars, shapes
+from stencil_nb.compile.capture import arguments, elementwise, memory, ragged, roomy, scalars, shapes
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.values import (
     SCALARS,
@@ -59,7 +59,15 @@ def new(fill: Value | int | None, b: Builder, shape: Value, dtype: Value | None 
         scalar_type(length) is bool for length in arguments.several(b, shape)
     ):
         raise WouldRaise("ValueError")
-    return _fill(b, b.allocate(lengths, _dtype(b, dtype, FLOAT)), fill)
+    kind = _dtype(b, dtype, FLOAT)
+
+    def compiled() -> Array:
+        return _fill(b, b.allocate(lengths, kind), fill)
+
+    if fill not in (0, None):
+        return compiled()
+    b.has_garbage |= fill is None
+    return roomy.new(b, np.empty if fill is None else np.zeros, lengths, kind, compiled)
 
 
 def _require_number(fill: Value) -> None:
@@ -97,7 +105,10 @@ def copy(b: Builder, a: Value) -> Value:
 
 
 def copy_method(b: Builder, a: Value) -> Value:
-    return ragged.lift(b, lambda array: elementwise.copy(b, as_array(array)), a)
+    result = ragged.lift(b, lambda array: elementwise.copy(b, as_array(array)), a)
+    if isinstance(result, Ragged):
+        return ragged.with_values(b, result, result.full, range(len(result.full.shape)))
+    return result
 
 
 def astype(b: Builder, a: Value, dtype: Value, *, copy: Value | None = None) -> Value:

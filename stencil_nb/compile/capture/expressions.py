@@ -113,9 +113,9 @@ class Expressions(ABC):
             case ast.Tuple(items) | ast.List(items):
                 return Items(tuple if isinstance(node, ast.Tuple) else list, tuple(self.unpacked(items)))
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-                return self._labelled(
-                    node, operators.operate(b, op, self.evaluate(left), self.evaluate(right))
-                )
+                start = len(b.path.block)
+                operands = self.evaluate(left), self.evaluate(right)
+                return self._labelled(node, operators.on_temporaries(b, op, operands, b.path.block[start:]))
             case ast.UnaryOp(op, operand):
                 return self._labelled(node, operators.operate(b, op, self.evaluate(operand)))
             case ast.Compare(left):

@@ -24,9 +24,13 @@ def table(b: Builder, sequence: Value) -> Array:
     return as_array(b.world.admit(b.tape.apply(np.array, known), b.world.labels.get(known.entry, "table")))
 
 
+def _picked(parts: Sequence[Value]) -> list[int]:
+    return [k for k, part in enumerate(parts) if is_advanced(part) or scalars.is_integer(part)]
+
+
 def indirect(b: Builder, array: Array, parts: Sequence[Value]) -> tuple[Array, list[int]]:
     """The elements that the key picks, and the order in which NumPy lays out a copy of them."""
-    picked = [k for k, part in enumerate(parts) if is_advanced(part) or scalars.is_integer(part)]
+    picked = _picked(parts)
     base = indexing.view_of(
         b, array, [indexing.everything(b) if k in picked else part for k, part in enumerate(parts)]
     )
@@ -87,7 +91,15 @@ def _require_in_range(b: Builder, indices: Array, length: int) -> None:
 
 def gather(b: Builder, array: Array, parts: Sequence[Value]) -> Value:
     picked, order = indirect(b, array, parts)
-    return elementwise.copy(b, picked, order) if picked.shape else elementwise.native(b, b.access(picked))
+    if not picked.shape:
+        return elementwise.native(b, b.access(picked))
+    result = elementwise.copy(b, picked, order)
+    places = _picked(parts)
+    if places[0] and places[-1] - places[0] < len(
+        places
+    ):  # NumPy transposes the index arrays' axes into place.
+        b.borrowing.add(result.buffer)
+    return result
 
 
 def scatter_target(b: Builder, array: Array, parts: Sequence[Value]) -> Array:

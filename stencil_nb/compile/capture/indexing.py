@@ -165,6 +165,23 @@ def step_of(b: Builder, part: Items) -> int:
     return step
 
 
+def greatest_width(b: Builder, part: Items, length: int) -> int:
+    """Of a slice that is clipped, as `max(0, i - 2) : i + 3` is, before its step is taken."""
+    low, high = part.parts[:2] if step_of(b, part) > 0 else part.parts[1::-1]
+    if not (isinstance(high, Native) and high.type is int):
+        return length
+    gaps = [
+        top - bottom
+        for top in scalars.linear_limits(high, True)
+        for bottom in scalars.linear_limits(low, False)
+    ]
+    fixed = [gap for gap in gaps if all(atom in b.foldable for atom, _ in gap.terms)]
+    # A negative bound counts from the other end.
+    if not fixed or (high.bounds[0] < 0 and scalars.exact_bounds(b, high)[0] < 0):
+        return length
+    return max(min(length, *(scalars.folded(b, gap).offset for gap in fixed)), 1)
+
+
 def fixed_width(b: Builder, part: Items) -> int | None:
     """Of a slice that moves, as `i - 1 : i + 2` does."""
     start, stop, _ = part.parts

@@ -2,12 +2,22 @@
 
 import ast
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import arguments, containers, elementwise, mixed, products, ragged, scalars
+from stencil_nb.compile.capture import (
+    arguments,
+    containers,
+    elementwise,
+    elision,
+    memory,
+    mixed,
+    products,
+    ragged,
+    scalars,
+)
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import (
@@ -23,7 +33,7 @@ from stencil_nb.compile.capture.values import (
     scalar_type,
 )
 from stencil_nb.compile.errors import Decline
-from stencil_nb.compile.ir.nodes import BOOL, Op
+from stencil_nb.compile.ir.nodes import BOOL, Op, Statement
 
 _OPERATORS: dict[type[ast.AST], tuple[Callable[..., Any], np.ufunc]] = {
     ast.Add: (operator.add, np.add),
@@ -48,6 +58,7 @@ _OPERATORS: dict[type[ast.AST], tuple[Callable[..., Any], np.ufunc]] = {
     ast.UAdd: (operator.pos, np.positive),
     ast.Invert: (operator.invert, np.invert),
 }
+_ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
 
 
 def operate(b: Builder, op: ast.AST, *operands: Value) -> Value:
@@ -69,6 +80,14 @@ def operate(b: Builder, op: ast.AST, *operands: Value) -> Value:
     return apply(b, *_OPERATORS[type(op)], *operands)
 
 
+def on_temporaries(b: Builder, op: ast.AST, operands: Sequence[Value], made: Sequence[Statement]) -> Value:
+    """A binary operator, whose operands the statements `made` have just computed."""
+    if like := elision.reused(b, op, operands, made):
+        result = b.allocate(like.shape, like.dtype, memory.like_order(like.access, like.shape))
+        return apply(b, *_OPERATORS[type(op)], *operands, out=result)
+    return operate(b, op, *operands)
+
+
 def multiply(b: Builder, left: Value, right: Value) -> Value:
     return operate(b, ast.Mult(), left, right)
 
@@ -83,6 +102,12 @@ def apply(
         if None not in known:
             result = scalars.on_host(b, function, *(operand for operand in known if operand is not None))
             return b.world.admit(result, "text") if type(result.value) is str else result
+    if tuple(map(scalar_type, operands)) == (complex, np.float64) and ufunc not in _ORDERINGS:
+        # np.float64 is a float, so Python's complex takes it before NumPy is asked.
+        number, real = operands
+        real = scalars.to_float(b, real) if isinstance(real, Native) else real
+        real = scalars.on_host(b, float, real) if isinstance(real, Known) else real
+        return scalars.binary(b, ufunc.__name__, number, real)
     if any(map(is_mixed, operands)) and all(map(scalar_type, operands)):
         if mixed.tiers(*operands):
             return mixed.operate(b, ufunc.__name__, *operands)

@@ -88,7 +88,7 @@ def _operands(b: Builder, *values: Value) -> list[Array]:
 
 
 def _is_selection(value: Value) -> bool:
-    return isinstance(value, Ragged) and len(value.full.shape) == len(value.axes)
+    return isinstance(value, Ragged) and len(value.full.shape) == len(value.axes) and not value.counts[1:]
 
 
 def matmul(b: Builder, left: Value, right: Value, /, out: Value | None = None) -> Value:

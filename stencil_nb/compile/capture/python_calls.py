@@ -26,7 +26,7 @@ from stencil_nb.compile.capture.values import (
     scalar_type,
 )
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import BOOL, FLOAT, Op
+from stencil_nb.compile.ir.nodes import BOOL, FLOAT, Op, Statement
 
 _NEVER_RAISE = "atan tanh asinh fabs cbrt"
 _MAY_RAISE = "sqrt exp expm1 log log2 log10 log1p sin cos tan asin acos sinh cosh acosh atanh"
@@ -81,16 +81,19 @@ def _sum(b: Builder, items: Value, /, start: Value | None = None) -> Value:
     if any(is_mixed(part) or scalar_type(part) in (float, complex) for part in parts):
         raise Decline("sum of Python floats rounds differently from one Python version to the next")
     total = start or b.tape.constant(0)
+    made: list[Statement] = []
     for part in parts:
-        total = operators.operate(b, ast.Add(), total, part)
+        before = len(b.path.block)
+        total = operators.on_temporaries(b, ast.Add(), (total, part), made)
+        made = b.path.block[before:]
     return total
 
 
 def _len(b: Builder, value: Value, /) -> Value:
     if isinstance(value, Array) and value.shape:
         return scalars.size(b, value.shape[0])
-    if isinstance(value, Ragged) and not value.axes.start:
-        return ragged.count(b, value)
+    if isinstance(value, Ragged) and not value.axes[0]:
+        return value.counts[0] if value.counts else ragged.count(b, value)
     if isinstance(value, Known) and type(value.value) in (tuple, list, dict, str):
         return b.tape.apply(len, value)
     return b.tape.constant(len(containers.elements(b, value)))

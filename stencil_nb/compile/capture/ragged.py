@@ -1,24 +1,28 @@
 """Arrays whose length only run time knows: `u[mask]`, and slices such as `u[:i]`.
 
-They are computed at full length, and a mask picks what is stored or reduced. Compiled arithmetic cannot
-raise, so the surplus elements do no harm. Only a value that the user keeps is ever packed, by the host.
+They are computed at their greatest length, and a condition picks what is stored or reduced. Compiled
+arithmetic cannot raise, so the surplus elements do no harm. Each statement carries that condition as a hint,
+by which `passes/shorten.py` bounds the surplus. Only a value that the user keeps is ever packed, by the host.
 """
 
+import contextlib
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import elementwise, indexing, scalars
+from stencil_nb.compile.capture import elementwise, indexing, memory, scalars
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.values import Array, Items, Native, Ragged, Value, as_array, is_none
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import (
     BOOL,
     INT,
+    Assign,
     Axis,
     Const,
     Expr,
@@ -26,11 +30,17 @@ from stencil_nb.compile.ir.nodes import (
     Op,
     Position,
     Reduce,
+    Shape,
     Var,
     Wrap,
     cast,
+    dense_strides,
     identity,
+    neutral,
 )
+
+_COMPONENTS = 32
+"""NumPy reads all of a mask too, so rows up to this long cost only a fixed factor more."""
 
 
 def has_changing_length(b: Builder, part: Value) -> bool:
@@ -39,15 +49,17 @@ def has_changing_length(b: Builder, part: Value) -> bool:
     return any(isinstance(bound, Native) for bound in part.parts) and indexing.fixed_width(b, part) is None
 
 
-def _split(
-    b: Builder, array: Array, parts: Sequence[Value], position: int, width: int
-) -> tuple[Array, range]:
-    """The view that the other parts select, and where in it the axes of this part lie."""
-    view = indexing.view_of(
-        b, array, [*parts[:position], *[indexing.everything(b)] * width, *parts[position + 1 :]]
-    )
-    first = sum(not scalars.is_integer(part) for part in parts[:position])
-    return view, range(first, first + width)
+def _widened(
+    b: Builder, array: Array, parts: Sequence[Value], widths: dict[int, int]
+) -> tuple[Array, tuple[int, ...]]:
+    """The view with so many whole axes in the place of these parts, and where in it those axes lie."""
+    plain: list[Value] = []
+    axes: list[int] = []
+    for position, part in enumerate(parts):
+        first = sum(not scalars.is_integer(each) for each in plain)
+        axes += range(first, first + widths.get(position, 0))
+        plain += [indexing.everything(b)] * widths[position] if position in widths else [part]
+    return indexing.view_of(b, array, plain), tuple(axes)
 
 
 def masked(b: Builder, array: Array, parts: Sequence[Value]) -> Ragged:
@@ -62,32 +74,32 @@ def masked(b: Builder, array: Array, parts: Sequence[Value]) -> Ragged:
         or picked[-1] - picked[0] >= len(picked)
     ):
         raise Decline("this combination of a mask with other indices has no compiled form")
-    view, axes = _split(b, array, parts, position, len(mask.shape))
-    if view.shape[axes.start : axes.stop] != mask.shape:
+    view, axes = _widened(b, array, parts, {position: len(mask.shape)})
+    if tuple(view.shape[axis] for axis in axes) != mask.shape:
         raise WouldRaise("IndexError")
-    return Ragged(
-        view, elementwise.copy(b, mask), axes, (b.access(mask), mask.shape, b.stamp(mask.buffer)), ()
-    )
+    order = (*axes, *(axis for axis in memory.like_order(view.access, view.shape) if axis not in axes))
+    selection = b.access(mask), mask.shape, b.stamp(mask.buffer)
+    return Ragged(view, axes, order, (), mask=elementwise.copy(b, mask), selection=selection)
 
 
 def sliced(b: Builder, array: Array, parts: Sequence[Value], key: Value) -> Ragged:
-    """`array[parts]` for one slice whose length changes. The view starts with it, and wraps round."""
-    position = next(k for k, part in enumerate(parts) if has_changing_length(b, part))
-    part = parts[position]
-    assert isinstance(part, Items)
-    view, axes = _split(b, array, parts, position, 1)
-    length, step = view.shape[axes.start], indexing.step_of(b, part)
-    if not length:
-        raise Decline("slicing an empty axis has no compiled form")
-    start, count = _start_and_count(b, part, length, step)
-    longest = len(range(0, length, abs(step)))
-    indices = list(identity(len(view.shape)))
-    indices[axes.start] = Index.of(Wrap(Index.of(start) + indices[axes.start] * step, length))
-    shape = (*view.shape[: axes.start], longest, *view.shape[axes.stop :])
-    valid = b.allocate((longest,), BOOL)
-    b.assign(valid, Op("less", (Position(Index.of(Axis(0))), count), BOOL))
-    full = Array(view.access.substitute(tuple(indices)), shape, array.writeable, ())
-    return Ragged(full, valid, axes, count, (operator.getitem, array, key), Native(count, int, (0, 2**48)))
+    """`array[parts]` for slices whose lengths change. The view starts with them, and wraps round."""
+    changing = {k: p for k, p in enumerate(parts) if isinstance(p, Items) and has_changing_length(b, p)}
+    view, axes = _widened(b, array, parts, dict.fromkeys(changing, 1))
+    indices, shape, counts = list(identity(len(view.shape))), list(view.shape), []
+    for axis, part in zip(axes, changing.values(), strict=True):
+        length, step = view.shape[axis], indexing.step_of(b, part)
+        if not length:
+            raise Decline("slicing an empty axis has no compiled form")
+        start, count = _start_and_count(b, part, length, step)
+        indices[axis] *= step
+        if step < 0 or not is_none(part.parts[0]):
+            indices[axis] = Index.of(Wrap(Index.of(start) + indices[axis], length))
+        shape[axis] = len(range(0, indexing.greatest_width(b, part, length), abs(step)))
+        counts.append(Native(count, int, (0, 2**48)))
+    full = Array(view.access.substitute(tuple(indices)), tuple(shape), array.writeable, ())
+    order = tuple(memory.like_order(full.access, full.shape))
+    return Ragged(full, axes, order, (operator.getitem, array, key), tuple(counts), is_view=True)
 
 
 def _start_and_count(b: Builder, part: Items, length: int, step: int) -> tuple[Var, Var]:
@@ -123,84 +135,150 @@ def _start_and_count(b: Builder, part: Items, length: int, step: int) -> tuple[V
     )
 
 
-def with_values(b: Builder, like: Ragged, full: Array, broadcast: bool = False) -> Ragged:
-    """A new array that has `like`'s selection. Broadcasting may have put axes in front."""
-    added = len(full.shape) - len(like.full.shape) if broadcast else 0
-    like = replace(like, axes=range(like.axes.start + added, like.axes.stop + added))
-    key = Items(tuple, (*[indexing.everything(b)] * like.axes.start, like.valid))
-    valid = like.valid
-    if like.count:
-        key = Items(
-            tuple, (*key.parts[:-1], Items(slice, (b.tape.constant(None), like.count, b.tape.constant(None))))
-        )
-        valid = indexing.sliced(valid, 0, 0, full.shape[like.axes.start])
-    return replace(like, full=full, valid=valid, origin=(_packed, full, key))
+def with_values(b: Builder, like: Ragged, full: Array, order: Sequence[int]) -> Ragged:
+    """A new array that has `like`'s selection."""
+    none = b.tape.constant(None)
+    parts: list[Value] = [indexing.everything(b)] * (like.axes[-1] + 1)
+    for axis, count in zip(like.axes, like.counts, strict=False):
+        parts[axis] = Items(slice, (none, count, none))
+    laid_out = list(order)
+    if like.mask:
+        first, merged = like.axes[0], len(like.axes) - 1
+        parts[first:] = [like.mask]
+        longest = max(like.axes, key=lambda axis: full.shape[axis])
+        kept = (axis for axis in order if axis == longest or axis not in like.axes)
+        laid_out = [axis if axis < first else max(axis - merged, first) for axis in kept]
+    origin = partial(_packed, laid_out), full, Items(tuple, tuple(parts))
+    return replace(like, full=full, order=tuple(order), origin=origin, is_view=False)
 
 
-def _packed(full: np.ndarray, key: Any) -> np.ndarray:
-    return np.array(full[key])
+def _packed(order: list[int], full: np.ndarray, key: Any) -> np.ndarray:
+    picked = full[key]
+    packed: np.ndarray = picked.transpose(order).copy()
+    return (
+        packed if order == sorted(order) else packed.transpose([*map(order.index, sorted(order))]).copy("K")
+    )
 
 
 def copied(b: Builder, view: Ragged) -> Ragged:
-    return with_values(b, view, elementwise.copy(b, view.full))
+    with selecting(b, view):
+        return with_values(b, view, elementwise.copy(b, view.full), view.order)
 
 
-def validity(ragged: Ragged) -> Array:
-    """The mask, shaped to broadcast against the full array."""
-    trailing = len(ragged.full.shape) - ragged.axes.stop
-    return indexing.rearranged(ragged.valid, [*range(len(ragged.axes)), *[None] * trailing])
+def _conditions(b: Builder, ragged: Ragged, shape: Shape) -> tuple[Expr, ...]:
+    """Which elements of a box count. Broadcasting may have put axes in front."""
+    axes = [Index.of(Axis(axis + len(shape) - len(ragged.full.shape))) for axis in ragged.axes]
+    if ragged.mask:
+        return (b.access(ragged.mask).substitute(tuple(axes)),)
+    pairs = zip(axes, ragged.counts, strict=True)
+    return tuple(Op("less", (Position(axis), count.variable), BOOL) for axis, count in pairs)
+
+
+def _all(conditions: Sequence[Expr]) -> Expr:
+    return reduce(lambda one, other: Op("bitwise_and", (one, other), BOOL), conditions)
+
+
+def _hints(b: Builder, ragged: Ragged, shape: Shape) -> tuple[Expr, ...]:
+    is_thin = ragged.mask and math.prod(shape) <= _COMPONENTS * math.prod(ragged.mask.shape)
+    return () if is_thin else _conditions(b, ragged, shape)
+
+
+@contextlib.contextmanager
+def selecting(b: Builder, ragged: Ragged) -> Iterator[None]:
+    """What is emitted meanwhile on the full array is wanted only for the selected elements."""
+    block, lengths = b.path.block, [ragged.full.shape[axis] for axis in ragged.axes]
+    start = len(block)
+    yield
+    for position, statement in enumerate(block[start:], start):
+        if not isinstance(statement, Assign | Reduce):
+            continue
+        shape, lead = statement.shape, len(statement.shape) - len(ragged.full.shape)
+        if lead + ragged.axes[0] < 0 or [shape[lead + axis] for axis in ragged.axes] != lengths:
+            continue
+        if isinstance(statement, Reduce):
+            dtype = statement.value.dtype
+            nothing = b.scalar(b.tape.constant(neutral(statement.op, dtype)), dtype)
+            value = Op("where", (_all(_conditions(b, ragged, shape)), statement.value, nothing), dtype)
+            statement = replace(statement, value=value)
+        block[position] = replace(statement, only=_hints(b, ragged, shape))
+
+
+def hint(b: Builder, ragged: Ragged, result: Array) -> None:
+    """Say that the last statement, which fills `result`, is wanted only for the selected rows."""
+    last = b.path.block[-1]
+    if isinstance(last, Assign) and last.target == result.access:
+        b.path.block[-1] = replace(last, only=_hints(b, replace(ragged, full=result), result.shape))
 
 
 def count(b: Builder, ragged: Ragged) -> Native:
-    if ragged.count:
-        return ragged.count
+    if ragged.mask is None:
+        return reduce(lambda one, other: scalars.binary(b, "multiply", one, other), ragged.counts)
     total = Var("count", INT)
-    if 0 in ragged.valid.shape:
+    if 0 in ragged.mask.shape:
         raise Decline("an empty mask has no compiled form")
-    b.emit(Reduce(total, "add", cast(b.access(ragged.valid), INT), ragged.valid.shape, (b.span,)))
+    b.emit(Reduce(total, "add", cast(b.access(ragged.mask), INT), ragged.mask.shape, (b.span,)))
     return Native(total, int, (0, 2**48))
+
+
+def _from_the_end(ragged: Ragged) -> list[int]:
+    return [axis - len(ragged.full.shape) for axis in ragged.axes]
 
 
 def _aligned(b: Builder, operands: Sequence[Value]) -> tuple[Ragged, list[Value]]:
     """The first ragged operand, and all operands at one full length."""
     first, *others = raggeds = [operand for operand in operands if isinstance(operand, Ragged)]
-    trailing = len(first.full.shape) - first.axes.stop
+    ends = _from_the_end(first)
     for other in others:
-        place = len(other.full.shape) - other.axes.stop, len(other.axes), not other.count
-        if place != (trailing, len(first.axes), not first.count) or (
-            not first.count and other.axes != first.axes
+        if (_from_the_end(other), not other.mask) != (ends, not first.mask) or (
+            first.mask and other.axes != first.axes
         ):
             raise Decline("arrays of different changing lengths have no compiled form")
-        if other.selection != first.selection:
+        if (other.selection, other.counts) != (first.selection, first.counts):
             b.check(_select_alike(b, first, other), "two selections may differ")
     for operand in operands:
         if isinstance(operand, Array):
-            ahead = operand.shape[: max(len(operand.shape) - trailing, 0)]
-            is_wider = len(ahead) > first.axes.start + 1 and not first.count
-            if is_wider or math.prod(ahead[-1:] if first.count else ahead) != 1:
+            ahead = operand.shape[: max(len(operand.shape) + ends[-1] + 1, 0)]
+            meeting = ahead if first.mask else [operand.shape[k] for k in ends if -k <= len(operand.shape)]
+            if (first.mask and len(ahead) > first.axes[0] + 1) or math.prod(meeting) != 1:
                 raise Decline("an array of fixed length meets one whose length changes")
 
     def full(operand: Value) -> Value:
         if not isinstance(operand, Ragged):
             return operand
-        if not first.count:
-            return operand.full
-        longest = min(ragged.full.shape[ragged.axes.start] for ragged in raggeds)
-        shortened = indexing.sliced(operand.full, operand.axes.start, 0, longest)
-        return replace(shortened, writeable=operand.full.writeable)
+        array = operand.full
+        for axis, end in zip(operand.axes, ends, strict=True):
+            if (longest := min(ragged.full.shape[end] for ragged in raggeds)) < array.shape[axis]:
+                array = replace(indexing.sliced(array, axis, 0, longest), writeable=array.writeable)
+        return array
 
-    return first, [full(operand) for operand in operands]
+    return replace(first, full=as_array(full(first))), [full(operand) for operand in operands]
 
 
 def _select_alike(b: Builder, one: Ragged, other: Ragged) -> Expr:
-    if one.count and other.count:
-        return Op("equal", (one.count.variable, other.count.variable), BOOL)
-    if one.valid.shape != other.valid.shape or 0 in one.valid.shape:
+    if not (one.mask and other.mask):
+        pairs = zip(one.counts, other.counts, strict=True)
+        return _all([Op("equal", (left.variable, right.variable), BOOL) for left, right in pairs])
+    if one.mask.shape != other.mask.shape or 0 in one.mask.shape:
         raise Decline("masks of different shapes have no compiled form")
     verdict = Var("same_mask", BOOL)
-    alike = Op("equal", (b.access(one.valid), b.access(other.valid)), BOOL)
-    b.emit(Reduce(verdict, "bitwise_and", alike, one.valid.shape, (b.span,)))
+    alike = Op("equal", (b.access(one.mask), b.access(other.mask)), BOOL)
+    b.emit(Reduce(verdict, "bitwise_and", alike, one.mask.shape, (b.span,)))
     return verdict
+
+
+def _numpys_order(shape: Shape, operands: Sequence[Value]) -> list[int]:
+    """How NumPy lays out an elementwise result of these operands."""
+    found = []
+    for operand in operands:
+        if isinstance(operand, Ragged):
+            lengths, strides = operand.full.shape, dense_strides(operand.full.shape, operand.order)
+        elif isinstance(operand, Array):
+            lengths, strides = operand.shape, memory.view_strides(operand.access, len(operand.shape))
+        else:
+            continue
+        moving = (stride * (length > 1) for length, stride in zip(lengths, strides, strict=True))
+        found.append((*[0] * (len(shape) - len(lengths)), *moving))
+    return memory.elementwise_order(shape, found)
 
 
 def lift(b: Builder, function: Callable[..., Value], *operands: Value) -> Value:
@@ -208,26 +286,30 @@ def lift(b: Builder, function: Callable[..., Value], *operands: Value) -> Value:
     if not any(isinstance(operand, Ragged) for operand in operands):
         return function(*operands)
     first, plain = _aligned(b, operands)
-    return with_values(b, first, as_array(function(*plain)), broadcast=True)
+    with selecting(b, first):
+        full = as_array(function(*plain))
+    axes = tuple(len(full.shape) + end for end in _from_the_end(first))
+    return with_values(b, replace(first, axes=axes), full, _numpys_order(full.shape, operands))
 
 
 def store(b: Builder, target: Ragged, value: Value) -> None:
     """`target[...] = value`."""
-    _, (full, plain) = _aligned(b, (target, value))
-    full = as_array(full)
+    target, (_, plain) = _aligned(b, (target, value))
+    full = target.full
     if not full.writeable:
         raise WouldRaise("ValueError")
     if (
         isinstance(value, Array)
         and len(value.shape) > 1
-        and not target.count
+        and target.mask
         and len(target.axes) == len(full.shape)
     ):
         raise WouldRaise("TypeError")
     new = b.allocate(full.shape, full.dtype, elementwise.natural_order(b, full.shape, (full,)))
-    elementwise.store(b, new, plain)
-    valid = elementwise.stretched(b, validity(with_values(b, target, full)), full.shape)
-    b.assign(full, Op("where", (valid, b.access(new), b.access(full)), full.dtype))
+    with selecting(b, target):
+        elementwise.store(b, new, plain)
+        valid = _all(_conditions(b, target, full.shape))
+        b.assign(full, Op("where", (valid, b.access(new), b.access(full)), full.dtype))
 
 
 def update(b: Builder, target: Ragged, function: Callable[..., Value], value: Value) -> Ragged:

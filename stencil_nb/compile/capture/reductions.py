@@ -1,7 +1,7 @@
 """Reductions, of a whole array or along axes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -62,9 +62,8 @@ class _Over:
             return scalars.size(b, self.count)
         count = ragged.count(b, self.selection)
         b.check(ir.cast(count.variable, ir.BOOL), "a selection may be empty")
-        return scalars.binary(
-            b, "multiply", count, scalars.size(b, self.count // math.prod(self.selection.valid.shape))
-        )
+        lengths = [self.array.shape[axis] for axis in self.selection.axes]
+        return scalars.binary(b, "multiply", count, scalars.size(b, self.count // math.prod(lengths)))
 
 
 def _neutral(b: Builder, op: str, dtype: np.dtype) -> ir.Expr:
@@ -73,14 +72,14 @@ def _neutral(b: Builder, op: str, dtype: np.dtype) -> ir.Expr:
 
 def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:
     """Combine `value`, an expression over the array's indices."""
+    if over.selection:
+        with ragged.selecting(b, over.selection):
+            return _reduce(b, op, replace(over, selection=None), value)
     shape, dtype = over.array.shape, value.dtype
     if dtype.kind == "c" and op != "add":
         raise Decline("this reduction of complex numbers has no compiled form")
     if op == "add" and dtype.kind in "fc":
         b.sums.add(dtype)
-    if over.selection:
-        valid = elementwise.stretched(b, ragged.validity(over.selection), shape)
-        value = ir.Op("where", (valid, value, _neutral(b, op, dtype)), dtype)
     kept = [axis for axis in range(len(shape)) if axis not in over.axes]
     strides = memory.view_strides(over.array.access, len(shape))
     order = memory.elementwise_order(shape, [strides])

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stencil_nb.compile.capture import iteration, loops
+from stencil_nb.compile.capture import binding_order, iteration, loops, roomy
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.expressions import statement_span
 from stencil_nb.compile.capture.scopes import FLAGS, RESULT, RETURNED, Scope
@@ -28,9 +28,9 @@ from stencil_nb.compile.capture.values import (
     Value,
 )
 from stencil_nb.compile.capture.world import MAX_OPERATIONS, Lessons, OverBudget, Place, Restart, World
-from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.errors import Decline, Span
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import INT, Block, Buffer, Program, Symbol, Var
+from stencil_nb.compile.ir.nodes import INT, Block, Buffer, Program, Shape, Symbol, Var
 
 _ESTIMATE_HANDICAP = MAX_OPERATIONS * 3 // 4
 """Figures for the report are worth only a part of the budget."""
@@ -76,6 +76,8 @@ class Capture:
     """What to store if a trip is abandoned."""
     sums: frozenset[np.dtype] = frozenset()
     has_garbage: bool = False
+    set_at: dict[Place, Var] = field(default_factory=dict)
+    """Where a run decides the order of new names: when each was first set. The other names come first."""
 
 
 @dataclass
@@ -94,10 +96,11 @@ def capture(region: Region, roots: Sequence[object], varying: frozenset[str] = f
     """Capture a loop, or as many leading statements as possible. Integers named in `varying` are passed."""
     lessons = Lessons(operations=_ESTIMATE_HANDICAP if region.estimating else 0)
     count = len(region.statements)
+    unused: set[tuple[Span, Shape]] = set()
     while True:
         lessons.loops.clear()  # Its places refer to the tape of one attempt.
         world = World(Tape(roots), lessons, varying)
-        attempt = _Region(region, world)
+        attempt = _Region(region, world, unused)
         outcome: Capture | Decline
         try:
             outcome = attempt.loop() if region.is_loop else attempt.run(count)
@@ -137,7 +140,7 @@ def _touched(spread: dict[Buffer, int], body: Block, outputs: tuple[Symbol, ...]
 
 
 class _Region:
-    def __init__(self, region: Region, world: World) -> None:
+    def __init__(self, region: Region, world: World, unused: set[tuple[Span, Shape]]) -> None:
         self._region = region
         self._b = Builder(world, statement_span(region.filename, region.statements[0]))
         namespace, local = world.tape.roots[:2]
@@ -148,6 +151,7 @@ class _Region:
         elif world.tape.assume(_is_given, local):
             self._scope.mapping = local
         self._b.estimating, self._b.keeps_products = region.estimating, region.keeps_products
+        self._b.roomy = unused
         self._interpreter = Interpreter(self._b, self._scope)
         self._tried: dict[Var, int] = {}
         self.finished = 0
@@ -194,14 +198,19 @@ class _Region:
         for place, value in b.path.bindings.items():
             if place.holder and place not in unseen and (place in b.kept or not isinstance(value, Unknown)):
                 bindings[place] = b.kept[place] if isinstance(value, Unknown) else value
+        places = {mark: place for place, mark in b.marks.items()}
+        needless = {mark for place, mark in b.marks.items() if place in b.existing or place not in bindings}
+        body, order, clocks = binding_order.settle(tuple(b.path.block), set(places), needless)
         results = [
             *bindings.values(),
             *(value for value in flow.values() if value),
             *carried.values(),
         ]
         outputs = tuple(dict.fromkeys(symbol for value in results for symbol in _symbols(value)))
+        body = roomy.settle(b, body, outputs)
+        outputs += tuple(clocks)
         parameters = {variable: entry for entry, variable in b.parameters.items()}
-        spread = _touched(b.world.spread, tuple(b.path.block), outputs)
+        spread = _touched(b.world.spread, body, outputs)
         arrays = {
             buffer: (known.entry, distance)
             for buffer, (known, distance) in b.world.inputs.items()
@@ -209,7 +218,7 @@ class _Region:
         }
         program = Program(
             (*arrays, *parameters),
-            tuple(b.path.block),
+            body,
             outputs,
             self._region.is_loop,
             on_device=bool(b.world.on_device),
@@ -224,11 +233,12 @@ class _Region:
             arrays,
             b.world.members,
             self._tried,
-            bindings,
+            {places[mark]: bindings[places[mark]] for mark in order} | bindings,
             flags,
             carried,
             frozenset(b.sums),
             b.has_garbage,
+            {places[mark]: mark for mark in clocks if mark in places},
         )
 
 

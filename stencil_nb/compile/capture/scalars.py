@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -172,6 +173,11 @@ def binary(b: Builder, name: str, left: Value, right: Value) -> Native:
     if name in ("divide", "floor_divide", "remainder"):
         _require_nonzero(b, right)
     if complex in kinds:
+        if name == "divide" and scalar_type(right) is float:
+            return _complex_by_float(b, left, right)
+        if name in ("equal", "not_equal"):
+            require_exact_in_float(b, left, right)
+            return _apply(b, name, (left, right), SCALARS[complex], bool)
         if name not in ("add", "subtract", "multiply"):
             raise Decline(f"{name} of Python's complex numbers has no compiled form")
         return _apply(b, name, (left, right), SCALARS[complex], complex)
@@ -190,6 +196,20 @@ def binary(b: Builder, name: str, left: Value, right: Value) -> Native:
     if name == "power":
         return finite(b, _apply(b, name, (left, opaque(b, right)), FLOAT, float), "a power of Python floats")
     return _apply(b, name, (left, right), FLOAT, float)
+
+
+def _complex_by_float(b: Builder, left: Value, right: Value) -> Native:
+    """Python divides each part, where NumPy multiplies by a reciprocal."""
+    number, divisor = expression(b, left, SCALARS[complex]), expression(b, right, FLOAT)
+    real, imag = (Op(name, (number,), FLOAT) for name in ("real", "imag"))
+    if sys.version_info < (3, 14):  # The divisor is made complex first, which shows in zeros and infinities.
+        zero = Op("divide", (Const(0.0, FLOAT), divisor), FLOAT)
+        real, imag = (
+            Op(name, (one, Op("multiply", (other, zero), FLOAT)), FLOAT)
+            for name, one, other in (("add", real, imag), ("subtract", imag, real))
+        )
+    parts = tuple(Op("divide", (part, divisor), FLOAT) for part in (real, imag))
+    return Native(b.let(Op("complex", parts, SCALARS[complex])), complex)
 
 
 def opaque(b: Builder, exponent: Value) -> Value:
@@ -259,9 +279,21 @@ def _integer(b: Builder, name: str, left: Value, right: Value) -> Native:
         fits = Op("less", (Op("absolute", (estimate,), FLOAT), Const(INT_LIMIT / 2, FLOAT)), BOOL)
         b.check(fits, "a Python integer may outgrow 62 bits")
     limits = max(limits[0], -INT_LIMIT), min(limits[1], INT_LIMIT)
-    return replace(
+    result = replace(
         _apply(b, name, (left, right), INT, int), bounds=limits, linear=_linear(b, name, left, right)
     )
+    if isinstance(left, Native) and left.type is int and name in ("add", "subtract") and result.linear:
+        shift = result.linear - (left.linear or Index.of(left.variable))
+        at_least, at_most = (tuple(limit + shift for limit in side) for side in (left.at_least, left.at_most))
+        return replace(result, at_least=at_least, at_most=at_most)
+    return result
+
+
+def linear_limits(value: Value, upper: bool) -> tuple[Index, ...]:
+    """What a run-time Python integer is sure not to be above, or else below."""
+    if not (isinstance(value, Native) and value.type is int):
+        return ()
+    return value.linear or Index.of(value.variable), *(value.at_most if upper else value.at_least)
 
 
 def _linear(b: Builder, name: str, left: Value, right: Value) -> Index | None:
@@ -348,4 +380,6 @@ def extreme(b: Builder, name: str, best: Value, other: Value) -> Native:
         low, high = -INT_LIMIT, INT_LIMIT
     first, second = (expression(b, value, SCALARS[kind]) for value in (best, other))
     chosen = Op("where", (Op(name, (second, first), BOOL), second, first), SCALARS[kind])
-    return Native(b.let(chosen), kind, (low, high))
+    result = Native(b.let(chosen), kind, (low, high))
+    limits = (*linear_limits(best, name == "less"), *linear_limits(other, name == "less"))
+    return replace(result, at_most=limits) if name == "less" else replace(result, at_least=limits)

@@ -14,7 +14,7 @@ from stencil_nb.compile.capture import calls, iteration, joins, operators, scala
 from stencil_nb.compile.capture.builder import Builder
 from stencil_nb.compile.capture.expressions import Expressions, statement_span
 from stencil_nb.compile.capture.scopes import BROKE, CONTINUED, FLAGS, RESULT, RETURNED, Scope
-from stencil_nb.compile.capture.values import Value
+from stencil_nb.compile.capture.values import Array, Ragged, Value
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import BOOL, Expr, Op
 
@@ -139,7 +139,10 @@ class Interpreter(Expressions):
         match node.target:
             case ast.Subscript(container, key):
                 where = self.evaluate(container), self.evaluate(key)
-                subscripts.store(b, *where, updated(subscripts.load(b, *where)))
+                result = updated(subscripts.load(b, *where))
+                is_stored = isinstance(where[0], Array) and isinstance(result, Ragged) and result.is_view
+                if not is_stored:
+                    subscripts.store(b, *where, result)
             case ast.Attribute(owner) as attribute:
                 holder = self.evaluate(owner)
                 self.set_attribute(attribute, holder, updated(self.attribute(attribute, holder)))

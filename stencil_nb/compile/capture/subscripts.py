@@ -21,9 +21,11 @@ def load(b: Builder, container: Value, key: Value) -> Value:
         return _pick_columns(b, container, key)
     if not isinstance(container, Array):
         return containers.get_item(b, container, key)
+    if isinstance(key, Ragged) and len(container.shape) == 1 and key.full.dtype.kind in "iu":
+        return ragged.lift(b, lambda indices: gathers.gather(b, container, [indices]), key)
     parts, _ = indexing.expanded(b, container, key)
     if selected := _ragged_view(b, container, parts, key):
-        return selected if selected.count else ragged.copied(b, selected)
+        return selected if selected.counts else ragged.copied(b, selected)
     if any(map(gathers.is_advanced, parts)):
         return gathers.gather(b, container, parts)
     view, is_element = indexing.select(b, container, key)
@@ -34,9 +36,14 @@ def _pick_columns(b: Builder, rows: Ragged, key: Value) -> Value:
     """`rows[:, columns]`."""
     match indexing.key_parts(b, key):
         case [Items(kind, bounds), columns] if kind is slice and all(map(is_none, bounds)):
-            if not rows.axes.start and gathers.is_advanced(columns) and not indexing.is_mask(columns):
+            are_rows = not rows.axes[0] and not rows.counts[1:]
+            if are_rows and gathers.is_advanced(columns) and not indexing.is_mask(columns):
                 whole = Items(tuple, (*[indexing.everything(b)] * len(rows.axes), columns))
-                return ragged.with_values(b, rows, as_array(load(b, rows.full, whole)))
+                picked = as_array(load(b, rows.full, whole))
+                ragged.hint(b, rows, picked)
+                column, added = len(rows.axes), len(picked.shape) - len(rows.full.shape)
+                rest = [axis + added * (axis > column) for axis in rows.order if axis != column]
+                return ragged.with_values(b, rows, picked, [*range(column, column + added + 1), *rest])
     raise Decline("indexing an array whose length changes has no compiled form")
 
 

@@ -33,6 +33,9 @@ class Native:
     """Of a Python integer: its value in terms of counters, where that is simple."""
     tier: Var | None = None
     """Of a number whose type depends on the data: its place in `TIERS`, which `bounds` then limits."""
+    at_least: tuple[Index, ...] = ()
+    at_most: tuple[Index, ...] = ()
+    """Of a Python integer that has been through `max` or `min`: limits in terms of counters."""
 
 
 TIERS = (int, float, np.float64)
@@ -66,17 +69,21 @@ class Array:
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """An array whose length only run time knows: the elements of `full` where `valid` holds."""
+    """An array whose length only run time knows: the part of `full` that a mask or slices select."""
 
     full: Array
-    valid: Array
-    """Over the `axes` of `full` that collapse into the one of unknown length."""
-    axes: range
-    selection: Hashable
-    """Equal for two that are sure to select the same elements."""
+    axes: tuple[int, ...]
+    """Those of `full` along which it selects."""
+    order: tuple[int, ...]
+    """The axes of `full` as they would lie in NumPy's memory, the outermost first."""
     origin: tuple[Any, ...]
-    count: Native | None = None
-    """Of a slice, whose valid elements are the first `count`."""
+    counts: tuple[Native, ...] = ()
+    """Of slices: how many elements count, from the start of each of the `axes`."""
+    mask: Array | None = None
+    """Or else over the `axes`, which collapse into one."""
+    selection: Hashable = None
+    """Equal for two masks that are sure to select the same elements."""
+    is_view: bool = False
 
 
 @dataclass(frozen=True, eq=False)

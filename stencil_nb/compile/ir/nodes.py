@@ -287,6 +287,8 @@ class Assign:
     spans: tuple[Span, ...]
     final_only: bool = False
     """Only the user reads the target, so only the trip after which they can look has to store it."""
+    only: tuple[Expr, ...] = ()
+    """A hint, which the passes use up: elements for which one of these is false may be left out."""
 
     @property
     def covers_target(self) -> bool:
@@ -303,6 +305,8 @@ class Reduce:
     shape: Shape
     spans: tuple[Span, ...]
     kept: int = 0
+    only: tuple[Expr, ...] = ()
+    """As in `Assign`."""
 
 
 @dataclass(frozen=True)
@@ -335,6 +339,8 @@ class If:
     then: Block
     otherwise: Block
     span: Span
+    is_short_cut: bool = False
+    """`then` only saves work: `otherwise` is right whatever the condition."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -185,9 +185,11 @@ def map_blocks(block: Block, transform: Callable[[Block], Block]) -> Block:
 def operands(statement: Statement) -> tuple[Expr, ...]:
     """The expressions that a statement evaluates itself, leaving out its blocks."""
     match statement:
-        case Assign(target=target, value=value):
-            return value, *index_operands(target)
-        case Reduce(value=value) | Let(value=value) | Check(condition=value) | If(condition=value):
+        case Assign(target=target, value=value, only=only):
+            return value, *index_operands(target), *only
+        case Reduce(value=value, only=only):
+            return value, *only
+        case Let(value=value) | Check(condition=value) | If(condition=value):
             return (value,)
         case Loop(start=start, stop=stop, proceed=proceed):
             return tuple(expr for expr in (start, stop, proceed) if expr is not None)

@@ -8,12 +8,13 @@ from stencil_nb.compile.passes.inline_scalars import inline_scalars
 from stencil_nb.compile.passes.overwrites import rename_overwrites
 from stencil_nb.compile.passes.prune import prune
 from stencil_nb.compile.passes.self_overlap import separate_self_overlap
+from stencil_nb.compile.passes.shorten import shorten_selections
 from stencil_nb.compile.passes.vectorise import vectorise_loops
 
 
 def optimise(program: Program) -> Program:
     program = prune(vectorise_loops(prune(program)))
-    program = prune(rename_overwrites(program))
-    program = prune(forward_temporaries(program))
+    program = prune(forward_temporaries(prune(rename_overwrites(program))))
+    program = prune(shorten_selections(program))
     program = separate_self_overlap(order_axes(inline_scalars(program)))
     return defer_to_final_trip(program)

@@ -3,17 +3,22 @@
 A loop whose trips are independent becomes a new axis of every statement in it. Each scalar that differs
 between trips becomes an array, which forwarding later removes, and branches become `where`. A loop inside
 that is a true sweep stays a loop, now over whole rows: a tridiagonal solve runs across all its columns at
-once. Loops are taken from the inside out.
+once. Loops are taken from the inside out. A loop stays serial where widening it would pass the bound on work
+or on memory in `ir/growth.py`.
 """
 
 from collections import Counter
 from dataclasses import replace
 
 from stencil_nb.compile.errors import Span
+from stencil_nb.compile.ir import growth, walk
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import reach
+from stencil_nb.compile.passes.forward import forward_temporaries
 from stencil_nb.compile.passes.independence import trips_are_independent
+from stencil_nb.compile.passes.overwrites import rename_overwrites
+from stencil_nb.compile.passes.prune import prune
+from stencil_nb.compile.passes.self_overlap import separate_self_overlap
 
 
 class _Serial(Exception):
@@ -43,10 +48,21 @@ def vectorise_loops(program: ir.Program) -> ir.Program:
 def _vectorised(loop: ir.Loop, read_outside: set[ir.Symbol]) -> ir.Block:
     if not loop.extent or loop.proceed or loop.carries:
         return (loop,)
+    if growth.most_work(loop.body) > growth.SLACK * growth.least_work(loop.body):
+        return (loop,)
     try:
-        return _Widening(loop, loop.extent, read_outside).result()
+        wide = _Widening(loop, loop.extent, read_outside).result()
     except _Serial:
         return (loop,)
+    source = growth.footprint(loop)
+    fits = growth.fits_in(wide, source) or growth.fits_in(_as_stored(wide, read_outside), source)
+    return wide if fits else (loop,)
+
+
+def _as_stored(block: ir.Block, outputs: set[ir.Symbol]) -> ir.Block:
+    """With the temporaries that the later passes will leave."""
+    program = prune(rename_overwrites(prune(ir.Program((), block, tuple(outputs)))))
+    return separate_self_overlap(prune(forward_temporaries(program))).body
 
 
 def _always_set(block: ir.Block) -> set[ir.Symbol]:
@@ -120,7 +136,7 @@ class _Widening:
         count, guard = len(self._extent), self._guard
         self._spans = getattr(statement, "spans", None) or self._spans
         match statement:
-            case ir.Let(variable, value):
+            case ir.Let(variable, value) if variable not in walk.symbols(value):
                 self._let(variable, value)
             case ir.Allocate(buffer):
                 self._out.append(ir.Allocate(self._widen(buffer)))
@@ -280,6 +296,23 @@ class _Widening:
             return ir.Access(self._wide[access.buffer], (ir.Index.of(ir.Axis(0)), *indices))
         return ir.Access(access.buffer, tuple(indices))
 
+    def _window(self, index: ir.Index, period: int, shape: ir.Shape) -> ir.Index | None:
+        """A window's index modulo `period`. Only its start is stored for each trip, and not every index."""
+        atoms = [atom for atom, _ in index.terms]
+        if any(isinstance(a, ir.Wrap) for a in atoms) or not any(isinstance(a, ir.Axis) for a in atoms):
+            return None
+        total = ir.Index(index.offset)
+        for atom, coefficient in index.terms:
+            if isinstance(atom, ir.Lookup):
+                term = ir.Index.of(ir.Lookup(self._access(atom.source, shape), atom.period))
+            elif isinstance(atom, ir.Var) and atom in self._wide:
+                start = ir.Op("remainder", (self._value(atom, ()), ir.Position(ir.Index(period))), ir.INT)
+                term = ir.Index.of(ir.Lookup(self._stored("index", start, stands_for=ir.UNNAMED), period))
+            else:
+                term = ir.Index.of(atom).map(self._spread)
+            total += term * coefficient
+        return total
+
     def _index(self, index: ir.Index, length: int, shape: ir.Shape, stores: bool) -> ir.Index:
         """Trips that a branch or a check rules out are computed too, so their indices must be harmless."""
         match index.terms:
@@ -288,6 +321,11 @@ class _Widening:
         if self._is_computed(index):
             if stores and self._guard is not None:
                 raise _Serial
+            match index.terms:
+                case ((ir.Wrap(inner, period), factor),) if not stores and (
+                    moving := self._window(inner, period, shape)
+                ):
+                    return ir.Index(index.offset, ((ir.Wrap(moving, period), factor),))
             stored = self._stored("index", self._number(index, shape), shape, stands_for=ir.UNNAMED)
             return ir.Index.of(ir.Lookup(stored, length))
         wide, box = index.map(self._spread), (len(self._extent), *shape)

@@ -229,7 +229,7 @@ class _Rewriter:
                 axes[driver] = row * size + planes.start + axes.get(driver, ir.Index())
             places = tuple(axes[k] for k in range(len(shape)))
             part = Partial(
-                reduction.result, reduction.op, reduction.value, shape, reduction.spans, kept, guide
+                reduction.result, reduction.op, reduction.value, shape, reduction.spans, kept, guide=guide
             )
             if driver is not None and not by_planes:
                 part = self._unwrapped(part, driver, planes)

@@ -7,6 +7,7 @@ import numpy as np
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.passes.shorten import without_short_cuts
 from stencil_nb.compile.schedule.wishes import Wishes
 from stencil_nb.compile.slabs.collectives import with_collectives
 from stencil_nb.compile.slabs.depths import choose_depths
@@ -37,6 +38,7 @@ class RankProgram:
 class Decomposition:
     def __init__(self, program: ir.Program, ranks: int, wishes: Wishes) -> None:
         """Raise NotDistributable."""
+        program = without_short_cuts(program)
         self.splitting = splitting = Splitting(program, ranks)
         self.program = program = with_collectives(program, splitting)
         self.depths = choose_depths(program, splitting, wishes.halo or wishes.depth)

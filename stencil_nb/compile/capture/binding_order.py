@@ -1,0 +1,109 @@
+"""The order in which a region first sets its globals and attributes, which their dict shows.
+
+Capture marks each write. Usually the order of the marks in the text is the order of every run, and they are
+all removed. It is not where a loop sets one name in a branch and another after it: there the marks stay, and
+each notes the time of its first run on a clock that they advance together.
+"""
+
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+
+Marks = Collection[ir.Var]
+Around = tuple[tuple[ir.Statement, int], ...]
+"""The loops and branches around a statement, each with the number of the side."""
+
+
+def settle(block: ir.Block, marks: Marks, needless: Marks) -> tuple[ir.Block, list[ir.Var], list[ir.Var]]:
+    """The block without its marks, their order in the text, and those that now hold the time instead.
+
+    `needless` are the marks of names that exist already.
+    """
+    block = _firsts(
+        walk.map_blocks(_without(block, needless), lambda inner: _hoisted(inner, marks)), marks, set()
+    )
+    sites = list(_sites(block, marks, ()))
+    order = list(dict.fromkeys(mark for mark, _ in sites))
+    first = next((k for k, (_, around) in enumerate(sites) if _branches(around)), len(sites))
+    later = sites[first:]
+    if len(order) == len(sites) and all(_follows(*pair) for pair in itertools.combinations(later, 2)):
+        return _without(block, marks), order, []
+    timed, clock = order[first:], ir.Var("names_set", ir.INT)
+    return _timed(_without(block, order[:first]), timed, clock), order, [*timed, clock]
+
+
+def _mark(statement: ir.Statement, marks: Marks) -> ir.Var | None:
+    return statement.variable if isinstance(statement, ir.Let) and statement.variable in marks else None
+
+
+def _without(block: ir.Block, marks: Marks) -> ir.Block:
+    return walk.map_blocks(block, lambda inner: tuple(s for s in inner if not _mark(s, marks)))
+
+
+def _hoisted(block: ir.Block, marks: Marks) -> ir.Block:
+    """Marks go ahead of a loop or a branch that always sets the same names in the same order."""
+    result: list[ir.Statement] = []
+    for statement in block:
+        sides = [list(_sites(_firsts(inner, marks, set()), marks, ())) for inner in walk.blocks(statement)]
+        if sides and all(side == sides[0] and not any(around for _, around in side) for side in sides):
+            result += [mark_of(mark) for mark, _ in sides[0]]
+            (statement,) = _without((statement,), marks) if sides[0] else (statement,)
+        result.append(statement)
+    return tuple(result)
+
+
+def mark_of(variable: ir.Var) -> ir.Let:
+    return ir.Let(variable, ir.Const(1, ir.INT))
+
+
+def _firsts(block: ir.Block, marks: Marks, seen: set[ir.Var]) -> ir.Block:
+    """Without the marks that are sure to come after another of the same name."""
+    result: list[ir.Statement] = []
+    for statement in block:
+        if mark := _mark(statement, marks):
+            if mark in seen:
+                continue
+            seen.add(mark)
+        elif isinstance(statement, ir.Loop):
+            statement = replace(statement, body=_firsts(statement.body, marks, seen))
+        elif isinstance(statement, ir.If):
+            one, other = set(seen), set(seen)
+            then, otherwise = _firsts(statement.then, marks, one), _firsts(statement.otherwise, marks, other)
+            statement = replace(statement, then=then, otherwise=otherwise)
+            seen |= one & other
+        result.append(statement)
+    return tuple(result)
+
+
+def _sites(block: ir.Block, marks: Marks, around: Around) -> Iterator[tuple[ir.Var, Around]]:
+    for statement in block:
+        if mark := _mark(statement, marks):
+            yield mark, around
+        for side, inner in enumerate(walk.blocks(statement)):
+            yield from _sites(inner, marks, (*around, (statement, side)))
+
+
+def _branches(around: Around) -> set[tuple[int, int]]:
+    return {(id(statement), side) for statement, side in around if isinstance(statement, ir.If)}
+
+
+def _follows(earlier: tuple[ir.Var, Around], later: tuple[ir.Var, Around]) -> bool:
+    """Whether the later in the text cannot run first, as it could on an earlier trip of a loop."""
+    loops = [{id(s) for s, _ in around if isinstance(s, ir.Loop)} for _, around in (earlier, later)]
+    return loops[0].isdisjoint(loops[1]) or _branches(earlier[1]) <= _branches(later[1])
+
+
+def _timed(block: ir.Block, marks: Marks, clock: ir.Var) -> ir.Block:
+    def timed(statement: ir.Statement) -> ir.Block:
+        if not (mark := _mark(statement, marks)):
+            return (statement,)
+        is_first = ir.Op("equal", (mark, ir.Const(0, ir.INT)), ir.BOOL)
+        return (
+            ir.Let(clock, ir.Op("add", (clock, ir.cast(is_first, ir.INT)), ir.INT)),
+            ir.Let(mark, ir.Op("where", (is_first, clock, mark), ir.INT)),
+        )
+
+    return walk.map_blocks(block, lambda inner: tuple(part for s in inner for part in timed(s)))

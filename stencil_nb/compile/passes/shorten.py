@@ -1,0 +1,150 @@
+"""Shorten statements on slices of changing length, and on masked rows, to about the length that they select.
+
+    over [100000] if i0 < count: ...    ->    if count <= 256: over [256]: ...
+                                              elif count <= 1024: over [1024]: ...
+                                              ...
+                                              else: over [100000]: ...
+
+Every shape stays fixed, so no back end has to know of this, and any version that is long enough is right. A
+mask's rows are first listed, the chosen ones ahead of the others. A statement stays whole where its trip does
+about as much work anyway, because a branch would only split that trip's kernels.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from stencil_nb.compile.ir import growth, walk
+from stencil_nb.compile.ir import nodes as ir
+
+Selective = ir.Assign | ir.Reduce
+
+
+def shorten_selections(program: ir.Program) -> ir.Program:
+    return replace(program, body=_block(program.body, 0))
+
+
+def without_short_cuts(program: ir.Program) -> ir.Program:
+    """Every statement at its whole length again, for ranks, which split it evenly."""
+
+    def whole(block: ir.Block) -> ir.Block:
+        return tuple(
+            part for s in block for part in (s.otherwise if isinstance(s, ir.If) and s.is_short_cut else (s,))
+        )
+
+    return replace(program, body=walk.map_blocks(program.body, whole))
+
+
+def _block(block: ir.Block, around: int) -> ir.Block:
+    """`around` is the work that the rest of the trip is sure to do."""
+    sure = max(around, growth.least_work(block))
+    result: list[ir.Statement] = []
+    for statement in block:
+        match statement:
+            case ir.If(then=then, otherwise=otherwise):
+                result.append(replace(statement, then=_block(then, sure), otherwise=_block(otherwise, sure)))
+            case ir.Loop(body=body):
+                result.append(replace(statement, body=_block(body, 0)))
+            case ir.Assign(only=only) | ir.Reduce(only=only) if only:
+                is_cheap = growth.elements(statement) <= growth.SLACK * sure
+                result += _versions(replace(statement, only=()), () if is_cheap else only, len(only))
+            case _:
+                result.append(statement)
+    return tuple(result)
+
+
+def _versions(statement: Selective, only: tuple[ir.Expr, ...], rank: int) -> ir.Block:
+    """With `rank` selections the versions multiply, so each takes longer strides."""
+    match only:
+        case (ir.Op("less", (ir.Position(ir.Index(0, ((ir.Axis(axis), 1),))), count)), *rest):
+
+            def cut_to(width: int) -> ir.Block:
+                shape = (*statement.shape[:axis], width, *statement.shape[axis + 1 :])
+                return _versions(replace(statement, shape=shape), tuple(rest), rank)
+
+            length = statement.shape[axis]
+            widths = _widths(statement, length, growth.SLACK**rank)
+            return _choice(statement, count, widths, cut_to, cut_to(length))
+        case (ir.Access() as mask,):
+            return _on_chosen_rows(statement, mask)
+    return (statement,)
+
+
+def _widths(statement: Selective, length: int, ratio: int) -> list[int]:
+    """The shortest is about as dear as a call to NumPy."""
+    row = growth.elements(statement) // length
+    powers = (ratio**k for k in range(length.bit_length()))
+    return [width for width in powers if 1 < width <= length // 2 and width * row >= growth.ARRAY_CALL]
+
+
+def _choice(
+    statement: Selective,
+    count: ir.Expr,
+    widths: list[int],
+    cut_to: Callable[[int], ir.Block],
+    whole: ir.Block,
+) -> ir.Block:
+    for width in reversed(widths):
+        fits = ir.Op("less_equal", (count, ir.Const(width, ir.INT)), ir.BOOL)
+        whole = (ir.If(fits, cut_to(width), whole, statement.spans[-1], is_short_cut=True),)
+    return whole
+
+
+def _on_chosen_rows(statement: Selective, mask: ir.Access) -> ir.Block:
+    axes = sorted({atom.number for atom in mask.atoms() if isinstance(atom, ir.Axis)})
+    lengths = tuple(statement.shape[axis] for axis in axes)
+    widths = _widths(statement, math.prod(lengths), growth.SLACK)
+    if not widths:
+        return (statement,)
+
+    def at(places: tuple[ir.Index, ...], others: tuple[ir.Index, ...]) -> tuple[ir.Index, ...]:
+        return tuple(places[axes.index(k)] if k in axes else other for k, other in enumerate(others))
+
+    everywhere = ir.identity(len(statement.shape))
+    mask = mask.substitute(at(ir.identity(len(axes)), everywhere))
+    tables = [ir.Buffer("rows", ir.INT, (math.prod(lengths),), (1,), stands_for=ir.UNNAMED) for _ in axes]
+    rows = tuple(
+        ir.Index.of(ir.Lookup(ir.Access(table, (everywhere[axes[0]],)), length))
+        for table, length in zip(tables, lengths, strict=True)
+    )
+
+    def cut_to(width: int) -> ir.Block:
+        shape = tuple(width if k == axes[0] else 1 if k in axes else n for k, n in enumerate(statement.shape))
+        cut = replace(statement, value=walk.reindex(statement.value, at(rows, everywhere)), shape=shape)
+        if isinstance(cut, ir.Assign):
+            cut = replace(cut, target=cut.target.substitute(at(rows, everywhere)))
+        return (cut,)
+
+    count = ir.Var("chosen", ir.INT)
+    few = _choice(statement, count, widths[:-1], cut_to, cut_to(widths[-1]))
+    listing = _listing(mask, lengths, tables, statement)
+    return (
+        ir.Reduce(count, "add", ir.cast(mask, ir.INT), lengths, statement.spans),
+        *_choice(statement, count, widths[-1:], lambda _: (*listing, *few), (statement,)),
+    )
+
+
+def _listing(mask: ir.Access, lengths: ir.Shape, tables: list[ir.Buffer], statement: Selective) -> ir.Block:
+    """Fill the tables with each row's indices: chosen rows from the front, the others from the back."""
+    names = "row", "found", "found_before", "none", "slot"
+    row, found, before, none, slot = (ir.Var(name, ir.INT) for name in names)
+    size, spans = math.prod(lengths), statement.spans
+    place = [ir.Var("at", ir.INT) for _ in lengths]
+    body: list[ir.Statement] = []
+    for axis, variable in enumerate(place):
+        pitch, length = (ir.Position(ir.Index(n)) for n in (math.prod(lengths[axis + 1 :]), lengths[axis]))
+        index = ir.Op("remainder", (ir.Op("floor_divide", (row, pitch), ir.INT), length), ir.INT)
+        body.append(ir.Let(variable, index if lengths[1:] else row, spans))
+    is_chosen = mask.substitute(tuple(map(ir.Index.of, place)))
+    from_the_back = ir.Position(ir.Index(size - 1, ((row, -1), (before, 1))))
+    body.append(ir.Let(slot, ir.Op("where", (is_chosen, before, from_the_back), ir.INT), spans))
+    body += [
+        ir.Assign(ir.Access(table, (ir.Index.of(slot),)), variable, (), spans)
+        for table, variable in zip(tables, place, strict=True)
+    ]
+    body.append(ir.Let(found, ir.Op("add", (before, ir.cast(is_chosen, ir.INT)), ir.INT), spans))
+    zero, carries = ir.Const(0, ir.INT), (ir.Carry(before, none, found),)
+    loop = ir.Loop(
+        row, zero, ir.Position(ir.Index(size)), 1, carries, tuple(body), None, spans[-1], size, range(size)
+    )
+    return *map(ir.Allocate, tables), ir.Let(none, zero, spans), loop
