@@ -244,6 +244,44 @@ def test_elements_that_numpy_never_computes_do_not_spoil_a_gradient(x64):
         assert jax.grad(to_jax(function))(np.array([-1.0, 0, 4])).tolist() == [0, 0, 0.25]
 
 
+def stored_and_used_twice(v, weight):
+    chosen = v > 0
+    logs = weight * np.log(v[chosen]) / np.sqrt(v[chosen])
+    v[chosen] = logs
+    return v[chosen].sum() + (logs**2).mean()
+
+
+def holes_in_a_complex_product(v, weight):
+    return (weight * np.abs(v[v > 0] + 2j) ** 3).sum()
+
+
+@pytest.mark.parametrize(
+    "function", [stored_and_used_twice, pytest.param(holes_in_a_complex_product, marks=pytest.mark.slow)]
+)
+def test_derivatives_under_a_mask_are_those_of_the_chosen_elements_alone(function, x64):
+    v, pure = np.array([-1, 0, np.nan, 4, 2.5]), to_jax(function)
+    by_v, by_weight = jax.grad(pure, (0, 1))(v, 0.5)
+    differences = [function(v + h, 0.5) - function(v - h, 0.5) for h in 1e-6 * np.eye(5)[3:]]
+    np.testing.assert_allclose(by_v, [0, 0, 0, *np.divide(differences, 2e-6)], rtol=1e-7)
+    across = function(v.copy(), 0.5 + 1e-6) - function(v.copy(), 0.5 - 1e-6)
+    assert by_weight == pytest.approx(across / 2e-6, rel=1e-7)
+    gradient = jax.jit(jax.grad(pure))
+    curvature = [(gradient(v + h, 0.5) - gradient(v - h, 0.5)) / 2e-6 for h in 1e-6 * np.eye(5)[3:]]
+    for outer in (jax.jacfwd, jax.jacrev):
+        np.testing.assert_allclose(outer(gradient)(v, 0.5), [*np.zeros((3, 5)), *curvature], rtol=1e-6)
+
+
+def test_any_byte_but_zero_is_true():
+    def counted(mask, u):
+        u[mask] += 1
+        return u, mask.sum(), mask == (u > 1), (~mask).sum(), (mask & flags).sum()
+
+    flags = np.array([1, 1, 4, 2], np.uint8).view(bool)
+    mask = np.array([0, 255, 2, 1], np.uint8).view(bool)
+    for got, want in zip(to_jax(counted)(mask, np.ones(4)), counted(mask, np.ones(4)), strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
 def test_guards_that_raise(x64):
     def guarded(u, k):
         if k >= 0.5:

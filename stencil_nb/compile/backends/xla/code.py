@@ -1,5 +1,7 @@
 """JAX source for elementwise expressions."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from stencil_nb.compile.backends.mirrors import device_shape
@@ -14,7 +16,7 @@ from stencil_nb.compile.backends.writing import (
     changes_nothing,
     infix,
 )
-from stencil_nb.compile.backends.xla.guarded import STOP_GRADIENT
+from stencil_nb.compile.backends.xla.guarded import DROPPABLE
 from stencil_nb.compile.backends.xla.patterns import Patterns
 from stencil_nb.compile.backends.xla.rounding import ZERO, has_exact_reciprocal, must_be_hidden
 from stencil_nb.compile.ir import nodes as ir
@@ -23,7 +25,7 @@ from stencil_nb.compile.ir.printing import INFIX
 SUPPORT = {
     "arithmetic": "cosh floor_divide fmod power remainder sign sinh truncate",
     "arrays": "Tracked choose embed fill gather iota lookup newest overlay roll scatter update window",
-    "gradients": "fixed_loop forward_only",
+    "gradients": "droppable fixed_loop forward_only",
     "loops": "for_loop host_allows while_loop",
     "rounding": "divide rounding",
 }
@@ -67,6 +69,12 @@ class Code(Writer):
 
     def _plain(self, op: ir.Op, args: list[Text]) -> Text:
         name, last = op.name, op.args[-1].dtype
+        if name.startswith(DROPPABLE):
+            parameters = "xy"[: len(args)]
+            body, _ = self._plain(
+                replace(op, name=name.removeprefix(DROPPABLE)), [(p, ATOM) for p in parameters]
+            )
+            return call("droppable", [(f"lambda {', '.join(parameters)}: {body}", ATOM), *args])
         if changes_nothing(op):
             return args[0]
         if name == "cast":
@@ -77,8 +85,8 @@ class Code(Writer):
             return f"-{bound(args[0], ATOM)}", UNARY
         if name == "exp2":  # JAX's is not exact even at whole numbers.
             return call("jnp.power", [("2.0", ATOM), *args])
-        if name in ("complex", STOP_GRADIENT):
-            return call(f"lax.{name}", args)
+        if name == "complex":
+            return call("lax.complex", args)
         if name in _ALWAYS_OURS or (name == "power" and last.kind in "iu"):
             return call(name, args)
         if name == "divide" and self._is_exact and not has_exact_reciprocal(op.args[1]):

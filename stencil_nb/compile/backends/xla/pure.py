@@ -22,7 +22,7 @@ from stencil_nb.compile.backends.xla.patterns import FOR_TRANSFORMS
 from stencil_nb.compile.backends.xla.rounding import ZERO
 from stencil_nb.compile.backends.xla.stopping import INTACT
 from stencil_nb.compile.backends.xla.support.arrays import Tracked
-from stencil_nb.compile.backends.xla.support.rounding import opaque_zero
+from stencil_nb.compile.backends.xla.support.rounding import opaque_zero, rounding
 from stencil_nb.compile.capture.values import PYTHON_SCALARS, Native, supported
 from stencil_nb.compile.capture.whole_call import Call, capture_call
 from stencil_nb.compile.errors import Decline, Span
@@ -124,6 +124,8 @@ def _input(symbol: ir.Symbol, captured: Call, stand_ins: _StandIns) -> jax.Array
         members, distance = captured.arrays[symbol]
         value = stand_ins.originals.get(id(members[0]))
         value = Mirror(symbol, Placement(members, distance)).contents() if value is None else value
+    if isinstance(value, np.ndarray) and dtype == ir.BOOL:
+        value = value.view(np.uint8)  # To NumPy any byte but zero is true. XLA knows only 0 and 1.
     # JAX may share a NumPy array's memory, and read it after this call has returned.
     return jnp.asarray(value.astype(dtype) if isinstance(value, np.ndarray | np.generic) else value, dtype)
 
@@ -138,7 +140,16 @@ def _narrowed(source: str) -> str:
 
 @functools.lru_cache(maxsize=128)
 def _jitted(source: str) -> Any:
-    return jax.jit(load(source)["run"])
+    run = load(source)["run"]
+
+    def on_hidden_inputs(given: tuple[Any, ...]) -> Any:
+        """Under the user's `jit`, XLA sees which inputs are constants, and what made the others."""
+        *inputs, zero = given
+        rounded = rounding(zero)
+        hidden = jax.tree.map(lambda leaf: rounded(leaf) if leaf.dtype.kind in "fc" else leaf, inputs)
+        return run((), (*hidden, zero))
+
+    return jax.jit(on_hidden_inputs)
 
 
 def _run(
@@ -153,7 +164,7 @@ def _run(
     return dict(
         zip(
             function.shown,
-            _jitted(_narrowed(function.source) if is_narrow else function.source)((), given)[1],
+            _jitted(_narrowed(function.source) if is_narrow else function.source)(given)[1],
             strict=True,
         )
     )

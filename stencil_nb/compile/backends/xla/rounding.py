@@ -23,7 +23,7 @@ _NEVER_REWRITTEN = frozenset(
     name
     for group in (
         "add subtract negative positive absolute where maximum minimum fmax fmin",
-        "complex real imag conjugate stop_gradient",
+        "complex real imag conjugate",
     )
     for name in group.split()
 )

@@ -1,7 +1,8 @@
-"""Loops for code that JAX may differentiate."""
+"""Loops and selects for code that JAX may differentiate."""
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from stencil_nb.compile.backends.xla.support.loops import State, Trip
+from stencil_nb.compile.backends.xla.support.primitives import Elementwise
 from stencil_nb.compile.errors import TargetError
 
 
@@ -58,3 +60,43 @@ _marker.def_abstract_eval(lambda operand, line: operand)
 mlir.register_lowering(_marker, lambda context, operand, line: [operand])
 batching.defvectorized(_marker)
 ad.deflinear2(_marker, _refuse)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def droppable(function: Callable[..., Array], *operands: Array) -> Array:
+    """An elementwise function whose derivative is zero wherever its result is not used, even if it is NaN."""
+    return function(*operands)
+
+
+def _droppable_jvp(
+    function: Callable[..., Array], operands: tuple[Array, ...], tangents: tuple[Any, ...]
+) -> tuple[Array, Array]:
+    def slope(position: int, *point: Array) -> Array:
+        def along(x: Array) -> Array:
+            return function(*point[:position], x, *point[position + 1 :])
+
+        return jax.jvp(along, (point[position],), (jnp.ones_like(point[position]),))[1]
+
+    terms = [
+        _scaled(tangent, droppable(functools.partial(slope, position), *operands))
+        for position, tangent in enumerate(tangents)
+        if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+    ]
+    return droppable(function, *operands), sum(terms[1:], terms[0])
+
+
+def _transpose_scaled(cotangent: Any, tangent: Any, slope: Any) -> list[Any]:
+    cotangent = ad.instantiate_zeros(cotangent)
+    if ad.is_undefined_primal(tangent):
+        return [_scaled(cotangent, slope), None]
+    return [None, _scaled(tangent, cotangent)]
+
+
+droppable.defjvp(_droppable_jvp, symbolic_zeros=True)
+_scaled = Elementwise("scaled", lambda tangent, slope: jnp.where(tangent == 0, 0, tangent * slope))
+ad.defjvp(
+    _scaled.primitive,
+    lambda change, _, slope: _scaled(change, slope),
+    lambda change, t, _: _scaled(t, change),
+)
+ad.primitive_transposes[_scaled.primitive] = _transpose_scaled
