@@ -1,6 +1,7 @@
-"""The `jax:cpu` target, transfers included. Usage: xla.py speed|patterns|devices [WORKLOAD ...]
+"""The `jax:cpu` target, transfers included. Usage: xla.py speed|exactness|patterns|devices [WORKLOAD ...]
 
 `speed` races it with the plain `jax.jit` transcription and C/OpenMP. `patterns` undoes one choice at a time.
+`exactness` races the default with `fast_math`, which shows what NumPy's rounding costs.
 `devices` races two forced host devices with one. They share the cores, so it shows what slabs cost.
 """
 
@@ -32,11 +33,11 @@ ALTERNATIVES = {
 }
 
 
-def ours(cell, setting=""):
+def ours(cell, setting="", fast_math=False):
     def run(variables):
         os.environ["STENCIL_NB_XLA"] = setting
         # A cell keeps its compiled code, so each setting needs a cell of its own.
-        stencil_nb.run(f"{cell}\n# {setting}", variables, "jax:cpu", strict=True)
+        stencil_nb.run(f"{cell}\n# {setting}", variables, "jax:cpu", strict=True, fast_math=fast_math)
 
     return run
 
@@ -53,6 +54,15 @@ def speed(names):
             spread(ratios(times[peer], times["ours"])) if peer in times else "" for peer in ("plain", "C")
         ]
         print(f"| `{name}` | {spread(times['ours'], ' s')} | {' | '.join(columns)} |", flush=True)
+
+
+def exactness(names):
+    print("| Workload | Time with `fast_math` | Default time, over that |\n|---|---|---|")
+    for name in names:
+        cell, namespace = workload(name)
+        times = race({"exact": ours(cell), "fast": ours(cell, fast_math=True)}, namespace, FIELDS[name], 8)
+        columns = spread(times["fast"], " s"), spread(ratios(times["exact"], times["fast"]))
+        print(f"| `{name}` | {' | '.join(columns)} |", flush=True)
 
 
 def patterns(names):
@@ -96,4 +106,5 @@ if __name__ == "__main__":
         jax.config.update("jax_num_cpu_devices", 2)
     describe_machine()
     print(f"JAX {jax.__version__}\n")
-    {"speed": speed, "patterns": patterns, "devices": devices}[sys.argv[1]](sys.argv[2:] or sorted(FIELDS))
+    commands = {"speed": speed, "exactness": exactness, "patterns": patterns, "devices": devices}
+    commands[sys.argv[1]](sys.argv[2:] or sorted(FIELDS))

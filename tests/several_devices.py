@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from oracle import prepare
 from test_stopping import LOOPS, Watcher, assert_whole_step, interrupt_when, state
+from test_xla_rounding import CONTRACTIONS, check_formulas, operands
 
 import stencil_nb
 from stencil_nb.compile.backends.xla import slabs
@@ -287,3 +288,10 @@ def test_any_planes_reach_any_device(matches_numpy, tiny, seed):
     cell, setup = random_planes(seed)
     print(setup, cell, sep="\n")
     assert "cut along" in placement(matches_numpy(cell, setup))
+
+
+def test_slabs_are_rounded_as_in_numpy():
+    report = check_formulas(
+        [*CONTRACTIONS, "a / b[5] / s", "a[1:] * b[:-1] - c[1:]"], operands(np.float64, 1400)
+    )
+    assert "slabs" in report.kernels[0].schedule

@@ -12,7 +12,6 @@ from stencil_nb.compile.capture.elementwise import UFUNCS
 
 TYPES = ["float64", "float32", "int64", "int8", "uint8", "uint64", "bool"]
 MORE_TYPES = ["int16", "int32", "uint16", "uint32"]
-EXTREMES = ["max", "tiny", "smallest_subnormal"]
 ROUNDED = ("exp", "log", "sin", "cos", "tan", "arc", "power", "hypot", "cbrt")
 
 
@@ -45,6 +44,12 @@ def awkward(dtype):
     return np.array(sorted(value for value in candidates if info.min <= value <= info.max), dtype)
 
 
+def is_subnormal(values):
+    return (values != 0) & (
+        abs(values) < (np.finfo(values.dtype).tiny if values.dtype.kind == "f" else -np.inf)
+    )
+
+
 def numpy_result(ufunc, operands):
     try:
         with np.errstate(all="ignore"):
@@ -59,8 +64,8 @@ def numpy_result(ufunc, operands):
 )
 def test_every_ufunc(dtype, target):
     values = awkward(dtype)
-    if target.startswith("jax") and values.dtype.kind == "f":  # XLA flushes subnormals, in results too.
-        values = values[~np.isin(abs(values), [getattr(np.finfo(dtype), name) for name in EXTREMES])]
+    if target.startswith("jax"):  # XLA's runtime flushes subnormals, in results too.
+        values = values[~is_subnormal(values)]
     x, y = map(np.ravel, np.meshgrid(values, values))
     expected = {ufunc.__name__: numpy_result(ufunc, (x, y)[: ufunc.nin]) for ufunc in UFUNCS}
     if x.dtype.kind == "i":
@@ -74,6 +79,8 @@ def test_every_ufunc(dtype, target):
     for name, want in expected.items():
         got = namespace[name]
         assert got.dtype == want.dtype, name
+        if target.startswith("jax"):
+            got, want = got[~is_subnormal(want)], want[~is_subnormal(want)]
         if name.startswith(ROUNDED) and want.dtype.kind == "f":
             info = np.finfo(want.dtype)
             least = info.tiny if target.startswith("jax") else 4 * info.smallest_subnormal

@@ -1,5 +1,6 @@
 """On JAX, plain arithmetic gives NumPy's very bits. Each formula here is one that XLA would rewrite."""
 
+import random
 import textwrap
 
 import numpy as np
@@ -39,6 +40,8 @@ SIMPLIFICATIONS = [
     "np.sqrt(a) * np.sqrt(a)",
     "a + 1 + 2",
     "3 - a + 7",
+    "a + s + t",
+    "a + b + c",
     "a * 3 * 7",
     "a * s * t",
     "a * s * 3",
@@ -91,21 +94,24 @@ def on_jax(cell, variables, **options):
     with np.errstate(all="ignore"):
         report = stencil_nb.run(textwrap.dedent(cell), namespace, "jax:cpu", strict=True, **options)
     assert report.kernels
-    return namespace
+    return namespace | {"report": report}
 
 
-def check_formulas(variables):
-    got = on_jax("\n".join(f"r{k} = {formula}" for k, formula in enumerate(FORMULAS)), variables)
-    for k, formula in enumerate(FORMULAS):
+def check_formulas(formulas, variables):
+    got = on_jax("\n".join(f"r{k} = {formula}" for k, formula in enumerate(formulas)), variables)
+    for k, formula in enumerate(formulas):
         assert_same_bits(got[f"r{k}"], in_numpy(formula, variables), formula)
+    return got["report"]
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_formulas(dtype):
-    check_formulas(operands(dtype))
+    check_formulas(FORMULAS, operands(dtype))
 
 
-@pytest.mark.parametrize("transform", ["none", "jit", "vmap"])
+@pytest.mark.parametrize(
+    "transform", ["jit", *(pytest.param(name, marks=pytest.mark.slow) for name in ("none", "vmap"))]
+)
 def test_formulas_in_to_jax(transform):
     function = stencil_nb.to_jax(prepare(f"def f(a, b, c, s, t): return {', '.join(FORMULAS)}")["f"])
     variables = operands(np.float64)
@@ -119,6 +125,32 @@ def test_formulas_in_to_jax(transform):
                 jax.jit(lambda a: function(a, *others))(a) if transform == "jit" else function(a, *others)
             )
     for formula, result in zip(FORMULAS, results, strict=True):
+        assert_same_bits(result, in_numpy(formula, variables), formula)
+
+
+def drawn_formula(draw, depth):
+    if not depth:
+        arrays = ["a", "b", "c", "b[5]", "c[:, 5:6]", "np.full_like(a, s)", "np.ones_like(a)", "(a > b)"]
+        return draw.choice([*arrays, "a", "b", "s", "t", "c[5, 5]", "3", "2", "1", "0"])
+    x, y = (drawn_formula(draw, draw.randrange(depth)) for _ in range(2))
+    sums = [f"({x} * a {sign} {y})" for sign in "+-"] + [f"(b {sign} {x} - {y})" for sign in "+-"]
+    others = [f"(a * {x} / {y})", f"({x} / (c * {y}))", f"(b / {x} * {y})", f"np.sqrt(abs(c * {x}))"]
+    others += [f"(a + {x}) ** 2", f"np.maximum(a * {x}, {y})", f"np.where(a > c, b * {x}, {y})"]
+    return draw.choice([*sums, *others, f"(c * {x}).astype(np.float32).astype(a.dtype)"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_drawn_formulas(seed):
+    draw, variables = random.Random(seed), operands(np.float64)
+    variables |= {name: variables[name][3:] for name in "abc"}  # Overflow would lead to subnormals.
+    formulas = [drawn_formula(draw, 4) for _ in range(40)]
+    check_formulas(formulas, variables)
+    function = stencil_nb.to_jax(prepare(f"def f(a, b, c, s, t): return {', '.join(formulas)}")["f"])
+    a, *others = variables.values()
+    with jax.enable_x64(True):
+        results = jax.jit(lambda a: function(a, *others))(a)
+    for formula, result in zip(formulas, results, strict=True):
         assert_same_bits(result, in_numpy(formula, variables), formula)
 
 

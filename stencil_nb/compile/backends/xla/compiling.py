@@ -23,6 +23,8 @@ from stencil_nb.compile.ir import walk
 
 _HOISTING_PASSES = "while-loop-invariant-code-motion,while-loop-expensive-invariant-code-motion"
 _BARRIER_PASSES = "cse_barrier_expander,small-while-loop-hoisting"
+_NO_LIBERTIES = ("xla_cpu_enable_fast_math", "xla_cpu_enable_fast_min_max", "xla_gpu_ftz")
+"""The user's XLA_FLAGS could turn these on, and lose NaN or digits."""
 
 
 def load(source: str) -> dict[str, Any]:
@@ -82,7 +84,8 @@ def _compile(source: str, signature: _Signature, final: bool, patterns: Patterns
     skipped += [_BARRIER_PASSES] * (platform == "cpu")
     with numpy_rules():
         lowered = _jitted(source, signature, final, patterns).lower(*signature.arguments)
-        return compile_or_load(lowered, {"xla_disable_hlo_passes": ",".join(skipped)})
+        options = {"xla_disable_hlo_passes": ",".join(skipped), **dict.fromkeys(_NO_LIBERTIES, False)}
+        return compile_or_load(lowered, options)
 
 
 def compile_function(function: Function, device: Device | Devices) -> tuple[list[Any], bool]:

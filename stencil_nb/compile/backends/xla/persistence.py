@@ -19,7 +19,7 @@ from stencil_nb.compile.cache import recall, remember
 from stencil_nb.compile.exclusion import one_at_a_time
 
 
-def compile_or_load(lowered: Any, options: dict[str, str]) -> Any:
+def compile_or_load(lowered: Any, options: dict[str, Any]) -> Any:
     """A cache that the user has set up for JAX is used instead."""
     with one_at_a_time:
         if not jax.config.values["jax_compilation_cache_dir"]:
