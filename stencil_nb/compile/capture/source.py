@@ -11,13 +11,13 @@ import functools
 import linecache
 import os
 import sys
-import sysconfig
 import types
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
+from stencil_nb.compile.capture.installation import this_installation
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.exclusion import one_at_a_time
 
@@ -27,7 +27,6 @@ FUTURE_FLAGS = __future__.annotations.compiler_flag
 KERNEL_OF = "_stencil_kernel_of"
 """The attribute under which a `@stencil` wrapper holds itself and the function that it wraps."""
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _APPS, _OPERATORS = (f"{Path(__file__).parents[2] / name}{os.sep}" for name in ("apps", "fd"))
 _FRAME_BUILTINS = {"locals", "vars", "dir", "eval", "exec", "super", "breakpoint", "currentframe"}
 _FRAME_ATTRIBUTES = {"_getframe", "currentframe", "f_locals", "set_trace"}
@@ -51,9 +50,15 @@ def _is_lazy(function: types.FunctionType) -> bool:
     return str(function.__module__).startswith("stencil_nb.lazy.")
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_installed_file(filename: str) -> bool:
+    return not is_own_library_file(filename) and this_installation().holds(filename)
+
+
 def is_installed_file(filename: str) -> bool:
-    in_library = filename.startswith((*_INSTALLED, "<frozen ")) or "site-packages" in filename
-    return in_library and not is_own_library_file(filename)
+    """Whether it is Python's or an installed package's. An editable project is the user's."""
+    # A cell's name may be an object whose life keeps the cell's text, so the cache gets a copy.
+    return _is_installed_file(str(filename))
 
 
 def is_own_library_file(filename: str) -> bool:
@@ -73,32 +78,57 @@ def is_infrastructure(function: types.FunctionType) -> bool:
     return is_known and is_installed(function)
 
 
-def definition(function: types.FunctionType) -> Definition:
-    code = function.__code__
+class Prologue:
+    """A constant of code that is its source's, with statements of ours in front. See `runtime/hooking.py`."""
+
+    plain_code: types.CodeType
+
+
+def plain_code(function: types.FunctionType) -> types.CodeType:
+    """The code that the function's source compiles to."""
+    for constant in function.__code__.co_consts:
+        if isinstance(constant, Prologue):
+            return constant.plain_code
+    return function.__code__
+
+
+def syntax_of(function: types.FunctionType) -> ast.AST | None:
+    code = plain_code(function)
     linecache.lazycache(code.co_filename, function.__globals__)
-    # A variable may hide such a builtin, as `dir` for a direction does.
-    hidden = [name for name in _FRAME_BUILTINS if not callable(function.__globals__.get(name, callable))]
-    found = _definition(code, code.co_filename, *hidden)
-    if isinstance(found, str):
-        raise Decline(f"{function.__name__} {found}")
-    return found
+    return _syntax_of(code, code.co_filename)
 
 
 @functools.lru_cache(maxsize=1024)
-def _definition(code: types.CodeType, filename: str, *hidden: str) -> Definition | str:
+def _syntax_of(code: types.CodeType, filename: str) -> ast.AST | None:
     with one_at_a_time:
         node = _find(code, filename)
         if node is None:
             linecache.checkcache(filename)
             node = _find(code, filename)
+    return node
+
+
+def definition(function: types.FunctionType) -> Definition:
+    """The tree of a function that can be rewritten or inlined."""
+    if reason := why_not_opened(function):
+        raise Decline(reason)
+    return cast(Definition, syntax_of(function))
+
+
+def why_not_opened(function: types.FunctionType) -> str | None:
+    node, code, scope = syntax_of(function), plain_code(function), function.__globals__
     if node is None:
-        changed = bool(linecache.getlines(filename))
-        return "has changed on disk since it was loaded" if changed else "has no source to read"
-    assert isinstance(node, Definition | ast.AsyncFunctionDef)
-    return obstacle(node, code, hidden) or cast(Definition, node)
+        changed = bool(linecache.getlines(code.co_filename))
+        cause = "has changed on disk since it was loaded" if changed else "has no source to read"
+        return f"{function.__name__} {cause}"
+    # A variable may hide such a builtin, as `dir` for a direction does.
+    hidden = tuple(name for name in scope.keys() & _FRAME_BUILTINS if not callable(scope.get(name)))
+    reason = obstacle(node, code, hidden)
+    return reason and f"{function.__name__} {reason}"
 
 
-def obstacle(node: ast.AST, code: types.CodeType | None, hidden: Collection[str] = ()) -> str | None:
+@functools.lru_cache(maxsize=1024)
+def obstacle(node: ast.AST, code: types.CodeType | None, hidden: tuple[str, ...] = ()) -> str | None:
     """Why a function can run only as it is."""
     builtins = _FRAME_BUILTINS.difference(hidden)
     for inner in ast.walk(node):
