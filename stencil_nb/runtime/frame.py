@@ -17,7 +17,7 @@ import numpy as np
 
 from stencil_nb.compile.capture.world import MISSING, fetch, store
 from stencil_nb.compile.errors import Decline, LeftToBlas, OutOfThreads, TargetError, WouldRaise
-from stencil_nb.runtime import array_work, checking, exposure
+from stencil_nb.runtime import array_work, checking, duck_arrays, exposure
 from stencil_nb.runtime.launching import Flow, Running
 from stencil_nb.runtime.looping import RunningLoop
 from stencil_nb.runtime.opening import opened
@@ -240,13 +240,34 @@ class Frame:
             )
         return False
 
+    def is_property(self, number: int, *operands: Any) -> bool:
+        """Whether an attribute is got or set by a function of the user's, which is then left to take, opened.
+
+        The operands are the value to store, if there is one, and the owner. Otherwise they are left to take.
+        """
+        *stored, owner = operands
+        self._stash, self.pending = [owner, *stored], None
+        if type(owner) in (types.ModuleType, types.SimpleNamespace) or self.session.idle:
+            return False
+        name = self._script.attributes[number]
+        accessor = array_work.users_accessor(owner, name, "fset" if stored else "fget")
+        entered = self._enter(accessor, self._exempt) if accessor else None
+        if not isinstance(entered, Decline | None):
+            self._stash = [*stored, types.MethodType(entered, owner)]
+            return True
+        is_exempt = self._exempt and self.session.options.strict
+        if not is_exempt and (entered or array_work.runs_array_code(owner, name, *stored)):
+            reason = entered.reason if entered else f"{type(owner).__name__}.{name} has no compiled form"
+            self.pending = self._sites[number], reason, bool(stored and not entered), time.perf_counter()
+        return False
+
     def after(self, pending: Pending | None, result: Any) -> Any:
         """Charge the time of an operation that ran in NumPy to its line."""
         if pending:
             site, reason, certain, start = pending
             if isinstance(reason, LeftToBlas):
                 self.session.call_blas(reason.reason, site.span).seconds += time.perf_counter() - start
-            elif certain or isinstance(result, np.ndarray):
+            elif certain or duck_arrays.is_array(result):
                 self.session.fall_back(reason, site.span).seconds += time.perf_counter() - start
         return result
 

@@ -60,6 +60,8 @@ class ExpressionRewriter:
                 pass
             case ast.BinOp() | ast.UnaryOp() | ast.Compare(_, [_]) | ast.Call():
                 return self._single(node, in_scope)
+            case ast.Attribute(owner, _, ast.Load()):
+                return self.attribute(self.expression(owner, in_scope), node)
             case ast.Lambda():
                 return node
             case ast.JoinedStr():
@@ -75,7 +77,10 @@ class ExpressionRewriter:
         unpacked = [argument.value for argument in early if isinstance(argument, ast.Starred)]
 
         def operand(child: ast.expr) -> ast.expr:
-            value = self.expression(child, in_scope)
+            if isinstance(child, ast.Attribute) and child is getattr(node, "func", None):  # The call counts.
+                value = changed(child, value=self.expression(child.value, in_scope))
+            else:
+                value = self.expression(child, in_scope)
             operands.append(fill_expression("(*E,)", child, E=value) if child in unpacked else value)
             return fill_expression(f"operand_{len(operands) - 1}", child)
 
@@ -97,6 +102,12 @@ class ExpressionRewriter:
     def load(self, container: ast.expr, key: ast.expr, at: ast.expr) -> ast.expr:
         number = self.script.add_operation(Operation.LOAD, fill("return operand_0[operand_1]", at))
         return self.either(number, [container, key], fill_expression("F.take()[F.take()]", at), at)
+
+    def attribute(self, owner: ast.expr, at: ast.Attribute) -> ast.expr:
+        number = self.script.add_attribute(at.attr, fill("pass", at))
+        in_python = changed(at, value=fill_expression("F.take()", at), ctx=ast.Load())
+        text = "F.take()() if F.is_property(N, OWNER) else F.after(F.pending, PYTHON)"
+        return fill_expression(text, at, N=number, OWNER=owner, PYTHON=in_python)
 
     def watched(self, node: ast.expr, hook: str = "watched") -> ast.expr:
         """The expression as it is, except that each callee goes through one of the frame's hooks."""

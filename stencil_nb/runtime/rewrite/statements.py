@@ -47,6 +47,13 @@ while F.take() if F.tested() else HEAD:
 else:
     ELSE
 """
+_SET = """
+if F.is_property(N, VALUE, OWNER):
+    F.take()(F.take())
+else:
+    TARGET = F.take()
+    F.after(F.pending, None)
+"""
 
 
 class Rewriter(ExpressionRewriter):
@@ -173,11 +180,15 @@ class Rewriter(ExpressionRewriter):
     def _assign(self, targets: list[ast.expr], value: ast.expr, at: ast.stmt) -> list[ast.stmt]:
         match targets:
             case _ if not any(
-                isinstance(part, ast.Subscript) for target in targets for part in ast.walk(target)
+                isinstance(part, ast.Subscript | ast.Attribute)
+                for target in targets
+                for part in ast.walk(target)
             ):
                 pass
             case [ast.Subscript(container, key)]:
                 return self._store(value, self.expression(container), self.key(key), at)
+            case [ast.Attribute(owner) as target]:
+                return self._set(value, self.expression(owner), target)
             case [ast.Tuple(parts) | ast.List(parts) as target]:
                 slots, after = [], []
                 for part in parts:
@@ -195,6 +206,11 @@ class Rewriter(ExpressionRewriter):
         number = self.script.add_operation(Operation.STORE, fill("operand_1[operand_2] = operand_0", at))
         text = "if not F.operated(N, V, C, K):\n F.take()[F.take()] = F.take()\n F.after(F.pending, None)"
         return fill(text, at, N=number, V=value, C=container, K=key)
+
+    def _set(self, value: ast.expr, owner: ast.expr, at: ast.Attribute) -> list[ast.stmt]:
+        number = self.script.add_attribute(at.attr, fill("pass", at))
+        target = changed(at, value=fill_expression("F.take()", at))
+        return fill(_SET, at, N=number, VALUE=value, OWNER=owner, TARGET=target)
 
     def _augment(self, node: ast.AugAssign) -> list[ast.stmt]:
         def updated(current: ast.expr) -> ast.expr:
@@ -218,13 +234,6 @@ class Rewriter(ExpressionRewriter):
                 )
             case ast.Attribute(owner):
                 keep, load, take = self._hold(node)
-                value = updated(changed(node.target, value=load, ctx=ast.Load()))
-                return fill(
-                    "A = O\nT = V",
-                    node,
-                    A=keep,
-                    O=self.expression(owner),
-                    T=changed(node.target, value=take),
-                    V=value,
-                )
+                first = fill("A = O", node, A=keep, O=self.expression(owner))
+                return first + self._set(updated(self.attribute(load, node.target)), take, node.target)
         return fill("T = V", node, T=node.target, V=updated(changed(node.target, ctx=ast.Load())))
