@@ -14,18 +14,16 @@ from typing import Any
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.exclusion import one_at_a_time
 from stencil_nb.runtime.frame import Frame
-from stencil_nb.runtime.kernels import make_kernels
+from stencil_nb.runtime.hooking import hook_functions
 from stencil_nb.runtime.lost_ranks import undone_if_lost
 from stencil_nb.runtime.opening import compile_quietly
 from stencil_nb.runtime.rewrite import guards as guarding
 from stencil_nb.runtime.rewrite.script import Script
-from stencil_nb.runtime.rewrite.templates import FRAME, fill
+from stencil_nb.runtime.rewrite.templates import FRAME, PLACEHOLDER, fill, with_placeholder_as
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.syntax import is_output
 from stencil_nb.runtime.targets import Options
 
-_PLACEHOLDER: Any = frozenset({frozenset()})
-"""Stands for the frame until a run starts. No source text compiles to this constant."""
 _VALUE = -1
 
 
@@ -46,7 +44,7 @@ def run_cell(
     local_namespace: dict[str, Any] | None = None,
     future_flags: int = 0,
 ) -> Any:
-    """Return a trailing expression's value. With `kernel_options`, the cell's functions become kernels."""
+    """Return a trailing expression's value. With `kernel_options`, later calls of its functions compile."""
     filename = filename or _register(source)
     cell = _prepare(source, filename, future_flags, session.compiles, session.guards)
     frame = Frame(session, cell.script, namespace, local_namespace)
@@ -54,13 +52,13 @@ def run_cell(
         session.fall_back("the cell is nested too deeply", Span(filename, 1))
     try:
         with undone_if_lost(session.options, cell.original, namespace), session:
-            exec(_with_frame(cell.code, frame), namespace, local_namespace)
+            exec(with_placeholder_as(frame, cell.code), namespace, local_namespace)
     finally:
         # JAX keeps the code that was running when it compiled, and that code holds the frame.
         if session.observer is None:  # An observer may still look variables up.
             frame.roots = {}, None
         if kernel_options:
-            make_kernels(namespace, filename, kernel_options)
+            hook_functions(namespace, filename, kernel_options)
     return frame.held.pop(_VALUE, None)
 
 
@@ -89,16 +87,7 @@ class _Placeholders(ast.NodeTransformer):
     """The frame is a constant of a cell's code, so that it needs no name in the user's namespace."""
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.copy_location(ast.Constant(_PLACEHOLDER), node) if node.id == FRAME else node
-
-
-def _with_frame(code: types.CodeType, frame: Frame) -> types.CodeType:
-    def replaced(constant: object) -> object:
-        if isinstance(constant, types.CodeType):
-            return _with_frame(constant, frame)
-        return frame if type(constant) is frozenset and constant == _PLACEHOLDER else constant
-
-    return code.replace(co_consts=tuple(map(replaced, code.co_consts)))
+        return ast.copy_location(ast.Constant(PLACEHOLDER), node) if node.id == FRAME else node
 
 
 @functools.lru_cache(maxsize=256)

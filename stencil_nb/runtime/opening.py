@@ -8,7 +8,7 @@ import functools
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from stencil_nb.compile.capture import source
 from stencil_nb.compile.errors import Decline
@@ -19,10 +19,9 @@ from stencil_nb.runtime.rewrite.templates import copy_tree, fill, loads, private
 from stencil_nb.runtime.session import Session
 
 _ENTER = private("enter")
-_TEMPLATE = """
+_FUNCTION = """
 def outer(enter, FREE):
-    def opened():
-        F = enter(lambda: (VARIABLES,))
+    def inner():
         BODY
 """
 
@@ -33,16 +32,16 @@ def opened(
     inner: Any = source.unwrap(function)
     # Watching their loops would cost more than their work on a small grid.
     if session.idle and source.is_operator_file(inner.__code__.co_filename):
-        return cast(types.FunctionType, inner)
+        return plain_copy(inner)
     try:
         definition = source.definition(inner)
         # While NumPy runs, only a function with a loop lasts long enough to start compiling part way.
         has_loop, has_call = _contents(definition)
         if session.idle and not (has_loop or has_call):
-            return cast(types.FunctionType, inner)
+            return plain_copy(inner)
         code, script = _rewritten(
             definition,
-            inner.__code__,
+            source.plain_code(inner),
             session.compiles and (has_loop or not session.idle or session.steered),
             session.guards,
         )
@@ -56,14 +55,20 @@ def opened(
 
     cells = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
     cells[_ENTER] = types.CellType(enter)
-    result = types.FunctionType(
-        code,
-        inner.__globals__,
-        inner.__name__,
-        inner.__defaults__,
-        tuple(map(cells.__getitem__, code.co_freevars)),
-    )
-    result.__kwdefaults__, result.__qualname__ = inner.__kwdefaults__, inner.__qualname__
+    return _with_code(inner, code, tuple(map(cells.__getitem__, code.co_freevars)))
+
+
+def plain_copy(function: types.FunctionType) -> types.FunctionType:
+    """The function itself, unless its code has a prologue that would start another session."""
+    code = source.plain_code(function)
+    return function if code is function.__code__ else _with_code(function, code, function.__closure__)
+
+
+def _with_code(
+    function: types.FunctionType, code: types.CodeType, closure: tuple[types.CellType, ...] | None
+) -> types.FunctionType:
+    result = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+    result.__kwdefaults__, result.__qualname__ = function.__kwdefaults__, function.__qualname__
     return result
 
 
@@ -92,13 +97,23 @@ def _rewritten(
     script = Script(original.co_filename, cell_names, frozenset(own) - set(original.co_cellvars))
     body = guarding.rewriter(script, offers, guards).function_body(source.body_of(definition))
     variables = loads(own + original.co_freevars, definition)
-    tree: Any = fill(_TEMPLATE, definition, FREE=original.co_freevars, VARIABLES=variables, BODY=body)
-    tree[0].body[0].args = _bare(definition.args)
+    code = compile_function(
+        definition, original, fill("F = enter(lambda: (NAMES,))", definition, NAMES=variables) + body
+    )
+    cell_names += inner_code(code).co_freevars
+    return code, script
+
+
+def compile_function(
+    definition: source.Definition, original: types.CodeType, body: list[ast.stmt]
+) -> types.CodeType:
+    """Code with another body, and the original's name, parameters and free variables."""
+    tree: Any = fill(_FUNCTION, definition, FREE=original.co_freevars, BODY=body)
+    tree[0].body[0].args, tree[0].body[0].lineno = _bare(definition.args), original.co_firstlineno
     code = inner_code(
         inner_code(compile_quietly(tree, original.co_filename, original.co_flags & source.FUTURE_FLAGS))
     )
-    cell_names += inner_code(code).co_freevars
-    return _renamed(code, code.co_qualname, original.co_qualname).replace(co_name=original.co_name), script
+    return _renamed(code, code.co_qualname, original.co_qualname).replace(co_name=original.co_name)
 
 
 def _bare(arguments: ast.arguments) -> ast.arguments:

@@ -14,6 +14,13 @@ def strip_our_frames(error: BaseException) -> None:
     _strip(error, set())
 
 
+def drop_leading_frames(error: BaseException) -> None:
+    """The frame that is handling the exception, and ours between that one and the user's next."""
+    rest = list(entries(error.__traceback__))[1:]
+    users = [entry for entry in rest if not _is_ours(entry)]
+    error.with_traceback(next(iter(users or rest), None))  # A fault of our own keeps its frames.
+
+
 def _strip(error: BaseException | None, seen: set[int]) -> None:
     if error is None or id(error) in seen:
         return

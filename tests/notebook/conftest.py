@@ -11,6 +11,7 @@ import pytest
 IN_CI = bool(os.environ.get("CI"))
 NEEDS = {
     "test_magic.py": ["IPython"],
+    "test_functions.py": ["IPython"],
     "test_arguments.py": ["IPython"],
     "test_tracebacks.py": ["IPython"],
     "test_progress.py": ["IPython"],

@@ -7,6 +7,7 @@ the code is made one that no source can spell, so the two never meet.
 import ast
 import copy
 import functools
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,6 +18,17 @@ def private(name: str) -> str:
 
 
 FRAME = private("F")
+PLACEHOLDER: Any = frozenset({frozenset()})
+"""Stands for an object of ours until the tree is compiled. No source text compiles to this constant."""
+
+
+def with_placeholder_as(value: object, code: types.CodeType) -> types.CodeType:
+    def replaced(constant: object) -> object:
+        if isinstance(constant, types.CodeType):
+            return with_placeholder_as(value, constant)
+        return value if type(constant) is frozenset and constant == PLACEHOLDER else constant
+
+    return code.replace(co_consts=tuple(map(replaced, code.co_consts)))
 
 
 @functools.cache
