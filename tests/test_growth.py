@@ -55,9 +55,9 @@ def counted(on_reference, monkeypatch):
             counts[-1].largest = max(counts[-1].largest, statement.buffer.size)
         execute(launch, statement)
 
-    def count(cell, setup=SETUP, **variables):
+    def count(cell, setup=SETUP, strict=True, **variables):
         counts.append(Counts())
-        assert_matches(cell, lambda: prepare(setup, **variables), rtol=1e-12)
+        assert_matches(cell, lambda: prepare(setup, **variables), rtol=1e-12, strict=strict)
         assert counts[-1].work
         return counts[-1]
 
@@ -86,6 +86,12 @@ def test_a_short_slice_costs_the_same_in_a_longer_array(counted, cell):
 )
 def test_rows_that_are_not_chosen_cost_next_to_nothing(counted, body):
     assert counted(in_a_step(body), N=250_000).work < 250_000 / 4
+
+
+@pytest.mark.parametrize("value", ["u.ravel()[i]", "u.reshape(2, -1)[1, i]", "z.real[: i + 1].sum()"])
+def test_a_view_is_not_copied_for_a_few_of_its_elements(counted, value):
+    cell = in_a_step(f"for i in range(20): out[i + 1] = out[i] + {value}")
+    assert counted(cell, SETUP + "z = x + 1j", strict=False, N=90_000).work < 90_000
 
 
 def test_a_rare_branch_is_not_computed_on_every_trip(counted):

@@ -10,12 +10,11 @@ from oracle import assert_matches, prepare
 OPERATORS = ["+", "-", "*", "/", "//", "%", "**", "&", "|", "^", "<<", ">>", "<", "<=", ">", ">=", "==", "!="]
 PYTHON = ["bool", "int", "float", "complex"]
 NUMPY = [f"np.{np.dtype(code).name}" for code in "?bhilBHILfdFD"]
-SUBCLASSES = ["np.float64", "np.complex128"]
 
 
 def pairs():
     for left, right in itertools.product(PYTHON + NUMPY, repeat=2):
-        is_quick = {left, right} <= {*PYTHON, *SUBCLASSES} and not {left, right}.isdisjoint(SUBCLASSES)
+        is_quick = left in PYTHON and right == "np.float64"
         yield pytest.param(left, right, marks=[pytest.mark.slow] * (not is_quick))
 
 

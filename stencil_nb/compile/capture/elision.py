@@ -20,7 +20,7 @@ from stencil_nb.compile.ir import walk
 _LEAST_BYTES = 256 << 10
 _EITHER_SIDE = (ast.Add, ast.Mult, ast.BitAnd, ast.BitOr, ast.BitXor)
 _LEFT_SIDE = (ast.Sub, ast.Div, ast.FloorDiv, ast.LShift, ast.RShift)
-_UNKNOWN = "the memory order of this result depends on whether NumPy reuses an operand"
+UNKNOWN = "the memory order of this result depends on whether NumPy reuses an operand"
 
 
 @functools.cache
@@ -28,6 +28,18 @@ def _numpy_elides() -> bool:
     """It needs a backtrace, which Windows and some C libraries lack."""
     square = np.ones((256, 256))
     return bool((square.T * 2 + square).flags.f_contiguous)
+
+
+def may_show(*operands: object) -> bool:
+    """Whether the order of an operator's result hangs on which of these arrays are temporaries."""
+    arrays = [operand for operand in operands if type(operand) is np.ndarray]
+    if len(arrays) != 2 or arrays[0].shape != arrays[1].shape or arrays[0].ndim < 2:
+        return False
+    one, other = (np.argsort(np.abs(array.strides), stable=True).tolist() for array in arrays)
+    return one != other and any(
+        array.flags.owndata and not array.flags.c_contiguous and array.nbytes >= _LEAST_BYTES
+        for array in arrays
+    )
 
 
 def reused(b: Builder, op: ast.AST, operands: Sequence[Value], made: Sequence[ir.Statement]) -> Array | None:
@@ -39,7 +51,7 @@ def reused(b: Builder, op: ast.AST, operands: Sequence[Value], made: Sequence[ir
         is_large = max(left.full.buffer.nbytes, right.full.buffer.nbytes) >= _LEAST_BYTES
         are_new = not left.is_view or (isinstance(op, _EITHER_SIDE) and not right.is_view)
         if is_large and are_new and len(left.order) == len(right.order) and left.order != right.order:
-            raise Decline(_UNKNOWN)
+            raise Decline(UNKNOWN)
     if not (isinstance(left, Array) and isinstance(right, Array)) or left.shape != right.shape:
         return None
     for one, other in ((left, right), (right, left))[: 1 + isinstance(op, _EITHER_SIDE)]:
@@ -71,7 +83,7 @@ def _is_temporary(b: Builder, array: Array, other: Array, made: ir.Block) -> boo
     sources = [source for source, later in walk.heirs(made).items() if array.buffer in later]
     is_new = {source in walk.written(made) for source in sources}
     if len(is_new) > 1 or (True in is_new and _is_kept(b, sources)):
-        raise Decline(_UNKNOWN)
+        raise Decline(UNKNOWN)
     return True in is_new
 
 

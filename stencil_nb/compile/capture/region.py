@@ -224,6 +224,7 @@ class _Region:
             on_device=bool(b.world.on_device),
             shared=frozenset(b.world.shared),
             spread=spread,
+            snapshots=frozenset(() if b.world.spread else b.snapshots),
         )
         flags = {key: value for key, value in flow.items() if value}
         return Capture(

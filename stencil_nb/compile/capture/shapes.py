@@ -112,6 +112,8 @@ def reshape(b: Builder, a: Value, shape: Value, /) -> Array:
         np.reshape(_phantom(array), lengths, copy=False)
     except ValueError:
         return result
+    if flat.buffer is not array.buffer:
+        elementwise.as_view_of(b, flat, array, origin)
     return elementwise.as_view_of(b, result, array, origin)
 
 

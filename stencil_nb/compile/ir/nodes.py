@@ -417,6 +417,8 @@ class Program:
     """The inputs that several arrays look at. Such a buffer may reach past the memory that exists."""
     spread: Mapping[Buffer, int] = field(default_factory=dict, compare=False)
     """The inputs that are distributed arrays, each with the axis that is split."""
+    snapshots: frozenset[Buffer] = field(default=frozenset(), compare=False, kw_only=True)
+    """The copies that stand in for views, and so are no work of the source's."""
     owned: tuple[Owned, ...] = ()
     """In one rank's program: for each buffer that has halos, the planes that are not part of them."""
 

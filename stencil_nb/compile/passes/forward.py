@@ -105,8 +105,8 @@ def _forwarded(producer: Assign, statements: list[Statement]) -> list[Consumer]:
         for c in consumers
     ]
     for consumer in rewritten:
-        # An update in place needs one temporary anyway, and this is it.
-        needs_it = isinstance(consumer, Assign) and reads_what_it_overwrites(consumer)
+        # An update in place needs one temporary anyway, and this is it. A shortened one needs less.
+        needs_it = isinstance(consumer, Assign) and not consumer.only and reads_what_it_overwrites(consumer)
         if needs_it or len(walk.subexpressions(consumer.value)) > _LARGEST_EXPRESSION:
             return []
     return rewritten

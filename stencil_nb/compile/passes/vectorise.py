@@ -323,9 +323,9 @@ class _Widening:
                 raise _Serial
             match index.terms:
                 case ((ir.Wrap(inner, period), factor),) if not stores and (
-                    moving := self._window(inner, period, shape)
+                    window := self._window(inner, period, shape)
                 ):
-                    return ir.Index(index.offset, ((ir.Wrap(moving, period), factor),))
+                    return ir.Index(index.offset, ((ir.Wrap(window, period), factor),))
             stored = self._stored("index", self._number(index, shape), shape, stands_for=ir.UNNAMED)
             return ir.Index.of(ir.Lookup(stored, length))
         wide, box = index.map(self._spread), (len(self._extent), *shape)

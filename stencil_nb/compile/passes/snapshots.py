@@ -1,0 +1,26 @@
+"""Decline a copy that stands in for a view, as of `u.ravel()`, if it costs far more than its trip.
+
+NumPy makes the view for nothing. The host does too, and compiled code then takes it as an array of its own.
+"""
+
+from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.ir import growth, walk
+from stencil_nb.compile.ir import nodes as ir
+
+_RETURN_TO_PYTHON = 1 << 16
+"""About what that costs, in elements."""
+
+
+def require_cheap_snapshots(program: ir.Program) -> None:
+    def visit(block: ir.Block, around: int) -> None:
+        copies = [s for s in block if isinstance(s, ir.Assign) and s.target.buffer in program.snapshots]
+        sure = max(around, growth.least_work(block) - sum(map(growth.elements, copies)))
+        for copy in copies:
+            if growth.elements(copy) > max(growth.SLACK * sure, _RETURN_TO_PYTHON):
+                raise Decline("a reshaped or partial view would be copied for a few elements", copy.spans[-1])
+        for statement in block:
+            for inner in walk.blocks(statement):
+                visit(inner, 0 if isinstance(statement, ir.Loop) else sure)
+
+    if program.snapshots:
+        visit(program.body, 0)
