@@ -28,8 +28,8 @@ def assert_computes(program, *inputs, target="numba", rtol=0, strict=True):
     for result, promised, want in zip(results, graph, map(np.asarray, wanted), strict=True):
         assert type(result) is np.ndarray and result.flags.c_contiguous and result.flags.writeable
         assert (result.shape, result.dtype) == (promised.shape, promised.dtype) == (want.shape, want.dtype)
-        if want.dtype.kind in "fc" and (close := max(rtol, 1e-12 * target.startswith("jax"))):
-            close *= np.finfo(want.dtype).eps / np.finfo(float).eps
+        if want.dtype.kind in "fc" and rtol:
+            close = rtol * np.finfo(want.dtype).eps / np.finfo(float).eps
             np.testing.assert_allclose(result, want, rtol=0, atol=close * np.abs(want).max(initial=0))
         else:
             np.testing.assert_array_equal(result, want)

@@ -10,6 +10,7 @@ import re
 import types
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,12 +18,13 @@ from xla_rounding import approximate_programs
 
 import stencil_nb
 from stencil_nb.runtime import cell as cells
-from stencil_nb.runtime import opening
+from stencil_nb.runtime import launching, opening
 from stencil_nb.runtime.targets import resolve
 
 ROOT = Path(__file__).parent.parent
 ON_A_GPU = ["cupy", "jax:gpu"]
 MARKER = re.compile(r"^# %% stencil(.*)\n", re.MULTILINE)
+FLOAT_ERRORS = "overflow", "divide by zero", "invalid value"
 OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, np.ufunc, type(np.roll))
 
 
@@ -80,15 +82,24 @@ def variables(namespace, prefix=""):
     return dict(leaf for name, value in named for leaf in leaves(prefix + name, value))
 
 
-def observe(namespace, execute):
+def observe(namespace, execute, on_warning="always"):
     before = variables(namespace, "former ")  # The cell must update these in place, or leave them alone.
     printed, result, error = io.StringIO(), None, None
-    with contextlib.redirect_stdout(printed), warnings.catch_warnings(action="ignore"):
+    with contextlib.redirect_stdout(printed), warnings.catch_warnings(record=True, action="ignore") as caught:
+        warnings.simplefilter(on_warning, RuntimeWarning)
         try:
             result = execute(namespace)
         except Exception as raised:
             error = raised
-    return before | variables(namespace), printed.getvalue(), error, result
+    warned = {kind for w in caught for kind in FLOAT_ERRORS if kind in str(w.message).partition(" in ")[0]}
+    return before | variables(namespace), printed.getvalue(), error, result, warned
+
+
+def assert_same_warnings(want, got, results, on_a_device):
+    """NumPy also warns of values that nothing uses, and a device sees only those that stay."""
+    assert got <= want or (want and on_a_device), f"warned of {got}, and NumPy of {want}"
+    floats = [v for v in results.values() if isinstance(v, np.ndarray | np.inexact) and v.dtype.kind in "fc"]
+    assert got or not want or all(np.isfinite(v).all() for v in floats), f"NumPy warned of {want}"
 
 
 def assert_same_value(name, want, got, rtol, layouts=True, on_xla=False):
@@ -113,24 +124,47 @@ def assert_same_value(name, want, got, rtol, layouts=True, on_xla=False):
         np.testing.assert_array_equal(got, want, err_msg=name)
 
 
-def assert_matches(
-    cell, make_namespace, *, rtol=0, raises=None, strict=True, target="numba", layouts=True, **options
+def assert_matches(cell, make_namespace, **options):
+    """Returns the report, unless the cell raises. `raises=...` accepts whatever NumPy does.
+
+    A step that may warn is replayed in NumPy, so such a cell also runs without warnings, to test its kernels.
+    """
+    with mock.patch.object(launching, "replay", wraps=launching.replay) as replay:
+        report = _assert_matches(cell, make_namespace, **options)
+    if replay.called:
+        _assert_matches(cell, make_namespace, **options | {"on_warning": "ignore"})
+    return report
+
+
+def _assert_matches(
+    cell,
+    make_namespace,
+    *,
+    rtol=0,
+    raises=None,
+    strict=True,
+    target="numba",
+    on_warning="always",
+    **options,
 ):
-    """Returns the report, unless the cell raises. `raises=...` accepts whatever NumPy does."""
-    want, said, error, _ = observe(make_namespace(), lambda namespace: exec(cell, namespace))
+    want, said, error, _, warned = observe(
+        make_namespace(), lambda namespace: exec(cell, namespace), on_warning
+    )
     if raises is not ...:
         assert (type(error).__name__ if error else None) == raises, f"NumPy gave {error!r}"
     with approximate_programs(target) as approximate:
-        got, printed, raised, report = observe(
+        got, printed, raised, report, our_warnings = observe(
             make_namespace(),
             lambda namespace: stencil_nb.run(cell, namespace, target, strict=strict, **options),
+            on_warning,
         )
     if (type(raised), str(raised)) != (type(error), str(error)):
         raise AssertionError(f"raised {raised!r}, not {error!r}") from raised
     assert printed == said
     assert got.keys() == want.keys()
     for name in want:
-        assert_same_value(name, want[name], got[name], rtol, layouts, on_xla=bool(approximate))
+        assert_same_value(name, want[name], got[name], rtol, on_xla=bool(approximate))
+    assert_same_warnings(warned, our_warnings, want, target.startswith(("jax", "cupy")))
     arrays = [name for name in want if isinstance(want[name], np.ndarray)]
     for a, b in itertools.combinations(arrays, 2):
         for related in (operator.is_, np.shares_memory):

@@ -7,6 +7,9 @@ MARGIN = 3
 
 
 class Generator:
+    may_fall_back = False
+    """Whether the program has something that is documented to be left to NumPy."""
+
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.rank = rng.choice([1, 1, 2, 2, 2, 3])

@@ -3,6 +3,7 @@
 import numpy as np
 
 from stencil_nb.compile.backends import KernelSummary
+from stencil_nb.compile.float_errors import FloatError
 from stencil_nb.compile.ir import nodes as ir
 
 
@@ -32,7 +33,7 @@ class Launch:
         self.program, self.final, self.interruption = program, True, None
         self.ended = self.abandoned = self.failed = self.stored = False
         self.values = {s: s.dtype.type(0) for s in program.outputs if isinstance(s, ir.Var)} | scalars
-        self.objects = {}
+        self.objects, self.flags = {}, 0
         for buffer, ((array, *_), distance) in arrays.items():
             interface = {
                 "data": (array.ctypes.data + distance, False),
@@ -56,6 +57,13 @@ class Launch:
                 array[...] = contents
 
         return restore
+
+    def raise_flags(self, _, flags):
+        self.flags |= flags & ~4
+
+    def float_errors(self):
+        flags, self.flags = self.flags, 0
+        return FloatError(flags)
 
     def scalar(self, variable):
         return self.values[variable].item()
@@ -89,7 +97,7 @@ class Launch:
         return loop.proceed is None or self.values[loop.proceed]
 
     def run(self, block):
-        with np.errstate(all="ignore"):
+        with np.errstate(all="call", under="ignore", call=self.raise_flags):
             for statement in block:
                 self.execute(statement)
 

@@ -2,6 +2,8 @@
 
 import collections
 import concurrent.futures
+import functools
+import operator
 import queue
 
 import numpy as np
@@ -200,6 +202,9 @@ class Launch:
     def checkpoint(self):
         restores = [rank.checkpoint() for rank in self.ranks]
         return lambda: [restore() for restore in restores]
+
+    def float_errors(self):
+        return functools.reduce(operator.or_, [rank.float_errors() for rank in self.ranks])
 
     def scalar(self, variable):
         values = [rank.scalar(variable) for rank in self.ranks]

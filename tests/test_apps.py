@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from numpy import cos, exp, pi, sin
-from oracle import ROOT, assert_same_value, prepare, variables
+from oracle import ROOT, prepare
 
 import stencil_nb
 from stencil_nb import apps, fd
@@ -288,21 +288,9 @@ SLOW_CASES = [
 ]
 
 
-def matches_on_xla(cell, setup):
-    """All but the residuals: they are what is left when large terms cancel, and XLA fuses multiply-adds."""
-    want, got = prepare(setup), prepare(setup)
-    exec(cell, want)
-    report = stencil_nb.run(cell, got, "jax:cpu", strict=True)
-    got = variables(got)
-    for name, value in variables(want).items():
-        if not re.search(r"'(_rate|error)'", name):
-            assert_same_value(name, value, got[name], 0, on_xla=True)
-    return report
-
-
 @pytest.mark.parametrize(("app", "cell"), [*CASES, *(pytest.param(*case, marks=slow) for case in SLOW_CASES)])
 def test_the_whole_loop_compiles(target, matches_numpy, app, cell):
-    report = (matches_on_xla if target.startswith("jax") else matches_numpy)(cell, f"{SETUP}app = apps.{app}")
+    report = matches_numpy(cell, f"{SETUP}app = apps.{app}")
     assert len(report._sources) == 1, "the loop was compiled in pieces"
 
 

@@ -10,6 +10,9 @@ import pytest
 import stencil_nb
 from stencil_nb.compile.capture.elementwise import UFUNCS
 
+# Otherwise NumPy would replay the special values, and the kernels would go untested.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
 TYPES = ["float64", "float32", "int64", "int8", "uint8", "uint64", "bool"]
 MORE_TYPES = ["int16", "int32", "uint16", "uint32"]
 ROUNDED = ("exp", "log", "sin", "cos", "tan", "arc", "power", "hypot", "cbrt")

@@ -12,7 +12,7 @@ from test_cases import CASES, check
 import stencil_nb
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.runtime import sites
+from stencil_nb.runtime import lowering
 from stencil_nb.runtime.session import Session
 
 
@@ -121,7 +121,7 @@ def test_check_names_the_first_statement_and_step_that_differ(monkeypatch, fresh
             "add" if expr.name == "subtract" else expr.name, tuple(map(broken, expr.args)), expr.dtype
         )
 
-    def miscompile(program, optimise=sites.optimise):
+    def miscompile(program, optimise=lowering.optimise):
         def block(statements):
             return tuple(
                 replace(s, value=broken(s.value)) if isinstance(s, ir.Assign) else s for s in statements
@@ -129,7 +129,7 @@ def test_check_names_the_first_statement_and_step_that_differ(monkeypatch, fresh
 
         return optimise(replace(program, body=walk.map_blocks(program.body, block)))
 
-    monkeypatch.setattr(sites, "optimise", miscompile)
+    monkeypatch.setattr(lowering, "optimise", miscompile)
     helper = "def f(n):\n    v[:] = u * 2\n    u[1:] -= n // 3\n    v[:] += u\n"
     cell = helper + "for n in range(6):\n    u += 1\n    f(n)"
     report = assert_matches(cell, lambda: {"u": np.zeros(4), "v": np.zeros(4)}, check=True)

@@ -1,7 +1,5 @@
 """The cell files in `tests/cases` and `stencil_nb/bench/workloads`."""
 
-import re
-
 import pytest
 from oracle import ROOT, assert_matches, prepare, read_case
 
@@ -29,7 +27,6 @@ def check(path, target="numba", threads=None, check=False, **variables):
         target=target,
         threads=threads,
         check=check,
-        layouts=not re.search(r"\]\[:, ", cell),  # What a mask selects is always packed in C order.
     )
     if strict and target != "numpy":
         assert report.kernels

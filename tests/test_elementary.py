@@ -16,6 +16,9 @@ from numba.core.registry import cpu_target
 import stencil_nb
 from stencil_nb.compile.backends.numba.support import VECTORISED, formulas, series
 
+# Otherwise NumPy would replay the special values, and the kernels would go untested.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
 NAMES = sorted(VECTORISED)
 ULPS = dict.fromkeys(NAMES, 2) | {"tanh": 3}
 WIDER = {"float32": np.float64, "float64": np.longdouble}

@@ -237,7 +237,7 @@ def test_a_decorated_step_of_operators_is_one_kernel(target):
     diffuse(want, k)
     compiled = stencil_nb.stencil(target=target, strict=True)(diffuse)
     compiled(got, k)
-    np.testing.assert_allclose(got, want, rtol=1e-14 * target.startswith("jax"))
+    np.testing.assert_array_equal(got, want)
     assert len(compiled.report.kernels) == 1 or (target != "numba" and compiled.report.kernels)
 
 

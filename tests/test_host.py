@@ -354,7 +354,7 @@ def test_users_text_stays_text(matches_numpy, cell):
 
 
 def test_a_fault_in_the_compiler_costs_nothing(monkeypatch, fresh_sites):
-    monkeypatch.setattr("stencil_nb.runtime.sites.optimise", lambda program: 1 / 0)
+    monkeypatch.setattr("stencil_nb.runtime.lowering.optimise", lambda program: 1 / 0)
     namespace = {"u": np.zeros(3)}
     report = run("for _ in range(3): u += 1", namespace)
     assert namespace["u"].tolist() == [3, 3, 3]

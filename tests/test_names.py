@@ -132,6 +132,11 @@ def test_keys_that_are_any_text(matches_numpy):
     matches_numpy(cell, u=np.zeros(3), scalars=numbered(keys), arrays=arrays)
 
 
+def test_the_ir_listing_tells_an_axis_from_a_variable(matches_numpy):
+    listing = matches_numpy("u += i0", u=np.zeros(3), i0=1.5).source("ir")
+    assert "u[i0] + i0_2" in listing
+
+
 def test_names_are_distinct_as_python_reads_them():
     names, namespace = Names(), {}
     hints = [*KEYS, *(name for pair in NORMALISED for name in pair), "class", "x" * 40, "x" * 41]

@@ -5,7 +5,8 @@ import sys
 from functools import partial
 
 import pytest
-from oracle import assert_matches, prepare
+from hostile_programs import HostileGenerator
+from oracle import assert_matches, observe, prepare
 from programs import Generator
 from sweeps import SHAPINGS, Sweeps, draw_schedule
 
@@ -20,8 +21,9 @@ def small_shape(seed):
     return [rng.randint(5, 60), rng.randint(5, 14), rng.randint(5, 9)]
 
 
-def check(seed, shape, **options):
-    program = Generator(seed)
+def check(seed, shape, generator=Generator, **options):
+    program = generator(seed)
+    options = {"strict": not program.may_fall_back} | options
     setup = program.setup(shape or LARGE[program.rank])
     try:
         assert_matches(program.cell, lambda: prepare(setup), raises=..., **options)
@@ -30,7 +32,7 @@ def check(seed, shape, **options):
         if not isinstance(failure.__cause__, stencil_nb.CompileError) or "unequal step" not in str(failure):
             failure.add_note(f"seed {seed}, {options}\n{setup}\n# %% stencil\n{program.cell}")
             raise
-        assert_matches(program.cell, lambda: prepare(setup), raises=..., **options, strict=False)
+        assert_matches(program.cell, lambda: prepare(setup), raises=..., **options | {"strict": False})
 
 
 def seeds(quick, slow):
@@ -40,6 +42,24 @@ def seeds(quick, slow):
 @pytest.mark.parametrize("seed", seeds(range(150), range(150, 2200)))
 def test_capture_and_passes(seed, on_reference):
     check(seed, small_shape(seed))
+
+
+def check_hostile(seed, **options):
+    """A program that warns is run again with warnings as errors, where it has to stop at the same point."""
+    shape, program = small_shape(seed), HostileGenerator(seed)
+    check(seed, shape, HostileGenerator, **options)
+    if observe(prepare(program.setup(shape)), lambda namespace: exec(program.cell, namespace))[-1]:
+        check(seed, shape, HostileGenerator, **options, strict=False, on_warning="error")
+
+
+@pytest.mark.parametrize("seed", seeds(range(40), range(40, 1000)))
+def test_hostile_programs(seed, on_reference):
+    check_hostile(seed)
+
+
+@pytest.mark.parametrize("seed", seeds(range(30_000, 30_004), range(30_004, 30_100)))
+def test_hostile_programs_compiled(seed, target):
+    check_hostile(seed, target=target)
 
 
 @pytest.mark.parametrize("seed", seeds(range(5000, 5020), range(5020, 5160)))

@@ -12,7 +12,7 @@ from processes import finish, start
 
 import stencil_nb
 from stencil_nb.compile.backends.numba import launch, scratch, workers
-from stencil_nb.runtime import launching, rollback, sites
+from stencil_nb.runtime import launching, lowering, rollback
 
 CELLS = {
     "scratch and a temporary": """
@@ -82,7 +82,7 @@ def test_the_report_and_strict_name_the_shortage(monkeypatch):
 
 def test_no_memory_to_compile(monkeypatch, fresh_sites):
     with monkeypatch.context() as patch:
-        patch.setattr(sites, "optimise", lambda program: np.empty(2**60, np.int8))
+        patch.setattr(lowering, "optimise", lambda program: np.empty(2**60, np.int8))
         report = assert_matches(SMOOTH, field, strict=False)
     assert {fallback.reason for fallback in report.fallbacks} == {"there was not enough memory to compile it"}
     assert assert_matches(SMOOTH, field).kernels

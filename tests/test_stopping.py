@@ -170,3 +170,23 @@ def test_one_interrupt_stops_a_loop_on_a_device_whose_steps_have_grown_dear(devi
 class Silent(Watcher):
     def __call__(self, progress):
         pass
+
+
+ENDLESS = {
+    "an inner loop": "for n in range(2):\n    u[0] = 1\n    while u[0] > 0:\n        u += 1",
+    "a sweep in a sweep": "for n in range(2):\n    for i in range(size):\n        for j in range(1, size):\n"
+    "            u[j] = 0.5 * u[j - 1] + 1 + u[i] / 8",
+    "one product": "u[0] = 1\nprint(end='')\nw = k @ k.T",
+}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("name", ENDLESS)
+def test_one_interrupt_stops_a_kernel_that_would_run_for_hours(name, threads):
+    size, began = 10**7, []
+    square = np.broadcast_to(np.ones(1, int), (3000, 10**7))
+    namespace = {"u": np.zeros(size), "size": size, "k": square}
+    interrupt_when(lambda: namespace["u"][:9].any() and (began.append(1) or len(began) > 100))
+    with pytest.raises(KeyboardInterrupt):
+        run(ENDLESS[name], namespace, threads=threads, strict=True)
+    assert "w" not in namespace

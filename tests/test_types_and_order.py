@@ -89,6 +89,11 @@ def test_a_large_temporary_lends_its_order(on_reference, value):
     assert_matches(cell, lambda: prepare(LARGE, N=182), rtol=1e-12)
 
 
+@pytest.mark.parametrize("value", ["np.sort(a).T * 2 + b", "b * np.asfortranarray(a)"])
+def test_in_a_statement_that_python_takes_apart(on_reference, value):
+    assert_matches(f"w = {value}", lambda: prepare(LARGE, N=182), strict=False)
+
+
 def test_a_small_temporary_does_not(on_reference):
     assert_matches("for n in range(1): w = a.T * 2 + b", lambda: prepare(LARGE, N=181))
 

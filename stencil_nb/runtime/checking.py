@@ -16,6 +16,7 @@ from stencil_nb.compile.capture.world import MISSING, fetch, store
 from stencil_nb.compile.ir import walk
 from stencil_nb.runtime.launching import Flow, Running
 from stencil_nb.runtime.replaying import replay
+from stencil_nb.runtime.rollback import saved
 from stencil_nb.runtime.sites import Ready, Site
 
 if TYPE_CHECKING:
@@ -34,7 +35,11 @@ def run_checked(frame: Frame, site: Site, running: Running, item: int = 0) -> Fl
     inputs = [
         (buffer.name, values[entry]) for buffer, entries in capture.members.items() for entry in entries
     ]
-    before, contents = [fetch(*place) for place in places], [array.copy("K") for _, array in inputs]
+    step = loop.step if (loop := ready.lowered.program.loop) else 1
+    trip = range(item, item + step, step)
+    before = [fetch(*place) for place in places]
+    put_back = saved(running.batches.parts(ready.lowered.footprint.stores, trip))
+    slack = _slack(ready, [array for _, array in inputs], session.options.is_exact)
 
     def state(jump: str | None, goes_on: bool, value: Any) -> list[tuple[str, Any]]:
         seen = [*inputs, *((str(key), fetch(holder, key)) for holder, key in places), ("the result", value)]
@@ -46,15 +51,11 @@ def run_checked(frame: Frame, site: Site, running: Running, item: int = 0) -> Fl
         return [(name, _copied(thing)) for name, thing in (*seen, ("the path taken", (jump, goes_on)))]
 
     def restore() -> None:
-        for (_, array), saved in zip(inputs, contents, strict=True):
-            if array.flags.writeable:
-                array[...] = saved
+        put_back()
         for (holder, key), value in zip(places, before, strict=True):
             store(holder, key, value)
 
-    step = loop.step if (loop := ready.lowered.program.loop) else 1
-    trip = range(item, item + step, step)
-    with session.interrupts.shield():
+    with running.shield():
         rehearsal = running.rehearsal()
         is_safe = not rehearsal or rehearsal.advance(trip, False, lambda: Request.CONTINUE)
         if not (is_safe and running.advance(trip, True, lambda: Request.CONTINUE)):
@@ -67,7 +68,6 @@ def run_checked(frame: Frame, site: Site, running: Running, item: int = 0) -> Fl
         with session.off_the_clock():
             ending = replay(site.region, capture.count, values, item)
             expected = state(ending.jump, ending.goes_on or not site.region.is_loop, ending.value)
-            slack = _slack(ready, contents, session.options.is_exact)
             found = (
                 _difference(name, got, want, slack)
                 for (name, got), (_, want) in zip(compiled, expected, strict=True)

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from stencil_nb.compile.capture import elision
 from stencil_nb.compile.capture.world import MISSING, fetch, store
 from stencil_nb.compile.errors import Decline, LeftToBlas, OutOfThreads, TargetError, WouldRaise
 from stencil_nb.runtime import array_work, checking, duck_arrays, exposure
@@ -201,9 +202,11 @@ class Frame:
         outcome: Ready | Plain | Decline | None = None
         transparent = number in self._script.transparent
         if not self.session.idle and array_work.is_possible(operation, operands):
-            outcome = site.offer(
-                self.session, ({}, {operand_name(k): value for k, value in enumerate(operands)})
-            )
+            if operation is Operation.ARITHMETIC and elision.may_show(*operands):
+                outcome = Decline(elision.UNKNOWN)  # Only Python knows whether an operand is a temporary.
+            else:
+                named = {operand_name(k): value for k, value in enumerate(operands)}
+                outcome = site.offer(self.session, (self.roots[0], named))
             if flow := self._launch(site, outcome):
                 self._stash = [flow[1]]
                 if not transparent:

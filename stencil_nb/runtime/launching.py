@@ -1,8 +1,10 @@
 """Start compiled code, and turn what it leaves into the user's variables."""
 
+import contextlib
 import sys
+import time
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,14 +14,16 @@ from stencil_nb.compile.backends.mirrors import Placement
 from stencil_nb.compile.capture.scopes import FLAGS, RESULT
 from stencil_nb.compile.capture.tape import Known
 from stencil_nb.compile.capture.values import Array, Items, Kept, Method, Native, Ragged, Value, tier_type
-from stencil_nb.compile.capture.world import Place, store
+from stencil_nb.compile.capture.world import Place, fetch, store
 from stencil_nb.compile.ir.nodes import Buffer
-from stencil_nb.runtime.rollback import Rollback
+from stencil_nb.runtime.batches import Batches
+from stencil_nb.runtime.replaying import Ending, replay
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.sites import Ready
 
 Flow = tuple[str | None, Any]
 """Which of `break`, `continue` and `return` left the region, and the returned value."""
+_STOPPED_INSIDE = "Stopped inside a step: arrays are partly updated, and names are as at its start."
 
 
 class Running:
@@ -28,27 +32,23 @@ class Running:
     def __init__(self, session: Session, ready: Ready) -> None:
         self._session, self.ready = session, ready
         self._capture = ready.lowered.capture
-        self._tallied = 0
+        self._tallied, self.started = 0, time.perf_counter()
+        self._bound: dict[tuple[int, Any], Any] = {}
+        """What `commit` has stored, by the identity of its holder and its key."""
+        if ready.is_contended:
+            session.mirrors.release()
+        session.mirrors.is_contended = ready.is_contended
         self.launch = self._start(ready.build.main, self._capture.arrays)
-        self._rollback = None
-        if ready.lowered.at_risk is not None:
-            arrays = (
-                [] if ready.build.main.device else [ready.values[entry] for entry in ready.lowered.at_risk]
-            )
-            written = [array for array in arrays if array.flags.writeable]
-            self._rollback = Rollback(self.launch, written, not ready.lowered.program.spread)
+        self.batches = Batches(session, ready, self.launch)
 
     @property
     def failed(self) -> bool:
         """Python has to run the next trip."""
-        return self._rollback is not None and self._rollback.failed
+        return self.batches.failed
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         before = self.launch.device_seconds
-        if self._rollback:
-            trips = self._rollback.advance(counters, request)
-        else:
-            trips = self.launch.advance(counters, final, request)
+        trips = self.batches.advance(counters, final, request)
         self._session.report.device_seconds += self.launch.device_seconds - before
         if trips:
             self._account(trips)
@@ -70,55 +70,114 @@ class Running:
         }
         return executable.start(scalars, arrays, self._session.mirrors)
 
-    def _account(self, trips: int) -> None:
+    def _list_in_report(self) -> None:
         session, report, lowered = self._session, self._session.report, self.ready.lowered
-        loop, outer, main = lowered.program.loop, session.outermost, self.ready.build.main
-        in_a_python_trip = outer is not None and session.interrupts.mid_step
+        loop, main = lowered.program.loop, self.ready.build.main
         if session.is_new(lowered):
             report._sources.append(lowered.lister(session.options.wishes))
-            report._traffic = (
-                lowered.traffic.description if loop and not in_a_python_trip else report._traffic
-            )
+            if loop and not self._is_in_a_python_trip:
+                report._traffic = lowered.traffic.description
             report.threads = max(report.threads, main.threads)
             report._device = main.device
         if session.is_new((lowered, main.revision)):
             for summary in main.kernels:
                 session.list_kernel(summary, loop is not None)
+        session.array_work += 1
+        session.launches += 1
+
+    @property
+    def _is_in_a_python_trip(self) -> bool:
+        return self._session.outermost is not None and self._session.interrupts.mid_step
+
+    def _account(self, trips: int) -> None:
+        report, lowered, outer = self._session.report, self.ready.lowered, self._session.outermost
+        loop = lowered.program.loop
+        self._list_in_report()
         tallied = sum(self.launch.scalar(tally) * worth for tally, worth in lowered.traffic.per_tally.items())
         moved = trips * lowered.traffic.per_step + tallied - self._tallied
-        if outer and in_a_python_trip:
+        if outer and self._is_in_a_python_trip:
             outer.meter.compiled[loop.span if loop else None] += moved
         else:
             report.effective_bytes += moved
         self._tallied = tallied
-        session.array_work += 1
 
     def run_once(self) -> Flow | None:
         """None if a check failed, in which case nothing has changed."""
-        interrupts = self._session.interrupts
-        with interrupts.shield():
-            flow = self.commit() if self.advance(range(1), True, lambda: Request.CONTINUE) else None
-        if self.launch.interruption:
-            raise self.launch.interruption
+        session, interrupts = self._session, self._session.interrupts
+        with self.shield():
+            flow = self.commit() if self.advance(range(1), True, interrupts.request) else None
+        self.raise_if_stopped()
+        if self.batches.is_suspect:
+            ending = self.replay()
+            flow = ending.jump, ending.value
+        elif flow is None:  # Python is about to run it.
+            session.mirrors.release()
+        if not session.outermost:
+            session.unsaid.say()
         interrupts.deliver()
         return flow
 
-    def commit(self) -> Flow:
+    @contextlib.contextmanager
+    def shield(self) -> Iterator[None]:
+        """Around all that leaves the variables behind the arrays. Signal handlers wait for its end."""
+        session, ready = self._session, self.ready
+        may_abandon = not (session.options.has_remote_ranks or ready.lowered.program.spread)
+        with session.interrupts.shield(ready.bystanders.signals, may_abandon):
+            try:
+                yield
+            finally:
+                if ready.bystanders or ready.is_contended:
+                    session.mirrors.release()
+
+    def raise_if_stopped(self) -> None:
+        launch = self.launch
+        if launch.abandoned or launch.interruption:
+            self._session.interrupts.pending = 0
+            error = launch.interruption or KeyboardInterrupt()
+            if launch.abandoned:
+                error.add_note(_STOPPED_INSIDE)
+            raise error
+
+    def replay(self, item: int = 0) -> Ending:
+        """Run the region, or the trip for `item`, in NumPy."""
+        self._session.mirrors.release()
+        self._list_in_report()
+        return replay(self.ready.region, self._capture.count, self.ready.values, item)
+
+    def changed_by_others(self) -> set[tuple[int, Any]]:
+        """The variables, attributes and items that it read at its start, and that others have set."""
+        return {
+            (id(holder), key)
+            for (holder, key), then in self.ready.tape.steps_of(fetch, self.ready.values)
+            if _holds_another(holder, key, self._bound.get((id(holder), key), then))
+        }
+
+    def is_stale(self) -> bool:
+        """Whether another thread has changed something that the code took as given."""
+        return bool(self.changed_by_others()) or not self.ready.tape.still_holds(self.ready.values, fetch)
+
+    def commit(self, spared: Container[tuple[int, Any]] = ()) -> Flow:
         """Bind the user's variables. After an abandoned trip, they are those of its start."""
         made: dict[int, Any] = {}
         shortage = None
         bindings: dict[Place, Any] = (
             self._capture.carried if self.launch.abandoned else self._capture.bindings
         )
-        for place, value in bindings.items():
+        # A dict shows the order in which the run first set its keys.
+        times = {place: self.launch.scalar(time) for place, time in self._capture.set_at.items()}
+        for place, value in sorted(bindings.items(), key=lambda item: times.get(item[0], 0)):
             if isinstance(value, Kept):
                 case = self.launch.scalar(value.tag)
                 if not case:
                     continue
                 value = value.options[case - 1]
             assert place.holder is not None
+            holder = self.ready.values[place.holder.entry]
+            if (id(holder), place.key) in spared:
+                continue
             try:
-                store(self.ready.values[place.holder.entry], place.key, self._object(value, made))
+                bound = self._bound[id(holder), place.key] = self._object(value, made)
+                store(holder, place.key, bound)
             except MemoryError as error:  # The other names still have to match the arrays.
                 shortage = error
         if shortage:
@@ -162,6 +221,13 @@ class Running:
             case Method(owner, Known() as function):
                 return types.MethodType(self._object(function, made), self._object(owner, made))
         raise AssertionError(value)
+
+
+def _holds_another(holder: Any, key: Any, value: Any) -> bool:
+    try:
+        return fetch(holder, key) is not value
+    except IndexError:  # A list has shrunk.
+        return True
 
 
 def _arrays_in(parts: Iterable[Any]) -> list[np.ndarray]:

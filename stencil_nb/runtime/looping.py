@@ -6,12 +6,15 @@ Either way it can stop between two steps. That one hook serves interrupts, progr
 from __future__ import annotations
 
 import ast
+import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from stencil_nb.compile.errors import Decline
 from stencil_nb.runtime import checking, exposure
+from stencil_nb.runtime.launching import Running
 from stencil_nb.runtime.metering import Meter
 from stencil_nb.runtime.observer import Progress
 from stencil_nb.runtime.pacing import Pacer
@@ -49,6 +52,8 @@ class RunningLoop:
         self._before_each_item: Callable[[], None] = _nothing
         self._done = self._declines = self._next_offer = self._next_look = self._notified_at = 0
         self._in_trip = self._begun = False
+        self._last_decline: Decline | None = None
+        self._trips_in_pieces, self._launches_before, self._start = 0, 0, time.perf_counter()
         self._work_before, self._steps_before = session.array_work, session.report.steps
 
     def __enter__(self) -> None:
@@ -60,10 +65,24 @@ class RunningLoop:
         try:
             if kind is None:
                 self._between_trips(last=True)
+            self._note_pieces()
         finally:
             if not self._outer:
                 self._session.outermost = None
                 self._session.interrupts.mid_step = self._session.interrupts.awaits_ranks = False
+                self._session.unsaid.say()
+
+    def _note_pieces(self) -> None:
+        if self._trips_in_pieces > max(self._done // 2, 1):
+            decline = self._last_decline
+            if decline:
+                line = (decline.span or self._site.span).line
+                reason = f"on line {line}, " * (line != self._site.span.line) + decline.reason
+            elif self._numbers is None and isinstance(self._site.region.statements[0], ast.For):
+                reason = "only a loop over a range compiles whole"
+            else:
+                reason = "most of its steps take a path that has no compiled form"
+            self._session.note_split(reason, self._site.span).seconds += time.perf_counter() - self._start
 
     def trips(self, iterable: Iterable[Any]) -> Iterable[Any]:
         """The items for which Python has to run the body of a `for` loop."""
@@ -123,7 +142,7 @@ class RunningLoop:
         return False
 
     def _begin_trip(self) -> None:
-        self._in_trip = True
+        self._in_trip, self._launches_before = True, self._session.launches
         if not self._outer:
             self._session.interrupts.mid_step = True
 
@@ -131,6 +150,7 @@ class RunningLoop:
         session = self._session
         if self._in_trip:
             self._in_trip = False
+            self._trips_in_pieces += session.launches > self._launches_before
             self.meter.trips[self._site.span] += 1
             self._count(1)
         if not self._outer:
@@ -187,11 +207,24 @@ class RunningLoop:
         if session.steered:
             self._next_offer = self._declines = 0
 
+    def _replay(self, running: Running, item: int) -> None:
+        interrupts = self._session.interrupts
+        was_mid_step, interrupts.mid_step = interrupts.mid_step, True
+        try:
+            ending = running.replay(item)
+        finally:
+            interrupts.mid_step = was_mid_step
+        self._frame.set_flow((ending.jump, ending.value))
+        self.verdict = ending.goes_on
+        self.meter.trips[self._site.span] += 1
+        self._count(1)
+
     def _run_compiled(self, numbers: range) -> bool:
         session, before, worthwhile = self._session, self._done, False
         if session.idle or before < self._next_offer or session.checker.is_narrowing:
             return False
         ready = self._site.offer(session, self._roots, numbers[before:])
+        self._last_decline = ready if isinstance(ready, Decline) else None
         if isinstance(ready, TooDear):
             session.idle = True
             return False
@@ -210,6 +243,8 @@ class RunningLoop:
             if flow:
                 self._frame.set_flow(flow)
                 self.verdict = not running.launch.ended
+            if running.batches.is_suspect:
+                self._replay(running, numbers[self._done])
             worthwhile = self._done - before >= (_WORTH_A_ROLLBACK if running.failed else 1)
         self._declines = 0 if worthwhile else self._declines + 1
         if isinstance(ready, Plain):

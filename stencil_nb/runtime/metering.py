@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from stencil_nb.compile.errors import Span
+from stencil_nb.runtime.lowering import Lowered
 from stencil_nb.runtime.session import Session
-from stencil_nb.runtime.sites import Lowered, Outcome, Site
+from stencil_nb.runtime.sites import Outcome, Site
 
 _WORTH_ANALYSING = 0.25
 """`auto` leaves a shorter run in NumPy without figures, because the analysis would be much of its time."""

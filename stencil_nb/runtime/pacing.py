@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.runtime import economy
+from stencil_nb.runtime.lowering import Lowered
 from stencil_nb.runtime.session import Session
-from stencil_nb.runtime.sites import Lowered, Site
+from stencil_nb.runtime.sites import Site
 
 _SETTLING_SECONDS = 0.02
 """A shorter time says too little about the trips to come."""

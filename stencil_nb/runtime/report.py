@@ -59,6 +59,8 @@ class Report:
     fallbacks: list[Fallback] = field(default_factory=list)
     blas_calls: list[Fallback] = field(default_factory=list)
     """The large products, which run in BLAS by choice."""
+    split_loops: list[Fallback] = field(default_factory=list)
+    """The loops that Python ran, with compiled pieces in each step."""
     choice: str = ""
     """What `auto` chose, and why."""
     checked: int = 0
@@ -154,6 +156,8 @@ class Report:
             around = "The lines around it compiled. " if self.kernels else ""
             notes.append(f"{around}Pass --strict to make this an error.")
         notes += [ran_in("BLAS", call) for call in self.blas_calls]
+        for loop in self.split_loops:
+            notes.append(f"The loop on line {loop.line} ran in pieces, a step at a time: {loop.reason}.")
         at_home = {kernel.undistributed: kernel for kernel in reversed(self.kernels) if kernel.undistributed}
         for reason, kernel in reversed(at_home.items()):
             where = f"The kernels from line {kernel.lines[0]}" if kernel.lines else "Some compiled code"

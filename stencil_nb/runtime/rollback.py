@@ -1,18 +1,19 @@
-"""Undo a trip whose check on data has failed, so that Python can run it and raise its own error.
+"""Go back to just before a trip that Python has to run: one that fails a check, or that NumPy may warn of.
 
-The arrays that the code writes are copied now and then. After a failure they are put back, and the trips
-that had finished since are run again.
+What a batch of trips may write is copied first. After a bad batch it is put back, and shorter batches follow
+until the bad trip is the first of one.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from stencil_nb.compile.backends import Launch, Request
-from stencil_nb.compile.errors import TargetError
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import Program, Symbol
+from stencil_nb.compile.ir.footprint import Box, Footprint, hull
+from stencil_nb.compile.ir.nodes import Buffer, Program, Symbol
 
 _COPYING_SHARE = 0.03
 """Copies are spaced so that they take about this share of the time."""
@@ -27,44 +28,78 @@ def at_risk(program: Program) -> set[Symbol] | None:
     return walk.written(body) | walk.moved_symbols(body) if body else None
 
 
-class Rollback:
-    def __init__(self, launch: Launch, arrays: Sequence[np.ndarray], is_timed: bool) -> None:
-        """Ranks that each run this have to go back equally far, so they cannot go by a clock."""
-        self._launch, self._arrays, self._is_timed = launch, arrays, is_timed
-        self._copies = [np.empty_like(array) for array in arrays]
-        self._spacing = 4
-        self.failed = False
+def written_parts(
+    footprint: Footprint, buffer: Buffer, arrays: Sequence[np.ndarray], counters: range, exactly: bool
+) -> list[np.ndarray]:
+    """Views of what these trips may write to the arrays on a buffer. Unless `exactly`, one takes in all."""
+    if arrays[1:]:
+        return [array for array in arrays if array.flags.writeable]
+    boxes = footprint.boxes(buffer, counters) if arrays[0].flags.writeable else set()
+    return [arrays[0][_as_key(box)] for box in (boxes if exactly or not boxes else [hull(boxes)])]
 
-    def advance(self, counters: range, request: Callable[[], Request]) -> int:
-        """As `Launch.advance`. After a failure, the state is that of the last whole trip."""
-        start = time.perf_counter()
-        try:
-            restore = self._launch.checkpoint()
-        except TargetError:
-            raise
-        except MemoryError:  # Python needs no copies to go on.
-            self.failed = True
-            return 0
-        for array, copy in zip(self._arrays, self._copies, strict=True):
-            np.copyto(copy, array)
+
+def _as_key(box: Box) -> Any:
+    return *(slice(side.start, side.stop, side.step) for side in box), ...
+
+
+def saved(parts: Iterable[np.ndarray]) -> Callable[[], None]:
+    """A function that puts their present contents back."""
+    copies = [(part, part.copy("K")) for part in parts]
+
+    def put_back() -> None:
+        for part, copy in copies:
+            np.copyto(part, copy)
+
+    return put_back
+
+
+class Rollback:
+    def __init__(self, launch: Launch, is_timed: bool) -> None:
+        """Ranks that each run this have to go back equally far, so they cannot go by a clock."""
+        self._launch, self._is_timed = launch, is_timed
+        self.spacing = 4
+        """The trips between two copies that keep those cheap, without losing much to a failed check."""
+        self.clear_ahead: int | None = None
+        """While a bad trip is being sought: how many to try next."""
+        self._bad_within = 0
+        self.is_at_bad_trip = False
+
+    def advance(
+        self,
+        counters: range,
+        request: Callable[[], Request],
+        parts: Iterable[np.ndarray],
+        is_suspect: Callable[[int], bool],
+    ) -> int:
+        """Run the trips and return how many stand. MemoryError is raised only before anything has changed."""
+        launch, start = self._launch, time.perf_counter()
+        restore, put_back = launch.checkpoint(), saved(parts)
         copied = time.perf_counter()
-        trips = self._run(counters[: self._spacing], request)
+        trips = self._run(counters, request)
         if not self._is_timed:
-            self._spacing = _UNTIMED_SPACING
+            self.spacing = _UNTIMED_SPACING
         elif copied - start > _COPYING_SHARE * (time.perf_counter() - start):
-            self._spacing = 4 * max(trips, 1)
-        self.failed = self._launch.failed
-        if self.failed:
-            restore()
-            for array, copy in zip(self._arrays, self._copies, strict=True):
-                np.copyto(array, copy)
-            self._run(counters[:trips], lambda: Request.CONTINUE)
-        return trips
+            self.spacing = max(self.spacing, 4 * trips)
+        if launch.failed:
+            self._bad_within, self.clear_ahead = trips + 1, trips
+        elif not (launch.abandoned or launch.interruption) and is_suspect(trips):
+            self._bad_within, self.clear_ahead = trips, trips // 2
+        else:
+            self._bad_within = max(self._bad_within - trips, 0)
+            self.clear_ahead = max(self._bad_within // 2, 1) if self._bad_within else None
+            return trips
+        restore()
+        put_back()
+        self.is_at_bad_trip = not self.clear_ahead
+        return 0
 
     def _run(self, counters: range, request: Callable[[], Request]) -> int:
+        """It ends with every output stored, so that the next batch can go back to here."""
         launch, done = self._launch, 0
-        while counters[done:] and not (
-            launch.ended or launch.abandoned or launch.interruption or (done and request())
-        ):
+        while counters[done:] and not (launch.ended or launch.abandoned or launch.interruption):
+            if done and request():
+                if launch.stored:
+                    break
+                counters = counters[: done + 1]
             done += launch.advance(counters[done:], True, request)
         return done

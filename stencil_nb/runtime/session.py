@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING
 
@@ -12,9 +12,12 @@ from stencil_nb.compile.backends import KernelSummary
 from stencil_nb.compile.backends.mirrors import Mirrors
 from stencil_nb.compile.capture.memory import Spread
 from stencil_nb.compile.errors import CompileError, Decline, Span
+from stencil_nb.compile.ir.nodes import Program
 from stencil_nb.compile.machine import usable_cores
+from stencil_nb.runtime.bystanders import Bystanders, Lookout
 from stencil_nb.runtime.economy import Economy, History
 from stencil_nb.runtime.findings import Findings
+from stencil_nb.runtime.float_warnings import Account, Unsaid
 from stencil_nb.runtime.interrupts import Interrupts, protected
 from stencil_nb.runtime.observer import Observer, Progress
 from stencil_nb.runtime.report import Fallback, Kernel, Report
@@ -22,6 +25,7 @@ from stencil_nb.runtime.targets import Options
 
 if TYPE_CHECKING:
     from stencil_nb.runtime.looping import RunningLoop
+    from stencil_nb.runtime.lowering import Lowered
 
 
 class Session:
@@ -49,15 +53,19 @@ class Session:
         self.idle = options.target == "numpy" or bool(self.economy and not self.economy.is_promising)
         """Nothing is being offered to the compiler just now."""
         self.checker = Findings()
+        self.unsaid = Unsaid()
+        self._accounts: dict[Lowered, Account] | None = None if history else defaultdict(Account)
+        self._lookout = Lookout()
         self.mirrors = Mirrors(self._transferring)
         self.outermost: RunningLoop | None = None
         self.report.target = "numpy" if self.economy else options.target
         self.array_work = 0
         """Grows with each launch and fallback, so that a loop can tell whether it was a time loop."""
+        self.launches = 0
         self.captures: Counter[Hashable] = Counter()
         self.faults: dict[Hashable, Decline] = {}
         self._listed: set[Hashable] = set()
-        self._fallbacks: dict[tuple[str, int, str], Fallback] = {}
+        self._fallbacks: dict[tuple[int, str, int, str], Fallback] = {}
         self._start = self._next_look = self._set_aside = 0.0
 
     @protected
@@ -132,8 +140,16 @@ class Session:
             self.threads = options.threads or usable_cores()
             report = self.report
             report.target, report.threads, report._device = options.target, 1, None
-            report.kernels, report.fallbacks, report.blas_calls = [], [], []
+            report.kernels, report.fallbacks, report.blas_calls, report.split_loops = [], [], [], []
             self._listed, self._fallbacks, self.faults = set(), {}, {}
+
+    def account_of(self, lowered: Lowered) -> Account:
+        """A function may be called for every step, so its calls share one."""
+        return lowered.account if self._accounts is None else self._accounts[lowered]
+
+    def bystanders(self, program: Program) -> Bystanders:
+        """None can reach the panel's private copy, and a script's ranks cannot stop for one each."""
+        return Bystanders() if self.steered or program.spread else self._lookout.look()
 
     def is_new(self, thing: Hashable) -> bool:
         """Whether the report has yet to mention it."""
@@ -166,13 +182,21 @@ class Session:
             raise CompileError(reason, span)
         return self._entry(self.report.fallbacks, reason, span)
 
+    def note_fault(self, reason: str, span: Span) -> None:
+        """Of an analysis that the run can do without, even under `strict`."""
+        self._entry(self.report.fallbacks, reason, span)
+
+    def note_split(self, reason: str, span: Span) -> Fallback:
+        """Note that Python runs a loop, with compiled pieces in it."""
+        return self._entry(self.report.split_loops, reason, span)
+
     def call_blas(self, reason: str, span: Span) -> Fallback:
         """Note that a product runs in BLAS, as it should even under `strict`."""
         return self._entry(self.report.blas_calls, reason, span)
 
     def _entry(self, listed: list[Fallback], reason: str, span: Span) -> Fallback:
         self.array_work += 1
-        key = span.filename, span.line, reason
+        key = id(listed), span.filename, span.line, reason
         if key not in self._fallbacks:
             self._fallbacks[key] = Fallback(span.line, reason, 0.0, span)
             listed.append(self._fallbacks[key])

@@ -3,36 +3,32 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import copy
 import textwrap
 import time
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from stencil_nb.compile.backends import Executable
 from stencil_nb.compile.capture.expressions import statement_span
+from stencil_nb.compile.capture.ownership import is_private
 from stencil_nb.compile.capture.region import Attempt, Capture, Region, capture
 from stencil_nb.compile.capture.tape import Tape
 from stencil_nb.compile.errors import CompileError, Decline, Span, TargetError
 from stencil_nb.compile.exclusion import one_at_a_time, uninterrupted
+from stencil_nb.compile.float_errors import NO_ERROR, FloatError
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.cost import is_rounded_differently
-from stencil_nb.compile.ir.nodes import Loop, Op, Program, Symbol
-from stencil_nb.compile.passes import optimise
-from stencil_nb.compile.passes.rehearsal import split_rehearsal, without_data
-from stencil_nb.compile.passes.traffic import Traffic, count_traffic
+from stencil_nb.compile.ir.nodes import Buffer
 from stencil_nb.compile.schedule.wishes import Wishes
 from stencil_nb.compile.slabs.splitting import NotDistributable
 from stencil_nb.runtime import economy, forks
-from stencil_nb.runtime.listings import listing
-from stencil_nb.runtime.lockstep import Outline
-from stencil_nb.runtime.rollback import at_risk
+from stencil_nb.runtime.bystanders import Bystanders
+from stencil_nb.runtime.error_state import WORDING, ErrorState, error_state
+from stencil_nb.runtime.lowering import Build, Lowered, lower
 from stencil_nb.runtime.session import Session
 from stencil_nb.runtime.syntax import jumps
 from stencil_nb.runtime.targets import default_device, load_backend
@@ -40,55 +36,6 @@ from stencil_nb.runtime.targets import default_device, load_backend
 MAX_VARIANTS = 32
 MAX_CAPTURES = 64
 """Of one site in one run. Code whose shapes change more often than this is left to NumPy, unless strict."""
-
-_RAISING_ERRSTATE = {"raise", "call", "log"}
-
-
-@dataclass(frozen=True)
-class Build:
-    main: Executable
-    rehearsal: Executable | None
-
-
-@dataclass(eq=False)
-class Lowered:
-    """A capture that holds array work, after the passes."""
-
-    capture: Capture
-    program: Program
-    rehearsal: Program | None
-    traffic: Traffic
-    at_risk: list[int] | None
-    """Where checks depend on data: the tape entries of the arrays that a failure may spoil."""
-    builds: dict[Hashable, Build] = field(default_factory=dict)
-
-    def inexact_types(self, has_exact_arithmetic: bool = True) -> frozenset[np.dtype]:
-        """Those of its sums, and of the operations that may be rounded otherwise than NumPy's."""
-        operands = (e for statement in walk.statements(self.program.body) for e in walk.operands(statement))
-        return self.capture.sums | {
-            e.dtype
-            for e in walk.subexpressions(*operands)
-            if isinstance(e, Op) and (is_rounded_differently(e) or not has_exact_arithmetic)
-        }
-
-    @cached_property
-    def is_exact(self) -> bool:
-        return not self.inexact_types()
-
-    @cached_property
-    def from_cupy_arrays(self) -> set[Symbol]:
-        """The scalars that are computed from CuPy's arrays. CuPy makes those arrays with no axes."""
-        found: set[Symbol] = set()
-        if self.program.on_device:
-            without_data(self.capture.program.body, found)
-        return found
-
-    @cached_property
-    def outline(self) -> Outline:
-        return Outline(self.capture, self.program)
-
-    def lister(self, wishes: Wishes) -> Callable[[str], str]:
-        return lambda target: listing(self.program, target, wishes)
 
 
 @dataclass(frozen=True)
@@ -105,8 +52,8 @@ class Glance(Plain):
     capture: Capture
 
     @cached_property
-    def lowered(self) -> Lowered | int:
-        return _optimised(self.capture)
+    def lowered(self) -> Lowered | Decline | int:
+        return lower(self.capture)
 
 
 @dataclass(frozen=True)
@@ -117,12 +64,34 @@ class TooDear(Plain):
 Outcome = Lowered | Plain | Decline
 
 
-@dataclass(frozen=True)
+@dataclass
+class Found:
+    """A variant that fits the present state."""
+
+    outcome: Outcome
+    tape: Tape | None
+    values: list[Any]
+    """The tape's entries."""
+    host_errors: FloatError = NO_ERROR
+    """Those of the scalar arithmetic on the tape."""
+
+
+@dataclass
 class Ready:
+    region: Region
     lowered: Lowered
     build: Build
+    tape: Tape
     values: list[Any]
     """The tape's entries for this launch."""
+    host_errors: FloatError
+    error_state: ErrorState
+    bystanders: Bystanders
+    is_contended: bool
+    """Another thread or process may write to its arrays meanwhile."""
+
+    def arrays(self, buffer: Buffer) -> list[Any]:
+        return [self.values[entry] for entry in self.lowered.capture.members[buffer]]
 
 
 class Site:
@@ -183,12 +152,11 @@ class Site:
         self, session: Session, roots: Sequence[object], trips: range = range(1)
     ) -> Ready | Plain | Decline:
         """Compiled code that fits the present state, or why there is none."""
-        if not _RAISING_ERRSTATE.isdisjoint(np.geterr().values()):
-            return Decline("np.errstate asks for floating-point errors, which compiled code does not raise")
         if self in session.faults:
             return session.faults[self]
         try:
-            outcome, values = self._find(session, roots)
+            found = self._find(session, roots)
+            outcome, values = found.outcome, found.values
             if isinstance(outcome, Glance) and session.mirrors:
                 if isinstance(outcome.lowered, Lowered):
                     outcome = outcome.lowered
@@ -203,11 +171,31 @@ class Site:
                     "distributed arrays compile only on the targets auto, numba and mpi, and without check",
                     self.span,
                 )
+            state, bystanders = error_state(), session.bystanders(outcome.program)
+            if outcome.program.spread:  # No rank can go back alone, so a warning comes late.
+                state = state._replace(can_raise=False)
+            outcome = outcome.exhaustive if state.can_raise else outcome
+            foreign = _foreign_buffers(outcome, values)
+            if reason := _obstacle(session, outcome, state, bystanders, foreign):
+                return Decline(reason, self.span)
+            is_contended = bystanders.has_threads or bool(foreign)
             forks.claim(session.options.target)
             if outcome.program.spread and not _is_agreed(session, outcome, values, self.span, trips):
                 return self._give_way(session, roots, trips, outcome.capture.count)
-            build = _build(session, outcome)
-            return Ready(outcome, build, values) if build else TooDear(outcome.capture.count)
+            if not (build := _build(session, outcome, is_contended)):
+                return TooDear(outcome.capture.count)
+            assert found.tape is not None
+            return Ready(
+                self.region,
+                outcome,
+                build,
+                found.tape,
+                values,
+                found.host_errors,
+                state,
+                bystanders,
+                is_contended,
+            )
         except TargetError:
             raise
         except NotDistributable as obstacle:
@@ -235,34 +223,39 @@ class Site:
 
     def analyse(self, session: Session, roots: Sequence[object]) -> Outcome | None:
         """The outcome without machine code, for figures only, so that even a fault must not stop the run."""
-        with contextlib.suppress(Exception):
-            return self._find(session, roots)[0]
-        return None
+        try:
+            return self._find(session, roots).outcome
+        except Exception as fault:
+            session.note_fault(_reason_for(fault), self.span)
+            return None
 
-    def _find(self, session: Session, roots: Sequence[object]) -> tuple[Outcome, list[Any]]:
+    def _find(self, session: Session, roots: Sequence[object]) -> Found:
         keeps = session.options.keeps_products
-        with np.errstate(all="ignore"):
+        errors: set[int] = set()
+        with np.errstate(all="call", under="ignore", call=lambda _, flags: errors.add(flags)):
             tried = self._variants
-            if found := self._replay(keeps, roots):
+            if found := self._replay(keeps, roots, errors):
                 return found
             session.captures[self] += 1
             if session.captures[self] > MAX_CAPTURES and not session.options.strict:
-                return Decline(f"its shapes or types changed more than {MAX_CAPTURES} times"), []
+                return Found(Decline(f"its shapes or types changed more than {MAX_CAPTURES} times"), None, [])
             with session.analysing(), one_at_a_time:
                 # Another thread may have captured the same while this one waited.
-                found = None if self._variants is tried else self._replay(keeps, roots)
-                return found or self._add_variant(keeps, roots)
+                found = None if self._variants is tried else self._replay(keeps, roots, errors)
+                found = found or self._add_variant(keeps, roots)
+                return replace(found, host_errors=_as_signs(errors))
 
-    def _replay(self, keeps: bool, roots: Sequence[object]) -> tuple[Outcome, list[Any]] | None:
+    def _replay(self, keeps: bool, roots: Sequence[object], errors: set[int]) -> Found | None:
         for position, (tape, outcome) in enumerate(self._variants):
+            errors.clear()
             values = tape.replay(roots) if self._only_if_keeping.get(tape, keeps) == keeps else None
             if values is not None:
                 if position:
                     self._variants = [(tape, outcome), *(v for v in self._variants if v[0] is not tape)]
-                return outcome, values
+                return Found(outcome, tape, values, _as_signs(errors) if errors else NO_ERROR)
         return None
 
-    def _add_variant(self, keeps: bool, roots: Sequence[object]) -> tuple[Outcome, list[Any]]:
+    def _add_variant(self, keeps: bool, roots: Sequence[object]) -> Found:
         attempt, outcome = self._capture(replace(self.region, keeps_products=keeps), roots)
         values = attempt.tape.values
         attempt.tape.close()
@@ -270,12 +263,12 @@ class Site:
         if attempt.has_large_product:
             self._only_if_keeping[attempt.tape] = keeps
         self._variants = [(attempt.tape, outcome), *self._variants[: MAX_VARIANTS - 1]]
-        return outcome, values
+        return Found(outcome, attempt.tape, values)
 
     def _capture(self, region: Region, roots: Sequence[object]) -> tuple[Attempt, Outcome]:
         while True:
             attempt = capture(region, roots, self._varying)
-            outcome = _lower(attempt.outcome)
+            outcome = _outcome_of(attempt.outcome)
             if not isinstance(outcome, int):
                 return attempt, outcome
             if outcome == 0:
@@ -291,41 +284,68 @@ class Site:
             }
 
 
-def _lower(outcome: Capture | Decline) -> Outcome | int:
+def _outcome_of(outcome: Capture | Decline) -> Outcome | int:
     """A number is the position of a statement with a loop that has to be compiled on its own."""
     if isinstance(outcome, Decline):
         return outcome
     program = outcome.program
     reads = any(walk.loads(*walk.operands(s)) for s in walk.statements(program.body))
     if walk.does_array_work(program.body) or (reads and (program.loop or outcome.tried_loops)):
-        return _optimised(outcome)
+        return lower(outcome)
     return Glance(outcome.count, outcome) if reads else Plain(outcome.count)
 
 
-def _optimised(outcome: Capture) -> Lowered | int:
-    program, rehearsal = split_rehearsal(outcome.program)
-    program, traffic = count_traffic(optimise(program))
-    for statement in walk.statements(program.body):
-        if isinstance(statement, Loop) and statement.counter in outcome.tried_loops:
-            return outcome.tried_loops[statement.counter]
-    written = at_risk(program)
-    entries = written and [
-        entry for buffer, found in outcome.members.items() if buffer in written for entry in found
-    ]
-    return Lowered(outcome, program, rehearsal, traffic, None if written is None else list(entries or ()))
+def _as_signs(flags: set[int]) -> FloatError:
+    return FloatError(sum(kind for kind in WORDING if any(each & kind for each in flags)))
 
 
-def _build_key(session: Session) -> Hashable:
+def _foreign_buffers(lowered: Lowered, values: list[Any]) -> set[Buffer]:
+    """Those that lie in a file or in shared memory."""
+    return {
+        buffer
+        for buffer, (entry, _) in lowered.capture.arrays.items()
+        if type(array := values[entry]) is np.ndarray and array.base is not None and not is_private(array)
+    }
+
+
+def _obstacle(
+    session: Session, lowered: Lowered, state: ErrorState, bystanders: Bystanders, foreign: set[Buffer]
+) -> str:
+    """Why code that compiles must not run just now, if it must not."""
+    options, can_raise = session.options, state.can_raise and any(lowered.hazards.sources.values())
+    if state.minds_underflow:
+        return "np.errstate asks for underflows, which compiled code does not report"
+    if can_raise and options.has_device and not options.has_remote_ranks and lowered.may_hide_errors:
+        return "floating-point errors are set to raise, and on this target one could go unseen"
+    if lowered.has_long_steps and (bystanders or foreign):
+        return "another thread, process or signal handler could not be heard during its inner loop"
+    if not (foreign or bystanders.has_threads) or (options.has_device and not options.check):
+        return ""
+    undone = lowered.footprint.stores if can_raise or options.check else lowered.at_risk or ()
+    if not foreign.isdisjoint(undone):
+        return "a step may have to be undone, and it writes to a file or to shared memory"
+    if undone and bystanders.has_threads and not (lowered.footprint.is_exact or options.strict):
+        return "a step may have to be undone, which could undo another thread's writes too"
+    return ""
+
+
+def _wishes(session: Session, is_contended: bool) -> Wishes:
     options = session.options
-    return options.target, session.threads, options.fast_math, options.wishes, default_device(options.target)
+    is_in_place = not options.has_device or options.has_remote_ranks
+    return replace(options.wishes, has_other_writers=True) if is_contended and is_in_place else options.wishes
+
+
+def _build_key(session: Session, wishes: Wishes) -> Hashable:
+    options = session.options
+    return options.target, session.threads, options.fast_math, wishes, default_device(options.target)
 
 
 def _is_agreed(session: Session, lowered: Lowered, values: list[Any], span: Span, trips: range) -> bool:
     def build_anew() -> None:
         lowered.builds.pop(key, None)
-        _build(session, lowered)
+        _build(session, lowered, False)
 
-    key = _build_key(session)
+    key = _build_key(session, session.options.wishes)
     return lowered.outline.is_agreed(session, span, values, trips, key in lowered.builds, build_anew)
 
 
@@ -337,8 +357,9 @@ def _reason_for(fault: Exception) -> str:
     return f"a fault in stencil_nb ({type(fault).__name__}: {textwrap.shorten(str(fault), 200)})"
 
 
-def _build(session: Session, lowered: Lowered) -> Build | None:
-    key = _build_key(session)
+def _build(session: Session, lowered: Lowered, is_contended: bool) -> Build | None:
+    wishes = _wishes(session, is_contended and not lowered.program.spread)
+    key = _build_key(session, wishes)
     if key not in lowered.builds:
         if session.economy and not session.economy.buy(
             economy.compile_seconds(lowered.program, lowered.rehearsal)
@@ -346,11 +367,11 @@ def _build(session: Session, lowered: Lowered) -> Build | None:
             return None
         with session.analysing(), one_at_a_time:
             if key not in lowered.builds:
-                lowered.builds[key] = _compiled(session, lowered)
+                lowered.builds[key] = _compiled(session, lowered, wishes)
     return lowered.builds[key]
 
 
-def _compiled(session: Session, lowered: Lowered) -> Build:
+def _compiled(session: Session, lowered: Lowered, wishes: Wishes) -> Build:
     options, start = session.options, time.perf_counter()
     with uninterrupted():
         backend = load_backend("mpi" if lowered.program.spread else options.target)
@@ -358,7 +379,7 @@ def _compiled(session: Session, lowered: Lowered) -> Build:
         host = load_backend("numba") if lowered.rehearsal else backend
     loading = time.perf_counter() - start
     place = options.target.partition(":")[2]
-    main = backend.build(lowered.program, place, session.threads, options.fast_math, options.wishes)
+    main = backend.build(lowered.program, place, session.threads, options.fast_math, wishes)
     rehearsal = host.build(lowered.rehearsal, "", 1, False, Wishes()) if lowered.rehearsal else None
     compiling = main.compile_seconds + (rehearsal.compile_seconds if rehearsal else 0)
     session.report.compile_seconds += compiling and compiling + loading

@@ -1,11 +1,46 @@
 """Run a compiled loop for as many trips as it can, with a pause wherever the host wants one."""
 
+import math
+import time
 from collections.abc import Callable
+from typing import Any
 
 from stencil_nb.compile.backends import Launch, Request
 from stencil_nb.runtime import lockstep
 from stencil_nb.runtime.launching import Flow, Running
 from stencil_nb.runtime.session import Session
+
+_LOOK_SECONDS = 0.05
+"""Between two looks at what other threads have done, if a look is quick."""
+_COST_FACTOR = 50
+"""How much longer the loop runs between two looks, or two fresh starts, than one takes."""
+
+
+class _Neighbourhood:
+    """Tells when a loop has to start afresh, for the sake of other threads and processes."""
+
+    def __init__(self, session: Session, running: Running) -> None:
+        self._session, self._running = session, running
+        now, ready = time.perf_counter(), running.ready
+        self._next_look = math.inf if ready.lowered.program.spread else now + _LOOK_SECONDS
+        # Only at its end do others see the loop's variables, and does a device see their arrays.
+        is_awaited = ready.bystanders.has_threads or (ready.is_contended and ready.build.main.device)
+        period = max(2 * _LOOK_SECONDS, _COST_FACTOR / 5 * (now - running.started))
+        self._deadline = now + period if is_awaited and not ready.lowered.program.spread else math.inf
+        self._has_changed = False
+
+    def wants_a_fresh_start(self) -> bool:
+        now, running = time.perf_counter(), self._running
+        if now > self._next_look and not self._has_changed:
+            bystanders = self._session.bystanders(running.ready.lowered.program)
+            is_new = bystanders.has_threads and not running.ready.bystanders.has_threads
+            self._has_changed = is_new or running.is_stale()
+            self._next_look = now + max(_LOOK_SECONDS, _COST_FACTOR * (time.perf_counter() - now))
+        return self._has_changed or now > self._deadline
+
+    def set_by_others(self) -> set[tuple[int, Any]]:
+        may_have_been = self._has_changed or self._running.ready.bystanders.has_threads
+        return self._running.changed_by_others() if may_have_been else set()
 
 
 def run_trips(
@@ -17,12 +52,13 @@ def run_trips(
 ) -> Flow | None:
     """`count` is told of finished trips, and `notify` of a due observer. None if no trip ran."""
     launch, interrupts, observer = running.launch, session.interrupts, session.observer if notify else None
-    done = 0
+    done, neighbourhood = 0, _Neighbourhood(session, running)
 
     def request() -> Request:
         if interrupts.is_due:
             return interrupts.request()
-        return Request.PAUSE if observer and session.observer_is_due() else Request.CONTINUE
+        is_wanted = (observer and session.observer_is_due()) or neighbourhood.wants_a_fresh_start()
+        return Request.PAUSE if is_wanted else Request.CONTINUE
 
     def run(counters: range, final: bool) -> None:
         nonlocal done
@@ -33,15 +69,16 @@ def run_trips(
     def settle() -> Flow:
         if not (launch.stored or launch.abandoned):
             run(numbers[done:][:1], True)  # It stores the temporaries, which the user is about to see.
-        return running.commit()
+        return running.commit(neighbourhood.set_by_others())
 
     def is_over() -> bool:
-        return launch.ended or launch.abandoned or running.failed or launch.interruption is not None
+        is_pythons = running.failed or running.batches.is_suspect
+        return launch.ended or launch.abandoned or is_pythons or launch.interruption is not None
 
     horizon = _Horizon(
         numbers, running.rehearsal(), lambda: Request.ABANDON if interrupts.is_due else Request.PAUSE
     )
-    with interrupts.shield():
+    with running.shield():
         try:
             while not is_over():
                 cleared, is_last = (range(0), True) if interrupts.is_due else horizon.clear(done)
@@ -50,6 +87,8 @@ def run_trips(
                 if not cleared:
                     break
                 run(cleared, is_last)
+                if done and neighbourhood.wants_a_fresh_start():
+                    break
                 if observer and notify and session.observer_is_due() and not (is_over() or interrupts.is_due):
                     if session.steered:
                         break
@@ -58,12 +97,7 @@ def run_trips(
                     notify()
         finally:
             flow = settle() if done or launch.abandoned else None
-    if launch.abandoned or launch.interruption:
-        interrupts.pending = 0
-        error = launch.interruption or KeyboardInterrupt()
-        if launch.abandoned:
-            error.add_note("Stopped inside a step: arrays are partly updated, and names are as at its start.")
-        raise error
+    running.raise_if_stopped()
     return flow
 
 

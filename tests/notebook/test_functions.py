@@ -16,6 +16,7 @@ import pytest
 
 import stencil_nb
 from stencil_nb.runtime import hooking
+from stencil_nb.runtime.state.private import PrivateCopy
 
 MAGIC = "%%stencil -q -t numba --strict\n"
 SMOOTH = "def smooth(u, k=0.25):\n    'Once.'\n    u[1:-1] += k * (u[2:] - u[:-2])\n    return u\n"
@@ -81,6 +82,16 @@ def test_a_copy_in_another_namespace_uses_that_one(run):
     function = run(MAGIC + "def scale(u):\n    return k * u\nscale", k=2)
     for code in (function.__code__, marshal.loads(marshal.dumps(function.__code__))):
         assert types.FunctionType(code, {"k": 3})(np.ones(2)).tolist() == [3, 3]
+
+
+def test_the_panel_can_copy_one_that_has_a_report(shell, run, monkeypatch):
+    monkeypatch.setattr("stencil_nb.runtime.state.reach.is_installed_module", lambda module: True)
+    run(MAGIC + "def step():\n    u[:] += 1", u=np.zeros(2))
+    run("step()")
+    code = compile("step()", "<cell>", "exec")
+    copied = PrivateCopy(code, shell.user_ns).namespace
+    exec(code, copied)
+    assert (copied["u"][0], shell.user_ns["u"][0]) == (2, 1)
 
 
 def test_it_can_be_pickled(run):

@@ -9,6 +9,7 @@ import numpy as np
 
 from stencil_nb.compile.backends.mirrors import Device, Mirrors, Placement
 from stencil_nb.compile.errors import Span
+from stencil_nb.compile.float_errors import FloatError
 from stencil_nb.compile.ir.nodes import Buffer, Program, Var
 from stencil_nb.compile.schedule.wishes import Wishes
 
@@ -20,7 +21,7 @@ class Request(IntEnum):
     PAUSE = 1
     """Return after this trip of the outermost loop."""
     ABANDON = 2
-    """Return at the next trip of any loop."""
+    """Return at the next trip of any loop, or within a long kernel."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,9 @@ class Launch(Protocol):
 
     def checkpoint(self) -> Callable[[], None]:
         """A function that brings back the present state, apart from the user's own memory."""
+
+    def float_errors(self) -> FloatError:
+        """The signs since the last call. The first, and one after going back, only clear them."""
 
     def scalar(self, variable: Var) -> Any: ...
 

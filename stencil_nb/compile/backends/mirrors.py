@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from stencil_nb.compile.bits import bits_differ
 from stencil_nb.compile.capture.memory import view_at
 from stencil_nb.compile.ir.nodes import Buffer, Shape, memory_order
 
@@ -69,6 +70,8 @@ class Mirror:
         self.dirty = False
         """The device's copy is newer than the host's."""
         self.owners: list[object] = []
+        self._shared_state: list[np.ndarray] | None = None
+        """Where others may write too: each member as the device got it, to tell what it has changed."""
 
     def is_all(self, member: np.ndarray) -> bool:
         same_strides = all(
@@ -81,23 +84,27 @@ class Mirror:
             and member.dtype == self._buffer.dtype
         )
 
-    def _staged(self) -> tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]:
+    def _staged(self, apart: bool) -> tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]:
         """An array to transfer and, unless it is the user's own, each member with its place in that array."""
         buffer, order = self._buffer, memory_order(self._buffer)
         if self.is_all(self._members[0]) or not buffer.size:
-            return self._members[0].reshape(buffer.shape).transpose(order), []
+            whole = self._members[0].reshape(buffer.shape).transpose(order)
+            own = np.empty(whole.shape, whole.dtype) if apart else whole
+            return own, [(whole, own)] * apart
         span = sum((length - 1) * stride for length, stride in zip(buffer.shape, self._strides, strict=True))
         memory = np.zeros(span + buffer.dtype.itemsize, np.uint8)
         shift = memory.ctypes.data - self._address
         places = [(member, view_at(member.ctypes.data + shift, member)) for member in self._members]
         return np.ndarray(buffer.shape, buffer.dtype, memory, 0, self._strides).transpose(order), places
 
-    def contents(self) -> np.ndarray:
+    def contents(self, is_contended: bool = False) -> np.ndarray:
         """What the host holds, shaped as on a device."""
-        staged, places = self._staged()
+        staged, places = self._staged(is_contended)
         for member, place in places:
             place[...] = member
-        return staged
+        self._shared_state = [place.copy() for _, place in places] if is_contended else None
+        # Any byte but zero is true to NumPy, and only 1 is on a device.
+        return np.asarray(staged.view(np.uint8) != 0) if staged.dtype == np.bool else staged
 
     def inspect(self, function: Callable[[Any], Any]) -> Any:
         assert self.device is not None
@@ -107,11 +114,13 @@ class Mirror:
         )
 
     def download(self) -> None:
-        staged, places = self._staged()
+        before = self._shared_state
+        staged, places = self._staged(before is not None)
         assert self.device is not None
         self.device.download(self.data, staged)
-        for member, place in places:
-            member[...] = place
+        for number, (member, place) in enumerate(places):
+            np.copyto(member, place, where=True if before is None else bits_differ(place, before[number]))
+        self._shared_state = before and [place for _, place in places]
         self.dirty = False
 
 
@@ -121,6 +130,8 @@ class Mirrors:
     def __init__(self, transferring: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
         self.transferring = transferring
         self._known: dict[Hashable, Mirror] = {}
+        self.is_contended = False
+        """Another thread or process may write to the arrays that are uploaded next."""
 
     def __bool__(self) -> bool:
         return bool(self._known)
@@ -133,7 +144,7 @@ class Mirrors:
                 self._download(other)
                 self.forget(other)
             with self.transferring():
-                mirror.data = device.upload(mirror.contents())
+                mirror.data = device.upload(mirror.contents(self.is_contended))
             self._add(mirror, placement)
         return self._known[mirror.key]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.names import Names, unmarked
+from stencil_nb.compile.ir.names import ProvisionalNames, unmarked
 
 COMPARISON, BITWISE, SUM, PRODUCT, UNARY, ATOM = range(6)
 _PRECEDENCE = {"+": SUM, "-": SUM, "*": PRODUCT, "/": PRODUCT, "&": BITWISE, "|": BITWISE, "^": BITWISE}
@@ -45,6 +45,11 @@ def as_tuple(items: Iterable[str]) -> str:
     return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
 
 
+def printable(text: str) -> str:
+    """The user's text, fit for one line of a comment."""
+    return "".join(c if c.isprintable() else " " for c in text)
+
+
 def changes_nothing(op: ir.Op) -> bool:
     kind = op.args[-1].dtype.kind
     unchanged_kinds = {"positive": "biufc", "conjugate": "biuf", "absolute": "bu"}
@@ -56,8 +61,9 @@ class Writer(abc.ABC):
 
     comment = "#"
 
-    def __init__(self, reserved: Iterable[str]) -> None:
-        self.names = Names(reserved)
+    def __init__(self, keywords: Iterable[str] = ()) -> None:
+        self.names = ProvisionalNames(keywords, self.comment)
+        """The finished text goes through `names.resolve`."""
         self.lines: list[str] = []
         self.depth = 1
         self._last_spans: list[Span] = []
@@ -90,9 +96,8 @@ class Writer(abc.ABC):
         for span in fresh.values():
             for number, text in enumerate(span.lines()):
                 label = f"line {span.line}:" if number == 0 else " " * len(f"line {span.line}:")
-                printable = "".join(c if c.isprintable() else " " for c in text)
                 # In C, a backslash at the end would take the next line into the comment.
-                self.add(f"{self.comment} {label} {printable}".rstrip("\\ "))
+                self.add(f"{self.comment} {label} {printable(text)}".rstrip("\\ "))
         self._last_spans = list(fresh.values()) or self._last_spans
 
     def name(self, symbol: ir.Symbol) -> str:

@@ -7,7 +7,7 @@ compiled code. Python itself does that arithmetic, so it is exactly Python's.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,6 +94,24 @@ class Tape:
         """Let go of the user's objects: a tape is kept for as long as the process lives."""
         self.values = []
         self._memo.clear()
+
+    def steps_of(self, function: Callable[..., Any], values: list[Any]) -> Iterator[tuple[list[Any], Any]]:
+        """The arguments and the result of each call of this function, in a replay that gave `values`."""
+        for entry, called, args, _ in self._steps:
+            if called is function:
+                yield [values[arg] for arg in args], values[entry]
+
+    def still_holds(self, values: list[Any], besides: Callable[..., Any]) -> bool:
+        """Whether the objects of a replay still give the truths and counts that they gave then."""
+        for entry, function, args, expected in self._steps:
+            then = values[entry]
+            if function is not besides and expected is not _RAISES and type(then) in (bool, int):
+                try:
+                    if function(*(values[arg] for arg in args)) != then:
+                        return False
+                except Exception:
+                    return False
+        return True
 
     def replay(self, roots: Sequence[object]) -> list[Any] | None:
         """Every entry's value for these roots, or None if an assumption fails."""

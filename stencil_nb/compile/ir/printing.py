@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.ir.names import Names
+from stencil_nb.compile.ir.names import ProvisionalNames
 
 INFIX = {
     "add": "+",
@@ -36,16 +36,16 @@ def listing(program: ir.Program) -> str:
     lines = [f"input {printer.declaration(symbol)}" for symbol in program.inputs]
     lines += printer.block(program.body, "")
     lines.append(f"output {', '.join(map(printer.name, program.outputs))}".rstrip())
-    return "\n".join(lines) + "\n"
+    return printer.names.resolve("\n".join(lines) + "\n")
 
 
 class _Printer:
     def __init__(self) -> None:
-        self._names = Names()
+        self.names = ProvisionalNames()
         self._quoted: list[str] = []
 
     def name(self, symbol: ir.Symbol) -> str:
-        return self._names.of(symbol, symbol.name)
+        return self.names.of(symbol, symbol.name)
 
     def declaration(self, symbol: ir.Symbol) -> str:
         shape = str(list(symbol.shape)) if isinstance(symbol, ir.Buffer) else ""

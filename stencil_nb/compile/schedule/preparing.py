@@ -28,6 +28,8 @@ def fits_in_cache(program: ir.Program) -> bool:
 def prepare(program: ir.Program, wishes: Wishes) -> Prepared:
     """Arrays that fit in cache get spares. Larger ones are worth the longer compile of pairs."""
     is_small = fits_in_cache(program)
+    if wishes.has_other_writers:  # Both would copy elements that the program does not write.
+        wishes = replace(wishes, spare=False, pair=False)
     spares: dict[ir.Buffer, ir.Buffer] = {}
     if wishes.spare or (wishes.spare is None and is_small and not wishes.pair):
         program, spares = give_spares(program)

@@ -62,6 +62,8 @@ class Schedule:
         self._fuser, self._wishes = Fuser(program, wishes), wishes
         self._counter = program.loop.counter if program.loop else None
         self._steps: dict[int, list[Step]] = {}
+        self._unlikely: set[Kernel] = set()
+        """The longer versions of a shortened statement. Threads for them would hold up the shortest."""
         self.waves: list[Wave] = []
         self._kin, self._owned = walk.kin(program.body), {part.buffer: part for part in program.owned}
         targets = filter(None, map(walk.target_of, walk.statements(program.body)))
@@ -108,7 +110,8 @@ class Schedule:
                 )
             elif isinstance(step, Kernel) and step not in members:
                 obstacle = wave if isinstance(wave, str) else "it runs on some trips only"
-                self.waves.append(Wave((step,), tuple(step.stages), _lines(step), loop, repeats, 1, obstacle))
+                often = 0 if step in self._unlikely else repeats
+                self.waves.append(Wave((step,), tuple(step.stages), _lines(step), loop, often, 1, obstacle))
 
     def _flatten(self, block: ir.Block, rank: int, points_too: bool) -> Iterator[tuple[Step, bool]]:
         """The steps of a block and of its branches, each with whether every trip takes it."""
@@ -117,7 +120,10 @@ class Schedule:
             yield step, True
             if isinstance(step, ir.If):
                 for branch in (step.then, step.otherwise):
-                    yield from ((inner, False) for inner, _ in self._flatten(branch, rank, points_too))
+                    inside = [inner for inner, _ in self._flatten(branch, rank, points_too)]
+                    if step.is_short_cut and branch is step.otherwise:
+                        self._unlikely.update(inner for inner in inside if isinstance(inner, Kernel))
+                    yield from ((inner, False) for inner in inside)
 
     def _wave(
         self, found: list[tuple[Step, bool]], loop: ir.Loop, repeats: float, trips: int | None
@@ -137,7 +143,7 @@ class Schedule:
         certain = [step for step, always in found if always and isinstance(step, Kernel)]
         seldom = frozenset(s for kernel in members if kernel not in certain for s in kernel.stages)
         if not any(stage.statement.shape for kernel in certain for stage in kernel.stages):
-            seldom = frozenset()
+            seldom = frozenset(s for kernel in members if kernel in self._unlikely for s in kernel.stages)
         return Wave(tuple(members), tuple(joined.stages), _lines(joined), loop, repeats, trips, "", seldom)
 
     def _obstacle(self, statement: ir.Statement) -> str | None:

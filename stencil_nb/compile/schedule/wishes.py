@@ -29,6 +29,8 @@ class Wishes:
     halo: int | None = None
     """On ranks: the trips between two exchanges."""
     overlap: bool | None = None
+    has_other_writers: bool = False
+    """Not a setting: another thread or process may write to the arrays meanwhile."""
 
 
 def parse_wishes(text: str) -> Wishes:

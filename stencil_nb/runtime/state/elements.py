@@ -4,6 +4,7 @@ import operator
 
 import numpy as np
 
+from stencil_nb.compile.bits import bits_differ, words
 from stencil_nb.runtime.state.pages import parts_in_use
 
 _is_not = np.frompyfunc(operator.is_not, 2, 1)
@@ -22,7 +23,7 @@ def write_changes(target: np.ndarray, new: np.ndarray, old: np.ndarray) -> None:
 def copy_into_zeros(target: np.ndarray, array: np.ndarray) -> None:
     """The target's pages stay untouched where the array is zero."""
     for part in parts_in_use(array):
-        if _words(array[part]).any():
+        if words(array[part]).any():
             target[part] = array[part]
 
 
@@ -38,18 +39,8 @@ def sparse_copy(array: np.ndarray) -> np.ndarray:
     return made
 
 
-def _words(array: np.ndarray) -> np.ndarray:
-    """The bits of each element, along a new last axis."""
-    size = next(size for size in (8, 4, 2, 1) if array.itemsize % size == 0)
-    return array[..., None].view(f"u{size}")
-
-
 def _differs(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """By bits or by identity, so that NaN equals itself and -0.0 is not 0.0."""
+    """By bits, or for objects by identity."""
     if one.dtype.hasobject or not one.itemsize:
         return np.asarray(_is_not(one, other) if one.dtype == object else one != other, bool)
-    words, others = _words(one), _words(other)
-    changed = np.zeros_like(one, bool)
-    for k in range(words.shape[-1]):
-        changed |= words[..., k] != others[..., k]
-    return changed
+    return bits_differ(one, other)

@@ -18,6 +18,7 @@ from stencil_nb.compile.capture import source
 from stencil_nb.compile.capture.memory import is_cupy
 from stencil_nb.compile.capture.world import MISSING, fetch
 from stencil_nb.runtime.array_work import is_users
+from stencil_nb.runtime.report import Report
 
 RANDOM = (np.random.BitGenerator, np.random.RandomState, random.Random)
 _FIXED = (numbers.Number, np.generic, str, bytes, range, slice, enum.Enum, np.dtype, np.ufunc, types.NoneType)
@@ -123,7 +124,7 @@ class Reach:
         self._use(scope, sorted(names), "")
 
     def _visit(self, path: str, value: Any) -> None:
-        if id(value) not in self.found and not isinstance(value, _FIXED):
+        if id(value) not in self.found and not isinstance(value, (*_FIXED, Report)):
             parts = self._parts(path, value)
             if parts is not None:
                 self.found[id(value)] = path, value

@@ -14,7 +14,7 @@ import numpy as np
 
 from stencil_nb.compile.capture import source
 from stencil_nb.compile.capture.ownership import is_private
-from stencil_nb.runtime.array_work import is_users
+from stencil_nb.runtime.bystanders import is_users_callback
 from stencil_nb.runtime.state.reach import Reach, is_ours
 
 _ALL_OF_THEM = compile("held", "<others>", "eval")
@@ -29,7 +29,7 @@ class Others:
 
     def __init__(self) -> None:
         held: list[Any] = [
-            handler for handler in map(signal.getsignal, signal.valid_signals()) if _is_users(handler)
+            handler for handler in map(signal.getsignal, signal.valid_signals()) if is_users_callback(handler)
         ]
         threads = {thread.ident: thread for thread in threading.enumerate()}
         for ident, innermost in sys._current_frames().items():
@@ -50,17 +50,12 @@ class Others:
         return self._reach.stored if id(scope) in self._reach.scopes else set()
 
 
-def _is_users(handler: Any) -> bool:
-    return is_users(getattr(handler, "__func__", getattr(handler, "func", handler)))
-
-
 def _held_by(thread: threading.Thread | None, innermost: types.FrameType) -> list[Any]:
     """A timer has yet to enter its function, and a thread's target may be a library's, such as `u.fill`."""
     held = []
     for names in ("function", "args", "kwargs"), ("_target", "_args", "_kwargs"):
         function, *arguments = (getattr(thread, name, None) for name in names)
-        owner = getattr(function, "__self__", None)
-        if _is_users(function) or isinstance(owner, np.ndarray | list | dict) or function is np.copyto:
+        if is_users_callback(function):
             held += [function, *arguments]
     for frame, _ in traceback.walk_stack(innermost):
         code = frame.f_code

@@ -20,7 +20,7 @@ from stencil_nb.compile.backends.writing import (
     infix,
 )
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.ir.names import ProvisionalNames, unmarked
+from stencil_nb.compile.ir.names import unmarked
 from stencil_nb.compile.ir.overlap import reach
 from stencil_nb.compile.ir.printing import INFIX, signed_sum
 from stencil_nb.compile.schedule.grids import NEAR
@@ -57,8 +57,7 @@ class Code(Writer):
     comment = "//"
 
     def __init__(self) -> None:
-        super().__init__(())
-        self.names: ProvisionalNames = ProvisionalNames(KEYWORDS, self.comment)
+        super().__init__(KEYWORDS)
         self.parameters: dict[Hashable, tuple[str, str]] = {}
         """The type and the name of each."""
         self.sizes: dict[Hashable, int] = {}

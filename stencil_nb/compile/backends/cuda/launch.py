@@ -20,6 +20,7 @@ from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement
 from stencil_nb.compile.backends.pace import Pace
 from stencil_nb.compile.capture.memory import Descriptor
 from stencil_nb.compile.errors import OutOfDeviceMemory
+from stencil_nb.compile.float_errors import FinitenessWatch, FloatError, count_not_finite
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.cost import block_work
 
@@ -65,6 +66,8 @@ class Launch:
         self._changing: list[Memory] = []
         """The inputs that may be written."""
         self._to_mark: list[Mirror] = []
+        self._finiteness, self._inputs = FinitenessWatch(), arrays
+        self._copies: dict[ir.Buffer, Memory] = {}
         on_device = self._program.on_device
         self._hardware.receive([m for placement in arrays.values() for m in placement.members if on_device])
         # The copies of other arrays may be in the way of a first try.
@@ -94,6 +97,7 @@ class Launch:
             self._gather(arrays)
             return True
         self._own, self._arrays, self._changing, self._to_mark = {}, {}, [], []
+        self._copies = {}
         self._mirrors.release()
         return False
 
@@ -108,6 +112,7 @@ class Launch:
     def _use_a_copy(self, buffer: ir.Buffer, placement: Placement) -> None:
         if buffer in self._program.inputs:
             mirror = self._mirrors.of(self._hardware, buffer, placement)
+            self._copies[buffer] = mirror.data
             self._values[buffer], self._arrays[mirror.data.address] = (
                 mirror.data.address,
                 placement.members[0],
@@ -203,7 +208,8 @@ class Launch:
             mirror.dirty = True
 
     def checkpoint(self) -> Callable[[], None]:
-        hardware, values, moves, ended = self._hardware, dict(self._values), self._moves, self.ended
+        hardware, values, moves = self._hardware, dict(self._values), self._moves
+        ended, stored = self.ended, self.stored
         lasting = [*self._program.outputs, *(symbol for move in moves for symbol in move)]
         held = {values.get(symbol) for symbol in lasting if isinstance(symbol, ir.Buffer)}
         # Before the first trip, no memory of ours holds anything.
@@ -220,12 +226,28 @@ class Launch:
             hardware.copy(copy.address, memory.address, memory.size)
 
         def restore() -> None:
-            self._values, self._moves, self.ended = values, moves, ended
+            self._values, self._moves, self.ended, self.stored = values, moves, ended, stored
             self.abandoned = self.failed = False
             for memory, copy in saved:
                 hardware.copy(memory.address, copy.address, memory.size)
 
         return restore
+
+    def float_errors(self) -> FloatError:
+        values, program = self._values, self._program
+        scalars = [values.get(s, 0) for s in {*program.inputs, *program.outputs} if isinstance(s, ir.Var)]
+        counts = list(map(count_not_finite, scalars))
+        if program.on_device:
+            counts += [count_not_finite(m) for place in self._inputs.values() for m in place.members]
+        held = {memory.address: (buffer, memory) for buffer, memory in self._copies.items()}
+        if values[PHASE] == FINISHED:  # Our own memory holds garbage until a trip has stored to it.
+            for buffer in (*(source for _, source in self._moves), *(program.outputs if self.stored else ())):
+                if isinstance(buffer, ir.Buffer) and values.get(buffer) in self._own:
+                    held[values[buffer]] = buffer, self._own[values[buffer]]
+        for buffer, memory in held.values():
+            if buffer.dtype.kind in "fc" and buffer.size:
+                counts.append(self._hardware.inspect(memory, (buffer.size,), buffer.dtype, count_not_finite))
+        return self._finiteness.errors(counts)
 
     def scalar(self, variable: ir.Var) -> Any:
         return self._values.get(variable, 0)

@@ -97,7 +97,7 @@ class Launch:
         self._launch = RankLaunch(
             executable.rank, scalars, arrays | {b: self._inputs[b]._slab for b in spread}
         )
-        self.scalar = self._launch.native.scalar
+        self.scalar, self.float_errors = self._launch.native.scalar, self._launch.native.float_errors
         self._look()
 
     def _look(self) -> None:

@@ -18,6 +18,7 @@ from stencil_nb.compile.backends.mpi.slab import stored_axis
 from stencil_nb.compile.backends.numba import executable as on_threads
 from stencil_nb.compile.backends.numba.launch import Launch as ThreadsLaunch
 from stencil_nb.compile.backends.pace import Pace
+from stencil_nb.compile.float_errors import NO_ERROR, FloatError
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.cost import block_work
 from stencil_nb.compile.schedule.wishes import Wishes
@@ -108,6 +109,7 @@ class Launch:
             if variable in executable.ends
         }
         self._memories: dict[int, int] = {}
+        self._float_errors = NO_ERROR
         self._arrays: dict[int, np.ndarray] = {}
         self._changing: list[Mirror] = []
         slabs: dict[int, Handle] = {}
@@ -147,6 +149,8 @@ class Launch:
         executable.kernels_of_ranks = tuple(each.kernels for each in states)
         self.ended, self.stored = state.ended, all(each.stored for each in states)
         self.abandoned = self.failed = state.failed
+        for each in states:
+            self._float_errors |= each.float_errors
         self._scalars, self._memories = self._scalars | state.scalars, state.memories
         for mirror in self._changing:
             self._link.mark_changed(mirror)
@@ -162,6 +166,10 @@ class Launch:
             self.abandoned = self.failed = False
 
         return restore
+
+    def float_errors(self) -> FloatError:
+        errors, self._float_errors = self._float_errors, NO_ERROR
+        return errors
 
     def scalar(self, variable: ir.Var) -> Any:
         return self._scalars.get(self._position(variable), 0)

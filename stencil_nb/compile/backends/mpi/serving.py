@@ -9,6 +9,7 @@ import numpy as np
 
 from stencil_nb.compile.backends import KernelSummary
 from stencil_nb.compile.backends.mpi.slab import Slab
+from stencil_nb.compile.float_errors import FloatError
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule.wishes import Wishes
 
@@ -27,6 +28,7 @@ class State:
     ended: bool
     failed: bool
     stored: bool
+    float_errors: FloatError
     scalars: dict[int, Any]
     memories: dict[int, int]
     """For each buffer: the position of the input that it names, or else an address, negated."""
@@ -86,7 +88,8 @@ def advance(number: int, counters: range, final: bool) -> State:
             memories[ends.index(symbol)] = (
                 ends.index(source) if source else -launch.memory(symbol).ctypes.data
             )
-    return State(trips, native.ended, native.failed, native.stored, scalars, memories, executable.kernels)
+    status = native.ended, native.failed, native.stored, native.float_errors()
+    return State(trips, *status, scalars, memories, executable.kernels)
 
 
 def keep_result(number: int, launched: int, position: int) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stencil_nb.compile.backends.numba.support import NAMES, VECTORISED
+from stencil_nb.compile.backends.numba.support import VECTORISED
 from stencil_nb.compile.backends.numba.support.arithmetic import ON_FLOATS, ON_INTEGERS
 from stencil_nb.compile.backends.writing import (
     ATOM,
@@ -33,9 +33,6 @@ def struct_code(dtype: np.dtype) -> str:
 
 
 class Code(Writer):
-    def __init__(self, reserved: str) -> None:
-        super().__init__([*NAMES, "range", "min", "complex", *reserved.split()])
-
     def constant(self, constant: ir.Const) -> Text:
         return _constant(constant)
 

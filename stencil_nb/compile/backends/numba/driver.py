@@ -18,6 +18,7 @@ from stencil_nb.compile.backends.numba.support.layout import Team
 from stencil_nb.compile.backends.writing import as_tuple
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.names import unmarked
 from stencil_nb.compile.ir.printing import signed_sum
 from stencil_nb.compile.schedule.fuse import Kernel
 from stencil_nb.compile.schedule.lines import MAX_DISTANCE
@@ -29,6 +30,8 @@ from stencil_nb.compile.schedule.wishes import Wishes
 ABANDONED = ir.Var("abandoned", ir.BOOL)
 FINAL_AT = ir.Var("final_at", ir.INT)
 SCRATCH = ir.Var("scratch", ir.INT)
+_ONE_WRITER = f"if thread == 0 and not team[{Team.TORN}]"
+"""After a kernel has been cut short, its results must not spread."""
 _MEETINGS_IN_A_WAVE = 0.3
 """For each launch: two or three phases, shared among the trips of a sweep."""
 
@@ -58,11 +61,11 @@ class Driver:
     def __init__(self, program: ir.Program, wishes: Wishes) -> None:
         prepared = prepare(program, wishes)
         self.program = program = prepared.program
-        self.schedule, self.spares, self._simd = prepared.schedule, prepared.spares, wishes.simd
+        self.schedule, self.spares, self._wishes = prepared.schedule, prepared.spares, wishes
         self._in_waves = {
             kernel for wave in self.schedule.waves if not wave.obstacle for kernel in wave.kernels
         }
-        self._code = code = Code("drive me team thread state results shared")
+        self._code = code = Code()
         self.kernels: list[KernelSource] = []
         self.element_statements: list[ir.Assign] = []
         self.state: dict[Hashable, str] = {}
@@ -106,7 +109,7 @@ class Driver:
             "def drive(me: Table, team: Table, thread: int64, state: Table, results: Table, shared: Table):"
         ]
         head.append(f'    {as_tuple(self.state.values())} = read(state, 0, "{layout}")')
-        self.source = "\n".join([*head, *code.lines, ""])
+        self.source = code.names.resolve("\n".join([*head, *code.lines, ""]))
 
     @property
     def _used(self) -> set[ir.Symbol]:
@@ -227,7 +230,7 @@ class Driver:
                 code.quote(spans)
                 with (
                     self._touching(True),
-                    contextlib.nullcontext() if self._sharing else code.under("if thread == 0"),
+                    contextlib.nullcontext() if self._sharing else code.under(_ONE_WRITER),
                 ):
                     code.add(f"{self._element(target)} = {self._value(value)}")
             case ir.Check(condition):
@@ -282,7 +285,7 @@ class Driver:
         self.most_shared = max(self.most_shared, len(sharing))
         code.add("settle(me)")
         self._sharing = sharing
-        with code.under("if thread == 0"):
+        with code.under(_ONE_WRITER):
             self._inner(loop)
             code.add(f"write(shared, {as_tuple(self._names(sharing))})")
         self._sharing = None
@@ -320,7 +323,7 @@ class Driver:
         for first in range(0, len(kernel.stages), STAGES_PER_FUNCTION):
             stages = kernel.stages[first:][:STAGES_PER_FUNCTION]
             name = code.names.fresh(f"kernel_at_line_{stages[0].statement.spans[-1].line}")
-            source = KernelSource(kernel, stages, name, outputs, self._simd)
+            source = KernelSource(kernel, stages, unmarked(name), outputs, self._wishes)
             sources.append(source)
             arguments = [SCRATCH if symbol in kernel.folded else symbol for symbol in source.arguments]
             self._take(*source.partials.values(), *{SCRATCH}.intersection(arguments))
@@ -397,7 +400,8 @@ class Driver:
             if ends:
                 with code.under(f"if {' or '.join(ends)}"):
                     code.add("break")
-            if not outermost and not (self._sharing and loop.extent):
+            is_one_row = loop.extent and not any(isinstance(s, ir.Loop) for s in walk.statements(loop.body))
+            if not outermost and not (self._sharing and is_one_row):
                 asked = "request_now(me)" if self._sharing else "request(me)"
                 self._abandon_if(f"{asked} == {Request.ABANDON.value}")
             self._move([(carry.symbol, carry.following) for carry in loop.carries])

@@ -18,6 +18,7 @@ from stencil_nb.compile.backends.numba.plans import Plans
 from stencil_nb.compile.backends.numba.tables import Function
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.cost import block_work
 from stencil_nb.compile.schedule.wishes import Wishes
 from stencil_nb.compile.schedule.zones import Tiling
 
@@ -64,16 +65,18 @@ class Executable:
 
         self.plans = plans = Plans(driver, functions, threads, wishes, (jit.fingerprint(sources), fast_math))
         self.threads = plans.crew.threads
-        is_long = program.loop and (
-            plans.step * _FEWEST_TRIPS_IN_CALLER > _WORK_PER_CALL
-            or any(isinstance(s, ir.Loop) for s in walk.statements(program.loop.body))
+        step, trips = (program.loop.body, _FEWEST_TRIPS_IN_CALLER) if program.loop else (program.body, 1)
+        inner = [statement for statement in walk.statements(step) if isinstance(statement, ir.Loop)]
+        is_long = max(plans.step, block_work(step)) * trips > _WORK_PER_CALL or any(
+            program.loop or not loop.extent for loop in inner
         )
         self.runs_in_caller = self.threads == 1 and not is_long
 
         self.spare_bytes = sum(scratch.pages_for(buffer.nbytes) for buffer in driver.spares)
         self.fixed: dict[Hashable, Any] = dict.fromkeys(driver.state, 0) | driver.constants
         made = {s.buffer for s in walk.statements(program.body) if isinstance(s, ir.Allocate)}
-        made.update(*(kernel.partials.values() for kernel in driver.kernels))
+        self.partials = {buffer for kernel in driver.kernels for buffer in kernel.partials.values()}
+        made |= self.partials
         made -= {key.buffer for key in driver.state if isinstance(key, Storage)}
         made -= {buffer for wave in waves for buffer in wave.folded if buffer not in program.outputs}
         self.storage = {

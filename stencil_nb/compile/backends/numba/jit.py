@@ -20,7 +20,7 @@ from numba.core import compiler
 from numba.core.registry import cpu_target
 
 from stencil_nb.compile.backends.numba import support
-from stencil_nb.compile.backends.numba.support import layout
+from stencil_nb.compile.backends.numba.support import grids, layout
 from stencil_nb.compile.cache import cached
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.exclusion import one_at_a_time, uninterrupted
@@ -132,14 +132,13 @@ def _compile(name: str, text: str, fast_math: bool, function: str) -> tuple[Any,
     vars(module).update(support.NAMES)
     exec(compile(text, "<stencil_nb numba>", "exec", dont_inherit=True), vars(module))
     python = getattr(module, function)
-    signature = numba.none(
-        *(parameter.annotation for parameter in inspect.signature(python).parameters.values())
-    )
+    kinds = [parameter.annotation for parameter in inspect.signature(python).parameters.values()]
+    takes_buffers = any(isinstance(kind, grids.Memory) for kind in kinds)
     sys.modules[name] = module
     try:
         dispatcher = numba.njit(
-            signature,
-            pipeline_class=_NoAlias if "Memory(" in text else compiler.Compiler,
+            numba.none(*kinds),
+            pipeline_class=_NoAlias if takes_buffers else compiler.Compiler,
             error_model="numpy",
             fastmath=fast_math and _FAST_MATH,
             no_cpython_wrapper=True,

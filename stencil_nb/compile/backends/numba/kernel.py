@@ -14,6 +14,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.schedule.fuse import Kernel
 from stencil_nb.compile.schedule.stages import MARCH, SUM_BLOCK, Stage
+from stencil_nb.compile.schedule.wishes import Wishes
 
 STAGES_PER_FUNCTION = 16
 """Numba's compile time grows faster than the length of a function."""
@@ -21,7 +22,7 @@ STAGES_PER_FUNCTION = 16
 
 class KernelSource:
     def __init__(
-        self, kernel: Kernel, stages: list[Stage], name: str, visible: Collection[ir.Symbol], simd: bool
+        self, kernel: Kernel, stages: list[Stage], name: str, visible: Collection[ir.Symbol], wishes: Wishes
     ) -> None:
         self.kernel, self.stages, self.name = kernel, stages, name
         self.sizes: list[int] = []
@@ -38,17 +39,17 @@ class KernelSource:
         self.arguments: list[ir.Symbol] = [*used, *self.partials.values()]
         self.shown = [buffer for buffer in kernel.folded if buffer in visible and buffer in used]
         """The folded temporaries that the final trip also stores whole."""
-        self.code = code = Code("task sizes part stage start stop left right front i j k")
+        self.code = code = Code()
         for symbol in self.arguments:
             code.name(symbol)
         code.add("stage = task[0]")
         code.add('start, stop, left, right, front = read(part, 0, "qqqqq")')
         for number, stage in enumerate(stages):
             with code.under(f"{'elif' if number else 'if'} stage == {number}"):
-                Nest(code, kernel, stage, self.sizes, self.partials, simd).write()
+                Nest(code, kernel, stage, self.sizes, self.partials, wishes).write()
         formals = ["task: Table", "sizes: Table", "part: Table", *map(self._formal, self.arguments)]
-        self.source = "\n".join(
-            [f"def {name}(", *(f"    {formal}," for formal in formals), "):", *code.lines, ""]
+        self.source = code.names.resolve(
+            "\n".join([f"def {name}(", *(f"    {formal}," for formal in formals), "):", *code.lines, ""])
         )
 
     def _formal(self, symbol: ir.Symbol) -> str:

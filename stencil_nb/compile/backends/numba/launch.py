@@ -12,12 +12,13 @@ import numpy as np
 
 from stencil_nb.compile.backends import Request
 from stencil_nb.compile.backends.mirrors import Placement
-from stencil_nb.compile.backends.numba import scratch, workers
+from stencil_nb.compile.backends.numba import scratch, sticky_flags, workers
 from stencil_nb.compile.backends.numba.driver import ABANDONED, FINAL_AT, SCRATCH
 from stencil_nb.compile.backends.numba.scratch import PAGE
 from stencil_nb.compile.backends.numba.support.layout import Member, Team
 from stencil_nb.compile.backends.numba.tables import Tables
 from stencil_nb.compile.errors import OutOfThreads
+from stencil_nb.compile.float_errors import FloatError
 from stencil_nb.compile.ir import nodes as ir
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ class Launch:
             self._values[buffer] = self._hold(members[0]) + distance
         for key, layout in executable.storage.items():
             array = np.ndarray(*layout)
+            if key in executable.partials:  # A reduction that is cut short still gives a possible value.
+                array.fill(0)
             self._values[key] = self._hold(array)
             self._own[self._values[key]] = array
         # Rings line up with the largest array, which the allocator has put on a multiple of 16 bytes.
@@ -60,6 +63,7 @@ class Launch:
                 raise
             self._in_caller = True
         self._is_first = True
+        self._flags: set[int] = set()
         self._loop = executable.program.loop
         self._moves = [(carry.symbol, carry.initial) for carry in self._loop.carries] if self._loop else []
 
@@ -82,13 +86,14 @@ class Launch:
         tables = executable.plans.tables(trial)
         with self._spares_at(self._scratch.address):
             start = time.perf_counter()
-            results, requested = self._drive(tables, request)
+            results, requested, is_torn = self._drive(tables, request)
             seconds = time.perf_counter() - start
             values.update(zip(executable.driver.results, results, strict=True))
-        self.abandoned = values[ABANDONED]
+        self.abandoned = values[ABANDONED] or is_torn
         self.failed = self.abandoned and requested < Request.ABANDON
         if loop is None:
-            return int(not self.abandoned)
+            self.stored = not self.abandoned
+            return int(self.stored)
         self.ended = loop.proceed is not None and not values[loop.proceed] and not self.abandoned
         self.stored = FINAL_AT not in executable.driver.state or values[loop.counter] == values[FINAL_AT]
         trips = int(values[loop.counter] - counters.start) // counters.step + (not self.abandoned)
@@ -110,8 +115,10 @@ class Launch:
             if values[buffer] != home:
                 values[buffer] = ctypes.memmove(home, values[buffer], buffer.nbytes)
 
-    def _drive(self, tables: list[Tables], request: Callable[[], Request]) -> tuple[tuple[Any, ...], int]:
-        """The driver's results, and the last request that it was given."""
+    def _drive(
+        self, tables: list[Tables], request: Callable[[], Request]
+    ) -> tuple[tuple[Any, ...], int, bool]:
+        """The driver's results, the last request that it was given, and whether that cut a kernel short."""
         executable, values, threads = self._executable, self._values, self._executable.threads
         for each in tables:
             values.update(each.launches)
@@ -138,6 +145,7 @@ class Launch:
         def share(thread: int) -> None:
             me = Team.CELLS + thread * member
             cells[me + Member.TEAM], cells[me + Member.NUMBER] = base, thread
+            sticky_flags.clear()
             executable.drive(
                 base + returned,
                 base + returned + 8,
@@ -148,6 +156,7 @@ class Launch:
                 base + results,
                 base + shared,
             )
+            self._flags.add(sticky_flags.read())
 
         def ask(wish: Request | None = None) -> None:
             cells[Team.REQUEST] = max(cells[Team.REQUEST], wish or request())
@@ -161,10 +170,11 @@ class Launch:
             if not cells[Team.WRITTEN]:
                 raise
             self.interruption = error
-        return np.frombuffer(memoryview(cells), executable.results, 1, results).item(), cells[Team.REQUEST]
+        written = np.frombuffer(memoryview(cells), executable.results, 1, results).item()
+        return written, cells[Team.REQUEST], bool(cells[Team.TORN])
 
     def checkpoint(self) -> Callable[[], None]:
-        values, moves, ended = dict(self._values), self._moves, self.ended
+        values, moves, ended, stored = dict(self._values), self._moves, self.ended, self.stored
         held = {values[symbol] for symbol in self._executable.driver.results if isinstance(symbol, ir.Buffer)}
         # Before the first trip, no memory of ours holds anything.
         saved = [
@@ -174,12 +184,18 @@ class Launch:
         ]
 
         def restore() -> None:
-            self._values, self._moves, self.ended = values, moves, ended
+            self._values, self._moves, self.ended, self.stored = values, moves, ended, stored
             self.abandoned = self.failed = False
             for array, contents in saved:
                 array[...] = contents
 
         return restore
+
+    def float_errors(self) -> FloatError:
+        flags = 0
+        while self._flags:
+            flags |= self._flags.pop()
+        return sticky_flags.errors_in(flags)
 
     def scalar(self, variable: ir.Var) -> Any:
         return self._values[variable]

@@ -9,9 +9,11 @@ from stencil_nb.compile.backends.numba.elements import LARGEST_LITERAL_STEP, Ele
 from stencil_nb.compile.backends.numba.folding import Fold
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.footprint import masked_store
 from stencil_nb.compile.ir.printing import signed_sum
 from stencil_nb.compile.schedule.fuse import Kernel
 from stencil_nb.compile.schedule.stages import ACROSS, MARCH, SUM_BLOCK, Stage
+from stencil_nb.compile.schedule.wishes import Wishes
 
 
 def _stores_rows(statement: ir.Assign) -> bool:
@@ -28,10 +30,10 @@ class Nest:
         stage: Stage,
         sizes: list[int],
         partials: Mapping[ir.Var, ir.Buffer],
-        simd: bool,
+        wishes: Wishes,
     ) -> None:
         self._code, self._kernel, self._stage = code, kernel, stage
-        self._partials, self._simd = partials, simd
+        self._partials, self._simd, self._has_other_writers = partials, wishes.simd, wishes.has_other_writers
         self._elements = Elements(code, kernel, stage, sizes)
         self._axes = self._elements.axes
 
@@ -58,10 +60,19 @@ class Nest:
         )
         with self._loops(range(last - aligns)), rows:
             with self._where_due():
-                value = self._code.expression(statement.value, self._elements.element)
-                self._code.add(f"{self._elements.element(statement.target)} = {value}")
+                self._store(statement)
             if self._axes and not self._stage.is_at_points:
                 self._code.add("vector_by_vector()" if self._simd else "one_by_one()")
+
+    def _store(self, statement: ir.Assign) -> None:
+        """Storing an old value again is faster than a masked store, but could undo another thread's write."""
+        code, element, value = self._code, self._elements.element, statement.value
+        with contextlib.ExitStack() as stack:
+            if self._has_other_writers and (masked := masked_store(statement)):
+                stack.enter_context(code.under(f"if {code.expression(masked[0], element)}"))
+                value = masked[1]
+            text = code.expression(value, element)
+            code.add(f"{element(statement.target)} = {text}")
 
     def _where_due(self) -> contextlib.AbstractContextManager[None]:
         tests = [

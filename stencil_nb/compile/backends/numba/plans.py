@@ -7,6 +7,8 @@ from stencil_nb.compile.backends.numba.driver import Driver
 from stencil_nb.compile.backends.numba.scratch import rounded_up
 from stencil_nb.compile.backends.numba.tables import Crew, Function, Tables, record_cells
 from stencil_nb.compile.backends.numba.tuning import Tuner
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import work
 from stencil_nb.compile.schedule.describing import describe
 from stencil_nb.compile.schedule.fuse import Kernel
@@ -25,6 +27,15 @@ _WORK_PER_TRIAL = 100_000_000
 _WORK_PER_TRIP = 200
 
 
+def _may_branch_on_an_element(program: ir.Program) -> bool:
+    statements = list(walk.statements(program.body))
+    scalar = [s for s in statements if not isinstance(s, ir.Assign | ir.Reduce)]
+    return any(walk.loads(*walk.operands(s)) for s in scalar) and any(
+        isinstance(s, ir.If | ir.Check) or (isinstance(s, ir.Loop) and (s.proceed or s is not program.loop))
+        for s in scalar
+    )
+
+
 class Plans:
     """Only the wave that does the most work is tuned. A step's time would say little about the others."""
 
@@ -39,6 +50,8 @@ class Plans:
         """The work in one trip of the outermost loop."""
         least = max(math.ceil(WORK_PER_MEETING * (driver.meetings or 1)), 0 if is_loop else WORK_PER_WAKING)
         threads = min(threads, self.step // least)
+        if wishes.has_other_writers and _may_branch_on_an_element(driver.program):
+            threads = 1  # Each would read it for itself, and they could part ways and wait for ever.
         candidates = {}
         for wave, amount in works.items():
             # Threads that are there already pay sooner, and more so if they meet only once in a sweep.

@@ -12,11 +12,15 @@ from stencil_nb.compile.backends.numba.kernel import KernelSource
 from stencil_nb.compile.backends.numba.scratch import PAGE, rounded_up
 from stencil_nb.compile.backends.numba.support import layout
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.cost import work
 from stencil_nb.compile.schedule.jobs import EVERYTHING, Job, Zone, plan_sweep
-from stencil_nb.compile.schedule.stages import ACROSS, MARCH
+from stencil_nb.compile.schedule.stages import ACROSS, MARCH, SUM_BLOCK, Stage
 from stencil_nb.compile.schedule.waves import Wave
 from stencil_nb.compile.schedule.windows import CACHE_LINE, Copy, Store, Window
 from stencil_nb.compile.schedule.zones import Run, Tiling, neighbours_of
+
+_WORK_PER_LOOK = 200_000_000
+"""In additions: some tens of milliseconds."""
 
 
 @dataclass(frozen=True)
@@ -62,9 +66,8 @@ class Tables:
                     most_jobs = max(most_jobs, encoded[layout.Zone.JOBS])
             self.scratch_bytes = end + part + 3 * 8 * most_jobs
             shares.append(self._keep(cells))
-        sweep = self._keep(
-            [tiling.depth, len(functions), not wave.obstacle, len(plan.phases[0]), plan.calm_phases, *shares]
-        )
+        head = [tiling.depth, len(functions), not wave.obstacle, len(plan.phases[0]), plan.calm_phases]
+        sweep = self._keep([*head, tiling.depth * wave.span == 1, *shares])
         self.queue_cells = tiling.depth * len(functions) * crew.record_cells
         self.launches = {
             f.source: self._keep([sweep, index, record_cells(f.source)]) for index, f in enumerate(functions)
@@ -111,7 +114,7 @@ class Tables:
             number for run in (job.runs[MARCH], across) for number in (run.low, run.high, run.due, run.pace)
         ]
         for task in tasks:
-            cells = [*head, *runs, columns, len(rings), *itertools.chain(*rings), *task]
+            cells = [*head, *runs, columns, _most_planes(stage), len(rings), *itertools.chain(*rings), *task]
             yield [1 + len(cells), *cells]
 
     def _start(self, store: Store) -> int:
@@ -177,6 +180,13 @@ class Tables:
                 *far,
                 far[ACROSS] * copy.follows_tile,
             ]
+
+
+def _most_planes(stage: Stage) -> int:
+    if stage.is_at_points:
+        return EVERYTHING
+    planes = 1 + _WORK_PER_LOOK * stage.tracks[MARCH].count // max(work(stage.statement), 1)
+    return rounded_up(planes, SUM_BLOCK) if stage.is_blocked else planes
 
 
 def record_cells(source: KernelSource) -> int:

@@ -104,9 +104,25 @@ class Blocks:
             )
         self.unpack(results, repeated)
 
+    def _short_cut(self, branch: ir.If, state: list[ir.Symbol], after: Live) -> None:
+        """Each side is a loop of one trip or none, since XLA copies the arrays that a `cond` writes."""
+        code, names, condition = self._code, self.names(state), self._stores.scalar(branch.condition)
+        for block, trips in ((branch.then, "1, 0"), (branch.otherwise, "0, 1")):
+            name = code.names.fresh("one_length")
+            code.lines.append("")
+            with code.under(f"def {name}({', '.join(['_', *names])})"):
+                self.add(block, after.union(state))
+                code.add(f"return {as_tuple(names)}")
+            code.lines.append("")
+            self.unpack(state, f"for_loop({name}, 0, jnp.where({condition}, {trips}), 1, {as_tuple(names)})")
+
     def _branch(self, branch: ir.If, after: Live) -> None:
         code, written = self._code, walk.written((branch,))
-        taken = self.names(self.in_order(liveness.live_before(branch, after) & written))
+        state = liveness.live_before(branch, after) & written
+        if branch.is_short_cut and self._lengths is None and after & written <= state:
+            self._short_cut(branch, self.in_order(state), after)
+            return
+        taken = self.names(self.in_order(state))
         results = self.in_order(after & written)
         sides = code.names.fresh("then"), code.names.fresh("otherwise")
         code.lines.append("")

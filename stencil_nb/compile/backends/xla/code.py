@@ -31,7 +31,6 @@ SUPPORT = {
 }
 """The functions that generated code may call, by their modules in `support`."""
 _ALWAYS_OURS = ("cosh", "floor_divide", "fmod", "host_allows", "remainder", "sign", "sinh")
-_RESERVED = "jnp lax advance run start stop state given final unroll rounded _"
 
 
 def type_name(dtype: np.dtype) -> str:
@@ -40,7 +39,7 @@ def type_name(dtype: np.dtype) -> str:
 
 class Code(Writer):
     def __init__(self, tracked: set[ir.Buffer], patterns: Patterns, fast_math: bool) -> None:
-        super().__init__(" ".join([_RESERVED, *SUPPORT.values()]).split())
+        super().__init__()
         self.tracked, self.patterns, self._is_exact = set(tracked), patterns, not fast_math
 
     def take_arguments(self, given: list[ir.Symbol]) -> list[ir.Symbol]:

@@ -20,6 +20,7 @@ from stencil_nb.compile.backends.xla.rounding import ZERO
 from stencil_nb.compile.backends.xla.stopping import EFFORT, INTACT, TICKET, TRIP_OVERHEAD
 from stencil_nb.compile.backends.xla.support.arrays import Tracked
 from stencil_nb.compile.backends.xla.support.loops import listeners
+from stencil_nb.compile.float_errors import FinitenessWatch, FloatError, count_not_finite
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.cost import block_work
 
@@ -54,6 +55,12 @@ class Executable:
 
 def _copied(state: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf, state)
+
+
+def _on_host(leaf: Any) -> list[Any]:
+    if not isinstance(leaf, jax.Array):
+        return [leaf]
+    return [np.from_dlpack(shard.data) for shard in leaf.addressable_shards]
 
 
 def _wait(results: Any, attentive: bool) -> None:
@@ -100,6 +107,8 @@ class Launch:
             self._state += (_copied(self._initial(symbol)) if symbol in kept else self._initial(symbol),)
             kept |= self._uploaded.keys() & {symbol}
         self._results: dict[ir.Symbol, Any] = {}
+        self._finiteness = FinitenessWatch()
+        self._given_not_finite: int | None = None
 
     def _initial(self, symbol: ir.Symbol) -> Any:
         if symbol in self._uploaded:
@@ -208,16 +217,29 @@ class Launch:
         with numpy_rules():
             state = jax.block_until_ready(_copied(self._state))
         ended, stored = self.ended, self.stored
+        shown = {symbol: self._results[symbol] for symbol in self._function.shown if symbol in self._results}
 
         def restore() -> None:
             self._state, self.ended, self.stored = state, ended, stored
             self.abandoned = self.failed = False
-            self._results = {
+            self._results = shown | {
                 slot.tail: value for slot, value in zip(self._function.slots, state, strict=True)
             }
             self._publish()
 
         return restore
+
+    def float_errors(self) -> FloatError:
+        if self._given_not_finite is None:
+            self._given_not_finite = self._count_not_finite(self._given)
+        shown = [self._results.get(symbol) for symbol in self._function.shown]
+        return self._finiteness.errors([self._given_not_finite, self._count_not_finite((self._state, shown))])
+
+    def _count_not_finite(self, values: Any) -> int:
+        floats = (leaf for leaf in jax.tree.leaves(values) if leaf.dtype.kind in "fc")
+        on_cpu = self._executable.device.platform == "cpu"  # NumPy can look in place, and compiles nothing.
+        with numpy_rules():
+            return sum(sum(map(count_not_finite, _on_host(leaf) if on_cpu else [leaf])) for leaf in floats)
 
     def scalar(self, variable: ir.Var) -> Any:
         return np.asarray(self._results.get(variable, self._inputs.get(variable, 0)), variable.dtype).item()

@@ -7,7 +7,7 @@ given, final)`. Both return the next `state`, whose memory XLA may reuse, and th
 import re
 
 from stencil_nb.compile.backends import KernelSummary
-from stencil_nb.compile.backends.writing import as_tuple
+from stencil_nb.compile.backends.writing import as_tuple, printable
 from stencil_nb.compile.backends.xla import liveness
 from stencil_nb.compile.backends.xla.aliasing import tracked_buffers
 from stencil_nb.compile.backends.xla.blocks import Blocks, Slot
@@ -67,13 +67,13 @@ class Function:
         for module, names in SUPPORT.items():
             if used := [name for name in names.split() if name in called]:
                 imports.append(f"from {__package__}.support.{module} import {', '.join(used)}")
-        notes = [f"# {remark}" for remark in self._remarks]
+        notes = [f"# {printable(remark)}" for remark in self._remarks]
         if self.slabs.devices > 1:
             imports.append(f"from {__package__}.support import slabs")
             notes.insert(
                 0, f"# Each of {self.slabs.devices} devices runs this on its own slabs, under jax.shard_map."
             )
-        return "\n".join([*imports, "", "", *notes, head, body, ""])
+        return self._code.names.resolve("\n".join([*imports, "", "", *notes, head, body, ""]))
 
     @property
     def kernels(self) -> list[KernelSummary]:

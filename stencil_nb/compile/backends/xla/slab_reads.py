@@ -40,7 +40,6 @@ class SlabCode(Code):
 
     def __init__(self, tracked: set[ir.Buffer], patterns: Patterns, fast_math: bool, slabs: Slabs) -> None:
         super().__init__(tracked, patterns, fast_math)
-        self.names.fresh("slabs")
         self.slabs = slabs
         self._twins: dict[ir.Buffer, ir.Buffer] = {}
         self._originals: dict[ir.Symbol, ir.Symbol] = {}

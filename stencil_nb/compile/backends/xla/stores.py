@@ -10,6 +10,7 @@ from stencil_nb.compile.backends.xla.indexing import Indexer, Run, axes_of, runs
 from stencil_nb.compile.backends.xla.products import matrix_product
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.names import unmarked
 
 REDUCERS = {
     "add": "sum",
@@ -107,7 +108,9 @@ class Stores:
             )
         if merged and is_fixed:
             return f"overlay({name}, {value}, {self._place(runs)})"
-        if isinstance(statement, ir.Assign) and self._reads_neighbours(statement):
+        if isinstance(statement, ir.Assign) and (
+            self._reads_neighbours(statement) or _is_shortened(statement)
+        ):
             # Fused with a write in place, these reads would each get a copy, or see the new values.
             value = f"lax.optimization_barrier({value})"
         return f"update({name}, {value}, {self._place(runs)})"
@@ -171,7 +174,7 @@ class Stores:
         return wide.get(value, value)
 
     def _short(self, target: ir.Access, value: str) -> str:
-        if len(value) <= _LONGEST_ARGUMENT:
+        if len(unmarked(value)) <= _LONGEST_ARGUMENT:
             return value
         name = self._code.names.of((target.buffer, "part"), f"{self._code.name(target.buffer)}_part")
         self._code.add(f"{name} = {value}")
@@ -187,6 +190,13 @@ class Stores:
     def _place(self, runs: list[Run], steps: bool = True) -> str:
         at = f"at={as_tuple(Indexer(self._code).index(run.first) for run in runs)}"
         return f"{at}, step={tuple(run.step for run in runs)}" if steps and _is_stepped(runs) else at
+
+
+def _is_shortened(statement: ir.Assign) -> bool:
+    """Whether it keeps some elements of a small part. Fused with the write, that costs the whole array."""
+    target, value = statement.target, statement.value
+    keeps_some = isinstance(value, ir.Op) and value.name == "where" and value.args[-1] == target
+    return keeps_some and not is_bulk(target, statement.shape)
 
 
 def _is_stepped(runs: list[Run]) -> bool:

@@ -99,23 +99,25 @@ def sinh(x: Real) -> Real:
     return (half - x.like(0.25) / half).unless(size < 1, small).call("copysign", x)
 
 
-def _log_parts(x: Real) -> tuple[Real, Real, Real]:
-    """`k`, `f` and a small `rest`, where log(x) = k log(2) + f + rest, for a positive finite x."""
+def _log_parts(x: Real) -> tuple[Real, Real, Real, Real]:
+    """`k`, `f` and a small `rest`, where log(x) = k log(2) + f + rest, and the logarithm of any other x."""
     width, root = x.fraction_bits, x.bits_of(math.sqrt(0.5))
     is_subnormal = x < 2.0 ** (1 - x.bias)
     # This carries into the exponent from sqrt(2) on, so that 1 + f lies between sqrt(1/2) and sqrt(2).
-    bits = x.unless(is_subnormal, x * 2**width).bits + (x.bits_of(1) - root)
+    bits = (x * x.like(1).unless(is_subnormal, 2**width)).bits + (x.bits_of(1) - root)
     offset = x.like(2**width + x.bias).unless(is_subnormal, 2**width + x.bias + width)
     k = ((bits >> width) + x.bits_of(2**width)).real - offset
     f = ((bits & (2**width - 1)) + root).real - 1
-    s = f / (f + 2)
+    # Outside the domain this is -1 / 0 or 0 / 0, which gives both the result and the processor's flag.
+    is_outside = x.compare("<=", 0)
+    s = x.like(0).unless(x.compare("==", 0), -1).unless(x > 0, f) / (f + 2).unless(is_outside, 0)
+    limit, s = x.unless(is_outside, s), s.unless(is_outside, 0)
     square = s * s
     tail = square.polynomial(economised(_log_series, 0, 0.0295, x.by_width(3, 7)))
-    return k, f, s * square.times_plus(tail, -f)  # Since 2 s = f - s f.
+    return k, f, s * square.times_plus(tail, -f), limit  # Since 2 s = f - s f.
 
 
-def _with_log_limits(x: Real, result: Real) -> Real:
-    limit = x.unless(x < 0, math.nan).unless(x.compare("==", 0), -math.inf)
+def _with_log_limits(x: Real, limit: Real, result: Real) -> Real:
     return limit.unless(x.builder.and_(x > 0, x < math.inf), result)
 
 
@@ -125,7 +127,7 @@ def _natural_log(k: Real, f: Real, rest: Real) -> Real:
 
 
 def _log_to_base(x: Real, log_of_base: Fraction) -> Real:
-    k, f, rest = _log_parts(x)
+    k, f, rest, limit = _log_parts(x)
     scale, per_octave = 1 / log_of_base, LN2 / log_of_base
     high_scale, high_octave = leading(scale, x.fraction_bits + 1), _short(per_octave, x)
     if not x.is_fused:
@@ -133,11 +135,12 @@ def _log_to_base(x: Real, log_of_base: Fraction) -> Real:
     small = f.times_plus(scale - high_scale, rest * scale)
     if per_octave != high_octave:
         small = k.times_plus(per_octave - high_octave, small)
-    return _with_log_limits(x, k.times_plus(high_octave, f.times_plus(high_scale, small)))
+    return _with_log_limits(x, limit, k.times_plus(high_octave, f.times_plus(high_scale, small)))
 
 
 def log(x: Real) -> Real:
-    return _with_log_limits(x, _natural_log(*_log_parts(x)))
+    k, f, rest, limit = _log_parts(x)
+    return _with_log_limits(x, limit, _natural_log(k, f, rest))
 
 
 def log2(x: Real) -> Real:
@@ -150,9 +153,9 @@ def log10(x: Real) -> Real:
 
 def log1p(x: Real) -> Real:
     whole = x + 1
-    k, f, rest = _log_parts(whole)
-    lost = (x - (whole - 1)) / whole
-    return _with_log_limits(whole, _natural_log(k, f, rest + lost)).unless(x.compare("==", 0), x)
+    k, f, rest, limit = _log_parts(whole)
+    lost = (x - (whole - 1)) / whole.unless(whole.compare("==", 0), 1)
+    return _with_log_limits(whole, limit, _natural_log(k, f, rest + lost)).unless(x.compare("==", 0), x)
 
 
 NAMES = {

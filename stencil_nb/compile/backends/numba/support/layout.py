@@ -5,7 +5,8 @@ class Team:
     """What different threads write lies on different cache lines."""
 
     THREADS, YIELD, SUBMIT, SWEEP, COPY, SCRATCH, MEMBERS, MEMBER_CELLS, RECORD_CELLS, BALLOTS = range(10)
-    REQUEST, WRITTEN = 16, 17
+    REQUEST, WRITTEN, TORN = 16, 17, 18
+    """`TORN`: a request to abandon has cut a kernel short."""
     ARRIVED = 32
     GENERATION, LATCHED = 48, 49
     CELLS = 64
@@ -34,7 +35,7 @@ class Launch:
 class Sweep:
     """`THREADS` is followed by the address of a `Share` for each."""
 
-    DEPTH, FUNCTIONS, IS_WAVE, PHASES, CALM_PHASES, THREADS = range(6)
+    DEPTH, FUNCTIONS, IS_WAVE, PHASES, CALM_PHASES, IS_ONE_TRIP, THREADS = range(7)
 
 
 class Share:
@@ -53,7 +54,8 @@ class Job:
     """`WINDOWS` counts the pairs of an offset and a ring's length that follow it. Then comes the task."""
 
     CELLS, RECORD, STATE, FUNCTION, SIZES, LOW, HIGH, DUE, PACE = range(9)
-    LOW_ACROSS, HIGH_ACROSS, DUE_ACROSS, PACE_ACROSS, COLUMNS, WINDOWS, HEAD = range(9, 16)
+    LOW_ACROSS, HIGH_ACROSS, DUE_ACROSS, PACE_ACROSS, COLUMNS, MOST_PLANES, WINDOWS, HEAD = range(9, 17)
+    """`MOST_PLANES` are done between two looks at the host's request."""
 
 
 class Part:

@@ -24,6 +24,7 @@ from stencil_nb.compile.backends.numba.support.team import (
     call,
     call_c,
     finish_phase,
+    is_abandoned,
     run_kernel,
 )
 
@@ -94,7 +95,11 @@ def sweep(me: Table) -> None:
                             start, stop = -(-start // pace), -(-stop // pace)
                         start, stop = max(start, job[Job.LOW]), min(stop, job[Job.HIGH])
                         while start < stop:
-                            end, window = stop, past(job, Job.HEAD)
+                            # Several trips in one sweep are short enough to wait for, and must stay whole.
+                            if wave[Sweep.IS_ONE_TRIP] and is_abandoned(team):
+                                team[Team.TORN] = 1
+                                break
+                            end, window = min(stop, start + job[Job.MOST_PLANES]), past(job, Job.HEAD)
                             for w in range(job[Job.WINDOWS]):  # Stop where a ring comes round.
                                 slot, planes = pace * start + window[0], window[1]
                                 if slot >= planes:

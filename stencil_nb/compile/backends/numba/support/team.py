@@ -10,6 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from stencil_nb.compile.backends import Request
 from stencil_nb.compile.backends.numba.support.grids import WORD, Table, cell, read_cells, write_cells
 from stencil_nb.compile.backends.numba.support.layout import Channel, Member, Record, Team
 
@@ -161,6 +162,14 @@ def request_now(typing: Any, me: Any) -> Any:
     return types.int64(me), lambda context, builder, _, args: _watch(
         builder, _team(builder, args[0]), Team.REQUEST
     )
+
+
+@intrinsic
+def is_abandoned(typing: Any, team: Any) -> Any:
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        return builder.icmp_signed("==", _watch(builder, args[0], Team.REQUEST), WORD(Request.ABANDON.value))
+
+    return types.boolean(team), lower
 
 
 @intrinsic

@@ -1,0 +1,37 @@
+"""The processor's floating-point exception flags. Each thread's own stay set until cleared."""
+
+import ctypes
+import functools
+import math
+import sys
+from collections.abc import Callable
+
+from stencil_nb.compile.float_errors import FloatError
+
+# `PyDLL` keeps the GIL, which would cost more to give up than these calls take.
+_library = ctypes.PyDLL("ucrtbase" if sys.platform == "win32" else None)
+_EVERY_FLAG = 0x3F
+_log = ctypes.PYFUNCTYPE(ctypes.c_double, ctypes.c_double)(("log", _library))
+
+clear = functools.partial(_library.feclearexcept, _EVERY_FLAG)
+read = functools.partial(_library.fetestexcept, _EVERY_FLAG)
+
+
+def _raised_by(operation: Callable[[float], float], operand: float) -> int:
+    clear()
+    operation(operand)
+    return int(read())
+
+
+# Each processor and C library numbers the flags in its own way.
+_INEXACT = _raised_by(lambda x: 1 / x, 3.0)
+_BITS = {
+    FloatError.DIVIDE: _raised_by(_log, 0.0),
+    FloatError.OVERFLOW: _raised_by(lambda x: x * x, 1e200) & ~_INEXACT,
+    FloatError.INVALID: _raised_by(lambda x: x - x, math.inf),
+}
+
+
+@functools.cache
+def errors_in(flags: int) -> FloatError:
+    return FloatError(sum(error for error, bits in _BITS.items() if flags & bits))

@@ -1,0 +1,78 @@
+"""The elements of its inputs that a program may write, so that going back restores no others."""
+
+from dataclasses import dataclass
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.overlap import reach
+
+Box = tuple[range, ...]
+
+
+@dataclass(frozen=True)
+class Store:
+    target: ir.Access
+    shape: ir.Shape
+    is_exact: bool
+    """It writes every element of its box."""
+
+
+def masked_store(statement: ir.Statement) -> tuple[ir.Expr, ir.Expr] | None:
+    """The mask and the new value, where a statement stores its target's old value outside a mask."""
+    match statement:
+        case ir.Assign(target, ir.Op("where", (mask, new, old))) if old == target:
+            return mask, new
+    return None
+
+
+class Footprint:
+    def __init__(self, program: ir.Program) -> None:
+        everything, heirs = list(walk.statements(program.body)), walk.heirs(program.body)
+        self._counter = program.loop.counter if program.loop else None
+        self._extents = {s.counter: s.extent for s in everything if isinstance(s, ir.Loop) and s.extent}
+        by_buffer: dict[ir.Symbol, list[Store]] = {}
+        for statement in everything:
+            if isinstance(statement, ir.Assign | ir.Reduce) and (target := walk.target_of(statement)):
+                is_exact = all(map(self._is_regular, target.atoms())) and not masked_store(statement)
+                by_buffer.setdefault(target.buffer, []).append(Store(target, statement.shape, is_exact))
+        self.stores: dict[ir.Buffer, list[Store]] = {
+            buffer: stores
+            for buffer in program.inputs
+            if isinstance(buffer, ir.Buffer)
+            if (stores := [s for name in (buffer, *heirs.get(buffer, ())) for s in by_buffer.get(name, ())])
+        }
+        """For each input that is written, under any of its names."""
+        self.is_exact = program.shared.isdisjoint(self.stores) and all(
+            store.is_exact for stores in self.stores.values() for store in stores
+        )
+
+    def _is_regular(self, atom: ir.Atom) -> bool:
+        return isinstance(atom, ir.Axis) or atom is self._counter or atom in self._extents
+
+    def boxes(self, buffer: ir.Buffer, counters: range) -> set[Box]:
+        """What the outermost loop may write while its counter takes these values."""
+        extents = self._extents | ({self._counter: counters} if self._counter else {})
+        return {box for store in self.stores[buffer] if all(box := _box(store, extents))}
+
+
+def _box(store: Store, extents: dict[ir.Var, range]) -> Box:
+    counters = list(extents)
+
+    def as_axis(atom: ir.Axis | ir.Var) -> ir.Index:
+        if not isinstance(atom, ir.Var) or atom not in extents:
+            return ir.Index.of(atom)
+        axis = ir.Axis(len(store.shape) + counters.index(atom))
+        return ir.Index.of(axis) * extents[atom].step + extents[atom].start
+
+    shape, sides = (*store.shape, *map(len, extents.values())), []
+    for index, length in zip(store.target.map(as_axis).indices, store.target.buffer.shape, strict=True):
+        side = reach(index, shape) or range(length)
+        sides.append(range(max(side.start, side.start % side.step), min(side.stop, length), side.step))
+    return tuple(sides)
+
+
+def hull(boxes: set[Box]) -> Box:
+    return tuple(
+        range(min(side.start for side in sides), max(side.stop for side in sides))
+        for sides in zip(*boxes, strict=True)
+    )

@@ -1,0 +1,120 @@
+"""Make what NumPy would warn of leave a sign in compiled code.
+
+Floats do that themselves, in the processor's flags. Integers do not, so `check_integers` tests them, and once
+the other passes have run, `tally_integer_errors` turns each test into a count that the host reads:
+
+    c = a + b      ->      c = a + b; overflows += not (-128 <= float(a) + float(b) <= 127)
+
+Work that nothing uses leaves no sign, because it is never done. Where a warning would end the program,
+`keep_unused_work` has it done all the same. Right because no value that the program uses changes.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from stencil_nb.compile.float_errors import FloatError
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.hazards import loaded_scalars, scalar_that_may_wrap
+from stencil_nb.compile.ir.overlap import reach
+
+
+class _IntegerError(str):
+    """The reason of a check that only counts. The passes carry it along as they do any reason."""
+
+    kind: FloatError
+
+
+def _check(kind: FloatError, condition: ir.Expr, statement: ir.Let | ir.Assign) -> ir.Check:
+    reason = _IntegerError("NumPy warns")
+    reason.kind = kind
+    return ir.Check(condition, reason, statement.spans[-1])
+
+
+def check_integers(program: ir.Program) -> ir.Program:
+    """For a program as it was captured, with one operation in each statement."""
+    elements = loaded_scalars(program)
+
+    def checks(statement: ir.Statement) -> Iterator[ir.Statement]:
+        if not (isinstance(statement, ir.Let | ir.Assign) and statement.spans):
+            return
+        op = statement.value
+        if not isinstance(op, ir.Op) or op.dtype.kind not in "iu":
+            return
+        # Capture has made sure of Python's own integers, which have 64 bits here.
+        is_numpys = op.dtype != ir.INT or isinstance(statement, ir.Assign)
+        if op.name in ("floor_divide", "remainder", "fmod") and (is_numpys or op.args[1] in elements):
+            yield from _divisor_is_nonzero(statement, op.args[1])
+        elif isinstance(statement, ir.Let) and scalar_that_may_wrap(statement, elements):
+            yield _check(FloatError.OVERFLOW, _fits(op), statement)
+
+    def with_checks(block: ir.Block) -> ir.Block:
+        return tuple(part for statement in block for part in (*checks(statement), statement))
+
+    return replace(program, body=walk.map_blocks(program.body, with_checks))
+
+
+def _divisor_is_nonzero(statement: ir.Let | ir.Assign, divisor: ir.Expr) -> Iterator[ir.Statement]:
+    if isinstance(divisor, ir.Const) and divisor.value:
+        return
+    condition = ir.cast(divisor, ir.BOOL)
+    if isinstance(statement, ir.Assign) and statement.shape and walk.loads(divisor):
+        verdict = ir.Var("nonzero", ir.BOOL)
+        yield ir.Reduce(verdict, "bitwise_and", condition, statement.shape, statement.spans)
+        condition = verdict
+    yield _check(FloatError.DIVIDE, condition, statement)
+
+
+def _fits(op: ir.Op) -> ir.Expr:
+    exact, limits = ir.Op(op.name, tuple(ir.cast(a, ir.FLOAT) for a in op.args), ir.FLOAT), np.iinfo(op.dtype)
+    above = ir.Op("greater_equal", (exact, ir.Const(float(limits.min), ir.FLOAT)), ir.BOOL)
+    below = ir.Op("less", (exact, ir.Const(float(limits.max + 1), ir.FLOAT)), ir.BOOL)
+    return ir.Op("bitwise_and", (above, below), ir.BOOL)
+
+
+def tally_integer_errors(program: ir.Program) -> tuple[ir.Program, dict[FloatError, ir.Var]]:
+    """The program, and the output that counts each kind."""
+    tallies: dict[FloatError, ir.Var] = {}
+
+    def tallied(statement: ir.Statement) -> ir.Statement:
+        if not (isinstance(statement, ir.Check) and isinstance(statement.reason, _IntegerError)):
+            return statement
+        tally = tallies.setdefault(statement.reason.kind, ir.Var("integer_errors", ir.INT))
+        failed = ir.cast(ir.Op("logical_not", (statement.condition,), ir.BOOL), ir.INT)
+        return ir.Let(tally, ir.Op("add", (tally, failed), ir.INT))
+
+    body = walk.map_blocks(program.body, lambda block: tuple(map(tallied, block)))
+    return replace(program, body=body, outputs=(*program.outputs, *tallies.values())), tallies
+
+
+def unused_work(program: ir.Program) -> list[ir.Symbol]:
+    """The results of a captured program of which some element may never be needed."""
+    everything = list(walk.statements(program.body))
+    used: set[ir.Symbol] = walk.moved_symbols(program.body)
+    for statement in everything:
+        shape = statement.shape if isinstance(statement, ir.Assign | ir.Reduce) else ()
+        operands = walk.operands(statement)
+        match operands:
+            case (ir.Op("where", (condition, _, _)), *_):
+                operands = (condition,)
+        used.update(s for s in walk.symbols(*operands) if isinstance(s, ir.Var))
+        used.update(load.buffer for load in walk.loads(*operands) if _reads_all(load, shape))
+    made = [s.buffer for s in everything if isinstance(s, ir.Allocate)]
+    scalars = [s.variable for s in everything if isinstance(s, ir.Let) and s.value.dtype.kind in "fc"]
+    sums = [s.result for s in everything if isinstance(s, ir.Reduce) and isinstance(s.result, ir.Var)]
+    results: list[ir.Symbol] = [*made, *scalars, *sums]
+    return [symbol for symbol in results if symbol not in used]
+
+
+def _reads_all(load: ir.Access, shape: ir.Shape) -> bool:
+    sides = [reach(index, shape) for index in load.indices]
+    is_whole = sides == list(map(range, load.buffer.shape))
+    return is_whole and not load.is_indirect and math.prod(shape) >= load.buffer.size
+
+
+def keep_unused_work(program: ir.Program) -> ir.Program:
+    outputs = tuple(dict.fromkeys([*program.outputs, *unused_work(program)]))
+    return replace(program, outputs=outputs, has_final_trip=False)

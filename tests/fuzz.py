@@ -1,0 +1,29 @@
+"""Run many hostile programs against NumPy: `python tests/fuzz.py reference|TARGET FIRST_SEED COUNT`."""
+
+import sys
+import traceback
+
+import reference_backend
+from test_properties import check_hostile
+
+from stencil_nb.runtime import sites
+
+
+def main(target, first, count):
+    if target == "reference":
+        target, sites.load_backend = "numba", lambda _: reference_backend
+    failed = []
+    for seed in range(first, first + count):
+        try:
+            check_hostile(seed, target=target)
+        except Exception as error:
+            failed.append(seed)
+            print(f"seed {seed}: {traceback.format_exception_only(error)[0][:300].strip()}", flush=True)
+            if count == 1:
+                raise
+    print(f"{count - len(failed)} passed, {len(failed)} failed")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1], *map(int, sys.argv[2:])))
