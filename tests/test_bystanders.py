@@ -39,13 +39,18 @@ WAITS = {
     "an element": (f"while flag[0] == 0:\n    {SMOOTH}", "flag[0] = 1"),
     "a list": (f"while not inbox:\n    {SMOOTH}", "inbox.append(1)"),
     "an inner loop": (f"for n in range(2):\n    while not stop:\n        {SMOOTH}", "stop = True"),
+    "a long inner loop that records": (
+        f"for n in range(2):\n  for t in range(10**7):\n    {SMOOTH}\n"
+        "    log[n, t] = u[1, 1]\n    if stop: break",
+        "stop = True",
+    ),
     "its own counter": (f"while count >= 0:\n    {SMOOTH}", "count = -10**12"),
 }
 
 
 def waiting_state():
     control = types.SimpleNamespace(stop=False)
-    arrays = {"u": np.zeros((300, 300)), "flag": np.zeros(1)}
+    arrays = {"u": np.zeros((300, 300)), "flag": np.zeros(1), "log": np.zeros((2, 10**7))}
     return arrays | {"control": control, "stop": False, "inbox": [], "count": 0}
 
 
@@ -121,12 +126,21 @@ def test_nothing_that_reached_shared_memory_is_undone(options):
     assert "shared memory" in str(report)
 
 
+def test_beside_a_thread_no_step_is_undone_that_may_skip_rows():
+    cell = "for t in range(9):\n    if t % 2: a[t] = 1\n    b[k[0]] += 1"
+    namespace, ended = {"a": np.zeros((9, 9)), "b": np.zeros(9), "k": np.zeros(1, int)}, threading.Event()
+    with beside(lambda: ended.wait()):
+        report = run(cell, namespace)
+        ended.set()
+    assert "another thread's writes" in report.split_loops[0].reason
+
+
 def test_idle_library_threads_are_no_bystanders():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
         assert not Lookout().look()
         release = threading.Event()
-        busy = pool.submit(lambda: release.wait())
+        busy = pool.submit(release.wait)
         until(lambda: Lookout().look())
         assert Lookout().look().has_threads
         release.set()

@@ -447,3 +447,16 @@ def test_a_functions_variable_is_kept_if_anything_can_read_it(matches_numpy, bod
     lines = ["def go(u, w):", "    for n in range(9):", "        if n % 4 == 3: print(n)"]
     cell = "\n".join([*lines, f"        {body}", f"    {after}", "result = go(u, u + 1)"])
     matches_numpy(cell, u=U)
+
+
+def test_a_fault_in_an_analysis_is_reported(monkeypatch, fresh_sites):
+    monkeypatch.setattr("stencil_nb.runtime.lowering.optimise", lambda program: 1 / 0)
+    report = run("for _ in range(3): u += 1", {"u": np.zeros(3)}, target="numpy")
+    assert "a fault in stencil_nb (ZeroDivisionError" in report.fallbacks[0].reason
+
+
+def test_a_loop_that_ran_in_pieces_is_reported(matches_numpy):
+    report = matches_numpy("for n in range(4):\n    u += 1\n    print(end='')", u=U)
+    assert [loop.line for loop in report.split_loops] == [1] and not report.fallbacks
+    assert "The loop on line 1 ran in pieces, a step at a time: on line 3, print" in str(report)
+    assert not matches_numpy("for n in range(9):\n    u += 1\n    if n == 4: print(end='')", u=U).split_loops

@@ -28,6 +28,9 @@ WARNS = {
     "a conversion": "k[:] = land.astype(int)",
     "a division of integers": "for step in range(3):\n    k += 6 // (k - step)",
     "scalars that wrap": "for i in range(1, 9):\n    u[i] = pixels[i] + pixels[i - 1]",
+    "a series that outgrows 64 bits": "for i in range(2, 40):\n    k[i] = k[i - 1] * 9 + k[i - 2] + 1",
+    "a function of an infinity": "u[3] = np.inf\nprint(end='')\nr[:] = np.sin(u)",
+    "a scalar that is only stored": "zero = r[0]\nprint(end='')\nu[:] = 1 / zero",
     "a scalar that no trip changes": "zero = r[0]\nprint(end='')\nfor step in range(3):\n    u += 1 / zero",
 }
 SILENT = {
@@ -35,6 +38,8 @@ SILENT = {
     "a pole under a mask": "for step in range(5):\n    u[r > 0] = u[r > 0] / r[r > 0]",
     "a pole under a branch": "for step in range(2):\n  for i in range(n):\n    if r[i] > 0: u[i] /= r[i]",
     "NaN that is compared": "for step in range(5):\n    u[:] = np.maximum(land, 0.5 * u) + (land > 0)",
+    "an overflow under a mask": "for step in range(3):\n    u[r < 3] = np.exp(200 * r[r < 3])",
+    "a Python float that overflows": "x = 1e200\nfor step in range(3):\n    x *= 1e200\n    u[:] = x",
     "NaN that spreads": "for step in range(5):\n    land[1:] += land[:-1]",
     "ignored": f"with np.errstate(all='ignore'):\n{textwrap.indent(BLOW_UP, '    ')}",
 }
@@ -101,6 +106,19 @@ def test_an_error_stops_on_numpys_line_and_step(name, context, matches_numpy, on
 def test_an_error_in_work_that_nothing_uses_is_raised_too(step, matches_numpy):
     cell = f"with np.errstate(over='raise'):\n    for step in range(99):\n        {step}"
     matches_numpy(cell, SETUP, n=40, raises="FloatingPointError", strict=False)
+
+
+def test_false_flags_in_every_step_do_not_hide_a_later_error():
+    cell = "for step in range(400):\n    u[:] = np.where(land > 0, 1, 0) + np.sqrt(r + 300 - step)"
+    assert warned(cell, "numba") == warned(cell, "numpy") != set()
+
+
+def test_nans_that_are_overwritten_do_not_hide_an_error(device_target):
+    cell = "for step in range(900):\n    u *= 3\n    history[step] = u"
+    namespace = prepare(SETUP, n=40, history=np.full((900, 40), np.nan))
+    with np.errstate(over="raise"), pytest.raises(FloatingPointError):
+        run(cell, namespace, target=device_target)
+    assert np.isinf(namespace["u"]).any() and np.isfinite(namespace["history"][: namespace["step"]]).all()
 
 
 def test_a_stable_run_compiles_when_warnings_are_errors():

@@ -1,8 +1,8 @@
 """The floating-point errors that NumPy warns of, as compiled code reports them."""
 
 import enum
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ class FloatError(enum.IntFlag):
     OVERFLOW = 2
     INVALID = 8
     NOT_FINITE = 16
-    """From a device, which has no flags: its arrays hold more infinities and NaNs than before."""
+    """Where flags are lacking or say nothing new: an array holds more infinities and NaNs than before."""
     HELD_BEFORE = 32
     """With `NOT_FINITE`: they held some already, which may merely have spread."""
 
@@ -22,24 +22,35 @@ class FloatError(enum.IntFlag):
 NO_ERROR = FloatError(0)
 
 
-def count_not_finite(values: Any) -> int:
+class Census(NamedTuple):
+    infinities: int = 0
+    nans: int = 0
+
+
+def census_of(values: Any) -> Census:
     """For an array of NumPy, JAX or CuPy, or a number. Where all is finite, this is one pass."""
+    values = values if hasattr(values, "dtype") else np.asarray(values)
     with np.errstate(all="ignore"):
-        values = values if hasattr(values, "dtype") else np.asarray(values)
         if values.dtype.kind not in "fc" or np.isfinite(values.sum().item()):
-            return 0
-        return int((values - values != 0).sum())
+            return Census()
+        nans = int((values != values).sum())
+        return Census(int((values - values != 0).sum()) - nans, nans)
 
 
 class FinitenessWatch:
-    """Stands in for the flags that a device lacks."""
+    """Stands in for flags. Each array counts apart, since one may lose NaNs while another gains them."""
 
     def __init__(self) -> None:
-        self._count = 0
+        self._counts: Mapping[Hashable, Census] = {}
 
-    def errors(self, counts: Iterable[int]) -> FloatError:
-        """Since the last call, given `count_not_finite` of everything that a launch holds."""
-        before, self._count = self._count, sum(counts)
-        if self._count <= before:
+    def errors(self, counts: Mapping[Hashable, Census]) -> FloatError:
+        """Since the last call, given the census of everything that a launch holds."""
+        before, self._counts = self._counts, counts
+        pairs = (
+            pair for key, now in counts.items() for pair in zip(now, before.get(key, Census()), strict=True)
+        )
+        if not any(now > then for now, then in pairs):
             return NO_ERROR
-        return FloatError.NOT_FINITE | (FloatError.HELD_BEFORE if before else NO_ERROR)
+        return FloatError.NOT_FINITE | (
+            FloatError.HELD_BEFORE if any(map(any, before.values())) else NO_ERROR
+        )

@@ -2,13 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 import numpy as np
 
 from stencil_nb.compile.backends import Launch, Request
-from stencil_nb.compile.errors import TargetError
-from stencil_nb.compile.float_errors import NO_ERROR, FloatError, count_not_finite
+from stencil_nb.compile.errors import Span, TargetError
+from stencil_nb.compile.float_errors import NO_ERROR, Census, FinitenessWatch, FloatError, census_of
 from stencil_nb.compile.ir.nodes import Buffer, Var
 from stencil_nb.runtime.float_warnings import Watch
 from stencil_nb.runtime.rollback import Rollback, written_parts
@@ -24,7 +25,8 @@ class Batches:
         self._ready, self._lowered, self._launch = ready, ready.lowered, launch
         self._rollback = Rollback(launch, not ready.lowered.program.spread)
         self._watch = _watch_for(session, ready)
-        self._has_begun = False
+        self._has_begun, self._is_in_place = False, ready.build.main.device is None
+        self._finiteness = FinitenessWatch()
         self._signs = NO_ERROR
         self._counted = dict.fromkeys(ready.lowered.integer_errors, 0)
         self.failed = False
@@ -33,8 +35,11 @@ class Batches:
         """The next trip has to be replayed in NumPy, for the sake of its warnings."""
         if self._watch:
             self._look()
-            if self._watch.can_replay and not self._lowered.program.spread:
+            if self._watch.state.can_raise or (self._watch.can_replay and not ready.lowered.program.spread):
                 self._stop_for(ready.host_errors)
+            elif ready.host_errors:
+                first = ready.region.statements[0]
+                self._watch.could_not_replay(ready.host_errors, Span(ready.region.filename, first.lineno))
 
     def parts(self, buffers: Iterable[Buffer], counters: range) -> list[np.ndarray]:
         """What these trips may write of the user's arrays."""
@@ -63,7 +68,7 @@ class Batches:
         if watch and trips and is_repeatable and self._signs and (watch.can_replay or watch.state.can_raise):
             trips *= not self._stop_for(self._signs)
         if watch and trips:
-            watch.ran(trips, self._signs, lambda: self._has_infinities(counters[:trips]))
+            watch.ran(trips, self._signs, self._total_census)
         return trips
 
     def _behind_checkpoint(self, counters: range, covered: int, request: Callable[[], Request]) -> int:
@@ -84,7 +89,7 @@ class Batches:
             return bool(self._signs and may_replay and watch.wants_replay(self._signs))
 
         try:
-            parts = [] if self._ready.build.main.device else self.parts(buffers, counters)
+            parts = self.parts(buffers, counters) if self._is_in_place else []
             trips = rollback.advance(counters, request, parts, is_suspect)
         except MemoryError as shortage:
             if lowered.at_risk is None and watch and not watch.state.can_raise:
@@ -135,24 +140,33 @@ class Batches:
         for kind, tally in self._lowered.integer_errors.items():
             before, self._counted[kind] = self._counted[kind], self._launch.scalar(tally)
             signs |= kind if self._counted[kind] > before else NO_ERROR
+        muted = self._watch.account.muted if self._watch else NO_ERROR
+        if muted and self._is_in_place and FloatError.NOT_FINITE not in muted:
+            # A flag that is raised in every trip would hide a new error.
+            signs |= self._finiteness.errors(self._census(self._lowered.footprint.stores))
         return signs
 
-    def _has_infinities(self, counters: range) -> bool:
-        """Or NaNs, in what these trips have left. On ranks only the scalars are at hand."""
-        launch, outputs = self._launch, self._lowered.program.outputs
-        left = [launch.scalar(symbol) for symbol in outputs if isinstance(symbol, Var)]
-        if self._ready.build.main.device:
-            return any(map(count_not_finite, left)) or not self._lowered.hazards.is_predicated
-        for buffer in (symbol for symbol in outputs if isinstance(symbol, Buffer) and launch.stored):
-            with contextlib.suppress(KeyError):  # No branch has given it an array.
-                left.append(launch.array(buffer))
-        return any(map(count_not_finite, [*left, *self.parts(self._lowered.footprint.stores, counters)]))
+    def _census(self, inputs: Iterable[Buffer]) -> dict[Hashable, Census]:
+        """Of these inputs and of the outputs. On ranks only the scalars are at hand."""
+        launch, held = self._launch, dict[Hashable, Any]()
+        for symbol in self._lowered.program.outputs:
+            if isinstance(symbol, Var):
+                held[symbol] = launch.scalar(symbol)
+            elif launch.stored and self._is_in_place:
+                with contextlib.suppress(KeyError):  # No branch has given it an array.
+                    held[id(launch.array(symbol))] = launch.array(symbol)
+        if self._is_in_place:
+            held |= {id(array): array for buffer in inputs for array in self._ready.arrays(buffer)}
+        return {key: census_of(values) for key, values in held.items()}
+
+    def _total_census(self) -> Census:
+        return Census(*map(sum, zip(*self._census(self._lowered.capture.arrays).values(), strict=True)))
 
 
 def _watch_for(session: Session, ready: Ready) -> Watch | None:
     """`check` runs every trip in NumPy anyway."""
     lowered, state = ready.lowered, ready.error_state
-    if not state.watched or session.options.check or not any(lowered.hazards.sources.values()):
+    if not state.watched or session.options.check or not (lowered.hazards.can_warn or ready.host_errors):
         return None
     return Watch(
         state,

@@ -69,7 +69,18 @@ def _has_users_threads() -> bool:
             stacks.pop(thread.ident or 0, None)
         elif thread.ident in stacks and _was_given_users_work(thread):
             return True
-    return any(_is_users_file(frame.f_code.co_filename) for top in stacks.values() for frame in _stack(top))
+    frames = (frame for top in stacks.values() for frame in _stack(top))
+    return any(_is_users_file(frame.f_code.co_filename) or pool_task(frame) for frame in frames)
+
+
+def pool_task(frame: types.FrameType) -> list[Any]:
+    """The function and arguments that a pool's worker is busy with, if this is the frame that calls them."""
+    name, module = frame.f_code.co_name, frame.f_globals.get("__name__")
+    if (module, name) == ("concurrent.futures.thread", "run"):
+        return list(getattr(frame.f_locals.get("self"), "__dict__", {}).values())
+    if (module, name) == ("multiprocessing.pool", "worker") and (task := frame.f_locals.get("task")):
+        return list(task)
+    return []
 
 
 def _was_given_users_work(thread: threading.Thread) -> bool:

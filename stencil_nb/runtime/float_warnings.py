@@ -11,13 +11,13 @@ from __future__ import annotations
 import functools
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 from stencil_nb.compile.errors import Span
-from stencil_nb.compile.float_errors import NO_ERROR, FloatError
-from stencil_nb.compile.ir.hazards import Hazards
+from stencil_nb.compile.float_errors import NO_ERROR, Census, FloatError
+from stencil_nb.compile.ir.hazards import Hazards, Source
 from stencil_nb.runtime.error_state import WORDING, ErrorState
 
 _FREE_BYTES, _LEAST_CHECKPOINT = 1 << 20, 1 << 14
@@ -48,16 +48,16 @@ class Unsaid:
     """One run's warnings that no replay has given. They wait for the loop's end, since one still may."""
 
     def __init__(self) -> None:
-        self._waiting: dict[tuple[Hazards, FloatError], Callable[[], None]] = {}
-        self._said: set[tuple[Hazards, FloatError]] = set()
+        self._waiting: dict[Hashable, Callable[[], None]] = {}
+        self._said: set[Hashable] = set()
 
-    def add(self, hazards: Hazards, kind: FloatError, namespace: dict[str, Any]) -> None:
-        if (hazards, kind) not in self._said:
-            self._waiting[hazards, kind] = functools.partial(_warn, hazards, kind, namespace)
+    def add(self, key: Hashable, kind: FloatError, sources: list[Source], namespace: dict[str, Any]) -> None:
+        if key not in self._said:
+            self._waiting[key] = functools.partial(_warn, kind, sources, namespace)
 
-    def withdraw(self, hazards: Hazards, kind: FloatError) -> None:
-        self._said.add((hazards, kind))
-        self._waiting.pop((hazards, kind), None)
+    def withdraw(self, key: Hashable) -> None:
+        self._said.add(key)
+        self._waiting.pop(key, None)
 
     def say(self) -> None:
         while self._waiting:
@@ -66,17 +66,7 @@ class Unsaid:
             self._waiting.pop(key)()
 
 
-def _sources(hazards: Hazards, kind: FloatError) -> list[tuple[str, Span]]:
-    if kind is FloatError.NOT_FINITE:
-        return list(dict.fromkeys(source for sources in hazards.sources.values() for source in sources))
-    on_infinities = [
-        s for s in hazards.sources[FloatError.OVERFLOW] if s[0] in ("add", "subtract", "multiply")
-    ]
-    return hazards.sources[kind] + on_infinities * (kind is FloatError.INVALID)
-
-
-def _warn(hazards: Hazards, kind: FloatError, namespace: dict[str, Any]) -> None:
-    sources = hazards.sources.get(kind) or _sources(hazards, kind)
+def _warn(kind: FloatError, sources: list[Source], namespace: dict[str, Any]) -> None:
     first = sources[0][1]
     names = list(dict.fromkeys(name for name, _ in sources))
     lines = sorted({span.line for _, span in sources if span.filename == first.filename})
@@ -141,25 +131,39 @@ class Watch:
             share = account.replays[kind] / (3 if kind is FloatError.NOT_FINITE else 1)
             if account.replays[kind] >= _MOST_REPLAYS or share * self.numpy_seconds >= _REPLAY_SECONDS:
                 account.muted |= kind
-            self.unsaid.withdraw(self.hazards, kind)
+            self.unsaid.withdraw((self.hazards, kind))
 
-    def ran(self, trips: int, signs: FloatError, left_infinities: Callable[[], bool]) -> None:
-        """Trips that stand have shown these signs."""
+    def ran(self, trips: int, signs: FloatError, census: Callable[[], Census]) -> None:
+        """Trips that stand have shown these signs. `census` counts in all that the program holds."""
         self.account.work += trips * self.work
         self.account.is_suspect = bool(signs) and self.wants_replay(signs)
         for kind in signs & self.state.watched if signs else ():
-            if _sources(self.hazards, kind) and self._is_credible(kind, signs, left_infinities):
-                self.unsaid.add(self.hazards, kind, self.namespace)
+            if (sources := self._sources(kind)) and self._is_credible(kind, signs, census):
+                self.unsaid.add((self.hazards, kind), kind, sources, self.namespace)
 
-    def _is_credible(self, kind: FloatError, signs: FloatError, left_infinities: Callable[[], bool]) -> bool:
+    def could_not_replay(self, signs: FloatError, span: Span) -> None:
+        """For the errors of the scalar arithmetic that the host has done ahead."""
+        for kind in signs & self.state.watched if not self.hazards.is_predicated else ():
+            self.unsaid.add((span, kind), kind, [("scalar arithmetic", span)], self.namespace)
+
+    def _sources(self, kind: FloatError) -> list[Source]:
+        hazards = self.hazards
+        if kind is FloatError.NOT_FINITE:
+            return list(dict.fromkeys(source for sources in hazards.sources.values() for source in sources))
+        return list(hazards.sources[kind] or (hazards.on_infinities if kind is FloatError.INVALID else ()))
+
+    def _is_credible(self, kind: FloatError, signs: FloatError, census: Callable[[], Census]) -> bool:
         hazards = self.hazards
         if kind is FloatError.NOT_FINITE:
             is_all_watched = all(each in self.state.watched for each in WORDING)
             return is_all_watched and FloatError.HELD_BEFORE not in signs
-        if FloatError.OVERFLOW in signs:
+        may_be_a_comparison = kind is FloatError.INVALID and hazards.compares
+        if not (hazards.is_predicated or may_be_a_comparison):
             return True
-        if kind is FloatError.INVALID and hazards.compares and not hazards.sources[kind]:
+        if kind in self.account.muted:
             return False
-        if hazards.is_predicated or (kind is FloatError.INVALID and hazards.compares):
-            return kind not in self.account.muted and left_infinities()
-        return True
+        infinities, nans = census()
+        if may_be_a_comparison and not hazards.sources[kind]:
+            return bool(nans and (infinities or FloatError.OVERFLOW in signs))
+        # A NaN that was there to compare is there still, so with none the flag is no comparison's.
+        return bool(infinities or nans) or not hazards.is_predicated

@@ -84,7 +84,7 @@ class Lowered:
 
     @cached_property
     def hazards(self) -> Hazards:
-        return Hazards(self.capture.program, self.program)
+        return Hazards(self.capture.program, self.program, self.capture.numpy_scalars, self.capture.has_masks)
 
     @cached_property
     def exhaustive(self) -> Lowered:
@@ -121,8 +121,7 @@ class Lowered:
     def has_long_steps(self) -> bool:
         """Whether a loop inside a trip may keep the host waiting."""
         return bool(self.program.loop) and any(
-            loop.stop is None or (not loop.extent and block_work((loop,)) > _LONG_LOOP)
-            for loop in self._inner_loops
+            loop.stop is None or block_work((loop,)) > _LONG_LOOP for loop in self._inner_loops
         )
 
     def inexact_types(self, has_exact_arithmetic: bool = True) -> frozenset[np.dtype]:
@@ -157,7 +156,8 @@ class Lowered:
 def lower(capture: Capture, keeps_unused_work: bool = False) -> Lowered | Decline | int:
     """A number says that only that many statements can be compiled together."""
     program, rehearsal = split_rehearsal(capture.program)
-    program = check_integers(keep_unused_work(program) if keeps_unused_work else program)
+    program = keep_unused_work(program) if keeps_unused_work else program
+    program = check_integers(program, capture.numpy_scalars)
     try:
         program, integer_errors = tally_integer_errors(optimise(program))
     except Decline as decline:

@@ -312,7 +312,7 @@ def _obstacle(
     session: Session, lowered: Lowered, state: ErrorState, bystanders: Bystanders, foreign: set[Buffer]
 ) -> str:
     """Why code that compiles must not run just now, if it must not."""
-    options, can_raise = session.options, state.can_raise and any(lowered.hazards.sources.values())
+    options, can_raise = session.options, state.can_raise and lowered.hazards.can_warn
     if state.minds_underflow:
         return "np.errstate asks for underflows, which compiled code does not report"
     if can_raise and options.has_device and not options.has_remote_ranks and lowered.may_hide_errors:

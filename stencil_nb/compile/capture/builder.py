@@ -59,6 +59,10 @@ class Builder:
         """The types of float that are added in an order of our own."""
         self.estimating = self.is_wary = False
         """As in `Region`."""
+        self.numpy_scalars: set[ir.Var] = set()
+        """The results of ufuncs. Only these follow NumPy's rules for warnings."""
+        self.has_masks = False
+        """Whether elements are computed that NumPy's selection leaves out."""
         self.has_garbage = False
         """Whether `np.empty` is called."""
         self.finished_calls: set[Hashable] = set()

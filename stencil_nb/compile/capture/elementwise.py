@@ -180,8 +180,12 @@ def apply(b: Builder, ufunc: np.ufunc, operands: Sequence[Value], out: Array | N
         value = _power(b, *operands, shape=shape, dtype=dtype)
     else:
         value = Op(name, tuple(element(b, operand, shape, inputs[0]) for operand in operands), dtype)
+    if out is None and shape:
+        return fresh_result(b, value, shape, operands)
     if out is None:
-        return fresh_result(b, value, shape, operands) if shape else native(b, value)
+        scalar = native(b, value)
+        b.numpy_scalars.add(scalar.variable)
+        return scalar
     if shape != out.shape or not out.writeable:
         raise WouldRaise("ValueError")
     b.assign(out, value)

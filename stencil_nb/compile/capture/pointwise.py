@@ -43,6 +43,7 @@ def ufunc_call(
     if where is not None:
         if not (given(out) and indexing.is_mask(where)):
             raise Decline("where= without out= leaves garbage, and has no compiled form")
+        b.has_masks = True
         everywhere = elementwise.apply(b, ufunc, operands, elementwise.copy(b, as_array(out)))
         creation.copyto(b, out, elementwise.where(b, where, everywhere, out))
         return out

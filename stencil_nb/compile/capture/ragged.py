@@ -79,6 +79,7 @@ def masked(b: Builder, array: Array, parts: Sequence[Value]) -> Ragged:
         raise WouldRaise("IndexError")
     order = (*axes, *(axis for axis in memory.like_order(view.access, view.shape) if axis not in axes))
     selection = b.access(mask), mask.shape, b.stamp(mask.buffer)
+    b.has_masks = True
     return Ragged(view, axes, order, (), mask=elementwise.copy(b, mask), selection=selection)
 
 
@@ -99,6 +100,7 @@ def sliced(b: Builder, array: Array, parts: Sequence[Value], key: Value) -> Ragg
         counts.append(Native(count, int, (0, 2**48)))
     full = Array(view.access.substitute(tuple(indices)), tuple(shape), array.writeable, ())
     order = tuple(memory.like_order(full.access, full.shape))
+    b.has_masks = True
     return Ragged(full, axes, order, (operator.getitem, array, key), tuple(counts), is_view=True)
 
 

@@ -78,6 +78,8 @@ class Capture:
     has_garbage: bool = False
     set_at: dict[Place, Var] = field(default_factory=dict)
     """Where a run decides the order of new names: when each was first set. The other names come first."""
+    numpy_scalars: frozenset[Var] = frozenset()
+    has_masks: bool = False
 
 
 @dataclass
@@ -240,6 +242,8 @@ class _Region:
             frozenset(b.sums),
             b.has_garbage,
             {places[mark]: mark for mark in clocks if mark in places},
+            frozenset(b.numpy_scalars),
+            b.has_masks,
         )
 
 

@@ -30,10 +30,13 @@ class Footprint:
         everything, heirs = list(walk.statements(program.body)), walk.heirs(program.body)
         self._counter = program.loop.counter if program.loop else None
         self._extents = {s.counter: s.extent for s in everything if isinstance(s, ir.Loop) and s.extent}
+        conditional = walk.written(tuple(s for s in everything if isinstance(s, ir.If)))
         by_buffer: dict[ir.Symbol, list[Store]] = {}
         for statement in everything:
             if isinstance(statement, ir.Assign | ir.Reduce) and (target := walk.target_of(statement)):
-                is_exact = all(map(self._is_regular, target.atoms())) and not masked_store(statement)
+                atoms = target.atoms()
+                is_a_box = all(map(self._is_regular, atoms)) and len(set(atoms)) == len(atoms)
+                is_exact = is_a_box and not masked_store(statement) and target.buffer not in conditional
                 by_buffer.setdefault(target.buffer, []).append(Store(target, statement.shape, is_exact))
         self.stores: dict[ir.Buffer, list[Store]] = {
             buffer: stores

@@ -10,7 +10,7 @@ Work that nothing uses leaves no sign, because it is never done. Where a warning
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +18,7 @@ import numpy as np
 from stencil_nb.compile.float_errors import FloatError
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.hazards import loaded_scalars, scalar_that_may_wrap
+from stencil_nb.compile.ir.hazards import INTEGER_DIVISIONS, may_wrap
 from stencil_nb.compile.ir.overlap import reach
 
 
@@ -34,21 +34,20 @@ def _check(kind: FloatError, condition: ir.Expr, statement: ir.Let | ir.Assign) 
     return ir.Check(condition, reason, statement.spans[-1])
 
 
-def check_integers(program: ir.Program) -> ir.Program:
+def check_integers(program: ir.Program, numpy_scalars: Container[ir.Var]) -> ir.Program:
     """For a program as it was captured, with one operation in each statement."""
-    elements = loaded_scalars(program)
 
     def checks(statement: ir.Statement) -> Iterator[ir.Statement]:
-        if not (isinstance(statement, ir.Let | ir.Assign) and statement.spans):
+        if not isinstance(statement, ir.Let | ir.Assign):
             return
-        op = statement.value
-        if not isinstance(op, ir.Op) or op.dtype.kind not in "iu":
+        op, is_scalar = statement.value, isinstance(statement, ir.Let)
+        if not isinstance(op, ir.Op) or (
+            isinstance(statement, ir.Let) and statement.variable not in numpy_scalars
+        ):
             return
-        # Capture has made sure of Python's own integers, which have 64 bits here.
-        is_numpys = op.dtype != ir.INT or isinstance(statement, ir.Assign)
-        if op.name in ("floor_divide", "remainder", "fmod") and (is_numpys or op.args[1] in elements):
+        if op.name in INTEGER_DIVISIONS and op.dtype.kind in "iu":
             yield from _divisor_is_nonzero(statement, op.args[1])
-        elif isinstance(statement, ir.Let) and scalar_that_may_wrap(statement, elements):
+        elif is_scalar and may_wrap(op):
             yield _check(FloatError.OVERFLOW, _fits(op), statement)
 
     def with_checks(block: ir.Block) -> ir.Block:

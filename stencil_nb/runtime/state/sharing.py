@@ -14,7 +14,7 @@ import numpy as np
 
 from stencil_nb.compile.capture import source
 from stencil_nb.compile.capture.ownership import is_private
-from stencil_nb.runtime.bystanders import is_users_callback
+from stencil_nb.runtime.bystanders import is_users_callback, pool_task
 from stencil_nb.runtime.state.reach import Reach, is_ours
 
 _ALL_OF_THEM = compile("held", "<others>", "eval")
@@ -59,6 +59,7 @@ def _held_by(thread: threading.Thread | None, innermost: types.FrameType) -> lis
             held += [function, *arguments]
     for frame, _ in traceback.walk_stack(innermost):
         code = frame.f_code
+        held += pool_task(frame)
         if not source.is_installed_file(code.co_filename) and not is_ours(frame.f_globals):
             cells = tuple(types.CellType() for _ in code.co_freevars)
             held.append(types.FunctionType(code, frame.f_globals, closure=cells))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement
 from stencil_nb.compile.backends.pace import Pace
 from stencil_nb.compile.capture.memory import Descriptor
 from stencil_nb.compile.errors import OutOfDeviceMemory
-from stencil_nb.compile.float_errors import FinitenessWatch, FloatError, count_not_finite
+from stencil_nb.compile.float_errors import Census, FinitenessWatch, FloatError, census_of
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.cost import block_work
 
@@ -235,10 +235,12 @@ class Launch:
 
     def float_errors(self) -> FloatError:
         values, program = self._values, self._program
-        scalars = [values.get(s, 0) for s in {*program.inputs, *program.outputs} if isinstance(s, ir.Var)]
-        counts = list(map(count_not_finite, scalars))
+        scalars = (s for s in (*program.inputs, *program.outputs) if isinstance(s, ir.Var))
+        counts: dict[Hashable, Census] = {scalar: census_of(values.get(scalar, 0)) for scalar in scalars}
         if program.on_device:
-            counts += [count_not_finite(m) for place in self._inputs.values() for m in place.members]
+            counts |= {
+                id(array): census_of(array) for place in self._inputs.values() for array in place.members
+            }
         held = {memory.address: (buffer, memory) for buffer, memory in self._copies.items()}
         if values[PHASE] == FINISHED:  # Our own memory holds garbage until a trip has stored to it.
             for buffer in (*(source for _, source in self._moves), *(program.outputs if self.stored else ())):
@@ -246,7 +248,9 @@ class Launch:
                     held[values[buffer]] = buffer, self._own[values[buffer]]
         for buffer, memory in held.values():
             if buffer.dtype.kind in "fc" and buffer.size:
-                counts.append(self._hardware.inspect(memory, (buffer.size,), buffer.dtype, count_not_finite))
+                counts[memory.address] = self._hardware.inspect(
+                    memory, (buffer.size,), buffer.dtype, census_of
+                )
         return self._finiteness.errors(counts)
 
     def scalar(self, variable: ir.Var) -> Any:

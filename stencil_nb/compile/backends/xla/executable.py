@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from stencil_nb.compile.backends.xla.rounding import ZERO
 from stencil_nb.compile.backends.xla.stopping import EFFORT, INTACT, TICKET, TRIP_OVERHEAD
 from stencil_nb.compile.backends.xla.support.arrays import Tracked
 from stencil_nb.compile.backends.xla.support.loops import listeners
-from stencil_nb.compile.float_errors import FinitenessWatch, FloatError, count_not_finite
+from stencil_nb.compile.float_errors import Census, FinitenessWatch, FloatError, census_of
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.cost import block_work
 
@@ -108,7 +108,7 @@ class Launch:
             kept |= self._uploaded.keys() & {symbol}
         self._results: dict[ir.Symbol, Any] = {}
         self._finiteness = FinitenessWatch()
-        self._given_not_finite: int | None = None
+        self._given_counts: dict[Hashable, Census] | None = None
 
     def _initial(self, symbol: ir.Symbol) -> Any:
         if symbol in self._uploaded:
@@ -230,16 +230,21 @@ class Launch:
         return restore
 
     def float_errors(self) -> FloatError:
-        if self._given_not_finite is None:
-            self._given_not_finite = self._count_not_finite(self._given)
+        if self._given_counts is None:
+            self._given_counts = self._census("given", self._given)
         shown = [self._results.get(symbol) for symbol in self._function.shown]
-        return self._finiteness.errors([self._given_not_finite, self._count_not_finite((self._state, shown))])
+        return self._finiteness.errors(self._given_counts | self._census("changing", [*self._state, *shown]))
 
-    def _count_not_finite(self, values: Any) -> int:
-        floats = (leaf for leaf in jax.tree.leaves(values) if leaf.dtype.kind in "fc")
+    def _census(self, group: str, values: Sequence[Any]) -> dict[Hashable, Census]:
         on_cpu = self._executable.device.platform == "cpu"  # NumPy can look in place, and compiles nothing.
         with numpy_rules():
-            return sum(sum(map(count_not_finite, _on_host(leaf) if on_cpu else [leaf])) for leaf in floats)
+            return {
+                (group, position, number): census_of(part)
+                for position, value in enumerate(values)
+                for leaf in jax.tree.leaves(value)
+                if leaf.dtype.kind in "fc"
+                for number, part in enumerate(_on_host(leaf) if on_cpu else [leaf])
+            }
 
     def scalar(self, variable: ir.Var) -> Any:
         return np.asarray(self._results.get(variable, self._inputs.get(variable, 0)), variable.dtype).item()
