@@ -46,11 +46,10 @@ class FinitenessWatch:
     def errors(self, counts: Mapping[Hashable, Census]) -> FloatError:
         """Since the last call, given the census of everything that a launch holds."""
         before, self._counts = self._counts, counts
-        pairs = (
-            pair for key, now in counts.items() for pair in zip(now, before.get(key, Census()), strict=True)
-        )
-        if not any(now > then for now, then in pairs):
+        pairs = [(now, before.get(key, Census())) for key, now in counts.items()]
+        has_more_infinities = any(now.infinities > then.infinities for now, then in pairs)
+        if not (has_more_infinities or any(now.nans > then.nans for now, then in pairs)):
             return NO_ERROR
-        return FloatError.NOT_FINITE | (
-            FloatError.HELD_BEFORE if any(map(any, before.values())) else NO_ERROR
-        )
+        # No infinity comes of a NaN.
+        held = (then.infinities or (then.nans and not has_more_infinities) for then in before.values())
+        return FloatError.NOT_FINITE | (FloatError.HELD_BEFORE if any(held) else NO_ERROR)
