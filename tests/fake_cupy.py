@@ -106,7 +106,7 @@ def make(is_hip=False):
         by_pointer[stream].queue.append(lambda: ctypes.memmove(dst, src, size))
 
     class ndarray:
-        """It can be cut, but has no arithmetic: what is not compiled fails."""
+        """It can be cut and summed, but has no other arithmetic: what is not compiled fails."""
 
         __module__ = "cupy"
         device = Device(0)
@@ -125,6 +125,11 @@ def make(is_hip=False):
 
         def transpose(self, axes):
             return ndarray(None, view=self._view.transpose(axes))
+
+        def sum(self):
+            """The back end looks for infinities by it."""
+            cupy.log["waits"] += 1
+            return self._view.sum()
 
         def get(self):
             cupy.log["bytes"] += self._view.nbytes

@@ -73,7 +73,7 @@ def test_a_thread_sees_progress_and_ends_the_loop(name, target, eager_threads):
 @pytest.mark.parametrize("name", ["an attribute", "a list"])
 def test_a_librarys_thread_ends_the_loop(name, monkeypatch):
     """Until its callback runs, nothing tells it from one of Jupyter's."""
-    monkeypatch.setattr(Lookout, "look", lambda self: Bystanders())
+    monkeypatch.setattr(Lookout, "look", lambda self, afresh: Bystanders())
     (cell, order), namespace = WAITS[name], waiting_state()
     namespace["u"][0] = 1
     with beside(lambda: (until(lambda: namespace["u"][9, 0] > 0), exec(order, namespace))):

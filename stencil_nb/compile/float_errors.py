@@ -1,10 +1,14 @@
 """The floating-point errors that NumPy warns of, as compiled code reports them."""
 
+import cmath
+import contextvars
 import enum
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+
+Result = TypeVar("Result")
 
 
 class FloatError(enum.IntFlag):
@@ -22,6 +26,21 @@ class FloatError(enum.IntFlag):
 NO_ERROR = FloatError(0)
 
 
+def with_error_handling(
+    action: Callable[[], Result], call: Callable[[str, int], object] | None = None
+) -> Result:
+    """Ignore floating-point errors in `action`, or pass them to `call`. Underflows are always ignored.
+
+    The settings end with a copy of the context. An interrupt could skip a `with`'s exit, and they would stay.
+    """
+
+    def under_settings() -> Result:
+        np.errstate(all="call" if call else "ignore", under="ignore", call=call).__enter__()
+        return action()
+
+    return contextvars.copy_context().run(under_settings)
+
+
 class Census(NamedTuple):
     infinities: int = 0
     nans: int = 0
@@ -29,12 +48,16 @@ class Census(NamedTuple):
 
 def census_of(values: Any) -> Census:
     """For an array of NumPy, JAX or CuPy, or a number. Where all is finite, this is one pass."""
-    values = values if hasattr(values, "dtype") else np.asarray(values)
-    with np.errstate(all="ignore"):
-        if values.dtype.kind not in "fc" or np.isfinite(values.sum().item()):
+    if isinstance(values, int | float | complex | np.generic):
+        return Census(int(cmath.isinf(values)), int(cmath.isnan(values)))
+
+    def count() -> Census:
+        if np.isfinite(values.sum().item()):
             return Census()
         nans = int((values != values).sum())
         return Census(int((values - values != 0).sum()) - nans, nans)
+
+    return with_error_handling(count) if values.dtype.kind in "fc" else Census()
 
 
 class FinitenessWatch:

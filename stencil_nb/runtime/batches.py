@@ -35,9 +35,10 @@ class Batches:
         """The next trip has to be replayed in NumPy, for the sake of its warnings."""
         if self._watch:
             self._look()
+        if self._watch and ready.host_errors:
             if self._watch.state.can_raise or (self._watch.can_replay and not ready.lowered.program.spread):
                 self._stop_for(ready.host_errors)
-            elif ready.host_errors:
+            else:
                 first = ready.region.statements[0]
                 self._watch.could_not_replay(ready.host_errors, Span(ready.region.filename, first.lineno))
 

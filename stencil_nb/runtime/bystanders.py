@@ -17,7 +17,7 @@ from stencil_nb.compile.capture.source import is_installed_file, is_own_library_
 _PACKAGE = Path(__file__).parent.parent
 _SIGNALS = tuple(sorted(map(int, signal.valid_signals())))
 _LOOK_SECONDS = 0.005
-"""While no thread starts or ends, a look at their stacks holds for this long."""
+"""While no thread starts or ends, a look holds for this long, for code that is no loop."""
 
 
 class Bystanders(NamedTuple):
@@ -32,22 +32,23 @@ class Bystanders(NamedTuple):
 
 class Lookout:
     def __init__(self) -> None:
-        self._handlers: list[Any] = []
         self._found, self._threads, self._next_look = Bystanders(), 0, 0.0
 
-    def look(self) -> Bystanders:
-        has_threads, signals = self._found
-        if threading.current_thread() is threading.main_thread():
-            handlers = list(map(_signal.getsignal, _SIGNALS))
-            if handlers != self._handlers:
-                self._handlers = handlers
-                signals = tuple(itertools.compress(_SIGNALS, map(is_users_callback, handlers)))
+    def look(self, afresh: bool = True) -> Bystanders:
         now, threads = time.perf_counter(), threading.active_count()
-        if now > self._next_look or threads != self._threads:
+        if afresh or now > self._next_look or threads != self._threads:
             self._threads, self._next_look = threads, now + _LOOK_SECONDS
-            has_threads = _has_users_threads()
-        self._found = Bystanders(has_threads, signals)
+            self._found = Bystanders(_has_users_threads(), _users_signals())
         return self._found
+
+
+def _users_signals() -> tuple[int, ...]:
+    """Handlers run on the main thread, so any other takes them for a thread."""
+    if threading.current_thread() is not threading.main_thread():
+        return ()
+    handlers = list(map(_signal.getsignal, _SIGNALS))
+    handled = itertools.compress(zip(_SIGNALS, handlers, strict=True), map(callable, handlers))
+    return tuple(number for number, handler in handled if is_users_callback(handler))
 
 
 def is_users_callback(handler: Any) -> bool:

@@ -131,7 +131,8 @@ class Watch:
             share = account.replays[kind] / (3 if kind is FloatError.NOT_FINITE else 1)
             if account.replays[kind] >= _MOST_REPLAYS or share * self.numpy_seconds >= _REPLAY_SECONDS:
                 account.muted |= kind
-            self.unsaid.withdraw((self.hazards, kind))
+            if kind is not FloatError.NOT_FINITE:  # An earlier one's infinities spread with no new warning.
+                self.unsaid.withdraw((self.hazards, kind))
 
     def ran(self, trips: int, signs: FloatError, census: Callable[[], Census]) -> None:
         """Trips that stand have shown these signs. `census` counts in all that the program holds."""

@@ -85,8 +85,10 @@ class Interrupts:
         return self.pending + (may_insist and time.monotonic() > self._first_came + _PATIENCE_SECONDS)
 
     @contextlib.contextmanager
-    def shield(self, signals: Iterable[int], may_abandon: bool) -> Iterator[None]:
-        """The handlers of `signals` run at its end."""
+    def shield(
+        self, signals: Iterable[int], may_abandon: bool, finish: Callable[[], None] | None
+    ) -> Iterator[None]:
+        """At its end `finish` is called, and then the handlers of those `signals` that have come."""
         self._shielded, self._may_abandon = True, may_abandon
         handlers: dict[int, Any] = {}
         try:
@@ -95,9 +97,13 @@ class Interrupts:
                 signal.signal(number, self._deferred.__setitem__)
             yield
         finally:
-            self._shielded = False
-            if handlers:
-                self._hand_back(handlers)
+            try:
+                if finish:
+                    finish()
+            finally:
+                self._shielded = False
+                if handlers:
+                    self._hand_back(handlers)
 
     def _hand_back(self, handlers: dict[int, Any]) -> None:
         with contextlib.ExitStack() as calls:  # One that raises does not silence the others.

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import time
 import types
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -117,17 +117,12 @@ class Running:
         interrupts.deliver()
         return flow
 
-    @contextlib.contextmanager
-    def shield(self) -> Iterator[None]:
+    def shield(self) -> contextlib.AbstractContextManager[None]:
         """Around all that leaves the variables behind the arrays. Signal handlers wait for its end."""
         session, ready = self._session, self.ready
-        may_abandon = not (session.options.has_remote_ranks or ready.lowered.program.spread)
-        with session.interrupts.shield(ready.bystanders.signals, may_abandon):
-            try:
-                yield
-            finally:
-                if ready.bystanders or ready.is_contended:
-                    session.mirrors.release()
+        may_abandon = not (ready.lowered.program.spread or session.options.has_remote_ranks)
+        before_handlers = session.mirrors.release if ready.is_contended or ready.bystanders.signals else None
+        return session.interrupts.shield(ready.bystanders.signals, may_abandon, before_handlers)
 
     def raise_if_stopped(self) -> None:
         launch = self.launch

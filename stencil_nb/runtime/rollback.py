@@ -32,7 +32,7 @@ def written_parts(
     footprint: Footprint, buffer: Buffer, arrays: Sequence[np.ndarray], counters: range, exactly: bool
 ) -> list[np.ndarray]:
     """Views of what these trips may write to the arrays on a buffer. Unless `exactly`, one takes in all."""
-    if arrays[1:]:
+    if buffer in footprint.shared:
         return [array for array in arrays if array.flags.writeable]
     boxes = footprint.boxes(buffer, counters) if arrays[0].flags.writeable else set()
     return [arrays[0][_as_key(box)] for box in (boxes if exactly or not boxes else [hull(boxes)])]

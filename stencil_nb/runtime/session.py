@@ -149,7 +149,9 @@ class Session:
 
     def bystanders(self, program: Program) -> Bystanders:
         """None can reach the panel's private copy, and a script's ranks cannot stop for one each."""
-        return Bystanders() if self.steered or program.spread else self._lookout.look()
+        return (
+            Bystanders() if self.steered or program.spread else self._lookout.look(afresh=program.resumable)
+        )
 
     def is_new(self, thing: Hashable) -> bool:
         """Whether the report has yet to mention it."""

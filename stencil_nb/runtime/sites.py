@@ -20,7 +20,7 @@ from stencil_nb.compile.capture.region import Attempt, Capture, Region, capture
 from stencil_nb.compile.capture.tape import Tape
 from stencil_nb.compile.errors import CompileError, Decline, Span, TargetError
 from stencil_nb.compile.exclusion import one_at_a_time, uninterrupted
-from stencil_nb.compile.float_errors import NO_ERROR, FloatError
+from stencil_nb.compile.float_errors import NO_ERROR, FloatError, with_error_handling
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import Buffer
 from stencil_nb.compile.schedule.wishes import Wishes
@@ -232,7 +232,8 @@ class Site:
     def _find(self, session: Session, roots: Sequence[object]) -> Found:
         keeps = session.options.keeps_products
         errors: set[int] = set()
-        with np.errstate(all="call", under="ignore", call=lambda _, flags: errors.add(flags)):
+
+        def find() -> Found:
             tried = self._variants
             if found := self._replay(keeps, roots, errors):
                 return found
@@ -244,6 +245,8 @@ class Site:
                 found = None if self._variants is tried else self._replay(keeps, roots, errors)
                 found = found or self._add_variant(keeps, roots)
                 return replace(found, host_errors=_as_signs(errors))
+
+        return with_error_handling(find, lambda _, flags: errors.add(flags))
 
     def _replay(self, keeps: bool, roots: Sequence[object], errors: set[int]) -> Found | None:
         for position, (tape, outcome) in enumerate(self._variants):

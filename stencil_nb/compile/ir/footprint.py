@@ -45,6 +45,8 @@ class Footprint:
             if (stores := [s for name in (buffer, *heirs.get(buffer, ())) for s in by_buffer.get(name, ())])
         }
         """For each input that is written, under any of its names."""
+        self.shared = program.shared
+        """These may reach past the memory that exists, so a box on one is of no use."""
         self.is_exact = program.shared.isdisjoint(self.stores) and all(
             store.is_exact for stores in self.stores.values() for store in stores
         )
