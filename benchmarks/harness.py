@@ -16,7 +16,7 @@ import numba
 import numpy as np
 
 import stencil_nb
-from stencil_nb.compile.machine import usable_cores
+from stencil_nb.system.machine import usable_cores
 
 CHECKED_AT_ONCE = 1 << 16
 

@@ -15,7 +15,7 @@ import numpy as np
 from harness import describe_machine, ratios, spread
 
 from stencil_nb import lazy
-from stencil_nb.compile.machine import usable_cores
+from stencil_nb.system.machine import usable_cores
 
 rng = np.random.default_rng(0)
 

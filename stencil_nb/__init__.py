@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from stencil_nb.compile.errors import CompileError
 from stencil_nb.runtime.api import run, stencil
 from stencil_nb.runtime.comparing.running import compare
-from stencil_nb.runtime.report import Report
-from stencil_nb.runtime.targets import targets
+from stencil_nb.runtime.session.report import Report
+from stencil_nb.runtime.session.targets import targets
 from stencil_nb.runtime.to_jax import to_jax
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from stencil_nb.bench.cell_files import WORKLOADS
 from stencil_nb.commands import CommandError, bench, doctor, lab, run
-from stencil_nb.runtime.flags import HELP, explained
-from stencil_nb.runtime.targets import Options, known, resolve
+from stencil_nb.runtime.session.targets import Options, known, resolve
+from stencil_nb.shared_flags import HELP, explained
 
 _SETTINGS = ("target", "threads", "fast_math", "strict", "check", "schedule")
 _schedule = explained(lambda text: Options(schedule=text).schedule)

@@ -4,11 +4,11 @@ import signal
 import textwrap
 
 import pytest
-import reference_backend
-from oracle import ON_A_GPU, assert_matches, forget_sites, prepare, usable
+from support import reference_backend
+from support.oracle import ON_A_GPU, assert_matches, forget_sites, prepare, usable
 
 from stencil_nb.compile.backends.cuda.availability import hardware
-from stencil_nb.runtime import sites
+from stencil_nb.runtime.dispatch import sites
 
 DEVICES = ["cupy:emulated", "jax:cpu", *ON_A_GPU]
 
@@ -90,8 +90,8 @@ def fresh_sites():
 @pytest.fixture
 def eager_threads(monkeypatch, fresh_sites):
     """Small grids are threaded as large ones are."""
-    monkeypatch.setattr("stencil_nb.compile.backends.numba.plans.WORK_PER_MEETING", 1)
-    monkeypatch.setattr("stencil_nb.compile.backends.numba.plans.WORK_PER_WAKING", 1)
+    monkeypatch.setattr("stencil_nb.compile.backends.numba.run.plans.WORK_PER_MEETING", 1)
+    monkeypatch.setattr("stencil_nb.compile.backends.numba.run.plans.WORK_PER_WAKING", 1)
 
 
 @pytest.fixture
@@ -110,8 +110,8 @@ def device_orders(device_target, monkeypatch):
             emulator = hardware("emulated")
             monkeypatch.setattr(emulator, "backwards", True)
             yield
-            monkeypatch.setattr("stencil_nb.compile.backends.cuda.tiling._WAVES", 1e-9)
-            monkeypatch.setattr("stencil_nb.compile.backends.cuda.tiling._LONGEST_MARCH", 4)
+            monkeypatch.setattr("stencil_nb.compile.backends.cuda.codegen.launch_shape._WAVES", 1e-9)
+            monkeypatch.setattr("stencil_nb.compile.backends.cuda.codegen.launch_shape._LONGEST_MARCH", 4)
             forget_sites()
             yield
             forget_sites()

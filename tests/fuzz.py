@@ -3,10 +3,10 @@
 import sys
 import traceback
 
-import reference_backend
-from test_properties import check_hostile
+from support import reference_backend
+from support.random_programs import check_hostile
 
-from stencil_nb.runtime import sites
+from stencil_nb.runtime.dispatch import sites
 
 
 def main(target, first, count):

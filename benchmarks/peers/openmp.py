@@ -9,7 +9,7 @@ import ctypes.util
 import functools
 import os
 
-from stencil_nb.compile.machine import usable_cores
+from stencil_nb.system.machine import usable_cores
 
 THREADS = usable_cores()
 

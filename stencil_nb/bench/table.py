@@ -7,7 +7,7 @@ import numpy as np
 
 from stencil_nb.bench.cell_files import Namespace, workload
 from stencil_nb.runtime.api import run
-from stencil_nb.runtime.report import Report
+from stencil_nb.runtime.session.report import Report
 
 _COLUMNS = ("Workload", "Target", "Run, s", "Transfers, s", "Compile, s", "T_eff, GB/s", "Of a copy's")
 

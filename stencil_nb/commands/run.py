@@ -7,7 +7,7 @@ from typing import Any
 from stencil_nb.commands import BadInput
 from stencil_nb.commands.requirements import require
 from stencil_nb.commands.script import run_script
-from stencil_nb.runtime.targets import Options
+from stencil_nb.runtime.session.targets import Options
 
 
 def run(

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from stencil_nb.commands import BadInput
 from stencil_nb.compile.errors import CompileError, TargetError
 from stencil_nb.runtime.cell import run_cell
-from stencil_nb.runtime.report import Report
-from stencil_nb.runtime.session import Session
-from stencil_nb.runtime.targets import Options
+from stencil_nb.runtime.session.report import Report
+from stencil_nb.runtime.session.session import Session
+from stencil_nb.runtime.session.targets import Options
 from stencil_nb.runtime.tracebacks import entries, strip_our_frames
 
 

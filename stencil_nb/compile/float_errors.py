@@ -35,7 +35,8 @@ def with_error_handling(
     """
 
     def under_settings() -> Result:
-        np.errstate(all="call" if call else "ignore", under="ignore", call=call).__enter__()
+        settings = np.errstate(all="call", under="ignore", call=call) if call else np.errstate(all="ignore")
+        settings.__enter__()
         return action()
 
     return contextvars.copy_context().run(under_settings)

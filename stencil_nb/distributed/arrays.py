@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from stencil_nb.compile.backends.mpi import agreement, world
-from stencil_nb.compile.backends.mpi.slab import Slab
-from stencil_nb.compile.capture.memory import Descriptor, Spread, window_on_whole
+from stencil_nb.compile.backends.mpi.rank import world
+from stencil_nb.compile.backends.mpi.rank.slab import Slab
+from stencil_nb.compile.backends.mpi.spmd import agreement
+from stencil_nb.compile.capture.state.aliasing import Descriptor, Spread, window_on_whole
+from stencil_nb.compile.distribute.partition import share
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.slabs.splitting import share
 from stencil_nb.distributed import operations
 
 _ADDRESSES = itertools.count(1 << 64, 1 << 64)

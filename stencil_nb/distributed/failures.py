@@ -14,7 +14,8 @@ from typing import Any
 
 from mpi4py import MPI
 
-from stencil_nb.compile.backends.mpi import agreement, world
+from stencil_nb.compile.backends.mpi.rank import world
+from stencil_nb.compile.backends.mpi.spmd import agreement
 
 _TAG = 32767
 _GRACE = 0.5

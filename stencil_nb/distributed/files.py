@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from stencil_nb.compile.backends.mpi import agreement, world
+from stencil_nb.compile.backends.mpi.rank import world
+from stencil_nb.compile.backends.mpi.spmd import agreement
 from stencil_nb.distributed.arrays import Array
 from stencil_nb.distributed.failures import together
 from stencil_nb.distributed.making import as_whole, rank, zeros

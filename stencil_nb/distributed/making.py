@@ -9,13 +9,14 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike, DTypeLike
 
-from stencil_nb.compile.backends.mpi import agreement, world
-from stencil_nb.compile.backends.mpi.slab import Slab
-from stencil_nb.compile.capture.python_calls import declare_pure
-from stencil_nb.compile.capture.values import supported
+from stencil_nb.compile.backends.mpi.rank import world
+from stencil_nb.compile.backends.mpi.rank.slab import Slab
+from stencil_nb.compile.backends.mpi.spmd import agreement
+from stencil_nb.compile.capture.library.builtins_and_math import declare_pure
+from stencil_nb.compile.capture.state.values import supported
+from stencil_nb.compile.distribute.partition import marching_axis, share
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.slabs.splitting import marching_axis, share
 from stencil_nb.distributed.arrays import Array
 from stencil_nb.distributed.failures import together
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture.memory import Spread
+from stencil_nb.compile.capture.state.aliasing import Spread
 from stencil_nb.compile.errors import CompileError
 from stencil_nb.runtime.api import stencil
-from stencil_nb.runtime.lockstep import single_operation
+from stencil_nb.runtime.dispatch.rank_agreement import single_operation
 
 
 @stencil(target="numba", strict=True)

@@ -10,7 +10,7 @@ from stencil_nb.lazy.building import elementwise, indexing, inputs, patterns, pr
 from stencil_nb.lazy.building.inputs import as_node
 from stencil_nb.lazy.computing import running
 from stencil_nb.lazy.graph import Node, Shape
-from stencil_nb.runtime.report import Report
+from stencil_nb.runtime.session.report import Report
 
 _OF_WHOLE_ARRAYS = {
     np.add: (sum, np.sum),

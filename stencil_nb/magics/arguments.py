@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from stencil_nb.runtime.flags import HELP, explained
-from stencil_nb.runtime.listings import known_listing
-from stencil_nb.runtime.targets import known, targets
+from stencil_nb.runtime.session.listings import known_listing
+from stencil_nb.runtime.session.targets import known, targets
+from stencil_nb.shared_flags import HELP, explained
 
 _MOST_STEPS = 10**9
 

@@ -11,18 +11,18 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
-from stencil_nb.compile.machine import copy_bandwidth, usable_cores
 from stencil_nb.magics.cell_source import CellSource
-from stencil_nb.runtime.report import Report
-from stencil_nb.runtime.session import Session
-from stencil_nb.runtime.state.private import CannotIsolate, PrivateCopy
-from stencil_nb.runtime.state.reach import Reach
-from stencil_nb.runtime.targets import Options
-from stencil_nb.widgets.background import BackgroundRun
-from stencil_nb.widgets.live import LiveFeed
-from stencil_nb.widgets.panel import Panel
-from stencil_nb.widgets.still import Still
-from stencil_nb.widgets.watch import Watch
+from stencil_nb.runtime.session.report import Report
+from stencil_nb.runtime.session.session import Session
+from stencil_nb.runtime.session.targets import Options
+from stencil_nb.runtime.snapshots.private_copy import CannotIsolate, PrivateCopy
+from stencil_nb.runtime.snapshots.reachable import Reach
+from stencil_nb.system.machine import copy_bandwidth, usable_cores
+from stencil_nb.widgets.drawing.still import Still
+from stencil_nb.widgets.panel.background import BackgroundRun
+from stencil_nb.widgets.panel.live import LiveFeed
+from stencil_nb.widgets.panel.panel import Panel
+from stencil_nb.widgets.sampling.watch import Watch
 
 
 class Panels:

@@ -29,10 +29,10 @@ from stencil_nb.magics.cell_source import CellSource, register_cell
 from stencil_nb.magics.tracebacks import hide_our_frames
 from stencil_nb.runtime.cell import run_cell
 from stencil_nb.runtime.comparing.running import CannotCompare, Contest
-from stencil_nb.runtime.listings import stages_of
-from stencil_nb.runtime.report import Report
-from stencil_nb.runtime.session import Session
-from stencil_nb.runtime.targets import Options, resolve
+from stencil_nb.runtime.session.listings import stages_of
+from stencil_nb.runtime.session.report import Report
+from stencil_nb.runtime.session.session import Session
+from stencil_nb.runtime.session.targets import Options, resolve
 from stencil_nb.widgets.listing import Listing, Stages
 
 if TYPE_CHECKING:

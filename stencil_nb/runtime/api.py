@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from stencil_nb.runtime.cell import run_cell
-from stencil_nb.runtime.kernels import kernel
-from stencil_nb.runtime.report import Report
-from stencil_nb.runtime.session import Session
-from stencil_nb.runtime.targets import Options
+from stencil_nb.runtime.decorated import kernel
+from stencil_nb.runtime.session.report import Report
+from stencil_nb.runtime.session.session import Session
+from stencil_nb.runtime.session.targets import Options
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -12,17 +12,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from stencil_nb.compile.errors import Span
-from stencil_nb.compile.exclusion import one_at_a_time
-from stencil_nb.runtime.frame import Frame
+from stencil_nb.runtime.dispatch.syntax import is_output
 from stencil_nb.runtime.hooking import hook_functions
-from stencil_nb.runtime.lost_ranks import undone_if_lost
-from stencil_nb.runtime.opening import compile_quietly
-from stencil_nb.runtime.rewrite import guards as guarding
-from stencil_nb.runtime.rewrite.script import Script
+from stencil_nb.runtime.host.frame import Frame
+from stencil_nb.runtime.rewrite import device_syncs
+from stencil_nb.runtime.rewrite.functions import compile_quietly
+from stencil_nb.runtime.rewrite.site_table import Script
 from stencil_nb.runtime.rewrite.templates import FRAME, PLACEHOLDER, fill, with_placeholder_as
-from stencil_nb.runtime.session import Session
-from stencil_nb.runtime.syntax import is_output
-from stencil_nb.runtime.targets import Options
+from stencil_nb.runtime.session.session import Session
+from stencil_nb.runtime.session.targets import Options
+from stencil_nb.runtime.snapshots.restore_on_rank_loss import undone_if_lost
+from stencil_nb.system.locks import one_at_a_time
 
 _VALUE = -1
 
@@ -97,7 +97,7 @@ def _prepare(source: str, filename: str, flags: int, offers: bool, guards: bool)
         assert isinstance(tree, ast.Module)
         original = compile(tree, filename, "exec", flags, dont_inherit=True)
     script, body = Script(filename), list(tree.body)
-    rewriter = guarding.rewriter(script, offers, guards)
+    rewriter = device_syncs.rewriter(script, offers, guards)
     try:
         last: list[ast.stmt] = []
         if body and isinstance(trailing := body[-1], ast.Expr):

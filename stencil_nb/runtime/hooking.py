@@ -23,16 +23,16 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import source
-from stencil_nb.compile.capture.world import MISSING, fetch
-from stencil_nb.runtime.economy import History
-from stencil_nb.runtime.kernels import call_compiled, note_obstacle
-from stencil_nb.runtime.opening import compile_function, plain_copy
-from stencil_nb.runtime.report import Report
+from stencil_nb.compile.capture.state import source
+from stencil_nb.compile.capture.state.environment import MISSING, fetch
+from stencil_nb.runtime.decorated import call_compiled, note_obstacle
+from stencil_nb.runtime.rewrite.functions import compile_function, plain_copy
 from stencil_nb.runtime.rewrite.templates import PLACEHOLDER, fill, loads, with_placeholder_as
 from stencil_nb.runtime.scalar_calls import ScalarCalls
-from stencil_nb.runtime.session import Session
-from stencil_nb.runtime.targets import Options
+from stencil_nb.runtime.session.auto_policy import History
+from stencil_nb.runtime.session.report import Report
+from stencil_nb.runtime.session.session import Session
+from stencil_nb.runtime.session.targets import Options
 from stencil_nb.runtime.tracebacks import drop_leading_frames
 
 _PROLOGUE = """

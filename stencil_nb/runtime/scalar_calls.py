@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import source
-from stencil_nb.compile.capture.world import fetch
-from stencil_nb.runtime import array_work, duck_arrays
-from stencil_nb.runtime.syntax import mentions
+from stencil_nb.compile.capture.state import source
+from stencil_nb.compile.capture.state.environment import fetch
+from stencil_nb.runtime.dispatch.syntax import mentions
+from stencil_nb.runtime.host import duck_arrays, fallbacks
 
 SCALARS = frozenset(
     {bool, int, float, complex, str, bytes, range, types.NoneType, object, np.ufunc}
@@ -166,7 +166,7 @@ def _is_scalar(value: Any, attributes: set[str], survey: _Survey | None = None, 
         if attributes.intersection(vars(value).get("__all__", ())).difference(vars(value)):
             return False
         parts = list(map(vars(value).get, attributes))
-    elif array_work.is_users(value):
+    elif fallbacks.is_users(value):
         function: Any = source.unwrap(value)
         if not (survey and survey.follows(function, ())):
             return False

@@ -6,9 +6,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from stencil_nb.compile.capture import source
+from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.errors import CompileError, Decline, Span, WouldRaise
-from stencil_nb.runtime.targets import resolve
+from stencil_nb.runtime.session.targets import resolve
 
 _ADVICE = "A JAX function cannot hand a line to Python, so all of it has to compile."
 
@@ -26,7 +26,7 @@ def to_jax(function: Callable[..., Any]) -> Callable[..., Any]:
         hint = ": wrap it in a def or a lambda" if callable(function) else ""
         raise TypeError(f"to_jax takes a Python function, not {type(function).__name__}{hint}")
     resolve("jax")
-    from stencil_nb.compile.backends.xla import pure
+    from stencil_nb.compile.backends.xla.run import traced_call
 
     span = Span(inner.__code__.co_filename, inner.__code__.co_firstlineno)
     signature = inspect.signature(inner, follow_wrapped=False)
@@ -35,7 +35,7 @@ def to_jax(function: Callable[..., Any]) -> Callable[..., Any]:
     def transformed(*args: Any, **keywords: Any) -> Any:
         signature.bind(*args, **keywords)
         try:
-            return pure.call(inner, args, keywords, span)
+            return traced_call.call(inner, args, keywords, span)
         except WouldRaise as fault:
             advice = fault.detail or "It would in NumPy too."
             raise CompileError(fault.reason, fault.span or span, "cannot run", advice) from None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
 
-from stencil_nb.compile.capture.source import is_own_library_file
+from stencil_nb.compile.capture.state.source import is_own_library_file
 
 _PACKAGE = Path(__file__).parent.parent
 

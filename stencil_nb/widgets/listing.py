@@ -9,8 +9,8 @@ from pygments.lexers import get_lexer_by_name
 from pygments.style import Style
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
-from stencil_nb.runtime.listings import title
-from stencil_nb.runtime.report import Report
+from stencil_nb.runtime.session.listings import title
+from stencil_nb.runtime.session.report import Report
 
 
 def _editor_colour(role: str, fallback: str) -> str:

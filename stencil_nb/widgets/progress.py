@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 from IPython.display import DisplayHandle
 
-from stencil_nb.runtime.observer import Progress
+from stencil_nb.runtime.session.observer import Progress
 
 QUIET_SECONDS = 1.0
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import nbformat
 from playwright.sync_api import expect
-from processes import wait_for_jupyter
+from support.processes import wait_for_jupyter
 
 PATIENCE_SECONDS = 60
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 from lab_driver import Notebook, jupyter_lab
-from oracle import usable
 from playwright.sync_api import expect, sync_playwright
+from support.oracle import usable
 
 # One group, so that parallel workers share one server and one browser.
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("browser")]

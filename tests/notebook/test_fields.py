@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from stencil_nb.runtime.report import Report
-from stencil_nb.widgets.colours import Scale
-from stencil_nb.widgets.fields import MAX_CURVE_POINTS, MAX_IMAGE_SIDE, Cut, Unplottable, sample
-from stencil_nb.widgets.history import MAX_BYTES, History, Moment
-from stencil_nb.widgets.throughput import MAX_POINTS, ThroughputHistory
+from stencil_nb.runtime.session.report import Report
+from stencil_nb.widgets.drawing.colours import Scale
+from stencil_nb.widgets.sampling.fields import MAX_CURVE_POINTS, MAX_IMAGE_SIDE, Cut, Unplottable, sample
+from stencil_nb.widgets.sampling.history import MAX_BYTES, History, Moment
+from stencil_nb.widgets.sampling.throughput import MAX_POINTS, ThroughputHistory
 
 
 def test_a_short_line_is_a_copy_of_every_value():

@@ -16,7 +16,7 @@ import pytest
 
 import stencil_nb
 from stencil_nb.runtime import hooking
-from stencil_nb.runtime.state.private import PrivateCopy
+from stencil_nb.runtime.snapshots.private_copy import PrivateCopy
 
 MAGIC = "%%stencil -q -t numba --strict\n"
 SMOOTH = "def smooth(u, k=0.25):\n    'Once.'\n    u[1:-1] += k * (u[2:] - u[:-2])\n    return u\n"
@@ -85,7 +85,7 @@ def test_a_copy_in_another_namespace_uses_that_one(run):
 
 
 def test_the_panel_can_copy_one_that_has_a_report(shell, run, monkeypatch):
-    monkeypatch.setattr("stencil_nb.runtime.state.reach.is_installed_module", lambda module: True)
+    monkeypatch.setattr("stencil_nb.runtime.snapshots.reachable.is_installed_module", lambda module: True)
     run(MAGIC + "def step():\n    u[:] += 1", u=np.zeros(2))
     run("step()")
     code = compile("step()", "<cell>", "exec")

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from census import assert_flat
+from support.leaks import assert_flat
 
 pytest.importorskip("IPython")
 

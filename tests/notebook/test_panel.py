@@ -12,9 +12,9 @@ import PIL.Image
 import pytest
 from panel_driver import newest_panel, wait_for_status
 
-from stencil_nb.widgets.history import MAX_FRAMES
 from stencil_nb.widgets.listing import Listing
-from stencil_nb.widgets.panel import Panel
+from stencil_nb.widgets.panel.panel import Panel
+from stencil_nb.widgets.sampling.history import MAX_FRAMES
 
 COUNT = "for step in range(5):\n    u += 1\n"
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from oracle import ROOT
+from support.oracle import ROOT
 
 
 @pytest.fixture

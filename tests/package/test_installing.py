@@ -12,7 +12,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from oracle import ROOT
+from support.oracle import ROOT
 
 LESSONS = {path.name for path in ROOT.glob("notebooks/*") if path.suffix in (".ipynb", ".py")}
 BASE = ("numpy", "numba", "llvmlite", "packaging", "platformdirs")

@@ -8,8 +8,8 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from oracle import ROOT
-from processes import wait_for_jupyter
+from support.oracle import ROOT
+from support.processes import wait_for_jupyter
 
 from stencil_nb import cli
 from stencil_nb.commands import lab

@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 from llvmlite import binding
 from numba.core.codegen import CPUCodeLibrary
-from oracle import run
+from support.oracle import run
 
 from stencil_nb.commands import shell
-from stencil_nb.compile import machine
 from stencil_nb.compile.backends.numba import jit
-from stencil_nb.compile.backends.numba.support import formulas
-from stencil_nb.compile.capture.elementwise import UFUNCS
-from stencil_nb.compile.machine import Cache
+from stencil_nb.compile.backends.numba.support.vector_math import formulas
+from stencil_nb.compile.capture.objects.ufuncs import UFUNCS
+from stencil_nb.system import machine
+from stencil_nb.system.machine import Cache
 
 KB, MB = 1 << 10, 1 << 20
 M1 = {

@@ -9,7 +9,7 @@ import numpy as np
 
 from stencil_nb.compile.errors import CompileError
 from stencil_nb.runtime.api import run
-from stencil_nb.runtime.targets import Options, obstacle
+from stencil_nb.runtime.session.targets import Options, obstacle
 
 _CELL = """
 for step in range(steps):

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from stencil_nb.commands import shell
 from stencil_nb.commands.doctor.finding import Finding, Verdict
-from stencil_nb.compile.cache import CACHE_VARIABLE, cache_folder
-from stencil_nb.compile.machine import caches, usable_cores
+from stencil_nb.system.cache import CACHE_VARIABLE, cache_folder
+from stencil_nb.system.machine import caches, usable_cores
 
 _LEAST_FREE_BYTES = 16 << 20
 

@@ -16,8 +16,8 @@ from stencil_nb.commands.doctor.finding import Finding, Verdict
 from stencil_nb.commands.doctor.packages import cuda_extra
 from stencil_nb.commands.installation import child_environment
 from stencil_nb.commands.requirements import declared, install_command
-from stencil_nb.compile.cache import CACHE_VARIABLE, cache_folder
-from stencil_nb.runtime.targets import DESCRIPTIONS
+from stencil_nb.runtime.session.targets import DESCRIPTIONS
+from stencil_nb.system.cache import CACHE_VARIABLE, cache_folder
 
 _ALIASES = ("auto", "numpy", "jax")
 """These run nothing that another target does not."""

@@ -11,7 +11,7 @@ from stencil_nb.compile.backends.mirrors import Device, Mirrors, Placement
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.float_errors import FloatError
 from stencil_nb.compile.ir.nodes import Buffer, Program, Var
-from stencil_nb.compile.schedule.wishes import Wishes
+from stencil_nb.compile.schedule_settings import Wishes
 
 
 class Request(IntEnum):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from stencil_nb.compile.bits import bits_differ
-from stencil_nb.compile.capture.memory import view_at
+from stencil_nb.compile.capture.state.aliasing import view_at
 from stencil_nb.compile.ir.nodes import Buffer, Shape, memory_order
 
 

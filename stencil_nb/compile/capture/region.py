@@ -9,13 +9,20 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stencil_nb.compile.capture import binding_order, iteration, loops, roomy
-from stencil_nb.compile.capture.builder import Builder
-from stencil_nb.compile.capture.expressions import statement_span
-from stencil_nb.compile.capture.scopes import FLAGS, RESULT, RETURNED, Scope
-from stencil_nb.compile.capture.statements import Interpreter
-from stencil_nb.compile.capture.tape import Known, Tape
-from stencil_nb.compile.capture.values import (
+from stencil_nb.compile.capture.objects import oversized
+from stencil_nb.compile.capture.state import binding_order
+from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.environment import (
+    MAX_OPERATIONS,
+    Lessons,
+    OverBudget,
+    Place,
+    Restart,
+    World,
+)
+from stencil_nb.compile.capture.state.guards import Known, Tape
+from stencil_nb.compile.capture.state.scopes import FLAGS, RESULT, RETURNED, Scope
+from stencil_nb.compile.capture.state.values import (
     INT_LIMIT,
     Array,
     Closure,
@@ -27,7 +34,9 @@ from stencil_nb.compile.capture.values import (
     Unknown,
     Value,
 )
-from stencil_nb.compile.capture.world import MAX_OPERATIONS, Lessons, OverBudget, Place, Restart, World
+from stencil_nb.compile.capture.syntax import for_while, loop_carries
+from stencil_nb.compile.capture.syntax.expressions import statement_span
+from stencil_nb.compile.capture.syntax.statements import Interpreter
 from stencil_nb.compile.errors import Decline, Span
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import INT, Block, Buffer, Program, Shape, Symbol, Var
@@ -183,10 +192,10 @@ class _Region:
             step, bounds = (b.tape.assume(function, b.tape.roots[2]) for function in (_step, _counter_bounds))
             if bounds is None:
                 raise Decline("the range needs more than 62 bits")
-        counter = iteration.counter_of(node, bounds)
-        counting = loops.Counting(counter, Var("start", INT), Var("stop", INT), step)
-        carried = loops.capture_loop(
-            b, id(node), counting, lambda: iteration.trip(self._interpreter, node, counter)
+        counter = for_while.counter_of(node, bounds)
+        counting = loop_carries.Counting(counter, Var("start", INT), Var("stop", INT), step)
+        carried = loop_carries.capture_loop(
+            b, id(node), counting, lambda: for_while.trip(self._interpreter, node, counter)
         )
         return self._finish(1, {place: value for place, value in carried.items() if place.holder})
 
@@ -209,7 +218,7 @@ class _Region:
             *carried.values(),
         ]
         outputs = tuple(dict.fromkeys(symbol for value in results for symbol in _symbols(value)))
-        body = roomy.settle(b, body, outputs)
+        body = oversized.settle(b, body, outputs)
         outputs += tuple(clocks)
         parameters = {variable: entry for entry, variable in b.parameters.items()}
         spread = _touched(b.world.spread, body, outputs)

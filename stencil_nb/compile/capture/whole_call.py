@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture import containers, inlining
-from stencil_nb.compile.capture.builder import Builder
-from stencil_nb.compile.capture.scopes import Scope
-from stencil_nb.compile.capture.statements import Interpreter
-from stencil_nb.compile.capture.tape import Known, Tape
-from stencil_nb.compile.capture.values import SCALARS, Array, Items, Native, Value, describe, is_a
-from stencil_nb.compile.capture.world import Lessons, OverBudget, Restart, StandIn, World
+from stencil_nb.compile.capture.objects import containers
+from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.environment import Lessons, OverBudget, Restart, StandIn, World
+from stencil_nb.compile.capture.state.guards import Known, Tape
+from stencil_nb.compile.capture.state.scopes import Scope
+from stencil_nb.compile.capture.state.values import SCALARS, Array, Items, Native, Value, describe, is_a
+from stencil_nb.compile.capture.syntax import inlining
+from stencil_nb.compile.capture.syntax.statements import Interpreter
 from stencil_nb.compile.errors import Decline, Span
 from stencil_nb.compile.ir.nodes import Buffer, Program, Symbol, Var
 

@@ -1,16 +1,16 @@
 """Pure functions from programs to programs."""
 
 from stencil_nb.compile.ir.nodes import Program
-from stencil_nb.compile.passes.axes import order_axes
-from stencil_nb.compile.passes.final_trip import defer_to_final_trip
-from stencil_nb.compile.passes.forward import forward_temporaries
+from stencil_nb.compile.passes.axis_order import order_axes
+from stencil_nb.compile.passes.dead_code import prune
+from stencil_nb.compile.passes.defer_stores import defer_to_final_trip
 from stencil_nb.compile.passes.inline_scalars import inline_scalars
-from stencil_nb.compile.passes.overwrites import rename_overwrites
-from stencil_nb.compile.passes.prune import prune
+from stencil_nb.compile.passes.inline_temporaries import forward_temporaries
+from stencil_nb.compile.passes.loops_to_arrays import vectorise_loops
+from stencil_nb.compile.passes.rename_temporaries import rename_overwrites
 from stencil_nb.compile.passes.self_overlap import separate_self_overlap
 from stencil_nb.compile.passes.shorten import shorten_selections
-from stencil_nb.compile.passes.snapshots import require_cheap_snapshots
-from stencil_nb.compile.passes.vectorise import vectorise_loops
+from stencil_nb.compile.passes.view_copies import require_cheap_snapshots
 
 
 def optimise(program: Program) -> Program:

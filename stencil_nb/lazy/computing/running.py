@@ -12,9 +12,9 @@ import numpy as np
 from stencil_nb.lazy.computing.printing import FUNCTION, Program, print_program
 from stencil_nb.lazy.computing.rolling import roll
 from stencil_nb.lazy.graph import Kind, Node, history
-from stencil_nb.runtime.kernels import kernel
-from stencil_nb.runtime.report import Report
-from stencil_nb.runtime.targets import Options
+from stencil_nb.runtime.decorated import kernel
+from stencil_nb.runtime.session.report import Report
+from stencil_nb.runtime.session.targets import Options
 
 DEFAULT_TARGET = "numba"
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stencil_nb.runtime.comparing import charts
-from stencil_nb.runtime.report import Report, duration
+from stencil_nb.runtime.session.report import Report, duration
 
 
 @dataclass(frozen=True)

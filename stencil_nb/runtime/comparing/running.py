@@ -16,19 +16,19 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture.ownership import is_private
+from stencil_nb.compile.capture.state.ownership import is_private
 from stencil_nb.runtime.cell import run_cell
 from stencil_nb.runtime.comparing.comparison import Comparison, Row
-from stencil_nb.runtime.report import Report
-from stencil_nb.runtime.session import Session
-from stencil_nb.runtime.state.elements import sparse_copy
-from stencil_nb.runtime.state.pages import bytes_in_use, parts_in_use
-from stencil_nb.runtime.state.private import MOST_MAPPED_BYTES, CannotIsolate, PrivateCopy
-from stencil_nb.runtime.state.reach import Reach
-from stencil_nb.runtime.state.sharing import Others, is_mapped_for_writing
-from stencil_nb.runtime.state.snapshot import Snapshot
-from stencil_nb.runtime.targets import Options, known
-from stencil_nb.runtime.targets import targets as all_targets
+from stencil_nb.runtime.session.report import Report
+from stencil_nb.runtime.session.session import Session
+from stencil_nb.runtime.session.targets import Options, known
+from stencil_nb.runtime.session.targets import targets as all_targets
+from stencil_nb.runtime.snapshots.elements import sparse_copy
+from stencil_nb.runtime.snapshots.pages import bytes_in_use, parts_in_use
+from stencil_nb.runtime.snapshots.private_copy import MOST_MAPPED_BYTES, CannotIsolate, PrivateCopy
+from stencil_nb.runtime.snapshots.reachable import Reach
+from stencil_nb.runtime.snapshots.sharing import Others, is_mapped_for_writing
+from stencil_nb.runtime.snapshots.snapshot import Snapshot
 
 Sweep = Mapping[str, Sequence[Any]]
 Muting = Callable[[], contextlib.AbstractContextManager[Any]]

@@ -4,9 +4,9 @@ import ast
 from collections.abc import Sequence
 
 from stencil_nb.compile.capture.region import Region
-from stencil_nb.runtime.rewrite.script import Operation, Script
+from stencil_nb.runtime.dispatch.sites import Site
+from stencil_nb.runtime.rewrite.site_table import Operation, Script
 from stencil_nb.runtime.rewrite.templates import changed, fill, fill_expression, map_children
-from stencil_nb.runtime.sites import Site
 
 _OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)

@@ -4,11 +4,11 @@ import ast
 import itertools
 from typing import Any
 
-from stencil_nb.compile.capture.scopes import BROKE, CONTINUED, RETURNED
+from stencil_nb.compile.capture.state.scopes import BROKE, CONTINUED, RETURNED
+from stencil_nb.runtime.dispatch.syntax import is_output, jumps, mentions, temporaries
 from stencil_nb.runtime.rewrite.expressions import ExpressionRewriter
-from stencil_nb.runtime.rewrite.script import Operation, Script
+from stencil_nb.runtime.rewrite.site_table import Operation, Script
 from stencil_nb.runtime.rewrite.templates import changed, fill, fill_expression, map_children
-from stencil_nb.runtime.syntax import is_output, jumps, mentions, temporaries
 
 _SIMPLE = (
     ast.Assign,

@@ -3,17 +3,17 @@
 import re
 
 from stencil_nb.compile.backends.cuda import availability
-from stencil_nb.compile.backends.cuda.executable import Executable
-from stencil_nb.compile.backends.cuda.module import Module
-from stencil_nb.compile.backends.writing import quoting
+from stencil_nb.compile.backends.cuda.codegen.module import Module
+from stencil_nb.compile.backends.cuda.run.executable import Executable
+from stencil_nb.compile.backends.printer import quoting
 from stencil_nb.compile.ir.nodes import Program
-from stencil_nb.compile.schedule.wishes import Wishes
+from stencil_nb.compile.schedule_settings import Wishes
 
 
 def listing(program: Program, stage: str, place: str, wishes: Wishes) -> str:
     if stage != "ptx":
         return Module(program).listing
-    from stencil_nb.compile.backends.cuda import nvrtc
+    from stencil_nb.compile.backends.cuda.devices import nvrtc
 
     module = Module(program)
     ptx = nvrtc.annotated_ptx(module.source, availability.architecture(place))

@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 
-from stencil_nb.compile.backends.cuda.hardware import Hardware
+from stencil_nb.compile.backends.cuda.devices.protocol import Hardware
 
 EMULATED = "emulated"
 INSTALL = "run `pip install cupy-cuda13x nvidia-cuda-nvrtc`, or the build for your CUDA or ROCm"
@@ -26,7 +26,7 @@ def obstacle(place: str) -> str:
     if not importlib.util.find_spec("cupy"):
         return f"CuPy is not installed: {INSTALL}"
     try:
-        from stencil_nb.compile.backends.cuda import gpu
+        from stencil_nb.compile.backends.cuda.devices import gpu
 
         count = gpu.device_count()
     except (ImportError, RuntimeError) as error:
@@ -37,14 +37,14 @@ def obstacle(place: str) -> str:
 def hardware(place: str) -> Hardware:
     if place == EMULATED:
         return _emulator()
-    from stencil_nb.compile.backends.cuda import gpu
+    from stencil_nb.compile.backends.cuda.devices import gpu
 
     return gpu.gpu(int(place) if place else gpu.current_device())
 
 
 @functools.cache
 def _emulator() -> Hardware:
-    from stencil_nb.compile.backends.cuda.emulator import Emulator
+    from stencil_nb.compile.backends.cuda.devices.emulator import Emulator
 
     return Emulator(cpp_compiler() or "")
 

@@ -2,12 +2,14 @@
 
 from stencil_nb.compile import backends
 from stencil_nb.compile.backends import numba
-from stencil_nb.compile.backends.mpi import cluster, remote, world
-from stencil_nb.compile.backends.mpi.describing import rank_listing
+from stencil_nb.compile.backends.mpi.explain import rank_listing
+from stencil_nb.compile.backends.mpi.notebook import cluster
+from stencil_nb.compile.backends.mpi.notebook import executable as notebook
+from stencil_nb.compile.backends.mpi.rank import world
+from stencil_nb.compile.distribute.partition import NotDistributable
 from stencil_nb.compile.ir.nodes import Program
-from stencil_nb.compile.machine import usable_cores
-from stencil_nb.compile.schedule.wishes import Wishes
-from stencil_nb.compile.slabs.splitting import NotDistributable
+from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.system.machine import usable_cores
 
 
 def listing(program: Program, stage: str, place: str, wishes: Wishes) -> str:
@@ -23,12 +25,12 @@ def build(program: Program, place: str, threads: int, fast_math: bool, wishes: W
     """The default number of threads is this machine's, so ranks work out their own instead."""
     total = None if threads == usable_cores() else threads
     if program.spread:
-        from stencil_nb.compile.backends.mpi import collective
+        from stencil_nb.compile.backends.mpi.spmd import executable as spmd
 
-        return collective.Executable(program, total, fast_math, wishes)
+        return spmd.Executable(program, total, fast_math, wishes)
     if world.is_a_rank():
         return numba.build(program, "", threads, fast_math, wishes)
     try:
-        return remote.Executable(program, int(place) if place else None, total, fast_math, wishes)
+        return notebook.Executable(program, int(place) if place else None, total, fast_math, wishes)
     except NotDistributable as reason:
-        return remote.AtHome(program, threads, fast_math, wishes, str(reason))
+        return notebook.AtHome(program, threads, fast_math, wishes, str(reason))

@@ -1,11 +1,11 @@
 """Serial, vectorised Numba kernels, and a driver that each of our own threads runs."""
 
 from stencil_nb.compile.backends.numba import jit
-from stencil_nb.compile.backends.numba.driver import Driver
-from stencil_nb.compile.backends.numba.executable import Executable
-from stencil_nb.compile.backends.writing import quoting
+from stencil_nb.compile.backends.numba.codegen.driver import Driver
+from stencil_nb.compile.backends.numba.run.executable import Executable
+from stencil_nb.compile.backends.printer import quoting
 from stencil_nb.compile.ir.nodes import Program
-from stencil_nb.compile.schedule.wishes import Wishes
+from stencil_nb.compile.schedule_settings import Wishes
 
 
 def listing(program: Program, stage: str, place: str, wishes: Wishes) -> str:

@@ -20,10 +20,10 @@ from numba.core import compiler
 from numba.core.registry import cpu_target
 
 from stencil_nb.compile.backends.numba import support
-from stencil_nb.compile.backends.numba.support import grids, layout
-from stencil_nb.compile.cache import cached
+from stencil_nb.compile.backends.numba.support import strided, table_layout
 from stencil_nb.compile.errors import Decline
-from stencil_nb.compile.exclusion import one_at_a_time, uninterrupted
+from stencil_nb.system.cache import cached
+from stencil_nb.system.locks import one_at_a_time, uninterrupted
 
 _FAST_MATH = {"contract", "arcp", "reassoc"}
 _SETTINGS = "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML", "DEBUGINFO_DEFAULT"
@@ -91,7 +91,9 @@ def compile_routine(name: str) -> tuple[Compiled, float]:
 def _sweeping() -> str:
     """Numba cannot read a class's attributes, so the positions of the cells are written in."""
     source = Path(support.__file__).with_name("sweeping.py").read_text(encoding="utf-8")
-    return re.sub(r"\b([A-Z][a-z]+)\.([A-Z_]+)\b", lambda cell: str(attrgetter(cell[0])(layout)), source)
+    return re.sub(
+        r"\b([A-Z][a-z]+)\.([A-Z_]+)\b", lambda cell: str(attrgetter(cell[0])(table_layout)), source
+    )
 
 
 def fingerprint(sources: list[str]) -> str:
@@ -116,7 +118,7 @@ def assembly(source: str) -> str:
 @functools.cache
 @uninterrupted()
 def _environment() -> str:
-    files = [Path(__file__), *sorted(Path(support.__file__).parent.glob("*.py"))]
+    files = [Path(__file__), *sorted(Path(support.__file__).parent.rglob("*.py"))]
     versions = sys.version, np.__version__, numba.__version__, llvmlite.__version__
     settings = [getattr(numba.config, name, None) for name in _SETTINGS]
     processor = cpu_target.target_context.codegen().magic_tuple()
@@ -133,7 +135,7 @@ def _compile(name: str, text: str, fast_math: bool, function: str) -> tuple[Any,
     exec(compile(text, "<stencil_nb numba>", "exec", dont_inherit=True), vars(module))
     python = getattr(module, function)
     kinds = [parameter.annotation for parameter in inspect.signature(python).parameters.values()]
-    takes_buffers = any(isinstance(kind, grids.Memory) for kind in kinds)
+    takes_buffers = any(isinstance(kind, strided.Memory) for kind in kinds)
     sys.modules[name] = module
     try:
         dispatcher = numba.njit(

@@ -4,10 +4,10 @@ import sys
 
 from stencil_nb.compile.backends import Executable
 from stencil_nb.compile.backends.xla import availability
-from stencil_nb.compile.backends.xla.function import Function
+from stencil_nb.compile.backends.xla.codegen.function import Function
 from stencil_nb.compile.backends.xla.patterns import patterns_for
 from stencil_nb.compile.ir.nodes import Program
-from stencil_nb.compile.schedule.wishes import Wishes
+from stencil_nb.compile.schedule_settings import Wishes
 
 
 def listing(program: Program, stage: str, place: str, wishes: Wishes) -> str:
@@ -17,12 +17,12 @@ def listing(program: Program, stage: str, place: str, wishes: Wishes) -> str:
         return Function(program, patterns_for(place or "cpu"), devices=devices).source
     if reason := availability.obstacle(place if stage == "hlo" else ""):
         raise ValueError(reason)
-    from stencil_nb.compile.backends.xla import compiling
+    from stencil_nb.compile.backends.xla.run import compiling
 
     return compiling.optimised_hlo(program, place) if stage == "hlo" else compiling.stablehlo(program, place)
 
 
 def build(program: Program, place: str, threads: int, fast_math: bool, wishes: Wishes) -> Executable:
-    from stencil_nb.compile.backends.xla import executable
+    from stencil_nb.compile.backends.xla.run import executable
 
     return executable.Executable(program, place, fast_math)

@@ -2,8 +2,18 @@
 
 from numba import int64, uint8
 
-from stencil_nb.compile.backends.numba.support.grids import Table, address_of, at, grid, move_bytes, past
-from stencil_nb.compile.backends.numba.support.layout import (
+from stencil_nb.compile.backends.numba.support.barriers import (
+    agree,
+    await_phase,
+    barrier,
+    call,
+    call_c,
+    finish_phase,
+    is_abandoned,
+    run_kernel,
+)
+from stencil_nb.compile.backends.numba.support.strided import Table, address_of, at, grid, move_bytes, past
+from stencil_nb.compile.backends.numba.support.table_layout import (
     Channel,
     Job,
     Launch,
@@ -16,16 +26,6 @@ from stencil_nb.compile.backends.numba.support.layout import (
     Team,
     Transfer,
     Zone,
-)
-from stencil_nb.compile.backends.numba.support.team import (
-    agree,
-    await_phase,
-    barrier,
-    call,
-    call_c,
-    finish_phase,
-    is_abandoned,
-    run_kernel,
 )
 
 

@@ -1,0 +1,220 @@
+"""Source for the function that holds the loops, branches and scalars. It runs on one thread of the device.
+
+It runs until array work is due, notes in `State` which *phase* that is, and returns. A kernel does nothing
+unless its phase has the turn, and `control` goes on only from the phase that has just been launched. So the
+host can queue whatever it expects, far ahead: a wrong guess costs a few empty launches, and a loop stops on
+its exact step without the host's looking.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from stencil_nb.compile.backends.cuda.codegen.expressions import Code, Indices, type_name
+from stencil_nb.compile.backends.cuda.codegen.kernel import KernelSource
+from stencil_nb.compile.backends.cuda.codegen.layout import FINAL_TRIP, Layout, Scratch
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.names import Names
+from stencil_nb.compile.ir.printing import signed_sum
+from stencil_nb.compile.passes.lowering.double_buffering import Exchange, Spare
+from stencil_nb.compile.schedule.gpu.fusion import Gatherer, Kernel
+
+START, FINISHED, FAILED = 0, -1, -2
+FINAL_AT = ir.Var("final_at", ir.INT)
+_TRIPS_PER_LAUNCH = 1 << 18
+"""The trips of inner loops that one launch may make, so that the host can stop a loop that never ends."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    number: int
+    kernels: Sequence[KernelSource]
+
+
+@dataclass(eq=False)
+class Stretch:
+    """The phases of a loop's trip, or of the whole program, in the order of the text."""
+
+    loop: ir.Loop | None
+    items: list["Phase | Stretch"] = field(default_factory=list)
+
+
+class _StateCode(Code):
+    """Every symbol is a member of `State`."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self._layout = layout
+
+    def name(self, symbol: ir.Symbol) -> str:
+        return self._layout.field(symbol)
+
+    def array(self, buffer: ir.Buffer) -> str:
+        strides = ", ".join(self._layout.stride_texts(self, buffer))
+        kind = f"grid::Array<{type_name(buffer.dtype)}, {len(buffer.shape)}>"
+        return f"{kind}{{{self.name(buffer)}, {{{strides}}}}}"
+
+
+class Control:
+    def __init__(self, layout: Layout, heirs: dict[ir.Symbol, list[ir.Symbol]]) -> None:
+        program = layout.program
+        self._layout, self._heirs, self._gatherer = layout, heirs, Gatherer(program)
+        self._code = code = _StateCode(layout)
+        self._numbers, self._kernel_names = itertools.count(START + 1), Names()
+        self.kernels: list[KernelSource] = []
+        self.element_statements: list[ir.Assign] = []
+        self.sweeps: list[ir.Loop] = []
+        """The innermost loops over elements, which run on the one thread."""
+        self.storage: dict[ir.Buffer | Scratch, ir.Buffer] = {}
+        """Each field that needs memory of our own, and the buffer whose layout that has."""
+        self.whole = self._stretch = Stretch(None)
+        code.add("if (state->phase != finished) return;")
+        if any(isinstance(s, ir.Loop) and s is not program.loop for s in walk.statements(program.body)):
+            code.add(f"int trips_left = {_TRIPS_PER_LAUNCH};")
+        with code.under("switch (finished)"):
+            self._label(START)
+            self._block(program.body)
+        code.add("state->phase = FINISHED;")
+        self.storage |= {field: field for field in layout.fields if isinstance(field, Spare)}
+        self.source = code.source("control", 1, ["State* __restrict__ state", "int finished"])
+        self.parameters, self.sizes, self.names = code.parameters, code.sizes, code.names
+
+    def _label(self, phase: int) -> None:
+        self._code.lines.append(f"    case {phase}:;")
+
+    def _element(self, part: ir.Access | ir.Position) -> str:
+        indices = Indices(self._code, (), (), ())
+        return indices.position(part) if isinstance(part, ir.Position) else indices.element(part)
+
+    def _with_value(self, value: ir.Expr, template: str) -> None:
+        """`$` stands for the value. No label may jump past a definition, so any gets a scope of its own."""
+        code, mark = self._code, len(self._code.lines)
+        text = template.replace("$", code.expression(value, self._element))
+        definitions, code.lines[mark:] = code.lines[mark:], []
+        if not definitions:
+            return code.add(text)
+        with code.under(""):
+            code.lines += [f"    {line}" for line in definitions]
+            code.add(text)
+
+    def _held(self, value: ir.Expr, name: str) -> str:
+        if isinstance(value, ir.Var | ir.Const):
+            return self._code.expression(value, self._element)
+        held = self._code.name(ir.Var(name, value.dtype))
+        self._with_value(value, f"{held} = $;")
+        return held
+
+    def _block(self, block: ir.Block) -> None:
+        due: list[Kernel] = []
+        for step in self._gatherer.gather(block):
+            if isinstance(step, Kernel):
+                due.append(step)
+                continue
+            if isinstance(step, ir.Allocate) and step.buffer not in self._heirs:
+                self.storage[step.buffer] = step.buffer
+                continue
+            self._hand_over(due)
+            self._statement(step)
+            due = []
+        self._hand_over(due)
+
+    def _hand_over(self, kernels: list[Kernel]) -> None:
+        if kernels:
+            number = next(self._numbers)
+            names = (f"kernel_at_line_{kernel.stages[0].statement.spans[-1].line}" for kernel in kernels)
+            sources = [
+                KernelSource(kernel, self._kernel_names.fresh(name), number, self._layout)
+                for kernel, name in zip(kernels, names, strict=True)
+            ]
+            self.kernels += sources
+            self._stretch.items.append(Phase(number, sources))
+            self._code.add(f"state->phase = {number};  // {', '.join(source.name for source in sources)}")
+            self._code.add("return;")
+            self._label(number)
+
+    def _statement(self, statement: ir.Statement) -> None:
+        code = self._code
+        match statement:
+            case ir.Allocate(buffer):
+                self._allocate(buffer)
+            case Exchange(buffer, spare):
+                self._move([(buffer, spare), (spare, buffer)])
+            case ir.Point(buffer, source):
+                self._move([(buffer, source)])
+            case ir.Let(variable, value, spans):
+                code.quote(spans)
+                self._with_value(value, f"{code.name(variable)} = $;")
+            case ir.Assign(target, value, _, spans):
+                self.element_statements.append(statement)
+                code.quote(spans)
+                self._with_value(value, f"{self._element(target)} = $;")
+            case ir.Check(condition):
+                self._with_value(condition, "if (!($)) { state->phase = FAILED; return; }")
+            case ir.If(condition, then, otherwise, span):
+                code.quote([span])
+                with code.under(f"if ({self._held(condition, 'condition')})"):
+                    self._block(then)
+                if otherwise:
+                    with code.under("else"):
+                        self._block(otherwise)
+            case ir.Loop():
+                self._loop(statement)
+
+    def _allocate(self, buffer: ir.Buffer) -> None:
+        """Take a memory that no other name can still hold from an earlier trip."""
+        holders = [self._code.name(heir) for heir in self._heirs[buffer]]
+        pool = [Scratch(f"{buffer.name}_memory", buffer, number) for number in range(len(holders) + 1)]
+        self.storage |= dict.fromkeys(pool, buffer)
+        *others, last = map(self._layout.field, pool)
+        choices = (
+            f"{' && '.join(f'{memory} != {name}' for name in holders)} ? {memory} : " for memory in others
+        )
+        self._code.add(f"{self._code.name(buffer)} = ({type_name(buffer.dtype)}*)({''.join(choices)}{last});")
+
+    def _move(self, moves: Iterable[tuple[ir.Symbol, ir.Symbol]]) -> None:
+        """All at once."""
+        code = self._code
+        pairs = [(code.name(destination), code.name(source)) for destination, source in moves]
+        if not {destination for destination, _ in pairs} & {source for _, source in pairs}:
+            for destination, source in pairs:
+                code.add(f"{destination} = {source};")
+            return
+        with code.under(""):
+            old = {source: code.names.of(source, f"old_{source.partition('->')[2]}") for _, source in pairs}
+            for source, name in old.items():
+                code.add(f"const auto {name} = {source};")
+            for destination, source in pairs:
+                code.add(f"{destination} = {old[source]};")
+
+    def _loop(self, loop: ir.Loop) -> None:
+        code, program, counter = self._code, self._layout.program, self._code.name(loop.counter)
+        inner = list(walk.statements(loop.body))
+        if loop is not program.loop:  # The host does this for the outermost.
+            self._move((carry.symbol, carry.initial) for carry in loop.carries)
+            self._with_value(loop.start, f"{counter} = $;")
+        code.quote([loop.span])
+        outer, self._stretch = self._stretch, Stretch(loop)
+        outer.items.append(self._stretch)
+        launched, swept = len(self.kernels), len(self.sweeps)
+        with code.under("while (true)"):
+            if loop is program.loop and program.has_final_trip:
+                code.add(f"{code.name(FINAL_TRIP)} = {counter} == {code.name(FINAL_AT)};")
+            self._block(loop.body)
+            following = signed_sum([(counter, 1)], loop.step)
+            if loop.stop:
+                self._with_value(loop.stop, f"if ({following} {'>=' if loop.step > 0 else '<='} $) break;")
+            if loop.proceed:
+                code.add(f"if (!{code.name(loop.proceed)}) break;")
+            self._move((carry.symbol, carry.following) for carry in loop.carries)
+            code.add(f"{counter} = {following};")
+            if loop.extent and not any(isinstance(statement, ir.Loop) for statement in inner):
+                if loop is not program.loop:
+                    code.add("trips_left--;")
+            elif loop is not program.loop:
+                number = next(self._numbers)
+                code.add(f"if (--trips_left < 0) {{ state->phase = {number}; return; }}")
+                self._label(number)
+        self._stretch = outer
+        if launched == len(self.kernels) and len(self.sweeps) == swept and any(map(walk.accesses, inner)):
+            self.sweeps.append(loop)

@@ -1,0 +1,283 @@
+"""Source for one kernel, and the arguments that launch it."""
+
+import contextlib
+import math
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+
+from stencil_nb.compile.backends.cuda.codegen.expressions import Code, Indices, ascii_name, type_name
+from stencil_nb.compile.backends.cuda.codegen.launch_shape import tile
+from stencil_nb.compile.backends.cuda.codegen.layout import FINAL_TRIP, Layout, Scratch
+from stencil_nb.compile.backends.cuda.codegen.register_queue import Window, windows_of
+from stencil_nb.compile.backends.cuda.devices.protocol import THREADS, Properties
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.passes.lowering.ordered_scatters import CLAIM, ONLY_IF
+from stencil_nb.compile.schedule.gpu.fusion import Kernel, Part, Stage
+
+_KINDS = {
+    "add": "Sum",
+    "multiply": "Product",
+    "maximum": "Greatest",
+    "bitwise_or": "Greatest",
+    "minimum": "Least",
+    "bitwise_and": "Least",
+}
+_WORTH_A_BLOCK = 128
+"""A reduction along an axis gives each result a whole block from this many terms."""
+TOTAL_BYTES = 32
+"""The most that one block's share of a reduction takes."""
+
+
+class KernelSource:
+    def __init__(self, kernel: Kernel, name: str, phase: int, layout: Layout) -> None:
+        self.kernel, self.name, self._layout = kernel, name, layout
+        self.code = code = Code()
+        self.scratch: list[Scratch] = []
+        """For each reduction, the memory for the blocks' totals."""
+        self._boxes: list[ir.Shape] = []
+        self._totals: dict[int, str] = {}
+        self._registers: dict[ir.Buffer, str] = {}
+        self._has_a_block_for_each = False
+        code.add(f"if (state->phase != {phase}) return;")
+        self._fetch()
+        if kernel.reductions and kernel.reductions[0].kept:
+            self._along_an_axis(kernel.reductions[0])
+        else:
+            self._parts()
+        qualifier = "" if self.scratch else "const "
+        self.source = code.source(name, THREADS, [f"{qualifier}State* __restrict__ state"])
+
+    def geometry(self, device: Properties) -> tuple[int, dict[Hashable, int]]:
+        """The number of blocks, and the value of each parameter."""
+        if self._has_a_block_for_each:
+            return math.prod(self._boxes[0]), self.code.sizes
+        blocks, values = 0, dict(self.code.sizes)
+        for number, box in enumerate(self._boxes):
+            # The order of a sum follows the tiles, and has to be the same on every device.
+            tiling = tile(box, Properties() if self.scratch else device)
+            blocks += tiling.blocks
+            values |= {(number, name): value for name, value in vars(tiling).items()} | {
+                (number, "end"): blocks
+            }
+        return blocks, values
+
+    def _fetch(self) -> None:
+        code, layout, statements = self.code, self._layout, [stage.statement for stage in self.kernel.stages]
+        written = {symbol for statement in statements for symbol in walk.writes(statement)}
+        local = {buffer for part in self.kernel.parts for buffer in part.local}
+        used: list[ir.Symbol] = walk.symbols(*(e for s in statements for e in (*walk.accesses(s), s.value)))
+        if loop := self.kernel.loop:
+            used = [
+                s
+                for s in dict.fromkeys([*used, *walk.symbols(*walk.operands(loop))])
+                if s is not loop.counter
+            ]
+        is_final_only = any(isinstance(s, ir.Assign) and s.final_only for s in statements)
+        if is_final_only or (layout.program.has_final_trip and local.intersection(layout.program.outputs)):
+            used.append(FINAL_TRIP)
+        for symbol in used:
+            kind, name = type_name(symbol.dtype), code.name(symbol)
+            if isinstance(symbol, ir.Var):
+                code.add(f"const {kind} {name} = {layout.field(symbol)};")
+            elif symbol not in local or symbol in layout.program.outputs:
+                array = f"grid::Array<{'' if symbol in written else 'const '}{kind}, {len(symbol.shape)}>"
+                strides = ", ".join(layout.stride_texts(code, symbol))
+                code.add(f"const {array} {name} = {{{layout.field(symbol)}, {{{strides}}}}};")
+
+    def _axes(self, rank: int) -> list[str]:
+        return list("ijk"[:rank]) if rank <= 3 else [self.code.names.of(n, f"i{n}") for n in range(rank)]
+
+    def _neutral(self, reduction: ir.Reduce) -> str:
+        """As a `grid::Total`."""
+        dtype = reduction.result.dtype
+        return f"{{{self.code.constant(ir.Const(ir.neutral(reduction.op, dtype), dtype))[0]}, {{}}}}"
+
+    def _start_total(self, reduction: ir.Reduce) -> str:
+        name = self.code.names.fresh("total")
+        self.code.add(
+            f"grid::Total<{type_name(reduction.result.dtype)}> {name} = {self._neutral(reduction)};"
+        )
+        self._totals[id(reduction)] = name
+        return name
+
+    def _parts(self) -> None:
+        code, parts = self.code, self.kernel.parts
+        totals = list(map(self._start_total, self.kernel.reductions))
+        block = "blockIdx.x"
+        for number, part in enumerate(parts):
+            self._boxes.append(part.shape)
+            is_last = number == len(parts) - 1
+            end = "" if is_last else code.parameter((number, "end"), "blocks_so_far", "unsigned")
+            head = f"{'else ' * bool(number)}{'' if is_last else f'if (blockIdx.x < {end})'}".strip()
+            with code.under(head) if head else contextlib.nullcontext():
+                self._part(part, number, block)
+            block = f"blockIdx.x - {end}"
+        for reduction, total in zip(self.kernel.reductions, totals, strict=True):
+            assert isinstance(reduction.result, ir.Var)
+            self.scratch.append(Scratch("block_totals", reduction.result))
+            count = ir.Var("finished_blocks", np.dtype(np.uint32))
+            field = self._layout.field
+            arguments = ", ".join([total, self._neutral(reduction), field(self.scratch[-1]), field(count)])
+            with code.under(f"if (grid::over_grid<grid::{_KINDS[reduction.op]}>({arguments}))"):
+                code.add(f"{field(reduction.result)} = grid::result({total});")
+
+    def _extents(self, number: int, shape: ir.Shape, axes: Sequence[str]) -> list[str]:
+        return [
+            self.code.lift((number, "extent", axis), f"n{axis}", n)
+            for axis, n in zip(axes, shape, strict=True)
+        ]
+
+    def _unflatten(self, flat: str, axes: Sequence[str], extents: Sequence[str]) -> str:
+        """Define the axes from a number that counts them in C order, and return what is left of it."""
+        for axis, extent in zip(reversed(axes), reversed(extents), strict=True):
+            self.code.add(f"const Index {axis} = {flat} % {extent};")
+            flat = f"{flat} / {extent}"
+        return flat
+
+    @contextlib.contextmanager
+    def _along_a_line(self, number: int, block: str, axis: str, extent: str) -> Iterator[None]:
+        code, march = self.code, self.code.parameter((number, "march"), "march")
+        code.add(f"const Index first = Index({block}) * {march} * grid::THREADS;")
+        code.add(f"const Index last = np::minimum<Index>(first + {march} * grid::THREADS, {extent});")
+        with code.under(f"for (Index {axis} = first + threadIdx.x; {axis} < last; {axis} += grid::THREADS)"):
+            yield
+
+    def _part(self, part: Part, number: int, block: str) -> None:
+        code, axes = self.code, self._axes(len(part.shape))
+        extents = self._extents(number, part.shape, axes)
+        if len(axes) < 2:
+            loop = (
+                self._along_a_line(number, block, *axes, *extents)
+                if axes
+                else code.under("if (threadIdx.x == 0)")
+            )
+            with loop:
+                self._stages(part, axes, {})
+            return
+        across, log_width, march = (
+            code.parameter((number, name), name, kind)
+            for name, kind in (("across", "unsigned"), ("log_width", "int"), ("march", "Index"))
+        )
+        code.add(f"const grid::Tile tile({block}, {across}, {log_width});")
+        code.add(f"const Index {axes[-1]} = tile.lane;")
+        code.add(f"const Index first = {self._unflatten('tile.row', axes[1:-1], extents[1:-1])} * {march};")
+        code.add(f"const Index last = np::minimum<Index>(first + {march}, {extents[0]});")
+        with code.under(f"if ({axes[-1]} < {extents[-1]})"):
+            windows = {} if self.kernel.loop else windows_of(self.kernel, part, code)
+            for stage in part.stages:
+                self._fill(part, stage, axes, windows.get(id(stage), []))
+            with code.under(f"for (Index {axes[0]} = first; {axes[0]} < last; {axes[0]}++)"):
+                self._stages(part, axes, windows)
+
+    def _guard(self, part: Part, stage: Stage, axes: Sequence[str]) -> list[str]:
+        """The tests that keep a stage to its own box, within that of the part which is being written."""
+        tests, extents = [], self._extents(len(self._boxes) - 1, part.shape, axes)
+        for axis, first, end, length, extent in zip(
+            axes, stage.shift, stage.ends, part.shape, extents, strict=True
+        ):
+            if first > 0:
+                tests.append(f"{axis} >= {first}")
+            if end < length:
+                tests.append(f"{axis} < {extent} - {length - end}")
+        return tests
+
+    def _fill(self, part: Part, stage: Stage, axes: list[str], windows: list[Window]) -> None:
+        """Load all but the newest of each window, for the first place at which the stage runs."""
+        code = self.code
+        for window in windows:
+            older = ", ".join(f"{name} = {{}}" for name in window.names[:-1])
+            code.add(f"{type_name(window.newest.dtype)} {older};")
+        if windows:
+            start = f"np::maximum<Index>(first, {stage.shift[0]})" if stage.shift[0] else "first"
+            tests = [test for test in self._guard(part, stage, axes) if not test.startswith(f"{axes[0]} >=")]
+            with code.under(
+                f"if (const Index {axes[0]} = {start}; {' && '.join([f'{axes[0]} < last', *tests])})"
+            ):
+                indices = Indices(code, axes, stage.shift, stage.statement.shape)
+                for window in windows:
+                    for name, access in zip(window.names[:-1], window.accesses, strict=False):
+                        code.add(f"{name} = {indices.element(access)};")
+
+    def _stages(self, part: Part, axes: list[str], windows: dict[int, list[Window]]) -> None:
+        code, loop = self.code, self.kernel.loop
+        if loop is None or loop.stop is None:
+            return self._each_stage(part, axes, windows)
+        counter, scalars = code.name(loop.counter), Indices(code, (), (), ())
+        start, stop = self._value(loop.start, scalars), self._value(loop.stop, scalars)
+        code.quote([loop.span])
+        test = f"{counter} {'<' if loop.step > 0 else '>'} {stop}"
+        with code.under(f"for (long long {counter} = {start}; {test}; {counter} += {loop.step})"):
+            self._each_stage(part, axes, windows)
+
+    def _each_stage(self, part: Part, axes: list[str], windows: dict[int, list[Window]]) -> None:
+        code = self.code
+        for buffer in (a.buffer for stage in part.stages for a in walk.accesses(stage.statement)):
+            if buffer in part.local and buffer not in self._registers:
+                self._registers[buffer] = code.names.fresh(ascii_name(f"{buffer.name}_value"))
+                code.add(f"{type_name(buffer.dtype)} {self._registers[buffer]} = {{}};")
+        for stage in part.stages:
+            tests = self._guard(part, stage, axes)
+            if isinstance(stage.statement, ir.Assign) and stage.statement.final_only:
+                tests.append(code.name(FINAL_TRIP))
+            code.quote(stage.statement.spans)
+            with code.under(f"if ({' && '.join(tests)})") if tests else contextlib.nullcontext():
+                self._stage(stage, axes, windows.get(id(stage), []))
+
+    def _value(self, value: ir.Expr, indices: Indices, windows: Sequence[Window] = ()) -> str:
+        held = {access: name for w in windows for access, name in zip(w.accesses, w.names, strict=True)}
+
+        def element(part: ir.Access | ir.Position) -> str:
+            if isinstance(part, ir.Position):
+                return indices.position(part)
+            return held.get(part) or self._registers.get(part.buffer) or indices.element(part)
+
+        return self.code.expression(value, element)
+
+    def _stage(self, stage: Stage, axes: list[str], windows: list[Window]) -> None:
+        code, statement, program = self.code, stage.statement, self._layout.program
+        indices = Indices(code, axes, stage.shift, statement.shape)
+        for window in windows:
+            code.define(window.names[-1], window.newest, indices.element(window.newest))
+        match statement:
+            case ir.Reduce(op=op, value=value):
+                term = self._value(value, indices, windows)
+                code.add(f"grid::{_KINDS[op]}::take({self._totals[id(statement)]}, {term});")
+            case ir.Assign(target, ir.Op(name, (turn,))) if name == CLAIM:
+                code.add(f"grid::claim({indices.element(target)}, {self._value(turn, indices)});")
+            case ir.Assign(target, ir.Op(name, (wins, value))) if name == ONLY_IF:
+                with code.under(f"if ({self._value(wins, indices, windows)})"):
+                    code.add(f"{indices.element(target)} = {self._value(value, indices, windows)};")
+            case ir.Assign(target, value) if register := self._registers.get(target.buffer):
+                code.add(f"{register} = {self._value(value, indices, windows)};")
+                if target.buffer in program.outputs:
+                    when = f"if ({code.name(FINAL_TRIP)}) " if program.has_final_trip else ""
+                    code.add(f"{when}{indices.element(target)} = {register};")
+            case ir.Assign(target, value):
+                code.add(f"{indices.element(target)} = {self._value(value, indices, windows)};")
+        for window in windows:
+            code.add(
+                " ".join(f"{old} = {new};" for old, new in zip(window.names, window.names[1:], strict=False))
+            )
+
+    def _along_an_axis(self, reduction: ir.Reduce) -> None:
+        assert isinstance(reduction.result, ir.Access)
+        code, kept, shape = self.code, reduction.kept, reduction.shape
+        axes, kind = self._axes(len(shape)), f"grid::{_KINDS[reduction.op]}"
+        extents, indices = self._extents(0, shape, axes), Indices(code, axes, (0,) * len(shape), shape)
+        self._boxes.append((math.prod(shape[:kept]),))
+        self._has_a_block_for_each = shares = math.prod(shape[kept:]) >= _WORTH_A_BLOCK
+        first, step = ("threadIdx.x", "grid::THREADS") if shares else ("0", "1")
+        code.quote(reduction.spans)
+        each = self._along_a_line(0, "blockIdx.x", "block", " * ".join(extents[:kept]))
+        with contextlib.nullcontext() if shares else each:
+            self._unflatten("Index(blockIdx.x)" if shares else "block", axes[:kept], extents[:kept])
+            total, count = self._start_total(reduction), " * ".join(extents[kept:])
+            with code.under(
+                f"for (Index term_number = {first}; term_number < {count}; term_number += {step})"
+            ):
+                self._unflatten("term_number", axes[kept:], extents[kept:])
+                code.add(f"{kind}::take({total}, {self._value(reduction.value, indices)});")
+            when = f"if (grid::over_block<{kind}>({total})) " if shares else ""
+            code.add(f"{when}{indices.element(reduction.result)} = grid::result({total});")

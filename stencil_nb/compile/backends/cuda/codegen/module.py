@@ -1,0 +1,71 @@
+"""A program as one CUDA module."""
+
+import functools
+import re
+from pathlib import Path
+
+from stencil_nb.compile.backends import KernelSummary
+from stencil_nb.compile.backends.cuda.codegen.control import FAILED, FINISHED, Control
+from stencil_nb.compile.backends.cuda.codegen.expressions import type_name
+from stencil_nb.compile.backends.cuda.codegen.layout import Layout
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.passes.axis_order import order_axes
+from stencil_nb.compile.passes.lowering.double_buffering import Exchange, use_two_buffers
+from stencil_nb.compile.passes.lowering.ordered_scatters import settle_scatters
+from stencil_nb.compile.passes.lowering.rejoin import rejoin_updates
+from stencil_nb.compile.passes.self_overlap import separate_self_overlap
+
+_HEADERS = ("numpy.cuh", "stencil.cuh")
+
+
+@functools.cache
+def _headers() -> str:
+    return "\n".join(Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _HEADERS)
+
+
+class Module:
+    def __init__(self, program: ir.Program) -> None:
+        heirs = walk.heirs(program.body)
+        targets = {target.buffer for target in map(walk.target_of, walk.statements(program.body)) if target}
+        self.changed = {s for s in program.inputs if not targets.isdisjoint((s, *heirs.get(s, ())))}
+        """The inputs whose memory may be written."""
+        program = order_axes(use_two_buffers(rejoin_updates(program)))
+        self.program = program = settle_scatters(separate_self_overlap(program))
+        self.exchanges = {
+            s.buffer: s.source for s in walk.statements(program.body) if isinstance(s, Exchange)
+        }
+        self.layout = Layout(program)
+        self.control = Control(self.layout, heirs)
+        self._index = f"typedef {type_name(self.layout.index_type)} Index;"
+        functions = [*(kernel.source for kernel in self.control.kernels), self.control.source]
+        endings = f"enum {{ FINISHED = {FINISHED}, FAILED = {FAILED} }};\n"
+        self._body = "\n".join([endings, self.layout.declaration(), *functions])
+
+    @property
+    def listing(self) -> str:
+        return "\n".join([self._index, *(f'#include "{name}"' for name in _HEADERS), "", self._body])
+
+    @property
+    def source(self) -> str:
+        """With the headers, and without the user's quoted lines, which make no different code."""
+        body = re.sub(r"^ *//.*\n", "", self._body, flags=re.MULTILINE)
+        # A variable may have the name of one of the compiler's macros, such as `linux` or `NAN`.
+        scopes = [self.control.names, *(kernel.code.names for kernel in self.control.kernels)]
+        names = {*self.layout.fields.values(), *(name for scope in scopes for name in scope.final)}
+        freed = (f"#undef {name}" for name in sorted(names))
+        return "\n".join([self._index, _headers(), *freed, body])
+
+    @property
+    def kernels(self) -> list[KernelSummary]:
+        found = [
+            KernelSummary(
+                k.name, tuple(span for s in k.kernel.stages for span in s.statement.spans), k.kernel.reason
+            )
+            for k in self.control.kernels
+        ]
+        spans = [span for statement in self.control.element_statements for span in statement.spans]
+        serial = tuple(dict.fromkeys(loop.span for loop in self.control.sweeps))
+        if spans or serial or not found:
+            found.append(KernelSummary("control", tuple(spans), "", serial))
+        return found

@@ -1,0 +1,1 @@
+"""What a module runs on: a GPU through CuPy, or an emulator on the CPU."""

@@ -1,0 +1,1 @@
+"""Launch a module's kernels, and replay them as graphs."""

@@ -1,0 +1,43 @@
+"""A program compiled for a GPU or its emulator."""
+
+import functools
+import time
+from typing import Any
+
+from stencil_nb.compile.backends.cuda.codegen.kernel import TOTAL_BYTES
+from stencil_nb.compile.backends.cuda.codegen.layout import Field
+from stencil_nb.compile.backends.cuda.codegen.module import Module
+from stencil_nb.compile.backends.cuda.devices.protocol import Hardware
+from stencil_nb.compile.backends.cuda.run.launch import Launch, Shared
+from stencil_nb.compile.backends.mirrors import Mirrors, Placement
+from stencil_nb.compile.ir import nodes as ir
+
+
+@functools.lru_cache(maxsize=256)
+def _load(hardware: Hardware, source: str, names: tuple[str, ...], fast_math: bool) -> dict[str, Any]:
+    return hardware.load(source, names, fast_math)
+
+
+class Executable:
+    revision = None
+    threads = 1
+
+    def __init__(self, program: ir.Program, hardware: Hardware, fast_math: bool) -> None:
+        module, start, misses = Module(program), time.perf_counter(), _load.cache_info().misses
+        names = *(kernel.name for kernel in module.control.kernels), "control"
+        functions = _load(hardware, module.source, names, fast_math)
+        self.compile_seconds = (time.perf_counter() - start) * (_load.cache_info().misses > misses)
+        self.device, self.kernels = hardware, module.kernels
+        sizes: dict[Field, int] = {
+            field: buffer.nbytes
+            for field, buffer in module.control.storage.items()
+            if field in module.layout.fields or field in program.outputs
+        }
+        for kernel in module.control.kernels:
+            sizes |= dict.fromkeys(kernel.scratch, kernel.geometry(hardware.properties)[0] * TOTAL_BYTES)
+        self._shared = Shared(module, hardware, functions, sizes)
+
+    def start(
+        self, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement], mirrors: Mirrors
+    ) -> Launch:
+        return Launch(self._shared, scalars, arrays, mirrors)

@@ -1,0 +1,106 @@
+"""Guess the order of a program's launches, and queue them as CUDA graphs. `control` makes any guess safe."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.backends.cuda.codegen.control import START, Phase, Stretch
+from stencil_nb.compile.backends.cuda.codegen.kernel import KernelSource
+from stencil_nb.compile.backends.cuda.codegen.module import Module
+from stencil_nb.compile.backends.cuda.devices.protocol import THREADS, Call, Hardware
+
+_PHASES_PER_GRAPH = 16
+_MOST_PHASES = 512
+"""A fixed inner loop is written out in its outer loop's graph only up to this."""
+_ARGUMENT_TYPES = {"int": np.int32, "unsigned": np.uint32, "long long": np.int64}
+
+
+def _written_out(stretch: Stretch) -> tuple[list[Phase], bool]:
+    """The phases that one trip is expected to go through, and whether it has no loop of unknown length."""
+    phases: list[Phase] = []
+    is_whole = True
+    for item in stretch.items:
+        if isinstance(item, Phase):
+            phases.append(item)
+        else:
+            phases += _written_out(item)[0] * (_count(item) or 1)
+            is_whole &= _count(item) is not None
+    return phases, is_whole
+
+
+@functools.lru_cache(maxsize=1024)
+def _count(inner: Stretch) -> int | None:
+    """How often to write an inner loop out, or None if it needs a graph of its own."""
+    assert inner.loop is not None
+    (phases, is_whole), count = _written_out(inner), inner.loop.expected_trips
+    is_fixed = is_whole and inner.loop.proceed is None and len(phases) * count <= _MOST_PHASES
+    return max(count, 1) if is_fixed or not phases else None
+
+
+class Replay:
+    """One `State` on the device, and the launches that work on it."""
+
+    def __init__(self, module: Module, hardware: Hardware, functions: dict[str, Any]) -> None:
+        self._module, self._hardware, self._functions = module, hardware, functions
+        self.state = hardware.allocate(module.layout.record.itemsize)
+        self._graphs: dict[Stretch, Callable[[], None]] = {}
+        self._calls: dict[int, list[Call]] = {}
+        whole = module.control.whole
+        outermost = whole.items[0] if module.program.loop else whole
+        assert isinstance(outermost, Stretch)
+        self.outermost: Stretch = outermost
+        self._homes = dict(self._homes_in(self.outermost, self.outermost))
+
+    def _homes_in(self, stretch: Stretch, home: Stretch) -> Iterator[tuple[int, Stretch]]:
+        """For each phase, the loop whose graph goes on from it."""
+        for item in stretch.items:
+            if isinstance(item, Phase):
+                yield item.number, home
+            else:
+                yield from self._homes_in(item, home if _count(item) else item)
+
+    def home(self, phase: int) -> Stretch | None:
+        return self.outermost if phase == START else self._homes.get(phase)
+
+    def _arguments(
+        self, parameters: dict[Hashable, tuple[str, str]], values: dict[Hashable, int]
+    ) -> list[Any]:
+        types = _ARGUMENT_TYPES | {"Index": self._module.layout.index_type.type}
+        return [types[kind](values[key]) for key, (kind, _) in parameters.items()]
+
+    def _kernel(self, source: KernelSource) -> Call:
+        blocks, values = source.geometry(self._hardware.properties)
+        arguments = np.uint64(self.state.address), *self._arguments(source.code.parameters, values)
+        return Call(self._functions[source.name], blocks, THREADS, arguments)
+
+    def _of(self, phase: Phase) -> list[Call]:
+        if phase.number not in self._calls:
+            control = self._module.control
+            sizes = self._arguments(control.parameters, control.sizes)
+            after = Call(
+                self._functions["control"],
+                1,
+                1,
+                (np.uint64(self.state.address), np.int32(phase.number), *sizes),
+            )
+            self._calls[phase.number] = [*map(self._kernel, phase.kernels), after]
+        return self._calls[phase.number]
+
+    def queue(self, phase: int, trips: int) -> None:
+        """Go on from a phase, for this many trips of its loop, or for one if the host has to look in each."""
+        if phase not in self._homes:
+            self._hardware.launch(self._of(Phase(phase, ())))
+        stretch = self.home(phase)
+        phases, is_whole = _written_out(stretch) if stretch else ([], False)
+        if stretch is None or not phases:
+            return
+        calls = [call for each in phases for call in self._of(each)]
+        per_graph = max(_PHASES_PER_GRAPH // len(phases), 1)
+        graphs, rest = divmod(trips if is_whole else 1, per_graph) if stretch.loop else (0, 1)
+        if graphs and stretch not in self._graphs:
+            self._graphs[stretch] = self._hardware.record(calls * per_graph)
+        for _ in range(graphs):
+            self._graphs[stretch]()
+        self._hardware.launch(calls * rest)

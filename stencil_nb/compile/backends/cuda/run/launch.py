@@ -1,0 +1,270 @@
+"""One run of a program on a GPU or its emulator."""
+
+import contextlib
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.backends import Request
+from stencil_nb.compile.backends.batch_size import Pace
+from stencil_nb.compile.backends.cuda.codegen.control import FAILED, FINAL_AT, FINISHED, START, Stretch
+from stencil_nb.compile.backends.cuda.codegen.layout import PHASE, Field
+from stencil_nb.compile.backends.cuda.codegen.module import Module
+from stencil_nb.compile.backends.cuda.devices.protocol import Hardware, Memory
+from stencil_nb.compile.backends.cuda.run.graphs import Replay
+from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement
+from stencil_nb.compile.capture.state.aliasing import Descriptor
+from stencil_nb.compile.errors import OutOfDeviceMemory
+from stencil_nb.compile.float_errors import Census, FinitenessWatch, FloatError, census_of
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.cost import block_work
+
+_NEVER = -(2**63)
+_LAUNCH_WORK = 100_000
+"""What a launch costs, in additions."""
+_FIRST_BATCH = 16
+
+
+@dataclass
+class Shared:
+    """What the runs of one program have in common."""
+
+    module: Module
+    hardware: Hardware
+    functions: dict[str, Any]
+    sizes: dict[Field, int]
+    """The bytes of our own memory that each field needs."""
+    idle: list[Replay] = field(default_factory=list)
+    """Graphs are slow to make, and are bound to one `State`, so a run takes over that of an earlier one."""
+    paces: dict[ir.Var | None, Pace] = field(default_factory=dict)
+
+    def pace(self, loop: ir.Loop | None) -> Pace:
+        key = loop.counter if loop else None
+        if key not in self.paces:
+            self.paces[key] = Pace(block_work(loop.body if loop else ()) + _LAUNCH_WORK)
+        return self.paces[key]
+
+
+class Launch:
+    def __init__(
+        self, shared: Shared, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement], mirrors: Mirrors
+    ) -> None:
+        self._shared, self._mirrors = shared, mirrors
+        self._module, self._hardware, self._program = shared.module, shared.hardware, shared.module.program
+        self.ended = self.abandoned = self.failed = self.stored = False
+        self.interruption: BaseException | None = None
+        self.device_seconds = 0.0
+        self._values: dict[Any, Any] = dict.fromkeys(self._module.layout.fields, 0) | scalars
+        self._arrays: dict[int, Any] = {}
+        """By its address on the device, the array that the user has or will have for each memory."""
+        self._own: dict[int, Memory] = {}
+        self._changing: list[Memory] = []
+        """The inputs that may be written."""
+        self._to_mark: list[Mirror] = []
+        self._finiteness, self._inputs = FinitenessWatch(), arrays
+        self._copies: dict[ir.Buffer, Memory] = {}
+        on_device = self._program.on_device
+        self._hardware.receive([m for placement in arrays.values() for m in placement.members if on_device])
+        # The copies of other arrays may be in the way of a first try.
+        if not (self._try_to_gather(arrays) or self._try_to_gather(arrays)):
+            copies = [] if on_device else [buffer for buffer in arrays if buffer in self._program.inputs]
+            needed = sum(shared.sizes.values()) + sum(buffer.nbytes for buffer in copies)
+            raise OutOfDeviceMemory(self._hardware.name, needed, self._hardware.free_bytes())
+        weakref.finalize(self, shared.idle.append, self._replay)
+        self._homes = {buffer: self._values[buffer] for buffer in self._module.exchanges}
+        loop = self._program.loop
+        self._moves = [(carry.symbol, carry.initial) for carry in loop.carries] if loop else []
+
+    def _gather(self, arrays: dict[ir.Buffer, Placement]) -> None:
+        shared = self._shared
+        for buffer, placement in arrays.items():
+            (self._use_in_place if self._program.on_device else self._use_a_copy)(buffer, placement)
+        for name, size in shared.sizes.items():
+            memory = self._hardware.allocate(size)
+            self._values[name], self._own[memory.address] = memory.address, memory
+        self._replay = (
+            shared.idle.pop() if shared.idle else Replay(self._module, self._hardware, shared.functions)
+        )
+
+    def _try_to_gather(self, arrays: dict[ir.Buffer, Placement]) -> bool:
+        """If memory runs out, all of it is given back."""
+        with contextlib.suppress(MemoryError):
+            self._gather(arrays)
+            return True
+        self._own, self._arrays, self._changing, self._to_mark = {}, {}, [], []
+        self._copies = {}
+        self._mirrors.release()
+        return False
+
+    def _use_in_place(self, buffer: ir.Buffer, placement: Placement) -> None:
+        descriptors = [Descriptor.of(member) for member in placement.members]
+        self._values[buffer] = address = descriptors[0].address + placement.distance
+        self._arrays[address] = placement.members[0]
+        if buffer in self._module.changed:
+            low, high = min(d.bounds[0] for d in descriptors), max(d.bounds[1] for d in descriptors)
+            self._changing.append(Memory(low, high - low, placement.members))
+
+    def _use_a_copy(self, buffer: ir.Buffer, placement: Placement) -> None:
+        if buffer in self._program.inputs:
+            mirror = self._mirrors.of(self._hardware, buffer, placement)
+            self._copies[buffer] = mirror.data
+            self._values[buffer], self._arrays[mirror.data.address] = (
+                mirror.data.address,
+                placement.members[0],
+            )
+            if buffer in self._module.changed and any(member.flags.writeable for member in placement.members):
+                self._changing.append(mirror.data)
+                self._to_mark.append(mirror)
+
+    def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
+        values, loop = self._values, self._program.loop
+        if loop:
+            values.update([(symbol, values.get(source, 0)) for symbol, source in self._moves])
+            self._moves = [(carry.symbol, carry.following) for carry in loop.carries]
+            values[FINAL_AT] = counters[-1] if final else _NEVER
+            counters = counters[: self._shared.pace(loop).trips()]
+            values[loop.counter] = values[loop.start] = counters.start
+            values[loop.stop] = counters[-1] + counters.step
+        before = self.device_seconds
+        self._run(request)
+        self.failed, self.abandoned = values[PHASE] == FAILED, values[PHASE] != FINISHED
+        self._bring_home()
+        self._mark()
+        if loop is None:
+            return int(not self.abandoned)
+        self.ended = loop.proceed is not None and not values[loop.proceed] and not self.abandoned
+        self.stored = not self._program.has_final_trip or values[loop.counter] == values[FINAL_AT]
+        trips = (values[loop.counter] - counters.start) // counters.step + (not self.abandoned)
+        self._shared.pace(loop).record(trips, self.device_seconds - before)
+        return trips
+
+    def _run(self, request: Callable[[], Request]) -> None:
+        """Queue launches, look at how far they got, and so on until the program has returned."""
+        values, replay, loop = self._values, self._replay, self._program.loop
+        values[PHASE] = START
+        self._write_state()
+        queued: Counter[Stretch | None] = Counter()
+        while (phase := values[PHASE]) not in (FINISHED, FAILED):
+            stretch, wish = replay.home(phase), request() if queued else Request.CONTINUE
+            if stretch is replay.outermost:
+                queued = Counter({stretch: queued[stretch]})
+            elif wish is Request.ABANDON:
+                break
+            if loop and wish and values[loop.stop] != values[loop.counter] + loop.step:
+                values[loop.stop] = values[loop.counter] + loop.step
+                self._write_state()
+            count = self._batch(stretch, queued[stretch])
+            queued[stretch] += count
+            try:
+                seconds = self._hardware.timed(functools.partial(replay.queue, phase, count))
+            except (RuntimeError, MemoryError):
+                raise
+            except BaseException as error:  # From a signal handler, perhaps between two kernels of one phase.
+                self.interruption = error
+                return self._read_state()
+            self.device_seconds += seconds
+            if stretch and stretch is not replay.outermost:
+                self._shared.pace(stretch.loop).record(count, seconds)
+            self._read_state()
+
+    def _write_state(self) -> None:
+        layout = self._module.layout
+        state = np.array(tuple(map(self._values.__getitem__, layout.fields)), layout.record)
+        self._hardware.copy(self._replay.state.address, state.ctypes.data, state.nbytes)
+
+    def _read_state(self) -> None:
+        layout = self._module.layout
+        state = np.empty((), layout.record)
+        self._hardware.copy(state.ctypes.data, self._replay.state.address, state.nbytes)
+        self._values.update(zip(layout.fields, state.item(), strict=True))
+
+    def _batch(self, stretch: Stretch | None, so_far: int) -> int:
+        """How many trips to queue. Those after a loop's end do nothing, but are not free."""
+        loop = stretch.loop if stretch else None
+        if loop is None:
+            return 1
+        growing = max(_FIRST_BATCH, so_far // 2)
+        if loop is self._program.loop:
+            left = max((self._values[loop.stop] - self._values[loop.counter]) // loop.step, 1)
+            return min(left, growing) if loop.proceed else left
+        wanted = growing if loop.proceed or so_far else loop.expected_trips
+        return max(min(wanted, self._shared.pace(loop).trips()), 1)
+
+    def _bring_home(self) -> None:
+        """An array that has ended in its spare goes back to the memory by which it is known."""
+        for buffer, spare in self._module.exchanges.items():
+            home, values = self._homes[buffer], self._values
+            if values[buffer] != home:
+                self._hardware.copy(home, values[buffer], buffer.nbytes)
+                values[buffer], values[spare] = home, values[buffer]
+
+    def _mark(self) -> None:
+        for mirror in self._to_mark:
+            mirror.dirty = True
+
+    def checkpoint(self) -> Callable[[], None]:
+        hardware, values, moves = self._hardware, dict(self._values), self._moves
+        ended, stored = self.ended, self.stored
+        lasting = [*self._program.outputs, *(symbol for move in moves for symbol in move)]
+        held = {values.get(symbol) for symbol in lasting if isinstance(symbol, ir.Buffer)}
+        # Before the first trip, no memory of ours holds anything.
+        memories = [
+            *self._changing,
+            *(m for address, m in self._own.items() if address in held and self.stored),
+        ]
+        try:
+            saved = [(memory, hardware.allocate(memory.size)) for memory in memories]
+        except MemoryError:
+            needed = sum(memory.size for memory in memories)
+            raise OutOfDeviceMemory(hardware.name, needed, hardware.free_bytes()) from None
+        for memory, copy in saved:
+            hardware.copy(copy.address, memory.address, memory.size)
+
+        def restore() -> None:
+            self._values, self._moves, self.ended, self.stored = values, moves, ended, stored
+            self.abandoned = self.failed = False
+            for memory, copy in saved:
+                hardware.copy(memory.address, copy.address, memory.size)
+
+        return restore
+
+    def float_errors(self) -> FloatError:
+        values, program = self._values, self._program
+        scalars = (s for s in (*program.inputs, *program.outputs) if isinstance(s, ir.Var))
+        counts: dict[Hashable, Census] = {scalar: census_of(values.get(scalar, 0)) for scalar in scalars}
+        if program.on_device:
+            counts |= {
+                id(array): census_of(array) for place in self._inputs.values() for array in place.members
+            }
+        held = {memory.address: (buffer, memory) for buffer, memory in self._copies.items()}
+        if values[PHASE] == FINISHED:  # Our own memory holds garbage until a trip has stored to it.
+            for buffer in (*(source for _, source in self._moves), *(program.outputs if self.stored else ())):
+                if isinstance(buffer, ir.Buffer) and values.get(buffer) in self._own:
+                    held[values[buffer]] = buffer, self._own[values[buffer]]
+        for buffer, memory in held.values():
+            if buffer.dtype.kind in "fc" and buffer.size:
+                counts[memory.address] = self._hardware.inspect(
+                    memory, (buffer.size,), buffer.dtype, census_of
+                )
+        return self._finiteness.errors(counts)
+
+    def scalar(self, variable: ir.Var) -> Any:
+        return self._values.get(variable, 0)
+
+    def array(self, buffer: ir.Buffer) -> Any:
+        address = self._values[buffer]
+        if address not in self._arrays and self._program.on_device:
+            strides = tuple(stride * buffer.dtype.itemsize for stride in buffer.strides)
+            self._arrays[address] = self._hardware.array(
+                self._own[address], buffer.shape, buffer.dtype, strides
+            )
+        elif address not in self._arrays:
+            self._arrays[address], mirror = self._mirrors.for_result(self._hardware, buffer)
+            mirror.data, mirror.dirty = self._own[address], True
+            self._to_mark.append(mirror)
+        return self._arrays[address]

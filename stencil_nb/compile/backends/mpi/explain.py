@@ -1,0 +1,71 @@
+"""A decomposition in words, and the program of a rank."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from stencil_nb.compile.backends import KernelSummary, numba
+from stencil_nb.compile.distribute.collectives import Merge
+from stencil_nb.compile.distribute.decomposition import Decomposition, RankProgram
+from stencil_nb.compile.distribute.intervals import Planes
+from stencil_nb.compile.distribute.localise import Route
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.schedule_settings import Wishes
+
+_MOST_LISTED = 8
+
+
+def of_all_ranks(cut: Decomposition, kernels: Sequence[Sequence[KernelSummary]]) -> list[KernelSummary]:
+    """A rank has only the lines that touch its planes, so kernels of one name are put together."""
+    found: dict[str, KernelSummary] = {}
+    working = [kernel for each in kernels for kernel in each if kernel.spans] or kernels[0]
+    for kernel in working:
+        first = found.get(kernel.name, kernel)
+        found[kernel.name] = replace(first, spans=tuple(dict.fromkeys((*first.spans, *kernel.spans))))
+    heading, *others = found.values()
+    return [replace(heading, distribution=_summary(cut)), *others]
+
+
+def _summary(cut: Decomposition) -> str:
+    inputs = [s for s in cut.program.inputs if isinstance(s, ir.Buffer)]
+    names: dict[int | None, list[str]] = {}
+    for buffer in inputs:
+        names.setdefault(cut.splitting.axis(buffer), []).append(buffer.label)
+    parts = [
+        f"{', '.join(each)} {'whole on every rank' if axis is None else f'in slabs along axis {axis}'}"
+        for axis, each in names.items()
+    ]
+    for statement in walk.statements(cut.program.body):
+        if isinstance(statement, ir.Loop):
+            trips = cut.depths.get(statement.counter, 1)
+            often = f"once in {trips} trips" if trips > 1 else "on every trip"
+            parts.append(f"halos {often} of the loop on line {statement.span.line}")
+        elif isinstance(statement, Merge):
+            parts.append(f"all ranks meet on line {statement.spans[-1].line}")
+    return "; ".join(dict.fromkeys(parts))
+
+
+def rank_listing(program: ir.Program, ranks: int, wishes: Wishes) -> str:
+    cut = Decomposition(program, ranks, wishes)
+    wants, shown = [cut.wants(rank) for rank in range(ranks)], (ranks - 1) // 2
+    listed = [rank for rank in range(ranks) if ranks <= _MOST_LISTED or rank in (0, shown, ranks - 1)]
+    programs = {rank: cut.program_of(rank, wants) for rank in listed}
+    lines = [f"{ranks} rank{'s' * (ranks > 1)}: {_summary(cut)}.", ""]
+    for rank, own in programs.items():
+        lines += [f"rank {rank}", *(f"  {line}" for line in _holdings(own))]
+    lines += ["", f"The program of rank {shown}. Its indices count the planes that it holds."]
+    head = "".join(f"# {line}".rstrip() + "\n" for line in lines)
+    return head + numba.listing(programs[shown].program, "numba", "", wishes)
+
+
+def _holdings(own: RankProgram) -> Iterator[str]:
+    names: dict[tuple[Planes, Planes], dict[str, None]] = {}
+    for buffer, room in own.rooms.items():
+        owned = Planes.of(room.owned)
+        names.setdefault((owned, room.held - owned), {})[buffer.name] = None
+    for (owned, halo), each in names.items():
+        yield f"{', '.join(each)}: owns planes {owned}, halo {halo}"
+    for statement, route in own.messages.items():
+        for parcel in route.receives if isinstance(route, Route) else ():
+            planes = f"planes {Planes.of(parcel.planes)} of {parcel.buffer.name}"
+            yield f"line {statement.spans[-1].line}: gets {planes} from rank {parcel.peer}"

@@ -1,0 +1,1 @@
+"""Ranks as a device: a notebook drives them through ipyparallel."""

@@ -1,0 +1,1 @@
+"""One rank: its slab of each array, its messages and its executable."""

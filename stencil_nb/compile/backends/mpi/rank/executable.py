@@ -1,0 +1,95 @@
+"""A program as one rank runs it. All ranks make the same calls in the same order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.backends import KernelSummary, Request
+from stencil_nb.compile.backends.mirrors import Placement
+from stencil_nb.compile.backends.mpi.rank import world
+from stencil_nb.compile.backends.mpi.rank.channels import Channel, fill_halos
+from stencil_nb.compile.backends.mpi.rank.slab import Slab
+from stencil_nb.compile.backends.numba.run.executable import Executable
+from stencil_nb.compile.backends.numba.run.launch import Launch
+from stencil_nb.compile.distribute.decomposition import Decomposition
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.schedule_settings import Wishes
+
+
+class RankExecutable:
+    def __init__(self, program: ir.Program, threads: int | None, fast_math: bool, wishes: Wishes) -> None:
+        """`threads` are for all the ranks together."""
+        communicator = world.communicator()
+        self.decomposition = cut = Decomposition(program, communicator.size, wishes)
+        self.own = cut.program_of(communicator.rank, communicator.allgather(cut.wants(communicator.rank)))
+        cores = world.share_the_machine()
+        share = max(threads // communicator.size, 1) if threads else cores
+        self.native = Executable(self.own.program, share, fast_math, wishes)
+        self.channels = {
+            statement: Channel(communicator, statement, message, self.native.driver.spares)
+            for statement, message in self.own.messages.items()
+        }
+
+    @property
+    def kernels(self) -> list[KernelSummary]:
+        return self.native.kernels
+
+
+class RankLaunch:
+    def __init__(
+        self,
+        executable: RankExecutable,
+        scalars: dict[ir.Var, Any],
+        arrays: Mapping[ir.Buffer, Slab | Placement],
+    ) -> None:
+        self._executable, own = executable, executable.own
+        arrays = {buffer: array for buffer, array in arrays.items() if buffer in own.names}
+        slabs = {buffer: slab for buffer, slab in arrays.items() if isinstance(slab, Slab)}
+        memories = {
+            own.names[buffer]: slab.with_halos(own.rooms.get(buffer)) for buffer, slab in slabs.items()
+        }
+        fill_halos(world.communicator(), own.opening, memories)
+        placements = {buffer: Placement([memory], 0) for buffer, memory in (memories | own.tables).items()}
+        placements |= {buffer: place for buffer, place in arrays.items() if isinstance(place, Placement)}
+        channels: dict[Any, int] = {key: channel.address for key, channel in executable.channels.items()}
+        self.native = Launch(executable.native, scalars | channels, placements)
+        self._inputs = {id(placements[own.names[buffer]].members[0]): buffer for buffer in arrays}
+        self._written = [
+            member
+            for buffer in filter(executable.decomposition.splitting.is_written, arrays)
+            for member in placements[own.names[buffer]].members
+            if member.flags.writeable
+        ]
+
+    def advance(self, counters: range, final: bool) -> int:
+        """All of these trips, unless the loop ends. To stop sooner would leave the others waiting."""
+        native, done = self.native, 0
+        while counters[done:] and not (native.ended or native.abandoned):
+            done += native.advance(counters[done:], final, lambda: Request.CONTINUE)
+            if native.interruption:
+                raise native.interruption
+        return done
+
+    def checkpoint(self) -> Callable[[], None]:
+        restore_native, copies = self.native.checkpoint(), [memory.copy() for memory in self._written]
+
+        def restore() -> None:
+            restore_native()
+            for memory, copy in zip(self._written, copies, strict=True):
+                memory[...] = copy
+
+        return restore
+
+    def memory(self, buffer: ir.Buffer) -> np.ndarray:
+        return self.native.array(self._executable.own.names[buffer])
+
+    def input_in(self, buffer: ir.Buffer) -> ir.Buffer | None:
+        """The input whose memory an output now names, if any."""
+        return self._inputs.get(id(self.memory(buffer)))
+
+    def result(self, buffer: ir.Buffer) -> Slab:
+        axis = self._executable.decomposition.splitting.axis(buffer)
+        return Slab.of_result(self.memory(buffer), buffer, axis, self._executable.own.rooms.get(buffer))

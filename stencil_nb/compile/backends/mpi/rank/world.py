@@ -1,0 +1,35 @@
+"""The ranks that this process is one of. MPI starts only when they are first asked for."""
+
+import functools
+import os
+import sys
+from typing import Any
+
+from stencil_nb.system.machine import share_among, usable_cores
+
+
+def is_a_rank() -> bool:
+    """Whether this process is one of several that run a script together."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return bool(mpi and mpi.Is_initialized() and mpi.COMM_WORLD.size > 1)
+
+
+@functools.cache
+def communicator() -> Any:
+    """Our own, so that no message of the user's can be taken for one of ours."""
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD.Dup()
+
+
+@functools.cache
+def share_the_machine() -> int:
+    """Divide its caches among the ranks that it runs, and give this one's cores. All ranks have to ask."""
+    from mpi4py import MPI
+
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+    node = communicator().Split_type(MPI.COMM_TYPE_SHARED)
+    sharers = sum(not cores.isdisjoint(other) for other in node.allgather(cores))
+    share_among(node.size)
+    node.Free()
+    return max(usable_cores() // sharers, 1)

@@ -1,0 +1,1 @@
+"""Ranks as the callers: a script that every rank runs under `mpiexec`."""

@@ -1,0 +1,141 @@
+"""A program over distributed arrays, which every rank of a script calls for itself."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from stencil_nb.compile.backends import KernelSummary, Request
+from stencil_nb.compile.backends.mirrors import Mirrors, Placement
+from stencil_nb.compile.backends.mpi.explain import of_all_ranks
+from stencil_nb.compile.backends.mpi.rank import world
+from stencil_nb.compile.backends.mpi.rank.executable import RankExecutable, RankLaunch
+from stencil_nb.compile.backends.mpi.spmd import agreement
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.cost import block_work
+from stencil_nb.compile.schedule_settings import Wishes
+
+_WORK_PER_CALL = 10**10
+"""For each rank, between two looks for an interrupt. The ranks have to agree on it, so it is not timed."""
+_COMPARED_ELEMENTS = 4096
+"""Of each NumPy array at each launch, which may read only a few of them."""
+
+
+class _Ranks:
+    """The place of the arrays, for the report. Nothing is ever copied to it."""
+
+    def __init__(self, count: int) -> None:
+        self.name = f"{count} rank{'s' * (count > 1)}"
+
+    def copy_bandwidth(self) -> None:
+        return None
+
+
+class Executable:
+    def __init__(self, program: ir.Program, threads: int | None, fast_math: bool, wishes: Wishes) -> None:
+        self.rank, ranks = RankExecutable(program, threads, fast_math, wishes), world.communicator().size
+        self.compile_seconds, self.threads = self.rank.native.compile_seconds, self.rank.native.threads
+        self.device: Any = _Ranks(ranks)
+        read = {symbol for statement in walk.statements(program.body) for symbol in walk.reads(statement)}
+        self.tables = [
+            buffer
+            for buffer in program.inputs
+            if isinstance(buffer, ir.Buffer) and buffer in read and buffer not in program.spread
+            if not self.rank.decomposition.splitting.is_written(buffer)
+        ]
+        """The NumPy arrays that are only read. One that is written may start as `np.empty`."""
+        trips = _WORK_PER_CALL * ranks // (block_work(program.loop.body if program.loop else ()) + 10_000)
+        self.most_trips = (trips // self.rank.decomposition.depth + 1) * self.rank.decomposition.depth
+
+    @property
+    def revision(self) -> Hashable:
+        return self.rank.native.revision
+
+    @property
+    def kernels(self) -> list[KernelSummary]:
+        return of_all_ranks(self.rank.decomposition, [self.rank.kernels])
+
+    def start(
+        self, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement], mirrors: Mirrors
+    ) -> Launch:
+        _insist_on_equal({buffer: arrays[buffer] for buffer in self.tables})
+        return Launch(self, scalars, arrays)
+
+
+def _insist_on_equal(tables: dict[ir.Buffer, Placement]) -> None:
+    """Ranks with different coefficients would give a wrong result, or take different branches and hang."""
+    if not tables:
+        return
+    sums = [_checksum(placement) for placement in tables.values()]
+    least = agreement.least([*sums, *(-each for each in sums)])
+    for buffer, lowest, minus_highest in zip(tables, least, least[len(sums) :], strict=False):
+        if lowest != -minus_highest:
+            raise agreement.OutOfStep(
+                f"the NumPy array {buffer.name} differs between the ranks. Make it alike on all of them, "
+                "with one seed if it is random, or give one rank's to distributed.scatter."
+            )
+
+
+def _checksum(placement: Placement) -> int:
+    samples = (array.flat[:: array.size // _COMPARED_ELEMENTS + 1] for array in placement.members)
+    return sum({zlib.crc32(sample.tobytes()) for sample in samples})
+
+
+class Launch:
+    device_seconds = 0.0
+    interruption: BaseException | None = None
+
+    def __init__(
+        self, executable: Executable, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement]
+    ) -> None:
+        self._executable, spread = executable, executable.rank.decomposition.program.spread
+        self._inputs: dict[ir.Buffer, Any] = {buffer: place.members[0] for buffer, place in arrays.items()}
+        self._kind = type(self._inputs[next(iter(spread))])
+        self._results: dict[int, Any] = {}
+        self._birth = next(agreement.births)
+        self._launch = RankLaunch(
+            executable.rank, scalars, arrays | {b: self._inputs[b]._slab for b in spread}
+        )
+        self.scalar, self.float_errors = self._launch.native.scalar, self._launch.native.float_errors
+        self._look()
+
+    def _look(self) -> None:
+        native = self._launch.native
+        self.ended, self.abandoned, self.failed, self.stored = (
+            native.ended,
+            native.abandoned,
+            native.failed,
+            native.stored,
+        )
+
+    def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
+        chosen = counters[: self._executable.most_trips]
+        trips = self._launch.advance(chosen, final and len(chosen) == len(counters))
+        self._look()
+        # One rank may have no statement that waits for the final trip, but all have to take it.
+        self.stored = not self._executable.rank.decomposition.program.has_final_trip or (
+            final and trips == len(counters)
+        )
+        return trips
+
+    def checkpoint(self) -> Callable[[], None]:
+        restore_rank = self._launch.checkpoint()
+
+        def restore() -> None:
+            restore_rank()
+            self._look()
+
+        return restore
+
+    def array(self, buffer: ir.Buffer) -> Any:
+        if source := self._launch.input_in(buffer):
+            return self._inputs[source]
+        memory = self._launch.memory(buffer)
+        axis = self._executable.rank.decomposition.splitting.axis(buffer)
+        if axis is not None and id(memory) not in self._results:
+            self._results[id(memory)] = self._kind._of_slab(
+                self._launch.result(buffer), buffer, axis, self._birth
+            )
+        return self._results.get(id(memory), memory)

@@ -1,0 +1,1 @@
+"""Print a scheduled program as Numba source: a driver and its kernels."""

@@ -1,0 +1,152 @@
+"""Source for the elements that one stage touches, and the table of sizes that keeps the grid out of it."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator
+
+from stencil_nb.compile.backends.numba.codegen.expressions import Code
+from stencil_nb.compile.backends.numba.support.table_layout import Part
+from stencil_nb.compile.backends.printer import as_tuple
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.printing import signed_sum
+from stencil_nb.compile.schedule.cpu.fusion import Kernel
+from stencil_nb.compile.schedule.cpu.skewing import MAX_DISTANCE
+from stencil_nb.compile.schedule.cpu.stages import MARCH, Stage, grid_axes, plane_of
+
+LARGEST_LITERAL_STEP = 4
+Terms = list[tuple[str, int]]
+
+
+def known_strides(buffer: ir.Buffer) -> list[int | None]:
+    return [stride if abs(stride) <= 1 else None for stride in buffer.strides]
+
+
+def windows(kernel: Kernel, stage: Stage) -> list[ir.Access]:
+    """One access for each plane of a folded temporary that a stage touches."""
+    return list({plane_of(a): a for a in stage.accesses if a.buffer in kernel.folded}.values())
+
+
+def memory_name(code: Code, buffer: ir.Buffer) -> str:
+    return code.names.of((buffer, "memory"), f"{buffer.name}_memory")
+
+
+class Elements:
+    """What it lifts out of the text is appended to `sizes`, which all the stages of a function share."""
+
+    def __init__(self, code: Code, kernel: Kernel, stage: Stage, sizes: list[int]) -> None:
+        self._code, self._kernel, self._stage, self._sizes = code, kernel, stage, sizes
+        rank = len(stage.statement.shape)
+        self.axes = ["ijk"[n] if rank <= 3 else code.names.of(("axis", n), f"i{n}") for n in range(rank)]
+        self.wraps: dict[ir.Wrap, Terms] = {}
+        """What stands for each wrap that the loops around have worked out."""
+        self._lifted: dict[object, tuple[str, int]] = {}
+        self._slots: dict[tuple[ir.Buffer, ir.Index | None], str] = {}
+        for buffer, index in map(plane_of, windows(kernel, stage)):
+            number = sum(other is buffer for other, _ in self._slots)
+            self._slots[buffer, index] = code.names.of((buffer, number), f"{buffer.name}_slot{number}")
+        self._origins: dict[ir.Buffer, list[int]] = {}
+        self._task_cells = 1
+
+    @contextlib.contextmanager
+    def in_view(self) -> Iterator[None]:
+        """Put the stage's arrays, and all that is lifted meanwhile, ahead of the lines that are added."""
+        code, accesses = self._code, self._stage.accesses
+        for buffer in dict.fromkeys(access.buffer for access in accesses):
+            if buffer in self._kernel.folded:
+                self._view_ring(buffer)
+            else:
+                self.view(buffer, [access for access in accesses if access.buffer is buffer])
+        if self._slots:
+            code.add(
+                f'{as_tuple(self._slots.values())} = read(part, {Part.SLOTS}, "{"q" * len(self._slots)}")'
+            )
+        mark = len(code.lines)
+        yield
+        if self._lifted:
+            names, values = zip(*self._lifted.values(), strict=True)
+            line = f'{as_tuple(names)} = read(sizes, {len(self._sizes)}, "{"q" * len(names)}")'
+            code.lines.insert(mark, "    " * code.depth + line)
+            self._sizes += values
+
+    def lift(self, key: object, hint: str, value: int) -> str:
+        if key not in self._lifted:
+            number = sum(name.startswith(hint) for name, _ in self._lifted.values())
+            self._lifted[key] = self._code.names.of((hint, number), hint), value
+        return self._lifted[key][0]
+
+    def _view_ring(self, buffer: ir.Buffer) -> None:
+        """Each job has a ring of its own, so the task says where that is."""
+        self._origins[buffer] = [0] * len(buffer.shape)
+        self._code.add(
+            f"{self._code.name(buffer)} = view({memory_name(self._code, buffer)}, task, {self._task_cells})"
+        )
+        self._task_cells += 1 + known_strides(buffer).count(None)
+
+    def view(self, buffer: ir.Buffer, accesses: list[ir.Access]) -> None:
+        """Put the grid's origin at the centre of the stencil, so that its offsets are small and fixed."""
+        origin = [0] * len(buffer.shape)
+        for axis in range(len(origin)):
+            moving = [a.indices[axis].offset for a in accesses if a.indices[axis].terms]
+            if moving:
+                origin[axis] = statistics.median_low(moving)
+        self._origins[buffer] = origin
+        sizes = self._sizes
+        self._code.add(
+            f"{self._code.name(buffer)} = view({memory_name(self._code, buffer)}, sizes, {len(sizes)})"
+        )
+        sizes.append(sum(offset * stride for offset, stride in zip(origin, buffer.strides, strict=True)))
+        sizes += [
+            stride
+            for stride, known in zip(buffer.strides, known_strides(buffer), strict=True)
+            if known is None
+        ]
+
+    def terms(self, index: ir.Index) -> Terms:
+        terms: Terms = []
+        for atom, coefficient in index.terms:
+            match atom:
+                case ir.Axis(number):
+                    parts = [(self.axes[number], 1)]
+                case ir.Wrap() if atom in self.wraps:
+                    parts = self.wraps[atom]
+                case ir.Wrap():
+                    parts = [(self.remainder(atom)[0], 1)]
+                case ir.Lookup(source, period):
+                    stored = (
+                        self.element(source) if source.dtype == ir.INT else f"int64({self.element(source)})"
+                    )
+                    parts = [
+                        (f"lookup({stored}, {self.lift(('length', period, atom), 'length', period)})", 1)
+                    ]
+                case _:
+                    parts = [(self._code.name(atom), 1)]
+            if abs(coefficient) > LARGEST_LITERAL_STEP:
+                terms.append(
+                    (f"{self.lift((index, atom), 'pitch', coefficient)} * ({signed_sum(parts, 0)})", 1)
+                )
+            else:
+                terms += [(name, factor * coefficient) for name, factor in parts]
+        return terms
+
+    def element(self, access: ir.Access | ir.Position) -> str:
+        if isinstance(access, ir.Position):
+            first = self.lift(access, "first", access.index.offset)
+            return f"({signed_sum([*self.terms(access.index), (first, 1)], 0)})"
+        buffer, texts, kernel = access.buffer, [], self._kernel
+        cut = grid_axes(buffer)[: 1 + bool(kernel.across)] if buffer in kernel.folded else []
+        for axis, index in enumerate(access.indices):
+            if axis in cut[:1]:
+                moving = self._stage.tracks[MARCH].moving
+                texts.append(signed_sum([*self.terms(moving), (self._slots[plane_of(access)], 1)], 0))
+                continue
+            terms, offset = self.terms(index), index.offset - self._origins[buffer][axis]
+            if not terms or abs(offset) > MAX_DISTANCE:
+                terms, offset = [*terms, (self.lift((buffer, axis, offset), "at", offset), 1)], 0
+            texts.append(signed_sum([*terms, ("front", -1)] if axis in cut else terms, offset))
+        return f"{self._code.name(buffer)}[{', '.join(texts) or '()'}]"
+
+    def remainder(self, wrap: ir.Wrap) -> tuple[str, str]:
+        """Source for a wrap, and for its period."""
+        shift = self.lift((wrap, "shift"), "shift", wrap.index.offset)
+        period = self.lift(wrap, "period", wrap.period)
+        return f"remainder({signed_sum([*self.terms(wrap.index), (shift, 1)], 0)}, {period})", period

@@ -1,0 +1,88 @@
+"""Python source for scalar expressions, shared by the kernels and the driver."""
+
+import numpy as np
+
+from stencil_nb.compile.backends.numba.support import VECTORISED
+from stencil_nb.compile.backends.numba.support.arithmetic import ON_FLOATS, ON_INTEGERS
+from stencil_nb.compile.backends.printer import (
+    ATOM,
+    BOOLEAN_INFIX,
+    UNARY,
+    Text,
+    Writer,
+    bound,
+    call,
+    changes_nothing,
+    infix,
+)
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.printing import INFIX
+
+
+def type_name(dtype: np.dtype) -> str:
+    return "boolean" if dtype == ir.BOOL else dtype.name
+
+
+def struct_code(dtype: np.dtype) -> str:
+    return (
+        dtype.char
+        if dtype.kind in "bfc"
+        else {"i": "bhiq", "u": "BHIQ"}[dtype.kind][dtype.itemsize.bit_length() - 1]
+    )
+
+
+class Code(Writer):
+    def constant(self, constant: ir.Const) -> Text:
+        return _constant(constant)
+
+    def operation(self, op: ir.Op, args: list[Text]) -> Text:
+        return operation(op, args)
+
+
+def _constant(constant: ir.Const) -> Text:
+    text = repr(constant.value)
+    if constant.dtype in (ir.BOOL, ir.INT, ir.FLOAT):
+        return text, UNARY if text.startswith("-") else ATOM
+    return f"{type_name(constant.dtype)}({text})", ATOM
+
+
+def _varies_along_an_axis(op: ir.Op) -> bool:
+    """A single value gains nothing from vectors, and with the C library it equals that of `math`."""
+    parts = (part for part in walk.subexpressions(op) if isinstance(part, ir.Access | ir.Position))
+    return any(isinstance(atom, ir.Axis) for part in parts for atom in part.atoms())
+
+
+def operation(op: ir.Op, args: list[Text]) -> Text:
+    """Numba promotes as NumPy does not, so each form is chosen to have exactly `op.dtype`."""
+    name, kind = op.name, op.args[-1].dtype.kind
+    if name in ("real", "imag"):
+        return f"{bound(args[0], ATOM)}.{name}", ATOM
+    if name == "complex":
+        return f"{type_name(op.dtype)}(complex({args[0][0]}, {args[1][0]}))", ATOM
+    if kind == "c" and name in ("add", "subtract", "multiply"):
+        return infix(INFIX[name], *args)
+    if kind == "c" and name not in ("cast", "where", "positive"):
+        return call(f"np.{name}", args)
+    if name == "cast":
+        if op.dtype == ir.BOOL:
+            return infix("!=", args[0], _constant(ir.Const(0.0 if kind == "f" else 0, op.args[0].dtype)))
+        if kind == "f" and op.dtype.kind in "iu":
+            return f"truncate({args[0][0]}, {type_name(op.dtype)})", ATOM
+        return f"{type_name(op.dtype)}({args[0][0]})", ATOM
+    if changes_nothing(op):
+        return args[0]
+    if kind == "b" and name in BOOLEAN_INFIX:
+        return infix(BOOLEAN_INFIX[name], *args)
+    if kind == "b" and name in ("invert", "logical_not"):
+        return f"(not {args[0][0]})", ATOM
+    if name in INFIX and (kind == "f" or op.dtype == ir.BOOL):
+        return infix(INFIX[name], *args)
+    if kind == "f" and name == "negative":
+        return f"-{bound(args[0], ATOM)}", UNARY
+    if kind in "iu" and name in ("fmax", "fmin"):
+        name = "maximum" if name == "fmax" else "minimum"
+    if kind == "f" and name in VECTORISED and _varies_along_an_axis(op):
+        return call(name, args)
+    is_ours = name == "where" or name in (ON_FLOATS if kind == "f" else ON_INTEGERS)
+    return call(name if is_ours else f"np.{name}", args)

@@ -1,0 +1,221 @@
+"""Source for one stage of a kernel: a nest of loops over the planes and columns that it is given."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+from stencil_nb.compile.backends.numba.codegen.addressing import LARGEST_LITERAL_STEP, Elements
+from stencil_nb.compile.backends.numba.codegen.expressions import Code
+from stencil_nb.compile.backends.numba.codegen.reductions import Fold
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.footprint import masked_store
+from stencil_nb.compile.ir.printing import signed_sum
+from stencil_nb.compile.schedule.cpu.fusion import Kernel
+from stencil_nb.compile.schedule.cpu.stages import ACROSS, MARCH, SUM_BLOCK, Stage
+from stencil_nb.compile.schedule_settings import Wishes
+
+
+def _stores_rows(statement: ir.Assign) -> bool:
+    """Whether the last loop stores to one element after another."""
+    is_straight = not any(isinstance(atom, ir.Wrap | ir.Lookup) for atom in statement.target.atoms())
+    return is_straight and statement.target.stride(len(statement.shape) - 1) == 1
+
+
+class Nest:
+    def __init__(
+        self,
+        code: Code,
+        kernel: Kernel,
+        stage: Stage,
+        sizes: list[int],
+        partials: Mapping[ir.Var, ir.Buffer],
+        wishes: Wishes,
+    ) -> None:
+        self._code, self._kernel, self._stage = code, kernel, stage
+        self._partials, self._simd, self._has_other_writers = partials, wishes.simd, wishes.has_other_writers
+        self._elements = Elements(code, kernel, stage, sizes)
+        self._axes = self._elements.axes
+
+    def write(self) -> None:
+        statement = self._stage.statement
+        self._code.quote(statement.spans)
+        if self._stage.is_final_only:
+            self._code.add("# Only on the final trip: nothing else reads it.")
+        with self._elements.in_view():
+            if isinstance(statement, ir.Assign):
+                self._assign(statement)
+            else:
+                self._reduce(statement)
+
+    def _assign(self, statement: ir.Assign) -> None:
+        last = len(self._axes) - 1
+        is_face = any(len(other.statement.shape) > last + 1 for other in self._kernel.stages)
+        is_plain = not (is_face or self._wraps_in_rows or self._stage.is_at_points or statement.final_only)
+        aligns = self._simd and is_plain and _stores_rows(statement)
+        rows = (
+            self._rows(statement.target)
+            if aligns
+            else self._innermost(*(self._range(last) if self._axes else ("", "")))
+        )
+        with self._loops(range(last - aligns)), rows:
+            with self._where_due():
+                self._store(statement)
+            if self._axes and not self._stage.is_at_points:
+                self._code.add("vector_by_vector()" if self._simd else "one_by_one()")
+
+    def _store(self, statement: ir.Assign) -> None:
+        """Storing an old value again is faster than a masked store, but could undo another thread's write."""
+        code, element, value = self._code, self._elements.element, statement.value
+        with contextlib.ExitStack() as stack:
+            if self._has_other_writers and (masked := masked_store(statement)):
+                stack.enter_context(code.under(f"if {code.expression(masked[0], element)}"))
+                value = masked[1]
+            text = code.expression(value, element)
+            code.add(f"{element(statement.target)} = {text}")
+
+    def _where_due(self) -> contextlib.AbstractContextManager[None]:
+        tests = [
+            f"{low} <= {signed_sum(self._elements.terms(track.moving), 0)} < {high}"
+            for track, (low, high) in zip(
+                self._stage.tracks, (("start", "stop"), ("left", "right")), strict=True
+            )
+            if track.lookup
+        ]
+        return self._code.under(f"if {' and '.join(tests)}") if tests else contextlib.nullcontext()
+
+    def _reduce(self, statement: ir.Reduce) -> None:
+        code, fold, last = self._code, Fold(statement), len(self._axes) - 1
+        result, outer = statement.result, statement.kept or 1
+        if isinstance(result, ir.Var):
+            self._elements.view(self._partials[result], [])
+            partials = code.name(self._partials[result])
+        total, part = code.names.fresh("total"), code.names.fresh("part")
+        block = code.names.of("block", "block")
+
+        def run(into: str, low: str, high: str) -> None:
+            with self._innermost(low, high):
+                value = code.expression(statement.value, self._elements.element)
+                code.add(f"{into} = {fold.combine(into, value)}")
+
+        @contextlib.contextmanager
+        def each_block() -> Iterator[None]:
+            low, high = self._range(last)
+            with code.under(f"for {block} in range({low}, {high}, {SUM_BLOCK})"):
+                code.add(f"{part} = {fold.neutral()}")
+                run(part, block, f"min({block} + {SUM_BLOCK}, {high})")
+                yield
+
+        if self._stage.is_blocked:
+            with each_block():
+                code.add(f"{partials}[{block} // {SUM_BLOCK}] = {part}")
+            return
+        with self._loops(range(outer)):
+            code.add(f"{total} = {fold.start()}")
+            with self._loops(range(outer, last)):
+                if fold.is_compensated:
+                    with each_block():
+                        code.add(f"{total} = {fold.gather(total, part)}")
+                else:
+                    run(total, *self._range(last))
+            target = (
+                f"{partials}[{self._axes[0]}]"
+                if isinstance(result, ir.Var)
+                else self._elements.element(result)
+            )
+            code.add(f"{target} = {fold.finish(total)}")
+
+    def _range(self, axis: int) -> tuple[str, str]:
+        if axis == self._stage.tracks[MARCH].axis:
+            return "start", "stop"
+        if axis == self._stage.tracks[ACROSS].axis:
+            return "left", "right"
+        return "0", self._elements.lift(
+            ("extent", axis), f"n{self._axes[axis]}", self._stage.statement.shape[axis]
+        )
+
+    def _for(self, axis: int, low: str, high: str) -> contextlib.AbstractContextManager[None]:
+        return self._code.under(
+            f"for {self._axes[axis]} in range({high if low == '0' else f'{low}, {high}'})"
+        )
+
+    @contextlib.contextmanager
+    def _loops(self, axes: range) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for axis in axes:
+                stack.enter_context(self._for(axis, *self._range(axis)))
+            yield
+
+    @cached_property
+    def _plain_wraps(self) -> list[ir.Wrap]:
+        parts = [*self._stage.accesses, *walk.subexpressions(self._stage.statement.value)]
+        atoms = [atom for part in parts if isinstance(part, ir.Access | ir.Position) for atom in part.atoms()]
+        wraps = dict.fromkeys(atom for atom in atoms if isinstance(atom, ir.Wrap))
+        return [wrap for wrap in wraps if not any(isinstance(atom, ir.Lookup) for atom in wrap.index.atoms())]
+
+    @cached_property
+    def _wraps_in_rows(self) -> list[ir.Wrap]:
+        return [wrap for wrap in self._plain_wraps if ir.Axis(len(self._axes) - 1) in wrap.index.atoms()]
+
+    @contextlib.contextmanager
+    def _pieces(self, low: str, high: str) -> Iterator[tuple[str, str]]:
+        """A loop over pieces of the last axis. Its body has to set where each ends."""
+        code = self._code
+        piece, end = code.names.of("piece", "piece"), code.names.of("end", "end")
+        code.add(f"{end} = {low}")
+        with code.under(f"while {end} < {high}"):
+            code.add(f"{self._axes[-1]} = {piece} = {end}")
+            yield piece, end
+
+    @contextlib.contextmanager
+    def _innermost(self, low: str, high: str) -> Iterator[None]:
+        """The last loop, in pieces between the points where an index wraps, so that each vectorises."""
+        code, axis = self._code, len(self._axes) - 1
+        for wrap in self._plain_wraps:
+            if wrap not in self._wraps_in_rows:
+                self._elements.wraps[wrap] = [(self._wrapped(wrap)[0], 1)]
+        if not self._wraps_in_rows:
+            with self._for(axis, low, high) if self._axes else contextlib.nullcontext():
+                yield
+            return
+        with self._pieces(low, high) as (piece, end):
+            counter, limits = self._axes[axis], [high]
+            for wrap in self._wraps_in_rows:
+                (value, period), slope = self._wrapped(wrap), wrap.index.slope(axis)
+                pace = (
+                    str(abs(slope))
+                    if abs(slope) <= LARGEST_LITERAL_STEP
+                    else self._elements.lift((wrap, "pace"), "pace", abs(slope))
+                )
+                if slope:
+                    room = f"{period} - 1 - {value}" if slope > 0 else value
+                    limits.append(f"{piece} + 1 + {room if pace == '1' else f'({room}) // {pace}'}")
+                moved = f"({counter} - {piece})" if pace == "1" else f"{pace} * ({counter} - {piece})"
+                self._elements.wraps[wrap] = [(value, 1), (moved, 1 if slope > 0 else -1)]
+            code.add(f"{end} = min({', '.join(limits)})" if limits[1:] else f"{end} = {high}")
+            with self._for(axis, piece, end):
+                yield
+
+    @contextlib.contextmanager
+    def _rows(self, target: ir.Access) -> Iterator[None]:
+        """The last two loops. The columns before the first whole vector are a piece apart.
+
+        The rows of a plane take their pieces together, which costs short rows nothing. In a solid, going
+        down those columns alone would miss the cache.
+        """
+        last = len(self._axes) - 1
+        low, high = self._range(last)
+        outer, rows = (range(last - 1, last), range(0)) if last > 1 else (range(0), range(last))
+        with self._loops(outer), self._pieces(low, high) as (piece, end):
+            for axis in rows:
+                self._code.add(f"{self._axes[axis]} = {self._range(axis)[0]}")
+            name, indices = self._elements.element(target).removesuffix("]").split("[", 1)
+            self._code.add(f"{end} = until_aligned({name}, ({indices}), {piece}, {high})")
+            with self._loops(rows), self._innermost(piece, end):
+                yield
+
+    def _wrapped(self, wrap: ir.Wrap) -> tuple[str, str]:
+        """The names of a wrap's present value and of its period."""
+        (text, period), value = self._elements.remainder(wrap), self._code.names.fresh("wrapped")
+        self._code.add(f"{value} = {text}")
+        return value, period

@@ -1,0 +1,34 @@
+"""Source for a running reduction."""
+
+from stencil_nb.compile.backends.numba.codegen.expressions import operation, type_name
+from stencil_nb.compile.ir import nodes as ir
+
+_ON_FLOATS = {"add": "add_in_any_order", "maximum": "largest", "minimum": "smallest"}
+
+
+class Fold:
+    def __init__(self, reduction: ir.Reduce) -> None:
+        self._op, self._result = reduction.op, ir.Var("result", reduction.result.dtype)
+        self._dtype = dtype = reduction.result.dtype
+        self.is_compensated = reduction.op == "add" and dtype.kind == "f"
+        """Sums of blocks are added with their rounding errors kept."""
+
+    def neutral(self) -> str:
+        number = ir.neutral(self._op, self._dtype)
+        if self._dtype == ir.BOOL:
+            return repr(bool(number))
+        return f"{type_name(self._dtype)}({repr(number).replace('inf', 'np.inf')})"
+
+    def combine(self, so_far: str, value: str) -> str:
+        if self._dtype.kind == "f":
+            return f"{_ON_FLOATS[self._op]}({so_far}, {value})"
+        return operation(ir.Op(self._op, (self._result,) * 2, self._dtype), [(so_far, 0), (value, 0)])[0]
+
+    def start(self) -> str:
+        return "(0.0, 0.0)" if self.is_compensated else self.neutral()
+
+    def gather(self, total: str, part: str) -> str:
+        return f"accumulate({total}, {part})" if self.is_compensated else self.combine(total, part)
+
+    def finish(self, total: str) -> str:
+        return f"rounded({total})" if self.is_compensated else total

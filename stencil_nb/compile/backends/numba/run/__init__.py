@@ -1,0 +1,1 @@
+"""Load the compiled functions, and run them on a pool of threads."""

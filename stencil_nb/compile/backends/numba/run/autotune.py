@@ -1,0 +1,44 @@
+"""Choose among the model's best tilings by timing them on the run's own steps, and remember the choice."""
+
+from collections.abc import Sequence
+
+from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
+from stencil_nb.system.cache import recall, remember
+
+_HOPELESS = 1.4
+"""A tiling that takes this many times the best one's time gets no further trial."""
+
+
+class Tuner:
+    def __init__(self, candidates: Sequence[Tiling], key: object) -> None:
+        """`key` holds all that the best choice depends on."""
+        self._seconds: dict[Tiling, float] = {}
+        # The faster of two trials counts, as any may be disturbed. A run's first also touches new memory.
+        self._queue = [*candidates, *reversed(candidates)] if candidates[1:] else []
+        self._key, self.best, self.basis = key, candidates[0], "the model"
+        stored = recall(key, "tiling") if self._queue else None
+        for tiling in candidates:
+            if repr(tiling).encode() == stored:
+                self.best, self.basis, self._queue = tiling, "an earlier timing", []
+
+    @property
+    def untried(self) -> list[Tiling]:
+        return list(dict.fromkeys(self._queue))
+
+    @property
+    def on_trial(self) -> Tiling | None:
+        return next(iter(self._queue), None)
+
+    def record(self, tiling: Tiling, seconds_per_trip: float) -> None:
+        """Two threads may record at once, so nothing is changed in place."""
+        seconds, queue = dict(self._seconds), self._queue
+        if tiling not in queue[:1]:  # Another thread has made this trial meanwhile.
+            return
+        seconds[tiling] = min(seconds_per_trip, seconds.get(tiling, seconds_per_trip))
+        best = min(seconds, key=seconds.__getitem__)
+        first, limit = next(iter(seconds)), _HOPELESS * seconds[best]
+        queue = [t for t in queue[1:] if t == first or seconds.get(t, 0) <= limit]
+        self._seconds, self._queue, self.best = seconds, queue, best
+        self.basis = f"timing {len(seconds)} of the model's best"
+        if not queue:
+            remember(self._key, "tiling", repr(self.best).encode())

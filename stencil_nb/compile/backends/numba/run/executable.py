@@ -1,0 +1,121 @@
+"""A program compiled for one grid: its machine code, its plans, and the memory that a run needs."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.backends import KernelSummary
+from stencil_nb.compile.backends.mirrors import Mirrors, Placement
+from stencil_nb.compile.backends.numba import jit
+from stencil_nb.compile.backends.numba.codegen.driver import Driver, Storage, code_of
+from stencil_nb.compile.backends.numba.run import scratch
+from stencil_nb.compile.backends.numba.run.launch import Launch
+from stencil_nb.compile.backends.numba.run.plans import Plans
+from stencil_nb.compile.backends.numba.run.tables import Function
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.cost import block_work
+from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
+from stencil_nb.compile.schedule_settings import Wishes
+
+_WORK_PER_CALL = 100_000_000
+"""What the caller's own thread does before it looks for signals."""
+_FEWEST_TRIPS_IN_CALLER = 16
+
+# Numba's own convention: where to put the result and an exception, then the arguments.
+_DRIVER = ctypes.CFUNCTYPE(
+    ctypes.c_int32, *[ctypes.c_void_p] * 4, ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_void_p] * 2
+)
+
+
+def _cells(keys: Iterable[Hashable]) -> np.dtype:
+    """A record with the layout that generated code reads and writes."""
+    formats = [np.dtype(code_of(key)) for key in keys]
+    *offsets, size = itertools.accumulate((max(kind.itemsize, 8) for kind in formats), initial=0)
+    return np.dtype(
+        {"names": [str(k) for k in offsets], "formats": formats, "offsets": offsets, "itemsize": size}
+    )
+
+
+class Executable:
+    device = None
+
+    def __init__(self, program: ir.Program, threads: int, fast_math: bool, wishes: Wishes) -> None:
+        self.driver = driver = Driver(program, wishes)
+        self.program = program = driver.program
+        self.state, self.results = _cells(driver.state), _cells(driver.results)
+        waves = driver.schedule.waves
+
+        sources = [*(kernel.source for kernel in driver.kernels), driver.source]
+        routines = ("submit", "sweep", "copy")[: 1 + bool(waves) + any(wave.folded for wave in waves)]
+        compiled = [
+            *(jit.compile_function(source, fast_math) for source in sources),
+            *map(jit.compile_routine, routines),
+        ]
+        self.compile_seconds = sum(seconds for _, seconds in compiled)
+        addresses = (code.address for code, _ in compiled)
+        functions = [
+            Function(source, next(addresses), np.array(source.sizes, np.int64)) for source in driver.kernels
+        ]
+        self.drive, self.routines = _DRIVER(next(addresses)), [*addresses, 0, 0][:3]
+
+        self.plans = plans = Plans(driver, functions, threads, wishes, (jit.fingerprint(sources), fast_math))
+        self.threads = plans.crew.threads
+        step, trips = (program.loop.body, _FEWEST_TRIPS_IN_CALLER) if program.loop else (program.body, 1)
+        inner = [statement for statement in walk.statements(step) if isinstance(statement, ir.Loop)]
+        is_long = max(plans.step, block_work(step)) * trips > _WORK_PER_CALL or any(
+            program.loop or not loop.extent for loop in inner
+        )
+        self.runs_in_caller = self.threads == 1 and not is_long
+
+        self.spare_bytes = sum(scratch.pages_for(buffer.nbytes) for buffer in driver.spares)
+        self.fixed: dict[Hashable, Any] = dict.fromkeys(driver.state, 0) | driver.constants
+        made = {s.buffer for s in walk.statements(program.body) if isinstance(s, ir.Allocate)}
+        self.partials = {buffer for kernel in driver.kernels for buffer in kernel.partials.values()}
+        made |= self.partials
+        made -= {key.buffer for key in driver.state if isinstance(key, Storage)}
+        made -= {buffer for wave in waves for buffer in wave.folded if buffer not in program.outputs}
+        self.storage = {
+            key: _layout(key.buffer if isinstance(key, Storage) else key)
+            for key in driver.state
+            if isinstance(key, Storage) or (isinstance(key, ir.Buffer) and key in made)
+        }
+
+    def portion(self, trips: int, is_first: bool, in_caller: bool) -> tuple[int, Tiling | None]:
+        """How many of these trips to give to one call of the driver, and a tiling to time on them."""
+        most = self.plans.trips_for(_WORK_PER_CALL) if in_caller else trips
+        return self.plans.trial_among(trips, is_first) or (most, None)
+
+    @property
+    def revision(self) -> Hashable:
+        return self.plans.tuner and (self.plans.tuner.best, self.plans.tuner.basis)
+
+    @property
+    def kernels(self) -> list[KernelSummary]:
+        found, schedules = [], self.plans.descriptions()
+        for source in self.driver.kernels:
+            kernel = source.kernel
+            if kernel in schedules and source.stages[0] is kernel.stages[0]:
+                spans = tuple(span for stage in kernel.stages for span in stage.statement.spans)
+                text, trips = schedules[kernel]
+                found.append(
+                    KernelSummary(source.name, spans, kernel.reason, (), text, trips_in_a_pass=trips)
+                )
+        loose = tuple(span for statement in self.driver.element_statements for span in statement.spans)
+        return [*found, KernelSummary("drive", loose, "")] if loose or not found else found
+
+    def start(
+        self, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement], mirrors: Mirrors
+    ) -> Launch:
+        return Launch(self, scalars, arrays)
+
+
+def _layout(buffer: ir.Buffer) -> tuple[ir.Shape, np.dtype, None, int, list[int]]:
+    """The arguments of `np.ndarray` for a buffer."""
+    strides = [stride * buffer.dtype.itemsize * (buffer.size > 0) for stride in buffer.strides]
+    return buffer.shape, buffer.dtype, None, 0, strides

@@ -1,0 +1,204 @@
+"""One run of a compiled program on CPU threads."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stencil_nb.compile.backends import Request
+from stencil_nb.compile.backends.mirrors import Placement
+from stencil_nb.compile.backends.numba.codegen.driver import ABANDONED, FINAL_AT, SCRATCH
+from stencil_nb.compile.backends.numba.run import scratch, sticky_flags, thread_pool
+from stencil_nb.compile.backends.numba.run.scratch import PAGE
+from stencil_nb.compile.backends.numba.run.tables import Tables
+from stencil_nb.compile.backends.numba.support.table_layout import Member, Team
+from stencil_nb.compile.errors import OutOfThreads
+from stencil_nb.compile.float_errors import FloatError
+from stencil_nb.compile.ir import nodes as ir
+
+if TYPE_CHECKING:
+    from stencil_nb.compile.backends.numba.run.executable import Executable
+
+_NEVER = -(2**63)
+_LINE_CELLS = 16
+"""Processors fetch cache lines in pairs."""
+
+
+class Launch:
+    """It gets its memory and its threads first, so that no shortage can stop it between two trips."""
+
+    device_seconds = 0.0
+
+    def __init__(
+        self, executable: Executable, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement]
+    ) -> None:
+        self._executable = executable
+        self._values: dict[Any, Any] = executable.fixed | scalars
+        self._arrays: dict[int, np.ndarray] = {}
+        self.interruption: BaseException | None = None
+        self._own: dict[int, np.ndarray] = {}
+        self.ended = self.abandoned = self.failed = self.stored = False
+        for buffer, (members, distance) in arrays.items():
+            self._values[buffer] = self._hold(members[0]) + distance
+        for key, layout in executable.storage.items():
+            array = np.ndarray(*layout)
+            if key in executable.partials:  # A reduction that is cut short still gives a possible value.
+                array.fill(0)
+            self._values[key] = self._hold(array)
+            self._own[self._values[key]] = array
+        # Rings line up with the largest array, which the allocator has put on a multiple of 16 bytes.
+        self._phase = self._values[max(arrays, key=lambda buffer: buffer.size)] & 16 if arrays else 0
+        self._scratch = scratch.reserve(executable.plans.scratch_bytes + executable.spare_bytes, self)
+        self._values[SCRATCH] = self._scratch.address + executable.spare_bytes + self._phase
+        self._in_caller = executable.runs_in_caller
+        try:
+            thread_pool.hire(0 if self._in_caller else executable.threads)
+        except OutOfThreads:
+            if executable.threads > 1:
+                raise
+            self._in_caller = True
+        self._is_first = True
+        self._flags: set[int] = set()
+        self._loop = executable.program.loop
+        self._moves = [(carry.symbol, carry.initial) for carry in self._loop.carries] if self._loop else []
+
+    def _hold(self, array: np.ndarray) -> int:
+        address = array.ctypes.data
+        if array.size or array.flags.owndata:
+            self._arrays[address] = array
+        return address
+
+    def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
+        executable, values, loop = self._executable, self._values, self._loop
+        most, trial = executable.portion(len(counters), self._is_first, self._in_caller)
+        self._is_first = False
+        if loop:
+            values.update([(symbol, values[source]) for symbol, source in self._moves])
+            self._moves = [(carry.symbol, carry.following) for carry in loop.carries]
+            values[FINAL_AT] = counters[-1] if final else _NEVER
+            values[loop.counter] = values[loop.start] = counters.start
+            values[loop.stop] = counters[:most][-1] + counters.step
+        tables = executable.plans.tables(trial)
+        with self._spares_at(self._scratch.address):
+            start = time.perf_counter()
+            results, requested, is_torn = self._drive(tables, request)
+            seconds = time.perf_counter() - start
+            values.update(zip(executable.driver.results, results, strict=True))
+        self.abandoned = values[ABANDONED] or is_torn
+        self.failed = self.abandoned and requested < Request.ABANDON
+        if loop is None:
+            self.stored = not self.abandoned
+            return int(self.stored)
+        self.ended = loop.proceed is not None and not values[loop.proceed] and not self.abandoned
+        self.stored = FINAL_AT not in executable.driver.state or values[loop.counter] == values[FINAL_AT]
+        trips = int(values[loop.counter] - counters.start) // counters.step + (not self.abandoned)
+        if executable.plans.tuner and trial and 2 * trips > most:
+            executable.plans.tuner.record(trial, seconds / trips)
+        return trips
+
+    @contextlib.contextmanager
+    def _spares_at(self, address: int) -> Iterator[None]:
+        """A spare starts as a copy of its array, and the array ends in its own memory."""
+        values, spares = self._values, self._executable.driver.spares
+        homes = {buffer: values[buffer] for buffer in spares}
+        for buffer, home in homes.items():
+            # Half a page from the array, so that the processor takes no load for a clash with a recent store.
+            values[spares[buffer]] = ctypes.memmove(address + (home + PAGE // 2) % PAGE, home, buffer.nbytes)
+            address += scratch.pages_for(buffer.nbytes)
+        yield
+        for buffer, home in homes.items():
+            if values[buffer] != home:
+                values[buffer] = ctypes.memmove(home, values[buffer], buffer.nbytes)
+
+    def _drive(
+        self, tables: list[Tables], request: Callable[[], Request]
+    ) -> tuple[tuple[Any, ...], int, bool]:
+        """The driver's results, the last request that it was given, and whether that cut a kernel short."""
+        executable, values, threads = self._executable, self._values, self._executable.threads
+        for each in tables:
+            values.update(each.launches)
+        state = np.array(tuple(map(values.__getitem__, executable.driver.state)), executable.state).tobytes()
+        # One block holds the team, its members, its ballots, Numba's two return slots, the results and what
+        # a thread that has worked alone shares.
+        member = (
+            Member.STAGED
+            + executable.plans.crew.record_cells
+            + max((t.queue_cells for t in tables), default=0)
+        )
+        member = scratch.rounded_up(member, _LINE_CELLS)
+        ballots = Team.CELLS + threads * member
+        returned = 8 * (ballots + 2 * threads + _LINE_CELLS)
+        results = returned + 16
+        shared = results + executable.results.itemsize
+        cells = (ctypes.c_int64 * (shared // 8 + 2 * executable.driver.most_shared))()
+        base = ctypes.addressof(cells)
+        cells[: Team.BALLOTS + 1] = [
+            *(threads, thread_pool.YIELD_ADDRESS, *executable.routines, values[SCRATCH]),
+            *(base + 8 * Team.CELLS, member, executable.plans.crew.record_cells, base + 8 * ballots),
+        ]
+
+        def share(thread: int) -> None:
+            me = Team.CELLS + thread * member
+            cells[me + Member.TEAM], cells[me + Member.NUMBER] = base, thread
+            sticky_flags.clear()
+            executable.drive(
+                base + returned,
+                base + returned + 8,
+                base + 8 * me,
+                base,
+                thread,
+                state,
+                base + results,
+                base + shared,
+            )
+            self._flags.add(sticky_flags.read())
+
+        def ask(wish: Request | None = None) -> None:
+            cells[Team.REQUEST] = max(cells[Team.REQUEST], wish or request())
+
+        try:
+            if self._in_caller:
+                share(0)
+            else:
+                thread_pool.run_on_threads(executable.threads, share, ask, lambda: ask(Request.ABANDON))
+        except BaseException as error:  # From a signal handler. The trips that have run still count.
+            if not cells[Team.WRITTEN]:
+                raise
+            self.interruption = error
+        written = np.frombuffer(memoryview(cells), executable.results, 1, results).item()
+        return written, cells[Team.REQUEST], bool(cells[Team.TORN])
+
+    def checkpoint(self) -> Callable[[], None]:
+        values, moves, ended, stored = dict(self._values), self._moves, self.ended, self.stored
+        held = {values[symbol] for symbol in self._executable.driver.results if isinstance(symbol, ir.Buffer)}
+        # Before the first trip, no memory of ours holds anything.
+        saved = [
+            (array, array.copy("K"))
+            for address, array in self._own.items()
+            if address in held and self.stored
+        ]
+
+        def restore() -> None:
+            self._values, self._moves, self.ended, self.stored = values, moves, ended, stored
+            self.abandoned = self.failed = False
+            for array, contents in saved:
+                array[...] = contents
+
+        return restore
+
+    def float_errors(self) -> FloatError:
+        flags = 0
+        while self._flags:
+            flags |= self._flags.pop()
+        return sticky_flags.errors_in(flags)
+
+    def scalar(self, variable: ir.Var) -> Any:
+        return self._values[variable]
+
+    def array(self, buffer: ir.Buffer) -> np.ndarray:
+        return self._arrays[self._values[buffer]]

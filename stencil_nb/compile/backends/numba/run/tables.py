@@ -1,0 +1,194 @@
+"""A plan as the tables that `support/sweeping.py` follows."""
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stencil_nb.compile.backends.numba.codegen.addressing import known_strides, windows
+from stencil_nb.compile.backends.numba.codegen.driver import cells_of
+from stencil_nb.compile.backends.numba.codegen.kernel import KernelSource
+from stencil_nb.compile.backends.numba.run.scratch import PAGE, rounded_up
+from stencil_nb.compile.backends.numba.support import table_layout
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.cost import work
+from stencil_nb.compile.schedule.cpu.jobs import EVERYTHING, Job, Zone, plan_sweep
+from stencil_nb.compile.schedule.cpu.split_tiling import Run, Tiling, neighbours_of
+from stencil_nb.compile.schedule.cpu.stages import ACROSS, MARCH, SUM_BLOCK, Stage
+from stencil_nb.compile.schedule.cpu.storage_folding import CACHE_LINE, Copy, Store, Window
+from stencil_nb.compile.schedule.cpu.temporal_blocking import Wave
+
+_WORK_PER_LOOK = 200_000_000
+"""In additions: some tens of milliseconds."""
+
+
+@dataclass(frozen=True)
+class Function:
+    source: KernelSource
+    address: int
+    sizes: np.ndarray
+
+
+@dataclass(frozen=True)
+class Crew:
+    """What all the tables of one program share."""
+
+    threads: int
+    record_cells: int
+    visible: Collection[ir.Symbol]
+
+
+class Tables:
+    def __init__(self, wave: Wave, tiling: Tiling, functions: Sequence[Function], crew: Crew) -> None:
+        self._wave, self._functions, self._crew = wave, functions, crew
+        self._homes = [(k, n) for k, f in enumerate(functions) for n in range(len(f.source.stages))]
+        self._kept: list[np.ndarray] = []
+        plan = plan_sweep(wave, tiling, crew.threads, crew.visible)
+        slots = max(len(stage.accesses) for stage in wave.stages)
+        part = rounded_up(8 * (table_layout.Part.SLOTS + slots), CACHE_LINE)
+        # Each thread has whole pages to itself, so that it is the first to touch them.
+        self._areas: dict[int | None, int] = {None: 0}
+        self.scratch_bytes = plan.scratch.sizes[None]
+        shares = []
+        for thread, phases in enumerate(plan.phases):
+            self._areas[thread] = rounded_up(self.scratch_bytes, PAGE)
+            end, neighbours = (
+                self._areas[thread] + plan.scratch.sizes[thread],
+                neighbours_of(tiling.split, crew.threads, thread),
+            )
+            cells, most_jobs = [end + part, end, len(neighbours), *neighbours], 0
+            for zones in phases:
+                cells.append(len(zones))
+                for zone in zones:
+                    encoded = self._zone(zone)
+                    cells += encoded
+                    most_jobs = max(most_jobs, encoded[table_layout.Zone.JOBS])
+            self.scratch_bytes = end + part + 3 * 8 * most_jobs
+            shares.append(self._keep(cells))
+        head = [tiling.depth, len(functions), not wave.obstacle, len(plan.phases[0]), plan.calm_phases]
+        sweep = self._keep([*head, tiling.depth * wave.span == 1, *shares])
+        self.queue_cells = tiling.depth * len(functions) * crew.record_cells
+        self.launches = {
+            f.source: self._keep([sweep, index, record_cells(f.source)]) for index, f in enumerate(functions)
+        }
+
+    def _keep(self, cells: list[int]) -> int:
+        self._kept.append(np.array(cells, np.int64))
+        return self._kept[-1].ctypes.data
+
+    def _zone(self, zone: Zone) -> list[int]:
+        march, across = (
+            zone.fronts[MARCH],
+            zone.fronts[ACROSS] if zone.fronts[1:] else range(0, 1, EVERYTHING),
+        )
+        jobs = [cells for job in zone.jobs for cells in self._jobs(job, across.step)]
+        fronts = [number for front in (march, across) for number in (front.start, front.stop, front.step)]
+        return [table_layout.Zone.HEAD + sum(map(len, jobs)), len(jobs), *fronts, *itertools.chain(*jobs)]
+
+    def _jobs(self, job: Job, tile: int) -> Iterator[list[int]]:
+        index, number = self._homes[job.stage]
+        function, stage = self._functions[index], self._wave.stages[job.stage]
+        record = (
+            table_layout.Member.STAGED
+            + (1 + job.trip * len(self._functions) + index) * self._crew.record_cells
+        )
+        if job.copy:
+            (window,) = job.windows.values()
+            head = [record, 1 + (job.copy.store is None), 0, 0]
+            across, columns = (job.runs[ACROSS], job.copy.columns) if job.runs[1:] else (Run(0, 1, 0), 1)
+            rings = [(-window.first_plane, window.planes)]
+            tasks = list(self._transfers(job.copy, window, function.source))
+        else:
+            head = [record, 1 + stage.is_final_only, function.address, function.sizes.ctypes.data]
+            across, columns = (
+                job.runs[ACROSS] if job.runs[1:] else Run(0, stage.tracks[ACROSS].count, 0),
+                tile,
+            )
+            planes = [(job.windows[a.buffer], a) for a in windows(function.source.kernel, stage)]
+            rings = [
+                (w.origin(MARCH, job.stage, a, job.runs[MARCH]) - w.first_plane, w.planes) for w, a in planes
+            ]
+            views = {window.buffer: self._view(job, window, access) for window, access in planes}
+            tasks = [[number, *itertools.chain(*views.values())]]
+        runs = [
+            number for run in (job.runs[MARCH], across) for number in (run.low, run.high, run.due, run.pace)
+        ]
+        for task in tasks:
+            cells = [*head, *runs, columns, _most_planes(stage), len(rings), *itertools.chain(*rings), *task]
+            yield [1 + len(cells), *cells]
+
+    def _start(self, store: Store) -> int:
+        return self._areas[store.area] + store.offset
+
+    def _view(self, job: Job, window: Window, access: ir.Access) -> list[int]:
+        """A ring's origin and strides, in elements."""
+        ring, origin = window.ring, self._start(window.ring) // access.dtype.itemsize
+        if job.runs[1:]:
+            axis = window.axes[ACROSS]
+            lap = window.origin(ACROSS, job.stage, access, job.runs[ACROSS]) - access.indices[axis].offset
+            origin += (lap - window.first_column) * ring.strides[axis]
+        return [
+            origin,
+            *(
+                s
+                for s, known in zip(ring.strides, known_strides(access.buffer), strict=True)
+                if known is None
+            ),
+        ]
+
+    def _transfers(self, copy: Copy, window: Window, source: KernelSource) -> Iterator[list[int]]:
+        """A copy as tasks. Each moves rows of contiguous bytes for every plane and column."""
+        buffer, size, ring = window.buffer, window.buffer.dtype.itemsize, window.ring
+        strides = copy.store.strides if copy.store else buffer.strides
+        others = [k for k in ir.memory_order(buffer) if k not in window.axes and len(copy.box[k]) > 1]
+        run = (
+            len(copy.box[others.pop()])
+            if others and ring.strides[others[-1]] == strides[others[-1]] == 1
+            else 1
+        )
+        row = others.pop() if others else None
+        corners = [
+            (0,) if axis in window.axes else side if axis in others else side[:1]
+            for axis, side in enumerate(copy.box)
+        ]
+        near, far = (
+            [size * (s[k] if k is not None else 0) for k in (*[*window.axes, None][:2], row)]
+            for s in (ring.strides, strides)
+        )
+        whole = (
+            0
+            if copy.store
+            else table_layout.Record.ARGUMENTS + cells_of(source.arguments) + source.shown.index(buffer)
+        )
+        for corner in itertools.product(*corners):
+            here = (
+                self._start(ring)
+                + size * int(np.dot(corner, ring.strides))
+                - window.first_column * near[ACROSS]
+            )
+            there = (self._start(copy.store) if copy.store else 0) + size * int(np.dot(corner, strides))
+            there += sum(offset * stride for offset, stride in zip(copy.offsets, far, strict=False))
+            rows = 1 if row is None else len(copy.box[row])
+            yield [
+                whole,
+                copy.outward,
+                rows,
+                size * run,
+                here,
+                *near,
+                there,
+                *far,
+                far[ACROSS] * copy.follows_tile,
+            ]
+
+
+def _most_planes(stage: Stage) -> int:
+    if stage.is_at_points:
+        return EVERYTHING
+    planes = 1 + _WORK_PER_LOOK * stage.tracks[MARCH].count // max(work(stage.statement), 1)
+    return rounded_up(planes, SUM_BLOCK) if stage.is_blocked else planes
+
+
+def record_cells(source: KernelSource) -> int:
+    return table_layout.Record.ARGUMENTS + cells_of(source.arguments) + len(source.shown)

@@ -1,0 +1,1 @@
+"""`exp`, `log`, `sin` and their kin, as formulas that LLVM can vectorise."""

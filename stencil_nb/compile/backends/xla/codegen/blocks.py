@@ -1,0 +1,219 @@
+"""Source for blocks of statements. A loop's trip and a branch's sides are functions of what they change."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from stencil_nb.compile.backends.printer import as_tuple
+from stencil_nb.compile.backends.xla.codegen.expressions import Code, type_name
+from stencil_nb.compile.backends.xla.codegen.stores import Stores, is_bulk, replaces_all
+from stencil_nb.compile.backends.xla.passes import abort_flag, liveness, unrolling
+from stencil_nb.compile.backends.xla.passes.aliasing import Refresh
+from stencil_nb.compile.backends.xla.passes.copies import may_be_a_copy
+from stencil_nb.compile.backends.xla.passes.liveness import Live
+from stencil_nb.compile.backends.xla.passes.pipeline import SERIAL
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place in a loop's state."""
+
+    first: ir.Symbol | None
+    """Its value before the first trip. Without one, no trip reads it."""
+    head: ir.Symbol | None
+    tail: ir.Symbol
+    """Its names at the head of a trip, and at the end."""
+
+
+class Blocks:
+    def __init__(
+        self, program: ir.Program, code: Code, stores: Stores, lengths: dict[ir.Var, int] | None
+    ) -> None:
+        self._code, self._stores, self._lengths = code, stores, lengths
+        self._order = {symbol: k for k, symbol in enumerate(_in_order_of_appearance(program))}
+        self._read = {a.buffer for s in walk.statements(program.body) for a in walk.loads(*walk.operands(s))}
+        self._unallocated: set[ir.Buffer] = set()
+        for symbol in sorted(self._order, key=lambda symbol: symbol not in _carried(program)):
+            code.name(symbol)
+
+    def in_order(self, symbols: Iterable[ir.Symbol]) -> list[ir.Symbol]:
+        return sorted(symbols, key=self._order.__getitem__)
+
+    def names(self, symbols: Iterable[ir.Symbol | None]) -> list[str]:
+        return [self._code.name(symbol) if symbol else "_" for symbol in symbols]
+
+    def unpack(self, symbols: Sequence[ir.Symbol | None], value: str) -> None:
+        if symbols:
+            self._code.add(f"{', '.join(self.names(symbols))}{',' * (len(symbols) == 1)} = {value}")
+
+    def unset(self, symbol: ir.Symbol) -> str:
+        if isinstance(symbol, ir.Var):
+            return f"{type_name(symbol.dtype)}({int(symbol is abort_flag.INTACT)})"
+        zeros = self._zeros(symbol)
+        return f"Tracked({zeros})" if symbol in self._code.tracked else zeros
+
+    def _zeros(self, buffer: ir.Buffer) -> str:
+        return f"jnp.zeros({self._code.shape(buffer)}, {type_name(buffer.dtype)})"
+
+    def slots(self, loop: ir.Loop, after: Live) -> list[Slot]:
+        across, written = liveness.live_across_trips(loop, after), walk.written((loop,))
+        slots = [Slot(None, None, loop.proceed)] if loop.proceed else []
+        slots += [Slot(carry.initial, carry.symbol, carry.following) for carry in loop.carries]
+        slots += [Slot(symbol, symbol, symbol) for symbol in self.in_order(across & written)]
+        left = (after & written).difference(slot.tail for slot in slots)
+        return slots + [Slot(None, None, symbol) for symbol in self.in_order(left)]
+
+    def trip(self, loop: ir.Loop, slots: list[Slot], after: Live, shown: Sequence[ir.Symbol] = ()) -> str:
+        code = self._code
+        name = code.names.fresh("one_trip")
+        heads = [code.name(slot.head) if slot.head else f"_{code.name(slot.tail)}" for slot in slots]
+        code.lines.append("")
+        code.quote([loop.span])
+        with code.under(f"def {name}({', '.join([code.name(loop.counter), *heads])})"):
+            self.add(
+                loop.body, liveness.live_across_trips(loop, after).union(after, liveness.handed_on(loop))
+            )
+            tails = as_tuple(self.names(slot.tail for slot in slots))
+            code.add(f"return {tails}, {as_tuple(self.names(shown))}" if shown else f"return {tails}")
+        code.lines.append("")
+        return name
+
+    def period(self, loop: ir.Loop) -> int:
+        return unrolling.period(loop, self._stores.renews) if self._code.patterns.unroll == "on" else 1
+
+    def repeat(self, loop: ir.Loop, trip: str, start: str, stop: str, state: str) -> str:
+        unroll = f", unroll={period}" if (period := self.period(loop)) > 1 else ""
+        kind = "while_loop" if loop.proceed else "for_loop"
+        return f"{kind}({trip}, {start}, {stop}, {loop.step}, {state}{unroll})"
+
+    def _inner(self, loop: ir.Loop, after: Live) -> None:
+        slots, written = self.slots(loop, after), walk.written((loop,))
+        trip = self.trip(loop, slots, after)
+        firsts = [self._code.name(slot.first) if slot.first else self.unset(slot.tail) for slot in slots]
+        start, stop = (self._stores.scalar(end) if end else "None" for end in (loop.start, loop.stop))
+        results = [slot.tail if slot.tail in written and slot.tail in after else None for slot in slots]
+        if self._lengths and loop.counter in self._lengths:
+            repeated = (
+                f"fixed_loop({trip}, {start}, {self._lengths[loop.counter]}, {loop.step}, {as_tuple(firsts)})"
+            )
+        else:
+            repeated = self.repeat(loop, trip, start, stop, as_tuple(firsts))
+            repeated = (
+                repeated if self._lengths is None else f"forward_only({repeated}, line={loop.span.line})"
+            )
+        self.unpack(results, repeated)
+
+    def _short_cut(self, branch: ir.If, state: list[ir.Symbol], after: Live) -> None:
+        """Each side is a loop of one trip or none, since XLA copies the arrays that a `cond` writes."""
+        code, names, condition = self._code, self.names(state), self._stores.scalar(branch.condition)
+        for block, trips in ((branch.then, "1, 0"), (branch.otherwise, "0, 1")):
+            name = code.names.fresh("one_length")
+            code.lines.append("")
+            with code.under(f"def {name}({', '.join(['_', *names])})"):
+                self.add(block, after.union(state))
+                code.add(f"return {as_tuple(names)}")
+            code.lines.append("")
+            self.unpack(state, f"for_loop({name}, 0, jnp.where({condition}, {trips}), 1, {as_tuple(names)})")
+
+    def _branch(self, branch: ir.If, after: Live) -> None:
+        code, written = self._code, walk.written((branch,))
+        state = liveness.live_before(branch, after) & written
+        if branch.is_short_cut and self._lengths is None and after & written <= state:
+            self._short_cut(branch, self.in_order(state), after)
+            return
+        taken = self.names(self.in_order(state))
+        results = self.in_order(after & written)
+        sides = code.names.fresh("then"), code.names.fresh("otherwise")
+        code.lines.append("")
+        code.quote([branch.span])
+        for name, block in zip(sides, (branch.then, branch.otherwise), strict=True):
+            with code.under(f"def {name}({', '.join(taken)})"):
+                self.add(block, after)
+                code.add(f"return {as_tuple(self.names(results))}")
+            code.lines.append("")
+        self.unpack(
+            results, f"lax.cond({', '.join([self._stores.scalar(branch.condition), *sides, *taken])})"
+        )
+
+    def add(self, block: ir.Block, after: Live) -> None:
+        code = self._code
+        for position, (statement, live) in enumerate(
+            zip(block, liveness.live_after_each(block, after), strict=True)
+        ):
+            match statement:
+                case ir.Allocate(buffer):
+                    self._allocate(buffer, block[position + 1 : position + 2])
+                case ir.Assign() | ir.Reduce(result=ir.Access()):
+                    self._write(statement, block[:position], block[position + 1 :])
+                case ir.Reduce(ir.Var() as result, spans=spans):
+                    code.quote(spans)
+                    code.add(f"{code.name(result)} = {self._stores.total(statement)}")
+                case ir.Let(variable, value, spans):
+                    code.quote(spans)
+                    code.add(f"{code.name(variable)} = {self._stores.scalar(value)}")
+                case Refresh(stale, holder):
+                    code.add(f"{code.name(stale)} = newest({code.name(stale)}, {code.name(holder)})")
+                case ir.Point(buffer, source):
+                    code.add(f"{code.name(buffer)} = {code.name(source)}")
+                case ir.If():
+                    self._branch(statement, live)
+                case ir.Loop():
+                    self._inner(statement, live)
+
+    def _allocate(self, buffer: ir.Buffer, following: ir.Block) -> None:
+        match following:
+            case (ir.Assign(target, _, shape),) if target.buffer is buffer and replaces_all(target, shape):
+                self._unallocated.add(buffer)
+            case (ir.Reduce(ir.Access() as target, shape=shape, kept=kept),) if (
+                target.buffer is buffer and replaces_all(target, shape[:kept])
+            ):
+                self._unallocated.add(buffer)
+            case _:
+                self._bind_fresh(buffer, self._zeros(buffer))
+
+    def _bind_fresh(self, buffer: ir.Buffer, value: str) -> None:
+        value = f"Tracked({value}, {self._code.name(SERIAL)})" if buffer in self._code.tracked else value
+        self._code.add(f"{self._code.name(buffer)} = {value}")
+
+    def _write(self, statement: ir.Assign | ir.Reduce, earlier: ir.Block, later: ir.Block) -> None:
+        code, target = self._code, walk.target_of(statement)
+        assert target is not None
+        buffer = target.buffer
+        code.quote(statement.spans)
+        is_fresh = buffer in self._unallocated
+        value = self._stores.write(statement, self._merges(statement, reversed(earlier)), is_fresh)
+        if is_fresh:
+            self._unallocated.remove(buffer)
+            self._bind_fresh(buffer, value)
+        else:
+            code.add(f"{code.name(buffer)} = {value}")
+        is_continued = bool(later) and self._merges(later[0], (statement, *reversed(earlier)))
+        is_needed = buffer in self._read or buffer in self._code.tracked
+        is_wanted = code.patterns.barriers == "on" and statement.shape and is_needed and not is_continued
+        if is_wanted and not (isinstance(statement, ir.Assign) and may_be_a_copy(statement)):
+            code.add(f"{code.name(buffer)} = lax.optimization_barrier({code.name(buffer)})")
+
+    def _merges(self, statement: ir.Statement, earlier: Iterable[ir.Statement]) -> bool:
+        """Whether it is a boundary write in an unbroken run that starts with the array's interior."""
+        if self._code.patterns.boundaries != "merged" or not (
+            isinstance(statement, ir.Assign) and not is_bulk(statement.target, statement.shape)
+        ):
+            return False
+        for other in earlier:
+            if not isinstance(other, ir.Assign) or other.target.buffer is not statement.target.buffer:
+                break
+            if is_bulk(other.target, other.shape):
+                return True
+        return False
+
+
+def _carried(program: ir.Program) -> set[ir.Symbol]:
+    return {carry.symbol for carry in program.loop.carries} if program.loop else set()
+
+
+def _in_order_of_appearance(program: ir.Program) -> list[ir.Symbol]:
+    found = [*program.inputs]
+    for statement in walk.statements(program.body):
+        found += [*walk.writes(statement), *walk.reads(statement), *walk.symbols(*walk.accesses(statement))]
+    return list(dict.fromkeys([*found, *program.outputs]))

@@ -1,0 +1,1 @@
+"""Compile the printed function with XLA, and call it."""

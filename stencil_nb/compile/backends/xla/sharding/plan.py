@@ -1,0 +1,136 @@
+"""Which arrays are cut into slabs across several devices, and which programs are better off on one.
+
+An array's cut depends only on its shape. So arrays that swap are cut alike, and an array that one launch
+leaves on the devices suits the next.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stencil_nb.compile.backends.mirrors import device_shape
+from stencil_nb.compile.backends.xla.codegen.indexing import Run, axes_of, run_of
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+
+_FEWEST_ELEMENTS = 1 << 16
+_FEWEST_PLANES = 32
+"""A shorter axis, such as that of a vector's components, is passed over for a longer one."""
+_MOST_SERIAL_TRIPS = 32
+
+
+class Cut(NamedTuple):
+    axis: int
+    """Of the array as it lies on a device."""
+    height: int
+    """The planes in each slab, padding included."""
+
+    def of(self, shape: ir.Shape, slabs: int = 1) -> ir.Shape:
+        """The shape of that many slabs."""
+        return (*shape[: self.axis], self.height * slabs, *shape[self.axis + 1 :])
+
+
+def is_large(shape: ir.Shape) -> bool:
+    return math.prod(shape) >= _FEWEST_ELEMENTS
+
+
+def cut_of(shape: ir.Shape, devices: int) -> Cut | None:
+    """None where every device holds the whole array."""
+    if devices == 1 or not is_large(shape):
+        return None
+    axis = next(k for k, length in enumerate(shape) if length >= min(_FEWEST_PLANES, max(shape)))
+    return Cut(axis, math.ceil(shape[axis] / devices))
+
+
+@dataclass(frozen=True)
+class Slabs:
+    """How a program lies on the devices."""
+
+    devices: int = 1
+    refusal: str = ""
+    """Why it keeps to one of several."""
+
+    def cut(self, buffer: ir.Buffer) -> Cut | None:
+        return cut_of(device_shape(buffer), self.devices)
+
+    def plane(self, access: ir.Access) -> ir.Index:
+        """Its index along the axis that is cut."""
+        cut = self.cut(access.buffer)
+        assert cut is not None
+        return access.indices[ir.memory_order(access.buffer)[cut.axis]]
+
+    def run(self, access: ir.Access, shape: ir.Shape) -> Run | None:
+        """The planes of a cut array that it touches, if they are evenly spaced and known beforehand."""
+        run = run_of(self.plane(access), shape) if self.cut(access.buffer) and all(shape) else None
+        return None if run is None or run.first.terms else run
+
+    def target_run(self, target: ir.Access, shape: ir.Shape) -> Run | None:
+        """Its planes, if they let the devices share the statement."""
+        run = self.run(target, shape)
+        if run is None or run.axis is None or run.period:
+            return None
+        is_diagonal = sum(run.axis in axes_of(ir.Position(index)) for index in target.indices) > 1
+        return None if is_diagonal and run.step > 1 else run
+
+    def load_runs(self, statement: ir.Reduce) -> dict[ir.Access, Run]:
+        """The reads along which the devices can share a reduction."""
+        runs = {load: self.run(load, statement.shape) for load in walk.loads(statement.value)}
+        return {load: run for load, run in runs.items() if run and run.axis is not None}
+
+    def shares(self, statement: ir.Statement) -> bool:
+        if isinstance(statement, ir.Reduce) and self.load_runs(statement):
+            return True
+        target = walk.target_of(statement)
+        return bool(
+            isinstance(statement, ir.Assign | ir.Reduce)
+            and target
+            and self.target_run(target, statement.shape)
+        )
+
+    def describe(self, program: ir.Program) -> list[str]:
+        if self.devices == 1:
+            return [f"on one device, because {self.refusal}"] if self.refusal else []
+        groups: dict[str, dict[str, None]] = {}
+        for buffer in _buffers(program.body):
+            how = f"whole on each device, with under {_FEWEST_ELEMENTS:,} elements"
+            if cut := self.cut(buffer):
+                axis = ir.memory_order(buffer)[cut.axis]
+                planes = range(buffer.shape[axis])
+                heights = (len(planes[k * cut.height : (k + 1) * cut.height]) for k in range(self.devices))
+                how = f"cut along axis {axis} into slabs of {' + '.join(map(str, heights))}"
+            groups.setdefault(how, {})[buffer.name] = None
+        return [f"{', '.join(names)}: {how}" for how, names in groups.items()]
+
+
+def slabs_for(program: ir.Program, devices: int) -> Slabs:
+    slabs = Slabs(devices)
+    if devices == 1:
+        return slabs
+    if not any(map(slabs.cut, _buffers(program.body))):
+        return Slabs(1, f"no array has {_FEWEST_ELEMENTS:,} elements")
+    if loop := _serial_loop(program, slabs):
+        reason = "takes large arrays an element or a plane at a time, or in no regular order"
+        return Slabs(1, f"the loop on line {loop.span.line} {reason}")
+    return slabs
+
+
+def _buffers(block: ir.Block) -> list[ir.Buffer]:
+    return list(dict.fromkeys(a.buffer for s in walk.statements(block) for a in walk.accesses(s)))
+
+
+def _serial_loop(program: ir.Program, slabs: Slabs) -> ir.Loop | None:
+    """A long loop in which the devices would meet on every trip, and have no work to share."""
+
+    def trips(block: ir.Block) -> int:
+        loops = (s for s in walk.statements(block) if isinstance(s, ir.Loop))
+        return max((loop.expected_trips * trips(loop.body) for loop in loops), default=1)
+
+    for loop in walk.statements(program.body):
+        if (
+            isinstance(loop, ir.Loop)
+            and (loop is program.loop or trips((loop,)) > _MOST_SERIAL_TRIPS)
+            and any(map(slabs.cut, _buffers(loop.body)))
+            and not any(map(slabs.shares, walk.statements(loop.body)))
+        ):
+            return loop
+    return None

@@ -1,0 +1,223 @@
+"""Turn what a statement reads into reads of arrays that one device has.
+
+The devices either all compute a whole statement, or share it along one axis. A read of a cut array is then,
+from the cheapest: planes of the device's own slab and its halo; a few elements that their owners pass to all;
+or the whole array, gathered.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stencil_nb.compile.backends.mirrors import device_shape
+from stencil_nb.compile.backends.printer import Text, call
+from stencil_nb.compile.backends.xla.codegen.expressions import Code
+from stencil_nb.compile.backends.xla.codegen.indexing import Indexer, Run, axes_of
+from stencil_nb.compile.backends.xla.patterns import Patterns
+from stencil_nb.compile.backends.xla.sharding.plan import Cut, Slabs
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+
+_FIRST = ir.Index()
+
+
+@dataclass(frozen=True)
+class Share:
+    """As in `support.slabs`. With no axis, it is a statement for the one device whose start is zero."""
+
+    axis: int | None
+    starts: tuple[int, ...]
+    count: int
+    extent: int
+
+    def box(self, shape: ir.Shape) -> ir.Shape:
+        return tuple(self.count if axis == self.axis else length for axis, length in enumerate(shape))
+
+
+class SlabCode(Code):
+    """Every array has a twin, with its name and the shape and order of axes that it has on one device."""
+
+    def __init__(self, tracked: set[ir.Buffer], patterns: Patterns, fast_math: bool, slabs: Slabs) -> None:
+        super().__init__(tracked, patterns, fast_math)
+        self.slabs = slabs
+        self._twins: dict[ir.Buffer, ir.Buffer] = {}
+        self._originals: dict[ir.Symbol, ir.Symbol] = {}
+        self.temporaries: set[ir.Buffer] = set()
+        """The arrays that only generated code has. None is cut."""
+        self.sources: dict[ir.Buffer, ir.Buffer] = {}
+        """For the planes that were fetched, the twin that they are of."""
+
+    def name(self, symbol: ir.Symbol) -> str:
+        return super().name(self._originals.get(symbol, symbol))
+
+    def operation(self, op: ir.Op, args: list[Text]) -> Text:
+        return call("slabs.host_allows", args) if op.name == "host_allows" else super().operation(op, args)
+
+    def shape(self, buffer: ir.Buffer) -> ir.Shape:
+        cut, shape = self.slabs.cut(buffer), device_shape(buffer)
+        return cut.of(shape) if cut else shape
+
+    def twin(self, buffer: ir.Buffer) -> ir.Buffer:
+        if buffer not in self._twins:
+            twin = self._twins[buffer] = _dense(buffer.name, buffer.dtype, self.shape(buffer))
+            self._originals[twin] = buffer
+            self.tracked |= {twin} if buffer in self.tracked else set()
+        return self._twins[buffer]
+
+    def array(self, name: str, dtype: np.dtype, shape: ir.Shape, text: str) -> ir.Buffer:
+        buffer = _dense(name, dtype, shape)
+        self.temporaries.add(buffer)
+        self.add(f"{self.name(buffer)} = {text}")
+        return buffer
+
+    def number(self, name: str, dtype: np.dtype, text: str) -> ir.Var:
+        variable = ir.Var(name, dtype)
+        self.add(f"{self.name(variable)} = {text}")
+        return variable
+
+
+def _dense(name: str, dtype: np.dtype, shape: ir.Shape) -> ir.Buffer:
+    return ir.Buffer(name, dtype, shape, ir.dense_strides(shape, range(len(shape))))
+
+
+def along(axis: int) -> ir.Index:
+    return ir.Index.of(ir.Axis(axis))
+
+
+class Reads:
+    """Of one statement. Its methods add the lines that get the data."""
+
+    def __init__(self, code: SlabCode, shape: ir.Shape, share: Share | None = None) -> None:
+        self._code, self._slabs, self._shape, self._share = code, code.slabs, shape, share
+        self._axis = share.axis if share else None
+        self.shape = share.box(shape) if share else shape
+        """The box that one device computes."""
+        self.known: dict[ir.Expr, ir.Access] = {}
+        self.gathered: list[ir.Buffer] = []
+        self._made: dict[str, ir.Buffer] = {}
+        self._share_name = ""
+
+    def _shared(self) -> str:
+        share, code = self._share, self._code
+        assert share is not None
+        if not self._share_name:
+            self._share_name = code.names.fresh("share")
+            sizes = f"count={share.count}, extent={share.extent}"
+            code.add(f"{self._share_name} = slabs.Share({share.starts}, {sizes})")
+        return self._share_name
+
+    def _array(self, name: str, dtype: np.dtype, shape: ir.Shape, text: str) -> ir.Buffer:
+        if text not in self._made:
+            self._made[text] = self._code.array(name, dtype, shape, text)
+        return self._made[text]
+
+    def mask(self, every: int = 1) -> ir.Access:
+        """Whether an element of the device's box is one of the statement's."""
+        assert self._axis is not None
+        text = f"{self._shared()}.counts({f'every={every}' * (every > 1)})"
+        return ir.Access(
+            self._array("counts", ir.BOOL, (self.shape[self._axis],), text), (along(self._axis),)
+        )
+
+    def value(self, value: ir.Expr) -> ir.Expr:
+        def local(leaf: ir.Expr) -> ir.Expr:
+            if isinstance(leaf, ir.Position):
+                return ir.Position(self.index(leaf.index))
+            return self._load(leaf) if isinstance(leaf, ir.Access) else leaf
+
+        return walk.rewrite(value, local)
+
+    def index(self, index: ir.Index) -> ir.Index:
+        def local(atom: ir.Atom) -> ir.Atom:
+            match atom:
+                case ir.Axis(number) if number == self._axis:
+                    places = self._array(
+                        "places", ir.INT, (self.shape[number],), f"{self._shared()}.indices()"
+                    )
+                    return ir.Lookup(ir.Access(places, (along(number),)), self._shape[number])
+                case ir.Wrap():
+                    return replace(atom, index=self.index(atom.index))
+                case ir.Lookup():
+                    return replace(atom, source=self._load(atom.source))
+            return atom
+
+        return ir.Index(index.offset, tuple((local(atom), factor) for atom, factor in index.terms))
+
+    def at(
+        self, array: ir.Buffer, access: ir.Access, axis: int | None = None, index: ir.Index = _FIRST
+    ) -> ir.Access:
+        """The access, made to an array in the device's order, and along `axis` at `index` instead."""
+        order = enumerate(ir.memory_order(access.buffer))
+        return ir.Access(
+            array, tuple(index if k == axis else self.index(access.indices[own]) for k, own in order)
+        )
+
+    def _load(self, load: ir.Access) -> ir.Access:
+        if load not in self.known:
+            self.known[load] = self._route(load)
+        return self.known[load]
+
+    def _route(self, load: ir.Access) -> ir.Access:
+        if load.buffer in self._code.temporaries:
+            return self._from_whole(load.buffer, load)
+        buffer, cut = load.buffer, self._slabs.cut(load.buffer)
+        twin, run = self._code.twin(buffer), self._slabs.run(load, self._shape)
+        if cut is None:
+            return self._from_whole(twin, load)
+        if self._share and run and run.axis in (None, self._axis):
+            return self._fetched(load, cut, run)
+        axes = sorted(axes_of(load))
+        if self._axis not in axes and math.prod(self._shape[axis] for axis in axes) <= twin.size:
+            return self._from_owners(load, cut, axes)
+        self.gathered.append(buffer)
+        shape = device_shape(buffer)
+        text = f"slabs.whole({self._code.values(twin)}, {cut.axis}, {shape[cut.axis]})"
+        return self._from_whole(self._array(f"{buffer.name}_whole", buffer.dtype, shape, text), load)
+
+    def _from_whole(self, array: ir.Buffer, load: ir.Access) -> ir.Access:
+        share = self._share
+        for axis, own in enumerate(ir.memory_order(load.buffer)):
+            index = load.indices[own]
+            if share and share.axis is not None and index.terms == along(share.axis).terms:
+                starts = tuple(start + index.offset for start in share.starts)
+                text = f"slabs.stretch({self._code.values(array)}, {axis}, {starts}, {share.count})"
+                part = self._array(
+                    f"{array.name}_part", array.dtype, Cut(axis, share.count).of(array.shape), text
+                )
+                return self.at(part, load, axis, along(share.axis))
+        return self.at(array, load)
+
+    def _fetched(self, load: ir.Access, cut: Cut, run: Run) -> ir.Access:
+        share, twin = self._share, self._code.twin(load.buffer)
+        assert share is not None
+        step = 0 if run.axis is None else -run.step if run.backwards else run.step
+        first = run.first.offset + (run.reach - 1) * run.backwards
+        index = _FIRST if run.axis is None else along(run.axis)
+        is_aligned = all(start + first == device * cut.height for device, start in enumerate(share.starts))
+        if is_aligned and (step, run.period, share.count) == (1, None, cut.height):
+            return self.at(twin, load, cut.axis, index)
+        options = f", step={step}" * (step != 1) + f", period={run.period}" * bool(run.period)
+        options += f", origin={run.origin}" * bool(run.origin)
+        text = f"slabs.fetch({self._code.values(twin)}, {cut.axis}, {self._shared()}, first={first}{options})"
+        shape = Cut(cut.axis, share.count if step else 1).of(twin.shape)
+        planes = self._array(f"{twin.name}_planes", twin.dtype, shape, text)
+        self._code.sources[planes] = twin
+        return self.at(planes, load, cut.axis, index)
+
+    def _from_owners(self, load: ir.Access, cut: Cut, axes: list[int]) -> ir.Access:
+        """Every device reads the places in its own slab, and each element's owner has the last word."""
+        # All must ask for the same places, even those with no part in the statement.
+        alike = Reads(self._code, self._shape)
+        alike.gathered = self.gathered
+        indexer, plane = Indexer(self._code, self._shape), alike.index(self._slabs.plane(load))
+        local = (
+            ir.Index.of(ir.Wrap(plane, cut.height)) if plane.terms else ir.Index(plane.offset % cut.height)
+        )
+        value = indexer.element(alike.at(self._code.twin(load.buffer), load, cut.axis, local))
+        shape = tuple(self.shape[axis] for axis in axes)
+        text = f"slabs.from_owner({value}, slabs.owns({indexer.index(plane)}, {cut.height}))"
+        text += f".reshape({shape})" * bool(shape)
+        return ir.Access(
+            self._array(f"{load.buffer.name}_at", load.dtype, shape, text), tuple(map(along, axes))
+        )

@@ -1,0 +1,127 @@
+"""The tables of NumPy's functions and array methods. A new one is a handler, a row here, and a test.
+
+A handler takes the arguments that it supports under NumPy's own names. A call that does not fit its
+signature is left to NumPy.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.capture.library import creation, differences, pointwise, reductions, shapes
+from stencil_nb.compile.capture.library.products import calls
+from stencil_nb.compile.capture.objects import advanced_indexing, attributes, ufuncs
+from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.values import NUMPY_SCALARS, Value, as_array, given
+from stencil_nb.compile.errors import Decline
+
+Handler = Callable[..., Value]
+
+
+def _with_out(handler: Handler) -> Handler:
+    """The same function, also taking an `out` of exactly the result's shape and type."""
+
+    def call(b: Builder, *args: Value, out: Value | None = None, **keywords: Value) -> Value:
+        try:
+            inspect.signature(handler).bind(b, *args, **keywords)
+        except TypeError:
+            raise Decline("it is given arguments that have no compiled form") from None
+        result = handler(b, *args, **keywords)
+        if not given(out):
+            return result
+        if (as_array(result).shape, as_array(result).dtype) != (as_array(out).shape, as_array(out).dtype):
+            raise Decline("it is given an out of another shape or type")
+        creation.copyto(b, out, result)
+        return out
+
+    return call
+
+
+_SHARED: dict[str, Handler] = {
+    "sum": _with_out(reductions.total),
+    "mean": _with_out(reductions.mean),
+    "var": reductions.variance,
+    "std": reductions.deviation,
+    "max": _with_out(partial(reductions.extreme, "maximum")),
+    "min": _with_out(partial(reductions.extreme, "minimum")),
+    "any": partial(reductions.logical, "bitwise_or"),
+    "all": partial(reductions.logical, "bitwise_and"),
+    "prod": reductions.product,
+    "astype": creation.astype,
+    "round": pointwise.rounded,
+    "dot": calls.dot,
+    "ravel": shapes.ravel,
+    "squeeze": partial(shapes.axis_view, np.squeeze),
+    "swapaxes": partial(shapes.axis_view, np.swapaxes),
+}
+"""Both a function and a method."""
+
+METHODS: dict[str, Handler] = _SHARED | {
+    "at": advanced_indexing.ufunc_at,
+    "clip": pointwise.clip_method,
+    "conj": pointwise.conjugate_method,
+    "conjugate": pointwise.conjugate_method,
+    "copy": creation.copy_method,
+    "fill": creation.fill_method,
+    "flatten": shapes.flatten,
+    "reshape": shapes.reshape_method,
+    "transpose": shapes.transpose_method,
+}
+
+FUNCTIONS: dict[Any, Handler] = {
+    **{ufunc: partial(pointwise.ufunc_call, ufunc) for ufunc in ufuncs.UFUNCS},
+    **{kind: partial(creation.to_scalar_type, kind) for kind in NUMPY_SCALARS},
+    **{getattr(np, name): handler for name, handler in _SHARED.items()},
+    **{
+        getattr(np, name): partial(attributes.by_function, name)
+        for name in ("shape", "size", "ndim", "real", "imag")
+    },
+    **{ufunc: partial(pointwise.scaled, ufunc) for ufunc in (np.deg2rad, np.rad2deg, np.radians, np.degrees)},
+    np.amax: _SHARED["max"],
+    np.amin: _SHARED["min"],
+    np.count_nonzero: reductions.count_nonzero,
+    np.ptp: reductions.peak_to_peak,
+    np.linalg.norm: reductions.norm,
+    np.empty: partial(creation.new, None),
+    np.zeros: partial(creation.new, 0),
+    np.ones: partial(creation.new, 1),
+    np.full: creation.full,
+    np.empty_like: partial(creation.like, None),
+    np.zeros_like: partial(creation.like, 0),
+    np.ones_like: partial(creation.like, 1),
+    np.full_like: creation.full_like,
+    np.array: creation.new_array,
+    np.asarray: creation.asarray,
+    np.copy: creation.copy,
+    np.copyto: creation.copyto,
+    np.diff: differences.diff,
+    np.gradient: differences.gradient,
+    np.reshape: shapes.reshape,
+    np.roll: shapes.roll,
+    np.pad: shapes.pad,
+    np.concatenate: shapes.concatenate,
+    np.stack: shapes.stack,
+    np.vstack: shapes.vstack,
+    np.hstack: shapes.hstack,
+    np.column_stack: shapes.column_stack,
+    np.outer: shapes.outer,
+    np.matmul: calls.matmul,
+    np.einsum: calls.einsum,
+    np.inner: calls.inner,
+    np.tensordot: calls.tensordot,
+    np.vdot: reductions.vdot,
+    np.clip: pointwise.clip,
+    np.angle: pointwise.angle,
+    np.isclose: pointwise.isclose,
+    np.allclose: pointwise.allclose,
+    np.ascontiguousarray: creation.ascontiguousarray,
+    **{
+        function: partial(shapes.axis_view, function)
+        for function in (np.transpose, np.moveaxis, np.expand_dims, np.flip, np.fliplr, np.flipud)
+    },
+    **{function: partial(creation.tabulated, function) for function in (np.arange, np.linspace)},
+    np.where: pointwise.where,
+}

@@ -1,0 +1,181 @@
+"""Python's operators, sent to the host, to Python's scalar rules or to a ufunc."""
+
+import ast
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.capture.library.products import calls
+from stencil_nb.compile.capture.objects import (
+    containers,
+    elision,
+    masked,
+    scalars,
+    static_arguments,
+    ufuncs,
+    union_scalars,
+)
+from stencil_nb.compile.capture.state import aliasing
+from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.values import (
+    PYTHON_SCALARS,
+    Array,
+    Items,
+    Method,
+    Native,
+    Ragged,
+    Value,
+    is_a,
+    is_mixed,
+    scalar_type,
+)
+from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.ir.nodes import BOOL, Op, Statement
+
+_OPERATORS: dict[type[ast.AST], tuple[Callable[..., Any], np.ufunc]] = {
+    ast.Add: (operator.add, np.add),
+    ast.Sub: (operator.sub, np.subtract),
+    ast.Mult: (operator.mul, np.multiply),
+    ast.Div: (operator.truediv, np.divide),
+    ast.FloorDiv: (operator.floordiv, np.floor_divide),
+    ast.Mod: (operator.mod, np.remainder),
+    ast.Pow: (operator.pow, np.power),
+    ast.BitAnd: (operator.and_, np.bitwise_and),
+    ast.BitOr: (operator.or_, np.bitwise_or),
+    ast.BitXor: (operator.xor, np.bitwise_xor),
+    ast.LShift: (operator.lshift, np.left_shift),
+    ast.RShift: (operator.rshift, np.right_shift),
+    ast.Lt: (operator.lt, np.less),
+    ast.LtE: (operator.le, np.less_equal),
+    ast.Gt: (operator.gt, np.greater),
+    ast.GtE: (operator.ge, np.greater_equal),
+    ast.Eq: (operator.eq, np.equal),
+    ast.NotEq: (operator.ne, np.not_equal),
+    ast.USub: (operator.neg, np.negative),
+    ast.UAdd: (operator.pos, np.positive),
+    ast.Invert: (operator.invert, np.invert),
+}
+_ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
+
+
+def operate(b: Builder, op: ast.AST, *operands: Value) -> Value:
+    match op:
+        case ast.Is() | ast.IsNot():
+            return b.tape.constant(_identical(b, *operands) == isinstance(op, ast.Is))
+        case ast.Not():
+            return _negate(b, operands[0])
+        case ast.In() | ast.NotIn():
+            item, container = (static_arguments.plain(b, operand) for operand in operands)
+            if item is None or container is None:
+                raise Decline("`in` has no compiled form")
+            found = scalars.on_host(b, operator.contains, container, item)
+            return found if isinstance(op, ast.In) else _negate(b, found)
+        case ast.MatMult():
+            return calls.operator(b, *operands)
+        case ast.Add() | ast.Mult() if any(is_a(operand, tuple, list) for operand in operands):
+            return _sequence_arithmetic(b, op, *operands)
+    return apply(b, *_OPERATORS[type(op)], *operands)
+
+
+def on_temporaries(b: Builder, op: ast.AST, operands: Sequence[Value], made: Sequence[Statement]) -> Value:
+    """A binary operator, whose operands the statements `made` have just computed."""
+    if like := elision.reused(b, op, operands, made):
+        result = b.allocate(like.shape, like.dtype, aliasing.like_order(like.access, like.shape))
+        return apply(b, *_OPERATORS[type(op)], *operands, out=result)
+    return operate(b, op, *operands)
+
+
+def multiply(b: Builder, left: Value, right: Value) -> Value:
+    return operate(b, ast.Mult(), left, right)
+
+
+def apply(
+    b: Builder, function: Callable[..., Any], ufunc: np.ufunc, *operands: Value, out: Array | None = None
+) -> Value:
+    if any(isinstance(operand, Ragged) for operand in operands) and out is None:
+        return masked.lift(b, lambda *plain: apply(b, function, ufunc, *plain), *operands)
+    if not any(isinstance(operand, Array | Native) for operand in operands):
+        known = [static_arguments.plain(b, operand) for operand in operands]
+        if None not in known:
+            result = scalars.on_host(b, function, *(operand for operand in known if operand is not None))
+            return b.world.admit(result, "text") if type(result.value) is str else result
+    if tuple(map(scalar_type, operands)) == (complex, np.float64) and ufunc not in _ORDERINGS:
+        # np.float64 is a float, so Python's complex takes it before NumPy is asked.
+        number, real = operands
+        real = scalars.to_float(b, real) if isinstance(real, Native) else real
+        real = scalars.on_host(b, float, real) if isinstance(real, Known) else real
+        return scalars.binary(b, ufunc.__name__, number, real)
+    if any(map(is_mixed, operands)) and all(map(scalar_type, operands)):
+        if union_scalars.tiers(*operands):
+            return union_scalars.operate(b, ufunc.__name__, *operands)
+        if all(is_mixed(operand) or scalar_type(operand) in PYTHON_SCALARS for operand in operands):
+            raise Decline("the type of the result depends on the data")
+    if all(scalar_type(operand) in PYTHON_SCALARS for operand in operands):
+        if len(operands) == 2:
+            return scalars.binary(b, ufunc.__name__, *operands)
+        assert isinstance(operands[0], Native)
+        return scalars.unary(b, ufunc.__name__, operands[0])
+    # `**2` is np.square, whose type for booleans is not np.power's.
+    of_booleans = ufunc is np.power and isinstance(operands[0], Array) and operands[0].dtype == BOOL
+    if of_booleans and scalar_type(operands[1]) is int and scalars.fixed_integer(b, operands[1]) == 2:
+        return ufuncs.apply(b, np.square, operands[:1], out)
+    if function is operator.pow and _type_depends_on_exponent(*operands):
+        raise Decline("before NumPy 2.3, the type of this power depends on the exponent's value")
+    return ufuncs.apply(b, ufunc, operands, out)
+
+
+def _type_depends_on_exponent(base: Value, exponent: Value) -> bool:
+    """Older short cuts, as for a square, keep an array's type where a NumPy scalar would widen it."""
+    if not isinstance(base, Array) or (np.ones(1, np.float32) ** np.float64(2)).dtype == np.float64:
+        return False
+    if ufuncs.shape_of(exponent) or scalar_type(exponent) in PYTHON_SCALARS:
+        return False
+    return ufuncs.common_type(base, exponent) != base.dtype
+
+
+def operate_in_place(b: Builder, op: ast.operator, target: Value, value: Value) -> Value:
+    if isinstance(target, Array) and type(op) in _OPERATORS:
+        return apply(b, *_OPERATORS[type(op)], target, value, out=target)
+    if isinstance(target, Array) and isinstance(op, ast.MatMult):
+        return calls.matmul(b, target, value, out=target)
+    if isinstance(target, Ragged) and type(op) in _OPERATORS:
+        return masked.update(b, target, lambda x, y: operate_in_place(b, op, x, y), value)
+    if isinstance(target, Array | Ragged) or is_a(target, list, dict):
+        raise Decline("this update in place has no compiled form")
+    return operate(b, op, target, value)
+
+
+def _identical(b: Builder, left: Value, right: Value) -> bool:
+    """`left is right`."""
+    if isinstance(left, Known) and isinstance(right, Known):
+        return bool(b.tape.assume(operator.is_, left, right))
+    for one, other in ((left, right), (right, left)):
+        if (
+            isinstance(one, Known)
+            and one.value is None
+            and isinstance(other, Native | Array | Items | Method)
+        ):
+            return False
+    raise Decline("`is` between run-time values has no compiled form")
+
+
+def _negate(b: Builder, value: Value) -> Value:
+    truth = scalars.truth(b, value)
+    return scalars.as_bool(b, not truth if isinstance(truth, bool) else Op("logical_not", (truth,), BOOL))
+
+
+def _sequence_arithmetic(b: Builder, op: ast.AST, left: Value, right: Value) -> Value:
+    sequence, other = (left, right) if is_a(left, tuple, list) else (right, left)
+    kind = tuple if is_a(sequence, tuple) else list
+    if isinstance(op, ast.Add) and is_a(other, kind):
+        return Items(kind, (*containers.elements(b, left), *containers.elements(b, right)))
+    if (
+        isinstance(op, ast.Mult)
+        and scalar_type(other) is int
+        and scalars.fixed_integer(b, other) <= containers.MAX_UNROLL
+    ):
+        return Items(kind, tuple(containers.elements(b, sequence)) * scalars.fixed_integer(b, other))
+    raise Decline(f"this arithmetic on a {kind.__name__} has no compiled form")

@@ -1,0 +1,1 @@
+"""Matrix products and `einsum`, as labelled sums."""

@@ -1,0 +1,270 @@
+"""Reductions, of a whole array or along axes."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+
+from stencil_nb.compile.capture.objects import basic_indexing, masked, scalars, static_arguments, ufuncs
+from stencil_nb.compile.capture.state import aliasing
+from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.guards import itself
+from stencil_nb.compile.capture.state.values import (
+    Array,
+    Native,
+    Ragged,
+    Value,
+    as_array,
+    describe,
+    given,
+    is_a,
+    scalar_type,
+)
+from stencil_nb.compile.errors import Decline, WouldRaise
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.walk import reindex
+
+_UNROLL = 9
+"""An axis this short counts components, and is reduced inside the expression so that it fuses."""
+_COUNTS_IN_PYTHON = type(np.count_nonzero([1])) is int
+"""Before NumPy 2.3."""
+
+
+@dataclass(frozen=True)
+class _Over:
+    """An array and the axes to reduce."""
+
+    array: Array
+    axes: list[int]
+    keepdims: bool
+    selection: Ragged | None = None
+
+    @staticmethod
+    def of(b: Builder, a: Value, axis: Value | None, keepdims: Value | None) -> "_Over":
+        keep = keepdims is not None and bool(scalars.fixed_integer(b, keepdims))
+        if isinstance(a, Ragged):
+            if given(axis) or keep:
+                raise Decline("reducing along an axis of an array whose length changes has no compiled form")
+            return _Over(a.full, list(range(len(a.full.shape))), False, a)
+        if given(axis) and not (scalar_type(axis) or is_a(axis, tuple)):
+            raise Decline(f"{describe(axis)} as the axes of a reduction has no compiled form")
+        array = as_array(a)
+        return _Over(array, sorted(static_arguments.axis_numbers(b, axis, len(array.shape))), keep)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.array.shape[axis] for axis in self.axes)
+
+    def nonempty_count(self, b: Builder) -> Value:
+        if self.selection is None:
+            if not self.count:
+                raise Decline("NumPy warns or raises for an empty array")
+            return scalars.size(b, self.count)
+        count = masked.count(b, self.selection)
+        b.check(ir.cast(count.variable, ir.BOOL), "a selection may be empty")
+        lengths = [self.array.shape[axis] for axis in self.selection.axes]
+        return scalars.binary(b, "multiply", count, scalars.size(b, self.count // math.prod(lengths)))
+
+
+def _neutral(b: Builder, op: str, dtype: np.dtype) -> ir.Expr:
+    return b.scalar(b.tape.constant(ir.neutral(op, dtype)), dtype)
+
+
+def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:
+    """Combine `value`, an expression over the array's indices."""
+    if over.selection:
+        with masked.selecting(b, over.selection):
+            return _reduce(b, op, replace(over, selection=None), value)
+    shape, dtype = over.array.shape, value.dtype
+    if dtype.kind == "c" and op != "add":
+        raise Decline("this reduction of complex numbers has no compiled form")
+    if op == "add" and dtype.kind in "fc":
+        b.sums.add(dtype)
+    kept = [axis for axis in range(len(shape)) if axis not in over.axes]
+    strides = aliasing.view_strides(over.array.access, len(shape))
+    order = aliasing.elementwise_order(shape, [strides])
+    shown = list(range(len(shape))) if over.keepdims else kept
+    if 0 in shape or not over.axes:
+        total = value if over.count == 1 and not over.axes else _neutral(b, op, dtype)
+    elif kept and over.count <= _UNROLL:
+        total = _unrolled(op, value, shape, over.axes, kept)
+    elif not kept or [axis for axis in order if shape[axis] > 1][-1] in over.axes:
+        total = _along_rows(b, op, value, shape, over.axes, kept)
+    else:
+        total = _row_by_row(b, op, value, shape, over.axes, [axis for axis in order if axis in kept])
+    if not shown:
+        return ufuncs.native(b, total)
+    lengths = tuple(shape[axis] if axis in kept else 1 for axis in shown)
+    result = b.allocate(lengths, dtype, [shown.index(axis) for axis in order if axis in shown])
+    b.assign(basic_indexing.rearranged(result, [shown.index(axis) for axis in kept]), total)
+    return result
+
+
+def _moved(value: ir.Expr, rank: int, order: list[int], fixed: dict[int, ir.Index] | None = None) -> ir.Expr:
+    """With the axes in `order` renumbered from 0, and the others at `fixed` indices."""
+    indices = {axis: ir.Index.of(ir.Axis(number)) for number, axis in enumerate(order)} | (fixed or {})
+    return reindex(value, tuple(indices[axis] for axis in range(rank)))
+
+
+def _unrolled(op: str, value: ir.Expr, shape: ir.Shape, axes: list[int], kept: list[int]) -> ir.Expr:
+    points = np.ndindex(*(shape[axis] for axis in axes))
+    terms = (
+        _moved(value, len(shape), kept, dict(zip(axes, map(ir.Index, point), strict=True)))
+        for point in points
+    )
+    return reduce(lambda total, term: ir.Op(op, (total, term), value.dtype), terms)
+
+
+def _along_rows(
+    b: Builder, op: str, value: ir.Expr, shape: ir.Shape, axes: list[int], kept: list[int]
+) -> ir.Expr:
+    """Floats are added in double precision, so that a float32 sum is at least as good as NumPy's."""
+    dtype = value.dtype
+    if dtype.kind == "c":
+        parts = (ir.Op(name, (value,), np.finfo(dtype).dtype) for name in ("real", "imag"))
+        return ir.Op("complex", tuple(_along_rows(b, op, part, shape, axes, kept) for part in parts), dtype)
+    value = ir.cast(value, ir.FLOAT) if op == "add" and dtype.kind == "f" else value
+    result = (
+        b.allocate(tuple(shape[axis] for axis in kept), value.dtype).access
+        if kept
+        else ir.Var(ir.UNNAMED, value.dtype)
+    )
+    box = tuple(shape[axis] for axis in kept + axes)
+    b.emit(ir.Reduce(result, op, _moved(value, len(shape), kept + axes), box, (b.span,), len(kept)))
+    return ir.cast(result, dtype)
+
+
+def _row_by_row(
+    b: Builder, op: str, value: ir.Expr, shape: ir.Shape, axes: list[int], order: list[int]
+) -> ir.Expr:
+    """Across rows NumPy combines one after another, and so does this."""
+    kept = sorted(order)
+    total = b.allocate(tuple(shape[axis] for axis in kept), value.dtype, [kept.index(axis) for axis in order])
+    b.assign(total, _neutral(b, op, value.dtype))
+    with b.nest([shape[axis] for axis in axes]) as rows:
+        term = _moved(value, len(shape), kept, dict(zip(axes, rows, strict=True)))
+        b.assign(total, ir.Op(op, (total.access, term), value.dtype))
+    return total.access
+
+
+def over_last_axes(
+    b: Builder, op: str, value: ir.Expr, shape: ir.Shape, kept: int, rows: list[int] | None
+) -> ir.Expr:
+    """Combine along all but the first `kept` axes. Given those in memory order as `rows`, a row at a time."""
+    axes = list(range(kept, len(shape)))
+    if rows:
+        return _row_by_row(b, op, value, shape, axes, rows)
+    return _along_rows(b, op, value, shape, axes, list(range(kept)))
+
+
+def _inexact(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.kind in "fc" else ir.FLOAT
+
+
+def total(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
+    over = _Over.of(b, a, axis, keepdims)
+    return _reduce(b, "add", over, ir.cast(b.access(over.array), np.zeros(0, over.array.dtype).sum().dtype))
+
+
+def product(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
+    over = _Over.of(b, a, axis, keepdims)
+    if over.array.dtype.kind in "fc":
+        raise Decline("a product of floats depends on its order")
+    return _reduce(
+        b, "multiply", over, ir.cast(b.access(over.array), np.zeros(0, over.array.dtype).prod().dtype)
+    )
+
+
+def mean(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
+    over = _Over.of(b, a, axis, keepdims)
+    count = over.nonempty_count(b)
+    summed = _reduce(b, "add", over, ir.cast(b.access(over.array), _inexact(over.array.dtype)))
+    return ufuncs.apply(b, np.divide, (summed, count))
+
+
+def _squared_size(b: Builder, a: Value) -> Value:
+    def squared(array: Array) -> Value:
+        value = ir.cast(b.access(array), _inexact(array.dtype))
+        dtype = np.finfo(value.dtype).dtype
+        parts = (
+            [ir.Op(name, (value,), dtype) for name in ("real", "imag")] if value.dtype != dtype else [value]
+        )
+        squares: list[ir.Expr] = [ir.Op("square", (part,), dtype) for part in parts]
+        return ufuncs.fresh_result(
+            b, reduce(lambda x, y: ir.Op("add", (x, y), dtype), squares), array.shape, (array,)
+        )
+
+    return masked.lift(b, squared, a if isinstance(a, Ragged) else as_array(a))
+
+
+def variance(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
+    centre = mean(b, a, axis, keepdims=b.tape.constant(given(axis)))
+    spread = masked.lift(b, lambda *pair: ufuncs.apply(b, np.subtract, pair), a, centre)
+    return mean(b, _squared_size(b, spread), axis, keepdims=keepdims)
+
+
+def deviation(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
+    return ufuncs.apply(b, np.sqrt, (variance(b, a, axis, keepdims=keepdims),))
+
+
+def extreme(
+    op: str, b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None
+) -> Value:
+    over = _Over.of(b, a, axis, keepdims)
+    if not over.count:
+        raise WouldRaise("ValueError")
+    over.nonempty_count(b)
+    return _reduce(b, op, over, b.access(over.array))
+
+
+def peak_to_peak(b: Builder, a: Value, axis: Value | None = None) -> Value:
+    return ufuncs.apply(b, np.subtract, [extreme(op, b, a, axis) for op in ("maximum", "minimum")])
+
+
+def logical(
+    op: str, b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None
+) -> Value:
+    over = _Over.of(b, a, axis, keepdims)
+    return _reduce(b, op, over, ir.cast(b.access(over.array), ir.BOOL))
+
+
+def count_nonzero(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
+    over = _Over.of(b, a, axis, keepdims)
+    count = _reduce(b, "add", over, ir.cast(ir.cast(b.access(over.array), ir.BOOL), ir.INT))
+    if _COUNTS_IN_PYTHON and not given(axis) and isinstance(count, Native):
+        return scalars.to_int(b, count)
+    return count
+
+
+def norm(
+    b: Builder, x: Value, ord: Value | None = None, axis: Value | None = None, keepdims: Value | None = None
+) -> Value:
+    over = _Over.of(b, x, axis, keepdims)
+    known = static_arguments.plain(b, ord) if given(ord) else b.tape.constant(None)
+    kind = b.tape.assume(itself, known) if known else ...
+    is_vector = len(over.axes) == 1
+    is_euclidean = (kind, len(over.axes)) in ((None, 1), (2, 1), (None, 2), ("fro", 2))
+    if is_euclidean or (kind is None and not given(axis)):
+        return ufuncs.apply(b, np.sqrt, (total(b, _squared_size(b, x), axis, keepdims=keepdims),))
+    if kind in (1, math.inf) and is_vector and over.count and isinstance(x, Array) and x.dtype.kind in "fc":
+        sizes = ufuncs.apply(b, np.absolute, (x,))
+        return (
+            total(b, sizes, axis, keepdims=keepdims)
+            if kind == 1
+            else extreme("maximum", b, sizes, axis, keepdims=keepdims)
+        )
+    raise Decline("this norm has no compiled form")
+
+
+def summed_product(b: Builder, left: Value, right: Value) -> Value:
+    terms = masked.lift(b, lambda *pair: ufuncs.apply(b, np.multiply, pair), left, right)
+    over = _Over.of(b, terms, None, None)
+    return _reduce(b, "add", over, b.access(over.array))
+
+
+def vdot(b: Builder, left: Value, right: Value, /) -> Value:
+    if as_array(left).shape != as_array(right).shape:
+        raise Decline("np.vdot of different shapes has no compiled form")
+    is_complex = as_array(left).dtype.kind == "c"
+    return summed_product(b, ufuncs.apply(b, np.conjugate, (left,)) if is_complex else left, right)

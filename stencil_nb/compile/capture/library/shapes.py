@@ -1,0 +1,311 @@
+"""NumPy's functions that rearrange, join or extend arrays."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.capture.objects import (
+    advanced_indexing,
+    basic_indexing,
+    containers,
+    scalars,
+    static_arguments,
+    ufuncs,
+)
+from stencil_nb.compile.capture.state import aliasing
+from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.values import Array, Items, Value, as_array, given, is_a, scalar_type
+from stencil_nb.compile.errors import Decline, WouldRaise
+from stencil_nb.compile.ir.nodes import Access, Axis, Index, Shape, Wrap, dense_strides, identity
+
+
+def ask(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """NumPy's own answer for stand-in arguments."""
+    try:
+        return function(*args, **keywords)
+    except Exception as error:
+        raise WouldRaise(error) from None
+
+
+def _phantom(array: Array, shape: Sequence[int] | None = None) -> np.ndarray:
+    """An array with this layout and no memory, for functions that only make views."""
+    strides = aliasing.view_strides(array.access, len(array.shape))
+    return np.lib.stride_tricks.as_strided(np.zeros(1, np.int8), shape or array.shape, strides)
+
+
+def _miniature(b: Builder, array: Array) -> np.ndarray:
+    """A tiny array whose axes lie in the same order."""
+    shape = tuple(min(length, 2) for length in array.shape)
+    order = ufuncs.natural_order(b, array.shape, (array,))
+    return np.zeros([shape[axis] for axis in order], np.int8).transpose(np.argsort(order))
+
+
+def order_of(array: np.ndarray | np.generic) -> list[int]:
+    """The axes of a miniature, the outermost in memory first."""
+    return sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+
+
+def axis_view(
+    function: Callable[..., np.ndarray], b: Builder, a: Value, *args: Value, **keywords: Value
+) -> Array:
+    """A function that only permutes, reverses, adds or drops axes. NumPy shows how, on a probe."""
+    array = as_array(a)
+    numbers = [static_arguments.fixed(b, arg) for arg in args]
+    named = {name: static_arguments.fixed(b, arg) for name, arg in keywords.items()}
+    marks = range(1, len(array.shape) + 1)
+    view = ask(
+        function, np.lib.stride_tricks.as_strided(np.zeros(1, np.int8), array.shape, marks), *numbers, **named
+    )
+    if not isinstance(view, np.ndarray) or 0 in array.shape:
+        raise Decline("this use has no compiled form")
+    indices = [Index() for _ in array.shape]
+    for axis, (mark, length) in enumerate(zip(view.strides, view.shape, strict=True)):
+        if length > 1:
+            indices[abs(mark) - 1] = (
+                Index.of(Axis(axis)) if mark > 0 else Index(length - 1) - Index.of(Axis(axis))
+            )
+    remake = (lambda parent: function(parent, *numbers, **named), array)
+    return Array(array.access.substitute(tuple(indices)), view.shape, array.writeable, remake)
+
+
+def transpose_method(b: Builder, a: Value, *axes: Value) -> Value:
+    return axis_view(np.transpose, b, a, *(axes if len(axes) < 2 else [Items(tuple, axes)]))
+
+
+def _unflattened(flat: Array, shape: Shape) -> Array:
+    position = Index(
+        0, tuple((Axis(k), stride) for k, stride in enumerate(dense_strides(shape, range(len(shape)))))
+    )
+    return Array(Access(flat.buffer, (position,)), shape)
+
+
+def _flattened(b: Builder, array: Array) -> Array:
+    flat = b.allocate((math.prod(array.shape),), array.dtype)
+    b.assign(_unflattened(flat, array.shape), b.access(array))
+    return flat
+
+
+def is_contiguous(array: Array) -> bool:
+    return _phantom(array).flags.c_contiguous
+
+
+def flatten(b: Builder, a: Value) -> Array:
+    return _flattened(b, as_array(a))
+
+
+def ravel(b: Builder, a: Value) -> Array:
+    array = as_array(a)
+    if not is_contiguous(array):
+        return _flattened(b, array)
+    return replace(reshape(b, a, b.tape.constant(-1)), origin=(np.ravel, array))
+
+
+def reshape_method(b: Builder, a: Value, shape: Value, /, *more: Value) -> Array:
+    return reshape(b, a, Items(tuple, (shape, *more)) if more else shape)
+
+
+def reshape(b: Builder, a: Value, shape: Value, /) -> Array:
+    array, wanted = as_array(a), static_arguments.fixed(b, shape)
+    lengths = ask(np.reshape, np.broadcast_to(np.int8(0), array.shape), wanted).shape
+    origin = (np.reshape, array, b.tape.constant(lengths))
+    if (indices := _split_axes(array.shape, lengths)) is not None:
+        return Array(array.access.substitute(indices), lengths, array.writeable, origin)
+    flat = _flattened(b, array)
+    result = flat if len(lengths) == 1 else ufuncs.copy(b, _unflattened(flat, lengths))
+    try:
+        np.reshape(_phantom(array), lengths, copy=False)
+    except ValueError:
+        return result
+    if flat.buffer is not array.buffer:
+        ufuncs.as_view_of(b, flat, array, origin)
+    return ufuncs.as_view_of(b, result, array, origin)
+
+
+def _split_axes(old: Shape, new: Shape) -> tuple[Index, ...] | None:
+    """The old indices in terms of the new, if each old axis is only split."""
+    indices, axis = [], 0
+    for length in old:
+        index, covered = Index(), 1
+        while covered < length and axis < len(new):
+            index = index * new[axis] + Index.of(Axis(axis)) * (new[axis] > 1)
+            covered, axis = covered * new[axis], axis + 1
+        if covered != length:
+            return None
+        indices.append(index)
+    return tuple(indices)
+
+
+def roll(b: Builder, a: Value, shift: Value, axis: Value | None = None) -> Array:
+    array = as_array(a)
+    rank = len(array.shape)
+    shifts = static_arguments.several(b, shift)
+    if not shifts or not rank or not all(map(scalars.is_integer, shifts)):
+        raise Decline("this use of np.roll has no compiled form")
+    if not given(axis) and rank > 1:
+        return ufuncs.copy(b, _unflattened(roll(b, _flattened(b, array), shift), array.shape))
+    axes = (
+        [static_arguments.axis_number(b, each, rank) for each in static_arguments.several(b, axis)]
+        if given(axis)
+        else [0]
+    )
+    (count,) = ufuncs.broadcast((len(shifts),), (len(axes),))
+    source = list(identity(rank))
+    for k in range(count):
+        along = axes[k % len(axes)]
+        source[along] -= _shift(b, shifts[k % len(shifts)], array.shape[along])
+    for along, length in enumerate(array.shape):
+        if source[along] != Index.of(Axis(along)) and length:
+            source[along] = Index.of(Wrap(source[along], length))
+    return ufuncs.copy(
+        b,
+        Array(array.access.substitute(tuple(source)), array.shape),
+        aliasing.like_order(array.access, array.shape),
+    )
+
+
+def _reduced(shift: Any, length: int) -> int:
+    return int(shift) % length if length and abs(int(shift)) >= length else int(shift)
+
+
+def _shift(b: Builder, shift: Value, length: int) -> Index:
+    return scalars.linear(
+        b, b.tape.apply(_reduced, shift, b.tape.constant(length)) if isinstance(shift, Known) else shift
+    )
+
+
+def array_from(b: Builder, value: Value) -> Array:
+    """What `np.asarray` gives, in C order where it is made from a sequence."""
+    if isinstance(value, Array):
+        return value
+    if scalar_type(value):
+        result = b.allocate((), ufuncs.common_type(value))
+        ufuncs.store(b, result, value)
+        return result
+    if not is_a(value, list, tuple):
+        return as_array(value)
+    if static_arguments.plain_with_lists(b, value):
+        return ufuncs.copy(b, advanced_indexing.table(b, value))
+    return _joined(b, _with_new_axis(_operands(b, value), 0), 0, keep_order=False)
+
+
+def _operands(b: Builder, arrays: Value) -> list[Array]:
+    parts = [array_from(b, part) for part in containers.elements(b, arrays)]
+    if not parts:
+        raise WouldRaise("ValueError")
+    return parts
+
+
+def _with_new_axis(parts: list[Array], axis: int) -> list[Array]:
+    if len({part.shape for part in parts}) > 1:
+        raise WouldRaise("ValueError")
+    axes = list(range(len(parts[0].shape)))
+    return [basic_indexing.rearranged(part, [*axes[:axis], None, *axes[axis:]]) for part in parts]
+
+
+def _joined(b: Builder, parts: list[Array], axis: int, keep_order: bool = True) -> Array:
+    if (
+        len({(part.shape[:axis], part.shape[axis + 1 :], len(part.shape)) for part in parts}) > 1
+        or not parts[0].shape
+    ):
+        raise WouldRaise("ValueError")
+    shape = (*parts[0].shape[:axis], sum(part.shape[axis] for part in parts), *parts[0].shape[axis + 1 :])
+    order = order_of(np.concatenate([_miniature(b, part) for part in parts], axis)) if keep_order else None
+    result, start = b.allocate(shape, ufuncs.common_type(*parts), order), 0
+    for part in parts:
+        ufuncs.store(b, basic_indexing.sliced(result, axis, start, part.shape[axis]), part)
+        start += part.shape[axis]
+    return result
+
+
+def concatenate(b: Builder, arrays: Value, /, axis: Value | None = None) -> Array:
+    parts = _operands(b, arrays)
+    return _joined(
+        b, parts, 0 if axis is None else static_arguments.axis_number(b, axis, len(parts[0].shape))
+    )
+
+
+def stack(b: Builder, arrays: Value, axis: Value | None = None) -> Array:
+    parts = _operands(b, arrays)
+    along = 0 if axis is None else static_arguments.axis_number(b, axis, len(parts[0].shape) + 1)
+    return _joined(b, _with_new_axis(parts, along), along)
+
+
+def _at_least(rank: int, part: Array) -> Array:
+    return basic_indexing.rearranged(part, [*[None] * (rank - len(part.shape)), *range(len(part.shape))])
+
+
+def vstack(b: Builder, tup: Value) -> Array:
+    return _joined(b, [_at_least(2, part) for part in _operands(b, tup)], 0)
+
+
+def hstack(b: Builder, tup: Value) -> Array:
+    parts = [_at_least(1, part) for part in _operands(b, tup)]
+    return _joined(b, parts, int(len(parts[0].shape) > 1))
+
+
+def column_stack(b: Builder, tup: Value) -> Array:
+    parts = [_at_least(1, part) for part in _operands(b, tup)]
+    return _joined(
+        b, [basic_indexing.rearranged(part, [0, None]) if len(part.shape) == 1 else part for part in parts], 1
+    )
+
+
+def outer(b: Builder, left: Value, right: Value, /) -> Value:
+    column, row = (ravel(b, array_from(b, side)) for side in (left, right))
+    return ufuncs.apply(b, np.multiply, (basic_indexing.rearranged(column, [0, None]), row))
+
+
+def pad(
+    b: Builder,
+    array: Value,
+    pad_width: Value,
+    mode: Value | None = None,
+    *,
+    constant_values: Value | None = None,
+) -> Array:
+    inner, kind = as_array(array), "constant" if mode is None else static_arguments.fixed(b, mode)
+    rank = len(inner.shape)
+    try:
+        widths = np.broadcast_to(static_arguments.fixed(b, pad_width), (rank, 2))
+    except ValueError:
+        raise Decline("this pad_width has no compiled form") from None
+    is_plain = kind == "constant" or (
+        constant_values is None and kind in ("edge", "wrap", "reflect", "symmetric")
+    )
+    if not is_plain or widths.dtype.kind != "i" or widths.min(initial=0) < 0 or 0 in inner.shape or not rank:
+        raise Decline("this use of np.pad has no compiled form")
+    shape = tuple(int(length + sum(pair)) for length, pair in zip(inner.shape, widths, strict=True))
+    result = b.allocate(shape, inner.dtype, range(rank)[:: -1 if _phantom(inner).flags.fnc else 1])
+
+    def core(first_axis: int) -> Array:
+        """Without the padding of this axis and those after it."""
+        view = result
+        for axis in range(first_axis, rank):
+            view = basic_indexing.sliced(view, axis, int(widths[axis][0]), inner.shape[axis])
+        return view
+
+    ufuncs.store(b, core(0), inner)
+    fill = constant_values or b.tape.constant(0)
+    if not scalar_type(fill) or (inner.dtype.kind in "iub" and scalar_type(fill) is not int):
+        raise Decline("these constant_values have no compiled form")
+    for axis, (length, (before, after)) in enumerate(zip(inner.shape, widths.tolist(), strict=True)):
+        rows, skip = core(axis + 1), kind == "reflect"
+        if kind not in ("constant", "edge") and max(before, after) > length - skip:
+            raise Decline("padding that is wider than the array has no compiled form")
+        first, last = before, before + length - 1
+        sources = {
+            "edge": ((first, 0), (last, 0)),
+            "wrap": ((last + 1 - before, 1), (first, 1)),
+        }.get(kind, ((first + before - 1 + skip, -1), (last - skip, -1)))
+        for start, width, (source, step) in zip((0, last + 1), (before, after), sources, strict=True):
+            value = b.access(basic_indexing.sliced(rows, axis, source, width, step))
+            side = basic_indexing.sliced(rows, axis, start, width)
+            if kind == "constant":
+                ufuncs.store(b, side, fill)
+            else:
+                b.assign(side, value)
+    return result

@@ -1,0 +1,1 @@
+"""What each kind of value does under indexing, attributes and arithmetic."""

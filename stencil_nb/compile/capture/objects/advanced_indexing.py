@@ -1,0 +1,143 @@
+"""Indexing with arrays and lists of integers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stencil_nb.compile.capture.objects import basic_indexing, scalars, static_arguments, ufuncs
+from stencil_nb.compile.capture.state import aliasing
+from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.values import Array, Value, as_array, is_a, is_none
+from stencil_nb.compile.errors import Decline, WouldRaise
+from stencil_nb.compile.ir.nodes import BOOL, INT, Axis, Index, Lookup, Op, Reduce, Var, cast
+
+
+def is_advanced(part: Value) -> bool:
+    return isinstance(part, Array) or is_a(part, list, tuple)
+
+
+def table(b: Builder, sequence: Value) -> Array:
+    """A list or tuple of host numbers, at any depth, as an array that compiled code reads."""
+    known = static_arguments.plain_with_lists(b, sequence)
+    if known is None:
+        raise Decline("a sequence of run-time values has no compiled form here")
+    return as_array(b.world.admit(b.tape.apply(np.array, known), b.world.labels.get(known.entry, "table")))
+
+
+def _picked(parts: Sequence[Value]) -> list[int]:
+    return [k for k, part in enumerate(parts) if is_advanced(part) or scalars.is_integer(part)]
+
+
+def indirect(b: Builder, array: Array, parts: Sequence[Value]) -> tuple[Array, list[int]]:
+    """The elements that the key picks, and the order in which NumPy lays out a copy of them."""
+    picked = _picked(parts)
+    base = basic_indexing.view_of(
+        b, array, [basic_indexing.everything(b) if k in picked else part for k, part in enumerate(parts)]
+    )
+    tables = {
+        k: part if isinstance(part, Array) else table(b, part)
+        for k, part in enumerate(parts)
+        if is_advanced(part)
+    }
+    for each in tables.values():
+        if each.dtype.kind not in "iu" or not np.can_cast(each.dtype, INT) or each.buffer is array.buffer:
+            raise Decline(f"this index of type {each.dtype} has no compiled form")
+    try:
+        box = np.broadcast_shapes(*(each.shape for each in tables.values()))
+    except ValueError:
+        raise WouldRaise("IndexError") from None
+
+    # The index arrays' axes go where those stood, if they stood together, or else first.
+    others = [k for k in range(len(parts)) if k not in picked]
+    lead = picked[0] if picked[-1] - picked[0] < len(picked) else 0
+    numbers = {k: place if place < lead else place + len(box) for place, k in enumerate(others)}
+    within = tuple(Index.of(Axis(lead + k)) for k in range(len(box)))
+    axes = []
+    for k, length in enumerate(base.shape):
+        if k in tables:
+            _require_in_range(b, tables[k], length)
+            axes.append(Index.of(Lookup(ufuncs.stretched(b, tables[k], box).substitute(within), length)))
+        else:
+            axes.append(
+                basic_indexing.position_in(b, parts[k], length) if k in picked else Index.of(Axis(numbers[k]))
+            )
+    lengths = [base.shape[k] for k in others]
+    strides = aliasing.view_strides(base.access, len(base.shape))
+    rest = sorted(others, key=lambda k: 0 if is_none(parts[k]) else -abs(strides[k]))
+    first = list(range(len(box)))
+    if not others:
+        first = ufuncs.natural_order(b, box, list(tables.values()))
+    result = Array(
+        base.access.substitute(tuple(axes)), (*lengths[:lead], *box, *lengths[lead:]), array.writeable
+    )
+    return result, [*(lead + k for k in first), *(numbers[k] for k in rest)]
+
+
+def _require_in_range(b: Builder, indices: Array, length: int) -> None:
+    if not length:
+        raise Decline("indexing an empty axis has no compiled form")
+    if 0 not in indices.shape:
+        value = cast(b.access(indices), INT)
+        low, high = (b.scalar(scalars.size(b, limit), INT) for limit in (-length, length))
+        inside: Op | Var = Op(
+            "bitwise_and", (Op("greater_equal", (value, low), BOOL), Op("less", (value, high), BOOL)), BOOL
+        )
+        if indices.shape:
+            verdict = Var("in_range", BOOL)
+            b.emit(Reduce(verdict, "bitwise_and", inside, indices.shape, (b.span,)))
+            inside = verdict
+        b.check(inside, basic_indexing.OUT_OF_RANGE)
+
+
+def gather(b: Builder, array: Array, parts: Sequence[Value]) -> Value:
+    picked, order = indirect(b, array, parts)
+    if not picked.shape:
+        return ufuncs.native(b, b.access(picked))
+    result = ufuncs.copy(b, picked, order)
+    places = _picked(parts)
+    if places[0] and places[-1] - places[0] < len(
+        places
+    ):  # NumPy transposes the index arrays' axes into place.
+        b.borrowing.add(result.buffer)
+    return result
+
+
+def scatter_target(b: Builder, array: Array, parts: Sequence[Value]) -> Array:
+    for part in parts:
+        if isinstance(part, Array) and ufuncs.natural_order(b, part.shape, (part,)) != list(
+            range(len(part.shape))
+        ):
+            raise Decline(
+                "which of two equal indices wins depends on how NumPy walks a transposed index array"
+            )
+    return indirect(b, array, parts)[0]
+
+
+def ufunc_at(b: Builder, ufunc: Value, a: Value, indices: Value, value: Value, /) -> Value:
+    """`np.add.at` and its kin: a scatter in which every repeat of an index counts."""
+    assert isinstance(ufunc, Known)
+    array, function = as_array(a), ufunc.value
+    parts, _ = basic_indexing.expanded(b, array, indices)
+    is_plain = (
+        function in (np.add, np.subtract, np.multiply, np.maximum, np.minimum) and array.dtype.kind in "iuf"
+    )
+    if (
+        not (is_plain and any(map(is_advanced, parts)) and array.writeable)
+        or ufuncs.common_type(array, value) != array.dtype
+    ):
+        raise Decline("this use of ufunc.at has no compiled form")
+    picked = scatter_target(b, array, parts)
+    if not isinstance(value, Array) and array.dtype != np.result_type(
+        ufuncs.promotion_type(value), array.dtype
+    ):
+        raise Decline("this use of ufunc.at has no compiled form")
+    terms = b.allocate(picked.shape, array.dtype)
+    ufuncs.store(b, terms, value)
+    if 0 not in picked.shape:
+        with b.nest(picked.shape) as at:
+            element = Array(picked.access.substitute(at), ())
+            b.assign(
+                element, Op(function.__name__, (b.access(element), terms.access.substitute(at)), array.dtype)
+            )
+    return b.tape.constant(None)

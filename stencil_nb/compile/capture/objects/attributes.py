@@ -1,0 +1,152 @@
+"""Attributes of arrays, modules and the user's objects."""
+
+import math
+import types
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.capture.objects import scalars, ufuncs
+from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.environment import MISSING, Place
+from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.values import (
+    Array,
+    Items,
+    Method,
+    Ragged,
+    Value,
+    as_array,
+    describe,
+    is_a,
+    scalar_type,
+)
+from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.ir.nodes import Axis, Index
+
+_ORDINARY = (object, types.SimpleNamespace, types.ModuleType)
+
+
+def _class_attribute(instance: object, name: str) -> Any:
+    return next((vars(kind)[name] for kind in type(instance).__mro__ if name in vars(kind)), MISSING)
+
+
+def _is_ordinary(instance: object, name: str, hook: str) -> bool:
+    """Whether getting or setting the attribute goes straight to the instance's dict."""
+    if not any(_class_attribute(instance, hook) is getattr(kind, hook) for kind in _ORDINARY):
+        return False
+    kind = type(_class_attribute(instance, name))
+    return (
+        type(instance).__dictoffset__ != 0
+        and not hasattr(kind, "__set__")
+        and not hasattr(kind, "__delete__")
+    )
+
+
+def _attribute_place(b: Builder, owner: Value, name: str, hook: str) -> Place:
+    if isinstance(owner, Known):
+        live = b.tape.constant(name, literal=False)
+        if b.tape.assume(_is_ordinary, owner, live, b.tape.constant(hook)):
+            return b.world.place(b.tape.apply(vars, owner), name)
+    raise Decline(f".{name} of {describe(owner)} has no compiled form")
+
+
+def get_attribute(b: Builder, owner: Value, name: str) -> Value:
+    if name in ("real", "imag") and (isinstance(owner, Array) or scalar_type(owner)):
+        if ufuncs.common_type(owner).kind == "c":
+            return ufuncs.component(b, name, owner)
+        if name == "real" and scalar_type(owner) is not bool:
+            return owner
+    if isinstance(owner, Array):
+        return _array_attribute(b, owner, name)
+    if isinstance(owner, Ragged) and callable(getattr(np.ndarray, name, None)):
+        return Method(owner, name)
+    if (
+        isinstance(owner, Known)
+        and isinstance(owner.value, np.dtype)
+        and name in ("kind", "itemsize", "type")
+    ):
+        return b.world.attribute(owner, name, name)
+    if is_a(owner, np.ufunc) and name == "at":
+        return Method(owner, name)
+    if is_a(owner, dict) and name in ("items", "keys", "values", "get"):
+        return Method(owner, name)
+    if (
+        isinstance(owner, Known)
+        and isinstance(owner.value, tuple)
+        and name in (fields := getattr(owner.value, "_fields", ()))
+    ):
+        return b.world.admit(
+            b.tape.apply(tuple.__getitem__, owner, b.tape.constant(fields.index(name))), name
+        )
+    if isinstance(owner, Known) and type(owner.value) is types.ModuleType:
+        value = b.read(b.world.place(b.tape.apply(vars, owner), name))
+        if value is None:
+            raise Decline(f"{owner.value.__name__}.{name} has no compiled form")
+        return value
+    value = b.read(_attribute_place(b, owner, name, "__getattribute__"))
+    if value is not None:
+        return value
+    assert isinstance(owner, Known)
+    inherited = b.tape.apply(_class_attribute, owner, b.tape.constant(name))
+    value = b.world.admit(inherited, name)
+    if type(inherited.value) is types.FunctionType:
+        return Method(owner, inherited)
+    if type(inherited.value) is staticmethod:
+        return b.world.attribute(inherited, "__func__", name)
+    if inherited.value is MISSING or hasattr(type(inherited.value), "__get__"):
+        raise Decline(f".{name} of {describe(owner)} has no compiled form")
+    return value
+
+
+def _array_attribute(b: Builder, array: Array, name: str) -> Value:
+    match name:
+        case "shape":
+            return Items(tuple, tuple(scalars.size(b, length) for length in array.shape))
+        case "size":
+            return scalars.size(b, math.prod(array.shape))
+        case "ndim":
+            return b.tape.constant(len(array.shape))
+        case "dtype":
+            return b.tape.constant(array.dtype)
+        case "T":
+            return _transposed(array)
+    if callable(getattr(np.ndarray, name, None)):
+        return Method(array, name)
+    raise Decline(f".{name} of an array has no compiled form")
+
+
+def _transposed(array: Array) -> Array:
+    rank = len(array.shape)
+    access = array.access.substitute(tuple(Index.of(Axis(rank - 1 - k)) for k in range(rank)))
+    return Array(access, array.shape[::-1], array.writeable, (np.transpose, array))
+
+
+def set_attribute(b: Builder, owner: Value, name: str, value: Value) -> None:
+    b.write(_attribute_place(b, owner, name, "__setattr__"), value)
+
+
+def accessor(b: Builder, owner: Value, name: str, which: str) -> Method | None:
+    """A property's getter or setter, if the attribute is one."""
+    if not isinstance(owner, Known) or type(_class_attribute(owner.value, name)) is not property:
+        return None
+    hook = "__getattribute__" if which == "fget" else "__setattr__"
+    found = b.tape.apply(_class_attribute, owner, b.tape.constant(name))
+    function = b.world.attribute(found, which, name)
+    if _class_attribute(owner.value, hook) is not getattr(object, hook) or not isinstance(function, Known):
+        return None
+    return Method(owner, function)
+
+
+def call_method(b: Builder, callee: Value) -> Value:
+    """An instance's `__call__`, or else the callee itself."""
+    if isinstance(callee, Known) and type(_class_attribute(callee.value, "__call__")) is types.FunctionType:
+        function = b.tape.apply(_class_attribute, callee, b.tape.constant("__call__"))
+        b.world.admit(function, "call")
+        return Method(callee, function)
+    return callee
+
+
+def by_function(name: str, b: Builder, a: Value) -> Value:
+    """`np.shape(a)` for `a.shape`, and the like."""
+    return get_attribute(b, a if name in ("real", "imag") else as_array(a), name)

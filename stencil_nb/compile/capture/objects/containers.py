@@ -1,0 +1,125 @@
+"""Items of tuples, lists, ranges and dicts."""
+
+import types
+from typing import Any, cast
+
+from stencil_nb.compile.capture.objects import basic_indexing, scalars, ufuncs
+from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.environment import Place
+from stencil_nb.compile.capture.state.guards import Known, itself
+from stencil_nb.compile.capture.state.values import Array, Items, Value, describe, is_a, is_none
+from stencil_nb.compile.errors import Decline, WouldRaise
+
+MAX_UNROLL = 32
+
+
+def _list_position(sequence: list[Any], position: Any) -> int:
+    return range(len(sequence))[position]
+
+
+def _item_place(b: Builder, container: Value, key: Value) -> Place:
+    if isinstance(container, Known) and isinstance(key, Known):
+        if type(container.value) is dict:
+            return b.world.place(container, key_of(b, key))
+        if type(container.value) is list and scalars.is_integer(key):
+            return b.world.place(container, b.tape.assume(_list_position, container, key))
+    raise Decline(f"indexing {describe(container)} with {describe(key)} has no compiled form")
+
+
+def get_item(b: Builder, container: Value, key: Value) -> Value:
+    if is_a(container, tuple, list) and isinstance(key, Items) and key.kind is slice:
+        bounds = [None if is_none(part) else scalars.fixed_integer(b, part) for part in key.parts]
+        if bounds[2] == 0:
+            raise WouldRaise("ValueError")
+        if is_a(container, tuple) and bounds == [None] * 3:
+            return container
+        return Items(tuple if is_a(container, tuple) else list, tuple(elements(b, container)[slice(*bounds)]))
+    if isinstance(container, Items) and container.kind is dict:
+        value = dict(pairs(b, container)).get(key_of(b, key))
+    elif is_a(container, tuple) or (isinstance(container, Items) and container.kind in (list, range)):
+        parts, position = elements(b, container), scalars.fixed_integer(b, key)
+        value = parts[position] if -len(parts) <= position < len(parts) else None
+    else:
+        value = b.read(_item_place(b, container, key))
+    if value is None:
+        raise WouldRaise("LookupError")
+    return value
+
+
+def set_item(b: Builder, container: Value, key: Value, value: Value) -> None:
+    place = _item_place(b, container, key)
+    if b.read(place) is None:
+        raise Decline("adding a key to a dict has no compiled form")
+    b.write(place, value)
+
+
+def key_of(b: Builder, key: Value) -> Any:
+    if not isinstance(key, Known) or type(key.value) not in (str, int):
+        raise Decline(f"{describe(key)} as a key has no compiled form")
+    return b.tape.assume(itself, key)
+
+
+def make_dict(b: Builder, items: dict[Any, Value]) -> Items:
+    return Items(dict, tuple(Items(tuple, (b.tape.constant(key), value)) for key, value in items.items()))
+
+
+def _short_keys(mapping: dict[Any, Any]) -> tuple[Any, ...] | None:
+    return (
+        tuple(mapping)
+        if len(mapping) <= MAX_UNROLL and all(type(key) in (str, int) for key in mapping)
+        else None
+    )
+
+
+def pairs(b: Builder, mapping: Value) -> list[tuple[Any, Value]]:
+    if isinstance(mapping, Items) and mapping.kind is dict:
+        return [(key_of(b, key), value) for key, value in (elements(b, pair) for pair in mapping.parts)]
+    keys = b.tape.assume(_short_keys, mapping) if isinstance(mapping, Known) and is_a(mapping, dict) else None
+    if keys is None:
+        raise Decline(f"going through {describe(mapping)} has no compiled form")
+    b.listed.add(id(cast(Known, mapping).value))
+    return [(key, get_item(b, mapping, b.tape.constant(key))) for key in keys]
+
+
+def range_by_parts(b: Builder, numbers: Known) -> Items:
+    return Items(range, tuple(b.world.attribute(numbers, name, name) for name in ("start", "stop", "step")))
+
+
+def _short_length(sequence: Any) -> int:
+    return min(len(sequence), MAX_UNROLL + 1)
+
+
+def elements(b: Builder, value: Value) -> list[Value]:
+    """What iterating over a short sequence gives."""
+    match value:
+        case Items(kind, parts) if kind in (tuple, list, types.MappingProxyType):
+            return list(parts)
+        case Items(kind, parts) if kind is range:
+            numbers = range(*(scalars.fixed_integer(b, part) for part in parts))
+            literal = all(isinstance(part, Known) and part.literal for part in parts)
+            _require_short(len(numbers[: MAX_UNROLL + 1]))
+            return [b.tape.constant(number, literal) for number in numbers]
+        case Known() if isinstance(value.value, range):
+            return elements(b, range_by_parts(b, value))
+        case Array(shape=(length, *_)):
+            rows = [
+                basic_indexing.select(b, value, b.tape.constant(k)) for k in range(_require_short(length))
+            ]
+            return [ufuncs.native(b, b.access(row)) if is_element else row for row, is_element in rows]
+        case _ if is_a(value, dict):
+            return [b.tape.constant(key) for key, _ in pairs(b, value)]
+        case Known() if isinstance(value.value, tuple) and type(value.value).__iter__ is tuple.__iter__:
+            return [
+                b.world.item(value, k) for k in range(_require_short(b.tape.assume(_short_length, value)))
+            ]
+        case Known() if type(value.value) is list:
+            length = _require_short(b.tape.assume(_short_length, value))
+            b.listed.add(id(value.value))
+            return [get_item(b, value, b.tape.constant(k)) for k in range(length)]
+    raise Decline(f"iterating over {describe(value)} has no compiled form")
+
+
+def _require_short(length: int) -> int:
+    if length > MAX_UNROLL:
+        raise Decline(f"a sequence of more than {MAX_UNROLL} items is not unrolled")
+    return length

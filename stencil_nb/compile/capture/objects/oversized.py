@@ -1,0 +1,74 @@
+"""Large arrays from `np.zeros` and `np.empty`, of which the code may use only a small part.
+
+NumPy gets their memory as pages that cost nothing until they are touched. Compiled code would fill them all.
+So where it is not sure to use much of them anyway, it clears a row at a time if the array is its own affair.
+Otherwise capture starts again, and has NumPy make the array.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import cast
+
+import numpy as np
+
+from stencil_nb.compile.capture.objects.clear_on_demand import cleared_on_demand
+from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.environment import Restart
+from stencil_nb.compile.capture.state.values import Array, as_array
+from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.ir import growth, walk
+from stencil_nb.compile.ir import nodes as ir
+
+_LAZY_BYTES = 32 << 20
+"""Below this, the C library may hand NumPy used memory, which has to be cleared at once."""
+
+Maker = Callable[..., np.ndarray]
+
+
+def _made(maker: Maker, shape: ir.Shape, dtype: np.dtype) -> np.ndarray:
+    return maker(shape, dtype)
+
+
+def new(b: Builder, maker: Maker, shape: ir.Shape, dtype: np.dtype, compiled: Callable[[], Array]) -> Array:
+    """`maker(shape, dtype)`, by `compiled` unless an earlier attempt has found it roomy."""
+    site = b.span, shape
+    if site not in b.roomy:
+        array = compiled()
+        if array.buffer.nbytes >= _LAZY_BYTES:
+            b.lazy[array.buffer] = site, maker is np.zeros
+        return array
+    if b.loops:
+        raise Decline("NumPy makes a large array afresh on each trip, so that its unused part costs nothing")
+    arguments = (b.tape.constant(argument, literal=False) for argument in (maker, shape, dtype))
+    return as_array(b.world.admit(b.tape.apply(_made, *arguments), maker.__name__))
+
+
+def settle(b: Builder, body: ir.Block, outputs: Collection[ir.Symbol]) -> ir.Block:
+    """The body with no fill that is mostly wasted. Where it has to, this starts the capture again."""
+    if not b.lazy or b.world.on_device or b.world.spread or b.estimating:
+        return body
+    heirs, known = walk.heirs(body), len(b.roomy)
+    for buffer, rest in list(_allocations(body)):
+        if buffer not in b.lazy:
+            continue
+        site, is_filled = b.lazy[buffer]
+        if buffer.size <= growth.SLACK * growth.least_use(rest[is_filled:], {buffer, *heirs.get(buffer, ())}):
+            continue
+        mended = None if buffer in outputs or buffer in heirs else body
+        if mended and is_filled:
+            mended = cleared_on_demand(mended, cast(ir.Assign, rest[0]))
+        if mended is None:
+            b.roomy.add(site)
+        body = mended or body
+    if len(b.roomy) > known:
+        b.world.lessons.operations = 0
+        raise Restart
+    return body
+
+
+def _allocations(block: ir.Block) -> Iterator[tuple[ir.Buffer, ir.Block]]:
+    """Each with the rest of its block."""
+    for position, statement in enumerate(block):
+        if isinstance(statement, ir.Allocate):
+            yield statement.buffer, block[position + 1 :]
+        for inner in walk.blocks(statement):
+            yield from _allocations(inner)

@@ -1,0 +1,1 @@
+"""What a capture knows: values, variables, guards and the program so far."""

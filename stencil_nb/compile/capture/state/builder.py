@@ -1,0 +1,259 @@
+"""The state of a capture: the statements so far, and what each place holds."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from stencil_nb.compile.capture.state.binding_order import mark_of
+from stencil_nb.compile.capture.state.environment import MAX_RANK, Place, Restart, World
+from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.values import Array, Kept, Unknown, Value, supported
+from stencil_nb.compile.errors import Decline, Span, WouldRaise
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.nodes import UNNAMED
+
+_SURE_BYTES = 1 << 30
+"""NumPy is taken to get this much memory."""
+
+
+@dataclass
+class Path:
+    """One way through the code."""
+
+    block: list[ir.Statement] = field(default_factory=list)
+    bindings: dict[Place, Value] = field(default_factory=dict)
+    """The places that the region has written."""
+    retired: set[ir.Buffer] = field(default_factory=set)
+    """Buffers whose memory may now go by another name too, which would hide a dependence."""
+
+    def fork(self) -> Path:
+        return Path([], dict(self.bindings), set(self.retired))
+
+
+@dataclass
+class Head:
+    """The top of a loop that is being captured."""
+
+    bindings: dict[Place, Value]
+    read: set[Place] = field(default_factory=set)
+    """The places that a trip reads before it writes them."""
+
+
+class Builder:
+    def __init__(self, world: World, span: Span) -> None:
+        self.world = world
+        self.tape = world.tape
+        self.span = span
+        self.path = Path()
+        self.parameters: dict[int, ir.Var] = {}
+        """The variable that passes each tape entry to compiled code."""
+        self.kept: dict[Place, Kept] = {}
+        self.loops: list[Head] = []
+        self.sums: set[np.dtype] = set()
+        """The types of float that are added in an order of our own."""
+        self.estimating = self.is_wary = False
+        """As in `Region`."""
+        self.numpy_scalars: set[ir.Var] = set()
+        """The results of ufuncs. Only these follow NumPy's rules for warnings."""
+        self.has_masks = False
+        """Whether elements are computed that NumPy's selection leaves out."""
+        self.has_garbage = False
+        """Whether `np.empty` is called."""
+        self.finished_calls: set[Hashable] = set()
+        """Calls whose variables stay bound for the sake of closures."""
+        self.listed: set[Hashable] = set()
+        """The lists whose items have all been taken at once."""
+        self.may_leave = False
+        """Whether Python can take over a trip that goes down a branch which has no compiled form."""
+        self.has_no_host = False
+        """Whether all has to be one program, with no Python to run an outermost loop or to come after it."""
+        self.keeps_products = False
+        """Whether the target has a fast product of its own, so that a large one need not leave for BLAS."""
+        self.outermost: list[ir.Var] = []
+        """The counters of the user's loops that no other loop encloses."""
+        self.extents: dict[ir.Var, Callable[[], range]] = {}
+        """For each counter with fixed bounds: a function that assumes them."""
+        self.pinned: dict[ir.Var, range] = {}
+        """The counters whose bounds have been assumed, each with its values."""
+        self.foldable: dict[ir.Var, Known] = {}
+        """Integer parameters that an index may assume."""
+        self.snapshots: dict[ir.Buffer, tuple[ir.Buffer, Hashable]] = {}
+        """Copies that stand in for views, each with its source as it then was."""
+        self.borrowing: set[ir.Buffer] = set()
+        """New arrays that NumPy makes as views of others, so that they do not own their memory."""
+        self.lazy: dict[ir.Buffer, tuple[tuple[Span, ir.Shape], bool]] = {}
+        """New arrays whose unused pages cost NumPy nothing, each with its site and whether it is cleared."""
+        self.roomy: set[tuple[Span, ir.Shape]] = set()
+        """The sites at which NumPy has to make those."""
+        self.marks: dict[Place, ir.Var] = {}
+        """For `binding_order`: the mark of each name that is written to a dict."""
+        self.existing: set[Place] = set()
+        """The places that are known to have held a value before the region."""
+        self._stores: Counter[ir.Buffer] = Counter()
+        self._coefficients: dict[Hashable, Known] = {}
+
+    @property
+    def takes_loops(self) -> bool:
+        return bool(self.loops) or self.has_no_host
+
+    @contextlib.contextmanager
+    def on(self, path: Path) -> Iterator[Path]:
+        previous, self.path = self.path, path
+        try:
+            yield path
+        finally:
+            self.path = previous
+
+    @contextlib.contextmanager
+    def going_through_items(self) -> Iterator[None]:
+        """Items are taken before a loop is unrolled, so its trips must not replace any."""
+        before = dict(self.path.bindings)
+        yield
+        if any(
+            place.owner in self.listed and before.get(place) is not value
+            for place, value in self.path.bindings.items()
+        ):
+            raise Decline("a list or dict changes while a loop goes through it")
+
+    def follow(self, fork: Path) -> None:
+        """Go on from the end of a fork of the current path."""
+        self.path.block += fork.block
+        self.path.bindings, self.path.retired = fork.bindings, fork.retired
+
+    def emit(self, statement: ir.Statement) -> None:
+        self.world.lessons.spend()
+        self.path.block.append(statement)
+
+    @contextlib.contextmanager
+    def nest(self, shape: Sequence[int]) -> Iterator[tuple[ir.Index, ...]]:
+        """Put what is emitted meanwhile in loops over a box, in C order. Gives their counters."""
+        counters = [ir.Var("row", ir.INT) for _ in shape]
+        start = len(self.path.block)
+        yield tuple(map(ir.Index.of, counters))
+        for counter, length in zip(reversed(counters), reversed(shape), strict=True):
+            stop = self.parameter(self.tape.constant(np.int64(length), literal=False), ir.INT, "size")
+            body = tuple(self.path.block[start:])
+            loop = ir.Loop(
+                counter, ir.Const(0, ir.INT), stop, 1, (), body, None, self.span, length, range(length)
+            )
+            self.path.block[start:] = [loop]
+
+    def let(self, value: ir.Expr, name: str = UNNAMED) -> ir.Var:
+        variable = ir.Var(name, value.dtype)
+        self.emit(ir.Let(variable, value, (self.span,)))
+        return variable
+
+    def check(self, condition: ir.Expr, reason: str) -> None:
+        """Leave to Python any trip on which `condition` fails."""
+        self.emit(ir.Check(condition, reason, self.span))
+
+    def parameter(self, known: Known, dtype: np.dtype, name: str) -> ir.Var:
+        return self.parameters.setdefault(known.entry, ir.Var(name, dtype))
+
+    def coefficient(self, place: Hashable, number: float) -> Known:
+        """A float in the source. It is passed as an argument, so that editing it compiles nothing."""
+        if place not in self._coefficients:
+            self._coefficients[place] = self.tape.constant(number, literal=False)
+        return self._coefficients[place]
+
+    def scalar(self, known: Known, dtype: np.dtype) -> ir.Expr:
+        """A host scalar converted as NumPy would. Only round literals are written into the code."""
+        converted = self.tape.apply(dtype.type, known)
+        number = converted.value.item()
+        if known.literal and _is_round(number):
+            return ir.Const(number, dtype)
+        return self.parameter(converted, dtype, self.world.labels.get(known.entry, "c"))
+
+    def read(self, place: Place) -> Value | None:
+        value = self.path.bindings.get(place)
+        for head in self.loops:
+            if head.bindings.get(place) is value:
+                head.read.add(place)
+        if isinstance(value, Unknown):
+            if (place, value.join) not in self.world.lessons.wanted:
+                self.world.lessons.wanted.add((place, value.join))
+                raise Restart
+            raise Decline(f"the type or shape of {place.key} depends on the path taken")
+        if value is None and (value := self.world.read(place)) is not None:
+            self.existing.add(place)
+        return value
+
+    def write(self, place: Place, value: Value) -> None:
+        if place.holder and isinstance(place.holder.value, dict) and not self.has_no_host:
+            self.path.block.append(mark_of(self.marks.setdefault(place, ir.Var("set_at", ir.INT))))
+        self.path.bindings[place] = value
+
+    def access(self, array: Array, writing: bool = False) -> ir.Access:
+        if array.buffer in self.path.retired and self.has_no_host and not writing:
+            return ir.Access(self._frozen(array.buffer), array.access.indices)
+        if array.buffer in self.path.retired:
+            raise Decline(f"which arrays share memory with {array.buffer.label} depends on the path taken")
+        if array.buffer in self.snapshots:
+            source, stamp = self.snapshots[array.buffer]
+            if stamp != self.stamp(source) or source in self.path.retired:
+                raise Decline(f"{source.label} changes while a reshaped or partial view of it is in use")
+        return array.access
+
+    def _frozen(self, buffer: ir.Buffer) -> ir.Buffer:
+        """A copy of memory that may go by another name too. No pass looks through a `Point`."""
+        copy, axes = self.allocate(buffer.shape, buffer.dtype), ir.identity(len(buffer.shape))
+        self.assign(copy, ir.Access(buffer, axes))
+        frozen = ir.Buffer(buffer.name, *copy.buffer.layout)
+        self.emit(ir.Point(frozen, copy.buffer))
+        return frozen
+
+    def stamp(self, buffer: ir.Buffer) -> Hashable:
+        """The same at two points only if the buffer cannot change between them."""
+        return self._stores[buffer], id(self.loops[-1]) if self.loops else None
+
+    def allocate(self, shape: ir.Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Array:
+        if len(shape) > MAX_RANK or math.prod(shape) >= 2**48:
+            raise Decline("the array is too large")
+        strides = ir.dense_strides(shape, range(len(shape)) if order is None else order)
+        buffer = ir.Buffer(UNNAMED, supported(dtype), shape, strides)
+        # Fusion would hide a temporary that NumPy fails at, and then compute every element of it.
+        is_numpys = not (self.world.on_device or self.world.spread or self.has_no_host)
+        is_in_doubt = is_numpys and buffer.nbytes > _SURE_BYTES
+        if is_in_doubt and not self.tape.assume(_can_allocate, self.tape.constant(buffer.nbytes, False)):
+            raise WouldRaise("MemoryError")
+        self.emit(ir.Allocate(buffer))
+        return whole(buffer)
+
+    def assign(self, target: Array, value: ir.Expr) -> None:
+        if target.buffer in self.world.self_overlapping:
+            raise Decline(f"elements of {target.buffer.label} overlap each other in memory")
+        if target.buffer in self.snapshots:
+            raise Decline("writing through a reshaped or partial view has no compiled form")
+        access = self.access(target, writing=True)
+        if 0 not in target.shape and value != access:
+            self._stores[target.buffer] += 1
+            self.emit(ir.Assign(access, ir.cast(value, target.dtype), target.shape, (self.span,)))
+
+
+def whole(buffer: ir.Buffer, writeable: bool = True) -> Array:
+    return Array(ir.Access(buffer, ir.identity(len(buffer.shape))), buffer.shape, writeable)
+
+
+def _can_allocate(size: int) -> bool:
+    try:
+        np.empty(size, np.uint8)
+    except MemoryError:
+        return False
+    return True
+
+
+def _is_round(number: complex) -> bool:
+    """Small integers and powers of two, which LLVM can do something with."""
+    if isinstance(number, int):
+        return abs(number) < 2**31
+    if not isinstance(number, float):
+        return False
+    if number == 0:
+        return math.copysign(1, number) > 0
+    return abs(number) <= 64 and (number.is_integer() or abs(math.frexp(number)[0]) == 0.5)

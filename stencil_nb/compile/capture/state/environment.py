@@ -1,0 +1,269 @@
+"""The user's variables and objects, read through the tape."""
+
+from __future__ import annotations
+
+import builtins
+import types
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.capture.state import aliasing, ownership
+from stencil_nb.compile.capture.state.guards import Known, Tape
+from stencil_nb.compile.capture.state.values import SCALARS, Array, Items, Method, Native, Value, supported
+from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.ir.nodes import Access, Buffer, Var, identity
+
+MAX_RANK = 12
+MAX_OPERATIONS = 20_000
+"""In capturing one region, counting helpers, unrolled loops and repeated attempts."""
+MISSING = object()
+StandIn = Callable[[object, str], Any]
+"""For another library's value and its name: an array, a number or a `Native` to see instead, or else None."""
+_BY_IDENTITY = (types.ModuleType, np.ufunc, type(np.roll), np.dtype, types.NoneType, types.EllipsisType, str)
+
+
+class OverBudget(Exception):
+    """Unlike a decline, this ends the whole capture: trying another way would only cost more."""
+
+
+class Restart(Exception):
+    """Capture has learnt something that it needed earlier."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Somewhere that a value can be stored: a variable, an attribute or an item."""
+
+    owner: Hashable
+    key: Hashable
+    holder: Known | None = field(default=None, compare=False)
+    """The dict, list or cell. A place without one exists only inside the capture."""
+
+
+@dataclass
+class Lessons:
+    """What earlier attempts at one capture have learnt."""
+
+    arrays: dict[int, np.ndarray] = field(default_factory=dict)
+    wanted: set[tuple[Place, Hashable]] = field(default_factory=set)
+    """Places that are read after a branch or trip that may have written them, each with that join."""
+    tiers: dict[tuple[Place, Hashable], tuple[int, int]] = field(default_factory=dict)
+    """For a place that a loop carries with more than one type of number: the range of those types."""
+    loops: dict[Hashable, tuple[dict[Place, None], set[Place]]] = field(default_factory=dict)
+    """The places that each loop changes and those that it reads first, which spares nested loops a pass."""
+    operations: int = 0
+    has_large_product: bool = False
+
+    def spend(self) -> None:
+        self.operations += 1
+        if self.operations > MAX_OPERATIONS:
+            raise OverBudget(f"it takes more than {MAX_OPERATIONS:,} operations to inline and unroll")
+
+
+def fetch(holder: Any, key: Any) -> Any:
+    if type(holder) is types.CellType:
+        try:
+            return holder.cell_contents
+        except ValueError:
+            return MISSING
+    return holder[key] if type(holder) is list else holder.get(key, MISSING)
+
+
+def store(holder: Any, key: Any, value: object) -> None:
+    if type(holder) is types.CellType:
+        holder.cell_contents = value
+        if value is MISSING:
+            del holder.cell_contents
+    elif value is MISSING:
+        holder.pop(key, None)
+    else:
+        holder[key] = value
+
+
+def signature(value: Any) -> object:
+    """What capture may rely on about a value. It keeps none of the user's objects alive."""
+    kind = type(value)
+    if kind is np.ndarray:
+        flags = value.flags
+        return value.dtype, value.shape, value.strides, flags.writeable, flags.aligned
+    if aliasing.is_cupy(value):
+        return kind, value.dtype, value.shape, value.strides, value.data.ptr % value.dtype.alignment
+    if kind in SCALARS:
+        return kind
+    if issubclass(kind, aliasing.Spread):
+        whole, part = value._whole, value._part
+        return replace(whole, address=0), replace(part, address=part.address - whole.address), value._axis
+    if kind is types.FunctionType:
+        code = value.__code__
+        return code, code.co_filename, value.__module__
+    if kind is types.BuiltinFunctionType:
+        owner = value.__self__
+        return value if isinstance(owner, types.ModuleType | None) else (type(owner), value.__name__)
+    if (
+        value is MISSING
+        or issubclass(kind, _BY_IDENTITY)
+        or (kind.__module__.startswith("cupy") and callable(value))
+    ):
+        return kind, value
+    return weakref.ref(kind), weakref.ref(value) if issubclass(kind, type) else None
+
+
+def _identity_pattern(*objects: object) -> list[int]:
+    first: dict[int, int] = {}
+    return [first.setdefault(id(thing), position) for position, thing in enumerate(objects)]
+
+
+class World:
+    def __init__(
+        self, tape: Tape, lessons: Lessons, varying: frozenset[str], stand_in: StandIn | None = None
+    ) -> None:
+        self.tape = tape
+        self.lessons = lessons
+        self.labels: dict[int, str] = {}
+        """A name for each tape entry that has one."""
+        self.integers: dict[str, int] = {}
+        self.inputs: dict[Buffer, tuple[Known, int]] = {}
+        """For each buffer: an array, and the bytes from that array's address to the buffer's."""
+        self.members: dict[Buffer, list[int]] = {}
+        """The tape entries of the arrays on each buffer."""
+        self.shared: set[Buffer] = set()
+        """Buffers that more than one array looks at."""
+        self.spread: dict[Buffer, int] = {}
+        """The axis along which each distributed array is split."""
+        self._wholes: dict[int, Buffer] = {}
+        self.self_overlapping: set[Buffer] = set()
+        self.on_device: bool | None = None
+        """Whether the arrays are CuPy's. None until one is met."""
+        self.unknowns: dict[Var, None] = {}
+        """The variables that stand in for numbers."""
+        self._varying, self._stand_in = varying, stand_in
+        self._objects: dict[Known, None] = {}
+        self._arrays: dict[int, Array] = {}
+        self._array_entries: list[Known] = []
+        self._windows: dict[int, tuple[Access, int]] = {}
+        self._planned = dict(lessons.arrays)
+
+    @cached_property
+    def builtins(self) -> Known:
+        return self.tape.constant(vars(builtins), literal=False)
+
+    def place(self, holder: Known, key: Hashable) -> Place:
+        self._objects[holder] = None
+        return Place(id(holder.value), key, holder)
+
+    def read(self, place: Place) -> Value | None:
+        """What the place held before the region, or None if nothing."""
+        if place.holder is None:
+            return None
+        known = self.tape.apply(fetch, place.holder, self.tape.constant(place.key))
+        value = self.admit(known, place.key if isinstance(place.key, str) else "item")
+        return None if known.value is MISSING else value
+
+    def admit(self, known: Known, label: str) -> Value:
+        """Assume the signature of a value from outside, and give it its symbolic form."""
+        if self._stand_in and (other := self._stand_in(known.value, label)) is not None:
+            if isinstance(other, Native):
+                self.unknowns[other.variable] = None
+                return other
+            known = self.tape.constant(other, literal=False)
+        self.tape.assume(signature, known)
+        self.labels.setdefault(known.entry, label)
+        value, kind = known.value, type(known.value)
+        if kind is np.ndarray or aliasing.is_cupy(value) or issubclass(kind, aliasing.Spread):
+            self.use_library(aliasing.is_cupy(value))
+            return self._array(known, label)
+        if kind is slice:
+            return Items(
+                slice, tuple(self.attribute(known, name, label) for name in ("start", "stop", "step"))
+            )
+        if kind is types.MethodType and type(value.__func__) is types.FunctionType:
+            function = self.attribute(known, "__func__", label)
+            assert isinstance(function, Known)
+            return Method(self.attribute(known, "__self__", label), function)
+        if kind is types.BuiltinFunctionType and type(value.__self__) in (np.ndarray, np.ufunc):
+            return Method(self.attribute(known, "__self__", label), value.__name__)
+        if kind is int or issubclass(kind, np.integer):
+            self.integers[label] = value
+            return replace(known, varying=label in self._varying)
+        return known
+
+    def use_library(self, is_cupy: bool) -> None:
+        if self.on_device is (not is_cupy):
+            raise Decline("it mixes NumPy's arrays with CuPy's")
+        self.on_device = is_cupy
+
+    def attribute(self, known: Known, name: str, label: str) -> Value:
+        """An attribute that cannot change and whose getter has no effects."""
+        return self.admit(self.tape.apply(getattr, known, self.tape.constant(name)), label)
+
+    def item(self, sequence: Known, position: int) -> Value:
+        """An item of a tuple."""
+        label = f"{self.labels.get(sequence.entry, 'item')}_{position}"
+        item = self.tape.apply(tuple.__getitem__, sequence, self.tape.constant(position))
+        return item if item.literal else self.admit(item, label)
+
+    def _array(self, known: Known, label: str) -> Array:
+        array = known.value
+        supported(array.dtype)
+        is_aligned = aliasing.Descriptor.of(array).address % array.dtype.alignment == 0 or not array.size
+        if not is_aligned or any(stride % array.itemsize for stride in array.strides):
+            raise Decline(f"{label} is not aligned in memory")
+        if array.ndim > MAX_RANK:
+            raise Decline(f"{label} has more than {MAX_RANK} axes")
+        self._objects[known] = None
+        if id(array) not in self._arrays:
+            self._array_entries.append(known)  # First, since a decline rests on the overlaps too.
+            self._refuse_second_mapping(array, label)
+            if isinstance(array, aliasing.Spread):
+                buffer = self._wholes.setdefault(array._whole.address, array._whole.buffer(label))
+                self.spread[buffer] = array._axis
+                self._windows[id(array)] = Access(buffer, aliasing.window_on_whole(array)), 0
+            elif id(array) not in self._windows:
+                self._lay_out(array, label)
+            access, distance = self._windows[id(array)]
+            self.inputs.setdefault(access.buffer, (known, distance))
+            self._arrays[id(array)] = Array(
+                access, array.shape, bool(self.on_device) or array.flags.writeable, known
+            )
+            self.members.setdefault(access.buffer, []).append(known.entry)
+        return self._arrays[id(array)]
+
+    def _refuse_second_mapping(self, array: object, label: str) -> None:
+        if not isinstance(array, np.ndarray) or ownership.is_private(array):
+            return
+        for earlier in self._array_entries:
+            if ownership.mapped_twice([earlier.value, array]):
+                names = f"{self.labels[earlier.entry]} and {label}"
+                raise Decline(f"{names} may be two mappings of the same memory: take both from one mapping")
+
+    def _lay_out(self, array: np.ndarray, label: str) -> None:
+        self.lessons.arrays[id(array)] = array
+        arrays = list(self.lessons.arrays.values())
+        descriptors = [aliasing.Descriptor.of(member) for member in arrays]
+        group = next(g for g in aliasing.groups(descriptors) if any(arrays[k] is array for k in g))
+        members = [descriptors[k] for k in group]
+        windows: Sequence[Access]
+        if len(group) == 1:
+            buffer, address = members[0].buffer(label), members[0].address
+            windows = [Access(buffer, identity(array.ndim))]
+        elif id(array) not in self._planned:
+            raise Restart
+        else:
+            buffer, address, windows = aliasing.common_buffer(label, members)
+            self.shared.add(buffer)
+        if any(member.overlaps_itself() for member in members):
+            self.self_overlapping.add(buffer)
+        for k, member, window in zip(group, members, windows, strict=True):
+            self._windows[id(arrays[k])] = window, address - member.address
+
+    def seal(self) -> None:
+        """Assume which of the objects met so far are one and the same, and which arrays overlap."""
+        if len(self._objects) > 1:
+            self.tape.assume(_identity_pattern, *self._objects)
+        if len(self._array_entries) > 1:
+            self.tape.assume(aliasing.overlap_pattern, *self._array_entries)

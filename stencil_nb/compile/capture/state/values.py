@@ -1,0 +1,187 @@
+"""What an expression evaluates to during capture."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Access, Buffer, Index, Shape, Var
+
+PYTHON_SCALARS = {bool: BOOL, int: INT, float: FLOAT, complex: np.dtype(complex)}
+NUMPY_SCALARS = {np.dtype(code).type: np.dtype(code) for code in "?bhilqBHILQfdFD"}
+SCALARS: dict[type, np.dtype] = PYTHON_SCALARS | NUMPY_SCALARS
+
+INT_LIMIT = 2**62
+"""Compiled code holds a Python integer only while it is smaller than this."""
+
+
+@dataclass(frozen=True)
+class Native:
+    """A scalar that compiled code computes."""
+
+    variable: Var
+    type: type
+    bounds: tuple[int, int] = (-INT_LIMIT, INT_LIMIT)
+    """Of a Python integer."""
+    linear: Index | None = None
+    """Of a Python integer: its value in terms of counters, where that is simple."""
+    tier: Var | None = None
+    """Of a number whose type depends on the data: its place in `TIERS`, which `bounds` then limits."""
+    at_least: tuple[Index, ...] = ()
+    at_most: tuple[Index, ...] = ()
+    """Of a Python integer that has been through `max` or `min`: limits in terms of counters."""
+
+
+TIERS = (int, float, np.float64)
+"""Types that `max(0, u[i])` or a branch may mix. Arithmetic gives the later of its operands' types."""
+
+
+def tier_type(value: Native, tier: int) -> type:
+    if value.type is np.bool:
+        return np.bool if TIERS[tier] is np.float64 else bool
+    return TIERS[tier]
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """One ndarray object, as a window on a buffer."""
+
+    access: Access
+    shape: Shape
+    writeable: bool = True
+    origin: Known | tuple[Any, ...] | None = None
+    """The user's own object, or a function and arguments that make this view. None for a whole buffer."""
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.access.buffer
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.buffer.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """An array whose length only run time knows: the part of `full` that a mask or slices select."""
+
+    full: Array
+    axes: tuple[int, ...]
+    """Those of `full` along which it selects."""
+    order: tuple[int, ...]
+    """The axes of `full` as they would lie in NumPy's memory, the outermost first."""
+    origin: tuple[Any, ...]
+    counts: tuple[Native, ...] = ()
+    """Of slices: how many elements count, from the start of each of the `axes`."""
+    mask: Array | None = None
+    """Or else over the `axes`, which collapse into one."""
+    selection: Hashable = None
+    """Equal for two masks that are sure to select the same elements."""
+    is_view: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Closure:
+    """A function defined inside the region."""
+
+    definition: ast.FunctionDef | ast.Lambda
+    scope: Any
+    defaults: dict[str, Value]
+
+
+@dataclass(frozen=True, eq=False)
+class Items:
+    """A tuple, list, slice or range by its parts, or a dict by its pairs.
+
+    A mapping proxy stands for a dict's keys, values or items.
+    """
+
+    kind: type
+    parts: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Method:
+    """An array's method by name, or a Python function bound to its first argument."""
+
+    owner: Value
+    function: str | Known
+
+
+@dataclass(eq=False)
+class Kept:
+    """The value of a variable that only run time can tell: `options[tag - 1]`, or unchanged at tag 0."""
+
+    tag: Var
+    options: list[Value] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """What a place holds after paths that disagree on it meet at `join`."""
+
+    join: Hashable
+
+
+Value = Known | Native | Array | Ragged | Items | Method | Closure | Unknown
+
+
+def scalar_type(value: Value) -> type | None:
+    """The Python or NumPy type of a scalar that can be compiled, or None."""
+    if isinstance(value, Native):
+        return value.type
+    return type(value.value) if isinstance(value, Known) and type(value.value) in SCALARS else None
+
+
+def is_none(value: Value) -> bool:
+    return isinstance(value, Known) and value.value is None
+
+
+def given(argument: Value | None) -> TypeGuard[Value]:
+    return argument is not None and not is_none(argument)
+
+
+def as_array(value: Value) -> Array:
+    if not isinstance(value, Array):
+        raise Decline(f"it is given {describe(value)}, not an array")
+    return value
+
+
+def supported(dtype: np.dtype) -> np.dtype:
+    if dtype.type not in NUMPY_SCALARS or not dtype.isnative:
+        raise Decline(f"{dtype} has no compiled form")
+    return dtype
+
+
+def describe(value: Value) -> str:
+    match value:
+        case Known():
+            return f"a value of type {type(value.value).__name__}"
+        case Native(type=kind):
+            return f"a run-time {kind.__name__}"
+        case Items(kind):
+            return f"a {kind.__name__}"
+        case Array():
+            return "an array"
+        case Ragged():
+            return "an array whose length changes"
+    return "a function"
+
+
+def is_mixed(value: Value) -> TypeGuard[Native]:
+    return isinstance(value, Native) and value.tier is not None
+
+
+def is_a(value: Value, *kinds: type) -> bool:
+    """Whether it is a container of one of these types, made inside the region or outside."""
+    return (
+        value.kind in kinds
+        if isinstance(value, Items)
+        else isinstance(value, Known) and type(value.value) in kinds
+    )

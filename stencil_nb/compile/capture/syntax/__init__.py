@@ -1,0 +1,1 @@
+"""The abstract interpreter: it walks the user's syntax tree, and emits IR in place of running it."""

@@ -1,0 +1,190 @@
+"""Calls: to a handler from the tables, to the host, or inlined."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from stencil_nb.compile.capture.library import builtins_and_math, numpy_table
+from stencil_nb.compile.capture.objects import attributes, containers, scalars
+from stencil_nb.compile.capture.state import source
+from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.values import (
+    Array,
+    Closure,
+    Items,
+    Method,
+    Ragged,
+    Value,
+    is_a,
+    scalar_type,
+)
+from stencil_nb.compile.capture.syntax import inlining
+from stencil_nb.compile.errors import Decline, WouldRaise
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.nodes import Allocate, Assign
+
+if TYPE_CHECKING:
+    from stencil_nb.compile.capture.syntax.statements import Interpreter
+
+FUNCTIONS = numpy_table.FUNCTIONS | builtins_and_math.FUNCTIONS
+_HASHED_BY_IDENTITY = (type, np.ufunc, type(np.roll), types.FunctionType, types.BuiltinFunctionType)
+_TO_NUMPY = (np.array, np.asarray, np.ascontiguousarray)
+"""NumPy does not hand these on to CuPy."""
+_CONSUME_AT_ONCE = (sum, min, max, tuple, list)
+
+_signature = functools.cache(inspect.signature)
+
+
+def call(caller: Interpreter, node: ast.Call) -> Value:
+    name = getattr(node, "written_as", None) or ast.unparse(node.func)
+    try:
+        callee = attributes.call_method(caller.b, caller.evaluate(node.func))
+    except Decline as decline:
+        about_the_name = decline.reason.startswith(f".{name.rpartition('.')[2]} ")
+        raise (_unsupported(name) if about_the_name else decline) from None
+    function = _function(callee)
+    is_partial = isinstance(callee, Known) and type(callee.value) is functools.partial
+    if not (
+        is_partial
+        or isinstance(callee, Closure)
+        or _handler(callee)
+        or _is_inlinable(function)
+        or builtins_and_math.is_pure(function)
+    ):
+        raise _unsupported(name)
+    return invoke(caller, node, name, callee, *_arguments(caller, node, function))
+
+
+def _unsupported(name: str) -> Decline:
+    return Decline(f"{name} has no compiled form")
+
+
+def _function(callee: Value) -> object:
+    target = callee.function if isinstance(callee, Method) else callee
+    if isinstance(target, Known) and (namesake := _numpys_for(target.value)):
+        return namesake
+    return target.value if isinstance(target, Known) and type(target.value) in _HASHED_BY_IDENTITY else None
+
+
+def _numpys_for(function: object) -> object:
+    """The function of NumPy's that one of CuPy's stands for."""
+    cupy, kind = sys.modules.get("cupy"), type(function)
+    if not cupy or not (kind is types.FunctionType or kind.__module__.startswith("cupy")):
+        return None
+    name = str(getattr(function, "__name__", "")).removeprefix("cupy_")
+    return getattr(np, name, None) if vars(cupy).get(name) is function else None
+
+
+def _handler(callee: Value) -> numpy_table.Handler | None:
+    if isinstance(callee, Method) and isinstance(callee.function, str):
+        if is_a(callee.owner, np.ufunc) != (callee.function == "at"):
+            return None
+        return (builtins_and_math.DICT_METHODS if is_a(callee.owner, dict) else numpy_table.METHODS).get(
+            callee.function
+        )
+    return FUNCTIONS.get(_function(callee))
+
+
+def _is_inlinable(function: object) -> bool:
+    return type(function) is types.FunctionType and not source.is_infrastructure(function)
+
+
+def invoke(
+    caller: Interpreter,
+    node: ast.AST,
+    name: str,
+    callee: Value,
+    args: list[Value],
+    keywords: dict[str, Value],
+) -> Value:
+    b, function, handler = caller.b, _function(callee), _handler(callee)
+    if isinstance(callee, Closure):
+        return inlining.call_closure(caller, node, callee, args, keywords)
+    target, args = (callee.function, [callee.owner, *args]) if isinstance(callee, Method) else (callee, args)
+    known = [arg for arg in args if isinstance(arg, Known) and (scalar_type(arg) or type(arg.value) is str)]
+    if (
+        callable(function)
+        and builtins_and_math.is_pure(function)
+        and len(known) == len(args)
+        and not keywords
+    ):
+        return scalars.on_host(b, function, *known)
+    if handler:
+        try:
+            _signature(handler).bind(b, *args, **keywords)
+        except TypeError:
+            raise _unsupported(f"{name} with these arguments") from None
+        try:
+            result = handler(b, *args, **keywords)
+        except Decline as decline:
+            if decline.reason.startswith("it is given"):  # A handler does not know what it was called by.
+                decline.reason = f"{name}{decline.reason.removeprefix('it')}"
+            raise
+        if isinstance(target, Known) and _numpys_for(target.value):
+            b.world.use_library(is_cupy=True)
+        elif isinstance(result, Array) and (
+            function in _TO_NUMPY or not _holds_array([*args, *keywords.values()])
+        ):
+            b.world.use_library(is_cupy=False)
+        return result
+    if isinstance(target, Known) and type(target.value) is functools.partial:
+        inner, first, named = (b.world.attribute(target, part, name) for part in ("func", "args", "keywords"))
+        return invoke(
+            caller,
+            node,
+            name,
+            inner,
+            [*containers.elements(b, first), *args],
+            dict(containers.pairs(b, named)) | keywords,
+        )
+    if not (isinstance(target, Known) and _is_inlinable(function)):
+        raise _unsupported(name)
+    try:
+        return inlining.call_function(caller, node, target, args, keywords)
+    except Decline:
+        # What a library does inside is no use to the reader of a report.
+        if source.is_installed(target.value) and source.unwrap(function) is function:
+            raise _unsupported(name) from None
+        raise
+
+
+def _holds_array(values: Sequence[Value]) -> bool:
+    return any(
+        isinstance(value, Array | Ragged) or (isinstance(value, Items) and _holds_array(value.parts))
+        for value in values
+    )
+
+
+def _arguments(caller: Interpreter, node: ast.Call, function: object) -> tuple[list[Value], dict[str, Value]]:
+    match node.args:
+        case [ast.GeneratorExp() as generator] if function in _CONSUME_AT_ONCE:
+            args = [_consumed(caller, generator)]
+        case _:
+            args = caller.unpacked(node.args)
+    named: list[tuple[str, Value]] = []
+    for keyword in node.keywords:
+        value = caller.evaluate(keyword.value)
+        named += [(keyword.arg, value)] if keyword.arg else containers.pairs(caller.b, value)
+    if len(dict(named)) < len(named) or not all(isinstance(name, str) for name, _ in named):
+        raise WouldRaise("TypeError")
+    return args, dict(named)
+
+
+def _consumed(caller: Interpreter, generator: ast.GeneratorExp) -> Value:
+    """A generator's items, made before any is used. That is right only while making one changes no other."""
+    block = caller.b.path.block
+    start = len(block)
+    items = caller.comprehension(generator)
+    made = list(walk.statements(tuple(block[start:])))
+    fresh = {statement.buffer for statement in made if isinstance(statement, Allocate)}
+    if any(isinstance(statement, Assign) and statement.target.buffer not in fresh for statement in made):
+        raise Decline("a generator that changes arrays has no compiled form")
+    return Items(list, tuple(items))

@@ -1,0 +1,301 @@
+"""Evaluate expressions."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+
+from stencil_nb.compile.capture.library import operators
+from stencil_nb.compile.capture.objects import attributes, containers, scalars, subscripts
+from stencil_nb.compile.capture.state import source
+from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.environment import Place
+from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.scopes import RESULT, Scope
+from stencil_nb.compile.capture.state.values import Array, Closure, Items, Native, Value
+from stencil_nb.compile.capture.syntax import joins
+from stencil_nb.compile.errors import Decline, Span, WouldRaise
+from stencil_nb.compile.ir.nodes import UNNAMED
+
+Comprehension = ast.ListComp | ast.GeneratorExp | ast.DictComp
+
+
+def span_of(filename: str, node: ast.expr | ast.stmt) -> Span:
+    return Span(filename, node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0)
+
+
+def statement_span(filename: str, node: ast.stmt) -> Span:
+    """Of a compound statement, the header alone."""
+    if isinstance(node, ast.If | ast.While | ast.For):
+        return span_of(filename, node.iter if isinstance(node, ast.For) else node.test)
+    return span_of(filename, node)
+
+
+def check_lengths(iterator: ast.expr, lengths: list[int]) -> None:
+    """What `zip(..., strict=True)` demands."""
+    match iterator:
+        case ast.Call(keywords=[ast.keyword("strict", ast.Constant(True))]) if len(set(lengths)) > 1:
+            raise WouldRaise("ValueError")
+
+
+class Expressions(ABC):
+    def __init__(self, b: Builder, scope: Scope) -> None:
+        self.b = b
+        self.scope = scope
+
+    @abstractmethod
+    def call(self, node: ast.Call) -> Value: ...
+
+    @abstractmethod
+    def invoke(self, node: ast.AST, callee: Value, *args: Value) -> Value: ...
+
+    def attribute(self, node: ast.Attribute, owner: Value) -> Value:
+        getter = attributes.accessor(self.b, owner, node.attr, "fget")
+        return self.invoke(node, getter) if getter else attributes.get_attribute(self.b, owner, node.attr)
+
+    def set_attribute(self, node: ast.Attribute, owner: Value, value: Value) -> None:
+        if setter := attributes.accessor(self.b, owner, node.attr, "fset"):
+            self.invoke(node, setter, value)
+        else:
+            attributes.set_attribute(self.b, owner, node.attr, value)
+
+    def closure(self, node: ast.FunctionDef | ast.Lambda) -> Closure:
+        if self.scope.inner or getattr(node, "decorator_list", None) or source.obstacle(node, None):
+            raise Decline("defining this function has no compiled form")
+        formal, self.scope.has_closures = node.args, True
+        positional = formal.posonlyargs + formal.args
+        named = list(zip(positional[len(positional) - len(formal.defaults) :], formal.defaults, strict=True))
+        named += [
+            (name, default)
+            for name, default in zip(formal.kwonlyargs, formal.kw_defaults, strict=True)
+            if default
+        ]
+        return Closure(node, self.scope, {name.arg: self.evaluate(default) for name, default in named})
+
+    def join(self, node: ast.AST, *detail: Hashable) -> Hashable:
+        """A name for a meeting of paths that is the same on every attempt."""
+        return self.scope.calls, id(node), *detail
+
+    @contextlib.contextmanager
+    def blame(self, node: ast.expr | ast.stmt) -> Iterator[None]:
+        try:
+            yield
+        except Decline as decline:
+            decline.span = decline.span or span_of(self.scope.filename, node)
+            raise
+
+    def evaluate(self, node: ast.expr) -> Value:
+        with self.blame(node):
+            return self._evaluate(node)
+
+    def _evaluate(self, node: ast.expr) -> Value:
+        b = self.b
+        match node:
+            case ast.Constant(float(number)):
+                return b.coefficient(id(node), number)
+            case ast.BinOp(left, ast.Div() | ast.Pow() as op, ast.Constant(value)):
+                return self._labelled(
+                    node, operators.operate(b, op, self.evaluate(left), b.tape.constant(value))
+                )
+            case ast.Constant(value):
+                return b.tape.constant(value)
+            case ast.Name(name):
+                return self.scope.load(b, name)
+            case ast.Attribute(owner):
+                return self.attribute(node, self.evaluate(owner))
+            case ast.Subscript(container, key):
+                return subscripts.load(b, self.evaluate(container), self.evaluate(key))
+            case ast.Slice(lower, upper, step):
+                return Items(
+                    slice,
+                    tuple(self.evaluate(p) if p else b.tape.constant(None) for p in (lower, upper, step)),
+                )
+            case ast.Tuple(items) | ast.List(items):
+                return Items(tuple if isinstance(node, ast.Tuple) else list, tuple(self.unpacked(items)))
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                start = len(b.path.block)
+                operands = self.evaluate(left), self.evaluate(right)
+                return self._labelled(node, operators.on_temporaries(b, op, operands, b.path.block[start:]))
+            case ast.UnaryOp(op, operand):
+                return self._labelled(node, operators.operate(b, op, self.evaluate(operand)))
+            case ast.Compare(left):
+                return self._chain(node, self.evaluate(left), 0)
+            case ast.BoolOp():
+                return self._short_circuit(node, 0, self.evaluate)
+            case ast.IfExp(test, body, orelse):
+                return self.choose(
+                    node, self.condition(test), lambda: self.evaluate(body), lambda: self.evaluate(orelse)
+                )
+            case ast.Call():
+                return self._labelled(node, self.call(node))
+            case ast.ListComp():
+                return Items(list, tuple(self.comprehension(node)))
+            case ast.DictComp():
+                rows = (containers.elements(b, row) for row in self.comprehension(node))
+                return containers.make_dict(b, {containers.key_of(b, key): value for key, value in rows})
+            case ast.Dict():
+                return self._dict(node)
+            case ast.Lambda():
+                return self.closure(node)
+        raise Decline(f"this kind of expression ({type(node).__name__}) has no compiled form")
+
+    def _dict(self, node: ast.Dict) -> Value:
+        items: dict[object, Value] = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            if key is None:
+                items.update(containers.pairs(self.b, self.evaluate(value)))
+            else:
+                items |= {containers.key_of(self.b, self.evaluate(key)): self.evaluate(value)}
+        return containers.make_dict(self.b, items)
+
+    def _labelled(self, node: ast.expr, value: Value) -> Value:
+        """Name a host value after the variables that it is made of, for the generated code."""
+        if isinstance(value, Known) and not value.literal and value.entry not in self.b.world.labels:
+            names = [part.id for part in ast.walk(node) if isinstance(part, ast.Name)]
+            self.b.world.labels[value.entry] = "_".join(["of", *list(dict.fromkeys(names))[:3]])
+        return value
+
+    def condition(self, node: ast.expr) -> Value:
+        """The truth of an expression, as a Python `bool`."""
+        if isinstance(node, ast.BoolOp):
+            return self._short_circuit(node, 0, self.condition)
+        with self.blame(node):
+            truth = scalars.truth(self.b, self.evaluate(node))
+        return scalars.as_bool(self.b, truth)
+
+    def _short_circuit(self, node: ast.BoolOp, position: int, evaluate: Callable[[ast.expr], Value]) -> Value:
+        value = evaluate(node.values[position])
+        if position == len(node.values) - 1:
+            return value
+        sides = [lambda: self._short_circuit(node, position + 1, evaluate), lambda: value]
+        return self.choose(
+            node.values[position], value, *(sides if isinstance(node.op, ast.And) else sides[::-1])
+        )
+
+    def _chain(self, node: ast.Compare, left: Value, position: int) -> Value:
+        right = self.evaluate(node.comparators[position])
+        value = operators.operate(self.b, node.ops[position], left, right)
+        if position == len(node.ops) - 1:
+            return value
+        return self.choose(
+            node.comparators[position], value, lambda: self._chain(node, right, position + 1), lambda: value
+        )
+
+    def choose(
+        self, node: ast.AST, test: Value, then: Callable[[], Value], otherwise: Callable[[], Value]
+    ) -> Value:
+        b, join = self.b, self.join(node, "choice")
+        place = Place(join, RESULT)
+        joins.branch(
+            b,
+            join,
+            scalars.truth(b, test),
+            lambda: b.write(place, then()),
+            lambda: b.write(place, otherwise()),
+        )
+        value = b.read(place)
+        assert value is not None
+        del b.path.bindings[place]
+        return value
+
+    def unpacked(self, nodes: list[ast.expr]) -> list[Value]:
+        values: list[Value] = []
+        for node in nodes:
+            values += self.iterate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+        return values
+
+    def is_iterator(self, node: ast.expr) -> type | None:
+        """Which of `zip`, `enumerate` and `reversed` the expression calls, if any."""
+        match node:
+            case ast.Call(
+                ast.Name(name), [_, *_], [] | [ast.keyword("strict", ast.Constant(bool()))] as named
+            ):
+                function = self.scope.load(self.b, name)
+                kinds = (zip,) if named else (zip, enumerate, reversed)
+                if isinstance(function, Known):
+                    return next((kind for kind in kinds if kind is function.value), None)
+        return None
+
+    def iterate(self, node: ast.expr) -> list[Value]:
+        """The items of a short sequence. Iterators are understood only where they are used at once."""
+        kind = self.is_iterator(node)
+        if kind is None or not isinstance(node, ast.Call):
+            return containers.elements(self.b, self.evaluate(node))
+        if kind is not zip and (len(node.args) > 1 or (kind is reversed and self.is_iterator(node.args[0]))):
+            raise Decline(f"this use of {kind.__name__} has no compiled form")
+        sequences = [self.iterate(argument) for argument in node.args]
+        check_lengths(node, [len(sequence) for sequence in sequences])
+        return self.iterated(kind, sequences)
+
+    def iterated(self, kind: type | None, sequences: list[list[Value]]) -> list[Value]:
+        if kind is enumerate:
+            sequences = [[self.b.tape.constant(k) for k in range(len(sequences[0]))], sequences[0]]
+        if kind in (zip, enumerate):
+            return [Items(tuple, row) for row in zip(*sequences, strict=False)]
+        return sequences[0][:: -1 if kind is reversed else 1]
+
+    def comprehension(self, node: Comprehension) -> list[Value]:
+        outer = self.scope
+        first = self.iterate(node.generators[0].iter)
+        names = {
+            n.id for clause in node.generators for n in ast.walk(clause.target) if isinstance(n, ast.Name)
+        }
+        self.scope = replace(outer, mapping=None, inner=outer.inner | dict.fromkeys(names, self.join(node)))
+        try:
+            with self.b.going_through_items():
+                return list(self._clauses(node, 0, first))
+        finally:
+            for name in names:
+                self.b.path.bindings.pop(self.scope.place(self.b, name), None)
+            self.scope = outer
+
+    def _clauses(self, node: Comprehension, depth: int, items: list[Value]) -> Iterator[Value]:
+        clause = node.generators[depth]
+        for item in items:
+            self.bind(clause.target, item)
+            if all(scalars.fixed_integer(self.b, self.condition(test)) for test in clause.ifs):
+                if depth + 1 < len(node.generators):
+                    yield from self._clauses(node, depth + 1, self.iterate(node.generators[depth + 1].iter))
+                elif isinstance(node, ast.DictComp):
+                    yield Items(tuple, (self.evaluate(node.key), self.evaluate(node.value)))
+                else:
+                    yield self.evaluate(node.elt)
+
+    def bind(self, target: ast.expr, value: Value) -> None:
+        b = self.b
+        match target:
+            case ast.Name(name):
+                self._christen(value, name)
+                b.write(self.scope.place(b, name), value)
+            case ast.Attribute(owner, name):
+                self._christen(value, name)
+                self.set_attribute(target, self.evaluate(owner), value)
+            case ast.Subscript(container, key):
+                subscripts.store(b, self.evaluate(container), self.evaluate(key), value)
+            case ast.Starred(inner):
+                self.bind(inner, value)
+            case ast.Tuple(targets) | ast.List(targets):
+                parts = containers.elements(b, value)
+                for first, star in enumerate(targets):
+                    if (
+                        isinstance(star, ast.Starred)
+                        and (last := first + len(parts) - len(targets) + 1) >= first
+                    ):
+                        parts[first:last] = [Items(list, tuple(parts[first:last]))]
+                if len(parts) != len(targets):
+                    raise WouldRaise("ValueError")
+                for inner, part in zip(targets, parts, strict=True):
+                    self.bind(inner, part)
+            case _:
+                raise Decline("this kind of assignment has no compiled form")
+
+    def _christen(self, value: Value, name: str) -> None:
+        """Generated code calls a value by the first name that it is bound to."""
+        match value:
+            case Array(buffer=symbol) | Native(variable=symbol) if symbol.name == UNNAMED:
+                symbol.name = name
+            case Known(entry=entry) if self.b.world.labels.get(entry, "").startswith("of_"):
+                self.b.world.labels[entry] = name

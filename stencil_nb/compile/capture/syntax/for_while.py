@@ -1,0 +1,229 @@
+"""`for` and `while`: compiled as loops where they can be, peeled where they must be, or else unrolled."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from stencil_nb.compile.capture.library import operators
+from stencil_nb.compile.capture.objects import containers, scalars, subscripts
+from stencil_nb.compile.capture.state.guards import Known, itself
+from stencil_nb.compile.capture.state.scopes import BROKE, CONTINUED, RETURNED
+from stencil_nb.compile.capture.state.values import Array, Items, Native, Value
+from stencil_nb.compile.capture.syntax import joins, loop_carries
+from stencil_nb.compile.capture.syntax.expressions import check_lengths
+from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.ir.nodes import BOOL, INT, Const, Expr, Index, Op, Var
+
+if TYPE_CHECKING:
+    from stencil_nb.compile.capture.syntax.statements import Interpreter
+
+_PEELS = 2
+_SHORT_RANGE = 16
+
+Node = ast.For | ast.While
+
+
+def counter_of(node: Node, bounds: tuple[int, int]) -> Native:
+    name = node.target.id if isinstance(node, ast.For) and isinstance(node.target, ast.Name) else "trip"
+    variable = Var(name.strip("_") or "trip", INT)
+    return Native(variable, int, bounds, Index.of(variable))
+
+
+def trip(code: Interpreter, node: Node, item: Value) -> bool | Expr:
+    """Run the body once, and say whether the loop may go on."""
+    b = code.b
+    if isinstance(node, ast.For):
+        code.bind(node.target, item)
+    code.block(node.body)
+    code.lower(CONTINUED)
+    left = code.raised(BROKE, RETURNED)
+    if isinstance(node, ast.For):
+        return not left if isinstance(left, bool) else Op("logical_not", (left,), BOOL)
+    test = scalars.as_bool(b, left)
+    return scalars.truth(
+        b, code.choose(node, test, lambda: b.tape.constant(False), lambda: code.condition(node.test))
+    )
+
+
+def run(code: Interpreter, node: Node) -> None:
+    b = code.b
+    if isinstance(node, ast.While):
+        _require_enclosing_loop(code, node)
+        again = partial(_Iteration(code, node).repeat, b.tape.constant(0), None, 1, _PEELS)
+        joins.branch(
+            b, code.join(node, "enter"), scalars.truth(b, code.condition(node.test)), again, joins.nothing
+        )
+        return
+    sequence = _sequence(code, node.iter)
+    if isinstance(sequence, list):
+        with b.going_through_items():
+            _unroll(code, node, [partial(itself, item) for item in sequence])
+        return
+    numbers, item_at = sequence
+    _require_enclosing_loop(code, node)
+    start, stop = (_python_int(code, bound) for bound in numbers.parts[:2])
+    try:
+        with b.on(b.path.fork()) as path:
+            _Iteration(code, node, item_at).count(
+                start, stop, scalars.fixed_integer(b, numbers.parts[2]), _PEELS
+            )
+        b.follow(path)
+    except Decline as decline:
+        # The counter may decide the structure, as an axis or the index of a tuple does.
+        known = [part for part in numbers.parts if isinstance(part, Known)]
+        if not b.takes_loops or len(known) < 3 or not b.tape.assume(_is_short, *known):
+            raise decline from None
+        _unroll(code, node, [partial(item_at, number) for number in containers.elements(b, numbers)])
+
+
+def _is_short(start: int, stop: int, step: int) -> bool:
+    return not range(start, stop, step)[_SHORT_RANGE:]
+
+
+def _unroll(code: Interpreter, node: ast.For, items: list[Callable[[], Value]]) -> None:
+    code.in_turn(
+        node, (BROKE, RETURNED), [partial(lambda item: trip(code, node, item()), item) for item in items]
+    )
+
+
+def _sequence(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, Callable[[Value], Value]]:
+    """The items to unroll, or else a range and the item for each number in it."""
+    b, kind = code.b, code.is_iterator(node)
+    arguments = node.args if isinstance(node, ast.Call) and kind else [node]
+    if any(map(code.is_iterator, arguments)) or (kind is not zip and len(arguments) > 1):
+        return _nested(code, node)
+    values = [code.evaluate(argument) for argument in arguments]
+    match values:
+        case [Known(value=range()) as known]:
+            values = [containers.range_by_parts(b, known)]
+    match values:
+        case [Items(what) as numbers] if what is range and kind is None:
+            return numbers, itself
+        case [Items(what, (start, stop, step))] if (
+            what is range and kind is reversed and scalars.fixed_integer(b, step) == 1
+        ):
+            ends = (
+                operators.operate(b, ast.Sub(), _python_int(code, end), b.tape.constant(1))
+                for end in (stop, start)
+            )
+            return Items(range, (*ends, b.tape.constant(-1))), itself
+    arrays = [value for value in values if isinstance(value, Array) and value.shape]
+    if len(arrays) < len(values) or kind is reversed:
+        sequences = [containers.elements(b, value) for value in values]
+        check_lengths(node, [len(sequence) for sequence in sequences])
+        return code.iterated(kind, sequences)
+    check_lengths(node, [array.shape[0] for array in arrays])
+
+    def item_at(number: Value) -> Value:
+        rows = tuple(subscripts.load(b, array, number) for array in arrays)
+        return rows[0] if kind is None else Items(tuple, rows if kind is zip else (number, *rows))
+
+    length = scalars.size(b, min(array.shape[0] for array in arrays))
+    return Items(range, (b.tape.constant(0), length, b.tape.constant(1))), item_at
+
+
+def _nested(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, Callable[[Value], Value]]:
+    """`enumerate(zip(...))` and the like."""
+    match node:
+        case ast.Call(_, [argument]) if (
+            code.is_iterator(node) is enumerate and code.is_iterator(argument) is zip
+        ):
+            inner = _sequence(code, argument)
+            if isinstance(inner, list):
+                return code.iterated(enumerate, [inner])
+            return inner[0], lambda number: Items(tuple, (number, inner[1](number)))
+    return code.iterate(node)
+
+
+def _python_int(code: Interpreter, value: Value) -> Value:
+    if isinstance(value, Native):
+        return scalars.to_int(code.b, value)
+    assert isinstance(value, Known)
+    return value if type(value.value) is int else scalars.on_host(code.b, operator.index, value)
+
+
+def _require_enclosing_loop(code: Interpreter, node: Node) -> None:
+    """An outermost loop has to be able to stop between trips, unless it turns out to be an index loop."""
+    if code.b.takes_loops:
+        return
+    targets = ast.walk(node.target) if isinstance(node, ast.For) else ()
+    counters = {target.id for target in targets if isinstance(target, ast.Name)}
+    stores = [
+        part for part in ast.walk(node) if isinstance(part, ast.Subscript) and isinstance(part.ctx, ast.Store)
+    ]
+    if not any(
+        isinstance(part, ast.Name) and part.id in counters
+        for store in stores
+        for part in ast.walk(store.slice)
+    ):
+        raise Decline("an outermost loop is compiled on its own")
+
+
+class _Iteration:
+    def __init__(self, code: Interpreter, node: Node, item_at: Callable[[Value], Value] = itself) -> None:
+        self._code, self._b, self._node, self._item_at = code, code.b, node, item_at
+
+    def _trip(self, number: Value) -> bool | Expr:
+        return trip(self._code, self._node, self._item_at(number))
+
+    def count(self, start: Value, stop: Value, step: int, peels: int) -> None:
+        enters = scalars.truth(
+            self._b, operators.operate(self._b, ast.Lt() if step > 0 else ast.Gt(), start, stop)
+        )
+        again = partial(self.repeat, start, stop, step, peels)
+        joins.branch(self._b, self._code.join(self._node, "enter", peels), enters, again, joins.nothing)
+
+    def repeat(self, start: Value, stop: Value | None, step: int, peels: int) -> None:
+        """One trip or more."""
+        b, code, node = self._b, self._code, self._node
+        try:
+            with b.on(b.path.fork()) as path:
+                counting = self._counting(start, stop, step)
+                loop_carries.capture_loop(
+                    b, code.join(node, peels), counting, partial(self._trip, counting.counter)
+                )
+            b.follow(path)
+        except loop_carries.Unsettled:
+            if not peels or not b.takes_loops:
+                raise
+            go_on = self._trip(
+                replace(start, varying=True, literal=False) if isinstance(start, Known) else start
+            )
+
+            def rest() -> None:
+                code.lower(BROKE, RETURNED)
+                if stop is None:
+                    self.repeat(start, stop, step, peels - 1)
+                else:
+                    self.count(
+                        operators.operate(b, ast.Add(), start, b.tape.constant(step)), stop, step, peels - 1
+                    )
+
+            joins.branch(b, code.join(node, "peel", peels), go_on, rest, joins.nothing)
+
+    def _counting(self, start: Value, stop: Value | None, step: int) -> loop_carries.Counting:
+        b = self._b
+        if stop is None:
+            return loop_carries.Counting(counter_of(self._node, (0, 0)), Const(0, INT), None, step)
+        (low, high), (least, most) = scalars.bounds(b, start), scalars.bounds(b, stop)
+        counter = counter_of(self._node, (low, most - 1) if step > 0 else (least + 1, high))
+        if not b.takes_loops:
+            b.outermost.append(counter.variable)
+        if not (isinstance(start, Known) and isinstance(stop, Known)):
+            return loop_carries.Counting(
+                counter, scalars.expression(b, start, INT), scalars.expression(b, stop, INT), step
+            )
+        if not (start.varying or stop.varying):
+            b.extents[counter.variable] = lambda: range(
+                scalars.fixed_integer(b, start), scalars.fixed_integer(b, stop), step
+            )
+        # The number of trips is passed even where it is a literal, so that editing it compiles nothing.
+        end = b.parameter(b.tape.apply(INT.type, stop), INT, b.world.labels.get(stop.entry, "stop"))
+        return loop_carries.Counting(
+            counter, b.scalar(start, INT), end, step, len(range(start.value, stop.value, step))
+        )

@@ -1,0 +1,237 @@
+"""Where two paths meet.
+
+A place that is read later gets one new symbol, set on both paths. Any other place only matters to the
+user after the region, so each path just records which value it left there. Keeping these apart lets
+a variable differ in type between paths, and keeps the code the same whether or not it existed before.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from stencil_nb.compile.capture.objects import scalars, union_scalars
+from stencil_nb.compile.capture.state.builder import Builder, Path, whole
+from stencil_nb.compile.capture.state.environment import Place
+from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.scopes import FLAGS, RESULT
+from stencil_nb.compile.capture.state.values import (
+    INT_LIMIT,
+    SCALARS,
+    Array,
+    Items,
+    Kept,
+    Method,
+    Native,
+    Ragged,
+    Unknown,
+    Value,
+    is_mixed,
+    scalar_type,
+)
+from stencil_nb.compile.errors import Decline, WouldRaise
+from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Buffer, Const, Expr, If, Let, Op, Point, Var
+
+
+def same(one: Value | None, other: Value | None) -> bool:
+    if isinstance(one, Known) and isinstance(other, Known):
+        return one.entry == other.entry
+    return one == other
+
+
+def name_of(place: Place) -> str:
+    return str(place.key).strip("<>")
+
+
+def movable(b: Builder, array: Array) -> bool:
+    """Whether the array is the one object on its buffer, so that the buffer's address identifies it."""
+    is_view = isinstance(array.origin, tuple)
+    special = b.snapshots.keys() | b.world.shared | b.world.self_overlapping | b.path.retired
+    return not is_view and array.buffer not in special and array.buffer.size > 0
+
+
+def alike(one: Array, other: Array) -> bool:
+    return one.buffer.layout == other.buffer.layout and one.writeable == other.writeable
+
+
+def new_buffer(like: Array, name: str) -> Buffer:
+    return Buffer(name, *like.buffer.layout)
+
+
+def nothing() -> None:
+    """An empty side of a branch."""
+
+
+def branch(
+    b: Builder,
+    join: Hashable,
+    condition: bool | Expr,
+    then: Callable[[], object],
+    otherwise: Callable[[], object],
+    may_leave: bool = False,
+) -> None:
+    """Capture both sides. With `may_leave`, trips that take a side which declines are left to Python."""
+    if isinstance(condition, bool):
+        if may_leave and b.is_wary:
+            with b.on(b.path.fork()):
+                (otherwise if condition else then)()
+        (then if condition else otherwise)()
+        return
+    span = b.span
+    sides: dict[bool, Path] = {}
+    for taken, side in ((True, then), (False, otherwise)):
+        try:
+            with b.on(b.path.fork()) as path:
+                side()
+            sides[taken] = path
+        except Decline as decline:
+            can_leave = b.may_leave or (b.has_no_host and isinstance(decline, WouldRaise))
+            if not (may_leave and can_leave and (taken or sides)):
+                raise
+            b.span = decline.span or span
+            b.check(Op("logical_not", (condition,), BOOL) if taken else condition, decline.reason)
+    b.span = span
+    if len(sides) == 1:
+        b.follow(*sides.values())
+        return
+    _Join(b, join, sides[True], sides[False]).settle()
+    b.emit(If(condition, tuple(sides[True].block), tuple(sides[False].block), span))
+
+
+class _Join:
+    def __init__(self, b: Builder, join: Hashable, *paths: Path) -> None:
+        self._b = b
+        self._join = join
+        self._paths = paths
+        self._arrays: dict[tuple[Value, ...], Array] = {}
+
+    def settle(self) -> None:
+        b = self._b
+        bindings: dict[Place, Value] = {}
+        for place in dict.fromkeys(place for path in self._paths for place in path.bindings):
+            values = [path.bindings.get(place) for path in self._paths]
+            present = [value for value in values if value is not None]
+            if same(*values) or (place.key == RESULT and len(present) == 1):
+                bindings[place] = present[0]
+            else:
+                bindings[place] = self._merged(place) or self._unknown(place)
+        retired = set().union(*(path.retired for path in self._paths))
+        for sources, merged in self._arrays.items():
+            retired |= {source.buffer for source in sources if isinstance(source, Array)}
+            for others, other in self._arrays.items():
+                if other is not merged and any(x is y for x, y in zip(sources, others, strict=True)):
+                    retired.add(merged.buffer)
+        b.path.bindings, b.path.retired = bindings, retired
+
+    def _merged(self, place: Place) -> Value | None:
+        b = self._b
+        carried = any(place in head.read for head in b.loops)
+        # Numbers that both paths have just set are cheap to join, and then let an index loop vectorise.
+        both_set = all((value := path.bindings.get(place)) and scalar_type(value) for path in self._paths)
+        if not (
+            carried
+            or both_set
+            or place.key in (*FLAGS, RESULT)
+            or (place, self._join) in b.world.lessons.wanted
+        ):
+            return None
+        values = []
+        for path in self._paths:
+            with b.on(path):
+                values.append(b.read(place))
+        return self._merge(name_of(place), *values)
+
+    def _merge(self, name: str, one: Value | None, other: Value | None) -> Value | None:
+        b = self._b
+        if one is None or other is None or same(one, other):
+            return other and one
+        kind = scalar_type(one)
+        is_uniform = kind is scalar_type(other) and not (is_mixed(one) or is_mixed(other))
+        if not is_uniform and (tiers := union_scalars.tiers(one, other)):
+            both = Var(name, FLOAT), Var(f"{name}_tier", INT)
+            for path, value in zip(self._paths, (one, other), strict=True):
+                with b.on(path):
+                    path.block += [
+                        Let(*pair) for pair in zip(both, union_scalars.parts(b, value), strict=True)
+                    ]
+            return Native(both[0], np.float64, tiers, tier=both[1])
+        if kind is not None and is_uniform:
+            variable = Var(name, SCALARS[kind])
+            limits: list[int] = []
+            for path, value in zip(self._paths, (one, other), strict=True):
+                with b.on(path):
+                    limits += scalars.bounds(b, value) if kind is int else (-INT_LIMIT, INT_LIMIT)
+                    b.emit(Let(variable, scalars.expression(b, value, variable.dtype)))
+            return Native(variable, kind, (min(limits), max(limits)))
+        if isinstance(one, Array) and isinstance(other, Array):
+            return self._merge_arrays(name, one, other)
+        match one, other:
+            case Items(kind, parts), Items() if kind is other.kind is tuple and len(parts) == len(
+                other.parts
+            ):
+                merged = [self._merge(name, *pair) for pair in zip(parts, other.parts, strict=True)]
+                return None if None in merged else Items(tuple, tuple(part for part in merged if part))
+        return None
+
+    def _merge_arrays(self, name: str, *sources: Array) -> Array | None:
+        b = self._b
+        if sources not in self._arrays:
+            for path, source in zip(self._paths, sources, strict=True):
+                with b.on(path):
+                    if not movable(b, source) or not alike(*sources):
+                        return None
+            merged = self._arrays[sources] = whole(new_buffer(sources[0], name), sources[0].writeable)
+            for path, source in zip(self._paths, sources, strict=True):
+                path.block.append(Point(merged.buffer, source.buffer))
+        return self._arrays[sources]
+
+    def _unknown(self, place: Place) -> Unknown:
+        for path in self._paths:
+            with self._b.on(path):
+                keep(self._b, place)
+        return Unknown(self._join)
+
+
+def keep(b: Builder, place: Place) -> None:
+    """Record at run time that the place now holds its current value."""
+    value = b.path.bindings.get(place)
+    if place.holder is None or value is None or isinstance(value, Unknown):
+        return
+    others = {id(part) for key, other in b.path.bindings.items() if key != place for part in _objects(other)}
+    if not others.isdisjoint(map(id, _objects(value))):
+        raise Decline(f"whether {place.key} is the same object as another variable depends on the path taken")
+    kept = b.kept.setdefault(place, Kept(Var(f"{name_of(place)}_case", INT)))
+    kept.options.append(_snapshot(b, value, f"last_{name_of(place)}"))
+    b.emit(Let(kept.tag, Const(len(kept.options), INT)))
+
+
+def _objects(value: Value) -> list[Value]:
+    """The views and lists in a value. The host makes those anew, so a snapshot would lose their identity."""
+    if isinstance(value, Items):
+        return [value] * (value.kind in (list, dict)) + [
+            inner for part in value.parts for inner in _objects(part)
+        ]
+    return [value] if isinstance(value, Array | Ragged) and isinstance(value.origin, tuple) else []
+
+
+def _snapshot(b: Builder, value: Value, name: str) -> Value:
+    """The same value in symbols of its own, which later trips leave alone."""
+    match value:
+        case Native(variable):
+            return replace(
+                value,
+                variable=b.let(variable, name),
+                linear=None,
+                tier=value.tier and b.let(value.tier, "tier"),
+            )
+        case Array(origin=(function, *arguments)) | Ragged(origin=(function, *arguments)):
+            return replace(value, origin=(function, *(_snapshot(b, part, name) for part in arguments)))
+        case Array(origin=None):
+            copy = whole(new_buffer(value, name), value.writeable)
+            b.emit(Point(copy.buffer, value.buffer))
+            return copy
+        case Items(kind, parts):
+            return Items(kind, tuple(_snapshot(b, part, name) for part in parts))
+        case Method(owner, function):
+            return Method(_snapshot(b, owner, name), function)
+    return value

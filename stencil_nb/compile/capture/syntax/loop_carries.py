@@ -1,0 +1,224 @@
+"""Loops that run in compiled code.
+
+The body is captured again and again, until the set of places that a trip changes stops growing. Of
+those, the ones that a trip reads first are carried: they get a symbol at the head of the loop. That
+is sound only if a trip ends as it began, with the same types, layouts and aliasing. Where it does not,
+the loop is `Unsettled`, and running one trip ahead of it usually settles it.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from stencil_nb.compile.capture.objects import scalars, union_scalars
+from stencil_nb.compile.capture.state.builder import Builder, Head, Path, whole
+from stencil_nb.compile.capture.state.environment import Place, Restart
+from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.scopes import FLAGS, RESULT
+from stencil_nb.compile.capture.state.values import (
+    SCALARS,
+    Array,
+    Items,
+    Native,
+    Unknown,
+    Value,
+    is_mixed,
+    scalar_type,
+)
+from stencil_nb.compile.capture.syntax import joins
+from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.nodes import UNNAMED
+
+
+class Unsettled(Decline):
+    """The first trip differs in kind from the second."""
+
+
+@dataclass(frozen=True)
+class Counting:
+    counter: Native
+    start: ir.Expr
+    stop: ir.Expr | None
+    step: int
+    expected_trips: int = 10
+
+
+def capture_loop(
+    b: Builder, join: Hashable, counting: Counting, trip: Callable[[], bool | ir.Expr]
+) -> dict[Place, Value]:
+    """Emit a loop of one trip or more. `trip` captures the body, and says whether to go on.
+
+    Returns what the carried places hold at the head of a trip.
+    """
+    span = b.span
+    changed, read = b.world.lessons.loops.setdefault(join, ({}, set()))
+    read |= {place for place, where in b.world.lessons.wanted if where == join}
+    while True:
+        try:
+            attempt = _Attempt(b, join, list(changed), read)
+            with b.on(attempt.body):
+                b.loops.append(attempt.head)
+                try:
+                    go_on = trip()
+                    discovered = attempt.newly_changed()
+                    if not discovered:
+                        carries = attempt.close()
+                        break
+                finally:
+                    b.loops.pop()
+        except Decline as decline:
+            raise (Unsettled(decline.reason, decline.span) if changed else decline) from None
+        changed |= dict.fromkeys(discovered)
+
+    with b.on(attempt.body):
+        proceed = (
+            None if go_on is True else b.let(ir.Const(False, ir.BOOL) if go_on is False else go_on, "go_on")
+        )
+    for place in changed:
+        if isinstance(attempt.body.bindings[place], Unknown):
+            joins.keep(b, place)
+    body = tuple(attempt.body.block)
+    attempt.body.block = []
+    b.follow(attempt.body)
+    c = counting
+    b.emit(
+        ir.Loop(
+            c.counter.variable,
+            c.start,
+            c.stop,
+            c.step,
+            carries,
+            body,
+            proceed,
+            span,
+            c.expected_trips,
+            b.pinned.get(c.counter.variable),
+        )
+    )
+    return attempt.carried
+
+
+class _Attempt:
+    """One capture of the body, given the places that earlier attempts saw change."""
+
+    def __init__(self, b: Builder, join: Hashable, changed: list[Place], read: set[Place]) -> None:
+        self._b = b
+        self._join = join
+        self._changed = set(changed)
+        self._initial: dict[ir.Symbol, ir.Symbol] = {}
+        self._slots: dict[Array, Array] = {}
+        self.carried = {place: self._generalise(place, b.read(place)) for place in changed if place in read}
+        self.body: Path = b.path.fork()
+        self.body.bindings |= dict.fromkeys(changed, Unknown(join)) | self.carried
+        self.body.retired |= {array.buffer for array in self._slots}
+        self.head = Head(dict(self.body.bindings), read)
+
+    def _generalise(self, place: Place, value: Value | None) -> Value:
+        b, name = self._b, joins.name_of(place)
+        kind = value and scalar_type(value)
+        tiers = b.world.lessons.tiers.get((place, self._join)) or (
+            value and is_mixed(value) and union_scalars.tiers(value)
+        )
+        if value and tiers and union_scalars.tiers(value):
+            both = ir.Var(name, ir.FLOAT), ir.Var(f"{name}_tier", ir.INT)
+            self._initial |= dict(zip(both, _mixed_symbols(b, value, f"first_{name}"), strict=True))
+            return Native(both[0], np.float64, tiers, tier=both[1])
+        if value and kind and not is_mixed(value):
+            variable = ir.Var(name, SCALARS[kind])
+            self._initial[variable] = _symbol(b, value, f"first_{name}")
+            return Native(variable, kind)
+        if isinstance(value, Array) and joins.movable(b, value):
+            if value not in self._slots:
+                self._slots[value] = whole(joins.new_buffer(value, name), value.writeable)
+                self._initial[self._slots[value].buffer] = value.buffer
+            return self._slots[value]
+        if isinstance(value, Items) and value.kind is tuple:
+            return Items(tuple, tuple(self._generalise(place, part) for part in value.parts))
+        raise Decline(f"{name} changes from trip to trip, and is not a number or a whole array")
+
+    def newly_changed(self) -> list[Place]:
+        found = []
+        for place, value in self.body.bindings.items():
+            made_in_this_trip = place.owner in self._b.finished_calls and place not in self.head.bindings
+            if place not in self._changed and place.key not in (*FLAGS, RESULT) and not made_in_this_trip:
+                before = self.head.bindings.get(place)
+                if before is None and place in self.head.read:
+                    before = self._b.world.read(place)
+                if not joins.same(before, value):
+                    found.append(place)
+        return found
+
+    def close(self) -> tuple[ir.Carry, ...]:
+        """Match the end of a trip with its head."""
+        following: dict[ir.Symbol, ir.Symbol] = {}
+        for place, value in self.carried.items():
+            end = self._b.read(place)
+            tiers, learnt = end and union_scalars.tiers(value, end), self._b.world.lessons.tiers
+            if tiers and tiers != union_scalars.tiers(value):
+                learnt[place, self._join] = tiers
+                raise Restart
+            if not self._match(value, end, following):
+                raise Decline(f"the type, layout or aliasing of {place.key} changes from trip to trip")
+        buffers = [symbol for symbol in following.values() if isinstance(symbol, ir.Buffer)]
+        if len(set(buffers)) < len(buffers) or not self._are_own(buffers):
+            raise Decline("which arrays share memory changes from trip to trip")
+        return tuple(
+            ir.Carry(symbol, initial, following[symbol]) for symbol, initial in self._initial.items()
+        )
+
+    def _match(self, head: Value, end: Value | None, following: dict[ir.Symbol, ir.Symbol]) -> bool:
+        match head, end:
+            case Native(variable, tier=ir.Var() as tier), Native() | Known() if (
+                union_scalars.tiers(head, end) == head.bounds
+            ):
+                following.update(
+                    zip((variable, tier), _mixed_symbols(self._b, end, f"next_{variable.name}"), strict=True)
+                )
+                return True
+            case Native(variable, kind, tier=None), Native() | Known() if scalar_type(
+                end
+            ) is kind and not is_mixed(end):
+                following[variable] = _symbol(self._b, end, f"next_{variable.name}")
+                return True
+            case Array(), Array() if joins.movable(self._b, end) and joins.alike(head, end):
+                return following.setdefault(head.buffer, end.buffer) is end.buffer
+            case Items(_, parts), Items(kind, ends) if kind is tuple and len(parts) == len(ends):
+                return all(self._match(*pair, following) for pair in zip(parts, ends, strict=True))
+        return False
+
+    def _are_own(self, buffers: list[ir.Buffer]) -> bool:
+        """Whether their memory came in through a carry or was allocated in the body."""
+        own = set(self._initial)
+        sources: dict[ir.Symbol, list[ir.Symbol]] = {}
+        for statement in walk.statements(tuple(self.body.block)):
+            if not walk.target_of(statement):
+                own.update(walk.writes(statement))
+            for destination, source in walk.moves(statement):
+                sources.setdefault(destination, []).append(source)
+        reached: list[ir.Symbol] = list(buffers)
+        for symbol in reached:
+            reached += [source for source in sources.get(symbol, ()) if source not in reached]
+        return own.issuperset(reached)
+
+
+def _mixed_symbols(b: Builder, value: Value, name: str) -> tuple[ir.Var, ir.Var]:
+    number, tier = union_scalars.parts(b, value)
+    if isinstance(value, Known):
+        assert isinstance(tier, ir.Const)
+        return _symbol(b, b.tape.apply(float, value), name), _symbol(b, b.tape.constant(tier.value), "tier")
+    return b.let(number, name), b.let(tier, "tier")
+
+
+def _symbol(b: Builder, value: Value, name: str) -> ir.Var:
+    if isinstance(value, Native):
+        if value.variable.name == UNNAMED:
+            value.variable.name = name
+        return value.variable
+    assert isinstance(value, Known)
+    if type(value.value) is int:
+        scalars.bounds(b, value)
+    dtype = SCALARS[type(value.value)]
+    return b.parameter(b.tape.apply(dtype.type, value), dtype, name)

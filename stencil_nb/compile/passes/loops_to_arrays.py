@@ -1,0 +1,344 @@
+"""Turn index loops into array statements, so that they meet slices in one form.
+
+A loop whose trips are independent becomes a new axis of every statement in it. Each scalar that differs
+between trips becomes an array, which forwarding later removes, and branches become `where`. A loop inside
+that is a true sweep stays a loop, now over whole rows: a tridiagonal solve runs across all its columns at
+once. Loops are taken from the inside out. A loop stays serial where widening it would pass the bound on work
+or on memory in `ir/growth.py`.
+"""
+
+from collections import Counter
+from dataclasses import replace
+
+from stencil_nb.compile.errors import Span
+from stencil_nb.compile.ir import growth, walk
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.dependence import trips_are_independent
+from stencil_nb.compile.ir.overlap import reach
+from stencil_nb.compile.passes.dead_code import prune
+from stencil_nb.compile.passes.inline_temporaries import forward_temporaries
+from stencil_nb.compile.passes.rename_temporaries import rename_overwrites
+from stencil_nb.compile.passes.self_overlap import separate_self_overlap
+
+
+class _Serial(Exception):
+    """The loop has to stay as it is."""
+
+
+def vectorise_loops(program: ir.Program) -> ir.Program:
+    everywhere = walk.readers(program.body) + Counter(program.outputs)
+
+    def visit(block: ir.Block) -> ir.Block:
+        result: list[ir.Statement] = []
+        for statement in block:
+            if isinstance(statement, ir.If):
+                result.append(
+                    replace(statement, then=visit(statement.then), otherwise=visit(statement.otherwise))
+                )
+            elif isinstance(statement, ir.Loop):
+                read_outside = set(everywhere - walk.readers((statement,)))
+                result += _vectorised(replace(statement, body=visit(statement.body)), read_outside)
+            else:
+                result.append(statement)
+        return tuple(result)
+
+    return replace(program, body=visit(program.body))
+
+
+def _vectorised(loop: ir.Loop, read_outside: set[ir.Symbol]) -> ir.Block:
+    if not loop.extent or loop.proceed or loop.carries:
+        return (loop,)
+    if growth.most_work(loop.body) > growth.SLACK * growth.least_work(loop.body):
+        return (loop,)
+    try:
+        wide = _Widening(loop, loop.extent, read_outside).result()
+    except _Serial:
+        return (loop,)
+    source = growth.footprint(loop)
+    fits = growth.fits_in(wide, source) or growth.fits_in(_as_stored(wide, read_outside), source)
+    return wide if fits else (loop,)
+
+
+def _as_stored(block: ir.Block, outputs: set[ir.Symbol]) -> ir.Block:
+    """With the temporaries that the later passes will leave."""
+    program = prune(rename_overwrites(prune(ir.Program((), block, tuple(outputs)))))
+    return separate_self_overlap(prune(forward_temporaries(program))).body
+
+
+def _always_set(block: ir.Block) -> set[ir.Symbol]:
+    found: set[ir.Symbol] = set()
+    for statement in block:
+        inner = [_always_set(each) for each in walk.blocks(statement)]
+        found |= set.intersection(*inner) if inner else set()
+        found.update(() if isinstance(statement, ir.Assign) else walk.writes(statement))
+    return found
+
+
+def _both(one: ir.Expr | None, other: ir.Expr) -> ir.Expr:
+    return other if one is None else ir.Op("bitwise_and", (one, other), ir.BOOL)
+
+
+def _negated(condition: ir.Expr) -> ir.Expr:
+    return ir.Op("logical_not", (condition,), ir.BOOL)
+
+
+class _Widening:
+    def __init__(self, loop: ir.Loop, extent: range, read_outside: set[ir.Symbol]) -> None:
+        self._loop, self._extent = loop, extent
+        self._changing = walk.written((loop,))
+        inner = list(walk.statements(loop.body))
+        self._private = {s for each in inner if not walk.target_of(each) for s in walk.writes(each)}
+        self._wanted_after = self._private & read_outside
+        if not self._wanted_after <= _always_set(loop.body) or not trips_are_independent(loop, self._private):
+            raise _Serial
+        self._has_checks = walk.has_checks(loop.body)
+        self._wide: dict[ir.Symbol, ir.Buffer] = {}
+        self._out: list[ir.Statement] = []
+        self._checks: list[ir.Check] = []
+        self._spans: tuple[Span, ...] = (loop.span,)
+        self._guard: ir.Expr | None = None
+        """Which trips the statement at hand applies to."""
+        self._branch: ir.Block = ()
+        stores = [t for t in map(walk.target_of, inner) if t and t.buffer not in self._private]
+        along_rows = any(
+            abs(stride) == 1 and loop.counter in index.atoms()
+            for target in stores
+            for index, stride in zip(target.indices, target.buffer.strides, strict=True)
+        )
+        self._new_axis_is_inner = along_rows or any(isinstance(each, ir.Loop) for each in inner)
+
+    def result(self) -> ir.Block:
+        last = ir.Let(self._loop.counter, ir.Position(ir.Index(self._extent[-1])))
+        body = self._block(self._loop.body)
+        copies: list[ir.Statement] = []
+        for buffer in self._wanted_after:
+            if isinstance(buffer, ir.Buffer):
+                if buffer in walk.moved_symbols((self._loop,)) or ir.Allocate(buffer) not in self._loop.body:
+                    raise _Serial
+                axes = ir.identity(len(buffer.shape))
+                source = ir.Access(self._wide[buffer], (ir.Index(len(self._extent) - 1), *axes))
+                copies += (
+                    ir.Allocate(buffer),
+                    ir.Assign(ir.Access(buffer, axes), source, buffer.shape, self._spans),
+                )
+        return last, *body, *copies
+
+    def _block(self, block: ir.Block) -> ir.Block:
+        """Checks go last, so that they split no kernel. Every index is made safe whatever they find."""
+        outer, self._out, self._checks = (self._out, self._checks), [], []
+        for statement in block:
+            self._statement(statement)
+        result = (*self._out, *self._checks)
+        self._out, self._checks = outer
+        return result
+
+    def _statement(self, statement: ir.Statement) -> None:
+        count, guard = len(self._extent), self._guard
+        self._spans = getattr(statement, "spans", None) or self._spans
+        match statement:
+            case ir.Let(variable, value) if variable not in walk.symbols(value):
+                self._let(variable, value)
+            case ir.Allocate(buffer):
+                self._out.append(ir.Allocate(self._widen(buffer)))
+            case ir.Assign(target, value, shape):
+                wide_target, wide_value = self._access(target, shape, stores=True), self._value(value, shape)
+                if guard is not None and ir.Allocate(target.buffer) not in self._branch:
+                    wide_value = ir.Op("where", (guard, wide_value, wide_target), value.dtype)
+                self._out.append(ir.Assign(wide_target, wide_value, (count, *shape), self._spans))
+            case ir.Reduce(result, op, value, shape, spans, kept):
+                wide_value = self._value(value, shape)
+                if isinstance(result, ir.Var):
+                    self._out.append(ir.Allocate(self._widen(result)))
+                totals = self._value(result, shape)
+                assert isinstance(totals, ir.Access)
+                self._out.append(ir.Reduce(totals, op, wide_value, (count, *shape), spans, kept + 1))
+                self._keep_last(result)
+            case ir.Check(condition):
+                passes = self._value(condition, ())
+                passes = passes if guard is None else ir.Op("bitwise_or", (_negated(guard), passes), ir.BOOL)
+                verdict = ir.Var("checked", ir.BOOL)
+                self._out.append(ir.Reduce(verdict, "bitwise_and", passes, (count,), (statement.span,)))
+                self._checks.append(replace(statement, condition=verdict))
+            case ir.If(condition, then, otherwise):
+                taken = self._stored("taken", self._value(condition, ()), stands_for=ir.UNNAMED)
+                outer = self._branch
+                for side, test in ((then, taken), (otherwise, _negated(taken))):
+                    self._guard, self._branch = _both(guard, test), side
+                    for inner in side:
+                        self._statement(inner)
+                self._guard, self._branch = guard, outer
+            case ir.Loop() if guard is None:
+                self._sweep(statement)
+            case _:
+                raise _Serial
+
+    def _widen(self, symbol: ir.Symbol) -> ir.Buffer:
+        shape, strides = (symbol.shape, symbol.strides) if isinstance(symbol, ir.Buffer) else ((), ())
+        order = sorted(range(1, len(shape) + 1), key=lambda axis: -strides[axis - 1])
+        shape = (len(self._extent), *shape)
+        strides = ir.dense_strides(shape, [*order, 0] if self._new_axis_is_inner else [0, *order])
+        stands_for = symbol.stands_for if isinstance(symbol, ir.Buffer) else ""
+        self._wide[symbol] = ir.Buffer(symbol.name, symbol.dtype, shape, strides, stands_for=stands_for)
+        return self._wide[symbol]
+
+    def _stored(self, name: str, value: ir.Expr, shape: ir.Shape = (), stands_for: str = "") -> ir.Access:
+        strides = ir.dense_strides(shape, range(len(shape)))
+        buffer = self._widen(ir.Buffer(name, value.dtype, shape, strides, stands_for=stands_for))
+        target = ir.Access(buffer, ir.identity(len(buffer.shape)))
+        self._out += ir.Allocate(buffer), ir.Assign(target, value, buffer.shape, self._spans)
+        return target
+
+    def _varies(self, value: ir.Expr | None) -> bool:
+        return value is not None and any(
+            s is self._loop.counter or s in self._wide or (isinstance(s, ir.Buffer) and s in self._changing)
+            for s in walk.symbols(value)
+        )
+
+    def _let(self, variable: ir.Var, value: ir.Expr) -> None:
+        if self._guard is None and not self._varies(value) and variable not in self._wide:
+            self._out.append(ir.Let(variable, self._value(value, ()), self._spans))
+            return
+        wide = self._value(value, ())
+        if self._guard is not None and variable in self._wide:
+            wide = ir.Op("where", (self._guard, wide, self._value(variable, ())), variable.dtype)
+        self._wide[variable] = self._stored(variable.name, wide).buffer
+        self._keep_last(variable)
+
+    def _keep_last(self, variable: ir.Var | ir.Access) -> None:
+        if isinstance(variable, ir.Var) and variable in self._wanted_after:
+            last = ir.Access(self._wide[variable], (ir.Index(len(self._extent) - 1),))
+            self._out.append(ir.Let(variable, last, self._spans))
+
+    def _sweep(self, loop: ir.Loop) -> None:
+        heads = []
+        for carry in loop.carries:
+            if carry.symbol in self._wanted_after or (
+                isinstance(carry.initial, ir.Buffer) and carry.initial not in self._wide
+            ):
+                raise _Serial
+            heads.append((self._handed_on(carry.initial), self._widen(carry.symbol)))
+        body = self._block(loop.body)
+        outer, self._out = self._out, []
+        carries = tuple(
+            ir.Carry(head, initial, self._handed_on(carry.following))
+            for carry, (initial, head) in zip(loop.carries, heads, strict=True)
+        )
+        body, self._out = (*body, *self._out), outer
+        if any(map(self._varies, (loop.start, loop.stop, loop.proceed))):
+            raise _Serial
+        self._out.append(replace(loop, carries=carries, body=body))
+
+    def _handed_on(self, symbol: ir.Symbol) -> ir.Buffer:
+        """A carried scalar gets a buffer that nothing else names."""
+        if isinstance(symbol, ir.Var):
+            return self._stored(symbol.name, self._value(symbol, ())).buffer
+        if symbol not in self._wide:
+            raise _Serial
+        return self._wide[symbol]
+
+    def _value(self, value: ir.Expr, shape: ir.Shape) -> ir.Expr:
+        def leaf(expr: ir.Expr) -> ir.Expr:
+            match expr:
+                case ir.Access():
+                    return self._access(expr, shape)
+                case ir.Var() if expr in self._wide:
+                    return ir.Access(self._wide[expr], ir.identity(1))
+                case ir.Var() if expr is self._loop.counter:
+                    return self._number(ir.Index.of(expr), shape)
+                case ir.Position(index):
+                    return self._number(index, shape)
+            return expr
+
+        return walk.rewrite(value, leaf)
+
+    def _spread(self, atom: ir.Axis | ir.Var) -> ir.Index:
+        if isinstance(atom, ir.Axis):
+            return ir.Index.of(ir.Axis(atom.number + 1))
+        return (
+            ir.Index.of(ir.Axis(0)) * self._extent.step + self._extent.start
+            if atom is self._loop.counter
+            else ir.Index.of(atom)
+        )
+
+    def _is_computed(self, index: ir.Index) -> bool:
+        """Whether it is made of something that has become an array."""
+        return any(isinstance(atom, ir.Lookup) or atom in self._wide for atom in index.atoms())
+
+    def _number(self, index: ir.Index, shape: ir.Shape) -> ir.Expr:
+        if not self._is_computed(index):
+            return ir.Position(index.map(self._spread))
+        total: ir.Expr = ir.Position(ir.Index(index.offset))
+        for atom, coefficient in index.terms:
+            match atom:
+                case ir.Var():
+                    term = self._value(atom, shape)
+                case ir.Wrap(inner, period):
+                    term = ir.Op(
+                        "remainder", (self._number(inner, shape), ir.Position(ir.Index(period))), ir.INT
+                    )
+                case ir.Lookup(source, period):
+                    term = ir.Position(ir.Index.of(ir.Lookup(self._access(source, shape), period)))
+                case _:
+                    term = ir.Position(self._spread(atom))
+            term = (
+                term
+                if coefficient == 1
+                else ir.Op("multiply", (term, ir.Position(ir.Index(coefficient))), ir.INT)
+            )
+            total = ir.Op("add", (total, term), ir.INT)
+        return total
+
+    def _access(self, access: ir.Access, shape: ir.Shape, stores: bool = False) -> ir.Access:
+        indices = [
+            self._index(i, n, shape, stores) for i, n in zip(access.indices, access.buffer.shape, strict=True)
+        ]
+        if access.buffer in self._wide:
+            return ir.Access(self._wide[access.buffer], (ir.Index.of(ir.Axis(0)), *indices))
+        return ir.Access(access.buffer, tuple(indices))
+
+    def _window(self, index: ir.Index, period: int, shape: ir.Shape) -> ir.Index | None:
+        """A window's index modulo `period`. Only its start is stored for each trip, and not every index."""
+        atoms = [atom for atom, _ in index.terms]
+        if any(isinstance(a, ir.Wrap) for a in atoms) or not any(isinstance(a, ir.Axis) for a in atoms):
+            return None
+        total = ir.Index(index.offset)
+        for atom, coefficient in index.terms:
+            if isinstance(atom, ir.Lookup):
+                term = ir.Index.of(ir.Lookup(self._access(atom.source, shape), atom.period))
+            elif isinstance(atom, ir.Var) and atom in self._wide:
+                start = ir.Op("remainder", (self._value(atom, ()), ir.Position(ir.Index(period))), ir.INT)
+                term = ir.Index.of(ir.Lookup(self._stored("index", start, stands_for=ir.UNNAMED), period))
+            else:
+                term = ir.Index.of(atom).map(self._spread)
+            total += term * coefficient
+        return total
+
+    def _index(self, index: ir.Index, length: int, shape: ir.Shape, stores: bool) -> ir.Index:
+        """Trips that a branch or a check rules out are computed too, so their indices must be harmless."""
+        match index.terms:
+            case ((ir.Lookup(source, period), factor),) if self._guard is None or not stores:
+                return ir.Index(index.offset, ((ir.Lookup(self._access(source, shape), period), factor),))
+        if self._is_computed(index):
+            if stores and self._guard is not None:
+                raise _Serial
+            match index.terms:
+                case ((ir.Wrap(inner, period), factor),) if not stores and (
+                    window := self._window(inner, period, shape)
+                ):
+                    return ir.Index(index.offset, ((ir.Wrap(window, period), factor),))
+            stored = self._stored("index", self._number(index, shape), shape, stands_for=ir.UNNAMED)
+            return ir.Index.of(ir.Lookup(stored, length))
+        wide, box = index.map(self._spread), (len(self._extent), *shape)
+        touched = reach(wide, box)
+        if (
+            (touched[0] >= 0 and touched[-1] < length)
+            if touched
+            else (self._guard is None and not self._has_checks)
+        ):
+            return wide
+        moving = reach(
+            wide.map(lambda atom: ir.Index() if isinstance(atom, ir.Var) else ir.Index.of(atom)), box
+        )
+        if stores and (moving is None or moving[-1] - moving[0] >= length):
+            raise _Serial
+        return ir.Index.of(ir.Wrap(wide, length)) if wide.terms else ir.Index(wide.offset % length)

@@ -1,0 +1,29 @@
+"""On CPU threads, update a small array from its own neighbours by way of a spare.
+
+A window in place needs a second loop to store the result, which takes a third of the time once the data is in
+cache. A spare saves that, and where the arrays fit in cache its memory is no loss. It starts as a copy.
+"""
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.passes.axis_order import order_axes
+from stencil_nb.compile.passes.lowering.boundary_copies import leaves_steady_edges, writers_of
+from stencil_nb.compile.passes.lowering.double_buffering import Spare, pays_to_swap, use_two_buffers
+from stencil_nb.compile.passes.lowering.rejoin import rejoin_updates
+from stencil_nb.compile.passes.self_overlap import separate_self_overlap
+
+
+def give_spares(program: ir.Program) -> tuple[ir.Program, dict[ir.Buffer, ir.Buffer]]:
+    """The program, and the spare of each array that has one."""
+    inputs = [symbol for symbol in program.inputs if isinstance(symbol, ir.Buffer)]
+    dense = {b for b in inputs if b.strides == b.packed_strides} - program.shared
+    joined = rejoin_updates(program)
+    swapped = use_two_buffers(joined, dense, {b for b in dense if _has_changing_edges(b, joined.body)})
+    written = (symbol for statement in walk.statements(swapped.body) for symbol in walk.writes(statement))
+    spares: dict[ir.Buffer, ir.Buffer] = {spare.home: spare for spare in written if isinstance(spare, Spare)}
+    return (separate_self_overlap(order_axes(swapped)), spares) if spares else (program, {})
+
+
+def _has_changing_edges(buffer: ir.Buffer, block: ir.Block) -> bool:
+    updates = [s for s in writers_of(buffer, block) if isinstance(s, ir.Assign) and pays_to_swap(s)]
+    return len(updates) != 1 or not leaves_steady_edges(updates[0], block)

@@ -1,0 +1,144 @@
+"""Take a loop's trips in pairs, so that the field between the two is a temporary and can be folded.
+
+An update in place then needs no second loop to store its result: it goes from the array to a window, and back
+on the next trip. Two arrays that swap names touch only one of their memories. The pairs *leap* ahead at the
+top of a trip, and always leave that trip to run as it was written, which brings all that the user can see up
+to date.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.passes.axis_order import order_axes
+from stencil_nb.compile.passes.lowering.boundary_copies import leaves_steady_edges, writers_of
+from stencil_nb.compile.passes.lowering.double_buffering import edge_copies, pays_to_swap, plain_slices
+from stencil_nb.compile.passes.lowering.rejoin import rejoin_updates
+from stencil_nb.compile.passes.self_overlap import separate_self_overlap
+
+_MOST_STATEMENTS = 8
+"""Three times as many have to be compiled."""
+
+
+@dataclass(frozen=True)
+class Leap(ir.Loop):
+    """Zero trips or more, each worth two of the loop that it stands in. It shares that loop's counter."""
+
+    between: tuple[ir.Buffer, ...] = ()
+    """The fields between the two. It is worth nothing unless they are folded."""
+
+
+def leap_for(loop: ir.Loop, program: ir.Program) -> Leap | None:
+    is_straight = all(isinstance(s, ir.Allocate | ir.Assign | ir.Let) for s in loop.body)
+    if loop.proceed or not loop.stop or not is_straight or (loop.refresh and loop.refresh.trips == 1):
+        return None
+    unread = walk.allocated(loop.body).difference(walk.readers(program.body))
+    needed = tuple(s for s in loop.body if unread.isdisjoint(walk.writes(s)))
+    body = rejoin_updates(ir.Program((), needed, tuple(carry.following for carry in loop.carries))).body
+    arrays = [statement for statement in body if isinstance(statement, ir.Assign)]
+    updates, swapped = _updates(loop, body), _swapped(loop, body)
+    # The trip that follows the pairs also has the statements that only the user reads.
+    if (
+        _swapped(loop, loop.body) is None
+        or swapped is None
+        or not (updates or swapped)
+        or len(arrays) > _MOST_STATEMENTS
+        or (swapped and loop.refresh and swapped[1] in loop.refresh.buffers)  # Pairs leave that one stale.
+    ):
+        return None
+
+    fields = [*updates, *swapped[1:]]
+    between = {
+        field: ir.Buffer(f"{field.name}_between", field.dtype, field.shape, field.packed_strides)
+        for field in fields
+    }
+    result: list[ir.Statement] = [*map(ir.Allocate, between.values())]
+    names: dict[ir.Symbol, ir.Symbol] = {}
+    if swapped:
+        newer = swapped[1]
+        names[newer] = between[newer]
+        first = next(s for s in arrays if s.target.buffer is newer)
+        result += edge_copies(first, between[newer])
+    result += _trip(body, names, {id(s): (between[field], True) for field, s in updates.items()})
+
+    names |= {c.symbol: names.get(c.following, c.following) for c in loop.carries}
+    names[loop.counter] = second = ir.Var(loop.counter.name, ir.INT)
+    result.append(ir.Let(second, ir.Op("add", (loop.counter, ir.Const(loop.step, ir.INT)), ir.INT)))
+    result += _trip(
+        body, names, {id(s): (field, not leaves_steady_edges(s, body)) for field, s in updates.items()}
+    )
+
+    scalars = [carry for carry in loop.carries if isinstance(carry.symbol, ir.Var)]
+    carries = tuple(ir.Carry(c.symbol, c.symbol, names.get(c.following, c.following)) for c in scalars)
+    pair = separate_self_overlap(order_axes(ir.Program((), tuple(result), ()))).body
+    trips = max(loop.expected_trips - 1, 2) // 2
+    return Leap(
+        loop.counter,
+        loop.counter,
+        loop.stop,
+        2 * loop.step,
+        carries,
+        pair,
+        None,
+        loop.span,
+        trips,
+        refresh=loop.refresh,
+        between=tuple(between.values()),
+    )
+
+
+def _updates(loop: ir.Loop, body: ir.Block) -> dict[ir.Buffer, ir.Assign]:
+    """The arrays that outlive a trip under one name, and that it updates from their own neighbours once."""
+    renamed = walk.allocated(body) | {carry.symbol for carry in loop.carries}
+    found = [
+        s for s in body if isinstance(s, ir.Assign) and pays_to_swap(s) and s.target.buffer not in renamed
+    ]
+    fields = [update.target.buffer for update in found]
+    return {field: update for field, update in zip(fields, found, strict=True) if fields.count(field) == 1}
+
+
+def _swapped(loop: ir.Loop, body: ir.Block) -> tuple[ir.Buffer, ...] | None:
+    """Two arrays that swap: one that a trip only reads, and one that it overwrites. None for other moves."""
+    moves = {c.symbol: c.following for c in loop.carries if isinstance(c.symbol, ir.Buffer)}
+    if not moves:
+        return ()
+    written = [buffer for buffer in moves if writers_of(buffer, body)]
+    if len(moves) != 2 or len(written) != 1 or list(moves.values()) != [*reversed(moves)]:
+        return None
+    (newer,) = written
+    first = next(s for s in body if newer in (*walk.reads(s), *walk.writes(s)))
+    if not isinstance(first, ir.Assign) or newer in walk.reads(first) or not plain_slices(first):
+        return None
+    is_most = 2 * math.prod(first.shape) > newer.size
+    return (
+        (next(b for b in moves if b is not newer), newer)
+        if is_most and leaves_steady_edges(first, body)
+        else None
+    )
+
+
+def _trip(
+    body: ir.Block, names: dict[ir.Symbol, ir.Symbol], diverted: dict[int, tuple[ir.Buffer, bool]]
+) -> Iterator[ir.Statement]:
+    """A copy of the body, with new names for all that it makes, which are added to `names`.
+
+    `diverted` says, for the identity of each update, where it writes, and whether the edges go there too.
+    """
+    for statement in body:
+        match statement:
+            case ir.Allocate(buffer):
+                names[buffer] = fresh = ir.Buffer(buffer.name, *buffer.layout)
+                yield ir.Allocate(fresh)
+            case ir.Let(variable, value, spans):
+                is_tally, renamed = variable in walk.symbols(value), walk.rename(value, names)
+                names[variable] = name = variable if is_tally else ir.Var(variable.name, variable.dtype)
+                yield ir.Let(name, renamed, spans)
+            case ir.Assign(target, value):
+                copy = replace(statement, target=walk.rename(target, names), value=walk.rename(value, names))
+                if id(statement) in diverted:
+                    names[target.buffer], with_edges = destination = diverted[id(statement)]
+                    yield from edge_copies(copy, destination[0]) if with_edges else ()
+                    copy = replace(copy, target=replace(copy.target, buffer=destination[0]))
+                yield copy

@@ -1,0 +1,1 @@
+"""Fusion, storage folding and temporal blocking for CPU threads."""

@@ -1,0 +1,1 @@
+"""Which statements share a GPU kernel."""

@@ -1,0 +1,1 @@
+"""Run a cell on a thread of its own, for the panel."""

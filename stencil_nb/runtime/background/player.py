@@ -1,0 +1,157 @@
+"""Run a cell on a thread of its own, on a private copy of its variables, and steer it between two steps."""
+
+import collections
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from stencil_nb.runtime.cell import run_cell
+from stencil_nb.runtime.session.observer import Progress
+from stencil_nb.runtime.session.report import Report
+from stencil_nb.runtime.session.session import Session
+from stencil_nb.runtime.session.targets import Options
+from stencil_nb.runtime.snapshots.private_copy import PrivateCopy
+
+FRAME_SECONDS = 0.08
+_PATIENCE_SECONDS = 5.0
+
+
+class _Stopped(BaseException):
+    pass
+
+
+class Audience(Protocol):
+    """It is called on the player's thread."""
+
+    interval: float
+
+    def watch(self, progress: Progress) -> None: ...
+
+    def warn(self, error: Exception) -> None:
+        """Something that was asked for has failed."""
+
+    def rest(self, report: Report, has_ended: bool, error: BaseException | None) -> None:
+        """The run has paused or ended, and the private copy is up to date."""
+
+
+class Player:
+    """It starts paused, at the first step of the first loop. Any thread may call it."""
+
+    reads_variables = True
+
+    def __init__(
+        self, source: str, filename: str, flags: int, state: PrivateCopy, options: Options, audience: Audience
+    ) -> None:
+        self.state, self.options, self._audience = state, options, audience
+        self._source, self.filename, self._flags = source, filename, flags
+        self.is_playing = False
+        self.steps_per_frame: int | None = None
+        """Without it, frames come by the clock and the run goes at full speed."""
+        self._orders: collections.deque[Callable[[Progress | None], None]] = collections.deque()
+        self._changed = threading.Condition()
+        self._steps_asked, self._is_closed, self._is_reset = 0, False, False
+        self._session: Session | None = None
+        self._last_frame = 0.0
+        self._thread = threading.Thread(target=self._serve, name="stencil_nb panel", daemon=True)
+
+    @property
+    def interval(self) -> float:
+        return self._audience.interval
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def _tell(self, **changes: Any) -> None:
+        with self._changed:
+            vars(self).update(changes)
+            self._changed.notify_all()
+        if self._session:
+            self._session.look_now()
+
+    def play(self) -> None:
+        self._tell(is_playing=True)
+
+    def pause(self) -> None:
+        self._tell(is_playing=False)
+
+    def step(self) -> None:
+        self._tell(is_playing=False, _steps_asked=self._steps_asked + 1)
+
+    def reset(self) -> None:
+        self._tell(is_playing=False, _is_reset=True, _steps_asked=0)
+        self._cancel()
+
+    def between_steps(self, order: Callable[[Progress | None], None]) -> None:
+        """Have it done on the player's thread, with the arrays on the host. It gets None after the end."""
+        self._orders.append(order)
+        self._tell()
+
+    def close(self) -> None:
+        self._tell(_is_closed=True)
+        self._cancel()
+        if self._thread.is_alive():
+            self._thread.join(_PATIENCE_SECONDS)
+
+    def _cancel(self) -> None:
+        if self._session:
+            self._session.interrupts.cancel(_Stopped)
+
+    def _serve(self) -> None:
+        while not self._is_closed:
+            session = self._session = Session(self.options, self, steered=True)
+            error = None
+            try:
+                run_cell(session, self._source, self.state.namespace, self.filename, future_flags=self._flags)
+            except BaseException as raised:
+                error = raised
+            self._session, self.is_playing = None, False
+            if not (self._is_closed or self._is_reset):
+                self._attempt(self._audience.rest, session.report, True, error)
+            while not (self._is_closed or self._is_reset):
+                self._obey(None)
+                with self._changed:
+                    self._changed.wait_for(lambda: self._orders or self._is_closed or self._is_reset)
+            self._is_reset = False
+            if not self._is_closed:
+                self._attempt(self.state.reset)
+
+    def _attempt(self, action: Callable[..., None], *args: Any) -> None:
+        try:
+            action(*args)
+        except Exception as error:  # The thread has to go on answering.
+            self._audience.warn(error)
+
+    def _obey(self, progress: Progress | None) -> None:
+        while self._orders:
+            self._attempt(self._orders.popleft(), progress)
+
+    def __call__(self, progress: Progress) -> None:
+        session = self._session
+        assert session is not None
+        self._audience.watch(progress)
+        has_rested = False
+        while True:
+            if self._is_closed or self._is_reset:
+                raise _Stopped
+            if self._orders or not self.is_playing:
+                session.mirrors.release()
+                self._obey(progress)
+            if progress.is_last:
+                return
+            with self._changed:
+                if self._steps_asked:
+                    self._steps_asked, session.most_trips = self._steps_asked - 1, 1
+                    break
+                early = self._last_frame + FRAME_SECONDS - time.monotonic() if self.steps_per_frame else 0
+                if self.is_playing and early <= 0:
+                    session.most_trips = self.steps_per_frame
+                    break
+                if self.is_playing or has_rested:
+                    if not (self._orders or self._is_closed or self._is_reset):
+                        self._changed.wait(early if self.is_playing else None)
+                    continue
+            self._audience.rest(session.report, False, None)
+            has_rested = True
+        self._last_frame = time.monotonic()
+        session.switch(self.options)

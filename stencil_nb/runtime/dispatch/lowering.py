@@ -1,0 +1,169 @@
+"""A capture after the passes, with what the host has to know to run it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from stencil_nb.compile.backends import Executable
+from stencil_nb.compile.capture.region import Capture
+from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.float_errors import FloatError
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.cost import block_work, is_rounded_differently
+from stencil_nb.compile.ir.footprint import Footprint
+from stencil_nb.compile.ir.hazards import Hazards
+from stencil_nb.compile.ir.nodes import Block, Buffer, Loop, Op, Program, Symbol, Var
+from stencil_nb.compile.passes import optimise
+from stencil_nb.compile.passes.error_signs import (
+    check_integers,
+    keep_unused_work,
+    tally_integer_errors,
+    unused_work,
+)
+from stencil_nb.compile.passes.hoist_checks import split_rehearsal, without_data
+from stencil_nb.compile.passes.traffic import Traffic, count_traffic
+from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.runtime.dispatch.rank_agreement import Outline
+from stencil_nb.runtime.dispatch.rollback import at_risk
+from stencil_nb.runtime.session import auto_policy
+from stencil_nb.runtime.session.float_warnings import Account
+from stencil_nb.runtime.session.listings import listing
+
+_LEAST_WORK = 200
+_LONG_LOOP = 2 * 10**9
+"""In additions: some tenths of a second."""
+
+
+@dataclass(frozen=True)
+class Build:
+    main: Executable
+    rehearsal: Executable | None
+
+
+def _step(program: Program) -> Block:
+    return program.loop.body if program.loop else program.body
+
+
+@dataclass(eq=False)
+class Lowered:
+    """A capture that holds array work, after the passes."""
+
+    capture: Capture
+    program: Program
+    rehearsal: Program | None
+    traffic: Traffic
+    integer_errors: dict[FloatError, Var]
+    """The outputs that count what NumPy warns of in integers."""
+    builds: dict[Hashable, Build] = field(default_factory=dict)
+    account: Account = field(default_factory=Account)
+    """For the calls of compiled functions."""
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return Footprint(self.program)
+
+    @cached_property
+    def written_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.footprint.stores)
+
+    @cached_property
+    def made_bytes(self) -> int:
+        """Of the new arrays that outlast a trip."""
+        lasting = {*self.program.outputs, *walk.moved_symbols(self.program.body)}
+        return sum(buffer.nbytes for buffer in walk.allocated(self.program.body) & lasting)
+
+    @cached_property
+    def at_risk(self) -> list[Buffer] | None:
+        """Where checks depend on data: the inputs that a failure may spoil."""
+        written = at_risk(self.program)
+        return None if written is None else [b for b in self.footprint.stores if b in written]
+
+    @cached_property
+    def hazards(self) -> Hazards:
+        return Hazards(self.capture.program, self.program, self.capture.numpy_scalars, self.capture.has_masks)
+
+    @cached_property
+    def exhaustive(self) -> Lowered:
+        """The form that also does the work whose results nothing uses."""
+        lowered = lower(self.capture, keeps_unused_work=True)
+        return lowered if isinstance(lowered, Lowered) else self
+
+    @cached_property
+    def may_hide_errors(self) -> bool:
+        """Whether the results can be finite although an operation's was not."""
+        made = walk.allocated(self.capture.program.body)
+        return self.hazards.absorbs or not made.isdisjoint(unused_work(self.capture.program))
+
+    @cached_property
+    def trip_work(self) -> int:
+        return _LEAST_WORK + block_work(_step(self.program))
+
+    @cached_property
+    def numpy_seconds(self) -> float:
+        return auto_policy.numpy_seconds(_step(self.capture.program))
+
+    @cached_property
+    def _inner_loops(self) -> list[Loop]:
+        return [
+            statement for statement in walk.statements(_step(self.program)) if isinstance(statement, Loop)
+        ]
+
+    @cached_property
+    def has_open_ended_loop(self) -> bool:
+        """Inside a trip."""
+        return any(loop.proceed for loop in self._inner_loops)
+
+    @cached_property
+    def has_long_steps(self) -> bool:
+        """Whether a loop inside a trip may keep the host waiting."""
+        return bool(self.program.loop) and any(
+            loop.stop is None or block_work((loop,)) > _LONG_LOOP for loop in self._inner_loops
+        )
+
+    def inexact_types(self, has_exact_arithmetic: bool = True) -> frozenset[np.dtype]:
+        """Those of its sums, and of the operations that may be rounded otherwise than NumPy's."""
+        operands = (e for statement in walk.statements(self.program.body) for e in walk.operands(statement))
+        return self.capture.sums | {
+            e.dtype
+            for e in walk.subexpressions(*operands)
+            if isinstance(e, Op) and (is_rounded_differently(e) or not has_exact_arithmetic)
+        }
+
+    @cached_property
+    def is_exact(self) -> bool:
+        return not self.inexact_types()
+
+    @cached_property
+    def from_cupy_arrays(self) -> set[Symbol]:
+        """The scalars that are computed from CuPy's arrays. CuPy makes those arrays with no axes."""
+        found: set[Symbol] = set()
+        if self.program.on_device:
+            without_data(self.capture.program.body, found)
+        return found
+
+    @cached_property
+    def outline(self) -> Outline:
+        return Outline(self.capture, self.program)
+
+    def lister(self, wishes: Wishes) -> Callable[[str], str]:
+        return lambda target: listing(self.program, target, wishes)
+
+
+def lower(capture: Capture, keeps_unused_work: bool = False) -> Lowered | Decline | int:
+    """A number says that only that many statements can be compiled together."""
+    program, rehearsal = split_rehearsal(capture.program)
+    program = keep_unused_work(program) if keeps_unused_work else program
+    program = check_integers(program, capture.numpy_scalars)
+    try:
+        program, integer_errors = tally_integer_errors(optimise(program))
+    except Decline as decline:
+        return 1 if capture.count > 1 else decline.with_traceback(None)
+    program, traffic = count_traffic(program)
+    for statement in walk.statements(program.body):
+        if isinstance(statement, Loop) and statement.counter in capture.tried_loops:
+            return capture.tried_loops[statement.counter]
+    return Lowered(capture, program, rehearsal, traffic, integer_errors)

@@ -1,0 +1,1 @@
+"""The callbacks that instrumented code makes while Python runs it."""

@@ -1,0 +1,1 @@
+"""Start compiled code, advance it in batches, and bind what it leaves."""

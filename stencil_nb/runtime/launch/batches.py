@@ -1,0 +1,181 @@
+"""Advance a launch by one batch of trips, behind a checkpoint where Python may have to take one over."""
+
+import contextlib
+import time
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.backends import Launch, Request
+from stencil_nb.compile.errors import Span, TargetError
+from stencil_nb.compile.float_errors import NO_ERROR, Census, FinitenessWatch, FloatError, census_of
+from stencil_nb.compile.ir.nodes import Buffer, Var
+from stencil_nb.runtime.dispatch.rollback import Rollback, written_parts
+from stencil_nb.runtime.dispatch.sites import Ready
+from stencil_nb.runtime.session.float_warnings import Watch
+from stencil_nb.runtime.session.session import Session
+
+_SLOWER_IN_NUMPY = 4
+"""At least, for a trip whose length only the data tell."""
+
+
+class Batches:
+    def __init__(self, session: Session, ready: Ready, launch: Launch) -> None:
+        self._ready, self._lowered, self._launch = ready, ready.lowered, launch
+        self._rollback = Rollback(launch, not ready.lowered.program.spread)
+        self._watch = _watch_for(session, ready)
+        self._has_begun, self._is_in_place = False, ready.build.main.device is None
+        self._finiteness = FinitenessWatch()
+        self._signs = NO_ERROR
+        self._counted = dict.fromkeys(ready.lowered.integer_errors, 0)
+        self.failed = False
+        """Python has to run the next trip."""
+        self.is_suspect = False
+        """The next trip has to be replayed in NumPy, for the sake of its warnings."""
+        if self._watch:
+            self._look()
+        if self._watch and ready.host_errors:
+            if self._watch.state.can_raise or (self._watch.can_replay and not ready.lowered.program.spread):
+                self._stop_for(ready.host_errors)
+            else:
+                first = ready.region.statements[0]
+                self._watch.could_not_replay(ready.host_errors, Span(ready.region.filename, first.lineno))
+
+    def parts(self, buffers: Iterable[Buffer], counters: range) -> list[np.ndarray]:
+        """What these trips may write of the user's arrays."""
+        ready, footprint = self._ready, self._lowered.footprint
+        return [
+            part
+            for buffer in buffers
+            for part in written_parts(footprint, buffer, ready.arrays(buffer), counters, ready.is_contended)
+        ]
+
+    def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
+        """As `Launch.advance`, but after a bad batch it may return 0 and want to be called again."""
+        launch, watch, lowered = self._launch, self._watch, self._lowered
+        if self.failed or self.is_suspect:
+            return 0
+        is_repeatable = not (lowered.program.loop or lowered.footprint.stores)
+        covered = self._trips_to_cover(watch, counters) if watch and not is_repeatable else 0
+        self._signs = NO_ERROR
+        if lowered.at_risk is not None or (covered and (launch.stored or not self._has_begun)):
+            trips = self._behind_checkpoint(counters, covered, request)
+        else:
+            most = 1 if covered else self._uncovered_trips(len(counters))
+            trips = launch.advance(counters[:most], final or most < len(counters) or bool(covered), request)
+            self._signs = self._look() if watch else NO_ERROR
+        self._has_begun |= trips > 0
+        if watch and trips and is_repeatable and self._signs and (watch.can_replay or watch.state.can_raise):
+            trips *= not self._stop_for(self._signs)
+        if watch and trips:
+            watch.ran(trips, self._signs, self._total_census)
+        return trips
+
+    def _behind_checkpoint(self, counters: range, covered: int, request: Callable[[], Request]) -> int:
+        rollback, watch, lowered = self._rollback, self._watch, self._lowered
+        spacing = covered if lowered.at_risk is None else rollback.spacing
+        counters = counters[: rollback.clear_ahead or spacing]
+        buffers = lowered.footprint.stores if covered else lowered.at_risk or ()
+        start = time.perf_counter()
+
+        def is_suspect(trips: int) -> bool:
+            if not watch:
+                return False
+            self._signs = self._look()
+            if self._signs and lowered.has_open_ended_loop:
+                seconds = _SLOWER_IN_NUMPY * (time.perf_counter() - start) / max(trips, 1)
+                watch.numpy_seconds = max(watch.numpy_seconds, seconds)
+            may_replay = watch.state.can_raise or (covered and watch.can_replay)
+            return bool(self._signs and may_replay and watch.wants_replay(self._signs))
+
+        try:
+            parts = self.parts(buffers, counters) if self._is_in_place else []
+            trips = rollback.advance(counters, request, parts, is_suspect)
+        except MemoryError as shortage:
+            if lowered.at_risk is None and watch and not watch.state.can_raise:
+                watch.can_go_back, rollback.clear_ahead = False, None
+                return self.advance(counters, True, request)
+            if isinstance(shortage, TargetError):
+                raise
+            self.failed = True  # Python needs no copies to go on.
+            return 0
+        if rollback.is_at_bad_trip and not self._stop_for(self._signs):
+            self.failed = True
+        elif watch and not trips:
+            self._look()
+        return trips
+
+    @property
+    def _checkpoint_bytes(self) -> int:
+        return self._lowered.written_bytes + self._lowered.made_bytes * self._has_begun
+
+    def _trips_to_cover(self, watch: Watch, counters: range) -> int:
+        loop = self._lowered.program.loop
+        if watch.can_go_back and self._rollback.clear_ahead:
+            return self._rollback.clear_ahead
+        if loop and self._lowered.at_risk is not None and (watch.can_go_back or watch.state.can_raise):
+            return self._rollback.spacing
+        planned = 0 if loop and loop.proceed else len(counters)
+        return watch.trips_to_cover(self._checkpoint_bytes, planned)
+
+    def _uncovered_trips(self, trips: int) -> int:
+        """A loop of unknown length pauses once it has run long enough to afford a checkpoint."""
+        loop, watch = self._lowered.program.loop, self._watch
+        return watch.batch(self._checkpoint_bytes) if watch and loop and loop.proceed else trips
+
+    def _stop_for(self, signs: FloatError) -> bool:
+        """Leave the next trip to NumPy if these signs call for it."""
+        watch = self._watch
+        if not (signs and watch and watch.wants_replay(signs)):
+            return False
+        if watch.state.can_raise:
+            self.failed = True
+        else:
+            self.is_suspect = watch.account.is_suspect = True
+            watch.replaying(signs)
+        return True
+
+    def _look(self) -> FloatError:
+        signs = self._launch.float_errors()
+        for kind, tally in self._lowered.integer_errors.items():
+            before, self._counted[kind] = self._counted[kind], self._launch.scalar(tally)
+            signs |= kind if self._counted[kind] > before else NO_ERROR
+        muted = self._watch.account.muted if self._watch else NO_ERROR
+        if muted and self._is_in_place and FloatError.NOT_FINITE not in muted:
+            # A flag that is raised in every trip would hide a new error.
+            signs |= self._finiteness.errors(self._census(self._lowered.footprint.stores))
+        return signs
+
+    def _census(self, inputs: Iterable[Buffer]) -> dict[Hashable, Census]:
+        """Of these inputs and of the outputs. On ranks only the scalars are at hand."""
+        launch, held = self._launch, dict[Hashable, Any]()
+        for symbol in self._lowered.program.outputs:
+            if isinstance(symbol, Var):
+                held[symbol] = launch.scalar(symbol)
+            elif launch.stored and self._is_in_place:
+                with contextlib.suppress(KeyError):  # No branch has given it an array.
+                    held[id(launch.array(symbol))] = launch.array(symbol)
+        if self._is_in_place:
+            held |= {id(array): array for buffer in inputs for array in self._ready.arrays(buffer)}
+        return {key: census_of(values) for key, values in held.items()}
+
+    def _total_census(self) -> Census:
+        return Census(*map(sum, zip(*self._census(self._lowered.capture.arrays).values(), strict=True)))
+
+
+def _watch_for(session: Session, ready: Ready) -> Watch | None:
+    """`check` runs every trip in NumPy anyway."""
+    lowered, state = ready.lowered, ready.error_state
+    if not state.watched or session.options.check or not (lowered.hazards.can_warn or ready.host_errors):
+        return None
+    return Watch(
+        state,
+        lowered.hazards,
+        session.account_of(lowered),
+        session.unsaid,
+        ready.values[0],
+        lowered.trip_work,
+        lowered.numpy_seconds,
+        can_go_back=not (ready.is_contended or lowered.program.spread),
+    )

@@ -1,0 +1,82 @@
+"""Run a region's own statements in Python, apart from the code around them."""
+
+import ast
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stencil_nb.compile.capture.region import Region
+from stencil_nb.compile.capture.state.environment import MISSING, fetch
+from stencil_nb.compile.capture.state.scopes import BROKE, CONTINUED, RETURNED
+from stencil_nb.runtime.rewrite.functions import compile_quietly, inner_code
+from stencil_nb.runtime.rewrite.templates import copy_tree, fill, private
+
+_TEMPLATE = """
+def outer(CELLS):
+    def replay(item, end):
+        DECLARATIONS
+        jump = CONTINUED
+        for TARGET in (item,):
+            BODY
+            jump = None
+        else:
+            return end(jump, True if TEST else False)
+        return end(BROKE, False)
+"""
+_UNUSED = private("unused")
+
+
+@dataclass(frozen=True)
+class Ending:
+    jump: str | None
+    goes_on: bool
+    value: Any = None
+
+
+class _WithoutAnnotations(ast.NodeTransformer):
+    """An annotated name cannot be declared `nonlocal`."""
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
+        return ast.copy_location(ast.Assign([node.target], node.value) if node.value else ast.Pass(), node)
+
+
+def replay(region: Region, count: int, roots: Sequence[Any], item: int) -> Ending:
+    """The first `count` statements or, of a loop, the trip for `item` and then its test."""
+    namespace, local = roots[:2]
+    first = region.statements[0]
+    loop = first if region.is_loop and isinstance(first, ast.For | ast.While) else None
+    body = loop.body if loop else list(region.statements[:count])
+    body = [_WithoutAnnotations().visit(statement) for statement in copy_tree(body)]
+    unused = ast.copy_location(ast.Name(_UNUSED, ast.Store()), first)
+    target = loop.target if isinstance(loop, ast.For) else unused
+    test = loop.test if isinstance(loop, ast.While) else ast.copy_location(ast.Constant(True), first)
+    names = [node for part in (*body, target, test) for node in ast.walk(part) if isinstance(node, ast.Name)]
+    stored = {name.id for name in names if isinstance(name.ctx, ast.Store)} - {_UNUSED}
+    if region.cell_names is not None:
+        cells = dict(zip(region.cell_names, local, strict=True))
+    else:
+        cells = {} if local is None else {name: types.CellType() for name in stored}
+        cells |= {name.id: types.CellType(local[name.id]) for name in names if name.id in (local or ())}
+    declared = {ast.Nonlocal: stored & cells.keys(), ast.Global: stored - cells.keys()}
+    declarations = [ast.copy_location(kind(list(found)), first) for kind, found in declared.items() if found]
+    tree = fill(
+        _TEMPLATE,
+        first,
+        CELLS=list(cells),
+        DECLARATIONS=declarations,
+        TARGET=target,
+        BODY=body,
+        TEST=test,
+        CONTINUED=CONTINUED,
+        BROKE=BROKE,
+    )
+    code = inner_code(inner_code(compile_quietly(tree, region.filename, 0)))
+    result = types.FunctionType(code, namespace, closure=tuple(cells[name] for name in code.co_freevars))(
+        item, Ending
+    )
+    if region.cell_names is None and local is not None:
+        local.update({name: value for name in stored if (value := fetch(cells[name], None)) is not MISSING})
+    if not isinstance(result, Ending):
+        return Ending(RETURNED, False, result)
+    return Ending(None, result.goes_on) if loop and result.jump == CONTINUED else result

@@ -1,0 +1,239 @@
+"""Start compiled code, and turn what it leaves into the user's variables."""
+
+import contextlib
+import sys
+import time
+import types
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.backends import Executable, Launch, Request
+from stencil_nb.compile.backends.mirrors import Placement
+from stencil_nb.compile.capture.state.environment import Place, fetch, store
+from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.scopes import FLAGS, RESULT
+from stencil_nb.compile.capture.state.values import (
+    Array,
+    Items,
+    Kept,
+    Method,
+    Native,
+    Ragged,
+    Value,
+    tier_type,
+)
+from stencil_nb.compile.ir.nodes import Buffer
+from stencil_nb.runtime.dispatch.sites import Ready
+from stencil_nb.runtime.launch.batches import Batches
+from stencil_nb.runtime.launch.replay import Ending, replay
+from stencil_nb.runtime.session.session import Session
+
+Flow = tuple[str | None, Any]
+"""Which of `break`, `continue` and `return` left the region, and the returned value."""
+_STOPPED_INSIDE = "Stopped inside a step: arrays are partly updated, and names are as at its start."
+
+
+class Running:
+    """One launch of a region. Making it allocates, and changes nothing."""
+
+    def __init__(self, session: Session, ready: Ready) -> None:
+        self._session, self.ready = session, ready
+        self._capture = ready.lowered.capture
+        self._tallied, self.started = 0, time.perf_counter()
+        self._bound: dict[tuple[int, Any], Any] = {}
+        """What `commit` has stored, by the identity of its holder and its key."""
+        if ready.is_contended:
+            session.mirrors.release()
+        session.mirrors.is_contended = ready.is_contended
+        self.launch = self._start(ready.build.main, self._capture.arrays)
+        self.batches = Batches(session, ready, self.launch)
+
+    @property
+    def failed(self) -> bool:
+        """Python has to run the next trip."""
+        return self.batches.failed
+
+    def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
+        before = self.launch.device_seconds
+        trips = self.batches.advance(counters, final, request)
+        self._session.report.device_seconds += self.launch.device_seconds - before
+        if trips:
+            self._account(trips)
+        return trips
+
+    def binds(self, names: set[str] | None) -> bool:
+        """Whether `commit` sets any of these names. None stands for all."""
+        return names is None or any(place.key in names for place in self._capture.bindings)
+
+    def rehearsal(self) -> Launch | None:
+        return self._start(self.ready.build.rehearsal, {}) if self.ready.build.rehearsal else None
+
+    def _start(self, executable: Executable, buffers: Mapping[Buffer, tuple[int, int]]) -> Launch:
+        values = self.ready.values
+        scalars = {variable: values[entry] for variable, entry in self._capture.parameters.items()}
+        arrays = {
+            buffer: Placement([values[entry] for entry in self._capture.members[buffer]], distance)
+            for buffer, (_, distance) in buffers.items()
+        }
+        return executable.start(scalars, arrays, self._session.mirrors)
+
+    def _list_in_report(self) -> None:
+        session, report, lowered = self._session, self._session.report, self.ready.lowered
+        loop, main = lowered.program.loop, self.ready.build.main
+        if session.is_new(lowered):
+            report._sources.append(lowered.lister(session.options.wishes))
+            if loop and not self._is_in_a_python_trip:
+                report._traffic = lowered.traffic.description
+            report.threads = max(report.threads, main.threads)
+            report._device = main.device
+        if session.is_new((lowered, main.revision)):
+            for summary in main.kernels:
+                session.list_kernel(summary, loop is not None)
+        session.array_work += 1
+        session.launches += 1
+
+    @property
+    def _is_in_a_python_trip(self) -> bool:
+        return self._session.outermost is not None and self._session.interrupts.mid_step
+
+    def _account(self, trips: int) -> None:
+        report, lowered, outer = self._session.report, self.ready.lowered, self._session.outermost
+        loop = lowered.program.loop
+        self._list_in_report()
+        tallied = sum(self.launch.scalar(tally) * worth for tally, worth in lowered.traffic.per_tally.items())
+        moved = trips * lowered.traffic.per_step + tallied - self._tallied
+        if outer and self._is_in_a_python_trip:
+            outer.meter.compiled[loop.span if loop else None] += moved
+        else:
+            report.effective_bytes += moved
+        self._tallied = tallied
+
+    def run_once(self) -> Flow | None:
+        """None if a check failed, in which case nothing has changed."""
+        session, interrupts = self._session, self._session.interrupts
+        with self.shield():
+            flow = self.commit() if self.advance(range(1), True, interrupts.request) else None
+        self.raise_if_stopped()
+        if self.batches.is_suspect:
+            ending = self.replay()
+            flow = ending.jump, ending.value
+        elif flow is None:  # Python is about to run it.
+            session.mirrors.release()
+        if not session.outermost:
+            session.unsaid.say()
+        interrupts.deliver()
+        return flow
+
+    def shield(self) -> contextlib.AbstractContextManager[None]:
+        """Around all that leaves the variables behind the arrays. Signal handlers wait for its end."""
+        session, ready = self._session, self.ready
+        may_abandon = not (ready.lowered.program.spread or session.options.has_remote_ranks)
+        before_handlers = session.mirrors.release if ready.is_contended or ready.bystanders.signals else None
+        return session.interrupts.shield(ready.bystanders.signals, may_abandon, before_handlers)
+
+    def raise_if_stopped(self) -> None:
+        launch = self.launch
+        if launch.abandoned or launch.interruption:
+            self._session.interrupts.pending = 0
+            error = launch.interruption or KeyboardInterrupt()
+            if launch.abandoned:
+                error.add_note(_STOPPED_INSIDE)
+            raise error
+
+    def replay(self, item: int = 0) -> Ending:
+        """Run the region, or the trip for `item`, in NumPy."""
+        self._session.mirrors.release()
+        self._list_in_report()
+        return replay(self.ready.region, self._capture.count, self.ready.values, item)
+
+    def changed_by_others(self) -> set[tuple[int, Any]]:
+        """The variables, attributes and items that it read at its start, and that others have set."""
+        return {
+            (id(holder), key)
+            for (holder, key), then in self.ready.tape.steps_of(fetch, self.ready.values)
+            if _holds_another(holder, key, self._bound.get((id(holder), key), then))
+        }
+
+    def is_stale(self) -> bool:
+        """Whether another thread has changed something that the code took as given."""
+        return bool(self.changed_by_others()) or not self.ready.tape.still_holds(self.ready.values, fetch)
+
+    def commit(self, spared: Container[tuple[int, Any]] = ()) -> Flow:
+        """Bind the user's variables. After an abandoned trip, they are those of its start."""
+        made: dict[int, Any] = {}
+        shortage = None
+        bindings: dict[Place, Any] = (
+            self._capture.carried if self.launch.abandoned else self._capture.bindings
+        )
+        # A dict shows the order in which the run first set its keys.
+        times = {place: self.launch.scalar(time) for place, time in self._capture.set_at.items()}
+        for place, value in sorted(bindings.items(), key=lambda item: times.get(item[0], 0)):
+            if isinstance(value, Kept):
+                case = self.launch.scalar(value.tag)
+                if not case:
+                    continue
+                value = value.options[case - 1]
+            assert place.holder is not None
+            holder = self.ready.values[place.holder.entry]
+            if (id(holder), place.key) in spared:
+                continue
+            try:
+                bound = self._bound[id(holder), place.key] = self._object(value, made)
+                store(holder, place.key, bound)
+            except MemoryError as error:  # The other names still have to match the arrays.
+                shortage = error
+        if shortage:
+            raise shortage
+        flow = self._capture.flow
+        flag = next(
+            (flag for flag in FLAGS if not self.launch.abandoned and self._object(flow[flag], made)), None
+        )
+        return flag, self._object(flow[RESULT], made) if flag == FLAGS[-1] else None
+
+    def _object(self, value: Value, made: dict[int, Any]) -> Any:
+        """`made` gives one object to names that held one value."""
+        if isinstance(value, Known):
+            return self.ready.values[value.entry]
+        if id(value) not in made:
+            made[id(value)] = self._make(value, made)
+        return made[id(value)]
+
+    def _make(self, value: Value, made: dict[int, Any]) -> Any:
+        match value:
+            case Native(variable, kind):
+                if value.tier:
+                    kind = tier_type(value, self.launch.scalar(value.tier))
+                number = kind(self.launch.scalar(variable))
+                is_cupys = isinstance(number, np.generic) and variable in self.ready.lowered.from_cupy_arrays
+                return sys.modules["cupy"].asarray(number) if is_cupys else number
+            case Array(origin=Known() as known):
+                return self._object(known, made)
+            case Array(origin=(function, *arguments)) | Ragged(origin=(function, *arguments)):
+                objects = [self._object(argument, made) for argument in arguments]
+                if isinstance(value, Ragged):  # A mask is read to make it.
+                    self._session.mirrors.download(*_arrays_in(objects))
+                return function(*objects)
+            case Array():
+                return self.launch.array(value.buffer)
+            case Items(kind, parts):
+                items = [self._object(part, made) for part in parts]
+                return kind(items) if kind in (tuple, list, dict) else kind(*items)
+            case Method(owner, str(name)):
+                return getattr(self._object(owner, made), name)
+            case Method(owner, Known() as function):
+                return types.MethodType(self._object(function, made), self._object(owner, made))
+        raise AssertionError(value)
+
+
+def _holds_another(holder: Any, key: Any, value: Any) -> bool:
+    try:
+        return fetch(holder, key) is not value
+    except IndexError:  # A list has shrunk.
+        return True
+
+
+def _arrays_in(parts: Iterable[Any]) -> list[np.ndarray]:
+    flat = (item for part in parts for item in (part if type(part) is tuple else (part,)))
+    return [item for item in flat if isinstance(item, np.ndarray)]

@@ -1,0 +1,127 @@
+"""Run a compiled loop for as many trips as it can, with a pause wherever the host wants one."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from stencil_nb.compile.backends import Launch, Request
+from stencil_nb.runtime.dispatch import rank_agreement
+from stencil_nb.runtime.launch.start import Flow, Running
+from stencil_nb.runtime.session.session import Session
+
+_LOOK_SECONDS = 0.05
+"""Between two looks at what other threads have done, if a look is quick."""
+_COST_FACTOR = 50
+"""How much longer the loop runs between two looks, or two fresh starts, than one takes."""
+
+
+class _Neighbourhood:
+    """Tells when a loop has to start afresh, for the sake of other threads and processes."""
+
+    def __init__(self, session: Session, running: Running) -> None:
+        self._session, self._running = session, running
+        now, ready = time.perf_counter(), running.ready
+        self._next_look = math.inf if ready.lowered.program.spread else now + _LOOK_SECONDS
+        # Only at its end do others see the loop's variables, and does a device see their arrays.
+        is_awaited = ready.bystanders.has_threads or (ready.is_contended and ready.build.main.device)
+        period = max(2 * _LOOK_SECONDS, _COST_FACTOR / 5 * (now - running.started))
+        self._deadline = now + period if is_awaited and not ready.lowered.program.spread else math.inf
+        self._has_changed = False
+
+    def wants_a_fresh_start(self) -> bool:
+        now, running = time.perf_counter(), self._running
+        if now > self._next_look and not self._has_changed:
+            bystanders = self._session.bystanders(running.ready.lowered.program)
+            is_new = bystanders.has_threads and not running.ready.bystanders.has_threads
+            self._has_changed = is_new or running.is_stale()
+            self._next_look = now + max(_LOOK_SECONDS, _COST_FACTOR * (time.perf_counter() - now))
+        return self._has_changed or now > self._deadline
+
+    def set_by_others(self) -> set[tuple[int, Any]]:
+        may_have_been = self._has_changed or self._running.ready.bystanders.has_threads
+        return self._running.changed_by_others() if may_have_been else set()
+
+
+def run_trips(
+    session: Session,
+    running: Running,
+    numbers: range,
+    count: Callable[[int], None],
+    notify: Callable[[], None] | None,
+) -> Flow | None:
+    """`count` is told of finished trips, and `notify` of a due observer. None if no trip ran."""
+    launch, interrupts, observer = running.launch, session.interrupts, session.observer if notify else None
+    done, neighbourhood = 0, _Neighbourhood(session, running)
+
+    def request() -> Request:
+        if interrupts.is_due:
+            return interrupts.request()
+        is_wanted = (observer and session.observer_is_due()) or neighbourhood.wants_a_fresh_start()
+        return Request.PAUSE if is_wanted else Request.CONTINUE
+
+    def run(counters: range, final: bool) -> None:
+        nonlocal done
+        trips = running.advance(counters, final, request)
+        done += trips
+        count(trips)
+
+    def settle() -> Flow:
+        if not (launch.stored or launch.abandoned):
+            run(numbers[done:][:1], True)  # It stores the temporaries, which the user is about to see.
+        return running.commit(neighbourhood.set_by_others())
+
+    def is_over() -> bool:
+        is_pythons = running.failed or running.batches.is_suspect
+        return launch.ended or launch.abandoned or is_pythons or launch.interruption is not None
+
+    horizon = _Horizon(
+        numbers, running.rehearsal(), lambda: Request.ABANDON if interrupts.is_due else Request.PAUSE
+    )
+    with running.shield():
+        try:
+            while not is_over():
+                cleared, is_last = (range(0), True) if interrupts.is_due else horizon.clear(done)
+                if running.ready.lowered.program.spread:
+                    cleared, is_last = rank_agreement.fewest_trips(cleared, is_last, interrupts)
+                if not cleared:
+                    break
+                run(cleared, is_last)
+                if done and neighbourhood.wants_a_fresh_start():
+                    break
+                if observer and notify and session.observer_is_due() and not (is_over() or interrupts.is_due):
+                    if session.steered:
+                        break
+                    if observer.reads_variables and running.binds(session.watched):
+                        settle()
+                    notify()
+        finally:
+            flow = settle() if done or launch.abandoned else None
+    running.raise_if_stopped()
+    return flow
+
+
+class _Horizon:
+    """Which trips may run compiled, as far as the rehearsal has looked ahead."""
+
+    _FIRST_LOOK, _LONGEST_LOOK = 8, 1 << 20
+
+    def __init__(self, numbers: range, rehearsal: Launch | None, request: Callable[[], Request]) -> None:
+        self._numbers, self._rehearsal, self._request = numbers, rehearsal, request
+        self._end = len(numbers)
+        self._safe = 0 if rehearsal else self._end
+        self._look = self._FIRST_LOOK
+
+    def clear(self, done: int) -> tuple[range, bool]:
+        """The next trips, and whether they end the run. If not, two more are safe: stopping takes one."""
+        while self._rehearsal and self._safe < min(self._end, done + self._look // 2):
+            self._safe += self._rehearsal.advance(
+                self._numbers[self._safe :][: self._look], False, self._request
+            )
+            if self._rehearsal.interruption:
+                raise self._rehearsal.interruption
+            if self._rehearsal.ended or self._rehearsal.abandoned:
+                self._end = self._safe
+        self._look = min(self._look * 4, self._LONGEST_LOOK)
+        is_last = self._safe == self._end
+        return self._numbers[done : self._end if is_last else self._safe - 2], is_last

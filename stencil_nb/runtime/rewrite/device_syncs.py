@@ -1,0 +1,126 @@
+"""Rewrite statements for a target that keeps arrays on a device. `runtime/exposure.py` gives the rule.
+
+Each statement that Python runs either is known not to reach an array, or has `F.release()` before it.
+"""
+
+import ast
+from typing import Any
+
+from stencil_nb.runtime.dispatch.syntax import is_output
+from stencil_nb.runtime.rewrite.site_table import Script
+from stencil_nb.runtime.rewrite.statements import Rewriter
+from stencil_nb.runtime.rewrite.templates import changed, fill, fill_expression, map_children
+
+_RUNS_NOTHING_ITSELF = (ast.Global, ast.Nonlocal, ast.Pass, ast.Try, ast.TryStar)
+_GUARDED_ELSEWHERE = (ast.If, ast.For, ast.While)
+
+
+def _is_name(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name | ast.Constant)
+
+
+def _is_names(node: ast.expr) -> bool:
+    return _is_name(node) or (isinstance(node, ast.Tuple) and all(map(_is_name, node.elts)))
+
+
+def _is_bare_call(node: ast.expr | None) -> bool:
+    """A call whose callee and arguments take no computing, so that only the callee can reach an array."""
+    match node:
+        case ast.Call(ast.Name() | ast.Attribute(ast.Name()), args, keywords):
+            return all(map(_is_name, args)) and all(k.arg and _is_name(k.value) for k in keywords)
+    return False
+
+
+def _before_callee(call: Any) -> list[ast.stmt]:
+    callee = call.func
+    is_attribute = isinstance(callee, ast.Attribute)
+    return (
+        fill("F.getting(OWNER, NAME)", callee, OWNER=callee.value, NAME=callee.attr) if is_attribute else []
+    )
+
+
+class GuardingRewriter(Rewriter):
+    def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        return fill("try: BODY\nfinally: F.returning()", body[0], BODY=super().function_body(body))
+
+    def whole(self, node: ast.expr) -> ast.expr:
+        return fill_expression("F.exposed(E)", node, E=self._sealed(node, self.expression(node)))
+
+    def iterated(self, node: ast.For) -> ast.expr:
+        """The loop looks at what it is given."""
+        return self._sealed(node.iter, self.expression(node.iter))
+
+    def _sealed(self, node: ast.expr, in_parts: ast.expr, exact: bool = False) -> ast.expr:
+        if _is_name(node):
+            return node
+        number = self.site(fill("return E", node, E=node))
+        text = "F.take() if F.sealed(N, EXACT) else PLAIN if F.plain else PARTS"
+        return fill_expression(text, node, N=number, EXACT=exact, PLAIN=node, PARTS=in_parts)
+
+    def _printed(self, node: ast.expr) -> ast.expr:
+        """Formatting is left to Python, and each value in it is offered."""
+        match node:
+            case ast.Constant():
+                return node
+            case ast.JoinedStr() | ast.FormattedValue() | ast.Tuple() if not any(
+                isinstance(part, ast.Starred) for part in getattr(node, "elts", ())
+            ):
+                formatted: ast.expr = map_children(node, self._printed)
+                return formatted
+            case ast.BinOp(ast.Constant(str()), ast.Mod(), right):
+                return changed(node, right=self._printed(right))
+            case ast.Call(ast.Attribute(ast.Constant(str()), "format")):
+                return changed(map_children(node, self._printed), func=node.func)
+        sealed = self._sealed(node, self.watched(node, "exempted"), exact=True)
+        return fill_expression("F.exposed(E)", node, E=sealed)
+
+    def _statement(self, node: ast.stmt) -> list[ast.stmt]:
+        match node:
+            case ast.Expr(ast.Call(callee) as call) if is_output(node):
+                if isinstance(callee, ast.Attribute):
+                    callee = changed(
+                        callee, value=self._sealed(callee.value, self.watched(callee.value, "exempted"))
+                    )
+                arguments = map_children(changed(call, func=None), self._printed)
+                return [
+                    changed(
+                        node, value=changed(arguments, func=fill_expression("F.output(E)", callee, E=callee))
+                    )
+                ]
+            case ast.With():
+                rewritten: Any = super()._statement(node)[0]
+                body = fill("try: BODY\nfinally: F.release()", node, BODY=rewritten.body)
+                return [*fill("F.release()", node), changed(rewritten, body=body)]
+        is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        if (
+            is_docstring
+            or self._is_offered(node)
+            or isinstance(node, _RUNS_NOTHING_ITSELF + _GUARDED_ELSEWHERE)
+        ):
+            return super()._statement(node)
+        is_future = isinstance(node, ast.ImportFrom) and node.module == "__future__"
+        return fill("F.release()", node) * (not is_future) + super()._statement(node)
+
+    def _in_parts(self, node: ast.stmt) -> list[ast.stmt]:
+        match node:
+            case ast.Expr(value) | ast.Return(value) if _is_bare_call(value):
+                return [*_before_callee(value), changed(node, value=self._transparent(value))]
+            case ast.Assign([target], value) if _is_names(target) and _is_bare_call(value):
+                call = self._transparent(value)
+                return [
+                    *_before_callee(value),
+                    changed(
+                        node,
+                        value=call if _is_name(target) else fill_expression("F.unpacked(E)", value, E=call),
+                    ),
+                ]
+        return [*fill("F.release()", node), *super()._in_parts(node)]
+
+    def _transparent(self, call: Any) -> ast.expr:
+        rewritten = self.expression(call)
+        self.script.transparent.add(max(self.script.operations))
+        return rewritten
+
+
+def rewriter(script: Script, offers: bool, guards: bool) -> Rewriter:
+    return (GuardingRewriter if offers and guards else Rewriter)(script, offers)

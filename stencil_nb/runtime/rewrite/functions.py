@@ -1,0 +1,131 @@
+"""Open one of the user's functions: the same function, rewritten, with its own globals and closure.
+
+Its variables are made closure cells, which is how the frame reads and writes them.
+"""
+
+import ast
+import functools
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from stencil_nb.compile.capture.state import source
+from stencil_nb.compile.errors import Decline
+from stencil_nb.runtime.rewrite import device_syncs
+from stencil_nb.runtime.rewrite.site_table import Script
+from stencil_nb.runtime.rewrite.templates import copy_tree, fill, loads, private
+from stencil_nb.runtime.session.session import Session
+from stencil_nb.system.locks import one_at_a_time
+
+_ENTER = private("enter")
+_FUNCTION = """
+def outer(enter, FREE):
+    def inner():
+        BODY
+"""
+
+
+def opened(
+    function: types.FunctionType, session: Session, make_frame: Callable[..., object]
+) -> types.FunctionType | Decline:
+    inner: Any = source.unwrap(function)
+    # Watching their loops would cost more than their work on a small grid.
+    if session.idle and source.is_operator_file(inner.__code__.co_filename):
+        return plain_copy(inner)
+    try:
+        definition = source.definition(inner)
+        # While NumPy runs, only a function with a loop lasts long enough to start compiling part way.
+        has_loop, has_call = _contents(definition)
+        if session.idle and not (has_loop or has_call):
+            return plain_copy(inner)
+        code, script = _rewritten(
+            definition,
+            source.plain_code(inner),
+            session.compiles and (has_loop or not session.idle or session.steered),
+            session.guards,
+        )
+    except Decline as decline:
+        return decline
+    except (SyntaxError, RecursionError):
+        return Decline(f"{inner.__name__} is nested too deeply")
+
+    def enter(variables: types.FunctionType) -> object:
+        return make_frame(script, inner.__globals__, variables.__closure__ or ())
+
+    cells = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
+    cells[_ENTER] = types.CellType(enter)
+    return _with_code(inner, code, tuple(map(cells.__getitem__, code.co_freevars)))
+
+
+def plain_copy(function: types.FunctionType) -> types.FunctionType:
+    """The function itself, unless its code has a prologue that would start another session."""
+    code = source.plain_code(function)
+    return function if code is function.__code__ else _with_code(function, code, function.__closure__)
+
+
+def _with_code(
+    function: types.FunctionType, code: types.CodeType, closure: tuple[types.CellType, ...] | None
+) -> types.FunctionType:
+    result = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+    result.__kwdefaults__, result.__qualname__ = function.__kwdefaults__, function.__qualname__
+    return result
+
+
+@functools.lru_cache(maxsize=512)
+def _contents(definition: source.Definition) -> tuple[bool, bool]:
+    kinds = {type(node) for node in ast.walk(definition)}
+    return bool(kinds & {ast.For, ast.While}), ast.Call in kinds
+
+
+def compile_quietly(body: list[ast.stmt], filename: str, flags: int) -> types.CodeType:
+    """Python has already warned about the original."""
+    with one_at_a_time, warnings.catch_warnings(action="ignore"):
+        return compile(ast.Module(body, []), filename, "exec", flags, dont_inherit=True)
+
+
+def inner_code(code: types.CodeType) -> types.CodeType:
+    return next(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+
+
+@functools.lru_cache(maxsize=512)
+def _rewritten(
+    definition: source.Definition, original: types.CodeType, offers: bool, guards: bool
+) -> tuple[types.CodeType, Script]:
+    own = source.locals_of(definition, original)
+    cell_names: list[str] = []
+    script = Script(original.co_filename, cell_names, frozenset(own) - set(original.co_cellvars))
+    body = device_syncs.rewriter(script, offers, guards).function_body(source.body_of(definition))
+    variables = loads(own + original.co_freevars, definition)
+    code = compile_function(
+        definition, original, fill("F = enter(lambda: (NAMES,))", definition, NAMES=variables) + body
+    )
+    cell_names += inner_code(code).co_freevars
+    return code, script
+
+
+def compile_function(
+    definition: source.Definition, original: types.CodeType, body: list[ast.stmt]
+) -> types.CodeType:
+    """Code with another body, and the original's name, parameters and free variables."""
+    tree: Any = fill(_FUNCTION, definition, FREE=original.co_freevars, BODY=body)
+    tree[0].body[0].args, tree[0].body[0].lineno = _bare(definition.args), original.co_firstlineno
+    code = inner_code(
+        inner_code(compile_quietly(tree, original.co_filename, original.co_flags & source.FUTURE_FLAGS))
+    )
+    return _renamed(code, code.co_qualname, original.co_qualname).replace(co_name=original.co_name)
+
+
+def _bare(arguments: ast.arguments) -> ast.arguments:
+    """Without defaults and annotations, which the original function has already evaluated."""
+    bare: ast.arguments = copy_tree(arguments)
+    bare.defaults, bare.kw_defaults = [], [None] * len(bare.kwonlyargs)
+    for node in ast.walk(bare):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    return bare
+
+
+def _renamed(code: types.CodeType, old: str, new: str) -> types.CodeType:
+    constants = tuple(_renamed(c, old, new) if isinstance(c, types.CodeType) else c for c in code.co_consts)
+    return code.replace(co_qualname=code.co_qualname.replace(old, new, 1), co_consts=constants)

@@ -1,0 +1,1 @@
+"""One run's options, state and results."""

@@ -1,0 +1,170 @@
+"""Warn of overflows, divisions by zero and invalid values as NumPy does.
+
+Compiled code gives only signs of them, once for each batch of trips, and some signs are false. So the host
+goes back to a checkpoint, finds the first trip with a sign, and *replays* it in NumPy, which then warns in
+its own words or stays silent. A short run on large arrays cannot afford a checkpoint. There the warning is
+worded from the sign and the program's operations.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from stencil_nb.compile.errors import Span
+from stencil_nb.compile.float_errors import NO_ERROR, Census, FloatError
+from stencil_nb.compile.ir.hazards import Hazards, Source
+from stencil_nb.runtime.session.error_state import WORDING, ErrorState
+
+_FREE_BYTES, _LEAST_CHECKPOINT = 1 << 20, 1 << 14
+"""A region may always copy this much, and is charged at least that for each checkpoint."""
+_WORK_PER_BYTE = 750
+"""The additions that pay for copying a byte more. Checkpoints then take about 1% of the time."""
+_WORK_PER_BATCH = 2 * 10**9
+_MOST_REPLAYS, _REPLAY_SECONDS = 64, 0.05
+"""For each kind of error in a region. One that goes on for longer has been warned of, or is false."""
+_LONGEST_REPLAY = 0.5
+"""In seconds. A trip that would take NumPy longer is not replayed."""
+
+
+@dataclass
+class Account:
+    """What watching one region has cost and found, in one run of a cell or in all calls of a function."""
+
+    work: int = 0
+    copied: int = 0
+    replays: Counter[FloatError] = field(default_factory=Counter)
+    muted: FloatError = NO_ERROR
+    """The kinds that have used up their replays."""
+    is_suspect: bool = False
+    """Its last batch showed a sign, so the next is worth a checkpoint."""
+
+
+class Unsaid:
+    """One run's warnings that no replay has given. They wait for the loop's end, since one still may."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[Hashable, Callable[[], None]] = {}
+        self._said: set[Hashable] = set()
+
+    def add(self, key: Hashable, kind: FloatError, sources: list[Source], namespace: dict[str, Any]) -> None:
+        if key not in self._said:
+            self._waiting[key] = functools.partial(_warn, kind, sources, namespace)
+
+    def withdraw(self, key: Hashable) -> None:
+        self._said.add(key)
+        self._waiting.pop(key, None)
+
+    def say(self) -> None:
+        while self._waiting:
+            key = next(iter(self._waiting))
+            self._said.add(key)
+            self._waiting.pop(key)()
+
+
+def _warn(kind: FloatError, sources: list[Source], namespace: dict[str, Any]) -> None:
+    first = sources[0][1]
+    names = list(dict.fromkeys(name for name, _ in sources))
+    lines = sorted({span.line for _, span in sources if span.filename == first.filename})
+    what = WORDING.get(kind, "overflow, divide by zero or invalid value")
+    place = " or ".join(names) + (f", on one of lines {lines[0]} to {lines[-1]}" if lines[1:] else "")
+    warnings.warn_explicit(
+        f"{what} encountered in {place}",
+        RuntimeWarning,
+        first.filename,
+        first.line,
+        namespace.get("__name__", "<string>"),
+        namespace.setdefault("__warningregistry__", {}),
+    )
+
+
+@dataclass
+class Watch:
+    """The policy for one launch."""
+
+    state: ErrorState
+    hazards: Hazards
+    account: Account
+    unsaid: Unsaid
+    namespace: dict[str, Any]
+    work: int
+    """Of a trip, in additions."""
+    numpy_seconds: float
+    """About what NumPy needs for a trip."""
+    can_go_back: bool
+
+    @property
+    def can_replay(self) -> bool:
+        return self.numpy_seconds < _LONGEST_REPLAY
+
+    def trips_to_cover(self, saved_bytes: int, planned_trips: int) -> int:
+        """How many trips to run after a checkpoint of this size, or 0 if it is not worth taking."""
+        account, hazards, price = self.account, self.hazards, max(saved_bytes, _LEAST_CHECKPOINT)
+        trips = self.batch(saved_bytes)
+        if self.state.can_raise:
+            return trips
+        if not (self.can_go_back and self.can_replay):
+            return 0
+        earned = account.work if account.copied else max(account.work, planned_trips * self.work)
+        if not (account.is_suspect or account.copied + price <= _FREE_BYTES + earned // _WORK_PER_BYTE):
+            # Signs that may be false are mostly there from the start, so one trip tells.
+            is_doubtful = hazards.has_poles and (hazards.is_predicated or hazards.compares)
+            trips = int(is_doubtful and not account.work)
+        account.copied += price * bool(trips)
+        return trips
+
+    def batch(self, saved_bytes: int) -> int:
+        return 1 + max(_WORK_PER_BATCH, 2 * _WORK_PER_BYTE * saved_bytes) // self.work
+
+    def wants_replay(self, signs: FloatError) -> bool:
+        return bool(signs & self.state.watched & ~self.account.muted)
+
+    def replaying(self, signs: FloatError) -> None:
+        account = self.account
+        for kind in signs & self.state.watched:
+            account.replays[kind] += 1
+            # A device does not tell the kinds apart, so they share the replays of three.
+            share = account.replays[kind] / (3 if kind is FloatError.NOT_FINITE else 1)
+            if account.replays[kind] >= _MOST_REPLAYS or share * self.numpy_seconds >= _REPLAY_SECONDS:
+                account.muted |= kind
+            if kind is not FloatError.NOT_FINITE:  # An earlier one's infinities spread with no new warning.
+                self.unsaid.withdraw((self.hazards, kind))
+
+    def ran(self, trips: int, signs: FloatError, census: Callable[[], Census]) -> None:
+        """Trips that stand have shown these signs. `census` counts in all that the program holds."""
+        self.account.work += trips * self.work
+        self.account.is_suspect = bool(signs) and self.wants_replay(signs)
+        for kind in signs & self.state.watched if signs else ():
+            if (sources := self._sources(kind)) and self._is_credible(kind, signs, census):
+                self.unsaid.add((self.hazards, kind), kind, sources, self.namespace)
+
+    def could_not_replay(self, signs: FloatError, span: Span) -> None:
+        """For the errors of the scalar arithmetic that the host has done ahead."""
+        for kind in signs & self.state.watched if not self.hazards.is_predicated else ():
+            self.unsaid.add((span, kind), kind, [("scalar arithmetic", span)], self.namespace)
+
+    def _sources(self, kind: FloatError) -> list[Source]:
+        hazards = self.hazards
+        if kind is FloatError.NOT_FINITE:
+            return list(dict.fromkeys(source for sources in hazards.sources.values() for source in sources))
+        return list(hazards.sources[kind] or (hazards.on_infinities if kind is FloatError.INVALID else ()))
+
+    def _is_credible(self, kind: FloatError, signs: FloatError, census: Callable[[], Census]) -> bool:
+        hazards = self.hazards
+        if kind is FloatError.NOT_FINITE:
+            is_all_watched = all(each in self.state.watched for each in WORDING)
+            return is_all_watched and FloatError.HELD_BEFORE not in signs
+        may_be_a_comparison = kind is FloatError.INVALID and hazards.compares
+        if not (hazards.is_predicated or may_be_a_comparison):
+            return True
+        if kind in self.account.muted:
+            return False
+        infinities, nans = census()
+        if may_be_a_comparison and not hazards.sources[kind]:
+            return bool(nans and (infinities or FloatError.OVERFLOW in signs))
+        # A NaN that was there to compare is there still, so with none the flag is no comparison's.
+        return bool(infinities or nans) or not hazards.is_predicated

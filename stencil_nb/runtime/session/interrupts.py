@@ -1,0 +1,144 @@
+"""Hold an interrupt, or another signal's handler, back until the state is whole.
+
+The first interrupt waits for the end of the outermost loop's step, but not for long. A second stops Python at
+once, and compiled code at the next trip of any loop or within a long kernel.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+from stencil_nb.compile.backends import Request
+from stencil_nb.runtime.session.bystanders import is_users_callback
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_protected: set[CodeType] = set()
+_PATIENCE_SECONDS = 0.8
+"""For which compiled code may go on with its step after an interrupt."""
+
+
+def protected(function: Function) -> Function:
+    """An interrupt stays pending while it runs. Unlike a shield, this holds from its first instruction."""
+    _protected.add(function.__code__)
+    return function
+
+
+def _is_protected(frame: FrameType | None) -> bool:
+    while frame and frame.f_code not in _protected:
+        frame = frame.f_back
+    return frame is not None
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.pending = 0
+        self.mid_step = False
+        """Python is part way through a step."""
+        self.awaits_ranks = False
+        """Other ranks of the script take this loop's steps too, and not all have been interrupted yet."""
+        self._shielded = False
+        """Compiled code has results that the user's variables do not show yet."""
+        self._may_abandon, self._first_came = True, 0.0
+        self._deferred: dict[int, FrameType | None] = {}
+        """The signals that have come for the user's handlers while shielded."""
+        self._previous: Callable[[int, FrameType | None], Any] | None = None
+        self._report_unraisable = sys.unraisablehook
+        self._process = os.getpid()
+
+    def install(self) -> None:
+        previous = signal.getsignal(signal.SIGINT)
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and callable(previous) and not is_users_callback(previous):
+            self._previous = previous
+            signal.signal(signal.SIGINT, self._receive)
+            self._report_unraisable, sys.unraisablehook = sys.unraisablehook, self._recover
+
+    def uninstall(self) -> None:
+        # The user's code may have set a hook or a handler of its own, which then stays.
+        if sys.unraisablehook == self._recover:
+            sys.unraisablehook = self._report_unraisable
+        if self._previous and signal.getsignal(signal.SIGINT) == self._receive:
+            signal.signal(signal.SIGINT, self._previous)
+
+    def cancel(self, error: type[BaseException]) -> None:
+        """From another thread: stop a run that gets no signals, as two interrupts would."""
+
+        def stop(number: int, frame: FrameType | None) -> None:
+            raise error
+
+        self._previous, self.pending = stop, 2
+
+    @property
+    def is_due(self) -> bool:
+        return bool(self._deferred) or self._count > (self.mid_step or self.awaits_ranks)
+
+    @property
+    def _count(self) -> int:
+        """An interrupt that has waited too long counts twice. To stop ranks within a step is to end them."""
+        may_insist = self.pending == 1 and self._may_abandon and self._previous is signal.default_int_handler
+        return self.pending + (may_insist and time.monotonic() > self._first_came + _PATIENCE_SECONDS)
+
+    @contextlib.contextmanager
+    def shield(
+        self, signals: Iterable[int], may_abandon: bool, finish: Callable[[], None] | None
+    ) -> Iterator[None]:
+        """At its end `finish` is called, and then the handlers of those `signals` that have come."""
+        self._shielded, self._may_abandon = True, may_abandon
+        handlers: dict[int, Any] = {}
+        try:
+            for number in signals:
+                handlers[number] = signal.getsignal(number)
+                signal.signal(number, self._deferred.__setitem__)
+            yield
+        finally:
+            try:
+                if finish:
+                    finish()
+            finally:
+                self._shielded = False
+                if handlers:
+                    self._hand_back(handlers)
+
+    def _hand_back(self, handlers: dict[int, Any]) -> None:
+        with contextlib.ExitStack() as calls:  # One that raises does not silence the others.
+            calls.callback(self._deferred.clear)
+            for number, handler in handlers.items():
+                calls.callback(self._call_if_deferred, number, handler)
+            for number, handler in handlers.items():
+                calls.callback(signal.signal, number, handler)
+
+    def _call_if_deferred(self, number: int, handler: Any) -> None:
+        if number in self._deferred:
+            handler(number, self._deferred.pop(number))
+
+    def request(self) -> Request:
+        return Request(min(max(self._count, bool(self._deferred)), Request.ABANDON))
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        self._first_came = self._first_came if self.pending else time.monotonic()
+        self.pending += 1
+        if self._process != os.getpid():  # A child that was forked in a step, which it will never finish.
+            self._process, self.mid_step = os.getpid(), False
+        if not _is_protected(frame):
+            self.deliver()
+
+    @protected
+    def _recover(self, unraisable: "sys.UnraisableHookArgs") -> None:
+        """Python drops what a finaliser or a callback raises. JAX has one on every garbage collection."""
+        if unraisable.exc_type is KeyboardInterrupt:
+            self._first_came = time.monotonic()
+            self.pending += 1 + self.mid_step
+        else:
+            self._report_unraisable(unraisable)
+
+    def deliver(self) -> None:
+        """Pass a pending interrupt on, if now is the time."""
+        if self._previous and self.pending and self.is_due and not self._shielded:
+            self.pending = 0
+            self._previous(signal.SIGINT, None)

@@ -1,0 +1,66 @@
+"""The kinds of generated code that can be read, by the names that `--show` and `Report.source` take."""
+
+import re
+
+from stencil_nb.compile.ir import printing
+from stencil_nb.compile.ir.nodes import Program
+from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.runtime.session.targets import known, load_backend
+
+TITLES = {
+    "ir": "IR",
+    "numpy": "NumPy",
+    "numba": "Numba",
+    "asm": "Assembly",
+    "jax": "JAX",
+    "stablehlo": "StableHLO",
+    "hlo": "Optimised HLO",
+    "cupy": "CUDA C",
+    "ptx": "PTX",
+    "mpi": "Ranks",
+}
+_LOWER_STAGES = {"numba": ("asm",), "jax": ("stablehlo", "hlo"), "cupy": ("ptx",)}
+_FAMILIES = {stage: family for family, stages in _LOWER_STAGES.items() for stage in stages}
+_PLACES = {"stablehlo": "cpu|gpu|cuda|rocm|tpu", "hlo": "cpu|gpu|tpu", "ptx": r"sm_\d+|\d+|emulated"}
+
+
+def known_listing(name: str) -> str:
+    """The listing that `name` stands for. Its target may be missing. Raise ValueError if there is none."""
+    stage, _, place = str(name).partition(":")
+    if stage not in _PLACES:
+        return name if name in ("ir", "asm") else known(name)
+    if place and not re.fullmatch(_PLACES[stage], place):
+        choices = "an architecture such as sm_90" if stage == "ptx" else _PLACES[stage].replace("|", ", ")
+        raise ValueError(f"unknown platform {place!r}: {stage} is for {choices}.")
+    return name
+
+
+def stages_of(name: str) -> list[str]:
+    """A listing and, if it is a target's own, those that the target's compiler makes from it.
+
+    Assembly is left out, because it takes as long again to compile.
+    """
+    stage, colon, place = name.partition(":")
+    return [name, *(f"{lower}{colon}{place}" for lower in _LOWER_STAGES.get(stage, ()) if lower != "asm")]
+
+
+def every_listing(target: str) -> list[str]:
+    """All that can be read for a target."""
+    elsewhere = [f"stablehlo:{platform}" for platform in ("cuda", "rocm", "tpu")] * target.startswith("jax")
+    return list(
+        dict.fromkeys([*stages_of(known(target)), *["asm"] * (known(target) == "numba"), *elsewhere, "ir"])
+    )
+
+
+def title(name: str) -> str:
+    stage, _, place = name.partition(":")
+    if stage == "mpi" and place:
+        return f"{place} rank{'s' * (place != '1')}"
+    return TITLES.get(stage, stage) + (f" for {place}" if place and place != "emulated" else "")
+
+
+def listing(program: Program, name: str, wishes: Wishes) -> str:
+    if name == "ir":
+        return printing.listing(program)
+    stage, _, place = name.partition(":")
+    return load_backend(_FAMILIES.get(stage, stage)).listing(program, stage, place, wishes)

@@ -1,0 +1,206 @@
+"""What this machine gives the process: cores, caches and memory bandwidth."""
+
+import ctypes
+import functools
+import math
+import os
+import platform
+import re
+import struct
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.system.cache import recall, remember
+
+_ONE_CORES_BANDWIDTH = 18e9
+_MUCH_FASTER = 1.3
+"""Such a gain shows that the figure before was taken on a busy machine."""
+_COPY_BYTES = 1 << 27  # Well past the last cache of a desktop processor.
+
+
+@dataclass(frozen=True)
+class Cache:
+    size: int
+    ways: int = 8
+    sharers: int = 1
+    """The logical processors that share it."""
+
+
+_COMMON_CACHES = Cache(32 << 10), Cache(512 << 10), Cache(8 << 20, 16, 8)
+
+_WINDOWS_RECORD = struct.Struct("<QI4xBBHII4x")
+"""SYSTEM_LOGICAL_PROCESSOR_INFORMATION on 64 bits, with a CACHE_DESCRIPTOR in its union."""
+_RELATION_CACHE, _FULLY_ASSOCIATIVE = 2, 0xFF
+_CACHES_OF_DATA = 0, 2  # CacheUnified and CacheData
+
+
+_company = 1
+
+
+def share_among(processes: int) -> None:
+    """From now on, plan for that many processes which work on this machine at once, as ranks do."""
+    global _company
+    _company = processes
+
+
+def own_caches() -> tuple[Cache, ...]:
+    """This process's part of each."""
+    parts = ((cache, min(cache.sharers, _company)) for cache in caches())
+    return tuple(Cache(c.size // k, max(c.ways // k, 1), c.sharers // k) for c, k in parts)
+
+
+@functools.cache
+def caches() -> tuple[Cache, ...]:
+    """The data caches, the nearest first. Where the system does not say, those of a common laptop."""
+    if sys.platform == "darwin":
+        found = _apple_caches()
+    elif sys.platform == "win32":
+        found = _windows_caches(ctypes.windll.kernel32)
+    else:
+        found = linux_caches(Path("/"))
+    # Every processor has two levels or more, but a virtual machine may tell of only the first.
+    return found if len(found) > 1 else _COMMON_CACHES
+
+
+def linux_caches(root: Path) -> tuple[Cache, ...]:
+    """Arm's firmware often leaves out the ways, or the sizes too."""
+    found = []
+    for folder in sorted(root.glob("sys/devices/system/cpu/cpu0/cache/index*")):
+        kind, size, ways, mask = (
+            "".join(_words(folder / name))
+            for name in ("type", "size", "ways_of_associativity", "shared_cpu_map")
+        )
+        if kind in ("Data", "Unified") and size.endswith("K") and int(size[:-1]):
+            sharers = int(mask.replace(",", "") or "1", 16).bit_count()
+            found.append(Cache(int(size[:-1]) << 10, int(ways or 0) or 8, sharers or 1))
+    return tuple(found)
+
+
+@functools.cache
+def _apple_hardware() -> dict[str, str]:
+    """The settings under `hw`, by the rest of their names."""
+    try:
+        answer = subprocess.run(["/usr/sbin/sysctl", "hw"], capture_output=True, check=False).stdout
+    except OSError:
+        return {}
+    return dict(re.findall(r"^hw\.(\S+): (.*)$", answer.decode("ascii", "replace"), re.MULTILINE))
+
+
+def _apple_caches() -> tuple[Cache, ...]:
+    """Those of the fastest cores, where macOS tells the kinds apart."""
+    hardware = _apple_hardware()
+
+    def number(name: str) -> int:
+        return int(hardware.get(f"perflevel0.{name}") or hardware.get(name) or 0)
+
+    found = (
+        Cache(number("l1dcachesize")),
+        Cache(number("l2cachesize"), 8, number("cpusperl2") or 1),
+        Cache(number("l3cachesize"), 16, number("cpusperl3") or number("logicalcpu") or 1),
+    )
+    return tuple(cache for cache in found if cache.size)
+
+
+def _apple_cores() -> int:
+    """Threads take equal shares, so one on an efficiency core would hold all the others back."""
+    hardware = _apple_hardware()
+    slow = (key.removesuffix("name") for key, value in hardware.items() if value == "Efficiency")
+    return int(hardware.get("logicalcpu", 0)) - sum(int(hardware[f"{level}logicalcpu"]) for level in slow)
+
+
+def _windows_caches(kernel32: Any) -> tuple[Cache, ...]:
+    """Those of the first processor."""
+    length = ctypes.c_uint32(0)
+    kernel32.GetLogicalProcessorInformation(None, ctypes.byref(length))
+    records = ctypes.create_string_buffer(length.value)
+    if not kernel32.GetLogicalProcessorInformation(records, ctypes.byref(length)):
+        return ()
+    found = {
+        level: Cache(size, ways if 0 < ways < _FULLY_ASSOCIATIVE else 8, mask.bit_count())
+        for mask, relation, level, ways, _, size, kind in _WINDOWS_RECORD.iter_unpack(records.raw)
+        if relation == _RELATION_CACHE and kind in _CACHES_OF_DATA and mask & 1 and size
+    }
+    return tuple(found[level] for level in sorted(found))
+
+
+def _windows_affinity(kernel32: Any) -> int:
+    """0 where one mask cannot say, as with more than 64 processors."""
+    own, whole = ctypes.c_size_t(0), ctypes.c_size_t(0)
+    this_process = ctypes.c_void_p(-1)
+    kernel32.GetProcessAffinityMask(this_process, ctypes.byref(own), ctypes.byref(whole))
+    return own.value.bit_count() if own.value != whole.value else 0
+
+
+def usable_cores() -> int:
+    """The cores that affinity and the container's quota allow, less a Mac's efficiency cores."""
+    if sys.platform == "darwin":
+        return _apple_cores() or os.cpu_count() or 1
+    if sys.platform == "win32":
+        return _windows_affinity(ctypes.windll.kernel32) or os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, math.ceil(min(allowed, cgroup_quota(Path("/")))))
+
+
+@functools.cache
+def cgroup_quota(root: Path) -> float:
+    """The tightest CPU quota, in cores, on this process's control group and those above it."""
+    quotas = [math.inf]
+    for entry in _words(root / "proc/self/cgroup"):
+        _, _, rest = entry.partition(":")
+        controllers, _, path = rest.partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for ancestor in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / ancestor
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            match [word for name in files for word in _words(folder / name)]:
+                case [quota, period] if quota.isdigit():
+                    quotas.append(int(quota) / int(period))
+    return min(quotas)
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text(encoding="utf-8").split()
+    except OSError:
+        return []
+
+
+@functools.cache
+def copy_bandwidth(threads: int) -> float:
+    """GB/s read plus written by a large copy on this many threads: the best of three."""
+    source, copy = np.ones(_COPY_BYTES // 8), np.ones(_COPY_BYTES // 8)
+    shares = np.array_split(copy, threads), np.array_split(source, threads)
+    best = math.inf
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(3):
+            start = time.perf_counter()
+            list(pool.map(np.copyto, *shares))
+            best = min(best, time.perf_counter() - start)
+    rate = 2 * _COPY_BYTES / best
+    if (for_one_core := rate / math.sqrt(threads)) > _MUCH_FASTER * float(
+        recall(_bandwidth_key(), "bandwidth") or 0
+    ):
+        remember(_bandwidth_key(), "bandwidth", repr(for_one_core).encode())
+    return rate / 1e9
+
+
+def memory_bandwidth(threads: np.ndarray) -> np.ndarray:
+    """Bytes a second. A few cores draw more than their share of it, but not all.
+
+    Measuring takes time and much memory, so this goes by an earlier `copy_bandwidth` on this machine, if any.
+    """
+    measured = recall(_bandwidth_key(), "bandwidth")
+    return (float(measured) if measured else _ONE_CORES_BANDWIDTH) * np.sqrt(threads / _company)
+
+
+def _bandwidth_key() -> object:
+    return platform.node(), caches()

@@ -1,0 +1,1 @@
+"""Draw fields and throughput, in Bokeh or as pictures."""

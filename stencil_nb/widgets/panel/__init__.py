@@ -1,0 +1,1 @@
+"""The panel: its controls, its live view and its code view."""

@@ -1,0 +1,1 @@
+"""Sample fields and throughput from a running loop."""

@@ -1,0 +1,81 @@
+"""Follow a field through a run: a variable, or an expression of variables."""
+
+import contextlib
+import difflib
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.runtime.session.observer import Progress
+from stencil_nb.widgets.sampling.fields import Curve, Cut, Image, Unplottable, sample
+
+Lookup = Callable[[str], Any]
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = (name for part in code.co_consts if isinstance(part, types.CodeType) for name in _names(part))
+    return [*code.co_names, *inner]
+
+
+class Watch:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._code = compile(text, "<field>", "eval", dont_inherit=True)
+        self.names = _names(self._code)
+        self.latest: Curve | Image | str = f"Waiting for {text}."
+        """The newest sample, or the reason that there is none."""
+        self.cut = Cut()
+        self.shape: tuple[int, ...] = ()
+        self._variables: dict[str, Any] | None = None
+        self._is_local = False
+
+    def during_run(self, progress: Progress, namespace: Mapping[str, Any]) -> None:
+        variables = self._look_up(progress.lookup)
+        if self.text.isidentifier() and not variables:
+            return
+        self._is_local = any(value is not namespace.get(name) for name, value in variables.items())
+        self._variables = variables
+        if self.text.isidentifier():
+            progress.inspect(variables[self.text], self._take)
+        else:
+            progress.fetch()
+            self.again()
+
+    def after_run(self, namespace: Mapping[str, Any]) -> None:
+        # A function's local keeps its last frame: a global of the same name may be the initial state.
+        if not self._is_local:
+            self._variables = self._look_up(namespace.__getitem__) or self._variables
+        if self._variables or not self.text.isidentifier():
+            self.again()
+        else:
+            arrays = {
+                name.lower(): name for name, value in namespace.items() if isinstance(value, np.ndarray)
+            }
+            nearest = difflib.get_close_matches(self.text.lower(), arrays, n=1)
+            hint = f" Did you mean {arrays[nearest[0]]}?" if nearest else ""
+            self.latest = f"--live: there is no variable named {self.text}.{hint}"
+
+    def again(self) -> None:
+        """Sample the variables as they were last seen. They have to be on the host."""
+        try:
+            with np.errstate(all="ignore"):
+                value = eval(self._code, dict(self._variables or {}))
+        except Exception as error:
+            self.latest = f"--live: {self.text} raises {type(error).__name__}: {error}"
+        else:
+            self._take(value)
+
+    def _look_up(self, lookup: Lookup) -> dict[str, Any]:
+        found = {}
+        for name in self.names:
+            with contextlib.suppress(KeyError):
+                found[name] = lookup(name)
+        return found
+
+    def _take(self, value: Any) -> None:
+        try:
+            self.latest, self.shape = sample(self.text, value, self.cut), tuple(value.shape)
+        except Unplottable as reason:
+            self.latest = f"--live: {reason}"

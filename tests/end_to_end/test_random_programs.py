@@ -1,0 +1,64 @@
+"""Random programs against NumPy. A failure prints the program."""
+
+import random
+from functools import partial
+
+import pytest
+from support.generators.rebinding import rebinding_cell
+from support.generators.time_loops import SHAPINGS, Sweeps, draw_schedule
+from support.oracle import assert_matches, prepare
+from support.random_programs import check, check_hostile, seeds, small_shape
+
+
+@pytest.mark.parametrize("seed", seeds(range(150), range(150, 2200)))
+def test_capture_and_passes(seed, on_reference):
+    check(seed, small_shape(seed))
+
+
+@pytest.mark.parametrize("seed", seeds(range(40), range(40, 1000)))
+def test_hostile_programs(seed, on_reference):
+    check_hostile(seed)
+
+
+@pytest.mark.parametrize("seed", seeds(range(30_000, 30_004), range(30_004, 30_100)))
+def test_hostile_programs_compiled(seed, target):
+    check_hostile(seed, target=target)
+
+
+@pytest.mark.parametrize("seed", seeds(range(5000, 5020), range(5020, 5160)))
+def test_schedule_and_kernels(seed, eager_threads):
+    rng = random.Random(seed)
+    for threads in (1, 2, 5, 16):
+        schedule = f"{draw_schedule(rng)},{SHAPINGS[seed % len(SHAPINGS)]}"
+        check(seed, small_shape(seed + threads), threads=threads, schedule=schedule)
+
+
+@pytest.mark.parametrize("seed", seeds(range(16), range(16, 500)))
+def test_time_loops_under_any_schedule(seed, eager_threads):
+    program, rng = Sweeps(seed), random.Random(seed)
+    for _ in range(3):
+        setup = program.setup(rng)
+        for threads in rng.sample([1, 2, 3, 4, 6, 16], 3):
+            schedule = f"{draw_schedule(rng)},{SHAPINGS[seed % len(SHAPINGS)]}"
+            print(f"{setup}\n# %% stencil --threads {threads} --schedule {schedule}\n{program.cell}\n")
+            assert_matches(program.cell, partial(prepare, setup), threads=threads, schedule=schedule)
+
+
+@pytest.mark.parametrize("seed", seeds(range(6000, 6006), range(6006, 6030)))
+def test_both_sides_of_the_threading_threshold(seed):
+    check(seed, small_shape(seed))
+    check(seed, None, threads=3)
+
+
+@pytest.mark.parametrize("seed", seeds(range(7000, 7020), range(7020, 7300)))
+def test_on_a_device(seed, device_target, device_orders):
+    for _ in device_orders:
+        check(seed, small_shape(seed), target=device_target)
+
+
+@pytest.mark.parametrize("seed", seeds(range(15), range(15, 300)))
+def test_names_and_memory_on_a_device(seed, device_target, device_orders):
+    cell, setup = rebinding_cell(seed), "a, b, c = (np.arange(7) * k % 5 for k in (1, 2, 3))"
+    print(cell)
+    for _ in device_orders:
+        assert_matches(cell, lambda: prepare(setup), target=device_target)

@@ -1,0 +1,167 @@
+"""As much of CuPy as the back end calls, on the emulator, with the rules that a real device enforces."""
+
+import ctypes
+import operator
+import time
+import types
+
+import numpy as np
+
+from stencil_nb.compile.backends.cuda.availability import cpp_compiler
+from stencil_nb.compile.backends.cuda.devices.emulator import Emulator
+from stencil_nb.compile.backends.cuda.devices.protocol import Call
+
+
+def make(is_hip=False):
+    """A module to stand in for `cupy`. Its `log` counts what the device was asked to do."""
+    cupy, emulator = types.ModuleType("cupy"), Emulator(cpp_compiler())
+    cupy.log, cupy.emulator = {"graphs": 0, "launches": 0, "waits": 0, "bytes": 0}, emulator
+    streams = []
+
+    class Device:
+        def __init__(self, device=None):
+            self.id = device or 0
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *args):
+            pass
+
+        def synchronize(self):
+            pass
+
+    class Stream:
+        """Work waits in a queue, so that a missing `synchronize` gives a wrong answer."""
+
+        def __init__(self, null=False, non_blocking=False):
+            self.ptr, self.queue, self.captured = id(self), [], None
+            by_pointer[self.ptr] = self
+
+        def __enter__(self):
+            streams.append(self)
+            return self
+
+        def __exit__(self, *args):
+            streams.pop()
+
+        def synchronize(self):
+            assert self.captured is None
+            cupy.log["waits"] += 1
+            while self.queue:
+                self.queue.pop(0)()
+
+        def record(self, event=None):
+            event = types.SimpleNamespace()
+            self.queue.append(lambda: setattr(event, "time", time.perf_counter()))
+            return event
+
+        def begin_capture(self, mode=None):
+            assert not is_hip
+            self.captured = []
+
+        def end_capture(self):
+            calls, self.captured = self.captured, None
+
+            def launch(stream=None):
+                cupy.log["graphs"] += 1
+                stream.queue.append(lambda: emulator.launch(calls))
+
+            return types.SimpleNamespace(launch=launch)
+
+    by_pointer = {}
+
+    class Module:
+        def __init__(self, code=None, options=()):
+            self.source, self.functions = code, None
+
+        def load(self, cubin):
+            self.source = cubin.decode()
+
+        def get_function(self, name):
+            if self.functions is None:
+                names = [
+                    part.split("(")[1].split()[-1]
+                    for part in self.source.split("__global__ void __launch")[1:]
+                ]
+                self.functions = emulator.load(self.source, names, False)
+
+            def function(grid, block, args):
+                assert all(isinstance(argument, np.integer) for argument in args)
+                assert 0 < grid[0] < 2**31 and 0 < block[0] <= 1024
+                call, stream = Call(self.functions[name], *grid, *block, args), streams[-1]
+                if stream.captured is not None:
+                    return stream.captured.append(call)
+                cupy.log["launches"] += 1
+                stream.queue.append(lambda: emulator.launch([call]))
+
+            return function
+
+    def alloc(size):
+        memory = emulator.allocate(size)
+        return types.SimpleNamespace(ptr=memory.address, memory=memory.owner)
+
+    def copy_later(dst, src, size, kind, stream):
+        cupy.log["bytes"] += size
+        by_pointer[stream].queue.append(lambda: ctypes.memmove(dst, src, size))
+
+    class ndarray:
+        """It can be cut and summed, but has no other arithmetic: what is not compiled fails."""
+
+        __module__ = "cupy"
+        device = Device(0)
+
+        def __init__(self, shape, dtype=float, memptr=None, strides=None, view=None):
+            self._view = np.ndarray(shape, dtype, memptr.memory, 0, strides) if view is None else view
+            self.data = types.SimpleNamespace(ptr=self._view.ctypes.data)
+
+        shape, strides, dtype, ndim, size, itemsize = (
+            property(operator.attrgetter(f"_view.{name}"))
+            for name in ("shape", "strides", "dtype", "ndim", "size", "itemsize")
+        )
+
+        def __getitem__(self, key):
+            return ndarray(None, view=self._view[key])
+
+        def transpose(self, axes):
+            return ndarray(None, view=self._view.transpose(axes))
+
+        def sum(self):
+            """The back end looks for infinities by it."""
+            cupy.log["waits"] += 1
+            return self._view.sum()
+
+        def get(self):
+            cupy.log["bytes"] += self._view.nbytes
+            return self._view.copy()
+
+    def asarray(values):
+        array = ndarray(values.shape, values.dtype, alloc(values.nbytes))
+        array._view[...] = values
+        return array
+
+    def roll(a, shift, axis=None):
+        raise NotImplementedError
+
+    def zeros(shape):
+        raise NotImplementedError
+
+    properties = {"name": b"Fake", "major": 9, "minor": 0, "warpSize": 64 if is_hip else 32}
+    properties |= {"multiProcessorCount": 2, "maxThreadsPerMultiProcessor": 512}
+    runtime = types.SimpleNamespace(
+        is_hip=is_hip,
+        memcpyDefault=4,
+        memcpyAsync=copy_later,
+        getDevice=lambda: 0,
+        getDeviceCount=lambda: 2,
+        getDeviceProperties=lambda device: properties,
+        memGetInfo=lambda: (emulator.free_bytes(), emulator.capacity),
+    )
+    cupy.cuda = types.SimpleNamespace(
+        runtime=runtime, Device=Device, Stream=Stream, Module=Module, alloc=alloc
+    )
+    cupy.cuda.get_elapsed_time = lambda start, stop: 1e3 * (stop.time - start.time)
+    cupy.get_default_memory_pool = lambda: types.SimpleNamespace(free_bytes=lambda: 0)
+    cupy.RawModule, cupy.ndarray, cupy.asarray, cupy.roll, cupy.zeros = Module, ndarray, asarray, roll, zeros
+    cupy.__spec__ = types.SimpleNamespace()
+    return cupy

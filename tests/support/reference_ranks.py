@@ -1,0 +1,221 @@
+"""Ranks as threads, each on the reference back end. It tests the decomposition apart from MPI and Numba."""
+
+import collections
+import concurrent.futures
+import functools
+import operator
+import queue
+
+import numpy as np
+from support import reference_backend
+
+from stencil_nb.compile.backends import KernelSummary
+from stencil_nb.compile.backends.mirrors import Mirror
+from stencil_nb.compile.distribute.decomposition import Decomposition
+from stencil_nb.compile.distribute.localise import Route
+from stencil_nb.compile.distribute.partition import NotDistributable
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+
+
+class Backend:
+    def __init__(self, ranks):
+        self.ranks, self.machines, self.refusals = ranks, [], []
+
+    def build(self, program, place, threads, fast_math, wishes):
+        try:
+            self.machines.append(Machine(program, self.ranks, wishes))
+        except NotDistributable as reason:
+            self.refusals += [str(reason)] * walk.does_array_work(program.body)
+            return reference_backend.Machine(program)
+        return self.machines[-1]
+
+
+class Machine(reference_backend.Machine):
+    kernels = (KernelSummary("ranks", (), ""),)
+
+    def __init__(self, program, ranks, wishes):
+        self.program, self.cut = program, Decomposition(program, ranks, wishes)
+        wants = [self.cut.wants(rank) for rank in range(ranks)]
+        self.programs = [self.cut.program_of(rank, wants) for rank in range(ranks)]
+
+    def start(self, scalars, arrays, mirrors):
+        return Launch(self, scalars, arrays)
+
+
+def planes(array, axis, run):
+    return np.moveaxis(array, axis, 0)[run.start : run.stop]
+
+
+class Rank(reference_backend.Launch):
+    def __init__(self, number, machine, scalars, wholes, post):
+        self.number, self.own, self.post, self.count = (
+            number,
+            machine.programs[number],
+            post,
+            len(machine.programs),
+        )
+        self.axes = {self.own.names[b]: machine.cut.splitting.axis(b) for b in self.own.names}
+        super().__init__(self.own.program, scalars, {})
+        self.values |= self.own.tables
+        for buffer, whole in wholes.items():
+            local, room = self.own.names[buffer], self.own.rooms.get(buffer)
+            self.execute(ir.Allocate(local))
+            if room:
+                axis = self.axes[local]
+                planes(self.values[local], axis, room.place(room.owned))[...] = planes(
+                    whole, axis, room.owned
+                )
+            else:
+                self.values[local][...] = whole
+        self.inputs = {id(self.values[self.own.names[buffer]]): buffer for buffer in wholes}
+        self.kept = [self.values[self.own.names[buffer]] for buffer in wholes]
+        self.fresh_for = (
+            {self.program.loop.refresh: self.program.loop.refresh.trips}
+            if self.program.loop and self.program.loop.refresh
+            else {}
+        )
+
+    def parcel(self, parcel):
+        memory = self.values.get(parcel.buffer)
+        strides = zip(parcel.buffer.strides, parcel.buffer.shape, strict=True)
+        axis = max((stride, length, -k) for k, (stride, length) in enumerate(strides))
+        return (
+            None
+            if memory is None
+            else np.lib.stride_tricks.as_strided(
+                memory, (memory.size // axis[0], axis[0]), (axis[0] * memory.itemsize, memory.itemsize)
+            )[parcel.places.start : parcel.places.stop]
+        )
+
+    def exchange(self, route):
+        for parcel in route.sends:
+            sent = self.parcel(parcel)
+            self.post[self.number, parcel.peer].put(
+                (route.tag, parcel.planes, None if sent is None else sent.copy())
+            )
+        for parcel in route.receives:
+            tag, numbers, values = self.post[parcel.peer, self.number].get(timeout=20)
+            assert (tag, numbers) == (route.tag, parcel.planes)
+            if values is not None:
+                self.parcel(parcel)[...] = values
+
+    def merge(self, memory, part):
+        for run in part.blank.runs:
+            memory[run.start : run.stop] = 0
+        for peer in range(self.count):
+            self.post[self.number, peer].put((part.tag, memory.copy()))
+        for peer in range(self.count):
+            tag, values = self.post[peer, self.number].get(timeout=20)
+            assert tag == part.tag
+            memory.reshape(-1).view(np.uint8)[...] |= values.reshape(-1).view(np.uint8)
+
+    def trip(self, loop, counter, moves):
+        self.values.update([(symbol, self.values[source]) for symbol, source in moves])
+        if loop.refresh:
+            if not self.fresh_for.get(loop.refresh):
+                self.execute(loop.refresh)
+                self.fresh_for[loop.refresh] = loop.refresh.trips
+            self.fresh_for[loop.refresh] -= 1
+        return super().trip(loop, counter, [])
+
+    def execute(self, statement):
+        match statement:
+            case ir.Communicate() if isinstance(route := self.own.messages[statement], Route):
+                self.exchange(route)
+            case ir.Communicate((buffer,)):
+                self.merge(self.values[buffer], self.own.messages[statement])
+            case ir.Loop():
+                self.fresh_for.pop(statement.refresh, None)
+                super().execute(statement)
+            case ir.Allocate(buffer):
+                super().execute(statement)
+                self.values[buffer][...] = np.array(77).astype(buffer.dtype)  # Not what a right answer holds.
+            case _:
+                super().execute(statement)
+
+    def checkpoint(self):
+        fresh_for, restore, copies = dict(self.fresh_for), super().checkpoint(), [a.copy() for a in self.kept]
+
+        def restore_all():
+            restore()
+            self.fresh_for = fresh_for
+            for array, copy in zip(self.kept, copies, strict=True):
+                array[...] = copy
+
+        return restore_all
+
+
+class Launch:
+    """The arrays are gathered after every call."""
+
+    device_seconds, interruption = 0.0, None
+
+    def __init__(self, machine, scalars, arrays):
+        self.splitting, self.home = (
+            machine.cut.splitting,
+            reference_backend.Launch(machine.program, scalars, arrays),
+        )
+        # The buffer of several views can reach past their memory, so it is never copied in place.
+        self.mirrors = {b: Mirror(b, arrays[b], self) for b in arrays if b in machine.program.inputs}
+        self.wholes = wholes = {
+            buffer: mirror.contents().transpose(np.argsort(ir.memory_order(buffer)))
+            for buffer, mirror in self.mirrors.items()
+        }
+        count = len(machine.programs)
+        post = collections.defaultdict(
+            queue.SimpleQueue, {(a, b): queue.SimpleQueue() for a in range(count) for b in range(count)}
+        )
+        self.ranks = [Rank(number, machine, scalars, wholes, post) for number in range(count)]
+        self.on_all(lambda rank: rank.exchange(rank.own.opening))
+        self.results = {}
+
+    def __getattr__(self, name):
+        (agreed,) = {getattr(rank, name) for rank in self.ranks}
+        return agreed
+
+    def on_all(self, function):
+        with concurrent.futures.ThreadPoolExecutor(len(self.ranks)) as pool:
+            return list(pool.map(function, self.ranks))
+
+    def gather(self, buffer, memories, whole):
+        for rank, memory in zip(self.ranks, memories, strict=True):
+            if room := rank.own.rooms.get(buffer):
+                axis = self.splitting.axis(buffer)
+                planes(whole, axis, room.owned)[...] = planes(memory, axis, room.place(room.owned))
+            else:
+                np.testing.assert_array_equal(memory, memories[0])
+                whole[...] = memory
+
+    def advance(self, counters, final, request):
+        (trips,) = set(self.on_all(lambda rank: rank.advance(counters, final, request)))
+        for number, buffer in enumerate(self.ranks[0].inputs.values()):
+            if self.splitting.is_written(buffer) and not self.failed:
+                self.gather(buffer, [rank.kept[number] for rank in self.ranks], self.wholes[buffer])
+                self.mirrors[buffer].data = self.wholes[buffer].transpose(ir.memory_order(buffer))
+                self.mirrors[buffer].download()
+        return trips
+
+    def download(self, data, array):
+        array[...] = data
+
+    def checkpoint(self):
+        restores = [rank.checkpoint() for rank in self.ranks]
+        return lambda: [restore() for restore in restores]
+
+    def float_errors(self):
+        return functools.reduce(operator.or_, [rank.float_errors() for rank in self.ranks])
+
+    def scalar(self, variable):
+        values = [rank.scalar(variable) for rank in self.ranks]
+        np.testing.assert_array_equal(values, values[0])
+        return values[0]
+
+    def array(self, buffer):
+        memories = [rank.values[rank.own.names[buffer]] for rank in self.ranks]
+        if source := self.ranks[0].inputs.get(id(memories[0])):
+            return self.home.array(source)
+        self.home.execute(ir.Allocate(buffer))
+        _, whole = self.results.setdefault(id(memories[0]), (memories[0], self.home.values[buffer]))
+        self.gather(buffer, memories, whole)
+        return whole
