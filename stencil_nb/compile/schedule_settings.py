@@ -11,7 +11,7 @@ _SWITCHES = ("fuse", "fold", "spare", "pair", "simd", "tune", "overlap")
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ScheduleSettings:
     """None leaves the choice to the model. No wish changes a result."""
 
     depth: int | None = None
@@ -27,13 +27,13 @@ class Wishes:
     simd: bool = True
     tune: bool = True
     halo: int | None = None
-    """On ranks: the trips between two exchanges."""
+    """On ranks: the iterations between two exchanges."""
     overlap: bool | None = None
     has_other_writers: bool = False
     """Not a setting: another thread or process may write to the arrays meanwhile."""
 
 
-def parse_wishes(text: str) -> Wishes:
+def parse_settings(text: str) -> ScheduleSettings:
     """Raise ValueError for what is not a list of settings."""
     if not isinstance(text, str):
         raise ValueError(f"a schedule is text such as 'depth=8,tile=32', not {text!r}")
@@ -45,7 +45,7 @@ def parse_wishes(text: str) -> Wishes:
             raise ValueError(f"unknown schedule setting {name!r}. The settings are {known}.")
         if value != "auto":
             settings[name] = _setting(name, value)
-    return Wishes(**settings)
+    return ScheduleSettings(**settings)
 
 
 def _setting(name: str, value: str) -> Any:

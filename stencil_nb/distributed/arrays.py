@@ -14,7 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from stencil_nb.compile.backends.mpi.rank import world
 from stencil_nb.compile.backends.mpi.rank.slab import Slab
 from stencil_nb.compile.backends.mpi.spmd import agreement
-from stencil_nb.compile.capture.state.aliasing import Descriptor, Spread, window_on_whole
+from stencil_nb.compile.capture.state.aliasing import Descriptor, Sharded, window_on_whole
 from stencil_nb.compile.distribute.partition import share
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
@@ -33,7 +33,7 @@ _AS_ATTRIBUTES: dict[Any, Callable[..., Any]] = {
 _METHODS = ("sum", "max", "min", "mean", "std", "var", "all", "any", "clip", "swapaxes", "squeeze")
 
 
-class Array(Spread, NDArrayOperatorsMixin):
+class Array(Sharded, NDArrayOperatorsMixin):
     """It is sliced and computed with as a NumPy array is, by all ranks together."""
 
     _slab: Slab
@@ -47,7 +47,7 @@ class Array(Spread, NDArrayOperatorsMixin):
 
     @classmethod
     def _of_slab(cls, slab: Slab, buffer: ir.Buffer, axis: int, birth: int) -> Array:
-        Spread.is_in_use = True
+        Sharded.is_in_use = True
         array, strides = cls.__new__(cls), tuple(stride * buffer.dtype.itemsize for stride in buffer.strides)
         array._slab, array._buffer, array._axis, array._birth = slab, buffer, axis, birth
         array._whole = array._part = Descriptor(next(_ADDRESSES), buffer.shape, strides, buffer.dtype)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture.state.aliasing import Spread
+from stencil_nb.compile.capture.state.aliasing import Sharded
 from stencil_nb.compile.errors import CompileError
 from stencil_nb.runtime.api import stencil
 from stencil_nb.runtime.dispatch.rank_agreement import single_operation
@@ -30,11 +30,11 @@ def call(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     return _compiled(getattr(function, "__name__", "this").lstrip("_"), _call, function, args, keywords)
 
 
-def load(array: Spread, key: Any) -> Any:
+def load(array: Sharded, key: Any) -> Any:
     return _compiled("this index", _load, array, key)
 
 
-def store(array: Spread, key: Any, value: Any) -> None:
+def store(array: Sharded, key: Any, value: Any) -> None:
     _compiled("this assignment", _store, array, key, value)
 
 
@@ -60,7 +60,7 @@ def _stand_in(value: Any) -> Any:
         return tuple(map(_stand_in, value))
     if type(value) is dict:
         return {name: _stand_in(part) for name, part in value.items()}
-    if not isinstance(value, Spread):
+    if not isinstance(value, Sharded):
         return value
     part = value._part
     return np.lib.stride_tricks.as_strided(np.zeros(1, part.dtype), part.shape, [0] * len(part.shape))

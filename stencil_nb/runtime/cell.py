@@ -22,7 +22,7 @@ from stencil_nb.runtime.rewrite.templates import FRAME, PLACEHOLDER, fill, with_
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
 from stencil_nb.runtime.snapshots.restore_on_rank_loss import undone_if_lost
-from stencil_nb.system.locks import one_at_a_time
+from stencil_nb.system.locks import COMPILER_LOCK
 
 _VALUE = -1
 
@@ -76,7 +76,7 @@ def _register(source: str) -> str:
     """A name under which tracebacks, reports and the compiler find the text."""
     name = f"<stencil-{hashlib.sha256(source.encode()).hexdigest()[:12]}>"
     if (filename := _filenames.get(name)) is None:
-        with one_at_a_time:
+        with COMPILER_LOCK:
             filename = _filenames.setdefault(name, _Filename(name))
         weakref.finalize(filename, linecache.cache.pop, name, None).atexit = False
     linecache.cache[name] = len(source), None, io.StringIO(source, newline=None).readlines(), name
@@ -92,7 +92,7 @@ class _Placeholders(ast.NodeTransformer):
 
 @functools.lru_cache(maxsize=256)
 def _prepare(source: str, filename: str, flags: int, offers: bool, guards: bool) -> _Cell:
-    with one_at_a_time:
+    with COMPILER_LOCK:
         tree = compile(source, filename, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
         assert isinstance(tree, ast.Module)
         original = compile(tree, filename, "exec", flags, dont_inherit=True)

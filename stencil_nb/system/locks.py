@@ -7,16 +7,16 @@ import signal
 import threading
 from collections.abc import Iterator
 
-one_at_a_time = threading.RLock()
+COMPILER_LOCK = threading.RLock()
 """Held for parsing, capture and compiling, which change the warning filters and take Numba's locks.
 
 A fork waits for it too, or the child would inherit those locks without the thread that holds them.
 """
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=one_at_a_time.acquire,
-        after_in_parent=one_at_a_time.release,
-        after_in_child=one_at_a_time.release,
+        before=COMPILER_LOCK.acquire,
+        after_in_parent=COMPILER_LOCK.release,
+        after_in_child=COMPILER_LOCK.release,
     )
 
 

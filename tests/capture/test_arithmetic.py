@@ -194,7 +194,7 @@ def test_integer_powers_and_comparisons_past_the_type(matches_numpy):
         ("assert n < 4, f'stopped at {n}'", "AssertionError"),
     ],
 )
-def test_a_scalar_raises_on_its_own_trip(matches_numpy, line, error):
+def test_a_scalar_raises_on_its_own_iteration(matches_numpy, line, error):
     cell = f"for n in range(9):\n    u += 1\n    seen = u * 2\n    {line}\n    u[2] += 0.5"
     matches_numpy(cell, "import math", raises=error, u=np.zeros(9), small=np.ones(3, np.int8))
 

@@ -62,10 +62,10 @@ def test_a_halo_is_as_wide_as_the_reads_on_its_own_side(cut):
     assert received(cut("u[3:] -= u[:-3]")[1]) == [("u", 0, range(21, 24))]
 
 
-def test_a_deep_halo_lasts_that_many_trips(cut):
+def test_a_deep_halo_lasts_that_many_iterations(cut):
     second = cut(SMOOTH, halo=4)[1]
     assert received(second) == [("u", 0, range(20, 24)), ("u", 2, range(48, 52))]
-    assert second.program.loop.refresh.trips == 4
+    assert second.program.loop.refresh.iterations == 4
 
 
 def test_the_second_array_of_a_swap_and_coefficients_are_not_exchanged(cut):

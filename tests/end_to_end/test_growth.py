@@ -93,7 +93,7 @@ def test_a_view_is_not_copied_for_a_few_of_its_elements(counted, value):
     assert counted(cell, SETUP + "z = x + 1j", strict=False, N=90_000).work < 90_000
 
 
-def test_a_rare_branch_is_not_computed_on_every_trip(counted):
+def test_a_rare_branch_is_not_computed_on_every_iteration(counted):
     cell = in_a_step("for i in range(side):\n    if few[i]: out[i] = np.abs(x - x[i]).sum()")
     assert counted(cell, N=40_000).work < 10 * 40_000
 
@@ -155,7 +155,7 @@ def test_the_unused_rows_of_a_roomy_array_are_left_alone(counted, arguments):
         "h[k] = u; return h",
     ],
 )
-def test_a_roomy_array_starts_as_zeros_on_each_trip(counted, body):
+def test_a_roomy_array_starts_as_zeros_on_each_iteration(counted, body):
     setup = f"u = np.ones((100, 100))\ndef f(k):\n    h = np.zeros((1000, 100, 100)); {body}"
     assert counted("for k in range(1, 4): s = f(k)", setup).work < 1000 * 100 * 100 / 10
 

@@ -80,10 +80,10 @@ def test_the_same_structure_compiles_once():
     assert lazy.report().compile_seconds == 0 and lazy.report().kernels
 
 
-@pytest.mark.parametrize("trips", [1, 40])
-def test_other_integers_are_the_same_structure(trips):
+@pytest.mark.parametrize("iterations", [1, 40])
+def test_other_integers_are_the_same_structure(iterations):
     def program(n, u, k):
-        for _ in range(trips):
+        for _ in range(iterations):
             u, k = np.where(k > n, np.maximum(u / n, n), -n), (k * n + n) % (n + 30) // n
         return u, k
 

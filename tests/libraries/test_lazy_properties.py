@@ -80,8 +80,8 @@ def random_program(seed):
             for step in block:
                 n = next(clock)
                 match step:
-                    case "loop", trips, body:
-                        for _ in range(trips):
+                    case "loop", iterations, body:
+                        for _ in range(iterations):
                             run(body)
                     case "keep", source, every if n % every == 0:
                         kept[source].append(values[source])

@@ -103,7 +103,7 @@ def test_python_statements_in_a_step_change_no_figure(target, header):
     assert (report.steps, report.effective_bytes) == (10, 10 * 2 * 8000)
 
 
-def test_inner_trips_and_taken_branches_count():
+def test_inner_iterations_and_taken_branches_count():
     cell = "for n in range(6):\n    for _ in range(4): u += 1\n    if n % 3 == 0: v += 1"
     report = run(cell, {"u": np.zeros(100), "v": np.zeros(10)}, strict=True)
     assert report.effective_bytes == 6 * 4 * 1600 + 2 * 160

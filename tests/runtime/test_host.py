@@ -130,13 +130,13 @@ COMPILED = {
         for k in range(3):
             count, v = until(u, 40 * k)
         """,
-    "a variable set on some trips only": """
+    "a variable set on some iterations only": """
         for n in range(7):
             if n % 4 == 1: x, kind = u * n, "odd"
             if n == 99: never = u + 1
             u += 1
         """,
-    "a type that changes after the first trip": """
+    "a type that changes after the first iteration": """
         total, last = 0, None
         for n in range(4):
             if last is not None: u += last
@@ -443,7 +443,7 @@ def test_a_functions_temporaries_are_never_stored():
     ],
 )
 def test_a_functions_variable_is_kept_if_anything_can_read_it(matches_numpy, body, after):
-    """The prints make Python take some trips, which needs what the compiled ones left."""
+    """The prints make Python take some iterations, which needs what the compiled ones left."""
     lines = ["def go(u, w):", "    for n in range(9):", "        if n % 4 == 3: print(n)"]
     cell = "\n".join([*lines, f"        {body}", f"    {after}", "result = go(u, u + 1)"])
     matches_numpy(cell, u=U)

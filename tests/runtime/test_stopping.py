@@ -57,7 +57,7 @@ def test_another_signals_exception_leaves_a_whole_step(length):
 @pytest.mark.parametrize("loop", LOOPS)
 def test_an_observer_sees_whole_steps_and_the_run_resumes(loop, monkeypatch, fresh_sites):
     monkeypatch.setattr("stencil_nb.compile.backends.numba.run.executable._WORK_PER_CALL", 10_000)
-    monkeypatch.setattr("stencil_nb.compile.backends.numba.run.executable._FEWEST_TRIPS_IN_CALLER", 1)
+    monkeypatch.setattr("stencil_nb.compile.backends.numba.run.executable._FEWEST_ITERATIONS_IN_CALLER", 1)
     monkeypatch.setattr("stencil_nb.compile.backends.numba.run.thread_pool._POLL_SECONDS", 1e-5)
     watcher, namespace = Watcher(), state(300, 5000)
     run_cell(Session(Options(strict=True, schedule="depth=4"), watcher), LOOPS[loop], namespace)

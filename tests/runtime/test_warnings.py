@@ -31,7 +31,7 @@ WARNS = {
     "a series that outgrows 64 bits": "for i in range(2, 40):\n    k[i] = k[i - 1] * 9 + k[i - 2] + 1",
     "a function of an infinity": "u[3] = np.inf\nprint(end='')\nr[:] = np.sin(u)",
     "a scalar that is only stored": "zero = r[0]\nprint(end='')\nu[:] = 1 / zero",
-    "a scalar that no trip changes": "zero = r[0]\nprint(end='')\nfor step in range(3):\n    u += 1 / zero",
+    "a scalar that no step changes": "zero = r[0]\nprint(end='')\nfor step in range(3):\n    u += 1 / zero",
 }
 SILENT = {
     "a stable run": BLOW_UP.replace("0.9", "0.4"),

@@ -14,7 +14,7 @@ from stencil_nb.compile.backends.numba.run import plans
 from stencil_nb.compile.backends.numba.run.autotune import Tuner
 from stencil_nb.compile.schedule.cpu.cost_model import rank_tilings
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling, neighbours_of
-from stencil_nb.compile.schedule_settings import Wishes, parse_wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings, parse_settings
 from stencil_nb.runtime.cell import run_cell
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
@@ -102,13 +102,13 @@ PAIRED = {
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.slow] * (k % 2)) for k, n in enumerate(PAIRED)]
 )
-def test_trips_in_pairs(matches_numpy, eager_threads, name):
-    cell = "for n in range(*trips):\n    " + PAIRED[name].replace("\n", "\n    ")
+def test_iterations_in_pairs(matches_numpy, eager_threads, name):
+    cell = "for n in range(*iterations):\n    " + PAIRED[name].replace("\n", "\n    ")
     arrays = {"u": FIELD, "v": FIELD[::-1].copy(), "pulse": np.arange(30.0), "trace": np.zeros(30), "t": 1.0}
     rng = random.Random(name)
-    for trips in ((1,), (2,), (3,), (12,), (5, 28)):
+    for iterations in ((1,), (2,), (3,), (12,), (5, 28)):
         report = matches_numpy(
-            cell, threads=4, schedule=f"{draw_schedule(rng)},depth=6,pair=on", trips=trips, **arrays
+            cell, threads=4, schedule=f"{draw_schedule(rng)},depth=6,pair=on", iterations=iterations, **arrays
         )
         assert name == "a visible temporary" or "in pairs" in report.kernels[0].schedule
 
@@ -165,17 +165,17 @@ def test_sources_and_receivers_in_index_arrays_are_blocked(matches_numpy, eager_
     ],
     ids=["a check", "printing", "printing later", "an inner loop", "a source for a while"],
 )
-def test_trips_between_rare_events_are_blocked(matches_numpy, eager_threads, cell):
+def test_iterations_between_rare_events_are_blocked(matches_numpy, eager_threads, cell):
     assert max(depths(matches_numpy(cell, threads=3, schedule="depth=5", u=FIELD))) == 5
 
 
 @pytest.mark.parametrize(
     ("second", "reason"),
     [
-        ("top += u.max()", "each trip waits for the reduction on line 3"),
-        ("u *= u[5, 5]", "each trip waits for an element of u"),
-        ("u += u[::-1]", "from trip to trip, u is read and written at planes that are not a short, fixed"),
-        ("for _ in range(9): u += 1", "the loop on line 3 lies between its trips"),
+        ("top += u.max()", "each iteration waits for the reduction on line 3"),
+        ("u *= u[5, 5]", "each iteration waits for an element of u"),
+        ("u += u[::-1]", "between iterations, u is read and written at planes that are not a short, fixed"),
+        ("for _ in range(9): u += 1", "the loop on line 3 lies between its iterations"),
     ],
 )
 def test_a_loop_that_cannot_be_blocked_says_why(matches_numpy, eager_threads, second, reason):
@@ -233,7 +233,7 @@ def test_a_reported_schedule_can_be_given_back(matches_numpy):
 
 
 def test_a_schedule_is_read_as_people_type_it():
-    assert parse_wishes(" Depth = 8,  tile=off split=4x2,fuse=OFF,chunk=auto,") == Wishes(
+    assert parse_settings(" Depth = 8,  tile=off split=4x2,fuse=OFF,chunk=auto,") == ScheduleSettings(
         8, 0, None, (4, 2), False
     )
 
@@ -282,7 +282,7 @@ def best_on(wave, monkeypatch, last_cache, threads, bandwidth):
         machine, "memory_bandwidth", lambda threads: bandwidth * np.sqrt(threads / threads.max())
     )
     monkeypatch.setattr("stencil_nb.compile.schedule.cpu.cost_model._LONGEST_SWEEP", np.inf)
-    return rank_tilings(wave, threads, Wishes())[0]
+    return rank_tilings(wave, threads, ScheduleSettings())[0]
 
 
 def test_the_tiling_follows_the_machine(large_wave, monkeypatch):

@@ -22,7 +22,7 @@ class Machine:
         return Launch(self.program, scalars, arrays)
 
 
-def build(program, place, threads, fast_math, wishes):
+def build(program, place, threads, fast_math, settings):
     return Machine(program)
 
 
@@ -76,12 +76,14 @@ class Launch:
         if loop:
             self.values[loop.start] = np.int64(counters.start)
         for done, counter in enumerate(counters):
-            self.final = self.stored = (final and counter == counters[-1]) or not self.program.has_final_trip
+            self.final = self.stored = (
+                final and counter == counters[-1]
+            ) or not self.program.has_final_iteration
             try:
                 if loop is None:
                     self.run(self.program.body)
                     return 1
-                self.ended = not self.trip(loop, counter, self.moves)
+                self.ended = not self.iteration(loop, counter, self.moves)
             except FailedCheck:
                 self.abandoned = self.failed = True
                 return done
@@ -90,7 +92,7 @@ class Launch:
                 break
         return done + 1
 
-    def trip(self, loop, counter, moves):
+    def iteration(self, loop, counter, moves):
         self.values.update([(symbol, self.values[source]) for symbol, source in moves])
         self.values[loop.counter] = np.int64(counter)
         self.run(loop.body)
@@ -119,7 +121,7 @@ class Launch:
                     self.values[result] = total
             case ir.Let(variable, value):
                 self.values[variable] = self.evaluate(value, ())[()]
-            case ir.Point(buffer, source):
+            case ir.Alias(buffer, source):
                 self.values[buffer] = self.values[source]
             case ir.Check(condition):
                 if not self.evaluate(condition, ()):
@@ -131,7 +133,7 @@ class Launch:
                 for counter in range(
                     self.evaluate(start, ()), self.evaluate(stop, ()) if stop else 2**61, step
                 ):
-                    if not self.trip(statement, counter, moves):
+                    if not self.iteration(statement, counter, moves):
                         break
                     moves = [(carry.symbol, carry.following) for carry in carries]
 

@@ -22,9 +22,9 @@ class Backend:
     def __init__(self, ranks):
         self.ranks, self.machines, self.refusals = ranks, [], []
 
-    def build(self, program, place, threads, fast_math, wishes):
+    def build(self, program, place, threads, fast_math, settings):
         try:
-            self.machines.append(Machine(program, self.ranks, wishes))
+            self.machines.append(Machine(program, self.ranks, settings))
         except NotDistributable as reason:
             self.refusals += [str(reason)] * walk.does_array_work(program.body)
             return reference_backend.Machine(program)
@@ -34,8 +34,8 @@ class Backend:
 class Machine(reference_backend.Machine):
     kernels = (KernelSummary("ranks", (), ""),)
 
-    def __init__(self, program, ranks, wishes):
-        self.program, self.cut = program, Decomposition(program, ranks, wishes)
+    def __init__(self, program, ranks, settings):
+        self.program, self.cut = program, Decomposition(program, ranks, settings)
         wants = [self.cut.wants(rank) for rank in range(ranks)]
         self.programs = [self.cut.program_of(rank, wants) for rank in range(ranks)]
 
@@ -71,7 +71,7 @@ class Rank(reference_backend.Launch):
         self.inputs = {id(self.values[self.own.names[buffer]]): buffer for buffer in wholes}
         self.kept = [self.values[self.own.names[buffer]] for buffer in wholes]
         self.fresh_for = (
-            {self.program.loop.refresh: self.program.loop.refresh.trips}
+            {self.program.loop.refresh: self.program.loop.refresh.iterations}
             if self.program.loop and self.program.loop.refresh
             else {}
         )
@@ -110,14 +110,14 @@ class Rank(reference_backend.Launch):
             assert tag == part.tag
             memory.reshape(-1).view(np.uint8)[...] |= values.reshape(-1).view(np.uint8)
 
-    def trip(self, loop, counter, moves):
+    def iteration(self, loop, counter, moves):
         self.values.update([(symbol, self.values[source]) for symbol, source in moves])
         if loop.refresh:
             if not self.fresh_for.get(loop.refresh):
                 self.execute(loop.refresh)
-                self.fresh_for[loop.refresh] = loop.refresh.trips
+                self.fresh_for[loop.refresh] = loop.refresh.iterations
             self.fresh_for[loop.refresh] -= 1
-        return super().trip(loop, counter, [])
+        return super().iteration(loop, counter, [])
 
     def execute(self, statement):
         match statement:
@@ -188,13 +188,13 @@ class Launch:
                 whole[...] = memory
 
     def advance(self, counters, final, request):
-        (trips,) = set(self.on_all(lambda rank: rank.advance(counters, final, request)))
+        (iterations,) = set(self.on_all(lambda rank: rank.advance(counters, final, request)))
         for number, buffer in enumerate(self.ranks[0].inputs.values()):
             if self.splitting.is_written(buffer) and not self.failed:
                 self.gather(buffer, [rank.kept[number] for rank in self.ranks], self.wholes[buffer])
                 self.mirrors[buffer].data = self.wholes[buffer].transpose(ir.memory_order(buffer))
                 self.mirrors[buffer].download()
-        return trips
+        return iterations
 
     def download(self, data, array):
         array[...] = data

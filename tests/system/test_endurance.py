@@ -83,7 +83,7 @@ def test_interrupts_at_random_moments(loop, times, eager_threads, monkeypatch):
     monkeypatch.setattr("stencil_nb.compile.backends.numba.run.executable._WORK_PER_CALL", 3_000_000)
     (cell, shape, options), chance, digests = LOOPS[loop], random.Random(times), []
     report = run(cell, state(shape, 9), strict=True, **options)
-    assert "schedule" not in options or "4 trips" in report.kernels[0].schedule
+    assert "schedule" not in options or "4 iterations" in report.kernels[0].schedule
     for _ in range(times):
         namespace = state(shape, 50_000)
         if is_new := chance.random() < 0.15:

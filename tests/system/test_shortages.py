@@ -61,7 +61,7 @@ class Allocator:
 @pytest.mark.parametrize("lasting", [False, True])
 def test_each_allocation_in_turn_fails(cell, lasting, monkeypatch, fresh_sites):
     monkeypatch.setattr("stencil_nb.compile.backends.numba.run.executable._WORK_PER_CALL", 10_000)
-    monkeypatch.setattr("stencil_nb.compile.backends.numba.run.executable._FEWEST_TRIPS_IN_CALLER", 1)
+    monkeypatch.setattr("stencil_nb.compile.backends.numba.run.executable._FEWEST_ITERATIONS_IN_CALLER", 1)
     allocator = Allocator(monkeypatch)
     for first in itertools.count(1):
         allocator.requests = 0
@@ -93,7 +93,7 @@ def test_a_result_that_cannot_be_made_leaves_the_other_names_bound(monkeypatch):
     make = launching.Running._make
 
     def without_masks(running, value, made):
-        if isinstance(value, launching.Ragged):
+        if isinstance(value, launching.Masked):
             raise MemoryError
         return make(running, value, made)
 

@@ -11,7 +11,7 @@ from stencil_nb.compile.backends.mirrors import Device, Mirrors, Placement
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.float_errors import FloatError
 from stencil_nb.compile.ir.nodes import Buffer, Program, Var
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 
 class Request(IntEnum):
@@ -19,9 +19,9 @@ class Request(IntEnum):
 
     CONTINUE = 0
     PAUSE = 1
-    """Return after this trip of the outermost loop."""
+    """Return after this iteration of the outermost loop."""
     ABANDON = 2
-    """Return at the next trip of any loop, or within a long kernel."""
+    """Return at the next iteration of any loop, or within a long kernel."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class KernelSummary:
     schedule: str = ""
     distribution: str = ""
     undistributed: str = ""
-    trips_in_a_pass: int = 1
+    iterations_in_a_pass: int = 1
 
 
 class Launch(Protocol):
@@ -43,7 +43,7 @@ class Launch(Protocol):
     ended: bool
     """The loop has ended by its own condition."""
     abandoned: bool
-    """A trip was left part way: on request, or at a failed check."""
+    """An iteration was left part way: on request, or at a failed check."""
     failed: bool
     """It was a check."""
     interruption: BaseException | None
@@ -54,7 +54,7 @@ class Launch(Protocol):
     """Every output is up to date."""
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
-        """Run the first of these trips, or more, and return how many finished.
+        """Run the first of these iterations, or more, and return how many finished.
 
         With `final`, the last of `counters` stores every output. `request` is asked every few milliseconds.
         """
@@ -89,9 +89,9 @@ class Executable(Protocol):
 
 
 class Backend(Protocol):
-    def listing(self, program: Program, stage: str, place: str, wishes: Wishes) -> str:
+    def listing(self, program: Program, stage: str, place: str, settings: ScheduleSettings) -> str:
         """Generated code, for reading. `place` is what follows the colon in a target's name."""
 
     def build(
-        self, program: Program, place: str, threads: int, fast_math: bool, wishes: Wishes
+        self, program: Program, place: str, threads: int, fast_math: bool, settings: ScheduleSettings
     ) -> Executable: ...

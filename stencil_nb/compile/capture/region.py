@@ -14,23 +14,23 @@ from stencil_nb.compile.capture.state import binding_order
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.environment import (
     MAX_OPERATIONS,
-    Lessons,
+    Environment,
+    Facts,
+    Location,
     OverBudget,
-    Place,
     Restart,
-    World,
 )
-from stencil_nb.compile.capture.state.guards import Known, Tape
+from stencil_nb.compile.capture.state.guards import Guards, Known
 from stencil_nb.compile.capture.state.scopes import FLAGS, RESULT, RETURNED, Scope
 from stencil_nb.compile.capture.state.values import (
     INT_LIMIT,
     Array,
     Closure,
     Items,
-    Kept,
+    Masked,
     Method,
     Native,
-    Ragged,
+    Tagged,
     Unknown,
     Value,
 )
@@ -55,7 +55,9 @@ class Region:
     cell_names: Sequence[str] | None = None
     """In a function, its variables, in the order of their cells."""
     dead: frozenset[str] = frozenset()
-    """Variables that nothing can read once a trip of the loop has ended, or the statements have returned."""
+    """Variables that nothing can read once an iteration of the loop has ended, or the statements have
+    returned.
+    """
     estimating: bool = False
     """The program is only measured, never run, so statements with no compiled form are left out."""
     keeps_products: bool = False
@@ -77,15 +79,15 @@ class Capture:
     """The tape entries of all the arrays on each."""
     tried_loops: dict[Var, int]
     """The counters of loops that belong here only if they vectorise, each with its statement's position."""
-    bindings: dict[Place, Value | Kept]
+    bindings: dict[Location, Value | Tagged]
     """What to store afterwards."""
     flow: dict[str, Value]
     """The flags for `break`, `continue` and `return`, and the returned value."""
-    carried: dict[Place, Value] = field(default_factory=dict)
-    """What to store if a trip is abandoned."""
+    carried: dict[Location, Value] = field(default_factory=dict)
+    """What to store if an iteration is abandoned."""
     sums: frozenset[np.dtype] = frozenset()
     has_garbage: bool = False
-    set_at: dict[Place, Var] = field(default_factory=dict)
+    set_at: dict[Location, Var] = field(default_factory=dict)
     """Where a run decides the order of new names: when each was first set. The other names come first."""
     numpy_scalars: frozenset[Var] = frozenset()
     has_masks: bool = False
@@ -95,7 +97,7 @@ class Capture:
 class Attempt:
     """An outcome, and the assumptions under which it holds."""
 
-    tape: Tape
+    guards: Guards
     outcome: Capture | Decline
     integers: dict[str, int]
     layouts: list[object]
@@ -105,13 +107,13 @@ class Attempt:
 
 def capture(region: Region, roots: Sequence[object], varying: frozenset[str] = frozenset()) -> Attempt:
     """Capture a loop, or as many leading statements as possible. Integers named in `varying` are passed."""
-    lessons = Lessons(operations=_ESTIMATE_HANDICAP if region.estimating else 0)
+    facts = Facts(operations=_ESTIMATE_HANDICAP if region.estimating else 0)
     count = len(region.statements)
     unused: set[tuple[Span, Shape]] = set()
     while True:
-        lessons.loops.clear()  # Its places refer to the tape of one attempt.
-        world = World(Tape(roots), lessons, varying)
-        attempt = _Region(region, world, unused)
+        facts.loops.clear()  # Its places refer to the tape of one attempt.
+        env = Environment(Guards(roots), facts, varying)
+        attempt = _Region(region, env, unused)
         outcome: Capture | Decline
         try:
             outcome = attempt.loop() if region.is_loop else attempt.run(count)
@@ -119,15 +121,15 @@ def capture(region: Region, roots: Sequence[object], varying: frozenset[str] = f
             continue
         except (Decline, OverBudget, RecursionError) as error:
             if attempt.finished:
-                count, lessons.operations = attempt.finished, 0
+                count, facts.operations = attempt.finished, 0
                 continue
             reason = str(error) if isinstance(error, OverBudget) else "it is nested too deeply"
             outcome = error.with_traceback(None) if isinstance(error, Decline) else Decline(reason)
             outcome.__context__ = None
             outcome.span = outcome.span or statement_span(region.filename, region.statements[0])
-        world.seal()
-        layouts: list[object] = [buffer.layout for buffer in world.inputs]
-        return Attempt(world.tape, outcome, world.integers, layouts, lessons.has_large_product)
+        env.seal()
+        layouts: list[object] = [buffer.layout for buffer in env.inputs]
+        return Attempt(env.guards, outcome, env.integers, layouts, facts.has_large_product)
 
 
 def _counter_bounds(numbers: range) -> tuple[int, int] | None:
@@ -143,23 +145,23 @@ def _step(numbers: range) -> int:
     return numbers.step
 
 
-def _touched(spread: dict[Buffer, int], body: Block, outputs: tuple[Symbol, ...]) -> dict[Buffer, int]:
+def _touched(sharded: dict[Buffer, int], body: Block, outputs: tuple[Symbol, ...]) -> dict[Buffer, int]:
     """One rank may ask a distributed array for its shape, and that must not involve the others."""
-    statements = walk.statements(body if spread else ())
+    statements = walk.statements(body if sharded else ())
     touched = {*outputs, *(s for each in statements for s in (*walk.reads(each), *walk.writes(each)))}
-    return {buffer: axis for buffer, axis in spread.items() if buffer in touched}
+    return {buffer: axis for buffer, axis in sharded.items() if buffer in touched}
 
 
 class _Region:
-    def __init__(self, region: Region, world: World, unused: set[tuple[Span, Shape]]) -> None:
+    def __init__(self, region: Region, env: Environment, unused: set[tuple[Span, Shape]]) -> None:
         self._region = region
-        self._b = Builder(world, statement_span(region.filename, region.statements[0]))
-        namespace, local = world.tape.roots[:2]
+        self._b = Builder(env, statement_span(region.filename, region.statements[0]))
+        namespace, local = env.guards.roots[:2]
         self._scope = Scope(region.filename, namespace)
         if region.cell_names is not None:
             self._scope.cells = local
             self._scope.cell_names = {name: position for position, name in enumerate(region.cell_names)}
-        elif world.tape.assume(_is_given, local):
+        elif env.guards.assume(_is_given, local):
             self._scope.mapping = local
         self._b.estimating, self._b.keeps_products = region.estimating, region.keeps_products
         self._b.roomy = unused
@@ -176,7 +178,7 @@ class _Region:
             self._tried = dict.fromkeys(self._b.outermost, position) | self._tried
             if (
                 walk.has_checks(tuple(self._b.path.block[len(before) :]))
-                and walk.written(before) & self._b.world.inputs.keys()
+                and walk.written(before) & self._b.env.inputs.keys()
             ):
                 raise Decline("a region of its own is cheaper to roll back")
             if self._interpreter.raised(*FLAGS) is not False:
@@ -189,29 +191,37 @@ class _Region:
         assert isinstance(node, ast.For | ast.While)
         step, bounds, b.may_leave, b.is_wary = 1, (0, 0), True, self._region.is_wary
         if isinstance(node, ast.For):
-            step, bounds = (b.tape.assume(function, b.tape.roots[2]) for function in (_step, _counter_bounds))
+            step, bounds = (
+                b.guards.assume(function, b.guards.roots[2]) for function in (_step, _counter_bounds)
+            )
             if bounds is None:
                 raise Decline("the range needs more than 62 bits")
         counter = for_while.counter_of(node, bounds)
         counting = loop_carries.Counting(counter, Var("start", INT), Var("stop", INT), step)
         carried = loop_carries.capture_loop(
-            b, id(node), counting, lambda: for_while.trip(self._interpreter, node, counter)
+            b, id(node), counting, lambda: for_while.iteration(self._interpreter, node, counter)
         )
-        return self._finish(1, {place: value for place, value in carried.items() if place.holder})
+        return self._finish(1, {location: value for location, value in carried.items() if location.holder})
 
-    def _finish(self, count: int, carried: dict[Place, Value] | None = None) -> Capture:
+    def _finish(self, count: int, carried: dict[Location, Value] | None = None) -> Capture:
         b, scope = self._b, self._scope
         flow = {key: b.read(scope.own(key)) for key in (*FLAGS, RESULT)}
         has_left = self._region.is_loop or self._interpreter.raised(RETURNED) is True
-        unseen = {scope.place(b, name) for name in self._region.dead if has_left}
-        carried = {place: value for place, value in (carried or {}).items() if place not in unseen}
-        bindings: dict[Place, Value | Kept] = {}
-        for place, value in b.path.bindings.items():
-            if place.holder and place not in unseen and (place in b.kept or not isinstance(value, Unknown)):
-                bindings[place] = b.kept[place] if isinstance(value, Unknown) else value
-        places = {mark: place for place, mark in b.marks.items()}
-        needless = {mark for place, mark in b.marks.items() if place in b.existing or place not in bindings}
-        body, order, clocks = binding_order.settle(tuple(b.path.block), set(places), needless)
+        unseen = {scope.location(b, name) for name in self._region.dead if has_left}
+        carried = {location: value for location, value in (carried or {}).items() if location not in unseen}
+        bindings: dict[Location, Value | Tagged] = {}
+        for location, value in b.path.bindings.items():
+            if (
+                location.holder
+                and location not in unseen
+                and (location in b.kept or not isinstance(value, Unknown))
+            ):
+                bindings[location] = b.kept[location] if isinstance(value, Unknown) else value
+        locations = {mark: location for location, mark in b.marks.items()}
+        needless = {
+            mark for location, mark in b.marks.items() if location in b.existing or location not in bindings
+        }
+        body, order, clocks = binding_order.settle(tuple(b.path.block), set(locations), needless)
         results = [
             *bindings.values(),
             *(value for value in flow.values() if value),
@@ -221,21 +231,21 @@ class _Region:
         body = oversized.settle(b, body, outputs)
         outputs += tuple(clocks)
         parameters = {variable: entry for entry, variable in b.parameters.items()}
-        spread = _touched(b.world.spread, body, outputs)
+        sharded = _touched(b.env.sharded, body, outputs)
         arrays = {
             buffer: (known.entry, distance)
-            for buffer, (known, distance) in b.world.inputs.items()
-            if buffer in spread or buffer not in b.world.spread
+            for buffer, (known, distance) in b.env.inputs.items()
+            if buffer in sharded or buffer not in b.env.sharded
         }
         program = Program(
             (*arrays, *parameters),
             body,
             outputs,
             self._region.is_loop,
-            on_device=bool(b.world.on_device),
-            shared=frozenset(b.world.shared),
-            spread=spread,
-            snapshots=frozenset(() if b.world.spread else b.snapshots),
+            on_device=bool(b.env.on_device),
+            shared=frozenset(b.env.shared),
+            sharded=sharded,
+            snapshots=frozenset(() if b.env.sharded else b.snapshots),
         )
         flags = {key: value for key, value in flow.items() if value}
         return Capture(
@@ -243,14 +253,14 @@ class _Region:
             count,
             parameters,
             arrays,
-            b.world.members,
+            b.env.members,
             self._tried,
-            {places[mark]: bindings[places[mark]] for mark in order} | bindings,
+            {locations[mark]: bindings[locations[mark]] for mark in order} | bindings,
             flags,
             carried,
             frozenset(b.sums),
             b.has_garbage,
-            {places[mark]: mark for mark in clocks if mark in places},
+            {locations[mark]: mark for mark in clocks if mark in locations},
             frozenset(b.numpy_scalars),
             b.has_masks,
         )
@@ -260,7 +270,7 @@ def _is_given(value: object) -> bool:
     return value is not None
 
 
-def _symbols(value: Value | Kept) -> Iterator[Symbol]:
+def _symbols(value: Value | Tagged) -> Iterator[Symbol]:
     """What has to come back from compiled code for the value to be rebuilt."""
     match value:
         case Native(variable):
@@ -270,9 +280,12 @@ def _symbols(value: Value | Kept) -> Iterator[Symbol]:
         case Array(origin=None):
             yield value.buffer
         case (
-            Array(origin=(_, *parts)) | Ragged(origin=(_, *parts)) | Items(parts=parts) | Kept(options=parts)
+            Array(origin=(_, *parts))
+            | Masked(origin=(_, *parts))
+            | Items(parts=parts)
+            | Tagged(options=parts)
         ):
-            yield from [value.tag] if isinstance(value, Kept) else []
+            yield from [value.tag] if isinstance(value, Tagged) else []
             for part in parts:
                 yield from _symbols(part)
         case Method(owner):

@@ -9,8 +9,8 @@ import numpy as np
 
 from stencil_nb.compile.capture.objects import containers
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.environment import Lessons, OverBudget, Restart, StandIn, World
-from stencil_nb.compile.capture.state.guards import Known, Tape
+from stencil_nb.compile.capture.state.environment import Environment, Facts, OverBudget, Restart, StandIn
+from stencil_nb.compile.capture.state.guards import Guards, Known
 from stencil_nb.compile.capture.state.scopes import Scope
 from stencil_nb.compile.capture.state.values import SCALARS, Array, Items, Native, Value, describe, is_a
 from stencil_nb.compile.capture.syntax import inlining
@@ -34,17 +34,17 @@ def capture_call(
     function: Any, args: tuple[Any, ...], keywords: dict[str, Any], stand_in: StandIn, span: Span
 ) -> Call:
     """Raises `Decline`, with a span."""
-    lessons, node = Lessons(), ast.parse("function()", mode="eval").body
+    facts, node = Facts(), ast.parse("function()", mode="eval").body
     while True:
-        lessons.loops.clear()
-        world = World(Tape([{}, function, *args, *keywords.values()]), lessons, frozenset(), stand_in)
-        b = Builder(world, span)
+        facts.loops.clear()
+        env = Environment(Guards([{}, function, *args, *keywords.values()]), facts, frozenset(), stand_in)
+        b = Builder(env, span)
         b.has_no_host = b.keeps_products = True
-        namespace, callee, *operands = world.tape.roots
+        namespace, callee, *operands = env.guards.roots
         names = [*function.__code__.co_varnames[: min(len(args), function.__code__.co_argcount)]]
         names += ["argument"] * (len(args) - len(names)) + [*keywords]
         try:
-            values = [world.admit(operand, name) for operand, name in zip(operands, names, strict=True)]
+            values = [env.admit(operand, name) for operand, name in zip(operands, names, strict=True)]
             returned = inlining.call_function(
                 Interpreter(b, Scope(span.filename, namespace)),
                 node,
@@ -62,13 +62,13 @@ def capture_call(
             raise Decline(
                 str(error) if isinstance(error, OverBudget) else "it is nested too deeply", span
             ) from None
-        tape = world.tape.values
-        known = {variable: tape[entry] for entry, variable in b.parameters.items()}
+        guards = env.guards.values
+        known = {variable: guards[entry] for entry, variable in b.parameters.items()}
         arrays = {
-            buffer: ([tape[entry] for entry in world.members[buffer]], distance)
-            for buffer, (_, distance) in world.inputs.items()
+            buffer: ([guards[entry] for entry in env.members[buffer]], distance)
+            for buffer, (_, distance) in env.inputs.items()
         }
-        inputs: tuple[Symbol, ...] = (*arrays, *known, *world.unknowns)
+        inputs: tuple[Symbol, ...] = (*arrays, *known, *env.unknowns)
         return Call(Program(inputs, tuple(b.path.block), tuple(outputs)), known, arrays, result)
 
 

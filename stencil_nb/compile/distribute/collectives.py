@@ -1,8 +1,8 @@
 """Rewrite what every rank has to know the answer to: reductions, and elements that scalars or indices pick.
 
-Each rank puts its part into a small array that all have, and `Merge` completes that. All ranks then finish
-the work alike, so their scalars stay equal and they take the same branches. What is left reads only planes
-that are fixed before the run, and halos serve for those.
+Each rank puts its part into a small array that all have, and `AllReduce` completes that. All ranks then
+finish the work alike, so their scalars stay equal and they take the same branches. What is left reads only
+planes that are fixed before the run, and halos serve for those.
 """
 
 import itertools
@@ -38,7 +38,7 @@ class Partial(ir.Reduce):
 
 
 @dataclass(frozen=True)
-class Merge(ir.Communicate):
+class AllReduce(ir.Communicate):
     """Every rank gets the bitwise or of what they have all computed."""
 
 
@@ -55,7 +55,7 @@ def with_collectives(program: ir.Program, splitting: Splitting) -> ir.Program:
 class _Rewriter:
     def __init__(self, program: ir.Program, splitting: Splitting) -> None:
         self._program, self._splitting = program, splitting
-        self._lasting = {*program.inputs, *program.outputs, *walk.kin(program.body)}
+        self._lasting = {*program.inputs, *program.outputs, *walk.alias_classes(program.body)}
         self._most = max(_ALWAYS_SMALL, splitting.largest // 4)
 
     def block(self, block: ir.Block) -> ir.Block:
@@ -119,9 +119,11 @@ class _Rewriter:
         """Whether it is short, and looks its planes up in a list. It can then fetch each element."""
         inner, looked_up = list(walk.statements(loop.body)), set[ir.Symbol]()
         without_data(loop.body, looked_up)
-        trips = math.prod(each.expected_trips for each in (loop, *inner) if isinstance(each, ir.Loop))
+        iterations = math.prod(
+            each.expected_iterations for each in (loop, *inner) if isinstance(each, ir.Loop)
+        )
         indices = (self._splitting.index(access) for each in inner for access in walk.accesses(each))
-        return trips <= _FEW_POINTS and all(
+        return iterations <= _FEW_POINTS and all(
             any(isinstance(atom, ir.Lookup) or atom in looked_up for atom in index.atoms())
             for index in indices
             if index
@@ -185,7 +187,7 @@ class _Rewriter:
         own = dict(zip(axes, ir.identity(len(axes)), strict=True))
         value = load.substitute(tuple(own.get(ir.Axis(k), ir.Index()) for k in range(len(box))))
         fetch = Fetch(ir.Access(buffer, ir.identity(len(shape))), value, shape, _spans(statement))
-        before += [ir.Allocate(buffer), fetch, Merge((buffer,), fetch.spans)]
+        before += [ir.Allocate(buffer), fetch, AllReduce((buffer,), fetch.spans)]
         return ir.Access(buffer, tuple(map(ir.Index.of, axes)))
 
     def _guide(self, reduction: ir.Reduce) -> ir.Access | None:
@@ -243,7 +245,7 @@ class _Rewriter:
                 guide=part.guide.substitute(places),
             )
             first += count
-        yield Merge((buffer,), reduction.spans)
+        yield AllReduce((buffer,), reduction.spans)
 
         merged = ir.Access(
             buffer,

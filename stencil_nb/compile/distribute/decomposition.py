@@ -15,7 +15,7 @@ from stencil_nb.compile.distribute.partition import Splitting, share
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.shorten import without_short_cuts
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 Wants = dict[int, dict[int, Planes]]
 """The planes that a rank receives, by an exchange's tag and a buffer's number. It can be sent as it is."""
@@ -36,14 +36,14 @@ class RankProgram:
 
 
 class Decomposition:
-    def __init__(self, program: ir.Program, ranks: int, wishes: Wishes) -> None:
+    def __init__(self, program: ir.Program, ranks: int, settings: ScheduleSettings) -> None:
         """Raise NotDistributable."""
         program = without_short_cuts(program)
         self.splitting = splitting = Splitting(program, ranks)
         self.program = program = with_collectives(program, splitting)
-        self.depths = choose_depths(program, splitting, wishes.halo or wishes.depth)
+        self.depths = choose_depths(program, splitting, settings.halo or settings.depth)
         self.depth = self.depths.get(program.loop.counter, 1) if program.loop else 1
-        """The outermost loop's trips between two exchanges."""
+        """The outermost loop's iterations between two exchanges."""
         everything = list(walk.statements(program.body))
         symbols = [
             *program.inputs,

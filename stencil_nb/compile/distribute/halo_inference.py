@@ -1,10 +1,10 @@
 """What one rank has to compute and to receive, found by going backwards through the program.
 
-Halos are exchanged at the top of a loop, once in every few trips, and after it. There a rank needs only the
-planes that it owns. From each such point back to the one before, a statement is computed on the planes that
-are needed later, and so needs the planes that it reads. Whatever is needed and not owned on arrival is the
-halo. A statement does the same rows on every trip, so that the loop stays one that the schedule can block.
-On later trips its outer rows are then computed from stale planes, and nothing needs them.
+Halos are exchanged at the top of a loop, once in every few iterations, and after it. There a rank needs only
+the planes that it owns. From each such point back to the one before, a statement is computed on the planes
+that are needed later, and so needs the planes that it reads. Whatever is needed and not owned on arrival is
+the halo. A statement does the same rows on every iteration, so that the loop stays one that the schedule can
+block. On later iterations its outer rows are then computed from stale planes, and nothing needs them.
 """
 
 from collections import defaultdict
@@ -40,7 +40,7 @@ class Needs:
     def __init__(
         self, program: ir.Program, splitting: Splitting, rank: int, depths: Mapping[ir.Var, int]
     ) -> None:
-        """`depths` gives the trips between exchanges, by each loop's counter."""
+        """`depths` gives the iterations between exchanges, by each loop's counter."""
         self._splitting, self._rank, self._depths = splitting, rank, depths
         ends = [s for s in (*program.inputs, *program.outputs) if isinstance(s, ir.Buffer)]
         self._lasting = set(map(splitting.memory, ends))
@@ -81,7 +81,7 @@ class Needs:
             match statement:
                 case ir.Allocate(buffer):
                     need.pop(buffer, None)
-                case ir.Point():
+                case ir.Alias():
                     need = _moved_back(need, walk.moves(statement))
                 case ir.If(_, then, otherwise):
                     need = _joined(self._block(then, need), self._block(otherwise, need))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stencil_nb.compile.distribute.collectives import Fetch, Merge
+from stencil_nb.compile.distribute.collectives import AllReduce, Fetch
 from stencil_nb.compile.distribute.halo_inference import Needs, Site, is_shared, rows_of
 from stencil_nb.compile.distribute.intervals import Footprint, Planes, between_wraps
 from stencil_nb.compile.distribute.local_layout import Room
@@ -85,7 +85,7 @@ class Localiser:
             if axis is not None:
                 shape[axis], order = self.room(symbol).size, [axis, *(k for k in order if k != axis)]
             dense = ir.Buffer(symbol.name, symbol.dtype, tuple(shape), ir.dense_strides(tuple(shape), order))
-            self._names[symbol] = symbol if axis is None and self._program.spread else dense
+            self._names[symbol] = symbol if axis is None and self._program.sharded else dense
         return self._names[symbol]
 
     def localise(self, route: Callable[[Site], Route]) -> ir.Program:
@@ -100,7 +100,7 @@ class Localiser:
             body=body,
             outputs=tuple(map(self.name, program.outputs)),
             shared=frozenset(buffer for buffer in program.shared if self.name(buffer) is buffer),
-            spread={},
+            sharded={},
             owned=tuple(
                 ir.Owned(own, axis, self.room(buffer).place(self.room(buffer).owned))
                 for buffer, own in self._names.items()
@@ -116,9 +116,9 @@ class Localiser:
         match statement:
             case ir.Allocate(buffer):
                 yield ir.Allocate(self.name(buffer))
-            case ir.Point(buffer, source):
-                yield ir.Point(self.name(buffer), self.name(source))
-            case Merge((buffer,), spans):
+            case ir.Alias(buffer, source):
+                yield ir.Alias(self.name(buffer), self.name(source))
+            case AllReduce((buffer,), spans):
                 merge, rows = (
                     ir.Communicate((self.name(buffer),), spans),
                     Planes.of(range(sum(buffer.shape[:1]))),

@@ -33,7 +33,7 @@ def marching_axis(buffer: ir.Buffer) -> int:
 class Splitting:
     def __init__(self, program: ir.Program, ranks: int) -> None:
         self.ranks = ranks
-        self._kin = walk.kin(program.body)
+        self._alias_classes = walk.alias_classes(program.body)
         self._statements = [s for s in walk.statements(program.body) if isinstance(s, ArrayStatement)]
         mentioned = (
             s for each in walk.statements(program.body) for s in (*walk.reads(each), *walk.writes(each))
@@ -48,8 +48,8 @@ class Splitting:
                 self._uses[self.memory(access.buffer)].append((access, statement))
         self._written = {self.memory(t.buffer) for t in map(walk.target_of, self._statements) if t}
 
-        self._axes = {self.memory(buffer): axis for buffer, axis in program.spread.items()}
-        for buffer, axis in program.spread.items():
+        self._axes = {self.memory(buffer): axis for buffer, axis in program.sharded.items()}
+        for buffer, axis in program.sharded.items():
             if self.axis(buffer) != axis:
                 raise NotDistributable(
                     f"{buffer.name} shares a name with an array that is split along another axis"
@@ -79,7 +79,7 @@ class Splitting:
                 self._axes[seed] = grids[seed][0]
                 self._follow(set(candidates))
         for memory in self._passed_round(
-            major, set(candidates) - major - {*map(self.memory, program.spread)}
+            major, set(candidates) - major - {*map(self.memory, program.sharded)}
         ):
             del self._axes[memory]
         if not self._axes:
@@ -87,7 +87,7 @@ class Splitting:
 
     def memory(self, buffer: ir.Buffer) -> ir.Buffer:
         """One name for all the buffers that may hold the same memory."""
-        found = self._kin.get(buffer, buffer)
+        found = self._alias_classes.get(buffer, buffer)
         assert isinstance(found, ir.Buffer)
         return found
 
@@ -123,11 +123,11 @@ class Splitting:
 
     def _in_place(self, program: ir.Program) -> set[ir.Buffer]:
         """Beside distributed arrays, each rank's own NumPy arrays stay as they are."""
-        plain = [s for s in program.inputs if isinstance(s, ir.Buffer) and s not in program.spread]
-        for buffer in plain if program.spread else ():
+        plain = [s for s in program.inputs if isinstance(s, ir.Buffer) and s not in program.sharded]
+        for buffer in plain if program.sharded else ():
             if self.memory(buffer) in self._axes:
                 raise NotDistributable(f"the NumPy array {buffer.name} shares a name with a distributed one")
-        return set(map(self.memory, plain)) if program.spread else set()
+        return set(map(self.memory, plain)) if program.sharded else set()
 
     def _grid_axes(self, memory: ir.Buffer, is_in_a_loop: bool) -> list[int]:
         """Those along which it could be split, the best first. One that counts steps or records is none."""

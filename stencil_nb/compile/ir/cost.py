@@ -38,7 +38,7 @@ def block_work(block: Block) -> int:
         if isinstance(statement, Assign | Reduce):
             total += work(statement)
         inner = sum(map(block_work, walk.blocks(statement)))
-        total += inner * statement.expected_trips if isinstance(statement, Loop) else inner
+        total += inner * statement.expected_iterations if isinstance(statement, Loop) else inner
     return total
 
 

@@ -1,7 +1,7 @@
-"""Whether a loop's statements may each run for all its trips before the next one starts.
+"""Whether a loop's statements may each run for all its iterations before the next one starts.
 
 That holds if every two touches of one element, at least one a store, stay in order: they belong to the same
-trip, or the earlier trip's is also the earlier in the text.
+iteration, or the earlier iteration's is also the earlier in the text.
 """
 
 import itertools
@@ -22,8 +22,8 @@ class _Touch:
     """The inner loops around it."""
 
 
-def trips_are_independent(loop: ir.Loop, private: set[ir.Symbol]) -> bool:
-    """Each trip has its own copy of the `private` buffers."""
+def iterations_are_independent(loop: ir.Loop, private: set[ir.Symbol]) -> bool:
+    """Each iteration has its own copy of the `private` buffers."""
     changing = walk.written((loop,))
     touches = [
         t for t in _touches(loop.body, ()) if t.access.buffer in changing and t.access.buffer not in private
@@ -50,7 +50,7 @@ def _stay_in_order(first: _Touch, second: _Touch, loop: ir.Loop, changing: set[i
     assert loop.extent is not None
 
     def pace(index: ir.Index) -> int:
-        """How far the index moves in a trip, if the counter is all that moves it."""
+        """How far the index moves in an iteration, if the counter is all that moves it."""
         others = [atom for atom, _ in index.terms if atom is not loop.counter]
         fixed = all(isinstance(atom, ir.Var) and atom not in changing for atom in others)
         return dict(index.terms).get(loop.counter, 0) * loop.step * fixed
@@ -69,10 +69,12 @@ def _stay_in_order(first: _Touch, second: _Touch, loop: ir.Loop, changing: set[i
                 not gap.offset and 0 < abs(pace(inner)) * len(loop.extent) <= period
             ):
                 return True
-    return not may_overlap(*_on_all_trips(first, loop, changing), *_on_all_trips(second, loop, changing))
+    return not may_overlap(
+        *_on_all_iterations(first, loop, changing), *_on_all_iterations(second, loop, changing)
+    )
 
 
-def _on_all_trips(touch: _Touch, loop: ir.Loop, changing: set[ir.Symbol]) -> tuple[ir.Access, ir.Shape]:
+def _on_all_iterations(touch: _Touch, loop: ir.Loop, changing: set[ir.Symbol]) -> tuple[ir.Access, ir.Shape]:
     """The access with an axis for each counter. Other changing variables become unknowns of its own."""
     extents = {each.counter: each.extent for each in (loop, *touch.loops) if each.extent}
 

@@ -27,7 +27,7 @@ def masked_store(statement: ir.Statement) -> tuple[ir.Expr, ir.Expr] | None:
 
 class Footprint:
     def __init__(self, program: ir.Program) -> None:
-        everything, heirs = list(walk.statements(program.body)), walk.heirs(program.body)
+        everything, flows_to = list(walk.statements(program.body)), walk.flows_to(program.body)
         self._counter = program.loop.counter if program.loop else None
         self._extents = {s.counter: s.extent for s in everything if isinstance(s, ir.Loop) and s.extent}
         conditional = walk.written(tuple(s for s in everything if isinstance(s, ir.If)))
@@ -42,7 +42,9 @@ class Footprint:
             buffer: stores
             for buffer in program.inputs
             if isinstance(buffer, ir.Buffer)
-            if (stores := [s for name in (buffer, *heirs.get(buffer, ())) for s in by_buffer.get(name, ())])
+            if (
+                stores := [s for name in (buffer, *flows_to.get(buffer, ())) for s in by_buffer.get(name, ())]
+            )
         }
         """For each input that is written, under any of its names."""
         self.shared = program.shared

@@ -1,8 +1,8 @@
 """The one bound on what compiling may add to the source's own work and memory.
 
 Computing what nobody asked for keeps code free of branches: both sides of an `if`, the rest of an axis,
-all the trips of a loop at once. That is allowed up to `SLACK` times what the source is sure to need, so it
-never changes the order of either. Work counts elements, and NumPy's fixed costs count as so many elements.
+all the iterations of a loop at once. That is allowed up to `SLACK` times what the source is sure to need, so
+it never changes the order of either. Work counts elements, and NumPy's fixed costs count as so many elements.
 """
 
 import math
@@ -27,7 +27,7 @@ def _sure_elements(statement: ir.Statement) -> int:
 
 
 def _least(block: ir.Block, measure: Callable[[ir.Statement], int]) -> int:
-    """With the cheaper side of each branch, and one trip of a loop whose length is not fixed."""
+    """With the cheaper side of each branch, and one iteration of a loop whose length is not fixed."""
     total = 0
     for statement in block:
         inner = min((_least(each, measure) for each in walk.blocks(statement)), default=0)
@@ -55,8 +55,8 @@ def most_work(block: ir.Block) -> int:
     total = 0
     for statement in block:
         inner = sum(map(most_work, walk.blocks(statement)))
-        trips = len(statement.extent) if isinstance(statement, ir.Loop) and statement.extent else 1
-        total += elements(statement) + inner * trips
+        iterations = len(statement.extent) if isinstance(statement, ir.Loop) and statement.extent else 1
+        total += elements(statement) + inner * iterations
     return total
 
 
@@ -64,13 +64,13 @@ def footprint(loop: ir.Loop) -> int:
     """About the bytes that a loop holds or goes through, in the source's own order."""
     touched: dict[ir.Buffer, int] = {}
 
-    def visit(block: ir.Block, trips: int) -> None:
+    def visit(block: ir.Block, iterations: int) -> None:
         for statement in block:
             for access in walk.accesses(statement):
-                touched[access.buffer] = touched.get(access.buffer, 0) + trips * elements(statement)
-            repeats = statement.expected_trips if isinstance(statement, ir.Loop) else 1
+                touched[access.buffer] = touched.get(access.buffer, 0) + iterations * elements(statement)
+            repeats = statement.expected_iterations if isinstance(statement, ir.Loop) else 1
             for inner in walk.blocks(statement):
-                visit(inner, trips * repeats)
+                visit(inner, iterations * repeats)
 
     visit((loop,), 1)
     return sum(min(count, buffer.size) * buffer.dtype.itemsize for buffer, count in touched.items())

@@ -3,7 +3,7 @@
 A `Program` is a tree of statements over buffers and scalar variables. Array statements range over a
 box of indices, whose axes are `Axis(0)`, `Axis(1)` and so on, and have NumPy's meaning: all reads
 come before all writes. Two different buffers never overlap, so dependence is a matter of indices.
-Nothing here can raise. What could is preceded by a `Check`, which hands the trip to Python.
+Nothing here can raise. What could is preceded by a `Check`, which hands the iteration to Python.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class Var:
 
 @dataclass(eq=False)
 class Buffer:
-    """A name for strided memory. `Point` and `Carry` may move it between memories of one layout."""
+    """A name for strided memory. `Alias` and `Carry` may move it between memories of one layout."""
 
     name: str
     dtype: np.dtype
@@ -176,8 +176,8 @@ class Index:
 Atom = Axis | Var | Wrap | Lookup
 
 
-def identity(rank: int) -> tuple[Index, ...]:
-    return tuple(Index.of(Axis(number)) for number in range(rank))
+def identity(ndim: int) -> tuple[Index, ...]:
+    return tuple(Index.of(Axis(number)) for number in range(ndim))
 
 
 @dataclass(frozen=True)
@@ -286,7 +286,7 @@ class Assign:
     shape: Shape
     spans: tuple[Span, ...]
     final_only: bool = False
-    """Only the user reads the target, so only the trip after which they can look has to store it."""
+    """Only the user reads the target, so only the iteration after which they can look has to store it."""
     only: tuple[Expr, ...] = ()
     """A hint, which the passes use up: elements for which one of these is false may be left out."""
 
@@ -317,7 +317,7 @@ class Let:
 
 
 @dataclass(frozen=True)
-class Point:
+class Alias:
     """Make `buffer` name the memory of `source`."""
 
     buffer: Buffer
@@ -326,7 +326,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Check:
-    """Where `condition` is false, the trip is given up, or never begun, and Python runs it."""
+    """Where `condition` is false, the iteration is given up, or never begun, and Python runs it."""
 
     condition: Expr
     reason: str
@@ -349,8 +349,8 @@ class Communicate:
 
     buffers: tuple[Buffer, ...]
     spans: tuple[Span, ...]
-    trips: int = 1
-    """As a loop's `refresh`: how many trips it lasts for."""
+    iterations: int = 1
+    """As a loop's `refresh`: how many iterations it lasts for."""
 
 
 @dataclass(frozen=True)
@@ -364,7 +364,9 @@ class Owned:
 
 @dataclass(frozen=True)
 class Carry:
-    """`symbol` is `initial` on a loop's first trip, and then what `following` was on the trip before."""
+    """`symbol` is `initial` on a loop's first iteration, and then what `following` was on the iteration
+    before.
+    """
 
     symbol: Symbol
     initial: Symbol
@@ -373,11 +375,11 @@ class Carry:
 
 @dataclass(frozen=True)
 class Loop:
-    """One trip or more. Another follows while `counter + step` is short of `stop` and `proceed` holds.
+    """One iteration or more. Another follows while `counter + step` is short of `stop` and `proceed` holds.
 
-    The counter and the carries advance together. `proceed` is the `while` test for the next trip, so a
+    The counter and the carries advance together. `proceed` is the `while` test for the next iteration, so a
     host that takes the loop over must not make that test again. Afterwards, every symbol has the value
-    that it had at the end of the last trip.
+    that it had at the end of the last iteration.
     """
 
     counter: Var
@@ -388,34 +390,39 @@ class Loop:
     body: Block
     proceed: Var | None
     span: Span
-    expected_trips: int = 10
+    expected_iterations: int = 10
     """For estimates only."""
     extent: range | None = None
     """The counter's values, where it is an index and they are fixed."""
     refresh: Communicate | None = None
-    """It runs at the top of a trip when the last has worn off. An outermost loop starts fresh."""
+    """It runs at the top of an iteration when the last has worn off. An outermost loop starts fresh."""
 
 
-Statement = Allocate | Assign | Reduce | Let | Point | Check | If | Loop | Communicate
+Statement = Allocate | Assign | Reduce | Let | Alias | Check | If | Loop | Communicate
 Block = tuple[Statement, ...]
 
 
 @dataclass(frozen=True)
 class Program:
-    """A block that runs once or, if `resumable`, a single loop that can stop and resume between trips."""
+    """A block that runs once or, if `resumable`, a single loop that can stop and resume between
+    iterations.
+    """
 
     inputs: tuple[Symbol, ...]
     body: Block
     outputs: tuple[Symbol, ...]
     """What the caller reads afterwards. Scalars among them start at zero."""
     resumable: bool = False
-    has_final_trip: bool = False
-    """The host says beforehand after which trips it will read the outputs. The others need not store them."""
+    has_final_iteration: bool = False
+    """The host says beforehand after which iterations it will read the outputs.
+
+    The others need not store them.
+    """
     on_device: bool = False
     """Its arrays are CuPy's."""
     shared: frozenset[Buffer] = frozenset()
     """The inputs that several arrays look at. Such a buffer may reach past the memory that exists."""
-    spread: Mapping[Buffer, int] = field(default_factory=dict, compare=False)
+    sharded: Mapping[Buffer, int] = field(default_factory=dict, compare=False)
     """The inputs that are distributed arrays, each with the axis that is split."""
     snapshots: frozenset[Buffer] = field(default=frozenset(), compare=False, kw_only=True)
     """The copies that stand in for views, and so are no work of the source's."""

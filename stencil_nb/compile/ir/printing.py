@@ -93,13 +93,13 @@ class _Printer:
             case ir.Allocate(buffer):
                 yield f"allocate {self.declaration(buffer)}"
             case ir.Assign(target, value, shape, _, final_only):
-                when = " on the final trip" if final_only else ""
+                when = " on the final iteration" if final_only else ""
                 yield f"over {list(shape)}{when}: {self.expr(target)} = {self.expr(value)}"
             case ir.Reduce(result, op, value, shape):
                 yield f"{self.expr(result)} = reduce {op} over {list(shape)}: {self.expr(value)}"
             case ir.Let(variable, value):
                 yield f"{self.name(variable)} = {self.expr(value)}"
-            case ir.Point(buffer, source):
+            case ir.Alias(buffer, source):
                 yield f"{self.name(buffer)} is {self.name(source)}"
             case ir.Check(condition):
                 yield f"check {self.expr(condition)}"
@@ -120,7 +120,7 @@ class _Printer:
                     )
                     yield f"    {symbol} is {initial} at first, then {following}"
                 if refresh := statement.refresh:
-                    yield f"    once in {refresh.trips} trips: {next(self.statement(refresh))}"
+                    yield f"    once in {refresh.iterations} iterations: {next(self.statement(refresh))}"
                 yield from self.block(body, "    ")
                 if proceed:
                     yield f"    go on if {self.name(proceed)}"

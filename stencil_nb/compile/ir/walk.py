@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from stencil_nb.compile.ir.nodes import (
     Access,
+    Alias,
     Allocate,
     Assign,
     Block,
@@ -20,7 +21,6 @@ from stencil_nb.compile.ir.nodes import (
     Lookup,
     Loop,
     Op,
-    Point,
     Position,
     Reduce,
     Statement,
@@ -199,7 +199,7 @@ def operands(statement: Statement) -> tuple[Expr, ...]:
 def moves(statement: Statement) -> list[tuple[Symbol, Symbol]]:
     """The (destination, source) pairs by which a statement passes a symbol on whole."""
     match statement:
-        case Point(buffer, source):
+        case Alias(buffer, source):
             return [(buffer, source)]
         case Loop(carries=carries):
             return [
@@ -224,7 +224,7 @@ def writes(statement: Statement) -> list[Symbol]:
             Reduce(result=Var() as symbol)
             | Let(variable=symbol)
             | Allocate(buffer=symbol)
-            | Point(buffer=symbol)
+            | Alias(buffer=symbol)
         ):
             return [symbol]
         case Loop(counter=counter, carries=carries):
@@ -239,7 +239,7 @@ def moved_symbols(block: Block) -> set[Symbol]:
     return {source for statement in statements(block) for _, source in moves(statement)}
 
 
-def heirs(block: Block) -> dict[Symbol, list[Symbol]]:
+def flows_to(block: Block) -> dict[Symbol, list[Symbol]]:
     """For each symbol that is passed on, the others that may come to hold its value or its memory."""
     flows: dict[Symbol, list[Symbol]] = {}
     for statement in statements(block):
@@ -254,10 +254,10 @@ def heirs(block: Block) -> dict[Symbol, list[Symbol]]:
     return found
 
 
-def kin(block: Block) -> dict[Symbol, Symbol]:
+def alias_classes(block: Block) -> dict[Symbol, Symbol]:
     """One name for all the symbols that may come to hold the same value or memory."""
     names: dict[Symbol, Symbol] = {}
-    for source, later in heirs(block).items():
+    for source, later in flows_to(block).items():
         joined = {names.get(symbol, symbol) for symbol in (source, *later)}
         names |= {symbol: source for symbol, name in names.items() if name in joined}
         names |= dict.fromkeys([source, *later], source)

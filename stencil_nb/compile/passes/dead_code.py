@@ -6,7 +6,7 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import Assign, Block, Check, If, Loop, Program, Statement, Symbol
 
 
-def prune(program: Program) -> Program:
+def eliminate_dead_code(program: Program) -> Program:
     private = walk.allocated(program.body) - walk.moved_symbols(program.body)
     needed: set[Symbol] = set(program.outputs)
 

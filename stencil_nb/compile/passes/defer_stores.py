@@ -1,6 +1,6 @@
-"""Store a temporary that only the user reads on the final trip alone.
+"""Store a temporary that only the user reads on the final iteration alone.
 
-Right because each trip allocates it anew, and the user can look only after a trip marked as final.
+Right because each iteration allocates it anew, and the user can look only after an iteration marked as final.
 """
 
 from dataclasses import replace
@@ -9,8 +9,8 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import Assign, Block, Program
 
 
-def defer_to_final_trip(program: Program) -> Program:
-    if not program.has_final_trip:
+def defer_stores(program: Program) -> Program:
+    if not program.has_final_iteration:
         return program
     unread = walk.allocated(program.body).difference(walk.readers(program.body))
 

@@ -1,9 +1,9 @@
 """Split the checks that need no data off into a program that runs ahead of the loop.
 
-Compiled code is cheap to leave only between trips, so the host should know beforehand on which trip a
-check fails. The rehearsal is the loop without anything that depends on an array's contents. It also tells
-when a `while` on counters will end, so that the final trip can be marked. A check that depends on data
-stays where it is, and the host rolls the trip back if it fails.
+Compiled code is cheap to leave only between iterations, so the host should know beforehand on which iteration
+a check fails. The rehearsal is the loop without anything that depends on an array's contents. It also tells
+when a `while` on counters will end, so that the final iteration can be marked. A check that depends on data
+stays where it is, and the host rolls the iteration back if it fails.
 """
 
 from dataclasses import replace
@@ -23,29 +23,30 @@ from stencil_nb.compile.ir.nodes import (
     Symbol,
     Var,
 )
-from stencil_nb.compile.passes.dead_code import prune
+from stencil_nb.compile.passes.dead_code import eliminate_dead_code
 from stencil_nb.compile.passes.inline_scalars import inline_scalars
 
 
-def split_rehearsal(program: Program) -> tuple[Program, Program | None]:
+def hoist_checks(program: Program) -> tuple[Program, Program | None]:
     """The program without the checks that can be rehearsed, and its rehearsal if it needs one."""
     loop = program.loop
     if loop is None:
         return program, None
     ahead = _loop(loop, set())
     if ahead.proceed is not loop.proceed:
-        # Trips past the end may be ever longer, so where data ends the loop, inner ones check for themselves.
+        # Iterations past the end may be ever longer, so where data ends the loop, inner ones check for
+        # themselves.
         counters = {s.counter for s in walk.statements(loop.body) if isinstance(s, Loop) and not s.extent}
         ahead = _loop(loop, set(counters))
     rehearsed = {id(statement) for statement in walk.statements(ahead.body) if isinstance(statement, Check)}
     body = walk.map_blocks(program.body, lambda block: tuple(s for s in block if id(s) not in rehearsed))
     shows_temporaries = not walk.allocated(body).isdisjoint(program.outputs)
-    has_final_trip = shows_temporaries and ahead.proceed is loop.proceed and not walk.has_checks(body)
-    main = replace(program, body=body, has_final_trip=has_final_trip)
-    if not (rehearsed or (has_final_trip and ahead.proceed)):
+    has_final_iteration = shows_temporaries and ahead.proceed is loop.proceed and not walk.has_checks(body)
+    main = replace(program, body=body, has_final_iteration=has_final_iteration)
+    if not (rehearsed or (has_final_iteration and ahead.proceed)):
         return main, None
-    rehearsal = prune(Program(program.inputs, (ahead,), (), resumable=True))
-    return main, inline_scalars(replace(rehearsal, body=walk.map_blocks(rehearsal.body, _skip_repeats)))
+    inspector = eliminate_dead_code(Program(program.inputs, (ahead,), (), resumable=True))
+    return main, inline_scalars(replace(inspector, body=walk.map_blocks(inspector.body, _skip_repeats)))
 
 
 def _depends(value: Expr | None, data: set[Symbol]) -> bool:
@@ -91,11 +92,11 @@ def _loop(loop: Loop, data: set[Symbol]) -> Loop:
 
 
 def _skip_repeats(block: Block) -> Block:
-    return tuple(replace(s, body=_first_trip_only(s)) if isinstance(s, Loop) else s for s in block)
+    return tuple(replace(s, body=_first_iteration_only(s)) if isinstance(s, Loop) else s for s in block)
 
 
-def _first_trip_only(loop: Loop) -> Block:
-    """An inner loop that checks the same on every trip of this one runs only on the first."""
+def _first_iteration_only(loop: Loop) -> Block:
+    """An inner loop that checks the same on every iteration of this one runs only on the first."""
     changing = set(walk.writes(loop))
     result: list[Statement] = []
     for statement in loop.body:

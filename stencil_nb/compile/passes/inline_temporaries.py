@@ -31,13 +31,13 @@ _LARGEST_EXPRESSION = 160
 Consumer = Assign | Reduce | Let
 
 
-def forward_temporaries(program: Program) -> Program:
+def inline_temporaries(program: Program) -> Program:
     readers = walk.readers(program.body)
     writers = Counter(
         target.buffer for target in map(walk.target_of, walk.statements(program.body)) if target
     )
     # Recomputing gains nothing where the temporary has to be stored anyway.
-    pinned = walk.moved_symbols(program.body) | set(() if program.has_final_trip else program.outputs)
+    pinned = walk.moved_symbols(program.body) | set(() if program.has_final_iteration else program.outputs)
 
     def forward(block: Block) -> Block:
         result = list(block)

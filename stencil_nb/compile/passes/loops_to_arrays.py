@@ -1,10 +1,10 @@
 """Turn index loops into array statements, so that they meet slices in one form.
 
-A loop whose trips are independent becomes a new axis of every statement in it. Each scalar that differs
-between trips becomes an array, which forwarding later removes, and branches become `where`. A loop inside
-that is a true sweep stays a loop, now over whole rows: a tridiagonal solve runs across all its columns at
-once. Loops are taken from the inside out. A loop stays serial where widening it would pass the bound on work
-or on memory in `ir/growth.py`.
+A loop whose iterations are independent becomes a new axis of every statement in it. Each scalar that differs
+between iterations becomes an array, which forwarding later removes, and branches become `where`. A loop
+inside that is a true sweep stays a loop, now over whole rows: a tridiagonal solve runs across all its columns
+at once. Loops are taken from the inside out. A loop stays serial where widening it would pass the bound on
+work or on memory in `ir/growth.py`.
 """
 
 from collections import Counter
@@ -13,11 +13,11 @@ from dataclasses import replace
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import growth, walk
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.ir.dependence import trips_are_independent
+from stencil_nb.compile.ir.dependence import iterations_are_independent
 from stencil_nb.compile.ir.overlap import reach
-from stencil_nb.compile.passes.dead_code import prune
-from stencil_nb.compile.passes.inline_temporaries import forward_temporaries
-from stencil_nb.compile.passes.rename_temporaries import rename_overwrites
+from stencil_nb.compile.passes.dead_code import eliminate_dead_code
+from stencil_nb.compile.passes.inline_temporaries import inline_temporaries
+from stencil_nb.compile.passes.rename_temporaries import rename_temporaries
 from stencil_nb.compile.passes.self_overlap import separate_self_overlap
 
 
@@ -25,7 +25,7 @@ class _Serial(Exception):
     """The loop has to stay as it is."""
 
 
-def vectorise_loops(program: ir.Program) -> ir.Program:
+def loops_to_arrays(program: ir.Program) -> ir.Program:
     everywhere = walk.readers(program.body) + Counter(program.outputs)
 
     def visit(block: ir.Block) -> ir.Block:
@@ -61,8 +61,10 @@ def _vectorised(loop: ir.Loop, read_outside: set[ir.Symbol]) -> ir.Block:
 
 def _as_stored(block: ir.Block, outputs: set[ir.Symbol]) -> ir.Block:
     """With the temporaries that the later passes will leave."""
-    program = prune(rename_overwrites(prune(ir.Program((), block, tuple(outputs)))))
-    return separate_self_overlap(prune(forward_temporaries(program))).body
+    program = eliminate_dead_code(
+        rename_temporaries(eliminate_dead_code(ir.Program((), block, tuple(outputs))))
+    )
+    return separate_self_overlap(eliminate_dead_code(inline_temporaries(program))).body
 
 
 def _always_set(block: ir.Block) -> set[ir.Symbol]:
@@ -89,7 +91,9 @@ class _Widening:
         inner = list(walk.statements(loop.body))
         self._private = {s for each in inner if not walk.target_of(each) for s in walk.writes(each)}
         self._wanted_after = self._private & read_outside
-        if not self._wanted_after <= _always_set(loop.body) or not trips_are_independent(loop, self._private):
+        if not self._wanted_after <= _always_set(loop.body) or not iterations_are_independent(
+            loop, self._private
+        ):
             raise _Serial
         self._has_checks = walk.has_checks(loop.body)
         self._wide: dict[ir.Symbol, ir.Buffer] = {}
@@ -97,7 +101,7 @@ class _Widening:
         self._checks: list[ir.Check] = []
         self._spans: tuple[Span, ...] = (loop.span,)
         self._guard: ir.Expr | None = None
-        """Which trips the statement at hand applies to."""
+        """Which iterations the statement at hand applies to."""
         self._branch: ir.Block = ()
         stores = [t for t in map(walk.target_of, inner) if t and t.buffer not in self._private]
         along_rows = any(
@@ -297,7 +301,10 @@ class _Widening:
         return ir.Access(access.buffer, tuple(indices))
 
     def _window(self, index: ir.Index, period: int, shape: ir.Shape) -> ir.Index | None:
-        """A window's index modulo `period`. Only its start is stored for each trip, and not every index."""
+        """A window's index modulo `period`.
+
+        Only its start is stored for each iteration, and not every index.
+        """
         atoms = [atom for atom, _ in index.terms]
         if any(isinstance(a, ir.Wrap) for a in atoms) or not any(isinstance(a, ir.Axis) for a in atoms):
             return None
@@ -314,7 +321,9 @@ class _Widening:
         return total
 
     def _index(self, index: ir.Index, length: int, shape: ir.Shape, stores: bool) -> ir.Index:
-        """Trips that a branch or a check rules out are computed too, so their indices must be harmless."""
+        """Iterations that a branch or a check rules out are computed too, so their indices must be
+        harmless.
+        """
         match index.terms:
             case ((ir.Lookup(source, period), factor),) if self._guard is None or not stores:
                 return ir.Index(index.offset, ((ir.Lookup(self._access(source, shape), period), factor),))

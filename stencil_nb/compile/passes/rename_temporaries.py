@@ -10,7 +10,7 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import Allocate, Assign, Block, Buffer, Let, Program, Reduce, Statement
 
 
-def rename_overwrites(program: Program) -> Program:
+def rename_temporaries(program: Program) -> Program:
     return replace(program, body=walk.map_blocks(program.body, _rename))
 
 

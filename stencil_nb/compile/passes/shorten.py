@@ -6,8 +6,8 @@
                                               else: over [100000]: ...
 
 Every shape stays fixed, so no back end has to know of this, and any version that is long enough is right. A
-mask's rows are first listed, the chosen ones ahead of the others. A statement stays whole where its trip does
-about as much work anyway, because a branch would only split that trip's kernels.
+mask's rows are first listed, the chosen ones ahead of the others. A statement stays whole where its iteration
+does about as much work anyway, because a branch would only split that iteration's kernels.
 """
 
 import math
@@ -36,7 +36,7 @@ def without_short_cuts(program: ir.Program) -> ir.Program:
 
 
 def _block(block: ir.Block, around: int) -> ir.Block:
-    """`around` is the work that the rest of the trip is sure to do."""
+    """`around` is the work that the rest of the iteration is sure to do."""
     sure = max(around, growth.least_work(block))
     result: list[ir.Statement] = []
     for statement in block:
@@ -53,17 +53,17 @@ def _block(block: ir.Block, around: int) -> ir.Block:
     return tuple(result)
 
 
-def _versions(statement: Selective, only: tuple[ir.Expr, ...], rank: int) -> ir.Block:
-    """With `rank` selections the versions multiply, so each takes longer strides."""
+def _versions(statement: Selective, only: tuple[ir.Expr, ...], ndim: int) -> ir.Block:
+    """With `ndim` selections the versions multiply, so each takes longer strides."""
     match only:
         case (ir.Op("less", (ir.Position(ir.Index(0, ((ir.Axis(axis), 1),))), count)), *rest):
 
             def cut_to(width: int) -> ir.Block:
                 shape = (*statement.shape[:axis], width, *statement.shape[axis + 1 :])
-                return _versions(replace(statement, shape=shape), tuple(rest), rank)
+                return _versions(replace(statement, shape=shape), tuple(rest), ndim)
 
             length = statement.shape[axis]
-            widths = _widths(statement, length, growth.SLACK**rank)
+            widths = _widths(statement, length, growth.SLACK**ndim)
             return _choice(statement, count, widths, cut_to, cut_to(length))
         case (ir.Access() as mask,):
             return _on_chosen_rows(statement, mask)

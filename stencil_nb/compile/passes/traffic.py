@@ -1,7 +1,7 @@
 """A_eff: the bytes that a step needs from before, once, and those that it leaves for later, once.
 
-Temporaries and copies count nothing. A field that is touched up to a thin halo counts whole. The trips of
-an inner loop are steps of their own, and a branch adds its arrays each time that it is taken; each of
+Temporaries and copies count nothing. A field that is touched up to a thin halo counts whole. The iterations
+of an inner loop are steps of their own, and a branch adds its arrays each time that it is taken; each of
 those gets a run-time tally.
 """
 
@@ -23,8 +23,8 @@ Touch = tuple[ir.Access, ir.Shape]
 class Traffic:
     per_step: int = 0
     per_tally: dict[ir.Var, int] = field(default_factory=dict)
-    per_trip: dict[Span, int] = field(default_factory=dict)
-    """For each of the user's loops whose trips are steps, by its place in the source."""
+    per_iteration: dict[Span, int] = field(default_factory=dict)
+    """For each of the user's loops whose iterations are steps, by its place in the source."""
     description: str = ""
 
 
@@ -68,8 +68,8 @@ def count_traffic(program: ir.Program) -> tuple[ir.Program, Traffic]:
     traffic.per_step = measure(step)
     body = visit(step, (), ())
     # A helper's loop may run on grids of several sizes.
-    traffic.per_trip = {span: sum(each) // len(each) for span, each in worths.items()}
-    traffic.per_trip |= {loop.span: traffic.per_step} if loop else {}
+    traffic.per_iteration = {span: sum(each) // len(each) for span, each in worths.items()}
+    traffic.per_iteration |= {loop.span: traffic.per_step} if loop else {}
     traffic.description = _describe(*_footprint(step, lasting), bool(traffic.per_tally)) if loop else ""
     body = (replace(loop, body=body),) if loop else body
     return replace(program, body=body, outputs=(*program.outputs, *traffic.per_tally)), traffic
@@ -121,16 +121,16 @@ def _is_sweep(statement: ir.Statement) -> bool:
         return statement.stop is not None and not any(
             isinstance(s, ir.Loop) and not statement.extent and s.extent for s in inner
         )
-    rank = len(largest.shape)
+    ndim = len(largest.shape)
     return any(
-        len(a.indices) > rank and statement.counter in a.atoms() for s in inner for a in walk.accesses(s)
+        len(a.indices) > ndim and statement.counter in a.atoms() for s in inner for a in walk.accesses(s)
     ) and all(
-        statement.counter in a.atoms() for s in inner for a in walk.accesses(s) if len(a.indices) > rank
+        statement.counter in a.atoms() for s in inner for a in walk.accesses(s) if len(a.indices) > ndim
     )
 
 
 def _swept(access: ir.Access, shape: ir.Shape, counters: set[ir.Var]) -> Touch:
-    """The access on all trips of the sweeps around it, taken to cross the whole axis."""
+    """The access on all iterations of the sweeps around it, taken to cross the whole axis."""
     indices = list(access.indices)
     for axis, index in enumerate(indices):
         if not counters.isdisjoint(index.atoms()):
@@ -190,4 +190,6 @@ def _describe(needed: dict[ir.Buffer, int], left: dict[ir.Buffer, int], has_more
         if sides
         else ""
     )
-    return (own + ("Inner trips and branches count each time that they run." if has_more else "")).strip()
+    return (
+        own + ("Inner iterations and branches count each time that they run." if has_more else "")
+    ).strip()

@@ -1,4 +1,4 @@
-"""Decline a copy that stands in for a view, as of `u.ravel()`, if it costs far more than its trip.
+"""Decline a copy that stands in for a view, as of `u.ravel()`, if it costs far more than its iteration.
 
 NumPy makes the view for nothing. The host does too, and compiled code then takes it as an array of its own.
 """

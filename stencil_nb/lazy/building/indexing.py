@@ -204,22 +204,22 @@ def _box(index: Any) -> tuple[Any, ...]:
     )
 
 
-def _spelt_out(box: tuple[Any, ...], rank: int) -> tuple[Any, ...]:
+def _spelt_out(box: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:
     box = box if ... in box else (*box, ...)
     at = box.index(...)
-    return (*box[:at], *[slice(None)] * (rank + 1 - len(box)), *box[at + 1 :])
+    return (*box[:at], *[slice(None)] * (ndim + 1 - len(box)), *box[at + 1 :])
 
 
 def _enclosing(boxes: list[tuple[Any, ...]], pieces: list[Node]) -> Shape:
     """The least shape that holds every piece."""
-    rank = max(
+    ndim = max(
         max(len(box) - box.count(...), piece.ndim + sum(isinstance(part, int) for part in box))
         for box, piece in zip(boxes, pieces, strict=True)
     )
-    ends: list[list[int]] = [[] for _ in range(rank)]
+    ends: list[list[int]] = [[] for _ in range(ndim)]
     for box, piece in zip(boxes, pieces, strict=True):
         lengths = list(piece.shape)
-        for found, part in zip(ends[::-1], _spelt_out(box, rank)[::-1], strict=False):
+        for found, part in zip(ends[::-1], _spelt_out(box, ndim)[::-1], strict=False):
             start, stop, step = (
                 (part, part + 1, 1) if isinstance(part, int) else (part.start or 0, part.stop, part.step or 1)
             )

@@ -87,9 +87,9 @@ def ravel(a: Any) -> Node:
 
 def expand_dims(a: Any, axis: Any) -> Node:
     node = as_node(a)
-    rank = len(_ask(np.expand_dims, node, axis))
-    new = normalize_axis_tuple(axis, rank)
-    return subscript(node, tuple(None if k in new else slice(None) for k in range(rank))) if new else node
+    ndim = len(_ask(np.expand_dims, node, axis))
+    new = normalize_axis_tuple(axis, ndim)
+    return subscript(node, tuple(None if k in new else slice(None) for k in range(ndim))) if new else node
 
 
 def squeeze(a: Any, axis: Any = None) -> Node:
@@ -189,8 +189,8 @@ def stack(arrays: Iterable[Any], axis: int = 0) -> Node:
     )
 
 
-def _at_least(rank: int, node: Node) -> Node:
-    return expand_dims(node, tuple(range(rank - node.ndim)))
+def _at_least(ndim: int, node: Node) -> Node:
+    return expand_dims(node, tuple(range(ndim - node.ndim)))
 
 
 def vstack(tup: Iterable[Any]) -> Node:

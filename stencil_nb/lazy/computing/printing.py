@@ -255,7 +255,7 @@ class _Scope:
         outside = {n: replace(self._use(n), reads=frozenset(), is_own=False) for n in loop.fixed}
         outside |= {carry.variable: variable for carry, variable in zip(loop.carries, variables, strict=True)}
         counter = self._function.name("i")
-        self.emit(f"for {counter} in range({self._function.argument('n', loop.trips)}):")
+        self.emit(f"for {counter} in range({self._function.argument('n', loop.iterations)}):")
         _print_body(
             self._function, loop.body, outside, (*self._counters, counter), [v.text for v in variables]
         )

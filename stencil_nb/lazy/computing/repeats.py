@@ -2,7 +2,7 @@
 
 Each step becomes one character, which stands for its operation and types, so that a string search finds
 the periods. That is only a guess at the loops. A stretch counts once each operand has been seen to come
-from the same place on every trip, and nothing outside needs a value that the loop would not keep.
+from the same place on every iteration, and nothing outside needs a value that the loop would not keep.
 """
 
 import enum
@@ -20,21 +20,23 @@ LEAST_SAVING = 24
 LEAST_POINTWISE_SAVING = 96
 """Written out, pointwise steps fuse into one pass over memory."""
 _OLDEST = 8
-"""How many trips back an operand may have been made."""
+"""How many iterations back an operand may have been made."""
 _MULTIPLES = (1, 2, 3, 4, 5, 6, 7, 8)
-"""Trips that look alike may take turns with their operands, as red and black sweeps do with their masks."""
+"""Iterations that look alike may take turns with their operands, as red and black sweeps do with their
+masks.
+"""
 _MOST_COLLECTED = 8
 
 
 class Source(enum.Enum):
     FIXED = enum.auto()
-    """The same node from outside on every trip."""
+    """The same node from outside on every iteration."""
     TABLE = enum.auto()
-    """Another given number or array on each trip."""
+    """Another given number or array on each iteration."""
     ROWS = enum.auto()
     """Values that an earlier loop has collected in one array."""
     STEP = enum.auto()
-    """A step of this trip or of an earlier one."""
+    """A step of this iteration or of an earlier one."""
 
 
 class Wire(NamedTuple):
@@ -47,19 +49,19 @@ class Wire(NamedTuple):
 class Repeat:
     start: int
     period: int
-    trips: int
+    iterations: int
     wires: list[Wire]
-    """For each operand of each step of a trip."""
+    """For each operand of each step of an iteration."""
     collected: list[int]
-    """The steps whose values are needed afterwards from most trips."""
+    """The steps whose values are needed afterwards from most iterations."""
 
     @property
     def stop(self) -> int:
-        return self.start + self.period * self.trips
+        return self.start + self.period * self.iterations
 
     @property
     def saving(self) -> int:
-        return self.period * (self.trips - 1)
+        return self.period * (self.iterations - 1)
 
 
 def _leading(flags: np.ndarray) -> int:
@@ -120,9 +122,11 @@ class _Search:
                 if stop - start - length < max(length, LEAST_SAVING, best.saving + 1 if best else 0):
                     continue
                 found = self._wired(start, length, (stop - start) // length)
-                if length == period and found.trips:
-                    # What cut it short may come round again, as the end of an outer loop's trip does.
-                    candidates += [period * n for n in (found.trips, found.trips + 1) if n > _MULTIPLES[-1]]
+                if length == period and found.iterations:
+                    # What cut it short may come round again, as the end of an outer loop's iteration does.
+                    candidates += [
+                        period * n for n in (found.iterations, found.iterations + 1) if n > _MULTIPLES[-1]
+                    ]
                 if self._pays(found) and not (best and found.saving <= best.saving + length):
                     best = found
         return best
@@ -139,7 +143,9 @@ class _Search:
                 return
 
     def _narrowest(self, position: int, period: int, stop: int) -> int:
-        """Where to start, so that a trip hands the fewest arrays to the next, and no view if possible."""
+        """Where to start, so that an iteration hands the fewest arrays to the next, and no view if
+        possible.
+        """
         cuts = range(position + period, min(position + 2 * period, stop - period + 1))
         live = np.zeros(2 * period + 2, int)
         for made in range(position, cuts.stop):
@@ -155,23 +161,23 @@ class _Search:
         is_pointwise = all(step.operation.kind is Kind.POINTWISE for step in body)
         return repeat.saving >= (LEAST_POINTWISE_SAVING if is_pointwise else LEAST_SAVING)
 
-    def _wired(self, start: int, period: int, trips: int) -> Repeat:
-        """With as many of the trips as are wired alike."""
+    def _wired(self, start: int, period: int, iterations: int) -> Repeat:
+        """With as many of the iterations as are wired alike."""
         first = self._first_operand[start]
         width = self._first_operand[start + period] - first
-        table = self._operands[first : first + trips * width].reshape(trips, width)
+        table = self._operands[first : first + iterations * width].reshape(iterations, width)
         operands = (operand for step in self._steps[start : start + period] for operand in step.operands)
         wires = []
         for column, operand in zip(table.T, operands, strict=True):
-            wire, trips = self._wire(column[:trips], start, period, bool(operand.shape))
-            if trips < 2:
-                return Repeat(start, period, trips, [], [])
+            wire, iterations = self._wire(column[:iterations], start, period, bool(operand.shape))
+            if iterations < 2:
+                return Repeat(start, period, iterations, [], [])
             wires.append(wire)
-        trips, collected = self._kept(start, period, trips, wires)
-        return Repeat(start, period, trips, wires, collected)
+        iterations, collected = self._kept(start, period, iterations, wires)
+        return Repeat(start, period, iterations, wires, collected)
 
     def _wire(self, column: np.ndarray, start: int, period: int, is_array: bool) -> tuple[Wire, int]:
-        """Where one operand comes from, and for how many trips that holds."""
+        """Where one operand comes from, and for how many iterations that holds."""
         age = _leading(column[: _OLDEST + 1] < start)
         options = [(Wire(Source.FIXED), _leading(column == column[0]))] if age else []
         if age <= _OLDEST and age < len(column) and column[age] < start + period:
@@ -187,20 +193,22 @@ class _Search:
             options.append((Wire(Source.ROWS), _leading(self._collected_in[column] == array)))
         return max(options, key=lambda option: option[1])
 
-    def _kept(self, start: int, period: int, trips: int, wires: list[Wire]) -> tuple[int, list[int]]:
-        """The trips before one that would lose a value which is needed later, and the steps to collect."""
+    def _kept(self, start: int, period: int, iterations: int, wires: list[Wire]) -> tuple[int, list[int]]:
+        """The iterations before one that would lose a value which is needed later, and the steps to
+        collect.
+        """
         ages = np.zeros(period, int)
         for wire in wires:
             ages[wire.step] = max(ages[wire.step], wire.age)
-        while trips > 1:
-            stop = start + period * trips
-            needed = self._last_use[start:stop].reshape(trips, period) >= stop
-            lost = needed & (np.arange(trips)[:, None] < trips - ages)
-            collected = np.flatnonzero(lost.sum(axis=0) > max(trips // 2, 1))
+        while iterations > 1:
+            stop = start + period * iterations
+            needed = self._last_use[start:stop].reshape(iterations, period) >= stop
+            lost = needed & (np.arange(iterations)[:, None] < iterations - ages)
+            collected = np.flatnonzero(lost.sum(axis=0) > max(iterations // 2, 1))
             if len(collected) <= _MOST_COLLECTED:
                 lost[:, collected] = False
             if not lost.any():
-                return trips, collected.tolist()
+                return iterations, collected.tolist()
             made, step = np.nonzero(lost)
-            trips = int((made + ages[step]).min())
-        return trips, []
+            iterations = int((made + ages[step]).min())
+        return iterations, []

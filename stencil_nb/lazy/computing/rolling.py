@@ -17,7 +17,7 @@ from stencil_nb.lazy.graph import Kind, Node, Operation, Type, leaf
 
 class Carry(NamedTuple):
     variable: Node
-    """Its value at the head of a trip."""
+    """Its value at the head of an iteration."""
     initial: Node
     final: Node
     """Its value after the loop."""
@@ -25,7 +25,7 @@ class Carry(NamedTuple):
 
 @dataclass(frozen=True)
 class Loop:
-    trips: int
+    iterations: int
     carries: list[Carry]
     fixed: list[Node]
     """The computed nodes from outside that it reads."""
@@ -42,7 +42,7 @@ class Block:
     steps: list[Node | Loop]
     results: list[Node]
     rows: dict[Node, tuple[Node, int]]
-    """The nodes that are one trip's part of an array that a loop has collected."""
+    """The nodes that are one iteration's part of an array that a loop has collected."""
 
 
 def roll(steps: Sequence[Node], results: Sequence[Node], depth: int = 0) -> Block:
@@ -124,11 +124,11 @@ class _Roller:
             made = body.add(nodes[0].operation, *(self._operand(body, next(wires), each) for each in columns))
             body.by_step.append(made)
             if step in repeat.collected:  # At once, so that its memory is free to be updated.
-                array = self._add(indexing.blank((repeat.trips, *made.shape), made.dtype))
+                array = self._add(indexing.blank((repeat.iterations, *made.shape), made.dtype))
                 carry = Carry(_variable(array.type), array, _variable(array.type))
                 store = indexing.overwrite(array, 0, made).operation
                 stores.append(
-                    (carry, body.add(store, carry.variable, body.integers(range(repeat.trips)), made))
+                    (carry, body.add(store, carry.variable, body.integers(range(repeat.iterations)), made))
                 )
                 self._collected |= {node: (carry.final, row) for row, node in enumerate(nodes)}
         carried = []
@@ -139,7 +139,7 @@ class _Roller:
         carries, following = zip(*carried, *stores, strict=True)
         fixed = [node for node in body.fixed if node.operation.kind is not Kind.GIVEN]
         self.steps.append(
-            Loop(repeat.trips, list(carries), fixed, roll(body.steps, following, self._depth + 1))
+            Loop(repeat.iterations, list(carries), fixed, roll(body.steps, following, self._depth + 1))
         )
 
     def _operand(self, body: _Body, wire: Wire, column: tuple[Node, ...]) -> Node:
@@ -159,16 +159,18 @@ class _Roller:
 
 
 class _Body:
-    """One trip of a loop, in nodes of its own."""
+    """One iteration of a loop, in nodes of its own."""
 
     def __init__(self, depth: int) -> None:
         self._depth = depth
         self.steps: list[Node] = []
         self.by_step: list[Node] = []
-        """The node for each of the original trip's steps."""
+        """The node for each of the original iteration's steps."""
         self.fixed: dict[Node, None] = {}
         self.queues: dict[tuple[int, tuple[Node, ...]], Node] = {}
-        """The variable for a step's earlier value, by the step and what stands for it on the first trips."""
+        """The variable for a step's earlier value, by the step and what stands for it on the first
+        iterations.
+        """
         self._tables: dict[tuple[Node, ...], Node] = {}
 
     def add(self, operation: Operation, *operands: Node) -> Node:

@@ -18,16 +18,16 @@ from stencil_nb.runtime.session.targets import Options
 
 DEFAULT_TARGET = "numba"
 
-Place = tuple[int, int | None]
+Location = tuple[int, int | None]
 """Which of the function's results holds an array, and in which row if it holds many."""
 
 _this_thread = threading.local()
 
 
-def program(results: Sequence[Node]) -> tuple[Program, list[Place]]:
+def program(results: Sequence[Node]) -> tuple[Program, list[Location]]:
     block = roll([node for node in history(results) if node.operation.kind is not Kind.GIVEN], results)
     returned: dict[Node, int] = {}
-    places: list[Place] = []
+    places: list[Location] = []
     for result in block.results:
         node, row = block.rows.get(result, (result, None))
         places.append((returned.setdefault(node, len(returned)), row))
@@ -50,7 +50,7 @@ def run(
         returned = compiled(*printed.arguments)
     finally:
         _this_thread.report = compiled.report
-    arrays, taken, wanted = [], set[Place](), set(places)
+    arrays, taken, wanted = [], set[Location](), set(places)
     for number, row in places:
         array = np.asarray(returned[number]) if row is None else returned[number][row, ...]
         is_shared = (number, row) in taken or (row is not None and (number, None) in wanted)

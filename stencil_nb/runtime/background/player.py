@@ -141,11 +141,11 @@ class Player:
                 return
             with self._changed:
                 if self._steps_asked:
-                    self._steps_asked, session.most_trips = self._steps_asked - 1, 1
+                    self._steps_asked, session.most_iterations = self._steps_asked - 1, 1
                     break
                 early = self._last_frame + FRAME_SECONDS - time.monotonic() if self.steps_per_frame else 0
                 if self.is_playing and early <= 0:
-                    session.most_trips = self.steps_per_frame
+                    session.most_iterations = self.steps_per_frame
                     break
                 if self.is_playing or has_rested:
                     if not (self._orders or self._is_closed or self._is_reset):

@@ -24,9 +24,9 @@ from stencil_nb.compile.passes.error_signs import (
     tally_integer_errors,
     unused_work,
 )
-from stencil_nb.compile.passes.hoist_checks import split_rehearsal, without_data
+from stencil_nb.compile.passes.hoist_checks import hoist_checks, without_data
 from stencil_nb.compile.passes.traffic import Traffic, count_traffic
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.runtime.dispatch.rank_agreement import Outline
 from stencil_nb.runtime.dispatch.rollback import at_risk
 from stencil_nb.runtime.session import auto_policy
@@ -41,7 +41,7 @@ _LONG_LOOP = 2 * 10**9
 @dataclass(frozen=True)
 class Build:
     main: Executable
-    rehearsal: Executable | None
+    inspector: Executable | None
 
 
 def _step(program: Program) -> Block:
@@ -54,7 +54,7 @@ class Lowered:
 
     capture: Capture
     program: Program
-    rehearsal: Program | None
+    inspector: Program | None
     traffic: Traffic
     integer_errors: dict[FloatError, Var]
     """The outputs that count what NumPy warns of in integers."""
@@ -72,7 +72,7 @@ class Lowered:
 
     @cached_property
     def made_bytes(self) -> int:
-        """Of the new arrays that outlast a trip."""
+        """Of the new arrays that outlast an iteration."""
         lasting = {*self.program.outputs, *walk.moved_symbols(self.program.body)}
         return sum(buffer.nbytes for buffer in walk.allocated(self.program.body) & lasting)
 
@@ -99,7 +99,7 @@ class Lowered:
         return self.hazards.absorbs or not made.isdisjoint(unused_work(self.capture.program))
 
     @cached_property
-    def trip_work(self) -> int:
+    def iteration_work(self) -> int:
         return _LEAST_WORK + block_work(_step(self.program))
 
     @cached_property
@@ -114,12 +114,12 @@ class Lowered:
 
     @cached_property
     def has_open_ended_loop(self) -> bool:
-        """Inside a trip."""
+        """Inside an iteration."""
         return any(loop.proceed for loop in self._inner_loops)
 
     @cached_property
     def has_long_steps(self) -> bool:
-        """Whether a loop inside a trip may keep the host waiting."""
+        """Whether a loop inside an iteration may keep the host waiting."""
         return bool(self.program.loop) and any(
             loop.stop is None or block_work((loop,)) > _LONG_LOOP for loop in self._inner_loops
         )
@@ -149,13 +149,13 @@ class Lowered:
     def outline(self) -> Outline:
         return Outline(self.capture, self.program)
 
-    def lister(self, wishes: Wishes) -> Callable[[str], str]:
-        return lambda target: listing(self.program, target, wishes)
+    def lister(self, settings: ScheduleSettings) -> Callable[[str], str]:
+        return lambda target: listing(self.program, target, settings)
 
 
 def lower(capture: Capture, keeps_unused_work: bool = False) -> Lowered | Decline | int:
     """A number says that only that many statements can be compiled together."""
-    program, rehearsal = split_rehearsal(capture.program)
+    program, inspector = hoist_checks(capture.program)
     program = keep_unused_work(program) if keeps_unused_work else program
     program = check_integers(program, capture.numpy_scalars)
     try:
@@ -166,4 +166,4 @@ def lower(capture: Capture, keeps_unused_work: bool = False) -> Lowered | Declin
     for statement in walk.statements(program.body):
         if isinstance(statement, Loop) and statement.counter in capture.tried_loops:
             return capture.tried_loops[statement.counter]
-    return Lowered(capture, program, rehearsal, traffic, integer_errors)
+    return Lowered(capture, program, inspector, traffic, integer_errors)

@@ -26,32 +26,32 @@ class Outline:
         used = {symbol for statement in walk.statements(program.body) for symbol in walk.reads(statement)}
         scalars = [s for s in program.inputs if isinstance(s, ir.Var) and s in used]
         self._scalars = [capture.parameters[s] for s in scalars if s in capture.parameters]
-        self._arrays = [capture.arrays[buffer][0] for buffer in program.spread]
+        self._arrays = [capture.arrays[buffer][0] for buffer in program.sharded]
         buffers = [symbol for symbol in program.inputs if isinstance(symbol, ir.Buffer)]
         outputs = tuple(symbol for symbol in program.outputs if isinstance(symbol, ir.Buffer))
         text = printing.listing(ir.Program((*buffers, *scalars), program.body, outputs))
-        layouts = [(buffer.strides, program.spread.get(buffer)) for buffer in buffers]
+        layouts = [(buffer.strides, program.sharded.get(buffer)) for buffer in buffers]
         # Work that the passes removed counts too: a rank that needs its result would do it alone.
         written = [len(walk.accesses(statement)) for statement in walk.statements(capture.program.body)]
         accesses = [count for count in written if count]
-        self._text = f"{text}{layouts}{accesses}{program.has_final_trip}"
+        self._text = f"{text}{layouts}{accesses}{program.has_final_iteration}"
         self._size = sum(accesses), bool(program.loop), capture.count, len(written)
 
     def is_agreed(
         self,
         session: Session,
         span: Span,
-        tape: Sequence[Any],
-        trips: range,
+        guards: Sequence[Any],
+        iterations: range,
         is_built: bool,
         build: Callable[[], object],
     ) -> bool:
         """If not, this rank has to offer the parts of its region instead."""
         from stencil_nb.compile.backends.mpi.spmd.agreement import Proposal, Verdict, propose
 
-        values = [np.asarray(tape[entry]).tolist() for entry in self._scalars]
-        births = [tape[entry]._birth for entry in self._arrays]
-        key = f"{self._text}{values, births, trips.start, trips.step, session.options.wishes}"
+        values = [np.asarray(guards[entry]).tolist() for entry in self._scalars]
+        births = [guards[entry]._birth for entry in self._arrays]
+        key = f"{self._text}{values, births, iterations.start, iterations.step, session.options.settings}"
         operation, interrupts = single_operation.get(), session.interrupts
         place, size = (operation, ()) if operation else (f"line {span.line}", self._size)
         while (
@@ -64,11 +64,11 @@ class Outline:
         return verdict is not Verdict.GIVE_WAY
 
 
-def fewest_trips(trips: range, is_last: bool, interrupts: Interrupts) -> tuple[range, bool]:
+def fewest_iterations(iterations: range, is_last: bool, interrupts: Interrupts) -> tuple[range, bool]:
     """As many as every rank can run compiled, and whether some rank can then go no further."""
     from stencil_nb.compile.backends.mpi.spmd.agreement import least
 
-    reach, all_interrupted = least([2 * len(trips) + (not is_last), interrupts.pending > 0])
+    reach, all_interrupted = least([2 * len(iterations) + (not is_last), interrupts.pending > 0])
     interrupts.awaits_ranks = not all_interrupted
     count, goes_on = divmod(reach, 2)
-    return trips[: 0 if all_interrupted and not interrupts.mid_step else count], not goes_on
+    return iterations[: 0 if all_interrupted and not interrupts.mid_step else count], not goes_on

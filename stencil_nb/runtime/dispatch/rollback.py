@@ -1,7 +1,8 @@
-"""Go back to just before a trip that Python has to run: one that fails a check, or that NumPy may warn of.
+"""Go back to just before an iteration that Python has to run: one that fails a check, or that NumPy may warn
+of.
 
-What a batch of trips may write is copied first. After a bad batch it is put back, and shorter batches follow
-until the bad trip is the first of one.
+What a batch of iterations may write is copied first. After a bad batch it is put back, and shorter batches
+follow until the bad iteration is the first of one.
 """
 
 import time
@@ -31,7 +32,10 @@ def at_risk(program: Program) -> set[Symbol] | None:
 def written_parts(
     footprint: Footprint, buffer: Buffer, arrays: Sequence[np.ndarray], counters: range, exactly: bool
 ) -> list[np.ndarray]:
-    """Views of what these trips may write to the arrays on a buffer. Unless `exactly`, one takes in all."""
+    """Views of what these iterations may write to the arrays on a buffer.
+
+    Unless `exactly`, one takes in all.
+    """
     if buffer in footprint.shared:
         return [array for array in arrays if array.flags.writeable]
     boxes = footprint.boxes(buffer, counters) if arrays[0].flags.writeable else set()
@@ -58,11 +62,11 @@ class Rollback:
         """Ranks that each run this have to go back equally far, so they cannot go by a clock."""
         self._launch, self._is_timed = launch, is_timed
         self.spacing = 4
-        """The trips between two copies that keep those cheap, without losing much to a failed check."""
+        """The iterations between two copies that keep those cheap, without losing much to a failed check."""
         self.clear_ahead: int | None = None
-        """While a bad trip is being sought: how many to try next."""
+        """While a bad iteration is being sought: how many to try next."""
         self._bad_within = 0
-        self.is_at_bad_trip = False
+        self.is_at_bad_iteration = False
 
     def advance(
         self,
@@ -71,26 +75,29 @@ class Rollback:
         parts: Iterable[np.ndarray],
         is_suspect: Callable[[int], bool],
     ) -> int:
-        """Run the trips and return how many stand. MemoryError is raised only before anything has changed."""
+        """Run the iterations and return how many stand.
+
+        MemoryError is raised only before anything has changed.
+        """
         launch, start = self._launch, time.perf_counter()
         restore, put_back = launch.checkpoint(), saved(parts)
         copied = time.perf_counter()
-        trips = self._run(counters, request)
+        iterations = self._run(counters, request)
         if not self._is_timed:
             self.spacing = _UNTIMED_SPACING
         elif copied - start > _COPYING_SHARE * (time.perf_counter() - start):
-            self.spacing = max(self.spacing, 4 * trips)
+            self.spacing = max(self.spacing, 4 * iterations)
         if launch.failed:
-            self._bad_within, self.clear_ahead = trips + 1, trips
-        elif not (launch.abandoned or launch.interruption) and is_suspect(trips):
-            self._bad_within, self.clear_ahead = trips, trips // 2
+            self._bad_within, self.clear_ahead = iterations + 1, iterations
+        elif not (launch.abandoned or launch.interruption) and is_suspect(iterations):
+            self._bad_within, self.clear_ahead = iterations, iterations // 2
         else:
-            self._bad_within = max(self._bad_within - trips, 0)
+            self._bad_within = max(self._bad_within - iterations, 0)
             self.clear_ahead = max(self._bad_within // 2, 1) if self._bad_within else None
-            return trips
+            return iterations
         restore()
         put_back()
-        self.is_at_bad_trip = not self.clear_ahead
+        self.is_at_bad_iteration = not self.clear_ahead
         return 0
 
     def _run(self, counters: range, request: Callable[[], Request]) -> int:

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from stencil_nb.compile.capture.region import Attempt, Capture, Region, capture
-from stencil_nb.compile.capture.state.guards import Tape
+from stencil_nb.compile.capture.state.guards import Guards
 from stencil_nb.compile.capture.state.ownership import is_private
 from stencil_nb.compile.capture.syntax.expressions import statement_span
 from stencil_nb.compile.distribute.partition import NotDistributable
@@ -23,7 +23,7 @@ from stencil_nb.compile.errors import CompileError, Decline, Span, TargetError
 from stencil_nb.compile.float_errors import NO_ERROR, FloatError, with_error_handling
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import Buffer
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.runtime.dispatch import forks
 from stencil_nb.runtime.dispatch.lowering import Build, Lowered, lower
 from stencil_nb.runtime.dispatch.syntax import jumps
@@ -32,7 +32,7 @@ from stencil_nb.runtime.session.bystanders import Bystanders
 from stencil_nb.runtime.session.error_state import WORDING, ErrorState, error_state
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import default_device, load_backend
-from stencil_nb.system.locks import one_at_a_time, uninterrupted
+from stencil_nb.system.locks import COMPILER_LOCK, uninterrupted
 
 MAX_VARIANTS = 32
 MAX_CAPTURES = 64
@@ -70,7 +70,7 @@ class Found:
     """A variant that fits the present state."""
 
     outcome: Outcome
-    tape: Tape | None
+    guards: Guards | None
     values: list[Any]
     """The tape's entries."""
     host_errors: FloatError = NO_ERROR
@@ -82,7 +82,7 @@ class Ready:
     region: Region
     lowered: Lowered
     build: Build
-    tape: Tape
+    guards: Guards
     values: list[Any]
     """The tape's entries for this launch."""
     host_errors: FloatError
@@ -98,8 +98,8 @@ class Ready:
 class Site:
     def __init__(self, region: Region, counters: frozenset[str] = frozenset()) -> None:
         self.region = region
-        self._variants: list[tuple[Tape, Outcome]] = []
-        self._only_if_keeping: WeakKeyDictionary[Tape, bool] = WeakKeyDictionary()
+        self._variants: list[tuple[Guards, Outcome]] = []
+        self._only_if_keeping: WeakKeyDictionary[Guards, bool] = WeakKeyDictionary()
         """The variants that met a large product, each with whether it was to be compiled."""
         self._varying = counters
         self._estimators: dict[bool, Site] = {}
@@ -150,7 +150,7 @@ class Site:
         return self._estimators[counted]
 
     def offer(
-        self, session: Session, roots: Sequence[object], trips: range = range(1)
+        self, session: Session, roots: Sequence[object], iterations: range = range(1)
     ) -> Ready | Plain | Decline:
         """Compiled code that fits the present state, or why there is none."""
         if self in session.faults:
@@ -167,13 +167,13 @@ class Site:
                 return outcome
             if outcome.program.on_device and (session.options.check or not session.options.takes_cupy):
                 return Decline("CuPy arrays compile only on the target cupy, and without check", self.span)
-            if outcome.program.spread and (session.options.check or session.options.has_device):
+            if outcome.program.sharded and (session.options.check or session.options.has_device):
                 return Decline(
                     "distributed arrays compile only on the targets auto, numba and mpi, and without check",
                     self.span,
                 )
             state, bystanders = error_state(), session.bystanders(outcome.program)
-            if outcome.program.spread:  # No rank can go back alone, so a warning comes late.
+            if outcome.program.sharded:  # No rank can go back alone, so a warning comes late.
                 state = state._replace(can_raise=False)
             outcome = outcome.exhaustive if state.can_raise else outcome
             foreign = _foreign_buffers(outcome, values)
@@ -181,16 +181,16 @@ class Site:
                 return Decline(reason, self.span)
             is_contended = bystanders.has_threads or bool(foreign)
             forks.claim(session.options.target)
-            if outcome.program.spread and not _is_agreed(session, outcome, values, self.span, trips):
-                return self._give_way(session, roots, trips, outcome.capture.count)
+            if outcome.program.sharded and not _is_agreed(session, outcome, values, self.span, iterations):
+                return self._give_way(session, roots, iterations, outcome.capture.count)
             if not (build := _build(session, outcome, is_contended)):
                 return TooDear(outcome.capture.count)
-            assert found.tape is not None
+            assert found.guards is not None
             return Ready(
                 self.region,
                 outcome,
                 build,
-                found.tape,
+                found.guards,
                 values,
                 found.host_errors,
                 state,
@@ -213,11 +213,11 @@ class Site:
             return session.faults[self]
 
     def _give_way(
-        self, session: Session, roots: Sequence[object], trips: range, count: int
+        self, session: Session, roots: Sequence[object], iterations: range, count: int
     ) -> Ready | Plain | Decline:
         """Offer less, since other ranks could not compile as much."""
         if self.region.is_loop and not self.region.is_wary:
-            return self._wary.offer(session, roots, trips)
+            return self._wary.offer(session, roots, iterations)
         if count > 1:
             return self.first_alone.offer(session, roots)
         return Decline("the ranks do not all run this alike", self.span)
@@ -241,7 +241,7 @@ class Site:
             session.captures[self] += 1
             if session.captures[self] > MAX_CAPTURES and not session.options.strict:
                 return Found(Decline(f"its shapes or types changed more than {MAX_CAPTURES} times"), None, [])
-            with session.analysing(), one_at_a_time:
+            with session.analysing(), COMPILER_LOCK:
                 # Another thread may have captured the same while this one waited.
                 found = None if self._variants is tried else self._replay(keeps, roots, errors)
                 found = found or self._add_variant(keeps, roots)
@@ -250,24 +250,24 @@ class Site:
         return with_error_handling(find, lambda _, flags: errors.add(flags))
 
     def _replay(self, keeps: bool, roots: Sequence[object], errors: set[int]) -> Found | None:
-        for position, (tape, outcome) in enumerate(self._variants):
+        for position, (guards, outcome) in enumerate(self._variants):
             errors.clear()
-            values = tape.replay(roots) if self._only_if_keeping.get(tape, keeps) == keeps else None
+            values = guards.replay(roots) if self._only_if_keeping.get(guards, keeps) == keeps else None
             if values is not None:
                 if position:
-                    self._variants = [(tape, outcome), *(v for v in self._variants if v[0] is not tape)]
-                return Found(outcome, tape, values, _as_signs(errors) if errors else NO_ERROR)
+                    self._variants = [(guards, outcome), *(v for v in self._variants if v[0] is not guards)]
+                return Found(outcome, guards, values, _as_signs(errors) if errors else NO_ERROR)
         return None
 
     def _add_variant(self, keeps: bool, roots: Sequence[object]) -> Found:
         attempt, outcome = self._capture(replace(self.region, keeps_products=keeps), roots)
-        values = attempt.tape.values
-        attempt.tape.close()
+        values = attempt.guards.values
+        attempt.guards.close()
         self._learn(attempt)
         if attempt.has_large_product:
-            self._only_if_keeping[attempt.tape] = keeps
-        self._variants = [(attempt.tape, outcome), *self._variants[: MAX_VARIANTS - 1]]
-        return Found(outcome, attempt.tape, values)
+            self._only_if_keeping[attempt.guards] = keeps
+        self._variants = [(attempt.guards, outcome), *self._variants[: MAX_VARIANTS - 1]]
+        return Found(outcome, attempt.guards, values)
 
     def _capture(self, region: Region, roots: Sequence[object]) -> tuple[Attempt, Outcome]:
         while True:
@@ -333,24 +333,28 @@ def _obstacle(
     return ""
 
 
-def _wishes(session: Session, is_contended: bool) -> Wishes:
+def _settings(session: Session, is_contended: bool) -> ScheduleSettings:
     options = session.options
     is_in_place = not options.has_device or options.has_remote_ranks
-    return replace(options.wishes, has_other_writers=True) if is_contended and is_in_place else options.wishes
+    return (
+        replace(options.settings, has_other_writers=True)
+        if is_contended and is_in_place
+        else options.settings
+    )
 
 
-def _build_key(session: Session, wishes: Wishes) -> Hashable:
+def _build_key(session: Session, settings: ScheduleSettings) -> Hashable:
     options = session.options
-    return options.target, session.threads, options.fast_math, wishes, default_device(options.target)
+    return options.target, session.threads, options.fast_math, settings, default_device(options.target)
 
 
-def _is_agreed(session: Session, lowered: Lowered, values: list[Any], span: Span, trips: range) -> bool:
+def _is_agreed(session: Session, lowered: Lowered, values: list[Any], span: Span, iterations: range) -> bool:
     def build_anew() -> None:
         lowered.builds.pop(key, None)
         _build(session, lowered, False)
 
-    key = _build_key(session, session.options.wishes)
-    return lowered.outline.is_agreed(session, span, values, trips, key in lowered.builds, build_anew)
+    key = _build_key(session, session.options.settings)
+    return lowered.outline.is_agreed(session, span, values, iterations, key in lowered.builds, build_anew)
 
 
 def _reason_for(fault: Exception) -> str:
@@ -362,29 +366,29 @@ def _reason_for(fault: Exception) -> str:
 
 
 def _build(session: Session, lowered: Lowered, is_contended: bool) -> Build | None:
-    wishes = _wishes(session, is_contended and not lowered.program.spread)
-    key = _build_key(session, wishes)
+    settings = _settings(session, is_contended and not lowered.program.sharded)
+    key = _build_key(session, settings)
     if key not in lowered.builds:
         if session.economy and not session.economy.buy(
-            auto_policy.compile_seconds(lowered.program, lowered.rehearsal)
+            auto_policy.compile_seconds(lowered.program, lowered.inspector)
         ):
             return None
-        with session.analysing(), one_at_a_time:
+        with session.analysing(), COMPILER_LOCK:
             if key not in lowered.builds:
-                lowered.builds[key] = _compiled(session, lowered, wishes)
+                lowered.builds[key] = _compiled(session, lowered, settings)
     return lowered.builds[key]
 
 
-def _compiled(session: Session, lowered: Lowered, wishes: Wishes) -> Build:
+def _compiled(session: Session, lowered: Lowered, settings: ScheduleSettings) -> Build:
     options, start = session.options, time.perf_counter()
     with uninterrupted():
-        backend = load_backend("mpi" if lowered.program.spread else options.target)
+        backend = load_backend("mpi" if lowered.program.sharded else options.target)
         # A rehearsal holds only scalars, which no device runs as well as the host does.
-        host = load_backend("numba") if lowered.rehearsal else backend
+        host = load_backend("numba") if lowered.inspector else backend
     loading = time.perf_counter() - start
     place = options.target.partition(":")[2]
-    main = backend.build(lowered.program, place, session.threads, options.fast_math, wishes)
-    rehearsal = host.build(lowered.rehearsal, "", 1, False, Wishes()) if lowered.rehearsal else None
-    compiling = main.compile_seconds + (rehearsal.compile_seconds if rehearsal else 0)
+    main = backend.build(lowered.program, place, session.threads, options.fast_math, settings)
+    inspector = host.build(lowered.inspector, "", 1, False, ScheduleSettings()) if lowered.inspector else None
+    compiling = main.compile_seconds + (inspector.compile_seconds if inspector else 0)
     session.report.compile_seconds += compiling and compiling + loading
-    return Build(main, rehearsal)
+    return Build(main, inspector)

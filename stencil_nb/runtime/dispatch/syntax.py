@@ -28,7 +28,7 @@ def mentions(nodes: Iterable[ast.AST]) -> Counter[str]:
 
 
 def temporaries(loop: ast.For | ast.While, in_function: Counter[str]) -> set[str]:
-    """The names that stand only in the loop's body, and that each trip assigns before it reads them."""
+    """The names that stand only in the loop's body, and that each iteration assigns before it reads them."""
     found: set[str] = set()
     seen: Counter[str] = Counter()
     for statement in loop.body:

@@ -28,7 +28,7 @@ Slack = tuple[float, float]
 
 
 def run_checked(frame: Frame, site: Site, running: Running, item: int = 0) -> Flow | None:
-    """Run a region, or one trip of it. None if Python has to, in which case nothing has changed."""
+    """Run a region, or one iteration of it. None if Python has to, in which case nothing has changed."""
     session, ready = frame.session, running.ready
     capture, values = ready.lowered.capture, ready.values
     places = [(values[place.holder.entry], place.key) for place in capture.bindings if place.holder]
@@ -36,9 +36,9 @@ def run_checked(frame: Frame, site: Site, running: Running, item: int = 0) -> Fl
         (buffer.name, values[entry]) for buffer, entries in capture.members.items() for entry in entries
     ]
     step = loop.step if (loop := ready.lowered.program.loop) else 1
-    trip = range(item, item + step, step)
+    iteration = range(item, item + step, step)
     before = [fetch(*place) for place in places]
-    put_back = saved(running.batches.parts(ready.lowered.footprint.stores, trip))
+    put_back = saved(running.batches.parts(ready.lowered.footprint.stores, iteration))
     slack = _slack(ready, [array for _, array in inputs], session.options.is_exact)
 
     def state(jump: str | None, goes_on: bool, value: Any) -> list[tuple[str, Any]]:
@@ -56,9 +56,9 @@ def run_checked(frame: Frame, site: Site, running: Running, item: int = 0) -> Fl
             store(holder, key, value)
 
     with running.shield():
-        rehearsal = running.rehearsal()
-        is_safe = not rehearsal or rehearsal.advance(trip, False, lambda: Request.CONTINUE)
-        if not (is_safe and running.advance(trip, True, lambda: Request.CONTINUE)):
+        inspector = running.inspector()
+        is_safe = not inspector or inspector.advance(iteration, False, lambda: Request.CONTINUE)
+        if not (is_safe and running.advance(iteration, True, lambda: Request.CONTINUE)):
             session.mirrors.release()
             return None
         jump, value = running.commit()

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture.state.aliasing import Spread
+from stencil_nb.compile.capture.state.aliasing import Sharded
 
 _PROTOCOLS = (
     "__array__",
@@ -50,7 +50,7 @@ def _classified(kind: type) -> _Kind:
     def has(*names: str) -> bool:
         return any(vars(base).get(name) is not None for base in kind.__mro__ for name in names)
 
-    if issubclass(kind, np.ndarray | Spread):
+    if issubclass(kind, np.ndarray | Sharded):
         return _Kind.ARRAY
     # Lazy arrays compile for themselves.
     is_exempt = str(kind.__module__).startswith("stencil_nb.lazy.") or kind.__module__ == "builtins"

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture.state import source
-from stencil_nb.compile.capture.state.aliasing import Spread, is_cupy
+from stencil_nb.compile.capture.state.aliasing import Sharded, is_cupy
 from stencil_nb.compile.capture.state.environment import MISSING, fetch
 from stencil_nb.runtime.host.duck_arrays import (
     has_array_arithmetic,
@@ -76,7 +76,7 @@ def runs_array_code(owner: Any, name: str, *stored: Any) -> bool:
     if stored:
         is_data = isinstance(stored[0], numbers.Number | list) or is_array(stored[0])
         return is_data and name != "shape" and (is_computed or kind.__setattr__ is not object.__setattr__)
-    has_only_views = kind is np.ndarray or is_cupy(owner) or issubclass(kind, Spread)
+    has_only_views = kind is np.ndarray or is_cupy(owner) or issubclass(kind, Sharded)
     return not has_only_views and name not in _UNWRAPPING and (is_computed or found is MISSING)
 
 

@@ -100,7 +100,7 @@ class Frame:
         except OutOfThreads as error:  # The next offer gets code that needs none.
             self.session.threads, self._shortage = 1, str(error)
         except MemoryError:  # NumPy needs less at once, or raises this on the right line.
-            if ready.lowered.program.spread:  # The other ranks have started, and cannot follow.
+            if ready.lowered.program.sharded:  # The other ranks have started, and cannot follow.
                 raise
             self._shortage = "there was not enough memory to run it compiled"
         return None
@@ -311,8 +311,8 @@ class Frame:
     def loop(self, number: int) -> RunningLoop:
         return RunningLoop(self, self._sites[number])
 
-    def trips(self, iterable: Iterable[Any]) -> Iterable[Any]:
-        return self.loops[-1].trips(iterable)
+    def iterations(self, iterable: Iterable[Any]) -> Iterable[Any]:
+        return self.loops[-1].iterations(iterable)
 
     def tested(self) -> bool:
         """Whether compiled code has made the `while` loop's next test. Its result is then left to take."""

@@ -1,4 +1,4 @@
-"""A loop of the user's as it runs: compiled for as many trips as possible, and in Python for the others.
+"""A loop of the user's as it runs: compiled for as many iterations as possible, and in Python for the others.
 
 Either way it can stop between two steps. That one hook serves interrupts, progress and live plots.
 """
@@ -18,7 +18,7 @@ from stencil_nb.runtime.host import check, escape
 from stencil_nb.runtime.host.auto_monitor import Pacer
 from stencil_nb.runtime.host.traffic_meter import Meter
 from stencil_nb.runtime.launch.start import Running
-from stencil_nb.runtime.launch.stepping import run_trips
+from stencil_nb.runtime.launch.stepping import run_iterations
 from stencil_nb.runtime.session.observer import Progress
 
 if TYPE_CHECKING:
@@ -28,8 +28,8 @@ _ENDLESS = range(2**61)
 _WORTH_A_ROLLBACK = 16
 _EAGER_OFFERS = 4
 """After this many declines in a row, a loop is offered ever more seldom."""
-_UNWATCHED_TRIPS = 256
-"""An inner loop in NumPy runs this many trips at full speed between two looks at the clock."""
+_UNWATCHED_ITERATIONS = 256
+"""An inner loop in NumPy runs this many iterations at full speed between two looks at the clock."""
 
 
 def _nothing() -> None:
@@ -46,14 +46,14 @@ class RunningLoop:
             Pacer(session, site, self._outer.pacer if self._outer else None) if session.economy else None
         )
         self.verdict: bool | None = None
-        """A `while` loop's test, where compiled code has already made it for the next trip."""
+        """A `while` loop's test, where compiled code has already made it for the next iteration."""
         self._numbers: range | None = None
         self._total: int | None = None
         self._before_each_item: Callable[[], None] = _nothing
         self._done = self._declines = self._next_offer = self._next_look = self._notified_at = 0
-        self._in_trip = self._begun = False
+        self._in_iteration = self._begun = False
         self._last_decline: Decline | None = None
-        self._trips_in_pieces, self._launches_before, self._start = 0, 0, time.perf_counter()
+        self._iterations_in_pieces, self._launches_before, self._start = 0, 0, time.perf_counter()
         self._work_before, self._steps_before = session.array_work, session.report.steps
 
     def __enter__(self) -> None:
@@ -64,7 +64,7 @@ class RunningLoop:
         self._frame.loops.pop()
         try:
             if kind is None:
-                self._between_trips(last=True)
+                self._between_iterations(last=True)
             self._note_pieces()
         finally:
             if not self._outer:
@@ -73,7 +73,7 @@ class RunningLoop:
                 self._session.unsaid.say()
 
     def _note_pieces(self) -> None:
-        if self._trips_in_pieces > max(self._done // 2, 1):
+        if self._iterations_in_pieces > max(self._done // 2, 1):
             decline = self._last_decline
             if decline:
                 line = (decline.span or self._site.span).line
@@ -84,7 +84,7 @@ class RunningLoop:
                 reason = "most of its steps take a path that has no compiled form"
             self._session.note_split(reason, self._site.span).seconds += time.perf_counter() - self._start
 
-    def trips(self, iterable: Iterable[Any]) -> Iterable[Any]:
+    def iterations(self, iterable: Iterable[Any]) -> Iterable[Any]:
         """The items for which Python has to run the body of a `for` loop."""
         session, read = (
             self._session,
@@ -112,51 +112,53 @@ class RunningLoop:
         return items if self._outer and not session.guards else self._opened(items)
 
     def _opened(self, items: Iterator[Any]) -> Iterator[Any]:
-        self._between_trips()
+        self._between_iterations()
         for item in items:
-            self._begin_trip()
+            self._begin_iteration()
             yield item
-            self._between_trips()
+            self._between_iterations()
 
     def _counted(self, numbers: range) -> Iterator[int]:
         session = self._session
-        self._between_trips()
+        self._between_iterations()
         while self._done < len(numbers) and self._frame.flow is None:
             if session.idle and self._outer and not self._site.may_end_early:
-                batch = numbers[self._done :][:_UNWATCHED_TRIPS]
+                batch = numbers[self._done :][:_UNWATCHED_ITERATIONS]
                 yield from batch
                 self._done += len(batch)
-                self.meter.trips[self._site.span] += len(batch)
+                self.meter.iterations[self._site.span] += len(batch)
             elif not self._run_compiled(numbers):
-                self._begin_trip()
+                self._begin_iteration()
                 yield numbers[self._done]
-            self._between_trips()
+            self._between_iterations()
 
     def ran_compiled(self) -> bool:
-        """At the top of a `while` loop's body: run this trip, and those after it, compiled if possible."""
-        self._between_trips()
+        """At the top of a `while` loop's body: run this iteration, and those after it, compiled if
+        possible.
+        """
+        self._between_iterations()
         if self._run_compiled(_ENDLESS):
-            self._between_trips()
+            self._between_iterations()
             return True
-        self._begin_trip()
+        self._begin_iteration()
         return False
 
-    def _begin_trip(self) -> None:
-        self._in_trip, self._launches_before = True, self._session.launches
+    def _begin_iteration(self) -> None:
+        self._in_iteration, self._launches_before = True, self._session.launches
         if not self._outer:
             self._session.interrupts.mid_step = True
 
-    def _between_trips(self, last: bool = False) -> None:
+    def _between_iterations(self, last: bool = False) -> None:
         session = self._session
-        if self._in_trip:
-            self._in_trip = False
-            self._trips_in_pieces += session.launches > self._launches_before
-            self.meter.trips[self._site.span] += 1
+        if self._in_iteration:
+            self._in_iteration = False
+            self._iterations_in_pieces += session.launches > self._launches_before
+            self.meter.iterations[self._site.span] += 1
             self._count(1)
         if not self._outer:
             session.interrupts.mid_step = False
             session.checker.end_step(session)
-            if last or not self._begun or session.observer_is_due() or self._trips_allowed == 0:
+            if last or not self._begun or session.observer_is_due() or self._iterations_allowed == 0:
                 self._begun = True
                 self._notify(last)
         if self.pacer and not last and self._done >= self._next_look:
@@ -167,18 +169,18 @@ class RunningLoop:
         self._before_each_item()
 
     @property
-    def _trips_allowed(self) -> int | None:
+    def _iterations_allowed(self) -> int | None:
         """Before the observer wants its next look."""
-        most = self._session.most_trips
+        most = self._session.most_iterations
         return None if self._outer or most is None else max(self._notified_at + most - self._done, 0)
 
     @property
     def _roots(self) -> tuple[Any, ...]:
         return *self._frame.roots, self._numbers or _ENDLESS
 
-    def _count(self, trips: int) -> None:
+    def _count(self, iterations: int) -> None:
         session = self._session
-        self._done += trips
+        self._done += iterations
         if not self._outer and (session.idle or session.array_work > self._work_before):
             session.report.steps = self._steps_before + self._done
 
@@ -216,7 +218,7 @@ class RunningLoop:
             interrupts.mid_step = was_mid_step
         self._frame.set_flow((ending.jump, ending.value))
         self.verdict = ending.goes_on
-        self.meter.trips[self._site.span] += 1
+        self.meter.iterations[self._site.span] += 1
         self._count(1)
 
     def _run_compiled(self, numbers: range) -> bool:
@@ -233,10 +235,10 @@ class RunningLoop:
                 flow = check.run_checked(self._frame, self._site, running, numbers[before])
                 self._count(flow is not None)
             else:
-                flow = run_trips(
+                flow = run_iterations(
                     session,
                     running,
-                    numbers[before:][: self._trips_allowed],
+                    numbers[before:][: self._iterations_allowed],
                     self._count,
                     None if self._outer else self._notify,
                 )

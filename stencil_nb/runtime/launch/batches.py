@@ -1,4 +1,4 @@
-"""Advance a launch by one batch of trips, behind a checkpoint where Python may have to take one over."""
+"""Advance a launch by one batch of iterations, behind a checkpoint where Python may have to take one over."""
 
 import contextlib
 import time
@@ -17,33 +17,33 @@ from stencil_nb.runtime.session.float_warnings import Watch
 from stencil_nb.runtime.session.session import Session
 
 _SLOWER_IN_NUMPY = 4
-"""At least, for a trip whose length only the data tell."""
+"""At least, for an iteration whose length only the data tell."""
 
 
 class Batches:
     def __init__(self, session: Session, ready: Ready, launch: Launch) -> None:
         self._ready, self._lowered, self._launch = ready, ready.lowered, launch
-        self._rollback = Rollback(launch, not ready.lowered.program.spread)
+        self._rollback = Rollback(launch, not ready.lowered.program.sharded)
         self._watch = _watch_for(session, ready)
         self._has_begun, self._is_in_place = False, ready.build.main.device is None
         self._finiteness = FinitenessWatch()
         self._signs = NO_ERROR
         self._counted = dict.fromkeys(ready.lowered.integer_errors, 0)
         self.failed = False
-        """Python has to run the next trip."""
+        """Python has to run the next iteration."""
         self.is_suspect = False
-        """The next trip has to be replayed in NumPy, for the sake of its warnings."""
+        """The next iteration has to be replayed in NumPy, for the sake of its warnings."""
         if self._watch:
             self._look()
         if self._watch and ready.host_errors:
-            if self._watch.state.can_raise or (self._watch.can_replay and not ready.lowered.program.spread):
+            if self._watch.state.can_raise or (self._watch.can_replay and not ready.lowered.program.sharded):
                 self._stop_for(ready.host_errors)
             else:
                 first = ready.region.statements[0]
                 self._watch.could_not_replay(ready.host_errors, Span(ready.region.filename, first.lineno))
 
     def parts(self, buffers: Iterable[Buffer], counters: range) -> list[np.ndarray]:
-        """What these trips may write of the user's arrays."""
+        """What these iterations may write of the user's arrays."""
         ready, footprint = self._ready, self._lowered.footprint
         return [
             part
@@ -57,20 +57,28 @@ class Batches:
         if self.failed or self.is_suspect:
             return 0
         is_repeatable = not (lowered.program.loop or lowered.footprint.stores)
-        covered = self._trips_to_cover(watch, counters) if watch and not is_repeatable else 0
+        covered = self._iterations_to_cover(watch, counters) if watch and not is_repeatable else 0
         self._signs = NO_ERROR
         if lowered.at_risk is not None or (covered and (launch.stored or not self._has_begun)):
-            trips = self._behind_checkpoint(counters, covered, request)
+            iterations = self._behind_checkpoint(counters, covered, request)
         else:
-            most = 1 if covered else self._uncovered_trips(len(counters))
-            trips = launch.advance(counters[:most], final or most < len(counters) or bool(covered), request)
+            most = 1 if covered else self._uncovered_iterations(len(counters))
+            iterations = launch.advance(
+                counters[:most], final or most < len(counters) or bool(covered), request
+            )
             self._signs = self._look() if watch else NO_ERROR
-        self._has_begun |= trips > 0
-        if watch and trips and is_repeatable and self._signs and (watch.can_replay or watch.state.can_raise):
-            trips *= not self._stop_for(self._signs)
-        if watch and trips:
-            watch.ran(trips, self._signs, self._total_census)
-        return trips
+        self._has_begun |= iterations > 0
+        if (
+            watch
+            and iterations
+            and is_repeatable
+            and self._signs
+            and (watch.can_replay or watch.state.can_raise)
+        ):
+            iterations *= not self._stop_for(self._signs)
+        if watch and iterations:
+            watch.ran(iterations, self._signs, self._total_census)
+        return iterations
 
     def _behind_checkpoint(self, counters: range, covered: int, request: Callable[[], Request]) -> int:
         rollback, watch, lowered = self._rollback, self._watch, self._lowered
@@ -79,19 +87,19 @@ class Batches:
         buffers = lowered.footprint.stores if covered else lowered.at_risk or ()
         start = time.perf_counter()
 
-        def is_suspect(trips: int) -> bool:
+        def is_suspect(iterations: int) -> bool:
             if not watch:
                 return False
             self._signs = self._look()
             if self._signs and lowered.has_open_ended_loop:
-                seconds = _SLOWER_IN_NUMPY * (time.perf_counter() - start) / max(trips, 1)
+                seconds = _SLOWER_IN_NUMPY * (time.perf_counter() - start) / max(iterations, 1)
                 watch.numpy_seconds = max(watch.numpy_seconds, seconds)
             may_replay = watch.state.can_raise or (covered and watch.can_replay)
             return bool(self._signs and may_replay and watch.wants_replay(self._signs))
 
         try:
             parts = self.parts(buffers, counters) if self._is_in_place else []
-            trips = rollback.advance(counters, request, parts, is_suspect)
+            iterations = rollback.advance(counters, request, parts, is_suspect)
         except MemoryError as shortage:
             if lowered.at_risk is None and watch and not watch.state.can_raise:
                 watch.can_go_back, rollback.clear_ahead = False, None
@@ -100,32 +108,32 @@ class Batches:
                 raise
             self.failed = True  # Python needs no copies to go on.
             return 0
-        if rollback.is_at_bad_trip and not self._stop_for(self._signs):
+        if rollback.is_at_bad_iteration and not self._stop_for(self._signs):
             self.failed = True
-        elif watch and not trips:
+        elif watch and not iterations:
             self._look()
-        return trips
+        return iterations
 
     @property
     def _checkpoint_bytes(self) -> int:
         return self._lowered.written_bytes + self._lowered.made_bytes * self._has_begun
 
-    def _trips_to_cover(self, watch: Watch, counters: range) -> int:
+    def _iterations_to_cover(self, watch: Watch, counters: range) -> int:
         loop = self._lowered.program.loop
         if watch.can_go_back and self._rollback.clear_ahead:
             return self._rollback.clear_ahead
         if loop and self._lowered.at_risk is not None and (watch.can_go_back or watch.state.can_raise):
             return self._rollback.spacing
         planned = 0 if loop and loop.proceed else len(counters)
-        return watch.trips_to_cover(self._checkpoint_bytes, planned)
+        return watch.iterations_to_cover(self._checkpoint_bytes, planned)
 
-    def _uncovered_trips(self, trips: int) -> int:
+    def _uncovered_iterations(self, iterations: int) -> int:
         """A loop of unknown length pauses once it has run long enough to afford a checkpoint."""
         loop, watch = self._lowered.program.loop, self._watch
-        return watch.batch(self._checkpoint_bytes) if watch and loop and loop.proceed else trips
+        return watch.batch(self._checkpoint_bytes) if watch and loop and loop.proceed else iterations
 
     def _stop_for(self, signs: FloatError) -> bool:
-        """Leave the next trip to NumPy if these signs call for it."""
+        """Leave the next iteration to NumPy if these signs call for it."""
         watch = self._watch
         if not (signs and watch and watch.wants_replay(signs)):
             return False
@@ -143,7 +151,7 @@ class Batches:
             signs |= kind if self._counted[kind] > before else NO_ERROR
         muted = self._watch.account.muted if self._watch else NO_ERROR
         if muted and self._is_in_place and FloatError.NOT_FINITE not in muted:
-            # A flag that is raised in every trip would hide a new error.
+            # A flag that is raised in every iteration would hide a new error.
             signs |= self._finiteness.errors(self._census(self._lowered.footprint.stores))
         return signs
 
@@ -165,7 +173,7 @@ class Batches:
 
 
 def _watch_for(session: Session, ready: Ready) -> Watch | None:
-    """`check` runs every trip in NumPy anyway."""
+    """`check` runs every iteration in NumPy anyway."""
     lowered, state = ready.lowered, ready.error_state
     if not state.watched or session.options.check or not (lowered.hazards.can_warn or ready.host_errors):
         return None
@@ -175,7 +183,7 @@ def _watch_for(session: Session, ready: Ready) -> Watch | None:
         session.account_of(lowered),
         session.unsaid,
         ready.values[0],
-        lowered.trip_work,
+        lowered.iteration_work,
         lowered.numpy_seconds,
-        can_go_back=not (ready.is_contended or lowered.program.spread),
+        can_go_back=not (ready.is_contended or lowered.program.sharded),
     )

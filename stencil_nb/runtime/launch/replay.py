@@ -42,7 +42,7 @@ class _WithoutAnnotations(ast.NodeTransformer):
 
 
 def replay(region: Region, count: int, roots: Sequence[Any], item: int) -> Ending:
-    """The first `count` statements or, of a loop, the trip for `item` and then its test."""
+    """The first `count` statements or, of a loop, the iteration for `item` and then its test."""
     namespace, local = roots[:2]
     first = region.statements[0]
     loop = first if region.is_loop and isinstance(first, ast.For | ast.While) else None

@@ -11,16 +11,16 @@ import numpy as np
 
 from stencil_nb.compile.backends import Executable, Launch, Request
 from stencil_nb.compile.backends.mirrors import Placement
-from stencil_nb.compile.capture.state.environment import Place, fetch, store
+from stencil_nb.compile.capture.state.environment import Location, fetch, store
 from stencil_nb.compile.capture.state.guards import Known
 from stencil_nb.compile.capture.state.scopes import FLAGS, RESULT
 from stencil_nb.compile.capture.state.values import (
     Array,
     Items,
-    Kept,
+    Masked,
     Method,
     Native,
-    Ragged,
+    Tagged,
     Value,
     tier_type,
 )
@@ -52,23 +52,23 @@ class Running:
 
     @property
     def failed(self) -> bool:
-        """Python has to run the next trip."""
+        """Python has to run the next iteration."""
         return self.batches.failed
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         before = self.launch.device_seconds
-        trips = self.batches.advance(counters, final, request)
+        iterations = self.batches.advance(counters, final, request)
         self._session.report.device_seconds += self.launch.device_seconds - before
-        if trips:
-            self._account(trips)
-        return trips
+        if iterations:
+            self._account(iterations)
+        return iterations
 
     def binds(self, names: set[str] | None) -> bool:
         """Whether `commit` sets any of these names. None stands for all."""
         return names is None or any(place.key in names for place in self._capture.bindings)
 
-    def rehearsal(self) -> Launch | None:
-        return self._start(self.ready.build.rehearsal, {}) if self.ready.build.rehearsal else None
+    def inspector(self) -> Launch | None:
+        return self._start(self.ready.build.inspector, {}) if self.ready.build.inspector else None
 
     def _start(self, executable: Executable, buffers: Mapping[Buffer, tuple[int, int]]) -> Launch:
         values = self.ready.values
@@ -83,8 +83,8 @@ class Running:
         session, report, lowered = self._session, self._session.report, self.ready.lowered
         loop, main = lowered.program.loop, self.ready.build.main
         if session.is_new(lowered):
-            report._sources.append(lowered.lister(session.options.wishes))
-            if loop and not self._is_in_a_python_trip:
+            report._sources.append(lowered.lister(session.options.settings))
+            if loop and not self._is_in_a_python_iteration:
                 report._traffic = lowered.traffic.description
             report.threads = max(report.threads, main.threads)
             report._device = main.device
@@ -95,16 +95,16 @@ class Running:
         session.launches += 1
 
     @property
-    def _is_in_a_python_trip(self) -> bool:
+    def _is_in_a_python_iteration(self) -> bool:
         return self._session.outermost is not None and self._session.interrupts.mid_step
 
-    def _account(self, trips: int) -> None:
+    def _account(self, iterations: int) -> None:
         report, lowered, outer = self._session.report, self.ready.lowered, self._session.outermost
         loop = lowered.program.loop
         self._list_in_report()
         tallied = sum(self.launch.scalar(tally) * worth for tally, worth in lowered.traffic.per_tally.items())
-        moved = trips * lowered.traffic.per_step + tallied - self._tallied
-        if outer and self._is_in_a_python_trip:
+        moved = iterations * lowered.traffic.per_step + tallied - self._tallied
+        if outer and self._is_in_a_python_iteration:
             outer.meter.compiled[loop.span if loop else None] += moved
         else:
             report.effective_bytes += moved
@@ -129,7 +129,7 @@ class Running:
     def shield(self) -> contextlib.AbstractContextManager[None]:
         """Around all that leaves the variables behind the arrays. Signal handlers wait for its end."""
         session, ready = self._session, self.ready
-        may_abandon = not (ready.lowered.program.spread or session.options.has_remote_ranks)
+        may_abandon = not (ready.lowered.program.sharded or session.options.has_remote_ranks)
         before_handlers = session.mirrors.release if ready.is_contended or ready.bystanders.signals else None
         return session.interrupts.shield(ready.bystanders.signals, may_abandon, before_handlers)
 
@@ -143,7 +143,7 @@ class Running:
             raise error
 
     def replay(self, item: int = 0) -> Ending:
-        """Run the region, or the trip for `item`, in NumPy."""
+        """Run the region, or the iteration for `item`, in NumPy."""
         self._session.mirrors.release()
         self._list_in_report()
         return replay(self.ready.region, self._capture.count, self.ready.values, item)
@@ -152,25 +152,25 @@ class Running:
         """The variables, attributes and items that it read at its start, and that others have set."""
         return {
             (id(holder), key)
-            for (holder, key), then in self.ready.tape.steps_of(fetch, self.ready.values)
+            for (holder, key), then in self.ready.guards.steps_of(fetch, self.ready.values)
             if _holds_another(holder, key, self._bound.get((id(holder), key), then))
         }
 
     def is_stale(self) -> bool:
         """Whether another thread has changed something that the code took as given."""
-        return bool(self.changed_by_others()) or not self.ready.tape.still_holds(self.ready.values, fetch)
+        return bool(self.changed_by_others()) or not self.ready.guards.still_holds(self.ready.values, fetch)
 
     def commit(self, spared: Container[tuple[int, Any]] = ()) -> Flow:
-        """Bind the user's variables. After an abandoned trip, they are those of its start."""
+        """Bind the user's variables. After an abandoned iteration, they are those of its start."""
         made: dict[int, Any] = {}
         shortage = None
-        bindings: dict[Place, Any] = (
+        bindings: dict[Location, Any] = (
             self._capture.carried if self.launch.abandoned else self._capture.bindings
         )
         # A dict shows the order in which the run first set its keys.
         times = {place: self.launch.scalar(time) for place, time in self._capture.set_at.items()}
         for place, value in sorted(bindings.items(), key=lambda item: times.get(item[0], 0)):
-            if isinstance(value, Kept):
+            if isinstance(value, Tagged):
                 case = self.launch.scalar(value.tag)
                 if not case:
                     continue
@@ -210,9 +210,9 @@ class Running:
                 return sys.modules["cupy"].asarray(number) if is_cupys else number
             case Array(origin=Known() as known):
                 return self._object(known, made)
-            case Array(origin=(function, *arguments)) | Ragged(origin=(function, *arguments)):
+            case Array(origin=(function, *arguments)) | Masked(origin=(function, *arguments)):
                 objects = [self._object(argument, made) for argument in arguments]
-                if isinstance(value, Ragged):  # A mask is read to make it.
+                if isinstance(value, Masked):  # A mask is read to make it.
                     self._session.mirrors.download(*_arrays_in(objects))
                 return function(*objects)
             case Array():

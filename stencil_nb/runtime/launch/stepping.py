@@ -1,4 +1,4 @@
-"""Run a compiled loop for as many trips as it can, with a pause wherever the host wants one."""
+"""Run a compiled loop for as many iterations as it can, with a pause wherever the host wants one."""
 
 import math
 import time
@@ -22,11 +22,11 @@ class _Neighbourhood:
     def __init__(self, session: Session, running: Running) -> None:
         self._session, self._running = session, running
         now, ready = time.perf_counter(), running.ready
-        self._next_look = math.inf if ready.lowered.program.spread else now + _LOOK_SECONDS
+        self._next_look = math.inf if ready.lowered.program.sharded else now + _LOOK_SECONDS
         # Only at its end do others see the loop's variables, and does a device see their arrays.
         is_awaited = ready.bystanders.has_threads or (ready.is_contended and ready.build.main.device)
         period = max(2 * _LOOK_SECONDS, _COST_FACTOR / 5 * (now - running.started))
-        self._deadline = now + period if is_awaited and not ready.lowered.program.spread else math.inf
+        self._deadline = now + period if is_awaited and not ready.lowered.program.sharded else math.inf
         self._has_changed = False
 
     def wants_a_fresh_start(self) -> bool:
@@ -43,14 +43,14 @@ class _Neighbourhood:
         return self._running.changed_by_others() if may_have_been else set()
 
 
-def run_trips(
+def run_iterations(
     session: Session,
     running: Running,
     numbers: range,
     count: Callable[[int], None],
     notify: Callable[[], None] | None,
 ) -> Flow | None:
-    """`count` is told of finished trips, and `notify` of a due observer. None if no trip ran."""
+    """`count` is told of finished iterations, and `notify` of a due observer. None if no iteration ran."""
     launch, interrupts, observer = running.launch, session.interrupts, session.observer if notify else None
     done, neighbourhood = 0, _Neighbourhood(session, running)
 
@@ -62,9 +62,9 @@ def run_trips(
 
     def run(counters: range, final: bool) -> None:
         nonlocal done
-        trips = running.advance(counters, final, request)
-        done += trips
-        count(trips)
+        iterations = running.advance(counters, final, request)
+        done += iterations
+        count(iterations)
 
     def settle() -> Flow:
         if not (launch.stored or launch.abandoned):
@@ -76,14 +76,14 @@ def run_trips(
         return launch.ended or launch.abandoned or is_pythons or launch.interruption is not None
 
     horizon = _Horizon(
-        numbers, running.rehearsal(), lambda: Request.ABANDON if interrupts.is_due else Request.PAUSE
+        numbers, running.inspector(), lambda: Request.ABANDON if interrupts.is_due else Request.PAUSE
     )
     with running.shield():
         try:
             while not is_over():
                 cleared, is_last = (range(0), True) if interrupts.is_due else horizon.clear(done)
-                if running.ready.lowered.program.spread:
-                    cleared, is_last = rank_agreement.fewest_trips(cleared, is_last, interrupts)
+                if running.ready.lowered.program.sharded:
+                    cleared, is_last = rank_agreement.fewest_iterations(cleared, is_last, interrupts)
                 if not cleared:
                     break
                 run(cleared, is_last)
@@ -102,18 +102,21 @@ def run_trips(
 
 
 class _Horizon:
-    """Which trips may run compiled, as far as the rehearsal has looked ahead."""
+    """Which iterations may run compiled, as far as the rehearsal has looked ahead."""
 
     _FIRST_LOOK, _LONGEST_LOOK = 8, 1 << 20
 
-    def __init__(self, numbers: range, rehearsal: Launch | None, request: Callable[[], Request]) -> None:
-        self._numbers, self._rehearsal, self._request = numbers, rehearsal, request
+    def __init__(self, numbers: range, inspector: Launch | None, request: Callable[[], Request]) -> None:
+        self._numbers, self._rehearsal, self._request = numbers, inspector, request
         self._end = len(numbers)
-        self._safe = 0 if rehearsal else self._end
+        self._safe = 0 if inspector else self._end
         self._look = self._FIRST_LOOK
 
     def clear(self, done: int) -> tuple[range, bool]:
-        """The next trips, and whether they end the run. If not, two more are safe: stopping takes one."""
+        """The next iterations, and whether they end the run.
+
+        If not, two more are safe: stopping takes one.
+        """
         while self._rehearsal and self._safe < min(self._end, done + self._look // 2):
             self._safe += self._rehearsal.advance(
                 self._numbers[self._safe :][: self._look], False, self._request

@@ -16,7 +16,7 @@ from stencil_nb.runtime.rewrite import device_syncs
 from stencil_nb.runtime.rewrite.site_table import Script
 from stencil_nb.runtime.rewrite.templates import copy_tree, fill, loads, private
 from stencil_nb.runtime.session.session import Session
-from stencil_nb.system.locks import one_at_a_time
+from stencil_nb.system.locks import COMPILER_LOCK
 
 _ENTER = private("enter")
 _FUNCTION = """
@@ -80,7 +80,7 @@ def _contents(definition: source.Definition) -> tuple[bool, bool]:
 
 def compile_quietly(body: list[ast.stmt], filename: str, flags: int) -> types.CodeType:
     """Python has already warned about the original."""
-    with one_at_a_time, warnings.catch_warnings(action="ignore"):
+    with COMPILER_LOCK, warnings.catch_warnings(action="ignore"):
         return compile(ast.Module(body, []), filename, "exec", flags, dont_inherit=True)
 
 

@@ -29,7 +29,7 @@ _JUMPS = {
 }
 
 _FOR = """
-for TARGET in F.trips(HEAD):
+for TARGET in F.iterations(HEAD):
     BODY
 else:
     RETURNS

@@ -17,11 +17,13 @@ from stencil_nb.system.cache import holds_any
 
 _IMPORT_SECONDS, _FUNCTION_SECONDS, _STAGE_SECONDS, _SCALAR_SECONDS = 0.65, 0.2, 0.1, 0.008
 _PAIRS_SECONDS = 0.9
-"""A loop over large arrays is likely to be compiled once more, for its trips in pairs."""
+"""A loop over large arrays is likely to be compiled once more, for its iterations in pairs."""
 _FIRST_EVER_SECONDS = 1.0
 """With an empty cache, the code that follows a schedule has to be compiled too."""
 _CALL_SECONDS, _SCALAR_OPERATION_SECONDS, _ELEMENT_SECONDS = 1e-7, 4e-8, 8e-10
-"""About the least that NumPy needs, so that an estimate made before any trip has run errs towards waiting."""
+"""About the least that NumPy needs, so that an estimate made before any iteration has run errs towards
+waiting.
+"""
 
 
 @dataclass
@@ -59,7 +61,9 @@ def numpy_seconds(block: ir.Block) -> float:
         elif isinstance(statement, ir.Let):
             total += _SCALAR_OPERATION_SECONDS
         elif isinstance(statement, ir.Loop):
-            total += numpy_seconds(statement.body) * (1 if statement.proceed else statement.expected_trips)
+            total += numpy_seconds(statement.body) * (
+                1 if statement.proceed else statement.expected_iterations
+            )
     return total
 
 

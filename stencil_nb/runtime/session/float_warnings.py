@@ -1,9 +1,9 @@
 """Warn of overflows, divisions by zero and invalid values as NumPy does.
 
-Compiled code gives only signs of them, once for each batch of trips, and some signs are false. So the host
-goes back to a checkpoint, finds the first trip with a sign, and *replays* it in NumPy, which then warns in
-its own words or stays silent. A short run on large arrays cannot afford a checkpoint. There the warning is
-worded from the sign and the program's operations.
+Compiled code gives only signs of them, once for each batch of iterations, and some signs are false. So the
+host goes back to a checkpoint, finds the first iteration with a sign, and *replays* it in NumPy, which then
+warns in its own words or stays silent. A short run on large arrays cannot afford a checkpoint. There the
+warning is worded from the sign and the program's operations.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _WORK_PER_BATCH = 2 * 10**9
 _MOST_REPLAYS, _REPLAY_SECONDS = 64, 0.05
 """For each kind of error in a region. One that goes on for longer has been warned of, or is false."""
 _LONGEST_REPLAY = 0.5
-"""In seconds. A trip that would take NumPy longer is not replayed."""
+"""In seconds. An iteration that would take NumPy longer is not replayed."""
 
 
 @dataclass
@@ -92,30 +92,30 @@ class Watch:
     unsaid: Unsaid
     namespace: dict[str, Any]
     work: int
-    """Of a trip, in additions."""
+    """Of an iteration, in additions."""
     numpy_seconds: float
-    """About what NumPy needs for a trip."""
+    """About what NumPy needs for an iteration."""
     can_go_back: bool
 
     @property
     def can_replay(self) -> bool:
         return self.numpy_seconds < _LONGEST_REPLAY
 
-    def trips_to_cover(self, saved_bytes: int, planned_trips: int) -> int:
-        """How many trips to run after a checkpoint of this size, or 0 if it is not worth taking."""
+    def iterations_to_cover(self, saved_bytes: int, planned_iterations: int) -> int:
+        """How many iterations to run after a checkpoint of this size, or 0 if it is not worth taking."""
         account, hazards, price = self.account, self.hazards, max(saved_bytes, _LEAST_CHECKPOINT)
-        trips = self.batch(saved_bytes)
+        iterations = self.batch(saved_bytes)
         if self.state.can_raise:
-            return trips
+            return iterations
         if not (self.can_go_back and self.can_replay):
             return 0
-        earned = account.work if account.copied else max(account.work, planned_trips * self.work)
+        earned = account.work if account.copied else max(account.work, planned_iterations * self.work)
         if not (account.is_suspect or account.copied + price <= _FREE_BYTES + earned // _WORK_PER_BYTE):
-            # Signs that may be false are mostly there from the start, so one trip tells.
+            # Signs that may be false are mostly there from the start, so one iteration tells.
             is_doubtful = hazards.has_poles and (hazards.is_predicated or hazards.compares)
-            trips = int(is_doubtful and not account.work)
-        account.copied += price * bool(trips)
-        return trips
+            iterations = int(is_doubtful and not account.work)
+        account.copied += price * bool(iterations)
+        return iterations
 
     def batch(self, saved_bytes: int) -> int:
         return 1 + max(_WORK_PER_BATCH, 2 * _WORK_PER_BYTE * saved_bytes) // self.work
@@ -134,9 +134,9 @@ class Watch:
             if kind is not FloatError.NOT_FINITE:  # An earlier one's infinities spread with no new warning.
                 self.unsaid.withdraw((self.hazards, kind))
 
-    def ran(self, trips: int, signs: FloatError, census: Callable[[], Census]) -> None:
-        """Trips that stand have shown these signs. `census` counts in all that the program holds."""
-        self.account.work += trips * self.work
+    def ran(self, iterations: int, signs: FloatError, census: Callable[[], Census]) -> None:
+        """Iterations that stand have shown these signs. `census` counts in all that the program holds."""
+        self.account.work += iterations * self.work
         self.account.is_suspect = bool(signs) and self.wants_replay(signs)
         for kind in signs & self.state.watched if signs else ():
             if (sources := self._sources(kind)) and self._is_credible(kind, signs, census):

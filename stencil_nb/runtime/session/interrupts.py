@@ -1,7 +1,7 @@
 """Hold an interrupt, or another signal's handler, back until the state is whole.
 
 The first interrupt waits for the end of the outermost loop's step, but not for long. A second stops Python at
-once, and compiled code at the next trip of any loop or within a long kernel.
+once, and compiled code at the next iteration of any loop or within a long kernel.
 """
 
 import contextlib

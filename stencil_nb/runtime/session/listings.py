@@ -4,7 +4,7 @@ import re
 
 from stencil_nb.compile.ir import printing
 from stencil_nb.compile.ir.nodes import Program
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.runtime.session.targets import known, load_backend
 
 TITLES = {
@@ -59,8 +59,8 @@ def title(name: str) -> str:
     return TITLES.get(stage, stage) + (f" for {place}" if place and place != "emulated" else "")
 
 
-def listing(program: Program, name: str, wishes: Wishes) -> str:
+def listing(program: Program, name: str, settings: ScheduleSettings) -> str:
     if name == "ir":
         return printing.listing(program)
     stage, _, place = name.partition(":")
-    return load_backend(_FAMILIES.get(stage, stage)).listing(program, stage, place, wishes)
+    return load_backend(_FAMILIES.get(stage, stage)).listing(program, stage, place, settings)

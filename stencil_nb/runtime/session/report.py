@@ -27,7 +27,7 @@ class Kernel:
     """On ranks: how the arrays of this kernel, and of those that follow it, are split and exchanged."""
     undistributed: str = ""
     """On ranks: why it ran in the calling process instead."""
-    _trips_in_a_pass: int = field(default=1, compare=False, repr=False)
+    _iterations_in_a_pass: int = field(default=1, compare=False, repr=False)
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Report:
     device_seconds: float = 0.0
     """The part of `run_seconds` that a GPU was at work, by its own clock."""
     steps: int = 0
-    """Trips of the outermost loops that did array work."""
+    """Iterations of the outermost loops that did array work."""
     effective_bytes: int = 0
     """A_eff, summed over the whole run."""
     kernels: list[Kernel] = field(default_factory=list)
@@ -114,7 +114,7 @@ class Report:
         details = [self.choice] if self.choice else []
         if self.effective_bytes and (peak := self._copy_bandwidth()):
             share = f"T_eff is {self.throughput / peak:.0%} of the {peak:.3g} GB/s measured for a large copy"
-            is_blocked = any(kernel._trips_in_a_pass > 1 for kernel in self.kernels)
+            is_blocked = any(kernel._iterations_in_a_pass > 1 for kernel in self.kernels)
             cause = (
                 "because several steps share each pass over memory"
                 if is_blocked
@@ -164,8 +164,8 @@ class Report:
             notes.append(f"{where} ran on this process's threads, and not on the ranks, because {reason}.")
         for line in dict.fromkeys(line for kernel in self.kernels for line in kernel.serial):
             notes.append(
-                f"The loop on line {line} ran serially, on one thread of the GPU: its trips may depend on "
-                "each other. Slices, or Jacobi or red-black order, would use them all."
+                f"The loop on line {line} ran serially, on one thread of the GPU: its iterations may depend "
+                "on each other. Slices, or Jacobi or red-black order, would use them all."
             )
         return (
             [f"--check: {self.difference}\nThe variables hold NumPy's values.", *notes]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from stencil_nb.compile.backends import KernelSummary
 from stencil_nb.compile.backends.mirrors import Mirrors
-from stencil_nb.compile.capture.state.aliasing import Spread
+from stencil_nb.compile.capture.state.aliasing import Sharded
 from stencil_nb.compile.errors import CompileError, Decline, Span
 from stencil_nb.compile.ir.nodes import Program
 from stencil_nb.runtime.session.auto_policy import Economy, History
@@ -42,14 +42,14 @@ class Session:
         self.threads = options.threads or usable_cores()
         self.steered = steered
         """The observer may change variables or `switch`, so a compiled loop starts afresh after each look."""
-        self.most_trips: int | None = None
+        self.most_iterations: int | None = None
         """Between two calls of the observer."""
         self.watched: set[str] | None = None
         """The only names that the observer reads, where that is known."""
         self.compiles = options.target != "numpy" or steered
         self.guards = options.has_device or steered
         self.interrupts = Interrupts()
-        self.economy = Economy(history or History()) if options.automatic and not Spread.is_in_use else None
+        self.economy = Economy(history or History()) if options.automatic and not Sharded.is_in_use else None
         self.idle = options.target == "numpy" or bool(self.economy and not self.economy.is_promising)
         """Nothing is being offered to the compiler just now."""
         self.checker = Findings()
@@ -150,7 +150,7 @@ class Session:
     def bystanders(self, program: Program) -> Bystanders:
         """None can reach the panel's private copy, and a script's ranks cannot stop for one each."""
         return (
-            Bystanders() if self.steered or program.spread else self._lookout.look(afresh=program.resumable)
+            Bystanders() if self.steered or program.sharded else self._lookout.look(afresh=program.resumable)
         )
 
     def is_new(self, thing: Hashable) -> bool:
@@ -170,12 +170,14 @@ class Session:
             summary.schedule,
             summary.distribution,
             summary.undistributed,
-            summary.trips_in_a_pass,
+            summary.iterations_in_a_pass,
         )
         self.report.target = self.options.target
         if self.is_new(kernel):
             self.report.kernels.append(kernel)
-        elif in_a_loop:  # Its schedule has been tuned, or the one that is listed is that of a single trip.
+        elif (
+            in_a_loop
+        ):  # Its schedule has been tuned, or the one that is listed is that of a single iteration.
             self.report.kernels = [kernel if listed == kernel else listed for listed in self.report.kernels]
 
     def fall_back(self, reason: str, span: Span) -> Fallback:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from stencil_nb.compile.backends import Backend
-from stencil_nb.compile.capture.state.aliasing import Spread
-from stencil_nb.compile.schedule_settings import Wishes, parse_wishes
+from stencil_nb.compile.capture.state.aliasing import Sharded
+from stencil_nb.compile.schedule_settings import ScheduleSettings, parse_settings
 
 MAX_THREADS = 1024
 
@@ -96,13 +96,13 @@ class Options:
     strict: bool = False
     check: bool = False
     schedule: str = ""
-    wishes: Wishes = field(init=False)
+    settings: ScheduleSettings = field(init=False)
     automatic: bool = field(init=False)
     """Whether to compile only where it pays."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "automatic", self.target == "auto" and not (self.strict or self.check))
-        object.__setattr__(self, "wishes", parse_wishes(self.schedule))
+        object.__setattr__(self, "settings", parse_settings(self.schedule))
         object.__setattr__(self, "target", resolve(self.target))
         if self.threads is not None:
             if isinstance(self.threads, bool | float) or self.threads not in range(1, MAX_THREADS + 1):
@@ -132,7 +132,7 @@ class Options:
     @property
     def has_remote_ranks(self) -> bool:
         """In a script whose arrays are distributed, the ranks are the callers themselves."""
-        return self.target.startswith("mpi") and not Spread.is_in_use
+        return self.target.startswith("mpi") and not Sharded.is_in_use
 
     @property
     def keeps_products(self) -> bool:

@@ -78,7 +78,7 @@ class LiveFeed(Feed):
         start = time.monotonic()
         # A cell of many short loops calls far more often than `interval`.
         can_spare = self._spent < _FRAME_SECONDS / 4 and progress.report.run_seconds < _FRAME_SECONDS
-        self.session.most_trips = (
+        self.session.most_iterations = (
             -(-progress.total // _FEWEST_FRAMES) if progress.total and can_spare else None
         )
         if start >= self._due or can_spare or progress.is_last:

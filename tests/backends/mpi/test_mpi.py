@@ -65,7 +65,7 @@ def test_other_cases(path):
 def test_the_report_and_the_code_show_the_decomposition():
     report = assert_matches(SMOOTH, grid, target="mpi:2", schedule="halo=3")
     assert "2 ranks" in repr(report)
-    assert "u in slabs along axis 0; halos once in 3 trips of the loop on line 1" in repr(report)
+    assert "u in slabs along axis 0; halos once in 3 iterations of the loop on line 1" in repr(report)
     assert report.transfer_seconds > 0
     assert "u: owns planes 0:15, halo 15:18" in report.source()
     assert "exchange(me, channel" in report.source()

@@ -107,7 +107,7 @@ def test_drawn_formulas(seed):
 
 
 @pytest.mark.parametrize("barriers", ["on", "off"])
-def test_across_statements_and_trips(matches_numpy, barriers, monkeypatch, fresh_sites):
+def test_across_statements_and_iterations(matches_numpy, barriers, monkeypatch, fresh_sites):
     monkeypatch.setenv("STENCIL_NB_XLA", f"barriers={barriers}")
     cell = """
         time, offset = 0.0, 1

@@ -212,11 +212,13 @@ class Generator:
 
     def loop(self, depth, count):
         rng, counter = self.rng, self.fresh("n")
-        trips = rng.choice([0, 1, 2, 3, 3, 4, 5, 6])
+        iterations = rng.choice([0, 1, 2, 3, 3, 4, 5, 6])
         if rng.random() < 0.75:
-            span = rng.choice([f"{trips}", f"1, {trips + 1}", f"{2 * trips}, 0, -2", *self.counters[-1:]])
+            span = rng.choice(
+                [f"{iterations}", f"1, {iterations + 1}", f"{2 * iterations}, 0, -2", *self.counters[-1:]]
+            )
             return self.nested(f"for {counter} in range({span}):", count, depth, counter)
-        test = f"{counter} < {trips}" + rng.choice(["", f" and {self.reduction()} < 500"])
+        test = f"{counter} < {iterations}" + rng.choice(["", f" and {self.reduction()} < 500"])
         header, *body = self.nested(f"while {test}:", count, depth, counter)
         return [f"{counter} = 0", header, f"    {counter} += 1", *body]
 

@@ -7,10 +7,10 @@ from stencil_nb.compile.backends.cuda.codegen.module import Module
 from stencil_nb.compile.backends.cuda.run.executable import Executable
 from stencil_nb.compile.backends.printer import quoting
 from stencil_nb.compile.ir.nodes import Program
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 
-def listing(program: Program, stage: str, place: str, wishes: Wishes) -> str:
+def listing(program: Program, stage: str, place: str, settings: ScheduleSettings) -> str:
     if stage != "ptx":
         return Module(program).listing
     from stencil_nb.compile.backends.cuda.devices import nvrtc
@@ -28,5 +28,7 @@ def listing(program: Program, stage: str, place: str, wishes: Wishes) -> str:
     )
 
 
-def build(program: Program, place: str, threads: int, fast_math: bool, wishes: Wishes) -> Executable:
+def build(
+    program: Program, place: str, threads: int, fast_math: bool, settings: ScheduleSettings
+) -> Executable:
     return Executable(program, availability.hardware(place), fast_math)

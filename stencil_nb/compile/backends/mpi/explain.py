@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from stencil_nb.compile.backends import KernelSummary, numba
-from stencil_nb.compile.distribute.collectives import Merge
+from stencil_nb.compile.distribute.collectives import AllReduce
 from stencil_nb.compile.distribute.decomposition import Decomposition, RankProgram
 from stencil_nb.compile.distribute.intervals import Planes
 from stencil_nb.compile.distribute.localise import Route
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 _MOST_LISTED = 8
 
@@ -37,16 +37,16 @@ def _summary(cut: Decomposition) -> str:
     ]
     for statement in walk.statements(cut.program.body):
         if isinstance(statement, ir.Loop):
-            trips = cut.depths.get(statement.counter, 1)
-            often = f"once in {trips} trips" if trips > 1 else "on every trip"
+            iterations = cut.depths.get(statement.counter, 1)
+            often = f"once in {iterations} iterations" if iterations > 1 else "on every iteration"
             parts.append(f"halos {often} of the loop on line {statement.span.line}")
-        elif isinstance(statement, Merge):
+        elif isinstance(statement, AllReduce):
             parts.append(f"all ranks meet on line {statement.spans[-1].line}")
     return "; ".join(dict.fromkeys(parts))
 
 
-def rank_listing(program: ir.Program, ranks: int, wishes: Wishes) -> str:
-    cut = Decomposition(program, ranks, wishes)
+def rank_listing(program: ir.Program, ranks: int, settings: ScheduleSettings) -> str:
+    cut = Decomposition(program, ranks, settings)
     wants, shown = [cut.wants(rank) for rank in range(ranks)], (ranks - 1) // 2
     listed = [rank for rank in range(ranks) if ranks <= _MOST_LISTED or rank in (0, shown, ranks - 1)]
     programs = {rank: cut.program_of(rank, wants) for rank in listed}
@@ -55,7 +55,7 @@ def rank_listing(program: ir.Program, ranks: int, wishes: Wishes) -> str:
         lines += [f"rank {rank}", *(f"  {line}" for line in _holdings(own))]
     lines += ["", f"The program of rank {shown}. Its indices count the planes that it holds."]
     head = "".join(f"# {line}".rstrip() + "\n" for line in lines)
-    return head + numba.listing(programs[shown].program, "numba", "", wishes)
+    return head + numba.listing(programs[shown].program, "numba", "", settings)
 
 
 def _holdings(own: RankProgram) -> Iterator[str]:

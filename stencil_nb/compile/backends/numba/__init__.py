@@ -5,16 +5,18 @@ from stencil_nb.compile.backends.numba.codegen.driver import Driver
 from stencil_nb.compile.backends.numba.run.executable import Executable
 from stencil_nb.compile.backends.printer import quoting
 from stencil_nb.compile.ir.nodes import Program
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 
-def listing(program: Program, stage: str, place: str, wishes: Wishes) -> str:
-    driver = Driver(program, wishes)
+def listing(program: Program, stage: str, place: str, settings: ScheduleSettings) -> str:
+    driver = Driver(program, settings)
     functions = [*(kernel.source for kernel in driver.kernels), driver.source]
     if stage == "asm":
         functions = [quoting("#", source) + jit.assembly(source) for source in functions]
     return "\n\n".join(functions)
 
 
-def build(program: Program, place: str, threads: int, fast_math: bool, wishes: Wishes) -> Executable:
-    return Executable(program, threads, fast_math, wishes)
+def build(
+    program: Program, place: str, threads: int, fast_math: bool, settings: ScheduleSettings
+) -> Executable:
+    return Executable(program, threads, fast_math, settings)

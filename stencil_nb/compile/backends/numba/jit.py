@@ -23,7 +23,7 @@ from stencil_nb.compile.backends.numba import support
 from stencil_nb.compile.backends.numba.support import strided, table_layout
 from stencil_nb.compile.errors import Decline
 from stencil_nb.system.cache import cached
-from stencil_nb.system.locks import one_at_a_time, uninterrupted
+from stencil_nb.system.locks import COMPILER_LOCK, uninterrupted
 
 _FAST_MATH = {"contract", "arcp", "reassoc"}
 _SETTINGS = "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML", "DEBUGINFO_DEFAULT"
@@ -55,7 +55,7 @@ def compile_function(source: str, fast_math: bool, function: str = "generated") 
     if key in _loaded:
         return _loaded[key], 0.0
     start = time.perf_counter()
-    with one_at_a_time:
+    with COMPILER_LOCK:
         if key not in _loaded:
             library, symbol = _from_disk_or_afresh(*key)
             _loaded[key] = Compiled(library.get_pointer_to_function(symbol), library)
@@ -109,7 +109,7 @@ def _bare(source: str) -> str:
 @functools.lru_cache(maxsize=64)
 def assembly(source: str) -> str:
     """It is compiled afresh, because the cache does not keep this."""
-    with one_at_a_time, uninterrupted():
+    with COMPILER_LOCK, uninterrupted():
         text = _compile("stencil_nb_assembly", _bare(source), False, "generated")[0].get_asm_str()
     lines = (line for line in text.splitlines() if not re.match(r"\s+\.", line))
     return re.sub(r"_ZN\w+", source.split("(")[0].removeprefix("def "), "\n".join(lines)) + "\n"

@@ -7,10 +7,10 @@ from stencil_nb.compile.backends.xla import availability
 from stencil_nb.compile.backends.xla.codegen.function import Function
 from stencil_nb.compile.backends.xla.patterns import patterns_for
 from stencil_nb.compile.ir.nodes import Program
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 
-def listing(program: Program, stage: str, place: str, wishes: Wishes) -> str:
+def listing(program: Program, stage: str, place: str, settings: ScheduleSettings) -> str:
     if stage == "jax":
         has_jax = sys.modules.get("jax") and not availability.obstacle(place)
         devices = len(availability.chosen_devices(place)) if has_jax else 1
@@ -22,7 +22,9 @@ def listing(program: Program, stage: str, place: str, wishes: Wishes) -> str:
     return compiling.optimised_hlo(program, place) if stage == "hlo" else compiling.stablehlo(program, place)
 
 
-def build(program: Program, place: str, threads: int, fast_math: bool, wishes: Wishes) -> Executable:
+def build(
+    program: Program, place: str, threads: int, fast_math: bool, settings: ScheduleSettings
+) -> Executable:
     from stencil_nb.compile.backends.xla.run import executable
 
     return executable.Executable(program, place, fast_math)

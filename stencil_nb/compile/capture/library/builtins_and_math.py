@@ -19,8 +19,8 @@ from stencil_nb.compile.capture.state.values import (
     NUMPY_SCALARS,
     Array,
     Items,
+    Masked,
     Native,
-    Ragged,
     Value,
     describe,
     is_mixed,
@@ -81,7 +81,7 @@ def _sum(b: Builder, items: Value, /, start: Value | None = None) -> Value:
     parts = containers.elements(b, items)
     if any(is_mixed(part) or scalar_type(part) in (float, complex) for part in parts):
         raise Decline("sum of Python floats rounds differently from one Python version to the next")
-    total = start or b.tape.constant(0)
+    total = start or b.guards.constant(0)
     made: list[Statement] = []
     for part in parts:
         before = len(b.path.block)
@@ -93,18 +93,18 @@ def _sum(b: Builder, items: Value, /, start: Value | None = None) -> Value:
 def _len(b: Builder, value: Value, /) -> Value:
     if isinstance(value, Array) and value.shape:
         return scalars.size(b, value.shape[0])
-    if isinstance(value, Ragged) and not value.axes[0]:
+    if isinstance(value, Masked) and not value.axes[0]:
         return value.counts[0] if value.counts else masked.count(b, value)
     if isinstance(value, Known) and type(value.value) in (tuple, list, dict, str):
-        return b.tape.apply(len, value)
-    return b.tape.constant(len(containers.elements(b, value)))
+        return b.guards.apply(len, value)
+    return b.guards.constant(len(containers.elements(b, value)))
 
 
 def _range(b: Builder, *args: Value) -> Items:
     if not 1 <= len(args) <= 3 or not all(map(scalars.is_integer, args)):
         raise Decline("this use of range has no compiled form")
-    start, stop = (b.tape.constant(0), args[0]) if len(args) == 1 else args[:2]
-    step = args[2] if len(args) == 3 else b.tape.constant(1)
+    start, stop = (b.guards.constant(0), args[0]) if len(args) == 1 else args[:2]
+    step = args[2] if len(args) == 3 else b.guards.constant(1)
     if scalars.fixed_integer(b, step) == 0:
         raise WouldRaise("ValueError")
     return Items(range, (start, stop, step))
@@ -113,7 +113,7 @@ def _range(b: Builder, *args: Value) -> Items:
 def _slice(b: Builder, first: Value, /, *rest: Value) -> Items:
     if len(rest) > 2:
         raise WouldRaise("TypeError")
-    none = b.tape.constant(None)
+    none = b.guards.constant(None)
     return Items(slice, (first, *rest, none)[:3] if rest else (none, first, none))
 
 
@@ -148,25 +148,27 @@ def _math_of_two(name: str, b: Builder, left: Value, right: Value, /) -> Native:
 
 
 def _dict_view(name: str, b: Builder, mapping: Value, /) -> Items:
-    rows = [(b.tape.constant(key), value) for key, value in containers.pairs(b, mapping)]
+    rows = [(b.guards.constant(key), value) for key, value in containers.pairs(b, mapping)]
     parts: dict[str, list[Value]] = {"keys": [key for key, _ in rows], "values": [value for _, value in rows]}
     return Items(types.MappingProxyType, tuple(parts.get(name, [Items(tuple, row) for row in rows])))
 
 
 def _dict_get(b: Builder, mapping: Value, key: Value, default: Value | None = None, /) -> Value:
     return (
-        dict(containers.pairs(b, mapping)).get(containers.key_of(b, key)) or default or b.tape.constant(None)
+        dict(containers.pairs(b, mapping)).get(containers.key_of(b, key))
+        or default
+        or b.guards.constant(None)
     )
 
 
 def _type_of(b: Builder, value: Value) -> type | None:
     match value:
-        case Array() | Ragged():
-            return (sys.modules["cupy"] if b.world.on_device else np).ndarray
+        case Array() | Masked():
+            return (sys.modules["cupy"] if b.env.on_device else np).ndarray
         case Items(kind) if kind in _BUILT_IN:
             return kind
         case Known() if type(value.value) in _BUILT_IN:
-            return b.tape.assume(type, value)
+            return b.guards.assume(type, value)
     return scalar_type(value)
 
 
@@ -175,19 +177,19 @@ def _isinstance(b: Builder, value: Value, kinds: Value, /) -> Value:
     if known is None or kind is None or is_mixed(value):
         raise Decline("this use of isinstance has no compiled form")
     answers = {
-        b.tape.assume(issubclass, b.tape.constant(each), known)
-        for each in (_array_types(b, value) if isinstance(value, Array) and b.world.spread else [kind])
+        b.guards.assume(issubclass, b.guards.constant(each), known)
+        for each in (_array_types(b, value) if isinstance(value, Array) and b.env.sharded else [kind])
     }
     if len(answers) > 1:
         raise Decline("isinstance asks whether a result is distributed, which is decided later")
-    return b.tape.constant(*answers)
+    return b.guards.constant(*answers)
 
 
 def _array_types(b: Builder, array: Array) -> set[type]:
     """Those that it may have, beside distributed arrays."""
-    if array.buffer in b.world.inputs and array.buffer.size and 0 not in array.shape:
-        return {type(b.world.inputs[array.buffer][0].value)}
-    return {np.ndarray, *(type(known.value) for known, _ in b.world.inputs.values())}
+    if array.buffer in b.env.inputs and array.buffer.size and 0 not in array.shape:
+        return {type(b.env.inputs[array.buffer][0].value)}
+    return {np.ndarray, *(type(known.value) for known, _ in b.env.inputs.values())}
 
 
 def _math(name: str, b: Builder, value: Value, /) -> Native:

@@ -13,7 +13,7 @@ from stencil_nb.compile.capture.state.values import (
     SCALARS,
     Array,
     Items,
-    Ragged,
+    Masked,
     Value,
     as_array,
     given,
@@ -30,7 +30,7 @@ def _dtype(b: Builder, dtype: Value | None, default: np.dtype) -> np.dtype:
     known = static_arguments.plain(b, dtype)
     if known is None:
         raise Decline("this dtype has no compiled form")
-    return supported(b.tape.assume(np.dtype, known))
+    return supported(b.guards.assume(np.dtype, known))
 
 
 def allocate_like(b: Builder, array: Array, dtype: np.dtype) -> Array:
@@ -41,7 +41,7 @@ def _fill(b: Builder, array: Array, value: Value | int | None) -> Array:
     """None leaves garbage, as `np.empty` does."""
     b.has_garbage |= value is None
     if isinstance(value, int):
-        value = b.tape.constant(value)
+        value = b.guards.constant(value)
     elif value is not None and array.dtype.kind in "iu" and scalar_type(value) is not int:
         # np.full casts silently where an assignment would raise.
         kind = ufuncs.promotion_type(value)
@@ -80,7 +80,7 @@ def _require_number(fill: Value) -> None:
 def full(b: Builder, shape: Value, fill_value: Value, dtype: Value | None = None) -> Array:
     _require_number(fill_value)
     natural = np.dtype(ufuncs.promotion_type(fill_value))
-    return new(fill_value, b, shape, b.tape.constant(_dtype(b, dtype, natural)))
+    return new(fill_value, b, shape, b.guards.constant(_dtype(b, dtype, natural)))
 
 
 def like(fill: Value | int | None, b: Builder, a: Value, dtype: Value | None = None) -> Array:
@@ -95,11 +95,11 @@ def full_like(b: Builder, a: Value, fill_value: Value, dtype: Value | None = Non
 
 def fill_method(b: Builder, a: Value, value: Value, /) -> Value:
     _require_number(value)
-    if isinstance(a, Ragged):
+    if isinstance(a, Masked):
         masked.store(b, a, value)
     else:
         ufuncs.store(b, as_array(a), value)
-    return b.tape.constant(None)
+    return b.guards.constant(None)
 
 
 def copy(b: Builder, a: Value) -> Value:
@@ -108,13 +108,13 @@ def copy(b: Builder, a: Value) -> Value:
 
 def copy_method(b: Builder, a: Value) -> Value:
     result = masked.lift(b, lambda array: ufuncs.copy(b, as_array(array)), a)
-    if isinstance(result, Ragged):
+    if isinstance(result, Masked):
         return masked.with_values(b, result, result.full, range(len(result.full.shape)))
     return result
 
 
 def astype(b: Builder, a: Value, dtype: Value, *, copy: Value | None = None) -> Value:
-    dtype = dtype if given(dtype) else b.tape.constant(FLOAT)  # Here None does not keep the array's own.
+    dtype = dtype if given(dtype) else b.guards.constant(FLOAT)  # Here None does not keep the array's own.
     if copy is not None and not scalars.fixed_integer(b, copy):
         return asarray(b, as_array(a), dtype)
     return _copy_as(b, a, dtype)
@@ -155,7 +155,7 @@ def ascontiguousarray(b: Builder, a: Value) -> Value:
 def to_scalar_type(kind: type, b: Builder, value: Value, /) -> Value:
     dtype = SCALARS[kind]
     if isinstance(value, Array) and value.shape:
-        return asarray(b, value, b.tape.constant(dtype))
+        return asarray(b, value, b.guards.constant(dtype))
     if isinstance(value, Array) or (dtype.kind in "iu" and scalar_type(value) is float):
         raise Decline(f"np.{kind.__name__} of this argument has no compiled form")
     return ufuncs.native(b, scalars.expression(b, value, dtype))
@@ -170,7 +170,7 @@ def copyto(b: Builder, dst: Value, src: Value) -> Value:
     ):
         raise Decline("this cast has no compiled form")
     ufuncs.store(b, target, src)
-    return b.tape.constant(None)
+    return b.guards.constant(None)
 
 
 def tabulated(function: Callable[..., Any], b: Builder, *args: Value, **keywords: Value) -> Array:
@@ -181,9 +181,9 @@ def tabulated(function: Callable[..., Any], b: Builder, *args: Value, **keywords
     )
     if positional is None or named is None:
         raise Decline(f"np.{function.__name__} of run-time numbers has no compiled form")
-    fixed = (b.tape.constant(thing, literal=False) for thing in (function, tuple(keywords)))
+    fixed = (b.guards.constant(thing, literal=False) for thing in (function, tuple(keywords)))
     return ufuncs.copy(
-        b, as_array(b.world.admit(b.tape.apply(_call, *fixed, positional, named), function.__name__))
+        b, as_array(b.env.admit(b.guards.apply(_call, *fixed, positional, named), function.__name__))
     )
 
 

@@ -25,7 +25,7 @@ def diff(
         return array
     if order < 0 or not array.shape:
         raise WouldRaise("ValueError")
-    along = static_arguments.axis_number(b, axis or b.tape.constant(-1), len(array.shape))
+    along = static_arguments.axis_number(b, axis or b.guards.constant(-1), len(array.shape))
     if prepend or append:
         edge = (*array.shape[:along], 1, *array.shape[along + 1 :])
         parts = [shapes.array_from(b, part) for part in (prepend, array, append) if part]
@@ -33,7 +33,7 @@ def diff(
             part if part.shape else basic_indexing.rearranged(part, [None] * len(edge), edge)
             for part in parts
         ]
-        array = shapes.concatenate(b, Items(tuple, tuple(parts)), b.tape.constant(along))
+        array = shapes.concatenate(b, Items(tuple, tuple(parts)), b.guards.constant(along))
     for _ in range(order):
         count = max(array.shape[along] - 1, 0)
         sides = [basic_indexing.sliced(array, along, start, count) for start in (1, 0)]
@@ -45,7 +45,7 @@ def gradient(b: Builder, f: Value, *spacings: Value, axis: Value | None = None) 
     """For even spacing, with first-order edges."""
     array = as_array(f)
     axes = static_arguments.axis_numbers(b, axis, len(array.shape))
-    steps = list(spacings or [b.tape.constant(1.0)])
+    steps = list(spacings or [b.guards.constant(1.0)])
     steps *= len(axes) if len(steps) == 1 else 1
     if array.dtype.kind not in "fc" or not all(map(scalar_type, steps)) or len(axes) != len(steps):
         raise Decline("this use of np.gradient has no compiled form")
@@ -58,7 +58,7 @@ def _along(b: Builder, array: Array, axis: int, step: Value) -> Array:
     if length < 2:
         raise WouldRaise("ValueError")
     result = creation.allocate_like(b, array, array.dtype)
-    twice = multiply(b, b.tape.constant(2.0), step)
+    twice = multiply(b, b.guards.constant(2.0), step)
     for start, count, ahead, behind, width in (
         (1, length - 2, 2, 0, twice),
         (0, 1, 1, 0, step),

@@ -24,9 +24,9 @@ from stencil_nb.compile.capture.state.values import (
     PYTHON_SCALARS,
     Array,
     Items,
+    Masked,
     Method,
     Native,
-    Ragged,
     Value,
     is_a,
     is_mixed,
@@ -64,7 +64,7 @@ _ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
 def operate(b: Builder, op: ast.AST, *operands: Value) -> Value:
     match op:
         case ast.Is() | ast.IsNot():
-            return b.tape.constant(_identical(b, *operands) == isinstance(op, ast.Is))
+            return b.guards.constant(_identical(b, *operands) == isinstance(op, ast.Is))
         case ast.Not():
             return _negate(b, operands[0])
         case ast.In() | ast.NotIn():
@@ -95,13 +95,13 @@ def multiply(b: Builder, left: Value, right: Value) -> Value:
 def apply(
     b: Builder, function: Callable[..., Any], ufunc: np.ufunc, *operands: Value, out: Array | None = None
 ) -> Value:
-    if any(isinstance(operand, Ragged) for operand in operands) and out is None:
+    if any(isinstance(operand, Masked) for operand in operands) and out is None:
         return masked.lift(b, lambda *plain: apply(b, function, ufunc, *plain), *operands)
     if not any(isinstance(operand, Array | Native) for operand in operands):
         known = [static_arguments.plain(b, operand) for operand in operands]
         if None not in known:
             result = scalars.on_host(b, function, *(operand for operand in known if operand is not None))
-            return b.world.admit(result, "text") if type(result.value) is str else result
+            return b.env.admit(result, "text") if type(result.value) is str else result
     if tuple(map(scalar_type, operands)) == (complex, np.float64) and ufunc not in _ORDERINGS:
         # np.float64 is a float, so Python's complex takes it before NumPy is asked.
         number, real = operands
@@ -141,9 +141,9 @@ def operate_in_place(b: Builder, op: ast.operator, target: Value, value: Value) 
         return apply(b, *_OPERATORS[type(op)], target, value, out=target)
     if isinstance(target, Array) and isinstance(op, ast.MatMult):
         return calls.matmul(b, target, value, out=target)
-    if isinstance(target, Ragged) and type(op) in _OPERATORS:
+    if isinstance(target, Masked) and type(op) in _OPERATORS:
         return masked.update(b, target, lambda x, y: operate_in_place(b, op, x, y), value)
-    if isinstance(target, Array | Ragged) or is_a(target, list, dict):
+    if isinstance(target, Array | Masked) or is_a(target, list, dict):
         raise Decline("this update in place has no compiled form")
     return operate(b, op, target, value)
 
@@ -151,7 +151,7 @@ def operate_in_place(b: Builder, op: ast.operator, target: Value, value: Value) 
 def _identical(b: Builder, left: Value, right: Value) -> bool:
     """`left is right`."""
     if isinstance(left, Known) and isinstance(right, Known):
-        return bool(b.tape.assume(operator.is_, left, right))
+        return bool(b.guards.assume(operator.is_, left, right))
     for one, other in ((left, right), (right, left)):
         if (
             isinstance(one, Known)

@@ -9,8 +9,8 @@ from stencil_nb.compile.capture.objects import attributes, basic_indexing, maske
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.values import (
     Items,
+    Masked,
     Native,
-    Ragged,
     Value,
     as_array,
     given,
@@ -83,7 +83,7 @@ def clip_method(
     result = masked.lift(
         b,
         clipped,
-        a if isinstance(a, Ragged) or not scalar_type(a) else shapes.array_from(b, a),
+        a if isinstance(a, Masked) or not scalar_type(a) else shapes.array_from(b, a),
         *limits.values(),
     )
     if not given(out):
@@ -102,8 +102,8 @@ def isclose(
         raise Decline("this use of np.isclose has no compiled form")
     allowed = op(
         np.add,
-        atol or b.tape.constant(1e-8),
-        op(np.multiply, rtol or b.tape.constant(1e-5), op(np.absolute, right)),
+        atol or b.guards.constant(1e-8),
+        op(np.multiply, rtol or b.guards.constant(1e-5), op(np.absolute, right)),
     )
     near = op(np.less_equal, op(np.absolute, op(np.subtract, left, right)), allowed)
     return op(np.bitwise_or, op(np.bitwise_and, near, op(np.isfinite, right)), op(np.equal, left, right))
@@ -133,4 +133,4 @@ def conjugate_method(b: Builder, a: Value) -> Value:
 def scaled(ufunc: np.ufunc, b: Builder, x: Value, /) -> Value:
     """A change of unit, by the factor that NumPy uses for this type."""
     dtype = supported(ufunc.resolve_dtypes((ufuncs.common_type(x), None))[-1])
-    return ufuncs.apply(b, np.multiply, (x, b.tape.constant(ufunc(dtype.type(1)))))
+    return ufuncs.apply(b, np.multiply, (x, b.guards.constant(ufunc(dtype.type(1)))))

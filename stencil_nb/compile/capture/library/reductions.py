@@ -12,8 +12,8 @@ from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import itself
 from stencil_nb.compile.capture.state.values import (
     Array,
+    Masked,
     Native,
-    Ragged,
     Value,
     as_array,
     describe,
@@ -38,12 +38,12 @@ class _Over:
     array: Array
     axes: list[int]
     keepdims: bool
-    selection: Ragged | None = None
+    selection: Masked | None = None
 
     @staticmethod
     def of(b: Builder, a: Value, axis: Value | None, keepdims: Value | None) -> "_Over":
         keep = keepdims is not None and bool(scalars.fixed_integer(b, keepdims))
-        if isinstance(a, Ragged):
+        if isinstance(a, Masked):
             if given(axis) or keep:
                 raise Decline("reducing along an axis of an array whose length changes has no compiled form")
             return _Over(a.full, list(range(len(a.full.shape))), False, a)
@@ -68,7 +68,7 @@ class _Over:
 
 
 def _neutral(b: Builder, op: str, dtype: np.dtype) -> ir.Expr:
-    return b.scalar(b.tape.constant(ir.neutral(op, dtype)), dtype)
+    return b.scalar(b.guards.constant(ir.neutral(op, dtype)), dtype)
 
 
 def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:
@@ -101,10 +101,10 @@ def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:
     return result
 
 
-def _moved(value: ir.Expr, rank: int, order: list[int], fixed: dict[int, ir.Index] | None = None) -> ir.Expr:
+def _moved(value: ir.Expr, ndim: int, order: list[int], fixed: dict[int, ir.Index] | None = None) -> ir.Expr:
     """With the axes in `order` renumbered from 0, and the others at `fixed` indices."""
     indices = {axis: ir.Index.of(ir.Axis(number)) for number, axis in enumerate(order)} | (fixed or {})
-    return reindex(value, tuple(indices[axis] for axis in range(rank)))
+    return reindex(value, tuple(indices[axis] for axis in range(ndim)))
 
 
 def _unrolled(op: str, value: ir.Expr, shape: ir.Shape, axes: list[int], kept: list[int]) -> ir.Expr:
@@ -195,11 +195,11 @@ def _squared_size(b: Builder, a: Value) -> Value:
             b, reduce(lambda x, y: ir.Op("add", (x, y), dtype), squares), array.shape, (array,)
         )
 
-    return masked.lift(b, squared, a if isinstance(a, Ragged) else as_array(a))
+    return masked.lift(b, squared, a if isinstance(a, Masked) else as_array(a))
 
 
 def variance(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
-    centre = mean(b, a, axis, keepdims=b.tape.constant(given(axis)))
+    centre = mean(b, a, axis, keepdims=b.guards.constant(given(axis)))
     spread = masked.lift(b, lambda *pair: ufuncs.apply(b, np.subtract, pair), a, centre)
     return mean(b, _squared_size(b, spread), axis, keepdims=keepdims)
 
@@ -241,8 +241,8 @@ def norm(
     b: Builder, x: Value, ord: Value | None = None, axis: Value | None = None, keepdims: Value | None = None
 ) -> Value:
     over = _Over.of(b, x, axis, keepdims)
-    known = static_arguments.plain(b, ord) if given(ord) else b.tape.constant(None)
-    kind = b.tape.assume(itself, known) if known else ...
+    known = static_arguments.plain(b, ord) if given(ord) else b.guards.constant(None)
+    kind = b.guards.assume(itself, known) if known else ...
     is_vector = len(over.axes) == 1
     is_euclidean = (kind, len(over.axes)) in ((None, 1), (2, 1), (None, 2), ("fro", 2))
     if is_euclidean or (kind is None and not given(axis)):

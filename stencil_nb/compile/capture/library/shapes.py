@@ -101,7 +101,7 @@ def ravel(b: Builder, a: Value) -> Array:
     array = as_array(a)
     if not is_contiguous(array):
         return _flattened(b, array)
-    return replace(reshape(b, a, b.tape.constant(-1)), origin=(np.ravel, array))
+    return replace(reshape(b, a, b.guards.constant(-1)), origin=(np.ravel, array))
 
 
 def reshape_method(b: Builder, a: Value, shape: Value, /, *more: Value) -> Array:
@@ -111,7 +111,7 @@ def reshape_method(b: Builder, a: Value, shape: Value, /, *more: Value) -> Array
 def reshape(b: Builder, a: Value, shape: Value, /) -> Array:
     array, wanted = as_array(a), static_arguments.fixed(b, shape)
     lengths = ask(np.reshape, np.broadcast_to(np.int8(0), array.shape), wanted).shape
-    origin = (np.reshape, array, b.tape.constant(lengths))
+    origin = (np.reshape, array, b.guards.constant(lengths))
     if (indices := _split_axes(array.shape, lengths)) is not None:
         return Array(array.access.substitute(indices), lengths, array.writeable, origin)
     flat = _flattened(b, array)
@@ -141,19 +141,19 @@ def _split_axes(old: Shape, new: Shape) -> tuple[Index, ...] | None:
 
 def roll(b: Builder, a: Value, shift: Value, axis: Value | None = None) -> Array:
     array = as_array(a)
-    rank = len(array.shape)
+    ndim = len(array.shape)
     shifts = static_arguments.several(b, shift)
-    if not shifts or not rank or not all(map(scalars.is_integer, shifts)):
+    if not shifts or not ndim or not all(map(scalars.is_integer, shifts)):
         raise Decline("this use of np.roll has no compiled form")
-    if not given(axis) and rank > 1:
+    if not given(axis) and ndim > 1:
         return ufuncs.copy(b, _unflattened(roll(b, _flattened(b, array), shift), array.shape))
     axes = (
-        [static_arguments.axis_number(b, each, rank) for each in static_arguments.several(b, axis)]
+        [static_arguments.axis_number(b, each, ndim) for each in static_arguments.several(b, axis)]
         if given(axis)
         else [0]
     )
     (count,) = ufuncs.broadcast((len(shifts),), (len(axes),))
-    source = list(identity(rank))
+    source = list(identity(ndim))
     for k in range(count):
         along = axes[k % len(axes)]
         source[along] -= _shift(b, shifts[k % len(shifts)], array.shape[along])
@@ -173,7 +173,7 @@ def _reduced(shift: Any, length: int) -> int:
 
 def _shift(b: Builder, shift: Value, length: int) -> Index:
     return scalars.linear(
-        b, b.tape.apply(_reduced, shift, b.tape.constant(length)) if isinstance(shift, Known) else shift
+        b, b.guards.apply(_reduced, shift, b.guards.constant(length)) if isinstance(shift, Known) else shift
     )
 
 
@@ -234,8 +234,8 @@ def stack(b: Builder, arrays: Value, axis: Value | None = None) -> Array:
     return _joined(b, _with_new_axis(parts, along), along)
 
 
-def _at_least(rank: int, part: Array) -> Array:
-    return basic_indexing.rearranged(part, [*[None] * (rank - len(part.shape)), *range(len(part.shape))])
+def _at_least(ndim: int, part: Array) -> Array:
+    return basic_indexing.rearranged(part, [*[None] * (ndim - len(part.shape)), *range(len(part.shape))])
 
 
 def vstack(b: Builder, tup: Value) -> Array:
@@ -268,28 +268,28 @@ def pad(
     constant_values: Value | None = None,
 ) -> Array:
     inner, kind = as_array(array), "constant" if mode is None else static_arguments.fixed(b, mode)
-    rank = len(inner.shape)
+    ndim = len(inner.shape)
     try:
-        widths = np.broadcast_to(static_arguments.fixed(b, pad_width), (rank, 2))
+        widths = np.broadcast_to(static_arguments.fixed(b, pad_width), (ndim, 2))
     except ValueError:
         raise Decline("this pad_width has no compiled form") from None
     is_plain = kind == "constant" or (
         constant_values is None and kind in ("edge", "wrap", "reflect", "symmetric")
     )
-    if not is_plain or widths.dtype.kind != "i" or widths.min(initial=0) < 0 or 0 in inner.shape or not rank:
+    if not is_plain or widths.dtype.kind != "i" or widths.min(initial=0) < 0 or 0 in inner.shape or not ndim:
         raise Decline("this use of np.pad has no compiled form")
     shape = tuple(int(length + sum(pair)) for length, pair in zip(inner.shape, widths, strict=True))
-    result = b.allocate(shape, inner.dtype, range(rank)[:: -1 if _phantom(inner).flags.fnc else 1])
+    result = b.allocate(shape, inner.dtype, range(ndim)[:: -1 if _phantom(inner).flags.fnc else 1])
 
     def core(first_axis: int) -> Array:
         """Without the padding of this axis and those after it."""
         view = result
-        for axis in range(first_axis, rank):
+        for axis in range(first_axis, ndim):
             view = basic_indexing.sliced(view, axis, int(widths[axis][0]), inner.shape[axis])
         return view
 
     ufuncs.store(b, core(0), inner)
-    fill = constant_values or b.tape.constant(0)
+    fill = constant_values or b.guards.constant(0)
     if not scalar_type(fill) or (inner.dtype.kind in "iub" and scalar_type(fill) is not int):
         raise Decline("these constant_values have no compiled form")
     for axis, (length, (before, after)) in enumerate(zip(inner.shape, widths.tolist(), strict=True)):

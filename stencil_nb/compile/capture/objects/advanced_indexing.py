@@ -22,7 +22,7 @@ def table(b: Builder, sequence: Value) -> Array:
     known = static_arguments.plain_with_lists(b, sequence)
     if known is None:
         raise Decline("a sequence of run-time values has no compiled form here")
-    return as_array(b.world.admit(b.tape.apply(np.array, known), b.world.labels.get(known.entry, "table")))
+    return as_array(b.env.admit(b.guards.apply(np.array, known), b.env.labels.get(known.entry, "table")))
 
 
 def _picked(parts: Sequence[Value]) -> list[int]:
@@ -51,7 +51,7 @@ def indirect(b: Builder, array: Array, parts: Sequence[Value]) -> tuple[Array, l
     # The index arrays' axes go where those stood, if they stood together, or else first.
     others = [k for k in range(len(parts)) if k not in picked]
     lead = picked[0] if picked[-1] - picked[0] < len(picked) else 0
-    numbers = {k: place if place < lead else place + len(box) for place, k in enumerate(others)}
+    numbers = {k: location if location < lead else location + len(box) for location, k in enumerate(others)}
     within = tuple(Index.of(Axis(lead + k)) for k in range(len(box)))
     axes = []
     for k, length in enumerate(base.shape):
@@ -95,9 +95,9 @@ def gather(b: Builder, array: Array, parts: Sequence[Value]) -> Value:
     if not picked.shape:
         return ufuncs.native(b, b.access(picked))
     result = ufuncs.copy(b, picked, order)
-    places = _picked(parts)
-    if places[0] and places[-1] - places[0] < len(
-        places
+    locations = _picked(parts)
+    if locations[0] and locations[-1] - locations[0] < len(
+        locations
     ):  # NumPy transposes the index arrays' axes into place.
         b.borrowing.add(result.buffer)
     return result
@@ -140,4 +140,4 @@ def ufunc_at(b: Builder, ufunc: Value, a: Value, indices: Value, value: Value, /
             b.assign(
                 element, Op(function.__name__, (b.access(element), terms.access.substitute(at)), array.dtype)
             )
-    return b.tape.constant(None)
+    return b.guards.constant(None)

@@ -8,13 +8,13 @@ import numpy as np
 
 from stencil_nb.compile.capture.objects import scalars, ufuncs
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.environment import MISSING, Place
+from stencil_nb.compile.capture.state.environment import MISSING, Location
 from stencil_nb.compile.capture.state.guards import Known
 from stencil_nb.compile.capture.state.values import (
     Array,
     Items,
+    Masked,
     Method,
-    Ragged,
     Value,
     as_array,
     describe,
@@ -43,11 +43,11 @@ def _is_ordinary(instance: object, name: str, hook: str) -> bool:
     )
 
 
-def _attribute_place(b: Builder, owner: Value, name: str, hook: str) -> Place:
+def _attribute_place(b: Builder, owner: Value, name: str, hook: str) -> Location:
     if isinstance(owner, Known):
-        live = b.tape.constant(name, literal=False)
-        if b.tape.assume(_is_ordinary, owner, live, b.tape.constant(hook)):
-            return b.world.place(b.tape.apply(vars, owner), name)
+        live = b.guards.constant(name, literal=False)
+        if b.guards.assume(_is_ordinary, owner, live, b.guards.constant(hook)):
+            return b.env.location(b.guards.apply(vars, owner), name)
     raise Decline(f".{name} of {describe(owner)} has no compiled form")
 
 
@@ -59,14 +59,14 @@ def get_attribute(b: Builder, owner: Value, name: str) -> Value:
             return owner
     if isinstance(owner, Array):
         return _array_attribute(b, owner, name)
-    if isinstance(owner, Ragged) and callable(getattr(np.ndarray, name, None)):
+    if isinstance(owner, Masked) and callable(getattr(np.ndarray, name, None)):
         return Method(owner, name)
     if (
         isinstance(owner, Known)
         and isinstance(owner.value, np.dtype)
         and name in ("kind", "itemsize", "type")
     ):
-        return b.world.attribute(owner, name, name)
+        return b.env.attribute(owner, name, name)
     if is_a(owner, np.ufunc) and name == "at":
         return Method(owner, name)
     if is_a(owner, dict) and name in ("items", "keys", "values", "get"):
@@ -76,11 +76,11 @@ def get_attribute(b: Builder, owner: Value, name: str) -> Value:
         and isinstance(owner.value, tuple)
         and name in (fields := getattr(owner.value, "_fields", ()))
     ):
-        return b.world.admit(
-            b.tape.apply(tuple.__getitem__, owner, b.tape.constant(fields.index(name))), name
+        return b.env.admit(
+            b.guards.apply(tuple.__getitem__, owner, b.guards.constant(fields.index(name))), name
         )
     if isinstance(owner, Known) and type(owner.value) is types.ModuleType:
-        value = b.read(b.world.place(b.tape.apply(vars, owner), name))
+        value = b.read(b.env.location(b.guards.apply(vars, owner), name))
         if value is None:
             raise Decline(f"{owner.value.__name__}.{name} has no compiled form")
         return value
@@ -88,12 +88,12 @@ def get_attribute(b: Builder, owner: Value, name: str) -> Value:
     if value is not None:
         return value
     assert isinstance(owner, Known)
-    inherited = b.tape.apply(_class_attribute, owner, b.tape.constant(name))
-    value = b.world.admit(inherited, name)
+    inherited = b.guards.apply(_class_attribute, owner, b.guards.constant(name))
+    value = b.env.admit(inherited, name)
     if type(inherited.value) is types.FunctionType:
         return Method(owner, inherited)
     if type(inherited.value) is staticmethod:
-        return b.world.attribute(inherited, "__func__", name)
+        return b.env.attribute(inherited, "__func__", name)
     if inherited.value is MISSING or hasattr(type(inherited.value), "__get__"):
         raise Decline(f".{name} of {describe(owner)} has no compiled form")
     return value
@@ -106,9 +106,9 @@ def _array_attribute(b: Builder, array: Array, name: str) -> Value:
         case "size":
             return scalars.size(b, math.prod(array.shape))
         case "ndim":
-            return b.tape.constant(len(array.shape))
+            return b.guards.constant(len(array.shape))
         case "dtype":
-            return b.tape.constant(array.dtype)
+            return b.guards.constant(array.dtype)
         case "T":
             return _transposed(array)
     if callable(getattr(np.ndarray, name, None)):
@@ -117,8 +117,8 @@ def _array_attribute(b: Builder, array: Array, name: str) -> Value:
 
 
 def _transposed(array: Array) -> Array:
-    rank = len(array.shape)
-    access = array.access.substitute(tuple(Index.of(Axis(rank - 1 - k)) for k in range(rank)))
+    ndim = len(array.shape)
+    access = array.access.substitute(tuple(Index.of(Axis(ndim - 1 - k)) for k in range(ndim)))
     return Array(access, array.shape[::-1], array.writeable, (np.transpose, array))
 
 
@@ -131,8 +131,8 @@ def accessor(b: Builder, owner: Value, name: str, which: str) -> Method | None:
     if not isinstance(owner, Known) or type(_class_attribute(owner.value, name)) is not property:
         return None
     hook = "__getattribute__" if which == "fget" else "__setattr__"
-    found = b.tape.apply(_class_attribute, owner, b.tape.constant(name))
-    function = b.world.attribute(found, which, name)
+    found = b.guards.apply(_class_attribute, owner, b.guards.constant(name))
+    function = b.env.attribute(found, which, name)
     if _class_attribute(owner.value, hook) is not getattr(object, hook) or not isinstance(function, Known):
         return None
     return Method(owner, function)
@@ -141,8 +141,8 @@ def accessor(b: Builder, owner: Value, name: str, which: str) -> Method | None:
 def call_method(b: Builder, callee: Value) -> Value:
     """An instance's `__call__`, or else the callee itself."""
     if isinstance(callee, Known) and type(_class_attribute(callee.value, "__call__")) is types.FunctionType:
-        function = b.tape.apply(_class_attribute, callee, b.tape.constant("__call__"))
-        b.world.admit(function, "call")
+        function = b.guards.apply(_class_attribute, callee, b.guards.constant("__call__"))
+        b.env.admit(function, "call")
         return Method(callee, function)
     return callee
 

@@ -32,7 +32,7 @@ def select(b: Builder, array: Array, key: Value) -> tuple[Array, bool]:
 
 
 def everything(b: Builder) -> Items:
-    return Items(slice, (b.tape.constant(None),) * 3)
+    return Items(slice, (b.guards.constant(None),) * 3)
 
 
 def is_mask(part: Value) -> bool:
@@ -98,7 +98,7 @@ def key_parts(b: Builder, key: Value) -> list[Value]:
     if isinstance(key, Items) and key.kind is tuple:
         return list(key.parts)
     if isinstance(key, Known) and type(key.value) is tuple:
-        return [b.world.item(key, k) for k in range(b.tape.assume(len, key))]
+        return [b.env.item(key, k) for k in range(b.guards.assume(len, key))]
     return [key]
 
 
@@ -108,8 +108,8 @@ def _wrapped(position: Any, length: int) -> int:
 
 def position_in(b: Builder, position: Value, length: int) -> Index:
     if isinstance(position, Known):
-        wrapped = b.tape.apply(_wrapped, position, b.tape.constant(length))
-        b.world.labels.setdefault(wrapped.entry, b.world.labels.get(position.entry, "at"))
+        wrapped = b.guards.apply(_wrapped, position, b.guards.constant(length))
+        b.env.labels.setdefault(wrapped.entry, b.env.labels.get(position.entry, "at"))
         return scalars.linear(b, wrapped)
     assert isinstance(position, Native)
     scalars.require_between(b, position, -length, length - 1, OUT_OF_RANGE)
@@ -120,7 +120,7 @@ def position_in(b: Builder, position: Value, length: int) -> Index:
         index = scalars.linear(b, position)
         return index + length if high < 0 and low >= -length else Index.of(Wrap(index, max(length, 1)))
     raw = cast(position.variable, INT)
-    from_the_end = Op("add", (raw, b.scalar(b.tape.constant(length, literal=False), INT)), INT)
+    from_the_end = Op("add", (raw, b.scalar(b.guards.constant(length, literal=False), INT)), INT)
     return Index.of(
         b.let(Op("where", (Op("less", (raw, Const(0, INT)), BOOL), from_the_end, raw), INT), "at")
     )
@@ -145,12 +145,12 @@ def _slice(b: Builder, part: Items, length: int) -> tuple[Index, int, int]:
             raise Decline(f"{describe(bound)} as a slice bound has no compiled form")
     known = [bound for bound in part.parts if isinstance(bound, Known)]
     if len(known) == 3:
-        selected = b.tape.apply(_selected, *known, b.tape.constant(length))
-        count, step = b.tape.assume(_count_and_step, selected)
-        return scalars.linear(b, b.tape.apply(_first, selected)), count, step
+        selected = b.guards.apply(_selected, *known, b.guards.constant(length))
+        count, step = b.guards.assume(_count_and_step, selected)
+        return scalars.linear(b, b.guards.apply(_first, selected)), count, step
     width = fixed_width(b, part)
     if width is None or not isinstance(start := part.parts[0], Native):
-        raise Decline("the length of a slice changes from trip to trip")
+        raise Decline("the length of a slice changes between iterations")
     step = step_of(b, part)
     if width > length:
         raise Decline("a slice is always clipped")

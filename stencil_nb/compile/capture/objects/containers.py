@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from stencil_nb.compile.capture.objects import basic_indexing, scalars, ufuncs
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.environment import Place
+from stencil_nb.compile.capture.state.environment import Location
 from stencil_nb.compile.capture.state.guards import Known, itself
 from stencil_nb.compile.capture.state.values import Array, Items, Value, describe, is_a, is_none
 from stencil_nb.compile.errors import Decline, WouldRaise
@@ -17,12 +17,12 @@ def _list_position(sequence: list[Any], position: Any) -> int:
     return range(len(sequence))[position]
 
 
-def _item_place(b: Builder, container: Value, key: Value) -> Place:
+def _item_place(b: Builder, container: Value, key: Value) -> Location:
     if isinstance(container, Known) and isinstance(key, Known):
         if type(container.value) is dict:
-            return b.world.place(container, key_of(b, key))
+            return b.env.location(container, key_of(b, key))
         if type(container.value) is list and scalars.is_integer(key):
-            return b.world.place(container, b.tape.assume(_list_position, container, key))
+            return b.env.location(container, b.guards.assume(_list_position, container, key))
     raise Decline(f"indexing {describe(container)} with {describe(key)} has no compiled form")
 
 
@@ -47,20 +47,20 @@ def get_item(b: Builder, container: Value, key: Value) -> Value:
 
 
 def set_item(b: Builder, container: Value, key: Value, value: Value) -> None:
-    place = _item_place(b, container, key)
-    if b.read(place) is None:
+    location = _item_place(b, container, key)
+    if b.read(location) is None:
         raise Decline("adding a key to a dict has no compiled form")
-    b.write(place, value)
+    b.write(location, value)
 
 
 def key_of(b: Builder, key: Value) -> Any:
     if not isinstance(key, Known) or type(key.value) not in (str, int):
         raise Decline(f"{describe(key)} as a key has no compiled form")
-    return b.tape.assume(itself, key)
+    return b.guards.assume(itself, key)
 
 
 def make_dict(b: Builder, items: dict[Any, Value]) -> Items:
-    return Items(dict, tuple(Items(tuple, (b.tape.constant(key), value)) for key, value in items.items()))
+    return Items(dict, tuple(Items(tuple, (b.guards.constant(key), value)) for key, value in items.items()))
 
 
 def _short_keys(mapping: dict[Any, Any]) -> tuple[Any, ...] | None:
@@ -74,15 +74,17 @@ def _short_keys(mapping: dict[Any, Any]) -> tuple[Any, ...] | None:
 def pairs(b: Builder, mapping: Value) -> list[tuple[Any, Value]]:
     if isinstance(mapping, Items) and mapping.kind is dict:
         return [(key_of(b, key), value) for key, value in (elements(b, pair) for pair in mapping.parts)]
-    keys = b.tape.assume(_short_keys, mapping) if isinstance(mapping, Known) and is_a(mapping, dict) else None
+    keys = (
+        b.guards.assume(_short_keys, mapping) if isinstance(mapping, Known) and is_a(mapping, dict) else None
+    )
     if keys is None:
         raise Decline(f"going through {describe(mapping)} has no compiled form")
     b.listed.add(id(cast(Known, mapping).value))
-    return [(key, get_item(b, mapping, b.tape.constant(key))) for key in keys]
+    return [(key, get_item(b, mapping, b.guards.constant(key))) for key in keys]
 
 
 def range_by_parts(b: Builder, numbers: Known) -> Items:
-    return Items(range, tuple(b.world.attribute(numbers, name, name) for name in ("start", "stop", "step")))
+    return Items(range, tuple(b.env.attribute(numbers, name, name) for name in ("start", "stop", "step")))
 
 
 def _short_length(sequence: Any) -> int:
@@ -98,24 +100,24 @@ def elements(b: Builder, value: Value) -> list[Value]:
             numbers = range(*(scalars.fixed_integer(b, part) for part in parts))
             literal = all(isinstance(part, Known) and part.literal for part in parts)
             _require_short(len(numbers[: MAX_UNROLL + 1]))
-            return [b.tape.constant(number, literal) for number in numbers]
+            return [b.guards.constant(number, literal) for number in numbers]
         case Known() if isinstance(value.value, range):
             return elements(b, range_by_parts(b, value))
         case Array(shape=(length, *_)):
             rows = [
-                basic_indexing.select(b, value, b.tape.constant(k)) for k in range(_require_short(length))
+                basic_indexing.select(b, value, b.guards.constant(k)) for k in range(_require_short(length))
             ]
             return [ufuncs.native(b, b.access(row)) if is_element else row for row, is_element in rows]
         case _ if is_a(value, dict):
-            return [b.tape.constant(key) for key, _ in pairs(b, value)]
+            return [b.guards.constant(key) for key, _ in pairs(b, value)]
         case Known() if isinstance(value.value, tuple) and type(value.value).__iter__ is tuple.__iter__:
             return [
-                b.world.item(value, k) for k in range(_require_short(b.tape.assume(_short_length, value)))
+                b.env.item(value, k) for k in range(_require_short(b.guards.assume(_short_length, value)))
             ]
         case Known() if type(value.value) is list:
-            length = _require_short(b.tape.assume(_short_length, value))
+            length = _require_short(b.guards.assume(_short_length, value))
             b.listed.add(id(value.value))
-            return [get_item(b, value, b.tape.constant(k)) for k in range(length)]
+            return [get_item(b, value, b.guards.constant(k)) for k in range(length)]
     raise Decline(f"iterating over {describe(value)} has no compiled form")
 
 

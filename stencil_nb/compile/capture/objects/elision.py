@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.values import Array, Closure, Items, Method, Ragged, Value
+from stencil_nb.compile.capture.state.values import Array, Closure, Items, Masked, Method, Value
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -44,10 +44,10 @@ def may_show(*operands: object) -> bool:
 
 def reused(b: Builder, op: ast.AST, operands: Sequence[Value], made: Sequence[ir.Statement]) -> Array | None:
     """The operand whose order the result takes. `made` are the statements that computed the operands."""
-    if not isinstance(op, _EITHER_SIDE + _LEFT_SIDE) or b.world.on_device or b.world.spread or b.has_no_host:
+    if not isinstance(op, _EITHER_SIDE + _LEFT_SIDE) or b.env.on_device or b.env.sharded or b.has_no_host:
         return None
     left, right = operands
-    if isinstance(left, Ragged) and isinstance(right, Ragged):
+    if isinstance(left, Masked) and isinstance(right, Masked):
         is_large = max(left.full.buffer.nbytes, right.full.buffer.nbytes) >= _LEAST_BYTES
         are_new = not left.is_view or (isinstance(op, _EITHER_SIDE) and not right.is_view)
         if is_large and are_new and len(left.order) == len(right.order) and left.order != right.order:
@@ -80,7 +80,7 @@ def _is_temporary(b: Builder, array: Array, other: Array, made: ir.Block) -> boo
     if ir.Allocate(array.buffer) in made:
         return True
     # Where paths meet, it is a temporary if it is one on each of them.
-    sources = [source for source, later in walk.heirs(made).items() if array.buffer in later]
+    sources = [source for source, later in walk.flows_to(made).items() if array.buffer in later]
     is_new = {source in walk.written(made) for source in sources}
     if len(is_new) > 1 or (True in is_new and _is_kept(b, sources)):
         raise Decline(UNKNOWN)
@@ -89,8 +89,8 @@ def _is_temporary(b: Builder, array: Array, other: Array, made: ir.Block) -> boo
 
 def _is_kept(b: Builder, buffers: Sequence[ir.Symbol]) -> bool:
     values = (*b.path.bindings.values(), *(value for kept in b.kept.values() for value in kept.options))
-    heirs = walk.heirs(tuple(b.path.block))
-    names = {*buffers, *(later for buffer in buffers for later in heirs.get(buffer, ()))}
+    flows_to = walk.flows_to(tuple(b.path.block))
+    names = {*buffers, *(later for buffer in buffers for later in flows_to.get(buffer, ()))}
     return any(part.buffer in names for value in values for part in _held(value))
 
 
@@ -99,7 +99,7 @@ def _held(value: Value) -> Iterator[Array]:
     if isinstance(value, Array):
         yield value
     match value:
-        case Array(origin=(_, *parts)) | Ragged(origin=(_, *parts)) | Items(parts=parts):
+        case Array(origin=(_, *parts)) | Masked(origin=(_, *parts)) | Items(parts=parts):
             for part in parts:
                 yield from _held(part)
         case Method(owner):

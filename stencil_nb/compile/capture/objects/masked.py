@@ -18,7 +18,7 @@ import numpy as np
 from stencil_nb.compile.capture.objects import basic_indexing, scalars, ufuncs
 from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.values import Array, Items, Native, Ragged, Value, as_array, is_none
+from stencil_nb.compile.capture.state.values import Array, Items, Masked, Native, Value, as_array, is_none
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import (
     BOOL,
@@ -65,7 +65,7 @@ def _widened(
     return basic_indexing.view_of(b, array, plain), tuple(axes)
 
 
-def masked(b: Builder, array: Array, parts: Sequence[Value]) -> Ragged:
+def masked(b: Builder, array: Array, parts: Sequence[Value]) -> Masked:
     """`array[parts]` for one mask, as a view. Reading it takes a `copied` one."""
     position = next(k for k, part in enumerate(parts) if basic_indexing.is_mask(part))
     mask = as_array(parts[position])
@@ -83,10 +83,10 @@ def masked(b: Builder, array: Array, parts: Sequence[Value]) -> Ragged:
     order = (*axes, *(axis for axis in aliasing.like_order(view.access, view.shape) if axis not in axes))
     selection = b.access(mask), mask.shape, b.stamp(mask.buffer)
     b.has_masks = True
-    return Ragged(view, axes, order, (), mask=ufuncs.copy(b, mask), selection=selection)
+    return Masked(view, axes, order, (), mask=ufuncs.copy(b, mask), selection=selection)
 
 
-def sliced(b: Builder, array: Array, parts: Sequence[Value], key: Value) -> Ragged:
+def sliced(b: Builder, array: Array, parts: Sequence[Value], key: Value) -> Masked:
     """`array[parts]` for slices whose lengths change. The view starts with them, and wraps round."""
     changing = {k: p for k, p in enumerate(parts) if isinstance(p, Items) and has_changing_length(b, p)}
     view, axes = _widened(b, array, parts, dict.fromkeys(changing, 1))
@@ -104,7 +104,7 @@ def sliced(b: Builder, array: Array, parts: Sequence[Value], key: Value) -> Ragg
     full = Array(view.access.substitute(tuple(indices)), tuple(shape), array.writeable, ())
     order = tuple(aliasing.like_order(full.access, full.shape))
     b.has_masks = True
-    return Ragged(full, axes, order, (operator.getitem, array, key), tuple(counts), is_view=True)
+    return Masked(full, axes, order, (operator.getitem, array, key), tuple(counts), is_view=True)
 
 
 def _start_and_count(b: Builder, part: Items, length: int, step: int) -> tuple[Var, Var]:
@@ -140,9 +140,9 @@ def _start_and_count(b: Builder, part: Items, length: int, step: int) -> tuple[V
     )
 
 
-def with_values(b: Builder, like: Ragged, full: Array, order: Sequence[int]) -> Ragged:
+def with_values(b: Builder, like: Masked, full: Array, order: Sequence[int]) -> Masked:
     """A new array that has `like`'s selection."""
-    none = b.tape.constant(None)
+    none = b.guards.constant(None)
     parts: list[Value] = [basic_indexing.everything(b)] * (like.axes[-1] + 1)
     for axis, count in zip(like.axes, like.counts, strict=False):
         parts[axis] = Items(slice, (none, count, none))
@@ -165,12 +165,12 @@ def _packed(order: list[int], full: np.ndarray, key: Any) -> np.ndarray:
     )
 
 
-def copied(b: Builder, view: Ragged) -> Ragged:
+def copied(b: Builder, view: Masked) -> Masked:
     with selecting(b, view):
         return with_values(b, view, ufuncs.copy(b, view.full), view.order)
 
 
-def _conditions(b: Builder, ragged: Ragged, shape: Shape) -> tuple[Expr, ...]:
+def _conditions(b: Builder, ragged: Masked, shape: Shape) -> tuple[Expr, ...]:
     """Which elements of a box count. Broadcasting may have put axes in front."""
     axes = [Index.of(Axis(axis + len(shape) - len(ragged.full.shape))) for axis in ragged.axes]
     if ragged.mask:
@@ -183,13 +183,13 @@ def _all(conditions: Sequence[Expr]) -> Expr:
     return reduce(lambda one, other: Op("bitwise_and", (one, other), BOOL), conditions)
 
 
-def _hints(b: Builder, ragged: Ragged, shape: Shape) -> tuple[Expr, ...]:
+def _hints(b: Builder, ragged: Masked, shape: Shape) -> tuple[Expr, ...]:
     is_thin = ragged.mask and math.prod(shape) <= _COMPONENTS * math.prod(ragged.mask.shape)
     return () if is_thin else _conditions(b, ragged, shape)
 
 
 @contextlib.contextmanager
-def selecting(b: Builder, ragged: Ragged) -> Iterator[None]:
+def selecting(b: Builder, ragged: Masked) -> Iterator[None]:
     """What is emitted meanwhile on the full array is wanted only for the selected elements."""
     block, lengths = b.path.block, [ragged.full.shape[axis] for axis in ragged.axes]
     start = len(block)
@@ -202,20 +202,20 @@ def selecting(b: Builder, ragged: Ragged) -> Iterator[None]:
             continue
         if isinstance(statement, Reduce):
             dtype = statement.value.dtype
-            nothing = b.scalar(b.tape.constant(neutral(statement.op, dtype)), dtype)
+            nothing = b.scalar(b.guards.constant(neutral(statement.op, dtype)), dtype)
             value = Op("where", (_all(_conditions(b, ragged, shape)), statement.value, nothing), dtype)
             statement = replace(statement, value=value)
         block[position] = replace(statement, only=_hints(b, ragged, shape))
 
 
-def hint(b: Builder, ragged: Ragged, result: Array) -> None:
+def hint(b: Builder, ragged: Masked, result: Array) -> None:
     """Say that the last statement, which fills `result`, is wanted only for the selected rows."""
     last = b.path.block[-1]
     if isinstance(last, Assign) and last.target == result.access:
         b.path.block[-1] = replace(last, only=_hints(b, replace(ragged, full=result), result.shape))
 
 
-def count(b: Builder, ragged: Ragged) -> Native:
+def count(b: Builder, ragged: Masked) -> Native:
     if ragged.mask is None:
         return reduce(lambda one, other: scalars.binary(b, "multiply", one, other), ragged.counts)
     total = Var("count", INT)
@@ -225,13 +225,13 @@ def count(b: Builder, ragged: Ragged) -> Native:
     return Native(total, int, (0, 2**48))
 
 
-def _from_the_end(ragged: Ragged) -> list[int]:
+def _from_the_end(ragged: Masked) -> list[int]:
     return [axis - len(ragged.full.shape) for axis in ragged.axes]
 
 
-def _aligned(b: Builder, operands: Sequence[Value]) -> tuple[Ragged, list[Value]]:
+def _aligned(b: Builder, operands: Sequence[Value]) -> tuple[Masked, list[Value]]:
     """The first ragged operand, and all operands at one full length."""
-    first, *others = raggeds = [operand for operand in operands if isinstance(operand, Ragged)]
+    first, *others = raggeds = [operand for operand in operands if isinstance(operand, Masked)]
     ends = _from_the_end(first)
     for other in others:
         if (_from_the_end(other), not other.mask) != (ends, not first.mask) or (
@@ -248,7 +248,7 @@ def _aligned(b: Builder, operands: Sequence[Value]) -> tuple[Ragged, list[Value]
                 raise Decline("an array of fixed length meets one whose length changes")
 
     def full(operand: Value) -> Value:
-        if not isinstance(operand, Ragged):
+        if not isinstance(operand, Masked):
             return operand
         array = operand.full
         for axis, end in zip(operand.axes, ends, strict=True):
@@ -259,7 +259,7 @@ def _aligned(b: Builder, operands: Sequence[Value]) -> tuple[Ragged, list[Value]
     return replace(first, full=as_array(full(first))), [full(operand) for operand in operands]
 
 
-def _select_alike(b: Builder, one: Ragged, other: Ragged) -> Expr:
+def _select_alike(b: Builder, one: Masked, other: Masked) -> Expr:
     if not (one.mask and other.mask):
         pairs = zip(one.counts, other.counts, strict=True)
         return _all([Op("equal", (left.variable, right.variable), BOOL) for left, right in pairs])
@@ -275,7 +275,7 @@ def _numpys_order(shape: Shape, operands: Sequence[Value]) -> list[int]:
     """How NumPy lays out an elementwise result of these operands."""
     found = []
     for operand in operands:
-        if isinstance(operand, Ragged):
+        if isinstance(operand, Masked):
             lengths, strides = operand.full.shape, dense_strides(operand.full.shape, operand.order)
         elif isinstance(operand, Array):
             lengths, strides = operand.shape, aliasing.view_strides(operand.access, len(operand.shape))
@@ -288,7 +288,7 @@ def _numpys_order(shape: Shape, operands: Sequence[Value]) -> list[int]:
 
 def lift(b: Builder, function: Callable[..., Value], *operands: Value) -> Value:
     """Apply an elementwise function, whether or not some operands are ragged."""
-    if not any(isinstance(operand, Ragged) for operand in operands):
+    if not any(isinstance(operand, Masked) for operand in operands):
         return function(*operands)
     first, plain = _aligned(b, operands)
     with selecting(b, first):
@@ -297,7 +297,7 @@ def lift(b: Builder, function: Callable[..., Value], *operands: Value) -> Value:
     return with_values(b, replace(first, axes=axes), full, _numpys_order(full.shape, operands))
 
 
-def store(b: Builder, target: Ragged, value: Value) -> None:
+def store(b: Builder, target: Masked, value: Value) -> None:
     """`target[...] = value`."""
     target, (_, plain) = _aligned(b, (target, value))
     full = target.full
@@ -317,7 +317,7 @@ def store(b: Builder, target: Ragged, value: Value) -> None:
         b.assign(full, Op("where", (valid, b.access(new), b.access(full)), full.dtype))
 
 
-def update(b: Builder, target: Ragged, function: Callable[..., Value], value: Value) -> Ragged:
+def update(b: Builder, target: Masked, function: Callable[..., Value], value: Value) -> Masked:
     """`target op= value`, where `function(x, y)` does that for arrays of fixed length."""
     store(b, target, lift(b, lambda x, y: function(ufuncs.copy(b, x), y), target, value))
     return target

@@ -37,30 +37,34 @@ def new(b: Builder, maker: Maker, shape: ir.Shape, dtype: np.dtype, compiled: Ca
             b.lazy[array.buffer] = site, maker is np.zeros
         return array
     if b.loops:
-        raise Decline("NumPy makes a large array afresh on each trip, so that its unused part costs nothing")
-    arguments = (b.tape.constant(argument, literal=False) for argument in (maker, shape, dtype))
-    return as_array(b.world.admit(b.tape.apply(_made, *arguments), maker.__name__))
+        raise Decline(
+            "NumPy makes a large array afresh on each iteration, so that its unused part costs nothing"
+        )
+    arguments = (b.guards.constant(argument, literal=False) for argument in (maker, shape, dtype))
+    return as_array(b.env.admit(b.guards.apply(_made, *arguments), maker.__name__))
 
 
 def settle(b: Builder, body: ir.Block, outputs: Collection[ir.Symbol]) -> ir.Block:
     """The body with no fill that is mostly wasted. Where it has to, this starts the capture again."""
-    if not b.lazy or b.world.on_device or b.world.spread or b.estimating:
+    if not b.lazy or b.env.on_device or b.env.sharded or b.estimating:
         return body
-    heirs, known = walk.heirs(body), len(b.roomy)
+    flows_to, known = walk.flows_to(body), len(b.roomy)
     for buffer, rest in list(_allocations(body)):
         if buffer not in b.lazy:
             continue
         site, is_filled = b.lazy[buffer]
-        if buffer.size <= growth.SLACK * growth.least_use(rest[is_filled:], {buffer, *heirs.get(buffer, ())}):
+        if buffer.size <= growth.SLACK * growth.least_use(
+            rest[is_filled:], {buffer, *flows_to.get(buffer, ())}
+        ):
             continue
-        mended = None if buffer in outputs or buffer in heirs else body
+        mended = None if buffer in outputs or buffer in flows_to else body
         if mended and is_filled:
             mended = cleared_on_demand(mended, cast(ir.Assign, rest[0]))
         if mended is None:
             b.roomy.add(site)
         body = mended or body
     if len(b.roomy) > known:
-        b.world.lessons.operations = 0
+        b.env.facts.operations = 0
         raise Restart
     return body
 

@@ -35,15 +35,15 @@ _INCREMENT = 1024  # From INT_LIMIT, steps this small would take months to overf
 
 
 def on_host(b: Builder, function: Callable[..., Any], *args: Known) -> Known:
-    result = b.tape.apply(function, *args)
-    b.tape.assume(type, result)
+    result = b.guards.apply(function, *args)
+    b.guards.assume(type, result)
     return result
 
 
 def size(b: Builder, number: int) -> Known:
     """A length of the grid, which generated code must not contain."""
-    known = b.tape.constant(number, literal=False)
-    b.world.labels[known.entry] = "size"
+    known = b.guards.constant(number, literal=False)
+    b.env.labels[known.entry] = "size"
     return known
 
 
@@ -78,7 +78,7 @@ def bounds(b: Builder, value: Value) -> tuple[int, int]:
             return value.bounds
         return np.iinfo(value.variable.dtype).min, np.iinfo(value.variable.dtype).max
     assert isinstance(value, Known)
-    limits = b.tape.assume(_size_class, value)
+    limits = b.guards.assume(_size_class, value)
     if limits is None:
         raise Decline("an integer needs more than 62 bits")
     return (int(value.value),) * 2 if value.literal else limits
@@ -112,7 +112,7 @@ def require_between(b: Builder, value: Native, low: int, high: int, reason: str)
     least, most = exact_bounds(b, value)
     for needed, name, limit in ((least < low, "greater_equal", low), (most > high, "less_equal", high)):
         if needed:
-            edge = b.scalar(b.tape.constant(limit, literal=limit == 0), value.variable.dtype)
+            edge = b.scalar(b.guards.constant(limit, literal=limit == 0), value.variable.dtype)
             b.check(Op(name, (value.variable, edge), BOOL), reason)
 
 
@@ -130,14 +130,14 @@ def linear(b: Builder, value: Value) -> Index:
 
 
 def _index_parameter(b: Builder, value: Known) -> Var:
-    return b.parameter(b.tape.apply(np.int64, value), INT, b.world.labels.get(value.entry, "at"))
+    return b.parameter(b.guards.apply(np.int64, value), INT, b.env.labels.get(value.entry, "at"))
 
 
 def fixed_integer(b: Builder, value: Value) -> int:
     """An integer that decides the structure of the code."""
     if not isinstance(value, Known) or not scalar_type(value):
         raise Decline(f"{describe(value)} decides a shape or an axis")
-    return int(b.tape.assume(operator.index, value))
+    return int(b.guards.assume(operator.index, value))
 
 
 def is_integer(value: Value) -> bool:
@@ -153,7 +153,7 @@ def truth(b: Builder, value: Value) -> bool | Expr:
         case Items(kind, parts) if kind in (tuple, list, dict):
             return bool(parts)
         case Known() if scalar_type(value) or type(value.value) in (type(None), str, tuple, list):
-            return bool(b.tape.assume(bool, value))
+            return bool(b.guards.assume(bool, value))
         case Array(shape=shape) if math.prod(shape) != 1:
             raise WouldRaise("ValueError")
     raise Decline(f"the truth of {describe(value)} has no compiled form")
@@ -161,7 +161,7 @@ def truth(b: Builder, value: Value) -> bool | Expr:
 
 def as_bool(b: Builder, condition: bool | Expr) -> Value:
     """A truth as a Python `bool`."""
-    return b.tape.constant(condition) if isinstance(condition, bool) else Native(b.let(condition), bool)
+    return b.guards.constant(condition) if isinstance(condition, bool) else Native(b.let(condition), bool)
 
 
 def binary(b: Builder, name: str, left: Value, right: Value) -> Native:
@@ -215,7 +215,7 @@ def _complex_by_float(b: Builder, left: Value, right: Value) -> Native:
 def opaque(b: Builder, exponent: Value) -> Value:
     """Hide a literal exponent: a scalar's `x**2` is `pow`, which LLVM would turn into `x*x`."""
     return (
-        b.tape.constant(exponent.value, literal=False)
+        b.guards.constant(exponent.value, literal=False)
         if isinstance(exponent, Known) and exponent.literal
         else exponent
     )
@@ -238,8 +238,8 @@ def unary(b: Builder, name: str, operand: Native) -> Native:
     if name == "absolute":
         return replace(_apply(b, name, (operand,), INT, int), bounds=(0, max(map(abs, bounds(b, operand)))))
     if name == "positive":
-        return _integer(b, "add", operand, b.tape.constant(0))
-    return _integer(b, "subtract", b.tape.constant(-1 if name == "invert" else 0), operand)
+        return _integer(b, "add", operand, b.guards.constant(0))
+    return _integer(b, "subtract", b.guards.constant(-1 if name == "invert" else 0), operand)
 
 
 def _apply(b: Builder, name: str, operands: tuple[Value, ...], dtype: np.dtype, result: type) -> Native:
@@ -317,7 +317,7 @@ def _linear(b: Builder, name: str, left: Value, right: Value) -> Index | None:
     for factor, other in ((left, right), (right, left)):
         if isinstance(factor, Known) and not factor.varying and name in ("multiply", "remainder"):
             counts = any(atom in b.extents for atom in form(other).atoms())
-            number = int(b.tape.assume(int, factor)) if counts or factor.literal else 0
+            number = int(b.guards.assume(int, factor)) if counts or factor.literal else 0
             if name == "multiply" and 0 < abs(number) < _SMALL:
                 return form(other) * number
             if name == "remainder" and factor is right and counts and 0 < number < _SMALL:
@@ -327,7 +327,7 @@ def _linear(b: Builder, name: str, left: Value, right: Value) -> Index | None:
 
 def _require_nonzero(b: Builder, divisor: Value) -> None:
     if isinstance(divisor, Known):
-        if not b.tape.assume(bool, divisor):
+        if not b.guards.assume(bool, divisor):
             raise WouldRaise("ZeroDivisionError")
     elif isinstance(divisor, Native) and (divisor.type in (float, complex) or bounds(b, divisor)[0] <= 0):
         b.check(cast(divisor.variable, BOOL), "dividing Python numbers can raise")
@@ -339,7 +339,7 @@ def _is_small_number(number: float) -> bool:
 
 def _is_modest(b: Builder, value: Value) -> bool:
     """Whether comparing it with any integer in floating point gives Python's exact answer."""
-    return isinstance(value, Known) and b.tape.assume(_is_small_number, value)
+    return isinstance(value, Known) and b.guards.assume(_is_small_number, value)
 
 
 def require_exact_in_float(b: Builder, *operands: Value) -> None:

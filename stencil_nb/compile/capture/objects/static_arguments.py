@@ -27,7 +27,7 @@ def plain(b: Builder, value: Value) -> Known | None:
     ):
         parts = [plain(b, part) for part in containers.elements(b, value)]
         if None not in parts:
-            return b.tape.apply(_pack, *(part for part in parts if part is not None))
+            return b.guards.apply(_pack, *(part for part in parts if part is not None))
     return None
 
 
@@ -38,8 +38,8 @@ def plain_with_lists(b: Builder, value: Value) -> Known | None:
     parts = [plain_with_lists(b, part) for part in containers.elements(b, value)]
     if None in parts:
         return None
-    packed = b.tape.apply(_pack, *(part for part in parts if part))
-    return b.tape.constant(packed.value, literal=False) if packed.literal else packed
+    packed = b.guards.apply(_pack, *(part for part in parts if part))
+    return b.guards.constant(packed.value, literal=False) if packed.literal else packed
 
 
 def fixed(b: Builder, value: Value) -> Any:
@@ -47,7 +47,7 @@ def fixed(b: Builder, value: Value) -> Any:
     known = plain_with_lists(b, value)
     if known is None:
         raise Decline("a run-time value decides a shape or an axis")
-    return b.tape.assume(_frozen, known)
+    return b.guards.assume(_frozen, known)
 
 
 def _frozen(value: Any) -> Any:
@@ -61,20 +61,20 @@ def several(b: Builder, value: Value) -> list[Value]:
     return [value] if scalar_type(value) else containers.elements(b, value)
 
 
-def axis_number(b: Builder, axis: Value, rank: int) -> int:
+def axis_number(b: Builder, axis: Value, ndim: int) -> int:
     if scalar_type(axis) is bool:
         raise Decline("most of NumPy's functions refuse a bool as an axis")
     number = scalars.fixed_integer(b, axis)
-    if not -rank <= number < rank:
+    if not -ndim <= number < ndim:
         raise WouldRaise("AxisError")
-    return number % rank
+    return number % ndim
 
 
-def axis_numbers(b: Builder, axes: Value | None, rank: int) -> list[int]:
+def axis_numbers(b: Builder, axes: Value | None, ndim: int) -> list[int]:
     """One axis, or several different ones. None stands for all."""
     if not given(axes):
-        return list(range(rank))
-    numbers = [axis_number(b, each, rank) for each in several(b, axes)]
+        return list(range(ndim))
+    numbers = [axis_number(b, each, ndim) for each in several(b, axes)]
     if len(set(numbers)) < len(numbers):
         raise WouldRaise("ValueError")
     return numbers

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from stencil_nb.compile.capture.objects import advanced_indexing, basic_indexing, containers, masked, ufuncs
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.values import Array, Items, Ragged, Value, as_array, is_none
+from stencil_nb.compile.capture.state.values import Array, Items, Masked, Value, as_array, is_none
 from stencil_nb.compile.errors import Decline
 
 
-def _ragged_view(b: Builder, array: Array, parts: Sequence[Value], key: Value) -> Ragged | None:
+def _ragged_view(b: Builder, array: Array, parts: Sequence[Value], key: Value) -> Masked | None:
     if any(map(basic_indexing.is_mask, parts)):
         return masked.masked(b, array, parts)
     if any(masked.has_changing_length(b, part) for part in parts):
@@ -17,11 +17,11 @@ def _ragged_view(b: Builder, array: Array, parts: Sequence[Value], key: Value) -
 
 
 def load(b: Builder, container: Value, key: Value) -> Value:
-    if isinstance(container, Ragged):
+    if isinstance(container, Masked):
         return _pick_columns(b, container, key)
     if not isinstance(container, Array):
         return containers.get_item(b, container, key)
-    if isinstance(key, Ragged) and len(container.shape) == 1 and key.full.dtype.kind in "iu":
+    if isinstance(key, Masked) and len(container.shape) == 1 and key.full.dtype.kind in "iu":
         return masked.lift(b, lambda indices: advanced_indexing.gather(b, container, [indices]), key)
     parts, _ = basic_indexing.expanded(b, container, key)
     if selected := _ragged_view(b, container, parts, key):
@@ -32,7 +32,7 @@ def load(b: Builder, container: Value, key: Value) -> Value:
     return ufuncs.native(b, b.access(view)) if is_element else view
 
 
-def _pick_columns(b: Builder, rows: Ragged, key: Value) -> Value:
+def _pick_columns(b: Builder, rows: Masked, key: Value) -> Value:
     """`rows[:, columns]`."""
     match basic_indexing.key_parts(b, key):
         case [Items(kind, bounds), columns] if kind is slice and all(map(is_none, bounds)):

@@ -215,7 +215,7 @@ def _power(b: Builder, base: Value, exponent: Value, *, shape: Shape, dtype: np.
             scalars.require_between(b, exponent, 0, 2**64, reason)
         elif not isinstance(exponent, Known):
             raise Decline(reason)
-        elif b.tape.assume(_is_negative, exponent):
+        elif b.guards.assume(_is_negative, exponent):
             raise WouldRaise("ValueError")
     y = element(b, exponent if shape else scalars.opaque(b, exponent), shape, dtype)
     if not shape or shape_of(exponent) or dtype.kind != "f":
@@ -230,7 +230,7 @@ def _power(b: Builder, base: Value, exponent: Value, *, shape: Shape, dtype: np.
     }
     general: Expr = Op("power", (x, y), dtype)
     if isinstance(exponent, Known):
-        return short_cuts.get(b.tape.assume(_special_exponent, exponent), general)
+        return short_cuts.get(b.guards.assume(_special_exponent, exponent), general)
     for special in (-1, 0.5, 2):
         general = Op(
             "where",
@@ -278,8 +278,8 @@ def store(b: Builder, target: Array, value: Value) -> None:
     if isinstance(value, Array):
         b.assign(target, convert(_source(b, target, value), dtype))
     elif isinstance(value, Known) and scalar_type(value):
-        stored = b.tape.apply(_as_stored, value, b.tape.constant(dtype))
-        b.world.labels.setdefault(stored.entry, b.world.labels.get(value.entry, "c"))
+        stored = b.guards.apply(_as_stored, value, b.guards.constant(dtype))
+        b.env.labels.setdefault(stored.entry, b.env.labels.get(value.entry, "c"))
         b.assign(target, b.scalar(stored, dtype))
     elif isinstance(value, Native):
         if dtype.kind in "iu" and value.type is not int and not np.can_cast(value.variable.dtype, dtype):
@@ -322,7 +322,7 @@ def component(b: Builder, name: str, value: Value) -> Value:
     part = Op(name, (element(b, value, shape_of(value), dtype),), np.finfo(dtype).dtype)
     if isinstance(value, Array):
         return as_view_of(
-            b, fresh_result(b, part, value.shape, (value,)), value, (getattr, value, b.tape.constant(name))
+            b, fresh_result(b, part, value.shape, (value,)), value, (getattr, value, b.guards.constant(name))
         )
     return Native(b.let(part), float if scalar_type(value) is complex else part.dtype.type)
 

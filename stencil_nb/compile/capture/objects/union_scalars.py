@@ -81,7 +81,7 @@ def operate(b: Builder, name: str, *operands: Value) -> Native:
 
     divisor = operands[-1]
     if name in ("divide", "floor_divide", "remainder") and not (
-        isinstance(divisor, Known) and b.tape.assume(bool, divisor)
+        isinstance(divisor, Known) and b.guards.assume(bool, divisor)
     ):
         require(_NUMPY, cast(values[1], BOOL))
     if name == "power":

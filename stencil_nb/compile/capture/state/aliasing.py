@@ -23,7 +23,7 @@ def is_cupy(value: object) -> bool:
     return type(value) is getattr(sys.modules.get("cupy"), "ndarray", None)
 
 
-class Spread:
+class Sharded:
     """What capture knows of a distributed array. Every one is a view of a whole array that has no memory."""
 
     is_in_use = False
@@ -46,7 +46,7 @@ class Descriptor:
 
     @staticmethod
     def of(array: Any) -> "Descriptor":
-        if isinstance(array, Spread):
+        if isinstance(array, Sharded):
             return array._whole
         return Descriptor(
             array.data.ptr if is_cupy(array) else array.ctypes.data, array.shape, array.strides, array.dtype
@@ -131,7 +131,7 @@ def common_buffer(name: str, members: Sequence[Descriptor]) -> tuple[Buffer, int
     raise AssertionError("the flat frame holds every array")
 
 
-def window_on_whole(array: Spread) -> tuple[Index, ...]:
+def window_on_whole(array: Sharded) -> tuple[Index, ...]:
     if (window := _window(array._whole, array._part)) is None:
         raise Decline("a distributed array has been reshaped")
     return window
@@ -175,8 +175,8 @@ def _window(frame: Descriptor, member: Descriptor) -> tuple[Index, ...] | None:
     return tuple(indices)
 
 
-def view_strides(access: Access, rank: int) -> Shape:
-    strides = [0] * rank
+def view_strides(access: Access, ndim: int) -> Shape:
+    strides = [0] * ndim
     for index, stride in zip(access.indices, access.buffer.strides, strict=True):
         strides = [so_far + index.slope(axis) * stride for axis, so_far in enumerate(strides)]
     return tuple(strides)

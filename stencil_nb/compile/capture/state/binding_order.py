@@ -91,7 +91,7 @@ def _branches(around: Around) -> set[tuple[int, int]]:
 
 
 def _follows(earlier: tuple[ir.Var, Around], later: tuple[ir.Var, Around]) -> bool:
-    """Whether the later in the text cannot run first, as it could on an earlier trip of a loop."""
+    """Whether the later in the text cannot run first, as it could on an earlier iteration of a loop."""
     loops = [{id(s) for s, _ in around if isinstance(s, ir.Loop)} for _, around in (earlier, later)]
     return loops[0].isdisjoint(loops[1]) or _branches(earlier[1]) <= _branches(later[1])
 

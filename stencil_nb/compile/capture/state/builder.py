@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stencil_nb.compile.capture.state.binding_order import mark_of
-from stencil_nb.compile.capture.state.environment import MAX_RANK, Place, Restart, World
+from stencil_nb.compile.capture.state.environment import MAX_RANK, Environment, Location, Restart
 from stencil_nb.compile.capture.state.guards import Known
-from stencil_nb.compile.capture.state.values import Array, Kept, Unknown, Value, supported
+from stencil_nb.compile.capture.state.values import Array, Tagged, Unknown, Value, supported
 from stencil_nb.compile.errors import Decline, Span, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.nodes import UNNAMED
@@ -27,7 +27,7 @@ class Path:
     """One way through the code."""
 
     block: list[ir.Statement] = field(default_factory=list)
-    bindings: dict[Place, Value] = field(default_factory=dict)
+    bindings: dict[Location, Value] = field(default_factory=dict)
     """The places that the region has written."""
     retired: set[ir.Buffer] = field(default_factory=set)
     """Buffers whose memory may now go by another name too, which would hide a dependence."""
@@ -40,20 +40,20 @@ class Path:
 class Head:
     """The top of a loop that is being captured."""
 
-    bindings: dict[Place, Value]
-    read: set[Place] = field(default_factory=set)
-    """The places that a trip reads before it writes them."""
+    bindings: dict[Location, Value]
+    read: set[Location] = field(default_factory=set)
+    """The places that an iteration reads before it writes them."""
 
 
 class Builder:
-    def __init__(self, world: World, span: Span) -> None:
-        self.world = world
-        self.tape = world.tape
+    def __init__(self, env: Environment, span: Span) -> None:
+        self.env = env
+        self.guards = env.guards
         self.span = span
         self.path = Path()
         self.parameters: dict[int, ir.Var] = {}
         """The variable that passes each tape entry to compiled code."""
-        self.kept: dict[Place, Kept] = {}
+        self.kept: dict[Location, Tagged] = {}
         self.loops: list[Head] = []
         self.sums: set[np.dtype] = set()
         """The types of float that are added in an order of our own."""
@@ -70,7 +70,7 @@ class Builder:
         self.listed: set[Hashable] = set()
         """The lists whose items have all been taken at once."""
         self.may_leave = False
-        """Whether Python can take over a trip that goes down a branch which has no compiled form."""
+        """Whether Python can take over an iteration that goes down a branch which has no compiled form."""
         self.has_no_host = False
         """Whether all has to be one program, with no Python to run an outermost loop or to come after it."""
         self.keeps_products = False
@@ -91,9 +91,9 @@ class Builder:
         """New arrays whose unused pages cost NumPy nothing, each with its site and whether it is cleared."""
         self.roomy: set[tuple[Span, ir.Shape]] = set()
         """The sites at which NumPy has to make those."""
-        self.marks: dict[Place, ir.Var] = {}
+        self.marks: dict[Location, ir.Var] = {}
         """For `binding_order`: the mark of each name that is written to a dict."""
-        self.existing: set[Place] = set()
+        self.existing: set[Location] = set()
         """The places that are known to have held a value before the region."""
         self._stores: Counter[ir.Buffer] = Counter()
         self._coefficients: dict[Hashable, Known] = {}
@@ -112,12 +112,12 @@ class Builder:
 
     @contextlib.contextmanager
     def going_through_items(self) -> Iterator[None]:
-        """Items are taken before a loop is unrolled, so its trips must not replace any."""
+        """Items are taken before a loop is unrolled, so its iterations must not replace any."""
         before = dict(self.path.bindings)
         yield
         if any(
-            place.owner in self.listed and before.get(place) is not value
-            for place, value in self.path.bindings.items()
+            location.owner in self.listed and before.get(location) is not value
+            for location, value in self.path.bindings.items()
         ):
             raise Decline("a list or dict changes while a loop goes through it")
 
@@ -127,7 +127,7 @@ class Builder:
         self.path.bindings, self.path.retired = fork.bindings, fork.retired
 
     def emit(self, statement: ir.Statement) -> None:
-        self.world.lessons.spend()
+        self.env.facts.spend()
         self.path.block.append(statement)
 
     @contextlib.contextmanager
@@ -137,7 +137,7 @@ class Builder:
         start = len(self.path.block)
         yield tuple(map(ir.Index.of, counters))
         for counter, length in zip(reversed(counters), reversed(shape), strict=True):
-            stop = self.parameter(self.tape.constant(np.int64(length), literal=False), ir.INT, "size")
+            stop = self.parameter(self.guards.constant(np.int64(length), literal=False), ir.INT, "size")
             body = tuple(self.path.block[start:])
             loop = ir.Loop(
                 counter, ir.Const(0, ir.INT), stop, 1, (), body, None, self.span, length, range(length)
@@ -150,44 +150,44 @@ class Builder:
         return variable
 
     def check(self, condition: ir.Expr, reason: str) -> None:
-        """Leave to Python any trip on which `condition` fails."""
+        """Leave to Python any iteration on which `condition` fails."""
         self.emit(ir.Check(condition, reason, self.span))
 
     def parameter(self, known: Known, dtype: np.dtype, name: str) -> ir.Var:
         return self.parameters.setdefault(known.entry, ir.Var(name, dtype))
 
-    def coefficient(self, place: Hashable, number: float) -> Known:
+    def coefficient(self, location: Hashable, number: float) -> Known:
         """A float in the source. It is passed as an argument, so that editing it compiles nothing."""
-        if place not in self._coefficients:
-            self._coefficients[place] = self.tape.constant(number, literal=False)
-        return self._coefficients[place]
+        if location not in self._coefficients:
+            self._coefficients[location] = self.guards.constant(number, literal=False)
+        return self._coefficients[location]
 
     def scalar(self, known: Known, dtype: np.dtype) -> ir.Expr:
         """A host scalar converted as NumPy would. Only round literals are written into the code."""
-        converted = self.tape.apply(dtype.type, known)
+        converted = self.guards.apply(dtype.type, known)
         number = converted.value.item()
         if known.literal and _is_round(number):
             return ir.Const(number, dtype)
-        return self.parameter(converted, dtype, self.world.labels.get(known.entry, "c"))
+        return self.parameter(converted, dtype, self.env.labels.get(known.entry, "c"))
 
-    def read(self, place: Place) -> Value | None:
-        value = self.path.bindings.get(place)
+    def read(self, location: Location) -> Value | None:
+        value = self.path.bindings.get(location)
         for head in self.loops:
-            if head.bindings.get(place) is value:
-                head.read.add(place)
+            if head.bindings.get(location) is value:
+                head.read.add(location)
         if isinstance(value, Unknown):
-            if (place, value.join) not in self.world.lessons.wanted:
-                self.world.lessons.wanted.add((place, value.join))
+            if (location, value.join) not in self.env.facts.wanted:
+                self.env.facts.wanted.add((location, value.join))
                 raise Restart
-            raise Decline(f"the type or shape of {place.key} depends on the path taken")
-        if value is None and (value := self.world.read(place)) is not None:
-            self.existing.add(place)
+            raise Decline(f"the type or shape of {location.key} depends on the path taken")
+        if value is None and (value := self.env.read(location)) is not None:
+            self.existing.add(location)
         return value
 
-    def write(self, place: Place, value: Value) -> None:
-        if place.holder and isinstance(place.holder.value, dict) and not self.has_no_host:
-            self.path.block.append(mark_of(self.marks.setdefault(place, ir.Var("set_at", ir.INT))))
-        self.path.bindings[place] = value
+    def write(self, location: Location, value: Value) -> None:
+        if location.holder and isinstance(location.holder.value, dict) and not self.has_no_host:
+            self.path.block.append(mark_of(self.marks.setdefault(location, ir.Var("set_at", ir.INT))))
+        self.path.bindings[location] = value
 
     def access(self, array: Array, writing: bool = False) -> ir.Access:
         if array.buffer in self.path.retired and self.has_no_host and not writing:
@@ -201,11 +201,11 @@ class Builder:
         return array.access
 
     def _frozen(self, buffer: ir.Buffer) -> ir.Buffer:
-        """A copy of memory that may go by another name too. No pass looks through a `Point`."""
+        """A copy of memory that may go by another name too. No pass looks through a `Alias`."""
         copy, axes = self.allocate(buffer.shape, buffer.dtype), ir.identity(len(buffer.shape))
         self.assign(copy, ir.Access(buffer, axes))
         frozen = ir.Buffer(buffer.name, *copy.buffer.layout)
-        self.emit(ir.Point(frozen, copy.buffer))
+        self.emit(ir.Alias(frozen, copy.buffer))
         return frozen
 
     def stamp(self, buffer: ir.Buffer) -> Hashable:
@@ -218,15 +218,15 @@ class Builder:
         strides = ir.dense_strides(shape, range(len(shape)) if order is None else order)
         buffer = ir.Buffer(UNNAMED, supported(dtype), shape, strides)
         # Fusion would hide a temporary that NumPy fails at, and then compute every element of it.
-        is_numpys = not (self.world.on_device or self.world.spread or self.has_no_host)
+        is_numpys = not (self.env.on_device or self.env.sharded or self.has_no_host)
         is_in_doubt = is_numpys and buffer.nbytes > _SURE_BYTES
-        if is_in_doubt and not self.tape.assume(_can_allocate, self.tape.constant(buffer.nbytes, False)):
+        if is_in_doubt and not self.guards.assume(_can_allocate, self.guards.constant(buffer.nbytes, False)):
             raise WouldRaise("MemoryError")
         self.emit(ir.Allocate(buffer))
         return whole(buffer)
 
     def assign(self, target: Array, value: ir.Expr) -> None:
-        if target.buffer in self.world.self_overlapping:
+        if target.buffer in self.env.self_overlapping:
             raise Decline(f"elements of {target.buffer.label} overlap each other in memory")
         if target.buffer in self.snapshots:
             raise Decline("writing through a reshaped or partial view has no compiled form")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture.state import aliasing, ownership
-from stencil_nb.compile.capture.state.guards import Known, Tape
+from stencil_nb.compile.capture.state.guards import Guards, Known
 from stencil_nb.compile.capture.state.values import SCALARS, Array, Items, Method, Native, Value, supported
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir.nodes import Access, Buffer, Var, identity
@@ -36,7 +36,7 @@ class Restart(Exception):
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """Somewhere that a value can be stored: a variable, an attribute or an item."""
 
     owner: Hashable
@@ -46,15 +46,15 @@ class Place:
 
 
 @dataclass
-class Lessons:
+class Facts:
     """What earlier attempts at one capture have learnt."""
 
     arrays: dict[int, np.ndarray] = field(default_factory=dict)
-    wanted: set[tuple[Place, Hashable]] = field(default_factory=set)
-    """Places that are read after a branch or trip that may have written them, each with that join."""
-    tiers: dict[tuple[Place, Hashable], tuple[int, int]] = field(default_factory=dict)
+    wanted: set[tuple[Location, Hashable]] = field(default_factory=set)
+    """Places that are read after a branch or iteration that may have written them, each with that join."""
+    tiers: dict[tuple[Location, Hashable], tuple[int, int]] = field(default_factory=dict)
     """For a place that a loop carries with more than one type of number: the range of those types."""
-    loops: dict[Hashable, tuple[dict[Place, None], set[Place]]] = field(default_factory=dict)
+    loops: dict[Hashable, tuple[dict[Location, None], set[Location]]] = field(default_factory=dict)
     """The places that each loop changes and those that it reads first, which spares nested loops a pass."""
     operations: int = 0
     has_large_product: bool = False
@@ -95,7 +95,7 @@ def signature(value: Any) -> object:
         return kind, value.dtype, value.shape, value.strides, value.data.ptr % value.dtype.alignment
     if kind in SCALARS:
         return kind
-    if issubclass(kind, aliasing.Spread):
+    if issubclass(kind, aliasing.Sharded):
         whole, part = value._whole, value._part
         return replace(whole, address=0), replace(part, address=part.address - whole.address), value._axis
     if kind is types.FunctionType:
@@ -118,12 +118,12 @@ def _identity_pattern(*objects: object) -> list[int]:
     return [first.setdefault(id(thing), position) for position, thing in enumerate(objects)]
 
 
-class World:
+class Environment:
     def __init__(
-        self, tape: Tape, lessons: Lessons, varying: frozenset[str], stand_in: StandIn | None = None
+        self, guards: Guards, facts: Facts, varying: frozenset[str], stand_in: StandIn | None = None
     ) -> None:
-        self.tape = tape
-        self.lessons = lessons
+        self.guards = guards
+        self.facts = facts
         self.labels: dict[int, str] = {}
         """A name for each tape entry that has one."""
         self.integers: dict[str, int] = {}
@@ -133,7 +133,7 @@ class World:
         """The tape entries of the arrays on each buffer."""
         self.shared: set[Buffer] = set()
         """Buffers that more than one array looks at."""
-        self.spread: dict[Buffer, int] = {}
+        self.sharded: dict[Buffer, int] = {}
         """The axis along which each distributed array is split."""
         self._wholes: dict[int, Buffer] = {}
         self.self_overlapping: set[Buffer] = set()
@@ -146,22 +146,22 @@ class World:
         self._arrays: dict[int, Array] = {}
         self._array_entries: list[Known] = []
         self._windows: dict[int, tuple[Access, int]] = {}
-        self._planned = dict(lessons.arrays)
+        self._planned = dict(facts.arrays)
 
     @cached_property
     def builtins(self) -> Known:
-        return self.tape.constant(vars(builtins), literal=False)
+        return self.guards.constant(vars(builtins), literal=False)
 
-    def place(self, holder: Known, key: Hashable) -> Place:
+    def location(self, holder: Known, key: Hashable) -> Location:
         self._objects[holder] = None
-        return Place(id(holder.value), key, holder)
+        return Location(id(holder.value), key, holder)
 
-    def read(self, place: Place) -> Value | None:
+    def read(self, location: Location) -> Value | None:
         """What the place held before the region, or None if nothing."""
-        if place.holder is None:
+        if location.holder is None:
             return None
-        known = self.tape.apply(fetch, place.holder, self.tape.constant(place.key))
-        value = self.admit(known, place.key if isinstance(place.key, str) else "item")
+        known = self.guards.apply(fetch, location.holder, self.guards.constant(location.key))
+        value = self.admit(known, location.key if isinstance(location.key, str) else "item")
         return None if known.value is MISSING else value
 
     def admit(self, known: Known, label: str) -> Value:
@@ -170,11 +170,11 @@ class World:
             if isinstance(other, Native):
                 self.unknowns[other.variable] = None
                 return other
-            known = self.tape.constant(other, literal=False)
-        self.tape.assume(signature, known)
+            known = self.guards.constant(other, literal=False)
+        self.guards.assume(signature, known)
         self.labels.setdefault(known.entry, label)
         value, kind = known.value, type(known.value)
-        if kind is np.ndarray or aliasing.is_cupy(value) or issubclass(kind, aliasing.Spread):
+        if kind is np.ndarray or aliasing.is_cupy(value) or issubclass(kind, aliasing.Sharded):
             self.use_library(aliasing.is_cupy(value))
             return self._array(known, label)
         if kind is slice:
@@ -199,12 +199,12 @@ class World:
 
     def attribute(self, known: Known, name: str, label: str) -> Value:
         """An attribute that cannot change and whose getter has no effects."""
-        return self.admit(self.tape.apply(getattr, known, self.tape.constant(name)), label)
+        return self.admit(self.guards.apply(getattr, known, self.guards.constant(name)), label)
 
     def item(self, sequence: Known, position: int) -> Value:
         """An item of a tuple."""
         label = f"{self.labels.get(sequence.entry, 'item')}_{position}"
-        item = self.tape.apply(tuple.__getitem__, sequence, self.tape.constant(position))
+        item = self.guards.apply(tuple.__getitem__, sequence, self.guards.constant(position))
         return item if item.literal else self.admit(item, label)
 
     def _array(self, known: Known, label: str) -> Array:
@@ -219,9 +219,9 @@ class World:
         if id(array) not in self._arrays:
             self._array_entries.append(known)  # First, since a decline rests on the overlaps too.
             self._refuse_second_mapping(array, label)
-            if isinstance(array, aliasing.Spread):
+            if isinstance(array, aliasing.Sharded):
                 buffer = self._wholes.setdefault(array._whole.address, array._whole.buffer(label))
-                self.spread[buffer] = array._axis
+                self.sharded[buffer] = array._axis
                 self._windows[id(array)] = Access(buffer, aliasing.window_on_whole(array)), 0
             elif id(array) not in self._windows:
                 self._lay_out(array, label)
@@ -242,8 +242,8 @@ class World:
                 raise Decline(f"{names} may be two mappings of the same memory: take both from one mapping")
 
     def _lay_out(self, array: np.ndarray, label: str) -> None:
-        self.lessons.arrays[id(array)] = array
-        arrays = list(self.lessons.arrays.values())
+        self.facts.arrays[id(array)] = array
+        arrays = list(self.facts.arrays.values())
         descriptors = [aliasing.Descriptor.of(member) for member in arrays]
         group = next(g for g in aliasing.groups(descriptors) if any(arrays[k] is array for k in g))
         members = [descriptors[k] for k in group]
@@ -264,6 +264,6 @@ class World:
     def seal(self) -> None:
         """Assume which of the objects met so far are one and the same, and which arrays overlap."""
         if len(self._objects) > 1:
-            self.tape.assume(_identity_pattern, *self._objects)
+            self.guards.assume(_identity_pattern, *self._objects)
         if len(self._array_entries) > 1:
-            self.tape.assume(aliasing.overlap_pattern, *self._array_entries)
+            self.guards.assume(aliasing.overlap_pattern, *self._array_entries)

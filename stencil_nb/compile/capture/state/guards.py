@@ -1,6 +1,6 @@
 """What a capture assumed about the world, as a recipe that can be run again.
 
-Every value that capture takes from outside, and all scalar arithmetic that no trip changes, is a step
+Every value that capture takes from outside, and all scalar arithmetic that no iteration changes, is a step
 on the tape. Replaying the tape on a later day tests each assumption and yields the arguments of the
 compiled code. Python itself does that arithmetic, so it is exactly Python's.
 """
@@ -25,7 +25,7 @@ def itself(value: Any) -> Any:
 class Known:
     """A value that the host has before the compiled code starts."""
 
-    tape: Tape
+    guards: Guards
     entry: int
     literal: bool = False
     """Written in the source, so generated code may contain it."""
@@ -34,10 +34,10 @@ class Known:
 
     @property
     def value(self) -> Any:
-        return self.tape.values[self.entry]
+        return self.guards.values[self.entry]
 
 
-class Tape:
+class Guards:
     def __init__(self, roots: Sequence[object]) -> None:
         self.values: list[Any] = list(roots)
         self.roots = [Known(self, entry) for entry in range(len(roots))]

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.environment import Place
+from stencil_nb.compile.capture.state.environment import Location
 from stencil_nb.compile.capture.state.guards import Known
 from stencil_nb.compile.capture.state.values import Value
 from stencil_nb.compile.errors import WouldRaise
@@ -40,28 +40,28 @@ class Scope:
     def is_function(self) -> bool:
         return bool(self.calls or self.cells)
 
-    def own(self, name: str) -> Place:
-        return Place(self.calls, name)
+    def own(self, name: str) -> Location:
+        return Location(self.calls, name)
 
-    def place(self, b: Builder, name: str) -> Place:
-        return self._local(b, name) or b.world.place(self.mapping or self.globals, name)
+    def location(self, b: Builder, name: str) -> Location:
+        return self._local(b, name) or b.env.location(self.mapping or self.globals, name)
 
-    def _local(self, b: Builder, name: str) -> Place | None:
+    def _local(self, b: Builder, name: str) -> Location | None:
         if name in self.inner:
-            return Place(self.inner[name], name)
+            return Location(self.inner[name], name)
         if name in self.private:
             return self.own(name)
         if self.cells is not None and name in self.cell_names:
-            cell = b.tape.apply(operator.getitem, self.cells, b.tape.constant(self.cell_names[name]))
-            return b.world.place(cell, name)
+            cell = b.guards.apply(operator.getitem, self.cells, b.guards.constant(self.cell_names[name]))
+            return b.env.location(cell, name)
         return self.enclosing._local(b, name) if self.enclosing and name not in self.declared_global else None
 
     def load(self, b: Builder, name: str) -> Value:
-        value = b.read(self.place(b, name))
+        value = b.read(self.location(b, name))
         if value is None and self._local(b, name) is None:
-            value = b.read(b.world.place(self.globals, name))
+            value = b.read(b.env.location(self.globals, name))
             if value is None:
-                value = b.read(b.world.place(b.world.builtins, name))
+                value = b.read(b.env.location(b.env.builtins, name))
         if value is None:
             raise WouldRaise("NameError")
         return value

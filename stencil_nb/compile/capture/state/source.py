@@ -19,7 +19,7 @@ from typing import cast
 
 from stencil_nb.compile.capture.state.installation import this_installation
 from stencil_nb.compile.errors import Decline
-from stencil_nb.system.locks import one_at_a_time
+from stencil_nb.system.locks import COMPILER_LOCK
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -100,7 +100,7 @@ def syntax_of(function: types.FunctionType) -> ast.AST | None:
 
 @functools.lru_cache(maxsize=1024)
 def _syntax_of(code: types.CodeType, filename: str) -> ast.AST | None:
-    with one_at_a_time:
+    with COMPILER_LOCK:
         node = _find(code, filename)
         if node is None:
             linecache.checkcache(filename)

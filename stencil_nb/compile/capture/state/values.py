@@ -68,7 +68,7 @@ class Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Ragged:
+class Masked:
     """An array whose length only run time knows: the part of `full` that a mask or slices select."""
 
     full: Array
@@ -115,7 +115,7 @@ class Method:
 
 
 @dataclass(eq=False)
-class Kept:
+class Tagged:
     """The value of a variable that only run time can tell: `options[tag - 1]`, or unchanged at tag 0."""
 
     tag: Var
@@ -129,7 +129,7 @@ class Unknown:
     join: Hashable
 
 
-Value = Known | Native | Array | Ragged | Items | Method | Closure | Unknown
+Value = Known | Native | Array | Masked | Items | Method | Closure | Unknown
 
 
 def scalar_type(value: Value) -> type | None:
@@ -169,7 +169,7 @@ def describe(value: Value) -> str:
             return f"a {kind.__name__}"
         case Array():
             return "an array"
-        case Ragged():
+        case Masked():
             return "an array whose length changes"
     return "a function"
 

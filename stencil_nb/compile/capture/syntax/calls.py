@@ -20,8 +20,8 @@ from stencil_nb.compile.capture.state.values import (
     Array,
     Closure,
     Items,
+    Masked,
     Method,
-    Ragged,
     Value,
     is_a,
     scalar_type,
@@ -129,14 +129,14 @@ def invoke(
                 decline.reason = f"{name}{decline.reason.removeprefix('it')}"
             raise
         if isinstance(target, Known) and _numpys_for(target.value):
-            b.world.use_library(is_cupy=True)
+            b.env.use_library(is_cupy=True)
         elif isinstance(result, Array) and (
             function in _TO_NUMPY or not _holds_array([*args, *keywords.values()])
         ):
-            b.world.use_library(is_cupy=False)
+            b.env.use_library(is_cupy=False)
         return result
     if isinstance(target, Known) and type(target.value) is functools.partial:
-        inner, first, named = (b.world.attribute(target, part, name) for part in ("func", "args", "keywords"))
+        inner, first, named = (b.env.attribute(target, part, name) for part in ("func", "args", "keywords"))
         return invoke(
             caller,
             node,
@@ -158,7 +158,7 @@ def invoke(
 
 def _holds_array(values: Sequence[Value]) -> bool:
     return any(
-        isinstance(value, Array | Ragged) or (isinstance(value, Items) and _holds_array(value.parts))
+        isinstance(value, Array | Masked) or (isinstance(value, Items) and _holds_array(value.parts))
         for value in values
     )
 

@@ -12,7 +12,7 @@ from stencil_nb.compile.capture.library import operators
 from stencil_nb.compile.capture.objects import attributes, containers, scalars, subscripts
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.environment import Place
+from stencil_nb.compile.capture.state.environment import Location
 from stencil_nb.compile.capture.state.guards import Known
 from stencil_nb.compile.capture.state.scopes import RESULT, Scope
 from stencil_nb.compile.capture.state.values import Array, Closure, Items, Native, Value
@@ -98,10 +98,10 @@ class Expressions(ABC):
                 return b.coefficient(id(node), number)
             case ast.BinOp(left, ast.Div() | ast.Pow() as op, ast.Constant(value)):
                 return self._labelled(
-                    node, operators.operate(b, op, self.evaluate(left), b.tape.constant(value))
+                    node, operators.operate(b, op, self.evaluate(left), b.guards.constant(value))
                 )
             case ast.Constant(value):
-                return b.tape.constant(value)
+                return b.guards.constant(value)
             case ast.Name(name):
                 return self.scope.load(b, name)
             case ast.Attribute(owner):
@@ -111,7 +111,7 @@ class Expressions(ABC):
             case ast.Slice(lower, upper, step):
                 return Items(
                     slice,
-                    tuple(self.evaluate(p) if p else b.tape.constant(None) for p in (lower, upper, step)),
+                    tuple(self.evaluate(p) if p else b.guards.constant(None) for p in (lower, upper, step)),
                 )
             case ast.Tuple(items) | ast.List(items):
                 return Items(tuple if isinstance(node, ast.Tuple) else list, tuple(self.unpacked(items)))
@@ -153,9 +153,9 @@ class Expressions(ABC):
 
     def _labelled(self, node: ast.expr, value: Value) -> Value:
         """Name a host value after the variables that it is made of, for the generated code."""
-        if isinstance(value, Known) and not value.literal and value.entry not in self.b.world.labels:
+        if isinstance(value, Known) and not value.literal and value.entry not in self.b.env.labels:
             names = [part.id for part in ast.walk(node) if isinstance(part, ast.Name)]
-            self.b.world.labels[value.entry] = "_".join(["of", *list(dict.fromkeys(names))[:3]])
+            self.b.env.labels[value.entry] = "_".join(["of", *list(dict.fromkeys(names))[:3]])
         return value
 
     def condition(self, node: ast.expr) -> Value:
@@ -188,17 +188,17 @@ class Expressions(ABC):
         self, node: ast.AST, test: Value, then: Callable[[], Value], otherwise: Callable[[], Value]
     ) -> Value:
         b, join = self.b, self.join(node, "choice")
-        place = Place(join, RESULT)
+        location = Location(join, RESULT)
         joins.branch(
             b,
             join,
             scalars.truth(b, test),
-            lambda: b.write(place, then()),
-            lambda: b.write(place, otherwise()),
+            lambda: b.write(location, then()),
+            lambda: b.write(location, otherwise()),
         )
-        value = b.read(place)
+        value = b.read(location)
         assert value is not None
-        del b.path.bindings[place]
+        del b.path.bindings[location]
         return value
 
     def unpacked(self, nodes: list[ast.expr]) -> list[Value]:
@@ -232,7 +232,7 @@ class Expressions(ABC):
 
     def iterated(self, kind: type | None, sequences: list[list[Value]]) -> list[Value]:
         if kind is enumerate:
-            sequences = [[self.b.tape.constant(k) for k in range(len(sequences[0]))], sequences[0]]
+            sequences = [[self.b.guards.constant(k) for k in range(len(sequences[0]))], sequences[0]]
         if kind in (zip, enumerate):
             return [Items(tuple, row) for row in zip(*sequences, strict=False)]
         return sequences[0][:: -1 if kind is reversed else 1]
@@ -249,7 +249,7 @@ class Expressions(ABC):
                 return list(self._clauses(node, 0, first))
         finally:
             for name in names:
-                self.b.path.bindings.pop(self.scope.place(self.b, name), None)
+                self.b.path.bindings.pop(self.scope.location(self.b, name), None)
             self.scope = outer
 
     def _clauses(self, node: Comprehension, depth: int, items: list[Value]) -> Iterator[Value]:
@@ -269,7 +269,7 @@ class Expressions(ABC):
         match target:
             case ast.Name(name):
                 self._christen(value, name)
-                b.write(self.scope.place(b, name), value)
+                b.write(self.scope.location(b, name), value)
             case ast.Attribute(owner, name):
                 self._christen(value, name)
                 self.set_attribute(target, self.evaluate(owner), value)
@@ -297,5 +297,5 @@ class Expressions(ABC):
         match value:
             case Array(buffer=symbol) | Native(variable=symbol) if symbol.name == UNNAMED:
                 symbol.name = name
-            case Known(entry=entry) if self.b.world.labels.get(entry, "").startswith("of_"):
-                self.b.world.labels[entry] = name
+            case Known(entry=entry) if self.b.env.labels.get(entry, "").startswith("of_"):
+                self.b.env.labels[entry] = name

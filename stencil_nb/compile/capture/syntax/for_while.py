@@ -29,12 +29,12 @@ Node = ast.For | ast.While
 
 
 def counter_of(node: Node, bounds: tuple[int, int]) -> Native:
-    name = node.target.id if isinstance(node, ast.For) and isinstance(node.target, ast.Name) else "trip"
-    variable = Var(name.strip("_") or "trip", INT)
+    name = node.target.id if isinstance(node, ast.For) and isinstance(node.target, ast.Name) else "iteration"
+    variable = Var(name.strip("_") or "iteration", INT)
     return Native(variable, int, bounds, Index.of(variable))
 
 
-def trip(code: Interpreter, node: Node, item: Value) -> bool | Expr:
+def iteration(code: Interpreter, node: Node, item: Value) -> bool | Expr:
     """Run the body once, and say whether the loop may go on."""
     b = code.b
     if isinstance(node, ast.For):
@@ -46,7 +46,7 @@ def trip(code: Interpreter, node: Node, item: Value) -> bool | Expr:
         return not left if isinstance(left, bool) else Op("logical_not", (left,), BOOL)
     test = scalars.as_bool(b, left)
     return scalars.truth(
-        b, code.choose(node, test, lambda: b.tape.constant(False), lambda: code.condition(node.test))
+        b, code.choose(node, test, lambda: b.guards.constant(False), lambda: code.condition(node.test))
     )
 
 
@@ -54,7 +54,7 @@ def run(code: Interpreter, node: Node) -> None:
     b = code.b
     if isinstance(node, ast.While):
         _require_enclosing_loop(code, node)
-        again = partial(_Iteration(code, node).repeat, b.tape.constant(0), None, 1, _PEELS)
+        again = partial(_Iteration(code, node).repeat, b.guards.constant(0), None, 1, _PEELS)
         joins.branch(
             b, code.join(node, "enter"), scalars.truth(b, code.condition(node.test)), again, joins.nothing
         )
@@ -76,7 +76,7 @@ def run(code: Interpreter, node: Node) -> None:
     except Decline as decline:
         # The counter may decide the structure, as an axis or the index of a tuple does.
         known = [part for part in numbers.parts if isinstance(part, Known)]
-        if not b.takes_loops or len(known) < 3 or not b.tape.assume(_is_short, *known):
+        if not b.takes_loops or len(known) < 3 or not b.guards.assume(_is_short, *known):
             raise decline from None
         _unroll(code, node, [partial(item_at, number) for number in containers.elements(b, numbers)])
 
@@ -87,7 +87,7 @@ def _is_short(start: int, stop: int, step: int) -> bool:
 
 def _unroll(code: Interpreter, node: ast.For, items: list[Callable[[], Value]]) -> None:
     code.in_turn(
-        node, (BROKE, RETURNED), [partial(lambda item: trip(code, node, item()), item) for item in items]
+        node, (BROKE, RETURNED), [partial(lambda item: iteration(code, node, item()), item) for item in items]
     )
 
 
@@ -108,10 +108,10 @@ def _sequence(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, C
             what is range and kind is reversed and scalars.fixed_integer(b, step) == 1
         ):
             ends = (
-                operators.operate(b, ast.Sub(), _python_int(code, end), b.tape.constant(1))
+                operators.operate(b, ast.Sub(), _python_int(code, end), b.guards.constant(1))
                 for end in (stop, start)
             )
-            return Items(range, (*ends, b.tape.constant(-1))), itself
+            return Items(range, (*ends, b.guards.constant(-1))), itself
     arrays = [value for value in values if isinstance(value, Array) and value.shape]
     if len(arrays) < len(values) or kind is reversed:
         sequences = [containers.elements(b, value) for value in values]
@@ -124,7 +124,7 @@ def _sequence(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, C
         return rows[0] if kind is None else Items(tuple, rows if kind is zip else (number, *rows))
 
     length = scalars.size(b, min(array.shape[0] for array in arrays))
-    return Items(range, (b.tape.constant(0), length, b.tape.constant(1))), item_at
+    return Items(range, (b.guards.constant(0), length, b.guards.constant(1))), item_at
 
 
 def _nested(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, Callable[[Value], Value]]:
@@ -148,7 +148,9 @@ def _python_int(code: Interpreter, value: Value) -> Value:
 
 
 def _require_enclosing_loop(code: Interpreter, node: Node) -> None:
-    """An outermost loop has to be able to stop between trips, unless it turns out to be an index loop."""
+    """An outermost loop has to be able to stop between iterations, unless it turns out to be an index
+    loop.
+    """
     if code.b.takes_loops:
         return
     targets = ast.walk(node.target) if isinstance(node, ast.For) else ()
@@ -168,8 +170,8 @@ class _Iteration:
     def __init__(self, code: Interpreter, node: Node, item_at: Callable[[Value], Value] = itself) -> None:
         self._code, self._b, self._node, self._item_at = code, code.b, node, item_at
 
-    def _trip(self, number: Value) -> bool | Expr:
-        return trip(self._code, self._node, self._item_at(number))
+    def _iteration(self, number: Value) -> bool | Expr:
+        return iteration(self._code, self._node, self._item_at(number))
 
     def count(self, start: Value, stop: Value, step: int, peels: int) -> None:
         enters = scalars.truth(
@@ -179,19 +181,19 @@ class _Iteration:
         joins.branch(self._b, self._code.join(self._node, "enter", peels), enters, again, joins.nothing)
 
     def repeat(self, start: Value, stop: Value | None, step: int, peels: int) -> None:
-        """One trip or more."""
+        """One iteration or more."""
         b, code, node = self._b, self._code, self._node
         try:
             with b.on(b.path.fork()) as path:
                 counting = self._counting(start, stop, step)
                 loop_carries.capture_loop(
-                    b, code.join(node, peels), counting, partial(self._trip, counting.counter)
+                    b, code.join(node, peels), counting, partial(self._iteration, counting.counter)
                 )
             b.follow(path)
         except loop_carries.Unsettled:
             if not peels or not b.takes_loops:
                 raise
-            go_on = self._trip(
+            go_on = self._iteration(
                 replace(start, varying=True, literal=False) if isinstance(start, Known) else start
             )
 
@@ -201,7 +203,7 @@ class _Iteration:
                     self.repeat(start, stop, step, peels - 1)
                 else:
                     self.count(
-                        operators.operate(b, ast.Add(), start, b.tape.constant(step)), stop, step, peels - 1
+                        operators.operate(b, ast.Add(), start, b.guards.constant(step)), stop, step, peels - 1
                     )
 
             joins.branch(b, code.join(node, "peel", peels), go_on, rest, joins.nothing)
@@ -222,8 +224,8 @@ class _Iteration:
             b.extents[counter.variable] = lambda: range(
                 scalars.fixed_integer(b, start), scalars.fixed_integer(b, stop), step
             )
-        # The number of trips is passed even where it is a literal, so that editing it compiles nothing.
-        end = b.parameter(b.tape.apply(INT.type, stop), INT, b.world.labels.get(stop.entry, "stop"))
+        # The number of iterations is passed even where it is a literal, so that editing it compiles nothing.
+        end = b.parameter(b.guards.apply(INT.type, stop), INT, b.env.labels.get(stop.entry, "stop"))
         return loop_carries.Counting(
             counter, b.scalar(start, INT), end, step, len(range(start.value, stop.value, step))
         )

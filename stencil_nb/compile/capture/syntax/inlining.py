@@ -26,21 +26,21 @@ def call_function(
     caller: Interpreter, node: ast.AST, function: Known, args: list[Value], keywords: dict[str, Value]
 ) -> Value:
     b = caller.b
-    inner = b.world.admit(b.tape.apply(source.unwrap, function), "function")
+    inner = b.env.admit(b.guards.apply(source.unwrap, function), "function")
     assert isinstance(inner, Known)
     definition, code = source.definition(inner.value), inner.value.__code__
 
     def part(name: str) -> Known:
-        return b.tape.apply(getattr, inner, b.tape.constant(name))
+        return b.guards.apply(getattr, inner, b.guards.constant(name))
 
     def default(name: str) -> Value:
         if name in code.co_varnames[: code.co_argcount]:
             position = code.co_varnames.index(name) - code.co_argcount
-            return b.world.admit(
-                b.tape.apply(operator.getitem, part("__defaults__"), b.tape.constant(position)), name
+            return b.env.admit(
+                b.guards.apply(operator.getitem, part("__defaults__"), b.guards.constant(position)), name
             )
-        return b.world.admit(
-            b.tape.apply(operator.getitem, part("__kwdefaults__"), b.tape.constant(name)), name
+        return b.env.admit(
+            b.guards.apply(operator.getitem, part("__kwdefaults__"), b.guards.constant(name)), name
         )
 
     scope = Scope(
@@ -81,7 +81,7 @@ def _path_to(caller: Interpreter, node: ast.AST) -> tuple[Hashable, ...]:
     """A name for this call. One from the same line may have left variables behind for its closures."""
     if len(caller.scope.calls) >= MAX_DEPTH:
         raise Decline(f"helpers are nested more than {MAX_DEPTH} deep")
-    taken = {place.owner for place in caller.b.path.bindings}
+    taken = {location.owner for location in caller.b.path.bindings}
     paths = ((*caller.scope.calls, (id(node), number)) for number in itertools.count())
     path = next(path for path in paths if path not in taken)
     caller.b.finished_calls.discard(path)

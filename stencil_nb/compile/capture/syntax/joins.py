@@ -12,7 +12,7 @@ import numpy as np
 
 from stencil_nb.compile.capture.objects import scalars, union_scalars
 from stencil_nb.compile.capture.state.builder import Builder, Path, whole
-from stencil_nb.compile.capture.state.environment import Place
+from stencil_nb.compile.capture.state.environment import Location
 from stencil_nb.compile.capture.state.guards import Known
 from stencil_nb.compile.capture.state.scopes import FLAGS, RESULT
 from stencil_nb.compile.capture.state.values import (
@@ -20,17 +20,17 @@ from stencil_nb.compile.capture.state.values import (
     SCALARS,
     Array,
     Items,
-    Kept,
+    Masked,
     Method,
     Native,
-    Ragged,
+    Tagged,
     Unknown,
     Value,
     is_mixed,
     scalar_type,
 )
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Buffer, Const, Expr, If, Let, Op, Point, Var
+from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Alias, Buffer, Const, Expr, If, Let, Op, Var
 
 
 def same(one: Value | None, other: Value | None) -> bool:
@@ -39,14 +39,14 @@ def same(one: Value | None, other: Value | None) -> bool:
     return one == other
 
 
-def name_of(place: Place) -> str:
-    return str(place.key).strip("<>")
+def name_of(location: Location) -> str:
+    return str(location.key).strip("<>")
 
 
 def movable(b: Builder, array: Array) -> bool:
     """Whether the array is the one object on its buffer, so that the buffer's address identifies it."""
     is_view = isinstance(array.origin, tuple)
-    special = b.snapshots.keys() | b.world.shared | b.world.self_overlapping | b.path.retired
+    special = b.snapshots.keys() | b.env.shared | b.env.self_overlapping | b.path.retired
     return not is_view and array.buffer not in special and array.buffer.size > 0
 
 
@@ -70,7 +70,7 @@ def branch(
     otherwise: Callable[[], object],
     may_leave: bool = False,
 ) -> None:
-    """Capture both sides. With `may_leave`, trips that take a side which declines are left to Python."""
+    """Capture both sides. With `may_leave`, iterations that take a side which declines are left to Python."""
     if isinstance(condition, bool):
         if may_leave and b.is_wary:
             with b.on(b.path.fork()):
@@ -107,14 +107,14 @@ class _Join:
 
     def settle(self) -> None:
         b = self._b
-        bindings: dict[Place, Value] = {}
-        for place in dict.fromkeys(place for path in self._paths for place in path.bindings):
-            values = [path.bindings.get(place) for path in self._paths]
+        bindings: dict[Location, Value] = {}
+        for location in dict.fromkeys(location for path in self._paths for location in path.bindings):
+            values = [path.bindings.get(location) for path in self._paths]
             present = [value for value in values if value is not None]
-            if same(*values) or (place.key == RESULT and len(present) == 1):
-                bindings[place] = present[0]
+            if same(*values) or (location.key == RESULT and len(present) == 1):
+                bindings[location] = present[0]
             else:
-                bindings[place] = self._merged(place) or self._unknown(place)
+                bindings[location] = self._merged(location) or self._unknown(location)
         retired = set().union(*(path.retired for path in self._paths))
         for sources, merged in self._arrays.items():
             retired |= {source.buffer for source in sources if isinstance(source, Array)}
@@ -123,23 +123,23 @@ class _Join:
                     retired.add(merged.buffer)
         b.path.bindings, b.path.retired = bindings, retired
 
-    def _merged(self, place: Place) -> Value | None:
+    def _merged(self, location: Location) -> Value | None:
         b = self._b
-        carried = any(place in head.read for head in b.loops)
+        carried = any(location in head.read for head in b.loops)
         # Numbers that both paths have just set are cheap to join, and then let an index loop vectorise.
-        both_set = all((value := path.bindings.get(place)) and scalar_type(value) for path in self._paths)
+        both_set = all((value := path.bindings.get(location)) and scalar_type(value) for path in self._paths)
         if not (
             carried
             or both_set
-            or place.key in (*FLAGS, RESULT)
-            or (place, self._join) in b.world.lessons.wanted
+            or location.key in (*FLAGS, RESULT)
+            or (location, self._join) in b.env.facts.wanted
         ):
             return None
         values = []
         for path in self._paths:
             with b.on(path):
-                values.append(b.read(place))
-        return self._merge(name_of(place), *values)
+                values.append(b.read(location))
+        return self._merge(name_of(location), *values)
 
     def _merge(self, name: str, one: Value | None, other: Value | None) -> Value | None:
         b = self._b
@@ -182,26 +182,30 @@ class _Join:
                         return None
             merged = self._arrays[sources] = whole(new_buffer(sources[0], name), sources[0].writeable)
             for path, source in zip(self._paths, sources, strict=True):
-                path.block.append(Point(merged.buffer, source.buffer))
+                path.block.append(Alias(merged.buffer, source.buffer))
         return self._arrays[sources]
 
-    def _unknown(self, place: Place) -> Unknown:
+    def _unknown(self, location: Location) -> Unknown:
         for path in self._paths:
             with self._b.on(path):
-                keep(self._b, place)
+                keep(self._b, location)
         return Unknown(self._join)
 
 
-def keep(b: Builder, place: Place) -> None:
+def keep(b: Builder, location: Location) -> None:
     """Record at run time that the place now holds its current value."""
-    value = b.path.bindings.get(place)
-    if place.holder is None or value is None or isinstance(value, Unknown):
+    value = b.path.bindings.get(location)
+    if location.holder is None or value is None or isinstance(value, Unknown):
         return
-    others = {id(part) for key, other in b.path.bindings.items() if key != place for part in _objects(other)}
+    others = {
+        id(part) for key, other in b.path.bindings.items() if key != location for part in _objects(other)
+    }
     if not others.isdisjoint(map(id, _objects(value))):
-        raise Decline(f"whether {place.key} is the same object as another variable depends on the path taken")
-    kept = b.kept.setdefault(place, Kept(Var(f"{name_of(place)}_case", INT)))
-    kept.options.append(_snapshot(b, value, f"last_{name_of(place)}"))
+        raise Decline(
+            f"whether {location.key} is the same object as another variable depends on the path taken"
+        )
+    kept = b.kept.setdefault(location, Tagged(Var(f"{name_of(location)}_case", INT)))
+    kept.options.append(_snapshot(b, value, f"last_{name_of(location)}"))
     b.emit(Let(kept.tag, Const(len(kept.options), INT)))
 
 
@@ -211,11 +215,11 @@ def _objects(value: Value) -> list[Value]:
         return [value] * (value.kind in (list, dict)) + [
             inner for part in value.parts for inner in _objects(part)
         ]
-    return [value] if isinstance(value, Array | Ragged) and isinstance(value.origin, tuple) else []
+    return [value] if isinstance(value, Array | Masked) and isinstance(value.origin, tuple) else []
 
 
 def _snapshot(b: Builder, value: Value, name: str) -> Value:
-    """The same value in symbols of its own, which later trips leave alone."""
+    """The same value in symbols of its own, which later iterations leave alone."""
     match value:
         case Native(variable):
             return replace(
@@ -224,11 +228,11 @@ def _snapshot(b: Builder, value: Value, name: str) -> Value:
                 linear=None,
                 tier=value.tier and b.let(value.tier, "tier"),
             )
-        case Array(origin=(function, *arguments)) | Ragged(origin=(function, *arguments)):
+        case Array(origin=(function, *arguments)) | Masked(origin=(function, *arguments)):
             return replace(value, origin=(function, *(_snapshot(b, part, name) for part in arguments)))
         case Array(origin=None):
             copy = whole(new_buffer(value, name), value.writeable)
-            b.emit(Point(copy.buffer, value.buffer))
+            b.emit(Alias(copy.buffer, value.buffer))
             return copy
         case Items(kind, parts):
             return Items(kind, tuple(_snapshot(b, part, name) for part in parts))

@@ -1,9 +1,9 @@
 """Loops that run in compiled code.
 
-The body is captured again and again, until the set of places that a trip changes stops growing. Of
-those, the ones that a trip reads first are carried: they get a symbol at the head of the loop. That
-is sound only if a trip ends as it began, with the same types, layouts and aliasing. Where it does not,
-the loop is `Unsettled`, and running one trip ahead of it usually settles it.
+The body is captured again and again, until the set of places that an iteration changes stops growing. Of
+those, the ones that an iteration reads first are carried: they get a symbol at the head of the loop. That
+is sound only if an iteration ends as it began, with the same types, layouts and aliasing. Where it does not,
+the loop is `Unsettled`, and running one iteration ahead of it usually settles it.
 """
 
 from collections.abc import Callable, Hashable
@@ -13,7 +13,7 @@ import numpy as np
 
 from stencil_nb.compile.capture.objects import scalars, union_scalars
 from stencil_nb.compile.capture.state.builder import Builder, Head, Path, whole
-from stencil_nb.compile.capture.state.environment import Place, Restart
+from stencil_nb.compile.capture.state.environment import Location, Restart
 from stencil_nb.compile.capture.state.guards import Known
 from stencil_nb.compile.capture.state.scopes import FLAGS, RESULT
 from stencil_nb.compile.capture.state.values import (
@@ -34,7 +34,7 @@ from stencil_nb.compile.ir.nodes import UNNAMED
 
 
 class Unsettled(Decline):
-    """The first trip differs in kind from the second."""
+    """The first iteration differs in kind from the second."""
 
 
 @dataclass(frozen=True)
@@ -43,26 +43,26 @@ class Counting:
     start: ir.Expr
     stop: ir.Expr | None
     step: int
-    expected_trips: int = 10
+    expected_iterations: int = 10
 
 
 def capture_loop(
-    b: Builder, join: Hashable, counting: Counting, trip: Callable[[], bool | ir.Expr]
-) -> dict[Place, Value]:
-    """Emit a loop of one trip or more. `trip` captures the body, and says whether to go on.
+    b: Builder, join: Hashable, counting: Counting, iteration: Callable[[], bool | ir.Expr]
+) -> dict[Location, Value]:
+    """Emit a loop of one iteration or more. `iteration` captures the body, and says whether to go on.
 
-    Returns what the carried places hold at the head of a trip.
+    Returns what the carried places hold at the head of an iteration.
     """
     span = b.span
-    changed, read = b.world.lessons.loops.setdefault(join, ({}, set()))
-    read |= {place for place, where in b.world.lessons.wanted if where == join}
+    changed, read = b.env.facts.loops.setdefault(join, ({}, set()))
+    read |= {location for location, where in b.env.facts.wanted if where == join}
     while True:
         try:
             attempt = _Attempt(b, join, list(changed), read)
             with b.on(attempt.body):
                 b.loops.append(attempt.head)
                 try:
-                    go_on = trip()
+                    go_on = iteration()
                     discovered = attempt.newly_changed()
                     if not discovered:
                         carries = attempt.close()
@@ -77,9 +77,9 @@ def capture_loop(
         proceed = (
             None if go_on is True else b.let(ir.Const(False, ir.BOOL) if go_on is False else go_on, "go_on")
         )
-    for place in changed:
-        if isinstance(attempt.body.bindings[place], Unknown):
-            joins.keep(b, place)
+    for location in changed:
+        if isinstance(attempt.body.bindings[location], Unknown):
+            joins.keep(b, location)
     body = tuple(attempt.body.block)
     attempt.body.block = []
     b.follow(attempt.body)
@@ -94,7 +94,7 @@ def capture_loop(
             body,
             proceed,
             span,
-            c.expected_trips,
+            c.expected_iterations,
             b.pinned.get(c.counter.variable),
         )
     )
@@ -104,22 +104,24 @@ def capture_loop(
 class _Attempt:
     """One capture of the body, given the places that earlier attempts saw change."""
 
-    def __init__(self, b: Builder, join: Hashable, changed: list[Place], read: set[Place]) -> None:
+    def __init__(self, b: Builder, join: Hashable, changed: list[Location], read: set[Location]) -> None:
         self._b = b
         self._join = join
         self._changed = set(changed)
         self._initial: dict[ir.Symbol, ir.Symbol] = {}
         self._slots: dict[Array, Array] = {}
-        self.carried = {place: self._generalise(place, b.read(place)) for place in changed if place in read}
+        self.carried = {
+            location: self._generalise(location, b.read(location)) for location in changed if location in read
+        }
         self.body: Path = b.path.fork()
         self.body.bindings |= dict.fromkeys(changed, Unknown(join)) | self.carried
         self.body.retired |= {array.buffer for array in self._slots}
         self.head = Head(dict(self.body.bindings), read)
 
-    def _generalise(self, place: Place, value: Value | None) -> Value:
-        b, name = self._b, joins.name_of(place)
+    def _generalise(self, location: Location, value: Value | None) -> Value:
+        b, name = self._b, joins.name_of(location)
         kind = value and scalar_type(value)
-        tiers = b.world.lessons.tiers.get((place, self._join)) or (
+        tiers = b.env.facts.tiers.get((location, self._join)) or (
             value and is_mixed(value) and union_scalars.tiers(value)
         )
         if value and tiers and union_scalars.tiers(value):
@@ -136,35 +138,41 @@ class _Attempt:
                 self._initial[self._slots[value].buffer] = value.buffer
             return self._slots[value]
         if isinstance(value, Items) and value.kind is tuple:
-            return Items(tuple, tuple(self._generalise(place, part) for part in value.parts))
-        raise Decline(f"{name} changes from trip to trip, and is not a number or a whole array")
+            return Items(tuple, tuple(self._generalise(location, part) for part in value.parts))
+        raise Decline(f"{name} changes between iterations, and is not a number or a whole array")
 
-    def newly_changed(self) -> list[Place]:
+    def newly_changed(self) -> list[Location]:
         found = []
-        for place, value in self.body.bindings.items():
-            made_in_this_trip = place.owner in self._b.finished_calls and place not in self.head.bindings
-            if place not in self._changed and place.key not in (*FLAGS, RESULT) and not made_in_this_trip:
-                before = self.head.bindings.get(place)
-                if before is None and place in self.head.read:
-                    before = self._b.world.read(place)
+        for location, value in self.body.bindings.items():
+            made_in_this_iteration = (
+                location.owner in self._b.finished_calls and location not in self.head.bindings
+            )
+            if (
+                location not in self._changed
+                and location.key not in (*FLAGS, RESULT)
+                and not made_in_this_iteration
+            ):
+                before = self.head.bindings.get(location)
+                if before is None and location in self.head.read:
+                    before = self._b.env.read(location)
                 if not joins.same(before, value):
-                    found.append(place)
+                    found.append(location)
         return found
 
     def close(self) -> tuple[ir.Carry, ...]:
-        """Match the end of a trip with its head."""
+        """Match the end of an iteration with its head."""
         following: dict[ir.Symbol, ir.Symbol] = {}
-        for place, value in self.carried.items():
-            end = self._b.read(place)
-            tiers, learnt = end and union_scalars.tiers(value, end), self._b.world.lessons.tiers
+        for location, value in self.carried.items():
+            end = self._b.read(location)
+            tiers, learnt = end and union_scalars.tiers(value, end), self._b.env.facts.tiers
             if tiers and tiers != union_scalars.tiers(value):
-                learnt[place, self._join] = tiers
+                learnt[location, self._join] = tiers
                 raise Restart
             if not self._match(value, end, following):
-                raise Decline(f"the type, layout or aliasing of {place.key} changes from trip to trip")
+                raise Decline(f"the type, layout or aliasing of {location.key} changes between iterations")
         buffers = [symbol for symbol in following.values() if isinstance(symbol, ir.Buffer)]
         if len(set(buffers)) < len(buffers) or not self._are_own(buffers):
-            raise Decline("which arrays share memory changes from trip to trip")
+            raise Decline("which arrays share memory changes between iterations")
         return tuple(
             ir.Carry(symbol, initial, following[symbol]) for symbol, initial in self._initial.items()
         )
@@ -208,7 +216,9 @@ def _mixed_symbols(b: Builder, value: Value, name: str) -> tuple[ir.Var, ir.Var]
     number, tier = union_scalars.parts(b, value)
     if isinstance(value, Known):
         assert isinstance(tier, ir.Const)
-        return _symbol(b, b.tape.apply(float, value), name), _symbol(b, b.tape.constant(tier.value), "tier")
+        return _symbol(b, b.guards.apply(float, value), name), _symbol(
+            b, b.guards.constant(tier.value), "tier"
+        )
     return b.let(number, name), b.let(tier, "tier")
 
 
@@ -221,4 +231,4 @@ def _symbol(b: Builder, value: Value, name: str) -> ir.Var:
     if type(value.value) is int:
         scalars.bounds(b, value)
     dtype = SCALARS[type(value.value)]
-    return b.parameter(b.tape.apply(dtype.type, value), dtype, name)
+    return b.parameter(b.guards.apply(dtype.type, value), dtype, name)

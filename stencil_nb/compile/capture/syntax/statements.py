@@ -14,7 +14,7 @@ from stencil_nb.compile.capture.library import operators
 from stencil_nb.compile.capture.objects import scalars, subscripts
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.scopes import BROKE, CONTINUED, FLAGS, RESULT, RETURNED, Scope
-from stencil_nb.compile.capture.state.values import Array, Ragged, Value
+from stencil_nb.compile.capture.state.values import Array, Masked, Value
 from stencil_nb.compile.capture.syntax import calls, for_while, joins
 from stencil_nb.compile.capture.syntax.expressions import Expressions, statement_span
 from stencil_nb.compile.errors import Decline, WouldRaise
@@ -38,7 +38,7 @@ class Interpreter(Expressions):
 
     def lower(self, *flags: str) -> None:
         for flag in flags:
-            self.b.write(self.scope.own(flag), self.b.tape.constant(False))
+            self.b.write(self.scope.own(flag), self.b.guards.constant(False))
 
     def raised(self, *flags: str) -> bool | Expr:
         """Whether any of these flags is set."""
@@ -68,7 +68,7 @@ class Interpreter(Expressions):
             self.in_turn(body[0], FLAGS, [partial(self.execute, statement) for statement in body])
 
     def execute(self, node: ast.stmt) -> None:
-        self.b.world.lessons.spend()
+        self.b.env.facts.spend()
         outer, self.b.span = self.b.span, statement_span(self.scope.filename, node)
         try:
             with self.blame(node):
@@ -115,14 +115,15 @@ class Interpreter(Expressions):
                     b, self.join(node, "else"), left, joins.nothing, partial(self.block, node.orelse)
                 )
             case ast.Return(value):
-                b.write(self.scope.own(RESULT), self.evaluate(value) if value else b.tape.constant(None))
-                b.write(self.scope.own(RETURNED), b.tape.constant(True))
+                b.write(self.scope.own(RESULT), self.evaluate(value) if value else b.guards.constant(None))
+                b.write(self.scope.own(RETURNED), b.guards.constant(True))
             case ast.Break() | ast.Continue():
                 b.write(
-                    self.scope.own(BROKE if isinstance(node, ast.Break) else CONTINUED), b.tape.constant(True)
+                    self.scope.own(BROKE if isinstance(node, ast.Break) else CONTINUED),
+                    b.guards.constant(True),
                 )
             case ast.FunctionDef(name) if self.scope.calls:
-                b.write(self.scope.place(b, name), self.closure(node))
+                b.write(self.scope.location(b, name), self.closure(node))
             case ast.Raise():
                 raise WouldRaise("an exception")
             case ast.Pass():
@@ -142,7 +143,7 @@ class Interpreter(Expressions):
             case ast.Subscript(container, key):
                 where = self.evaluate(container), self.evaluate(key)
                 result = updated(subscripts.load(b, *where))
-                is_stored = isinstance(where[0], Array) and isinstance(result, Ragged) and result.is_view
+                is_stored = isinstance(where[0], Array) and isinstance(result, Masked) and result.is_view
                 if not is_stored:
                     subscripts.store(b, *where, result)
             case ast.Attribute(owner) as attribute:

@@ -16,18 +16,18 @@ from stencil_nb.compile.ir.overlap import reads_what_it_overwrites
 
 
 @dataclass(eq=False)
-class Spare(ir.Buffer):
+class BackBuffer(ir.Buffer):
     """It has memory from the start."""
 
     home: ir.Buffer
 
 
 @dataclass(frozen=True)
-class Exchange(ir.Point):
+class Swap(ir.Alias):
     """`buffer` and its spare, `source`, change memories."""
 
 
-def use_two_buffers(
+def double_buffer(
     program: ir.Program,
     among: Container[ir.Buffer] | None = None,
     with_edges: Container[ir.Buffer] | None = None,
@@ -48,7 +48,7 @@ def use_two_buffers(
         turned: dict[ir.Buffer, ir.Buffer] = {}
         for statement in block:
             if isinstance(statement, ir.If | ir.Loop | ir.Communicate):
-                result += [Exchange(buffer, turned.pop(buffer)) for buffer in list(turned)]
+                result += [Swap(buffer, turned.pop(buffer)) for buffer in list(turned)]
             renamed = walk.map_accesses(statement, partial(_in_turn, turned)) if turned else statement
             if (
                 isinstance(statement, ir.Assign)
@@ -65,13 +65,13 @@ def use_two_buffers(
                 ]
             else:
                 result.append(renamed)
-        return *result, *(Exchange(*pair) for pair in turned.items())
+        return *result, *(Swap(*pair) for pair in turned.items())
 
     return replace(program, body=walk.map_blocks(program.body, alternate)) if program.loop else program
 
 
-def _spare_for(buffer: ir.Buffer) -> Spare:
-    return Spare(f"{buffer.name}_spare", *buffer.layout, buffer, stands_for=buffer.users_name)
+def _spare_for(buffer: ir.Buffer) -> BackBuffer:
+    return BackBuffer(f"{buffer.name}_spare", *buffer.layout, buffer, stands_for=buffer.users_name)
 
 
 def _in_turn(turned: Mapping[ir.Buffer, ir.Buffer], access: ir.Access) -> ir.Access:

@@ -8,19 +8,21 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.axis_order import order_axes
 from stencil_nb.compile.passes.lowering.boundary_copies import leaves_steady_edges, writers_of
-from stencil_nb.compile.passes.lowering.double_buffering import Spare, pays_to_swap, use_two_buffers
+from stencil_nb.compile.passes.lowering.double_buffering import BackBuffer, double_buffer, pays_to_swap
 from stencil_nb.compile.passes.lowering.rejoin import rejoin_updates
 from stencil_nb.compile.passes.self_overlap import separate_self_overlap
 
 
-def give_spares(program: ir.Program) -> tuple[ir.Program, dict[ir.Buffer, ir.Buffer]]:
+def give_back_buffers(program: ir.Program) -> tuple[ir.Program, dict[ir.Buffer, ir.Buffer]]:
     """The program, and the spare of each array that has one."""
     inputs = [symbol for symbol in program.inputs if isinstance(symbol, ir.Buffer)]
     dense = {b for b in inputs if b.strides == b.packed_strides} - program.shared
     joined = rejoin_updates(program)
-    swapped = use_two_buffers(joined, dense, {b for b in dense if _has_changing_edges(b, joined.body)})
+    swapped = double_buffer(joined, dense, {b for b in dense if _has_changing_edges(b, joined.body)})
     written = (symbol for statement in walk.statements(swapped.body) for symbol in walk.writes(statement))
-    spares: dict[ir.Buffer, ir.Buffer] = {spare.home: spare for spare in written if isinstance(spare, Spare)}
+    spares: dict[ir.Buffer, ir.Buffer] = {
+        spare.home: spare for spare in written if isinstance(spare, BackBuffer)
+    }
     return (separate_self_overlap(order_axes(swapped)), spares) if spares else (program, {})
 
 

@@ -13,7 +13,7 @@ CLAIM, ONLY_IF = "claim", "only_if"
 """At the root of a value: store the greatest of all that are offered, and store the second if the first."""
 
 
-def settle_scatters(program: ir.Program) -> ir.Program:
+def order_scatters(program: ir.Program) -> ir.Program:
     def settle(block: ir.Block) -> ir.Block:
         return tuple(part for statement in block for part in _settled(statement))
 
@@ -23,11 +23,11 @@ def settle_scatters(program: ir.Program) -> ir.Program:
 def _settled(statement: ir.Statement) -> ir.Block:
     if not (isinstance(statement, ir.Assign) and statement.shape and statement.target.is_indirect):
         return (statement,)
-    buffer, rank = statement.target.buffer, len(statement.shape)
+    buffer, ndim = statement.target.buffer, len(statement.shape)
     strides = ir.dense_strides(buffer.shape, range(len(buffer.shape)))
     turns = ir.Buffer("turns", ir.INT, buffer.shape, strides, stands_for=buffer.users_name)
     latest = ir.Access(turns, statement.target.indices)
-    places = ir.dense_strides(statement.shape, range(rank))
+    places = ir.dense_strides(statement.shape, range(ndim))
     turn = ir.Position(ir.Index(0, tuple((ir.Axis(axis), place) for axis, place in enumerate(places))))
     wins = ir.Op("equal", (latest, turn), ir.BOOL)
     return (

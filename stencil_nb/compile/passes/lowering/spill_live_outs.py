@@ -1,8 +1,8 @@
 """Keep in memory a scalar that a loop computes from array elements only for the user to see afterwards.
 
-Index loops leave such values behind. Reading the elements would make every trip wait for the one before, but
-a store to a cell is a stage like any other. Right because every trip sets the scalar, and nothing else reads
-it.
+Index loops leave such values behind. Reading the elements would make every iteration wait for the one before,
+but a store to a cell is a stage like any other. Right because every iteration sets the scalar, and nothing
+else reads it.
 """
 
 from collections import Counter
@@ -12,7 +12,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
 
-def park_leftovers(program: ir.Program) -> tuple[ir.Program, dict[ir.Var, ir.Access]]:
+def spill_live_outs(program: ir.Program) -> tuple[ir.Program, dict[ir.Var, ir.Access]]:
     """The program, and the cell from which to read each scalar at the end."""
     mentions = Counter(
         s for each in walk.statements(program.body) for s in (*walk.reads(each), *walk.writes(each))

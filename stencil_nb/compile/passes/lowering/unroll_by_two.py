@@ -1,9 +1,9 @@
-"""Take a loop's trips in pairs, so that the field between the two is a temporary and can be folded.
+"""Take a loop's iterations in pairs, so that the field between the two is a temporary and can be folded.
 
 An update in place then needs no second loop to store its result: it goes from the array to a window, and back
-on the next trip. Two arrays that swap names touch only one of their memories. The pairs *leap* ahead at the
-top of a trip, and always leave that trip to run as it was written, which brings all that the user can see up
-to date.
+on the next iteration. Two arrays that swap names touch only one of their memories. The pairs *leap* ahead at
+the top of an iteration, and always leave that iteration to run as it was written, which brings all that the
+user can see up to date.
 """
 
 import math
@@ -23,23 +23,26 @@ _MOST_STATEMENTS = 8
 
 
 @dataclass(frozen=True)
-class Leap(ir.Loop):
-    """Zero trips or more, each worth two of the loop that it stands in. It shares that loop's counter."""
+class UnrolledLoop(ir.Loop):
+    """Zero iterations or more, each worth two of the loop that it stands in.
+
+    It shares that loop's counter.
+    """
 
     between: tuple[ir.Buffer, ...] = ()
     """The fields between the two. It is worth nothing unless they are folded."""
 
 
-def leap_for(loop: ir.Loop, program: ir.Program) -> Leap | None:
+def unroll_by_two(loop: ir.Loop, program: ir.Program) -> UnrolledLoop | None:
     is_straight = all(isinstance(s, ir.Allocate | ir.Assign | ir.Let) for s in loop.body)
-    if loop.proceed or not loop.stop or not is_straight or (loop.refresh and loop.refresh.trips == 1):
+    if loop.proceed or not loop.stop or not is_straight or (loop.refresh and loop.refresh.iterations == 1):
         return None
     unread = walk.allocated(loop.body).difference(walk.readers(program.body))
     needed = tuple(s for s in loop.body if unread.isdisjoint(walk.writes(s)))
     body = rejoin_updates(ir.Program((), needed, tuple(carry.following for carry in loop.carries))).body
     arrays = [statement for statement in body if isinstance(statement, ir.Assign)]
     updates, swapped = _updates(loop, body), _swapped(loop, body)
-    # The trip that follows the pairs also has the statements that only the user reads.
+    # The iteration that follows the pairs also has the statements that only the user reads.
     if (
         _swapped(loop, loop.body) is None
         or swapped is None
@@ -61,20 +64,20 @@ def leap_for(loop: ir.Loop, program: ir.Program) -> Leap | None:
         names[newer] = between[newer]
         first = next(s for s in arrays if s.target.buffer is newer)
         result += edge_copies(first, between[newer])
-    result += _trip(body, names, {id(s): (between[field], True) for field, s in updates.items()})
+    result += _iteration(body, names, {id(s): (between[field], True) for field, s in updates.items()})
 
     names |= {c.symbol: names.get(c.following, c.following) for c in loop.carries}
     names[loop.counter] = second = ir.Var(loop.counter.name, ir.INT)
     result.append(ir.Let(second, ir.Op("add", (loop.counter, ir.Const(loop.step, ir.INT)), ir.INT)))
-    result += _trip(
+    result += _iteration(
         body, names, {id(s): (field, not leaves_steady_edges(s, body)) for field, s in updates.items()}
     )
 
     scalars = [carry for carry in loop.carries if isinstance(carry.symbol, ir.Var)]
     carries = tuple(ir.Carry(c.symbol, c.symbol, names.get(c.following, c.following)) for c in scalars)
     pair = separate_self_overlap(order_axes(ir.Program((), tuple(result), ()))).body
-    trips = max(loop.expected_trips - 1, 2) // 2
-    return Leap(
+    iterations = max(loop.expected_iterations - 1, 2) // 2
+    return UnrolledLoop(
         loop.counter,
         loop.counter,
         loop.stop,
@@ -83,14 +86,16 @@ def leap_for(loop: ir.Loop, program: ir.Program) -> Leap | None:
         pair,
         None,
         loop.span,
-        trips,
+        iterations,
         refresh=loop.refresh,
         between=tuple(between.values()),
     )
 
 
 def _updates(loop: ir.Loop, body: ir.Block) -> dict[ir.Buffer, ir.Assign]:
-    """The arrays that outlive a trip under one name, and that it updates from their own neighbours once."""
+    """The arrays that outlive an iteration under one name, and that it updates from their own neighbours
+    once.
+    """
     renamed = walk.allocated(body) | {carry.symbol for carry in loop.carries}
     found = [
         s for s in body if isinstance(s, ir.Assign) and pays_to_swap(s) and s.target.buffer not in renamed
@@ -100,7 +105,10 @@ def _updates(loop: ir.Loop, body: ir.Block) -> dict[ir.Buffer, ir.Assign]:
 
 
 def _swapped(loop: ir.Loop, body: ir.Block) -> tuple[ir.Buffer, ...] | None:
-    """Two arrays that swap: one that a trip only reads, and one that it overwrites. None for other moves."""
+    """Two arrays that swap: one that an iteration only reads, and one that it overwrites.
+
+    None for other moves.
+    """
     moves = {c.symbol: c.following for c in loop.carries if isinstance(c.symbol, ir.Buffer)}
     if not moves:
         return ()
@@ -119,7 +127,7 @@ def _swapped(loop: ir.Loop, body: ir.Block) -> tuple[ir.Buffer, ...] | None:
     )
 
 
-def _trip(
+def _iteration(
     body: ir.Block, names: dict[ir.Symbol, ir.Symbol], diverted: dict[int, tuple[ir.Buffer, bool]]
 ) -> Iterator[ir.Statement]:
     """A copy of the body, with new names for all that it makes, which are added to `names`.

@@ -1,4 +1,4 @@
-"""What one trip of a wave asks of a machine."""
+"""What one iteration of a wave asks of a machine."""
 
 import math
 from dataclasses import dataclass

@@ -1,11 +1,11 @@
 """Rank a wave's tilings by a model of the machine. Every depth, tile, chunk and split is evaluated.
 
-A trip costs its instructions, the overhead of its rows and jobs, and what each cache has to fetch from the
-next. A cache that holds the whole *wavefront*, all that is in use between the first trip and the last,
-fetches each element once in a sweep. One that holds a single trip's front fetches it once in a trip, and a
-smaller one once for each stage and plane that touches it. Main memory works at the same time as the first
-trip of a sweep. The caches' sizes and main memory's bandwidth are this machine's. The other figures only have
-to be in proportion.
+An iteration costs its instructions, the overhead of its rows and jobs, and what each cache has to fetch from
+the next. A cache that holds the whole *wavefront*, all that is in use between the first iteration and the
+last, fetches each element once in a sweep. One that holds a single iteration's front fetches it once in an
+iteration, and a smaller one once for each stage and plane that touches it. Main memory works at the same time
+as the first iteration of a sweep. The caches' sizes and main memory's bandwidth are this machine's. The other
+figures only have to be in proportion.
 """
 
 import math
@@ -16,7 +16,7 @@ from stencil_nb.compile.schedule.cpu.cost_features import demand_of
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling, most_parts
 from stencil_nb.compile.schedule.cpu.stages import ACROSS, DIRECTIONS, MARCH
 from stencil_nb.compile.schedule.cpu.temporal_blocking import Wave
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system import machine
 
 _OPERATION_PER_BYTE = 3.7e-12
@@ -39,9 +39,9 @@ _SCRATCH_SHARE, _SCRATCH_PER_THREAD = 0.1, 4 << 20
 _WORTH_TIMING = 1.35
 
 
-def rank_tilings(wave: Wave, threads: int, wishes: Wishes) -> list[Tiling]:
+def rank_tilings(wave: Wave, threads: int, settings: ScheduleSettings) -> list[Tiling]:
     """The best, and its rivals: the best in a contested cache, at half the depth, and at none."""
-    search = _Search(wave, threads, wishes)
+    search = _Search(wave, threads, settings)
     seconds = search.seconds(_LAST_SHARE)
     picks = [seconds.argmin()]
     if not search.stays_near:
@@ -56,9 +56,9 @@ def rank_tilings(wave: Wave, threads: int, wishes: Wishes) -> list[Tiling]:
 class _Search:
     """Its arrays are indexed by split, depth, tile and chunk."""
 
-    def __init__(self, wave: Wave, threads: int, wishes: Wishes) -> None:
+    def __init__(self, wave: Wave, threads: int, settings: ScheduleSettings) -> None:
         self._wave, self.demand = wave, demand_of(wave)
-        depths = _depths(wave, wishes)
+        depths = _depths(wave, settings)
         fits = np.array(
             [[most_parts(wave, k, d) if k < len(wave.lines) else 0 for d in depths] for k in DIRECTIONS]
         )
@@ -66,15 +66,17 @@ class _Search:
         """All fits in the cores' own caches."""
         narrowest = 64 if self.demand.is_row_across else 4
         tiles = (
-            [wishes.tile] if wishes.tile is not None else [0, *_doubling(narrowest, _lengths(wave)[ACROSS])]
+            [settings.tile]
+            if settings.tile is not None
+            else [0, *_doubling(narrowest, _lengths(wave)[ACROSS])]
         )
-        chunks = [wishes.chunk] if wishes.chunk is not None else [0, *_doubling(1, _lengths(wave)[MARCH])]
+        chunks = [settings.chunk] if settings.chunk is not None else [0, *_doubling(1, _lengths(wave)[MARCH])]
         self._choices = (
-            [wishes.split]
-            if wishes.split
+            [settings.split]
+            if settings.split
             else [(threads // columns, columns) for columns in _column_counts(threads)],
             depths,
-            tiles if fits[ACROSS].all() or wishes.tile is None else [0],
+            tiles if fits[ACROSS].all() or settings.tile is None else [0],
             [0] if wave.stages[0].is_blocked else chunks,
         )
         _, self.depth, tile, chunk = np.ix_([0], *self._choices[1:])
@@ -94,7 +96,7 @@ class _Search:
         return Tiling(depths[depth], tiles[tile], chunks[chunk], (rows, columns))
 
     def seconds(self, usable: float) -> np.ndarray:
-        """For one trip, if that share of the last cache can be had."""
+        """For one iteration, if that share of the last cache can be had."""
         *near, last = machine.own_caches()
         on_a_core = self._instructions()
         for cache, rate in zip(near, _FILL_RATES, strict=False):
@@ -104,31 +106,36 @@ class _Search:
         fetched, is_held = self._fetched(last, usable, is_last=True)
         if fetched.any():
             memory = fetched / machine.memory_bandwidth(self._threads)
-            seconds = seconds + np.maximum(memory - seconds / np.where(is_held, self._trips, 1), memory / 2)
-        seconds = seconds + (_SWEEP + (self._threads > 1) * _PHASE * self._phases) / self._trips
+            seconds = seconds + np.maximum(
+                memory - seconds / np.where(is_held, self._iterations, 1), memory / 2
+            )
+        seconds = seconds + (_SWEEP + (self._threads > 1) * _PHASE * self._phases) / self._iterations
 
         allowed = np.maximum(_SCRATCH_SHARE * self.demand.held, _SCRATCH_PER_THREAD * self._threads)
         is_greedy = self._threads * self._rings + self._bands > allowed
         is_slow = (seconds * self.depth > _LONGEST_SWEEP) & (self.depth * self._wave.span > 4)
-        # A tiling past a limit is still better than none, if the user's wishes leave no other.
+        # A tiling past a limit is still better than none, if the user's settings leave no other.
         return np.where(self._is_possible, seconds * (1 + 100 * (is_greedy | is_slow) * self.depth), np.inf)
 
     def _lay_out(self, tiles: np.ndarray, chunks: np.ndarray) -> None:
         """Lengths are shares of the grid's, along the march and across."""
         wave, demand, (rows, columns) = self._wave, self.demand, self._parts
         length, width = _lengths(wave)
-        # How far the last trip of a sweep is behind the first, and how far one trip reaches.
+        # How far the last iteration of a sweep is behind the first, and how far one iteration reaches.
         lags = [line.delays(self.depth.max())[self.depth - 1, :, 0].max(axis=-1) for line in wave.lines]
         skew, slant = lags[MARCH] / length, lags[ACROSS] / width if lags[1:] else 0 * self.depth
         reach, spread = wave.lines[MARCH].reach / length, wave.lines[ACROSS].reach / width if lags[1:] else 0
         self._threads = rows * columns
-        self._trips = self.depth if wave.trips is None else wave.trips / np.ceil(wave.trips / self.depth)
+        self._iterations = (
+            self.depth if wave.iterations is None else wave.iterations / np.ceil(wave.iterations / self.depth)
+        )
         self._tile = tile = np.minimum(np.where(tiles, tiles / width, 1), 1 / columns)
         chunk = np.minimum(np.where(chunks, chunks / length, 1), 1 / rows)
         is_cut, is_tiled = tile < 1, tile < 1 / columns
         has_seams = (rows > 1) | bool(wave.lines[MARCH].period)
         self._phases = 1 + has_seams * (skew > 0) + (columns > 1) * (slant > 0)
-        # What is fetched twice: by a sweep at its seams and at its tiles' sides, and by a trip around a tile.
+        # What is fetched twice: by a sweep at its seams and at its tiles' sides, and by an iteration around a
+        # tile.
         self._seams = has_seams * 2 * (skew + reach) * rows + (columns > 1) * 2 * (slant + spread) * columns
         self._sides, self._halo = is_tiled * (slant + 2 * spread) / tile, is_cut * 2 * spread / tile
         self._stops = (1 + self._seams) / chunk * (1 / tile + (columns > 1) * (slant > 0) * columns)
@@ -161,7 +168,9 @@ class _Search:
         )
 
     def _fetched(self, cache: machine.Cache, usable: float, is_last: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes that pass in and out of a cache in a trip, and whether it holds some of the wavefront."""
+        """The bytes that pass in and out of a cache in an iteration, and whether it holds some of the
+        wavefront.
+        """
         demand, room = self.demand, cache.size * usable / np.minimum(cache.sharers, self._threads)
         holds_all, way = (demand.held / self._threads + self._rings) < room, cache.size // cache.ways
         # Planes whose distance is a large power of two compete for a few sets, unless addresses are hashed.
@@ -170,14 +179,14 @@ class _Search:
         by_sweep = (
             demand.moved
             * np.where(holds_all, self._seams * (not is_last), 1 + self._seams + self._sides)
-            / self._trips
+            / self._iterations
         )
         kept = room / np.maximum(self._front, room)
-        by_trip = (
+        by_iteration = (
             kept * (demand.moved + demand.folded * (not is_last or self.depth > 1))
             + (1 - kept) * demand.streamed
         )
-        return held * by_sweep + (1 - held) * by_trip * (1 + self._halo), held > 0
+        return held * by_sweep + (1 - held) * by_iteration * (1 + self._halo), held > 0
 
 
 def _lengths(wave: Wave) -> tuple[int, int]:
@@ -185,12 +194,12 @@ def _lengths(wave: Wave) -> tuple[int, int]:
     return length, width[0] if width else 1
 
 
-def _depths(wave: Wave, wishes: Wishes) -> list[int]:
+def _depths(wave: Wave, settings: ScheduleSettings) -> list[int]:
     """As deep as was wished for, or else all that fit on a periodic line."""
-    deepest = -(-(wishes.depth or _DEEPEST) // wave.span)
-    deepest = 1 if wave.obstacle else deepest if wishes.depth else min(deepest, wave.trips or deepest)
+    deepest = -(-(settings.depth or _DEEPEST) // wave.span)
+    deepest = 1 if wave.obstacle else deepest if settings.depth else min(deepest, wave.iterations or deepest)
     possible = [depth for depth in range(1, deepest + 1) if wave.lines[MARCH].can_go_round(depth)]
-    return possible[-1:] if wishes.depth else possible
+    return possible[-1:] if settings.depth else possible
 
 
 def _column_counts(threads: int) -> list[int]:

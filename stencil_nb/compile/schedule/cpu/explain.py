@@ -8,11 +8,15 @@ from stencil_nb.compile.schedule.cpu.temporal_blocking import Wave
 
 
 def describe(wave: Wave, tiling: Tiling, basis: str, with_spares: Sequence[ir.Buffer]) -> str:
-    trips, (rows, columns) = tiling.depth * wave.span, tiling.split
+    iterations, (rows, columns) = tiling.depth * wave.span, tiling.split
     settings = (
-        f"depth={trips},tile={tiling.tile or 'off'},chunk={tiling.chunk or 'off'},split={rows}x{columns}"
+        f"depth={iterations},tile={tiling.tile or 'off'},chunk={tiling.chunk or 'off'},split={rows}x{columns}"
     )
-    passes = f"{trips} trips in each pass over memory" if trips > 1 else "one trip in each pass over memory"
+    passes = (
+        f"{iterations} trips in each pass over memory"
+        if iterations > 1
+        else "one trip in each pass over memory"
+    )
     why = f", because {wave.obstacle}" if wave.obstacle else ", taken in pairs" * (wave.span > 1)
     if wave.calm and cuts_of(wave, tiling)[0].has_rim:
         why += ". The interior runs while the halos are on their way"

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
-from stencil_nb.compile.passes.lowering.double_buffering import Exchange
+from stencil_nb.compile.passes.lowering.double_buffering import Swap
 from stencil_nb.compile.schedule.cpu.skewing import Conflict, Line
 from stencil_nb.compile.schedule.cpu.sparse_points import at_points, steady_buffers
 from stencil_nb.compile.schedule.cpu.stages import ACROSS, MARCH, Stage, grid_axes, stage_of
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 _TOO_FAR = "is read and written at planes that are not a short, fixed distance apart"
 _MAX_STAGES = 64
@@ -49,25 +49,25 @@ Step = Kernel | ir.Statement
 
 
 class Fuser:
-    def __init__(self, program: ir.Program, wishes: Wishes) -> None:
-        self._wishes, self._steady = wishes, steady_buffers(program)
+    def __init__(self, program: ir.Program, settings: ScheduleSettings) -> None:
+        self._settings, self._steady = settings, steady_buffers(program)
         self._mentions = walk.mentions(program.body)
-        self._temporaries = walk.allocated(program.body) if wishes.fold else set()
-        self._temporaries -= set(() if program.has_final_trip else program.outputs)
+        self._temporaries = walk.allocated(program.body) if settings.fold else set()
+        self._temporaries -= set(() if program.has_final_iteration else program.outputs)
 
-    def fuse(self, block: ir.Block, rank: int, points_too: bool) -> Iterator[Step]:
+    def fuse(self, block: ir.Block, ndim: int, points_too: bool) -> Iterator[Step]:
         """The block with its array statements gathered into kernels. Inner blocks are left as they are.
 
         Without `points_too`, statements on single elements make no kernel by themselves.
         """
         kernel, exchanges = Kernel(), []
         for statement in block:
-            if isinstance(statement, Exchange) and kernel.stages:  # A branch, a loop or the end comes next.
+            if isinstance(statement, Swap) and kernel.stages:  # A branch, a loop or the end comes next.
                 exchanges.append(statement)
                 continue
-            stage = stage_of(statement, rank) if isinstance(statement, ir.Assign | ir.Reduce) else None
+            stage = stage_of(statement, ndim) if isinstance(statement, ir.Assign | ir.Reduce) else None
             if stage and points_too:
-                stage = at_points(stage, rank, self._steady, kernel.stages[-1] if kernel.stages else None)
+                stage = at_points(stage, ndim, self._steady, kernel.stages[-1] if kernel.stages else None)
             if reason := self._join(stage, kernel) if stage else _obstacle(statement, kernel.stages):
                 yield from self._close(kernel, block, points_too)
                 yield from exchanges
@@ -81,7 +81,7 @@ class Fuser:
 
     def _join(self, stage: Stage, kernel: Kernel) -> str | None:
         stages = kernel.stages
-        if stages and not self._wishes.fuse:
+        if stages and not self._settings.fuse:
             return "the schedule has fuse=off"
         if reason := _needs_reduction(stage.statement, stages):
             return reason
@@ -114,8 +114,8 @@ class Fuser:
             and kernel.march.uses(kernel.stages, buffer)
         ]
         too_wide = [b for b in kernel.folded if kernel.across and not kernel.across.uses(kernel.stages, b)]
-        rank = max(len(stage.statement.shape) for stage in kernel.stages)
-        if any(len(grid_axes(buffer)) == rank == 2 for buffer in too_wide):
+        ndim = max(len(stage.statement.shape) for stage in kernel.stages)
+        if any(len(grid_axes(buffer)) == ndim == 2 for buffer in too_wide):
             # A few whole rows fit in cache, so a plane gains more by folding than by tiles.
             kernel.across = None
         else:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.overlap import reach
-from stencil_nb.compile.passes.lowering.double_buffering import Spare
+from stencil_nb.compile.passes.lowering.double_buffering import BackBuffer
 from stencil_nb.compile.schedule.cpu.skewing import Line
 from stencil_nb.compile.schedule.cpu.stages import Stage, Track
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 _WIDTHS_WORTH_A_SEAM = 8
 """A seam makes a sweep fetch its planes twice. That has to be a small share of a thread's planes."""
@@ -29,7 +29,7 @@ class Calm:
 
 
 def calm_of(
-    stages: Sequence[Stage], line: Line, owned: Mapping[ir.Buffer, ir.Owned], wishes: Wishes
+    stages: Sequence[Stage], line: Line, owned: Mapping[ir.Buffer, ir.Owned], settings: ScheduleSettings
 ) -> Calm | None:
     found = (
         run
@@ -44,12 +44,12 @@ def calm_of(
         gaps.append(range(start, run.start))
         start = max(start, run.stop)
     widest = max([*gaps, range(start, line.first + line.extent)], key=len)
-    return Calm(widest, not rough, 1 if wishes.overlap else _WIDTHS_WORTH_A_SEAM)
+    return Calm(widest, not rough, 1 if settings.overlap else _WIDTHS_WORTH_A_SEAM)
 
 
 def _at_halos(stage: Stage, track: Track, owned: Mapping[ir.Buffer, ir.Owned]) -> Iterator[range]:
     for access in stage.accesses:
-        if part := owned.get(access.buffer.home if isinstance(access.buffer, Spare) else access.buffer):
+        if part := owned.get(access.buffer.home if isinstance(access.buffer, BackBuffer) else access.buffer):
             index = access.indices[part.axis]
             shift, period = track.shift(index) or (None, None)
             planes = reach(index, stage.statement.shape)

@@ -22,7 +22,7 @@ EVERYTHING = 2**40
 class Job:
     """A stage, or a copy that goes with it."""
 
-    trip: int
+    iteration: int
     stage: int
     runs: tuple[Run, ...]
     windows: dict[ir.Buffer, Window]
@@ -45,7 +45,7 @@ class Plan:
 
 
 def plan_sweep(wave: Wave, tiling: Tiling, threads: int, visible: Collection[ir.Symbol]) -> Plan:
-    """The final trip stores the `visible` temporaries whole."""
+    """The final iteration stores the `visible` temporaries whole."""
     cuts, scratch = cuts_of(wave, tiling), Scratch()
 
     def zones(thread: int, phase: list[tuple[Piece, ...]]) -> Iterator[Zone]:
@@ -69,10 +69,10 @@ def _zone(
     visible: Collection[ir.Symbol],
 ) -> Zone | None:
     parts = {
-        (trip, stage): list(
-            itertools.product(*(c.runs(p, trip, stage) for c, p in zip(cuts, pieces, strict=True)))
+        (iteration, stage): list(
+            itertools.product(*(c.runs(p, iteration, stage) for c, p in zip(cuts, pieces, strict=True)))
         )
-        for trip in range(tiling.depth)
+        for iteration in range(tiling.depth)
         for stage in range(len(wave.stages))
     }
     if not any(parts.values()):
@@ -82,20 +82,20 @@ def _zone(
         fronts.append(_fronts([runs[ACROSS] for each in parts.values() for runs in each], tiling.tile))
     jobs: list[Job] = []
     phases = {buffer: phase_of(buffer, wave) for buffer in wave.folded}
-    for trip in range(tiling.depth):
-        sides = {buffer: sides_of(buffer, cuts, pieces, trip) for buffer in wave.folded}
+    for iteration in range(tiling.depth):
+        sides = {buffer: sides_of(buffer, cuts, pieces, iteration) for buffer in wave.folded}
         windows = {
-            b: Window(b, trip, found, fronts, scratch, phases[b]) for b, found in sides.items() if found
+            b: Window(b, iteration, found, fronts, scratch, phases[b]) for b, found in sides.items() if found
         }
         for number in range(len(wave.stages)):
-            jobs += _jobs(wave, trip, number, parts[trip, number], windows, visible)
+            jobs += _jobs(wave, iteration, number, parts[iteration, number], windows, visible)
     fronts[MARCH] = _fronts([job.runs[MARCH] for job in jobs], tiling.chunk)
     return Zone(fronts, jobs)
 
 
 def _jobs(
     wave: Wave,
-    trip: int,
+    iteration: int,
     number: int,
     parts: list[tuple[Run, ...]],
     windows: dict[ir.Buffer, Window],
@@ -104,13 +104,13 @@ def _jobs(
     stage, target = wave.stages[number], wave.stages[number].target
 
     def copying(window: Window, copies: Iterator[Copy]) -> Iterator[Job]:
-        return (Job(trip, number, copy.runs, {window.buffer: window}, copy) for copy in copies)
+        return (Job(iteration, number, copy.runs, {window.buffer: window}, copy) for copy in copies)
 
     for window in windows.values():
         if window.first_stage == number:
             yield from copying(window, window.fetches())
     for runs in parts:
-        yield Job(trip, number, runs, windows)
+        yield Job(iteration, number, runs, windows)
         if target and target.buffer in windows:
             window = windows[target.buffer]
             whole = target.buffer in visible

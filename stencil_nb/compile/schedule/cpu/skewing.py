@@ -27,8 +27,8 @@ class Conflict:
     earlier: int
     first: ir.Access
     second: ir.Access
-    in_a_trip: bool = True
-    between_trips: bool = False
+    in_an_iteration: bool = True
+    between_iterations: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class _Link:
     later: int
     distance: int
     """The earlier stage's position minus the later's."""
-    in_a_trip: bool
-    between_trips: bool
+    in_an_iteration: bool
+    between_iterations: bool
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Line:
                 return conflict.second.buffer
             distance, periods, length = gap
             period = next(iter(periods), period)
-            found[conflict.earlier, distance, conflict.in_a_trip, conflict.between_trips] = None
+            found[conflict.earlier, distance, conflict.in_an_iteration, conflict.between_iterations] = None
             for candidate in (period, period or length or None):
                 others = [_nearest(d, candidate) for earlier, d, *_ in found if earlier != number]
                 own = [abs(_nearest(d, candidate)) for earlier, d, *_ in found if earlier == number]
@@ -101,7 +101,8 @@ class Line:
         return []
 
     def delays(self, depth: int) -> np.ndarray:
-        """The lag and the lead of each stage in each of `depth` trips, indexed [trip, stage, 0 or 1].
+        """The lag and the lead of each stage in each of `depth` iterations, indexed [iteration, stage, 0 or
+        1].
 
         A stage runs its lag behind the front, stops that far short of a seam, and starts its lead past one.
         """
@@ -114,11 +115,11 @@ class Line:
             before = [list(pair) for pair in now]
             arrows = [(link, _nearest(link.distance, self.period)) for link in self.links]
             for link, distance in arrows if self._known else ():
-                if link.between_trips:
+                if link.between_iterations:
                     _hold_back(now[link.later], before[link.earlier], distance)
                     _hold_back(now[link.earlier], before[link.later], -distance)
             for link, distance in arrows:
-                if link.in_a_trip:
+                if link.in_an_iteration:
                     _hold_back(now[link.later], now[link.earlier], distance)
             for stage, followers in self._producers:
                 now[stage] = [
@@ -129,14 +130,17 @@ class Line:
 
     @cached_property
     def _producers(self) -> list[tuple[int, list[tuple[int, int]]]]:
-        """The stages that feed a temporary, the last first, each with all that have to follow it in a trip.
+        """The stages that feed a temporary, the last first, each with all that have to follow it in an
+        iteration.
 
         They run as late as those allow, or the temporary's window would have to span the wait.
         """
         followers: dict[int, list[tuple[int, int]]] = {}
-        for link in (link for link in self.links if link.in_a_trip):
+        for link in (link for link in self.links if link.in_an_iteration):
             followers.setdefault(link.earlier, []).append((link.later, _nearest(link.distance, self.period)))
-        feeding = {link.earlier for link in self.links if link.in_a_trip and not link.between_trips}
+        feeding = {
+            link.earlier for link in self.links if link.in_an_iteration and not link.between_iterations
+        }
         return [(stage, followers[stage]) for stage in sorted(feeding, reverse=True)]
 
     def narrowest(self, depth: int) -> int:

@@ -2,7 +2,7 @@
 
 Such a statement lies wherever its indices say. So its job covers the whole grid, and at each stop it goes
 through the points and does those that have fallen due. That is worth it only for a few points. The checks on
-indices that never change are made once, ahead of the trips, because each would make its trip wait.
+indices that never change are made once, ahead of the iterations, because each would make its iteration wait.
 """
 
 from collections.abc import Container
@@ -20,7 +20,7 @@ def steady_buffers(program: ir.Program) -> set[ir.Symbol]:
     return set(program.inputs) - walk.written(program.body) - walk.moved_symbols(program.body)
 
 
-def at_points(stage: Stage, rank: int, steady: Container[ir.Symbol], before: Stage | None) -> Stage:
+def at_points(stage: Stage, ndim: int, steady: Container[ir.Symbol], before: Stage | None) -> Stage:
     """The stage placed by its indices, or by those of the one `before` if it carries on with its values."""
     statement = stage.statement
     if not isinstance(statement, ir.Assign) or len(statement.shape) != 1 or statement.shape[0] > _MOST_POINTS:
@@ -28,7 +28,7 @@ def at_points(stage: Stage, rank: int, steady: Container[ir.Symbol], before: Sta
     found = (
         _tracks(a, steady)
         for a in stage.accesses
-        if a.buffer not in steady and len(grid_axes(a.buffer)) >= rank
+        if a.buffer not in steady and len(grid_axes(a.buffer)) >= ndim
     )
     tracks = next(filter(None, found), None)
     if not tracks and before and before.is_at_points and before.statement.shape == statement.shape:

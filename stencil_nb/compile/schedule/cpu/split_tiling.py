@@ -24,7 +24,7 @@ from stencil_nb.compile.schedule.cpu.temporal_blocking import Wave
 @dataclass(frozen=True)
 class Tiling:
     depth: int
-    """The trips in one sweep."""
+    """The iterations in one sweep."""
     tile: int
     """Positions across. Zero is all that a thread has."""
     chunk: int
@@ -90,9 +90,9 @@ class Cut:
             ]
             self.pieces[parts - 1 :] = [list(itertools.chain(*self.pieces[parts - 1 :]))]
 
-    def runs(self, piece: Piece, trip: int, stage: int) -> list[Run]:
+    def runs(self, piece: Piece, iteration: int, stage: int) -> list[Run]:
         """A stage's part of a piece: one run for each time that it comes round the circle."""
-        track, (lag, lead) = self.line.tracks[stage], self.delays[trip][stage]
+        track, (lag, lead) = self.line.tracks[stage], self.delays[iteration][stage]
         if not piece.seams:
             return [Run(0, track.count, track.origin + lag, track.pace)]
         start, end = piece.seams[0][1], piece.seams[-1][1]

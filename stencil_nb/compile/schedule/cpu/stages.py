@@ -88,14 +88,14 @@ def grid_axes(buffer: ir.Buffer, among: list[int] | None = None) -> list[int]:
     return []
 
 
-def stage_of(statement: ir.Assign | ir.Reduce, rank: int) -> Stage:
-    """`rank` is that of the grid, of which the statement may cover only a face or a point."""
+def stage_of(statement: ir.Assign | ir.Reduce, ndim: int) -> Stage:
+    """`ndim` is that of the grid, of which the statement may cover only a face or a point."""
     accesses, target, shape = tuple(walk.accesses(statement)), walk.target_of(statement), statement.shape
     if target and target.is_indirect:  # One thread keeps a scatter in order.
         return Stage(statement, (Track(), Track()), accesses)
     guide = _grid_indices(target) if target else []
-    if isinstance(statement, ir.Assign) and max(len(guide), len(shape)) < rank:
-        guide = next((found for found in map(_grid_indices, accesses) if len(found) >= rank), guide)
+    if isinstance(statement, ir.Assign) and max(len(guide), len(shape)) < ndim:
+        guide = next((found for found in map(_grid_indices, accesses) if len(found) >= ndim), guide)
     march, across = (_track(guide[k], shape) if k < len(guide) else None for k in DIRECTIONS)
     march = march or (Track(0, count=shape[0]) if shape else Track())
     if not across or isinstance(statement, ir.Reduce) or (across.axis == march.axis is not None):

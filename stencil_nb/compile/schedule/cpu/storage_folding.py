@@ -1,9 +1,9 @@
 """Where a folded temporary lives.
 
-In each zone, each trip of a sweep has a *ring* for it: a few planes, one tile wide. What two zones both touch
-is a thin *band* at their boundary. It is copied there as it is written, and a wedge fetches it from there
-before it first touches a plane. A *strip* passes the last columns of one tile to the next in the same way.
-The final trip also copies what it writes to the whole array, if the user is to see that.
+In each zone, each iteration of a sweep has a *ring* for it: a few planes, one tile wide. What two zones both
+touch is a thin *band* at their boundary. It is copied there as it is written, and a wedge fetches it from
+there before it first touches a plane. A *strip* passes the last columns of one tile to the next in the same
+way. The final iteration also copies what it writes to the whole array, if the user is to see that.
 
 A coordinate here is a position plus a shift. It goes on rising where an index wraps round.
 """
@@ -89,7 +89,7 @@ class Copy:
 
 @dataclass(frozen=True)
 class _Side:
-    """A temporary along one line, in one trip and zone."""
+    """A temporary along one line, in one iteration and zone."""
 
     cut: Cut
     piece: Piece
@@ -117,18 +117,18 @@ class _Side:
 
 
 class Window:
-    """A temporary in one trip and zone."""
+    """A temporary in one iteration and zone."""
 
     def __init__(
         self,
         buffer: ir.Buffer,
-        trip: int,
+        iteration: int,
         sides: list[_Side],
         fronts: list[range],
         scratch: Scratch,
         phase: int,
     ) -> None:
-        self.buffer, self._trip, self._sides, self._scratch = buffer, trip, sides, scratch
+        self.buffer, self._iteration, self._sides, self._scratch = buffer, iteration, sides, scratch
         self.axes = [side.axis for side in sides]
         lengths = [front.step + len(side.waits) - 1 for side, front in zip(sides, fronts, strict=True)]
         self.planes = lengths[MARCH] = min(lengths[MARCH], len(sides[MARCH].touched))
@@ -201,7 +201,7 @@ class Window:
             places[direction] = [(band, -band.start)]
             for placed in _placed(copy, places):
                 store = self._scratch.share(
-                    (self.buffer, self._trip, key), self.buffer, {side.axis: len(band)}
+                    (self.buffer, self._iteration, key), self.buffer, {side.axis: len(band)}
                 )
                 yield replace(placed, store=store)
 
@@ -229,7 +229,7 @@ def phase_of(buffer: ir.Buffer, wave: Wave) -> int:
     return statistics.median_low(offsets[1:]) - offsets[0] if offsets[1:] else 0
 
 
-def sides_of(buffer: ir.Buffer, cuts: list[Cut], zone: tuple[Piece, ...], trip: int) -> list[_Side]:
+def sides_of(buffer: ir.Buffer, cuts: list[Cut], zone: tuple[Piece, ...], iteration: int) -> list[_Side]:
     """Empty where the zone does not touch the temporary."""
     sides = []
     for cut, piece, axis in zip(cuts, zone, grid_axes(buffer), strict=False):
@@ -237,12 +237,12 @@ def sides_of(buffer: ir.Buffer, cuts: list[Cut], zone: tuple[Piece, ...], trip: 
         ends = [
             end
             for use in uses
-            for run in cut.runs(piece, trip, use.stage)
-            for end in _coordinates(run, cut.delays[trip][use.stage][0], use.shift)
+            for run in cut.runs(piece, iteration, use.stage)
+            for end in _coordinates(run, cut.delays[iteration][use.stage][0], use.shift)
         ]
         if not ends:
             return []
-        sides.append(_Side(cut, piece, axis, uses, cut.delays[trip], range(min(ends), max(ends) + 1)))
+        sides.append(_Side(cut, piece, axis, uses, cut.delays[iteration], range(min(ends), max(ends) + 1)))
     return sides
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
-from stencil_nb.compile.passes.lowering.double_buffering import Exchange
+from stencil_nb.compile.passes.lowering.double_buffering import Swap
 
 NEAR = 6
 """Offsets up to this are part of a stencil's shape. Larger ones come from the size of the grid."""
@@ -52,7 +52,7 @@ class Kernel:
     reason: str = ""
     """Why it is not part of the kernel before it."""
     loop: ir.Loop | None = None
-    """Each thread makes all its trips, as in a sum over rows or a solve for each column."""
+    """Each thread makes all its iterations, as in a sum over rows or a solve for each column."""
 
     @property
     def stages(self) -> list[Stage]:
@@ -151,11 +151,11 @@ class Gatherer:
             yield kernel
 
 
-def _is_one_threads(accesses: list[ir.Access], rank: int) -> bool:
+def _is_one_threads(accesses: list[ir.Access], ndim: int) -> bool:
     """Whether each axis of the box is an index of the buffer, and the same one in all the accesses."""
     columns = [set(indices) for indices in zip(*(access.indices for access in accesses), strict=True)]
     fixed = [index.terms for (index, *others) in columns if not others]
-    return rank > 0 and all(((ir.Axis(axis), 1),) in fixed for axis in range(rank))
+    return ndim > 0 and all(((ir.Axis(axis), 1),) in fixed for axis in range(ndim))
 
 
 def _is_one_element(buffer: ir.Buffer, part: Part) -> bool:
@@ -163,10 +163,10 @@ def _is_one_element(buffer: ir.Buffer, part: Part) -> bool:
     return len(accesses) == 1 and _is_own(accesses.pop(), len(part.shape))
 
 
-def _is_own(access: ir.Access, rank: int) -> bool:
+def _is_own(access: ir.Access, ndim: int) -> bool:
     """Whether each place of a box, however far it is extended, has an element of its own."""
     moving = [[atom for atom in index.atoms() if not isinstance(atom, ir.Var)] for index in access.indices]
-    return all([ir.Axis(axis)] in moving for axis in range(rank))
+    return all([ir.Axis(axis)] in moving for axis in range(ndim))
 
 
 def _conflicts(statement: ir.Statement, stage: Stage) -> list[tuple[ir.Access, ir.Access]]:
@@ -192,7 +192,7 @@ def _obstacle(statement: ir.Statement, kernel: Kernel) -> str:
     if isinstance(statement, ir.If | ir.Loop):
         kind = "branch" if isinstance(statement, ir.If) else "loop"
         return f"a {kind} on line {statement.span.line} lies between"
-    if isinstance(statement, Exchange):
+    if isinstance(statement, Swap):
         return f"{statement.buffer.label} changes memory between"
     for stage in kernel.stages:
         for ours, _ in _conflicts(statement, stage):
@@ -222,34 +222,34 @@ def _add(statement: ir.Assign | ir.Reduce, kernel: Kernel) -> str:
     return ""
 
 
-def _offsets(access: ir.Access, rank: int) -> list[int]:
+def _offsets(access: ir.Access, ndim: int) -> list[int]:
     """For each axis of the box, the offset of the index that steps with it by one."""
     plain = {index.terms: index.offset for index in access.indices}
-    return [plain.get(((ir.Axis(axis), 1),), 0) for axis in range(rank)]
+    return [plain.get(((ir.Axis(axis), 1),), 0) for axis in range(ndim)]
 
 
 def _natural_shift(statement: ir.Assign | ir.Reduce) -> ir.Shape:
     """Threads are numbered as the elements that they write, so that a warp's stores are aligned."""
-    rank = len(statement.shape)
-    offsets = _offsets(statement.target, rank) if isinstance(statement, ir.Assign) else [0] * rank
+    ndim = len(statement.shape)
+    offsets = _offsets(statement.target, ndim) if isinstance(statement, ir.Assign) else [0] * ndim
     return tuple(offset if offset <= NEAR else 0 for offset in offsets)
 
 
 def _joined(
     statement: ir.Assign | ir.Reduce, part: Part, conflicts: list[tuple[Stage, ir.Access, ir.Access]]
 ) -> Stage | None:
-    rank, first = len(statement.shape), part.stages[0]
-    if rank != len(part.shape) or not all(any(s is other for other in part.stages) for s, _, _ in conflicts):
+    ndim, first = len(statement.shape), part.stages[0]
+    if ndim != len(part.shape) or not all(any(s is other for other in part.stages) for s, _, _ in conflicts):
         return None
     shift = _natural_shift(statement)
     for earlier, ours, theirs in conflicts[:1]:
         shift = tuple(
-            a - b for a, b in zip(_offsets(ours, rank), _offsets(earlier.placed(theirs), rank), strict=True)
+            a - b for a, b in zip(_offsets(ours, ndim), _offsets(earlier.placed(theirs), ndim), strict=True)
         )
     stage = Stage(statement, shift)
     corners = zip((*stage.shift, *stage.ends), (*first.shift, *first.ends), strict=True)
     is_alike = all(abs(ours - theirs) <= NEAR // 2 for ours, theirs in corners)
     same_thread = all(
-        stage.placed(ours) == s.placed(theirs) and _is_own(ours, rank) for s, ours, theirs in conflicts
+        stage.placed(ours) == s.placed(theirs) and _is_own(ours, ndim) for s, ours, theirs in conflicts
     )
     return stage if is_alike and same_thread else None

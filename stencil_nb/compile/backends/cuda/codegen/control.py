@@ -12,18 +12,20 @@ from dataclasses import dataclass, field
 
 from stencil_nb.compile.backends.cuda.codegen.expressions import Code, Indices, type_name
 from stencil_nb.compile.backends.cuda.codegen.kernel import KernelSource
-from stencil_nb.compile.backends.cuda.codegen.layout import FINAL_TRIP, Layout, Scratch
+from stencil_nb.compile.backends.cuda.codegen.layout import FINAL_ITERATION, Layout, Scratch
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.names import Names
 from stencil_nb.compile.ir.printing import signed_sum
-from stencil_nb.compile.passes.lowering.double_buffering import Exchange, Spare
+from stencil_nb.compile.passes.lowering.double_buffering import BackBuffer, Swap
 from stencil_nb.compile.schedule.gpu.fusion import Gatherer, Kernel
 
 START, FINISHED, FAILED = 0, -1, -2
 FINAL_AT = ir.Var("final_at", ir.INT)
-_TRIPS_PER_LAUNCH = 1 << 18
-"""The trips of inner loops that one launch may make, so that the host can stop a loop that never ends."""
+_ITERATIONS_PER_LAUNCH = 1 << 18
+"""The iterations of inner loops that one launch may make, so that the host can stop a loop that never
+ends.
+"""
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Phase:
 
 @dataclass(eq=False)
 class Stretch:
-    """The phases of a loop's trip, or of the whole program, in the order of the text."""
+    """The phases of a loop's iteration, or of the whole program, in the order of the text."""
 
     loop: ir.Loop | None
     items: list["Phase | Stretch"] = field(default_factory=list)
@@ -57,9 +59,9 @@ class _StateCode(Code):
 
 
 class Control:
-    def __init__(self, layout: Layout, heirs: dict[ir.Symbol, list[ir.Symbol]]) -> None:
+    def __init__(self, layout: Layout, flows_to: dict[ir.Symbol, list[ir.Symbol]]) -> None:
         program = layout.program
-        self._layout, self._heirs, self._gatherer = layout, heirs, Gatherer(program)
+        self._layout, self._flows_to, self._gatherer = layout, flows_to, Gatherer(program)
         self._code = code = _StateCode(layout)
         self._numbers, self._kernel_names = itertools.count(START + 1), Names()
         self.kernels: list[KernelSource] = []
@@ -71,12 +73,12 @@ class Control:
         self.whole = self._stretch = Stretch(None)
         code.add("if (state->phase != finished) return;")
         if any(isinstance(s, ir.Loop) and s is not program.loop for s in walk.statements(program.body)):
-            code.add(f"int trips_left = {_TRIPS_PER_LAUNCH};")
+            code.add(f"int iterations_left = {_ITERATIONS_PER_LAUNCH};")
         with code.under("switch (finished)"):
             self._label(START)
             self._block(program.body)
         code.add("state->phase = FINISHED;")
-        self.storage |= {field: field for field in layout.fields if isinstance(field, Spare)}
+        self.storage |= {field: field for field in layout.fields if isinstance(field, BackBuffer)}
         self.source = code.source("control", 1, ["State* __restrict__ state", "int finished"])
         self.parameters, self.sizes, self.names = code.parameters, code.sizes, code.names
 
@@ -111,7 +113,7 @@ class Control:
             if isinstance(step, Kernel):
                 due.append(step)
                 continue
-            if isinstance(step, ir.Allocate) and step.buffer not in self._heirs:
+            if isinstance(step, ir.Allocate) and step.buffer not in self._flows_to:
                 self.storage[step.buffer] = step.buffer
                 continue
             self._hand_over(due)
@@ -138,9 +140,9 @@ class Control:
         match statement:
             case ir.Allocate(buffer):
                 self._allocate(buffer)
-            case Exchange(buffer, spare):
+            case Swap(buffer, spare):
                 self._move([(buffer, spare), (spare, buffer)])
-            case ir.Point(buffer, source):
+            case ir.Alias(buffer, source):
                 self._move([(buffer, source)])
             case ir.Let(variable, value, spans):
                 code.quote(spans)
@@ -162,8 +164,8 @@ class Control:
                 self._loop(statement)
 
     def _allocate(self, buffer: ir.Buffer) -> None:
-        """Take a memory that no other name can still hold from an earlier trip."""
-        holders = [self._code.name(heir) for heir in self._heirs[buffer]]
+        """Take a memory that no other name can still hold from an earlier iteration."""
+        holders = [self._code.name(holder) for holder in self._flows_to[buffer]]
         pool = [Scratch(f"{buffer.name}_memory", buffer, number) for number in range(len(holders) + 1)]
         self.storage |= dict.fromkeys(pool, buffer)
         *others, last = map(self._layout.field, pool)
@@ -198,8 +200,8 @@ class Control:
         outer.items.append(self._stretch)
         launched, swept = len(self.kernels), len(self.sweeps)
         with code.under("while (true)"):
-            if loop is program.loop and program.has_final_trip:
-                code.add(f"{code.name(FINAL_TRIP)} = {counter} == {code.name(FINAL_AT)};")
+            if loop is program.loop and program.has_final_iteration:
+                code.add(f"{code.name(FINAL_ITERATION)} = {counter} == {code.name(FINAL_AT)};")
             self._block(loop.body)
             following = signed_sum([(counter, 1)], loop.step)
             if loop.stop:
@@ -210,10 +212,10 @@ class Control:
             code.add(f"{counter} = {following};")
             if loop.extent and not any(isinstance(statement, ir.Loop) for statement in inner):
                 if loop is not program.loop:
-                    code.add("trips_left--;")
+                    code.add("iterations_left--;")
             elif loop is not program.loop:
                 number = next(self._numbers)
-                code.add(f"if (--trips_left < 0) {{ state->phase = {number}; return; }}")
+                code.add(f"if (--iterations_left < 0) {{ state->phase = {number}; return; }}")
                 self._label(number)
         self._stretch = outer
         if launched == len(self.kernels) and len(self.sweeps) == swept and any(map(walk.accesses, inner)):

@@ -8,7 +8,7 @@ import numpy as np
 
 from stencil_nb.compile.backends.cuda.codegen.expressions import Code, Indices, ascii_name, type_name
 from stencil_nb.compile.backends.cuda.codegen.launch_shape import tile
-from stencil_nb.compile.backends.cuda.codegen.layout import FINAL_TRIP, Layout, Scratch
+from stencil_nb.compile.backends.cuda.codegen.layout import FINAL_ITERATION, Layout, Scratch
 from stencil_nb.compile.backends.cuda.codegen.register_queue import Window, windows_of
 from stencil_nb.compile.backends.cuda.devices.protocol import THREADS, Properties
 from stencil_nb.compile.ir import nodes as ir
@@ -75,8 +75,10 @@ class KernelSource:
                 if s is not loop.counter
             ]
         is_final_only = any(isinstance(s, ir.Assign) and s.final_only for s in statements)
-        if is_final_only or (layout.program.has_final_trip and local.intersection(layout.program.outputs)):
-            used.append(FINAL_TRIP)
+        if is_final_only or (
+            layout.program.has_final_iteration and local.intersection(layout.program.outputs)
+        ):
+            used.append(FINAL_ITERATION)
         for symbol in used:
             kind, name = type_name(symbol.dtype), code.name(symbol)
             if isinstance(symbol, ir.Var):
@@ -86,8 +88,8 @@ class KernelSource:
                 strides = ", ".join(layout.stride_texts(code, symbol))
                 code.add(f"const {array} {name} = {{{layout.field(symbol)}, {{{strides}}}}};")
 
-    def _axes(self, rank: int) -> list[str]:
-        return list("ijk"[:rank]) if rank <= 3 else [self.code.names.of(n, f"i{n}") for n in range(rank)]
+    def _axes(self, ndim: int) -> list[str]:
+        return list("ijk"[:ndim]) if ndim <= 3 else [self.code.names.of(n, f"i{n}") for n in range(ndim)]
 
     def _neutral(self, reduction: ir.Reduce) -> str:
         """As a `grid::Total`."""
@@ -220,7 +222,7 @@ class KernelSource:
         for stage in part.stages:
             tests = self._guard(part, stage, axes)
             if isinstance(stage.statement, ir.Assign) and stage.statement.final_only:
-                tests.append(code.name(FINAL_TRIP))
+                tests.append(code.name(FINAL_ITERATION))
             code.quote(stage.statement.spans)
             with code.under(f"if ({' && '.join(tests)})") if tests else contextlib.nullcontext():
                 self._stage(stage, axes, windows.get(id(stage), []))
@@ -252,7 +254,7 @@ class KernelSource:
             case ir.Assign(target, value) if register := self._registers.get(target.buffer):
                 code.add(f"{register} = {self._value(value, indices, windows)};")
                 if target.buffer in program.outputs:
-                    when = f"if ({code.name(FINAL_TRIP)}) " if program.has_final_trip else ""
+                    when = f"if ({code.name(FINAL_ITERATION)}) " if program.has_final_iteration else ""
                     code.add(f"{when}{indices.element(target)} = {register};")
             case ir.Assign(target, value):
                 code.add(f"{indices.element(target)} = {self._value(value, indices, windows)};")

@@ -14,7 +14,7 @@ from stencil_nb.compile.schedule.gpu.fusion import NEAR
 
 PHASE = ir.Var("phase", np.dtype(np.int32))
 """Which kernels have the turn."""
-FINAL_TRIP = ir.Var("is_final_trip", ir.BOOL)
+FINAL_ITERATION = ir.Var("is_final_iteration", ir.BOOL)
 NARROW_LIMIT = 2**30
 """Below this, an index fits 32 bits with room for a block's overhang and a wrap's second period."""
 

@@ -11,8 +11,8 @@ from stencil_nb.compile.backends.cuda.codegen.layout import Layout
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.axis_order import order_axes
-from stencil_nb.compile.passes.lowering.double_buffering import Exchange, use_two_buffers
-from stencil_nb.compile.passes.lowering.ordered_scatters import settle_scatters
+from stencil_nb.compile.passes.lowering.double_buffering import Swap, double_buffer
+from stencil_nb.compile.passes.lowering.ordered_scatters import order_scatters
 from stencil_nb.compile.passes.lowering.rejoin import rejoin_updates
 from stencil_nb.compile.passes.self_overlap import separate_self_overlap
 
@@ -26,17 +26,15 @@ def _headers() -> str:
 
 class Module:
     def __init__(self, program: ir.Program) -> None:
-        heirs = walk.heirs(program.body)
+        flows_to = walk.flows_to(program.body)
         targets = {target.buffer for target in map(walk.target_of, walk.statements(program.body)) if target}
-        self.changed = {s for s in program.inputs if not targets.isdisjoint((s, *heirs.get(s, ())))}
+        self.changed = {s for s in program.inputs if not targets.isdisjoint((s, *flows_to.get(s, ())))}
         """The inputs whose memory may be written."""
-        program = order_axes(use_two_buffers(rejoin_updates(program)))
-        self.program = program = settle_scatters(separate_self_overlap(program))
-        self.exchanges = {
-            s.buffer: s.source for s in walk.statements(program.body) if isinstance(s, Exchange)
-        }
+        program = order_axes(double_buffer(rejoin_updates(program)))
+        self.program = program = order_scatters(separate_self_overlap(program))
+        self.exchanges = {s.buffer: s.source for s in walk.statements(program.body) if isinstance(s, Swap)}
         self.layout = Layout(program)
-        self.control = Control(self.layout, heirs)
+        self.control = Control(self.layout, flows_to)
         self._index = f"typedef {type_name(self.layout.index_type)} Index;"
         functions = [*(kernel.source for kernel in self.control.kernels), self.control.source]
         endings = f"enum {{ FINISHED = {FINISHED}, FAILED = {FAILED} }};\n"

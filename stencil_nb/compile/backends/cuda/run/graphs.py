@@ -18,7 +18,9 @@ _ARGUMENT_TYPES = {"int": np.int32, "unsigned": np.uint32, "long long": np.int64
 
 
 def _written_out(stretch: Stretch) -> tuple[list[Phase], bool]:
-    """The phases that one trip is expected to go through, and whether it has no loop of unknown length."""
+    """The phases that one iteration is expected to go through, and whether it has no loop of unknown
+    length.
+    """
     phases: list[Phase] = []
     is_whole = True
     for item in stretch.items:
@@ -34,7 +36,7 @@ def _written_out(stretch: Stretch) -> tuple[list[Phase], bool]:
 def _count(inner: Stretch) -> int | None:
     """How often to write an inner loop out, or None if it needs a graph of its own."""
     assert inner.loop is not None
-    (phases, is_whole), count = _written_out(inner), inner.loop.expected_trips
+    (phases, is_whole), count = _written_out(inner), inner.loop.expected_iterations
     is_fixed = is_whole and inner.loop.proceed is None and len(phases) * count <= _MOST_PHASES
     return max(count, 1) if is_fixed or not phases else None
 
@@ -88,8 +90,10 @@ class Replay:
             self._calls[phase.number] = [*map(self._kernel, phase.kernels), after]
         return self._calls[phase.number]
 
-    def queue(self, phase: int, trips: int) -> None:
-        """Go on from a phase, for this many trips of its loop, or for one if the host has to look in each."""
+    def queue(self, phase: int, iterations: int) -> None:
+        """Go on from a phase, for this many iterations of its loop, or for one if the host has to look in
+        each.
+        """
         if phase not in self._homes:
             self._hardware.launch(self._of(Phase(phase, ())))
         stretch = self.home(phase)
@@ -98,7 +102,7 @@ class Replay:
             return
         calls = [call for each in phases for call in self._of(each)]
         per_graph = max(_PHASES_PER_GRAPH // len(phases), 1)
-        graphs, rest = divmod(trips if is_whole else 1, per_graph) if stretch.loop else (0, 1)
+        graphs, rest = divmod(iterations if is_whole else 1, per_graph) if stretch.loop else (0, 1)
         if graphs and stretch not in self._graphs:
             self._graphs[stretch] = self._hardware.record(calls * per_graph)
         for _ in range(graphs):

@@ -127,7 +127,7 @@ class Launch:
             values.update([(symbol, values.get(source, 0)) for symbol, source in self._moves])
             self._moves = [(carry.symbol, carry.following) for carry in loop.carries]
             values[FINAL_AT] = counters[-1] if final else _NEVER
-            counters = counters[: self._shared.pace(loop).trips()]
+            counters = counters[: self._shared.pace(loop).iterations()]
             values[loop.counter] = values[loop.start] = counters.start
             values[loop.stop] = counters[-1] + counters.step
         before = self.device_seconds
@@ -138,10 +138,10 @@ class Launch:
         if loop is None:
             return int(not self.abandoned)
         self.ended = loop.proceed is not None and not values[loop.proceed] and not self.abandoned
-        self.stored = not self._program.has_final_trip or values[loop.counter] == values[FINAL_AT]
-        trips = (values[loop.counter] - counters.start) // counters.step + (not self.abandoned)
-        self._shared.pace(loop).record(trips, self.device_seconds - before)
-        return trips
+        self.stored = not self._program.has_final_iteration or values[loop.counter] == values[FINAL_AT]
+        iterations = (values[loop.counter] - counters.start) // counters.step + (not self.abandoned)
+        self._shared.pace(loop).record(iterations, self.device_seconds - before)
+        return iterations
 
     def _run(self, request: Callable[[], Request]) -> None:
         """Queue launches, look at how far they got, and so on until the program has returned."""
@@ -150,12 +150,12 @@ class Launch:
         self._write_state()
         queued: Counter[Stretch | None] = Counter()
         while (phase := values[PHASE]) not in (FINISHED, FAILED):
-            stretch, wish = replay.home(phase), request() if queued else Request.CONTINUE
+            stretch, asked = replay.home(phase), request() if queued else Request.CONTINUE
             if stretch is replay.outermost:
                 queued = Counter({stretch: queued[stretch]})
-            elif wish is Request.ABANDON:
+            elif asked is Request.ABANDON:
                 break
-            if loop and wish and values[loop.stop] != values[loop.counter] + loop.step:
+            if loop and asked and values[loop.stop] != values[loop.counter] + loop.step:
                 values[loop.stop] = values[loop.counter] + loop.step
                 self._write_state()
             count = self._batch(stretch, queued[stretch])
@@ -184,7 +184,7 @@ class Launch:
         self._values.update(zip(layout.fields, state.item(), strict=True))
 
     def _batch(self, stretch: Stretch | None, so_far: int) -> int:
-        """How many trips to queue. Those after a loop's end do nothing, but are not free."""
+        """How many iterations to queue. Those after a loop's end do nothing, but are not free."""
         loop = stretch.loop if stretch else None
         if loop is None:
             return 1
@@ -192,8 +192,8 @@ class Launch:
         if loop is self._program.loop:
             left = max((self._values[loop.stop] - self._values[loop.counter]) // loop.step, 1)
             return min(left, growing) if loop.proceed else left
-        wanted = growing if loop.proceed or so_far else loop.expected_trips
-        return max(min(wanted, self._shared.pace(loop).trips()), 1)
+        wanted = growing if loop.proceed or so_far else loop.expected_iterations
+        return max(min(wanted, self._shared.pace(loop).iterations()), 1)
 
     def _bring_home(self) -> None:
         """An array that has ended in its spare goes back to the memory by which it is known."""
@@ -212,7 +212,7 @@ class Launch:
         ended, stored = self.ended, self.stored
         lasting = [*self._program.outputs, *(symbol for move in moves for symbol in move)]
         held = {values.get(symbol) for symbol in lasting if isinstance(symbol, ir.Buffer)}
-        # Before the first trip, no memory of ours holds anything.
+        # Before the first iteration, no memory of ours holds anything.
         memories = [
             *self._changing,
             *(m for address, m in self._own.items() if address in held and self.stored),
@@ -242,7 +242,7 @@ class Launch:
                 id(array): census_of(array) for place in self._inputs.values() for array in place.members
             }
         held = {memory.address: (buffer, memory) for buffer, memory in self._copies.items()}
-        if values[PHASE] == FINISHED:  # Our own memory holds garbage until a trip has stored to it.
+        if values[PHASE] == FINISHED:  # Our own memory holds garbage until an iteration has stored to it.
             for buffer in (*(source for _, source in self._moves), *(program.outputs if self.stored else ())):
                 if isinstance(buffer, ir.Buffer) and values.get(buffer) in self._own:
                     held[values[buffer]] = buffer, self._own[values[buffer]]

@@ -22,7 +22,7 @@ from stencil_nb.compile.distribute.decomposition import Decomposition
 from stencil_nb.compile.float_errors import NO_ERROR, FloatError
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.cost import block_work
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 _CALL_OVERHEAD = 0.04
 """Seconds for the round trip, and for a last step that shares its pass over memory with no other."""
@@ -34,9 +34,9 @@ class AtHome(on_threads.Executable):
     """What cannot be distributed runs on the notebook's own threads, and says why."""
 
     def __init__(
-        self, program: ir.Program, threads: int, fast_math: bool, wishes: Wishes, reason: str
+        self, program: ir.Program, threads: int, fast_math: bool, settings: ScheduleSettings, reason: str
     ) -> None:
-        super().__init__(program, threads, fast_math, wishes)
+        super().__init__(program, threads, fast_math, settings)
         self._reason = reason
 
     @property
@@ -52,11 +52,16 @@ class AtHome(on_threads.Executable):
 
 class Executable:
     def __init__(
-        self, program: ir.Program, count: int | None, threads: int | None, fast_math: bool, wishes: Wishes
+        self,
+        program: ir.Program,
+        count: int | None,
+        threads: int | None,
+        fast_math: bool,
+        settings: ScheduleSettings,
     ) -> None:
-        self._count, self._recipe = count, (program, threads, fast_math, wishes)
+        self._count, self._recipe = count, (program, threads, fast_math, settings)
         self.decomposition, self.ends = (
-            Decomposition(program, cluster.rank_count(count), wishes),
+            Decomposition(program, cluster.rank_count(count), settings),
             server.ends_of(program),
         )
         work = block_work(program.loop.body if program.loop else ())
@@ -136,16 +141,16 @@ class Launch:
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         executable, start = self._executable, time.perf_counter()
-        chosen = counters[: executable.pace.trips(executable.decomposition.depth)]
+        chosen = counters[: executable.pace.iterations(executable.decomposition.depth)]
 
         def give_up() -> bool:
             return request() is Request.ABANDON and time.perf_counter() - start > _PATIENCE
 
-        self.stored = True  # If the ranks are lost, no further trip is to be asked of them.
+        self.stored = True  # If the ranks are lost, no further iteration is to be asked of them.
         is_final = final and len(chosen) == len(counters)
         states = self._link.ask_all(server.advance, self._handle.number, chosen, is_final, give_up=give_up)
         state: server.State = states[0]
-        executable.pace.record(state.trips, time.perf_counter() - start)
+        executable.pace.record(state.iterations, time.perf_counter() - start)
         executable.kernels_of_ranks = tuple(each.kernels for each in states)
         self.ended, self.stored = state.ended, all(each.stored for each in states)
         self.abandoned = self.failed = state.failed
@@ -154,7 +159,7 @@ class Launch:
         self._scalars, self._memories = self._scalars | state.scalars, state.memories
         for mirror in self._changing:
             self._link.mark_changed(mirror)
-        return state.trips
+        return state.iterations
 
     def checkpoint(self) -> Callable[[], None]:
         handle, before = self._link.handle(), (self.ended, self.stored, self._scalars, self._memories)

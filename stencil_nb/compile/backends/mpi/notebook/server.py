@@ -11,7 +11,7 @@ from stencil_nb.compile.backends import KernelSummary
 from stencil_nb.compile.backends.mpi.rank.slab import Slab
 from stencil_nb.compile.float_errors import FloatError
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 if TYPE_CHECKING:
     from stencil_nb.compile.backends.mpi.rank.executable import RankLaunch
@@ -24,7 +24,7 @@ _kept: dict[int, Any] = {}
 class State:
     """Of a launch. Symbols are given by their positions in `ends_of` its program."""
 
-    trips: int
+    iterations: int
     ended: bool
     failed: bool
     stored: bool
@@ -48,13 +48,13 @@ def drop(number: int) -> None:
 
 
 def build(
-    number: int, program: ir.Program, threads: int | None, fast_math: bool, wishes: Wishes
+    number: int, program: ir.Program, threads: int | None, fast_math: bool, settings: ScheduleSettings
 ) -> tuple[float, int, list[KernelSummary]]:
     from stencil_nb.compile.backends.mpi.rank.executable import (
         RankExecutable,  # The notebook itself never starts MPI.
     )
 
-    executable = RankExecutable(program, threads, fast_math, wishes)
+    executable = RankExecutable(program, threads, fast_math, settings)
     _kept[number] = executable, ends_of(program)
     return executable.native.compile_seconds, executable.native.threads, executable.kernels
 
@@ -79,7 +79,7 @@ def start(number: int, built: int, scalars: dict[int, Any], slabs: dict[int, int
 def advance(number: int, counters: range, final: bool) -> State:
     launch: RankLaunch = _kept[number][0]
     executable, ends = _kept[_kept[number][1]]
-    trips, native = launch.advance(counters, final), launch.native
+    iterations, native = launch.advance(counters, final), launch.native
     scalars, memories = {}, {}
     for symbol in executable.decomposition.program.outputs:
         if isinstance(symbol, ir.Var):
@@ -91,7 +91,7 @@ def advance(number: int, counters: range, final: bool) -> State:
                 ends.index(source) if source else -launch.memory(symbol).ctypes.data
             )
     status = native.ended, native.failed, native.stored, native.float_errors()
-    return State(trips, *status, scalars, memories, executable.kernels)
+    return State(iterations, *status, scalars, memories, executable.kernels)
 
 
 def keep_result(number: int, launched: int, position: int) -> None:

@@ -16,18 +16,20 @@ from stencil_nb.compile.backends.numba.run.executable import Executable
 from stencil_nb.compile.backends.numba.run.launch import Launch
 from stencil_nb.compile.distribute.decomposition import Decomposition
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 
 class RankExecutable:
-    def __init__(self, program: ir.Program, threads: int | None, fast_math: bool, wishes: Wishes) -> None:
+    def __init__(
+        self, program: ir.Program, threads: int | None, fast_math: bool, settings: ScheduleSettings
+    ) -> None:
         """`threads` are for all the ranks together."""
         communicator = world.communicator()
-        self.decomposition = cut = Decomposition(program, communicator.size, wishes)
+        self.decomposition = cut = Decomposition(program, communicator.size, settings)
         self.own = cut.program_of(communicator.rank, communicator.allgather(cut.wants(communicator.rank)))
         cores = world.share_the_machine()
         share = max(threads // communicator.size, 1) if threads else cores
-        self.native = Executable(self.own.program, share, fast_math, wishes)
+        self.native = Executable(self.own.program, share, fast_math, settings)
         self.channels = {
             statement: Channel(communicator, statement, message, self.native.driver.spares)
             for statement, message in self.own.messages.items()
@@ -65,7 +67,7 @@ class RankLaunch:
         ]
 
     def advance(self, counters: range, final: bool) -> int:
-        """All of these trips, unless the loop ends. To stop sooner would leave the others waiting."""
+        """All of these iterations, unless the loop ends. To stop sooner would leave the others waiting."""
         native, done = self.native, 0
         while counters[done:] and not (native.ended or native.abandoned):
             done += native.advance(counters[done:], final, lambda: Request.CONTINUE)

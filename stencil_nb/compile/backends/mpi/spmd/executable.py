@@ -15,7 +15,7 @@ from stencil_nb.compile.backends.mpi.spmd import agreement
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import block_work
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 _WORK_PER_CALL = 10**10
 """For each rank, between two looks for an interrupt. The ranks have to agree on it, so it is not timed."""
@@ -34,20 +34,26 @@ class _Ranks:
 
 
 class Executable:
-    def __init__(self, program: ir.Program, threads: int | None, fast_math: bool, wishes: Wishes) -> None:
-        self.rank, ranks = RankExecutable(program, threads, fast_math, wishes), world.communicator().size
+    def __init__(
+        self, program: ir.Program, threads: int | None, fast_math: bool, settings: ScheduleSettings
+    ) -> None:
+        self.rank, ranks = RankExecutable(program, threads, fast_math, settings), world.communicator().size
         self.compile_seconds, self.threads = self.rank.native.compile_seconds, self.rank.native.threads
         self.device: Any = _Ranks(ranks)
         read = {symbol for statement in walk.statements(program.body) for symbol in walk.reads(statement)}
         self.tables = [
             buffer
             for buffer in program.inputs
-            if isinstance(buffer, ir.Buffer) and buffer in read and buffer not in program.spread
+            if isinstance(buffer, ir.Buffer) and buffer in read and buffer not in program.sharded
             if not self.rank.decomposition.splitting.is_written(buffer)
         ]
         """The NumPy arrays that are only read. One that is written may start as `np.empty`."""
-        trips = _WORK_PER_CALL * ranks // (block_work(program.loop.body if program.loop else ()) + 10_000)
-        self.most_trips = (trips // self.rank.decomposition.depth + 1) * self.rank.decomposition.depth
+        iterations = (
+            _WORK_PER_CALL * ranks // (block_work(program.loop.body if program.loop else ()) + 10_000)
+        )
+        self.most_iterations = (
+            iterations // self.rank.decomposition.depth + 1
+        ) * self.rank.decomposition.depth
 
     @property
     def revision(self) -> Hashable:
@@ -90,13 +96,13 @@ class Launch:
     def __init__(
         self, executable: Executable, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement]
     ) -> None:
-        self._executable, spread = executable, executable.rank.decomposition.program.spread
+        self._executable, sharded = executable, executable.rank.decomposition.program.sharded
         self._inputs: dict[ir.Buffer, Any] = {buffer: place.members[0] for buffer, place in arrays.items()}
-        self._kind = type(self._inputs[next(iter(spread))])
+        self._kind = type(self._inputs[next(iter(sharded))])
         self._results: dict[int, Any] = {}
         self._birth = next(agreement.births)
         self._launch = RankLaunch(
-            executable.rank, scalars, arrays | {b: self._inputs[b]._slab for b in spread}
+            executable.rank, scalars, arrays | {b: self._inputs[b]._slab for b in sharded}
         )
         self.scalar, self.float_errors = self._launch.native.scalar, self._launch.native.float_errors
         self._look()
@@ -111,14 +117,14 @@ class Launch:
         )
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
-        chosen = counters[: self._executable.most_trips]
-        trips = self._launch.advance(chosen, final and len(chosen) == len(counters))
+        chosen = counters[: self._executable.most_iterations]
+        iterations = self._launch.advance(chosen, final and len(chosen) == len(counters))
         self._look()
-        # One rank may have no statement that waits for the final trip, but all have to take it.
-        self.stored = not self._executable.rank.decomposition.program.has_final_trip or (
-            final and trips == len(counters)
+        # One rank may have no statement that waits for the final iteration, but all have to take it.
+        self.stored = not self._executable.rank.decomposition.program.has_final_iteration or (
+            final and iterations == len(counters)
         )
-        return trips
+        return iterations
 
     def checkpoint(self) -> Callable[[], None]:
         restore_rank = self._launch.checkpoint()

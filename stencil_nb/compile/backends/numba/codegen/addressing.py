@@ -35,8 +35,8 @@ class Elements:
 
     def __init__(self, code: Code, kernel: Kernel, stage: Stage, sizes: list[int]) -> None:
         self._code, self._kernel, self._stage, self._sizes = code, kernel, stage, sizes
-        rank = len(stage.statement.shape)
-        self.axes = ["ijk"[n] if rank <= 3 else code.names.of(("axis", n), f"i{n}") for n in range(rank)]
+        ndim = len(stage.statement.shape)
+        self.axes = ["ijk"[n] if ndim <= 3 else code.names.of(("axis", n), f"i{n}") for n in range(ndim)]
         self.wraps: dict[ir.Wrap, Terms] = {}
         """What stands for each wrap that the loops around have worked out."""
         self._lifted: dict[object, tuple[str, int]] = {}

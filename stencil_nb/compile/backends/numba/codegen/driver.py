@@ -20,12 +20,12 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.names import unmarked
 from stencil_nb.compile.ir.printing import signed_sum
-from stencil_nb.compile.passes.lowering.double_buffering import Exchange
-from stencil_nb.compile.passes.lowering.unroll_by_two import Leap
+from stencil_nb.compile.passes.lowering.double_buffering import Swap
+from stencil_nb.compile.passes.lowering.unroll_by_two import UnrolledLoop
 from stencil_nb.compile.schedule.cpu.fusion import Kernel
 from stencil_nb.compile.schedule.cpu.pipeline import prepare
 from stencil_nb.compile.schedule.cpu.skewing import MAX_DISTANCE
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 ABANDONED = ir.Var("abandoned", ir.BOOL)
 FINAL_AT = ir.Var("final_at", ir.INT)
@@ -33,7 +33,7 @@ SCRATCH = ir.Var("scratch", ir.INT)
 _ONE_WRITER = f"if thread == 0 and not team[{Team.TORN}]"
 """After a kernel has been cut short, its results must not spread."""
 _MEETINGS_IN_A_WAVE = 0.3
-"""For each launch: two or three phases, shared among the trips of a sweep."""
+"""For each launch: two or three phases, shared among the iterations of a sweep."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ def _is_elementwise(loop: ir.Loop) -> bool:
 
 
 class Driver:
-    def __init__(self, program: ir.Program, wishes: Wishes) -> None:
-        prepared = prepare(program, wishes)
+    def __init__(self, program: ir.Program, settings: ScheduleSettings) -> None:
+        prepared = prepare(program, settings)
         self.program = program = prepared.program
-        self.schedule, self.spares, self._wishes = prepared.schedule, prepared.spares, wishes
+        self.schedule, self.spares, self._settings = prepared.schedule, prepared.spares, settings
         self._in_waves = {
             kernel for wave in self.schedule.waves if not wave.obstacle for kernel in wave.kernels
         }
@@ -80,10 +80,10 @@ class Driver:
         self._readers = Counter(
             s for statement in walk.statements(program.body) for s in walk.reads(statement)
         )
-        self._heirs = walk.heirs(program.body)
+        self._flows_to = walk.flows_to(program.body)
         loops = (s for s in walk.statements(program.body) if isinstance(s, ir.Loop))
         self._fresh_for = {loop.refresh: ir.Var("fresh_for", ir.INT) for loop in loops if loop.refresh}
-        """The trips that a loop's halos will still last."""
+        """The iterations that a loop's halos will still last."""
 
         loop = program.loop
         results = [ABANDONED, *program.outputs, *self.spares, *self.spares.values()]
@@ -92,14 +92,14 @@ class Driver:
             results += [loop.proceed] if loop.proceed else []
             if loop.refresh:
                 results.append(self._fresh_for[loop.refresh])
-                self.constants[results[-1]] = loop.refresh.trips
+                self.constants[results[-1]] = loop.refresh.iterations
         self.results: list[ir.Symbol] = list(dict.fromkeys(results))
         self._take(*self.results)
         if loop:
             self._outermost(loop)
         else:
             self._block(program.body)
-        for variable, cell in prepared.parked.items():
+        for variable, cell in prepared.spilled.items():
             code.add("settle(me)")
             code.add(f"{code.name(variable)} = {self._element(cell)}")
         self._leave()
@@ -191,11 +191,11 @@ class Driver:
     def _block(self, block: ir.Block, loop: ir.Loop | None = None) -> None:
         """`loop` is the one whose body it is."""
         mark, steps = len(self._code.lines), self.schedule.steps(block)
-        leaps = sum(isinstance(step, Leap) for step in steps[:1])
+        leaps = sum(isinstance(step, UnrolledLoop) for step in steps[:1])
         for step in steps[:leaps]:
             self._step(step)
         if loop:
-            self._refresh(loop, 2 if isinstance(loop, Leap) else 1)
+            self._refresh(loop, 2 if isinstance(loop, UnrolledLoop) else 1)
         for step in steps[leaps:]:
             self._step(step)
         if len(self._code.lines) == mark:
@@ -217,9 +217,9 @@ class Driver:
                 self._kernel(step)
             case ir.Allocate(buffer):
                 self._allocate(buffer)
-            case Exchange(buffer, spare):
+            case Swap(buffer, spare):
                 self._move([(buffer, spare), (spare, buffer)])
-            case ir.Point(buffer, source):
+            case ir.Alias(buffer, source):
                 code.add(f"{code.name(buffer)} = {code.name(source)}")
             case ir.Let(variable, value, spans):
                 code.quote(spans)
@@ -246,7 +246,7 @@ class Driver:
             case ir.Communicate():
                 code.quote(step.spans)
                 self._exchange(step)
-            case Leap():
+            case UnrolledLoop():
                 self._leap(step)
             case ir.Loop() if not self._sharing and _is_elementwise(step):
                 self._alone(step)
@@ -261,18 +261,17 @@ class Driver:
             self._code.name(buffer) if buffer else "0"
             for buffer in buffers[: None if self.spares else len(message.buffers)]
         )
-        self.meetings += 2 * self._repeats / message.trips
+        self.meetings += 2 * self._repeats / message.iterations
         self._code.add(f"exchange(me, {self._given(message, 'channel')}, {names})")
 
-    def _refresh(self, loop: ir.Loop, trips: int) -> None:
+    def _refresh(self, loop: ir.Loop, iterations: int) -> None:
         if loop.refresh:
             code, fresh_for = self._code, self._code.name(self._fresh_for[loop.refresh])
             with code.under(f"if {fresh_for} == 0"):
                 self._exchange(loop.refresh)
-                code.add(
-                    f"{fresh_for} = {self._lift((loop.refresh, 'trips'), 'halo_depth', loop.refresh.trips)}"
-                )
-            code.add(f"{fresh_for} -= {trips}")
+                depth = self._lift((loop.refresh, "depth"), "halo_depth", loop.refresh.iterations)
+                code.add(f"{fresh_for} = {depth}")
+            code.add(f"{fresh_for} -= {iterations}")
 
     def _alone(self, loop: ir.Loop) -> None:
         """A loop over single elements runs on one thread, with no barrier inside."""
@@ -296,8 +295,8 @@ class Driver:
             code.add("return")
 
     def _allocate(self, buffer: ir.Buffer) -> None:
-        """Take a memory that no other name can still hold from an earlier trip."""
-        holders = [buffer, *self._heirs.get(buffer, ())]
+        """Take a memory that no other name can still hold from an earlier iteration."""
+        holders = [buffer, *self._flows_to.get(buffer, ())]
         name = self._code.name(buffer)
         if holders == [buffer]:
             self.state[buffer] = name
@@ -323,7 +322,7 @@ class Driver:
         for first in range(0, len(kernel.stages), STAGES_PER_FUNCTION):
             stages = kernel.stages[first:][:STAGES_PER_FUNCTION]
             name = code.names.fresh(f"kernel_at_line_{stages[0].statement.spans[-1].line}")
-            source = KernelSource(kernel, stages, unmarked(name), outputs, self._wishes)
+            source = KernelSource(kernel, stages, unmarked(name), outputs, self._settings)
             sources.append(source)
             arguments = [SCRATCH if symbol in kernel.folded else symbol for symbol in source.arguments]
             self._take(*source.partials.values(), *{SCRATCH}.intersection(arguments))
@@ -356,34 +355,33 @@ class Driver:
     def _outermost(self, loop: ir.Loop) -> None:
         assert isinstance(loop.stop, ir.Var)
         self._take(loop.stop, *(s for s in self._used if s is loop.start))
-        self._trips(loop, outermost=True)
+        self._iterations(loop, outermost=True)
 
     def _inner(self, loop: ir.Loop) -> None:
         self._move([(carry.symbol, carry.initial) for carry in loop.carries])
         self._code.add(f"{self._code.name(loop.counter)} = {self._value(loop.start)}")
         if loop.refresh:
             self._code.add(f"{self._code.name(self._fresh_for[loop.refresh])} = 0")
-        outer, self._repeats = self._repeats, self._repeats * loop.expected_trips
-        self._trips(loop, outermost=False)
+        outer, self._repeats = self._repeats, self._repeats * loop.expected_iterations
+        self._iterations(loop, outermost=False)
         self._repeats = outer
 
-    def _leap(self, leap: Leap) -> None:
-        assert leap.stop
-        code, counter = self._code, self._code.name(leap.counter)
-        following = signed_sum([(counter, 1)], leap.step)
-        is_outermost = self.program.loop and leap.counter is self.program.loop.counter
+    def _leap(self, unrolled: UnrolledLoop) -> None:
+        assert unrolled.stop
+        code, counter = self._code, self._code.name(unrolled.counter)
+        following = signed_sum([(counter, 1)], unrolled.step)
+        is_outermost = self.program.loop and unrolled.counter is self.program.loop.counter
         goes_on = "not request(me)" if is_outermost else f"request(me) != {Request.ABANDON.value}"
-        if leap.refresh:
-            goes_on += f" and {code.name(self._fresh_for[leap.refresh])} != 1"
-        code.add("# Two trips at a time, with the field between them in a window.")
-        with code.under(
-            f"while {following} {'<' if leap.step > 0 else '>'} {self._value(leap.stop)} and {goes_on}"
-        ):
-            self._block(leap.body, leap)
-            self._move([(carry.symbol, carry.following) for carry in leap.carries])
+        if unrolled.refresh:
+            goes_on += f" and {code.name(self._fresh_for[unrolled.refresh])} != 1"
+        code.add("# Two iterations at a time, with the field between them in a window.")
+        before = "<" if unrolled.step > 0 else ">"
+        with code.under(f"while {following} {before} {self._value(unrolled.stop)} and {goes_on}"):
+            self._block(unrolled.body, unrolled)
+            self._move([(carry.symbol, carry.following) for carry in unrolled.carries])
             code.add(f"{counter} = {following}")
 
-    def _trips(self, loop: ir.Loop, outermost: bool) -> None:
+    def _iterations(self, loop: ir.Loop, outermost: bool) -> None:
         code, counter = self._code, self._code.name(loop.counter)
         following = signed_sum([(counter, 1)], loop.step)
         code.quote([loop.span])

@@ -14,7 +14,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.schedule.cpu.fusion import Kernel
 from stencil_nb.compile.schedule.cpu.stages import MARCH, SUM_BLOCK, Stage
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 STAGES_PER_FUNCTION = 16
 """Numba's compile time grows faster than the length of a function."""
@@ -22,7 +22,12 @@ STAGES_PER_FUNCTION = 16
 
 class KernelSource:
     def __init__(
-        self, kernel: Kernel, stages: list[Stage], name: str, visible: Collection[ir.Symbol], wishes: Wishes
+        self,
+        kernel: Kernel,
+        stages: list[Stage],
+        name: str,
+        visible: Collection[ir.Symbol],
+        settings: ScheduleSettings,
     ) -> None:
         self.kernel, self.stages, self.name = kernel, stages, name
         self.sizes: list[int] = []
@@ -38,7 +43,7 @@ class KernelSource:
         used = walk.symbols(*(e for stage in stages for e in (*stage.accesses, stage.statement.value)))
         self.arguments: list[ir.Symbol] = [*used, *self.partials.values()]
         self.shown = [buffer for buffer in kernel.folded if buffer in visible and buffer in used]
-        """The folded temporaries that the final trip also stores whole."""
+        """The folded temporaries that the final iteration also stores whole."""
         self.code = code = Code()
         for symbol in self.arguments:
             code.name(symbol)
@@ -46,7 +51,7 @@ class KernelSource:
         code.add('start, stop, left, right, front = read(part, 0, "qqqqq")')
         for number, stage in enumerate(stages):
             with code.under(f"{'elif' if number else 'if'} stage == {number}"):
-                Nest(code, kernel, stage, self.sizes, self.partials, wishes).write()
+                Nest(code, kernel, stage, self.sizes, self.partials, settings).write()
         formals = ["task: Table", "sizes: Table", "part: Table", *map(self._formal, self.arguments)]
         self.source = code.names.resolve(
             "\n".join([f"def {name}(", *(f"    {formal}," for formal in formals), "):", *code.lines, ""])

@@ -13,7 +13,7 @@ from stencil_nb.compile.ir.footprint import masked_store
 from stencil_nb.compile.ir.printing import signed_sum
 from stencil_nb.compile.schedule.cpu.fusion import Kernel
 from stencil_nb.compile.schedule.cpu.stages import ACROSS, MARCH, SUM_BLOCK, Stage
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 
 def _stores_rows(statement: ir.Assign) -> bool:
@@ -30,10 +30,14 @@ class Nest:
         stage: Stage,
         sizes: list[int],
         partials: Mapping[ir.Var, ir.Buffer],
-        wishes: Wishes,
+        settings: ScheduleSettings,
     ) -> None:
         self._code, self._kernel, self._stage = code, kernel, stage
-        self._partials, self._simd, self._has_other_writers = partials, wishes.simd, wishes.has_other_writers
+        self._partials, self._simd, self._has_other_writers = (
+            partials,
+            settings.simd,
+            settings.has_other_writers,
+        )
         self._elements = Elements(code, kernel, stage, sizes)
         self._axes = self._elements.axes
 
@@ -41,7 +45,7 @@ class Nest:
         statement = self._stage.statement
         self._code.quote(statement.spans)
         if self._stage.is_final_only:
-            self._code.add("# Only on the final trip: nothing else reads it.")
+            self._code.add("# Only on the final iteration: nothing else reads it.")
         with self._elements.in_view():
             if isinstance(statement, ir.Assign):
                 self._assign(statement)

@@ -29,12 +29,12 @@ class Tuner:
     def on_trial(self) -> Tiling | None:
         return next(iter(self._queue), None)
 
-    def record(self, tiling: Tiling, seconds_per_trip: float) -> None:
+    def record(self, tiling: Tiling, seconds_per_iteration: float) -> None:
         """Two threads may record at once, so nothing is changed in place."""
         seconds, queue = dict(self._seconds), self._queue
         if tiling not in queue[:1]:  # Another thread has made this trial meanwhile.
             return
-        seconds[tiling] = min(seconds_per_trip, seconds.get(tiling, seconds_per_trip))
+        seconds[tiling] = min(seconds_per_iteration, seconds.get(tiling, seconds_per_iteration))
         best = min(seconds, key=seconds.__getitem__)
         first, limit = next(iter(seconds)), _HOPELESS * seconds[best]
         queue = [t for t in queue[1:] if t == first or seconds.get(t, 0) <= limit]

@@ -21,11 +21,11 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import block_work
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
-from stencil_nb.compile.schedule_settings import Wishes
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 _WORK_PER_CALL = 100_000_000
 """What the caller's own thread does before it looks for signals."""
-_FEWEST_TRIPS_IN_CALLER = 16
+_FEWEST_ITERATIONS_IN_CALLER = 16
 
 # Numba's own convention: where to put the result and an exception, then the arguments.
 _DRIVER = ctypes.CFUNCTYPE(
@@ -45,8 +45,10 @@ def _cells(keys: Iterable[Hashable]) -> np.dtype:
 class Executable:
     device = None
 
-    def __init__(self, program: ir.Program, threads: int, fast_math: bool, wishes: Wishes) -> None:
-        self.driver = driver = Driver(program, wishes)
+    def __init__(
+        self, program: ir.Program, threads: int, fast_math: bool, settings: ScheduleSettings
+    ) -> None:
+        self.driver = driver = Driver(program, settings)
         self.program = program = driver.program
         self.state, self.results = _cells(driver.state), _cells(driver.results)
         waves = driver.schedule.waves
@@ -64,11 +66,15 @@ class Executable:
         ]
         self.drive, self.routines = _DRIVER(next(addresses)), [*addresses, 0, 0][:3]
 
-        self.plans = plans = Plans(driver, functions, threads, wishes, (jit.fingerprint(sources), fast_math))
+        self.plans = plans = Plans(
+            driver, functions, threads, settings, (jit.fingerprint(sources), fast_math)
+        )
         self.threads = plans.crew.threads
-        step, trips = (program.loop.body, _FEWEST_TRIPS_IN_CALLER) if program.loop else (program.body, 1)
+        step, iterations = (
+            (program.loop.body, _FEWEST_ITERATIONS_IN_CALLER) if program.loop else (program.body, 1)
+        )
         inner = [statement for statement in walk.statements(step) if isinstance(statement, ir.Loop)]
-        is_long = max(plans.step, block_work(step)) * trips > _WORK_PER_CALL or any(
+        is_long = max(plans.step, block_work(step)) * iterations > _WORK_PER_CALL or any(
             program.loop or not loop.extent for loop in inner
         )
         self.runs_in_caller = self.threads == 1 and not is_long
@@ -86,10 +92,10 @@ class Executable:
             if isinstance(key, Storage) or (isinstance(key, ir.Buffer) and key in made)
         }
 
-    def portion(self, trips: int, is_first: bool, in_caller: bool) -> tuple[int, Tiling | None]:
-        """How many of these trips to give to one call of the driver, and a tiling to time on them."""
-        most = self.plans.trips_for(_WORK_PER_CALL) if in_caller else trips
-        return self.plans.trial_among(trips, is_first) or (most, None)
+    def portion(self, iterations: int, is_first: bool, in_caller: bool) -> tuple[int, Tiling | None]:
+        """How many of these iterations to give to one call of the driver, and a tiling to time on them."""
+        most = self.plans.iterations_for(_WORK_PER_CALL) if in_caller else iterations
+        return self.plans.trial_among(iterations, is_first) or (most, None)
 
     @property
     def revision(self) -> Hashable:
@@ -102,9 +108,11 @@ class Executable:
             kernel = source.kernel
             if kernel in schedules and source.stages[0] is kernel.stages[0]:
                 spans = tuple(span for stage in kernel.stages for span in stage.statement.spans)
-                text, trips = schedules[kernel]
+                text, iterations = schedules[kernel]
                 found.append(
-                    KernelSummary(source.name, spans, kernel.reason, (), text, trips_in_a_pass=trips)
+                    KernelSummary(
+                        source.name, spans, kernel.reason, (), text, iterations_in_a_pass=iterations
+                    )
                 )
         loose = tuple(span for statement in self.driver.element_statements for span in statement.spans)
         return [*found, KernelSummary("drive", loose, "")] if loose or not found else found

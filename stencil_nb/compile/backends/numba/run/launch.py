@@ -30,7 +30,7 @@ _LINE_CELLS = 16
 
 
 class Launch:
-    """It gets its memory and its threads first, so that no shortage can stop it between two trips."""
+    """It gets its memory and its threads first, so that no shortage can stop it between two iterations."""
 
     device_seconds = 0.0
 
@@ -96,10 +96,10 @@ class Launch:
             return int(self.stored)
         self.ended = loop.proceed is not None and not values[loop.proceed] and not self.abandoned
         self.stored = FINAL_AT not in executable.driver.state or values[loop.counter] == values[FINAL_AT]
-        trips = int(values[loop.counter] - counters.start) // counters.step + (not self.abandoned)
-        if executable.plans.tuner and trial and 2 * trips > most:
-            executable.plans.tuner.record(trial, seconds / trips)
-        return trips
+        iterations = int(values[loop.counter] - counters.start) // counters.step + (not self.abandoned)
+        if executable.plans.tuner and trial and 2 * iterations > most:
+            executable.plans.tuner.record(trial, seconds / iterations)
+        return iterations
 
     @contextlib.contextmanager
     def _spares_at(self, address: int) -> Iterator[None]:
@@ -158,15 +158,15 @@ class Launch:
             )
             self._flags.add(sticky_flags.read())
 
-        def ask(wish: Request | None = None) -> None:
-            cells[Team.REQUEST] = max(cells[Team.REQUEST], wish or request())
+        def ask(asked: Request | None = None) -> None:
+            cells[Team.REQUEST] = max(cells[Team.REQUEST], asked or request())
 
         try:
             if self._in_caller:
                 share(0)
             else:
                 thread_pool.run_on_threads(executable.threads, share, ask, lambda: ask(Request.ABANDON))
-        except BaseException as error:  # From a signal handler. The trips that have run still count.
+        except BaseException as error:  # From a signal handler. The iterations that have run still count.
             if not cells[Team.WRITTEN]:
                 raise
             self.interruption = error
@@ -176,7 +176,7 @@ class Launch:
     def checkpoint(self) -> Callable[[], None]:
         values, moves, ended, stored = dict(self._values), self._moves, self.ended, self.stored
         held = {values[symbol] for symbol in self._executable.driver.results if isinstance(symbol, ir.Buffer)}
-        # Before the first trip, no memory of ours holds anything.
+        # Before the first iteration, no memory of ours holds anything.
         saved = [
             (array, array.copy("K"))
             for address, array in self._own.items()

@@ -91,7 +91,7 @@ class Tables:
         function, stage = self._functions[index], self._wave.stages[job.stage]
         record = (
             table_layout.Member.STAGED
-            + (1 + job.trip * len(self._functions) + index) * self._crew.record_cells
+            + (1 + job.iteration * len(self._functions) + index) * self._crew.record_cells
         )
         if job.copy:
             (window,) = job.windows.values()

@@ -15,8 +15,8 @@ from stencil_nb.compile.backends.numba.support.strided import WORD, Table, cell,
 from stencil_nb.compile.backends.numba.support.table_layout import Channel, Member, Record, Team
 
 _SPINS = 2000
-_IDLE_TRIPS = 256
-"""Threads that launch nothing meet after this many trips, or they would never learn of a request."""
+_IDLE_ITERATIONS = 256
+"""Threads that launch nothing meet after this many iterations, or they would never learn of a request."""
 _POINTER = WORD.as_pointer()
 _TRAMPOLINE = ir.FunctionType(ir.VoidType(), [WORD, *[_POINTER] * 4])
 
@@ -148,7 +148,7 @@ def request(typing: Any, me: Any) -> Any:
         with builder.if_then(_is_shared(builder, team)):
             idle = builder.add(_get(builder, me, Member.IDLE), WORD(1))
             builder.store(idle, cell(builder, me, Member.IDLE))
-            with builder.if_then(builder.icmp_signed(">", idle, WORD(_IDLE_TRIPS))):
+            with builder.if_then(builder.icmp_signed(">", idle, WORD(_IDLE_ITERATIONS))):
                 _submit(context, builder, me, WORD(0))
         agreed = _get(builder, me, Member.AGREED)
         return builder.select(_is_shared(builder, team), agreed, _watch(builder, team, Team.REQUEST))
@@ -176,7 +176,7 @@ def is_abandoned(typing: Any, team: Any) -> Any:
 def launch(typing: Any, me: Any, kernel: Any, final: Any, arguments: Any, shown: Any) -> Any:
     """Hand in a kernel. It runs when its sweep is full, or at the next `wait`.
 
-    `shown` are the whole arrays to which the final trip copies folded temporaries.
+    `shown` are the whole arrays to which the final iteration copies folded temporaries.
     """
     kinds = [types.unliteral(kind) for kind in arguments]
 

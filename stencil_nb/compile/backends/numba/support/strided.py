@@ -34,9 +34,9 @@ class Memory(types.Type):
 
 
 class Grid(types.Type):
-    def __init__(self, dtype: Any, rank: int) -> None:
-        self.dtype, self.rank = dtype, rank
-        super().__init__(f"Grid({dtype}, {rank})")
+    def __init__(self, dtype: Any, ndim: int) -> None:
+        self.dtype, self.ndim = dtype, ndim
+        super().__init__(f"Grid({dtype}, {ndim})")
 
 
 @register_model(Memory)
@@ -47,7 +47,7 @@ class _MemoryModel(models.PointerModel):
 @register_model(Grid)
 class _GridModel(models.StructModel):
     def __init__(self, manager: Any, grid: Grid) -> None:
-        strides = [(f"stride{axis}", types.int64) for axis in range(grid.rank)]
+        strides = [(f"stride{axis}", types.int64) for axis in range(grid.ndim)]
         super().__init__(manager, grid, [("data", types.CPointer(grid.dtype)), *strides])
 
 
@@ -75,28 +75,28 @@ def view(typing: Any, memory: Any, sizes: Any, first: Any) -> Any:
 @intrinsic
 def grid(typing: Any, dtype: Any, address: Any, strides: Any) -> Any:
     """A grid at an address that is held as an integer."""
-    element, rank = dtype.instance_type, len(strides)
+    element, ndim = dtype.instance_type, len(strides)
 
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
         data = builder.inttoptr(args[1], context.get_value_type(types.CPointer(element)))
-        return cgutils.make_anonymous_struct(builder, [data, *cgutils.unpack_tuple(builder, args[2], rank)])
+        return cgutils.make_anonymous_struct(builder, [data, *cgutils.unpack_tuple(builder, args[2], ndim)])
 
-    return Grid(element, rank)(dtype, types.int64, _indices(rank)), lower
-
-
-def _indices(rank: int) -> Any:
-    return types.Tuple([types.int64] * rank)
+    return Grid(element, ndim)(dtype, types.int64, _indices(ndim)), lower
 
 
-def key_type(rank: int) -> Any:
-    return types.int64 if rank == 1 else _indices(rank)
+def _indices(ndim: int) -> Any:
+    return types.Tuple([types.int64] * ndim)
+
+
+def key_type(ndim: int) -> Any:
+    return types.int64 if ndim == 1 else _indices(ndim)
 
 
 @infer_global(operator.getitem)
 class _Load(AbstractTemplate):
     def generic(self, args: Any, keywords: Any) -> Any:
         return (
-            signature(args[0].dtype, args[0], key_type(args[0].rank)) if isinstance(args[0], Grid) else None
+            signature(args[0].dtype, args[0], key_type(args[0].ndim)) if isinstance(args[0], Grid) else None
         )
 
 
@@ -104,15 +104,15 @@ class _Load(AbstractTemplate):
 class _Store(AbstractTemplate):
     def generic(self, args: Any, keywords: Any) -> Any:
         return (
-            signature(types.none, args[0], key_type(args[0].rank), args[0].dtype)
+            signature(types.none, args[0], key_type(args[0].ndim), args[0].dtype)
             if isinstance(args[0], Grid)
             else None
         )
 
 
-def element_address(builder: ir.IRBuilder, rank: int, value: ir.Value, key: ir.Value) -> ir.Value:
+def element_address(builder: ir.IRBuilder, ndim: int, value: ir.Value, key: ir.Value) -> ir.Value:
     offset = WORD(0)
-    for axis, index in enumerate([key] if rank == 1 else cgutils.unpack_tuple(builder, key, rank)):
+    for axis, index in enumerate([key] if ndim == 1 else cgutils.unpack_tuple(builder, key, ndim)):
         step = builder.mul(index, builder.extract_value(value, axis + 1), flags=["nsw"])
         offset = builder.add(offset, step, flags=["nsw"])
     return builder.gep(builder.extract_value(value, 0), [offset])
@@ -121,13 +121,13 @@ def element_address(builder: ir.IRBuilder, rank: int, value: ir.Value, key: ir.V
 @lower_builtin(operator.getitem, Grid, types.Any)
 def _load(context: Any, builder: ir.IRBuilder, types_: Any, args: Any) -> ir.Value:
     kind = types_.args[0]
-    return context.unpack_value(builder, kind.dtype, element_address(builder, kind.rank, *args))
+    return context.unpack_value(builder, kind.dtype, element_address(builder, kind.ndim, *args))
 
 
 @lower_builtin(operator.setitem, Grid, types.Any, types.Any)
 def _store(context: Any, builder: ir.IRBuilder, types_: Any, args: Any) -> ir.Value:
     kind = types_.args[0]
-    context.pack_value(builder, kind.dtype, args[2], element_address(builder, kind.rank, *args[:2]))
+    context.pack_value(builder, kind.dtype, args[2], element_address(builder, kind.ndim, *args[:2]))
     return context.get_dummy_value()
 
 

@@ -34,7 +34,7 @@ def submit(me: Table, launch_address: int64) -> None:
     team, launch = at(me[Member.TEAM]), at(launch_address)
     wave, index = (launch[Launch.WAVE], launch[Launch.INDEX]) if launch_address else (0, 0)
     if not wave or (me[Member.WAVE] and (me[Member.WAVE] != wave or not (index or at(wave)[Sweep.IS_WAVE]))):
-        if me[Member.TRIP] or me[Member.NEXT]:
+        if me[Member.ITERATION] or me[Member.NEXT]:
             call(team[Team.SWEEP], (me,))
         barrier(team)
         me[Member.AGREED], me[Member.IDLE] = max(me[Member.AGREED], team[Team.LATCHED]), 0
@@ -45,14 +45,16 @@ def submit(me: Table, launch_address: int64) -> None:
         return
     depth, functions = at(wave)[Sweep.DEPTH], at(wave)[Sweep.FUNCTIONS]
     if index < me[Member.NEXT]:
-        me[Member.TRIP] += 1
-        if me[Member.TRIP] == depth:
+        me[Member.ITERATION] += 1
+        if me[Member.ITERATION] == depth:
             call(team[Team.SWEEP], (me,))
-    record = past(me, Member.STAGED + (1 + me[Member.TRIP] * functions + index) * team[Team.RECORD_CELLS])
+    record = past(
+        me, Member.STAGED + (1 + me[Member.ITERATION] * functions + index) * team[Team.RECORD_CELLS]
+    )
     for position in range(launch[Launch.CELLS]):
         record[position] = me[Member.STAGED + position]
     me[Member.NEXT] = index + 1
-    if index + 1 == functions and me[Member.TRIP] + 1 == depth:
+    if index + 1 == functions and me[Member.ITERATION] + 1 == depth:
         call(team[Team.SWEEP], (me,))
 
 
@@ -95,8 +97,9 @@ def sweep(me: Table) -> None:
                             start, stop = -(-start // pace), -(-stop // pace)
                         start, stop = max(start, job[Job.LOW]), min(stop, job[Job.HIGH])
                         while start < stop:
-                            # Several trips in one sweep are short enough to wait for, and must stay whole.
-                            if wave[Sweep.IS_ONE_TRIP] and is_abandoned(team):
+                            # Several iterations in one sweep are short enough to wait for, and must stay
+                            # whole.
+                            if wave[Sweep.IS_ONE_ITERATION] and is_abandoned(team):
                                 team[Team.TORN] = 1
                                 break
                             end, window = min(stop, start + job[Job.MOST_PLANES]), past(job, Job.HEAD)
@@ -125,7 +128,7 @@ def sweep(me: Table) -> None:
         finish_phase(me)
     for k in range(1, 1 + wave[Sweep.DEPTH] * wave[Sweep.FUNCTIONS]):
         me[Member.STAGED + k * team[Team.RECORD_CELLS] + Record.STATE] = 0
-    me[Member.TRIP] = me[Member.NEXT] = me[Member.IDLE] = 0
+    me[Member.ITERATION] = me[Member.NEXT] = me[Member.IDLE] = 0
     if team[Team.THREADS] > 1 and wave[Sweep.IS_WAVE]:
         # No thread is more sweeps ahead of another than there are threads.
         me[Member.SWEEPS] += 1

@@ -16,14 +16,14 @@ class Member:
     """One thread's own. `STAGED` holds a record on its way in, and the queue of records follows that."""
 
     PHASES = 0
-    TEAM, NUMBER, WAVE, TRIP, NEXT, SWEEPS, AGREED, IDLE = range(16, 24)
+    TEAM, NUMBER, WAVE, ITERATION, NEXT, SWEEPS, AGREED, IDLE = range(16, 24)
     AWAITED = 24
     """The channel whose messages have yet to arrive, or 0."""
     STAGED = 25
 
 
 class Record:
-    """A launch that has been put off. `STATE` is 0 where there is none, and 2 on the final trip."""
+    """A launch that has been put off. `STATE` is 0 where there is none, and 2 on the final iteration."""
 
     STATE, TRAMPOLINE, ARGUMENTS = range(3)
 
@@ -35,7 +35,7 @@ class Launch:
 class Sweep:
     """`THREADS` is followed by the address of a `Share` for each."""
 
-    DEPTH, FUNCTIONS, IS_WAVE, PHASES, CALM_PHASES, IS_ONE_TRIP, THREADS = range(7)
+    DEPTH, FUNCTIONS, IS_WAVE, PHASES, CALM_PHASES, IS_ONE_ITERATION, THREADS = range(7)
 
 
 class Share:

@@ -24,7 +24,7 @@ def until_aligned(typing: Any, target: Any, key: Any, start: Any, stop: Any) -> 
 
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
         grid, indices, start, stop = args
-        address = builder.ptrtoint(element_address(builder, target.rank, grid, indices), WORD)
+        address = builder.ptrtoint(element_address(builder, target.ndim, grid, indices), WORD)
         short = builder.udiv(builder.and_(builder.neg(address), WORD(_VECTOR_BYTES - 1)), WORD(size))
         is_long = builder.icmp_signed(
             ">=", builder.sub(stop, start), WORD(_SHORTEST_ALIGNED_ROW * _VECTOR_BYTES // size)
@@ -32,7 +32,7 @@ def until_aligned(typing: Any, target: Any, key: Any, start: Any, stop: Any) -> 
         pays = builder.and_(is_long, builder.icmp_signed(">", short, WORD(0)))
         return builder.select(pays, builder.add(start, short), stop)
 
-    return types.int64(target, key_type(target.rank), types.int64, types.int64), lower
+    return types.int64(target, key_type(target.ndim), types.int64, types.int64), lower
 
 
 def _loop_hint(**hints: int) -> Any:

@@ -1,4 +1,7 @@
-"""Source for blocks of statements. A loop's trip and a branch's sides are functions of what they change."""
+"""Source for blocks of statements.
+
+A loop's iteration and a branch's sides are functions of what they change.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,10 +23,10 @@ class Slot:
     """A place in a loop's state."""
 
     first: ir.Symbol | None
-    """Its value before the first trip. Without one, no trip reads it."""
+    """Its value before the first iteration. Without one, no iteration reads it."""
     head: ir.Symbol | None
     tail: ir.Symbol
-    """Its names at the head of a trip, and at the end."""
+    """Its names at the head of an iteration, and at the end."""
 
 
 class Blocks:
@@ -57,22 +60,24 @@ class Blocks:
         return f"jnp.zeros({self._code.shape(buffer)}, {type_name(buffer.dtype)})"
 
     def slots(self, loop: ir.Loop, after: Live) -> list[Slot]:
-        across, written = liveness.live_across_trips(loop, after), walk.written((loop,))
+        across, written = liveness.live_across_iterations(loop, after), walk.written((loop,))
         slots = [Slot(None, None, loop.proceed)] if loop.proceed else []
         slots += [Slot(carry.initial, carry.symbol, carry.following) for carry in loop.carries]
         slots += [Slot(symbol, symbol, symbol) for symbol in self.in_order(across & written)]
         left = (after & written).difference(slot.tail for slot in slots)
         return slots + [Slot(None, None, symbol) for symbol in self.in_order(left)]
 
-    def trip(self, loop: ir.Loop, slots: list[Slot], after: Live, shown: Sequence[ir.Symbol] = ()) -> str:
+    def iteration(
+        self, loop: ir.Loop, slots: list[Slot], after: Live, shown: Sequence[ir.Symbol] = ()
+    ) -> str:
         code = self._code
-        name = code.names.fresh("one_trip")
+        name = code.names.fresh("one_iteration")
         heads = [code.name(slot.head) if slot.head else f"_{code.name(slot.tail)}" for slot in slots]
         code.lines.append("")
         code.quote([loop.span])
         with code.under(f"def {name}({', '.join([code.name(loop.counter), *heads])})"):
             self.add(
-                loop.body, liveness.live_across_trips(loop, after).union(after, liveness.handed_on(loop))
+                loop.body, liveness.live_across_iterations(loop, after).union(after, liveness.handed_on(loop))
             )
             tails = as_tuple(self.names(slot.tail for slot in slots))
             code.add(f"return {tails}, {as_tuple(self.names(shown))}" if shown else f"return {tails}")
@@ -82,39 +87,40 @@ class Blocks:
     def period(self, loop: ir.Loop) -> int:
         return unrolling.period(loop, self._stores.renews) if self._code.patterns.unroll == "on" else 1
 
-    def repeat(self, loop: ir.Loop, trip: str, start: str, stop: str, state: str) -> str:
+    def repeat(self, loop: ir.Loop, iteration: str, start: str, stop: str, state: str) -> str:
         unroll = f", unroll={period}" if (period := self.period(loop)) > 1 else ""
         kind = "while_loop" if loop.proceed else "for_loop"
-        return f"{kind}({trip}, {start}, {stop}, {loop.step}, {state}{unroll})"
+        return f"{kind}({iteration}, {start}, {stop}, {loop.step}, {state}{unroll})"
 
     def _inner(self, loop: ir.Loop, after: Live) -> None:
         slots, written = self.slots(loop, after), walk.written((loop,))
-        trip = self.trip(loop, slots, after)
+        iteration = self.iteration(loop, slots, after)
         firsts = [self._code.name(slot.first) if slot.first else self.unset(slot.tail) for slot in slots]
         start, stop = (self._stores.scalar(end) if end else "None" for end in (loop.start, loop.stop))
         results = [slot.tail if slot.tail in written and slot.tail in after else None for slot in slots]
         if self._lengths and loop.counter in self._lengths:
-            repeated = (
-                f"fixed_loop({trip}, {start}, {self._lengths[loop.counter]}, {loop.step}, {as_tuple(firsts)})"
-            )
+            count = self._lengths[loop.counter]
+            repeated = f"fixed_loop({iteration}, {start}, {count}, {loop.step}, {as_tuple(firsts)})"
         else:
-            repeated = self.repeat(loop, trip, start, stop, as_tuple(firsts))
+            repeated = self.repeat(loop, iteration, start, stop, as_tuple(firsts))
             repeated = (
                 repeated if self._lengths is None else f"forward_only({repeated}, line={loop.span.line})"
             )
         self.unpack(results, repeated)
 
     def _short_cut(self, branch: ir.If, state: list[ir.Symbol], after: Live) -> None:
-        """Each side is a loop of one trip or none, since XLA copies the arrays that a `cond` writes."""
+        """Each side is a loop of one iteration or none, since XLA copies the arrays that a `cond` writes."""
         code, names, condition = self._code, self.names(state), self._stores.scalar(branch.condition)
-        for block, trips in ((branch.then, "1, 0"), (branch.otherwise, "0, 1")):
+        for block, iterations in ((branch.then, "1, 0"), (branch.otherwise, "0, 1")):
             name = code.names.fresh("one_length")
             code.lines.append("")
             with code.under(f"def {name}({', '.join(['_', *names])})"):
                 self.add(block, after.union(state))
                 code.add(f"return {as_tuple(names)}")
             code.lines.append("")
-            self.unpack(state, f"for_loop({name}, 0, jnp.where({condition}, {trips}), 1, {as_tuple(names)})")
+            self.unpack(
+                state, f"for_loop({name}, 0, jnp.where({condition}, {iterations}), 1, {as_tuple(names)})"
+            )
 
     def _branch(self, branch: ir.If, after: Live) -> None:
         code, written = self._code, walk.written((branch,))
@@ -154,7 +160,7 @@ class Blocks:
                     code.add(f"{code.name(variable)} = {self._stores.scalar(value)}")
                 case Refresh(stale, holder):
                     code.add(f"{code.name(stale)} = newest({code.name(stale)}, {code.name(holder)})")
-                case ir.Point(buffer, source):
+                case ir.Alias(buffer, source):
                     code.add(f"{code.name(buffer)} = {code.name(source)}")
                 case ir.If():
                     self._branch(statement, live)

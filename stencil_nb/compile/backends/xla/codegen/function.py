@@ -99,19 +99,19 @@ class Function:
         )
 
     def _outermost(self, loop: ir.Loop, after: Live) -> None:
-        code, across = self._code, liveness.live_across_trips(loop, after)
+        code, across = self._code, liveness.live_across_iterations(loop, after)
         slots = self._blocks.slots(loop, after)
         is_shown = [
-            self.program.has_final_trip and isinstance(slot.tail, ir.Buffer) and slot.first is None
+            self.program.has_final_iteration and isinstance(slot.tail, ir.Buffer) and slot.first is None
             for slot in slots
         ]
         self.slots = [slot for slot, shown in zip(slots, is_shown, strict=True) if not shown]
         self.shown = [slot.tail for slot, shown in zip(slots, is_shown, strict=True) if shown]
         self.given = code.take_arguments(self._blocks.in_order(across - walk.written(loop.body)))
-        trip = self._blocks.trip(loop, self.slots, after, self.shown)
+        iteration = self._blocks.iteration(loop, self.slots, after, self.shown)
         if self.shown:
             with code.under("if final"):
-                code.add(f"return {trip}(start, *state)")
-            trip = f"lambda *state: {trip}(*state)[0]"
+                code.add(f"return {iteration}(start, *state)")
+            iteration = f"lambda *state: {iteration}(*state)[0]"
         self.unroll = self._blocks.period(loop)
-        code.add(f"return {self._blocks.repeat(loop, trip, 'start', 'stop', 'state')}, ()")
+        code.add(f"return {self._blocks.repeat(loop, iteration, 'start', 'stop', 'state')}, ()")

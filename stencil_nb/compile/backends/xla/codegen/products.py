@@ -21,10 +21,10 @@ def matrix_product(statement: ir.Reduce, indexer: Indexer) -> str | None:
     if not (isinstance(value, ir.Op) and value.name == "multiply"):
         return None
     left, right = map(axes_of, value.args)
-    rank, kept = len(statement.shape), set(range(statement.kept))
-    if len(left | right) < rank or not (kept - left and kept - right):
+    ndim, kept = len(statement.shape), set(range(statement.kept))
+    if len(left | right) < ndim or not (kept - left and kept - right):
         return None
-    inputs = ",".join(_LETTERS[min(axes) : rank] for axes in (left, right))
+    inputs = ",".join(_LETTERS[min(axes) : ndim] for axes in (left, right))
     operands = ", ".join(map(indexer.value, value.args))
     # A GPU or a TPU would otherwise round float32 operands to fewer digits.
     text = f'jnp.einsum("{inputs}->{_LETTERS[: statement.kept]}", {operands}, precision="highest"){part}'

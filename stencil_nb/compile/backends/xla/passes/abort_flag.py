@@ -19,8 +19,8 @@ EFFORT = ir.Var("effort", ir.INT)
 
 _WORK_BETWEEN_POLLS = 200_000_000
 _WORK_PER_CALL = 10 * _WORK_BETWEEN_POLLS
-TRIP_OVERHEAD = 2000
-"""What a trip costs XLA's runtime, in additions."""
+ITERATION_OVERHEAD = 2000
+"""What an iteration costs XLA's runtime, in additions."""
 
 
 def _both(first: ir.Expr, second: ir.Expr) -> ir.Expr:
@@ -44,11 +44,11 @@ def make_stoppable(program: ir.Program) -> ir.Program:
     outermost = program.loop and program.loop.counter
 
     def polled(loop: ir.Loop) -> ir.Loop:
-        trip = block_work(loop.body) + TRIP_OVERHEAD
-        is_short = loop.stop is not None and loop.expected_trips * trip < _WORK_PER_CALL
+        iteration = block_work(loop.body) + ITERATION_OVERHEAD
+        is_short = loop.stop is not None and loop.expected_iterations * iteration < _WORK_PER_CALL
         if is_short or loop.counter is outermost or not outermost:
             return loop
-        work, every = ir.Const(trip, ir.INT), ir.Const(_WORK_BETWEEN_POLLS, ir.INT)
+        work, every = ir.Const(iteration, ir.INT), ir.Const(_WORK_BETWEEN_POLLS, ir.INT)
         asked = ir.Op("host_allows", (TICKET, EFFORT, work, every), ir.BOOL)
         count = ir.Let(EFFORT, ir.Op("add", (EFFORT, work), ir.INT))
         return replace(loop, body=(*loop.body, count, ir.Let(INTACT, _both(INTACT, asked))))

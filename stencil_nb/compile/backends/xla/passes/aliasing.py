@@ -17,7 +17,7 @@ Pairs = dict[tuple[ir.Symbol, ir.Symbol], None]
 
 
 @dataclass(frozen=True)
-class Refresh(ir.Point):
+class Refresh(ir.Alias):
     """`buffer` takes the value of `source`, if that is a newer state of the same memory."""
 
 
@@ -51,7 +51,7 @@ class _Analysis:
         self._used = {symbol for s in everything for symbol in walk.reads(s)}
         self._watched = set(watched)
         for statement in reversed(everything):
-            if isinstance(statement, ir.Point) and statement.buffer in self._watched:
+            if isinstance(statement, ir.Alias) and statement.buffer in self._watched:
                 self._watched.add(statement.source)
         self.state = _State()
 
@@ -64,7 +64,7 @@ class _Analysis:
         match statement:
             case ir.Allocate(buffer):
                 before += self._move({buffer: None})
-            case ir.Point(buffer, source):
+            case ir.Alias(buffer, source):
                 before += self._move({buffer: source})
             case ir.If(then=then, otherwise=otherwise):
                 entry = self.state | _State()
@@ -104,8 +104,8 @@ class _Analysis:
         """Rebind names all at once, each to another's memory or to a fresh one."""
         moves = {name: source for name, source in moves.items() if isinstance(name, ir.Buffer)}
         # A name that only records a value for the user does not take over the care of its writes.
-        heirs = {s: name for name, s in moves.items() if name in self._used or s in moves}
-        refreshes = self._refresh([p for p in self.state.newer if p[0] in moves and p[0] not in heirs])
+        flows_to = {s: name for name, s in moves.items() if name in self._used or s in moves}
+        refreshes = self._refresh([p for p in self.state.newer if p[0] in moves and p[0] not in flows_to])
 
         def names(old: ir.Symbol) -> list[ir.Symbol]:
             return [old] * (old not in moves) + [name for name, source in moves.items() if source is old]
@@ -114,7 +114,7 @@ class _Analysis:
         self.state = _State(
             {(x, y): None for one, other in same for x in names(one) for y in names(other) if x is not y},
             {
-                (heirs.get(holder, holder), name): None
+                (flows_to.get(holder, holder), name): None
                 for holder, stale in self.state.newer
                 for name in names(stale)
                 if name in self._watched

@@ -15,7 +15,9 @@ def live_before(statement: ir.Statement, after: Live) -> Live:
             return live_into(then, after).union(live_into(otherwise, after), walk.symbols(condition))
         case ir.Loop(start=start, stop=stop, carries=carries):
             bounds = walk.symbols(start, *filter(None, [stop]))
-            return live_across_trips(statement, after).union(bounds, (carry.initial for carry in carries))
+            return live_across_iterations(statement, after).union(
+                bounds, (carry.initial for carry in carries)
+            )
     target = walk.target_of(statement)
     if target or isinstance(statement, Refresh):
         index_parts = walk.symbols(target) if target else ()
@@ -37,10 +39,10 @@ def live_after_each(block: ir.Block, after: Live) -> list[Live]:
     return found[::-1]
 
 
-def live_across_trips(loop: ir.Loop, after: Live) -> Live:
-    """What a trip needs from before it, apart from the counter and the carries.
+def live_across_iterations(loop: ir.Loop, after: Live) -> Live:
+    """What an iteration needs from before it, apart from the counter and the carries.
 
-    One pass is enough: whatever that adds to the end of a trip is already live at its head.
+    One pass is enough: whatever that adds to the end of an iteration is already live at its head.
     """
     return live_into(loop.body, after.union(handed_on(loop))).difference(walk.writes(loop))
 

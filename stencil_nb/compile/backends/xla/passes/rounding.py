@@ -8,7 +8,7 @@ Each rewrite needs to see that an operand is a constant, or which operation made
 we subtract 0.0, as an argument that neither compiler knows. That changes no number, not even a zero's sign.
 A product is then contracted with that subtraction, which is one instruction and rounds as a plain product.
 
-A value is hidden where it is made, so it stays hidden across statements, trips and devices.
+A value is hidden where it is made, so it stays hidden across statements, iterations and devices.
 """
 
 import math

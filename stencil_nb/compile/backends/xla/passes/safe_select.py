@@ -62,7 +62,7 @@ def _flows(statement: ir.Statement) -> list[tuple[ir.Symbol, ir.Expr | ir.Buffer
             return [(buffer, value)]
         case ir.Let(variable, value) | ir.Reduce(ir.Var() as variable, value=value):
             return [(variable, value)]
-        case ir.Point(buffer, source):
+        case ir.Alias(buffer, source):
             return [(buffer, source)]
         case ir.Loop(carries=carries):
             return [

@@ -1,4 +1,4 @@
-"""Which loops always make the same number of trips. Only those can be differentiated backwards."""
+"""Which loops always make the same number of iterations. Only those can be differentiated backwards."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,7 +6,7 @@ from typing import Any
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.passes.dead_code import prune
+from stencil_nb.compile.passes.dead_code import eliminate_dead_code
 from stencil_nb.compile.passes.hoist_checks import without_data
 
 
@@ -42,7 +42,7 @@ def fixed_lengths(
     body = walk.map_blocks(without_data(program.body, set(program.inputs).difference(known)), watched)
     if watches:
         outputs = tuple(variable for pair in watches.values() for variable in pair)
-        found = run(prune(ir.Program(tuple(known), body, outputs)))
+        found = run(eliminate_dead_code(ir.Program(tuple(known), body, outputs)))
         for loop, (last, varies) in watches.items():
             if not found[varies]:
                 lengths[loop.counter] = max(int(found[last]) // loop.step, 1)

@@ -1,7 +1,7 @@
-"""How many trips bring every array back to the memory that it started in.
+"""How many iterations bring every array back to the memory that it started in.
 
-XLA gives each place in a loop's state one memory for good. A trip that swaps two arrays, or computes an
-array from its own neighbours, would end in copies. That many trips in a row end in none.
+XLA gives each place in a loop's state one memory for good. An iteration that swaps two arrays, or computes an
+array from its own neighbours, would end in copies. That many iterations in a row end in none.
 """
 
 import math
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
-_MOST_TRIPS = 6
+_MOST_ITERATIONS = 6
 _MOST_STATEMENTS = 240
 
 
@@ -30,6 +30,6 @@ def period(loop: ir.Loop, renews: Callable[[ir.Assign], bool]) -> int:
     # An array that is computed anew from its own neighbours takes turns with a second memory.
     renewals = Counter(s.target.buffer for s in loop.body if isinstance(s, ir.Assign) and renews(s))
     periods += [1 + count % 2 for buffer, count in renewals.items() if buffer not in fresh]
-    trips = math.lcm(*periods)
+    iterations = math.lcm(*periods)
     size = sum(isinstance(s, ir.Assign | ir.Reduce) for s in walk.statements(loop.body))
-    return trips if trips <= _MOST_TRIPS and trips * size <= _MOST_STATEMENTS else 1
+    return iterations if iterations <= _MOST_ITERATIONS and iterations * size <= _MOST_STATEMENTS else 1

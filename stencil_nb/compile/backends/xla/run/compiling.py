@@ -89,7 +89,7 @@ def _compile(source: str, signature: _Signature, final: bool, patterns: Patterns
 
 
 def compile_function(function: Function, device: Device | Devices) -> tuple[list[Any], bool]:
-    """The function and, if it differs, its final trip. Also whether they are new to the process."""
+    """The function and, if it differs, its final iteration. Also whether they are new to the process."""
     if reason := _beyond(device.platform, function.program):
         raise TargetError(reason)
     # The user's quoted lines make no different code.

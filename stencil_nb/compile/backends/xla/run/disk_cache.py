@@ -16,12 +16,12 @@ from jax.experimental.compilation_cache import compilation_cache
 from llvmlite import binding
 
 from stencil_nb.system.cache import recall, remember
-from stencil_nb.system.locks import one_at_a_time
+from stencil_nb.system.locks import COMPILER_LOCK
 
 
 def compile_or_load(lowered: Any, options: dict[str, Any]) -> Any:
     """A cache that the user has set up for JAX is used instead."""
-    with one_at_a_time:
+    with COMPILER_LOCK:
         if not jax.config.values["jax_compilation_cache_dir"]:
             # JAX tells versions and devices apart, but would load code for another processor.
             key = jax.__version__, binding.get_host_cpu_features().flatten(), options, lowered.as_text()

@@ -14,7 +14,7 @@ import numpy as np
 from stencil_nb.compile.backends import Request
 from stencil_nb.compile.backends.batch_size import Pace
 from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement, device_shape
-from stencil_nb.compile.backends.xla.passes.abort_flag import EFFORT, INTACT, TICKET, TRIP_OVERHEAD
+from stencil_nb.compile.backends.xla.passes.abort_flag import EFFORT, INTACT, ITERATION_OVERHEAD, TICKET
 from stencil_nb.compile.backends.xla.passes.rounding import ZERO
 from stencil_nb.compile.backends.xla.run.compiling import compile_function, placed
 from stencil_nb.compile.backends.xla.run.devices import numpy_rules
@@ -43,7 +43,7 @@ class Executable:
         scratch = (
             self.compiled[0].memory_analysis().temp_size_in_bytes if self.device.platform == "cpu" else 0
         )
-        work = block_work(program.loop.body if program.loop else ()) + TRIP_OVERHEAD
+        work = block_work(program.loop.body if program.loop else ()) + ITERATION_OVERHEAD
         self.pace = Pace(work, scratch * _SECONDS_PER_FRESH_BYTE)
 
     def start(
@@ -134,7 +134,7 @@ class Launch:
             compiled, chosen = executable.compiled[1], counters
         else:
             compiled = executable.compiled[0]
-            chosen = counters[: -1 if is_final else None][: executable.pace.trips(function.unroll)]
+            chosen = counters[: -1 if is_final else None][: executable.pace.iterations(function.unroll)]
         self._given = tuple(
             np.int64(counters.start) if symbol is loop.start else value
             for symbol, value in zip(function.given, self._given, strict=True)
@@ -167,9 +167,9 @@ class Launch:
             executable.proceed is not None and not self.scalar(executable.proceed) and not self.abandoned
         )
         self.stored = not function.shown or compiled is executable.compiled[1]
-        trips = (self.scalar(loop.counter) - counters.start) // counters.step + (not self.abandoned)
-        executable.pace.record(trips, time.perf_counter() - start)
-        return trips
+        iterations = (self.scalar(loop.counter) - counters.start) // counters.step + (not self.abandoned)
+        executable.pace.record(iterations, time.perf_counter() - start)
+        return iterations
 
     def _call(self, compiled: Any, *bounds: np.int64) -> None:
         function = self._function
@@ -180,7 +180,9 @@ class Launch:
                 break
             except jax.errors.JaxRuntimeError:
                 raise
-            except BaseException as error:  # From a signal handler. The trips that are running still count.
+            except (
+                BaseException
+            ) as error:  # From a signal handler. The iterations that are running still count.
                 self.interruption = error
         symbols = [*(slot.tail for slot in function.slots), *function.shown]
         self._results = dict(zip(function.given, self._given, strict=True))

@@ -16,7 +16,7 @@ from stencil_nb.compile.ir import walk
 _FEWEST_ELEMENTS = 1 << 16
 _FEWEST_PLANES = 32
 """A shorter axis, such as that of a vector's components, is passed over for a longer one."""
-_MOST_SERIAL_TRIPS = 32
+_MOST_SERIAL_ITERATIONS = 32
 
 
 class Cut(NamedTuple):
@@ -119,16 +119,16 @@ def _buffers(block: ir.Block) -> list[ir.Buffer]:
 
 
 def _serial_loop(program: ir.Program, slabs: Slabs) -> ir.Loop | None:
-    """A long loop in which the devices would meet on every trip, and have no work to share."""
+    """A long loop in which the devices would meet on every iteration, and have no work to share."""
 
-    def trips(block: ir.Block) -> int:
+    def iterations(block: ir.Block) -> int:
         loops = (s for s in walk.statements(block) if isinstance(s, ir.Loop))
-        return max((loop.expected_trips * trips(loop.body) for loop in loops), default=1)
+        return max((loop.expected_iterations * iterations(loop.body) for loop in loops), default=1)
 
     for loop in walk.statements(program.body):
         if (
             isinstance(loop, ir.Loop)
-            and (loop is program.loop or trips((loop,)) > _MOST_SERIAL_TRIPS)
+            and (loop is program.loop or iterations((loop,)) > _MOST_SERIAL_ITERATIONS)
             and any(map(slabs.cut, _buffers(loop.body)))
             and not any(map(slabs.shares, walk.statements(loop.body)))
         ):

@@ -11,17 +11,17 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from stencil_nb.compile.backends.xla.support.loops import State, Trip
+from stencil_nb.compile.backends.xla.support.loops import Iteration, State
 from stencil_nb.compile.backends.xla.support.primitives import Elementwise
 from stencil_nb.compile.errors import TargetError
 
 
-def fixed_loop(trip: Trip, start: Array, count: int, step: int, state: State) -> State:
+def fixed_loop(iteration: Iteration, start: Array, count: int, step: int, state: State) -> State:
     """A gradient keeps one state for each stretch, and the states of one stretch: about 2√count in all."""
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def one(carried: tuple[Array, State], _: None) -> tuple[tuple[Array, State], None]:
-        return (carried[0] + step, trip(carried[0], *carried[1])), None
+        return (carried[0] + step, iteration(carried[0], *carried[1])), None
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def stretch(carried: tuple[Array, State], _: None) -> tuple[tuple[Array, State], None]:

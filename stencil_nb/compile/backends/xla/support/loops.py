@@ -1,4 +1,7 @@
-"""Loops whose length is not known when they are compiled. `trip(counter, *state)` returns the next state."""
+"""Loops whose length is not known when they are compiled.
+
+`iteration(counter, *state)` returns the next state.
+"""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 State = tuple[Any, ...]
-Trip = Callable[..., State]
+Iteration = Callable[..., State]
 
 listeners: dict[int, Callable[[], bool]] = {}
 """For the ticket of each launch that is running: whether it may go on."""
@@ -20,13 +23,15 @@ def _is_short_of(counter: Array, stop: Array | None, step: int) -> Any:
     return stop is None or (counter < stop if step > 0 else counter > stop)
 
 
-def for_loop(trip: Trip, start: Array, stop: Array | None, step: int, state: State, unroll: int = 1) -> State:
-    trip = jax.jit(trip, inline=True)  # It is traced only once.
+def for_loop(
+    iteration: Iteration, start: Array, stop: Array | None, step: int, state: State, unroll: int = 1
+) -> State:
+    iteration = jax.jit(iteration, inline=True)  # It is traced only once.
 
     def several(count: int, carried: tuple[Array, State]) -> tuple[Array, State]:
         counter, state = carried
         for _ in range(count):
-            counter, state = counter + step, trip(counter, *state)
+            counter, state = counter + step, iteration(counter, *state)
         return counter, state
 
     def has_room(count: int, carried: tuple[Array, State]) -> Any:
@@ -41,16 +46,16 @@ def for_loop(trip: Trip, start: Array, stop: Array | None, step: int, state: Sta
 
 
 def while_loop(
-    trip: Trip, start: Array, stop: Array | None, step: int, state: State, unroll: int = 1
+    iteration: Iteration, start: Array, stop: Array | None, step: int, state: State, unroll: int = 1
 ) -> State:
     """The first of the state says whether to go on."""
-    trip = jax.jit(trip, inline=True)
+    iteration = jax.jit(iteration, inline=True)
 
     def goes_on(carried: tuple[Array, State]) -> Array:
         return carried[1][0] & _is_short_of(carried[0], stop, step)
 
     def several(count: int, carried: tuple[Array, State]) -> tuple[Array, State]:
-        carried = carried[0] + step, trip(carried[0], *carried[1])
+        carried = carried[0] + step, iteration(carried[0], *carried[1])
         if count == 1:
             return carried
         return lax.cond(goes_on(carried), functools.partial(several, count - 1), lambda same: same, carried)

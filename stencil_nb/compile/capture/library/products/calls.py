@@ -25,7 +25,7 @@ from stencil_nb.compile.capture.objects import containers, static_arguments, ufu
 from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import Known
-from stencil_nb.compile.capture.state.values import Array, Ragged, Value, as_array, given, is_a, supported
+from stencil_nb.compile.capture.state.values import Array, Masked, Value, as_array, given, is_a, supported
 from stencil_nb.compile.errors import Decline, LeftToBlas, WouldRaise
 from stencil_nb.compile.ir.nodes import Expr, Shape
 
@@ -88,7 +88,7 @@ def _operands(b: Builder, *values: Value) -> list[Array]:
 
 
 def _is_selection(value: Value) -> bool:
-    return isinstance(value, Ragged) and len(value.full.shape) == len(value.axes) and not value.counts[1:]
+    return isinstance(value, Masked) and len(value.full.shape) == len(value.axes) and not value.counts[1:]
 
 
 def matmul(b: Builder, left: Value, right: Value, /, out: Value | None = None) -> Value:
@@ -113,7 +113,7 @@ def matmul(b: Builder, left: Value, right: Value, /, out: Value | None = None) -
 
 def operator(b: Builder, left: Value, right: Value) -> Value:
     """`left @ right`."""
-    if not any(isinstance(side, Array | Ragged) for side in (left, right)):
+    if not any(isinstance(side, Array | Masked) for side in (left, right)):
         raise Decline("@ without an array has no compiled form")
     return matmul(b, left, right)
 

@@ -85,12 +85,12 @@ def contract(
     shape = tuple(lengths[label] for label in box)
     size, terms = math.prod(shape[: len(output)]), math.prod(shape[len(output) :])
     add, multiply = ("bitwise_or", "bitwise_and") if dtype == ir.BOOL else ("add", "multiply")
-    zero = b.scalar(b.tape.constant(0), dtype)
+    zero = b.scalar(b.guards.constant(0), dtype)
     if 0 in shape:
         return zero
     has_rows = order[-1:] and order[-1] in output and lengths[order[-1]] >= _LONG_ROW
     is_large = _is_large(factors, size, terms, dtype, bool(has_rows))
-    b.world.lessons.has_large_product |= is_large
+    b.env.facts.has_large_product |= is_large
     if is_large and not b.keeps_products:
         raise LeftToBlas
     elements = (ufuncs.convert(f.element(b.access(f.array), box), dtype) for f in factors)

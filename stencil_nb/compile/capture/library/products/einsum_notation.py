@@ -16,8 +16,8 @@ def parse(subscripts: str, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
     """The labels of each operand and of the result. NumPy must have accepted the subscripts."""
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     terms = [
-        _expanded(term, rank - len(term.replace("...", "")))
-        for term, rank in zip(inputs.split(","), ranks, strict=True)
+        _expanded(term, ndim - len(term.replace("...", "")))
+        for term, ndim in zip(inputs.split(","), ranks, strict=True)
     ]
     counts = Counter(label for term in terms for label in term)
     if not arrow:
