@@ -4,7 +4,7 @@ import signal
 import textwrap
 
 import pytest
-from support import reference_backend
+from support import reference_backend, verifying
 from support.oracle import ON_A_GPU, assert_matches, forget_sites, prepare, usable
 
 from stencil_nb.compile.backends.cuda.availability import hardware
@@ -14,8 +14,9 @@ DEVICES = ["cupy:emulated", "jax:cpu", *ON_A_GPU]
 
 
 def pytest_configure():
-    """A shell's background job ignores interrupts, and tests that wait for one would never end."""
+    # A shell's background job ignores interrupts, and tests that wait for one would never end.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    verifying.verify_passes()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -28,6 +29,13 @@ def pytest_collection_modifyitems(config, items):
 def kernel_cache(tmp_path_factory):
     """Tests leave the user's cache alone. Set the variable to keep one between runs."""
     os.environ.setdefault("STENCIL_NB_CACHE", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.fixture(autouse=True)
+def well_formed_programs():
+    yield
+    found, verifying.faults[:] = list(verifying.faults), []
+    assert not found
 
 
 def on(name, *marks):

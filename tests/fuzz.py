@@ -3,7 +3,7 @@
 import sys
 import traceback
 
-from support import reference_backend
+from support import reference_backend, verifying
 from support.random_programs import check_hostile
 
 from stencil_nb.runtime.dispatch import sites
@@ -12,10 +12,13 @@ from stencil_nb.runtime.dispatch import sites
 def main(target, first, count):
     if target == "reference":
         target, sites.load_backend = "numba", lambda _: reference_backend
+    verifying.verify_passes()
     failed = []
     for seed in range(first, first + count):
         try:
+            verifying.faults.clear()
             check_hostile(seed, target=target)
+            assert not verifying.faults, verifying.faults
         except Exception as error:
             failed.append(seed)
             print(f"seed {seed}: {traceback.format_exception_only(error)[0][:300].strip()}", flush=True)

@@ -121,15 +121,15 @@ def test_check_names_the_first_statement_and_step_that_differ(monkeypatch, fresh
             "add" if expr.name == "subtract" else expr.name, tuple(map(broken, expr.args)), expr.dtype
         )
 
-    def miscompile(program, optimise=lowering.optimise):
+    def miscompile(program, passes, run_passes=lowering.run_passes):
         def block(statements):
             return tuple(
                 replace(s, value=broken(s.value)) if isinstance(s, ir.Assign) else s for s in statements
             )
 
-        return optimise(replace(program, body=walk.map_blocks(program.body, block)))
+        return run_passes(replace(program, body=walk.map_blocks(program.body, block)), passes)
 
-    monkeypatch.setattr(lowering, "optimise", miscompile)
+    monkeypatch.setattr(lowering, "run_passes", miscompile)
     helper = "def f(n):\n    v[:] = u * 2\n    u[1:] -= n // 3\n    v[:] += u\n"
     cell = helper + "for n in range(6):\n    u += 1\n    f(n)"
     report = assert_matches(cell, lambda: {"u": np.zeros(4), "v": np.zeros(4)}, check=True)

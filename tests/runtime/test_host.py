@@ -354,7 +354,7 @@ def test_users_text_stays_text(matches_numpy, cell):
 
 
 def test_a_fault_in_the_compiler_costs_nothing(monkeypatch, fresh_sites):
-    monkeypatch.setattr("stencil_nb.runtime.dispatch.lowering.optimise", lambda program: 1 / 0)
+    monkeypatch.setattr("stencil_nb.runtime.dispatch.lowering.run_passes", lambda *_: 1 / 0)
     namespace = {"u": np.zeros(3)}
     report = run("for _ in range(3): u += 1", namespace)
     assert namespace["u"].tolist() == [3, 3, 3]
@@ -450,7 +450,7 @@ def test_a_functions_variable_is_kept_if_anything_can_read_it(matches_numpy, bod
 
 
 def test_a_fault_in_an_analysis_is_reported(monkeypatch, fresh_sites):
-    monkeypatch.setattr("stencil_nb.runtime.dispatch.lowering.optimise", lambda program: 1 / 0)
+    monkeypatch.setattr("stencil_nb.runtime.dispatch.lowering.run_passes", lambda *_: 1 / 0)
     report = run("for _ in range(3): u += 1", {"u": np.zeros(3)}, target="numpy")
     assert "a fault in stencil_nb (ZeroDivisionError" in report.fallbacks[0].reason
 

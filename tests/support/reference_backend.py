@@ -1,5 +1,7 @@
 """The IR's meaning, written with NumPy. It tests capture and the passes apart from any code generator."""
 
+from typing import assert_never
+
 import numpy as np
 
 from stencil_nb.compile.backends import KernelSummary
@@ -136,6 +138,8 @@ class Launch:
                     if not self.iteration(statement, counter, moves):
                         break
                     moves = [(carry.symbol, carry.following) for carry in carries]
+            case _:
+                assert_never(statement)
 
     def locate(self, access, shape):
         where = tuple(np.broadcast_to(self.index(index, shape), shape) for index in access.indices)

@@ -83,7 +83,7 @@ def test_the_report_and_strict_name_the_shortage(monkeypatch):
 
 def test_no_memory_to_compile(monkeypatch, fresh_sites):
     with monkeypatch.context() as patch:
-        patch.setattr(lowering, "optimise", lambda program: np.empty(2**60, np.int8))
+        patch.setattr(lowering, "run_passes", lambda *_: np.empty(2**60, np.int8))
         report = assert_matches(SMOOTH, field, strict=False)
     assert {fallback.reason for fallback in report.fallbacks} == {"there was not enough memory to compile it"}
     assert assert_matches(SMOOTH, field).kernels

@@ -11,6 +11,7 @@ from stencil_nb.compile.backends.mirrors import Device, Mirrors, Placement
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.float_errors import FloatError
 from stencil_nb.compile.ir.nodes import Buffer, Program, Var
+from stencil_nb.compile.passes.pipeline import Pass
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 
@@ -89,6 +90,9 @@ class Executable(Protocol):
 
 
 class Backend(Protocol):
+    def pipeline(self, settings: ScheduleSettings) -> Sequence[Pass]:
+        """Its own, which follow those that all targets run."""
+
     def listing(self, program: Program, stage: str, place: str, settings: ScheduleSettings) -> str:
         """Generated code, for reading. `place` is what follows the colon in a target's name."""
 

@@ -5,6 +5,7 @@ import contextlib
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from typing import assert_never
 
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
@@ -129,6 +130,8 @@ class Writer(abc.ABC):
                     if sum(map(width, args)) > _LONGEST_LINE:
                         set_aside(max(args, key=width))
                     texts[part] = self.operation(part, [texts[argument] for argument in args])
+                case _:
+                    assert_never(part)
             if uses[part] > 1 and isinstance(part, ir.Op | ir.Access) and not texts[part][0].isidentifier():
                 set_aside(part)
         return texts[root][0]

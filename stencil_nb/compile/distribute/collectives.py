@@ -8,12 +8,12 @@ planes that are fixed before the run, and halos serve for those.
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from stencil_nb.compile.distribute.intervals import Footprint, Planes, between_wraps, driver_of, is_known
-from stencil_nb.compile.distribute.partition import ArrayStatement, NotDistributable, Splitting
+from stencil_nb.compile.distribute.partition import NotDistributable, Splitting
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -23,23 +23,6 @@ _ALWAYS_SMALL = 4096
 """Every rank can afford this many elements, and otherwise a quarter of the grid."""
 _FEW_POINTS = 256
 _BLOCKS_PER_RANK, _LONGEST_BLOCK = 16, 4096
-
-
-@dataclass(frozen=True)
-class Fetch(ir.Assign):
-    """Each rank reads the elements that it owns, and gives zeros for the others."""
-
-
-@dataclass(frozen=True)
-class Partial(ir.Reduce):
-    """Each rank does the rows of the first axis at which it owns the first plane of `guide`."""
-
-    guide: ir.Access | None = None
-
-
-@dataclass(frozen=True)
-class AllReduce(ir.Communicate):
-    """Every rank gets the bitwise or of what they have all computed."""
 
 
 def is_placed(statement: ir.Statement, splitting: Splitting) -> bool:
@@ -64,13 +47,9 @@ class _Rewriter:
     def _statement(self, statement: ir.Statement) -> Iterator[ir.Statement]:
         if isinstance(statement, ir.Loop):
             self._refuse_serial(statement)
-            statement = replace(statement, body=self.block(statement.body))
-        elif isinstance(statement, ir.If):
-            statement = replace(
-                statement, then=self.block(statement.then), otherwise=self.block(statement.otherwise)
-            )
         elif isinstance(statement, ir.Assign) and 0 in statement.shape:
             return
+        statement = walk.map_inner(statement, self.block)
         reads_halos = isinstance(statement, ir.Reduce) or is_placed(statement, self._splitting)
         before: list[ir.Statement] = []
         fetched: dict[ir.Access, ir.Access] = {}
@@ -89,7 +68,7 @@ class _Rewriter:
         if isinstance(statement, ir.Reduce) and (guide := self._guide(statement)):
             yield from self._in_parts(statement, guide)
             return
-        if isinstance(statement, ArrayStatement) and (
+        if isinstance(statement, ir.ArrayStatement) and (
             index := self._splitting.index(walk.target_of(statement))
         ):
             if is_placed(statement, self._splitting):
@@ -103,7 +82,7 @@ class _Rewriter:
     def _refuse_serial(self, loop: ir.Loop) -> None:
         """A loop that only reads planes in order, as a sum down the rows does, can fetch each."""
         inner = list(walk.statements(loop.body))
-        is_elementwise = not any(getattr(statement, "shape", ()) for statement in inner)
+        is_elementwise = not any(walk.shape_of(statement) for statement in inner)
         if is_elementwise and self._visits_a_few_points(loop):
             return
         touched = (walk.accesses(s) if is_elementwise else filter(None, [walk.target_of(s)]) for s in inner)
@@ -129,7 +108,7 @@ class _Rewriter:
             if index
         )
 
-    def _refuse_far_reads(self, statement: ArrayStatement, driver: int | None) -> None:
+    def _refuse_far_reads(self, statement: ir.ArrayStatement, driver: int | None) -> None:
         for load, _ in self._splitting.split_loads(statement):
             if (
                 self._splitting.reaches_across(load, statement.shape, driver)
@@ -177,7 +156,7 @@ class _Rewriter:
         def everywhere(index: ir.Access) -> ir.Access:
             return index if self._splitting.index(index) is None else self._fetch(index, statement, before)
 
-        box = getattr(statement, "shape", ())
+        box = walk.shape_of(statement)
         load = walk.map_loads(ir.Assign(load, ir.Const(0, ir.INT), box, ()), everywhere).target
         axes = [ir.Axis(k) for k in range(len(box)) if ir.Axis(k) in load.atoms()]
         shape = tuple(box[axis.number] for axis in axes)
@@ -186,8 +165,8 @@ class _Rewriter:
         buffer = _fresh(f"{load.buffer.name}_fetched", load.dtype, shape)
         own = dict(zip(axes, ir.identity(len(axes)), strict=True))
         value = load.substitute(tuple(own.get(ir.Axis(k), ir.Index()) for k in range(len(box))))
-        fetch = Fetch(ir.Access(buffer, ir.identity(len(shape))), value, shape, _spans(statement))
-        before += [ir.Allocate(buffer), fetch, AllReduce((buffer,), fetch.spans)]
+        fetch = ir.Fetch(ir.Access(buffer, ir.identity(len(shape))), value, shape, _spans(statement))
+        before += [ir.Allocate(buffer), fetch, ir.AllReduce(buffer, fetch.spans)]
         return ir.Access(buffer, tuple(map(ir.Index.of, axes)))
 
     def _guide(self, reduction: ir.Reduce) -> ir.Access | None:
@@ -230,12 +209,11 @@ class _Rewriter:
             if driver is not None:
                 axes[driver] = row * size + planes.start + axes.get(driver, ir.Index())
             places = tuple(axes[k] for k in range(len(shape)))
-            part = Partial(
+            part = ir.PartialReduce(
                 reduction.result, reduction.op, reduction.value, shape, reduction.spans, kept, guide=guide
             )
             if driver is not None and not by_planes:
                 part = self._unwrapped(part, driver, planes)
-            assert part.guide
             yield replace(
                 part,
                 result=ir.Access(buffer, (row + first, *others[: len(outer)])),
@@ -245,7 +223,7 @@ class _Rewriter:
                 guide=part.guide.substitute(places),
             )
             first += count
-        yield AllReduce((buffer,), reduction.spans)
+        yield ir.AllReduce(buffer, reduction.spans)
 
         merged = ir.Access(
             buffer,
@@ -266,7 +244,7 @@ class _Rewriter:
         footprints = (Footprint.of(index, reduction.shape, driver) for index in indices)
         return between_wraps(footprints, Planes.of(range(reduction.shape[driver])))
 
-    def _unwrapped(self, part: Partial, driver: int, planes: range) -> Partial:
+    def _unwrapped(self, part: ir.PartialReduce, driver: int, planes: range) -> ir.PartialReduce:
         """As it is for these planes, which lie in one stretch."""
 
         def visit(load: ir.Access) -> ir.Access:
@@ -278,7 +256,6 @@ class _Rewriter:
                 load.buffer, tuple(plain if k == axis else i for k, i in enumerate(load.indices))
             )
 
-        assert part.guide
         return replace(walk.map_loads(part, visit), guide=visit(part.guide))
 
 
@@ -297,7 +274,7 @@ def _fresh(name: str, dtype: np.dtype, shape: ir.Shape) -> ir.Buffer:
 def _spans(statement: ir.Statement) -> tuple[Span, ...]:
     if isinstance(statement, ir.Check | ir.If | ir.Loop):
         return (statement.span,)
-    return getattr(statement, "spans", ()) or (Span("", 0),)
+    return walk.spans_of(statement) or (Span("", 0),)
 
 
 def _line(statement: ir.Statement) -> int:

@@ -4,7 +4,6 @@ A deeper halo means fewer messages, and lets those iterations share a pass over 
 planes that two ranks both compute.
 """
 
-from stencil_nb.compile.distribute.collectives import AllReduce
 from stencil_nb.compile.distribute.halo_inference import Needs
 from stencil_nb.compile.distribute.partition import Splitting
 from stencil_nb.compile.ir import nodes as ir
@@ -41,7 +40,7 @@ def choose_depths(program: ir.Program, splitting: Splitting, requested: int | No
         inside = list(walk.statements(loop.body))
         touched = {splitting.memory(a.buffer) for statement in inside for a in walk.accesses(statement)}
         is_cached = sum(buffer.nbytes for buffer in touched) <= _CACHED_BYTES * splitting.ranks
-        is_blocked = not (is_cached or any(isinstance(statement, AllReduce) for statement in inside))
+        is_blocked = not (is_cached or any(isinstance(statement, ir.AllReduce) for statement in inside))
         latency = _WORK_PER_EXCHANGE * splitting.ranks / max(block_work(loop.body), 1)
         most = max(_DEPTHS) if loop is program.loop else max(loop.expected_iterations, 1)
         costs = {

@@ -10,10 +10,11 @@ block. On later iterations its outer rows are then computed from stale planes, a
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import assert_never
 
-from stencil_nb.compile.distribute.collectives import Fetch, Partial, is_placed
+from stencil_nb.compile.distribute.collectives import is_placed
 from stencil_nb.compile.distribute.intervals import Footprint, Planes, driver_of, union
-from stencil_nb.compile.distribute.partition import ArrayStatement, Splitting
+from stencil_nb.compile.distribute.partition import Splitting
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.lowering.boundary_copies import leaves_steady_edges
@@ -25,15 +26,15 @@ Site = tuple[ir.Var, bool]
 """A loop's counter, and whether the exchange comes after the loop."""
 
 
-def rows_of(statement: ArrayStatement, splitting: Splitting) -> tuple[int | None, int]:
+def rows_of(statement: ir.ArrayStatement, splitting: Splitting) -> tuple[int | None, int]:
     """The axis along which ranks share a statement, and its length."""
     index = splitting.index(walk.target_of(statement))
-    driver = 0 if isinstance(statement, Partial) else index and driver_of(index, statement.shape)
+    driver = 0 if isinstance(statement, ir.PartialReduce) else index and driver_of(index, statement.shape)
     return (driver, statement.shape[driver]) if isinstance(driver, int) else (None, 1)
 
 
 def is_shared(statement: ir.Statement, splitting: Splitting) -> bool:
-    return isinstance(statement, Partial) or is_placed(statement, splitting)
+    return isinstance(statement, ir.PartialReduce) or is_placed(statement, splitting)
 
 
 class Needs:
@@ -53,7 +54,7 @@ class Needs:
         self.held: dict[ir.Buffer, Planes] = defaultdict(Planes)
         """The planes of each memory that it has room for."""
         for statement in walk.statements(program.body):
-            if isinstance(statement, ArrayStatement) and is_shared(statement, splitting):
+            if isinstance(statement, ir.ArrayStatement) and is_shared(statement, splitting):
                 for access in walk.accesses(statement):
                     self._hold(access.buffer, self._touched(access, statement, self.rows[id(statement)]))
         for halos in self.halos.values():
@@ -71,7 +72,7 @@ class Needs:
     def _hold(self, buffer: ir.Buffer, planes: Planes) -> None:
         self.held[self._splitting.memory(buffer)] |= planes
 
-    def _touched(self, access: ir.Access, statement: ArrayStatement, rows: Planes) -> Planes:
+    def _touched(self, access: ir.Access, statement: ir.ArrayStatement, rows: Planes) -> Planes:
         index, (driver, _) = self._splitting.index(access), rows_of(statement, self._splitting)
         return Footprint.of(index, statement.shape, driver).image(rows) if index else Planes()
 
@@ -87,24 +88,30 @@ class Needs:
                     need = _joined(self._block(then, need), self._block(otherwise, need))
                 case ir.Loop():
                     need = self._loop(statement, need)
-                case ir.Assign() | ir.Reduce():
+                case ir.Assign() | ir.Reduce() | ir.Fetch() | ir.PartialReduce():
                     self._array_statement(statement, need)
+                case ir.Let() | ir.Check() | ir.AllReduce():
+                    pass  # They read only arrays that every rank has whole.
+                case ir.TargetSpecific():
+                    raise ir.Unexpected(statement)
+                case _:
+                    assert_never(statement)
         return need
 
-    def _array_statement(self, statement: ArrayStatement, need: Need) -> None:
+    def _array_statement(self, statement: ir.ArrayStatement, need: Need) -> None:
         splitting, target = self._splitting, walk.target_of(statement)
         if not is_shared(statement, splitting):
             for load, _ in splitting.split_loads(statement):
-                planes = self._owned(load.buffer) if isinstance(statement, Fetch) else Planes()
+                planes = self._owned(load.buffer) if isinstance(statement, ir.Fetch) else Planes()
                 need[load.buffer] = need.get(load.buffer, Planes()) | planes
                 self._lasting.add(splitting.memory(load.buffer))
             return
-        guide = statement.guide if isinstance(statement, Partial) else target
+        guide = statement.guide if isinstance(statement, ir.PartialReduce) else target
         assert guide
         index, (driver, count) = splitting.index(guide), rows_of(statement, splitting)
         assert index
         footprint, memory = Footprint.of(index, statement.shape, driver), splitting.memory(guide.buffer)
-        if isinstance(statement, Partial):
+        if isinstance(statement, ir.PartialReduce):
             rows = replace(footprint, high=footprint.low).preimage(self._owned(memory), count)
         else:
             wanted = [planes for name, planes in need.items() if splitting.memory(name) is memory]

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, assert_never
 
-from stencil_nb.compile.distribute.collectives import AllReduce, Fetch
 from stencil_nb.compile.distribute.halo_inference import Needs, Site, is_shared, rows_of
 from stencil_nb.compile.distribute.intervals import Footprint, Planes, between_wraps
 from stencil_nb.compile.distribute.local_layout import Room
-from stencil_nb.compile.distribute.partition import ArrayStatement, Splitting, share
+from stencil_nb.compile.distribute.partition import Splitting, share
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
@@ -118,7 +117,7 @@ class Localiser:
                 yield ir.Allocate(self.name(buffer))
             case ir.Alias(buffer, source):
                 yield ir.Alias(self.name(buffer), self.name(source))
-            case AllReduce((buffer,), spans):
+            case ir.AllReduce(buffer, spans):
                 merge, rows = (
                     ir.Communicate((self.name(buffer),), spans),
                     Planes.of(range(sum(buffer.shape[:1]))),
@@ -127,17 +126,21 @@ class Localiser:
                     self._tags[id(statement)], rows - self._computed.get(buffer, rows)
                 )
                 yield merge
-            case Fetch():
+            case ir.Fetch():
                 yield self._fetch(statement)
-            case ir.Assign() | ir.Reduce() if is_shared(statement, self._splitting):
+            case ir.Assign() | ir.Reduce() | ir.PartialReduce() if is_shared(statement, self._splitting):
                 yield from self._pieces(statement)
             case ir.If(_, then, otherwise):
                 branch = replace(statement, then=self._block(then), otherwise=self._block(otherwise))
                 yield walk.map_loads(branch, self._through_table)
             case ir.Loop():
                 yield from self._loop(statement)
-            case _:
+            case ir.Assign() | ir.Reduce() | ir.Let() | ir.Check():
                 yield walk.map_accesses(statement, self._through_table)
+            case ir.TargetSpecific():
+                raise ir.Unexpected(statement)
+            case _:
+                assert_never(statement)
 
     def _loop(self, loop: ir.Loop) -> Iterator[ir.Statement]:
         def exchange(is_after: bool) -> ir.Communicate | None:
@@ -178,7 +181,7 @@ class Localiser:
             return self._at(access, None)
         return self._at(access, ir.Index.of(ir.Lookup(self._place(access), self.room(access.buffer).size)))
 
-    def _fetch(self, fetch: Fetch) -> ir.Assign:
+    def _fetch(self, fetch: ir.Fetch) -> ir.Assign:
         assert isinstance(fetch.value, ir.Access)
         own = walk.map_accesses(
             ir.Assign(fetch.target, fetch.value, fetch.shape, fetch.spans), self._through_table
@@ -194,7 +197,7 @@ class Localiser:
         is_owned, zero = ir.Op("bitwise_and", tuple(tests), ir.BOOL), ir.cast(ir.Const(0.0, ir.FLOAT), dtype)
         return replace(own, value=ir.Op("where", (is_owned, own.value, zero), dtype))
 
-    def _pieces(self, statement: ArrayStatement) -> list[ArrayStatement]:
+    def _pieces(self, statement: ir.ArrayStatement) -> list[ir.ArrayStatement]:
         """A piece ends where an index wraps, unless the rank's own planes run on there."""
         driver, _ = rows_of(statement, self._splitting)
         rows = self._needs.rows[id(statement)]
@@ -219,7 +222,7 @@ class Localiser:
                 joined.append(piece)
         return joined
 
-    def _piece(self, statement: ArrayStatement, driver: int | None, rows: range) -> ArrayStatement:
+    def _piece(self, statement: ir.ArrayStatement, driver: int | None, rows: range) -> ir.ArrayStatement:
         def own(access: ir.Access) -> ir.Access:
             index = self._splitting.index(access)
             if index:
@@ -229,7 +232,7 @@ class Localiser:
                 index += self.room(access.buffer).shift(footprint.span(rows))
             return self._at(access, index)
 
-        if isinstance(statement, ir.Reduce):
+        if isinstance(statement, ir.PartialReduce):
             statement = ir.Reduce(
                 statement.result,
                 statement.op,
@@ -242,14 +245,14 @@ class Localiser:
         return piece if driver is None else _moved(piece, driver, rows)
 
 
-def _moved(statement: ArrayStatement, driver: int, rows: range) -> ArrayStatement:
+def _moved(statement: ir.ArrayStatement, driver: int, rows: range) -> ir.ArrayStatement:
     """The statement over these rows, counted from the first of them."""
     axes = tuple(
         index + rows.start * (k == driver) for k, index in enumerate(ir.identity(len(statement.shape)))
     )
     shape = tuple(len(rows) if k == driver else length for k, length in enumerate(statement.shape))
     moved = replace(statement, value=walk.reindex(statement.value, axes), shape=shape)
-    if isinstance(moved, ir.Assign):
+    if isinstance(moved, ir.Store):
         return replace(moved, target=moved.target.substitute(axes))
     assert isinstance(moved.result, ir.Access)
     return replace(moved, result=moved.result.substitute(axes))

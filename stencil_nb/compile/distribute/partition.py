@@ -13,7 +13,6 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.schedule.cpu.stages import grid_axes
 
-ArrayStatement = ir.Assign | ir.Reduce
 _MINOR_SHARE = 4
 """An array with fewer axes than the grid, or only one, is minor if the grid is this much larger."""
 
@@ -34,7 +33,7 @@ class Splitting:
     def __init__(self, program: ir.Program, ranks: int) -> None:
         self.ranks = ranks
         self._alias_classes = walk.alias_classes(program.body)
-        self._statements = [s for s in walk.statements(program.body) if isinstance(s, ArrayStatement)]
+        self._statements = [s for s in walk.statements(program.body) if isinstance(s, ir.ArrayStatement)]
         mentioned = (
             s for each in walk.statements(program.body) for s in (*walk.reads(each), *walk.writes(each))
         )
@@ -144,8 +143,7 @@ class Splitting:
         """Whether a variable picks whole planes along this axis."""
         return any(
             isinstance(atom, ir.Var)
-            and _MINOR_SHARE * math.prod(getattr(statement, "shape", ()) or [0]) * memory.shape[axis]
-            > memory.size
+            and _MINOR_SHARE * math.prod(walk.shape_of(statement) or [0]) * memory.shape[axis] > memory.size
             for access, statement in self._uses[memory]
             for atom in access.indices[axis].atoms()
         )
@@ -153,7 +151,8 @@ class Splitting:
     def _all_need(self, memory: ir.Buffer) -> bool:
         """Whether a minor array is best kept whole: it is only read, or it goes with scalars or indices."""
         return memory not in self._written or any(
-            not isinstance(statement, ArrayStatement) or any(a.is_indirect for a in walk.accesses(statement))
+            not isinstance(statement, ir.ArrayStatement)
+            or any(a.is_indirect for a in walk.accesses(statement))
             for _, statement in self._uses[memory]
         )
 
@@ -198,4 +197,4 @@ class Splitting:
 
 
 def _is_driven(index: ir.Index, statement: ir.Statement) -> bool:
-    return is_known(index) and driver_of(index, getattr(statement, "shape", ())) is not None
+    return is_known(index) and driver_of(index, walk.shape_of(statement)) is not None

@@ -3,7 +3,7 @@
 import math
 
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import Access, Assign, Block, Expr, Loop, Op, Reduce
+from stencil_nb.compile.ir.nodes import Access, AnyLoop, ArrayStatement, Block, Expr, Op
 
 _COSTS = {
     **dict.fromkeys(["divide", "sqrt", "reciprocal"], 4),
@@ -27,7 +27,7 @@ def cost(value: Expr) -> int:
     return total
 
 
-def work(statement: Assign | Reduce) -> int:
+def work(statement: ArrayStatement) -> int:
     return math.prod(statement.shape) * (cost(statement.value) + 2)
 
 
@@ -35,10 +35,10 @@ def block_work(block: Block) -> int:
     """Branches count as taken, and loops as long as they are expected to be."""
     total = 0
     for statement in block:
-        if isinstance(statement, Assign | Reduce):
+        if isinstance(statement, ArrayStatement):
             total += work(statement)
         inner = sum(map(block_work, walk.blocks(statement)))
-        total += inner * statement.expected_iterations if isinstance(statement, Loop) else inner
+        total += inner * statement.expected_iterations if isinstance(statement, AnyLoop) else inner
     return total
 
 

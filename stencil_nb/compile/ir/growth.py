@@ -23,7 +23,7 @@ def elements(statement: ir.Statement) -> int:
 
 
 def _sure_elements(statement: ir.Statement) -> int:
-    return 0 if getattr(statement, "only", ()) else elements(statement)
+    return 0 if isinstance(statement, ir.Assign | ir.Reduce) and statement.only else elements(statement)
 
 
 def _least(block: ir.Block, measure: Callable[[ir.Statement], int]) -> int:
@@ -31,18 +31,14 @@ def _least(block: ir.Block, measure: Callable[[ir.Statement], int]) -> int:
     total = 0
     for statement in block:
         inner = min((_least(each, measure) for each in walk.blocks(statement)), default=0)
-        is_counted = isinstance(statement, ir.Loop) and not statement.proceed
-        total += measure(statement) + inner * (
-            len(getattr(statement, "extent", ()) or [0]) if is_counted else 1
-        )
+        extent = statement.extent if isinstance(statement, ir.Loop) and not statement.proceed else None
+        total += measure(statement) + inner * len(extent or [0])
     return total
 
 
 def least_work(block: ir.Block) -> int:
     """What NumPy is sure to do."""
-    return _least(
-        block, lambda s: ARRAY_CALL + _sure_elements(s) if getattr(s, "shape", ()) else SCALAR_OPERATION
-    )
+    return _least(block, lambda s: ARRAY_CALL + _sure_elements(s) if walk.shape_of(s) else SCALAR_OPERATION)
 
 
 def least_use(block: ir.Block, buffers: set[ir.Symbol]) -> int:

@@ -1,9 +1,16 @@
-"""The whole IR.
+"""The whole intermediate representation (IR): every kind of node is declared here.
 
-A `Program` is a tree of statements over buffers and scalar variables. Array statements range over a
-box of indices, whose axes are `Axis(0)`, `Axis(1)` and so on, and have NumPy's meaning: all reads
-come before all writes. Two different buffers never overlap, so dependence is a matter of indices.
-Nothing here can raise. What could is preceded by a `Check`, which hands the iteration to Python.
+A `Program` is a tree of statements over buffers and scalar variables. An array statement ranges over a box of
+indices, whose axes are `Axis(0)`, `Axis(1)` and so on. It has NumPy's meaning: all reads come before all
+writes. For an array `u` of ten elements:
+
+    u[1:] = 2 * u[:-1]      ->      over [9]: u[i0 + 1] = (2.0 * u[i0])
+
+Two different buffers never overlap, so dependence is a matter of indices. No node can raise. An operation
+that could is preceded by a `Check`, which hands the iteration back to Python.
+
+The set of nodes is closed. No node is a subclass of another, and each `match` over them ends in
+`assert_never`, so mypy lists the places that a new node has to be added to. `verify.py` has the other rules.
 """
 
 from __future__ import annotations
@@ -16,6 +23,7 @@ from functools import cached_property
 import numpy as np
 
 from stencil_nb.compile.errors import Span
+from stencil_nb.compile.float_errors import FloatError
 
 BOOL, INT, FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
 
@@ -42,6 +50,8 @@ class Buffer:
     """In elements."""
     stands_for: str = field(default="", kw_only=True)
     """Where `name` is our own: the name of the array whose values it holds, or `UNNAMED`."""
+    front: Buffer | None = field(default=None, kw_only=True)
+    """On a back buffer, which has memory from the start: the buffer that it takes turns with."""
 
     @property
     def users_name(self) -> str:
@@ -278,13 +288,17 @@ class Allocate:
 
 
 @dataclass(frozen=True)
-class Assign:
-    """Where an indirect target names one element twice, the last in C order wins."""
-
+class _StoreFields:
     target: Access
     value: Expr
     shape: Shape
     spans: tuple[Span, ...]
+
+
+@dataclass(frozen=True)
+class Assign(_StoreFields):
+    """Store `value` over the box. If an indirect target names an element twice, the last in C order wins."""
+
     final_only: bool = False
     """Only the user reads the target, so only the iteration after which they can look has to store it."""
     only: tuple[Expr, ...] = ()
@@ -296,21 +310,27 @@ class Assign:
 
 
 @dataclass(frozen=True)
-class Reduce:
-    """Combine `value` with the ufunc `op` over the box, or over all but its first `kept` axes."""
-
+class _ReductionFields:
     result: Var | Access
     op: str
     value: Expr
     shape: Shape
     spans: tuple[Span, ...]
     kept: int = 0
+
+
+@dataclass(frozen=True)
+class Reduce(_ReductionFields):
+    """Combine `value` with the ufunc `op` over the box, or over all but its first `kept` axes."""
+
     only: tuple[Expr, ...] = ()
     """As in `Assign`."""
 
 
 @dataclass(frozen=True)
 class Let:
+    """Set a scalar."""
+
     variable: Var
     value: Expr
     spans: tuple[Span, ...] = ()
@@ -335,22 +355,14 @@ class Check:
 
 @dataclass(frozen=True)
 class If:
+    """Run one of two blocks. The condition is a scalar."""
+
     condition: Expr
     then: Block
     otherwise: Block
     span: Span
     is_short_cut: bool = False
     """`then` only saves work: `otherwise` is right whatever the condition."""
-
-
-@dataclass(frozen=True, eq=False)
-class Communicate:
-    """Only in one rank's program: send planes of these buffers to other ranks, and receive others."""
-
-    buffers: tuple[Buffer, ...]
-    spans: tuple[Span, ...]
-    iterations: int = 1
-    """As a loop's `refresh`: how many iterations it lasts for."""
 
 
 @dataclass(frozen=True)
@@ -374,14 +386,7 @@ class Carry:
 
 
 @dataclass(frozen=True)
-class Loop:
-    """One iteration or more. Another follows while `counter + step` is short of `stop` and `proceed` holds.
-
-    The counter and the carries advance together. `proceed` is the `while` test for the next iteration, so a
-    host that takes the loop over must not make that test again. Afterwards, every symbol has the value
-    that it had at the end of the last iteration.
-    """
-
+class _LoopFields:
     counter: Var
     start: Expr
     stop: Expr | None
@@ -398,7 +403,97 @@ class Loop:
     """It runs at the top of an iteration when the last has worn off. An outermost loop starts fresh."""
 
 
-Statement = Allocate | Assign | Reduce | Let | Alias | Check | If | Loop | Communicate
+@dataclass(frozen=True)
+class Loop(_LoopFields):
+    """One iteration or more. Another follows while `counter + step` is short of `stop` and `proceed` holds.
+
+    The counter and the carries advance together. `proceed` is the `while` test for the next iteration, so a
+    host that takes the loop over must not make that test again. Afterwards, every symbol has the value that
+    it had at the end of the last iteration.
+    """
+
+
+class TargetSpecific:
+    """Marks the statements below. Only some targets' passes make one, and other code raises `Unexpected`."""
+
+
+class Unexpected(TypeError):
+    def __init__(self, statement: TargetSpecific | Check | Reduce) -> None:
+        super().__init__(f"a {type(statement).__name__} statement has reached code that cannot handle it")
+
+
+@dataclass(frozen=True)
+class Swap(TargetSpecific):
+    """Double buffering: `buffer` and its back buffer exchange memories."""
+
+    buffer: Buffer
+    back: Buffer
+
+
+@dataclass(frozen=True)
+class UnrolledLoop(_LoopFields, TargetSpecific):
+    """CPU: zero iterations or more, each worth two of the enclosing loop's. The two loops share a counter."""
+
+    between: tuple[Buffer, ...] = ()
+    """The fields between the two halves. Unrolling gains nothing unless their storage is folded."""
+
+
+@dataclass(frozen=True)
+class AtomicMax(_StoreFields, TargetSpecific):
+    """GPU: each element of the target becomes the greatest of itself and all the values offered to it."""
+
+
+@dataclass(frozen=True)
+class AssignIf(_StoreFields, TargetSpecific):
+    """GPU: store `value` only where `condition` holds."""
+
+    condition: Expr
+
+
+@dataclass(frozen=True)
+class Refresh(TargetSpecific):
+    """JAX: `buffer` takes the value of `source`, if that is a newer state of the same memory."""
+
+    buffer: Buffer
+    source: Buffer
+
+
+@dataclass(frozen=True)
+class Fetch(_StoreFields, TargetSpecific):
+    """Ranks: each rank stores the elements of `value` that it owns, and zeros for the others."""
+
+
+@dataclass(frozen=True)
+class PartialReduce(_ReductionFields, TargetSpecific):
+    """Ranks: each rank reduces those rows of the first axis at which it owns the first plane of `guide`."""
+
+    guide: Access = field(kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class AllReduce(TargetSpecific):
+    """Ranks: every rank gets the bitwise or of what all ranks have in `buffer`."""
+
+    buffer: Buffer
+    spans: tuple[Span, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Communicate(TargetSpecific):
+    """In one rank's own program: send planes of these buffers to other ranks, and receive others."""
+
+    buffers: tuple[Buffer, ...]
+    spans: tuple[Span, ...]
+    iterations: int = 1
+    """As a loop's `refresh`: how many iterations the halos last for."""
+
+
+Store = Assign | AtomicMax | AssignIf | Fetch
+ArrayStatement = Store | Reduce | PartialReduce
+AnyLoop = Loop | UnrolledLoop
+Statement = (
+    Allocate | ArrayStatement | Let | Alias | Check | If | AnyLoop | Swap | Refresh | AllReduce | Communicate
+)
 Block = tuple[Statement, ...]
 
 
@@ -426,6 +521,12 @@ class Program:
     """The inputs that are distributed arrays, each with the axis that is split."""
     snapshots: frozenset[Buffer] = field(default=frozenset(), compare=False, kw_only=True)
     """The copies that stand in for views, and so are no work of the source's."""
+    inspector: Program | None = field(default=None, compare=False, kw_only=True)
+    """The loop without its data, which runs ahead to find the iteration at which a hoisted check fails."""
+    tallies: Mapping[FloatError, Var] = field(default_factory=dict, compare=False, kw_only=True)
+    """The outputs that count the integer errors that NumPy warns of."""
+    spilled: Mapping[Var, Access] = field(default_factory=dict, compare=False, kw_only=True)
+    """The scalar outputs that are kept in memory, each with the element to read it from at the end."""
     owned: tuple[Owned, ...] = ()
     """In one rank's program: for each buffer that has halos, the planes that are not part of them."""
 

@@ -1,8 +1,10 @@
 """The IR as text."""
 
 from collections.abc import Iterator
+from typing import assert_never
 
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.names import ProvisionalNames
 
 INFIX = {
@@ -62,7 +64,10 @@ class _Printer:
                 return f"wrap({self.index(index)}, {period})"
             case ir.Lookup(source):
                 return self.expr(source)
-        return self.name(atom)
+            case ir.Var():
+                return self.name(atom)
+            case _:
+                assert_never(atom)
 
     def expr(self, expr: ir.Expr) -> str:
         match expr:
@@ -76,12 +81,15 @@ class _Printer:
                 return f"({self.expr(left)} {INFIX[name]} {self.expr(right)})"
             case ir.Op(name, args, dtype):
                 return f"{dtype if name == 'cast' else name}({', '.join(map(self.expr, args))})"
-        return self.name(expr)
+            case ir.Var():
+                return self.name(expr)
+            case _:
+                assert_never(expr)
 
     def block(self, block: ir.Block, indent: str) -> Iterator[str]:
         for statement in block:
-            spans = getattr(
-                statement, "spans", [statement.span] if isinstance(statement, ir.If | ir.Loop) else []
+            spans = (
+                [statement.span] if isinstance(statement, ir.If | ir.AnyLoop) else walk.spans_of(statement)
             )
             quotes = list(dict.fromkeys(f"# line {span.line}: {span.lines()[0]}" for span in spans))
             yield from (indent + quote for quote in quotes if quotes != self._quoted)
@@ -97,6 +105,18 @@ class _Printer:
                 yield f"over {list(shape)}{when}: {self.expr(target)} = {self.expr(value)}"
             case ir.Reduce(result, op, value, shape):
                 yield f"{self.expr(result)} = reduce {op} over {list(shape)}: {self.expr(value)}"
+            case ir.PartialReduce(result, op, value, shape):
+                yield f"{self.expr(result)} = reduce {op} over own rows of {list(shape)}: {self.expr(value)}"
+            case ir.AtomicMax(target, value, shape):
+                yield f"over {list(shape)}: raise {self.expr(target)} to {self.expr(value)}"
+            case ir.AssignIf(target, value, shape, _, condition):
+                where = self.expr(condition)
+                yield f"over {list(shape)} where {where}: {self.expr(target)} = {self.expr(value)}"
+            case ir.Fetch(target, value, shape):
+                yield f"over {list(shape)}: {self.expr(target)} = {self.expr(value)} if owned, else 0"
+            case ir.Swap() | ir.Refresh() | ir.AllReduce():
+                symbols = dict.fromkeys([*walk.writes(statement), *walk.reads(statement)])
+                yield f"{type(statement).__name__.lower()} {', '.join(map(self.name, symbols))}"
             case ir.Let(variable, value):
                 yield f"{self.name(variable)} = {self.expr(value)}"
             case ir.Alias(buffer, source):
@@ -111,16 +131,20 @@ class _Printer:
                 if otherwise:
                     yield "else:"
                     yield from self.block(otherwise, "    ")
-            case ir.Loop(counter, start, stop, step, carries, body, proceed):
-                end = f" to {self.expr(stop)}" if stop else ""
-                yield f"loop {self.name(counter)} from {self.expr(start)}{end} by {step}:"
-                for carry in carries:
-                    symbol, initial, following = map(
-                        self.name, (carry.symbol, carry.initial, carry.following)
-                    )
-                    yield f"    {symbol} is {initial} at first, then {following}"
-                if refresh := statement.refresh:
-                    yield f"    once in {refresh.iterations} iterations: {next(self.statement(refresh))}"
-                yield from self.block(body, "    ")
-                if proceed:
-                    yield f"    go on if {self.name(proceed)}"
+            case ir.Loop() | ir.UnrolledLoop():
+                yield from self.loop(statement)
+            case _:
+                assert_never(statement)
+
+    def loop(self, loop: ir.AnyLoop) -> Iterator[str]:
+        kind = "loop" if isinstance(loop, ir.Loop) else "unrolled loop"
+        end = f" to {self.expr(loop.stop)}" if loop.stop else ""
+        yield f"{kind} {self.name(loop.counter)} from {self.expr(loop.start)}{end} by {loop.step}:"
+        for carry in loop.carries:
+            symbol, initial, following = map(self.name, (carry.symbol, carry.initial, carry.following))
+            yield f"    {symbol} is {initial} at first, then {following}"
+        if loop.refresh:
+            yield f"    once in {loop.refresh.iterations} iterations: {next(self.statement(loop.refresh))}"
+        yield from self.block(loop.body, "    ")
+        if loop.proceed:
+            yield f"    go on if {self.name(loop.proceed)}"

@@ -1,37 +1,17 @@
 """Visit and rebuild expressions and statements."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, assert_never, cast
 
-from stencil_nb.compile.ir.nodes import (
-    Access,
-    Alias,
-    Allocate,
-    Assign,
-    Block,
-    Buffer,
-    Check,
-    Communicate,
-    Expr,
-    If,
-    Index,
-    Let,
-    Lookup,
-    Loop,
-    Op,
-    Position,
-    Reduce,
-    Statement,
-    Symbol,
-    Var,
-    Wrap,
-)
+from stencil_nb.compile.errors import Span
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.nodes import Access, Block, Expr, Index, Op, Position, Statement, Symbol, Var
 
 _Renamed = TypeVar("_Renamed", Access, Expr)
 _Mapped = TypeVar("_Mapped", bound=Statement)
-_OPERANDS = ("value", "condition", "start", "stop")
+_WithSpans = ir.ArrayStatement | ir.Let | ir.AllReduce | ir.Communicate
 
 
 def subexpressions(*roots: Expr) -> list[Expr]:
@@ -59,14 +39,28 @@ def loads(*roots: Expr) -> list[Access]:
 
 def index_operands(expr: Access | Position) -> list[Var | Access]:
     """The variables and array elements that its indices are made of."""
-    return [a.source if isinstance(a, Lookup) else a for a in expr.atoms() if isinstance(a, Var | Lookup)]
+    return [
+        a.source if isinstance(a, ir.Lookup) else a for a in expr.atoms() if isinstance(a, Var | ir.Lookup)
+    ]
 
 
 def target_of(statement: Statement) -> Access | None:
-    match statement:
-        case Assign(target=target) | Reduce(result=Access() as target):
-            return target
+    """The elements that it stores to."""
+    if isinstance(statement, ir.Store):
+        return statement.target
+    if isinstance(statement, ir.Reduce | ir.PartialReduce) and isinstance(statement.result, Access):
+        return statement.result
     return None
+
+
+def shape_of(statement: Statement) -> ir.Shape:
+    """The box that it ranges over. A scalar statement's has no axes."""
+    return statement.shape if isinstance(statement, ir.ArrayStatement) else ()
+
+
+def spans_of(statement: Statement) -> tuple[Span, ...]:
+    """The source of the values that it computes or sends. Control flow has a `span` of its own instead."""
+    return statement.spans if isinstance(statement, _WithSpans) else ()
 
 
 def symbols(*roots: Expr) -> list[Symbol]:
@@ -102,13 +96,12 @@ def _map_parts(root: _Renamed, change: Callable[[Any], Any]) -> _Renamed:
         return Index(old.offset, tuple((part(atom), coefficient) for atom, coefficient in old.terms))
 
     def part(old: Any) -> Any:
-        match old:
-            case Access(buffer, indices):
-                return change(Access(buffer, tuple(map(index, indices))))
-            case Position() | Wrap():
-                return replace(old, index=index(old.index))
-            case Lookup():
-                return replace(old, source=part(old.source))
+        if isinstance(old, Access):
+            return change(Access(old.buffer, tuple(map(index, old.indices))))
+        if isinstance(old, Position | ir.Wrap):
+            return replace(old, index=index(old.index))
+        if isinstance(old, ir.Lookup):
+            return replace(old, source=part(old.source))
         return change(old) if isinstance(old, Var) else old
 
     return cast(_Renamed, rewrite(root, part))
@@ -129,7 +122,7 @@ def map_loads(statement: _Mapped, change: Callable[[Access], Access]) -> _Mapped
     def mapped(root: Any) -> Any:
         return root and _map_parts(root, lambda part: change(part) if isinstance(part, Access) else part)
 
-    fields = {name: mapped(getattr(statement, name)) for name in _OPERANDS if hasattr(statement, name)}
+    fields = {name: mapped(getattr(statement, name)) for name in _operand_fields(statement)}
     if target := target_of(statement):
         indices = tuple(mapped(Position(index)).index for index in target.indices)
         fields[_target_field(statement)] = Access(target.buffer, indices)
@@ -146,16 +139,29 @@ def map_accesses(statement: _Mapped, change: Callable[[Access], Access]) -> _Map
 
 
 def _target_field(statement: Statement) -> str:
-    return "target" if isinstance(statement, Assign) else "result"
+    return "target" if isinstance(statement, ir.Store) else "result"
+
+
+def _operand_fields(statement: Statement) -> tuple[str, ...]:
+    match statement:
+        case ir.Assign() | ir.Let() | ir.Reduce() | ir.PartialReduce() | ir.AtomicMax() | ir.Fetch():
+            return ("value",)
+        case ir.Check() | ir.If():
+            return ("condition",)
+        case ir.Loop() | ir.UnrolledLoop():
+            return "start", "stop", "proceed"
+        case ir.AssignIf():
+            return "condition", "value"
+        case ir.Allocate() | ir.Alias() | ir.Swap() | ir.Refresh() | ir.AllReduce() | ir.Communicate():
+            return ()
+        case _:
+            assert_never(statement)
 
 
 def blocks(statement: Statement) -> tuple[Block, ...]:
-    match statement:
-        case If(then=then, otherwise=otherwise):
-            return then, otherwise
-        case Loop(body=body):
-            return (body,)
-    return ()
+    if isinstance(statement, ir.If):
+        return statement.then, statement.otherwise
+    return (statement.body,) if isinstance(statement, ir.AnyLoop) else ()
 
 
 def statements(block: Block) -> Iterator[Statement]:
@@ -166,72 +172,71 @@ def statements(block: Block) -> Iterator[Statement]:
             yield from statements(inner)
 
 
+def map_inner(statement: _Mapped, transform: Callable[[Block], Block]) -> _Mapped:
+    """Apply `transform` to the blocks that a statement holds directly."""
+    if isinstance(statement, ir.If):
+        return replace(statement, then=transform(statement.then), otherwise=transform(statement.otherwise))
+    return (
+        replace(statement, body=transform(statement.body)) if isinstance(statement, ir.AnyLoop) else statement
+    )
+
+
 def map_blocks(block: Block, transform: Callable[[Block], Block]) -> Block:
     """Apply `transform` to every block, the innermost first."""
+    return transform(tuple(map_inner(each, lambda inner: map_blocks(inner, transform)) for each in block))
 
-    def descend(statement: Statement) -> Statement:
-        match statement:
-            case If(then=then, otherwise=otherwise):
-                return replace(
-                    statement, then=map_blocks(then, transform), otherwise=map_blocks(otherwise, transform)
-                )
-            case Loop(body=body):
-                return replace(statement, body=map_blocks(body, transform))
-        return statement
 
-    return transform(tuple(descend(statement) for statement in block))
+def expand(program: ir.Program, replacement: Callable[[Statement], Iterable[Statement]]) -> ir.Program:
+    """Put any number of statements in the place of each, the innermost first."""
+    body = map_blocks(program.body, lambda block: tuple(new for old in block for new in replacement(old)))
+    return replace(program, body=body)
 
 
 def operands(statement: Statement) -> tuple[Expr, ...]:
     """The expressions that a statement evaluates itself, leaving out its blocks."""
-    match statement:
-        case Assign(target=target, value=value, only=only):
-            return value, *index_operands(target), *only
-        case Reduce(value=value, only=only):
-            return value, *only
-        case Let(value=value) | Check(condition=value) | If(condition=value):
-            return (value,)
-        case Loop(start=start, stop=stop, proceed=proceed):
-            return tuple(expr for expr in (start, stop, proceed) if expr is not None)
-    return ()
+    found = [value for name in _operand_fields(statement) if (value := getattr(statement, name)) is not None]
+    found += index_operands(statement.target) if isinstance(statement, ir.Store) else ()
+    return *found, *(statement.only if isinstance(statement, ir.Assign | ir.Reduce) else ())
 
 
 def moves(statement: Statement) -> list[tuple[Symbol, Symbol]]:
     """The (destination, source) pairs by which a statement passes a symbol on whole."""
-    match statement:
-        case Alias(buffer, source):
-            return [(buffer, source)]
-        case Loop(carries=carries):
-            return [
-                (carry.symbol, source) for carry in carries for source in (carry.initial, carry.following)
-            ]
-    return []
+    if isinstance(statement, ir.Alias | ir.Refresh):
+        return [(statement.buffer, statement.source)]
+    if isinstance(statement, ir.Swap):
+        return [(statement.buffer, statement.back), (statement.back, statement.buffer)]
+    carries = statement.carries if isinstance(statement, ir.AnyLoop) else ()
+    return [(carry.symbol, source) for carry in carries for source in (carry.initial, carry.following)]
 
 
 def reads(statement: Statement) -> list[Symbol]:
     """What a statement reads itself, leaving out its blocks."""
-    message = statement.refresh if isinstance(statement, Loop) else statement
-    sent = message.buffers if isinstance(message, Communicate) else ()
+    message = statement.refresh if isinstance(statement, ir.AnyLoop) else statement
+    sent = writes(message) if isinstance(message, ir.Communicate | ir.AllReduce) else ()
     return [*symbols(*operands(statement)), *(source for _, source in moves(statement)), *sent]
 
 
 def writes(statement: Statement) -> list[Symbol]:
     """What a statement writes or binds itself, leaving out its blocks."""
     match statement:
-        case Assign(target=target) | Reduce(result=Access() as target):
+        case ir.Assign(target) | ir.AtomicMax(target) | ir.AssignIf(target) | ir.Fetch(target):
             return [target.buffer]
-        case (
-            Reduce(result=Var() as symbol)
-            | Let(variable=symbol)
-            | Allocate(buffer=symbol)
-            | Alias(buffer=symbol)
-        ):
-            return [symbol]
-        case Loop(counter=counter, carries=carries):
+        case ir.Let(variable):
+            return [variable]
+        case ir.Allocate(buffer) | ir.Alias(buffer) | ir.Refresh(buffer) | ir.AllReduce(buffer):
+            return [buffer]
+        case ir.Reduce(result) | ir.PartialReduce(result):
+            return [result.buffer if isinstance(result, Access) else result]
+        case ir.Check() | ir.If():
+            return []
+        case ir.Loop(counter, carries=carries) | ir.UnrolledLoop(counter, carries=carries):
             return [counter, *(carry.symbol for carry in carries)]
-        case Communicate(buffers):
+        case ir.Swap(buffer, back):
+            return [buffer, back]
+        case ir.Communicate(buffers):
             return list(buffers)
-    return []
+        case _:
+            assert_never(statement)
 
 
 def moved_symbols(block: Block) -> set[Symbol]:
@@ -265,23 +270,26 @@ def alias_classes(block: Block) -> dict[Symbol, Symbol]:
 
 
 def communicates(block: Block) -> bool:
-    return any(isinstance(s, Communicate) or (isinstance(s, Loop) and s.refresh) for s in statements(block))
+    return any(
+        isinstance(s, ir.Communicate | ir.AllReduce) or (isinstance(s, ir.AnyLoop) and s.refresh)
+        for s in statements(block)
+    )
 
 
 def does_array_work(block: Block) -> bool:
-    return any(isinstance(statement, Assign | Reduce) for statement in statements(block))
+    return any(isinstance(statement, ir.ArrayStatement) for statement in statements(block))
 
 
 def has_checks(block: Block) -> bool:
-    return any(isinstance(statement, Check) for statement in statements(block))
+    return any(isinstance(statement, ir.Check) for statement in statements(block))
 
 
 def written(block: Block) -> set[Symbol]:
     return {symbol for statement in statements(block) for symbol in writes(statement)}
 
 
-def allocated(block: Block) -> set[Buffer]:
-    return {statement.buffer for statement in statements(block) if isinstance(statement, Allocate)}
+def allocated(block: Block) -> set[ir.Buffer]:
+    return {statement.buffer for statement in statements(block) if isinstance(statement, ir.Allocate)}
 
 
 def readers(block: Block) -> Counter[Symbol]:
@@ -306,5 +314,7 @@ def accesses(statement: Statement) -> list[Access]:
     return list(dict.fromkeys([*([target] if target else []), *loads(*operands(statement))]))
 
 
-def map_loops(block: Block, transform: Callable[[Loop], Loop]) -> Block:
-    return map_blocks(block, lambda inner: tuple(transform(s) if isinstance(s, Loop) else s for s in inner))
+def map_loops(block: Block, transform: Callable[[ir.Loop], ir.Loop]) -> Block:
+    return map_blocks(
+        block, lambda inner: tuple(transform(s) if isinstance(s, ir.Loop) else s for s in inner)
+    )

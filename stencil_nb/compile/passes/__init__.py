@@ -1,23 +1,50 @@
-"""Pure functions from programs to programs."""
+"""The passes that every target runs, in order. Each is a pure function from a program to a program.
 
-from stencil_nb.compile.ir.nodes import Program
+The passes in `lowering/` serve only some targets, and each back end lists those that it uses.
+"""
+
+from collections.abc import Container
+
+from stencil_nb.compile.ir.nodes import Var
 from stencil_nb.compile.passes.axis_order import order_axes
 from stencil_nb.compile.passes.dead_code import eliminate_dead_code
 from stencil_nb.compile.passes.defer_stores import defer_stores
+from stencil_nb.compile.passes.error_signs import check_integers, keep_unused_work, tally_integer_errors
+from stencil_nb.compile.passes.hoist_checks import hoist_checks
 from stencil_nb.compile.passes.inline_scalars import inline_scalars
 from stencil_nb.compile.passes.inline_temporaries import inline_temporaries
 from stencil_nb.compile.passes.loops_to_arrays import loops_to_arrays
+from stencil_nb.compile.passes.pipeline import Pass
 from stencil_nb.compile.passes.rename_temporaries import rename_temporaries
 from stencil_nb.compile.passes.self_overlap import separate_self_overlap
 from stencil_nb.compile.passes.shorten import shorten_selections
 from stencil_nb.compile.passes.view_copies import require_cheap_snapshots
 
+OPTIMISATIONS = (
+    Pass(eliminate_dead_code),
+    Pass(loops_to_arrays),
+    Pass(eliminate_dead_code),
+    Pass(rename_temporaries),
+    Pass(eliminate_dead_code),
+    Pass(inline_temporaries),
+    Pass(eliminate_dead_code),
+    Pass(require_cheap_snapshots),
+    Pass(shorten_selections),
+    Pass(eliminate_dead_code),
+    Pass(inline_scalars),
+    Pass(order_axes),
+    Pass(separate_self_overlap),
+    Pass(defer_stores),
+)
+"""They raise Decline where the result would pass the bound in `ir/growth.py`."""
 
-def optimise(program: Program) -> Program:
-    """Raise Decline where the result would pass the bound in `ir/growth.py`."""
-    program = eliminate_dead_code(loops_to_arrays(eliminate_dead_code(program)))
-    program = eliminate_dead_code(inline_temporaries(eliminate_dead_code(rename_temporaries(program))))
-    require_cheap_snapshots(program)
-    program = eliminate_dead_code(shorten_selections(program))
-    program = separate_self_overlap(order_axes(inline_scalars(program)))
-    return defer_stores(program)
+
+def common_passes(numpy_scalars: Container[Var], keeps_unused_work: bool = False) -> list[Pass]:
+    """The optimisations, between the passes that let the host see failed checks and NumPy's warnings."""
+    return [
+        Pass(hoist_checks),
+        *([Pass(keep_unused_work)] if keeps_unused_work else []),
+        Pass(check_integers, (numpy_scalars,)),
+        *OPTIMISATIONS,
+        Pass(tally_integer_errors),
+    ]

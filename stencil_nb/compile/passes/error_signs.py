@@ -74,8 +74,7 @@ def _fits(op: ir.Op) -> ir.Expr:
     return ir.Op("bitwise_and", (above, below), ir.BOOL)
 
 
-def tally_integer_errors(program: ir.Program) -> tuple[ir.Program, dict[FloatError, ir.Var]]:
-    """The program, and the output that counts each kind."""
+def tally_integer_errors(program: ir.Program) -> ir.Program:
     tallies: dict[FloatError, ir.Var] = {}
 
     def tallied(statement: ir.Statement) -> ir.Statement:
@@ -86,7 +85,7 @@ def tally_integer_errors(program: ir.Program) -> tuple[ir.Program, dict[FloatErr
         return ir.Let(tally, ir.Op("add", (tally, failed), ir.INT))
 
     body = walk.map_blocks(program.body, lambda block: tuple(map(tallied, block)))
-    return replace(program, body=body, outputs=(*program.outputs, *tallies.values())), tallies
+    return replace(program, body=body, outputs=(*program.outputs, *tallies.values()), tallies=tallies)
 
 
 def unused_work(program: ir.Program) -> list[ir.Symbol]:

@@ -27,11 +27,10 @@ from stencil_nb.compile.passes.dead_code import eliminate_dead_code
 from stencil_nb.compile.passes.inline_scalars import inline_scalars
 
 
-def hoist_checks(program: Program) -> tuple[Program, Program | None]:
-    """The program without the checks that can be rehearsed, and its rehearsal if it needs one."""
+def hoist_checks(program: Program) -> Program:
     loop = program.loop
     if loop is None:
-        return program, None
+        return program
     ahead = _loop(loop, set())
     if ahead.proceed is not loop.proceed:
         # Iterations past the end may be ever longer, so where data ends the loop, inner ones check for
@@ -44,9 +43,10 @@ def hoist_checks(program: Program) -> tuple[Program, Program | None]:
     has_final_iteration = shows_temporaries and ahead.proceed is loop.proceed and not walk.has_checks(body)
     main = replace(program, body=body, has_final_iteration=has_final_iteration)
     if not (rehearsed or (has_final_iteration and ahead.proceed)):
-        return main, None
+        return main
     inspector = eliminate_dead_code(Program(program.inputs, (ahead,), (), resumable=True))
-    return main, inline_scalars(replace(inspector, body=walk.map_blocks(inspector.body, _skip_repeats)))
+    inspector = replace(inspector, body=walk.map_blocks(inspector.body, _skip_repeats))
+    return replace(main, inspector=inline_scalars(inspector))
 
 
 def _depends(value: Expr | None, data: set[Symbol]) -> bool:

@@ -138,7 +138,7 @@ class _Widening:
 
     def _statement(self, statement: ir.Statement) -> None:
         count, guard = len(self._extent), self._guard
-        self._spans = getattr(statement, "spans", None) or self._spans
+        self._spans = walk.spans_of(statement) or self._spans
         match statement:
             case ir.Let(variable, value) if variable not in walk.symbols(value):
                 self._let(variable, value)

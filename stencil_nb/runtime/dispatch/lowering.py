@@ -11,20 +11,17 @@ import numpy as np
 from stencil_nb.compile.backends import Executable
 from stencil_nb.compile.capture.region import Capture
 from stencil_nb.compile.errors import Decline
-from stencil_nb.compile.float_errors import FloatError
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import block_work, is_rounded_differently
 from stencil_nb.compile.ir.footprint import Footprint
 from stencil_nb.compile.ir.hazards import Hazards
-from stencil_nb.compile.ir.nodes import Block, Buffer, Loop, Op, Program, Symbol, Var
-from stencil_nb.compile.passes import optimise
+from stencil_nb.compile.ir.nodes import Block, Buffer, Loop, Op, Program, Symbol
+from stencil_nb.compile.passes import common_passes
 from stencil_nb.compile.passes.error_signs import (
-    check_integers,
-    keep_unused_work,
-    tally_integer_errors,
     unused_work,
 )
-from stencil_nb.compile.passes.hoist_checks import hoist_checks, without_data
+from stencil_nb.compile.passes.hoist_checks import without_data
+from stencil_nb.compile.passes.pipeline import run_passes
 from stencil_nb.compile.passes.traffic import Traffic, count_traffic
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.runtime.dispatch.rank_agreement import Outline
@@ -54,10 +51,7 @@ class Lowered:
 
     capture: Capture
     program: Program
-    inspector: Program | None
     traffic: Traffic
-    integer_errors: dict[FloatError, Var]
-    """The outputs that count what NumPy warns of in integers."""
     builds: dict[Hashable, Build] = field(default_factory=dict)
     account: Account = field(default_factory=Account)
     """For the calls of compiled functions."""
@@ -150,20 +144,17 @@ class Lowered:
         return Outline(self.capture, self.program)
 
     def lister(self, settings: ScheduleSettings) -> Callable[[str], str]:
-        return lambda target: listing(self.program, target, settings)
+        return lambda target: listing(self.capture, self.program, target, settings)
 
 
 def lower(capture: Capture, keeps_unused_work: bool = False) -> Lowered | Decline | int:
     """A number says that only that many statements can be compiled together."""
-    program, inspector = hoist_checks(capture.program)
-    program = keep_unused_work(program) if keeps_unused_work else program
-    program = check_integers(program, capture.numpy_scalars)
     try:
-        program, integer_errors = tally_integer_errors(optimise(program))
+        program = run_passes(capture.program, common_passes(capture.numpy_scalars, keeps_unused_work))
     except Decline as decline:
         return 1 if capture.count > 1 else decline.with_traceback(None)
     program, traffic = count_traffic(program)
     for statement in walk.statements(program.body):
         if isinstance(statement, Loop) and statement.counter in capture.tried_loops:
             return capture.tried_loops[statement.counter]
-    return Lowered(capture, program, inspector, traffic, integer_errors)
+    return Lowered(capture, program, traffic)

@@ -370,7 +370,7 @@ def _build(session: Session, lowered: Lowered, is_contended: bool) -> Build | No
     key = _build_key(session, settings)
     if key not in lowered.builds:
         if session.economy and not session.economy.buy(
-            auto_policy.compile_seconds(lowered.program, lowered.inspector)
+            auto_policy.compile_seconds(lowered.program, lowered.program.inspector)
         ):
             return None
         with session.analysing(), COMPILER_LOCK:
@@ -384,11 +384,15 @@ def _compiled(session: Session, lowered: Lowered, settings: ScheduleSettings) ->
     with uninterrupted():
         backend = load_backend("mpi" if lowered.program.sharded else options.target)
         # A rehearsal holds only scalars, which no device runs as well as the host does.
-        host = load_backend("numba") if lowered.inspector else backend
+        host = load_backend("numba") if lowered.program.inspector else backend
     loading = time.perf_counter() - start
     place = options.target.partition(":")[2]
     main = backend.build(lowered.program, place, session.threads, options.fast_math, settings)
-    inspector = host.build(lowered.inspector, "", 1, False, ScheduleSettings()) if lowered.inspector else None
+    inspector = (
+        host.build(lowered.program.inspector, "", 1, False, ScheduleSettings())
+        if lowered.program.inspector
+        else None
+    )
     compiling = main.compile_seconds + (inspector.compile_seconds if inspector else 0)
     session.report.compile_seconds += compiling and compiling + loading
     return Build(main, inspector)

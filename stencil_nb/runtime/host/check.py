@@ -77,11 +77,7 @@ def run_checked(frame: Frame, site: Site, running: Running, item: int = 0) -> Fl
         if difference is None:
             return ending.jump, ending.value
         restore()
-    spans = [
-        span
-        for statement in walk.statements(capture.program.body)
-        for span in getattr(statement, "spans", ())
-    ]
+    spans = [span for statement in walk.statements(capture.program.body) for span in walk.spans_of(statement)]
     session.checker.note(session, difference, spans or [site.span])
     return None
 

@@ -28,7 +28,7 @@ class Batches:
         self._has_begun, self._is_in_place = False, ready.build.main.device is None
         self._finiteness = FinitenessWatch()
         self._signs = NO_ERROR
-        self._counted = dict.fromkeys(ready.lowered.integer_errors, 0)
+        self._counted = dict.fromkeys(ready.lowered.program.tallies, 0)
         self.failed = False
         """Python has to run the next iteration."""
         self.is_suspect = False
@@ -146,7 +146,7 @@ class Batches:
 
     def _look(self) -> FloatError:
         signs = self._launch.float_errors()
-        for kind, tally in self._lowered.integer_errors.items():
+        for kind, tally in self._lowered.program.tallies.items():
             before, self._counted[kind] = self._counted[kind], self._launch.scalar(tally)
             signs |= kind if self._counted[kind] > before else NO_ERROR
         muted = self._watch.account.muted if self._watch else NO_ERROR

@@ -44,8 +44,7 @@ def compile_seconds(*programs: ir.Program | None) -> float:
         total += _IMPORT_SECONDS + _FIRST_EVER_SECONDS * _cache_is_cold()
     for program in filter(None, programs):
         sizes = (
-            _STAGE_SECONDS if getattr(s, "shape", ()) else _SCALAR_SECONDS
-            for s in walk.statements(program.body)
+            _STAGE_SECONDS if walk.shape_of(s) else _SCALAR_SECONDS for s in walk.statements(program.body)
         )
         total += _FUNCTION_SECONDS + sum(sizes)
         total += _PAIRS_SECONDS if program.loop and not fits_in_cache(program) else 0

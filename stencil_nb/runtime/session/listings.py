@@ -2,9 +2,11 @@
 
 import re
 
+from stencil_nb.compile.capture.region import Capture
 from stencil_nb.compile.ir import printing
 from stencil_nb.compile.ir.nodes import Program
 from stencil_nb.compile.schedule_settings import ScheduleSettings
+from stencil_nb.runtime.session.ir_listings import ir_after, passes_up_to
 from stencil_nb.runtime.session.targets import known, load_backend
 
 TITLES = {
@@ -27,6 +29,9 @@ _PLACES = {"stablehlo": "cpu|gpu|cuda|rocm|tpu", "hlo": "cpu|gpu|tpu", "ptx": r"
 def known_listing(name: str) -> str:
     """The listing that `name` stands for. Its target may be missing. Raise ValueError if there is none."""
     stage, _, place = str(name).partition(":")
+    if stage == "ir" and place:
+        passes_up_to(place, ScheduleSettings())
+        return name
     if stage not in _PLACES:
         return name if name in ("ir", "asm") else known(name)
     if place and not re.fullmatch(_PLACES[stage], place):
@@ -54,13 +59,15 @@ def every_listing(target: str) -> list[str]:
 
 def title(name: str) -> str:
     stage, _, place = name.partition(":")
+    if stage == "ir" and place:
+        return f"IR after {place}"
     if stage == "mpi" and place:
         return f"{place} rank{'s' * (place != '1')}"
     return TITLES.get(stage, stage) + (f" for {place}" if place and place != "emulated" else "")
 
 
-def listing(program: Program, name: str, settings: ScheduleSettings) -> str:
-    if name == "ir":
-        return printing.listing(program)
+def listing(capture: Capture, program: Program, name: str, settings: ScheduleSettings) -> str:
     stage, _, place = name.partition(":")
+    if stage == "ir":
+        return ir_after(place, capture, program, settings) if place else printing.listing(program)
     return load_backend(_FAMILIES.get(stage, stage)).listing(program, stage, place, settings)

@@ -17,8 +17,8 @@ NORMALISED = [("ℓ", "l"), ("µ", "μ"), ("ﬁ", "fi"), ("ϕ", "φ"), ("Ｆ", "
 NOT_ASCII = ["Δt", "u394t", "température", "温度", "l·l"]
 MACROS = ["NULL", "errno", "linux", "unix", "M_PI", "M_PI_2", "NAN", "INFINITY", "HUGE_VAL", "EOF", "isnan"]
 """Of C compilers and their libraries."""
-_WRITERS = ("runtime/rewrite", "runtime/opening.py", "runtime/replaying.py", "compile/ir/printing.py")
-_PRINTERS = ("writing.py", "numba", "xla", "cuda")
+_WRITERS = ("runtime/rewrite", "runtime/launch", "compile/ir/printing.py")
+_PRINTERS = ("printer.py", "numba", "xla", "cuda")
 _WORD = re.compile(r"(?<!\w)[A-Za-z_]\w*", re.ASCII)
 
 
@@ -36,7 +36,7 @@ def _words_in(path: Path) -> set[str]:
 @functools.cache
 def _gathered() -> frozenset[str]:
     places = [PACKAGE / name for name in (*_WRITERS, *(f"compile/backends/{name}" for name in _PRINTERS))]
-    files = [path for place in places for path in (place.glob("*.*") if place.is_dir() else [place])]
+    files = [path for place in places for path in (place.rglob("*.*") if place.is_dir() else [place])]
     words = {word for path in files if path.suffix in (".py", ".h", ".cuh") for word in _words_in(path)}
     words |= {*support.NAMES, *MACROS, *NOT_ASCII, *(name for pair in NORMALISED for name in pair)}
     words |= {name for name in vars(builtins) if name.islower()}

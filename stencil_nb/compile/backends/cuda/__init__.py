@@ -1,21 +1,28 @@
 """CUDA C, which is also HIP. CuPy runs it on a GPU, and an emulator on the CPU."""
 
 import re
+from collections.abc import Sequence
 
 from stencil_nb.compile.backends.cuda import availability
-from stencil_nb.compile.backends.cuda.codegen.module import Module
+from stencil_nb.compile.backends.cuda.codegen.module import generate
 from stencil_nb.compile.backends.cuda.run.executable import Executable
 from stencil_nb.compile.backends.printer import quoting
 from stencil_nb.compile.ir.nodes import Program
+from stencil_nb.compile.passes.pipeline import Pass
+from stencil_nb.compile.schedule.gpu.pipeline import PASSES
 from stencil_nb.compile.schedule_settings import ScheduleSettings
+
+
+def pipeline(settings: ScheduleSettings) -> Sequence[Pass]:
+    return PASSES
 
 
 def listing(program: Program, stage: str, place: str, settings: ScheduleSettings) -> str:
     if stage != "ptx":
-        return Module(program).listing
+        return generate(program).listing
     from stencil_nb.compile.backends.cuda.devices import nvrtc
 
-    module = Module(program)
+    module = generate(program)
     ptx = nvrtc.annotated_ptx(module.source, availability.architecture(place))
     functions = {kernel.name: kernel.source for kernel in module.control.kernels} | {
         "control": module.control.source

@@ -8,8 +8,14 @@ from stencil_nb.compile.backends.mpi.notebook import executable as notebook
 from stencil_nb.compile.backends.mpi.rank import world
 from stencil_nb.compile.distribute.partition import NotDistributable
 from stencil_nb.compile.ir.nodes import Program
+from stencil_nb.compile.passes.pipeline import Pass
+from stencil_nb.compile.passes.shorten import without_short_cuts
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system.machine import usable_cores
+
+
+def pipeline(settings: ScheduleSettings) -> list[Pass]:
+    return [Pass(without_short_cuts)]
 
 
 def listing(program: Program, stage: str, place: str, settings: ScheduleSettings) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from stencil_nb.compile.backends import KernelSummary, numba
-from stencil_nb.compile.distribute.collectives import AllReduce
 from stencil_nb.compile.distribute.decomposition import Decomposition, RankProgram
 from stencil_nb.compile.distribute.intervals import Planes
 from stencil_nb.compile.distribute.localise import Route
@@ -40,7 +39,7 @@ def _summary(cut: Decomposition) -> str:
             iterations = cut.depths.get(statement.counter, 1)
             often = f"once in {iterations} iterations" if iterations > 1 else "on every iteration"
             parts.append(f"halos {often} of the loop on line {statement.span.line}")
-        elif isinstance(statement, AllReduce):
+        elif isinstance(statement, ir.AllReduce):
             parts.append(f"all ranks meet on line {statement.spans[-1].line}")
     return "; ".join(dict.fromkeys(parts))
 

@@ -46,7 +46,7 @@ def cleared_on_demand(block: ir.Block, fill: ir.Assign) -> ir.Block | None:
 
 def _before(statement: ir.Statement, access: ir.Access, fill: ir.Assign, flags: ir.Buffer) -> ir.Block:
     """Clear the rows that an access touches."""
-    index, span, shape = access.indices[0], fill.spans[-1], getattr(statement, "shape", ())
+    index, span, shape = access.indices[0], fill.spans[-1], walk.shape_of(statement)
     across = {atom.number for atom in index.atoms() if isinstance(atom, ir.Axis)}
     along = {atom.number for atom in access.atoms() if isinstance(atom, ir.Axis)} - across
     if access.is_indirect or math.prod(fill.shape[1:]) > growth.SLACK * math.prod(shape[k] for k in along):

@@ -6,9 +6,9 @@ from stencil_nb.compile.ir.overlap import may_overlap, reach
 from stencil_nb.compile.passes.lowering.double_buffering import plain_slices
 
 
-def writers_of(buffer: ir.Buffer, block: ir.Block) -> list[ir.Assign | ir.Reduce]:
+def writers_of(buffer: ir.Buffer, block: ir.Block) -> list[ir.ArrayStatement]:
     return [
-        s for s in walk.statements(block) if isinstance(s, ir.Assign | ir.Reduce) and buffer in walk.writes(s)
+        s for s in walk.statements(block) if isinstance(s, ir.ArrayStatement) and buffer in walk.writes(s)
     ]
 
 
@@ -20,7 +20,7 @@ def leaves_steady_edges(update: ir.Assign, block: ir.Block) -> bool:
     return all(_is_inside(writer, update) or _is_set_anew(writer, after) for writer in writers)
 
 
-def _is_inside(writer: ir.Assign | ir.Reduce, update: ir.Assign) -> bool:
+def _is_inside(writer: ir.ArrayStatement, update: ir.Assign) -> bool:
     target = walk.target_of(writer)
     assert target
     spans = [reach(index, writer.shape) for index in target.indices]
@@ -30,11 +30,11 @@ def _is_inside(writer: ir.Assign | ir.Reduce, update: ir.Assign) -> bool:
     )
 
 
-def _is_set_anew(writer: ir.Assign | ir.Reduce, after: ir.Block) -> bool:
+def _is_set_anew(writer: ir.ArrayStatement, after: ir.Block) -> bool:
     if not isinstance(writer, ir.Assign) or walk.index_operands(writer.target):
         return False
     for statement in after:
-        loads, shape = walk.loads(*walk.operands(statement)), getattr(statement, "shape", ())
+        loads, shape = walk.loads(*walk.operands(statement)), walk.shape_of(statement)
         if walk.blocks(statement) or any(
             may_overlap(load, shape, writer.target, writer.shape) for load in loads
         ):

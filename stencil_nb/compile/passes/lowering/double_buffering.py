@@ -7,24 +7,12 @@ array with one name is treated so, and the statements up to the exchange are giv
 
 import math
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import reads_what_it_overwrites
-
-
-@dataclass(eq=False)
-class BackBuffer(ir.Buffer):
-    """It has memory from the start."""
-
-    home: ir.Buffer
-
-
-@dataclass(frozen=True)
-class Swap(ir.Alias):
-    """`buffer` and its spare, `source`, change memories."""
 
 
 def double_buffer(
@@ -48,7 +36,7 @@ def double_buffer(
         turned: dict[ir.Buffer, ir.Buffer] = {}
         for statement in block:
             if isinstance(statement, ir.If | ir.Loop | ir.Communicate):
-                result += [Swap(buffer, turned.pop(buffer)) for buffer in list(turned)]
+                result += [ir.Swap(buffer, turned.pop(buffer)) for buffer in list(turned)]
             renamed = walk.map_accesses(statement, partial(_in_turn, turned)) if turned else statement
             if (
                 isinstance(statement, ir.Assign)
@@ -65,13 +53,19 @@ def double_buffer(
                 ]
             else:
                 result.append(renamed)
-        return *result, *(Swap(*pair) for pair in turned.items())
+        return *result, *(ir.Swap(*pair) for pair in turned.items())
 
     return replace(program, body=walk.map_blocks(program.body, alternate)) if program.loop else program
 
 
-def _spare_for(buffer: ir.Buffer) -> BackBuffer:
-    return BackBuffer(f"{buffer.name}_spare", *buffer.layout, buffer, stands_for=buffer.users_name)
+def back_buffers(program: ir.Program) -> dict[ir.Buffer, ir.Buffer]:
+    """For each array that has one."""
+    written = (symbol for statement in walk.statements(program.body) for symbol in walk.writes(statement))
+    return {back.front: back for back in written if isinstance(back, ir.Buffer) and back.front}
+
+
+def _spare_for(buffer: ir.Buffer) -> ir.Buffer:
+    return ir.Buffer(f"{buffer.name}_spare", *buffer.layout, front=buffer, stands_for=buffer.users_name)
 
 
 def _in_turn(turned: Mapping[ir.Buffer, ir.Buffer], access: ir.Access) -> ir.Access:

@@ -5,25 +5,19 @@ cache. A spare saves that, and where the arrays fit in cache its memory is no lo
 """
 
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.axis_order import order_axes
 from stencil_nb.compile.passes.lowering.boundary_copies import leaves_steady_edges, writers_of
-from stencil_nb.compile.passes.lowering.double_buffering import BackBuffer, double_buffer, pays_to_swap
+from stencil_nb.compile.passes.lowering.double_buffering import back_buffers, double_buffer, pays_to_swap
 from stencil_nb.compile.passes.lowering.rejoin import rejoin_updates
 from stencil_nb.compile.passes.self_overlap import separate_self_overlap
 
 
-def give_back_buffers(program: ir.Program) -> tuple[ir.Program, dict[ir.Buffer, ir.Buffer]]:
-    """The program, and the spare of each array that has one."""
+def give_back_buffers(program: ir.Program) -> ir.Program:
     inputs = [symbol for symbol in program.inputs if isinstance(symbol, ir.Buffer)]
     dense = {b for b in inputs if b.strides == b.packed_strides} - program.shared
     joined = rejoin_updates(program)
     swapped = double_buffer(joined, dense, {b for b in dense if _has_changing_edges(b, joined.body)})
-    written = (symbol for statement in walk.statements(swapped.body) for symbol in walk.writes(statement))
-    spares: dict[ir.Buffer, ir.Buffer] = {
-        spare.home: spare for spare in written if isinstance(spare, BackBuffer)
-    }
-    return (separate_self_overlap(order_axes(swapped)), spares) if spares else (program, {})
+    return separate_self_overlap(order_axes(swapped)) if back_buffers(swapped) else program
 
 
 def _has_changing_edges(buffer: ir.Buffer, block: ir.Block) -> bool:

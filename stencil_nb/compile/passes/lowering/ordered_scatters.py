@@ -9,18 +9,12 @@ from dataclasses import replace
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
-CLAIM, ONLY_IF = "claim", "only_if"
-"""At the root of a value: store the greatest of all that are offered, and store the second if the first."""
-
 
 def order_scatters(program: ir.Program) -> ir.Program:
-    def settle(block: ir.Block) -> ir.Block:
-        return tuple(part for statement in block for part in _settled(statement))
-
-    return replace(program, body=walk.map_blocks(program.body, settle))
+    return walk.expand(program, _ordered)
 
 
-def _settled(statement: ir.Statement) -> ir.Block:
+def _ordered(statement: ir.Statement) -> ir.Block:
     if not (isinstance(statement, ir.Assign) and statement.shape and statement.target.is_indirect):
         return (statement,)
     buffer, ndim = statement.target.buffer, len(statement.shape)
@@ -33,6 +27,6 @@ def _settled(statement: ir.Statement) -> ir.Block:
     return (
         ir.Allocate(turns),
         replace(statement, target=latest, value=ir.Const(0, ir.INT)),
-        replace(statement, target=latest, value=ir.Op(CLAIM, (turn,), ir.INT)),
-        replace(statement, value=ir.Op(ONLY_IF, (wins, statement.value), buffer.dtype)),
+        ir.AtomicMax(latest, turn, statement.shape, statement.spans),
+        ir.AssignIf(statement.target, statement.value, statement.shape, statement.spans, wins),
     )

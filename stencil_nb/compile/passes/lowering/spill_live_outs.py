@@ -12,8 +12,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
 
-def spill_live_outs(program: ir.Program) -> tuple[ir.Program, dict[ir.Var, ir.Access]]:
-    """The program, and the cell from which to read each scalar at the end."""
+def spill_live_outs(program: ir.Program) -> ir.Program:
     mentions = Counter(
         s for each in walk.statements(program.body) for s in (*walk.reads(each), *walk.writes(each))
     )
@@ -37,4 +36,4 @@ def spill_live_outs(program: ir.Program) -> tuple[ir.Program, dict[ir.Var, ir.Ac
                     result.append(statement)
         return tuple(result)
 
-    return replace(program, body=park(program.body, False)), cells
+    return replace(program, body=park(program.body, False), spilled=cells)

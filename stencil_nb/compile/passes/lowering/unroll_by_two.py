@@ -8,7 +8,7 @@ user can see up to date.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -22,18 +22,7 @@ _MOST_STATEMENTS = 8
 """Three times as many have to be compiled."""
 
 
-@dataclass(frozen=True)
-class UnrolledLoop(ir.Loop):
-    """Zero iterations or more, each worth two of the loop that it stands in.
-
-    It shares that loop's counter.
-    """
-
-    between: tuple[ir.Buffer, ...] = ()
-    """The fields between the two. It is worth nothing unless they are folded."""
-
-
-def unroll_by_two(loop: ir.Loop, program: ir.Program) -> UnrolledLoop | None:
+def unroll_by_two(loop: ir.Loop, program: ir.Program) -> ir.UnrolledLoop | None:
     is_straight = all(isinstance(s, ir.Allocate | ir.Assign | ir.Let) for s in loop.body)
     if loop.proceed or not loop.stop or not is_straight or (loop.refresh and loop.refresh.iterations == 1):
         return None
@@ -77,7 +66,7 @@ def unroll_by_two(loop: ir.Loop, program: ir.Program) -> UnrolledLoop | None:
     carries = tuple(ir.Carry(c.symbol, c.symbol, names.get(c.following, c.following)) for c in scalars)
     pair = separate_self_overlap(order_axes(ir.Program((), tuple(result), ()))).body
     iterations = max(loop.expected_iterations - 1, 2) // 2
-    return UnrolledLoop(
+    return ir.UnrolledLoop(
         loop.counter,
         loop.counter,
         loop.stop,

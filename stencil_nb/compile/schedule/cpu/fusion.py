@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
-from stencil_nb.compile.passes.lowering.double_buffering import Swap
 from stencil_nb.compile.schedule.cpu.skewing import Conflict, Line
 from stencil_nb.compile.schedule.cpu.sparse_points import at_points, steady_buffers
 from stencil_nb.compile.schedule.cpu.stages import ACROSS, MARCH, Stage, grid_axes, stage_of
@@ -62,7 +61,7 @@ class Fuser:
         """
         kernel, exchanges = Kernel(), []
         for statement in block:
-            if isinstance(statement, Swap) and kernel.stages:  # A branch, a loop or the end comes next.
+            if isinstance(statement, ir.Swap) and kernel.stages:  # A branch, a loop or the end comes next.
                 exchanges.append(statement)
                 continue
             stage = stage_of(statement, ndim) if isinstance(statement, ir.Assign | ir.Reduce) else None
@@ -141,7 +140,7 @@ def _obstacle(statement: ir.Statement, stages: list[Stage]) -> str | None:
     """Why a scalar statement cannot run ahead of the kernel that is being gathered."""
     if not stages:
         return None
-    if isinstance(statement, ir.If | ir.Loop):
+    if isinstance(statement, ir.If | ir.AnyLoop):
         kind = "branch" if isinstance(statement, ir.If) else "loop"
         return f"a {kind} on line {statement.span.line} lies between"
     if isinstance(statement, ir.Communicate):

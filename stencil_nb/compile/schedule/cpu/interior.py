@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.overlap import reach
-from stencil_nb.compile.passes.lowering.double_buffering import BackBuffer
 from stencil_nb.compile.schedule.cpu.skewing import Line
 from stencil_nb.compile.schedule.cpu.stages import Stage, Track
 from stencil_nb.compile.schedule_settings import ScheduleSettings
@@ -49,7 +48,7 @@ def calm_of(
 
 def _at_halos(stage: Stage, track: Track, owned: Mapping[ir.Buffer, ir.Owned]) -> Iterator[range]:
     for access in stage.accesses:
-        if part := owned.get(access.buffer.home if isinstance(access.buffer, BackBuffer) else access.buffer):
+        if part := owned.get(access.buffer.front or access.buffer):
             index = access.indices[part.axis]
             shift, period = track.shift(index) or (None, None)
             planes = reach(index, stage.statement.shape)

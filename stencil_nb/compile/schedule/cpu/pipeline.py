@@ -1,53 +1,57 @@
-"""Shape a program for CPU threads, and schedule it."""
+"""The passes that shape a program for CPU threads, before it is scheduled.
 
-from dataclasses import dataclass, replace
+An array that is updated from its own neighbours needs a second memory. Arrays that fit in cache get a back
+buffer. Larger ones are worth the longer compile of a loop unrolled by two, which needs only a few planes.
+"""
+
+from dataclasses import replace
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.lowering.double_buffering_cpu import give_back_buffers
 from stencil_nb.compile.passes.lowering.spill_live_outs import spill_live_outs
-from stencil_nb.compile.passes.lowering.unroll_by_two import UnrolledLoop, unroll_by_two
+from stencil_nb.compile.passes.lowering.unroll_by_two import unroll_by_two
+from stencil_nb.compile.passes.pipeline import Pass
 from stencil_nb.compile.schedule.cpu.sparse_points import check_indices_once
 from stencil_nb.compile.schedule.cpu.temporal_blocking import Schedule
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system.machine import own_caches
 
 
-@dataclass(frozen=True)
-class Prepared:
-    program: ir.Program
-    schedule: Schedule
-    spares: dict[ir.Buffer, ir.Buffer]
-    spilled: dict[ir.Var, ir.Access]
+def pipeline(settings: ScheduleSettings) -> list[Pass]:
+    if settings.has_other_writers:  # Both would copy elements that the program does not write.
+        settings = replace(settings, spare=False, pair=False)
+    return [
+        Pass(double_buffer_small_arrays, (settings,), makes=(ir.Swap,)),
+        Pass(check_indices_once),
+        Pass(spill_live_outs),
+        Pass(unroll_large_loops, (settings,), makes=(ir.UnrolledLoop,)),
+    ]
 
 
 def fits_in_cache(program: ir.Program) -> bool:
     return sum(b.nbytes for b in program.inputs if isinstance(b, ir.Buffer)) <= own_caches()[-1].size // 2
 
 
-def prepare(program: ir.Program, settings: ScheduleSettings) -> Prepared:
-    """Arrays that fit in cache get spares. Larger ones are worth the longer compile of pairs."""
-    is_small = fits_in_cache(program)
-    if settings.has_other_writers:  # Both would copy elements that the program does not write.
-        settings = replace(settings, spare=False, pair=False)
-    spares: dict[ir.Buffer, ir.Buffer] = {}
-    if settings.spare or (settings.spare is None and is_small and not settings.pair):
-        program, spares = give_back_buffers(program)
-    program, spilled = spill_live_outs(check_indices_once(program))
-    if (settings.pair or (settings.pair is None and not is_small)) and settings.depth != 1:
-        program = _with_unrolled_loops(program, settings)
-    return Prepared(program, Schedule(program, settings), spares, spilled)
+def double_buffer_small_arrays(program: ir.Program, settings: ScheduleSettings) -> ir.Program:
+    is_wanted = fits_in_cache(program) and not settings.pair if settings.spare is None else settings.spare
+    return give_back_buffers(program) if is_wanted else program
 
 
-def _with_unrolled_loops(program: ir.Program, settings: ScheduleSettings) -> ir.Program:
+def unroll_large_loops(program: ir.Program, settings: ScheduleSettings) -> ir.Program:
     def add(loop: ir.Loop) -> ir.Loop:
         unrolled = unroll_by_two(loop, program)
         return replace(loop, body=(unrolled, *loop.body)) if unrolled and _pays(unrolled, settings) else loop
 
-    return replace(program, body=walk.map_loops(program.body, add))
+    is_wanted = not fits_in_cache(program) if settings.pair is None else settings.pair
+    return (
+        replace(program, body=walk.map_loops(program.body, add))
+        if is_wanted and settings.depth != 1
+        else program
+    )
 
 
-def _pays(unrolled: UnrolledLoop, settings: ScheduleSettings) -> bool:
+def _pays(unrolled: ir.UnrolledLoop, settings: ScheduleSettings) -> bool:
     match Schedule(ir.Program((), (unrolled,), ()), settings).waves:
         case [wave]:
             return not wave.obstacle and set(unrolled.between) <= set(wave.folded)

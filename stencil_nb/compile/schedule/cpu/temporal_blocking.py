@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
-from stencil_nb.compile.passes.lowering.unroll_by_two import UnrolledLoop
 from stencil_nb.compile.schedule.cpu.fusion import Fuser, Kernel, Step, hazards
 from stencil_nb.compile.schedule.cpu.interior import Calm, calm_of
 from stencil_nb.compile.schedule.cpu.skewing import Conflict, Line
@@ -28,7 +27,7 @@ class Wave:
     stages: tuple[Stage, ...]
     lines: tuple[Line, ...]
     """The march and, where it can be cut into tiles, the line across."""
-    loop: ir.Loop | None
+    loop: ir.AnyLoop | None
     """The innermost that it stands in."""
     repeats: float
     """About how often it runs in a step of the outermost loop."""
@@ -44,7 +43,7 @@ class Wave:
     @property
     def span(self) -> int:
         """The user's iterations in one of its own."""
-        return 2 if isinstance(self.loop, UnrolledLoop) else 1
+        return 2 if isinstance(self.loop, ir.UnrolledLoop) else 1
 
     @property
     def folded(self) -> list[ir.Buffer]:
@@ -89,14 +88,14 @@ class Schedule:
         loads = walk.loads(*walk.operands(statement))
         return [load for load in loads if self.memory_of(load.buffer) in self._written]
 
-    def _visit(self, block: ir.Block, loop: ir.Loop | None, repeats: float) -> None:
+    def _visit(self, block: ir.Block, loop: ir.AnyLoop | None, repeats: float) -> None:
         ndim = max((len(s.shape) for s in _in_branches(block) if isinstance(s, ir.Assign)), default=0)
         found = list(self._flatten(block, ndim, bool(loop and ndim)))
         iterations = max(loop.expected_iterations, 1) if loop and loop.counter is not self._counter else None
         if loop and loop.refresh:
-            lasting = max(loop.refresh.iterations // (2 if isinstance(loop, UnrolledLoop) else 1), 1)
+            lasting = max(loop.refresh.iterations // (2 if isinstance(loop, ir.UnrolledLoop) else 1), 1)
             iterations = min(iterations or lasting, lasting)
-        if block and isinstance(unrolled := block[0], UnrolledLoop):
+        if block and isinstance(unrolled := block[0], ir.UnrolledLoop):
             self._visit(unrolled.body, unrolled, repeats / 2)
             found, repeats, iterations = found[1:], 0, 2
         wave = self._wave(found, loop, repeats, iterations) if loop else "no compiled loop holds it"
@@ -107,7 +106,7 @@ class Schedule:
         elif loop and ndim:
             found = list(self._flatten(block, ndim, False))
         for step, _ in found:
-            if isinstance(step, ir.Loop) and not isinstance(step, UnrolledLoop):
+            if isinstance(step, ir.Loop):
                 self._visit(
                     step.body,
                     step,
@@ -131,7 +130,7 @@ class Schedule:
                     yield from ((inner, False) for inner in inside)
 
     def _wave(
-        self, found: list[tuple[Step, bool]], loop: ir.Loop, repeats: float, iterations: int | None
+        self, found: list[tuple[Step, bool]], loop: ir.AnyLoop, repeats: float, iterations: int | None
     ) -> Wave | str:
         members: list[Kernel] = []
         for step, always in found:
@@ -156,7 +155,7 @@ class Schedule:
     def _obstacle(self, statement: ir.Statement) -> str | None:
         if isinstance(statement, ir.Communicate):
             return f"each iteration waits for the other ranks on line {statement.spans[-1].line}"
-        if isinstance(statement, ir.Loop) and (
+        if isinstance(statement, ir.AnyLoop) and (
             walk.does_array_work(statement.body) or walk.communicates((statement,))
         ):
             return f"the loop on line {statement.span.line} lies between its iterations"

@@ -12,16 +12,18 @@ from dataclasses import dataclass, field, replace
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
-from stencil_nb.compile.passes.lowering.double_buffering import Swap
 
 NEAR = 6
 """Offsets up to this are part of a stencil's shape. Larger ones come from the size of the grid."""
 _MOST_STAGES = 24
 
+Staged = ir.Assign | ir.AtomicMax | ir.AssignIf | ir.Reduce
+"""The statements that a kernel can hold."""
+
 
 @dataclass(frozen=True)
 class Stage:
-    statement: ir.Assign | ir.Reduce
+    statement: Staged
     shift: ir.Shape
     """Where its box begins in the part's."""
 
@@ -88,9 +90,9 @@ class Gatherer:
                 kernel = Kernel(reason=f"a loop on line {statement.span.line} lies between")
                 continue
             is_array_work = isinstance(statement, ir.Reduce) or (
-                isinstance(statement, ir.Assign) and bool(statement.shape or kernel.parts)
+                isinstance(statement, ir.Store) and bool(statement.shape or kernel.parts)
             )
-            if isinstance(statement, ir.Assign | ir.Reduce) and is_array_work:
+            if isinstance(statement, Staged) and is_array_work:
                 if not (reason := _add(statement, kernel)):
                     continue
                 yield from self._closed(kernel)
@@ -107,7 +109,7 @@ class Gatherer:
     def _inside_threads(self, loop: ir.Loop) -> list[Kernel | ir.Statement]:
         """A fixed loop as one kernel, if its body is one part, and each thread keeps to its own elements."""
         is_plain = all(
-            isinstance(s, ir.Assign) or (isinstance(s, ir.Allocate) and s.buffer not in self._moved)
+            isinstance(s, ir.Store) or (isinstance(s, ir.Allocate) and s.buffer not in self._moved)
             for s in loop.body
         )
         uses = sum(loop.counter in (*walk.reads(s), *walk.symbols(*walk.accesses(s))) for s in loop.body)
@@ -177,7 +179,7 @@ def _conflicts(statement: ir.Statement, stage: Stage) -> list[tuple[ir.Access, i
         for ours in walk.accesses(statement)
         for theirs in walk.accesses(stage.statement)
         if (ours == target or theirs == written)
-        and may_overlap(ours, getattr(statement, "shape", ()), theirs, stage.statement.shape)
+        and may_overlap(ours, walk.shape_of(statement), theirs, stage.statement.shape)
     ]
 
 
@@ -192,7 +194,7 @@ def _obstacle(statement: ir.Statement, kernel: Kernel) -> str:
     if isinstance(statement, ir.If | ir.Loop):
         kind = "branch" if isinstance(statement, ir.If) else "loop"
         return f"a {kind} on line {statement.span.line} lies between"
-    if isinstance(statement, Swap):
+    if isinstance(statement, ir.Swap):
         return f"{statement.buffer.label} changes memory between"
     for stage in kernel.stages:
         for ours, _ in _conflicts(statement, stage):
@@ -200,7 +202,7 @@ def _obstacle(statement: ir.Statement, kernel: Kernel) -> str:
     return _unfinished_reduction(statement, kernel)
 
 
-def _add(statement: ir.Assign | ir.Reduce, kernel: Kernel) -> str:
+def _add(statement: Staged, kernel: Kernel) -> str:
     """Put the statement into the kernel, or say why it cannot go there."""
     if reason := _unfinished_reduction(statement, kernel):
         return reason
@@ -228,15 +230,15 @@ def _offsets(access: ir.Access, ndim: int) -> list[int]:
     return [plain.get(((ir.Axis(axis), 1),), 0) for axis in range(ndim)]
 
 
-def _natural_shift(statement: ir.Assign | ir.Reduce) -> ir.Shape:
+def _natural_shift(statement: Staged) -> ir.Shape:
     """Threads are numbered as the elements that they write, so that a warp's stores are aligned."""
     ndim = len(statement.shape)
-    offsets = _offsets(statement.target, ndim) if isinstance(statement, ir.Assign) else [0] * ndim
+    offsets = _offsets(statement.target, ndim) if isinstance(statement, ir.Store) else [0] * ndim
     return tuple(offset if offset <= NEAR else 0 for offset in offsets)
 
 
 def _joined(
-    statement: ir.Assign | ir.Reduce, part: Part, conflicts: list[tuple[Stage, ir.Access, ir.Access]]
+    statement: Staged, part: Part, conflicts: list[tuple[Stage, ir.Access, ir.Access]]
 ) -> Stage | None:
     ndim, first = len(statement.shape), part.stages[0]
     if ndim != len(part.shape) or not all(any(s is other for other in part.stages) for s, _, _ in conflicts):

@@ -9,6 +9,7 @@ its exact step without the host's looking.
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import assert_never
 
 from stencil_nb.compile.backends.cuda.codegen.expressions import Code, Indices, type_name
 from stencil_nb.compile.backends.cuda.codegen.kernel import KernelSource
@@ -17,7 +18,6 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.names import Names
 from stencil_nb.compile.ir.printing import signed_sum
-from stencil_nb.compile.passes.lowering.double_buffering import BackBuffer, Swap
 from stencil_nb.compile.schedule.gpu.fusion import Gatherer, Kernel
 
 START, FINISHED, FAILED = 0, -1, -2
@@ -78,7 +78,9 @@ class Control:
             self._label(START)
             self._block(program.body)
         code.add("state->phase = FINISHED;")
-        self.storage |= {field: field for field in layout.fields if isinstance(field, BackBuffer)}
+        self.storage |= {
+            field: field for field in layout.fields if isinstance(field, ir.Buffer) and field.front
+        }
         self.source = code.source("control", 1, ["State* __restrict__ state", "int finished"])
         self.parameters, self.sizes, self.names = code.parameters, code.sizes, code.names
 
@@ -140,7 +142,7 @@ class Control:
         match statement:
             case ir.Allocate(buffer):
                 self._allocate(buffer)
-            case Swap(buffer, spare):
+            case ir.Swap(buffer, spare):
                 self._move([(buffer, spare), (spare, buffer)])
             case ir.Alias(buffer, source):
                 self._move([(buffer, source)])
@@ -162,6 +164,10 @@ class Control:
                         self._block(otherwise)
             case ir.Loop():
                 self._loop(statement)
+            case ir.Reduce() | ir.TargetSpecific():
+                raise ir.Unexpected(statement)
+            case _:
+                assert_never(statement)
 
     def _allocate(self, buffer: ir.Buffer) -> None:
         """Take a memory that no other name can still hold from an earlier iteration."""

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from typing import assert_never
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from stencil_nb.compile.backends.cuda.codegen.register_queue import Window, wind
 from stencil_nb.compile.backends.cuda.devices.protocol import THREADS, Properties
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.passes.lowering.ordered_scatters import CLAIM, ONLY_IF
 from stencil_nb.compile.schedule.gpu.fusion import Kernel, Part, Stage
 
 _KINDS = {
@@ -246,9 +246,9 @@ class KernelSource:
             case ir.Reduce(op=op, value=value):
                 term = self._value(value, indices, windows)
                 code.add(f"grid::{_KINDS[op]}::take({self._totals[id(statement)]}, {term});")
-            case ir.Assign(target, ir.Op(name, (turn,))) if name == CLAIM:
+            case ir.AtomicMax(target, turn):
                 code.add(f"grid::claim({indices.element(target)}, {self._value(turn, indices)});")
-            case ir.Assign(target, ir.Op(name, (wins, value))) if name == ONLY_IF:
+            case ir.AssignIf(target, value, condition=wins):
                 with code.under(f"if ({self._value(wins, indices, windows)})"):
                     code.add(f"{indices.element(target)} = {self._value(value, indices, windows)};")
             case ir.Assign(target, value) if register := self._registers.get(target.buffer):
@@ -258,6 +258,8 @@ class KernelSource:
                     code.add(f"{when}{indices.element(target)} = {register};")
             case ir.Assign(target, value):
                 code.add(f"{indices.element(target)} = {self._value(value, indices, windows)};")
+            case _:
+                assert_never(statement)
         for window in windows:
             code.add(
                 " ".join(f"{old} = {new};" for old, new in zip(window.names, window.names[1:], strict=False))

@@ -40,7 +40,7 @@ class Layout:
         sizes = [1]
         for statement in walk.statements(program.body):
             # A kernel's box may be a little larger than the statement's.
-            sizes.append(math.prod(length + NEAR for length in getattr(statement, "shape", ())))
+            sizes.append(math.prod(length + NEAR for length in walk.shape_of(statement)))
             for buffer in (access.buffer for access in walk.accesses(statement)):
                 sizes.append(
                     sum(n * abs(stride) for n, stride in zip(buffer.shape, self.strides(buffer), strict=True))

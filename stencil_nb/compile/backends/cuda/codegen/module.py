@@ -10,11 +10,8 @@ from stencil_nb.compile.backends.cuda.codegen.expressions import type_name
 from stencil_nb.compile.backends.cuda.codegen.layout import Layout
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.passes.axis_order import order_axes
-from stencil_nb.compile.passes.lowering.double_buffering import Swap, double_buffer
-from stencil_nb.compile.passes.lowering.ordered_scatters import order_scatters
-from stencil_nb.compile.passes.lowering.rejoin import rejoin_updates
-from stencil_nb.compile.passes.self_overlap import separate_self_overlap
+from stencil_nb.compile.passes.pipeline import run_passes
+from stencil_nb.compile.schedule.gpu.pipeline import PASSES
 
 _HEADERS = ("numpy.cuh", "stencil.cuh")
 
@@ -24,15 +21,19 @@ def _headers() -> str:
     return "\n".join(Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _HEADERS)
 
 
+def generate(program: ir.Program) -> "Module":
+    return Module(program, run_passes(program, PASSES))
+
+
 class Module:
-    def __init__(self, program: ir.Program) -> None:
+    def __init__(self, program: ir.Program, lowered: ir.Program) -> None:
+        """`lowered` is `program` after the GPU's passes."""
         flows_to = walk.flows_to(program.body)
         targets = {target.buffer for target in map(walk.target_of, walk.statements(program.body)) if target}
         self.changed = {s for s in program.inputs if not targets.isdisjoint((s, *flows_to.get(s, ())))}
         """The inputs whose memory may be written."""
-        program = order_axes(double_buffer(rejoin_updates(program)))
-        self.program = program = order_scatters(separate_self_overlap(program))
-        self.exchanges = {s.buffer: s.source for s in walk.statements(program.body) if isinstance(s, Swap)}
+        self.program = program = lowered
+        self.exchanges = {s.buffer: s.back for s in walk.statements(program.body) if isinstance(s, ir.Swap)}
         self.layout = Layout(program)
         self.control = Control(self.layout, flows_to)
         self._index = f"typedef {type_name(self.layout.index_type)} Index;"

@@ -6,7 +6,7 @@ from typing import Any
 
 from stencil_nb.compile.backends.cuda.codegen.kernel import TOTAL_BYTES
 from stencil_nb.compile.backends.cuda.codegen.layout import Field
-from stencil_nb.compile.backends.cuda.codegen.module import Module
+from stencil_nb.compile.backends.cuda.codegen.module import generate
 from stencil_nb.compile.backends.cuda.devices.protocol import Hardware
 from stencil_nb.compile.backends.cuda.run.launch import Launch, Shared
 from stencil_nb.compile.backends.mirrors import Mirrors, Placement
@@ -23,7 +23,7 @@ class Executable:
     threads = 1
 
     def __init__(self, program: ir.Program, hardware: Hardware, fast_math: bool) -> None:
-        module, start, misses = Module(program), time.perf_counter(), _load.cache_info().misses
+        module, start, misses = generate(program), time.perf_counter(), _load.cache_info().misses
         names = *(kernel.name for kernel in module.control.kernels), "control"
         functions = _load(hardware, module.source, names, fast_math)
         self.compile_seconds = (time.perf_counter() - start) * (_load.cache_info().misses > misses)

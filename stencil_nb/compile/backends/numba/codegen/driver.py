@@ -9,6 +9,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import assert_never
 
 from stencil_nb.compile.backends import Request
 from stencil_nb.compile.backends.numba.codegen.expressions import Code, struct_code, type_name
@@ -20,11 +21,10 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.names import unmarked
 from stencil_nb.compile.ir.printing import signed_sum
-from stencil_nb.compile.passes.lowering.double_buffering import Swap
-from stencil_nb.compile.passes.lowering.unroll_by_two import UnrolledLoop
+from stencil_nb.compile.passes.lowering.double_buffering import back_buffers
 from stencil_nb.compile.schedule.cpu.fusion import Kernel
-from stencil_nb.compile.schedule.cpu.pipeline import prepare
 from stencil_nb.compile.schedule.cpu.skewing import MAX_DISTANCE
+from stencil_nb.compile.schedule.cpu.temporal_blocking import Schedule
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 ABANDONED = ir.Var("abandoned", ir.BOOL)
@@ -59,9 +59,9 @@ def _is_elementwise(loop: ir.Loop) -> bool:
 
 class Driver:
     def __init__(self, program: ir.Program, settings: ScheduleSettings) -> None:
-        prepared = prepare(program, settings)
-        self.program = program = prepared.program
-        self.schedule, self.spares, self._settings = prepared.schedule, prepared.spares, settings
+        """`program` has been through the CPU's passes."""
+        self.program, self._settings = program, settings
+        self.schedule, self.spares = Schedule(program, settings), back_buffers(program)
         self._in_waves = {
             kernel for wave in self.schedule.waves if not wave.obstacle for kernel in wave.kernels
         }
@@ -81,7 +81,7 @@ class Driver:
             s for statement in walk.statements(program.body) for s in walk.reads(statement)
         )
         self._flows_to = walk.flows_to(program.body)
-        loops = (s for s in walk.statements(program.body) if isinstance(s, ir.Loop))
+        loops = (s for s in walk.statements(program.body) if isinstance(s, ir.AnyLoop))
         self._fresh_for = {loop.refresh: ir.Var("fresh_for", ir.INT) for loop in loops if loop.refresh}
         """The iterations that a loop's halos will still last."""
 
@@ -99,7 +99,7 @@ class Driver:
             self._outermost(loop)
         else:
             self._block(program.body)
-        for variable, cell in prepared.spilled.items():
+        for variable, cell in program.spilled.items():
             code.add("settle(me)")
             code.add(f"{code.name(variable)} = {self._element(cell)}")
         self._leave()
@@ -188,14 +188,14 @@ class Driver:
     def _value(self, value: ir.Expr) -> str:
         return self._code.expression(value, self._element)
 
-    def _block(self, block: ir.Block, loop: ir.Loop | None = None) -> None:
+    def _block(self, block: ir.Block, loop: ir.AnyLoop | None = None) -> None:
         """`loop` is the one whose body it is."""
         mark, steps = len(self._code.lines), self.schedule.steps(block)
-        leaps = sum(isinstance(step, UnrolledLoop) for step in steps[:1])
+        leaps = sum(isinstance(step, ir.UnrolledLoop) for step in steps[:1])
         for step in steps[:leaps]:
             self._step(step)
         if loop:
-            self._refresh(loop, 2 if isinstance(loop, UnrolledLoop) else 1)
+            self._refresh(loop, 2 if isinstance(loop, ir.UnrolledLoop) else 1)
         for step in steps[leaps:]:
             self._step(step)
         if len(self._code.lines) == mark:
@@ -217,7 +217,7 @@ class Driver:
                 self._kernel(step)
             case ir.Allocate(buffer):
                 self._allocate(buffer)
-            case Swap(buffer, spare):
+            case ir.Swap(buffer, spare):
                 self._move([(buffer, spare), (spare, buffer)])
             case ir.Alias(buffer, source):
                 code.add(f"{code.name(buffer)} = {code.name(source)}")
@@ -246,12 +246,16 @@ class Driver:
             case ir.Communicate():
                 code.quote(step.spans)
                 self._exchange(step)
-            case UnrolledLoop():
+            case ir.UnrolledLoop():
                 self._leap(step)
             case ir.Loop() if not self._sharing and _is_elementwise(step):
                 self._alone(step)
             case ir.Loop():
                 self._inner(step)
+            case ir.Reduce() | ir.TargetSpecific():
+                raise ir.Unexpected(step)
+            case _:
+                assert_never(step)
 
     def _exchange(self, message: ir.Communicate) -> None:
         """A spare gets the halos too, since its edges may never be copied."""
@@ -264,7 +268,7 @@ class Driver:
         self.meetings += 2 * self._repeats / message.iterations
         self._code.add(f"exchange(me, {self._given(message, 'channel')}, {names})")
 
-    def _refresh(self, loop: ir.Loop, iterations: int) -> None:
+    def _refresh(self, loop: ir.AnyLoop, iterations: int) -> None:
         if loop.refresh:
             code, fresh_for = self._code, self._code.name(self._fresh_for[loop.refresh])
             with code.under(f"if {fresh_for} == 0"):
@@ -366,7 +370,7 @@ class Driver:
         self._iterations(loop, outermost=False)
         self._repeats = outer
 
-    def _leap(self, unrolled: UnrolledLoop) -> None:
+    def _leap(self, unrolled: ir.UnrolledLoop) -> None:
         assert unrolled.stop
         code, counter = self._code, self._code.name(unrolled.counter)
         following = signed_sum([(counter, 1)], unrolled.step)
@@ -398,7 +402,9 @@ class Driver:
             if ends:
                 with code.under(f"if {' or '.join(ends)}"):
                     code.add("break")
-            is_one_row = loop.extent and not any(isinstance(s, ir.Loop) for s in walk.statements(loop.body))
+            is_one_row = loop.extent and not any(
+                isinstance(s, ir.AnyLoop) for s in walk.statements(loop.body)
+            )
             if not outermost and not (self._sharing and is_one_row):
                 asked = "request_now(me)" if self._sharing else "request(me)"
                 self._abandon_if(f"{asked} == {Request.ABANDON.value}")

@@ -20,6 +20,8 @@ from stencil_nb.compile.backends.numba.run.tables import Function
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import block_work
+from stencil_nb.compile.passes.pipeline import run_passes
+from stencil_nb.compile.schedule.cpu.pipeline import pipeline
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
@@ -48,7 +50,7 @@ class Executable:
     def __init__(
         self, program: ir.Program, threads: int, fast_math: bool, settings: ScheduleSettings
     ) -> None:
-        self.driver = driver = Driver(program, settings)
+        self.driver = driver = Driver(run_passes(program, pipeline(settings)), settings)
         self.program = program = driver.program
         self.state, self.results = _cells(driver.state), _cells(driver.results)
         waves = driver.schedule.waves
@@ -73,7 +75,7 @@ class Executable:
         step, iterations = (
             (program.loop.body, _FEWEST_ITERATIONS_IN_CALLER) if program.loop else (program.body, 1)
         )
-        inner = [statement for statement in walk.statements(step) if isinstance(statement, ir.Loop)]
+        inner = [statement for statement in walk.statements(step) if isinstance(statement, ir.AnyLoop)]
         is_long = max(plans.step, block_work(step)) * iterations > _WORK_PER_CALL or any(
             program.loop or not loop.extent for loop in inner
         )

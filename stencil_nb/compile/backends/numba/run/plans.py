@@ -10,7 +10,6 @@ from stencil_nb.compile.backends.numba.run.tables import Crew, Function, Tables,
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import work
-from stencil_nb.compile.passes.lowering.unroll_by_two import UnrolledLoop
 from stencil_nb.compile.schedule.cpu.cost_model import rank_tilings
 from stencil_nb.compile.schedule.cpu.explain import describe
 from stencil_nb.compile.schedule.cpu.fusion import Kernel
@@ -31,7 +30,8 @@ def _may_branch_on_an_element(program: ir.Program) -> bool:
     statements = list(walk.statements(program.body))
     scalar = [s for s in statements if not isinstance(s, ir.Assign | ir.Reduce)]
     return any(walk.loads(*walk.operands(s)) for s in scalar) and any(
-        isinstance(s, ir.If | ir.Check) or (isinstance(s, ir.Loop) and (s.proceed or s is not program.loop))
+        isinstance(s, ir.If | ir.Check)
+        or (isinstance(s, ir.AnyLoop) and (s.proceed or s is not program.loop))
         for s in scalar
     )
 
@@ -118,9 +118,9 @@ class Plans:
 
         Where most iterations go in pairs, both are of those.
         """
-        leaps = {wave.loop.counter: wave for wave in self._tilings if isinstance(wave.loop, UnrolledLoop)}
+        leaps = {wave.loop.counter: wave for wave in self._tilings if isinstance(wave.loop, ir.UnrolledLoop)}
         found: dict[Kernel, tuple[str, int]] = {}
-        for wave in (wave for wave in self._tilings if not isinstance(wave.loop, UnrolledLoop)):
+        for wave in (wave for wave in self._tilings if not isinstance(wave.loop, ir.UnrolledLoop)):
             usual = leaps.get(wave.loop.counter, wave) if wave.loop else wave
             basis = self.tuner.basis if self.tuner and usual is self._heaviest else "the model"
             basis = f"your settings and {basis}" if self._is_set_by_user else basis

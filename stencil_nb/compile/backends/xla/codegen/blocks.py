@@ -5,12 +5,12 @@ A loop's iteration and a branch's sides are functions of what they change.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import assert_never
 
 from stencil_nb.compile.backends.printer import as_tuple
 from stencil_nb.compile.backends.xla.codegen.expressions import Code, type_name
 from stencil_nb.compile.backends.xla.codegen.stores import Stores, is_bulk, replaces_all
 from stencil_nb.compile.backends.xla.passes import abort_flag, liveness, unrolling
-from stencil_nb.compile.backends.xla.passes.aliasing import Refresh
 from stencil_nb.compile.backends.xla.passes.copies import may_be_a_copy
 from stencil_nb.compile.backends.xla.passes.liveness import Live
 from stencil_nb.compile.backends.xla.passes.pipeline import SERIAL
@@ -152,13 +152,14 @@ class Blocks:
                     self._allocate(buffer, block[position + 1 : position + 2])
                 case ir.Assign() | ir.Reduce(result=ir.Access()):
                     self._write(statement, block[:position], block[position + 1 :])
-                case ir.Reduce(ir.Var() as result, spans=spans):
+                case ir.Reduce(result, spans=spans):
+                    assert isinstance(result, ir.Var)
                     code.quote(spans)
                     code.add(f"{code.name(result)} = {self._stores.total(statement)}")
                 case ir.Let(variable, value, spans):
                     code.quote(spans)
                     code.add(f"{code.name(variable)} = {self._stores.scalar(value)}")
-                case Refresh(stale, holder):
+                case ir.Refresh(stale, holder):
                     code.add(f"{code.name(stale)} = newest({code.name(stale)}, {code.name(holder)})")
                 case ir.Alias(buffer, source):
                     code.add(f"{code.name(buffer)} = {code.name(source)}")
@@ -166,6 +167,10 @@ class Blocks:
                     self._branch(statement, live)
                 case ir.Loop():
                     self._inner(statement, live)
+                case ir.Check() | ir.TargetSpecific():
+                    raise ir.Unexpected(statement)
+                case _:
+                    assert_never(statement)
 
     def _allocate(self, buffer: ir.Buffer, following: ir.Block) -> None:
         match following:

@@ -15,7 +15,6 @@ from stencil_nb.compile.backends.xla.codegen.stores import Stores
 from stencil_nb.compile.backends.xla.passes import liveness
 from stencil_nb.compile.backends.xla.passes.aliasing import tracked_buffers
 from stencil_nb.compile.backends.xla.passes.liveness import Live
-from stencil_nb.compile.backends.xla.passes.pipeline import prepared
 from stencil_nb.compile.backends.xla.patterns import Patterns
 from stencil_nb.compile.backends.xla.sharding.plan import slabs_for
 from stencil_nb.compile.backends.xla.sharding.reads import SlabCode
@@ -33,10 +32,13 @@ class Function:
         lengths: dict[ir.Var, int] | None = None,
         devices: int = 1,
     ) -> None:
-        """With the `lengths` of its fixed loops, it is for JAX's transformations, and only returns values."""
+        """`program` has been through the passes in `xla/passes/pipeline.py`.
+
+        With the `lengths` of its fixed loops, it is for JAX's transformations, and only returns values.
+        """
         self.patterns, pure = patterns, lengths is not None
         self.tracked = tracked_buffers(program.body)
-        self.program = program = prepared(program, self.tracked, pure)
+        self.program = program
         self.slabs = slabs_for(program, devices)
         if self.slabs.devices == 1:
             code = Code(self.tracked, patterns, fast_math)

@@ -8,17 +8,13 @@ about to be rebound, or a stale one is read, is the stale one refreshed.
 """
 
 from dataclasses import dataclass, field, replace
+from typing import assert_never
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
 Pairs = dict[tuple[ir.Symbol, ir.Symbol], None]
 """An ordered set, so that generated code is the same on every run."""
-
-
-@dataclass(frozen=True)
-class Refresh(ir.Alias):
-    """`buffer` takes the value of `source`, if that is a newer state of the same memory."""
 
 
 def tracked_buffers(block: ir.Block) -> set[ir.Buffer]:
@@ -37,9 +33,10 @@ class _State:
         return _State(self.aliases | other.aliases, self.newer | other.newer)
 
 
-def refresh_aliases(program: ir.Program, watched: set[ir.Symbol]) -> ir.Program:
-    """Afterwards, the newest value of each `watched` buffer's memory is its own or an output's."""
-    analysis = _Analysis(program, watched)
+def refresh_aliases(program: ir.Program, pure: bool) -> ir.Program:
+    """Afterwards, the newest value of each memory that anybody can see is its own buffer's or an output's."""
+    read = (load.buffer for s in walk.statements(program.body) for load in walk.loads(*walk.operands(s)))
+    analysis = _Analysis(program, {*program.outputs, *(read if pure else program.inputs)})
     body = analysis.block(program.body)
     holders = (holder for holder, _ in analysis.state.newer)
     return replace(program, body=body, outputs=tuple(dict.fromkeys((*program.outputs, *holders))))
@@ -75,6 +72,12 @@ class _Analysis:
             case ir.Loop(carries=carries):
                 before += self._move({carry.symbol: carry.initial for carry in carries})
                 statement = self._loop(statement)
+            case ir.Assign() | ir.Reduce() | ir.Let() | ir.Check():
+                pass
+            case ir.TargetSpecific():
+                raise ir.Unexpected(statement)
+            case _:
+                assert_never(statement)
         if target := walk.target_of(statement):
             stale = (pair for pair in self.state.aliases if pair[0] is target.buffer)
             self.state.newer |= {pair: None for pair in stale if pair[1] in self._watched}
@@ -97,7 +100,7 @@ class _Analysis:
         for holder, stale in pairs:
             assert isinstance(holder, ir.Buffer) and isinstance(stale, ir.Buffer)
             del self.state.newer[holder, stale]
-            refreshes.append(Refresh(stale, holder))
+            refreshes.append(ir.Refresh(stale, holder))
         return tuple(refreshes)
 
     def _move(self, moves: dict[ir.Symbol, ir.Symbol | None]) -> ir.Block:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from stencil_nb.compile.backends.xla.passes.aliasing import Refresh
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
@@ -19,7 +18,7 @@ def live_before(statement: ir.Statement, after: Live) -> Live:
                 bounds, (carry.initial for carry in carries)
             )
     target = walk.target_of(statement)
-    if target or isinstance(statement, Refresh):
+    if target or isinstance(statement, ir.Refresh):
         index_parts = walk.symbols(target) if target else ()
         return after.union(walk.reads(statement), walk.writes(statement), index_parts)
     return after.difference(walk.writes(statement)).union(walk.reads(statement))

@@ -9,11 +9,14 @@ a marked operation passes a zero back as zero.
 
 from dataclasses import replace
 
+import numpy as np
+
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
 DROPPABLE = "droppable "
 """Stands before the name of a marked operation."""
+MARKED = tuple(DROPPABLE + name for name, value in vars(np).items() if isinstance(value, np.ufunc))
 _FINITE_SLOPE = {"add", "subtract", "negative", "where", "cast", "maximum", "minimum"}
 _FINITE_SLOPE |= {"complex", "real", "imag", "conjugate"}
 

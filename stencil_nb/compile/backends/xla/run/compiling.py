@@ -13,6 +13,7 @@ from stencil_nb.compile.backends.mirrors import device_shape
 from stencil_nb.compile.backends.printer import quotations
 from stencil_nb.compile.backends.xla.availability import chosen_devices
 from stencil_nb.compile.backends.xla.codegen.function import Function
+from stencil_nb.compile.backends.xla.passes.pipeline import xla_passes
 from stencil_nb.compile.backends.xla.patterns import Patterns, patterns_for
 from stencil_nb.compile.backends.xla.run.devices import Device, Devices, device_for, numpy_rules
 from stencil_nb.compile.backends.xla.run.disk_cache import compile_or_load
@@ -20,6 +21,7 @@ from stencil_nb.compile.backends.xla.support.arrays import Tracked
 from stencil_nb.compile.errors import TargetError
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.passes.pipeline import run_passes
 
 _HOISTING_PASSES = "while-loop-invariant-code-motion,while-loop-expensive-invariant-code-motion"
 _BARRIER_PASSES = "cse_barrier_expander,small-while-loop-hoisting"
@@ -39,7 +41,8 @@ def load(source: str) -> dict[str, Any]:
 def placed(program: ir.Program, place: str, fast_math: bool = False) -> tuple[Function, Device | Devices]:
     """The program as a function for the devices that the user has chosen, and those that it runs on."""
     handles = chosen_devices(place)
-    function = Function(program, patterns_for(device_for(handles).platform), fast_math, devices=len(handles))
+    lowered = run_passes(program, xla_passes())
+    function = Function(lowered, patterns_for(device_for(handles).platform), fast_math, devices=len(handles))
     return function, device_for(handles[: function.slabs.devices])
 
 
@@ -121,7 +124,9 @@ def stablehlo(program: ir.Program, place: str) -> str:
     here = chosen_devices("")[0].platform.replace("gpu", "cuda")
     platform = {"gpu": "cuda", "": here}.get(place, place)
     function, device = (
-        placed(program, "") if platform == here else (Function(program, patterns_for(platform)), None)
+        placed(program, "")
+        if platform == here
+        else (Function(run_passes(program, xla_passes()), patterns_for(platform)), None)
     )
     signature = _signature(function, device if function.slabs.devices > 1 else None, False)
     # A call back to the host belongs to one process, and cannot be exported.

@@ -15,8 +15,9 @@ from stencil_nb.compile.backends.mirrors import Mirror, Placement
 from stencil_nb.compile.backends.xla.availability import local_devices
 from stencil_nb.compile.backends.xla.codegen.function import Function
 from stencil_nb.compile.backends.xla.passes.abort_flag import INTACT
+from stencil_nb.compile.backends.xla.passes.pipeline import xla_passes
 from stencil_nb.compile.backends.xla.passes.rounding import ZERO
-from stencil_nb.compile.backends.xla.passes.safe_select import guard_gradients
+from stencil_nb.compile.backends.xla.passes.safe_select import MARKED, guard_gradients
 from stencil_nb.compile.backends.xla.passes.static_trip_counts import fixed_lengths
 from stencil_nb.compile.backends.xla.patterns import FOR_TRANSFORMS
 from stencil_nb.compile.backends.xla.run.compiling import load
@@ -28,7 +29,8 @@ from stencil_nb.compile.capture.whole_call import Call, capture_call
 from stencil_nb.compile.errors import Decline, Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.passes import optimise
+from stencil_nb.compile.passes import OPTIMISATIONS
+from stencil_nb.compile.passes.pipeline import Pass, run_passes
 
 _WEAK_TYPES = {dtype.kind: kind for kind, dtype in PYTHON_SCALARS.items()}
 
@@ -83,7 +85,7 @@ def call(function: types.FunctionType, args: tuple[Any, ...], keywords: dict[str
     stand_ins = _StandIns()
     with np.errstate(all="ignore"):
         captured = capture_call(function, args, keywords, stand_ins, span)
-    program = guard_gradients(optimise(captured.program))
+    program = run_passes(captured.program, [*OPTIMISATIONS, Pass(guard_gradients, makes=MARKED)])
 
     def count(scalars_only: ir.Program) -> dict[ir.Symbol, Any]:
         with numpy_rules(), jax.ensure_compile_time_eval():
@@ -155,7 +157,7 @@ def _jitted(source: str) -> Any:
 def _run(
     program: ir.Program, inputs: dict[Any, Any], lengths: dict[ir.Var, int], is_narrow: bool
 ) -> dict[ir.Symbol, Any]:
-    function = Function(program, FOR_TRANSFORMS, lengths=lengths)
+    function = Function(run_passes(program, xla_passes(pure=True)), FOR_TRANSFORMS, lengths=lengths)
     inputs = {**inputs, ZERO: opaque_zero()}
     given = tuple(
         Tracked(inputs[symbol], np.int64(-number)) if symbol in function.tracked else inputs[symbol]
