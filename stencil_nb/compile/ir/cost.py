@@ -19,12 +19,18 @@ _CALL = 60
 
 def cost(value: Expr) -> int:
     """Of computing one element."""
-    total = 0
-    for expr in walk.subexpressions(value):
-        if isinstance(expr, Op):
-            total += _COSTS.get(expr.name, _CALL if f"{expr.name} ".startswith(_LIBRARY_CALLS) else 1)
-        total += isinstance(expr, Access)
-    return total
+    return sum(map(_own_cost, walk.subexpressions(value)))
+
+
+def _own_cost(expr: Expr) -> int:
+    if isinstance(expr, Op):
+        return _COSTS.get(expr.name, _CALL if f"{expr.name} ".startswith(_LIBRARY_CALLS) else 1)
+    return isinstance(expr, Access)
+
+
+def is_costly(expr: Expr) -> bool:
+    """Whether it is a division, a root or a function, and so dearer than an addition."""
+    return _own_cost(expr) > 1
 
 
 def work(statement: ArrayStatement) -> int:

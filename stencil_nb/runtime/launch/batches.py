@@ -173,9 +173,10 @@ class Batches:
 
 
 def _watch_for(session: Session, ready: Ready) -> Watch | None:
-    """`check` runs every iteration in NumPy anyway."""
+    """`check` runs every iteration in NumPy anyway, and CuPy does not warn of its own arrays."""
     lowered, state = ready.lowered, ready.error_state
-    if not state.watched or session.options.check or not (lowered.hazards.can_warn or ready.host_errors):
+    can_warn = (lowered.hazards.can_warn and not lowered.program.on_device) or ready.host_errors
+    if not state.watched or session.options.check or not can_warn:
         return None
     return Watch(
         state,

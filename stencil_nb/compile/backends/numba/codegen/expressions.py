@@ -17,6 +17,7 @@ from stencil_nb.compile.backends.printer import (
 )
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.cost import is_costly
 from stencil_nb.compile.ir.printing import INFIX
 
 
@@ -84,5 +85,7 @@ def operation(op: ir.Op, args: list[Text]) -> Text:
         name = "maximum" if name == "fmax" else "minimum"
     if kind == "f" and name in VECTORISED and _varies_along_an_axis(op):
         return call(name, args)
+    if kind == "f" and name == "where" and any(map(is_costly, walk.subexpressions(*op.args[1:]))):
+        return call("blend", args)
     is_ours = name == "where" or name in (ON_FLOATS if kind == "f" else ON_INTEGERS)
     return call(name if is_ours else f"np.{name}", args)

@@ -285,6 +285,26 @@ def where(typing: Any, condition: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def blend(typing: Any, condition: Any, a: Any, b: Any) -> Any:
+    """As `where`, for floats, but both sides are computed and raise their flags, as they do in NumPy.
+
+    LLVM would turn a select into a masked division, which is silent. It cannot see through this mask.
+    """
+
+    def lower(context: Any, builder: Builder, _: Any, args: Any) -> Value:
+        bits = ir.IntType(a.bitwidth)
+        hide = ir.InlineAsm(ir.FunctionType(bits, [bits]), "", "=r,0")
+        zero = builder.call(hide, [bits(0)], attrs=("readnone", "nounwind"))
+        mask = builder.xor(builder.sext(args[0], bits), zero)
+        first, second = (builder.bitcast(side, bits) for side in args[1:])
+        return builder.bitcast(
+            builder.xor(second, builder.and_(builder.xor(first, second), mask)), args[1].type
+        )
+
+    return a(types.boolean, a, a), lower
+
+
+@intrinsic
 def truncate(typing: Any, value: Any, dtype: Any) -> Any:
     """A float as an integer, by the processor's conversion to 32 or 64 bits, as in NumPy."""
     kind = dtype.instance_type
@@ -297,4 +317,4 @@ def truncate(typing: Any, value: Any, dtype: Any) -> Any:
     return kind(value, dtype), lower
 
 
-NAMES |= {"accumulate": accumulate, "rounded": rounded, "where": where, "truncate": truncate}
+NAMES |= {"accumulate": accumulate, "rounded": rounded, "where": where, "blend": blend, "truncate": truncate}
