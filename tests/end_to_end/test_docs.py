@@ -1,8 +1,8 @@
 """The examples in the README and the manual run, and the table of what compiles is true.
 
 A page's `python` blocks run in order as the cells of one notebook, which has loaded the extension and
-imported `np` and `stencil_nb`. A block with a comment line that starts `# Needs a GPU` or `# Needs mpiexec`
-is only checked for its syntax.
+imported `np` and `stencil_nb`. The README's notebook starts empty, so its example runs as pasted. A block
+with a comment line that starts `# Needs a GPU` or `# Needs mpiexec` is only checked for its syntax.
 """
 
 import ast
@@ -24,7 +24,100 @@ t, log, model, fields = 0, [], types.SimpleNamespace(u=u.copy()), {"u": v.copy()
 """
 PAGE = (ROOT / "docs/what-compiles.md").read_text(encoding="utf-8")
 ROWS = re.findall(r"^\| [^|]+ \| (`.*`) \| (compiled|NumPy).* \|$", PAGE, re.MULTILINE)
-EXAMPLES = [(example, runs) for cell, runs in ROWS for example in re.findall(r"`([^`]+)`", cell)]
+# The table has room for about one example of each kind. These try the other functions and forms.
+ALSO_COMPILED = [
+    "u[::-1] = u",
+    "u[..., None, 0] = 1",
+    "u[np.s_[1:, :]] *= 2",
+    "u[n] = u[n + 1]",
+    "x[n : n + 3] += 1",
+    "s = x[n:].sum()",
+    "s = x[max(0, n - 2) : n + 3].sum()",
+    "u[:n, 1 : n + 2] += 1",
+    "u += x[None, :] * v // 2 % 3",
+    "w = (u > v) & ~mask",
+    "k <<= 1",
+    "w = u**2",
+    "w = np.hypot(np.exp(u), np.maximum(u, 0))",
+    "np.add(u, v, out=u)",
+    "w = np.round(u)",
+    "w = np.where(u > 0.5, u, 0)",
+    "w = u.clip(0, 1)",
+    "s = np.allclose(u, v)",
+    "w = np.roll(u, (1, n), (0, 1))",
+    "w = np.diff(u, axis=0)",
+    "w = np.gradient(u, 0.1, 0.2)",
+    "w = u.copy()",
+    "w = np.zeros_like(u)",
+    "w = np.full((2, 3), 0.5)",
+    "w = u.astype(np.float32)",
+    "w = np.array([x, y])",
+    "w = u.T + v.T",
+    "w = u.reshape(-1) * 2",
+    "w = np.flip(u, 0) + v",
+    'w = np.pad(u, 1, "edge")',
+    "w = np.stack([u, v])",
+    "w = np.concatenate([x, y])",
+    "w = np.outer(x, y)",
+    "s = u.sum(), u.mean(), u.std()",
+    "w = u.max(axis=0)",
+    "np.sum(u, axis=0, out=x)",
+    "s = mask.any()",
+    "w = np.linalg.norm(u, axis=1)",
+    "s = np.dot(x, y)",
+    "s = np.vdot(z, z)",
+    "w = u @ x",
+    "w = np.inner(u, x)",
+    "w = u @ v.T",
+    "u @= np.outer(x, y)",
+    "np.matmul(u, x, out=v[:, 0])",
+    "w = np.tensordot(u, v, (0, 0))",
+    'w = np.einsum("ij,ij", u, v)',
+    'w = np.einsum("...j,kj,k->...k", u, v, x[1:], optimize=True)',
+    'np.einsum("ii->i", u[:, 1:])[:] = 0',
+    "u[mask] = 0",
+    "u[mask] = v[mask] + 1",
+    "s = u[mask].mean()",
+    "w = x[idx]",
+    "w = u[idx, idx + 1]",
+    "u[:, [0, -1]] = 0",
+    "x[idx] += y[idx]",
+    "np.add.at(x, idx, y[:4])",
+    "s = x[idx[:n]].sum()",
+    "x += np.abs(z) + z.real",
+    "w = np.angle(z.conj()), z**3",
+    "for i in range(1, 11): x[i] = max(0, y[i - 1]) + math.sqrt(abs(y[i]))",
+    "for i in range(1, 12): x[i] += 0.5 * x[i - 1]",
+    "for a in x: t += a",
+    "if u.min() > 0: break",
+    "for a, b in zip((u, v), (1, 2)): a *= b",
+    "u += (lambda a, c=2: a * c)(v)",
+    "model.u = model.u + 1",
+    "u += 1; print(n, round(u.max(), 3))",
+    "u += 1; log.append(u.copy())",
+]
+ALSO_IN_NUMPY = [
+    "w = np.fft.fft2(u)",
+    "u += rng.random(u.shape)",
+    "w = np.sort(x)",
+    "w = np.cumsum(x)",
+    "s = x.argmax()",
+    "w = np.nonzero(mask)",
+    "w = u[np.where(mask)]",
+    "w = np.gradient(x, edge_order=2)",
+    "w = np.pad(x, 1, constant_values=(1, 0))",
+    "w = np.linalg.norm(u, np.inf)",
+    'w = u.reshape(-1, order="F")',
+    "w = np.log(z)",
+    "w = np.dot(u, 2.0)",
+    "w = np.ma.masked_less(u, 0.5) + 1",
+    "w = u.astype(np.float16) + 1",
+]
+EXAMPLES = [
+    *((example, runs) for cell, runs in ROWS for example in re.findall(r"`([^`]+)`", cell)),
+    *((example, "compiled") for example in ALSO_COMPILED),
+    *((example, "NumPy") for example in ALSO_IN_NUMPY),
+]
 
 
 def test_the_table_was_found():
@@ -41,25 +134,6 @@ def test_example(matches_numpy, example, runs):
 BLOCK = re.compile(r"^( *)```(?:python|py|ipython)3?\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 CANNOT_RUN_HERE = re.compile(r"^# Needs (a GPU|mpiexec)\b", re.MULTILINE)
 PRELUDE = "%load_ext stencil_nb\nimport numpy as np\nimport stencil_nb\n"
-PLATE = """
-T, nt, c = np.random.default_rng(0).random((12,) * {rank}), 4, 0.1
-T2 = T.copy()
-def laplacian(A):
-    return stencil_nb.fd.laplacian(A, (1,) * {rank})
-"""
-ROD = """
-u, nt, nu = np.linspace(0, 1, 40) ** 2, 4, 0.1
-source, namespace = "for step in range(4): u[1:-1] += 0.1 * u[2:]", {"np": np, "u": u}
-"""
-# The names that a page's short examples leave to the reader.
-GIVEN = {
-    "README.md": PLATE.format(rank=3),
-    "docs/magic.md": PLATE.format(rank=2),
-    "docs/api.md": ROD,
-    "docs/compare.md": ROD,
-    "docs/schedule.md": ROD,
-    "docs/jax.md": "import jax\nk, T, observed = np.ones(15), np.linspace(0, 1, 16) ** 2, np.zeros(16)",
-}
 
 
 class Block(NamedTuple):
@@ -74,10 +148,15 @@ def blocks_of(text):
     ]
 
 
+DOCUMENTS = {
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for pattern in ("*.md", "docs/**/*.md", "benchmarks/*.md", "notebooks/*.md")
+    for path in sorted(ROOT.glob(pattern))
+}
 PAGES = {
-    path.relative_to(ROOT).as_posix(): blocks
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-    if (blocks := blocks_of(path.read_text(encoding="utf-8")))
+    page: blocks
+    for page, text in DOCUMENTS.items()
+    if page.startswith(("README.md", "docs/")) and (blocks := blocks_of(text))
 }
 
 
@@ -95,7 +174,8 @@ def run_page(tmp_path, monkeypatch):
     shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}), colors="nocolor")
 
     def run_page(page, blocks):
-        shell.run_cell(PRELUDE + GIVEN.get(page, ""), store_history=True).raise_error()
+        if page != "README.md":
+            shell.run_cell(PRELUDE, store_history=True).raise_error()
         for line, code in blocks:
             try:
                 if CANNOT_RUN_HERE.search(code):
@@ -112,7 +192,8 @@ def run_page(tmp_path, monkeypatch):
 
 
 def test_the_pages_were_found():
-    assert PAGES.keys() >= {*GIVEN, "docs/moving.md"}
+    names = "magic", "api", "compare", "schedule", "jax", "moving"
+    assert PAGES.keys() >= {"README.md", *(f"docs/{name}.md" for name in names)}
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -152,12 +233,12 @@ def test_a_broken_example_is_named(run_page, code):
         run_page("new.md", blocks_of(f"# Title\n\n```python\n{code}\n```\n"))
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", DOCUMENTS)
 def test_every_link_leads_to_a_file_and_a_heading(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", DOCUMENTS[page], flags=re.DOTALL)
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / file if file else page
-        assert target.exists()
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}

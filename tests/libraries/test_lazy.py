@@ -31,8 +31,88 @@ def assert_expression(text, **options):
     assert_computes(program, *INPUTS.values(), rtol=1e-14, **options)
 
 
-FUNCTIONS = re.findall(r"`([^`]+)`", "".join(re.findall(r"^\|.*", section("NumPy's functions"), re.M)))
-PATTERNS = re.findall(r"\| `(.*)` \| `(.*)` \|", section("Patterns"))
+FUNCTIONS = [
+    "2 * u - v / 3",
+    "u**2 + 2**v",
+    "-u // 0.25 % 3",
+    "(u > v) & ~(u == 1)",
+    "k << 1 ^ k",
+    "divmod(k, 3)",
+    "abs(z * 1j)",
+    "np.hypot(np.exp(u), x)",
+    "np.maximum.reduce(u)",
+    "np.bitwise_xor.reduce(k)",
+    "np.subtract.outer(x, k)",
+    "u[1:-1, ::-2]",
+    "u[..., None, 0]",
+    "u[1, -1]",
+    "u[[2, 0], 1:]",
+    "x[k]",
+    "x[np.arange(6) > 2]",
+    "np.take(u, k, axis=1)",
+    "np.where(u > v, u, 0)",
+    "u.clip(0.2, 0.8)",
+    "np.isclose(u, v, atol=0.3)",
+    "np.round(9 * u)",
+    "u.astype(np.float32)",
+    "z.real + z.imag",
+    "np.angle(z.conj())",
+    "np.zeros_like(u)",
+    "np.ones_like(k)",
+    "np.full_like(u, 2, dtype=int)",
+    "u.copy()",
+    "u.T",
+    "u.mT",
+    "u.diagonal()",
+    "np.swapaxes(u, 0, 1)",
+    "np.moveaxis(u[None], 0, 2)",
+    "u.reshape(3, -1)",
+    "u.T.ravel()",
+    "np.expand_dims(x, 1)",
+    "u[:1].squeeze()",
+    "np.flip(u)",
+    "np.fliplr(np.flipud(u))",
+    "np.broadcast_to(x, (2, 6))",
+    "np.concatenate([u, v], 1)",
+    "np.stack([u, v], -1)",
+    "np.vstack([u, x])",
+    "np.hstack([x, k])",
+    "np.pad(u, 1)",
+    'np.pad(u, (1, 2), "wrap")',
+    "np.repeat(u, 2, axis=1)",
+    "np.tile(x, (2, 3))",
+    "np.roll(u, 1, 0)",
+    "np.diff(u, 2, axis=0)",
+    "np.gradient(u, 0.1, 0.2)",
+    "u.sum()",
+    "u.prod(0)",
+    "u.mean(1, keepdims=True)",
+    "u.var()",
+    "u.std(0, ddof=1)",
+    "u.max(0) - u.min()",
+    "np.ptp(x)",
+    "u.argmax()",
+    "u.argmin(0)",
+    "(u > 0.9).any(1)",
+    "(u > 0).all()",
+    "np.count_nonzero(k)",
+    "np.linalg.norm(u, axis=1)",
+    "u @ x",
+    "u @ v.T",
+    "np.dot(x, x)",
+    "np.vdot(z, z)",
+    "np.inner(u, v)",
+    "np.outer(x, k)",
+    "np.tensordot(u, v, (0, 0))",
+    "np.trace(u)",
+    'np.einsum("ij,kj->ik", u, v)',
+]
+PATTERNS = [
+    *re.findall(r"\| `(.*)` \| `(.*)` \|", section("Patterns")),
+    ('lazy.reshape(a, "m n -> n m")', "a.T"),
+    ('lazy.reshape(a[:1], "1 n -> n 1")', "a[0, :, None]"),
+    ("lazy.reshape(a, (3, -1))", "a.reshape(3, -1)"),
+]
 CORNERS = [
     "u",
     "(u, u, u + 1, u.T)",
@@ -70,6 +150,12 @@ CORNERS = [
 
 def test_the_tables_were_found():
     assert len(FUNCTIONS) > 60 and len(PATTERNS) == 9
+
+
+def test_every_function_on_the_page_has_a_case():
+    names = re.findall(r"`([^`]+)`", section("NumPy's functions").partition("\n- ")[2])
+    assert len(names) > 50
+    assert [name for name in names if not re.search(rf"\.{name}\b", " ".join(FUNCTIONS))] == []
 
 
 @pytest.mark.parametrize("text", FUNCTIONS + CORNERS)
