@@ -6,15 +6,19 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 NEWER_PYTHON ?= python3.13
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist loadgroup
-TESTING := hatchling pytest pytest-xdist
+TESTING := hatchling pytest pytest-timeout pytest-xdist
 
-.PHONY: lab doctor test test-all test-install test-lowest test-newer lint
+.PHONY: lab doctor test-fast test test-all test-install test-lowest test-newer lint
 
 lab: $(READY)
 	$(BIN)/stencil-nb lab $(FOLDER) -- $(ARGS)
 
 doctor: $(READY)
 	$(BIN)/stencil-nb doctor $(ARGS)
+
+# Under two minutes: the passes, and programs on the reference back end, with a few real kernels.
+test-fast: $(READY)
+	$(BIN)/python $(PYTEST) -m "fast and not slow" $(ARGS)
 
 test: $(READY)
 	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)

@@ -2,6 +2,7 @@ import copy
 import os
 import signal
 import textwrap
+import zlib
 
 import pytest
 from support import reference_backend, verifying
@@ -19,8 +20,22 @@ def pytest_configure():
     verifying.verify_passes()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Time on a GPU node is short, so the long sweeps run there only under `-m "gpu and slow"`."""
+    """Put each test into its tier, before `-m` selects."""
+    seen = set()
+    for item in items:
+        if (sampled := item.get_closest_marker("sampled")) and not item.get_closest_marker("gpu"):
+            # A checksum of the name, unlike a stride, favours no value of any parameter.
+            is_drawn = zlib.crc32(item.name.encode()) % sampled.args[0] == 0
+            if item.function in seen and not is_drawn:
+                item.add_marker(pytest.mark.slow)
+            seen.add(item.function)
+        if item.path.parent.name == "passes" or "on_reference" in item.fixturenames:
+            item.add_marker(pytest.mark.fast)
+        if item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.timeout(1800))
+    # Time on a GPU node is short, so the long sweeps run there only under `-m "gpu and slow"`.
     if config.option.markexpr == "gpu":
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
 

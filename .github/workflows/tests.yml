@@ -37,7 +37,7 @@ jobs:
       - name: Check it
         run: stencil-nb doctor
       - name: Add the extras
-        run: python -m pip install -c constraints.txt -e ".[lab,jax,mpi]" hatchling pytest pytest-xdist
+        run: python -m pip install -c constraints.txt -e ".[lab,jax,mpi]" hatchling pytest pytest-timeout pytest-xdist
       - run: python -m pytest -n auto --dist loadgroup -m "not slow"
       - name: Install from a git URL, and editable
         run: python -m pytest -m slow tests/package/test_installing.py
