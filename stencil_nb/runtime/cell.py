@@ -51,7 +51,7 @@ def run_cell(
     if not cell.is_rewritten:
         session.fall_back("the cell is nested too deeply", Span(filename, 1))
     try:
-        with undone_if_lost(session.options, cell.original, namespace), session:
+        with undone_if_lost(session.target, cell.original, namespace), session:
             exec(with_placeholder_as(frame, cell.code), namespace, local_namespace)
     finally:
         # JAX keeps the code that was running when it compiled, and that code holds the frame.

@@ -39,7 +39,7 @@ def call_compiled(session: Session, function: Any, args: tuple[Any, ...], keywor
     if isinstance(entered, Decline):
         note_obstacle(session, function, entered.reason)
         entered = function
-    with undone_if_lost(session.options, _THE_CALL, {"call": (function, args, keywords)}), session:
+    with undone_if_lost(session.target, _THE_CALL, {"call": (function, args, keywords)}), session:
         return entered(*args, **keywords)
 
 

@@ -32,8 +32,8 @@ def frames(request, tmp_path):
 
 
 def note_after_loss(cell, namespace, meanwhile=lambda: None):
-    code, options = compile(cell, "<cell>", "exec"), types.SimpleNamespace(has_remote_ranks=True)
-    with pytest.raises(RankError) as raised, undone_if_lost(options, code, namespace):
+    code, target = compile(cell, "<cell>", "exec"), types.SimpleNamespace(has_remote_ranks=True)
+    with pytest.raises(RankError) as raised, undone_if_lost(target, code, namespace):
         exec(code, namespace)
         meanwhile()
         raise RankError("rank 1 died")

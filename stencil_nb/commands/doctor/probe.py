@@ -9,7 +9,7 @@ import numpy as np
 
 from stencil_nb.compile.errors import CompileError
 from stencil_nb.runtime.api import run
-from stencil_nb.runtime.session.targets import Options, obstacle
+from stencil_nb.runtime.session.targets import target_named
 
 _CELL = """
 for step in range(steps):
@@ -30,7 +30,7 @@ def _start() -> dict[str, Any]:
 
 def probe(target: str) -> dict[str, str]:
     """One item, whose key is `absent`, `failed`, `wrong` or `right`."""
-    if reason := obstacle(target):
+    if reason := target_named(target).obstacle():
         return {"absent": reason}
     expected, got = _start(), _start()
     exec(_CELL, expected)
@@ -39,7 +39,7 @@ def probe(target: str) -> dict[str, str]:
     except CompileError as refusal:
         return {"failed": f"a heat kernel does not compile: {refusal.reason}"}
     error = float(np.abs(np.subtract([got["u"], got["v"]], [expected["u"], expected["v"]])).max())
-    if not error <= (0 if Options(target).is_exact else _INEXACT):
+    if not error <= (0 if target_named(target).rounds_like_numpy() else _INEXACT):
         return {"wrong": f"a heat kernel differs from NumPy by {error:.2g}"}
     where = report._device.name if report._device else f"{report.threads} thread{'s' * (report.threads > 1)}"
     agrees = f"is within {error:.1g} of NumPy" if error else "equals NumPy"

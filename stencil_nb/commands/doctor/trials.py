@@ -16,7 +16,7 @@ from stencil_nb.commands.doctor.finding import Finding, Verdict
 from stencil_nb.commands.doctor.packages import cuda_extra
 from stencil_nb.commands.installation import child_environment
 from stencil_nb.commands.requirements import declared, install_command
-from stencil_nb.runtime.session.targets import DESCRIPTIONS
+from stencil_nb.runtime.session.targets import DESCRIPTIONS, target_named
 from stencil_nb.system.cache import CACHE_VARIABLE, cache_folder
 
 _ALIASES = ("auto", "numpy", "jax")
@@ -62,7 +62,7 @@ def _check_with_cache(target: str, environment: dict[str, str], timeout: float) 
 
 def _cause(target: str, environment: dict[str, str], timeout: float) -> tuple[str, str] | None:
     """A setting without which the target works, and the command that removes it."""
-    for variable in _SETTINGS.get(target.partition(":")[0], ()):
+    for variable in _SETTINGS.get(target_named(target).family, ()):
         without = {name: value for name, value in environment.items() if name != variable}
         if variable in environment and _attempt_afresh(target, without, timeout)[0] == "right":
             return f"It works without {variable}={environment[variable]}.", shell.setting(variable)
@@ -70,10 +70,12 @@ def _cause(target: str, environment: dict[str, str], timeout: float) -> tuple[st
 
 
 def _reinstall(target: str) -> str:
-    family = target.partition(":")[0]
-    if target == "cupy:emulated":
+    broken = target_named(target)
+    if broken.is_emulated:
         return shell.setting("CXX", "clang++") + "  # or another working C++ compiler"
-    extra = {"jax": "jax", "mpi": "mpi", "cupy": cuda_extra() or "cuda13"}.get(family, "")
+    extra = {"jax": "jax", "mpi": "mpi", "cupy": cuda_extra() or "cuda13"}.get(
+        target_named(target).family, ""
+    )
     wanted = declared(extra) + ([Requirement(_JAX_PLUGINS[target])] if target in _JAX_PLUGINS else [])
     return install_command(wanted, "--force-reinstall")
 

@@ -4,12 +4,14 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from stencil_nb.runtime.session.targets import target_named
+
 _COLOURS = {"numpy": "#8c8c8c", "numba": "#2f8be6", "jax": "#e0700f", "cupy": "#3fa34d", "mpi": "#a35fd6"}
 _WIDTH, _LEFT, _RIGHT = 640, 110, 550
 
 
 def colour(target: str) -> str:
-    return _COLOURS.get(target.partition(":")[0], _COLOURS["numba"])
+    return _COLOURS.get(target_named(target).family, _COLOURS["numba"])
 
 
 def _svg(height: int, parts: Iterable[str], label: str) -> str:

@@ -3,14 +3,14 @@
 import os
 
 from stencil_nb.compile.errors import TargetError
+from stencil_nb.runtime.session.targets import Target
 
-_LIBRARIES = {"jax": "JAX", "cupy": "CuPy"}
 _owners: dict[str, int] = {}
 
 
-def claim(target: str) -> None:
+def claim(target: Target) -> None:
     """Note that this process uses the target. Raise if it was forked from one that did."""
-    library = _LIBRARIES.get(target.partition(":")[0]) if target != "cupy:emulated" else None
+    library = "" if target.is_emulated else target.device_library
     if library and _owners.setdefault(library, os.getpid()) != os.getpid():
         raise TargetError(
             f"{library} cannot run here, because this process was forked from one that had used it. "

@@ -31,7 +31,7 @@ from stencil_nb.runtime.session import auto_policy
 from stencil_nb.runtime.session.bystanders import Bystanders
 from stencil_nb.runtime.session.error_state import WORDING, ErrorState, error_state
 from stencil_nb.runtime.session.session import Session
-from stencil_nb.runtime.session.targets import default_device, load_backend
+from stencil_nb.runtime.session.targets import load_backend, target_named
 from stencil_nb.system.locks import COMPILER_LOCK, uninterrupted
 
 MAX_VARIANTS = 32
@@ -165,9 +165,9 @@ class Site:
                     session.mirrors.release()
             if not isinstance(outcome, Lowered):
                 return outcome
-            if outcome.program.on_device and (session.options.check or not session.options.takes_cupy):
+            if outcome.program.on_device and (session.options.check or not session.target.takes_cupy_arrays):
                 return Decline("CuPy arrays compile only on the target cupy, and without check", self.span)
-            if outcome.program.sharded and (session.options.check or session.options.has_device):
+            if outcome.program.sharded and (session.options.check or session.target.copies_arrays):
                 return Decline(
                     "distributed arrays compile only on the targets auto, numba and mpi, and without check",
                     self.span,
@@ -180,7 +180,7 @@ class Site:
             if reason := _obstacle(session, outcome, state, bystanders, foreign):
                 return Decline(reason, self.span)
             is_contended = bystanders.has_threads or bool(foreign)
-            forks.claim(session.options.target)
+            forks.claim(session.target)
             if outcome.program.sharded and not _is_agreed(session, outcome, values, self.span, iterations):
                 return self._give_way(session, roots, iterations, outcome.capture.count)
             if not (build := _build(session, outcome, is_contended)):
@@ -231,7 +231,7 @@ class Site:
             return None
 
     def _find(self, session: Session, roots: Sequence[object]) -> Found:
-        keeps = session.options.keeps_products
+        keeps = session.target.is_xla
         errors: set[int] = set()
 
         def find() -> Found:
@@ -319,11 +319,11 @@ def _obstacle(
     options, can_raise = session.options, state.can_raise and lowered.hazards.can_warn
     if state.minds_underflow:
         return "np.errstate asks for underflows, which compiled code does not report"
-    if can_raise and options.has_device and not options.has_remote_ranks and lowered.may_hide_errors:
+    if can_raise and session.target.device_library and lowered.may_hide_errors:
         return "floating-point errors are set to raise, and on this target one could go unseen"
     if lowered.has_long_steps and (bystanders or foreign):
         return "another thread, process or signal handler could not be heard during its inner loop"
-    if not (foreign or bystanders.has_threads) or (options.has_device and not options.check):
+    if not (foreign or bystanders.has_threads) or (session.target.copies_arrays and not options.check):
         return ""
     undone = lowered.footprint.stores if can_raise or options.check else lowered.at_risk or ()
     if not foreign.isdisjoint(undone):
@@ -335,7 +335,7 @@ def _obstacle(
 
 def _settings(session: Session, is_contended: bool) -> ScheduleSettings:
     options = session.options
-    is_in_place = not options.has_device or options.has_remote_ranks
+    is_in_place = not session.target.device_library
     return (
         replace(options.settings, has_other_writers=True)
         if is_contended and is_in_place
@@ -345,7 +345,7 @@ def _settings(session: Session, is_contended: bool) -> ScheduleSettings:
 
 def _build_key(session: Session, settings: ScheduleSettings) -> Hashable:
     options = session.options
-    return options.target, session.threads, options.fast_math, settings, default_device(options.target)
+    return options.target, session.threads, options.fast_math, settings, session.target.default_device()
 
 
 def _is_agreed(session: Session, lowered: Lowered, values: list[Any], span: Span, iterations: range) -> bool:
@@ -382,11 +382,11 @@ def _build(session: Session, lowered: Lowered, is_contended: bool) -> Build | No
 def _compiled(session: Session, lowered: Lowered, settings: ScheduleSettings) -> Build:
     options, start = session.options, time.perf_counter()
     with uninterrupted():
-        backend = load_backend("mpi" if lowered.program.sharded else options.target)
+        backend = load_backend(target_named("mpi") if lowered.program.sharded else session.target)
         # A rehearsal holds only scalars, which no device runs as well as the host does.
-        host = load_backend("numba") if lowered.program.inspector else backend
+        host = load_backend(target_named("numba")) if lowered.program.inspector else backend
     loading = time.perf_counter() - start
-    place = options.target.partition(":")[2]
+    place = session.target.place
     main = backend.build(lowered.program, place, session.threads, options.fast_math, settings)
     inspector = (
         host.build(lowered.program.inspector, "", 1, False, ScheduleSettings())

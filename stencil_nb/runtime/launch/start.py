@@ -129,7 +129,7 @@ class Running:
     def shield(self) -> contextlib.AbstractContextManager[None]:
         """Around all that leaves the variables behind the arrays. Signal handlers wait for its end."""
         session, ready = self._session, self.ready
-        may_abandon = not (ready.lowered.program.sharded or session.options.has_remote_ranks)
+        may_abandon = not (ready.lowered.program.sharded or session.target.has_remote_ranks)
         before_handlers = session.mirrors.release if ready.is_contended or ready.bystanders.signals else None
         return session.interrupts.shield(ready.bystanders.signals, may_abandon, before_handlers)
 

@@ -6,7 +6,7 @@ from stencil_nb.compile.ir.nodes import Program
 from stencil_nb.compile.passes import common_passes
 from stencil_nb.compile.passes.pipeline import Pass, names_of, run_passes
 from stencil_nb.compile.schedule_settings import ScheduleSettings
-from stencil_nb.runtime.session.targets import load_backend
+from stencil_nb.runtime.session.targets import load_backend, target_named
 
 _FAMILIES = ("numba", "jax", "cupy", "mpi")
 
@@ -15,7 +15,7 @@ def passes_up_to(name: str, settings: ScheduleSettings, capture: Capture | None 
     """Those of one list, with the named pass last. Raise ValueError if there is no such pass."""
     family = name.rpartition(".")[0]
     if family in _FAMILIES:
-        passes = list(load_backend(family).pipeline(settings))
+        passes = list(load_backend(target_named(family)).pipeline(settings))
         names = [f"{family}.{each}" for each in names_of(passes)]
     else:
         passes = common_passes(capture.numpy_scalars if capture else ())

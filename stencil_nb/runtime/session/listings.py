@@ -7,7 +7,7 @@ from stencil_nb.compile.ir import printing
 from stencil_nb.compile.ir.nodes import Program
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.runtime.session.ir_listings import ir_after, passes_up_to
-from stencil_nb.runtime.session.targets import known, load_backend
+from stencil_nb.runtime.session.targets import known, load_backend, target_named
 
 TITLES = {
     "ir": "IR",
@@ -22,6 +22,7 @@ TITLES = {
     "mpi": "Ranks",
 }
 _LOWER_STAGES = {"numba": ("asm",), "jax": ("stablehlo", "hlo"), "cupy": ("ptx",)}
+_OTHER_LISTINGS = {"numba": ("asm",), "jax": ("stablehlo:cuda", "stablehlo:rocm", "stablehlo:tpu")}
 _FAMILIES = {stage: family for family, stages in _LOWER_STAGES.items() for stage in stages}
 _PLACES = {"stablehlo": "cpu|gpu|cuda|rocm|tpu", "hlo": "cpu|gpu|tpu", "ptx": r"sm_\d+|\d+|emulated"}
 
@@ -51,10 +52,8 @@ def stages_of(name: str) -> list[str]:
 
 def every_listing(target: str) -> list[str]:
     """All that can be read for a target."""
-    elsewhere = [f"stablehlo:{platform}" for platform in ("cuda", "rocm", "tpu")] * target.startswith("jax")
-    return list(
-        dict.fromkeys([*stages_of(known(target)), *["asm"] * (known(target) == "numba"), *elsewhere, "ir"])
-    )
+    others = _OTHER_LISTINGS.get(target_named(target).family, ())
+    return list(dict.fromkeys([*stages_of(known(target)), *others, "ir"]))
 
 
 def title(name: str) -> str:
@@ -70,4 +69,4 @@ def listing(capture: Capture, program: Program, name: str, settings: ScheduleSet
     stage, _, place = name.partition(":")
     if stage == "ir":
         return ir_after(place, capture, program, settings) if place else printing.listing(program)
-    return load_backend(_FAMILIES.get(stage, stage)).listing(program, stage, place, settings)
+    return load_backend(target_named(_FAMILIES.get(stage, stage))).listing(program, stage, place, settings)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from stencil_nb.compile.backends.mirrors import Device
 from stencil_nb.compile.errors import Span
 from stencil_nb.runtime.session.listings import known_listing
+from stencil_nb.runtime.session.targets import target_named
 from stencil_nb.system.machine import copy_bandwidth
 
 
@@ -87,7 +88,7 @@ class Report:
 
     @property
     def _is_emulated(self) -> bool:
-        return self.target.endswith(":emulated")
+        return target_named(self.target).is_emulated
 
     def _copy_bandwidth(self) -> float | None:
         return self._device.copy_bandwidth() if self._device else copy_bandwidth(self.threads)

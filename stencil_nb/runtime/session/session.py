@@ -20,7 +20,7 @@ from stencil_nb.runtime.session.float_warnings import Account, Unsaid
 from stencil_nb.runtime.session.interrupts import Interrupts, protected
 from stencil_nb.runtime.session.observer import Observer, Progress
 from stencil_nb.runtime.session.report import Fallback, Kernel, Report
-from stencil_nb.runtime.session.targets import Options
+from stencil_nb.runtime.session.targets import Options, target_named
 from stencil_nb.system.machine import usable_cores
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ class Session:
         steered: bool = False,
     ) -> None:
         self.options = options
+        self.target = target_named(options.target)
         self.observer = observer
         self.report = Report(options.target)
         self.threads = options.threads or usable_cores()
@@ -47,7 +48,7 @@ class Session:
         self.watched: set[str] | None = None
         """The only names that the observer reads, where that is known."""
         self.compiles = options.target != "numpy" or steered
-        self.guards = options.has_device or steered
+        self.guards = self.target.copies_arrays or steered
         self.interrupts = Interrupts()
         self.economy = Economy(history or History()) if options.automatic and not Sharded.is_in_use else None
         self.idle = options.target == "numpy" or bool(self.economy and not self.economy.is_promising)
@@ -137,7 +138,7 @@ class Session:
         if options != self.options:
             self.mirrors.release()
             self.options, self.idle = options, options.target == "numpy"
-            self.threads = options.threads or usable_cores()
+            self.target, self.threads = target_named(options.target), options.threads or usable_cores()
             report = self.report
             report.target, report.threads, report._device = options.target, 1, None
             report.kernels, report.fallbacks, report.blas_calls, report.split_loops = [], [], [], []

@@ -1,11 +1,16 @@
-"""The targets that code can run on, and the options of a run."""
+"""The targets that code can run on, and the options of a run.
+
+A target's name is a *family* and perhaps a *place* after a colon, as in `jax:gpu` or `mpi:4`. Only
+`target_named` takes a name apart. The rest of the runtime asks the `Target` what it can do.
+"""
 
 import difflib
+import functools
 import importlib
 import importlib.util
 import re
-from dataclasses import dataclass, field
-from typing import Any, cast
+from dataclasses import dataclass, field, replace
+from typing import Protocol, cast
 
 from stencil_nb.compile.backends import Backend
 from stencil_nb.compile.capture.state.aliasing import Sharded
@@ -25,38 +30,105 @@ DESCRIPTIONS = {
     "cupy:emulated": "the same kernels on one CPU thread, to test them: not for speed",
     "mpi": "Numba kernels on MPI ranks: one for each core, or with mpi:N that many",
 }
-_PACKAGES = {"numba": "numba", "jax": "xla", "cupy": "cuda", "mpi": "mpi"}
+
+
+class Availability(Protocol):
+    """A back end's `availability` module, which loads none of the back end's libraries unless it must."""
+
+    def obstacle(self, place: str, /) -> str:
+        """Why code cannot run at `place` and what to do about it, or "" if code can run there."""
 
 
 @dataclass(frozen=True)
 class Target:
+    """Where code runs, and what the runtime may count on there."""
+
+    family: str
+    place: str = ""
+    package: str = ""
+    """The back end, in `compile/backends`. NumPy has none."""
+    device_library: str = ""
+    """The library that holds the arrays in a device's memory, if there is one."""
+    is_xla: bool = False
+    """XLA fuses for itself, has its own kernels for large products, and may round unlike NumPy."""
+    has_ranks: bool = False
+    takes_cupy_arrays: bool = False
+    is_emulated: bool = False
+
+    @property
+    def has_remote_ranks(self) -> bool:
+        """Whether the ranks are other processes. In a script with distributed arrays, the caller is one."""
+        return self.has_ranks and not Sharded.is_in_use
+
+    @property
+    def copies_arrays(self) -> bool:
+        """Whether compiled code works on copies of the user's arrays, on a device or on remote ranks."""
+        return bool(self.device_library) or self.has_remote_ranks
+
+    def obstacle(self) -> str:
+        """Why the target is not available and what to do about it, or "" if it is available."""
+        if self.package == "numba":  # Even its `availability` would import Numba, which is slow.
+            is_installed = importlib.util.find_spec("numba")
+            return "" if is_installed else "Numba is not installed: run `pip install numba`"
+        module = f"stencil_nb.compile.backends.{self.package}.availability"
+        return self.package and cast(Availability, importlib.import_module(module)).obstacle(self.place)
+
+    def default_device(self) -> object:
+        """The user's setting of JAX's default device. Code that XLA has built depends on that setting."""
+        if not self.is_xla:
+            return None
+        from stencil_nb.compile.backends.xla import availability
+
+        return availability.default_device()
+
+    def rounds_like_numpy(self) -> bool:
+        """Whether plain arithmetic gives NumPy's very bits. XLA is held to that only on the CPU."""
+        if not self.is_xla:
+            return True
+        from stencil_nb.compile.backends.xla import availability
+
+        return bool(availability.chosen_devices(self.place)[0].platform == "cpu")
+
+
+_FAMILIES = {
+    "auto": Target("numba", package="numba"),
+    "numpy": Target("numpy"),
+    "numba": Target("numba", package="numba"),
+    "jax": Target("jax", package="xla", device_library="JAX", is_xla=True),
+    "cupy": Target("cupy", package="cuda", device_library="CuPy", takes_cupy_arrays=True),
+    "mpi": Target("mpi", package="mpi", has_ranks=True),
+}
+
+
+@functools.cache
+def target_named(name: str) -> Target:
+    """The target for a name that `known` accepts."""
+    family, _, place = name.partition(":")
+    target = replace(_FAMILIES[family], place=place)
+    return replace(target, is_emulated=True, takes_cupy_arrays=False) if place == "emulated" else target
+
+
+def load_backend(target: Target) -> Backend:
+    return cast(Backend, importlib.import_module(f"stencil_nb.compile.backends.{target.package}"))
+
+
+@dataclass(frozen=True)
+class TargetStatus:
     name: str
     description: str
-    available: bool = True
-    reason: str = ""
+    available: bool
+    reason: str
     """Why the target is not available, and what to do about it."""
 
 
-def targets() -> list[Target]:
+def targets() -> list[TargetStatus]:
     """List each target, whether it is available, and why not."""
-    reasons = {name: obstacle(name) for name in DESCRIPTIONS}
-    return [Target(name, DESCRIPTIONS[name], not reason, reason) for name, reason in reasons.items()]
-
-
-def obstacle(name: str) -> str:
-    family, _, place = name.partition(":")
-    match family:
-        case "numpy":
-            return ""
-        case "auto" | "numba":
-            return (
-                "" if importlib.util.find_spec("numba") else "Numba is not installed: run `pip install numba`"
-            )
-    return _module(family, ".availability").obstacle(place)
+    reasons = {name: target_named(name).obstacle() for name in DESCRIPTIONS}
+    return [TargetStatus(name, DESCRIPTIONS[name], not reason, reason) for name, reason in reasons.items()]
 
 
 def known(name: str) -> str:
-    """The target that `name` stands for, available or not. Raise ValueError if there is none."""
+    """The name of the target that `name` stands for, available or not. Raise ValueError if there is none."""
     if name not in DESCRIPTIONS and not re.fullmatch(r"(cupy|mpi):[0-9]{1,6}", str(name)):
         nearest = difflib.get_close_matches(str(name).lower(), DESCRIPTIONS, n=1)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The targets are {', '.join(DESCRIPTIONS)}."
@@ -65,25 +137,12 @@ def known(name: str) -> str:
 
 
 def resolve(name: str) -> str:
-    """The target that `name` stands for. Raise ValueError if it is unknown or missing."""
+    """The name of the target that `name` stands for. Raise ValueError if it is unknown or missing."""
     target = known(name)
-    if reason := obstacle(target):
+    if reason := target_named(target).obstacle():
         usable = ", ".join(each.name for each in targets() if each.available)
         raise ValueError(f"target {name!r} is not available: {reason}. Available: {usable}.")
     return target
-
-
-def _module(family: str, part: str) -> Any:
-    return importlib.import_module(f"stencil_nb.compile.backends.{_PACKAGES[family]}{part}")
-
-
-def load_backend(target: str) -> Backend:
-    return cast(Backend, _module(target.partition(":")[0], ""))
-
-
-def default_device(target: str) -> Any:
-    """JAX's own setting, on which the code for its targets depends."""
-    return _module("jax", ".availability").default_device() if target.startswith("jax") else None
 
 
 @dataclass(frozen=True)
@@ -112,33 +171,6 @@ class Options:
             object.__setattr__(self, "threads", int(self.threads))
 
     @property
-    def _is_xla(self) -> bool:
-        return self.target.startswith("jax")
-
-    @property
     def is_exact(self) -> bool:
-        """Whether plain arithmetic is rounded as NumPy's is. XLA is held to that only on the CPU."""
-        if self.fast_math or not self._is_xla:
-            return not self.fast_math
-        return (
-            _module("jax", ".availability").chosen_devices(self.target.partition(":")[2])[0].platform == "cpu"
-        )
-
-    @property
-    def has_device(self) -> bool:
-        """Whether compiled code works on copies of the user's arrays."""
-        return self._is_xla or self.target.startswith("cupy") or self.has_remote_ranks
-
-    @property
-    def has_remote_ranks(self) -> bool:
-        """In a script whose arrays are distributed, the ranks are the callers themselves."""
-        return self.target.startswith("mpi") and not Sharded.is_in_use
-
-    @property
-    def keeps_products(self) -> bool:
-        """Whether a large matrix product stays in compiled code. XLA has kernels of its own for it."""
-        return self._is_xla
-
-    @property
-    def takes_cupy(self) -> bool:
-        return self.target.startswith("cupy") and not self.target.endswith(":emulated")
+        """Whether plain arithmetic is rounded as NumPy's is."""
+        return not self.fast_math and target_named(self.target).rounds_like_numpy()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stencil_nb.compile.errors import RankError
-from stencil_nb.runtime.session.targets import Options
+from stencil_nb.runtime.session.targets import Target
 from stencil_nb.runtime.snapshots.reachable import Reach
 from stencil_nb.runtime.snapshots.sharing import Others, is_mapped_for_writing
 from stencil_nb.runtime.snapshots.snapshot import Snapshot
@@ -18,8 +18,8 @@ _MOST_NAMED = 6
 
 
 @contextlib.contextmanager
-def undone_if_lost(options: Options, code: types.CodeType, namespace: dict[str, Any]) -> Iterator[None]:
-    if not options.has_remote_ranks:
+def undone_if_lost(target: Target, code: types.CodeType, namespace: dict[str, Any]) -> Iterator[None]:
+    if not target.has_remote_ranks:
         yield
         return
     reach = Reach(code, namespace)

@@ -23,6 +23,7 @@ from bokeh.models import (
 from bokeh.plotting import figure
 
 from stencil_nb.runtime.comparing.charts import colour
+from stencil_nb.runtime.session.targets import target_named
 from stencil_nb.widgets.drawing.colours import MISSING, PALETTES, Scale
 from stencil_nb.widgets.sampling.fields import Curve, Image
 from stencil_nb.widgets.sampling.throughput import ThroughputHistory
@@ -95,7 +96,7 @@ def field_frame(sample: Curve | Image | str, scale: Scale | None) -> Frame:
 def _key(target: str, peak: float | None) -> str:
     if peak:
         return f"- - {target}: copy {peak:.3g} GB/s"
-    return f"{target}: not a GPU's speed" if target.endswith(":emulated") else target
+    return f"{target}: not a GPU's speed" if target_named(target).is_emulated else target
 
 
 def throughput_frame(history: ThroughputHistory) -> Frame:

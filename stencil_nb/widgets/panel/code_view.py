@@ -8,12 +8,13 @@ import traitlets
 
 from stencil_nb.compile.backends.printer import quotations
 from stencil_nb.runtime.session.report import Report
+from stencil_nb.runtime.session.targets import target_named
 from stencil_nb.widgets.listing import Listing
 
 
-def _key(number: object, text: str) -> str:
+def _key(number: int, text: str) -> tuple[int, str]:
     """A line's number and text tell it from the line of that number in a helper's file."""
-    return f"line {number}: {' '.join(text.split())}".rstrip("\\ ")
+    return number, " ".join(text.split()).rstrip("\\ ")
 
 
 def _notes(report: Report) -> list[tuple[str, str]]:
@@ -21,14 +22,11 @@ def _notes(report: Report) -> list[tuple[str, str]]:
     notes = []
     for kernel in report.kernels:
         lines = ", ".join(map(str, sorted(set(kernel.lines))))
-        what = f"Lines {lines} are fused in" if len(set(kernel.lines)) > 1 else f"Line {lines} is in"
-        if report.target.startswith("jax"):
-            notes.append(
-                (
-                    "kernel",
-                    f"{what.replace('fused ', '')} one function. The optimised HLO shows what XLA fused.",
-                )
-            )
+        are_several = len(set(kernel.lines)) > 1
+        what = f"Lines {lines} are fused in" if are_several else f"Line {lines} is in"
+        if target_named(report.target).is_xla:
+            what = f"Lines {lines} are in" if are_several else what
+            notes.append(("kernel", f"{what} one function. The optimised HLO shows what XLA fused."))
         elif lines:
             apart = f", apart from the kernel before because {kernel.reason}" if kernel.reason else ""
             notes.append(("kernel", f"{what} {kernel.name}{apart}."))
@@ -50,10 +48,10 @@ class CodeView(anywidget.AnyWidget):
     notes: traitlets.List[tuple[str, str]] = traitlets.List().tag(sync=True)
 
     def show(self, listing: Listing, cell: str, report: Report) -> None:
-        became: dict[str, list[int]] = {}
+        became: dict[tuple[int, str], list[int]] = {}
         for position, quotes in enumerate(quotations(listing.code)):
-            for number, _, text in (quote.removeprefix("line ").partition(": ") for quote in quotes):
-                became.setdefault(_key(number, text), []).append(position)
+            for quoted, _, text in (quote.removeprefix("line ").partition(": ") for quote in quotes):
+                became.setdefault(_key(int(quoted), text), []).append(position)
         in_numpy = {each.line for each in report.fallbacks}
         lines = [
             {
@@ -64,8 +62,7 @@ class CodeView(anywidget.AnyWidget):
             }
             for number, text in enumerate(cell.rstrip().split("\n"), 1)
         ]
-        for key in sorted(became, key=lambda key: int(key.split()[1].rstrip(":"))):
-            number, _, text = key.removeprefix("line ").partition(": ")
-            lines.append({"number": number, "text": text, "became": became[key], "helper": True})
+        for (number, text), positions in sorted(became.items(), key=lambda item: item[0][0]):
+            lines.append({"number": str(number), "text": text, "became": positions, "helper": True})
         with self.hold_sync():
             self.html, self.lines, self.notes = listing._repr_html_(), lines, _notes(report)
