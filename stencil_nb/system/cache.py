@@ -1,4 +1,4 @@
-"""Where compiled code and timings are kept between processes.
+"""The disk cache of compiled code and timings. When it is full, the least recently used entries go.
 
 An entry is one file, named by its key, that is written whole or not at all and starts with a checksum. Any
 trouble with a file or the folder is a miss. Entries are run as code, so only the user's own are read.
@@ -27,8 +27,8 @@ _DEFAULT_MEGABYTES = 512
 _SHARE_LEFT_BY_A_TRIM = 0.8
 _BLOCK = 4096
 _USAGE = "stencil_nb.usage"
-"""It has a byte for each block that the entries take, so that no process has to list them to know."""
-_TURNS = "stencil_nb.turns"
+"""This file has a byte for each block that the entries take, so its length tells the cache's size."""
+_LOCK_FILE = "stencil_nb.turns"
 _ENTRY = re.compile(r"stencil_nb-[0-9a-f]{32}\..+")
 _LONGEST_WAIT, _POLL_SECONDS = 20.0, 0.02
 
@@ -52,8 +52,8 @@ def distrust(status: os.stat_result) -> str:
     return "other users can write to it" if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) else ""
 
 
-def recall(key: object, suffix: str) -> bytes | None:
-    """None also where the file is damaged."""
+def cache_get(key: object, suffix: str) -> bytes | None:
+    """The entry's contents, or None if the entry is missing or damaged."""
     with contextlib.suppress(OSError):
         path = _private_folder() / _name(key, suffix)
         with path.open("rb") as file:
@@ -66,8 +66,8 @@ def recall(key: object, suffix: str) -> bytes | None:
     return None
 
 
-def remember(key: object, suffix: str, contents: bytes) -> None:
-    """Unless the cache is read-only or full."""
+def cache_put(key: object, suffix: str, contents: bytes) -> None:
+    """Store an entry, unless the cache is read-only or full."""
     blocks, limit = _blocks(32 + len(contents)), _limit_in_blocks()
     if blocks <= limit:
         with contextlib.suppress(OSError):
@@ -78,10 +78,10 @@ def remember(key: object, suffix: str, contents: bytes) -> None:
 
 def cached(key: object, suffix: str, make: Callable[[], bytes]) -> bytes:
     """Of several processes that miss together, one makes the entry and the others wait for it."""
-    if (contents := recall(key, suffix)) is None:
-        with _turn(key):
-            if (contents := recall(key, suffix)) is None:
-                remember(key, suffix, contents := make())
+    if (contents := cache_get(key, suffix)) is None:
+        with _locked(key):
+            if (contents := cache_get(key, suffix)) is None:
+                cache_put(key, suffix, contents := make())
     return contents
 
 
@@ -106,7 +106,7 @@ def _private_folder(create: bool = False) -> Path:
 
 @functools.cache
 def _warn(message: str) -> None:
-    """Once. A filter could turn one of `warnings` into an exception, in the middle of a step."""
+    """Log each message once. A filter could turn one of `warnings` into an exception, in the middle of a step."""
     logging.getLogger("stencil_nb").warning(message)
 
 
@@ -123,7 +123,7 @@ def _checksum(path: Path, contents: bytes) -> bytes:
 
 
 def _save(path: Path, contents: bytes) -> None:
-    """Another process sees all of it or nothing."""
+    """Write atomically: another process sees the whole file or none."""
     descriptor, draft = tempfile.mkstemp(prefix=f"{path.name}.", dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
@@ -175,8 +175,8 @@ def _trim(folder: Path, most: int) -> int:
 
 
 @contextlib.contextmanager
-def _turn(key: object) -> Iterator[None]:
-    """Wait for any other process that is at work on this key. That only saves time, so it may fail.
+def _locked(key: object) -> Iterator[None]:
+    """Lock a key against other processes. The lock only saves repeated work, so taking it may fail.
 
     Each key locks its own byte of one file. The system frees it when its holder dies, and a forked child
     does not inherit it. A holder that is suspended is not waited for long.
@@ -184,7 +184,7 @@ def _turn(key: object) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             if sys.platform != "win32" and _limit_in_blocks():
-                path = _private_folder(create=True) / _TURNS
+                path = _private_folder(create=True) / _LOCK_FILE
                 file = stack.enter_context(open(path, "ab", opener=_open_privately))
                 deadline = time.monotonic() + _LONGEST_WAIT
                 while time.monotonic() < deadline:

@@ -17,8 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.system.cache import recall, remember
+from stencil_nb.system.cache import cache_get, cache_put
 
+_ROOT = Path("/")
 _ONE_CORES_BANDWIDTH = 18e9
 _MUCH_FASTER = 1.3
 """Such a gain shows that the figure before was taken on a busy machine."""
@@ -41,18 +42,18 @@ _RELATION_CACHE, _FULLY_ASSOCIATIVE = 2, 0xFF
 _CACHES_OF_DATA = 0, 2  # CacheUnified and CacheData
 
 
-_company = 1
+_processes_per_node = 1
 
 
 def share_among(processes: int) -> None:
     """From now on, plan for that many processes which work on this machine at once, as ranks do."""
-    global _company
-    _company = processes
+    global _processes_per_node
+    _processes_per_node = processes
 
 
 def own_caches() -> tuple[Cache, ...]:
     """This process's part of each."""
-    parts = ((cache, min(cache.sharers, _company)) for cache in caches())
+    parts = ((cache, min(cache.sharers, _processes_per_node)) for cache in caches())
     return tuple(Cache(c.size // k, max(c.ways // k, 1), c.sharers // k) for c, k in parts)
 
 
@@ -64,7 +65,7 @@ def caches() -> tuple[Cache, ...]:
     elif sys.platform == "win32":
         found = _windows_caches(ctypes.windll.kernel32)
     else:
-        found = linux_caches(Path("/"))
+        found = linux_caches(_ROOT)
     # Every processor has two levels or more, but a virtual machine may tell of only the first.
     return found if len(found) > 1 else _COMMON_CACHES
 
@@ -145,7 +146,7 @@ def usable_cores() -> int:
     if sys.platform == "win32":
         return _windows_affinity(ctypes.windll.kernel32) or os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.ceil(min(allowed, cgroup_quota(Path("/")))))
+    return max(1, math.ceil(min(allowed, cgroup_quota(_ROOT))))
 
 
 @functools.cache
@@ -186,10 +187,9 @@ def copy_bandwidth(threads: int) -> float:
             list(pool.map(np.copyto, *shares))
             best = min(best, time.perf_counter() - start)
     rate = 2 * _COPY_BYTES / best
-    if (for_one_core := rate / math.sqrt(threads)) > _MUCH_FASTER * float(
-        recall(_bandwidth_key(), "bandwidth") or 0
-    ):
-        remember(_bandwidth_key(), "bandwidth", repr(for_one_core).encode())
+    for_one_core = rate / math.sqrt(threads)
+    if for_one_core > _MUCH_FASTER * float(cache_get(_bandwidth_key(), "bandwidth") or 0):
+        cache_put(_bandwidth_key(), "bandwidth", repr(for_one_core).encode())
     return rate / 1e9
 
 
@@ -198,8 +198,8 @@ def memory_bandwidth(threads: np.ndarray) -> np.ndarray:
 
     Measuring takes time and much memory, so this goes by an earlier `copy_bandwidth` on this machine, if any.
     """
-    measured = recall(_bandwidth_key(), "bandwidth")
-    return (float(measured) if measured else _ONE_CORES_BANDWIDTH) * np.sqrt(threads / _company)
+    measured = cache_get(_bandwidth_key(), "bandwidth")
+    return (float(measured) if measured else _ONE_CORES_BANDWIDTH) * np.sqrt(threads / _processes_per_node)
 
 
 def _bandwidth_key() -> object:

@@ -296,7 +296,7 @@ def test_the_tiling_follows_the_machine(large_wave, monkeypatch):
 def test_ranks_plan_for_the_cache_that_as_many_threads_would_have(large_wave, monkeypatch):
     best = partial(best_on, large_wave, monkeypatch)
     whole, quarter = (best(Cache(size << 20, 16, 4), 1, 20e9) for size in (128, 32))
-    monkeypatch.setattr(machine, "_company", 4)
+    monkeypatch.setattr(machine, "_processes_per_node", 4)
     assert best(Cache(128 << 20, 16, 4), 1, 20e9) == quarter != whole
 
 

@@ -96,7 +96,7 @@ def test_eight_processes_compile_each_function_once_between_them(folder):
 @posix
 def test_a_holder_that_is_stuck_or_dead_is_not_waited_for(folder, monkeypatch):
     holder = start("""
-        from stencil_nb.compile import cache
+        from stencil_nb.system import cache
         cache.cached("key", "x", lambda: print("holding", flush=True) or input())
         """)
     waits, sleep = [], cache.time.sleep
@@ -138,10 +138,10 @@ def test_damaged_machine_code_is_made_again_and_mended(compiles, folder):
 @pytest.mark.parametrize("how", DAMAGE)
 @pytest.mark.parametrize("suffix", ["tiling", "bandwidth", "cubin"])
 def test_any_damaged_entry_is_a_miss(folder, how, suffix):
-    cache.remember("key", suffix, bytes(999))
+    cache.cache_put("key", suffix, bytes(999))
     assert cache.cached("key", suffix, lambda: b"anew") == bytes(999)
     damage(folder, how)
-    assert cache.cached("key", suffix, lambda: b"anew") == cache.recall("key", suffix) == b"anew"
+    assert cache.cached("key", suffix, lambda: b"anew") == cache.cache_get("key", suffix) == b"anew"
 
 
 @pytest.mark.parametrize(("target", "suffix"), [("jax:cpu", "xla"), ("cupy:emulated", "so")])
@@ -162,10 +162,10 @@ def test_the_other_targets_mend_their_entries(folder, target, suffix):
 
 
 def test_an_entry_under_another_name_is_a_miss(folder):
-    cache.remember("a", "x", b"for a")
-    cache.remember("b", "y", b"for b")
+    cache.cache_put("a", "x", b"for a")
+    cache.cache_put("b", "y", b"for b")
     shutil.copyfile(*entries(folder))
-    assert {cache.recall("a", "x"), cache.recall("b", "y")} in ({b"for a", None}, {None, b"for b"})
+    assert {cache.cache_get("a", "x"), cache.cache_get("b", "y")} in ({b"for a", None}, {None, b"for b"})
 
 
 @pytest.mark.parametrize("change", ["version", "processor", "setting"])
@@ -235,7 +235,7 @@ def test_a_user_without_a_home_gets_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.delenv(cache.CACHE_VARIABLE)
     monkeypatch.setattr(cache.platformdirs, "user_cache_dir", no_home)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    assert cache.cached("key", "x", lambda: b"code") == cache.recall("key", "x")
+    assert cache.cached("key", "x", lambda: b"code") == cache.cache_get("key", "x")
     assert cache.cache_folder().parent == tmp_path
 
 
@@ -251,7 +251,7 @@ def test_only_the_user_can_read_it(folder, request):
 @posix
 @pytest.mark.parametrize("fault", ["group", "world", "owner"])
 def test_a_folder_that_others_control_is_neither_read_nor_written(folder, monkeypatch, caplog, fault):
-    cache.remember("key", "x", b"theirs")
+    cache.cache_put("key", "x", b"theirs")
     before = {path: path.read_bytes() for path in folder.iterdir()}
     if fault == "owner":
         monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
@@ -266,9 +266,9 @@ def test_a_folder_that_others_control_is_neither_read_nor_written(folder, monkey
 
 @posix
 def test_a_file_that_others_can_write_is_replaced(folder):
-    cache.remember("key", "x", b"theirs")
+    cache.cache_put("key", "x", b"theirs")
     entries(folder)[0].chmod(0o666)
-    assert cache.cached("key", "x", lambda: b"mine") == cache.recall("key", "x") == b"mine"
+    assert cache.cached("key", "x", lambda: b"mine") == cache.cache_get("key", "x") == b"mine"
 
 
 def test_the_least_recently_used_go_first_and_other_files_stay(folder, monkeypatch):
@@ -276,11 +276,11 @@ def test_the_least_recently_used_go_first_and_other_files_stay(folder, monkeypat
     folder.mkdir(0o700)
     (folder / "thesis.tex").write_bytes(bytes(2_000_000))
     for key in range(40):
-        cache.remember(key, "x", bytes(100_000))
+        cache.cache_put(key, "x", bytes(100_000))
         os.utime(folder / cache._name(key, "x"), (key, key))
-        assert cache.recall(0, "x")
+        assert cache.cache_get(0, "x")
         assert sum(path.stat().st_size for path in entries(folder)) <= 10**6
-    kept = [key for key in range(1, 40) if cache.recall(key, "x")]
+    kept = [key for key in range(1, 40) if cache.cache_get(key, "x")]
     assert kept == list(range(kept[0], 40))
     assert len(kept) >= 6
     assert (folder / "thesis.tex").exists()
@@ -289,11 +289,11 @@ def test_the_least_recently_used_go_first_and_other_files_stay(folder, monkeypat
 @pytest.mark.parametrize("forgotten", [False, True])
 def test_a_lower_limit_holds_from_the_next_entry(folder, monkeypatch, forgotten):
     for key in range(30):
-        cache.remember(key, "x", bytes(100_000))
+        cache.cache_put(key, "x", bytes(100_000))
     if forgotten:
         (folder / cache._USAGE).unlink()
     monkeypatch.setenv(cache.LIMIT_VARIABLE, "1")
-    cache.remember("last", "x", b"")
+    cache.cache_put("last", "x", b"")
     assert 0 < sum(path.stat().st_size for path in entries(folder)) <= 10**6
 
 
@@ -301,7 +301,7 @@ def test_a_limit_of_zero_keeps_nothing_and_a_bad_one_is_named(folder, monkeypatc
     monkeypatch.setenv(cache.LIMIT_VARIABLE, "0")
     assert (cache.cached("key", "x", lambda: b"code"), folder.exists()) == (b"code", False)
     monkeypatch.setenv(cache.LIMIT_VARIABLE, "2 GB")
-    assert cache.cached("key", "x", lambda: b"code") == cache.recall("key", "x")
+    assert cache.cached("key", "x", lambda: b"code") == cache.cache_get("key", "x")
     assert caplog.messages == ["STENCIL_NB_CACHE_MB must be a whole number, not '2 GB'. Using 512."]
 
 
@@ -309,7 +309,7 @@ def test_the_folder_is_seldom_listed(folder, monkeypatch):
     listed, iterdir, scandir = collections.Counter(), Path.iterdir, os.scandir
     monkeypatch.setattr(Path, "iterdir", lambda path: listed.update(["to trim"]) or iterdir(path))
     for key in range(50):
-        assert cache.cached(key, "numba", lambda: b"code") == cache.recall(key, "numba")
+        assert cache.cached(key, "numba", lambda: b"code") == cache.cache_get(key, "numba")
     monkeypatch.setattr(os, "scandir", lambda path: listed.update(["to estimate"]) or scandir(path))
     monkeypatch.delitem(sys.modules, "stencil_nb.compile.backends.numba")
     auto_policy._cache_is_cold.cache_clear()

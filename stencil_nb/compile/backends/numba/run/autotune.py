@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
-from stencil_nb.system.cache import recall, remember
+from stencil_nb.system.cache import cache_get, cache_put
 
 _HOPELESS = 1.4
 """A tiling that takes this many times the best one's time gets no further trial."""
@@ -16,7 +16,7 @@ class Tuner:
         # The faster of two trials counts, as any may be disturbed. A run's first also touches new memory.
         self._queue = [*candidates, *reversed(candidates)] if candidates[1:] else []
         self._key, self.best, self.basis = key, candidates[0], "the model"
-        stored = recall(key, "tiling") if self._queue else None
+        stored = cache_get(key, "tiling") if self._queue else None
         for tiling in candidates:
             if repr(tiling).encode() == stored:
                 self.best, self.basis, self._queue = tiling, "an earlier timing", []
@@ -41,4 +41,4 @@ class Tuner:
         self._seconds, self._queue, self.best = seconds, queue, best
         self.basis = f"timing {len(seconds)} of the model's best"
         if not queue:
-            remember(self._key, "tiling", repr(self.best).encode())
+            cache_put(self._key, "tiling", repr(self.best).encode())

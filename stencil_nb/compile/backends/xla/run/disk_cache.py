@@ -15,7 +15,7 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 from llvmlite import binding
 
-from stencil_nb.system.cache import recall, remember
+from stencil_nb.system.cache import cache_get, cache_put
 from stencil_nb.system.locks import COMPILER_LOCK
 
 
@@ -33,7 +33,7 @@ def compile_or_load(lowered: Any, options: dict[str, Any]) -> Any:
 
 @contextlib.contextmanager
 def _unpacked(key: object) -> Iterator[Path]:
-    files = pickle.loads(stored) if (stored := recall(key, "xla")) else {}
+    files = pickle.loads(stored) if (stored := cache_get(key, "xla")) else {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         folder = Path(name)
         for file, contents in files.items():
@@ -41,7 +41,7 @@ def _unpacked(key: object) -> Iterator[Path]:
         yield folder
         found = {path.name: path.read_bytes() for path in folder.iterdir()}
     if found != files:
-        remember(key, "xla", pickle.dumps(found))
+        cache_put(key, "xla", pickle.dumps(found))
 
 
 @contextlib.contextmanager
