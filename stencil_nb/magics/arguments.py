@@ -61,7 +61,7 @@ def _slider(text: str) -> tuple[str, tuple[Any, ...]]:
     return name, tuple(bounds)
 
 
-def _pace(text: str) -> int:
+def _steps_per_frame(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= _MOST_STEPS:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_MOST_STEPS:,}")
     return int(text)
@@ -122,7 +122,9 @@ _actions = [
         metavar="NAME=LOW:HIGH",
         help="a panel with a slider for each number",
     ),
-    _parser.add_argument("--pace", type=_pace, metavar="N", help="a panel that plays N steps a frame"),
+    _parser.add_argument(
+        "--pace", type=_steps_per_frame, metavar="N", help="a panel that plays N steps a frame"
+    ),
     _parser.add_argument(
         "--compare",
         nargs="*",

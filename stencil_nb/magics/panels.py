@@ -85,7 +85,7 @@ class Panels:
         source: CellSource,
         fields: Sequence[str] | None,
         ranges: Mapping[str, tuple[float, float]],
-        pace: int | None,
+        steps_per_frame: int | None,
     ) -> None:
         namespace = self._shell.user_global_ns
         code = compile(source.text, source.filename, "exec", source.future_flags, dont_inherit=True)
@@ -98,7 +98,7 @@ class Panels:
             raise UsageError(str(reason)) from None
         panel = self._new(key, options, source.text, fields)
         cell = source.text, source.filename, source.future_flags
-        run = self.runs[key] = BackgroundRun(panel, cell, state, options, ranges, pace)
+        run = self.runs[key] = BackgroundRun(panel, cell, state, options, ranges, steps_per_frame)
         display(panel)
         run.still = Still()
         run.player.start()

@@ -28,7 +28,7 @@ from stencil_nb.magics.arguments import options_help, parse_arguments
 from stencil_nb.magics.cell_source import CellSource, register_cell
 from stencil_nb.magics.tracebacks import hide_our_frames
 from stencil_nb.runtime.cell import run_cell
-from stencil_nb.runtime.comparing.running import CannotCompare, Contest
+from stencil_nb.runtime.comparing.running import CannotCompare, Comparer
 from stencil_nb.runtime.session.listings import stages_of
 from stencil_nb.runtime.session.report import Report
 from stencil_nb.runtime.session.session import Session
@@ -174,7 +174,7 @@ class StencilMagics(Magics):
             source.text,
             namespace,
             filename=source.filename,
-            kernel_options=lambda: self._options(arguments),
+            function_options=lambda: self._options(arguments),
             local_namespace=None if local_namespace is namespace else local_namespace,
             future_flags=source.future_flags,
         )
@@ -193,7 +193,7 @@ class StencilMagics(Magics):
 
     def _compare(self, arguments: argparse.Namespace, options: Options, source: CellSource) -> None:
         try:
-            contest = Contest(
+            comparer = Comparer(
                 source.text,
                 self.shell.user_global_ns,
                 "",
@@ -201,7 +201,7 @@ class StencilMagics(Magics):
                 lambda target: dataclasses.replace(options, target=target),
                 functools.partial(capture_output, stdout=False, stderr=False),
             )
-            comparison = contest.run(arguments.compare or None, arguments.sweep)
+            comparison = comparer.run(arguments.compare or None, arguments.sweep)
         except CannotCompare as reason:
             raise UsageError(str(reason)) from None
         if arguments.output:

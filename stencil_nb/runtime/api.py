@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from stencil_nb.runtime.cell import run_cell
-from stencil_nb.runtime.decorated import kernel
+from stencil_nb.runtime.decorated import compiled_function
 from stencil_nb.runtime.session.report import Report
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
@@ -74,4 +74,4 @@ def stencil(
     if type(function) is not types.FunctionType:
         hint = f': write @stencil(target="{function}")' if isinstance(function, str) else ""
         raise TypeError(f"@stencil decorates a Python function, not {type(function).__name__}{hint}")
-    return kernel(function, lambda: options)
+    return compiled_function(function, lambda: options)

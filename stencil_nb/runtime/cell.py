@@ -17,7 +17,7 @@ from stencil_nb.runtime.hooking import hook_functions
 from stencil_nb.runtime.host.frame import Frame
 from stencil_nb.runtime.rewrite import device_syncs
 from stencil_nb.runtime.rewrite.functions import compile_quietly
-from stencil_nb.runtime.rewrite.site_table import Script
+from stencil_nb.runtime.rewrite.site_table import SiteTable
 from stencil_nb.runtime.rewrite.templates import FRAME, PLACEHOLDER, fill, with_placeholder_as
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
@@ -31,7 +31,7 @@ _VALUE = -1
 class _Cell:
     original: types.CodeType
     code: types.CodeType
-    script: Script
+    table: SiteTable
     is_rewritten: bool
 
 
@@ -40,14 +40,14 @@ def run_cell(
     source: str,
     namespace: dict[str, Any],
     filename: str | None = None,
-    kernel_options: Callable[[], Options] | None = None,
+    function_options: Callable[[], Options] | None = None,
     local_namespace: dict[str, Any] | None = None,
     future_flags: int = 0,
 ) -> Any:
-    """Return a trailing expression's value. With `kernel_options`, later calls of its functions compile."""
+    """Return a trailing expression's value. With `function_options`, later calls of its functions compile."""
     filename = filename or _register(source)
-    cell = _prepare(source, filename, future_flags, session.compiles, session.guards)
-    frame = Frame(session, cell.script, namespace, local_namespace)
+    cell = _prepare(source, filename, future_flags, session.compiles, session.syncs)
+    frame = Frame(session, cell.table, namespace, local_namespace)
     if not cell.is_rewritten:
         session.fall_back("the cell is nested too deeply", Span(filename, 1))
     try:
@@ -57,9 +57,9 @@ def run_cell(
         # JAX keeps the code that was running when it compiled, and that code holds the frame.
         if session.observer is None:  # An observer may still look variables up.
             frame.roots = {}, None
-        if kernel_options:
-            hook_functions(namespace, filename, kernel_options)
-    return frame.held.pop(_VALUE, None)
+        if function_options:
+            hook_functions(namespace, filename, function_options)
+    return frame.temporaries.pop(_VALUE, None)
 
 
 class _Filename(str):
@@ -91,23 +91,23 @@ class _Placeholders(ast.NodeTransformer):
 
 
 @functools.lru_cache(maxsize=256)
-def _prepare(source: str, filename: str, flags: int, offers: bool, guards: bool) -> _Cell:
+def _prepare(source: str, filename: str, flags: int, offers: bool, syncs: bool) -> _Cell:
     with COMPILER_LOCK:
         tree = compile(source, filename, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
         assert isinstance(tree, ast.Module)
         original = compile(tree, filename, "exec", flags, dont_inherit=True)
-    script, body = Script(filename), list(tree.body)
-    rewriter = device_syncs.rewriter(script, offers, guards)
+    table, body = SiteTable(filename), list(tree.body)
+    rewriter = device_syncs.rewriter(table, offers, syncs)
     try:
         last: list[ast.stmt] = []
         if body and isinstance(trailing := body[-1], ast.Expr):
             value = (
-                rewriter.watched(trailing.value, "exempted")
+                rewriter.with_hooked_callees(trailing.value, "exempt_callee")
                 if is_output(body.pop())
                 else rewriter.whole(trailing.value)
             )
-            last = fill("F.release()\nF.held[N] = V", trailing, N=_VALUE, V=value)
+            last = fill("F.sync_to_host()\nF.held[N] = V", trailing, N=_VALUE, V=value)
         body = [_Placeholders().visit(statement) for statement in rewriter.block(body) + last]
-        return _Cell(original, compile_quietly(body, filename, flags), script, True)
+        return _Cell(original, compile_quietly(body, filename, flags), table, True)
     except (SyntaxError, RecursionError):
-        return _Cell(original, original, script, False)
+        return _Cell(original, original, table, False)

@@ -6,8 +6,8 @@ from typing import Any
 
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.errors import Decline, Span
-from stencil_nb.runtime.host.frame import open_function
-from stencil_nb.runtime.session.auto_policy import History
+from stencil_nb.runtime.host.frame import instrument
+from stencil_nb.runtime.session.auto_policy import CallHistory
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
 from stencil_nb.runtime.snapshots.restore_on_rank_loss import undone_if_lost
@@ -16,9 +16,9 @@ from stencil_nb.runtime.tracebacks import drop_leading_frames
 _THE_CALL = compile("call", "<call>", "eval")
 
 
-def kernel(function: Any, options: Callable[[], Options]) -> Any:
+def compiled_function(function: Any, options: Callable[[], Options]) -> Any:
     """Wrap a function. The wrapper's `report` is that of its last call."""
-    function, history = source.unwrap(function), History()
+    function, history = source.unwrap(function), CallHistory()
 
     @functools.wraps(function)
     def wrapper(*args: Any, **keywords: Any) -> Any:
@@ -35,7 +35,7 @@ def kernel(function: Any, options: Callable[[], Options]) -> Any:
 
 
 def call_compiled(session: Session, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    entered = open_function(session, function)
+    entered = instrument(session, function)
     if isinstance(entered, Decline):
         note_obstacle(session, function, entered.reason)
         entered = function

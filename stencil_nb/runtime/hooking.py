@@ -29,7 +29,7 @@ from stencil_nb.runtime.decorated import call_compiled, note_obstacle
 from stencil_nb.runtime.rewrite.functions import compile_function, plain_copy
 from stencil_nb.runtime.rewrite.templates import PLACEHOLDER, fill, loads, with_placeholder_as
 from stencil_nb.runtime.scalar_calls import ScalarCalls
-from stencil_nb.runtime.session.auto_policy import History
+from stencil_nb.runtime.session.auto_policy import CallHistory
 from stencil_nb.runtime.session.report import Report
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
@@ -62,7 +62,7 @@ class Hook(np.int64, source.Prologue):
         self.plain_code = code = source.plain_code(function)
         # The garbage collector does not look inside code objects, so nothing here may hold the namespace.
         self._function, self._globals_id = weakref.ref(function), id(function.__globals__)
-        self._options, self._history = options, History()
+        self._options, self._history = options, CallHistory()
         self._scalar_calls = ScalarCalls(function)
         self.is_scalar_call = self._scalar_calls.recognises
         count = code.co_argcount + code.co_kwonlyargcount

@@ -49,7 +49,7 @@ class _Uses:
 def _uses_of(definition: source.Definition, code: types.CodeType) -> _Uses:
     body = source.body_of(definition)
     nodes, named = [node for statement in body for node in ast.walk(statement)], mentions(body)
-    ranks: dict[str, int] = {}
+    dimensions: dict[str, int] = {}
     picks: Counter[str] = Counter()
     for node in () if any(isinstance(node, _LOOPS) for node in nodes) else nodes:
         if isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name):
@@ -58,13 +58,13 @@ def _uses_of(definition: source.Definition, code: types.CodeType) -> _Uses:
                 node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice],
             )
             picks[name] += all(map(_may_be_a_number, indices))
-            ranks[name] = min(ranks.get(name, len(indices)), len(indices))
+            dimensions[name] = min(dimensions.get(name, len(indices)), len(indices))
     own = {*source.locals_of(definition, code), *code.co_freevars}
     imports = any(isinstance(node, ast.Import | ast.ImportFrom) for node in nodes)
     return _Uses(
         tuple(name for name in named if name not in own),
         frozenset(node.attr for node in nodes if isinstance(node, ast.Attribute)),
-        {name: rank for name, rank in ranks.items() if picks[name] == named[name]},
+        {name: count for name, count in dimensions.items() if picks[name] == named[name]},
         imports or not _REACH_ANYTHING.isdisjoint(named),
     )
 

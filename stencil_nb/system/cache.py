@@ -106,7 +106,7 @@ def _private_folder(create: bool = False) -> Path:
 
 @functools.cache
 def _warn(message: str) -> None:
-    """Log each message once. A filter could turn one of `warnings` into an exception, in the middle of a step."""
+    """Log each message once. With `warnings`, a filter could raise an exception in the middle of a step."""
     logging.getLogger("stencil_nb").warning(message)
 
 

@@ -14,7 +14,7 @@ from support.oracle import prepare
 import stencil_nb
 from stencil_nb.compile.errors import RankError
 from stencil_nb.runtime.cell import run_cell
-from stencil_nb.runtime.comparing.running import Contest
+from stencil_nb.runtime.comparing.running import Comparer
 from stencil_nb.runtime.snapshots import elements, pages, private_copy
 from stencil_nb.runtime.snapshots.private_copy import CannotIsolate, PrivateCopy
 from stencil_nb.runtime.snapshots.restore_on_rank_loss import undone_if_lost
@@ -41,7 +41,7 @@ def note_after_loss(cell, namespace, meanwhile=lambda: None):
 
 
 def compare_as_the_magic(cell, namespace):
-    return Contest(cell, namespace, "", lambda session: run_cell(session, cell, namespace)).run(
+    return Comparer(cell, namespace, "", lambda session: run_cell(session, cell, namespace)).run(
         ["numba"], None
     )
 

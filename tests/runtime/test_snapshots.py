@@ -127,14 +127,14 @@ class Waiting:
     def __init__(self):
         self.rested, self.steps, self.error = threading.Semaphore(0), [], None
 
-    def watch(self, progress):
+    def on_progress(self, progress):
         self.steps.append((progress.report.steps, progress.report.target))
 
-    def rest(self, report, has_ended, error):
+    def on_stop(self, report, has_ended, error):
         self.report, self.has_ended, self.error = report, has_ended, error
         self.rested.release()
 
-    def warn(self, error):
+    def on_error(self, error):
         self.error = error
 
     def after(self, action):
@@ -148,10 +148,10 @@ def start_player():
     players = []
 
     def start_player(cell, namespace):
-        audience, state = Waiting(), PrivateCopy(compile(cell, "", "exec"), namespace)
-        players.append(Player(cell, None, 0, state, Options("numba"), audience))
-        audience.after(players[-1].start)
-        return players[-1], audience
+        listener, state = Waiting(), PrivateCopy(compile(cell, "", "exec"), namespace)
+        players.append(Player(cell, None, 0, state, Options("numba"), listener))
+        listener.after(players[-1].start)
+        return players[-1], listener
 
     yield start_player
     for player in players:
@@ -168,10 +168,10 @@ def test_the_player_gives_numpys_answer_only_when_asked_to_write_back(name, star
         variables(namespace),
         (np.random.get_state()[2], random.getstate()),
     )
-    player, audience = start_player(cell, namespace)
+    player, listener = start_player(cell, namespace)
     for action in (player.step, player.reset, player.play):
-        audience.after(action)
-    assert audience.has_ended
+        listener.after(action)
+    assert listener.has_ended
     assert_same(before, seen(namespace))
     assert drawn == (np.random.get_state()[2], random.getstate())
     player.state.write_back()
@@ -193,17 +193,17 @@ def test_the_target_and_a_coefficient_change_between_two_steps(start_player, in_
     cell = (
         "def go(u, rate):\n    " + loop.replace("\n", "\n    ") + "\ngo(u, rate)" if in_a_function else loop
     )
-    player, audience = start_player(cell, prepare("u, rate = np.zeros(5), 1.0"))
+    player, listener = start_player(cell, prepare("u, rate = np.zeros(5), 1.0"))
     u = player.state.namespace["u"]
     for count, target in enumerate(["numba", "jax:cpu", "numpy", "cupy:emulated", "numba"], 1):
         player.options = Options(target)
-        audience.after(player.step)
-        assert (audience.steps[-1], u[0]) == ((count, target), count)
-        assert bool(audience.report.kernels) == (target != "numpy")
-    compiling = audience.report.compile_seconds
+        listener.after(player.step)
+        assert (listener.steps[-1], u[0]) == ((count, target), count)
+        assert bool(listener.report.kernels) == (target != "numpy")
+    compiling = listener.report.compile_seconds
     player.between_steps(lambda progress: progress.assign("rate", 100.0))
-    audience.after(player.step)
-    assert (u[0], audience.report.compile_seconds) == (105, compiling)
+    listener.after(player.step)
+    assert (u[0], listener.report.compile_seconds) == (105, compiling)
 
 
 def test_closing_stops_an_endless_inner_loop(start_player):
@@ -244,8 +244,8 @@ def test_write_back_leaves_what_the_run_did_not_change(start_player):
     namespace = prepare(
         "u, k, rate = np.zeros(3), np.array([1, 1, np.nan]), 1.0\nrng = np.random.default_rng(0)"
     )
-    player, audience = start_player("for n in range(2): u += rate * k[0]\nrng", namespace)
-    audience.after(player.play)
+    player, listener = start_player("for n in range(2): u += rate * k[0]\nrng", namespace)
+    listener.after(player.play)
     namespace["k"][0], namespace["rate"] = 7, 9.0
     drawn = namespace["rng"].random()
     player.state.write_back()
@@ -308,9 +308,9 @@ def test_a_module_that_the_cell_imports_and_a_cached_helper_are_copied(start_pla
         importlib.import_module("users_model"),
         "from users_model import advance\nfor n in range(3): advance()",
     )
-    player, audience = start_player(cell, prepare(""))
+    player, listener = start_player(cell, prepare(""))
     for action in (player.play, player.reset, player.play):
-        audience.after(action)
+        listener.after(action)
     assert (model.field[0], model.work()[0]) == (0, 0)
     player.state.write_back()
     stencil_nb.compare(cell, {}, ["numba"])

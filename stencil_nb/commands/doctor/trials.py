@@ -73,9 +73,7 @@ def _reinstall(target: str) -> str:
     broken = target_named(target)
     if broken.is_emulated:
         return shell.setting("CXX", "clang++") + "  # or another working C++ compiler"
-    extra = {"jax": "jax", "mpi": "mpi", "cupy": cuda_extra() or "cuda13"}.get(
-        target_named(target).family, ""
-    )
+    extra = {"jax": "jax", "mpi": "mpi", "cupy": cuda_extra() or "cuda13"}.get(broken.family, "")
     wanted = declared(extra) + ([Requirement(_JAX_PLUGINS[target])] if target in _JAX_PLUGINS else [])
     return install_command(wanted, "--force-reinstall")
 

@@ -12,7 +12,7 @@ import numpy as np
 from stencil_nb.lazy.computing.printing import FUNCTION, Program, print_program
 from stencil_nb.lazy.computing.rolling import roll
 from stencil_nb.lazy.graph import Kind, Node, history
-from stencil_nb.runtime.decorated import kernel
+from stencil_nb.runtime.decorated import compiled_function
 from stencil_nb.runtime.session.report import Report
 from stencil_nb.runtime.session.targets import Options
 
@@ -45,7 +45,7 @@ def run(
     printed, places = program(results)
     filename, lines, function = _defined(printed.source)
     linecache.cache[filename] = len(printed.source), None, lines, filename
-    compiled = kernel(function, lambda: options)
+    compiled = compiled_function(function, lambda: options)
     try:
         returned = compiled(*printed.arguments)
     finally:

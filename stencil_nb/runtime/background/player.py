@@ -21,17 +21,17 @@ class _Stopped(BaseException):
     pass
 
 
-class Audience(Protocol):
+class PlayerListener(Protocol):
     """It is called on the player's thread."""
 
     interval: float
 
-    def watch(self, progress: Progress) -> None: ...
+    def on_progress(self, progress: Progress) -> None: ...
 
-    def warn(self, error: Exception) -> None:
+    def on_error(self, error: Exception) -> None:
         """Something that was asked for has failed."""
 
-    def rest(self, report: Report, has_ended: bool, error: BaseException | None) -> None:
+    def on_stop(self, report: Report, has_ended: bool, error: BaseException | None) -> None:
         """The run has paused or ended, and the private copy is up to date."""
 
 
@@ -41,9 +41,15 @@ class Player:
     reads_variables = True
 
     def __init__(
-        self, source: str, filename: str, flags: int, state: PrivateCopy, options: Options, audience: Audience
+        self,
+        source: str,
+        filename: str,
+        flags: int,
+        state: PrivateCopy,
+        options: Options,
+        listener: PlayerListener,
     ) -> None:
-        self.state, self.options, self._audience = state, options, audience
+        self.state, self.options, self._listener = state, options, listener
         self._source, self.filename, self._flags = source, filename, flags
         self.is_playing = False
         self.steps_per_frame: int | None = None
@@ -57,7 +63,7 @@ class Player:
 
     @property
     def interval(self) -> float:
-        return self._audience.interval
+        return self._listener.interval
 
     def start(self) -> None:
         self._thread.start()
@@ -99,7 +105,7 @@ class Player:
 
     def _serve(self) -> None:
         while not self._is_closed:
-            session = self._session = Session(self.options, self, steered=True)
+            session = self._session = Session(self.options, self, is_interactive=True)
             error = None
             try:
                 run_cell(session, self._source, self.state.namespace, self.filename, future_flags=self._flags)
@@ -107,7 +113,7 @@ class Player:
                 error = raised
             self._session, self.is_playing = None, False
             if not (self._is_closed or self._is_reset):
-                self._attempt(self._audience.rest, session.report, True, error)
+                self._attempt(self._listener.on_stop, session.report, True, error)
             while not (self._is_closed or self._is_reset):
                 self._obey(None)
                 with self._changed:
@@ -120,7 +126,7 @@ class Player:
         try:
             action(*args)
         except Exception as error:  # The thread has to go on answering.
-            self._audience.warn(error)
+            self._listener.on_error(error)
 
     def _obey(self, progress: Progress | None) -> None:
         while self._orders:
@@ -129,8 +135,8 @@ class Player:
     def __call__(self, progress: Progress) -> None:
         session = self._session
         assert session is not None
-        self._audience.watch(progress)
-        has_rested = False
+        self._listener.on_progress(progress)
+        has_reported_pause = False
         while True:
             if self._is_closed or self._is_reset:
                 raise _Stopped
@@ -147,11 +153,11 @@ class Player:
                 if self.is_playing and early <= 0:
                     session.most_iterations = self.steps_per_frame
                     break
-                if self.is_playing or has_rested:
+                if self.is_playing or has_reported_pause:
                     if not (self._orders or self._is_closed or self._is_reset):
                         self._changed.wait(early if self.is_playing else None)
                     continue
-            self._audience.rest(session.report, False, None)
-            has_rested = True
+            self._listener.on_stop(session.report, False, None)
+            has_reported_pause = True
         self._last_frame = time.monotonic()
         session.switch(self.options)

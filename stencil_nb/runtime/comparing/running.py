@@ -27,7 +27,7 @@ from stencil_nb.runtime.snapshots.elements import sparse_copy
 from stencil_nb.runtime.snapshots.pages import bytes_in_use, parts_in_use
 from stencil_nb.runtime.snapshots.private_copy import MOST_MAPPED_BYTES, CannotIsolate, PrivateCopy
 from stencil_nb.runtime.snapshots.reachable import Reach
-from stencil_nb.runtime.snapshots.sharing import Others, is_mapped_for_writing
+from stencil_nb.runtime.snapshots.sharing import SharedState, is_mapped_for_writing
 from stencil_nb.runtime.snapshots.snapshot import Snapshot
 
 Sweep = Mapping[str, Sequence[Any]]
@@ -53,11 +53,11 @@ def compare(
     """
     if not isinstance(source, str) or not isinstance(namespace, dict):
         raise TypeError("compare takes a string of Python code and a dict, such as globals()")
-    contest = Contest(source, namespace, setup, None)
+    comparer = Comparer(source, namespace, setup, None)
     try:
-        return contest.run(targets, sweep)
+        return comparer.run(targets, sweep)
     finally:
-        contest.start.restore()
+        comparer.start.restore()
 
 
 @contextlib.contextmanager
@@ -89,7 +89,7 @@ class _State:
         random.setstate(self._random[1])
 
 
-class Contest:
+class Comparer:
     def __init__(
         self,
         source: str,
@@ -116,7 +116,7 @@ class Contest:
                     f"{path} is an iterator, which cannot be put back for another run: make it a list"
                 )
         self._runs, self._notebook = 0, namespace
-        self._others = Others()
+        self._others = SharedState()
         self._private: PrivateCopy | None = None
         shared = [path for path, value in reach.found.values() if is_mapped_for_writing(value)]
         if not shared:

@@ -27,7 +27,7 @@ from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.runtime.dispatch.rank_agreement import Outline
 from stencil_nb.runtime.dispatch.rollback import at_risk
 from stencil_nb.runtime.session import auto_policy
-from stencil_nb.runtime.session.float_warnings import Account
+from stencil_nb.runtime.session.float_warnings import ReplayLedger
 from stencil_nb.runtime.session.listings import listing
 
 _LEAST_WORK = 200
@@ -53,7 +53,7 @@ class Lowered:
     program: Program
     traffic: Traffic
     builds: dict[Hashable, Build] = field(default_factory=dict)
-    account: Account = field(default_factory=Account)
+    ledger: ReplayLedger = field(default_factory=ReplayLedger)
     """For the calls of compiled functions."""
 
     @cached_property

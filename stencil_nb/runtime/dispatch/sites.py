@@ -28,7 +28,7 @@ from stencil_nb.runtime.dispatch import forks
 from stencil_nb.runtime.dispatch.lowering import Build, Lowered, lower
 from stencil_nb.runtime.dispatch.syntax import jumps
 from stencil_nb.runtime.session import auto_policy
-from stencil_nb.runtime.session.bystanders import Bystanders
+from stencil_nb.runtime.session.concurrency import ConcurrentCode
 from stencil_nb.runtime.session.error_state import WORDING, ErrorState, error_state
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import load_backend, target_named
@@ -40,14 +40,14 @@ MAX_CAPTURES = 64
 
 
 @dataclass(frozen=True)
-class Plain:
+class Skip:
     """Leading statements that need no compiling."""
 
     count: int
 
 
 @dataclass(frozen=True)
-class Glance(Plain):
+class ScalarReadsOnly(Skip):
     """They read a few elements. That is worth compiling only to leave the arrays on a device."""
 
     capture: Capture
@@ -58,11 +58,11 @@ class Glance(Plain):
 
 
 @dataclass(frozen=True)
-class TooDear(Plain):
+class NotProfitable(Skip):
     """`auto` does not expect compiling them to pay."""
 
 
-Outcome = Lowered | Plain | Decline
+Outcome = Lowered | Skip | Decline
 
 
 @dataclass
@@ -87,7 +87,7 @@ class Ready:
     """The tape's entries for this launch."""
     host_errors: FloatError
     error_state: ErrorState
-    bystanders: Bystanders
+    concurrent: ConcurrentCode
     is_contended: bool
     """Another thread or process may write to its arrays meanwhile."""
 
@@ -151,14 +151,14 @@ class Site:
 
     def offer(
         self, session: Session, roots: Sequence[object], iterations: range = range(1)
-    ) -> Ready | Plain | Decline:
+    ) -> Ready | Skip | Decline:
         """Compiled code that fits the present state, or why there is none."""
         if self in session.faults:
             return session.faults[self]
         try:
             found = self._find(session, roots)
             outcome, values = found.outcome, found.values
-            if isinstance(outcome, Glance) and session.mirrors:
+            if isinstance(outcome, ScalarReadsOnly) and session.mirrors:
                 if isinstance(outcome.lowered, Lowered):
                     outcome = outcome.lowered
                 else:
@@ -172,19 +172,19 @@ class Site:
                     "distributed arrays compile only on the targets auto, numba and mpi, and without check",
                     self.span,
                 )
-            state, bystanders = error_state(), session.bystanders(outcome.program)
+            state, concurrent = error_state(), session.concurrent(outcome.program)
             if outcome.program.sharded:  # No rank can go back alone, so a warning comes late.
                 state = state._replace(can_raise=False)
             outcome = outcome.exhaustive if state.can_raise else outcome
             foreign = _foreign_buffers(outcome, values)
-            if reason := _obstacle(session, outcome, state, bystanders, foreign):
+            if reason := _obstacle(session, outcome, state, concurrent, foreign):
                 return Decline(reason, self.span)
-            is_contended = bystanders.has_threads or bool(foreign)
+            is_contended = concurrent.has_threads or bool(foreign)
             forks.claim(session.target)
             if outcome.program.sharded and not _is_agreed(session, outcome, values, self.span, iterations):
                 return self._give_way(session, roots, iterations, outcome.capture.count)
             if not (build := _build(session, outcome, is_contended)):
-                return TooDear(outcome.capture.count)
+                return NotProfitable(outcome.capture.count)
             assert found.guards is not None
             return Ready(
                 self.region,
@@ -194,7 +194,7 @@ class Site:
                 values,
                 found.host_errors,
                 state,
-                bystanders,
+                concurrent,
                 is_contended,
             )
         except TargetError:
@@ -214,7 +214,7 @@ class Site:
 
     def _give_way(
         self, session: Session, roots: Sequence[object], iterations: range, count: int
-    ) -> Ready | Plain | Decline:
+    ) -> Ready | Skip | Decline:
         """Offer less, since other ranks could not compile as much."""
         if self.region.is_loop and not self.region.is_wary:
             return self._wary.offer(session, roots, iterations)
@@ -296,7 +296,7 @@ def _outcome_of(outcome: Capture | Decline) -> Outcome | int:
     reads = any(walk.loads(*walk.operands(s)) for s in walk.statements(program.body))
     if walk.does_array_work(program.body) or (reads and (program.loop or outcome.tried_loops)):
         return lower(outcome)
-    return Glance(outcome.count, outcome) if reads else Plain(outcome.count)
+    return ScalarReadsOnly(outcome.count, outcome) if reads else Skip(outcome.count)
 
 
 def _as_signs(flags: set[int]) -> FloatError:
@@ -313,7 +313,7 @@ def _foreign_buffers(lowered: Lowered, values: list[Any]) -> set[Buffer]:
 
 
 def _obstacle(
-    session: Session, lowered: Lowered, state: ErrorState, bystanders: Bystanders, foreign: set[Buffer]
+    session: Session, lowered: Lowered, state: ErrorState, concurrent: ConcurrentCode, foreign: set[Buffer]
 ) -> str:
     """Why code that compiles must not run just now, if it must not."""
     options, can_raise = session.options, state.can_raise and lowered.hazards.can_warn
@@ -321,14 +321,14 @@ def _obstacle(
         return "np.errstate asks for underflows, which compiled code does not report"
     if can_raise and session.target.device_library and lowered.may_hide_errors:
         return "floating-point errors are set to raise, and on this target one could go unseen"
-    if lowered.has_long_steps and (bystanders or foreign):
+    if lowered.has_long_steps and (concurrent or foreign):
         return "another thread, process or signal handler could not be heard during its inner loop"
-    if not (foreign or bystanders.has_threads) or (session.target.copies_arrays and not options.check):
+    if not (foreign or concurrent.has_threads) or (session.target.copies_arrays and not options.check):
         return ""
     undone = lowered.footprint.stores if can_raise or options.check else lowered.at_risk or ()
     if not foreign.isdisjoint(undone):
         return "a step may have to be undone, and it writes to a file or to shared memory"
-    if undone and bystanders.has_threads and not (lowered.footprint.is_exact or options.strict):
+    if undone and concurrent.has_threads and not (lowered.footprint.is_exact or options.strict):
         return "a step may have to be undone, which could undo another thread's writes too"
     return ""
 
@@ -369,7 +369,7 @@ def _build(session: Session, lowered: Lowered, is_contended: bool) -> Build | No
     settings = _settings(session, is_contended and not lowered.program.sharded)
     key = _build_key(session, settings)
     if key not in lowered.builds:
-        if session.economy and not session.economy.buy(
+        if session.tier_up and not session.tier_up.buy(
             auto_policy.compile_seconds(lowered.program, lowered.program.inspector)
         ):
             return None

@@ -10,8 +10,8 @@ def jumps(node: ast.AST, in_loop: bool = False) -> set[type]:
     if isinstance(node, ast.Return) or (isinstance(node, ast.Break | ast.Continue) and not in_loop):
         return {type(node)}
     body = node.body if isinstance(node, ast.For | ast.While) else []
-    is_sealed = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr)
-    children = () if is_sealed else ast.iter_child_nodes(node)
+    holds_no_jump = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr)
+    children = () if holds_no_jump else ast.iter_child_nodes(node)
     return set().union(*(jumps(child, in_loop or child in body) for child in children))
 
 

@@ -24,8 +24,8 @@ It is less for a loop around loops, which may go an element at a time.
 _TRIAL_ITERATIONS = 12
 
 
-class Pacer:
-    def __init__(self, session: Session, site: Site, outer: Pacer | None) -> None:
+class LoopMonitor:
+    def __init__(self, session: Session, site: Site, outer: LoopMonitor | None) -> None:
         self._session, self._site, self._outer = session, site, outer
         self._start = self._iteration_start = self._mark = session.clock()
         self._marked = 0
@@ -34,7 +34,7 @@ class Pacer:
 
     def look(self, done: int, total: int | None, roots: tuple[Any, ...], variables: Iterable[Any]) -> None:
         """At a boundary between iterations: wake the compiler if it will repay, or rest it if it has not."""
-        session, money, now = self._session, self._session.economy, self._session.clock()
+        session, money, now = self._session, self._session.tier_up, self._session.clock()
         assert money is not None
         self._iteration_start = now
         self._remaining = None if total is None or self._site.may_end_early else total - done
@@ -43,14 +43,14 @@ class Pacer:
         if self._outer and now - self._outer._iteration_start < _LONG_STEP_SECONDS:
             return
         if session.idle:
-            money.credit = max(money.credit, self._expected(done, now, roots, variables))
+            money.budget = max(money.budget, self._expected(done, now, roots, variables))
             if money.is_promising or (not done and not money.gave_up and self._site.is_built):
                 self._numpy_iteration = (
                     (now - self._mark) / (done - self._marked) if done > self._marked else None
                 )
                 self._mark, self._marked, session.idle = now, done, False
         elif self._remaining is None:
-            money.credit = max(money.credit, now - self._start - session.report.compile_seconds)
+            money.budget = max(money.budget, now - self._start - session.report.compile_seconds)
         if done == 1 and session.idle:  # The first iteration pays for imports and for memory.
             self._mark, self._marked = now, done
 
@@ -77,7 +77,7 @@ class Pacer:
 
     def _review(self, done: int, now: float) -> None:
         """Small pieces between Python statements can cost more to launch than they save."""
-        money = self._session.economy
+        money = self._session.tier_up
         if money and self._numpy_iteration and done - self._marked >= _TRIAL_ITERATIONS:
             if (now - self._mark) / (done - self._marked) > self._numpy_iteration:
                 self._session.idle = money.gave_up = True

@@ -11,18 +11,18 @@ from typing import Any
 
 import numpy as np
 
-_INERT = (int, float, complex, str, bytes, range, np.number, np.bool, types.NoneType)
+_ARRAY_FREE = (int, float, complex, str, bytes, range, np.number, np.bool, types.NoneType)
 _LOOK_AT = 16
 _PLAIN_ITERATORS = tuple(type(iter(kind())) for kind in (list, tuple, str, dict, set))
 
 
-def is_inert(value: Any, depth: int = 3) -> bool:
+def is_array_free(value: Any, depth: int = 3) -> bool:
     """Whether it can be tested, printed or stored without any array's being read."""
     kind = type(value)
     if kind in (tuple, list, dict):
         parts = [*value, *value.values()] if kind is dict and len(value) <= _LOOK_AT else value
-        return depth > 0 and len(value) <= _LOOK_AT and all(is_inert(part, depth - 1) for part in parts)
-    return isinstance(value, _INERT) and kind.__module__ in ("builtins", "numpy")
+        return depth > 0 and len(value) <= _LOOK_AT and all(is_array_free(part, depth - 1) for part in parts)
+    return isinstance(value, _ARRAY_FREE) and kind.__module__ in ("builtins", "numpy")
 
 
 def is_plain_output(function: Any) -> bool:

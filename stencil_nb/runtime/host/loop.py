@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stencil_nb.compile.errors import Decline
-from stencil_nb.runtime.dispatch.sites import Plain, Ready, Site, TooDear
+from stencil_nb.runtime.dispatch.sites import NotProfitable, Ready, Site, Skip
 from stencil_nb.runtime.host import check, escape
-from stencil_nb.runtime.host.auto_monitor import Pacer
-from stencil_nb.runtime.host.traffic_meter import Meter
+from stencil_nb.runtime.host.auto_monitor import LoopMonitor
+from stencil_nb.runtime.host.traffic_meter import TrafficMeter
 from stencil_nb.runtime.launch.start import Running
 from stencil_nb.runtime.launch.stepping import run_iterations
 from stencil_nb.runtime.session.observer import Progress
@@ -41,9 +41,11 @@ class RunningLoop:
         self._frame, self._site, self._session = frame, site, frame.session
         session = frame.session
         self._outer: RunningLoop | None = session.outermost
-        self.meter: Meter = self._outer.meter if self._outer else Meter(session, site)
-        self.pacer: Pacer | None = (
-            Pacer(session, site, self._outer.pacer if self._outer else None) if session.economy else None
+        self.meter: TrafficMeter = self._outer.meter if self._outer else TrafficMeter(session, site)
+        self.monitor: LoopMonitor | None = (
+            LoopMonitor(session, site, self._outer.monitor if self._outer else None)
+            if session.tier_up
+            else None
         )
         self.verdict: bool | None = None
         """A `while` loop's test, where compiled code has already made it for the next iteration."""
@@ -70,7 +72,7 @@ class RunningLoop:
             if not self._outer:
                 self._session.outermost = None
                 self._session.interrupts.mid_step = self._session.interrupts.awaits_ranks = False
-                self._session.unsaid.say()
+                self._session.pending_warnings.flush()
 
     def _note_pieces(self) -> None:
         if self._iterations_in_pieces > max(self._done // 2, 1):
@@ -88,7 +90,7 @@ class RunningLoop:
         """The items for which Python has to run the body of a `for` loop."""
         session, read = (
             self._session,
-            escape.arrays_read_by(iterable) if self._session.guards else [],
+            escape.arrays_read_by(iterable) if self._session.syncs else [],
         )
         # Unpacking an item may read it.
         is_unpacked = not isinstance(getattr(self._site.region.statements[0], "target", None), ast.Name)
@@ -109,7 +111,7 @@ class RunningLoop:
             self._total = (
                 len(iterable) if isinstance(iterable, Sized) and getattr(iterable, "total", True) else None
             )
-        return items if self._outer and not session.guards else self._opened(items)
+        return items if self._outer and not session.syncs else self._opened(items)
 
     def _opened(self, items: Iterator[Any]) -> Iterator[Any]:
         self._between_iterations()
@@ -132,7 +134,7 @@ class RunningLoop:
                 yield numbers[self._done]
             self._between_iterations()
 
-    def ran_compiled(self) -> bool:
+    def try_iterations(self) -> bool:
         """At the top of a `while` loop's body: run this iteration, and those after it, compiled if
         possible.
         """
@@ -161,9 +163,9 @@ class RunningLoop:
             if last or not self._begun or session.observer_is_due() or self._iterations_allowed == 0:
                 self._begun = True
                 self._notify(last)
-        if self.pacer and not last and self._done >= self._next_look:
+        if self.monitor and not last and self._done >= self._next_look:
             self._next_look = self._done + 1 + self._done // 8
-            self.pacer.look(self._done, self._total, self._roots, self._frame.variables())
+            self.monitor.look(self._done, self._total, self._roots, self._frame.variables())
         if session.interrupts.pending:
             session.interrupts.deliver()
         self._before_each_item()
@@ -189,7 +191,7 @@ class RunningLoop:
         is_watched = bool(session.observer and session.observer.reads_variables)
         if last or is_watched:
             self.meter.settle(self._roots, self._numbers is not None, is_watched)
-            if isinstance(self.meter.outcome, Plain) and session.array_work == self._work_before:
+            if isinstance(self.meter.outcome, Skip) and session.array_work == self._work_before:
                 session.report.steps = self._steps_before
         frame, (loop,), mirrors = self._frame, self._site.region.statements, session.mirrors
         assert isinstance(loop, ast.For | ast.While)
@@ -206,7 +208,7 @@ class RunningLoop:
                 last,
             )
         )
-        if session.steered:
+        if session.is_interactive:
             self._next_offer = self._declines = 0
 
     def _replay(self, running: Running, item: int) -> None:
@@ -227,7 +229,7 @@ class RunningLoop:
             return False
         ready = self._site.offer(session, self._roots, numbers[before:])
         self._last_decline = ready if isinstance(ready, Decline) else None
-        if isinstance(ready, TooDear):
+        if isinstance(ready, NotProfitable):
             session.idle = True
             return False
         if isinstance(ready, Ready) and (running := self._frame.prepare(ready)):
@@ -249,7 +251,7 @@ class RunningLoop:
                 self._replay(running, numbers[self._done])
             worthwhile = self._done - before >= (_WORTH_A_ROLLBACK if running.failed else 1)
         self._declines = 0 if worthwhile else self._declines + 1
-        if isinstance(ready, Plain):
+        if isinstance(ready, Skip):
             self._next_offer = _ENDLESS.stop
         elif self._declines > _EAGER_OFFERS:
             self._next_offer = self._done + 2 ** (self._declines - _EAGER_OFFERS)

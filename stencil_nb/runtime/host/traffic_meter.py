@@ -17,7 +17,7 @@ _WORTH_ANALYSING = 0.25
 """`auto` leaves a shorter run in NumPy without figures, because the analysis would be much of its time."""
 
 
-class Meter:
+class TrafficMeter:
     def __init__(self, session: Session, site: Site) -> None:
         self._session, self._site = session, site
         self.iterations: Counter[Span] = Counter()
@@ -28,7 +28,7 @@ class Meter:
 
     def settle(self, roots: Sequence[object], counted: bool, wanted: bool) -> None:
         session, report = self._session, self._session.report
-        is_cheap = session.economy and not report.kernels and session.clock() < _WORTH_ANALYSING
+        is_cheap = session.tier_up and not report.kernels and session.clock() < _WORTH_ANALYSING
         if not self.iterations[self._site.span] or (is_cheap and not wanted):
             return
         self.outcome = self.outcome or self._site.estimator(counted).analyse(session, roots)

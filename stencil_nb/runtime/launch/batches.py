@@ -13,7 +13,7 @@ from stencil_nb.compile.float_errors import NO_ERROR, Census, FinitenessWatch, F
 from stencil_nb.compile.ir.nodes import Buffer, Var
 from stencil_nb.runtime.dispatch.rollback import Rollback, written_parts
 from stencil_nb.runtime.dispatch.sites import Ready
-from stencil_nb.runtime.session.float_warnings import Watch
+from stencil_nb.runtime.session.float_warnings import WarningPolicy
 from stencil_nb.runtime.session.session import Session
 
 _SLOWER_IN_NUMPY = 4
@@ -24,7 +24,7 @@ class Batches:
     def __init__(self, session: Session, ready: Ready, launch: Launch) -> None:
         self._ready, self._lowered, self._launch = ready, ready.lowered, launch
         self._rollback = Rollback(launch, not ready.lowered.program.sharded)
-        self._watch = _watch_for(session, ready)
+        self._policy = _policy_for(session, ready)
         self._has_begun, self._is_in_place = False, ready.build.main.device is None
         self._finiteness = FinitenessWatch()
         self._signs = NO_ERROR
@@ -33,14 +33,16 @@ class Batches:
         """Python has to run the next iteration."""
         self.is_suspect = False
         """The next iteration has to be replayed in NumPy, for the sake of its warnings."""
-        if self._watch:
+        if self._policy:
             self._look()
-        if self._watch and ready.host_errors:
-            if self._watch.state.can_raise or (self._watch.can_replay and not ready.lowered.program.sharded):
+        if self._policy and ready.host_errors:
+            if self._policy.state.can_raise or (
+                self._policy.can_replay and not ready.lowered.program.sharded
+            ):
                 self._stop_for(ready.host_errors)
             else:
                 first = ready.region.statements[0]
-                self._watch.could_not_replay(ready.host_errors, Span(ready.region.filename, first.lineno))
+                self._policy.could_not_replay(ready.host_errors, Span(ready.region.filename, first.lineno))
 
     def parts(self, buffers: Iterable[Buffer], counters: range) -> list[np.ndarray]:
         """What these iterations may write of the user's arrays."""
@@ -53,11 +55,11 @@ class Batches:
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         """As `Launch.advance`, but after a bad batch it may return 0 and want to be called again."""
-        launch, watch, lowered = self._launch, self._watch, self._lowered
+        launch, policy, lowered = self._launch, self._policy, self._lowered
         if self.failed or self.is_suspect:
             return 0
         is_repeatable = not (lowered.program.loop or lowered.footprint.stores)
-        covered = self._iterations_to_cover(watch, counters) if watch and not is_repeatable else 0
+        covered = self._iterations_to_cover(policy, counters) if policy and not is_repeatable else 0
         self._signs = NO_ERROR
         if lowered.at_risk is not None or (covered and (launch.stored or not self._has_begun)):
             iterations = self._behind_checkpoint(counters, covered, request)
@@ -66,43 +68,43 @@ class Batches:
             iterations = launch.advance(
                 counters[:most], final or most < len(counters) or bool(covered), request
             )
-            self._signs = self._look() if watch else NO_ERROR
+            self._signs = self._look() if policy else NO_ERROR
         self._has_begun |= iterations > 0
         if (
-            watch
+            policy
             and iterations
             and is_repeatable
             and self._signs
-            and (watch.can_replay or watch.state.can_raise)
+            and (policy.can_replay or policy.state.can_raise)
         ):
             iterations *= not self._stop_for(self._signs)
-        if watch and iterations:
-            watch.ran(iterations, self._signs, self._total_census)
+        if policy and iterations:
+            policy.ran(iterations, self._signs, self._total_census)
         return iterations
 
     def _behind_checkpoint(self, counters: range, covered: int, request: Callable[[], Request]) -> int:
-        rollback, watch, lowered = self._rollback, self._watch, self._lowered
+        rollback, policy, lowered = self._rollback, self._policy, self._lowered
         spacing = covered if lowered.at_risk is None else rollback.spacing
         counters = counters[: rollback.clear_ahead or spacing]
         buffers = lowered.footprint.stores if covered else lowered.at_risk or ()
         start = time.perf_counter()
 
         def is_suspect(iterations: int) -> bool:
-            if not watch:
+            if not policy:
                 return False
             self._signs = self._look()
             if self._signs and lowered.has_open_ended_loop:
                 seconds = _SLOWER_IN_NUMPY * (time.perf_counter() - start) / max(iterations, 1)
-                watch.numpy_seconds = max(watch.numpy_seconds, seconds)
-            may_replay = watch.state.can_raise or (covered and watch.can_replay)
-            return bool(self._signs and may_replay and watch.wants_replay(self._signs))
+                policy.numpy_seconds = max(policy.numpy_seconds, seconds)
+            may_replay = policy.state.can_raise or (covered and policy.can_replay)
+            return bool(self._signs and may_replay and policy.wants_replay(self._signs))
 
         try:
             parts = self.parts(buffers, counters) if self._is_in_place else []
             iterations = rollback.advance(counters, request, parts, is_suspect)
         except MemoryError as shortage:
-            if lowered.at_risk is None and watch and not watch.state.can_raise:
-                watch.can_go_back, rollback.clear_ahead = False, None
+            if lowered.at_risk is None and policy and not policy.state.can_raise:
+                policy.can_go_back, rollback.clear_ahead = False, None
                 return self.advance(counters, True, request)
             if isinstance(shortage, TargetError):
                 raise
@@ -110,7 +112,7 @@ class Batches:
             return 0
         if rollback.is_at_bad_iteration and not self._stop_for(self._signs):
             self.failed = True
-        elif watch and not iterations:
+        elif policy and not iterations:
             self._look()
         return iterations
 
@@ -118,30 +120,30 @@ class Batches:
     def _checkpoint_bytes(self) -> int:
         return self._lowered.written_bytes + self._lowered.made_bytes * self._has_begun
 
-    def _iterations_to_cover(self, watch: Watch, counters: range) -> int:
+    def _iterations_to_cover(self, policy: WarningPolicy, counters: range) -> int:
         loop = self._lowered.program.loop
-        if watch.can_go_back and self._rollback.clear_ahead:
+        if policy.can_go_back and self._rollback.clear_ahead:
             return self._rollback.clear_ahead
-        if loop and self._lowered.at_risk is not None and (watch.can_go_back or watch.state.can_raise):
+        if loop and self._lowered.at_risk is not None and (policy.can_go_back or policy.state.can_raise):
             return self._rollback.spacing
         planned = 0 if loop and loop.proceed else len(counters)
-        return watch.iterations_to_cover(self._checkpoint_bytes, planned)
+        return policy.iterations_to_cover(self._checkpoint_bytes, planned)
 
     def _uncovered_iterations(self, iterations: int) -> int:
         """A loop of unknown length pauses once it has run long enough to afford a checkpoint."""
-        loop, watch = self._lowered.program.loop, self._watch
-        return watch.batch(self._checkpoint_bytes) if watch and loop and loop.proceed else iterations
+        loop, policy = self._lowered.program.loop, self._policy
+        return policy.batch(self._checkpoint_bytes) if policy and loop and loop.proceed else iterations
 
     def _stop_for(self, signs: FloatError) -> bool:
         """Leave the next iteration to NumPy if these signs call for it."""
-        watch = self._watch
-        if not (signs and watch and watch.wants_replay(signs)):
+        policy = self._policy
+        if not (signs and policy and policy.wants_replay(signs)):
             return False
-        if watch.state.can_raise:
+        if policy.state.can_raise:
             self.failed = True
         else:
-            self.is_suspect = watch.account.is_suspect = True
-            watch.replaying(signs)
+            self.is_suspect = policy.ledger.is_suspect = True
+            policy.replaying(signs)
         return True
 
     def _look(self) -> FloatError:
@@ -149,7 +151,7 @@ class Batches:
         for kind, tally in self._lowered.program.tallies.items():
             before, self._counted[kind] = self._counted[kind], self._launch.scalar(tally)
             signs |= kind if self._counted[kind] > before else NO_ERROR
-        muted = self._watch.account.muted if self._watch else NO_ERROR
+        muted = self._policy.ledger.muted if self._policy else NO_ERROR
         if muted and self._is_in_place and FloatError.NOT_FINITE not in muted:
             # A flag that is raised in every iteration would hide a new error.
             signs |= self._finiteness.errors(self._census(self._lowered.footprint.stores))
@@ -172,17 +174,17 @@ class Batches:
         return Census(*map(sum, zip(*self._census(self._lowered.capture.arrays).values(), strict=True)))
 
 
-def _watch_for(session: Session, ready: Ready) -> Watch | None:
-    """`check` runs every iteration in NumPy anyway, and CuPy does not warn of its own arrays."""
+def _policy_for(session: Session, ready: Ready) -> WarningPolicy | None:
+    """`check` runs every iteration in NumPy anyway."""
     lowered, state = ready.lowered, ready.error_state
     can_warn = (lowered.hazards.can_warn and not lowered.program.on_device) or ready.host_errors
     if not state.watched or session.options.check or not can_warn:
         return None
-    return Watch(
+    return WarningPolicy(
         state,
         lowered.hazards,
-        session.account_of(lowered),
-        session.unsaid,
+        session.ledger_of(lowered),
+        session.pending_warnings,
         ready.values[0],
         lowered.iteration_work,
         lowered.numpy_seconds,

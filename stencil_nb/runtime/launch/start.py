@@ -122,7 +122,7 @@ class Running:
         elif flow is None:  # Python is about to run it.
             session.mirrors.release()
         if not session.outermost:
-            session.unsaid.say()
+            session.pending_warnings.flush()
         interrupts.deliver()
         return flow
 
@@ -130,8 +130,8 @@ class Running:
         """Around all that leaves the variables behind the arrays. Signal handlers wait for its end."""
         session, ready = self._session, self.ready
         may_abandon = not (ready.lowered.program.sharded or session.target.has_remote_ranks)
-        before_handlers = session.mirrors.release if ready.is_contended or ready.bystanders.signals else None
-        return session.interrupts.shield(ready.bystanders.signals, may_abandon, before_handlers)
+        before_handlers = session.mirrors.release if ready.is_contended or ready.concurrent.signals else None
+        return session.interrupts.shield(ready.concurrent.signals, may_abandon, before_handlers)
 
     def raise_if_stopped(self) -> None:
         launch = self.launch

@@ -16,7 +16,7 @@ _COST_FACTOR = 50
 """How much longer the loop runs between two looks, or two fresh starts, than one takes."""
 
 
-class _Neighbourhood:
+class _StalenessMonitor:
     """Tells when a loop has to start afresh, for the sake of other threads and processes."""
 
     def __init__(self, session: Session, running: Running) -> None:
@@ -24,7 +24,7 @@ class _Neighbourhood:
         now, ready = time.perf_counter(), running.ready
         self._next_look = math.inf if ready.lowered.program.sharded else now + _LOOK_SECONDS
         # Only at its end do others see the loop's variables, and does a device see their arrays.
-        is_awaited = ready.bystanders.has_threads or (ready.is_contended and ready.build.main.device)
+        is_awaited = ready.concurrent.has_threads or (ready.is_contended and ready.build.main.device)
         period = max(2 * _LOOK_SECONDS, _COST_FACTOR / 5 * (now - running.started))
         self._deadline = now + period if is_awaited and not ready.lowered.program.sharded else math.inf
         self._has_changed = False
@@ -32,14 +32,14 @@ class _Neighbourhood:
     def wants_a_fresh_start(self) -> bool:
         now, running = time.perf_counter(), self._running
         if now > self._next_look and not self._has_changed:
-            bystanders = self._session.bystanders(running.ready.lowered.program)
-            is_new = bystanders.has_threads and not running.ready.bystanders.has_threads
+            concurrent = self._session.concurrent(running.ready.lowered.program)
+            is_new = concurrent.has_threads and not running.ready.concurrent.has_threads
             self._has_changed = is_new or running.is_stale()
             self._next_look = now + max(_LOOK_SECONDS, _COST_FACTOR * (time.perf_counter() - now))
         return self._has_changed or now > self._deadline
 
     def set_by_others(self) -> set[tuple[int, Any]]:
-        may_have_been = self._has_changed or self._running.ready.bystanders.has_threads
+        may_have_been = self._has_changed or self._running.ready.concurrent.has_threads
         return self._running.changed_by_others() if may_have_been else set()
 
 
@@ -52,12 +52,12 @@ def run_iterations(
 ) -> Flow | None:
     """`count` is told of finished iterations, and `notify` of a due observer. None if no iteration ran."""
     launch, interrupts, observer = running.launch, session.interrupts, session.observer if notify else None
-    done, neighbourhood = 0, _Neighbourhood(session, running)
+    done, staleness = 0, _StalenessMonitor(session, running)
 
     def request() -> Request:
         if interrupts.is_due:
             return interrupts.request()
-        is_wanted = (observer and session.observer_is_due()) or neighbourhood.wants_a_fresh_start()
+        is_wanted = (observer and session.observer_is_due()) or staleness.wants_a_fresh_start()
         return Request.PAUSE if is_wanted else Request.CONTINUE
 
     def run(counters: range, final: bool) -> None:
@@ -69,28 +69,28 @@ def run_iterations(
     def settle() -> Flow:
         if not (launch.stored or launch.abandoned):
             run(numbers[done:][:1], True)  # It stores the temporaries, which the user is about to see.
-        return running.commit(neighbourhood.set_by_others())
+        return running.commit(staleness.set_by_others())
 
     def is_over() -> bool:
         is_pythons = running.failed or running.batches.is_suspect
         return launch.ended or launch.abandoned or is_pythons or launch.interruption is not None
 
-    horizon = _Horizon(
+    lookahead = _Lookahead(
         numbers, running.inspector(), lambda: Request.ABANDON if interrupts.is_due else Request.PAUSE
     )
     with running.shield():
         try:
             while not is_over():
-                cleared, is_last = (range(0), True) if interrupts.is_due else horizon.clear(done)
+                cleared, is_last = (range(0), True) if interrupts.is_due else lookahead.clear(done)
                 if running.ready.lowered.program.sharded:
                     cleared, is_last = rank_agreement.fewest_iterations(cleared, is_last, interrupts)
                 if not cleared:
                     break
                 run(cleared, is_last)
-                if done and neighbourhood.wants_a_fresh_start():
+                if done and staleness.wants_a_fresh_start():
                     break
                 if observer and notify and session.observer_is_due() and not (is_over() or interrupts.is_due):
-                    if session.steered:
+                    if session.is_interactive:
                         break
                     if observer.reads_variables and running.binds(session.watched):
                         settle()
@@ -101,13 +101,13 @@ def run_iterations(
     return flow
 
 
-class _Horizon:
+class _Lookahead:
     """Which iterations may run compiled, as far as the rehearsal has looked ahead."""
 
     _FIRST_LOOK, _LONGEST_LOOK = 8, 1 << 20
 
     def __init__(self, numbers: range, inspector: Launch | None, request: Callable[[], Request]) -> None:
-        self._numbers, self._rehearsal, self._request = numbers, inspector, request
+        self._numbers, self._inspector, self._request = numbers, inspector, request
         self._end = len(numbers)
         self._safe = 0 if inspector else self._end
         self._look = self._FIRST_LOOK
@@ -117,13 +117,13 @@ class _Horizon:
 
         If not, two more are safe: stopping takes one.
         """
-        while self._rehearsal and self._safe < min(self._end, done + self._look // 2):
-            self._safe += self._rehearsal.advance(
+        while self._inspector and self._safe < min(self._end, done + self._look // 2):
+            self._safe += self._inspector.advance(
                 self._numbers[self._safe :][: self._look], False, self._request
             )
-            if self._rehearsal.interruption:
-                raise self._rehearsal.interruption
-            if self._rehearsal.ended or self._rehearsal.abandoned:
+            if self._inspector.interruption:
+                raise self._inspector.interruption
+            if self._inspector.ended or self._inspector.abandoned:
                 self._end = self._safe
         self._look = min(self._look * 4, self._LONGEST_LOOK)
         is_last = self._safe == self._end

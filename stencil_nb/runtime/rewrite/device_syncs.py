@@ -1,18 +1,18 @@
 """Rewrite statements for a target that keeps arrays on a device. `runtime/exposure.py` gives the rule.
 
-Each statement that Python runs either is known not to reach an array, or has `F.release()` before it.
+Each statement that Python runs either is known not to reach an array, or has `F.sync_to_host()` before it.
 """
 
 import ast
 from typing import Any
 
 from stencil_nb.runtime.dispatch.syntax import is_output
-from stencil_nb.runtime.rewrite.site_table import Script
+from stencil_nb.runtime.rewrite.site_table import SiteTable
 from stencil_nb.runtime.rewrite.statements import Rewriter
 from stencil_nb.runtime.rewrite.templates import changed, fill, fill_expression, map_children
 
 _RUNS_NOTHING_ITSELF = (ast.Global, ast.Nonlocal, ast.Pass, ast.Try, ast.TryStar)
-_GUARDED_ELSEWHERE = (ast.If, ast.For, ast.While)
+_SYNCED_IN_THEIR_PARTS = (ast.If, ast.For, ast.While)
 
 
 def _is_name(node: ast.expr) -> bool:
@@ -35,26 +35,28 @@ def _before_callee(call: Any) -> list[ast.stmt]:
     callee = call.func
     is_attribute = isinstance(callee, ast.Attribute)
     return (
-        fill("F.getting(OWNER, NAME)", callee, OWNER=callee.value, NAME=callee.attr) if is_attribute else []
+        fill("F.sync_before_getattr(OWNER, NAME)", callee, OWNER=callee.value, NAME=callee.attr)
+        if is_attribute
+        else []
     )
 
 
-class GuardingRewriter(Rewriter):
+class SyncingRewriter(Rewriter):
     def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
-        return fill("try: BODY\nfinally: F.returning()", body[0], BODY=super().function_body(body))
+        return fill("try: BODY\nfinally: F.sync_on_return()", body[0], BODY=super().function_body(body))
 
     def whole(self, node: ast.expr) -> ast.expr:
-        return fill_expression("F.exposed(E)", node, E=self._sealed(node, self.expression(node)))
+        return fill_expression("F.sync_if_array(E)", node, E=self._on_device(node, self.expression(node)))
 
     def iterated(self, node: ast.For) -> ast.expr:
         """The loop looks at what it is given."""
-        return self._sealed(node.iter, self.expression(node.iter))
+        return self._on_device(node.iter, self.expression(node.iter))
 
-    def _sealed(self, node: ast.expr, in_parts: ast.expr, exact: bool = False) -> ast.expr:
+    def _on_device(self, node: ast.expr, in_parts: ast.expr, exact: bool = False) -> ast.expr:
         if _is_name(node):
             return node
         number = self.site(fill("return E", node, E=node))
-        text = "F.take() if F.sealed(N, EXACT) else PLAIN if F.plain else PARTS"
+        text = "F.take() if F.try_on_device(N, EXACT) else PLAIN if F.runs_as_written else PARTS"
         return fill_expression(text, node, N=number, EXACT=exact, PLAIN=node, PARTS=in_parts)
 
     def _printed(self, node: ast.expr) -> ast.expr:
@@ -71,56 +73,64 @@ class GuardingRewriter(Rewriter):
                 return changed(node, right=self._printed(right))
             case ast.Call(ast.Attribute(ast.Constant(str()), "format")):
                 return changed(map_children(node, self._printed), func=node.func)
-        sealed = self._sealed(node, self.watched(node, "exempted"), exact=True)
-        return fill_expression("F.exposed(E)", node, E=sealed)
+        on_device = self._on_device(node, self.with_hooked_callees(node, "exempt_callee"), exact=True)
+        return fill_expression("F.sync_if_array(E)", node, E=on_device)
 
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
         match node:
             case ast.Expr(ast.Call(callee) as call) if is_output(node):
                 if isinstance(callee, ast.Attribute):
                     callee = changed(
-                        callee, value=self._sealed(callee.value, self.watched(callee.value, "exempted"))
+                        callee,
+                        value=self._on_device(
+                            callee.value, self.with_hooked_callees(callee.value, "exempt_callee")
+                        ),
                     )
                 arguments = map_children(changed(call, func=None), self._printed)
                 return [
                     changed(
-                        node, value=changed(arguments, func=fill_expression("F.output(E)", callee, E=callee))
+                        node,
+                        value=changed(
+                            arguments, func=fill_expression("F.output_callee(E)", callee, E=callee)
+                        ),
                     )
                 ]
             case ast.With():
                 rewritten: Any = super()._statement(node)[0]
-                body = fill("try: BODY\nfinally: F.release()", node, BODY=rewritten.body)
-                return [*fill("F.release()", node), changed(rewritten, body=body)]
+                body = fill("try: BODY\nfinally: F.sync_to_host()", node, BODY=rewritten.body)
+                return [*fill("F.sync_to_host()", node), changed(rewritten, body=body)]
         is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
         if (
             is_docstring
             or self._is_offered(node)
-            or isinstance(node, _RUNS_NOTHING_ITSELF + _GUARDED_ELSEWHERE)
+            or isinstance(node, _RUNS_NOTHING_ITSELF + _SYNCED_IN_THEIR_PARTS)
         ):
             return super()._statement(node)
         is_future = isinstance(node, ast.ImportFrom) and node.module == "__future__"
-        return fill("F.release()", node) * (not is_future) + super()._statement(node)
+        return fill("F.sync_to_host()", node) * (not is_future) + super()._statement(node)
 
     def _in_parts(self, node: ast.stmt) -> list[ast.stmt]:
         match node:
             case ast.Expr(value) | ast.Return(value) if _is_bare_call(value):
-                return [*_before_callee(value), changed(node, value=self._transparent(value))]
+                return [*_before_callee(value), changed(node, value=self._keeps_device_data(value))]
             case ast.Assign([target], value) if _is_names(target) and _is_bare_call(value):
-                call = self._transparent(value)
+                call = self._keeps_device_data(value)
                 return [
                     *_before_callee(value),
                     changed(
                         node,
-                        value=call if _is_name(target) else fill_expression("F.unpacked(E)", value, E=call),
+                        value=call
+                        if _is_name(target)
+                        else fill_expression("F.sync_before_unpacking(E)", value, E=call),
                     ),
                 ]
-        return [*fill("F.release()", node), *super()._in_parts(node)]
+        return [*fill("F.sync_to_host()", node), *super()._in_parts(node)]
 
-    def _transparent(self, call: Any) -> ast.expr:
+    def _keeps_device_data(self, call: Any) -> ast.expr:
         rewritten = self.expression(call)
-        self.script.transparent.add(max(self.script.operations))
+        self.table.keeps_device_data.add(max(self.table.operations))
         return rewritten
 
 
-def rewriter(script: Script, offers: bool, guards: bool) -> Rewriter:
-    return (GuardingRewriter if offers and guards else Rewriter)(script, offers)
+def rewriter(table: SiteTable, offers: bool, syncs: bool) -> Rewriter:
+    return (SyncingRewriter if offers and syncs else Rewriter)(table, offers)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from stencil_nb.compile.capture.region import Region
 from stencil_nb.runtime.dispatch.sites import Site
-from stencil_nb.runtime.rewrite.site_table import Operation, Script
+from stencil_nb.runtime.rewrite.site_table import Operation, SiteTable
 from stencil_nb.runtime.rewrite.templates import changed, fill, fill_expression, map_children
 
 _OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call)
@@ -13,9 +13,9 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 class ExpressionRewriter:
-    def __init__(self, script: Script, offers: bool) -> None:
+    def __init__(self, table: SiteTable, offers: bool) -> None:
         """Without `offers`, only loops and calls are watched."""
-        self.script = script
+        self.table = table
         self.offers = offers
         self.counters: frozenset[str] = frozenset()
         """The variables of the loops around the code at hand."""
@@ -23,17 +23,17 @@ class ExpressionRewriter:
     def site(
         self, statements: Sequence[ast.stmt], is_loop: bool = False, dead: frozenset[str] = frozenset()
     ) -> int:
-        script = self.script
-        return script.add(
-            Site(Region(script.filename, statements, is_loop, script.cell_names, dead), self.counters)
+        table = self.table
+        return table.add(
+            Site(Region(table.filename, statements, is_loop, table.cell_names, dead), self.counters)
         )
 
     def whole(self, node: ast.expr) -> ast.expr:
         """An expression that is not part of a simple statement."""
         if not self.offers or isinstance(node, ast.Name | ast.Constant):
-            return self.watched(node)
+            return self.with_hooked_callees(node)
         return fill_expression(
-            "W if F.session.idle else E", node, W=self.watched(node), E=self.expression(node)
+            "W if F.session.idle else E", node, W=self.with_hooked_callees(node), E=self.expression(node)
         )
 
     def expression(self, node: ast.expr, in_scope: bool = True) -> ast.expr:
@@ -46,7 +46,9 @@ class ExpressionRewriter:
         if not any(isinstance(inner, _OPERATIONS) for inner in ast.walk(node) if inner is not node):
             return taken_apart
         number = self.site(fill("return E", node, E=node))
-        return fill_expression("F.take() if F.evaluated(N) else PARTS", node, N=number, PARTS=taken_apart)
+        return fill_expression(
+            "F.take() if F.try_expression(N) else PARTS", node, N=number, PARTS=taken_apart
+        )
 
     def _taken_apart(self, node: ast.expr, in_scope: bool) -> ast.expr:
         match node:
@@ -65,7 +67,7 @@ class ExpressionRewriter:
             case ast.Lambda():
                 return node
             case ast.JoinedStr():
-                return self.watched(node, "exempted")
+                return self.with_hooked_callees(node, "exempt_callee")
         in_scope &= not isinstance(node, _COMPREHENSIONS)
         rewritten: ast.expr = map_children(node, lambda child: self.expression(child, in_scope))
         return rewritten
@@ -86,36 +88,36 @@ class ExpressionRewriter:
 
         symbolic = map_children(node, operand)
         operation = Operation.CALL if isinstance(node, ast.Call) else Operation.ARITHMETIC
-        number = self.script.add_operation(operation, fill("return E", node, E=symbolic))
+        number = self.table.add_operation(operation, fill("return E", node, E=symbolic))
         if isinstance(node, ast.Call):
-            symbolic.written_as = self.script.callees[number] = ast.unparse(node.func)
+            symbolic.written_as = self.table.callees[number] = ast.unparse(node.func)
         take = fill_expression("F.take()", node)
         return self.either(number, operands, map_children(node, lambda _: take), node)
 
     def either(self, number: int, operands: list[ast.expr], in_python: ast.expr, at: ast.AST) -> ast.expr:
-        text = "F.take() if F.operated(N, OPERANDS) else F.after(F.pending, PYTHON)"
+        text = "F.take() if F.try_operation(N, OPERANDS) else F.finish(F.pending, PYTHON)"
         return fill_expression(text, at, N=number, OPERANDS=operands, PYTHON=in_python)
 
     def key(self, key: ast.expr, in_scope: bool = True) -> ast.expr:
         return fill_expression("F.key[K]", key, K=self.expression(key, in_scope))
 
     def load(self, container: ast.expr, key: ast.expr, at: ast.expr) -> ast.expr:
-        number = self.script.add_operation(Operation.LOAD, fill("return operand_0[operand_1]", at))
+        number = self.table.add_operation(Operation.LOAD, fill("return operand_0[operand_1]", at))
         return self.either(number, [container, key], fill_expression("F.take()[F.take()]", at), at)
 
     def attribute(self, owner: ast.expr, at: ast.Attribute) -> ast.expr:
-        number = self.script.add_attribute(at.attr, fill("pass", at))
+        number = self.table.add_attribute(at.attr, fill("pass", at))
         in_python = changed(at, value=fill_expression("F.take()", at), ctx=ast.Load())
-        text = "F.take()() if F.is_property(N, OWNER) else F.after(F.pending, PYTHON)"
+        text = "F.take()() if F.try_property(N, OWNER) else F.finish(F.pending, PYTHON)"
         return fill_expression(text, at, N=number, OWNER=owner, PYTHON=in_python)
 
-    def watched(self, node: ast.expr, hook: str = "watched") -> ast.expr:
+    def with_hooked_callees(self, node: ast.expr, hook: str = "callee") -> ast.expr:
         """The expression as it is, except that each callee goes through one of the frame's hooks."""
         if isinstance(node, ast.Lambda | ast.GeneratorExp) or not any(
             isinstance(n, ast.Call) for n in ast.walk(node)
         ):
             return node
-        rewritten: ast.expr = map_children(node, lambda child: self.watched(child, hook))
+        rewritten: ast.expr = map_children(node, lambda child: self.with_hooked_callees(child, hook))
         if isinstance(rewritten, ast.Call):
             rewritten = changed(
                 rewritten, func=fill_expression(f"F.{hook}(E)", rewritten.func, E=rewritten.func)

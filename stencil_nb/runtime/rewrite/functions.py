@@ -13,7 +13,7 @@ from typing import Any
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.errors import Decline
 from stencil_nb.runtime.rewrite import device_syncs
-from stencil_nb.runtime.rewrite.site_table import Script
+from stencil_nb.runtime.rewrite.site_table import SiteTable
 from stencil_nb.runtime.rewrite.templates import copy_tree, fill, loads, private
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.system.locks import COMPILER_LOCK
@@ -26,7 +26,7 @@ def outer(enter, FREE):
 """
 
 
-def opened(
+def instrumented(
     function: types.FunctionType, session: Session, make_frame: Callable[..., object]
 ) -> types.FunctionType | Decline:
     inner: Any = source.unwrap(function)
@@ -39,11 +39,11 @@ def opened(
         has_loop, has_call = _contents(definition)
         if session.idle and not (has_loop or has_call):
             return plain_copy(inner)
-        code, script = _rewritten(
+        code, table = _rewritten(
             definition,
             source.plain_code(inner),
-            session.compiles and (has_loop or not session.idle or session.steered),
-            session.guards,
+            session.compiles and (has_loop or not session.idle or session.is_interactive),
+            session.syncs,
         )
     except Decline as decline:
         return decline
@@ -51,7 +51,7 @@ def opened(
         return Decline(f"{inner.__name__} is nested too deeply")
 
     def enter(variables: types.FunctionType) -> object:
-        return make_frame(script, inner.__globals__, variables.__closure__ or ())
+        return make_frame(table, inner.__globals__, variables.__closure__ or ())
 
     cells = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
     cells[_ENTER] = types.CellType(enter)
@@ -90,18 +90,18 @@ def inner_code(code: types.CodeType) -> types.CodeType:
 
 @functools.lru_cache(maxsize=512)
 def _rewritten(
-    definition: source.Definition, original: types.CodeType, offers: bool, guards: bool
-) -> tuple[types.CodeType, Script]:
+    definition: source.Definition, original: types.CodeType, offers: bool, syncs: bool
+) -> tuple[types.CodeType, SiteTable]:
     own = source.locals_of(definition, original)
     cell_names: list[str] = []
-    script = Script(original.co_filename, cell_names, frozenset(own) - set(original.co_cellvars))
-    body = device_syncs.rewriter(script, offers, guards).function_body(source.body_of(definition))
+    table = SiteTable(original.co_filename, cell_names, frozenset(own) - set(original.co_cellvars))
+    body = device_syncs.rewriter(table, offers, syncs).function_body(source.body_of(definition))
     variables = loads(own + original.co_freevars, definition)
     code = compile_function(
         definition, original, fill("F = enter(lambda: (NAMES,))", definition, NAMES=variables) + body
     )
     cell_names += inner_code(code).co_freevars
-    return code, script
+    return code, table
 
 
 def compile_function(

@@ -17,7 +17,7 @@ class Operation(enum.Enum):
 
 
 @dataclass
-class Script:
+class SiteTable:
     filename: str
     cell_names: list[str] | None = None
     private_names: frozenset[str] = frozenset()
@@ -26,7 +26,7 @@ class Script:
     operations: dict[int, Operation] = field(default_factory=dict)
     callees: dict[int, str] = field(default_factory=dict)
     attributes: dict[int, str] = field(default_factory=dict)
-    transparent: set[int] = field(default_factory=set)
+    keeps_device_data: set[int] = field(default_factory=set)
     """The calls around which nothing reads an array, so that data may stay on a device across them."""
 
     def add(self, site: Site) -> int:

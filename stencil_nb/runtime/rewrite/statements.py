@@ -7,7 +7,7 @@ from typing import Any
 from stencil_nb.compile.capture.state.scopes import BROKE, CONTINUED, RETURNED
 from stencil_nb.runtime.dispatch.syntax import is_output, jumps, mentions, temporaries
 from stencil_nb.runtime.rewrite.expressions import ExpressionRewriter
-from stencil_nb.runtime.rewrite.site_table import Operation, Script
+from stencil_nb.runtime.rewrite.site_table import Operation, SiteTable
 from stencil_nb.runtime.rewrite.templates import changed, fill, fill_expression, map_children
 
 _SIMPLE = (
@@ -33,14 +33,14 @@ for TARGET in F.iterations(HEAD):
     BODY
 else:
     RETURNS
-    if not F.leaves(BROKE):
+    if not F.must_jump(BROKE):
         ELSE
 """
 _WHILE = """
-while F.take() if F.tested() else HEAD:
-    if F.ran_compiled():
+while F.take() if F.try_test() else HEAD:
+    if F.try_iterations():
         RETURNS
-        if F.leaves(BROKE):
+        if F.must_jump(BROKE):
             break
         continue
     BODY
@@ -48,18 +48,18 @@ else:
     ELSE
 """
 _SET = """
-if F.is_property(N, VALUE, OWNER):
+if F.try_property(N, VALUE, OWNER):
     F.take()(F.take())
 else:
     TARGET = F.take()
-    F.after(F.pending, None)
+    F.finish(F.pending, None)
 """
 
 
 class Rewriter(ExpressionRewriter):
-    def __init__(self, script: Script, offers: bool) -> None:
-        super().__init__(script, offers)
-        self._dead = script.private_names
+    def __init__(self, table: SiteTable, offers: bool) -> None:
+        super().__init__(table, offers)
+        self._dead = table.private_names
         self._mentions = mentions(())
         self._slots = itertools.count()
 
@@ -92,14 +92,20 @@ class Rewriter(ExpressionRewriter):
     def _offer(self, number: int, node: ast.stmt) -> list[ast.stmt]:
         body = self._statement(node)
         if isinstance(node, _SIMPLE):
-            body = fill("if F.plain: PLAIN\nelse: PARTS", node, PLAIN=body, PARTS=self._in_parts(node))
+            body = fill(
+                "if F.runs_as_written: PLAIN\nelse: PARTS", node, PLAIN=body, PARTS=self._in_parts(node)
+            )
         return fill(
-            "if F.runs(N): BODY\nelse: JUMPS", node, N=number, BODY=body, JUMPS=self._jump(node, jumps(node))
+            "if F.needs_python(N): BODY\nelse: JUMPS",
+            node,
+            N=number,
+            BODY=body,
+            JUMPS=self._jump(node, jumps(node)),
         )
 
     def _jump(self, at: ast.stmt, kinds: set[type]) -> list[ast.stmt]:
         taken = [_JUMPS[kind] for kind in _JUMPS if kind in kinds]
-        return [s for flag, text in taken for s in fill(f"if F.leaves(FLAG): {text}", at, FLAG=flag)]
+        return [s for flag, text in taken for s in fill(f"if F.must_jump(FLAG): {text}", at, FLAG=flag)]
 
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
         """With its blocks rewritten. A simple statement stays whole."""
@@ -107,15 +113,15 @@ class Rewriter(ExpressionRewriter):
             case ast.For() | ast.While():
                 return self._loop(node)
             case ast.Expr(value) if is_output(node):
-                return [changed(node, value=self.watched(value, "exempted"))]
+                return [changed(node, value=self.with_hooked_callees(value, "exempt_callee"))]
             case (
                 ast.Assign(value=value)
                 | ast.AugAssign(value=value)
                 | ast.AnnAssign(value=ast.expr() as value)
             ):
-                return [changed(node, value=self.watched(value))]
+                return [changed(node, value=self.with_hooked_callees(value))]
             case ast.Expr() | ast.Return() | ast.Assert():
-                return [map_children(node, self.watched)]
+                return [map_children(node, self.with_hooked_callees)]
             case ast.If():
                 return [self._compound(node)]
             case ast.With() | ast.Try() | ast.TryStar() | ast.Match():
@@ -140,7 +146,7 @@ class Rewriter(ExpressionRewriter):
         return changed(node, **fields)
 
     def _loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
-        dead = self.script.private_names & temporaries(node, self._mentions)
+        dead = self.table.private_names & temporaries(node, self._mentions)
         number, outer = self.site([node], is_loop=True, dead=dead), self.counters
         text, at, target = (
             (_FOR, node.iter, node.target) if isinstance(node, ast.For) else (_WHILE, node.test, None)
@@ -174,8 +180,8 @@ class Rewriter(ExpressionRewriter):
     def _hold(self, at: ast.AST) -> tuple[ast.expr, ast.expr, ast.expr]:
         """A slot for an intermediate value: to store, to load, and to load for the last time."""
         number = next(self._slots)
-        load = fill_expression("F.held[N]", at, N=number)
-        return changed(load, ctx=ast.Store()), load, fill_expression("F.held.pop(N)", at, N=number)
+        load = fill_expression("F.temporaries[N]", at, N=number)
+        return changed(load, ctx=ast.Store()), load, fill_expression("F.temporaries.pop(N)", at, N=number)
 
     def _assign(self, targets: list[ast.expr], value: ast.expr, at: ast.stmt) -> list[ast.stmt]:
         match targets:
@@ -203,12 +209,14 @@ class Rewriter(ExpressionRewriter):
         return [ast.copy_location(ast.Assign(targets, value), at)]
 
     def _store(self, value: ast.expr, container: ast.expr, key: ast.expr, at: ast.stmt) -> list[ast.stmt]:
-        number = self.script.add_operation(Operation.STORE, fill("operand_1[operand_2] = operand_0", at))
-        text = "if not F.operated(N, V, C, K):\n F.take()[F.take()] = F.take()\n F.after(F.pending, None)"
+        number = self.table.add_operation(Operation.STORE, fill("operand_1[operand_2] = operand_0", at))
+        text = (
+            "if not F.try_operation(N, V, C, K):\n F.take()[F.take()] = F.take()\n F.finish(F.pending, None)"
+        )
         return fill(text, at, N=number, V=value, C=container, K=key)
 
     def _set(self, value: ast.expr, owner: ast.expr, at: ast.Attribute) -> list[ast.stmt]:
-        number = self.script.add_attribute(at.attr, fill("pass", at))
+        number = self.table.add_attribute(at.attr, fill("pass", at))
         target = changed(at, value=fill_expression("F.take()", at))
         return fill(_SET, at, N=number, VALUE=value, OWNER=owner, TARGET=target)
 
@@ -216,7 +224,7 @@ class Rewriter(ExpressionRewriter):
         def updated(current: ast.expr) -> ast.expr:
             target, value = (fill_expression(f"operand_{k}", node) for k in range(2))
             statement = changed(node, target=changed(target, ctx=ast.Store()), value=value)
-            number = self.script.add_operation(
+            number = self.table.add_operation(
                 Operation.ARITHMETIC, [statement, *fill("return operand_0", node)]
             )
             name = _IN_PLACE.get(type(node.op), "i" + type(node.op).__name__.lower().removeprefix("bit"))

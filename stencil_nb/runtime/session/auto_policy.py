@@ -27,7 +27,7 @@ waiting.
 
 
 @dataclass
-class History:
+class CallHistory:
     """The time that earlier calls of the same `@stencil` function have spent in NumPy."""
 
     seconds: float = 0.0
@@ -66,25 +66,25 @@ def numpy_seconds(block: ir.Block) -> float:
     return total
 
 
-class Economy:
-    def __init__(self, history: History) -> None:
+class TierUpPolicy:
+    def __init__(self, history: CallHistory) -> None:
         self.history = history
-        self.credit = history.seconds
+        self.budget = history.seconds
         self.price = compile_seconds() + _FUNCTION_SECONDS + _STAGE_SECONDS
         """The least credit at which there is any point in looking."""
         self.gave_up = False
         """Compiled pieces were tried, and were no faster."""
 
     def buy(self, seconds: float) -> bool:
-        if seconds > self.credit:
+        if seconds > self.budget:
             self.price = seconds
             return False
-        self.credit -= seconds
+        self.budget -= seconds
         return True
 
     @property
     def is_promising(self) -> bool:
-        return not self.gave_up and self.credit >= self.price
+        return not self.gave_up and self.budget >= self.price
 
     def explain(self, compiled: bool) -> str:
         if self.gave_up:

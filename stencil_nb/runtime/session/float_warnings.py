@@ -32,7 +32,7 @@ _LONGEST_REPLAY = 0.5
 
 
 @dataclass
-class Account:
+class ReplayLedger:
     """What watching one region has cost and found, in one run of a cell or in all calls of a function."""
 
     work: int = 0
@@ -44,25 +44,25 @@ class Account:
     """Its last batch showed a sign, so the next is worth a checkpoint."""
 
 
-class Unsaid:
+class PendingWarnings:
     """One run's warnings that no replay has given. They wait for the loop's end, since one still may."""
 
     def __init__(self) -> None:
         self._waiting: dict[Hashable, Callable[[], None]] = {}
-        self._said: set[Hashable] = set()
+        self._given: set[Hashable] = set()
 
     def add(self, key: Hashable, kind: FloatError, sources: list[Source], namespace: dict[str, Any]) -> None:
-        if key not in self._said:
+        if key not in self._given:
             self._waiting[key] = functools.partial(_warn, kind, sources, namespace)
 
     def withdraw(self, key: Hashable) -> None:
-        self._said.add(key)
+        self._given.add(key)
         self._waiting.pop(key, None)
 
-    def say(self) -> None:
+    def flush(self) -> None:
         while self._waiting:
             key = next(iter(self._waiting))
-            self._said.add(key)
+            self._given.add(key)
             self._waiting.pop(key)()
 
 
@@ -83,13 +83,13 @@ def _warn(kind: FloatError, sources: list[Source], namespace: dict[str, Any]) ->
 
 
 @dataclass
-class Watch:
+class WarningPolicy:
     """The policy for one launch."""
 
     state: ErrorState
     hazards: Hazards
-    account: Account
-    unsaid: Unsaid
+    ledger: ReplayLedger
+    pending_warnings: PendingWarnings
     namespace: dict[str, Any]
     work: int
     """Of an iteration, in additions."""
@@ -103,49 +103,49 @@ class Watch:
 
     def iterations_to_cover(self, saved_bytes: int, planned_iterations: int) -> int:
         """How many iterations to run after a checkpoint of this size, or 0 if it is not worth taking."""
-        account, hazards, price = self.account, self.hazards, max(saved_bytes, _LEAST_CHECKPOINT)
+        ledger, hazards, cost = self.ledger, self.hazards, max(saved_bytes, _LEAST_CHECKPOINT)
         iterations = self.batch(saved_bytes)
         if self.state.can_raise:
             return iterations
         if not (self.can_go_back and self.can_replay):
             return 0
-        earned = account.work if account.copied else max(account.work, planned_iterations * self.work)
-        if not (account.is_suspect or account.copied + price <= _FREE_BYTES + earned // _WORK_PER_BYTE):
+        earned = ledger.work if ledger.copied else max(ledger.work, planned_iterations * self.work)
+        if not (ledger.is_suspect or ledger.copied + cost <= _FREE_BYTES + earned // _WORK_PER_BYTE):
             # Signs that may be false are mostly there from the start, so one iteration tells.
             is_doubtful = hazards.has_poles and (hazards.is_predicated or hazards.compares)
-            iterations = int(is_doubtful and not account.work)
-        account.copied += price * bool(iterations)
+            iterations = int(is_doubtful and not ledger.work)
+        ledger.copied += cost * bool(iterations)
         return iterations
 
     def batch(self, saved_bytes: int) -> int:
         return 1 + max(_WORK_PER_BATCH, 2 * _WORK_PER_BYTE * saved_bytes) // self.work
 
     def wants_replay(self, signs: FloatError) -> bool:
-        return bool(signs & self.state.watched & ~self.account.muted)
+        return bool(signs & self.state.watched & ~self.ledger.muted)
 
     def replaying(self, signs: FloatError) -> None:
-        account = self.account
+        ledger = self.ledger
         for kind in signs & self.state.watched:
-            account.replays[kind] += 1
+            ledger.replays[kind] += 1
             # A device does not tell the kinds apart, so they share the replays of three.
-            share = account.replays[kind] / (3 if kind is FloatError.NOT_FINITE else 1)
-            if account.replays[kind] >= _MOST_REPLAYS or share * self.numpy_seconds >= _REPLAY_SECONDS:
-                account.muted |= kind
+            share = ledger.replays[kind] / (3 if kind is FloatError.NOT_FINITE else 1)
+            if ledger.replays[kind] >= _MOST_REPLAYS or share * self.numpy_seconds >= _REPLAY_SECONDS:
+                ledger.muted |= kind
             if kind is not FloatError.NOT_FINITE:  # An earlier one's infinities spread with no new warning.
-                self.unsaid.withdraw((self.hazards, kind))
+                self.pending_warnings.withdraw((self.hazards, kind))
 
     def ran(self, iterations: int, signs: FloatError, census: Callable[[], Census]) -> None:
         """Iterations that stand have shown these signs. `census` counts in all that the program holds."""
-        self.account.work += iterations * self.work
-        self.account.is_suspect = bool(signs) and self.wants_replay(signs)
+        self.ledger.work += iterations * self.work
+        self.ledger.is_suspect = bool(signs) and self.wants_replay(signs)
         for kind in signs & self.state.watched if signs else ():
             if (sources := self._sources(kind)) and self._is_credible(kind, signs, census):
-                self.unsaid.add((self.hazards, kind), kind, sources, self.namespace)
+                self.pending_warnings.add((self.hazards, kind), kind, sources, self.namespace)
 
     def could_not_replay(self, signs: FloatError, span: Span) -> None:
         """For the errors of the scalar arithmetic that the host has done ahead."""
         for kind in signs & self.state.watched if not self.hazards.is_predicated else ():
-            self.unsaid.add((span, kind), kind, [("scalar arithmetic", span)], self.namespace)
+            self.pending_warnings.add((span, kind), kind, [("scalar arithmetic", span)], self.namespace)
 
     def _sources(self, kind: FloatError) -> list[Source]:
         hazards = self.hazards
@@ -161,7 +161,7 @@ class Watch:
         may_be_a_comparison = kind is FloatError.INVALID and hazards.compares
         if not (hazards.is_predicated or may_be_a_comparison):
             return True
-        if kind in self.account.muted:
+        if kind in self.ledger.muted:
             return False
         infinities, nans = census()
         if may_be_a_comparison and not hazards.sources[kind]:

@@ -15,7 +15,7 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from stencil_nb.compile.backends import Request
-from stencil_nb.runtime.session.bystanders import is_users_callback
+from stencil_nb.runtime.session.concurrency import is_users_callback
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _protected: set[CodeType] = set()

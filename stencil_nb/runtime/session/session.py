@@ -13,10 +13,10 @@ from stencil_nb.compile.backends.mirrors import Mirrors
 from stencil_nb.compile.capture.state.aliasing import Sharded
 from stencil_nb.compile.errors import CompileError, Decline, Span
 from stencil_nb.compile.ir.nodes import Program
-from stencil_nb.runtime.session.auto_policy import Economy, History
-from stencil_nb.runtime.session.bystanders import Bystanders, Lookout
+from stencil_nb.runtime.session.auto_policy import CallHistory, TierUpPolicy
 from stencil_nb.runtime.session.check_state import Findings
-from stencil_nb.runtime.session.float_warnings import Account, Unsaid
+from stencil_nb.runtime.session.concurrency import ConcurrencyProbe, ConcurrentCode
+from stencil_nb.runtime.session.float_warnings import PendingWarnings, ReplayLedger
 from stencil_nb.runtime.session.interrupts import Interrupts, protected
 from stencil_nb.runtime.session.observer import Observer, Progress
 from stencil_nb.runtime.session.report import Fallback, Kernel, Report
@@ -33,33 +33,35 @@ class Session:
         self,
         options: Options,
         observer: Observer | None = None,
-        history: History | None = None,
-        steered: bool = False,
+        history: CallHistory | None = None,
+        is_interactive: bool = False,
     ) -> None:
         self.options = options
         self.target = target_named(options.target)
         self.observer = observer
         self.report = Report(options.target)
         self.threads = options.threads or usable_cores()
-        self.steered = steered
+        self.is_interactive = is_interactive
         """The observer may change variables or `switch`, so a compiled loop starts afresh after each look."""
         self.most_iterations: int | None = None
         """Between two calls of the observer."""
         self.watched: set[str] | None = None
         """The only names that the observer reads, where that is known."""
-        self.compiles = options.target != "numpy" or steered
-        self.guards = self.target.copies_arrays or steered
+        self.compiles = options.target != "numpy" or is_interactive
+        self.syncs = self.target.copies_arrays or is_interactive
         self.interrupts = Interrupts()
-        self.economy = Economy(history or History()) if options.automatic and not Sharded.is_in_use else None
-        self.idle = options.target == "numpy" or bool(self.economy and not self.economy.is_promising)
+        self.tier_up = (
+            TierUpPolicy(history or CallHistory()) if options.automatic and not Sharded.is_in_use else None
+        )
+        self.idle = options.target == "numpy" or bool(self.tier_up and not self.tier_up.is_promising)
         """Nothing is being offered to the compiler just now."""
         self.checker = Findings()
-        self.unsaid = Unsaid()
-        self._accounts: dict[Lowered, Account] | None = None if history else defaultdict(Account)
-        self._lookout = Lookout()
+        self.pending_warnings = PendingWarnings()
+        self._accounts: dict[Lowered, ReplayLedger] | None = None if history else defaultdict(ReplayLedger)
+        self._probe = ConcurrencyProbe()
         self.mirrors = Mirrors(self._transferring)
         self.outermost: RunningLoop | None = None
-        self.report.target = "numpy" if self.economy else options.target
+        self.report.target = "numpy" if self.tier_up else options.target
         self.array_work = 0
         """Grows with each launch and fallback, so that a loop can tell whether it was a time loop."""
         self.launches = 0
@@ -83,9 +85,9 @@ class Session:
             self.interrupts.uninstall()
         self._update_clock()
         self.idle = True  # A generator made in the run may outlive it.
-        if self.economy:
-            self.economy.history.seconds += 0 if self.report.kernels else self.report.run_seconds
-            self.report.choice = self.economy.explain(bool(self.report.kernels))
+        if self.tier_up:
+            self.tier_up.history.seconds += 0 if self.report.kernels else self.report.run_seconds
+            self.report.choice = self.tier_up.explain(bool(self.report.kernels))
         if exception[0] is None:
             self.interrupts.deliver()  # One that came while the arrays were fetched.
 
@@ -144,14 +146,16 @@ class Session:
             report.kernels, report.fallbacks, report.blas_calls, report.split_loops = [], [], [], []
             self._listed, self._fallbacks, self.faults = set(), {}, {}
 
-    def account_of(self, lowered: Lowered) -> Account:
+    def ledger_of(self, lowered: Lowered) -> ReplayLedger:
         """A function may be called for every step, so its calls share one."""
-        return lowered.account if self._accounts is None else self._accounts[lowered]
+        return lowered.ledger if self._accounts is None else self._accounts[lowered]
 
-    def bystanders(self, program: Program) -> Bystanders:
+    def concurrent(self, program: Program) -> ConcurrentCode:
         """None can reach the panel's private copy, and a script's ranks cannot stop for one each."""
         return (
-            Bystanders() if self.steered or program.sharded else self._lookout.look(afresh=program.resumable)
+            ConcurrentCode()
+            if self.is_interactive or program.sharded
+            else self._probe.look(afresh=program.resumable)
         )
 
     def is_new(self, thing: Hashable) -> bool:

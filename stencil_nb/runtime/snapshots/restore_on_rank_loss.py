@@ -11,7 +11,7 @@ from typing import Any
 from stencil_nb.compile.errors import RankError
 from stencil_nb.runtime.session.targets import Target
 from stencil_nb.runtime.snapshots.reachable import Reach
-from stencil_nb.runtime.snapshots.sharing import Others, is_mapped_for_writing
+from stencil_nb.runtime.snapshots.sharing import SharedState, is_mapped_for_writing
 from stencil_nb.runtime.snapshots.snapshot import Snapshot
 
 _MOST_NAMED = 6
@@ -24,11 +24,11 @@ def undone_if_lost(target: Target, code: types.CodeType, namespace: dict[str, An
         return
     reach = Reach(code, namespace)
     snapshot = Snapshot(reach)
-    shared = snapshot.leave_to(Others())
+    shared = snapshot.leave_to(SharedState())
     try:
         yield
     except RankError as error:
-        shared += snapshot.leave_to(Others())
+        shared += snapshot.leave_to(SharedState())
         snapshot.restore()
         error.add_note(_what_was_put_back(reach, shared))
         raise

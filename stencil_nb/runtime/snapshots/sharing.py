@@ -14,7 +14,7 @@ import numpy as np
 
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.capture.state.ownership import is_private
-from stencil_nb.runtime.session.bystanders import is_users_callback, pool_task
+from stencil_nb.runtime.session.concurrency import is_users_callback, pool_task
 from stencil_nb.runtime.snapshots.reachable import Reach, is_ours
 
 _ALL_OF_THEM = compile("held", "<others>", "eval")
@@ -24,7 +24,7 @@ def is_mapped_for_writing(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.flags.writeable and not is_private(value)
 
 
-class Others:
+class SharedState:
     """The user's code that may run beside this thread, as of now."""
 
     def __init__(self) -> None:

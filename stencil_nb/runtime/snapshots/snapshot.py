@@ -23,7 +23,7 @@ from stencil_nb.runtime.snapshots.reachable import (
     attributes_of,
     class_parts,
 )
-from stencil_nb.runtime.snapshots.sharing import Others
+from stencil_nb.runtime.snapshots.sharing import SharedState
 
 _HAS_NO_STATE = (types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType, *WRAPPERS)
 _LISTS = (list, collections.deque, bytearray)
@@ -112,7 +112,7 @@ class Snapshot:
                 self.contents[key] = value, contents
         self._left_names: dict[int, set[str]] = collections.defaultdict(set)
 
-    def leave_to(self, others: Others) -> list[str]:
+    def leave_to(self, others: SharedState) -> list[str]:
         """Never restore what they can change. Returns the paths of the cell's own state among that."""
         found, left = self._reach.found, []
         # Every helper has a dict of attributes, and every object a class, and those seldom hold any state.

@@ -26,8 +26,8 @@ _FRAMES = 150
 """Unless the user chooses a speed, a loop of known length lasts at least this many."""
 
 
-def _speeds(pace: int | None) -> list[tuple[str, int | None]]:
-    counts = sorted({1, 10, 100, 1000, pace or 1})
+def _speeds(steps_per_frame: int | None) -> list[tuple[str, int | None]]:
+    counts = sorted({1, 10, 100, 1000, steps_per_frame or 1})
     return [("auto", 0), *((f"{count:,} a frame", count) for count in counts), ("full", None)]
 
 
@@ -92,7 +92,7 @@ class BackgroundRun(Feed):
         state: PrivateCopy,
         options: Options,
         ranges: Mapping[str, tuple[float, float]],
-        pace: int | None,
+        steps_per_frame: int | None,
     ) -> None:
         """`cell` is its text, its file name and its `__future__` flags."""
         super().__init__(panel, state.namespace)
@@ -107,7 +107,9 @@ class BackgroundRun(Feed):
             )
         )
         self.write.tooltip = "Give the notebook's variables this state"
-        self.speed = ipywidgets.Dropdown(description="Steps", options=_speeds(pace), value=pace or 0)
+        self.speed = ipywidgets.Dropdown(
+            description="Steps", options=_speeds(steps_per_frame), value=steps_per_frame or 0
+        )
         self.speed.add_class("stencil-speed")
         self.sliders = [Slider(name, *bounds, player) for name, bounds in ranges.items()]
         self.still: Still | None = None
@@ -116,7 +118,7 @@ class BackgroundRun(Feed):
         self.speed.observe(lambda change: self._set_speed(), "value")
         self._viewer.board.answers = True
         self._viewer.when_still = lambda action: player.between_steps(lambda progress: action())
-        panel.steer(
+        panel.attach_run(
             [self.play, self.step, self.reset, self.write, self.speed],
             self.sliders,
             self._on_options,
@@ -164,7 +166,7 @@ class BackgroundRun(Feed):
             f"The notebook's variables now hold the run's changes up to {where}.{inside}{files}"
         )
 
-    def watch(self, progress: Progress) -> None:
+    def on_progress(self, progress: Progress) -> None:
         if progress.step == 0:
             if self._is_starting:
                 self._is_starting = self.play.disabled = self.step.disabled = False
@@ -180,16 +182,16 @@ class BackgroundRun(Feed):
         self._viewer.draw(urgent=False)
         self._panel.status.value = progress_html(progress)
 
-    def warn(self, error: BaseException) -> None:
+    def on_error(self, error: BaseException) -> None:
         self._viewer.warning.value = html.escape(_described(error, self.player.filename))
 
-    def rest(self, report: Report, has_ended: bool, error: BaseException | None) -> None:
+    def on_stop(self, report: Report, has_ended: bool, error: BaseException | None) -> None:
         self._show_playing(False)
         self.play.disabled = self.step.disabled = has_ended
         if has_ended:
             self.finish(report, error)
             if error:
-                self.warn(error)
+                self.on_error(error)
         else:
             self._viewer.draw()
             self._panel.status.value = f"Paused at step {report.steps:,}"

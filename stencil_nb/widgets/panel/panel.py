@@ -23,7 +23,7 @@ class Panel(ipywidgets.VBox):
         self, options: Options, cell: str, fields: Sequence[str] | None, set_default: Callable[..., None]
     ) -> None:
         """Without `fields` it has no plots. `set_default` takes a setting by its keyword."""
-        self._cell, self._apply, self._is_steering = cell, set_default, False
+        self._cell, self._apply, self._controls_a_run = cell, set_default, False
         self._on_close: Callable[[], None] | None = None
         self._targets = {known.name: known for known in targets()}
         self._report: Report | None = None
@@ -65,7 +65,7 @@ class Panel(ipywidgets.VBox):
         self.fast_math.observe(lambda change: self._apply(fast_math=change.new), "value")
         self.schedule.observe(self._on_schedule_typed, "value")
 
-    def steer(
+    def attach_run(
         self,
         buttons: Sequence[ipywidgets.Widget],
         sliders: Sequence[ipywidgets.Widget],
@@ -73,7 +73,7 @@ class Panel(ipywidgets.VBox):
         on_close: Callable[[], None],
     ) -> None:
         """Give the settings to a run in the background, and no longer to the notebook's defaults."""
-        self._apply, self._on_close, self._is_steering = apply, on_close, True
+        self._apply, self._on_close, self._controls_a_run = apply, on_close, True
         self._header.children = [*buttons, self.status]
         settings = [self.target, self.threads, self.fast_math, self.schedule]
         # There is room for one slider beside the settings. Several stay together.
@@ -100,15 +100,15 @@ class Panel(ipywidgets.VBox):
     def _set(self, name: str, value: Any, label: str) -> None:
         self._apply(**{name: value})
         note = f"{label} {'threads ' * (name == 'threads')}is now the default for the next run of any cell."
-        self.note.value = "" if self._is_steering else html.escape(note)
+        self.note.value = "" if self._controls_a_run else html.escape(note)
 
     def _on_target_chosen(self, change: object) -> None:
         name = self.target.value
         if name in self._targets and not self._targets[name].available:
-            kept = "the run stays where it is" if self._is_steering else "the default is unchanged"
+            kept = "the run stays where it is" if self._controls_a_run else "the default is unchanged"
             self.note.value = html.escape(f"{name} is missing, so {kept}: {self._targets[name].reason}.")
         else:
-            self._set("target", resolve(name) if self._is_steering else name, name)
+            self._set("target", resolve(name) if self._controls_a_run else name, name)
         self.stage.options = _stages(name)
         self.stage.index = 0
 
@@ -120,8 +120,8 @@ class Panel(ipywidgets.VBox):
         if self.comm is not None:
             if self._on_close:
                 self._on_close()
-            steering = self.fast_math, self.schedule
-            parts = [*_parts(self), *(part for each in steering for part in (each, *_parts(each)))]
+            detached = self.fast_math, self.schedule
+            parts = [*_parts(self), *(part for each in detached for part in (each, *_parts(each)))]
             super().close()
             for part in parts:
                 part.close()

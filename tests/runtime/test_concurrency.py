@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support.oracle import run
 
-from stencil_nb.runtime.session.bystanders import Bystanders, Lookout
+from stencil_nb.runtime.session.concurrency import ConcurrencyProbe, ConcurrentCode
 
 SMOOTH = "u[1:-1] = 0.5 * (u[2:] + u[:-2]); count += 1"
 PATIENCE = 60
@@ -73,7 +73,7 @@ def test_a_thread_sees_progress_and_ends_the_loop(name, target, eager_threads):
 @pytest.mark.parametrize("name", ["an attribute", "a list"])
 def test_a_librarys_thread_ends_the_loop(name, monkeypatch):
     """Until its callback runs, nothing tells it from one of Jupyter's."""
-    monkeypatch.setattr(Lookout, "look", lambda self, afresh: Bystanders())
+    monkeypatch.setattr(ConcurrencyProbe, "look", lambda self, afresh: ConcurrentCode())
     (cell, order), namespace = WAITS[name], waiting_state()
     namespace["u"][0] = 1
     with beside(lambda: (until(lambda: namespace["u"][9, 0] > 0), exec(order, namespace))):
@@ -138,11 +138,11 @@ def test_beside_a_thread_no_step_is_undone_that_may_skip_rows():
 def test_idle_library_threads_are_no_bystanders():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
-        assert not Lookout().look()
+        assert not ConcurrencyProbe().look()
         release = threading.Event()
         busy = pool.submit(release.wait)
-        until(lambda: Lookout().look())
-        assert Lookout().look().has_threads
+        until(lambda: ConcurrencyProbe().look())
+        assert ConcurrencyProbe().look().has_threads
         release.set()
         busy.result()
 

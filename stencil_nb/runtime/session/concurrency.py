@@ -20,7 +20,7 @@ _LOOK_SECONDS = 0.005
 """While no thread starts or ends, a look holds for this long, for code that is no loop."""
 
 
-class Bystanders(NamedTuple):
+class ConcurrentCode(NamedTuple):
     has_threads: bool = False
     """One of them may read or write the cell's variables at any time."""
     signals: tuple[int, ...] = ()
@@ -30,15 +30,15 @@ class Bystanders(NamedTuple):
         return self.has_threads or bool(self.signals)
 
 
-class Lookout:
+class ConcurrencyProbe:
     def __init__(self) -> None:
-        self._found, self._threads, self._next_look = Bystanders(), 0, 0.0
+        self._found, self._threads, self._next_look = ConcurrentCode(), 0, 0.0
 
-    def look(self, afresh: bool = True) -> Bystanders:
+    def look(self, afresh: bool = True) -> ConcurrentCode:
         now, threads = time.perf_counter(), threading.active_count()
         if afresh or now > self._next_look or threads != self._threads:
             self._threads, self._next_look = threads, now + _LOOK_SECONDS
-            self._found = Bystanders(_has_users_threads(), _users_signals())
+            self._found = ConcurrentCode(_has_users_threads(), _users_signals())
         return self._found
 
 
