@@ -9,7 +9,7 @@ from support import reference_backend, verifying
 from support.oracle import ON_A_GPU, assert_matches, forget_sites, prepare, usable
 
 from stencil_nb.compile.backends.cuda.availability import hardware
-from stencil_nb.runtime.dispatch import sites
+from stencil_nb.runtime.dispatch import builds
 
 DEVICES = ["cupy:emulated", "jax:cpu", *ON_A_GPU]
 
@@ -120,7 +120,7 @@ def eager_threads(monkeypatch, fresh_sites):
 @pytest.fixture
 def on_reference(monkeypatch, fresh_sites):
     """Programs run on the reference back end, which needs no compiling."""
-    monkeypatch.setattr(sites, "load_backend", lambda target: reference_backend)
+    monkeypatch.setattr(builds, "load_backend", lambda target: reference_backend)
 
 
 @pytest.fixture

@@ -6,12 +6,12 @@ import traceback
 from support import reference_backend, verifying
 from support.random_programs import check_hostile
 
-from stencil_nb.runtime.dispatch import sites
+from stencil_nb.runtime.dispatch import builds
 
 
 def main(target, first, count):
     if target == "reference":
-        target, sites.load_backend = "numba", lambda _: reference_backend
+        target, builds.load_backend = "numba", lambda _: reference_backend
     verifying.verify_passes()
     failed = []
     for seed in range(first, first + count):

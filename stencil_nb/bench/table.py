@@ -7,7 +7,7 @@ import numpy as np
 
 from stencil_nb.bench.cell_files import Namespace, workload
 from stencil_nb.runtime.api import run
-from stencil_nb.runtime.session.report import Report
+from stencil_nb.runtime.session.report import Report, peak_bandwidth, record_of
 
 _COLUMNS = ("Workload", "Target", "Run, s", "Transfers, s", "Compile, s", "T_eff, GB/s", "Of a copy's")
 
@@ -31,9 +31,8 @@ def rows(
         for number in range(rounds + 1):
             for target in list(reports)[:: -1 if number % 2 else 1]:
                 variables = namespace()
-                reports[target].append(
-                    run(cell, variables, target, strict=target != "numpy", schedule=schedule)
-                )
+                report = run(cell, variables, target, strict=target != "numpy", schedule=schedule)
+                reports[target].append(report)
                 if number in (0, rounds):
                     _compare(expected, variables, f"{name} on {target}")
         for first, *timed in reports.values():
@@ -55,9 +54,9 @@ def _compare(expected: Namespace, got: Namespace, what: str) -> None:
 def _figures(first: Report, timed: Sequence[Report]) -> list[str]:
     seconds = [report.run_seconds for report in timed]
     rate = first.effective_bytes / statistics.median(seconds) / 1e9
-    peak = first._copy_bandwidth()
+    peak, device = peak_bandwidth(first), record_of(first).device
     return [
-        f"{first.target} ({first._device.name})" if first._device else first.target,
+        f"{first.target} ({device.name})" if device else first.target,
         f"{statistics.median(seconds):.3g} ({min(seconds):.3g} to {max(seconds):.3g})",
         f"{statistics.median(report.transfer_seconds for report in timed):.2g}",
         f"{first.compile_seconds:.2g}",

@@ -65,7 +65,7 @@ class Panels:
         panel = self._new(key, options, source.text, fields)
         feed = LiveFeed(panel, ChainMap(self._shell.user_ns, self._shell.user_global_ns))
         session = feed.session = Session(options, observer=feed)
-        session.watched = set(fields) if all(map(str.isidentifier, fields)) else None
+        session.observed_names = set(fields) if all(map(str.isidentifier, fields)) else None
         display(panel)
         failure = None
         try:

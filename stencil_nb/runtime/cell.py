@@ -14,7 +14,7 @@ from typing import Any
 from stencil_nb.compile.errors import Span
 from stencil_nb.runtime.dispatch.syntax import is_output
 from stencil_nb.runtime.hooking import hook_functions
-from stencil_nb.runtime.host.frame import Frame
+from stencil_nb.runtime.host.device_frame import frame_class
 from stencil_nb.runtime.rewrite import device_syncs
 from stencil_nb.runtime.rewrite.functions import compile_quietly
 from stencil_nb.runtime.rewrite.site_table import SiteTable
@@ -46,8 +46,8 @@ def run_cell(
 ) -> Any:
     """Return a trailing expression's value. With `function_options`, later calls of its functions compile."""
     filename = filename or _register(source)
-    cell = _prepare(source, filename, future_flags, session.compiles, session.syncs)
-    frame = Frame(session, cell.table, namespace, local_namespace)
+    cell = _prepare(source, filename, future_flags, session.may_compile, session.needs_syncs)
+    frame = frame_class(session)(session, cell.table, namespace, local_namespace)
     if not cell.is_rewritten:
         session.fall_back("the cell is nested too deeply", Span(filename, 1))
     try:
@@ -106,7 +106,7 @@ def _prepare(source: str, filename: str, flags: int, offers: bool, syncs: bool) 
                 if is_output(body.pop())
                 else rewriter.whole(trailing.value)
             )
-            last = fill("F.sync_to_host()\nF.held[N] = V", trailing, N=_VALUE, V=value)
+            last = fill("F.sync_to_host()\nF.temporaries[N] = V", trailing, N=_VALUE, V=value)
         body = [_Placeholders().visit(statement) for statement in rewriter.block(body) + last]
         return _Cell(original, compile_quietly(body, filename, flags), table, True)
     except (SyntaxError, RecursionError):

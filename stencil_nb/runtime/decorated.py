@@ -6,7 +6,7 @@ from typing import Any
 
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.errors import Decline, Span
-from stencil_nb.runtime.host.frame import instrument
+from stencil_nb.runtime.host.device_frame import frame_class
 from stencil_nb.runtime.session.auto_policy import CallHistory
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
@@ -35,7 +35,7 @@ def compiled_function(function: Any, options: Callable[[], Options]) -> Any:
 
 
 def call_compiled(session: Session, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    entered = instrument(session, function)
+    entered = frame_class(session).instrument(session, function)
     if isinstance(entered, Decline):
         note_obstacle(session, function, entered.reason)
         entered = function
@@ -44,5 +44,5 @@ def call_compiled(session: Session, function: Any, args: tuple[Any, ...], keywor
 
 
 def note_obstacle(session: Session, function: Any, reason: str) -> None:
-    if not session.idle:
+    if not session.suspended:
         session.fall_back(reason, Span(function.__code__.co_filename, function.__code__.co_firstlineno))

@@ -13,7 +13,7 @@ from support.random_programs import seeds, small_shape
 
 from stencil_nb.compile.distribute.intervals import Footprint, Planes
 from stencil_nb.compile.distribute.localise import Contribution, Route
-from stencil_nb.runtime.dispatch import sites
+from stencil_nb.runtime.dispatch import builds
 
 GRID = "u = np.arange(96.0 * 70).reshape(96, 70) % 13; v = u[::-1].copy()"
 SMOOTH = "u[1:-1] = u[2:] + u[:-2]"
@@ -23,7 +23,7 @@ SMOOTH = "u[1:-1] = u[2:] + u[:-2]"
 def on_ranks(monkeypatch, fresh_sites):
     def use(ranks):
         backend = reference_ranks.Backend(ranks)
-        monkeypatch.setattr(sites, "load_backend", lambda target: backend)
+        monkeypatch.setattr(builds, "load_backend", lambda target: backend)
         return backend
 
     return use

@@ -10,7 +10,7 @@ from support.oracle import assert_matches, prepare, run
 
 from stencil_nb.compile.ir import growth
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.runtime.dispatch import sites
+from stencil_nb.runtime.dispatch import builds
 
 SETUP = """
 rng = np.random.default_rng(0)
@@ -202,7 +202,7 @@ def test_a_mask_of_several_axes_on_long_rows(counted):
 
 def test_ranks_take_the_whole_statement(monkeypatch, fresh_sites):
     backend = reference_ranks.Backend(3)
-    monkeypatch.setattr(sites, "load_backend", lambda target: backend)
+    monkeypatch.setattr(builds, "load_backend", lambda target: backend)
     assert_matches(in_a_step("u[few] += 1\nv[: step + 3] *= 2"), lambda: prepare(SETUP, N=20_000))
     assert not backend.refusals
 

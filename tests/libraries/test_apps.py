@@ -13,6 +13,7 @@ from support.oracle import ROOT, prepare
 
 import stencil_nb
 from stencil_nb import apps, fd
+from stencil_nb.runtime.session.report import record_of
 from stencil_nb.runtime.snapshots.private_copy import PrivateCopy
 
 slow = pytest.mark.slow
@@ -291,13 +292,13 @@ SLOW_CASES = [
 @pytest.mark.parametrize(("app", "cell"), [*CASES, *(pytest.param(*case, marks=slow) for case in SLOW_CASES)])
 def test_the_whole_loop_compiles(target, matches_numpy, app, cell):
     report = matches_numpy(cell, f"{SETUP}app = apps.{app}")
-    assert len(report._sources) == 1, "the loop was compiled in pieces"
+    assert len(record_of(report).listers) == 1, "the loop was compiled in pieces"
 
 
 @pytest.mark.parametrize("target", ["numba"])
 def test_the_v_cycle_is_captured_whole(on_reference, matches_numpy):
     report = matches_numpy("app.solve(1e-3)", f"{SETUP}app = apps.Poisson(fd.Grid((8, 8)), noise)")
-    assert len(report._sources) == 1
+    assert len(record_of(report).listers) == 1
 
 
 def test_the_panels_copy_of_an_app_is_its_own():

@@ -12,8 +12,11 @@ from support.oracle import assert_matches, prepare
 import stencil_nb
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.runtime.cell import run_cell
 from stencil_nb.runtime.dispatch import lowering
+from stencil_nb.runtime.session.clock import Clock
 from stencil_nb.runtime.session.session import Session
+from stencil_nb.runtime.session.targets import Options
 
 
 @pytest.fixture
@@ -23,7 +26,7 @@ def run_with_clock(monkeypatch, fresh_sites):
     def run(cell, seconds_a_step):
         def namespace():
             made = prepare("", u=np.zeros(8), log=[])
-            monkeypatch.setattr(Session, "clock", lambda session: seconds_a_step * float(made["u"][0]))
+            monkeypatch.setattr(Clock, "seconds", lambda clock: seconds_a_step * float(made["u"][0]))
             return made
 
         return assert_matches(cell, namespace, target="auto", strict=False)
@@ -50,21 +53,24 @@ def test_auto_compiles_where_it_pays(run_with_clock, cell, seconds_a_step, chose
 
 
 def test_auto_goes_back_where_compiled_pieces_are_slower(monkeypatch, fresh_sites):
-    namespace = {"u": np.zeros(8), "log": []}
-    monkeypatch.setattr(Session, "clock", lambda session: 0.1 * len(namespace["log"]) + session.array_work)
-    report = stencil_nb.run("for n in range(200):\n    u += 1\n    log.append(n)", namespace)
+    namespace, session = {"u": np.zeros(8), "log": []}, Session(Options("auto"))
+    monkeypatch.setattr(
+        Clock, "seconds", lambda clock: 0.1 * len(namespace["log"]) + session.recorder.array_work
+    )
+    run_cell(session, "for n in range(200):\n    u += 1\n    log.append(n)", namespace)
+    report = session.report
     assert "went back to NumPy" in report.choice
     assert (namespace["u"][0], report.steps) == (200, 200)
 
 
 def test_auto_compiles_a_large_loop_before_its_first_step(monkeypatch, fresh_sites):
-    monkeypatch.setattr(Session, "clock", lambda session: 0.0)
+    monkeypatch.setattr(Clock, "seconds", lambda clock: 0.0)
     cell = "for n in range(1500):\n    u += v * 2 + v * 3 + v"
     assert stencil_nb.run(cell, {"u": np.zeros(600_000), "v": np.ones(600_000)}).kernels
 
 
 def test_a_function_compiles_once_its_calls_add_up(monkeypatch):
-    monkeypatch.setattr(Session, "clock", lambda session: 0.1)
+    monkeypatch.setattr(Clock, "seconds", lambda clock: 0.1)
 
     @stencil_nb.stencil
     def step(u):

@@ -12,7 +12,8 @@ from support.processes import finish, start
 
 import stencil_nb
 from stencil_nb.compile.backends.numba.run import launch, scratch, thread_pool
-from stencil_nb.runtime.dispatch import lowering, rollback
+from stencil_nb.runtime.dispatch import lowering
+from stencil_nb.runtime.launch import rollback
 from stencil_nb.runtime.launch import start as launching
 
 CELLS = {

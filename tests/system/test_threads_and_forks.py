@@ -18,13 +18,13 @@ from stencil_nb.compile.backends.numba import jit
 from stencil_nb.compile.backends.numba.run import scratch
 from stencil_nb.compile.backends.numba.run.autotune import Tuner
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
-from stencil_nb.runtime.dispatch import sites
+from stencil_nb.runtime.dispatch import variants
 
 
 @pytest.mark.parametrize("lengths", [[50, 50, 50, 50], [50, 70, 300_000, 300_001]])
 def test_threads_that_race_to_the_first_call_do_its_work_once(lengths, fresh_sites, monkeypatch):
-    captures, capture = [], sites.capture
-    monkeypatch.setattr(sites, "capture", lambda *args: captures.append(1) or capture(*args))
+    captures, capture = [], variants.capture
+    monkeypatch.setattr(variants, "capture", lambda *args: captures.append(1) or capture(*args))
     check(0, 51)  # Threads may each open the function, but from now on they share its sites.
     captures.clear()
     check(0, 52)

@@ -9,6 +9,7 @@ import numpy as np
 
 from stencil_nb.compile.errors import CompileError
 from stencil_nb.runtime.api import run
+from stencil_nb.runtime.session.report import hardware_of
 from stencil_nb.runtime.session.targets import target_named
 
 _CELL = """
@@ -41,9 +42,8 @@ def probe(target: str) -> dict[str, str]:
     error = float(np.abs(np.subtract([got["u"], got["v"]], [expected["u"], expected["v"]])).max())
     if not error <= (0 if target_named(target).rounds_like_numpy() else _INEXACT):
         return {"wrong": f"a heat kernel differs from NumPy by {error:.2g}"}
-    where = report._device.name if report._device else f"{report.threads} thread{'s' * (report.threads > 1)}"
     agrees = f"is within {error:.1g} of NumPy" if error else "equals NumPy"
-    return {"right": f"a heat kernel {agrees} ({where})"}
+    return {"right": f"a heat kernel {agrees} ({hardware_of(report)})"}
 
 
 if __name__ == "__main__":

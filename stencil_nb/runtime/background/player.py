@@ -73,7 +73,7 @@ class Player:
             vars(self).update(changes)
             self._changed.notify_all()
         if self._session:
-            self._session.look_now()
+            self._session.make_observer_due()
 
     def play(self) -> None:
         self._tell(is_playing=True)

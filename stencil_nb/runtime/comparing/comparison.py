@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from stencil_nb.runtime.comparing import charts
-from stencil_nb.runtime.session.report import Report, duration
+from stencil_nb.runtime.session.report import Report, duration, peak_bandwidth
+from stencil_nb.runtime.session.targets import target_named
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class Row:
     @staticmethod
     def of(target: str, size: Any, cold: Report, warm: Report, plain: Report, gap: float, path: str) -> "Row":
         compiling, saved = cold.compile_seconds + cold.capture_seconds, plain.run_seconds - warm.run_seconds
-        has_rate = bool(warm.effective_bytes) and not warm._is_emulated
-        peak = warm._copy_bandwidth() if has_rate else None
+        has_rate = bool(warm.effective_bytes) and not target_named(warm.target).is_emulated
+        peak = peak_bandwidth(warm) if has_rate else None
         repays = saved > 0 and plain.steps > 0
         return Row(
             target,

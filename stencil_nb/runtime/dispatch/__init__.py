@@ -1,1 +1,12 @@
-"""For each place in the user's code: capture it, build it, and remember both under their guards."""
+"""Find or make the compiled code for a place in the user's source, as a JIT's dispatcher does.
+
+A *site* is such a place, and to *offer* a site is to ask for code that fits the variables as they now are:
+
+    variants        replay the guards of earlier captures, and capture anew if none holds
+    lowering        run the passes on a new capture
+    obstacles       decline what must not run compiled just now
+    rank_agreement  with distributed arrays, make sure that every rank has the same program
+    builds          fetch or compile the machine code, if `auto` can afford it
+
+`sites` takes those steps in order, and answers with one of the `outcomes`.
+"""

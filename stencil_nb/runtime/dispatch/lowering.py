@@ -11,34 +11,60 @@ import numpy as np
 from stencil_nb.compile.backends import Executable
 from stencil_nb.compile.capture.region import Capture
 from stencil_nb.compile.errors import Decline
-from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir import printing, walk
 from stencil_nb.compile.ir.cost import block_work, is_rounded_differently
 from stencil_nb.compile.ir.footprint import Footprint
 from stencil_nb.compile.ir.hazards import Hazards
-from stencil_nb.compile.ir.nodes import Block, Buffer, Loop, Op, Program, Symbol
+from stencil_nb.compile.ir.nodes import Block, Buffer, Loop, Op, Program, Symbol, Var
 from stencil_nb.compile.passes import common_passes
-from stencil_nb.compile.passes.error_signs import (
-    unused_work,
-)
+from stencil_nb.compile.passes.error_signs import unused_work
 from stencil_nb.compile.passes.hoist_checks import without_data
 from stencil_nb.compile.passes.pipeline import run_passes
 from stencil_nb.compile.passes.traffic import Traffic, count_traffic
 from stencil_nb.compile.schedule_settings import ScheduleSettings
-from stencil_nb.runtime.dispatch.rank_agreement import Outline
-from stencil_nb.runtime.dispatch.rollback import at_risk
 from stencil_nb.runtime.session import auto_policy
 from stencil_nb.runtime.session.float_warnings import ReplayLedger
 from stencil_nb.runtime.session.listings import listing
+from stencil_nb.runtime.session.report import Kernel, kernel_entry
 
 _LEAST_WORK = 200
 _LONG_LOOP = 2 * 10**9
 """In additions: some tenths of a second."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Build:
+    """A lowered program's machine code for one target and set of options."""
+
     main: Executable
     inspector: Executable | None
+    """It runs the checks that do not depend on array data, ahead of the main loop."""
+    _described: tuple[Hashable, list[Kernel]] | None = None
+
+    def kernels(self) -> list[Kernel]:
+        """The report's entries. Wording them takes longer than a short launch, so they are kept."""
+        if not self._described or self._described[0] != self.main.revision:
+            self._described = self.main.revision, list(map(kernel_entry, self.main.kernels))
+        return self._described[1]
+
+
+class Fingerprint:
+    """What has to be equal in the programs of all ranks. The inspector's checks need not be."""
+
+    def __init__(self, capture: Capture, program: Program) -> None:
+        used = {symbol for statement in walk.statements(program.body) for symbol in walk.reads(statement)}
+        scalars = [s for s in program.inputs if isinstance(s, Var) and s in used]
+        self.scalars = [capture.parameters[s] for s in scalars if s in capture.parameters]
+        self.arrays = [capture.arrays[buffer][0] for buffer in program.sharded]
+        buffers = [symbol for symbol in program.inputs if isinstance(symbol, Buffer)]
+        outputs = tuple(symbol for symbol in program.outputs if isinstance(symbol, Buffer))
+        text = printing.listing(Program((*buffers, *scalars), program.body, outputs))
+        layouts = [(buffer.strides, program.sharded.get(buffer)) for buffer in buffers]
+        # Work that the passes removed counts too: a rank that needs its result would do it alone.
+        written = [len(walk.accesses(statement)) for statement in walk.statements(capture.program.body)]
+        accesses = [count for count in written if count]
+        self.text = f"{text}{layouts}{accesses}{program.has_final_iteration}"
+        self.size = sum(accesses), bool(program.loop), capture.count, len(written)
 
 
 def _step(program: Program) -> Block:
@@ -54,7 +80,7 @@ class Lowered:
     traffic: Traffic
     builds: dict[Hashable, Build] = field(default_factory=dict)
     ledger: ReplayLedger = field(default_factory=ReplayLedger)
-    """For the calls of compiled functions."""
+    """Shared by the calls of a compiled function. A cell's run has ledgers of its own."""
 
     @cached_property
     def footprint(self) -> Footprint:
@@ -72,9 +98,12 @@ class Lowered:
 
     @cached_property
     def at_risk(self) -> list[Buffer] | None:
-        """Where checks depend on data: the inputs that a failure may spoil."""
-        written = at_risk(self.program)
-        return None if written is None else [b for b in self.footprint.stores if b in written]
+        """The inputs that may have been written when a check fails, or None if the program has no checks."""
+        body = self.program.body
+        while body and not walk.has_checks(body[-1:]):
+            body = body[:-1]
+        written = walk.written(body) | walk.moved_symbols(body)
+        return [buffer for buffer in self.footprint.stores if buffer in written] if body else None
 
     @cached_property
     def hazards(self) -> Hazards:
@@ -102,13 +131,11 @@ class Lowered:
 
     @cached_property
     def _inner_loops(self) -> list[Loop]:
-        return [
-            statement for statement in walk.statements(_step(self.program)) if isinstance(statement, Loop)
-        ]
+        return [s for s in walk.statements(_step(self.program)) if isinstance(s, Loop)]
 
     @cached_property
     def has_open_ended_loop(self) -> bool:
-        """Inside an iteration."""
+        """Whether an iteration holds a loop whose length only the data tell."""
         return any(loop.proceed for loop in self._inner_loops)
 
     @cached_property
@@ -119,7 +146,7 @@ class Lowered:
         )
 
     def inexact_types(self, has_exact_arithmetic: bool = True) -> frozenset[np.dtype]:
-        """Those of its sums, and of the operations that may be rounded otherwise than NumPy's."""
+        """The dtypes of the sums, and of the operations that may be rounded otherwise than NumPy's."""
         operands = (e for statement in walk.statements(self.program.body) for e in walk.operands(statement))
         return self.capture.sums | {
             e.dtype
@@ -140,8 +167,8 @@ class Lowered:
         return found
 
     @cached_property
-    def outline(self) -> Outline:
-        return Outline(self.capture, self.program)
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(self.capture, self.program)
 
     def lister(self, settings: ScheduleSettings) -> Callable[[str], str]:
         return lambda target: listing(self.capture, self.program, target, settings)

@@ -1,67 +1,43 @@
-"""Compiled code on distributed arrays starts only where every rank is about to start the same."""
+"""Compiled code on distributed arrays starts only where every rank is about to start the same code.
 
-from __future__ import annotations
+Under `mpiexec`, each rank runs the script and captures for itself. After `if rank == 0: print(n)`, rank 0
+may have cut a loop into pieces that the other ranks have compiled whole, and their messages would not match.
+So the ranks compare fingerprints before each launch, and a rank with a larger region offers a smaller one.
+"""
 
 import contextvars
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture.region import Capture
 from stencil_nb.compile.errors import Span
-from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.ir import printing, walk
+from stencil_nb.runtime.dispatch.builds import build_for, build_key
+from stencil_nb.runtime.dispatch.lowering import Lowered
+from stencil_nb.runtime.dispatch.outcomes import Match
 from stencil_nb.runtime.session.interrupts import Interrupts
 from stencil_nb.runtime.session.session import Session
 
 single_operation: contextvars.ContextVar[str | None] = contextvars.ContextVar("operation", default=None)
-"""Its name, while one is compiled by itself. It has no parts to fall back on."""
+"""The name of an operation on distributed arrays that is compiled by itself, and has no smaller parts."""
 
 
-class Outline:
-    """What has to be equal in the ranks' programs. Checks that are rehearsed need not be."""
+def agree(session: Session, lowered: Lowered, match: Match, span: Span, iterations: range) -> bool:
+    """Whether every rank has this program with these arguments. If one has to compile, all of them do."""
+    from stencil_nb.compile.backends.mpi.spmd.agreement import Proposal, Verdict, propose
 
-    def __init__(self, capture: Capture, program: ir.Program) -> None:
-        used = {symbol for statement in walk.statements(program.body) for symbol in walk.reads(statement)}
-        scalars = [s for s in program.inputs if isinstance(s, ir.Var) and s in used]
-        self._scalars = [capture.parameters[s] for s in scalars if s in capture.parameters]
-        self._arrays = [capture.arrays[buffer][0] for buffer in program.sharded]
-        buffers = [symbol for symbol in program.inputs if isinstance(symbol, ir.Buffer)]
-        outputs = tuple(symbol for symbol in program.outputs if isinstance(symbol, ir.Buffer))
-        text = printing.listing(ir.Program((*buffers, *scalars), program.body, outputs))
-        layouts = [(buffer.strides, program.sharded.get(buffer)) for buffer in buffers]
-        # Work that the passes removed counts too: a rank that needs its result would do it alone.
-        written = [len(walk.accesses(statement)) for statement in walk.statements(capture.program.body)]
-        accesses = [count for count in written if count]
-        self._text = f"{text}{layouts}{accesses}{program.has_final_iteration}"
-        self._size = sum(accesses), bool(program.loop), capture.count, len(written)
-
-    def is_agreed(
-        self,
-        session: Session,
-        span: Span,
-        guards: Sequence[Any],
-        iterations: range,
-        is_built: bool,
-        build: Callable[[], object],
-    ) -> bool:
-        """If not, this rank has to offer the parts of its region instead."""
-        from stencil_nb.compile.backends.mpi.spmd.agreement import Proposal, Verdict, propose
-
-        values = [np.asarray(guards[entry]).tolist() for entry in self._scalars]
-        births = [guards[entry]._birth for entry in self._arrays]
-        key = f"{self._text}{values, births, iterations.start, iterations.step, session.options.settings}"
-        operation, interrupts = single_operation.get(), session.interrupts
-        place, size = (operation, ()) if operation else (f"line {span.line}", self._size)
-        while (
-            verdict := propose(Proposal(place, key, size, not is_built, interrupts.pending > 0))
-        ) is Verdict.BUILD:
-            build()
-            is_built = True
-        if verdict is not Verdict.GIVE_WAY and session.outermost:
-            interrupts.awaits_ranks = verdict is Verdict.GO
-        return verdict is not Verdict.GIVE_WAY
+    fingerprint, settings, interrupts = lowered.fingerprint, session.options.settings, session.interrupts
+    scalars = [np.asarray(match.values[entry]).tolist() for entry in fingerprint.scalars]
+    births = [match.values[entry]._birth for entry in fingerprint.arrays]
+    text = f"{fingerprint.text}{scalars, births, iterations.start, iterations.step, settings}"
+    operation, key = single_operation.get(), build_key(session, settings)
+    place, size = (operation, ()) if operation else (f"line {span.line}", fingerprint.size)
+    verdict = propose(Proposal(place, text, size, key not in lowered.builds, interrupts.pending > 0))
+    while verdict is Verdict.BUILD:
+        lowered.builds.pop(key, None)
+        build_for(session, lowered)
+        verdict = propose(Proposal(place, text, size, False, interrupts.pending > 0))
+    if verdict is not Verdict.GIVE_WAY and session.outermost:
+        interrupts.awaits_ranks = verdict is Verdict.GO
+    return verdict is not Verdict.GIVE_WAY
 
 
 def fewest_iterations(iterations: range, is_last: bool, interrupts: Interrupts) -> tuple[range, bool]:

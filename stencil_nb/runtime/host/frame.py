@@ -1,37 +1,59 @@
-"""What rewritten code calls. There is one `Frame` for each running cell or opened function.
+"""The hooks that rewritten code calls. Each running cell or instrumented function has one `Frame`, `F`.
 
-Each hook that answers "this ran compiled" leaves its result for `take`, and `try_operation` otherwise leaves
-the operands. The templates in `rewrite` take them all before any other code of this frame can run.
+A hook has two things to give: whether the code at site `n` ran compiled, and the value. So it returns the
+first, and pushes the second on a stack, which `F.take()` pops:
+
+    a * b + c      ->      F.take() if F.try_expression(n) else <a * b + c, one operation at a time>
+    a * b          ->      F.take() if F.try_operation(n, a, b) else F.finish(F.pending, F.take() * F.take())
+
+When `try_operation` answers False it pushes the operands instead, so that Python does not evaluate `a` and
+`b` twice. `F.pending` then describes the fallback, and `F.finish` charges the time to its line. One stack and
+one `pending` are enough because each template reads both before any other code of the frame can run.
+
+For a statement, the hook asks the opposite question, and a jump that compiled code has reached is made here:
+
+    if x > 1: break      ->      if F.needs_python(n): <the statement>
+                                 elif F.must_jump(BROKE): break
 """
-
-from __future__ import annotations
 
 import functools
 import operator
 import time
 import types
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stencil_nb.compile.capture.objects import elision
-from stencil_nb.compile.capture.state.environment import MISSING, fetch, store
-from stencil_nb.compile.errors import Decline, LeftToBlas, OutOfThreads, TargetError, WouldRaise
-from stencil_nb.runtime.dispatch.sites import Ready, Site, Skip
-from stencil_nb.runtime.host import check, duck_arrays, escape, fallbacks
+from stencil_nb.compile.errors import Decline, LeftToBlas, WouldRaise
+from stencil_nb.runtime.dispatch.outcomes import Outcome, Ready, Skip
+from stencil_nb.runtime.dispatch.sites import Site
+from stencil_nb.runtime.host import check, duck_arrays, fallbacks
+from stencil_nb.runtime.host.frame_state import FrameState
 from stencil_nb.runtime.host.loop import RunningLoop
-from stencil_nb.runtime.launch.start import Flow, Running
+from stencil_nb.runtime.launch.replay import Ending
 from stencil_nb.runtime.rewrite.functions import instrumented
 from stencil_nb.runtime.rewrite.site_table import Operation, SiteTable
 from stencil_nb.runtime.rewrite.templates import operand_name
 from stencil_nb.runtime.session.session import Session
 
-Pending = tuple[Site, str | LeftToBlas, bool, float]
-"""An operation that Python is running: its site, why, whether it is surely array work, and when it began."""
+_NOT_INSTRUMENTED = (Decline, types.NoneType)
 
 
-class Frame:
+class Pending(NamedTuple):
+    """An operation that Python is running in the place of compiled code."""
+
+    site: Site
+    reason: str
+    started: float
+    is_surely_array_work: bool = True
+    """If not, the operation is a fallback only if its result is an array."""
+    is_left_to_blas: bool = False
+
+
+class Frame(FrameState):
+    # The templates reach these through the frame, since the user's namespace may hold neither.
     operator = operator
     key = np.s_
 
@@ -41,300 +63,210 @@ class Frame:
         table: SiteTable,
         namespace: dict[str, Any],
         local: Any,
-        exempt: bool = False,
+        is_exempt: bool = False,
         keeps_device_data: bool = False,
     ) -> None:
-        self.session = session
-        self.roots = namespace, local
+        """An exempt frame works for a `print` or an `append`, so `strict` lets it run in NumPy.
+
+        With `keeps_device_data`, the caller reads no array on return, so the arrays may stay on a device.
+        """
+        super().__init__(session, table, namespace, local)
+        self._is_exempt, self._keeps_device_data = is_exempt, keeps_device_data
+        self._sites, self.sync_to_host = table.sites, session.mirrors.release
         self.loops: list[RunningLoop] = []
         self.runs_as_written = False
-        """The statement that Python is about to run has no part worth offering."""
-        self.flow: str | None = None
+        """The code that Python is about to run has no part that is worth offering."""
         self.pending: Pending | None = None
         self.temporaries: dict[int, Any] = {}
-        """Intermediate values of a statement that has been taken apart."""
-        self._table, self._sites = table, table.sites
-        self._exempt, self._keeps_device_data = exempt, keeps_device_data
-        self.sync_to_host = session.mirrors.release
-        self._stash: list[Any] = []
-        self._skip = 0
-        self._shortage = ""
-        """Why the last compiled code could not start, if it could not."""
-        self._known_plain = range(0)
+        """The intermediate values of a statement that has been taken apart."""
+        self._done_ahead = 0
+        """How many of the next statements have already run, in the last compiled region."""
+        self._skipped_sites = range(0)
 
-    def take(self) -> Any:
-        """The next of the values that the last offer left."""
-        return self._stash.pop()
-
-    def _holder(self, name: str) -> Any:
-        namespace, local = self.roots
-        if isinstance(local, tuple):
-            return dict(zip(self._table.cell_names or (), local, strict=True)).get(name, namespace)
-        return local if local and name in local else namespace
-
-    def lookup(self, name: str) -> Any:
-        value = fetch(self._holder(name), name)
-        if value is MISSING:
-            raise KeyError(name)
-        return value
-
-    def assign(self, name: str, value: Any) -> None:
-        store(self._holder(name), name, value)
-
-    def is_local(self, name: str) -> bool:
-        return self._holder(name) is not self.roots[0]
-
-    def variables(self) -> Iterator[Any]:
-        namespace, local = self.roots
-        yield from list(namespace.values())
-        yield from (
-            (fetch(cell, None) for cell in local) if isinstance(local, tuple) else (local or {}).values()
+    def _run(self, outcome: Outcome | None) -> Ending | None:
+        """Launch the code, if there is any, and push its value. None if Python has to run it after all."""
+        if not (isinstance(outcome, Ready) and (running := self.start(outcome))):
+            return None
+        ending = (
+            check.run_checked(self.session, running) if self.session.options.check else running.run_once()
         )
-
-    def prepare(self, ready: Ready) -> Running | None:
-        self._shortage = ""
-        try:
-            return Running(self.session, ready)
-        except TargetError:
-            raise
-        except OutOfThreads as error:  # The next offer gets code that needs none.
-            self.session.threads, self._shortage = 1, str(error)
-        except MemoryError:  # NumPy needs less at once, or raises this on the right line.
-            if ready.lowered.program.sharded:  # The other ranks have started, and cannot follow.
-                raise
-            self._shortage = "there was not enough memory to run it compiled"
-        return None
-
-    def _launch(self, site: Site, ready: Ready | Skip | Decline) -> Flow | None:
-        running = self.prepare(ready) if isinstance(ready, Ready) else None
-        if running and self.session.options.check:
-            return check.run_checked(self, site, running)
-        return running.run_once() if running else None
-
-    def set_flow(self, flow: Flow) -> None:
-        self.flow, self._stash = flow[0], [flow[1]]
+        if ending:
+            self._stack = [ending.value]
+        return ending
 
     def needs_python(self, number: int) -> bool:
         """Whether Python has to run a statement. If not, it has run compiled, perhaps with those after it."""
-        if self._skip:
-            self._skip -= 1
+        if self._done_ahead:
+            self._done_ahead -= 1
             return False
-        self.runs_as_written = self.session.idle or number in self._known_plain
-        if self.runs_as_written:
+        if self.session.suspended or number in self._skipped_sites:
+            self.runs_as_written = True
             return True
-        site = self._sites[number].first_alone if self.session.checker.is_narrowing else self._sites[number]
-        ready = site.offer(self.session, self.roots)
-        self.runs_as_written = isinstance(ready, Skip)
-        self._known_plain = range(number + 1, number + (ready.count if isinstance(ready, Skip) else 0))
-        if isinstance(ready, Ready) and (flow := self._launch(site, ready)):
-            self.set_flow(flow)
-            self._skip = ready.lowered.capture.count - 1
+        site = self._sites[number].first_alone if self.session.is_bisecting else self._sites[number]
+        outcome = site.offer(self.session, self.roots)
+        self.runs_as_written = isinstance(outcome, Skip)
+        self._skipped_sites = range(number + 1, number + (outcome.count if isinstance(outcome, Skip) else 0))
+        if isinstance(outcome, Ready) and (ending := self._run(outcome)):
+            self.jump, self._done_ahead = ending.jump, outcome.lowered.capture.count - 1
             return False
         return True
 
     def must_jump(self, flag: str) -> bool:
         """Whether compiled code has reached this kind of jump, which Python now has to make."""
-        if self.flow != flag or self._skip:
+        if self.jump != flag or self._done_ahead:
             return False
-        self.flow = None
+        self.jump = None
         return True
 
     def try_expression(self, number: int) -> bool:
-        """Whether an expression has run compiled. Its value is then left to take."""
-        site = self._sites[number]
-        flow = None if self.session.idle else self._launch(site, site.offer(self.session, self.roots))
-        if flow:
-            self._stash = [flow[1]]
-            self.sync_to_host()
-        return flow is not None
-
-    def try_on_device(self, number: int, exact: bool) -> bool:
-        """As `try_expression`, but data stays on the device if the whole expression is understood.
-
-        Where it is `runs_as_written`, Python can evaluate it without reading an array.
-        """
-        site, self.runs_as_written = self._sites[number], self.session.idle
-        if self.runs_as_written or not self.session.mirrors:
+        """True pushes the expression's value."""
+        if self.session.suspended or not self._run(self._sites[number].offer(self.session, self.roots)):
             return False
-        ready = site.offer(self.session, self.roots)
-        self.runs_as_written = isinstance(ready, Skip)
-        is_wanted = isinstance(ready, Ready) and (ready.lowered.is_exact or not exact)
-        if is_wanted and (flow := self._launch(site, ready)):
-            self._stash = [flow[1]]
-            return True
-        if not self.runs_as_written:
-            self.sync_to_host()
-        return False
-
-    def sync_if_array(self, value: Any) -> Any:
-        """A value that Python is about to test or print."""
-        if not escape.is_array_free(value):
-            self.sync_to_host()
-        return value
-
-    def sync_before_unpacking(self, value: Any) -> Any:
-        if type(value) not in (tuple, list):
-            self.sync_to_host()
-        return value
-
-    def output_callee(self, function: Any) -> Any:
-        """The callee of a statement that prints or appends."""
-        if escape.is_plain_output(function):
-            return function
-
-        def after_releasing(*args: Any, **keywords: Any) -> Any:
-            self.sync_to_host()
-            return self.exempt_callee(function)(*args, **keywords)
-
-        return after_releasing
-
-    def sync_before_getattr(self, owner: Any, name: str) -> None:
-        if self.session.mirrors and not escape.is_plain_attribute(owner, name):
-            self.sync_to_host()
-
-    def sync_on_return(self) -> None:
-        if not self._keeps_device_data:
-            self.sync_to_host()
+        self.sync_to_host()
+        return True
 
     def try_operation(self, number: int, *operands: Any) -> bool:
-        """Whether one operation has run compiled. Its value is then left to take, or else its operands."""
-        site, operation = self._sites[number], self._table.operations[number]
-        outcome: Ready | Skip | Decline | None = None
-        keeps_device_data = number in self._table.keeps_device_data
-        if not self.session.idle and fallbacks.is_possible(operation, operands):
-            if operation is Operation.ARITHMETIC and elision.may_show(*operands):
-                outcome = Decline(elision.UNKNOWN)  # Only Python knows whether an operand is a temporary.
-            else:
-                named = {operand_name(k): value for k, value in enumerate(operands)}
-                outcome = site.offer(self.session, (self.roots[0], named))
-            if flow := self._launch(site, outcome):
-                self._stash = [flow[1]]
+        """True pushes the operation's value. False pushes its operands, with a user's callee instrumented."""
+        table, outcome = self._table, None
+        operation, keeps_device_data = table.operations[number], number in table.keeps_device_data
+        if not self.session.suspended and fallbacks.is_possible(operation, operands):
+            outcome = self._offer_operation(number, operation, operands)
+            if self._run(outcome):
                 if not keeps_device_data:
                     self.sync_to_host()
                 return True
-        self._stash, self.pending = list(reversed(operands)), None
-        entered = (
-            self._enter(operands[0], self._exempt, keeps_device_data) if operation is Operation.CALL else None
-        )
-        if keeps_device_data and isinstance(entered, Decline | None):
+        self._stack, self.pending, callee = list(reversed(operands)), None, None
+        if operation is Operation.CALL:
+            callee = self._instrumented(operands[0], self._is_exempt, keeps_device_data)
+        if not isinstance(callee, _NOT_INSTRUMENTED):
+            self._stack[-1] = callee  # Its own frame reports its fallbacks.
+            return False
+        if keeps_device_data:
             self.sync_to_host()
-        if not isinstance(entered, Decline | None):
-            self._stash[-1] = entered
-        elif isinstance(outcome, LeftToBlas) and entered is None:
+        if isinstance(outcome, LeftToBlas) and callee is None:
             if outcome.einsum:
-                self._stash[-1] = _replacing(operands[0], np.einsum, outcome.einsum)
-            self.pending = site, outcome, True, time.perf_counter()
-        elif self.session.idle or (self._exempt and self.session.options.strict) or isinstance(outcome, Skip):
-            pass
-        elif isinstance(outcome, Ready | WouldRaise):
-            # It is a fallback only if NumPy does not raise after all.
-            shortage = self._shortage if isinstance(outcome, Ready) else ""
-            self.pending = site, shortage or "this case has no compiled form", True, time.perf_counter()
-        elif outcome:
-            reason = (entered or outcome).reason
-            self.session.fall_back(reason, site.span)
-            self.pending = site, reason, True, time.perf_counter()
-        elif operation is Operation.CALL and fallbacks.may_create(operands[0]):
-            self.pending = (
-                site,
-                f"{self._script.callees[number]} has no compiled form",
-                False,
-                time.perf_counter(),
-            )
+                self._stack[-1] = _replacing(operands[0], np.einsum, outcome.einsum)
+            self.pending = Pending(self._sites[number], outcome.reason, time.perf_counter(), True, True)
+        elif not (self.session.suspended or self._is_excused or isinstance(outcome, Skip)):
+            self._begin_fallback(number, outcome, callee, operands[0])
         return False
 
-    def try_property(self, number: int, *operands: Any) -> bool:
-        """Whether an attribute is got or set by a function of the user's, which is then left to take, opened.
+    def _offer_operation(self, number: int, operation: Operation, operands: tuple[Any, ...]) -> Outcome:
+        if operation is Operation.ARITHMETIC and elision.may_show(*operands):
+            return Decline(elision.UNKNOWN)  # Only Python knows whether an operand is a temporary.
+        named = {operand_name(k): value for k, value in enumerate(operands)}
+        return self._sites[number].offer(self.session, (self.roots[0], named))
 
-        The operands are the value to store, if there is one, and the owner. Otherwise they are left to take.
+    def _begin_fallback(
+        self, number: int, outcome: Outcome | None, callee: Decline | None, first: Any
+    ) -> None:
+        site = self._sites[number]
+        if isinstance(
+            outcome, Ready | WouldRaise
+        ):  # It is a fallback only if NumPy does not raise after all.
+            shortage = self._shortage if isinstance(outcome, Ready) else ""
+            self.pending = Pending(site, shortage or "this case has no compiled form", time.perf_counter())
+        elif isinstance(outcome, Decline):
+            reason = (callee or outcome).reason
+            self.session.fall_back(reason, site.span)
+            self.pending = Pending(site, reason, time.perf_counter())
+        elif number in self._table.names and fallbacks.may_create(first):
+            reason = f"{self._table.names[number]} has no compiled form"
+            self.pending = Pending(site, reason, time.perf_counter(), is_surely_array_work=False)
+
+    @property
+    def _is_excused(self) -> bool:
+        return self._is_exempt and self.session.options.strict
+
+    def try_property(self, number: int, *operands: Any) -> bool:
+        """Whether a function of the user's gets or sets an attribute. True pushes it, bound and instrumented.
+
+        The operands are the value to store, if there is one, and the owner. False pushes those back.
         """
         *stored, owner = operands
-        self._stash, self.pending = [owner, *stored], None
-        if type(owner) in (types.ModuleType, types.SimpleNamespace) or self.session.idle:
+        self._stack, self.pending = [owner, *stored], None
+        if type(owner) in (types.ModuleType, types.SimpleNamespace) or self.session.suspended:
             return False
-        name = self._table.attributes[number]
+        name = self._table.names[number]
         accessor = fallbacks.users_accessor(owner, name, "fset" if stored else "fget")
-        entered = self._enter(accessor, self._exempt) if accessor else None
-        if not isinstance(entered, Decline | None):
-            self._stash = [*stored, types.MethodType(entered, owner)]
+        callee = self._instrumented(accessor, self._is_exempt) if accessor else None
+        if not isinstance(callee, _NOT_INSTRUMENTED):
+            self._stack = [*stored, types.MethodType(callee, owner)]
             return True
-        is_exempt = self._exempt and self.session.options.strict
-        if not is_exempt and (entered or fallbacks.runs_array_code(owner, name, *stored)):
-            reason = entered.reason if entered else f"{type(owner).__name__}.{name} has no compiled form"
-            self.pending = self._sites[number], reason, bool(stored and not entered), time.perf_counter()
+        if not self._is_excused and (callee or fallbacks.runs_array_code(owner, name, *stored)):
+            reason = callee.reason if callee else f"{type(owner).__name__}.{name} has no compiled form"
+            self.pending = Pending(
+                self._sites[number], reason, time.perf_counter(), bool(stored and not callee)
+            )
         return False
 
     def finish(self, pending: Pending | None, result: Any) -> Any:
-        """Charge the time of an operation that ran in NumPy to its line."""
-        if pending:
-            site, reason, certain, start = pending
-            if isinstance(reason, LeftToBlas):
-                self.session.call_blas(reason.reason, site.span).seconds += time.perf_counter() - start
-            elif certain or duck_arrays.is_array(result):
-                self.session.fall_back(reason, site.span).seconds += time.perf_counter() - start
+        """Charge the time of an operation that Python has run to its line, and pass its result on."""
+        if pending and (pending.is_surely_array_work or duck_arrays.is_array(result)):
+            session, reason, span = self.session, pending.reason, pending.site.span
+            if pending.is_left_to_blas:  # That is by choice, and so is allowed under `strict`.
+                entry = session.recorder.note(session.report.blas_calls, reason, span)
+            else:
+                entry = session.fall_back(reason, span)
+            entry.seconds += time.perf_counter() - pending.started
         return result
 
     def callee(self, function: Any) -> Any:
-        """A callee in a statement that runs as it is. While NumPy runs, its loops are still watched."""
-        entered = self._enter(function, self._exempt) if self.session.idle else None
-        return function if isinstance(entered, Decline | None) else entered
+        """In a statement that runs as written. While NumPy runs, the callee's loops are still monitored."""
+        callee = self._instrumented(function, self._is_exempt) if self.session.suspended else None
+        return function if isinstance(callee, _NOT_INSTRUMENTED) else callee
 
     def exempt_callee(self, function: Any) -> Any:
-        """A callee in the arguments of `print` or `append`. It is offered, but is never a fallback."""
-        entered = self._enter(function, True)
-        return function if isinstance(entered, Decline | None) else entered
+        """In the arguments of `print` or `append`."""
+        callee = self._instrumented(function, True)
+        return function if isinstance(callee, _NOT_INSTRUMENTED) else callee
 
-    def _enter(self, function: Any, exempt: bool, keeps_device_data: bool = False) -> Any:
-        """The opened form of one of the user's functions, why it has none, or None for any other callable."""
+    def _instrumented(self, function: Any, is_exempt: bool, keeps_device_data: bool = False) -> Any:
+        """The instrumented form of a callable of the user's, or why it has none. None for a library's."""
         kind = type(function)
         if kind is types.FunctionType:
-            return (
-                instrument(self.session, function, exempt, keeps_device_data)
-                if fallbacks.is_users(function)
-                else None
-            )
-        is_bound = kind is types.MethodType
-        inner = (
-            function.func if kind is functools.partial else function.__func__ if is_bound else kind.__call__
-        )
-        entered = (
-            self._enter(inner, exempt, keeps_device_data)
-            if kind is functools.partial or type(inner) is types.FunctionType
-            else None
-        )
-        if isinstance(entered, Decline | None):
-            return entered
-        if kind is functools.partial:
-            return functools.partial(entered, *function.args, **function.keywords)
-        return types.MethodType(entered, function.__self__ if is_bound else function)
+            is_users = fallbacks.is_users(function)
+            return self.instrument(self.session, function, is_exempt, keeps_device_data) if is_users else None
+        is_partial, is_bound = kind is functools.partial, kind is types.MethodType
+        inner = function.func if is_partial else function.__func__ if is_bound else kind.__call__
+        if not (is_partial or type(inner) is types.FunctionType):
+            return None
+        callee = self._instrumented(inner, is_exempt, keeps_device_data)
+        if isinstance(callee, _NOT_INSTRUMENTED):
+            return callee
+        if is_partial:
+            return functools.partial(callee, *function.args, **function.keywords)
+        return types.MethodType(callee, function.__self__ if is_bound else function)
+
+    @classmethod
+    def instrument(
+        cls, session: Session, function: Any, is_exempt: bool = False, keeps_device_data: bool = False
+    ) -> types.FunctionType | Decline:
+        """A copy of a function that makes a frame of this class on each call, and offers its code."""
+
+        def make_frame(table: SiteTable, namespace: dict[str, Any], cells: object) -> Frame:
+            return cls(session, table, namespace, cells, is_exempt, keeps_device_data)
+
+        return instrumented(function, session, make_frame)
 
     def loop(self, number: int) -> RunningLoop:
-        return RunningLoop(self, self._sites[number])
+        """The context manager around a loop. The next three hooks go to the innermost such loop."""
+        return RunningLoop(self, self._sites[number], self.loops)
 
     def iterations(self, iterable: Iterable[Any]) -> Iterable[Any]:
         return self.loops[-1].iterations(iterable)
 
-    def try_test(self) -> bool:
-        """Whether compiled code has made the `while` loop's next test. Its result is then left to take."""
-        loop = self.loops[-1]
-        verdict, loop.verdict = loop.verdict, None
-        self._stash = [verdict]
-        return verdict is not None
-
     def try_iterations(self) -> bool:
         return self.loops[-1].try_iterations()
+
+    def try_test(self) -> bool:
+        """Whether compiled code has made the next test of a `while` loop. True pushes the test's result."""
+        loop = self.loops[-1]
+        self._stack, loop.next_test = [loop.next_test], None
+        return self._stack[0] is not None
 
 
 def _replacing(callee: Any, old: Any, new: Any) -> Any:
     if type(callee) is functools.partial:
         return functools.partial(_replacing(callee.func, old, new), *callee.args, **callee.keywords)
     return new if callee is old else callee
-
-
-def instrument(
-    session: Session, function: types.FunctionType, exempt: bool = False, keeps_device_data: bool = False
-) -> types.FunctionType | Decline:
-    def enter(table: SiteTable, namespace: dict[str, Any], cells: tuple[types.CellType, ...]) -> Frame:
-        return Frame(session, table, namespace, cells, exempt, keeps_device_data)
-
-    return instrumented(function, session, enter)

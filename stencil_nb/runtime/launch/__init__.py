@@ -1,1 +1,8 @@
-"""Start compiled code, advance it in batches, and bind what it leaves."""
+"""Run compiled code, and make its results look as if NumPy had computed them.
+
+start     allocate and launch, and afterwards bind the user's variables
+stepping  drive a compiled loop, with pauses for interrupts, observers and other threads
+batches   run some iterations, behind a checkpoint where one of them may have to be undone
+rollback  restore the checkpoint, and bisect to the iteration that Python has to run
+replay    run one iteration in NumPy, for its warnings or for `check`
+"""

@@ -1,6 +1,12 @@
-"""Advance a launch by one batch of iterations, behind a checkpoint where Python may have to take one over."""
+"""Advance a launch by one batch of iterations, behind a checkpoint where Python may have to take one over.
+
+A batch needs a checkpoint if the program has checks that depend on data. It gets one too if the
+`WarningPolicy` finds that worth the copy, and is then *covered*: a sign of a floating-point error in it can
+be traced to its iteration. A region that writes no input needs none, since NumPy can simply run it again.
+"""
 
 import contextlib
+import enum
 import time
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -11,8 +17,8 @@ from stencil_nb.compile.backends import Launch, Request
 from stencil_nb.compile.errors import Span, TargetError
 from stencil_nb.compile.float_errors import NO_ERROR, Census, FinitenessWatch, FloatError, census_of
 from stencil_nb.compile.ir.nodes import Buffer, Var
-from stencil_nb.runtime.dispatch.rollback import Rollback, written_parts
-from stencil_nb.runtime.dispatch.sites import Ready
+from stencil_nb.runtime.dispatch.outcomes import Ready
+from stencil_nb.runtime.launch.rollback import Rollback, written_parts
 from stencil_nb.runtime.session.float_warnings import WarningPolicy
 from stencil_nb.runtime.session.session import Session
 
@@ -20,43 +26,44 @@ _SLOWER_IN_NUMPY = 4
 """At least, for an iteration whose length only the data tell."""
 
 
+class Handover(enum.Enum):
+    """Why compiled code has stopped before an iteration."""
+
+    RUN = enum.auto()
+    """Python has to run the iteration: a check fails in it, or an error in it may raise."""
+    REPLAY = enum.auto()
+    """The iteration has to be replayed in NumPy, for the sake of its warnings."""
+
+
 class Batches:
     def __init__(self, session: Session, ready: Ready, launch: Launch) -> None:
         self._ready, self._lowered, self._launch = ready, ready.lowered, launch
         self._rollback = Rollback(launch, not ready.lowered.program.sharded)
-        self._policy = _policy_for(session, ready)
+        self._policy = policy = _policy_for(session, ready)
         self._has_begun, self._is_in_place = False, ready.build.main.device is None
         self._finiteness = FinitenessWatch()
         self._signs = NO_ERROR
         self._counted = dict.fromkeys(ready.lowered.program.tallies, 0)
-        self.failed = False
-        """Python has to run the next iteration."""
-        self.is_suspect = False
-        """The next iteration has to be replayed in NumPy, for the sake of its warnings."""
-        if self._policy:
-            self._look()
-        if self._policy and ready.host_errors:
-            if self._policy.state.can_raise or (
-                self._policy.can_replay and not ready.lowered.program.sharded
-            ):
-                self._stop_for(ready.host_errors)
+        self.handover: Handover | None = None
+        if policy:
+            self._read_signs()  # The first reading clears the flags.
+        if policy and (host_errors := ready.match.host_errors):
+            if policy.state.can_raise or (policy.can_replay and not ready.lowered.program.sharded):
+                self._stop_for(host_errors)
             else:
                 first = ready.region.statements[0]
-                self._policy.could_not_replay(ready.host_errors, Span(ready.region.filename, first.lineno))
+                policy.could_not_replay(host_errors, Span(ready.region.filename, first.lineno))
 
     def parts(self, buffers: Iterable[Buffer], counters: range) -> list[np.ndarray]:
         """What these iterations may write of the user's arrays."""
-        ready, footprint = self._ready, self._lowered.footprint
-        return [
-            part
-            for buffer in buffers
-            for part in written_parts(footprint, buffer, ready.arrays(buffer), counters, ready.is_contended)
-        ]
+        footprint, exactly = self._lowered.footprint, self._ready.is_contended
+        each = (written_parts(footprint, b, self._ready.arrays(b), counters, exactly) for b in buffers)
+        return [part for parts in each for part in parts]
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         """As `Launch.advance`, but after a bad batch it may return 0 and want to be called again."""
         launch, policy, lowered = self._launch, self._policy, self._lowered
-        if self.failed or self.is_suspect:
+        if self.handover:
             return 0
         is_repeatable = not (lowered.program.loop or lowered.footprint.stores)
         covered = self._iterations_to_cover(policy, counters) if policy and not is_repeatable else 0
@@ -65,19 +72,13 @@ class Batches:
             iterations = self._behind_checkpoint(counters, covered, request)
         else:
             most = 1 if covered else self._uncovered_iterations(len(counters))
-            iterations = launch.advance(
-                counters[:most], final or most < len(counters) or bool(covered), request
-            )
-            self._signs = self._look() if policy else NO_ERROR
+            must_store = final or most < len(counters) or bool(covered)
+            iterations = launch.advance(counters[:most], must_store, request)
+            self._signs = self._read_signs() if policy else NO_ERROR
         self._has_begun |= iterations > 0
-        if (
-            policy
-            and iterations
-            and is_repeatable
-            and self._signs
-            and (policy.can_replay or policy.state.can_raise)
-        ):
-            iterations *= not self._stop_for(self._signs)
+        can_repeat = policy and is_repeatable and (policy.can_replay or policy.state.can_raise)
+        if can_repeat and iterations and self._stop_for(self._signs):
+            return 0
         if policy and iterations:
             policy.ran(iterations, self._signs, self._total_census)
         return iterations
@@ -85,14 +86,14 @@ class Batches:
     def _behind_checkpoint(self, counters: range, covered: int, request: Callable[[], Request]) -> int:
         rollback, policy, lowered = self._rollback, self._policy, self._lowered
         spacing = covered if lowered.at_risk is None else rollback.spacing
-        counters = counters[: rollback.clear_ahead or spacing]
+        counters = counters[: rollback.next_probe or spacing]
         buffers = lowered.footprint.stores if covered else lowered.at_risk or ()
         start = time.perf_counter()
 
         def is_suspect(iterations: int) -> bool:
             if not policy:
                 return False
-            self._signs = self._look()
+            self._signs = self._read_signs()
             if self._signs and lowered.has_open_ended_loop:
                 seconds = _SLOWER_IN_NUMPY * (time.perf_counter() - start) / max(iterations, 1)
                 policy.numpy_seconds = max(policy.numpy_seconds, seconds)
@@ -104,16 +105,16 @@ class Batches:
             iterations = rollback.advance(counters, request, parts, is_suspect)
         except MemoryError as shortage:
             if lowered.at_risk is None and policy and not policy.state.can_raise:
-                policy.can_go_back, rollback.clear_ahead = False, None
+                policy.can_roll_back, rollback.next_probe = False, None
                 return self.advance(counters, True, request)
             if isinstance(shortage, TargetError):
                 raise
-            self.failed = True  # Python needs no copies to go on.
+            self.handover = Handover.RUN  # Python needs no copies to go on.
             return 0
-        if rollback.is_at_bad_iteration and not self._stop_for(self._signs):
-            self.failed = True
+        if rollback.next_probe == 0 and not self._stop_for(self._signs):
+            self.handover = Handover.RUN
         elif policy and not iterations:
-            self._look()
+            self._read_signs()
         return iterations
 
     @property
@@ -122,9 +123,9 @@ class Batches:
 
     def _iterations_to_cover(self, policy: WarningPolicy, counters: range) -> int:
         loop = self._lowered.program.loop
-        if policy.can_go_back and self._rollback.clear_ahead:
-            return self._rollback.clear_ahead
-        if loop and self._lowered.at_risk is not None and (policy.can_go_back or policy.state.can_raise):
+        if policy.can_roll_back and self._rollback.next_probe:
+            return self._rollback.next_probe
+        if loop and self._lowered.at_risk is not None and (policy.can_roll_back or policy.state.can_raise):
             return self._rollback.spacing
         planned = 0 if loop and loop.proceed else len(counters)
         return policy.iterations_to_cover(self._checkpoint_bytes, planned)
@@ -140,13 +141,13 @@ class Batches:
         if not (signs and policy and policy.wants_replay(signs)):
             return False
         if policy.state.can_raise:
-            self.failed = True
+            self.handover = Handover.RUN
         else:
-            self.is_suspect = policy.ledger.is_suspect = True
+            self.handover, policy.ledger.is_suspect = Handover.REPLAY, True
             policy.replaying(signs)
         return True
 
-    def _look(self) -> FloatError:
+    def _read_signs(self) -> FloatError:
         signs = self._launch.float_errors()
         for kind, tally in self._lowered.program.tallies.items():
             before, self._counted[kind] = self._counted[kind], self._launch.scalar(tally)
@@ -175,18 +176,18 @@ class Batches:
 
 
 def _policy_for(session: Session, ready: Ready) -> WarningPolicy | None:
-    """`check` runs every iteration in NumPy anyway."""
+    """`check` runs every iteration in NumPy anyway, and CuPy does not warn of its own arrays."""
     lowered, state = ready.lowered, ready.error_state
-    can_warn = (lowered.hazards.can_warn and not lowered.program.on_device) or ready.host_errors
+    can_warn = (lowered.hazards.can_warn and not lowered.program.on_device) or ready.match.host_errors
     if not state.watched or session.options.check or not can_warn:
         return None
     return WarningPolicy(
         state,
         lowered.hazards,
-        session.ledger_of(lowered),
+        lowered.ledger if session.ledgers is None else session.ledgers[lowered],
         session.pending_warnings,
-        ready.values[0],
+        ready.match.values[0],
         lowered.iteration_work,
         lowered.numpy_seconds,
-        can_go_back=not (ready.is_contended or lowered.program.sharded),
+        can_roll_back=not (ready.is_contended or lowered.program.sharded),
     )

@@ -1,10 +1,13 @@
-"""Run a region's own statements in Python, apart from the code around them."""
+"""Run a region's own statements in Python, apart from the code around them.
+
+The statements become the body of a function on the user's globals and cells. A `for` over one item stands in
+for the user's loop, so that `break` and `continue` work and can be told apart.
+"""
 
 import ast
 import types
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from stencil_nb.compile.capture.region import Region
 from stencil_nb.compile.capture.state.environment import MISSING, fetch
@@ -27,11 +30,15 @@ def outer(CELLS):
 _UNUSED = private("unused")
 
 
-@dataclass(frozen=True)
-class Ending:
+class Ending(NamedTuple):
+    """How a region, or the last iteration that ran of a loop, has ended."""
+
     jump: str | None
+    """The flag of the `break`, `continue` or `return` that left the region, if one did."""
     goes_on: bool
+    """The test of a `while` loop for the next iteration."""
     value: Any = None
+    """What was returned."""
 
 
 class _WithoutAnnotations(ast.NodeTransformer):
@@ -72,9 +79,8 @@ def replay(region: Region, count: int, roots: Sequence[Any], item: int) -> Endin
         BROKE=BROKE,
     )
     code = inner_code(inner_code(compile_quietly(tree, region.filename, 0)))
-    result = types.FunctionType(code, namespace, closure=tuple(cells[name] for name in code.co_freevars))(
-        item, Ending
-    )
+    closure = tuple(cells[name] for name in code.co_freevars)
+    result = types.FunctionType(code, namespace, closure=closure)(item, Ending)
     if region.cell_names is None and local is not None:
         local.update({name: value for name in stored if (value := fetch(cells[name], None)) is not MISSING})
     if not isinstance(result, Ending):

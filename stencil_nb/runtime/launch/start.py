@@ -13,7 +13,7 @@ from stencil_nb.compile.backends import Executable, Launch, Request
 from stencil_nb.compile.backends.mirrors import Placement
 from stencil_nb.compile.capture.state.environment import Location, fetch, store
 from stencil_nb.compile.capture.state.guards import Known
-from stencil_nb.compile.capture.state.scopes import FLAGS, RESULT
+from stencil_nb.compile.capture.state.scopes import FLAGS, RESULT, RETURNED
 from stencil_nb.compile.capture.state.values import (
     Array,
     Items,
@@ -25,13 +25,11 @@ from stencil_nb.compile.capture.state.values import (
     tier_type,
 )
 from stencil_nb.compile.ir.nodes import Buffer
-from stencil_nb.runtime.dispatch.sites import Ready
-from stencil_nb.runtime.launch.batches import Batches
+from stencil_nb.runtime.dispatch.outcomes import Ready
+from stencil_nb.runtime.launch.batches import Batches, Handover
 from stencil_nb.runtime.launch.replay import Ending, replay
 from stencil_nb.runtime.session.session import Session
 
-Flow = tuple[str | None, Any]
-"""Which of `break`, `continue` and `return` left the region, and the returned value."""
 _STOPPED_INSIDE = "Stopped inside a step: arrays are partly updated, and names are as at its start."
 
 
@@ -40,7 +38,7 @@ class Running:
 
     def __init__(self, session: Session, ready: Ready) -> None:
         self._session, self.ready = session, ready
-        self._capture = ready.lowered.capture
+        self._capture, self._values = ready.lowered.capture, ready.match.values
         self._tallied, self.started = 0, time.perf_counter()
         self._bound: dict[tuple[int, Any], Any] = {}
         """What `commit` has stored, by the identity of its holder and its key."""
@@ -50,17 +48,13 @@ class Running:
         self.launch = self._start(ready.build.main, self._capture.arrays)
         self.batches = Batches(session, ready, self.launch)
 
-    @property
-    def failed(self) -> bool:
-        """Python has to run the next iteration."""
-        return self.batches.failed
-
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         before = self.launch.device_seconds
         iterations = self.batches.advance(counters, final, request)
         self._session.report.device_seconds += self.launch.device_seconds - before
         if iterations:
-            self._account(iterations)
+            self._list_in_report()
+            self._count_traffic(iterations)
         return iterations
 
     def binds(self, names: set[str] | None) -> bool:
@@ -71,63 +65,55 @@ class Running:
         return self._start(self.ready.build.inspector, {}) if self.ready.build.inspector else None
 
     def _start(self, executable: Executable, buffers: Mapping[Buffer, tuple[int, int]]) -> Launch:
-        values = self.ready.values
-        scalars = {variable: values[entry] for variable, entry in self._capture.parameters.items()}
-        arrays = {
-            buffer: Placement([values[entry] for entry in self._capture.members[buffer]], distance)
-            for buffer, (_, distance) in buffers.items()
-        }
+        scalars = {variable: self._values[entry] for variable, entry in self._capture.parameters.items()}
+        arrays = {b: Placement(self.ready.arrays(b), distance) for b, (_, distance) in buffers.items()}
         return executable.start(scalars, arrays, self._session.mirrors)
 
     def _list_in_report(self) -> None:
-        session, report, lowered = self._session, self._session.report, self.ready.lowered
-        loop, main = lowered.program.loop, self.ready.build.main
-        if session.is_new(lowered):
-            report._sources.append(lowered.lister(session.options.settings))
-            if loop and not self._is_in_a_python_iteration:
-                report._traffic = lowered.traffic.description
-            report.threads = max(report.threads, main.threads)
-            report._device = main.device
-        if session.is_new((lowered, main.revision)):
-            for summary in main.kernels:
-                session.list_kernel(summary, loop is not None)
-        session.array_work += 1
-        session.launches += 1
+        session, lowered, build = self._session, self.ready.lowered, self.ready.build
+        recorder, report = session.recorder, session.report
+        recorder.array_work += 1
+        recorder.launches += 1
+        if not recorder.is_new((lowered, build.main.revision)):
+            return
+        is_a_loop = lowered.program.loop is not None
+        if recorder.is_new(lowered):
+            recorder.record.listers.append(lowered.lister(session.options.settings))
+            if is_a_loop and not (session.outermost and session.interrupts.mid_step):
+                recorder.record.traffic = lowered.traffic.description
+            report.target, report.threads = session.options.target, max(report.threads, build.main.threads)
+            recorder.record.device = build.main.device
+        recorder.list_kernels(build.kernels(), is_a_loop)
 
-    @property
-    def _is_in_a_python_iteration(self) -> bool:
-        return self._session.outermost is not None and self._session.interrupts.mid_step
-
-    def _account(self, iterations: int) -> None:
-        report, lowered, outer = self._session.report, self.ready.lowered, self._session.outermost
-        loop = lowered.program.loop
-        self._list_in_report()
-        tallied = sum(self.launch.scalar(tally) * worth for tally, worth in lowered.traffic.per_tally.items())
-        moved = iterations * lowered.traffic.per_step + tallied - self._tallied
-        if outer and self._is_in_a_python_iteration:
-            outer.meter.compiled[loop.span if loop else None] += moved
+    def _count_traffic(self, iterations: int) -> None:
+        session, traffic, tallied = self._session, self.ready.lowered.traffic, 0
+        for tally, worth in traffic.per_tally.items():
+            tallied += self.launch.scalar(tally) * worth
+        moved, self._tallied = iterations * traffic.per_step + tallied - self._tallied, tallied
+        if session.outermost and session.interrupts.mid_step:  # Python runs the step, and meters it whole.
+            loop = self.ready.lowered.program.loop
+            session.outermost.compiled_bytes[loop.span if loop else None] += moved
         else:
-            report.effective_bytes += moved
-        self._tallied = tallied
+            session.report.effective_bytes += moved
 
-    def run_once(self) -> Flow | None:
-        """None if a check failed, in which case nothing has changed."""
+    def run_once(self) -> Ending | None:
+        """Run a region that is no loop. None if Python has to run it, in which case nothing has changed."""
         session, interrupts = self._session, self._session.interrupts
         with self.shield():
-            flow = self.commit() if self.advance(range(1), True, interrupts.request) else None
+            ending = self.commit() if self.advance(range(1), True, interrupts.request) else None
         self.raise_if_stopped()
-        if self.batches.is_suspect:
+        if self.batches.handover is Handover.REPLAY:
             ending = self.replay()
-            flow = ending.jump, ending.value
-        elif flow is None:  # Python is about to run it.
+        elif ending is None:
             session.mirrors.release()
         if not session.outermost:
             session.pending_warnings.flush()
-        interrupts.deliver()
-        return flow
+        if interrupts.pending:
+            interrupts.deliver()
+        return ending
 
     def shield(self) -> contextlib.AbstractContextManager[None]:
-        """Around all that leaves the variables behind the arrays. Signal handlers wait for its end."""
+        """Hold interrupts and signal handlers back for as long as the variables lag behind the arrays."""
         session, ready = self._session, self.ready
         may_abandon = not (ready.lowered.program.sharded or session.target.has_remote_ranks)
         before_handlers = session.mirrors.release if ready.is_contended or ready.concurrent.signals else None
@@ -146,37 +132,37 @@ class Running:
         """Run the region, or the iteration for `item`, in NumPy."""
         self._session.mirrors.release()
         self._list_in_report()
-        return replay(self.ready.region, self._capture.count, self.ready.values, item)
+        return replay(self.ready.region, self._capture.count, self._values, item)
 
     def changed_by_others(self) -> set[tuple[int, Any]]:
-        """The variables, attributes and items that it read at its start, and that others have set."""
+        """The variables, attributes and items that the launch read at its start, and that others have set."""
         return {
             (id(holder), key)
-            for (holder, key), then in self.ready.guards.steps_of(fetch, self.ready.values)
+            for (holder, key), then in self.ready.match.guards.steps_of(fetch, self._values)
             if _holds_another(holder, key, self._bound.get((id(holder), key), then))
         }
 
     def is_stale(self) -> bool:
         """Whether another thread has changed something that the code took as given."""
-        return bool(self.changed_by_others()) or not self.ready.guards.still_holds(self.ready.values, fetch)
+        return bool(self.changed_by_others()) or not self.ready.match.guards.still_holds(self._values, fetch)
 
-    def commit(self, spared: Container[tuple[int, Any]] = ()) -> Flow:
-        """Bind the user's variables. After an abandoned iteration, they are those of its start."""
+    def commit(self, spared: Container[tuple[int, Any]] = ()) -> Ending:
+        """Bind the user's variables. After an abandoned iteration, they get the values of its start."""
         made: dict[int, Any] = {}
-        shortage = None
-        bindings: dict[Location, Any] = (
-            self._capture.carried if self.launch.abandoned else self._capture.bindings
-        )
-        # A dict shows the order in which the run first set its keys.
-        times = {place: self.launch.scalar(time) for place, time in self._capture.set_at.items()}
-        for place, value in sorted(bindings.items(), key=lambda item: times.get(item[0], 0)):
+        shortage, capture = None, self._capture
+        bindings: Iterable[tuple[Location, Value | Tagged]]
+        bindings = capture.carried.items() if self.launch.abandoned else capture.bindings.items()
+        if capture.set_at:  # A dict shows the order in which the run first set its keys.
+            times = {place: self.launch.scalar(time) for place, time in capture.set_at.items()}
+            bindings = sorted(bindings, key=lambda item: times.get(item[0], 0))
+        for place, value in bindings:
             if isinstance(value, Tagged):
                 case = self.launch.scalar(value.tag)
                 if not case:
                     continue
                 value = value.options[case - 1]
             assert place.holder is not None
-            holder = self.ready.values[place.holder.entry]
+            holder = self._values[place.holder.entry]
             if (id(holder), place.key) in spared:
                 continue
             try:
@@ -186,16 +172,16 @@ class Running:
                 shortage = error
         if shortage:
             raise shortage
-        flow = self._capture.flow
-        flag = next(
-            (flag for flag in FLAGS if not self.launch.abandoned and self._object(flow[flag], made)), None
-        )
-        return flag, self._object(flow[RESULT], made) if flag == FLAGS[-1] else None
+        for flag in () if self.launch.abandoned else FLAGS:
+            if self._object(capture.flow[flag], made):
+                result = self._object(capture.flow[RESULT], made) if flag == RETURNED else None
+                return Ending(flag, not self.launch.ended, result)
+        return Ending(None, not self.launch.ended)
 
     def _object(self, value: Value, made: dict[int, Any]) -> Any:
         """`made` gives one object to names that held one value."""
         if isinstance(value, Known):
-            return self.ready.values[value.entry]
+            return self._values[value.entry]
         if id(value) not in made:
             made[id(value)] = self._make(value, made)
         return made[id(value)]

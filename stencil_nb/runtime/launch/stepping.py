@@ -1,4 +1,9 @@
-"""Run a compiled loop for as many iterations as it can, with a pause wherever the host wants one."""
+"""Run a compiled loop for as many iterations as it can, with a pause wherever the host wants one.
+
+The loop goes in batches. Between two batches the host may call the observer, and stops the loop if an
+interrupt has come, if the inspector has found an iteration that would raise, or if another thread has changed
+a variable that the code took as given.
+"""
 
 import math
 import time
@@ -7,13 +12,15 @@ from typing import Any
 
 from stencil_nb.compile.backends import Launch, Request
 from stencil_nb.runtime.dispatch import rank_agreement
-from stencil_nb.runtime.launch.start import Flow, Running
+from stencil_nb.runtime.launch.replay import Ending
+from stencil_nb.runtime.launch.start import Running
+from stencil_nb.runtime.session.interrupts import Interrupts
 from stencil_nb.runtime.session.session import Session
 
-_LOOK_SECONDS = 0.05
-"""Between two looks at what other threads have done, if a look is quick."""
+_POLL_SECONDS = 0.05
+"""Between two polls of what other threads have done, if a poll is quick."""
 _COST_FACTOR = 50
-"""How much longer the loop runs between two looks, or two fresh starts, than one takes."""
+"""How much longer the loop runs between two polls, or two fresh starts, than one takes."""
 
 
 class _StalenessMonitor:
@@ -22,20 +29,20 @@ class _StalenessMonitor:
     def __init__(self, session: Session, running: Running) -> None:
         self._session, self._running = session, running
         now, ready = time.perf_counter(), running.ready
-        self._next_look = math.inf if ready.lowered.program.sharded else now + _LOOK_SECONDS
+        self._next_poll = math.inf if ready.lowered.program.sharded else now + _POLL_SECONDS
         # Only at its end do others see the loop's variables, and does a device see their arrays.
         is_awaited = ready.concurrent.has_threads or (ready.is_contended and ready.build.main.device)
-        period = max(2 * _LOOK_SECONDS, _COST_FACTOR / 5 * (now - running.started))
+        period = max(2 * _POLL_SECONDS, _COST_FACTOR / 5 * (now - running.started))
         self._deadline = now + period if is_awaited and not ready.lowered.program.sharded else math.inf
         self._has_changed = False
 
     def wants_a_fresh_start(self) -> bool:
         now, running = time.perf_counter(), self._running
-        if now > self._next_look and not self._has_changed:
-            concurrent = self._session.concurrent(running.ready.lowered.program)
+        if now > self._next_poll and not self._has_changed:
+            concurrent = self._session.concurrent_code(running.ready.lowered.program)
             is_new = concurrent.has_threads and not running.ready.concurrent.has_threads
             self._has_changed = is_new or running.is_stale()
-            self._next_look = now + max(_LOOK_SECONDS, _COST_FACTOR * (time.perf_counter() - now))
+            self._next_poll = now + max(_POLL_SECONDS, _COST_FACTOR * (time.perf_counter() - now))
         return self._has_changed or now > self._deadline
 
     def set_by_others(self) -> set[tuple[int, Any]]:
@@ -49,7 +56,7 @@ def run_iterations(
     numbers: range,
     count: Callable[[int], None],
     notify: Callable[[], None] | None,
-) -> Flow | None:
+) -> Ending | None:
     """`count` is told of finished iterations, and `notify` of a due observer. None if no iteration ran."""
     launch, interrupts, observer = running.launch, session.interrupts, session.observer if notify else None
     done, staleness = 0, _StalenessMonitor(session, running)
@@ -66,61 +73,57 @@ def run_iterations(
         done += iterations
         count(iterations)
 
-    def settle() -> Flow:
+    def commit() -> Ending:
         if not (launch.stored or launch.abandoned):
             run(numbers[done:][:1], True)  # It stores the temporaries, which the user is about to see.
         return running.commit(staleness.set_by_others())
 
     def is_over() -> bool:
-        is_pythons = running.failed or running.batches.is_suspect
-        return launch.ended or launch.abandoned or is_pythons or launch.interruption is not None
+        return bool(
+            launch.ended or launch.abandoned or running.batches.handover or launch.interruption is not None
+        )
 
-    lookahead = _Lookahead(
-        numbers, running.inspector(), lambda: Request.ABANDON if interrupts.is_due else Request.PAUSE
-    )
+    lookahead = _Lookahead(numbers, running.inspector(), interrupts)
     with running.shield():
         try:
             while not is_over():
-                cleared, is_last = (range(0), True) if interrupts.is_due else lookahead.clear(done)
+                safe, is_last = (range(0), True) if interrupts.is_due else lookahead.safe_iterations(done)
                 if running.ready.lowered.program.sharded:
-                    cleared, is_last = rank_agreement.fewest_iterations(cleared, is_last, interrupts)
-                if not cleared:
+                    safe, is_last = rank_agreement.fewest_iterations(safe, is_last, interrupts)
+                if not safe:
                     break
-                run(cleared, is_last)
+                run(safe, is_last)
                 if done and staleness.wants_a_fresh_start():
                     break
                 if observer and notify and session.observer_is_due() and not (is_over() or interrupts.is_due):
                     if session.is_interactive:
                         break
-                    if observer.reads_variables and running.binds(session.watched):
-                        settle()
+                    if observer.reads_variables and running.binds(session.observed_names):
+                        commit()
                     notify()
         finally:
-            flow = settle() if done or launch.abandoned else None
+            ending = commit() if done or launch.abandoned else None
     running.raise_if_stopped()
-    return flow
+    return ending
 
 
 class _Lookahead:
-    """Which iterations may run compiled, as far as the rehearsal has looked ahead."""
+    """Which iterations may run compiled, as far as the inspector has run their hoisted checks."""
 
     _FIRST_LOOK, _LONGEST_LOOK = 8, 1 << 20
 
-    def __init__(self, numbers: range, inspector: Launch | None, request: Callable[[], Request]) -> None:
-        self._numbers, self._inspector, self._request = numbers, inspector, request
+    def __init__(self, numbers: range, inspector: Launch | None, interrupts: Interrupts) -> None:
+        self._numbers, self._inspector = numbers, inspector
+        self._request = lambda: Request.ABANDON if interrupts.is_due else Request.PAUSE
         self._end = len(numbers)
         self._safe = 0 if inspector else self._end
         self._look = self._FIRST_LOOK
 
-    def clear(self, done: int) -> tuple[range, bool]:
-        """The next iterations, and whether they end the run.
-
-        If not, two more are safe: stopping takes one.
-        """
+    def safe_iterations(self, done: int) -> tuple[range, bool]:
+        """The next iterations, and whether they end the run. If not, two more are safe: a stop takes one."""
         while self._inspector and self._safe < min(self._end, done + self._look // 2):
-            self._safe += self._inspector.advance(
-                self._numbers[self._safe :][: self._look], False, self._request
-            )
+            ahead = self._numbers[self._safe :][: self._look]
+            self._safe += self._inspector.advance(ahead, False, self._request)
             if self._inspector.interruption:
                 raise self._inspector.interruption
             if self._inspector.ended or self._inspector.abandoned:

@@ -33,7 +33,7 @@ class ExpressionRewriter:
         if not self.offers or isinstance(node, ast.Name | ast.Constant):
             return self.with_hooked_callees(node)
         return fill_expression(
-            "W if F.session.idle else E", node, W=self.with_hooked_callees(node), E=self.expression(node)
+            "W if F.session.suspended else E", node, W=self.with_hooked_callees(node), E=self.expression(node)
         )
 
     def expression(self, node: ast.expr, in_scope: bool = True) -> ast.expr:
@@ -90,7 +90,7 @@ class ExpressionRewriter:
         operation = Operation.CALL if isinstance(node, ast.Call) else Operation.ARITHMETIC
         number = self.table.add_operation(operation, fill("return E", node, E=symbolic))
         if isinstance(node, ast.Call):
-            symbolic.written_as = self.table.callees[number] = ast.unparse(node.func)
+            symbolic.written_as = self.table.names[number] = ast.unparse(node.func)
         take = fill_expression("F.take()", node)
         return self.either(number, operands, map_children(node, lambda _: take), node)
 

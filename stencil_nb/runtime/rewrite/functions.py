@@ -31,19 +31,19 @@ def instrumented(
 ) -> types.FunctionType | Decline:
     inner: Any = source.unwrap(function)
     # Watching their loops would cost more than their work on a small grid.
-    if session.idle and source.is_operator_file(inner.__code__.co_filename):
+    if session.suspended and source.is_operator_file(inner.__code__.co_filename):
         return plain_copy(inner)
     try:
         definition = source.definition(inner)
         # While NumPy runs, only a function with a loop lasts long enough to start compiling part way.
         has_loop, has_call = _contents(definition)
-        if session.idle and not (has_loop or has_call):
+        if session.suspended and not (has_loop or has_call):
             return plain_copy(inner)
         code, table = _rewritten(
             definition,
             source.plain_code(inner),
-            session.compiles and (has_loop or not session.idle or session.is_interactive),
-            session.syncs,
+            session.may_compile and (has_loop or not session.suspended or session.is_interactive),
+            session.needs_syncs,
         )
     except Decline as decline:
         return decline

@@ -20,12 +20,13 @@ class Operation(enum.Enum):
 class SiteTable:
     filename: str
     cell_names: list[str] | None = None
+    """In a function, its variables, in the order of their closure cells."""
     private_names: frozenset[str] = frozenset()
     """A function's variables that no closure shares."""
     sites: list[Site] = field(default_factory=list)
     operations: dict[int, Operation] = field(default_factory=dict)
-    callees: dict[int, str] = field(default_factory=dict)
-    attributes: dict[int, str] = field(default_factory=dict)
+    names: dict[int, str] = field(default_factory=dict)
+    """The callee of each call, as it is written, and the attribute of each access."""
     keeps_device_data: set[int] = field(default_factory=set)
     """The calls around which nothing reads an array, so that data may stay on a device across them."""
 
@@ -36,7 +37,7 @@ class SiteTable:
     def add_attribute(self, name: str, statements: Sequence[ast.stmt]) -> int:
         """A site that is never offered, and only gives the report a place."""
         number = self.add(Site(Region(self.filename, statements)))
-        self.attributes[number] = name
+        self.names[number] = name
         return number
 
     def add_operation(self, operation: Operation, statements: Sequence[ast.stmt]) -> int:

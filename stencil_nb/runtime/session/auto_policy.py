@@ -1,8 +1,11 @@
-"""When the `auto` target compiles.
+"""The tier-up policy of the `auto` target: start in NumPy, and compile only what will repay its compile time.
 
-It starts in NumPy, and earns credit: the time that NumPy is expected to need for the rest of a loop, or,
-where a loop's length is unknown, the time that it has needed so far. A region is compiled once the
-credit covers its estimated compile time. The estimates are for a laptop's core, and need only be rough.
+The *budget* is the time that NumPy is expected to need for the rest of a loop. Where a loop's length is
+unknown, the budget is the time that NumPy has needed so far. A region is compiled once the budget covers its
+estimated compile time. At 10 ms a step and 1.2 s to compile, a `for` loop of 1,000 steps compiles after its
+first few steps, one of 100 steps never does, and a `while` loop does after about 120.
+
+The estimates are for a laptop's core, and need only be rough. `host/auto_monitor.py` times the loops.
 """
 
 import functools
@@ -17,13 +20,11 @@ from stencil_nb.system.cache import holds_any
 
 _IMPORT_SECONDS, _FUNCTION_SECONDS, _STAGE_SECONDS, _SCALAR_SECONDS = 0.65, 0.2, 0.1, 0.008
 _PAIRS_SECONDS = 0.9
-"""A loop over large arrays is likely to be compiled once more, for its iterations in pairs."""
+"""A loop over large arrays is likely to be compiled once more, unrolled by two."""
 _FIRST_EVER_SECONDS = 1.0
 """With an empty cache, the code that follows a schedule has to be compiled too."""
 _CALL_SECONDS, _SCALAR_OPERATION_SECONDS, _ELEMENT_SECONDS = 1e-7, 4e-8, 8e-10
-"""About the least that NumPy needs, so that an estimate made before any iteration has run errs towards
-waiting.
-"""
+"""About the least that NumPy needs, so that an estimate before the first iteration errs towards waiting."""
 
 
 @dataclass
@@ -60,35 +61,44 @@ def numpy_seconds(block: ir.Block) -> float:
         elif isinstance(statement, ir.Let):
             total += _SCALAR_OPERATION_SECONDS
         elif isinstance(statement, ir.Loop):
-            total += numpy_seconds(statement.body) * (
-                1 if statement.proceed else statement.expected_iterations
-            )
+            iterations = 1 if statement.proceed else statement.expected_iterations
+            total += iterations * numpy_seconds(statement.body)
     return total
+
+
+@dataclass
+class LoopTiming:
+    """On the session's clock."""
+
+    started: float
+    iteration_started: float
+    remaining: int | None = None
+    """The iterations that are left, where that is known."""
 
 
 class TierUpPolicy:
     def __init__(self, history: CallHistory) -> None:
-        self.history = history
-        self.budget = history.seconds
-        self.price = compile_seconds() + _FUNCTION_SECONDS + _STAGE_SECONDS
-        """The least credit at which there is any point in looking."""
-        self.gave_up = False
-        """Compiled pieces were tried, and were no faster."""
+        self.history, self.budget = history, history.seconds
+        self.estimate = compile_seconds() + _FUNCTION_SECONDS + _STAGE_SECONDS
+        """The compile time of the last region that the budget did not cover. At first, of the smallest."""
+        self.outermost = LoopTiming(0.0, 0.0)
+        """For the monitors of inner loops."""
 
-    def buy(self, seconds: float) -> bool:
+    @property
+    def can_afford_compiling(self) -> bool:
+        return self.budget >= self.estimate
+
+    def try_spend(self, seconds: float) -> bool:
         if seconds > self.budget:
-            self.price = seconds
+            self.estimate = seconds
             return False
         self.budget -= seconds
         return True
 
-    @property
-    def is_promising(self) -> bool:
-        return not self.gave_up and self.budget >= self.price
-
-    def explain(self, compiled: bool) -> str:
-        if self.gave_up:
+    def explain(self, has_compiled: bool, gave_up: bool) -> str:
+        if gave_up:
             return "auto went back to NumPy: the compiled pieces were no faster."
-        if compiled:
+        if has_compiled:
             return "auto chose Numba: the work that was left would repay compiling."
-        return f"auto chose NumPy: compiling would take {self.price:.1f} s or more. -t numba always compiles."
+        seconds = self.estimate
+        return f"auto chose NumPy: compiling would take {seconds:.1f} s or more. -t numba always compiles."

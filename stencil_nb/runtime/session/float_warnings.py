@@ -95,7 +95,7 @@ class WarningPolicy:
     """Of an iteration, in additions."""
     numpy_seconds: float
     """About what NumPy needs for an iteration."""
-    can_go_back: bool
+    can_roll_back: bool
 
     @property
     def can_replay(self) -> bool:
@@ -107,7 +107,7 @@ class WarningPolicy:
         iterations = self.batch(saved_bytes)
         if self.state.can_raise:
             return iterations
-        if not (self.can_go_back and self.can_replay):
+        if not (self.can_roll_back and self.can_replay):
             return 0
         earned = ledger.work if ledger.copied else max(ledger.work, planned_iterations * self.work)
         if not (ledger.is_suspect or ledger.copied + cost <= _FREE_BYTES + earned // _WORK_PER_BYTE):

@@ -1,14 +1,20 @@
-"""What a run did: its times, its kernels, and what stayed in NumPy."""
+"""What a run did: its times, its kernels, and what stayed in NumPy.
+
+`Report` is public. What only the package itself needs to know of a run is in the report's `RunRecord`.
+"""
 
 import html
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from stencil_nb.compile.backends import KernelSummary
 from stencil_nb.compile.backends.mirrors import Device
 from stencil_nb.compile.errors import Span
 from stencil_nb.runtime.session.listings import known_listing
 from stencil_nb.runtime.session.targets import target_named
 from stencil_nb.system.machine import copy_bandwidth
+
+_TEMPORAL_BLOCKING = "because several steps share each pass over memory"
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,36 @@ class Kernel:
     _iterations_in_a_pass: int = field(default=1, compare=False, repr=False)
 
 
+def kernel_entry(summary: KernelSummary) -> Kernel:
+    lines = dict(sorted({(span.filename, span.line): span.text for span in summary.spans}.items()))
+    return Kernel(
+        summary.name,
+        lines=tuple(line for _, line in lines),
+        source_lines=tuple(lines.values()),
+        reason=summary.reason,
+        serial=tuple(span.line for span in summary.serial),
+        schedule=summary.schedule,
+        distribution=summary.distribution,
+        undistributed=summary.undistributed,
+        _iterations_in_a_pass=summary.iterations_in_a_pass,
+    )
+
+
 @dataclass
 class Fallback:
     line: int
     reason: str
     seconds: float
     _span: Span = field(repr=False)
+
+
+@dataclass
+class RunRecord:
+    device: Device | None = None
+    traffic: str = ""
+    """The arrays that one step reads and leaves, in words."""
+    listers: list[Callable[[str], str]] = field(default_factory=list)
+    """For each program of the run, a function from a listing's name to the generated code."""
 
 
 @dataclass(repr=False)
@@ -68,10 +98,7 @@ class Report:
     """With `check`: how many runs of compiled code were repeated in NumPy."""
     difference: str | None = None
     """With `check`: the first statement and step that differ."""
-    _traffic: str = ""
-    """The arrays that one step reads and leaves, in words."""
-    _device: Device | None = None
-    _sources: list[Callable[[str], str]] = field(default_factory=list)
+    _record: RunRecord = field(default_factory=RunRecord)
 
     @property
     def throughput(self) -> float:
@@ -83,25 +110,17 @@ class Report:
         target = known_listing(target or self.target)
         if target == "numpy":
             return "# NumPy runs the code as it is written.\n"
-        listings = dict.fromkeys(listing(target) for listing in self._sources)
+        listings = dict.fromkeys(lister(target) for lister in self._record.listers)
         return "\n\n".join(listings) or "# Nothing was compiled.\n"
-
-    @property
-    def _is_emulated(self) -> bool:
-        return target_named(self.target).is_emulated
-
-    def _copy_bandwidth(self) -> float | None:
-        return self._device.copy_bandwidth() if self._device else copy_bandwidth(self.threads)
 
     def _summary(self) -> str:
         """One line: where it ran, for how long, and how fast."""
         parts = [f"{self.target} (auto)" if self.choice else self.target]
         if self.kernels:
-            where = self._device.name if self._device else _count(self.threads, "thread")
-            parts += [_count(len(self.kernels), "kernel"), where]
+            parts += [_count(len(self.kernels), "kernel"), hardware_of(self)]
         lasted = duration(self.run_seconds)
         parts.append(f"{_count(self.steps, 'step')} in {lasted}" if self.steps else lasted)
-        if self.effective_bytes and not self._is_emulated:
+        if self.effective_bytes and not target_named(self.target).is_emulated:
             parts.append(f"T_eff {self.throughput:.3g} GB/s")
         if self.transfer_seconds:
             parts.append(f"transfers {duration(self.transfer_seconds)}")
@@ -113,38 +132,29 @@ class Report:
 
     def _details(self) -> list[str]:
         details = [self.choice] if self.choice else []
-        if self.effective_bytes and (peak := self._copy_bandwidth()):
+        if self.effective_bytes and (peak := peak_bandwidth(self)):
             share = f"T_eff is {self.throughput / peak:.0%} of the {peak:.3g} GB/s measured for a large copy"
             is_blocked = any(kernel._iterations_in_a_pass > 1 for kernel in self.kernels)
-            cause = (
-                "because several steps share each pass over memory"
-                if is_blocked
-                else "where data stays in cache"
-            )
+            cause = _TEMPORAL_BLOCKING if is_blocked else "where data stays in cache"
             why = f": it passes 100% {cause}" if self.throughput > peak else ""
             details.append(f"{share}{why}.")
-        if self._is_emulated:
+        if target_named(self.target).is_emulated:
             details.append("The kernels ran in emulation, so these times say nothing about a GPU.")
         elif self.device_seconds:
             rate = self.effective_bytes / self.device_seconds / 1e9
             details.append(
                 f"The GPU's own clock gives {duration(self.device_seconds)}, and T_eff {rate:.3g} GB/s."
             )
-        if self._traffic:
-            details.append(self._traffic)
+        if self._record.traffic:
+            details.append(self._record.traffic)
         for kernel in self.kernels:
             apart = f" (not fused with the one before: {kernel.reason})" if kernel.reason else ""
-            lines = (f"{n:5}  {text}" for n, text in zip(kernel.lines, kernel.source_lines, strict=True))
-            details.append(
-                "\n".join(
-                    [
-                        f"{kernel.name}{apart}",
-                        *lines,
-                        *([f"  schedule: {kernel.schedule}"] if kernel.schedule else []),
-                        *([f"  ranks: {kernel.distribution}."] if kernel.distribution else []),
-                    ]
-                )
-            )
+            details.append(f"{kernel.name}{apart}")
+            details += [f"{n:5}  {text}" for n, text in zip(kernel.lines, kernel.source_lines, strict=True)]
+            if kernel.schedule:
+                details.append(f"  schedule: {kernel.schedule}")
+            if kernel.distribution:
+                details.append(f"  ranks: {kernel.distribution}.")
         return details
 
     def _notes(self) -> list[str]:
@@ -168,11 +178,9 @@ class Report:
                 f"The loop on line {line} ran serially, on one thread of the GPU: its iterations may depend "
                 "on each other. Slices, or Jacobi or red-black order, would use them all."
             )
-        return (
-            [f"--check: {self.difference}\nThe variables hold NumPy's values.", *notes]
-            if self.difference
-            else notes
-        )
+        if self.difference:
+            notes.insert(0, f"--check: {self.difference}\nThe variables hold NumPy's values.")
+        return notes
 
     def __repr__(self) -> str:
         return "\n".join([self._summary(), *self._details(), *self._notes()])
@@ -184,6 +192,20 @@ class Report:
 
         summary = f'<summary style="cursor: pointer">{html.escape(self._summary())}</summary>'
         return f"<div><details>{summary}{block(self._details())}</details>{block(self._notes())}</div>"
+
+
+def record_of(report: Report) -> RunRecord:
+    return report._record
+
+
+def hardware_of(report: Report) -> str:
+    """The device's name, or the number of threads."""
+    return device.name if (device := report._record.device) else _count(report.threads, "thread")
+
+
+def peak_bandwidth(report: Report) -> float | None:
+    """GB/s of a large copy on the hardware of the run, or None for an emulated device."""
+    return device.copy_bandwidth() if (device := report._record.device) else copy_bandwidth(report.threads)
 
 
 def _count(number: int, noun: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stencil_nb.runtime.session.observer import Progress
-from stencil_nb.runtime.session.report import Report
+from stencil_nb.runtime.session.report import Report, record_of
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.widgets.panel.panel import Panel
 from stencil_nb.widgets.progress import progress_html
@@ -48,7 +48,7 @@ class Feed:
             report.target,
             [kernel.schedule for kernel in report.kernels],
             len(report.fallbacks + report.blas_calls),
-            len(report._sources),
+            len(record_of(report).listers),
         )
         if state != self._code_shown:
             self._code_shown = state

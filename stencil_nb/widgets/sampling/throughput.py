@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stencil_nb.runtime.session.report import Report
+from stencil_nb.runtime.session.report import Report, peak_bandwidth
 
 MAX_POINTS = 400
 
@@ -39,7 +39,7 @@ class ThroughputHistory:
         self._bytes, self._seconds = report.effective_bytes, report.run_seconds
         if moved > 0:
             self._spans.append(_Span(report.steps, report.target, moved, elapsed))
-            self.peaks[report.target] = report._copy_bandwidth()
+            self.peaks[report.target] = peak_bandwidth(report)
         if len(self._spans) >= MAX_POINTS:
             runs = (list(run) for _, run in itertools.groupby(self._spans, lambda span: span.target))
             pairs = [run[k : k + 2] for run in runs for k in range(0, len(run), 2)]

@@ -1,8 +1,8 @@
-"""Go back to just before an iteration that Python has to run: one that fails a check, or that NumPy may warn
-of.
+"""Checkpoint and roll back, so as to stop just before an iteration that Python has to run.
 
-What a batch of iterations may write is copied first. After a bad batch it is put back, and shorter batches
-follow until the bad iteration is the first of one.
+Such an iteration fails a check, or may make NumPy warn. What a batch of iterations may write is copied first.
+After a bad batch the copy is put back, and shorter batches bisect until the bad iteration is the first of a
+batch. If iteration 5 of 8 overflows: 0-7 is undone, 0-3 stands, 4-5 is undone, 4 stands, and 5 is undone.
 """
 
 import time
@@ -12,30 +12,18 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.backends import Launch, Request
-from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.footprint import Box, Footprint, hull
-from stencil_nb.compile.ir.nodes import Buffer, Program, Symbol
+from stencil_nb.compile.ir.nodes import Buffer
 
 _COPYING_SHARE = 0.03
 """Copies are spaced so that they take about this share of the time."""
 _UNTIMED_SPACING = 128
 
 
-def at_risk(program: Program) -> set[Symbol] | None:
-    """What may have been written when a check fails, or None if the program has no checks."""
-    body = program.body
-    while body and not walk.has_checks(body[-1:]):
-        body = body[:-1]
-    return walk.written(body) | walk.moved_symbols(body) if body else None
-
-
 def written_parts(
     footprint: Footprint, buffer: Buffer, arrays: Sequence[np.ndarray], counters: range, exactly: bool
 ) -> list[np.ndarray]:
-    """Views of what these iterations may write to the arrays on a buffer.
-
-    Unless `exactly`, one takes in all.
-    """
+    """Views of what these iterations may write of a buffer's arrays. Unless `exactly`, one bounding box."""
     if buffer in footprint.shared:
         return [array for array in arrays if array.flags.writeable]
     boxes = footprint.boxes(buffer, counters) if arrays[0].flags.writeable else set()
@@ -47,7 +35,7 @@ def _as_key(box: Box) -> Any:
 
 
 def saved(parts: Iterable[np.ndarray]) -> Callable[[], None]:
-    """A function that puts their present contents back."""
+    """A function that puts the present contents of these views back."""
     copies = [(part, part.copy("K")) for part in parts]
 
     def put_back() -> None:
@@ -59,14 +47,13 @@ def saved(parts: Iterable[np.ndarray]) -> Callable[[], None]:
 
 class Rollback:
     def __init__(self, launch: Launch, is_timed: bool) -> None:
-        """Ranks that each run this have to go back equally far, so they cannot go by a clock."""
+        """Ranks all have to roll back equally far, so their checkpoints cannot be spaced by a clock."""
         self._launch, self._is_timed = launch, is_timed
         self.spacing = 4
         """The iterations between two copies that keep those cheap, without losing much to a failed check."""
-        self.clear_ahead: int | None = None
-        """While a bad iteration is being sought: how many to try next."""
+        self.next_probe: int | None = None
+        """While a bad iteration is being sought: how many iterations to try next. 0 once it is the next."""
         self._bad_within = 0
-        self.is_at_bad_iteration = False
 
     def advance(
         self,
@@ -88,20 +75,19 @@ class Rollback:
         elif copied - start > _COPYING_SHARE * (time.perf_counter() - start):
             self.spacing = max(self.spacing, 4 * iterations)
         if launch.failed:
-            self._bad_within, self.clear_ahead = iterations + 1, iterations
+            self._bad_within, self.next_probe = iterations + 1, iterations
         elif not (launch.abandoned or launch.interruption) and is_suspect(iterations):
-            self._bad_within, self.clear_ahead = iterations, iterations // 2
+            self._bad_within, self.next_probe = iterations, iterations // 2
         else:
             self._bad_within = max(self._bad_within - iterations, 0)
-            self.clear_ahead = max(self._bad_within // 2, 1) if self._bad_within else None
+            self.next_probe = max(self._bad_within // 2, 1) if self._bad_within else None
             return iterations
         restore()
         put_back()
-        self.is_at_bad_iteration = not self.clear_ahead
         return 0
 
     def _run(self, counters: range, request: Callable[[], Request]) -> int:
-        """It ends with every output stored, so that the next batch can go back to here."""
+        """The batch ends with every output stored, so that the next batch can roll back to here."""
         launch, done = self._launch, 0
         while counters[done:] and not (launch.ended or launch.abandoned or launch.interruption):
             if done and request():

@@ -1,0 +1,66 @@
+"""Why code that compiles must not run compiled just now. Each test gives a reason, or "" if there is none."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile.capture.state.ownership import is_private
+from stencil_nb.compile.errors import TargetError
+from stencil_nb.compile.ir.nodes import Buffer, Program
+from stencil_nb.runtime.dispatch.lowering import Lowered
+from stencil_nb.runtime.session.concurrency import ConcurrentCode
+from stencil_nb.runtime.session.error_state import ErrorState
+from stencil_nb.runtime.session.session import Session
+from stencil_nb.runtime.session.targets import Target
+
+_first_users: dict[str, int] = {}
+"""For each device library, the process that first used it."""
+
+
+def in_the_arrays(session: Session, program: Program) -> str:
+    if program.on_device and (session.options.check or not session.target.takes_cupy_arrays):
+        return "CuPy arrays compile only on the target cupy, and without check"
+    if program.sharded and (session.options.check or session.target.copies_arrays):
+        return "distributed arrays compile only on the targets auto, numba and mpi, and without check"
+    return ""
+
+
+def mapped_buffers(lowered: Lowered, values: list[Any]) -> set[Buffer]:
+    """The inputs that lie in a file or in shared memory, where another process may write."""
+    return {
+        buffer
+        for buffer, (entry, _) in lowered.capture.arrays.items()
+        if type(array := values[entry]) is np.ndarray and array.base is not None and not is_private(array)
+    }
+
+
+def in_the_process(
+    session: Session, lowered: Lowered, state: ErrorState, concurrent: ConcurrentCode, mapped: set[Buffer]
+) -> str:
+    """In the floating-point settings, or in what other threads, processes and signal handlers could see."""
+    options, can_raise = session.options, state.can_raise and lowered.hazards.can_warn
+    if state.minds_underflow:
+        return "np.errstate asks for underflows, which compiled code does not report"
+    if can_raise and session.target.device_library and lowered.may_hide_errors:
+        return "floating-point errors are set to raise, and on this target one could go unseen"
+    if lowered.has_long_steps and (concurrent or mapped):
+        return "another thread, process or signal handler could not be heard during its inner loop"
+    if not (mapped or concurrent.has_threads) or (session.target.copies_arrays and not options.check):
+        return ""
+    undone = lowered.footprint.stores if can_raise or options.check else lowered.at_risk or ()
+    if not mapped.isdisjoint(undone):
+        return "a step may have to be undone, and it writes to a file or to shared memory"
+    if undone and concurrent.has_threads and not (lowered.footprint.is_exact or options.strict):
+        return "a step may have to be undone, which could undo another thread's writes too"
+    return ""
+
+
+def raise_if_forked(target: Target) -> None:
+    """A forked child lacks the threads of XLA and of a GPU's driver, and would wait for them for ever."""
+    library = target.device_library
+    if library and not target.is_emulated and _first_users.setdefault(library, os.getpid()) != os.getpid():
+        raise TargetError(
+            f"{library} cannot run here, because this process was forked from one that had used it. "
+            'Start processes with multiprocessing.get_context("spawn"), or use the target numba.'
+        )

@@ -1,0 +1,67 @@
+"""The part of a frame that its loops need too: the user's variables, and the results of compiled code."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from stencil_nb.compile.capture.state.environment import MISSING, fetch, store
+from stencil_nb.compile.errors import OutOfThreads, TargetError
+from stencil_nb.runtime.dispatch.outcomes import Ready
+from stencil_nb.runtime.launch.replay import Ending
+from stencil_nb.runtime.launch.start import Running
+from stencil_nb.runtime.rewrite.site_table import SiteTable
+from stencil_nb.runtime.session.session import Session
+
+
+class FrameState:
+    def __init__(self, session: Session, table: SiteTable, namespace: dict[str, Any], local: Any) -> None:
+        """`local` is a function's tuple of closure cells, an embedded shell's dict of locals, or None."""
+        self.session, self._table, self.roots = session, table, (namespace, local)
+        self.jump: str | None = None
+        """A `break`, `continue` or `return` that compiled code has reached, and Python has yet to make."""
+        self._stack: list[Any] = []
+        self._shortage = ""
+        """Why the last compiled code could not start, if it could not."""
+
+    def take(self) -> Any:
+        """Pop the next of the values that the last hook has left."""
+        return self._stack.pop()
+
+    def leave(self, ending: Ending) -> None:
+        self.jump, self._stack = ending.jump, [ending.value]
+
+    def start(self, ready: Ready) -> Running | None:
+        """None if memory or threads are short, in which case Python runs the code."""
+        self._shortage = ""
+        try:
+            return Running(self.session, ready)
+        except TargetError:
+            raise
+        except OutOfThreads as error:  # The next offer gets code that needs none.
+            self.session.threads, self._shortage = 1, str(error)
+        except MemoryError:  # NumPy needs less at once, or raises this on the right line.
+            if ready.lowered.program.sharded:  # The other ranks have started, and cannot follow.
+                raise
+            self._shortage = "there was not enough memory to run it compiled"
+        return None
+
+    def _holder(self, name: str) -> Any:
+        namespace, local = self.roots
+        if isinstance(local, tuple):
+            return dict(zip(self._table.cell_names or (), local, strict=True)).get(name, namespace)
+        return local if local and name in local else namespace
+
+    def lookup(self, name: str) -> Any:
+        if (value := fetch(self._holder(name), name)) is MISSING:
+            raise KeyError(name)
+        return value
+
+    def assign(self, name: str, value: Any) -> None:
+        store(self._holder(name), name, value)
+
+    def is_local(self, name: str) -> bool:
+        return self._holder(name) is not self.roots[0]
+
+    def variables(self) -> Iterator[Any]:
+        namespace, local = self.roots
+        yield from list(namespace.values())
+        yield from (fetch(c, None) for c in local) if isinstance(local, tuple) else (local or {}).values()
