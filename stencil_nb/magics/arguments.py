@@ -167,21 +167,18 @@ def parse_arguments(line: str) -> argparse.Namespace:
         _parser.error(_unknown(unknown[0]))
     arguments.panel |= bool(arguments.slider or arguments.pace)
     arguments.compare = [] if arguments.sweep and arguments.compare is None else arguments.compare
-    for mode, is_on, others in (
-        (
-            "--panel",
-            arguments.panel,
-            {"compare": "--compare", "check": "--check", "show": "--show", "output": "-o"},
-        ),
-        (
-            "--compare",
-            arguments.compare is not None,
-            {"live": "--live", "target": "-t", "check": "--check", "show": "--show"},
-        ),
-    ):
-        for name in (name for name in others if is_on and getattr(arguments, name) not in (None, False)):
-            _parser.error(f"{mode} does not go with {others[name]}")
+    if arguments.panel:
+        _refuse(arguments, "--panel", compare="--compare", check="--check", show="--show", output="-o")
+    if arguments.compare is not None:
+        _refuse(arguments, "--compare", live="--live", target="-t", check="--check", show="--show")
     return arguments
+
+
+def _refuse(arguments: argparse.Namespace, mode: str, **flags: str) -> None:
+    """`flags` are those that do not go with the mode, by their names in `arguments`."""
+    for name, flag in flags.items():
+        if getattr(arguments, name) not in (None, False):
+            _parser.error(f"{mode} does not go with {flag}")
 
 
 def _unknown(word: str) -> str:

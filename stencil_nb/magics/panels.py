@@ -4,7 +4,6 @@ import ast
 import contextlib
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from IPython.core.error import UsageError
@@ -90,10 +89,9 @@ class Panels:
         namespace = self._shell.user_global_ns
         code = compile(source.text, source.filename, "exec", source.future_flags, dont_inherit=True)
         fields = fields or _likely_fields(source.text, Reach(code, namespace))
+        shown = [name for text in fields for name in Watch(text).names]
         try:
-            state = PrivateCopy(
-                code, namespace, [*ranges, *(name for text in fields for name in Watch(text).names)]
-            )
+            state = PrivateCopy(code, namespace, [*ranges, *shown])
         except CannotIsolate as reason:
             raise UsageError(str(reason)) from None
         panel = self._new(key, options, source.text, fields)
@@ -106,13 +104,8 @@ class Panels:
 
 def _likely_fields(text: str, reach: Reach) -> list[str]:
     """The array that the cell writes first, or else the first that it can reach."""
-    stores: list[Any] = [
-        n for n in ast.walk(ast.parse(text)) if isinstance(getattr(n, "ctx", None), ast.Store)
-    ]
-    written = [
-        ast.unparse(n.value) for n in sorted(stores, key=lambda n: n.lineno) if isinstance(n, ast.Subscript)
-    ]
-    arrays = [
-        path for path, value in reach.found.values() if isinstance(value, np.ndarray) and value.size > 1
-    ]
-    return [*written, *arrays][:1]
+    subscripts = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Subscript))
+    if stores := [node for node in subscripts if isinstance(node.ctx, ast.Store)]:
+        return [ast.unparse(min(stores, key=lambda node: node.lineno).value)]
+    found = reach.found.values()
+    return [path for path, value in found if isinstance(value, np.ndarray) and value.size > 1][:1]

@@ -183,10 +183,8 @@ class StencilMagics(Magics):
         self, arguments: argparse.Namespace, options: Options, source: CellSource, key: str
     ) -> None:
         if obstacle := front_end.why_no_panel(self.shell):
-            print(
-                f"--panel {obstacle} The cell was not run: a panel changes no variable by itself.",
-                file=sys.stderr,
-            )
+            consequence = "The cell was not run: a panel changes no variable by itself."
+            print(f"--panel {obstacle} {consequence}", file=sys.stderr)
         else:
             ranges = dict(arguments.slider or ())
             self._panels.background(key, options, source, arguments.live, ranges, arguments.pace)

@@ -1,4 +1,4 @@
-"""Run source text in a namespace."""
+"""Run source text in a namespace: rewrite it once, and `exec` it with a new frame for each run."""
 
 import ast
 import functools
@@ -25,6 +25,7 @@ from stencil_nb.runtime.snapshots.restore_on_rank_loss import undone_if_lost
 from stencil_nb.system.locks import COMPILER_LOCK
 
 _VALUE = -1
+"""The frame's temporary that gets the value of a trailing expression."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,6 @@ class _Cell:
     original: types.CodeType
     code: types.CodeType
     table: SiteTable
-    is_rewritten: bool
 
 
 def run_cell(
@@ -48,7 +48,7 @@ def run_cell(
     filename = filename or _register(source)
     cell = _prepare(source, filename, future_flags, session.may_compile, session.needs_syncs)
     frame = frame_class(session)(session, cell.table, namespace, local_namespace)
-    if not cell.is_rewritten:
+    if cell.code is cell.original:
         session.fall_back("the cell is nested too deeply", Span(filename, 1))
     try:
         with undone_if_lost(session.target, cell.original, namespace), session:
@@ -101,13 +101,10 @@ def _prepare(source: str, filename: str, flags: int, offers: bool, syncs: bool) 
     try:
         last: list[ast.stmt] = []
         if body and isinstance(trailing := body[-1], ast.Expr):
-            value = (
-                rewriter.with_hooked_callees(trailing.value, "exempt_callee")
-                if is_output(body.pop())
-                else rewriter.whole(trailing.value)
-            )
+            is_printing, value = is_output(body.pop()), trailing.value
+            value = rewriter.as_written(value, "exempt_callee") if is_printing else rewriter.whole(value)
             last = fill("F.sync_to_host()\nF.temporaries[N] = V", trailing, N=_VALUE, V=value)
         body = [_Placeholders().visit(statement) for statement in rewriter.block(body) + last]
-        return _Cell(original, compile_quietly(body, filename, flags), table, True)
+        return _Cell(original, compile_quietly(body, filename, flags), table)
     except (SyntaxError, RecursionError):
-        return _Cell(original, original, table, False)
+        return _Cell(original, original, table)

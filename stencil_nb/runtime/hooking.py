@@ -96,9 +96,7 @@ class Hook(np.int64, source.Prologue):
         named = code.co_argcount + code.co_kwonlyargcount
         args = arguments[: code.co_argcount]
         args += arguments[named] if code.co_flags & inspect.CO_VARARGS else ()
-        keywords = dict(
-            zip(code.co_varnames[code.co_argcount : named], arguments[code.co_argcount :], strict=False)
-        )
+        keywords = {code.co_varnames[k]: arguments[k] for k in range(code.co_argcount, named)}
         keywords |= arguments[-1] if code.co_flags & inspect.CO_VARKEYWORDS else {}
         return call_compiled(self._session(function), plain_copy(function), args, keywords)
 

@@ -1,4 +1,8 @@
-"""Tell the calls that can do no array work, so that they need no session.
+"""Recognise the calls of a compiled function that can do no array work, so that they need no session.
+
+A cell may define `def f(x): return k * x**2`, which `scipy.integrate.quad` then calls thousands of times with
+a float. A *survey* follows the function's arguments, globals and helpers, and finds whether any leads to an
+array. Later calls only test that what the survey saw still holds.
 
 A wrong "no" costs a session's microseconds, and a wrong "yes" leaves a call in NumPy. So whatever is unknown
 counts as array work.
@@ -53,10 +57,8 @@ def _uses_of(definition: source.Definition, code: types.CodeType) -> _Uses:
     picks: Counter[str] = Counter()
     for node in () if any(isinstance(node, _LOOPS) for node in nodes) else nodes:
         if isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name):
-            name, indices = (
-                node.value.id,
-                node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice],
-            )
+            name = node.value.id
+            indices = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
             picks[name] += all(map(_may_be_a_number, indices))
             dimensions[name] = min(dimensions.get(name, len(indices)), len(indices))
     own = {*source.locals_of(definition, code), *code.co_freevars}

@@ -1,4 +1,4 @@
-"""Run a cell on a thread of its own, on a private copy of its variables, and steer it between two steps."""
+"""Run a cell on a thread of its own, on a private copy of its variables, and adjust it between two steps."""
 
 import collections
 import threading
@@ -22,7 +22,7 @@ class _Stopped(BaseException):
 
 
 class PlayerListener(Protocol):
-    """It is called on the player's thread."""
+    """The methods are called on the player's thread."""
 
     interval: float
 
@@ -54,7 +54,7 @@ class Player:
         self.is_playing = False
         self.steps_per_frame: int | None = None
         """Without it, frames come by the clock and the run goes at full speed."""
-        self._orders: collections.deque[Callable[[Progress | None], None]] = collections.deque()
+        self._queued: collections.deque[Callable[[Progress | None], None]] = collections.deque()
         self._changed = threading.Condition()
         self._steps_asked, self._is_closed, self._is_reset = 0, False, False
         self._session: Session | None = None
@@ -64,6 +64,10 @@ class Player:
     @property
     def interval(self) -> float:
         return self._listener.interval
+
+    @property
+    def _must_stop(self) -> bool:
+        return self._is_closed or self._is_reset
 
     def start(self) -> None:
         self._thread.start()
@@ -88,9 +92,9 @@ class Player:
         self._tell(is_playing=False, _is_reset=True, _steps_asked=0)
         self._cancel()
 
-    def between_steps(self, order: Callable[[Progress | None], None]) -> None:
-        """Have it done on the player's thread, with the arrays on the host. It gets None after the end."""
-        self._orders.append(order)
+    def between_steps(self, action: Callable[[Progress | None], None]) -> None:
+        """Queue an action for the player's thread, with the arrays on the host. It gets None at the end."""
+        self._queued.append(action)
         self._tell()
 
     def close(self) -> None:
@@ -112,12 +116,12 @@ class Player:
             except BaseException as raised:
                 error = raised
             self._session, self.is_playing = None, False
-            if not (self._is_closed or self._is_reset):
+            if not self._must_stop:
                 self._attempt(self._listener.on_stop, session.report, True, error)
-            while not (self._is_closed or self._is_reset):
-                self._obey(None)
+            while not self._must_stop:
+                self._run_queued(None)
                 with self._changed:
-                    self._changed.wait_for(lambda: self._orders or self._is_closed or self._is_reset)
+                    self._changed.wait_for(lambda: self._queued or self._must_stop)
             self._is_reset = False
             if not self._is_closed:
                 self._attempt(self.state.reset)
@@ -128,9 +132,9 @@ class Player:
         except Exception as error:  # The thread has to go on answering.
             self._listener.on_error(error)
 
-    def _obey(self, progress: Progress | None) -> None:
-        while self._orders:
-            self._attempt(self._orders.popleft(), progress)
+    def _run_queued(self, progress: Progress | None) -> None:
+        while self._queued:
+            self._attempt(self._queued.popleft(), progress)
 
     def __call__(self, progress: Progress) -> None:
         session = self._session
@@ -138,11 +142,11 @@ class Player:
         self._listener.on_progress(progress)
         has_reported_pause = False
         while True:
-            if self._is_closed or self._is_reset:
+            if self._must_stop:
                 raise _Stopped
-            if self._orders or not self.is_playing:
+            if self._queued or not self.is_playing:
                 session.mirrors.release()
-                self._obey(progress)
+                self._run_queued(progress)
             if progress.is_last:
                 return
             with self._changed:
@@ -154,7 +158,7 @@ class Player:
                     session.most_iterations = self.steps_per_frame
                     break
                 if self.is_playing or has_reported_pause:
-                    if not (self._orders or self._is_closed or self._is_reset):
+                    if not (self._queued or self._must_stop):
                         self._changed.wait(early if self.is_playing else None)
                     continue
             self._listener.on_stop(session.report, False, None)

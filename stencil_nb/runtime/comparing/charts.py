@@ -32,10 +32,8 @@ def bars(speedups: Sequence[tuple[str, float]]) -> str:
         parts += [
             _text(_LEFT - 8, y, target, "end"),
             _text(_LEFT + length + 6, y, f"{speedup:.3g}\N{MULTIPLICATION SIGN}"),
+            f'<rect x="{_LEFT}" y="{y - 10}" width="{length:.1f}" height="20" fill="{colour(target)}"/>',
         ]
-        parts.append(
-            f'<rect x="{_LEFT}" y="{y - 10}" width="{length:.1f}" height="20" fill="{colour(target)}"/>'
-        )
     return _svg(34 + 26 * len(speedups), parts, "Speed-up over NumPy")
 
 
@@ -47,9 +45,8 @@ def lines(variable: str, points: Sequence[tuple[str, Any, float]]) -> str:
     top, bottom, left = 30, 200, 60
 
     def place(size: Any, rate: float) -> tuple[float, float]:
-        return left + (_RIGHT - left - 30) * (sizes.index(str(size)) + 0.3) / max(
-            len(sizes) - 0.7, 1
-        ), bottom - (bottom - top) * rate / most
+        x = left + (_RIGHT - left - 30) * (sizes.index(str(size)) + 0.3) / max(len(sizes) - 0.7, 1)
+        return x, bottom - (bottom - top) * rate / most
 
     parts = [_text(left, 10, "T_eff, GB/s"), _text((left + _RIGHT) / 2, bottom + 36, variable, "middle")]
     for rate in (0, most / 2, most):

@@ -68,16 +68,8 @@ class Row:
         ]
 
 
-_HEADS = (
-    "Compile",
-    "Transfer",
-    "Run",
-    "Speed-up",
-    "T_eff, GB/s",
-    "Of peak",
-    "Break-even steps",
-    "Largest difference",
-)
+_TIMES = ("Compile", "Transfer", "Run")
+_HEADS = (*_TIMES, "Speed-up", "T_eff, GB/s", "Of peak", "Break-even steps", "Largest difference")
 
 
 @dataclass(frozen=True, repr=False)
@@ -119,32 +111,24 @@ class Comparison:
     def __repr__(self) -> str:
         head, *_ = table = self._table()
         # An error spans the columns, and does not widen them.
-        widths = [
-            max(len(row[k]) for row in table if k < len(row) - (len(row) < len(head)))
-            for k in range(len(head))
-        ]
-        lines = (
-            "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)) for row in table
-        )
+        figures = [row if len(row) == len(head) else row[:-1] for row in table]
+        widths = [max(len(row[k]) for row in figures if k < len(row)) for k in range(len(head))]
+        lines = ("  ".join(map(str.ljust, row, widths)) for row in table)
         return "\n".join([*(line.rstrip() for line in lines), self._note()])
 
     def _repr_html_(self) -> str:
         head, *rows = self._table()
         lines = ["".join(f"<th>{html.escape(cell)}</th>" for cell in head)]
         for *cells, last in rows:
-            span = f' colspan="{len(head) - len(cells)}" style="text-align: left"' * (
-                len(cells) + 1 < len(head)
-            )
-            lines.append(
-                "".join(f"<td>{html.escape(cell)}</td>" for cell in cells)
-                + f"<td{span}>{html.escape(last)}</td>"
-            )
+            columns = len(head) - len(cells)
+            span = f' colspan="{columns}" style="text-align: left"' if columns > 1 else ""
+            leading = "".join(f"<td>{html.escape(cell)}</td>" for cell in cells)
+            lines.append(f"{leading}<td{span}>{html.escape(last)}</td>")
         table = f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
         ran = [row for row in self.rows if not row.error]
         if self.swept:
-            chart = charts.lines(
-                self.swept, [(row.target, row.size, row.throughput) for row in ran if row.throughput]
-            )
+            points = [(row.target, row.size, row.throughput) for row in ran if row.throughput]
+            chart = charts.lines(self.swept, points)
         else:
             chart = charts.bars([(row.target, row.speedup) for row in ran if row.speedup])
         data = base64.b64encode(self.to_csv().encode()).decode()

@@ -228,9 +228,8 @@ def _is_compared(array: np.ndarray) -> bool:
 
 def _names_set(code: types.CodeType) -> set[str]:
     codes = code, *(constant for constant in code.co_consts[-1:] if isinstance(constant, types.CodeType))
-    return {
-        step.argval for each in codes for step in dis.get_instructions(each) if step.opname == "STORE_NAME"
-    }
+    steps = (step for each in codes for step in dis.get_instructions(each))
+    return {step.argval for step in steps if step.opname == "STORE_NAME"}
 
 
 def _gap(got: np.ndarray | None, want: np.ndarray) -> float:

@@ -1,4 +1,8 @@
-"""A capture after the passes, with what the host has to know to run it."""
+"""Run the passes on a capture, and derive what the host has to know to launch the result.
+
+`Lowered` is the same for every target. Its properties are computed on first use, since a launch is short and
+reads them every time.
+"""
 
 from __future__ import annotations
 

@@ -23,6 +23,10 @@ def is_output(statement: ast.stmt) -> bool:
     return False
 
 
+def is_docstring(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
 def mentions(nodes: Iterable[ast.AST]) -> Counter[str]:
     return Counter(part.id for node in nodes for part in ast.walk(node) if isinstance(part, ast.Name))
 

@@ -1,4 +1,4 @@
-"""Whether an operation that Python runs is array work, which the report has to own up to."""
+"""Whether an operation that Python runs is array work, and so has to be reported as a fallback."""
 
 import dataclasses
 import functools
@@ -15,32 +15,15 @@ import numpy as np
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.capture.state.aliasing import Sharded, is_cupy
 from stencil_nb.compile.capture.state.environment import MISSING, fetch
-from stencil_nb.runtime.host.duck_arrays import (
-    has_array_arithmetic,
-    is_array,
-    is_array_or_accessor,
-    is_tracer,
-    wraps_array,
-)
+from stencil_nb.runtime.host import duck_arrays
+from stencil_nb.runtime.host.duck_arrays import has_array_arithmetic, is_array, is_array_or_accessor
 from stencil_nb.runtime.rewrite.site_table import Operation
 
-_BOOKKEEPING = (
-    len,
-    isinstance,
-    type,
-    id,
-    print,
-    repr,
-    str,
-    format,
-    zip,
-    enumerate,
-    reversed,
-    iter,
-    next,
-    hasattr,
-)
+_DESCRIBING = (len, isinstance, type, id, hasattr, print, repr, str, format)
+_ITERATING = (zip, enumerate, reversed, iter, next)
 _BOOKKEEPING_TYPES = (tuple, list, dict, types.SimpleNamespace, functools.partial)
+_BOOKKEEPING = _DESCRIBING + _ITERATING + _BOOKKEEPING_TYPES
+"""To call one of these with an array is no array work."""
 _LOOK_AT = 16
 _UNWRAPPING = ("values", "value", "data", "magnitude", "mask")
 """By custom, these attributes hand over an array that is already there."""
@@ -64,7 +47,7 @@ def may_create(function: Any) -> bool:
 
 
 def is_possible(operation: Operation, operands: tuple[Any, ...]) -> bool:
-    return _reaches_array(operation, operands) and not any(map(is_tracer, operands))
+    return _reaches_array(operation, operands) and not any(map(duck_arrays.is_tracer, operands))
 
 
 def runs_array_code(owner: Any, name: str, *stored: Any) -> bool:
@@ -96,9 +79,8 @@ def _is_indexed_as_array(container: Any, key: Any) -> bool:
     if is_array_or_accessor(container):
         return True
     parts = key if type(key) is tuple else (key,)
-    return any(type(part) is slice or part is ... or is_array(part) for part in parts) and wraps_array(
-        container
-    )
+    picks_many = any(type(part) is slice or part is ... or is_array(part) for part in parts)
+    return picks_many and duck_arrays.wraps_array(container)
 
 
 def _reaches_array(operation: Operation, operands: tuple[Any, ...]) -> bool:
@@ -114,9 +96,7 @@ def _reaches_array(operation: Operation, operands: tuple[Any, ...]) -> bool:
         return False
     if isinstance(function, type) and _is_record(function):
         return False
-    return any(map(_holds_array, operands)) and not any(
-        function is known for known in _BOOKKEEPING + _BOOKKEEPING_TYPES
-    )
+    return any(map(_holds_array, operands)) and not any(function is known for known in _BOOKKEEPING)
 
 
 def _is_record(kind: type) -> bool:

@@ -1,7 +1,12 @@
-"""Rewrite a syntax tree so that its code is offered to the compiler before Python runs it.
+"""Instrument a syntax tree, so that its code is offered to the compiler before Python runs it.
 
-Each statement is offered together with those after it. If it is declined, Python runs a form of it in
-which each subexpression is offered, and failing that each single operation, on the values that Python has
-computed for its operands. So only what has no compiled form runs in NumPy, and in its own order.
-`frame.py` is the other half of each template here.
+The offers go from large to small. A statement is offered together with those after it. If it is declined,
+each subexpression is offered, and failing that each single operation, on the values that Python has computed
+for the operands. So only what has no compiled form runs in NumPy, and in its own order. For example:
+
+    u = 2 * fft(v + w)      the statement, `2 * fft(v + w)` and `fft(v + w)` are all declined
+                            `v + w` compiles, NumPy runs `fft`, and `2 * <its result>` compiles
+
+Each place that is offered is a site, and has a number in a `SiteTable`. In the templates, `F` is the frame:
+`host/frame.py` explains its hooks, and shows what the rewritten code looks like.
 """

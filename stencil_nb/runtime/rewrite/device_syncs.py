@@ -1,4 +1,4 @@
-"""Rewrite statements for a target that keeps arrays on a device. `runtime/exposure.py` gives the rule.
+"""Rewrite statements for a target that keeps arrays on a device. `host/escape.py` gives the rule.
 
 Each statement that Python runs either is known not to reach an array, or has `F.sync_to_host()` before it.
 """
@@ -6,13 +6,13 @@ Each statement that Python runs either is known not to reach an array, or has `F
 import ast
 from typing import Any
 
-from stencil_nb.runtime.dispatch.syntax import is_output
+from stencil_nb.runtime.dispatch.syntax import is_docstring, is_output
 from stencil_nb.runtime.rewrite.site_table import SiteTable
 from stencil_nb.runtime.rewrite.statements import Rewriter
 from stencil_nb.runtime.rewrite.templates import changed, fill, fill_expression, map_children
 
-_RUNS_NOTHING_ITSELF = (ast.Global, ast.Nonlocal, ast.Pass, ast.Try, ast.TryStar)
-_SYNCED_IN_THEIR_PARTS = (ast.If, ast.For, ast.While)
+_NEEDS_NO_SYNC = (ast.Global, ast.Nonlocal, ast.Pass, ast.Try, ast.TryStar, ast.If, ast.For, ast.While)
+"""These run nothing themselves, or have their syncs in their heads."""
 
 
 def _is_name(node: ast.expr) -> bool:
@@ -33,12 +33,9 @@ def _is_bare_call(node: ast.expr | None) -> bool:
 
 def _before_callee(call: Any) -> list[ast.stmt]:
     callee = call.func
-    is_attribute = isinstance(callee, ast.Attribute)
-    return (
-        fill("F.sync_before_getattr(OWNER, NAME)", callee, OWNER=callee.value, NAME=callee.attr)
-        if is_attribute
-        else []
-    )
+    if not isinstance(callee, ast.Attribute):
+        return []
+    return fill("F.sync_before_getattr(OWNER, NAME)", callee, OWNER=callee.value, NAME=callee.attr)
 
 
 class SyncingRewriter(Rewriter):
@@ -49,7 +46,7 @@ class SyncingRewriter(Rewriter):
         return fill_expression("F.sync_if_array(E)", node, E=self._on_device(node, self.expression(node)))
 
     def iterated(self, node: ast.For) -> ast.expr:
-        """The loop looks at what it is given."""
+        """`escape.sync_for_items` decides what the loop's items need."""
         return self._on_device(node.iter, self.expression(node.iter))
 
     def _on_device(self, node: ast.expr, in_parts: ast.expr, exact: bool = False) -> ast.expr:
@@ -73,60 +70,39 @@ class SyncingRewriter(Rewriter):
                 return changed(node, right=self._printed(right))
             case ast.Call(ast.Attribute(ast.Constant(str()), "format")):
                 return changed(map_children(node, self._printed), func=node.func)
-        on_device = self._on_device(node, self.with_hooked_callees(node, "exempt_callee"), exact=True)
+        on_device = self._on_device(node, self.as_written(node, "exempt_callee"), exact=True)
         return fill_expression("F.sync_if_array(E)", node, E=on_device)
 
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
         match node:
             case ast.Expr(ast.Call(callee) as call) if is_output(node):
                 if isinstance(callee, ast.Attribute):
-                    callee = changed(
-                        callee,
-                        value=self._on_device(
-                            callee.value, self.with_hooked_callees(callee.value, "exempt_callee")
-                        ),
-                    )
-                arguments = map_children(changed(call, func=None), self._printed)
-                return [
-                    changed(
-                        node,
-                        value=changed(
-                            arguments, func=fill_expression("F.output_callee(E)", callee, E=callee)
-                        ),
-                    )
-                ]
+                    owner = self._on_device(callee.value, self.as_written(callee.value, "exempt_callee"))
+                    callee = changed(callee, value=owner)
+                printed = map_children(changed(call, func=None), self._printed)
+                printed.func = fill_expression("F.output_callee(E)", callee, E=callee)
+                return [changed(node, value=printed)]
             case ast.With():
                 rewritten: Any = super()._statement(node)[0]
                 body = fill("try: BODY\nfinally: F.sync_to_host()", node, BODY=rewritten.body)
                 return [*fill("F.sync_to_host()", node), changed(rewritten, body=body)]
-        is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-        if (
-            is_docstring
-            or self._is_offered(node)
-            or isinstance(node, _RUNS_NOTHING_ITSELF + _SYNCED_IN_THEIR_PARTS)
-        ):
-            return super()._statement(node)
         is_future = isinstance(node, ast.ImportFrom) and node.module == "__future__"
-        return fill("F.sync_to_host()", node) * (not is_future) + super()._statement(node)
+        if is_future or is_docstring(node) or self._is_offered(node) or isinstance(node, _NEEDS_NO_SYNC):
+            return super()._statement(node)
+        return fill("F.sync_to_host()", node) + super()._statement(node)
 
     def _in_parts(self, node: ast.stmt) -> list[ast.stmt]:
         match node:
             case ast.Expr(value) | ast.Return(value) if _is_bare_call(value):
-                return [*_before_callee(value), changed(node, value=self._keeps_device_data(value))]
+                return [*_before_callee(value), changed(node, value=self._keeping_device_data(value))]
             case ast.Assign([target], value) if _is_names(target) and _is_bare_call(value):
-                call = self._keeps_device_data(value)
-                return [
-                    *_before_callee(value),
-                    changed(
-                        node,
-                        value=call
-                        if _is_name(target)
-                        else fill_expression("F.sync_before_unpacking(E)", value, E=call),
-                    ),
-                ]
+                call = self._keeping_device_data(value)
+                if not _is_name(target):
+                    call = fill_expression("F.sync_before_unpacking(E)", value, E=call)
+                return [*_before_callee(value), changed(node, value=call)]
         return [*fill("F.sync_to_host()", node), *super()._in_parts(node)]
 
-    def _keeps_device_data(self, call: Any) -> ast.expr:
+    def _keeping_device_data(self, call: Any) -> ast.expr:
         rewritten = self.expression(call)
         self.table.keeps_device_data.add(max(self.table.operations))
         return rewritten

@@ -1,4 +1,8 @@
-"""Rewrite expressions."""
+"""Rewrite expressions. One with several operations is offered whole, and then an operation at a time.
+
+A single operation is captured with stand-ins for its operands, as `operand_0 * operand_1`, so it can compile
+even where an operand came from code that cannot.
+"""
 
 import ast
 from collections.abc import Sequence
@@ -14,7 +18,7 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 class ExpressionRewriter:
     def __init__(self, table: SiteTable, offers: bool) -> None:
-        """Without `offers`, only loops and calls are watched."""
+        """Without `offers`, only loops and callees get hooks, for the sake of progress and of `auto`."""
         self.table = table
         self.offers = offers
         self.counters: frozenset[str] = frozenset()
@@ -23,18 +27,15 @@ class ExpressionRewriter:
     def site(
         self, statements: Sequence[ast.stmt], is_loop: bool = False, dead: frozenset[str] = frozenset()
     ) -> int:
-        table = self.table
-        return table.add(
-            Site(Region(table.filename, statements, is_loop, table.cell_names, dead), self.counters)
-        )
+        region = Region(self.table.filename, statements, is_loop, self.table.cell_names, dead)
+        return self.table.add(Site(region, self.counters))
 
     def whole(self, node: ast.expr) -> ast.expr:
         """An expression that is not part of a simple statement."""
         if not self.offers or isinstance(node, ast.Name | ast.Constant):
-            return self.with_hooked_callees(node)
-        return fill_expression(
-            "W if F.session.suspended else E", node, W=self.with_hooked_callees(node), E=self.expression(node)
-        )
+            return self.as_written(node)
+        text = "PLAIN if F.session.suspended else PARTS"
+        return fill_expression(text, node, PLAIN=self.as_written(node), PARTS=self.expression(node))
 
     def expression(self, node: ast.expr, in_scope: bool = True) -> ast.expr:
         """`in_scope`: the frame can see the variables, which it cannot inside a comprehension."""
@@ -45,20 +46,16 @@ class ExpressionRewriter:
             return taken_apart
         if not any(isinstance(inner, _OPERATIONS) for inner in ast.walk(node) if inner is not node):
             return taken_apart
-        number = self.site(fill("return E", node, E=node))
-        return fill_expression(
-            "F.take() if F.try_expression(N) else PARTS", node, N=number, PARTS=taken_apart
-        )
+        text = "F.take() if F.try_expression(N) else PARTS"
+        return fill_expression(text, node, N=self.site(fill("return E", node, E=node)), PARTS=taken_apart)
 
     def _taken_apart(self, node: ast.expr, in_scope: bool) -> ast.expr:
         match node:
             case ast.Subscript(container, key, ast.Load()):
                 return self.load(self.expression(container, in_scope), self.key(key, in_scope), node)
-            case (
-                ast.UnaryOp(ast.Not())
-                | ast.UnaryOp(_, ast.Constant())
-                | ast.Compare(_, [ast.Is() | ast.IsNot()])
-            ):
+            case ast.UnaryOp(ast.Not()) | ast.Compare(_, [ast.Is() | ast.IsNot()]):
+                pass  # These give no array.
+            case ast.UnaryOp(_, ast.Constant()):
                 pass
             case ast.BinOp() | ast.UnaryOp() | ast.Compare(_, [_]) | ast.Call():
                 return self._single(node, in_scope)
@@ -67,7 +64,7 @@ class ExpressionRewriter:
             case ast.Lambda():
                 return node
             case ast.JoinedStr():
-                return self.with_hooked_callees(node, "exempt_callee")
+                return self.as_written(node, "exempt_callee")
         in_scope &= not isinstance(node, _COMPREHENSIONS)
         rewritten: ast.expr = map_children(node, lambda child: self.expression(child, in_scope))
         return rewritten
@@ -111,15 +108,12 @@ class ExpressionRewriter:
         text = "F.take()() if F.try_property(N, OWNER) else F.finish(F.pending, PYTHON)"
         return fill_expression(text, at, N=number, OWNER=owner, PYTHON=in_python)
 
-    def with_hooked_callees(self, node: ast.expr, hook: str = "callee") -> ast.expr:
+    def as_written(self, node: ast.expr, hook: str = "callee") -> ast.expr:
         """The expression as it is, except that each callee goes through one of the frame's hooks."""
-        if isinstance(node, ast.Lambda | ast.GeneratorExp) or not any(
-            isinstance(n, ast.Call) for n in ast.walk(node)
-        ):
+        has_call = any(isinstance(inner, ast.Call) for inner in ast.walk(node))
+        if not has_call or isinstance(node, ast.Lambda | ast.GeneratorExp):
             return node
-        rewritten: ast.expr = map_children(node, lambda child: self.with_hooked_callees(child, hook))
-        if isinstance(rewritten, ast.Call):
-            rewritten = changed(
-                rewritten, func=fill_expression(f"F.{hook}(E)", rewritten.func, E=rewritten.func)
-            )
-        return rewritten
+        copied: ast.expr = map_children(node, lambda child: self.as_written(child, hook))
+        if isinstance(copied, ast.Call):
+            copied.func = fill_expression(f"F.{hook}(E)", copied.func, E=copied.func)
+        return copied

@@ -1,6 +1,8 @@
-"""Open one of the user's functions: the same function, rewritten, with its own globals and closure.
+"""Instrument one of the user's functions: make a rewritten copy that shares its globals and its closure.
 
-Its variables are made closure cells, which is how the frame reads and writes them.
+The frame has to read and write the function's local variables, which CPython allows only for closure cells.
+So the copy starts with `F = enter(lambda: (u, v, n))`. That turns each variable into a cell, and the lambda's
+`__closure__` hands the cells to the frame.
 """
 
 import ast
@@ -30,7 +32,7 @@ def instrumented(
     function: types.FunctionType, session: Session, make_frame: Callable[..., object]
 ) -> types.FunctionType | Decline:
     inner: Any = source.unwrap(function)
-    # Watching their loops would cost more than their work on a small grid.
+    # The loops of `fd`'s operators go over axes. Monitoring them would cost more than a small grid's work.
     if session.suspended and source.is_operator_file(inner.__code__.co_filename):
         return plain_copy(inner)
     try:
@@ -39,12 +41,8 @@ def instrumented(
         has_loop, has_call = _contents(definition)
         if session.suspended and not (has_loop or has_call):
             return plain_copy(inner)
-        code, table = _rewritten(
-            definition,
-            source.plain_code(inner),
-            session.may_compile and (has_loop or not session.suspended or session.is_interactive),
-            session.needs_syncs,
-        )
+        offers = session.may_compile and (has_loop or not session.suspended or session.is_interactive)
+        code, table = _rewritten(definition, source.plain_code(inner), offers, session.needs_syncs)
     except Decline as decline:
         return decline
     except (SyntaxError, RecursionError):
@@ -97,9 +95,8 @@ def _rewritten(
     table = SiteTable(original.co_filename, cell_names, frozenset(own) - set(original.co_cellvars))
     body = device_syncs.rewriter(table, offers, syncs).function_body(source.body_of(definition))
     variables = loads(own + original.co_freevars, definition)
-    code = compile_function(
-        definition, original, fill("F = enter(lambda: (NAMES,))", definition, NAMES=variables) + body
-    )
+    prologue = fill("F = enter(lambda: (NAMES,))", definition, NAMES=variables)
+    code = compile_function(definition, original, prologue + body)
     cell_names += inner_code(code).co_freevars
     return code, table
 
@@ -110,9 +107,8 @@ def compile_function(
     """Code with another body, and the original's name, parameters and free variables."""
     tree: Any = fill(_FUNCTION, definition, FREE=original.co_freevars, BODY=body)
     tree[0].body[0].args, tree[0].body[0].lineno = _bare(definition.args), original.co_firstlineno
-    code = inner_code(
-        inner_code(compile_quietly(tree, original.co_filename, original.co_flags & source.FUTURE_FLAGS))
-    )
+    module = compile_quietly(tree, original.co_filename, original.co_flags & source.FUTURE_FLAGS)
+    code = inner_code(inner_code(module))
     return _renamed(code, code.co_qualname, original.co_qualname).replace(co_name=original.co_name)
 
 

@@ -1,26 +1,21 @@
-"""Rewrite statements."""
+"""Rewrite statements. Each is offered with those after it, and is taken apart if the offer is declined.
+
+To take a statement apart is to give each load, operation and store a site of its own, in Python's order of
+evaluation. `u[i] += x` becomes: keep `u` and `i` in the frame's temporaries, load, add in place, and store.
+"""
 
 import ast
 import itertools
 from typing import Any
 
 from stencil_nb.compile.capture.state.scopes import BROKE, CONTINUED, RETURNED
-from stencil_nb.runtime.dispatch.syntax import is_output, jumps, mentions, temporaries
+from stencil_nb.runtime.dispatch.syntax import is_docstring, is_output, jumps, mentions, temporaries
 from stencil_nb.runtime.rewrite.expressions import ExpressionRewriter
 from stencil_nb.runtime.rewrite.site_table import Operation, SiteTable
 from stencil_nb.runtime.rewrite.templates import changed, fill, fill_expression, map_children
 
-_SIMPLE = (
-    ast.Assign,
-    ast.AugAssign,
-    ast.AnnAssign,
-    ast.Expr,
-    ast.Return,
-    ast.Assert,
-    ast.Break,
-    ast.Continue,
-    ast.Pass,
-)
+_ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
+_SIMPLE = (*_ASSIGNMENTS, ast.Expr, ast.Return, ast.Assert, ast.Break, ast.Continue, ast.Pass)
 _IN_PLACE: dict[type, str] = {ast.Mult: "imul", ast.Div: "itruediv", ast.MatMult: "imatmul"}
 _JUMPS = {
     ast.Return: (RETURNED, "return F.take()"),
@@ -46,6 +41,11 @@ while F.take() if F.try_test() else HEAD:
     BODY
 else:
     ELSE
+"""
+_STORE = """
+if not F.try_operation(N, VALUE, CONTAINER, KEY):
+    F.take()[F.take()] = F.take()
+    F.finish(F.pending, None)
 """
 _SET = """
 if F.try_property(N, VALUE, OWNER):
@@ -82,26 +82,17 @@ class Rewriter(ExpressionRewriter):
         return self.whole(node.iter)
 
     def _is_offered(self, statement: ast.stmt) -> bool:
-        is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
-        return (
-            self.offers
-            and isinstance(statement, (*_SIMPLE, ast.If, ast.For))
-            and not (is_docstring or is_output(statement))
-        )
+        may_compile = isinstance(statement, (*_SIMPLE, ast.If, ast.For))
+        return self.offers and may_compile and not (is_docstring(statement) or is_output(statement))
 
     def _offer(self, number: int, node: ast.stmt) -> list[ast.stmt]:
         body = self._statement(node)
         if isinstance(node, _SIMPLE):
             body = fill(
-                "if F.runs_as_written: PLAIN\nelse: PARTS", node, PLAIN=body, PARTS=self._in_parts(node)
+                "if F.runs_as_written: BODY\nelse: PARTS", node, BODY=body, PARTS=self._in_parts(node)
             )
-        return fill(
-            "if F.needs_python(N): BODY\nelse: JUMPS",
-            node,
-            N=number,
-            BODY=body,
-            JUMPS=self._jump(node, jumps(node)),
-        )
+        leaving = self._jump(node, jumps(node))
+        return fill("if F.needs_python(N): BODY\nelse: JUMPS", node, N=number, BODY=body, JUMPS=leaving)
 
     def _jump(self, at: ast.stmt, kinds: set[type]) -> list[ast.stmt]:
         taken = [_JUMPS[kind] for kind in _JUMPS if kind in kinds]
@@ -113,15 +104,11 @@ class Rewriter(ExpressionRewriter):
             case ast.For() | ast.While():
                 return self._loop(node)
             case ast.Expr(value) if is_output(node):
-                return [changed(node, value=self.with_hooked_callees(value, "exempt_callee"))]
-            case (
-                ast.Assign(value=value)
-                | ast.AugAssign(value=value)
-                | ast.AnnAssign(value=ast.expr() as value)
-            ):
-                return [changed(node, value=self.with_hooked_callees(value))]
+                return [changed(node, value=self.as_written(value, "exempt_callee"))]
+            case ast.Assign() | ast.AugAssign() | ast.AnnAssign() if node.value:
+                return [changed(node, value=self.as_written(node.value))]
             case ast.Expr() | ast.Return() | ast.Assert():
-                return [map_children(node, self.with_hooked_callees)]
+                return [map_children(node, self.as_written)]
             case ast.If():
                 return [self._compound(node)]
             case ast.With() | ast.Try() | ast.TryStar() | ast.Match():
@@ -148,22 +135,16 @@ class Rewriter(ExpressionRewriter):
     def _loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
         dead = self.table.private_names & temporaries(node, self._mentions)
         number, outer = self.site([node], is_loop=True, dead=dead), self.counters
-        text, at, target = (
-            (_FOR, node.iter, node.target) if isinstance(node, ast.For) else (_WHILE, node.test, None)
-        )
-        head = self.iterated(node) if isinstance(node, ast.For) else self.whole(at)
-        self.counters |= {
-            name.id for name in (ast.walk(target) if target else ()) if isinstance(name, ast.Name)
-        }
+        if isinstance(node, ast.For):
+            text, at, parts = _FOR, node.iter, {"TARGET": node.target, "HEAD": self.iterated(node)}
+            self.counters |= frozenset(mentions([node.target]))
+        else:
+            text, at, parts = _WHILE, node.test, {"HEAD": self.whole(node.test)}
         body = self.block(node.body)
         self.counters = outer
-        otherwise, returns = (
-            self.block(node.orelse) or fill("pass", node),
-            self._jump(node, jumps(node) & {ast.Return}),
-        )
-        loop = fill(
-            text, at, TARGET=target, HEAD=head, BODY=body, RETURNS=returns, BROKE=BROKE, ELSE=otherwise
-        )
+        otherwise = self.block(node.orelse) or fill("pass", node)
+        returns = self._jump(node, jumps(node) & {ast.Return})
+        loop = fill(text, at, **parts, BODY=body, RETURNS=returns, BROKE=BROKE, ELSE=otherwise)
         return fill("with F.loop(N): LOOP", at, N=number, LOOP=loop)
 
     def _in_parts(self, node: ast.stmt) -> list[ast.stmt]:
@@ -184,12 +165,9 @@ class Rewriter(ExpressionRewriter):
         return changed(load, ctx=ast.Store()), load, fill_expression("F.temporaries.pop(N)", at, N=number)
 
     def _assign(self, targets: list[ast.expr], value: ast.expr, at: ast.stmt) -> list[ast.stmt]:
+        nodes = (node for target in targets for node in ast.walk(target))
         match targets:
-            case _ if not any(
-                isinstance(part, ast.Subscript | ast.Attribute)
-                for target in targets
-                for part in ast.walk(target)
-            ):
+            case _ if not any(isinstance(node, ast.Subscript | ast.Attribute) for node in nodes):
                 pass
             case [ast.Subscript(container, key)]:
                 return self._store(value, self.expression(container), self.key(key), at)
@@ -210,10 +188,7 @@ class Rewriter(ExpressionRewriter):
 
     def _store(self, value: ast.expr, container: ast.expr, key: ast.expr, at: ast.stmt) -> list[ast.stmt]:
         number = self.table.add_operation(Operation.STORE, fill("operand_1[operand_2] = operand_0", at))
-        text = (
-            "if not F.try_operation(N, V, C, K):\n F.take()[F.take()] = F.take()\n F.finish(F.pending, None)"
-        )
-        return fill(text, at, N=number, V=value, C=container, K=key)
+        return fill(_STORE, at, N=number, VALUE=value, CONTAINER=container, KEY=key)
 
     def _set(self, value: ast.expr, owner: ast.expr, at: ast.Attribute) -> list[ast.stmt]:
         number = self.table.add_attribute(at.attr, fill("pass", at))
@@ -223,10 +198,8 @@ class Rewriter(ExpressionRewriter):
     def _augment(self, node: ast.AugAssign) -> list[ast.stmt]:
         def updated(current: ast.expr) -> ast.expr:
             target, value = (fill_expression(f"operand_{k}", node) for k in range(2))
-            statement = changed(node, target=changed(target, ctx=ast.Store()), value=value)
-            number = self.table.add_operation(
-                Operation.ARITHMETIC, [statement, *fill("return operand_0", node)]
-            )
+            update = changed(node, target=changed(target, ctx=ast.Store()), value=value)
+            number = self.table.add_operation(Operation.ARITHMETIC, [update, *fill("return operand_0", node)])
             name = _IN_PLACE.get(type(node.op), "i" + type(node.op).__name__.lower().removeprefix("bit"))
             in_python = fill_expression(f"F.operator.{name}(F.take(), F.take())", node)
             return self.either(number, [current, self.expression(node.value)], in_python, node)
@@ -234,12 +207,10 @@ class Rewriter(ExpressionRewriter):
         match node.target:
             case ast.Subscript(container, key):
                 (keep, load, take), (keep_key, load_key, take_key) = self._hold(node), self._hold(node)
-                first = fill(
-                    "A = C\nB = K", node, A=keep, C=self.expression(container), B=keep_key, K=self.key(key)
-                )
-                return first + self._store(
-                    updated(self.load(load, load_key, node.target)), take, take_key, node
-                )
+                first = fill("T = V", node, T=keep, V=self.expression(container))
+                first += fill("T = V", node, T=keep_key, V=self.key(key))
+                value = updated(self.load(load, load_key, node.target))
+                return first + self._store(value, take, take_key, node)
             case ast.Attribute(owner):
                 keep, load, take = self._hold(node)
                 first = fill("A = O", node, A=keep, O=self.expression(owner))

@@ -1,4 +1,8 @@
-"""The parts of the user's program that run beside a cell: other threads, and signal handlers."""
+"""Find the user's code that may run while a cell does: other threads, and signal handlers.
+
+A compiled loop keeps its scalars in registers, so `while not stop: ...` would never see another thread set
+`stop`. Where such code exists, the loop polls its variables and restarts, and signal handlers are deferred.
+"""
 
 import _signal  # type: ignore[import-not-found]  # `signal.getsignal` is thirty times slower.
 import functools
@@ -17,7 +21,7 @@ from stencil_nb.compile.capture.state.source import is_installed_file, is_own_li
 _PACKAGE = Path(__file__).parents[2]
 _SIGNALS = tuple(sorted(map(int, signal.valid_signals())))
 _LOOK_SECONDS = 0.005
-"""While no thread starts or ends, a look holds for this long, for code that is no loop."""
+"""While no thread starts or ends, the probe's answer holds for this long, for code that is no loop."""
 
 
 class ConcurrentCode(NamedTuple):
@@ -64,6 +68,8 @@ def _has_users_threads() -> bool:
     """Jupyter's own threads, and a pool's idle workers, run only their libraries' code."""
     stacks = sys._current_frames()
     del stacks[threading.get_ident()]
+    if not stacks:
+        return False
     for thread in threading.enumerate():
         # Ours follow a driver, or run the panel's private copy.
         if thread.name.startswith("stencil_nb"):

@@ -1,12 +1,11 @@
 """Warn of overflows, divisions by zero and invalid values as NumPy does.
 
-Compiled code gives only signs of them, once for each batch of iterations, and some signs are false. So the
-host goes back to a checkpoint, finds the first iteration with a sign, and *replays* it in NumPy, which then
-warns in its own words or stays silent. A short run on large arrays cannot afford a checkpoint. There the
-warning is worded from the sign and the program's operations.
+Compiled code gives only *signs* of such errors: a sticky flag, or a new infinity, once for each batch of
+iterations. Some signs are false, as when a kernel computes the elements that a mask leaves out. So the host
+rolls back to a checkpoint, finds the first iteration with a sign, and *replays* that iteration in NumPy,
+which then warns in its own words or stays silent. A short run on large arrays cannot afford a checkpoint.
+There the warning is worded from the sign and the program's operations.
 """
-
-from __future__ import annotations
 
 import functools
 import warnings
@@ -33,7 +32,7 @@ _LONGEST_REPLAY = 0.5
 
 @dataclass
 class ReplayLedger:
-    """What watching one region has cost and found, in one run of a cell or in all calls of a function."""
+    """The work, checkpoints and replays of one region, in one run of a cell or in all calls of a function."""
 
     work: int = 0
     copied: int = 0
@@ -45,7 +44,7 @@ class ReplayLedger:
 
 
 class PendingWarnings:
-    """One run's warnings that no replay has given. They wait for the loop's end, since one still may."""
+    """One run's warnings that no replay has given. They wait for the loop's end, since a replay still may."""
 
     def __init__(self) -> None:
         self._waiting: dict[Hashable, Callable[[], None]] = {}
@@ -84,7 +83,7 @@ def _warn(kind: FloatError, sources: list[Source], namespace: dict[str, Any]) ->
 
 @dataclass
 class WarningPolicy:
-    """The policy for one launch."""
+    """For one launch: which batches get a checkpoint, which signs get a replay, and which are believed."""
 
     state: ErrorState
     hazards: Hazards

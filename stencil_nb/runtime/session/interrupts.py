@@ -1,9 +1,10 @@
-"""Hold an interrupt, or another signal's handler, back until the state is whole.
+"""Defer an interrupt, or another signal's handler, until the variables and the arrays are consistent.
 
 The first interrupt waits for the end of the outermost loop's step, but not for long. A second stops Python at
 once, and compiled code at the next iteration of any loop or within a long kernel.
 """
 
+import _signal  # type: ignore[import-not-found]  # `signal` adds a slow conversion to and from enums.
 import contextlib
 import os
 import signal
@@ -52,19 +53,19 @@ class Interrupts:
         self._process = os.getpid()
 
     def install(self) -> None:
-        previous = signal.getsignal(signal.SIGINT)
+        previous = _signal.getsignal(signal.SIGINT)
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and callable(previous) and not is_users_callback(previous):
             self._previous = previous
-            signal.signal(signal.SIGINT, self._receive)
+            _signal.signal(signal.SIGINT, self._receive)
             self._report_unraisable, sys.unraisablehook = sys.unraisablehook, self._recover
 
     def uninstall(self) -> None:
         # The user's code may have set a hook or a handler of its own, which then stays.
         if sys.unraisablehook == self._recover:
             sys.unraisablehook = self._report_unraisable
-        if self._previous and signal.getsignal(signal.SIGINT) == self._receive:
-            signal.signal(signal.SIGINT, self._previous)
+        if self._previous and _signal.getsignal(signal.SIGINT) == self._receive:
+            _signal.signal(signal.SIGINT, self._previous)
 
     def cancel(self, error: type[BaseException]) -> None:
         """From another thread: stop a run that gets no signals, as two interrupts would."""

@@ -1,4 +1,7 @@
-"""The kinds of generated code that can be read, by the names that `--show` and `Report.source` take."""
+"""The listings: generated code for reading, by the names that `--show` and `Report.source` take.
+
+A listing's name is a target's, as in `jax:gpu`, or a stage of compilation, as in `hlo` or `ptx:sm_90`.
+"""
 
 import re
 

@@ -25,7 +25,7 @@ class Progress:
     fetch: Callable[[], None]
     """Bring every array up to date."""
     assign: Callable[[str, Any], None]
-    """Set a variable that the loop sees. Only a steered run takes notice."""
+    """Set a variable that the loop sees. Only an interactive run takes notice."""
     is_local: Callable[[str], bool]
     loop: ast.For | ast.While
     in_a_function: bool

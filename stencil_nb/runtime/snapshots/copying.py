@@ -46,12 +46,8 @@ class Copier(dict[int, Any]):
         arrays = [v for key, (_, v) in reach.found.items() if isinstance(v, np.ndarray) and key not in self]
         self._bare = {id(array): np.asarray(array) for array in arrays}
         """Each array without its subclass."""
-        arrays = list(self._bare.values())
-        arrays = [
-            array
-            for array in arrays
-            if array.size and not array.dtype.hasobject and not self._on_a_block(array)
-        ]
+        numeric = (array for array in self._bare.values() if array.size and not array.dtype.hasobject)
+        arrays = [array for array in numeric if not self._on_a_block(array)]
         descriptors = list(map(aliasing.Descriptor.of, arrays))
         for group in aliasing.groups(descriptors):
             members = [arrays[k] for k in group]
@@ -129,14 +125,10 @@ class Copier(dict[int, Any]):
         elif kind is types.FunctionType:
             self._function(key, value)
         elif isinstance(value, type):
-            fixed = {name: part for name, part in vars(value).items() if name not in class_parts(value)}
-            fixed = {
-                k: v
-                for k, v in fixed.items()
-                if not isinstance(v, types.MemberDescriptorType | types.GetSetDescriptorType)
-            }
+            parts, slots = class_parts(value), (types.MemberDescriptorType, types.GetSetDescriptorType)
+            fixed = {k: v for k, v in vars(value).items() if k not in parts and not isinstance(v, slots)}
             made = self[key] = kind(value.__name__, self.of(value.__bases__), fixed)
-            for name, part in class_parts(value).items():
+            for name, part in parts.items():
                 setattr(made, name, self.of(part))
         elif kind is types.CellType:
             cell = self[key] = types.CellType()

@@ -102,11 +102,11 @@ def _data_in_file(file: MappedFile, low: int, high: int) -> np.ndarray:
     if _identity(file.path) != file.identity:
         raise OSError("the name now stands for another file")
     edges, offset = [], low - file.start
-    with open(file.path, "rb", buffering=0) as instrumented:
+    with open(file.path, "rb", buffering=0) as opened:
         try:
             while offset < high - file.start:
-                begin = instrumented.seek(offset, os.SEEK_DATA)
-                offset = instrumented.seek(begin, os.SEEK_HOLE)
+                begin = opened.seek(offset, os.SEEK_DATA)
+                offset = opened.seek(begin, os.SEEK_HOLE)
                 edges += [begin, offset]
         except OSError as error:
             if error.errno != errno.ENXIO:  # That says that only a hole is left.

@@ -33,10 +33,8 @@ class CannotIsolate(ValueError):
 def _check_mappings(reach: Reach) -> None:
     paths, values = zip(*reach.found.values(), strict=True) if reach.found else ((), ())
     for one, other in sorted(mapped_twice(values)):
-        raise CannotIsolate(
-            f"{paths[one]} and {paths[other]} may be two mappings of the same memory",
-            "Take both from one mapping",
-        )
+        obstacle = f"{paths[one]} and {paths[other]} may be two mappings of the same memory"
+        raise CannotIsolate(obstacle, "Take both from one mapping")
     for path, value in reach.found.values():
         if is_mapped_for_writing(value) and (size := bytes_in_use(np.asarray(value))) > MOST_MAPPED_BYTES:
             raise CannotIsolate(
@@ -66,13 +64,10 @@ class PrivateCopy:
         except TypeError as error:
             raise CannotIsolate(str(error), advice) from None
         except MemoryError:
-            raise CannotIsolate(
-                "there is not enough memory for that", "Give the cell smaller arrays"
-            ) from None
-        originals = [
-            *(value for _, value in reach.found.values()),
-            *(scope for scope, _ in reach.scopes.values()),
-        ]
+            advice = "Give the cell smaller arrays"
+            raise CannotIsolate("there is not enough memory for that", advice) from None
+        originals = [value for _, value in reach.found.values()]
+        originals += [scope for scope, _ in reach.scopes.values()]
         self._pairs = {id(copier[id(v)]): (copier[id(v)], v) for v in originals if id(v) in copier}
         """By the `id` of each copy: it, and its original."""
         self._copied = copier.blocks, copier.originals

@@ -1,4 +1,9 @@
-"""The objects that a cell can change: those that it names, and those that its helpers and their data name."""
+"""The objects that a cell can change: those that it names, and those that its helpers and their data name.
+
+This is a reachability walk, as in a garbage collector, but from the names that the bytecode reads. For the
+cell `step(model)` it finds `step`, the globals that `step` reads, `model`, its class and its attributes.
+Installed libraries are not entered.
+"""
 
 import builtins
 import collections
@@ -63,12 +68,15 @@ def globals_read(code: types.CodeType) -> set[str]:
 
 
 def attributes_of(instance: object) -> dict[str, Any]:
-    parts = (
-        part for kind in type(instance).__mro__ if "__slots__" in vars(kind) for part in vars(kind).values()
-    )
+    slotted = (kind for kind in type(instance).__mro__ if "__slots__" in vars(kind))
+    parts = (part for kind in slotted for part in vars(kind).values())
     slots = (part.__name__ for part in parts if type(part) is types.MemberDescriptorType)
     held = {name: getattr(instance, name) for name in slots if hasattr(instance, name)}
     return getattr(instance, "__dict__", {}) | held
+
+
+def _members(path: str, attributes: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(f"{path}.{name}", value) for name, value in attributes.items()]
 
 
 class Reach:
@@ -136,9 +144,8 @@ class Reach:
         """None for what is shared as it is."""
         kind = type(value)
         if isinstance(value, types.ModuleType):
-            if is_ours(vars(value)) or (
-                is_installed_module(value) and value.__name__ not in _STATEFUL_MODULES
-            ):
+            is_stateless = is_installed_module(value) and value.__name__ not in _STATEFUL_MODULES
+            if is_stateless or is_ours(vars(value)):
                 return None
             self._modules.append((path, value))
             return []
@@ -155,26 +162,18 @@ class Reach:
         if isinstance(value, type):
             if library_of(value) or issubclass(value, enum.Enum):
                 return None
-            return [(path, part) for part in value.__bases__] + [
-                (f"{path}.{k}", v) for k, v in class_parts(value).items()
-            ]
+            return [*((path, base) for base in value.__bases__), *_members(path, class_parts(value))]
         if kind in (types.MethodType, types.BuiltinFunctionType):
-            owner = value.__self__
-            return (
-                None
-                if isinstance(owner, types.ModuleType | None)
-                else [(path, owner), (path, getattr(value, "__func__", None))]
-            )
+            if isinstance(value.__self__, types.ModuleType | None):
+                return None
+            return [(path, value.__self__), (path, getattr(value, "__func__", None))]
         if kind is types.CellType:
             return [(path, part) for part in [fetch(value, None)] if part is not MISSING]
         if kind in WRAPPERS:
             return [(path, getattr(value, name)) for name in WRAPPERS[kind]]
         if isinstance(value, np.ndarray) or is_cupy(value) or isinstance(value, (*RANDOM, bytearray)):
-            return (
-                [(f"{path}[...]", item) for item in value.flat]
-                if getattr(value, "dtype", None) == "O"
-                else []
-            )
+            holds_objects = getattr(value, "dtype", None) == "O"
+            return [(f"{path}[...]", item) for item in value.flat] if holds_objects else []
         if kind is np.random.Generator:
             return [(path, value.bit_generator)]
         library, parts = library_of(kind), []
@@ -192,11 +191,7 @@ class Reach:
             return None
         elif library and kind.__name__.startswith("_") and callable(value):
             return None
-        return [
-            *parts,
-            (path, kind),
-            *((f"{path}.{name}", item) for name, item in attributes_of(value).items()),
-        ]
+        return [*parts, (path, kind), *_members(path, attributes_of(value))]
 
     def _function_parts(self, path: str, function: Any) -> list[tuple[str, Any]] | None:
         if id(inner := source.unwrap(function)) != id(function):
@@ -205,10 +200,8 @@ class Reach:
             return None
         self._read(function.__code__, function.__globals__)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        return [
-            *cells,
-            *((path, part) for part in (function.__defaults__, function.__kwdefaults__, vars(function))),
-        ]
+        held = function.__defaults__, function.__kwdefaults__, vars(function)
+        return [*cells, *((path, part) for part in held)]
 
 
 WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -228,8 +221,7 @@ def class_parts(kind: type) -> dict[str, Any]:
         if name in ("__annotate__", "__annotate_func__"):  # Python 3.14 makes a function of the annotations.
             return True
         is_special = name.startswith("__") or name in ("_abc_impl", "_fields", "_field_defaults")
-        return type(value) not in (types.FunctionType, *WRAPPERS) and (
-            is_special or hasattr(value, "__set__")
-        )
+        is_code = type(value) in (types.FunctionType, *WRAPPERS)
+        return not is_code and (is_special or hasattr(value, "__set__"))
 
     return {name: value for name, value in vars(kind).items() if not is_pythons(name, value)}

@@ -25,12 +25,10 @@ def is_mapped_for_writing(value: Any) -> bool:
 
 
 class SharedState:
-    """The user's code that may run beside this thread, as of now."""
+    """All that the user's other threads and signal handlers can reach, as of now."""
 
     def __init__(self) -> None:
-        held: list[Any] = [
-            handler for handler in map(signal.getsignal, signal.valid_signals()) if is_users_callback(handler)
-        ]
+        held: list[Any] = list(filter(is_users_callback, map(signal.getsignal, signal.valid_signals())))
         threads = {thread.ident: thread for thread in threading.enumerate()}
         for ident, innermost in sys._current_frames().items():
             if ident != threading.get_ident():

@@ -57,11 +57,8 @@ def contents_of(value: Any) -> Contents | None:
         return (value.getstate() if isinstance(value, random.Random) else value.__getstate__()), {}
     if type(value) is types.CellType:
         return fetch(value, None), {}
-    if (
-        isinstance(value, (*_HAS_NO_STATE, CACHED))
-        or id(value) in ON_GLOBAL_RANDOM
-        or type(value) in (tuple, frozenset, np.random.Generator)
-    ):
+    is_code = isinstance(value, (*_HAS_NO_STATE, CACHED)) or id(value) in ON_GLOBAL_RANDOM
+    if is_code or type(value) in (tuple, frozenset, np.random.Generator):
         return None
     if isinstance(value, type):
         return None, class_parts(value)
@@ -90,9 +87,8 @@ def put_back(value: Any, contents: Contents) -> None:
             value[:] = items
         elif items is not None and not is_same(items, _items_of(value)):
             value.clear()
-            value.extend(items) if isinstance(value, _LISTS) else value.update(
-                dict(items) if isinstance(value, dict) else items
-            )
+            refill = value.extend if isinstance(value, _LISTS) else value.update
+            refill(dict(items) if isinstance(value, dict) else items)
         base: Any = type if isinstance(value, type) else object
         now = class_parts(value) if isinstance(value, type) else attributes_of(value)
         for name in now.keys() - attributes.keys():
@@ -113,7 +109,7 @@ class Snapshot:
         self._left_names: dict[int, set[str]] = collections.defaultdict(set)
 
     def leave_to(self, others: SharedState) -> list[str]:
-        """Never restore what they can change. Returns the paths of the cell's own state among that."""
+        """Never restore what other code can change. Return the paths of the cell's own state among that."""
         found, left = self._reach.found, []
         # Every helper has a dict of attributes, and every object a class, and those seldom hold any state.
         unused = {id(vars(v)) for _, v in found.values() if type(v) is types.FunctionType and not vars(v)}

@@ -65,11 +65,8 @@ def field_frame(sample: Curve | Image | str, scale: Scale | None) -> Frame:
         }
         is_reduced = len(sample.indices) < sample.length
         return Frame(sample.caption, "curve", models, {"label": sample.label, "is_reduced": is_reduced})
-    (rows, columns), (width, height), palette = (
-        sample.shape,
-        frame_size(sample.shape),
-        PALETTES[scale.is_signed],
-    )
+    (rows, columns), (width, height) = sample.shape, frame_size(sample.shape)
+    palette = PALETTES[scale.is_signed]
     low, high = ((end - sample.low) / (sample.high - sample.low) for end in (scale.low, scale.high))
     models = {
         "source": {"data": {"image": [sample.values], "width": [columns], "height": [rows]}},
@@ -88,9 +85,8 @@ def field_frame(sample: Curve | Image | str, scale: Scale | None) -> Frame:
             "min_border_bottom": _HEIGHT // 2 + 12 - height if height < _HEIGHT // 4 else 5,
         },
     }
-    return Frame(
-        sample.caption, "image", models, {"label": sample.label, "low": sample.low, "high": sample.high}
-    )
+    readout = {"label": sample.label, "low": sample.low, "high": sample.high}
+    return Frame(sample.caption, "image", models, readout)
 
 
 def _key(target: str, peak: float | None) -> str:
@@ -103,17 +99,15 @@ def throughput_frame(history: ThroughputHistory) -> Frame:
     steps, rates, targets = history.points()
     peaks = {target: peak for target, peak in history.peaks.items() if peak}
     is_joined = np.array([False, *(a == b for a, b in itertools.pairwise(targets))][: len(steps)], bool)
-    before = {
-        name: np.where(is_joined, np.roll(axis, 1), axis) for name, axis in (("x0", steps), ("y0", rates))
-    }
-    right, top = (
-        1.02 * float(steps.max(initial=1)),
-        float(rates.max(initial=max(peaks.values(), default=1e-3))),
-    )
+    x0, y0 = (np.where(is_joined, np.roll(axis, 1), axis) for axis in (steps, rates))
+    right = 1.02 * float(steps.max(initial=1))
+    top = float(rates.max(initial=max(peaks.values(), default=1e-3)))
     top *= 1.1 + 0.1 * len(history.peaks)
     keys = [_key(target, peak) for target, peak in history.peaks.items()]
     models: dict[str, dict[str, Any]] = {
-        "source": {"data": {"x": steps, "y": rates, **before, "colour": list(map(colour, targets))}},
+        "source": {
+            "data": {"x": steps, "y": rates, "x0": x0, "y0": y0, "colour": list(map(colour, targets))}
+        },
         "x": {"start": 0, "end": right},
         "y": {"start": 0, "end": top},
         "peaks": {"data": {"y": list(peaks.values()), "colour": list(map(colour, peaks))}},
@@ -171,24 +165,11 @@ def _throughput_figure() -> figure:
     source = _source("x", "y", "x0", "y0", "colour")
     plot.segment("x0", "y0", "x", "y", source=source, color="colour", line_width=2)
     plot.scatter("x", "y", source=source, color="colour", size=4)
-    plot.hspan(
-        "y",
-        source=_source("y", "colour", name="peaks"),
-        line_color="colour",
-        line_dash="dashed",
-        line_width=2,
-    )
+    peaks = _source("y", "colour", name="peaks")
+    plot.hspan("y", source=peaks, line_color="colour", line_dash="dashed", line_width=2)
     keys = _source("y", "text", "colour", name="keys")
-    plot.text(
-        0,
-        "y",
-        "text",
-        source=keys,
-        x_offset=8,
-        color="colour",
-        text_baseline="top",
-        text_font_size=_FONT_SIZE,
-    )
+    style: dict[str, Any] = {"text_baseline": "top", "text_font_size": _FONT_SIZE}
+    plot.text(0, "y", "text", source=keys, x_offset=8, color="colour", **style)
     return plot
 
 

@@ -1,7 +1,6 @@
 """The panel of `--panel`: buttons and sliders for a run in the background."""
 
 import dataclasses
-import functools
 import html
 import math
 import numbers
@@ -63,10 +62,9 @@ class Slider(ipywidgets.HBox):
         if not self._is_moved:
             self._is_following = True
             self.control.min, self.control.max = min(self.control.min, value), max(self.control.max, value)
-            self.control.step, self.control.value = (
-                1 if self._kind is not float and is_whole else self.control.step,
-                value,
-            )
+            if is_whole and self._kind is not float:
+                self.control.step = 1
+            self.control.value = value
             self._is_following = False
         if self._is_moved:
             self._apply(progress)
@@ -97,15 +95,10 @@ class BackgroundRun(Feed):
         """`cell` is its text, its file name and its `__future__` flags."""
         super().__init__(panel, state.namespace)
         self.player = player = Player(*cell, state, options, self)
-        self.play, self.step, self.reset, self.write = (
-            self._button(*each)
-            for each in (
-                ("Play", "play", self._on_play),
-                ("Step", "step-forward", player.step),
-                ("Reset", "undo", self._on_reset),
-                ("Write back", "sign-out", functools.partial(player.between_steps, self._write_back)),
-            )
-        )
+        self.play = self._button("Play", "play", self._on_play)
+        self.step = self._button("Step", "step-forward", player.step)
+        self.reset = self._button("Reset", "undo", self._on_reset)
+        self.write = self._button("Write back", "sign-out", lambda: player.between_steps(self._write_back))
         self.write.tooltip = "Give the notebook's variables this state"
         self.speed = ipywidgets.Dropdown(
             description="Steps", options=_speeds(steps_per_frame), value=steps_per_frame or 0
@@ -118,12 +111,8 @@ class BackgroundRun(Feed):
         self.speed.observe(lambda change: self._set_speed(), "value")
         self._viewer.board.answers = True
         self._viewer.when_still = lambda action: player.between_steps(lambda progress: action())
-        panel.attach_run(
-            [self.play, self.step, self.reset, self.write, self.speed],
-            self.sliders,
-            self._on_options,
-            player.close,
-        )
+        buttons = [self.play, self.step, self.reset, self.write, self.speed]
+        panel.attach_run(buttons, self.sliders, self._on_options, player.close)
         panel.status.value = "Starting…"
 
     @staticmethod
@@ -148,23 +137,18 @@ class BackgroundRun(Feed):
         self.player.between_steps(lambda progress: None)
 
     def _set_speed(self) -> None:
-        chosen = self.speed.value
-        self.player.steps_per_frame = (
-            max((self._total or 0) // _FRAMES, bool(self._total)) or None if chosen == 0 else chosen
-        )
+        automatic = max(self._total // _FRAMES, 1) if self._total else None
+        self.player.steps_per_frame = automatic if self.speed.value == 0 else self.speed.value
 
     def _write_back(self, progress: Progress | None) -> None:
         self.player.state.write_back()
-        where = "step " + f"{progress.report.steps:,}" if progress else "the final state"
-        inside = (
-            " A function's own variables stay inside it until it returns."
-            if progress and progress.in_a_function
-            else ""
-        )
-        files = " Reset undoes nothing in a mapped file." * self.player.state.has_mapped_arrays
-        self._panel.note.value = (
-            f"The notebook's variables now hold the run's changes up to {where}.{inside}{files}"
-        )
+        where = f"step {progress.report.steps:,}" if progress else "the final state"
+        note = f"The notebook's variables now hold the run's changes up to {where}."
+        if progress and progress.in_a_function:
+            note += " A function's own variables stay inside it until it returns."
+        if self.player.state.has_mapped_arrays:
+            note += " Reset undoes nothing in a mapped file."
+        self._panel.note.value = note
 
     def on_progress(self, progress: Progress) -> None:
         if progress.step == 0:
@@ -200,7 +184,5 @@ class BackgroundRun(Feed):
 
 
 def _described(error: BaseException, filename: str) -> str:
-    lines = [
-        frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == filename
-    ]
+    lines = [each.lineno for each in traceback.extract_tb(error.__traceback__) if each.filename == filename]
     return f"{type(error).__name__}{f' on line {lines[-1]}' if lines else ''}: {error}"

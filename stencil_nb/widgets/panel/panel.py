@@ -36,9 +36,8 @@ class Panel(ipywidgets.VBox):
         self.target = ipywidgets.Dropdown(description="Target", options=choices, value=options.target)
         counts = sorted({*range(1, usable_cores() + 1), options.threads or 1})
         threads = [("all", None), *((str(count), count) for count in counts)]
-        self.threads = ipywidgets.Dropdown(description="Threads", options=threads).add_class(
-            "stencil-threads"
-        )
+        self.threads = ipywidgets.Dropdown(description="Threads", options=threads)
+        self.threads.add_class("stencil-threads")
         self.threads.index = [count for _, count in threads].index(options.threads)
         self.fast_math = ipywidgets.Checkbox(options.fast_math, description="Fast math", indent=False)
         self.schedule = ipywidgets.Text(
@@ -47,9 +46,8 @@ class Panel(ipywidgets.VBox):
             placeholder="auto, or as in depth=1",
             continuous_update=False,
         ).add_class("stencil-schedule")
-        self.stage = ipywidgets.Dropdown(description="Code", options=_stages(options.target)).add_class(
-            "stencil-stage"
-        )
+        self.stage = ipywidgets.Dropdown(description="Code", options=_stages(options.target))
+        self.stage.add_class("stencil-stage")
         self.note = ipywidgets.HTML().add_class("stencil-note")
         self.status = ipywidgets.HTML().add_class("stencil-status")
         self.viewer = None if fields is None else Viewer([Watch(text) for text in dict.fromkeys(fields)])

@@ -69,8 +69,11 @@ class Viewer(ipywidgets.VBox):
         with self._lock:
             self.throughput.record(report)
             self._plot = throughput_frame(self.throughput)
-            self.history.record(Moment(report.steps, [watch.latest for watch in self.watches]))
+            self._keep_samples(report.steps)
             return sum(self._has_blown_up(number, report.steps) for number in range(len(self.watches))) > 0
+
+    def _keep_samples(self, step: int) -> None:
+        self.history.record(Moment(step, [watch.latest for watch in self.watches]))
 
     def _has_blown_up(self, number: int, step: int) -> bool:
         sample, last = self.watches[number].latest, self._finite_at[number]
@@ -109,11 +112,8 @@ class Viewer(ipywidgets.VBox):
     def _scales(self, moment: Moment) -> list[Scale | None]:
         scales: list[Scale | None] = []
         for number, sample in enumerate(moment.samples):
-            scale = (
-                None
-                if isinstance(sample, str)
-                else self._fixed[number] or Scale.of(sample, self._signed[number])
-            )
+            fixed, is_signed = self._fixed[number], self._signed[number]
+            scale = None if isinstance(sample, str) else fixed or Scale.of(sample, is_signed)
             self._signed[number] |= bool(scale and scale.is_signed)
             self._fixed[number] = scale if self.fixed.value else None
             scales.append(scale)
@@ -159,9 +159,7 @@ class Viewer(ipywidgets.VBox):
         for watch in self.watches:
             watch.again()
         with self._lock:
-            self.history.record(
-                Moment(self.history.moments[-1].step, [watch.latest for watch in self.watches])
-            )
+            self._keep_samples(self.history.moments[-1].step)
             self.draw()
 
     def as_gif(self) -> bytes:
@@ -171,6 +169,5 @@ class Viewer(ipywidgets.VBox):
 
     def as_png(self) -> bytes:
         with self._lock:
-            return png_gif.encoded(
-                [(moment, self._scales(moment)) for moment in self.history.moments[-1:]], "png"
-            )
+            scenes = [(moment, self._scales(moment)) for moment in self.history.moments[-1:]]
+            return png_gif.encoded(scenes, "png")

@@ -84,14 +84,8 @@ def sample(name: str, field: Any, cut: Cut = Cut()) -> Curve | Image:
     with np.errstate(all="ignore"):
         indices, values = _line(plane) if len(axes) == 1 else (np.empty(0), _grid(plane))
         is_finite, (low, high, varies) = not np.isnan(values).any(), _value_range(values)
-        common = (
-            caption + " · some values are not finite" * (not is_finite),
-            label,
-            low,
-            high,
-            varies,
-            is_finite,
-        )
+        caption += "" if is_finite else " · some values are not finite"
+        common = caption, label, low, high, varies, is_finite
         if len(axes) == 1:
             return Curve(*common, values, len(plane), indices.astype(float))
         shares = ((values - low) / (high - low)).astype(np.float32)
