@@ -61,7 +61,9 @@ def test_a_thread_sees_progress_and_ends_the_loop(name, target, eager_threads):
     def stop():
         until(lambda: namespace["count"] > 3)
         exec(order, namespace)
-        while name == "its own counter" and not ended.wait(0.5):  # `count += 1` may race, as in Python.
+        deadline = time.monotonic() + PATIENCE
+        # `count += 1` may race, as in Python.
+        while name == "its own counter" and not ended.wait(0.5) and time.monotonic() < deadline:
             exec(order, namespace)
 
     with beside(stop):

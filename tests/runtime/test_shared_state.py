@@ -222,7 +222,7 @@ def test_sparse_copies_and_changes_are_exact(dtype, view):
     base[4, 4] = base[-1, 7] = base[300:303] = np.ones((), dtype)
     for array in (base[view], base[view].T):
         copy = elements.sparse_copy(array)
-        assert copy.strides == array.copy("K").strides or not array.size
+        assert copy.strides == array.copy("K").strides
         np.testing.assert_array_equal(copy, array, strict=True)
         elements.write_changes(copy, np.zeros(array.shape, dtype), array)
         np.testing.assert_array_equal(copy, np.zeros(array.shape, dtype))

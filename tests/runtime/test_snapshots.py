@@ -5,6 +5,7 @@ import importlib
 import io
 import random
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -210,8 +211,12 @@ def test_closing_stops_an_endless_inner_loop(start_player):
     namespace = prepare("u = np.zeros(5)")
     player, _ = start_player("for n in range(5):\n    while u[0] >= 0:\n        u += 1", namespace)
     player.play()
+    deadline = time.monotonic() + 60
     while not player.state.namespace["u"][0]:
-        threading.Event().wait(0.01)
+        assert time.monotonic() < deadline, "the loop did not start"
+        time.sleep(0.01)
+    player.close()
+    assert "stencil_nb panel" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_a_private_copy_rebuilds_functions_wherever_they_are_held():

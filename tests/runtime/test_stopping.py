@@ -54,8 +54,11 @@ def test_another_signals_exception_leaves_a_whole_step(length):
     assert_whole_step(namespace)
 
 
-@pytest.mark.parametrize("loop", LOOPS)
-def test_an_observer_sees_whole_steps_and_the_run_resumes(loop, monkeypatch, fresh_sites):
+FEWEST_STEPS_SEEN = dict.fromkeys(LOOPS, 101) | {"nested": 2, "while on data": 2}
+
+
+@pytest.mark.parametrize(("loop", "fewest_seen"), FEWEST_STEPS_SEEN.items())
+def test_an_observer_sees_whole_steps_and_the_run_resumes(loop, fewest_seen, monkeypatch, fresh_sites):
     monkeypatch.setattr("stencil_nb.compile.backends.numba.run.executable._WORK_PER_CALL", 10_000)
     monkeypatch.setattr("stencil_nb.compile.backends.numba.run.executable._FEWEST_ITERATIONS_IN_CALLER", 1)
     monkeypatch.setattr("stencil_nb.compile.backends.numba.run.thread_pool._POLL_SECONDS", 1e-5)
@@ -64,7 +67,7 @@ def test_an_observer_sees_whole_steps_and_the_run_resumes(loop, monkeypatch, fre
     assert_whole_step(namespace)
     assert (watcher.steps[0], watcher.steps[-1], namespace["count"]) == (0, 5000, 5000)
     assert watcher.steps == sorted(watcher.steps)
-    assert loop in ("nested", "while on data") or len(set(watcher.steps)) > 100
+    assert len(set(watcher.steps)) >= fewest_seen
 
 
 @pytest.mark.parametrize("loop", LOOPS)

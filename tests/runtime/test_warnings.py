@@ -53,7 +53,7 @@ def warned(cell, target, n=40, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         report = stencil_nb.run(cell, namespace, target, strict=target != "numpy", **options)
-    assert target == "numpy" or report.kernels
+    assert bool(report.kernels) == (target != "numpy")
     assert all(w.category is RuntimeWarning and w.filename.startswith("<stencil") for w in caught)
     return {(str(w.message), w.lineno) for w in caught}
 

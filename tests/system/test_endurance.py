@@ -36,6 +36,8 @@ LOOPS = {
     "while": (f"while count < steps:{STEP}", 2000, {"threads": 2}),
     "checked on data": (f"{COMPILED}    assert a[3] >= 0", 2000, {"threads": 1}),
 }
+SCHEDULES = dict.fromkeys(LOOPS, "") | {"blocked over time": "4 iterations"}
+"""What the first kernel's schedule has to say. The cost model chooses the others."""
 
 
 def state(shape, steps):
@@ -77,13 +79,13 @@ def interrupted(action, delay):
 
 
 @pytest.mark.parametrize("times", [40, pytest.param(200, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("loop", LOOPS)
-def test_interrupts_at_random_moments(loop, times, eager_threads, monkeypatch):
+@pytest.mark.parametrize(("loop", "schedule"), SCHEDULES.items())
+def test_interrupts_at_random_moments(loop, schedule, times, eager_threads, monkeypatch):
     monkeypatch.setattr("stencil_nb.compile.backends.numba.run.thread_pool._POLL_SECONDS", 1e-4)
     monkeypatch.setattr("stencil_nb.compile.backends.numba.run.executable._WORK_PER_CALL", 3_000_000)
     (cell, shape, options), chance, digests = LOOPS[loop], random.Random(times), []
     report = run(cell, state(shape, 9), strict=True, **options)
-    assert "schedule" not in options or "4 iterations" in report.kernels[0].schedule
+    assert schedule in report.kernels[0].schedule
     for _ in range(times):
         namespace = state(shape, 50_000)
         if is_new := chance.random() < 0.15:
