@@ -36,7 +36,7 @@ LOOPS = {
     "while": (f"while count < steps:{STEP}", 2000, {"threads": 2}),
     "checked on data": (f"{COMPILED}    assert a[3] >= 0", 2000, {"threads": 1}),
 }
-SCHEDULES = dict.fromkeys(LOOPS, "") | {"blocked over time": "4 iterations"}
+SCHEDULES = dict.fromkeys(LOOPS, "") | {"blocked over time": "4 trips"}
 """What the first kernel's schedule has to say. The cost model chooses the others."""
 
 
