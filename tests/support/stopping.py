@@ -35,14 +35,20 @@ def assert_whole_step(namespace):
     assert (namespace["before"] == count - 1).all()
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
 def interrupt_when(started, times=1, number=signal.SIGINT):
     def send():
-        while not started():
-            time.sleep(0.005)
+        wait_until(started)
         for sent in range(times):
             time.sleep(0.05)
-            while sent and not signal.getsignal(number).__self__.pending:  # Python merges two that wait.
-                time.sleep(0.005)
+            if sent:  # Python merges two that wait.
+                wait_until(lambda: signal.getsignal(number).__self__.pending)
             signal.raise_signal(number)
 
     threading.Thread(target=send, daemon=True).start()

@@ -178,14 +178,20 @@ class Lowered:
         return lambda target: listing(self.capture, self.program, target, settings)
 
 
-def lower(capture: Capture, keeps_unused_work: bool = False) -> Lowered | Decline | int:
-    """A number says that only that many statements can be compiled together."""
+@dataclass(frozen=True)
+class Prefix:
+    """Only this many leading statements can be compiled together."""
+
+    length: int
+
+
+def lower(capture: Capture, keeps_unused_work: bool = False) -> Lowered | Decline | Prefix:
     try:
         program = run_passes(capture.program, common_passes(capture.numpy_scalars, keeps_unused_work))
     except Decline as decline:
-        return 1 if capture.count > 1 else decline.with_traceback(None)
+        return Prefix(1) if capture.count > 1 else decline.with_traceback(None)
     program, traffic = count_traffic(program)
     for statement in walk.statements(program.body):
         if isinstance(statement, Loop) and statement.counter in capture.tried_loops:
-            return capture.tried_loops[statement.counter]
+            return Prefix(capture.tried_loops[statement.counter])
     return Lowered(capture, program, traffic)

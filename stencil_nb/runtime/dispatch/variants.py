@@ -15,7 +15,7 @@ from stencil_nb.compile.capture.syntax.expressions import statement_span
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.float_errors import FloatError, with_error_handling
 from stencil_nb.compile.ir import walk
-from stencil_nb.runtime.dispatch.lowering import Lowered, lower
+from stencil_nb.runtime.dispatch.lowering import Lowered, Prefix, lower
 from stencil_nb.runtime.dispatch.outcomes import Analysis, Match, NoArrayWork, ScalarReadsOnly
 from stencil_nb.runtime.session.error_state import WORDING
 from stencil_nb.runtime.session.session import Session
@@ -31,12 +31,6 @@ class _Variant(NamedTuple):
     analysis: Analysis
     keeps_products: bool | None
     """If the capture met a large product: whether the product was to be compiled, or left to BLAS."""
-
-
-class Prefix(NamedTuple):
-    """Only this many leading statements can be compiled together."""
-
-    length: int
 
 
 class VariantCache:
@@ -118,5 +112,5 @@ def _analyse(captured: Capture) -> Analysis | Prefix:
     program = captured.program
     reads = any(walk.loads(*walk.operands(s)) for s in walk.statements(program.body))
     if walk.does_array_work(program.body) or (reads and (program.loop or captured.tried_loops)):
-        return Prefix(lowered) if isinstance(lowered := lower(captured), int) else lowered
+        return lower(captured)
     return ScalarReadsOnly(captured.count, captured) if reads else NoArrayWork(captured.count)

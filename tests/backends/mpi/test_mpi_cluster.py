@@ -40,7 +40,7 @@ if availability.obstacle("2"):
 import ipyparallel
 import psutil
 
-from stencil_nb.compile.backends.mpi.notebook import attached, engine_main, launcher
+from stencil_nb.compile.backends.mpi.notebook import attached, launcher, process_main
 
 pytestmark = pytest.mark.xdist_group("mpi")
 slow = pytest.mark.slow
@@ -430,7 +430,7 @@ def users_cluster(tmp_path, monkeypatch):
             theirs.config.MPIEngineSetLauncher.environment = {**launcher._NO_NETWORK, "PYTHONPATH": paths}
             stack.callback(end, theirs)
             client = stack.enter_context(theirs.start_and_connect_sync())
-            client[:].apply_sync(engine_main.unlink_shared_memory)
+            client[:].apply_sync(process_main.unlink_shared_memory)
             monkeypatch.setenv("STENCIL_NB_CLUSTER", theirs.cluster_file)
             return theirs, client
 

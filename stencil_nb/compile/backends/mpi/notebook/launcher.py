@@ -118,7 +118,7 @@ class LocalEngines(Engines):
         # Without -P, the modules beside a script would hide any others of the same name.
         python = [sys.executable, "-P"]
         watched = [*python, str(_HERE / "watchdog.py"), str(os.getpid()), str(self._folder)]
-        role = [*python, str(_HERE / "engine_main.py")]
+        role = [*python, str(_HERE / "process_main.py")]
         common = {
             "work_dir": str(self._folder),
             "profile_dir": str(self._folder),
