@@ -45,9 +45,10 @@ def device_shape(buffer: Buffer) -> Shape:
     return tuple(buffer.shape[axis] for axis in memory_order(buffer))
 
 
-def new_array(buffer: Buffer) -> np.ndarray:
+def ndarray_arguments(buffer: Buffer) -> tuple[Shape, np.dtype, None, int, list[int]]:
+    """What `np.ndarray` takes to make a new array with a buffer's layout."""
     strides = [stride * buffer.dtype.itemsize * (buffer.size > 0) for stride in buffer.strides]
-    return np.ndarray(buffer.shape, buffer.dtype, strides=strides)
+    return buffer.shape, buffer.dtype, None, 0, strides
 
 
 def _owner(array: np.ndarray) -> np.ndarray:
@@ -91,8 +92,8 @@ class Mirror:
             whole = self._members[0].reshape(buffer.shape).transpose(order)
             own = np.empty(whole.shape, whole.dtype) if apart else whole
             return own, [(whole, own)] * apart
-        span = sum((length - 1) * stride for length, stride in zip(buffer.shape, self._strides, strict=True))
-        memory = np.zeros(span + buffer.dtype.itemsize, np.uint8)
+        last = sum((length - 1) * stride for length, stride in zip(buffer.shape, self._strides, strict=True))
+        memory = np.zeros(last + buffer.dtype.itemsize, np.uint8)
         shift = memory.ctypes.data - self._address
         places = [(member, view_at(member.ctypes.data + shift, member)) for member in self._members]
         return np.ndarray(buffer.shape, buffer.dtype, memory, 0, self._strides).transpose(order), places
@@ -150,7 +151,7 @@ class Mirrors:
 
     def for_result(self, device: Device, buffer: Buffer) -> tuple[np.ndarray, Mirror]:
         """A new array, and the mirror through which it gets its contents."""
-        placement = Placement([new_array(buffer)], 0)
+        placement = Placement([np.ndarray(*ndarray_arguments(buffer))], 0)
         mirror = Mirror(buffer, placement, device)
         self._add(mirror, placement)
         return placement.members[0], mirror

@@ -24,15 +24,9 @@ def listing(program: Program, stage: str, place: str, settings: ScheduleSettings
 
     module = generate(program)
     ptx = nvrtc.annotated_ptx(module.source, availability.architecture(place))
-    functions = {kernel.name: kernel.source for kernel in module.control.kernels} | {
-        "control": module.control.source
-    }
-    return re.sub(
-        r"^.*\.entry (\w+)",
-        lambda entry: quoting("//", functions[entry[1]]) + entry[0],
-        ptx,
-        flags=re.MULTILINE,
-    )
+    sources = {kernel.name: kernel.source for kernel in module.control.kernels}
+    sources["control"] = module.control.source
+    return re.sub(r"(?m)^.*\.entry (\w+)", lambda entry: quoting("//", sources[entry[1]]) + entry[0], ptx)
 
 
 def build(

@@ -1,18 +1,16 @@
 """Serial, vectorised Numba kernels, and a driver that each of our own threads runs."""
 
 from stencil_nb.compile.backends.numba import jit
-from stencil_nb.compile.backends.numba.codegen.driver import Driver
+from stencil_nb.compile.backends.numba.codegen.driver import generate
 from stencil_nb.compile.backends.numba.run.executable import Executable
 from stencil_nb.compile.backends.printer import quoting
 from stencil_nb.compile.ir.nodes import Program
-from stencil_nb.compile.passes.pipeline import run_passes
-from stencil_nb.compile.schedule.cpu.pipeline import pipeline
+from stencil_nb.compile.schedule.cpu.pipeline import pipeline as pipeline
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 
 def listing(program: Program, stage: str, place: str, settings: ScheduleSettings) -> str:
-    driver = Driver(run_passes(program, pipeline(settings)), settings)
-    functions = [*(kernel.source for kernel in driver.kernels), driver.source]
+    functions = generate(program, settings).sources
     if stage == "asm":
         functions = [quoting("#", source) + jit.assembly(source) for source in functions]
     return "\n\n".join(functions)

@@ -1,5 +1,6 @@
 """From generated source to the address of machine code, through caches in memory and on disk."""
 
+import ast
 import functools
 import hashlib
 import inspect
@@ -25,6 +26,8 @@ from stencil_nb.compile.errors import Decline
 from stencil_nb.system.cache import cached
 from stencil_nb.system.locks import COMPILER_LOCK, uninterrupted
 
+_GENERATED = "generated"
+"""The name under which every kernel and driver is compiled. A routine of `sweeping.py` keeps its own."""
 _FAST_MATH = {"contract", "arcp", "reassoc"}
 _SETTINGS = "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML", "DEBUGINFO_DEFAULT"
 """Those of Numba that change the machine code."""
@@ -48,7 +51,7 @@ class _NoAlias(compiler.Compiler):
         return super().define_pipelines()
 
 
-def compile_function(source: str, fast_math: bool, function: str = "generated") -> tuple[Compiled, float]:
+def compile_function(source: str, fast_math: bool, function: str = _GENERATED) -> tuple[Compiled, float]:
     """The machine code for one function, and the seconds spent making or loading it."""
     text = _bare(source)
     key = text, fast_math, function
@@ -89,11 +92,14 @@ def compile_routine(name: str) -> tuple[Compiled, float]:
 
 @functools.cache
 def _sweeping() -> str:
-    """Numba cannot read a class's attributes, so the positions of the cells are written in."""
-    source = Path(support.__file__).with_name("sweeping.py").read_text(encoding="utf-8")
-    return re.sub(
-        r"\b([A-Z][a-z]+)\.([A-Z_]+)\b", lambda cell: str(attrgetter(cell[0])(table_layout)), source
-    )
+    return Path(support.__file__).with_name("sweeping.py").read_text(encoding="utf-8")
+
+
+class _InlineCells(ast.NodeTransformer):
+    """Numba cannot read a class's attributes, so `Job.LOW` and its like become the numbers that they name."""
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        return ast.copy_location(ast.Constant(attrgetter(ast.unparse(node))(table_layout)), node)
 
 
 def fingerprint(sources: list[str]) -> str:
@@ -103,14 +109,14 @@ def fingerprint(sources: list[str]) -> str:
 
 def _bare(source: str) -> str:
     """Neither the user's quoted lines nor a kernel's number make different code."""
-    return re.sub(r"\Adef \w+", "def generated", re.sub(r"^ *#.*\n", "", source, flags=re.MULTILINE))
+    return re.sub(r"\Adef \w+", f"def {_GENERATED}", re.sub(r"^ *#.*\n", "", source, flags=re.MULTILINE))
 
 
 @functools.lru_cache(maxsize=64)
 def assembly(source: str) -> str:
     """It is compiled afresh, because the cache does not keep this."""
     with COMPILER_LOCK, uninterrupted():
-        text = _compile("stencil_nb_assembly", _bare(source), False, "generated")[0].get_asm_str()
+        text = _compile("stencil_nb_assembly", _bare(source), False, _GENERATED)[0].get_asm_str()
     lines = (line for line in text.splitlines() if not re.match(r"\s+\.", line))
     return re.sub(r"_ZN\w+", source.split("(")[0].removeprefix("def "), "\n".join(lines)) + "\n"
 
@@ -132,7 +138,8 @@ def _compile(name: str, text: str, fast_math: bool, function: str) -> tuple[Any,
         raise Decline("NUMBA_DISABLE_JIT has switched Numba's compiler off")
     module = types.ModuleType(name)
     vars(module).update(support.NAMES)
-    exec(compile(text, "<stencil_nb numba>", "exec", dont_inherit=True), vars(module))
+    code = text if function == _GENERATED else _InlineCells().visit(ast.parse(text))
+    exec(compile(code, "<stencil_nb numba>", "exec", dont_inherit=True), vars(module))
     python = getattr(module, function)
     kinds = [parameter.annotation for parameter in inspect.signature(python).parameters.values()]
     takes_buffers = any(isinstance(kind, strided.Memory) for kind in kinds)

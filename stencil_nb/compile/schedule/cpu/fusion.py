@@ -3,6 +3,7 @@
 A statement joins the kernel before it if it finds a place on that kernel's line. If not, it starts one.
 """
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,12 +11,13 @@ from dataclasses import dataclass, field
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
+from stencil_nb.compile.schedule import obstacles
 from stencil_nb.compile.schedule.cpu.skewing import Conflict, Line
 from stencil_nb.compile.schedule.cpu.sparse_points import at_points, steady_buffers
 from stencil_nb.compile.schedule.cpu.stages import ACROSS, MARCH, Stage, grid_axes, stage_of
+from stencil_nb.compile.schedule.obstacles import Obstacle
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
-_TOO_FAR = "is read and written at planes that are not a short, fixed distance apart"
 _MAX_STAGES = 64
 
 
@@ -30,21 +32,21 @@ class Kernel:
     reason: str = ""
     """Why it is not part of the kernel before it."""
 
-    def admit(self, stage: Stage, conflicts: Sequence[Conflict]) -> str | None:
-        """Add a stage, or say why not."""
+    @property
+    def statements(self) -> list[ir.Assign | ir.Reduce]:
+        return [stage.statement for stage in self.stages]
+
+    def admit(self, stage: Stage, conflicts: Sequence[Conflict]) -> None:
+        """Add a stage, or raise Obstacle and stay unchanged."""
         march = self.march.extended(stage, conflicts)
-        if isinstance(march, ir.Buffer):
-            return f"{march.label} {_TOO_FAR}"
         if not march.can_go_round(1):
-            return f"a periodic axis of {march.period} planes is too short"
-        across = self.across and self.across.extended(stage, conflicts)
-        is_whole = isinstance(stage.statement, ir.Reduce)  # Cutting its planes would change its rounding.
+            raise Obstacle(f"a periodic axis of {march.period} planes is too short")
         self.stages.append(stage)
-        self.march, self.across = march, across if isinstance(across, Line) and not is_whole else None
-        return None
-
-
-Step = Kernel | ir.Statement
+        is_whole = isinstance(stage.statement, ir.Reduce)  # Cutting its planes would change its rounding.
+        across, self.march, self.across = self.across, march, None
+        if across and not is_whole:
+            with contextlib.suppress(Obstacle):
+                self.across = across.extended(stage, conflicts)
 
 
 class Fuser:
@@ -54,7 +56,7 @@ class Fuser:
         self._temporaries = walk.allocated(program.body) if settings.fold else set()
         self._temporaries -= set(() if program.has_final_iteration else program.outputs)
 
-    def fuse(self, block: ir.Block, ndim: int, points_too: bool) -> Iterator[Step]:
+    def fuse(self, block: ir.Block, ndim: int, points_too: bool) -> Iterator[Kernel | ir.Statement]:
         """The block with its array statements gathered into kernels. Inner blocks are left as they are.
 
         Without `points_too`, statements on single elements make no kernel by themselves.
@@ -67,10 +69,15 @@ class Fuser:
             stage = stage_of(statement, ndim) if isinstance(statement, ir.Assign | ir.Reduce) else None
             if stage and points_too:
                 stage = at_points(stage, ndim, self._steady, kernel.stages[-1] if kernel.stages else None)
-            if reason := self._join(stage, kernel) if stage else _obstacle(statement, kernel.stages):
+            try:
+                if stage:
+                    self._join(stage, kernel)
+                elif kernel.stages:
+                    obstacles.require_can_run_ahead(statement, kernel.statements)
+            except Obstacle as obstacle:
                 yield from self._close(kernel, block, points_too)
                 yield from exchanges
-                kernel, exchanges = Kernel(reason=reason), []
+                kernel, exchanges = Kernel(reason=str(obstacle)), []
                 if stage:
                     kernel.admit(stage, [])
             if not stage:
@@ -78,27 +85,25 @@ class Fuser:
         yield from self._close(kernel, block, points_too)
         yield from exchanges
 
-    def _join(self, stage: Stage, kernel: Kernel) -> str | None:
+    def _join(self, stage: Stage, kernel: Kernel) -> None:
         stages = kernel.stages
         if stages and not self._settings.fuse:
-            return "the schedule has fuse=off"
-        if reason := _needs_reduction(stage.statement, stages):
-            return reason
+            raise Obstacle("the schedule has fuse=off")
+        obstacles.require_no_pending_reduction(stage.statement, kernel.statements)
         if stages and (stage.is_blocked or stages[0].is_blocked):
-            return "a reduction along one axis runs alone"
-        if len(stages) == _MAX_STAGES:
-            return f"a kernel holds at most {_MAX_STAGES} statements"
+            raise Obstacle("a reduction along one axis runs alone")
+        obstacles.require_room(kernel.statements, _MAX_STAGES)
         conflicts = [
             Conflict(number, first, second)
             for number, earlier in enumerate(stages)
             for first, second in hazards(earlier, stage)
             if may_overlap(first, earlier.statement.shape, second, stage.statement.shape)
         ]
-        return kernel.admit(stage, conflicts)
+        kernel.admit(stage, conflicts)
 
-    def _close(self, kernel: Kernel, block: ir.Block, points_too: bool) -> Iterator[Step]:
+    def _close(self, kernel: Kernel, block: ir.Block, points_too: bool) -> Iterator[Kernel | ir.Statement]:
         if not any(stage.statement.shape or points_too for stage in kernel.stages):
-            yield from (stage.statement for stage in kernel.stages)
+            yield from kernel.statements
             return
         if all(stage.tracks[ACROSS].axis is None for stage in kernel.stages):
             kernel.across = None
@@ -134,28 +139,3 @@ def _is_box(stage: Stage) -> bool:
     terms = [term for index in stage.target.indices for term in index.terms]
     is_plain = all(isinstance(atom, ir.Axis) and step == 1 for atom, step in terms)
     return is_plain and len(set(terms)) == len(terms) == sum(bool(i.terms) for i in stage.target.indices)
-
-
-def _obstacle(statement: ir.Statement, stages: list[Stage]) -> str | None:
-    """Why a scalar statement cannot run ahead of the kernel that is being gathered."""
-    if not stages:
-        return None
-    if isinstance(statement, ir.If | ir.AnyLoop):
-        kind = "branch" if isinstance(statement, ir.If) else "loop"
-        return f"a {kind} on line {statement.span.line} lies between"
-    if isinstance(statement, ir.Communicate):
-        return "the ranks exchange data between"
-    if isinstance(statement, ir.Let | ir.Check):
-        for load in walk.loads(*walk.operands(statement)):
-            if any(s.target and may_overlap(load, (), s.target, s.statement.shape) for s in stages):
-                return f"an element of {load.buffer.label} is read between"
-        return _needs_reduction(statement, stages)
-    return None
-
-
-def _needs_reduction(statement: ir.Statement, stages: list[Stage]) -> str | None:
-    needed = walk.reads(statement)
-    for stage in stages:
-        if isinstance(stage.statement, ir.Reduce) and stage.statement.result in needed:
-            return f"the reduction on line {stage.statement.spans[-1].line} has to finish first"
-    return None

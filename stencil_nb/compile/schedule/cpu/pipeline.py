@@ -44,15 +44,11 @@ def unroll_large_loops(program: ir.Program, settings: ScheduleSettings) -> ir.Pr
         return replace(loop, body=(unrolled, *loop.body)) if unrolled and _pays(unrolled, settings) else loop
 
     is_wanted = not fits_in_cache(program) if settings.pair is None else settings.pair
-    return (
-        replace(program, body=walk.map_loops(program.body, add))
-        if is_wanted and settings.depth != 1
-        else program
-    )
+    if not is_wanted or settings.depth == 1:
+        return program
+    return replace(program, body=walk.map_loops(program.body, add))
 
 
 def _pays(unrolled: ir.UnrolledLoop, settings: ScheduleSettings) -> bool:
-    match Schedule(ir.Program((), (unrolled,), ()), settings).waves:
-        case [wave]:
-            return not wave.obstacle and set(unrolled.between) <= set(wave.folded)
-    return False
+    waves = Schedule(ir.Program((), (unrolled,), ()), settings).waves
+    return len(waves) == 1 and not waves[0].obstacle and set(unrolled.between) <= set(waves[0].folded)

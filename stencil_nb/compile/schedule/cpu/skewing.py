@@ -15,8 +15,9 @@ import numpy as np
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule.cpu.stages import Stage, Track, grid_axes
+from stencil_nb.compile.schedule.obstacles import MAX_DISTANCE, Obstacle
 
-MAX_DISTANCE = 6
+_TOO_FAR = "is read and written at planes that are not a short, fixed distance apart"
 _WIDEST_WINDOW = 4 * MAX_DISTANCE
 
 
@@ -65,16 +66,16 @@ class Line:
     def extent(self) -> int:
         return max(track.end for track in self.tracks) - self.first
 
-    def extended(self, stage: Stage, conflicts: Iterable[Conflict]) -> Line | ir.Buffer:
-        """The line with one more stage, or the buffer that forbids it."""
+    def extended(self, stage: Stage, conflicts: Iterable[Conflict]) -> Line:
+        """The line with one more stage. Raises Obstacle."""
         track, number, period = stage.tracks[self.direction], len(self.tracks), self.period
         tracks = (*self.tracks, track)
         found: dict[tuple[int, int, bool, bool], None] = {}
-        low = high = centre = 0
+        centre = 0
         for conflict in conflicts:
             gap = _gap(tracks[conflict.earlier], conflict.first, track, conflict.second)
             if gap is None or len({period, *gap[1]} - {None}) > 1:
-                return conflict.second.buffer
+                raise Obstacle(f"{conflict.second.buffer.label} {_TOO_FAR}")
             distance, periods, length = gap
             period = next(iter(periods), period)
             found[conflict.earlier, distance, conflict.in_an_iteration, conflict.between_iterations] = None
@@ -86,7 +87,7 @@ class Line:
                     period, centre = candidate, (low + high) // 2
                     break
             else:
-                return conflict.second.buffer
+                raise Obstacle(f"{conflict.second.buffer.label} {_TOO_FAR}")
         links = (_Link(e, number, d - centre * (e != number), *when) for e, d, *when in found)
         moved = replace(track, origin=track.origin + centre)
         return Line(self.direction, (*self.tracks, moved), period, (*self.links, *links))

@@ -63,10 +63,11 @@ def check_indices_once(program: ir.Program) -> ir.Program:
     def hoist(loop: ir.Loop) -> ir.Loop:
         moved: list[ir.Statement] = []
         for reduction, check in zip(loop.body, loop.body[1:], strict=False):
-            match reduction, check:
-                case ir.Reduce(ir.Var() as verdict), ir.Check(condition) if condition is verdict:
-                    if readers[verdict] == 1 and steady.issuperset(walk.reads(reduction)):
-                        moved += [reduction, check]
+            if isinstance(reduction, ir.Reduce) and isinstance(check, ir.Check):
+                verdict = check.condition
+                is_own = isinstance(verdict, ir.Var) and reduction.result is verdict and readers[verdict] == 1
+                if is_own and steady.issuperset(walk.reads(reduction)):
+                    moved += [reduction, check]
         if not moved:
             return loop
         once = ir.If(ir.Op("equal", (loop.counter, loop.start), ir.BOOL), tuple(moved), (), loop.span)

@@ -69,8 +69,9 @@ class Stage:
         return any(track.lookup for track in self.tracks)
 
     @property
-    def gives_scalar(self) -> bool:
-        return self.target is None
+    def scalar_result(self) -> ir.Var | None:
+        result = self.statement.result if isinstance(self.statement, ir.Reduce) else None
+        return result if isinstance(result, ir.Var) else None
 
     @property
     def is_blocked(self) -> bool:

@@ -7,18 +7,20 @@ Whatever else touches memory waits until the launches that were put off have run
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
-from stencil_nb.compile.schedule.cpu.fusion import Fuser, Kernel, Step, hazards
+from stencil_nb.compile.schedule.cpu.fusion import Fuser, Kernel, hazards
 from stencil_nb.compile.schedule.cpu.interior import Calm, calm_of
 from stencil_nb.compile.schedule.cpu.skewing import Conflict, Line
 from stencil_nb.compile.schedule.cpu.stages import Stage
+from stencil_nb.compile.schedule.obstacles import Obstacle
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 _MAX_STAGES = 96
+_CONDITIONAL = "it runs on some iterations only"
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +45,7 @@ class Wave:
     @property
     def span(self) -> int:
         """The user's iterations in one of its own."""
-        return 2 if isinstance(self.loop, ir.UnrolledLoop) else 1
+        return unroll_factor_of(self.loop)
 
     @property
     def folded(self) -> list[ir.Buffer]:
@@ -54,31 +56,37 @@ class Wave:
         return [stage for stage in self.stages if not (stage.is_final_only or stage in self.seldom)]
 
 
+@dataclass(eq=False)
+class Compound:
+    """A branch or a loop, with its blocks as steps."""
+
+    statement: ir.If | ir.AnyLoop
+    body: list["Step"] = field(default_factory=list)
+    """A loop's body, or the block that a true condition selects."""
+    otherwise: list["Step"] = field(default_factory=list)
+
+
+Step = Kernel | Compound | ir.Statement
+
+
 class Schedule:
-    """A program's blocks as steps, and its kernels in waves."""
+    """A program's `steps`, in the order of its text, and its kernels in `waves`."""
 
     def __init__(self, program: ir.Program, settings: ScheduleSettings) -> None:
         self._fuser, self._settings = Fuser(program, settings), settings
         self._counter = program.loop.counter if program.loop else None
-        self._steps: dict[int, list[Step]] = {}
         self._unlikely: set[Kernel] = set()
         """The longer versions of a shortened statement. Threads for them would hold up the shortest."""
-        self.waves: list[Wave] = []
-        self._alias_classes, self._owned = (
-            walk.alias_classes(program.body),
-            {part.buffer: part for part in program.owned},
-        )
+        self._alias_classes = walk.alias_classes(program.body)
         targets = filter(None, map(walk.target_of, walk.statements(program.body)))
         self._written = {self.memory_of(target.buffer) for target in targets}
-        self._visit(program.body, None, 1)
+        self.waves: list[Wave] = []
+        self.steps = self._visit(program.body, None, 1)
         if program.owned and settings.overlap is not False:
-            self.waves = [
-                replace(wave, calm=calm_of(wave.stages, wave.lines[0], self._owned, settings))
-                for wave in self.waves
-            ]
-
-    def steps(self, block: ir.Block) -> list[Step]:
-        return self._steps[id(block)]
+            owned = {part.buffer: part for part in program.owned}
+            for number, wave in enumerate(self.waves):
+                calm = calm_of(wave.stages, wave.lines[0], owned, settings)
+                self.waves[number] = replace(wave, calm=calm)
 
     def memory_of(self, buffer: ir.Buffer) -> ir.Symbol:
         return self._alias_classes.get(buffer, buffer)
@@ -88,93 +96,97 @@ class Schedule:
         loads = walk.loads(*walk.operands(statement))
         return [load for load in loads if self.memory_of(load.buffer) in self._written]
 
-    def _visit(self, block: ir.Block, loop: ir.AnyLoop | None, repeats: float) -> None:
+    def _visit(self, block: ir.Block, loop: ir.AnyLoop | None, repeats: float) -> list[Step]:
+        """The steps of a loop's body, or of the whole program. Each kernel among them is put in a group."""
         ndim = max((len(s.shape) for s in _in_branches(block) if isinstance(s, ir.Assign)), default=0)
-        found = list(self._flatten(block, ndim, bool(loop and ndim)))
         iterations = max(loop.expected_iterations, 1) if loop and loop.counter is not self._counter else None
         if loop and loop.refresh:
-            lasting = max(loop.refresh.iterations // (2 if isinstance(loop, ir.UnrolledLoop) else 1), 1)
+            lasting = max(loop.refresh.iterations // unroll_factor_of(loop), 1)
             iterations = min(iterations or lasting, lasting)
+        head: list[Step] = []
         if block and isinstance(unrolled := block[0], ir.UnrolledLoop):
-            self._visit(unrolled.body, unrolled, repeats / 2)
-            found, repeats, iterations = found[1:], 0, 2
-        wave = self._wave(found, loop, repeats, iterations) if loop else "no compiled loop holds it"
+            head.append(Compound(unrolled, self._visit(unrolled.body, unrolled, repeats / 2)))
+            block, repeats, iterations = block[1:], 0, 2  # The rest runs only the iterations left over.
+        steps, reason = self._fuse(block, ndim, bool(loop and ndim)), _CONDITIONAL
         members: tuple[Kernel, ...] = ()
-        if isinstance(wave, Wave):
-            self.waves.append(wave)
-            members = wave.kernels
-        elif loop and ndim:
-            found = list(self._flatten(block, ndim, False))
-        for step, _ in found:
-            if isinstance(step, ir.Loop):
-                self._visit(
-                    step.body,
-                    step,
-                    repeats * (1 if step.counter is self._counter else step.expected_iterations),
-                )
+        try:
+            self.waves.append(self._wave(steps, loop, repeats, iterations))
+            members = self.waves[-1].kernels
+        except Obstacle as obstacle:
+            steps, reason = self._fuse(block, ndim, False) if loop and ndim else steps, str(obstacle)
+        for step in _flattened(steps):
+            if isinstance(step, Compound) and isinstance(inner := step.statement, ir.Loop):
+                count = 1 if inner.counter is self._counter else inner.expected_iterations
+                step.body = self._visit(inner.body, inner, repeats * count)
             elif isinstance(step, Kernel) and step not in members:
-                obstacle = wave if isinstance(wave, str) else "it runs on some iterations only"
                 often = 0 if step in self._unlikely else repeats
-                self.waves.append(Wave((step,), tuple(step.stages), _lines(step), loop, often, 1, obstacle))
+                self.waves.append(Wave((step,), tuple(step.stages), _lines(step), loop, often, 1, reason))
+        return [*head, *steps]
 
-    def _flatten(self, block: ir.Block, ndim: int, points_too: bool) -> Iterator[tuple[Step, bool]]:
-        """The steps of a block and of its branches, each with whether every iteration takes it."""
-        self._steps[id(block)] = steps = list(self._fuser.fuse(block, ndim, points_too))
-        for step in steps:
-            yield step, True
+    def _fuse(self, block: ir.Block, ndim: int, points_too: bool) -> list[Step]:
+        """The steps of a block and of its branches. The bodies of its loops are left for `_visit`."""
+        steps: list[Step] = []
+        for step in self._fuser.fuse(block, ndim, points_too):
             if isinstance(step, ir.If):
-                for branch in (step.then, step.otherwise):
-                    inside = [inner for inner, _ in self._flatten(branch, ndim, points_too)]
-                    if step.is_short_cut and branch is step.otherwise:
-                        self._unlikely.update(inner for inner in inside if isinstance(inner, Kernel))
-                    yield from ((inner, False) for inner in inside)
+                then, otherwise = (self._fuse(branch, ndim, points_too) for branch in walk.blocks(step))
+                if step.is_short_cut:
+                    self._unlikely.update(s for s in _flattened(otherwise) if isinstance(s, Kernel))
+                steps.append(Compound(step, then, otherwise))
+            else:
+                steps.append(Compound(step) if isinstance(step, ir.AnyLoop) else step)
+        return steps
 
     def _wave(
-        self, found: list[tuple[Step, bool]], loop: ir.AnyLoop, repeats: float, iterations: int | None
-    ) -> Wave | str:
+        self, steps: list[Step], loop: ir.AnyLoop | None, repeats: float, iterations: int | None
+    ) -> Wave:
+        """The kernels of a loop's body as one group. Raises Obstacle."""
+        if not loop:
+            raise Obstacle("no compiled loop holds it")
         members: list[Kernel] = []
-        for step, always in found:
-            reason = self._obstacle(step) if not isinstance(step, Kernel) else None
-            if isinstance(step, Kernel):
-                joined = self._join([*members, step])
-                reason = joined if isinstance(joined, str) else None
-                members += [] if reason else [step]
-            if reason and always:
-                return reason
-        joined = self._join(members) if members else "it runs on some iterations only"
-        if isinstance(joined, str):
-            return joined
-        certain = [step for step, always in found if always and isinstance(step, Kernel)]
+        for step in _flattened(steps):
+            try:
+                if isinstance(step, Kernel):
+                    joined = self._join([*members, step])
+                    members.append(step)
+                else:
+                    self._require_no_flush(step.statement if isinstance(step, Compound) else step)
+            except Obstacle:
+                # An obstacle under a branch costs only the iterations that take it.
+                if any(step is unconditional for unconditional in steps):
+                    raise
+        if not members:
+            raise Obstacle(_CONDITIONAL)
+        certain = [step for step in steps if isinstance(step, Kernel)]
         seldom = frozenset(s for kernel in members if kernel not in certain for s in kernel.stages)
         if not any(stage.statement.shape for kernel in certain for stage in kernel.stages):
             seldom = frozenset(s for kernel in members if kernel in self._unlikely for s in kernel.stages)
-        return Wave(
-            tuple(members), tuple(joined.stages), _lines(joined), loop, repeats, iterations, "", seldom
-        )
+        stages = tuple(joined.stages)
+        return Wave(tuple(members), stages, _lines(joined), loop, repeats, iterations, seldom=seldom)
 
-    def _obstacle(self, statement: ir.Statement) -> str | None:
+    def _require_no_flush(self, statement: ir.Statement) -> None:
+        """Raise Obstacle if the deferred launches would have to run before this statement."""
         if isinstance(statement, ir.Communicate):
-            return f"each iteration waits for the other ranks on line {statement.spans[-1].line}"
+            raise Obstacle(f"each iteration waits for the other ranks on line {statement.spans[-1].line}")
         if isinstance(statement, ir.AnyLoop) and (
             walk.does_array_work(statement.body) or walk.communicates((statement,))
         ):
-            return f"the loop on line {statement.span.line} lies between its iterations"
+            raise Obstacle(f"the loop on line {statement.span.line} lies between its iterations")
         loads = [load for inner in walk.statements((statement,)) for load in self.changing_loads(inner)]
         if loads and not isinstance(statement, ir.If):
-            return f"each iteration waits for an element of {loads[0].buffer.label}"
-        return None
+            raise Obstacle(f"each iteration waits for an element of {loads[0].buffer.label}")
 
-    def _join(self, kernels: list[Kernel]) -> Kernel | str:
-        """All their stages on new lines, which also hold what passes between iterations."""
+    def _join(self, kernels: list[Kernel]) -> Kernel:
+        """The stages of all these kernels, skewed also for loop-carried dependences. Raises Obstacle."""
         joined, folded = Kernel(), {buffer for kernel in kernels for buffer in kernel.folded}
         homes = [kernel for kernel in kernels for _ in kernel.stages]
         if len(kernels) > 1 and not self._settings.fuse:
-            return "the schedule has fuse=off"
+            raise Obstacle("the schedule has fuse=off")
         if len(homes) > _MAX_STAGES:
-            return f"an iteration has more than {_MAX_STAGES} statements"
+            raise Obstacle(f"an iteration has more than {_MAX_STAGES} statements")
         for home, stage in ((kernel, stage) for kernel in kernels for stage in kernel.stages):
-            if stage.gives_scalar:
-                return f"each iteration waits for the reduction on line {stage.statement.spans[-1].line}"
+            if stage.scalar_result:
+                number = stage.statement.spans[-1].line
+                raise Obstacle(f"each iteration waits for the reduction on line {number}")
             conflicts = []
             for number, earlier in enumerate([*joined.stages, stage]):
                 shapes = earlier.statement.shape, stage.statement.shape
@@ -182,14 +194,15 @@ class Schedule:
                     if self._may_meet(first, second, shapes):
                         is_apart = homes[number] is home and first.buffer is not second.buffer
                         in_an_iteration = earlier is not stage and not is_apart
-                        conflicts.append(
-                            Conflict(number, first, second, in_an_iteration, first.buffer not in folded)
-                        )
-            if reason := joined.admit(stage, conflicts):
-                return f"between iterations, {reason}"
+                        is_carried = first.buffer not in folded
+                        conflicts.append(Conflict(number, first, second, in_an_iteration, is_carried))
+            try:
+                joined.admit(stage, conflicts)
+            except Obstacle as obstacle:
+                raise Obstacle(f"between iterations, {obstacle}") from None
         for kernel in kernels:
             if not all(joined.march.uses(joined.stages, buffer) for buffer in kernel.folded):
-                return "its temporaries are longer than its period"
+                raise Obstacle("its temporaries are longer than its period")
             across = joined.across
             if across and not all(kernel.across and across.uses(joined.stages, b) for b in kernel.folded):
                 joined.across = None
@@ -201,6 +214,18 @@ class Schedule:
         # A variable may have another value in another iteration.
         later = second.map(lambda a: ir.Index.of(a if isinstance(a, ir.Axis) else ir.Var(a.name, a.dtype)))
         return may_overlap(first, shapes[0], replace(later, buffer=first.buffer), shapes[1])
+
+
+def unroll_factor_of(loop: ir.AnyLoop | None) -> int:
+    return 2 if isinstance(loop, ir.UnrolledLoop) else 1
+
+
+def _flattened(steps: list[Step]) -> Iterator[Step]:
+    """The steps and, after each branch, the steps in it."""
+    for step in steps:
+        yield step
+        if isinstance(step, Compound) and isinstance(step.statement, ir.If):
+            yield from _flattened(step.body + step.otherwise)
 
 
 def _lines(kernel: Kernel) -> tuple[Line, ...]:

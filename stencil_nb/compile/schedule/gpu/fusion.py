@@ -6,15 +6,15 @@ have blocks of their own, so that the faces of a boundary cost one launch.
 """
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
+from stencil_nb.compile.schedule import obstacles
+from stencil_nb.compile.schedule.obstacles import MAX_DISTANCE, Obstacle
 
-NEAR = 6
-"""Offsets up to this are part of a stencil's shape. Larger ones come from the size of the grid."""
 _MOST_STAGES = 24
 
 Staged = ir.Assign | ir.AtomicMax | ir.AssignIf | ir.Reduce
@@ -47,6 +47,10 @@ class Part:
     def shape(self) -> ir.Shape:
         return tuple(map(max, zip(*(stage.ends for stage in self.stages), strict=True)))
 
+    def accesses_of(self, buffer: ir.Symbol) -> set[ir.Access]:
+        """In the axes of the part."""
+        return {s.placed(a) for s in self.stages for a in walk.accesses(s.statement) if a.buffer is buffer}
+
 
 @dataclass(eq=False)
 class Kernel:
@@ -61,8 +65,12 @@ class Kernel:
         return [stage for part in self.parts for stage in part.stages]
 
     @property
+    def statements(self) -> list[Staged]:
+        return [stage.statement for stage in self.stages]
+
+    @property
     def reductions(self) -> list[ir.Reduce]:
-        return [stage.statement for stage in self.stages if isinstance(stage.statement, ir.Reduce)]
+        return [statement for statement in self.statements if isinstance(statement, ir.Reduce)]
 
 
 class Gatherer:
@@ -71,9 +79,7 @@ class Gatherer:
         self._mentions = walk.mentions(program.body)
         self._outermost = program.loop
         self._moved = walk.moved_symbols(program.body)
-        self._uses = Counter(
-            s for each in everything for s in {*walk.reads(each), *walk.symbols(*walk.accesses(each))}
-        )
+        self._uses = Counter(symbol for statement in everything for symbol in _used_by(statement))
         self._uses.update(program.outputs)
         self._temporaries = walk.allocated(program.body) - walk.in_indices(program.body)
 
@@ -81,55 +87,42 @@ class Gatherer:
         """The block with its array statements in kernels. A scalar statement goes ahead of one if it can."""
         kernel = Kernel()
         for statement in block:
-            if (
-                isinstance(statement, ir.Loop)
-                and statement is not self._outermost
-                and (looping := self._inside_threads(statement))
-            ):
+            if isinstance(statement, ir.Loop) and (looping := self._inside_threads(statement)):
                 yield from (*self._closed(kernel), *looping)
-                kernel = Kernel(reason=f"a loop on line {statement.span.line} lies between")
+                kernel = Kernel(reason=obstacles.lies_between(statement))
                 continue
-            is_array_work = isinstance(statement, ir.Reduce) or (
-                isinstance(statement, ir.Store) and bool(statement.shape or kernel.parts)
-            )
-            if isinstance(statement, Staged) and is_array_work:
-                if not (reason := _add(statement, kernel)):
-                    continue
-                yield from self._closed(kernel)
-                kernel = Kernel(reason=reason)
-                if statement.shape or isinstance(statement, ir.Reduce):
+            try:
+                if isinstance(statement, Staged) and kernel.parts:
                     _add(statement, kernel)
                     continue
-            elif kernel.parts and (reason := _obstacle(statement, kernel)):
+                if kernel.parts:
+                    obstacles.require_can_run_ahead(statement, kernel.statements)
+            except Obstacle as obstacle:
                 yield from self._closed(kernel)
-                kernel = Kernel(reason=reason)
-            yield statement
+                kernel = Kernel(reason=str(obstacle))
+            # A store to one element may join a kernel, but is not worth a launch of its own.
+            if isinstance(statement, Staged) and (statement.shape or isinstance(statement, ir.Reduce)):
+                _add(statement, kernel)
+            else:
+                yield statement
         yield from self._closed(kernel)
 
     def _inside_threads(self, loop: ir.Loop) -> list[Kernel | ir.Statement]:
         """A fixed loop as one kernel, if its body is one part, and each thread keeps to its own elements."""
+        if loop is self._outermost or not loop.extent or loop.carries or loop.proceed:
+            return []
         is_plain = all(
             isinstance(s, ir.Store) or (isinstance(s, ir.Allocate) and s.buffer not in self._moved)
             for s in loop.body
         )
-        uses = sum(loop.counter in (*walk.reads(s), *walk.symbols(*walk.accesses(s))) for s in loop.body)
-        if not (
-            is_plain
-            and loop.extent
-            and not loop.carries
-            and not loop.proceed
-            and uses == self._uses[loop.counter]
-        ):
+        if not is_plain or sum(loop.counter in _used_by(s) for s in loop.body) != self._uses[loop.counter]:
             return []
         *allocations, kernel = steps = list(self.gather(loop.body))
         if not (isinstance(kernel, Kernel) and all(isinstance(step, ir.Allocate) for step in allocations)):
             return []
         part, *others = kernel.parts
         for buffer in {symbol for stage in part.stages for symbol in walk.writes(stage.statement)}:
-            placed = [
-                s.placed(a) for s in part.stages for a in walk.accesses(s.statement) if a.buffer is buffer
-            ]
-            if others or not _is_one_threads(placed, len(part.shape)):
+            if others or not _is_one_threads(part.accesses_of(buffer), len(part.shape)):
                 return []
         kernel.loop = loop
         return steps
@@ -137,12 +130,7 @@ class Gatherer:
     def _closed(self, kernel: Kernel) -> Iterator[Kernel]:
         for part in kernel.parts:
             lowest = [min(0, *firsts) for firsts in zip(*(stage.shift for stage in part.stages), strict=True)]
-            part.stages = [
-                replace(
-                    stage, shift=tuple(first - low for first, low in zip(stage.shift, lowest, strict=True))
-                )
-                for stage in part.stages
-            ]
+            part.stages = [Stage(s.statement, _minus(s.shift, lowest)) for s in part.stages]
             inside = Counter(b for s in part.stages for b in {a.buffer for a in walk.accesses(s.statement)})
             part.local = {
                 buffer
@@ -153,7 +141,15 @@ class Gatherer:
             yield kernel
 
 
-def _is_one_threads(accesses: list[ir.Access], ndim: int) -> bool:
+def _minus(left: Sequence[int], right: Sequence[int]) -> ir.Shape:
+    return tuple(a - b for a, b in zip(left, right, strict=True))
+
+
+def _used_by(statement: ir.Statement) -> set[ir.Symbol]:
+    return {*walk.reads(statement), *walk.symbols(*walk.accesses(statement))}
+
+
+def _is_one_threads(accesses: set[ir.Access], ndim: int) -> bool:
     """Whether each axis of the box is an index of the buffer, and the same one in all the accesses."""
     columns = [set(indices) for indices in zip(*(access.indices for access in accesses), strict=True)]
     fixed = [index.terms for (index, *others) in columns if not others]
@@ -161,7 +157,7 @@ def _is_one_threads(accesses: list[ir.Access], ndim: int) -> bool:
 
 
 def _is_one_element(buffer: ir.Buffer, part: Part) -> bool:
-    accesses = {s.placed(a) for s in part.stages for a in walk.accesses(s.statement) if a.buffer is buffer}
+    accesses = part.accesses_of(buffer)
     return len(accesses) == 1 and _is_own(accesses.pop(), len(part.shape))
 
 
@@ -171,7 +167,7 @@ def _is_own(access: ir.Access, ndim: int) -> bool:
     return all([ir.Axis(axis)] in moving for axis in range(ndim))
 
 
-def _conflicts(statement: ir.Statement, stage: Stage) -> list[tuple[ir.Access, ir.Access]]:
+def _conflicts(statement: Staged, stage: Stage) -> list[tuple[ir.Access, ir.Access]]:
     """The pairs of a statement's access and an earlier stage's that have to keep their order."""
     target, written = walk.target_of(statement), walk.target_of(stage.statement)
     return [
@@ -179,49 +175,27 @@ def _conflicts(statement: ir.Statement, stage: Stage) -> list[tuple[ir.Access, i
         for ours in walk.accesses(statement)
         for theirs in walk.accesses(stage.statement)
         if (ours == target or theirs == written)
-        and may_overlap(ours, walk.shape_of(statement), theirs, stage.statement.shape)
+        and may_overlap(ours, statement.shape, theirs, stage.statement.shape)
     ]
 
 
-def _unfinished_reduction(statement: ir.Statement, kernel: Kernel) -> str:
-    needed = [*walk.reads(statement), *walk.symbols(*walk.accesses(statement))]
-    waiting = (reduction for reduction in kernel.reductions if reduction.result in needed)
-    return next((f"the reduction on line {r.spans[-1].line} has to finish first" for r in waiting), "")
-
-
-def _obstacle(statement: ir.Statement, kernel: Kernel) -> str:
-    """Why a scalar statement cannot go ahead of the kernel."""
-    if isinstance(statement, ir.If | ir.Loop):
-        kind = "branch" if isinstance(statement, ir.If) else "loop"
-        return f"a {kind} on line {statement.span.line} lies between"
-    if isinstance(statement, ir.Swap):
-        return f"{statement.buffer.label} changes memory between"
-    for stage in kernel.stages:
-        for ours, _ in _conflicts(statement, stage):
-            return f"an element of {ours.buffer.label} is read between"
-    return _unfinished_reduction(statement, kernel)
-
-
-def _add(statement: Staged, kernel: Kernel) -> str:
-    """Put the statement into the kernel, or say why it cannot go there."""
-    if reason := _unfinished_reduction(statement, kernel):
-        return reason
-    reductions = [*kernel.reductions, *([statement] if isinstance(statement, ir.Reduce) else [])]
+def _add(statement: Staged, kernel: Kernel) -> None:
+    """Put the statement into the kernel, or raise Obstacle and leave the kernel unchanged."""
+    obstacles.require_no_pending_reduction(statement, kernel.statements)
+    reductions = [s for s in (*kernel.statements, statement) if isinstance(s, ir.Reduce)]
     if kernel.parts and any(reduction.kept for reduction in reductions):
-        return "a reduction along an axis runs alone"
-    if len(kernel.stages) == _MOST_STAGES:
-        return f"a kernel holds at most {_MOST_STAGES} statements"
+        raise Obstacle("a reduction along an axis runs alone")
+    obstacles.require_room(kernel.statements, _MOST_STAGES)
     conflicts = [(stage, *pair) for stage in kernel.stages for pair in _conflicts(statement, stage)]
     for part in kernel.parts if len(kernel.parts) == 1 or not reductions else ():
         if joined := _joined(statement, part, conflicts):
-            part.stages.append(joined)
-            return ""
+            return part.stages.append(joined)
     if conflicts:
-        return f"one thread would touch an element of {conflicts[0][1].buffer.label} that another writes"
+        label = conflicts[0][1].buffer.label
+        raise Obstacle(f"one thread would touch an element of {label} that another writes")
     if kernel.parts and reductions:
-        return "a reduction shares a kernel only with statements of its own shape"
+        raise Obstacle("a reduction shares a kernel only with statements of its own shape")
     kernel.parts.append(Part([Stage(statement, _natural_shift(statement))]))
-    return ""
 
 
 def _offsets(access: ir.Access, ndim: int) -> list[int]:
@@ -234,7 +208,7 @@ def _natural_shift(statement: Staged) -> ir.Shape:
     """Threads are numbered as the elements that they write, so that a warp's stores are aligned."""
     ndim = len(statement.shape)
     offsets = _offsets(statement.target, ndim) if isinstance(statement, ir.Store) else [0] * ndim
-    return tuple(offset if offset <= NEAR else 0 for offset in offsets)
+    return tuple(offset if offset <= MAX_DISTANCE else 0 for offset in offsets)
 
 
 def _joined(
@@ -245,12 +219,10 @@ def _joined(
         return None
     shift = _natural_shift(statement)
     for earlier, ours, theirs in conflicts[:1]:
-        shift = tuple(
-            a - b for a, b in zip(_offsets(ours, ndim), _offsets(earlier.placed(theirs), ndim), strict=True)
-        )
+        shift = _minus(_offsets(ours, ndim), _offsets(earlier.placed(theirs), ndim))
     stage = Stage(statement, shift)
     corners = zip((*stage.shift, *stage.ends), (*first.shift, *first.ends), strict=True)
-    is_alike = all(abs(ours - theirs) <= NEAR // 2 for ours, theirs in corners)
+    is_alike = all(abs(ours - theirs) <= MAX_DISTANCE // 2 for ours, theirs in corners)
     same_thread = all(
         stage.placed(ours) == s.placed(theirs) and _is_own(ours, ndim) for s, ours, theirs in conflicts
     )

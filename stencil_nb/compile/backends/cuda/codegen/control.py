@@ -6,22 +6,23 @@ host can queue whatever it expects, far ahead: a wrong guess costs a few empty l
 its exact step without the host's looking.
 """
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import assert_never
 
+from stencil_nb.compile.backends import control_flow
+from stencil_nb.compile.backends.control_flow import FINAL_AT, Moves, PoolMemory, carry_moves, next_counter
 from stencil_nb.compile.backends.cuda.codegen.expressions import Code, Indices, type_name
 from stencil_nb.compile.backends.cuda.codegen.kernel import KernelSource
-from stencil_nb.compile.backends.cuda.codegen.layout import FINAL_ITERATION, Layout, Scratch
+from stencil_nb.compile.backends.cuda.codegen.layout import FINAL_ITERATION, Layout
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.names import Names
-from stencil_nb.compile.ir.printing import signed_sum
 from stencil_nb.compile.schedule.gpu.fusion import Gatherer, Kernel
 
 START, FINISHED, FAILED = 0, -1, -2
-FINAL_AT = ir.Var("final_at", ir.INT)
 _ITERATIONS_PER_LAUNCH = 1 << 18
 """The iterations of inner loops that one launch may make, so that the host can stop a loop that never
 ends.
@@ -62,13 +63,13 @@ class Control:
     def __init__(self, layout: Layout, flows_to: dict[ir.Symbol, list[ir.Symbol]]) -> None:
         program = layout.program
         self._layout, self._flows_to, self._gatherer = layout, flows_to, Gatherer(program)
-        self._code = code = _StateCode(layout)
+        self.code = code = _StateCode(layout)
         self._numbers, self._kernel_names = itertools.count(START + 1), Names()
         self.kernels: list[KernelSource] = []
         self.element_statements: list[ir.Assign] = []
         self.sweeps: list[ir.Loop] = []
         """The innermost loops over elements, which run on the one thread."""
-        self.storage: dict[ir.Buffer | Scratch, ir.Buffer] = {}
+        self.storage: dict[ir.Buffer | PoolMemory, ir.Buffer] = {}
         """Each field that needs memory of our own, and the buffer whose layout that has."""
         self.whole = self._stretch = Stretch(None)
         code.add("if (state->phase != finished) return;")
@@ -78,22 +79,19 @@ class Control:
             self._label(START)
             self._block(program.body)
         code.add("state->phase = FINISHED;")
-        self.storage |= {
-            field: field for field in layout.fields if isinstance(field, ir.Buffer) and field.front
-        }
+        self.storage |= {f: f for f in layout.fields if isinstance(f, ir.Buffer) and f.front}
         self.source = code.source("control", 1, ["State* __restrict__ state", "int finished"])
-        self.parameters, self.sizes, self.names = code.parameters, code.sizes, code.names
 
     def _label(self, phase: int) -> None:
-        self._code.lines.append(f"    case {phase}:;")
+        self.code.lines.append(f"    case {phase}:;")
 
     def _element(self, part: ir.Access | ir.Position) -> str:
-        indices = Indices(self._code, (), (), ())
+        indices = Indices(self.code, (), (), ())
         return indices.position(part) if isinstance(part, ir.Position) else indices.element(part)
 
     def _with_value(self, value: ir.Expr, template: str) -> None:
         """`$` stands for the value. No label may jump past a definition, so any gets a scope of its own."""
-        code, mark = self._code, len(self._code.lines)
+        code, mark = self.code, len(self.code.lines)
         text = template.replace("$", code.expression(value, self._element))
         definitions, code.lines[mark:] = code.lines[mark:], []
         if not definitions:
@@ -104,8 +102,8 @@ class Control:
 
     def _held(self, value: ir.Expr, name: str) -> str:
         if isinstance(value, ir.Var | ir.Const):
-            return self._code.expression(value, self._element)
-        held = self._code.name(ir.Var(name, value.dtype))
+            return self.code.expression(value, self._element)
+        held = self.code.name(ir.Var(name, value.dtype))
         self._with_value(value, f"{held} = $;")
         return held
 
@@ -133,19 +131,17 @@ class Control:
             ]
             self.kernels += sources
             self._stretch.items.append(Phase(number, sources))
-            self._code.add(f"state->phase = {number};  // {', '.join(source.name for source in sources)}")
-            self._code.add("return;")
+            self.code.add(f"state->phase = {number};  // {', '.join(source.name for source in sources)}")
+            self.code.add("return;")
             self._label(number)
 
     def _statement(self, statement: ir.Statement) -> None:
-        code = self._code
+        code = self.code
         match statement:
             case ir.Allocate(buffer):
                 self._allocate(buffer)
-            case ir.Swap(buffer, spare):
-                self._move([(buffer, spare), (spare, buffer)])
-            case ir.Alias(buffer, source):
-                self._move([(buffer, source)])
+            case ir.Swap() | ir.Alias():
+                self._move(walk.moves(statement))
             case ir.Let(variable, value, spans):
                 code.quote(spans)
                 self._with_value(value, f"{code.name(variable)} = $;")
@@ -171,58 +167,51 @@ class Control:
 
     def _allocate(self, buffer: ir.Buffer) -> None:
         """Take a memory that no other name can still hold from an earlier iteration."""
-        holders = [self._code.name(holder) for holder in self._flows_to[buffer]]
-        pool = [Scratch(f"{buffer.name}_memory", buffer, number) for number in range(len(holders) + 1)]
+        holders = [self.code.name(holder) for holder in self._flows_to[buffer]]
+        pool = control_flow.pool_of(buffer, holders)
         self.storage |= dict.fromkeys(pool, buffer)
         *others, last = map(self._layout.field, pool)
-        choices = (
-            f"{' && '.join(f'{memory} != {name}' for name in holders)} ? {memory} : " for memory in others
-        )
-        self._code.add(f"{self._code.name(buffer)} = ({type_name(buffer.dtype)}*)({''.join(choices)}{last});")
+        choices = (f"{' && '.join(f'{m} != {name}' for name in holders)} ? {m} : " for m in others)
+        self.code.add(f"{self.code.name(buffer)} = ({type_name(buffer.dtype)}*)({''.join(choices)}{last});")
 
-    def _move(self, moves: Iterable[tuple[ir.Symbol, ir.Symbol]]) -> None:
-        """All at once."""
-        code = self._code
-        pairs = [(code.name(destination), code.name(source)) for destination, source in moves]
-        if not {destination for destination, _ in pairs} & {source for _, source in pairs}:
-            for destination, source in pairs:
-                code.add(f"{destination} = {source};")
-            return
-        with code.under(""):
-            old = {source: code.names.of(source, f"old_{source.partition('->')[2]}") for _, source in pairs}
-            for source, name in old.items():
-                code.add(f"const auto {name} = {source};")
-            for destination, source in pairs:
-                code.add(f"{destination} = {old[source]};")
+    def _move(self, moves: Moves) -> None:
+        code, old = self.code, {}
+        names = {symbol: code.name(symbol) for move in moves for symbol in move}
+        is_crossed = {destination for destination, _ in moves} & {source for _, source in moves}
+        with code.under("") if is_crossed else contextlib.nullcontext():
+            for source in dict.fromkeys(source for _, source in moves) if is_crossed else ():
+                old[source] = code.names.of(source, f"old_{self._layout.fields[source]}")
+                code.add(f"const auto {old[source]} = {names[source]};")
+            for destination, source in moves:
+                code.add(f"{names[destination]} = {old.get(source, names[source])};")
 
     def _loop(self, loop: ir.Loop) -> None:
-        code, program, counter = self._code, self._layout.program, self._code.name(loop.counter)
-        inner = list(walk.statements(loop.body))
+        code, program, counter = self.code, self._layout.program, self.code.name(loop.counter)
         if loop is not program.loop:  # The host does this for the outermost.
-            self._move((carry.symbol, carry.initial) for carry in loop.carries)
+            self._move(carry_moves(loop, is_first=True))
             self._with_value(loop.start, f"{counter} = $;")
         code.quote([loop.span])
         outer, self._stretch = self._stretch, Stretch(loop)
         outer.items.append(self._stretch)
-        launched, swept = len(self.kernels), len(self.sweeps)
+        counts = len(self.kernels), len(self.sweeps)
         with code.under("while (true)"):
             if loop is program.loop and program.has_final_iteration:
                 code.add(f"{code.name(FINAL_ITERATION)} = {counter} == {code.name(FINAL_AT)};")
             self._block(loop.body)
-            following = signed_sum([(counter, 1)], loop.step)
             if loop.stop:
-                self._with_value(loop.stop, f"if ({following} {'>=' if loop.step > 0 else '<='} $) break;")
+                is_last = control_flow.is_last_iteration(loop, counter, "$")
+                self._with_value(loop.stop, f"if ({is_last}) break;")
             if loop.proceed:
                 code.add(f"if (!{code.name(loop.proceed)}) break;")
-            self._move((carry.symbol, carry.following) for carry in loop.carries)
-            code.add(f"{counter} = {following};")
-            if loop.extent and not any(isinstance(statement, ir.Loop) for statement in inner):
-                if loop is not program.loop:
-                    code.add("iterations_left--;")
+            self._move(carry_moves(loop))
+            code.add(f"{counter} = {next_counter(loop, counter)};")
+            if loop is not program.loop and control_flow.is_one_row(loop):
+                code.add("iterations_left--;")
             elif loop is not program.loop:
                 number = next(self._numbers)
                 code.add(f"if (--iterations_left < 0) {{ state->phase = {number}; return; }}")
                 self._label(number)
         self._stretch = outer
-        if launched == len(self.kernels) and len(self.sweeps) == swept and any(map(walk.accesses, inner)):
+        touches_arrays = any(map(walk.accesses, walk.statements(loop.body)))
+        if touches_arrays and counts == (len(self.kernels), len(self.sweeps)):
             self.sweeps.append(loop)

@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 from collections.abc import Hashable, Iterator, Sequence
+from typing import assert_never
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.names import unmarked
 from stencil_nb.compile.ir.overlap import reach
 from stencil_nb.compile.ir.printing import INFIX, signed_sum
-from stencil_nb.compile.schedule.gpu.fusion import NEAR
+from stencil_nb.compile.schedule.obstacles import MAX_DISTANCE
 
 _TYPES = {
     "b": {1: "bool"},
@@ -106,15 +107,13 @@ class Code(Writer):
         if dtype.kind == "b":
             return str(bool(value)).lower(), ATOM
         if dtype.kind != "f":
-            text = f"{value}LL" if abs(value) < 2**63 else f"{int(value) % 2**64}ULL"
-            return (
-                (text, UNARY) if dtype == ir.INT and abs(value) < 2**63 else _converted((text, UNARY), dtype)
-            )
+            if abs(value) >= 2**63:
+                return _converted((f"{int(value) % 2**64}ULL", UNARY), dtype)
+            return (f"{value}LL", UNARY) if dtype == ir.INT else _converted((f"{value}LL", UNARY), dtype)
         if math.isfinite(value):
             return repr(float(value)) + "f" * (dtype.itemsize == 4), UNARY
-        return _converted(
-            (f"{'0 * ' if value != value else '-' * (value < 0)}np::infinity()", BITWISE), dtype
-        )
+        factor = "0 * " if math.isnan(value) else "-" * (value < 0)
+        return _converted((f"{factor}np::infinity()", BITWISE), dtype)
 
     def operation(self, op: ir.Op, args: list[Text]) -> Text:
         """C promotes as NumPy does not, so each form is chosen to have exactly `op.dtype`."""
@@ -186,13 +185,13 @@ class Indices:
         terms = []
         for atom, coefficient in index.terms:
             text = self._atom(atom)
-            is_small = abs(coefficient) <= NEAR
+            is_small = abs(coefficient) <= MAX_DISTANCE
             if isinstance(atom, ir.Axis):
                 offset -= coefficient * self._shift[atom.number]
             text = f"(long long){text}" if wide and is_small and not isinstance(atom, ir.Var) else text
             pitch = "" if is_small else code.lift((key, atom, coefficient, kind), "pitch", coefficient, kind)
             terms.append((text, coefficient) if is_small else (f"{pitch} * {text}", 1))
-        if abs(offset) > (NEAR if terms else 2) or lifted or (wide and not terms):
+        if abs(offset) > (MAX_DISTANCE if terms else 2) or lifted or (wide and not terms):
             return signed_sum([*terms, (code.lift((key, offset, kind), "at", offset, kind), 1)], 0)
         return signed_sum(terms, offset)
 
@@ -210,4 +209,7 @@ class Indices:
                 return f"np::remainder<long long>({self._sum(index, atom, wide=True)}, {length})"
             case ir.Lookup(source, period):
                 return f"grid::lookup({self.element(source)}, {code.lift(atom, 'length', period)})"
-        return code.name(atom)
+            case ir.Var():
+                return code.name(atom)
+            case _:
+                assert_never(atom)

@@ -1,6 +1,7 @@
 """Source for one kernel, and the arguments that launch it."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import assert_never
@@ -37,7 +38,7 @@ class KernelSource:
         self.scratch: list[Scratch] = []
         """For each reduction, the memory for the blocks' totals."""
         self._boxes: list[ir.Shape] = []
-        self._totals: dict[int, str] = {}
+        self._totals: dict[ir.Var | ir.Access, str] = {}
         self._registers: dict[ir.Buffer, str] = {}
         self._has_a_block_for_each = False
         code.add(f"if (state->phase != {phase}) return;")
@@ -58,26 +59,21 @@ class KernelSource:
             # The order of a sum follows the tiles, and has to be the same on every device.
             tiling = tile(box, Properties() if self.scratch else device)
             blocks += tiling.blocks
-            values |= {(number, name): value for name, value in vars(tiling).items()} | {
-                (number, "end"): blocks
-            }
+            values |= {(number, name): value for name, value in vars(tiling).items()}
+            values[number, "end"] = blocks
         return blocks, values
 
     def _fetch(self) -> None:
-        code, layout, statements = self.code, self._layout, [stage.statement for stage in self.kernel.stages]
+        code, layout, statements = self.code, self._layout, self.kernel.statements
         written = {symbol for statement in statements for symbol in walk.writes(statement)}
         local = {buffer for part in self.kernel.parts for buffer in part.local}
         used: list[ir.Symbol] = walk.symbols(*(e for s in statements for e in (*walk.accesses(s), s.value)))
         if loop := self.kernel.loop:
-            used = [
-                s
-                for s in dict.fromkeys([*used, *walk.symbols(*walk.operands(loop))])
-                if s is not loop.counter
-            ]
+            used = list(dict.fromkeys([*used, *walk.symbols(*walk.operands(loop))]))
+            used = [symbol for symbol in used if symbol is not loop.counter]
         is_final_only = any(isinstance(s, ir.Assign) and s.final_only for s in statements)
-        if is_final_only or (
-            layout.program.has_final_iteration and local.intersection(layout.program.outputs)
-        ):
+        shows_local = layout.program.has_final_iteration and local.intersection(layout.program.outputs)
+        if is_final_only or shows_local:
             used.append(FINAL_ITERATION)
         for symbol in used:
             kind, name = type_name(symbol.dtype), code.name(symbol)
@@ -97,11 +93,9 @@ class KernelSource:
         return f"{{{self.code.constant(ir.Const(ir.neutral(reduction.op, dtype), dtype))[0]}, {{}}}}"
 
     def _start_total(self, reduction: ir.Reduce) -> str:
-        name = self.code.names.fresh("total")
-        self.code.add(
-            f"grid::Total<{type_name(reduction.result.dtype)}> {name} = {self._neutral(reduction)};"
-        )
-        self._totals[id(reduction)] = name
+        self._totals[reduction.result] = name = self.code.names.fresh("total")
+        kind = type_name(reduction.result.dtype)
+        self.code.add(f"grid::Total<{kind}> {name} = {self._neutral(reduction)};")
         return name
 
     def _parts(self) -> None:
@@ -126,10 +120,8 @@ class KernelSource:
                 code.add(f"{field(reduction.result)} = grid::result({total});")
 
     def _extents(self, number: int, shape: ir.Shape, axes: Sequence[str]) -> list[str]:
-        return [
-            self.code.lift((number, "extent", axis), f"n{axis}", n)
-            for axis, n in zip(axes, shape, strict=True)
-        ]
+        lengths = zip(axes, shape, strict=True)
+        return [self.code.lift((number, "extent", axis), f"n{axis}", length) for axis, length in lengths]
 
     def _unflatten(self, flat: str, axes: Sequence[str], extents: Sequence[str]) -> str:
         """Define the axes from a number that counts them in C order, and return what is left of it."""
@@ -149,14 +141,11 @@ class KernelSource:
     def _part(self, part: Part, number: int, block: str) -> None:
         code, axes = self.code, self._axes(len(part.shape))
         extents = self._extents(number, part.shape, axes)
+        windows: list[list[Window]] = [[] for _ in part.stages]
         if len(axes) < 2:
-            loop = (
-                self._along_a_line(number, block, *axes, *extents)
-                if axes
-                else code.under("if (threadIdx.x == 0)")
-            )
-            with loop:
-                self._stages(part, axes, {})
+            one_thread = code.under("if (threadIdx.x == 0)")
+            with self._along_a_line(number, block, *axes, *extents) if axes else one_thread:
+                self._stages(part, axes, windows)
             return
         across, log_width, march = (
             code.parameter((number, name), name, kind)
@@ -167,22 +156,23 @@ class KernelSource:
         code.add(f"const Index first = {self._unflatten('tile.row', axes[1:-1], extents[1:-1])} * {march};")
         code.add(f"const Index last = np::minimum<Index>(first + {march}, {extents[0]});")
         with code.under(f"if ({axes[-1]} < {extents[-1]})"):
-            windows = {} if self.kernel.loop else windows_of(self.kernel, part, code)
-            for stage in part.stages:
-                self._fill(part, stage, axes, windows.get(id(stage), []))
+            windows = windows if self.kernel.loop else windows_of(self.kernel, part, code)
+            for stage, own in zip(part.stages, windows, strict=True):
+                self._fill(part, stage, axes, own)
             with code.under(f"for (Index {axes[0]} = first; {axes[0]} < last; {axes[0]}++)"):
                 self._stages(part, axes, windows)
 
-    def _guard(self, part: Part, stage: Stage, axes: Sequence[str]) -> list[str]:
-        """The tests that keep a stage to its own box, within that of the part which is being written."""
+    def _guard(self, part: Part, stage: Stage, axes: Sequence[str], has_begun: bool = False) -> list[str]:
+        """The tests that keep a stage to its own box, within that of the part which is being written.
+
+        With `has_begun`, the first axis is known to have reached the stage's box.
+        """
         tests, extents = [], self._extents(len(self._boxes) - 1, part.shape, axes)
-        for axis, first, end, length, extent in zip(
-            axes, stage.shift, stage.ends, part.shape, extents, strict=True
-        ):
-            if first > 0:
-                tests.append(f"{axis} >= {first}")
-            if end < length:
-                tests.append(f"{axis} < {extent} - {length - end}")
+        for k, axis in enumerate(axes):
+            if stage.shift[k] > 0 and not (has_begun and k == 0):
+                tests.append(f"{axis} >= {stage.shift[k]}")
+            if stage.ends[k] < part.shape[k]:
+                tests.append(f"{axis} < {extents[k]} - {part.shape[k] - stage.ends[k]}")
         return tests
 
     def _fill(self, part: Part, stage: Stage, axes: list[str], windows: list[Window]) -> None:
@@ -193,16 +183,14 @@ class KernelSource:
             code.add(f"{type_name(window.newest.dtype)} {older};")
         if windows:
             start = f"np::maximum<Index>(first, {stage.shift[0]})" if stage.shift[0] else "first"
-            tests = [test for test in self._guard(part, stage, axes) if not test.startswith(f"{axes[0]} >=")]
-            with code.under(
-                f"if (const Index {axes[0]} = {start}; {' && '.join([f'{axes[0]} < last', *tests])})"
-            ):
+            tests = [f"{axes[0]} < last", *self._guard(part, stage, axes, has_begun=True)]
+            with code.under(f"if (const Index {axes[0]} = {start}; {' && '.join(tests)})"):
                 indices = Indices(code, axes, stage.shift, stage.statement.shape)
                 for window in windows:
                     for name, access in zip(window.names[:-1], window.accesses, strict=False):
                         code.add(f"{name} = {indices.element(access)};")
 
-    def _stages(self, part: Part, axes: list[str], windows: dict[int, list[Window]]) -> None:
+    def _stages(self, part: Part, axes: list[str], windows: list[list[Window]]) -> None:
         code, loop = self.code, self.kernel.loop
         if loop is None or loop.stop is None:
             return self._each_stage(part, axes, windows)
@@ -213,19 +201,19 @@ class KernelSource:
         with code.under(f"for (long long {counter} = {start}; {test}; {counter} += {loop.step})"):
             self._each_stage(part, axes, windows)
 
-    def _each_stage(self, part: Part, axes: list[str], windows: dict[int, list[Window]]) -> None:
+    def _each_stage(self, part: Part, axes: list[str], windows: list[list[Window]]) -> None:
         code = self.code
         for buffer in (a.buffer for stage in part.stages for a in walk.accesses(stage.statement)):
             if buffer in part.local and buffer not in self._registers:
                 self._registers[buffer] = code.names.fresh(ascii_name(f"{buffer.name}_value"))
                 code.add(f"{type_name(buffer.dtype)} {self._registers[buffer]} = {{}};")
-        for stage in part.stages:
+        for stage, own in zip(part.stages, windows, strict=True):
             tests = self._guard(part, stage, axes)
             if isinstance(stage.statement, ir.Assign) and stage.statement.final_only:
                 tests.append(code.name(FINAL_ITERATION))
             code.quote(stage.statement.spans)
             with code.under(f"if ({' && '.join(tests)})") if tests else contextlib.nullcontext():
-                self._stage(stage, axes, windows.get(id(stage), []))
+                self._stage(stage, axes, own)
 
     def _value(self, value: ir.Expr, indices: Indices, windows: Sequence[Window] = ()) -> str:
         held = {access: name for w in windows for access, name in zip(w.accesses, w.names, strict=True)}
@@ -245,7 +233,7 @@ class KernelSource:
         match statement:
             case ir.Reduce(op=op, value=value):
                 term = self._value(value, indices, windows)
-                code.add(f"grid::{_KINDS[op]}::take({self._totals[id(statement)]}, {term});")
+                code.add(f"grid::{_KINDS[op]}::take({self._totals[statement.result]}, {term});")
             case ir.AtomicMax(target, turn):
                 code.add(f"grid::claim({indices.element(target)}, {self._value(turn, indices)});")
             case ir.AssignIf(target, value, condition=wins):
@@ -261,9 +249,7 @@ class KernelSource:
             case _:
                 assert_never(statement)
         for window in windows:
-            code.add(
-                " ".join(f"{old} = {new};" for old, new in zip(window.names, window.names[1:], strict=False))
-            )
+            code.add(" ".join(f"{old} = {new};" for old, new in itertools.pairwise(window.names)))
 
     def _along_an_axis(self, reduction: ir.Reduce) -> None:
         assert isinstance(reduction.result, ir.Access)
@@ -278,10 +264,8 @@ class KernelSource:
         with contextlib.nullcontext() if shares else each:
             self._unflatten("Index(blockIdx.x)" if shares else "block", axes[:kept], extents[:kept])
             total, count = self._start_total(reduction), " * ".join(extents[kept:])
-            with code.under(
-                f"for (Index term_number = {first}; term_number < {count}; term_number += {step})"
-            ):
-                self._unflatten("term_number", axes[kept:], extents[kept:])
+            with code.under(f"for (Index nth = {first}; nth < {count}; nth += {step})"):
+                self._unflatten("nth", axes[kept:], extents[kept:])
                 code.add(f"{kind}::take({total}, {self._value(reduction.value, indices)});")
             when = f"if (grid::over_block<{kind}>({total})) " if shares else ""
             code.add(f"{when}{indices.element(reduction.result)} = grid::result({total});")

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stencil_nb.compile.backends.control_flow import PoolMemory
 from stencil_nb.compile.backends.cuda.codegen.expressions import KEYWORDS, Code, ascii_name, type_name
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.names import Names
-from stencil_nb.compile.schedule.gpu.fusion import NEAR
+from stencil_nb.compile.schedule.obstacles import MAX_DISTANCE
 
 PHASE = ir.Var("phase", np.dtype(np.int32))
 """Which kernels have the turn."""
@@ -25,10 +26,9 @@ class Scratch:
 
     name: str
     owner: object
-    number: int = 0
 
 
-Field = ir.Symbol | Scratch
+Field = ir.Symbol | Scratch | PoolMemory
 
 
 class Layout:
@@ -40,12 +40,10 @@ class Layout:
         sizes = [1]
         for statement in walk.statements(program.body):
             # A kernel's box may be a little larger than the statement's.
-            sizes.append(math.prod(length + NEAR for length in walk.shape_of(statement)))
+            sizes.append(math.prod(length + MAX_DISTANCE for length in walk.shape_of(statement)))
             for buffer in (access.buffer for access in walk.accesses(statement)):
-                sizes.append(
-                    sum(n * abs(stride) for n, stride in zip(buffer.shape, self.strides(buffer), strict=True))
-                )
-                sizes += buffer.shape
+                lengths = zip(buffer.shape, self.strides(buffer), strict=True)
+                sizes += [sum(length * abs(stride) for length, stride in lengths), *buffer.shape]
         self.index_type = np.dtype(np.int32 if max(sizes) < NARROW_LIMIT else np.int64)
 
     def strides(self, buffer: ir.Buffer) -> ir.Shape:
@@ -71,7 +69,7 @@ class Layout:
 
     def declaration(self) -> str:
         def kind(field: Field) -> str:
-            if isinstance(field, Scratch):
+            if isinstance(field, Scratch | PoolMemory):
                 return "void*"
             return type_name(field.dtype) + "*" * isinstance(field, ir.Buffer)
 

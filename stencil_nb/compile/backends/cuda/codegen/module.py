@@ -50,19 +50,17 @@ class Module:
         """With the headers, and without the user's quoted lines, which make no different code."""
         body = re.sub(r"^ *//.*\n", "", self._body, flags=re.MULTILINE)
         # A variable may have the name of one of the compiler's macros, such as `linux` or `NAN`.
-        scopes = [self.control.names, *(kernel.code.names for kernel in self.control.kernels)]
+        scopes = [self.control.code.names, *(kernel.code.names for kernel in self.control.kernels)]
         names = {*self.layout.fields.values(), *(name for scope in scopes for name in scope.final)}
         freed = (f"#undef {name}" for name in sorted(names))
         return "\n".join([self._index, _headers(), *freed, body])
 
     @property
     def kernels(self) -> list[KernelSummary]:
-        found = [
-            KernelSummary(
-                k.name, tuple(span for s in k.kernel.stages for span in s.statement.spans), k.kernel.reason
-            )
-            for k in self.control.kernels
-        ]
+        found = []
+        for source in self.control.kernels:
+            lines = tuple(span for statement in source.kernel.statements for span in statement.spans)
+            found.append(KernelSummary(source.name, lines, source.kernel.reason))
         spans = [span for statement in self.control.element_statements for span in statement.spans]
         serial = tuple(dict.fromkeys(loop.span for loop in self.control.sweeps))
         if spans or serial or not found:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from stencil_nb.compile.backends.cuda.codegen.expressions import Code, ascii_name
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.schedule.gpu.fusion import NEAR, Kernel, Part
+from stencil_nb.compile.schedule.gpu.fusion import Kernel, Part
+from stencil_nb.compile.schedule.obstacles import MAX_DISTANCE
 
 _MOST_REGISTERS = 24
 """More would leave room for fewer threads than it takes to hide the latency of memory."""
@@ -22,12 +23,12 @@ class Window:
         return self.accesses[-1]
 
 
-def windows_of(kernel: Kernel, part: Part, code: Code) -> dict[int, list[Window]]:
-    """By the `id` of each stage. Only an array that the kernel leaves alone can be read ahead."""
-    written = {symbol for stage in kernel.stages for symbol in walk.writes(stage.statement)}
-    found: dict[int, list[Window]] = {}
+def windows_of(kernel: Kernel, part: Part, code: Code) -> list[list[Window]]:
+    """For each stage of a part, in order."""
+    written = {symbol for statement in kernel.statements for symbol in walk.writes(statement)}
+    found: list[list[Window]] = [[] for _ in part.stages]
     room = _MOST_REGISTERS
-    for stage in part.stages:
+    for stage, windows in zip(part.stages, found, strict=True):
         if isinstance(stage.statement, ir.Assign) and stage.statement.final_only:
             continue
         lines: dict[tuple[ir.Access, int], list[int]] = {}
@@ -35,17 +36,14 @@ def windows_of(kernel: Kernel, part: Part, code: Code) -> dict[int, list[Window]
             moving = [axis for axis, index in enumerate(load.indices) if ir.Axis(0) in index.atoms()]
             is_plain = len(moving) == 1 and load.indices[moving[0]].terms == ((ir.Axis(0), 1),)
             if is_plain and load.buffer not in written and not load.is_indirect:
-                lines.setdefault((_at(load, moving[0], 0), moving[0]), []).append(
-                    load.indices[moving[0]].offset
-                )
+                (axis,) = moving
+                lines.setdefault((_at(load, axis, 0), axis), []).append(load.indices[axis].offset)
         for (line, axis), offsets in lines.items():
             places = range(min(offsets), max(offsets) + 1)
-            if 1 < len(places) <= min(2 * NEAR, room):
+            if 1 < len(places) <= min(2 * MAX_DISTANCE, room):
                 room -= len(places)
-                names = [
-                    code.names.fresh(ascii_name(f"{line.buffer.name}_plane{k}")) for k in range(len(places))
-                ]
-                found.setdefault(id(stage), []).append(Window([_at(line, axis, k) for k in places], names))
+                hints = (ascii_name(f"{line.buffer.name}_plane{k}") for k in range(len(places)))
+                windows.append(Window([_at(line, axis, k) for k in places], [*map(code.names.fresh, hints)]))
     return found
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.backends.cuda.codegen.control import START, Phase, Stretch
+from stencil_nb.compile.backends.cuda.codegen.expressions import Code
 from stencil_nb.compile.backends.cuda.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.cuda.codegen.module import Module
 from stencil_nb.compile.backends.cuda.devices.protocol import THREADS, Call, Hardware
@@ -66,28 +67,22 @@ class Replay:
     def home(self, phase: int) -> Stretch | None:
         return self.outermost if phase == START else self._homes.get(phase)
 
-    def _arguments(
-        self, parameters: dict[Hashable, tuple[str, str]], values: dict[Hashable, int]
-    ) -> list[Any]:
+    def _arguments(self, code: Code, values: dict[Hashable, int]) -> list[Any]:
         types = _ARGUMENT_TYPES | {"Index": self._module.layout.index_type.type}
-        return [types[kind](values[key]) for key, (kind, _) in parameters.items()]
+        return [types[kind](values[key]) for key, (kind, _) in code.parameters.items()]
 
     def _kernel(self, source: KernelSource) -> Call:
         blocks, values = source.geometry(self._hardware.properties)
-        arguments = np.uint64(self.state.address), *self._arguments(source.code.parameters, values)
+        arguments = np.uint64(self.state.address), *self._arguments(source.code, values)
         return Call(self._functions[source.name], blocks, THREADS, arguments)
 
     def _of(self, phase: Phase) -> list[Call]:
+        """A phase's kernels, and then the control kernel."""
         if phase.number not in self._calls:
-            control = self._module.control
-            sizes = self._arguments(control.parameters, control.sizes)
-            after = Call(
-                self._functions["control"],
-                1,
-                1,
-                (np.uint64(self.state.address), np.int32(phase.number), *sizes),
-            )
-            self._calls[phase.number] = [*map(self._kernel, phase.kernels), after]
+            code, state = self._module.control.code, np.uint64(self.state.address)
+            sizes = self._arguments(code, code.sizes)
+            control = Call(self._functions["control"], 1, 1, (state, np.int32(phase.number), *sizes))
+            self._calls[phase.number] = [*map(self._kernel, phase.kernels), control]
         return self._calls[phase.number]
 
     def queue(self, phase: int, iterations: int) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -12,7 +13,8 @@ import numpy as np
 
 from stencil_nb.compile.backends import Request
 from stencil_nb.compile.backends.batch_size import Pace
-from stencil_nb.compile.backends.cuda.codegen.control import FAILED, FINAL_AT, FINISHED, START, Stretch
+from stencil_nb.compile.backends.control_flow import ResumableLaunch
+from stencil_nb.compile.backends.cuda.codegen.control import FAILED, FINISHED, START, Stretch
 from stencil_nb.compile.backends.cuda.codegen.layout import PHASE, Field
 from stencil_nb.compile.backends.cuda.codegen.module import Module
 from stencil_nb.compile.backends.cuda.devices.protocol import Hardware, Memory
@@ -24,7 +26,6 @@ from stencil_nb.compile.float_errors import Census, FinitenessWatch, FloatError,
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.cost import block_work
 
-_NEVER = -(2**63)
 _LAUNCH_WORK = 100_000
 """What a launch costs, in additions."""
 _FIRST_BATCH = 16
@@ -50,16 +51,13 @@ class Shared:
         return self.paces[key]
 
 
-class Launch:
+class Launch(ResumableLaunch):
     def __init__(
         self, shared: Shared, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement], mirrors: Mirrors
     ) -> None:
         self._shared, self._mirrors = shared, mirrors
-        self._module, self._hardware, self._program = shared.module, shared.hardware, shared.module.program
-        self.ended = self.abandoned = self.failed = self.stored = False
-        self.interruption: BaseException | None = None
-        self.device_seconds = 0.0
-        self._values: dict[Any, Any] = dict.fromkeys(self._module.layout.fields, 0) | scalars
+        self._module, self._hardware = shared.module, shared.hardware
+        super().__init__(self._module.program, dict.fromkeys(self._module.layout.fields, 0) | scalars)
         self._arrays: dict[int, Any] = {}
         """By its address on the device, the array that the user has or will have for each memory."""
         self._own: dict[int, Memory] = {}
@@ -77,8 +75,6 @@ class Launch:
             raise OutOfDeviceMemory(self._hardware.name, needed, self._hardware.free_bytes())
         weakref.finalize(self, shared.idle.append, self._replay)
         self._homes = {buffer: self._values[buffer] for buffer in self._module.exchanges}
-        loop = self._program.loop
-        self._moves = [(carry.symbol, carry.initial) for carry in loop.carries] if loop else []
 
     def _gather(self, arrays: dict[ir.Buffer, Placement]) -> None:
         shared = self._shared
@@ -87,9 +83,8 @@ class Launch:
         for name, size in shared.sizes.items():
             memory = self._hardware.allocate(size)
             self._values[name], self._own[memory.address] = memory.address, memory
-        self._replay = (
-            shared.idle.pop() if shared.idle else Replay(self._module, self._hardware, shared.functions)
-        )
+        idle = shared.idle
+        self._replay = idle.pop() if idle else Replay(self._module, self._hardware, shared.functions)
 
     def _try_to_gather(self, arrays: dict[ir.Buffer, Placement]) -> bool:
         """If memory runs out, all of it is given back."""
@@ -113,33 +108,25 @@ class Launch:
         if buffer in self._program.inputs:
             mirror = self._mirrors.of(self._hardware, buffer, placement)
             self._copies[buffer] = mirror.data
-            self._values[buffer], self._arrays[mirror.data.address] = (
-                mirror.data.address,
-                placement.members[0],
-            )
+            self._values[buffer] = mirror.data.address
+            self._arrays[mirror.data.address] = placement.members[0]
             if buffer in self._module.changed and any(member.flags.writeable for member in placement.members):
                 self._changing.append(mirror.data)
                 self._to_mark.append(mirror)
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
-        values, loop = self._values, self._program.loop
+        values, loop = self._values, self._loop
         if loop:
-            values.update([(symbol, values.get(source, 0)) for symbol, source in self._moves])
-            self._moves = [(carry.symbol, carry.following) for carry in loop.carries]
-            values[FINAL_AT] = counters[-1] if final else _NEVER
-            counters = counters[: self._shared.pace(loop).iterations()]
-            values[loop.counter] = values[loop.start] = counters.start
-            values[loop.stop] = counters[-1] + counters.step
+            self._resume(loop, counters, self._shared.pace(loop).iterations(), final)
         before = self.device_seconds
         self._run(request)
         self.failed, self.abandoned = values[PHASE] == FAILED, values[PHASE] != FINISHED
         self._bring_home()
-        self._mark()
+        for mirror in self._to_mark:
+            mirror.dirty = True
         if loop is None:
             return int(not self.abandoned)
-        self.ended = loop.proceed is not None and not values[loop.proceed] and not self.abandoned
-        self.stored = not self._program.has_final_iteration or values[loop.counter] == values[FINAL_AT]
-        iterations = (values[loop.counter] - counters.start) // counters.step + (not self.abandoned)
+        iterations = self._suspend(loop, counters, self._program.has_final_iteration)
         self._shared.pace(loop).record(iterations, self.device_seconds - before)
         return iterations
 
@@ -203,20 +190,11 @@ class Launch:
                 self._hardware.copy(home, values[buffer], buffer.nbytes)
                 values[buffer], values[spare] = home, values[buffer]
 
-    def _mark(self) -> None:
-        for mirror in self._to_mark:
-            mirror.dirty = True
-
     def checkpoint(self) -> Callable[[], None]:
-        hardware, values, moves = self._hardware, dict(self._values), self._moves
-        ended, stored = self.ended, self.stored
-        lasting = [*self._program.outputs, *(symbol for move in moves for symbol in move)]
-        held = {values.get(symbol) for symbol in lasting if isinstance(symbol, ir.Buffer)}
+        hardware, lasting = self._hardware, [*self._program.outputs, *itertools.chain(*self._moves)]
+        held = {self._values.get(symbol) for symbol in lasting if isinstance(symbol, ir.Buffer)}
         # Before the first iteration, no memory of ours holds anything.
-        memories = [
-            *self._changing,
-            *(m for address, m in self._own.items() if address in held and self.stored),
-        ]
+        memories = self._changing + [m for address, m in self._own.items() if address in held and self.stored]
         try:
             saved = [(memory, hardware.allocate(memory.size)) for memory in memories]
         except MemoryError:
@@ -225,22 +203,18 @@ class Launch:
         for memory, copy in saved:
             hardware.copy(copy.address, memory.address, memory.size)
 
-        def restore() -> None:
-            self._values, self._moves, self.ended, self.stored = values, moves, ended, stored
-            self.abandoned = self.failed = False
+        def restore_memory() -> None:
             for memory, copy in saved:
                 hardware.copy(memory.address, copy.address, memory.size)
 
-        return restore
+        return self._checkpoint_with(restore_memory)
 
     def float_errors(self) -> FloatError:
         values, program = self._values, self._program
         scalars = (s for s in (*program.inputs, *program.outputs) if isinstance(s, ir.Var))
         counts: dict[Hashable, Census] = {scalar: census_of(values.get(scalar, 0)) for scalar in scalars}
         if program.on_device:
-            counts |= {
-                id(array): census_of(array) for place in self._inputs.values() for array in place.members
-            }
+            counts |= {id(a): census_of(a) for place in self._inputs.values() for a in place.members}
         held = {memory.address: (buffer, memory) for buffer, memory in self._copies.items()}
         if values[PHASE] == FINISHED:  # Our own memory holds garbage until an iteration has stored to it.
             for buffer in (*(source for _, source in self._moves), *(program.outputs if self.stored else ())):
@@ -248,9 +222,8 @@ class Launch:
                     held[values[buffer]] = buffer, self._own[values[buffer]]
         for buffer, memory in held.values():
             if buffer.dtype.kind in "fc" and buffer.size:
-                counts[memory.address] = self._hardware.inspect(
-                    memory, (buffer.size,), buffer.dtype, census_of
-                )
+                census = self._hardware.inspect(memory, (buffer.size,), buffer.dtype, census_of)
+                counts[memory.address] = census
         return self._finiteness.errors(counts)
 
     def scalar(self, variable: ir.Var) -> Any:
@@ -260,9 +233,8 @@ class Launch:
         address = self._values[buffer]
         if address not in self._arrays and self._program.on_device:
             strides = tuple(stride * buffer.dtype.itemsize for stride in buffer.strides)
-            self._arrays[address] = self._hardware.array(
-                self._own[address], buffer.shape, buffer.dtype, strides
-            )
+            memory = self._own[address]
+            self._arrays[address] = self._hardware.array(memory, buffer.shape, buffer.dtype, strides)
         elif address not in self._arrays:
             self._arrays[address], mirror = self._mirrors.for_result(self._hardware, buffer)
             mirror.data, mirror.dirty = self._own[address], True

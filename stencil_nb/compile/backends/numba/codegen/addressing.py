@@ -2,7 +2,9 @@
 
 import contextlib
 import statistics
+from collections import Counter
 from collections.abc import Iterator
+from typing import assert_never
 
 from stencil_nb.compile.backends.numba.codegen.expressions import Code
 from stencil_nb.compile.backends.numba.support.table_layout import Part
@@ -10,8 +12,8 @@ from stencil_nb.compile.backends.printer import as_tuple
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.printing import signed_sum
 from stencil_nb.compile.schedule.cpu.fusion import Kernel
-from stencil_nb.compile.schedule.cpu.skewing import MAX_DISTANCE
 from stencil_nb.compile.schedule.cpu.stages import MARCH, Stage, grid_axes, plane_of
+from stencil_nb.compile.schedule.obstacles import MAX_DISTANCE
 
 LARGEST_LITERAL_STEP = 4
 Terms = list[tuple[str, int]]
@@ -19,6 +21,11 @@ Terms = list[tuple[str, int]]
 
 def known_strides(buffer: ir.Buffer) -> list[int | None]:
     return [stride if abs(stride) <= 1 else None for stride in buffer.strides]
+
+
+def unknown_strides(buffer: ir.Buffer, strides: ir.Shape) -> list[int]:
+    """Those of a memory's `strides` that a kernel reads from a table, when it views `buffer` there."""
+    return [stride for stride, known in zip(strides, known_strides(buffer), strict=True) if known is None]
 
 
 def windows(kernel: Kernel, stage: Stage) -> list[ir.Access]:
@@ -40,6 +47,8 @@ class Elements:
         self.wraps: dict[ir.Wrap, Terms] = {}
         """What stands for each wrap that the loops around have worked out."""
         self._lifted: dict[object, tuple[str, int]] = {}
+        self._hints = Counter[str]()
+        """The n-th size with one hint has the same name in every stage."""
         self._slots: dict[tuple[ir.Buffer, ir.Index | None], str] = {}
         for buffer, index in map(plane_of, windows(kernel, stage)):
             number = sum(other is buffer for other, _ in self._slots)
@@ -57,9 +66,8 @@ class Elements:
             else:
                 self.view(buffer, [access for access in accesses if access.buffer is buffer])
         if self._slots:
-            code.add(
-                f'{as_tuple(self._slots.values())} = read(part, {Part.SLOTS}, "{"q" * len(self._slots)}")'
-            )
+            slots = self._slots.values()
+            code.add(f'{as_tuple(slots)} = read(part, {Part.SLOTS}, "{"q" * len(slots)}")')
         mark = len(code.lines)
         yield
         if self._lifted:
@@ -70,16 +78,14 @@ class Elements:
 
     def lift(self, key: object, hint: str, value: int) -> str:
         if key not in self._lifted:
-            number = sum(name.startswith(hint) for name, _ in self._lifted.values())
-            self._lifted[key] = self._code.names.of((hint, number), hint), value
+            self._hints[hint] += 1
+            self._lifted[key] = self._code.names.of((hint, self._hints[hint]), hint), value
         return self._lifted[key][0]
 
     def _view_ring(self, buffer: ir.Buffer) -> None:
         """Each job has a ring of its own, so the task says where that is."""
         self._origins[buffer] = [0] * len(buffer.shape)
-        self._code.add(
-            f"{self._code.name(buffer)} = view({memory_name(self._code, buffer)}, task, {self._task_cells})"
-        )
+        self._add_view(buffer, "task", self._task_cells)
         self._task_cells += 1 + known_strides(buffer).count(None)
 
     def view(self, buffer: ir.Buffer, accesses: list[ir.Access]) -> None:
@@ -90,48 +96,46 @@ class Elements:
             if moving:
                 origin[axis] = statistics.median_low(moving)
         self._origins[buffer] = origin
-        sizes = self._sizes
-        self._code.add(
-            f"{self._code.name(buffer)} = view({memory_name(self._code, buffer)}, sizes, {len(sizes)})"
-        )
-        sizes.append(sum(offset * stride for offset, stride in zip(origin, buffer.strides, strict=True)))
-        sizes += [
-            stride
-            for stride, known in zip(buffer.strides, known_strides(buffer), strict=True)
-            if known is None
-        ]
+        self._add_view(buffer, "sizes", len(self._sizes))
+        offset = sum(index * stride for index, stride in zip(origin, buffer.strides, strict=True))
+        self._sizes += [offset, *unknown_strides(buffer, buffer.strides)]
+
+    def _add_view(self, buffer: ir.Buffer, table: str, first_cell: int) -> None:
+        code = self._code
+        code.add(f"{code.name(buffer)} = view({memory_name(code, buffer)}, {table}, {first_cell})")
 
     def terms(self, index: ir.Index) -> Terms:
         terms: Terms = []
         for atom, coefficient in index.terms:
-            match atom:
-                case ir.Axis(number):
-                    parts = [(self.axes[number], 1)]
-                case ir.Wrap() if atom in self.wraps:
-                    parts = self.wraps[atom]
-                case ir.Wrap():
-                    parts = [(self.remainder(atom)[0], 1)]
-                case ir.Lookup(source, period):
-                    stored = (
-                        self.element(source) if source.dtype == ir.INT else f"int64({self.element(source)})"
-                    )
-                    parts = [
-                        (f"lookup({stored}, {self.lift(('length', period, atom), 'length', period)})", 1)
-                    ]
-                case _:
-                    parts = [(self._code.name(atom), 1)]
+            parts = self._atom(atom)
             if abs(coefficient) > LARGEST_LITERAL_STEP:
-                terms.append(
-                    (f"{self.lift((index, atom), 'pitch', coefficient)} * ({signed_sum(parts, 0)})", 1)
-                )
+                pitch = self.lift((index, atom), "pitch", coefficient)
+                terms.append((f"{pitch} * ({signed_sum(parts, 0)})", 1))
             else:
                 terms += [(name, factor * coefficient) for name, factor in parts]
         return terms
+
+    def _atom(self, atom: ir.Atom) -> Terms:
+        match atom:
+            case ir.Axis(number):
+                return [(self.axes[number], 1)]
+            case ir.Var():
+                return [(self._code.name(atom), 1)]
+            case ir.Wrap():
+                return self.wraps.get(atom) or [(self.remainder(atom)[0], 1)]
+            case ir.Lookup(source, period):
+                stored = self.element(source) if source.dtype == ir.INT else f"int64({self.element(source)})"
+                return [(f"lookup({stored}, {self.lift(('length', period, atom), 'length', period)})", 1)]
+            case _:
+                assert_never(atom)
 
     def element(self, access: ir.Access | ir.Position) -> str:
         if isinstance(access, ir.Position):
             first = self.lift(access, "first", access.index.offset)
             return f"({signed_sum([*self.terms(access.index), (first, 1)], 0)})"
+        return f"{self._code.name(access.buffer)}[{self.indices(access)}]"
+
+    def indices(self, access: ir.Access) -> str:
         buffer, texts, kernel = access.buffer, [], self._kernel
         cut = grid_axes(buffer)[: 1 + bool(kernel.across)] if buffer in kernel.folded else []
         for axis, index in enumerate(access.indices):
@@ -143,7 +147,7 @@ class Elements:
             if not terms or abs(offset) > MAX_DISTANCE:
                 terms, offset = [*terms, (self.lift((buffer, axis, offset), "at", offset), 1)], 0
             texts.append(signed_sum([*terms, ("front", -1)] if axis in cut else terms, offset))
-        return f"{self._code.name(buffer)}[{', '.join(texts) or '()'}]"
+        return ", ".join(texts) or "()"
 
     def remainder(self, wrap: ir.Wrap) -> tuple[str, str]:
         """Source for a wrap, and for its period."""

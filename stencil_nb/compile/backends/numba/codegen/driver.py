@@ -1,205 +1,126 @@
-"""Source for the function that holds the loops, branches and scalars, and launches the kernels.
+"""Source for the *driver*: the function that holds the loops, branches and scalars, and launches the kernels.
 
-Every thread runs it, each with its own copy of the scalars. They agree because all read the same memory
-between the same barriers. A buffer is an address here, so a swap moves no data. A launch may be put off, so
-whatever touches the arrays itself lets the launches settle first.
+Every thread runs the driver, each with its own copy of the scalars. The copies agree, because all threads
+read the same memory between the same barriers. The driver has three ways to reach the other threads:
+
+    launch(me, kernel, ...)     queue a kernel. It is deferred until a sweep's worth has been queued
+    flush(me)                   run what is queued, before the driver itself touches an array
+    wait(me)                    the same, and pass a barrier even if nothing is queued
+
+`backends/control_flow.py` shows the form of a loop.
 """
 
 import contextlib
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import assert_never
 
-from stencil_nb.compile.backends import Request
-from stencil_nb.compile.backends.numba.codegen.expressions import Code, struct_code, type_name
+from stencil_nb.compile.backends import Request, control_flow
+from stencil_nb.compile.backends.control_flow import FINAL_AT, Moves, carry_moves, next_counter
+from stencil_nb.compile.backends.numba.codegen.driver_state import DriverCode
+from stencil_nb.compile.backends.numba.codegen.expressions import type_name
 from stencil_nb.compile.backends.numba.codegen.kernel import STAGES_PER_FUNCTION, KernelSource
+from stencil_nb.compile.backends.numba.codegen.module import ABANDONED, SCRATCH, Module, code_of
 from stencil_nb.compile.backends.numba.codegen.reductions import Fold
 from stencil_nb.compile.backends.numba.support.table_layout import Team
 from stencil_nb.compile.backends.printer import as_tuple
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.names import unmarked
-from stencil_nb.compile.ir.printing import signed_sum
 from stencil_nb.compile.passes.lowering.double_buffering import back_buffers
+from stencil_nb.compile.passes.pipeline import run_passes
 from stencil_nb.compile.schedule.cpu.fusion import Kernel
-from stencil_nb.compile.schedule.cpu.skewing import MAX_DISTANCE
-from stencil_nb.compile.schedule.cpu.temporal_blocking import Schedule
+from stencil_nb.compile.schedule.cpu.pipeline import pipeline
+from stencil_nb.compile.schedule.cpu.temporal_blocking import Compound, Schedule, Step, unroll_factor_of
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
-ABANDONED = ir.Var("abandoned", ir.BOOL)
-FINAL_AT = ir.Var("final_at", ir.INT)
-SCRATCH = ir.Var("scratch", ir.INT)
 _ONE_WRITER = f"if thread == 0 and not team[{Team.TORN}]"
 """After a kernel has been cut short, its results must not spread."""
-_MEETINGS_IN_A_WAVE = 0.3
-"""For each launch: two or three phases, shared among the iterations of a sweep."""
+_BARRIERS_IF_BLOCKED = 0.3
+"""For each launch of a temporally blocked kernel: two or three phases, shared among a sweep's iterations."""
 
 
-@dataclass(frozen=True)
-class Storage:
-    """The address of one of the memories from which a buffer is allocated."""
-
-    buffer: ir.Buffer
-    number: int
+def generate(program: ir.Program, settings: ScheduleSettings) -> Module:
+    """Run the CPU's passes, schedule the result, and print it."""
+    lowered = run_passes(program, pipeline(settings))
+    return _DriverPrinter(lowered, Schedule(lowered, settings), settings).module()
 
 
-def code_of(key: Hashable) -> str:
-    return struct_code(key.dtype) if isinstance(key, ir.Var) else "q"
-
-
-def cells_of(keys: Iterable[Hashable]) -> int:
-    return sum(1 + (code_of(key) == "D") for key in keys)
-
-
-def _is_elementwise(loop: ir.Loop) -> bool:
-    has_arrays = any(isinstance(s, ir.Assign | ir.Reduce) and s.shape for s in walk.statements(loop.body))
-    return not (has_arrays or walk.communicates((loop,)))
-
-
-class Driver:
-    def __init__(self, program: ir.Program, settings: ScheduleSettings) -> None:
-        """`program` has been through the CPU's passes."""
-        self.program, self._settings = program, settings
-        self.schedule, self.spares = Schedule(program, settings), back_buffers(program)
-        self._in_waves = {
-            kernel for wave in self.schedule.waves if not wave.obstacle for kernel in wave.kernels
-        }
-        self._code = code = Code()
-        self.kernels: list[KernelSource] = []
-        self.element_statements: list[ir.Assign] = []
-        self.state: dict[Hashable, str] = {}
-        """What the driver reads at its start, with the name of each."""
-        self.constants: dict[Hashable, int] = {}
-        self.meetings = 0.0
-        """About how often the threads meet in a step."""
-        self._repeats = 1
-        self._sharing: list[ir.Symbol] | None = None
-        """While one thread works alone: the scalars that it will pass to the others."""
-        self.most_shared = 0
-        self._readers = Counter(
-            s for statement in walk.statements(program.body) for s in walk.reads(statement)
-        )
-        self._flows_to = walk.flows_to(program.body)
+class _DriverPrinter:
+    def __init__(self, program: ir.Program, schedule: Schedule, settings: ScheduleSettings) -> None:
+        self._program, self._schedule, self._settings = program, schedule, settings
+        self._code, self._spares = DriverCode(), back_buffers(program)
+        self._readers, self._flows_to = walk.readers(program.body), walk.flows_to(program.body)
+        self._blocked = {kernel for wave in schedule.waves if not wave.obstacle for kernel in wave.kernels}
         loops = (s for s in walk.statements(program.body) if isinstance(s, ir.AnyLoop))
         self._fresh_for = {loop.refresh: ir.Var("fresh_for", ir.INT) for loop in loops if loop.refresh}
         """The iterations that a loop's halos will still last."""
+        self._results = self._result_symbols()
+        self._kernels: list[KernelSource] = []
+        self._element_statements: list[ir.Assign] = []
+        self._meetings, self._most_shared = 0.0, 0
+        self._repeats = 1
+        """About how often the code that is being printed runs in one iteration of the outermost loop."""
+        self._sharing: list[ir.Symbol] | None = None
+        """While one thread works alone: the scalars that it will pass to the others."""
 
-        loop = program.loop
-        results = [ABANDONED, *program.outputs, *self.spares, *self.spares.values()]
-        if loop:
-            results += [loop.counter, *(symbol for c in loop.carries for symbol in (c.symbol, c.following))]
+    def _result_symbols(self) -> list[ir.Symbol]:
+        """The outputs, and all that the next call needs to resume the outermost loop."""
+        results = [ABANDONED, *self._program.outputs, *self._spares, *self._spares.values()]
+        if loop := self._program.loop:
+            results += [loop.counter, *(symbol for move in carry_moves(loop) for symbol in move)]
             results += [loop.proceed] if loop.proceed else []
-            if loop.refresh:
-                results.append(self._fresh_for[loop.refresh])
-                self.constants[results[-1]] = loop.refresh.iterations
-        self.results: list[ir.Symbol] = list(dict.fromkeys(results))
-        self._take(*self.results)
+            results += [self._fresh_for[loop.refresh]] if loop.refresh else []
+        return list(dict.fromkeys(results))
+
+    def module(self) -> Module:
+        code, program, loop = self._code, self._program, self._program.loop
+        used = walk.mentions(loop.body if loop else program.body)
+        code.take(*self._results)
         if loop:
-            self._outermost(loop)
-        else:
-            self._block(program.body)
+            assert isinstance(loop.stop, ir.Var)
+            code.take(loop.stop, *(symbol for symbol in used if symbol is loop.start))
+            if loop.refresh:
+                code.constants[self._fresh_for[loop.refresh]] = loop.refresh.iterations
+        self._block(self._schedule.steps)
         for variable, cell in program.spilled.items():
             code.add("settle(me)")
-            code.add(f"{code.name(variable)} = {self._element(cell)}")
-        self._leave()
-        self._take(*(symbol for symbol in program.inputs if symbol in self._used))
-        layout = "".join(map(code_of, self.state))
-        head = [
-            "def drive(me: Table, team: Table, thread: int64, state: Table, results: Table, shared: Table):"
-        ]
-        head.append(f'    {as_tuple(self.state.values())} = read(state, 0, "{layout}")')
-        self.source = code.names.resolve("\n".join([*head, *code.lines, ""]))
+            code.add(f"{code.name(variable)} = {code.element(cell)}")
+        self._write_results()
+        code.take(*(symbol for symbol in program.inputs if symbol in used))
+        return Module(
+            program,
+            self._schedule.waves,
+            self._spares,
+            self._kernels,
+            code.source(),
+            dict.fromkeys(code.state, 0) | code.constants,
+            self._results,
+            self._element_statements,
+            self._meetings,
+            self._most_shared,
+        )
 
-    @property
-    def _used(self) -> set[ir.Symbol]:
-        body = self.program.loop.body if self.program.loop else self.program.body
-        return {
-            s
-            for statement in walk.statements(body)
-            for s in (*walk.reads(statement), *walk.writes(statement))
-        }
-
-    def _take(self, *symbols: ir.Symbol) -> None:
-        self.state |= {symbol: self._code.name(symbol) for symbol in symbols}
-
-    def _given(self, key: Hashable, hint: str) -> str:
-        return self.state.setdefault(key, self._code.names.of(key, hint))
-
-    def _lift(self, key: Hashable, hint: str, value: int) -> str:
-        self.constants[key] = value
-        return self._given(key, hint)
-
-    def _names(self, symbols: Iterable[ir.Symbol]) -> list[str]:
-        return [self._code.name(symbol) for symbol in symbols]
-
-    def _leave(self) -> None:
+    def _write_results(self) -> None:
         self._code.add("settle(me)")
         with self._code.under("if thread == 0"):
-            self._code.add(f"write(results, {as_tuple(self._names(self.results))})")
+            self._code.add(f"write(results, {self._code.tuple_of(self._results)})")
             self._code.add(f"team[{Team.WRITTEN}] = 1")
 
     def _abandon_if(self, condition: str) -> None:
-        with self._code.under(f"if {condition}"):
-            self._code.add(f"{self._code.name(ABANDONED)} = True")
-            if self._sharing:
-                self._code.add(f"write(shared, {as_tuple(self._names(self._sharing))})")
-                self._code.add("wait(me)")
-                self._code.add("wait(me)")
-            self._leave()
-            self._code.add("return")
+        code = self._code
+        with code.under(f"if {condition}"):
+            code.add(f"{code.name(ABANDONED)} = True")
+            if self._sharing:  # The other threads are at the two barriers of `_alone`.
+                code.add(f"write(shared, {code.tuple_of(self._sharing)})")
+                code.add("wait(me)")
+                code.add("wait(me)")
+            self._write_results()
+            code.add("return")
 
-    def _meet(self) -> None:
+    def _barrier(self) -> None:
         if not self._sharing:
-            self.meetings += self._repeats
+            self._meetings += self._repeats
             self._code.add("wait(me)")
-
-    def _element(self, access: ir.Access | ir.Position) -> str:
-        if isinstance(access, ir.Position):
-            return f"({self._index(access.index)})"
-        buffer, name = access.buffer, self._code.name(access.buffer)
-        strides = as_tuple(
-            "1" if s == 1 else self._lift((buffer, axis), f"{name}_stride", s)
-            for axis, s in enumerate(buffer.strides)
-        )
-        indices = ", ".join(map(self._index, access.indices)) or "()"
-        return f"grid({type_name(buffer.dtype)}, {name}, {strides})[{indices}]"
-
-    def _index(self, index: ir.Index) -> str:
-        terms = []
-        for atom, coefficient in index.terms:
-            assert not isinstance(atom, ir.Axis)
-            if isinstance(atom, ir.Wrap):
-                text = f"remainder({self._index(atom.index)}, {self._lift(object(), 'period', atom.period)})"
-            elif isinstance(atom, ir.Lookup):
-                length = self._lift(object(), "length", atom.period)
-                text = f"lookup(int64({self._element(atom.source)}), {length})"
-            else:
-                text = self._code.name(atom)
-            terms.append(
-                (text, coefficient)
-                if abs(coefficient) <= 2
-                else (f"{self._lift(object(), 'pitch', coefficient)} * {text}", 1)
-            )
-        if terms and abs(index.offset) <= MAX_DISTANCE:
-            return signed_sum(terms, index.offset)
-        return signed_sum([*terms, (self._lift(object(), "at", index.offset), 1)], 0)
-
-    def _value(self, value: ir.Expr) -> str:
-        return self._code.expression(value, self._element)
-
-    def _block(self, block: ir.Block, loop: ir.AnyLoop | None = None) -> None:
-        """`loop` is the one whose body it is."""
-        mark, steps = len(self._code.lines), self.schedule.steps(block)
-        leaps = sum(isinstance(step, ir.UnrolledLoop) for step in steps[:1])
-        for step in steps[:leaps]:
-            self._step(step)
-        if loop:
-            self._refresh(loop, 2 if isinstance(loop, ir.UnrolledLoop) else 1)
-        for step in steps[leaps:]:
-            self._step(step)
-        if len(self._code.lines) == mark:
-            self._code.add("pass")
 
     @contextlib.contextmanager
     def _touching(self, is_changing: object) -> Iterator[None]:
@@ -208,205 +129,192 @@ class Driver:
             self._code.add("settle(me)")
         yield
         if is_changing:
-            self._meet()
+            self._barrier()
 
-    def _step(self, step: Kernel | ir.Statement) -> None:
+    def _block(self, steps: list[Step], loop: ir.AnyLoop | None = None) -> None:
+        """`loop` is the one whose body the steps are. Its unrolled form, if any, comes before its refresh."""
+        mark, first = len(self._code.lines), next(iter(steps), None)
+        if isinstance(first, Compound) and isinstance(first.statement, ir.UnrolledLoop):
+            self._unrolled(first.statement, first.body)
+            steps = steps[1:]
+        if loop:
+            self._refresh(loop)
+        for step in steps:
+            self._step(step)
+        if len(self._code.lines) == mark:
+            self._code.add("pass")
+
+    def _step(self, step: Step) -> None:
         code = self._code
         match step:
             case Kernel():
                 self._kernel(step)
-            case ir.Allocate(buffer):
-                self._allocate(buffer)
-            case ir.Swap(buffer, spare):
-                self._move([(buffer, spare), (spare, buffer)])
-            case ir.Alias(buffer, source):
-                code.add(f"{code.name(buffer)} = {code.name(source)}")
-            case ir.Let(variable, value, spans):
-                code.quote(spans)
-                with self._touching(self.schedule.changing_loads(step)):
-                    code.add(f"{code.name(variable)} = {self._value(value)}")
-            case ir.Assign(target, value, _, spans):
-                self.element_statements.append(step)
-                code.quote(spans)
-                with (
-                    self._touching(True),
-                    contextlib.nullcontext() if self._sharing else code.under(_ONE_WRITER),
-                ):
-                    code.add(f"{self._element(target)} = {self._value(value)}")
-            case ir.Check(condition):
-                with self._touching(self.schedule.changing_loads(step)):
-                    self._abandon_if(f"not ({self._value(condition)})")
-            case ir.If(condition, then, otherwise, span):
+            case Compound(ir.If(condition, span=span), then, otherwise):
                 code.quote([span])
-                with code.under(f"if {self._value(condition)}"):
+                with code.under(f"if {code.value(condition)}"):
                     self._block(then)
                 if otherwise:
                     with code.under("else"):
                         self._block(otherwise)
+            case Compound(loop, body):
+                assert isinstance(loop, ir.Loop)
+                is_serial = loop is not self._program.loop and not self._sharing and _is_elementwise(loop)
+                (self._alone if is_serial else self._loop)(loop, body)
+            case ir.Allocate(buffer):
+                self._allocate(buffer)
+            case ir.Swap() | ir.Alias():
+                self._move(walk.moves(step))
+            case ir.Let(variable, value, spans):
+                code.quote(spans)
+                with self._touching(self._schedule.changing_loads(step)):
+                    code.add(f"{code.name(variable)} = {code.value(value)}")
+            case ir.Assign(target, value, _, spans):
+                self._element_statements.append(step)
+                code.quote(spans)
+                one_writer = contextlib.nullcontext() if self._sharing else code.under(_ONE_WRITER)
+                with self._touching(True), one_writer:
+                    code.add(f"{code.element(target)} = {code.value(value)}")
+            case ir.Check(condition):
+                with self._touching(self._schedule.changing_loads(step)):
+                    self._abandon_if(f"not ({code.value(condition)})")
             case ir.Communicate():
                 code.quote(step.spans)
                 self._exchange(step)
-            case ir.UnrolledLoop():
-                self._leap(step)
-            case ir.Loop() if not self._sharing and _is_elementwise(step):
-                self._alone(step)
-            case ir.Loop():
-                self._inner(step)
             case ir.Reduce() | ir.TargetSpecific():
                 raise ir.Unexpected(step)
+            case ir.If() | ir.Loop():
+                raise TypeError("the schedule gives a branch or a loop as a Compound")
             case _:
                 assert_never(step)
 
     def _exchange(self, message: ir.Communicate) -> None:
-        """A spare gets the halos too, since its edges may never be copied."""
-        buffers = [*message.buffers, *(self.spares.get(buffer) for buffer in message.buffers)]
-        self._take(*filter(None, buffers))
-        names = as_tuple(
-            self._code.name(buffer) if buffer else "0"
-            for buffer in buffers[: None if self.spares else len(message.buffers)]
-        )
-        self.meetings += 2 * self._repeats / message.iterations
-        self._code.add(f"exchange(me, {self._given(message, 'channel')}, {names})")
+        """A back buffer gets the halos too, since its edges may never be copied."""
+        code, backs = self._code, [self._spares.get(buffer) for buffer in message.buffers]
+        buffers = [*message.buffers, *(backs if self._spares else ())]
+        code.take(*filter(None, buffers))
+        names = as_tuple(code.name(buffer) if buffer else "0" for buffer in buffers)
+        self._meetings += 2 * self._repeats / message.iterations
+        code.add(f"exchange(me, {code.given(message, 'channel')}, {names})")
 
-    def _refresh(self, loop: ir.AnyLoop, iterations: int) -> None:
+    def _refresh(self, loop: ir.AnyLoop) -> None:
+        """On a rank: exchange the halos if they have worn off."""
         if loop.refresh:
             code, fresh_for = self._code, self._code.name(self._fresh_for[loop.refresh])
             with code.under(f"if {fresh_for} == 0"):
                 self._exchange(loop.refresh)
-                depth = self._lift((loop.refresh, "depth"), "halo_depth", loop.refresh.iterations)
+                depth = code.lift((loop.refresh, "depth"), "halo_depth", loop.refresh.iterations)
                 code.add(f"{fresh_for} = {depth}")
-            code.add(f"{fresh_for} -= {iterations}")
+            code.add(f"{fresh_for} -= {unroll_factor_of(loop)}")
 
-    def _alone(self, loop: ir.Loop) -> None:
-        """A loop over single elements runs on one thread, with no barrier inside."""
-        code = self._code
-        inner = list(walk.statements((loop,)))
-        outside = self._readers - Counter(symbol for statement in inner for symbol in walk.reads(statement))
-        changed = (s for statement in inner if not walk.target_of(statement) for s in walk.writes(statement))
-        sharing = [ABANDONED, *dict.fromkeys(s for s in changed if s in outside or s in self.results)]
-        self._take(*sharing)
-        self.most_shared = max(self.most_shared, len(sharing))
+    def _alone(self, loop: ir.Loop, body: list[Step]) -> None:
+        """A loop over single elements runs on one thread, which then shares the scalars that it has set."""
+        code, outside = self._code, self._readers - walk.readers((loop,))
+        scalar = (statement for statement in walk.statements((loop,)) if not walk.target_of(statement))
+        changed = (symbol for statement in scalar for symbol in walk.writes(statement))
+        sharing = [ABANDONED, *dict.fromkeys(s for s in changed if s in outside or s in self._results)]
+        code.take(*sharing)
+        self._most_shared = max(self._most_shared, len(sharing))
         code.add("settle(me)")
         self._sharing = sharing
         with code.under(_ONE_WRITER):
-            self._inner(loop)
-            code.add(f"write(shared, {as_tuple(self._names(sharing))})")
+            self._loop(loop, body)
+            code.add(f"write(shared, {code.tuple_of(sharing)})")
         self._sharing = None
-        self._meet()
-        code.add(f'{as_tuple(self._names(sharing))} = read(shared, 0, "{"".join(map(code_of, sharing))}")')
-        self._meet()
+        self._barrier()
+        code.add(f'{code.tuple_of(sharing)} = read(shared, 0, "{"".join(map(code_of, sharing))}")')
+        self._barrier()
         with code.under(f"if {code.name(ABANDONED)}"):
             code.add("return")
 
     def _allocate(self, buffer: ir.Buffer) -> None:
-        """Take a memory that no other name can still hold from an earlier iteration."""
-        holders = [buffer, *self._flows_to.get(buffer, ())]
-        name = self._code.name(buffer)
-        if holders == [buffer]:
-            self.state[buffer] = name
-            return
-        self._take(*holders[1:])
-        pool = [self._given(Storage(buffer, number), f"{name}_memory") for number in range(len(holders))]
-        choices = [
-            f"{memory} if {' and '.join(f'{memory} != {h}' for h in self._names(holders[1:]))} else "
-            for memory in pool[:-1]
-        ]
-        self._code.add(f"{name} = {''.join(choices)}{pool[-1]}")
+        """Take the first memory of the buffer's pool that no other name holds."""
+        code, holders = self._code, self._flows_to.get(buffer)
+        if not holders:
+            return code.take(buffer)
+        name = code.name(buffer)
+        code.take(*holders)
+        *others, last = (code.given(m, f"{name}_memory") for m in control_flow.pool_of(buffer, holders))
+        choices = (f"{m} if {' and '.join(f'{m} != {code.name(h)}' for h in holders)} else " for m in others)
+        code.add(f"{name} = {''.join(choices)}{last}")
 
     def _kernel(self, kernel: Kernel) -> None:
-        code, loop, outputs = self._code, self.program.loop, self.program.outputs
+        code, loop, outputs = self._code, self._program.loop, self._program.outputs
         final = "True"
-        if loop and (
-            any(stage.is_final_only for stage in kernel.stages) or set(kernel.folded) & set(outputs)
-        ):
-            self._take(FINAL_AT)
+        if loop and (any(s.is_final_only for s in kernel.stages) or set(kernel.folded) & set(outputs)):
+            code.take(FINAL_AT)
             final = f"{code.name(loop.counter)} == {code.name(FINAL_AT)}"
-        self.meetings += self._repeats * (_MEETINGS_IN_A_WAVE if kernel in self._in_waves else 1)
-        sources = []
+        self._meetings += self._repeats * (_BARRIERS_IF_BLOCKED if kernel in self._blocked else 1)
+        partials: dict[ir.Var, ir.Buffer] = {}
         for first in range(0, len(kernel.stages), STAGES_PER_FUNCTION):
             stages = kernel.stages[first:][:STAGES_PER_FUNCTION]
             name = code.names.fresh(f"kernel_at_line_{stages[0].statement.spans[-1].line}")
             source = KernelSource(kernel, stages, unmarked(name), outputs, self._settings)
-            sources.append(source)
+            self._kernels.append(source)
+            partials |= source.partials
             arguments = [SCRATCH if symbol in kernel.folded else symbol for symbol in source.arguments]
-            self._take(*source.partials.values(), *{SCRATCH}.intersection(arguments))
-            self.state[source] = name
-            given = ", ".join(as_tuple(self._names(symbols)) for symbols in (arguments, source.shown))
+            code.take(*source.partials.values(), *{SCRATCH}.intersection(arguments))
+            code.state[source] = name
+            given = f"{code.tuple_of(arguments)}, {code.tuple_of(source.shown)}"
             code.add(f"launch(me, {name}, {final}, {given})")
-        self.kernels += sources
-        partials = {result: buffer for source in sources for result, buffer in source.partials.items()}
         with self._touching(partials):
-            for stage in kernel.stages:
-                if isinstance(stage.statement, ir.Reduce) and isinstance(
-                    result := stage.statement.result, ir.Var
-                ):
-                    self._combine(Fold(stage.statement), partials[result], result)
+            for statement in kernel.statements:
+                if isinstance(statement, ir.Reduce) and isinstance(statement.result, ir.Var):
+                    self._combine(Fold(statement), partials[statement.result], statement.result)
 
     def _combine(self, fold: Fold, partials: ir.Buffer, result: ir.Var) -> None:
+        """Every thread adds up the partial results for itself, in the same order."""
         code = self._code
         total, part = code.names.fresh("total"), code.names.of("part", "part")
         code.add(f"{total} = {fold.start()}")
-        with code.under(f"for {part} in range({self._lift((partials, 'count'), 'parts', partials.size)})"):
+        with code.under(f"for {part} in range({code.lift((partials, 'count'), 'parts', partials.size)})"):
             value = f"grid({type_name(partials.dtype)}, {code.name(partials)}, (1,))[{part}]"
             code.add(f"{total} = {fold.gather(total, value)}")
         code.add(f"{code.name(result)} = {fold.finish(total)}")
 
-    def _move(self, pairs: list[tuple[ir.Symbol, ir.Symbol]]) -> None:
-        if pairs:
-            destinations, sources = (", ".join(self._names(side)) for side in zip(*pairs, strict=True))
-            self._code.add(f"{destinations} = {sources}")
+    def _move(self, moves: Moves) -> None:
+        if moves:
+            sides = (", ".join(map(self._code.name, side)) for side in zip(*moves, strict=True))
+            self._code.add(" = ".join(sides))
 
-    def _outermost(self, loop: ir.Loop) -> None:
-        assert isinstance(loop.stop, ir.Var)
-        self._take(loop.stop, *(s for s in self._used if s is loop.start))
-        self._iterations(loop, outermost=True)
-
-    def _inner(self, loop: ir.Loop) -> None:
-        self._move([(carry.symbol, carry.initial) for carry in loop.carries])
-        self._code.add(f"{self._code.name(loop.counter)} = {self._value(loop.start)}")
-        if loop.refresh:
-            self._code.add(f"{self._code.name(self._fresh_for[loop.refresh])} = 0")
-        outer, self._repeats = self._repeats, self._repeats * loop.expected_iterations
-        self._iterations(loop, outermost=False)
-        self._repeats = outer
-
-    def _leap(self, unrolled: ir.UnrolledLoop) -> None:
-        assert unrolled.stop
-        code, counter = self._code, self._code.name(unrolled.counter)
-        following = signed_sum([(counter, 1)], unrolled.step)
-        is_outermost = self.program.loop and unrolled.counter is self.program.loop.counter
+    def _unrolled(self, loop: ir.UnrolledLoop, body: list[Step]) -> None:
+        assert loop.stop
+        code, counter = self._code, self._code.name(loop.counter)
+        is_outermost = self._program.loop and loop.counter is self._program.loop.counter
         goes_on = "not request(me)" if is_outermost else f"request(me) != {Request.ABANDON.value}"
-        if unrolled.refresh:
-            goes_on += f" and {code.name(self._fresh_for[unrolled.refresh])} != 1"
-        code.add("# Two iterations at a time, with the field between them in a window.")
-        before = "<" if unrolled.step > 0 else ">"
-        with code.under(f"while {following} {before} {self._value(unrolled.stop)} and {goes_on}"):
-            self._block(unrolled.body, unrolled)
-            self._move([(carry.symbol, carry.following) for carry in unrolled.carries])
+        if loop.refresh:
+            goes_on += f" and {code.name(self._fresh_for[loop.refresh])} != 1"
+        code.add("# Unrolled by two. The field between the two iterations is folded to a few planes.")
+        following, before = next_counter(loop, counter), "<" if loop.step > 0 else ">"
+        with code.under(f"while {following} {before} {code.value(loop.stop)} and {goes_on}"):
+            self._block(body, loop)
+            self._move(carry_moves(loop))
             code.add(f"{counter} = {following}")
 
-    def _iterations(self, loop: ir.Loop, outermost: bool) -> None:
-        code, counter = self._code, self._code.name(loop.counter)
-        following = signed_sum([(counter, 1)], loop.step)
+    def _loop(self, loop: ir.Loop, body: list[Step]) -> None:
+        code, is_outermost, repeats = self._code, loop is self._program.loop, self._repeats
+        if not is_outermost:
+            self._move(carry_moves(loop, is_first=True))
+            code.add(f"{code.name(loop.counter)} = {code.value(loop.start)}")
+            if loop.refresh:
+                code.add(f"{code.name(self._fresh_for[loop.refresh])} = 0")
+            self._repeats *= loop.expected_iterations
         code.quote([loop.span])
         with code.under("while True"):
-            self._block(loop.body, loop)
-            ends = (
-                [f"{following} {'>=' if loop.step > 0 else '<='} {self._value(loop.stop)}"]
-                if loop.stop
-                else []
-            )
+            self._block(body, loop)
+            counter = code.name(loop.counter)
+            ends = [control_flow.is_last_iteration(loop, counter, code.value(loop.stop))] if loop.stop else []
             ends += [f"not {code.name(loop.proceed)}"] if loop.proceed else []
-            if outermost:
-                ends.append("request(me)")
+            ends += ["request(me)"] if is_outermost else []
             if ends:
                 with code.under(f"if {' or '.join(ends)}"):
                     code.add("break")
-            is_one_row = loop.extent and not any(
-                isinstance(s, ir.AnyLoop) for s in walk.statements(loop.body)
-            )
-            if not outermost and not (self._sharing and is_one_row):
+            if not is_outermost and not (self._sharing and control_flow.is_one_row(loop)):
                 asked = "request_now(me)" if self._sharing else "request(me)"
                 self._abandon_if(f"{asked} == {Request.ABANDON.value}")
-            self._move([(carry.symbol, carry.following) for carry in loop.carries])
-            code.add(f"{counter} = {following}")
+            self._move(carry_moves(loop))
+            code.add(f"{counter} = {next_counter(loop, counter)}")
+        self._repeats = repeats
+
+
+def _is_elementwise(loop: ir.Loop) -> bool:
+    return not (any(map(walk.shape_of, walk.statements(loop.body))) or walk.communicates((loop,)))

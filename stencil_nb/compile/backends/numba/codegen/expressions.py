@@ -26,11 +26,9 @@ def type_name(dtype: np.dtype) -> str:
 
 
 def struct_code(dtype: np.dtype) -> str:
-    return (
-        dtype.char
-        if dtype.kind in "bfc"
-        else {"i": "bhiq", "u": "BHIQ"}[dtype.kind][dtype.itemsize.bit_length() - 1]
-    )
+    if dtype.kind in "bfc":
+        return dtype.char
+    return {"i": "bhiq", "u": "BHIQ"}[dtype.kind][dtype.itemsize.bit_length() - 1]
 
 
 class Code(Writer):

@@ -34,9 +34,7 @@ class KernelSource:
         self.partials: dict[ir.Var, ir.Buffer] = {}
         """For each reduction, a result for each of its planes or blocks."""
         for stage in stages:
-            if isinstance(stage.statement, ir.Reduce) and isinstance(
-                result := stage.statement.result, ir.Var
-            ):
+            if result := stage.scalar_result:
                 planes = stage.tracks[MARCH].count
                 count = -(-planes // SUM_BLOCK) if stage.is_blocked else planes
                 self.partials[result] = ir.Buffer("partials", result.dtype, (count,), (1,))

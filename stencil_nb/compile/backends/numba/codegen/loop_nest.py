@@ -12,8 +12,12 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.footprint import masked_store
 from stencil_nb.compile.ir.printing import signed_sum
 from stencil_nb.compile.schedule.cpu.fusion import Kernel
-from stencil_nb.compile.schedule.cpu.stages import ACROSS, MARCH, SUM_BLOCK, Stage
+from stencil_nb.compile.schedule.cpu.stages import SUM_BLOCK, Stage
 from stencil_nb.compile.schedule_settings import ScheduleSettings
+
+_BOUNDS = ("start", "stop"), ("left", "right")
+"""A kernel's names for the indices that one call covers, along the streaming and the tiled dimension."""
+_ZERO = "0"
 
 
 def _stores_rows(statement: ir.Assign) -> bool:
@@ -33,11 +37,7 @@ class Nest:
         settings: ScheduleSettings,
     ) -> None:
         self._code, self._kernel, self._stage = code, kernel, stage
-        self._partials, self._simd, self._has_other_writers = (
-            partials,
-            settings.simd,
-            settings.has_other_writers,
-        )
+        self._partials, self._settings = partials, settings
         self._elements = Elements(code, kernel, stage, sizes)
         self._axes = self._elements.axes
 
@@ -56,23 +56,20 @@ class Nest:
         last = len(self._axes) - 1
         is_face = any(len(other.statement.shape) > last + 1 for other in self._kernel.stages)
         is_plain = not (is_face or self._wraps_in_rows or self._stage.is_at_points or statement.final_only)
-        aligns = self._simd and is_plain and _stores_rows(statement)
-        rows = (
-            self._rows(statement.target)
-            if aligns
-            else self._innermost(*(self._range(last) if self._axes else ("", "")))
-        )
+        aligns = self._settings.simd and is_plain and _stores_rows(statement)
+        bounds = self._range(last) if self._axes and not aligns else ("", "")
+        rows = self._rows(statement.target) if aligns else self._innermost(*bounds)
         with self._loops(range(last - aligns)), rows:
             with self._where_due():
                 self._store(statement)
             if self._axes and not self._stage.is_at_points:
-                self._code.add("vector_by_vector()" if self._simd else "one_by_one()")
+                self._code.add("vector_by_vector()" if self._settings.simd else "one_by_one()")
 
     def _store(self, statement: ir.Assign) -> None:
         """Storing an old value again is faster than a masked store, but could undo another thread's write."""
         code, element, value = self._code, self._elements.element, statement.value
         with contextlib.ExitStack() as stack:
-            if self._has_other_writers and (masked := masked_store(statement)):
+            if self._settings.has_other_writers and (masked := masked_store(statement)):
                 stack.enter_context(code.under(f"if {code.expression(masked[0], element)}"))
                 value = masked[1]
             text = code.expression(value, element)
@@ -81,16 +78,14 @@ class Nest:
     def _where_due(self) -> contextlib.AbstractContextManager[None]:
         tests = [
             f"{low} <= {signed_sum(self._elements.terms(track.moving), 0)} < {high}"
-            for track, (low, high) in zip(
-                self._stage.tracks, (("start", "stop"), ("left", "right")), strict=True
-            )
+            for track, (low, high) in zip(self._stage.tracks, _BOUNDS, strict=True)
             if track.lookup
         ]
         return self._code.under(f"if {' and '.join(tests)}") if tests else contextlib.nullcontext()
 
     def _reduce(self, statement: ir.Reduce) -> None:
         code, fold, last = self._code, Fold(statement), len(self._axes) - 1
-        result, outer = statement.result, statement.kept or 1
+        result, outer, element = statement.result, statement.kept or 1, self._elements.element
         if isinstance(result, ir.Var):
             self._elements.view(self._partials[result], [])
             partials = code.name(self._partials[result])
@@ -99,7 +94,7 @@ class Nest:
 
         def run(into: str, low: str, high: str) -> None:
             with self._innermost(low, high):
-                value = code.expression(statement.value, self._elements.element)
+                value = code.expression(statement.value, element)
                 code.add(f"{into} = {fold.combine(into, value)}")
 
         @contextlib.contextmanager
@@ -122,26 +117,19 @@ class Nest:
                         code.add(f"{total} = {fold.gather(total, part)}")
                 else:
                     run(total, *self._range(last))
-            target = (
-                f"{partials}[{self._axes[0]}]"
-                if isinstance(result, ir.Var)
-                else self._elements.element(result)
-            )
+            target = f"{partials}[{self._axes[0]}]" if isinstance(result, ir.Var) else element(result)
             code.add(f"{target} = {fold.finish(total)}")
 
     def _range(self, axis: int) -> tuple[str, str]:
-        if axis == self._stage.tracks[MARCH].axis:
-            return "start", "stop"
-        if axis == self._stage.tracks[ACROSS].axis:
-            return "left", "right"
-        return "0", self._elements.lift(
-            ("extent", axis), f"n{self._axes[axis]}", self._stage.statement.shape[axis]
-        )
+        for track, bounds in zip(self._stage.tracks, _BOUNDS, strict=True):
+            if axis == track.axis:
+                return bounds
+        length = self._stage.statement.shape[axis]
+        return _ZERO, self._elements.lift(("extent", axis), f"n{self._axes[axis]}", length)
 
     def _for(self, axis: int, low: str, high: str) -> contextlib.AbstractContextManager[None]:
-        return self._code.under(
-            f"for {self._axes[axis]} in range({high if low == '0' else f'{low}, {high}'})"
-        )
+        bounds = high if low == _ZERO else f"{low}, {high}"
+        return self._code.under(f"for {self._axes[axis]} in range({bounds})")
 
     @contextlib.contextmanager
     def _loops(self, axes: range) -> Iterator[None]:
@@ -186,15 +174,13 @@ class Nest:
             counter, limits = self._axes[axis], [high]
             for wrap in self._wraps_in_rows:
                 (value, period), slope = self._wrapped(wrap), wrap.index.slope(axis)
-                pace = (
-                    str(abs(slope))
-                    if abs(slope) <= LARGEST_LITERAL_STEP
-                    else self._elements.lift((wrap, "pace"), "pace", abs(slope))
-                )
+                room, moved = f"{period} - 1 - {value}" if slope > 0 else value, f"({counter} - {piece})"
+                if (size := abs(slope)) != 1:
+                    is_small = size <= LARGEST_LITERAL_STEP
+                    factor = size if is_small else self._elements.lift((wrap, "slope"), "slope", size)
+                    room, moved = f"({room}) // {factor}", f"{factor} * {moved}"
                 if slope:
-                    room = f"{period} - 1 - {value}" if slope > 0 else value
-                    limits.append(f"{piece} + 1 + {room if pace == '1' else f'({room}) // {pace}'}")
-                moved = f"({counter} - {piece})" if pace == "1" else f"{pace} * ({counter} - {piece})"
+                    limits.append(f"{piece} + 1 + {room}")
                 self._elements.wraps[wrap] = [(value, 1), (moved, 1 if slope > 0 else -1)]
             code.add(f"{end} = min({', '.join(limits)})" if limits[1:] else f"{end} = {high}")
             with self._for(axis, piece, end):
@@ -213,7 +199,7 @@ class Nest:
         with self._loops(outer), self._pieces(low, high) as (piece, end):
             for axis in rows:
                 self._code.add(f"{self._axes[axis]} = {self._range(axis)[0]}")
-            name, indices = self._elements.element(target).removesuffix("]").split("[", 1)
+            name, indices = self._code.name(target.buffer), self._elements.indices(target)
             self._code.add(f"{end} = until_aligned({name}, ({indices}), {piece}, {high})")
             with self._loops(rows), self._innermost(piece, end):
                 yield

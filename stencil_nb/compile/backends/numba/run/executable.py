@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from stencil_nb.compile.backends import KernelSummary
-from stencil_nb.compile.backends.mirrors import Mirrors, Placement
+from stencil_nb.compile.backends.control_flow import PoolMemory
+from stencil_nb.compile.backends.mirrors import Mirrors, Placement, ndarray_arguments
 from stencil_nb.compile.backends.numba import jit
-from stencil_nb.compile.backends.numba.codegen.driver import Driver, Storage, code_of
+from stencil_nb.compile.backends.numba.codegen.driver import generate
+from stencil_nb.compile.backends.numba.codegen.module import Module, code_of
 from stencil_nb.compile.backends.numba.run import scratch
 from stencil_nb.compile.backends.numba.run.launch import Launch
 from stencil_nb.compile.backends.numba.run.plans import Plans
@@ -20,8 +22,6 @@ from stencil_nb.compile.backends.numba.run.tables import Function
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import block_work
-from stencil_nb.compile.passes.pipeline import run_passes
-from stencil_nb.compile.schedule.cpu.pipeline import pipeline
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
@@ -50,12 +50,11 @@ class Executable:
     def __init__(
         self, program: ir.Program, threads: int, fast_math: bool, settings: ScheduleSettings
     ) -> None:
-        self.driver = driver = Driver(run_passes(program, pipeline(settings)), settings)
-        self.program = program = driver.program
-        self.state, self.results = _cells(driver.state), _cells(driver.results)
-        waves = driver.schedule.waves
+        self.module = module = generate(program, settings)
+        self.program = program = module.program
+        self.state, self.results = _cells(module.state), _cells(module.results)
+        waves, sources = module.waves, module.sources
 
-        sources = [*(kernel.source for kernel in driver.kernels), driver.source]
         routines = ("submit", "sweep", "copy")[: 1 + bool(waves) + any(wave.folded for wave in waves)]
         compiled = [
             *(jit.compile_function(source, fast_math) for source in sources),
@@ -63,36 +62,16 @@ class Executable:
         ]
         self.compile_seconds = sum(seconds for _, seconds in compiled)
         addresses = (code.address for code, _ in compiled)
-        functions = [
-            Function(source, next(addresses), np.array(source.sizes, np.int64)) for source in driver.kernels
-        ]
+        functions = [Function(k, next(addresses), np.array(k.sizes, np.int64)) for k in module.kernels]
         self.drive, self.routines = _DRIVER(next(addresses)), [*addresses, 0, 0][:3]
 
-        self.plans = plans = Plans(
-            driver, functions, threads, settings, (jit.fingerprint(sources), fast_math)
-        )
-        self.threads = plans.crew.threads
-        step, iterations = (
-            (program.loop.body, _FEWEST_ITERATIONS_IN_CALLER) if program.loop else (program.body, 1)
-        )
-        inner = [statement for statement in walk.statements(step) if isinstance(statement, ir.AnyLoop)]
-        is_long = max(plans.step, block_work(step)) * iterations > _WORK_PER_CALL or any(
-            program.loop or not loop.extent for loop in inner
-        )
-        self.runs_in_caller = self.threads == 1 and not is_long
+        self.plans = Plans(module, functions, threads, settings, (jit.fingerprint(sources), fast_math))
+        self.threads = self.plans.crew.threads
+        self.runs_in_caller = self.threads == 1 and not _may_be_long(program, self.plans.step)
 
-        self.spare_bytes = sum(scratch.pages_for(buffer.nbytes) for buffer in driver.spares)
-        self.fixed: dict[Hashable, Any] = dict.fromkeys(driver.state, 0) | driver.constants
-        made = {s.buffer for s in walk.statements(program.body) if isinstance(s, ir.Allocate)}
-        self.partials = {buffer for kernel in driver.kernels for buffer in kernel.partials.values()}
-        made |= self.partials
-        made -= {key.buffer for key in driver.state if isinstance(key, Storage)}
-        made -= {buffer for wave in waves for buffer in wave.folded if buffer not in program.outputs}
-        self.storage = {
-            key: _layout(key.buffer if isinstance(key, Storage) else key)
-            for key in driver.state
-            if isinstance(key, Storage) or (isinstance(key, ir.Buffer) and key in made)
-        }
+        self.spare_bytes = sum(scratch.pages_for(buffer.nbytes) for buffer in module.spares)
+        self.partials = {buffer for kernel in module.kernels for buffer in kernel.partials.values()}
+        self.storage = {key: ndarray_arguments(buffer) for key, buffer in _storage(module, self.partials)}
 
     def portion(self, iterations: int, is_first: bool, in_caller: bool) -> tuple[int, Tiling | None]:
         """How many of these iterations to give to one call of the driver, and a tiling to time on them."""
@@ -106,17 +85,14 @@ class Executable:
     @property
     def kernels(self) -> list[KernelSummary]:
         found, schedules = [], self.plans.descriptions()
-        for source in self.driver.kernels:
+        for source in self.module.kernels:
             kernel = source.kernel
             if kernel in schedules and source.stages[0] is kernel.stages[0]:
                 spans = tuple(span for stage in kernel.stages for span in stage.statement.spans)
-                text, iterations = schedules[kernel]
-                found.append(
-                    KernelSummary(
-                        source.name, spans, kernel.reason, (), text, iterations_in_a_pass=iterations
-                    )
-                )
-        loose = tuple(span for statement in self.driver.element_statements for span in statement.spans)
+                text, count = schedules[kernel]
+                name, reason = source.name, kernel.reason
+                found.append(KernelSummary(name, spans, reason, schedule=text, iterations_in_a_pass=count))
+        loose = tuple(span for statement in self.module.element_statements for span in statement.spans)
         return [*found, KernelSummary("drive", loose, "")] if loose or not found else found
 
     def start(
@@ -125,7 +101,21 @@ class Executable:
         return Launch(self, scalars, arrays)
 
 
-def _layout(buffer: ir.Buffer) -> tuple[ir.Shape, np.dtype, None, int, list[int]]:
-    """The arguments of `np.ndarray` for a buffer."""
-    strides = [stride * buffer.dtype.itemsize * (buffer.size > 0) for stride in buffer.strides]
-    return buffer.shape, buffer.dtype, None, 0, strides
+def _may_be_long(program: ir.Program, step_work: int) -> bool:
+    """Whether the shortest call of the driver could keep the caller's thread from its signals."""
+    step, count = (program.loop.body, _FEWEST_ITERATIONS_IN_CALLER) if program.loop else (program.body, 1)
+    inner = [statement for statement in walk.statements(step) if isinstance(statement, ir.AnyLoop)]
+    is_heavy = max(step_work, block_work(step)) * count > _WORK_PER_CALL
+    return is_heavy or any(program.loop or not loop.extent for loop in inner)
+
+
+def _storage(module: Module, partials: set[ir.Buffer]) -> Iterator[tuple[Hashable, ir.Buffer]]:
+    """Each entry of the driver's state that needs memory of our own, and the buffer whose layout it has."""
+    pooled = {key.buffer for key in module.state if isinstance(key, PoolMemory)}
+    folded = {buffer for wave in module.waves for buffer in wave.folded} - set(module.program.outputs)
+    whole = (walk.allocated(module.program.body) | partials) - pooled - folded
+    for key in module.state:
+        if isinstance(key, PoolMemory):
+            yield key, key.buffer
+        elif isinstance(key, ir.Buffer) and key in whole:
+            yield key, key

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stencil_nb.compile.backends import Request
+from stencil_nb.compile.backends.control_flow import FINAL_AT, ResumableLaunch
 from stencil_nb.compile.backends.mirrors import Placement
-from stencil_nb.compile.backends.numba.codegen.driver import ABANDONED, FINAL_AT, SCRATCH
+from stencil_nb.compile.backends.numba.codegen.module import ABANDONED, SCRATCH
 from stencil_nb.compile.backends.numba.run import scratch, sticky_flags, thread_pool
 from stencil_nb.compile.backends.numba.run.scratch import PAGE
 from stencil_nb.compile.backends.numba.run.tables import Tables
@@ -24,25 +25,20 @@ from stencil_nb.compile.ir import nodes as ir
 if TYPE_CHECKING:
     from stencil_nb.compile.backends.numba.run.executable import Executable
 
-_NEVER = -(2**63)
 _LINE_CELLS = 16
 """Processors fetch cache lines in pairs."""
 
 
-class Launch:
+class Launch(ResumableLaunch):
     """It gets its memory and its threads first, so that no shortage can stop it between two iterations."""
-
-    device_seconds = 0.0
 
     def __init__(
         self, executable: Executable, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement]
     ) -> None:
-        self._executable = executable
-        self._values: dict[Any, Any] = executable.fixed | scalars
+        super().__init__(executable.program, executable.module.state | scalars)
+        self._executable, self._module = executable, executable.module
         self._arrays: dict[int, np.ndarray] = {}
-        self.interruption: BaseException | None = None
         self._own: dict[int, np.ndarray] = {}
-        self.ended = self.abandoned = self.failed = self.stored = False
         for buffer, (members, distance) in arrays.items():
             self._values[buffer] = self._hold(members[0]) + distance
         for key, layout in executable.storage.items():
@@ -64,8 +60,6 @@ class Launch:
             self._in_caller = True
         self._is_first = True
         self._flags: set[int] = set()
-        self._loop = executable.program.loop
-        self._moves = [(carry.symbol, carry.initial) for carry in self._loop.carries] if self._loop else []
 
     def _hold(self, array: np.ndarray) -> int:
         address = array.ctypes.data
@@ -78,25 +72,19 @@ class Launch:
         most, trial = executable.portion(len(counters), self._is_first, self._in_caller)
         self._is_first = False
         if loop:
-            values.update([(symbol, values[source]) for symbol, source in self._moves])
-            self._moves = [(carry.symbol, carry.following) for carry in loop.carries]
-            values[FINAL_AT] = counters[-1] if final else _NEVER
-            values[loop.counter] = values[loop.start] = counters.start
-            values[loop.stop] = counters[:most][-1] + counters.step
+            self._resume(loop, counters, most, final)
         tables = executable.plans.tables(trial)
         with self._spares_at(self._scratch.address):
             start = time.perf_counter()
             results, requested, is_torn = self._drive(tables, request)
             seconds = time.perf_counter() - start
-            values.update(zip(executable.driver.results, results, strict=True))
+            values.update(zip(self._module.results, results, strict=True))
         self.abandoned = values[ABANDONED] or is_torn
         self.failed = self.abandoned and requested < Request.ABANDON
         if loop is None:
             self.stored = not self.abandoned
             return int(self.stored)
-        self.ended = loop.proceed is not None and not values[loop.proceed] and not self.abandoned
-        self.stored = FINAL_AT not in executable.driver.state or values[loop.counter] == values[FINAL_AT]
-        iterations = int(values[loop.counter] - counters.start) // counters.step + (not self.abandoned)
+        iterations = self._suspend(loop, counters, FINAL_AT in self._module.state)
         if executable.plans.tuner and trial and 2 * iterations > most:
             executable.plans.tuner.record(trial, seconds / iterations)
         return iterations
@@ -104,7 +92,7 @@ class Launch:
     @contextlib.contextmanager
     def _spares_at(self, address: int) -> Iterator[None]:
         """A spare starts as a copy of its array, and the array ends in its own memory."""
-        values, spares = self._values, self._executable.driver.spares
+        values, spares = self._values, self._module.spares
         homes = {buffer: values[buffer] for buffer in spares}
         for buffer, home in homes.items():
             # Half a page from the array, so that the processor takes no load for a clash with a recent store.
@@ -122,40 +110,29 @@ class Launch:
         executable, values, threads = self._executable, self._values, self._executable.threads
         for each in tables:
             values.update(each.launches)
-        state = np.array(tuple(map(values.__getitem__, executable.driver.state)), executable.state).tobytes()
+        state = np.array(tuple(map(values.__getitem__, self._module.state)), executable.state).tobytes()
         # One block holds the team, its members, its ballots, Numba's two return slots, the results and what
         # a thread that has worked alone shares.
-        member = (
-            Member.STAGED
-            + executable.plans.crew.record_cells
-            + max((t.queue_cells for t in tables), default=0)
-        )
-        member = scratch.rounded_up(member, _LINE_CELLS)
+        record_cells = executable.plans.crew.record_cells
+        queue_cells = max((each.queue_cells for each in tables), default=0)
+        member = scratch.rounded_up(Member.STAGED + record_cells + queue_cells, _LINE_CELLS)
         ballots = Team.CELLS + threads * member
         returned = 8 * (ballots + 2 * threads + _LINE_CELLS)
         results = returned + 16
         shared = results + executable.results.itemsize
-        cells = (ctypes.c_int64 * (shared // 8 + 2 * executable.driver.most_shared))()
+        cells = (ctypes.c_int64 * (shared // 8 + 2 * self._module.most_shared))()
         base = ctypes.addressof(cells)
         cells[: Team.BALLOTS + 1] = [
             *(threads, thread_pool.YIELD_ADDRESS, *executable.routines, values[SCRATCH]),
-            *(base + 8 * Team.CELLS, member, executable.plans.crew.record_cells, base + 8 * ballots),
+            *(base + 8 * Team.CELLS, member, record_cells, base + 8 * ballots),
         ]
 
         def share(thread: int) -> None:
             me = Team.CELLS + thread * member
             cells[me + Member.TEAM], cells[me + Member.NUMBER] = base, thread
             sticky_flags.clear()
-            executable.drive(
-                base + returned,
-                base + returned + 8,
-                base + 8 * me,
-                base,
-                thread,
-                state,
-                base + results,
-                base + shared,
-            )
+            returns = base + returned, base + returned + 8
+            executable.drive(*returns, base + 8 * me, base, thread, state, base + results, base + shared)
             self._flags.add(sticky_flags.read())
 
         def ask(asked: Request | None = None) -> None:
@@ -174,22 +151,15 @@ class Launch:
         return written, cells[Team.REQUEST], bool(cells[Team.TORN])
 
     def checkpoint(self) -> Callable[[], None]:
-        values, moves, ended, stored = dict(self._values), self._moves, self.ended, self.stored
-        held = {values[symbol] for symbol in self._executable.driver.results if isinstance(symbol, ir.Buffer)}
+        held = {self._values[symbol] for symbol in self._module.results if isinstance(symbol, ir.Buffer)}
         # Before the first iteration, no memory of ours holds anything.
-        saved = [
-            (array, array.copy("K"))
-            for address, array in self._own.items()
-            if address in held and self.stored
-        ]
+        saved = [(a, a.copy("K")) for address, a in self._own.items() if address in held and self.stored]
 
-        def restore() -> None:
-            self._values, self._moves, self.ended, self.stored = values, moves, ended, stored
-            self.abandoned = self.failed = False
+        def restore_memory() -> None:
             for array, contents in saved:
                 array[...] = contents
 
-        return restore
+        return self._checkpoint_with(restore_memory)
 
     def float_errors(self) -> FloatError:
         flags = 0

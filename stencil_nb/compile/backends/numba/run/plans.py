@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from stencil_nb.compile.backends.numba.codegen.driver import Driver
+from stencil_nb.compile.backends.numba.codegen.module import Module
 from stencil_nb.compile.backends.numba.run.autotune import Tuner
 from stencil_nb.compile.backends.numba.run.scratch import rounded_up
 from stencil_nb.compile.backends.numba.run.tables import Crew, Function, Tables, record_cells
@@ -41,21 +41,21 @@ class Plans:
 
     def __init__(
         self,
-        driver: Driver,
+        module: Module,
         functions: Sequence[Function],
         threads: int,
         settings: ScheduleSettings,
         key: object,
     ) -> None:
         """`key` stands for the machine code."""
-        self._driver, self._functions, is_loop = driver, functions, bool(driver.program.loop)
+        self._module, self._functions, is_loop = module, functions, bool(module.program.loop)
         self._is_set_by_user = (settings.depth, settings.tile, settings.chunk, settings.split) != (None,) * 4
-        works = {wave: sum(work(stage.statement) for stage in wave.usual) for wave in driver.schedule.waves}
+        works = {wave: sum(work(stage.statement) for stage in wave.usual) for wave in module.waves}
         self.step = _WORK_PER_ITERATION + int(sum(amount * wave.repeats for wave, amount in works.items()))
         """The work in one iteration of the outermost loop."""
-        least = max(math.ceil(WORK_PER_MEETING * (driver.meetings or 1)), 0 if is_loop else WORK_PER_WAKING)
+        least = max(math.ceil(WORK_PER_MEETING * (module.meetings or 1)), 0 if is_loop else WORK_PER_WAKING)
         threads = min(threads, self.step // least)
-        if settings.has_other_writers and _may_branch_on_an_element(driver.program):
+        if settings.has_other_writers and _may_branch_on_an_element(module.program):
             threads = 1  # Each would read it for itself, and they could part ways and wait for ever.
         candidates = {}
         for wave, amount in works.items():
@@ -64,15 +64,15 @@ class Plans:
             candidates[wave] = rank_tilings(wave, max(1, min(threads, worthwhile)), settings)
         self.crew = Crew(
             max((tiling.threads for each in candidates.values() for tiling in each), default=1),
-            max(map(record_cells, driver.kernels), default=0),
-            driver.program.outputs,
+            max(map(record_cells, module.kernels), default=0),
+            module.program.outputs,
         )
         self._tilings = {wave: each[0] for wave, each in candidates.items()}
         self._heaviest = max(works, key=lambda wave: works[wave] * wave.repeats, default=None)
         self.tuner = None
         if self._heaviest and is_loop and settings.tune:
             rivals = candidates[self._heaviest]
-            self.tuner = Tuner(rivals, (key, [source.sizes for source in driver.kernels], rivals))
+            self.tuner = Tuner(rivals, (key, [source.sizes for source in module.kernels], rivals))
         self._tables: dict[tuple[Wave, Tiling], Tables] = {}
         trials = [None, *(self.tuner.untried if self.tuner else ())]
         self.scratch_bytes = max((each.scratch_bytes for t in trials for each in self.tables(t)), default=0)
@@ -84,9 +84,7 @@ class Plans:
         keys = [(wave, self._tiling(wave, trial)) for wave in self._tilings]
         for wave, tiling in keys:
             if (wave, tiling) not in self._tables:
-                functions = [
-                    f for kernel in wave.kernels for f in self._functions if f.source.kernel is kernel
-                ]
+                functions = [f for f in self._functions if f.source.kernel in wave.kernels]
                 self._tables[wave, tiling] = Tables(wave, tiling, functions, self.crew)
         return [self._tables[key] for key in keys]
 
@@ -105,7 +103,7 @@ class Plans:
     def iterations_for(self, amount: int, trial: Tiling | None = None) -> int:
         """The iterations that hold about this much work, in whole sweeps."""
         wave, iterations = self._heaviest, max(1, amount // self.step)
-        if (loop := self._driver.program.loop) and loop.refresh:
+        if (loop := self._module.program.loop) and loop.refresh:
             # Each tiling has to meet its neighbours' exchanges at the same points, or times do not compare.
             return rounded_up(max(iterations, loop.refresh.iterations + 1), loop.refresh.iterations)
         if not wave or wave.iterations is not None:
@@ -125,6 +123,6 @@ class Plans:
             basis = self.tuner.basis if self.tuner and usual is self._heaviest else "the model"
             basis = f"your settings and {basis}" if self._is_set_by_user else basis
             tiling = self._tiling(usual, None)
-            text = describe(usual, tiling, basis, list(self._driver.spares))
+            text = describe(usual, tiling, basis, list(self._module.spares))
             found |= dict.fromkeys(wave.kernels, (text, tiling.depth * usual.span))
         return found

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stencil_nb.compile.backends.numba.codegen.addressing import known_strides, windows
-from stencil_nb.compile.backends.numba.codegen.driver import cells_of
+from stencil_nb.compile.backends.numba.codegen.addressing import unknown_strides, windows
 from stencil_nb.compile.backends.numba.codegen.kernel import KernelSource
+from stencil_nb.compile.backends.numba.codegen.module import cells_of
 from stencil_nb.compile.backends.numba.run.scratch import PAGE, rounded_up
 from stencil_nb.compile.backends.numba.support import table_layout
 from stencil_nb.compile.ir import nodes as ir
@@ -53,10 +53,8 @@ class Tables:
         shares = []
         for thread, phases in enumerate(plan.phases):
             self._areas[thread] = rounded_up(self.scratch_bytes, PAGE)
-            end, neighbours = (
-                self._areas[thread] + plan.scratch.sizes[thread],
-                neighbours_of(tiling.split, crew.threads, thread),
-            )
+            end = self._areas[thread] + plan.scratch.sizes[thread]
+            neighbours = neighbours_of(tiling.split, crew.threads, thread)
             cells, most_jobs = [end + part, end, len(neighbours), *neighbours], 0
             for zones in phases:
                 cells.append(len(zones))
@@ -78,10 +76,7 @@ class Tables:
         return self._kept[-1].ctypes.data
 
     def _zone(self, zone: Zone) -> list[int]:
-        march, across = (
-            zone.fronts[MARCH],
-            zone.fronts[ACROSS] if zone.fronts[1:] else range(0, 1, EVERYTHING),
-        )
+        march, across = [*zone.fronts, range(0, 1, EVERYTHING)][:2]
         jobs = [cells for job in zone.jobs for cells in self._jobs(job, across.step)]
         fronts = [number for front in (march, across) for number in (front.start, front.stop, front.step)]
         return [table_layout.Zone.HEAD + sum(map(len, jobs)), len(jobs), *fronts, *itertools.chain(*jobs)]
@@ -89,10 +84,8 @@ class Tables:
     def _jobs(self, job: Job, tile: int) -> Iterator[list[int]]:
         index, number = self._homes[job.stage]
         function, stage = self._functions[index], self._wave.stages[job.stage]
-        record = (
-            table_layout.Member.STAGED
-            + (1 + job.iteration * len(self._functions) + index) * self._crew.record_cells
-        )
+        queued = 1 + job.iteration * len(self._functions) + index
+        record = table_layout.Member.STAGED + queued * self._crew.record_cells
         if job.copy:
             (window,) = job.windows.values()
             head = [record, 1 + (job.copy.store is None), 0, 0]
@@ -101,19 +94,15 @@ class Tables:
             tasks = list(self._transfers(job.copy, window, function.source))
         else:
             head = [record, 1 + stage.is_final_only, function.address, function.sizes.ctypes.data]
-            across, columns = (
-                job.runs[ACROSS] if job.runs[1:] else Run(0, stage.tracks[ACROSS].count, 0),
-                tile,
-            )
+            across = job.runs[ACROSS] if job.runs[1:] else Run(0, stage.tracks[ACROSS].count, 0)
+            columns = tile
             planes = [(job.windows[a.buffer], a) for a in windows(function.source.kernel, stage)]
             rings = [
                 (w.origin(MARCH, job.stage, a, job.runs[MARCH]) - w.first_plane, w.planes) for w, a in planes
             ]
             views = {window.buffer: self._view(job, window, access) for window, access in planes}
             tasks = [[number, *itertools.chain(*views.values())]]
-        runs = [
-            number for run in (job.runs[MARCH], across) for number in (run.low, run.high, run.due, run.pace)
-        ]
+        runs = [n for run in (job.runs[MARCH], across) for n in (run.low, run.high, run.due, run.pace)]
         for task in tasks:
             cells = [*head, *runs, columns, _most_planes(stage), len(rings), *itertools.chain(*rings), *task]
             yield [1 + len(cells), *cells]
@@ -128,25 +117,15 @@ class Tables:
             axis = window.axes[ACROSS]
             lap = window.origin(ACROSS, job.stage, access, job.runs[ACROSS]) - access.indices[axis].offset
             origin += (lap - window.first_column) * ring.strides[axis]
-        return [
-            origin,
-            *(
-                s
-                for s, known in zip(ring.strides, known_strides(access.buffer), strict=True)
-                if known is None
-            ),
-        ]
+        return [origin, *unknown_strides(access.buffer, ring.strides)]
 
     def _transfers(self, copy: Copy, window: Window, source: KernelSource) -> Iterator[list[int]]:
         """A copy as tasks. Each moves rows of contiguous bytes for every plane and column."""
         buffer, size, ring = window.buffer, window.buffer.dtype.itemsize, window.ring
         strides = copy.store.strides if copy.store else buffer.strides
         others = [k for k in ir.memory_order(buffer) if k not in window.axes and len(copy.box[k]) > 1]
-        run = (
-            len(copy.box[others.pop()])
-            if others and ring.strides[others[-1]] == strides[others[-1]] == 1
-            else 1
-        )
+        is_contiguous = others and ring.strides[others[-1]] == strides[others[-1]] == 1
+        run = len(copy.box[others.pop()]) if is_contiguous else 1
         row = others.pop() if others else None
         corners = [
             (0,) if axis in window.axes else side if axis in others else side[:1]
@@ -156,31 +135,16 @@ class Tables:
             [size * (s[k] if k is not None else 0) for k in (*[*window.axes, None][:2], row)]
             for s in (ring.strides, strides)
         )
-        whole = (
-            0
-            if copy.store
-            else table_layout.Record.ARGUMENTS + cells_of(source.arguments) + source.shown.index(buffer)
-        )
+        first_shown = table_layout.Record.ARGUMENTS + cells_of(source.arguments)
+        whole = 0 if copy.store else first_shown + source.shown.index(buffer)
+        head = [whole, copy.outward, 1 if row is None else len(copy.box[row]), size * run]
+        ring_start = self._start(ring) - window.first_column * near[ACROSS]
+        store_start = self._start(copy.store) if copy.store else 0
+        store_start += sum(offset * stride for offset, stride in zip(copy.offsets, far, strict=False))
         for corner in itertools.product(*corners):
-            here = (
-                self._start(ring)
-                + size * int(np.dot(corner, ring.strides))
-                - window.first_column * near[ACROSS]
-            )
-            there = (self._start(copy.store) if copy.store else 0) + size * int(np.dot(corner, strides))
-            there += sum(offset * stride for offset, stride in zip(copy.offsets, far, strict=False))
-            rows = 1 if row is None else len(copy.box[row])
-            yield [
-                whole,
-                copy.outward,
-                rows,
-                size * run,
-                here,
-                *near,
-                there,
-                *far,
-                far[ACROSS] * copy.follows_tile,
-            ]
+            here = ring_start + size * int(np.dot(corner, ring.strides))
+            there = store_start + size * int(np.dot(corner, strides))
+            yield [*head, here, *near, there, *far, far[ACROSS] * copy.follows_tile]
 
 
 def _most_planes(stage: Stage) -> int:

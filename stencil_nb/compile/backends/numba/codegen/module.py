@@ -1,0 +1,47 @@
+"""A program as Numba source, with all that the host needs to run it. `driver.generate` makes one."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from stencil_nb.compile.backends.numba.codegen.expressions import struct_code
+from stencil_nb.compile.backends.numba.codegen.kernel import KernelSource
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.schedule.cpu.temporal_blocking import Wave
+
+ABANDONED = ir.Var("abandoned", ir.BOOL)
+"""The driver has left an iteration part way."""
+SCRATCH = ir.Var("scratch", ir.INT)
+"""The address of the memory that holds the folded temporaries."""
+
+
+@dataclass(frozen=True)
+class Module:
+    program: ir.Program
+    """After the CPU's passes."""
+    waves: list[Wave]
+    spares: dict[ir.Buffer, ir.Buffer]
+    kernels: list[KernelSource]
+    driver_source: str
+    state: dict[Hashable, int]
+    """What the driver reads at its start, in order. Each has the value that the program fixes, or 0."""
+    results: list[ir.Symbol]
+    """What the driver writes at its end, in order."""
+    element_statements: list[ir.Assign]
+    """The stores to single elements that the driver makes itself."""
+    meetings: float
+    """About how many barriers the threads pass in one iteration of the outermost loop."""
+    most_shared: int
+    """The most scalars that a thread passes to the others after running a loop alone."""
+
+    @property
+    def sources(self) -> list[str]:
+        return [*(kernel.source for kernel in self.kernels), self.driver_source]
+
+
+def code_of(key: Hashable) -> str:
+    """NumPy's type code for an entry of a table. All but scalars are addresses or sizes."""
+    return struct_code(key.dtype) if isinstance(key, ir.Var) else "q"
+
+
+def cells_of(keys: Iterable[Hashable]) -> int:
+    return sum(1 + (code_of(key) == "D") for key in keys)
