@@ -113,7 +113,7 @@ def fresh_sites():
 @pytest.fixture
 def eager_threads(monkeypatch, fresh_sites):
     """Small grids are threaded as large ones are."""
-    monkeypatch.setattr("stencil_nb.compile.backends.numba.run.plans.WORK_PER_MEETING", 1)
+    monkeypatch.setattr("stencil_nb.compile.backends.numba.run.plans.WORK_PER_BARRIER", 1)
     monkeypatch.setattr("stencil_nb.compile.backends.numba.run.plans.WORK_PER_WAKING", 1)
 
 
@@ -125,7 +125,7 @@ def on_reference(monkeypatch, fresh_sites):
 
 @pytest.fixture
 def device_orders(device_target, monkeypatch):
-    """Go through it to repeat a test: on the emulator, backwards too, and marching as in a large grid."""
+    """Go through it to repeat a test: on the emulator, backwards too, and coarsened as in a large grid."""
 
     def orders():
         yield
@@ -134,7 +134,7 @@ def device_orders(device_target, monkeypatch):
             monkeypatch.setattr(emulator, "backwards", True)
             yield
             monkeypatch.setattr("stencil_nb.compile.backends.cuda.codegen.launch_shape._WAVES", 1e-9)
-            monkeypatch.setattr("stencil_nb.compile.backends.cuda.codegen.launch_shape._LONGEST_MARCH", 4)
+            monkeypatch.setattr("stencil_nb.compile.backends.cuda.codegen.launch_shape._MOST_COARSENING", 4)
             forget_sites()
             yield
             forget_sites()

@@ -12,9 +12,10 @@ _SWITCHES = ("fuse", "fold", "spare", "pair", "simd", "tune", "overlap")
 
 @dataclass(frozen=True)
 class ScheduleSettings:
-    """None leaves the choice to the model. No wish changes a result."""
+    """None leaves the choice to the cost model. No setting changes a result."""
 
     depth: int | None = None
+    """Temporal blocking: the iterations in one pass over memory."""
     tile: int | None = None
     """Zero is the whole width."""
     chunk: int | None = None
@@ -22,12 +23,15 @@ class ScheduleSettings:
     split: tuple[int, int] | None = None
     fuse: bool = True
     fold: bool = True
+    """Storage folding."""
     spare: bool | None = None
+    """Double buffering."""
     pair: bool | None = None
+    """Unrolling by two."""
     simd: bool = True
     tune: bool = True
     halo: int | None = None
-    """On ranks: the iterations between two exchanges."""
+    """On ranks: the iterations between two halo exchanges."""
     overlap: bool | None = None
     has_other_writers: bool = False
     """Not a setting: another thread or process may write to the arrays meanwhile."""

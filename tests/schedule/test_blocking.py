@@ -1,4 +1,4 @@
-"""Blocking over time: what is blocked, that results are NumPy's, and how a tiling is chosen."""
+"""Temporal blocking: what is blocked, that results are NumPy's, and how a tiling is chosen."""
 
 import random
 import re
@@ -100,9 +100,13 @@ PAIRED = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (k % 2)) for k, n in enumerate(PAIRED)]
+    ("name", "is_unrolled"),
+    [
+        pytest.param(name, name != "a visible temporary", marks=[pytest.mark.slow] * (k % 2), id=name)
+        for k, name in enumerate(PAIRED)
+    ],
 )
-def test_iterations_in_pairs(matches_numpy, eager_threads, name):
+def test_iterations_in_pairs(matches_numpy, eager_threads, name, is_unrolled):
     cell = "for n in range(*iterations):\n    " + PAIRED[name].replace("\n", "\n    ")
     arrays = {"u": FIELD, "v": FIELD[::-1].copy(), "pulse": np.arange(30.0), "trace": np.zeros(30), "t": 1.0}
     rng = random.Random(name)
@@ -110,7 +114,7 @@ def test_iterations_in_pairs(matches_numpy, eager_threads, name):
         report = matches_numpy(
             cell, threads=4, schedule=f"{draw_schedule(rng)},depth=6,pair=on", iterations=iterations, **arrays
         )
-        assert name == "a visible temporary" or "in pairs" in report.kernels[0].schedule
+        assert ("in pairs" in report.kernels[0].schedule) == is_unrolled
 
 
 @pytest.mark.parametrize(
@@ -259,49 +263,49 @@ def test_a_bad_schedule_is_refused_before_anything_runs(schedule, message):
 
 
 @pytest.fixture(scope="module")
-def large_wave():
+def large_group():
     """That of acoustic3d at 512 cells a side, on arrays whose pages are never touched."""
     cell, _ = workload("acoustic3d", None)
     shapes = {"P": (0, 0, 0), "Vx": (1, 0, 0), "Vy": (0, 1, 0), "Vz": (0, 0, 1)}
     namespace = {name: np.empty(np.add(512, more)) for name, more in shapes.items()}
-    waves = []
+    groups = []
 
-    def catch(wave, *_):
-        waves.append(wave)
+    def catch(group, *_):
+        groups.append(group)
         raise NotImplementedError
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(stencil_nb.CompileError):
         patch.setattr(plans, "rank_tilings", catch)
         run(cell + "\n", namespace | {"a": 0.4, "b": 0.5, "nt": 9}, strict=True)
-    return waves[0]
+    return groups[0]
 
 
-def best_on(wave, monkeypatch, last_cache, threads, bandwidth):
+def best_on(group, monkeypatch, last_cache, threads, bandwidth):
     monkeypatch.setattr(machine, "caches", lambda: (Cache(32 << 10), Cache(256 << 10), last_cache))
     monkeypatch.setattr(
         machine, "memory_bandwidth", lambda threads: bandwidth * np.sqrt(threads / threads.max())
     )
     monkeypatch.setattr("stencil_nb.compile.schedule.cpu.cost_model._LONGEST_SWEEP", np.inf)
-    return rank_tilings(wave, threads, ScheduleSettings())[0]
+    return rank_tilings(group, threads, ScheduleSettings())[0]
 
 
-def test_the_tiling_follows_the_machine(large_wave, monkeypatch):
-    best = partial(best_on, large_wave, monkeypatch)
+def test_the_tiling_follows_the_machine(large_group, monkeypatch):
+    best = partial(best_on, large_group, monkeypatch)
     small, large = (best(Cache(size << 20, 16, 4), 4, 20e9) for size in (8, 128))
     assert 1 < small.depth < large.depth
     assert 0 < small.tile < (large.tile or 512)
     assert best(Cache(128 << 20, 16, 4), 4, 2000e9).depth < large.depth
 
 
-def test_ranks_plan_for_the_cache_that_as_many_threads_would_have(large_wave, monkeypatch):
-    best = partial(best_on, large_wave, monkeypatch)
+def test_ranks_plan_for_the_cache_that_as_many_threads_would_have(large_group, monkeypatch):
+    best = partial(best_on, large_group, monkeypatch)
     whole, quarter = (best(Cache(size << 20, 16, 4), 1, 20e9) for size in (128, 32))
     monkeypatch.setattr(machine, "_processes_per_node", 4)
     assert best(Cache(128 << 20, 16, 4), 1, 20e9) == quarter != whole
 
 
-def test_many_cores_share_both_axes(large_wave, monkeypatch):
-    tiling = best_on(large_wave, monkeypatch, Cache(32 << 20, 16, 8), 64, 200e9)
+def test_many_cores_share_both_axes(large_group, monkeypatch):
+    tiling = best_on(large_group, monkeypatch, Cache(32 << 20, 16, 8), 64, 200e9)
     assert tiling.threads >= 60
     assert min(tiling.split) > 1
     assert tiling.depth > 1

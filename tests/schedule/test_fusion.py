@@ -83,7 +83,7 @@ def test_an_update_in_place_needs_a_few_planes():
 
 @pytest.mark.parametrize("threads", [2, 3, 16])
 @pytest.mark.parametrize("shape", [(600,), (467, 9), (5, 90)])
-def test_lags_and_wedges_on_many_threads(matches_numpy, eager_threads, shape, threads):
+def test_skews_and_split_tiles_on_many_threads(matches_numpy, eager_threads, shape, threads):
     cell = """
         for _ in range(3):
             flux = np.sqrt(1 + u[1:] * u[:-1])
@@ -94,7 +94,7 @@ def test_lags_and_wedges_on_many_threads(matches_numpy, eager_threads, shape, th
         """
     u = np.random.default_rng(0).random(shape)
     report = matches_numpy(cell, threads=threads, schedule=f"depth=1,split={threads}x1", u=u)
-    assert report.threads == threads or shape[0] < threads * 20
+    assert report.threads == threads
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="the pattern is x86's")

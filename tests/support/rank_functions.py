@@ -66,7 +66,7 @@ def slabs_held():
 
 
 def thread_eagerly():
-    plans.WORK_PER_MEETING = plans.WORK_PER_WAKING = 1
+    plans.WORK_PER_BARRIER = plans.WORK_PER_WAKING = 1
 
 
 def fail_in_the_next_launch(is_chosen):

@@ -1,1 +1,5 @@
-"""In which order, and on which thread, the elements of a program are computed. It never changes a result."""
+"""Scheduling: in which order, and on which thread, the elements of a program are computed.
+
+No schedule changes a result. `cpu/` schedules for threads with caches, and `gpu/` for a grid of GPU threads.
+`obstacles.py` has the rules of fusion that the two share.
+"""

@@ -16,7 +16,7 @@ from stencil_nb import cli
 from stencil_nb.bench.cell_files import WORKLOADS, workload
 from stencil_nb.compile.backends.cuda import availability
 from stencil_nb.compile.backends.cuda.codegen import layout
-from stencil_nb.compile.backends.cuda.codegen.launch_shape import tile
+from stencil_nb.compile.backends.cuda.codegen.launch_shape import launch_shape
 from stencil_nb.compile.backends.cuda.devices.protocol import Call, Properties
 from stencil_nb.compile.capture.objects.ufuncs import UFUNCS
 
@@ -39,8 +39,9 @@ def needs_nvrtc():
         pytest.importorskip("cupy")
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_nvrtc_compiles_each_workload_for_sm_90_with_no_spills(name, needs_nvrtc, on_reference):
+# CUDA's own `exp` is written with fused multiply-adds.
+@pytest.mark.parametrize(("name", "has_fma"), [(name, name == "flame") for name in WORKLOADS])
+def test_nvrtc_compiles_each_workload_for_sm_90_with_no_spills(name, has_fma, needs_nvrtc, on_reference):
     cell, namespace = workload(name, (21, 2))
     report = stencil_nb.run(cell, namespace(), "numba", strict=True)
     ptx = report.source("ptx:sm_90")
@@ -48,7 +49,7 @@ def test_nvrtc_compiles_each_workload_for_sm_90_with_no_spills(name, needs_nvrtc
     assert len(usage) == report.source("cupy").count("__global__") > 1
     assert all(spilled == "0" for _, _, spilled in usage)
     assert ".target sm_90" in ptx and ".local" not in ptx
-    assert name == "flame" or not re.search(r"fma\.|\.ftz", ptx)
+    assert bool(re.search(r"fma\.|\.ftz", ptx)) == has_fma
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "complex64", "int8", "uint64", "bool"])
@@ -100,9 +101,9 @@ def test_any_shape(matches_numpy, shape):
 
 @pytest.mark.parametrize("shape", [(2**33,), (2**17, 2**17), (70_000, 70_000, 3), (512, 512, 512), (3, 5)])
 def test_a_launch_covers_its_box_within_the_limits_of_a_grid(shape):
-    tiling = tile(shape, Properties())
-    assert np.prod(shape, dtype=float) <= tiling.blocks * 256 * tiling.march
-    assert tiling.blocks * 256 < 2**32
+    launch = launch_shape(shape, Properties())
+    assert np.prod(shape, dtype=float) <= launch.blocks * 256 * launch.coarsening
+    assert launch.blocks * 256 < 2**32
 
 
 def test_wide_indices(matches_numpy, monkeypatch, fresh_sites):
@@ -134,7 +135,7 @@ def test_a_sum_is_the_same_on_any_device_and_in_any_order(emulator, monkeypatch,
     assert totals == {np.float64(math.fsum(x.ravel()))}
 
 
-def test_the_report_owns_up_to_a_serial_sweep_and_to_emulation(matches_numpy, target):
+def test_the_report_owns_up_to_a_serial_loop_and_to_emulation(matches_numpy, target):
     cell = "for _ in range(2):\n    for i in range(1, 9):\n        u[i] += 0.5 * u[i - 1]\n    u *= 0.5"
     report = matches_numpy(cell, u=rng.random(9))
     assert "The loop on line 2 ran serially" in repr(report)

@@ -1,4 +1,4 @@
-"""Which hardware there is. CuPy is slow to import, so that is put off where it can be."""
+"""Which hardware there is. CuPy is slow to import, so it is imported only where it is needed."""
 
 import functools
 import importlib.util

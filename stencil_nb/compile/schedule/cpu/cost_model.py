@@ -1,21 +1,29 @@
-"""Rank a wave's tilings by a model of the machine. Every depth, tile, chunk and split is evaluated.
+"""The cost model: estimate the time of every depth, tile, chunk and split, and rank those tilings.
 
-An iteration costs its instructions, the overhead of its rows and jobs, and what each cache has to fetch from
-the next. A cache that holds the whole *wavefront*, all that is in use between the first iteration and the
-last, fetches each element once in a sweep. One that holds a single iteration's front fetches it once in an
-iteration, and a smaller one once for each stage and plane that touches it. Main memory works at the same time
-as the first iteration of a sweep. The caches' sizes and main memory's bandwidth are this machine's. The other
-figures only have to be in proportion.
+An iteration costs its arithmetic, the overhead of its rows and jobs, and what each cache has to fetch from
+the next. A *footprint* is the memory that is in use at one step of the wavefront, and decides the last term:
+
+    a cache that holds                  fetches an element
+    the footprint of a whole sweep      once in a sweep
+    the footprint of one iteration      once in an iteration
+    less                                once for each stage and plane that touches it
+
+So a deeper sweep saves traffic until its footprint outgrows the cache, and a narrower tile shrinks the
+footprint but fetches more elements twice. Main memory works during the first iteration of a sweep.
+
+Needs: this machine's cache sizes and memory bandwidth. The other figures only have to be in proportion.
+
+Right because a tiling changes only the speed. `backends/numba/run/autotune.py` times the best few.
 """
 
 import math
 
 import numpy as np
 
-from stencil_nb.compile.schedule.cpu.cost_features import demand_of
+from stencil_nb.compile.schedule.cpu.cost_features import cost_features
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling, most_parts
-from stencil_nb.compile.schedule.cpu.stages import ACROSS, DIRECTIONS, MARCH
-from stencil_nb.compile.schedule.cpu.temporal_blocking import Wave
+from stencil_nb.compile.schedule.cpu.stages import DIRECTIONS, STREAMING, TILED
+from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system import machine
 
@@ -28,70 +36,62 @@ _SWEEP, _PHASE = 5e-8, 4e-7
 _FILL_RATES = 1000e9, 120e9
 """Bytes a second into one core's first cache and into its second, beyond what its arithmetic hides."""
 _COPY_RATE = 8e9
-"""Bytes a second into and out of bands and strips, which come from far away in small pieces."""
+"""Bytes a second into and out of boundary and tile buffers, which come from far away in small pieces."""
 _NEAR_SHARE, _LAST_SHARE, _CONTESTED_SHARE = 0.5, 0.7, 0.2
 """How much to plan for: of a core's own caches, of the last, and of that if other processes use it too."""
 _DEEPEST = 32
 _LONGEST_SWEEP = 1.0
 """In seconds. A run can be stopped only between sweeps."""
 _SCRATCH_SHARE, _SCRATCH_PER_THREAD = 0.1, 4 << 20
-"""Rings and bands may take that share of the arrays' memory, or else that many bytes."""
+"""Folded temporaries may take that share of the arrays' memory, or else that many bytes."""
 _WORTH_TIMING = 1.35
+"""A rival is kept if its estimate is within this factor of the best."""
 
 
-def rank_tilings(wave: Wave, threads: int, settings: ScheduleSettings) -> list[Tiling]:
+def rank_tilings(group: FusionGroup, threads: int, settings: ScheduleSettings) -> list[Tiling]:
     """The best, and its rivals: the best in a contested cache, at half the depth, and at none."""
-    search = _Search(wave, threads, settings)
+    search = _Search(group, threads, settings)
     seconds = search.seconds(_LAST_SHARE)
     picks = [seconds.argmin()]
     if not search.stays_near:
         shallower = (max(search.tiling(picks[0]).depth // 2, search.depth.min()), search.depth.min())
         picks.append(search.seconds(_CONTESTED_SHARE).argmin())
         picks += [np.where(search.depth <= depth, seconds, np.inf).argmin() for depth in shallower]
-    return list(
-        dict.fromkeys(search.tiling(k) for k in picks if seconds.flat[k] <= _WORTH_TIMING * seconds.min())
-    )
+    close = (pick for pick in picks if seconds.flat[pick] <= _WORTH_TIMING * seconds.min())
+    return list(dict.fromkeys(map(search.tiling, close)))
 
 
 class _Search:
-    """Its arrays are indexed by split, depth, tile and chunk."""
+    """All tilings at once. Its arrays are indexed by split, depth, tile and chunk."""
 
-    def __init__(self, wave: Wave, threads: int, settings: ScheduleSettings) -> None:
-        self._wave, self.demand = wave, demand_of(wave)
-        depths = _depths(wave, settings)
-        fits = np.array(
-            [[most_parts(wave, k, d) if k < len(wave.lines) else 0 for d in depths] for k in DIRECTIONS]
-        )
-        self.stays_near = self.demand.held < machine.own_caches()[:2][-1].size * threads / 2
+    def __init__(self, group: FusionGroup, threads: int, settings: ScheduleSettings) -> None:
+        self._group, self.features = group, cost_features(group)
+        depths = _depths(group, settings)
+        fits = np.zeros((len(DIRECTIONS), len(depths)), int)  # The most threads along each dimension.
+        for direction in range(len(group.dimensions)):
+            fits[direction] = [most_parts(group, direction, depth) for depth in depths]
+        self.stays_near = self.features.held < machine.own_caches()[:2][-1].size * threads / 2
         """All fits in the cores' own caches."""
-        narrowest = 64 if self.demand.is_row_across else 4
-        tiles = (
-            [settings.tile]
-            if settings.tile is not None
-            else [0, *_doubling(narrowest, _lengths(wave)[ACROSS])]
-        )
-        chunks = [settings.chunk] if settings.chunk is not None else [0, *_doubling(1, _lengths(wave)[MARCH])]
+        (length, width), narrowest = _lengths(group), 64 if self.features.tiles_rows else 4
+        tiles = [0, *_doubling(narrowest, width)] if settings.tile is None else [settings.tile]
+        chunks = [0, *_doubling(1, length)] if settings.chunk is None else [settings.chunk]
         self._choices = (
-            [settings.split]
-            if settings.split
-            else [(threads // columns, columns) for columns in _column_counts(threads)],
+            [settings.split] if settings.split else [(threads // n, n) for n in _column_counts(threads)],
             depths,
-            tiles if fits[ACROSS].all() or settings.tile is None else [0],
-            [0] if wave.stages[0].is_blocked else chunks,
+            tiles if fits[TILED].all() or settings.tile is None else [0],
+            [0] if group.stages[0].is_1d_reduction else chunks,
         )
         _, self.depth, tile, chunk = np.ix_([0], *self._choices[1:])
         rows, columns = np.array(self._choices[0]).T.reshape(2, -1, 1, 1, 1)
         fits = fits.reshape(2, 1, -1, 1, 1)
-        rows = np.minimum(np.minimum(rows, threads), fits[MARCH])
-        self._parts = rows, np.clip(np.minimum(columns, threads // rows), 1, np.maximum(fits[ACROSS], 1))
-        self._is_possible = (tile == 0) | (fits[ACROSS] > 0)
+        rows = np.minimum(np.minimum(rows, threads), fits[STREAMING])
+        self._parts = rows, np.clip(np.minimum(columns, threads // rows), 1, np.maximum(fits[TILED], 1))
+        self._is_possible = (tile == 0) | (fits[TILED] > 0)
         self._lay_out(tile, chunk)
 
     def tiling(self, position: np.intp) -> Tiling:
-        splits, depths, tiles, chunks = self._choices
-        split, depth, tile, chunk = np.unravel_index(
-            position, (len(splits), len(depths), len(tiles), len(chunks))
-        )
+        _, depths, tiles, chunks = self._choices
+        split, depth, tile, chunk = np.unravel_index(position, [len(each) for each in self._choices])
         rows, columns = (int(parts[split, depth, 0, 0]) for parts in self._parts)
         return Tiling(depths[depth], tiles[tile], chunks[chunk], (rows, columns))
 
@@ -106,99 +106,92 @@ class _Search:
         fetched, is_held = self._fetched(last, usable, is_last=True)
         if fetched.any():
             memory = fetched / machine.memory_bandwidth(self._threads)
-            seconds = seconds + np.maximum(
-                memory - seconds / np.where(is_held, self._iterations, 1), memory / 2
-            )
+            hidden = seconds / np.where(is_held, self._iterations, 1)
+            seconds = seconds + np.maximum(memory - hidden, memory / 2)
         seconds = seconds + (_SWEEP + (self._threads > 1) * _PHASE * self._phases) / self._iterations
 
-        allowed = np.maximum(_SCRATCH_SHARE * self.demand.held, _SCRATCH_PER_THREAD * self._threads)
-        is_greedy = self._threads * self._rings + self._bands > allowed
-        is_slow = (seconds * self.depth > _LONGEST_SWEEP) & (self.depth * self._wave.span > 4)
+        allowed = np.maximum(_SCRATCH_SHARE * self.features.held, _SCRATCH_PER_THREAD * self._threads)
+        is_greedy = self._threads * self._rings + self._boundary_buffers > allowed
+        is_slow = (seconds * self.depth > _LONGEST_SWEEP) & (self.depth * self._group.unroll_factor > 4)
         # A tiling past a limit is still better than none, if the user's settings leave no other.
         return np.where(self._is_possible, seconds * (1 + 100 * (is_greedy | is_slow) * self.depth), np.inf)
 
     def _lay_out(self, tiles: np.ndarray, chunks: np.ndarray) -> None:
-        """Lengths are shares of the grid's, along the march and across."""
-        wave, demand, (rows, columns) = self._wave, self.demand, self._parts
-        length, width = _lengths(wave)
+        """Lengths are shares of the grid's. `slant` and `spread` are the tiled `skew` and `reach`."""
+        group, features, (rows, columns) = self._group, self.features, self._parts
+        length, width = _lengths(group)
         # How far the last iteration of a sweep is behind the first, and how far one iteration reaches.
-        lags = [line.delays(self.depth.max())[self.depth - 1, :, 0].max(axis=-1) for line in wave.lines]
-        skew, slant = lags[MARCH] / length, lags[ACROSS] / width if lags[1:] else 0 * self.depth
-        reach, spread = wave.lines[MARCH].reach / length, wave.lines[ACROSS].reach / width if lags[1:] else 0
-        self._threads = rows * columns
-        self._iterations = (
-            self.depth if wave.iterations is None else wave.iterations / np.ceil(wave.iterations / self.depth)
-        )
+        skews = [d.skews(self.depth.max())[self.depth - 1, :, 0].max(axis=-1) for d in group.dimensions]
+        skew, slant = skews[STREAMING] / length, skews[TILED] / width if skews[1:] else 0 * self.depth
+        reach = group.dimensions[STREAMING].reach / length
+        spread = group.dimensions[TILED].reach / width if skews[1:] else 0
+        self._threads, count = rows * columns, group.iterations
+        self._iterations = self.depth if count is None else count / np.ceil(count / self.depth)
         self._tile = tile = np.minimum(np.where(tiles, tiles / width, 1), 1 / columns)
         chunk = np.minimum(np.where(chunks, chunks / length, 1), 1 / rows)
         is_cut, is_tiled = tile < 1, tile < 1 / columns
-        has_seams = (rows > 1) | bool(wave.lines[MARCH].period)
-        self._phases = 1 + has_seams * (skew > 0) + (columns > 1) * (slant > 0)
-        # What is fetched twice: by a sweep at its seams and at its tiles' sides, and by an iteration around a
-        # tile.
-        self._seams = has_seams * 2 * (skew + reach) * rows + (columns > 1) * 2 * (slant + spread) * columns
-        self._sides, self._halo = is_tiled * (slant + 2 * spread) / tile, is_cut * 2 * spread / tile
-        self._stops = (1 + self._seams) / chunk * (1 / tile + (columns > 1) * (slant > 0) * columns)
+        has_boundaries = (rows > 1) | bool(group.dimensions[STREAMING].period)
+        self._phases = 1 + has_boundaries * (skew > 0) + (columns > 1) * (slant > 0)
+        # What is fetched twice: by a sweep at the threads' boundaries and at the sides of its tiles, and by
+        # each iteration around a tile.
+        across_threads = (columns > 1) * 2 * (slant + spread) * columns
+        self._at_boundaries = has_boundaries * 2 * (skew + reach) * rows + across_threads
+        self._at_sides, self._halo = is_tiled * (slant + 2 * spread) / tile, is_cut * 2 * spread / tile
+        tile_steps = 1 / tile + (columns > 1) * (slant > 0) * columns
+        self._wavefront_steps = (1 + self._at_boundaries) / chunk * tile_steps
         self._runs = np.where(is_cut, chunk * length, 1)
         planes = np.minimum(chunk + skew + 2 * reach, 1)
         self._planes = planes * length
-        self._rings = self.depth * demand.folded * (chunk + demand.span / length) * tile * (1 + self._halo)
-        self._wavefront = (
-            demand.held * planes * np.minimum(tile + is_cut * (slant + 2 * spread), 1) + self._rings
-        )
-        self._front = (demand.held + demand.folded) * (chunk + 2 * reach) * tile * (1 + self._halo)
-        borders = (
-            demand.folded
-            * demand.span
-            * (has_seams * 2 * rows / length + (columns > 1) * 2 * columns / width)
-        )
-        strips = demand.folded * demand.span * is_tiled / width
-        self._bands, self._copied = self.depth * (borders + strips * columns), 2 * (borders + strips / tile)
+        held, folded, extra = features.held, features.folded, features.extra_planes
+        self._rings = self.depth * folded * (chunk + extra / length) * tile * (1 + self._halo)
+        skewed_tile = np.minimum(tile + is_cut * (slant + 2 * spread), 1)
+        self._sweep_footprint = held * planes * skewed_tile + self._rings
+        self._iteration_footprint = (held + folded) * (chunk + 2 * reach) * tile * (1 + self._halo)
+        boundaries = has_boundaries * 2 * rows / length + (columns > 1) * 2 * columns / width
+        between_threads, between_tiles = folded * extra * boundaries, folded * extra * is_tiled / width
+        self._boundary_buffers = self.depth * (between_threads + between_tiles * columns)
+        self._copied = 2 * (between_threads + between_tiles / tile)
 
     def _instructions(self) -> np.ndarray:
-        demand, wave = self.demand, self._wave
-        rows = demand.rows / (self._tile if demand.is_row_across else 1)
-        jobs = len(wave.usual) + (self._tile < 1) * 2 * len(wave.folded)
-        streams = self._runs * demand.streams * (not self.stays_near)
+        features, group = self.features, self._group
+        rows = features.rows / (self._tile if features.tiles_rows else 1)
+        jobs = len(group.usual) + (self._tile < 1) * 2 * len(group.folded)
+        streams = self._runs * features.streams * (not self.stays_near)
         return (
-            _OPERATION_PER_BYTE * demand.arithmetic
+            _OPERATION_PER_BYTE * features.arithmetic
             + _ROW * rows
-            + self._stops * (_JOB * jobs + _STREAM * streams)
+            + self._wavefront_steps * (_JOB * jobs + _STREAM * streams)
             + self._copied / _COPY_RATE
         )
 
     def _fetched(self, cache: machine.Cache, usable: float, is_last: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes that pass in and out of a cache in an iteration, and whether it holds some of the
-        wavefront.
-        """
-        demand, room = self.demand, cache.size * usable / np.minimum(cache.sharers, self._threads)
-        holds_all, way = (demand.held / self._threads + self._rings) < room, cache.size // cache.ways
+        """The bytes that a cache moves in an iteration, and whether it holds some of a sweep's footprint."""
+        features, room = self.features, cache.size * usable / np.minimum(cache.sharers, self._threads)
+        holds_all, way = (features.held / self._threads + self._rings) < room, cache.size // cache.ways
         # Planes whose distance is a large power of two compete for a few sets, unless addresses are hashed.
-        has_ways = is_last | (self._planes * demand.arrays * math.gcd(demand.pitch, way) <= cache.size)
-        held = np.maximum(holds_all, np.clip(2 - self._wavefront / room, 0, 1) * has_ways)
-        by_sweep = (
-            demand.moved
-            * np.where(holds_all, self._seams * (not is_last), 1 + self._seams + self._sides)
-            / self._iterations
-        )
-        kept = room / np.maximum(self._front, room)
-        by_iteration = (
-            kept * (demand.moved + demand.folded * (not is_last or self.depth > 1))
-            + (1 - kept) * demand.streamed
-        )
+        has_ways = is_last | (self._planes * features.arrays * math.gcd(features.pitch, way) <= cache.size)
+        held = np.maximum(holds_all, np.clip(2 - self._sweep_footprint / room, 0, 1) * has_ways)
+        if_all, if_not = self._at_boundaries * (not is_last), 1 + self._at_boundaries + self._at_sides
+        by_sweep = features.moved * np.where(holds_all, if_all, if_not) / self._iterations
+        kept = room / np.maximum(self._iteration_footprint, room)
+        if_kept = features.moved + features.folded * (not is_last or self.depth > 1)
+        by_iteration = kept * if_kept + (1 - kept) * features.streamed
         return held * by_sweep + (1 - held) * by_iteration * (1 + self._halo), held > 0
 
 
-def _lengths(wave: Wave) -> tuple[int, int]:
-    length, *width = (line.period or line.extent for line in wave.lines)
+def _lengths(group: FusionGroup) -> tuple[int, int]:
+    length, *width = (dimension.period or dimension.extent for dimension in group.dimensions)
     return length, width[0] if width else 1
 
 
-def _depths(wave: Wave, settings: ScheduleSettings) -> list[int]:
-    """As deep as was wished for, or else all that fit on a periodic line."""
-    deepest = -(-(settings.depth or _DEEPEST) // wave.span)
-    deepest = 1 if wave.obstacle else deepest if settings.depth else min(deepest, wave.iterations or deepest)
-    possible = [depth for depth in range(1, deepest + 1) if wave.lines[MARCH].can_go_round(depth)]
+def _depths(group: FusionGroup, settings: ScheduleSettings) -> list[int]:
+    """Those that fit a periodic dimension. If the settings give a depth, only the nearest to that."""
+    deepest = -(-(settings.depth or _DEEPEST) // group.unroll_factor)
+    if group.obstacle:
+        deepest = 1
+    elif group.iterations and not settings.depth:
+        deepest = min(deepest, group.iterations)
+    possible = [depth for depth in range(1, deepest + 1) if group.dimensions[STREAMING].fits_period(depth)]
     return possible[-1:] if settings.depth else possible
 
 

@@ -1,28 +1,25 @@
-"""A wave's schedule in words, with the settings that would give it."""
+"""A fusion group's tiling in words, with the settings that would give it."""
 
 from collections.abc import Iterable, Sequence
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling, cuts_of
-from stencil_nb.compile.schedule.cpu.temporal_blocking import Wave
+from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
 
 
-def describe(wave: Wave, tiling: Tiling, basis: str, with_spares: Sequence[ir.Buffer]) -> str:
-    iterations, (rows, columns) = tiling.depth * wave.span, tiling.split
-    settings = (
-        f"depth={iterations},tile={tiling.tile or 'off'},chunk={tiling.chunk or 'off'},split={rows}x{columns}"
-    )
-    passes = (
-        f"{iterations} trips in each pass over memory"
-        if iterations > 1
-        else "one trip in each pass over memory"
-    )
-    why = f", because {wave.obstacle}" if wave.obstacle else ", taken in pairs" * (wave.span > 1)
-    if wave.calm and cuts_of(wave, tiling)[0].has_rim:
+def describe(group: FusionGroup, tiling: Tiling, basis: str, double_buffered: Sequence[ir.Buffer]) -> str:
+    """`basis` says who chose the tiling, as in "the model"."""
+    iterations, (rows, columns) = tiling.depth * group.unroll_factor, tiling.split
+    tile, chunk = tiling.tile or "off", tiling.chunk or "off"
+    settings = f"depth={iterations},tile={tile},chunk={chunk},split={rows}x{columns}"
+    count = f"{iterations} trips" if iterations > 1 else "one trip"
+    passes = f"{count} in each pass over memory"
+    why = f", because {group.obstacle}" if group.obstacle else ", taken in pairs" * (group.unroll_factor > 1)
+    if group.interior and cuts_of(group, tiling)[0].has_halo_region:
         why += ". The interior runs while the halos are on their way"
-    touched = {access.buffer for stage in wave.stages for access in stage.accesses}
-    spared = _listed("Updated by way of a spare", (buffer for buffer in with_spares if buffer in touched))
-    return f"{settings}, by {basis}: {passes}{why}.{_listed('Folded to a few planes', wave.folded)}{spared}"
+    touched = {access.buffer for stage in group.stages for access in stage.accesses}
+    swapped = _listed("Double-buffered", (buffer for buffer in double_buffered if buffer in touched))
+    return f"{settings}, by {basis}: {passes}{why}.{_listed('Folded to a few planes', group.folded)}{swapped}"
 
 
 def _listed(title: str, buffers: Iterable[ir.Buffer]) -> str:

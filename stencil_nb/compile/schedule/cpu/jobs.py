@@ -1,8 +1,19 @@
-"""A wave's sweep under one tiling, as data: for each thread, phase and zone, a list of jobs.
+"""Wavefront execution: turn a fusion group and a tiling into a plan for one sweep.
 
-Within a zone, a front moves across tile by tile, and within each tile another marches chunk by chunk. At each
-stop every job, in order, does the part that has fallen due. The lags make no dependence point ahead of either
-front, so this keeps the program's order. The size of a plan does not depend on that of the grid.
+A *job* is one stage of one iteration in one split tile, or a copy that storage folding needs there. A plan
+lists the jobs, and each thread follows it in this way:
+
+    for each phase, once the neighbours have finished the phase before:
+        for each of the thread's split tiles:
+            for each step of the wavefront along the tiled dimension, a tile wide:
+                for each step of the wavefront along the streaming dimension, a chunk long:
+                    for each job, in the program's order: do the elements that have become ready
+
+The size of a plan does not depend on the size of the grid.
+
+Needs: a tiling that fits the group, as those from `cost_model.py` do.
+
+Right because the skews make no dependence point ahead of either wavefront.
 """
 
 import itertools
@@ -10,10 +21,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.schedule.cpu.split_tiling import Cut, Piece, Run, Tiling, cuts_of, zones_of
-from stencil_nb.compile.schedule.cpu.stages import ACROSS, MARCH
-from stencil_nb.compile.schedule.cpu.storage_folding import Copy, Scratch, Window, phase_of, sides_of
-from stencil_nb.compile.schedule.cpu.temporal_blocking import Wave
+from stencil_nb.compile.schedule.cpu.split_tiling import Cut, Piece, Run, Tiling, cuts_of, split_tiles_of
+from stencil_nb.compile.schedule.cpu.stages import STREAMING, TILED
+from stencil_nb.compile.schedule.cpu.storage_folding import Copy, Folding, Scratch, alignment_of, sides_of
+from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
 
 EVERYTHING = 2**40
 
@@ -25,102 +36,103 @@ class Job:
     iteration: int
     stage: int
     runs: tuple[Run, ...]
-    windows: dict[ir.Buffer, Window]
+    foldings: dict[ir.Buffer, Folding]
     copy: Copy | None = None
 
 
 @dataclass(frozen=True)
-class Zone:
-    fronts: list[range]
+class SplitTile:
+    wavefronts: list[range]
+    """The steps of the wavefront along each dimension that is cut."""
     jobs: list[Job]
 
 
 @dataclass(frozen=True)
 class Plan:
-    phases: list[list[list[Zone]]]
-    """For each thread."""
+    phases: list[list[list[SplitTile]]]
+    """Indexed by thread, and then by phase."""
     scratch: Scratch
-    calm_phases: int
-    """On a rank: how many of them touch no halo."""
+    interior_phases: int
+    """On a rank: how many phases touch no halo."""
 
 
-def plan_sweep(wave: Wave, tiling: Tiling, threads: int, visible: Collection[ir.Symbol]) -> Plan:
+def plan_sweep(group: FusionGroup, tiling: Tiling, threads: int, visible: Collection[ir.Symbol]) -> Plan:
     """The final iteration stores the `visible` temporaries whole."""
-    cuts, scratch = cuts_of(wave, tiling), Scratch()
+    cuts, scratch = cuts_of(group, tiling), Scratch()
 
-    def zones(thread: int, phase: list[tuple[Piece, ...]]) -> Iterator[Zone]:
+    def split_tiles(thread: int, phase: list[tuple[Piece, ...]]) -> Iterator[SplitTile]:
         for pieces in phase:
-            scratch.begin_zone(thread)
-            if zone := _zone(wave, tiling, cuts, pieces, scratch, visible):
-                yield zone
+            scratch.begin_split_tile(thread)
+            if split_tile := _split_tile(group, tiling, cuts, pieces, scratch, visible):
+                yield split_tile
 
-    phases = [[list(zones(t, phase)) for phase in zones_of(cuts, t)] for t in range(threads)]
-    return Plan(
-        phases, scratch, len(phases[0]) if wave.calm and wave.calm.is_everywhere else cuts[MARCH].has_rim
-    )
+    phases = [[list(split_tiles(t, phase)) for phase in split_tiles_of(cuts, t)] for t in range(threads)]
+    is_all_interior = group.interior and group.interior.is_everywhere
+    return Plan(phases, scratch, len(phases[0]) if is_all_interior else cuts[STREAMING].has_halo_region)
 
 
-def _zone(
-    wave: Wave,
+def _split_tile(
+    group: FusionGroup,
     tiling: Tiling,
     cuts: list[Cut],
     pieces: tuple[Piece, ...],
     scratch: Scratch,
     visible: Collection[ir.Symbol],
-) -> Zone | None:
+) -> SplitTile | None:
     parts = {
         (iteration, stage): list(
             itertools.product(*(c.runs(p, iteration, stage) for c, p in zip(cuts, pieces, strict=True)))
         )
         for iteration in range(tiling.depth)
-        for stage in range(len(wave.stages))
+        for stage in range(len(group.stages))
     }
     if not any(parts.values()):
         return None
-    fronts = [range(0, 1, tiling.chunk or EVERYTHING)]
-    if tiling.cuts_across:
-        fronts.append(_fronts([runs[ACROSS] for each in parts.values() for runs in each], tiling.tile))
+    wavefronts = [range(0, 1, tiling.chunk or EVERYTHING)]
+    if tiling.is_tiled:
+        wavefronts.append(_wavefronts([runs[TILED] for each in parts.values() for runs in each], tiling.tile))
     jobs: list[Job] = []
-    phases = {buffer: phase_of(buffer, wave) for buffer in wave.folded}
+    alignments = {buffer: alignment_of(buffer, group) for buffer in group.folded}
     for iteration in range(tiling.depth):
-        sides = {buffer: sides_of(buffer, cuts, pieces, iteration) for buffer in wave.folded}
-        windows = {
-            b: Window(b, iteration, found, fronts, scratch, phases[b]) for b, found in sides.items() if found
+        foldings = {
+            buffer: Folding(buffer, iteration, sides, wavefronts, scratch, alignments[buffer])
+            for buffer in group.folded
+            if (sides := sides_of(buffer, cuts, pieces, iteration))
         }
-        for number in range(len(wave.stages)):
-            jobs += _jobs(wave, iteration, number, parts[iteration, number], windows, visible)
-    fronts[MARCH] = _fronts([job.runs[MARCH] for job in jobs], tiling.chunk)
-    return Zone(fronts, jobs)
+        for number in range(len(group.stages)):
+            jobs += _jobs(group, iteration, number, parts[iteration, number], foldings, visible)
+    wavefronts[STREAMING] = _wavefronts([job.runs[STREAMING] for job in jobs], tiling.chunk)
+    return SplitTile(wavefronts, jobs)
 
 
 def _jobs(
-    wave: Wave,
+    group: FusionGroup,
     iteration: int,
     number: int,
     parts: list[tuple[Run, ...]],
-    windows: dict[ir.Buffer, Window],
+    foldings: dict[ir.Buffer, Folding],
     visible: Collection[ir.Symbol],
 ) -> Iterator[Job]:
-    stage, target = wave.stages[number], wave.stages[number].target
+    stage, target = group.stages[number], group.stages[number].target
 
-    def copying(window: Window, copies: Iterator[Copy]) -> Iterator[Job]:
-        return (Job(iteration, number, copy.runs, {window.buffer: window}, copy) for copy in copies)
+    def copying(folding: Folding, copies: Iterator[Copy]) -> Iterator[Job]:
+        return (Job(iteration, number, copy.runs, {folding.buffer: folding}, copy) for copy in copies)
 
-    for window in windows.values():
-        if window.first_stage == number:
-            yield from copying(window, window.fetches())
+    for folding in foldings.values():
+        if folding.first_stage == number:
+            yield from copying(folding, folding.fetches())
     for runs in parts:
-        yield Job(iteration, number, runs, windows)
-        if target and target.buffer in windows:
-            window = windows[target.buffer]
+        yield Job(iteration, number, runs, foldings)
+        if target and target.buffer in foldings:
+            folding = foldings[target.buffer]
             whole = target.buffer in visible
-            yield from copying(window, window.publications(number, stage.statement, target, runs, whole))
-    for window in windows.values():
-        if window.last_stage == number:
-            yield from copying(window, window.handovers())
+            yield from copying(folding, folding.publications(number, stage.statement, target, runs, whole))
+    for folding in foldings.values():
+        if folding.last_stage == number:
+            yield from copying(folding, folding.handovers())
 
 
-def _fronts(runs: list[Run], step: int) -> range:
-    first = min(run.due + run.pace * run.low for run in runs)
-    end = max(run.due + run.pace * (run.high - 1) for run in runs) + 1
+def _wavefronts(runs: list[Run], step: int) -> range:
+    first = min(run.ready_at + run.slope * run.low for run in runs)
+    end = max(run.ready_at + run.slope * (run.high - 1) for run in runs) + 1
     return range(first, end, min(step or EVERYTHING, end - first))

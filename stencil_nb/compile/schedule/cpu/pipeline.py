@@ -1,7 +1,8 @@
 """The passes that shape a program for CPU threads, before it is scheduled.
 
 An array that is updated from its own neighbours needs a second memory. Arrays that fit in cache get a back
-buffer. Larger ones are worth the longer compile of a loop unrolled by two, which needs only a few planes.
+buffer. For larger arrays it pays to unroll the loop by two: the first iteration writes a temporary, the
+second writes the array, and storage folding shrinks the temporary to a few planes.
 """
 
 from dataclasses import replace
@@ -50,5 +51,6 @@ def unroll_large_loops(program: ir.Program, settings: ScheduleSettings) -> ir.Pr
 
 
 def _pays(unrolled: ir.UnrolledLoop, settings: ScheduleSettings) -> bool:
-    waves = Schedule(ir.Program((), (unrolled,), ()), settings).waves
-    return len(waves) == 1 and not waves[0].obstacle and set(unrolled.between) <= set(waves[0].folded)
+    """Whether the unrolled loop is temporally blocked, with the fields between its halves folded."""
+    groups = Schedule(ir.Program((), (unrolled,), ()), settings).groups
+    return len(groups) == 1 and not groups[0].obstacle and set(unrolled.between) <= set(groups[0].folded)

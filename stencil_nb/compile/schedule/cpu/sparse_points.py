@@ -1,8 +1,16 @@
-"""Let sources and receivers that are given by arrays of indices take part in a wave.
+"""Temporal blocking of sparse sources and receivers, whose places are given by index arrays.
 
-Such a statement lies wherever its indices say. So its job covers the whole grid, and at each stop it goes
-through the points and does those that have fallen due. That is worth it only for a few points. The checks on
-indices that never change are made once, ahead of the iterations, because each would make its iteration wait.
+A gather or a scatter has no affine schedule, and would keep its loop from being blocked. Here each point gets
+the position that its index gives it. The stage then covers the whole grid, and at each step of the wavefront
+it goes through all the points, and does those that the wavefront has reached:
+
+    values = u[i]       ->      for k in range(len(i)):
+                                    if start <= i[k] < stop: values[k] = u[i[k]]
+
+Needs: index arrays that the program never changes, and few points, since every step looks at them all.
+
+Right because a point is then skewed like any other access to its plane. Points on one element keep their
+order, since they have the same position.
 """
 
 from collections.abc import Container
@@ -10,7 +18,7 @@ from dataclasses import replace
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.schedule.cpu.stages import DIRECTIONS, Stage, Track, grid_axes
+from stencil_nb.compile.schedule.cpu.stages import DIRECTIONS, AffineMap, CpuStage, grid_axes
 
 _MOST_POINTS = 512
 
@@ -20,43 +28,49 @@ def steady_buffers(program: ir.Program) -> set[ir.Symbol]:
     return set(program.inputs) - walk.written(program.body) - walk.moved_symbols(program.body)
 
 
-def at_points(stage: Stage, ndim: int, steady: Container[ir.Symbol], before: Stage | None) -> Stage:
-    """The stage placed by its indices, or by those of the one `before` if it carries on with its values."""
+def at_points(stage: CpuStage, ndim: int, steady: Container[ir.Symbol], before: CpuStage | None) -> CpuStage:
+    """The stage placed by its index arrays, or by those of the stage `before` if it reads that result."""
     statement = stage.statement
     if not isinstance(statement, ir.Assign) or len(statement.shape) != 1 or statement.shape[0] > _MOST_POINTS:
         return stage
     found = (
-        _tracks(a, steady)
+        _lookup_maps(a, steady)
         for a in stage.accesses
         if a.buffer not in steady and len(grid_axes(a.buffer)) >= ndim
     )
-    tracks = next(filter(None, found), None)
-    if not tracks and before and before.is_at_points and before.statement.shape == statement.shape:
+    maps = next(filter(None, found), None)
+    if not maps and before and before.is_at_points and before.statement.shape == statement.shape:
         is_plain = not any(access.is_indirect for access in stage.accesses)
-        tracks = before.tracks if is_plain and before.target in stage.accesses else None
-    if not tracks:
+        maps = before.maps if is_plain and before.target in stage.accesses else None
+    if not maps:
         return stage
-    sources = [track.lookup.source for track in tracks if track.lookup]
-    return Stage(statement, tracks, tuple(dict.fromkeys([*stage.accesses, *sources])))
+    sources = [affine.lookup.source for affine in maps if affine.lookup]
+    return CpuStage(statement, maps, tuple(dict.fromkeys([*stage.accesses, *sources])))
 
 
-def _tracks(access: ir.Access, steady: Container[ir.Symbol]) -> tuple[Track, Track] | None:
-    tracks = [Track(), Track()]
+def _lookup_maps(access: ir.Access, steady: Container[ir.Symbol]) -> tuple[AffineMap, AffineMap] | None:
+    maps = [AffineMap(), AffineMap()]
     for direction, axis in zip(DIRECTIONS, grid_axes(access.buffer), strict=False):
         match access.indices[axis]:
             case ir.Index(offset, ()):
-                tracks[direction] = Track(origin=offset)
+                maps[direction] = AffineMap(origin=offset)
             case ir.Index(offset, ((ir.Lookup(source, period) as lookup, 1),)):
                 if not all(symbol in steady for symbol in walk.symbols(source)):
                     return None
-                tracks[direction] = Track(origin=offset, count=period, lookup=lookup)
+                maps[direction] = AffineMap(origin=offset, count=period, lookup=lookup)
             case _:
                 return None
-    march, across = tracks
-    return (march, across) if march.lookup or across.lookup else None
+    streaming, tiled = maps
+    return (streaming, tiled) if streaming.lookup or tiled.lookup else None
 
 
 def check_indices_once(program: ir.Program) -> ir.Program:
+    """Check index arrays in a loop's first iteration only, since a reduction stops temporal blocking.
+
+        for n: ok = all(i < len(u)); check ok      ->      for n: if n == start: (ok = ...; check ok)
+
+    Right because the reduction reads only inputs that never change, and only the check reads its result.
+    """
     steady = steady_buffers(program)
     readers = walk.readers(program.body)
 

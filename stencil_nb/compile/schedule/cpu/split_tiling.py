@@ -1,13 +1,25 @@
-"""Share a wave's sweep among threads.
+"""Split tiling: share one sweep among threads, with no redundant work.
 
-Each line is cut at seams. Between two seams lies a *trapezoid*: every stage keeps its lag and lead away from
-them, so it depends on nothing beyond. Around each seam that leaves a *wedge*, which depends only on the
-trapezoids on its two sides. A line with seams is always closed to a circle, so that there are as many wedges
-as trapezoids, and every thread has one of each. A *zone* is such a piece of each line. Zones run in the order
-of how many wedges they are made of, and before each phase a thread waits for its neighbours alone.
+A dimension is cut at *boundaries*, one for each thread. In the first phase a thread runs the *trapezoid*
+between two boundaries, which narrows with each iteration by the skews. In the second phase it runs the
+*inverted trapezoid* that is left around one boundary:
 
-On a rank, one more trapezoid, the *rim*, may hold all that touches a halo. It and the wedges run a phase
-later, so the first phase needs no message.
+    iteration 3     b b A A A a a a a B B B b b         A, B: the trapezoids of two threads
+    iteration 2     b A A A A A a a B B B B B b         a, b: their inverted trapezoids
+    iteration 1     A A A A A A A B B B B B B B
+                   ^             ^                      boundaries
+
+The dimension is closed to a *circle*, even if it is not periodic, so that every thread has one *piece* of
+each kind. A *split tile* is a piece of each dimension. Its phase is the number of its inverted pieces, so
+cutting both dimensions gives three phases. Before a phase, a thread waits only for its neighbours.
+
+On a rank, one more trapezoid, the *halo region*, may hold all that lies outside the interior. The halo region
+and the inverted trapezoids then run a phase later, so the first phase needs no message.
+
+Needs: boundaries at least `Dimension.narrowest` apart.
+
+Right because a trapezoid depends on nothing outside itself, and an inverted trapezoid depends only on the
+trapezoids on its two sides.
 """
 
 import itertools
@@ -17,147 +29,151 @@ from dataclasses import dataclass
 import numpy as np
 
 from stencil_nb.compile.ir.cost import work
-from stencil_nb.compile.schedule.cpu.stages import ACROSS, MARCH, SUM_BLOCK, Track, grid_axes
-from stencil_nb.compile.schedule.cpu.temporal_blocking import Wave
+from stencil_nb.compile.schedule.cpu.stages import STREAMING, SUM_BLOCK, TILED, AffineMap, grid_axes
+from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
 
 
 @dataclass(frozen=True)
 class Tiling:
+    """How a fusion group runs. The fields are the schedule's settings of the same names."""
+
     depth: int
     """The iterations in one sweep."""
     tile: int
-    """Positions across. Zero is all that a thread has."""
+    """The width of a tile, in columns. Zero is all that a thread has."""
     chunk: int
-    """Positions that the front advances at a time."""
+    """The planes by which the wavefront advances at a time. Zero is all."""
     split: tuple[int, int]
-    """Threads along each line."""
+    """The threads along each dimension."""
 
     @property
     def threads(self) -> int:
         return math.prod(self.split)
 
     @property
-    def cuts_across(self) -> bool:
-        return self.tile > 0 or self.split[ACROSS] > 1
+    def is_tiled(self) -> bool:
+        return self.tile > 0 or self.split[TILED] > 1
 
 
 @dataclass(frozen=True)
 class Run:
-    """Indices along a line, from `low` to `high`. Index `p` is due when the front is at `due + pace * p`."""
+    """A stage's indices along one dimension, from `low` up to `high`.
+
+    Index `p` is ready when the wavefront has reached `ready_at + slope * p`.
+    """
 
     low: int
     high: int
-    due: int
-    pace: int = 1
+    ready_at: int
+    slope: int = 1
 
 
 @dataclass(frozen=True)
 class Piece:
-    seams: tuple[tuple[int, int], ...] = ()
-    """The number and position of each seam that it touches: two for a trapezoid, one for a wedge."""
+    """A trapezoid, an inverted trapezoid or, with no boundaries, a whole dimension."""
+
+    boundaries: tuple[tuple[int, int], ...] = ()
+    """The number and position of each: two for a trapezoid, and one for an inverted trapezoid."""
     is_late: bool = False
+    """On a rank: it waits one more phase, for the halos."""
 
     @property
-    def is_wedge(self) -> bool:
-        return len(self.seams) == 1
+    def is_inverted(self) -> bool:
+        return len(self.boundaries) == 1
 
 
 class Cut:
-    """One line of a wave, divided."""
+    """One dimension of a fusion group, divided among threads."""
 
-    def __init__(self, wave: Wave, direction: int, depth: int, parts: int) -> None:
-        self.line = line = wave.lines[direction]
-        self.delays: list[list[list[int]]] = line.delays(depth).tolist()
-        lengths = [buffer.shape[grid_axes(buffer)[direction]] for buffer in wave.folded]
-        self.circle = line.period or max([line.extent, *lengths])
-        self.uses = {buffer: line.uses(wave.stages, buffer) or [] for buffer in wave.folded}
+    def __init__(self, group: FusionGroup, direction: int, depth: int, parts: int) -> None:
+        self.dimension = dimension = group.dimensions[direction]
+        self.skews: list[list[list[int]]] = dimension.skews(depth).tolist()
+        lengths = [buffer.shape[grid_axes(buffer)[direction]] for buffer in group.folded]
+        self.circle = dimension.period or max([dimension.extent, *lengths])
+        self.uses = {buffer: dimension.uses(group.stages, buffer) or [] for buffer in group.folded}
         self.pieces = [[Piece()]]
-        """For each thread along the line: its trapezoid, and the wedge after it. The last has any rim."""
-        calm = (
-            wave.calm.seams(self.circle, line.narrowest(depth), parts)
-            if wave.calm and direction == MARCH
-            else []
-        )
-        self.has_rim = bool(calm)
-        has_seams = bool(line.period or parts > 1 or calm)
-        self.has_wedges = has_seams and bool(np.any(self.delays[-1]))
-        if has_seams:
-            positions = calm or _seams(wave, direction, depth, parts, self.circle)
-            seams = [*enumerate(positions), (0, positions[0] + self.circle)]
+        """For each thread: its trapezoid, and the inverted one after it. The last has any halo region."""
+        interior = []
+        if group.interior and direction == STREAMING:
+            interior = group.interior.boundaries(self.circle, dimension.narrowest(depth), parts)
+        self.has_halo_region = bool(interior)
+        has_boundaries = bool(dimension.period or parts > 1 or interior)
+        self.has_inverted = has_boundaries and bool(np.any(self.skews[-1]))
+        if has_boundaries:
+            positions = interior or _boundaries(group, direction, depth, parts, self.circle)
+            boundaries = [*enumerate(positions), (0, positions[0] + self.circle)]
             self.pieces = [
-                [Piece(pair, number == parts), Piece(pair[1:], self.has_rim)][: 1 + self.has_wedges]
-                for number, pair in enumerate(itertools.pairwise(seams))
+                [Piece(pair, number == parts), Piece(pair[1:], self.has_halo_region)][: 1 + self.has_inverted]
+                for number, pair in enumerate(itertools.pairwise(boundaries))
             ]
             self.pieces[parts - 1 :] = [list(itertools.chain(*self.pieces[parts - 1 :]))]
 
     def runs(self, piece: Piece, iteration: int, stage: int) -> list[Run]:
         """A stage's part of a piece: one run for each time that it comes round the circle."""
-        track, (lag, lead) = self.line.tracks[stage], self.delays[iteration][stage]
-        if not piece.seams:
-            return [Run(0, track.count, track.origin + lag, track.pace)]
-        start, end = piece.seams[0][1], piece.seams[-1][1]
-        low, high = (start - lag, end + lead) if piece.is_wedge else (start + lead, end - lag)
-        runs = (
-            Run(
-                track.first_from(low - lap),
-                track.first_from(high - lap),
-                track.origin + lap + lag,
-                track.pace,
-            )
-            for lap in self.laps(low, high, track)
-        )
+        affine, (skew, reverse_skew) = self.dimension.maps[stage], self.skews[iteration][stage]
+        if not piece.boundaries:
+            return [Run(0, affine.count, affine.origin + skew, affine.slope)]
+        start, end = piece.boundaries[0][1], piece.boundaries[-1][1]
+        low, high = start + reverse_skew, end - skew
+        if piece.is_inverted:
+            low, high = start - skew, end + reverse_skew
+        runs = []
+        for lap in self.laps(low, high, affine):
+            first, stop = affine.first_from(low - lap), affine.first_from(high - lap)
+            runs.append(Run(first, stop, affine.origin + lap + skew, affine.slope))
         return [run for run in runs if run.low < run.high]
 
-    def laps(self, low: int, high: int, track: Track) -> range:
-        """The multiples of the circle that move some of a track into a range."""
-        return range(
-            (low - track.end) // self.circle * self.circle + self.circle, high - track.origin, self.circle
-        )
+    def laps(self, low: int, high: int, affine: AffineMap) -> range:
+        """The multiples of the circle that move some of a stage's positions into a range."""
+        first = (low - affine.end) // self.circle * self.circle + self.circle
+        return range(first, high - affine.origin, self.circle)
 
 
-def most_parts(wave: Wave, direction: int, depth: int) -> int:
-    """How many threads fit along a line. Zero if even one cannot go round it."""
-    line = wave.lines[direction]
-    narrowest = SUM_BLOCK if wave.stages[0].is_blocked else line.narrowest(depth)
-    return line.period // narrowest if line.period else max(line.extent // narrowest, 1)
+def most_parts(group: FusionGroup, direction: int, depth: int) -> int:
+    """How many threads fit along a dimension. Zero if its period is too short even for one."""
+    dimension = group.dimensions[direction]
+    narrowest = SUM_BLOCK if group.stages[0].is_1d_reduction else dimension.narrowest(depth)
+    return dimension.period // narrowest if dimension.period else max(dimension.extent // narrowest, 1)
 
 
-def _seams(wave: Wave, direction: int, depth: int, parts: int, circle: int) -> list[int]:
+def _boundaries(group: FusionGroup, direction: int, depth: int, parts: int, circle: int) -> list[int]:
     """Positions that share the work evenly, or else the length."""
-    line, granule = wave.lines[direction], SUM_BLOCK if wave.stages[0].is_blocked else 1
-    even = [line.first + number * circle // parts // granule * granule for number in range(parts)]
-    if line.period or granule > 1:
+    dimension, granule = group.dimensions[direction], SUM_BLOCK if group.stages[0].is_1d_reduction else 1
+    even = [dimension.first + number * circle // parts // granule * granule for number in range(parts)]
+    if dimension.period or granule > 1:
         return even
-    corners = sorted({corner for track in line.tracks for corner in (track.origin, track.end)})
+    corners = sorted({corner for affine in dimension.maps for corner in (affine.origin, affine.end)})
     done = sum(
-        np.interp(corners, (track.origin, track.end), (0, work(stage.statement)))
-        for stage, track in zip(wave.stages, line.tracks, strict=True)
+        np.interp(corners, (affine.origin, affine.end), (0, work(stage.statement)))
+        for stage, affine in zip(group.stages, dimension.maps, strict=True)
     )
     shares = np.interp(np.arange(1, parts) / parts, done / np.max(done), corners)
-    fair = [line.first, *map(round, shares)]
-    return fair if np.diff([*fair, line.first + circle]).min() >= line.narrowest(depth) else even
+    fair = [dimension.first, *map(round, shares)]
+    return fair if np.diff([*fair, dimension.first + circle]).min() >= dimension.narrowest(depth) else even
 
 
-def cuts_of(wave: Wave, tiling: Tiling) -> list[Cut]:
-    directions = (MARCH, ACROSS)[: 1 + tiling.cuts_across]
-    return [Cut(wave, direction, tiling.depth, tiling.split[direction]) for direction in directions]
+def cuts_of(group: FusionGroup, tiling: Tiling) -> list[Cut]:
+    directions = (STREAMING, TILED)[: 1 + tiling.is_tiled]
+    return [Cut(group, direction, tiling.depth, tiling.split[direction]) for direction in directions]
 
 
-def zones_of(cuts: list[Cut], thread: int) -> list[list[tuple[Piece, ...]]]:
-    """A thread's zones, phase by phase."""
+def split_tiles_of(cuts: list[Cut], thread: int) -> list[list[tuple[Piece, ...]]]:
+    """A thread's split tiles, phase by phase."""
     counts = [len(cut.pieces) for cut in cuts]
-    phases: list[list[tuple[Piece, ...]]] = [
-        [] for _ in range(1 + sum(cut.has_wedges + cut.has_rim for cut in cuts))
-    ]
+    later_phases = sum(cut.has_inverted + cut.has_halo_region for cut in cuts)
+    phases: list[list[tuple[Piece, ...]]] = [[] for _ in range(1 + later_phases)]
     if thread < math.prod(counts):
         place = np.unravel_index(thread, counts)
-        for zone in itertools.product(*(cut.pieces[k] for cut, k in zip(cuts, place, strict=True))):
-            phases[sum(piece.is_wedge + piece.is_late for piece in zone)].append(zone)
+        for split_tile in itertools.product(*(cut.pieces[k] for cut, k in zip(cuts, place, strict=True))):
+            phases[sum(piece.is_inverted + piece.is_late for piece in split_tile)].append(split_tile)
     return phases
 
 
 def neighbours_of(split: tuple[int, int], threads: int, thread: int) -> list[int]:
-    """A thread with no zones keeps step with one that has some, so that neither runs far ahead."""
+    """The threads that one thread waits for before a phase.
+
+    A thread with no split tiles keeps step with one that has some, so that neither runs far ahead.
+    """
     rows, columns = split
     if thread >= rows * columns:
         return [thread % (rows * columns)]

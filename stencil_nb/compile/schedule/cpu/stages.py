@@ -1,6 +1,13 @@
-"""Where an array statement's elements lie along the two directions of a schedule.
+"""Give each array statement an affine schedule: a *position* for each element, in two dimensions.
 
-A kernel *marches* along the axis of largest stride, and may be cut into tiles *across* the next.
+A kernel advances along the *streaming* dimension, the grid's axis of largest stride. The *tiled* dimension is
+the next axis, which may be cut into tiles. A *plane* is all that has one streaming position, and a *column*
+all that has one tiled position. An element's position starts as the index that it is stored to:
+
+    v[1::2, 3:] = ...       element (i, j) is at streaming position 1 + 2 * i, and tiled position 3 + j
+    v[0, :] = ...           every element is at streaming position 0
+
+`skewing.py` may then move a stage's origin, to bring it close to the stages that it depends on.
 """
 
 import math
@@ -9,18 +16,18 @@ from dataclasses import dataclass
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
-MARCH, ACROSS = DIRECTIONS = 0, 1
+STREAMING, TILED = DIRECTIONS = 0, 1
 SUM_BLOCK = 256
 """Reductions combine this many neighbours at a time, whatever the number of threads."""
 
 
 @dataclass(frozen=True)
-class Track:
-    """Along one direction, index `p` of the statement's `axis` has the position `origin + pace * p`."""
+class AffineMap:
+    """Along one dimension, index `p` of the statement's `axis` has the position `origin + slope * p`."""
 
     axis: int | None = None
     """Without this or a lookup, the statement has a single position."""
-    pace: int = 1
+    slope: int = 1
     origin: int = 0
     count: int = 1
     lookup: ir.Lookup | None = None
@@ -30,14 +37,14 @@ class Track:
     def moving(self) -> ir.Index:
         """A position minus the origin."""
         atom = self.lookup or (None if self.axis is None else ir.Axis(self.axis))
-        return ir.Index.of(atom) * self.pace if atom else ir.Index()
+        return ir.Index.of(atom) * self.slope if atom else ir.Index()
 
     @property
     def end(self) -> int:
-        return self.origin + self.pace * (self.count - 1) + 1
+        return self.origin + self.slope * (self.count - 1) + 1
 
     def shift(self, index: ir.Index) -> tuple[int, int | None] | None:
-        """An index minus the position, if that is fixed, and the period up to which it is."""
+        """An index minus the position, if that is constant, and the period of any wrap in the index."""
         expected = self.moving.terms
         match index.terms:
             case ((ir.Wrap(inner, period), 1),) if inner.terms == expected:
@@ -46,13 +53,15 @@ class Track:
 
     def first_from(self, position: int) -> int:
         """The first index at or past a position."""
-        return min(max(-((self.origin - position) // self.pace), 0), self.count)
+        return min(max(-((self.origin - position) // self.slope), 0), self.count)
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class CpuStage:
+    """An array statement, with its maps onto the streaming and the tiled dimension."""
+
     statement: ir.Assign | ir.Reduce
-    tracks: tuple[Track, Track]
+    maps: tuple[AffineMap, AffineMap]
     accesses: tuple[ir.Access, ...]
     """The target first."""
 
@@ -66,7 +75,8 @@ class Stage:
 
     @property
     def is_at_points(self) -> bool:
-        return any(track.lookup for track in self.tracks)
+        """Whether an index array places its elements. See `sparse_points.py`."""
+        return any(affine.lookup for affine in self.maps)
 
     @property
     def scalar_result(self) -> ir.Var | None:
@@ -74,8 +84,8 @@ class Stage:
         return result if isinstance(result, ir.Var) else None
 
     @property
-    def is_blocked(self) -> bool:
-        """A reduction along the march itself, which can be cut only between its blocks."""
+    def is_1d_reduction(self) -> bool:
+        """A reduction along the streaming dimension itself can be cut only at multiples of `SUM_BLOCK`."""
         return isinstance(self.statement, ir.Reduce) and len(self.statement.shape) == 1
 
 
@@ -89,19 +99,19 @@ def grid_axes(buffer: ir.Buffer, among: list[int] | None = None) -> list[int]:
     return []
 
 
-def stage_of(statement: ir.Assign | ir.Reduce, ndim: int) -> Stage:
+def stage_of(statement: ir.Assign | ir.Reduce, ndim: int) -> CpuStage:
     """`ndim` is that of the grid, of which the statement may cover only a face or a point."""
     accesses, target, shape = tuple(walk.accesses(statement)), walk.target_of(statement), statement.shape
     if target and target.is_indirect:  # One thread keeps a scatter in order.
-        return Stage(statement, (Track(), Track()), accesses)
+        return CpuStage(statement, (AffineMap(), AffineMap()), accesses)
     guide = _grid_indices(target) if target else []
     if isinstance(statement, ir.Assign) and max(len(guide), len(shape)) < ndim:
         guide = next((found for found in map(_grid_indices, accesses) if len(found) >= ndim), guide)
-    march, across = (_track(guide[k], shape) if k < len(guide) else None for k in DIRECTIONS)
-    march = march or (Track(0, count=shape[0]) if shape else Track())
-    if not across or isinstance(statement, ir.Reduce) or (across.axis == march.axis is not None):
-        across = Track()
-    return Stage(statement, (march, across), accesses)
+    streaming, tiled = (_affine_map(guide[k], shape) if k < len(guide) else None for k in DIRECTIONS)
+    streaming = streaming or (AffineMap(0, count=shape[0]) if shape else AffineMap())
+    if not tiled or isinstance(statement, ir.Reduce) or (tiled.axis == streaming.axis is not None):
+        tiled = AffineMap()
+    return CpuStage(statement, (streaming, tiled), accesses)
 
 
 def _grid_indices(access: ir.Access) -> list[ir.Index]:
@@ -114,14 +124,15 @@ def _grid_indices(access: ir.Access) -> list[ir.Index]:
     return [access.indices[axis] for axis in grid_axes(access.buffer, spatial)]
 
 
-def _track(index: ir.Index, shape: ir.Shape) -> Track | None:
+def _affine_map(index: ir.Index, shape: ir.Shape) -> AffineMap | None:
     match index.terms:
         case ():
-            return Track(origin=index.offset)
-        case ((ir.Axis(number), pace),) if pace > 0:
-            return Track(number, pace, index.offset, shape[number])
+            return AffineMap(origin=index.offset)
+        case ((ir.Axis(number), slope),) if slope > 0:
+            return AffineMap(number, slope, index.offset, shape[number])
     return None
 
 
 def plane_of(access: ir.Access) -> tuple[ir.Buffer, ir.Index | None]:
+    """The buffer and its index along the streaming axis. Accesses to one plane have the same."""
     return access.buffer, next((access.indices[axis] for axis in grid_axes(access.buffer)), None)

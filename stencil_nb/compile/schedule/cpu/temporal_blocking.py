@@ -1,9 +1,21 @@
-"""Find the kernels whose launches can be put off, so that several iterations of their loop share one pass.
+"""Temporal blocking (time tiling): find the loops in which several iterations can share one sweep.
 
-The kernels of an innermost loop form a *wave* if they can all be placed on one line, this time also for what
-one iteration leaves to the next. Buffers that may come to name the same memory count as one. Every dependence
-is then kept by the lags, whichever of the launches are left out, so a kernel under a branch may be a member.
-Whatever else touches memory waits until the launches that were put off have run.
+The kernels of an innermost loop form a *fusion group* if all their stages can be skewed together, this time
+for the loop-carried dependences too. The loop itself is not rewritten. The driver *defers* each launch, and
+the queue of launches runs as one sweep when it is full. Anything else that touches the arrays *flushes* the
+queue first. With three iterations in a sweep, the planes with equal digits are updated together:
+
+                    one at a time       blocked
+    iteration 3     3 3 3 3 3 3         3 4 5 6 7 8
+    iteration 2     2 2 2 2 2 2    ->   2 3 4 5 6 7
+    iteration 1     1 1 1 1 1 1         1 2 3 4 5 6
+                    planes ->           planes ->
+
+Needs: nothing that every iteration does has to flush, as a reduction to a scalar or a read of a changing
+element would. A kernel that cannot be blocked gets a group of its own, whose `obstacle` says why.
+
+Right because the skews keep every dependence, where buffers that may come to name the same memory count as
+one. The skews hold whichever launches are left out, so a kernel under a branch may be a member.
 """
 
 from collections.abc import Iterator
@@ -12,10 +24,10 @@ from dataclasses import dataclass, field, replace
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
-from stencil_nb.compile.schedule.cpu.fusion import Fuser, Kernel, hazards
-from stencil_nb.compile.schedule.cpu.interior import Calm, calm_of
-from stencil_nb.compile.schedule.cpu.skewing import Conflict, Line
-from stencil_nb.compile.schedule.cpu.stages import Stage
+from stencil_nb.compile.schedule.cpu.fusion import CpuFuser, CpuKernel, hazards
+from stencil_nb.compile.schedule.cpu.interior import Interior, interior_of
+from stencil_nb.compile.schedule.cpu.skewing import Conflict, Dimension
+from stencil_nb.compile.schedule.cpu.stages import CpuStage
 from stencil_nb.compile.schedule.obstacles import Obstacle
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
@@ -24,27 +36,29 @@ _CONDITIONAL = "it runs on some iterations only"
 
 
 @dataclass(frozen=True, eq=False)
-class Wave:
-    kernels: tuple[Kernel, ...]
-    stages: tuple[Stage, ...]
-    lines: tuple[Line, ...]
-    """The march and, where it can be cut into tiles, the line across."""
+class FusionGroup:
+    """Kernels whose launches run together, in sweeps."""
+
+    kernels: tuple[CpuKernel, ...]
+    stages: tuple[CpuStage, ...]
+    dimensions: tuple[Dimension, ...]
+    """The streaming dimension and, where the group can be cut into tiles, the tiled one."""
     loop: ir.AnyLoop | None
-    """The innermost that it stands in."""
+    """The innermost loop around the kernels."""
     repeats: float
-    """About how often it runs in a step of the outermost loop."""
+    """About how often the kernels are launched in one iteration of the outermost loop."""
     iterations: int | None = None
     """About how many iterations follow each other with nothing between, where that is limited."""
     obstacle: str = ""
-    """Why it takes one iteration at a time, if it does."""
-    seldom: frozenset[Stage] = frozenset()
+    """Why a sweep holds only one iteration. Empty if the group is temporally blocked."""
+    seldom: frozenset[CpuStage] = frozenset()
     """The stages that most iterations are expected to skip."""
-    calm: Calm | None = None
-    """On a rank: the part of the march that can run while the halos are on their way."""
+    interior: Interior | None = None
+    """On a rank: the planes that can run while the halos are on their way."""
 
     @property
-    def span(self) -> int:
-        """The user's iterations in one of its own."""
+    def unroll_factor(self) -> int:
+        """How many of the user's iterations one iteration of `loop` is worth."""
         return unroll_factor_of(self.loop)
 
     @property
@@ -52,7 +66,8 @@ class Wave:
         return [buffer for kernel in self.kernels for buffer in kernel.folded]
 
     @property
-    def usual(self) -> list[Stage]:
+    def usual(self) -> list[CpuStage]:
+        """The stages that a typical iteration runs."""
         return [stage for stage in self.stages if not (stage.is_final_only or stage in self.seldom)]
 
 
@@ -66,33 +81,33 @@ class Compound:
     otherwise: list["Step"] = field(default_factory=list)
 
 
-Step = Kernel | Compound | ir.Statement
+Step = CpuKernel | Compound | ir.Statement
 
 
 class Schedule:
-    """A program's `steps`, in the order of its text, and its kernels in `waves`."""
+    """A program's `steps`, in the order of its text, and its kernels in `groups`."""
 
     def __init__(self, program: ir.Program, settings: ScheduleSettings) -> None:
-        self._fuser, self._settings = Fuser(program, settings), settings
+        self._fuser, self._settings = CpuFuser(program, settings), settings
         self._counter = program.loop.counter if program.loop else None
-        self._unlikely: set[Kernel] = set()
+        self._unlikely: set[CpuKernel] = set()
         """The longer versions of a shortened statement. Threads for them would hold up the shortest."""
         self._alias_classes = walk.alias_classes(program.body)
         targets = filter(None, map(walk.target_of, walk.statements(program.body)))
         self._written = {self.memory_of(target.buffer) for target in targets}
-        self.waves: list[Wave] = []
+        self.groups: list[FusionGroup] = []
         self.steps = self._visit(program.body, None, 1)
         if program.owned and settings.overlap is not False:
             owned = {part.buffer: part for part in program.owned}
-            for number, wave in enumerate(self.waves):
-                calm = calm_of(wave.stages, wave.lines[0], owned, settings)
-                self.waves[number] = replace(wave, calm=calm)
+            for number, group in enumerate(self.groups):
+                interior = interior_of(group.stages, group.dimensions[0], owned, settings)
+                self.groups[number] = replace(group, interior=interior)
 
     def memory_of(self, buffer: ir.Buffer) -> ir.Symbol:
         return self._alias_classes.get(buffer, buffer)
 
     def changing_loads(self, statement: ir.Statement) -> list[ir.Access]:
-        """What it reads of memory that the program also writes."""
+        """The elements that a statement reads from memory which the program also writes."""
         loads = walk.loads(*walk.operands(statement))
         return [load for load in loads if self.memory_of(load.buffer) in self._written]
 
@@ -108,19 +123,21 @@ class Schedule:
             head.append(Compound(unrolled, self._visit(unrolled.body, unrolled, repeats / 2)))
             block, repeats, iterations = block[1:], 0, 2  # The rest runs only the iterations left over.
         steps, reason = self._fuse(block, ndim, bool(loop and ndim)), _CONDITIONAL
-        members: tuple[Kernel, ...] = ()
+        members: tuple[CpuKernel, ...] = ()
         try:
-            self.waves.append(self._wave(steps, loop, repeats, iterations))
-            members = self.waves[-1].kernels
+            self.groups.append(self._group(steps, loop, repeats, iterations))
+            members = self.groups[-1].kernels
         except Obstacle as obstacle:
             steps, reason = self._fuse(block, ndim, False) if loop and ndim else steps, str(obstacle)
         for step in _flattened(steps):
             if isinstance(step, Compound) and isinstance(inner := step.statement, ir.Loop):
                 count = 1 if inner.counter is self._counter else inner.expected_iterations
                 step.body = self._visit(inner.body, inner, repeats * count)
-            elif isinstance(step, Kernel) and step not in members:
+            elif isinstance(step, CpuKernel) and step not in members:
                 often = 0 if step in self._unlikely else repeats
-                self.waves.append(Wave((step,), tuple(step.stages), _lines(step), loop, often, 1, reason))
+                self.groups.append(
+                    FusionGroup((step,), tuple(step.stages), _dimensions(step), loop, often, 1, reason)
+                )
         return [*head, *steps]
 
     def _fuse(self, block: ir.Block, ndim: int, points_too: bool) -> list[Step]:
@@ -130,22 +147,22 @@ class Schedule:
             if isinstance(step, ir.If):
                 then, otherwise = (self._fuse(branch, ndim, points_too) for branch in walk.blocks(step))
                 if step.is_short_cut:
-                    self._unlikely.update(s for s in _flattened(otherwise) if isinstance(s, Kernel))
+                    self._unlikely.update(s for s in _flattened(otherwise) if isinstance(s, CpuKernel))
                 steps.append(Compound(step, then, otherwise))
             else:
                 steps.append(Compound(step) if isinstance(step, ir.AnyLoop) else step)
         return steps
 
-    def _wave(
+    def _group(
         self, steps: list[Step], loop: ir.AnyLoop | None, repeats: float, iterations: int | None
-    ) -> Wave:
+    ) -> FusionGroup:
         """The kernels of a loop's body as one group. Raises Obstacle."""
         if not loop:
             raise Obstacle("no compiled loop holds it")
-        members: list[Kernel] = []
+        members: list[CpuKernel] = []
         for step in _flattened(steps):
             try:
-                if isinstance(step, Kernel):
+                if isinstance(step, CpuKernel):
                     joined = self._join([*members, step])
                     members.append(step)
                 else:
@@ -156,12 +173,14 @@ class Schedule:
                     raise
         if not members:
             raise Obstacle(_CONDITIONAL)
-        certain = [step for step in steps if isinstance(step, Kernel)]
+        certain = [step for step in steps if isinstance(step, CpuKernel)]
         seldom = frozenset(s for kernel in members if kernel not in certain for s in kernel.stages)
         if not any(stage.statement.shape for kernel in certain for stage in kernel.stages):
             seldom = frozenset(s for kernel in members if kernel in self._unlikely for s in kernel.stages)
         stages = tuple(joined.stages)
-        return Wave(tuple(members), stages, _lines(joined), loop, repeats, iterations, seldom=seldom)
+        return FusionGroup(
+            tuple(members), stages, _dimensions(joined), loop, repeats, iterations, seldom=seldom
+        )
 
     def _require_no_flush(self, statement: ir.Statement) -> None:
         """Raise Obstacle if the deferred launches would have to run before this statement."""
@@ -175,9 +194,9 @@ class Schedule:
         if loads and not isinstance(statement, ir.If):
             raise Obstacle(f"each iteration waits for an element of {loads[0].buffer.label}")
 
-    def _join(self, kernels: list[Kernel]) -> Kernel:
+    def _join(self, kernels: list[CpuKernel]) -> CpuKernel:
         """The stages of all these kernels, skewed also for loop-carried dependences. Raises Obstacle."""
-        joined, folded = Kernel(), {buffer for kernel in kernels for buffer in kernel.folded}
+        joined, folded = CpuKernel(), {buffer for kernel in kernels for buffer in kernel.folded}
         homes = [kernel for kernel in kernels for _ in kernel.stages]
         if len(kernels) > 1 and not self._settings.fuse:
             raise Obstacle("the schedule has fuse=off")
@@ -201,11 +220,11 @@ class Schedule:
             except Obstacle as obstacle:
                 raise Obstacle(f"between iterations, {obstacle}") from None
         for kernel in kernels:
-            if not all(joined.march.uses(joined.stages, buffer) for buffer in kernel.folded):
+            if not all(joined.streaming.uses(joined.stages, buffer) for buffer in kernel.folded):
                 raise Obstacle("its temporaries are longer than its period")
-            across = joined.across
-            if across and not all(kernel.across and across.uses(joined.stages, b) for b in kernel.folded):
-                joined.across = None
+            tiled = joined.tiled
+            if tiled and not all(kernel.tiled and tiled.uses(joined.stages, b) for b in kernel.folded):
+                joined.tiled = None
         return joined
 
     def _may_meet(self, first: ir.Access, second: ir.Access, shapes: tuple[ir.Shape, ir.Shape]) -> bool:
@@ -228,9 +247,9 @@ def _flattened(steps: list[Step]) -> Iterator[Step]:
             yield from _flattened(step.body + step.otherwise)
 
 
-def _lines(kernel: Kernel) -> tuple[Line, ...]:
-    is_wide = kernel.across and any(track.axis is not None for track in kernel.across.tracks)
-    return (kernel.march, kernel.across) if kernel.across and is_wide else (kernel.march,)
+def _dimensions(kernel: CpuKernel) -> tuple[Dimension, ...]:
+    is_wide = kernel.tiled and any(affine.axis is not None for affine in kernel.tiled.maps)
+    return (kernel.streaming, kernel.tiled) if kernel.tiled and is_wide else (kernel.streaming,)
 
 
 def _in_branches(block: ir.Block) -> Iterator[ir.Statement]:

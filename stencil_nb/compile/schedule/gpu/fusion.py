@@ -1,8 +1,17 @@
-"""Gather array statements into kernels for a grid of threads that cannot wait for each other.
+"""Kernel fusion for a GPU, whose threads cannot wait for each other within a launch.
 
-The statements of one *part* share a box, and each thread runs them all at its own places. That is right
-only where no thread touches what another writes. The parts of one kernel are independent of each other and
-have blocks of their own, so that the faces of a boundary cost one launch.
+*Vertical* fusion puts statements of about one shape into a *part*. Each thread runs them all at its own
+elements, and keeps temporaries in registers. *Horizontal* fusion puts independent parts into one kernel, each
+on blocks of its own, so that the faces of a boundary cost one launch:
+
+    t = u[2:] + u[:-2]          kernel 1, part 1, with `t` in a register
+    v[1:-1] = t * t             kernel 1, part 1
+    v[0] = 0                    kernel 1, part 2
+    u[1:-1] = v[2:]             kernel 2: it reads what another thread has written
+
+Needs: the passes in `pipeline.py`, after which no statement races with itself.
+
+Right because no thread touches an element that another thread of the same kernel writes.
 """
 
 from collections import Counter
@@ -22,10 +31,12 @@ Staged = ir.Assign | ir.AtomicMax | ir.AssignIf | ir.Reduce
 
 
 @dataclass(frozen=True)
-class Stage:
+class GpuStage:
+    """A statement in a part."""
+
     statement: Staged
     shift: ir.Shape
-    """Where its box begins in the part's."""
+    """Where the statement's box begins in the part's."""
 
     @property
     def ends(self) -> ir.Shape:
@@ -39,7 +50,9 @@ class Stage:
 
 @dataclass
 class Part:
-    stages: list[Stage]
+    """Stages that share a box of threads."""
+
+    stages: list[GpuStage]
     local: set[ir.Buffer] = field(default_factory=set)
     """Temporaries that only this part touches, and that each thread keeps in a register."""
 
@@ -53,15 +66,15 @@ class Part:
 
 
 @dataclass(eq=False)
-class Kernel:
+class GpuKernel:
     parts: list[Part] = field(default_factory=list)
     reason: str = ""
     """Why it is not part of the kernel before it."""
     loop: ir.Loop | None = None
-    """Each thread makes all its iterations, as in a sum over rows or a solve for each column."""
+    """A loop that each thread runs for itself, as in a sum over rows or a solve for each column."""
 
     @property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[GpuStage]:
         return [stage for part in self.parts for stage in part.stages]
 
     @property
@@ -73,7 +86,7 @@ class Kernel:
         return [statement for statement in self.statements if isinstance(statement, ir.Reduce)]
 
 
-class Gatherer:
+class GpuFuser:
     def __init__(self, program: ir.Program) -> None:
         everything = list(walk.statements(program.body))
         self._mentions = walk.mentions(program.body)
@@ -83,13 +96,13 @@ class Gatherer:
         self._uses.update(program.outputs)
         self._temporaries = walk.allocated(program.body) - walk.in_indices(program.body)
 
-    def gather(self, block: ir.Block) -> Iterator[Kernel | ir.Statement]:
+    def fuse(self, block: ir.Block) -> Iterator[GpuKernel | ir.Statement]:
         """The block with its array statements in kernels. A scalar statement goes ahead of one if it can."""
-        kernel = Kernel()
+        kernel = GpuKernel()
         for statement in block:
             if isinstance(statement, ir.Loop) and (looping := self._inside_threads(statement)):
                 yield from (*self._closed(kernel), *looping)
-                kernel = Kernel(reason=obstacles.lies_between(statement))
+                kernel = GpuKernel(reason=obstacles.lies_between(statement))
                 continue
             try:
                 if isinstance(statement, Staged) and kernel.parts:
@@ -99,7 +112,7 @@ class Gatherer:
                     obstacles.require_can_run_ahead(statement, kernel.statements)
             except Obstacle as obstacle:
                 yield from self._closed(kernel)
-                kernel = Kernel(reason=str(obstacle))
+                kernel = GpuKernel(reason=str(obstacle))
             # A store to one element may join a kernel, but is not worth a launch of its own.
             if isinstance(statement, Staged) and (statement.shape or isinstance(statement, ir.Reduce)):
                 _add(statement, kernel)
@@ -107,7 +120,7 @@ class Gatherer:
                 yield statement
         yield from self._closed(kernel)
 
-    def _inside_threads(self, loop: ir.Loop) -> list[Kernel | ir.Statement]:
+    def _inside_threads(self, loop: ir.Loop) -> list[GpuKernel | ir.Statement]:
         """A fixed loop as one kernel, if its body is one part, and each thread keeps to its own elements."""
         if loop is self._outermost or not loop.extent or loop.carries or loop.proceed:
             return []
@@ -117,8 +130,8 @@ class Gatherer:
         )
         if not is_plain or sum(loop.counter in _used_by(s) for s in loop.body) != self._uses[loop.counter]:
             return []
-        *allocations, kernel = steps = list(self.gather(loop.body))
-        if not (isinstance(kernel, Kernel) and all(isinstance(step, ir.Allocate) for step in allocations)):
+        *allocations, kernel = steps = list(self.fuse(loop.body))
+        if not (isinstance(kernel, GpuKernel) and all(isinstance(step, ir.Allocate) for step in allocations)):
             return []
         part, *others = kernel.parts
         for buffer in {symbol for stage in part.stages for symbol in walk.writes(stage.statement)}:
@@ -127,10 +140,10 @@ class Gatherer:
         kernel.loop = loop
         return steps
 
-    def _closed(self, kernel: Kernel) -> Iterator[Kernel]:
+    def _closed(self, kernel: GpuKernel) -> Iterator[GpuKernel]:
         for part in kernel.parts:
             lowest = [min(0, *firsts) for firsts in zip(*(stage.shift for stage in part.stages), strict=True)]
-            part.stages = [Stage(s.statement, _minus(s.shift, lowest)) for s in part.stages]
+            part.stages = [GpuStage(s.statement, _minus(s.shift, lowest)) for s in part.stages]
             inside = Counter(b for s in part.stages for b in {a.buffer for a in walk.accesses(s.statement)})
             part.local = {
                 buffer
@@ -167,7 +180,7 @@ def _is_own(access: ir.Access, ndim: int) -> bool:
     return all([ir.Axis(axis)] in moving for axis in range(ndim))
 
 
-def _conflicts(statement: Staged, stage: Stage) -> list[tuple[ir.Access, ir.Access]]:
+def _conflicts(statement: Staged, stage: GpuStage) -> list[tuple[ir.Access, ir.Access]]:
     """The pairs of a statement's access and an earlier stage's that have to keep their order."""
     target, written = walk.target_of(statement), walk.target_of(stage.statement)
     return [
@@ -179,7 +192,7 @@ def _conflicts(statement: Staged, stage: Stage) -> list[tuple[ir.Access, ir.Acce
     ]
 
 
-def _add(statement: Staged, kernel: Kernel) -> None:
+def _add(statement: Staged, kernel: GpuKernel) -> None:
     """Put the statement into the kernel, or raise Obstacle and leave the kernel unchanged."""
     obstacles.require_no_pending_reduction(statement, kernel.statements)
     reductions = [s for s in (*kernel.statements, statement) if isinstance(s, ir.Reduce)]
@@ -195,7 +208,7 @@ def _add(statement: Staged, kernel: Kernel) -> None:
         raise Obstacle(f"one thread would touch an element of {label} that another writes")
     if kernel.parts and reductions:
         raise Obstacle("a reduction shares a kernel only with statements of its own shape")
-    kernel.parts.append(Part([Stage(statement, _natural_shift(statement))]))
+    kernel.parts.append(Part([GpuStage(statement, _natural_shift(statement))]))
 
 
 def _offsets(access: ir.Access, ndim: int) -> list[int]:
@@ -212,15 +225,16 @@ def _natural_shift(statement: Staged) -> ir.Shape:
 
 
 def _joined(
-    statement: Staged, part: Part, conflicts: list[tuple[Stage, ir.Access, ir.Access]]
-) -> Stage | None:
+    statement: Staged, part: Part, conflicts: list[tuple[GpuStage, ir.Access, ir.Access]]
+) -> GpuStage | None:
+    """The statement as a stage of this part, if each of its conflicts then lies within one thread."""
     ndim, first = len(statement.shape), part.stages[0]
     if ndim != len(part.shape) or not all(any(s is other for other in part.stages) for s, _, _ in conflicts):
         return None
     shift = _natural_shift(statement)
     for earlier, ours, theirs in conflicts[:1]:
         shift = _minus(_offsets(ours, ndim), _offsets(earlier.placed(theirs), ndim))
-    stage = Stage(statement, shift)
+    stage = GpuStage(statement, shift)
     corners = zip((*stage.shift, *stage.ends), (*first.shift, *first.ends), strict=True)
     is_alike = all(abs(ours - theirs) <= MAX_DISTANCE // 2 for ours, theirs in corners)
     same_thread = all(

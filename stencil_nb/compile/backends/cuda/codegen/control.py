@@ -1,9 +1,11 @@
-"""Source for the function that holds the loops, branches and scalars. It runs on one thread of the device.
+"""Source for the *control kernel*, which runs the loops, branches and scalars on one thread of the device.
 
-It runs until array work is due, notes in `State` which *phase* that is, and returns. A kernel does nothing
-unless its phase has the turn, and `control` goes on only from the phase that has just been launched. So the
-host can queue whatever it expects, far ahead: a wrong guess costs a few empty launches, and a loop stops on
-its exact step without the host's looking.
+The control kernel runs until it comes to array work, notes in `State` which *phase* that is, and returns. A
+kernel does nothing unless its phase has the turn, and the control kernel goes on only from the phase that has
+just been launched. So the host can queue whatever it expects, far ahead: a wrong guess costs a few empty
+launches, and a loop stops on its exact iteration without the host's looking.
+
+`backends/control_flow.py` shows the form of a loop.
 """
 
 import contextlib
@@ -20,27 +22,27 @@ from stencil_nb.compile.backends.cuda.codegen.layout import FINAL_ITERATION, Lay
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.names import Names
-from stencil_nb.compile.schedule.gpu.fusion import Gatherer, Kernel
+from stencil_nb.compile.schedule.gpu.fusion import GpuFuser, GpuKernel
 
 START, FINISHED, FAILED = 0, -1, -2
 _ITERATIONS_PER_LAUNCH = 1 << 18
-"""The iterations of inner loops that one launch may make, so that the host can stop a loop that never
-ends.
-"""
+"""The most iterations of inner loops in one launch, so that the host can stop a loop that never ends."""
 
 
 @dataclass(frozen=True)
 class Phase:
+    """Kernels that are launched one after another, with no scalar work between them."""
+
     number: int
     kernels: Sequence[KernelSource]
 
 
 @dataclass(eq=False)
-class Stretch:
+class PhaseLoop:
     """The phases of a loop's iteration, or of the whole program, in the order of the text."""
 
     loop: ir.Loop | None
-    items: list["Phase | Stretch"] = field(default_factory=list)
+    items: list["Phase | PhaseLoop"] = field(default_factory=list)
 
 
 class _StateCode(Code):
@@ -62,16 +64,16 @@ class _StateCode(Code):
 class Control:
     def __init__(self, layout: Layout, flows_to: dict[ir.Symbol, list[ir.Symbol]]) -> None:
         program = layout.program
-        self._layout, self._flows_to, self._gatherer = layout, flows_to, Gatherer(program)
+        self._layout, self._flows_to, self._fuser = layout, flows_to, GpuFuser(program)
         self.code = code = _StateCode(layout)
         self._numbers, self._kernel_names = itertools.count(START + 1), Names()
         self.kernels: list[KernelSource] = []
         self.element_statements: list[ir.Assign] = []
-        self.sweeps: list[ir.Loop] = []
+        self.serial_loops: list[ir.Loop] = []
         """The innermost loops over elements, which run on the one thread."""
         self.storage: dict[ir.Buffer | PoolMemory, ir.Buffer] = {}
         """Each field that needs memory of our own, and the buffer whose layout that has."""
-        self.whole = self._stretch = Stretch(None)
+        self.whole = self._phase_loop = PhaseLoop(None)
         code.add("if (state->phase != finished) return;")
         if any(isinstance(s, ir.Loop) and s is not program.loop for s in walk.statements(program.body)):
             code.add(f"int iterations_left = {_ITERATIONS_PER_LAUNCH};")
@@ -108,20 +110,21 @@ class Control:
         return held
 
     def _block(self, block: ir.Block) -> None:
-        due: list[Kernel] = []
-        for step in self._gatherer.gather(block):
-            if isinstance(step, Kernel):
-                due.append(step)
+        pending: list[GpuKernel] = []
+        for step in self._fuser.fuse(block):
+            if isinstance(step, GpuKernel):
+                pending.append(step)
                 continue
             if isinstance(step, ir.Allocate) and step.buffer not in self._flows_to:
                 self.storage[step.buffer] = step.buffer
                 continue
-            self._hand_over(due)
+            self._hand_over(pending)
             self._statement(step)
-            due = []
-        self._hand_over(due)
+            pending = []
+        self._hand_over(pending)
 
-    def _hand_over(self, kernels: list[Kernel]) -> None:
+    def _hand_over(self, kernels: list[GpuKernel]) -> None:
+        """Make these kernels a phase: return to let them run, and resume after them."""
         if kernels:
             number = next(self._numbers)
             names = (f"kernel_at_line_{kernel.stages[0].statement.spans[-1].line}" for kernel in kernels)
@@ -130,7 +133,7 @@ class Control:
                 for kernel, name in zip(kernels, names, strict=True)
             ]
             self.kernels += sources
-            self._stretch.items.append(Phase(number, sources))
+            self._phase_loop.items.append(Phase(number, sources))
             self.code.add(f"state->phase = {number};  // {', '.join(source.name for source in sources)}")
             self.code.add("return;")
             self._label(number)
@@ -166,7 +169,7 @@ class Control:
                 assert_never(statement)
 
     def _allocate(self, buffer: ir.Buffer) -> None:
-        """Take a memory that no other name can still hold from an earlier iteration."""
+        """Take the first memory of the buffer's pool that no other name holds."""
         holders = [self.code.name(holder) for holder in self._flows_to[buffer]]
         pool = control_flow.pool_of(buffer, holders)
         self.storage |= dict.fromkeys(pool, buffer)
@@ -191,9 +194,9 @@ class Control:
             self._move(carry_moves(loop, is_first=True))
             self._with_value(loop.start, f"{counter} = $;")
         code.quote([loop.span])
-        outer, self._stretch = self._stretch, Stretch(loop)
-        outer.items.append(self._stretch)
-        counts = len(self.kernels), len(self.sweeps)
+        outer, self._phase_loop = self._phase_loop, PhaseLoop(loop)
+        outer.items.append(self._phase_loop)
+        counts = len(self.kernels), len(self.serial_loops)
         with code.under("while (true)"):
             if loop is program.loop and program.has_final_iteration:
                 code.add(f"{code.name(FINAL_ITERATION)} = {counter} == {code.name(FINAL_AT)};")
@@ -211,7 +214,7 @@ class Control:
                 number = next(self._numbers)
                 code.add(f"if (--iterations_left < 0) {{ state->phase = {number}; return; }}")
                 self._label(number)
-        self._stretch = outer
+        self._phase_loop = outer
         touches_arrays = any(map(walk.accesses, walk.statements(loop.body)))
-        if touches_arrays and counts == (len(self.kernels), len(self.sweeps)):
-            self.sweeps.append(loop)
+        if touches_arrays and counts == (len(self.kernels), len(self.serial_loops)):
+            self.serial_loops.append(loop)

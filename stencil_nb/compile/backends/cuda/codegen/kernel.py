@@ -9,13 +9,13 @@ from typing import assert_never
 import numpy as np
 
 from stencil_nb.compile.backends.cuda.codegen.expressions import Code, Indices, ascii_name, type_name
-from stencil_nb.compile.backends.cuda.codegen.launch_shape import tile
+from stencil_nb.compile.backends.cuda.codegen.launch_shape import launch_shape
 from stencil_nb.compile.backends.cuda.codegen.layout import FINAL_ITERATION, Layout, Scratch
-from stencil_nb.compile.backends.cuda.codegen.register_queue import Window, windows_of
+from stencil_nb.compile.backends.cuda.codegen.register_queue import RegisterQueue, register_queues
 from stencil_nb.compile.backends.cuda.devices.protocol import THREADS, Properties
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.schedule.gpu.fusion import Kernel, Part, Stage
+from stencil_nb.compile.schedule.gpu.fusion import GpuKernel, GpuStage, Part
 
 _KINDS = {
     "add": "Sum",
@@ -32,7 +32,7 @@ TOTAL_BYTES = 32
 
 
 class KernelSource:
-    def __init__(self, kernel: Kernel, name: str, phase: int, layout: Layout) -> None:
+    def __init__(self, kernel: GpuKernel, name: str, phase: int, layout: Layout) -> None:
         self.kernel, self.name, self._layout = kernel, name, layout
         self.code = code = Code()
         self.scratch: list[Scratch] = []
@@ -57,9 +57,9 @@ class KernelSource:
         blocks, values = 0, dict(self.code.sizes)
         for number, box in enumerate(self._boxes):
             # The order of a sum follows the tiles, and has to be the same on every device.
-            tiling = tile(box, Properties() if self.scratch else device)
-            blocks += tiling.blocks
-            values |= {(number, name): value for name, value in vars(tiling).items()}
+            launch = launch_shape(box, Properties() if self.scratch else device)
+            blocks += launch.blocks
+            values |= {(number, name): value for name, value in vars(launch).items()}
             values[number, "end"] = blocks
         return blocks, values
 
@@ -132,37 +132,38 @@ class KernelSource:
 
     @contextlib.contextmanager
     def _along_a_line(self, number: int, block: str, axis: str, extent: str) -> Iterator[None]:
-        code, march = self.code, self.code.parameter((number, "march"), "march")
-        code.add(f"const Index first = Index({block}) * {march} * grid::THREADS;")
-        code.add(f"const Index last = np::minimum<Index>(first + {march} * grid::THREADS, {extent});")
+        code, coarsening = self.code, self.code.parameter((number, "coarsening"), "coarsening")
+        code.add(f"const Index first = Index({block}) * {coarsening} * grid::THREADS;")
+        code.add(f"const Index last = np::minimum<Index>(first + {coarsening} * grid::THREADS, {extent});")
         with code.under(f"for (Index {axis} = first + threadIdx.x; {axis} < last; {axis} += grid::THREADS)"):
             yield
 
     def _part(self, part: Part, number: int, block: str) -> None:
         code, axes = self.code, self._axes(len(part.shape))
         extents = self._extents(number, part.shape, axes)
-        windows: list[list[Window]] = [[] for _ in part.stages]
+        queues: list[list[RegisterQueue]] = [[] for _ in part.stages]
         if len(axes) < 2:
             one_thread = code.under("if (threadIdx.x == 0)")
             with self._along_a_line(number, block, *axes, *extents) if axes else one_thread:
-                self._stages(part, axes, windows)
+                self._stages(part, axes, queues)
             return
-        across, log_width, march = (
+        blocks_per_row, log_width, coarsening = (
             code.parameter((number, name), name, kind)
-            for name, kind in (("across", "unsigned"), ("log_width", "int"), ("march", "Index"))
+            for name, kind in (("blocks_per_row", "unsigned"), ("log_width", "int"), ("coarsening", "Index"))
         )
-        code.add(f"const grid::Tile tile({block}, {across}, {log_width});")
+        code.add(f"const grid::Tile tile({block}, {blocks_per_row}, {log_width});")
         code.add(f"const Index {axes[-1]} = tile.lane;")
-        code.add(f"const Index first = {self._unflatten('tile.row', axes[1:-1], extents[1:-1])} * {march};")
-        code.add(f"const Index last = np::minimum<Index>(first + {march}, {extents[0]});")
+        outermost = self._unflatten("tile.row", axes[1:-1], extents[1:-1])
+        code.add(f"const Index first = {outermost} * {coarsening};")
+        code.add(f"const Index last = np::minimum<Index>(first + {coarsening}, {extents[0]});")
         with code.under(f"if ({axes[-1]} < {extents[-1]})"):
-            windows = windows if self.kernel.loop else windows_of(self.kernel, part, code)
-            for stage, own in zip(part.stages, windows, strict=True):
+            queues = queues if self.kernel.loop else register_queues(self.kernel, part, code)
+            for stage, own in zip(part.stages, queues, strict=True):
                 self._fill(part, stage, axes, own)
             with code.under(f"for (Index {axes[0]} = first; {axes[0]} < last; {axes[0]}++)"):
-                self._stages(part, axes, windows)
+                self._stages(part, axes, queues)
 
-    def _guard(self, part: Part, stage: Stage, axes: Sequence[str], has_begun: bool = False) -> list[str]:
+    def _guard(self, part: Part, stage: GpuStage, axes: Sequence[str], has_begun: bool = False) -> list[str]:
         """The tests that keep a stage to its own box, within that of the part which is being written.
 
         With `has_begun`, the first axis is known to have reached the stage's box.
@@ -175,39 +176,39 @@ class KernelSource:
                 tests.append(f"{axis} < {extents[k]} - {part.shape[k] - stage.ends[k]}")
         return tests
 
-    def _fill(self, part: Part, stage: Stage, axes: list[str], windows: list[Window]) -> None:
-        """Load all but the newest of each window, for the first place at which the stage runs."""
+    def _fill(self, part: Part, stage: GpuStage, axes: list[str], queues: list[RegisterQueue]) -> None:
+        """Load all but the newest of each register queue, for the first plane at which the stage runs."""
         code = self.code
-        for window in windows:
-            older = ", ".join(f"{name} = {{}}" for name in window.names[:-1])
-            code.add(f"{type_name(window.newest.dtype)} {older};")
-        if windows:
+        for queue in queues:
+            older = ", ".join(f"{name} = {{}}" for name in queue.names[:-1])
+            code.add(f"{type_name(queue.newest.dtype)} {older};")
+        if queues:
             start = f"np::maximum<Index>(first, {stage.shift[0]})" if stage.shift[0] else "first"
             tests = [f"{axes[0]} < last", *self._guard(part, stage, axes, has_begun=True)]
             with code.under(f"if (const Index {axes[0]} = {start}; {' && '.join(tests)})"):
                 indices = Indices(code, axes, stage.shift, stage.statement.shape)
-                for window in windows:
-                    for name, access in zip(window.names[:-1], window.accesses, strict=False):
+                for queue in queues:
+                    for name, access in zip(queue.names[:-1], queue.accesses, strict=False):
                         code.add(f"{name} = {indices.element(access)};")
 
-    def _stages(self, part: Part, axes: list[str], windows: list[list[Window]]) -> None:
+    def _stages(self, part: Part, axes: list[str], queues: list[list[RegisterQueue]]) -> None:
         code, loop = self.code, self.kernel.loop
         if loop is None or loop.stop is None:
-            return self._each_stage(part, axes, windows)
+            return self._each_stage(part, axes, queues)
         counter, scalars = code.name(loop.counter), Indices(code, (), (), ())
         start, stop = self._value(loop.start, scalars), self._value(loop.stop, scalars)
         code.quote([loop.span])
         test = f"{counter} {'<' if loop.step > 0 else '>'} {stop}"
         with code.under(f"for (long long {counter} = {start}; {test}; {counter} += {loop.step})"):
-            self._each_stage(part, axes, windows)
+            self._each_stage(part, axes, queues)
 
-    def _each_stage(self, part: Part, axes: list[str], windows: list[list[Window]]) -> None:
+    def _each_stage(self, part: Part, axes: list[str], queues: list[list[RegisterQueue]]) -> None:
         code = self.code
         for buffer in (a.buffer for stage in part.stages for a in walk.accesses(stage.statement)):
             if buffer in part.local and buffer not in self._registers:
                 self._registers[buffer] = code.names.fresh(ascii_name(f"{buffer.name}_value"))
                 code.add(f"{type_name(buffer.dtype)} {self._registers[buffer]} = {{}};")
-        for stage, own in zip(part.stages, windows, strict=True):
+        for stage, own in zip(part.stages, queues, strict=True):
             tests = self._guard(part, stage, axes)
             if isinstance(stage.statement, ir.Assign) and stage.statement.final_only:
                 tests.append(code.name(FINAL_ITERATION))
@@ -215,8 +216,8 @@ class KernelSource:
             with code.under(f"if ({' && '.join(tests)})") if tests else contextlib.nullcontext():
                 self._stage(stage, axes, own)
 
-    def _value(self, value: ir.Expr, indices: Indices, windows: Sequence[Window] = ()) -> str:
-        held = {access: name for w in windows for access, name in zip(w.accesses, w.names, strict=True)}
+    def _value(self, value: ir.Expr, indices: Indices, queues: Sequence[RegisterQueue] = ()) -> str:
+        held = {access: name for q in queues for access, name in zip(q.accesses, q.names, strict=True)}
 
         def element(part: ir.Access | ir.Position) -> str:
             if isinstance(part, ir.Position):
@@ -225,31 +226,31 @@ class KernelSource:
 
         return self.code.expression(value, element)
 
-    def _stage(self, stage: Stage, axes: list[str], windows: list[Window]) -> None:
+    def _stage(self, stage: GpuStage, axes: list[str], queues: list[RegisterQueue]) -> None:
         code, statement, program = self.code, stage.statement, self._layout.program
         indices = Indices(code, axes, stage.shift, statement.shape)
-        for window in windows:
-            code.define(window.names[-1], window.newest, indices.element(window.newest))
+        for queue in queues:
+            code.define(queue.names[-1], queue.newest, indices.element(queue.newest))
         match statement:
             case ir.Reduce(op=op, value=value):
-                term = self._value(value, indices, windows)
+                term = self._value(value, indices, queues)
                 code.add(f"grid::{_KINDS[op]}::take({self._totals[statement.result]}, {term});")
             case ir.AtomicMax(target, turn):
                 code.add(f"grid::claim({indices.element(target)}, {self._value(turn, indices)});")
             case ir.AssignIf(target, value, condition=wins):
-                with code.under(f"if ({self._value(wins, indices, windows)})"):
-                    code.add(f"{indices.element(target)} = {self._value(value, indices, windows)};")
+                with code.under(f"if ({self._value(wins, indices, queues)})"):
+                    code.add(f"{indices.element(target)} = {self._value(value, indices, queues)};")
             case ir.Assign(target, value) if register := self._registers.get(target.buffer):
-                code.add(f"{register} = {self._value(value, indices, windows)};")
+                code.add(f"{register} = {self._value(value, indices, queues)};")
                 if target.buffer in program.outputs:
                     when = f"if ({code.name(FINAL_ITERATION)}) " if program.has_final_iteration else ""
                     code.add(f"{when}{indices.element(target)} = {register};")
             case ir.Assign(target, value):
-                code.add(f"{indices.element(target)} = {self._value(value, indices, windows)};")
+                code.add(f"{indices.element(target)} = {self._value(value, indices, queues)};")
             case _:
                 assert_never(statement)
-        for window in windows:
-            code.add(" ".join(f"{old} = {new};" for old, new in itertools.pairwise(window.names)))
+        for queue in queues:
+            code.add(" ".join(f"{old} = {new};" for old, new in itertools.pairwise(queue.names)))
 
     def _along_an_axis(self, reduction: ir.Reduce) -> None:
         assert isinstance(reduction.result, ir.Access)

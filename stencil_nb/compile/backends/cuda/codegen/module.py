@@ -33,7 +33,9 @@ class Module:
         self.changed = {s for s in program.inputs if not targets.isdisjoint((s, *flows_to.get(s, ())))}
         """The inputs whose memory may be written."""
         self.program = program = lowered
-        self.exchanges = {s.buffer: s.back for s in walk.statements(program.body) if isinstance(s, ir.Swap)}
+        self.back_buffers = {
+            s.buffer: s.back for s in walk.statements(program.body) if isinstance(s, ir.Swap)
+        }
         self.layout = Layout(program)
         self.control = Control(self.layout, flows_to)
         self._index = f"typedef {type_name(self.layout.index_type)} Index;"
@@ -59,10 +61,10 @@ class Module:
     def kernels(self) -> list[KernelSummary]:
         found = []
         for source in self.control.kernels:
-            lines = tuple(span for statement in source.kernel.statements for span in statement.spans)
-            found.append(KernelSummary(source.name, lines, source.kernel.reason))
+            fused = tuple(span for statement in source.kernel.statements for span in statement.spans)
+            found.append(KernelSummary(source.name, fused, source.kernel.reason))
         spans = [span for statement in self.control.element_statements for span in statement.spans]
-        serial = tuple(dict.fromkeys(loop.span for loop in self.control.sweeps))
+        serial = tuple(dict.fromkeys(loop.span for loop in self.control.serial_loops))
         if spans or serial or not found:
             found.append(KernelSummary("control", tuple(spans), "", serial))
         return found

@@ -24,13 +24,13 @@ template <class T, int RANK> struct Array {
     }
 };
 
-// A block is a few rows of 2^log_width neighbouring lanes, and `across` blocks lie side by side.
+// A block is a few rows of 2^log_width neighbouring lanes, and `blocks_per_row` blocks lie side by side.
 struct Tile {
     Index lane, row;
 
-    DEVICE Tile(unsigned block, unsigned across, int log_width)
-        : lane((Index(block % across) << log_width) + (threadIdx.x & ((1 << log_width) - 1))),
-          row(Index(block / across) * (THREADS >> log_width) + (threadIdx.x >> log_width)) {}
+    DEVICE Tile(unsigned block, unsigned blocks_per_row, int log_width)
+        : lane((Index(block % blocks_per_row) << log_width) + (threadIdx.x & ((1 << log_width) - 1))),
+          row(Index(block / blocks_per_row) * (THREADS >> log_width) + (threadIdx.x >> log_width)) {}
 };
 
 // For an index that is short of two periods.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.backends.cuda.codegen.control import START, Phase, Stretch
+from stencil_nb.compile.backends.cuda.codegen.control import START, Phase, PhaseLoop
 from stencil_nb.compile.backends.cuda.codegen.expressions import Code
 from stencil_nb.compile.backends.cuda.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.cuda.codegen.module import Module
@@ -18,13 +18,11 @@ _MOST_PHASES = 512
 _ARGUMENT_TYPES = {"int": np.int32, "unsigned": np.uint32, "long long": np.int64}
 
 
-def _written_out(stretch: Stretch) -> tuple[list[Phase], bool]:
-    """The phases that one iteration is expected to go through, and whether it has no loop of unknown
-    length.
-    """
+def _written_out(phase_loop: PhaseLoop) -> tuple[list[Phase], bool]:
+    """The phases that one iteration is expected to take, and whether every loop in it has a known length."""
     phases: list[Phase] = []
     is_whole = True
-    for item in stretch.items:
+    for item in phase_loop.items:
         if isinstance(item, Phase):
             phases.append(item)
         else:
@@ -34,7 +32,7 @@ def _written_out(stretch: Stretch) -> tuple[list[Phase], bool]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _count(inner: Stretch) -> int | None:
+def _count(inner: PhaseLoop) -> int | None:
     """How often to write an inner loop out, or None if it needs a graph of its own."""
     assert inner.loop is not None
     (phases, is_whole), count = _written_out(inner), inner.loop.expected_iterations
@@ -48,23 +46,23 @@ class Replay:
     def __init__(self, module: Module, hardware: Hardware, functions: dict[str, Any]) -> None:
         self._module, self._hardware, self._functions = module, hardware, functions
         self.state = hardware.allocate(module.layout.record.itemsize)
-        self._graphs: dict[Stretch, Callable[[], None]] = {}
+        self._graphs: dict[PhaseLoop, Callable[[], None]] = {}
         self._calls: dict[int, list[Call]] = {}
         whole = module.control.whole
         outermost = whole.items[0] if module.program.loop else whole
-        assert isinstance(outermost, Stretch)
-        self.outermost: Stretch = outermost
+        assert isinstance(outermost, PhaseLoop)
+        self.outermost: PhaseLoop = outermost
         self._homes = dict(self._homes_in(self.outermost, self.outermost))
 
-    def _homes_in(self, stretch: Stretch, home: Stretch) -> Iterator[tuple[int, Stretch]]:
+    def _homes_in(self, phase_loop: PhaseLoop, home: PhaseLoop) -> Iterator[tuple[int, PhaseLoop]]:
         """For each phase, the loop whose graph goes on from it."""
-        for item in stretch.items:
+        for item in phase_loop.items:
             if isinstance(item, Phase):
                 yield item.number, home
             else:
                 yield from self._homes_in(item, home if _count(item) else item)
 
-    def home(self, phase: int) -> Stretch | None:
+    def home(self, phase: int) -> PhaseLoop | None:
         return self.outermost if phase == START else self._homes.get(phase)
 
     def _arguments(self, code: Code, values: dict[Hashable, int]) -> list[Any]:
@@ -86,20 +84,18 @@ class Replay:
         return self._calls[phase.number]
 
     def queue(self, phase: int, iterations: int) -> None:
-        """Go on from a phase, for this many iterations of its loop, or for one if the host has to look in
-        each.
-        """
+        """Go on from a phase for this many iterations of its loop, or for one if the host has to look."""
         if phase not in self._homes:
             self._hardware.launch(self._of(Phase(phase, ())))
-        stretch = self.home(phase)
-        phases, is_whole = _written_out(stretch) if stretch else ([], False)
-        if stretch is None or not phases:
+        phase_loop = self.home(phase)
+        phases, is_whole = _written_out(phase_loop) if phase_loop else ([], False)
+        if phase_loop is None or not phases:
             return
         calls = [call for each in phases for call in self._of(each)]
         per_graph = max(_PHASES_PER_GRAPH // len(phases), 1)
-        graphs, rest = divmod(iterations if is_whole else 1, per_graph) if stretch.loop else (0, 1)
-        if graphs and stretch not in self._graphs:
-            self._graphs[stretch] = self._hardware.record(calls * per_graph)
+        graphs, rest = divmod(iterations if is_whole else 1, per_graph) if phase_loop.loop else (0, 1)
+        if graphs and phase_loop not in self._graphs:
+            self._graphs[phase_loop] = self._hardware.record(calls * per_graph)
         for _ in range(graphs):
-            self._graphs[stretch]()
+            self._graphs[phase_loop]()
         self._hardware.launch(calls * rest)

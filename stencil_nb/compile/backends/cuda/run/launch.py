@@ -14,7 +14,7 @@ import numpy as np
 from stencil_nb.compile.backends import Request
 from stencil_nb.compile.backends.batch_size import Pace
 from stencil_nb.compile.backends.control_flow import ResumableLaunch
-from stencil_nb.compile.backends.cuda.codegen.control import FAILED, FINISHED, START, Stretch
+from stencil_nb.compile.backends.cuda.codegen.control import FAILED, FINISHED, START, PhaseLoop
 from stencil_nb.compile.backends.cuda.codegen.layout import PHASE, Field
 from stencil_nb.compile.backends.cuda.codegen.module import Module
 from stencil_nb.compile.backends.cuda.devices.protocol import Hardware, Memory
@@ -42,13 +42,13 @@ class Shared:
     """The bytes of our own memory that each field needs."""
     idle: list[Replay] = field(default_factory=list)
     """Graphs are slow to make, and are bound to one `State`, so a run takes over that of an earlier one."""
-    paces: dict[ir.Var | None, Pace] = field(default_factory=dict)
+    batch_sizes: dict[ir.Var | None, Pace] = field(default_factory=dict)
 
-    def pace(self, loop: ir.Loop | None) -> Pace:
+    def batch_size(self, loop: ir.Loop | None) -> Pace:
         key = loop.counter if loop else None
-        if key not in self.paces:
-            self.paces[key] = Pace(block_work(loop.body if loop else ()) + _LAUNCH_WORK)
-        return self.paces[key]
+        if key not in self.batch_sizes:
+            self.batch_sizes[key] = Pace(block_work(loop.body if loop else ()) + _LAUNCH_WORK)
+        return self.batch_sizes[key]
 
 
 class Launch(ResumableLaunch):
@@ -74,7 +74,7 @@ class Launch(ResumableLaunch):
             needed = sum(shared.sizes.values()) + sum(buffer.nbytes for buffer in copies)
             raise OutOfDeviceMemory(self._hardware.name, needed, self._hardware.free_bytes())
         weakref.finalize(self, shared.idle.append, self._replay)
-        self._homes = {buffer: self._values[buffer] for buffer in self._module.exchanges}
+        self._homes = {buffer: self._values[buffer] for buffer in self._module.back_buffers}
 
     def _gather(self, arrays: dict[ir.Buffer, Placement]) -> None:
         shared = self._shared
@@ -117,7 +117,7 @@ class Launch(ResumableLaunch):
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         values, loop = self._values, self._loop
         if loop:
-            self._resume(loop, counters, self._shared.pace(loop).iterations(), final)
+            self._resume(loop, counters, self._shared.batch_size(loop).iterations(), final)
         before = self.device_seconds
         self._run(request)
         self.failed, self.abandoned = values[PHASE] == FAILED, values[PHASE] != FINISHED
@@ -127,7 +127,7 @@ class Launch(ResumableLaunch):
         if loop is None:
             return int(not self.abandoned)
         iterations = self._suspend(loop, counters, self._program.has_final_iteration)
-        self._shared.pace(loop).record(iterations, self.device_seconds - before)
+        self._shared.batch_size(loop).record(iterations, self.device_seconds - before)
         return iterations
 
     def _run(self, request: Callable[[], Request]) -> None:
@@ -135,18 +135,18 @@ class Launch(ResumableLaunch):
         values, replay, loop = self._values, self._replay, self._program.loop
         values[PHASE] = START
         self._write_state()
-        queued: Counter[Stretch | None] = Counter()
+        queued: Counter[PhaseLoop | None] = Counter()
         while (phase := values[PHASE]) not in (FINISHED, FAILED):
-            stretch, asked = replay.home(phase), request() if queued else Request.CONTINUE
-            if stretch is replay.outermost:
-                queued = Counter({stretch: queued[stretch]})
+            phase_loop, asked = replay.home(phase), request() if queued else Request.CONTINUE
+            if phase_loop is replay.outermost:
+                queued = Counter({phase_loop: queued[phase_loop]})
             elif asked is Request.ABANDON:
                 break
             if loop and asked and values[loop.stop] != values[loop.counter] + loop.step:
                 values[loop.stop] = values[loop.counter] + loop.step
                 self._write_state()
-            count = self._batch(stretch, queued[stretch])
-            queued[stretch] += count
+            count = self._batch(phase_loop, queued[phase_loop])
+            queued[phase_loop] += count
             try:
                 seconds = self._hardware.timed(functools.partial(replay.queue, phase, count))
             except (RuntimeError, MemoryError):
@@ -155,8 +155,8 @@ class Launch(ResumableLaunch):
                 self.interruption = error
                 return self._read_state()
             self.device_seconds += seconds
-            if stretch and stretch is not replay.outermost:
-                self._shared.pace(stretch.loop).record(count, seconds)
+            if phase_loop and phase_loop is not replay.outermost:
+                self._shared.batch_size(phase_loop.loop).record(count, seconds)
             self._read_state()
 
     def _write_state(self) -> None:
@@ -170,9 +170,9 @@ class Launch(ResumableLaunch):
         self._hardware.copy(state.ctypes.data, self._replay.state.address, state.nbytes)
         self._values.update(zip(layout.fields, state.item(), strict=True))
 
-    def _batch(self, stretch: Stretch | None, so_far: int) -> int:
+    def _batch(self, phase_loop: PhaseLoop | None, so_far: int) -> int:
         """How many iterations to queue. Those after a loop's end do nothing, but are not free."""
-        loop = stretch.loop if stretch else None
+        loop = phase_loop.loop if phase_loop else None
         if loop is None:
             return 1
         growing = max(_FIRST_BATCH, so_far // 2)
@@ -180,15 +180,15 @@ class Launch(ResumableLaunch):
             left = max((self._values[loop.stop] - self._values[loop.counter]) // loop.step, 1)
             return min(left, growing) if loop.proceed else left
         wanted = growing if loop.proceed or so_far else loop.expected_iterations
-        return max(min(wanted, self._shared.pace(loop).iterations()), 1)
+        return max(min(wanted, self._shared.batch_size(loop).iterations()), 1)
 
     def _bring_home(self) -> None:
-        """An array that has ended in its spare goes back to the memory by which it is known."""
-        for buffer, spare in self._module.exchanges.items():
+        """An array that has ended in its back buffer goes back to the memory by which it is known."""
+        for buffer, back in self._module.back_buffers.items():
             home, values = self._homes[buffer], self._values
             if values[buffer] != home:
                 self._hardware.copy(home, values[buffer], buffer.nbytes)
-                values[buffer], values[spare] = home, values[buffer]
+                values[buffer], values[back] = home, values[buffer]
 
     def checkpoint(self) -> Callable[[], None]:
         hardware, lasting = self._hardware, [*self._program.outputs, *itertools.chain(*self._moves)]

@@ -11,8 +11,8 @@ from stencil_nb.compile.backends.numba.support.table_layout import Part
 from stencil_nb.compile.backends.printer import as_tuple
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.printing import signed_sum
-from stencil_nb.compile.schedule.cpu.fusion import Kernel
-from stencil_nb.compile.schedule.cpu.stages import MARCH, Stage, grid_axes, plane_of
+from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
+from stencil_nb.compile.schedule.cpu.stages import STREAMING, CpuStage, grid_axes, plane_of
 from stencil_nb.compile.schedule.obstacles import MAX_DISTANCE
 
 LARGEST_LITERAL_STEP = 4
@@ -28,8 +28,8 @@ def unknown_strides(buffer: ir.Buffer, strides: ir.Shape) -> list[int]:
     return [stride for stride, known in zip(strides, known_strides(buffer), strict=True) if known is None]
 
 
-def windows(kernel: Kernel, stage: Stage) -> list[ir.Access]:
-    """One access for each plane of a folded temporary that a stage touches."""
+def folded_planes(kernel: CpuKernel, stage: CpuStage) -> list[ir.Access]:
+    """One access for each plane of a folded temporary that a stage touches. Each gets a slot in the ring."""
     return list({plane_of(a): a for a in stage.accesses if a.buffer in kernel.folded}.values())
 
 
@@ -40,7 +40,7 @@ def memory_name(code: Code, buffer: ir.Buffer) -> str:
 class Elements:
     """What it lifts out of the text is appended to `sizes`, which all the stages of a function share."""
 
-    def __init__(self, code: Code, kernel: Kernel, stage: Stage, sizes: list[int]) -> None:
+    def __init__(self, code: Code, kernel: CpuKernel, stage: CpuStage, sizes: list[int]) -> None:
         self._code, self._kernel, self._stage, self._sizes = code, kernel, stage, sizes
         ndim = len(stage.statement.shape)
         self.axes = ["ijk"[n] if ndim <= 3 else code.names.of(("axis", n), f"i{n}") for n in range(ndim)]
@@ -50,7 +50,7 @@ class Elements:
         self._hints = Counter[str]()
         """The n-th size with one hint has the same name in every stage."""
         self._slots: dict[tuple[ir.Buffer, ir.Index | None], str] = {}
-        for buffer, index in map(plane_of, windows(kernel, stage)):
+        for buffer, index in map(plane_of, folded_planes(kernel, stage)):
             number = sum(other is buffer for other, _ in self._slots)
             self._slots[buffer, index] = code.names.of((buffer, number), f"{buffer.name}_slot{number}")
         self._origins: dict[ir.Buffer, list[int]] = {}
@@ -137,16 +137,16 @@ class Elements:
 
     def indices(self, access: ir.Access) -> str:
         buffer, texts, kernel = access.buffer, [], self._kernel
-        cut = grid_axes(buffer)[: 1 + bool(kernel.across)] if buffer in kernel.folded else []
+        cut = grid_axes(buffer)[: 1 + bool(kernel.tiled)] if buffer in kernel.folded else []
         for axis, index in enumerate(access.indices):
             if axis in cut[:1]:
-                moving = self._stage.tracks[MARCH].moving
+                moving = self._stage.maps[STREAMING].moving
                 texts.append(signed_sum([*self.terms(moving), (self._slots[plane_of(access)], 1)], 0))
                 continue
             terms, offset = self.terms(index), index.offset - self._origins[buffer][axis]
             if not terms or abs(offset) > MAX_DISTANCE:
                 terms, offset = [*terms, (self.lift((buffer, axis, offset), "at", offset), 1)], 0
-            texts.append(signed_sum([*terms, ("front", -1)] if axis in cut else terms, offset))
+            texts.append(signed_sum([*terms, ("wavefront", -1)] if axis in cut else terms, offset))
         return ", ".join(texts) or "()"
 
     def remainder(self, wrap: ir.Wrap) -> tuple[str, str]:

@@ -20,7 +20,7 @@ from stencil_nb.compile.backends.numba.codegen.driver_state import DriverCode
 from stencil_nb.compile.backends.numba.codegen.expressions import type_name
 from stencil_nb.compile.backends.numba.codegen.kernel import STAGES_PER_FUNCTION, KernelSource
 from stencil_nb.compile.backends.numba.codegen.module import ABANDONED, SCRATCH, Module, code_of
-from stencil_nb.compile.backends.numba.codegen.reductions import Fold
+from stencil_nb.compile.backends.numba.codegen.reductions import Accumulator
 from stencil_nb.compile.backends.numba.support.table_layout import Team
 from stencil_nb.compile.backends.printer import as_tuple
 from stencil_nb.compile.ir import nodes as ir
@@ -28,7 +28,7 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.names import unmarked
 from stencil_nb.compile.passes.lowering.double_buffering import back_buffers
 from stencil_nb.compile.passes.pipeline import run_passes
-from stencil_nb.compile.schedule.cpu.fusion import Kernel
+from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
 from stencil_nb.compile.schedule.cpu.pipeline import pipeline
 from stencil_nb.compile.schedule.cpu.temporal_blocking import Compound, Schedule, Step, unroll_factor_of
 from stencil_nb.compile.schedule_settings import ScheduleSettings
@@ -48,16 +48,18 @@ def generate(program: ir.Program, settings: ScheduleSettings) -> Module:
 class _DriverPrinter:
     def __init__(self, program: ir.Program, schedule: Schedule, settings: ScheduleSettings) -> None:
         self._program, self._schedule, self._settings = program, schedule, settings
-        self._code, self._spares = DriverCode(), back_buffers(program)
+        self._code, self._back_buffers = DriverCode(), back_buffers(program)
         self._readers, self._flows_to = walk.readers(program.body), walk.flows_to(program.body)
-        self._blocked = {kernel for wave in schedule.waves if not wave.obstacle for kernel in wave.kernels}
+        self._blocked = {
+            kernel for group in schedule.groups if not group.obstacle for kernel in group.kernels
+        }
         loops = (s for s in walk.statements(program.body) if isinstance(s, ir.AnyLoop))
         self._fresh_for = {loop.refresh: ir.Var("fresh_for", ir.INT) for loop in loops if loop.refresh}
         """The iterations that a loop's halos will still last."""
         self._results = self._result_symbols()
         self._kernels: list[KernelSource] = []
         self._element_statements: list[ir.Assign] = []
-        self._meetings, self._most_shared = 0.0, 0
+        self._barriers, self._most_shared = 0.0, 0
         self._repeats = 1
         """About how often the code that is being printed runs in one iteration of the outermost loop."""
         self._sharing: list[ir.Symbol] | None = None
@@ -65,7 +67,7 @@ class _DriverPrinter:
 
     def _result_symbols(self) -> list[ir.Symbol]:
         """The outputs, and all that the next call needs to resume the outermost loop."""
-        results = [ABANDONED, *self._program.outputs, *self._spares, *self._spares.values()]
+        results = [ABANDONED, *self._program.outputs, *self._back_buffers, *self._back_buffers.values()]
         if loop := self._program.loop:
             results += [loop.counter, *(symbol for move in carry_moves(loop) for symbol in move)]
             results += [loop.proceed] if loop.proceed else []
@@ -83,25 +85,25 @@ class _DriverPrinter:
                 code.constants[self._fresh_for[loop.refresh]] = loop.refresh.iterations
         self._block(self._schedule.steps)
         for variable, cell in program.spilled.items():
-            code.add("settle(me)")
+            code.add("flush(me)")
             code.add(f"{code.name(variable)} = {code.element(cell)}")
         self._write_results()
         code.take(*(symbol for symbol in program.inputs if symbol in used))
         return Module(
             program,
-            self._schedule.waves,
-            self._spares,
+            self._schedule.groups,
+            self._back_buffers,
             self._kernels,
             code.source(),
             dict.fromkeys(code.state, 0) | code.constants,
             self._results,
             self._element_statements,
-            self._meetings,
+            self._barriers,
             self._most_shared,
         )
 
     def _write_results(self) -> None:
-        self._code.add("settle(me)")
+        self._code.add("flush(me)")
         with self._code.under("if thread == 0"):
             self._code.add(f"write(results, {self._code.tuple_of(self._results)})")
             self._code.add(f"team[{Team.WRITTEN}] = 1")
@@ -119,14 +121,14 @@ class _DriverPrinter:
 
     def _barrier(self) -> None:
         if not self._sharing:
-            self._meetings += self._repeats
+            self._barriers += self._repeats
             self._code.add("wait(me)")
 
     @contextlib.contextmanager
     def _touching(self, is_changing: object) -> Iterator[None]:
         """Around code that touches memory which kernels or other threads may also touch."""
         if is_changing and not self._sharing:
-            self._code.add("settle(me)")
+            self._code.add("flush(me)")
         yield
         if is_changing:
             self._barrier()
@@ -147,7 +149,7 @@ class _DriverPrinter:
     def _step(self, step: Step) -> None:
         code = self._code
         match step:
-            case Kernel():
+            case CpuKernel():
                 self._kernel(step)
             case Compound(ir.If(condition, span=span), then, otherwise):
                 code.quote([span])
@@ -189,11 +191,11 @@ class _DriverPrinter:
 
     def _exchange(self, message: ir.Communicate) -> None:
         """A back buffer gets the halos too, since its edges may never be copied."""
-        code, backs = self._code, [self._spares.get(buffer) for buffer in message.buffers]
-        buffers = [*message.buffers, *(backs if self._spares else ())]
+        code, backs = self._code, [self._back_buffers.get(buffer) for buffer in message.buffers]
+        buffers = [*message.buffers, *(backs if self._back_buffers else ())]
         code.take(*filter(None, buffers))
         names = as_tuple(code.name(buffer) if buffer else "0" for buffer in buffers)
-        self._meetings += 2 * self._repeats / message.iterations
+        self._barriers += 2 * self._repeats / message.iterations
         code.add(f"exchange(me, {code.given(message, 'channel')}, {names})")
 
     def _refresh(self, loop: ir.AnyLoop) -> None:
@@ -214,7 +216,7 @@ class _DriverPrinter:
         sharing = [ABANDONED, *dict.fromkeys(s for s in changed if s in outside or s in self._results)]
         code.take(*sharing)
         self._most_shared = max(self._most_shared, len(sharing))
-        code.add("settle(me)")
+        code.add("flush(me)")
         self._sharing = sharing
         with code.under(_ONE_WRITER):
             self._loop(loop, body)
@@ -237,13 +239,13 @@ class _DriverPrinter:
         choices = (f"{m} if {' and '.join(f'{m} != {code.name(h)}' for h in holders)} else " for m in others)
         code.add(f"{name} = {''.join(choices)}{last}")
 
-    def _kernel(self, kernel: Kernel) -> None:
+    def _kernel(self, kernel: CpuKernel) -> None:
         code, loop, outputs = self._code, self._program.loop, self._program.outputs
         final = "True"
         if loop and (any(s.is_final_only for s in kernel.stages) or set(kernel.folded) & set(outputs)):
             code.take(FINAL_AT)
             final = f"{code.name(loop.counter)} == {code.name(FINAL_AT)}"
-        self._meetings += self._repeats * (_BARRIERS_IF_BLOCKED if kernel in self._blocked else 1)
+        self._barriers += self._repeats * (_BARRIERS_IF_BLOCKED if kernel in self._blocked else 1)
         partials: dict[ir.Var, ir.Buffer] = {}
         for first in range(0, len(kernel.stages), STAGES_PER_FUNCTION):
             stages = kernel.stages[first:][:STAGES_PER_FUNCTION]
@@ -259,17 +261,17 @@ class _DriverPrinter:
         with self._touching(partials):
             for statement in kernel.statements:
                 if isinstance(statement, ir.Reduce) and isinstance(statement.result, ir.Var):
-                    self._combine(Fold(statement), partials[statement.result], statement.result)
+                    self._combine(Accumulator(statement), partials[statement.result], statement.result)
 
-    def _combine(self, fold: Fold, partials: ir.Buffer, result: ir.Var) -> None:
+    def _combine(self, accumulator: Accumulator, partials: ir.Buffer, result: ir.Var) -> None:
         """Every thread adds up the partial results for itself, in the same order."""
         code = self._code
         total, part = code.names.fresh("total"), code.names.of("part", "part")
-        code.add(f"{total} = {fold.start()}")
+        code.add(f"{total} = {accumulator.start()}")
         with code.under(f"for {part} in range({code.lift((partials, 'count'), 'parts', partials.size)})"):
             value = f"grid({type_name(partials.dtype)}, {code.name(partials)}, (1,))[{part}]"
-            code.add(f"{total} = {fold.gather(total, value)}")
-        code.add(f"{code.name(result)} = {fold.finish(total)}")
+            code.add(f"{total} = {accumulator.gather(total, value)}")
+        code.add(f"{code.name(result)} = {accumulator.finish(total)}")
 
     def _move(self, moves: Moves) -> None:
         if moves:

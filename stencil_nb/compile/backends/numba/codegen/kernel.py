@@ -12,8 +12,8 @@ from stencil_nb.compile.backends.numba.codegen.expressions import Code, type_nam
 from stencil_nb.compile.backends.numba.codegen.loop_nest import Nest
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.schedule.cpu.fusion import Kernel
-from stencil_nb.compile.schedule.cpu.stages import MARCH, SUM_BLOCK, Stage
+from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
+from stencil_nb.compile.schedule.cpu.stages import STREAMING, SUM_BLOCK, CpuStage
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 STAGES_PER_FUNCTION = 16
@@ -23,8 +23,8 @@ STAGES_PER_FUNCTION = 16
 class KernelSource:
     def __init__(
         self,
-        kernel: Kernel,
-        stages: list[Stage],
+        kernel: CpuKernel,
+        stages: list[CpuStage],
         name: str,
         visible: Collection[ir.Symbol],
         settings: ScheduleSettings,
@@ -35,8 +35,8 @@ class KernelSource:
         """For each reduction, a result for each of its planes or blocks."""
         for stage in stages:
             if result := stage.scalar_result:
-                planes = stage.tracks[MARCH].count
-                count = -(-planes // SUM_BLOCK) if stage.is_blocked else planes
+                planes = stage.maps[STREAMING].count
+                count = -(-planes // SUM_BLOCK) if stage.is_1d_reduction else planes
                 self.partials[result] = ir.Buffer("partials", result.dtype, (count,), (1,))
         used = walk.symbols(*(e for stage in stages for e in (*stage.accesses, stage.statement.value)))
         self.arguments: list[ir.Symbol] = [*used, *self.partials.values()]
@@ -46,7 +46,7 @@ class KernelSource:
         for symbol in self.arguments:
             code.name(symbol)
         code.add("stage = task[0]")
-        code.add('start, stop, left, right, front = read(part, 0, "qqqqq")')
+        code.add('start, stop, left, right, wavefront = read(part, 0, "qqqqq")')
         for number, stage in enumerate(stages):
             with code.under(f"{'elif' if number else 'if'} stage == {number}"):
                 Nest(code, kernel, stage, self.sizes, self.partials, settings).write()

@@ -6,13 +6,13 @@ from functools import cached_property
 
 from stencil_nb.compile.backends.numba.codegen.addressing import LARGEST_LITERAL_STEP, Elements
 from stencil_nb.compile.backends.numba.codegen.expressions import Code
-from stencil_nb.compile.backends.numba.codegen.reductions import Fold
+from stencil_nb.compile.backends.numba.codegen.reductions import Accumulator
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.footprint import masked_store
 from stencil_nb.compile.ir.printing import signed_sum
-from stencil_nb.compile.schedule.cpu.fusion import Kernel
-from stencil_nb.compile.schedule.cpu.stages import SUM_BLOCK, Stage
+from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
+from stencil_nb.compile.schedule.cpu.stages import SUM_BLOCK, CpuStage
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 _BOUNDS = ("start", "stop"), ("left", "right")
@@ -30,8 +30,8 @@ class Nest:
     def __init__(
         self,
         code: Code,
-        kernel: Kernel,
-        stage: Stage,
+        kernel: CpuKernel,
+        stage: CpuStage,
         sizes: list[int],
         partials: Mapping[ir.Var, ir.Buffer],
         settings: ScheduleSettings,
@@ -60,7 +60,7 @@ class Nest:
         bounds = self._range(last) if self._axes and not aligns else ("", "")
         rows = self._rows(statement.target) if aligns else self._innermost(*bounds)
         with self._loops(range(last - aligns)), rows:
-            with self._where_due():
+            with self._where_ready():
                 self._store(statement)
             if self._axes and not self._stage.is_at_points:
                 self._code.add("vector_by_vector()" if self._settings.simd else "one_by_one()")
@@ -75,16 +75,16 @@ class Nest:
             text = code.expression(value, element)
             code.add(f"{element(statement.target)} = {text}")
 
-    def _where_due(self) -> contextlib.AbstractContextManager[None]:
+    def _where_ready(self) -> contextlib.AbstractContextManager[None]:
         tests = [
-            f"{low} <= {signed_sum(self._elements.terms(track.moving), 0)} < {high}"
-            for track, (low, high) in zip(self._stage.tracks, _BOUNDS, strict=True)
-            if track.lookup
+            f"{low} <= {signed_sum(self._elements.terms(affine.moving), 0)} < {high}"
+            for affine, (low, high) in zip(self._stage.maps, _BOUNDS, strict=True)
+            if affine.lookup
         ]
         return self._code.under(f"if {' and '.join(tests)}") if tests else contextlib.nullcontext()
 
     def _reduce(self, statement: ir.Reduce) -> None:
-        code, fold, last = self._code, Fold(statement), len(self._axes) - 1
+        code, accumulator, last = self._code, Accumulator(statement), len(self._axes) - 1
         result, outer, element = statement.result, statement.kept or 1, self._elements.element
         if isinstance(result, ir.Var):
             self._elements.view(self._partials[result], [])
@@ -95,34 +95,34 @@ class Nest:
         def run(into: str, low: str, high: str) -> None:
             with self._innermost(low, high):
                 value = code.expression(statement.value, element)
-                code.add(f"{into} = {fold.combine(into, value)}")
+                code.add(f"{into} = {accumulator.combine(into, value)}")
 
         @contextlib.contextmanager
         def each_block() -> Iterator[None]:
             low, high = self._range(last)
             with code.under(f"for {block} in range({low}, {high}, {SUM_BLOCK})"):
-                code.add(f"{part} = {fold.neutral()}")
+                code.add(f"{part} = {accumulator.neutral()}")
                 run(part, block, f"min({block} + {SUM_BLOCK}, {high})")
                 yield
 
-        if self._stage.is_blocked:
+        if self._stage.is_1d_reduction:
             with each_block():
                 code.add(f"{partials}[{block} // {SUM_BLOCK}] = {part}")
             return
         with self._loops(range(outer)):
-            code.add(f"{total} = {fold.start()}")
+            code.add(f"{total} = {accumulator.start()}")
             with self._loops(range(outer, last)):
-                if fold.is_compensated:
+                if accumulator.is_compensated:
                     with each_block():
-                        code.add(f"{total} = {fold.gather(total, part)}")
+                        code.add(f"{total} = {accumulator.gather(total, part)}")
                 else:
                     run(total, *self._range(last))
             target = f"{partials}[{self._axes[0]}]" if isinstance(result, ir.Var) else element(result)
-            code.add(f"{target} = {fold.finish(total)}")
+            code.add(f"{target} = {accumulator.finish(total)}")
 
     def _range(self, axis: int) -> tuple[str, str]:
-        for track, bounds in zip(self._stage.tracks, _BOUNDS, strict=True):
-            if axis == track.axis:
+        for affine, bounds in zip(self._stage.maps, _BOUNDS, strict=True):
+            if axis == affine.axis:
                 return bounds
         length = self._stage.statement.shape[axis]
         return _ZERO, self._elements.lift(("extent", axis), f"n{self._axes[axis]}", length)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stencil_nb.compile.backends.numba.codegen.expressions import struct_code
 from stencil_nb.compile.backends.numba.codegen.kernel import KernelSource
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.schedule.cpu.temporal_blocking import Wave
+from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
 
 ABANDONED = ir.Var("abandoned", ir.BOOL)
 """The driver has left an iteration part way."""
@@ -18,8 +18,8 @@ SCRATCH = ir.Var("scratch", ir.INT)
 class Module:
     program: ir.Program
     """After the CPU's passes."""
-    waves: list[Wave]
-    spares: dict[ir.Buffer, ir.Buffer]
+    groups: list[FusionGroup]
+    back_buffers: dict[ir.Buffer, ir.Buffer]
     kernels: list[KernelSource]
     driver_source: str
     state: dict[Hashable, int]
@@ -28,7 +28,7 @@ class Module:
     """What the driver writes at its end, in order."""
     element_statements: list[ir.Assign]
     """The stores to single elements that the driver makes itself."""
-    meetings: float
+    barriers: float
     """About how many barriers the threads pass in one iteration of the outermost loop."""
     most_shared: int
     """The most scalars that a thread passes to the others after running a loop alone."""

@@ -1,4 +1,4 @@
-"""Source for a running reduction."""
+"""Source for a reduction's accumulator: its start, its steps and its result."""
 
 from stencil_nb.compile.backends.numba.codegen.expressions import operation, type_name
 from stencil_nb.compile.ir import nodes as ir
@@ -6,7 +6,7 @@ from stencil_nb.compile.ir import nodes as ir
 _ON_FLOATS = {"add": "add_in_any_order", "maximum": "largest", "minimum": "smallest"}
 
 
-class Fold:
+class Accumulator:
     def __init__(self, reduction: ir.Reduce) -> None:
         self._op, self._result = reduction.op, ir.Var("result", reduction.result.dtype)
         self._dtype = dtype = reduction.result.dtype

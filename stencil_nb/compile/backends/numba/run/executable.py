@@ -53,9 +53,9 @@ class Executable:
         self.module = module = generate(program, settings)
         self.program = program = module.program
         self.state, self.results = _cells(module.state), _cells(module.results)
-        waves, sources = module.waves, module.sources
+        groups, sources = module.groups, module.sources
 
-        routines = ("submit", "sweep", "copy")[: 1 + bool(waves) + any(wave.folded for wave in waves)]
+        routines = ("submit", "sweep", "copy")[: 1 + bool(groups) + any(group.folded for group in groups)]
         compiled = [
             *(jit.compile_function(source, fast_math) for source in sources),
             *map(jit.compile_routine, routines),
@@ -66,10 +66,10 @@ class Executable:
         self.drive, self.routines = _DRIVER(next(addresses)), [*addresses, 0, 0][:3]
 
         self.plans = Plans(module, functions, threads, settings, (jit.fingerprint(sources), fast_math))
-        self.threads = self.plans.crew.threads
+        self.threads = self.plans.parameters.threads
         self.runs_in_caller = self.threads == 1 and not _may_be_long(program, self.plans.step)
 
-        self.spare_bytes = sum(scratch.pages_for(buffer.nbytes) for buffer in module.spares)
+        self.back_buffer_bytes = sum(scratch.pages_for(buffer.nbytes) for buffer in module.back_buffers)
         self.partials = {buffer for kernel in module.kernels for buffer in kernel.partials.values()}
         self.storage = {key: ndarray_arguments(buffer) for key, buffer in _storage(module, self.partials)}
 
@@ -112,7 +112,7 @@ def _may_be_long(program: ir.Program, step_work: int) -> bool:
 def _storage(module: Module, partials: set[ir.Buffer]) -> Iterator[tuple[Hashable, ir.Buffer]]:
     """Each entry of the driver's state that needs memory of our own, and the buffer whose layout it has."""
     pooled = {key.buffer for key in module.state if isinstance(key, PoolMemory)}
-    folded = {buffer for wave in module.waves for buffer in wave.folded} - set(module.program.outputs)
+    folded = {buffer for group in module.groups for buffer in group.folded} - set(module.program.outputs)
     whole = (walk.allocated(module.program.body) | partials) - pooled - folded
     for key in module.state:
         if isinstance(key, PoolMemory):

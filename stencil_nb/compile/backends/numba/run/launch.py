@@ -48,9 +48,9 @@ class Launch(ResumableLaunch):
             self._values[key] = self._hold(array)
             self._own[self._values[key]] = array
         # Rings line up with the largest array, which the allocator has put on a multiple of 16 bytes.
-        self._phase = self._values[max(arrays, key=lambda buffer: buffer.size)] & 16 if arrays else 0
-        self._scratch = scratch.reserve(executable.plans.scratch_bytes + executable.spare_bytes, self)
-        self._values[SCRATCH] = self._scratch.address + executable.spare_bytes + self._phase
+        self._alignment = self._values[max(arrays, key=lambda buffer: buffer.size)] & 16 if arrays else 0
+        self._scratch = scratch.reserve(executable.plans.scratch_bytes + executable.back_buffer_bytes, self)
+        self._values[SCRATCH] = self._scratch.address + executable.back_buffer_bytes + self._alignment
         self._in_caller = executable.runs_in_caller
         try:
             thread_pool.hire(0 if self._in_caller else executable.threads)
@@ -74,7 +74,7 @@ class Launch(ResumableLaunch):
         if loop:
             self._resume(loop, counters, most, final)
         tables = executable.plans.tables(trial)
-        with self._spares_at(self._scratch.address):
+        with self._back_buffers_at(self._scratch.address):
             start = time.perf_counter()
             results, requested, is_torn = self._drive(tables, request)
             seconds = time.perf_counter() - start
@@ -90,13 +90,15 @@ class Launch(ResumableLaunch):
         return iterations
 
     @contextlib.contextmanager
-    def _spares_at(self, address: int) -> Iterator[None]:
-        """A spare starts as a copy of its array, and the array ends in its own memory."""
-        values, spares = self._values, self._module.spares
-        homes = {buffer: values[buffer] for buffer in spares}
+    def _back_buffers_at(self, address: int) -> Iterator[None]:
+        """A back buffer starts as a copy of its array, and the array ends in its own memory."""
+        values, back_buffers = self._values, self._module.back_buffers
+        homes = {buffer: values[buffer] for buffer in back_buffers}
         for buffer, home in homes.items():
             # Half a page from the array, so that the processor takes no load for a clash with a recent store.
-            values[spares[buffer]] = ctypes.memmove(address + (home + PAGE // 2) % PAGE, home, buffer.nbytes)
+            values[back_buffers[buffer]] = ctypes.memmove(
+                address + (home + PAGE // 2) % PAGE, home, buffer.nbytes
+            )
             address += scratch.pages_for(buffer.nbytes)
         yield
         for buffer, home in homes.items():
@@ -111,20 +113,20 @@ class Launch(ResumableLaunch):
         for each in tables:
             values.update(each.launches)
         state = np.array(tuple(map(values.__getitem__, self._module.state)), executable.state).tobytes()
-        # One block holds the team, its members, its ballots, Numba's two return slots, the results and what
+        # One block holds the team, its members, its latches, Numba's two return slots, the results and what
         # a thread that has worked alone shares.
-        record_cells = executable.plans.crew.record_cells
+        record_cells = executable.plans.parameters.record_cells
         queue_cells = max((each.queue_cells for each in tables), default=0)
         member = scratch.rounded_up(Member.STAGED + record_cells + queue_cells, _LINE_CELLS)
-        ballots = Team.CELLS + threads * member
-        returned = 8 * (ballots + 2 * threads + _LINE_CELLS)
+        latches = Team.CELLS + threads * member
+        returned = 8 * (latches + 2 * threads + _LINE_CELLS)
         results = returned + 16
         shared = results + executable.results.itemsize
         cells = (ctypes.c_int64 * (shared // 8 + 2 * self._module.most_shared))()
         base = ctypes.addressof(cells)
-        cells[: Team.BALLOTS + 1] = [
+        cells[: Team.LATCHES + 1] = [
             *(threads, thread_pool.YIELD_ADDRESS, *executable.routines, values[SCRATCH]),
-            *(base + 8 * Team.CELLS, member, record_cells, base + 8 * ballots),
+            *(base + 8 * Team.CELLS, member, record_cells, base + 8 * latches),
         ]
 
         def share(thread: int) -> None:

@@ -1,4 +1,4 @@
-"""The tiling that each wave of a program runs under, and its tables."""
+"""The tiling that each fusion group of a program runs under, and its tables."""
 
 import math
 from collections.abc import Sequence
@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from stencil_nb.compile.backends.numba.codegen.module import Module
 from stencil_nb.compile.backends.numba.run.autotune import Tuner
 from stencil_nb.compile.backends.numba.run.scratch import rounded_up
-from stencil_nb.compile.backends.numba.run.tables import Crew, Function, Tables, record_cells
+from stencil_nb.compile.backends.numba.run.tables import Function, PlanParameters, Tables, record_cells
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import work
 from stencil_nb.compile.schedule.cpu.cost_model import rank_tilings
 from stencil_nb.compile.schedule.cpu.explain import describe
-from stencil_nb.compile.schedule.cpu.fusion import Kernel
+from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
-from stencil_nb.compile.schedule.cpu.temporal_blocking import Wave
+from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
-WORK_PER_MEETING = 60_000
+WORK_PER_BARRIER = 60_000
 """The least work, in additions, that pays for a thread between two barriers."""
 WORK_PER_WAKING = 1_000_000
 """The same where the threads have to be woken for a single pass."""
@@ -37,7 +37,7 @@ def _may_branch_on_an_element(program: ir.Program) -> bool:
 
 
 class Plans:
-    """Only the wave that does the most work is tuned. A step's time would say little about the others."""
+    """Only the group that does the most work is tuned. An iteration's time says little about the others."""
 
     def __init__(
         self,
@@ -50,42 +50,42 @@ class Plans:
         """`key` stands for the machine code."""
         self._module, self._functions, is_loop = module, functions, bool(module.program.loop)
         self._is_set_by_user = (settings.depth, settings.tile, settings.chunk, settings.split) != (None,) * 4
-        works = {wave: sum(work(stage.statement) for stage in wave.usual) for wave in module.waves}
-        self.step = _WORK_PER_ITERATION + int(sum(amount * wave.repeats for wave, amount in works.items()))
+        works = {group: sum(work(stage.statement) for stage in group.usual) for group in module.groups}
+        self.step = _WORK_PER_ITERATION + int(sum(amount * group.repeats for group, amount in works.items()))
         """The work in one iteration of the outermost loop."""
-        least = max(math.ceil(WORK_PER_MEETING * (module.meetings or 1)), 0 if is_loop else WORK_PER_WAKING)
+        least = max(math.ceil(WORK_PER_BARRIER * (module.barriers or 1)), 0 if is_loop else WORK_PER_WAKING)
         threads = min(threads, self.step // least)
         if settings.has_other_writers and _may_branch_on_an_element(module.program):
             threads = 1  # Each would read it for itself, and they could part ways and wait for ever.
         candidates = {}
-        for wave, amount in works.items():
-            # Threads that are there already pay sooner, and more so if they meet only once in a sweep.
-            worthwhile = amount * (4 if wave.obstacle else 12) // WORK_PER_MEETING
-            candidates[wave] = rank_tilings(wave, max(1, min(threads, worthwhile)), settings)
-        self.crew = Crew(
+        for group, amount in works.items():
+            # Threads that are there already pay sooner, and more so with only one barrier in a sweep.
+            worthwhile = amount * (4 if group.obstacle else 12) // WORK_PER_BARRIER
+            candidates[group] = rank_tilings(group, max(1, min(threads, worthwhile)), settings)
+        self.parameters = PlanParameters(
             max((tiling.threads for each in candidates.values() for tiling in each), default=1),
             max(map(record_cells, module.kernels), default=0),
             module.program.outputs,
         )
-        self._tilings = {wave: each[0] for wave, each in candidates.items()}
-        self._heaviest = max(works, key=lambda wave: works[wave] * wave.repeats, default=None)
+        self._tilings = {group: each[0] for group, each in candidates.items()}
+        self._heaviest = max(works, key=lambda group: works[group] * group.repeats, default=None)
         self.tuner = None
         if self._heaviest and is_loop and settings.tune:
             rivals = candidates[self._heaviest]
             self.tuner = Tuner(rivals, (key, [source.sizes for source in module.kernels], rivals))
-        self._tables: dict[tuple[Wave, Tiling], Tables] = {}
+        self._tables: dict[tuple[FusionGroup, Tiling], Tables] = {}
         trials = [None, *(self.tuner.untried if self.tuner else ())]
         self.scratch_bytes = max((each.scratch_bytes for t in trials for each in self.tables(t)), default=0)
 
-    def _tiling(self, wave: Wave, trial: Tiling | None) -> Tiling:
-        return (trial or self.tuner.best) if self.tuner and wave is self._heaviest else self._tilings[wave]
+    def _tiling(self, group: FusionGroup, trial: Tiling | None) -> Tiling:
+        return (trial or self.tuner.best) if self.tuner and group is self._heaviest else self._tilings[group]
 
     def tables(self, trial: Tiling | None) -> list[Tables]:
-        keys = [(wave, self._tiling(wave, trial)) for wave in self._tilings]
-        for wave, tiling in keys:
-            if (wave, tiling) not in self._tables:
-                functions = [f for f in self._functions if f.source.kernel in wave.kernels]
-                self._tables[wave, tiling] = Tables(wave, tiling, functions, self.crew)
+        keys = [(group, self._tiling(group, trial)) for group in self._tilings]
+        for group, tiling in keys:
+            if (group, tiling) not in self._tables:
+                functions = [f for f in self._functions if f.source.kernel in group.kernels]
+                self._tables[group, tiling] = Tables(group, tiling, functions, self.parameters)
         return [self._tables[key] for key in keys]
 
     def trial_among(self, iterations: int, is_first: bool) -> tuple[int, Tiling] | None:
@@ -102,27 +102,28 @@ class Plans:
 
     def iterations_for(self, amount: int, trial: Tiling | None = None) -> int:
         """The iterations that hold about this much work, in whole sweeps."""
-        wave, iterations = self._heaviest, max(1, amount // self.step)
+        group, iterations = self._heaviest, max(1, amount // self.step)
         if (loop := self._module.program.loop) and loop.refresh:
-            # Each tiling has to meet its neighbours' exchanges at the same points, or times do not compare.
+            # Each tiling has to have the halo exchanges at the same iterations, or times do not compare.
             return rounded_up(max(iterations, loop.refresh.iterations + 1), loop.refresh.iterations)
-        if not wave or wave.iterations is not None:
+        if not group or group.iterations is not None:
             return iterations
-        # Pairs of iterations are followed by a single one.
-        return iterations + -iterations % (self._tiling(wave, trial).depth * wave.span) + wave.span - 1
+        # An unrolled loop leaves a last iteration to the loop that it came from.
+        factor = group.unroll_factor
+        return rounded_up(iterations, self._tiling(group, trial).depth * factor) + factor - 1
 
-    def descriptions(self) -> dict[Kernel, tuple[str, int]]:
+    def descriptions(self) -> dict[CpuKernel, tuple[str, int]]:
         """For the kernels of the loops as they were written: words, and the iterations in a pass over memory.
 
-        Where most iterations go in pairs, both are of those.
+        Where a loop is unrolled by two, both describe the unrolled form, which runs most of the iterations.
         """
-        leaps = {wave.loop.counter: wave for wave in self._tilings if isinstance(wave.loop, ir.UnrolledLoop)}
-        found: dict[Kernel, tuple[str, int]] = {}
-        for wave in (wave for wave in self._tilings if not isinstance(wave.loop, ir.UnrolledLoop)):
-            usual = leaps.get(wave.loop.counter, wave) if wave.loop else wave
+        unrolled = {g.loop.counter: g for g in self._tilings if isinstance(g.loop, ir.UnrolledLoop)}
+        found: dict[CpuKernel, tuple[str, int]] = {}
+        for group in (group for group in self._tilings if not isinstance(group.loop, ir.UnrolledLoop)):
+            usual = unrolled.get(group.loop.counter, group) if group.loop else group
             basis = self.tuner.basis if self.tuner and usual is self._heaviest else "the model"
             basis = f"your settings and {basis}" if self._is_set_by_user else basis
             tiling = self._tiling(usual, None)
-            text = describe(usual, tiling, basis, list(self._module.spares))
-            found |= dict.fromkeys(wave.kernels, (text, tiling.depth * usual.span))
+            text = describe(usual, tiling, basis, list(self._module.back_buffers))
+            found |= dict.fromkeys(group.kernels, (text, tiling.depth * usual.unroll_factor))
         return found

@@ -1,4 +1,4 @@
-"""Memory for rings, bands and spares. A block is kept, since new pages cost more than a short run."""
+"""Memory for folded temporaries and back buffers. A block is kept: new pages cost more than a short run."""
 
 import collections
 import weakref

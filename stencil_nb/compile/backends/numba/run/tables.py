@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stencil_nb.compile.backends.numba.codegen.addressing import unknown_strides, windows
+from stencil_nb.compile.backends.numba.codegen.addressing import folded_planes, unknown_strides
 from stencil_nb.compile.backends.numba.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.numba.codegen.module import cells_of
 from stencil_nb.compile.backends.numba.run.scratch import PAGE, rounded_up
 from stencil_nb.compile.backends.numba.support import table_layout
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.cost import work
-from stencil_nb.compile.schedule.cpu.jobs import EVERYTHING, Job, Zone, plan_sweep
+from stencil_nb.compile.schedule.cpu.jobs import EVERYTHING, Job, SplitTile, plan_sweep
 from stencil_nb.compile.schedule.cpu.split_tiling import Run, Tiling, neighbours_of
-from stencil_nb.compile.schedule.cpu.stages import ACROSS, MARCH, SUM_BLOCK, Stage
-from stencil_nb.compile.schedule.cpu.storage_folding import CACHE_LINE, Copy, Store, Window
-from stencil_nb.compile.schedule.cpu.temporal_blocking import Wave
+from stencil_nb.compile.schedule.cpu.stages import STREAMING, SUM_BLOCK, TILED, CpuStage
+from stencil_nb.compile.schedule.cpu.storage_folding import CACHE_LINE, Copy, Folding, Store
+from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
 
 _WORK_PER_LOOK = 200_000_000
 """In additions: some tens of milliseconds."""
@@ -31,7 +31,7 @@ class Function:
 
 
 @dataclass(frozen=True)
-class Crew:
+class PlanParameters:
     """What all the tables of one program share."""
 
     threads: int
@@ -40,12 +40,14 @@ class Crew:
 
 
 class Tables:
-    def __init__(self, wave: Wave, tiling: Tiling, functions: Sequence[Function], crew: Crew) -> None:
-        self._wave, self._functions, self._crew = wave, functions, crew
+    def __init__(
+        self, group: FusionGroup, tiling: Tiling, functions: Sequence[Function], parameters: PlanParameters
+    ) -> None:
+        self._group, self._functions, self._parameters = group, functions, parameters
         self._homes = [(k, n) for k, f in enumerate(functions) for n in range(len(f.source.stages))]
         self._kept: list[np.ndarray] = []
-        plan = plan_sweep(wave, tiling, crew.threads, crew.visible)
-        slots = max(len(stage.accesses) for stage in wave.stages)
+        plan = plan_sweep(group, tiling, parameters.threads, parameters.visible)
+        slots = max(len(stage.accesses) for stage in group.stages)
         part = rounded_up(8 * (table_layout.Part.SLOTS + slots), CACHE_LINE)
         # Each thread has whole pages to itself, so that it is the first to touch them.
         self._areas: dict[int | None, int] = {None: 0}
@@ -54,19 +56,19 @@ class Tables:
         for thread, phases in enumerate(plan.phases):
             self._areas[thread] = rounded_up(self.scratch_bytes, PAGE)
             end = self._areas[thread] + plan.scratch.sizes[thread]
-            neighbours = neighbours_of(tiling.split, crew.threads, thread)
+            neighbours = neighbours_of(tiling.split, parameters.threads, thread)
             cells, most_jobs = [end + part, end, len(neighbours), *neighbours], 0
-            for zones in phases:
-                cells.append(len(zones))
-                for zone in zones:
-                    encoded = self._zone(zone)
+            for split_tiles in phases:
+                cells.append(len(split_tiles))
+                for split_tile in split_tiles:
+                    encoded = self._split_tile(split_tile)
                     cells += encoded
-                    most_jobs = max(most_jobs, encoded[table_layout.Zone.JOBS])
+                    most_jobs = max(most_jobs, encoded[table_layout.SplitTile.JOBS])
             self.scratch_bytes = end + part + 3 * 8 * most_jobs
             shares.append(self._keep(cells))
-        head = [tiling.depth, len(functions), not wave.obstacle, len(plan.phases[0]), plan.calm_phases]
-        sweep = self._keep([*head, tiling.depth * wave.span == 1, *shares])
-        self.queue_cells = tiling.depth * len(functions) * crew.record_cells
+        head = [tiling.depth, len(functions), not group.obstacle, len(plan.phases[0]), plan.interior_phases]
+        sweep = self._keep([*head, tiling.depth * group.unroll_factor == 1, *shares])
+        self.queue_cells = tiling.depth * len(functions) * parameters.record_cells
         self.launches = {
             f.source: self._keep([sweep, index, record_cells(f.source)]) for index, f in enumerate(functions)
         }
@@ -75,34 +77,34 @@ class Tables:
         self._kept.append(np.array(cells, np.int64))
         return self._kept[-1].ctypes.data
 
-    def _zone(self, zone: Zone) -> list[int]:
-        march, across = [*zone.fronts, range(0, 1, EVERYTHING)][:2]
-        jobs = [cells for job in zone.jobs for cells in self._jobs(job, across.step)]
-        fronts = [number for front in (march, across) for number in (front.start, front.stop, front.step)]
-        return [table_layout.Zone.HEAD + sum(map(len, jobs)), len(jobs), *fronts, *itertools.chain(*jobs)]
+    def _split_tile(self, split_tile: SplitTile) -> list[int]:
+        streaming, tiled = [*split_tile.wavefronts, range(0, 1, EVERYTHING)][:2]
+        jobs = [cells for job in split_tile.jobs for cells in self._jobs(job, tiled.step)]
+        wavefronts = [number for each in (streaming, tiled) for number in (each.start, each.stop, each.step)]
+        size = table_layout.SplitTile.HEAD + sum(map(len, jobs))
+        return [size, len(jobs), *wavefronts, *itertools.chain(*jobs)]
 
     def _jobs(self, job: Job, tile: int) -> Iterator[list[int]]:
         index, number = self._homes[job.stage]
-        function, stage = self._functions[index], self._wave.stages[job.stage]
+        function, stage = self._functions[index], self._group.stages[job.stage]
         queued = 1 + job.iteration * len(self._functions) + index
-        record = table_layout.Member.STAGED + queued * self._crew.record_cells
+        record = table_layout.Member.STAGED + queued * self._parameters.record_cells
+        run = job.runs[STREAMING]
         if job.copy:
-            (window,) = job.windows.values()
+            (folding,) = job.foldings.values()
             head = [record, 1 + (job.copy.store is None), 0, 0]
-            across, columns = (job.runs[ACROSS], job.copy.columns) if job.runs[1:] else (Run(0, 1, 0), 1)
-            rings = [(-window.first_plane, window.planes)]
-            tasks = list(self._transfers(job.copy, window, function.source))
+            tiled, columns = (job.runs[TILED], job.copy.columns) if job.runs[1:] else (Run(0, 1, 0), 1)
+            rings = [(-folding.first_plane, folding.planes)]
+            tasks = list(self._transfers(job.copy, folding, function.source))
         else:
             head = [record, 1 + stage.is_final_only, function.address, function.sizes.ctypes.data]
-            across = job.runs[ACROSS] if job.runs[1:] else Run(0, stage.tracks[ACROSS].count, 0)
+            tiled = job.runs[TILED] if job.runs[1:] else Run(0, stage.maps[TILED].count, 0)
             columns = tile
-            planes = [(job.windows[a.buffer], a) for a in windows(function.source.kernel, stage)]
-            rings = [
-                (w.origin(MARCH, job.stage, a, job.runs[MARCH]) - w.first_plane, w.planes) for w, a in planes
-            ]
-            views = {window.buffer: self._view(job, window, access) for window, access in planes}
+            planes = [(job.foldings[a.buffer], a) for a in folded_planes(function.source.kernel, stage)]
+            rings = [(f.origin(STREAMING, job.stage, a, run) - f.first_plane, f.planes) for f, a in planes]
+            views = {folding.buffer: self._view(job, folding, access) for folding, access in planes}
             tasks = [[number, *itertools.chain(*views.values())]]
-        runs = [n for run in (job.runs[MARCH], across) for n in (run.low, run.high, run.due, run.pace)]
+        runs = [number for r in (run, tiled) for number in (r.low, r.high, r.ready_at, r.slope)]
         for task in tasks:
             cells = [*head, *runs, columns, _most_planes(stage), len(rings), *itertools.chain(*rings), *task]
             yield [1 + len(cells), *cells]
@@ -110,48 +112,48 @@ class Tables:
     def _start(self, store: Store) -> int:
         return self._areas[store.area] + store.offset
 
-    def _view(self, job: Job, window: Window, access: ir.Access) -> list[int]:
+    def _view(self, job: Job, folding: Folding, access: ir.Access) -> list[int]:
         """A ring's origin and strides, in elements."""
-        ring, origin = window.ring, self._start(window.ring) // access.dtype.itemsize
+        ring, origin = folding.ring, self._start(folding.ring) // access.dtype.itemsize
         if job.runs[1:]:
-            axis = window.axes[ACROSS]
-            lap = window.origin(ACROSS, job.stage, access, job.runs[ACROSS]) - access.indices[axis].offset
-            origin += (lap - window.first_column) * ring.strides[axis]
+            axis = folding.axes[TILED]
+            lap = folding.origin(TILED, job.stage, access, job.runs[TILED]) - access.indices[axis].offset
+            origin += (lap - folding.first_column) * ring.strides[axis]
         return [origin, *unknown_strides(access.buffer, ring.strides)]
 
-    def _transfers(self, copy: Copy, window: Window, source: KernelSource) -> Iterator[list[int]]:
+    def _transfers(self, copy: Copy, folding: Folding, source: KernelSource) -> Iterator[list[int]]:
         """A copy as tasks. Each moves rows of contiguous bytes for every plane and column."""
-        buffer, size, ring = window.buffer, window.buffer.dtype.itemsize, window.ring
+        buffer, size, ring = folding.buffer, folding.buffer.dtype.itemsize, folding.ring
         strides = copy.store.strides if copy.store else buffer.strides
-        others = [k for k in ir.memory_order(buffer) if k not in window.axes and len(copy.box[k]) > 1]
+        others = [k for k in ir.memory_order(buffer) if k not in folding.axes and len(copy.box[k]) > 1]
         is_contiguous = others and ring.strides[others[-1]] == strides[others[-1]] == 1
         run = len(copy.box[others.pop()]) if is_contiguous else 1
         row = others.pop() if others else None
         corners = [
-            (0,) if axis in window.axes else side if axis in others else side[:1]
+            (0,) if axis in folding.axes else side if axis in others else side[:1]
             for axis, side in enumerate(copy.box)
         ]
         near, far = (
-            [size * (s[k] if k is not None else 0) for k in (*[*window.axes, None][:2], row)]
+            [size * (s[k] if k is not None else 0) for k in (*[*folding.axes, None][:2], row)]
             for s in (ring.strides, strides)
         )
         first_shown = table_layout.Record.ARGUMENTS + cells_of(source.arguments)
         whole = 0 if copy.store else first_shown + source.shown.index(buffer)
         head = [whole, copy.outward, 1 if row is None else len(copy.box[row]), size * run]
-        ring_start = self._start(ring) - window.first_column * near[ACROSS]
+        ring_start = self._start(ring) - folding.first_column * near[TILED]
         store_start = self._start(copy.store) if copy.store else 0
         store_start += sum(offset * stride for offset, stride in zip(copy.offsets, far, strict=False))
         for corner in itertools.product(*corners):
             here = ring_start + size * int(np.dot(corner, ring.strides))
             there = store_start + size * int(np.dot(corner, strides))
-            yield [*head, here, *near, there, *far, far[ACROSS] * copy.follows_tile]
+            yield [*head, here, *near, there, *far, far[TILED] * copy.follows_tile]
 
 
-def _most_planes(stage: Stage) -> int:
+def _most_planes(stage: CpuStage) -> int:
     if stage.is_at_points:
         return EVERYTHING
-    planes = 1 + _WORK_PER_LOOK * stage.tracks[MARCH].count // max(work(stage.statement), 1)
-    return rounded_up(planes, SUM_BLOCK) if stage.is_blocked else planes
+    planes = 1 + _WORK_PER_LOOK * stage.maps[STREAMING].count // max(work(stage.statement), 1)
+    return rounded_up(planes, SUM_BLOCK) if stage.is_1d_reduction else planes
 
 
 def record_cells(source: KernelSource) -> int:

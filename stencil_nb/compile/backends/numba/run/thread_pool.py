@@ -44,12 +44,12 @@ def hire(count: int) -> None:
 def _take(count: int) -> list[Inbox]:
     """If another run has taken those that were hired, and no more can be started, wait for them."""
     while True:
-        crew: list[Inbox] = []
+        team: list[Inbox] = []
         with contextlib.suppress(IndexError):
-            while len(crew) < count:
-                crew.append(_idle.pop())
-            return crew
-        _idle.extend(crew)
+            while len(team) < count:
+                team.append(_idle.pop())
+            return team
+        _idle.extend(team)
         try:
             hire(count)
         except OutOfThreads:
@@ -64,7 +64,7 @@ def run_on_threads(
     The caller has hired that many. It stays in Python, so it takes signals. If one raises, `halt` is called
     and the threads are still waited for, since they write to memory that the caller owns.
     """
-    crew = _take(count)
+    team = _take(count)
     finished: queue.SimpleQueue[None] = queue.SimpleQueue()
     done = threading.Event()
 
@@ -78,15 +78,15 @@ def run_on_threads(
     def lead() -> None:
         # One thread starts the others, so that an exception in the caller cannot leave half a team waiting.
         for number in range(1, count):
-            crew[number].put(follow(number))
+            team[number].put(follow(number))
         share(0)
         for _ in range(1, count):
             finished.get()
-        _idle.extend(reversed(crew))
+        _idle.extend(reversed(team))
         done.set()
 
     try:
-        crew[0].put(lead)
+        team[0].put(lead)
         while not done.wait(_POLL_SECONDS):
             poll()
     finally:

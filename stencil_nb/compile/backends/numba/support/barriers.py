@@ -1,6 +1,7 @@
-"""How the threads of one run meet, and how the driver hands its kernels in.
+"""How the *team*, the threads of one run, synchronises, and how the driver launches its kernels.
 
-The last thread to reach the barrier copies the host's request for all, so that they all see the same one.
+The host may change its request at any moment, but all threads have to stop at the same iteration. So one
+thread *latches* the request, by copying it for all: the last to reach a barrier, or the first to end a sweep.
 """
 
 from typing import Any
@@ -16,7 +17,7 @@ from stencil_nb.compile.backends.numba.support.table_layout import Channel, Memb
 
 _SPINS = 2000
 _IDLE_ITERATIONS = 256
-"""Threads that launch nothing meet after this many iterations, or they would never learn of a request."""
+"""Threads that launch nothing pass a barrier after this many iterations, to learn of any request."""
 _POINTER = WORD.as_pointer()
 _TRAMPOLINE = ir.FunctionType(ir.VoidType(), [WORD, *[_POINTER] * 4])
 
@@ -106,19 +107,19 @@ def finish_phase(typing: Any, me: Any) -> Any:
 
 
 @intrinsic
-def agree(typing: Any, team: Any, ballot: Any, number: Any) -> Any:
-    """The host's request as it was when the first thread came to this numbered point. Nobody waits."""
+def latch_request(typing: Any, team: Any, latch: Any, number: Any) -> Any:
+    """The host's request as it was when the first thread came to this numbered point. No thread waits."""
 
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        team, ballot, number = args
-        seen, stamp = _watch(builder, ballot, 0), builder.shl(number, WORD(2))
+        team, latch, number = args
+        seen, stamp = _watch(builder, latch, 0), builder.shl(number, WORD(2))
         with builder.if_then(builder.icmp_signed("<", seen, stamp)):
             builder.cmpxchg(
-                ballot, seen, builder.or_(stamp, _watch(builder, team, Team.REQUEST)), "acq_rel", "acquire"
+                latch, seen, builder.or_(stamp, _watch(builder, team, Team.REQUEST)), "acq_rel", "acquire"
             )
-        return builder.and_(_watch(builder, ballot, 0), WORD(3))
+        return builder.and_(_watch(builder, latch, 0), WORD(3))
 
-    return types.int64(team, ballot, types.int64), lower
+    return types.int64(team, latch, types.int64), lower
 
 
 @intrinsic
@@ -128,11 +129,11 @@ def wait(typing: Any, me: Any) -> Any:
 
 
 @intrinsic
-def settle(typing: Any, me: Any) -> Any:
-    """`wait`, if anything has been launched since the last."""
+def flush(typing: Any, me: Any) -> Any:
+    """`wait`, if anything has been launched since the last barrier."""
 
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
-        unfinished = builder.or_(*(_get(builder, args[0], k) for k in (Member.WAVE, Member.AWAITED)))
+        unfinished = builder.or_(*(_get(builder, args[0], k) for k in (Member.GROUP, Member.AWAITED)))
         with builder.if_then(builder.icmp_signed("!=", unfinished, WORD(0))):
             _submit(context, builder, args[0], WORD(0))
 
@@ -174,7 +175,7 @@ def is_abandoned(typing: Any, team: Any) -> Any:
 
 @intrinsic
 def launch(typing: Any, me: Any, kernel: Any, final: Any, arguments: Any, shown: Any) -> Any:
-    """Hand in a kernel. It runs when its sweep is full, or at the next `wait`.
+    """Queue a kernel. It runs when its sweep is full, or at the next `flush` or `wait`.
 
     `shown` are the whole arrays to which the final iteration copies folded temporaries.
     """
@@ -192,13 +193,8 @@ def launch(typing: Any, me: Any, kernel: Any, final: Any, arguments: Any, shown:
         me, kernel, final, *given = args
         head = [builder.add(builder.zext(final, WORD), WORD(1)), builder.ptrtoint(trampoline, WORD)]
         values = [*head, *(value for group in given for value in cgutils.unpack_tuple(builder, group))]
-        write_cells(
-            context,
-            builder,
-            cell(builder, me, Member.STAGED),
-            [types.int64] * 2 + kinds + list(shown),
-            values,
-        )
+        record = cell(builder, me, Member.STAGED)
+        write_cells(context, builder, record, [types.int64] * 2 + kinds + list(shown), values)
         _submit(context, builder, me, kernel)
 
     return types.none(Table, types.int64, types.boolean, types.Tuple(kinds), shown), lower
@@ -251,7 +247,7 @@ def exchange(typing: Any, me: Any, channel: Any, buffers: Any) -> Any:
 NAMES = {
     "exchange": exchange,
     "wait": wait,
-    "settle": settle,
+    "flush": flush,
     "request": request,
     "request_now": request_now,
     "launch": launch,

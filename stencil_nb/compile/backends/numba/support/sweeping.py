@@ -1,15 +1,19 @@
-"""The native code that follows a plan. It is the same for every program, and is compiled once."""
+"""The native code that follows a plan, as `schedule/cpu/jobs.py` describes.
+
+It is the same for every program, and is compiled once. `jit.py` replaces each attribute by its number, so the
+only attributes here are the cells of `table_layout.py`.
+"""
 
 from numba import int64, uint8
 
 from stencil_nb.compile.backends.numba.support.barriers import (
-    agree,
     await_phase,
     barrier,
     call,
     call_c,
     finish_phase,
     is_abandoned,
+    latch_request,
     run_kernel,
 )
 from stencil_nb.compile.backends.numba.support.strided import Table, address_of, at, grid, move_bytes, past
@@ -22,35 +26,36 @@ from stencil_nb.compile.backends.numba.support.table_layout import (
     Part,
     Record,
     Share,
+    SplitTile,
     Sweep,
     Team,
     Transfer,
-    Zone,
 )
 
 
 def submit(me: Table, launch_address: int64) -> None:
-    """Queue the staged record. With no launch: run what is queued, and meet the others."""
+    """Queue the staged record. With no launch: run what is queued, and pass a barrier."""
     team, launch = at(me[Member.TEAM]), at(launch_address)
-    wave, index = (launch[Launch.WAVE], launch[Launch.INDEX]) if launch_address else (0, 0)
-    if not wave or (me[Member.WAVE] and (me[Member.WAVE] != wave or not (index or at(wave)[Sweep.IS_WAVE]))):
+    group, index = (launch[Launch.GROUP], launch[Launch.INDEX]) if launch_address else (0, 0)
+    if not group or (
+        me[Member.GROUP] and (me[Member.GROUP] != group or not (index or at(group)[Sweep.IS_BLOCKED]))
+    ):
         if me[Member.ITERATION] or me[Member.NEXT]:
             call(team[Team.SWEEP], (me,))
         barrier(team)
         me[Member.AGREED], me[Member.IDLE] = max(me[Member.AGREED], team[Team.LATCHED]), 0
-    me[Member.WAVE] = wave
-    if not wave:
+    me[Member.GROUP] = group
+    if not group:
         if me[Member.AWAITED]:
             call(at(me[Member.AWAITED])[Channel.ROUTINE], (me, at(me[Member.AWAITED])))
         return
-    depth, functions = at(wave)[Sweep.DEPTH], at(wave)[Sweep.FUNCTIONS]
+    depth, functions = at(group)[Sweep.DEPTH], at(group)[Sweep.FUNCTIONS]
     if index < me[Member.NEXT]:
         me[Member.ITERATION] += 1
         if me[Member.ITERATION] == depth:
             call(team[Team.SWEEP], (me,))
-    record = past(
-        me, Member.STAGED + (1 + me[Member.ITERATION] * functions + index) * team[Team.RECORD_CELLS]
-    )
+    queued = 1 + me[Member.ITERATION] * functions + index
+    record = past(me, Member.STAGED + queued * team[Team.RECORD_CELLS])
     for position in range(launch[Launch.CELLS]):
         record[position] = me[Member.STAGED + position]
     me[Member.NEXT] = index + 1
@@ -60,95 +65,87 @@ def submit(me: Table, launch_address: int64) -> None:
 
 def sweep(me: Table) -> None:
     """This thread's share of all that is queued."""
-    team, wave = at(me[Member.TEAM]), at(me[Member.WAVE])
-    share = at(wave[Sweep.THREADS + me[Member.NUMBER]])
+    team, group = at(me[Member.TEAM]), at(me[Member.GROUP])
+    share = at(group[Sweep.THREADS + me[Member.NUMBER]])
     live, part = at(team[Team.SCRATCH] + share[Share.LIVE]), at(team[Team.SCRATCH] + share[Share.PART])
-    zone = past(share, Share.NEIGHBOURS + 1 + share[Share.NEIGHBOURS])
-    for phase in range(wave[Sweep.PHASES]):
-        if me[Member.AWAITED] and phase == wave[Sweep.CALM_PHASES]:
+    split_tile = past(share, Share.NEIGHBOURS + 1 + share[Share.NEIGHBOURS])
+    for phase in range(group[Sweep.PHASES]):
+        if me[Member.AWAITED] and phase == group[Sweep.INTERIOR_PHASES]:
             call(at(me[Member.AWAITED])[Channel.ROUTINE], (me, at(me[Member.AWAITED])))
         for k in range(share[Share.NEIGHBOURS]):
             other = past(at(team[Team.MEMBERS]), share[Share.NEIGHBOURS + 1 + k] * team[Team.MEMBER_CELLS])
             await_phase(team, other, me[Member.PHASES])
-        zones, zone = zone[0], past(zone, 1)
-        for _ in range(zones):
-            across = zone[Zone.FIRST_ACROSS]
-            while across < zone[Zone.END_ACROSS]:
+        split_tile_count, split_tile = split_tile[0], past(split_tile, 1)
+        for _ in range(split_tile_count):
+            tile_start = split_tile[SplitTile.FIRST_TILED]
+            while tile_start < split_tile[SplitTile.END_TILED]:
                 # The jobs that were launched and have work in this tile, each with its columns.
-                job, count = past(zone, Zone.HEAD), 0
-                for _ in range(zone[Zone.JOBS]):
-                    left, pace = across - job[Job.DUE_ACROSS], job[Job.PACE_ACROSS]
+                job, count = past(split_tile, SplitTile.HEAD), 0
+                for _ in range(split_tile[SplitTile.JOBS]):
+                    left, slope = tile_start - job[Job.READY_TILED], job[Job.SLOPE_TILED]
                     right = left + job[Job.COLUMNS]
-                    if pace > 1:
-                        left, right = -(-left // pace), -(-right // pace)
-                    left, right = max(left, job[Job.LOW_ACROSS]), min(right, job[Job.HIGH_ACROSS])
+                    if slope > 1:
+                        left, right = -(-left // slope), -(-right // slope)
+                    left, right = max(left, job[Job.LOW_TILED]), min(right, job[Job.HIGH_TILED])
                     if left < right and me[job[Job.RECORD]] >= job[Job.STATE]:
                         live[count], live[count + 1], live[count + 2] = address_of(job), left, right
                         count += 3
                     job = past(job, job[Job.CELLS])
-                part[Part.FRONT], front = across, zone[Zone.FIRST]
-                while front < zone[Zone.END]:
+                part[Part.WAVEFRONT], wavefront = tile_start, split_tile[SplitTile.FIRST]
+                while wavefront < split_tile[SplitTile.END]:
                     k = 0
                     while k < count:
                         job = at(live[k])
-                        start, pace = front - job[Job.DUE], job[Job.PACE]
-                        stop = start + zone[Zone.CHUNK]
-                        if pace > 1:
-                            start, stop = -(-start // pace), -(-stop // pace)
+                        start, slope = wavefront - job[Job.READY], job[Job.SLOPE]
+                        stop = start + split_tile[SplitTile.CHUNK]
+                        if slope > 1:
+                            start, stop = -(-start // slope), -(-stop // slope)
                         start, stop = max(start, job[Job.LOW]), min(stop, job[Job.HIGH])
                         while start < stop:
-                            # Several iterations in one sweep are short enough to wait for, and must stay
-                            # whole.
-                            if wave[Sweep.IS_ONE_ITERATION] and is_abandoned(team):
+                            # A sweep of several iterations is short, and must not be left part way.
+                            if group[Sweep.IS_ONE_ITERATION] and is_abandoned(team):
                                 team[Team.TORN] = 1
                                 break
-                            end, window = min(stop, start + job[Job.MOST_PLANES]), past(job, Job.HEAD)
-                            for w in range(job[Job.WINDOWS]):  # Stop where a ring comes round.
-                                slot, planes = pace * start + window[0], window[1]
+                            end, tail = min(stop, start + job[Job.MOST_PLANES]), past(job, Job.HEAD)
+                            for ring in range(job[Job.RINGS]):  # Stop where a ring comes round.
+                                slot, planes = slope * start + tail[0], tail[1]
                                 if slot >= planes:
                                     slot %= planes
-                                part[Part.SLOTS + w] = slot - pace * start
+                                part[Part.SLOTS + ring] = slot - slope * start
                                 room = planes - slot
-                                end, window = (
-                                    min(end, start + (room if pace == 1 else -(-room // pace))),
-                                    past(window, 2),
-                                )
+                                end = min(end, start + (room if slope == 1 else -(-room // slope)))
+                                tail = past(tail, 2)
                             part[Part.START], part[Part.STOP] = start, end
                             part[Part.LEFT], part[Part.RIGHT] = live[k + 1], live[k + 2]
                             record = past(me, job[Job.RECORD])
                             if job[Job.FUNCTION]:
-                                run_kernel(job[Job.FUNCTION], window, at(job[Job.SIZES]), part, record)
+                                run_kernel(job[Job.FUNCTION], tail, at(job[Job.SIZES]), part, record)
                             else:
-                                call(team[Team.COPY], (team, window, part, record))
+                                call(team[Team.COPY], (team, tail, part, record))
                             start = end
                         k += 3
-                    front += zone[Zone.CHUNK]
-                across += zone[Zone.TILE]
-            zone = past(zone, zone[Zone.CELLS])
+                    wavefront += split_tile[SplitTile.CHUNK]
+                tile_start += split_tile[SplitTile.TILE]
+            split_tile = past(split_tile, split_tile[SplitTile.CELLS])
         finish_phase(me)
-    for k in range(1, 1 + wave[Sweep.DEPTH] * wave[Sweep.FUNCTIONS]):
+    for k in range(1, 1 + group[Sweep.DEPTH] * group[Sweep.FUNCTIONS]):
         me[Member.STAGED + k * team[Team.RECORD_CELLS] + Record.STATE] = 0
     me[Member.ITERATION] = me[Member.NEXT] = me[Member.IDLE] = 0
-    if team[Team.THREADS] > 1 and wave[Sweep.IS_WAVE]:
+    if team[Team.THREADS] > 1 and group[Sweep.IS_BLOCKED]:
         # No thread is more sweeps ahead of another than there are threads.
         me[Member.SWEEPS] += 1
-        ballot = past(at(team[Team.BALLOTS]), me[Member.SWEEPS] % (2 * team[Team.THREADS]))
-        me[Member.AGREED] = max(me[Member.AGREED], agree(team, ballot, me[Member.SWEEPS]))
+        latch = past(at(team[Team.LATCHES]), me[Member.SWEEPS] % (2 * team[Team.THREADS]))
+        me[Member.AGREED] = max(me[Member.AGREED], latch_request(team, latch, me[Member.SWEEPS]))
 
 
 def copy(team: Table, task: Table, part: Table, record: Table) -> None:
     """Between a ring and another store."""
-    start, left, front = part[Part.START], part[Part.LEFT], part[Part.FRONT]
+    start, left, wavefront = part[Part.START], part[Part.LEFT], part[Part.WAVEFRONT]
     ring = team[Team.SCRATCH] + task[Transfer.RING] + (start + part[Part.SLOTS]) * task[Transfer.RING_PLANE]
-    ring += (left - front) * task[Transfer.RING_COLUMN]
-    store = (record[task[Transfer.WHOLE]] if task[Transfer.WHOLE] else team[Team.SCRATCH]) + task[
-        Transfer.STORE
-    ]
-    store += (
-        start * task[Transfer.STORE_PLANE]
-        + left * task[Transfer.STORE_COLUMN]
-        - front * task[Transfer.STORE_FRONT]
-    )
+    ring += (left - wavefront) * task[Transfer.RING_COLUMN]
+    store = record[task[Transfer.WHOLE]] if task[Transfer.WHOLE] else team[Team.SCRATCH]
+    store += task[Transfer.STORE] + start * task[Transfer.STORE_PLANE]
+    store += left * task[Transfer.STORE_COLUMN] - wavefront * task[Transfer.STORE_WAVEFRONT]
     planes, columns, run = part[Part.STOP] - start, part[Part.RIGHT] - left, task[Transfer.RUN]
     if run == task[Transfer.RING_COLUMN] == task[Transfer.STORE_COLUMN]:
         run, columns = run * columns, 1
@@ -157,18 +154,9 @@ def copy(team: Table, task: Table, part: Table, record: Table) -> None:
     for i in range(planes):
         for j in range(columns):
             for k in range(task[Transfer.ROWS]):
-                here = (
-                    ring
-                    + i * task[Transfer.RING_PLANE]
-                    + j * task[Transfer.RING_COLUMN]
-                    + k * task[Transfer.RING_ROW]
-                )
-                there = (
-                    store
-                    + i * task[Transfer.STORE_PLANE]
-                    + j * task[Transfer.STORE_COLUMN]
-                    + k * task[Transfer.STORE_ROW]
-                )
+                here = ring + i * task[Transfer.RING_PLANE] + j * task[Transfer.RING_COLUMN]
+                there = store + i * task[Transfer.STORE_PLANE] + j * task[Transfer.STORE_COLUMN]
+                here, there = here + k * task[Transfer.RING_ROW], there + k * task[Transfer.STORE_ROW]
                 if task[Transfer.OUTWARD]:
                     here, there = there, here
                 for word in range(run >> 3):
@@ -178,7 +166,7 @@ def copy(team: Table, task: Table, part: Table, record: Table) -> None:
 
 
 def communicate(me: Table, channel: Table) -> None:
-    """Start an exchange, or finish the one that is awaited. The first thread alone calls MPI."""
+    """Start a halo exchange, or finish the one that is awaited. The first thread alone calls MPI."""
     team, is_late = at(me[Member.TEAM]), me[Member.AWAITED] != 0
     order = at(channel[Channel.LATE_ORDERS if is_late else Channel.ORDERS])
     while me[Member.NUMBER] == 0 and order[Order.KIND] != Order.END:

@@ -2,9 +2,9 @@
 
 
 class Team:
-    """What different threads write lies on different cache lines."""
+    """What all the threads of a run share. What different threads write lies on different cache lines."""
 
-    THREADS, YIELD, SUBMIT, SWEEP, COPY, SCRATCH, MEMBERS, MEMBER_CELLS, RECORD_CELLS, BALLOTS = range(10)
+    THREADS, YIELD, SUBMIT, SWEEP, COPY, SCRATCH, MEMBERS, MEMBER_CELLS, RECORD_CELLS, LATCHES = range(10)
     REQUEST, WRITTEN, TORN = 16, 17, 18
     """`TORN`: a request to abandon has cut a kernel short."""
     ARRIVED = 32
@@ -16,59 +16,64 @@ class Member:
     """One thread's own. `STAGED` holds a record on its way in, and the queue of records follows that."""
 
     PHASES = 0
-    TEAM, NUMBER, WAVE, ITERATION, NEXT, SWEEPS, AGREED, IDLE = range(16, 24)
+    TEAM, NUMBER, GROUP, ITERATION, NEXT, SWEEPS, AGREED, IDLE = range(16, 24)
     AWAITED = 24
     """The channel whose messages have yet to arrive, or 0."""
     STAGED = 25
 
 
 class Record:
-    """A launch that has been put off. `STATE` is 0 where there is none, and 2 on the final iteration."""
+    """A deferred launch. `STATE` is 0 where there is none, and 2 on the final iteration."""
 
     STATE, TRAMPOLINE, ARGUMENTS = range(3)
 
 
 class Launch:
-    WAVE, INDEX, CELLS = range(3)
+    """A kernel's function: its group's `Sweep`, its number in the group, and the size of its record."""
+
+    GROUP, INDEX, CELLS = range(3)
 
 
 class Sweep:
-    """`THREADS` is followed by the address of a `Share` for each."""
+    """A fusion group under one tiling. `THREADS` is followed by the address of a `Share` for each."""
 
-    DEPTH, FUNCTIONS, IS_WAVE, PHASES, CALM_PHASES, IS_ONE_ITERATION, THREADS = range(7)
+    DEPTH, FUNCTIONS, IS_BLOCKED, PHASES, INTERIOR_PHASES, IS_ONE_ITERATION, THREADS = range(7)
 
 
 class Share:
-    """`NEIGHBOURS` counts the numbers that follow it. Then come each phase's count of zones, and those."""
+    """One thread's share of a sweep.
+
+    `NEIGHBOURS` counts the numbers that follow it. Then come each phase's count of split tiles, and those.
+    """
 
     LIVE, PART, NEIGHBOURS = range(3)
 
 
-class Zone:
+class SplitTile:
     """`CELLS` includes its jobs, which follow."""
 
-    CELLS, JOBS, FIRST, END, CHUNK, FIRST_ACROSS, END_ACROSS, TILE, HEAD = range(9)
+    CELLS, JOBS, FIRST, END, CHUNK, FIRST_TILED, END_TILED, TILE, HEAD = range(9)
 
 
 class Job:
-    """`WINDOWS` counts the pairs of an offset and a ring's length that follow it. Then comes the task."""
+    """`RINGS` counts the pairs of an offset and a ring's length that follow it. Then comes the task."""
 
-    CELLS, RECORD, STATE, FUNCTION, SIZES, LOW, HIGH, DUE, PACE = range(9)
-    LOW_ACROSS, HIGH_ACROSS, DUE_ACROSS, PACE_ACROSS, COLUMNS, MOST_PLANES, WINDOWS, HEAD = range(9, 17)
+    CELLS, RECORD, STATE, FUNCTION, SIZES, LOW, HIGH, READY, SLOPE = range(9)
+    LOW_TILED, HIGH_TILED, READY_TILED, SLOPE_TILED, COLUMNS, MOST_PLANES, RINGS, HEAD = range(9, 17)
     """`MOST_PLANES` are done between two looks at the host's request."""
 
 
 class Part:
-    """What a job does at one stop of the fronts. A slot for each window follows."""
+    """What a job does at one step of the wavefronts. A slot for each of its rings follows."""
 
-    START, STOP, LEFT, RIGHT, FRONT, SLOTS = range(6)
+    START, STOP, LEFT, RIGHT, WAVEFRONT, SLOTS = range(6)
 
 
 class Transfer:
     """The task of a copy, in bytes. `WHOLE` is the record's cell with the store's address, or 0."""
 
     WHOLE, OUTWARD, ROWS, RUN, RING, RING_PLANE, RING_COLUMN, RING_ROW = range(8)
-    STORE, STORE_PLANE, STORE_COLUMN, STORE_ROW, STORE_FRONT = range(8, 13)
+    STORE, STORE_PLANE, STORE_COLUMN, STORE_ROW, STORE_WAVEFRONT = range(8, 13)
 
 
 class Channel:
