@@ -31,7 +31,7 @@ class RankExecutable:
         share = max(threads // communicator.size, 1) if threads else cores
         self.native = Executable(self.own.program, share, fast_math, settings)
         self.channels = {
-            statement: Channel(communicator, statement, message, self.native.module.spares)
+            statement: Channel(communicator, statement, message, self.native.module.back_buffers)
             for statement, message in self.own.messages.items()
         }
 
