@@ -27,6 +27,8 @@ WARNS = {
     "a pole that np.where hides": "for step in range(3):\n    u += np.where(r > 0, 1 / r, 0)",
     "a root that np.where hides": "u[:] = np.where(r < 3, 0, np.sqrt(r - 3))",
     "an overflow that np.where hides": "u[:] = np.where(r < 3, np.exp(200 * r), 0)",
+    "a new array, with no loop": "v = (1e200 * r) * (1e200 * r) + u",
+    "a total, with no loop": "total = u.sum() * 1e308",
     "a conversion": "k[:] = land.astype(int)",
     "a division of integers": "for step in range(3):\n    k += 6 // (k - step)",
     "scalars that wrap": "for i in range(1, 9):\n    u[i] = pixels[i] + pixels[i - 1]",
@@ -46,6 +48,7 @@ SILENT = {
     "ignored": f"with np.errstate(all='ignore'):\n{textwrap.indent(BLOW_UP, '    ')}",
 }
 ON_A_DEVICE = ["a blow-up", "a blow-up with temporaries", "a root", "a division of integers"]
+ON_A_DEVICE += ["an exponential", "a new array, with no loop", "a total, with no loop"]
 
 
 def warned(cell, target, n=40, **options):

@@ -22,7 +22,7 @@ from stencil_nb.compile.backends.cuda.run.graphs import Replay
 from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement
 from stencil_nb.compile.capture.state.aliasing import Descriptor
 from stencil_nb.compile.errors import OutOfDeviceMemory
-from stencil_nb.compile.float_errors import Census, FinitenessWatch, FloatError, census_of
+from stencil_nb.compile.float_errors import NO_ERROR, Census, FinitenessWatch, FloatError, census_of
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.cost import block_work
 
@@ -64,7 +64,7 @@ class Launch(ResumableLaunch):
         self._changing: list[Memory] = []
         """The inputs that may be written."""
         self._to_mark: list[Mirror] = []
-        self._finiteness, self._inputs = FinitenessWatch(), arrays
+        self._finiteness = FinitenessWatch()
         self._copies: dict[ir.Buffer, Memory] = {}
         on_device = self._program.on_device
         self._hardware.receive([m for placement in arrays.values() for m in placement.members if on_device])
@@ -125,7 +125,8 @@ class Launch(ResumableLaunch):
         for mirror in self._to_mark:
             mirror.dirty = True
         if loop is None:
-            return int(not self.abandoned)
+            self.stored = not self.abandoned
+            return int(self.stored)
         iterations = self._suspend(loop, counters, self._program.has_final_iteration)
         self._shared.batch_size(loop).record(iterations, self.device_seconds - before)
         return iterations
@@ -211,10 +212,10 @@ class Launch(ResumableLaunch):
 
     def float_errors(self) -> FloatError:
         values, program = self._values, self._program
+        if program.on_device:  # CuPy does not warn.
+            return NO_ERROR
         scalars = (s for s in (*program.inputs, *program.outputs) if isinstance(s, ir.Var))
         counts: dict[Hashable, Census] = {scalar: census_of(values.get(scalar, 0)) for scalar in scalars}
-        if program.on_device:
-            counts |= {id(a): census_of(a) for place in self._inputs.values() for a in place.members}
         held = {memory.address: (buffer, memory) for buffer, memory in self._copies.items()}
         if values[PHASE] == FINISHED:  # Our own memory holds garbage until an iteration has stored to it.
             for buffer in (*(source for _, source in self._moves), *(program.outputs if self.stored else ())):
