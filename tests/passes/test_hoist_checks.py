@@ -72,6 +72,7 @@ def test_of_two_equal_checks_the_one_under_a_branch_on_data_stays():
             tmp = v[0]
             tmp_2 = bool(tmp)
             if tmp_2:
+                check (n <= c_2)
                 over []: v[0] = 0.0
         output n
         """,

@@ -5,12 +5,12 @@ import pytest
 from support.passes import after, ahead_of, assert_listing, assert_unchanged
 
 from stencil_nb.compile.errors import Decline
-from stencil_nb.compile.passes.view_copies import require_cheap_snapshots
+from stencil_nb.compile.passes.view_copies import require_cheap_view_copies
 
 
 def reaching_the_pass(step, side=400):
     cell = f"for n in range(5): {step}"
-    return ahead_of("require_cheap_snapshots", cell, grid=np.ones((side, side)))
+    return ahead_of("require_cheap_view_copies", cell, grid=np.ones((side, side)))
 
 
 def test_a_large_copy_for_one_element_is_declined():
@@ -27,12 +27,12 @@ def test_a_large_copy_for_one_element_is_declined():
         """,
     )
     with pytest.raises(Decline, match="would be copied for a few elements"):
-        after(require_cheap_snapshots, program)
+        after(require_cheap_view_copies, program)
 
 
 def test_a_small_copy_is_let_through():
-    assert_unchanged(require_cheap_snapshots, reaching_the_pass("u[0] = grid.ravel()[3]", side=40))
+    assert_unchanged(require_cheap_view_copies, reaching_the_pass("u[0] = grid.ravel()[3]", side=40))
 
 
 def test_so_is_a_copy_whose_iteration_does_as_much_anyway():
-    assert_unchanged(require_cheap_snapshots, reaching_the_pass("grid += 1; u[0] = grid.ravel()[3]"))
+    assert_unchanged(require_cheap_view_copies, reaching_the_pass("grid += 1; u[0] = grid.ravel()[3]"))

@@ -5,6 +5,7 @@ of 8. Keywords replace those, or add other variables.
 """
 
 import ast
+import difflib
 import textwrap
 
 import numpy as np
@@ -56,8 +57,11 @@ def text_of(program):
 
 
 def assert_listing(program, expected):
-    assert text_of(program) == textwrap.dedent(expected).strip()
+    wanted, found = textwrap.dedent(expected).strip().splitlines(), text_of(program).splitlines()
+    assert found == wanted, "\n".join(["- expected, + found", *difflib.ndiff(wanted, found)])
 
 
 def assert_unchanged(function, program, *arguments):
-    assert after(function, program, *arguments).body == program.body
+    result = after(function, program, *arguments)
+    assert_listing(result, text_of(program))
+    assert result.body == program.body

@@ -2,8 +2,8 @@
 
 import math
 
+from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import Access, AnyLoop, ArrayStatement, Block, Expr, Op
 
 _COSTS = {
     **dict.fromkeys(["divide", "sqrt", "reciprocal"], 4),
@@ -11,48 +11,50 @@ _COSTS = {
     **dict.fromkeys(["exp", "exp2", "expm1"], 20),
     **dict.fromkeys(["log", "log2", "log10", "log1p", "sinh", "cosh", "tanh", "sin", "cos"], 30),
 }
-_TRANSCENDENTALS = ("exp", "log ", "log1", "log2", "sin", "cos", "tan", "arc", "power", "hypot", "cbrt")
-_LIBRARY_CALLS = (*_TRANSCENDENTALS, "fmod", "remainder", "floor_divide")
+_TRANSCENDENTALS = {
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "power", "hypot", "cbrt", "arctan2"),
+    *("sin", "cos", "tan", "sinh", "cosh", "tanh"),
+    *("arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"),
+}
+_LIBRARY_CALLS = {*_TRANSCENDENTALS, "fmod", "remainder", "floor_divide"}
 _CALL = 60
-"""Its instructions serve one element, where those of an addition serve a whole vector."""
+"""A call to the C library serves one element, where an addition serves a whole vector."""
 
 
-def cost(value: Expr) -> int:
-    """Of computing one element."""
+def cost(value: ir.Expr) -> int:
+    """The cost of computing one element."""
     return sum(map(_own_cost, walk.subexpressions(value)))
 
 
-def _own_cost(expr: Expr) -> int:
-    if isinstance(expr, Op):
-        return _COSTS.get(expr.name, _CALL if f"{expr.name} ".startswith(_LIBRARY_CALLS) else 1)
-    return isinstance(expr, Access)
+def _own_cost(expr: ir.Expr) -> int:
+    if isinstance(expr, ir.Op):
+        return _COSTS.get(expr.name, _CALL if expr.name in _LIBRARY_CALLS else 1)
+    return isinstance(expr, ir.Access)
 
 
-def is_costly(expr: Expr) -> bool:
+def is_costly(expr: ir.Expr) -> bool:
     """Whether it is a division, a root or a function, and so dearer than an addition."""
     return _own_cost(expr) > 1
 
 
-def work(statement: ArrayStatement) -> int:
+def work(statement: ir.ArrayStatement) -> int:
     return math.prod(statement.shape) * (cost(statement.value) + 2)
 
 
-def block_work(block: Block) -> int:
+def block_work(block: ir.Block) -> int:
     """Branches count as taken, and loops as long as they are expected to be."""
     total = 0
     for statement in block:
-        if isinstance(statement, ArrayStatement):
+        if isinstance(statement, ir.ArrayStatement):
             total += work(statement)
         inner = sum(map(block_work, walk.blocks(statement)))
-        total += inner * statement.expected_iterations if isinstance(statement, AnyLoop) else inner
+        total += inner * statement.expected_iterations if isinstance(statement, ir.AnyLoop) else inner
     return total
 
 
-def is_rounded_differently(expr: Expr) -> bool:
+def is_rounded_differently(expr: ir.Expr) -> bool:
     """Whether this operation may differ from NumPy's by a few units in the last place."""
-    if not isinstance(expr, Op) or expr.args[-1].dtype.kind not in "fc":
+    if not isinstance(expr, ir.Op) or expr.args[-1].dtype.kind not in "fc":
         return False
     is_complex = expr.args[-1].dtype.kind == "c"
-    return f"{expr.name} ".startswith(_TRANSCENDENTALS) or (
-        is_complex and expr.name not in ("add", "subtract", "cast")
-    )
+    return expr.name in _TRANSCENDENTALS or (is_complex and expr.name not in ("add", "subtract", "cast"))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.overlap import may_overlap
+from stencil_nb.compile.ir.overlap import counters_as_axes, may_overlap
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class _Touch:
     shape: ir.Shape
     stores: bool
     loops: tuple[ir.Loop, ...]
-    """The inner loops around it."""
+    """The inner loops around the access, the outermost first."""
 
 
 def iterations_are_independent(loop: ir.Loop, private: set[ir.Symbol]) -> bool:
@@ -38,7 +38,7 @@ def iterations_are_independent(loop: ir.Loop, private: set[ir.Symbol]) -> bool:
 def _touches(block: ir.Block, loops: tuple[ir.Loop, ...]) -> Iterator[_Touch]:
     """In the order of the text, a statement's loads before its store."""
     for statement in block:
-        shape = statement.shape if isinstance(statement, ir.Assign | ir.Reduce) else ()
+        shape = walk.shape_of(statement)
         yield from (_Touch(load, shape, False, loops) for load in walk.loads(*walk.operands(statement)))
         if target := walk.target_of(statement):
             yield _Touch(target, shape, True, loops)
@@ -49,24 +49,24 @@ def _touches(block: ir.Block, loops: tuple[ir.Loop, ...]) -> Iterator[_Touch]:
 def _stay_in_order(first: _Touch, second: _Touch, loop: ir.Loop, changing: set[ir.Symbol]) -> bool:
     assert loop.extent is not None
 
-    def pace(index: ir.Index) -> int:
+    def movement(index: ir.Index) -> int:
         """How far the index moves in an iteration, if the counter is all that moves it."""
         others = [atom for atom, _ in index.terms if atom is not loop.counter]
         fixed = all(isinstance(atom, ir.Var) and atom not in changing for atom in others)
         return dict(index.terms).get(loop.counter, 0) * loop.step * fixed
 
-    share_a_loop = bool(first.loops and second.loops and first.loops[0] is second.loops[0])
+    share_a_loop = bool(first.loops and second.loops and first.loops[0].counter is second.loops[0].counter)
     for one, other in zip(first.access.indices, second.access.indices, strict=True):
         gap = one - other
         if gap.terms:
             continue
-        if step := pace(one):
+        if step := movement(one):
             later_by, rest = divmod(gap.offset, step)
             if rest or later_by == 0 or (later_by > 0 and not share_a_loop):
                 return True
         match one.terms:
             case ((ir.Wrap(inner, period), _),) if (
-                not gap.offset and 0 < abs(pace(inner)) * len(loop.extent) <= period
+                not gap.offset and 0 < abs(movement(inner)) * len(loop.extent) <= period
             ):
                 return True
     return not may_overlap(
@@ -77,11 +77,9 @@ def _stay_in_order(first: _Touch, second: _Touch, loop: ir.Loop, changing: set[i
 def _on_all_iterations(touch: _Touch, loop: ir.Loop, changing: set[ir.Symbol]) -> tuple[ir.Access, ir.Shape]:
     """The access with an axis for each counter. Other changing variables become unknowns of its own."""
     extents = {each.counter: each.extent for each in (loop, *touch.loops) if each.extent}
-
-    def spread(atom: ir.Axis | ir.Var) -> ir.Index:
-        if isinstance(atom, ir.Var) and atom in extents:
-            axis = ir.Axis(len(touch.shape) + list(extents).index(atom))
-            return ir.Index.of(axis) * extents[atom].step + extents[atom].start
-        return ir.Index.of(ir.Var("unknown", ir.INT) if atom in changing else atom)
-
-    return touch.access.map(spread), (*touch.shape, *map(len, extents.values()))
+    unknowns = changing.difference(extents)
+    access = touch.access.map(lambda a: ir.Index.of(ir.Var("unknown", ir.INT) if a in unknowns else a))
+    return access.map(counters_as_axes(extents, len(touch.shape))), (
+        *touch.shape,
+        *map(len, extents.values()),
+    )

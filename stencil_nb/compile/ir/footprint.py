@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.overlap import reach
+from stencil_nb.compile.ir.overlap import counters_as_axes, reach
 
 Box = tuple[range, ...]
 
@@ -19,10 +19,10 @@ class Store:
 
 def masked_store(statement: ir.Statement) -> tuple[ir.Expr, ir.Expr] | None:
     """The mask and the new value, where a statement stores its target's old value outside a mask."""
-    match statement:
-        case ir.Assign(target, ir.Op("where", (mask, new, old))) if old == target:
-            return mask, new
-    return None
+    if not (isinstance(statement, ir.Assign) and isinstance(statement.value, ir.Op)):
+        return None
+    name, args = statement.value.name, statement.value.args
+    return (args[0], args[1]) if name == "where" and args[2] == statement.target else None
 
 
 class Footprint:
@@ -63,16 +63,9 @@ class Footprint:
 
 
 def _box(store: Store, extents: dict[ir.Var, range]) -> Box:
-    counters = list(extents)
-
-    def as_axis(atom: ir.Axis | ir.Var) -> ir.Index:
-        if not isinstance(atom, ir.Var) or atom not in extents:
-            return ir.Index.of(atom)
-        axis = ir.Axis(len(store.shape) + counters.index(atom))
-        return ir.Index.of(axis) * extents[atom].step + extents[atom].start
-
+    target = store.target.map(counters_as_axes(extents, len(store.shape)))
     shape, sides = (*store.shape, *map(len, extents.values())), []
-    for index, length in zip(store.target.map(as_axis).indices, store.target.buffer.shape, strict=True):
+    for index, length in zip(target.indices, target.buffer.shape, strict=True):
         side = reach(index, shape) or range(length)
         sides.append(range(max(side.start, side.start % side.step), min(side.stop, length), side.step))
     return tuple(sides)

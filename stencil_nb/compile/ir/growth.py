@@ -7,6 +7,7 @@ it never changes the order of either. Work counts elements, and NumPy's fixed co
 
 import math
 from collections.abc import Callable
+from typing import assert_never
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -14,12 +15,23 @@ from stencil_nb.compile.ir import walk
 SLACK = 4
 ARRAY_CALL, SCALAR_OPERATION = 256, 16
 """What NumPy and Python spend on an operation before they reach its first element."""
-_SPARE_BYTES = 8 << 20
+_SMALL_BYTES = 8 << 20
 """A temporary this small is within the bound whatever the source needs."""
 
 
 def elements(statement: ir.Statement) -> int:
     return math.prod(statement.shape) if isinstance(statement, ir.Assign | ir.Reduce) else 1
+
+
+def slice_hint(hint: ir.Expr) -> tuple[int, ir.Expr] | None:
+    """The axis and the count, if a hint in a statement's `only` is of the form `i0 < count`."""
+    match hint:
+        case ir.Op("less", (ir.Position(ir.Index(0, ((ir.Axis(axis), 1),))), count)):
+            return axis, count
+        case ir.Op() | ir.Access() | ir.Position() | ir.Var() | ir.Const():
+            return None
+        case _:
+            assert_never(hint)
 
 
 def _sure_elements(statement: ir.Statement) -> int:
@@ -74,4 +86,4 @@ def footprint(loop: ir.Loop) -> int:
 
 def fits_in(block: ir.Block, source_bytes: int) -> bool:
     """Whether each of a block's temporaries is within the bound."""
-    return all(b.nbytes <= max(SLACK * source_bytes, _SPARE_BYTES) for b in walk.allocated(block))
+    return all(b.nbytes <= max(SLACK * source_bytes, _SMALL_BYTES) for b in walk.allocated(block))

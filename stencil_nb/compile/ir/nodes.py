@@ -351,6 +351,8 @@ class Check:
     condition: Expr
     reason: str
     span: Span
+    warns_of: FloatError | None = None
+    """If given, a failure is only counted, for NumPy's warning: see `passes/error_signs.py`."""
 
 
 @dataclass(frozen=True)

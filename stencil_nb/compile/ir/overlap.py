@@ -1,42 +1,55 @@
 """Whether two accesses can touch the same element."""
 
 import math
+from collections.abc import Callable, Mapping
+from typing import assert_never
 
+from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import (
-    Access,
-    Assign,
-    Axis,
-    Block,
-    Expr,
-    Index,
-    Lookup,
-    Shape,
-    Statement,
-    Symbol,
-    Var,
-    Wrap,
-)
 
 
-def reach(index: Index, shape: Shape) -> range | None:
+def reach(index: ir.Index, shape: ir.Shape) -> range | None:
     """A range that holds every value of `index` over a box, or None if a variable decides."""
     low = high = index.offset
     step = 0
     for atom, coefficient in index.terms:
         match atom:
-            case Axis(number):
+            case ir.Axis(number):
                 length = shape[number]
-            case Wrap(period=period) | Lookup(period=period):
+            case ir.Wrap(period=period) | ir.Lookup(period=period):
                 length = period
-            case _:
+            case ir.Var():
                 return None
+            case _:
+                assert_never(atom)
         far = coefficient * (length - 1)
         low, high, step = low + min(far, 0), high + max(far, 0), math.gcd(step, coefficient)
     return range(low, high + 1, step or 1)
 
 
-def may_overlap(first: Access, first_shape: Shape, second: Access, second_shape: Shape) -> bool:
+def reach_from_zero(index: ir.Index, shape: ir.Shape) -> range:
+    """As `reach`, with every variable at zero. A variable only shifts the range, so its length holds."""
+    found = reach(index.map(lambda a: ir.Index() if isinstance(a, ir.Var) else ir.Index.of(a)), shape)
+    assert found is not None
+    return found
+
+
+def counters_as_axes(extents: Mapping[ir.Var, range], ndim: int) -> Callable[[ir.Axis | ir.Var], ir.Index]:
+    """For `Index.map`: make each loop counter one more axis of a box that has `ndim` axes so far.
+
+    With `n` in `range(2, 9)` and one axis, `i0 + n` becomes `i0 + i1 + 2`.
+    """
+    counters = list(extents)
+
+    def as_axis(atom: ir.Axis | ir.Var) -> ir.Index:
+        if not isinstance(atom, ir.Var) or atom not in extents:
+            return ir.Index.of(atom)
+        return ir.Index.of(ir.Axis(ndim + counters.index(atom))) * extents[atom].step + extents[atom].start
+
+    return as_axis
+
+
+def may_overlap(first: ir.Access, first_shape: ir.Shape, second: ir.Access, second_shape: ir.Shape) -> bool:
     if first.buffer is not second.buffer:
         return False
     return all(
@@ -45,9 +58,9 @@ def may_overlap(first: Access, first_shape: Shape, second: Access, second_shape:
     )
 
 
-def _may_meet(one: Index, one_shape: Shape, other: Index, other_shape: Shape) -> bool:
+def _may_meet(one: ir.Index, one_shape: ir.Shape, other: ir.Index, other_shape: ir.Shape) -> bool:
     # A variable that shifts both alike cancels.
-    shared = Index(0, tuple(t for t in one.terms if t in other.terms and isinstance(t[0], Var)))
+    shared = ir.Index(0, tuple(t for t in one.terms if t in other.terms and isinstance(t[0], ir.Var)))
     first, second = reach(one - shared, one_shape), reach(other - shared, other_shape)
     if first is None or second is None:
         return True
@@ -57,7 +70,7 @@ def _may_meet(one: Index, one_shape: Shape, other: Index, other_shape: Shape) ->
     return (first[0] - second[0]) % (step or 1) == 0
 
 
-def reads_what_it_overwrites(statement: Assign) -> bool:
+def reads_what_it_overwrites(statement: ir.Assign) -> bool:
     """Whether one element's store could spoil another element's load."""
     target, shape = statement.target, statement.shape
     return math.prod(shape) > 1 and any(
@@ -69,20 +82,20 @@ def reads_what_it_overwrites(statement: Assign) -> bool:
 class Writes:
     """What each statement of a block may change."""
 
-    def __init__(self, block: Block) -> None:
-        self._found: dict[Symbol, list[tuple[int, Statement]]] = {}
+    def __init__(self, block: ir.Block) -> None:
+        self._found: dict[ir.Symbol, list[tuple[int, ir.Statement]]] = {}
         for position, statement in enumerate(block):
             for inner in walk.statements((statement,)):
                 # Memory that is passed on may be written under its new name.
                 for symbol in (*walk.writes(inner), *(source for _, source in walk.moves(inner))):
                     self._found.setdefault(symbol, []).append((position, statement))
 
-    def change(self, value: Expr, shape: Shape, after: int, before: int) -> bool:
+    def change(self, value: ir.Expr, shape: ir.Shape, after: int, before: int) -> bool:
         """Whether a statement strictly between two positions may change `value` over `shape`."""
         if before == after + 1:
             return False
         return any(
-            not isinstance(writer, Assign) or may_overlap(load, shape, writer.target, writer.shape)
+            not isinstance(writer, ir.Assign) or may_overlap(load, shape, writer.target, writer.shape)
             for load in walk.loads(value)
             for position, writer in self._found.get(load.buffer, ())
             if after < position < before

@@ -18,7 +18,7 @@ from stencil_nb.compile.passes.pipeline import Pass
 from stencil_nb.compile.passes.rename_temporaries import rename_temporaries
 from stencil_nb.compile.passes.self_overlap import separate_self_overlap
 from stencil_nb.compile.passes.shorten import shorten_selections
-from stencil_nb.compile.passes.view_copies import require_cheap_snapshots
+from stencil_nb.compile.passes.view_copies import require_cheap_view_copies
 
 OPTIMISATIONS = (
     Pass(eliminate_dead_code),
@@ -28,7 +28,7 @@ OPTIMISATIONS = (
     Pass(eliminate_dead_code),
     Pass(inline_temporaries),
     Pass(eliminate_dead_code),
-    Pass(require_cheap_snapshots),
+    Pass(require_cheap_view_copies),
     Pass(shorten_selections),
     Pass(eliminate_dead_code),
     Pass(inline_scalars),

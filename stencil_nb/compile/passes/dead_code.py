@@ -1,49 +1,51 @@
 """Remove statements whose results nobody reads. Checks stay, and so do loops that may never end."""
 
 from dataclasses import replace
+from typing import assert_never
 
+from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import Assign, Block, Check, If, Loop, Program, Statement, Symbol
 
 
-def eliminate_dead_code(program: Program) -> Program:
+def eliminate_dead_code(program: ir.Program) -> ir.Program:
     private = walk.allocated(program.body) - walk.moved_symbols(program.body)
-    needed: set[Symbol] = set(program.outputs)
-
+    needed: set[ir.Symbol] = set(program.outputs)
     outermost = program.loop and program.loop.counter
 
-    def sweep(block: Block) -> Block:
-        kept = []
-        for statement in map(trimmed, reversed(block)):
-            if is_needed(statement):
+    def sweep(block: ir.Block) -> ir.Block:
+        live = []
+        for statement in reversed(block):
+            statement = walk.map_inner(statement, sweep)
+            if isinstance(statement, ir.Loop):
+                statement = replace(
+                    statement, carries=tuple(c for c in statement.carries if c.symbol in needed)
+                )
+            if has_effect(statement) or not needed.isdisjoint(walk.writes(statement)):
                 needed.update(
                     walk.reads(statement), walk.writes(statement) if walk.target_of(statement) else ()
                 )
-                kept.append(statement)
-        return tuple(reversed(kept))
+                live.append(statement)
+        return tuple(reversed(live))
 
-    def trimmed(statement: Statement) -> Statement:
+    def has_effect(statement: ir.Statement) -> bool:
+        """Whether a statement, whose own blocks have been swept, matters even if nothing reads its result."""
         match statement:
-            case If(then=then, otherwise=otherwise):
-                return replace(statement, then=sweep(then), otherwise=sweep(otherwise))
-            case Loop(carries=carries, body=body):
-                return replace(
-                    statement, body=sweep(body), carries=tuple(c for c in carries if c.symbol in needed)
-                )
-        return statement
-
-    def is_needed(statement: Statement) -> bool:
-        match statement:
-            case Check():
+            case ir.Check():
                 return True
-            case Loop(counter, stop=stop, body=body) if body or stop is None or counter is outermost:
-                return True
-            case If(then=then, otherwise=otherwise):
+            case ir.Loop(counter, stop=stop, body=body):
+                return bool(body) or stop is None or counter is outermost
+            case ir.If(then=then, otherwise=otherwise):
                 return bool(then or otherwise)
-            case Assign(target=target) if target.buffer not in private:
-                return True
-        return not needed.isdisjoint(walk.writes(statement))
+            case ir.Assign(target):
+                return target.buffer not in private
+            case ir.Allocate() | ir.Alias() | ir.Let() | ir.Reduce():
+                return False
+            case ir.TargetSpecific():
+                raise ir.Unexpected(statement)
+            case _:
+                assert_never(statement)
 
+    # An iteration may need what the one before wrote further down, so sweep until nothing more is needed.
     while True:
         known = len(needed)
         body = sweep(program.body)

@@ -5,19 +5,18 @@ Right because each iteration allocates it anew, and the user can look only after
 
 from dataclasses import replace
 
+from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import Assign, Block, Program
 
 
-def defer_stores(program: Program) -> Program:
+def defer_stores(program: ir.Program) -> ir.Program:
     if not program.has_final_iteration:
         return program
     unread = walk.allocated(program.body).difference(walk.readers(program.body))
 
-    def defer(block: Block) -> Block:
-        return tuple(
-            replace(s, final_only=True) if isinstance(s, Assign) and s.target.buffer in unread else s
-            for s in block
-        )
+    def deferred(statement: ir.Statement) -> ir.Block:
+        if isinstance(statement, ir.Assign) and statement.target.buffer in unread:
+            return (replace(statement, final_only=True),)
+        return (statement,)
 
-    return replace(program, body=walk.map_blocks(program.body, defer))
+    return walk.expand(program, deferred)

@@ -22,38 +22,24 @@ from stencil_nb.compile.ir.hazards import INTEGER_DIVISIONS, may_wrap
 from stencil_nb.compile.ir.overlap import reach
 
 
-class _IntegerError(str):
-    """The reason of a check that only counts. The passes carry it along as they do any reason."""
-
-    kind: FloatError
-
-
 def _check(kind: FloatError, condition: ir.Expr, statement: ir.Let | ir.Assign) -> ir.Check:
-    reason = _IntegerError("NumPy warns")
-    reason.kind = kind
-    return ir.Check(condition, reason, statement.spans[-1])
+    return ir.Check(condition, "NumPy warns", statement.spans[-1], warns_of=kind)
 
 
 def check_integers(program: ir.Program, numpy_scalars: Container[ir.Var]) -> ir.Program:
     """For a program as it was captured, with one operation in each statement."""
 
     def checks(statement: ir.Statement) -> Iterator[ir.Statement]:
-        if not isinstance(statement, ir.Let | ir.Assign):
+        if not (isinstance(statement, ir.Let | ir.Assign) and isinstance(op := statement.value, ir.Op)):
             return
-        op, is_scalar = statement.value, isinstance(statement, ir.Let)
-        if not isinstance(op, ir.Op) or (
-            isinstance(statement, ir.Let) and statement.variable not in numpy_scalars
-        ):
+        if isinstance(statement, ir.Let) and statement.variable not in numpy_scalars:
             return
         if op.name in INTEGER_DIVISIONS and op.dtype.kind in "iu":
             yield from _divisor_is_nonzero(statement, op.args[1])
-        elif is_scalar and may_wrap(op):
+        elif isinstance(statement, ir.Let) and may_wrap(op):
             yield _check(FloatError.OVERFLOW, _fits(op), statement)
 
-    def with_checks(block: ir.Block) -> ir.Block:
-        return tuple(part for statement in block for part in (*checks(statement), statement))
-
-    return replace(program, body=walk.map_blocks(program.body, with_checks))
+    return walk.expand(program, lambda statement: (*checks(statement), statement))
 
 
 def _divisor_is_nonzero(statement: ir.Let | ir.Assign, divisor: ir.Expr) -> Iterator[ir.Statement]:
@@ -77,15 +63,15 @@ def _fits(op: ir.Op) -> ir.Expr:
 def tally_integer_errors(program: ir.Program) -> ir.Program:
     tallies: dict[FloatError, ir.Var] = {}
 
-    def tallied(statement: ir.Statement) -> ir.Statement:
-        if not (isinstance(statement, ir.Check) and isinstance(statement.reason, _IntegerError)):
-            return statement
-        tally = tallies.setdefault(statement.reason.kind, ir.Var("integer_errors", ir.INT))
+    def tallied(statement: ir.Statement) -> ir.Block:
+        if not isinstance(statement, ir.Check) or statement.warns_of is None:
+            return (statement,)
+        tally = tallies.setdefault(statement.warns_of, ir.Var("integer_errors", ir.INT))
         failed = ir.cast(ir.Op("logical_not", (statement.condition,), ir.BOOL), ir.INT)
-        return ir.Let(tally, ir.Op("add", (tally, failed), ir.INT))
+        return (ir.Let(tally, ir.Op("add", (tally, failed), ir.INT)),)
 
-    body = walk.map_blocks(program.body, lambda block: tuple(map(tallied, block)))
-    return replace(program, body=body, outputs=(*program.outputs, *tallies.values()), tallies=tallies)
+    program = walk.expand(program, tallied)
+    return replace(program, outputs=(*program.outputs, *tallies.values()), tallies=tallies)
 
 
 def unused_work(program: ir.Program) -> list[ir.Symbol]:
@@ -93,11 +79,9 @@ def unused_work(program: ir.Program) -> list[ir.Symbol]:
     everything = list(walk.statements(program.body))
     used: set[ir.Symbol] = walk.moved_symbols(program.body)
     for statement in everything:
-        shape = statement.shape if isinstance(statement, ir.Assign | ir.Reduce) else ()
-        operands = walk.operands(statement)
-        match operands:
-            case (ir.Op("where", (condition, _, _)), *_):
-                operands = (condition,)
+        shape, operands = walk.shape_of(statement), walk.operands(statement)
+        if operands and isinstance(operands[0], ir.Op) and operands[0].name == "where":
+            operands = operands[0].args[:1]  # Either side may go unused.
         used.update(s for s in walk.symbols(*operands) if isinstance(s, ir.Var))
         used.update(load.buffer for load in walk.loads(*operands) if _reads_all(load, shape))
     made = [s.buffer for s in everything if isinstance(s, ir.Allocate)]

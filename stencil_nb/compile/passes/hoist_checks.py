@@ -8,108 +8,102 @@ stays where it is, and the host rolls the iteration back if it fails.
 
 from dataclasses import replace
 
+from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import (
-    BOOL,
-    Block,
-    Check,
-    Expr,
-    If,
-    Let,
-    Loop,
-    Op,
-    Program,
-    Statement,
-    Symbol,
-    Var,
-)
 from stencil_nb.compile.passes.dead_code import eliminate_dead_code
 from stencil_nb.compile.passes.inline_scalars import inline_scalars
 
 
-def hoist_checks(program: Program) -> Program:
+def hoist_checks(program: ir.Program) -> ir.Program:
     loop = program.loop
     if loop is None:
         return program
-    ahead = _loop(loop, set())
+    ahead, rest = _split_loop(loop, set())
     if ahead.proceed is not loop.proceed:
-        # Iterations past the end may be ever longer, so where data ends the loop, inner ones check for
-        # themselves.
-        counters = {s.counter for s in walk.statements(loop.body) if isinstance(s, Loop) and not s.extent}
-        ahead = _loop(loop, set(counters))
-    rehearsed = {id(statement) for statement in walk.statements(ahead.body) if isinstance(statement, Check)}
-    body = walk.map_blocks(program.body, lambda block: tuple(s for s in block if id(s) not in rehearsed))
-    shows_temporaries = not walk.allocated(body).isdisjoint(program.outputs)
-    has_final_iteration = shows_temporaries and ahead.proceed is loop.proceed and not walk.has_checks(body)
-    main = replace(program, body=body, has_final_iteration=has_final_iteration)
-    if not (rehearsed or (has_final_iteration and ahead.proceed)):
+        # Where data ends the loop, the inspector runs past the end. Inner loops of no fixed length may grow
+        # without bound there, so those keep their checks.
+        inner = (s for s in walk.statements(loop.body) if isinstance(s, ir.Loop) and not s.extent)
+        ahead, rest = _split_loop(loop, {each.counter for each in inner})
+    shows_temporaries = not walk.allocated(rest.body).isdisjoint(program.outputs)
+    has_final_iteration = (
+        shows_temporaries and ahead.proceed is loop.proceed and not walk.has_checks(rest.body)
+    )
+    main = replace(program, body=(rest,), has_final_iteration=has_final_iteration)
+    if not (walk.has_checks(ahead.body) or (has_final_iteration and ahead.proceed)):
         return main
-    inspector = eliminate_dead_code(Program(program.inputs, (ahead,), (), resumable=True))
-    inspector = replace(inspector, body=walk.map_blocks(inspector.body, _skip_repeats))
+    inspector = eliminate_dead_code(ir.Program(program.inputs, (ahead,), (), resumable=True))
+    inspector = replace(inspector, body=walk.map_loops(inspector.body, _skip_repeats))
     return replace(main, inspector=inline_scalars(inspector))
 
 
-def _depends(value: Expr | None, data: set[Symbol]) -> bool:
-    return value is not None and any(not isinstance(s, Var) or s in data for s in walk.symbols(value))
-
-
-def without_data(block: Block, data: set[Symbol]) -> Block:
+def without_data(block: ir.Block, data: set[ir.Symbol]) -> ir.Block:
     """The statements that need no data. Adds to `data` the symbols that do."""
-    kept: list[Statement] = []
-    for statement in block:
-        match statement:
-            case Check(value) | Let(_, value) if not _depends(value, data):
-                kept.append(statement)
-                continue
-            case If(condition, then, otherwise) if not _depends(condition, data):
-                kept.append(
-                    replace(statement, then=without_data(then, data), otherwise=without_data(otherwise, data))
-                )
-                continue
-            case Loop(counter, start, stop) if not any(
-                _depends(each, data) for each in (counter, start, stop)
-            ):
-                ahead = _loop(statement, data)
-                if ahead.proceed is statement.proceed:
-                    kept.append(ahead)
-                    continue
-        data |= walk.written((statement,))
-    return tuple(kept)
+    return _split(block, data)[0]
 
 
-def _loop(loop: Loop, data: set[Symbol]) -> Loop:
-    carried_data = {c.symbol for c in loop.carries if not isinstance(c.symbol, Var) or c.initial in data}
+def _needs_data(data: set[ir.Symbol], *values: ir.Expr | None) -> bool:
+    return any(not isinstance(s, ir.Var) or s in data for s in walk.symbols(*filter(None, values)))
+
+
+def _split(block: ir.Block, data: set[ir.Symbol]) -> tuple[ir.Block, ir.Block]:
+    """The inspector's part of a block, and the block without the checks that are in that part."""
+    parts = [_split_statement(statement, data) for statement in block]
+    return tuple(ahead for ahead, _ in parts if ahead), tuple(rest for _, rest in parts if rest)
+
+
+def _split_statement(
+    statement: ir.Statement, data: set[ir.Symbol]
+) -> tuple[ir.Statement | None, ir.Statement | None]:
+    if isinstance(statement, ir.Check | ir.Let) and not _needs_data(data, *walk.operands(statement)):
+        return statement, None if isinstance(statement, ir.Check) else statement
+    if isinstance(statement, ir.If) and not _needs_data(data, statement.condition):
+        sides = zip(_split(statement.then, data), _split(statement.otherwise, data), strict=True)
+        inspected, remaining = (replace(statement, then=one, otherwise=other) for one, other in sides)
+        return inspected, remaining
+    if isinstance(statement, ir.Loop) and not _needs_data(
+        data, statement.counter, statement.start, statement.stop
+    ):
+        ahead, rest = _split_loop(statement, data)
+        if ahead.proceed is statement.proceed:
+            return ahead, rest
+    # Every other statement stays as it is, and whatever it writes counts as data.
+    data |= walk.written((statement,))
+    return None, statement
+
+
+def _split_loop(loop: ir.Loop, data: set[ir.Symbol]) -> tuple[ir.Loop, ir.Loop]:
+    """Data reaches later iterations through the carries, so the body is split to a fixed point."""
+    carried_data = {c.symbol for c in loop.carries if not isinstance(c.symbol, ir.Var) or c.initial in data}
     while True:
         found = data | carried_data
-        body = without_data(loop.body, found)
+        ahead, rest = _split(loop.body, found)
         more = {carry.symbol for carry in loop.carries if carry.following in found} - carried_data
         if not more:
             break
         carried_data |= more
     data |= found
     carries = tuple(carry for carry in loop.carries if carry.symbol not in data)
-    return replace(loop, carries=carries, body=body, proceed=None if loop.proceed in data else loop.proceed)
+    proceed = None if loop.proceed in data else loop.proceed
+    return replace(loop, carries=carries, body=ahead, proceed=proceed), replace(loop, body=rest)
 
 
-def _skip_repeats(block: Block) -> Block:
-    return tuple(replace(s, body=_first_iteration_only(s)) if isinstance(s, Loop) else s for s in block)
-
-
-def _first_iteration_only(loop: Loop) -> Block:
+def _skip_repeats(loop: ir.Loop) -> ir.Loop:
     """An inner loop that checks the same on every iteration of this one runs only on the first."""
     changing = set(walk.writes(loop))
-    result: list[Statement] = []
+    result: list[ir.Statement] = []
     for statement in loop.body:
         inner = walk.statements((statement,))
         if any(symbol in changing for each in inner for symbol in walk.reads(each)):
             changing |= walk.written((statement,))
-        elif isinstance(statement, Loop) and _stands_alone(statement, loop):
-            statement = If(Op("equal", (loop.counter, loop.start), BOOL), (statement,), (), statement.span)
+        elif isinstance(statement, ir.Loop) and _stands_alone(statement, loop):
+            statement = ir.If(
+                ir.Op("equal", (loop.counter, loop.start), ir.BOOL), (statement,), (), statement.span
+            )
         result.append(statement)
-    return tuple(result)
+    return replace(loop, body=tuple(result))
 
 
-def _stands_alone(inner: Loop, outer: Loop) -> bool:
+def _stands_alone(inner: ir.Loop, outer: ir.Loop) -> bool:
     others = walk.statements(tuple(statement for statement in outer.body if statement is not inner))
     return walk.written((inner,)).isdisjoint(
         symbol for each in (outer, *others) for symbol in walk.reads(each)

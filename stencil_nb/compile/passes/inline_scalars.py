@@ -6,43 +6,28 @@ The code then reads like the source, and `u[0] = u[1]` becomes one statement, wh
 from collections import Counter
 from dataclasses import replace
 
+from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import (
-    UNNAMED,
-    Access,
-    Assign,
-    Block,
-    Check,
-    Expr,
-    If,
-    Let,
-    Position,
-    Program,
-    Statement,
-    Symbol,
-)
 from stencil_nb.compile.ir.overlap import Writes
 
 _LARGEST_EXPRESSION = 40
 
 
-def inline_scalars(program: Program) -> Program:
+def inline_scalars(program: ir.Program) -> ir.Program:
     everything = list(walk.statements(program.body))
     mentions = Counter(s for each in everything for s in (*walk.reads(each), *walk.writes(each)))
     mentions.update(program.outputs)
     for statement in everything:
         parts = [*walk.subexpressions(*walk.operands(statement)), walk.target_of(statement)]
-        indexed = (part for part in parts if isinstance(part, Access | Position))
+        indexed = (part for part in parts if isinstance(part, ir.Access | ir.Position))
         mentions.update(walk.symbols(*(operand for part in indexed for operand in walk.index_operands(part))))
 
-    def inline(block: Block) -> Block:
-        result: list[Statement | None] = list(block)
+    def inline(block: ir.Block) -> ir.Block:
+        result: list[ir.Statement | None] = list(block)
         writes = Writes(block)
-        user: dict[Symbol, int] = {
-            s: position for position, each in enumerate(block) for s in walk.reads(each)
-        }
+        user = {symbol: position for position, each in enumerate(block) for symbol in walk.reads(each)}
         for position, let in enumerate(result):
-            if isinstance(let, Let) and let.variable.name == UNNAMED and mentions[let.variable] == 2:
+            if isinstance(let, ir.Let) and let.variable.name == ir.UNNAMED and mentions[let.variable] == 2:
                 later = user.get(let.variable, position)
                 is_safe = later > position and not writes.change(let.value, (), position, later)
                 if is_safe and (merged := _substituted(let, result[later])):
@@ -52,13 +37,14 @@ def inline_scalars(program: Program) -> Program:
     return replace(program, body=walk.map_blocks(program.body, inline))
 
 
-def _substituted(let: Let, statement: Statement | None) -> Statement | None:
+def _substituted(let: ir.Let, statement: ir.Statement | None) -> ir.Statement | None:
     if len(walk.subexpressions(let.value)) > _LARGEST_EXPRESSION:
         return None
-    put: dict[Expr, Expr] = {let.variable: let.value}
-    match statement:
-        case Let(value=value) | Assign(value=value, shape=()):
-            return replace(statement, value=walk.rewrite(value, lambda leaf: put.get(leaf, leaf)))
-        case If(condition=condition) | Check(condition=condition) if not walk.loads(let.value):
-            return replace(statement, condition=walk.rewrite(condition, lambda leaf: put.get(leaf, leaf)))
+    put: dict[ir.Expr, ir.Expr] = {let.variable: let.value}
+    if isinstance(statement, ir.Let | ir.Assign) and not walk.shape_of(statement):
+        return replace(statement, value=walk.rewrite(statement.value, lambda leaf: put.get(leaf, leaf)))
+    if isinstance(statement, ir.If | ir.Check) and not walk.loads(let.value):
+        return replace(
+            statement, condition=walk.rewrite(statement.condition, lambda leaf: put.get(leaf, leaf))
+        )
     return None

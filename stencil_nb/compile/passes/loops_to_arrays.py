@@ -9,12 +9,13 @@ work or on memory in `ir/growth.py`.
 
 from collections import Counter
 from dataclasses import replace
+from typing import assert_never
 
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import growth, walk
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.dependence import iterations_are_independent
-from stencil_nb.compile.ir.overlap import reach
+from stencil_nb.compile.ir.overlap import reach, reach_from_zero
 from stencil_nb.compile.passes.dead_code import eliminate_dead_code
 from stencil_nb.compile.passes.inline_temporaries import inline_temporaries
 from stencil_nb.compile.passes.rename_temporaries import rename_temporaries
@@ -31,21 +32,17 @@ def loops_to_arrays(program: ir.Program) -> ir.Program:
     def visit(block: ir.Block) -> ir.Block:
         result: list[ir.Statement] = []
         for statement in block:
-            if isinstance(statement, ir.If):
-                result.append(
-                    replace(statement, then=visit(statement.then), otherwise=visit(statement.otherwise))
-                )
-            elif isinstance(statement, ir.Loop):
-                read_outside = set(everywhere - walk.readers((statement,)))
-                result += _vectorised(replace(statement, body=visit(statement.body)), read_outside)
+            visited = walk.map_inner(statement, visit)
+            if isinstance(visited, ir.Loop):
+                result += _distributed(visited, read_outside=set(everywhere - walk.readers((statement,))))
             else:
-                result.append(statement)
+                result.append(visited)
         return tuple(result)
 
     return replace(program, body=visit(program.body))
 
 
-def _vectorised(loop: ir.Loop, read_outside: set[ir.Symbol]) -> ir.Block:
+def _distributed(loop: ir.Loop, read_outside: set[ir.Symbol]) -> ir.Block:
     if not loop.extent or loop.proceed or loop.carries:
         return (loop,)
     if growth.most_work(loop.body) > growth.SLACK * growth.least_work(loop.body):
@@ -61,9 +58,8 @@ def _vectorised(loop: ir.Loop, read_outside: set[ir.Symbol]) -> ir.Block:
 
 def _as_stored(block: ir.Block, outputs: set[ir.Symbol]) -> ir.Block:
     """With the temporaries that the later passes will leave."""
-    program = eliminate_dead_code(
-        rename_temporaries(eliminate_dead_code(ir.Program((), block, tuple(outputs))))
-    )
+    program = eliminate_dead_code(ir.Program((), block, tuple(outputs)))
+    program = eliminate_dead_code(rename_temporaries(program))
     return separate_self_overlap(eliminate_dead_code(inline_temporaries(program))).body
 
 
@@ -76,8 +72,9 @@ def _always_set(block: ir.Block) -> set[ir.Symbol]:
     return found
 
 
-def _both(one: ir.Expr | None, other: ir.Expr) -> ir.Expr:
-    return other if one is None else ir.Op("bitwise_and", (one, other), ir.BOOL)
+def _number(value: int) -> ir.Expr:
+    """A number that depends on the grid's size. As a `Const`, it would be written into the generated code."""
+    return ir.Position(ir.Index(value))
 
 
 def _negated(condition: ir.Expr) -> ir.Expr:
@@ -91,9 +88,8 @@ class _Widening:
         inner = list(walk.statements(loop.body))
         self._private = {s for each in inner if not walk.target_of(each) for s in walk.writes(each)}
         self._wanted_after = self._private & read_outside
-        if not self._wanted_after <= _always_set(loop.body) or not iterations_are_independent(
-            loop, self._private
-        ):
+        is_always_set = self._wanted_after <= _always_set(loop.body)
+        if not (is_always_set and iterations_are_independent(loop, self._private)):
             raise _Serial
         self._has_checks = walk.has_checks(loop.body)
         self._wide: dict[ir.Symbol, ir.Buffer] = {}
@@ -112,7 +108,7 @@ class _Widening:
         self._new_axis_is_inner = along_rows or any(isinstance(each, ir.Loop) for each in inner)
 
     def result(self) -> ir.Block:
-        last = ir.Let(self._loop.counter, ir.Position(ir.Index(self._extent[-1])))
+        last = ir.Let(self._loop.counter, _number(self._extent[-1]))
         body = self._block(self._loop.body)
         copies: list[ir.Statement] = []
         for buffer in self._wanted_after:
@@ -167,14 +163,19 @@ class _Widening:
                 taken = self._stored("taken", self._value(condition, ()), stands_for=ir.UNNAMED)
                 outer = self._branch
                 for side, test in ((then, taken), (otherwise, _negated(taken))):
-                    self._guard, self._branch = _both(guard, test), side
+                    self._guard = test if guard is None else ir.Op("bitwise_and", (guard, test), ir.BOOL)
+                    self._branch = side
                     for inner in side:
                         self._statement(inner)
                 self._guard, self._branch = guard, outer
             case ir.Loop() if guard is None:
                 self._sweep(statement)
+            case ir.Let() | ir.Loop() | ir.Alias():
+                raise _Serial  # A running count, a loop under a branch, or a name that moves.
+            case ir.TargetSpecific():
+                raise ir.Unexpected(statement)
             case _:
-                raise _Serial
+                assert_never(statement)
 
     def _widen(self, symbol: ir.Symbol) -> ir.Buffer:
         shape, strides = (symbol.shape, symbol.strides) if isinstance(symbol, ir.Buffer) else ((), ())
@@ -248,49 +249,50 @@ class _Widening:
                 case ir.Var() if expr in self._wide:
                     return ir.Access(self._wide[expr], ir.identity(1))
                 case ir.Var() if expr is self._loop.counter:
-                    return self._number(ir.Index.of(expr), shape)
+                    return self._index_as_value(ir.Index.of(expr), shape)
                 case ir.Position(index):
-                    return self._number(index, shape)
-            return expr
+                    return self._index_as_value(index, shape)
+                case ir.Var() | ir.Const() | ir.Op():
+                    return expr
+                case _:
+                    assert_never(expr)
 
         return walk.rewrite(value, leaf)
 
-    def _spread(self, atom: ir.Axis | ir.Var) -> ir.Index:
+    def _with_new_axis(self, atom: ir.Axis | ir.Var) -> ir.Index:
         if isinstance(atom, ir.Axis):
             return ir.Index.of(ir.Axis(atom.number + 1))
-        return (
-            ir.Index.of(ir.Axis(0)) * self._extent.step + self._extent.start
-            if atom is self._loop.counter
-            else ir.Index.of(atom)
-        )
+        if atom is self._loop.counter:
+            return ir.Index.of(ir.Axis(0)) * self._extent.step + self._extent.start
+        return ir.Index.of(atom)
 
     def _is_computed(self, index: ir.Index) -> bool:
         """Whether it is made of something that has become an array."""
         return any(isinstance(atom, ir.Lookup) or atom in self._wide for atom in index.atoms())
 
-    def _number(self, index: ir.Index, shape: ir.Shape) -> ir.Expr:
+    def _index_as_value(self, index: ir.Index, shape: ir.Shape) -> ir.Expr:
         if not self._is_computed(index):
-            return ir.Position(index.map(self._spread))
-        total: ir.Expr = ir.Position(ir.Index(index.offset))
+            return ir.Position(index.map(self._with_new_axis))
+        total = _number(index.offset)
         for atom, coefficient in index.terms:
             match atom:
                 case ir.Var():
                     term = self._value(atom, shape)
                 case ir.Wrap(inner, period):
-                    term = ir.Op(
-                        "remainder", (self._number(inner, shape), ir.Position(ir.Index(period))), ir.INT
-                    )
-                case ir.Lookup(source, period):
-                    term = ir.Position(ir.Index.of(ir.Lookup(self._access(source, shape), period)))
+                    term = ir.Op("remainder", (self._index_as_value(inner, shape), _number(period)), ir.INT)
+                case ir.Lookup():
+                    term = ir.Position(self._lookup(atom, shape))
+                case ir.Axis():
+                    term = ir.Position(self._with_new_axis(atom))
                 case _:
-                    term = ir.Position(self._spread(atom))
-            term = (
-                term
-                if coefficient == 1
-                else ir.Op("multiply", (term, ir.Position(ir.Index(coefficient))), ir.INT)
-            )
+                    assert_never(atom)
+            if coefficient != 1:
+                term = ir.Op("multiply", (term, _number(coefficient)), ir.INT)
             total = ir.Op("add", (total, term), ir.INT)
         return total
+
+    def _lookup(self, lookup: ir.Lookup, shape: ir.Shape) -> ir.Index:
+        return ir.Index.of(ir.Lookup(self._access(lookup.source, shape), lookup.period))
 
     def _access(self, access: ir.Access, shape: ir.Shape, stores: bool = False) -> ir.Access:
         indices = [
@@ -300,7 +302,7 @@ class _Widening:
             return ir.Access(self._wide[access.buffer], (ir.Index.of(ir.Axis(0)), *indices))
         return ir.Access(access.buffer, tuple(indices))
 
-    def _window(self, index: ir.Index, period: int, shape: ir.Shape) -> ir.Index | None:
+    def _moving_slice(self, index: ir.Index, period: int, shape: ir.Shape) -> ir.Index | None:
         """A window's index modulo `period`.
 
         Only its start is stored for each iteration, and not every index.
@@ -311,43 +313,40 @@ class _Widening:
         total = ir.Index(index.offset)
         for atom, coefficient in index.terms:
             if isinstance(atom, ir.Lookup):
-                term = ir.Index.of(ir.Lookup(self._access(atom.source, shape), atom.period))
+                term = self._lookup(atom, shape)
             elif isinstance(atom, ir.Var) and atom in self._wide:
-                start = ir.Op("remainder", (self._value(atom, ()), ir.Position(ir.Index(period))), ir.INT)
+                start = ir.Op("remainder", (self._value(atom, ()), _number(period)), ir.INT)
                 term = ir.Index.of(ir.Lookup(self._stored("index", start, stands_for=ir.UNNAMED), period))
             else:
-                term = ir.Index.of(atom).map(self._spread)
+                term = ir.Index.of(atom).map(self._with_new_axis)
             total += term * coefficient
         return total
 
     def _index(self, index: ir.Index, length: int, shape: ir.Shape, stores: bool) -> ir.Index:
-        """Iterations that a branch or a check rules out are computed too, so their indices must be
-        harmless.
-        """
-        match index.terms:
-            case ((ir.Lookup(source, period), factor),) if self._guard is None or not stores:
-                return ir.Index(index.offset, ((ir.Lookup(self._access(source, shape), period), factor),))
+        """Iterations that a branch or a check rules out are computed too, so every index is kept in range."""
+        atom, factor = index.terms[0] if len(index.terms) == 1 else (None, 0)
+        is_guarded_store = stores and self._guard is not None
+        if isinstance(atom, ir.Lookup) and not is_guarded_store:
+            return self._lookup(atom, shape) * factor + index.offset
         if self._is_computed(index):
-            if stores and self._guard is not None:
+            if is_guarded_store:
                 raise _Serial
-            match index.terms:
-                case ((ir.Wrap(inner, period), factor),) if not stores and (
-                    window := self._window(inner, period, shape)
-                ):
-                    return ir.Index(index.offset, ((ir.Wrap(window, period), factor),))
-            stored = self._stored("index", self._number(index, shape), shape, stands_for=ir.UNNAMED)
+            if (
+                isinstance(atom, ir.Wrap)
+                and not stores
+                and (moving := self._moving_slice(atom.index, atom.period, shape))
+            ):
+                return ir.Index.of(ir.Wrap(moving, atom.period)) * factor + index.offset
+            stored = self._stored("index", self._index_as_value(index, shape), shape, stands_for=ir.UNNAMED)
             return ir.Index.of(ir.Lookup(stored, length))
-        wide, box = index.map(self._spread), (len(self._extent), *shape)
+        wide, box = index.map(self._with_new_axis), (len(self._extent), *shape)
         touched = reach(wide, box)
-        if (
-            (touched[0] >= 0 and touched[-1] < length)
-            if touched
-            else (self._guard is None and not self._has_checks)
-        ):
+        always_runs = self._guard is None and not self._has_checks
+        if (touched[0] >= 0 and touched[-1] < length) if touched else always_runs:
             return wide
-        moving = reach(
-            wide.map(lambda atom: ir.Index() if isinstance(atom, ir.Var) else ir.Index.of(atom)), box
-        )
-        if stores and (moving is None or moving[-1] - moving[0] >= length):
+        moved = reach_from_zero(wide, box)
+        if (
+            stores and moved[-1] - moved[0] >= length
+        ):  # Wrapping would make two iterations store to one element.
             raise _Serial
         return ir.Index.of(ir.Wrap(wide, length)) if wide.terms else ir.Index(wide.offset % length)

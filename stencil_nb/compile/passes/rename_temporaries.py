@@ -6,20 +6,20 @@ buffer, which the user may hold.
 
 from dataclasses import replace
 
+from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import Allocate, Assign, Block, Buffer, Let, Program, Reduce, Statement
 
 
-def rename_temporaries(program: Program) -> Program:
+def rename_temporaries(program: ir.Program) -> ir.Program:
     return replace(program, body=walk.map_blocks(program.body, _rename))
 
 
-def _rename(block: Block) -> Block:
-    result: list[list[Statement]] = []
-    users: dict[Buffer, list[int]] = {}  # The positions that mention a temporary's current version.
+def _rename(block: ir.Block) -> ir.Block:
+    result: list[list[ir.Statement]] = []
+    users: dict[ir.Buffer, list[int]] = {}  # The positions that mention a temporary's current version.
     for statement in block:
         if (
-            isinstance(statement, Assign)
+            isinstance(statement, ir.Assign)
             and _is_simple(statement)
             and statement.covers_target
             and len(users.get(statement.target.buffer, ())) > 1
@@ -29,13 +29,13 @@ def _rename(block: Block) -> Block:
             for position in users[buffer]:
                 result[position] = [_renamed(each, buffer, earlier) for each in result[position]]
             users[buffer] = [len(result)]
-            result.append([Allocate(buffer)])
+            result.append([ir.Allocate(buffer)])
             statement = replace(statement, value=walk.rename(statement.value, {buffer: earlier}))
-        if isinstance(statement, Allocate):
+        if isinstance(statement, ir.Allocate):
             users[statement.buffer] = []
         for inner in walk.statements((statement,)):
             for symbol in {*walk.reads(inner), *walk.writes(inner)}:
-                if isinstance(symbol, Buffer) and symbol in users:
+                if isinstance(symbol, ir.Buffer) and symbol in users:
                     if _is_simple(statement):
                         users[symbol].append(len(result))
                     else:
@@ -44,14 +44,14 @@ def _rename(block: Block) -> Block:
     return tuple(statement for group in result for statement in group)
 
 
-def _is_simple(statement: Statement) -> bool:
-    if isinstance(statement, Assign | Reduce | Let):
+def _is_simple(statement: ir.Statement) -> bool:
+    if isinstance(statement, ir.Assign | ir.Reduce | ir.Let):
         is_indirect = any(access.is_indirect for access in walk.accesses(statement))
-        return not is_indirect and not (isinstance(statement, Reduce) and statement.kept)
-    return isinstance(statement, Allocate)
+        return not is_indirect and not (isinstance(statement, ir.Reduce) and statement.kept)
+    return isinstance(statement, ir.Allocate)
 
 
-def _renamed(statement: Statement, old: Buffer, new: Buffer) -> Statement:
-    if isinstance(statement, Allocate):
-        return Allocate(new)
+def _renamed(statement: ir.Statement, old: ir.Buffer, new: ir.Buffer) -> ir.Statement:
+    if isinstance(statement, ir.Allocate):
+        return ir.Allocate(new)
     return walk.map_accesses(statement, lambda access: walk.rename(access, {old: new}))

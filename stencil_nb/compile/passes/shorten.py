@@ -13,6 +13,7 @@ does about as much work anyway, because a branch would only split that iteration
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from stencil_nb.compile.ir import growth, walk
 from stencil_nb.compile.ir import nodes as ir
@@ -26,13 +27,7 @@ def shorten_selections(program: ir.Program) -> ir.Program:
 
 def without_short_cuts(program: ir.Program) -> ir.Program:
     """Every statement at its whole length again, for ranks, which split it evenly."""
-
-    def whole(block: ir.Block) -> ir.Block:
-        return tuple(
-            part for s in block for part in (s.otherwise if isinstance(s, ir.If) and s.is_short_cut else (s,))
-        )
-
-    return replace(program, body=walk.map_blocks(program.body, whole))
+    return walk.expand(program, lambda s: s.otherwise if isinstance(s, ir.If) and s.is_short_cut else (s,))
 
 
 def _block(block: ir.Block, around: int) -> ir.Block:
@@ -40,34 +35,29 @@ def _block(block: ir.Block, around: int) -> ir.Block:
     sure = max(around, growth.least_work(block))
     result: list[ir.Statement] = []
     for statement in block:
-        match statement:
-            case ir.If(then=then, otherwise=otherwise):
-                result.append(replace(statement, then=_block(then, sure), otherwise=_block(otherwise, sure)))
-            case ir.Loop(body=body):
-                result.append(replace(statement, body=_block(body, 0)))
-            case ir.Assign(only=only) | ir.Reduce(only=only) if only:
-                is_cheap = growth.elements(statement) <= growth.SLACK * sure
-                result += _versions(replace(statement, only=()), () if is_cheap else only, len(only))
-            case _:
-                result.append(statement)
+        if isinstance(statement, Selective) and (only := statement.only):
+            is_cheap = growth.elements(statement) <= growth.SLACK * sure
+            result += _versions(replace(statement, only=()), () if is_cheap else only, len(only))
+        else:
+            inside = 0 if isinstance(statement, ir.Loop) else sure
+            result.append(walk.map_inner(statement, partial(_block, around=inside)))
     return tuple(result)
 
 
 def _versions(statement: Selective, only: tuple[ir.Expr, ...], ndim: int) -> ir.Block:
     """With `ndim` selections the versions multiply, so each takes longer strides."""
-    match only:
-        case (ir.Op("less", (ir.Position(ir.Index(0, ((ir.Axis(axis), 1),))), count)), *rest):
+    if len(only) == 1 and isinstance(only[0], ir.Access):
+        return _on_chosen_rows(statement, only[0])
+    if not (only and (hint := growth.slice_hint(only[0]))):
+        return (statement,)
+    axis, count = hint
 
-            def cut_to(width: int) -> ir.Block:
-                shape = (*statement.shape[:axis], width, *statement.shape[axis + 1 :])
-                return _versions(replace(statement, shape=shape), tuple(rest), ndim)
+    def cut_to(width: int) -> ir.Block:
+        shape = (*statement.shape[:axis], width, *statement.shape[axis + 1 :])
+        return _versions(replace(statement, shape=shape), only[1:], ndim)
 
-            length = statement.shape[axis]
-            widths = _widths(statement, length, growth.SLACK**ndim)
-            return _choice(statement, count, widths, cut_to, cut_to(length))
-        case (ir.Access() as mask,):
-            return _on_chosen_rows(statement, mask)
-    return (statement,)
+    length = statement.shape[axis]
+    return _choice(statement, count, _widths(statement, length, growth.SLACK**ndim), cut_to, cut_to(length))
 
 
 def _widths(statement: Selective, length: int, ratio: int) -> list[int]:
@@ -97,11 +87,11 @@ def _on_chosen_rows(statement: Selective, mask: ir.Access) -> ir.Block:
     if not widths:
         return (statement,)
 
-    def at(places: tuple[ir.Index, ...], others: tuple[ir.Index, ...]) -> tuple[ir.Index, ...]:
-        return tuple(places[axes.index(k)] if k in axes else other for k, other in enumerate(others))
+    def at(selected: tuple[ir.Index, ...]) -> tuple[ir.Index, ...]:
+        return tuple(selected[axes.index(k)] if k in axes else other for k, other in enumerate(everywhere))
 
     everywhere = ir.identity(len(statement.shape))
-    mask = mask.substitute(at(ir.identity(len(axes)), everywhere))
+    mask = mask.substitute(at(ir.identity(len(axes))))
     tables = [ir.Buffer("rows", ir.INT, (math.prod(lengths),), (1,), stands_for=ir.UNNAMED) for _ in axes]
     rows = tuple(
         ir.Index.of(ir.Lookup(ir.Access(table, (everywhere[axes[0]],)), length))
@@ -110,37 +100,39 @@ def _on_chosen_rows(statement: Selective, mask: ir.Access) -> ir.Block:
 
     def cut_to(width: int) -> ir.Block:
         shape = tuple(width if k == axes[0] else 1 if k in axes else n for k, n in enumerate(statement.shape))
-        cut = replace(statement, value=walk.reindex(statement.value, at(rows, everywhere)), shape=shape)
+        cut = replace(statement, value=walk.reindex(statement.value, at(rows)), shape=shape)
         if isinstance(cut, ir.Assign):
-            cut = replace(cut, target=cut.target.substitute(at(rows, everywhere)))
+            cut = replace(cut, target=cut.target.substitute(at(rows)))
         return (cut,)
 
     count = ir.Var("chosen", ir.INT)
     few = _choice(statement, count, widths[:-1], cut_to, cut_to(widths[-1]))
-    listing = _listing(mask, lengths, tables, statement)
+    compaction = _compaction(mask, lengths, tables, statement)
     return (
         ir.Reduce(count, "add", ir.cast(mask, ir.INT), lengths, statement.spans),
-        *_choice(statement, count, widths[-1:], lambda _: (*listing, *few), (statement,)),
+        *_choice(statement, count, widths[-1:], lambda _: (*compaction, *few), (statement,)),
     )
 
 
-def _listing(mask: ir.Access, lengths: ir.Shape, tables: list[ir.Buffer], statement: Selective) -> ir.Block:
+def _compaction(
+    mask: ir.Access, lengths: ir.Shape, tables: list[ir.Buffer], statement: Selective
+) -> ir.Block:
     """Fill the tables with each row's indices: chosen rows from the front, the others from the back."""
     names = "row", "found", "found_before", "none", "slot"
     row, found, before, none, slot = (ir.Var(name, ir.INT) for name in names)
     size, spans = math.prod(lengths), statement.spans
-    place = [ir.Var("at", ir.INT) for _ in lengths]
+    indices = [ir.Var("at", ir.INT) for _ in lengths]
     body: list[ir.Statement] = []
-    for axis, variable in enumerate(place):
+    for axis, variable in enumerate(indices):
         pitch, length = (ir.Position(ir.Index(n)) for n in (math.prod(lengths[axis + 1 :]), lengths[axis]))
         index = ir.Op("remainder", (ir.Op("floor_divide", (row, pitch), ir.INT), length), ir.INT)
         body.append(ir.Let(variable, index if lengths[1:] else row, spans))
-    is_chosen = mask.substitute(tuple(map(ir.Index.of, place)))
+    is_chosen = mask.substitute(tuple(map(ir.Index.of, indices)))
     from_the_back = ir.Position(ir.Index(size - 1, ((row, -1), (before, 1))))
     body.append(ir.Let(slot, ir.Op("where", (is_chosen, before, from_the_back), ir.INT), spans))
     body += [
         ir.Assign(ir.Access(table, (ir.Index.of(slot),)), variable, (), spans)
-        for table, variable in zip(tables, place, strict=True)
+        for table, variable in zip(tables, indices, strict=True)
     ]
     body.append(ir.Let(found, ir.Op("add", (before, ir.cast(is_chosen, ir.INT)), ir.INT), spans))
     zero, carries = ir.Const(0, ir.INT), (ir.Carry(before, none, found),)

@@ -13,7 +13,7 @@ import numpy as np
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.overlap import reach
+from stencil_nb.compile.ir.overlap import reach, reach_from_zero
 
 _HALO = 4
 Touch = tuple[ir.Access, ir.Shape]
@@ -24,7 +24,7 @@ class Traffic:
     per_step: int = 0
     per_tally: dict[ir.Var, int] = field(default_factory=dict)
     per_iteration: dict[Span, int] = field(default_factory=dict)
-    """For each of the user's loops whose iterations are steps, by its place in the source."""
+    """For each of the user's loops whose iterations are steps, by its span in the source."""
     description: str = ""
 
 
@@ -77,13 +77,8 @@ def count_traffic(program: ir.Program) -> tuple[ir.Program, Traffic]:
 
 def _footprint(step: ir.Block, lasting: set[ir.Symbol]) -> tuple[dict[ir.Buffer, int], dict[ir.Buffer, int]]:
     """The bytes of each buffer that the step needs, and those that it leaves."""
-    sweeps = {
-        s.counter
-        for each in step
-        if _is_sweep(each)
-        for s in walk.statements((each,))
-        if isinstance(s, ir.Loop)
-    }
+    swept = walk.statements(tuple(filter(_is_sweep, step)))
+    sweeps = {statement.counter for statement in swept if isinstance(statement, ir.Loop)}
     step = tuple(s for each in step for s in (walk.statements((each,)) if _is_sweep(each) else (each,)))
     fresh = {statement.buffer for statement in step if isinstance(statement, ir.Allocate)}
     needed: dict[ir.Buffer, list[Touch]] = {}
@@ -93,7 +88,7 @@ def _footprint(step: ir.Block, lasting: set[ir.Symbol]) -> tuple[dict[ir.Buffer,
         if isinstance(statement, ir.Assign) and statement.final_only:
             continue
         if isinstance(statement, ir.Assign | ir.Reduce | ir.Let):
-            box = () if isinstance(statement, ir.Let) else statement.shape
+            box = walk.shape_of(statement)
             for load, shape in (_swept(load, box, sweeps) for load in walk.loads(*walk.operands(statement))):
                 read.add(load.buffer)
                 if load.buffer not in fresh and not any(
@@ -114,19 +109,13 @@ def _is_sweep(statement: ir.Statement) -> bool:
     if not isinstance(statement, ir.Loop):
         return False
     inner = list(walk.statements(statement.body))
-    largest = max(
-        (s for s in inner if isinstance(s, ir.Assign | ir.Reduce)), key=lambda s: len(s.shape), default=None
-    )
-    if largest is None or not largest.shape:
+    ndim = max((len(walk.shape_of(each)) for each in inner), default=0)
+    if not ndim:
         return statement.stop is not None and not any(
             isinstance(s, ir.Loop) and not statement.extent and s.extent for s in inner
         )
-    ndim = len(largest.shape)
-    return any(
-        len(a.indices) > ndim and statement.counter in a.atoms() for s in inner for a in walk.accesses(s)
-    ) and all(
-        statement.counter in a.atoms() for s in inner for a in walk.accesses(s) if len(a.indices) > ndim
-    )
+    larger = [access for each in inner for access in walk.accesses(each) if len(access.indices) > ndim]
+    return bool(larger) and all(statement.counter in access.atoms() for access in larger)
 
 
 def _swept(access: ir.Access, shape: ir.Shape, counters: set[ir.Var]) -> Touch:
@@ -152,7 +141,7 @@ def _bytes(buffer: ir.Buffer, touches: list[Touch]) -> int:
     """The smaller of the touches' sum and their hull."""
     stored = [axis for axis, stride in enumerate(buffer.strides) if stride]
     spans = [
-        [_span(access.indices[axis], shape) for axis in stored] for access, shape in dict.fromkeys(touches)
+        [reach_from_zero(a.indices[axis], shape) for axis in stored] for a, shape in dict.fromkeys(touches)
     ]
     hull = math.prod(_union_length({row[k] for row in spans}) for k in range(len(stored)))
     touched = min(hull, sum(math.prod(shape) for _, shape in dict.fromkeys(touches)))
@@ -160,12 +149,6 @@ def _bytes(buffer: ir.Buffer, touches: list[Touch]) -> int:
     if touched >= math.prod(max(length - _HALO, length / 2) for length in lengths):
         touched = math.prod(lengths)
     return touched * buffer.dtype.itemsize
-
-
-def _span(index: ir.Index, shape: ir.Shape) -> range:
-    span = reach(index.map(lambda atom: ir.Index() if isinstance(atom, ir.Var) else ir.Index.of(atom)), shape)
-    assert span is not None
-    return span
 
 
 def _union_length(spans: set[range]) -> int:
@@ -185,11 +168,8 @@ def _describe(needed: dict[ir.Buffer, int], left: dict[ir.Buffer, int], has_more
         if side
     ]
     total, count = sum(needed.values()) + sum(left.values()), len(needed) + len(left)
-    own = (
-        f"A step {' and '.join(sides)}: {count} array{'s' * (count != 1)}, A_eff = {total / 1e6:.4g} MB. "
-        if sides
-        else ""
-    )
-    return (
-        own + ("Inner iterations and branches count each time that they run." if has_more else "")
-    ).strip()
+    amount = f"{count} array{'s' * (count != 1)}, A_eff = {total / 1e6:.4g} MB"
+    sentences = [f"A step {' and '.join(sides)}: {amount}."] if sides else []
+    if has_more:
+        sentences.append("Inner iterations and branches count each time that they run.")
+    return " ".join(sentences)

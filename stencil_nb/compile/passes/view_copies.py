@@ -11,7 +11,7 @@ _RETURN_TO_PYTHON = 1 << 16
 """About what that costs, in elements."""
 
 
-def require_cheap_snapshots(program: ir.Program) -> ir.Program:
+def require_cheap_view_copies(program: ir.Program) -> ir.Program:
     def visit(block: ir.Block, around: int) -> None:
         copies = [s for s in block if isinstance(s, ir.Assign) and s.target.buffer in program.snapshots]
         sure = max(around, growth.least_work(block) - sum(map(growth.elements, copies)))

@@ -29,15 +29,15 @@ def double_buffer(
             fixed.add(buffer)
         if program.on_device and (buffer in program.shared or buffer.strides != buffer.packed_strides):
             fixed.add(buffer)
-    spares: dict[ir.Buffer, ir.Buffer] = {}
+    backs: dict[ir.Buffer, ir.Buffer] = {}
 
     def alternate(block: ir.Block) -> ir.Block:
         result: list[ir.Statement] = []
-        turned: dict[ir.Buffer, ir.Buffer] = {}
+        in_back: dict[ir.Buffer, ir.Buffer] = {}
         for statement in block:
             if isinstance(statement, ir.If | ir.Loop | ir.Communicate):
-                result += [ir.Swap(buffer, turned.pop(buffer)) for buffer in list(turned)]
-            renamed = walk.map_accesses(statement, partial(_in_turn, turned)) if turned else statement
+                result += [ir.Swap(buffer, in_back.pop(buffer)) for buffer in list(in_back)]
+            renamed = walk.map_accesses(statement, partial(_redirected, in_back)) if in_back else statement
             if (
                 isinstance(statement, ir.Assign)
                 and statement.target.buffer not in fixed
@@ -45,15 +45,15 @@ def double_buffer(
             ):
                 assert isinstance(renamed, ir.Assign)
                 buffer = statement.target.buffer
-                spare = spares.setdefault(buffer, _spare_for(buffer))
-                other = buffer if turned.pop(buffer, None) else turned.setdefault(buffer, spare)
+                back = backs.setdefault(buffer, _new_back_buffer(buffer))
+                other = buffer if in_back.pop(buffer, None) else in_back.setdefault(buffer, back)
                 result += [
                     replace(renamed, target=ir.Access(other, renamed.target.indices)),
                     *(edge_copies(renamed, other) if with_edges is None or buffer in with_edges else ()),
                 ]
             else:
                 result.append(renamed)
-        return *result, *(ir.Swap(*pair) for pair in turned.items())
+        return *result, *(ir.Swap(*pair) for pair in in_back.items())
 
     return replace(program, body=walk.map_blocks(program.body, alternate)) if program.loop else program
 
@@ -64,25 +64,25 @@ def back_buffers(program: ir.Program) -> dict[ir.Buffer, ir.Buffer]:
     return {back.front: back for back in written if isinstance(back, ir.Buffer) and back.front}
 
 
-def _spare_for(buffer: ir.Buffer) -> ir.Buffer:
+def _new_back_buffer(buffer: ir.Buffer) -> ir.Buffer:
     return ir.Buffer(f"{buffer.name}_spare", *buffer.layout, front=buffer, stands_for=buffer.users_name)
 
 
-def _in_turn(turned: Mapping[ir.Buffer, ir.Buffer], access: ir.Access) -> ir.Access:
-    return replace(access, buffer=turned.get(access.buffer, access.buffer))
+def _redirected(in_back: Mapping[ir.Buffer, ir.Buffer], access: ir.Access) -> ir.Access:
+    return replace(access, buffer=in_back.get(access.buffer, access.buffer))
 
 
 def plain_slices(statement: ir.Assign) -> list[range] | None:
     """The target as a plain slice of each axis."""
     found = []
     for index in statement.target.indices:
-        match index.terms:
-            case ():
-                found.append(range(index.offset, index.offset + 1))
-            case ((ir.Axis(number), 1),):
-                found.append(range(index.offset, index.offset + statement.shape[number]))
-            case _:
-                return None
+        atom, coefficient = index.terms[0] if len(index.terms) == 1 else (None, 0)
+        if isinstance(atom, ir.Axis) and coefficient == 1:
+            found.append(range(index.offset, index.offset + statement.shape[atom.number]))
+        elif not index.terms:
+            found.append(range(index.offset, index.offset + 1))
+        else:
+            return None
     return found if math.prod(map(len, found)) == math.prod(statement.shape) else None
 
 

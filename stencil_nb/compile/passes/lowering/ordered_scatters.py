@@ -21,8 +21,8 @@ def _ordered(statement: ir.Statement) -> ir.Block:
     strides = ir.dense_strides(buffer.shape, range(len(buffer.shape)))
     turns = ir.Buffer("turns", ir.INT, buffer.shape, strides, stands_for=buffer.users_name)
     latest = ir.Access(turns, statement.target.indices)
-    places = ir.dense_strides(statement.shape, range(ndim))
-    turn = ir.Position(ir.Index(0, tuple((ir.Axis(axis), place) for axis, place in enumerate(places))))
+    steps = ir.dense_strides(statement.shape, range(ndim))
+    turn = ir.Position(ir.Index(0, tuple((ir.Axis(axis), step) for axis, step in enumerate(steps))))
     wins = ir.Op("equal", (latest, turn), ir.BOOL)
     return (
         ir.Allocate(turns),

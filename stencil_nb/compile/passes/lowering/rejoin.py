@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.passes.inline_temporaries import substituted
 
 
 def rejoin_updates(program: ir.Program) -> ir.Program:
@@ -18,30 +19,25 @@ def rejoin_updates(program: ir.Program) -> ir.Program:
     def rejoin(block: ir.Block) -> ir.Block:
         result: list[ir.Statement] = []
         for statement in block:
-            match result[-2:], statement:
-                case [ir.Allocate(buffer), ir.Assign() as first], ir.Assign() if (
-                    first.target.buffer is buffer and mentions[buffer] == 3  # Made, written and read.
-                ):
-                    if joined := _joined(first, statement):
-                        result[-2:], statement = [], joined
+            if (
+                len(result) > 1
+                and isinstance(first := result[-1], ir.Assign)
+                and isinstance(statement, ir.Assign)
+            ):
+                buffer = first.target.buffer
+                is_private = (
+                    result[-2] == ir.Allocate(buffer) and mentions[buffer] == 3
+                )  # Made, written, read.
+                if is_private and _reads_each_element_once(statement, first):
+                    result[-2:], statement = [], substituted(first, statement)
             result.append(statement)
         return tuple(result)
 
     return replace(program, body=walk.map_blocks(program.body, rejoin))
 
 
-def _joined(first: ir.Assign, second: ir.Assign) -> ir.Assign | None:
-    buffer, accesses = first.target.buffer, walk.accesses(second)
-    is_read_once = sum(access.buffer is buffer for access in accesses[1:]) == 1
-    if not (first.covers_target and is_read_once and buffer.size == math.prod(second.shape)):
-        return None
-    if any(access.is_indirect for access in accesses):
-        return None
-
-    def put_in(leaf: ir.Expr) -> ir.Expr:
-        if isinstance(leaf, ir.Access) and leaf.buffer is buffer:
-            return walk.reindex(first.value, leaf.indices)
-        return leaf
-
-    spans = tuple(dict.fromkeys(first.spans + second.spans))
-    return replace(second, value=walk.rewrite(second.value, put_in), spans=spans)
+def _reads_each_element_once(consumer: ir.Assign, producer: ir.Assign) -> bool:
+    buffer, accesses = producer.target.buffer, walk.accesses(consumer)
+    has_one_load = sum(access.buffer is buffer for access in accesses[1:]) == 1
+    is_direct = not any(access.is_indirect for access in accesses)
+    return producer.covers_target and has_one_load and is_direct and buffer.size == math.prod(consumer.shape)

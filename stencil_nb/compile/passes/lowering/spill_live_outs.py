@@ -5,7 +5,6 @@ but a store to a cell is a stage like any other. Right because every iteration s
 else reads it.
 """
 
-from collections import Counter
 from dataclasses import replace
 
 from stencil_nb.compile.ir import nodes as ir
@@ -13,27 +12,27 @@ from stencil_nb.compile.ir import walk
 
 
 def spill_live_outs(program: ir.Program) -> ir.Program:
-    mentions = Counter(
-        s for each in walk.statements(program.body) for s in (*walk.reads(each), *walk.writes(each))
-    )
+    mentions = walk.mentions(program.body)
     cells: dict[ir.Var, ir.Access] = {}
 
-    def park(block: ir.Block, in_a_loop: bool) -> ir.Block:
+    def is_live_out_load(let: ir.Let) -> bool:
+        is_only_mention = mentions[let.variable] == 1 and let.variable not in walk.symbols(let.value)
+        return bool(is_only_mention and let.spans and walk.loads(let.value))
+
+    def spill(block: ir.Block, in_a_loop: bool) -> ir.Block:
         has_arrays = in_a_loop and any(isinstance(s, ir.Assign) and s.shape for s in block)
         result: list[ir.Statement] = []
         for statement in block:
-            match statement:
-                case ir.Let(variable, value, spans) if (
-                    has_arrays and spans and mentions[variable] == 1 and walk.loads(value)
-                ):
-                    cells[variable] = cell = ir.Access(
-                        ir.Buffer(f"last_{variable.name}", variable.dtype, (), ()), ()
-                    )
-                    result += [ir.Allocate(cell.buffer), ir.Assign(cell, value, (), spans)]
-                case ir.Loop():
-                    result.append(replace(statement, body=park(statement.body, True)))
-                case _:
-                    result.append(statement)
+            if isinstance(statement, ir.Let) and has_arrays and is_live_out_load(statement):
+                variable = statement.variable
+                cells[variable] = cell = ir.Access(
+                    ir.Buffer(f"last_{variable.name}", variable.dtype, (), ()), ()
+                )
+                result += ir.Allocate(cell.buffer), ir.Assign(cell, statement.value, (), statement.spans)
+            elif isinstance(statement, ir.Loop):
+                result.append(replace(statement, body=spill(statement.body, True)))
+            else:
+                result.append(statement)
         return tuple(result)
 
-    return replace(program, body=park(program.body, False), spilled=cells)
+    return replace(program, body=spill(program.body, False), spilled=cells)

@@ -9,6 +9,7 @@ user can see up to date.
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import assert_never
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -53,14 +54,13 @@ def unroll_by_two(loop: ir.Loop, program: ir.Program) -> ir.UnrolledLoop | None:
         names[newer] = between[newer]
         first = next(s for s in arrays if s.target.buffer is newer)
         result += edge_copies(first, between[newer])
-    result += _iteration(body, names, {id(s): (between[field], True) for field, s in updates.items()})
+    result += _iteration(body, names, {k: (between[field], True) for field, (k, _) in updates.items()})
 
     names |= {c.symbol: names.get(c.following, c.following) for c in loop.carries}
     names[loop.counter] = second = ir.Var(loop.counter.name, ir.INT)
     result.append(ir.Let(second, ir.Op("add", (loop.counter, ir.Const(loop.step, ir.INT)), ir.INT)))
-    result += _iteration(
-        body, names, {id(s): (field, not leaves_steady_edges(s, body)) for field, s in updates.items()}
-    )
+    back = {k: (field, not leaves_steady_edges(s, body)) for field, (k, s) in updates.items()}
+    result += _iteration(body, names, back)
 
     scalars = [carry for carry in loop.carries if isinstance(carry.symbol, ir.Var)]
     carries = tuple(ir.Carry(c.symbol, c.symbol, names.get(c.following, c.following)) for c in scalars)
@@ -81,16 +81,14 @@ def unroll_by_two(loop: ir.Loop, program: ir.Program) -> ir.UnrolledLoop | None:
     )
 
 
-def _updates(loop: ir.Loop, body: ir.Block) -> dict[ir.Buffer, ir.Assign]:
-    """The arrays that outlive an iteration under one name, and that it updates from their own neighbours
-    once.
-    """
+def _updates(loop: ir.Loop, body: ir.Block) -> dict[ir.Buffer, tuple[int, ir.Assign]]:
+    """For each lasting array with one name and one update from its neighbours: that update, by position."""
     renamed = walk.allocated(body) | {carry.symbol for carry in loop.carries}
-    found = [
-        s for s in body if isinstance(s, ir.Assign) and pays_to_swap(s) and s.target.buffer not in renamed
-    ]
-    fields = [update.target.buffer for update in found]
-    return {field: update for field, update in zip(fields, found, strict=True) if fields.count(field) == 1}
+    found: dict[ir.Buffer, list[tuple[int, ir.Assign]]] = {}
+    for position, s in enumerate(body):
+        if isinstance(s, ir.Assign) and pays_to_swap(s) and s.target.buffer not in renamed:
+            found.setdefault(s.target.buffer, []).append((position, s))
+    return {field: updates[0] for field, updates in found.items() if len(updates) == 1}
 
 
 def _swapped(loop: ir.Loop, body: ir.Block) -> tuple[ir.Buffer, ...] | None:
@@ -109,11 +107,8 @@ def _swapped(loop: ir.Loop, body: ir.Block) -> tuple[ir.Buffer, ...] | None:
     if not isinstance(first, ir.Assign) or newer in walk.reads(first) or not plain_slices(first):
         return None
     is_most = 2 * math.prod(first.shape) > newer.size
-    return (
-        (next(b for b in moves if b is not newer), newer)
-        if is_most and leaves_steady_edges(first, body)
-        else None
-    )
+    (older,) = moves.keys() - {newer}
+    return (older, newer) if is_most and leaves_steady_edges(first, body) else None
 
 
 def _iteration(
@@ -121,9 +116,9 @@ def _iteration(
 ) -> Iterator[ir.Statement]:
     """A copy of the body, with new names for all that it makes, which are added to `names`.
 
-    `diverted` says, for the identity of each update, where it writes, and whether the edges go there too.
+    `diverted` says, for the position of each update, where it writes, and whether the edges go there too.
     """
-    for statement in body:
+    for position, statement in enumerate(body):
         match statement:
             case ir.Allocate(buffer):
                 names[buffer] = fresh = ir.Buffer(buffer.name, *buffer.layout)
@@ -134,8 +129,13 @@ def _iteration(
                 yield ir.Let(name, renamed, spans)
             case ir.Assign(target, value):
                 copy = replace(statement, target=walk.rename(target, names), value=walk.rename(value, names))
-                if id(statement) in diverted:
-                    names[target.buffer], with_edges = destination = diverted[id(statement)]
-                    yield from edge_copies(copy, destination[0]) if with_edges else ()
-                    copy = replace(copy, target=replace(copy.target, buffer=destination[0]))
+                if position in diverted:
+                    destination, with_edges = diverted[position]
+                    names[target.buffer] = destination
+                    yield from edge_copies(copy, destination) if with_edges else ()
+                    copy = replace(copy, target=replace(copy.target, buffer=destination))
                 yield copy
+            case ir.Reduce() | ir.Check() | ir.Alias() | ir.If() | ir.Loop() | ir.TargetSpecific():
+                raise AssertionError("only a straight body is unrolled")
+            case _:
+                assert_never(statement)
