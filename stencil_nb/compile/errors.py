@@ -9,7 +9,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Span:
-    """A place in the user's source. Columns count UTF-8 bytes, as Python's do."""
+    """A range of the user's source. Columns count UTF-8 bytes, as Python's do."""
 
     filename: str
     line: int
@@ -19,7 +19,7 @@ class Span:
 
     @property
     def text(self) -> str:
-        """On one line."""
+        """The lines that the span touches, joined and cut to fit one line."""
         return textwrap.shorten(" ".join(self.lines()), 120, placeholder=" ...")
 
     def lines(self) -> list[str]:
@@ -53,13 +53,29 @@ class WouldRaise(Decline):
         self.detail = "" if isinstance(error, str) else str(error)
 
 
+class UnsupportedAttribute(Decline):
+    """An attribute that does not compile. If it was about to be called, the message names the whole call."""
+
+    def __init__(self, name: str, owner: str) -> None:
+        super().__init__(f".{name} of {owner} has no compiled form")
+        self.name = name
+
+
+class UnsupportedArgument(Decline):
+    """A handler does not know the name that it was called by, so its caller words the message again."""
+
+    def __init__(self, given: str) -> None:
+        super().__init__(f"it is given {given}")
+        self.given = given
+
+
 class LeftToBlas(Decline):
     """A product that BLAS computes faster than compiled code would. That is a choice, and not a fallback."""
 
     def __init__(self, einsum: Callable[..., Any] | None = None) -> None:
         super().__init__("a large product is faster there than compiled")
         self.einsum = einsum
-        """What to call in the place of `np.einsum`, where that would not use BLAS."""
+        """What to call instead of `np.einsum`, where that would not use BLAS."""
 
 
 class CompileError(Exception):

@@ -11,7 +11,7 @@ import numpy as np
 
 from stencil_nb.compile.capture.objects import oversized
 from stencil_nb.compile.capture.state import binding_order
-from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.builder import Builder, Mode
 from stencil_nb.compile.capture.state.environment import (
     MAX_OPERATIONS,
     Environment,
@@ -19,34 +19,35 @@ from stencil_nb.compile.capture.state.environment import (
     Location,
     OverBudget,
     Restart,
+    as_decline,
 )
-from stencil_nb.compile.capture.state.guards import Guards, Known
+from stencil_nb.compile.capture.state.guards import Guards
 from stencil_nb.compile.capture.state.scopes import FLAGS, RESULT, RETURNED, Scope
 from stencil_nb.compile.capture.state.values import (
     INT_LIMIT,
     Array,
     Closure,
     Items,
-    Masked,
-    Method,
     Native,
     Tagged,
     Unknown,
     Value,
+    parts_of,
+    symbols_of,
 )
 from stencil_nb.compile.capture.syntax import for_while, loop_carries
 from stencil_nb.compile.capture.syntax.expressions import statement_span
 from stencil_nb.compile.capture.syntax.statements import Interpreter
-from stencil_nb.compile.errors import Decline, Span
+from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import INT, Block, Buffer, Program, Shape, Symbol, Var
+from stencil_nb.compile.ir.nodes import INT, Block, Buffer, Program, Symbol, Var
 
 _ESTIMATE_HANDICAP = MAX_OPERATIONS * 3 // 4
 """Figures for the report are worth only a part of the budget."""
 
 
 @dataclass(frozen=True)
-class Region:
+class Region(Mode):
     """Code to capture. Its roots are the globals, the cells or other locals, and a `for` loop's range."""
 
     filename: str
@@ -55,15 +56,7 @@ class Region:
     cell_names: Sequence[str] | None = None
     """In a function, its variables, in the order of their cells."""
     dead: frozenset[str] = frozenset()
-    """Variables that nothing can read once an iteration of the loop has ended, or the statements have
-    returned.
-    """
-    estimating: bool = False
-    """The program is only measured, never run, so statements with no compiled form are left out."""
-    keeps_products: bool = False
-    """Large matrix products are compiled, and not left to BLAS."""
-    is_wary: bool = False
-    """The side of an `if` that is not taken has to compile too, because another rank may take it."""
+    """Variables that nothing can read once an iteration has ended, or the statements have returned."""
 
 
 @dataclass
@@ -72,13 +65,13 @@ class Capture:
     count: int
     """How many of the region's statements it covers."""
     parameters: dict[Var, int]
-    """The tape entry for each scalar input."""
+    """For each scalar input: its entry in the guards."""
     arrays: dict[Buffer, tuple[int, int]]
-    """For each input buffer: the tape entry of an array, and the bytes from its address to the buffer's."""
+    """For each input buffer: the entry of an array, and the bytes from its address to the buffer's."""
     members: dict[Buffer, list[int]]
-    """The tape entries of all the arrays on each."""
+    """For each input buffer: the entries of all the arrays on it."""
     tried_loops: dict[Var, int]
-    """The counters of loops that belong here only if they vectorise, each with its statement's position."""
+    """The counters of loops that belong here only if they become array statements, by statement number."""
     bindings: dict[Location, Value | Tagged]
     """What to store afterwards."""
     flow: dict[str, Value]
@@ -109,11 +102,10 @@ def capture(region: Region, roots: Sequence[object], varying: frozenset[str] = f
     """Capture a loop, or as many leading statements as possible. Integers named in `varying` are passed."""
     facts = Facts(operations=_ESTIMATE_HANDICAP if region.estimating else 0)
     count = len(region.statements)
-    unused: set[tuple[Span, Shape]] = set()
     while True:
-        facts.loops.clear()  # Its places refer to the tape of one attempt.
+        facts.loops.clear()  # Its locations refer to the guards of one attempt.
         env = Environment(Guards(roots), facts, varying)
-        attempt = _Region(region, env, unused)
+        attempt = _Region(region, env)
         outcome: Capture | Decline
         try:
             outcome = attempt.loop() if region.is_loop else attempt.run(count)
@@ -123,10 +115,7 @@ def capture(region: Region, roots: Sequence[object], varying: frozenset[str] = f
             if attempt.finished:
                 count, facts.operations = attempt.finished, 0
                 continue
-            reason = str(error) if isinstance(error, OverBudget) else "it is nested too deeply"
-            outcome = error.with_traceback(None) if isinstance(error, Decline) else Decline(reason)
-            outcome.__context__ = None
-            outcome.span = outcome.span or statement_span(region.filename, region.statements[0])
+            outcome = as_decline(error, statement_span(region.filename, region.statements[0]))
         env.seal()
         layouts: list[object] = [buffer.layout for buffer in env.inputs]
         return Attempt(env.guards, outcome, env.integers, layouts, facts.has_large_product)
@@ -147,15 +136,14 @@ def _step(numbers: range) -> int:
 
 def _touched(sharded: dict[Buffer, int], body: Block, outputs: tuple[Symbol, ...]) -> dict[Buffer, int]:
     """One rank may ask a distributed array for its shape, and that must not involve the others."""
-    statements = walk.statements(body if sharded else ())
-    touched = {*outputs, *(s for each in statements for s in (*walk.reads(each), *walk.writes(each)))}
+    touched = {*outputs, *walk.mentions(body if sharded else ())}
     return {buffer: axis for buffer, axis in sharded.items() if buffer in touched}
 
 
 class _Region:
-    def __init__(self, region: Region, env: Environment, unused: set[tuple[Span, Shape]]) -> None:
+    def __init__(self, region: Region, env: Environment) -> None:
         self._region = region
-        self._b = Builder(env, statement_span(region.filename, region.statements[0]))
+        self._b = Builder(env, statement_span(region.filename, region.statements[0]), region)
         namespace, local = env.guards.roots[:2]
         self._scope = Scope(region.filename, namespace)
         if region.cell_names is not None:
@@ -163,8 +151,6 @@ class _Region:
             self._scope.cell_names = {name: position for position, name in enumerate(region.cell_names)}
         elif env.guards.assume(_is_given, local):
             self._scope.mapping = local
-        self._b.estimating, self._b.keeps_products = region.estimating, region.keeps_products
-        self._b.roomy = unused
         self._interpreter = Interpreter(self._b, self._scope)
         self._tried: dict[Var, int] = {}
         self.finished = 0
@@ -189,7 +175,8 @@ class _Region:
     def loop(self) -> Capture:
         b, (node,) = self._b, self._region.statements
         assert isinstance(node, ast.For | ast.While)
-        step, bounds, b.may_leave, b.is_wary = 1, (0, 0), True, self._region.is_wary
+        b.is_resumable = True
+        step, bounds = 1, (0, 0)
         if isinstance(node, ast.For):
             step, bounds = (
                 b.guards.assume(function, b.guards.roots[2]) for function in (_step, _counter_bounds)
@@ -205,28 +192,21 @@ class _Region:
 
     def _finish(self, count: int, carried: dict[Location, Value] | None = None) -> Capture:
         b, scope = self._b, self._scope
-        flow = {key: b.read(scope.own(key)) for key in (*FLAGS, RESULT)}
+        flow = {key: value for key in (*FLAGS, RESULT) if (value := b.read(scope.own(key)))}
         has_left = self._region.is_loop or self._interpreter.raised(RETURNED) is True
         unseen = {scope.location(b, name) for name in self._region.dead if has_left}
         carried = {location: value for location, value in (carried or {}).items() if location not in unseen}
         bindings: dict[Location, Value | Tagged] = {}
         for location, value in b.path.bindings.items():
-            if (
-                location.holder
-                and location not in unseen
-                and (location in b.kept or not isinstance(value, Unknown))
-            ):
-                bindings[location] = b.kept[location] if isinstance(value, Unknown) else value
+            result = b.tagged.get(location) if isinstance(value, Unknown) else value
+            if result and location.holder and location not in unseen:
+                bindings[location] = result
         locations = {mark: location for location, mark in b.marks.items()}
         needless = {
             mark for location, mark in b.marks.items() if location in b.existing or location not in bindings
         }
         body, order, clocks = binding_order.settle(tuple(b.path.block), set(locations), needless)
-        results = [
-            *bindings.values(),
-            *(value for value in flow.values() if value),
-            *carried.values(),
-        ]
+        results = [*bindings.values(), *flow.values(), *carried.values()]
         outputs = tuple(dict.fromkeys(symbol for value in results for symbol in _symbols(value)))
         body = oversized.settle(b, body, outputs)
         outputs += tuple(clocks)
@@ -245,9 +225,8 @@ class _Region:
             on_device=bool(b.env.on_device),
             shared=frozenset(b.env.shared),
             sharded=sharded,
-            snapshots=frozenset(() if b.env.sharded else b.snapshots),
+            snapshots=frozenset(() if b.env.sharded else b.view_copies),
         )
-        flags = {key: value for key, value in flow.items() if value}
         return Capture(
             program,
             count,
@@ -256,7 +235,7 @@ class _Region:
             b.env.members,
             self._tried,
             {locations[mark]: bindings[locations[mark]] for mark in order} | bindings,
-            flags,
+            flow,
             carried,
             frozenset(b.sums),
             b.has_garbage,
@@ -273,22 +252,16 @@ def _is_given(value: object) -> bool:
 def _symbols(value: Value | Tagged) -> Iterator[Symbol]:
     """What has to come back from compiled code for the value to be rebuilt."""
     match value:
-        case Native(variable):
-            yield from (variable, value.tier) if value.tier else (variable,)
+        case Native():
+            yield from symbols_of(value)
         case Closure() | Items(types.MappingProxyType):
             raise Decline("a function or a dict's view that outlives the region has no compiled form")
         case Array(origin=None):
             yield value.buffer
-        case (
-            Array(origin=(_, *parts))
-            | Masked(origin=(_, *parts))
-            | Items(parts=parts)
-            | Tagged(options=parts)
-        ):
-            yield from [value.tag] if isinstance(value, Tagged) else []
-            for part in parts:
+        case Tagged(tag, options):
+            yield tag
+            for option in options:
+                yield from _symbols(option)
+        case _:
+            for part in parts_of(value):
                 yield from _symbols(part)
-        case Method(owner):
-            yield from _symbols(owner)
-        case Known() | Array():
-            pass

@@ -8,8 +8,15 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture.objects import containers
-from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.environment import Environment, Facts, OverBudget, Restart, StandIn
+from stencil_nb.compile.capture.state.builder import Builder, Mode
+from stencil_nb.compile.capture.state.environment import (
+    Environment,
+    Facts,
+    OverBudget,
+    Restart,
+    StandIn,
+    as_decline,
+)
 from stencil_nb.compile.capture.state.guards import Guards, Known
 from stencil_nb.compile.capture.state.scopes import Scope
 from stencil_nb.compile.capture.state.values import SCALARS, Array, Items, Native, Value, describe, is_a
@@ -38,34 +45,25 @@ def capture_call(
     while True:
         facts.loops.clear()
         env = Environment(Guards([{}, function, *args, *keywords.values()]), facts, frozenset(), stand_in)
-        b = Builder(env, span)
-        b.has_no_host = b.keeps_products = True
+        b = Builder(env, span, Mode(keeps_products=True), has_no_host=True)
         namespace, callee, *operands = env.guards.roots
         names = [*function.__code__.co_varnames[: min(len(args), function.__code__.co_argcount)]]
         names += ["argument"] * (len(args) - len(names)) + [*keywords]
         try:
             values = [env.admit(operand, name) for operand, name in zip(operands, names, strict=True)]
-            returned = inlining.call_function(
-                Interpreter(b, Scope(span.filename, namespace)),
-                node,
-                callee,
-                values[: len(args)],
-                dict(zip(keywords, values[len(args) :], strict=True)),
-            )
+            caller = Interpreter(b, Scope(span.filename, namespace))
+            named = dict(zip(keywords, values[len(args) :], strict=True))
+            returned = inlining.call_function(caller, node, callee, values[: len(args)], named)
             outputs: list[Symbol] = []
             result = _with_symbols(b, returned, outputs.append)
         except Restart:
             continue
-        except Decline as decline:
-            raise Decline(decline.reason, decline.span or span) from None
-        except (OverBudget, RecursionError) as error:
-            raise Decline(
-                str(error) if isinstance(error, OverBudget) else "it is nested too deeply", span
-            ) from None
-        guards = env.guards.values
-        known = {variable: guards[entry] for entry, variable in b.parameters.items()}
+        except (Decline, OverBudget, RecursionError) as error:
+            raise as_decline(error, span) from None
+        host_values = env.guards.values
+        known = {variable: host_values[entry] for entry, variable in b.parameters.items()}
         arrays = {
-            buffer: ([guards[entry] for entry in env.members[buffer]], distance)
+            buffer: ([host_values[entry] for entry in env.members[buffer]], distance)
             for buffer, (_, distance) in env.inputs.items()
         }
         inputs: tuple[Symbol, ...] = (*arrays, *known, *env.unknowns)
@@ -81,9 +79,7 @@ def _with_symbols(b: Builder, value: Value, note: Callable[[Symbol], None]) -> A
             copy = b.allocate(value.shape, value.dtype)
             b.assign(copy, b.access(value))
             symbol, symbol.name = copy.buffer, "result"
-        case Known(value=None | str()):
-            return value.value
-        case Known() if type(value.value) in SCALARS:
+        case Known() if isinstance(value.value, str | None) or type(value.value) in SCALARS:
             return value.value
         case _ if is_a(value, dict):
             return {key: _with_symbols(b, item, note) for key, item in containers.pairs(b, value)}

@@ -23,7 +23,7 @@ from stencil_nb.compile.capture.state.values import (
     Native,
     Value,
     describe,
-    is_mixed,
+    is_union,
     scalar_type,
 )
 from stencil_nb.compile.errors import Decline, WouldRaise
@@ -70,7 +70,7 @@ def _extreme(comparison: str, b: Builder, first: Value, /, *others: Value) -> Va
         left, right = static_arguments.plain(b, best), static_arguments.plain(b, other)
         if left and right:
             best = scalars.on_host(b, min if comparison == "less" else max, left, right)
-        elif (tiers := union_scalars.tiers(best, other)) and tiers[0] < tiers[1]:
+        elif (tag_range := union_scalars.tag_range(best, other)) and tag_range[0] < tag_range[1]:
             best = union_scalars.extreme(b, comparison, best, other)
         else:
             best = scalars.extreme(b, comparison, best, other)
@@ -79,7 +79,7 @@ def _extreme(comparison: str, b: Builder, first: Value, /, *others: Value) -> Va
 
 def _sum(b: Builder, items: Value, /, start: Value | None = None) -> Value:
     parts = containers.elements(b, items)
-    if any(is_mixed(part) or scalar_type(part) in (float, complex) for part in parts):
+    if any(is_union(part) or scalar_type(part) in (float, complex) for part in parts):
         raise Decline("sum of Python floats rounds differently from one Python version to the next")
     total = start or b.guards.constant(0)
     made: list[Statement] = []
@@ -174,7 +174,7 @@ def _type_of(b: Builder, value: Value) -> type | None:
 
 def _isinstance(b: Builder, value: Value, kinds: Value, /) -> Value:
     known, kind = static_arguments.plain(b, kinds), _type_of(b, value)
-    if known is None or kind is None or is_mixed(value):
+    if known is None or kind is None or is_union(value):
         raise Decline("this use of isinstance has no compiled form")
     answers = {
         b.guards.assume(issubclass, b.guards.constant(each), known)

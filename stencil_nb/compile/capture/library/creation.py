@@ -45,10 +45,7 @@ def _fill(b: Builder, array: Array, value: Value | int | None) -> Array:
     elif value is not None and array.dtype.kind in "iu" and scalar_type(value) is not int:
         # np.full casts silently where an assignment would raise.
         kind = ufuncs.promotion_type(value)
-        b.assign(
-            array,
-            ufuncs.convert(ufuncs.element(b, value, array.shape, np.dtype(kind)), array.dtype),
-        )
+        b.assign(array, ufuncs.convert(ufuncs.element(b, value, array.shape, np.dtype(kind)), array.dtype))
         return array
     if value is not None:
         ufuncs.store(b, array, value)
@@ -163,11 +160,8 @@ def to_scalar_type(kind: type, b: Builder, value: Value, /) -> Value:
 
 def copyto(b: Builder, dst: Value, src: Value) -> Value:
     target = as_array(dst)
-    if not np.can_cast(
-        ufuncs.common_type(src, target) if scalar_type(src) else as_array(src).dtype,
-        target.dtype,
-        "same_kind",
-    ):
+    source = ufuncs.common_type(src, target) if scalar_type(src) else as_array(src).dtype
+    if not np.can_cast(source, target.dtype, "same_kind"):
         raise Decline("this cast has no compiled form")
     ufuncs.store(b, target, src)
     return b.guards.constant(None)

@@ -6,7 +6,7 @@ signature is left to NumPy.
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,24 +16,33 @@ from stencil_nb.compile.capture.library.products import calls
 from stencil_nb.compile.capture.objects import advanced_indexing, attributes, ufuncs
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.values import NUMPY_SCALARS, Value, as_array, given
-from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.errors import UnsupportedArgument
 
 Handler = Callable[..., Value]
+
+_signature = cache(inspect.signature)
+
+
+def accepts(handler: Handler, /, *args: object, **keywords: object) -> bool:
+    """Whether a call fits the handler's signature, which lists only the arguments that compile."""
+    try:
+        _signature(handler).bind(*args, **keywords)
+    except TypeError:
+        return False
+    return True
 
 
 def _with_out(handler: Handler) -> Handler:
     """The same function, also taking an `out` of exactly the result's shape and type."""
 
     def call(b: Builder, *args: Value, out: Value | None = None, **keywords: Value) -> Value:
-        try:
-            inspect.signature(handler).bind(b, *args, **keywords)
-        except TypeError:
-            raise Decline("it is given arguments that have no compiled form") from None
+        if not accepts(handler, b, *args, **keywords):
+            raise UnsupportedArgument("arguments that have no compiled form")
         result = handler(b, *args, **keywords)
         if not given(out):
             return result
         if (as_array(result).shape, as_array(result).dtype) != (as_array(out).shape, as_array(out).dtype):
-            raise Decline("it is given an out of another shape or type")
+            raise UnsupportedArgument("an out of another shape or type")
         creation.copyto(b, out, result)
         return out
 

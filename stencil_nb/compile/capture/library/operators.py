@@ -29,7 +29,7 @@ from stencil_nb.compile.capture.state.values import (
     Native,
     Value,
     is_a,
-    is_mixed,
+    is_union,
     scalar_type,
 )
 from stencil_nb.compile.errors import Decline
@@ -108,10 +108,10 @@ def apply(
         real = scalars.to_float(b, real) if isinstance(real, Native) else real
         real = scalars.on_host(b, float, real) if isinstance(real, Known) else real
         return scalars.binary(b, ufunc.__name__, number, real)
-    if any(map(is_mixed, operands)) and all(map(scalar_type, operands)):
-        if union_scalars.tiers(*operands):
+    if any(map(is_union, operands)) and all(map(scalar_type, operands)):
+        if union_scalars.tag_range(*operands):
             return union_scalars.operate(b, ufunc.__name__, *operands)
-        if all(is_mixed(operand) or scalar_type(operand) in PYTHON_SCALARS for operand in operands):
+        if all(is_union(operand) or scalar_type(operand) in PYTHON_SCALARS for operand in operands):
             raise Decline("the type of the result depends on the data")
     if all(scalar_type(operand) in PYTHON_SCALARS for operand in operands):
         if len(operands) == 2:

@@ -67,10 +67,6 @@ class _Over:
         return scalars.binary(b, "multiply", count, scalars.size(b, self.count // math.prod(lengths)))
 
 
-def _neutral(b: Builder, op: str, dtype: np.dtype) -> ir.Expr:
-    return b.scalar(b.guards.constant(ir.neutral(op, dtype)), dtype)
-
-
 def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:
     """Combine `value`, an expression over the array's indices."""
     if over.selection:
@@ -86,7 +82,7 @@ def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:
     order = aliasing.elementwise_order(shape, [strides])
     shown = list(range(len(shape))) if over.keepdims else kept
     if 0 in shape or not over.axes:
-        total = value if over.count == 1 and not over.axes else _neutral(b, op, dtype)
+        total = value if over.count == 1 and not over.axes else b.neutral(op, dtype)
     elif kept and over.count <= _UNROLL:
         total = _unrolled(op, value, shape, over.axes, kept)
     elif not kept or [axis for axis in order if shape[axis] > 1][-1] in over.axes:
@@ -141,7 +137,7 @@ def _row_by_row(
     """Across rows NumPy combines one after another, and so does this."""
     kept = sorted(order)
     total = b.allocate(tuple(shape[axis] for axis in kept), value.dtype, [kept.index(axis) for axis in order])
-    b.assign(total, _neutral(b, op, value.dtype))
+    b.assign(total, b.neutral(op, value.dtype))
     with b.nest([shape[axis] for axis in axes]) as rows:
         term = _moved(value, len(shape), kept, dict(zip(axes, rows, strict=True)))
         b.assign(total, ir.Op(op, (total.access, term), value.dtype))
@@ -200,8 +196,8 @@ def _squared_size(b: Builder, a: Value) -> Value:
 
 def variance(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
     centre = mean(b, a, axis, keepdims=b.guards.constant(given(axis)))
-    spread = masked.lift(b, lambda *pair: ufuncs.apply(b, np.subtract, pair), a, centre)
-    return mean(b, _squared_size(b, spread), axis, keepdims=keepdims)
+    deviations = masked.lift(b, lambda *pair: ufuncs.apply(b, np.subtract, pair), a, centre)
+    return mean(b, _squared_size(b, deviations), axis, keepdims=keepdims)
 
 
 def deviation(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:

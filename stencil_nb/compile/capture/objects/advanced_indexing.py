@@ -10,7 +10,7 @@ from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import Known
 from stencil_nb.compile.capture.state.values import Array, Value, as_array, is_a, is_none
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import BOOL, INT, Axis, Index, Lookup, Op, Reduce, Var, cast
+from stencil_nb.compile.ir.nodes import BOOL, INT, Axis, Index, Lookup, Op, cast
 
 
 def is_advanced(part: Value) -> bool:
@@ -27,6 +27,10 @@ def table(b: Builder, sequence: Value) -> Array:
 
 def _picked(parts: Sequence[Value]) -> list[int]:
     return [k for k, part in enumerate(parts) if is_advanced(part) or scalars.is_integer(part)]
+
+
+def _are_adjacent(positions: list[int]) -> bool:
+    return positions[-1] - positions[0] < len(positions)
 
 
 def indirect(b: Builder, array: Array, parts: Sequence[Value]) -> tuple[Array, list[int]]:
@@ -50,8 +54,8 @@ def indirect(b: Builder, array: Array, parts: Sequence[Value]) -> tuple[Array, l
 
     # The index arrays' axes go where those stood, if they stood together, or else first.
     others = [k for k in range(len(parts)) if k not in picked]
-    lead = picked[0] if picked[-1] - picked[0] < len(picked) else 0
-    numbers = {k: location if location < lead else location + len(box) for location, k in enumerate(others)}
+    lead = picked[0] if _are_adjacent(picked) else 0
+    numbers = {k: axis if axis < lead else axis + len(box) for axis, k in enumerate(others)}
     within = tuple(Index.of(Axis(lead + k)) for k in range(len(box)))
     axes = []
     for k, length in enumerate(base.shape):
@@ -80,14 +84,10 @@ def _require_in_range(b: Builder, indices: Array, length: int) -> None:
     if 0 not in indices.shape:
         value = cast(b.access(indices), INT)
         low, high = (b.scalar(scalars.size(b, limit), INT) for limit in (-length, length))
-        inside: Op | Var = Op(
-            "bitwise_and", (Op("greater_equal", (value, low), BOOL), Op("less", (value, high), BOOL)), BOOL
-        )
-        if indices.shape:
-            verdict = Var("in_range", BOOL)
-            b.emit(Reduce(verdict, "bitwise_and", inside, indices.shape, (b.span,)))
-            inside = verdict
-        b.check(inside, basic_indexing.OUT_OF_RANGE)
+        limits = Op("greater_equal", (value, low), BOOL), Op("less", (value, high), BOOL)
+        inside = Op("bitwise_and", limits, BOOL)
+        verdict = b.reduce("bitwise_and", inside, indices.shape, "in_range") if indices.shape else inside
+        b.check(verdict, basic_indexing.OUT_OF_RANGE)
 
 
 def gather(b: Builder, array: Array, parts: Sequence[Value]) -> Value:
@@ -95,27 +95,21 @@ def gather(b: Builder, array: Array, parts: Sequence[Value]) -> Value:
     if not picked.shape:
         return ufuncs.native(b, b.access(picked))
     result = ufuncs.copy(b, picked, order)
-    locations = _picked(parts)
-    if locations[0] and locations[-1] - locations[0] < len(
-        locations
-    ):  # NumPy transposes the index arrays' axes into place.
+    positions = _picked(parts)
+    if positions[0] and _are_adjacent(positions):  # NumPy then transposes the index arrays' axes back.
         b.borrowing.add(result.buffer)
     return result
 
 
 def scatter_target(b: Builder, array: Array, parts: Sequence[Value]) -> Array:
-    for part in parts:
-        if isinstance(part, Array) and ufuncs.natural_order(b, part.shape, (part,)) != list(
-            range(len(part.shape))
-        ):
-            raise Decline(
-                "which of two equal indices wins depends on how NumPy walks a transposed index array"
-            )
+    orders = (ufuncs.natural_order(b, part.shape, (part,)) for part in parts if isinstance(part, Array))
+    if any(order != sorted(order) for order in orders):
+        raise Decline("which of two equal indices wins depends on how NumPy walks a transposed index array")
     return indirect(b, array, parts)[0]
 
 
 def ufunc_at(b: Builder, ufunc: Value, a: Value, indices: Value, value: Value, /) -> Value:
-    """`np.add.at` and its kin: a scatter in which every repeat of an index counts."""
+    """`np.add.at` and the like: a scatter in which every repeat of an index counts."""
     assert isinstance(ufunc, Known)
     array, function = as_array(a), ufunc.value
     parts, _ = basic_indexing.expanded(b, array, indices)

@@ -2,11 +2,12 @@
 
 import math
 import types
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture.objects import scalars, ufuncs
+from stencil_nb.compile.capture.objects import basic_indexing, scalars, ufuncs
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.environment import MISSING, Location
 from stencil_nb.compile.capture.state.guards import Known
@@ -21,8 +22,7 @@ from stencil_nb.compile.capture.state.values import (
     is_a,
     scalar_type,
 )
-from stencil_nb.compile.errors import Decline
-from stencil_nb.compile.ir.nodes import Axis, Index
+from stencil_nb.compile.errors import Decline, UnsupportedAttribute
 
 _ORDINARY = (object, types.SimpleNamespace, types.ModuleType)
 
@@ -43,12 +43,12 @@ def _is_ordinary(instance: object, name: str, hook: str) -> bool:
     )
 
 
-def _attribute_place(b: Builder, owner: Value, name: str, hook: str) -> Location:
+def _attribute_location(b: Builder, owner: Value, name: str, hook: str) -> Location:
     if isinstance(owner, Known):
         live = b.guards.constant(name, literal=False)
         if b.guards.assume(_is_ordinary, owner, live, b.guards.constant(hook)):
             return b.env.location(b.guards.apply(vars, owner), name)
-    raise Decline(f".{name} of {describe(owner)} has no compiled form")
+    raise UnsupportedAttribute(name, describe(owner))
 
 
 def get_attribute(b: Builder, owner: Value, name: str) -> Value:
@@ -61,30 +61,22 @@ def get_attribute(b: Builder, owner: Value, name: str) -> Value:
         return _array_attribute(b, owner, name)
     if isinstance(owner, Masked) and callable(getattr(np.ndarray, name, None)):
         return Method(owner, name)
-    if (
-        isinstance(owner, Known)
-        and isinstance(owner.value, np.dtype)
-        and name in ("kind", "itemsize", "type")
-    ):
-        return b.env.attribute(owner, name, name)
     if is_a(owner, np.ufunc) and name == "at":
         return Method(owner, name)
     if is_a(owner, dict) and name in ("items", "keys", "values", "get"):
         return Method(owner, name)
-    if (
-        isinstance(owner, Known)
-        and isinstance(owner.value, tuple)
-        and name in (fields := getattr(owner.value, "_fields", ()))
-    ):
-        return b.env.admit(
-            b.guards.apply(tuple.__getitem__, owner, b.guards.constant(fields.index(name))), name
-        )
+    match owner:
+        case Known(value=thing) if isinstance(thing, np.dtype) and name in ("kind", "itemsize", "type"):
+            return b.env.attribute(owner, name, name)
+        case Known(value=tuple() as thing) if name in (fields := getattr(thing, "_fields", ())):
+            item = b.guards.apply(tuple.__getitem__, owner, b.guards.constant(fields.index(name)))
+            return b.env.admit(item, name)
     if isinstance(owner, Known) and type(owner.value) is types.ModuleType:
         value = b.read(b.env.location(b.guards.apply(vars, owner), name))
         if value is None:
             raise Decline(f"{owner.value.__name__}.{name} has no compiled form")
         return value
-    value = b.read(_attribute_place(b, owner, name, "__getattribute__"))
+    value = b.read(_attribute_location(b, owner, name, "__getattribute__"))
     if value is not None:
         return value
     assert isinstance(owner, Known)
@@ -95,7 +87,7 @@ def get_attribute(b: Builder, owner: Value, name: str) -> Value:
     if type(inherited.value) is staticmethod:
         return b.env.attribute(inherited, "__func__", name)
     if inherited.value is MISSING or hasattr(type(inherited.value), "__get__"):
-        raise Decline(f".{name} of {describe(owner)} has no compiled form")
+        raise UnsupportedAttribute(name, describe(owner))
     return value
 
 
@@ -110,20 +102,15 @@ def _array_attribute(b: Builder, array: Array, name: str) -> Value:
         case "dtype":
             return b.guards.constant(array.dtype)
         case "T":
-            return _transposed(array)
+            view = basic_indexing.rearranged(array, range(len(array.shape))[::-1])
+            return replace(view, origin=(np.transpose, array))
     if callable(getattr(np.ndarray, name, None)):
         return Method(array, name)
-    raise Decline(f".{name} of an array has no compiled form")
-
-
-def _transposed(array: Array) -> Array:
-    ndim = len(array.shape)
-    access = array.access.substitute(tuple(Index.of(Axis(ndim - 1 - k)) for k in range(ndim)))
-    return Array(access, array.shape[::-1], array.writeable, (np.transpose, array))
+    raise UnsupportedAttribute(name, "an array")
 
 
 def set_attribute(b: Builder, owner: Value, name: str, value: Value) -> None:
-    b.write(_attribute_place(b, owner, name, "__setattr__"), value)
+    b.write(_attribute_location(b, owner, name, "__setattr__"), value)
 
 
 def accessor(b: Builder, owner: Value, name: str, which: str) -> Method | None:

@@ -46,18 +46,14 @@ def expanded(b: Builder, array: Array, key: Value) -> tuple[list[Value], bool]:
     used = sum(
         len(part.shape) if isinstance(part, Array) and is_mask(part) else not is_none(part) for part in parts
     )
-    spare = len(array.shape) - used + len(ellipses)
-    if len(ellipses) > 1 or spare < 0:
+    omitted = len(array.shape) - used + len(ellipses)
+    if len(ellipses) > 1 or omitted < 0:
         raise WouldRaise("IndexError")
-    if (
-        ellipses
-        and not spare
-        and 0 < ellipses[0] < len(parts) - 1
-        and any(isinstance(p, Array) or is_a(p, list, tuple) for p in parts)
-    ):
+    is_empty_inside = ellipses and not omitted and 0 < ellipses[0] < len(parts) - 1
+    if is_empty_inside and any(isinstance(part, Array) or is_a(part, list, tuple) for part in parts):
         raise Decline("an empty ... between index arrays has no compiled form")
     gap = ellipses[0] if ellipses else len(parts)
-    parts[gap : gap + 1] = [everything(b)] * spare
+    parts[gap : gap + 1] = [everything(b)] * omitted
     return parts, bool(ellipses)
 
 
@@ -185,12 +181,9 @@ def greatest_width(b: Builder, part: Items, length: int) -> int:
 def fixed_width(b: Builder, part: Items) -> int | None:
     """Of a slice that moves, as `i - 1 : i + 2` does."""
     start, stop, _ = part.parts
-    if (
-        isinstance(start, Native)
-        and isinstance(stop, Native)
-        and start.type is stop.type is int
-        and step_of(b, part) > 0
-    ):
+    if not (isinstance(start, Native) and isinstance(stop, Native)):
+        return None
+    if start.type is stop.type is int and step_of(b, part) > 0:
         width = scalars.linear(b, stop) - scalars.linear(b, start)
         if not width.terms and width.offset > 0:
             return width.offset

@@ -53,13 +53,13 @@ def _before(statement: ir.Statement, access: ir.Access, fill: ir.Assign, flags: 
         raise _Unsuited
     if not across:
         return _cleared(index, fill, flags)
-    for condition in getattr(statement, "only", ()):
-        match condition:
-            case ir.Op("less", (ir.Position(ir.Index(0, ((ir.Axis(axis), 1),))), count)) if across == {axis}:
-                row, zero = ir.Var("row", ir.INT), ir.Const(0, ir.INT)
-                body = _cleared(index.substitute((ir.Index.of(row),) * len(shape)), fill, flags)
-                loop = ir.Loop(row, zero, count, 1, (), body, None, span)
-                return (ir.If(ir.Op("less", (zero, count), ir.BOOL), (loop,), (), span),)
+    hints = statement.only if isinstance(statement, ir.Assign | ir.Reduce) else ()
+    for axis, count in filter(None, map(growth.slice_hint, hints)):
+        if across == {axis}:
+            row, zero = ir.Var("row", ir.INT), ir.Const(0, ir.INT)
+            body = _cleared(index.substitute((ir.Index.of(row),) * len(shape)), fill, flags)
+            loop = ir.Loop(row, zero, count, 1, (), body, None, span)
+            return (ir.If(ir.Op("less", (zero, count), ir.BOOL), (loop,), (), span),)
     raise _Unsuited
 
 
@@ -70,6 +70,5 @@ def _cleared(row: ir.Index, fill: ir.Assign, flags: ir.Buffer) -> ir.Block:
         replace(fill, target=target, shape=fill.shape[1:]),
         ir.Assign(flag, ir.Const(True, ir.BOOL), (), fill.spans),
     )
-    return ir.Let(is_new, ir.Op("logical_not", (flag,), ir.BOOL), fill.spans), ir.If(
-        is_new, clear, (), fill.spans[-1]
-    )
+    test = ir.Let(is_new, ir.Op("logical_not", (flag,), ir.BOOL), fill.spans)
+    return test, ir.If(is_new, clear, (), fill.spans[-1])

@@ -17,7 +17,7 @@ def _list_position(sequence: list[Any], position: Any) -> int:
     return range(len(sequence))[position]
 
 
-def _item_place(b: Builder, container: Value, key: Value) -> Location:
+def _item_location(b: Builder, container: Value, key: Value) -> Location:
     if isinstance(container, Known) and isinstance(key, Known):
         if type(container.value) is dict:
             return b.env.location(container, key_of(b, key))
@@ -40,14 +40,14 @@ def get_item(b: Builder, container: Value, key: Value) -> Value:
         parts, position = elements(b, container), scalars.fixed_integer(b, key)
         value = parts[position] if -len(parts) <= position < len(parts) else None
     else:
-        value = b.read(_item_place(b, container, key))
+        value = b.read(_item_location(b, container, key))
     if value is None:
         raise WouldRaise("LookupError")
     return value
 
 
 def set_item(b: Builder, container: Value, key: Value, value: Value) -> None:
-    location = _item_place(b, container, key)
+    location = _item_location(b, container, key)
     if b.read(location) is None:
         raise Decline("adding a key to a dict has no compiled form")
     b.write(location, value)
@@ -64,11 +64,8 @@ def make_dict(b: Builder, items: dict[Any, Value]) -> Items:
 
 
 def _short_keys(mapping: dict[Any, Any]) -> tuple[Any, ...] | None:
-    return (
-        tuple(mapping)
-        if len(mapping) <= MAX_UNROLL and all(type(key) in (str, int) for key in mapping)
-        else None
-    )
+    is_short = len(mapping) <= MAX_UNROLL and all(type(key) in (str, int) for key in mapping)
+    return tuple(mapping) if is_short else None
 
 
 def pairs(b: Builder, mapping: Value) -> list[tuple[Any, Value]]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.values import Array, Closure, Items, Masked, Method, Value
+from stencil_nb.compile.capture.state.values import Array, Masked, Value, parts_of
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -82,13 +82,13 @@ def _is_temporary(b: Builder, array: Array, other: Array, made: ir.Block) -> boo
     # Where paths meet, it is a temporary if it is one on each of them.
     sources = [source for source, later in walk.flows_to(made).items() if array.buffer in later]
     is_new = {source in walk.written(made) for source in sources}
-    if len(is_new) > 1 or (True in is_new and _is_kept(b, sources)):
+    if len(is_new) > 1 or (True in is_new and _is_still_held(b, sources)):
         raise Decline(UNKNOWN)
     return True in is_new
 
 
-def _is_kept(b: Builder, buffers: Sequence[ir.Symbol]) -> bool:
-    values = (*b.path.bindings.values(), *(value for kept in b.kept.values() for value in kept.options))
+def _is_still_held(b: Builder, buffers: Sequence[ir.Symbol]) -> bool:
+    values = (*b.path.bindings.values(), *(value for each in b.tagged.values() for value in each.options))
     flows_to = walk.flows_to(tuple(b.path.block))
     names = {*buffers, *(later for buffer in buffers for later in flows_to.get(buffer, ()))}
     return any(part.buffer in names for value in values for part in _held(value))
@@ -98,12 +98,5 @@ def _held(value: Value) -> Iterator[Array]:
     """The arrays that a value keeps alive."""
     if isinstance(value, Array):
         yield value
-    match value:
-        case Array(origin=(_, *parts)) | Masked(origin=(_, *parts)) | Items(parts=parts):
-            for part in parts:
-                yield from _held(part)
-        case Method(owner):
-            yield from _held(owner)
-        case Closure(defaults=defaults):
-            for part in defaults.values():
-                yield from _held(part)
+    for part in parts_of(value):
+        yield from _held(part)

@@ -20,25 +20,7 @@ from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.values import Array, Items, Masked, Native, Value, as_array, is_none
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import (
-    BOOL,
-    INT,
-    Assign,
-    Axis,
-    Const,
-    Expr,
-    Index,
-    Op,
-    Position,
-    Reduce,
-    Shape,
-    Var,
-    Wrap,
-    cast,
-    dense_strides,
-    identity,
-    neutral,
-)
+from stencil_nb.compile.ir import nodes as ir
 
 _COMPONENTS = 32
 """NumPy reads all of a mask too, so rows up to this long cost only a fixed factor more."""
@@ -55,7 +37,7 @@ def has_changing_length(b: Builder, part: Value) -> bool:
 def _widened(
     b: Builder, array: Array, parts: Sequence[Value], widths: dict[int, int]
 ) -> tuple[Array, tuple[int, ...]]:
-    """The view with so many whole axes in the place of these parts, and where in it those axes lie."""
+    """The view with so many whole axes instead of these parts, and where in it those axes lie."""
     plain: list[Value] = []
     axes: list[int] = []
     for position, part in enumerate(parts):
@@ -90,7 +72,7 @@ def sliced(b: Builder, array: Array, parts: Sequence[Value], key: Value) -> Mask
     """`array[parts]` for slices whose lengths change. The view starts with them, and wraps round."""
     changing = {k: p for k, p in enumerate(parts) if isinstance(p, Items) and has_changing_length(b, p)}
     view, axes = _widened(b, array, parts, dict.fromkeys(changing, 1))
-    indices, shape, counts = list(identity(len(view.shape))), list(view.shape), []
+    indices, shape, counts = list(ir.identity(len(view.shape))), list(view.shape), []
     for axis, part in zip(axes, changing.values(), strict=True):
         length, step = view.shape[axis], basic_indexing.step_of(b, part)
         if not length:
@@ -98,7 +80,7 @@ def sliced(b: Builder, array: Array, parts: Sequence[Value], key: Value) -> Mask
         start, count = _start_and_count(b, part, length, step)
         indices[axis] *= step
         if step < 0 or not is_none(part.parts[0]):
-            indices[axis] = Index.of(Wrap(Index.of(start) + indices[axis], length))
+            indices[axis] = ir.Index.of(ir.Wrap(ir.Index.of(start) + indices[axis], length))
         shape[axis] = len(range(0, basic_indexing.greatest_width(b, part, length), abs(step)))
         counts.append(Native(count, int, (0, 2**48)))
     full = Array(view.access.substitute(tuple(indices)), tuple(shape), array.writeable, ())
@@ -107,26 +89,28 @@ def sliced(b: Builder, array: Array, parts: Sequence[Value], key: Value) -> Mask
     return Masked(full, axes, order, (operator.getitem, array, key), tuple(counts), is_view=True)
 
 
-def _start_and_count(b: Builder, part: Items, length: int, step: int) -> tuple[Var, Var]:
+def _start_and_count(b: Builder, part: Items, length: int, step: int) -> tuple[ir.Var, ir.Var]:
     """Python's rules for a slice, at run time."""
 
-    def op(name: str, left: Expr, right: Expr | int) -> Expr:
-        right = Const(right, INT) if isinstance(right, int) else right
-        return Op(name, (left, right), BOOL if name == "less" else INT)
+    def op(name: str, left: ir.Expr, right: ir.Expr | int) -> ir.Expr:
+        right = ir.Const(right, ir.INT) if isinstance(right, int) else right
+        return ir.Op(name, (left, right), ir.BOOL if name == "less" else ir.INT)
 
-    size = b.scalar(scalars.size(b, length), INT)
-    lowest, highest = (Const(0, INT), size) if step > 0 else (Const(-1, INT), op("subtract", size, 1))
+    size = b.scalar(scalars.size(b, length), ir.INT)
+    lowest, highest = (
+        (ir.Const(0, ir.INT), size) if step > 0 else (ir.Const(-1, ir.INT), op("subtract", size, 1))
+    )
 
-    def clipped(bound: Value, default: Expr) -> Expr:
+    def clipped(bound: Value, default: ir.Expr) -> ir.Expr:
         if is_none(bound):
             return default
         if not scalars.is_integer(bound):
             raise WouldRaise("TypeError")
-        raw = scalars.expression(b, bound, INT)
-        return Op(
+        raw = scalars.expression(b, bound, ir.INT)
+        return ir.Op(
             "where",
             (op("less", raw, 0), op("maximum", op("add", raw, size), lowest), op("minimum", raw, highest)),
-            INT,
+            ir.INT,
         )
 
     ends = (lowest, highest) if step > 0 else (highest, lowest)
@@ -170,68 +154,67 @@ def copied(b: Builder, view: Masked) -> Masked:
         return with_values(b, view, ufuncs.copy(b, view.full), view.order)
 
 
-def _conditions(b: Builder, ragged: Masked, shape: Shape) -> tuple[Expr, ...]:
+def _conditions(b: Builder, selection: Masked, shape: ir.Shape) -> tuple[ir.Expr, ...]:
     """Which elements of a box count. Broadcasting may have put axes in front."""
-    axes = [Index.of(Axis(axis + len(shape) - len(ragged.full.shape))) for axis in ragged.axes]
-    if ragged.mask:
-        return (b.access(ragged.mask).substitute(tuple(axes)),)
-    pairs = zip(axes, ragged.counts, strict=True)
-    return tuple(Op("less", (Position(axis), count.variable), BOOL) for axis, count in pairs)
+    axes = [ir.Index.of(ir.Axis(axis + len(shape) - len(selection.full.shape))) for axis in selection.axes]
+    if selection.mask:
+        return (b.access(selection.mask).substitute(tuple(axes)),)
+    pairs = zip(axes, selection.counts, strict=True)
+    return tuple(ir.Op("less", (ir.Position(axis), count.variable), ir.BOOL) for axis, count in pairs)
 
 
-def _all(conditions: Sequence[Expr]) -> Expr:
-    return reduce(lambda one, other: Op("bitwise_and", (one, other), BOOL), conditions)
+def _all(conditions: Sequence[ir.Expr]) -> ir.Expr:
+    return reduce(lambda one, other: ir.Op("bitwise_and", (one, other), ir.BOOL), conditions)
 
 
-def _hints(b: Builder, ragged: Masked, shape: Shape) -> tuple[Expr, ...]:
-    is_thin = ragged.mask and math.prod(shape) <= _COMPONENTS * math.prod(ragged.mask.shape)
-    return () if is_thin else _conditions(b, ragged, shape)
+def _hints(b: Builder, selection: Masked, shape: ir.Shape) -> tuple[ir.Expr, ...]:
+    is_thin = selection.mask and math.prod(shape) <= _COMPONENTS * math.prod(selection.mask.shape)
+    return () if is_thin else _conditions(b, selection, shape)
 
 
 @contextlib.contextmanager
-def selecting(b: Builder, ragged: Masked) -> Iterator[None]:
+def selecting(b: Builder, selection: Masked) -> Iterator[None]:
     """What is emitted meanwhile on the full array is wanted only for the selected elements."""
-    block, lengths = b.path.block, [ragged.full.shape[axis] for axis in ragged.axes]
+    block, lengths = b.path.block, [selection.full.shape[axis] for axis in selection.axes]
     start = len(block)
     yield
     for position, statement in enumerate(block[start:], start):
-        if not isinstance(statement, Assign | Reduce):
+        if not isinstance(statement, ir.Assign | ir.Reduce):
             continue
-        shape, lead = statement.shape, len(statement.shape) - len(ragged.full.shape)
-        if lead + ragged.axes[0] < 0 or [shape[lead + axis] for axis in ragged.axes] != lengths:
+        shape, lead = statement.shape, len(statement.shape) - len(selection.full.shape)
+        if lead + selection.axes[0] < 0 or [shape[lead + axis] for axis in selection.axes] != lengths:
             continue
-        if isinstance(statement, Reduce):
+        if isinstance(statement, ir.Reduce):
             dtype = statement.value.dtype
-            nothing = b.scalar(b.guards.constant(neutral(statement.op, dtype)), dtype)
-            value = Op("where", (_all(_conditions(b, ragged, shape)), statement.value, nothing), dtype)
+            nothing = b.neutral(statement.op, dtype)
+            value = ir.Op("where", (_all(_conditions(b, selection, shape)), statement.value, nothing), dtype)
             statement = replace(statement, value=value)
-        block[position] = replace(statement, only=_hints(b, ragged, shape))
+        block[position] = replace(statement, only=_hints(b, selection, shape))
 
 
-def hint(b: Builder, ragged: Masked, result: Array) -> None:
+def hint(b: Builder, selection: Masked, result: Array) -> None:
     """Say that the last statement, which fills `result`, is wanted only for the selected rows."""
     last = b.path.block[-1]
-    if isinstance(last, Assign) and last.target == result.access:
-        b.path.block[-1] = replace(last, only=_hints(b, replace(ragged, full=result), result.shape))
+    if isinstance(last, ir.Assign) and last.target == result.access:
+        b.path.block[-1] = replace(last, only=_hints(b, replace(selection, full=result), result.shape))
 
 
-def count(b: Builder, ragged: Masked) -> Native:
-    if ragged.mask is None:
-        return reduce(lambda one, other: scalars.binary(b, "multiply", one, other), ragged.counts)
-    total = Var("count", INT)
-    if 0 in ragged.mask.shape:
+def count(b: Builder, selection: Masked) -> Native:
+    if selection.mask is None:
+        return reduce(lambda one, other: scalars.binary(b, "multiply", one, other), selection.counts)
+    if 0 in selection.mask.shape:
         raise Decline("an empty mask has no compiled form")
-    b.emit(Reduce(total, "add", cast(b.access(ragged.mask), INT), ragged.mask.shape, (b.span,)))
+    total = b.reduce("add", ir.cast(b.access(selection.mask), ir.INT), selection.mask.shape, "count")
     return Native(total, int, (0, 2**48))
 
 
-def _from_the_end(ragged: Masked) -> list[int]:
-    return [axis - len(ragged.full.shape) for axis in ragged.axes]
+def _from_the_end(selection: Masked) -> list[int]:
+    return [axis - len(selection.full.shape) for axis in selection.axes]
 
 
 def _aligned(b: Builder, operands: Sequence[Value]) -> tuple[Masked, list[Value]]:
-    """The first ragged operand, and all operands at one full length."""
-    first, *others = raggeds = [operand for operand in operands if isinstance(operand, Masked)]
+    """The first masked operand, and all operands at one full length."""
+    first, *others = selections = [operand for operand in operands if isinstance(operand, Masked)]
     ends = _from_the_end(first)
     for other in others:
         if (_from_the_end(other), not other.mask) != (ends, not first.mask) or (
@@ -252,31 +235,29 @@ def _aligned(b: Builder, operands: Sequence[Value]) -> tuple[Masked, list[Value]
             return operand
         array = operand.full
         for axis, end in zip(operand.axes, ends, strict=True):
-            if (longest := min(ragged.full.shape[end] for ragged in raggeds)) < array.shape[axis]:
+            if (longest := min(selection.full.shape[end] for selection in selections)) < array.shape[axis]:
                 array = replace(basic_indexing.sliced(array, axis, 0, longest), writeable=array.writeable)
         return array
 
     return replace(first, full=as_array(full(first))), [full(operand) for operand in operands]
 
 
-def _select_alike(b: Builder, one: Masked, other: Masked) -> Expr:
+def _select_alike(b: Builder, one: Masked, other: Masked) -> ir.Expr:
     if not (one.mask and other.mask):
         pairs = zip(one.counts, other.counts, strict=True)
-        return _all([Op("equal", (left.variable, right.variable), BOOL) for left, right in pairs])
+        return _all([ir.Op("equal", (left.variable, right.variable), ir.BOOL) for left, right in pairs])
     if one.mask.shape != other.mask.shape or 0 in one.mask.shape:
         raise Decline("masks of different shapes have no compiled form")
-    verdict = Var("same_mask", BOOL)
-    alike = Op("equal", (b.access(one.mask), b.access(other.mask)), BOOL)
-    b.emit(Reduce(verdict, "bitwise_and", alike, one.mask.shape, (b.span,)))
-    return verdict
+    alike = ir.Op("equal", (b.access(one.mask), b.access(other.mask)), ir.BOOL)
+    return b.reduce("bitwise_and", alike, one.mask.shape, "same_mask")
 
 
-def _numpys_order(shape: Shape, operands: Sequence[Value]) -> list[int]:
+def _numpys_order(shape: ir.Shape, operands: Sequence[Value]) -> list[int]:
     """How NumPy lays out an elementwise result of these operands."""
     found = []
     for operand in operands:
         if isinstance(operand, Masked):
-            lengths, strides = operand.full.shape, dense_strides(operand.full.shape, operand.order)
+            lengths, strides = operand.full.shape, ir.dense_strides(operand.full.shape, operand.order)
         elif isinstance(operand, Array):
             lengths, strides = operand.shape, aliasing.view_strides(operand.access, len(operand.shape))
         else:
@@ -287,7 +268,7 @@ def _numpys_order(shape: Shape, operands: Sequence[Value]) -> list[int]:
 
 
 def lift(b: Builder, function: Callable[..., Value], *operands: Value) -> Value:
-    """Apply an elementwise function, whether or not some operands are ragged."""
+    """Apply an elementwise function, whether or not some operands are masked arrays."""
     if not any(isinstance(operand, Masked) for operand in operands):
         return function(*operands)
     first, plain = _aligned(b, operands)
@@ -303,18 +284,14 @@ def store(b: Builder, target: Masked, value: Value) -> None:
     full = target.full
     if not full.writeable:
         raise WouldRaise("ValueError")
-    if (
-        isinstance(value, Array)
-        and len(value.shape) > 1
-        and target.mask
-        and len(target.axes) == len(full.shape)
-    ):
+    is_fully_masked = target.mask and len(target.axes) == len(full.shape)
+    if is_fully_masked and len(ufuncs.shape_of(value)) > 1:
         raise WouldRaise("TypeError")
     new = b.allocate(full.shape, full.dtype, ufuncs.natural_order(b, full.shape, (full,)))
     with selecting(b, target):
         ufuncs.store(b, new, plain)
         valid = _all(_conditions(b, target, full.shape))
-        b.assign(full, Op("where", (valid, b.access(new), b.access(full)), full.dtype))
+        b.assign(full, ir.Op("where", (valid, b.access(new), b.access(full)), full.dtype))
 
 
 def update(b: Builder, target: Masked, function: Callable[..., Value], value: Value) -> Masked:

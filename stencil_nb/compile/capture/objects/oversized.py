@@ -29,12 +29,12 @@ def _made(maker: Maker, shape: ir.Shape, dtype: np.dtype) -> np.ndarray:
 
 
 def new(b: Builder, maker: Maker, shape: ir.Shape, dtype: np.dtype, compiled: Callable[[], Array]) -> Array:
-    """`maker(shape, dtype)`, by `compiled` unless an earlier attempt has found it roomy."""
+    """`maker(shape, dtype)`, by `compiled` unless an earlier attempt has found that little of it is used."""
     site = b.span, shape
-    if site not in b.roomy:
+    if site not in b.env.facts.left_to_numpy:
         array = compiled()
         if array.buffer.nbytes >= _LAZY_BYTES:
-            b.lazy[array.buffer] = site, maker is np.zeros
+            b.oversized[array.buffer] = site, maker is np.zeros
         return array
     if b.loops:
         raise Decline(
@@ -46,24 +46,23 @@ def new(b: Builder, maker: Maker, shape: ir.Shape, dtype: np.dtype, compiled: Ca
 
 def settle(b: Builder, body: ir.Block, outputs: Collection[ir.Symbol]) -> ir.Block:
     """The body with no fill that is mostly wasted. Where it has to, this starts the capture again."""
-    if not b.lazy or b.env.on_device or b.env.sharded or b.estimating:
+    if not b.oversized or b.env.on_device or b.env.sharded or b.mode.estimating:
         return body
-    flows_to, known = walk.flows_to(body), len(b.roomy)
+    flows_to, known = walk.flows_to(body), len(b.env.facts.left_to_numpy)
     for buffer, rest in list(_allocations(body)):
-        if buffer not in b.lazy:
+        if buffer not in b.oversized:
             continue
-        site, is_filled = b.lazy[buffer]
-        if buffer.size <= growth.SLACK * growth.least_use(
-            rest[is_filled:], {buffer, *flows_to.get(buffer, ())}
-        ):
+        site, is_filled = b.oversized[buffer]
+        used = growth.least_use(rest[is_filled:], {buffer, *flows_to.get(buffer, ())})
+        if buffer.size <= growth.SLACK * used:
             continue
         mended = None if buffer in outputs or buffer in flows_to else body
         if mended and is_filled:
             mended = cleared_on_demand(mended, cast(ir.Assign, rest[0]))
         if mended is None:
-            b.roomy.add(site)
+            b.env.facts.left_to_numpy.add(site)
         body = mended or body
-    if len(b.roomy) > known:
+    if len(b.env.facts.left_to_numpy) > known:
         b.env.facts.operations = 0
         raise Restart
     return body

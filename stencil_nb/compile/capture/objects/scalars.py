@@ -22,8 +22,8 @@ from stencil_nb.compile.capture.state.values import (
     scalar_type,
 )
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Axis, Const, Expr, Index, Op, Var, Wrap, cast
-from stencil_nb.compile.ir.overlap import reach
+from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Const, Expr, Index, Op, Var, Wrap, cast
+from stencil_nb.compile.ir.overlap import counters_as_axes, reach
 
 COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 ARITHMETIC = {"add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power"}
@@ -97,14 +97,9 @@ def exact_bounds(b: Builder, value: Native) -> tuple[int, int]:
     if value.linear is None or not any(atom in b.extents for atom in atoms):
         return bounds(b, value)
     counters = [atom for atom in dict.fromkeys(atoms) if isinstance(atom, Var) and atom in b.extents]
-    b.pinned |= {counter: b.extents[counter]() for counter in counters}
-
-    def spread(atom: Axis | Var) -> Index:
-        if isinstance(atom, Var) and atom in counters:
-            return Index.of(Axis(counters.index(atom))) * b.pinned[atom].step + b.pinned[atom].start
-        return Index.of(atom)
-
-    span = reach(folded(b, value.linear).map(spread), tuple(len(b.pinned[counter]) for counter in counters))
+    extents = {counter: b.extents[counter]() for counter in counters}
+    b.pinned |= extents
+    span = reach(folded(b, value.linear).map(counters_as_axes(extents, 0)), tuple(map(len, extents.values())))
     return (span[0], span[-1]) if span else bounds(b, value)
 
 
@@ -119,11 +114,9 @@ def require_between(b: Builder, value: Native, low: int, high: int, reason: str)
 def linear(b: Builder, value: Value) -> Index:
     """An integer as an index. A host value is folded in, unless it is expected to vary."""
     if isinstance(value, Native):
-        return (
-            folded(b, value.linear)
-            if value.linear
-            else Index.of(value.variable if value.variable.dtype == INT else b.let(cast(value.variable, INT)))
-        )
+        if value.linear:
+            return folded(b, value.linear)
+        return Index.of(value.variable if value.variable.dtype == INT else b.let(cast(value.variable, INT)))
     if isinstance(value, Known) and value.varying:
         return Index.of(_index_parameter(b, value))
     return Index(fixed_integer(b, value))
@@ -214,11 +207,9 @@ def _complex_by_float(b: Builder, left: Value, right: Value) -> Native:
 
 def opaque(b: Builder, exponent: Value) -> Value:
     """Hide a literal exponent: a scalar's `x**2` is `pow`, which LLVM would turn into `x*x`."""
-    return (
-        b.guards.constant(exponent.value, literal=False)
-        if isinstance(exponent, Known) and exponent.literal
-        else exponent
-    )
+    if isinstance(exponent, Known) and exponent.literal:
+        return b.guards.constant(exponent.value, literal=False)
+    return exponent
 
 
 def finite(b: Builder, result: Native, what: str) -> Native:

@@ -8,7 +8,7 @@ import numpy as np
 from stencil_nb.compile.capture.objects import containers, scalars
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import Known
-from stencil_nb.compile.capture.state.values import Items, Value, given, is_a, scalar_type
+from stencil_nb.compile.capture.state.values import Value, given, is_a, scalar_type
 from stencil_nb.compile.errors import Decline, WouldRaise
 
 
@@ -22,9 +22,7 @@ def plain(b: Builder, value: Value) -> Known | None:
         return value
     if isinstance(value, Known) and type(value.value) is type:
         return value
-    if (isinstance(value, Items) and value.kind is tuple) or (
-        isinstance(value, Known) and type(value.value) is tuple
-    ):
+    if is_a(value, tuple):
         parts = [plain(b, part) for part in containers.elements(b, value)]
         if None not in parts:
             return b.guards.apply(_pack, *(part for part in parts if part is not None))

@@ -8,7 +8,7 @@ from stencil_nb.compile.capture.state.values import Array, Items, Masked, Value,
 from stencil_nb.compile.errors import Decline
 
 
-def _ragged_view(b: Builder, array: Array, parts: Sequence[Value], key: Value) -> Masked | None:
+def _masked_view(b: Builder, array: Array, parts: Sequence[Value], key: Value) -> Masked | None:
     if any(map(basic_indexing.is_mask, parts)):
         return masked.masked(b, array, parts)
     if any(masked.has_changing_length(b, part) for part in parts):
@@ -24,7 +24,7 @@ def load(b: Builder, container: Value, key: Value) -> Value:
     if isinstance(key, Masked) and len(container.shape) == 1 and key.full.dtype.kind in "iu":
         return masked.lift(b, lambda indices: advanced_indexing.gather(b, container, [indices]), key)
     parts, _ = basic_indexing.expanded(b, container, key)
-    if selected := _ragged_view(b, container, parts, key):
+    if selected := _masked_view(b, container, parts, key):
         return selected if selected.counts else masked.copied(b, selected)
     if any(map(advanced_indexing.is_advanced, parts)):
         return advanced_indexing.gather(b, container, parts)
@@ -54,7 +54,7 @@ def store(b: Builder, container: Value, key: Value, value: Value) -> None:
     parts, _ = basic_indexing.expanded(b, container, key)
     if advanced_indexing.is_advanced(value) and not isinstance(value, Array):
         value = _as_array(b, value, container)
-    if selected := _ragged_view(b, container, parts, key):
+    if selected := _masked_view(b, container, parts, key):
         if any(
             isinstance(part, Array) and part.buffer is container.buffer and part is not container
             for part in parts

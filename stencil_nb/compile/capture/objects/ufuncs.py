@@ -18,26 +18,12 @@ from stencil_nb.compile.capture.state.values import (
     Native,
     Value,
     describe,
-    is_mixed,
+    is_union,
     scalar_type,
     supported,
 )
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import (
-    BOOL,
-    FLOAT,
-    INT,
-    UNNAMED,
-    Access,
-    Axis,
-    Const,
-    Expr,
-    Index,
-    Op,
-    Shape,
-    Var,
-    cast,
-)
+from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.overlap import may_overlap
 
 UFUNCS = frozenset(
@@ -67,7 +53,7 @@ _ON_COMPLEX = frozenset(
 )
 
 
-def shape_of(value: Value) -> Shape:
+def shape_of(value: Value) -> ir.Shape:
     return value.shape if isinstance(value, Array) else ()
 
 
@@ -84,7 +70,7 @@ def promotion_type(value: Value) -> Any:
 def _for_all_types(function: Callable[..., Any], values: Sequence[Value]) -> Any:
     """What `function` gives for the values' promotion types. Where data decides those, it must not matter."""
     choices = [
-        union_scalars.possible_types(value) if is_mixed(value) else [promotion_type(value)]
+        union_scalars.possible_types(value) if is_union(value) else [promotion_type(value)]
         for value in values
     ]
     first, *others = (function(*kinds) for kinds in itertools.product(*choices))
@@ -93,37 +79,39 @@ def _for_all_types(function: Callable[..., Any], values: Sequence[Value]) -> Any
     return first
 
 
-def broadcast(*shapes: Shape) -> Shape:
+def broadcast(*shapes: ir.Shape) -> ir.Shape:
     try:
         return shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
     except ValueError as error:
         raise WouldRaise(error) from None
 
 
-def stretched(b: Builder, array: Array, shape: Shape) -> Access:
+def stretched(b: Builder, array: Array, shape: ir.Shape) -> ir.Access:
     """The element of `array` that broadcasting puts at each index of `shape`."""
     if array.shape == shape:
         return b.access(array)
     lead = len(shape) - len(array.shape)
-    axes = tuple(Index.of(Axis(lead + k)) if length != 1 else Index() for k, length in enumerate(array.shape))
+    axes = tuple(
+        ir.Index.of(ir.Axis(lead + k)) if length != 1 else ir.Index() for k, length in enumerate(array.shape)
+    )
     return b.access(array).substitute(axes)
 
 
-def element(b: Builder, value: Value, shape: Shape, dtype: np.dtype) -> Expr:
+def element(b: Builder, value: Value, shape: ir.Shape, dtype: np.dtype) -> ir.Expr:
     if isinstance(value, Array):
         return convert(stretched(b, value, shape), dtype)
     return scalars.expression(b, value, dtype)
 
 
-def convert(value: Expr, dtype: np.dtype) -> Expr:
+def convert(value: ir.Expr, dtype: np.dtype) -> ir.Expr:
     if value.dtype.kind == "c" and dtype.kind not in "cb":
         raise Decline("NumPy warns where a complex array is made real")
     if value.dtype.kind == "f" and dtype.kind == "u" and dtype.itemsize >= 4:
         raise Decline(f"NumPy's conversion of floats to {dtype} differs between processors")
-    return cast(value, dtype)
+    return ir.cast(value, dtype)
 
 
-def natural_order(b: Builder, shape: Shape, operands: Sequence[Value]) -> list[int]:
+def natural_order(b: Builder, shape: ir.Shape, operands: Sequence[Value]) -> list[int]:
     """How NumPy lays out an elementwise result of these operands."""
     arrays = [operand for operand in operands if isinstance(operand, Array)]
     return aliasing.elementwise_order(
@@ -131,15 +119,15 @@ def natural_order(b: Builder, shape: Shape, operands: Sequence[Value]) -> list[i
     )
 
 
-def fresh_result(b: Builder, value: Expr, shape: Shape, operands: Sequence[Value]) -> Array:
+def fresh_result(b: Builder, value: ir.Expr, shape: ir.Shape, operands: Sequence[Value]) -> Array:
     result = b.allocate(shape, value.dtype, natural_order(b, shape, operands))
     b.assign(result, value)
     return result
 
 
-def native(b: Builder, value: Expr) -> Native:
+def native(b: Builder, value: ir.Expr) -> Native:
     return Native(
-        value if isinstance(value, Var) and value.name == UNNAMED else b.let(value), value.dtype.type
+        value if isinstance(value, ir.Var) and value.name == ir.UNNAMED else b.let(value), value.dtype.type
     )
 
 
@@ -151,7 +139,7 @@ def _loop_types(ufunc: np.ufunc, key: tuple[str | type, ...], out: str | None) -
         isinstance(part, np.dtype) and part.kind in "iu" and part.itemsize < 8 for part in operands
     )
     if ufunc.__name__ in scalars.COMPARISONS and int in key and is_narrow:
-        operands = [INT, INT]
+        operands = [ir.INT, ir.INT]
     if not any(isinstance(part, np.dtype) for part in operands):
         operands = [np.dtype(part) for part in operands]
     if ufunc is np.signbit:  # For small integers NumPy goes by way of float16.
@@ -170,7 +158,7 @@ def apply(b: Builder, ufunc: np.ufunc, operands: Sequence[Value], out: Array | N
         raise WouldRaise(error) from None
     name = ufunc.__name__
     if name.startswith("logical"):
-        inputs = [BOOL] * len(inputs)
+        inputs = [ir.BOOL] * len(inputs)
     if inputs[0].kind == "c" and name not in _ON_COMPLEX:
         raise Decline(f"{name} of complex numbers has no compiled form")
     if name == "reciprocal" and dtype.kind not in "fc":
@@ -181,7 +169,7 @@ def apply(b: Builder, ufunc: np.ufunc, operands: Sequence[Value], out: Array | N
     if name == "power":
         value = _power(b, *operands, shape=shape, dtype=dtype)
     else:
-        value = Op(name, tuple(element(b, operand, shape, inputs[0]) for operand in operands), dtype)
+        value = ir.Op(name, tuple(element(b, operand, shape, inputs[0]) for operand in operands), dtype)
     if out is None and shape:
         return fresh_result(b, value, shape, operands)
     if out is None:
@@ -202,14 +190,16 @@ def _is_negative(number: Any) -> bool:
     return bool(number < 0)
 
 
-def _power(b: Builder, base: Value, exponent: Value, *, shape: Shape, dtype: np.dtype) -> Expr:
+def _power(b: Builder, base: Value, exponent: Value, *, shape: ir.Shape, dtype: np.dtype) -> ir.Expr:
     x = element(b, base, shape, dtype)
     if dtype.kind == "c":
         times = scalars.fixed_integer(b, exponent) if scalar_type(exponent) is int else 0
         if not 1 <= times <= 8:
             raise Decline("this complex power has no compiled form")
-        return functools.reduce(lambda product, _: Op("multiply", (product, x), dtype), range(times - 1), x)
-    if dtype.kind == "i" and promotion_type(exponent) != BOOL:
+        return functools.reduce(
+            lambda product, _: ir.Op("multiply", (product, x), dtype), range(times - 1), x
+        )
+    if dtype.kind == "i" and promotion_type(exponent) != ir.BOOL:
         reason = "a negative power of an integer raises"
         if isinstance(exponent, Native):
             scalars.require_between(b, exponent, 0, 2**64, reason)
@@ -219,24 +209,21 @@ def _power(b: Builder, base: Value, exponent: Value, *, shape: Shape, dtype: np.
             raise WouldRaise("ValueError")
     y = element(b, exponent if shape else scalars.opaque(b, exponent), shape, dtype)
     if not shape or shape_of(exponent) or dtype.kind != "f":
-        return Op("power", (x, y), dtype)
+        return ir.Op("power", (x, y), dtype)
     # For one exponent over a whole array, NumPy takes these exactly rounded short cuts.
-    short_cuts: dict[float, Expr] = {
-        -1: Op("reciprocal", (x,), dtype),
-        0: Const(1.0, dtype),
-        0.5: Op("sqrt", (x,), dtype),
+    short_cuts: dict[float, ir.Expr] = {
+        -1: ir.Op("reciprocal", (x,), dtype),
+        0: ir.Const(1.0, dtype),
+        0.5: ir.Op("sqrt", (x,), dtype),
         1: x,
-        2: Op("square", (x,), dtype),
+        2: ir.Op("square", (x,), dtype),
     }
-    general: Expr = Op("power", (x, y), dtype)
+    general: ir.Expr = ir.Op("power", (x, y), dtype)
     if isinstance(exponent, Known):
         return short_cuts.get(b.guards.assume(_special_exponent, exponent), general)
     for special in (-1, 0.5, 2):
-        general = Op(
-            "where",
-            (Op("equal", (y, Const(float(special), dtype)), BOOL), short_cuts[special], general),
-            dtype,
-        )
+        is_special = ir.Op("equal", (y, ir.Const(float(special), dtype)), ir.BOOL)
+        general = ir.Op("where", (is_special, short_cuts[special], general), dtype)
     return general
 
 
@@ -252,14 +239,10 @@ def where(b: Builder, condition: Value, chosen: Value, other: Value) -> Array:
     promotion_type(condition)
     shape = broadcast(*map(shape_of, (condition, chosen, other)))
     try:
-        args = (
-            element(b, condition, shape, BOOL),
-            element(b, chosen, shape, dtype),
-            element(b, other, shape, dtype),
-        )
+        args = element(b, condition, shape, ir.BOOL), *(element(b, v, shape, dtype) for v in (chosen, other))
     except WouldRaise:
         raise Decline(f"a number does not fit {dtype}") from None
-    return fresh_result(b, Op("where", args, dtype), shape, (condition, chosen, other))
+    return fresh_result(b, ir.Op("where", args, dtype), shape, (condition, chosen, other))
 
 
 def _as_stored(scalar: Any, dtype: np.dtype) -> Any:
@@ -283,27 +266,27 @@ def store(b: Builder, target: Array, value: Value) -> None:
         b.assign(target, b.scalar(stored, dtype))
     elif isinstance(value, Native):
         if dtype.kind in "iu" and value.type is not int and not np.can_cast(value.variable.dtype, dtype):
-            limits, number = np.iinfo(dtype), cast(value.variable, FLOAT)
+            limits, number = np.iinfo(dtype), ir.cast(value.variable, ir.FLOAT)
             for name, limit in (("greater_equal", limits.min), ("less_equal", min(limits.max, 2**62))):
-                b.check(Op(name, (number, Const(float(limit), FLOAT)), BOOL), f"a number may not fit {dtype}")
+                b.check(
+                    ir.Op(name, (number, ir.Const(float(limit), ir.FLOAT)), ir.BOOL),
+                    f"a number may not fit {dtype}",
+                )
         b.assign(target, scalars.expression(b, value, dtype))
     else:
         raise Decline(f"storing {describe(value)} in an array has no compiled form")
 
 
-def _source(b: Builder, target: Array, value: Array) -> Access:
+def _source(b: Builder, target: Array, value: Array) -> ir.Access:
     extra = max(len(value.shape) - len(target.shape), 0)
     if math.prod(value.shape[:extra]) != 1 or broadcast(target.shape, value.shape[extra:]) != target.shape:
         raise WouldRaise("ValueError")
     if extra:
-        axes = (*[Index()] * extra, *(Index.of(Axis(k)) for k in range(len(target.shape))))
+        axes = (*[ir.Index()] * extra, *(ir.Index.of(ir.Axis(k)) for k in range(len(target.shape))))
         value = Array(value.access.substitute(axes), value.shape[extra:])
     source = stretched(b, value, target.shape)
-    if (
-        len(target.shape) == 1
-        and target.shape[0] > 1
-        and may_overlap(source, target.shape, target.access, target.shape)
-    ):
+    is_a_row = len(target.shape) == 1 and target.shape[0] > 1
+    if is_a_row and may_overlap(source, target.shape, target.access, target.shape):
         (read,), (written,) = aliasing.view_strides(source, 1), aliasing.view_strides(target.access, 1)
         if read * written > 0 and read != written:
             raise Decline("NumPy copies between overlapping 1-D views of unequal step element by element")
@@ -319,7 +302,7 @@ def copy(b: Builder, array: Array, order: Sequence[int] | None = None) -> Array:
 def component(b: Builder, name: str, value: Value) -> Value:
     """The real or imaginary part of a complex value. That of an array is a view, which can only be read."""
     dtype = common_type(value)
-    part = Op(name, (element(b, value, shape_of(value), dtype),), np.finfo(dtype).dtype)
+    part = ir.Op(name, (element(b, value, shape_of(value), dtype),), np.finfo(dtype).dtype)
     if isinstance(value, Array):
         return as_view_of(
             b, fresh_result(b, part, value.shape, (value,)), value, (getattr, value, b.guards.constant(name))
@@ -327,7 +310,10 @@ def component(b: Builder, name: str, value: Value) -> Value:
     return Native(b.let(part), float if scalar_type(value) is complex else part.dtype.type)
 
 
-def as_view_of(b: Builder, snapshot: Array, source: Array, origin: tuple[Any, ...]) -> Array:
+def as_view_of(b: Builder, stand_in: Array, source: Array, origin: tuple[Any, ...]) -> Array:
     """Let a copy stand in for a view that indices cannot express, for as long as the source is unchanged."""
-    b.snapshots[snapshot.buffer] = b.snapshots.get(source.buffer) or (source.buffer, b.stamp(source.buffer))
-    return Array(snapshot.access, snapshot.shape, source.writeable, origin)
+    b.view_copies[stand_in.buffer] = b.view_copies.get(source.buffer) or (
+        source.buffer,
+        b.stamp(source.buffer),
+    )
+    return Array(stand_in.access, stand_in.shape, source.writeable, origin)

@@ -7,14 +7,23 @@ each notes the time of its first run on a clock that they advance together.
 
 import itertools
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
 Marks = Collection[ir.Var]
-Around = tuple[tuple[ir.Statement, int], ...]
-"""The loops and branches around a statement, each with the number of the side."""
+Route = tuple[int, ...]
+"""Names a block: for each loop or branch on the way in, its position and the number of the side."""
+
+
+@dataclass(frozen=True)
+class _Site:
+    """A mark, with the loop bodies and the sides of branches that enclose it."""
+
+    mark: ir.Var
+    loops: frozenset[Route] = frozenset()
+    branches: frozenset[Route] = frozenset()
 
 
 def settle(block: ir.Block, marks: Marks, needless: Marks) -> tuple[ir.Block, list[ir.Var], list[ir.Var]]:
@@ -25,9 +34,9 @@ def settle(block: ir.Block, marks: Marks, needless: Marks) -> tuple[ir.Block, li
     block = _firsts(
         walk.map_blocks(_without(block, needless), lambda inner: _hoisted(inner, marks)), marks, set()
     )
-    sites = list(_sites(block, marks, ()))
-    order = list(dict.fromkeys(mark for mark, _ in sites))
-    first = next((k for k, (_, around) in enumerate(sites) if _branches(around)), len(sites))
+    sites = list(_sites(block, marks))
+    order = list(dict.fromkeys(site.mark for site in sites))
+    first = next((k for k, site in enumerate(sites) if site.branches), len(sites))
     later = sites[first:]
     if len(order) == len(sites) and all(_follows(*pair) for pair in itertools.combinations(later, 2)):
         return _without(block, marks), order, []
@@ -47,9 +56,9 @@ def _hoisted(block: ir.Block, marks: Marks) -> ir.Block:
     """Marks go ahead of a loop or a branch that always sets the same names in the same order."""
     result: list[ir.Statement] = []
     for statement in block:
-        sides = [list(_sites(_firsts(inner, marks, set()), marks, ())) for inner in walk.blocks(statement)]
-        if sides and all(side == sides[0] and not any(around for _, around in side) for side in sides):
-            result += [mark_of(mark) for mark, _ in sides[0]]
+        sides = [list(_sites(_firsts(inner, marks, set()), marks)) for inner in walk.blocks(statement)]
+        if sides and all(side == [_Site(site.mark) for site in sides[0]] for side in sides):
+            result += [mark_of(site.mark) for site in sides[0]]
             (statement,) = _without((statement,), marks) if sides[0] else (statement,)
         result.append(statement)
     return tuple(result)
@@ -78,22 +87,22 @@ def _firsts(block: ir.Block, marks: Marks, seen: set[ir.Var]) -> ir.Block:
     return tuple(result)
 
 
-def _sites(block: ir.Block, marks: Marks, around: Around) -> Iterator[tuple[ir.Var, Around]]:
-    for statement in block:
+def _sites(block: ir.Block, marks: Marks, route: Route = ()) -> Iterator[_Site]:
+    for position, statement in enumerate(block):
         if mark := _mark(statement, marks):
-            yield mark, around
+            yield _Site(mark)
         for side, inner in enumerate(walk.blocks(statement)):
-            yield from _sites(inner, marks, (*around, (statement, side)))
+            here = (*route, position, side)
+            for site in _sites(inner, marks, here):
+                if isinstance(statement, ir.If):
+                    yield replace(site, branches=site.branches | {here})
+                else:
+                    yield replace(site, loops=site.loops | {here})
 
 
-def _branches(around: Around) -> set[tuple[int, int]]:
-    return {(id(statement), side) for statement, side in around if isinstance(statement, ir.If)}
-
-
-def _follows(earlier: tuple[ir.Var, Around], later: tuple[ir.Var, Around]) -> bool:
+def _follows(earlier: _Site, later: _Site) -> bool:
     """Whether the later in the text cannot run first, as it could on an earlier iteration of a loop."""
-    loops = [{id(s) for s, _ in around if isinstance(s, ir.Loop)} for _, around in (earlier, later)]
-    return loops[0].isdisjoint(loops[1]) or _branches(earlier[1]) <= _branches(later[1])
+    return earlier.loops.isdisjoint(later.loops) or earlier.branches <= later.branches
 
 
 def _timed(block: ir.Block, marks: Marks, clock: ir.Var) -> ir.Block:

@@ -1,4 +1,4 @@
-"""The state of a capture: the statements so far, and what each place holds."""
+"""The state of a capture: the statements so far, and what each location holds."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stencil_nb.compile.capture.state.binding_order import mark_of
-from stencil_nb.compile.capture.state.environment import MAX_RANK, Environment, Location, Restart
+from stencil_nb.compile.capture.state.environment import MAX_NDIM, Environment, Location, Restart
 from stencil_nb.compile.capture.state.guards import Known
 from stencil_nb.compile.capture.state.values import Array, Tagged, Unknown, Value, supported
 from stencil_nb.compile.errors import Decline, Span, WouldRaise
@@ -22,13 +22,25 @@ _SURE_BYTES = 1 << 30
 """NumPy is taken to get this much memory."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Mode:
+    """How to capture, whatever the code. Each `Region` is one of these."""
+
+    estimating: bool = False
+    """The program is only measured, never run, so statements with no compiled form are left out."""
+    keeps_products: bool = False
+    """The target has a fast matrix product of its own, so large ones are compiled and not left to BLAS."""
+    is_wary: bool = False
+    """In a loop, the side of an `if` that is not taken has to compile too: another rank may take it."""
+
+
 @dataclass
 class Path:
     """One way through the code."""
 
     block: list[ir.Statement] = field(default_factory=list)
     bindings: dict[Location, Value] = field(default_factory=dict)
-    """The places that the region has written."""
+    """The locations that the region has written."""
     retired: set[ir.Buffer] = field(default_factory=set)
     """Buffers whose memory may now go by another name too, which would hide a dependence."""
 
@@ -36,29 +48,35 @@ class Path:
         return Path([], dict(self.bindings), set(self.retired))
 
 
-@dataclass
+@dataclass(eq=False)
 class Head:
     """The top of a loop that is being captured."""
 
     bindings: dict[Location, Value]
     read: set[Location] = field(default_factory=set)
-    """The places that an iteration reads before it writes them."""
+    """The locations that an iteration reads before it writes them."""
 
 
 class Builder:
-    def __init__(self, env: Environment, span: Span) -> None:
+    def __init__(self, env: Environment, span: Span, mode: Mode, has_no_host: bool = False) -> None:
+        self.mode = mode
+        self.has_no_host = has_no_host
+        """Whether all has to be one program, with no Python to run an outermost loop or to come after it."""
+        self.is_resumable = False
+        """Whether the region is a loop, so that Python can take over an iteration that does not compile."""
         self.env = env
         self.guards = env.guards
         self.span = span
+        """The statement that is being captured."""
         self.path = Path()
         self.parameters: dict[int, ir.Var] = {}
-        """The variable that passes each tape entry to compiled code."""
-        self.kept: dict[Location, Tagged] = {}
+        """For each entry of the guards that compiled code reads: the variable that passes it."""
+        self.tagged: dict[Location, Tagged] = {}
+        """The locations whose value after the region depends on the path taken. See `syntax/joins.py`."""
         self.loops: list[Head] = []
+        """The loops around the current statement, the outermost first."""
         self.sums: set[np.dtype] = set()
         """The types of float that are added in an order of our own."""
-        self.estimating = self.is_wary = False
-        """As in `Region`."""
         self.numpy_scalars: set[ir.Var] = set()
         """The results of ufuncs. Only these follow NumPy's rules for warnings."""
         self.has_masks = False
@@ -69,12 +87,6 @@ class Builder:
         """Calls whose variables stay bound for the sake of closures."""
         self.listed: set[Hashable] = set()
         """The lists whose items have all been taken at once."""
-        self.may_leave = False
-        """Whether Python can take over an iteration that goes down a branch which has no compiled form."""
-        self.has_no_host = False
-        """Whether all has to be one program, with no Python to run an outermost loop or to come after it."""
-        self.keeps_products = False
-        """Whether the target has a fast product of its own, so that a large one need not leave for BLAS."""
         self.outermost: list[ir.Var] = []
         """The counters of the user's loops that no other loop encloses."""
         self.extents: dict[ir.Var, Callable[[], range]] = {}
@@ -83,18 +95,16 @@ class Builder:
         """The counters whose bounds have been assumed, each with its values."""
         self.foldable: dict[ir.Var, Known] = {}
         """Integer parameters that an index may assume."""
-        self.snapshots: dict[ir.Buffer, tuple[ir.Buffer, Hashable]] = {}
+        self.view_copies: dict[ir.Buffer, tuple[ir.Buffer, Hashable]] = {}
         """Copies that stand in for views, each with its source as it then was."""
         self.borrowing: set[ir.Buffer] = set()
         """New arrays that NumPy makes as views of others, so that they do not own their memory."""
-        self.lazy: dict[ir.Buffer, tuple[tuple[Span, ir.Shape], bool]] = {}
+        self.oversized: dict[ir.Buffer, tuple[tuple[Span, ir.Shape], bool]] = {}
         """New arrays whose unused pages cost NumPy nothing, each with its site and whether it is cleared."""
-        self.roomy: set[tuple[Span, ir.Shape]] = set()
-        """The sites at which NumPy has to make those."""
         self.marks: dict[Location, ir.Var] = {}
         """For `binding_order`: the mark of each name that is written to a dict."""
         self.existing: set[Location] = set()
-        """The places that are known to have held a value before the region."""
+        """The locations that are known to have held a value before the region."""
         self._stores: Counter[ir.Buffer] = Counter()
         self._coefficients: dict[Hashable, Known] = {}
 
@@ -120,6 +130,13 @@ class Builder:
             for location, value in self.path.bindings.items()
         ):
             raise Decline("a list or dict changes while a loop goes through it")
+
+    @contextlib.contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """Keep what is emitted and bound meanwhile only if nothing declines."""
+        with self.on(self.path.fork()) as fork:
+            yield
+        self.follow(fork)
 
     def follow(self, fork: Path) -> None:
         """Go on from the end of a fork of the current path."""
@@ -149,6 +166,16 @@ class Builder:
         self.emit(ir.Let(variable, value, (self.span,)))
         return variable
 
+    def reduce(self, op: str, value: ir.Expr, shape: ir.Shape, name: str) -> ir.Var:
+        """Combine `value` over a whole box with the ufunc `op`."""
+        variable = ir.Var(name, value.dtype)
+        self.emit(ir.Reduce(variable, op, value, shape, (self.span,)))
+        return variable
+
+    def neutral(self, op: str, dtype: np.dtype) -> ir.Expr:
+        """What a reduction by the ufunc `op` starts from."""
+        return self.scalar(self.guards.constant(ir.neutral(op, dtype)), dtype)
+
     def check(self, condition: ir.Expr, reason: str) -> None:
         """Leave to Python any iteration on which `condition` fails."""
         self.emit(ir.Check(condition, reason, self.span))
@@ -156,11 +183,11 @@ class Builder:
     def parameter(self, known: Known, dtype: np.dtype, name: str) -> ir.Var:
         return self.parameters.setdefault(known.entry, ir.Var(name, dtype))
 
-    def coefficient(self, location: Hashable, number: float) -> Known:
+    def coefficient(self, site: Hashable, number: float) -> Known:
         """A float in the source. It is passed as an argument, so that editing it compiles nothing."""
-        if location not in self._coefficients:
-            self._coefficients[location] = self.guards.constant(number, literal=False)
-        return self._coefficients[location]
+        if site not in self._coefficients:
+            self._coefficients[site] = self.guards.constant(number, literal=False)
+        return self._coefficients[site]
 
     def scalar(self, known: Known, dtype: np.dtype) -> ir.Expr:
         """A host scalar converted as NumPy would. Only round literals are written into the code."""
@@ -194,14 +221,14 @@ class Builder:
             return ir.Access(self._frozen(array.buffer), array.access.indices)
         if array.buffer in self.path.retired:
             raise Decline(f"which arrays share memory with {array.buffer.label} depends on the path taken")
-        if array.buffer in self.snapshots:
-            source, stamp = self.snapshots[array.buffer]
+        if array.buffer in self.view_copies:
+            source, stamp = self.view_copies[array.buffer]
             if stamp != self.stamp(source) or source in self.path.retired:
                 raise Decline(f"{source.label} changes while a reshaped or partial view of it is in use")
         return array.access
 
     def _frozen(self, buffer: ir.Buffer) -> ir.Buffer:
-        """A copy of memory that may go by another name too. No pass looks through a `Alias`."""
+        """A copy of memory that may go by another name too. No pass looks through an `Alias`."""
         copy, axes = self.allocate(buffer.shape, buffer.dtype), ir.identity(len(buffer.shape))
         self.assign(copy, ir.Access(buffer, axes))
         frozen = ir.Buffer(buffer.name, *copy.buffer.layout)
@@ -210,10 +237,10 @@ class Builder:
 
     def stamp(self, buffer: ir.Buffer) -> Hashable:
         """The same at two points only if the buffer cannot change between them."""
-        return self._stores[buffer], id(self.loops[-1]) if self.loops else None
+        return self._stores[buffer], self.loops[-1] if self.loops else None
 
     def allocate(self, shape: ir.Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Array:
-        if len(shape) > MAX_RANK or math.prod(shape) >= 2**48:
+        if len(shape) > MAX_NDIM or math.prod(shape) >= 2**48:
             raise Decline("the array is too large")
         strides = ir.dense_strides(shape, range(len(shape)) if order is None else order)
         buffer = ir.Buffer(UNNAMED, supported(dtype), shape, strides)
@@ -228,7 +255,7 @@ class Builder:
     def assign(self, target: Array, value: ir.Expr) -> None:
         if target.buffer in self.env.self_overlapping:
             raise Decline(f"elements of {target.buffer.label} overlap each other in memory")
-        if target.buffer in self.snapshots:
+        if target.buffer in self.view_copies:
             raise Decline("writing through a reshaped or partial view has no compiled form")
         access = self.access(target, writing=True)
         if 0 not in target.shape and value != access:

@@ -15,10 +15,10 @@ import numpy as np
 from stencil_nb.compile.capture.state import aliasing, ownership
 from stencil_nb.compile.capture.state.guards import Guards, Known
 from stencil_nb.compile.capture.state.values import SCALARS, Array, Items, Method, Native, Value, supported
-from stencil_nb.compile.errors import Decline
-from stencil_nb.compile.ir.nodes import Access, Buffer, Var, identity
+from stencil_nb.compile.errors import Decline, Span
+from stencil_nb.compile.ir.nodes import Access, Buffer, Shape, Var, identity
 
-MAX_RANK = 12
+MAX_NDIM = 12
 MAX_OPERATIONS = 20_000
 """In capturing one region, counting helpers, unrolled loops and repeated attempts."""
 MISSING = object()
@@ -35,6 +35,14 @@ class Restart(Exception):
     """Capture has learnt something that it needed earlier."""
 
 
+def as_decline(error: Decline | OverBudget | RecursionError, span: Span) -> Decline:
+    """Why a capture failed, with a span, and without the frames that keep the user's objects alive."""
+    if not isinstance(error, Decline):
+        return Decline(str(error) if isinstance(error, OverBudget) else "it is nested too deeply", span)
+    error.__context__, error.span = None, error.span or span
+    return error.with_traceback(None)
+
+
 @dataclass(frozen=True)
 class Location:
     """Somewhere that a value can be stored: a variable, an attribute or an item."""
@@ -42,7 +50,7 @@ class Location:
     owner: Hashable
     key: Hashable
     holder: Known | None = field(default=None, compare=False)
-    """The dict, list or cell. A place without one exists only inside the capture."""
+    """The dict, list or cell. A location without one exists only inside the capture."""
 
 
 @dataclass
@@ -51,11 +59,13 @@ class Facts:
 
     arrays: dict[int, np.ndarray] = field(default_factory=dict)
     wanted: set[tuple[Location, Hashable]] = field(default_factory=set)
-    """Places that are read after a branch or iteration that may have written them, each with that join."""
-    tiers: dict[tuple[Location, Hashable], tuple[int, int]] = field(default_factory=dict)
-    """For a place that a loop carries with more than one type of number: the range of those types."""
+    """Locations that are read after a branch or iteration that may have written them, each with that join."""
+    tag_ranges: dict[tuple[Location, Hashable], tuple[int, int]] = field(default_factory=dict)
+    """For a location that a loop carries with more than one type of number: the range of those types."""
     loops: dict[Hashable, tuple[dict[Location, None], set[Location]]] = field(default_factory=dict)
-    """The places that each loop changes and those that it reads first, which spares nested loops a pass."""
+    """The locations that each loop changes and those that it reads first, so that no attempt starts afresh."""
+    left_to_numpy: set[tuple[Span, Shape]] = field(default_factory=set)
+    """The sites at which NumPy has to make a large array. See `objects/oversized.py`."""
     operations: int = 0
     has_large_product: bool = False
 
@@ -125,12 +135,12 @@ class Environment:
         self.guards = guards
         self.facts = facts
         self.labels: dict[int, str] = {}
-        """A name for each tape entry that has one."""
+        """For some entries of the guards: what to call the value in generated code."""
         self.integers: dict[str, int] = {}
         self.inputs: dict[Buffer, tuple[Known, int]] = {}
         """For each buffer: an array, and the bytes from that array's address to the buffer's."""
         self.members: dict[Buffer, list[int]] = {}
-        """The tape entries of the arrays on each buffer."""
+        """For each buffer: the entries of the arrays on it."""
         self.shared: set[Buffer] = set()
         """Buffers that more than one array looks at."""
         self.sharded: dict[Buffer, int] = {}
@@ -157,7 +167,7 @@ class Environment:
         return Location(id(holder.value), key, holder)
 
     def read(self, location: Location) -> Value | None:
-        """What the place held before the region, or None if nothing."""
+        """What the location held before the region, or None if nothing."""
         if location.holder is None:
             return None
         known = self.guards.apply(fetch, location.holder, self.guards.constant(location.key))
@@ -213,8 +223,8 @@ class Environment:
         is_aligned = aliasing.Descriptor.of(array).address % array.dtype.alignment == 0 or not array.size
         if not is_aligned or any(stride % array.itemsize for stride in array.strides):
             raise Decline(f"{label} is not aligned in memory")
-        if array.ndim > MAX_RANK:
-            raise Decline(f"{label} has more than {MAX_RANK} axes")
+        if array.ndim > MAX_NDIM:
+            raise Decline(f"{label} has more than {MAX_NDIM} axes")
         self._objects[known] = None
         if id(array) not in self._arrays:
             self._array_entries.append(known)  # First, since a decline rests on the overlaps too.

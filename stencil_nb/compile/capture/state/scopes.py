@@ -1,4 +1,4 @@
-"""Which place a name stands for."""
+"""Which location a name stands for."""
 
 import operator
 from collections.abc import Hashable

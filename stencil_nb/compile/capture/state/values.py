@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 import numpy as np
 
 from stencil_nb.compile.capture.state.guards import Known
-from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.errors import Decline, UnsupportedArgument
 from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Access, Buffer, Index, Shape, Var
 
 PYTHON_SCALARS = {bool: BOOL, int: INT, float: FLOAT, complex: np.dtype(complex)}
@@ -32,20 +32,21 @@ class Native:
     linear: Index | None = None
     """Of a Python integer: its value in terms of counters, where that is simple."""
     tier: Var | None = None
-    """Of a number whose type depends on the data: its place in `TIERS`, which `bounds` then limits."""
+    """Of a union-typed scalar: the type tag, an index into `UNION_TYPES` within `bounds`."""
     at_least: tuple[Index, ...] = ()
     at_most: tuple[Index, ...] = ()
     """Of a Python integer that has been through `max` or `min`: limits in terms of counters."""
 
 
-TIERS = (int, float, np.float64)
+UNION_TYPES = (int, float, np.float64)
 """Types that `max(0, u[i])` or a branch may mix. Arithmetic gives the later of its operands' types."""
 
 
-def tier_type(value: Native, tier: int) -> type:
+def tier_type(value: Native, tag: int) -> type:
+    """The type that a union-typed scalar has, once a run has set its tag."""
     if value.type is np.bool:
-        return np.bool if TIERS[tier] is np.float64 else bool
-    return TIERS[tier]
+        return np.bool if UNION_TYPES[tag] is np.float64 else bool
+    return UNION_TYPES[tag]
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,12 +125,24 @@ class Tagged:
 
 @dataclass(frozen=True)
 class Unknown:
-    """What a place holds after paths that disagree on it meet at `join`."""
+    """What a location holds after paths that disagree on it meet at `join`."""
 
     join: Hashable
 
 
 Value = Known | Native | Array | Masked | Items | Method | Closure | Unknown
+
+
+def parts_of(value: Value) -> Sequence[Value]:
+    """The values that this one is made from, such as a container's items, or a view's array and key."""
+    match value:
+        case Array(origin=(_, *parts)) | Masked(origin=(_, *parts)) | Items(parts=parts):
+            return parts
+        case Method(owner):
+            return (owner,)
+        case Closure(defaults=defaults):
+            return list(defaults.values())
+    return ()
 
 
 def scalar_type(value: Value) -> type | None:
@@ -149,7 +162,7 @@ def given(argument: Value | None) -> TypeGuard[Value]:
 
 def as_array(value: Value) -> Array:
     if not isinstance(value, Array):
-        raise Decline(f"it is given {describe(value)}, not an array")
+        raise UnsupportedArgument(f"{describe(value)}, not an array")
     return value
 
 
@@ -174,14 +187,17 @@ def describe(value: Value) -> str:
     return "a function"
 
 
-def is_mixed(value: Value) -> TypeGuard[Native]:
+def symbols_of(value: Native) -> tuple[Var, ...]:
+    """The variable that holds a scalar and, if the scalar is union-typed, its type tag."""
+    return (value.variable, value.tier) if value.tier else (value.variable,)
+
+
+def is_union(value: Value) -> TypeGuard[Native]:
     return isinstance(value, Native) and value.tier is not None
 
 
 def is_a(value: Value, *kinds: type) -> bool:
     """Whether it is a container of one of these types, made inside the region or outside."""
-    return (
-        value.kind in kinds
-        if isinstance(value, Items)
-        else isinstance(value, Known) and type(value.value) in kinds
-    )
+    if isinstance(value, Items):
+        return value.kind in kinds
+    return isinstance(value, Known) and type(value.value) in kinds

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import inspect
 import sys
 import types
 from collections.abc import Sequence
@@ -27,9 +26,9 @@ from stencil_nb.compile.capture.state.values import (
     scalar_type,
 )
 from stencil_nb.compile.capture.syntax import inlining
-from stencil_nb.compile.errors import Decline, WouldRaise
+from stencil_nb.compile.errors import Decline, UnsupportedArgument, UnsupportedAttribute, WouldRaise
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import Allocate, Assign
+from stencil_nb.compile.ir.nodes import Assign
 
 if TYPE_CHECKING:
     from stencil_nb.compile.capture.syntax.statements import Interpreter
@@ -40,25 +39,17 @@ _TO_NUMPY = (np.array, np.asarray, np.ascontiguousarray)
 """NumPy does not hand these on to CuPy."""
 _CONSUME_AT_ONCE = (sum, min, max, tuple, list)
 
-_signature = functools.cache(inspect.signature)
-
 
 def call(caller: Interpreter, node: ast.Call) -> Value:
     name = getattr(node, "written_as", None) or ast.unparse(node.func)
     try:
         callee = attributes.call_method(caller.b, caller.evaluate(node.func))
-    except Decline as decline:
-        about_the_name = decline.reason.startswith(f".{name.rpartition('.')[2]} ")
-        raise (_unsupported(name) if about_the_name else decline) from None
+    except UnsupportedAttribute as decline:
+        raise (_unsupported(name) if decline.name == name.rpartition(".")[2] else decline) from None
     function = _function(callee)
     is_partial = isinstance(callee, Known) and type(callee.value) is functools.partial
-    if not (
-        is_partial
-        or isinstance(callee, Closure)
-        or _handler(callee)
-        or _is_inlinable(function)
-        or builtins_and_math.is_pure(function)
-    ):
+    is_users = is_partial or isinstance(callee, Closure) or _is_inlinable(function)
+    if not (_handler(callee) or is_users or builtins_and_math.is_pure(function)):
         raise _unsupported(name)
     return invoke(caller, node, name, callee, *_arguments(caller, node, function))
 
@@ -110,24 +101,16 @@ def invoke(
         return inlining.call_closure(caller, node, callee, args, keywords)
     target, args = (callee.function, [callee.owner, *args]) if isinstance(callee, Method) else (callee, args)
     known = [arg for arg in args if isinstance(arg, Known) and (scalar_type(arg) or type(arg.value) is str)]
-    if (
-        callable(function)
-        and builtins_and_math.is_pure(function)
-        and len(known) == len(args)
-        and not keywords
-    ):
+    is_all_known = len(known) == len(args) and not keywords
+    if is_all_known and callable(function) and builtins_and_math.is_pure(function):
         return scalars.on_host(b, function, *known)
     if handler:
-        try:
-            _signature(handler).bind(b, *args, **keywords)
-        except TypeError:
-            raise _unsupported(f"{name} with these arguments") from None
+        if not numpy_table.accepts(handler, b, *args, **keywords):
+            raise _unsupported(f"{name} with these arguments")
         try:
             result = handler(b, *args, **keywords)
-        except Decline as decline:
-            if decline.reason.startswith("it is given"):  # A handler does not know what it was called by.
-                decline.reason = f"{name}{decline.reason.removeprefix('it')}"
-            raise
+        except UnsupportedArgument as decline:
+            raise Decline(f"{name} is given {decline.given}", decline.span) from None
         if isinstance(target, Known) and _numpys_for(target.value):
             b.env.use_library(is_cupy=True)
         elif isinstance(result, Array) and (
@@ -137,14 +120,8 @@ def invoke(
         return result
     if isinstance(target, Known) and type(target.value) is functools.partial:
         inner, first, named = (b.env.attribute(target, part, name) for part in ("func", "args", "keywords"))
-        return invoke(
-            caller,
-            node,
-            name,
-            inner,
-            [*containers.elements(b, first), *args],
-            dict(containers.pairs(b, named)) | keywords,
-        )
+        args = [*containers.elements(b, first), *args]
+        return invoke(caller, node, name, inner, args, dict(containers.pairs(b, named)) | keywords)
     if not (isinstance(target, Known) and _is_inlinable(function)):
         raise _unsupported(name)
     try:
@@ -183,8 +160,8 @@ def _consumed(caller: Interpreter, generator: ast.GeneratorExp) -> Value:
     block = caller.b.path.block
     start = len(block)
     items = caller.comprehension(generator)
-    made = list(walk.statements(tuple(block[start:])))
-    fresh = {statement.buffer for statement in made if isinstance(statement, Allocate)}
-    if any(isinstance(statement, Assign) and statement.target.buffer not in fresh for statement in made):
+    made = tuple(block[start:])
+    fresh = walk.allocated(made)
+    if any(isinstance(s, Assign) and s.target.buffer not in fresh for s in walk.statements(made)):
         raise Decline("a generator that changes arrays has no compiled form")
     return Items(list, tuple(items))

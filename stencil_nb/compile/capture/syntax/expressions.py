@@ -69,9 +69,7 @@ class Expressions(ABC):
         positional = formal.posonlyargs + formal.args
         named = list(zip(positional[len(positional) - len(formal.defaults) :], formal.defaults, strict=True))
         named += [
-            (name, default)
-            for name, default in zip(formal.kwonlyargs, formal.kw_defaults, strict=True)
-            if default
+            (arg, value) for arg, value in zip(formal.kwonlyargs, formal.kw_defaults, strict=True) if value
         ]
         return Closure(node, self.scope, {name.arg: self.evaluate(default) for name, default in named})
 
@@ -189,12 +187,9 @@ class Expressions(ABC):
     ) -> Value:
         b, join = self.b, self.join(node, "choice")
         location = Location(join, RESULT)
+        truth = scalars.truth(b, test)
         joins.branch(
-            b,
-            join,
-            scalars.truth(b, test),
-            lambda: b.write(location, then()),
-            lambda: b.write(location, otherwise()),
+            b, join, truth, lambda: b.write(location, then()), lambda: b.write(location, otherwise())
         )
         value = b.read(location)
         assert value is not None
@@ -268,10 +263,10 @@ class Expressions(ABC):
         b = self.b
         match target:
             case ast.Name(name):
-                self._christen(value, name)
+                self._name_after(value, name)
                 b.write(self.scope.location(b, name), value)
             case ast.Attribute(owner, name):
-                self._christen(value, name)
+                self._name_after(value, name)
                 self.set_attribute(target, self.evaluate(owner), value)
             case ast.Subscript(container, key):
                 subscripts.store(b, self.evaluate(container), self.evaluate(key), value)
@@ -292,7 +287,7 @@ class Expressions(ABC):
             case _:
                 raise Decline("this kind of assignment has no compiled form")
 
-    def _christen(self, value: Value, name: str) -> None:
+    def _name_after(self, value: Value, name: str) -> None:
         """Generated code calls a value by the first name that it is bound to."""
         match value:
             case Array(buffer=symbol) | Native(variable=symbol) if symbol.name == UNNAMED:

@@ -68,11 +68,9 @@ def run(code: Interpreter, node: Node) -> None:
     _require_enclosing_loop(code, node)
     start, stop = (_python_int(code, bound) for bound in numbers.parts[:2])
     try:
-        with b.on(b.path.fork()) as path:
-            _Iteration(code, node, item_at).count(
-                start, stop, scalars.fixed_integer(b, numbers.parts[2]), _PEELS
-            )
-        b.follow(path)
+        with b.tentatively():
+            step = scalars.fixed_integer(b, numbers.parts[2])
+            _Iteration(code, node, item_at).count(start, stop, step, _PEELS)
     except Decline as decline:
         # The counter may decide the structure, as an axis or the index of a tuple does.
         known = [part for part in numbers.parts if isinstance(part, Known)]
@@ -148,21 +146,16 @@ def _python_int(code: Interpreter, value: Value) -> Value:
 
 
 def _require_enclosing_loop(code: Interpreter, node: Node) -> None:
-    """An outermost loop has to be able to stop between iterations, unless it turns out to be an index
-    loop.
+    """Leave an outermost loop to a region of its own, which can stop between iterations.
+
+    The exception is a loop that stores by its counter, since that may become array statements.
     """
     if code.b.takes_loops:
         return
     targets = ast.walk(node.target) if isinstance(node, ast.For) else ()
     counters = {target.id for target in targets if isinstance(target, ast.Name)}
-    stores = [
-        part for part in ast.walk(node) if isinstance(part, ast.Subscript) and isinstance(part.ctx, ast.Store)
-    ]
-    if not any(
-        isinstance(part, ast.Name) and part.id in counters
-        for store in stores
-        for part in ast.walk(store.slice)
-    ):
+    keys = [n.slice for n in ast.walk(node) if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store)]
+    if not any(isinstance(n, ast.Name) and n.id in counters for key in keys for n in ast.walk(key)):
         raise Decline("an outermost loop is compiled on its own")
 
 
@@ -184,12 +177,11 @@ class _Iteration:
         """One iteration or more."""
         b, code, node = self._b, self._code, self._node
         try:
-            with b.on(b.path.fork()) as path:
+            with b.tentatively():
                 counting = self._counting(start, stop, step)
                 loop_carries.capture_loop(
                     b, code.join(node, peels), counting, partial(self._iteration, counting.counter)
                 )
-            b.follow(path)
         except loop_carries.Unsettled:
             if not peels or not b.takes_loops:
                 raise

@@ -35,13 +35,13 @@ def call_function(
 
     def default(name: str) -> Value:
         if name in code.co_varnames[: code.co_argcount]:
-            position = code.co_varnames.index(name) - code.co_argcount
-            return b.env.admit(
-                b.guards.apply(operator.getitem, part("__defaults__"), b.guards.constant(position)), name
+            table, key = (
+                part("__defaults__"),
+                b.guards.constant(code.co_varnames.index(name) - code.co_argcount),
             )
-        return b.env.admit(
-            b.guards.apply(operator.getitem, part("__kwdefaults__"), b.guards.constant(name)), name
-        )
+        else:
+            table, key = part("__kwdefaults__"), b.guards.constant(name)
+        return b.env.admit(b.guards.apply(operator.getitem, table, key), name)
 
     scope = Scope(
         code.co_filename,

@@ -1,14 +1,12 @@
 """Where two paths meet.
 
-A place that is read later gets one new symbol, set on both paths. Any other place only matters to the
+A location that is read later gets one new symbol, set on both paths. Any other location only matters to the
 user after the region, so each path just records which value it left there. Keeping these apart lets
 a variable differ in type between paths, and keeps the code the same whether or not it existed before.
 """
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-
-import numpy as np
 
 from stencil_nb.compile.capture.objects import scalars, union_scalars
 from stencil_nb.compile.capture.state.builder import Builder, Path, whole
@@ -26,11 +24,12 @@ from stencil_nb.compile.capture.state.values import (
     Tagged,
     Unknown,
     Value,
-    is_mixed,
+    is_union,
     scalar_type,
+    symbols_of,
 )
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Alias, Buffer, Const, Expr, If, Let, Op, Var
+from stencil_nb.compile.ir.nodes import BOOL, INT, Alias, Buffer, Const, Expr, If, Let, Op, Var
 
 
 def same(one: Value | None, other: Value | None) -> bool:
@@ -46,7 +45,7 @@ def name_of(location: Location) -> str:
 def movable(b: Builder, array: Array) -> bool:
     """Whether the array is the one object on its buffer, so that the buffer's address identifies it."""
     is_view = isinstance(array.origin, tuple)
-    special = b.snapshots.keys() | b.env.shared | b.env.self_overlapping | b.path.retired
+    special = b.view_copies.keys() | b.env.shared | b.env.self_overlapping | b.path.retired
     return not is_view and array.buffer not in special and array.buffer.size > 0
 
 
@@ -72,7 +71,7 @@ def branch(
 ) -> None:
     """Capture both sides. With `may_leave`, iterations that take a side which declines are left to Python."""
     if isinstance(condition, bool):
-        if may_leave and b.is_wary:
+        if may_leave and b.is_resumable and b.mode.is_wary:
             with b.on(b.path.fork()):
                 (otherwise if condition else then)()
         (then if condition else otherwise)()
@@ -85,7 +84,7 @@ def branch(
                 side()
             sides[taken] = path
         except Decline as decline:
-            can_leave = b.may_leave or (b.has_no_host and isinstance(decline, WouldRaise))
+            can_leave = b.is_resumable or (b.has_no_host and isinstance(decline, WouldRaise))
             if not (may_leave and can_leave and (taken or sides)):
                 raise
             b.span = decline.span or span
@@ -126,14 +125,10 @@ class _Join:
     def _merged(self, location: Location) -> Value | None:
         b = self._b
         carried = any(location in head.read for head in b.loops)
-        # Numbers that both paths have just set are cheap to join, and then let an index loop vectorise.
+        # Numbers that both paths have just set are cheap to join, and then let an index loop be distributed.
         both_set = all((value := path.bindings.get(location)) and scalar_type(value) for path in self._paths)
-        if not (
-            carried
-            or both_set
-            or location.key in (*FLAGS, RESULT)
-            or (location, self._join) in b.env.facts.wanted
-        ):
+        is_read = carried or location.key in (*FLAGS, RESULT) or (location, self._join) in b.env.facts.wanted
+        if not (is_read or both_set):
             return None
         values = []
         for path in self._paths:
@@ -146,15 +141,13 @@ class _Join:
         if one is None or other is None or same(one, other):
             return other and one
         kind = scalar_type(one)
-        is_uniform = kind is scalar_type(other) and not (is_mixed(one) or is_mixed(other))
-        if not is_uniform and (tiers := union_scalars.tiers(one, other)):
-            both = Var(name, FLOAT), Var(f"{name}_tier", INT)
+        is_uniform = kind is scalar_type(other) and not (is_union(one) or is_union(other))
+        if not is_uniform and (tag_range := union_scalars.tag_range(one, other)):
+            union = union_scalars.new(name, tag_range)
             for path, value in zip(self._paths, (one, other), strict=True):
                 with b.on(path):
-                    path.block += [
-                        Let(*pair) for pair in zip(both, union_scalars.parts(b, value), strict=True)
-                    ]
-            return Native(both[0], np.float64, tiers, tier=both[1])
+                    path.block += map(Let, symbols_of(union), union_scalars.parts(b, value))
+            return union
         if kind is not None and is_uniform:
             variable = Var(name, SCALARS[kind])
             limits: list[int] = []
@@ -165,12 +158,11 @@ class _Join:
             return Native(variable, kind, (min(limits), max(limits)))
         if isinstance(one, Array) and isinstance(other, Array):
             return self._merge_arrays(name, one, other)
-        match one, other:
-            case Items(kind, parts), Items() if kind is other.kind is tuple and len(parts) == len(
-                other.parts
-            ):
-                merged = [self._merge(name, *pair) for pair in zip(parts, other.parts, strict=True)]
-                return None if None in merged else Items(tuple, tuple(part for part in merged if part))
+        if not (isinstance(one, Items) and isinstance(other, Items)):
+            return None
+        if one.kind is other.kind is tuple and len(one.parts) == len(other.parts):
+            merged = [self._merge(name, *pair) for pair in zip(one.parts, other.parts, strict=True)]
+            return None if None in merged else Items(tuple, tuple(part for part in merged if part))
         return None
 
     def _merge_arrays(self, name: str, *sources: Array) -> Array | None:
@@ -188,54 +180,47 @@ class _Join:
     def _unknown(self, location: Location) -> Unknown:
         for path in self._paths:
             with self._b.on(path):
-                keep(self._b, location)
+                record_for_host(self._b, location)
         return Unknown(self._join)
 
 
-def keep(b: Builder, location: Location) -> None:
-    """Record at run time that the place now holds its current value."""
+def record_for_host(b: Builder, location: Location) -> None:
+    """Record at run time that the location now holds its current value."""
     value = b.path.bindings.get(location)
     if location.holder is None or value is None or isinstance(value, Unknown):
         return
-    others = {
-        id(part) for key, other in b.path.bindings.items() if key != location for part in _objects(other)
-    }
-    if not others.isdisjoint(map(id, _objects(value))):
+    others = {part for key, other in b.path.bindings.items() if key != location for part in _objects(other)}
+    if not others.isdisjoint(_objects(value)):
         raise Decline(
             f"whether {location.key} is the same object as another variable depends on the path taken"
         )
-    kept = b.kept.setdefault(location, Tagged(Var(f"{name_of(location)}_case", INT)))
-    kept.options.append(_snapshot(b, value, f"last_{name_of(location)}"))
-    b.emit(Let(kept.tag, Const(len(kept.options), INT)))
+    tagged = b.tagged.setdefault(location, Tagged(Var(f"{name_of(location)}_case", INT)))
+    tagged.options.append(_in_own_symbols(b, value, f"last_{name_of(location)}"))
+    b.emit(Let(tagged.tag, Const(len(tagged.options), INT)))
 
 
 def _objects(value: Value) -> list[Value]:
-    """The views and lists in a value. The host makes those anew, so a snapshot would lose their identity."""
+    """The views and lists in a value. The host makes those anew, so recording them loses their identity."""
     if isinstance(value, Items):
-        return [value] * (value.kind in (list, dict)) + [
-            inner for part in value.parts for inner in _objects(part)
-        ]
+        inside = [inner for part in value.parts for inner in _objects(part)]
+        return [value, *inside] if value.kind in (list, dict) else inside
     return [value] if isinstance(value, Array | Masked) and isinstance(value.origin, tuple) else []
 
 
-def _snapshot(b: Builder, value: Value, name: str) -> Value:
+def _in_own_symbols(b: Builder, value: Value, name: str) -> Value:
     """The same value in symbols of its own, which later iterations leave alone."""
     match value:
         case Native(variable):
-            return replace(
-                value,
-                variable=b.let(variable, name),
-                linear=None,
-                tier=value.tier and b.let(value.tier, "tier"),
-            )
+            number, tag = b.let(variable, name), value.tier and b.let(value.tier, "type_tag")
+            return replace(value, variable=number, linear=None, tier=tag)
         case Array(origin=(function, *arguments)) | Masked(origin=(function, *arguments)):
-            return replace(value, origin=(function, *(_snapshot(b, part, name) for part in arguments)))
+            return replace(value, origin=(function, *(_in_own_symbols(b, part, name) for part in arguments)))
         case Array(origin=None):
             copy = whole(new_buffer(value, name), value.writeable)
             b.emit(Alias(copy.buffer, value.buffer))
             return copy
         case Items(kind, parts):
-            return Items(kind, tuple(_snapshot(b, part, name) for part in parts))
+            return Items(kind, tuple(_in_own_symbols(b, part, name) for part in parts))
         case Method(owner, function):
-            return Method(_snapshot(b, owner, name), function)
+            return Method(_in_own_symbols(b, owner, name), function)
     return value

@@ -1,15 +1,13 @@
 """Loops that run in compiled code.
 
-The body is captured again and again, until the set of places that an iteration changes stops growing. Of
+The body is captured again and again, until the set of locations that an iteration changes stops growing. Of
 those, the ones that an iteration reads first are carried: they get a symbol at the head of the loop. That
 is sound only if an iteration ends as it began, with the same types, layouts and aliasing. Where it does not,
 the loop is `Unsettled`, and running one iteration ahead of it usually settles it.
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from stencil_nb.compile.capture.objects import scalars, union_scalars
 from stencil_nb.compile.capture.state.builder import Builder, Head, Path, whole
@@ -23,8 +21,9 @@ from stencil_nb.compile.capture.state.values import (
     Native,
     Unknown,
     Value,
-    is_mixed,
+    is_union,
     scalar_type,
+    symbols_of,
 )
 from stencil_nb.compile.capture.syntax import joins
 from stencil_nb.compile.errors import Decline
@@ -51,7 +50,7 @@ def capture_loop(
 ) -> dict[Location, Value]:
     """Emit a loop of one iteration or more. `iteration` captures the body, and says whether to go on.
 
-    Returns what the carried places hold at the head of an iteration.
+    Returns what the carried locations hold at the head of an iteration.
     """
     span = b.span
     changed, read = b.env.facts.loops.setdefault(join, ({}, set()))
@@ -79,30 +78,18 @@ def capture_loop(
         )
     for location in changed:
         if isinstance(attempt.body.bindings[location], Unknown):
-            joins.keep(b, location)
+            joins.record_for_host(b, location)
     body = tuple(attempt.body.block)
     attempt.body.block = []
     b.follow(attempt.body)
-    c = counting
-    b.emit(
-        ir.Loop(
-            c.counter.variable,
-            c.start,
-            c.stop,
-            c.step,
-            carries,
-            body,
-            proceed,
-            span,
-            c.expected_iterations,
-            b.pinned.get(c.counter.variable),
-        )
-    )
+    counter = counting.counter.variable
+    loop = ir.Loop(counter, counting.start, counting.stop, counting.step, carries, body, proceed, span)
+    b.emit(replace(loop, expected_iterations=counting.expected_iterations, extent=b.pinned.get(counter)))
     return attempt.carried
 
 
 class _Attempt:
-    """One capture of the body, given the places that earlier attempts saw change."""
+    """One capture of the body, given the locations that earlier attempts saw change."""
 
     def __init__(self, b: Builder, join: Hashable, changed: list[Location], read: set[Location]) -> None:
         self._b = b
@@ -121,14 +108,16 @@ class _Attempt:
     def _generalise(self, location: Location, value: Value | None) -> Value:
         b, name = self._b, joins.name_of(location)
         kind = value and scalar_type(value)
-        tiers = b.env.facts.tiers.get((location, self._join)) or (
-            value and is_mixed(value) and union_scalars.tiers(value)
+        tag_range = b.env.facts.tag_ranges.get((location, self._join)) or (
+            value and is_union(value) and union_scalars.tag_range(value)
         )
-        if value and tiers and union_scalars.tiers(value):
-            both = ir.Var(name, ir.FLOAT), ir.Var(f"{name}_tier", ir.INT)
-            self._initial |= dict(zip(both, _mixed_symbols(b, value, f"first_{name}"), strict=True))
-            return Native(both[0], np.float64, tiers, tier=both[1])
-        if value and kind and not is_mixed(value):
+        if value and tag_range and union_scalars.tag_range(value):
+            union = union_scalars.new(name, tag_range)
+            self._initial.update(
+                zip(symbols_of(union), _union_symbols(b, value, f"first_{name}"), strict=True)
+            )
+            return union
+        if value and kind and not is_union(value):
             variable = ir.Var(name, SCALARS[kind])
             self._initial[variable] = _symbol(b, value, f"first_{name}")
             return Native(variable, kind)
@@ -144,19 +133,14 @@ class _Attempt:
     def newly_changed(self) -> list[Location]:
         found = []
         for location, value in self.body.bindings.items():
-            made_in_this_iteration = (
-                location.owner in self._b.finished_calls and location not in self.head.bindings
-            )
-            if (
-                location not in self._changed
-                and location.key not in (*FLAGS, RESULT)
-                and not made_in_this_iteration
-            ):
-                before = self.head.bindings.get(location)
-                if before is None and location in self.head.read:
-                    before = self._b.env.read(location)
-                if not joins.same(before, value):
-                    found.append(location)
+            is_new_local = location.owner in self._b.finished_calls and location not in self.head.bindings
+            if location in self._changed or location.key in (*FLAGS, RESULT) or is_new_local:
+                continue
+            before = self.head.bindings.get(location)
+            if before is None and location in self.head.read:
+                before = self._b.env.read(location)
+            if not joins.same(before, value):
+                found.append(location)
         return found
 
     def close(self) -> tuple[ir.Carry, ...]:
@@ -164,9 +148,9 @@ class _Attempt:
         following: dict[ir.Symbol, ir.Symbol] = {}
         for location, value in self.carried.items():
             end = self._b.read(location)
-            tiers, learnt = end and union_scalars.tiers(value, end), self._b.env.facts.tiers
-            if tiers and tiers != union_scalars.tiers(value):
-                learnt[location, self._join] = tiers
+            tag_range = end and union_scalars.tag_range(value, end)
+            if tag_range and tag_range != union_scalars.tag_range(value):
+                self._b.env.facts.tag_ranges[location, self._join] = tag_range
                 raise Restart
             if not self._match(value, end, following):
                 raise Decline(f"the type, layout or aliasing of {location.key} changes between iterations")
@@ -179,22 +163,18 @@ class _Attempt:
 
     def _match(self, head: Value, end: Value | None, following: dict[ir.Symbol, ir.Symbol]) -> bool:
         match head, end:
-            case Native(variable, tier=ir.Var() as tier), Native() | Known() if (
-                union_scalars.tiers(head, end) == head.bounds
-            ):
-                following.update(
-                    zip((variable, tier), _mixed_symbols(self._b, end, f"next_{variable.name}"), strict=True)
-                )
-                return True
-            case Native(variable, kind, tier=None), Native() | Known() if scalar_type(
-                end
-            ) is kind and not is_mixed(end):
+            case Native(variable, tier=ir.Var()), Native() | Known():
+                if union_scalars.tag_range(head, end) == head.bounds:
+                    ends = _union_symbols(self._b, end, f"next_{variable.name}")
+                    following.update(zip(symbols_of(head), ends, strict=True))
+                    return True
+            case Native(variable, kind), Native() | Known() if scalar_type(end) is kind and not is_union(end):
                 following[variable] = _symbol(self._b, end, f"next_{variable.name}")
                 return True
             case Array(), Array() if joins.movable(self._b, end) and joins.alike(head, end):
                 return following.setdefault(head.buffer, end.buffer) is end.buffer
-            case Items(_, parts), Items(kind, ends) if kind is tuple and len(parts) == len(ends):
-                return all(self._match(*pair, following) for pair in zip(parts, ends, strict=True))
+            case Items(_, parts), Items(kind, others) if kind is tuple and len(parts) == len(others):
+                return all(self._match(*pair, following) for pair in zip(parts, others, strict=True))
         return False
 
     def _are_own(self, buffers: list[ir.Buffer]) -> bool:
@@ -212,14 +192,14 @@ class _Attempt:
         return own.issuperset(reached)
 
 
-def _mixed_symbols(b: Builder, value: Value, name: str) -> tuple[ir.Var, ir.Var]:
-    number, tier = union_scalars.parts(b, value)
-    if isinstance(value, Known):
-        assert isinstance(tier, ir.Const)
-        return _symbol(b, b.guards.apply(float, value), name), _symbol(
-            b, b.guards.constant(tier.value), "tier"
-        )
-    return b.let(number, name), b.let(tier, "tier")
+def _union_symbols(b: Builder, value: Value, name: str) -> tuple[ir.Var, ir.Var]:
+    number, tag = union_scalars.parts(b, value)
+    if not isinstance(value, Known):
+        return b.let(number, name), b.let(tag, "type_tag")
+    assert isinstance(tag, ir.Const)
+    return _symbol(b, b.guards.apply(float, value), name), _symbol(
+        b, b.guards.constant(tag.value), "type_tag"
+    )
 
 
 def _symbol(b: Builder, value: Value, name: str) -> ir.Var:

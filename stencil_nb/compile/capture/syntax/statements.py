@@ -72,15 +72,14 @@ class Interpreter(Expressions):
         outer, self.b.span = self.b.span, statement_span(self.scope.filename, node)
         try:
             with self.blame(node):
-                (self._execute_or_skip if self.b.estimating else self._execute)(node)
+                (self._execute_or_skip if self.b.mode.estimating else self._execute)(node)
         finally:
             self.b.span = outer
 
     def _execute_or_skip(self, node: ast.stmt) -> None:
         try:
-            with self.b.on(self.b.path.fork()) as path:
+            with self.b.tentatively():
                 self._execute(node)
-            self.b.follow(path)
         except Decline:
             if isinstance(node, ast.Return):
                 raise
@@ -118,10 +117,8 @@ class Interpreter(Expressions):
                 b.write(self.scope.own(RESULT), self.evaluate(value) if value else b.guards.constant(None))
                 b.write(self.scope.own(RETURNED), b.guards.constant(True))
             case ast.Break() | ast.Continue():
-                b.write(
-                    self.scope.own(BROKE if isinstance(node, ast.Break) else CONTINUED),
-                    b.guards.constant(True),
-                )
+                flag = BROKE if isinstance(node, ast.Break) else CONTINUED
+                b.write(self.scope.own(flag), b.guards.constant(True))
             case ast.FunctionDef(name) if self.scope.calls:
                 b.write(self.scope.location(b, name), self.closure(node))
             case ast.Raise():

@@ -26,7 +26,12 @@ from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import Known
 from stencil_nb.compile.capture.state.values import Array, Masked, Value, as_array, given, is_a, supported
-from stencil_nb.compile.errors import Decline, LeftToBlas, WouldRaise
+from stencil_nb.compile.errors import (
+    Decline,
+    LeftToBlas,
+    UnsupportedArgument,
+    WouldRaise,
+)
 from stencil_nb.compile.ir.nodes import Expr, Shape
 
 Sample = np.ndarray | np.generic
@@ -145,7 +150,7 @@ def _paired(
 def _with_axes(b: Builder, *values: Value) -> list[Array]:
     arrays = _operands(b, *values)
     if not all(array.shape for array in arrays):
-        raise Decline("it is given a number, not an array with axes")
+        raise UnsupportedArgument("a number, not an array with axes")
     return arrays
 
 

@@ -25,7 +25,7 @@ from stencil_nb.compile.ir.walk import reindex
 _MOST_TERMS = 32
 """In a sum that is written out. A longer one would be too large an expression to fuse."""
 _REUSE_WRITTEN_OUT, _REUSE_REDUCED = 16, 2
-"""The multiply-adds for each element of the operands and the result, up to which memory sets the pace."""
+"""The multiply-adds for each element of the operands and the result, up to which memory limits speed."""
 _SMALL = 100_000
 """This many multiply-adds take about as long as leaving compiled code does."""
 _LONG_ROW = 64
@@ -91,7 +91,7 @@ def contract(
     has_rows = order[-1:] and order[-1] in output and lengths[order[-1]] >= _LONG_ROW
     is_large = _is_large(factors, size, terms, dtype, bool(has_rows))
     b.env.facts.has_large_product |= is_large
-    if is_large and not b.keeps_products:
+    if is_large and not b.mode.keeps_products:
         raise LeftToBlas
     elements = (ufuncs.convert(f.element(b.access(f.array), box), dtype) for f in factors)
     term = reduce(lambda left, right: ir.Op(multiply, (left, right), dtype), elements)

@@ -12,12 +12,12 @@ Labels = tuple[Label, ...]
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
 
-def parse(subscripts: str, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
+def parse(subscripts: str, ndims: Sequence[int]) -> tuple[list[Labels], Labels]:
     """The labels of each operand and of the result. NumPy must have accepted the subscripts."""
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     terms = [
         _expanded(term, ndim - len(term.replace("...", "")))
-        for term, ndim in zip(inputs.split(","), ranks, strict=True)
+        for term, ndim in zip(inputs.split(","), ndims, strict=True)
     ]
     counts = Counter(label for term in terms for label in term)
     if not arrow:
