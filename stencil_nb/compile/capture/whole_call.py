@@ -59,7 +59,8 @@ def capture_call(
         except Restart:
             continue
         except (Decline, OverBudget, RecursionError) as error:
-            raise as_decline(error, span) from None
+            decline = as_decline(error, span)
+            raise Decline(decline.reason, decline.span) from None  # `WouldRaise` is for faults of a run.
         host_values = env.guards.values
         known = {variable: host_values[entry] for entry, variable in b.parameters.items()}
         arrays = {

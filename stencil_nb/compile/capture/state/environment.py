@@ -36,7 +36,7 @@ class Restart(Exception):
 
 
 def as_decline(error: Decline | OverBudget | RecursionError, span: Span) -> Decline:
-    """Why a capture failed, with a span, and without the frames that keep the user's objects alive."""
+    """Why a capture failed, with a span, and with no frames that would keep the user's objects alive."""
     if not isinstance(error, Decline):
         return Decline(str(error) if isinstance(error, OverBudget) else "it is nested too deeply", span)
     error.__context__, error.span = None, error.span or span
