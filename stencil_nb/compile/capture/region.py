@@ -1,4 +1,9 @@
-"""Capture a region: a run of statements, or a loop."""
+"""Capture a region: a loop, or as many statements of a run as will compile.
+
+The *roots* are the objects from which the region reaches all its variables: the globals, the cells or other
+locals, and a `for` loop's range. `capture` returns a `Capture` or a `Decline`, with the guards under which
+that outcome holds. A `Capture` is the program, and what the host needs to call it and to store its results.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +53,7 @@ _ESTIMATE_HANDICAP = MAX_OPERATIONS * 3 // 4
 
 @dataclass(frozen=True)
 class Region(Mode):
-    """Code to capture. Its roots are the globals, the cells or other locals, and a `for` loop's range."""
+    """Code to capture, and the mode to capture it in."""
 
     filename: str
     statements: Sequence[ast.stmt]
@@ -79,6 +84,7 @@ class Capture:
     carried: dict[Location, Value] = field(default_factory=dict)
     """What to store if an iteration is abandoned."""
     sums: frozenset[np.dtype] = frozenset()
+    """This, `has_garbage`, `numpy_scalars` and `has_masks` are as in `Builder`."""
     has_garbage: bool = False
     set_at: dict[Location, Var] = field(default_factory=dict)
     """Where a run decides the order of new names: when each was first set. The other names come first."""

@@ -1,4 +1,4 @@
-"""Rough costs, in additions. They steer choices that never change a result."""
+"""Rough costs, counted in additions. They steer choices that never change a result."""
 
 import math
 

@@ -1,7 +1,10 @@
-"""Whether a loop's statements may each run for all its iterations before the next one starts.
+"""Dependence analysis for loop distribution: may each statement run all its iterations at once?
 
-That holds if every two touches of one element, at least one a store, stay in order: they belong to the same
-iteration, or the earlier iteration's is also the earlier in the text.
+It may if every two accesses to one element, at least one of them a store, stay in order. They do if they
+belong to one iteration, or if the earlier iteration's access is also the earlier in the text:
+
+    for i: u[i] = u[i + 1]      yes: each element is loaded before it is stored, as in `u[:-1] = u[1:]`
+    for i: u[i] = u[i - 1]      no: an iteration loads what the one before it stored
 """
 
 import itertools

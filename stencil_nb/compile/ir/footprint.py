@@ -1,4 +1,4 @@
-"""The elements of its inputs that a program may write, so that going back restores no others."""
+"""The write footprint of a program: the elements of its inputs that a rollback has to save and restore."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ class Store:
     target: ir.Access
     shape: ir.Shape
     is_exact: bool
-    """It writes every element of its box."""
+    """The store writes every element of its box."""
 
 
 def masked_store(statement: ir.Statement) -> tuple[ir.Expr, ir.Expr] | None:
@@ -46,7 +46,7 @@ class Footprint:
                 stores := [s for name in (buffer, *flows_to.get(buffer, ())) for s in by_buffer.get(name, ())]
             )
         }
-        """For each input that is written, under any of its names."""
+        """The stores to each input, under any of its names."""
         self.shared = program.shared
         """These may reach past the memory that exists, so a box on one is of no use."""
         self.is_exact = program.shared.isdisjoint(self.stores) and all(

@@ -50,6 +50,7 @@ def counters_as_axes(extents: Mapping[ir.Var, range], ndim: int) -> Callable[[ir
 
 
 def may_overlap(first: ir.Access, first_shape: ir.Shape, second: ir.Access, second_shape: ir.Shape) -> bool:
+    """False only if the accesses share no element. Each axis gets a range test and a GCD test."""
     if first.buffer is not second.buffer:
         return False
     return all(

@@ -1,6 +1,16 @@
 """The passes that every target runs, in order. Each is a pure function from a program to a program.
 
-The passes in `lowering/` serve only some targets, and each back end lists those that it uses.
+Capture emits one statement for each NumPy operation, with a temporary for every result. These passes turn
+index loops into array statements, merge the temporaries into expressions, and leave statements whose elements
+can be computed in any order. The passes in `lowering/` serve only some targets, which list those they use.
+
+To add a pass:
+
+1. Write a module here. Its docstring gives code before and after, "Needs:" and "Right because".
+   `walk.expand` replaces statements, and `walk.map_blocks` whole blocks. `self_overlap.py` is a short model.
+2. Put `Pass(function)` into `OPTIMISATIONS`, or into a target's `pipeline`. `--show ir:function` then prints
+   the program after it, and the tests run `ir/verify.py` on every program that it makes.
+3. Add `tests/passes/test_<module>.py`, with listings before and after, and a case where it must not fire.
 """
 
 from collections.abc import Container

@@ -1,6 +1,13 @@
-"""Order each statement's axes as they lie in memory, the outermost first, and drop those of length one.
+"""Loop interchange: order a statement's axes as they lie in memory, and drop those of length one.
 
-Right because the elements of an array statement may be computed in any order. A scatter keeps its own.
+    over [8, 6]: grid[i1, i0] = u[i0]      ->      over [6, 8]: grid[i0, i1] = u[i1]
+
+Back ends can then take the last axis for the contiguous one. A store follows its target, and a reduction the
+operand that moves along the most axes. The axes that a reduction keeps stay ahead of the others.
+
+Needs: no `only` hints, since those name axes. `shorten.py` has used them up.
+Right because the elements of an array statement may be computed in any order. A scatter, in which the last
+store to an element wins, keeps its order.
 """
 
 from dataclasses import replace

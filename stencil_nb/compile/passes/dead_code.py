@@ -1,4 +1,14 @@
-"""Remove statements whose results nobody reads. Checks stay, and so do loops that may never end."""
+"""Dead code elimination: remove the statements, carries and inputs whose values nothing needs.
+
+    allocate t; t = v + w; u = 0      ->      u = 0
+
+The analysis is by symbol, and ignores order: a symbol is needed if it is an output, or if any statement that
+stays reads it. Other passes leave their unused statements for this one to remove.
+
+Needs: no target-specific statements.
+Right because all that the user could notice stays: a check, a store to memory that is the user's or has
+another name, a loop that may never end, and the outermost loop, whose iterations the host counts.
+"""
 
 from dataclasses import replace
 from typing import assert_never

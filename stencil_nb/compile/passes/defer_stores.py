@@ -1,6 +1,13 @@
-"""Store a temporary that only the user reads on the final iteration alone.
+"""Dead store elimination across iterations: store what only the user reads on the final iteration alone.
 
-Right because each iteration allocates it anew, and the user can look only after an iteration marked as final.
+    for n: flux = 2 * u; v += 2 * u      ->      for n: (on the final iteration) flux = 2 * u; v += 2 * u
+
+An iteration is *final* if the host reads the outputs after it: at the end of the loop, or of a batch.
+
+Needs: `has_final_iteration`, from `hoist_checks.py`. It gains most once `inline_temporaries.py` has taken the
+variable's readers away.
+Right because each iteration allocates the array anew, no statement reads it, and the user can look only after
+a final iteration.
 """
 
 from dataclasses import replace

@@ -1,12 +1,17 @@
-"""Make what NumPy would warn of leave a sign in compiled code.
+"""Make each error that NumPy would warn of leave a sign in compiled code, for the host to read afterwards.
 
-Floats do that themselves, in the processor's flags. Integers do not, so `check_integers` tests them, and once
-the other passes have run, `tally_integer_errors` turns each test into a count that the host reads:
+Floats do that themselves, in the processor's flags. Integers do not, so `check_integers` puts a `Check` ahead
+of each operation that could fail. The optimisations carry that along like any check. Then
+`tally_integer_errors` turns it into a count. For two int8 scalars:
 
-    c = a + b      ->      c = a + b; overflows += not (-128 <= float(a) + float(b) <= 127)
+    c = a + b      ->      errors += not (-128 <= float(a) + float(b) < 128); c = a + b
 
-Work that nothing uses leaves no sign, because it is never done. Where a warning would end the program,
-`keep_unused_work` has it done all the same. Right because no value that the program uses changes.
+Work that nothing uses leaves no sign, because dead code elimination removes it. Where a warning would end the
+program, `keep_unused_work` makes the results of such work outputs.
+
+Needs: `check_integers` and `keep_unused_work` take a program with one operation in each statement, as it was
+captured. They follow `hoist_checks.py`, so that a check which only counts is never hoisted.
+Right because no value that the program uses changes.
 """
 
 import math

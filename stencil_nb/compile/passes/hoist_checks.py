@@ -1,9 +1,18 @@
-"""Split the checks that need no data off into a program that runs ahead of the loop.
+"""Move the checks that need no data into an inspector loop, which the host runs ahead of the real loop.
 
-Compiled code is cheap to leave only between iterations, so the host should know beforehand on which iteration
-a check fails. The rehearsal is the loop without anything that depends on an array's contents. It also tells
-when a `while` on counters will end, so that the final iteration can be marked. A check that depends on data
-stays where it is, and the host rolls the iteration back if it fails.
+    for n: check n < 8; u[n] = 0      ->      inspector:  for n: check n < 8
+                                              program:    for n: u[n] = 0
+
+*Data* is the contents of any array, and every scalar that depends on them. The inspector is the loop without
+its data, so it is cheap. It tells the host on which iteration a check will first fail, and compiled code
+stops short of that one. A check on data stays, and the host has to be ready to roll an iteration back.
+
+The inspector also finds where a `while` on scalars ends. If no check stays, the host then knows beforehand
+which iteration is the final one, and `has_final_iteration` is set for `defer_stores.py`.
+
+Needs: a program as it was captured. One that is not a resumable loop is left alone.
+Right because the inspector computes the same scalars in the same order, and the real loop runs only the
+iterations that the inspector has passed.
 """
 
 from dataclasses import replace

@@ -1,6 +1,13 @@
-"""Write a nameless scalar into the one statement that uses it.
+"""Forward substitution of scalars: write a nameless scalar into the one statement that uses it.
 
-The code then reads like the source, and `u[0] = u[1]` becomes one statement, which can join a kernel.
+    tmp = u[1]; tmp_2 = 2 * tmp; u[0] = tmp_2      ->      u[0] = 2 * u[1]
+
+Generated code then reads like the source, and a boundary condition is one statement, which can join a kernel.
+Nothing moves into an array statement, where it would be computed for each element, or into an index.
+
+Needs: nothing.
+Right because the scalar is set once and read once, in one block, and no statement between the two changes an
+element that it loads.
 """
 
 from collections import Counter

@@ -1,7 +1,15 @@
-"""Recompute a temporary where it is used, if that is cheaper than storing it. This also removes copies.
+"""Forward substitution of arrays: recompute a temporary where it is read, if that is cheaper than storing it.
 
-Right because the temporary is written once and whole, and nothing that it was computed from changes
-before its last use. Each element goes through the same operations in the same order.
+    t = u * v; d = t[1:] - t[:-1]      ->      d = u[1:] * v[1:] - u[:-1] * v[:-1]
+
+The statement that writes the temporary is its *producer*, and those that read it are *consumers*. This pass
+rewrites the consumers, and dead code elimination then removes the producer. A copy is free to recompute, so
+this is copy propagation too. A temporary stays if it is dear and is read at several shifts or is broadcast,
+or if its consumer would come to read what it overwrites.
+
+Needs: nothing. It finds more after `rename_temporaries.py`.
+Right because the temporary is written once and whole, and nothing that it was computed from changes before
+its last use. Each element goes through the same operations in the same order.
 """
 
 from collections import Counter

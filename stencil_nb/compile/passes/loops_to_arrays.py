@@ -1,10 +1,20 @@
-"""Turn index loops into array statements, so that they meet slices in one form.
+"""Loop distribution and scalar expansion: turn an index loop into array statements, as slices are.
 
-A loop whose iterations are independent becomes a new axis of every statement in it. Each scalar that differs
-between iterations becomes an array, which forwarding later removes, and branches become `where`. A loop
-inside that is a true sweep stays a loop, now over whole rows: a tridiagonal solve runs across all its columns
-at once. Loops are taken from the inside out. A loop stays serial where widening it would pass the bound on
-work or on memory in `ir/growth.py`.
+    for i in range(1, 8):                   t = u[:-1]
+        t = u[i - 1]               ->       v[1:] = where(t > 0, t, v[1:])
+        if t > 0: v[i] = t                  i = 7
+
+Each statement runs for all iterations before the next one starts (distribution), and the counter becomes its
+first axis. A scalar that differs between iterations becomes an array (expansion), which forward substitution
+usually removes again. A branch becomes `where` (if-conversion). The code calls all this *widening*.
+
+Loops are taken from the inside out. An inner loop whose iterations depend on each other stays a loop, now
+over whole rows: a tridiagonal solve runs across all its columns at once. A loop also stays if widening would
+pass the bound on work or on memory in `ir/growth.py`.
+
+Needs: nothing. It takes only loops with a fixed `extent`, no carries and no early exit.
+Right because `ir/dependence.py` has shown that any two accesses to one element keep their order. What is
+computed for an iteration that a branch rules out cannot raise, and is never stored over the user's values.
 """
 
 from collections import Counter
@@ -43,6 +53,7 @@ def loops_to_arrays(program: ir.Program) -> ir.Program:
 
 
 def _distributed(loop: ir.Loop, read_outside: set[ir.Symbol]) -> ir.Block:
+    """The array statements for a loop, or the loop itself where it has to keep its order."""
     if not loop.extent or loop.proceed or loop.carries:
         return (loop,)
     if growth.most_work(loop.body) > growth.SLACK * growth.least_work(loop.body):
@@ -64,6 +75,7 @@ def _as_stored(block: ir.Block, outputs: set[ir.Symbol]) -> ir.Block:
 
 
 def _always_set(block: ir.Block) -> set[ir.Symbol]:
+    """The symbols that are set on every path through a block."""
     found: set[ir.Symbol] = set()
     for statement in block:
         inner = [_always_set(each) for each in walk.blocks(statement)]
@@ -82,6 +94,11 @@ def _negated(condition: ir.Expr) -> ir.Expr:
 
 
 class _Widening:
+    """Rewrites one loop. A symbol that the body sets is *private*: it gets a wide buffer, a row an iteration.
+
+    Raises `_Serial` on meeting anything that it cannot widen.
+    """
+
     def __init__(self, loop: ir.Loop, extent: range, read_outside: set[ir.Symbol]) -> None:
         self._loop, self._extent = loop, extent
         self._changing = walk.written((loop,))
@@ -210,11 +227,13 @@ class _Widening:
         self._keep_last(variable)
 
     def _keep_last(self, variable: ir.Var | ir.Access) -> None:
+        """A live-out scalar ends with the value of the last iteration."""
         if isinstance(variable, ir.Var) and variable in self._wanted_after:
             last = ir.Access(self._wide[variable], (ir.Index(len(self._extent) - 1),))
             self._out.append(ir.Let(variable, last, self._spans))
 
     def _sweep(self, loop: ir.Loop) -> None:
+        """Keep an inner loop, with a widened body. A carried scalar becomes a carried array."""
         heads = []
         for carry in loop.carries:
             if carry.symbol in self._wanted_after or (
@@ -260,6 +279,7 @@ class _Widening:
         return walk.rewrite(value, leaf)
 
     def _with_new_axis(self, atom: ir.Axis | ir.Var) -> ir.Index:
+        """The counter becomes axis 0, and the statement's own axes move up by one."""
         if isinstance(atom, ir.Axis):
             return ir.Index.of(ir.Axis(atom.number + 1))
         if atom is self._loop.counter:
@@ -303,10 +323,7 @@ class _Widening:
         return ir.Access(access.buffer, tuple(indices))
 
     def _moving_slice(self, index: ir.Index, period: int, shape: ir.Shape) -> ir.Index | None:
-        """A window's index modulo `period`.
-
-        Only its start is stored for each iteration, and not every index.
-        """
+        """The index of a slice that moves, to be taken modulo `period`. Only its start is stored."""
         atoms = [atom for atom, _ in index.terms]
         if any(isinstance(a, ir.Wrap) for a in atoms) or not any(isinstance(a, ir.Axis) for a in atoms):
             return None

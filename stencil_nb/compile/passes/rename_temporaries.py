@@ -1,5 +1,10 @@
-"""Give each whole overwrite of a temporary a buffer of its own, so that `t = a; t += b` can be forwarded.
+"""Renaming, as for SSA form: give each whole overwrite of a temporary a buffer of its own.
 
+    t = u * v; t += w      ->      t_1 = u * v; t = t_1 + w
+
+Each version is then written once, which `inline_temporaries.py` needs.
+
+Needs: nothing. A temporary that a loop, a branch, a gather or an `Alias` touches is not renamed after that.
 Right because nothing after a whole overwrite can see the contents before it. The last version keeps the
 buffer, which the user may hold.
 """

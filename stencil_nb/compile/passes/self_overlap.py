@@ -1,7 +1,12 @@
-"""Split a statement that reads what it overwrites into "compute" and "store".
+"""Break an antidependence: split a statement that reads what it overwrites into "compute" and "store".
 
-Afterwards the elements of every statement are independent. The schedule folds the new temporary to a few
-planes where the overlap is near, so that this is no copy of the whole array.
+    u[1:] += u[:-1]      ->      new_u = u[1:] + u[:-1]; u[1:] = new_u
+
+Afterwards the elements of every statement are independent, so threads may take them in any order. Where the
+overlap is near, storage folding later cuts the temporary down to a few planes.
+
+Needs: nothing. Run after `order_axes`, it lays the temporary out as the target is.
+Right because a statement reads all before it writes, and the two statements do just that.
 """
 
 from dataclasses import replace

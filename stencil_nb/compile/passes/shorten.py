@@ -1,13 +1,17 @@
-"""Shorten statements on slices of changing length, and on masked rows, to about the length that they select.
+"""Multiversioning: cut a statement on a changing slice, or on masked rows, to about what it selects.
 
     over [100000] if i0 < count: ...    ->    if count <= 256: over [256]: ...
                                               elif count <= 1024: over [1024]: ...
                                               ...
                                               else: over [100000]: ...
 
-Every shape stays fixed, so no back end has to know of this, and any version that is long enough is right. A
-mask's rows are first listed, the chosen ones ahead of the others. A statement stays whole where its iteration
-does about as much work anyway, because a branch would only split that iteration's kernels.
+Capture computes such an array at its greatest length: see `capture/objects/masked.py`. Every version has a
+fixed shape, so no back end has to know of this pass. For a mask, the indices of the chosen rows are first
+compacted to the front of a table, and the versions go through the table. A statement stays whole if its
+iteration does about as much work anyway, because a branch would only split that iteration's kernels.
+
+Needs: the `only` hints that capture has left on statements. None remain afterwards.
+Right because the statement itself still tests each element, so any version that is long enough will do.
 """
 
 import math

@@ -1,8 +1,14 @@
-"""A_eff: the bytes that a step needs from before, once, and those that it leaves for later, once.
+"""Count A_eff, the least memory traffic of a step, from which the report works out the throughput T_eff.
 
-Temporaries and copies count nothing. A field that is touched up to a thin halo counts whole. The iterations
-of an inner loop are steps of their own, and a branch adds its arrays each time that it is taken; each of
-those gets a run-time tally.
+A_eff is the bytes that a step needs from before, once, plus those that it leaves for later, once. Temporaries
+and copies count nothing. A field that is touched up to a thin halo counts whole. Each iteration of an inner
+loop is a step of its own, and a branch adds its arrays each time that it is taken. Only a run can tell how
+often those happen, so each gets a counter, its *tally*:
+
+    for n: u += 1; if n: v[:] = u      ->      for n: u += 1; if n: tally += 1; v[:] = u
+
+Needs: an optimised program.
+Right because only the host reads a tally.
 """
 
 import math

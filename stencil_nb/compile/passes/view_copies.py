@@ -1,6 +1,14 @@
-"""Decline a copy that stands in for a view, as of `u.ravel()`, if it costs far more than its iteration.
+"""Decline a program in which a view copy costs far more than the rest of its iteration.
 
-NumPy makes the view for nothing. The host does too, and compiled code then takes it as an array of its own.
+A *view copy* stands in for a view that indices cannot express, such as `grid.ravel()`. NumPy makes the view
+for nothing, but compiled code would copy the whole grid on each iteration:
+
+    for n: u[0] = grid.ravel()[3]      ->      Decline
+
+The host then makes the view, and compiled code takes it as an input.
+
+Needs: forward substitution and dead code elimination, which remove the copies that cost nothing.
+Right because the program is returned unchanged, or is left to Python.
 """
 
 from stencil_nb.compile.errors import Decline

@@ -1,8 +1,4 @@
-"""The tables of NumPy's functions and array methods. A new one is a handler, a row here, and a test.
-
-A handler takes the arguments that it supports under NumPy's own names. A call that does not fit its
-signature is left to NumPy.
-"""
+"""The handler for each NumPy function and array method. This package's `__init__.py` says how to add one."""
 
 import inspect
 from collections.abc import Callable

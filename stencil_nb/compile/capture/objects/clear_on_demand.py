@@ -1,9 +1,10 @@
-"""Clear each row of a roomy `np.zeros` when it is first touched, and the others never.
+"""Clear each row of an oversized `np.zeros` when it is first touched, and the others never.
 
     h = 0; for n: h[n] += u    ->    cleared = False; for n: if not cleared[n]: h[n] = 0; cleared[n] = True
                                                              h[n] += u
 
-Right if nothing else can see the array, since every row is cleared before it is read or written.
+Needs: an array that is no output and has no other name. `oversized.py` sees to that.
+Right because every row is cleared before it is read or written.
 """
 
 import math

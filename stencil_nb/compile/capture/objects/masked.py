@@ -1,8 +1,17 @@
-"""Arrays whose length only run time knows: `u[mask]`, and slices such as `u[:i]`.
+"""Masked arrays: those whose length only a run can tell, such as `u[mask]` and `u[:i]`.
 
-They are computed at their greatest length, and a condition picks what is stored or reduced. Compiled
-arithmetic cannot raise, so the surplus elements do no harm. Each statement carries that condition as a hint,
-by which `passes/shorten.py` bounds the surplus. Only a value that the user keeps is ever packed, by the host.
+Every shape in the IR is fixed. So a `Masked` value is an array at its greatest length, with a *selection*
+that says which elements count: a mask, or a count for each sliced axis. Work is done on every element, and
+the selection is applied only where a value is stored or reduced (predication):
+
+    u[mask] *= 2           ->      u = where(mask, u * 2, u)
+    total = u[:i].sum()    ->      total = sum(where(index < i, u, 0))
+
+Compiled arithmetic cannot raise, so the surplus elements do no harm. Each statement has its selection as a
+hint, `only`, by which `passes/shorten.py` bounds the surplus. Two operands must select alike, and a `Check`
+sees to that where capture cannot tell. Only a value that outlives the region is ever packed, by the host.
+
+This has nothing to do with `np.ma`.
 """
 
 import contextlib

@@ -1,4 +1,10 @@
-"""Arithmetic on Python's own `int`, `float` and `bool`, which grow and raise where NumPy's do not."""
+"""Arithmetic on Python's own `int`, `float` and `bool`, which grow and raise where NumPy's do not.
+
+If the host knows all the operands, Python does the arithmetic, before each launch. Otherwise compiled code
+does it in 64 bits, and a `Check` leaves to Python any iteration that would raise or overflow. Two analyses of
+each integer make most checks needless: interval arithmetic (`bounds`), and its value as a sum of counters
+(`linear`). In an inner `for i in range(1, 7)`, they show that `u[i + 1]` lies within eight elements.
+"""
 
 import math
 import operator

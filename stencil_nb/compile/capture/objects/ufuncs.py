@@ -98,6 +98,7 @@ def stretched(b: Builder, array: Array, shape: ir.Shape) -> ir.Access:
 
 
 def element(b: Builder, value: Value, shape: ir.Shape, dtype: np.dtype) -> ir.Expr:
+    """An array or a scalar as an expression over the box `shape`, converted to `dtype`."""
     if isinstance(value, Array):
         return convert(stretched(b, value, shape), dtype)
     return scalars.expression(b, value, dtype)
@@ -126,6 +127,7 @@ def fresh_result(b: Builder, value: ir.Expr, shape: ir.Shape, operands: Sequence
 
 
 def native(b: Builder, value: ir.Expr) -> Native:
+    """A NumPy scalar that holds the value of an expression as it is now."""
     return Native(
         value if isinstance(value, ir.Var) and value.name == ir.UNNAMED else b.let(value), value.dtype.type
     )
@@ -148,6 +150,8 @@ def _loop_types(ufunc: np.ufunc, key: tuple[str | type, ...], out: str | None) -
 
 
 def apply(b: Builder, ufunc: np.ufunc, operands: Sequence[Value], out: Array | None = None) -> Value:
+    """`ufunc(*operands, out=out)`, in the types of the loop that NumPy would choose."""
+
     def loop_types(*kinds: Any) -> tuple[np.dtype, ...]:
         key = tuple(kind.char if isinstance(kind, np.dtype) else kind for kind in kinds)
         return _loop_types(ufunc, key, out.dtype.char if out else None)
@@ -311,7 +315,7 @@ def component(b: Builder, name: str, value: Value) -> Value:
 
 
 def as_view_of(b: Builder, stand_in: Array, source: Array, origin: tuple[Any, ...]) -> Array:
-    """Let a copy stand in for a view that indices cannot express, for as long as the source is unchanged."""
+    """Make a view copy: it stands in for a view that indices cannot express, until the source changes."""
     b.view_copies[stand_in.buffer] = b.view_copies.get(source.buffer) or (
         source.buffer,
         b.stamp(source.buffer),

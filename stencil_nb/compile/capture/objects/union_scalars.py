@@ -1,7 +1,13 @@
-"""Numbers whose type depends on the data: `int`, `float` or `np.float64`.
+"""Union-typed scalars: numbers that are an `int`, a `float` or an `np.float64`, as the data decides.
 
-`max(0, u[i])`, or a total that starts as `0`, is one of these. All three round alike as a float64, so
-compiled code holds the value in one, and beside it a tag that tells the type when the user sees it.
+`max(0, u[i])` is one, and so is a total that starts as `0` and has elements added to it. All three round
+alike as a float64, so compiled code holds the number in one. Beside it is a *type tag*, an index into
+`UNION_TYPES`, from which the host gives the user the type that Python would have:
+
+    x = max(0, u[i])      ->      wins = u[i] > 0; x = where(wins, u[i], 0.0); type_tag = where(wins, 2, 0)
+
+Arithmetic gives the higher of its operands' tags. Where the types behave differently, as in dividing by zero
+or beyond 2**53, a `Check` leaves the iteration to Python.
 """
 
 import numpy as np

@@ -1,8 +1,13 @@
-"""The order in which a region first sets its globals and attributes, which their dict shows.
+"""Keep the order in which a region first sets its globals and attributes, since their dict shows that order.
 
-Capture marks each write. Usually the order of the marks in the text is the order of every run, and they are
-all removed. It is not where a loop sets one name in a branch and another after it: there the marks stay, and
-each notes the time of its first run on a clock that they advance together.
+Capture puts a *mark*, a `Let` of a variable of its own, at each such write. Usually the order of the marks in
+the text is the order of every run, and all are removed. Here it is not, because `b` may be set before `a`:
+
+    for n in range(9):
+        if u[n] > 0: a = n
+        b = n
+
+Such marks stay. Each notes the time of its first run, on a clock that the marks advance together.
 """
 
 import itertools

@@ -1,4 +1,8 @@
-"""The state of a capture: the statements so far, and what each location holds."""
+"""The state of a capture: the statements so far, and what each location holds.
+
+Handlers emit IR through the `Builder`, with `allocate`, `assign`, `let`, `reduce` and `check`. The statements
+go to the current `Path`. Each side of a branch, and the body of a loop, is captured on a fork of that path.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The user's variables and objects, read through the tape."""
+"""The user's variables and objects as they were before the region, read through the guards.
+
+A `Location` is a variable, an attribute or an item. Reading one *admits* its value: the value's signature
+becomes a guard, and an array becomes a view of an input buffer. The writes that a region makes are in the
+`Builder`, and reach the user's objects only after a launch.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +37,7 @@ class OverBudget(Exception):
 
 
 class Restart(Exception):
-    """Capture has learnt something that it needed earlier."""
+    """Capture has learnt something that it needed earlier. The fact is in `Facts`, for the next attempt."""
 
 
 def as_decline(error: Decline | OverBudget | RecursionError, span: Span) -> Decline:
@@ -61,9 +66,11 @@ class Facts:
     wanted: set[tuple[Location, Hashable]] = field(default_factory=set)
     """Locations that are read after a branch or iteration that may have written them, each with that join."""
     tag_ranges: dict[tuple[Location, Hashable], tuple[int, int]] = field(default_factory=dict)
-    """For a location that a loop carries with more than one type of number: the range of those types."""
+    """For a location that a loop carries with more than one type of number: the range of their tags."""
     loops: dict[Hashable, tuple[dict[Location, None], set[Location]]] = field(default_factory=dict)
-    """The locations that each loop changes and those that it reads first, so that no attempt starts afresh."""
+    """The locations that each loop changes and those that it reads first, so that no attempt starts
+    afresh.
+    """
     left_to_numpy: set[tuple[Span, Shape]] = field(default_factory=set)
     """The sites at which NumPy has to make a large array. See `objects/oversized.py`."""
     operations: int = 0

@@ -1,8 +1,17 @@
-"""What a capture assumed about the world, as a recipe that can be run again.
+"""Guards: what a capture assumed about the user's objects, as a list of steps that can be run again.
 
-Every value that capture takes from outside, and all scalar arithmetic that no iteration changes, is a step
-on the tape. Replaying the tape on a later day tests each assumption and yields the arguments of the
-compiled code. Python itself does that arithmetic, so it is exactly Python's.
+Capture never reads a value from outside directly. It asks `Guards` to call a function on earlier *entries*,
+starting from the roots, and the result is a new entry. `apply` only records the step. `assume` also records
+the result, which every later replay must give again. For `u *= 2 * dt`:
+
+    u = fetch(globals, "u")       apply
+    signature(u)                  assume: float64, this shape, these strides
+    dt = fetch(globals, "dt")     apply
+    signature(dt)                 assume: a float, of any value
+    c = mul(2, dt)                apply: `c` is passed to the kernel, so a new `dt` compiles nothing
+
+A replay before each launch thus tests the assumptions, and yields the arguments of the compiled code. Scalar
+arithmetic that no iteration changes is done here too, by Python itself, so the result is exactly Python's.
 """
 
 from __future__ import annotations
@@ -23,7 +32,7 @@ def itself(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Known:
-    """A value that the host has before the compiled code starts."""
+    """A host value: one that Python has before compiled code starts. It is an entry of the guards."""
 
     guards: Guards
     entry: int
@@ -91,7 +100,7 @@ class Guards:
         return len(self.values) - 1
 
     def close(self) -> None:
-        """Let go of the user's objects: a tape is kept for as long as the process lives."""
+        """Let go of the user's objects: guards last as long as the process does."""
         self.values = []
         self._memo.clear()
 

@@ -1,4 +1,14 @@
-"""What an expression evaluates to during capture."""
+"""The abstract values: what an expression evaluates to during capture.
+
+    dt, 2 * dt, np      `Known`     a host value, which Python has before compiled code starts
+    u[3], n + 1         `Native`    a compiled scalar, which only compiled code has
+    u, u[1:], u + v     `Array`     a view of a buffer, with a fixed shape
+    u[u > 0], u[:n]     `Masked`    an array whose length only a run can tell
+    (u, v), 1:n         `Items`     a container or a slice that the region has made, by its parts
+    u.sum, lambda: u    `Method`, `Closure`
+
+`Unknown` and `Tagged` describe a variable after paths that disagree on it: see `syntax/joins.py`.
+"""
 
 from __future__ import annotations
 

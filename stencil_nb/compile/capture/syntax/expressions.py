@@ -1,4 +1,4 @@
-"""Evaluate expressions."""
+"""The interpreter's cases for expressions, and for the targets of assignments."""
 
 from __future__ import annotations
 

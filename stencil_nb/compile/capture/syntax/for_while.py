@@ -1,4 +1,11 @@
-"""`for` and `while`: compiled as loops where they can be, peeled where they must be, or else unrolled."""
+"""`for` and `while` inside a region. Each is captured in the first of these ways that works:
+
+1. As a loop of the IR, over a range or the rows of arrays. An IR loop runs at least once, so a branch tests
+   whether to enter it.
+2. Peeled: one or two iterations are captured ahead of the loop. That helps where the first iteration differs
+   in kind, as when `previous` starts as None and then holds an array.
+3. Unrolled, for a tuple, a list, or a short range whose counter decides the structure, as an axis does.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Run a helper's body in the place of its call."""
+"""Inlining: capture a helper's body where it is called, in a scope of its own."""
 
 from __future__ import annotations
 

@@ -1,8 +1,17 @@
-"""Where two paths meet.
+"""Branches, and *joins*: the points where two paths meet, and a variable may hold either side's value.
 
-A location that is read later gets one new symbol, set on both paths. Any other location only matters to the
-user after the region, so each path just records which value it left there. Keeping these apart lets
-a variable differ in type between paths, and keeps the code the same whether or not it existed before.
+A location that is read later gets one new symbol, which both sides set. That is a phi node of SSA form:
+
+    if c: x = a                 if c: x_1 = a
+    else: x = b        ->       else: x_1 = b
+    u *= x                      u *= x_1
+
+For an array, each side sets the symbol by an `Alias`. The arrays that went in are then *retired*: their
+memory may have two names, so using one declines. Numbers of different types join as a union-typed scalar.
+
+Any other location matters only to the user, after the region. It becomes `Unknown`, and each side records in
+a `Tagged` which value it left there. The sides may then differ in type, and the code is the same whether or
+not the variable existed before. If an `Unknown` is read after all, capture restarts and gives it a symbol.
 """
 
 from collections.abc import Callable, Hashable

@@ -1,9 +1,16 @@
-"""Loops that run in compiled code.
+"""Loop-carried values: the variables that one iteration sets and the next one reads.
 
-The body is captured again and again, until the set of locations that an iteration changes stops growing. Of
-those, the ones that an iteration reads first are carried: they get a symbol at the head of the loop. That
-is sound only if an iteration ends as it began, with the same types, layouts and aliasing. Where it does not,
-the loop is `Unsettled`, and running one iteration ahead of it usually settles it.
+    for n in range(9):                  loop n:
+        v[1:] = u[:-1]         ->           u_2 is u at first, then v_2
+        u, v = v, u                         v_2 is v at first, then u_2
+                                            v_2[1:] = u_2[:-1]
+
+The body is captured again and again, until the set of locations that it changes stops growing: a fixed point.
+Those that the body reads before it writes them are *carried*. Each gets a symbol at the head of the loop, and
+a `Carry`, which is a phi node of SSA form. The others are treated as at a join: see `joins.py`.
+
+One body serves every iteration only if an iteration ends as it began, with the same types, layouts and
+aliasing. If it does not, the loop is `Unsettled`, and `for_while.py` tries peeling an iteration off.
 """
 
 from collections.abc import Callable, Hashable

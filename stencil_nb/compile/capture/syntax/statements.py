@@ -1,7 +1,10 @@
-"""Execute statements.
+"""The interpreter, and its cases for statements.
 
-`break`, `continue` and `return` set flags, and what follows them runs under an `if`. The IR therefore
-has no jumps, which suits every back end.
+`break`, `continue` and `return` set flags, and what follows them runs under an `if`. The IR therefore has no
+jumps, which suits every back end:
+
+    if done: break       ->       broke = done
+    u += v                        if not broke: u += v
 """
 
 from __future__ import annotations
@@ -37,6 +40,7 @@ class Interpreter(Expressions):
         return calls.invoke(self, node, ast.unparse(node), callee, list(args), {})
 
     def lower(self, *flags: str) -> None:
+        """Clear these flags."""
         for flag in flags:
             self.b.write(self.scope.own(flag), self.b.guards.constant(False))
 

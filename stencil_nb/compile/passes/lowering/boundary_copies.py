@@ -1,4 +1,14 @@
-"""Whether what an update leaves alone has to be copied, when the update is written to another memory."""
+"""An analysis for double buffering: whether an update's edges have to be copied to the other buffer.
+
+If both buffers start with the same contents, the edges need no copy while they are *steady*:
+
+    u[1:-1] += u[2:]                    steady: nothing writes the edges
+    u[1:-1] += u[2:]; u[0] = u[1]       steady: the edge is set anew before anything reads it
+    u[1:-1] += u[2:]; u[0] += 1         not steady: the new edge needs the old one
+
+Needs: an update whose target is a plain slice, and the block that holds that very statement.
+Right because a stale edge either equals the current one, or is overwritten before it is read.
+"""
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk

@@ -1,8 +1,17 @@
-"""Let an array that is updated from its own neighbours take turns with a second memory.
+"""Double buffering: write an array's update to a back buffer, and then swap the two.
 
-Blocks would race in place. A temporary that is copied back is right, but doubles the traffic. So the update
-and the untouched edges are written to a spare, and the two memories change places. Right because only an
-array with one name is treated so, and the statements up to the exchange are given the other name.
+    for n:                              for n:
+        u[1:-1] += u[2:]       ->           back[1:-1] = u[1:-1] + u[2:]; back[0] = u[0]; back[-1] = u[-1]
+        v[:] = u                            v[:] = back
+                                            swap u, back
+
+In place, threads would race. A temporary that is copied back is right, but doubles the traffic. The swap
+comes at the end of the block, or ahead of a branch, a loop or a message, so that it splits no kernel. In
+generated code, the back buffer of `u` is called `u_spare`.
+
+Needs: `rejoin_updates`, so that an update is one statement. Only a resumable loop is changed.
+Right because the array has no other name, its edges are copied too, and the statements up to the swap are
+redirected to the back buffer.
 """
 
 import math
@@ -20,7 +29,7 @@ def double_buffer(
     among: Container[ir.Buffer] | None = None,
     with_edges: Container[ir.Buffer] | None = None,
 ) -> ir.Program:
-    """`among` limits the arrays that get a spare, and `with_edges` those whose edges are copied."""
+    """`among` limits the arrays that get a back buffer, and `with_edges` those whose edges are copied."""
     everything = list(walk.statements(program.body))
     fixed = {symbol for statement in everything for move in walk.moves(statement) for symbol in move}
     fixed |= walk.in_indices(program.body)
@@ -59,7 +68,7 @@ def double_buffer(
 
 
 def back_buffers(program: ir.Program) -> dict[ir.Buffer, ir.Buffer]:
-    """For each array that has one."""
+    """The back buffer of each array that has one."""
     written = (symbol for statement in walk.statements(program.body) for symbol in walk.writes(statement))
     return {back.front: back for back in written if isinstance(back, ir.Buffer) and back.front}
 
@@ -73,7 +82,7 @@ def _redirected(in_back: Mapping[ir.Buffer, ir.Buffer], access: ir.Access) -> ir
 
 
 def plain_slices(statement: ir.Assign) -> list[range] | None:
-    """The target as a plain slice of each axis."""
+    """The target as a range of each axis, or None if it is not a box of adjacent elements."""
     found = []
     for index in statement.target.indices:
         atom, coefficient = index.terms[0] if len(index.terms) == 1 else (None, 0)
@@ -87,12 +96,13 @@ def plain_slices(statement: ir.Assign) -> list[range] | None:
 
 
 def pays_to_swap(statement: ir.Assign) -> bool:
+    """Whether it is an update of most of its array, so that the edges are cheaper to copy than the rest."""
     is_most = 2 * math.prod(statement.shape) > statement.target.buffer.size
     return is_most and reads_what_it_overwrites(statement) and plain_slices(statement) is not None
 
 
 def edge_copies(statement: ir.Assign, other: ir.Buffer) -> list[ir.Assign]:
-    """Copies of all that the statement leaves alone."""
+    """Statements that copy to `other` each element that the statement leaves alone, once."""
     buffer, inside, copies = statement.target.buffer, plain_slices(statement) or [], []
     for axis, (part, length) in enumerate(zip(inside, buffer.shape, strict=True)):
         for edge in filter(None, (range(part.start), range(part.stop, length))):

@@ -1,7 +1,13 @@
-"""On CPU threads, update a small array from its own neighbours by way of a spare.
+"""Double buffering on the CPU, for arrays that fit in cache.
 
-A window in place needs a second loop to store the result, which takes a third of the time once the data is in
-cache. A spare saves that, and where the arrays fit in cache its memory is no loss. It starts as a copy.
+    for n: new_u = u[1:-1] + u[2:]; u[1:-1] = new_u      ->      for n: back[1:-1] = u[1:-1] + u[2:]; swap
+
+Storing the temporary back takes a third of the time once the data is in cache. A back buffer saves that, and
+at such sizes its memory is no loss. Here it starts as a copy of the array, so steady edges are never copied.
+
+Needs: an optimised program, and a back end that fills each back buffer before the loop.
+Right because of what `double_buffering.py` and `boundary_copies.py` show. Only an input without gaps, on
+which no other array lies, gets a back buffer.
 """
 
 from stencil_nb.compile.ir import nodes as ir

@@ -1,7 +1,13 @@
-"""Let a scatter run on many threads, with NumPy's result where it names an element twice.
+"""Let a scatter run on many threads, and keep NumPy's rule that the last store to an element wins.
 
-Each write has its turn in C order. The turns of the named elements are cleared, each element is claimed by
-its latest turn, and only that turn writes.
+    u[at[i]] = v[i]      ->      turns[at[i]] = 0
+                                 atomically: turns[at[i]] = max(turns[at[i]], i)
+                                 if turns[at[i]] == i: u[at[i]] = v[i]
+
+A store's *turn* is its number in C order. Each of the three statements ends before the next one starts.
+
+Needs: `separate_self_overlap`, so that the scatter reads nothing that it writes.
+Right because of all the stores to one element, only that with the latest turn is made.
 """
 
 from dataclasses import replace

@@ -1,7 +1,13 @@
-"""Put a temporary back into the one statement that reads it, where that is the next and reads it once.
+"""Forward substitution into an update: undo `separate_self_overlap`, for a target that can write elsewhere.
 
-Right because a statement reads all before it writes. The result may read what it overwrites, so it is for a
-back end that can write elsewhere, and so do in one pass over memory what takes two in place.
+    new_u = u[1:] + u[:-1]; u[1:] = new_u      ->      u[1:] = u[1:] + u[:-1]
+
+It takes any temporary that only the next statement reads, once for each element. Given a second memory, the
+joined statement then goes through the array once, and not twice.
+
+Needs: nothing. The result may read what it overwrites, so the target has to double-buffer it, separate it
+again, or have value semantics, as JAX does.
+Right because a statement reads all before it writes.
 """
 
 import math

@@ -1,8 +1,13 @@
-"""Keep in memory a scalar that a loop computes from array elements only for the user to see afterwards.
+"""Spill live-out scalars: store in memory a scalar that a loop loads only for the user to see afterwards.
 
-Index loops leave such values behind. Reading the elements would make every iteration wait for the one before,
-but a store to a cell is a stage like any other. Right because every iteration sets the scalar, and nothing
-else reads it.
+    for n: u += v; corner = u[7]      ->      for n: u += v; last_corner[()] = u[7]
+
+A scalar is *live-out* if it is read after the loop. Index loops leave such values behind. A load into a
+variable would make each iteration finish before the next one starts, which rules out temporal blocking. A
+store to a one-element array is scheduled like any other. `Program.spilled` says where each value ends up.
+
+Needs: a back end that reads `Program.spilled`.
+Right because every iteration sets the scalar, and no statement reads it.
 """
 
 from dataclasses import replace

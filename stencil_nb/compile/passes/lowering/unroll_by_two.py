@@ -1,9 +1,19 @@
-"""Take a loop's iterations in pairs, so that the field between the two is a temporary and can be folded.
+"""Unroll a time loop by two, so that the field between the two steps is a temporary.
 
-An update in place then needs no second loop to store its result: it goes from the array to a window, and back
-on the next iteration. Two arrays that swap names touch only one of their memories. The pairs *leap* ahead at
-the top of an iteration, and always leave that iteration to run as it was written, which brings all that the
-user can see up to date.
+    for n:                              for n:
+        u[1:] += u[:-1]        ->           while three or more iterations remain:
+                                                between[0] = u[0]; between[1:] = u[1:] + u[:-1]
+                                                u[1:] = between[1:] + between[:-1]
+                                            u[1:] += u[:-1]
+
+The scheduler fuses the two steps, which makes this unroll-and-jam, and folds `between` to a few planes. An
+update in place then stores each element once. Of two arrays that swap names, only one is touched at all.
+
+This is not a `Pass`: the CPU's pipeline takes the `UnrolledLoop` only if the folding succeeds.
+
+Needs: an optimised loop with a known end and a straight body. Any other gives None.
+Right because two steps leave each array where it began, and one original iteration always follows. That
+iteration brings up to date all else that the user can see, such as the older of two arrays that swap.
 """
 
 import math
@@ -32,13 +42,13 @@ def unroll_by_two(loop: ir.Loop, program: ir.Program) -> ir.UnrolledLoop | None:
     body = rejoin_updates(ir.Program((), needed, tuple(carry.following for carry in loop.carries))).body
     arrays = [statement for statement in body if isinstance(statement, ir.Assign)]
     updates, swapped = _updates(loop, body), _swapped(loop, body)
-    # The iteration that follows the pairs also has the statements that only the user reads.
+    # The iteration that follows the unrolled ones also has the statements that only the user reads.
     if (
         _swapped(loop, loop.body) is None
         or swapped is None
         or not (updates or swapped)
         or len(arrays) > _MOST_STATEMENTS
-        or (swapped and loop.refresh and swapped[1] in loop.refresh.buffers)  # Pairs leave that one stale.
+        or (swapped and loop.refresh and swapped[1] in loop.refresh.buffers)  # That one would be stale.
     ):
         return None
 
@@ -92,9 +102,9 @@ def _updates(loop: ir.Loop, body: ir.Block) -> dict[ir.Buffer, tuple[int, ir.Ass
 
 
 def _swapped(loop: ir.Loop, body: ir.Block) -> tuple[ir.Buffer, ...] | None:
-    """Two arrays that swap: one that an iteration only reads, and one that it overwrites.
+    """The older and the newer of two arrays that swap names: one is read, and the other overwritten.
 
-    None for other moves.
+    Empty if the loop carries no arrays, and None if it carries them in any other way.
     """
     moves = {c.symbol: c.following for c in loop.carries if isinstance(c.symbol, ir.Buffer)}
     if not moves:
