@@ -46,7 +46,7 @@ def test_a_check_on_data_stays():
 
 
 def test_of_two_equal_checks_the_one_under_a_branch_on_data_stays():
-    program = captured("for n in range(5):\n u[n] = 0\n if v[0]: v[0] = 0").program
+    program = captured("for n in range(5):\n    u[n] = 0\n    if v[0]: v[0] = 0").program
     check, *_, branch = program.loop.body
     body = (*program.loop.body[:-1], replace(branch, then=(check, *branch.then)))
     program = replace(program, body=(replace(program.loop, body=body),))

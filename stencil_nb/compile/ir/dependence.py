@@ -82,7 +82,5 @@ def _on_all_iterations(touch: _Touch, loop: ir.Loop, changing: set[ir.Symbol]) -
     extents = {each.counter: each.extent for each in (loop, *touch.loops) if each.extent}
     unknowns = changing.difference(extents)
     access = touch.access.map(lambda a: ir.Index.of(ir.Var("unknown", ir.INT) if a in unknowns else a))
-    return access.map(counters_as_axes(extents, len(touch.shape))), (
-        *touch.shape,
-        *map(len, extents.values()),
-    )
+    shape = (*touch.shape, *map(len, extents.values()))
+    return access.map(counters_as_axes(extents, len(touch.shape))), shape

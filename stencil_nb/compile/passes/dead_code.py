@@ -27,13 +27,12 @@ def eliminate_dead_code(program: ir.Program) -> ir.Program:
         for statement in reversed(block):
             statement = walk.map_inner(statement, sweep)
             if isinstance(statement, ir.Loop):
-                statement = replace(
-                    statement, carries=tuple(c for c in statement.carries if c.symbol in needed)
-                )
+                carries = tuple(carry for carry in statement.carries if carry.symbol in needed)
+                statement = replace(statement, carries=carries)
             if has_effect(statement) or not needed.isdisjoint(walk.writes(statement)):
-                needed.update(
-                    walk.reads(statement), walk.writes(statement) if walk.target_of(statement) else ()
-                )
+                needed.update(walk.reads(statement))
+                if target := walk.target_of(statement):
+                    needed.add(target.buffer)  # So that its `Allocate` stays too.
                 live.append(statement)
         return tuple(reversed(live))
 

@@ -34,9 +34,8 @@ def hoist_checks(program: ir.Program) -> ir.Program:
         inner = (s for s in walk.statements(loop.body) if isinstance(s, ir.Loop) and not s.extent)
         ahead, rest = _split_loop(loop, {each.counter for each in inner})
     shows_temporaries = not walk.allocated(rest.body).isdisjoint(program.outputs)
-    has_final_iteration = (
-        shows_temporaries and ahead.proceed is loop.proceed and not walk.has_checks(rest.body)
-    )
+    is_end_known = ahead.proceed is loop.proceed and not walk.has_checks(rest.body)
+    has_final_iteration = shows_temporaries and is_end_known
     main = replace(program, body=(rest,), has_final_iteration=has_final_iteration)
     if not (walk.has_checks(ahead.body) or (has_final_iteration and ahead.proceed)):
         return main
@@ -69,11 +68,9 @@ def _split_statement(
         sides = zip(_split(statement.then, data), _split(statement.otherwise, data), strict=True)
         inspected, remaining = (replace(statement, then=one, otherwise=other) for one, other in sides)
         return inspected, remaining
-    if isinstance(statement, ir.Loop) and not _needs_data(
-        data, statement.counter, statement.start, statement.stop
-    ):
-        ahead, rest = _split_loop(statement, data)
-        if ahead.proceed is statement.proceed:
+    if isinstance(loop := statement, ir.Loop) and not _needs_data(data, loop.counter, loop.start, loop.stop):
+        ahead, rest = _split_loop(loop, data)
+        if ahead.proceed is loop.proceed:
             return ahead, rest
     # Every other statement stays as it is, and whatever it writes counts as data.
     data |= walk.written((statement,))
@@ -105,9 +102,8 @@ def _skip_repeats(loop: ir.Loop) -> ir.Loop:
         if any(symbol in changing for each in inner for symbol in walk.reads(each)):
             changing |= walk.written((statement,))
         elif isinstance(statement, ir.Loop) and _stands_alone(statement, loop):
-            statement = ir.If(
-                ir.Op("equal", (loop.counter, loop.start), ir.BOOL), (statement,), (), statement.span
-            )
+            is_first = ir.Op("equal", (loop.counter, loop.start), ir.BOOL)
+            statement = ir.If(is_first, (statement,), (), statement.span)
         result.append(statement)
     return replace(loop, body=tuple(result))
 

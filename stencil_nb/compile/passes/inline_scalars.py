@@ -47,11 +47,12 @@ def inline_scalars(program: ir.Program) -> ir.Program:
 def _substituted(let: ir.Let, statement: ir.Statement | None) -> ir.Statement | None:
     if len(walk.subexpressions(let.value)) > _LARGEST_EXPRESSION:
         return None
-    put: dict[ir.Expr, ir.Expr] = {let.variable: let.value}
+
+    def put_in(leaf: ir.Expr) -> ir.Expr:
+        return let.value if leaf is let.variable else leaf
+
     if isinstance(statement, ir.Let | ir.Assign) and not walk.shape_of(statement):
-        return replace(statement, value=walk.rewrite(statement.value, lambda leaf: put.get(leaf, leaf)))
+        return replace(statement, value=walk.rewrite(statement.value, put_in))
     if isinstance(statement, ir.If | ir.Check) and not walk.loads(let.value):
-        return replace(
-            statement, condition=walk.rewrite(statement.condition, lambda leaf: put.get(leaf, leaf))
-        )
+        return replace(statement, condition=walk.rewrite(statement.condition, put_in))
     return None

@@ -54,12 +54,10 @@ def inline_temporaries(program: ir.Program) -> ir.Program:
             users = uses.get(producer.target.buffer, [])
             if not users or users[0] <= position or len(users) < readers[producer.target.buffer]:
                 continue
-            if producer.covers_target and not writes.change(
-                producer.value, producer.shape, position, users[-1]
-            ):
-                consumers = _inlined(producer, [result[user] for user in users])
-                for user, consumer in zip(users, consumers, strict=False):
-                    result[user] = consumer
+            if writes.change(producer.value, producer.shape, position, users[-1]):
+                continue
+            for user, consumer in zip(users, _inlined(producer, [result[k] for k in users]), strict=False):
+                result[user] = consumer
         return tuple(result)
 
     return replace(program, body=walk.map_blocks(program.body, inline))
@@ -79,6 +77,8 @@ def substituted(producer: ir.Assign, consumer: _Consumer) -> _Consumer:
 
 def _inlined(producer: ir.Assign, statements: list[ir.Statement]) -> list[Consumer]:
     """The consumers with the producer's value put in, or nothing if that does not pay."""
+    if not producer.covers_target:
+        return []
     buffer = producer.target.buffer
     consumers = [statement for statement in statements if isinstance(statement, Consumer)]
     # Recomputing an edge or a single element costs next to nothing, so only the other loads count.

@@ -348,12 +348,10 @@ class _Widening:
         if self._is_computed(index):
             if is_guarded_store:
                 raise _Serial
-            if (
-                isinstance(atom, ir.Wrap)
-                and not stores
-                and (moving := self._moving_slice(atom.index, atom.period, shape))
-            ):
-                return ir.Index.of(ir.Wrap(moving, atom.period)) * factor + index.offset
+            if isinstance(atom, ir.Wrap) and not stores:
+                moving = self._moving_slice(atom.index, atom.period, shape)
+                if moving is not None:
+                    return ir.Index.of(ir.Wrap(moving, atom.period)) * factor + index.offset
             stored = self._stored("index", self._index_as_value(index, shape), shape, stands_for=ir.UNNAMED)
             return ir.Index.of(ir.Lookup(stored, length))
         wide, box = index.map(self._with_new_axis), (len(self._extent), *shape)
@@ -362,8 +360,6 @@ class _Widening:
         if (touched[0] >= 0 and touched[-1] < length) if touched else always_runs:
             return wide
         moved = reach_from_zero(wide, box)
-        if (
-            stores and moved[-1] - moved[0] >= length
-        ):  # Wrapping would make two iterations store to one element.
-            raise _Serial
+        if stores and moved[-1] - moved[0] >= length:
+            raise _Serial  # Wrapping would make two iterations store to one element.
         return ir.Index.of(ir.Wrap(wide, length)) if wide.terms else ir.Index(wide.offset % length)

@@ -200,9 +200,7 @@ def _power(b: Builder, base: Value, exponent: Value, *, shape: ir.Shape, dtype: 
         times = scalars.fixed_integer(b, exponent) if scalar_type(exponent) is int else 0
         if not 1 <= times <= 8:
             raise Decline("this complex power has no compiled form")
-        return functools.reduce(
-            lambda product, _: ir.Op("multiply", (product, x), dtype), range(times - 1), x
-        )
+        return functools.reduce(lambda *pair: ir.Op("multiply", pair, dtype), [x] * times)
     if dtype.kind == "i" and promotion_type(exponent) != ir.BOOL:
         reason = "a negative power of an integer raises"
         if isinstance(exponent, Native):
@@ -272,10 +270,8 @@ def store(b: Builder, target: Array, value: Value) -> None:
         if dtype.kind in "iu" and value.type is not int and not np.can_cast(value.variable.dtype, dtype):
             limits, number = np.iinfo(dtype), ir.cast(value.variable, ir.FLOAT)
             for name, limit in (("greater_equal", limits.min), ("less_equal", min(limits.max, 2**62))):
-                b.check(
-                    ir.Op(name, (number, ir.Const(float(limit), ir.FLOAT)), ir.BOOL),
-                    f"a number may not fit {dtype}",
-                )
+                fits = ir.Op(name, (number, ir.Const(float(limit), ir.FLOAT)), ir.BOOL)
+                b.check(fits, f"a number may not fit {dtype}")
         b.assign(target, scalars.expression(b, value, dtype))
     else:
         raise Decline(f"storing {describe(value)} in an array has no compiled form")
@@ -316,8 +312,6 @@ def component(b: Builder, name: str, value: Value) -> Value:
 
 def as_view_of(b: Builder, stand_in: Array, source: Array, origin: tuple[Any, ...]) -> Array:
     """Make a view copy: it stands in for a view that indices cannot express, until the source changes."""
-    b.view_copies[stand_in.buffer] = b.view_copies.get(source.buffer) or (
-        source.buffer,
-        b.stamp(source.buffer),
-    )
+    original = b.view_copies.get(source.buffer)
+    b.view_copies[stand_in.buffer] = original or (source.buffer, b.stamp(source.buffer))
     return Array(stand_in.access, stand_in.shape, source.writeable, origin)

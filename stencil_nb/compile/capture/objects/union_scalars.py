@@ -104,6 +104,5 @@ def possible_types(value: Native) -> list[np.dtype | type]:
     """What it may count as in NumPy's promotion."""
     if value.type is np.bool:
         return [BOOL]
-    return [
-        FLOAT if kind is np.float64 else kind for kind in UNION_TYPES[value.bounds[0] : value.bounds[1] + 1]
-    ]
+    low, high = value.bounds
+    return [FLOAT if kind is np.float64 else kind for kind in UNION_TYPES[low : high + 1]]

@@ -68,9 +68,7 @@ class Facts:
     tag_ranges: dict[tuple[Location, Hashable], tuple[int, int]] = field(default_factory=dict)
     """For a location that a loop carries with more than one type of number: the range of their tags."""
     loops: dict[Hashable, tuple[dict[Location, None], set[Location]]] = field(default_factory=dict)
-    """The locations that each loop changes and those that it reads first, so that no attempt starts
-    afresh.
-    """
+    """For each loop: the locations that it changes, and those that it reads before it writes them."""
     left_to_numpy: set[tuple[Span, Shape]] = field(default_factory=set)
     """The sites at which NumPy has to make a large array. See `objects/oversized.py`."""
     operations: int = 0

@@ -120,9 +120,8 @@ class _Attempt:
         )
         if value and tag_range and union_scalars.tag_range(value):
             union = union_scalars.new(name, tag_range)
-            self._initial.update(
-                zip(symbols_of(union), _union_symbols(b, value, f"first_{name}"), strict=True)
-            )
+            firsts = _union_symbols(b, value, f"first_{name}")
+            self._initial.update(zip(symbols_of(union), firsts, strict=True))
             return union
         if value and kind and not is_union(value):
             variable = ir.Var(name, SCALARS[kind])
@@ -204,9 +203,8 @@ def _union_symbols(b: Builder, value: Value, name: str) -> tuple[ir.Var, ir.Var]
     if not isinstance(value, Known):
         return b.let(number, name), b.let(tag, "type_tag")
     assert isinstance(tag, ir.Const)
-    return _symbol(b, b.guards.apply(float, value), name), _symbol(
-        b, b.guards.constant(tag.value), "type_tag"
-    )
+    as_float = _symbol(b, b.guards.apply(float, value), name)
+    return as_float, _symbol(b, b.guards.constant(tag.value), "type_tag")
 
 
 def _symbol(b: Builder, value: Value, name: str) -> ir.Var:

@@ -25,24 +25,19 @@ def rejoin_updates(program: ir.Program) -> ir.Program:
     def rejoin(block: ir.Block) -> ir.Block:
         result: list[ir.Statement] = []
         for statement in block:
-            if (
-                len(result) > 1
-                and isinstance(first := result[-1], ir.Assign)
-                and isinstance(statement, ir.Assign)
-            ):
-                buffer = first.target.buffer
-                is_private = (
-                    result[-2] == ir.Allocate(buffer) and mentions[buffer] == 3
-                )  # Made, written, read.
-                if is_private and _reads_each_element_once(statement, first):
-                    result[-2:], statement = [], substituted(first, statement)
+            producer = result[-1] if len(result) > 1 else None
+            if isinstance(producer, ir.Assign) and isinstance(statement, ir.Assign):
+                buffer = producer.target.buffer
+                is_private = mentions[buffer] == 3  # Allocated, written and read.
+                if is_private and result[-2] == ir.Allocate(buffer) and _reads_once(statement, producer):
+                    result[-2:], statement = [], substituted(producer, statement)
             result.append(statement)
         return tuple(result)
 
     return replace(program, body=walk.map_blocks(program.body, rejoin))
 
 
-def _reads_each_element_once(consumer: ir.Assign, producer: ir.Assign) -> bool:
+def _reads_once(consumer: ir.Assign, producer: ir.Assign) -> bool:
     buffer, accesses = producer.target.buffer, walk.accesses(consumer)
     has_one_load = sum(access.buffer is buffer for access in accesses[1:]) == 1
     is_direct = not any(access.is_indirect for access in accesses)

@@ -30,10 +30,9 @@ def spill_live_outs(program: ir.Program) -> ir.Program:
         for statement in block:
             if isinstance(statement, ir.Let) and has_arrays and is_live_out_load(statement):
                 variable = statement.variable
-                cells[variable] = cell = ir.Access(
-                    ir.Buffer(f"last_{variable.name}", variable.dtype, (), ()), ()
-                )
-                result += ir.Allocate(cell.buffer), ir.Assign(cell, statement.value, (), statement.spans)
+                buffer = ir.Buffer(f"last_{variable.name}", variable.dtype, (), ())
+                cells[variable] = cell = ir.Access(buffer, ())
+                result += ir.Allocate(buffer), ir.Assign(cell, statement.value, (), statement.spans)
             elif isinstance(statement, ir.Loop):
                 result.append(replace(statement, body=spill(statement.body, True)))
             else:
