@@ -15,7 +15,7 @@ from stencil_nb.compile.backends.mpi.rank import world
 from stencil_nb.compile.backends.mpi.rank.slab import Slab
 from stencil_nb.compile.backends.mpi.spmd import agreement
 from stencil_nb.compile.capture.state.aliasing import Descriptor, Sharded, window_on_whole
-from stencil_nb.compile.distribute.partition import share
+from stencil_nb.compile.distribute.partition import owned_range
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.distributed import operations
@@ -113,7 +113,7 @@ class Array(Sharded, NDArrayOperatorsMixin):
         if self._part != self._whole:
             raise ValueError("a view has no part of its own: ask the whole array, or a copy of the view")
         communicator = world.communicator()
-        planes = share(self.shape[self._axis], communicator.rank, communicator.size)
+        planes = owned_range(self.shape[self._axis], communicator.rank, communicator.size)
         return tuple(
             slice(planes.start, planes.stop) if k == self._axis else slice(0, n)
             for k, n in enumerate(self.shape)
@@ -160,13 +160,15 @@ class Array(Sharded, NDArrayOperatorsMixin):
         communicator = world.communicator()
         order = ir.memory_order(self._buffer)
         offset = (self._part.address - self._whole.address) // self.itemsize
-        agreement.meet("the reading of an element", self._birth, offset)
+        agreement.agree_on("the reading of an element", self._birth, offset)
         place = list(np.unravel_index(offset, [self._whole.shape[k] for k in order]))
         position, length = order.index(self._axis), self._whole.shape[self._axis]
         owner = next(
-            r for r in range(communicator.size) if int(place[position]) in share(length, r, communicator.size)
+            r
+            for r in range(communicator.size)
+            if int(place[position]) in owned_range(length, r, communicator.size)
         )
-        place[position] -= share(length, owner, communicator.size).start
+        place[position] -= owned_range(length, owner, communicator.size).start
         return communicator.bcast(
             self._slab.values[tuple(place)] if communicator.rank == owner else None, owner
         )

@@ -78,7 +78,7 @@ def together(place: str) -> Iterator[None]:
         yield
     except Exception as error:
         own = error
-    agreement.meet(place)
+    agreement.agree_on(place)
     communicator = world.communicator()
     errors = communicator.allgather(own and _portable(own))
     if own:

@@ -23,7 +23,7 @@ def save(path: str | os.PathLike[str], array: Any) -> None:
     """As `np.save`. The file is written under another name, and takes this one only when it is complete."""
     array, name, communicator = as_whole(array), os.fspath(path), world.communicator()
     target = Path(os.path.realpath(name if name.endswith(".npy") else f"{name}.npy"))
-    agreement.meet("save", target.name, np.shape(array), getattr(array, "_birth", None))
+    agreement.agree_on("save", target.name, np.shape(array), getattr(array, "_birth", None))
     draft = communicator.bcast(target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.part"))
     try:
         header = io.BytesIO()

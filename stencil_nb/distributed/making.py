@@ -14,7 +14,7 @@ from stencil_nb.compile.backends.mpi.rank.slab import Slab
 from stencil_nb.compile.backends.mpi.spmd import agreement
 from stencil_nb.compile.capture.library.builtins_and_math import declare_pure
 from stencil_nb.compile.capture.state.values import supported
-from stencil_nb.compile.distribute.partition import marching_axis, share
+from stencil_nb.compile.distribute.partition import default_split_axis, owned_range
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.distributed.arrays import Array
@@ -48,9 +48,11 @@ def zeros(shape: int | Iterable[int], dtype: DTypeLike = float) -> Array:
         supported(buffer.dtype)
     except Decline as decline:
         raise TypeError(f"a distributed array cannot have this type: {decline.reason}") from None
-    axis = marching_axis(buffer)
-    own = (*lengths[:axis], len(share(lengths[axis], rank(), ranks())), *lengths[axis + 1 :])
-    return Array._of_slab(Slab.of_zeros(own, buffer.dtype, axis), buffer, axis, next(agreement.births))
+    axis = default_split_axis(buffer)
+    own = (*lengths[:axis], len(owned_range(lengths[axis], rank(), ranks())), *lengths[axis + 1 :])
+    return Array._of_slab(
+        Slab.of_zeros(own, buffer.dtype, axis), buffer, axis, next(agreement.creation_numbers)
+    )
 
 
 def full(shape: int | Iterable[int], value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
@@ -100,7 +102,7 @@ def gather(array: Any, root: int | None = 0) -> np.ndarray | None:
     array = as_whole(array)
     if not isinstance(array, Array):
         return np.array(array) if is_wanted else None
-    agreement.meet("gather", array._birth, array.shape, array.dtype, root if root is None else int(root))
+    agreement.agree_on("gather", array._birth, array.shape, array.dtype, root if root is None else int(root))
     planes = np.ascontiguousarray(np.moveaxis(array.local, array._axis, 0))
     whole = np.empty((array.shape[array._axis] * is_wanted, *planes.shape[1:]), array.dtype)
     with _in_planes(array) as (counts, plane):
@@ -127,5 +129,5 @@ def _in_planes(array: Array) -> Iterator[tuple[list[int], Any]]:
     """Counting planes keeps every count within 32 bits."""
     length = array.shape[array._axis]
     plane = MPI.BYTE.Create_contiguous(array.nbytes // length).Commit()
-    yield [len(share(length, each, ranks())) for each in range(ranks())], plane
+    yield [len(owned_range(length, each, ranks())) for each in range(ranks())], plane
     plane.Free()

@@ -1,4 +1,4 @@
-"""How programs are cut for ranks. The ranks are threads here, and `test_mpi.py` has real ones."""
+"""Domain decomposition. The ranks are threads here, and `test_mpi.py` has real ones."""
 
 import random
 from functools import partial
@@ -11,8 +11,9 @@ from support.oracle import assert_matches, prepare
 from support.random_programs import check as check_program
 from support.random_programs import seeds, small_shape
 
-from stencil_nb.compile.distribute.intervals import Footprint, Planes
-from stencil_nb.compile.distribute.localise import Contribution, Route
+import stencil_nb
+from stencil_nb.compile.distribute.exchange_plan import AllReducePlan, ExchangePlan
+from stencil_nb.compile.distribute.intervals import Footprint, IntervalSet
 from stencil_nb.runtime.dispatch import builds
 
 GRID = "u = np.arange(96.0 * 70).reshape(96, 70) % 13; v = u[::-1].copy()"
@@ -43,19 +44,19 @@ def cut(on_ranks):
 
 
 def received(program):
-    routes = [message for message in program.messages.values() if isinstance(message, Route)]
-    return [(p.buffer.name, p.peer, p.planes) for route in routes for p in route.receives]
+    plans = [message for message in program.messages.values() if isinstance(message, ExchangePlan)]
+    return [(p.buffer.name, p.peer, p.planes) for plan in plans for p in plan.receives]
 
 
-def merges(program):
-    return sum(isinstance(message, Contribution) for message in program.messages.values())
+def allreduces(program):
+    return sum(isinstance(message, AllReducePlan) for message in program.messages.values())
 
 
 def test_a_rank_holds_its_share_and_hears_only_from_its_neighbours(cut):
     second = cut(SMOOTH)[1]
-    assert [buffer.shape for buffer in second.names.values()] == [(26, 70)]
+    assert [buffer.shape for buffer in second.buffers.values()] == [(26, 70)]
     assert received(second) == [("u", 0, range(23, 24)), ("u", 2, range(48, 49))]
-    assert not merges(second)
+    assert not allreduces(second)
 
 
 def test_a_halo_is_as_wide_as_the_reads_on_its_own_side(cut):
@@ -81,25 +82,25 @@ def test_a_periodic_halo_lies_beside_its_slab(cut):
     ]
 
 
-def test_point_sources_need_no_meeting_and_receivers_one(cut):
+def test_point_sources_need_no_allreduce_and_receivers_one(cut):
     setup = f"{GRID}; i, j, heard = np.array([3, 50, 95]), np.array([4, 5, 6]), np.zeros((9, 3))"
     sources = SMOOTH, "u[i, j] += n", "u[10 * n, 3] -= 1", "u[47, 8] = 2"
-    assert not merges(cut(*sources, setup=setup, halo=3)[1])
-    assert merges(cut(*sources, "heard[n] = u[i, j]", setup=setup, halo=3)[1]) == 1
+    assert not allreduces(cut(*sources, setup=setup, halo=3)[1])
+    assert allreduces(cut(*sources, "heard[n] = u[i, j]", setup=setup, halo=3)[1]) == 1
 
 
 @pytest.mark.parametrize("halo", [1, 3])
 @pytest.mark.parametrize(
-    ("line", "meetings"),
+    ("line", "count"),
     [
         ("np.add.at(u, (i, j), n)", 0),
         ("for k in range(4): u[i[k], j[k]] = k", 0),
         ("for k in range(4): u[i[k], j[k]] += u[i[k] - 1, 2]", 2),
     ],
 )
-def test_a_loop_over_a_few_points(cut, line, meetings, halo):
+def test_a_loop_over_a_few_points(cut, line, count, halo):
     setup = f"{GRID}; i, j = np.array([3, 48, 48, -1]), np.array([4, 5, 5, 6])"
-    assert merges(cut(SMOOTH, line, setup=setup, halo=halo)[1]) == meetings
+    assert allreduces(cut(SMOOTH, line, setup=setup, halo=halo)[1]) == count
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 7])
@@ -120,9 +121,26 @@ def test_reductions(cut, line, ranks):
     cut(SMOOTH, line, setup=f"{GRID}; line = np.arange(9001.0)", ranks=ranks, halo=2)
 
 
+@pytest.mark.parametrize(
+    ("name", "line", "has_allreduce"),
+    [
+        ("without_short_cuts", "total = u.sum()", False),
+        ("insert_collectives", "total = u.sum()", True),
+        ("insert_collectives", "u[:70] += u[:70].T; total = u.sum()", False),  # It cannot be distributed.
+    ],
+)
+def test_the_ir_after_each_pass_can_be_listed(name, line, has_allreduce):
+    report = stencil_nb.run(f"for n in range(2): u += 1; {line}", prepare(GRID), "numpy")
+    listing = report.source(f"ir:mpi.{name}")
+    assert "reduce add" in listing
+    assert ("allreduce partial" in listing) == has_allreduce
+
+
 def largest_share(programs, name):
-    rooms = (room for program in programs for buffer, room in program.rooms.items() if buffer.name == name)
-    return max(room.size / room.length for room in rooms)
+    layouts = (
+        layout for program in programs for buffer, layout in program.layouts.items() if buffer.name == name
+    )
+    return max(layout.size / layout.length for layout in layouts)
 
 
 @pytest.mark.parametrize(
@@ -146,19 +164,19 @@ def test_a_reduction_over_a_periodic_line_needs_only_halos(cut, line):
         ("y = (u * x).sum(axis=1) % 7", "x[:] = (u * y).sum(axis=1) % 7"),
     ],
 )
-def test_a_column_that_every_row_reads_is_passed_round(cut, lines):
+def test_a_column_that_every_row_reads_is_replicated(cut, lines):
     setup = "u = np.arange(96.0 * 96).reshape(96, 96) % 13; x = u[3].copy()"
     assert largest_share(cut(SMOOTH, *lines, setup=setup), "u") < 0.3
 
 
 def test_arrays_in_another_order_follow_the_first(cut):
     programs = cut("u[1:] += v[:-1]", setup=f"{GRID}; v = np.asfortranarray(v)")
-    assert {buffer.shape for buffer in programs[1].names.values()} == {(24, 70), (25, 70)}
+    assert {buffer.shape for buffer in programs[1].buffers.values()} == {(24, 70), (25, 70)}
 
 
 def test_a_recurrence_down_the_rows_is_split_by_columns(cut):
     programs = cut("for i in range(1, 96): u[i] = (u[i] + u[i - 1]) % 7")
-    assert [buffer.shape for buffer in programs[1].names.values()] == [(96, 18)]
+    assert [buffer.shape for buffer in programs[1].buffers.values()] == [(96, 18)]
     assert not received(programs[1])
 
 
@@ -183,17 +201,20 @@ def test_what_cannot_be_distributed_says_why(on_ranks, cell, reason):
 @pytest.mark.parametrize("seed", range(40))
 def test_footprints_against_counting(seed):
     rng = random.Random(seed)
-    pace, low, period = rng.choice([-2, -1, 1, 2, 3]), rng.randint(0, 30), rng.choice([None, 11])
+    stride, low, period = rng.choice([-2, -1, 1, 2, 3]), rng.randint(0, 30), rng.choice([None, 11])
     high = low + (0 if period else rng.randint(0, 2))
-    footprint, start = Footprint(pace, low, high, period), rng.randint(0, 12)
+    footprint, start = Footprint(stride, low, high, period), rng.randint(0, 12)
     wanted = range(start, start + rng.randint(1, 5))
     touched = [
-        {(pace * i + k) % period if period else pace * i + k for k in range(low, high + 1)} for i in range(14)
+        {(stride * i + k) % period if period else stride * i + k for k in range(low, high + 1)}
+        for i in range(14)
     ]
-    rows = footprint.preimage(Planes.of(wanted), 14)
-    assert [i for run in rows.runs for i in run] == [i for i in range(14) if touched[i].intersection(wanted)]
-    image = {plane for run in footprint.image(rows).runs for plane in run}
-    assert all(touched[i] <= image for run in rows.runs for i in run)
+    rows = footprint.preimage(IntervalSet.of(wanted), 14)
+    assert [i for run in rows.ranges for i in run] == [
+        i for i in range(14) if touched[i].intersection(wanted)
+    ]
+    image = {plane for run in footprint.image(rows).ranges for plane in run}
+    assert all(touched[i] <= image for run in rows.ranges for i in run)
 
 
 def drawn(seed, on_ranks):

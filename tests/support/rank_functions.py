@@ -57,7 +57,7 @@ def slabs_held():
     """The rank's planes of the last array that it was sent, and the shapes that its last program works on."""
     from stencil_nb.compile.backends.mpi.rank.executable import RankExecutable
 
-    kept = list(server._kept.values())
+    kept = list(server._objects.values())
     programs = [
         each[0].own.program for each in kept if type(each) is tuple and type(each[0]) is RankExecutable
     ]

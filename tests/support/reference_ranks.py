@@ -7,15 +7,16 @@ import operator
 import queue
 
 import numpy as np
-from support import reference_backend
+from support import reference_backend, verifying
 
 from stencil_nb.compile.backends import KernelSummary
 from stencil_nb.compile.backends.mirrors import Mirror
 from stencil_nb.compile.distribute.decomposition import Decomposition
-from stencil_nb.compile.distribute.localise import Route
+from stencil_nb.compile.distribute.exchange_plan import ExchangePlan
 from stencil_nb.compile.distribute.partition import NotDistributable
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.verify import Malformed, verify
 
 
 class Backend:
@@ -35,9 +36,15 @@ class Machine(reference_backend.Machine):
     kernels = (KernelSummary("ranks", (), ""),)
 
     def __init__(self, program, ranks, settings):
-        self.program, self.cut = program, Decomposition(program, ranks, settings)
-        wants = [self.cut.wants(rank) for rank in range(ranks)]
-        self.programs = [self.cut.program_of(rank, wants) for rank in range(ranks)]
+        self.program, self.decomposition = program, Decomposition(program, ranks, settings)
+        receive_sets = [self.decomposition.receive_sets(rank) for rank in range(ranks)]
+        self.programs = [self.decomposition.program_of(rank, receive_sets) for rank in range(ranks)]
+        for rank, own in enumerate(self.programs):
+            try:
+                verify(own.program, (ir.Communicate,))
+            except Malformed as fault:
+                verifying.faults.append(f"in the program of rank {rank}: {fault}")
+                raise
 
     def start(self, scalars, arrays, mirrors):
         return Launch(self, scalars, arrays)
@@ -55,53 +62,51 @@ class Rank(reference_backend.Launch):
             post,
             len(machine.programs),
         )
-        self.axes = {self.own.names[b]: machine.cut.splitting.axis(b) for b in self.own.names}
+        self.axes = {self.own.buffers[b]: machine.decomposition.partition.axis(b) for b in self.own.buffers}
         super().__init__(self.own.program, scalars, {})
         self.values |= self.own.tables
         for buffer, whole in wholes.items():
-            local, room = self.own.names[buffer], self.own.rooms.get(buffer)
+            local, layout = self.own.buffers[buffer], self.own.layouts.get(buffer)
             self.execute(ir.Allocate(local))
-            if room:
+            if layout:
                 axis = self.axes[local]
-                planes(self.values[local], axis, room.place(room.owned))[...] = planes(
-                    whole, axis, room.owned
-                )
+                planes(self.values[local], axis, layout.local_slab)[...] = planes(whole, axis, layout.owned)
             else:
                 self.values[local][...] = whole
-        self.inputs = {id(self.values[self.own.names[buffer]]): buffer for buffer in wholes}
-        self.kept = [self.values[self.own.names[buffer]] for buffer in wholes]
+        self.inputs = {id(self.values[self.own.buffers[buffer]]): buffer for buffer in wholes}
+        self.kept = [self.values[self.own.buffers[buffer]] for buffer in wholes]
         self.fresh_for = (
             {self.program.loop.refresh: self.program.loop.refresh.iterations}
             if self.program.loop and self.program.loop.refresh
             else {}
         )
 
-    def parcel(self, parcel):
-        memory = self.values.get(parcel.buffer)
-        strides = zip(parcel.buffer.strides, parcel.buffer.shape, strict=True)
+    def segment(self, segment):
+        memory = self.values.get(segment.buffer)
+        strides = zip(segment.buffer.strides, segment.buffer.shape, strict=True)
         axis = max((stride, length, -k) for k, (stride, length) in enumerate(strides))
         return (
             None
             if memory is None
             else np.lib.stride_tricks.as_strided(
                 memory, (memory.size // axis[0], axis[0]), (axis[0] * memory.itemsize, memory.itemsize)
-            )[parcel.places.start : parcel.places.stop]
+            )[segment.local.start : segment.local.stop]
         )
 
-    def exchange(self, route):
-        for parcel in route.sends:
-            sent = self.parcel(parcel)
-            self.post[self.number, parcel.peer].put(
-                (route.tag, parcel.planes, None if sent is None else sent.copy())
+    def exchange(self, plan):
+        for segment in plan.sends:
+            sent = self.segment(segment)
+            self.post[self.number, segment.peer].put(
+                (plan.tag, segment.planes, None if sent is None else sent.copy())
             )
-        for parcel in route.receives:
-            tag, numbers, values = self.post[parcel.peer, self.number].get(timeout=20)
-            assert (tag, numbers) == (route.tag, parcel.planes)
+        for segment in plan.receives:
+            tag, numbers, values = self.post[segment.peer, self.number].get(timeout=20)
+            assert (tag, numbers) == (plan.tag, segment.planes)
             if values is not None:
-                self.parcel(parcel)[...] = values
+                self.segment(segment)[...] = values
 
-    def merge(self, memory, part):
-        for run in part.blank.runs:
+    def allreduce(self, memory, part):
+        for run in part.others_rows.ranges:
             memory[run.start : run.stop] = 0
         for peer in range(self.count):
             self.post[self.number, peer].put((part.tag, memory.copy()))
@@ -121,10 +126,10 @@ class Rank(reference_backend.Launch):
 
     def execute(self, statement):
         match statement:
-            case ir.Communicate() if isinstance(route := self.own.messages[statement], Route):
-                self.exchange(route)
+            case ir.Communicate() if isinstance(plan := self.own.messages[statement], ExchangePlan):
+                self.exchange(plan)
             case ir.Communicate((buffer,)):
-                self.merge(self.values[buffer], self.own.messages[statement])
+                self.allreduce(self.values[buffer], self.own.messages[statement])
             case ir.Loop():
                 self.fresh_for.pop(statement.refresh, None)
                 super().execute(statement)
@@ -152,8 +157,8 @@ class Launch:
     device_seconds, interruption = 0.0, None
 
     def __init__(self, machine, scalars, arrays):
-        self.splitting, self.home = (
-            machine.cut.splitting,
+        self.partition, self.home = (
+            machine.decomposition.partition,
             reference_backend.Launch(machine.program, scalars, arrays),
         )
         # The buffer of several views can reach past their memory, so it is never copied in place.
@@ -167,7 +172,7 @@ class Launch:
             queue.SimpleQueue, {(a, b): queue.SimpleQueue() for a in range(count) for b in range(count)}
         )
         self.ranks = [Rank(number, machine, scalars, wholes, post) for number in range(count)]
-        self.on_all(lambda rank: rank.exchange(rank.own.opening))
+        self.on_all(lambda rank: rank.exchange(rank.own.initial_exchange))
         self.results = {}
 
     def __getattr__(self, name):
@@ -180,9 +185,9 @@ class Launch:
 
     def gather(self, buffer, memories, whole):
         for rank, memory in zip(self.ranks, memories, strict=True):
-            if room := rank.own.rooms.get(buffer):
-                axis = self.splitting.axis(buffer)
-                planes(whole, axis, room.owned)[...] = planes(memory, axis, room.place(room.owned))
+            if layout := rank.own.layouts.get(buffer):
+                axis = self.partition.axis(buffer)
+                planes(whole, axis, layout.owned)[...] = planes(memory, axis, layout.local_slab)
             else:
                 np.testing.assert_array_equal(memory, memories[0])
                 whole[...] = memory
@@ -190,7 +195,7 @@ class Launch:
     def advance(self, counters, final, request):
         (iterations,) = set(self.on_all(lambda rank: rank.advance(counters, final, request)))
         for number, buffer in enumerate(self.ranks[0].inputs.values()):
-            if self.splitting.is_written(buffer) and not self.failed:
+            if self.partition.is_written(buffer) and not self.failed:
                 self.gather(buffer, [rank.kept[number] for rank in self.ranks], self.wholes[buffer])
                 self.mirrors[buffer].data = self.wholes[buffer].transpose(ir.memory_order(buffer))
                 self.mirrors[buffer].download()
@@ -212,7 +217,7 @@ class Launch:
         return values[0]
 
     def array(self, buffer):
-        memories = [rank.values[rank.own.names[buffer]] for rank in self.ranks]
+        memories = [rank.values[rank.own.buffers[buffer]] for rank in self.ranks]
         if source := self.ranks[0].inputs.get(id(memories[0])):
             return self.home.array(source)
         self.home.execute(ir.Allocate(buffer))

@@ -1,1 +1,23 @@
-"""Cut a program into one for each rank, which holds a slab of every large array. Nothing here needs MPI."""
+"""Domain decomposition: make from one program a program for each MPI rank. Nothing here needs MPI.
+
+A large array is *split* along one axis. A *plane* is the part of an array at one index of that axis, and a
+rank *owns* one *slab* of consecutive planes. The rank also holds a *halo*: copies of other ranks' planes
+(ghost planes) that its statements read. A small array is *replicated*, so every rank has all of it.
+
+    planes of u    0 1 2 3 4 5 6 7 8 9 10 11
+    rank 0         # # # # .                       # owned
+    rank 1               . # # # # .               . halo, for u[1:-1] = u[2:] + u[:-2]
+    rank 2                       . # # #  #
+
+`decomposition.py` runs the stages in this order:
+
+1. `partition.py` chooses the axis along which each array is split.
+2. `collectives.py` rewrites reductions and run-time indexing as allreduces. Halos can serve all other reads.
+3. `halo_depth.py` chooses how many iterations each loop takes between two halo exchanges.
+4. `halo_inference.py` finds what one rank computes and receives, and so the rank's `local_layout.py`.
+5. `exchange_plan.py` describes the messages. The ranks have to swap their receive sets first.
+6. `localise.py` rewrites the statements for the rank's own buffers.
+
+Stages 1 to 3 give the same result on every rank. The end product is ordinary IR with `Communicate`
+statements, so fusion and temporal blocking apply unchanged. `intervals.py` has the arithmetic of the stages.
+"""

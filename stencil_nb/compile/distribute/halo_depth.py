@@ -1,11 +1,18 @@
-"""How many iterations each loop takes between two exchanges.
+"""Choose the halo depth of each loop: the number of iterations between two halo exchanges.
 
-A deeper halo means fewer messages, and lets those iterations share a pass over memory. Its price is the
-planes that two ranks both compute.
+    depth 1:  exchange 1 plane, step, exchange 1 plane, step          depth 2:  exchange 2 planes, step, step
+
+A deeper halo means fewer messages, and lets temporal blocking run several iterations in one pass over memory.
+The price is redundant work: neighbouring ranks both compute the planes near their boundary. A cost model
+weighs the two, after bounds inference at depths 1 and 2 has shown how fast the halo grows.
+
+Needs: a program from `insert_collectives`.
+Right because bounds inference is right for any depth. Nothing is measured, so all ranks choose alike.
 """
 
-from stencil_nb.compile.distribute.halo_inference import Needs
-from stencil_nb.compile.distribute.partition import Splitting
+from stencil_nb.compile.distribute.exchange_plan import tag_at
+from stencil_nb.compile.distribute.halo_inference import RankBounds
+from stencil_nb.compile.distribute.partition import Partition
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import block_work
@@ -16,32 +23,27 @@ _WORK_PER_EXCHANGE = 50_000
 _MEMORY_OVER_ARITHMETIC = 0.9
 """What a pass over memory adds to an iteration, where the slabs do not fit in cache."""
 _CACHED_BYTES = 4 << 20
-"""It is no measurement, because ranks on different machines have to agree."""
+"""For each rank. The machine is not asked, because ranks on different machines have to agree."""
 
 
-def choose_depths(program: ir.Program, splitting: Splitting, requested: int | None) -> dict[ir.Var, int]:
-    """By the counter of each innermost loop. Any other exchanges on every iteration."""
-    loops = [s for s in walk.statements(program.body) if isinstance(s, ir.Loop) and _is_innermost(s)]
+def choose_depths(program: ir.Program, partition: Partition, requested: int | None) -> dict[ir.Var, int]:
+    """By the counter of each innermost loop. Any other loop exchanges halos on every iteration."""
+    statements = enumerate(walk.statements(program.body))
+    loops = {tag_at(k): s for k, s in statements if isinstance(s, ir.Loop) and _is_innermost(s)}
+    counters, ranks = [loop.counter for loop in loops.values()], partition.ranks
     if requested:
-        return {loop.counter: requested for loop in loops}
-    rank = splitting.ranks // 2
-    one, two = (Needs(program, splitting, rank, {loop.counter: k for loop in loops}) for k in (1, 2))
+        return dict.fromkeys(counters, requested)
+    one, two = (RankBounds(program, partition, dict.fromkeys(counters, k), ranks // 2).halos for k in (1, 2))
     depths = {}
-    for loop in loops:
-        first, second = (needs.halos[loop.counter, False] for needs in (one, two))
-        # The share of a slab by which the halo grows with each iteration.
-        growth = max(
-            (
-                (len(second[b]) - len(first.get(b, ()))) * splitting.ranks / splitting.length(b)
-                for b in second
-            ),
-            default=0,
-        )
+    for tag, loop in loops.items():
+        added = {buffer: len(planes) - len(one[tag].get(buffer, ())) for buffer, planes in two[tag].items()}
+        # The fraction of a slab by which the halo grows with each iteration.
+        growth = max((count * ranks / partition.length(buffer) for buffer, count in added.items()), default=0)
         inside = list(walk.statements(loop.body))
-        touched = {splitting.memory(a.buffer) for statement in inside for a in walk.accesses(statement)}
-        is_cached = sum(buffer.nbytes for buffer in touched) <= _CACHED_BYTES * splitting.ranks
+        touched = {partition.memory(a.buffer) for statement in inside for a in walk.accesses(statement)}
+        is_cached = sum(buffer.nbytes for buffer in touched) <= _CACHED_BYTES * ranks
         is_blocked = not (is_cached or any(isinstance(statement, ir.AllReduce) for statement in inside))
-        latency = _WORK_PER_EXCHANGE * splitting.ranks / max(block_work(loop.body), 1)
+        latency = _WORK_PER_EXCHANGE * ranks / max(block_work(loop.body), 1)
         most = max(_DEPTHS) if loop is program.loop else max(loop.expected_iterations, 1)
         costs = {
             k: (1 + growth * k) * (1 + is_blocked * _MEMORY_OVER_ARITHMETIC / k) + latency / k

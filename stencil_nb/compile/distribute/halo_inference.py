@@ -1,10 +1,25 @@
-"""What one rank has to compute and to receive, found by going backwards through the program.
+"""Bounds inference: find the rows that one rank computes, and the halos that the rank has to receive.
 
-Halos are exchanged at the top of a loop, once in every few iterations, and after it. There a rank needs only
-the planes that it owns. From each such point back to the one before, a statement is computed on the planes
-that are needed later, and so needs the planes that it reads. Whatever is needed and not owned on arrival is
-the halo. A statement does the same rows on every iteration, so that the loop stays one that the schedule can
-block. On later iterations its outer rows are then computed from stale planes, and nothing needs them.
+Halos are exchanged at the top of a loop, once in every few iterations, and after the loop. Just before an
+exchange, a rank requires only the planes that it owns. The analysis goes backwards from there to the previous
+exchange. A statement computes the planes that are required later, and so requires the planes that it reads.
+Whatever is required at the previous exchange, and is not owned, is the halo. For a rank that owns 24:48, with
+two iterations between exchanges (read upwards):
+
+    exchange                                receives 22:24 and 48:50
+    u[1:-1] = u[2:] + u[:-2]                computes 23:49, requires 22:50
+    u[1:-1] = u[2:] + u[:-2]                computes 24:48, requires 23:49
+    exchange                                requires 24:48
+
+A statement then computes the union of its rows on every iteration, here 23:49, so that the loop keeps one
+body and temporal blocking still applies.
+
+A statement is *divided* among the ranks if it is owner-computed or a partial reduction. Every rank runs the
+whole of any other statement.
+
+Needs: a program from `insert_collectives`, so that a divided statement reads only planes with static indices.
+Right because every required plane is received, or is computed from required planes. On later iterations the
+outer rows are computed from stale planes, but nothing requires those rows.
 """
 
 from collections import defaultdict
@@ -12,177 +27,182 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import assert_never
 
-from stencil_nb.compile.distribute.collectives import is_placed
-from stencil_nb.compile.distribute.intervals import Footprint, Planes, driver_of, union
-from stencil_nb.compile.distribute.partition import Splitting
+from stencil_nb.compile.distribute.collectives import is_owner_computed
+from stencil_nb.compile.distribute.exchange_plan import INITIAL_TAG, tag_at
+from stencil_nb.compile.distribute.intervals import EMPTY, IntervalSet
+from stencil_nb.compile.distribute.local_layout import LocalLayout
+from stencil_nb.compile.distribute.partition import Partition, buffers_among, owned_range
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.lowering.boundary_copies import leaves_steady_edges
 from stencil_nb.compile.passes.lowering.double_buffering import plain_slices
 
-Need = dict[ir.Buffer, Planes]
-"""Every name that some rank will still use, with the planes of it that this rank will."""
-Site = tuple[ir.Var, bool]
-"""A loop's counter, and whether the exchange comes after the loop."""
+Required = dict[ir.Buffer, IntervalSet]
+"""Each buffer that any rank will still read, with the planes of the buffer that this rank will read."""
 
 
-def rows_of(statement: ir.ArrayStatement, splitting: Splitting) -> tuple[int | None, int]:
-    """The axis along which ranks share a statement, and its length."""
-    index = splitting.index(walk.target_of(statement))
-    driver = 0 if isinstance(statement, ir.PartialReduce) else index and driver_of(index, statement.shape)
-    return (driver, statement.shape[driver]) if isinstance(driver, int) else (None, 1)
+def row_axis_of(statement: ir.Statement, partition: Partition) -> int | None:
+    """The axis of the box along which the ranks divide a statement."""
+    if isinstance(statement, ir.PartialReduce):
+        return 0
+    return partition.dominant_axis(walk.target_of(statement), walk.shape_of(statement))
 
 
-def is_shared(statement: ir.Statement, splitting: Splitting) -> bool:
-    return isinstance(statement, ir.PartialReduce) or is_placed(statement, splitting)
+class RankBounds:
+    """A statement is known here by its position in `walk.statements(program.body)`."""
 
-
-class Needs:
     def __init__(
-        self, program: ir.Program, splitting: Splitting, rank: int, depths: Mapping[ir.Var, int]
+        self, program: ir.Program, partition: Partition, depths: Mapping[ir.Var, int], rank: int
     ) -> None:
-        """`depths` gives the iterations between exchanges, by each loop's counter."""
-        self._splitting, self._rank, self._depths = splitting, rank, depths
-        ends = [s for s in (*program.inputs, *program.outputs) if isinstance(s, ir.Buffer)]
-        self._lasting = set(map(splitting.memory, ends))
-        self._renewing = _renewing(program, splitting)
-        self.rows: dict[int, Planes] = defaultdict(Planes)
-        """What it computes of each statement that is shared, by the statement's identity."""
-        self.halos: dict[Site, Need] = defaultdict(dict)
-        self._block(program.body, {b: self._owned(b) for b in program.outputs if self._is_split(b)})  # type: ignore[misc, arg-type]
+        """`depths` has the number of iterations between two exchanges, by the counter of each loop."""
+        self.partition, self.depths, self.rank = partition, depths, rank
+        inputs = list(filter(partition.is_split, buffers_among(program.inputs)))
+        outputs = list(filter(partition.is_split, buffers_among(program.outputs)))
+        self._kept_current = set(map(partition.memory, inputs + outputs))
+        """The memories whose owned planes are computed even if no later statement requires them."""
+        self._killing = _killing_writes(program, partition)
+        self.rows: dict[int, IntervalSet] = defaultdict(IntervalSet)
+        """What the rank computes of each divided statement."""
+        self.halos: dict[int, Required] = defaultdict(dict)
+        """What the rank receives, by the tag of each exchange."""
+        self._block(program.body, 0, {buffer: self._owned(buffer) for buffer in outputs})
+        self._layouts = self._lay_out(program, inputs + outputs)
+        self.halos[INITIAL_TAG] = {b: self.layout(b).held - self._owned(b) for b in inputs}
 
-        self.held: dict[ir.Buffer, Planes] = defaultdict(Planes)
-        """The planes of each memory that it has room for."""
-        for statement in walk.statements(program.body):
-            if isinstance(statement, ir.ArrayStatement) and is_shared(statement, splitting):
-                for access in walk.accesses(statement):
-                    self._hold(access.buffer, self._touched(access, statement, self.rows[id(statement)]))
-        for halos in self.halos.values():
-            for buffer, planes in halos.items():
-                self._hold(buffer, planes | self._owned(buffer))
-        for buffer in filter(self._is_split, ends):
-            self._hold(buffer, self._owned(buffer))
+    def layout(self, buffer: ir.Buffer) -> LocalLayout:
+        return self._layouts[self.partition.memory(buffer)]
 
-    def _is_split(self, symbol: ir.Symbol) -> bool:
-        return isinstance(symbol, ir.Buffer) and self._splitting.axis(symbol) is not None
+    def _owned(self, buffer: ir.Buffer) -> IntervalSet:
+        return self.partition.owned(buffer, self.rank)
 
-    def _owned(self, buffer: ir.Buffer) -> Planes:
-        return self._splitting.owned(buffer, self._rank)
+    def _touched(self, access: ir.Access, statement: ir.Statement, rows: IntervalSet) -> IntervalSet:
+        row_axis = row_axis_of(statement, self.partition)
+        return self.partition.footprint(access, walk.shape_of(statement), row_axis).image(rows)
 
-    def _hold(self, buffer: ir.Buffer, planes: Planes) -> None:
-        self.held[self._splitting.memory(buffer)] |= planes
-
-    def _touched(self, access: ir.Access, statement: ir.ArrayStatement, rows: Planes) -> Planes:
-        index, (driver, _) = self._splitting.index(access), rows_of(statement, self._splitting)
-        return Footprint.of(index, statement.shape, driver).image(rows) if index else Planes()
-
-    def _block(self, block: ir.Block, after: Need) -> Need:
-        need = dict(after)
+    def _block(self, block: ir.Block, first: int, after: Required) -> Required:
+        """What is required before a block whose first statement is at position `first`."""
+        required, position = dict(after), first + _size(block)
         for statement in reversed(block):
+            position -= _size((statement,))
             match statement:
                 case ir.Allocate(buffer):
-                    need.pop(buffer, None)
+                    required.pop(buffer, None)
                 case ir.Alias():
-                    need = _moved_back(need, walk.moves(statement))
+                    required = _before_moves(required, walk.moves(statement))
                 case ir.If(_, then, otherwise):
-                    need = _joined(self._block(then, need), self._block(otherwise, need))
+                    if_true = self._block(then, position + 1, required)
+                    required = _union(if_true, self._block(otherwise, position + 1 + _size(then), required))
                 case ir.Loop():
-                    need = self._loop(statement, need)
+                    required = self._loop(statement, position, required)
                 case ir.Assign() | ir.Reduce() | ir.Fetch() | ir.PartialReduce():
-                    self._array_statement(statement, need)
+                    self._array_statement(statement, position, required)
                 case ir.Let() | ir.Check() | ir.AllReduce():
-                    pass  # They read only arrays that every rank has whole.
+                    pass  # They read only replicated arrays.
                 case ir.TargetSpecific():
                     raise ir.Unexpected(statement)
                 case _:
                     assert_never(statement)
-        return need
+        return required
 
-    def _array_statement(self, statement: ir.ArrayStatement, need: Need) -> None:
-        splitting, target = self._splitting, walk.target_of(statement)
-        if not is_shared(statement, splitting):
-            for load, _ in splitting.split_loads(statement):
-                planes = self._owned(load.buffer) if isinstance(statement, ir.Fetch) else Planes()
-                need[load.buffer] = need.get(load.buffer, Planes()) | planes
-                self._lasting.add(splitting.memory(load.buffer))
+    def _array_statement(self, statement: ir.ArrayStatement, position: int, required: Required) -> None:
+        partition = self.partition
+        if not (isinstance(statement, ir.PartialReduce) or is_owner_computed(statement, partition)):
+            for load in partition.split_loads(statement):
+                planes = self._owned(load.buffer) if isinstance(statement, ir.Fetch) else EMPTY
+                required[load.buffer] = required.get(load.buffer, EMPTY) | planes
+                self._kept_current.add(partition.memory(load.buffer))
             return
-        guide = statement.guide if isinstance(statement, ir.PartialReduce) else target
+        guide = statement.guide if isinstance(statement, ir.PartialReduce) else walk.target_of(statement)
         assert guide
-        index, (driver, count) = splitting.index(guide), rows_of(statement, splitting)
-        assert index
-        footprint, memory = Footprint.of(index, statement.shape, driver), splitting.memory(guide.buffer)
-        if isinstance(statement, ir.PartialReduce):
+        memory, row_axis = partition.memory(guide.buffer), row_axis_of(statement, partition)
+        footprint = partition.footprint(guide, statement.shape, row_axis)
+        count = 1 if row_axis is None else statement.shape[row_axis]
+        if isinstance(statement, ir.PartialReduce):  # Each row goes to the one owner of its first plane.
             rows = replace(footprint, high=footprint.low).preimage(self._owned(memory), count)
         else:
-            wanted = [planes for name, planes in need.items() if splitting.memory(name) is memory]
-            rows = footprint.preimage(
-                union([*wanted, *[self._owned(memory)] * (memory in self._lasting)]), count
-            )
-            if id(statement) in self._renewing and guide.buffer in need:
-                need[guide.buffer] -= footprint.image(rows)
-        self.rows[id(statement)] |= rows
-        for load, _ in splitting.split_loads(statement):
-            need[load.buffer] = need.get(load.buffer, Planes()) | self._touched(load, statement, rows)
+            planes = self._owned(memory) if memory in self._kept_current else EMPTY
+            for name in (name for name in required if partition.memory(name) is memory):
+                planes |= required[name]
+            rows = footprint.preimage(planes, count)
+            if position in self._killing and guide.buffer in required:
+                required[guide.buffer] -= footprint.image(rows)
+        self.rows[position] |= rows
+        for load in partition.split_loads(statement):
+            required[load.buffer] = required.get(load.buffer, EMPTY) | self._touched(load, statement, rows)
 
-    def _loop(self, loop: ir.Loop, after: Need) -> Need:
-        symbols = (symbol for symbol in walk.written((loop,)) if isinstance(symbol, ir.Buffer))
-        changing = set(map(self._splitting.memory, symbols))
+    def _loop(self, loop: ir.Loop, position: int, after: Required) -> Required:
+        """The analysis repeats until no further buffer is required at the top of the loop."""
+        changing = set(map(self.partition.memory, buffers_among(walk.written((loop,)))))
 
-        def exchange(need: Need, site: Site) -> Need:
-            """What the loop leaves alone is fetched once, before it."""
-            before = dict(need)
-            for buffer in (name for name in need if self._splitting.memory(name) in changing):
-                before[buffer] = self._owned(buffer)
-                self.halos[site][buffer] = self.halos[site].get(buffer, Planes()) | (
-                    need[buffer] - before[buffer]
-                )
-            return before
+        def before_exchange(required: Required, tag: int) -> Required:
+            """A buffer that the loop does not change is left to an exchange before the loop."""
+            owned = {b: self._owned(b) for b in required if self.partition.memory(b) in changing}
+            self.halos[tag] = _union(self.halos[tag], {b: required[b] - owned[b] for b in owned})
+            return required | owned
 
-        at_end, carried = (
-            exchange(after, (loop.counter, True)),
-            [(c.symbol, c.following) for c in loop.carries],
-        )
-        at_top: Need = {}
+        at_end = before_exchange(after, tag_at(position, is_after=True))
+        carried = [(carry.symbol, carry.following) for carry in loop.carries]
+        at_top: Required = {}
         while True:
-            need = at_top
-            for _ in range(self._depths.get(loop.counter, 1)):
-                need = self._block(loop.body, _joined(at_end, _moved_back(need, carried)))
-            is_settled, at_top = (
-                need.keys() <= at_top.keys(),
-                _joined(at_top, exchange(need, (loop.counter, False))),
-            )
+            needed = at_top
+            for _ in range(self.depths.get(loop.counter, 1)):
+                needed = self._block(loop.body, position + 1, _union(at_end, _before_moves(needed, carried)))
+            is_settled = needed.keys() <= at_top.keys()
+            at_top = _union(at_top, before_exchange(needed, tag_at(position)))
             if is_settled:
-                return _moved_back(at_top, [(c.symbol, c.initial) for c in loop.carries])
+                return _before_moves(at_top, [(carry.symbol, carry.initial) for carry in loop.carries])
+
+    def _lay_out(self, program: ir.Program, interface: list[ir.Buffer]) -> dict[ir.Buffer, LocalLayout]:
+        """A rank holds the planes that it touches or receives, and its slab if anything else can see that."""
+        partition, looked_up = self.partition, set()
+        held = dict.fromkeys(partition.axes, EMPTY)
+        for position, statement in enumerate(walk.statements(program.body)):
+            for access in filter(partition.index, walk.accesses(statement)):
+                memory = partition.memory(access.buffer)
+                if position in self.rows:
+                    held[memory] |= self._touched(access, statement, self.rows[position])
+                else:
+                    looked_up.add(memory)
+        for halos in (*self.halos.values(), dict.fromkeys([*interface, *looked_up], EMPTY)):
+            for buffer, planes in halos.items():
+                held[partition.memory(buffer)] |= planes | self._owned(buffer)
+        owned = {m: owned_range(partition.length(m), self.rank, partition.ranks) for m in held}
+        return {m: LocalLayout(partition.length(m), held[m], owned[m], m in looked_up) for m in held}
 
 
-def _joined(one: Need, other: Need) -> Need:
-    return one | {name: planes | one.get(name, Planes()) for name, planes in other.items()}
+def _size(block: ir.Block) -> int:
+    return sum(1 for _ in walk.statements(block))
 
 
-def _moved_back(need: Need, moves: list[tuple[ir.Symbol, ir.Symbol]]) -> Need:
-    sources, before = dict(moves), dict[ir.Buffer, Planes]()
-    for name, planes in need.items():
+def _union(one: Required, other: Required) -> Required:
+    return one | {name: planes | one.get(name, EMPTY) for name, planes in other.items()}
+
+
+def _before_moves(required: Required, moves: list[tuple[ir.Symbol, ir.Symbol]]) -> Required:
+    """What is required of the destination of each (destination, source) pair is required of the source."""
+    sources, before = dict(moves), Required()
+    for name, planes in required.items():
         source = sources.get(name, name)
         assert isinstance(source, ir.Buffer)
-        before[source] = before.get(source, Planes()) | planes
+        before[source] = before.get(source, EMPTY) | planes
     return before
 
 
-def _renewing(program: ir.Program, splitting: Splitting) -> set[int]:
-    """The statements that leave nothing stale in the planes that they write, by identity.
+def _killing_writes(program: ir.Program, partition: Partition) -> set[int]:
+    """The positions of the statements that make the old contents of the planes that they write dead.
 
-    The rest of those planes never changes, or is set next. So the second array of a swap is not exchanged.
+    Such a statement may leave out the edges of a plane, if the edges never change or are set next. That is
+    why the second array of a swap is not exchanged.
     """
-    writers: dict[ir.Buffer, list[ir.Statement]] = defaultdict(list)
-    for statement in walk.statements(program.body):
-        if (target := walk.target_of(statement)) and splitting.axis(target.buffer) is not None:
-            writers[splitting.memory(target.buffer)].append(statement)
+    writers: dict[ir.Buffer, dict[int, ir.Statement]] = defaultdict(dict)
+    for position, statement in enumerate(walk.statements(program.body)):
+        if (target := walk.target_of(statement)) and partition.is_split(target.buffer):
+            writers[partition.memory(target.buffer)][position] = statement
     return {
-        id(statement)
-        for each in writers.values()
-        if len({walk.writes(s)[0] for s in each}) == 1 and all(is_placed(s, splitting) for s in each)
-        for statement in each
-        if isinstance(statement, ir.Assign)
-        and plain_slices(statement)
-        and leaves_steady_edges(statement, program.body)
+        position
+        for group in writers.values()
+        if len({walk.writes(s)[0] for s in group.values()}) == 1
+        and all(is_owner_computed(s, partition) for s in group.values())
+        for position, s in group.items()
+        if isinstance(s, ir.Assign) and plain_slices(s) and leaves_steady_edges(s, program.body)
     }

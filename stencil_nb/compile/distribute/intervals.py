@@ -1,137 +1,130 @@
-"""Sets of planes along one axis, and the planes that the rows of a statement touch."""
+"""Interval sets, and the footprint of an index: the planes that each row of a statement touches.
+
+The *dominant axis* of an index is the axis of the statement's box along which the index changes fastest.
+A *row* is the part of the box at one place on that axis. Ranks divide a statement by rows.
+
+    over [8, 5]: v[i0 + 1, i1] = u[2 * i0, i1]          row 3 writes plane 4 of v, and reads plane 6 of u
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.overlap import reach
 
 
 @dataclass(frozen=True)
-class Planes:
-    runs: tuple[range, ...] = ()
-    """Rising, and with gaps between."""
+class IntervalSet:
+    """A set of integers, such as planes or rows."""
+
+    ranges: tuple[range, ...] = ()
+    """In ascending order, with a gap between any two."""
 
     @staticmethod
-    def of(*runs: range) -> Planes:
+    def of(*ranges: range) -> IntervalSet:
         joined: list[range] = []
-        for run in sorted(filter(None, runs), key=lambda run: run.start):
-            if joined and run.start <= joined[-1].stop:
-                joined[-1] = range(joined[-1].start, max(joined[-1].stop, run.stop))
+        for part in sorted(filter(None, ranges), key=lambda part: part.start):
+            if joined and part.start <= joined[-1].stop:
+                joined[-1] = range(joined[-1].start, max(joined[-1].stop, part.stop))
             else:
-                joined.append(run)
-        return Planes(tuple(joined))
+                joined.append(part)
+        return IntervalSet(tuple(joined))
 
     def __len__(self) -> int:
-        return sum(map(len, self.runs))
+        return sum(map(len, self.ranges))
 
-    def __or__(self, other: Planes) -> Planes:
-        return Planes.of(*self.runs, *other.runs)
+    def __or__(self, other: IntervalSet) -> IntervalSet:
+        return IntervalSet.of(*self.ranges, *other.ranges)
 
-    def __and__(self, other: Planes) -> Planes:
-        pairs = itertools.product(self.runs, other.runs)
-        return Planes.of(*(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs))
+    def __and__(self, other: IntervalSet) -> IntervalSet:
+        pairs = itertools.product(self.ranges, other.ranges)
+        return IntervalSet.of(*(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs))
 
-    def __sub__(self, other: Planes) -> Planes:
-        edges = [-(2**62), *(edge for run in other.runs for edge in (run.start, run.stop)), 2**62]
-        return self & Planes.of(*map(range, edges[::2], edges[1::2]))
+    def __sub__(self, other: IntervalSet) -> IntervalSet:
+        edges = [-(2**62), *(edge for part in other.ranges for edge in (part.start, part.stop)), 2**62]
+        return self & IntervalSet.of(*map(range, edges[::2], edges[1::2]))
 
     def __str__(self) -> str:
-        return ", ".join(f"{run.start}:{run.stop}" for run in self.runs) or "none"
+        return ", ".join(f"{part.start}:{part.stop}" for part in self.ranges) or "none"
 
 
-def union(sets: Iterable[Planes]) -> Planes:
-    return Planes.of(*(run for planes in sets for run in planes.runs))
+EMPTY = IntervalSet()
 
 
-def is_known(index: ir.Index) -> bool:
-    """Whether the planes that an index names are fixed before the run."""
+def is_static(index: ir.Index) -> bool:
+    """Whether the planes that an index names are known at compile time."""
     return not any(isinstance(atom, ir.Var | ir.Lookup) for atom in index.atoms())
 
 
-def driver_of(index: ir.Index, shape: ir.Shape) -> int | None:
-    """The axis of a statement that moves an index most."""
+def dominant_axis(index: ir.Index, shape: ir.Shape) -> int | None:
+    """None if the index is the same all over the box."""
     moving = [axis for axis, length in enumerate(shape) if length > 1 and index.slope(axis)]
     return max(moving, key=lambda axis: abs(index.slope(axis)), default=None)
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Row `i` touches the planes from `pace * i + low` to `pace * i + high`.
+    """Row `i` touches the planes from `stride * i + low` to `stride * i + high`, inclusive.
 
-    With a period it touches one, and that is `base` plus the remainder.
+    A periodic index, as from `np.roll`, touches the one plane `base + (stride * i + low) % period`.
     """
 
-    pace: int
+    stride: int
     low: int
     high: int
     period: int | None = None
     base: int = 0
 
     @staticmethod
-    def of(index: ir.Index, shape: ir.Shape, driver: int | None) -> Footprint:
-        """The rows lie along the statement's axis `driver`. Without one, there is a single row."""
+    def of(index: ir.Index, shape: ir.Shape, row_axis: int | None) -> Footprint:
+        """The index must be static. Without a `row_axis`, the whole box is a single row."""
         match index.terms:
-            case ((ir.Wrap(ir.Index(offset, ((ir.Axis(axis), pace),)), period), 1),) if axis == driver:
-                return Footprint(pace, offset, offset, period, index.offset)
-        pace, low, high = 0, index.offset, index.offset
-        for atom, coefficient in index.terms:
-            assert isinstance(atom, ir.Axis | ir.Wrap)
-            if isinstance(atom, ir.Axis) and atom.number == driver:
-                pace = coefficient
-                continue
-            far = coefficient * ((shape[atom.number] if isinstance(atom, ir.Axis) else atom.period) - 1)
-            low, high = low + min(far, 0), high + max(far, 0)
-        return Footprint(pace, low, high)
+            case ((ir.Wrap(ir.Index(offset, ((ir.Axis(axis), stride),)), period), 1),) if axis == row_axis:
+                return Footprint(stride, offset, offset, period, index.offset)
+        others = dict(index.terms)
+        stride = 0 if row_axis is None else others.pop(ir.Axis(row_axis), 0)
+        first_row = reach(ir.Index(index.offset, tuple(others.items())), shape)
+        assert first_row is not None
+        return Footprint(stride, first_row.start, first_row.stop - 1)
 
-    def image(self, rows: Planes) -> Planes:
-        return Planes.of(*(self.span(part) for run in rows.runs for part in self.unbroken(run)))
+    def image(self, rows: IntervalSet) -> IntervalSet:
+        """The planes that the rows touch. The planes that a stride steps over count too."""
+        return IntervalSet.of(*(self.planes(p) for part in rows.ranges for p in self.split_at_wraps(part)))
 
-    def span(self, rows: range) -> range:
-        """The planes of rows among which the index does not wrap."""
-        first, last = sorted((self.pace * rows[0], self.pace * rows[-1]))
+    def preimage(self, planes: IntervalSet, count: int) -> IntervalSet:
+        """Those of `count` rows that touch any of the planes."""
+        found = []
+        for rows, part in itertools.product(self.split_at_wraps(range(count)), planes.ranges):
+            least, most = part[0] - self.high - self.shift(rows), part[-1] - self.low - self.shift(rows)
+            if self.stride < 0:
+                least, most = -most, -least
+            if self.stride:
+                first, last = -(-least // abs(self.stride)), most // abs(self.stride)
+                found.append(range(max(first, rows.start), min(last + 1, rows.stop)))
+            elif least <= 0 <= most:
+                found.append(rows)
+        return IntervalSet.of(*found)
+
+    def split_at_wraps(self, rows: range) -> Iterator[range]:
+        """The rows, in parts within which the index does not wrap."""
+        while rows:
+            count = len(rows)
+            if self.period:
+                plane = (self.stride * rows[0] + self.low) % self.period
+                count = (self.period - 1 - plane if self.stride > 0 else plane) // abs(self.stride) + 1
+            yield rows[:count]
+            rows = rows[count:]
+
+    def planes(self, rows: range) -> range:
+        """The planes that one part from `split_at_wraps` touches."""
+        first, last = sorted((self.stride * rows[0], self.stride * rows[-1]))
         shift = self.shift(rows)
         return range(first + self.low + shift, last + self.high + shift + 1)
 
     def shift(self, rows: range) -> int:
-        """What wrapping adds to the planes of such rows."""
-        lap = (self.pace * rows[0] + self.low) // self.period * self.period if self.period else 0
+        """What wrapping adds to the index, within one part from `split_at_wraps`."""
+        lap = (self.stride * rows[0] + self.low) // self.period * self.period if self.period else 0
         return self.base - lap
-
-    def unbroken(self, rows: range) -> Iterator[range]:
-        """The rows, in parts among which the index does not wrap."""
-        while rows:
-            count = len(rows)
-            if self.period:
-                plane = (self.pace * rows[0] + self.low) % self.period
-                count = (self.period - 1 - plane if self.pace > 0 else plane) // abs(self.pace) + 1
-            yield rows[:count]
-            rows = rows[count:]
-
-    def unwrapped(self, driver: int, rows: range) -> ir.Index:
-        """An index with a period, as it is for such rows."""
-        return ir.Index(self.low + self.shift(rows), ((ir.Axis(driver), self.pace),))
-
-    def preimage(self, planes: Planes, count: int) -> Planes:
-        """Those of `count` rows that touch any of the planes."""
-        found = []
-        for rows, run in itertools.product(self.unbroken(range(count)), planes.runs):
-            least, most = run[0] - self.high - self.shift(rows), run[-1] - self.low - self.shift(rows)
-            if self.pace < 0:
-                least, most = -most, -least
-            if self.pace:
-                first, last = -(-least // abs(self.pace)), most // abs(self.pace)
-                found.append(range(max(first, rows.start), min(last + 1, rows.stop)))
-            elif least <= 0 <= most:
-                found.append(rows)
-        return Planes.of(*found)
-
-
-def between_wraps(footprints: Iterable[Footprint], rows: Planes) -> list[range]:
-    """The rows, in parts among which none of the indices wraps."""
-    parts = list(rows.runs)
-    for footprint in footprints:
-        parts = [part for run in parts for part in footprint.unbroken(run)]
-    return parts

@@ -45,7 +45,10 @@ from stencil_nb.compile.backends.mpi.notebook import attached, launcher, process
 pytestmark = pytest.mark.xdist_group("mpi")
 slow = pytest.mark.slow
 MEGABYTE = 1 << 20
-IMPORT = "from stencil_nb.compile.backends.mpi import availability, cluster\n"
+IMPORT = (
+    "from stencil_nb.compile.backends.mpi import availability\n"
+    "from stencil_nb.compile.backends.mpi.notebook import cluster\n"
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -166,10 +169,10 @@ def test_a_rank_may_print_any_text():
 
 
 def test_large_arrays_are_packed_without_a_copy():
-    from stencil_nb.compile.backends.mpi.notebook.messages import Parcel
+    from stencil_nb.compile.backends.mpi.notebook.messages import Payload
 
     array = np.ones((400, 400))
-    assert np.shares_memory(Parcel([(array[100:],)]).open()[0][0], array)
+    assert np.shares_memory(Payload([(array[100:],)]).open()[0][0], array)
 
 
 def test_nothing_keeps_arguments_or_results():
@@ -207,8 +210,8 @@ def test_local_ranks_are_private_and_out_of_reach_of_an_interrupt():
 
 
 def test_a_request_that_cannot_be_sent_loses_no_array():
-    slabs, values = link.Slabs(link.Link(cluster.ranks_for(2))), np.zeros(3)
-    slabs.link.tell(server.take, -1, np.arange(3.0), None)
+    slabs, values = link.RankDevice(link.Link(cluster.ranks_for(2))), np.zeros(3)
+    slabs.link.enqueue(server.upload, -1, np.arange(3.0), None)
     with pytest.raises(TypeError, match="pickle"):
         slabs.link.ask_all(echo, threading.Lock())
     slabs.download(link.Handle(-1), values)
@@ -264,7 +267,7 @@ def test_an_exception_on_one_rank_ends_the_others_wait():
 
 def test_a_killed_rank_is_named_with_its_last_words_on_every_thread():
     with ranks_that_must_end() as ranks, ThreadPoolExecutor(1) as other:
-        slabs, values = link.Slabs(link.Link(ranks)), np.zeros(3)
+        slabs, values = link.RankDevice(link.Link(ranks)), np.zeros(3)
         held = slabs.upload(values)
         with pytest.raises(RankError, match=r"(?s)^rank 1 died.*no room on this node"):
             slabs.link.ask_all(fail_on, 1, "die")

@@ -1,4 +1,15 @@
-"""Numba kernels on MPI ranks, each of which runs its own static program on its own slabs."""
+"""The MPI back end: each rank runs Numba kernels on its own slabs.
+
+`compile/distribute/` makes a program for each rank, and `rank/` compiles and runs that program. The ranks
+have one of two callers:
+
+- `spmd/`: a script that all ranks run under `mpiexec`, on arrays from `stencil_nb.distributed`.
+- `notebook/`: one process with NumPy arrays, which treats the ranks as a device.
+
+A rank cannot stop early without leaving the others waiting, so both callers bound the length of each call.
+"""
+
+import functools
 
 from stencil_nb.compile import backends
 from stencil_nb.compile.backends import numba
@@ -6,23 +17,39 @@ from stencil_nb.compile.backends.mpi.explain import rank_listing
 from stencil_nb.compile.backends.mpi.notebook import cluster
 from stencil_nb.compile.backends.mpi.notebook import executable as notebook
 from stencil_nb.compile.backends.mpi.rank import world
-from stencil_nb.compile.distribute.partition import NotDistributable
+from stencil_nb.compile.distribute.decomposition import decomposition_passes
+from stencil_nb.compile.distribute.partition import NotDistributable, Partition
 from stencil_nb.compile.ir.nodes import Program
 from stencil_nb.compile.passes.pipeline import Pass
-from stencil_nb.compile.passes.shorten import without_short_cuts
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system.machine import usable_cores
 
 
+def _rank_count(program: Program, place: str = "") -> int:
+    if program.sharded and not place:
+        return int(world.communicator().size)
+    return cluster.rank_count(int(place) if place else None)
+
+
 def pipeline(settings: ScheduleSettings) -> list[Pass]:
-    return [Pass(without_short_cuts)]
+    """For listings, with the default number of ranks. A pass that refuses a program leaves it as it is."""
+
+    def lenient(original: Pass) -> Pass:
+        @functools.wraps(original.function)
+        def run(program: Program) -> Program:
+            try:
+                return original.function(program, *original.arguments)
+            except NotDistributable:
+                return program
+
+        return Pass(run, makes=original.makes)
+
+    return list(map(lenient, decomposition_passes(lambda program: Partition(program, _rank_count(program)))))
 
 
 def listing(program: Program, stage: str, place: str, settings: ScheduleSettings) -> str:
-    is_collective = program.sharded and not place
-    ranks = world.communicator().size if is_collective else cluster.rank_count(int(place) if place else None)
     try:
-        return rank_listing(program, ranks, settings)
+        return rank_listing(program, _rank_count(program, place), settings)
     except NotDistributable as reason:
         return f"# Not distributed, because {reason}.\n{numba.listing(program, 'numba', '', settings)}"
 
@@ -30,7 +57,7 @@ def listing(program: Program, stage: str, place: str, settings: ScheduleSettings
 def build(
     program: Program, place: str, threads: int, fast_math: bool, settings: ScheduleSettings
 ) -> backends.Executable:
-    """The default number of threads is this machine's, so ranks work out their own instead."""
+    """The default for `threads` counts this machine's cores, so in that case each rank counts its own."""
     total = None if threads == usable_cores() else threads
     if program.sharded:
         from stencil_nb.compile.backends.mpi.spmd import executable as spmd
@@ -41,4 +68,4 @@ def build(
     try:
         return notebook.Executable(program, int(place) if place else None, total, fast_math, settings)
     except NotDistributable as reason:
-        return notebook.AtHome(program, threads, fast_math, settings, str(reason))
+        return notebook.Undistributed(program, threads, fast_math, settings, str(reason))

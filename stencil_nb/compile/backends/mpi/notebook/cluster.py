@@ -30,7 +30,7 @@ class Ranks:
         self._engines = engines
         self._cluster = cluster
         self._owner = os.getpid()
-        self._turn = threading.Lock()
+        self._call_lock = threading.Lock()
         self._stopped = threading.Lock()
         self._why_stopped = "these ranks have been stopped, and the arrays that they held are lost"
 
@@ -61,7 +61,7 @@ class Ranks:
         if len(arguments) != self.count:
             raise ValueError(f"{self.count} ranks need as many tuples of arguments, and not {len(arguments)}")
         requests = [Request((function, own)) for own in arguments]
-        with self._turn:
+        with self._call_lock:
             if self.is_stopped:
                 raise RankError(self._why_stopped)
             try:
@@ -105,11 +105,10 @@ def ranks_for(count: int | None) -> Ranks:
     wanted = count if cluster else rank_count(count)
     with _lock:
         ranks = _running
-        if not (
-            ranks and ranks.is_alive and ranks._cluster == cluster and (cluster or ranks.count == wanted)
-        ):
+        fits = ranks and ranks._cluster == cluster and (cluster or ranks.count == wanted)
+        if not (ranks and fits and ranks.is_alive):
             if ranks:
-                with ranks._turn:
+                with ranks._call_lock:
                     # A run that still has arrays on them will ask why.
                     ranks._stop("" if ranks.is_stopped else ranks._engines.loss())
                     stop()
@@ -143,9 +142,8 @@ def _start(cluster: str, count: int) -> Ranks:
         return _opened(cluster, count)
     except RankError:
         raise
-    except (
-        Exception
-    ) as error:  # Any other would pass for a fault of the compiler, and the cell would run in NumPy.
+    except Exception as error:
+        # Any other kind would pass for a fault of the compiler, and the cell would run in NumPy.
         raise RankError(f"the ranks did not start: {_described(error)}") from error
 
 

@@ -82,13 +82,13 @@ class Engines(ABC):
         return reply
 
     def _receive(self, reply: Any, rank: int) -> Any:
-        parcel = reply.result()
-        if isinstance(parcel, ipyparallel.RemoteError):  # The engine could not even import our package.
-            result = Raised(f"{parcel.ename}: {parcel.evalue}", _COLOUR.sub("", parcel.traceback or ""))
-        elif isinstance(parcel, Exception):
-            result = Raised(f"{type(parcel).__name__}: {parcel}", "")
+        payload = reply.result()
+        if isinstance(payload, ipyparallel.RemoteError):  # The engine could not even import our package.
+            result = Raised(f"{payload.ename}: {payload.evalue}", _COLOUR.sub("", payload.traceback or ""))
+        elif isinstance(payload, Exception):
+            result = Raised(f"{type(payload).__name__}: {payload}", "")
         else:
-            result = parcel.open()
+            result = payload.open()
         if not isinstance(result, Raised):
             return result
         # MPI may raise on one rank because another died.

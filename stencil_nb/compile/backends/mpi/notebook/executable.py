@@ -14,7 +14,7 @@ from stencil_nb.compile.backends.batch_size import Pace
 from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement
 from stencil_nb.compile.backends.mpi.explain import of_all_ranks
 from stencil_nb.compile.backends.mpi.notebook import cluster, server
-from stencil_nb.compile.backends.mpi.notebook.link import Handle, Link, Slabs, link_to
+from stencil_nb.compile.backends.mpi.notebook.link import Handle, Link, RankDevice, link_to
 from stencil_nb.compile.backends.mpi.rank.slab import stored_axis
 from stencil_nb.compile.backends.numba.run import executable as on_threads
 from stencil_nb.compile.backends.numba.run.launch import Launch as ThreadsLaunch
@@ -30,8 +30,8 @@ _PATIENCE = 3.0
 """Seconds for which a second interrupt still waits. To stop ranks within a step is to end them."""
 
 
-class AtHome(on_threads.Executable):
-    """What cannot be distributed runs on the notebook's own threads, and says why."""
+class Undistributed(on_threads.Executable):
+    """A program that cannot be distributed runs on the notebook's own threads, and reports the reason."""
 
     def __init__(
         self, program: ir.Program, threads: int, fast_math: bool, settings: ScheduleSettings, reason: str
@@ -60,21 +60,18 @@ class Executable:
         settings: ScheduleSettings,
     ) -> None:
         self._count, self._recipe = count, (program, threads, fast_math, settings)
-        self.decomposition, self.ends = (
-            Decomposition(program, cluster.rank_count(count), settings),
-            server.ends_of(program),
-        )
+        self.decomposition = Decomposition(program, cluster.rank_count(count), settings)
+        self.interface = server.interface_of(program)
         work = block_work(program.loop.body if program.loop else ())
-        self.pace = Pace(work // self.decomposition.splitting.ranks + 200, _CALL_OVERHEAD)
+        self.pace = Pace(work // self.decomposition.partition.ranks + 200, _CALL_OVERHEAD)
         self._build(link_to(count))
 
     def _build(self, link: Link) -> None:
         handle = link.handle()
-        seconds, threads, self.kernels_of_ranks = zip(
-            *link.ask_all(server.build, handle.number, *self._recipe), strict=True
-        )
+        built = link.ask_all(server.build, handle.number, *self._recipe)
+        seconds, threads, self.kernels_of_ranks = zip(*built, strict=True)
         self.compile_seconds, self.threads = max(seconds), sum(threads)
-        self.device, self.handle = Slabs(link), handle
+        self.device, self.handle = RankDevice(link), handle
 
     @property
     def revision(self) -> Hashable:
@@ -106,29 +103,26 @@ class Launch:
         mirrors: Mirrors,
     ) -> None:
         self._executable, self._mirrors, self._link = executable, mirrors, executable.device.link
-        self._splitting, self._position = executable.decomposition.splitting, executable.ends.index
+        self._partition, self._position = executable.decomposition.partition, executable.interface.index
         self.ended = self.abandoned = self.failed = self.stored = False
-        self._scalars = {
-            self._position(variable): value
-            for variable, value in scalars.items()
-            if variable in executable.ends
-        }
+        self._scalars = {self._position(v): scalars[v] for v in scalars if v in executable.interface}
         self._memories: dict[int, int] = {}
         self._float_errors = NO_ERROR
         self._arrays: dict[int, np.ndarray] = {}
         self._changing: list[Mirror] = []
         slabs: dict[int, Handle] = {}
         for buffer, placement in arrays.items():
-            if buffer in executable.ends:
+            if buffer in executable.interface:
                 self._arrays[self._position(buffer)] = placement.members[0]
                 mirror = self._mirror(buffer, placement)
                 slabs[self._position(buffer)] = mirror.data
-                self._changing += [mirror] * self._splitting.is_written(buffer)
+                self._changing += [mirror] * self._partition.is_written(buffer)
         self._handle, numbers = self._link.handle(), {k: slab.number for k, slab in slabs.items()}
-        self._link.tell(server.start, self._handle.number, executable.handle.number, self._scalars, numbers)
+        built = executable.handle.number
+        self._link.enqueue(server.start, self._handle.number, built, self._scalars, numbers)
 
-    def _device(self, buffer: ir.Buffer) -> Slabs:
-        return Slabs(self._link, stored_axis(buffer, self._splitting.axis(buffer)))
+    def _device(self, buffer: ir.Buffer) -> RankDevice:
+        return RankDevice(self._link, stored_axis(buffer, self._partition.axis(buffer)))
 
     def _mirror(self, buffer: ir.Buffer, placement: Placement) -> Mirror:
         device = self._device(buffer)
@@ -163,10 +157,10 @@ class Launch:
 
     def checkpoint(self) -> Callable[[], None]:
         handle, before = self._link.handle(), (self.ended, self.stored, self._scalars, self._memories)
-        self._link.tell(server.checkpoint, handle.number, self._handle.number)
+        self._link.enqueue(server.checkpoint, handle.number, self._handle.number)
 
         def restore() -> None:
-            self._link.tell(server.restore, handle.number)
+            self._link.enqueue(server.restore, handle.number)
             self.ended, self.stored, self._scalars, self._memories = before
             self.abandoned = self.failed = False
 
@@ -180,13 +174,12 @@ class Launch:
         return self._scalars.get(self._position(variable), 0)
 
     def array(self, buffer: ir.Buffer) -> np.ndarray:
-        memory = self._memories.get(self._position(buffer), self._position(buffer))
+        position = self._position(buffer)
+        memory = self._memories.get(position, position)
         if memory not in self._arrays:
             self._arrays[memory], mirror = self._mirrors.for_result(self._device(buffer), buffer)
             mirror.data = self._link.handle()
             self._link.mark_changed(mirror)
-            self._link.tell(
-                server.keep_result, mirror.data.number, self._handle.number, self._position(buffer)
-            )
+            self._link.enqueue(server.keep_result, mirror.data.number, self._handle.number, position)
             self._changing.append(mirror)
         return self._arrays[memory]

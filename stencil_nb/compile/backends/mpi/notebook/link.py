@@ -1,4 +1,4 @@
-"""A notebook's line to its ranks, and their slabs as the memory of a device."""
+"""A notebook's queue of commands for its ranks, and the ranks' memory as a device for mirrors."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from stencil_nb.compile.backends.mirrors import Mirror
 from stencil_nb.compile.backends.mpi.notebook import cluster, server
-from stencil_nb.compile.distribute.partition import share
+from stencil_nb.compile.distribute.partition import owned_range
 from stencil_nb.compile.errors import RanksInterrupted
 from stencil_nb.compile.ir.nodes import Shape
 from stencil_nb.system.locks import uninterrupted
@@ -31,7 +31,7 @@ class _Caller(threading.local):
 
 
 class Link:
-    """A command that needs no answer waits for one that does, which saves it a round trip."""
+    """A command that needs no answer is queued, and travels with the next one that does."""
 
     def __init__(self, ranks: cluster.Ranks) -> None:
         self.ranks = ranks
@@ -40,16 +40,16 @@ class Link:
         self._lock = threading.RLock()
 
     def mark_changed(self, mirror: Mirror) -> None:
-        """It is to be gathered, unless the ranks are lost. The host's memory then stays as it is."""
+        """Mark an array for gathering, unless the ranks are lost. The host's copy then stays as it is."""
         mirror.dirty = not self._caller.knows_of_failure
         self._caller.awaited.add(mirror)
 
     def handle(self) -> Handle:
         handle = Handle(next(_numbers))
-        weakref.finalize(handle, self.tell, server.drop, handle.number)
+        weakref.finalize(handle, self.enqueue, server.drop, handle.number)
         return handle
 
-    def tell(self, function: Callable[..., None], *arguments: Any) -> None:
+    def enqueue(self, function: Callable[..., None], *arguments: Any) -> None:
         self._waiting.append((function, arguments))
 
     def ask(
@@ -58,11 +58,12 @@ class Link:
         each: Sequence[tuple[Any, ...]],
         give_up: Callable[[], bool] = bool,
     ) -> list[Any]:
-        """With arguments for each rank."""
+        """Call `function(*each[rank])` on each rank, after the queued commands."""
         with self._lock:
             earlier = [self._waiting.popleft() for _ in range(len(self._waiting))]
+            commands = [([*earlier, (function, own)],) for own in each]
             try:
-                return self.ranks.call(server.obey, [([*earlier, (function, own)],) for own in each], give_up)
+                return self.ranks.call(server.run_commands, commands, give_up)
             except BaseException as error:
                 if not self.ranks.is_stopped:  # Nothing was sent.
                     self._waiting.extendleft(reversed(earlier))
@@ -82,7 +83,7 @@ class Link:
 
 @dataclass(eq=False)
 class Handle:
-    """The ranks keep their objects of this number for as long as it lasts."""
+    """The ranks keep their objects of this number for as long as the handle lives."""
 
     number: int
 
@@ -97,8 +98,8 @@ def link_to(count: int | None) -> Link:
 
 
 @dataclass(frozen=True)
-class Slabs:
-    """Arrays that are split along one axis, or whole on every rank."""
+class RankDevice:
+    """The device of arrays that are split along `axis`, or replicated if there is no axis."""
 
     link: Link
     axis: int | None = None
@@ -111,20 +112,19 @@ class Slabs:
         count = self.link.ranks.count
         if self.axis is None:
             return [array] * count
-        return np.split(
-            array, [share(array.shape[self.axis], r, count).start for r in range(1, count)], self.axis
-        )
+        starts = [owned_range(array.shape[self.axis], rank, count).start for rank in range(1, count)]
+        return np.split(array, starts, self.axis)
 
     @uninterrupted()
     def upload(self, array: np.ndarray) -> Handle:
         handle = self.link.handle()
-        self.link.ask(server.take, [(handle.number, part, self.axis) for part in self._parts(array)])
+        self.link.ask(server.upload, [(handle.number, part, self.axis) for part in self._parts(array)])
         return handle
 
     @uninterrupted()
     def download(self, data: Handle, array: np.ndarray) -> None:
         wanted = [(data.number, self.axis is not None or rank == 0) for rank in range(self.link.ranks.count)]
-        for part, values in zip(self._parts(array), self.link.ask(server.give, wanted), strict=True):
+        for part, values in zip(self._parts(array), self.link.ask(server.download, wanted), strict=True):
             if values is not None:
                 part[...] = values.reshape(part.shape)
 

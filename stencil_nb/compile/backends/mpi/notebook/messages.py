@@ -27,7 +27,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-class Parcel(CannedObject):
+class Payload(CannedObject):
     """A value whose large arrays, however deeply nested, ipyparallel sends as frames without a copy."""
 
     def __init__(self, value: object) -> None:
@@ -42,12 +42,12 @@ class Parcel(CannedObject):
         self.buffers.append(buffer.raw())
         return False
 
-    def get_object(self, namespace: object = None) -> "Parcel":
+    def get_object(self, namespace: object = None) -> "Payload":
         """ipyparallel calls this on arrival, where an exception would be lost."""
         return self
 
     def open(self) -> Any:
-        """This empties the parcel, so whatever still refers to it keeps no array alive."""
+        """This empties the payload, so whatever still refers to it keeps no array alive."""
         (*frames, stream), self.buffers = self.buffers, []
         return pickle.loads(stream, buffers=frames)
 
@@ -58,20 +58,20 @@ class Raised:
     traceback: str
 
 
-class Request(Parcel):
+class Request(Payload):
     """A function and its arguments. The engine calls it, and sends back the result or a `Raised`."""
 
-    def __call__(self) -> Parcel:
+    def __call__(self) -> Payload:
         from ipyparallel.engine.kernel import IPythonParallelKernel
 
         # The engine would hold on to this message, and so to the arguments, until the next one.
         IPythonParallelKernel.instance().get_parent("shell")["buffers"].clear()
         try:
             function, arguments = self.open()
-            return Parcel(function(*arguments))
+            return Payload(function(*arguments))
         except BaseException as error:
             summary = f"{type(error).__name__}: {error}".removesuffix(": ")
-            return Parcel(Raised(summary, traceback.format_exc()))
+            return Payload(Raised(summary, traceback.format_exc()))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What the ranks of a notebook do on its word. They keep their objects by the numbers that it gives."""
+"""The commands that a notebook sends to its ranks. A rank keeps each object under the notebook's number."""
 
 import contextlib
 from collections.abc import Callable
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from stencil_nb.compile.backends.mpi.rank.executable import RankLaunch
 
 Command = tuple[Callable[..., Any], tuple[Any, ...]]
-_kept: dict[int, Any] = {}
+_objects: dict[int, Any] = {}
 
 
 @dataclass(frozen=True)
 class State:
-    """Of a launch. Symbols are given by their positions in `ends_of` its program."""
+    """The state of a launch after a call. A symbol is given by its position in `interface_of(program)`."""
 
     iterations: int
     ended: bool
@@ -35,73 +35,72 @@ class State:
     kernels: list[KernelSummary]
 
 
-def ends_of(program: ir.Program) -> list[ir.Symbol]:
+def interface_of(program: ir.Program) -> list[ir.Symbol]:
     return list(dict.fromkeys([*program.inputs, *program.outputs]))
 
 
-def obey(commands: list[Command]) -> Any:
+def run_commands(commands: list[Command]) -> Any:
     return [function(*arguments) for function, arguments in commands][-1]
 
 
 def drop(number: int) -> None:
-    _kept.pop(number, None)
+    _objects.pop(number, None)
 
 
 def build(
     number: int, program: ir.Program, threads: int | None, fast_math: bool, settings: ScheduleSettings
 ) -> tuple[float, int, list[KernelSummary]]:
-    from stencil_nb.compile.backends.mpi.rank.executable import (
-        RankExecutable,  # The notebook itself never starts MPI.
-    )
+    # The import starts MPI, which the notebook's own process never does.
+    from stencil_nb.compile.backends.mpi.rank.executable import RankExecutable
 
     executable = RankExecutable(program, threads, fast_math, settings)
-    _kept[number] = executable, ends_of(program)
+    _objects[number] = executable, interface_of(program)
     return executable.native.compile_seconds, executable.native.threads, executable.kernels
 
 
-def take(number: int, values: np.ndarray, axis: int | None) -> None:
-    _kept[number] = slab = Slab.of_zeros(values.shape, values.dtype, axis)
+def upload(number: int, values: np.ndarray, axis: int | None) -> None:
+    _objects[number] = slab = Slab.of_zeros(values.shape, values.dtype, axis)
     slab.values[...] = values
 
 
-def give(number: int, is_wanted: bool) -> np.ndarray | None:
-    return np.ascontiguousarray(_kept[number].values) if is_wanted else None
+def download(number: int, is_wanted: bool) -> np.ndarray | None:
+    return np.ascontiguousarray(_objects[number].values) if is_wanted else None
 
 
 def start(number: int, built: int, scalars: dict[int, Any], slabs: dict[int, int]) -> None:
     from stencil_nb.compile.backends.mpi.rank.executable import RankLaunch
 
-    executable, ends = _kept[built]
-    arrays = {ends[position]: _kept[slab] for position, slab in slabs.items()}
-    _kept[number] = RankLaunch(executable, {ends[k]: value for k, value in scalars.items()}, arrays), built
+    executable, interface = _objects[built]
+    arrays = {interface[position]: _objects[slab] for position, slab in slabs.items()}
+    variables = {interface[position]: value for position, value in scalars.items()}
+    _objects[number] = RankLaunch(executable, variables, arrays), built
 
 
 def advance(number: int, counters: range, final: bool) -> State:
-    launch: RankLaunch = _kept[number][0]
-    executable, ends = _kept[_kept[number][1]]
+    launch: RankLaunch = _objects[number][0]
+    executable, interface = _objects[_objects[number][1]]
     iterations, native = launch.advance(counters, final), launch.native
     scalars, memories = {}, {}
     for symbol in executable.decomposition.program.outputs:
+        position = interface.index(symbol)
         if isinstance(symbol, ir.Var):
-            scalars[ends.index(symbol)] = native.scalar(symbol)
+            scalars[position] = native.scalar(symbol)
             continue
         with contextlib.suppress(KeyError):  # No branch has given it an array.
             source = launch.input_in(symbol)
-            memories[ends.index(symbol)] = (
-                ends.index(source) if source else -launch.memory(symbol).ctypes.data
-            )
+            memories[position] = interface.index(source) if source else -launch.memory(symbol).ctypes.data
     status = native.ended, native.failed, native.stored, native.float_errors()
     return State(iterations, *status, scalars, memories, executable.kernels)
 
 
 def keep_result(number: int, launched: int, position: int) -> None:
-    launch, built = _kept[launched]
-    _kept[number] = launch.result(_kept[built][1][position])
+    launch, built = _objects[launched]
+    _objects[number] = launch.result(_objects[built][1][position])
 
 
 def checkpoint(number: int, launched: int) -> None:
-    _kept[number] = _kept[launched][0].checkpoint()
+    _objects[number] = _objects[launched][0].checkpoint()
 
 
 def restore(number: int) -> None:
-    _kept[number]()
+    _objects[number]()

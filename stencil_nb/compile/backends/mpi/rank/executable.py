@@ -1,4 +1,4 @@
-"""A program as one rank runs it. All ranks make the same calls in the same order."""
+"""One rank's compiled program, and its launches. All ranks make the same calls in the same order."""
 
 from __future__ import annotations
 
@@ -25,8 +25,9 @@ class RankExecutable:
     ) -> None:
         """`threads` are for all the ranks together."""
         communicator = world.communicator()
-        self.decomposition = cut = Decomposition(program, communicator.size, settings)
-        self.own = cut.program_of(communicator.rank, communicator.allgather(cut.wants(communicator.rank)))
+        self.decomposition = decomposition = Decomposition(program, communicator.size, settings)
+        receive_sets = communicator.allgather(decomposition.receive_sets(communicator.rank))
+        self.own = decomposition.program_of(communicator.rank, receive_sets)
         cores = world.share_the_machine()
         share = max(threads // communicator.size, 1) if threads else cores
         self.native = Executable(self.own.program, share, fast_math, settings)
@@ -48,26 +49,24 @@ class RankLaunch:
         arrays: Mapping[ir.Buffer, Slab | Placement],
     ) -> None:
         self._executable, own = executable, executable.own
-        arrays = {buffer: array for buffer, array in arrays.items() if buffer in own.names}
+        arrays = {buffer: array for buffer, array in arrays.items() if buffer in own.buffers}
         slabs = {buffer: slab for buffer, slab in arrays.items() if isinstance(slab, Slab)}
-        memories = {
-            own.names[buffer]: slab.with_halos(own.rooms.get(buffer)) for buffer, slab in slabs.items()
-        }
-        fill_halos(world.communicator(), own.opening, memories)
+        memories = {own.buffers[b]: slab.with_halos(own.layouts.get(b)) for b, slab in slabs.items()}
+        fill_halos(world.communicator(), own.initial_exchange, memories)
         placements = {buffer: Placement([memory], 0) for buffer, memory in (memories | own.tables).items()}
         placements |= {buffer: place for buffer, place in arrays.items() if isinstance(place, Placement)}
         channels: dict[Any, int] = {key: channel.address for key, channel in executable.channels.items()}
         self.native = Launch(executable.native, scalars | channels, placements)
-        self._inputs = {id(placements[own.names[buffer]].members[0]): buffer for buffer in arrays}
+        self._inputs = {id(placements[own.buffers[buffer]].members[0]): buffer for buffer in arrays}
         self._written = [
             member
-            for buffer in filter(executable.decomposition.splitting.is_written, arrays)
-            for member in placements[own.names[buffer]].members
+            for buffer in filter(executable.decomposition.partition.is_written, arrays)
+            for member in placements[own.buffers[buffer]].members
             if member.flags.writeable
         ]
 
     def advance(self, counters: range, final: bool) -> int:
-        """All of these iterations, unless the loop ends. To stop sooner would leave the others waiting."""
+        """Run all of the iterations, unless the loop ends. To stop sooner would leave other ranks waiting."""
         native, done = self.native, 0
         while counters[done:] and not (native.ended or native.abandoned):
             done += native.advance(counters[done:], final, lambda: Request.CONTINUE)
@@ -86,12 +85,12 @@ class RankLaunch:
         return restore
 
     def memory(self, buffer: ir.Buffer) -> np.ndarray:
-        return self.native.array(self._executable.own.names[buffer])
+        return self.native.array(self._executable.own.buffers[buffer])
 
     def input_in(self, buffer: ir.Buffer) -> ir.Buffer | None:
         """The input whose memory an output now names, if any."""
         return self._inputs.get(id(self.memory(buffer)))
 
     def result(self, buffer: ir.Buffer) -> Slab:
-        axis = self._executable.decomposition.splitting.axis(buffer)
-        return Slab.of_result(self.memory(buffer), buffer, axis, self._executable.own.rooms.get(buffer))
+        axis = self._executable.decomposition.partition.axis(buffer)
+        return Slab.of_result(self.memory(buffer), buffer, axis, self._executable.own.layouts.get(buffer))

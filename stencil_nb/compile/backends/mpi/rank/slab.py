@@ -1,14 +1,14 @@
-"""One rank's part of an array."""
+"""One rank's part of an array, as it is kept between launches."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from stencil_nb.compile.distribute.local_layout import Room
+from stencil_nb.compile.distribute.local_layout import LocalLayout
 from stencil_nb.compile.ir import nodes as ir
 
 _MARGIN = 72
-"""Planes to spare on each side, for halos. They take no memory until they are written."""
+"""Planes reserved on each side of a slab, for halos. The planes take no memory until they are written."""
 
 
 def stored_axis(buffer: ir.Buffer, axis: int | None) -> int | None:
@@ -17,10 +17,10 @@ def stored_axis(buffer: ir.Buffer, axis: int | None) -> int | None:
 
 
 class Slab:
-    """Its axes are in the order of the whole array's memory. If none is split, it is all of that."""
+    """The axes are in the memory order of the whole array. With no `axis`, the array is replicated."""
 
     def __init__(self, memory: np.ndarray, axis: int | None, owned: range = range(0)) -> None:
-        """`memory` has the planes first, and `owned` are places in it."""
+        """`memory` has the split axis first, and `owned` counts along that axis of `memory`."""
         self._memory, self.axis, self._owned = memory, axis, owned
 
     @staticmethod
@@ -33,11 +33,11 @@ class Slab:
         return Slab(memory, axis, range(margin, margin + count))
 
     @staticmethod
-    def of_result(array: np.ndarray, buffer: ir.Buffer, axis: int | None, room: Room | None) -> Slab:
+    def of_result(array: np.ndarray, buffer: ir.Buffer, axis: int | None, layout: LocalLayout | None) -> Slab:
         stored, position = array.transpose(ir.memory_order(buffer)), stored_axis(buffer, axis)
-        if room is None or position is None:
+        if layout is None or position is None:
             return Slab(stored, None)
-        return Slab(np.moveaxis(stored, position, 0), position, room.place(room.owned))
+        return Slab(np.moveaxis(stored, position, 0), position, layout.local_slab)
 
     @property
     def values(self) -> np.ndarray:
@@ -46,14 +46,14 @@ class Slab:
             return self._memory
         return np.moveaxis(self._memory[self._owned.start : self._owned.stop], 0, self.axis)
 
-    def with_halos(self, room: Room | None) -> np.ndarray:
-        """Memory for all that a room holds, with the owned planes in their places."""
-        if room is None:
+    def with_halos(self, layout: LocalLayout | None) -> np.ndarray:
+        """Memory in a local layout. The slab is copied only if the halos do not fit its margins."""
+        if layout is None:
             return self._memory
-        places = room.place(room.owned)
-        first = self._owned.start - places.start
-        if first < 0 or first + room.size > len(self._memory):
-            memory = np.zeros((room.size, *self._memory.shape[1:]), self._memory.dtype)
-            memory[places.start : places.stop] = self._memory[self._owned.start : self._owned.stop]
-            self._memory, self._owned, first = memory, places, 0
-        return self._memory[first : first + room.size]
+        local = layout.local_slab
+        first = self._owned.start - local.start
+        if first < 0 or first + layout.size > len(self._memory):
+            memory = np.zeros((layout.size, *self._memory.shape[1:]), self._memory.dtype)
+            memory[local.start : local.stop] = self._memory[self._owned.start : self._owned.stop]
+            self._memory, self._owned, first = memory, local, 0
+        return self._memory[first : first + layout.size]

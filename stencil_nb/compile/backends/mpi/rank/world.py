@@ -16,7 +16,7 @@ def is_a_rank() -> bool:
 
 @functools.cache
 def communicator() -> Any:
-    """Our own, so that no message of the user's can be taken for one of ours."""
+    """A duplicate of the world, so that the user's messages cannot be taken for the package's."""
     from mpi4py import MPI
 
     return MPI.COMM_WORLD.Dup()
@@ -24,7 +24,7 @@ def communicator() -> Any:
 
 @functools.cache
 def share_the_machine() -> int:
-    """Divide its caches among the ranks that it runs, and give this one's cores. All ranks have to ask."""
+    """Divide the node's caches among its ranks, and return this rank's cores. All ranks have to call."""
     from mpi4py import MPI
 
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}

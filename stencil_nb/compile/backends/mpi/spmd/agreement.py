@@ -1,7 +1,8 @@
-"""Before the ranks of a script do anything together, they make sure that it is the same thing.
+"""Consensus among the ranks of a script: before any collective call, check that all are making the same call.
 
-Each rank cuts the code into compiled regions by itself, and one that prints where the others do not cuts it
-finer. So the ranks with the largest region give that up, and offer its parts, until all have the same.
+Each rank divides the code into compiled regions by itself. A rank that prints where the others do not has
+smaller regions than theirs. So each rank *proposes* its region, by a hash. If the hashes differ, the ranks
+with the largest region give way and propose its parts, until all agree or no region can be divided.
 """
 
 import enum
@@ -16,8 +17,8 @@ from stencil_nb.compile.backends.mpi.rank import world
 from stencil_nb.compile.errors import TargetError
 
 _NAP_SECONDS = 0.01
-births = itertools.count()
-"""Numbers the calls that can make distributed arrays. All ranks make the same, so they count alike."""
+creation_numbers = itertools.count()
+"""Numbers the calls that can create distributed arrays, so that an array has one number on all ranks."""
 
 
 class OutOfStep(TargetError):
@@ -27,7 +28,7 @@ class OutOfStep(TargetError):
 @dataclass(frozen=True)
 class Proposal:
     place: str
-    """It completes "rank 3 is at"."""
+    """The words that complete "rank 3 is at"."""
     key: str
     size: tuple[int, ...] = ()
     """Empty for what cannot be done in parts."""
@@ -40,8 +41,9 @@ class Verdict(enum.Enum):
     GO_AND_STOP = enum.auto()
     """Every rank has been interrupted."""
     BUILD = enum.auto()
-    """Some rank has to, and that takes all of them."""
+    """Some rank has to compile the program, which is a collective call."""
     GIVE_WAY = enum.auto()
+    """This rank has the largest region, and has to propose the parts of the region instead."""
 
 
 def propose(own: Proposal, is_patient: bool = False) -> Verdict:
@@ -60,13 +62,13 @@ def propose(own: Proposal, is_patient: bool = False) -> Verdict:
             return Verdict.GIVE_WAY
 
 
-def meet(place: str, *arguments: object) -> None:
-    """For a call that all ranks have to make."""
+def agree_on(place: str, *arguments: object) -> None:
+    """Raise OutOfStep unless all ranks are at this place, with these arguments."""
     propose(Proposal(place, repr((place, arguments))))
 
 
 def least(numbers: list[int], is_patient: bool = False) -> list[int]:
-    """Of each, over all ranks."""
+    """The minimum of each number, over all ranks."""
     from mpi4py import MPI
 
     values = np.array(numbers, np.int64)

@@ -12,6 +12,7 @@ from stencil_nb.compile.backends.mpi.explain import of_all_ranks
 from stencil_nb.compile.backends.mpi.rank import world
 from stencil_nb.compile.backends.mpi.rank.executable import RankExecutable, RankLaunch
 from stencil_nb.compile.backends.mpi.spmd import agreement
+from stencil_nb.compile.distribute.partition import buffers_among
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import block_work
@@ -24,7 +25,7 @@ _COMPARED_ELEMENTS = 4096
 
 
 class _Ranks:
-    """The place of the arrays, for the report. Nothing is ever copied to it."""
+    """The device that the report names. Nothing is ever copied to it."""
 
     def __init__(self, count: int) -> None:
         self.name = f"{count} rank{'s' * (count > 1)}"
@@ -41,19 +42,11 @@ class Executable:
         self.compile_seconds, self.threads = self.rank.native.compile_seconds, self.rank.native.threads
         self.device: Any = _Ranks(ranks)
         read = {symbol for statement in walk.statements(program.body) for symbol in walk.reads(statement)}
-        self.tables = [
-            buffer
-            for buffer in program.inputs
-            if isinstance(buffer, ir.Buffer) and buffer in read and buffer not in program.sharded
-            if not self.rank.decomposition.splitting.is_written(buffer)
-        ]
+        replicated = (b for b in buffers_among(program.inputs) if b in read and b not in program.sharded)
+        self.tables = [b for b in replicated if not self.rank.decomposition.partition.is_written(b)]
         """The NumPy arrays that are only read. One that is written may start as `np.empty`."""
-        iterations = (
-            _WORK_PER_CALL * ranks // (block_work(program.loop.body if program.loop else ()) + 10_000)
-        )
-        self.most_iterations = (
-            iterations // self.rank.decomposition.depth + 1
-        ) * self.rank.decomposition.depth
+        work, depth = block_work(program.loop.body if program.loop else ()), self.rank.decomposition.depth
+        self.most_iterations = (_WORK_PER_CALL * ranks // (work + 10_000) // depth + 1) * depth
 
     @property
     def revision(self) -> Hashable:
@@ -100,30 +93,25 @@ class Launch:
         self._inputs: dict[ir.Buffer, Any] = {buffer: place.members[0] for buffer, place in arrays.items()}
         self._kind = type(self._inputs[next(iter(sharded))])
         self._results: dict[int, Any] = {}
-        self._birth = next(agreement.births)
+        self._birth = next(agreement.creation_numbers)
         self._launch = RankLaunch(
             executable.rank, scalars, arrays | {b: self._inputs[b]._slab for b in sharded}
         )
         self.scalar, self.float_errors = self._launch.native.scalar, self._launch.native.float_errors
-        self._look()
+        self._copy_status()
 
-    def _look(self) -> None:
+    def _copy_status(self) -> None:
         native = self._launch.native
-        self.ended, self.abandoned, self.failed, self.stored = (
-            native.ended,
-            native.abandoned,
-            native.failed,
-            native.stored,
-        )
+        self.ended, self.abandoned = native.ended, native.abandoned
+        self.failed, self.stored = native.failed, native.stored
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         chosen = counters[: self._executable.most_iterations]
         iterations = self._launch.advance(chosen, final and len(chosen) == len(counters))
-        self._look()
+        self._copy_status()
         # One rank may have no statement that waits for the final iteration, but all have to take it.
-        self.stored = not self._executable.rank.decomposition.program.has_final_iteration or (
-            final and iterations == len(counters)
-        )
+        is_deferred = self._executable.rank.decomposition.program.has_final_iteration
+        self.stored = not is_deferred or (final and iterations == len(counters))
         return iterations
 
     def checkpoint(self) -> Callable[[], None]:
@@ -131,7 +119,7 @@ class Launch:
 
         def restore() -> None:
             restore_rank()
-            self._look()
+            self._copy_status()
 
         return restore
 
@@ -139,7 +127,7 @@ class Launch:
         if source := self._launch.input_in(buffer):
             return self._inputs[source]
         memory = self._launch.memory(buffer)
-        axis = self._executable.rank.decomposition.splitting.axis(buffer)
+        axis = self._executable.rank.decomposition.partition.axis(buffer)
         if axis is not None and id(memory) not in self._results:
             self._results[id(memory)] = self._kind._of_slab(
                 self._launch.result(buffer), buffer, axis, self._birth
