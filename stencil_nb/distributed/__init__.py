@@ -2,6 +2,10 @@
 
 `@stencil` functions slice them in global coordinates, as they do NumPy's.
 Every rank has to make the same calls.
+
+`arrays.py` has the array and its views, and `making.py` and `files.py` create and collect arrays. Outside a
+compiled function, `operations.py` compiles each operation by itself. `failures.py` ends all ranks when one
+fails. The compiler and the runtime see an array only through its `__sharding__` method.
 """
 
 import importlib.util

@@ -14,7 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from stencil_nb.compile.backends.mpi.rank import world
 from stencil_nb.compile.backends.mpi.rank.slab import Slab
 from stencil_nb.compile.backends.mpi.spmd import agreement
-from stencil_nb.compile.capture.state.aliasing import Descriptor, Sharded, window_on_whole
+from stencil_nb.compile.capture.state.aliasing import Descriptor, Sharded, Sharding, window_on_whole
 from stencil_nb.compile.distribute.partition import owned_range
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
@@ -34,43 +34,44 @@ _METHODS = ("sum", "max", "min", "mean", "std", "var", "all", "any", "clip", "sw
 
 
 class Array(Sharded, NDArrayOperatorsMixin):
-    """It is sliced and computed with as a NumPy array is, by all ranks together."""
+    """An array that all ranks slice and compute with together, as they would with a NumPy array."""
 
-    _slab: Slab
+    _sharding: Sharding
     _buffer: ir.Buffer
     _shape_only: np.ndarray
-    """NumPy works out views on this. It has one element of memory, and must never be read."""
+    """A stand-in on which NumPy works out views. It has one element of memory, and must never be read."""
     _origin: int
+    """The address of the whole array's stand-in."""
 
     def __init__(self) -> None:
         raise TypeError("make a distributed array with zeros, full, from_function, scatter or load")
 
-    @classmethod
-    def _of_slab(cls, slab: Slab, buffer: ir.Buffer, axis: int, birth: int) -> Array:
-        Sharded.is_in_use = True
-        array, strides = cls.__new__(cls), tuple(stride * buffer.dtype.itemsize for stride in buffer.strides)
-        array._slab, array._buffer, array._axis, array._birth = slab, buffer, axis, birth
-        array._whole = array._part = Descriptor(next(_ADDRESSES), buffer.shape, strides, buffer.dtype)
-        array._shape_only = np.lib.stride_tricks.as_strided(np.zeros(1, buffer.dtype), buffer.shape, strides)
-        array._origin = array._shape_only.ctypes.data
-        return array
+    def __sharding__(self) -> Sharding:
+        return self._sharding
 
     def _view(self, shape_only: np.ndarray) -> Any:
         if not shape_only.size:
             return np.empty(shape_only.shape, self.dtype)
-        view, address = Array.__new__(Array), self._whole.address + shape_only.ctypes.data - self._origin
+        address = self._sharding.whole.address + shape_only.ctypes.data - self._origin
         part = Descriptor(address, shape_only.shape, shape_only.strides, self.dtype)
-        vars(view).update(vars(self), _shape_only=shape_only, _part=part)
+        view = Array.__new__(Array)
+        vars(view).update(vars(self), _shape_only=shape_only, _sharding=self._sharding._replace(view=part))
         return view
 
     @property
     def _base(self) -> Array:
-        return Array._of_slab(self._slab, self._buffer, self._axis, self._birth)
+        sharding = self._sharding
+        return from_slab(sharding.slab, self._buffer, sharding.axis, sharding.creation_number)
+
+    @property
+    def _offset(self) -> int:
+        """The bytes from the start of the whole array to the start of this view."""
+        return self._sharding.view.address - self._sharding.whole.address
 
     @property
     def _is_reshaped(self) -> bool:
         try:
-            window_on_whole(self)
+            window_on_whole(self._sharding)
         except Decline:
             return True
         return False
@@ -78,8 +79,7 @@ class Array(Sharded, NDArrayOperatorsMixin):
     def _taken_from(self, base: np.ndarray) -> np.ndarray:
         """A copy of this view, from a NumPy copy of its whole array."""
         memory = np.ascontiguousarray(base.transpose(ir.memory_order(self._buffer)))
-        offset = self._part.address - self._whole.address
-        return np.ndarray(self.shape, self.dtype, memory, offset, self.strides).copy()
+        return np.ndarray(self.shape, self.dtype, memory, self._offset, self.strides).copy()
 
     shape = property(lambda self: self._shape_only.shape)
     strides = property(lambda self: self._shape_only.strides)
@@ -110,28 +110,25 @@ class Array(Sharded, NDArrayOperatorsMixin):
     @property
     def owned(self) -> tuple[slice, ...]:
         """Where this rank's part lies in the whole array."""
-        if self._part != self._whole:
+        if self._sharding.view != self._sharding.whole:
             raise ValueError("a view has no part of its own: ask the whole array, or a copy of the view")
-        communicator = world.communicator()
-        planes = owned_range(self.shape[self._axis], communicator.rank, communicator.size)
-        return tuple(
-            slice(planes.start, planes.stop) if k == self._axis else slice(0, n)
-            for k, n in enumerate(self.shape)
-        )
+        communicator, axis = world.communicator(), self._sharding.axis
+        planes = owned_range(self.shape[axis], communicator.rank, communicator.size)
+        own = slice(planes.start, planes.stop)
+        return tuple(own if k == axis else slice(0, n) for k, n in enumerate(self.shape))
 
     @property
     def local(self) -> np.ndarray:
         """This rank's part, as a NumPy view. Take it anew after compiled code has run."""
         assert self.owned
-        return self._slab.values.transpose(np.argsort(ir.memory_order(self._buffer)))
+        return self._sharding.slab.values.transpose(np.argsort(ir.memory_order(self._buffer)))
 
     def __len__(self) -> int:
         return len(self._shape_only)
 
     def __repr__(self) -> str:
-        return (
-            f"<distributed array: shape {self.shape}, {self.dtype}, over {world.communicator().size} ranks>"
-        )
+        ranks = world.communicator().size
+        return f"<distributed array: shape {self.shape}, {self.dtype}, over {ranks} ranks>"
 
     def __bool__(self) -> bool:
         return bool(np.empty(min(self.size, 2)) if self.size != 1 else self[(0,) * self.ndim])
@@ -157,21 +154,16 @@ class Array(Sharded, NDArrayOperatorsMixin):
         return view if view.ndim or has_ellipsis else view._element()
 
     def _element(self) -> np.generic:
-        communicator = world.communicator()
-        order = ir.memory_order(self._buffer)
-        offset = (self._part.address - self._whole.address) // self.itemsize
-        agreement.agree_on("the reading of an element", self._birth, offset)
-        place = list(np.unravel_index(offset, [self._whole.shape[k] for k in order]))
-        position, length = order.index(self._axis), self._whole.shape[self._axis]
-        owner = next(
-            r
-            for r in range(communicator.size)
-            if int(place[position]) in owned_range(length, r, communicator.size)
-        )
-        place[position] -= owned_range(length, owner, communicator.size).start
-        return communicator.bcast(
-            self._slab.values[tuple(place)] if communicator.rank == owner else None, owner
-        )
+        """The value of a view without axes. The owner of its plane broadcasts it."""
+        communicator, sharding, order = world.communicator(), self._sharding, ir.memory_order(self._buffer)
+        offset, shape = self._offset // self.itemsize, sharding.whole.shape
+        agreement.agree_on("the reading of an element", sharding.creation_number, offset)
+        index, axis = list(np.unravel_index(offset, [shape[k] for k in order])), order.index(sharding.axis)
+        slabs = [owned_range(shape[sharding.axis], r, communicator.size) for r in range(communicator.size)]
+        owner = next(rank for rank, planes in enumerate(slabs) if int(index[axis]) in planes)
+        index[axis] -= slabs[owner].start
+        value = sharding.slab.values[tuple(index)] if communicator.rank == owner else None
+        return communicator.bcast(value, owner)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         operations.store(self, key, value)
@@ -193,7 +185,7 @@ class Array(Sharded, NDArrayOperatorsMixin):
         return operations.call(function, *args, **keywords)
 
     def reshape(self, *shape: Any, order: Any = "C") -> Any:
-        """Only as a view. Compiled code takes it if it leaves the whole array's axes apart."""
+        """Always a view. Compiled code accepts the view if it keeps the whole array's axes apart."""
         try:
             return self._view(self._shape_only.reshape(*shape, order=order, copy=False))
         except ValueError:
@@ -222,6 +214,17 @@ class Array(Sharded, NDArrayOperatorsMixin):
         if name not in _METHODS:
             raise AttributeError(f"a distributed array has no attribute {name!r}")
         return functools.partial(getattr(np, name), self)
+
+
+def from_slab(slab: Slab, buffer: ir.Buffer, axis: int, creation_number: int) -> Array:
+    """The whole array of which this rank has `slab`."""
+    Sharded.is_in_use = True
+    array, strides = Array.__new__(Array), tuple(stride * buffer.dtype.itemsize for stride in buffer.strides)
+    whole = Descriptor(next(_ADDRESSES), buffer.shape, strides, buffer.dtype)
+    array._sharding, array._buffer = Sharding(whole, whole, axis, creation_number, slab, from_slab), buffer
+    array._shape_only = np.lib.stride_tricks.as_strided(np.zeros(1, buffer.dtype), buffer.shape, strides)
+    array._origin = array._shape_only.ctypes.data
+    return array
 
 
 def _copy(array: Any) -> Any:

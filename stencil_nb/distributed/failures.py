@@ -32,7 +32,7 @@ def install() -> None:
 
 
 def _wait_for_the_others(owner: int) -> None:
-    """Those that still count on this rank get an error."""
+    """The ranks that still expect this one in a collective call get an error."""
     ending = agreement.Proposal("the end of the script", "")
     while os.getpid() == owner and not MPI.Is_finalized():
         with contextlib.suppress(agreement.OutOfStep):
@@ -48,13 +48,11 @@ def _end_all(
         return
     communicator = world.communicator()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if issubclass(
-        kind, KeyboardInterrupt
-    ):  # A launcher may also send this, to end the ranks that did not fail.
+    # A launcher may also interrupt, to end the ranks that did not fail.
+    if issubclass(kind, KeyboardInterrupt):
         communicator.Abort(128 + signal.SIGINT)
-    notices = [
-        communicator.Isend(b"", higher, _TAG) for higher in range(communicator.rank + 1, communicator.size)
-    ]
+    higher_ranks = range(communicator.rank + 1, communicator.size)
+    notices = [communicator.Isend(b"", higher, _TAG) for higher in higher_ranks]
     deadline = time.monotonic() + _GRACE
     while time.monotonic() < deadline:
         time.sleep(0.01)
@@ -72,7 +70,7 @@ def _end_all(
 
 @contextlib.contextmanager
 def together(place: str) -> Iterator[None]:
-    """If this fails on any rank, it raises on all, so that they can all go on alike."""
+    """If the block fails on any rank, raise on all ranks, so that all go on alike."""
     own = None
     try:
         yield

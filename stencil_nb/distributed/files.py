@@ -23,17 +23,15 @@ def save(path: str | os.PathLike[str], array: Any) -> None:
     """As `np.save`. The file is written under another name, and takes this one only when it is complete."""
     array, name, communicator = as_whole(array), os.fspath(path), world.communicator()
     target = Path(os.path.realpath(name if name.endswith(".npy") else f"{name}.npy"))
-    agreement.agree_on("save", target.name, np.shape(array), getattr(array, "_birth", None))
+    number = array.__sharding__().creation_number if isinstance(array, Array) else None
+    agreement.agree_on("save", target.name, np.shape(array), number)
     draft = communicator.bcast(target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.part"))
     try:
         header = io.BytesIO()
         with together("save"):
             if isinstance(array, Array):
-                facts = {
-                    "descr": np.lib.format.dtype_to_descr(array.dtype),
-                    "fortran_order": False,
-                    "shape": array.shape,
-                }
+                descr = np.lib.format.dtype_to_descr(array.dtype)
+                facts = {"descr": descr, "fortran_order": False, "shape": array.shape}
                 np.lib.format.write_array_header_1_0(header, facts)
             else:
                 np.save(header, array, allow_pickle=False)
@@ -56,7 +54,7 @@ def save(path: str | os.PathLike[str], array: Any) -> None:
 
 def _write_part(path: Path, start: int, array: Array) -> None:
     """Through MPI, which knows how to keep ranks' writes apart on a shared file system."""
-    local, axis = array.local, array._axis
+    local, axis = array.local, array.__sharding__().axis
     plane = array.nbytes // np.prod(array.shape[: axis + 1], dtype=np.int64)
     try:
         file = MPI.File.Open(MPI.COMM_SELF, f"{path}", MPI.MODE_WRONLY)

@@ -17,7 +17,7 @@ from stencil_nb.compile.capture.state.values import supported
 from stencil_nb.compile.distribute.partition import default_split_axis, owned_range
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.distributed.arrays import Array
+from stencil_nb.distributed.arrays import Array, from_slab
 from stencil_nb.distributed.failures import together
 
 _RANK, _RANKS = world.communicator().rank, world.communicator().size
@@ -37,7 +37,7 @@ def ranks() -> int:
 
 
 def zeros(shape: int | Iterable[int], dtype: DTypeLike = float) -> Array:
-    """It is split along its first axis, unless that is short and only counts components."""
+    """The array is split along its first axis, unless that axis is short and only counts components."""
     lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
     if not lengths or min(lengths) < 1:
         raise ValueError(
@@ -50,9 +50,7 @@ def zeros(shape: int | Iterable[int], dtype: DTypeLike = float) -> Array:
         raise TypeError(f"a distributed array cannot have this type: {decline.reason}") from None
     axis = default_split_axis(buffer)
     own = (*lengths[:axis], len(owned_range(lengths[axis], rank(), ranks())), *lengths[axis + 1 :])
-    return Array._of_slab(
-        Slab.of_zeros(own, buffer.dtype, axis), buffer, axis, next(agreement.creation_numbers)
-    )
+    return from_slab(Slab.of_zeros(own, buffer.dtype, axis), buffer, axis, next(agreement.creation_numbers))
 
 
 def full(shape: int | Iterable[int], value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
@@ -81,12 +79,12 @@ def scatter(array: ArrayLike | None, root: int = 0) -> Array:
                 raise TypeError(f"rank {root} has to give the array to scatter, and gave None")
             whole = np.asarray(array)
     result = zeros(*communicator.bcast((whole.shape, whole.dtype.newbyteorder("=")), root))
-    planes = np.moveaxis(result.local, result._axis, 0)
-    sent = np.ascontiguousarray(np.moveaxis(whole, result._axis, 0), result.dtype) if rank() == root else None
+    axis = result.__sharding__().axis
+    planes = np.moveaxis(result.local, axis, 0)
+    sent = np.ascontiguousarray(np.moveaxis(whole, axis, 0), result.dtype) if rank() == root else None
     with _in_planes(result) as (counts, plane):
-        communicator.Scatterv(
-            [sent, counts, plane] if rank() == root else None, [planes, len(planes), plane], root
-        )
+        source = [sent, counts, plane] if rank() == root else None
+        communicator.Scatterv(source, [planes, len(planes), plane], root)
     return result
 
 
@@ -102,20 +100,23 @@ def gather(array: Any, root: int | None = 0) -> np.ndarray | None:
     array = as_whole(array)
     if not isinstance(array, Array):
         return np.array(array) if is_wanted else None
-    agreement.agree_on("gather", array._birth, array.shape, array.dtype, root if root is None else int(root))
-    planes = np.ascontiguousarray(np.moveaxis(array.local, array._axis, 0))
-    whole = np.empty((array.shape[array._axis] * is_wanted, *planes.shape[1:]), array.dtype)
+    axis, number = array.__sharding__().axis, array.__sharding__().creation_number
+    agreement.agree_on("gather", number, array.shape, array.dtype, root if root is None else int(root))
+    planes = np.ascontiguousarray(np.moveaxis(array.local, axis, 0))
+    whole = np.empty((array.shape[axis] * is_wanted, *planes.shape[1:]), array.dtype)
     with _in_planes(array) as (counts, plane):
         messages = [planes, len(planes), plane], [whole, counts, plane] if is_wanted else None
-        world.communicator().Allgatherv(*messages) if root is None else world.communicator().Gatherv(
-            *messages, root
-        )
-    return np.ascontiguousarray(np.moveaxis(whole, 0, array._axis)) if is_wanted else None
+        if root is None:
+            world.communicator().Allgatherv(*messages)
+        else:
+            world.communicator().Gatherv(*messages, root)
+    return np.ascontiguousarray(np.moveaxis(whole, 0, axis)) if is_wanted else None
 
 
 def as_whole(array: Any) -> Any:
-    """A view becomes an array of its own. If that has nothing to split, it is NumPy's."""
-    return array.copy() if isinstance(array, Array) and array._part != array._whole else array
+    """Copy a view to an array of its own. A copy that has no axis to split is a NumPy array."""
+    is_view = isinstance(array, Array) and array.__sharding__().view != array.__sharding__().whole
+    return array.copy() if is_view else array
 
 
 def _checked(root: int) -> int:
@@ -126,8 +127,8 @@ def _checked(root: int) -> int:
 
 @contextlib.contextmanager
 def _in_planes(array: Array) -> Iterator[tuple[list[int], Any]]:
-    """Counting planes keeps every count within 32 bits."""
-    length = array.shape[array._axis]
+    """The planes of each rank, and an MPI type for one plane. That keeps every count within 32 bits."""
+    length = array.shape[array.__sharding__().axis]
     plane = MPI.BYTE.Create_contiguous(array.nbytes // length).Commit()
     yield [len(owned_range(length, each, ranks())) for each in range(ranks())], plane
     plane.Free()

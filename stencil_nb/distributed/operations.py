@@ -1,4 +1,4 @@
-"""One NumPy operation on distributed arrays, outside compiled code. It is compiled by itself."""
+"""One NumPy operation on distributed arrays, outside compiled code. The operation is compiled by itself."""
 
 from collections.abc import Callable
 from typing import Any
@@ -62,5 +62,5 @@ def _stand_in(value: Any) -> Any:
         return {name: _stand_in(part) for name, part in value.items()}
     if not isinstance(value, Sharded):
         return value
-    part = value._part
-    return np.lib.stride_tricks.as_strided(np.zeros(1, part.dtype), part.shape, [0] * len(part.shape))
+    view = value.__sharding__().view
+    return np.lib.stride_tricks.as_strided(np.zeros(1, view.dtype), view.shape, [0] * len(view.shape))

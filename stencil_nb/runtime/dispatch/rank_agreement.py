@@ -26,8 +26,8 @@ def agree(session: Session, lowered: Lowered, match: Match, span: Span, iteratio
 
     fingerprint, settings, interrupts = lowered.fingerprint, session.options.settings, session.interrupts
     scalars = [np.asarray(match.values[entry]).tolist() for entry in fingerprint.scalars]
-    births = [match.values[entry]._birth for entry in fingerprint.arrays]
-    text = f"{fingerprint.text}{scalars, births, iterations.start, iterations.step, settings}"
+    arrays = [match.values[entry].__sharding__().creation_number for entry in fingerprint.arrays]
+    text = f"{fingerprint.text}{scalars, arrays, iterations.start, iterations.step, settings}"
     operation, key = single_operation.get(), build_key(session, settings)
     place, size = (operation, ()) if operation else (f"line {span.line}", fingerprint.size)
     verdict = propose(Proposal(place, text, size, key not in lowered.builds, interrupts.pending > 0))

@@ -6,9 +6,9 @@ so that everything downstream can tell overlap from indices alone.
 
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,15 +24,28 @@ def is_cupy(value: object) -> bool:
 
 
 class Sharded:
-    """What capture knows of a distributed array. Every one is a view of a whole array that has no memory."""
+    """A distributed array, as the compiler and the runtime see it."""
 
     is_in_use = False
     """This process has made some. Its ranks must then decide alike, so `auto` does not go by the clock."""
-    _whole: "Descriptor"
-    _part: "Descriptor"
-    _axis: int
-    _birth: int
-    """The number of the call that made it, which is the same on every rank."""
+
+    def __sharding__(self) -> "Sharding":
+        raise NotImplementedError
+
+
+class Sharding(NamedTuple):
+    """A distributed array is a view of a whole array, whose address is past all real memory."""
+
+    whole: "Descriptor"
+    view: "Descriptor"
+    axis: int
+    """The axis along which the whole array is split."""
+    creation_number: int
+    """The number of the call that made the whole array. It is the same on every rank."""
+    slab: Any
+    """This rank's part of the whole array, for the MPI back end."""
+    new_array: Callable[[Any, Buffer, int, int], Sharded]
+    """Makes another array of the same kind, from a slab, a buffer, an axis and a creation number."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +60,7 @@ class Descriptor:
     @staticmethod
     def of(array: Any) -> "Descriptor":
         if isinstance(array, Sharded):
-            return array._whole
+            return array.__sharding__().whole
         return Descriptor(
             array.data.ptr if is_cupy(array) else array.ctypes.data, array.shape, array.strides, array.dtype
         )
@@ -131,8 +144,8 @@ def common_buffer(name: str, members: Sequence[Descriptor]) -> tuple[Buffer, int
     raise AssertionError("the flat frame holds every array")
 
 
-def window_on_whole(array: Sharded) -> tuple[Index, ...]:
-    if (window := _window(array._whole, array._part)) is None:
+def window_on_whole(sharding: Sharding) -> tuple[Index, ...]:
+    if (window := _window(sharding.whole, sharding.view)) is None:
         raise Decline("a distributed array has been reshaped")
     return window
 

@@ -111,8 +111,8 @@ def signature(value: Any) -> object:
     if kind in SCALARS:
         return kind
     if issubclass(kind, aliasing.Sharded):
-        whole, part = value._whole, value._part
-        return replace(whole, address=0), replace(part, address=part.address - whole.address), value._axis
+        whole, view, axis, *_ = value.__sharding__()
+        return replace(whole, address=0), replace(view, address=view.address - whole.address), axis
     if kind is types.FunctionType:
         code = value.__code__
         return code, code.co_filename, value.__module__
@@ -235,9 +235,10 @@ class Environment:
             self._array_entries.append(known)  # First, since a decline rests on the overlaps too.
             self._refuse_second_mapping(array, label)
             if isinstance(array, aliasing.Sharded):
-                buffer = self._wholes.setdefault(array._whole.address, array._whole.buffer(label))
-                self.sharded[buffer] = array._axis
-                self._windows[id(array)] = Access(buffer, aliasing.window_on_whole(array)), 0
+                sharding = array.__sharding__()
+                buffer = self._wholes.setdefault(sharding.whole.address, sharding.whole.buffer(label))
+                self.sharded[buffer] = sharding.axis
+                self._windows[id(array)] = Access(buffer, aliasing.window_on_whole(sharding)), 0
             elif id(array) not in self._windows:
                 self._lay_out(array, label)
             access, distance = self._windows[id(array)]

@@ -91,12 +91,12 @@ class Launch:
     ) -> None:
         self._executable, sharded = executable, executable.rank.decomposition.program.sharded
         self._inputs: dict[ir.Buffer, Any] = {buffer: place.members[0] for buffer, place in arrays.items()}
-        self._kind = type(self._inputs[next(iter(sharded))])
+        shardings = {buffer: self._inputs[buffer].__sharding__() for buffer in sharded}
+        self._new_array = next(iter(shardings.values())).new_array
         self._results: dict[int, Any] = {}
-        self._birth = next(agreement.creation_numbers)
-        self._launch = RankLaunch(
-            executable.rank, scalars, arrays | {b: self._inputs[b]._slab for b in sharded}
-        )
+        self._creation_number = next(agreement.creation_numbers)
+        slabs = {buffer: sharding.slab for buffer, sharding in shardings.items()}
+        self._launch = RankLaunch(executable.rank, scalars, arrays | slabs)
         self.scalar, self.float_errors = self._launch.native.scalar, self._launch.native.float_errors
         self._copy_status()
 
@@ -129,7 +129,6 @@ class Launch:
         memory = self._launch.memory(buffer)
         axis = self._executable.rank.decomposition.partition.axis(buffer)
         if axis is not None and id(memory) not in self._results:
-            self._results[id(memory)] = self._kind._of_slab(
-                self._launch.result(buffer), buffer, axis, self._birth
-            )
+            slab = self._launch.result(buffer)
+            self._results[id(memory)] = self._new_array(slab, buffer, axis, self._creation_number)
         return self._results.get(id(memory), memory)
