@@ -25,11 +25,6 @@ def test_three_devices():
     run_tests(3, SEVERAL_DEVICES)
 
 
-@pytest.mark.parametrize("devices", [2, 4])
-def test_slabs_and_halos(devices):
-    run_tests(devices, SEVERAL_DEVICES, "-k", "its_slab or halos")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("devices", [2, 4, 8])
 def test_other_numbers_of_devices(devices):
