@@ -1,4 +1,12 @@
-"""Generic JAX code, shaped so that XLA runs it well. Only its source can be had without JAX."""
+"""The JAX back end: print a program as ordinary JAX source, in a form that XLA compiles well.
+
+1. `passes/` removes what JAX lacks: jumps out of loops, and memory that two names share.
+2. `codegen/` prints one pure function. `patterns.py` chooses among equivalent forms for each platform.
+3. `sharding/` takes over the printing of statements where there are several devices.
+4. `run/` compiles the function, moves the arrays and launches. `support/` is what the printed code calls.
+
+XLA does the fusion and the scheduling. Steps 1 to 3 work without JAX installed.
+"""
 
 import sys
 

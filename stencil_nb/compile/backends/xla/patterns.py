@@ -10,7 +10,7 @@ PATTERNS_VARIABLE = "STENCIL_NB_XLA"
 
 @dataclass(frozen=True)
 class Patterns:
-    """docs/jax.md describes each."""
+    """benchmarks/README.md describes each, under "XLA patterns"."""
 
     writes: str = "by_size"
     stepped: str = "select"

@@ -9,7 +9,7 @@ from typing import assert_never
 
 from stencil_nb.compile.backends.printer import as_tuple
 from stencil_nb.compile.backends.xla.codegen.expressions import Code, type_name
-from stencil_nb.compile.backends.xla.codegen.stores import Stores, is_bulk, replaces_all
+from stencil_nb.compile.backends.xla.codegen.stores import Stores, is_bulk, replaces_all, target_shape
 from stencil_nb.compile.backends.xla.passes import abort_flag, liveness, unrolling
 from stencil_nb.compile.backends.xla.passes.copies import may_be_a_copy
 from stencil_nb.compile.backends.xla.passes.liveness import Live
@@ -23,17 +23,17 @@ class Slot:
     """A place in a loop's state."""
 
     first: ir.Symbol | None
-    """Its value before the first iteration. Without one, no iteration reads it."""
+    """The value before the first iteration. Without one, no iteration reads the slot."""
     head: ir.Symbol | None
     tail: ir.Symbol
-    """Its names at the head of an iteration, and at the end."""
+    """The slot's names at the head of an iteration, and at the end."""
 
 
 class Blocks:
     def __init__(
-        self, program: ir.Program, code: Code, stores: Stores, lengths: dict[ir.Var, int] | None
+        self, program: ir.Program, code: Code, stores: Stores, trip_counts: dict[ir.Var, int] | None
     ) -> None:
-        self._code, self._stores, self._lengths = code, stores, lengths
+        self._code, self._stores, self._trip_counts = code, stores, trip_counts
         self._order = {symbol: k for k, symbol in enumerate(_in_order_of_appearance(program))}
         self._read = {a.buffer for s in walk.statements(program.body) for a in walk.loads(*walk.operands(s))}
         self._unallocated: set[ir.Buffer] = set()
@@ -76,9 +76,8 @@ class Blocks:
         code.lines.append("")
         code.quote([loop.span])
         with code.under(f"def {name}({', '.join([code.name(loop.counter), *heads])})"):
-            self.add(
-                loop.body, liveness.live_across_iterations(loop, after).union(after, liveness.handed_on(loop))
-            )
+            across = liveness.live_across_iterations(loop, after)
+            self.add(loop.body, across.union(after, liveness.handed_on(loop)))
             tails = as_tuple(self.names(slot.tail for slot in slots))
             code.add(f"return {tails}, {as_tuple(self.names(shown))}" if shown else f"return {tails}")
         code.lines.append("")
@@ -98,14 +97,13 @@ class Blocks:
         firsts = [self._code.name(slot.first) if slot.first else self.unset(slot.tail) for slot in slots]
         start, stop = (self._stores.scalar(end) if end else "None" for end in (loop.start, loop.stop))
         results = [slot.tail if slot.tail in written and slot.tail in after else None for slot in slots]
-        if self._lengths and loop.counter in self._lengths:
-            count = self._lengths[loop.counter]
+        if self._trip_counts and loop.counter in self._trip_counts:
+            count = self._trip_counts[loop.counter]
             repeated = f"fixed_loop({iteration}, {start}, {count}, {loop.step}, {as_tuple(firsts)})"
         else:
             repeated = self.repeat(loop, iteration, start, stop, as_tuple(firsts))
-            repeated = (
-                repeated if self._lengths is None else f"forward_only({repeated}, line={loop.span.line})"
-            )
+            if self._trip_counts is not None:
+                repeated = f"forward_only({repeated}, line={loop.span.line})"
         self.unpack(results, repeated)
 
     def _short_cut(self, branch: ir.If, state: list[ir.Symbol], after: Live) -> None:
@@ -118,14 +116,13 @@ class Blocks:
                 self.add(block, after.union(state))
                 code.add(f"return {as_tuple(names)}")
             code.lines.append("")
-            self.unpack(
-                state, f"for_loop({name}, 0, jnp.where({condition}, {iterations}), 1, {as_tuple(names)})"
-            )
+            count = f"jnp.where({condition}, {iterations})"
+            self.unpack(state, f"for_loop({name}, 0, {count}, 1, {as_tuple(names)})")
 
     def _branch(self, branch: ir.If, after: Live) -> None:
         code, written = self._code, walk.written((branch,))
         state = liveness.live_before(branch, after) & written
-        if branch.is_short_cut and self._lengths is None and after & written <= state:
+        if branch.is_short_cut and self._trip_counts is None and after & written <= state:
             self._short_cut(branch, self.in_order(state), after)
             return
         taken = self.names(self.in_order(state))
@@ -138,18 +135,15 @@ class Blocks:
                 self.add(block, after)
                 code.add(f"return {as_tuple(self.names(results))}")
             code.lines.append("")
-        self.unpack(
-            results, f"lax.cond({', '.join([self._stores.scalar(branch.condition), *sides, *taken])})"
-        )
+        condition = self._stores.scalar(branch.condition)
+        self.unpack(results, f"lax.cond({', '.join([condition, *sides, *taken])})")
 
     def add(self, block: ir.Block, after: Live) -> None:
-        code = self._code
-        for position, (statement, live) in enumerate(
-            zip(block, liveness.live_after_each(block, after), strict=True)
-        ):
+        code, live = self._code, liveness.live_after_each(block, after)
+        for position, statement in enumerate(block):
             match statement:
                 case ir.Allocate(buffer):
-                    self._allocate(buffer, block[position + 1 : position + 2])
+                    self._allocate(buffer, next(iter(block[position + 1 :]), None))
                 case ir.Assign() | ir.Reduce(result=ir.Access()):
                     self._write(statement, block[:position], block[position + 1 :])
                 case ir.Reduce(result, spans=spans):
@@ -164,24 +158,21 @@ class Blocks:
                 case ir.Alias(buffer, source):
                     code.add(f"{code.name(buffer)} = {code.name(source)}")
                 case ir.If():
-                    self._branch(statement, live)
+                    self._branch(statement, live[position])
                 case ir.Loop():
-                    self._inner(statement, live)
+                    self._inner(statement, live[position])
                 case ir.Check() | ir.TargetSpecific():
                     raise ir.Unexpected(statement)
                 case _:
                     assert_never(statement)
 
-    def _allocate(self, buffer: ir.Buffer, following: ir.Block) -> None:
-        match following:
-            case (ir.Assign(target, _, shape),) if target.buffer is buffer and replaces_all(target, shape):
-                self._unallocated.add(buffer)
-            case (ir.Reduce(ir.Access() as target, shape=shape, kept=kept),) if (
-                target.buffer is buffer and replaces_all(target, shape[:kept])
-            ):
-                self._unallocated.add(buffer)
-            case _:
-                self._bind_fresh(buffer, self._zeros(buffer))
+    def _allocate(self, buffer: ir.Buffer, following: ir.Statement | None) -> None:
+        """A buffer that the next statement fills needs no zeros first."""
+        target = walk.target_of(following) if following else None
+        if following and target and target.buffer is buffer and replaces_all(target, target_shape(following)):
+            self._unallocated.add(buffer)
+        else:
+            self._bind_fresh(buffer, self._zeros(buffer))
 
     def _bind_fresh(self, buffer: ir.Buffer, value: str) -> None:
         value = f"Tracked({value}, {self._code.name(SERIAL)})" if buffer in self._code.tracked else value
@@ -206,10 +197,9 @@ class Blocks:
             code.add(f"{code.name(buffer)} = lax.optimization_barrier({code.name(buffer)})")
 
     def _merges(self, statement: ir.Statement, earlier: Iterable[ir.Statement]) -> bool:
-        """Whether it is a boundary write in an unbroken run that starts with the array's interior."""
-        if self._code.patterns.boundaries != "merged" or not (
-            isinstance(statement, ir.Assign) and not is_bulk(statement.target, statement.shape)
-        ):
+        """Whether a statement is a boundary write, in a series that starts with the array's interior."""
+        is_wanted = self._code.patterns.boundaries == "merged"
+        if not (is_wanted and isinstance(statement, ir.Assign)) or is_bulk(statement.target, statement.shape):
             return False
         for other in earlier:
             if not isinstance(other, ir.Assign) or other.target.buffer is not statement.target.buffer:

@@ -1,7 +1,5 @@
 """JAX source for elementwise expressions."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from stencil_nb.compile.backends.mirrors import device_shape
@@ -17,7 +15,6 @@ from stencil_nb.compile.backends.printer import (
     infix,
 )
 from stencil_nb.compile.backends.xla.passes.rounding import ZERO, has_exact_reciprocal, must_be_hidden
-from stencil_nb.compile.backends.xla.passes.safe_select import DROPPABLE
 from stencil_nb.compile.backends.xla.patterns import Patterns
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.printing import INFIX
@@ -41,6 +38,8 @@ class Code(Writer):
     def __init__(self, tracked: set[ir.Buffer], patterns: Patterns, fast_math: bool) -> None:
         super().__init__()
         self.tracked, self.patterns, self._is_exact = set(tracked), patterns, not fast_math
+        self.droppable: set[ir.Op] = set()
+        """The operations whose gradient has to be guarded: see `passes/safe_select.py`."""
 
     def take_arguments(self, given: list[ir.Symbol]) -> list[ir.Symbol]:
         """Unpack `given`, with what exact arithmetic needs after it. Returns them all."""
@@ -52,7 +51,7 @@ class Code(Writer):
         return given
 
     def shape(self, buffer: ir.Buffer) -> ir.Shape:
-        """Of the array that stands for it."""
+        """The shape of the JAX array that stands for a buffer."""
         return device_shape(buffer)
 
     def values(self, buffer: ir.Buffer) -> str:
@@ -63,17 +62,20 @@ class Code(Writer):
         return call("rounded", [text]) if self._is_exact and constant.dtype.kind in "fc" else text
 
     def operation(self, op: ir.Op, args: list[Text]) -> Text:
-        text = self._plain(op, args)
-        return call("rounded", [text]) if self._is_exact and must_be_hidden(op) else text
+        is_droppable = op in self.droppable
+        text = self._guarded(op, args) if is_droppable else self._plain(op, args)
+        return call("rounded", [text]) if self._is_exact and (is_droppable or must_be_hidden(op)) else text
+
+    def _guarded(self, op: ir.Op, args: list[Text]) -> Text:
+        if op.name == "absolute" and op.args[0].dtype.kind == "c":  # A modulus has a slope for each part.
+            parts = tuple(ir.Op(name, op.args, op.dtype) for name in ("real", "imag"))
+            op, args = ir.Op("hypot", parts, op.dtype), [self._plain(part, args) for part in parts]
+        parameters = "xy"[: len(args)]
+        body, _ = self._plain(op, [(parameter, ATOM) for parameter in parameters])
+        return call("droppable", [(f"lambda {', '.join(parameters)}: {body}", ATOM), *args])
 
     def _plain(self, op: ir.Op, args: list[Text]) -> Text:
         name, last = op.name, op.args[-1].dtype
-        if name.startswith(DROPPABLE):
-            parameters = "xy"[: len(args)]
-            body, _ = self._plain(
-                replace(op, name=name.removeprefix(DROPPABLE)), [(p, ATOM) for p in parameters]
-            )
-            return call("droppable", [(f"lambda {', '.join(parameters)}: {body}", ATOM), *args])
         if changes_nothing(op):
             return args[0]
         if name == "cast":
@@ -103,10 +105,7 @@ class Code(Writer):
 
 
 def _literal(constant: ir.Const) -> Text:
-    value = constant.value
-    text = (
-        repr(value) if np.isfinite(value) else repr(value).replace("inf", "jnp.inf").replace("nan", "jnp.nan")
-    )
+    text = repr(constant.value).replace("inf", "jnp.inf").replace("nan", "jnp.nan")
     return text, UNARY if text.startswith("-") else ATOM
 
 

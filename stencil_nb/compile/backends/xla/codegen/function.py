@@ -15,8 +15,9 @@ from stencil_nb.compile.backends.xla.codegen.stores import Stores
 from stencil_nb.compile.backends.xla.passes import liveness
 from stencil_nb.compile.backends.xla.passes.aliasing import tracked_buffers
 from stencil_nb.compile.backends.xla.passes.liveness import Live
+from stencil_nb.compile.backends.xla.passes.safe_select import droppable_operations
 from stencil_nb.compile.backends.xla.patterns import Patterns
-from stencil_nb.compile.backends.xla.sharding.plan import slabs_for
+from stencil_nb.compile.backends.xla.sharding.plan import plan_sharding
 from stencil_nb.compile.backends.xla.sharding.reads import SlabCode
 from stencil_nb.compile.backends.xla.sharding.stores import SlabStores
 from stencil_nb.compile.ir import nodes as ir
@@ -29,24 +30,25 @@ class Function:
         program: ir.Program,
         patterns: Patterns,
         fast_math: bool = False,
-        lengths: dict[ir.Var, int] | None = None,
+        trip_counts: dict[ir.Var, int] | None = None,
         devices: int = 1,
     ) -> None:
         """`program` has been through the passes in `xla/passes/pipeline.py`.
 
-        With the `lengths` of its fixed loops, it is for JAX's transformations, and only returns values.
+        With `trip_counts`, by the counter of each fixed loop, the function is for JAX's transformations.
         """
-        self.patterns, pure = patterns, lengths is not None
+        self.patterns, pure = patterns, trip_counts is not None
         self.tracked = tracked_buffers(program.body)
         self.program = program
-        self.slabs = slabs_for(program, devices)
-        if self.slabs.devices == 1:
+        self.plan = plan_sharding(program, devices)
+        if self.plan.devices == 1:
             code = Code(self.tracked, patterns, fast_math)
             stores = Stores(code)
         else:
-            code = SlabCode(self.tracked, patterns, fast_math, self.slabs)
+            code = SlabCode(self.tracked, patterns, fast_math, self.plan)
             stores = SlabStores(code)
-        self._code, self._blocks = code, Blocks(program, code, stores, lengths)
+        code.droppable = droppable_operations(program.body) if pure else set()
+        self._code, self._blocks = code, Blocks(program, code, stores, trip_counts)
         updated = [] if pure else [s for s in program.inputs if s in walk.written(program.body)]
         after = frozenset((*program.outputs, *updated))
         self.slots: list[Slot]
@@ -60,7 +62,7 @@ class Function:
         else:
             head = "def run(state, given):"
             self._once(updated, after)
-        self._remarks = [*self.slabs.describe(program), *stores.remarks()]
+        self._remarks = [*self.plan.describe(program), *stores.remarks()]
         self.source = self._module(head)
 
     def _module(self, head: str) -> str:
@@ -71,11 +73,10 @@ class Function:
             if used := [name for name in names.split() if name in called]:
                 imports.append(f"from {support.__name__}.{module} import {', '.join(used)}")
         notes = [f"# {printable(remark)}" for remark in self._remarks]
-        if self.slabs.devices > 1:
+        if self.plan.devices > 1:
             imports.append(f"from {support.__name__} import slabs")
-            notes.insert(
-                0, f"# Each of {self.slabs.devices} devices runs this on its own slabs, under jax.shard_map."
-            )
+            devices = self.plan.devices
+            notes.insert(0, f"# Each of {devices} devices runs this on its own slabs, under jax.shard_map.")
         return self._code.names.resolve("\n".join([*imports, "", "", *notes, head, body, ""]))
 
     @property
@@ -96,9 +97,8 @@ class Function:
         for symbol in self._blocks.in_order(needed.difference(program.inputs)):
             code.add(f"{code.name(symbol)} = {self._blocks.unset(symbol)}")
         self._blocks.add(program.body, after)
-        code.add(
-            f"return {as_tuple(self._blocks.names(updated))}, {as_tuple(self._blocks.names(self.shown))}"
-        )
+        state, shown = (as_tuple(self._blocks.names(symbols)) for symbols in (updated, self.shown))
+        code.add(f"return {state}, {shown}")
 
     def _outermost(self, loop: ir.Loop, after: Live) -> None:
         code, across = self._code, liveness.live_across_iterations(loop, after)

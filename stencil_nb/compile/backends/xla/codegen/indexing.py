@@ -6,6 +6,7 @@ out if it leads.
 
 import ast
 from dataclasses import dataclass, replace
+from typing import assert_never
 
 from stencil_nb.compile.backends.mirrors import device_shape
 from stencil_nb.compile.backends.printer import as_tuple
@@ -19,13 +20,13 @@ _PRIMARIES = (ast.Name, ast.Call, ast.Subscript)
 
 @dataclass(frozen=True)
 class Run:
-    """Evenly spaced places along one axis of a buffer, in ascending order."""
+    """A regular section: evenly spaced places along one axis of a buffer, in ascending order."""
 
     first: ir.Index
     count: int = 1
     step: int = 1
     axis: int | None = None
-    """The box's axis that goes along it."""
+    """The axis of the statement's box that moves through the section."""
     backwards: bool = False
     period: int | None = None
     """The length of the stretch that wraps round. The stretch starts at `origin`."""
@@ -42,7 +43,7 @@ def axes_of(expr: ir.Expr) -> set[int]:
 
 
 def runs_of(access: ir.Access, shape: ir.Shape) -> list[Run] | None:
-    """One for each axis of the array on the device, if slices can say it."""
+    """One run for each axis of the array on the device, or None if slices cannot express the access."""
     runs = [run_of(access.indices[axis], shape) for axis in ir.memory_order(access.buffer)]
     found = [run for run in runs if run]
     axes = [run.axis for run in found if run.axis is not None]
@@ -104,16 +105,18 @@ class Indexer:
                 return f"jnp.remainder({self.index(index)}, {period})"
             case ir.Lookup(source, period):
                 return f"lookup({self.element(source)}, {period})"
-        return self._code.name(atom)
+            case ir.Var():
+                return self._code.name(atom)
+            case _:
+                assert_never(atom)
 
     def indices(self, access: ir.Access) -> str:
         return as_tuple(self.index(access.indices[axis]) for axis in ir.memory_order(access.buffer))
 
     def element(self, access: ir.Access | ir.Position) -> str:
         if isinstance(access, ir.Position):
-            return (
-                f"({self.index(access.index)})" if access.index.terms else f"jnp.int64({access.index.offset})"
-            )
+            index = access.index
+            return f"({self.index(index)})" if index.terms else f"jnp.int64({index.offset})"
         name, runs = self._code.name(access.buffer), runs_of(access, self._shape)
         if runs is None:
             return f"gather({name}, {self.indices(access)})"
@@ -128,28 +131,23 @@ class Indexer:
             elif run.first.terms:
                 text = f"window({text}, {number}, {self.index(run.first)}, {run.reach})"
                 first, length = 0, run.reach
-            is_point = run.axis is None
-            parts.append(
-                str(first) if is_point else _slice(first, run.reach, run.step, length, run.backwards)
-            )
+            sliced = _slice(first, run.reach, run.step, length, run.backwards)
+            parts.append(str(first) if run.axis is None else sliced)
         text += _subscript(parts)
         text = whole if text == name else text
         axes = [run.axis for run in runs if run.axis is not None]
         if axes != sorted(axes):
             text += f".transpose{as_tuple(str(axes.index(axis)) for axis in sorted(axes))}"
-        spread = range(min(axes, default=len(self._shape)), len(self._shape))
-        return text + _subscript([":" if axis in axes else "None" for axis in spread])
+        present = range(min(axes, default=len(self._shape)), len(self._shape))
+        return text + _subscript([":" if axis in axes else "None" for axis in present])
 
     def arranged(self, text: str, runs: list[Run]) -> str:
         """A value over the whole box, as the block of the buffer that the runs span."""
         axes = [run.axis for run in runs if run.axis is not None]
         moves = f".transpose{as_tuple(map(str, axes))}" if axes != sorted(axes) else ""
         moves += _subscript(["None" if r.axis is None else "::-1" if r.backwards else ":" for r in runs])
-        return (
-            f"({text}){moves}"
-            if moves and not isinstance(ast.parse(text, mode="eval").body, _PRIMARIES)
-            else text + moves
-        )
+        needs_brackets = moves and not isinstance(ast.parse(text, mode="eval").body, _PRIMARIES)
+        return f"({text}){moves}" if needs_brackets else text + moves
 
     def key(self, runs: list[Run], buffer: ir.Buffer) -> str:
         """Runs that start at fixed places, as a subscript that keeps every axis."""

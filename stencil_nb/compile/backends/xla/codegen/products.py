@@ -1,6 +1,7 @@
 """Source for a reduction that is a product of matrices. XLA is far faster at it when it is told so."""
 
 import string
+from collections.abc import Container
 
 from stencil_nb.compile.backends.xla.codegen.expressions import type_name
 from stencil_nb.compile.backends.xla.codegen.indexing import Indexer, axes_of
@@ -9,8 +10,8 @@ from stencil_nb.compile.ir import nodes as ir
 _LETTERS = string.ascii_letters[8:]
 
 
-def matrix_product(statement: ir.Reduce, indexer: Indexer) -> str | None:
-    """None unless it sums a product whose factors each have an axis of the result to themselves."""
+def matrix_product(statement: ir.Reduce, indexer: Indexer, droppable: Container[ir.Op]) -> str | None:
+    """None unless the statement sums a product whose factors each have their own axis of the result."""
     if statement.op != "add" or statement.value.dtype.kind != "f":
         return None
     value, part = statement.value, ""
@@ -18,7 +19,7 @@ def matrix_product(statement: ir.Reduce, indexer: Indexer) -> str | None:
         (value,) = value.args
     if isinstance(value, ir.Op) and value.name in ("real", "imag"):
         part, value = f".{value.name}", value.args[0]
-    if not (isinstance(value, ir.Op) and value.name == "multiply"):
+    if not (isinstance(value, ir.Op) and value.name == "multiply") or value in droppable:
         return None
     left, right = map(axes_of, value.args)
     ndim, kept = len(statement.shape), set(range(statement.kept))

@@ -25,6 +25,11 @@ _WORTH_THREADS = 1 << 15
 """In a smaller array, the masks of a select cost more than its threads and its single pass save."""
 
 
+def target_shape(statement: ir.Statement) -> ir.Shape:
+    """The box of the elements that a statement writes."""
+    return statement.shape[: statement.kept] if isinstance(statement, ir.Reduce) else walk.shape_of(statement)
+
+
 def sliced(target: ir.Access, shape: ir.Shape) -> list[Run] | None:
     """The target's runs, if it is a plain slice."""
     runs = runs_of(target, shape)
@@ -37,7 +42,7 @@ def replaces_all(target: ir.Access, shape: ir.Shape) -> bool:
 
 
 def is_bulk(target: ir.Access, shape: ir.Shape) -> bool:
-    """Whether it is a fixed slice that spans most of its array."""
+    """Whether the target is a fixed slice that spans most of its array."""
     runs = sliced(target, shape)
     is_fixed = runs is not None and not any(run.first.terms for run in runs)
     return is_fixed and 3 * math.prod(run.reach for run in runs or ()) >= target.buffer.size
@@ -61,7 +66,7 @@ class Stores:
 
     def _reduction(self, statement: ir.Reduce) -> str:
         indexer = Indexer(self._code, statement.shape)
-        if product := matrix_product(statement, indexer):
+        if product := matrix_product(statement, indexer, self._code.droppable):
             return product
         value = indexer.filled(statement.value)
         options = f", axis={tuple(range(statement.kept, len(statement.shape)))}" if statement.kept else ""
@@ -71,41 +76,27 @@ class Stores:
 
     def write(self, statement: ir.Assign | ir.Reduce, merged: bool, is_fresh: bool) -> str:
         """A `merged` write is one that XLA should fuse with the write before it."""
+        target, shape = walk.target_of(statement), target_shape(statement)
+        assert target is not None
+        runs, name = sliced(target, shape), self._code.name(target.buffer)
+        indexer = Indexer(self._code, shape)
         if isinstance(statement, ir.Reduce):
-            assert isinstance(statement.result, ir.Access)
-            target, shape, value = (
-                statement.result,
-                statement.shape[: statement.kept],
-                self._reduction(statement),
-            )
+            value = self._reduction(statement)
+        elif self._selects(statement) and not replaces_all(target, shape):
+            return self._selected(statement)
         else:
-            target, shape = statement.target, statement.shape
-            if self._selects(statement) and not replaces_all(target, shape):
-                return self._selected(statement)
-            value = Indexer(self._code, shape).filled(statement.value)
-        runs, name, indexer = (
-            sliced(target, shape),
-            self._code.name(target.buffer),
-            Indexer(self._code, shape),
-        )
+            value = indexer.filled(statement.value)
         if runs is None:
             value = self._short(target, value)
             return f"scatter({name}, {indexer.indices(target)}, {value}, unique={not target.is_indirect})"
         if replaces_all(target, shape):
-            return (
-                indexer.arranged(value, runs)
-                if is_fresh
-                else self._whole(target, indexer.arranged(value, runs))
-            )
-        value, is_fixed = (
-            indexer.arranged(self._short(target, value), runs),
-            not any(r.first.terms for r in runs),
-        )
-        if is_fixed and (self._patterns.stepped if _is_stepped(runs) else self._patterns.writes) == "scatter":
-            return self._whole(
-                target,
-                f"{self._code.values(target.buffer)}.at{indexer.key(runs, target.buffer)}.set({value})",
-            )
+            value = indexer.arranged(value, runs)
+            return value if is_fresh else self._whole(target, value)
+        value = indexer.arranged(self._short(target, value), runs)
+        is_fixed = not any(run.first.terms for run in runs)
+        if is_fixed and self._pattern(runs) == "scatter":
+            key = indexer.key(runs, target.buffer)
+            return self._whole(target, f"{self._code.values(target.buffer)}.at{key}.set({value})")
         if merged and is_fixed:
             return f"overlay({name}, {value}, {self._place(runs)})"
         if isinstance(statement, ir.Assign) and (
@@ -115,20 +106,23 @@ class Stores:
             value = f"lax.optimization_barrier({value})"
         return f"update({name}, {value}, {self._place(runs)})"
 
+    def _pattern(self, runs: list[Run]) -> str:
+        return self._patterns.stepped if _is_stepped(runs) else self._patterns.writes
+
     def _selects(self, statement: ir.Assign) -> bool:
         target, shape = statement.target, statement.shape
         if not is_bulk(target, shape):
             return False
-        choice = self._patterns.stepped if _is_stepped(sliced(target, shape) or []) else self._patterns.writes
+        choice = self._pattern(sliced(target, shape) or [])
         return choice == "select" or (choice == "by_size" and target.buffer.size >= _WORTH_THREADS)
 
     def _reads_neighbours(self, statement: ir.Assign) -> bool:
-        """Whether it reads other elements of the array that it writes."""
+        """Whether a statement reads other elements of the array that it writes."""
         target = statement.target
         return any(load.buffer is target.buffer and load != target for load in walk.loads(statement.value))
 
     def renews(self, statement: ir.Assign) -> bool:
-        """Whether it makes its array's next value in another memory."""
+        """Whether a statement makes its array's next value in another memory."""
         target, shape = statement.target, statement.shape
         return self._reads_neighbours(statement) and (replaces_all(target, shape) or self._selects(statement))
 
@@ -181,11 +175,8 @@ class Stores:
         return name
 
     def _whole(self, target: ir.Access, value: str) -> str:
-        return (
-            f"fill({self._code.name(target.buffer)}, {value})"
-            if target.buffer in self._code.tracked
-            else value
-        )
+        is_tracked = target.buffer in self._code.tracked
+        return f"fill({self._code.name(target.buffer)}, {value})" if is_tracked else value
 
     def _place(self, runs: list[Run], steps: bool = True) -> str:
         at = f"at={as_tuple(Indexer(self._code).index(run.first) for run in runs)}"
@@ -193,7 +184,7 @@ class Stores:
 
 
 def _is_shortened(statement: ir.Assign) -> bool:
-    """Whether it keeps some elements of a small part. Fused with the write, that costs the whole array."""
+    """Whether a statement is a masked write to a small slice. Fused with the write, the mask is costly."""
     target, value = statement.target, statement.value
     keeps_some = isinstance(value, ir.Op) and value.name == "where" and value.args[-1] == target
     return keeps_some and not is_bulk(target, statement.shape)
@@ -208,9 +199,7 @@ def every_place(statement: ir.Assign, runs: list[Run]) -> ir.Assign | None:
 
     That is more arithmetic, but contiguous, and several times as fast. The extra results are not chosen.
     """
-    steps: dict[ir.Atom, int] = {
-        ir.Axis(run.axis): run.step for run in runs if run.axis is not None and run.step > 1
-    }
+    steps: dict[ir.Atom, int] = {ir.Axis(r.axis): r.step for r in runs if r.axis is not None and r.step > 1}
     if not steps:
         return statement
     parts = [e for e in walk.subexpressions(statement.value) if isinstance(e, ir.Access | ir.Position)]
@@ -223,13 +212,13 @@ def every_place(statement: ir.Assign, runs: list[Run]) -> ir.Assign | None:
             if isinstance(atom, ir.Axis) and coefficient % steps.get(atom, 1):
                 return None
 
+    def unstepped(index: ir.Index) -> ir.Index:
+        return ir.Index(index.offset, tuple((atom, c // steps.get(atom, 1)) for atom, c in index.terms))
+
     def slowed(leaf: ir.Expr) -> ir.Expr:
         if not isinstance(leaf, ir.Access):
             return leaf
-        indices = (
-            ir.Index(i.offset, tuple((a, c // steps.get(a, 1)) for a, c in i.terms)) for i in leaf.indices
-        )
-        return ir.Access(leaf.buffer, tuple(indices))
+        return ir.Access(leaf.buffer, tuple(map(unstepped, leaf.indices)))
 
     shape = tuple((count - 1) * steps.get(ir.Axis(k), 1) + 1 for k, count in enumerate(statement.shape))
     target = slowed(statement.target)

@@ -1,6 +1,16 @@
-"""XLA cannot jump out of a loop, so a failed check or a second interrupt lowers a flag that every loop tests.
+"""Replace early exits by a flag that every loop tests, since XLA cannot jump out of a loop.
 
-What runs after that is harmless, since XLA clamps indices, and the host throws its results away.
+    loop n:                       loop n:
+        check k < 9       ->          intact = intact & (k < 9)
+        u[k] += 1                     u[k] += 1
+                                      go on if intact
+
+A failed check lowers the flag. So does a second interrupt: an inner loop that may run long counts its work,
+and polls the host now and then.
+
+Needs: nothing. Afterwards the program has no `Check`.
+Right because the statements after a failed check do no harm, as XLA clamps indices, and the host throws away
+the results of a call that ends with the flag down.
 """
 
 from dataclasses import replace
@@ -13,7 +23,6 @@ INTACT = ir.Var("intact", ir.BOOL)
 """Every check so far has held, and the host has not asked to stop."""
 TICKET = ir.Var("ticket", ir.INT)
 """Tells the host which launch is asking whether to go on."""
-
 EFFORT = ir.Var("effort", ir.INT)
 """The work, in additions, that inner loops have done in this call."""
 
@@ -28,15 +37,14 @@ def _both(first: ir.Expr, second: ir.Expr) -> ir.Expr:
 
 
 def flag_checks(program: ir.Program) -> ir.Program:
-    def flag(block: ir.Block) -> ir.Block:
-        return tuple(
-            ir.Let(INTACT, _both(INTACT, s.condition), (s.span,)) if isinstance(s, ir.Check) else s
-            for s in block
-        )
+    def flag(statement: ir.Statement) -> ir.Block:
+        if isinstance(statement, ir.Check):
+            return (ir.Let(INTACT, _both(INTACT, statement.condition), (statement.span,)),)
+        return (statement,)
 
     if not walk.has_checks(program.body):
         return program
-    return replace(program, body=walk.map_blocks(program.body, flag), outputs=(*program.outputs, INTACT))
+    return replace(walk.expand(program, flag), outputs=(*program.outputs, INTACT))
 
 
 def make_stoppable(program: ir.Program) -> ir.Program:

@@ -1,10 +1,18 @@
-"""Keep the IR's shared memory true where arrays are values.
+"""Functionalise aliases: make a write through one name visible through the others, where arrays are values.
 
-A buffer that moves between names is *tracked*: its value travels with the identity of its memory and a
-count of the writes to it. A write through one name leaves the other names of that memory stale. Nothing is
-copied for that while the writing name, or one that it has passed the memory to, still holds it, because the
-host picks the newest value of each memory afterwards. So a swap costs nothing. Only where such a name is
-about to be rebound, or a stale one is read, is the stale one refreshed.
+    b is a                        b is a
+    b[0] = 1              ->      b[0] = 1
+    x = a[0]                      refresh a, b          # a = newest(a, b)
+                                  x = a[0]
+
+A buffer that moves between names is *tracked*: its value travels with the identity of its memory and a count
+of the writes to it. A forward may-alias analysis finds the names that each write may leave *stale*. A stale
+name is refreshed before it is used, or before the name with the newer value is rebound. Otherwise the host
+picks the newest value of each memory after the call, so a swap copies nothing.
+
+Needs: `number_memories`, which gives each allocation its identity.
+Right because the analysis finds every pair that may be aliased, and a refresh compares the identities as it
+runs, so a refresh of two different memories changes nothing.
 """
 
 from dataclasses import dataclass, field, replace
@@ -107,8 +115,8 @@ class _Analysis:
         """Rebind names all at once, each to another's memory or to a fresh one."""
         moves = {name: source for name, source in moves.items() if isinstance(name, ir.Buffer)}
         # A name that only records a value for the user does not take over the care of its writes.
-        flows_to = {s: name for name, s in moves.items() if name in self._used or s in moves}
-        refreshes = self._refresh([p for p in self.state.newer if p[0] in moves and p[0] not in flows_to])
+        successors = {s: name for name, s in moves.items() if name in self._used or s in moves}
+        refreshes = self._refresh([p for p in self.state.newer if p[0] in moves and p[0] not in successors])
 
         def names(old: ir.Symbol) -> list[ir.Symbol]:
             return [old] * (old not in moves) + [name for name, source in moves.items() if source is old]
@@ -117,7 +125,7 @@ class _Analysis:
         self.state = _State(
             {(x, y): None for one, other in same for x in names(one) for y in names(other) if x is not y},
             {
-                (flows_to.get(holder, holder), name): None
+                (successors.get(holder, holder), name): None
                 for holder, stale in self.state.newer
                 for name in names(stale)
                 if name in self._watched

@@ -1,13 +1,18 @@
-"""Find the writes whose result XLA may take to be an array that it already has.
+"""Find the writes that XLA may simplify to a copy of an array that it already has.
 
-Such a result must get no barrier. A barrier gives its operand's memory a second name, and where one fusion
-reads both names, XLA may write into that memory while it still reads the neighbours.
+    b[:] = a + 1          printed with an optimisation barrier, as most writes are
+    b[:] = a * 1          printed without one, as are a.copy() and maximum(a, a)
 
-XLA sees through much more than `a.copy()`, as in `a * 1` or `maximum(a, a)`. So we try the value on samples.
+A barrier gives its operand's memory a second name. If that memory is also `a`'s, and one fusion reads both
+names, XLA may write into the memory while it still reads the neighbours. XLA knows more identities than could
+be listed here, so the analysis evaluates the expression on random samples and compares it with each load.
+
+Needs: nothing.
+Right because a true copy agrees with its load on every sample, and a false alarm only costs a barrier.
 """
 
 import math
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
@@ -51,10 +56,13 @@ def _on_samples(value: ir.Expr) -> dict[ir.Expr, Any]:
                 found = values[base] ** np.maximum(values[exponent], 0)
             case ir.Op(name, operands):
                 found = getattr(np, name)(*(values[each] for each in operands))
-            case _ if expr.dtype.kind in "fc":
-                found = random.uniform(-4, 4, _SAMPLES)
+            case ir.Var() | ir.Access() | ir.Position():
+                if expr.dtype.kind in "fc":
+                    found = random.uniform(-4, 4, _SAMPLES)
+                else:
+                    found = random.integers(2 if expr.dtype.kind == "b" else 10, size=_SAMPLES)
             case _:
-                found = random.integers(2 if expr.dtype.kind == "b" else 10, size=_SAMPLES)
+                assert_never(expr)
         is_made_real = np.iscomplexobj(found) and expr.dtype.kind not in "cb"
         values[expr] = np.asarray(np.real(found) if is_made_real else found).astype(expr.dtype)
     return values

@@ -1,4 +1,13 @@
-"""Which symbols are still needed at each point. Only those are passed through `lax` control flow."""
+"""Live-variable analysis: which symbols may still be read, at each point of a program.
+
+    loop n: t = 2 * u; u[1:] += t[:-1]      ->      u = for_loop(one_iteration, ..., (u,))
+
+Only live symbols are passed through `lax` loops and branches, so XLA carries no dead array, such as `t` here.
+
+Needs: no `Check`, which would be a further exit.
+Right because only a statement that rebinds a symbol ends its life. A store keeps the rest of its buffer, and
+so counts as a read of the buffer too.
+"""
 
 from collections.abc import Iterable
 
@@ -9,14 +18,13 @@ Live = frozenset[ir.Symbol]
 
 
 def live_before(statement: ir.Statement, after: Live) -> Live:
-    match statement:
-        case ir.If(condition, then, otherwise):
-            return live_into(then, after).union(live_into(otherwise, after), walk.symbols(condition))
-        case ir.Loop(start=start, stop=stop, carries=carries):
-            bounds = walk.symbols(start, *filter(None, [stop]))
-            return live_across_iterations(statement, after).union(
-                bounds, (carry.initial for carry in carries)
-            )
+    if isinstance(statement, ir.If):
+        sides = (live_into(side, after) for side in walk.blocks(statement))
+        return Live(walk.reads(statement)).union(*sides)
+    if isinstance(statement, ir.Loop):
+        bounds = walk.symbols(statement.start, *filter(None, [statement.stop]))
+        initial = (carry.initial for carry in statement.carries)
+        return live_across_iterations(statement, after).union(bounds, initial)
     target = walk.target_of(statement)
     if target or isinstance(statement, ir.Refresh):
         index_parts = walk.symbols(target) if target else ()

@@ -1,4 +1,7 @@
-"""The passes that rid a program of jumps and of shared memory, neither of which JAX has."""
+"""The passes that rid a program of jumps and of shared memory, neither of which JAX has.
+
+`rejoin_updates` comes first, because a JAX update reads old values by itself and needs no temporary.
+"""
 
 from dataclasses import replace
 
@@ -27,6 +30,12 @@ def xla_passes(pure: bool = False) -> list[Pass]:
 
 
 def number_memories(program: ir.Program) -> ir.Program:
+    """Give each allocation of a tracked buffer an identity.
+
+        allocate t      ->      serial = serial + 1; allocate t
+
+    Right because the count only rises during a launch, and the user's arrays have negative identities.
+    """
     tracked = tracked_buffers(program.body)
     count = ir.Let(SERIAL, ir.Op("add", (SERIAL, ir.Const(1, ir.INT)), ir.INT))
     return walk.expand(
@@ -35,6 +44,11 @@ def number_memories(program: ir.Program) -> ir.Program:
 
 
 def choose_outputs(program: ir.Program, pure: bool) -> ir.Program:
+    """Add the outermost loop's counter to the outputs or, for a pure function, drop the tracked buffers.
+
+    Needs: `refresh_aliases`, which adds tracked outputs for the host to choose the newest from.
+    Right because a pure function has no host to do so, and returns only values of its own.
+    """
     if pure:
         tracked = tracked_buffers(program.body)
         return replace(program, outputs=tuple(s for s in program.outputs if s not in tracked))

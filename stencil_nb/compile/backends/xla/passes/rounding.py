@@ -4,11 +4,12 @@
 
 XLA has no switch for that. LLVM contracts a product with the sum that reads it, and XLA's simplifier
 rewrites `(x + 1) + 2`, `x + 0`, `a / b / c`, `a / sqrt(b)`, `log(exp(x))`, `x * mask`, double casts and more.
-Each rewrite needs to see that an operand is a constant, or which operation made it. So from those values
-we subtract 0.0, as an argument that neither compiler knows. That changes no number, not even a zero's sign.
+Each rewrite needs to see that an operand is a constant, or which operation made it. So those values are
+*hidden*: the code subtracts 0.0 from them, as an argument whose value neither compiler knows.
 A product is then contracted with that subtraction, which is one instruction and rounds as a plain product.
 
-A value is hidden where it is made, so it stays hidden across statements, iterations and devices.
+Needs: the printer to hide each value where it is made, so that it stays hidden across statements and devices.
+Right because `x - 0.0` is `x` for every number, even for a zero of either sign.
 """
 
 import math
@@ -36,7 +37,7 @@ def must_be_hidden(op: ir.Op) -> bool:
 
 
 def has_exact_reciprocal(divisor: ir.Expr) -> bool:
-    """Whether it is a power of two whose reciprocal is a normal number."""
+    """Whether the divisor is a power of two whose reciprocal is a normal number."""
     if not (isinstance(divisor, ir.Const) and divisor.dtype.kind == "f"):
         return False
     fraction, exponent = math.frexp(divisor.value)

@@ -1,4 +1,14 @@
-"""Which loops always make the same number of iterations. Only those can be differentiated backwards."""
+"""Find the loops with a static trip count. Reverse-mode differentiation can go back only through those.
+
+    t = 0.0
+    while t < 1.0: u = f(u); t += 0.25      ->      u = fixed_loop(one_iteration, 0, 4, 1, (u,))
+
+Most counts follow from the bounds. For the other loops, a slice of the program without its arrays is run
+once, and records each loop's count and whether that count changes from one entry to the next.
+
+Needs: the values of the scalar inputs that are not traced.
+Right because the slice keeps a loop only if known scalars decide its course, so the real run counts alike.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,43 +20,39 @@ from stencil_nb.compile.passes.dead_code import eliminate_dead_code
 from stencil_nb.compile.passes.hoist_checks import without_data
 
 
-def fixed_lengths(
+def static_trip_counts(
     program: ir.Program, known: dict[ir.Var, Any], run: Callable[[ir.Program], dict[ir.Symbol, Any]]
 ) -> dict[ir.Var, int]:
-    """By each loop's counter. Where the bounds do not say, as in `while t < end`, the scalars are `run`."""
+    """By the counter of each loop that has one. `run` evaluates a program of scalars."""
 
     def value(bound: ir.Expr | None) -> int | None:
         if isinstance(bound, ir.Const):
             return int(bound.value)
         return known.get(bound) if isinstance(bound, ir.Var) else None
 
-    lengths = {}
+    trip_counts = {}
     for loop in (s for s in walk.statements(program.body) if isinstance(s, ir.Loop) and not s.proceed):
         start, stop = value(loop.start), value(loop.stop)
         if start is not None and stop is not None:
-            lengths[loop.counter] = max(len(range(start, stop, loop.step)), 1)
-    watches: dict[ir.Loop, tuple[ir.Var, ir.Var]] = {}
+            trip_counts[loop.counter] = max(len(range(start, stop, loop.step)), 1)
+    watches: dict[ir.Var, tuple[int, ir.Var, ir.Var]] = {}
 
-    def watched(block: ir.Block) -> ir.Block:
-        result: list[ir.Statement] = []
-        for statement in block:
-            result.append(statement)
-            if isinstance(statement, ir.Loop) and statement.counter not in lengths:
-                last, varies = watches[replace(statement, body=())] = (
-                    ir.Var("last", ir.INT),
-                    ir.Var("varies", ir.BOOL),
-                )
-                result += _watch(statement, last, varies)
-        return tuple(result)
+    def watched(statement: ir.Statement) -> ir.Block:
+        if not isinstance(statement, ir.Loop) or statement.counter in trip_counts:
+            return (statement,)
+        last, varies = ir.Var("last", ir.INT), ir.Var("varies", ir.BOOL)
+        watches[statement.counter] = statement.step, last, varies
+        return statement, *_watch(statement, last, varies)
 
-    body = walk.map_blocks(without_data(program.body, set(program.inputs).difference(known)), watched)
+    scalars_only = without_data(program.body, set(program.inputs).difference(known))
+    sliced = walk.expand(ir.Program(tuple(known), scalars_only, ()), watched)
     if watches:
-        outputs = tuple(variable for pair in watches.values() for variable in pair)
-        found = run(eliminate_dead_code(ir.Program(tuple(known), body, outputs)))
-        for loop, (last, varies) in watches.items():
+        outputs = tuple(variable for _, *pair in watches.values() for variable in pair)
+        found = run(eliminate_dead_code(replace(sliced, outputs=outputs)))
+        for counter, (step, last, varies) in watches.items():
             if not found[varies]:
-                lengths[loop.counter] = max(int(found[last]) // loop.step, 1)
-    return lengths
+                trip_counts[counter] = max(int(found[last]) // step, 1)
+    return trip_counts
 
 
 def _watch(loop: ir.Loop, last: ir.Var, varies: ir.Var) -> ir.Block:

@@ -1,7 +1,12 @@
-"""How many iterations bring every array back to the memory that it started in.
+"""Choose a loop's unroll factor: the number of iterations that bring every array back to its first memory.
 
-XLA gives each place in a loop's state one memory for good. An iteration that swaps two arrays, or computes an
-array from its own neighbours, would end in copies. That many iterations in a row end in none.
+    for n: v = f(u); u, v = v, u      ->      for every second n: v = f(u); u = f(v)
+
+XLA gives each slot of a loop's state one fixed memory. So an iteration that swaps two arrays, or computes an
+array from its own neighbours, ends in copies. A whole period of such iterations ends in none.
+
+Needs: nothing.
+Right because `support/loops.py` runs the same iterations for any factor, with the remainder one by one.
 """
 
 import math
@@ -16,9 +21,8 @@ _MOST_STATEMENTS = 240
 
 
 def period(loop: ir.Loop, renews: Callable[[ir.Assign], bool]) -> int:
-    following: dict[ir.Symbol, ir.Symbol] = {
-        c.symbol: c.following for c in loop.carries if isinstance(c.symbol, ir.Buffer)
-    }
+    carried = [carry for carry in loop.carries if isinstance(carry.symbol, ir.Buffer)]
+    following = {carry.symbol: carry.following for carry in carried}
     fresh = {statement.buffer for statement in loop.body if isinstance(statement, ir.Allocate)}
     periods = []
     for first in following:

@@ -26,7 +26,10 @@ from stencil_nb.compile.passes.pipeline import run_passes
 _HOISTING_PASSES = "while-loop-invariant-code-motion,while-loop-expensive-invariant-code-motion"
 _BARRIER_PASSES = "cse_barrier_expander,small-while-loop-hoisting"
 _NO_LIBERTIES = ("xla_cpu_enable_fast_math", "xla_cpu_enable_fast_min_max", "xla_gpu_ftz")
-"""The user's XLA_FLAGS could turn these on, and lose NaN or digits."""
+"""The user's XLA_FLAGS could turn these on, and lose NaN or digits.
+
+No option brings subnormal numbers back on the CPU: XLA's threads flush them to zero (JAX 0.10).
+"""
 
 
 def load(source: str) -> dict[str, Any]:
@@ -43,7 +46,7 @@ def placed(program: ir.Program, place: str, fast_math: bool = False) -> tuple[Fu
     handles = chosen_devices(place)
     lowered = run_passes(program, xla_passes())
     function = Function(lowered, patterns_for(device_for(handles).platform), fast_math, devices=len(handles))
-    return function, device_for(handles[: function.slabs.devices])
+    return function, device_for(handles[: function.plan.devices])
 
 
 class _Signature(NamedTuple):
@@ -128,7 +131,7 @@ def stablehlo(program: ir.Program, place: str) -> str:
         if platform == here
         else (Function(run_passes(program, xla_passes()), patterns_for(platform)), None)
     )
-    signature = _signature(function, device if function.slabs.devices > 1 else None, False)
+    signature = _signature(function, device if function.plan.devices > 1 else None, False)
     # A call back to the host belongs to one process, and cannot be exported.
     jitted = _jitted(function.source, signature, False, function.patterns, host_allows=lambda *_: True)
     with numpy_rules():

@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from stencil_nb.compile.backends.xla.sharding.plan import cut_of
+from stencil_nb.compile.backends.xla.sharding.plan import split_of
 from stencil_nb.compile.backends.xla.support.slabs import AXIS
 from stencil_nb.system.machine import copy_bandwidth, usable_cores
 
@@ -132,9 +132,9 @@ class Devices:
 
     def abstract(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         """JAX wants slabs of one height, so the array is padded."""
-        cut = cut_of(shape, len(self._members))
-        padded = cut.of(shape, len(self._members)) if cut else shape
-        spec = PartitionSpec(*[None] * cut.axis, AXIS) if cut else PartitionSpec()
+        split = split_of(shape, len(self._members))
+        padded = split.of(shape, len(self._members)) if split else shape
+        spec = PartitionSpec(*[None] * split.axis, AXIS) if split else PartitionSpec()
         return jax.ShapeDtypeStruct(padded, dtype, sharding=NamedSharding(self._mesh, spec))
 
     def upload(self, array: np.ndarray) -> Any:

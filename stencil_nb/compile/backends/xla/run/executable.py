@@ -180,9 +180,7 @@ class Launch:
                 break
             except jax.errors.JaxRuntimeError:
                 raise
-            except (
-                BaseException
-            ) as error:  # From a signal handler. The iterations that are running still count.
+            except BaseException as error:  # From a signal handler. The running iterations still count.
                 self.interruption = error
         symbols = [*(slot.tail for slot in function.slots), *function.shown]
         self._results = dict(zip(function.given, self._given, strict=True))

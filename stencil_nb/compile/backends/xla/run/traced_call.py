@@ -17,8 +17,7 @@ from stencil_nb.compile.backends.xla.codegen.function import Function
 from stencil_nb.compile.backends.xla.passes.abort_flag import INTACT
 from stencil_nb.compile.backends.xla.passes.pipeline import xla_passes
 from stencil_nb.compile.backends.xla.passes.rounding import ZERO
-from stencil_nb.compile.backends.xla.passes.safe_select import MARKED, guard_gradients
-from stencil_nb.compile.backends.xla.passes.static_trip_counts import fixed_lengths
+from stencil_nb.compile.backends.xla.passes.static_trip_counts import static_trip_counts
 from stencil_nb.compile.backends.xla.patterns import FOR_TRANSFORMS
 from stencil_nb.compile.backends.xla.run.compiling import load
 from stencil_nb.compile.backends.xla.run.devices import numpy_rules
@@ -30,7 +29,7 @@ from stencil_nb.compile.errors import Decline, Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes import OPTIMISATIONS
-from stencil_nb.compile.passes.pipeline import Pass, run_passes
+from stencil_nb.compile.passes.pipeline import run_passes
 
 _WEAK_TYPES = {dtype.kind: kind for kind, dtype in PYTHON_SCALARS.items()}
 
@@ -54,10 +53,8 @@ class _StandIns:
         if not isinstance(value, jax.Array | _Argument):
             return None
         if id(value) not in self._made:
-            self._made[id(value)] = (
-                value,
-                self._make(value.array if isinstance(value, _Argument) else value, name),
-            )
+            array = value.array if isinstance(value, _Argument) else value
+            self._made[id(value)] = value, self._make(array, name)
         return self._made[id(value)][1]
 
     def _make(self, array: Any, name: str) -> Any:
@@ -67,11 +64,8 @@ class _StandIns:
             stand_in = np.empty(array.shape, supported(array.dtype))  # Its pages are never touched.
             self.originals[id(stand_in)] = array
             return stand_in
-        kind = (
-            _WEAK_TYPES.get(array.dtype.kind, int)
-            if jax.typeof(array).weak_type
-            else supported(array.dtype).type
-        )
+        is_weak = jax.typeof(array).weak_type
+        kind = _WEAK_TYPES.get(array.dtype.kind, int) if is_weak else supported(array.dtype).type
         if not isinstance(array, jax.core.Tracer):
             return kind(array.item())
         variable = ir.Var(name, np.dtype(kind))
@@ -85,19 +79,19 @@ def call(function: types.FunctionType, args: tuple[Any, ...], keywords: dict[str
     stand_ins = _StandIns()
     with np.errstate(all="ignore"):
         captured = capture_call(function, args, keywords, stand_ins, span)
-    program = run_passes(captured.program, [*OPTIMISATIONS, Pass(guard_gradients, makes=MARKED)])
+    program = run_passes(captured.program, OPTIMISATIONS)
 
     def count(scalars_only: ir.Program) -> dict[ir.Symbol, Any]:
         with numpy_rules(), jax.ensure_compile_time_eval():
             return _run(scalars_only, captured.scalars, {}, False)
 
-    lengths = fixed_lengths(program, captured.scalars, count)
+    trip_counts = static_trip_counts(program, captured.scalars, count)
     # A transformation does some of its work after this call, under the user's own setting.
     is_traced = any(isinstance(value, jax.core.Tracer) for value in stand_ins.originals.values())
     is_narrow = is_traced and jax.dtypes.canonicalize_dtype(ir.FLOAT) != ir.FLOAT
     with numpy_rules(x64=not is_narrow):
         inputs = {symbol: _input(symbol, captured, stand_ins) for symbol in program.inputs}
-        results = _checked(program, _run(program, inputs, lengths, is_narrow))
+        results = _checked(program, _run(program, inputs, trip_counts, is_narrow))
     return _mapped(
         lambda part: results[part] if isinstance(part, ir.Var | ir.Buffer) else part, captured.result
     )
@@ -134,9 +128,8 @@ def _input(symbol: ir.Symbol, captured: Call, stand_ins: _StandIns) -> jax.Array
 
 def _narrowed(source: str) -> str:
     """For JAX's 32-bit mode. The only long integers in generated code are limits."""
-    source = re.sub(r"jnp\.(float|u?int)64", r"jnp.\g<1>32", source).replace(
-        "jnp.complex128", "jnp.complex64"
-    )
+    source = re.sub(r"jnp\.(float|u?int)64", r"jnp.\g<1>32", source)
+    source = source.replace("jnp.complex128", "jnp.complex64")
     return re.sub(r"(?<![.\w])\d{10,}(?![.\w])", lambda number: str(min(int(number[0]), 2**31 - 1)), source)
 
 
@@ -155,21 +148,16 @@ def _jitted(source: str) -> Any:
 
 
 def _run(
-    program: ir.Program, inputs: dict[Any, Any], lengths: dict[ir.Var, int], is_narrow: bool
+    program: ir.Program, inputs: dict[Any, Any], trip_counts: dict[ir.Var, int], is_narrow: bool
 ) -> dict[ir.Symbol, Any]:
-    function = Function(run_passes(program, xla_passes(pure=True)), FOR_TRANSFORMS, lengths=lengths)
+    function = Function(run_passes(program, xla_passes(pure=True)), FOR_TRANSFORMS, trip_counts=trip_counts)
     inputs = {**inputs, ZERO: opaque_zero()}
     given = tuple(
         Tracked(inputs[symbol], np.int64(-number)) if symbol in function.tracked else inputs[symbol]
         for number, symbol in enumerate(function.given, 1)
     )
-    return dict(
-        zip(
-            function.shown,
-            _jitted(_narrowed(function.source) if is_narrow else function.source)(given)[1],
-            strict=True,
-        )
-    )
+    _, results = _jitted(_narrowed(function.source) if is_narrow else function.source)(given)
+    return dict(zip(function.shown, results, strict=True))
 
 
 def _checked(program: ir.Program, results: dict[ir.Symbol, Any]) -> dict[ir.Symbol, Any]:

@@ -1,7 +1,10 @@
-"""Which arrays are cut into slabs across several devices, and which programs are better off on one.
+"""The sharding plan: which arrays are split over the devices, and which programs are better off on one.
 
-An array's cut depends only on its shape. So arrays that swap are cut alike, and an array that one launch
-leaves on the devices suits the next.
+    301 planes on 4 devices      ->      slabs of height 76, of which the last has 3 planes of padding
+
+A large array is split along its outermost long axis, and a small one is replicated. The split depends only on
+the shape. So arrays that swap are split alike, and an array that one launch leaves on the devices suits the
+next. An array that passes between sharded code and code for one device goes through the host.
 """
 
 import math
@@ -19,9 +22,9 @@ _FEWEST_PLANES = 32
 _MOST_SERIAL_ITERATIONS = 32
 
 
-class Cut(NamedTuple):
+class Split(NamedTuple):
     axis: int
-    """Of the array as it lies on a device."""
+    """Counted in memory order, which is the order of the axes on a device."""
     height: int
     """The planes in each slab, padding included."""
 
@@ -34,38 +37,36 @@ def is_large(shape: ir.Shape) -> bool:
     return math.prod(shape) >= _FEWEST_ELEMENTS
 
 
-def cut_of(shape: ir.Shape, devices: int) -> Cut | None:
+def split_of(shape: ir.Shape, devices: int) -> Split | None:
     """None where every device holds the whole array."""
     if devices == 1 or not is_large(shape):
         return None
     axis = next(k for k, length in enumerate(shape) if length >= min(_FEWEST_PLANES, max(shape)))
-    return Cut(axis, math.ceil(shape[axis] / devices))
+    return Split(axis, math.ceil(shape[axis] / devices))
 
 
 @dataclass(frozen=True)
-class Slabs:
-    """How a program lies on the devices."""
-
+class ShardingPlan:
     devices: int = 1
     refusal: str = ""
-    """Why it keeps to one of several."""
+    """Why the program keeps to one device, though there are several."""
 
-    def cut(self, buffer: ir.Buffer) -> Cut | None:
-        return cut_of(device_shape(buffer), self.devices)
+    def split(self, buffer: ir.Buffer) -> Split | None:
+        return split_of(device_shape(buffer), self.devices)
 
     def plane(self, access: ir.Access) -> ir.Index:
-        """Its index along the axis that is cut."""
-        cut = self.cut(access.buffer)
-        assert cut is not None
-        return access.indices[ir.memory_order(access.buffer)[cut.axis]]
+        """The index of an access along the split axis."""
+        split = self.split(access.buffer)
+        assert split is not None
+        return access.indices[ir.memory_order(access.buffer)[split.axis]]
 
     def run(self, access: ir.Access, shape: ir.Shape) -> Run | None:
-        """The planes of a cut array that it touches, if they are evenly spaced and known beforehand."""
-        run = run_of(self.plane(access), shape) if self.cut(access.buffer) and all(shape) else None
+        """The planes of a split array that an access touches, if they are evenly spaced and static."""
+        run = run_of(self.plane(access), shape) if self.split(access.buffer) and all(shape) else None
         return None if run is None or run.first.terms else run
 
     def target_run(self, target: ir.Access, shape: ir.Shape) -> Run | None:
-        """Its planes, if they let the devices share the statement."""
+        """The planes of a target, if the devices can divide the statement by them."""
         run = self.run(target, shape)
         if run is None or run.axis is None or run.period:
             return None
@@ -73,19 +74,15 @@ class Slabs:
         return None if is_diagonal and run.step > 1 else run
 
     def load_runs(self, statement: ir.Reduce) -> dict[ir.Access, Run]:
-        """The reads along which the devices can share a reduction."""
+        """The loads by whose planes the devices can divide a reduction."""
         runs = {load: self.run(load, statement.shape) for load in walk.loads(statement.value)}
         return {load: run for load, run in runs.items() if run and run.axis is not None}
 
-    def shares(self, statement: ir.Statement) -> bool:
+    def divides(self, statement: ir.Statement) -> bool:
         if isinstance(statement, ir.Reduce) and self.load_runs(statement):
             return True
         target = walk.target_of(statement)
-        return bool(
-            isinstance(statement, ir.Assign | ir.Reduce)
-            and target
-            and self.target_run(target, statement.shape)
-        )
+        return bool(target and self.target_run(target, walk.shape_of(statement)))
 
     def describe(self, program: ir.Program) -> list[str]:
         if self.devices == 1:
@@ -93,33 +90,33 @@ class Slabs:
         groups: dict[str, dict[str, None]] = {}
         for buffer in _buffers(program.body):
             how = f"whole on each device, with under {_FEWEST_ELEMENTS:,} elements"
-            if cut := self.cut(buffer):
-                axis = ir.memory_order(buffer)[cut.axis]
+            if split := self.split(buffer):
+                axis = ir.memory_order(buffer)[split.axis]
                 planes = range(buffer.shape[axis])
-                heights = (len(planes[k * cut.height : (k + 1) * cut.height]) for k in range(self.devices))
+                heights = (len(planes[k * split.height :][: split.height]) for k in range(self.devices))
                 how = f"cut along axis {axis} into slabs of {' + '.join(map(str, heights))}"
             groups.setdefault(how, {})[buffer.name] = None
         return [f"{', '.join(names)}: {how}" for how, names in groups.items()]
 
 
-def slabs_for(program: ir.Program, devices: int) -> Slabs:
-    slabs = Slabs(devices)
+def plan_sharding(program: ir.Program, devices: int) -> ShardingPlan:
+    plan = ShardingPlan(devices)
     if devices == 1:
-        return slabs
-    if not any(map(slabs.cut, _buffers(program.body))):
-        return Slabs(1, f"no array has {_FEWEST_ELEMENTS:,} elements")
-    if loop := _serial_loop(program, slabs):
+        return plan
+    if not any(map(plan.split, _buffers(program.body))):
+        return ShardingPlan(1, f"no array has {_FEWEST_ELEMENTS:,} elements")
+    if loop := _serial_loop(program, plan):
         reason = "takes large arrays an element or a plane at a time, or in no regular order"
-        return Slabs(1, f"the loop on line {loop.span.line} {reason}")
-    return slabs
+        return ShardingPlan(1, f"the loop on line {loop.span.line} {reason}")
+    return plan
 
 
 def _buffers(block: ir.Block) -> list[ir.Buffer]:
     return list(dict.fromkeys(a.buffer for s in walk.statements(block) for a in walk.accesses(s)))
 
 
-def _serial_loop(program: ir.Program, slabs: Slabs) -> ir.Loop | None:
-    """A long loop in which the devices would meet on every iteration, and have no work to share."""
+def _serial_loop(program: ir.Program, plan: ShardingPlan) -> ir.Loop | None:
+    """A long loop in which the devices would communicate on every iteration, with no work to divide."""
 
     def iterations(block: ir.Block) -> int:
         loops = (s for s in walk.statements(block) if isinstance(s, ir.Loop))
@@ -129,8 +126,8 @@ def _serial_loop(program: ir.Program, slabs: Slabs) -> ir.Loop | None:
         if (
             isinstance(loop, ir.Loop)
             and (loop is program.loop or iterations((loop,)) > _MOST_SERIAL_ITERATIONS)
-            and any(map(slabs.cut, _buffers(loop.body)))
-            and not any(map(slabs.shares, walk.statements(loop.body)))
+            and any(map(plan.split, _buffers(loop.body)))
+            and not any(map(plan.divides, walk.statements(loop.body)))
         ):
             return loop
     return None

@@ -1,20 +1,23 @@
-"""Source for one device's part of each statement, where arrays are cut into slabs.
+"""Print one device's part of each statement, by the owner-computes rule.
 
-The owner of a plane computes it. Each statement becomes one on that device's own arrays, under a mask that
-keeps the old value wherever the original does not write, and is then printed as on one device.
+    u[1:-1] = f(v)      ->      u = where(share.mask(), f(v_planes), u)          on the device's slab of u
+
+Each statement becomes a statement on the device's own arrays, which is then printed as for a single device.
+A reduction is made over each device's share, and completed by an allreduce.
+
+Right because only the owner of a plane changes it, and the mask keeps the old value wherever the original
+statement does not write. In a reduction, the mask puts the neutral element in place of padding.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from stencil_nb.compile.backends.mirrors import device_shape
 from stencil_nb.compile.backends.printer import as_tuple
 from stencil_nb.compile.backends.xla.codegen.indexing import Indexer, Run, axes_of
 from stencil_nb.compile.backends.xla.codegen.stores import REDUCERS, Stores, every_place, is_bulk
-from stencil_nb.compile.backends.xla.sharding.plan import Cut, is_large
+from stencil_nb.compile.backends.xla.sharding.plan import Split, is_large
 from stencil_nb.compile.backends.xla.sharding.reads import Reads, Share, SlabCode, along
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
@@ -26,7 +29,7 @@ class SlabStores(Stores):
 
     def __init__(self, code: SlabCode) -> None:
         super().__init__(code)
-        self._slabs = code.slabs
+        self._plan = code.plan
         self._reads: list[tuple[tuple[Span, ...], Reads]] = []
         self._unshared: list[tuple[Span, ...]] = []
         self._slab_masks: dict[ir.Expr, int] = {}
@@ -52,32 +55,32 @@ class SlabStores(Stores):
         return super().scalar(Reads(self._code, ()).value(value))
 
     def total(self, statement: ir.Reduce) -> str:
-        runs = self._slabs.load_runs(statement)
+        runs = self._plan.load_runs(statement)
         if not runs:
             return self._reduction(replace(statement, value=self._reader(statement).value(statement.value)))
         load, run = next(iter(runs.items()))
         assert run.axis is not None
         is_kept = run.axis < statement.kept
         if is_kept or run.step > 1 or run.backwards or run.period:
-            count = math.ceil(run.count / self._slabs.devices)
-            share = Share(run.axis, tuple(d * count for d in range(self._slabs.devices)), count, run.count)
+            count = math.ceil(run.count / self._plan.devices)
+            share = Share(run.axis, tuple(d * count for d in range(self._plan.devices)), count, run.count)
         else:
-            share = self._owners(run, self._cut(load), fills=False)
+            share = self._owners(run, self._split(load), fills=False)
         reads = self._reader(statement, share)
         value = reads.value(statement.value)
         if not is_kept:
-            value = _where(reads.mask(), value, _neutral(statement.op, value.dtype))
+            value = _where(reads.mask(), value, ir.Const(ir.neutral(statement.op, value.dtype), value.dtype))
         partial = self._reduction(replace(statement, value=value, shape=reads.shape))
         if is_kept:
-            return f"slabs.whole({partial}, {run.axis}, {run.count})"
-        return f"slabs.combine(jnp.{REDUCERS[statement.op]}, {partial})"
+            return f"slabs.all_gather({partial}, {run.axis}, {run.count})"
+        return f"slabs.all_reduce(jnp.{REDUCERS[statement.op]}, {partial})"
 
     def write(self, statement: ir.Assign | ir.Reduce, merged: bool, is_fresh: bool) -> str:
         target = walk.target_of(statement)
         assert target is not None
-        run = self._slabs.target_run(target, statement.shape)
+        run = self._plan.target_run(target, statement.shape)
         if isinstance(statement, ir.Reduce):
-            axes = {each.axis for each in self._slabs.load_runs(statement).values()}
+            axes = {each.axis for each in self._plan.load_runs(statement).values()}
             if run is None or (axes and run.axis not in axes):
                 shape = statement.shape[: statement.kept]
                 totals = self._code.array("totals", target.dtype, shape, self.total(statement))
@@ -85,65 +88,61 @@ class SlabStores(Stores):
         if run:
             return self._shared(statement, target, run, merged, is_fresh)
         assert isinstance(statement, ir.Assign)
-        if not self._slabs.cut(target.buffer):
+        if not self._plan.split(target.buffer):
             reads = self._reader(statement)
-            local = reads.at(self._code.twin(target.buffer), target)
-            return super().write(
-                replace(statement, target=local, value=reads.value(statement.value)), merged, is_fresh
-            )
-        if axes_of(ir.Position(self._slabs.plane(target))):
+            local = reads.at(self._code.shard(target.buffer), target)
+            statement = replace(statement, target=local, value=reads.value(statement.value))
+            return super().write(statement, merged, is_fresh)
+        if axes_of(ir.Position(self._plan.plane(target))):
             return self._scattered(statement)
         return self._one_plane(statement, merged, is_fresh)
 
-    def _cut(self, access: ir.Access) -> Cut:
-        cut = self._slabs.cut(access.buffer)
-        assert cut is not None
-        return cut
+    def _split(self, access: ir.Access) -> Split:
+        split = self._plan.split(access.buffer)
+        assert split is not None
+        return split
 
-    def _owners(self, run: Run, cut: Cut, fills: bool) -> Share:
+    def _owners(self, run: Run, split: Split, fills: bool) -> Share:
         """Each device takes the planes in its own slab, and for a run that `fills` it, the whole slab."""
-        count = cut.height if fills else min(cut.height, run.reach)
-        pasts = (device * cut.height - run.first.offset for device in range(self._slabs.devices))
-        return Share(
-            run.axis, tuple(past + min(max(-past, 0), cut.height - count) for past in pasts), count, run.reach
-        )
+        count = split.height if fills else min(split.height, run.reach)
+        pasts = (device * split.height - run.first.offset for device in range(self._plan.devices))
+        starts = tuple(past + min(max(-past, 0), split.height - count) for past in pasts)
+        return Share(run.axis, starts, count, run.reach)
 
     def _shared(
         self, statement: ir.Assign | ir.Reduce, target: ir.Access, run: Run, merged: bool, is_fresh: bool
     ) -> str:
-        code, cut, axis = self._code, self._cut(target), run.axis
+        code, split, axis = self._code, self._split(target), run.axis
         assert axis is not None
         shape = statement.shape[: statement.kept] if isinstance(statement, ir.Reduce) else statement.shape
-        share = self._owners(run, cut, fills=run.step > 1 or is_bulk(target, shape))
+        share = self._owners(run, split, fills=run.step > 1 or is_bulk(target, shape))
         if run.backwards:
             forwards = list(ir.identity(len(statement.shape)))
             forwards[axis] = along(axis) * -1 + (run.count - 1)
             target = target.substitute(tuple(forwards))
             statement = replace(statement, value=walk.reindex(statement.value, tuple(forwards)))
-        if isinstance(statement, ir.Assign) and (
-            dense := every_place(replace(statement, target=target), [run])
-        ):
+        dense = isinstance(statement, ir.Assign) and every_place(replace(statement, target=target), [run])
+        if dense:
             statement, target, block = dense, dense.target, None
         else:
             block = self._block(statement, shape, run, share)
         reads = self._reader(statement, share)
-        offsets = [start + run.first.offset - d * cut.height for d, start in enumerate(share.starts)]
+        offsets = [start + run.first.offset - d * split.height for d, start in enumerate(share.starts)]
         offset = ir.Index(offsets[0])
         if len(set(offsets)) > 1:
-            offset = ir.Index.of(code.number("offset", ir.INT, f"slabs.mine{tuple(offsets)}"))
-        local = reads.known[target] = reads.at(
-            code.twin(target.buffer), target, cut.axis, offset + along(axis)
-        )
+            offset = ir.Index.of(code.number("offset", ir.INT, f"slabs.per_device{tuple(offsets)}"))
+        shard = code.shard(target.buffer)
+        local = reads.known[target] = reads.at(shard, target, split.axis, offset + along(axis))
         value = _all_of(block) if block else reads.value(statement.value)
-        if run.count < device_shape(target.buffer)[cut.axis]:
+        if run.count < device_shape(target.buffer)[split.axis]:
             mask = reads.mask(run.step)
             value = _where(mask, value, local)
-            if share.count == cut.height:
-                self._slab_masks[mask] = len(target.indices) - cut.axis - 1
+            if share.count == split.height:
+                self._slab_masks[mask] = len(target.indices) - split.axis - 1
         return super().write(ir.Assign(local, value, share.box(shape), statement.spans), merged, is_fresh)
 
     def _block(self, statement: ir.Assign | ir.Reduce, shape: ir.Shape, run: Run, share: Share) -> ir.Buffer:
-        """The values for the planes of `share`. Those between the steps repeat the ones before them."""
+        """The values for the planes of `share`. A plane that the write steps over repeats the one before."""
         assert run.axis is not None
         starts = tuple(-(-start // run.step) for start in share.starts)
         reads = self._reader(statement, Share(run.axis, starts, math.ceil(share.count / run.step), run.count))
@@ -153,37 +152,37 @@ class SlabStores(Stores):
         else:
             text = Indexer(self._code, reads.shape).filled(value)
         if run.step > 1:
-            shifts = tuple(
-                plane - run.step * start for plane, start in zip(share.starts, starts, strict=True)
-            )
+            shifts = tuple(plane - run.step * row for plane, row in zip(share.starts, starts, strict=True))
             repeated = f"jnp.repeat({text}, {run.step}, {run.axis})"
-            text = f"slabs.stretch({repeated}, {run.axis}, {shifts}, {share.count})"
+            text = f"slabs.padded_slice({repeated}, {run.axis}, {shifts}, {share.count})"
         dtype = statement.result.dtype if isinstance(statement, ir.Reduce) else value.dtype
         return self._code.array("block", dtype, share.box(shape), text)
 
     def _one_plane(self, statement: ir.Assign, merged: bool, is_fresh: bool) -> str:
-        """A boundary, or a source."""
-        code, target, cut = self._code, statement.target, self._cut(statement.target)
-        plane, share = self._slabs.plane(target), None
+        """A write to a single plane, such as a boundary or a point source."""
+        code, target, split = self._code, statement.target, self._split(statement.target)
+        plane, share = self._plan.plane(target), None
         if not plane.terms:
-            starts = tuple(int(device != plane.offset // cut.height) for device in range(self._slabs.devices))
-            share = Share(None, starts, 1, 1)
+            owner = plane.offset // split.height
+            share = Share(None, tuple(int(device != owner) for device in range(self._plan.devices)), 1, 1)
         reads = self._reader(statement, share)
-        text, place = Indexer(self._code).index(reads.index(plane)), ir.Index(plane.offset % cut.height)
+        text, place = Indexer(self._code).index(reads.index(plane)), ir.Index(plane.offset % split.height)
         if plane.terms:
-            place = ir.Index.of(code.number("plane", ir.INT, f"({text}) % {cut.height}"))
-        local = reads.known[target] = reads.at(code.twin(target.buffer), target, cut.axis, place)
-        is_owner = code.number("is_owner", ir.BOOL, f"slabs.owns({text}, {cut.height})")
+            place = ir.Index.of(code.number("plane", ir.INT, f"({text}) % {split.height}"))
+        local = reads.known[target] = reads.at(code.shard(target.buffer), target, split.axis, place)
+        is_owner = code.number("is_owner", ir.BOOL, f"slabs.owns({text}, {split.height})")
         value = _where(is_owner, reads.value(statement.value), local)
         return super().write(replace(statement, target=local, value=value), merged, is_fresh)
 
     def _scattered(self, statement: ir.Assign) -> str:
         """Every device computes every value, and keeps those that fall in its slab."""
-        target, cut, reads = statement.target, self._cut(statement.target), self._reader(statement)
+        target, split, reads = statement.target, self._split(statement.target), self._reader(statement)
         indexer = Indexer(self._code, statement.shape)
         value = self._short(target, indexer.filled(reads.value(statement.value)))
-        indices = [indexer.index(index) for index in reads.at(self._code.twin(target.buffer), target).indices]
-        indices[cut.axis] = f"slabs.within({indices[cut.axis]}, {cut.height})"
+        indices = [
+            indexer.index(index) for index in reads.at(self._code.shard(target.buffer), target).indices
+        ]
+        indices[split.axis] = f"slabs.within({indices[split.axis]}, {split.height})"
         name = self._code.name(target.buffer)
         return f"scatter({name}, {as_tuple(indices)}, {value}, unique={not target.is_indirect})"
 
@@ -211,10 +210,3 @@ def _all_of(buffer: ir.Buffer) -> ir.Access:
 
 def _where(condition: ir.Expr, value: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
     return ir.Op("where", (condition, value, otherwise), value.dtype)
-
-
-def _neutral(op: str, dtype: np.dtype) -> ir.Const:
-    if op not in ("maximum", "minimum") or dtype.kind == "b":
-        return ir.Const(int(op in ("multiply", "bitwise_and", "minimum")), dtype)
-    low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-math.inf, math.inf)
-    return ir.Const(low if op == "maximum" else high, dtype)

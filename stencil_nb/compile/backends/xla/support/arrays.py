@@ -83,7 +83,7 @@ def update(array: Array, value: Array, at: Sequence[Any], step: Sequence[int] = 
     """Write a block in place. It costs only as much as the block."""
     at = [jnp.asarray(start, int) for start in at]
     if step:
-        reach = [(count - 1) * pace + 1 for count, pace in zip(value.shape, step, strict=True)]
+        reach = [(count - 1) * stride + 1 for count, stride in zip(value.shape, step, strict=True)]
         value = overlay(lax.dynamic_slice(array, at, reach), value, [0] * array.ndim, step)
     return lax.dynamic_update_slice(array, value, at, allow_negative_indices=False)
 
@@ -91,8 +91,8 @@ def update(array: Array, value: Array, at: Sequence[Any], step: Sequence[int] = 
 def embed(block: Array, like: Field, at: Sequence[int], step: Sequence[int] = ()) -> Array:
     """A block at its place among zeros."""
     padding = [
-        (first, length - 1 - first - (count - 1) * pace, pace - 1)
-        for first, length, count, pace in zip(
+        (first, length - 1 - first - (count - 1) * stride, stride - 1)
+        for first, length, count, stride in zip(
             at, _values(like).shape, block.shape, step or [1] * len(at), strict=True
         )
     ]
@@ -105,12 +105,12 @@ def choose(
 ) -> Array:
     """Take a block of `values`, and the rest of `array`. XLA fuses that with whatever makes `values`."""
     chosen = jnp.bool(True)
-    for axis, (first, number, pace) in enumerate(zip(at, count, step or [1] * len(at), strict=True)):
+    for axis, (first, number, stride) in enumerate(zip(at, count, step or [1] * len(at), strict=True)):
         past = iota(array.shape, axis) - first
         if number < array.shape[axis]:
-            chosen &= (iota(array.shape, axis) >= first) & (iota(array.shape, axis) < first + number * pace)
-        if pace > 1:
-            chosen &= lax.rem(past, pace) == 0
+            chosen &= (iota(array.shape, axis) >= first) & (iota(array.shape, axis) < first + number * stride)
+        if stride > 1:
+            chosen &= lax.rem(past, stride) == 0
     return jnp.where(chosen, values, array)
 
 

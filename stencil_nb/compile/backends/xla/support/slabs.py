@@ -1,6 +1,6 @@
-"""What one device does with its slabs. These run under `shard_map`, so every device runs the same code.
+"""Halo exchanges and collectives for generated code. Under `shard_map`, every device runs the same code.
 
-Device `d` holds the planes from `d * height` of each array that is cut. The last slabs end in padding, whose
+Device `d` holds the planes from `d * height` of each split array. The last slabs end in padding, whose
 contents mean nothing. Who sends what to whom is worked out while JAX traces.
 """
 
@@ -30,27 +30,27 @@ class Share:
     extent: int
 
     def _places(self) -> Array:
-        return mine(*self.starts) + jnp.arange(self.count)
+        return per_device(*self.starts) + jnp.arange(self.count)
 
     def indices(self) -> Array:
         return jnp.clip(self._places(), 0, self.extent - 1)
 
-    def counts(self, every: int = 1) -> Array:
+    def mask(self, every: int = 1) -> Array:
         places = self._places()
         inside = (places >= 0) & (places < self.extent)
         return inside & (lax.rem(places, every) == 0) if every > 1 else inside
 
 
-def mine(*numbers: int) -> Array:
-    """This device's, of one number for each."""
+def per_device(*numbers: int) -> Array:
+    """This device's number, given one number for each device."""
     return jnp.asarray(numbers, int)[lax.axis_index(AXIS)]
 
 
-def _mine_of(numbers: Mapping[int, int], otherwise: int) -> Array:
-    return mine(*(numbers.get(device, otherwise) for device in range(lax.axis_size(AXIS))))
+def _per_device_or(numbers: Mapping[int, int], otherwise: int) -> Array:
+    return per_device(*(numbers.get(device, otherwise) for device in range(lax.axis_size(AXIS))))
 
 
-def stretch(array: Array, axis: int, starts: Mapping[int, int] | tuple[int, ...], count: int) -> Array:
+def padded_slice(array: Array, axis: int, starts: Mapping[int, int] | tuple[int, ...], count: int) -> Array:
     """`count` planes from this device's start, with zeros where they pass the ends of the array."""
     starts = dict(enumerate(starts)) if isinstance(starts, tuple) else starts
     low, high = min(starts.values()), max(starts.values())
@@ -59,12 +59,12 @@ def stretch(array: Array, axis: int, starts: Mapping[int, int] | tuple[int, ...]
     if low == high:
         return padded
     return lax.dynamic_slice_in_dim(
-        padded, _mine_of(starts, low) - low, count, axis, allow_negative_indices=False
+        padded, _per_device_or(starts, low) - low, count, axis, allow_negative_indices=False
     )
 
 
 class _Piece(NamedTuple):
-    """Planes in a row that one device needs from one slab."""
+    """Consecutive planes that one device needs from one slab."""
 
     owner: int
     source: int
@@ -108,13 +108,10 @@ def fetch(
         if distance:
             part = _received(slab, axis, pieces, reach)
         else:
-            part = stretch(slab, axis, {d: p.source - p.place for d, p in pieces.items()}, reach)
-        result = (
-            part
-            if result is None
-            else jnp.where(_covers(iota(part.shape, axis), pieces, earlier), part, result)
-        )
-        earlier += pieces.values()
+            part = padded_slice(slab, axis, {d: p.source - p.place for d, p in pieces.items()}, reach)
+        if result is not None:
+            part = jnp.where(_covers(iota(part.shape, axis), pieces, earlier), part, result)
+        result, earlier = part, [*earlier, *pieces.values()]
     assert result is not None
     return lax.slice_in_dim(jnp.flip(result, axis) if step < 0 else result, 0, reach, abs(step) or 1, axis)
 
@@ -124,21 +121,22 @@ def _covers(places: Array, pieces: dict[int, _Piece], earlier: list[_Piece]) -> 
     low, high = min(p.place for p in pieces.values()), max(p.place + p.length for p in pieces.values())
     if not any(piece.place < high and low < piece.place + piece.length for piece in earlier):
         return (places >= low) & (places < high)
-    past = places - _mine_of({device: piece.place for device, piece in pieces.items()}, 0)
-    return (past >= 0) & (past < _mine_of({device: piece.length for device, piece in pieces.items()}, 0))
+    past = places - _per_device_or({device: piece.place for device, piece in pieces.items()}, 0)
+    lengths = {device: piece.length for device, piece in pieces.items()}
+    return (past >= 0) & (past < _per_device_or(lengths, 0))
 
 
 def _received(slab: Array, axis: int, pieces: dict[int, _Piece], reach: int) -> Array:
     """Each device's piece, at its place among `reach` planes."""
     length = max(piece.length for piece in pieces.values())
-    sent = stretch(slab, axis, {piece.owner: piece.source for piece in pieces.values()}, length)
+    sent = padded_slice(slab, axis, {piece.owner: piece.source for piece in pieces.values()}, length)
     message = lax.ppermute(sent, AXIS, [(piece.owner, device) for device, piece in pieces.items()])
     if length == 1:
         return jnp.broadcast_to(message, (*slab.shape[:axis], reach, *slab.shape[axis + 1 :]))
-    return stretch(message, axis, {device: -piece.place for device, piece in pieces.items()}, reach)
+    return padded_slice(message, axis, {device: -piece.place for device, piece in pieces.items()}, reach)
 
 
-def whole(slab: Array, axis: int, length: int) -> Array:
+def all_gather(slab: Array, axis: int, length: int) -> Array:
     return lax.slice_in_dim(lax.all_gather(slab, AXIS, axis=axis, tiled=True), 0, length, axis=axis)
 
 
@@ -161,7 +159,7 @@ def from_owner(value: Array, is_owner: Array) -> Array:
     return lax.bitcast_convert_type(lax.psum(jnp.where(is_owner, bits, 0), AXIS), value.dtype)
 
 
-def combine(reducer: Callable[..., Array], partial: Array) -> Array:
+def all_reduce(reducer: Callable[..., Array], partial: Array) -> Array:
     """Every device reduces the same values in the same order, so all take the same branches afterwards."""
     return reducer(lax.all_gather(partial, AXIS), axis=0).astype(partial.dtype)
 
