@@ -86,7 +86,7 @@ class Hook(np.int64, source.Prologue):
         if function.__closure__ and not _has_closure(_getframe(1), function):
             return False
         # Such a function may look at its callers, so it runs in the frame that it has.
-        if reason := source.why_not_opened(function):
+        if reason := source.why_not_instrumented(function):
             note_obstacle(self._session(function), function, reason)
         return not reason
 

@@ -4,7 +4,7 @@ _SECONDS_PER_CALL, _LONGEST_CALL = 0.25, 2.0
 _SECONDS_PER_ADDITION = 1e-10
 
 
-class Pace:
+class BatchSize:
     def __init__(self, work: int, overhead: float = 0.0) -> None:
         """An iteration's `work`, in additions, serves until one is timed. A call costs `overhead` seconds."""
         self._seconds_per_call = max(_SECONDS_PER_CALL, min(12 * overhead, _LONGEST_CALL))

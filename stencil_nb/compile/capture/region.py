@@ -32,8 +32,8 @@ from stencil_nb.compile.capture.state.values import (
     INT_LIMIT,
     Array,
     Closure,
+    CompiledScalar,
     Items,
-    Native,
     Tagged,
     Unknown,
     Value,
@@ -231,7 +231,7 @@ class _Region:
             on_device=bool(b.env.on_device),
             shared=frozenset(b.env.shared),
             sharded=sharded,
-            snapshots=frozenset(() if b.env.sharded else b.view_copies),
+            view_copies=frozenset(() if b.env.sharded else b.view_copies),
         )
         return Capture(
             program,
@@ -258,7 +258,7 @@ def _is_given(value: object) -> bool:
 def _symbols(value: Value | Tagged) -> Iterator[Symbol]:
     """What has to come back from compiled code for the value to be rebuilt."""
     match value:
-        case Native():
+        case CompiledScalar():
             yield from symbols_of(value)
         case Closure() | Items(types.MappingProxyType):
             raise Decline("a function or a dict's view that outlives the region has no compiled form")

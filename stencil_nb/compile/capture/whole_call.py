@@ -17,9 +17,17 @@ from stencil_nb.compile.capture.state.environment import (
     StandIn,
     as_decline,
 )
-from stencil_nb.compile.capture.state.guards import Guards, Known
+from stencil_nb.compile.capture.state.guards import Guards, HostValue
 from stencil_nb.compile.capture.state.scopes import Scope
-from stencil_nb.compile.capture.state.values import SCALARS, Array, Items, Native, Value, describe, is_a
+from stencil_nb.compile.capture.state.values import (
+    SCALARS,
+    Array,
+    CompiledScalar,
+    Items,
+    Value,
+    describe,
+    is_a,
+)
 from stencil_nb.compile.capture.syntax import inlining
 from stencil_nb.compile.capture.syntax.statements import Interpreter
 from stencil_nb.compile.errors import Decline, Span
@@ -74,13 +82,13 @@ def capture_call(
 def _with_symbols(b: Builder, value: Value, note: Callable[[Symbol], None]) -> Any:
     symbol: Symbol
     match value:
-        case Native(variable):
+        case CompiledScalar(variable):
             symbol = b.let(variable, "result")
         case Array():
             copy = b.allocate(value.shape, value.dtype)
             b.assign(copy, b.access(value))
             symbol, symbol.name = copy.buffer, "result"
-        case Known() if isinstance(value.value, str | None) or type(value.value) in SCALARS:
+        case HostValue() if isinstance(value.value, str | None) or type(value.value) in SCALARS:
             return value.value
         case _ if is_a(value, dict):
             return {key: _with_symbols(b, item, note) for key, item in containers.pairs(b, value)}

@@ -521,7 +521,7 @@ class Program:
     """The inputs that several arrays look at. Such a buffer may reach past the memory that exists."""
     sharded: Mapping[Buffer, int] = field(default_factory=dict, compare=False)
     """The inputs that are distributed arrays, each with the axis that is split."""
-    snapshots: frozenset[Buffer] = field(default=frozenset(), compare=False, kw_only=True)
+    view_copies: frozenset[Buffer] = field(default=frozenset(), compare=False, kw_only=True)
     """The copies that stand in for views, and so are no work of the source's."""
     inspector: Program | None = field(default=None, compare=False, kw_only=True)
     """The loop without its data, which runs ahead to find the iteration at which a hoisted check fails."""

@@ -21,7 +21,7 @@ _RETURN_TO_PYTHON = 1 << 16
 
 def require_cheap_view_copies(program: ir.Program) -> ir.Program:
     def visit(block: ir.Block, around: int) -> None:
-        copies = [s for s in block if isinstance(s, ir.Assign) and s.target.buffer in program.snapshots]
+        copies = [s for s in block if isinstance(s, ir.Assign) and s.target.buffer in program.view_copies]
         sure = max(around, growth.least_work(block) - sum(map(growth.elements, copies)))
         for copy in copies:
             if growth.elements(copy) > max(growth.SLACK * sure, _RETURN_TO_PYTHON):
@@ -30,6 +30,6 @@ def require_cheap_view_copies(program: ir.Program) -> ir.Program:
             for inner in walk.blocks(statement):
                 visit(inner, 0 if isinstance(statement, ir.Loop) else sure)
 
-    if program.snapshots:
+    if program.view_copies:
         visit(program.body, 0)
     return program

@@ -35,16 +35,16 @@ def agree(session: Session, lowered: Lowered, match: Match, span: Span, iteratio
         lowered.builds.pop(key, None)
         build_for(session, lowered)
         verdict = propose(Proposal(place, text, size, False, interrupts.pending > 0))
-    if verdict is not Verdict.GIVE_WAY and session.outermost:
+    if verdict is not Verdict.SHRINK and session.outermost:
         interrupts.awaits_ranks = verdict is Verdict.GO
-    return verdict is not Verdict.GIVE_WAY
+    return verdict is not Verdict.SHRINK
 
 
 def fewest_iterations(iterations: range, is_last: bool, interrupts: Interrupts) -> tuple[range, bool]:
     """As many as every rank can run compiled, and whether some rank can then go no further."""
-    from stencil_nb.compile.backends.mpi.spmd.agreement import least
+    from stencil_nb.compile.backends.mpi.spmd.agreement import allreduce_min
 
-    reach, all_interrupted = least([2 * len(iterations) + (not is_last), interrupts.pending > 0])
+    reach, all_interrupted = allreduce_min([2 * len(iterations) + (not is_last), interrupts.pending > 0])
     interrupts.awaits_ranks = not all_interrupted
     count, goes_on = divmod(reach, 2)
     return iterations[: 0 if all_interrupted and not interrupts.mid_step else count], not goes_on

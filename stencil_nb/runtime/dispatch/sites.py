@@ -57,7 +57,7 @@ class Site:
 
     @cached_property
     def _with_both_branches(self) -> "Site":
-        return Site(replace(self.region, is_wary=True), self.variants.varying)
+        return Site(replace(self.region, compiles_both_sides=True), self.variants.varying)
 
     def estimator(self, is_over_a_range: bool) -> "Site":
         """The loop, for measuring only. A loop over anything but a range keeps its variable as it now is."""
@@ -132,7 +132,7 @@ class Site:
         self, session: Session, roots: Sequence[object], iterations: range, count: int
     ) -> Outcome:
         """Shrink the region, since other ranks could not compile as much of it."""
-        if self.region.is_loop and not self.region.is_wary:
+        if self.region.is_loop and not self.region.compiles_both_sides:
             return self._with_both_branches.offer(session, roots, iterations)
         if count > 1:
             return self.first_alone.offer(session, roots)

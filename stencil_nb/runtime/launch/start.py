@@ -12,17 +12,17 @@ import numpy as np
 from stencil_nb.compile.backends import Executable, Launch, Request
 from stencil_nb.compile.backends.mirrors import Placement
 from stencil_nb.compile.capture.state.environment import Location, fetch, store
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.scopes import FLAGS, RESULT, RETURNED
 from stencil_nb.compile.capture.state.values import (
     Array,
+    CompiledScalar,
     Items,
     Masked,
     Method,
-    Native,
     Tagged,
     Value,
-    tier_type,
+    tagged_type,
 )
 from stencil_nb.compile.ir.nodes import Buffer
 from stencil_nb.runtime.dispatch.outcomes import Ready
@@ -180,7 +180,7 @@ class Running:
 
     def _object(self, value: Value, made: dict[int, Any]) -> Any:
         """`made` gives one object to names that held one value."""
-        if isinstance(value, Known):
+        if isinstance(value, HostValue):
             return self._values[value.entry]
         if id(value) not in made:
             made[id(value)] = self._make(value, made)
@@ -188,13 +188,13 @@ class Running:
 
     def _make(self, value: Value, made: dict[int, Any]) -> Any:
         match value:
-            case Native(variable, kind):
-                if value.tier:
-                    kind = tier_type(value, self.launch.scalar(value.tier))
+            case CompiledScalar(variable, kind):
+                if value.type_tag:
+                    kind = tagged_type(value, self.launch.scalar(value.type_tag))
                 number = kind(self.launch.scalar(variable))
                 is_cupys = isinstance(number, np.generic) and variable in self.ready.lowered.from_cupy_arrays
                 return sys.modules["cupy"].asarray(number) if is_cupys else number
-            case Array(origin=Known() as known):
+            case Array(origin=HostValue() as known):
                 return self._object(known, made)
             case Array(origin=(function, *arguments)) | Masked(origin=(function, *arguments)):
                 objects = [self._object(argument, made) for argument in arguments]
@@ -208,7 +208,7 @@ class Running:
                 return kind(items) if kind in (tuple, list, dict) else kind(*items)
             case Method(owner, str(name)):
                 return getattr(self._object(owner, made), name)
-            case Method(owner, Known() as function):
+            case Method(owner, HostValue() as function):
                 return types.MethodType(self._object(function, made), self._object(owner, made))
         raise AssertionError(value)
 

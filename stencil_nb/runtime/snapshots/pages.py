@@ -1,4 +1,5 @@
-"""Find the parts of an array that hold data, so that a roomy array or a sparse file costs only what it holds.
+"""Find the parts of an array that hold data, so that an unused array or a sparse file costs only what it
+holds.
 
 Memory that was never touched reads as zeros, and so does a hole in a file. Linux can list both. Where the
 system does not tell, every part counts.

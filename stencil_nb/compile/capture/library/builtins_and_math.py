@@ -14,13 +14,13 @@ from stencil_nb.compile.capture.library import operators
 from stencil_nb.compile.capture.library.numpy_table import Handler
 from stencil_nb.compile.capture.objects import containers, masked, scalars, static_arguments, union_scalars
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import (
     NUMPY_SCALARS,
     Array,
+    CompiledScalar,
     Items,
     Masked,
-    Native,
     Value,
     describe,
     is_union,
@@ -51,8 +51,8 @@ def is_pure(function: Any) -> bool:
     )
 
 
-def _native(value: Value, name: str) -> Native:
-    if not isinstance(value, Native):
+def _native(value: Value, name: str) -> CompiledScalar:
+    if not isinstance(value, CompiledScalar):
         raise Decline(f"{name} of {describe(value)} has no compiled form")
     return value
 
@@ -95,7 +95,7 @@ def _len(b: Builder, value: Value, /) -> Value:
         return scalars.size(b, value.shape[0])
     if isinstance(value, Masked) and not value.axes[0]:
         return value.counts[0] if value.counts else masked.count(b, value)
-    if isinstance(value, Known) and type(value.value) in (tuple, list, dict, str):
+    if isinstance(value, HostValue) and type(value.value) in (tuple, list, dict, str):
         return b.guards.apply(len, value)
     return b.guards.constant(len(containers.elements(b, value)))
 
@@ -121,11 +121,11 @@ def _sequence(kind: type, b: Builder, items: Value, /) -> Items:
     return Items(kind, tuple(containers.elements(b, items)))
 
 
-def _float(b: Builder, value: Value, /) -> Native:
+def _float(b: Builder, value: Value, /) -> CompiledScalar:
     return scalars.to_float(b, _native(value, "float"))
 
 
-def _int(b: Builder, value: Value, /) -> Native:
+def _int(b: Builder, value: Value, /) -> CompiledScalar:
     return scalars.to_int(b, _native(value, "int"))
 
 
@@ -133,17 +133,19 @@ def _bool(b: Builder, value: Value, /) -> Value:
     return scalars.as_bool(b, scalars.truth(b, value))
 
 
-def _whole(name: str, b: Builder, value: Value, /) -> Native:
+def _whole(name: str, b: Builder, value: Value, /) -> CompiledScalar:
     """`math.floor`, `math.ceil` and `round`."""
     number = _native(value, name)
     if number.variable.dtype.kind != "f":
         return scalars.to_int(b, number)
-    return scalars.to_int(b, Native(b.let(Op(name, (scalars.expression(b, number, FLOAT),), FLOAT)), float))
+    return scalars.to_int(
+        b, CompiledScalar(b.let(Op(name, (scalars.expression(b, number, FLOAT),), FLOAT)), float)
+    )
 
 
-def _math_of_two(name: str, b: Builder, left: Value, right: Value, /) -> Native:
+def _math_of_two(name: str, b: Builder, left: Value, right: Value, /) -> CompiledScalar:
     args = tuple(scalars.expression(b, value, FLOAT) for value in (left, scalars.opaque(b, right)))
-    result = Native(b.let(Op(name, args, FLOAT)), float)
+    result = CompiledScalar(b.let(Op(name, args, FLOAT)), float)
     return scalars.finite(b, result, f"math's {name}") if name in ("power", "fmod", "hypot") else result
 
 
@@ -167,7 +169,7 @@ def _type_of(b: Builder, value: Value) -> type | None:
             return (sys.modules["cupy"] if b.env.on_device else np).ndarray
         case Items(kind) if kind in _BUILT_IN:
             return kind
-        case Known() if type(value.value) in _BUILT_IN:
+        case HostValue() if type(value.value) in _BUILT_IN:
             return b.guards.assume(type, value)
     return scalar_type(value)
 
@@ -192,12 +194,12 @@ def _array_types(b: Builder, array: Array) -> set[type]:
     return {np.ndarray, *(type(known.value) for known, _ in b.env.inputs.values())}
 
 
-def _math(name: str, b: Builder, value: Value, /) -> Native:
+def _math(name: str, b: Builder, value: Value, /) -> CompiledScalar:
     argument = scalars.expression(b, _native(value, f"math.{name}"), FLOAT)
     if name in ("isnan", "isinf", "isfinite"):
-        return Native(b.let(Op(name, (argument,), BOOL)), bool)
+        return CompiledScalar(b.let(Op(name, (argument,), BOOL)), bool)
     ufunc = f"arc{name[1:]}" if name.startswith("a") else name
-    result = Native(b.let(Op(ufunc, (argument,), FLOAT)), float)
+    result = CompiledScalar(b.let(Op(ufunc, (argument,), FLOAT)), float)
     return scalars.finite(b, result, f"math.{name}") if name in _MAY_RAISE.split() else result
 
 

@@ -19,14 +19,14 @@ from stencil_nb.compile.capture.objects import (
 )
 from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import (
     PYTHON_SCALARS,
     Array,
+    CompiledScalar,
     Items,
     Masked,
     Method,
-    Native,
     Value,
     is_a,
     is_union,
@@ -97,7 +97,7 @@ def apply(
 ) -> Value:
     if any(isinstance(operand, Masked) for operand in operands) and out is None:
         return masked.lift(b, lambda *plain: apply(b, function, ufunc, *plain), *operands)
-    if not any(isinstance(operand, Array | Native) for operand in operands):
+    if not any(isinstance(operand, Array | CompiledScalar) for operand in operands):
         known = [static_arguments.plain(b, operand) for operand in operands]
         if None not in known:
             result = scalars.on_host(b, function, *(operand for operand in known if operand is not None))
@@ -105,8 +105,8 @@ def apply(
     if tuple(map(scalar_type, operands)) == (complex, np.float64) and ufunc not in _ORDERINGS:
         # np.float64 is a float, so Python's complex takes it before NumPy is asked.
         number, real = operands
-        real = scalars.to_float(b, real) if isinstance(real, Native) else real
-        real = scalars.on_host(b, float, real) if isinstance(real, Known) else real
+        real = scalars.to_float(b, real) if isinstance(real, CompiledScalar) else real
+        real = scalars.on_host(b, float, real) if isinstance(real, HostValue) else real
         return scalars.binary(b, ufunc.__name__, number, real)
     if any(map(is_union, operands)) and all(map(scalar_type, operands)):
         if union_scalars.tag_range(*operands):
@@ -116,7 +116,7 @@ def apply(
     if all(scalar_type(operand) in PYTHON_SCALARS for operand in operands):
         if len(operands) == 2:
             return scalars.binary(b, ufunc.__name__, *operands)
-        assert isinstance(operands[0], Native)
+        assert isinstance(operands[0], CompiledScalar)
         return scalars.unary(b, ufunc.__name__, operands[0])
     # `**2` is np.square, whose type for booleans is not np.power's.
     of_booleans = ufunc is np.power and isinstance(operands[0], Array) and operands[0].dtype == BOOL
@@ -150,13 +150,13 @@ def operate_in_place(b: Builder, op: ast.operator, target: Value, value: Value) 
 
 def _identical(b: Builder, left: Value, right: Value) -> bool:
     """`left is right`."""
-    if isinstance(left, Known) and isinstance(right, Known):
+    if isinstance(left, HostValue) and isinstance(right, HostValue):
         return bool(b.guards.assume(operator.is_, left, right))
     for one, other in ((left, right), (right, left)):
         if (
-            isinstance(one, Known)
+            isinstance(one, HostValue)
             and one.value is None
-            and isinstance(other, Native | Array | Items | Method)
+            and isinstance(other, CompiledScalar | Array | Items | Method)
         ):
             return False
     raise Decline("`is` between run-time values has no compiled form")

@@ -8,9 +8,9 @@ from stencil_nb.compile.capture.library import creation, reductions, shapes
 from stencil_nb.compile.capture.objects import attributes, basic_indexing, masked, scalars, ufuncs
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.values import (
+    CompiledScalar,
     Items,
     Masked,
-    Native,
     Value,
     as_array,
     given,
@@ -113,7 +113,7 @@ def allclose(
     b: Builder, left: Value, right: Value, /, rtol: Value | None = None, atol: Value | None = None
 ) -> Value:
     everywhere = reductions.logical("bitwise_and", b, isclose(b, left, right, rtol, atol))
-    return Native(b.let(scalars.expression(b, everywhere, BOOL)), bool)
+    return CompiledScalar(b.let(scalars.expression(b, everywhere, BOOL)), bool)
 
 
 def rounded(b: Builder, a: Value) -> Value:

@@ -12,8 +12,8 @@ from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import itself
 from stencil_nb.compile.capture.state.values import (
     Array,
+    CompiledScalar,
     Masked,
-    Native,
     Value,
     as_array,
     describe,
@@ -228,7 +228,7 @@ def logical(
 def count_nonzero(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
     over = _Over.of(b, a, axis, keepdims)
     count = _reduce(b, "add", over, ir.cast(ir.cast(b.access(over.array), ir.BOOL), ir.INT))
-    if _COUNTS_IN_PYTHON and not given(axis) and isinstance(count, Native):
+    if _COUNTS_IN_PYTHON and not given(axis) and isinstance(count, CompiledScalar):
         return scalars.to_int(b, count)
     return count
 

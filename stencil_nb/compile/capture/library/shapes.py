@@ -17,7 +17,7 @@ from stencil_nb.compile.capture.objects import (
 )
 from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Items, Value, as_array, given, is_a, scalar_type
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import Access, Axis, Index, Shape, Wrap, dense_strides, identity
@@ -173,7 +173,8 @@ def _reduced(shift: Any, length: int) -> int:
 
 def _shift(b: Builder, shift: Value, length: int) -> Index:
     return scalars.linear(
-        b, b.guards.apply(_reduced, shift, b.guards.constant(length)) if isinstance(shift, Known) else shift
+        b,
+        b.guards.apply(_reduced, shift, b.guards.constant(length)) if isinstance(shift, HostValue) else shift,
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from stencil_nb.compile.capture.objects import basic_indexing, scalars, static_arguments, ufuncs
 from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Value, as_array, is_a, is_none
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import BOOL, INT, Axis, Index, Lookup, Op, cast
@@ -110,7 +110,7 @@ def scatter_target(b: Builder, array: Array, parts: Sequence[Value]) -> Array:
 
 def ufunc_at(b: Builder, ufunc: Value, a: Value, indices: Value, value: Value, /) -> Value:
     """`np.add.at` and the like: a scatter in which every repeat of an index counts."""
-    assert isinstance(ufunc, Known)
+    assert isinstance(ufunc, HostValue)
     array, function = as_array(a), ufunc.value
     parts, _ = basic_indexing.expanded(b, array, indices)
     is_plain = (

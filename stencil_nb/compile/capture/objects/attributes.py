@@ -10,7 +10,7 @@ import numpy as np
 from stencil_nb.compile.capture.objects import basic_indexing, scalars, ufuncs
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.environment import MISSING, Location
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import (
     Array,
     Items,
@@ -44,7 +44,7 @@ def _is_ordinary(instance: object, name: str, hook: str) -> bool:
 
 
 def _attribute_location(b: Builder, owner: Value, name: str, hook: str) -> Location:
-    if isinstance(owner, Known):
+    if isinstance(owner, HostValue):
         live = b.guards.constant(name, literal=False)
         if b.guards.assume(_is_ordinary, owner, live, b.guards.constant(hook)):
             return b.env.location(b.guards.apply(vars, owner), name)
@@ -66,12 +66,12 @@ def get_attribute(b: Builder, owner: Value, name: str) -> Value:
     if is_a(owner, dict) and name in ("items", "keys", "values", "get"):
         return Method(owner, name)
     match owner:
-        case Known(value=thing) if isinstance(thing, np.dtype) and name in ("kind", "itemsize", "type"):
+        case HostValue(value=thing) if isinstance(thing, np.dtype) and name in ("kind", "itemsize", "type"):
             return b.env.attribute(owner, name, name)
-        case Known(value=tuple() as thing) if name in (fields := getattr(thing, "_fields", ())):
+        case HostValue(value=tuple() as thing) if name in (fields := getattr(thing, "_fields", ())):
             item = b.guards.apply(tuple.__getitem__, owner, b.guards.constant(fields.index(name)))
             return b.env.admit(item, name)
-    if isinstance(owner, Known) and type(owner.value) is types.ModuleType:
+    if isinstance(owner, HostValue) and type(owner.value) is types.ModuleType:
         value = b.read(b.env.location(b.guards.apply(vars, owner), name))
         if value is None:
             raise Decline(f"{owner.value.__name__}.{name} has no compiled form")
@@ -79,7 +79,7 @@ def get_attribute(b: Builder, owner: Value, name: str) -> Value:
     value = b.read(_attribute_location(b, owner, name, "__getattribute__"))
     if value is not None:
         return value
-    assert isinstance(owner, Known)
+    assert isinstance(owner, HostValue)
     inherited = b.guards.apply(_class_attribute, owner, b.guards.constant(name))
     value = b.env.admit(inherited, name)
     if type(inherited.value) is types.FunctionType:
@@ -115,19 +115,24 @@ def set_attribute(b: Builder, owner: Value, name: str, value: Value) -> None:
 
 def accessor(b: Builder, owner: Value, name: str, which: str) -> Method | None:
     """A property's getter or setter, if the attribute is one."""
-    if not isinstance(owner, Known) or type(_class_attribute(owner.value, name)) is not property:
+    if not isinstance(owner, HostValue) or type(_class_attribute(owner.value, name)) is not property:
         return None
     hook = "__getattribute__" if which == "fget" else "__setattr__"
     found = b.guards.apply(_class_attribute, owner, b.guards.constant(name))
     function = b.env.attribute(found, which, name)
-    if _class_attribute(owner.value, hook) is not getattr(object, hook) or not isinstance(function, Known):
+    if _class_attribute(owner.value, hook) is not getattr(object, hook) or not isinstance(
+        function, HostValue
+    ):
         return None
     return Method(owner, function)
 
 
 def call_method(b: Builder, callee: Value) -> Value:
     """An instance's `__call__`, or else the callee itself."""
-    if isinstance(callee, Known) and type(_class_attribute(callee.value, "__call__")) is types.FunctionType:
+    if (
+        isinstance(callee, HostValue)
+        and type(_class_attribute(callee.value, "__call__")) is types.FunctionType
+    ):
         function = b.guards.apply(_class_attribute, callee, b.guards.constant("__call__"))
         b.env.admit(function, "call")
         return Method(callee, function)

@@ -7,11 +7,11 @@ from typing import Any
 
 from stencil_nb.compile.capture.objects import scalars
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import (
     Array,
+    CompiledScalar,
     Items,
-    Native,
     Value,
     describe,
     is_a,
@@ -42,7 +42,7 @@ def is_mask(part: Value) -> bool:
 def expanded(b: Builder, array: Array, key: Value) -> tuple[list[Value], bool]:
     """A key's parts, with a slice for each axis that it leaves out, and whether it had an ellipsis."""
     parts = key_parts(b, key)
-    ellipses = [k for k, part in enumerate(parts) if isinstance(part, Known) and part.value is ...]
+    ellipses = [k for k, part in enumerate(parts) if isinstance(part, HostValue) and part.value is ...]
     used = sum(
         len(part.shape) if isinstance(part, Array) and is_mask(part) else not is_none(part) for part in parts
     )
@@ -93,7 +93,7 @@ def sliced(array: Array, axis: int, start: int, count: int, step: int = 1) -> Ar
 def key_parts(b: Builder, key: Value) -> list[Value]:
     if isinstance(key, Items) and key.kind is tuple:
         return list(key.parts)
-    if isinstance(key, Known) and type(key.value) is tuple:
+    if isinstance(key, HostValue) and type(key.value) is tuple:
         return [b.env.item(key, k) for k in range(b.guards.assume(len, key))]
     return [key]
 
@@ -103,11 +103,11 @@ def _wrapped(position: Any, length: int) -> int:
 
 
 def position_in(b: Builder, position: Value, length: int) -> Index:
-    if isinstance(position, Known):
+    if isinstance(position, HostValue):
         wrapped = b.guards.apply(_wrapped, position, b.guards.constant(length))
         b.env.labels.setdefault(wrapped.entry, b.env.labels.get(position.entry, "at"))
         return scalars.linear(b, wrapped)
-    assert isinstance(position, Native)
+    assert isinstance(position, CompiledScalar)
     scalars.require_between(b, position, -length, length - 1, OUT_OF_RANGE)
     if scalars.exact_bounds(b, position)[0] >= 0:
         return scalars.linear(b, position)
@@ -139,13 +139,13 @@ def _slice(b: Builder, part: Items, length: int) -> tuple[Index, int, int]:
     for bound in part.parts:
         if not (is_none(bound) or scalar_type(bound)):
             raise Decline(f"{describe(bound)} as a slice bound has no compiled form")
-    known = [bound for bound in part.parts if isinstance(bound, Known)]
+    known = [bound for bound in part.parts if isinstance(bound, HostValue)]
     if len(known) == 3:
         selected = b.guards.apply(_selected, *known, b.guards.constant(length))
         count, step = b.guards.assume(_count_and_step, selected)
         return scalars.linear(b, b.guards.apply(_first, selected)), count, step
     width = fixed_width(b, part)
-    if width is None or not isinstance(start := part.parts[0], Native):
+    if width is None or not isinstance(start := part.parts[0], CompiledScalar):
         raise Decline("the length of a slice changes between iterations")
     step = step_of(b, part)
     if width > length:
@@ -164,7 +164,7 @@ def step_of(b: Builder, part: Items) -> int:
 def greatest_width(b: Builder, part: Items, length: int) -> int:
     """Of a slice that is clipped, as `max(0, i - 2) : i + 3` is, before its step is taken."""
     low, high = part.parts[:2] if step_of(b, part) > 0 else part.parts[1::-1]
-    if not (isinstance(high, Native) and high.type is int):
+    if not (isinstance(high, CompiledScalar) and high.type is int):
         return length
     gaps = [
         top - bottom
@@ -181,7 +181,7 @@ def greatest_width(b: Builder, part: Items, length: int) -> int:
 def fixed_width(b: Builder, part: Items) -> int | None:
     """Of a slice that moves, as `i - 1 : i + 2` does."""
     start, stop, _ = part.parts
-    if not (isinstance(start, Native) and isinstance(stop, Native)):
+    if not (isinstance(start, CompiledScalar) and isinstance(stop, CompiledScalar)):
         return None
     if start.type is stop.type is int and step_of(b, part) > 0:
         width = scalars.linear(b, stop) - scalars.linear(b, start)

@@ -6,7 +6,7 @@ from typing import Any, cast
 from stencil_nb.compile.capture.objects import basic_indexing, scalars, ufuncs
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.environment import Location
-from stencil_nb.compile.capture.state.guards import Known, itself
+from stencil_nb.compile.capture.state.guards import HostValue, itself
 from stencil_nb.compile.capture.state.values import Array, Items, Value, describe, is_a, is_none
 from stencil_nb.compile.errors import Decline, WouldRaise
 
@@ -18,7 +18,7 @@ def _list_position(sequence: list[Any], position: Any) -> int:
 
 
 def _item_location(b: Builder, container: Value, key: Value) -> Location:
-    if isinstance(container, Known) and isinstance(key, Known):
+    if isinstance(container, HostValue) and isinstance(key, HostValue):
         if type(container.value) is dict:
             return b.env.location(container, key_of(b, key))
         if type(container.value) is list and scalars.is_integer(key):
@@ -54,7 +54,7 @@ def set_item(b: Builder, container: Value, key: Value, value: Value) -> None:
 
 
 def key_of(b: Builder, key: Value) -> Any:
-    if not isinstance(key, Known) or type(key.value) not in (str, int):
+    if not isinstance(key, HostValue) or type(key.value) not in (str, int):
         raise Decline(f"{describe(key)} as a key has no compiled form")
     return b.guards.assume(itself, key)
 
@@ -72,15 +72,17 @@ def pairs(b: Builder, mapping: Value) -> list[tuple[Any, Value]]:
     if isinstance(mapping, Items) and mapping.kind is dict:
         return [(key_of(b, key), value) for key, value in (elements(b, pair) for pair in mapping.parts)]
     keys = (
-        b.guards.assume(_short_keys, mapping) if isinstance(mapping, Known) and is_a(mapping, dict) else None
+        b.guards.assume(_short_keys, mapping)
+        if isinstance(mapping, HostValue) and is_a(mapping, dict)
+        else None
     )
     if keys is None:
         raise Decline(f"going through {describe(mapping)} has no compiled form")
-    b.listed.add(id(cast(Known, mapping).value))
+    b.listed.add(id(cast(HostValue, mapping).value))
     return [(key, get_item(b, mapping, b.guards.constant(key))) for key in keys]
 
 
-def range_by_parts(b: Builder, numbers: Known) -> Items:
+def range_by_parts(b: Builder, numbers: HostValue) -> Items:
     return Items(range, tuple(b.env.attribute(numbers, name, name) for name in ("start", "stop", "step")))
 
 
@@ -95,10 +97,10 @@ def elements(b: Builder, value: Value) -> list[Value]:
             return list(parts)
         case Items(kind, parts) if kind is range:
             numbers = range(*(scalars.fixed_integer(b, part) for part in parts))
-            literal = all(isinstance(part, Known) and part.literal for part in parts)
+            literal = all(isinstance(part, HostValue) and part.literal for part in parts)
             _require_short(len(numbers[: MAX_UNROLL + 1]))
             return [b.guards.constant(number, literal) for number in numbers]
-        case Known() if isinstance(value.value, range):
+        case HostValue() if isinstance(value.value, range):
             return elements(b, range_by_parts(b, value))
         case Array(shape=(length, *_)):
             rows = [
@@ -107,11 +109,11 @@ def elements(b: Builder, value: Value) -> list[Value]:
             return [ufuncs.native(b, b.access(row)) if is_element else row for row, is_element in rows]
         case _ if is_a(value, dict):
             return [b.guards.constant(key) for key, _ in pairs(b, value)]
-        case Known() if isinstance(value.value, tuple) and type(value.value).__iter__ is tuple.__iter__:
+        case HostValue() if isinstance(value.value, tuple) and type(value.value).__iter__ is tuple.__iter__:
             return [
                 b.env.item(value, k) for k in range(_require_short(b.guards.assume(_short_length, value)))
             ]
-        case Known() if type(value.value) is list:
+        case HostValue() if type(value.value) is list:
             length = _require_short(b.guards.assume(_short_length, value))
             b.listed.add(id(value.value))
             return [get_item(b, value, b.guards.constant(k)) for k in range(length)]

@@ -27,7 +27,15 @@ import numpy as np
 from stencil_nb.compile.capture.objects import basic_indexing, scalars, ufuncs
 from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.values import Array, Items, Masked, Native, Value, as_array, is_none
+from stencil_nb.compile.capture.state.values import (
+    Array,
+    CompiledScalar,
+    Items,
+    Masked,
+    Value,
+    as_array,
+    is_none,
+)
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
 
@@ -39,7 +47,8 @@ def has_changing_length(b: Builder, part: Value) -> bool:
     if not (isinstance(part, Items) and part.kind is slice):
         return False
     return (
-        any(isinstance(bound, Native) for bound in part.parts) and basic_indexing.fixed_width(b, part) is None
+        any(isinstance(bound, CompiledScalar) for bound in part.parts)
+        and basic_indexing.fixed_width(b, part) is None
     )
 
 
@@ -91,7 +100,7 @@ def sliced(b: Builder, array: Array, parts: Sequence[Value], key: Value) -> Mask
         if step < 0 or not is_none(part.parts[0]):
             indices[axis] = ir.Index.of(ir.Wrap(ir.Index.of(start) + indices[axis], length))
         shape[axis] = len(range(0, basic_indexing.greatest_width(b, part, length), abs(step)))
-        counts.append(Native(count, int, (0, 2**48)))
+        counts.append(CompiledScalar(count, int, (0, 2**48)))
     full = Array(view.access.substitute(tuple(indices)), tuple(shape), array.writeable, ())
     order = tuple(aliasing.like_order(full.access, full.shape))
     b.has_masks = True
@@ -208,13 +217,13 @@ def hint(b: Builder, selection: Masked, result: Array) -> None:
         b.path.block[-1] = replace(last, only=_hints(b, replace(selection, full=result), result.shape))
 
 
-def count(b: Builder, selection: Masked) -> Native:
+def count(b: Builder, selection: Masked) -> CompiledScalar:
     if selection.mask is None:
         return reduce(lambda one, other: scalars.binary(b, "multiply", one, other), selection.counts)
     if 0 in selection.mask.shape:
         raise Decline("an empty mask has no compiled form")
     total = b.reduce("add", ir.cast(b.access(selection.mask), ir.INT), selection.mask.shape, "count")
-    return Native(total, int, (0, 2**48))
+    return CompiledScalar(total, int, (0, 2**48))
 
 
 def _from_the_end(selection: Masked) -> list[int]:

@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import (
     INT_LIMIT,
     SCALARS,
     Array,
+    CompiledScalar,
     Items,
-    Native,
     Value,
     describe,
     scalar_type,
@@ -40,13 +40,13 @@ _SMALL = 2**31
 _INCREMENT = 1024  # From INT_LIMIT, steps this small would take months to overflow.
 
 
-def on_host(b: Builder, function: Callable[..., Any], *args: Known) -> Known:
+def on_host(b: Builder, function: Callable[..., Any], *args: HostValue) -> HostValue:
     result = b.guards.apply(function, *args)
     b.guards.assume(type, result)
     return result
 
 
-def size(b: Builder, number: int) -> Known:
+def size(b: Builder, number: int) -> HostValue:
     """A length of the grid, which generated code must not contain."""
     known = b.guards.constant(number, literal=False)
     b.env.labels[known.entry] = "size"
@@ -55,9 +55,9 @@ def size(b: Builder, number: int) -> Known:
 
 def expression(b: Builder, value: Value, dtype: np.dtype) -> Expr:
     """A scalar in `dtype`. A Python integer has to fit, as NumPy demands."""
-    if isinstance(value, Known) and scalar_type(value):
+    if isinstance(value, HostValue) and scalar_type(value):
         return b.scalar(value, dtype)
-    if not isinstance(value, Native):
+    if not isinstance(value, CompiledScalar):
         raise Decline(f"{describe(value)} is not a number that compiles")
     if value.type is int and dtype.kind in "iu":
         require_between(b, value, np.iinfo(dtype).min, np.iinfo(dtype).max, f"an integer may not fit {dtype}")
@@ -79,11 +79,11 @@ def bounds(b: Builder, value: Value) -> tuple[int, int]:
     """Limits on an integer. Those of a host value are coarse, so that they seldom change."""
     if scalar_type(value) is bool:
         return 0, 1
-    if isinstance(value, Native):
+    if isinstance(value, CompiledScalar):
         if value.type is int:
             return value.bounds
         return np.iinfo(value.variable.dtype).min, np.iinfo(value.variable.dtype).max
-    assert isinstance(value, Known)
+    assert isinstance(value, HostValue)
     limits = b.guards.assume(_size_class, value)
     if limits is None:
         raise Decline("an integer needs more than 62 bits")
@@ -97,7 +97,7 @@ def folded(b: Builder, index: Index) -> Index:
     )
 
 
-def exact_bounds(b: Builder, value: Native) -> tuple[int, int]:
+def exact_bounds(b: Builder, value: CompiledScalar) -> tuple[int, int]:
     """Tighter limits, at the price of assuming the lengths of the inner loops that it counts with."""
     atoms = value.linear.atoms() if value.linear else []
     if value.linear is None or not any(atom in b.extents for atom in atoms):
@@ -109,7 +109,7 @@ def exact_bounds(b: Builder, value: Native) -> tuple[int, int]:
     return (span[0], span[-1]) if span else bounds(b, value)
 
 
-def require_between(b: Builder, value: Native, low: int, high: int, reason: str) -> None:
+def require_between(b: Builder, value: CompiledScalar, low: int, high: int, reason: str) -> None:
     least, most = exact_bounds(b, value)
     for needed, name, limit in ((least < low, "greater_equal", low), (most > high, "less_equal", high)):
         if needed:
@@ -119,22 +119,22 @@ def require_between(b: Builder, value: Native, low: int, high: int, reason: str)
 
 def linear(b: Builder, value: Value) -> Index:
     """An integer as an index. A host value is folded in, unless it is expected to vary."""
-    if isinstance(value, Native):
+    if isinstance(value, CompiledScalar):
         if value.linear:
             return folded(b, value.linear)
         return Index.of(value.variable if value.variable.dtype == INT else b.let(cast(value.variable, INT)))
-    if isinstance(value, Known) and value.varying:
+    if isinstance(value, HostValue) and value.varying:
         return Index.of(_index_parameter(b, value))
     return Index(fixed_integer(b, value))
 
 
-def _index_parameter(b: Builder, value: Known) -> Var:
+def _index_parameter(b: Builder, value: HostValue) -> Var:
     return b.parameter(b.guards.apply(np.int64, value), INT, b.env.labels.get(value.entry, "at"))
 
 
 def fixed_integer(b: Builder, value: Value) -> int:
     """An integer that decides the structure of the code."""
-    if not isinstance(value, Known) or not scalar_type(value):
+    if not isinstance(value, HostValue) or not scalar_type(value):
         raise Decline(f"{describe(value)} decides a shape or an axis")
     return int(b.guards.assume(operator.index, value))
 
@@ -147,11 +147,11 @@ def is_integer(value: Value) -> bool:
 def truth(b: Builder, value: Value) -> bool | Expr:
     """`bool(value)`, decided now where the host can tell."""
     match value:
-        case Native(variable):
+        case CompiledScalar(variable):
             return cast(variable, BOOL)
         case Items(kind, parts) if kind in (tuple, list, dict):
             return bool(parts)
-        case Known() if scalar_type(value) or type(value.value) in (type(None), str, tuple, list):
+        case HostValue() if scalar_type(value) or type(value.value) in (type(None), str, tuple, list):
             return bool(b.guards.assume(bool, value))
         case Array(shape=shape) if math.prod(shape) != 1:
             raise WouldRaise("ValueError")
@@ -160,14 +160,18 @@ def truth(b: Builder, value: Value) -> bool | Expr:
 
 def as_bool(b: Builder, condition: bool | Expr) -> Value:
     """A truth as a Python `bool`."""
-    return b.guards.constant(condition) if isinstance(condition, bool) else Native(b.let(condition), bool)
+    return (
+        b.guards.constant(condition)
+        if isinstance(condition, bool)
+        else CompiledScalar(b.let(condition), bool)
+    )
 
 
-def binary(b: Builder, name: str, left: Value, right: Value) -> Native:
+def binary(b: Builder, name: str, left: Value, right: Value) -> CompiledScalar:
     """A Python operator, by its ufunc's name, on two Python scalars that the host does not both know."""
     kinds = {scalar_type(left), scalar_type(right)}
     for operand in (left, right):
-        if isinstance(operand, Known) and scalar_type(operand) is int:
+        if isinstance(operand, HostValue) and scalar_type(operand) is int:
             bounds(b, operand)
     if name in ("divide", "floor_divide", "remainder"):
         _require_nonzero(b, right)
@@ -197,7 +201,7 @@ def binary(b: Builder, name: str, left: Value, right: Value) -> Native:
     return _apply(b, name, (left, right), FLOAT, float)
 
 
-def _complex_by_float(b: Builder, left: Value, right: Value) -> Native:
+def _complex_by_float(b: Builder, left: Value, right: Value) -> CompiledScalar:
     """Python divides each part, where NumPy multiplies by a reciprocal."""
     number, divisor = expression(b, left, SCALARS[complex]), expression(b, right, FLOAT)
     real, imag = (Op(name, (number,), FLOAT) for name in ("real", "imag"))
@@ -208,22 +212,22 @@ def _complex_by_float(b: Builder, left: Value, right: Value) -> Native:
             for name, one, other in (("add", real, imag), ("subtract", imag, real))
         )
     parts = tuple(Op("divide", (part, divisor), FLOAT) for part in (real, imag))
-    return Native(b.let(Op("complex", parts, SCALARS[complex])), complex)
+    return CompiledScalar(b.let(Op("complex", parts, SCALARS[complex])), complex)
 
 
 def opaque(b: Builder, exponent: Value) -> Value:
     """Hide a literal exponent: a scalar's `x**2` is `pow`, which LLVM would turn into `x*x`."""
-    if isinstance(exponent, Known) and exponent.literal:
+    if isinstance(exponent, HostValue) and exponent.literal:
         return b.guards.constant(exponent.value, literal=False)
     return exponent
 
 
-def finite(b: Builder, result: Native, what: str) -> Native:
+def finite(b: Builder, result: CompiledScalar, what: str) -> CompiledScalar:
     b.check(Op("isfinite", (result.variable,), BOOL), f"{what} can raise")
     return result
 
 
-def unary(b: Builder, name: str, operand: Native) -> Native:
+def unary(b: Builder, name: str, operand: CompiledScalar) -> CompiledScalar:
     if operand.type is complex:
         if name != "negative":
             raise Decline(f"{name} of Python's complex numbers has no compiled form")
@@ -239,12 +243,14 @@ def unary(b: Builder, name: str, operand: Native) -> Native:
     return _integer(b, "subtract", b.guards.constant(-1 if name == "invert" else 0), operand)
 
 
-def _apply(b: Builder, name: str, operands: tuple[Value, ...], dtype: np.dtype, result: type) -> Native:
+def _apply(
+    b: Builder, name: str, operands: tuple[Value, ...], dtype: np.dtype, result: type
+) -> CompiledScalar:
     args = tuple(expression(b, operand, dtype) for operand in operands)
-    return Native(b.let(Op(name, args, SCALARS[result])), result)
+    return CompiledScalar(b.let(Op(name, args, SCALARS[result])), result)
 
 
-def _integer(b: Builder, name: str, left: Value, right: Value) -> Native:
+def _integer(b: Builder, name: str, left: Value, right: Value) -> CompiledScalar:
     (low, high), (least, most) = bounds(b, left), bounds(b, right)
     largest = max(abs(low), abs(high))
     match name:
@@ -279,7 +285,12 @@ def _integer(b: Builder, name: str, left: Value, right: Value) -> Native:
     result = replace(
         _apply(b, name, (left, right), INT, int), bounds=limits, linear=_linear(b, name, left, right)
     )
-    if isinstance(left, Native) and left.type is int and name in ("add", "subtract") and result.linear:
+    if (
+        isinstance(left, CompiledScalar)
+        and left.type is int
+        and name in ("add", "subtract")
+        and result.linear
+    ):
         shift = result.linear - (left.linear or Index.of(left.variable))
         at_least, at_most = (tuple(limit + shift for limit in side) for side in (left.at_least, left.at_most))
         return replace(result, at_least=at_least, at_most=at_most)
@@ -288,7 +299,7 @@ def _integer(b: Builder, name: str, left: Value, right: Value) -> Native:
 
 def linear_limits(value: Value, upper: bool) -> tuple[Index, ...]:
     """What a run-time Python integer is sure not to be above, or else below."""
-    if not (isinstance(value, Native) and value.type is int):
+    if not (isinstance(value, CompiledScalar) and value.type is int):
         return ()
     return value.linear or Index.of(value.variable), *(value.at_most if upper else value.at_least)
 
@@ -297,11 +308,11 @@ def _linear(b: Builder, name: str, left: Value, right: Value) -> Index | None:
     """Host values stay variables here: that they are used in an index is not yet known."""
 
     def form(value: Value) -> Index:
-        if isinstance(value, Native):
+        if isinstance(value, CompiledScalar):
             return value.linear or Index.of(
                 b.let(cast(value.variable, INT)) if value.type is bool else value.variable
             )
-        assert isinstance(value, Known)
+        assert isinstance(value, HostValue)
         if value.literal:
             return Index(int(value.value))
         variable = _index_parameter(b, value)
@@ -312,7 +323,7 @@ def _linear(b: Builder, name: str, left: Value, right: Value) -> Index | None:
     if name in ("add", "subtract"):
         return form(left) + form(right) * (1 if name == "add" else -1)
     for factor, other in ((left, right), (right, left)):
-        if isinstance(factor, Known) and not factor.varying and name in ("multiply", "remainder"):
+        if isinstance(factor, HostValue) and not factor.varying and name in ("multiply", "remainder"):
             counts = any(atom in b.extents for atom in form(other).atoms())
             number = int(b.guards.assume(int, factor)) if counts or factor.literal else 0
             if name == "multiply" and 0 < abs(number) < _SMALL:
@@ -323,10 +334,12 @@ def _linear(b: Builder, name: str, left: Value, right: Value) -> Index | None:
 
 
 def _require_nonzero(b: Builder, divisor: Value) -> None:
-    if isinstance(divisor, Known):
+    if isinstance(divisor, HostValue):
         if not b.guards.assume(bool, divisor):
             raise WouldRaise("ZeroDivisionError")
-    elif isinstance(divisor, Native) and (divisor.type in (float, complex) or bounds(b, divisor)[0] <= 0):
+    elif isinstance(divisor, CompiledScalar) and (
+        divisor.type in (float, complex) or bounds(b, divisor)[0] <= 0
+    ):
         b.check(cast(divisor.variable, BOOL), "dividing Python numbers can raise")
 
 
@@ -336,23 +349,23 @@ def _is_small_number(number: float) -> bool:
 
 def _is_modest(b: Builder, value: Value) -> bool:
     """Whether comparing it with any integer in floating point gives Python's exact answer."""
-    return isinstance(value, Known) and b.guards.assume(_is_small_number, value)
+    return isinstance(value, HostValue) and b.guards.assume(_is_small_number, value)
 
 
 def require_exact_in_float(b: Builder, *operands: Value) -> None:
     reason = "a Python integer may be too large for a float to hold exactly"
     for operand in operands:
-        if isinstance(operand, Native) and operand.type is int:
+        if isinstance(operand, CompiledScalar) and operand.type is int:
             require_between(b, operand, -EXACT_IN_FLOAT, EXACT_IN_FLOAT, reason)
         elif scalar_type(operand) is int and not _is_modest(b, operand):
             raise Decline(reason)
 
 
-def to_float(b: Builder, value: Native) -> Native:
-    return Native(b.let(expression(b, value, FLOAT)), float)
+def to_float(b: Builder, value: CompiledScalar) -> CompiledScalar:
+    return CompiledScalar(b.let(expression(b, value, FLOAT)), float)
 
 
-def to_int(b: Builder, value: Native) -> Native:
+def to_int(b: Builder, value: CompiledScalar) -> CompiledScalar:
     if value.type is int:
         return value
     dtype = value.variable.dtype
@@ -361,11 +374,13 @@ def to_int(b: Builder, value: Native) -> Native:
     if dtype.kind == "f" or dtype.itemsize == 8:
         size = Op("absolute", (cast(value.variable, FLOAT),), FLOAT)
         b.check(Op("less", (size, Const(INT_LIMIT / 2, FLOAT)), BOOL), "int() can raise or outgrow 62 bits")
-        return Native(b.let(cast(value.variable, INT)), int)
-    return Native(b.let(cast(value.variable, INT)), int, (0, 1) if dtype == BOOL else bounds(b, value))
+        return CompiledScalar(b.let(cast(value.variable, INT)), int)
+    return CompiledScalar(
+        b.let(cast(value.variable, INT)), int, (0, 1) if dtype == BOOL else bounds(b, value)
+    )
 
 
-def extreme(b: Builder, name: str, best: Value, other: Value) -> Native:
+def extreme(b: Builder, name: str, best: Value, other: Value) -> CompiledScalar:
     """One step of Python's `min` (`name` is less) or `max` (greater): the first wins ties and NaNs."""
     kind = scalar_type(best)
     if kind is None or kind is not scalar_type(other) or SCALARS[kind].kind == "c":
@@ -377,6 +392,6 @@ def extreme(b: Builder, name: str, best: Value, other: Value) -> Native:
         low, high = -INT_LIMIT, INT_LIMIT
     first, second = (expression(b, value, SCALARS[kind]) for value in (best, other))
     chosen = Op("where", (Op(name, (second, first), BOOL), second, first), SCALARS[kind])
-    result = Native(b.let(chosen), kind, (low, high))
+    result = CompiledScalar(b.let(chosen), kind, (low, high))
     limits = (*linear_limits(best, name == "less"), *linear_limits(other, name == "less"))
     return replace(result, at_most=limits) if name == "less" else replace(result, at_least=limits)

@@ -7,7 +7,7 @@ import numpy as np
 
 from stencil_nb.compile.capture.objects import containers, scalars
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Value, given, is_a, scalar_type
 from stencil_nb.compile.errors import Decline, WouldRaise
 
@@ -16,11 +16,13 @@ def _pack(*parts: object) -> tuple[object, ...]:
     return parts
 
 
-def plain(b: Builder, value: Value) -> Known | None:
+def plain(b: Builder, value: Value) -> HostValue | None:
     """The value on the host, if it is made of numbers, strings and types, whose operators have no effects."""
-    if isinstance(value, Known) and (scalar_type(value) or isinstance(value.value, str | np.dtype | None)):
+    if isinstance(value, HostValue) and (
+        scalar_type(value) or isinstance(value.value, str | np.dtype | None)
+    ):
         return value
-    if isinstance(value, Known) and type(value.value) is type:
+    if isinstance(value, HostValue) and type(value.value) is type:
         return value
     if is_a(value, tuple):
         parts = [plain(b, part) for part in containers.elements(b, value)]
@@ -29,7 +31,7 @@ def plain(b: Builder, value: Value) -> Known | None:
     return None
 
 
-def plain_with_lists(b: Builder, value: Value) -> Known | None:
+def plain_with_lists(b: Builder, value: Value) -> HostValue | None:
     """As `plain`, and lists too, which come out as tuples. The result is never a literal."""
     if not is_a(value, tuple, list):
         return plain(b, value)

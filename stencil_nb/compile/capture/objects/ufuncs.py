@@ -11,11 +11,11 @@ import numpy as np
 from stencil_nb.compile.capture.objects import scalars, union_scalars
 from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import (
     SCALARS,
     Array,
-    Native,
+    CompiledScalar,
     Value,
     describe,
     is_union,
@@ -126,9 +126,9 @@ def fresh_result(b: Builder, value: ir.Expr, shape: ir.Shape, operands: Sequence
     return result
 
 
-def native(b: Builder, value: ir.Expr) -> Native:
+def native(b: Builder, value: ir.Expr) -> CompiledScalar:
     """A NumPy scalar that holds the value of an expression as it is now."""
-    return Native(
+    return CompiledScalar(
         value if isinstance(value, ir.Var) and value.name == ir.UNNAMED else b.let(value), value.dtype.type
     )
 
@@ -203,9 +203,9 @@ def _power(b: Builder, base: Value, exponent: Value, *, shape: ir.Shape, dtype: 
         return functools.reduce(lambda *pair: ir.Op("multiply", pair, dtype), [x] * times)
     if dtype.kind == "i" and promotion_type(exponent) != ir.BOOL:
         reason = "a negative power of an integer raises"
-        if isinstance(exponent, Native):
+        if isinstance(exponent, CompiledScalar):
             scalars.require_between(b, exponent, 0, 2**64, reason)
-        elif not isinstance(exponent, Known):
+        elif not isinstance(exponent, HostValue):
             raise Decline(reason)
         elif b.guards.assume(_is_negative, exponent):
             raise WouldRaise("ValueError")
@@ -221,7 +221,7 @@ def _power(b: Builder, base: Value, exponent: Value, *, shape: ir.Shape, dtype: 
         2: ir.Op("square", (x,), dtype),
     }
     general: ir.Expr = ir.Op("power", (x, y), dtype)
-    if isinstance(exponent, Known):
+    if isinstance(exponent, HostValue):
         return short_cuts.get(b.guards.assume(_special_exponent, exponent), general)
     for special in (-1, 0.5, 2):
         is_special = ir.Op("equal", (y, ir.Const(float(special), dtype)), ir.BOOL)
@@ -262,11 +262,11 @@ def store(b: Builder, target: Array, value: Value) -> None:
         raise Decline(scalars.MADE_REAL)
     if isinstance(value, Array):
         b.assign(target, convert(_source(b, target, value), dtype))
-    elif isinstance(value, Known) and scalar_type(value):
+    elif isinstance(value, HostValue) and scalar_type(value):
         stored = b.guards.apply(_as_stored, value, b.guards.constant(dtype))
         b.env.labels.setdefault(stored.entry, b.env.labels.get(value.entry, "c"))
         b.assign(target, b.scalar(stored, dtype))
-    elif isinstance(value, Native):
+    elif isinstance(value, CompiledScalar):
         if dtype.kind in "iu" and value.type is not int and not np.can_cast(value.variable.dtype, dtype):
             limits, number = np.iinfo(dtype), ir.cast(value.variable, ir.FLOAT)
             for name, limit in (("greater_equal", limits.min), ("less_equal", min(limits.max, 2**62))):
@@ -307,7 +307,7 @@ def component(b: Builder, name: str, value: Value) -> Value:
         return as_view_of(
             b, fresh_result(b, part, value.shape, (value,)), value, (getattr, value, b.guards.constant(name))
         )
-    return Native(b.let(part), float if scalar_type(value) is complex else part.dtype.type)
+    return CompiledScalar(b.let(part), float if scalar_type(value) is complex else part.dtype.type)
 
 
 def as_view_of(b: Builder, stand_in: Array, source: Array, origin: tuple[Any, ...]) -> Array:

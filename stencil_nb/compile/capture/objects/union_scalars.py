@@ -14,8 +14,8 @@ import numpy as np
 
 from stencil_nb.compile.capture.objects import scalars
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.guards import Known
-from stencil_nb.compile.capture.state.values import UNION_TYPES, Native, Value, is_union, scalar_type
+from stencil_nb.compile.capture.state.guards import HostValue
+from stencil_nb.compile.capture.state.values import UNION_TYPES, CompiledScalar, Value, is_union, scalar_type
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Const, Expr, Op, Var, cast
 
@@ -32,26 +32,28 @@ def tag_range(*values: Value) -> tuple[int, int] | None:
     return min(found), max(found)
 
 
-def new(name: str, limits: tuple[int, int]) -> Native:
+def new(name: str, limits: tuple[int, int]) -> CompiledScalar:
     """A union-typed scalar in fresh variables, for a join or for the head of a loop to set."""
-    return Native(Var(name, FLOAT), np.float64, limits, tier=Var(f"{name}_type_tag", INT))
+    return CompiledScalar(Var(name, FLOAT), np.float64, limits, type_tag=Var(f"{name}_type_tag", INT))
 
 
 def parts(b: Builder, value: Value) -> tuple[Expr, Expr]:
     """The value as a float64, and its tag."""
     scalars.require_exact_in_float(b, value)
-    tag = value.tier if isinstance(value, Native) else None
+    tag = value.type_tag if isinstance(value, CompiledScalar) else None
     return scalars.expression(b, value, FLOAT), tag or Const(UNION_TYPES.index(scalar_type(value)), INT)
 
 
-def _make(b: Builder, value: Expr, tag: Expr, limits: tuple[int, int]) -> Native:
+def _make(b: Builder, value: Expr, tag: Expr, limits: tuple[int, int]) -> CompiledScalar:
     if limits[0] == limits[1] > _INT:
         is_numpy = limits[0] == _NUMPY
-        return Native(b.let(value), value.dtype.type if is_numpy else bool if value.dtype == BOOL else float)
-    return Native(b.let(value), value.dtype.type, limits, tier=b.let(tag, "type_tag"))
+        return CompiledScalar(
+            b.let(value), value.dtype.type if is_numpy else bool if value.dtype == BOOL else float
+        )
+    return CompiledScalar(b.let(value), value.dtype.type, limits, type_tag=b.let(tag, "type_tag"))
 
 
-def extreme(b: Builder, name: str, best: Value, other: Value) -> Native:
+def extreme(b: Builder, name: str, best: Value, other: Value) -> CompiledScalar:
     """As `scalars.extreme`."""
     limits = tag_range(best, other)
     assert limits is not None
@@ -61,7 +63,7 @@ def extreme(b: Builder, name: str, best: Value, other: Value) -> Native:
     return _make(b, value, tag, limits)
 
 
-def operate(b: Builder, name: str, *operands: Value) -> Native:
+def operate(b: Builder, name: str, *operands: Value) -> CompiledScalar:
     """An operator, by its ufunc's name. Where Python's rules could raise or round otherwise, it checks."""
     if name not in (*scalars.COMPARISONS, *scalars.ARITHMETIC, "negative", "positive", "absolute"):
         raise Decline(f"{name} of a number whose type depends on the data has no compiled form")
@@ -88,7 +90,7 @@ def operate(b: Builder, name: str, *operands: Value) -> Native:
 
     divisor = operands[-1]
     if name in ("divide", "floor_divide", "remainder") and not (
-        isinstance(divisor, Known) and b.guards.assume(bool, divisor)
+        isinstance(divisor, HostValue) and b.guards.assume(bool, divisor)
     ):
         require(_NUMPY, cast(values[1], BOOL))
     if name == "power":
@@ -100,7 +102,7 @@ def operate(b: Builder, name: str, *operands: Value) -> Native:
     return result
 
 
-def possible_types(value: Native) -> list[np.dtype | type]:
+def possible_types(value: CompiledScalar) -> list[np.dtype | type]:
     """What it may count as in NumPy's promotion."""
     if value.type is np.bool:
         return [BOOL]

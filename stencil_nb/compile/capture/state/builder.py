@@ -16,7 +16,7 @@ import numpy as np
 
 from stencil_nb.compile.capture.state.binding_order import mark_of
 from stencil_nb.compile.capture.state.environment import MAX_NDIM, Environment, Location, Restart
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Tagged, Unknown, Value, supported
 from stencil_nb.compile.errors import Decline, Span, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
@@ -34,7 +34,7 @@ class Mode:
     """The program is only measured, never run, so statements with no compiled form are left out."""
     keeps_products: bool = False
     """The target has a fast matrix product of its own, so large ones are compiled and not left to BLAS."""
-    is_wary: bool = False
+    compiles_both_sides: bool = False
     """In a loop, the side of an `if` that is not taken has to compile too: another rank may take it."""
 
 
@@ -97,7 +97,7 @@ class Builder:
         """For each counter with fixed bounds: a function that assumes them."""
         self.pinned: dict[ir.Var, range] = {}
         """The counters whose bounds have been assumed, each with its values."""
-        self.foldable: dict[ir.Var, Known] = {}
+        self.foldable: dict[ir.Var, HostValue] = {}
         """Integer parameters that an index may assume."""
         self.view_copies: dict[ir.Buffer, tuple[ir.Buffer, Hashable]] = {}
         """Copies that stand in for views, each with its source as it then was."""
@@ -110,7 +110,7 @@ class Builder:
         self.existing: set[Location] = set()
         """The locations that are known to have held a value before the region."""
         self._stores: Counter[ir.Buffer] = Counter()
-        self._coefficients: dict[Hashable, Known] = {}
+        self._coefficients: dict[Hashable, HostValue] = {}
 
     @property
     def takes_loops(self) -> bool:
@@ -184,16 +184,16 @@ class Builder:
         """Leave to Python any iteration on which `condition` fails."""
         self.emit(ir.Check(condition, reason, self.span))
 
-    def parameter(self, known: Known, dtype: np.dtype, name: str) -> ir.Var:
+    def parameter(self, known: HostValue, dtype: np.dtype, name: str) -> ir.Var:
         return self.parameters.setdefault(known.entry, ir.Var(name, dtype))
 
-    def coefficient(self, site: Hashable, number: float) -> Known:
+    def coefficient(self, site: Hashable, number: float) -> HostValue:
         """A float in the source. It is passed as an argument, so that editing it compiles nothing."""
         if site not in self._coefficients:
             self._coefficients[site] = self.guards.constant(number, literal=False)
         return self._coefficients[site]
 
-    def scalar(self, known: Known, dtype: np.dtype) -> ir.Expr:
+    def scalar(self, known: HostValue, dtype: np.dtype) -> ir.Expr:
         """A host scalar converted as NumPy would. Only round literals are written into the code."""
         converted = self.guards.apply(dtype.type, known)
         number = converted.value.item()

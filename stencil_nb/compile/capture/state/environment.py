@@ -18,8 +18,16 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture.state import aliasing, ownership
-from stencil_nb.compile.capture.state.guards import Guards, Known
-from stencil_nb.compile.capture.state.values import SCALARS, Array, Items, Method, Native, Value, supported
+from stencil_nb.compile.capture.state.guards import Guards, HostValue
+from stencil_nb.compile.capture.state.values import (
+    SCALARS,
+    Array,
+    CompiledScalar,
+    Items,
+    Method,
+    Value,
+    supported,
+)
 from stencil_nb.compile.errors import Decline, Span
 from stencil_nb.compile.ir.nodes import Access, Buffer, Shape, Var, identity
 
@@ -28,7 +36,9 @@ MAX_OPERATIONS = 20_000
 """In capturing one region, counting helpers, unrolled loops and repeated attempts."""
 MISSING = object()
 StandIn = Callable[[object, str], Any]
-"""For another library's value and its name: an array, a number or a `Native` to see instead, or else None."""
+"""For another library's value and its name: an array, a number or a `CompiledScalar` to see instead, or else
+None.
+"""
 _BY_IDENTITY = (types.ModuleType, np.ufunc, type(np.roll), np.dtype, types.NoneType, types.EllipsisType, str)
 
 
@@ -54,7 +64,7 @@ class Location:
 
     owner: Hashable
     key: Hashable
-    holder: Known | None = field(default=None, compare=False)
+    holder: HostValue | None = field(default=None, compare=False)
     """The dict, list or cell. A location without one exists only inside the capture."""
 
 
@@ -142,7 +152,7 @@ class Environment:
         self.labels: dict[int, str] = {}
         """For some entries of the guards: what to call the value in generated code."""
         self.integers: dict[str, int] = {}
-        self.inputs: dict[Buffer, tuple[Known, int]] = {}
+        self.inputs: dict[Buffer, tuple[HostValue, int]] = {}
         """For each buffer: an array, and the bytes from that array's address to the buffer's."""
         self.members: dict[Buffer, list[int]] = {}
         """For each buffer: the entries of the arrays on it."""
@@ -157,17 +167,17 @@ class Environment:
         self.unknowns: dict[Var, None] = {}
         """The variables that stand in for numbers."""
         self._varying, self._stand_in = varying, stand_in
-        self._objects: dict[Known, None] = {}
+        self._objects: dict[HostValue, None] = {}
         self._arrays: dict[int, Array] = {}
-        self._array_entries: list[Known] = []
+        self._array_entries: list[HostValue] = []
         self._windows: dict[int, tuple[Access, int]] = {}
         self._planned = dict(facts.arrays)
 
     @cached_property
-    def builtins(self) -> Known:
+    def builtins(self) -> HostValue:
         return self.guards.constant(vars(builtins), literal=False)
 
-    def location(self, holder: Known, key: Hashable) -> Location:
+    def location(self, holder: HostValue, key: Hashable) -> Location:
         self._objects[holder] = None
         return Location(id(holder.value), key, holder)
 
@@ -179,10 +189,10 @@ class Environment:
         value = self.admit(known, location.key if isinstance(location.key, str) else "item")
         return None if known.value is MISSING else value
 
-    def admit(self, known: Known, label: str) -> Value:
+    def admit(self, known: HostValue, label: str) -> Value:
         """Assume the signature of a value from outside, and give it its symbolic form."""
         if self._stand_in and (other := self._stand_in(known.value, label)) is not None:
-            if isinstance(other, Native):
+            if isinstance(other, CompiledScalar):
                 self.unknowns[other.variable] = None
                 return other
             known = self.guards.constant(other, literal=False)
@@ -198,7 +208,7 @@ class Environment:
             )
         if kind is types.MethodType and type(value.__func__) is types.FunctionType:
             function = self.attribute(known, "__func__", label)
-            assert isinstance(function, Known)
+            assert isinstance(function, HostValue)
             return Method(self.attribute(known, "__self__", label), function)
         if kind is types.BuiltinFunctionType and type(value.__self__) in (np.ndarray, np.ufunc):
             return Method(self.attribute(known, "__self__", label), value.__name__)
@@ -212,17 +222,17 @@ class Environment:
             raise Decline("it mixes NumPy's arrays with CuPy's")
         self.on_device = is_cupy
 
-    def attribute(self, known: Known, name: str, label: str) -> Value:
+    def attribute(self, known: HostValue, name: str, label: str) -> Value:
         """An attribute that cannot change and whose getter has no effects."""
         return self.admit(self.guards.apply(getattr, known, self.guards.constant(name)), label)
 
-    def item(self, sequence: Known, position: int) -> Value:
+    def item(self, sequence: HostValue, position: int) -> Value:
         """An item of a tuple."""
         label = f"{self.labels.get(sequence.entry, 'item')}_{position}"
         item = self.guards.apply(tuple.__getitem__, sequence, self.guards.constant(position))
         return item if item.literal else self.admit(item, label)
 
-    def _array(self, known: Known, label: str) -> Array:
+    def _array(self, known: HostValue, label: str) -> Array:
         array = known.value
         supported(array.dtype)
         is_aligned = aliasing.Descriptor.of(array).address % array.dtype.alignment == 0 or not array.size

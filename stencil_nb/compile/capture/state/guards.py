@@ -31,7 +31,7 @@ def itself(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Known:
+class HostValue:
     """A host value: one that Python has before compiled code starts. It is an entry of the guards."""
 
     guards: Guards
@@ -49,20 +49,20 @@ class Known:
 class Guards:
     def __init__(self, roots: Sequence[object]) -> None:
         self.values: list[Any] = list(roots)
-        self.roots = [Known(self, entry) for entry in range(len(roots))]
+        self.roots = [HostValue(self, entry) for entry in range(len(roots))]
         self._constants: list[Any] = [None] * len(roots)
         self._steps: list[tuple[int, Callable[..., Any], tuple[int, ...], object]] = []
-        self._memo: dict[Hashable, Known] = {}
+        self._memo: dict[Hashable, HostValue] = {}
 
-    def constant(self, value: object, literal: bool = True) -> Known:
+    def constant(self, value: object, literal: bool = True) -> HostValue:
         """Sizes are not `literal`: they differ between grids that share generated code."""
         scalar = isinstance(value, int | float | str | None)
         key: Any = (type(value), repr(value), literal) if scalar and literal else (len(self.values),)
         if key not in self._memo:
-            self._memo[key] = Known(self, self._append(value, value), literal)
+            self._memo[key] = HostValue(self, self._append(value, value), literal)
         return self._memo[key]
 
-    def apply(self, function: Callable[..., Any], *args: Known) -> Known:
+    def apply(self, function: Callable[..., Any], *args: HostValue) -> HostValue:
         """Call a function that has no effects, now and on every replay."""
         key = (function, *(arg.entry for arg in args))
         if key not in self._memo:
@@ -71,10 +71,10 @@ class Guards:
                 return self.constant(value)
             entry = self._append(value, None)
             self._steps.append((entry, function, tuple(arg.entry for arg in args), _ANYTHING))
-            self._memo[key] = Known(self, entry, varying=any(arg.varying for arg in args))
+            self._memo[key] = HostValue(self, entry, varying=any(arg.varying for arg in args))
         return self._memo[key]
 
-    def assume(self, function: Callable[..., Any], *args: Known) -> Any:
+    def assume(self, function: Callable[..., Any], *args: HostValue) -> Any:
         """Call a function that has no effects, and rely on its giving the same result from now on."""
         key = ("assume", function, *(arg.entry for arg in args))
         if key not in self._memo:
@@ -82,10 +82,10 @@ class Guards:
             entry = self._append(value, None)
             if not all(arg.literal for arg in args):
                 self._steps.append((entry, function, tuple(arg.entry for arg in args), value))
-            self._memo[key] = Known(self, entry)
+            self._memo[key] = HostValue(self, entry)
         return self._memo[key].value
 
-    def _call(self, function: Callable[..., Any], args: tuple[Known, ...]) -> Any:
+    def _call(self, function: Callable[..., Any], args: tuple[HostValue, ...]) -> Any:
         try:
             return function(*(arg.value for arg in args))
         except Exception as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.environment import Location
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Value
 from stencil_nb.compile.errors import WouldRaise
 
@@ -19,15 +19,15 @@ class Scope:
     """A cell, a function that the host is running, or an inlined call."""
 
     filename: str
-    globals: Known
+    globals: HostValue
     calls: tuple[Hashable, ...] = ()
     """The inlined calls that lead here. The same on every attempt at a capture."""
     private: frozenset[str] = frozenset()
     """The locals of an inlined call."""
-    cells: Known | None = None
+    cells: HostValue | None = None
     cell_names: dict[str, int] = field(default_factory=dict)
     """The position in `cells` of each variable that lives in a closure cell."""
-    mapping: Known | None = None
+    mapping: HostValue | None = None
     """The locals of `exec`, where they are not the globals."""
     inner: dict[str, Hashable] = field(default_factory=dict)
     """The variables of the comprehensions that are being evaluated, each with its owner."""

@@ -110,12 +110,12 @@ def _syntax_of(code: types.CodeType, filename: str) -> ast.AST | None:
 
 def definition(function: types.FunctionType) -> Definition:
     """The tree of a function that can be rewritten or inlined."""
-    if reason := why_not_opened(function):
+    if reason := why_not_instrumented(function):
         raise Decline(reason)
     return cast(Definition, syntax_of(function))
 
 
-def why_not_opened(function: types.FunctionType) -> str | None:
+def why_not_instrumented(function: types.FunctionType) -> str | None:
     node, code, scope = syntax_of(function), plain_code(function), function.__globals__
     if node is None:
         changed = bool(linecache.getlines(code.co_filename))

@@ -1,7 +1,7 @@
 """The abstract values: what an expression evaluates to during capture.
 
-    dt, 2 * dt, np      `Known`     a host value, which Python has before compiled code starts
-    u[3], n + 1         `Native`    a compiled scalar, which only compiled code has
+    dt, 2 * dt, np      `HostValue`     a host value, which Python has before compiled code starts
+    u[3], n + 1         `CompiledScalar`    a compiled scalar, which only compiled code has
     u, u[1:], u + v     `Array`     a view of a buffer, with a fixed shape
     u[u > 0], u[:n]     `Masked`    an array whose length only a run can tell
     (u, v), 1:n         `Items`     a container or a slice that the region has made, by its parts
@@ -19,7 +19,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.errors import Decline, UnsupportedArgument
 from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT, Access, Buffer, Index, Shape, Var
 
@@ -32,7 +32,7 @@ INT_LIMIT = 2**62
 
 
 @dataclass(frozen=True)
-class Native:
+class CompiledScalar:
     """A scalar that compiled code computes."""
 
     variable: Var
@@ -41,7 +41,7 @@ class Native:
     """Of a Python integer."""
     linear: Index | None = None
     """Of a Python integer: its value in terms of counters, where that is simple."""
-    tier: Var | None = None
+    type_tag: Var | None = None
     """Of a union-typed scalar: the type tag, an index into `UNION_TYPES` within `bounds`."""
     at_least: tuple[Index, ...] = ()
     at_most: tuple[Index, ...] = ()
@@ -52,7 +52,7 @@ UNION_TYPES = (int, float, np.float64)
 """Types that `max(0, u[i])` or a branch may mix. Arithmetic gives the later of its operands' types."""
 
 
-def tier_type(value: Native, tag: int) -> type:
+def tagged_type(value: CompiledScalar, tag: int) -> type:
     """The type that a union-typed scalar has, once a run has set its tag."""
     if value.type is np.bool:
         return np.bool if UNION_TYPES[tag] is np.float64 else bool
@@ -66,7 +66,7 @@ class Array:
     access: Access
     shape: Shape
     writeable: bool = True
-    origin: Known | tuple[Any, ...] | None = None
+    origin: HostValue | tuple[Any, ...] | None = None
     """The user's own object, or a function and arguments that make this view. None for a whole buffer."""
 
     @property
@@ -88,7 +88,7 @@ class Masked:
     order: tuple[int, ...]
     """The axes of `full` as they would lie in NumPy's memory, the outermost first."""
     origin: tuple[Any, ...]
-    counts: tuple[Native, ...] = ()
+    counts: tuple[CompiledScalar, ...] = ()
     """Of slices: how many elements count, from the start of each of the `axes`."""
     mask: Array | None = None
     """Or else over the `axes`, which collapse into one."""
@@ -122,7 +122,7 @@ class Method:
     """An array's method by name, or a Python function bound to its first argument."""
 
     owner: Value
-    function: str | Known
+    function: str | HostValue
 
 
 @dataclass(eq=False)
@@ -140,7 +140,7 @@ class Unknown:
     join: Hashable
 
 
-Value = Known | Native | Array | Masked | Items | Method | Closure | Unknown
+Value = HostValue | CompiledScalar | Array | Masked | Items | Method | Closure | Unknown
 
 
 def parts_of(value: Value) -> Sequence[Value]:
@@ -157,13 +157,13 @@ def parts_of(value: Value) -> Sequence[Value]:
 
 def scalar_type(value: Value) -> type | None:
     """The Python or NumPy type of a scalar that can be compiled, or None."""
-    if isinstance(value, Native):
+    if isinstance(value, CompiledScalar):
         return value.type
-    return type(value.value) if isinstance(value, Known) and type(value.value) in SCALARS else None
+    return type(value.value) if isinstance(value, HostValue) and type(value.value) in SCALARS else None
 
 
 def is_none(value: Value) -> bool:
-    return isinstance(value, Known) and value.value is None
+    return isinstance(value, HostValue) and value.value is None
 
 
 def given(argument: Value | None) -> TypeGuard[Value]:
@@ -184,9 +184,9 @@ def supported(dtype: np.dtype) -> np.dtype:
 
 def describe(value: Value) -> str:
     match value:
-        case Known():
+        case HostValue():
             return f"a value of type {type(value.value).__name__}"
-        case Native(type=kind):
+        case CompiledScalar(type=kind):
             return f"a run-time {kind.__name__}"
         case Items(kind):
             return f"a {kind.__name__}"
@@ -197,17 +197,17 @@ def describe(value: Value) -> str:
     return "a function"
 
 
-def symbols_of(value: Native) -> tuple[Var, ...]:
+def symbols_of(value: CompiledScalar) -> tuple[Var, ...]:
     """The variable that holds a scalar and, if the scalar is union-typed, its type tag."""
-    return (value.variable, value.tier) if value.tier else (value.variable,)
+    return (value.variable, value.type_tag) if value.type_tag else (value.variable,)
 
 
-def is_union(value: Value) -> TypeGuard[Native]:
-    return isinstance(value, Native) and value.tier is not None
+def is_union(value: Value) -> TypeGuard[CompiledScalar]:
+    return isinstance(value, CompiledScalar) and value.type_tag is not None
 
 
 def is_a(value: Value, *kinds: type) -> bool:
     """Whether it is a container of one of these types, made inside the region or outside."""
     if isinstance(value, Items):
         return value.kind in kinds
-    return isinstance(value, Known) and type(value.value) in kinds
+    return isinstance(value, HostValue) and type(value.value) in kinds

@@ -14,7 +14,7 @@ import numpy as np
 from stencil_nb.compile.capture.library import builtins_and_math, numpy_table
 from stencil_nb.compile.capture.objects import attributes, containers, scalars
 from stencil_nb.compile.capture.state import source
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import (
     Array,
     Closure,
@@ -47,7 +47,7 @@ def call(caller: Interpreter, node: ast.Call) -> Value:
     except UnsupportedAttribute as decline:
         raise (_unsupported(name) if decline.name == name.rpartition(".")[2] else decline) from None
     function = _function(callee)
-    is_partial = isinstance(callee, Known) and type(callee.value) is functools.partial
+    is_partial = isinstance(callee, HostValue) and type(callee.value) is functools.partial
     is_users = is_partial or isinstance(callee, Closure) or _is_inlinable(function)
     if not (_handler(callee) or is_users or builtins_and_math.is_pure(function)):
         raise _unsupported(name)
@@ -60,9 +60,11 @@ def _unsupported(name: str) -> Decline:
 
 def _function(callee: Value) -> object:
     target = callee.function if isinstance(callee, Method) else callee
-    if isinstance(target, Known) and (namesake := _numpys_for(target.value)):
+    if isinstance(target, HostValue) and (namesake := _numpys_for(target.value)):
         return namesake
-    return target.value if isinstance(target, Known) and type(target.value) in _HASHED_BY_IDENTITY else None
+    return (
+        target.value if isinstance(target, HostValue) and type(target.value) in _HASHED_BY_IDENTITY else None
+    )
 
 
 def _numpys_for(function: object) -> object:
@@ -100,7 +102,9 @@ def invoke(
     if isinstance(callee, Closure):
         return inlining.call_closure(caller, node, callee, args, keywords)
     target, args = (callee.function, [callee.owner, *args]) if isinstance(callee, Method) else (callee, args)
-    known = [arg for arg in args if isinstance(arg, Known) and (scalar_type(arg) or type(arg.value) is str)]
+    known = [
+        arg for arg in args if isinstance(arg, HostValue) and (scalar_type(arg) or type(arg.value) is str)
+    ]
     is_all_known = len(known) == len(args) and not keywords
     if is_all_known and callable(function) and builtins_and_math.is_pure(function):
         return scalars.on_host(b, function, *known)
@@ -111,18 +115,18 @@ def invoke(
             result = handler(b, *args, **keywords)
         except UnsupportedArgument as decline:
             raise Decline(f"{name} is given {decline.given}", decline.span) from None
-        if isinstance(target, Known) and _numpys_for(target.value):
+        if isinstance(target, HostValue) and _numpys_for(target.value):
             b.env.use_library(is_cupy=True)
         elif isinstance(result, Array) and (
             function in _TO_NUMPY or not _holds_array([*args, *keywords.values()])
         ):
             b.env.use_library(is_cupy=False)
         return result
-    if isinstance(target, Known) and type(target.value) is functools.partial:
+    if isinstance(target, HostValue) and type(target.value) is functools.partial:
         inner, first, named = (b.env.attribute(target, part, name) for part in ("func", "args", "keywords"))
         args = [*containers.elements(b, first), *args]
         return invoke(caller, node, name, inner, args, dict(containers.pairs(b, named)) | keywords)
-    if not (isinstance(target, Known) and _is_inlinable(function)):
+    if not (isinstance(target, HostValue) and _is_inlinable(function)):
         raise _unsupported(name)
     try:
         return inlining.call_function(caller, node, target, args, keywords)

@@ -13,9 +13,9 @@ from stencil_nb.compile.capture.objects import attributes, containers, scalars, 
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.environment import Location
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.scopes import RESULT, Scope
-from stencil_nb.compile.capture.state.values import Array, Closure, Items, Native, Value
+from stencil_nb.compile.capture.state.values import Array, Closure, CompiledScalar, Items, Value
 from stencil_nb.compile.capture.syntax import joins
 from stencil_nb.compile.errors import Decline, Span, WouldRaise
 from stencil_nb.compile.ir.nodes import UNNAMED
@@ -151,7 +151,7 @@ class Expressions(ABC):
 
     def _labelled(self, node: ast.expr, value: Value) -> Value:
         """Name a host value after the variables that it is made of, for the generated code."""
-        if isinstance(value, Known) and not value.literal and value.entry not in self.b.env.labels:
+        if isinstance(value, HostValue) and not value.literal and value.entry not in self.b.env.labels:
             names = [part.id for part in ast.walk(node) if isinstance(part, ast.Name)]
             self.b.env.labels[value.entry] = "_".join(["of", *list(dict.fromkeys(names))[:3]])
         return value
@@ -210,7 +210,7 @@ class Expressions(ABC):
             ):
                 function = self.scope.load(self.b, name)
                 kinds = (zip,) if named else (zip, enumerate, reversed)
-                if isinstance(function, Known):
+                if isinstance(function, HostValue):
                     return next((kind for kind in kinds if kind is function.value), None)
         return None
 
@@ -290,7 +290,7 @@ class Expressions(ABC):
     def _name_after(self, value: Value, name: str) -> None:
         """Generated code calls a value by the first name that it is bound to."""
         match value:
-            case Array(buffer=symbol) | Native(variable=symbol) if symbol.name == UNNAMED:
+            case Array(buffer=symbol) | CompiledScalar(variable=symbol) if symbol.name == UNNAMED:
                 symbol.name = name
-            case Known(entry=entry) if self.b.env.labels.get(entry, "").startswith("of_"):
+            case HostValue(entry=entry) if self.b.env.labels.get(entry, "").startswith("of_"):
                 self.b.env.labels[entry] = name

@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING
 
 from stencil_nb.compile.capture.library import operators
 from stencil_nb.compile.capture.objects import containers, scalars, subscripts
-from stencil_nb.compile.capture.state.guards import Known, itself
+from stencil_nb.compile.capture.state.guards import HostValue, itself
 from stencil_nb.compile.capture.state.scopes import BROKE, CONTINUED, RETURNED
-from stencil_nb.compile.capture.state.values import Array, Items, Native, Value
+from stencil_nb.compile.capture.state.values import Array, CompiledScalar, Items, Value
 from stencil_nb.compile.capture.syntax import joins, loop_carries
 from stencil_nb.compile.capture.syntax.expressions import check_lengths
 from stencil_nb.compile.errors import Decline
@@ -35,10 +35,10 @@ _SHORT_RANGE = 16
 Node = ast.For | ast.While
 
 
-def counter_of(node: Node, bounds: tuple[int, int]) -> Native:
+def counter_of(node: Node, bounds: tuple[int, int]) -> CompiledScalar:
     name = node.target.id if isinstance(node, ast.For) and isinstance(node.target, ast.Name) else "iteration"
     variable = Var(name.strip("_") or "iteration", INT)
-    return Native(variable, int, bounds, Index.of(variable))
+    return CompiledScalar(variable, int, bounds, Index.of(variable))
 
 
 def iteration(code: Interpreter, node: Node, item: Value) -> bool | Expr:
@@ -80,7 +80,7 @@ def run(code: Interpreter, node: Node) -> None:
             _Iteration(code, node, item_at).count(start, stop, step, _PEELS)
     except Decline as decline:
         # The counter may decide the structure, as an axis or the index of a tuple does.
-        known = [part for part in numbers.parts if isinstance(part, Known)]
+        known = [part for part in numbers.parts if isinstance(part, HostValue)]
         if not b.takes_loops or len(known) < 3 or not b.guards.assume(_is_short, *known):
             raise decline from None
         _unroll(code, node, [partial(item_at, number) for number in containers.elements(b, numbers)])
@@ -104,7 +104,7 @@ def _sequence(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, C
         return _nested(code, node)
     values = [code.evaluate(argument) for argument in arguments]
     match values:
-        case [Known(value=range()) as known]:
+        case [HostValue(value=range()) as known]:
             values = [containers.range_by_parts(b, known)]
     match values:
         case [Items(what) as numbers] if what is range and kind is None:
@@ -146,9 +146,9 @@ def _nested(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, Cal
 
 
 def _python_int(code: Interpreter, value: Value) -> Value:
-    if isinstance(value, Native):
+    if isinstance(value, CompiledScalar):
         return scalars.to_int(code.b, value)
-    assert isinstance(value, Known)
+    assert isinstance(value, HostValue)
     return value if type(value.value) is int else scalars.on_host(code.b, operator.index, value)
 
 
@@ -193,7 +193,7 @@ class _Iteration:
             if not peels or not b.takes_loops:
                 raise
             go_on = self._iteration(
-                replace(start, varying=True, literal=False) if isinstance(start, Known) else start
+                replace(start, varying=True, literal=False) if isinstance(start, HostValue) else start
             )
 
             def rest() -> None:
@@ -215,7 +215,7 @@ class _Iteration:
         counter = counter_of(self._node, (low, most - 1) if step > 0 else (least + 1, high))
         if not b.takes_loops:
             b.outermost.append(counter.variable)
-        if not (isinstance(start, Known) and isinstance(stop, Known)):
+        if not (isinstance(start, HostValue) and isinstance(stop, HostValue)):
             return loop_carries.Counting(
                 counter, scalars.expression(b, start, INT), scalars.expression(b, stop, INT), step
             )

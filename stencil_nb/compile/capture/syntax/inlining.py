@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from stencil_nb.compile.capture.objects import containers
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.scopes import FLAGS, RESULT, Scope
 from stencil_nb.compile.capture.state.values import Closure, Items, Value
 from stencil_nb.compile.errors import Decline, WouldRaise
@@ -23,14 +23,14 @@ MAX_DEPTH = 24
 
 
 def call_function(
-    caller: Interpreter, node: ast.AST, function: Known, args: list[Value], keywords: dict[str, Value]
+    caller: Interpreter, node: ast.AST, function: HostValue, args: list[Value], keywords: dict[str, Value]
 ) -> Value:
     b = caller.b
     inner = b.env.admit(b.guards.apply(source.unwrap, function), "function")
-    assert isinstance(inner, Known)
+    assert isinstance(inner, HostValue)
     definition, code = source.definition(inner.value), inner.value.__code__
 
-    def part(name: str) -> Known:
+    def part(name: str) -> HostValue:
         return b.guards.apply(getattr, inner, b.guards.constant(name))
 
     def default(name: str) -> Value:

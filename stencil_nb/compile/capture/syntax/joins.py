@@ -20,16 +20,16 @@ from dataclasses import replace
 from stencil_nb.compile.capture.objects import scalars, union_scalars
 from stencil_nb.compile.capture.state.builder import Builder, Path, whole
 from stencil_nb.compile.capture.state.environment import Location
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.scopes import FLAGS, RESULT
 from stencil_nb.compile.capture.state.values import (
     INT_LIMIT,
     SCALARS,
     Array,
+    CompiledScalar,
     Items,
     Masked,
     Method,
-    Native,
     Tagged,
     Unknown,
     Value,
@@ -42,7 +42,7 @@ from stencil_nb.compile.ir.nodes import BOOL, INT, Alias, Buffer, Const, Expr, I
 
 
 def same(one: Value | None, other: Value | None) -> bool:
-    if isinstance(one, Known) and isinstance(other, Known):
+    if isinstance(one, HostValue) and isinstance(other, HostValue):
         return one.entry == other.entry
     return one == other
 
@@ -80,7 +80,7 @@ def branch(
 ) -> None:
     """Capture both sides. With `may_leave`, iterations that take a side which declines are left to Python."""
     if isinstance(condition, bool):
-        if may_leave and b.is_resumable and b.mode.is_wary:
+        if may_leave and b.is_resumable and b.mode.compiles_both_sides:
             with b.on(b.path.fork()):
                 (otherwise if condition else then)()
         (then if condition else otherwise)()
@@ -164,7 +164,7 @@ class _Join:
                 with b.on(path):
                     limits += scalars.bounds(b, value) if kind is int else (-INT_LIMIT, INT_LIMIT)
                     b.emit(Let(variable, scalars.expression(b, value, variable.dtype)))
-            return Native(variable, kind, (min(limits), max(limits)))
+            return CompiledScalar(variable, kind, (min(limits), max(limits)))
         if isinstance(one, Array) and isinstance(other, Array):
             return self._merge_arrays(name, one, other)
         if not (isinstance(one, Items) and isinstance(other, Items)):
@@ -219,9 +219,9 @@ def _objects(value: Value) -> list[Value]:
 def _in_own_symbols(b: Builder, value: Value, name: str) -> Value:
     """The same value in symbols of its own, which later iterations leave alone."""
     match value:
-        case Native(variable):
-            number, tag = b.let(variable, name), value.tier and b.let(value.tier, "type_tag")
-            return replace(value, variable=number, linear=None, tier=tag)
+        case CompiledScalar(variable):
+            number, tag = b.let(variable, name), value.type_tag and b.let(value.type_tag, "type_tag")
+            return replace(value, variable=number, linear=None, type_tag=tag)
         case Array(origin=(function, *arguments)) | Masked(origin=(function, *arguments)):
             return replace(value, origin=(function, *(_in_own_symbols(b, part, name) for part in arguments)))
         case Array(origin=None):

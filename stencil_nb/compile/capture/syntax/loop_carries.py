@@ -19,13 +19,13 @@ from dataclasses import dataclass, replace
 from stencil_nb.compile.capture.objects import scalars, union_scalars
 from stencil_nb.compile.capture.state.builder import Builder, Head, Path, whole
 from stencil_nb.compile.capture.state.environment import Location, Restart
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.scopes import FLAGS, RESULT
 from stencil_nb.compile.capture.state.values import (
     SCALARS,
     Array,
+    CompiledScalar,
     Items,
-    Native,
     Unknown,
     Value,
     is_union,
@@ -45,7 +45,7 @@ class Unsettled(Decline):
 
 @dataclass(frozen=True)
 class Counting:
-    counter: Native
+    counter: CompiledScalar
     start: ir.Expr
     stop: ir.Expr | None
     step: int
@@ -126,7 +126,7 @@ class _Attempt:
         if value and kind and not is_union(value):
             variable = ir.Var(name, SCALARS[kind])
             self._initial[variable] = _symbol(b, value, f"first_{name}")
-            return Native(variable, kind)
+            return CompiledScalar(variable, kind)
         if isinstance(value, Array) and joins.movable(b, value):
             if value not in self._slots:
                 self._slots[value] = whole(joins.new_buffer(value, name), value.writeable)
@@ -169,12 +169,14 @@ class _Attempt:
 
     def _match(self, head: Value, end: Value | None, following: dict[ir.Symbol, ir.Symbol]) -> bool:
         match head, end:
-            case Native(variable, tier=ir.Var()), Native() | Known():
+            case CompiledScalar(variable, type_tag=ir.Var()), CompiledScalar() | HostValue():
                 if union_scalars.tag_range(head, end) == head.bounds:
                     ends = _union_symbols(self._b, end, f"next_{variable.name}")
                     following.update(zip(symbols_of(head), ends, strict=True))
                     return True
-            case Native(variable, kind), Native() | Known() if scalar_type(end) is kind and not is_union(end):
+            case CompiledScalar(variable, kind), CompiledScalar() | HostValue() if scalar_type(
+                end
+            ) is kind and not is_union(end):
                 following[variable] = _symbol(self._b, end, f"next_{variable.name}")
                 return True
             case Array(), Array() if joins.movable(self._b, end) and joins.alike(head, end):
@@ -200,7 +202,7 @@ class _Attempt:
 
 def _union_symbols(b: Builder, value: Value, name: str) -> tuple[ir.Var, ir.Var]:
     number, tag = union_scalars.parts(b, value)
-    if not isinstance(value, Known):
+    if not isinstance(value, HostValue):
         return b.let(number, name), b.let(tag, "type_tag")
     assert isinstance(tag, ir.Const)
     as_float = _symbol(b, b.guards.apply(float, value), name)
@@ -208,11 +210,11 @@ def _union_symbols(b: Builder, value: Value, name: str) -> tuple[ir.Var, ir.Var]
 
 
 def _symbol(b: Builder, value: Value, name: str) -> ir.Var:
-    if isinstance(value, Native):
+    if isinstance(value, CompiledScalar):
         if value.variable.name == UNNAMED:
             value.variable.name = name
         return value.variable
-    assert isinstance(value, Known)
+    assert isinstance(value, HostValue)
     if type(value.value) is int:
         scalars.bounds(b, value)
     dtype = SCALARS[type(value.value)]

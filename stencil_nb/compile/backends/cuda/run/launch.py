@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.backends import Request
-from stencil_nb.compile.backends.batch_size import Pace
+from stencil_nb.compile.backends.batch_size import BatchSize
 from stencil_nb.compile.backends.control_flow import ResumableLaunch
 from stencil_nb.compile.backends.cuda.codegen.control import FAILED, FINISHED, START, PhaseLoop
 from stencil_nb.compile.backends.cuda.codegen.layout import PHASE, Field
@@ -42,12 +42,12 @@ class Shared:
     """The bytes of our own memory that each field needs."""
     idle: list[Replay] = field(default_factory=list)
     """Graphs are slow to make, and are bound to one `State`, so a run takes over that of an earlier one."""
-    batch_sizes: dict[ir.Var | None, Pace] = field(default_factory=dict)
+    batch_sizes: dict[ir.Var | None, BatchSize] = field(default_factory=dict)
 
-    def batch_size(self, loop: ir.Loop | None) -> Pace:
+    def batch_size(self, loop: ir.Loop | None) -> BatchSize:
         key = loop.counter if loop else None
         if key not in self.batch_sizes:
-            self.batch_sizes[key] = Pace(block_work(loop.body if loop else ()) + _LAUNCH_WORK)
+            self.batch_sizes[key] = BatchSize(block_work(loop.body if loop else ()) + _LAUNCH_WORK)
         return self.batch_sizes[key]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.backends import KernelSummary, Request
-from stencil_nb.compile.backends.batch_size import Pace
+from stencil_nb.compile.backends.batch_size import BatchSize
 from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement
 from stencil_nb.compile.backends.mpi.explain import of_all_ranks
 from stencil_nb.compile.backends.mpi.notebook import cluster, server
@@ -63,7 +63,7 @@ class Executable:
         self.decomposition = Decomposition(program, cluster.rank_count(count), settings)
         self.interface = server.interface_of(program)
         work = block_work(program.loop.body if program.loop else ())
-        self.pace = Pace(work // self.decomposition.partition.ranks + 200, _CALL_OVERHEAD)
+        self.batch_size = BatchSize(work // self.decomposition.partition.ranks + 200, _CALL_OVERHEAD)
         self._build(link_to(count))
 
     def _build(self, link: Link) -> None:
@@ -135,7 +135,7 @@ class Launch:
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         executable, start = self._executable, time.perf_counter()
-        chosen = counters[: executable.pace.iterations(executable.decomposition.depth)]
+        chosen = counters[: executable.batch_size.iterations(executable.decomposition.depth)]
 
         def give_up() -> bool:
             return request() is Request.ABANDON and time.perf_counter() - start > _PATIENCE
@@ -144,7 +144,7 @@ class Launch:
         is_final = final and len(chosen) == len(counters)
         states = self._link.ask_all(server.advance, self._handle.number, chosen, is_final, give_up=give_up)
         state: server.State = states[0]
-        executable.pace.record(state.iterations, time.perf_counter() - start)
+        executable.batch_size.record(state.iterations, time.perf_counter() - start)
         executable.kernels_of_ranks = tuple(each.kernels for each in states)
         self.ended, self.stored = state.ended, all(each.stored for each in states)
         self.abandoned = self.failed = state.failed

@@ -42,7 +42,7 @@ class Verdict(enum.Enum):
     """Every rank has been interrupted."""
     BUILD = enum.auto()
     """Some rank has to compile the program, which is a collective call."""
-    GIVE_WAY = enum.auto()
+    SHRINK = enum.auto()
     """This rank has the largest region, and has to propose the parts of the region instead."""
 
 
@@ -51,7 +51,7 @@ def propose(own: Proposal, is_patient: bool = False) -> Verdict:
     code = int.from_bytes(hashlib.blake2b(own.key.encode(), digest_size=7).digest())
     numbers = [code, -code, not own.needs_building, own.is_interrupted]
     while True:
-        lowest, minus_highest, all_built, all_interrupted = least(numbers, is_patient)
+        lowest, minus_highest, all_built, all_interrupted = allreduce_min(numbers, is_patient)
         if lowest == -minus_highest:
             return Verdict.BUILD if not all_built else Verdict.GO_AND_STOP if all_interrupted else Verdict.GO
         proposals = world.communicator().allgather(own)
@@ -59,7 +59,7 @@ def propose(own: Proposal, is_patient: bool = False) -> Verdict:
         if not largest:
             raise OutOfStep(_difference(proposals))
         if own.size == largest:
-            return Verdict.GIVE_WAY
+            return Verdict.SHRINK
 
 
 def agree_on(place: str, *arguments: object) -> None:
@@ -67,7 +67,7 @@ def agree_on(place: str, *arguments: object) -> None:
     propose(Proposal(place, repr((place, arguments))))
 
 
-def least(numbers: list[int], is_patient: bool = False) -> list[int]:
+def allreduce_min(numbers: list[int], is_patient: bool = False) -> list[int]:
     """The minimum of each number, over all ranks."""
     from mpi4py import MPI
 

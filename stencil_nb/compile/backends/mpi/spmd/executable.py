@@ -68,7 +68,7 @@ def _insist_on_equal(tables: dict[ir.Buffer, Placement]) -> None:
     if not tables:
         return
     sums = [_checksum(placement) for placement in tables.values()]
-    least = agreement.least([*sums, *(-each for each in sums)])
+    least = agreement.allreduce_min([*sums, *(-each for each in sums)])
     for buffer, lowest, minus_highest in zip(tables, least, least[len(sums) :], strict=False):
         if lowest != -minus_highest:
             raise agreement.OutOfStep(

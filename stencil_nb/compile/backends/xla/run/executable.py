@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from stencil_nb.compile.backends import Request
-from stencil_nb.compile.backends.batch_size import Pace
+from stencil_nb.compile.backends.batch_size import BatchSize
 from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement, device_shape
 from stencil_nb.compile.backends.xla.passes.abort_flag import EFFORT, INTACT, ITERATION_OVERHEAD, TICKET
 from stencil_nb.compile.backends.xla.passes.rounding import ZERO
@@ -44,7 +44,7 @@ class Executable:
             self.compiled[0].memory_analysis().temp_size_in_bytes if self.device.platform == "cpu" else 0
         )
         work = block_work(program.loop.body if program.loop else ()) + ITERATION_OVERHEAD
-        self.pace = Pace(work, scratch * _SECONDS_PER_FRESH_BYTE)
+        self.batch_size = BatchSize(work, scratch * _SECONDS_PER_FRESH_BYTE)
 
     def start(
         self, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement], mirrors: Mirrors
@@ -134,7 +134,7 @@ class Launch:
             compiled, chosen = executable.compiled[1], counters
         else:
             compiled = executable.compiled[0]
-            chosen = counters[: -1 if is_final else None][: executable.pace.iterations(function.unroll)]
+            chosen = counters[: -1 if is_final else None][: executable.batch_size.iterations(function.unroll)]
         self._given = tuple(
             np.int64(counters.start) if symbol is loop.start else value
             for symbol, value in zip(function.given, self._given, strict=True)
@@ -168,7 +168,7 @@ class Launch:
         )
         self.stored = not function.shown or compiled is executable.compiled[1]
         iterations = (self.scalar(loop.counter) - counters.start) // counters.step + (not self.abandoned)
-        executable.pace.record(iterations, time.perf_counter() - start)
+        executable.batch_size.record(iterations, time.perf_counter() - start)
         return iterations
 
     def _call(self, compiled: Any, *bounds: np.int64) -> None:

@@ -23,7 +23,7 @@ from stencil_nb.compile.backends.xla.run.compiling import load
 from stencil_nb.compile.backends.xla.run.devices import numpy_rules
 from stencil_nb.compile.backends.xla.support.arrays import Tracked
 from stencil_nb.compile.backends.xla.support.rounding import opaque_zero, rounding
-from stencil_nb.compile.capture.state.values import PYTHON_SCALARS, Native, supported
+from stencil_nb.compile.capture.state.values import PYTHON_SCALARS, CompiledScalar, supported
 from stencil_nb.compile.capture.whole_call import Call, capture_call
 from stencil_nb.compile.errors import Decline, Span
 from stencil_nb.compile.ir import nodes as ir
@@ -70,7 +70,7 @@ class _StandIns:
             return kind(array.item())
         variable = ir.Var(name, np.dtype(kind))
         self.originals[id(variable)] = array
-        return Native(variable, kind)
+        return CompiledScalar(variable, kind)
 
 
 def call(function: types.FunctionType, args: tuple[Any, ...], keywords: dict[str, Any], span: Span) -> Any:

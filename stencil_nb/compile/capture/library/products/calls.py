@@ -24,7 +24,7 @@ from stencil_nb.compile.capture.library.products.einsum_notation import Label, L
 from stencil_nb.compile.capture.objects import containers, static_arguments, ufuncs
 from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.guards import Known
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Masked, Value, as_array, given, is_a, supported
 from stencil_nb.compile.errors import (
     Decline,
@@ -216,7 +216,7 @@ def _subscripts_and_operands(b: Builder, args: Sequence[Value]) -> tuple[str, li
 
     def spelled(sublist: Value) -> str:
         items = [
-            ... if isinstance(item, Known) and item.value is ... else static_arguments.fixed(b, item)
+            ... if isinstance(item, HostValue) and item.value is ... else static_arguments.fixed(b, item)
             for item in containers.elements(b, sublist)
         ]
         if any(isinstance(item, bool | float) for item in items):
