@@ -1,4 +1,8 @@
-"""What a user asks of the schedule on CPU threads, as in `depth=8,tile=32,fold=off`."""
+"""What a user asks of the schedule on CPU threads, as in `depth=8,tile=32,fold=off`.
+
+`depth`, `tile`, `chunk`, `split` and `tune` change only tables, and so compile nothing, except that `depth=1`
+turns `pair` off. `simd=off` leaves reductions vectorised.
+"""
 
 import re
 from dataclasses import dataclass

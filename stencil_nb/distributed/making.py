@@ -43,7 +43,7 @@ def zeros(shape: int | Iterable[int], dtype: DTypeLike = float) -> Array:
         raise ValueError(
             f"a distributed array has at least one axis, and no empty one, not the shape {lengths}"
         )
-    buffer = ir.Buffer("array", np.dtype(dtype), lengths, ir.dense_strides(lengths, range(len(lengths))))
+    buffer = ir.dense_buffer("array", np.dtype(dtype), lengths)
     try:
         supported(buffer.dtype)
     except Decline as decline:

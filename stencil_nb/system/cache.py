@@ -2,6 +2,9 @@
 
 An entry is one file, named by its key, that is written whole or not at all and starts with a checksum. Any
 trouble with a file or the folder is a miss. Entries are run as code, so only the user's own are read.
+
+A key covers the generated source, the options, the versions and the processor. A file lock lets one process
+compile for all. Windows has none, so there each process compiles for itself, as it does for XLA.
 """
 
 import contextlib

@@ -1,4 +1,9 @@
-"""What this machine gives the process: cores, caches and memory bandwidth."""
+"""What this machine gives the process: cores, caches and memory bandwidth.
+
+Where the system does not tell, the caches are taken as 32 KiB, 512 KiB and a shared 8 MiB. Until a displayed
+report has timed a large copy, one core's bandwidth is taken as 18 GB/s. It grows with the square root of the
+threads.
+"""
 
 import ctypes
 import functools

@@ -1,6 +1,6 @@
 """Check versions, threads, the cache and a small kernel on each target, and say how to mend each fault.
 
-The exit status is 1 if there is a fault. An optional part that is absent is none, unless -t names it.
+The exit status is 1 if there is a fault. A missing optional part is not a fault, unless -t names it.
 """
 
 from collections.abc import Iterator, Sequence

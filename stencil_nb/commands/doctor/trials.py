@@ -1,4 +1,8 @@
-"""Try each target in a process of its own, so that a crash or a hang is only a finding."""
+"""Try each target in a process of its own, so that a crash or a hang is only a finding.
+
+Each target runs twice: with an empty cache, which could not hide a broken compiler, and then with the user's.
+A failure is tried again without each environment variable that could be its cause.
+"""
 
 import contextlib
 import json

@@ -22,8 +22,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from stencil_nb.compile.distribute.intervals import IntervalSet, is_static
 from stencil_nb.compile.distribute.partition import NotDistributable, Partition
 from stencil_nb.compile.errors import Span
@@ -159,7 +157,7 @@ class _Rewriter:
         shape = tuple(box[axis.number] for axis in axes)
         if math.prod(shape) > self._most_replicated:
             raise NotDistributable(f"line {_line(statement)} reads many elements that every rank would need")
-        buffer = _dense_buffer(f"{load.buffer.name}_fetched", load.dtype, shape)
+        buffer = ir.dense_buffer(f"{load.buffer.name}_fetched", load.dtype, shape)
         own = dict(zip(axes, ir.identity(len(axes)), strict=True))
         value = load.substitute(tuple(own.get(ir.Axis(k), ir.Index()) for k in range(len(box))))
         fetch = ir.Fetch(ir.Access(buffer, ir.identity(len(shape))), value, shape, _spans(statement))
@@ -192,7 +190,7 @@ class _Rewriter:
         loads = [] if by_rows else partition.split_loads(reduction)
         stretches = partition.between_wraps(loads, shape, row_axis, IntervalSet.of(range(length)))
         blocks = sum(-(-len(stretch) // block) for stretch in stretches)
-        buffer = _dense_buffer("partial", reduction.result.dtype, (blocks, *(shape[k] for k in outer)))
+        buffer = ir.dense_buffer("partial", reduction.result.dtype, (blocks, *(shape[k] for k in outer)))
         yield ir.Allocate(buffer)
 
         (number, *others), first = ir.identity(1 + len(inner)), 0
@@ -230,11 +228,6 @@ def _in_blocks(stretches: list[range], block: int) -> Iterator[tuple[range, int]
         whole = len(stretch) // block * block
         for rows in filter(None, (stretch[:whole], stretch[whole:])):
             yield rows, min(block, len(rows))
-
-
-def _dense_buffer(name: str, dtype: np.dtype, shape: ir.Shape) -> ir.Buffer:
-    """A new buffer in C order."""
-    return ir.Buffer(name, dtype, shape, ir.dense_strides(shape, range(len(shape))))
 
 
 def _spans(statement: ir.Statement) -> tuple[Span, ...]:

@@ -92,6 +92,11 @@ def dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
     return tuple(strides)
 
 
+def dense_buffer(name: str, dtype: np.dtype, shape: Shape, stands_for: str = "") -> Buffer:
+    """A new buffer in C order."""
+    return Buffer(name, dtype, shape, dense_strides(shape, range(len(shape))), stands_for=stands_for)
+
+
 def memory_order(buffer: Buffer) -> list[int]:
     """A buffer's axes, the outermost first. A device holds it so, and transfers transpose nothing."""
     moving = [axis for axis, length in enumerate(buffer.shape) if length > 1 and buffer.strides[axis]]

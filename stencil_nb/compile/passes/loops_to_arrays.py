@@ -204,8 +204,7 @@ class _Widening:
         return self._wide[symbol]
 
     def _stored(self, name: str, value: ir.Expr, shape: ir.Shape = (), stands_for: str = "") -> ir.Access:
-        strides = ir.dense_strides(shape, range(len(shape)))
-        buffer = self._widen(ir.Buffer(name, value.dtype, shape, strides, stands_for=stands_for))
+        buffer = self._widen(ir.dense_buffer(name, value.dtype, shape, stands_for))
         target = ir.Access(buffer, ir.identity(len(buffer.shape)))
         self._out += ir.Allocate(buffer), ir.Assign(target, value, buffer.shape, self._spans)
         return target

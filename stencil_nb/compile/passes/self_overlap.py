@@ -23,8 +23,7 @@ def separate_self_overlap(program: ir.Program) -> ir.Program:
 def _separated(statement: ir.Statement) -> ir.Block:
     if not isinstance(statement, ir.Assign) or not reads_what_it_overwrites(statement):
         return (statement,)
-    target, shape = statement.target, statement.shape
-    old, strides = target.buffer, ir.dense_strides(shape, range(len(shape)))
-    buffer = ir.Buffer(f"new_{old.name}", old.dtype, shape, strides, stands_for=old.users_name)
+    old, shape = statement.target.buffer, statement.shape
+    buffer = ir.dense_buffer(f"new_{old.name}", old.dtype, shape, old.users_name)
     new = ir.Access(buffer, ir.identity(len(shape)))
     return ir.Allocate(buffer), replace(statement, target=new), replace(statement, value=new)

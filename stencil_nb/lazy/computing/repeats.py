@@ -3,6 +3,8 @@
 Each step becomes one character, which stands for its operation and types, so that a string search finds
 the periods. That is only a guess at the loops. A stretch counts once each operand has been seen to come
 from the same place on every iteration, and nothing outside needs a value that the loop would not keep.
+
+A loop has to save 24 operations, or 96 if all are elementwise, since a shorter chain fuses into one pass.
 """
 
 import enum

@@ -2,6 +2,8 @@
 
 A compiled loop keeps its scalars in registers, so `while not stop: ...` would never see another thread set
 `stop`. Where such code exists, the loop polls its variables and restarts, and signal handlers are deferred.
+
+A pool's worker counts while it is busy. Jupyter's own threads do not count.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal.getsignal` is thirty times slower.

@@ -24,8 +24,7 @@ def _ordered(statement: ir.Statement) -> ir.Block:
     if not (isinstance(statement, ir.Assign) and statement.shape and statement.target.is_indirect):
         return (statement,)
     buffer, ndim = statement.target.buffer, len(statement.shape)
-    strides = ir.dense_strides(buffer.shape, range(len(buffer.shape)))
-    turns = ir.Buffer("turns", ir.INT, buffer.shape, strides, stands_for=buffer.users_name)
+    turns = ir.dense_buffer("turns", ir.INT, buffer.shape, buffer.users_name)
     latest = ir.Access(turns, statement.target.indices)
     steps = ir.dense_strides(statement.shape, range(ndim))
     turn = ir.Position(ir.Index(0, tuple((ir.Axis(axis), step) for axis, step in enumerate(steps))))

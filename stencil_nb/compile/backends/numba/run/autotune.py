@@ -1,4 +1,7 @@
-"""Choose among the model's best tilings by timing them on the run's own steps, and remember the choice."""
+"""Choose among the model's best tilings by timing them on the run's own steps, and remember the choice.
+
+Each tiling is timed twice. Only the loop that does the most work is tuned.
+"""
 
 from collections.abc import Sequence
 

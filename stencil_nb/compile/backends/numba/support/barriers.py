@@ -2,6 +2,9 @@
 
 The host may change its request at any moment, but all threads have to stop at the same iteration. So one
 thread *latches* the request, by copying it for all: the last to reach a barrier, or the first to end a sweep.
+
+Within a sweep a thread waits only for its neighbours. All threads wait at a barrier only between loops, and
+where a reduction or an element is read. A long wait gives up the core.
 """
 
 from typing import Any

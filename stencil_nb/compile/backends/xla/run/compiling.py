@@ -1,4 +1,8 @@
-"""From generated source to what XLA makes of it, through caches in memory and on disk."""
+"""From generated source to what XLA makes of it, through caches in memory and on disk.
+
+XLA's runtime flushes subnormal numbers to zero on its own threads. In JAX 0.10, `xla_cpu_ftz=false` does not
+stop that.
+"""
 
 import functools
 import hashlib

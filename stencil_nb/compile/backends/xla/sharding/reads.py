@@ -71,13 +71,13 @@ class SlabCode(Code):
 
     def shard(self, buffer: ir.Buffer) -> ir.Buffer:
         if buffer not in self._shards:
-            shard = self._shards[buffer] = _dense(buffer.name, buffer.dtype, self.shape(buffer))
+            shard = self._shards[buffer] = ir.dense_buffer(buffer.name, buffer.dtype, self.shape(buffer))
             self._originals[shard] = buffer
             self.tracked |= {shard} if buffer in self.tracked else set()
         return self._shards[buffer]
 
     def array(self, name: str, dtype: np.dtype, shape: ir.Shape, text: str) -> ir.Buffer:
-        buffer = _dense(name, dtype, shape)
+        buffer = ir.dense_buffer(name, dtype, shape)
         self.temporaries.add(buffer)
         self.add(f"{self.name(buffer)} = {text}")
         return buffer
@@ -86,10 +86,6 @@ class SlabCode(Code):
         variable = ir.Var(name, dtype)
         self.add(f"{self.name(variable)} = {text}")
         return variable
-
-
-def _dense(name: str, dtype: np.dtype, shape: ir.Shape) -> ir.Buffer:
-    return ir.Buffer(name, dtype, shape, ir.dense_strides(shape, range(len(shape))))
 
 
 def along(axis: int) -> ir.Index:

@@ -3,6 +3,9 @@
 A short sum is written out, so that it is an elementwise expression and fuses with its neighbours. A long one
 is a reduction. Neither keeps blocks of the operands in registers as BLAS does, so a product that uses each
 element many times is left to BLAS.
+
+With einsum's `optimize`, that rule applies to each pair on NumPy's path, and one large pair sends the whole
+call to NumPy. A complex multiply-add counts twice.
 """
 
 import math

@@ -1,6 +1,9 @@
 """Sine and cosine: a polynomial after taking off the quarter turns, and the C library for huge angles.
 
 Pairs of numbers are for float32 and float64.
+
+The C library takes angles beyond 2**17 in float32 and 2**40 in float64, and all angles on a processor without
+fused multiply-adds. So the last place can differ between processors.
 """
 
 import math
