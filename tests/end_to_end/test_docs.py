@@ -242,3 +242,12 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_every_path_for_contributors_exists(page):
+    paths = re.findall(r"`([\w./]+/[\w.]*)`", DOCUMENTS[page])
+    assert paths
+    assert [
+        path for path in paths if not any((top / path).exists() for top in (ROOT, ROOT / "stencil_nb"))
+    ] == []

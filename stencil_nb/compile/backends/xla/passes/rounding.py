@@ -7,6 +7,7 @@ rewrites `(x + 1) + 2`, `x + 0`, `a / b / c`, `a / sqrt(b)`, `log(exp(x))`, `x *
 Each rewrite needs to see that an operand is a constant, or which operation made it. So those values are
 *hidden*: the code subtracts 0.0 from them, as an argument whose value neither compiler knows.
 A product is then contracted with that subtraction, which is one instruction and rounds as a plain product.
+Adding an opaque -0.0 would not do, since XLA folds `0 + z` to `z`.
 
 Needs: the printer to hide each value where it is made, so that it stays hidden across statements and devices.
 Right because `x - 0.0` is `x` for every number, even for a zero of either sign.
