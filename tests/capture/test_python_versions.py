@@ -42,13 +42,13 @@ COMPREHENSIONS = {
 
 
 @pytest.mark.parametrize(
-    "call", ["v = f(u)", "print(end='', *[v := f(u)][:0])", "for n in range(2): v = f(u)"]
+    ("call", "strict"),
+    [("v = f(u)", True), ("print(end='', *[v := f(u)][:0])", False), ("for n in range(2): v = f(u)", True)],
 )
 @pytest.mark.parametrize("name", COMPREHENSIONS)
-def test_a_comprehension_keeps_its_variable_to_itself(matches_numpy, name, call):
+def test_a_comprehension_keeps_its_variable_to_itself(matches_numpy, name, call, strict):
     cell = f"{call}\nseen = peek() if 'peek' in globals() else None"
-    report = matches_numpy(cell, COMPREHENSIONS[name], strict=False, u=U)
-    assert call.startswith("print") or not report.fallbacks
+    matches_numpy(cell, COMPREHENSIONS[name], strict=strict, u=U)
 
 
 @pytest.mark.parametrize("name", COMPREHENSIONS)

@@ -238,7 +238,8 @@ def test_a_decorated_step_of_operators_is_one_kernel(target):
     compiled = stencil_nb.stencil(target=target, strict=True)(diffuse)
     compiled(got, k)
     np.testing.assert_array_equal(got, want)
-    assert len(compiled.report.kernels) == 1 or (target != "numba" and compiled.report.kernels)
+    # A GPU's blocks cannot wait for each other, so the fluxes that the user can see take a kernel of their own.
+    assert len(compiled.report.kernels) == {"numba": 1, "jax": 1, "cupy": 2}[target.partition(":")[0]]
 
 
 def test_operators_run_as_they_are_while_numpy_runs(fresh_sites):
@@ -280,7 +281,7 @@ def test_a_wrong_rank_raises_the_same_error_when_compiled(matches_numpy):
 def test_the_python_that_libraries_are_written_in(on_reference, matches_numpy, line, raises):
     u, v = random((4, 5)), random((4, 5), 1)
     report = matches_numpy(f"for n in range(3):\n    {line}", raises=raises, u=u, v=v, pair=(2, 3))
-    assert raises or "loop" in report.source("ir")
+    assert (report is not None and "loop" in report.source("ir")) == (raises is None)
 
 
 def test_the_page_runs(on_reference):
@@ -289,5 +290,5 @@ def test_the_page_runs(on_reference):
     for block in blocks:
         cell = block.removeprefix("%%stencil\n")
         report = stencil_nb.run(cell, namespace, "numpy" if cell == block else "numba", strict=cell != block)
-        assert cell == block or report.kernels
+        assert bool(report.kernels) == (cell != block)
     assert len(blocks) > 1

@@ -87,9 +87,10 @@ def test_other_integers_are_the_same_structure(iterations):
             u, k = np.where(k > n, np.maximum(u / n, n), -n), (k * n + n) % (n + 30) // n
         return u, k
 
-    for n in (3, 5, 7):
+    assert_computes(partial(program, 3), U, (100 * F).astype(np.int32))
+    for n in (5, 7):
         assert_computes(partial(program, n), U, (100 * F).astype(np.int32))
-        assert n == 3 or lazy.report().compile_seconds == 0
+        assert lazy.report().compile_seconds == 0
 
 
 def test_a_square_and_a_halving_stay_constants():

@@ -98,9 +98,11 @@ def observe(namespace, execute, on_warning="always"):
 
 def assert_same_warnings(want, got, results, on_a_device):
     """NumPy also warns of values that nothing uses, and a device sees only those that stay."""
-    assert got <= want or (want and on_a_device), f"warned of {got}, and NumPy of {want}"
+    allowed = set(FLOAT_ERRORS) if want and on_a_device else want  # A device cannot tell the kinds apart.
+    assert got <= allowed, f"warned of {got}, and NumPy of {want}"
     floats = [v for v in results.values() if isinstance(v, np.ndarray | np.inexact) and v.dtype.kind in "fc"]
-    assert got or not want or all(np.isfinite(v).all() for v in floats), f"NumPy warned of {want}"
+    must_warn = bool(want) and not all(np.isfinite(v).all() for v in floats)
+    assert bool(got) >= must_warn, f"NumPy warned of {want}"
 
 
 def assert_same_value(name, want, got, rtol, layouts=True, on_xla=False):

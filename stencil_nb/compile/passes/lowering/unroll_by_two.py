@@ -8,6 +8,7 @@
 
 The scheduler fuses the two steps, which makes this unroll-and-jam, and folds `between` to a few planes. An
 update in place then stores each element once. Of two arrays that swap names, only one is touched at all.
+That also avoids cache conflicts between the two, at power-of-two sizes such as 256³.
 
 This is not a `Pass`: the CPU's pipeline takes the `UnrolledLoop` only if the folding succeeds.
 
