@@ -25,13 +25,18 @@ def pytest_collection_modifyitems(config, items):
     """Put each test into its tier, before `-m` selects."""
     seen = set()
     for item in items:
-        if (sampled := item.get_closest_marker("sampled")) and not item.get_closest_marker("gpu"):
+        sampled = item.get_closest_marker("sampled")
+        if sampled and not (item.get_closest_marker("gpu") or item.get_closest_marker("slow")):
             # A checksum of the name, unlike a stride, favours no value of any parameter.
             is_drawn = zlib.crc32(item.name.encode()) % sampled.args[0] == 0
             if item.function in seen and not is_drawn:
                 item.add_marker(pytest.mark.slow)
             seen.add(item.function)
-        if item.path.parent.name == "passes" or "on_reference" in item.fixturenames:
+        if (
+            item.path.parent.name == "passes"
+            or item.path.name == "test_host.py"
+            or "on_reference" in item.fixturenames
+        ):
             item.add_marker(pytest.mark.fast)
         if item.get_closest_marker("slow"):
             item.add_marker(pytest.mark.timeout(1800))

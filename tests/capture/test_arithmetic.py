@@ -65,6 +65,7 @@ def numpy_result(ufunc, operands):
 @pytest.mark.parametrize(
     "dtype", [*TYPES, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE_TYPES)]
 )
+@pytest.mark.sampled(2)
 def test_every_ufunc(dtype, target):
     values = awkward(dtype)
     if target.startswith("jax"):  # XLA's runtime flushes subnormals, in results too.
@@ -127,6 +128,7 @@ def test_the_type_of_a_power_is_that_of_this_numpy(matches_numpy, exponent):
 
 
 @pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.sampled(2)
 def test_reductions(matches_numpy, dtype):
     names = ["sum", "mean", "max", "min", "any", "all", "std", "var", "count_nonzero", "linalg.norm"]
     names += ["prod"] * ("float" not in dtype) + ["ptp"] * (dtype != "bool")

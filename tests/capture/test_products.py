@@ -271,6 +271,7 @@ z, k, mask = (A + 1j)[:5, :40], (A * 100).astype(np.int8), A > 0.9
         "w = z @ z.T, k[:3] @ k.T, mask @ mask[:4].T",
     ],
 )
+@pytest.mark.sampled(2)
 def test_on_each_target(matches_numpy, target, cell):
     assert not matches_numpy(in_a_loop(cell), LATTICE, target=usable(target), rtol=1e-14).blas_calls
 

@@ -224,11 +224,13 @@ def drawn(seed, on_ranks):
 
 
 @pytest.mark.parametrize("seed", seeds(range(50), range(50, 1500)))
+@pytest.mark.sampled(2)
 def test_random_programs(seed, on_ranks):
     check_program(seed, small_shape(seed), schedule=drawn(seed, on_ranks)[1])
 
 
 @pytest.mark.parametrize("seed", seeds(range(40), range(40, 500)))
+@pytest.mark.sampled(2)
 def test_random_time_loops(seed, on_ranks):
     program, (rng, schedule) = Sweeps(seed), drawn(seed, on_ranks)
     assert_matches(program.cell, partial(prepare, program.setup(rng)), schedule=schedule)

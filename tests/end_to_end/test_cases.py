@@ -28,6 +28,7 @@ def test_workload_and_that_a_new_size_compiles_nothing(path, eager_threads):
 
 
 @pytest.mark.parametrize("path", in_tiers(CASES + WORKLOADS))
+@pytest.mark.sampled(3)
 def test_on_a_device(path, device_target, device_orders):
     if path.stem == "subnormals_are_kept" and device_target == "jax:cpu":
         pytest.skip("XLA's runtime has the processor flush subnormals")

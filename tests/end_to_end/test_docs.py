@@ -251,3 +251,10 @@ def test_every_path_for_contributors_exists(page):
     assert [
         path for path in paths if not any((top / path).exists() for top in (ROOT, ROOT / "stencil_nb"))
     ] == []
+
+
+def test_the_example_for_contributors_prints_listings(capsys):
+    (block,) = re.findall(r"```python\n(.*?)```", DOCUMENTS["CONTRIBUTING.md"], re.DOTALL)
+    exec(block, {})
+    printed = capsys.readouterr().out
+    assert (printed.count("loop n from"), printed.count("def drive")) == (2, 1)

@@ -26,6 +26,7 @@ def test_hostile_programs_compiled(seed, target):
 
 
 @pytest.mark.parametrize("seed", seeds(range(5000, 5020), range(5020, 5160)))
+@pytest.mark.sampled(2)
 def test_schedule_and_kernels(seed, eager_threads):
     rng = random.Random(seed)
     for threads in (1, 2, 5, 16):
@@ -34,6 +35,7 @@ def test_schedule_and_kernels(seed, eager_threads):
 
 
 @pytest.mark.parametrize("seed", seeds(range(16), range(16, 500)))
+@pytest.mark.sampled(2)
 def test_time_loops_under_any_schedule(seed, eager_threads):
     program, rng = Sweeps(seed), random.Random(seed)
     for _ in range(3):
@@ -45,12 +47,14 @@ def test_time_loops_under_any_schedule(seed, eager_threads):
 
 
 @pytest.mark.parametrize("seed", seeds(range(6000, 6006), range(6006, 6030)))
+@pytest.mark.sampled(3)
 def test_both_sides_of_the_threading_threshold(seed):
     check(seed, small_shape(seed))
     check(seed, None, threads=3)
 
 
 @pytest.mark.parametrize("seed", seeds(range(7000, 7020), range(7020, 7300)))
+@pytest.mark.sampled(2)
 def test_on_a_device(seed, device_target, device_orders):
     for _ in device_orders:
         check(seed, small_shape(seed), target=device_target)

@@ -125,7 +125,7 @@ def in_plain_python(monkeypatch):
         function.report = None
         return function
 
-    monkeypatch.setattr(running, "kernel", plain)
+    monkeypatch.setattr(running, "compiled_function", plain)
 
 
 def test_the_printed_code_is_right_in_numpy(eager_rolling, in_plain_python):

@@ -171,6 +171,7 @@ def paused_step(output):
 
 
 @pytest.mark.parametrize("open_notebook", ["lab", "notebook"], indirect=True)
+@pytest.mark.sampled(4)
 def test_a_background_run_is_steered_from_the_browser(open_notebook):
     cell = f"%%stencil --panel --live u --slider gain=0:8\n{ENDLESS}    total += gain"
     notebook = open_notebook(

@@ -6,7 +6,11 @@ from support.passes import after, assert_listing, assert_unchanged, captured
 
 from stencil_nb.compile.float_errors import FloatError
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.passes.error_signs import check_integers, keep_unused_work, tally_integer_errors
+from stencil_nb.compile.passes.instrument.error_signs import (
+    check_integers,
+    keep_unused_work,
+    tally_integer_errors,
+)
 
 
 def test_an_integer_division_is_checked_and_the_check_becomes_a_count():

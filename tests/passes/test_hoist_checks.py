@@ -5,7 +5,7 @@ from dataclasses import replace
 from support.passes import after, assert_listing, assert_unchanged, captured
 
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.passes.hoist_checks import hoist_checks
+from stencil_nb.compile.passes.instrument.hoist_checks import hoist_checks
 
 
 def test_a_check_on_the_counter_moves_to_the_inspector():

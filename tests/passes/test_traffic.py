@@ -3,7 +3,7 @@
 import pytest
 from support.passes import assert_listing, optimised
 
-from stencil_nb.compile.passes.traffic import count_traffic
+from stencil_nb.compile.passes.instrument.traffic import count_traffic
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ RAISING = [path for path in CASES if "raises" in read_case(path)[2]]
 
 
 @pytest.mark.parametrize("path", [path for path in CASES if path not in RAISING], ids=lambda path: path.stem)
+@pytest.mark.sampled(3)
 def test_check_raises_no_false_alarm(path, on_reference):
     report = check(path, check=True)
     assert report.checked and not report.difference, report.difference

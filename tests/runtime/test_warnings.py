@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
-from support.oracle import prepare, run
+from support.oracle import prepare, run, usable
 
 import stencil_nb
 
@@ -111,6 +111,32 @@ def test_an_error_stops_on_numpys_line_and_step(name, context, matches_numpy, on
 def test_an_error_in_work_that_nothing_uses_is_raised_too(step, matches_numpy):
     cell = f"with np.errstate(over='raise'):\n    for step in range(99):\n        {step}"
     matches_numpy(cell, SETUP, n=40, raises="FloatingPointError", strict=False)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "t = u / r; t[:] = 3; u += t",
+        "t = r * 1e308; t[:] = 3; u += t",
+        "t = r * 1e308\nfor i in range(n): t[i] = 3\nu += t",
+        "for i in range(n):\n    t = r * 1e308; t[:] = 1; u[i] = t[i]",
+        "u[:] = r * 1e308; u[:] = 2",
+        "for step in range(3):\n    u[:] = r * factors[step]",
+        "for step in range(3):\n    total = (r * factors[step]).sum()",
+        "for _ in range(2):\n    for step in range(3): u[1:] = u[:-1] + r[1:] * factors[step]; u[:] = r",
+    ],
+)
+@pytest.mark.parametrize("target", ["numba", "jax:cpu", "cupy:emulated"])
+def test_an_error_in_a_value_that_is_overwritten_is_raised_too(cell, target, matches_numpy):
+    usable(target)
+    cell = f"with np.errstate(all='raise', under='ignore'):\n{textwrap.indent(cell, '    ')}"
+    factors = np.array([1, 1e308, 1])
+    matches_numpy(cell, SETUP, n=40, factors=factors, raises="FloatingPointError", strict=False)
+
+
+def test_a_stencil_still_compiles_on_a_device_when_errors_raise(device_target, matches_numpy):
+    cell = f"with np.errstate(over='raise'):\n{textwrap.indent(BLOW_UP.replace('2000', '9'), '    ')}"
+    matches_numpy(cell, SETUP, n=40, target=device_target)
 
 
 def test_false_flags_in_every_step_do_not_hide_a_later_error():

@@ -53,6 +53,7 @@ def workload(name, size):
         ("cavity_small", "spare=on"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_workloads_are_blocked_and_equal_numpy(name, shaping, eager_threads):
     cell, namespace = workload(name, (SIDES.get(name, 131), 3 if name[0] in "nc" else 11))
     check, rng = partial(assert_matches, cell, namespace), random.Random(name)

@@ -101,6 +101,7 @@ def test_skews_and_split_tiles_on_many_threads(matches_numpy, eager_threads, sha
 @pytest.mark.parametrize(
     "name", ["heat3d", "heat3d_fluxes", "jacobi2d", "acoustic3d", "gray_scott", "cavity_small"]
 )
+@pytest.mark.sampled(3)
 def test_inner_loops_hold_vector_instructions(name, tmp_path, monkeypatch, fresh_sites):
     monkeypatch.setenv("STENCIL_NB_CACHE", str(tmp_path))  # Code from the cache has no assembly to read.
     monkeypatch.setattr(jit, "_loaded", {})

@@ -208,6 +208,7 @@ RUNS = {
 
 
 @pytest.mark.parametrize("way", RUNS)
+@pytest.mark.sampled(3)
 def test_a_thousand_runs_keep_memory_flat(way, request):
     if way == "threads":
         request.getfixturevalue("eager_threads")

@@ -1,11 +1,13 @@
 """Which operations of a captured program can raise each floating-point error, and how far its signs hold."""
 
+import itertools
 from collections.abc import Collection, Iterator
 
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.float_errors import NO_ERROR, FloatError
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.overlap import may_overlap
 
 _DIVIDE, _OVERFLOW, _INVALID = FloatError.DIVIDE, FloatError.OVERFLOW, FloatError.INVALID
 _FROM_FINITE_OPERANDS = {
@@ -58,6 +60,17 @@ def _operations(program: ir.Program) -> Iterator[tuple[ir.Op, ir.Assign | ir.Red
             if isinstance(statement, ir.Reduce):
                 parts.append(ir.Op(statement.op, (statement.value,) * 2, statement.value.dtype))
             yield from ((part, statement) for part in parts if isinstance(part, ir.Op))
+
+
+def overwrites_results(program: ir.Program) -> bool:
+    """Whether one iteration may store a value, and then replace it by one that does not depend on it."""
+    step = list(walk.statements(program.loop.body if program.loop else program.body))
+    stores = [statement for statement in step if isinstance(statement, ir.Assign)]
+    return any(isinstance(statement, ir.Loop) for statement in step) or any(
+        may_overlap(first.target, first.shape, later.target, later.shape)
+        for first, later in itertools.combinations(stores, 2)
+        if not isinstance(first.value, ir.Const) and later.target not in walk.loads(later.value)
+    )
 
 
 class Hazards:

@@ -10,7 +10,11 @@ Two different buffers never overlap, so dependence is a matter of indices. No no
 that could is preceded by a `Check`, which hands the iteration back to Python.
 
 The set of nodes is closed. No node is a subclass of another, and each `match` over them ends in
-`assert_never`, so mypy lists the places that a new node has to be added to. `verify.py` has the other rules.
+`assert_never`. `verify.py` has the other rules.
+
+To add a statement, declare it here and put it into `Statement`, and into any narrower union that fits. mypy
+then lists each `match` that lacks it. It cannot see a test by `isinstance`, so read these too: all of
+`walk.py`, `hazards.py` if the statement computes, and `tests/support/reference_backend.py`.
 """
 
 from __future__ import annotations
@@ -357,7 +361,7 @@ class Check:
     reason: str
     span: Span
     warns_of: FloatError | None = None
-    """If given, a failure is only counted, for NumPy's warning: see `passes/error_signs.py`."""
+    """If given, a failure is only counted, for NumPy's warning: see `passes/instrument/error_signs.py`."""
 
 
 @dataclass(frozen=True)
@@ -459,7 +463,10 @@ class AssignIf(_StoreFields, TargetSpecific):
 
 @dataclass(frozen=True)
 class Refresh(TargetSpecific):
-    """JAX: `buffer` takes the value of `source`, if that is a newer state of the same memory."""
+    """JAX: `buffer` takes the value of `source`, if that is a newer state of the same memory.
+
+    Either name may still be unset, as in a loop's first iteration. Nothing then happens.
+    """
 
     buffer: Buffer
     source: Buffer
@@ -520,6 +527,8 @@ class Program:
 
     The others need not store them.
     """
+    keeps_unused_work: bool = field(default=False, kw_only=True)
+    """Floating-point errors raise, so no pass may drop an operation, even one whose result is overwritten."""
     on_device: bool = False
     """Its arrays are CuPy's."""
     shared: frozenset[Buffer] = frozenset()

@@ -60,8 +60,9 @@ def _block(block: ir.Block, defined: set[ir.Symbol], allowed: Collection[object]
             used = {*walk.symbols(*filter(None, [statement.start, statement.stop]))}
             used |= {carry.initial for carry in statement.carries}
             used_at_end = set(walk.reads(statement))
-        _all_defined(used, defined)
-        defined.update(walk.writes(statement))
+        if not isinstance(statement, ir.Refresh):
+            _all_defined(used, defined)
+            defined.update(walk.writes(statement))
         sides = [set(defined) for _ in walk.blocks(statement)]
         for inner, side in zip(walk.blocks(statement), sides, strict=True):
             _block(inner, side, allowed)

@@ -16,6 +16,8 @@ from stencil_nb.compile.ir import walk
 
 
 def rename_temporaries(program: ir.Program) -> ir.Program:
+    if program.keeps_unused_work:  # A version that nothing reads would be removed, and its flags with it.
+        return program
     return replace(program, body=walk.map_blocks(program.body, _rename))
 
 

@@ -18,13 +18,13 @@ from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import printing, walk
 from stencil_nb.compile.ir.cost import block_work, is_rounded_differently
 from stencil_nb.compile.ir.footprint import Footprint
-from stencil_nb.compile.ir.hazards import Hazards
+from stencil_nb.compile.ir.hazards import Hazards, overwrites_results
 from stencil_nb.compile.ir.nodes import Block, Buffer, Loop, Op, Program, Symbol, Var
 from stencil_nb.compile.passes import common_passes
-from stencil_nb.compile.passes.error_signs import unused_work
-from stencil_nb.compile.passes.hoist_checks import without_data
+from stencil_nb.compile.passes.instrument.error_signs import unused_work
+from stencil_nb.compile.passes.instrument.hoist_checks import without_data
+from stencil_nb.compile.passes.instrument.traffic import Traffic, count_traffic
 from stencil_nb.compile.passes.pipeline import run_passes
-from stencil_nb.compile.passes.traffic import Traffic, count_traffic
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.runtime.session import auto_policy
 from stencil_nb.runtime.session.float_warnings import ReplayLedger
@@ -121,9 +121,10 @@ class Lowered:
 
     @cached_property
     def may_hide_errors(self) -> bool:
-        """Whether the results can be finite although an operation's was not."""
+        """Whether an iteration's results can be finite although an operation's was not."""
         made = walk.allocated(self.capture.program.body)
-        return self.hazards.absorbs or not made.isdisjoint(unused_work(self.capture.program))
+        has_unused = not made.isdisjoint(unused_work(self.capture.program))
+        return self.hazards.absorbs or has_unused or overwrites_results(self.program)
 
     @cached_property
     def iteration_work(self) -> int:

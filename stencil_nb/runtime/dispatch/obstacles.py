@@ -42,7 +42,8 @@ def in_the_process(
     options, can_raise = session.options, state.can_raise and lowered.hazards.can_warn
     if state.minds_underflow:
         return "np.errstate asks for underflows, which compiled code does not report"
-    if can_raise and session.target.device_library and lowered.may_hide_errors:
+    has_no_flags = session.target.device_library and not lowered.program.on_device  # CuPy's own never raise.
+    if can_raise and has_no_flags and lowered.may_hide_errors:
         return "floating-point errors are set to raise, and on this target one could go unseen"
     if lowered.has_long_steps and (concurrent or mapped):
         return "another thread, process or signal handler could not be heard during its inner loop"

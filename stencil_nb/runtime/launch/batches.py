@@ -38,6 +38,10 @@ class Handover(enum.Enum):
 class Batches:
     def __init__(self, session: Session, ready: Ready, launch: Launch) -> None:
         self._ready, self._lowered, self._launch = ready, ready.lowered, launch
+        self._looks_at_each = ready.error_state.can_raise and bool(session.target.device_library)
+        """A device has no sticky flags, and the next iteration could overwrite an infinity that has to
+        raise.
+        """
         self._rollback = Rollback(launch, not ready.lowered.program.sharded)
         self._policy = policy = _policy_for(session, ready)
         self._has_begun, self._is_in_place = False, ready.build.main.device is None
@@ -86,7 +90,7 @@ class Batches:
     def _behind_checkpoint(self, counters: range, covered: int, request: Callable[[], Request]) -> int:
         rollback, policy, lowered = self._rollback, self._policy, self._lowered
         spacing = covered if lowered.at_risk is None else rollback.spacing
-        counters = counters[: rollback.next_probe or spacing]
+        counters = counters[: 1 if self._looks_at_each else rollback.next_probe or spacing]
         buffers = lowered.footprint.stores if covered else lowered.at_risk or ()
         start = time.perf_counter()
 

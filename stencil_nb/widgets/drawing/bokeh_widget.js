@@ -1,4 +1,4 @@
-// The browser's half of board.py: one tile for each frame, each hosting a Bokeh figure.
+// The browser's half of bokeh_widget.py: one tile for each frame, each hosting a Bokeh figure.
 
 const ARRAY_TYPES = { float32: Float32Array, float64: Float64Array };
 

@@ -1,4 +1,4 @@
-"""The widget that carries frames to BokehJS in the browser. Its other half is board.js."""
+"""The widget that carries frames to BokehJS in the browser. Its other half is bokeh_widget.js."""
 
 import functools
 import threading

@@ -105,7 +105,7 @@ def _line(line: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _grid(plane: Any) -> np.ndarray:
-    """board.js knows these places too."""
+    """bokeh_widget.js knows these places too."""
     if max(plane.shape) <= MAX_IMAGE_SIDE:
         return _as_floats(plane)
     picks = (

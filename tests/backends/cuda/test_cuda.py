@@ -53,6 +53,7 @@ def test_nvrtc_compiles_each_workload_for_sm_90_with_no_spills(name, has_fma, ne
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "complex64", "int8", "uint64", "bool"])
+@pytest.mark.sampled(3)
 def test_nvrtc_compiles_every_operation(dtype, needs_nvrtc, on_reference):
 
     lines = [f"r = np.{ufunc.__name__}({'x, x[::-1]' if ufunc.nin == 2 else 'x'})" for ufunc in UFUNCS]

@@ -45,6 +45,7 @@ def test_arrays_kernels_and_files(runs, tmp_path):
 
 
 @pytest.mark.parametrize(("failing", "reporter"), [("== 1", 1), ("> 0", 1), (">= 0", 0)])
+@pytest.mark.sampled(3)
 def test_an_exception_is_printed_once_and_ends_all_ranks(failing, reporter, tmp_path):
     script = tmp_path / "failing.py"
     script.write_text(
@@ -62,6 +63,7 @@ def test_an_exception_is_printed_once_and_ends_all_ranks(failing, reporter, tmp_
 
 
 @pytest.mark.parametrize("leaving", ["sys.exit()", "MPI.Finalize()"])
+@pytest.mark.sampled(3)
 def test_a_rank_that_leaves_early_ends_the_others(leaving, tmp_path):
     script = tmp_path / "leaving.py"
     script.write_text(

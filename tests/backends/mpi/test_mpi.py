@@ -52,6 +52,7 @@ def grid(steps=6, planes=30):
 
 
 @pytest.mark.parametrize("path", [*BASIC, *slow(WORKLOADS)], ids=lambda path: path.stem)
+@pytest.mark.sampled(2)
 def test_on_two_ranks(path):
     check_distributed(path, 2)
 
@@ -165,6 +166,7 @@ QUICK = [path for path in WORKLOADS if path.stem in ("heat3d", "acoustic3d", "gr
     [*QUICK, *slow(BASIC + [path for path in WORKLOADS if path not in QUICK])],
     ids=lambda path: path.stem,
 )
+@pytest.mark.sampled(2)
 def test_on_three_ranks(path):
     check_distributed(path, 3)
 
@@ -215,6 +217,7 @@ def test_the_interior_overlaps_the_exchange(step, shaping):
 
 
 @pytest.mark.parametrize("planes", [5, 40])
+@pytest.mark.sampled(4)
 def test_eight_ranks_and_more_ranks_than_planes(planes):
     cell = f"{SMOOTH}    top = u.max()"
     report = assert_matches(

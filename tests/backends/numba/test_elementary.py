@@ -92,6 +92,7 @@ def worst_error(name, x, got):
 @each_type
 @each_function
 @pytest.mark.parametrize("fast_math", [False, True])
+@pytest.mark.sampled(2)
 def test_accuracy_over_the_whole_range(name, dtype, fast_math, arguments):
     x = arguments[dtype]
     got = compiled(name, x, fast_math=fast_math)
@@ -115,6 +116,7 @@ def test_every_float32_of_ordinary_size(name):
 
 @each_type
 @each_function
+@pytest.mark.sampled(2)
 def test_a_value_does_not_depend_on_its_place_or_on_fast_math(name, dtype, arguments):
     x = arguments[dtype][::50].copy()
     want = compiled(name, x)

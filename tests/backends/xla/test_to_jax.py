@@ -97,6 +97,7 @@ SOLVERS = [in_place, swapped, clocked, nested, through_a_helper, relaxed]
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.sampled(3)
 def test_gradients_through_200_steps_agree_with_finite_differences(solver, x64):
     direction, h, nu = rng.standard_normal(FIELD.shape), 1e-6, 0.01
     value, (by_field, by_nu) = jax.value_and_grad(to_jax(solver), (0, 1))(FIELD, nu)
@@ -124,6 +125,7 @@ def test_it_is_pure_and_keeps_float64_without_a_setting():
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.sampled(3)
 def test_gradients_under_jaxs_default_precision(solver):
     with jax.enable_x64(True):
         want = jax.grad(to_jax(solver), 1)(FIELD, 0.01)

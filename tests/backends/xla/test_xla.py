@@ -45,6 +45,7 @@ def in_a_new_process(code, **environment):
 
 
 @pytest.mark.parametrize("setting", [f"{name}={choice}" for name in CHOICES for choice in CHOICES[name]])
+@pytest.mark.sampled(2)
 def test_no_pattern_changes_a_result(matches_numpy, setting, monkeypatch, fresh_sites):
     monkeypatch.setenv("STENCIL_NB_XLA", f"writes=select {setting}")
     cell = """
@@ -72,6 +73,7 @@ def test_a_copy_is_updated_from_its_original(matches_numpy, copy, dtype):
 
 
 @pytest.mark.parametrize("path", sorted(WORKLOADS.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.sampled(3)
 def test_the_patterns_for_accelerators_on_the_cpu(path, monkeypatch, fresh_sites):
     monkeypatch.setenv("STENCIL_NB_XLA", "writes=select boundaries=merged rolls=concatenate")
     check(path, "jax:cpu", size=(13, 3))

@@ -23,8 +23,9 @@ To add a function or a method
    leave to NumPy, and `WouldRaise` where NumPy raises. Read a host value only through `b.guards`.
 2. Add a row to `FUNCTIONS` or `METHODS` in `numpy_table.py`, or to `_SHARED` if it is both. CuPy's function
    of the same name then compiles too. Builtins and `math` have their table in `builtins_and_math.py`.
-3. Test it in `tests/capture` with the `matches_numpy` fixture, which fails if the line ran in NumPy. Add it
-   to the table in `docs/what-compiles.md`, whose examples the tests run.
+3. Name it in the table of `docs/what-compiles.md`, and add a line that uses it to `ALSO_COMPILED` in
+   `tests/end_to_end/test_docs.py`. If it has more cases, give them a file in `tests/capture`, with the
+   `matches_numpy` fixture, which fails if the line ran in NumPy.
 
 Lazy arrays have a table of their own, in `lazy/building/dispatch.py`.
 
@@ -43,9 +44,12 @@ complex numbers. It then reaches the back ends as an `Op` of that name, whose ar
             it in `SUPPORT` and `_ALWAYS_OURS` in `backends/xla/codegen/expressions.py`.
     MPI     runs Numba's code, and needs nothing. Nor do the verifier and the reference back end.
 
-In `ir/hazards.py`, list the floating-point errors that it can raise, or its warnings will be lost. In
-`ir/cost.py`, add it to `_TRANSCENDENTALS` if it is not exactly rounded. `test_every_ufunc` in
-`tests/capture/test_arithmetic.py` tries all of `UFUNCS`, bit for bit unless the name is in its `ROUNDED`. Run
-that with `-m slow` too, for the CUDA emulator and JAX. A function of C's library that Numba's code comes to
-call belongs in `C_FUNCTIONS` in `tests/package/test_systems.py`.
+Its warnings are lost unless `ir/hazards.py` lists them, in `_FROM_FINITE_OPERANDS` and
+`_INVALID_ON_INFINITIES`. Add a cell that warns to `WARNS` in `tests/runtime/test_warnings.py`. Compiled code
+has to raise the processor's flag wherever NumPy warns, also for a NaN operand.
+
+In `ir/cost.py`, add it to `_TRANSCENDENTALS` if it is not exactly rounded. `test_every_ufunc` in
+`tests/capture/test_arithmetic.py` tries all of `UFUNCS`, bit for bit unless the name starts with one of its
+`ROUNDED`. Run that with `-m slow` too, for the CUDA emulator and JAX. A function of C's library that Numba's
+code comes to call belongs in `C_FUNCTIONS` in `tests/package/test_systems.py`.
 """

@@ -31,7 +31,7 @@ def _ordered(statement: ir.Statement) -> ir.Block:
     wins = ir.Op("equal", (latest, turn), ir.BOOL)
     return (
         ir.Allocate(turns),
-        replace(statement, target=latest, value=ir.Const(0, ir.INT)),
+        replace(statement, target=latest, value=ir.Const(0, ir.INT), final_only=False),
         ir.AtomicMax(latest, turn, statement.shape, statement.spans),
         ir.AssignIf(statement.target, statement.value, statement.shape, statement.spans, wins),
     )

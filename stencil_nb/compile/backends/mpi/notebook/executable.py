@@ -75,7 +75,7 @@ class Executable:
 
     @property
     def revision(self) -> Hashable:
-        return self.kernels_of_ranks and tuple(self.kernels_of_ranks[0])
+        return tuple(map(tuple, self.kernels_of_ranks))
 
     @property
     def kernels(self) -> list[KernelSummary]:

@@ -1,6 +1,6 @@
 """A script that runs ipyparallel's controller or an engine, without the parts that local ranks never use.
 
-python roles.py controller|engine OPTIONS...
+python process_main.py controller|engine OPTIONS...
 """
 
 import sys

@@ -17,7 +17,7 @@ from typing import Any
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.dead_code import eliminate_dead_code
-from stencil_nb.compile.passes.hoist_checks import without_data
+from stencil_nb.compile.passes.instrument.hoist_checks import without_data
 
 
 def static_trip_counts(

@@ -104,4 +104,4 @@ def _reads_all(load: ir.Access, shape: ir.Shape) -> bool:
 
 def keep_unused_work(program: ir.Program) -> ir.Program:
     outputs = tuple(dict.fromkeys([*program.outputs, *unused_work(program)]))
-    return replace(program, outputs=outputs, has_final_iteration=False)
+    return replace(program, outputs=outputs, has_final_iteration=False, keeps_unused_work=True)
