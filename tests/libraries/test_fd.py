@@ -238,8 +238,7 @@ def test_a_decorated_step_of_operators_is_one_kernel(target):
     compiled = stencil_nb.stencil(target=target, strict=True)(diffuse)
     compiled(got, k)
     np.testing.assert_array_equal(got, want)
-    # A GPU's blocks cannot wait for each other, so the fluxes that the user can see take a kernel of their
-    # own.
+    # A GPU's blocks cannot wait for each other, so the update is split between two kernels.
     assert len(compiled.report.kernels) == {"numba": 1, "jax": 1, "cupy": 2}[target.partition(":")[0]]
 
 

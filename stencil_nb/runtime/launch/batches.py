@@ -39,9 +39,7 @@ class Batches:
     def __init__(self, session: Session, ready: Ready, launch: Launch) -> None:
         self._ready, self._lowered, self._launch = ready, ready.lowered, launch
         self._looks_at_each = ready.error_state.can_raise and bool(session.target.device_library)
-        """A device has no sticky flags, and the next iteration could overwrite an infinity that has to
-        raise.
-        """
+        """A device has no flags, and the next iteration could overwrite an infinity that has to raise."""
         self._rollback = Rollback(launch, not ready.lowered.program.sharded)
         self._policy = policy = _policy_for(session, ready)
         self._has_begun, self._is_in_place = False, ready.build.main.device is None
