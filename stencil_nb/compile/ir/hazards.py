@@ -28,6 +28,21 @@ _KEEP_NAN_QUIETLY = (
     *("absolute", "fabs", "conjugate", "real", "imag", "complex", "cast"),
 )
 """The others may compare, and a comparison with NaN raises a flag that NumPy clears."""
+_KEEP_NAN = (
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log2",
+    "log10",
+    "log1p",
+    "sin",
+    "cos",
+    "tan",
+    "sinh",
+    "cosh",
+    "tanh",
+)
 
 Source = tuple[str, Span]
 """An operation as NumPy names it in a warning, and its line."""
@@ -97,6 +112,8 @@ class Hazards:
         self.is_predicated = has_masks or any(isinstance(s, ir.If) for s in walk.statements(captured.body))
         """Elements that a mask or a branch rules out may be computed too, and raise flags."""
         self.compares = any(op.name not in _KEEP_NAN_QUIETLY for op in on_floats)
+        self.may_drop_nan = any(op.name not in (*_KEEP_NAN_QUIETLY, *_KEEP_NAN) for op in on_floats)
+        """As `np.where` does. Otherwise the arrays bear out each true flag for an invalid value."""
         # Only once scalars are inlined and index loops are array statements does an operand show its origin.
         on_elements = [op for op, _ in _operations(optimised) if walk.loads(op.args[-1])]
         self.has_poles = any(_errors_of(op) & ~_OVERFLOW for op in on_elements)

@@ -111,7 +111,7 @@ class WarningPolicy:
         earned = ledger.work if ledger.copied else max(ledger.work, planned_iterations * self.work)
         if not (ledger.is_suspect or ledger.copied + cost <= _FREE_BYTES + earned // _WORK_PER_BYTE):
             # Signs that may be false are mostly there from the start, so one iteration tells.
-            is_doubtful = hazards.has_poles and (hazards.is_predicated or hazards.compares)
+            is_doubtful = hazards.has_poles and (hazards.is_predicated or hazards.may_drop_nan)
             iterations = int(is_doubtful and not ledger.work)
         ledger.copied += cost * bool(iterations)
         return iterations
