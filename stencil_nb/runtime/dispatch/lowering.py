@@ -32,8 +32,8 @@ from stencil_nb.runtime.session.listings import listing
 from stencil_nb.runtime.session.report import Kernel, kernel_entry
 
 _LEAST_WORK = 200
-_LONG_LOOP = 2 * 10**9
-"""In additions: some tenths of a second."""
+_LONG_LOOP = 10**10
+"""In additions: about a second. Other code may have to wait so long for a loop that is sure to end."""
 
 
 @dataclass
