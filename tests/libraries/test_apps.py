@@ -290,6 +290,7 @@ SLOW_CASES = [
 
 
 @pytest.mark.parametrize(("app", "cell"), [*CASES, *(pytest.param(*case, marks=slow) for case in SLOW_CASES)])
+@pytest.mark.sampled(2)
 def test_the_whole_loop_compiles(target, matches_numpy, app, cell):
     report = matches_numpy(cell, f"{SETUP}app = apps.{app}")
     assert len(record_of(report).listers) == 1, "the loop was compiled in pieces"

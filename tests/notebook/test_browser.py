@@ -213,6 +213,7 @@ def test_a_background_run_is_steered_from_the_browser(open_notebook):
     expect(output.locator(".stencil-status")).to_have_text("Paused at step 0")
 
 
+@pytest.mark.slow
 def test_hovering_gives_an_elements_value_and_a_line_shows_its_code(open_notebook):
     cell = "%%stencil --live w\nw = 1e9 + 1000 * np.arange(30.0)[:, None] + np.arange(900)\nfirst *= 3"
     output = open_notebook(cell).run(1)

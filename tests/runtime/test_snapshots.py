@@ -106,7 +106,7 @@ def after_numpy(cell, start):
 
 
 @pytest.mark.parametrize("name", [*FILES, "tangled"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_compare_gives_numpys_answer_and_leaves_everything_alone(name):
     cell, start = case(name)
     expected = seen(after_numpy(cell, start))

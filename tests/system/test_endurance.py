@@ -220,7 +220,8 @@ def test_a_thousand_shapes_keep_memory_flat():
     assert_flat(lambda k: run(HELPED, {"u": np.ones(1000 + k), "c": 0.1}))
 
 
-@pytest.mark.parametrize("target", ["auto", pytest.param("numba", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["auto", "numba"])
 def test_a_thousand_edits_keep_memory_flat(target):
     cell = "for n in range(3): u[1:] += {} * u[:-1]"
     assert_flat(lambda k: run(cell.format(0.1001 + k / 1e6), {"u": np.ones(99)}, target=target), settling=300)

@@ -217,7 +217,7 @@ def test_the_interior_overlaps_the_exchange(step, shaping):
 
 
 @pytest.mark.parametrize("planes", [5, 40])
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_eight_ranks_and_more_ranks_than_planes(planes):
     cell = f"{SMOOTH}    top = u.max()"
     report = assert_matches(
