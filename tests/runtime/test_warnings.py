@@ -189,3 +189,13 @@ def test_a_function_warns_in_every_call():
     for _ in range(100):
         with pytest.warns(RuntimeWarning, match="divide by zero encountered in divide"):
             invert(np.arange(9.0))
+
+
+@pytest.mark.parametrize("cell", [BLOW_UP, f"{BLOW_UP}\n    print(end='')"])
+def test_the_default_filter_shows_each_warning_once(cell):
+    def shown(target):
+        with warnings.catch_warnings(record=True, action="default") as caught:
+            stencil_nb.run(cell, prepare(SETUP, n=40), target)
+        return sorted(str(w.message) for w in caught)
+
+    assert shown("numba") == shown("numpy") != []

@@ -10,7 +10,7 @@ import functools
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.errors import Decline
@@ -78,8 +78,15 @@ def _contents(definition: source.Definition) -> tuple[bool, bool]:
 
 def compile_quietly(body: list[ast.stmt], filename: str, flags: int) -> types.CodeType:
     """Python has already warned about the original."""
-    with COMPILER_LOCK, warnings.catch_warnings(action="ignore"):
-        return compile(ast.Module(body, []), filename, "exec", flags, dont_inherit=True)
+    # `catch_warnings` would make Python forget the warnings it has shown, and repeat them at each replay.
+    quiet, filters = ("ignore", None, SyntaxWarning, None, 0), cast(list[object], warnings.filters)
+    with COMPILER_LOCK:
+        filters.insert(0, quiet)
+        try:
+            return compile(ast.Module(body, []), filename, "exec", flags, dont_inherit=True)
+        finally:
+            if quiet in filters:  # Another thread may have reset them.
+                filters.remove(quiet)
 
 
 def inner_code(code: types.CodeType) -> types.CodeType:
