@@ -79,6 +79,12 @@ def test_on_a_device(name, device_target):
     assert warned(cell, device_target) == warned(cell, "numpy")
 
 
+@pytest.mark.parametrize("head", ["", "for step in range(3): "])
+def test_the_unwritten_part_of_a_result_is_no_sign_on_a_device(head, device_target, monkeypatch):
+    monkeypatch.setattr("stencil_nb.runtime.session.float_warnings._LONGEST_REPLAY", 0)
+    assert warned(f"{head}v = np.empty(n); v[1:] = 2 * u[1:]", device_target) == set()
+
+
 def kinds(found):
     return {message.partition(" encountered")[0] for message, _ in found}
 

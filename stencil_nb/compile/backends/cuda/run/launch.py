@@ -13,7 +13,7 @@ import numpy as np
 
 from stencil_nb.compile.backends import Request
 from stencil_nb.compile.backends.batch_size import BatchSize
-from stencil_nb.compile.backends.control_flow import ResumableLaunch
+from stencil_nb.compile.backends.control_flow import PoolMemory, ResumableLaunch
 from stencil_nb.compile.backends.cuda.codegen.control import FAILED, FINISHED, START, PhaseLoop
 from stencil_nb.compile.backends.cuda.codegen.layout import PHASE, Field
 from stencil_nb.compile.backends.cuda.codegen.module import Module
@@ -24,6 +24,7 @@ from stencil_nb.compile.capture.state.aliasing import Descriptor
 from stencil_nb.compile.errors import OutOfDeviceMemory
 from stencil_nb.compile.float_errors import NO_ERROR, Census, FinitenessWatch, FloatError, census_of
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import block_work
 
 _LAUNCH_WORK = 100_000
@@ -65,6 +66,7 @@ class Launch(ResumableLaunch):
         """The inputs that may be written."""
         self._to_mark: list[Mirror] = []
         self._finiteness = FinitenessWatch()
+        self._garbage: dict[int, Census] | None = None
         self._copies: dict[ir.Buffer, Memory] = {}
         on_device = self._program.on_device
         self._hardware.receive([m for placement in arrays.values() for m in placement.members if on_device])
@@ -214,6 +216,8 @@ class Launch(ResumableLaunch):
         values, program = self._values, self._program
         if program.on_device:  # CuPy does not warn.
             return NO_ERROR
+        if self._garbage is None:  # The first call comes before any kernel has run.
+            self._garbage = self._count_garbage()
         scalars = (s for s in (*program.inputs, *program.outputs) if isinstance(s, ir.Var))
         counts: dict[Hashable, Census] = {scalar: census_of(values.get(scalar, 0)) for scalar in scalars}
         held = {memory.address: (buffer, memory) for buffer, memory in self._copies.items()}
@@ -223,9 +227,28 @@ class Launch(ResumableLaunch):
                     held[values[buffer]] = buffer, self._own[values[buffer]]
         for buffer, memory in held.values():
             if buffer.dtype.kind in "fc" and buffer.size:
-                census = self._hardware.inspect(memory, (buffer.size,), buffer.dtype, census_of)
-                counts[memory.address] = census
+                now, garbage = self._census(buffer, memory), self._garbage.get(memory.address, Census())
+                counts[memory.address] = Census(*(max(a - b, 0) for a, b in zip(now, garbage, strict=True)))
         return self._finiteness.errors(counts)
+
+    def _census(self, buffer: ir.Buffer, memory: Memory) -> Census:
+        return self._hardware.inspect(memory, (buffer.size,), buffer.dtype, census_of)
+
+    def _count_garbage(self) -> dict[int, Census]:
+        """What was in the memory of results that may be written only in part, as one of `np.empty` is."""
+        program, found = self._program, {}
+        lasting = {*program.outputs, *walk.moved_symbols(program.body)}
+        partial = _allocated_without_fill(program.body) & lasting
+        for name in self._shared.sizes:
+            buffer = name.buffer if isinstance(name, PoolMemory) else name
+            if (
+                isinstance(buffer, ir.Buffer)
+                and buffer in partial
+                and buffer.dtype.kind in "fc"
+                and buffer.size
+            ):
+                found[self._values[name]] = self._census(buffer, self._own[self._values[name]])
+        return found
 
     def scalar(self, variable: ir.Var) -> Any:
         return self._values.get(variable, 0)
@@ -241,3 +264,10 @@ class Launch(ResumableLaunch):
             mirror.data, mirror.dirty = self._own[address], True
             self._to_mark.append(mirror)
         return self._arrays[address]
+
+
+def _allocated_without_fill(block: ir.Block) -> set[ir.Buffer]:
+    made = {statement.buffer for statement in block if isinstance(statement, ir.Allocate)}
+    filled = {s.target.buffer for s in block if isinstance(s, ir.Assign) and s.covers_target}
+    inner = (_allocated_without_fill(each) for statement in block for each in walk.blocks(statement))
+    return (made - filled).union(*inner)
