@@ -13,7 +13,7 @@ import numpy as np
 
 from stencil_nb.compile.backends import Request
 from stencil_nb.compile.backends.batch_size import BatchSize
-from stencil_nb.compile.backends.control_flow import PoolMemory, ResumableLaunch
+from stencil_nb.compile.backends.control_flow import ResumableLaunch
 from stencil_nb.compile.backends.cuda.codegen.control import FAILED, FINISHED, START, PhaseLoop
 from stencil_nb.compile.backends.cuda.codegen.layout import PHASE, Field
 from stencil_nb.compile.backends.cuda.codegen.module import Module
@@ -236,19 +236,16 @@ class Launch(ResumableLaunch):
 
     def _count_garbage(self) -> dict[int, Census]:
         """What was in the memory of results that may be written only in part, as one of `np.empty` is."""
-        program, found = self._program, {}
+        program, values, storage = self._program, self._values, self._module.control.storage
         lasting = {*program.outputs, *walk.moved_symbols(program.body)}
-        partial = _allocated_without_fill(program.body) & lasting
-        for name in self._shared.sizes:
-            buffer = name.buffer if isinstance(name, PoolMemory) else name
-            if (
-                isinstance(buffer, ir.Buffer)
-                and buffer in partial
-                and buffer.dtype.kind in "fc"
-                and buffer.size
-            ):
-                found[self._values[name]] = self._census(buffer, self._own[self._values[name]])
-        return found
+        partial = {
+            b for b in _allocated_without_fill(program.body) & lasting if b.dtype.kind in "fc" and b.size
+        }
+        return {
+            values[name]: self._census(buffer, self._own[values[name]])
+            for name, buffer in storage.items()
+            if buffer in partial and name in self._shared.sizes
+        }
 
     def scalar(self, variable: ir.Var) -> Any:
         return self._values.get(variable, 0)
