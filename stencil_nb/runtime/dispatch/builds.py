@@ -7,6 +7,7 @@ from dataclasses import replace
 from stencil_nb.compile.ir.nodes import Program
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.runtime.dispatch.lowering import Build, Lowered
+from stencil_nb.runtime.dispatch.outcomes import NotProfitable, Skip
 from stencil_nb.runtime.session.auto_policy import compile_seconds
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import load_backend, target_named
@@ -18,8 +19,8 @@ def build_key(session: Session, settings: ScheduleSettings) -> Hashable:
     return options.target, session.threads, options.fast_math, settings, session.target.default_device()
 
 
-def build_for(session: Session, lowered: Lowered, is_contended: bool = False) -> Build | None:
-    """None if the code has yet to be compiled, and `auto` cannot afford to compile it."""
+def build_for(session: Session, lowered: Lowered, is_contended: bool = False) -> Build | Skip:
+    """`NotProfitable` if the code has yet to be compiled, and `auto` cannot afford to compile it."""
     program, settings = lowered.program, session.options.settings
     if is_contended and not (program.sharded or session.target.device_library):
         settings = replace(settings, has_other_writers=True)
@@ -27,7 +28,7 @@ def build_for(session: Session, lowered: Lowered, is_contended: bool = False) ->
     if build := lowered.builds.get(key):
         return build
     if session.tier_up and not session.tier_up.try_spend(compile_seconds(program, program.inspector)):
-        return None
+        return NotProfitable(lowered.capture.count)
     with session.clock.analysing(), COMPILER_LOCK:
         if key not in lowered.builds:  # Another thread may have compiled it while this one waited.
             lowered.builds[key] = _compile(session, program, settings)

@@ -17,7 +17,7 @@ from stencil_nb.compile.errors import CompileError, Decline, Span, TargetError
 from stencil_nb.runtime.dispatch import obstacles, rank_agreement
 from stencil_nb.runtime.dispatch.builds import build_for
 from stencil_nb.runtime.dispatch.lowering import Lowered
-from stencil_nb.runtime.dispatch.outcomes import Analysis, NotProfitable, Outcome, Ready, ScalarReadsOnly
+from stencil_nb.runtime.dispatch.outcomes import Analysis, Outcome, Ready, ScalarReadsOnly, Skip
 from stencil_nb.runtime.dispatch.syntax import jumps
 from stencil_nb.runtime.dispatch.variants import VariantCache
 from stencil_nb.runtime.session.error_state import error_state
@@ -124,9 +124,10 @@ class Site:
         ):
             return self._offer_less(session, roots, iterations, lowered.capture.count)
         is_contended = concurrent.has_threads or bool(mapped)
-        if build := build_for(session, lowered, is_contended):
-            return Ready(self.region, lowered, build, match, state, concurrent, is_contended)
-        return NotProfitable(lowered.capture.count)
+        build = build_for(session, lowered, is_contended)
+        if isinstance(build, Skip):
+            return build
+        return Ready(self.region, lowered, build, match, state, concurrent, is_contended)
 
     def _offer_less(
         self, session: Session, roots: Sequence[object], iterations: range, count: int

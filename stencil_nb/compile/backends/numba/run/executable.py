@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
@@ -63,7 +64,9 @@ class Executable:
         self.compile_seconds = sum(seconds for _, seconds in compiled)
         addresses = (code.address for code, _ in compiled)
         functions = [Function(k, next(addresses), np.array(k.sizes, np.int64)) for k in module.kernels]
-        self.drive, self.routines = _DRIVER(next(addresses)), [*addresses, 0, 0][:3]
+        unused = ctypes.create_string_buffer(16)
+        self.drive = functools.partial(_DRIVER(next(addresses)), unused, unused)
+        self.routines = [*addresses, 0, 0][:3]
 
         self.plans = Plans(module, functions, threads, settings, (jit.fingerprint(sources), fast_math))
         self.threads = self.plans.parameters.threads

@@ -113,14 +113,12 @@ class Launch(ResumableLaunch):
         for each in tables:
             values.update(each.launches)
         state = np.array(tuple(map(values.__getitem__, self._module.state)), executable.state).tobytes()
-        # One block holds the team, its members, its latches, Numba's two return slots, the results and what
-        # a thread that has worked alone shares.
+        # One block holds the team, its members, its latches, the results and what a lone thread shares.
         record_cells = executable.plans.parameters.record_cells
         queue_cells = max((each.queue_cells for each in tables), default=0)
         member = scratch.rounded_up(Member.STAGED + record_cells + queue_cells, _LINE_CELLS)
         latches = Team.CELLS + threads * member
-        returned = 8 * (latches + 2 * threads + _LINE_CELLS)
-        results = returned + 16
+        results = 8 * (latches + 2 * threads + _LINE_CELLS)
         shared = results + executable.results.itemsize
         cells = (ctypes.c_int64 * (shared // 8 + 2 * self._module.most_shared))()
         base = ctypes.addressof(cells)
@@ -133,8 +131,7 @@ class Launch(ResumableLaunch):
             me = Team.CELLS + thread * member
             cells[me + Member.TEAM], cells[me + Member.NUMBER] = base, thread
             sticky_flags.clear()
-            returns = base + returned, base + returned + 8
-            executable.drive(*returns, base + 8 * me, base, thread, state, base + results, base + shared)
+            executable.drive(base + 8 * me, base, thread, state, base + results, base + shared)
             self._flags.add(sticky_flags.read())
 
         def ask(asked: Request | None = None) -> None:
