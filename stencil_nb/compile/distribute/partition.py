@@ -15,7 +15,7 @@ Right because the later stages give NumPy's result for any partition, or refuse 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from stencil_nb.compile.distribute.intervals import Footprint, IntervalSet, dominant_axis, is_static
@@ -130,7 +130,7 @@ class Partition:
         return Footprint.of(access.indices[self.axes[self.memory(access.buffer)]], shape, row_axis)
 
     def between_wraps(
-        self, accesses: list[ir.Access], shape: ir.Shape, row_axis: int | None, rows: IntervalSet
+        self, accesses: Sequence[ir.Access], shape: ir.Shape, row_axis: int | None, rows: IntervalSet
     ) -> list[range]:
         """The rows, in parts within which no access wraps round its split axis."""
         parts = list(rows.ranges)

@@ -21,6 +21,7 @@ _CALL = 60
 """A call to the C library serves one element, where an addition serves a whole vector."""
 
 
+@walk.remembered
 def cost(value: ir.Expr) -> int:
     """The cost of computing one element."""
     return sum(map(_own_cost, walk.subexpressions(value)))

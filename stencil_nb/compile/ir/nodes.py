@@ -22,7 +22,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -103,13 +104,17 @@ def dense_buffer(name: str, dtype: np.dtype, shape: Shape, stands_for: str = "")
 
 def memory_order(buffer: Buffer) -> list[int]:
     """A buffer's axes, the outermost first. A device holds it so, and transfers transpose nothing."""
-    moving = [axis for axis, length in enumerate(buffer.shape) if length > 1 and buffer.strides[axis]]
-    ordered = iter(sorted(moving, key=lambda axis: -abs(buffer.strides[axis])))
-    return [next(ordered) if axis in moving else axis for axis in range(len(buffer.shape))]
+    return list(_memory_order(buffer.shape, buffer.strides))
 
 
-@dataclass(frozen=True)
-class Axis:
+@lru_cache(maxsize=1024)
+def _memory_order(shape: Shape, strides: Shape) -> tuple[int, ...]:
+    moving = [axis for axis, length in enumerate(shape) if length > 1 and strides[axis]]
+    ordered = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
+    return tuple(next(ordered) if axis in moving else axis for axis in range(len(shape)))
+
+
+class Axis(NamedTuple):
     number: int
 
 
@@ -129,9 +134,12 @@ class Lookup:
     period: int
 
 
-@dataclass(frozen=True)
-class Index:
-    """`offset` plus the sum of atom times coefficient."""
+class Index(NamedTuple):
+    """`offset` plus the sum of atom times coefficient.
+
+    Indices are the most numerous nodes. They and their axes are tuples, which Python hashes and compares
+    several times faster than instances of a dataclass.
+    """
 
     offset: int = 0
     terms: tuple[tuple[Atom, int], ...] = ()
@@ -140,15 +148,19 @@ class Index:
     def of(atom: Atom) -> Index:
         return Index(0, ((atom, 1),))
 
-    def __add__(self, other: Index | int) -> Index:
+    def __add__(self, other: Index | int) -> Index:  # type: ignore[override]
         if isinstance(other, int):
             return Index(self.offset + other, self.terms)
+        if not (self.terms and other.terms):
+            return Index(self.offset + other.offset, self.terms or other.terms)
         terms = dict(self.terms)
         for atom, coefficient in other.terms:
             terms[atom] = terms.get(atom, 0) + coefficient
         return Index(self.offset + other.offset, tuple(term for term in terms.items() if term[1]))
 
-    def __mul__(self, factor: int) -> Index:
+    def __mul__(self, factor: int) -> Index:  # type: ignore[override]
+        if factor == 1:
+            return self
         return Index(self.offset * factor, tuple((atom, c * factor) for atom, c in self.terms if factor))
 
     def __sub__(self, other: Index) -> Index:
@@ -156,6 +168,8 @@ class Index:
 
     def substitute(self, axes: tuple[Index, ...]) -> Index:
         """Put `axes[k]` in the place of `Axis(k)`."""
+        if len(self.terms) == 1 and isinstance(axis := self.terms[0][0], Axis):
+            return axes[axis.number] * self.terms[0][1] + self.offset
         return self.map(lambda atom: axes[atom.number] if isinstance(atom, Axis) else Index.of(atom))
 
     def map(self, replace: Callable[[Axis | Var], Index]) -> Index:
@@ -195,6 +209,7 @@ class Index:
 Atom = Axis | Var | Wrap | Lookup
 
 
+@cache
 def identity(ndim: int) -> tuple[Index, ...]:
     return tuple(Index.of(Axis(number)) for number in range(ndim))
 
@@ -217,7 +232,7 @@ class Access:
         return self.buffer.dtype
 
     def substitute(self, axes: tuple[Index, ...]) -> Access:
-        return Access(self.buffer, tuple(index.substitute(axes) for index in self.indices))
+        return Access(self.buffer, tuple([index.substitute(axes) for index in self.indices]))
 
     def map(self, replace: Callable[[Axis | Var], Index]) -> Access:
         return Access(self.buffer, tuple(index.map(replace) for index in self.indices))
@@ -261,10 +276,10 @@ class Op:
     name: str
     args: tuple[Expr, ...]
     dtype: np.dtype
+    _hash: int = field(init=False, repr=False, compare=False)
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash((self.name, self.args, self.dtype))
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash((self.name, self.args, self.dtype)))
 
     def __hash__(self) -> int:
         return self._hash

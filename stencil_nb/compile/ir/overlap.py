@@ -1,5 +1,6 @@
 """Whether two accesses can touch the same element."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import assert_never
@@ -8,6 +9,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
 
+@functools.lru_cache(maxsize=4096)
 def reach(index: ir.Index, shape: ir.Shape) -> range | None:
     """A range that holds every value of `index` over a box, or None if a variable decides."""
     low = high = index.offset
@@ -53,12 +55,13 @@ def may_overlap(first: ir.Access, first_shape: ir.Shape, second: ir.Access, seco
     """False only if the accesses share no element. Each axis gets a range test and a GCD test."""
     if first.buffer is not second.buffer:
         return False
-    return all(
-        _may_meet(one, first_shape, other, second_shape)
-        for one, other in zip(first.indices, second.indices, strict=True)
-    )
+    for one, other in zip(first.indices, second.indices, strict=True):
+        if not _may_meet(one, first_shape, other, second_shape):
+            return False
+    return True
 
 
+@functools.lru_cache(maxsize=4096)
 def _may_meet(one: ir.Index, one_shape: ir.Shape, other: ir.Index, other_shape: ir.Shape) -> bool:
     # A variable that shifts both alike cancels.
     shared = ir.Index(0, tuple(t for t in one.terms if t in other.terms and isinstance(t[0], ir.Var)))
@@ -77,6 +80,7 @@ def reads_what_it_overwrites(statement: ir.Assign) -> bool:
     return math.prod(shape) > 1 and any(
         (load != target or target.is_indirect) and may_overlap(load, shape, target, shape)
         for load in walk.loads(*walk.operands(statement))
+        if load.buffer is target.buffer
     )
 
 

@@ -1,7 +1,9 @@
 """Visit and rebuild expressions and statements."""
 
+import functools
+import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, assert_never, cast
 
@@ -11,44 +13,71 @@ from stencil_nb.compile.ir.nodes import Access, Block, Expr, Index, Op, Position
 
 _Renamed = TypeVar("_Renamed", Access, Expr)
 _Mapped = TypeVar("_Mapped", bound=Statement)
+_Node = TypeVar("_Node", bound=Statement | Expr)
+_Fact = TypeVar("_Fact")
 _WithSpans = ir.ArrayStatement | ir.Let | ir.AllReduce | ir.Communicate
+_Indexed = Access | Position
+_Reduction = ir.Reduce | ir.PartialReduce
+_Compound = ir.If | ir.AnyLoop
+_Moving = ir.Alias | ir.Refresh | ir.Swap | ir.AnyLoop
+_BELOW = "walk.below"
+"""Under this key, an operation that has been the root of a walk keeps what was found below it."""
+
+
+def remembered(analysis: Callable[[_Node], _Fact]) -> Callable[[_Node], _Fact]:
+    """Keep an analysis's result on the node, which never changes. Most nodes live through many passes.
+
+    All callers get the same object, so none may change it.
+    """
+    key = f"{analysis.__module__}.{analysis.__name__}"
+
+    @functools.wraps(analysis)
+    def recall(node: _Node) -> _Fact:
+        facts: dict[str, _Fact] = node.__dict__
+        if key not in facts:
+            facts[key] = analysis(node)
+        return facts[key]
+
+    return recall
 
 
 def subexpressions(*roots: Expr) -> list[Expr]:
     """Each distinct subexpression once, arguments first."""
-    found: dict[Expr, None] = {}
-
-    def visit(expr: Expr) -> None:
-        if expr not in found:
-            if isinstance(expr, Op):
-                for argument in expr.args:
-                    visit(argument)
-            elif isinstance(expr, Access | Position):
-                for operand in index_operands(expr):
-                    visit(operand)
-            found[expr] = None
-
     for root in roots:
-        visit(root)
-    return list(found)
+        if isinstance(root, Op) and _BELOW not in root.__dict__:
+            root.__dict__[_BELOW] = _gather(root.args, {})
+    return list(_gather(roots, {}))
+
+
+def _gather(roots: Iterable[Expr], found: dict[Expr, None]) -> dict[Expr, None]:
+    for expr in roots:
+        if expr not in found:
+            if isinstance(expr, Op) and _BELOW in expr.__dict__:
+                found.update(expr.__dict__[_BELOW])
+            elif isinstance(expr, Op):
+                _gather(expr.args, found)
+            elif isinstance(expr, _Indexed):
+                _gather(index_operands(expr), found)
+            found[expr] = None
+    return found
 
 
 def loads(*roots: Expr) -> list[Access]:
     return [expr for expr in subexpressions(*roots) if isinstance(expr, Access)]
 
 
-def index_operands(expr: Access | Position) -> list[Var | Access]:
+@remembered
+def index_operands(expr: Access | Position) -> tuple[Var | Access, ...]:
     """The variables and array elements that its indices are made of."""
-    return [
-        a.source if isinstance(a, ir.Lookup) else a for a in expr.atoms() if isinstance(a, Var | ir.Lookup)
-    ]
+    found = [atom for atom in expr.atoms() if isinstance(atom, (Var, ir.Lookup))]
+    return tuple([atom.source if isinstance(atom, ir.Lookup) else atom for atom in found])
 
 
 def target_of(statement: Statement) -> Access | None:
     """The elements that it stores to."""
     if isinstance(statement, ir.Store):
         return statement.target
-    if isinstance(statement, ir.Reduce | ir.PartialReduce) and isinstance(statement.result, Access):
+    if isinstance(statement, _Reduction) and isinstance(statement.result, Access):
         return statement.result
     return None
 
@@ -79,7 +108,9 @@ def rewrite(root: Expr, leaf: Callable[[Expr], Expr]) -> Expr:
     new: dict[Expr, Expr] = {}
     for expr in subexpressions(root):
         if isinstance(expr, Op):
-            new[expr] = Op(expr.name, tuple(new[argument] for argument in expr.args), expr.dtype)
+            args = tuple([new[argument] for argument in expr.args])
+            is_unchanged = all(map(operator.is_, args, expr.args))
+            new[expr] = expr if is_unchanged else Op(expr.name, args, expr.dtype)
         else:
             new[expr] = leaf(expr)
     return new[root]
@@ -97,7 +128,7 @@ def _map_parts(root: _Renamed, change: Callable[[Any], Any]) -> _Renamed:
 
     def part(old: Any) -> Any:
         if isinstance(old, Access):
-            return change(Access(old.buffer, tuple(map(index, old.indices))))
+            return change(Access(old.buffer, tuple(map(index, old.indices))) if index_operands(old) else old)
         if isinstance(old, Position | ir.Wrap):
             return replace(old, index=index(old.index))
         if isinstance(old, ir.Lookup):
@@ -111,7 +142,9 @@ def rename(root: _Renamed, names: Mapping[Symbol, Symbol]) -> _Renamed:
     """Put other symbols in, also inside indices."""
 
     def renamed(old: Any) -> Any:
-        return replace(old, buffer=renamed(old.buffer)) if isinstance(old, Access) else names.get(old, old)
+        if isinstance(old, Access) and old.buffer in names:
+            return Access(renamed(old.buffer), old.indices)
+        return names.get(old, old)
 
     return _map_parts(root, renamed)
 
@@ -168,8 +201,9 @@ def statements(block: Block) -> Iterator[Statement]:
     """Every statement, at any depth, in the order of the text."""
     for statement in block:
         yield statement
-        for inner in blocks(statement):
-            yield from statements(inner)
+        if isinstance(statement, _Compound):
+            for inner in blocks(statement):
+                yield from statements(inner)
 
 
 def map_inner(statement: _Mapped, transform: Callable[[Block], Block]) -> _Mapped:
@@ -183,7 +217,11 @@ def map_inner(statement: _Mapped, transform: Callable[[Block], Block]) -> _Mappe
 
 def map_blocks(block: Block, transform: Callable[[Block], Block]) -> Block:
     """Apply `transform` to every block, the innermost first."""
-    return transform(tuple(map_inner(each, lambda inner: map_blocks(inner, transform)) for each in block))
+
+    def visit(inner: Block) -> Block:
+        return transform(tuple([map_inner(s, visit) if isinstance(s, _Compound) else s for s in inner]))
+
+    return visit(block)
 
 
 def expand(program: ir.Program, replacement: Callable[[Statement], Iterable[Statement]]) -> ir.Program:
@@ -192,6 +230,7 @@ def expand(program: ir.Program, replacement: Callable[[Statement], Iterable[Stat
     return replace(program, body=body)
 
 
+@remembered
 def operands(statement: Statement) -> tuple[Expr, ...]:
     """The expressions that a statement evaluates itself, leaving out its blocks."""
     found = [value for name in _operand_fields(statement) if (value := getattr(statement, name)) is not None]
@@ -201,6 +240,8 @@ def operands(statement: Statement) -> tuple[Expr, ...]:
 
 def moves(statement: Statement) -> list[tuple[Symbol, Symbol]]:
     """The (destination, source) pairs by which a statement passes a symbol on whole."""
+    if not isinstance(statement, _Moving):
+        return []
     if isinstance(statement, ir.Alias | ir.Refresh):
         return [(statement.buffer, statement.source)]
     if isinstance(statement, ir.Swap):
@@ -209,14 +250,16 @@ def moves(statement: Statement) -> list[tuple[Symbol, Symbol]]:
     return [(carry.symbol, source) for carry in carries for source in (carry.initial, carry.following)]
 
 
-def reads(statement: Statement) -> list[Symbol]:
+@remembered
+def reads(statement: Statement) -> Sequence[Symbol]:
     """What a statement reads itself, leaving out its blocks."""
     message = statement.refresh if isinstance(statement, ir.AnyLoop) else statement
     sent = writes(message) if isinstance(message, ir.Communicate | ir.AllReduce) else ()
     return [*symbols(*operands(statement)), *(source for _, source in moves(statement)), *sent]
 
 
-def writes(statement: Statement) -> list[Symbol]:
+@remembered
+def writes(statement: Statement) -> Sequence[Symbol]:
     """What a statement writes or binds itself, leaving out its blocks."""
     match statement:
         case ir.Assign(target) | ir.AtomicMax(target) | ir.AssignIf(target) | ir.Fetch(target):
@@ -305,10 +348,11 @@ def mentions(block: Block) -> Counter[Symbol]:
 def in_indices(block: Block) -> set[Symbol]:
     """The symbols that the indices of its elements are made of."""
     found = (access for statement in statements(block) for access in accesses(statement))
-    return {symbol for access in found for symbol in symbols(*index_operands(access))}
+    return set(symbols(*(operand for access in found for operand in index_operands(access))))
 
 
-def accesses(statement: Statement) -> list[Access]:
+@remembered
+def accesses(statement: Statement) -> Sequence[Access]:
     """Each element that a statement touches itself, its target first."""
     target = target_of(statement)
     return list(dict.fromkeys([*([target] if target else []), *loads(*operands(statement))]))

@@ -70,5 +70,6 @@ def cost_features(group: FusionGroup) -> CostFeatures:
 
 def _extra_planes(group: FusionGroup, buffer: ir.Buffer) -> int:
     dimension = group.dimensions[STREAMING]
-    skews = dimension.skews(1)[0, :, 0]
-    return int(np.ptp([skews[use.stage] - use.shift for use in dimension.uses(group.stages, buffer) or ()]))
+    ((skews, _),) = dimension.skews(1)
+    waits = [skews[use.stage] - use.shift for use in dimension.uses(group.stages, buffer) or ()]
+    return max(waits) - min(waits)

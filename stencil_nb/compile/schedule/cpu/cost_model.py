@@ -121,7 +121,8 @@ class _Search:
         group, features, (rows, columns) = self._group, self.features, self._parts
         length, width = _lengths(group)
         # How far the last iteration of a sweep is behind the first, and how far one iteration reaches.
-        skews = [d.skews(self.depth.max())[self.depth - 1, :, 0].max(axis=-1) for d in group.dimensions]
+        lasts = ([max(each) for each, _ in d.skews(int(self.depth.max()))] for d in group.dimensions)
+        skews = [np.array(last)[self.depth - 1] for last in lasts]
         skew, slant = skews[STREAMING] / length, skews[TILED] / width if skews[1:] else 0 * self.depth
         reach = group.dimensions[STREAMING].reach / length
         spread = group.dimensions[TILED].reach / width if skews[1:] else 0

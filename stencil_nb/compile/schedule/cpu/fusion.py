@@ -13,8 +13,9 @@ Right because the skews keep every dependence within a kernel, and the kernels r
 """
 
 import contextlib
+import operator
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from stencil_nb.compile.ir import nodes as ir
@@ -60,6 +61,35 @@ class CpuKernel:
                 self.tiled = tiled.extended(stage, conflicts)
 
 
+class Hazards:
+    """The accesses of a kernel's stages, by the memory that they touch."""
+
+    def __init__(self, memories: Mapping[ir.Symbol, ir.Symbol], stages: Sequence[CpuStage] = ()) -> None:
+        """`memories` gives one name to buffers that may be the same memory."""
+        self._memories, self._count = memories, 0
+        self._stores: dict[ir.Symbol, list[tuple[int, ir.Access]]] = {}
+        self._accesses: dict[ir.Symbol, list[tuple[int, ir.Access]]] = {}
+        for stage in stages:
+            self.add(stage)
+
+    def _memory(self, access: ir.Access) -> ir.Symbol:
+        return self._memories.get(access.buffer, access.buffer)
+
+    def add(self, stage: CpuStage) -> None:
+        if stage.target:
+            self._stores.setdefault(self._memory(stage.target), []).append((self._count, stage.target))
+        for access in stage.accesses:
+            self._accesses.setdefault(self._memory(access), []).append((self._count, access))
+        self._count += 1
+
+    def of(self, stage: CpuStage) -> list[tuple[int, ir.Access, ir.Access]]:
+        """A stage's number, an access of it, and one of `stage` to the same memory. One of the two writes."""
+        found = [(k, store, a) for a in stage.accesses for k, store in self._stores.get(self._memory(a), ())]
+        if target := stage.target:
+            found += [(k, access, target) for k, access in self._accesses.get(self._memory(target), ())]
+        return sorted(found, key=operator.itemgetter(0))
+
+
 class CpuFuser:
     def __init__(self, program: ir.Program, settings: ScheduleSettings) -> None:
         self._settings, self._steady = settings, steady_buffers(program)
@@ -72,7 +102,8 @@ class CpuFuser:
 
         Without `points_too`, statements on single elements make no kernel by themselves.
         """
-        kernel, swaps = CpuKernel(), []
+        kernel, hazards, swaps = CpuKernel(), Hazards({}), []
+        made = {statement.buffer for statement in block if isinstance(statement, ir.Allocate)}
         for statement in block:
             if isinstance(statement, ir.Swap) and kernel.stages:  # A branch, a loop or the end comes next.
                 swaps.append(statement)
@@ -82,21 +113,23 @@ class CpuFuser:
                 stage = at_points(stage, ndim, self._steady, kernel.stages[-1] if kernel.stages else None)
             try:
                 if stage:
-                    self._join(stage, kernel)
-                elif kernel.stages:
+                    self._join(stage, kernel, hazards)
+                elif kernel.stages and not isinstance(statement, ir.Allocate):
                     obstacles.require_can_run_ahead(statement, kernel.statements)
             except Obstacle as obstacle:
-                yield from self._close(kernel, block, points_too)
+                yield from self._close(kernel, made, points_too)
                 yield from swaps
-                kernel, swaps = CpuKernel(reason=str(obstacle)), []
+                kernel, hazards, swaps = CpuKernel(reason=str(obstacle)), Hazards({}), []
                 if stage:
                     kernel.admit(stage, [])
-            if not stage:
+            if stage:
+                hazards.add(stage)
+            else:
                 yield statement
-        yield from self._close(kernel, block, points_too)
+        yield from self._close(kernel, made, points_too)
         yield from swaps
 
-    def _join(self, stage: CpuStage, kernel: CpuKernel) -> None:
+    def _join(self, stage: CpuStage, kernel: CpuKernel, hazards: Hazards) -> None:
         stages = kernel.stages
         if stages and not self._settings.fuse:
             raise Obstacle("the schedule has fuse=off")
@@ -106,14 +139,13 @@ class CpuFuser:
         obstacles.require_room(kernel.statements, _MAX_STAGES)
         conflicts = [
             Conflict(number, first, second)
-            for number, earlier in enumerate(stages)
-            for first, second in hazards(earlier, stage)
-            if may_overlap(first, earlier.statement.shape, second, stage.statement.shape)
+            for number, first, second in hazards.of(stage)
+            if may_overlap(first, stages[number].statement.shape, second, stage.statement.shape)
         ]
         kernel.admit(stage, conflicts)
 
     def _close(
-        self, kernel: CpuKernel, block: ir.Block, points_too: bool
+        self, kernel: CpuKernel, made: Container[ir.Buffer], points_too: bool
     ) -> Iterator[CpuKernel | ir.Statement]:
         """Finish a kernel: choose its folded temporaries, and whether it may be tiled."""
         if not any(stage.statement.shape or points_too for stage in kernel.stages):
@@ -121,13 +153,13 @@ class CpuFuser:
             return
         if all(stage.maps[TILED].axis is None for stage in kernel.stages):
             kernel.tiled = None
-        inside = Counter(b for s in kernel.stages for b in dict.fromkeys(a.buffer for a in s.accesses))
+        inside = Counter(b for s in kernel.stages for b in s.by_buffer)
         kernel.folded = [
             buffer
             for buffer, count in inside.items()
             if buffer in self._temporaries
             and self._mentions[buffer] == count + 1 > 2
-            and ir.Allocate(buffer) in block
+            and buffer in made
             and all(_is_box(s) for s in kernel.stages if s.target and s.target.buffer is buffer)
             and kernel.streaming.uses(kernel.stages, buffer)
         ]
@@ -139,12 +171,6 @@ class CpuFuser:
         else:
             kernel.folded = [buffer for buffer in kernel.folded if buffer not in too_wide]
         yield kernel
-
-
-def hazards(earlier: CpuStage, later: CpuStage) -> list[tuple[ir.Access, ir.Access]]:
-    """The pairs of accesses of which at least one writes."""
-    pairs = [(earlier.target, access) for access in later.accesses if earlier.target]
-    return pairs + [(access, later.target) for access in earlier.accesses if later.target]
 
 
 def _is_box(stage: CpuStage) -> bool:

@@ -18,11 +18,12 @@ Right because the later stage of each dependence trails the earlier by at least 
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-
-import numpy as np
+from typing import NamedTuple
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule.cpu.stages import AffineMap, CpuStage, grid_axes
@@ -31,9 +32,11 @@ from stencil_nb.compile.schedule.obstacles import MAX_DISTANCE, Obstacle
 _TOO_FAR = "is read and written at planes that are not a short, fixed distance apart"
 _WIDEST_FOLDING = 4 * MAX_DISTANCE
 
+_Distances = dict[tuple[int, int], list[int]]
+"""For two stages: how far the second has to trail the first, and how far if the wavefront is reversed."""
 
-@dataclass(frozen=True)
-class Conflict:
+
+class Conflict(NamedTuple):
     """Stage number `earlier` and the stage that is being placed may touch the same element."""
 
     earlier: int
@@ -43,8 +46,7 @@ class Conflict:
     between_iterations: bool = False
 
 
-@dataclass(frozen=True)
-class _Link:
+class _Link(NamedTuple):
     """A dependence between two stages, by their numbers."""
 
     earlier: int
@@ -55,8 +57,7 @@ class _Link:
     between_iterations: bool
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(NamedTuple):
     """A stage touches a temporary at its own position plus `shift`."""
 
     stage: int
@@ -87,79 +88,52 @@ class Dimension:
         affine, number, period = stage.maps[self.direction], len(self.maps), self.period
         maps = (*self.maps, affine)
         found: dict[tuple[int, int, bool, bool], None] = {}
+        others: set[int] = set()  # The distances from earlier stages.
+        own: set[int] = set()  # Those from the same stage in another iteration.
         centre = 0
-        for conflict in conflicts:
-            gap = _gap(maps[conflict.earlier], conflict.first, affine, conflict.second)
-            if gap is None or len({period, *gap[1]} - {None}) > 1:
-                raise Obstacle(f"{conflict.second.buffer.label} {_TOO_FAR}")
+        for earlier, first, second, in_an_iteration, between_iterations in conflicts:
+            gap = _gap(maps[earlier], first, affine, second)
+            if gap is None or (gap[1] and len({period, *gap[1]} - {None}) > 1):
+                raise Obstacle(f"{second.buffer.label} {_TOO_FAR}")
             distance, periods, length = gap
+            found[earlier, distance, in_an_iteration, between_iterations] = None
+            distances = own if earlier == number else others
+            if distance in distances and (period or not periods):
+                continue
+            distances.add(distance)
             period = next(iter(periods), period)
-            found[conflict.earlier, distance, conflict.in_an_iteration, conflict.between_iterations] = None
             for candidate in (period, period or length or None):
-                others = [_nearest(d, candidate) for earlier, d, *_ in found if earlier != number]
-                own = [abs(_nearest(d, candidate)) for earlier, d, *_ in found if earlier == number]
-                low, high = min(others, default=0), max(others, default=0)
-                if max(high - low, 2 * max(own, default=0)) <= 2 * MAX_DISTANCE:
+                nearest = [_nearest(d, candidate) for d in others]
+                low, high = min(nearest, default=0), max(nearest, default=0)
+                if max([high - low, *(2 * abs(_nearest(d, candidate)) for d in own)]) <= 2 * MAX_DISTANCE:
                     period, centre = candidate, (low + high) // 2
                     break
             else:
-                raise Obstacle(f"{conflict.second.buffer.label} {_TOO_FAR}")
-        links = (_Link(e, number, d - centre * (e != number), *when) for e, d, *when in found)
-        moved = replace(affine, origin=affine.origin + centre)
+                raise Obstacle(f"{second.buffer.label} {_TOO_FAR}")
+        links = [_Link(e, number, d - centre * (e != number), *when) for e, d, *when in found]
+        moved = replace(affine, origin=affine.origin + centre) if centre else affine
         return Dimension(self.direction, (*self.maps, moved), period, (*self.links, *links))
 
     @cached_property
+    def _skews(self) -> _Skews:
+        return _Skews(self)
+
+    @property
     def reach(self) -> int:
         """The longest distance of a dependence."""
-        return max((abs(_nearest(link.distance, self.period)) for link in self.links), default=0)
+        return self._skews.reach
 
-    @cached_property
-    def _known(self) -> list[np.ndarray]:
-        return []
-
-    def skews(self, depth: int) -> np.ndarray:
-        """For `depth` iterations, indexed [iteration, stage, 0 for the skew or 1 for the reverse skew]."""
-        self._work_out(depth)
-        return np.array(self._known[:depth])
-
-    def _work_out(self, depth: int) -> None:
-        while len(self._known) < depth:
-            now = self._known[-1].tolist() if self._known else [[0, 0] for _ in self.maps]
-            before = [list(pair) for pair in now]
-            arrows = [(link, _nearest(link.distance, self.period)) for link in self.links]
-            for link, distance in arrows if self._known else ():
-                if link.between_iterations:
-                    _hold_back(now[link.later], before[link.earlier], distance)
-                    _hold_back(now[link.earlier], before[link.later], -distance)
-            for link, distance in arrows:
-                if link.in_an_iteration:
-                    _hold_back(now[link.later], now[link.earlier], distance)
-            for stage, followers in self._producers:
-                now[stage] = [
-                    min(now[later][side] - sign * d for later, d in followers)
-                    for side, sign in enumerate((1, -1))
-                ]
-            self._known.append(np.array(now))
-
-    @cached_property
-    def _producers(self) -> list[tuple[int, list[tuple[int, int]]]]:
-        """The stages that feed a temporary, the last first, each with its followers and their distances.
-
-        A producer runs as late as its followers allow, or the folded temporary would need more planes.
-        """
-        followers: dict[int, list[tuple[int, int]]] = {}
-        for link in (link for link in self.links if link.in_an_iteration):
-            followers.setdefault(link.earlier, []).append((link.later, _nearest(link.distance, self.period)))
-        feeding = {k.earlier for k in self.links if k.in_an_iteration and not k.between_iterations}
-        return [(stage, followers[stage]) for stage in sorted(feeding, reverse=True)]
+    def skews(self, depth: int) -> list[tuple[list[int], list[int]]]:
+        """For each of `depth` iterations: the skew of each stage, and the reverse skew of each."""
+        return self._skews.of(depth)
 
     def narrowest(self, depth: int) -> int:
         """The least distance between two boundaries of split tiles.
 
         Inverted trapezoids that far apart depend neither on each other nor on the next sweep's trapezoids.
         """
-        self._work_out(depth)
-        return int(self._known[depth - 1].max(axis=0).sum()) + 2 * self.reach + 1
+        forward, reverse = self.skews(depth)[-1]
+        return max(forward) + max(reverse) + 2 * self.reach + 1
 
     def fits_period(self, depth: int) -> bool:
         return self.period is None or self.narrowest(depth) <= self.period
@@ -171,7 +145,7 @@ class Dimension:
             return None
         found: list[Use] = []
         for number, (stage, affine) in enumerate(zip(stages, self.maps, strict=True)):
-            for access in (access for access in stage.accesses if access.buffer is buffer):
+            for access in stage.by_buffer.get(buffer, ()):
                 shift, period = affine.shift(access.indices[axis]) or (None, None)
                 if shift is None or period not in (None, None if self.direction else self.period):
                     return None
@@ -179,28 +153,86 @@ class Dimension:
                     shift = found[0].shift + _nearest(shift - found[0].shift, self.period)
                 found.append(Use(number, access, shift))
         spread = max(use.shift for use in found) - min(use.shift for use in found)
-        return found if spread <= _WIDEST_FOLDING and 2 * spread < (self.period or np.inf) else None
+        return found if spread <= _WIDEST_FOLDING and 2 * spread < (self.period or math.inf) else None
+
+
+class _Skews:
+    """The skews of a dimension, worked out iteration by iteration as far as they are asked for."""
+
+    def __init__(self, dimension: Dimension) -> None:
+        self._within: _Distances = {}
+        self._between: _Distances = {}
+        feeding, self.reach = set(), 0
+        for earlier, later, distance, in_an_iteration, between_iterations in dimension.links:
+            distance = _nearest(distance, dimension.period)
+            self.reach = max(self.reach, abs(distance))
+            if in_an_iteration:
+                _widen(self._within, earlier, later, distance)
+            if between_iterations:
+                _widen(self._between, earlier, later, distance)
+                _widen(self._between, later, earlier, -distance)
+            elif in_an_iteration:
+                feeding.add(earlier)
+        self._producers: dict[int, list[tuple[int, list[int]]]] = {k: [] for k in sorted(feeding)[::-1]}
+        """The stages that feed a temporary, the last first, each with its followers and their distances."""
+        for (earlier, later), distances in self._within.items():
+            if earlier in feeding:
+                self._producers[earlier].append((later, distances))
+        zeros = [0] * len(dimension.maps)
+        self._known = [(self._settled(zeros.copy(), 0), self._settled(zeros, 1))]
+
+    def of(self, depth: int) -> list[tuple[list[int], list[int]]]:
+        while len(known := self._known) < depth:  # The list is replaced, since threads may share it.
+            self._known = [*known, (self._following(known, 0), self._following(known, 1))]
+        return known[:depth]
+
+    def _following(self, known: list[tuple[list[int], list[int]]], side: int) -> list[int]:
+        before = known[-1][side]
+        if known[1:] and len(gains := {*map(operator.sub, before, known[-2][side])}) == 1:
+            (gain,) = gains  # Only differences matter, so what moved all stages alike will do so again.
+            return [skew + gain for skew in before]
+        now = before.copy()
+        _hold_back(now, before, self._between, side)
+        return self._settled(now, side)
+
+    def _settled(self, now: list[int], side: int) -> list[int]:
+        """A producer runs as late as its followers allow, or the folded temporary would need more planes."""
+        _hold_back(now, now, self._within, side)
+        for stage, followers in self._producers.items():
+            now[stage] = min([now[later] - distances[side] for later, distances in followers])
+        return now
+
+
+def _widen(known: _Distances, earlier: int, later: int, distance: int) -> None:
+    distances = known.setdefault((earlier, later), [distance, -distance])
+    if distance > distances[0]:
+        distances[0] = distance
+    elif -distance > distances[1]:
+        distances[1] = -distance
+
+
+def _hold_back(skews: list[int], ahead: list[int], known: _Distances, side: int) -> None:
+    """Raise each stage's skew to what its dependences ask for."""
+    for (earlier, later), distances in known.items():
+        if (least := ahead[earlier] + distances[side]) > skews[later]:
+            skews[later] = least
 
 
 def _gap(
     one: AffineMap, first: ir.Access, other: AffineMap, second: ir.Access
-) -> tuple[int, set[int], int] | None:
+) -> tuple[int, tuple[int, ...], int] | None:
     """Where both touch one element: `one`'s position minus `other`'s, its periods, and the axis's length."""
     # Two stages that one index array places touch the same element at the same point of that array.
-    (point,) = ir.identity(1)
-    is_pointwise = (point, point) in zip(first.indices, second.indices, strict=True)
-    if one.axis is None and one.moving == other.moving and (is_pointwise or not one.lookup):
-        return one.origin - other.origin, set(), 0
+    if one.axis is None and one.moving == other.moving:
+        (point,) = ir.identity(1)
+        is_pointwise = (point, point) in zip(first.indices, second.indices, strict=True)
+        if is_pointwise or not one.lookup:
+            return one.origin - other.origin, (), 0
     for before, after, length in zip(first.indices, second.indices, second.buffer.shape, strict=True):
         if (a := one.shift(before)) and (b := other.shift(after)):
-            return b[0] - a[0], {period for _, period in (a, b) if period}, length
+            return b[0] - a[0], tuple(filter(None, (a[1], b[1]))), length
     return None
 
 
 def _nearest(distance: int, period: int | None) -> int:
     return (distance + period // 2) % period - period // 2 if period else distance
-
-
-def _hold_back(later: list[int], earlier: list[int], distance: int) -> None:
-    """Raise a stage's skew and reverse skew to what one dependence asks for."""
-    later[:] = max(later[0], earlier[0] + distance), max(later[1], earlier[1] - distance)

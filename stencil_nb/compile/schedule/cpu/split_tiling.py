@@ -87,7 +87,8 @@ class Cut:
 
     def __init__(self, group: FusionGroup, direction: int, depth: int, parts: int) -> None:
         self.dimension = dimension = group.dimensions[direction]
-        self.skews: list[list[list[int]]] = dimension.skews(depth).tolist()
+        self.skews = [list(zip(*sides, strict=True)) for sides in dimension.skews(depth)]
+        """For each iteration and stage: the skew and the reverse skew."""
         lengths = [buffer.shape[grid_axes(buffer)[direction]] for buffer in group.folded]
         self.circle = dimension.period or max([dimension.extent, *lengths])
         self.uses = {buffer: dimension.uses(group.stages, buffer) or [] for buffer in group.folded}
@@ -98,7 +99,7 @@ class Cut:
             interior = group.interior.boundaries(self.circle, dimension.narrowest(depth), parts)
         self.has_halo_region = bool(interior)
         has_boundaries = bool(dimension.period or parts > 1 or interior)
-        self.has_inverted = has_boundaries and bool(np.any(self.skews[-1]))
+        self.has_inverted = has_boundaries and any(map(any, self.skews[-1]))
         if has_boundaries:
             positions = interior or _boundaries(group, direction, depth, parts, self.circle)
             boundaries = [*enumerate(positions), (0, positions[0] + self.circle)]

@@ -10,8 +10,9 @@ all that has one tiled position. An element's position starts as the index that 
 `skewing.py` may then move a stage's origin, to bring it close to the stages that it depends on.
 """
 
+import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -32,42 +33,46 @@ class AffineMap:
     count: int = 1
     lookup: ir.Lookup | None = None
     """In place of an axis: each element says in an array of indices what its `p` is."""
+    moving: ir.Index = field(init=False, repr=False, compare=False)
+    """A position minus the origin."""
+    end: int = field(init=False, repr=False, compare=False)
+    """One past the last position."""
 
-    @property
-    def moving(self) -> ir.Index:
-        """A position minus the origin."""
+    def __post_init__(self) -> None:
         atom = self.lookup or (None if self.axis is None else ir.Axis(self.axis))
-        return ir.Index.of(atom) * self.slope if atom else ir.Index()
-
-    @property
-    def end(self) -> int:
-        return self.origin + self.slope * (self.count - 1) + 1
+        object.__setattr__(self, "moving", ir.Index.of(atom) * self.slope if atom else ir.Index())
+        object.__setattr__(self, "end", self.origin + self.slope * (self.count - 1) + 1)
 
     def shift(self, index: ir.Index) -> tuple[int, int | None] | None:
         """An index minus the position, if that is constant, and the period of any wrap in the index."""
         expected = self.moving.terms
+        if index.terms == expected:
+            return index.offset - self.origin, None
         match index.terms:
             case ((ir.Wrap(inner, period), 1),) if inner.terms == expected:
                 return index.offset + inner.offset - self.origin, period
-        return (index.offset - self.origin, None) if index.terms == expected else None
+        return None
 
     def first_from(self, position: int) -> int:
         """The first index at or past a position."""
         return min(max(-((self.origin - position) // self.slope), 0), self.count)
 
 
-@dataclass(frozen=True, eq=False)
 class CpuStage:
     """An array statement, with its maps onto the streaming and the tiled dimension."""
 
-    statement: ir.Assign | ir.Reduce
-    maps: tuple[AffineMap, AffineMap]
-    accesses: tuple[ir.Access, ...]
-    """The target first."""
-
-    @property
-    def target(self) -> ir.Access | None:
-        return walk.target_of(self.statement)
+    def __init__(
+        self,
+        statement: ir.Assign | ir.Reduce,
+        maps: tuple[AffineMap, AffineMap],
+        accesses: tuple[ir.Access, ...],
+    ) -> None:
+        self.statement, self.maps, self.target = statement, maps, walk.target_of(statement)
+        self.accesses = accesses
+        """The target first."""
+        self.by_buffer: dict[ir.Buffer, list[ir.Access]] = {}
+        for access in accesses:
+            self.by_buffer.setdefault(access.buffer, []).append(access)
 
     @property
     def is_final_only(self) -> bool:
@@ -91,12 +96,17 @@ class CpuStage:
 
 def grid_axes(buffer: ir.Buffer, among: list[int] | None = None) -> list[int]:
     """The axes by falling stride, passing over short outer ones that only count components."""
+    return list(_grid_axes(buffer, None if among is None else tuple(among)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _grid_axes(buffer: ir.Buffer, among: tuple[int, ...] | None) -> tuple[int, ...]:
     axes = [k for k in ir.memory_order(buffer) if buffer.shape[k] > 1 and (among is None or k in among)]
     for position, axis in enumerate(axes):
         length, inner = buffer.shape[axis], [buffer.shape[k] for k in axes[position + 1 :]]
         if length >= max(inner, default=0) or not (length <= 4 or (length < 16 and math.prod(inner) >= 4096)):
-            return axes[position:]
-    return []
+            return tuple(axes[position:])
+    return ()
 
 
 def stage_of(statement: ir.Assign | ir.Reduce, ndim: int) -> CpuStage:
@@ -135,4 +145,5 @@ def _affine_map(index: ir.Index, shape: ir.Shape) -> AffineMap | None:
 
 def plane_of(access: ir.Access) -> tuple[ir.Buffer, ir.Index | None]:
     """The buffer and its index along the streaming axis. Accesses to one plane have the same."""
-    return access.buffer, next((access.indices[axis] for axis in grid_axes(access.buffer)), None)
+    axes = _grid_axes(access.buffer, None)
+    return access.buffer, access.indices[axes[0]] if axes else None

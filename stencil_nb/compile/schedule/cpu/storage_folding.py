@@ -111,7 +111,7 @@ class _Side:
     piece: Piece
     axis: int
     uses: list[Use]
-    skews: list[list[int]]
+    skews: list[tuple[int, int]]
     touched: range
 
     @property

@@ -24,7 +24,7 @@ from dataclasses import dataclass, field, replace
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
-from stencil_nb.compile.schedule.cpu.fusion import CpuFuser, CpuKernel, hazards
+from stencil_nb.compile.schedule.cpu.fusion import CpuFuser, CpuKernel, Hazards
 from stencil_nb.compile.schedule.cpu.interior import Interior, interior_of
 from stencil_nb.compile.schedule.cpu.skewing import Conflict, Dimension
 from stencil_nb.compile.schedule.cpu.stages import CpuStage
@@ -128,7 +128,7 @@ class Schedule:
             self.groups.append(self._group(steps, loop, repeats, iterations))
             members = self.groups[-1].kernels
         except Obstacle as obstacle:
-            steps, reason = self._fuse(block, ndim, False) if loop and ndim else steps, str(obstacle)
+            steps, reason = self._fuse(block, ndim, False) if _has_points(steps) else steps, str(obstacle)
         for step in _flattened(steps):
             if isinstance(step, Compound) and isinstance(inner := step.statement, ir.Loop):
                 count = 1 if inner.counter is self._counter else inner.expected_iterations
@@ -159,11 +159,14 @@ class Schedule:
         """The kernels of a loop's body as one group. Raises Obstacle."""
         if not loop:
             raise Obstacle("no compiled loop holds it")
+        certain = [step for step in steps if isinstance(step, CpuKernel)]
+        _require_room(sum(len(kernel.stages) for kernel in certain))
+        joined = CpuKernel()
         members: list[CpuKernel] = []
         for step in _flattened(steps):
             try:
                 if isinstance(step, CpuKernel):
-                    joined = self._join([*members, step])
+                    joined = self._join(joined, members, step)
                     members.append(step)
                 else:
                     self._require_no_flush(step.statement if isinstance(step, Compound) else step)
@@ -173,7 +176,9 @@ class Schedule:
                     raise
         if not members:
             raise Obstacle(_CONDITIONAL)
-        certain = [step for step in steps if isinstance(step, CpuKernel)]
+        tiled = joined.tiled
+        if tiled and not all(k.tiled and tiled.uses(joined.stages, b) for k in members for b in k.folded):
+            joined.tiled = None
         seldom = frozenset(s for kernel in members if kernel not in certain for s in kernel.stages)
         if not any(stage.statement.shape for kernel in certain for stage in kernel.stages):
             seldom = frozenset(s for kernel in members if kernel in self._unlikely for s in kernel.stages)
@@ -194,45 +199,58 @@ class Schedule:
         if loads and not isinstance(statement, ir.If):
             raise Obstacle(f"each iteration waits for an element of {loads[0].buffer.label}")
 
-    def _join(self, kernels: list[CpuKernel]) -> CpuKernel:
-        """The stages of all these kernels, skewed also for loop-carried dependences. Raises Obstacle."""
-        joined, folded = CpuKernel(), {buffer for kernel in kernels for buffer in kernel.folded}
-        homes = [kernel for kernel in kernels for _ in kernel.stages]
-        if len(kernels) > 1 and not self._settings.fuse:
+    def _join(self, joined: CpuKernel, members: list[CpuKernel], kernel: CpuKernel) -> CpuKernel:
+        """`joined` has the stages of the `members`, skewed also for loop-carried dependences.
+
+        Returns a copy that has those of one more kernel too, or raises Obstacle.
+        """
+        if members and not self._settings.fuse:
             raise Obstacle("the schedule has fuse=off")
-        if len(homes) > _MAX_STAGES:
-            raise Obstacle(f"an iteration has more than {_MAX_STAGES} statements")
-        for home, stage in ((kernel, stage) for kernel in kernels for stage in kernel.stages):
+        _require_room(len(joined.stages) + len(kernel.stages))
+        start, folded = len(joined.stages), set(kernel.folded)
+        joined, stages = replace(joined, stages=list(joined.stages)), joined.stages + kernel.stages
+        hazards = Hazards(self._alias_classes, joined.stages)
+        for own, stage in enumerate(kernel.stages, start):
             if stage.scalar_result:
                 number = stage.statement.spans[-1].line
                 raise Obstacle(f"each iteration waits for the reduction on line {number}")
+            hazards.add(stage)
             conflicts = []
-            for number, earlier in enumerate([*joined.stages, stage]):
-                shapes = earlier.statement.shape, stage.statement.shape
-                for first, second in hazards(earlier, stage):
-                    if self._may_meet(first, second, shapes):
-                        is_apart = homes[number] is home and first.buffer is not second.buffer
-                        in_an_iteration = earlier is not stage and not is_apart
-                        is_carried = first.buffer not in folded
-                        conflicts.append(Conflict(number, first, second, in_an_iteration, is_carried))
+            for number, first, second in hazards.of(stage):
+                later = _in_another_iteration(second, first.buffer)
+                if may_overlap(first, stages[number].statement.shape, later, stage.statement.shape):
+                    is_apart = number >= start and first.buffer is not second.buffer
+                    in_an_iteration = number != own and not is_apart
+                    is_carried = first.buffer not in folded
+                    conflicts.append(Conflict(number, first, second, in_an_iteration, is_carried))
             try:
                 joined.admit(stage, conflicts)
             except Obstacle as obstacle:
                 raise Obstacle(f"between iterations, {obstacle}") from None
-        for kernel in kernels:
-            if not all(joined.streaming.uses(joined.stages, buffer) for buffer in kernel.folded):
-                raise Obstacle("its temporaries are longer than its period")
-            tiled = joined.tiled
-            if tiled and not all(kernel.tiled and tiled.uses(joined.stages, b) for b in kernel.folded):
-                joined.tiled = None
+        if not all(joined.streaming.uses(stages, b) for each in (*members, kernel) for b in each.folded):
+            raise Obstacle("its temporaries are longer than its period")
         return joined
 
-    def _may_meet(self, first: ir.Access, second: ir.Access, shapes: tuple[ir.Shape, ir.Shape]) -> bool:
-        if self.memory_of(first.buffer) is not self.memory_of(second.buffer):
-            return False
-        # A variable may have another value in another iteration.
-        later = second.map(lambda a: ir.Index.of(a if isinstance(a, ir.Axis) else ir.Var(a.name, a.dtype)))
-        return may_overlap(first, shapes[0], replace(later, buffer=first.buffer), shapes[1])
+
+def _require_room(stages: int) -> None:
+    if stages > _MAX_STAGES:
+        raise Obstacle(f"an iteration has more than {_MAX_STAGES} statements")
+
+
+def _in_another_iteration(access: ir.Access, buffer: ir.Buffer) -> ir.Access:
+    """There the memory may go by the name of another buffer, and a variable may have another value."""
+    if walk.index_operands(access):
+        access = access.map(lambda a: ir.Index.of(a if isinstance(a, ir.Axis) else ir.Var(a.name, a.dtype)))
+    return access if access.buffer is buffer else ir.Access(buffer, access.indices)
+
+
+def _has_points(steps: list[Step]) -> bool:
+    """Whether a kernel among them exists, or is placed, only for the sake of temporal blocking."""
+    return any(
+        any(stage.is_at_points for stage in step.stages) or not any(s.shape for s in step.statements)
+        for step in _flattened(steps)
+        if isinstance(step, CpuKernel)
+    )
 
 
 def unroll_factor_of(loop: ir.AnyLoop | None) -> int:
