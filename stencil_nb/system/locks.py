@@ -8,16 +8,16 @@ import threading
 from collections.abc import Iterator
 
 COMPILER_LOCK = threading.RLock()
-"""Held for parsing, capture and compiling, which change the warning filters and take Numba's locks.
+"""Held for parsing and capture, which change the warning filters, and for compiling that a run waits for."""
+BACKGROUND_LOCK = threading.RLock()
+"""Held for each small piece of compiling in the background."""
+LLVM_LOCK = threading.RLock()
+"""Held while LLVM works on one function."""
 
-A fork waits for it too, or the child would inherit those locks without the thread that holds them.
-"""
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=COMPILER_LOCK.acquire,
-        after_in_parent=COMPILER_LOCK.release,
-        after_in_child=COMPILER_LOCK.release,
-    )
+# A child would inherit a lock without the thread that holds it, so a fork takes them all. The handlers run in
+# reverse, which is the order in which any thread takes these locks.
+for _lock in (LLVM_LOCK, BACKGROUND_LOCK, COMPILER_LOCK) if hasattr(os, "register_at_fork") else ():
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @contextlib.contextmanager

@@ -4,14 +4,23 @@ import time
 from collections.abc import Hashable
 from dataclasses import replace
 
+from stencil_nb.compile.capture.region import Capture
 from stencil_nb.compile.ir.nodes import Program
 from stencil_nb.compile.schedule_settings import ScheduleSettings
-from stencil_nb.runtime.dispatch.lowering import Build, Lowered
-from stencil_nb.runtime.dispatch.outcomes import NotProfitable, Skip
+from stencil_nb.runtime.dispatch.lowering import Build, Lowered, Prefix, lower
+from stencil_nb.runtime.dispatch.outcomes import Analysis, NotProfitable, Skip
 from stencil_nb.runtime.session.auto_policy import compile_seconds
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import load_backend, target_named
 from stencil_nb.system.locks import COMPILER_LOCK, uninterrupted
+
+
+def lower_or_defer(session: Session, capture: Capture) -> Analysis | Prefix:
+    return lower(capture)
+
+
+def caught_up(session: Session, analysis: Analysis, waits: bool = False) -> Analysis:
+    return analysis
 
 
 def build_key(session: Session, settings: ScheduleSettings) -> Hashable:
