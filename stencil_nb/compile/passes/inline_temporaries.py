@@ -20,6 +20,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import cost
 from stencil_nb.compile.ir.overlap import Writes, reads_what_it_overwrites
+from stencil_nb.system.pacing import give_way
 
 _RECOMPUTE = 8
 """The extra cost per element that is worth paying to avoid a store and its loads."""
@@ -56,6 +57,7 @@ def inline_temporaries(program: ir.Program) -> ir.Program:
                 continue
             if writes.change(producer.value, producer.shape, position, users[-1]):
                 continue
+            give_way()
             for user, consumer in zip(users, _inlined(producer, [result[k] for k in users]), strict=False):
                 result[user] = consumer
         return tuple(result)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stencil_nb.compile.ir.nodes import Program
+from stencil_nb.system.pacing import give_way
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Pass:
 
 def run_passes(program: Program, passes: Iterable[Pass]) -> Program:
     for each in passes:
+        give_way()
         program = each.run(program)
     return program
 

@@ -30,6 +30,7 @@ from stencil_nb.compile.capture.state.values import (
 )
 from stencil_nb.compile.errors import Decline, Span
 from stencil_nb.compile.ir.nodes import Access, Buffer, Shape, Var, identity
+from stencil_nb.system.pacing import give_way
 
 MAX_NDIM = 12
 MAX_OPERATIONS = 20_000
@@ -85,6 +86,7 @@ class Facts:
     has_large_product: bool = False
 
     def spend(self) -> None:
+        give_way()
         self.operations += 1
         if self.operations > MAX_OPERATIONS:
             raise OverBudget(f"it takes more than {MAX_OPERATIONS:,} operations to inline and unroll")

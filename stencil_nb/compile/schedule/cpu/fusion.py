@@ -27,6 +27,7 @@ from stencil_nb.compile.schedule.cpu.sparse_points import at_points, steady_buff
 from stencil_nb.compile.schedule.cpu.stages import STREAMING, TILED, CpuStage, grid_axes, stage_of
 from stencil_nb.compile.schedule.obstacles import Obstacle
 from stencil_nb.compile.schedule_settings import ScheduleSettings
+from stencil_nb.system.pacing import give_way
 
 _MAX_STAGES = 64
 
@@ -50,6 +51,7 @@ class CpuKernel:
 
     def admit(self, stage: CpuStage, conflicts: Sequence[Conflict]) -> None:
         """Add a stage, or raise Obstacle and stay unchanged."""
+        give_way()
         streaming = self.streaming.extended(stage, conflicts)
         if not streaming.fits_period(1):
             raise Obstacle(f"a periodic axis of {streaming.period} planes is too short")

@@ -25,6 +25,7 @@ from stencil_nb.compile.schedule.cpu.split_tiling import Cut, Piece, Run, Tiling
 from stencil_nb.compile.schedule.cpu.stages import STREAMING, TILED
 from stencil_nb.compile.schedule.cpu.storage_folding import Copy, Folding, Scratch, alignment_of, sides_of
 from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
+from stencil_nb.system.pacing import give_way
 
 EVERYTHING = 2**40
 
@@ -94,6 +95,7 @@ def _split_tile(
     jobs: list[Job] = []
     alignments = {buffer: alignment_of(buffer, group) for buffer in group.folded}
     for iteration in range(tiling.depth):
+        give_way()
         foldings = {
             buffer: Folding(buffer, iteration, sides, wavefronts, scratch, alignments[buffer])
             for buffer in group.folded
