@@ -42,6 +42,27 @@ def with_error_handling(
     return contextvars.copy_context().run(under_settings)
 
 
+RAISED: contextvars.ContextVar[FloatError] = contextvars.ContextVar("raised", default=NO_ERROR)
+"""The errors that NumPy has met in a context from `recording_errors`."""
+
+
+def _record(_: str, flags: int) -> None:
+    errors = FloatError.DIVIDE | FloatError.OVERFLOW | FloatError.INVALID
+    RAISED.set(RAISED.get() | (errors & flags))
+
+
+def _recording_context() -> contextvars.Context:
+    context = contextvars.Context()
+    context.run(np.errstate(all="call", under="ignore", call=_record).__enter__)
+    return context
+
+
+recording_errors = _recording_context().copy
+"""Gives a context in which errors are only recorded. That takes a twentieth of the time of `np.errstate`."""
+(NUMPYS_SETTINGS,) = _recording_context()
+"""The context variable in which NumPy keeps its settings. `np.seterr` gives it a new object."""
+
+
 class Census(NamedTuple):
     infinities: int = 0
     nans: int = 0

@@ -12,7 +12,7 @@ A buffer is an address in both, so a swap or a carry moves no data. Each back en
 itself, because nearly every line differs: Numba's threads need barriers, and CUDA's kernel has to resume.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +66,14 @@ def pool_of(buffer: ir.Buffer, holders: Sequence[object]) -> list[PoolMemory]:
     return [PoolMemory(buffer, number) for number in range(len(holders) + 1)]
 
 
+DirectCall = Callable[[list[Any]], Any]
+"""Runs a program that is no loop, given the host's values. None, with nothing changed, if memory is short.
+
+Or else the result reads as a `Launch` does that has run. Its `is_plain` says that no check has failed and
+that there is no sign of an error.
+"""
+
+
 class ResumableLaunch:
     """The host's half of the outermost loop. `backends.Launch` describes the public attributes."""
 
@@ -77,11 +85,18 @@ class ResumableLaunch:
         self.interruption: BaseException | None = None
         self.device_seconds = 0.0
 
+    def direct_call(
+        self, scalars: Mapping[ir.Var, int], arrays: Mapping[ir.Buffer, tuple[int, int]]
+    ) -> DirectCall | None:
+        """A quicker way to run the same program again, if there is one."""
+        return None
+
     def _resume(self, loop: ir.Loop, counters: range, most: int, final: bool) -> None:
         """Set the loop up for at most `most` of these iterations."""
         values = self._values
-        values.update([(symbol, values.get(source, 0)) for symbol, source in self._moves])
-        self._moves = carry_moves(loop)
+        if self._moves:
+            values.update([(symbol, values.get(source, 0)) for symbol, source in self._moves])
+            self._moves = carry_moves(loop)
         values[FINAL_AT] = counters[-1] if final else _NEVER
         values[loop.counter] = values[loop.start] = counters.start
         values[loop.stop] = counters[:most][-1] + counters.step

@@ -6,20 +6,32 @@ A site lasts as long as its rewritten cell or function, so later runs reuse its 
 import ast
 import copy
 import textwrap
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from time import perf_counter
 
 from stencil_nb.compile.capture.region import Region
+from stencil_nb.compile.capture.state.ownership import is_private
 from stencil_nb.compile.capture.syntax.expressions import statement_span
 from stencil_nb.compile.distribute.partition import NotDistributable
 from stencil_nb.compile.errors import CompileError, Decline, Span, TargetError
 from stencil_nb.runtime.dispatch import obstacles, rank_agreement
 from stencil_nb.runtime.dispatch.builds import build_for
 from stencil_nb.runtime.dispatch.lowering import Lowered
-from stencil_nb.runtime.dispatch.outcomes import Analysis, Outcome, Ready, ScalarReadsOnly, Skip
+from stencil_nb.runtime.dispatch.outcomes import (
+    Analysis,
+    Clearance,
+    Match,
+    Outcome,
+    Ready,
+    ScalarReadsOnly,
+    Skip,
+)
 from stencil_nb.runtime.dispatch.syntax import jumps
 from stencil_nb.runtime.dispatch.variants import VariantCache
+from stencil_nb.runtime.session.concurrency import LOOK_SECONDS, running_threads
 from stencil_nb.runtime.session.error_state import error_state
 from stencil_nb.runtime.session.session import Session
 
@@ -83,10 +95,36 @@ class Site:
 
         A fault in the compiler is reported as a fallback, and NumPy keeps the site for the rest of the run.
         """
-        if self in session.faults:
+        if session.faults and self in session.faults:
             return session.faults[self]
         try:
-            return self._offer(session, roots, iterations)
+            match = self.variants.find(session, roots, iterations)
+            known = match.variant.clearance
+            if (
+                known is not None
+                and known.session() is session
+                and known.options is session.options
+                and known.threads == session.threads
+                and known.error_state is error_state()
+                and known.running_threads == running_threads()
+                and known.lapses_at > perf_counter()
+            ):
+                for entry in known.arrays:
+                    if (array := match.values[entry]).base is not None and not is_private(array):
+                        break
+                else:
+                    state, others = known.error_state, known.concurrent
+                    return Ready(
+                        self.region,
+                        known.lowered,
+                        known.build,
+                        match,
+                        state,
+                        others,
+                        others.has_threads,
+                        known,
+                    )
+            return self._offer(session, match, roots, iterations)
         except TargetError:
             raise
         except NotDistributable as obstacle:
@@ -98,9 +136,8 @@ class Site:
             session.fall_back(reason, self.span)
             return session.faults.setdefault(self, Decline(reason))
 
-    def _offer(self, session: Session, roots: Sequence[object], iterations: range) -> Outcome:
-        match = self.variants.find(session, roots)
-        lowered = match.analysis
+    def _offer(self, session: Session, match: Match, roots: Sequence[object], iterations: range) -> Outcome:
+        lowered = match.variant.analysis
         if isinstance(lowered, ScalarReadsOnly) and session.mirrors:
             lowered = lowered.lowered or lowered
             if not isinstance(lowered, Lowered):
@@ -110,6 +147,7 @@ class Site:
         if reason := obstacles.in_the_arrays(session, lowered.program):
             return Decline(reason, self.span)
 
+        threads_before = running_threads()
         state, concurrent = error_state(), session.concurrent_code(lowered.program)
         if lowered.program.sharded:  # No rank can roll back alone, so a warning comes late.
             state = state._replace(can_raise=False)
@@ -127,7 +165,10 @@ class Site:
         build = build_for(session, lowered, is_contended)
         if isinstance(build, Skip):
             return build
-        return Ready(self.region, lowered, build, match, state, concurrent, is_contended)
+        ready = Ready(self.region, lowered, build, match, state, concurrent, is_contended)
+        if not (mapped or session.target.copies_arrays or lowered.program.sharded):
+            ready.clearance = match.variant.clearance = _clearance(session, ready, threads_before)
+        return ready
 
     def _offer_less(
         self, session: Session, roots: Sequence[object], iterations: range, count: int
@@ -138,6 +179,23 @@ class Site:
         if count > 1:
             return self.first_alone.offer(session, roots)
         return Decline("the ranks do not all run this alike", self.span)
+
+
+def _clearance(session: Session, ready: Ready, running: int) -> Clearance:
+    last, lapses_at = ready.match.variant.clearance, perf_counter() + LOOK_SECONDS
+    arrays = [entry for entry, _ in ready.lowered.capture.arrays.values()]
+    circumstances = (
+        ready.concurrent,
+        weakref.ref(session),
+        session.options,
+        session.threads,
+        ready.error_state,
+    )
+    new = Clearance(ready.lowered, ready.build, *circumstances, running, lapses_at, arrays)
+    if last and last.session() is session and last.build is new.build and last.error_state is new.error_state:
+        is_alike = last.concurrent == new.concurrent and last.options is new.options
+        new.routine = last.routine if is_alike else None
+    return new
 
 
 def _reason_for(fault: Exception) -> str:

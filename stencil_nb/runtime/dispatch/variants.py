@@ -3,34 +3,40 @@
 A capture holds only under its *guards*: the shapes, dtypes, overlaps and constants that capture assumed. A
 *variant* is a capture with its guards. `u[1:] += 1` gets one variant for a `u` of 100 float64 and another for
 a `u` of 200 float32. The variants are tried with the most recently used first.
+
+A capture takes milliseconds, which `u = u[u > 0]` would spend on every step and never win back. So a variant
+starts with a *debt*, which the work that it is offered pays off. A site with several variants in debt leaves
+new shapes to NumPy, in later runs too. It still captures for an array of a new order of magnitude, as on the
+levels of a multigrid cycle, and for a shape that has come back often enough to pay in advance.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+
+import numpy as np
 
 from stencil_nb.compile.capture.region import Attempt, Capture, Region, capture
 from stencil_nb.compile.capture.state.guards import Guards
 from stencil_nb.compile.capture.syntax.expressions import statement_span
 from stencil_nb.compile.errors import Decline
-from stencil_nb.compile.float_errors import FloatError, with_error_handling
+from stencil_nb.compile.float_errors import NO_ERROR, RAISED, recording_errors
 from stencil_nb.compile.ir import walk
+from stencil_nb.runtime.dispatch.guard_code import Miss, replay_of
 from stencil_nb.runtime.dispatch.lowering import Lowered, Prefix, lower
-from stencil_nb.runtime.dispatch.outcomes import Analysis, Match, NoArrayWork, ScalarReadsOnly
-from stencil_nb.runtime.session.error_state import WORDING
+from stencil_nb.runtime.dispatch.outcomes import Analysis, Match, NoArrayWork, ScalarReadsOnly, Skip, Variant
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.system.locks import COMPILER_LOCK
 
 MAX_VARIANTS = 32
 MAX_CAPTURES = 64
-"""Of one site in one run. Code whose shapes change more often than this is left to NumPy, unless strict."""
-
-
-class _Variant(NamedTuple):
-    guards: Guards
-    analysis: Analysis
-    keeps_products: bool | None
-    """If the capture met a large product: whether the product was to be compiled, or left to BLAS."""
+"""Of one site in one run, whatever they pay. Neither this limit nor the next holds under strict."""
+MAX_IN_DEBT = 6
+_DEBT = 0.005
+"""In seconds of NumPy's, by an estimate that is low."""
+_LEAST_PAYMENT = _DEBT / 64
+_KEEPS_CHANGING = "its shapes or types keep changing, and each change would have to be compiled anew"
+_ONCE = range(1)
 
 
 class VariantCache:
@@ -38,55 +44,75 @@ class VariantCache:
         self._region = region
         self.varying = varying
         """The integers that are passed to compiled code, and not assumed to keep their values."""
-        self._variants: list[_Variant] = []
+        self._variants: list[Variant] = []
         """Other threads may be reading the list, so it is replaced and never changed."""
         self._last_attempt: Attempt | None = None
+        self._magnitudes: set[int] = set()
+        """Of the sizes of the arrays that have been captured for."""
+        self._advances: dict[int, float] = {}
+        """What each of the latest shapes that were refused would have paid by now, by its hash."""
 
     @property
     def has_machine_code(self) -> bool:
         return any(isinstance(each.analysis, Lowered) and each.analysis.builds for each in self._variants)
 
-    def find(self, session: Session, roots: Sequence[object]) -> Match:
+    def find(self, session: Session, roots: Sequence[object], iterations: range = _ONCE) -> Match:
         """The variant for the variables that `roots` lead to. It is captured if it is missing."""
-        errors: set[int] = set()
-        match = with_error_handling(lambda: self._find(session, roots, errors), lambda _, f: errors.add(f))
-        if not errors:
-            return match
-        signs = FloatError(sum(kind for kind in WORDING if any(flags & kind for flags in errors)))
-        return match._replace(host_errors=signs)
-
-    def _find(self, session: Session, roots: Sequence[object], errors: set[int]) -> Match:
-        tried, keeps_products = self._variants, session.target.is_xla
-        if match := self._look_up(keeps_products, roots, errors):
-            return match
-        session.captures[self] += 1
-        if session.captures[self] > MAX_CAPTURES and not session.options.strict:
-            reason = f"its shapes or types changed more than {MAX_CAPTURES} times"
-            return Match(Decline(reason), Guards(()), [])
+        tried, miss = self._variants, None
+        for variant in tried:
+            context = recording_errors()
+            values = context.run(variant.replay or variant.first_replay, roots)
+            if isinstance(values, Miss):
+                miss = miss or values
+            elif variant.keeps_products is None or variant.keeps_products == session.target.is_xla:
+                if variant is not tried[0]:
+                    self._variants = [variant, *[other for other in self._variants if other is not variant]]
+                if variant.debt > 0:
+                    variant.debt -= _payment(variant.analysis, iterations)
+                return Match(variant, values, context.get(RAISED, NO_ERROR))
+        if miss and not (session.options.strict or self._is_worth_capturing(session, miss, iterations)):
+            return Match(Variant(_refusal(session, tried[0].analysis), Guards(())), [])
         with session.clock.analysing(), COMPILER_LOCK:
-            # Another thread may have captured the same while this one waited.
-            match = None if self._variants is tried else self._look_up(keeps_products, roots, errors)
-            return match or self._add(keeps_products, roots)
+            if self._variants is tried:
+                session.captures[self] += 1
+                return self._add(session, roots, iterations)
+        return self.find(session, roots, iterations)  # Another thread may have captured the same meanwhile.
 
-    def _look_up(self, keeps_products: bool, roots: Sequence[object], errors: set[int]) -> Match | None:
-        for position, variant in enumerate(self._variants):
-            errors.clear()
-            guards = variant.guards
-            values = guards.replay(roots) if variant.keeps_products in (None, keeps_products) else None
-            if values is not None:
-                if position:
-                    self._variants = [variant, *(other for other in self._variants if other is not variant)]
-                return Match(variant.analysis, guards, values)
-        return None
+    def _is_worth_capturing(self, session: Session, miss: Miss, iterations: range) -> bool:
+        if session.captures[self] >= MAX_CAPTURES:
+            return False
+        variants, advances, size = self._variants, self._advances, _size_in(miss)
+        if sum(variant.debt > 0 for variant in variants) < MAX_IN_DEBT:
+            return True
+        if size is not None and size.bit_length() not in self._magnitudes:
+            self._magnitudes.add(size.bit_length())
+            return True
+        try:
+            key = hash(miss.found)
+        except TypeError:
+            key = 0
+        paid = advances.pop(key, 0.0) + _payment(variants[0].analysis, iterations)
+        if paid < _DEBT:
+            advances[key] = paid
+            if len(advances) > MAX_VARIANTS:
+                advances.pop([*advances][0], None)  # noqa: RUF015  Another thread may change it meanwhile.
+        return paid >= _DEBT
 
-    def _add(self, keeps_products: bool, roots: Sequence[object]) -> Match:
-        attempt, analysis = self._capture(replace(self._region, keeps_products=keeps_products), roots)
-        match = Match(analysis, attempt.guards, attempt.guards.values)
-        attempt.guards.close()
+    def _add(self, session: Session, roots: Sequence[object], iterations: range) -> Match:
+        keeps_products = session.target.is_xla
+        context, region = recording_errors(), replace(self._region, keeps_products=keeps_products)
+        attempt, analysis = context.run(self._capture, region, roots)
+        guards, values = attempt.guards, attempt.guards.values
+        variant = Variant(analysis, guards, keeps_products if attempt.has_large_product else None)
+        variant.compile_guards = replay_of(guards)
+        # A cell that is run again with other arrays has not changed its shapes on the way.
+        if session.captures[self] > 1 or session.ledgers is None:
+            variant.debt = _DEBT - _payment(analysis, iterations)
+        guards.close()
         self._learn_varying(attempt)
-        variant = _Variant(attempt.guards, analysis, keeps_products if attempt.has_large_product else None)
+        self._magnitudes |= {value.size.bit_length() for value in values if type(value) is np.ndarray}
         self._variants = [variant, *self._variants[: MAX_VARIANTS - 1]]
-        return match
+        return Match(variant, values, context.get(RAISED, NO_ERROR))
 
     def _capture(self, region: Region, roots: Sequence[object]) -> tuple[Attempt, Analysis]:
         while True:
@@ -114,3 +140,26 @@ def _analyse(captured: Capture) -> Analysis | Prefix:
     if walk.does_array_work(program.body) or (reads and (program.loop or captured.tried_loops)):
         return lower(captured)
     return ScalarReadsOnly(captured.count, captured) if reads else NoArrayWork(captured.count)
+
+
+def _payment(analysis: Analysis, iterations: range) -> float:
+    seconds = analysis.numpy_seconds * len(iterations) if isinstance(analysis, Lowered) else 0.0
+    return max(seconds, _LEAST_PAYMENT)
+
+
+def _size_in(miss: Miss) -> int | None:
+    """Where it is an array's signature that has changed: the array's size."""
+    match miss.found:
+        case (np.dtype(), tuple(shape), *_):
+            return int(math.prod(shape))
+    return None
+
+
+def _refusal(session: Session, latest: Analysis) -> Analysis:
+    """What did not compile for its last shapes is left to Python on the same grounds.
+
+    A `Skip` promises that no array is read, which matters only where arrays may be on a device.
+    """
+    if type(latest) is Decline or (isinstance(latest, Skip) and not session.mirrors):
+        return latest
+    return Decline(_KEEPS_CHANGING)

@@ -9,6 +9,7 @@ import contextlib
 import enum
 import time
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from stencil_nb.compile.float_errors import NO_ERROR, Census, FinitenessWatch, F
 from stencil_nb.compile.ir.nodes import Buffer, Var
 from stencil_nb.runtime.dispatch.outcomes import Ready
 from stencil_nb.runtime.launch.rollback import Rollback, written_parts
-from stencil_nb.runtime.session.float_warnings import WarningPolicy
+from stencil_nb.runtime.launch.routine import Routine
+from stencil_nb.runtime.session.float_warnings import Unreplayed, WarningPolicy
 from stencil_nb.runtime.session.session import Session
 
 _SLOWER_IN_NUMPY = 4
@@ -36,25 +38,30 @@ class Handover(enum.Enum):
 
 
 class Batches:
-    def __init__(self, session: Session, ready: Ready, launch: Launch) -> None:
-        self._ready, self._lowered, self._launch = ready, ready.lowered, launch
-        self._looks_at_each = ready.error_state.can_raise and bool(session.target.device_library)
-        """A device has no flags, and the next iteration could overwrite an infinity that has to raise."""
-        self._rollback = Rollback(launch, not ready.lowered.program.sharded)
-        self._policy = policy = _policy_for(session, ready)
-        self._has_begun, self._is_in_place = False, ready.build.main.device is None
-        self._finiteness = FinitenessWatch()
+    def __init__(self, session: Session, ready: Ready, routine: Routine, launch: Launch) -> None:
+        self._session, self._ready, self._lowered, self._launch = session, ready, ready.lowered, launch
+        self._routine, self._policy = routine, routine.policy
+        self._rollback = Rollback(launch, routine.is_timed)
+        self._has_begun = False
+        self._finiteness: FinitenessWatch | None = None
         self._signs = NO_ERROR
-        self._counted = dict.fromkeys(ready.lowered.program.tallies, 0)
+        self._counted: dict[FloatError, int] = {}
         self.handover: Handover | None = None
+
+    def begin(self) -> None:
+        """Before the first iteration."""
+        ready, policy = self._ready, self._policy
         if policy:
             self._read_signs()  # The first reading clears the flags.
         if policy and (host_errors := ready.match.host_errors):
             if policy.state.can_raise or (policy.can_replay and not ready.lowered.program.sharded):
                 self._stop_for(host_errors)
             else:
-                first = ready.region.statements[0]
-                policy.could_not_replay(host_errors, Span(ready.region.filename, first.lineno))
+                span = Span(ready.region.filename, ready.region.statements[0].lineno)
+                self._warn_later(policy.believed_of_the_host(host_errors, span))
+
+    def _warn_later(self, found: Iterable[Unreplayed]) -> None:
+        self._session.pending_warnings.add(found, self._ready.match.values[0])
 
     def parts(self, buffers: Iterable[Buffer], counters: range) -> list[np.ndarray]:
         """What these iterations may write of the user's arrays."""
@@ -67,8 +74,9 @@ class Batches:
         launch, policy, lowered = self._launch, self._policy, self._lowered
         if self.handover:
             return 0
-        is_repeatable = not (lowered.program.loop or lowered.footprint.stores)
-        covered = self._iterations_to_cover(policy, counters) if policy and not is_repeatable else 0
+        covered = (
+            self._iterations_to_cover(policy, counters) if policy and not self._routine.is_repeatable else 0
+        )
         self._signs = NO_ERROR
         if lowered.at_risk is not None or (covered and (launch.stored or not self._has_begun)):
             iterations = self._behind_checkpoint(counters, covered, request)
@@ -77,37 +85,53 @@ class Batches:
             must_store = final or most < len(counters) or bool(covered)
             iterations = launch.advance(counters[:most], must_store, request)
             self._signs = self._read_signs() if policy else NO_ERROR
-        self._has_begun |= iterations > 0
-        can_repeat = policy and is_repeatable and (policy.can_replay or policy.state.can_raise)
-        if can_repeat and iterations and self._stop_for(self._signs):
+        return self._judge(iterations)
+
+    def judge_direct_call(self) -> int:
+        """As `advance`, where the launch is a direct call, which has run already."""
+        if self._launch.failed:
+            self.handover = Handover.RUN
             return 0
-        if policy and iterations:
-            policy.ran(iterations, self._signs, self._total_census)
+        self._signs = self._read_signs() if self._policy else NO_ERROR
+        return self._judge(1)
+
+    def _judge(self, iterations: int) -> int:
+        """How many of the iterations that have just run stand, in view of their signs."""
+        policy, signs = self._policy, self._signs
+        self._has_begun |= iterations > 0
+        if not (policy and iterations):
+            return iterations
+        can_repeat = self._routine.is_repeatable and (policy.can_replay or policy.state.can_raise)
+        if can_repeat and self._stop_for(signs):
+            return 0
+        policy.ran(iterations, signs)
+        if signs:
+            self._warn_later(policy.believed(signs, self._total_census))
         return iterations
 
     def _behind_checkpoint(self, counters: range, covered: int, request: Callable[[], Request]) -> int:
         rollback, policy, lowered = self._rollback, self._policy, self._lowered
         spacing = covered if lowered.at_risk is None else rollback.spacing
-        counters = counters[: 1 if self._looks_at_each else rollback.next_probe or spacing]
+        counters = counters[: 1 if self._routine.looks_at_each else rollback.next_probe or spacing]
         buffers = lowered.footprint.stores if covered else lowered.at_risk or ()
         start = time.perf_counter()
 
         def is_suspect(iterations: int) -> bool:
-            if not policy:
+            if not (policy := self._policy):
                 return False
             self._signs = self._read_signs()
             if self._signs and lowered.has_open_ended_loop:
                 seconds = _SLOWER_IN_NUMPY * (time.perf_counter() - start) / max(iterations, 1)
-                policy.numpy_seconds = max(policy.numpy_seconds, seconds)
+                policy = self._policy = replace(policy, numpy_seconds=max(policy.numpy_seconds, seconds))
             may_replay = policy.state.can_raise or (covered and policy.can_replay)
             return bool(self._signs and may_replay and policy.wants_replay(self._signs))
 
         try:
-            parts = self.parts(buffers, counters) if self._is_in_place else []
+            parts = self.parts(buffers, counters) if self._routine.is_in_place else []
             iterations = rollback.advance(counters, request, parts, is_suspect)
         except MemoryError as shortage:
             if lowered.at_risk is None and policy and not policy.state.can_raise:
-                policy.can_roll_back, rollback.next_probe = False, None
+                self._policy, rollback.next_probe = replace(policy, can_roll_back=False), None
                 return self.advance(counters, True, request)
             if isinstance(shortage, TargetError):
                 raise
@@ -124,7 +148,7 @@ class Batches:
         return self._lowered.written_bytes + self._lowered.made_bytes * self._has_begun
 
     def _iterations_to_cover(self, policy: WarningPolicy, counters: range) -> int:
-        loop = self._lowered.program.loop
+        loop = self._routine.loop
         if policy.can_roll_back and self._rollback.next_probe:
             return self._rollback.next_probe
         if loop and self._lowered.at_risk is not None and (policy.can_roll_back or policy.state.can_raise):
@@ -134,7 +158,7 @@ class Batches:
 
     def _uncovered_iterations(self, iterations: int) -> int:
         """A loop of unknown length pauses once it has run long enough to afford a checkpoint."""
-        loop, policy = self._lowered.program.loop, self._policy
+        loop, policy = self._routine.loop, self._policy
         return policy.batch(self._checkpoint_bytes) if policy and loop and loop.proceed else iterations
 
     def _stop_for(self, signs: FloatError) -> bool:
@@ -146,17 +170,18 @@ class Batches:
             self.handover = Handover.RUN
         else:
             self.handover, policy.ledger.is_suspect = Handover.REPLAY, True
-            policy.replaying(signs)
+            policy.replaying(signs, self._session.pending_warnings)
         return True
 
     def _read_signs(self) -> FloatError:
         signs = self._launch.float_errors()
         for kind, tally in self._lowered.program.tallies.items():
-            before, self._counted[kind] = self._counted[kind], self._launch.scalar(tally)
+            before, self._counted[kind] = self._counted.get(kind, 0), self._launch.scalar(tally)
             signs |= kind if self._counted[kind] > before else NO_ERROR
         muted = self._policy.ledger.muted if self._policy else NO_ERROR
-        if muted and self._is_in_place and FloatError.NOT_FINITE not in muted:
+        if muted and self._routine.is_in_place and FloatError.NOT_FINITE not in muted:
             # A flag that is raised in every iteration would hide a new error.
+            self._finiteness = self._finiteness or FinitenessWatch()
             signs |= self._finiteness.errors(self._census(self._lowered.footprint.stores))
         return signs
 
@@ -166,30 +191,12 @@ class Batches:
         for symbol in self._lowered.program.outputs:
             if isinstance(symbol, Var):
                 held[symbol] = launch.scalar(symbol)
-            elif launch.stored and self._is_in_place:
+            elif launch.stored and self._routine.is_in_place:
                 with contextlib.suppress(KeyError):  # No branch has given it an array.
                     held[id(launch.array(symbol))] = launch.array(symbol)
-        if self._is_in_place:
+        if self._routine.is_in_place:
             held |= {id(array): array for buffer in inputs for array in self._ready.arrays(buffer)}
         return {key: census_of(values) for key, values in held.items()}
 
     def _total_census(self) -> Census:
         return Census(*map(sum, zip(*self._census(self._lowered.capture.arrays).values(), strict=True)))
-
-
-def _policy_for(session: Session, ready: Ready) -> WarningPolicy | None:
-    """`check` runs every iteration in NumPy anyway, and CuPy does not warn of its own arrays."""
-    lowered, state = ready.lowered, ready.error_state
-    can_warn = (lowered.hazards.can_warn and not lowered.program.on_device) or ready.match.host_errors
-    if not state.watched or session.options.check or not can_warn:
-        return None
-    return WarningPolicy(
-        state,
-        lowered.hazards,
-        lowered.ledger if session.ledgers is None else session.ledgers[lowered],
-        session.pending_warnings,
-        ready.match.values[0],
-        lowered.iteration_work,
-        lowered.numpy_seconds,
-        can_roll_back=not (ready.is_contended or lowered.program.sharded),
-    )

@@ -7,6 +7,7 @@ A pool's worker counts while it is busy. Jupyter's own threads do not count.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal.getsignal` is thirty times slower.
+import _thread
 import functools
 import itertools
 import signal
@@ -14,7 +15,7 @@ import sys
 import threading
 import time
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,8 +23,10 @@ from stencil_nb.compile.capture.state.source import is_installed_file, is_own_li
 
 _PACKAGE = Path(__file__).parents[2]
 _SIGNALS = tuple(sorted(map(int, signal.valid_signals())))
-_LOOK_SECONDS = 0.005
-"""While no thread starts or ends, the probe's answer holds for this long, for code that is no loop."""
+LOOK_SECONDS = 0.005
+"""While no thread starts or ends, the probe's answer holds for this long, unless a loop is new to it."""
+running_threads: Callable[[], int] = _thread._count
+"""Besides the main one. `threading.active_count` takes ten times as long."""
 
 
 class ConcurrentCode(NamedTuple):
@@ -41,9 +44,9 @@ class ConcurrencyProbe:
         self._found, self._threads, self._next_look = ConcurrentCode(), 0, 0.0
 
     def look(self, afresh: bool = True) -> ConcurrentCode:
-        now, threads = time.perf_counter(), threading.active_count()
+        now, threads = time.perf_counter(), running_threads()
         if afresh or now > self._next_look or threads != self._threads:
-            self._threads, self._next_look = threads, now + _LOOK_SECONDS
+            self._threads, self._next_look = threads, now + LOOK_SECONDS
             self._found = ConcurrentCode(_has_users_threads(), _users_signals())
         return self._found
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stencil_nb.compile.float_errors import NO_ERROR, FloatError
+from stencil_nb.compile.float_errors import NO_ERROR, NUMPYS_SETTINGS, FloatError
 
 WORDING = {
     FloatError.DIVIDE: "divide by zero",
@@ -25,9 +25,18 @@ class ErrorState(NamedTuple):
     minds_underflow: bool
 
 
+_latest: tuple[object, object, ErrorState] = object(), [], ErrorState(NO_ERROR, False, False)
+"""NumPy's settings, the filters, and what they came to."""
+
+
 def error_state() -> ErrorState:
-    filters: tuple[Any, ...] = tuple(warnings.filters)
-    return _error_state(tuple(np.geterr().items()), filters)
+    global _latest
+    settings, filters, state = _latest
+    if settings is not NUMPYS_SETTINGS.get(None) or filters != warnings.filters:
+        present: list[Any] = list(warnings.filters)
+        state = _error_state(tuple(np.geterr().items()), tuple(present))
+        _latest = NUMPYS_SETTINGS.get(None), present, state
+    return state
 
 
 @functools.lru_cache(maxsize=32)

@@ -10,7 +10,7 @@ There the warning is worded from the sign and the program's operations.
 import functools
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,9 @@ _MOST_REPLAYS, _REPLAY_SECONDS = 64, 0.05
 """For each kind of error in a region. One that goes on for longer has been warned of, or is false."""
 _LONGEST_REPLAY = 0.5
 """In seconds. An iteration that would take NumPy longer is not replayed."""
+
+Unreplayed = tuple[Hashable, FloatError, list[Source]]
+"""A warning: what tells it from a run's others, its kind, and the operations that it may have come from."""
 
 
 @dataclass
@@ -50,9 +53,10 @@ class PendingWarnings:
         self._waiting: dict[Hashable, Callable[[], None]] = {}
         self._given: set[Hashable] = set()
 
-    def add(self, key: Hashable, kind: FloatError, sources: list[Source], namespace: dict[str, Any]) -> None:
-        if key not in self._given:
-            self._waiting[key] = functools.partial(_warn, kind, sources, namespace)
+    def add(self, found: Iterable[Unreplayed], namespace: dict[str, Any]) -> None:
+        for key, kind, sources in found:
+            if key not in self._given:
+                self._waiting[key] = functools.partial(_warn, kind, sources, namespace)
 
     def withdraw(self, key: Hashable) -> None:
         self._given.add(key)
@@ -81,15 +85,13 @@ def _warn(kind: FloatError, sources: list[Source], namespace: dict[str, Any]) ->
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class WarningPolicy:
-    """For one launch: which batches get a checkpoint, which signs get a replay, and which are believed."""
+    """For a region: which batches get a checkpoint, which signs get a replay, and which are believed."""
 
     state: ErrorState
     hazards: Hazards
     ledger: ReplayLedger
-    pending_warnings: PendingWarnings
-    namespace: dict[str, Any]
     work: int
     """Of an iteration, in additions."""
     numpy_seconds: float
@@ -99,6 +101,16 @@ class WarningPolicy:
     @property
     def can_replay(self) -> bool:
         return self.numpy_seconds < _LONGEST_REPLAY
+
+    def goes_without_checkpoint(self, saved_bytes: int) -> bool:
+        """Whether `iterations_to_cover` is sure to give 0. It is so for most launches of a small region."""
+        ledger = self.ledger
+        if self.state.can_raise or ledger.is_suspect or not ledger.work:
+            return False
+        if not (self.can_roll_back and self.numpy_seconds < _LONGEST_REPLAY):
+            return True
+        spent = ledger.copied + (saved_bytes if saved_bytes > _LEAST_CHECKPOINT else _LEAST_CHECKPOINT)
+        return ledger.copied > 0 and spent > _FREE_BYTES + ledger.work // _WORK_PER_BYTE
 
     def iterations_to_cover(self, saved_bytes: int, planned_iterations: int) -> int:
         """How many iterations to run after a checkpoint of this size, or 0 if it is not worth taking."""
@@ -122,7 +134,7 @@ class WarningPolicy:
     def wants_replay(self, signs: FloatError) -> bool:
         return bool(signs & self.state.watched & ~self.ledger.muted)
 
-    def replaying(self, signs: FloatError) -> None:
+    def replaying(self, signs: FloatError, pending: PendingWarnings) -> None:
         ledger = self.ledger
         for kind in signs & self.state.watched:
             ledger.replays[kind] += 1
@@ -131,20 +143,23 @@ class WarningPolicy:
             if ledger.replays[kind] >= _MOST_REPLAYS or share * self.numpy_seconds >= _REPLAY_SECONDS:
                 ledger.muted |= kind
             if kind is not FloatError.NOT_FINITE:  # An earlier one's infinities spread with no new warning.
-                self.pending_warnings.withdraw((self.hazards, kind))
+                pending.withdraw((self.hazards, kind))
 
-    def ran(self, iterations: int, signs: FloatError, census: Callable[[], Census]) -> None:
-        """Iterations that stand have shown these signs. `census` counts in all that the program holds."""
+    def ran(self, iterations: int, signs: FloatError) -> None:
+        """Iterations that stand have shown these signs."""
         self.ledger.work += iterations * self.work
         self.ledger.is_suspect = bool(signs) and self.wants_replay(signs)
-        for kind in signs & self.state.watched if signs else ():
-            if (sources := self._sources(kind)) and self._is_credible(kind, signs, census):
-                self.pending_warnings.add((self.hazards, kind), kind, sources, self.namespace)
 
-    def could_not_replay(self, signs: FloatError, span: Span) -> None:
+    def believed(self, signs: FloatError, census: Callable[[], Census]) -> Iterator[Unreplayed]:
+        """What to warn of for such signs. `census` counts in all that the program holds."""
+        for kind in signs & self.state.watched:
+            if (sources := self._sources(kind)) and self._is_credible(kind, signs, census):
+                yield (self.hazards, kind), kind, sources
+
+    def believed_of_the_host(self, signs: FloatError, span: Span) -> Iterator[Unreplayed]:
         """For the errors of the scalar arithmetic that the host has done ahead."""
         for kind in signs & self.state.watched if not self.hazards.is_predicated else ():
-            self.pending_warnings.add((span, kind), kind, [("scalar arithmetic", span)], self.namespace)
+            yield (span, kind), kind, [("scalar arithmetic", span)]
 
     def _sources(self, kind: FloatError) -> list[Source]:
         hazards = self.hazards

@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -43,7 +43,7 @@ class Interrupts:
         """Python is part way through a step."""
         self.awaits_ranks = False
         """Other ranks of the script take this loop's steps too, and not all have been interrupted yet."""
-        self._shielded = False
+        self.is_shielded = False
         """Compiled code has results that the user's variables do not show yet."""
         self._may_abandon, self._first_came = True, 0.0
         self._deferred: dict[int, FrameType | None] = {}
@@ -85,34 +85,26 @@ class Interrupts:
         may_insist = self.pending == 1 and self._may_abandon and self._previous is signal.default_int_handler
         return self.pending + (may_insist and time.monotonic() > self._first_came + _PATIENCE_SECONDS)
 
-    @contextlib.contextmanager
     def shield(
         self, signals: Iterable[int], may_abandon: bool, finish: Callable[[], None] | None
-    ) -> Iterator[None]:
+    ) -> "Shield":
         """At its end `finish` is called, and then the handlers of those `signals` that have come."""
-        self._shielded, self._may_abandon = True, may_abandon
-        handlers: dict[int, Any] = {}
-        try:
-            for number in signals:
-                handlers[number] = signal.getsignal(number)
-                signal.signal(number, self._deferred.__setitem__)
-            yield
-        finally:
-            try:
-                if finish:
-                    finish()
-            finally:
-                self._shielded = False
-                if handlers:
-                    self._hand_back(handlers)
+        self._may_abandon = may_abandon
+        return Shield(self, signals, finish)
 
-    def _hand_back(self, handlers: dict[int, Any]) -> None:
+    def defer(self, signals: Iterable[int], handlers: dict[int, Any]) -> None:
+        """Each handler goes into `handlers` before it is replaced."""
+        for number in signals:
+            handlers[number] = _signal.getsignal(number)
+            _signal.signal(number, self._deferred.__setitem__)
+
+    def hand_back(self, handlers: dict[int, Any]) -> None:
         with contextlib.ExitStack() as calls:  # One that raises does not silence the others.
             calls.callback(self._deferred.clear)
             for number, handler in handlers.items():
                 calls.callback(self._call_if_deferred, number, handler)
             for number, handler in handlers.items():
-                calls.callback(signal.signal, number, handler)
+                calls.callback(_signal.signal, number, handler)
 
     def _call_if_deferred(self, number: int, handler: Any) -> None:
         if number in self._deferred:
@@ -140,6 +132,34 @@ class Interrupts:
 
     def deliver(self) -> None:
         """Pass a pending interrupt on, if now is the time."""
-        if self._previous and self.pending and self.is_due and not self._shielded:
+        if self._previous and self.pending and self.is_due and not self.is_shielded:
             self.pending = 0
             self._previous(signal.SIGINT, None)
+
+
+class Shield:
+    __slots__ = ("_finish", "_handlers", "_interrupts", "_signals")
+
+    def __init__(
+        self, interrupts: Interrupts, signals: Iterable[int], finish: Callable[[], None] | None
+    ) -> None:
+        self._interrupts, self._signals, self._finish = interrupts, signals, finish
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> None:
+        self._interrupts.is_shielded = True
+        if self._signals:
+            try:
+                self._interrupts.defer(self._signals, self._handlers)
+            except BaseException:
+                self.__exit__()
+                raise
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            if self._finish:
+                self._finish()
+        finally:
+            self._interrupts.is_shielded = False
+            if self._handlers:
+                self._interrupts.hand_back(self._handlers)

@@ -4,6 +4,8 @@ An array that overlaps no other is its own buffer. Arrays that overlap become wi
 so that everything downstream can tell overlap from indices alone.
 """
 
+import ctypes
+import functools
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +18,14 @@ from stencil_nb.compile.capture.state.ownership import mapped_twice
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir.nodes import Access, Axis, Buffer, Index, Shape, identity
 from stencil_nb.compile.ir.overlap import reach
+
+read_pointer, DATA_OFFSET = ctypes.c_size_t.from_address, object.__basicsize__
+"""NumPy's binary interface has an array's address first, after the head that every object has."""
+
+
+def address_of(array: np.ndarray) -> int:
+    """As `array.ctypes.data`, in a tenth of the time."""
+    return read_pointer(id(array) + DATA_OFFSET).value
 
 
 def is_cupy(value: object) -> bool:
@@ -120,10 +130,25 @@ def overlap_pattern(*arrays: np.ndarray) -> frozenset[tuple[int, ...]]:
 
     With them come the pairs that may overlap in a file.
     """
-    if all(type(array) is np.ndarray and array.flags.owndata for array in arrays):
+    owners = set()
+    for array in arrays:
+        owner = array if type(array) is not np.ndarray or array.base is None else array.base
+        if type(owner) is not np.ndarray or not owner.flags.owndata:
+            return mapped_twice(arrays) | _overlaps([Descriptor.of(array) for array in arrays])
+        owners.add(id(owner))
+    if len(owners) == len(arrays):
         return frozenset()
-    descriptors = [Descriptor.of(array) for array in arrays]
-    return mapped_twice(arrays) | frozenset(
+    return _overlaps_at(*[(address_of(array), array.shape, array.strides, array.dtype) for array in arrays])
+
+
+@functools.lru_cache(maxsize=256)
+def _overlaps_at(*arrays: tuple[int, Shape, Shape, np.dtype]) -> frozenset[tuple[int, ...]]:
+    """The parts of one array, such as the components of a field, are mostly where they were last time."""
+    return _overlaps([Descriptor(*array) for array in arrays])
+
+
+def _overlaps(descriptors: Sequence[Descriptor]) -> frozenset[tuple[int, ...]]:
+    return frozenset(
         (member, min(group), descriptors[member].address - descriptors[min(group)].address)
         for group in groups(descriptors)
         if len(group) > 1

@@ -12,17 +12,26 @@ the result, which every later replay must give again. For `u *= 2 * dt`:
 
 A replay before each launch thus tests the assumptions, and yields the arguments of the compiled code. Scalar
 arithmetic that no iteration changes is done here too, by Python itself, so the result is exactly Python's.
+`runtime/dispatch/guard_code.py` turns the steps into the function that replays them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from stencil_nb.compile.errors import WouldRaise
 
-_ANYTHING, _RAISES = object(), object()
+ANYTHING, RAISES = object(), object()
+
+
+class Step(NamedTuple):
+    entry: int
+    function: Callable[..., Any]
+    args: tuple[int, ...]
+    expected: object
+    """The result that is assumed, or `ANYTHING`, or `RAISES`."""
 
 
 def itself(value: Any) -> Any:
@@ -50,8 +59,8 @@ class Guards:
     def __init__(self, roots: Sequence[object]) -> None:
         self.values: list[Any] = list(roots)
         self.roots = [HostValue(self, entry) for entry in range(len(roots))]
-        self._constants: list[Any] = [None] * len(roots)
-        self._steps: list[tuple[int, Callable[..., Any], tuple[int, ...], object]] = []
+        self.constants: dict[int, Any] = {}
+        self.steps: list[Step] = []
         self._memo: dict[Hashable, HostValue] = {}
 
     def constant(self, value: object, literal: bool = True) -> HostValue:
@@ -59,7 +68,8 @@ class Guards:
         scalar = isinstance(value, int | float | str | None)
         key: Any = (type(value), repr(value), literal) if scalar and literal else (len(self.values),)
         if key not in self._memo:
-            self._memo[key] = HostValue(self, self._append(value, value), literal)
+            self._memo[key] = HostValue(self, self._append(value), literal)
+            self.constants[self._memo[key].entry] = value
         return self._memo[key]
 
     def apply(self, function: Callable[..., Any], *args: HostValue) -> HostValue:
@@ -69,8 +79,8 @@ class Guards:
             value = self._call(function, args)
             if all(arg.literal for arg in args):
                 return self.constant(value)
-            entry = self._append(value, None)
-            self._steps.append((entry, function, tuple(arg.entry for arg in args), _ANYTHING))
+            entry = self._append(value)
+            self.steps.append(Step(entry, function, tuple(arg.entry for arg in args), ANYTHING))
             self._memo[key] = HostValue(self, entry, varying=any(arg.varying for arg in args))
         return self._memo[key]
 
@@ -79,9 +89,9 @@ class Guards:
         key = ("assume", function, *(arg.entry for arg in args))
         if key not in self._memo:
             value = self._call(function, args)
-            entry = self._append(value, None)
+            entry = self._append(value)
             if not all(arg.literal for arg in args):
-                self._steps.append((entry, function, tuple(arg.entry for arg in args), value))
+                self.steps.append(Step(entry, function, tuple(arg.entry for arg in args), value))
             self._memo[key] = HostValue(self, entry)
         return self._memo[key].value
 
@@ -89,14 +99,11 @@ class Guards:
         try:
             return function(*(arg.value for arg in args))
         except Exception as error:
-            self._steps.append(
-                (self._append(None, None), function, tuple(arg.entry for arg in args), _RAISES)
-            )
+            self.steps.append(Step(self._append(None), function, tuple(arg.entry for arg in args), RAISES))
             raise WouldRaise(error) from None
 
-    def _append(self, value: object, constant: object) -> int:
+    def _append(self, value: object) -> int:
         self.values.append(value)
-        self._constants.append(constant)
         return len(self.values) - 1
 
     def close(self) -> None:
@@ -104,36 +111,17 @@ class Guards:
         self.values = []
         self._memo.clear()
 
-    def steps_of(self, function: Callable[..., Any], values: list[Any]) -> Iterator[tuple[list[Any], Any]]:
-        """The arguments and the result of each call of this function, in a replay that gave `values`."""
-        for entry, called, args, _ in self._steps:
-            if called is function:
-                yield [values[arg] for arg in args], values[entry]
+    def steps_of(self, function: Callable[..., Any]) -> list[Step]:
+        return [step for step in self.steps if step.function is function]
 
     def still_holds(self, values: list[Any], besides: Callable[..., Any]) -> bool:
         """Whether the objects of a replay still give the truths and counts that they gave then."""
-        for entry, function, args, expected in self._steps:
+        for entry, function, args, expected in self.steps:
             then = values[entry]
-            if function is not besides and expected is not _RAISES and type(then) in (bool, int):
+            if function is not besides and expected is not RAISES and type(then) in (bool, int):
                 try:
                     if function(*(values[arg] for arg in args)) != then:
                         return False
                 except Exception:
                     return False
         return True
-
-    def replay(self, roots: Sequence[object]) -> list[Any] | None:
-        """Every entry's value for these roots, or None if an assumption fails."""
-        values = self._constants.copy()
-        values[: len(roots)] = roots
-        fetch = values.__getitem__
-        for entry, function, args, expected in self._steps:
-            try:
-                values[entry] = value = function(*map(fetch, args))
-            except Exception:
-                if expected is _RAISES:
-                    continue
-                return None
-            if expected is not _ANYTHING and value != expected:
-                return None
-        return values

@@ -1,8 +1,11 @@
 """Memory for folded temporaries and back buffers. A block is kept: new pages cost more than a short run."""
 
 import collections
+import functools
+import math
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +30,22 @@ def rounded_up(count: int, multiple: int) -> int:
 def pages_for(size: int) -> int:
     """The bytes of whole pages that hold this many, wherever in the first they start."""
     return rounded_up(size, PAGE) + PAGE
+
+
+def maker_of(arguments: tuple[Any, ...], is_cleared: bool) -> Callable[[], np.ndarray]:
+    """For an array that `np.ndarray` would make of these arguments."""
+    shape, dtype, _, _, strides = arguments
+    dense = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    if list(strides) == dense and 0 not in shape:
+        return functools.partial(np.zeros if is_cleared else np.empty, shape, dtype)
+
+    def make() -> np.ndarray:
+        array = np.ndarray(*arguments)
+        if is_cleared:
+            array.fill(0)
+        return array
+
+    return make
 
 
 def reserve(size: int, user: object) -> Block:

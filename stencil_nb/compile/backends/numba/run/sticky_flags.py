@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import operator
 import sys
 from collections.abc import Callable
 
@@ -30,6 +31,7 @@ _BITS = {
     FloatError.OVERFLOW: _raised_by(lambda x: x * x, 1e200) & ~_INEXACT,
     FloatError.INVALID: _raised_by(lambda x: x - x, math.inf),
 }
+OF_ERRORS = functools.reduce(operator.or_, _BITS.values())
 
 
 @functools.cache

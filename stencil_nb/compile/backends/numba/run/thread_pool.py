@@ -2,16 +2,20 @@
 
 import contextlib
 import ctypes
+import functools
+import operator
 import os
 import queue
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from stencil_nb.compile.errors import OutOfThreads
 
 _POLL_SECONDS = 0.01
+_call: Callable[..., Any] = operator.call
 
 if sys.platform == "win32":
     _yield = ctypes.windll.kernel32.SwitchToThread
@@ -94,3 +98,32 @@ def run_on_threads(
             with contextlib.suppress(BaseException):
                 halt()
                 done.wait(_POLL_SECONDS)
+
+
+def run_with_caller(count: int, share: Callable[[int], Any], own: Iterable[Callable[[], Any]]) -> list[Any]:
+    """For brief work: `share(1)`, `share(2)` and so on, while the caller makes the calls in `own`.
+
+    Returns the result of each share, and of the last of `own`. Those have to be built-in callables. Python
+    then runs no signal handler between the waking of the others and the caller's share, and so no exception
+    can leave them waiting for the caller.
+    """
+    team = _take(count - 1)
+    finished: queue.SimpleQueue[None] = queue.SimpleQueue()
+    theirs: list[Any] = []
+    ours: list[Any] = []
+
+    def follow(number: int) -> None:
+        theirs.append(share(number))
+        finished.put(None)
+
+    waking = [functools.partial(inbox.put, functools.partial(follow, k)) for k, inbox in enumerate(team, 1)]
+    try:
+        ours.extend(map(_call, [*waking, *own]))
+        while len(theirs) < len(team):
+            finished.get()
+    finally:
+        while ours and len(theirs) < len(team):
+            with contextlib.suppress(BaseException):
+                finished.get(timeout=_POLL_SECONDS)
+        _idle.extend(reversed(team))
+    return [*theirs, ours[-1]]
