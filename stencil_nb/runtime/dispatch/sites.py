@@ -18,7 +18,7 @@ from stencil_nb.compile.capture.syntax.expressions import statement_span
 from stencil_nb.compile.distribute.partition import NotDistributable
 from stencil_nb.compile.errors import CompileError, Decline, Span, TargetError
 from stencil_nb.runtime.dispatch import obstacles, rank_agreement
-from stencil_nb.runtime.dispatch.builds import build_for
+from stencil_nb.runtime.dispatch.builds import build_for, caught_up
 from stencil_nb.runtime.dispatch.lowering import Lowered
 from stencil_nb.runtime.dispatch.outcomes import (
     Analysis,
@@ -85,7 +85,7 @@ class Site:
     def analyse(self, session: Session, roots: Sequence[object]) -> Analysis | None:
         """For figures only, so even under `strict` a fault is reported and does not stop the run."""
         try:
-            return self.variants.find(session, roots).analysis
+            return caught_up(session, self.variants.find(session, roots).analysis, waits=True)
         except Exception as fault:
             session.recorder.note(session.report.fallbacks, _reason_for(fault), self.span)
             return None
@@ -137,7 +137,7 @@ class Site:
             return session.faults.setdefault(self, Decline(reason))
 
     def _offer(self, session: Session, match: Match, roots: Sequence[object], iterations: range) -> Outcome:
-        lowered = match.variant.analysis
+        lowered = match.variant.analysis = caught_up(session, match.variant.analysis)
         if isinstance(lowered, ScalarReadsOnly) and session.mirrors:
             lowered = lowered.lowered or lowered
             if not isinstance(lowered, Lowered):

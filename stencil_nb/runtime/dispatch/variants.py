@@ -22,9 +22,10 @@ from stencil_nb.compile.capture.syntax.expressions import statement_span
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.float_errors import NO_ERROR, RAISED, recording_errors
 from stencil_nb.compile.ir import walk
+from stencil_nb.runtime.dispatch.builds import lower_or_defer
 from stencil_nb.runtime.dispatch.guard_code import Miss, replay_of
-from stencil_nb.runtime.dispatch.lowering import Lowered, Prefix, lower
-from stencil_nb.runtime.dispatch.outcomes import Analysis, Match, NoArrayWork, ScalarReadsOnly, Skip, Variant
+from stencil_nb.runtime.dispatch.lowering import Lowered, Prefix
+from stencil_nb.runtime.dispatch.outcomes import Analysis, Match, NoArrayWork, ScalarReadsOnly, Variant
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.system.locks import COMPILER_LOCK
 
@@ -101,7 +102,7 @@ class VariantCache:
     def _add(self, session: Session, roots: Sequence[object], iterations: range) -> Match:
         keeps_products = session.target.is_xla
         context, region = recording_errors(), replace(self._region, keeps_products=keeps_products)
-        attempt, analysis = context.run(self._capture, region, roots)
+        attempt, analysis = context.run(self._capture, session, region, roots)
         guards, values = attempt.guards, attempt.guards.values
         variant = Variant(analysis, guards, keeps_products if attempt.has_large_product else None)
         variant.compile_guards = replay_of(guards)
@@ -114,10 +115,11 @@ class VariantCache:
         self._variants = [variant, *self._variants[: MAX_VARIANTS - 1]]
         return Match(variant, values, context.get(RAISED, NO_ERROR))
 
-    def _capture(self, region: Region, roots: Sequence[object]) -> tuple[Attempt, Analysis]:
+    def _capture(self, session: Session, region: Region, roots: Sequence[object]) -> tuple[Attempt, Analysis]:
         while True:
             attempt = capture(region, roots, self.varying)
-            analysis = attempt.outcome if isinstance(attempt.outcome, Decline) else _analyse(attempt.outcome)
+            outcome = attempt.outcome
+            analysis = outcome if isinstance(outcome, Decline) else _analyse(session, outcome)
             if not isinstance(analysis, Prefix):
                 return attempt, analysis
             if not analysis.length:
@@ -134,17 +136,16 @@ class VariantCache:
             }
 
 
-def _analyse(captured: Capture) -> Analysis | Prefix:
+def _analyse(session: Session, captured: Capture) -> Analysis | Prefix:
     program = captured.program
     reads = any(walk.loads(*walk.operands(s)) for s in walk.statements(program.body))
     if walk.does_array_work(program.body) or (reads and (program.loop or captured.tried_loops)):
-        return lower(captured)
+        return lower_or_defer(session, captured)
     return ScalarReadsOnly(captured.count, captured) if reads else NoArrayWork(captured.count)
 
 
 def _payment(analysis: Analysis, iterations: range) -> float:
-    seconds = analysis.numpy_seconds * len(iterations) if isinstance(analysis, Lowered) else 0.0
-    return max(seconds, _LEAST_PAYMENT)
+    return max(getattr(analysis, "numpy_seconds", 0.0) * len(iterations), _LEAST_PAYMENT)
 
 
 def _size_in(miss: Miss) -> int | None:
@@ -160,6 +161,6 @@ def _refusal(session: Session, latest: Analysis) -> Analysis:
 
     A `Skip` promises that no array is read, which matters only where arrays may be on a device.
     """
-    if type(latest) is Decline or (isinstance(latest, Skip) and not session.mirrors):
+    if type(latest) is Decline or (isinstance(latest, NoArrayWork | ScalarReadsOnly) and not session.mirrors):
         return latest
     return Decline(_KEEPS_CHANGING)
