@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -90,12 +91,14 @@ def test_a_wrong_answer_is_a_finding(monkeypatch):
     assert list(probe.probe("numba")) == ["wrong"]
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM has a default for other processors")
 def test_a_setting_that_breaks_a_target_is_named_even_if_the_kernel_is_cached(monkeypatch):
     assert trials.check("numba", False, 600).verdict is Verdict.FINE
-    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    monkeypatch.setenv("NUMBA_CPU_NAME", "no-such-processor")
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", "")
     finding = trials.check("numba", False, 600)
-    assert finding.verdict is Verdict.FAULT and "does not compile: NUMBA_DISABLE_JIT" in finding.text
-    assert finding.command in ("unset NUMBA_DISABLE_JIT", 'set "NUMBA_DISABLE_JIT="')
+    assert finding.verdict is Verdict.FAULT
+    assert finding.command in ("unset NUMBA_CPU_NAME", 'set "NUMBA_CPU_NAME="')
 
 
 @on_posix

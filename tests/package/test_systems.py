@@ -9,12 +9,11 @@ import types
 import numpy as np
 import pytest
 from llvmlite import binding
-from numba.core.codegen import CPUCodeLibrary
-from support.oracle import run
+from support.oracle import forget_sites, run
 
 from stencil_nb.commands import shell
 from stencil_nb.compile.backends.numba import jit
-from stencil_nb.compile.backends.numba.support.vector_math import formulas
+from stencil_nb.compile.backends.numba.llvm.processor import Processor
 from stencil_nb.compile.capture.objects.ufuncs import UFUNCS
 from stencil_nb.system import machine
 from stencil_nb.system.machine import Cache
@@ -174,22 +173,14 @@ C_FUNCTIONS = """acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos c
     hypot ldexp log log10 log1p log2 nextafter pow rint sin sinh tan tanh trunc"""
 IN_EVERY_C_LIBRARY = {name + width for name in C_FUNCTIONS.split() for width in ("", "f")}
 IN_EVERY_C_LIBRARY |= {"memcpy", "memmove", "memset", "bzero", "chkstk", "chkstk_darwin", "sincos_stret"}
-KEPT_ALIVE = {}
 
 
-def modules_for(cell, cache, **variables):
-    """The LLVM IR of a cell's kernels, its driver and the routines, before it is optimised."""
-    texts, add = [], CPUCodeLibrary.add_ir_module
-
-    def record(library, module):
-        texts.append(str(module))
-        return add(library, module)
-
+def functions_of(cell, **variables):
+    """The source of a cell's stages and its driver, and the names of the routines."""
+    texts, address = [], jit._address
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(CPUCodeLibrary, "add_ir_module", record)
-        patch.setattr(formulas, "_processor", lambda context: (True, [128]))
-        patch.setenv("STENCIL_NB_CACHE", str(cache))
-        patch.setattr(jit, "_loaded", KEPT_ALIVE.setdefault(cell, {}))
+        patch.setattr(jit, "_address", lambda text, fast_math: texts.append(text) or address(text, fast_math))
+        forget_sites()
         run(cell, {"np": np, **variables}, strict=True)
     return texts
 
@@ -197,29 +188,18 @@ def modules_for(cell, cache, **variables):
 def assembly_for(triple, texts):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    try:
-        processor = binding.Target.from_triple(triple).create_target_machine(SYSTEMS[triple], opt=3)
-    except RuntimeError:
-        pytest.skip(f"this llvmlite has no code generator for {triple}")
-    listings = []
-    for text in texts:
-        module = binding.parse_assembly(text)
-        module.triple, module.data_layout = triple, str(processor.target_data)
-        passes = binding.create_pass_builder(processor, binding.create_pipeline_tuning_options(speed_level=3))
-        passes.getModulePassManager().run(module, passes)
-        listings.append(processor.emit_assembly(module))
-    return "\n".join(listings)
+    return "\n".join(jit.assembly(text, Processor(triple, SYSTEMS[triple], "")) for text in texts)
 
 
 @pytest.fixture(scope="module")
-def heat(tmp_path_factory):
+def heat():
     cell = """
 for _ in range(4):
     flux = 0.2 * (u[1:] - u[:-1]) + 0.1 * u[1:]
     u[1:-1] += flux[1:] - flux[:-1]
 peak = u.max()
 """
-    return modules_for(cell, tmp_path_factory.mktemp("cache"), u=np.ones((300, 300)))
+    return functions_of(cell, u=np.ones((300, 300)))
 
 
 @pytest.mark.parametrize(
@@ -233,16 +213,16 @@ def test_on_arm_kernels_use_vectors_and_round_each_product_and_threads_order_the
 
 
 @pytest.fixture(scope="module")
-def every_ufunc(tmp_path_factory):
+def every_ufunc():
     x = np.linspace(0.1, 0.9, 99)
     usable = [ufunc for ufunc in UFUNCS if any(types.startswith("d") for types in ufunc.types)]
     lines = [f"{u.__name__}_{a} = np.{u.__name__}({', '.join(a * u.nin)})" for u in usable for a in "xy"]
-    return modules_for(
-        "\n".join(sorted(lines)), tmp_path_factory.mktemp("cache"), x=x, y=x.astype(np.float32)
-    )
+    on_scalars = [f"for i in range(1, 99): x[i] = np.{u.__name__}({'x[i - 1], ' * u.nin})" for u in usable]
+    return functions_of("\n".join([*sorted(lines), *on_scalars]), x=x, y=x.astype(np.float32))
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("triple", SYSTEMS)
 def test_machine_code_calls_only_what_each_system_has(heat, every_ufunc, triple):
     text = assembly_for(triple, heat + every_ufunc)
@@ -250,6 +230,6 @@ def test_machine_code_calls_only_what_each_system_has(heat, every_ufunc, triple)
     text = re.sub(r"movabsq\s+\$(?!\w+@)|adrp\s+\w+, (?=\w+@GOTPAGE)", "call ", text)
     called = set(re.findall(r"\b(?:bl|callq?)\s+_*([a-z]\w+)", text))
     called -= set(re.findall(r"^_*(\w+):", text, re.MULTILINE))
-    foreign = {name for name in called if not name.startswith(("stencil_nb_", "numba_", "aarch64_"))}
+    foreign = {name for name in called if not name.startswith(("stencil_nb_", "aarch64_"))}
     assert "cbrt" in foreign
     assert foreign <= IN_EVERY_C_LIBRARY

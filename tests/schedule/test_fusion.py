@@ -9,7 +9,6 @@ import pytest
 from support.cases import run_workload
 from support.oracle import ROOT, prepare, read_case, run
 
-from stencil_nb.compile.backends.numba import jit
 from stencil_nb.compile.backends.numba.run import scratch
 
 FIELD = np.random.default_rng(0).random((40, 30))
@@ -102,13 +101,9 @@ def test_skews_and_split_tiles_on_many_threads(matches_numpy, eager_threads, sha
     "name", ["heat3d", "heat3d_fluxes", "jacobi2d", "acoustic3d", "gray_scott", "cavity_small"]
 )
 @pytest.mark.sampled(3)
-def test_inner_loops_hold_vector_instructions(name, tmp_path, monkeypatch, fresh_sites):
-    monkeypatch.setenv("STENCIL_NB_CACHE", str(tmp_path))  # Code from the cache has no assembly to read.
-    monkeypatch.setattr(jit, "_loaded", {})
-    run_workload(name, (21, 2), strict=True)
-    kernels = [
-        code.library for (text, *_), code in jit._loaded.items() if "Memory(" in text and " * " in text
-    ]
-    assert kernels
-    for kernel in kernels:
-        assert re.search(r"\bv?mulp[sd]\b", kernel.get_asm_str())
+def test_inner_loops_hold_vector_instructions(name):
+    functions = run_workload(name, (21, 2), strict=True).source("asm").split("# def ")
+    stages = [text for text in functions if re.search(r"in vectors\(.*\n.* \* ", text)]
+    assert stages
+    for text in stages:
+        assert re.search(r"\bv?mulp[sd]\b", text)

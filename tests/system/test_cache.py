@@ -9,13 +9,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numba
+import llvmlite
 import numpy as np
 import pytest
 from support.oracle import assert_matches, forget_sites, usable
 from support.processes import finish, in_a_child, needs_fork, start
 
 from stencil_nb.compile.backends.numba import jit
+from stencil_nb.compile.backends.numba.llvm.processor import Processor
 from stencil_nb.runtime.session import auto_policy
 from stencil_nb.system import cache
 
@@ -51,7 +52,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compiles(folder, monkeypatch, fresh_sites):
-    """Check a cell against NumPy as a new process would, and count the functions that Numba compiles."""
+    """Check a cell against NumPy as a new process would, and count the functions that LLVM compiles."""
     compile, made = jit._compile, []
     monkeypatch.setattr(jit, "_compile", lambda *args: made.append(1) or compile(*args))
 
@@ -168,14 +169,13 @@ def test_an_entry_under_another_name_is_a_miss(folder):
     assert {cache.cache_get("a", "x"), cache.cache_get("b", "y")} in ({b"for a", None}, {None, b"for b"})
 
 
-@pytest.mark.parametrize("change", ["version", "processor", "setting"])
+@pytest.mark.parametrize("change", ["version", "processor"])
 def test_code_from_another_installation_is_not_loaded(compiles, monkeypatch, request, change):
     request.addfinalizer(jit._environment.cache_clear)
-    everything, codegen = compiles(), type(jit.cpu_target.target_context.codegen())
+    everything = compiles()
     owner, name, value = {
-        "version": (numba, "__version__", "99.0"),
-        "processor": (codegen, "magic_tuple", lambda _: ("arm64-apple-darwin", "apple-m1", "")),
-        "setting": (numba.config, "USING_SVML", not numba.config.USING_SVML),
+        "version": (llvmlite, "__version__", "99.0"),
+        "processor": (jit, "host", lambda: Processor("arm64-apple-darwin", "apple-m1", "")),
     }[change]
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, value)

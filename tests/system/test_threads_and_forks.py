@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from numba.core.compiler_lock import global_compiler_lock
 from support.oracle import run, usable
 from support.processes import finish, in_a_child, needs_fork, start
 from support.racing import check, compiled, together
 
 from stencil_nb.compile.backends.numba import jit
+from stencil_nb.compile.backends.numba.llvm import machine_code
 from stencil_nb.compile.backends.numba.run import scratch
 from stencil_nb.compile.backends.numba.run.autotune import Tuner
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
@@ -124,7 +124,7 @@ def test_a_fork_while_another_thread_compiles(fresh_sites, monkeypatch, tmp_path
     began, compile = threading.Event(), jit._compile
 
     def slowly(*args):
-        with global_compiler_lock:
+        with machine_code._IN_LLVM:
             began.set()
             time.sleep(0.2)
             return compile(*args)

@@ -27,7 +27,7 @@ _ALIASES = ("auto", "numpy", "jax")
 """These run nothing that another target does not."""
 _JAX_PLUGINS = {"jax:gpu": "jax[cuda13]", "jax:tpu": "jax[tpu]"}
 _SETTINGS = {
-    "numba": ("NUMBA_DISABLE_JIT", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES"),
+    "numba": ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES"),
     "jax": ("JAX_PLATFORMS", "JAX_DISABLE_JIT", "XLA_FLAGS"),
     "cupy": ("CXX", "CUDA_PATH"),
 }

@@ -11,19 +11,18 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from numba.core.registry import cpu_target
 
 import stencil_nb
-from stencil_nb.compile.backends.numba.support import VECTORISED
-from stencil_nb.compile.backends.numba.support.vector_math import formulas, polynomials
+from stencil_nb.compile.backends.numba.llvm.processor import host
+from stencil_nb.compile.backends.numba.llvm.vector_math import FORMULAS, polynomials
 
 # Otherwise NumPy would replay the special values, and the kernels would go untested.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-NAMES = sorted(VECTORISED)
+NAMES = sorted(FORMULAS)
 ULPS = dict.fromkeys(NAMES, 2) | {"tanh": 3}
 WIDER = {"float32": np.float64, "float64": np.longdouble}
-IS_FUSED = formulas._processor(cpu_target.target_context)[0]
+IS_FUSED = host().is_fused
 
 each_function = pytest.mark.parametrize("name", NAMES)
 each_type = pytest.mark.parametrize("dtype", list(WIDER))
@@ -177,12 +176,10 @@ def test_the_loop_is_vectorised_and_calls_nothing(name, dtype):
 
 @each_type
 @pytest.mark.parametrize("name", ["sin", "cos"])
-def test_the_loop_calls_the_version_for_vectors(name, dtype):
+def test_the_loop_is_vectorised_for_ordinary_angles(name, dtype):
     if not IS_FUSED:
         pytest.skip("needs fused multiply-add")
-    code = assembly(name, dtype)
-    assert has_vector_products(code)
-    assert re.search(rf"^\s.*stencil_nb_{name}_v\d+f", code, re.MULTILINE)
+    assert has_vector_products(assembly(name, dtype))
 
 
 def test_a_single_value_equals_that_of_math(matches_numpy):

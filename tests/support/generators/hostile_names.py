@@ -9,7 +9,7 @@ import unicodedata
 from pathlib import Path
 
 import stencil_nb
-from stencil_nb.compile.backends.numba import support
+from stencil_nb.compile.backends.numba.llvm import arithmetic, expressions, functions, primitives, vector_math
 
 PACKAGE = Path(stencil_nb.__file__).parent
 NORMALISED = [("ℓ", "l"), ("µ", "μ"), ("ﬁ", "fi"), ("ϕ", "φ"), ("Ｆ", "F"), ("𝐮", "u"), ("ª", "a")]  # noqa: RUF001
@@ -38,7 +38,16 @@ def _gathered() -> frozenset[str]:
     places = [PACKAGE / name for name in (*_WRITERS, *(f"compile/backends/{name}" for name in _PRINTERS))]
     files = [path for place in places for path in (place.rglob("*.*") if place.is_dir() else [place])]
     words = {word for path in files if path.suffix in (".py", ".h", ".cuh") for word in _words_in(path)}
-    words |= {*support.NAMES, *MACROS, *NOT_ASCII, *(name for pair in NORMALISED for name in pair)}
+    words |= {*arithmetic.OPERATIONS, *vector_math.FORMULAS, *primitives.PRIMITIVES, *expressions.TYPES}
+    words |= {
+        *functions.support_functions(),
+        "libm",
+        "vectors",
+        "Memory",
+        *MACROS,
+        *NOT_ASCII,
+        *(name for pair in NORMALISED for name in pair),
+    }
     words |= {name for name in vars(builtins) if name.islower()}
     words |= {"i0", "i1", "ni", "nj", "operand_0", "operand_1", "u_2", "u_memory", "u_here", "u_stride"}
     return frozenset(words)

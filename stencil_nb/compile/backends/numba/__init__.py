@@ -1,4 +1,4 @@
-"""Serial, vectorised Numba kernels, and a driver that each of our own threads runs."""
+"""Serial, vectorised kernels, and a driver that each of our own threads runs."""
 
 from stencil_nb.compile.backends.numba import jit
 from stencil_nb.compile.backends.numba.codegen.driver import generate
@@ -14,6 +14,12 @@ def listing(program: Program, stage: str, place: str, settings: ScheduleSettings
     if stage == "asm":
         functions = [quoting("#", source) + jit.assembly(source) for source in functions]
     return "\n\n".join(functions)
+
+
+def warm_up() -> None:
+    """Load LLVM, and the routines that every program needs."""
+    for routine in ("submit", "sweep", "copy"):
+        jit.compile_routine(routine)
 
 
 def build(

@@ -36,8 +36,8 @@ If NumPy's result is exactly that of a few existing ufuncs, write a handler, as 
 `np.deg2rad`. Otherwise add its name to `UFUNCS` in `objects/ufuncs.py`, and to `_ON_COMPLEX` if it is to take
 complex numbers. It then reaches the back ends as an `Op` of that name, whose arguments all have one dtype:
 
-    Numba   calls `np.NAME` on scalars. If Numba lacks that, or its result or type is not NumPy's, define NAME
-            under `@_operation(ON_FLOATS)` or `(ON_INTEGERS)` in `backends/numba/support/arithmetic.py`.
+    Numba   calls NumPy's own loop, for floats. For an inline form, which integers need, define NAME under
+            `@_operation` in `backends/numba/llvm/arithmetic.py`.
     CUDA    calls `np::NAME`, which you must define in `backends/cuda/codegen/numpy.cuh`. For a function of
             C's library, that is one `UNARY` or `BINARY` entry. The emulator compiles the same header.
     JAX     calls `jnp.NAME`. If that differs, define NAME in `backends/xla/support/arithmetic.py`, and list
@@ -50,6 +50,6 @@ has to raise the processor's flag wherever NumPy warns, also for a NaN operand.
 
 In `ir/cost.py`, add it to `_TRANSCENDENTALS` if it is not exactly rounded. `test_every_ufunc` in
 `tests/capture/test_arithmetic.py` tries all of `UFUNCS`, bit for bit unless the name starts with one of its
-`ROUNDED`. Run that with `-m slow` too, for the CUDA emulator and JAX. A function of C's library that Numba's
-code comes to call belongs in `C_FUNCTIONS` in `tests/package/test_systems.py`.
+`ROUNDED`. Run that with `-m slow` too, for the CUDA emulator and JAX. A function of C's library that the
+CPU's code comes to call belongs in `C_FUNCTIONS` in `tests/package/test_systems.py`.
 """

@@ -2,7 +2,6 @@
 
 import contextlib
 import statistics
-from collections import Counter
 from collections.abc import Iterator
 from typing import assert_never
 
@@ -38,7 +37,7 @@ def memory_name(code: Code, buffer: ir.Buffer) -> str:
 
 
 class Elements:
-    """What it lifts out of the text is appended to `sizes`, which all the stages of a function share."""
+    """What it lifts out of the text is appended to `sizes`."""
 
     def __init__(self, code: Code, kernel: CpuKernel, stage: CpuStage, sizes: list[int]) -> None:
         self._code, self._kernel, self._stage, self._sizes = code, kernel, stage, sizes
@@ -47,14 +46,12 @@ class Elements:
         self.wraps: dict[ir.Wrap, Terms] = {}
         """What stands for each wrap that the loops around have worked out."""
         self._lifted: dict[object, tuple[str, int]] = {}
-        self._hints = Counter[str]()
-        """The n-th size with one hint has the same name in every stage."""
         self._slots: dict[tuple[ir.Buffer, ir.Index | None], str] = {}
         for buffer, index in map(plane_of, folded_planes(kernel, stage)):
             number = sum(other is buffer for other, _ in self._slots)
             self._slots[buffer, index] = code.names.of((buffer, number), f"{buffer.name}_slot{number}")
         self._origins: dict[ir.Buffer, list[int]] = {}
-        self._task_cells = 1
+        self._task_cells = 0
 
     @contextlib.contextmanager
     def in_view(self) -> Iterator[None]:
@@ -78,8 +75,7 @@ class Elements:
 
     def lift(self, key: object, hint: str, value: int) -> str:
         if key not in self._lifted:
-            self._hints[hint] += 1
-            self._lifted[key] = self._code.names.of((hint, self._hints[hint]), hint), value
+            self._lifted[key] = self._code.names.fresh(hint), value
         return self._lifted[key][0]
 
     def _view_ring(self, buffer: ir.Buffer) -> None:

@@ -17,9 +17,9 @@ from typing import assert_never
 from stencil_nb.compile.backends import Request, control_flow
 from stencil_nb.compile.backends.control_flow import FINAL_AT, Moves, carry_moves, next_counter
 from stencil_nb.compile.backends.numba.codegen.driver_state import DriverCode
-from stencil_nb.compile.backends.numba.codegen.expressions import type_name
-from stencil_nb.compile.backends.numba.codegen.kernel import STAGES_PER_FUNCTION, KernelSource
-from stencil_nb.compile.backends.numba.codegen.module import ABANDONED, SCRATCH, Module, code_of
+from stencil_nb.compile.backends.numba.codegen.expressions import code_of, type_name
+from stencil_nb.compile.backends.numba.codegen.kernel import KernelSource
+from stencil_nb.compile.backends.numba.codegen.module import ABANDONED, SCRATCH, Module
 from stencil_nb.compile.backends.numba.codegen.reductions import Accumulator
 from stencil_nb.compile.backends.numba.support.table_layout import Team
 from stencil_nb.compile.backends.printer import as_tuple
@@ -246,18 +246,14 @@ class _DriverPrinter:
             code.take(FINAL_AT)
             final = f"{code.name(loop.counter)} == {code.name(FINAL_AT)}"
         self._barriers += self._repeats * (_BARRIERS_IF_BLOCKED if kernel in self._blocked else 1)
-        partials: dict[ir.Var, ir.Buffer] = {}
-        for first in range(0, len(kernel.stages), STAGES_PER_FUNCTION):
-            stages = kernel.stages[first:][:STAGES_PER_FUNCTION]
-            name = code.names.fresh(f"kernel_at_line_{stages[0].statement.spans[-1].line}")
-            source = KernelSource(kernel, stages, unmarked(name), outputs, self._settings)
-            self._kernels.append(source)
-            partials |= source.partials
-            arguments = [SCRATCH if symbol in kernel.folded else symbol for symbol in source.arguments]
-            code.take(*source.partials.values(), *{SCRATCH}.intersection(arguments))
-            code.state[source] = name
-            given = f"{code.tuple_of(arguments)}, {code.tuple_of(source.shown)}"
-            code.add(f"launch(me, {name}, {final}, {given})")
+        name = code.names.fresh(f"kernel_at_line_{kernel.stages[0].statement.spans[-1].line}")
+        source = KernelSource(kernel, unmarked(name), outputs, self._settings)
+        self._kernels.append(source)
+        arguments = [SCRATCH if symbol in kernel.folded else symbol for symbol in source.arguments]
+        partials = source.partials
+        code.take(*partials.values(), *{SCRATCH}.intersection(arguments))
+        code.state[source] = name
+        code.add(f"launch(me, {name}, {final}, {code.tuple_of(arguments)}, {code.tuple_of(source.shown)})")
         with self._touching(partials):
             for statement in kernel.statements:
                 if isinstance(statement, ir.Reduce) and isinstance(statement.result, ir.Var):

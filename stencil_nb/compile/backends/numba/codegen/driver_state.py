@@ -6,8 +6,7 @@ The driver reads every address, size and scalar from one table, `state`, so its 
 from collections.abc import Hashable, Iterable
 from typing import assert_never
 
-from stencil_nb.compile.backends.numba.codegen.expressions import Code, type_name
-from stencil_nb.compile.backends.numba.codegen.module import code_of
+from stencil_nb.compile.backends.numba.codegen.expressions import Code, code_of, type_name
 from stencil_nb.compile.backends.printer import as_tuple
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.printing import signed_sum

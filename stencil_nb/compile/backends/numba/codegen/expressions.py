@@ -1,9 +1,12 @@
 """Python source for scalar expressions, shared by the kernels and the driver."""
 
+from collections.abc import Hashable, Iterable
+
 import numpy as np
 
-from stencil_nb.compile.backends.numba.support import VECTORISED
-from stencil_nb.compile.backends.numba.support.arithmetic import ON_FLOATS, ON_INTEGERS
+from stencil_nb.compile.backends.numba.llvm.arithmetic import OPERATIONS
+from stencil_nb.compile.backends.numba.llvm.complex_numbers import ON_COMPLEX
+from stencil_nb.compile.backends.numba.llvm.vector_math import FORMULAS
 from stencil_nb.compile.backends.printer import (
     ATOM,
     BOOLEAN_INFIX,
@@ -31,6 +34,15 @@ def struct_code(dtype: np.dtype) -> str:
     return {"i": "bhiq", "u": "BHIQ"}[dtype.kind][dtype.itemsize.bit_length() - 1]
 
 
+def code_of(key: Hashable) -> str:
+    """NumPy's type code for an entry of a table. All but scalars are addresses or sizes."""
+    return struct_code(key.dtype) if isinstance(key, ir.Var) else "q"
+
+
+def cells_of(keys: Iterable[Hashable]) -> int:
+    return sum(1 + (code_of(key) == "D") for key in keys)
+
+
 class Code(Writer):
     def constant(self, constant: ir.Const) -> Text:
         return _constant(constant)
@@ -53,16 +65,16 @@ def _varies_along_an_axis(op: ir.Op) -> bool:
 
 
 def operation(op: ir.Op, args: list[Text]) -> Text:
-    """Numba promotes as NumPy does not, so each form is chosen to have exactly `op.dtype`."""
+    """Nothing is promoted in the source, so every cast is explicit."""
     name, kind = op.name, op.args[-1].dtype.kind
     if name in ("real", "imag"):
         return f"{bound(args[0], ATOM)}.{name}", ATOM
     if name == "complex":
-        return f"{type_name(op.dtype)}(complex({args[0][0]}, {args[1][0]}))", ATOM
-    if kind == "c" and name in ("add", "subtract", "multiply"):
+        return call(type_name(op.dtype), [call(name, args)])
+    if kind == "c" and name in ("add", "subtract", "multiply", "divide"):
         return infix(INFIX[name], *args)
-    if kind == "c" and name not in ("cast", "where", "positive"):
-        return call(f"np.{name}", args)
+    if kind == "c" and name not in ("cast", "positive"):
+        return call(name if name in ON_COMPLEX else f"np.{name}", args)
     if name == "cast":
         if op.dtype == ir.BOOL:
             return infix("!=", args[0], _constant(ir.Const(0.0 if kind == "f" else 0, op.args[0].dtype)))
@@ -79,11 +91,10 @@ def operation(op: ir.Op, args: list[Text]) -> Text:
         return infix(INFIX[name], *args)
     if kind == "f" and name == "negative":
         return f"-{bound(args[0], ATOM)}", UNARY
-    if kind in "iu" and name in ("fmax", "fmin"):
-        name = "maximum" if name == "fmax" else "minimum"
-    if kind == "f" and name in VECTORISED and _varies_along_an_axis(op):
-        return call(name, args)
     if kind == "f" and name == "where" and any(map(is_costly, walk.subexpressions(*op.args[1:]))):
         return call("blend", args)
-    is_ours = name == "where" or name in (ON_FLOATS if kind == "f" else ON_INTEGERS)
-    return call(name if is_ours else f"np.{name}", args)
+    if name in OPERATIONS and (kind, name) != ("f", "power"):
+        return call(name, args)
+    if _varies_along_an_axis(op):
+        return call(name if name in FORMULAS else f"np.{name}", args)
+    return call(f"{'libm' if op.dtype == ir.FLOAT else 'np'}.{name}", args)

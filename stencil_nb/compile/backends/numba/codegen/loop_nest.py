@@ -59,11 +59,8 @@ class Nest:
         aligns = self._settings.simd and is_plain and _stores_rows(statement)
         bounds = self._range(last) if self._axes and not aligns else ("", "")
         rows = self._rows(statement.target) if aligns else self._innermost(*bounds)
-        with self._loops(range(last - aligns)), rows:
-            with self._where_ready():
-                self._store(statement)
-            if self._axes and not self._stage.is_at_points:
-                self._code.add("vector_by_vector()" if self._settings.simd else "one_by_one()")
+        with self._loops(range(last - aligns)), rows, self._where_ready():
+            self._store(statement)
 
     def _store(self, statement: ir.Assign) -> None:
         """Storing an old value again is faster than a masked store, but could undo another thread's write."""
@@ -129,7 +126,16 @@ class Nest:
 
     def _for(self, axis: int, low: str, high: str) -> contextlib.AbstractContextManager[None]:
         bounds = high if low == _ZERO else f"{low}, {high}"
-        return self._code.under(f"for {self._axes[axis]} in range({bounds})")
+        is_vectorised = axis == len(self._axes) - 1 and self._takes_vectors
+        return self._code.under(
+            f"for {self._axes[axis]} in {'vectors' if is_vectorised else 'range'}({bounds})"
+        )
+
+    @property
+    def _takes_vectors(self) -> bool:
+        """A sum's order follows from its vectors, so no setting changes those."""
+        is_reduction = isinstance(self._stage.statement, ir.Reduce)
+        return is_reduction or (self._settings.simd and not self._stage.is_at_points)
 
     @contextlib.contextmanager
     def _loops(self, axes: range) -> Iterator[None]:

@@ -1,9 +1,8 @@
 """A program as Numba source, with all that the host needs to run it. `driver.generate` makes one."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass
 
-from stencil_nb.compile.backends.numba.codegen.expressions import struct_code
 from stencil_nb.compile.backends.numba.codegen.kernel import KernelSource
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
@@ -35,13 +34,4 @@ class Module:
 
     @property
     def sources(self) -> list[str]:
-        return [*(kernel.source for kernel in self.kernels), self.driver_source]
-
-
-def code_of(key: Hashable) -> str:
-    """NumPy's type code for an entry of a table. All but scalars are addresses or sizes."""
-    return struct_code(key.dtype) if isinstance(key, ir.Var) else "q"
-
-
-def cells_of(keys: Iterable[Hashable]) -> int:
-    return sum(1 + (code_of(key) == "D") for key in keys)
+        return [*(stage.source for kernel in self.kernels for stage in kernel.stages), self.driver_source]

@@ -3,7 +3,7 @@
 from stencil_nb.compile.backends.numba.codegen.expressions import operation, type_name
 from stencil_nb.compile.ir import nodes as ir
 
-_ON_FLOATS = {"add": "add_in_any_order", "maximum": "largest", "minimum": "smallest"}
+_ON_FLOATS = {"add": "add", "maximum": "largest", "minimum": "smallest"}
 
 
 class Accumulator:

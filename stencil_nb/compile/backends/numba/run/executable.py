@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
@@ -15,7 +14,8 @@ from stencil_nb.compile.backends.control_flow import PoolMemory
 from stencil_nb.compile.backends.mirrors import Mirrors, Placement, ndarray_arguments
 from stencil_nb.compile.backends.numba import jit
 from stencil_nb.compile.backends.numba.codegen.driver import generate
-from stencil_nb.compile.backends.numba.codegen.module import Module, code_of
+from stencil_nb.compile.backends.numba.codegen.expressions import code_of
+from stencil_nb.compile.backends.numba.codegen.module import Module
 from stencil_nb.compile.backends.numba.run import scratch
 from stencil_nb.compile.backends.numba.run.launch import Launch
 from stencil_nb.compile.backends.numba.run.plans import Plans
@@ -30,9 +30,8 @@ _WORK_PER_CALL = 100_000_000
 """What the caller's own thread does before it looks for signals."""
 _FEWEST_ITERATIONS_IN_CALLER = 16
 
-# Numba's own convention: where to put the result and an exception, then the arguments.
 _DRIVER = ctypes.CFUNCTYPE(
-    ctypes.c_int32, *[ctypes.c_void_p] * 4, ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_void_p] * 2
+    None, *[ctypes.c_void_p] * 2, ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_void_p] * 2
 )
 
 
@@ -62,13 +61,14 @@ class Executable:
             *map(jit.compile_routine, routines),
         ]
         self.compile_seconds = sum(seconds for _, seconds in compiled)
-        addresses = (code.address for code, _ in compiled)
-        functions = [Function(k, next(addresses), np.array(k.sizes, np.int64)) for k in module.kernels]
-        unused = ctypes.create_string_buffer(16)
-        self.drive = functools.partial(_DRIVER(next(addresses)), unused, unused)
-        self.routines = [*addresses, 0, 0][:3]
+        addresses = (address for address, _ in compiled)
+        functions = {
+            kernel: [Function(next(addresses), np.array(stage.sizes, np.int64)) for stage in kernel.stages]
+            for kernel in module.kernels
+        }
+        self.drive, self.routines = _DRIVER(next(addresses)), [*addresses, 0, 0][:3]
 
-        self.plans = Plans(module, functions, threads, settings, (jit.fingerprint(sources), fast_math))
+        self.plans = Plans(module, functions, threads, settings, jit.fingerprint(sources, fast_math))
         self.threads = self.plans.parameters.threads
         self.runs_in_caller = self.threads == 1 and not _may_be_long(program, self.plans.step)
 
@@ -90,7 +90,7 @@ class Executable:
         found, schedules = [], self.plans.descriptions()
         for source in self.module.kernels:
             kernel = source.kernel
-            if kernel in schedules and source.stages[0] is kernel.stages[0]:
+            if kernel in schedules:
                 spans = tuple(span for stage in kernel.stages for span in stage.statement.spans)
                 text, count = schedules[kernel]
                 name, reason = source.name, kernel.reason

@@ -1,8 +1,9 @@
 """The tiling that each fusion group of a program runs under, and its tables."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from stencil_nb.compile.backends.numba.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.numba.codegen.module import Module
 from stencil_nb.compile.backends.numba.run.autotune import Tuner
 from stencil_nb.compile.backends.numba.run.scratch import rounded_up
@@ -42,7 +43,7 @@ class Plans:
     def __init__(
         self,
         module: Module,
-        functions: Sequence[Function],
+        functions: Mapping[KernelSource, Sequence[Function]],
         threads: int,
         settings: ScheduleSettings,
         key: object,
@@ -72,7 +73,8 @@ class Plans:
         self.tuner = None
         if self._heaviest and is_loop and settings.tune:
             rivals = candidates[self._heaviest]
-            self.tuner = Tuner(rivals, (key, [source.sizes for source in module.kernels], rivals))
+            sizes = [stage.sizes for source in module.kernels for stage in source.stages]
+            self.tuner = Tuner(rivals, (key, sizes, rivals))
         self._tables: dict[tuple[FusionGroup, Tiling], Tables] = {}
         trials = [None, *(self.tuner.untried if self.tuner else ())]
         self.scratch_bytes = max((each.scratch_bytes for t in trials for each in self.tables(t)), default=0)
@@ -84,7 +86,7 @@ class Plans:
         keys = [(group, self._tiling(group, trial)) for group in self._tilings]
         for group, tiling in keys:
             if (group, tiling) not in self._tables:
-                functions = [f for f in self._functions if f.source.kernel in group.kernels]
+                functions = {k: stages for k, stages in self._functions.items() if k.kernel in group.kernels}
                 self._tables[group, tiling] = Tables(group, tiling, functions, self.parameters)
         return [self._tables[key] for key in keys]
 

@@ -1,14 +1,14 @@
 """A plan as the tables that `support/sweeping.py` follows."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from stencil_nb.compile.backends.numba.codegen.addressing import folded_planes, unknown_strides
+from stencil_nb.compile.backends.numba.codegen.expressions import cells_of
 from stencil_nb.compile.backends.numba.codegen.kernel import KernelSource
-from stencil_nb.compile.backends.numba.codegen.module import cells_of
 from stencil_nb.compile.backends.numba.run.scratch import PAGE, rounded_up
 from stencil_nb.compile.backends.numba.support import table_layout
 from stencil_nb.compile.ir import nodes as ir
@@ -25,7 +25,8 @@ _WORK_PER_LOOK = 200_000_000
 
 @dataclass(frozen=True)
 class Function:
-    source: KernelSource
+    """A stage's machine code, and the table that it reads."""
+
     address: int
     sizes: np.ndarray
 
@@ -41,10 +42,14 @@ class PlanParameters:
 
 class Tables:
     def __init__(
-        self, group: FusionGroup, tiling: Tiling, functions: Sequence[Function], parameters: PlanParameters
+        self,
+        group: FusionGroup,
+        tiling: Tiling,
+        functions: Mapping[KernelSource, Sequence[Function]],
+        parameters: PlanParameters,
     ) -> None:
         self._group, self._functions, self._parameters = group, functions, parameters
-        self._homes = [(k, n) for k, f in enumerate(functions) for n in range(len(f.source.stages))]
+        self._homes = [(k, source, f) for k, source in enumerate(functions) for f in functions[source]]
         self._kept: list[np.ndarray] = []
         plan = plan_sweep(group, tiling, parameters.threads, parameters.visible)
         slots = max(len(stage.accesses) for stage in group.stages)
@@ -70,7 +75,7 @@ class Tables:
         sweep = self._keep([*head, tiling.depth * group.unroll_factor == 1, *shares])
         self.queue_cells = tiling.depth * len(functions) * parameters.record_cells
         self.launches = {
-            f.source: self._keep([sweep, index, record_cells(f.source)]) for index, f in enumerate(functions)
+            source: self._keep([sweep, index, record_cells(source)]) for index, source in enumerate(functions)
         }
 
     def _keep(self, cells: list[int]) -> int:
@@ -85,8 +90,7 @@ class Tables:
         return [size, len(jobs), *wavefronts, *itertools.chain(*jobs)]
 
     def _jobs(self, job: Job, tile: int) -> Iterator[list[int]]:
-        index, number = self._homes[job.stage]
-        function, stage = self._functions[index], self._group.stages[job.stage]
+        (index, source, function), stage = self._homes[job.stage], self._group.stages[job.stage]
         queued = 1 + job.iteration * len(self._functions) + index
         record = table_layout.Member.STAGED + queued * self._parameters.record_cells
         run = job.runs[STREAMING]
@@ -95,15 +99,15 @@ class Tables:
             head = [record, 1 + (job.copy.store is None), 0, 0]
             tiled, columns = (job.runs[TILED], job.copy.columns) if job.runs[1:] else (Run(0, 1, 0), 1)
             rings = [(-folding.first_plane, folding.planes)]
-            tasks = list(self._transfers(job.copy, folding, function.source))
+            tasks = list(self._transfers(job.copy, folding, source))
         else:
             head = [record, 1 + stage.is_final_only, function.address, function.sizes.ctypes.data]
             tiled = job.runs[TILED] if job.runs[1:] else Run(0, stage.maps[TILED].count, 0)
             columns = tile
-            planes = [(job.foldings[a.buffer], a) for a in folded_planes(function.source.kernel, stage)]
+            planes = [(job.foldings[a.buffer], a) for a in folded_planes(source.kernel, stage)]
             rings = [(f.origin(STREAMING, job.stage, a, run) - f.first_plane, f.planes) for f, a in planes]
             views = {folding.buffer: self._view(job, folding, access) for folding, access in planes}
-            tasks = [[number, *itertools.chain(*views.values())]]
+            tasks = [list(itertools.chain(*views.values()))]
         runs = [number for r in (run, tiled) for number in (r.low, r.high, r.ready_at, r.slope)]
         for task in tasks:
             cells = [*head, *runs, columns, _most_planes(stage), len(rings), *itertools.chain(*rings), *task]

@@ -1,22 +1,23 @@
 """The native code that follows a plan, as `schedule/cpu/jobs.py` describes.
 
-It is the same for every program, and is compiled once. `jit.py` replaces each attribute by its number, so the
-only attributes here are the cells of `table_layout.py`.
+It is the same for every program, and is compiled once.
 """
 
-from numba import int64, uint8
-
-from stencil_nb.compile.backends.numba.support.barriers import (
-    await_phase,
-    barrier,
+from stencil_nb.compile.backends.numba.llvm.primitives import (
+    Table,
+    address_of,
+    at,
     call,
     call_c,
-    finish_phase,
-    is_abandoned,
-    latch_request,
-    run_kernel,
+    grid,
+    int64,
+    move_bytes,
+    past,
+    tell,
+    uint8,
+    vectors,
 )
-from stencil_nb.compile.backends.numba.support.strided import Table, address_of, at, grid, move_bytes, past
+from stencil_nb.compile.backends.numba.support.barriers import barrier, is_abandoned, latch_request, spin
 from stencil_nb.compile.backends.numba.support.table_layout import (
     Channel,
     Job,
@@ -41,26 +42,26 @@ def submit(me: Table, launch_address: int64) -> None:
         me[Member.GROUP] and (me[Member.GROUP] != group or not (index or at(group)[Sweep.IS_BLOCKED]))
     ):
         if me[Member.ITERATION] or me[Member.NEXT]:
-            call(team[Team.SWEEP], (me,))
+            call(team[Team.SWEEP], me)
         barrier(team)
         me[Member.AGREED], me[Member.IDLE] = max(me[Member.AGREED], team[Team.LATCHED]), 0
     me[Member.GROUP] = group
     if not group:
         if me[Member.AWAITED]:
-            call(at(me[Member.AWAITED])[Channel.ROUTINE], (me, at(me[Member.AWAITED])))
+            call(at(me[Member.AWAITED])[Channel.ROUTINE], me, at(me[Member.AWAITED]))
         return
-    depth, functions = at(group)[Sweep.DEPTH], at(group)[Sweep.FUNCTIONS]
+    depth, kernels = at(group)[Sweep.DEPTH], at(group)[Sweep.KERNELS]
     if index < me[Member.NEXT]:
         me[Member.ITERATION] += 1
         if me[Member.ITERATION] == depth:
-            call(team[Team.SWEEP], (me,))
-    queued = 1 + me[Member.ITERATION] * functions + index
+            call(team[Team.SWEEP], me)
+    queued = 1 + me[Member.ITERATION] * kernels + index
     record = past(me, Member.STAGED + queued * team[Team.RECORD_CELLS])
     for position in range(launch[Launch.CELLS]):
         record[position] = me[Member.STAGED + position]
     me[Member.NEXT] = index + 1
-    if index + 1 == functions and me[Member.ITERATION] + 1 == depth:
-        call(team[Team.SWEEP], (me,))
+    if index + 1 == kernels and me[Member.ITERATION] + 1 == depth:
+        call(team[Team.SWEEP], me)
 
 
 def sweep(me: Table) -> None:
@@ -71,10 +72,10 @@ def sweep(me: Table) -> None:
     split_tile = past(share, Share.NEIGHBOURS + 1 + share[Share.NEIGHBOURS])
     for phase in range(group[Sweep.PHASES]):
         if me[Member.AWAITED] and phase == group[Sweep.INTERIOR_PHASES]:
-            call(at(me[Member.AWAITED])[Channel.ROUTINE], (me, at(me[Member.AWAITED])))
+            call(at(me[Member.AWAITED])[Channel.ROUTINE], me, at(me[Member.AWAITED]))
         for k in range(share[Share.NEIGHBOURS]):
             other = past(at(team[Team.MEMBERS]), share[Share.NEIGHBOURS + 1 + k] * team[Team.MEMBER_CELLS])
-            await_phase(team, other, me[Member.PHASES])
+            spin(team, other, Member.PHASES, me[Member.PHASES])
         split_tile_count, split_tile = split_tile[0], past(split_tile, 1)
         for _ in range(split_tile_count):
             tile_start = split_tile[SplitTile.FIRST_TILED]
@@ -119,16 +120,16 @@ def sweep(me: Table) -> None:
                             part[Part.LEFT], part[Part.RIGHT] = live[k + 1], live[k + 2]
                             record = past(me, job[Job.RECORD])
                             if job[Job.FUNCTION]:
-                                run_kernel(job[Job.FUNCTION], tail, at(job[Job.SIZES]), part, record)
+                                call(job[Job.FUNCTION], tail, at(job[Job.SIZES]), part, record)
                             else:
-                                call(team[Team.COPY], (team, tail, part, record))
+                                call(team[Team.COPY], team, tail, part, record)
                             start = end
                         k += 3
                     wavefront += split_tile[SplitTile.CHUNK]
                 tile_start += split_tile[SplitTile.TILE]
             split_tile = past(split_tile, split_tile[SplitTile.CELLS])
-        finish_phase(me)
-    for k in range(1, 1 + group[Sweep.DEPTH] * group[Sweep.FUNCTIONS]):
+        tell(me, Member.PHASES, me[Member.PHASES] + 1)
+    for k in range(1, 1 + group[Sweep.DEPTH] * group[Sweep.KERNELS]):
         me[Member.STAGED + k * team[Team.RECORD_CELLS] + Record.STATE] = 0
     me[Member.ITERATION] = me[Member.NEXT] = me[Member.IDLE] = 0
     if team[Team.THREADS] > 1 and group[Sweep.IS_BLOCKED]:
@@ -159,7 +160,7 @@ def copy(team: Table, task: Table, part: Table, record: Table) -> None:
                 here, there = here + k * task[Transfer.RING_ROW], there + k * task[Transfer.STORE_ROW]
                 if task[Transfer.OUTWARD]:
                     here, there = there, here
-                for word in range(run >> 3):
+                for word in vectors(run >> 3):
                     at(here)[word] = at(there)[word]
                 if run & 7:
                     move_bytes(here + (run & ~7), there + (run & ~7), run & 7)
@@ -174,17 +175,15 @@ def communicate(me: Table, channel: Table) -> None:
         memory = channel[Channel.BUFFERS + order[Order.BUFFER]]
         planes = memory + order[Order.OFFSET]
         if kind == Order.START:
-            call_c(channel[Channel.START], (other,))
+            call_c(channel[Channel.START], other)
         elif kind == Order.WAIT:
             # Giving way between tests keeps this tolerable with more ranks than cores.
             flag, status, tests = past(channel, Channel.FLAG), past(channel, Channel.STATUS), 0
             flag[0] = 0
-            while not (
-                call_c(channel[Channel.TEST], (other, address_of(flag), address_of(status))) or flag[0]
-            ):
+            while not (call_c(channel[Channel.TEST], other, address_of(flag), address_of(status)) or flag[0]):
                 tests += 1
                 if tests > 50:
-                    call_c(team[Team.YIELD], ())
+                    call_c(team[Team.YIELD])
         elif not memory:  # No branch has yet given this name an array.
             pass
         elif kind == Order.PACK:
@@ -193,8 +192,8 @@ def communicate(me: Table, channel: Table) -> None:
             move_bytes(planes, other, count)
         else:
             ours, theirs = grid(uint8, planes, (1,)), grid(uint8, other, (1,))
-            for k in range(count):
-                ours[k] = uint8(ours[k] | theirs[k])
+            for k in vectors(count):
+                ours[k] = ours[k] | theirs[k]
         order = past(order, Order.CELLS)
     barrier(team)
     me[Member.AWAITED] = address_of(channel) if channel[Channel.LATE_ORDERS] and not is_late else 0

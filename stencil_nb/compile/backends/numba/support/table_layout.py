@@ -12,6 +12,13 @@ class Team:
     CELLS = 64
 
 
+class Patience:
+    SPINS = 2000
+    """Before a thread that waits starts to give way."""
+    IDLE_ITERATIONS = 256
+    """Threads that launch nothing pass a barrier after this many iterations, to learn of any request."""
+
+
 class Member:
     """One thread's own. `STAGED` holds a record on its way in, and the queue of records follows that."""
 
@@ -25,11 +32,11 @@ class Member:
 class Record:
     """A deferred launch. `STATE` is 0 where there is none, and 2 on the final iteration."""
 
-    STATE, TRAMPOLINE, ARGUMENTS = range(3)
+    STATE, ARGUMENTS = range(2)
 
 
 class Launch:
-    """A kernel's function: its group's `Sweep`, its number in the group, and the size of its record."""
+    """A kernel: its group's `Sweep`, its number in the group, and the size of its record."""
 
     GROUP, INDEX, CELLS = range(3)
 
@@ -37,7 +44,7 @@ class Launch:
 class Sweep:
     """A fusion group under one tiling. `THREADS` is followed by the address of a `Share` for each."""
 
-    DEPTH, FUNCTIONS, IS_BLOCKED, PHASES, INTERIOR_PHASES, IS_ONE_ITERATION, THREADS = range(7)
+    DEPTH, KERNELS, IS_BLOCKED, PHASES, INTERIOR_PHASES, IS_ONE_ITERATION, THREADS = range(7)
 
 
 class Share:

@@ -1,0 +1,101 @@
+"""LLVM itself: from a module's text to an object file, and from that to an address."""
+
+import atexit
+import enum
+import functools
+import os
+import threading
+
+from llvmlite import binding
+
+from stencil_nb.compile.backends.numba.llvm.processor import Processor, host
+
+_IN_LLVM = threading.RLock()
+"""A fork and the exit wait for one function at most. Either could find LLVM's state half changed."""
+atexit.register(_IN_LLVM.acquire)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_IN_LLVM.acquire, after_in_parent=_IN_LLVM.release, after_in_child=_IN_LLVM.release
+    )
+
+
+class Effort(enum.Enum):
+    LEAST = enum.auto()
+    """For a driver that only launches kernels."""
+    REGISTERS = enum.auto()
+    """Good instructions and registers, for code whose vectors and invariants are explicit."""
+    LOOPS = enum.auto()
+    """LLVM's own pipeline, for loops over single elements."""
+
+
+def _target_machine(processor: Processor, level: int) -> binding.TargetMachine:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target = binding.Target.from_triple(processor.triple)
+    relocation = (
+        "static" if target.name.startswith("x86") else "pic" if target.name.startswith("ppc") else "default"
+    )
+    return target.create_target_machine(processor.name, processor.features, level, relocation, jit=True)
+
+
+_shared_target_machine = functools.cache(_target_machine)
+
+
+def _prepared(
+    text: str, processor: Processor, effort: Effort
+) -> tuple[binding.ModuleRef, binding.TargetMachine]:
+    machine = _shared_target_machine(processor, 0 if effort is Effort.LEAST else 2)
+    head = f'target triple = "{processor.triple}"\ntarget datalayout = "{_layout(processor)}"\n'
+    module = binding.parse_assembly(head + text, binding.create_context())
+    module.verify()  # LLVM would abort the process.
+    if effort is not Effort.LEAST:
+        tuning = binding.create_pipeline_tuning_options(speed_level=1)
+        builder = binding.create_pass_builder(machine, tuning)
+        if effort is Effort.LOOPS:
+            passes = builder.getModulePassManager()
+        else:
+            passes = binding.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+        passes.run(module, builder)
+    return module, machine
+
+
+@functools.cache
+def _layout(processor: Processor) -> str:
+    return str(_shared_target_machine(processor, 2).target_data)
+
+
+def object_code(text: str, processor: Processor, effort: Effort) -> bytes:
+    with _IN_LLVM:
+        module, machine = _prepared(text, processor, effort)
+        with module:
+            return bytes(machine.emit_object(module))
+
+
+def assembly(text: str, processor: Processor, effort: Effort) -> str:
+    with _IN_LLVM:
+        module, machine = _prepared(text, processor, effort)
+        with module:
+            return str(machine.emit_assembly(module))
+
+
+@functools.cache
+def _engine() -> binding.ExecutionEngine:
+    """It keeps all the code for as long as the process lives."""
+    binding.check_jit_execution()
+    return binding.create_mcjit_compiler(
+        binding.parse_assembly("", binding.create_context()), _target_machine(host(), 0)
+    )
+
+
+def load(code: bytes, symbol: str, externals: dict[str, int]) -> int:
+    """The address of the function. `externals` are the symbols that it needs, beyond the C library's."""
+    with _IN_LLVM:
+        engine = _engine()
+        if address := engine.get_function_address(symbol):  # Another thread has just loaded the same.
+            return int(address)
+        for name, address in externals.items():
+            binding.add_symbol(name, address)
+        engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return int(engine.get_function_address(symbol))

@@ -1,1 +1,0 @@
-"""`exp`, `log`, `sin` and their kin, as formulas that LLVM can vectorise."""

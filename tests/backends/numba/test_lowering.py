@@ -1,0 +1,167 @@
+"""The lowering to LLVM: against Numba on the same listing, at every vector width, and cached by stage."""
+
+import dataclasses
+import itertools
+import re
+
+import numpy as np
+import pytest
+from llvmlite import binding
+from support import numba_oracle
+from support.oracle import ROOT, forget_sites, prepare, read_case, run
+
+from stencil_nb.compile.backends.numba import jit
+from stencil_nb.compile.backends.numba.llvm.processor import Processor, host
+
+LINUX = "x86_64-unknown-linux-gnu"
+AVX2 = "+sse4.2,+avx,+avx2,+fma"
+AVX512 = f"{AVX2},+avx512f,+avx512vl,+avx512bw,+avx512dq"
+PROCESSORS = {
+    "SSE2": (Processor(LINUX, "x86-64", ""), r"\bmulpd\s.*%xmm"),
+    "AVX2": (Processor(LINUX, "haswell", AVX2), r"vmulpd\s.*%ymm"),
+    "AVX-512 of Intel": (Processor(LINUX, "skylake-avx512", AVX512), r"vmovupd\s+%ymm\d+, \(.*\{%k\d\}"),
+    "AVX-512 of AMD": (Processor(LINUX, "znver4", AVX512), r"vmovupd\s+%zmm\d+, \(.*\{%k\d\}"),
+    "NEON": (Processor("aarch64-unknown-linux-gnu", "generic", "+neon"), r"fmul\s+v\d+\.2d"),
+}
+EVERY_ACCESS = """
+a = u[1:] * u[:-1] - 0.5
+b = u[::-1] + u[0] * np.roll(u, 3)
+c = u[::2] * 3
+d = u[k] / (1 + u)
+e = np.where(u > 0.5, k, -k).astype(np.int8) * np.int8(3)
+f = (u.astype(np.float32) * np.float32(0.1) > 0.04) & (e > 0)
+g = abs(z * z.conj() / (z + 1)) > 0.5
+w[::2] = u[::2]
+w[u < 0.3] = 7
+low, count, some = u.min(), k.sum(), f.any()
+"""
+
+
+@pytest.fixture
+def target():
+    return "numba"
+
+
+@pytest.fixture
+def stages(monkeypatch, fresh_sites):
+    """The source of each stage that is built."""
+    sources, compile = [], jit.compile_function
+
+    def record(source, fast_math):
+        sources.extend([source] * ("Memory(" in source))
+        return compile(source, fast_math)
+
+    monkeypatch.setattr(jit, "compile_function", record)
+    return sources
+
+
+def inputs(length):
+    rng = np.random.default_rng(length)
+    u = rng.random(length)
+    return {"u": u, "w": np.zeros(length), "k": rng.integers(-length, length, length), "z": u + 1j * u[::-1]}
+
+
+def assert_numba_agrees(cell, make, monkeypatch):
+    """Bit for bit, but for the order of a sum and the last place of a function such as `exp`."""
+    ours, theirs, compile, sources = make(), make(), jit.compile_function, []
+    run(cell, ours, strict=True)
+
+    def by_numba(source, fast_math):
+        if "Memory(" not in source:
+            return compile(source, fast_math)
+        sources.append(source)
+        return numba_oracle.compiled(source).address, 0.0
+
+    monkeypatch.setattr(jit, "compile_function", by_numba)
+    forget_sites()
+    run(cell, theirs, strict=True)
+    assert sources
+    is_exact = not re.search(
+        r"\b(exp|log|sin|cos|tanh|np\.\w+|add\(part)", re.sub("#.*", "", "".join(sources))
+    )
+    for name, want in theirs.items():
+        if isinstance(want, np.ndarray | np.generic) and (is_exact or want.dtype.kind != "f"):
+            np.testing.assert_array_equal(ours[name], want, name, strict=True)
+        elif isinstance(want, np.ndarray | np.generic):
+            within = 1000 * np.finfo(want.dtype).eps * abs(want).max()
+            np.testing.assert_allclose(ours[name], want, 0, within, err_msg=name)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/cases/basic/*.py")), ids=lambda path: path.stem)
+@pytest.mark.sampled(4)
+def test_numba_gets_the_same_from_the_listing(path, monkeypatch, fresh_sites):
+    setup, cell, _ = read_case(path)
+    assert_numba_agrees(cell, lambda: prepare(setup, path), monkeypatch)
+
+
+def test_numba_gets_the_same_from_each_kind_of_access(monkeypatch, fresh_sites):
+    assert_numba_agrees(EVERY_ACCESS, lambda: {"np": np, **inputs(77)}, monkeypatch)
+
+
+@pytest.mark.parametrize(("vector_bytes", "has_masks"), [(16, False), (32, False), (32, True), (64, True)])
+def test_every_width_and_every_end_of_a_row(vector_bytes, has_masks, matches_numpy, monkeypatch, request):
+    """LLVM splits a vector that is too wide for this machine, and imitates its masks."""
+    request.getfixturevalue("fresh_sites")
+    processor = dataclasses.replace(host())
+    vars(processor).update(vector_bytes=vector_bytes, has_masks=has_masks)
+    monkeypatch.setattr(jit, "host", lambda: processor)
+    monkeypatch.setattr(jit, "_environment", lambda: f"{vector_bytes} bytes, masks {has_masks}")
+    monkeypatch.setattr(jit, "_loaded", {})
+    for length in [*range(3, 12), 17, 63, 64, 65, 150, 1031]:
+        matches_numpy(EVERY_ACCESS, **inputs(length))
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_the_width_comes_from_the_processor(name, stages):
+    processor, pattern = PROCESSORS[name]
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    run("v[1:-1] = 0.25 * (u[2:] + u[:-2]) + u[1:-1]", {"u": np.ones(99), "v": np.ones(99)}, strict=True)
+    code = jit.assembly(stages[-1], processor)
+    assert re.search(pattern, code)
+    assert not re.search(r"fn?m(la|ls|add|sub)", code)
+    run(EVERY_ACCESS + "y = np.exp(u) + np.sin(u) + np.tan(u)", {"np": np, **inputs(40)}, strict=True)
+    assert all("ret" in jit.assembly(source, processor) for source in stages)
+
+
+@pytest.fixture
+def compiled_stages(monkeypatch, tmp_path, fresh_sites):
+    """Run a cell, and count the stages that reach LLVM."""
+    texts, compile = [], jit._compile
+    monkeypatch.setenv("STENCIL_NB_CACHE", str(tmp_path))
+    monkeypatch.setattr(jit, "_loaded", {})
+    monkeypatch.setattr(jit, "_compile", lambda text, *rest: texts.append(text) or compile(text, *rest))
+
+    def count(lines, shape=(40, 50)):
+        texts.clear()
+        fields = {name: np.ones(shape) for name in "abcdpqrs"}
+        run("for n in range(5):\n    " + "\n    ".join(lines), {"np": np, **fields}, strict=True)
+        return sum("Memory(" in text for text in texts), len(texts)
+
+    return count
+
+
+STEP = [
+    "b[1:-1] = 0.25 * (a[2:] + a[:-2])",
+    "c[:, 1:] = b[:, 1:] - 0.5 * b[:, :-1]",
+    "d[1:] = np.sqrt(abs(c[:-1]))",
+    "a[:-1] = d[1:] / 3.0",
+]
+
+
+def test_an_edit_compiles_only_the_stage_that_it_changes(compiled_stages):
+    assert compiled_stages(STEP)[0] == len(STEP)
+    assert compiled_stages([*STEP[:2], "d[1:] = np.sqrt(c[:-1] * c[:-1])", STEP[3]])[0] == 1
+
+
+def test_other_sizes_constants_names_and_comments_compile_nothing(compiled_stages):
+    compiled_stages(STEP)
+    renamed = [re.sub(r"\b[abcd]\b", lambda m: "pqrs"["abcd".index(m[0])], line) for line in STEP]
+    assert compiled_stages(STEP, (33, 71)) == (0, 0)
+    assert compiled_stages([line.replace("0.25", "0.3").replace("3.0", "7.0") for line in STEP]) == (0, 0)
+    assert compiled_stages(["# Smooth", *renamed]) == (0, 0)
+
+
+def test_equal_stages_compile_once(compiled_stages):
+    lines = [f"{new}[1:-1] = {old}[2:] - {old}[:-2]" for old, new in itertools.pairwise("abcdpqrs")]
+    assert compiled_stages(lines)[0] == 1
