@@ -3,20 +3,13 @@
 import atexit
 import enum
 import functools
-import os
-import threading
 
 from llvmlite import binding
 
 from stencil_nb.compile.backends.numba.llvm.processor import Processor, host
+from stencil_nb.system.locks import LLVM_LOCK
 
-_IN_LLVM = threading.RLock()
-"""A fork and the exit wait for one function at most. Either could find LLVM's state half changed."""
-atexit.register(_IN_LLVM.acquire)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_IN_LLVM.acquire, after_in_parent=_IN_LLVM.release, after_in_child=_IN_LLVM.release
-    )
+atexit.register(LLVM_LOCK.acquire)  # The exit could find LLVM's state half changed, as a fork could.
 
 
 class Effort(enum.Enum):
@@ -66,14 +59,14 @@ def _layout(processor: Processor) -> str:
 
 
 def object_code(text: str, processor: Processor, effort: Effort) -> bytes:
-    with _IN_LLVM:
+    with LLVM_LOCK:
         module, machine = _prepared(text, processor, effort)
         with module:
             return bytes(machine.emit_object(module))
 
 
 def assembly(text: str, processor: Processor, effort: Effort) -> str:
-    with _IN_LLVM:
+    with LLVM_LOCK:
         module, machine = _prepared(text, processor, effort)
         with module:
             return str(machine.emit_assembly(module))
@@ -90,7 +83,7 @@ def _engine() -> binding.ExecutionEngine:
 
 def load(code: bytes, symbol: str, externals: dict[str, int]) -> int:
     """The address of the function. `externals` are the symbols that it needs, beyond the C library's."""
-    with _IN_LLVM:
+    with LLVM_LOCK:
         engine = _engine()
         if address := engine.get_function_address(symbol):  # Another thread has just loaded the same.
             return int(address)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stencil_nb.compile.backends.numba.codegen.module import code_of
+from stencil_nb.compile.backends.numba.codegen.expressions import code_of
 from stencil_nb.compile.backends.numba.run import sticky_flags, thread_pool
 from stencil_nb.compile.backends.numba.run.scratch import maker_of, rounded_up
 from stencil_nb.compile.backends.numba.support.table_layout import Member, Team
