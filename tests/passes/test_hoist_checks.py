@@ -14,7 +14,7 @@ def test_a_check_on_the_counter_moves_to_the_inspector():
         program,
         """
         loop n from start to stop by 1:
-            check (n <= c_2)
+            check (n <= c)
             over []: u[n] = 0.0
         output n
         """,
@@ -54,12 +54,12 @@ def test_of_two_equal_checks_the_one_under_a_branch_on_data_stays():
         program,
         """
         loop n from start to stop by 1:
-            check (n <= c_2)
+            check (n <= c)
             over []: u[n] = 0.0
             tmp = v[0]
             tmp_2 = bool(tmp)
             if tmp_2:
-                check (n <= c_2)
+                check (n <= c)
                 over []: v[0] = 0.0
         output n
         """,
@@ -72,7 +72,7 @@ def test_of_two_equal_checks_the_one_under_a_branch_on_data_stays():
             tmp = v[0]
             tmp_2 = bool(tmp)
             if tmp_2:
-                check (n <= c_2)
+                check (n <= c)
                 over []: v[0] = 0.0
         output n
         """,

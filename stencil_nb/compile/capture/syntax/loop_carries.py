@@ -5,7 +5,7 @@
         u, v = v, u                         v_2 is v at first, then u_2
                                             v_2[1:] = u_2[:-1]
 
-The body is captured again and again, until the set of locations that it changes stops growing: a fixed point.
+The body is captured again and again, until it changes no location that it took to be steady: a fixed point.
 Those that the body reads before it writes them are *carried*. Each gets a symbol at the head of the loop, and
 a `Carry`, which is a phi node of SSA form. The others are treated as at a join: see `joins.py`.
 
@@ -70,7 +70,8 @@ def capture_loop(
                 try:
                     go_on = iteration()
                     discovered = attempt.newly_changed()
-                    if not discovered:
+                    if not any(map(attempt.relies_on, discovered)):
+                        changed |= dict.fromkeys(discovered)
                         carries = attempt.close()
                         break
                 finally:
@@ -148,6 +149,10 @@ class _Attempt:
             if not joins.same(before, value):
                 found.append(location)
         return found
+
+    def relies_on(self, location: Location) -> bool:
+        """Whether the attempt took the location to hold something at the head of an iteration."""
+        return location in self.head.read or location in self.head.bindings
 
     def close(self) -> tuple[ir.Carry, ...]:
         """Match the end of an iteration with its head."""
