@@ -17,8 +17,9 @@ Right because the skews make no dependence point ahead of either wavefront.
 """
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule.cpu.split_tiling import Cut, Piece, Run, Tiling, cuts_of, split_tiles_of
@@ -30,8 +31,7 @@ from stencil_nb.system.pacing import give_way
 EVERYTHING = 2**40
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     """A stage, or a copy that goes with it."""
 
     iteration: int
@@ -60,11 +60,12 @@ class Plan:
 def plan_sweep(group: FusionGroup, tiling: Tiling, threads: int, visible: Collection[ir.Symbol]) -> Plan:
     """The final iteration stores the `visible` temporaries whole."""
     cuts, scratch = cuts_of(group, tiling), Scratch()
+    alignments = {buffer: alignment_of(buffer, group) for buffer in group.folded}
 
     def split_tiles(thread: int, phase: list[tuple[Piece, ...]]) -> Iterator[SplitTile]:
         for pieces in phase:
             scratch.begin_split_tile(thread)
-            if split_tile := _split_tile(group, tiling, cuts, pieces, scratch, visible):
+            if split_tile := _split_tile(group, tiling, cuts, pieces, scratch, alignments, visible):
                 yield split_tile
 
     phases = [[list(split_tiles(t, phase)) for phase in split_tiles_of(cuts, t)] for t in range(threads)]
@@ -78,30 +79,34 @@ def _split_tile(
     cuts: list[Cut],
     pieces: tuple[Piece, ...],
     scratch: Scratch,
+    alignments: Mapping[ir.Buffer, int],
     visible: Collection[ir.Symbol],
 ) -> SplitTile | None:
-    parts = {
-        (iteration, stage): list(
-            itertools.product(*(c.runs(p, iteration, stage) for c, p in zip(cuts, pieces, strict=True)))
-        )
+    """`alignments` has each folded temporary."""
+    stages = range(len(group.stages))
+    runs_by_iteration = [
+        [[cut.runs(piece, iteration, s) for s in stages] for cut, piece in zip(cuts, pieces, strict=True)]
         for iteration in range(tiling.depth)
-        for stage in range(len(group.stages))
+    ]
+    parts = {
+        (iteration, stage): list(itertools.product(*sides))
+        for iteration, runs in enumerate(runs_by_iteration)
+        for stage, sides in enumerate(zip(*runs, strict=True))
     }
     if not any(parts.values()):
         return None
     wavefronts = [range(0, 1, tiling.chunk or EVERYTHING)]
     if tiling.is_tiled:
-        wavefronts.append(_wavefronts([runs[TILED] for each in parts.values() for runs in each], tiling.tile))
+        wavefronts.append(_wavefronts([part[TILED] for each in parts.values() for part in each], tiling.tile))
     jobs: list[Job] = []
-    alignments = {buffer: alignment_of(buffer, group) for buffer in group.folded}
-    for iteration in range(tiling.depth):
+    for iteration, runs in enumerate(runs_by_iteration):
         give_way()
         foldings = {
-            buffer: Folding(buffer, iteration, sides, wavefronts, scratch, alignments[buffer])
-            for buffer in group.folded
-            if (sides := sides_of(buffer, cuts, pieces, iteration))
+            buffer: Folding(buffer, iteration, sides, wavefronts, scratch, alignment)
+            for buffer, alignment in alignments.items()
+            if (sides := sides_of(buffer, cuts, pieces, iteration, runs))
         }
-        for number in range(len(group.stages)):
+        for number in stages:
             jobs += _jobs(group, iteration, number, parts[iteration, number], foldings, visible)
     wavefronts[STREAMING] = _wavefronts([job.runs[STREAMING] for job in jobs], tiling.chunk)
     return SplitTile(wavefronts, jobs)
@@ -117,8 +122,8 @@ def _jobs(
 ) -> Iterator[Job]:
     stage, target = group.stages[number], group.stages[number].target
 
-    def copying(folding: Folding, copies: Iterator[Copy]) -> Iterator[Job]:
-        return (Job(iteration, number, copy.runs, {folding.buffer: folding}, copy) for copy in copies)
+    def copying(folding: Folding, copies: Iterator[Copy]) -> list[Job]:
+        return [Job(iteration, number, copy.runs, {folding.buffer: folding}, copy) for copy in copies]
 
     for folding in foldings.values():
         if folding.first_stage == number:

@@ -144,9 +144,9 @@ class Dimension:
         if axis is None or buffer.shape[axis] > (self.period or buffer.shape[axis]):
             return None
         found: list[Use] = []
-        for number, (stage, affine) in enumerate(zip(stages, self.maps, strict=True)):
+        for number, stage in enumerate(stages):
             for access in stage.by_buffer.get(buffer, ()):
-                shift, period = affine.shift(access.indices[axis]) or (None, None)
+                shift, period = self.maps[number].shift(access.indices[axis]) or (None, None)
                 if shift is None or period not in (None, None if self.direction else self.period):
                     return None
                 if found and not self.direction:

@@ -25,11 +25,12 @@ trapezoids on its two sides.
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from stencil_nb.compile.ir.cost import work
-from stencil_nb.compile.schedule.cpu.stages import STREAMING, SUM_BLOCK, TILED, AffineMap, grid_axes
+from stencil_nb.compile.schedule.cpu.stages import STREAMING, SUM_BLOCK, TILED, grid_axes
 from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
 
 
@@ -55,8 +56,7 @@ class Tiling:
         return self.tile > 0 or self.split[TILED] > 1
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     """A stage's indices along one dimension, from `low` up to `high`.
 
     Index `p` is ready when the wavefront has reached `ready_at + slope * p`.
@@ -119,15 +119,16 @@ class Cut:
         if piece.is_inverted:
             low, high = start - skew, end + reverse_skew
         runs = []
-        for lap in self.laps(low, high, affine):
+        for lap in self.laps(low, high, affine.origin, affine.end):
             first, stop = affine.first_from(low - lap), affine.first_from(high - lap)
-            runs.append(Run(first, stop, affine.origin + lap + skew, affine.slope))
-        return [run for run in runs if run.low < run.high]
+            if first < stop:
+                runs.append(Run(first, stop, affine.origin + lap + skew, affine.slope))
+        return runs
 
-    def laps(self, low: int, high: int, affine: AffineMap) -> range:
-        """The multiples of the circle that move some of a stage's positions into a range."""
-        first = (low - affine.end) // self.circle * self.circle + self.circle
-        return range(first, high - affine.origin, self.circle)
+    def laps(self, low: int, high: int, origin: int, end: int) -> range:
+        """The multiples of the circle that move some positions from `origin` up to `end` into a range."""
+        first = (low - end) // self.circle * self.circle + self.circle
+        return range(first, high - origin, self.circle)
 
 
 def most_parts(group: FusionGroup, direction: int, depth: int) -> int:

@@ -55,7 +55,8 @@ class AffineMap:
 
     def first_from(self, position: int) -> int:
         """The first index at or past a position."""
-        return min(max(-((self.origin - position) // self.slope), 0), self.count)
+        first = -((self.origin - position) // self.slope)
+        return 0 if first < 0 else first if first < self.count else self.count
 
 
 class CpuStage:

@@ -24,22 +24,21 @@ import itertools
 import statistics
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.cost import work
 from stencil_nb.compile.ir.overlap import reach
 from stencil_nb.compile.schedule.cpu.skewing import Use
 from stencil_nb.compile.schedule.cpu.split_tiling import Cut, Piece, Run
-from stencil_nb.compile.schedule.cpu.stages import STREAMING, TILED, AffineMap, grid_axes
+from stencil_nb.compile.schedule.cpu.stages import STREAMING, TILED, grid_axes
 from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
 
 CACHE_LINE = 64
 _SHORTEST_PADDED_ROW = 24
 
 
-@dataclass(frozen=True)
-class Store:
+class Store(NamedTuple):
     """A ring, a boundary buffer or a tile buffer, as a place in scratch memory."""
 
     area: int | None
@@ -65,7 +64,7 @@ class Scratch:
     def own(self, buffer: ir.Buffer, lengths: dict[int, int], alignment: int = 0) -> Store:
         """A store that lasts for one split tile. Its rows start `alignment` elements into a cache line."""
         store = self._take(self._thread, buffer, lengths)
-        return replace(store, offset=store.offset + alignment * buffer.dtype.itemsize % CACHE_LINE)
+        return store._replace(offset=store.offset + alignment * buffer.dtype.itemsize % CACHE_LINE)
 
     def _take(self, area: int | None, buffer: ir.Buffer, lengths: dict[int, int]) -> Store:
         """Room for a buffer with some of its axes at other lengths. Rows start on cache lines."""
@@ -86,8 +85,7 @@ class Scratch:
         return self._shared[key]
 
 
-@dataclass(frozen=True)
-class Copy:
+class Copy(NamedTuple):
     """Between a ring and a store. Coordinate `c` of each run is at `c + offset` in the store."""
 
     outward: bool
@@ -103,34 +101,27 @@ class Copy:
     """The store moves with the tile, as the ring does."""
 
 
-@dataclass(frozen=True)
 class _Side:
     """A temporary along one dimension, in one iteration and split tile."""
 
-    cut: Cut
-    piece: Piece
-    axis: int
-    uses: list[Use]
-    skews: list[tuple[int, int]]
-    touched: range
-
-    @property
-    def waits(self) -> range:
-        """How far past a coordinate the wavefront is, from the first use of the coordinate to the last."""
-        each = [self.skews[use.stage][0] - use.shift for use in self.uses]
-        return range(min(each), max(each) + 1)
-
-    def boundary_ranges(self) -> Iterator[tuple[Hashable, range]]:
+    def __init__(
+        self, cut: Cut, piece: Piece, axis: int, uses: list[Use], skews: list[tuple[int, int]], touched: range
+    ) -> None:
+        self.cut, self.piece, self.axis, self.uses, self.touched = cut, piece, axis, uses, touched
+        self.wait_of = {(use.stage, use.access): skews[use.stage][0] - use.shift for use in uses}
+        """For each use: how far past a coordinate the wavefront is."""
+        self.waits = range(min(self.wait_of.values()), max(self.wait_of.values()) + 1)
+        """From the first use of a coordinate to the last."""
+        reverse = [skews[use.stage][1] + use.shift for use in uses]
+        left, right = range(-self.waits[-1], -self.waits[0]), range(min(reverse), max(reverse))
+        found = [range(left.start, right.stop)] if left.stop > right.start else [left, right]
+        self.boundary_ranges = [
+            ((axis, boundary, shared.start), range(position + shared.start, position + shared.stop))
+            for boundary, position in piece.boundaries
+            for shared in found
+            if shared
+        ]
         """The key and the coordinates of each boundary buffer that the piece touches."""
-        found = []
-        for side, sign in enumerate((-1, 1)):
-            edges = [sign * self.skews[use.stage][side] + use.shift for use in self.uses]
-            found.append(range(min(edges), max(edges)))
-        left, right = found
-        if left.stop > right.start:
-            found = [range(left.start, right.stop)]
-        for (boundary, position), shared in itertools.product(self.piece.boundaries, filter(None, found)):
-            yield (self.axis, boundary, shared.start), range(position + shared.start, position + shared.stop)
 
 
 class Folding:
@@ -164,9 +155,7 @@ class Folding:
 
     def origin(self, direction: int, stage: int, access: ir.Access, run: Run) -> int:
         """The coordinate that an access touches at index zero of a run."""
-        side = self._sides[direction]
-        shift = next(use.shift for use in side.uses if use.stage == stage and use.access == access)
-        return run.ready_at - side.skews[stage][0] + shift
+        return run.ready_at - self._sides[direction].wait_of[stage, access]
 
     def fetches(self) -> Iterator[Copy]:
         """Before the first stage. A boundary buffer is never older than the tile buffer, so comes last."""
@@ -212,56 +201,59 @@ class Folding:
             yield Copy(outward, store, self._touched(ready_at), offsets, self._whole_box, columns, True)
 
     def _through_boundary_buffers(self, direction: int, copy: Copy) -> Iterator[Copy]:
-        side = self._sides[direction]
-        for key, shared in side.boundary_ranges():
-            places = [self._laps(k, run) for k, run in enumerate(copy.runs)]
-            places[direction] = [(shared, -shared.start)]
+        side, run = self._sides[direction], copy.runs[direction]
+        for key, shared in side.boundary_ranges:
+            if shared.stop <= run.low or run.high <= shared.start:
+                continue
+            places = [
+                [(shared, -shared.start)] if k == direction else self._laps(k, other)
+                for k, other in enumerate(copy.runs)
+            ]
             for placed in _placed(copy, places):
                 name, lengths = (self.buffer, self._iteration, key), {side.axis: len(shared)}
-                yield replace(placed, store=self._scratch.share(name, self.buffer, lengths))
+                yield placed._replace(store=self._scratch.share(name, self.buffer, lengths))
 
     def _laps(self, direction: int, run: Run) -> list[tuple[range, int]]:
         """The coordinates at which the whole axis lies, each time round."""
         side = self._sides[direction]
         length = self.buffer.shape[side.axis]
-        laps = side.cut.laps(run.low, run.high, AffineMap(0, count=length))
+        laps = side.cut.laps(run.low, run.high, 0, length)
         return [(range(lap, lap + length), -lap) for lap in laps]
 
 
 def alignment_of(buffer: ir.Buffer, group: FusionGroup) -> int:
     """Where a temporary's rows begin in those of the arrays that it comes from, so that vectors line up."""
     writers = (stage for stage in group.stages if stage.target and stage.target.buffer is buffer)
+    folded = group.folded
     stage = max(writers, key=lambda writer: work(writer.statement))
     offsets = [
         index.offset
         for access in stage.accesses
         for index, stride in zip(access.indices, access.buffer.strides, strict=True)
-        if stride == 1 and index.terms and (access is stage.target or access.buffer not in group.folded)
+        if stride == 1 and index.terms and (access is stage.target or access.buffer not in folded)
     ]
     return statistics.median_low(offsets[1:]) - offsets[0] if offsets[1:] else 0
 
 
-def sides_of(buffer: ir.Buffer, cuts: list[Cut], pieces: tuple[Piece, ...], iteration: int) -> list[_Side]:
-    """One for each piece of a split tile. Empty where the split tile does not touch the temporary."""
+def sides_of(
+    buffer: ir.Buffer, cuts: list[Cut], pieces: tuple[Piece, ...], iteration: int, runs: list[list[list[Run]]]
+) -> list[_Side]:
+    """One for each piece of a split tile. Empty where the split tile does not touch the temporary.
+
+    `runs` has those of each piece and stage.
+    """
     sides = []
-    for cut, piece, axis in zip(cuts, pieces, grid_axes(buffer), strict=False):
-        uses = cut.uses[buffer]
-        ends = [
-            end
-            for use in uses
-            for run in cut.runs(piece, iteration, use.stage)
-            for end in _coordinates(run, cut.skews[iteration][use.stage][0], use.shift)
-        ]
+    for cut, piece, axis, runs_of in zip(cuts, pieces, grid_axes(buffer), runs, strict=False):
+        uses, skews = cut.uses[buffer], cut.skews[iteration]
+        ends: list[int] = []
+        for stage, _, shift in uses:
+            for low, high, ready_at, slope in runs_of[stage]:
+                origin = ready_at - skews[stage][0] + shift
+                ends += origin + slope * low, origin + slope * (high - 1)
         if not ends:
             return []
-        sides.append(_Side(cut, piece, axis, uses, cut.skews[iteration], range(min(ends), max(ends) + 1)))
+        sides.append(_Side(cut, piece, axis, uses, skews, range(min(ends), max(ends) + 1)))
     return sides
-
-
-def _coordinates(run: Run, skew: int, shift: int) -> tuple[int, int]:
-    """The first and the last."""
-    origin = run.ready_at - skew + shift
-    return origin + run.slope * run.low, origin + run.slope * (run.high - 1)
 
 
 def _placed(copy: Copy, places: list[list[tuple[range, int]]]) -> Iterator[Copy]:
@@ -272,4 +264,4 @@ def _placed(copy: Copy, places: list[list[tuple[range, int]]]) -> Iterator[Copy]
             for run, (within, _) in zip(copy.runs, combination, strict=True)
         )
         if all(run.low < run.high for run in runs):
-            yield replace(copy, runs=runs, offsets=tuple(offset for _, offset in combination))
+            yield copy._replace(runs=runs, offsets=tuple(offset for _, offset in combination))
