@@ -95,9 +95,12 @@ def multiply(b: Builder, left: Value, right: Value) -> Value:
 def apply(
     b: Builder, function: Callable[..., Any], ufunc: np.ufunc, *operands: Value, out: Array | None = None
 ) -> Value:
-    if any(isinstance(operand, Masked) for operand in operands) and out is None:
+    kinds = set(map(type, operands))
+    if Masked in kinds and out is None:
         return masked.lift(b, lambda *plain: apply(b, function, ufunc, *plain), *operands)
-    if not any(isinstance(operand, Array | CompiledScalar) for operand in operands):
+    if Array in kinds and ufunc is not np.power:
+        return ufuncs.apply(b, ufunc, operands, out)
+    if kinds.isdisjoint((Array, CompiledScalar)):
         known = [static_arguments.plain(b, operand) for operand in operands]
         if None not in known:
             result = scalars.on_host(b, function, *(operand for operand in known if operand is not None))

@@ -54,6 +54,8 @@ def reused(b: Builder, op: ast.AST, operands: Sequence[Value], made: Sequence[ir
             raise Decline(UNKNOWN)
     if not (isinstance(left, Array) and isinstance(right, Array)) or left.shape != right.shape:
         return None
+    if _is_in_c_order(left) and _is_in_c_order(right):  # So is the result, either way.
+        return None
     for one, other in ((left, right), (right, left))[: 1 + isinstance(op, _EITHER_SIDE)]:
         if (
             one.origin is None
@@ -71,6 +73,11 @@ def reused(b: Builder, op: ast.AST, operands: Sequence[Value], made: Sequence[ir
 
 def _steps(array: Array) -> list[int]:
     return [array.access.stride(axis) for axis, length in enumerate(array.shape) if length > 1]
+
+
+def _is_in_c_order(array: Array) -> bool:
+    steps = list(map(abs, _steps(array)))
+    return steps == sorted(steps, reverse=True)
 
 
 def _is_temporary(b: Builder, array: Array, other: Array, made: ir.Block) -> bool:

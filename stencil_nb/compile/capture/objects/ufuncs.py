@@ -69,6 +69,8 @@ def promotion_type(value: Value) -> Any:
 
 def _for_all_types(function: Callable[..., Any], values: Sequence[Value]) -> Any:
     """What `function` gives for the values' promotion types. Where data decides those, it must not matter."""
+    if not any(map(is_union, values)):
+        return function(*map(promotion_type, values))
     choices = [
         union_scalars.possible_types(value) if is_union(value) else [promotion_type(value)]
         for value in values
@@ -114,10 +116,13 @@ def convert(value: ir.Expr, dtype: np.dtype) -> ir.Expr:
 
 def natural_order(b: Builder, shape: ir.Shape, operands: Sequence[Value]) -> list[int]:
     """How NumPy lays out an elementwise result of these operands."""
-    arrays = [operand for operand in operands if isinstance(operand, Array)]
-    return aliasing.elementwise_order(
-        shape, [aliasing.view_strides(stretched(b, array, shape), len(shape)) for array in arrays]
-    )
+    accesses = [stretched(b, operand, shape) for operand in operands if isinstance(operand, Array)]
+    return list(_elementwise_order(shape, *[tuple(map(a.stride, range(len(shape)))) for a in accesses]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _elementwise_order(shape: ir.Shape, *strides: ir.Shape) -> list[int]:
+    return aliasing.elementwise_order(shape, strides)
 
 
 def fresh_result(b: Builder, value: ir.Expr, shape: ir.Shape, operands: Sequence[Value]) -> Array:

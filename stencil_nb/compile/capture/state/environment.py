@@ -170,6 +170,7 @@ class Environment:
         """The variables that stand in for numbers."""
         self._varying, self._stand_in = varying, stand_in
         self._objects: dict[HostValue, None] = {}
+        self._read: dict[tuple[int, Hashable], Value | None] = {}
         self._arrays: dict[int, Array] = {}
         self._array_entries: list[HostValue] = []
         self._windows: dict[int, tuple[Access, int]] = {}
@@ -187,9 +188,12 @@ class Environment:
         """What the location held before the region, or None if nothing."""
         if location.holder is None:
             return None
-        known = self.guards.apply(fetch, location.holder, self.guards.constant(location.key))
-        value = self.admit(known, location.key if isinstance(location.key, str) else "item")
-        return None if known.value is MISSING else value
+        key = location.holder.entry, location.key
+        if key not in self._read:
+            known = self.guards.apply(fetch, location.holder, self.guards.constant(location.key))
+            value = self.admit(known, location.key if isinstance(location.key, str) else "item")
+            self._read[key] = None if known.value is MISSING else value
+        return self._read[key]
 
     def admit(self, known: HostValue, label: str) -> Value:
         """Assume the signature of a value from outside, and give it its symbolic form."""

@@ -86,12 +86,17 @@ class Expressions(ABC):
             raise
 
     def evaluate(self, node: ast.expr) -> Value:
-        with self.blame(node):
+        try:  # As `blame` does, which costs as much as most nodes.
             return self._evaluate(node)
+        except Decline as decline:
+            decline.span = decline.span or span_of(self.scope.filename, node)
+            raise
 
     def _evaluate(self, node: ast.expr) -> Value:
         b = self.b
         match node:
+            case ast.Name(name):
+                return self.scope.load(b, name)
             case ast.Constant(float(number)):
                 return b.coefficient(id(node), number)
             case ast.BinOp(left, ast.Div() | ast.Pow() as op, ast.Constant(value)):
@@ -100,8 +105,6 @@ class Expressions(ABC):
                 )
             case ast.Constant(value):
                 return b.guards.constant(value)
-            case ast.Name(name):
-                return self.scope.load(b, name)
             case ast.Attribute(owner):
                 return self.attribute(node, self.evaluate(owner))
             case ast.Subscript(container, key):
