@@ -48,7 +48,7 @@ def as_tuple(items: Iterable[str]) -> str:
 
 def printable(text: str) -> str:
     """The user's text, fit for one line of a comment."""
-    return "".join(c if c.isprintable() else " " for c in text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def changes_nothing(op: ir.Op) -> bool:

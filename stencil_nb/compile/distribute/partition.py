@@ -16,7 +16,6 @@ Right because the later stages give NumPy's result for any partition, or refuse 
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 from stencil_nb.compile.distribute.intervals import Footprint, IntervalSet, dominant_axis, is_static
 from stencil_nb.compile.ir import nodes as ir
@@ -116,7 +115,7 @@ class Partition:
     def with_index(self, access: ir.Access, index: ir.Index) -> ir.Access:
         """The access, with another index along the split axis."""
         axis = self.axis(access.buffer)
-        return replace(access, indices=tuple(index if k == axis else i for k, i in enumerate(access.indices)))
+        return access._replace(indices=tuple(index if k == axis else i for k, i in enumerate(access.indices)))
 
     def split_loads(self, statement: ir.Statement) -> list[ir.Access]:
         return [load for load in walk.loads(*walk.operands(statement)) if self.is_split(load.buffer)]

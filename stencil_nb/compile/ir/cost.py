@@ -21,9 +21,13 @@ _CALL = 60
 """A call to the C library serves one element, where an addition serves a whole vector."""
 
 
-@walk.remembered
 def cost(value: ir.Expr) -> int:
     """The cost of computing one element."""
+    return _total_cost(value) if isinstance(value, ir.Op) else len(walk.loads(value))
+
+
+@walk.remembered
+def _total_cost(value: ir.Op) -> int:
     return sum(map(_own_cost, walk.subexpressions(value)))
 
 

@@ -1,6 +1,5 @@
 """Which operations of a captured program can raise each floating-point error, and how far its signs hold."""
 
-import itertools
 from collections.abc import Collection, Iterator
 
 from stencil_nb.compile.errors import Span
@@ -80,12 +79,18 @@ def _operations(program: ir.Program) -> Iterator[tuple[ir.Op, ir.Assign | ir.Red
 def overwrites_results(program: ir.Program) -> bool:
     """Whether one iteration may store a value, and then replace it by one that does not depend on it."""
     step = list(walk.statements(program.loop.body if program.loop else program.body))
-    stores = [statement for statement in step if isinstance(statement, ir.Assign)]
-    return any(isinstance(statement, ir.Loop) for statement in step) or any(
-        may_overlap(first.target, first.shape, later.target, later.shape)
-        for first, later in itertools.combinations(stores, 2)
-        if not isinstance(first.value, ir.Const) and later.target not in walk.loads(later.value)
-    )
+    if any(isinstance(statement, ir.Loop) for statement in step):
+        return True
+    computed: dict[ir.Buffer, set[tuple[ir.Access, ir.Shape]]] = {}
+    for store in (statement for statement in step if isinstance(statement, ir.Assign)):
+        earlier = computed.setdefault(store.target.buffer, set())
+        if store.target not in walk.loads(store.value) and any(
+            may_overlap(target, shape, store.target, store.shape) for target, shape in earlier
+        ):
+            return True
+        if not isinstance(store.value, ir.Const):
+            earlier.add((store.target, store.shape))
+    return False
 
 
 class Hazards:
@@ -104,7 +109,8 @@ class Hazards:
                 continue
             is_operator = is_scalar and op.name in ("add", "subtract", "multiply", "divide")
             source = f"scalar {op.name}" if is_operator else op.name, statement.spans[-1]
-            for kind in _errors_of(op) | (_OVERFLOW if is_scalar and may_wrap(op) else NO_ERROR):
+            errors = _errors_of(op) | _OVERFLOW if is_scalar and may_wrap(op) else _errors_of(op)
+            for kind in errors:
                 self.sources[kind][source] = None
             if is_on_floats and op.name in _INVALID_ON_INFINITIES:
                 self.on_infinities[source] = None
@@ -115,8 +121,8 @@ class Hazards:
         self.may_drop_nan = any(op.name not in (*_KEEP_NAN_QUIETLY, *_KEEP_NAN) for op in on_floats)
         """As `np.where` does. Otherwise the arrays bear out each true flag for an invalid value."""
         # Only once scalars are inlined and index loops are array statements does an operand show its origin.
-        on_elements = [op for op, _ in _operations(optimised) if walk.loads(op.args[-1])]
-        self.has_poles = any(_errors_of(op) & ~_OVERFLOW for op in on_elements)
+        with_poles = (op for op, _ in _operations(optimised) if _errors_of(op) not in _OVERFLOW)
+        self.has_poles = any(walk.loads(op.args[-1]) for op in with_poles)
         """Ordinary data can raise a flag, as a zero does in a divisor."""
         self.absorbs = self.compares or self.has_poles or any(op.dtype.kind not in "fc" for op in on_floats)
         """An infinity or a NaN can vanish again, so that finite results prove nothing."""

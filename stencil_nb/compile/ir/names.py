@@ -1,5 +1,6 @@
 """Readable, distinct names for symbols in a listing. A hint may be any text, such as a key of a dict."""
 
+import functools
 import keyword
 import re
 import unicodedata
@@ -13,6 +14,8 @@ class Names:
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._taken = {*reserved, *keyword.kwlist}
         self._given: dict[Hashable, str] = {}
+        self._numbers: dict[str, int] = {}
+        """The last that has been tried after each stem."""
 
     def of(self, thing: Hashable, hint: str) -> str:
         """The name of `thing`, made from `hint` the first time."""
@@ -21,17 +24,22 @@ class Names:
         return self._given[thing]
 
     def fresh(self, hint: str) -> str:
-        # Python reads an identifier in this form, in which a script letter equals the plain one.
-        stem = re.sub(r"\W+", "_", unicodedata.normalize("NFKC", unmarked(hint))).strip("_")[:32]
-        return self._take(stem if stem.isidentifier() else "value")
+        return self._take(_stem(hint))
 
     def _take(self, stem: str) -> str:
-        name, number = stem, 1
+        name = stem
         while name in self._taken:
-            number += 1
+            self._numbers[stem] = number = self._numbers.get(stem, 1) + 1
             name = f"{stem}_{number}"
         self._taken.add(name)
         return name
+
+
+@functools.lru_cache(maxsize=1024)
+def _stem(hint: str) -> str:
+    # Python reads an identifier in this form, in which a script letter equals the plain one.
+    stem = re.sub(r"\W+", "_", unicodedata.normalize("NFKC", unmarked(hint))).strip("_")[:32]
+    return stem if stem.isidentifier() else "value"
 
 
 class ProvisionalNames(Names):
@@ -45,7 +53,7 @@ class ProvisionalNames(Names):
     def __init__(self, keywords: Iterable[str] = (), comment: str = "#") -> None:
         super().__init__(keywords)
         not_variables = rf'{comment}.*|"[^"\n]*"|(?:\.|::|->)\w+(?![\w{_MARK}])'
-        self._words = re.compile(rf"{not_variables}|(\w+)({_MARK}?)")
+        self._words = re.compile(rf"({not_variables}|\w+{_MARK}?)")
         self.final: list[str] = []
         """The names that stand in the resolved text."""
 
@@ -53,12 +61,15 @@ class ProvisionalNames(Names):
         return super().fresh(hint) + _MARK
 
     def resolve(self, text: str) -> str:
-        words = dict.fromkeys(self._words.findall(text))
-        own = {word for word, mark in words if not mark}
-        self._taken |= own
-        final = {word: self._take(word) if word in own else word for word, mark in words if mark}
+        parts = self._words.split(text)
+        words = parts[1::2]
+        own = dict.fromkeys(words)
+        self._taken.update(own)
+        stems = [word[:-1] for word in own if word[-1] == _MARK and word[:-1].isidentifier()]
+        final = {stem + _MARK: self._take(stem) if stem in own else stem for stem in stems}
         self.final = list(final.values())
-        return self._words.sub(lambda found: final[found[1]] if found[2] else found[0], text)
+        parts[1::2] = map(final.get, words, words)
+        return "".join(parts)
 
 
 def unmarked(text: str) -> str:

@@ -90,6 +90,11 @@ Symbol = Var | Buffer
 
 def dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
     """The strides, in elements, of a fresh array whose axes lie in `order`, the outermost first."""
+    return _dense_strides(shape, tuple(order))
+
+
+@lru_cache(maxsize=1024)
+def _dense_strides(shape: Shape, order: tuple[int, ...]) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis] = step
@@ -118,11 +123,10 @@ class Axis(NamedTuple):
     number: int
 
 
-@dataclass(frozen=True)
-class Wrap:
+class Wrap(NamedTuple):
     """`index` modulo `period`, never negative."""
 
-    index: Index
+    index: Index  # type: ignore[assignment]
     period: int
 
 
@@ -137,8 +141,8 @@ class Lookup:
 class Index(NamedTuple):
     """`offset` plus the sum of atom times coefficient.
 
-    Indices are the most numerous nodes. They and their axes are tuples, which Python hashes and compares
-    several times faster than instances of a dataclass.
+    Indices and accesses are the most numerous nodes. They are tuples, which Python hashes and compares far
+    faster than instances of a dataclass. A program has few distinct indices, so caches serve them well.
     """
 
     offset: int = 0
@@ -189,10 +193,13 @@ class Index(NamedTuple):
 
     def slope(self, axis: int) -> int:
         """How much it grows with each step along an axis, between the points where it wraps."""
-        return sum(
-            c * (atom.index.slope(axis) if isinstance(atom, Wrap) else atom == Axis(axis))
-            for atom, c in self.terms
-        )
+        total = 0
+        for atom, coefficient in self.terms:
+            if isinstance(atom, Axis):
+                total += coefficient * (atom.number == axis)
+            elif isinstance(atom, Wrap):
+                total += coefficient * atom.index.slope(axis)
+        return total
 
     def atoms(self) -> list[Atom]:
         """Every atom, those inside another before it."""
@@ -220,8 +227,7 @@ class Const:
     dtype: np.dtype
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     """An element of a buffer: one index for each of its axes."""
 
     buffer: Buffer
@@ -232,21 +238,36 @@ class Access:
         return self.buffer.dtype
 
     def substitute(self, axes: tuple[Index, ...]) -> Access:
-        return Access(self.buffer, tuple([index.substitute(axes) for index in self.indices]))
+        return Access(self.buffer, _substituted(self.indices, axes))
 
     def map(self, replace: Callable[[Axis | Var], Index]) -> Access:
         return Access(self.buffer, tuple(index.map(replace) for index in self.indices))
 
-    def atoms(self) -> list[Atom]:
-        return [atom for index in self.indices for atom in index.atoms()]
+    def atoms(self) -> Sequence[Atom]:
+        return _atoms(self.indices)
 
     def stride(self, axis: int) -> int:
         """The elements of memory from one index to the next along an axis of the box."""
-        return sum(index.slope(axis) * s for index, s in zip(self.indices, self.buffer.strides, strict=True))
+        return _stride(self.indices, self.buffer.strides, axis)
 
     @property
     def is_indirect(self) -> bool:
-        return any(isinstance(atom, Lookup) for atom in self.atoms())
+        return Lookup in map(type, _atoms(self.indices))
+
+
+@lru_cache(maxsize=4096)
+def _substituted(indices: tuple[Index, ...], axes: tuple[Index, ...]) -> tuple[Index, ...]:
+    return tuple([index.substitute(axes) for index in indices])
+
+
+@lru_cache(maxsize=4096)
+def _atoms(indices: tuple[Index, ...]) -> tuple[Atom, ...]:
+    return tuple([atom for index in indices for atom in index.atoms()])
+
+
+@lru_cache(maxsize=4096)
+def _stride(indices: tuple[Index, ...], strides: Shape, axis: int) -> int:
+    return sum(index.slope(axis) * stride for index, stride in zip(indices, strides, strict=True))
 
 
 @dataclass(frozen=True)
@@ -262,7 +283,7 @@ class Position:
     def substitute(self, axes: tuple[Index, ...]) -> Position:
         return Position(self.index.substitute(axes))
 
-    def atoms(self) -> list[Atom]:
+    def atoms(self) -> Sequence[Atom]:
         return self.index.atoms()
 
 

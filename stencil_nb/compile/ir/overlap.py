@@ -2,11 +2,14 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import assert_never
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+
+_SOURCE = operator.itemgetter(1)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -29,6 +32,7 @@ def reach(index: ir.Index, shape: ir.Shape) -> range | None:
     return range(low, high + 1, step or 1)
 
 
+@functools.lru_cache(maxsize=4096)
 def reach_from_zero(index: ir.Index, shape: ir.Shape) -> range:
     """As `reach`, with every variable at zero. A variable only shifts the range, so its length holds."""
     found = reach(index.map(lambda a: ir.Index() if isinstance(a, ir.Var) else ir.Index.of(a)), shape)
@@ -77,7 +81,9 @@ def _may_meet(one: ir.Index, one_shape: ir.Shape, other: ir.Index, other_shape: 
 def reads_what_it_overwrites(statement: ir.Assign) -> bool:
     """Whether one element's store could spoil another element's load."""
     target, shape = statement.target, statement.shape
-    return math.prod(shape) > 1 and any(
+    if math.prod(shape) <= 1 or target.buffer not in walk.reads(statement):
+        return False
+    return any(
         (load != target or target.is_indirect) and may_overlap(load, shape, target, shape)
         for load in walk.loads(*walk.operands(statement))
         if load.buffer is target.buffer
@@ -92,7 +98,7 @@ class Writes:
         for position, statement in enumerate(block):
             for inner in walk.statements((statement,)):
                 # Memory that is passed on may be written under its new name.
-                for symbol in (*walk.writes(inner), *(source for _, source in walk.moves(inner))):
+                for symbol in (*walk.writes(inner), *map(_SOURCE, walk.moves(inner))):
                     self._found.setdefault(symbol, []).append((position, statement))
 
     def change(self, value: ir.Expr, shape: ir.Shape, after: int, before: int) -> bool:

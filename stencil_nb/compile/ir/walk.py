@@ -3,9 +3,10 @@
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar, assert_never, cast
+from itertools import chain
+from typing import Any, TypeVar, assert_never, cast, get_args
 
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
@@ -13,13 +14,14 @@ from stencil_nb.compile.ir.nodes import Access, Block, Expr, Index, Op, Position
 
 _Renamed = TypeVar("_Renamed", Access, Expr)
 _Mapped = TypeVar("_Mapped", bound=Statement)
-_Node = TypeVar("_Node", bound=Statement | Expr)
+_Node = TypeVar("_Node", bound=Statement | Op)
 _Fact = TypeVar("_Fact")
 _WithSpans = ir.ArrayStatement | ir.Let | ir.AllReduce | ir.Communicate
 _Indexed = Access | Position
 _Reduction = ir.Reduce | ir.PartialReduce
-_Compound = ir.If | ir.AnyLoop
-_Moving = ir.Alias | ir.Refresh | ir.Swap | ir.AnyLoop
+_COMPOUND = frozenset(get_args(ir.If | ir.AnyLoop))
+_MOVING = frozenset(get_args(ir.Alias | ir.Refresh | ir.Swap | ir.AnyLoop))
+"""Looking a type up in a set is far quicker than an `isinstance` that fails, and most statements would."""
 _BELOW = "walk.below"
 """Under this key, an operation that has been the root of a walk keeps what was found below it."""
 
@@ -46,30 +48,36 @@ def subexpressions(*roots: Expr) -> list[Expr]:
     for root in roots:
         if isinstance(root, Op) and _BELOW not in root.__dict__:
             root.__dict__[_BELOW] = _gather(root.args, {})
+    if len(roots) == 1 and isinstance(root := roots[0], Op):
+        return [*root.__dict__[_BELOW], root]
     return list(_gather(roots, {}))
 
 
 def _gather(roots: Iterable[Expr], found: dict[Expr, None]) -> dict[Expr, None]:
     for expr in roots:
-        if expr not in found:
-            if isinstance(expr, Op) and _BELOW in expr.__dict__:
+        if isinstance(expr, Op):
+            if _BELOW in expr.__dict__:
                 found.update(expr.__dict__[_BELOW])
-            elif isinstance(expr, Op):
+            elif expr not in found:
                 _gather(expr.args, found)
-            elif isinstance(expr, _Indexed):
-                _gather(index_operands(expr), found)
-            found[expr] = None
+        elif isinstance(expr, _Indexed) and (inside := index_operands(expr)):
+            _gather(inside, found)
+        found[expr] = None
     return found
 
 
 def loads(*roots: Expr) -> list[Access]:
-    return [expr for expr in subexpressions(*roots) if isinstance(expr, Access)]
+    return [expr for expr in subexpressions(*roots) if type(expr) is Access]
 
 
-@remembered
 def index_operands(expr: Access | Position) -> tuple[Var | Access, ...]:
     """The variables and array elements that its indices are made of."""
-    found = [atom for atom in expr.atoms() if isinstance(atom, (Var, ir.Lookup))]
+    return _operands_in(expr.indices if isinstance(expr, Access) else (expr.index,))
+
+
+@functools.lru_cache(maxsize=4096)
+def _operands_in(indices: tuple[Index, ...]) -> tuple[Var | Access, ...]:
+    found = [atom for index in indices for atom in index.atoms() if isinstance(atom, (Var, ir.Lookup))]
     return tuple([atom.source if isinstance(atom, ir.Lookup) else atom for atom in found])
 
 
@@ -94,13 +102,13 @@ def spans_of(statement: Statement) -> tuple[Span, ...]:
 
 def symbols(*roots: Expr) -> list[Symbol]:
     """The variables and buffers that these expressions read, in order of appearance."""
-    found: list[Symbol] = []
+    found: dict[Symbol, None] = {}
     for expr in subexpressions(*roots):
-        if isinstance(expr, Var):
-            found.append(expr)
-        elif isinstance(expr, Access):
-            found.append(expr.buffer)
-    return list(dict.fromkeys(found))
+        if type(expr) is Access:
+            found[expr.buffer] = None
+        elif type(expr) is Var:
+            found[expr] = None
+    return list(found)
 
 
 def rewrite(root: Expr, leaf: Callable[[Expr], Expr]) -> Expr:
@@ -117,7 +125,7 @@ def rewrite(root: Expr, leaf: Callable[[Expr], Expr]) -> Expr:
 
 
 def reindex(root: Expr, axes: tuple[Index, ...]) -> Expr:
-    return rewrite(root, lambda leaf: leaf.substitute(axes) if isinstance(leaf, Access | Position) else leaf)
+    return rewrite(root, lambda leaf: leaf.substitute(axes) if isinstance(leaf, _Indexed) else leaf)
 
 
 def _map_parts(root: _Renamed, change: Callable[[Any], Any]) -> _Renamed:
@@ -129,8 +137,10 @@ def _map_parts(root: _Renamed, change: Callable[[Any], Any]) -> _Renamed:
     def part(old: Any) -> Any:
         if isinstance(old, Access):
             return change(Access(old.buffer, tuple(map(index, old.indices))) if index_operands(old) else old)
-        if isinstance(old, Position | ir.Wrap):
-            return replace(old, index=index(old.index))
+        if isinstance(old, Position):
+            return Position(index(old.index))
+        if isinstance(old, ir.Wrap):
+            return ir.Wrap(index(old.index), old.period)
         if isinstance(old, ir.Lookup):
             return replace(old, source=part(old.source))
         return change(old) if isinstance(old, Var) else old
@@ -192,22 +202,29 @@ def _operand_fields(statement: Statement) -> tuple[str, ...]:
 
 
 def blocks(statement: Statement) -> tuple[Block, ...]:
+    if type(statement) not in _COMPOUND:
+        return ()
     if isinstance(statement, ir.If):
         return statement.then, statement.otherwise
     return (statement.body,) if isinstance(statement, ir.AnyLoop) else ()
 
 
-def statements(block: Block) -> Iterator[Statement]:
+def statements(block: Block) -> Sequence[Statement]:
     """Every statement, at any depth, in the order of the text."""
+    if _COMPOUND.isdisjoint(map(type, block)):
+        return block
+    found: list[Statement] = []
     for statement in block:
-        yield statement
-        if isinstance(statement, _Compound):
-            for inner in blocks(statement):
-                yield from statements(inner)
+        found.append(statement)
+        for inner in blocks(statement):
+            found += statements(inner)
+    return found
 
 
 def map_inner(statement: _Mapped, transform: Callable[[Block], Block]) -> _Mapped:
     """Apply `transform` to the blocks that a statement holds directly."""
+    if type(statement) not in _COMPOUND:
+        return statement
     if isinstance(statement, ir.If):
         return replace(statement, then=transform(statement.then), otherwise=transform(statement.otherwise))
     return (
@@ -219,7 +236,7 @@ def map_blocks(block: Block, transform: Callable[[Block], Block]) -> Block:
     """Apply `transform` to every block, the innermost first."""
 
     def visit(inner: Block) -> Block:
-        return transform(tuple([map_inner(s, visit) if isinstance(s, _Compound) else s for s in inner]))
+        return transform(tuple([map_inner(s, visit) for s in inner]))
 
     return visit(block)
 
@@ -233,14 +250,16 @@ def expand(program: ir.Program, replacement: Callable[[Statement], Iterable[Stat
 @remembered
 def operands(statement: Statement) -> tuple[Expr, ...]:
     """The expressions that a statement evaluates itself, leaving out its blocks."""
+    if isinstance(statement, ir.Assign):  # By far the most frequent.
+        return statement.value, *index_operands(statement.target), *statement.only
     found = [value for name in _operand_fields(statement) if (value := getattr(statement, name)) is not None]
     found += index_operands(statement.target) if isinstance(statement, ir.Store) else ()
-    return *found, *(statement.only if isinstance(statement, ir.Assign | ir.Reduce) else ())
+    return *found, *(statement.only if isinstance(statement, ir.Reduce) else ())
 
 
 def moves(statement: Statement) -> list[tuple[Symbol, Symbol]]:
     """The (destination, source) pairs by which a statement passes a symbol on whole."""
-    if not isinstance(statement, _Moving):
+    if type(statement) not in _MOVING:
         return []
     if isinstance(statement, ir.Alias | ir.Refresh):
         return [(statement.buffer, statement.source)]
@@ -253,6 +272,10 @@ def moves(statement: Statement) -> list[tuple[Symbol, Symbol]]:
 @remembered
 def reads(statement: Statement) -> Sequence[Symbol]:
     """What a statement reads itself, leaving out its blocks."""
+    if isinstance(statement, ir.Allocate):
+        return ()
+    if isinstance(statement, ir.Assign):
+        return symbols(*operands(statement))
     message = statement.refresh if isinstance(statement, ir.AnyLoop) else statement
     sent = writes(message) if isinstance(message, ir.Communicate | ir.AllReduce) else ()
     return [*symbols(*operands(statement)), *(source for _, source in moves(statement)), *sent]
@@ -328,7 +351,7 @@ def has_checks(block: Block) -> bool:
 
 
 def written(block: Block) -> set[Symbol]:
-    return {symbol for statement in statements(block) for symbol in writes(statement)}
+    return set(chain.from_iterable(map(writes, statements(block))))
 
 
 def allocated(block: Block) -> set[ir.Buffer]:
@@ -337,7 +360,7 @@ def allocated(block: Block) -> set[ir.Buffer]:
 
 def readers(block: Block) -> Counter[Symbol]:
     """How many statements read each symbol."""
-    return Counter(symbol for statement in statements(block) for symbol in set(reads(statement)))
+    return Counter(chain.from_iterable(map(set, map(reads, statements(block)))))
 
 
 def mentions(block: Block) -> Counter[Symbol]:

@@ -20,43 +20,49 @@ from stencil_nb.compile.ir import walk
 def eliminate_dead_code(program: ir.Program) -> ir.Program:
     private = walk.allocated(program.body) - walk.moved_symbols(program.body)
     needed: set[ir.Symbol] = set(program.outputs)
+    dropped: set[ir.Symbol] = set()
     outermost = program.loop and program.loop.counter
 
     def sweep(block: ir.Block) -> ir.Block:
         live = []
         for statement in reversed(block):
-            statement = walk.map_inner(statement, sweep)
+            if isinstance(statement, (ir.If, ir.Loop)):
+                statement = walk.map_inner(statement, sweep)
             if isinstance(statement, ir.Loop):
+                dropped.update(carry.symbol for carry in statement.carries if carry.symbol not in needed)
                 carries = tuple(carry for carry in statement.carries if carry.symbol in needed)
                 statement = replace(statement, carries=carries)
-            if has_effect(statement) or not needed.isdisjoint(walk.writes(statement)):
+            written = walk.writes(statement)
+            if has_effect(statement) or not needed.isdisjoint(written):
                 needed.update(walk.reads(statement))
-                if target := walk.target_of(statement):
-                    needed.add(target.buffer)  # So that its `Allocate` stays too.
+                if isinstance(statement, ir.Assign):
+                    needed.update(written)  # So that its `Allocate` stays too.
                 live.append(statement)
+            else:
+                dropped.update(written)
         return tuple(reversed(live))
 
     def has_effect(statement: ir.Statement) -> bool:
         """Whether a statement, whose own blocks have been swept, matters even if nothing reads its result."""
         match statement:
+            case ir.Assign():
+                return statement.target.buffer not in private
+            case ir.Allocate() | ir.Alias() | ir.Let() | ir.Reduce():
+                return False
             case ir.Check():
                 return True
             case ir.Loop(counter, stop=stop, body=body):
                 return bool(body) or stop is None or counter is outermost
             case ir.If(then=then, otherwise=otherwise):
                 return bool(then or otherwise)
-            case ir.Assign(target):
-                return target.buffer not in private
-            case ir.Allocate() | ir.Alias() | ir.Let() | ir.Reduce():
-                return False
             case ir.TargetSpecific():
                 raise ir.Unexpected(statement)
             case _:
                 assert_never(statement)
 
-    # An iteration may need what the one before wrote further down, so sweep until nothing more is needed.
+    # An iteration may need what the one before wrote further down, so sweep until nothing dropped is needed.
     while True:
-        known = len(needed)
+        dropped.clear()
         body = sweep(program.body)
-        if len(needed) == known:
+        if dropped.isdisjoint(needed):
             return replace(program, inputs=tuple(s for s in program.inputs if s in needed), body=body)

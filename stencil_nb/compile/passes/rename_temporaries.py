@@ -27,9 +27,9 @@ def _rename(block: ir.Block) -> ir.Block:
     for statement in block:
         if (
             isinstance(statement, ir.Assign)
+            and len(users.get(statement.target.buffer, ())) > 1
             and _is_simple(statement)
             and statement.covers_target
-            and len(users.get(statement.target.buffer, ())) > 1
         ):
             buffer = statement.target.buffer
             earlier = replace(buffer)
@@ -40,10 +40,11 @@ def _rename(block: ir.Block) -> ir.Block:
             statement = replace(statement, value=walk.rename(statement.value, {buffer: earlier}))
         if isinstance(statement, ir.Allocate):
             users[statement.buffer] = []
+        is_simple = _is_simple(statement)
         for inner in walk.statements((statement,)):
             for symbol in {*walk.reads(inner), *walk.writes(inner)}:
                 if isinstance(symbol, ir.Buffer) and symbol in users:
-                    if _is_simple(statement):
+                    if is_simple:
                         users[symbol].append(len(result))
                     else:
                         del users[symbol]
@@ -52,7 +53,7 @@ def _rename(block: ir.Block) -> ir.Block:
 
 
 def _is_simple(statement: ir.Statement) -> bool:
-    if isinstance(statement, ir.Assign | ir.Reduce | ir.Let):
+    if isinstance(statement, (ir.Assign, ir.Reduce, ir.Let)):
         is_indirect = any(access.is_indirect for access in walk.accesses(statement))
         return not is_indirect and not (isinstance(statement, ir.Reduce) and statement.kept)
     return isinstance(statement, ir.Allocate)

@@ -35,7 +35,7 @@ def check_integers(program: ir.Program, numpy_scalars: Container[ir.Var]) -> ir.
     """For a program as it was captured, with one operation in each statement."""
 
     def checks(statement: ir.Statement) -> Iterator[ir.Statement]:
-        if not (isinstance(statement, ir.Let | ir.Assign) and isinstance(op := statement.value, ir.Op)):
+        if not (isinstance(statement, (ir.Assign, ir.Let)) and isinstance(op := statement.value, ir.Op)):
             return
         if isinstance(statement, ir.Let) and statement.variable not in numpy_scalars:
             return
@@ -87,8 +87,11 @@ def unused_work(program: ir.Program) -> list[ir.Symbol]:
         shape, operands = walk.shape_of(statement), walk.operands(statement)
         if operands and isinstance(operands[0], ir.Op) and operands[0].name == "where":
             operands = operands[0].args[:1]  # Either side may go unused.
-        used.update(s for s in walk.symbols(*operands) if isinstance(s, ir.Var))
-        used.update(load.buffer for load in walk.loads(*operands) if _reads_all(load, shape))
+        for part in walk.subexpressions(*operands):
+            if isinstance(part, ir.Var):
+                used.add(part)
+            elif isinstance(part, ir.Access) and part.buffer not in used and _reads_all(part, shape):
+                used.add(part.buffer)
     made = [s.buffer for s in everything if isinstance(s, ir.Allocate)]
     scalars = [s.variable for s in everything if isinstance(s, ir.Let) and s.value.dtype.kind in "fc"]
     sums = [s.result for s in everything if isinstance(s, ir.Reduce) and isinstance(s.result, ir.Var)]

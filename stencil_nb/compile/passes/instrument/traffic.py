@@ -12,6 +12,7 @@ Right because only the host reads a tally.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -71,12 +72,13 @@ def count_traffic(program: ir.Program) -> tuple[ir.Program, Traffic]:
 
     loop = program.loop
     step = loop.body if loop else program.body
-    traffic.per_step = measure(step)
+    needed, left = _footprint(step, lasting)
+    traffic.per_step = sum(needed.values()) + sum(left.values())
     body = visit(step, (), ())
     # A helper's loop may run on grids of several sizes.
     traffic.per_iteration = {span: sum(each) // len(each) for span, each in worths.items()}
     traffic.per_iteration |= {loop.span: traffic.per_step} if loop else {}
-    traffic.description = _describe(*_footprint(step, lasting), bool(traffic.per_tally)) if loop else ""
+    traffic.description = _describe(needed, left, bool(traffic.per_tally)) if loop else ""
     body = (replace(loop, body=body),) if loop else body
     return replace(program, body=body, outputs=(*program.outputs, *traffic.per_tally)), traffic
 
@@ -87,8 +89,8 @@ def _footprint(step: ir.Block, lasting: set[ir.Symbol]) -> tuple[dict[ir.Buffer,
     sweeps = {statement.counter for statement in swept if isinstance(statement, ir.Loop)}
     step = tuple(s for each in step for s in (walk.statements((each,)) if _is_sweep(each) else (each,)))
     fresh = {statement.buffer for statement in step if isinstance(statement, ir.Allocate)}
-    needed: dict[ir.Buffer, list[Touch]] = {}
-    written: dict[ir.Buffer, list[Touch]] = {}
+    needed: dict[ir.Buffer, dict[Touch, None]] = {}
+    written: dict[ir.Buffer, dict[Touch, None]] = {}
     read: set[ir.Buffer] = set()
     for statement in step:
         if isinstance(statement, ir.Assign) and statement.final_only:
@@ -100,9 +102,9 @@ def _footprint(step: ir.Block, lasting: set[ir.Symbol]) -> tuple[dict[ir.Buffer,
                 if load.buffer not in fresh and not any(
                     _covers(w, (load, shape)) for w in written.get(load.buffer, ())
                 ):
-                    needed.setdefault(load.buffer, []).append((load, shape))
+                    needed.setdefault(load.buffer, {})[load, shape] = None
             if target := walk.target_of(statement):
-                written.setdefault(target.buffer, []).append(_swept(target, box, sweeps))
+                written.setdefault(target.buffer, {})[_swept(target, box, sweeps)] = None
     left = {
         b: touches for b, touches in written.items() if b in needed or b in lasting or b not in fresh | read
     }
@@ -126,6 +128,8 @@ def _is_sweep(statement: ir.Statement) -> bool:
 
 def _swept(access: ir.Access, shape: ir.Shape, counters: set[ir.Var]) -> Touch:
     """The access on all iterations of the sweeps around it, taken to cross the whole axis."""
+    if not counters:
+        return access, shape
     indices = list(access.indices)
     for axis, index in enumerate(indices):
         if not counters.isdisjoint(index.atoms()):
@@ -143,14 +147,12 @@ def _covers(write: Touch, read: Touch) -> bool:
     return True
 
 
-def _bytes(buffer: ir.Buffer, touches: list[Touch]) -> int:
+def _bytes(buffer: ir.Buffer, touches: Collection[Touch]) -> int:
     """The smaller of the touches' sum and their hull."""
     stored = [axis for axis, stride in enumerate(buffer.strides) if stride]
-    spans = [
-        [reach_from_zero(a.indices[axis], shape) for axis in stored] for a, shape in dict.fromkeys(touches)
-    ]
+    spans = [[reach_from_zero(a.indices[axis], shape) for axis in stored] for a, shape in touches]
     hull = math.prod(_union_length({row[k] for row in spans}) for k in range(len(stored)))
-    touched = min(hull, sum(math.prod(shape) for _, shape in dict.fromkeys(touches)))
+    touched = min(hull, sum(math.prod(shape) for _, shape in touches))
     lengths = [buffer.shape[axis] for axis in stored]
     if touched >= math.prod(max(length - _HALO, length / 2) for length in lengths):
         touched = math.prod(lengths)

@@ -78,7 +78,7 @@ def _new_back_buffer(buffer: ir.Buffer) -> ir.Buffer:
 
 
 def _redirected(in_back: Mapping[ir.Buffer, ir.Buffer], access: ir.Access) -> ir.Access:
-    return replace(access, buffer=in_back.get(access.buffer, access.buffer))
+    return ir.Access(in_back.get(access.buffer, access.buffer), access.indices)
 
 
 def plain_slices(statement: ir.Assign) -> list[range] | None:

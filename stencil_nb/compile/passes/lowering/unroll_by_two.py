@@ -144,7 +144,7 @@ def _iteration(
                     destination, with_edges = diverted[position]
                     names[target.buffer] = destination
                     yield from edge_copies(copy, destination) if with_edges else ()
-                    copy = replace(copy, target=replace(copy.target, buffer=destination))
+                    copy = replace(copy, target=ir.Access(destination, copy.target.indices))
                 yield copy
             case ir.Reduce() | ir.Check() | ir.Alias() | ir.If() | ir.Loop() | ir.TargetSpecific():
                 raise AssertionError("only a straight body is unrolled")

@@ -142,7 +142,7 @@ class Reads:
                     places = self._array("places", ir.INT, (self.shape[number],), text)
                     return ir.Lookup(ir.Access(places, (along(number),)), self._shape[number])
                 case ir.Wrap():
-                    return replace(atom, index=self.index(atom.index))
+                    return ir.Wrap(self.index(atom.index), atom.period)
                 case ir.Lookup():
                     return replace(atom, source=self._load(atom.source))
                 case ir.Axis() | ir.Var():
