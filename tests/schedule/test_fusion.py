@@ -102,8 +102,11 @@ def test_skews_and_split_tiles_on_many_threads(matches_numpy, eager_threads, sha
 )
 @pytest.mark.sampled(3)
 def test_inner_loops_hold_vector_instructions(name):
-    functions = run_workload(name, (21, 2), strict=True).source("asm").split("# def ")
-    stages = [text for text in functions if re.search(r"in vectors\(.*\n.* \* ", text)]
+    report = run_workload(name, (21, 2), strict=True)
+    sources = re.split(r"(?m)^def ", report.source())[1:]
+    machine_code = re.split(r"(?m)^(?:kernel_\w+|drive):", report.source("asm"))[1:]
+    pairs = zip(sources, machine_code, strict=True)
+    stages = [code for source, code in pairs if re.search(r"in vectors\(.*\n(.*\n)*?.* \* ", source)]
     assert stages
-    for text in stages:
-        assert re.search(r"\bv?mulp[sd]\b", text)
+    for code in stages:
+        assert re.search(r"\bv?mulp[sd]\b", code)
