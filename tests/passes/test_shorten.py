@@ -15,9 +15,8 @@ def test_a_slice_of_changing_length_gets_a_version_for_each_power_of_four():
         program,
         """
         loop n from start to stop by 1:
-            first = 0
-            end = where((n < 0), maximum((n + size), 0), minimum(n, size))
-            count = maximum(floor_divide(((end - first) + 0), 1), 0)
+            slice_start = 0
+            count = maximum((minimum(n, size) - slice_start), 0)
             tmp = reduce add over [4000]: where(((i0) < count), long[i0], 0.0)
             over []: u[0] = tmp
         output n
@@ -27,9 +26,8 @@ def test_a_slice_of_changing_length_gets_a_version_for_each_power_of_four():
         after(shorten_selections, program),
         """
         loop n from start to stop by 1:
-            first = 0
-            end = where((n < 0), maximum((n + size), 0), minimum(n, size))
-            count = maximum(floor_divide(((end - first) + 0), 1), 0)
+            slice_start = 0
+            count = maximum((minimum(n, size) - slice_start), 0)
             if (count <= 256):
                 tmp = reduce add over [256]: where(((i0) < count), long[i0], 0.0)
             else:

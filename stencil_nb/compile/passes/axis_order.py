@@ -5,7 +5,7 @@
 Back ends can then take the last axis for the contiguous one. A store follows its target, and a reduction the
 operand that moves along the most axes. The axes that a reduction keeps stay ahead of the others.
 
-Needs: no `only` hints, since those name axes. `shorten.py` has used them up.
+Needs: nothing. The `only` hints name axes too, and move with them.
 Right because the elements of an array statement may be computed in any order. A scatter, in which the last
 store to an element wins, keeps its order.
 """
@@ -42,6 +42,5 @@ def _ordered(statement: ir.Statement) -> ir.Statement:
         statement = replace(statement, target=statement.target.substitute(axes))
     elif isinstance(statement.result, ir.Access):
         statement = replace(statement, result=statement.result.substitute(axes))
-    return replace(
-        statement, value=walk.reindex(statement.value, axes), shape=tuple(statement.shape[k] for k in order)
-    )
+    value, *only = (walk.reindex(expr, axes) for expr in (statement.value, *statement.only))
+    return replace(statement, value=value, shape=tuple(statement.shape[k] for k in order), only=tuple(only))

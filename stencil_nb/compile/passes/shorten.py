@@ -10,7 +10,8 @@ fixed shape, so no back end has to know of this pass. For a mask, the indices of
 compacted to the front of a table, and the versions go through the table. A statement stays whole if its
 iteration does about as much work anyway, because a branch would only split that iteration's kernels.
 
-Needs: the `only` hints that capture has left on statements. None remain afterwards.
+Needs: the `only` hints that capture has left on statements. Those of slices remain, for the CPU, which
+exchanges the versions for loops: see `lowering/element_loops.py`.
 Right because the statement itself still tests each element, so any version that is long enough will do.
 """
 
@@ -31,7 +32,13 @@ def shorten_selections(program: ir.Program) -> ir.Program:
 
 def without_short_cuts(program: ir.Program) -> ir.Program:
     """Every statement at its whole length again, for ranks, which split it evenly."""
-    return walk.expand(program, lambda s: s.otherwise if isinstance(s, ir.If) and s.is_short_cut else (s,))
+
+    def whole(statement: ir.Statement) -> ir.Block:
+        if isinstance(statement, ir.If) and statement.is_short_cut:
+            return statement.otherwise
+        return (replace(statement, only=()) if isinstance(statement, Selective) else statement,)
+
+    return walk.expand(program, whole)
 
 
 def _block(block: ir.Block, around: int) -> ir.Block:
@@ -41,7 +48,8 @@ def _block(block: ir.Block, around: int) -> ir.Block:
     for statement in block:
         if isinstance(statement, Selective) and (only := statement.only):
             is_cheap = growth.elements(statement) <= growth.SLACK * sure
-            result += _versions(replace(statement, only=()), () if is_cheap else only, len(only))
+            statement = replace(statement, only=tuple(filter(growth.slice_hint, only)))
+            result += _versions(statement, () if is_cheap else only, len(only))
         else:
             inside = 0 if isinstance(statement, ir.Loop) else sure
             result.append(walk.map_inner(statement, partial(_block, around=inside)))

@@ -93,7 +93,9 @@ def _sum(b: Builder, items: Value, /, start: Value | None = None) -> Value:
 def _len(b: Builder, value: Value, /) -> Value:
     if isinstance(value, Array) and value.shape:
         return scalars.size(b, value.shape[0])
-    if isinstance(value, Masked) and not value.axes[0]:
+    if isinstance(value, Masked) and value.axes[0]:
+        return scalars.size(b, value.full.shape[0])
+    if isinstance(value, Masked):
         return value.counts[0] if value.counts else masked.count(b, value)
     if isinstance(value, HostValue) and type(value.value) in (tuple, list, dict, str):
         return b.guards.apply(len, value)

@@ -80,12 +80,15 @@ def full(b: Builder, shape: Value, fill_value: Value, dtype: Value | None = None
     return new(fill_value, b, shape, b.guards.constant(_dtype(b, dtype, natural)))
 
 
-def like(fill: Value | int | None, b: Builder, a: Value, dtype: Value | None = None) -> Array:
-    array = as_array(a)
-    return _fill(b, allocate_like(b, array, _dtype(b, dtype, array.dtype)), fill)
+def like(fill: Value | int | None, b: Builder, a: Value, dtype: Value | None = None) -> Value:
+    def filled(value: Value) -> Array:
+        array = shapes.array_from(b, value) if scalar_type(value) else as_array(value)
+        return _fill(b, allocate_like(b, array, _dtype(b, dtype, array.dtype)), fill)
+
+    return masked.lift(b, filled, a)
 
 
-def full_like(b: Builder, a: Value, fill_value: Value, dtype: Value | None = None) -> Array:
+def full_like(b: Builder, a: Value, fill_value: Value, dtype: Value | None = None) -> Value:
     _require_number(fill_value)
     return like(fill_value, b, a, dtype)
 

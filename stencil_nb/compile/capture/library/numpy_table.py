@@ -9,7 +9,7 @@ import numpy as np
 
 from stencil_nb.compile.capture.library import creation, differences, pointwise, reductions, shapes
 from stencil_nb.compile.capture.library.products import calls
-from stencil_nb.compile.capture.objects import advanced_indexing, attributes, ufuncs
+from stencil_nb.compile.capture.objects import attributes, subscripts, ufuncs
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.values import NUMPY_SCALARS, Value, as_array, given
 from stencil_nb.compile.errors import UnsupportedArgument
@@ -65,7 +65,7 @@ _SHARED: dict[str, Handler] = {
 """Both a function and a method."""
 
 METHODS: dict[str, Handler] = _SHARED | {
-    "at": advanced_indexing.ufunc_at,
+    "at": subscripts.ufunc_at,
     "clip": pointwise.clip_method,
     "conj": pointwise.conjugate_method,
     "conjugate": pointwise.conjugate_method,

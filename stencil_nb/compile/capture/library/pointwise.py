@@ -41,7 +41,7 @@ def ufunc_call(
         return out
     if given(out):
         return ufuncs.apply(b, ufunc, operands, as_array(out))
-    return masked.lift(b, lambda *plain: ufuncs.apply(b, ufunc, plain), *operands)
+    return masked.apply(b, ufunc, *operands)
 
 
 def where(b: Builder, condition: Value, x: Value, y: Value, /) -> Value:

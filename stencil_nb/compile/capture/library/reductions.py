@@ -1,12 +1,21 @@
 """Reductions, of a whole array or along axes."""
 
+import contextlib
 import math
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import cast
 
 import numpy as np
 
-from stencil_nb.compile.capture.objects import basic_indexing, masked, scalars, static_arguments, ufuncs
+from stencil_nb.compile.capture.objects import (
+    basic_indexing,
+    changing_slices,
+    masked,
+    scalars,
+    static_arguments,
+    ufuncs,
+)
 from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import itself
@@ -23,12 +32,16 @@ from stencil_nb.compile.capture.state.values import (
 )
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import slices
 from stencil_nb.compile.ir.walk import reindex
 
 _UNROLL = 9
 """An axis this short counts components, and is reduced inside the expression so that it fuses."""
 _COUNTS_IN_PYTHON = type(np.count_nonzero([1])) is int
 """Before NumPy 2.3."""
+
+Counts = dict[int, CompiledScalar]
+"""For each axis of changing length: that length."""
 
 
 @dataclass(frozen=True)
@@ -43,33 +56,35 @@ class _Over:
     @staticmethod
     def of(b: Builder, a: Value, axis: Value | None, keepdims: Value | None) -> "_Over":
         keep = keepdims is not None and bool(scalars.fixed_integer(b, keepdims))
-        if isinstance(a, Masked):
-            if given(axis) or keep:
-                raise Decline("reducing along an axis of an array whose length changes has no compiled form")
-            return _Over(a.full, list(range(len(a.full.shape))), False, a)
+        if isinstance(a, Masked) and a.mask and (given(axis) or keep):
+            raise Decline("reducing along an axis of an array whose length changes has no compiled form")
         if given(axis) and not (scalar_type(axis) or is_a(axis, tuple)):
             raise Decline(f"{describe(axis)} as the axes of a reduction has no compiled form")
-        array = as_array(a)
-        return _Over(array, sorted(static_arguments.axis_numbers(b, axis, len(array.shape))), keep)
+        array, selection = (a.full, a) if isinstance(a, Masked) else (as_array(a), None)
+        return _Over(array, sorted(static_arguments.axis_numbers(b, axis, len(array.shape))), keep, selection)
 
     @property
     def count(self) -> int:
         return math.prod(self.array.shape[axis] for axis in self.axes)
 
     def nonempty_count(self, b: Builder) -> Value:
-        if self.selection is None:
-            if not self.count:
-                raise Decline("NumPy warns or raises for an empty array")
-            return scalars.size(b, self.count)
-        count = masked.count(b, self.selection)
-        b.check(ir.cast(count.variable, ir.BOOL), "a selection may be empty")
-        lengths = [self.array.shape[axis] for axis in self.selection.axes]
-        return scalars.binary(b, "multiply", count, scalars.size(b, self.count // math.prod(lengths)))
+        if not self.count:
+            raise Decline("NumPy warns or raises for an empty array")
+        if self.selection and self.selection.mask:
+            rows = self.count // math.prod(self.selection.mask.shape)
+            count: Value = scalars.binary(
+                b, "multiply", masked.count(b, self.selection), scalars.size(b, rows)
+            )
+        else:
+            count = changing_slices.size_of(b, self.selection or self.array, self.axes)
+        if isinstance(count, CompiledScalar):
+            b.check(ir.cast(count.variable, ir.BOOL), "a selection may be empty")
+        return count
 
 
 def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:
     """Combine `value`, an expression over the array's indices."""
-    if over.selection:
+    if over.selection and over.selection.mask:
         with masked.selecting(b, over.selection):
             return _reduce(b, op, replace(over, selection=None), value)
     shape, dtype = over.array.shape, value.dtype
@@ -81,20 +96,41 @@ def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:
     strides = aliasing.view_strides(over.array.access, len(shape))
     order = aliasing.elementwise_order(shape, [strides])
     shown = list(range(len(shape))) if over.keepdims else kept
+    counts = masked.counts_of(over.selection or over.array)
     if 0 in shape or not over.axes:
         total = value if over.count == 1 and not over.axes else b.neutral(op, dtype)
-    elif kept and over.count <= _UNROLL:
+    elif kept and over.count <= _UNROLL and counts.keys().isdisjoint(over.axes):
         total = _unrolled(op, value, shape, over.axes, kept)
-    elif not kept or [axis for axis in order if shape[axis] > 1][-1] in over.axes:
-        total = _along_rows(b, op, value, shape, over.axes, kept)
+    elif not kept or [*over.axes, *(axis for axis in order if shape[axis] > 1)][-1] in over.axes:
+        total = _along_rows(b, op, value, shape, over.axes, kept, counts)
     else:
-        total = _row_by_row(b, op, value, shape, over.axes, [axis for axis in order if axis in kept])
+        total = _row_by_row(b, op, value, shape, over.axes, [axis for axis in order if axis in kept], counts)
     if not shown:
         return ufuncs.native(b, total)
     lengths = tuple(shape[axis] if axis in kept else 1 for axis in shown)
     result = b.allocate(lengths, dtype, [shown.index(axis) for axis in order if axis in shown])
-    b.assign(basic_indexing.rearranged(result, [shown.index(axis) for axis in kept]), total)
-    return result
+    _assign(
+        b,
+        basic_indexing.rearranged(result, [shown.index(axis) for axis in kept]),
+        total,
+        _hints(counts, kept),
+    )
+    left = {shown.index(axis): count for axis, count in counts.items() if axis in kept}
+    if not (over.selection and left):
+        return result
+    selection = replace(over.selection, axes=tuple(left), counts=tuple(left.values()))
+    return masked.with_values(b, selection, result, [shown.index(axis) for axis in order if axis in shown])
+
+
+def _hints(counts: Counts, box: list[int]) -> tuple[ir.Expr, ...]:
+    """Which elements count, in a box of these axes of the array."""
+    return tuple(masked.is_within(box.index(axis), count) for axis, count in counts.items() if axis in box)
+
+
+def _assign(b: Builder, target: Array, value: ir.Expr, only: tuple[ir.Expr, ...]) -> None:
+    b.assign(target, value)
+    if only and 0 not in target.shape:
+        b.path.block[-1] = replace(cast(ir.Assign, b.path.block[-1]), only=only)
 
 
 def _moved(value: ir.Expr, ndim: int, order: list[int], fixed: dict[int, ir.Index] | None = None) -> ir.Expr:
@@ -113,13 +149,15 @@ def _unrolled(op: str, value: ir.Expr, shape: ir.Shape, axes: list[int], kept: l
 
 
 def _along_rows(
-    b: Builder, op: str, value: ir.Expr, shape: ir.Shape, axes: list[int], kept: list[int]
+    b: Builder, op: str, value: ir.Expr, shape: ir.Shape, axes: list[int], kept: list[int], counts: Counts
 ) -> ir.Expr:
     """Floats are added in double precision, so that a float32 sum is at least as good as NumPy's."""
     dtype = value.dtype
     if dtype.kind == "c":
         parts = (ir.Op(name, (value,), np.finfo(dtype).dtype) for name in ("real", "imag"))
-        return ir.Op("complex", tuple(_along_rows(b, op, part, shape, axes, kept) for part in parts), dtype)
+        return ir.Op(
+            "complex", tuple(_along_rows(b, op, part, shape, axes, kept, counts) for part in parts), dtype
+        )
     value = ir.cast(value, ir.FLOAT) if op == "add" and dtype.kind == "f" else value
     result = (
         b.allocate(tuple(shape[axis] for axis in kept), value.dtype).access
@@ -127,20 +165,31 @@ def _along_rows(
         else ir.Var(ir.UNNAMED, value.dtype)
     )
     box = tuple(shape[axis] for axis in kept + axes)
-    b.emit(ir.Reduce(result, op, _moved(value, len(shape), kept + axes), box, (b.span,), len(kept)))
+    value = _moved(value, len(shape), kept + axes)
+    for counted in _hints({axis: counts[axis] for axis in axes if axis in counts}, kept + axes):
+        value = ir.Op("where", (counted, value, b.neutral(op, value.dtype)), value.dtype)
+    b.emit(ir.Reduce(result, op, value, box, (b.span,), len(kept), _hints(counts, kept + axes)))
     return ir.cast(result, dtype)
 
 
 def _row_by_row(
-    b: Builder, op: str, value: ir.Expr, shape: ir.Shape, axes: list[int], order: list[int]
+    b: Builder, op: str, value: ir.Expr, shape: ir.Shape, axes: list[int], order: list[int], counts: Counts
 ) -> ir.Expr:
     """Across rows NumPy combines one after another, and so does this."""
     kept = sorted(order)
     total = b.allocate(tuple(shape[axis] for axis in kept), value.dtype, [kept.index(axis) for axis in order])
-    b.assign(total, b.neutral(op, value.dtype))
-    with b.nest([shape[axis] for axis in axes]) as rows:
+    only = _hints(counts, kept)
+    _assign(b, total, b.neutral(op, value.dtype), only)
+    value = slices.where_selected(value, ()) if counts and not only else value
+    with contextlib.ExitStack() as loops:
+        rows = [
+            loops.enter_context(changing_slices.each_of(b, counts[axis]))
+            if axis in counts
+            else loops.enter_context(b.nest([shape[axis]]))[0]
+            for axis in axes
+        ]
         term = _moved(value, len(shape), kept, dict(zip(axes, rows, strict=True)))
-        b.assign(total, ir.Op(op, (total.access, term), value.dtype))
+        _assign(b, total, ir.Op(op, (total.access, term), value.dtype), only)
     return total.access
 
 
@@ -150,8 +199,8 @@ def over_last_axes(
     """Combine along all but the first `kept` axes. Given those in memory order as `rows`, a row at a time."""
     axes = list(range(kept, len(shape)))
     if rows:
-        return _row_by_row(b, op, value, shape, axes, rows)
-    return _along_rows(b, op, value, shape, axes, list(range(kept)))
+        return _row_by_row(b, op, value, shape, axes, rows, {})
+    return _along_rows(b, op, value, shape, axes, list(range(kept)), {})
 
 
 def _inexact(dtype: np.dtype) -> np.dtype:
@@ -176,7 +225,7 @@ def mean(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | N
     over = _Over.of(b, a, axis, keepdims)
     count = over.nonempty_count(b)
     summed = _reduce(b, "add", over, ir.cast(b.access(over.array), _inexact(over.array.dtype)))
-    return ufuncs.apply(b, np.divide, (summed, count))
+    return masked.apply(b, np.divide, summed, count)
 
 
 def _squared_size(b: Builder, a: Value) -> Value:
@@ -196,12 +245,12 @@ def _squared_size(b: Builder, a: Value) -> Value:
 
 def variance(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
     centre = mean(b, a, axis, keepdims=b.guards.constant(given(axis)))
-    deviations = masked.lift(b, lambda *pair: ufuncs.apply(b, np.subtract, pair), a, centre)
+    deviations = masked.apply(b, np.subtract, a, centre)
     return mean(b, _squared_size(b, deviations), axis, keepdims=keepdims)
 
 
 def deviation(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:
-    return ufuncs.apply(b, np.sqrt, (variance(b, a, axis, keepdims=keepdims),))
+    return masked.apply(b, np.sqrt, variance(b, a, axis, keepdims=keepdims))
 
 
 def extreme(
@@ -215,7 +264,7 @@ def extreme(
 
 
 def peak_to_peak(b: Builder, a: Value, axis: Value | None = None) -> Value:
-    return ufuncs.apply(b, np.subtract, [extreme(op, b, a, axis) for op in ("maximum", "minimum")])
+    return masked.apply(b, np.subtract, *(extreme(op, b, a, axis) for op in ("maximum", "minimum")))
 
 
 def logical(
@@ -242,7 +291,7 @@ def norm(
     is_vector = len(over.axes) == 1
     is_euclidean = (kind, len(over.axes)) in ((None, 1), (2, 1), (None, 2), ("fro", 2))
     if is_euclidean or (kind is None and not given(axis)):
-        return ufuncs.apply(b, np.sqrt, (total(b, _squared_size(b, x), axis, keepdims=keepdims),))
+        return masked.apply(b, np.sqrt, total(b, _squared_size(b, x), axis, keepdims=keepdims))
     if kind in (1, math.inf) and is_vector and over.count and isinstance(x, Array) and x.dtype.kind in "fc":
         sizes = ufuncs.apply(b, np.absolute, (x,))
         return (
@@ -253,9 +302,8 @@ def norm(
     raise Decline("this norm has no compiled form")
 
 
-def summed_product(b: Builder, left: Value, right: Value) -> Value:
-    terms = masked.lift(b, lambda *pair: ufuncs.apply(b, np.multiply, pair), left, right)
-    over = _Over.of(b, terms, None, None)
+def summed_product(b: Builder, left: Value, right: Value, axis: Value | None = None) -> Value:
+    over = _Over.of(b, masked.apply(b, np.multiply, left, right), axis, None)
     return _reduce(b, "add", over, b.access(over.array))
 
 

@@ -10,9 +10,12 @@ import numpy as np
 from stencil_nb.compile.capture.objects import (
     advanced_indexing,
     basic_indexing,
+    changing_slices,
     containers,
+    masked,
     scalars,
     static_arguments,
+    subscripts,
     ufuncs,
 )
 from stencil_nb.compile.capture.state import aliasing
@@ -51,25 +54,25 @@ def order_of(array: np.ndarray | np.generic) -> list[int]:
 
 def axis_view(
     function: Callable[..., np.ndarray], b: Builder, a: Value, *args: Value, **keywords: Value
-) -> Array:
+) -> Value:
     """A function that only permutes, reverses, adds or drops axes. NumPy shows how, on a probe."""
-    array = as_array(a)
+    array = a if changing_slices.is_sliced(a) and function is not np.squeeze else as_array(a)
     numbers = [static_arguments.fixed(b, arg) for arg in args]
     named = {name: static_arguments.fixed(b, arg) for name, arg in keywords.items()}
-    marks = range(1, len(array.shape) + 1)
+    shape = [2 if k in masked.counts_of(array) else n for k, n in enumerate(masked.full_of(array).shape)]
+    marks = range(1, len(shape) + 1)
     view = ask(
-        function, np.lib.stride_tricks.as_strided(np.zeros(1, np.int8), array.shape, marks), *numbers, **named
+        function, np.lib.stride_tricks.as_strided(np.zeros(1, np.int8), shape, marks), *numbers, **named
     )
-    if not isinstance(view, np.ndarray) or 0 in array.shape:
+    if not isinstance(view, np.ndarray) or 0 in shape:
         raise Decline("this use has no compiled form")
-    indices = [Index() for _ in array.shape]
-    for axis, (mark, length) in enumerate(zip(view.strides, view.shape, strict=True)):
-        if length > 1:
-            indices[abs(mark) - 1] = (
-                Index.of(Axis(axis)) if mark > 0 else Index(length - 1) - Index.of(Axis(axis))
-            )
+    found = [mark if length > 1 else 0 for mark, length in zip(view.strides, view.shape, strict=True)]
     remake = (lambda parent: function(parent, *numbers, **named), array)
-    return Array(array.access.substitute(tuple(indices)), view.shape, array.writeable, remake)
+    if min(found, default=0) < 0:
+        none = b.guards.constant(None)
+        parts = tuple(Items(slice, (none, none, b.guards.constant(-1 if -k in found else 1))) for k in marks)
+        array = subscripts.view(b, array, parts, Items(tuple, parts))
+    return changing_slices.rearranged(array, [abs(mark) - 1 if mark else None for mark in found], remake)
 
 
 def transpose_method(b: Builder, a: Value, *axes: Value) -> Value:
@@ -256,8 +259,13 @@ def column_stack(b: Builder, tup: Value) -> Array:
 
 
 def outer(b: Builder, left: Value, right: Value, /) -> Value:
-    column, row = (ravel(b, array_from(b, side)) for side in (left, right))
-    return ufuncs.apply(b, np.multiply, (basic_indexing.rearranged(column, [0, None]), row))
+    column, row = (
+        side
+        if changing_slices.is_sliced(side) and len(side.full.shape) == 1
+        else ravel(b, array_from(b, side))
+        for side in (left, right)
+    )
+    return masked.apply(b, np.multiply, changing_slices.rearranged(column, [0, None]), row)
 
 
 def pad(

@@ -1,16 +1,15 @@
 """Indexing with arrays and lists of integers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from stencil_nb.compile.capture.objects import basic_indexing, scalars, static_arguments, ufuncs
 from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Value, as_array, is_a, is_none
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import BOOL, INT, Axis, Index, Lookup, Op, cast
+from stencil_nb.compile.ir.nodes import BOOL, INT, Axis, Expr, Index, Lookup, Op, cast
 
 
 def is_advanced(part: Value) -> bool:
@@ -108,30 +107,14 @@ def scatter_target(b: Builder, array: Array, parts: Sequence[Value]) -> Array:
     return indirect(b, array, parts)[0]
 
 
-def ufunc_at(b: Builder, ufunc: Value, a: Value, indices: Value, value: Value, /) -> Value:
-    """`np.add.at` and the like: a scatter in which every repeat of an index counts."""
-    assert isinstance(ufunc, HostValue)
-    array, function = as_array(a), ufunc.value
-    parts, _ = basic_indexing.expanded(b, array, indices)
-    is_plain = (
-        function in (np.add, np.subtract, np.multiply, np.maximum, np.minimum) and array.dtype.kind in "iuf"
-    )
-    if (
-        not (is_plain and any(map(is_advanced, parts)) and array.writeable)
-        or ufuncs.common_type(array, value) != array.dtype
-    ):
-        raise Decline("this use of ufunc.at has no compiled form")
+def scatter_in_turn(
+    b: Builder, array: Array, parts: Sequence[Value], value: Value, combine: Callable[[Expr, Expr], Expr]
+) -> None:
+    """Combine each picked element with its value, one after another."""
     picked = scatter_target(b, array, parts)
-    if not isinstance(value, Array) and array.dtype != np.result_type(
-        ufuncs.promotion_type(value), array.dtype
-    ):
-        raise Decline("this use of ufunc.at has no compiled form")
     terms = b.allocate(picked.shape, array.dtype)
     ufuncs.store(b, terms, value)
     if 0 not in picked.shape:
         with b.nest(picked.shape) as at:
             element = Array(picked.access.substitute(at), ())
-            b.assign(
-                element, Op(function.__name__, (b.access(element), terms.access.substitute(at)), array.dtype)
-            )
-    return b.guards.constant(None)
+            b.assign(element, combine(b.access(element), terms.access.substitute(at)))

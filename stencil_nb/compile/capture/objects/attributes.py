@@ -1,17 +1,16 @@
 """Attributes of arrays, modules and the user's objects."""
 
-import math
 import types
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture.objects import basic_indexing, scalars, ufuncs
-from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.objects import changing_slices, masked, ufuncs
+from stencil_nb.compile.capture.state.builder import Builder, whole
 from stencil_nb.compile.capture.state.environment import MISSING, Location
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import (
+    NUMPY_SCALARS,
     Array,
     Items,
     Masked,
@@ -20,10 +19,13 @@ from stencil_nb.compile.capture.state.values import (
     as_array,
     describe,
     is_a,
+    is_union,
     scalar_type,
 )
 from stencil_nb.compile.errors import Decline, UnsupportedAttribute
+from stencil_nb.compile.ir.nodes import BOOL, Buffer
 
+_OF_A_NUMBER = ("shape", "size", "ndim", "dtype")
 _ORDINARY = (object, types.SimpleNamespace, types.ModuleType)
 
 
@@ -57,10 +59,12 @@ def get_attribute(b: Builder, owner: Value, name: str) -> Value:
             return ufuncs.component(b, name, owner)
         if name == "real" and scalar_type(owner) is not bool:
             return owner
-    if isinstance(owner, Array):
+    if isinstance(owner, Array) or changing_slices.is_sliced(owner):
         return _array_attribute(b, owner, name)
     if isinstance(owner, Masked) and callable(getattr(np.ndarray, name, None)):
         return Method(owner, name)
+    if name in _OF_A_NUMBER and scalar_type(owner) in NUMPY_SCALARS and not is_union(owner):
+        return _array_attribute(b, whole(Buffer(name, ufuncs.common_type(owner), (), ())), name)
     if is_a(owner, np.ufunc) and name == "at":
         return Method(owner, name)
     if is_a(owner, dict) and name in ("items", "keys", "values", "get"):
@@ -91,19 +95,19 @@ def get_attribute(b: Builder, owner: Value, name: str) -> Value:
     return value
 
 
-def _array_attribute(b: Builder, array: Array, name: str) -> Value:
+def _array_attribute(b: Builder, array: Array | Masked, name: str) -> Value:
+    full = masked.full_of(array)
     match name:
         case "shape":
-            return Items(tuple, tuple(scalars.size(b, length) for length in array.shape))
+            return Items(tuple, tuple(changing_slices.shape_of(b, array)))
         case "size":
-            return scalars.size(b, math.prod(array.shape))
+            return changing_slices.size_of(b, array, range(len(full.shape)))
         case "ndim":
-            return b.guards.constant(len(array.shape))
+            return b.guards.constant(len(full.shape))
         case "dtype":
-            return b.guards.constant(array.dtype)
+            return b.guards.constant(full.dtype)
         case "T":
-            view = basic_indexing.rearranged(array, range(len(array.shape))[::-1])
-            return replace(view, origin=(np.transpose, array))
+            return changing_slices.rearranged(array, range(len(full.shape))[::-1], (np.transpose, array))
     if callable(getattr(np.ndarray, name, None)):
         return Method(array, name)
     raise UnsupportedAttribute(name, "an array")
@@ -141,4 +145,6 @@ def call_method(b: Builder, callee: Value) -> Value:
 
 def by_function(name: str, b: Builder, a: Value) -> Value:
     """`np.shape(a)` for `a.shape`, and the like."""
-    return get_attribute(b, a if name in ("real", "imag") else as_array(a), name)
+    if scalar_type(a) and name in _OF_A_NUMBER:
+        return _array_attribute(b, whole(Buffer(name, BOOL, (), ())), name)
+    return get_attribute(b, a if name in ("real", "imag") or isinstance(a, Masked) else as_array(a), name)

@@ -9,14 +9,14 @@ the selection is applied only where a value is stored or reduced (predication):
 
 Compiled arithmetic cannot raise, so the surplus elements do no harm. Each statement has its selection as a
 hint, `only`, by which `passes/shorten.py` bounds the surplus. Two operands must select alike, and a `Check`
-sees to that where capture cannot tell. Only a value that outlives the region is ever packed, by the host.
+sees to that where capture cannot tell. `changing_slices.py` makes the views. Only a value that outlives the
+region is ever packed, by the host.
 
 This has nothing to do with `np.ma`.
 """
 
 import contextlib
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -34,35 +34,22 @@ from stencil_nb.compile.capture.state.values import (
     Masked,
     Value,
     as_array,
-    is_none,
 )
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import slices
 
 _COMPONENTS = 32
 """NumPy reads all of a mask too, so rows up to this long cost only a fixed factor more."""
 
 
-def has_changing_length(b: Builder, part: Value) -> bool:
-    if not (isinstance(part, Items) and part.kind is slice):
-        return False
-    return (
-        any(isinstance(bound, CompiledScalar) for bound in part.parts)
-        and basic_indexing.fixed_width(b, part) is None
-    )
+def full_of(value: Array | Masked) -> Array:
+    return value.full if isinstance(value, Masked) else value
 
 
-def _widened(
-    b: Builder, array: Array, parts: Sequence[Value], widths: dict[int, int]
-) -> tuple[Array, tuple[int, ...]]:
-    """The view with so many whole axes instead of these parts, and where in it those axes lie."""
-    plain: list[Value] = []
-    axes: list[int] = []
-    for position, part in enumerate(parts):
-        first = sum(not scalars.is_integer(each) for each in plain)
-        axes += range(first, first + widths.get(position, 0))
-        plain += [basic_indexing.everything(b)] * widths[position] if position in widths else [part]
-    return basic_indexing.view_of(b, array, plain), tuple(axes)
+def counts_of(value: Value) -> dict[int, CompiledScalar]:
+    """For each axis that a changing slice has cut: its length."""
+    return dict(zip(value.axes, value.counts, strict=False)) if isinstance(value, Masked) else {}
 
 
 def masked(b: Builder, array: Array, parts: Sequence[Value]) -> Masked:
@@ -77,69 +64,15 @@ def masked(b: Builder, array: Array, parts: Sequence[Value]) -> Masked:
         or picked[-1] - picked[0] >= len(picked)
     ):
         raise Decline("this combination of a mask with other indices has no compiled form")
-    view, axes = _widened(b, array, parts, {position: len(mask.shape)})
+    whole = [*parts[:position], *[basic_indexing.everything(b)] * len(mask.shape), *parts[position + 1 :]]
+    first = sum(not scalars.is_integer(part) for part in parts[:position])
+    view, axes = basic_indexing.view_of(b, array, whole), tuple(range(first, first + len(mask.shape)))
     if tuple(view.shape[axis] for axis in axes) != mask.shape:
         raise WouldRaise("IndexError")
     order = (*axes, *(axis for axis in aliasing.like_order(view.access, view.shape) if axis not in axes))
     selection = b.access(mask), mask.shape, b.stamp(mask.buffer)
     b.has_masks = True
     return Masked(view, axes, order, (), mask=ufuncs.copy(b, mask), selection=selection)
-
-
-def sliced(b: Builder, array: Array, parts: Sequence[Value], key: Value) -> Masked:
-    """`array[parts]` for slices whose lengths change. The view starts with them, and wraps round."""
-    changing = {k: p for k, p in enumerate(parts) if isinstance(p, Items) and has_changing_length(b, p)}
-    view, axes = _widened(b, array, parts, dict.fromkeys(changing, 1))
-    indices, shape, counts = list(ir.identity(len(view.shape))), list(view.shape), []
-    for axis, part in zip(axes, changing.values(), strict=True):
-        length, step = view.shape[axis], basic_indexing.step_of(b, part)
-        if not length:
-            raise Decline("slicing an empty axis has no compiled form")
-        start, count = _start_and_count(b, part, length, step)
-        indices[axis] *= step
-        if step < 0 or not is_none(part.parts[0]):
-            indices[axis] = ir.Index.of(ir.Wrap(ir.Index.of(start) + indices[axis], length))
-        shape[axis] = len(range(0, basic_indexing.greatest_width(b, part, length), abs(step)))
-        counts.append(CompiledScalar(count, int, (0, 2**48)))
-    full = Array(view.access.substitute(tuple(indices)), tuple(shape), array.writeable, ())
-    order = tuple(aliasing.like_order(full.access, full.shape))
-    b.has_masks = True
-    return Masked(full, axes, order, (operator.getitem, array, key), tuple(counts), is_view=True)
-
-
-def _start_and_count(b: Builder, part: Items, length: int, step: int) -> tuple[ir.Var, ir.Var]:
-    """Python's rules for a slice, at run time."""
-
-    def op(name: str, left: ir.Expr, right: ir.Expr | int) -> ir.Expr:
-        right = ir.Const(right, ir.INT) if isinstance(right, int) else right
-        return ir.Op(name, (left, right), ir.BOOL if name == "less" else ir.INT)
-
-    size = b.scalar(scalars.size(b, length), ir.INT)
-    lowest, highest = (
-        (ir.Const(0, ir.INT), size) if step > 0 else (ir.Const(-1, ir.INT), op("subtract", size, 1))
-    )
-
-    def clipped(bound: Value, default: ir.Expr) -> ir.Expr:
-        if is_none(bound):
-            return default
-        if not scalars.is_integer(bound):
-            raise WouldRaise("TypeError")
-        raw = scalars.expression(b, bound, ir.INT)
-        return ir.Op(
-            "where",
-            (op("less", raw, 0), op("maximum", op("add", raw, size), lowest), op("minimum", raw, highest)),
-            ir.INT,
-        )
-
-    ends = (lowest, highest) if step > 0 else (highest, lowest)
-    start, stop = (
-        b.let(clipped(bound, end), name)
-        for bound, end, name in zip(part.parts, ends, ("first", "end"), strict=False)
-    )
-    distance = op("subtract", *((stop, start) if step > 0 else (start, stop)))
-    return start, b.let(
-        op("maximum", op("floor_divide", op("add", distance, abs(step) - 1), abs(step)), 0), "count"
-    )
 
 
 def with_values(b: Builder, like: Masked, full: Array, order: Sequence[int]) -> Masked:
@@ -174,11 +107,14 @@ def copied(b: Builder, view: Masked) -> Masked:
 
 def _conditions(b: Builder, selection: Masked, shape: ir.Shape) -> tuple[ir.Expr, ...]:
     """Which elements of a box count. Broadcasting may have put axes in front."""
-    axes = [ir.Index.of(ir.Axis(axis + len(shape) - len(selection.full.shape))) for axis in selection.axes]
+    axes = [axis + len(shape) - len(selection.full.shape) for axis in selection.axes]
     if selection.mask:
-        return (b.access(selection.mask).substitute(tuple(axes)),)
-    pairs = zip(axes, selection.counts, strict=True)
-    return tuple(ir.Op("less", (ir.Position(axis), count.variable), ir.BOOL) for axis, count in pairs)
+        return (b.access(selection.mask).substitute(tuple(ir.Index.of(ir.Axis(k)) for k in axes)),)
+    return tuple(map(is_within, axes, selection.counts))
+
+
+def is_within(axis: int, count: CompiledScalar) -> ir.Expr:
+    return ir.Op("less", (ir.Position(ir.Index.of(ir.Axis(axis))), count.variable), ir.BOOL)
 
 
 def _all(conditions: Sequence[ir.Expr]) -> ir.Expr:
@@ -218,8 +154,8 @@ def hint(b: Builder, selection: Masked, result: Array) -> None:
 
 
 def count(b: Builder, selection: Masked) -> CompiledScalar:
-    if selection.mask is None:
-        return reduce(lambda one, other: scalars.binary(b, "multiply", one, other), selection.counts)
+    """Of the elements that a mask selects."""
+    assert selection.mask
     if 0 in selection.mask.shape:
         raise Decline("an empty mask has no compiled form")
     total = b.reduce("add", ir.cast(b.access(selection.mask), ir.INT), selection.mask.shape, "count")
@@ -230,44 +166,70 @@ def _from_the_end(selection: Masked) -> list[int]:
     return [axis - len(selection.full.shape) for axis in selection.axes]
 
 
-def _aligned(b: Builder, operands: Sequence[Value]) -> tuple[Masked, list[Value]]:
-    """The first masked operand, and all operands at one full length."""
-    first, *others = selections = [operand for operand in operands if isinstance(operand, Masked)]
-    ends = _from_the_end(first)
+def _aligned(b: Builder, operands: Sequence[Value]) -> tuple[Masked | None, list[Value]]:
+    """What the operands select together, if anything, and all operands at one full length."""
+    selections = [operand for operand in operands if isinstance(operand, Masked)]
+    if not any(selection.mask for selection in selections):
+        return _slices_aligned(b, operands)
+    first, *others = selections
     for other in others:
-        if (_from_the_end(other), not other.mask) != (ends, not first.mask) or (
-            first.mask and other.axes != first.axes
+        if not (first.mask and other.mask) or (_from_the_end(other), other.axes) != (
+            _from_the_end(first),
+            first.axes,
         ):
             raise Decline("arrays of different changing lengths have no compiled form")
-        if (other.selection, other.counts) != (first.selection, first.counts):
-            b.check(_select_alike(b, first, other), "two selections may differ")
+        if other.selection != first.selection:
+            b.check(_select_alike(b, first.mask, other.mask), "two selections may differ")
     for operand in operands:
         if isinstance(operand, Array):
-            ahead = operand.shape[: max(len(operand.shape) + ends[-1] + 1, 0)]
-            meeting = ahead if first.mask else [operand.shape[k] for k in ends if -k <= len(operand.shape)]
-            if (first.mask and len(ahead) > first.axes[0] + 1) or math.prod(meeting) != 1:
+            ahead = operand.shape[: max(len(operand.shape) + _from_the_end(first)[-1] + 1, 0)]
+            if len(ahead) > first.axes[0] + 1 or math.prod(ahead) != 1:
                 raise Decline("an array of fixed length meets one whose length changes")
-
-    def full(operand: Value) -> Value:
-        if not isinstance(operand, Masked):
-            return operand
-        array = operand.full
-        for axis, end in zip(operand.axes, ends, strict=True):
-            if (longest := min(selection.full.shape[end] for selection in selections)) < array.shape[axis]:
-                array = replace(basic_indexing.sliced(array, axis, 0, longest), writeable=array.writeable)
-        return array
-
-    return replace(first, full=as_array(full(first))), [full(operand) for operand in operands]
+    return first, [operand.full if isinstance(operand, Masked) else operand for operand in operands]
 
 
-def _select_alike(b: Builder, one: Masked, other: Masked) -> ir.Expr:
-    if not (one.mask and other.mask):
-        pairs = zip(one.counts, other.counts, strict=True)
-        return _all([ir.Op("equal", (left.variable, right.variable), ir.BOOL) for left, right in pairs])
-    if one.mask.shape != other.mask.shape or 0 in one.mask.shape:
+def _slices_aligned(b: Builder, operands: Sequence[Value]) -> tuple[Masked | None, list[Value]]:
+    """A changing axis that meets one of fixed length has to have that length, and so is fixed too."""
+    plain: list[Value] = [operand.full if isinstance(operand, Masked) else operand for operand in operands]
+    shapes = list(map(ufuncs.shape_of, plain))
+    own = [
+        {k - len(shape): n for k, n in counts_of(each).items()}
+        for each, shape in zip(operands, shapes, strict=True)
+    ]
+    counts: dict[int, CompiledScalar] = {}
+    for end in sorted(set().union(*own)):
+        cut = [k for k, ends in enumerate(own) if end in ends]
+        fixed = {s[end] for k, s in enumerate(shapes) if k not in cut and -end <= len(s)} - {1}
+        length = min(shapes[k][end] for k in cut)
+        if fixed and not 0 < min(fixed) <= length:
+            raise Decline("an array of fixed length meets one whose length changes")
+        if fixed:
+            length = min(fixed)
+            count = b.scalar(scalars.size(b, length), ir.INT)
+        else:
+            counts[end] = own[cut[0]][end]
+            count = counts[end].variable
+        for k in cut:
+            if own[k][end].variable is not count:
+                b.check(ir.Op("equal", (own[k][end].variable, count), ir.BOOL), "two selections may differ")
+            array = as_array(plain[k])
+            plain[k] = replace(array, shape=(*array.shape[:end], length, *array.shape[end:][1:]))
+    if not counts:
+        return None, [
+            replace(x, access=slices.within(x.access)) if isinstance(x, Array) and ends else x
+            for x, ends in zip(plain, own, strict=True)
+        ]
+    first = next(operand for operand in operands if isinstance(operand, Masked))
+    box = replace(first.full, shape=ufuncs.broadcast(*map(ufuncs.shape_of, plain)))
+    axes = tuple(len(box.shape) + end for end in counts)
+    return replace(first, full=box, axes=axes, counts=tuple(counts.values())), plain
+
+
+def _select_alike(b: Builder, one: Array, other: Array) -> ir.Expr:
+    if one.shape != other.shape or 0 in one.shape:
         raise Decline("masks of different shapes have no compiled form")
-    alike = ir.Op("equal", (b.access(one.mask), b.access(other.mask)), ir.BOOL)
-    return b.reduce("bitwise_and", alike, one.mask.shape, "same_mask")
+    alike = ir.Op("equal", (b.access(one), b.access(other)), ir.BOOL)
+    return b.reduce("bitwise_and", alike, one.shape, "same_mask")
 
 
 def _numpys_order(shape: ir.Shape, operands: Sequence[Value]) -> list[int]:
@@ -290,16 +252,23 @@ def lift(b: Builder, function: Callable[..., Value], *operands: Value) -> Value:
     if not any(isinstance(operand, Masked) for operand in operands):
         return function(*operands)
     first, plain = _aligned(b, operands)
+    if first is None:
+        return function(*plain)
     with selecting(b, first):
         full = as_array(function(*plain))
     axes = tuple(len(full.shape) + end for end in _from_the_end(first))
     return with_values(b, replace(first, axes=axes), full, _numpys_order(full.shape, operands))
 
 
-def store(b: Builder, target: Masked, value: Value) -> None:
+def store(b: Builder, target: Array | Masked, value: Value) -> None:
     """`target[...] = value`."""
-    target, (_, plain) = _aligned(b, (target, value))
-    full = target.full
+    selection, (whole, plain) = _aligned(b, (target, value))
+    full = as_array(whole)
+    if selection is None:
+        return ufuncs.store(b, full, plain)
+    if isinstance(target, Array) or not set(_from_the_end(selection)) <= set(_from_the_end(target)):
+        raise Decline("an array of fixed length meets one whose length changes")
+    target = selection
     if not full.writeable:
         raise WouldRaise("ValueError")
     is_fully_masked = target.mask and len(target.axes) == len(full.shape)
@@ -310,6 +279,10 @@ def store(b: Builder, target: Masked, value: Value) -> None:
         ufuncs.store(b, new, plain)
         valid = _all(_conditions(b, target, full.shape))
         b.assign(full, ir.Op("where", (valid, b.access(new), b.access(full)), full.dtype))
+
+
+def apply(b: Builder, ufunc: np.ufunc, *operands: Value) -> Value:
+    return lift(b, lambda *plain: ufuncs.apply(b, ufunc, plain), *operands)
 
 
 def update(b: Builder, target: Masked, function: Callable[..., Value], value: Value) -> Masked:

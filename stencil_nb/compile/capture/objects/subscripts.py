@@ -1,35 +1,57 @@
 """`x[key]` and `x[key] = value`, sent on by the kind of container and of key."""
 
+import operator
 from collections.abc import Sequence
+from dataclasses import replace
 
-from stencil_nb.compile.capture.objects import advanced_indexing, basic_indexing, containers, masked, ufuncs
+import numpy as np
+
+from stencil_nb.compile.capture.objects import (
+    advanced_indexing,
+    basic_indexing,
+    changing_slices,
+    containers,
+    masked,
+    ufuncs,
+)
 from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Items, Masked, Value, as_array, is_none
 from stencil_nb.compile.errors import Decline
-
-
-def _masked_view(b: Builder, array: Array, parts: Sequence[Value], key: Value) -> Masked | None:
-    if any(map(basic_indexing.is_mask, parts)):
-        return masked.masked(b, array, parts)
-    if any(masked.has_changing_length(b, part) for part in parts):
-        return masked.sliced(b, array, parts, key)
-    return None
+from stencil_nb.compile.ir.nodes import Expr, Op
 
 
 def load(b: Builder, container: Value, key: Value) -> Value:
-    if isinstance(container, Masked):
+    if isinstance(container, Masked) and not _is_basic(b, container, key):
         return _pick_columns(b, container, key)
-    if not isinstance(container, Array):
+    if not isinstance(container, Array | Masked):
         return containers.get_item(b, container, key)
-    if isinstance(key, Masked) and len(container.shape) == 1 and key.full.dtype.kind in "iu":
-        return masked.lift(b, lambda indices: advanced_indexing.gather(b, container, [indices]), key)
-    parts, _ = basic_indexing.expanded(b, container, key)
-    if selected := _masked_view(b, container, parts, key):
-        return selected if selected.counts else masked.copied(b, selected)
+    array = masked.full_of(container)
+    parts, had_ellipsis = basic_indexing.expanded(b, array, key)
+    if indices := changing_slices.index_among(parts):
+        return changing_slices.gather(b, array, parts, indices)
+    if isinstance(key, Masked) and len(array.shape) == 1 and key.full.dtype.kind in "iu":
+        return masked.lift(b, lambda indices: advanced_indexing.gather(b, array, [indices]), key)
+    if any(map(basic_indexing.is_mask, parts)):
+        return masked.copied(b, masked.masked(b, array, parts))
     if any(map(advanced_indexing.is_advanced, parts)):
-        return advanced_indexing.gather(b, container, parts)
-    view, is_element = basic_indexing.select(b, container, key)
-    return ufuncs.native(b, b.access(view)) if is_element else view
+        return advanced_indexing.gather(b, array, parts)
+    part = view(b, container, parts, key)
+    is_element = isinstance(part, Array) and not part.shape and not had_ellipsis
+    return ufuncs.native(b, b.access(masked.full_of(part))) if is_element else part
+
+
+def _is_basic(b: Builder, container: Masked, key: Value) -> bool:
+    parts = basic_indexing.key_parts(b, key)
+    return not (
+        container.mask or any(isinstance(p, Masked) or advanced_indexing.is_advanced(p) for p in parts)
+    )
+
+
+def view(b: Builder, container: Array | Masked, parts: Sequence[Value], key: Value) -> Array | Masked:
+    if isinstance(container, Masked) or any(changing_slices.has_changing_length(b, part) for part in parts):
+        return changing_slices.select(b, container, parts, key)
+    return replace(basic_indexing.view_of(b, container, parts), origin=(operator.getitem, container, key))
 
 
 def _pick_columns(b: Builder, rows: Masked, key: Value) -> Value:
@@ -48,26 +70,62 @@ def _pick_columns(b: Builder, rows: Masked, key: Value) -> Value:
 
 
 def store(b: Builder, container: Value, key: Value, value: Value) -> None:
-    if not isinstance(container, Array):
+    if isinstance(container, Masked) and not _is_basic(b, container, key):
+        raise Decline("indexing an array whose length changes has no compiled form")
+    if not isinstance(container, Array | Masked):
         containers.set_item(b, container, key, value)
         return
-    parts, _ = basic_indexing.expanded(b, container, key)
+    array = masked.full_of(container)
+    parts, had_ellipsis = basic_indexing.expanded(b, array, key)
     if advanced_indexing.is_advanced(value) and not isinstance(value, Array):
-        value = _as_array(b, value, container)
-    if selected := _masked_view(b, container, parts, key):
-        if any(
-            isinstance(part, Array) and part.buffer is container.buffer and part is not container
-            for part in parts
-        ):
+        value = _as_array(b, value, array)
+    if indices := changing_slices.index_among(parts):
+        changing_slices.scatter(b, array, parts, indices, value)
+    elif any(map(basic_indexing.is_mask, parts)):
+        selected = masked.masked(b, array, parts)
+        if any(isinstance(p, Array) and p.buffer is array.buffer and p is not array for p in parts):
             raise Decline("a mask that overlaps its target has no compiled form")
         masked.store(b, selected, value)
     elif any(map(advanced_indexing.is_advanced, parts)):
-        ufuncs.store(b, advanced_indexing.scatter_target(b, container, parts), value)
+        ufuncs.store(b, advanced_indexing.scatter_target(b, array, parts), value)
     else:
-        view, is_element = basic_indexing.select(b, container, key)
-        if is_element and isinstance(value, Array) and value.shape:
+        part = view(b, container, parts, key)
+        if (
+            not (masked.full_of(part).shape or had_ellipsis)
+            and isinstance(value, Array | Masked)
+            and masked.full_of(value).shape
+        ):
             raise Decline("storing an array in one element has no compiled form")
-        ufuncs.store(b, view, value)
+        if isinstance(part, Masked) or changing_slices.is_sliced(value):
+            masked.store(b, part, value)
+        else:
+            ufuncs.store(b, part, value)
+
+
+def ufunc_at(b: Builder, ufunc: Value, a: Value, indices: Value, value: Value, /) -> Value:
+    """`np.add.at` and the like: a scatter in which every repeat of an index counts."""
+    assert isinstance(ufunc, HostValue)
+    array, function = as_array(a), ufunc.value
+    parts, _ = basic_indexing.expanded(b, array, indices)
+    changing, terms = changing_slices.index_among(parts), value.full if isinstance(value, Masked) else value
+    is_plain = (
+        function in (np.add, np.subtract, np.multiply, np.maximum, np.minimum) and array.dtype.kind in "iuf"
+    )
+    if (
+        not (is_plain and (changing or any(map(advanced_indexing.is_advanced, parts))) and array.writeable)
+        or ufuncs.common_type(array, terms) != array.dtype
+        or np.result_type(ufuncs.promotion_type(terms), array.dtype) != array.dtype
+    ):
+        raise Decline("this use of ufunc.at has no compiled form")
+
+    def combine(old: Expr, new: Expr) -> Expr:
+        return Op(function.__name__, (old, new), array.dtype)
+
+    if changing:
+        changing_slices.scatter(b, array, parts, changing, value, combine)
+    else:
+        advanced_indexing.scatter_in_turn(b, array, parts, value, combine)
+    return b.guards.constant(None)
 
 
 def _as_array(b: Builder, sequence: Value, like: Array) -> Array:

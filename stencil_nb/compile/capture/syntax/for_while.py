@@ -13,11 +13,11 @@ import ast
 import operator
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import TYPE_CHECKING
 
 from stencil_nb.compile.capture.library import operators
-from stencil_nb.compile.capture.objects import containers, scalars, subscripts
+from stencil_nb.compile.capture.objects import changing_slices, containers, scalars, subscripts
 from stencil_nb.compile.capture.state.guards import HostValue, itself
 from stencil_nb.compile.capture.state.scopes import BROKE, CONTINUED, RETURNED
 from stencil_nb.compile.capture.state.values import Array, CompiledScalar, Items, Value
@@ -117,18 +117,29 @@ def _sequence(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, C
                 for end in (stop, start)
             )
             return Items(range, (*ends, b.guards.constant(-1))), itself
-    arrays = [value for value in values if isinstance(value, Array) and value.shape]
+    arrays = [
+        value
+        for value in values
+        if (isinstance(value, Array) and value.shape) or changing_slices.is_sliced(value)
+    ]
     if len(arrays) < len(values) or kind is reversed:
         sequences = [containers.elements(b, value) for value in values]
         check_lengths(node, [len(sequence) for sequence in sequences])
         return code.iterated(kind, sequences)
-    check_lengths(node, [array.shape[0] for array in arrays])
+    lengths = [changing_slices.shape_of(b, array)[0] for array in arrays]
+    fixed = [length.value for length in lengths if isinstance(length, HostValue)]
+    if len(fixed) < len(lengths) and getattr(node, "keywords", None):
+        raise Decline("a strict zip of arrays whose lengths change has no compiled form")
+    check_lengths(node, fixed)
 
     def item_at(number: Value) -> Value:
         rows = tuple(subscripts.load(b, array, number) for array in arrays)
         return rows[0] if kind is None else Items(tuple, rows if kind is zip else (number, *rows))
 
-    length = scalars.size(b, min(array.shape[0] for array in arrays))
+    changing = [length for length in lengths if isinstance(length, CompiledScalar)]
+    length = reduce(
+        partial(scalars.extreme, b, "less"), changing + [scalars.size(b, n) for n in sorted(fixed)[:1]]
+    )
     return Items(range, (b.guards.constant(0), length, b.guards.constant(1))), item_at
 
 

@@ -144,7 +144,9 @@ class Interpreter(Expressions):
             case ast.Subscript(container, key):
                 where = self.evaluate(container), self.evaluate(key)
                 result = updated(subscripts.load(b, *where))
-                is_stored = isinstance(where[0], Array) and isinstance(result, Masked) and result.is_view
+                is_stored = (
+                    isinstance(where[0], Array | Masked) and isinstance(result, Masked) and result.is_view
+                )
                 if not is_stored:
                     subscripts.store(b, *where, result)
             case ast.Attribute(owner) as attribute:

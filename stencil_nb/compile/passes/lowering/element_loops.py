@@ -30,7 +30,7 @@ Totals = tuple[ir.Var, ...]
 Piece = tuple[ir.Block, Totals]
 
 _STRIPS = (4096, 256)
-"""Elements in a launch. The second repays a vectorised kernel, and beside the first a launch costs nothing."""
+"""Elements in a launch. The second repays a kernel, and beside the first a launch costs nothing."""
 _FEW = 32
 _ZERO = ir.Const(0, ir.INT)
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.lowering.double_buffering_cpu import give_back_buffers
+from stencil_nb.compile.passes.lowering.element_loops import to_element_loops
 from stencil_nb.compile.passes.lowering.spill_live_outs import spill_live_outs
 from stencil_nb.compile.passes.lowering.unroll_by_two import unroll_by_two
 from stencil_nb.compile.passes.pipeline import Pass
@@ -23,6 +24,7 @@ def pipeline(settings: ScheduleSettings) -> list[Pass]:
     if settings.has_other_writers:  # Both would copy elements that the program does not write.
         settings = replace(settings, spare=False, pair=False)
     return [
+        Pass(to_element_loops),
         Pass(double_buffer_small_arrays, (settings,), makes=(ir.Swap,)),
         Pass(check_indices_once),
         Pass(spill_live_outs),

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture.library import reductions, shapes
+from stencil_nb.compile.capture.library import creation, reductions, shapes
 from stencil_nb.compile.capture.library.products import einsum_notation
 from stencil_nb.compile.capture.library.products.contractions import (
     Factor,
@@ -21,7 +21,7 @@ from stencil_nb.compile.capture.library.products.contractions import (
 )
 from stencil_nb.compile.capture.library.products.einsum_in_blas import einsum_in_blas
 from stencil_nb.compile.capture.library.products.einsum_notation import Label, Labels
-from stencil_nb.compile.capture.objects import containers, static_arguments, ufuncs
+from stencil_nb.compile.capture.objects import changing_slices, containers, masked, static_arguments, ufuncs
 from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import HostValue
@@ -39,6 +39,8 @@ Sample = np.ndarray | np.generic
 
 _MOST_MINIATURE_WORK = 2**30
 """The product of the miniatures' sizes. NumPy does less than that, by a factor for each shared axis."""
+_COMPONENTS, _SMALL_IF_CHANGING = 9, 4096
+"""Slices are multiplied element by element, which beats a call to BLAS only on a thin or a small matrix."""
 _PATHS_USE_MATMUL = np.lib.NumpyVersion(np.__version__) >= "2.4.0"
 """Before that, each step of an einsum's path rounds and overflows as a plain einsum does."""
 
@@ -93,12 +95,43 @@ def _operands(b: Builder, *values: Value) -> list[Array]:
 
 
 def _is_selection(value: Value) -> bool:
-    return isinstance(value, Masked) and len(value.full.shape) == len(value.axes) and not value.counts[1:]
+    return isinstance(value, Masked) and bool(value.mask) and len(value.full.shape) == len(value.axes)
+
+
+def _of_changing_length(b: Builder, left: Value, right: Value, out: Value | None) -> Value | None:
+    """The product of vectors and matrices of which one is masked, or else None."""
+    if given(out) or not any(isinstance(side, Masked) for side in (left, right)):
+        return None
+    if _is_selection(left) and _is_selection(right):
+        return reductions.summed_product(b, left, right)
+    one, other = (side if changing_slices.is_sliced(side) else as_array(side) for side in (left, right))
+    first, second = masked.full_of(one), masked.full_of(other)
+    if not {len(first.shape), len(second.shape)} <= {1, 2}:
+        raise Decline("this product of arrays whose lengths change has no compiled form")
+    summed = len(first.shape) - 1
+    inner = [
+        None if k in masked.counts_of(x) else y.shape[k]
+        for x, y, k in ((one, first, summed), (other, second, 0))
+    ]
+    if 1 in inner and inner != [1, 1]:
+        raise Decline("a product does not broadcast along the axis that it sums")
+    *others, longest = sorted([*first.shape[:-1], min(first.shape[-1], second.shape[0]), *second.shape[1:]])
+    is_thin = math.prod(others) <= _COMPONENTS or math.prod(others) * longest <= _SMALL_IF_CHANGING
+    if not is_thin and np.result_type(first.dtype, second.dtype).kind in "fc":
+        b.env.facts.has_large_product = True
+        if not b.mode.keeps_products or len(others) > 1:
+            raise LeftToBlas
+    if len(second.shape) == 2:
+        one = changing_slices.rearranged(one, [*range(summed + 1), None])
+    result = reductions.summed_product(b, one, other, b.guards.constant(summed))
+    if summed and len(second.shape) == 2:  # The result is in C order, whatever the operands' are.
+        return creation.copy_method(b, result)
+    return result
 
 
 def matmul(b: Builder, left: Value, right: Value, /, out: Value | None = None) -> Value:
-    if _is_selection(left) and _is_selection(right) and not given(out):
-        return reductions.summed_product(b, left, right)
+    if changing := _of_changing_length(b, left, right, out):
+        return changing
     one, other = _operands(b, left, right)
     sample = _sample(np.matmul, (one, other))
     rows, columns = ("i",) * (len(one.shape) > 1), ("k",) * (len(other.shape) > 1)
@@ -155,8 +188,8 @@ def _with_axes(b: Builder, *values: Value) -> list[Array]:
 
 
 def dot(b: Builder, left: Value, right: Value, /, out: Value | None = None) -> Value:
-    if _is_selection(left) and _is_selection(right) and not given(out):
-        return reductions.summed_product(b, left, right)
+    if changing := _of_changing_length(b, left, right, out):
+        return changing
     arrays = _with_axes(b, left, right)
     return _paired(b, arrays, ([-1], [max(len(arrays[1].shape) - 2, 0)]), _sample(np.dot, arrays), out)
 
