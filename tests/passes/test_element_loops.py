@@ -56,7 +56,7 @@ def test_every_mix_of_strips_and_elements(as_loops):
     assert_matches(cell, lambda: prepare("x, out = np.arange(20_000.0), np.zeros(7)"))
 
 
-@pytest.mark.parametrize("large", [1e16, math.inf])
-def test_a_sum_keeps_its_rounding_errors(matches_numpy, large):
-    cell = "for n in range(90, 99): out[n] = x[:n].sum()"
-    matches_numpy(cell, rtol=1e-15, x=np.array([large, *[1.0] * 99]), out=np.zeros(99))
+@pytest.mark.parametrize("first", [0.1, math.inf])
+def test_a_long_sum_keeps_its_rounding_errors(matches_numpy, first):
+    cell = "for n in range(9): out[n] = x[: 9000 * n].sum()"
+    matches_numpy(cell, rtol=1e-15, x=np.array([first, *[0.1] * 80_000]), out=np.zeros(9))

@@ -24,6 +24,9 @@ def _ordered(statement: ir.Statement) -> ir.Block:
     if not (isinstance(statement, ir.Assign) and statement.shape and statement.target.is_indirect):
         return (statement,)
     buffer, ndim = statement.target.buffer, len(statement.shape)
+    moving = [[atom for atom in i.atoms() if not isinstance(atom, ir.Var)] for i in statement.target.indices]
+    if all([ir.Axis(axis)] in moving for axis in range(ndim)):  # No element is named twice.
+        return (statement,)
     turns = ir.dense_buffer("turns", ir.INT, buffer.shape, buffer.users_name)
     latest = ir.Access(turns, statement.target.indices)
     steps = ir.dense_strides(statement.shape, range(ndim))
