@@ -293,6 +293,13 @@ def test_a_skinny_product_fuses_and_vectorises(matches_numpy, columns):
 
 
 @pytest.mark.parametrize("target", ["numba"])
+@pytest.mark.parametrize("rows", [320, 333])
+@pytest.mark.parametrize("product", ["y @ A", "A.T @ y", "(y > 3) @ (A > 5)", "y @ (1j * A)"])
+def test_a_long_sum_of_rows_is_done_in_bands(matches_numpy, product, rows):
+    setup = f"y, A = np.arange({rows}.0) % 5, np.arange({rows} * 400.0).reshape(-1, 400) % 7"
+    assert not matches_numpy(f"x = {product}", setup).blas_calls
+
+
 def test_a_large_product_runs_in_blas_under_strict(matches_numpy):
     cell = "for n in range(2):\n    u = np.tanh((u + 1) @ A) / 2"
     report = matches_numpy(cell, rtol=1e-12, **random_arrays(A=(64, 64), u=(64, 64)))

@@ -459,6 +459,9 @@ class Loop(_LoopFields):
     it had at the end of the last iteration.
     """
 
+    is_vectorised: bool = False
+    """CPU: the body is one store or one step of a reduction, and the iterations may run in any grouping."""
+
 
 class TargetSpecific:
     """Marks the statements below. Only some targets' passes make one, and other code raises `Unexpected`."""

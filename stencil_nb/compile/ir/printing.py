@@ -138,6 +138,7 @@ class _Printer:
 
     def loop(self, loop: ir.AnyLoop) -> Iterator[str]:
         kind = "loop" if isinstance(loop, ir.Loop) else "unrolled loop"
+        kind = "vector loop" if isinstance(loop, ir.Loop) and loop.is_vectorised else kind
         end = f" to {self.expr(loop.stop)}" if loop.stop else ""
         yield f"{kind} {self.name(loop.counter)} from {self.expr(loop.start)}{end} by {loop.step}:"
         for carry in loop.carries:

@@ -303,7 +303,12 @@ def norm(
 
 
 def summed_product(b: Builder, left: Value, right: Value, axis: Value | None = None) -> Value:
+    """The products are never stored: a sum across rows is a loop, into which no pass would move them."""
     over = _Over.of(b, masked.apply(b, np.multiply, left, right), axis, None)
+    match b.path.block[-2:]:
+        case [ir.Allocate(), ir.Assign(target, value)] if target == over.array.access:
+            del b.path.block[-2:]
+            return _reduce(b, "add", over, value)
     return _reduce(b, "add", over, b.access(over.array))
 
 

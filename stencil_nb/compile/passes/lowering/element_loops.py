@@ -1,12 +1,13 @@
-"""Strip-mining for the CPU: run a slice of changing length as loops with run-time bounds.
+"""For the CPU: run slices of changing length, and short rows, as loops in the driver.
 
-    over [9000] if i0 < count:      ->      for block in range(0, whole, 256): over [256]: y[block + i0] = 0
-        y[i0] = 0                           for element in range(whole, count): y[element] = 0
+    over [9000] if i0 < count:      ->      vector loop element from 0 to count:
+        y[i0] = 0                               y[element] = 0
 
-The work is then that of the slice, and a short slice launches no kernel. An inner loop on a few elements, as
-over the three components of a position, also becomes single elements, since a launch would take longer than
-they do. Floats are summed with their rounding errors kept. A statement stays whole if its iteration does
-about as much work anyway, because a loop would only split that iteration's kernels.
+The work is then that of the slice, and no kernel is launched for it. Only what is long enough for threads
+becomes kernels, in strips. An inner loop that goes from row to row of small arrays becomes such loops too,
+since a launch would take longer than a row does. Floats are summed in blocks, with the rounding errors kept.
+A statement stays whole if its iteration does about as much work anyway, because a loop would only split that
+iteration's kernels.
 
 Needs: the hints that `shorten.py` leaves, and `separate_self_overlap`. No hint remains afterwards.
 Right because the elements of a statement are independent, a scatter keeps its order, and only elements that
@@ -29,9 +30,12 @@ Totals = tuple[ir.Var, ...]
 """A reduction so far: nothing for a store, the total, or a sum of floats and its rounding error."""
 Piece = tuple[ir.Block, Totals]
 
-_STRIPS = (4096, 256)
-"""Elements in a launch. The second repays a kernel, and beside the first a launch costs nothing."""
-_FEW = 32
+_STRIP = 32768
+"""Elements in a launch that threads can share."""
+_SHORT = 2048
+"""This many elements take about as long as a few launches."""
+_FEW, _COMPONENTS = 32, 4
+_SUM_BLOCK = 512
 _ZERO = ir.Const(0, ir.INT)
 
 
@@ -47,7 +51,7 @@ def to_element_loops(program: ir.Program) -> ir.Program:
                 is_dear = each.only and growth.elements(each) > growth.SLACK * sure
                 result += _as_loops(each) if is_small or is_dear else (replace(each, only=()),)
             elif isinstance(each, ir.Loop):
-                inside = each.counter is not outermost and _fixed_elements(each.body) <= _FEW
+                inside = each.counter is not outermost and _is_small(each)
                 result.append(replace(each, body=visit(each.body, 0, inside)))
             else:
                 result.append(walk.map_inner(each, partial(visit, around=sure, is_small=is_small)))
@@ -66,8 +70,12 @@ def _longest_version(statement: ir.Statement) -> ir.Block:
     return (statement,)
 
 
-def _fixed_elements(block: ir.Block) -> int:
-    return sum(growth.elements(s) for s in walk.statements(block) if walk.shape_of(s) and not _hints(s))
+def _is_small(loop: ir.Loop) -> bool:
+    """A loop whose counter is no index is a time loop, which fusion and blocking serve better."""
+    fixed = (s for s in walk.statements(loop.body) if walk.shape_of(s) and not _hints(s))
+    return sum(map(growth.elements, fixed)) <= (
+        _SHORT if loop.counter in walk.in_indices(loop.body) else _FEW
+    )
 
 
 def _as_loops(statement: Selective) -> ir.Block:
@@ -87,36 +95,68 @@ def _nest(statement: Selective, counts: Counts, totals: Totals) -> Piece:
     shape, span = statement.shape, statement.spans[-1]
     if isinstance(statement, ir.Reduce) and not (statement.kept or totals):
         return _reduction(statement, counts), ()
-    if not shape or (not any(counts) and math.prod(shape) > _FEW):
+    if not shape or (not any(counts) and math.prod(shape) > _SHORT):
         return _innermost(statement, totals)
 
     def row(at: ir.Var, totals: Totals) -> Piece:
         part = _moved(statement, (ir.Index.of(at), *ir.identity(len(shape) - 1)), shape[1:])
         return _nest(part, counts[1:], totals)
 
-    if counts[0] is None:
-        return _loop(_ZERO, _number(shape[0]), 1, row, totals, span, range(shape[0]))
-    block: ir.Block = ()
-    start: ir.Expr = _ZERO
-    count, is_indirect = counts[0], any(access.is_indirect for access in walk.accesses(statement))
+    def rows(start: ir.Expr, stop: ir.Expr, totals: Totals) -> Piece:
+        if shape[1:] or shape[0] <= _COMPONENTS:
+            return _loop(start, stop, 1, row, totals, span, None if counts[0] else range(shape[0]))
+        return _vectorised(statement, start, stop, totals)
 
-    def strip(width: int, at: ir.Var, totals: Totals) -> Piece:
+    if (count := counts[0]) is None:
+        return rows(_ZERO, _number(shape[0]), totals)
+    width = 1 << max(_STRIP // math.prod(shape[1:]), 1).bit_length() - 1
+    is_indirect = any(access.is_indirect for access in walk.accesses(statement))
+    if is_indirect or any(counts[1:]) or not 1 < width <= shape[0] // 4:
+        return _unless_empty(_ZERO, count, rows, totals, span)
+
+    def strip(at: ir.Var, totals: Totals) -> Piece:
         first, *others = ir.identity(len(shape))
         return _innermost(_moved(statement, (first + ir.Index.of(at), *others), (width, *shape[1:])), totals)
 
-    for width in () if is_indirect or any(counts[1:]) else _widths(shape):
-        whole = ir.Var("whole", ir.INT)
-        strips, totals = _unless_empty(start, whole, width, partial(strip, width), totals, span)
-        block += ir.Let(whole, ir.Op("bitwise_and", (count, ir.Const(-width, ir.INT)), ir.INT)), *strips
-        start = whole
-    rest, totals = _unless_empty(start, count, 1, row, totals, span)
-    return block + rest, totals
+    def strips(start: ir.Expr, stop: ir.Expr, totals: Totals) -> Piece:
+        return _loop(start, stop, width, strip, totals, span)
+
+    whole = ir.Var("whole", ir.INT)
+    first, totals = _unless_empty(_ZERO, whole, strips, totals, span)
+    rest, totals = _unless_empty(whole, count, rows, totals, span)
+    return (
+        ir.Let(whole, ir.Op("bitwise_and", (count, ir.Const(-width, ir.INT)), ir.INT)),
+        *first,
+        *rest,
+    ), totals
 
 
-def _widths(shape: ir.Shape) -> list[int]:
-    """The rows in each kind of strip that this box can hold several of, as powers of two."""
-    rows = (elements // math.prod(shape[1:]) for elements in _STRIPS)
-    return [1 << (count.bit_length() - 1) for count in rows if 1 < count <= shape[0] // 4]
+def _vectorised(statement: Selective, start: ir.Expr, stop: ir.Expr, totals: Totals) -> Piece:
+    """For a statement with one axis."""
+    span = statement.spans[-1]
+
+    def element(at: ir.Var, totals: Totals) -> Piece:
+        one = _moved(statement, (ir.Index.of(at),), ())
+        if isinstance(one, ir.Assign):
+            return (one,), ()
+        (end,) = ends = _fresh(totals)
+        return (ir.Let(end, ir.Op(one.op, (*totals, one.value), end.dtype), one.spans),), ends
+
+    def run(start: ir.Expr, stop: ir.Expr, totals: Totals) -> Piece:
+        (loop,), ends = _loop(start, stop, 1, element, totals, span)
+        assert isinstance(loop, ir.Loop)
+        return (
+            replace(loop, is_vectorised=True, expected_iterations=min(*statement.shape, _SUM_BLOCK)),
+        ), ends
+
+    def block(at: ir.Var, totals: Totals) -> Piece:
+        zero = ir.Var("part", totals[0].dtype)
+        end = ir.Op("minimum", (ir.Op("add", (at, ir.Const(_SUM_BLOCK, ir.INT)), ir.INT), stop), ir.INT)
+        summing, (part,) = run(at, end, (zero,))
+        adding, ends = _combined("add", totals, part)
+        return (ir.Let(zero, ir.Const(0.0, zero.dtype)), *summing, *adding), ends
+
+    return _loop(start, stop, _SUM_BLOCK, block, totals, span) if totals[1:] else run(start, stop, totals)
 
 
 def _moved(statement: Selective, axes: tuple[ir.Index, ...], shape: ir.Shape) -> Selective:
@@ -158,12 +198,11 @@ def _loop(
 def _unless_empty(
     start: ir.Expr,
     stop: ir.Expr,
-    step: int,
-    body: Callable[[ir.Var, Totals], Piece],
+    loop_of: Callable[[ir.Expr, ir.Expr, Totals], Piece],
     totals: Totals,
     span: Span,
 ) -> Piece:
-    (loop, ends), joined = _loop(start, stop, step, body, totals, span), _fresh(totals)
+    (loop, ends), joined = loop_of(start, stop, totals), _fresh(totals)
     then, otherwise = (*loop, *map(ir.Let, joined, ends)), tuple(map(ir.Let, joined, totals))
     return (ir.If(ir.Op("less", (start, stop), ir.BOOL), then, otherwise, span),), joined
 
@@ -190,17 +229,21 @@ def _innermost(statement: Selective, totals: Totals) -> Piece:
     """One element or one kernel. A reduction's result joins the totals."""
     if isinstance(statement, ir.Assign) or not totals:
         return (statement,), ()
-    term, ends = ir.Var("term", totals[0].dtype), _fresh(totals)
-
-    def op(name: str, *args: ir.Expr) -> ir.Expr:
-        return ir.Op(name, args, term.dtype)
-
+    term = ir.Var("term", totals[0].dtype)
     first = (
         replace(statement, result=term) if statement.shape else ir.Let(term, statement.value, statement.spans)
     )
-    values = [op(statement.op, totals[0], term)]
+    joining, ends = _combined(statement.op, totals, term)
+    return (first, *joining), ends
+
+
+def _combined(name: str, totals: Totals, term: ir.Var) -> Piece:
+    def op(name: str, *args: ir.Expr) -> ir.Expr:
+        return ir.Op(name, args, term.dtype)
+
+    ends, values = _fresh(totals), [op(name, totals[0], term)]
     if totals[1:]:  # Knuth's two-sum.
         taken = op("subtract", ends[0], totals[0])
         errors = op("subtract", totals[0], op("subtract", ends[0], taken)), op("subtract", term, taken)
         values.append(op("add", totals[1], op("add", *errors)))
-    return (first, *map(ir.Let, ends, values)), ends
+    return tuple(map(ir.Let, ends, values)), ends

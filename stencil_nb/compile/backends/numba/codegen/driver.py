@@ -257,7 +257,11 @@ class _DriverPrinter:
         with self._touching(partials):
             for statement in kernel.statements:
                 if isinstance(statement, ir.Reduce) and isinstance(statement.result, ir.Var):
-                    self._combine(Accumulator(statement), partials[statement.result], statement.result)
+                    self._combine(
+                        Accumulator(statement.op, statement.result.dtype),
+                        partials[statement.result],
+                        statement.result,
+                    )
 
     def _combine(self, accumulator: Accumulator, partials: ir.Buffer, result: ir.Var) -> None:
         """Every thread adds up the partial results for itself, in the same order."""
@@ -288,7 +292,26 @@ class _DriverPrinter:
             self._move(carry_moves(loop))
             code.add(f"{counter} = {following}")
 
+    def _vector_loop(self, loop: ir.Loop) -> None:
+        assert loop.stop
+        code, (statement,) = self._code, loop.body
+        assert isinstance(statement, ir.Assign | ir.Let)
+        self._move(carry_moves(loop, is_first=True))
+        code.quote(statement.spans)
+        with code.in_vectors(loop.counter, loop.start, loop.stop):
+            if isinstance(statement, ir.Assign):
+                self._element_statements.append(statement)
+                code.store(statement, code.element, self._settings.has_other_writers)
+            else:
+                assert isinstance(statement.value, ir.Op)
+                total, term = map(code.value, statement.value.args)
+                accumulator = Accumulator(statement.value.name, statement.value.dtype)
+                code.add(f"{total} = {accumulator.combine(total, f'({term})')}")
+        self._move([(carry.following, carry.symbol) for carry in loop.carries])
+
     def _loop(self, loop: ir.Loop, body: list[Step]) -> None:
+        if loop.is_vectorised:
+            return self._vector_loop(loop)
         code, is_outermost, repeats = self._code, loop is self._program.loop, self._repeats
         if not is_outermost:
             self._move(carry_moves(loop, is_first=True))

@@ -3,11 +3,12 @@
 The driver reads every address, size and scalar from one table, `state`, so its text suits any size of grid.
 """
 
-from collections.abc import Hashable, Iterable
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator
 from typing import assert_never
 
-from stencil_nb.compile.backends.numba.codegen.expressions import Code, code_of, type_name
-from stencil_nb.compile.backends.printer import as_tuple
+from stencil_nb.compile.backends.numba.codegen.expressions import Code, code_of, operation, type_name
+from stencil_nb.compile.backends.printer import Text, as_tuple
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.printing import signed_sum
 from stencil_nb.compile.schedule.obstacles import MAX_DISTANCE
@@ -22,6 +23,8 @@ class DriverCode(Code):
         """The name of each entry of the table."""
         self.constants: dict[Hashable, int] = {}
         """The value of each entry that the program itself fixes."""
+        self._lanes: ir.Var | None = None
+        """In a vector loop: its counter."""
 
     def take(self, *symbols: ir.Symbol) -> None:
         """Read these from the table."""
@@ -43,6 +46,16 @@ class DriverCode(Code):
         layout = "".join(map(code_of, self.state))
         reading = f'    {as_tuple(self.state.values())} = read(state, 0, "{layout}")'
         return self.names.resolve("\n".join([_HEADER, reading, *self.lines, ""]))
+
+    @contextlib.contextmanager
+    def in_vectors(self, counter: ir.Var, start: ir.Expr, stop: ir.Expr) -> Iterator[None]:
+        with self.under(f"for {self.name(counter)} in vectors({self.value(start)}, {self.value(stop)})"):
+            self._lanes = counter
+            yield
+            self._lanes = None
+
+    def operation(self, op: ir.Op, args: list[Text]) -> Text:
+        return operation(op, args, self._lanes)
 
     def value(self, value: ir.Expr) -> str:
         return self.expression(value, self.element)

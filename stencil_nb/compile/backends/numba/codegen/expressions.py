@@ -1,6 +1,7 @@
 """Python source for scalar expressions, shared by the kernels and the driver."""
 
-from collections.abc import Hashable, Iterable
+import contextlib
+from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from stencil_nb.compile.backends.printer import (
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import is_costly
+from stencil_nb.compile.ir.footprint import masked_store
 from stencil_nb.compile.ir.printing import INFIX
 
 
@@ -50,6 +52,18 @@ class Code(Writer):
     def operation(self, op: ir.Op, args: list[Text]) -> Text:
         return operation(op, args)
 
+    def store(
+        self, statement: ir.Assign, element: Callable[[ir.Access | ir.Position], str], has_other_writers: bool
+    ) -> None:
+        """Storing an old value again is faster than a masked store, but could undo another thread's write."""
+        value = statement.value
+        with contextlib.ExitStack() as stack:
+            if has_other_writers and (masked := masked_store(statement)):
+                stack.enter_context(self.under(f"if {self.expression(masked[0], element)}"))
+                value = masked[1]
+            text = self.expression(value, element)
+            self.add(f"{element(statement.target)} = {text}")
+
 
 def _constant(constant: ir.Const) -> Text:
     text = repr(constant.value)
@@ -58,14 +72,14 @@ def _constant(constant: ir.Const) -> Text:
     return f"{type_name(constant.dtype)}({text})", ATOM
 
 
-def _varies_along_an_axis(op: ir.Op) -> bool:
+def _varies_along_an_axis(op: ir.Op, lanes: ir.Var | None) -> bool:
     """A single value gains nothing from vectors, and with the C library it equals that of `math`."""
     parts = (part for part in walk.subexpressions(op) if isinstance(part, ir.Access | ir.Position))
-    return any(isinstance(atom, ir.Axis) for part in parts for atom in part.atoms())
+    return any(isinstance(atom, ir.Axis) or atom is lanes for part in parts for atom in part.atoms())
 
 
-def operation(op: ir.Op, args: list[Text]) -> Text:
-    """Nothing is promoted in the source, so every cast is explicit."""
+def operation(op: ir.Op, args: list[Text], lanes: ir.Var | None = None) -> Text:
+    """Nothing is promoted in the source, so every cast is explicit. `lanes` is the counter of a vector loop."""
     name, kind = op.name, op.args[-1].dtype.kind
     if name in ("real", "imag"):
         return f"{bound(args[0], ATOM)}.{name}", ATOM
@@ -95,6 +109,6 @@ def operation(op: ir.Op, args: list[Text]) -> Text:
         return call("blend", args)
     if name in OPERATIONS and (kind, name) != ("f", "power"):
         return call(name, args)
-    if _varies_along_an_axis(op):
+    if _varies_along_an_axis(op, lanes):
         return call(name if name in FORMULAS else f"np.{name}", args)
     return call(f"{'libm' if op.dtype == ir.FLOAT else 'np'}.{name}", args)

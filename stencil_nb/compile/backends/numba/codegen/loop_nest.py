@@ -9,7 +9,6 @@ from stencil_nb.compile.backends.numba.codegen.expressions import Code
 from stencil_nb.compile.backends.numba.codegen.reductions import Accumulator
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.footprint import masked_store
 from stencil_nb.compile.ir.printing import signed_sum
 from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
 from stencil_nb.compile.schedule.cpu.stages import SUM_BLOCK, CpuStage
@@ -60,17 +59,7 @@ class Nest:
         bounds = self._range(last) if self._axes and not aligns else ("", "")
         rows = self._rows(statement.target) if aligns else self._innermost(*bounds)
         with self._loops(range(last - aligns)), rows, self._where_ready():
-            self._store(statement)
-
-    def _store(self, statement: ir.Assign) -> None:
-        """Storing an old value again is faster than a masked store, but could undo another thread's write."""
-        code, element, value = self._code, self._elements.element, statement.value
-        with contextlib.ExitStack() as stack:
-            if self._settings.has_other_writers and (masked := masked_store(statement)):
-                stack.enter_context(code.under(f"if {code.expression(masked[0], element)}"))
-                value = masked[1]
-            text = code.expression(value, element)
-            code.add(f"{element(statement.target)} = {text}")
+            self._code.store(statement, self._elements.element, self._settings.has_other_writers)
 
     def _where_ready(self) -> contextlib.AbstractContextManager[None]:
         tests = [
@@ -81,7 +70,11 @@ class Nest:
         return self._code.under(f"if {' and '.join(tests)}") if tests else contextlib.nullcontext()
 
     def _reduce(self, statement: ir.Reduce) -> None:
-        code, accumulator, last = self._code, Accumulator(statement), len(self._axes) - 1
+        code, accumulator, last = (
+            self._code,
+            Accumulator(statement.op, statement.result.dtype),
+            len(self._axes) - 1,
+        )
         result, outer, element = statement.result, statement.kept or 1, self._elements.element
         if isinstance(result, ir.Var):
             self._elements.view(self._partials[result], [])

@@ -1,5 +1,7 @@
 """Source for a reduction's accumulator: its start, its steps and its result."""
 
+import numpy as np
+
 from stencil_nb.compile.backends.numba.codegen.expressions import operation, type_name
 from stencil_nb.compile.ir import nodes as ir
 
@@ -7,10 +9,9 @@ _ON_FLOATS = {"add": "add", "maximum": "largest", "minimum": "smallest"}
 
 
 class Accumulator:
-    def __init__(self, reduction: ir.Reduce) -> None:
-        self._op, self._result = reduction.op, ir.Var("result", reduction.result.dtype)
-        self._dtype = dtype = reduction.result.dtype
-        self.is_compensated = reduction.op == "add" and dtype.kind == "f"
+    def __init__(self, op: str, dtype: np.dtype) -> None:
+        self._op, self._result, self._dtype = op, ir.Var("result", dtype), dtype
+        self.is_compensated = op == "add" and dtype.kind == "f"
         """Sums of blocks are added with their rounding errors kept."""
 
     def neutral(self) -> str:

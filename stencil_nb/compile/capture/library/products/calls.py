@@ -41,6 +41,8 @@ _MOST_MINIATURE_WORK = 2**30
 """The product of the miniatures' sizes. NumPy does less than that, by a factor for each shared axis."""
 _COMPONENTS, _SMALL_IF_CHANGING = 9, 4096
 """Slices are multiplied element by element, which beats a call to BLAS only on a thin or a small matrix."""
+_VECTOR_IF_CHANGING = 2**21
+"""Elements of a sliced matrix that meets a vector. One thread does that, and beyond this BLAS's threads win."""
 _PATHS_USE_MATMUL = np.lib.NumpyVersion(np.__version__) >= "2.4.0"
 """Before that, each step of an einsum's path rounds and overflows as a plain einsum does."""
 
@@ -117,7 +119,8 @@ def _of_changing_length(b: Builder, left: Value, right: Value, out: Value | None
         raise Decline("a product does not broadcast along the axis that it sums")
     *others, longest = sorted([*first.shape[:-1], min(first.shape[-1], second.shape[0]), *second.shape[1:]])
     is_thin = math.prod(others) <= _COMPONENTS or math.prod(others) * longest <= _SMALL_IF_CHANGING
-    if not is_thin and np.result_type(first.dtype, second.dtype).kind in "fc":
+    is_in_cache = len(others) < 2 and math.prod(others) * longest <= _VECTOR_IF_CHANGING
+    if not (is_thin or is_in_cache) and np.result_type(first.dtype, second.dtype).kind in "fc":
         b.env.facts.has_large_product = True
         if not b.mode.keeps_products or len(others) > 1:
             raise LeftToBlas

@@ -32,6 +32,7 @@ _REUSE_WRITTEN_OUT, _REUSE_REDUCED = 16, 2
 _SMALL = 100_000
 """This many multiply-adds take about as long as leaving compiled code does."""
 _LONG_ROW = 64
+_BANDS, _ROWS_AT_ONCE = 8, 4
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def contract(
     if 0 in shape:
         return zero
     has_rows = order[-1:] and order[-1] in output and lengths[order[-1]] >= _LONG_ROW
-    is_large = _is_large(factors, size, terms, dtype, bool(has_rows))
+    is_large = _is_large(factors, size, terms, dtype, bool(has_rows and summed[1:]))
     b.env.facts.has_large_product |= is_large
     if is_large and not b.mode.keeps_products:
         raise LeftToBlas
@@ -109,7 +110,31 @@ def contract(
         # NumPy's sums start from zero, and so are never -0.0.
         return ir.Op(add, (total, zero), dtype) if dtype.kind in "fc" else total
     rows = [box.index(label) for label in order if label in output] if has_rows and not is_large else None
+    if rows and len(summed) == 1 and size * terms > _SMALL and terms >= _BANDS * _ROWS_AT_ONCE:
+        return _in_bands(b, add, term, shape, rows)
     return reductions.over_last_axes(b, add, term, shape, len(output), rows)
+
+
+def _in_bands(b: Builder, add: str, term: ir.Expr, shape: ir.Shape, order: list[int]) -> ir.Expr:
+    """A long sum of whole rows, as in `x @ A`. Each band of rows has its own total, so threads can share them.
+
+    The sum is along the last axis, and `order` is that of the others in memory.
+    """
+    *lengths, terms = shape
+    depth, left_over = divmod(terms, _BANDS * _ROWS_AT_ONCE)
+    totals = b.allocate((_BANDS, *lengths), term.dtype, [0, *(axis + 1 for axis in order)])
+    (band, *within), kept = ir.identity(len(shape)), ir.identity(len(lengths))
+    bands = [totals.access.substitute((ir.Index(k), *kept)) for k in range(_BANDS)]
+    b.assign(totals, b.neutral(add, term.dtype))
+    with b.nest([depth]) as (step,):
+        first = (band * depth + step) * _ROWS_AT_ONCE
+        rows = [reindex(term, (*within, first + k)) for k in range(_ROWS_AT_ONCE)]
+        b.assign(totals, ir.Op(add, (totals.access, _pairwise(add, rows)), term.dtype))
+    if left_over:
+        with b.nest([left_over]) as (row,):
+            last = reindex(term, (*kept, row + (terms - left_over)))
+            b.assign(Array(bands[-1], tuple(lengths)), ir.Op(add, (bands[-1], last), term.dtype))
+    return _pairwise(add, [*bands])
 
 
 def _is_large(factors: Sequence[Factor], size: int, terms: int, dtype: np.dtype, adds_rows: bool) -> bool:
@@ -117,7 +142,7 @@ def _is_large(factors: Sequence[Factor], size: int, terms: int, dtype: np.dtype,
         return False
     # Complex numbers take four times the arithmetic, for twice the bytes.
     work = size * terms * (2 if dtype.kind == "c" else 1)
-    # A long sum of whole rows, as in `x @ A`, would run on one thread.
+    # A sum of whole rows along several axes would run on one thread.
     reuse = _REUSE_WRITTEN_OUT if terms <= _MOST_TERMS else 0 if adds_rows else _REUSE_REDUCED
     return work > max(_SMALL, reuse * (size + sum(factor.size for factor in factors)))
 
