@@ -1,81 +1,135 @@
-"""Time to compile a cell that is not in the cache, with Numba warm, and the code that all cells share."""
+"""How long a cell waits for the compiler. Each figure is the whole of a first run of two steps.
 
+Every round has a new process and an empty cache, and checks its answers against NumPy's.
+"""
+
+import json
 import os
+import subprocess
+import sys
 import tempfile
 import time
+from pathlib import Path
 
-import numba
 import numpy as np
-from harness import describe_machine, ratios, spread
+from long_steps import long_step
 
 import stencil_nb
-from stencil_nb.bench.cell_files import workload
-from stencil_nb.compile.backends.numba import jit
-from stencil_nb.runtime import cell as cells
+from stencil_nb.bench.cell_files import load
+from stencil_nb.system.pacing import paced
 
-ROUNDS = 7
-
-
-def by_hand(T2, T, Ci, c):
-    for i in numba.prange(1, T.shape[0] - 1):
-        for j in range(1, T.shape[1] - 1):
-            for k in range(1, T.shape[2] - 1):
-                T2[i, j, k] = T[i, j, k] + c * Ci[i, j, k] * (
-                    (T[i + 1, j, k] - 2 * T[i, j, k] + T[i - 1, j, k])
-                    + (T[i, j + 1, k] - 2 * T[i, j, k] + T[i, j - 1, k])
-                    + (T[i, j, k + 1] - 2 * T[i, j, k] + T[i, j, k - 1])
-                )
+ROUNDS = 5
+SHALLOW_WATER = Path(__file__).with_name("cells") / "shallow_water.py"
+EDIT = "S += dt * 0.1 * (C - S)", "S += dt * 0.1 * (C - S) * np.abs(C)"
+UNRELATED = "for _ in range(3): k[1:] += 1"
 
 
-def cold_run(cell, namespace, schedule=""):
-    """The wall time of a run that finds nothing cached: rewriting, capture and machine code."""
-    jit._loaded = {key: code for key, code in jit._loaded.items() if key[-1] != "generated"}
-    cells._prepare.cache_clear()
-    with tempfile.TemporaryDirectory() as os.environ["STENCIL_NB_CACHE"]:
+def first_run(cell, namespace):
+    """The seconds that it takes."""
+    got, want = namespace(), namespace()
+    start = time.perf_counter()
+    stencil_nb.run(cell, got, "numba", strict=True)
+    seconds = time.perf_counter() - start
+    exec(cell, want)
+    for name, value in want.items():
+        if isinstance(value, np.ndarray):
+            np.testing.assert_allclose(got[name], value, rtol=1e-12, atol=1e-12, err_msg=name)
+    return seconds
+
+
+def unrelated_run():
+    return first_run(UNRELATED, lambda: {"k": np.arange(99)})
+
+
+def hand_written_kernel():
+    """The seconds that Numba takes for a parallel heat kernel, once it has compiled another."""
+    import numba
+
+    def heat(T2, T, Ci, c):
+        for i in numba.prange(1, T.shape[0] - 1):
+            for j in range(1, T.shape[1] - 1):
+                for k in range(1, T.shape[2] - 1):
+                    T2[i, j, k] = T[i, j, k] + c * Ci[i, j, k] * (
+                        (T[i + 1, j, k] - 2 * T[i, j, k] + T[i - 1, j, k])
+                        + (T[i, j + 1, k] - 2 * T[i, j, k] + T[i, j - 1, k])
+                        + (T[i, j, k + 1] - 2 * T[i, j, k] + T[i, j, k - 1])
+                    )
+
+    for _ in range(2):
+        old, new, start = np.ones((8, 8, 8)), np.zeros((8, 8, 8)), time.perf_counter()
+        numba.njit(parallel=True)(heat)(new, old, old, 0.1)
+        seconds = time.perf_counter() - start
+        assert new.sum() == 6**3
+    return seconds
+
+
+def shallow_water():
+    cell, namespace = load(SHALLOW_WATER, (256, 2))
+    assert EDIT[0] in cell
+    return {
+        "from an empty cache, in a new process": first_run(cell, namespace),
+        "after an edit of one line": first_run(cell.replace(*EDIT), namespace),
+        "with other constants": first_run(cell.replace("0.1 *", "0.35 *"), namespace),
+        "on another grid": first_run(cell, load(SHALLOW_WATER, (200, 2))[1]),
+        "by hand": hand_written_kernel(),
+    }
+
+
+def statements(count, ndim, seed):
+    """Seconds in all, outside LLVM, and in the longest stretch of Python between two chances to pause."""
+    from stencil_nb.compile.backends.numba.llvm import machine_code
+
+    unrelated_run()
+    object_code, in_llvm, marks = machine_code.object_code, [0.0], []
+
+    def timed(*arguments):
         start = time.perf_counter()
-        stencil_nb.run(cell, namespace, "numba", strict=True, schedule=schedule)
-        return time.perf_counter() - start
+        code = object_code(*arguments)
+        in_llvm[0] += time.perf_counter() - start
+        return code
+
+    machine_code.object_code = timed
+    with paced(lambda: marks.append(time.perf_counter() - in_llvm[0])):
+        seconds = first_run(*long_step(count, ndim, seed))
+    return seconds, seconds - in_llvm[0], max(np.diff(marks))
 
 
-def shared_code():
-    numba.njit(lambda: 0)()
-    with tempfile.TemporaryDirectory() as os.environ["STENCIL_NB_CACHE"]:
-        seconds = sum(jit.compile_routine(name)[1] for name in ("submit", "sweep", "copy"))
-    print(f"Once for each cache: {seconds:.2f} s")
+def first_use():
+    return unrelated_run()
 
 
-def heat3d():
-    cell, namespace = workload("heat3d", (16, 1))
-    ours, theirs = [], []
-    for _ in range(ROUNDS + 1):
-        compiled, v = namespace(), namespace()
-        ours.append(cold_run(cell, compiled))
-        start = time.perf_counter()
-        numba.njit(parallel=True)(by_hand)(v["T2"], v["T"], v["Ci"], v["c"])
-        theirs.append(time.perf_counter() - start)
-        assert np.array_equal(compiled["T"], v["T2"])
-    print(f"heat3d: {spread(ours[1:], ' s')}; njit(parallel=True): {spread(theirs[1:], ' s')}")
-    print(f"ratio: {spread(ratios(ours[1:], theirs[1:]))}")
-    print(f"in pairs: {spread([cold_run(cell, namespace(), 'pair=on') for _ in range(3)], ' s')}\n")
+def in_new_process(function, *arguments, cache=None):
+    with tempfile.TemporaryDirectory() as empty:
+        command = [sys.executable, __file__, function.__name__, *map(str, arguments)]
+        environment = os.environ | {"STENCIL_NB_CACHE": cache or empty}
+        return json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def long_step(statements):
-    """No two statements are alike, so none is compiled for another."""
-    line = "    f{}[1:-1, 1:-1] += c * (f{}[2:, 1:-1] - f{}[1:-1, :-2]) / d{}"
-    lines = [line.format(k % 7, (k + 1) % 7, (k + 3) % 7, k) for k in range(statements)]
-    variables = {f"f{k}": np.ones((24, 24)) for k in range(7)} | {f"d{k}": 3.0 for k in range(statements)}
-    return "\n".join(["for _ in range(2):", *lines]), variables | {"c": 1e-3}
+def report():
+    from harness import describe_machine, print_header, print_row, ratios, spread
 
+    describe_machine()
+    print_header("Statements", "Axes", "Each, ms", "Of that outside LLVM, ms", "Longest without a pause, ms")
+    for count, ndim in [(30, 2), (30, 3), (100, 2), (100, 3), (300, 2)]:
+        rounds = 1e3 * np.array([in_new_process(statements, count, ndim, seed) for seed in range(ROUNDS)])
+        print_row(str(count), str(ndim), *(spread(list(column)) for column in (rounds / (count, count, 1)).T))
 
-def growth():
-    print("| Statements in a step | Compile time, s | For each statement, ms |\n|---|---|---|")
-    for count in (30, 100, 300):
-        seconds = cold_run(*long_step(count))
-        print(f"| {count} | {seconds:.1f} | {1e3 * seconds / count:.0f} |")
+    print()
+    print_header("Shallow water, thirty lines", "Seconds", "Over a hand-written `njit(parallel=True)` kernel")
+    rounds = [in_new_process(shallow_water) for _ in range(ROUNDS)]
+    for name in rounds[0]:
+        seconds = [each[name] for each in rounds]
+        print_row(name, spread(seconds), spread(ratios(seconds, [each["by hand"] for each in rounds])))
+
+    print()
+    print_header("A process's first cell, of one statement", "Seconds")
+    print_row("empty cache", spread([in_new_process(first_use) for _ in range(ROUNDS)]))
+    with tempfile.TemporaryDirectory() as cache:
+        print_row("cached", spread([in_new_process(first_use, cache=cache) for _ in range(1 + ROUNDS)][1:]))
 
 
 if __name__ == "__main__":
-    describe_machine()
-    shared_code()
-    heat3d()
-    growth()
+    if sys.argv[1:]:
+        print(json.dumps(globals()[sys.argv[1]](*map(int, sys.argv[2:]))))
+    else:
+        report()
