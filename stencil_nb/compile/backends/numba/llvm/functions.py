@@ -156,6 +156,6 @@ class _FunctionLowering(ExpressionLowering):
 
         def begin() -> None:
             self._assign(target, counter.load())
-            counter.store(counter.load().apply("add nsw", step))
+            counter.store(counter.load().stepped(step))
 
         self._loop(lambda: counter.load() < high, body, begin)

@@ -10,7 +10,7 @@ import numpy as np
 from stencil_nb.compile.backends.numba.llvm.arithmetic import isnan, maximum, minimum
 from stencil_nb.compile.backends.numba.llvm.complex_numbers import Complex, Number
 from stencil_nb.compile.backends.numba.llvm.memory import Grid, load_at, moved, store_at
-from stencil_nb.compile.backends.numba.llvm.values import POINTER, Value, constant
+from stencil_nb.compile.backends.numba.llvm.values import POINTER, Slot, Value, constant
 from stencil_nb.compile.ir.nodes import INT
 
 _SHORTEST_ALIGNED_ROW = 1152
@@ -109,13 +109,12 @@ def until_aligned(target: Grid, key: Value | tuple[Value, ...], start: Value, st
 
     A vector that straddles two cache lines costs twice, and most of a stencil's loads line up with its store.
     """
-    size, address = (
-        target.dtype.itemsize,
-        address_of(target.address(key if isinstance(key, tuple) else [key])),
-    )
-    short = (-address & (start.code.processor.vector_bytes - 1)) >> (size.bit_length() - 1)
-    is_long = (stop - start).compare(">=", _SHORTEST_ALIGNED_ROW // size)
-    return stop.unless(is_long & (short > 0), start + short)
+    code, size, end = start.code, target.dtype.itemsize, Slot.holding(stop, 0)
+    with code.main.when((stop - start).compare(">=", _SHORTEST_ALIGNED_ROW // size).name):
+        address = address_of(target.address(key if isinstance(key, tuple) else [key]))
+        short = (-address & (code.processor.vector_bytes - 1)) >> (size.bit_length() - 1)
+        end.store(stop.unless(short > 0, start + short))
+    return end.load()
 
 
 @_primitive

@@ -131,6 +131,14 @@ class Value:
             return other if self.known == 1 else self
         return self.apply("fmul" if self.is_float else "mul", other)
 
+    def stepped(self, step: Operand) -> Value:
+        """A loop counter's next value.
+
+        The `xor`, which becomes no instruction, hides the counter from LLVM's strength reduction. That pass
+        would double the time to compile a stage, and give each row a pointer where one index serves them all.
+        """
+        return self.apply("add nsw", step) ^ 0
+
     def __truediv__(self, other: Operand) -> Value:
         return self.apply("fdiv", other)
 

@@ -102,7 +102,7 @@ class VectorLoop:
         with stream.scope():
             lanes = Lanes(counter.load(), width)
             self._once(lanes, total)
-            counter.store(lanes.first.apply("add nsw", width))
+            counter.store(lanes.first.stepped(width))
             stream.branch(counter.load().compare("<=", last).name, again, done)
         stream.begin(done)
         return lanes
