@@ -124,7 +124,7 @@ def test_a_fork_while_another_thread_compiles(fresh_sites, monkeypatch, tmp_path
     began, compile = threading.Event(), jit._compile
 
     def slowly(*args):
-        with machine_code._IN_LLVM:
+        with machine_code.LLVM_LOCK:
             began.set()
             time.sleep(0.2)
             return compile(*args)

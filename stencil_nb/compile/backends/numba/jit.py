@@ -20,7 +20,8 @@ from stencil_nb.compile.backends.numba.llvm.expressions import TYPES
 from stencil_nb.compile.backends.numba.llvm.functions import lower, support_functions
 from stencil_nb.compile.backends.numba.llvm.machine_code import Effort
 from stencil_nb.compile.backends.numba.llvm.processor import Processor, host
-from stencil_nb.system.cache import cached
+from stencil_nb.system.cache import cache_get, cached
+from stencil_nb.system.pacing import give_way
 
 _COMMENT = re.compile(r"^ *#.*\n", re.MULTILINE)
 _VARIABLE = re.compile(r'"[^"]*"|(?<![\w.])[^\W\d]\w*(?![\w(])')
@@ -51,19 +52,22 @@ def compile_routine(name: str) -> tuple[int, float]:
 
 
 def _address(text: str, fast_math: bool) -> tuple[int, float]:
+    give_way()
     if (text, fast_math) in _loaded:
         return _loaded[text, fast_math], 0.0
     start, symbol = time.perf_counter(), f"stencil_nb_{fingerprint(text, fast_math)}"
-    code = cached(symbol, "numba", lambda: _compile(text, symbol, fast_math))
+    if (code := cache_get(symbol, "numba")) is None:
+        function = _parsed(text)
+        module = lower(function, symbol, host(), fast_math)  # It gives way, so the cache's lock comes after.
+        code = cached(symbol, "numba", lambda: _compile(module, _effort(function)))
     names = set(_NUMPY_CALL.findall(text))
     externals = {libraries.symbol_of(name): ctypes.addressof(libraries.loops_of(name)) for name in names}
     _loaded[text, fast_math] = address = machine_code.load(code, symbol, externals)
     return address, time.perf_counter() - start
 
 
-def _compile(text: str, symbol: str, fast_math: bool) -> bytes:
-    function = _parsed(text)
-    return machine_code.object_code(lower(function, symbol, host(), fast_math), host(), _effort(function))
+def _compile(module: str, effort: Effort) -> bytes:
+    return machine_code.object_code(module, host(), effort)
 
 
 def _parsed(text: str) -> ast.FunctionDef:

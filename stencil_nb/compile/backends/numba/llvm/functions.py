@@ -19,6 +19,7 @@ from stencil_nb.compile.backends.numba.llvm.primitives import Memory, at, intege
 from stencil_nb.compile.backends.numba.llvm.processor import Processor
 from stencil_nb.compile.backends.numba.llvm.values import POINTER, Slot, Value
 from stencil_nb.compile.backends.numba.llvm.vector_loops import VectorLoop
+from stencil_nb.system.pacing import give_way
 
 
 @functools.cache
@@ -71,6 +72,7 @@ class _FunctionLowering(ExpressionLowering):
 
     def block(self, body: list[ast.stmt]) -> None:
         for statement in body:
+            give_way()
             self._statement(statement)
 
     def _statement(self, node: ast.stmt) -> None:

@@ -16,6 +16,7 @@ from stencil_nb.compile.backends.numba.llvm.emitter import Stream
 from stencil_nb.compile.backends.numba.llvm.expressions import ExpressionLowering, unknown
 from stencil_nb.compile.backends.numba.llvm.memory import Lanes, Ramp
 from stencil_nb.compile.backends.numba.llvm.values import Slot, Value, constant
+from stencil_nb.system.pacing import give_way
 
 _NEUTRAL = {"add": 0, "multiply": 1}
 """The other reductions may meet their first value in every lane."""
@@ -128,6 +129,7 @@ class VectorLoop:
     def _statements(self, body: list[ast.stmt], lanes: Lanes) -> None:
         lowering = self._lowering
         for statement in body:
+            give_way()
             match statement:
                 case ast.Assign([ast.Name(name)], value):
                     lowering.scope[name] = lowering.expression(value)
