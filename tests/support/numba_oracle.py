@@ -26,6 +26,13 @@ def pointer(typing, dtype, address):
     )
 
 
+@intrinsic
+def address_of(typing, table):
+    return types.int64(table), lambda context, builder, _, args: builder.ptrtoint(
+        args[0], context.get_value_type(types.int64)
+    )
+
+
 @numba.njit
 def where(condition, a, b):
     return a if condition else b
@@ -37,7 +44,14 @@ def lookup(index, length):
 
 
 NAMES = {name: thing for name, thing in vars(np).items() if isinstance(thing, np.ufunc)} | TYPES
-NAMES |= {"np": np, "libm": np, "pointer": pointer, "vectors": range, "lookup": lookup}
+NAMES |= {
+    "np": np,
+    "libm": np,
+    "pointer": pointer,
+    "address_of": address_of,
+    "vectors": range,
+    "lookup": lookup,
+}
 NAMES |= {"where": where, "blend": where, "largest": np.maximum, "smallest": np.minimum}
 NAMES |= {
     "truncate": numba.njit(lambda x, dtype: dtype(x)),
@@ -65,7 +79,8 @@ class Plain(ast.NodeTransformer):
                 node.value = expression(f"({memory.id}, {origin}, {', '.join(strides)})")
                 return node
             case ast.Assign(_, ast.Call(ast.Name("read"), [table, first, layout])):
-                cells = [f"{table.id}[{first.value + k}]," for k in range(len(layout.value))]
+                kinds = enumerate((np.dtype(code).name for code in layout.value), first.value)
+                cells = [f"pointer({kind}, address_of({table.id}) + {8 * k})[0]," for k, kind in kinds]
                 node.value = expression("".join(cells))
                 return node
         return self.generic_visit(node)

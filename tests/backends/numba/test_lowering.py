@@ -136,7 +136,7 @@ def compiled_stages(monkeypatch, tmp_path, fresh_sites):
         texts.clear()
         fields = {name: np.ones(shape) for name in "abcdpqrs"}
         run("for n in range(5):\n    " + "\n    ".join(lines), {"np": np, **fields}, strict=True)
-        return sum("Memory(" in text for text in texts), len(texts)
+        return sum("%record" in text for text in texts), len(texts)
 
     return count
 
@@ -160,6 +160,30 @@ def test_other_sizes_constants_names_and_comments_compile_nothing(compiled_stage
     assert compiled_stages(STEP, (33, 71)) == (0, 0)
     assert compiled_stages([line.replace("0.25", "0.3").replace("3.0", "7.0") for line in STEP]) == (0, 0)
     assert compiled_stages(["# Smooth", *renamed]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["b[1:-1] = a[2:] + a[:-2] - {} * a[1:-1]"],
+        ["b[:] = np.where(a > {}, a, -a).astype(np.float32) / {}"],
+        ["b[:] = a.astype(np.int8) == {}"],
+        ["b[:] = a / ({} + a.max())"],
+        ["for k in range({}0): a[1:] += b[1:]"],
+        ["a += 1", "if n % {} == 0: b += a"],
+    ],
+)
+def test_a_new_number_in_the_source_compiles_nothing(compiled_stages, lines):
+    assert compiled_stages([line.replace("{}", "3") for line in lines])[0]
+    assert compiled_stages([line.replace("{}", "5") for line in lines]) == (0, 0)
+
+
+def test_a_divisor_is_spelt_out_only_where_that_saves_the_division(stages, matches_numpy):
+    matches_numpy("a = u / 4\nb = u / 3\nc = k // 7", u=np.arange(9.0), k=np.arange(-4, 5))
+    code = re.sub("#.*", "", "".join(stages))
+    assert "/ 4.0" in code
+    assert "/ 3.0" not in code
+    assert ", 7)" in code
 
 
 def test_equal_stages_compile_once(compiled_stages):

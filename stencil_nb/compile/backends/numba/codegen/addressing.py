@@ -1,11 +1,12 @@
-"""Source for the elements that one stage touches, and the table of sizes that keeps the grid out of it."""
+"""Source for the elements that one stage touches, and the table of sizes that keeps numbers out of it."""
 
 import contextlib
 import statistics
+import struct
 from collections.abc import Iterator
 from typing import assert_never
 
-from stencil_nb.compile.backends.numba.codegen.expressions import Code
+from stencil_nb.compile.backends.numba.codegen.expressions import Code, code_of
 from stencil_nb.compile.backends.numba.support.table_layout import Part
 from stencil_nb.compile.backends.printer import as_tuple
 from stencil_nb.compile.ir import nodes as ir
@@ -34,6 +35,11 @@ def folded_planes(kernel: CpuKernel, stage: CpuStage) -> list[ir.Access]:
 
 def memory_name(code: Code, buffer: ir.Buffer) -> str:
     return code.names.of((buffer, "memory"), f"{buffer.name}_memory")
+
+
+def _as_cell(number: ir.Const) -> int:
+    """The integer whose bytes start with the number's."""
+    return int(struct.unpack("q", struct.pack(code_of(number), number.value).ljust(8, b"\0"))[0])
 
 
 class Elements:
@@ -67,9 +73,11 @@ class Elements:
             code.add(f'{as_tuple(slots)} = read(part, {Part.SLOTS}, "{"q" * len(slots)}")')
         mark = len(code.lines)
         yield
-        if self._lifted:
-            names, values = zip(*self._lifted.values(), strict=True)
-            line = f'{as_tuple(names)} = read(sizes, {len(self._sizes)}, "{"q" * len(names)}")'
+        entries = [(name, "q", value) for name, value in self._lifted.values()]
+        entries += [(name, code_of(number), _as_cell(number)) for number, name in code.numbers.items()]
+        if entries:
+            names, codes, values = zip(*entries, strict=True)
+            line = f'{as_tuple(names)} = read(sizes, {len(self._sizes)}, "{"".join(codes)}")'
             code.lines.insert(mark, "    " * code.depth + line)
             self._sizes += values
 

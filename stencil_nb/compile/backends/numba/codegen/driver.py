@@ -32,6 +32,7 @@ from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
 from stencil_nb.compile.schedule.cpu.pipeline import pipeline
 from stencil_nb.compile.schedule.cpu.temporal_blocking import Compound, Schedule, Step, unroll_factor_of
 from stencil_nb.compile.schedule_settings import ScheduleSettings
+from stencil_nb.system.pacing import give_way
 
 _ONE_WRITER = f"if thread == 0 and not team[{Team.TORN}]"
 """After a kernel has been cut short, its results must not spread."""
@@ -148,6 +149,7 @@ class _DriverPrinter:
 
     def _step(self, step: Step) -> None:
         code = self._code
+        give_way()
         match step:
             case CpuKernel():
                 self._kernel(step)
@@ -161,7 +163,9 @@ class _DriverPrinter:
             case Compound(loop, body):
                 assert isinstance(loop, ir.Loop)
                 is_serial = loop is not self._program.loop and not self._sharing and _is_elementwise(loop)
+                outer, code.spells_integers = code.spells_integers, _is_elementwise(loop)
                 (self._alone if is_serial else self._loop)(loop, body)
+                code.spells_integers = outer
             case ir.Allocate(buffer):
                 self._allocate(buffer)
             case ir.Swap() | ir.Alias():

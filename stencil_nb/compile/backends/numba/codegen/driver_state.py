@@ -21,7 +21,7 @@ class DriverCode(Code):
         super().__init__()
         self.state: dict[Hashable, str] = {}
         """The name of each entry of the table."""
-        self.constants: dict[Hashable, int] = {}
+        self.constants: dict[Hashable, float] = {}
         """The value of each entry that the program itself fixes."""
         self._lanes: ir.Var | None = None
         """In a vector loop: its counter."""
@@ -43,6 +43,8 @@ class DriverCode(Code):
         return as_tuple(map(self.name, symbols))
 
     def source(self) -> str:
+        self.state.update(self.numbers.items())
+        self.constants.update({number: number.value for number in self.numbers})
         layout = "".join(map(code_of, self.state))
         reading = f'    {as_tuple(self.state.values())} = read(state, 0, "{layout}")'
         return self.names.resolve("\n".join([_HEADER, reading, *self.lines, ""]))

@@ -1,6 +1,7 @@
 """Python source for scalar expressions, shared by the kernels and the driver."""
 
 import contextlib
+import math
 from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
@@ -25,6 +26,16 @@ from stencil_nb.compile.ir.cost import is_costly
 from stencil_nb.compile.ir.footprint import masked_store
 from stencil_nb.compile.ir.printing import INFIX
 
+_CHEAPER_BY_A_CONSTANT = {
+    "floor_divide",
+    "remainder",
+    "fmod",
+    "power",
+    "left_shift",
+    "right_shift",
+    "multiply",
+}
+
 
 def type_name(dtype: np.dtype) -> str:
     return "boolean" if dtype == ir.BOOL else dtype.name
@@ -38,7 +49,7 @@ def struct_code(dtype: np.dtype) -> str:
 
 def code_of(key: Hashable) -> str:
     """NumPy's type code for an entry of a table. All but scalars are addresses or sizes."""
-    return struct_code(key.dtype) if isinstance(key, ir.Var) else "q"
+    return struct_code(key.dtype) if isinstance(key, (ir.Var, ir.Const)) else "q"
 
 
 def cells_of(keys: Iterable[Hashable]) -> int:
@@ -46,8 +57,35 @@ def cells_of(keys: Iterable[Hashable]) -> int:
 
 
 class Code(Writer):
+    """Most constants are read from a table, so that editing one compiles nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.numbers: dict[ir.Const, str] = {}
+        """The name of each constant that the text does not hold."""
+        self.spells_integers = False
+        """In a loop over single elements, where registers are scarce."""
+        self._spelt: set[ir.Expr] = set()
+
+    def expression(self, root: ir.Expr, element: Callable[[ir.Access | ir.Position], str]) -> str:
+        parts = walk.subexpressions(root)
+        self._spelt = {op.args[1] for op in parts if isinstance(op, ir.Op) and self._is_faster_if_spelt(op)}
+        return super().expression(root, element)
+
+    def _is_faster_if_spelt(self, op: ir.Op) -> bool:
+        """Whether LLVM finds a cheaper operation if it knows the second operand."""
+        if not isinstance(second := op.args[-1], ir.Const):
+            return False
+        if second.dtype.kind == "f":
+            return op.name == "divide" and abs(math.frexp(second.value)[0]) == 0.5
+        return op.name in _CHEAPER_BY_A_CONSTANT and any(map(_is_along_an_axis, walk.subexpressions(op)))
+
     def constant(self, constant: ir.Const) -> Text:
-        return _constant(constant)
+        kind, size = constant.dtype.kind, abs(constant.value)
+        is_lifted = size > 0 if kind == "f" else kind in "iu" and size > 1 and not self.spells_integers
+        if not is_lifted or constant in self._spelt:
+            return _constant(constant)
+        return self.numbers.setdefault(constant, self.names.of(constant, "c")), ATOM
 
     def operation(self, op: ir.Op, args: list[Text]) -> Text:
         return operation(op, args)
@@ -72,14 +110,18 @@ def _constant(constant: ir.Const) -> Text:
     return f"{type_name(constant.dtype)}({text})", ATOM
 
 
+def _is_along_an_axis(part: ir.Expr, lanes: ir.Var | None = None) -> bool:
+    atoms = part.atoms() if isinstance(part, (ir.Access, ir.Position)) else ()
+    return any(isinstance(atom, ir.Axis) or atom is lanes for atom in atoms)
+
+
 def _varies_along_an_axis(op: ir.Op, lanes: ir.Var | None) -> bool:
     """A single value gains nothing from vectors, and with the C library it equals that of `math`."""
-    parts = (part for part in walk.subexpressions(op) if isinstance(part, ir.Access | ir.Position))
-    return any(isinstance(atom, ir.Axis) or atom is lanes for part in parts for atom in part.atoms())
+    return any(_is_along_an_axis(part, lanes) for part in walk.subexpressions(op))
 
 
 def operation(op: ir.Op, args: list[Text], lanes: ir.Var | None = None) -> Text:
-    """Nothing is promoted in the source, so every cast is explicit. `lanes` is the counter of a vector loop."""
+    """Nothing is promoted in the source, so every cast is explicit. `lanes` is a vector loop's counter."""
     name, kind = op.name, op.args[-1].dtype.kind
     if name in ("real", "imag"):
         return f"{bound(args[0], ATOM)}.{name}", ATOM

@@ -17,6 +17,7 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
 from stencil_nb.compile.schedule.cpu.stages import STREAMING, SUM_BLOCK, CpuStage
 from stencil_nb.compile.schedule_settings import ScheduleSettings
+from stencil_nb.system.pacing import give_way
 
 
 class KernelSource:
@@ -59,6 +60,7 @@ class StageSource:
         settings: ScheduleSettings,
     ) -> None:
         """`arguments` has the cell of the kernel's record in which each lies."""
+        give_way()
         self.sizes = list(arguments.values())
         code = Code()
         formals = [_formal(code, symbol) for symbol in arguments]

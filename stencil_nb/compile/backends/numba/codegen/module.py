@@ -21,7 +21,7 @@ class Module:
     back_buffers: dict[ir.Buffer, ir.Buffer]
     kernels: list[KernelSource]
     driver_source: str
-    state: dict[Hashable, int]
+    state: dict[Hashable, float]
     """What the driver reads at its start, in order. Each has the value that the program fixes, or 0."""
     results: list[ir.Symbol]
     """What the driver writes at its end, in order."""
