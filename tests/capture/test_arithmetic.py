@@ -227,3 +227,17 @@ def test_a_float_that_fits_no_integer_on_a_device(device_target):
         assert [namespace[name].tolist() for name in "ab"] == [
             namespace["x"].astype(t).tolist() for t in "il"
         ]
+
+
+@pytest.mark.parametrize("dtype", ["complex128", "complex64"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "out = z * w, z**2, z[::2] * w[0], np.power(z, 2), z**3",
+        "out = z * (w + 1)",
+        "for i in range(50): z[i] = z[i] * w[i] + z[i] ** 2 * 0.1j",
+    ],
+)
+def test_complex_products_round_as_numpys_do(matches_numpy, line, dtype):
+    setup = f"z, w = np.random.default_rng(0).random((2, 80_000)).view(complex).astype('{dtype}')"
+    matches_numpy(line, setup, target="numba")

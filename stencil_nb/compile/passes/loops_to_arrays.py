@@ -26,6 +26,7 @@ from stencil_nb.compile.ir import growth, walk
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.dependence import iterations_are_independent
 from stencil_nb.compile.ir.overlap import reach, reach_from_zero
+from stencil_nb.compile.ir.predication import harmless
 from stencil_nb.compile.passes.dead_code import eliminate_dead_code
 from stencil_nb.compile.passes.inline_temporaries import inline_temporaries
 from stencil_nb.compile.passes.rename_temporaries import rename_temporaries
@@ -159,6 +160,7 @@ class _Widening:
                 self._out.append(ir.Allocate(self._widen(buffer)))
             case ir.Assign(target, value, shape):
                 wide_target, wide_value = self._access(target, shape, stores=True), self._value(value, shape)
+                wide_value = wide_value if guard is None else harmless(wide_value, guard)
                 if guard is not None and ir.Allocate(target.buffer) not in self._branch:
                     wide_value = ir.Op("where", (guard, wide_value, wide_target), value.dtype)
                 self._out.append(ir.Assign(wide_target, wide_value, (count, *shape), self._spans))
@@ -220,6 +222,7 @@ class _Widening:
             self._out.append(ir.Let(variable, self._value(value, ()), self._spans))
             return
         wide = self._value(value, ())
+        wide = wide if self._guard is None else harmless(wide, self._guard)
         if self._guard is not None and variable in self._wide:
             wide = ir.Op("where", (self._guard, wide, self._value(variable, ())), variable.dtype)
         self._wide[variable] = self._stored(variable.name, wide).buffer

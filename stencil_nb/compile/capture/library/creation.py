@@ -21,7 +21,7 @@ from stencil_nb.compile.capture.state.values import (
     supported,
 )
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import FLOAT, Shape
+from stencil_nb.compile.ir.nodes import BOOL, FLOAT, Op, Position, Shape, identity
 
 
 def _dtype(b: Builder, dtype: Value | None, default: np.dtype) -> np.dtype:
@@ -67,6 +67,36 @@ def new(fill: Value | int | None, b: Builder, shape: Value, dtype: Value | None 
         return compiled()
     b.has_garbage |= fill is None
     return oversized.new(b, np.empty if fill is None else np.zeros, lengths, kind, compiled)
+
+
+def eye(
+    b: Builder, N: Value, M: Value | None = None, k: Value | None = None, dtype: Value | None = None
+) -> Array:
+    result, shift = new(0, b, Items(tuple, (N, M if given(M) else N)), dtype), _diagonal_number(b, k)
+    corner, (along,) = (max(-shift, 0), max(shift, 0)), identity(1)
+    length = max(min(size - start for size, start in zip(result.shape, corner, strict=True)), 0)
+    _fill(b, Array(result.access.substitute(tuple(along + start for start in corner)), (length,)), 1)
+    return result
+
+
+def identity_matrix(b: Builder, n: Value, dtype: Value | None = None) -> Array:
+    return eye(b, n, dtype=dtype)
+
+
+def _diagonal_number(b: Builder, k: Value | None) -> int:
+    if abs(number := 0 if k is None else scalars.fixed_integer(b, k)) >= 2**31:
+        raise Decline("a diagonal this far off has no compiled form")
+    return number
+
+
+def triangle(keeps: str, b: Builder, m: Value, k: Value | None = None) -> Array:
+    """`np.triu` and `np.tril`. `keeps` compares an element's diagonal with the one that `k` names."""
+    array, (row, column) = as_array(m), identity(2)
+    if not array.shape:
+        raise WouldRaise("TypeError")
+    kept = b.allocate((*array.shape, *array.shape)[-2:], BOOL)
+    b.assign(kept, Op(keeps, (Position(column), Position(row + _diagonal_number(b, k))), BOOL))
+    return ufuncs.where(b, kept, array, b.guards.constant(array.dtype.type(0)))
 
 
 def _require_number(fill: Value) -> None:

@@ -59,13 +59,13 @@ _SHARED: dict[str, Handler] = {
     "round": pointwise.rounded,
     "dot": calls.dot,
     "ravel": shapes.ravel,
+    "repeat": shapes.repeat,
     "squeeze": partial(shapes.axis_view, np.squeeze),
     "swapaxes": partial(shapes.axis_view, np.swapaxes),
 }
 """Both a function and a method."""
 
 METHODS: dict[str, Handler] = _SHARED | {
-    "at": subscripts.ufunc_at,
     "clip": pointwise.clip_method,
     "conj": pointwise.conjugate_method,
     "conjugate": pointwise.conjugate_method,
@@ -75,6 +75,8 @@ METHODS: dict[str, Handler] = _SHARED | {
     "reshape": shapes.reshape_method,
     "transpose": shapes.transpose_method,
 }
+
+UFUNC_METHODS: dict[str, Handler] = {"at": subscripts.ufunc_at, "outer": shapes.ufunc_outer}
 
 FUNCTIONS: dict[Any, Handler] = {
     **{ufunc: partial(pointwise.ufunc_call, ufunc) for ufunc in ufuncs.UFUNCS},
@@ -91,6 +93,7 @@ FUNCTIONS: dict[Any, Handler] = {
     np.ptp: reductions.peak_to_peak,
     np.linalg.norm: reductions.norm,
     np.empty: partial(creation.new, None),
+    np.ndarray: partial(creation.new, None),
     np.zeros: partial(creation.new, 0),
     np.ones: partial(creation.new, 1),
     np.full: creation.full,
@@ -98,6 +101,10 @@ FUNCTIONS: dict[Any, Handler] = {
     np.zeros_like: partial(creation.like, 0),
     np.ones_like: partial(creation.like, 1),
     np.full_like: creation.full_like,
+    np.eye: creation.eye,
+    np.identity: creation.identity_matrix,
+    np.triu: partial(creation.triangle, "greater_equal"),
+    np.tril: partial(creation.triangle, "less_equal"),
     np.array: creation.new_array,
     np.asarray: creation.asarray,
     np.copy: creation.copy,

@@ -84,6 +84,8 @@ def on_temporaries(b: Builder, op: ast.AST, operands: Sequence[Value], made: Seq
     """A binary operator, whose operands the statements `made` have just computed."""
     if like := elision.reused(b, op, operands, made):
         result = b.allocate(like.shape, like.dtype, aliasing.like_order(like.access, like.shape))
+        if isinstance(op, ast.Mult) and like is operands[1]:
+            operands = operands[::-1]
         return apply(b, *_OPERATORS[type(op)], *operands, out=result)
     return operate(b, op, *operands)
 
@@ -121,9 +123,12 @@ def apply(
             return scalars.binary(b, ufunc.__name__, *operands)
         assert isinstance(operands[0], CompiledScalar)
         return scalars.unary(b, ufunc.__name__, operands[0])
-    # `**2` is np.square, whose type for booleans is not np.power's.
-    of_booleans = ufunc is np.power and isinstance(operands[0], Array) and operands[0].dtype == BOOL
-    if of_booleans and scalar_type(operands[1]) is int and scalars.fixed_integer(b, operands[1]) == 2:
+    is_scalar_product = ufunc is np.multiply and all(map(scalar_type, operands))
+    if is_scalar_product and (dtype := ufuncs.common_type(*operands)).kind == "c":
+        return ufuncs.native(b, scalars.complex_product(*(scalars.expression(b, x, dtype) for x in operands)))
+    # `**2` is np.square, whose type for booleans and rounding of complex numbers are not np.power's.
+    differs = ufunc is np.power and isinstance(operands[0], Array) and operands[0].dtype.kind in "bc"
+    if differs and scalar_type(operands[1]) is int and scalars.fixed_integer(b, operands[1]) == 2:
         return ufuncs.apply(b, np.square, operands[:1], out)
     if function is operator.pow and _type_depends_on_exponent(*operands):
         raise Decline("before NumPy 2.3, the type of this power depends on the exponent's value")

@@ -1,5 +1,6 @@
 """Calls of ufuncs, and NumPy's other functions that work element by element."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,7 +19,8 @@ from stencil_nb.compile.capture.state.values import (
     supported,
 )
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import BOOL, Op
+from stencil_nb.compile.ir.nodes import BOOL, Assign, Op
+from stencil_nb.compile.ir.predication import harmless
 
 
 def ufunc_call(
@@ -37,6 +39,11 @@ def ufunc_call(
             raise Decline("where= without out= leaves garbage, and has no compiled form")
         b.has_masks = True
         everywhere = ufuncs.apply(b, ufunc, operands, ufuncs.copy(b, as_array(out)))
+        last, result = b.path.block[-1], as_array(everywhere)
+        fits = ufuncs.broadcast(ufuncs.shape_of(where), result.shape) == result.shape
+        if fits and isinstance(last, Assign) and last.target == result.access:
+            is_wanted = ufuncs.element(b, where, result.shape, BOOL)
+            b.path.block[-1] = replace(last, value=harmless(last.value, is_wanted))
         creation.copyto(b, out, ufuncs.where(b, where, everywhere, out))
         return out
     if given(out):

@@ -22,7 +22,7 @@ from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Items, Value, as_array, given, is_a, scalar_type
-from stencil_nb.compile.errors import Decline, WouldRaise
+from stencil_nb.compile.errors import Decline, UnsupportedArgument, WouldRaise
 from stencil_nb.compile.ir.nodes import Access, Axis, Index, Shape, Wrap, dense_strides, identity
 
 
@@ -266,6 +266,32 @@ def outer(b: Builder, left: Value, right: Value, /) -> Value:
         for side in (left, right)
     )
     return masked.apply(b, np.multiply, changing_slices.rearranged(column, [0, None]), row)
+
+
+def ufunc_outer(b: Builder, ufunc: Value, left: Value, right: Value, /) -> Value:
+    """`np.add.outer` and the like."""
+    assert isinstance(ufunc, HostValue)
+    if ufunc.value not in ufuncs.UFUNCS or ufunc.value.nin != 2:
+        raise Decline(f"np.{ufunc.value.__name__}.outer has no compiled form")
+    one, other = (side if changing_slices.is_sliced(side) else array_from(b, side) for side in (left, right))
+    axes = [*range(len(masked.full_of(one).shape)), *[None] * len(masked.full_of(other).shape)]
+    return masked.apply(b, ufunc.value, changing_slices.rearranged(one, axes), other)
+
+
+def repeat(b: Builder, a: Value, repeats: Value, axis: Value | None = None) -> Array:
+    if not scalars.is_integer(repeats):
+        raise UnsupportedArgument("repeats that are not one integer")
+    array, times = array_from(b, a), scalars.fixed_integer(b, repeats)
+    if times < 0:
+        raise WouldRaise("ValueError")
+    array = array if given(axis) and array.shape else _flattened(b, array)
+    along = static_arguments.axis_number(b, axis, len(array.shape)) if given(axis) else 0
+    before, length, after = array.shape[:along], array.shape[along], array.shape[along + 1 :]
+    result, axes = b.allocate((*before, length * times, *after), array.dtype), identity(len(array.shape) + 1)
+    target = (*axes[:along], axes[along] * times + axes[along + 1], *axes[along + 2 :])
+    source = b.access(array).substitute((*axes[: along + 1], *axes[along + 2 :]))
+    b.assign(Array(result.access.substitute(target), (*before, length, times, *after)), source)
+    return result
 
 
 def pad(

@@ -2,7 +2,8 @@
 
 In `a.T * 2 + b`, nothing else holds the product, so NumPy adds `b` to it in place if it is large. The result
 then has the product's order, where a new array would have been laid out by both operands. With a scalar, or
-with no second operand, the two orders are the same.
+with no second operand, the two orders are the same. It also shows in the rounding of a complex product, whose
+temporary becomes the first factor.
 """
 
 import ast
@@ -54,7 +55,8 @@ def reused(b: Builder, op: ast.AST, operands: Sequence[Value], made: Sequence[ir
             raise Decline(UNKNOWN)
     if not (isinstance(left, Array) and isinstance(right, Array)) or left.shape != right.shape:
         return None
-    if _is_in_c_order(left) and _is_in_c_order(right):  # So is the result, either way.
+    is_complex_product = isinstance(op, ast.Mult) and left.dtype.kind == right.dtype.kind == "c"
+    if _is_in_c_order(left) and _is_in_c_order(right) and not is_complex_product:  # So is the result.
         return None
     for one, other in ((left, right), (right, left))[: 1 + isinstance(op, _EITHER_SIDE)]:
         if (
@@ -63,7 +65,7 @@ def reused(b: Builder, op: ast.AST, operands: Sequence[Value], made: Sequence[ir
             and one.buffer not in b.borrowing
             and np.can_cast(other.dtype, one.dtype)
             and (one.dtype.kind in "fc" or not isinstance(op, ast.Div))
-            and _steps(one) != _steps(other)
+            and (is_complex_product or _steps(one) != _steps(other))
             and _is_temporary(b, one, other, tuple(made))
             and _numpy_elides()
         ):

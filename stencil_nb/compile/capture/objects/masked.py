@@ -38,6 +38,7 @@ from stencil_nb.compile.capture.state.values import (
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import slices
+from stencil_nb.compile.ir.predication import harmless
 
 _COMPONENTS = 32
 """NumPy reads all of a mask too, so rows up to this long cost only a fixed factor more."""
@@ -138,6 +139,8 @@ def selecting(b: Builder, selection: Masked) -> Iterator[None]:
         shape, lead = statement.shape, len(statement.shape) - len(selection.full.shape)
         if lead + selection.axes[0] < 0 or [shape[lead + axis] for axis in selection.axes] != lengths:
             continue
+        if selection.mask and isinstance(statement, ir.Assign):
+            statement = replace(statement, value=harmless(statement.value, *_conditions(b, selection, shape)))
         if isinstance(statement, ir.Reduce):
             dtype = statement.value.dtype
             nothing = b.neutral(statement.op, dtype)

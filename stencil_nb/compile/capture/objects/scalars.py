@@ -181,7 +181,10 @@ def binary(b: Builder, name: str, left: Value, right: Value) -> CompiledScalar:
         if name in ("equal", "not_equal"):
             require_exact_in_float(b, left, right)
             return _apply(b, name, (left, right), SCALARS[complex], bool)
-        if name not in ("add", "subtract", "multiply"):
+        if name == "multiply":
+            factors = (expression(b, operand, SCALARS[complex]) for operand in (left, right))
+            return CompiledScalar(b.let(complex_product(*factors)), complex)
+        if name not in ("add", "subtract"):
             raise Decline(f"{name} of Python's complex numbers has no compiled form")
         return _apply(b, name, (left, right), SCALARS[complex], complex)
     if name in COMPARISONS:
@@ -199,6 +202,14 @@ def binary(b: Builder, name: str, left: Value, right: Value) -> CompiledScalar:
     if name == "power":
         return finite(b, _apply(b, name, (left, opaque(b, right)), FLOAT, float), "a power of Python floats")
     return _apply(b, name, (left, right), FLOAT, float)
+
+
+def complex_product(left: Expr, right: Expr) -> Expr:
+    """With each operation rounded, as scalars multiply. The ufunc fuses some, on most processors."""
+    part = np.finfo(left.dtype).dtype
+    (a, b), (c, d) = ([Op(name, (side,), part) for name in ("real", "imag")] for side in (left, right))
+    ac, bd, ad, bc = (Op("multiply", pair, part) for pair in ((a, c), (b, d), (a, d), (b, c)))
+    return Op("complex", (Op("subtract", (ac, bd), part), Op("add", (ad, bc), part)), left.dtype)
 
 
 def _complex_by_float(b: Builder, left: Value, right: Value) -> CompiledScalar:

@@ -205,7 +205,7 @@ def _power(b: Builder, base: Value, exponent: Value, *, shape: ir.Shape, dtype: 
         times = scalars.fixed_integer(b, exponent) if scalar_type(exponent) is int else 0
         if not 1 <= times <= 8:
             raise Decline("this complex power has no compiled form")
-        return functools.reduce(lambda *pair: ir.Op("multiply", pair, dtype), [x] * times)
+        return functools.reduce(scalars.complex_product, [x] * times)
     if dtype.kind == "i" and promotion_type(exponent) != ir.BOOL:
         reason = "a negative power of an integer raises"
         if isinstance(exponent, CompiledScalar):

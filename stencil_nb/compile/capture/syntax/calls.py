@@ -78,8 +78,8 @@ def _numpys_for(function: object) -> object:
 
 def _handler(callee: Value) -> numpy_table.Handler | None:
     if isinstance(callee, Method) and isinstance(callee.function, str):
-        if is_a(callee.owner, np.ufunc) != (callee.function == "at"):
-            return None
+        if is_a(callee.owner, np.ufunc):
+            return numpy_table.UFUNC_METHODS.get(callee.function)
         return (builtins_and_math.DICT_METHODS if is_a(callee.owner, dict) else numpy_table.METHODS).get(
             callee.function
         )

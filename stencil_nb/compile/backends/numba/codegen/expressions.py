@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 import numpy as np
 
 from stencil_nb.compile.backends.numba.llvm.arithmetic import OPERATIONS
-from stencil_nb.compile.backends.numba.llvm.complex_numbers import ON_COMPLEX
+from stencil_nb.compile.backends.numba.llvm.complex_numbers import ON_COMPLEX, numpy_fuses_products
 from stencil_nb.compile.backends.numba.llvm.vector_math import FORMULAS
 from stencil_nb.compile.backends.printer import (
     ATOM,
@@ -127,6 +127,8 @@ def operation(op: ir.Op, args: list[Text], lanes: ir.Var | None = None) -> Text:
         return f"{bound(args[0], ATOM)}.{name}", ATOM
     if name == "complex":
         return call(type_name(op.dtype), [call(name, args)])
+    if kind == "c" and name in ("multiply", "square") and numpy_fuses_products():
+        return call("fused_multiply", args) if name == "multiply" else call("fused_square", args)
     if kind == "c" and name in ("add", "subtract", "multiply", "divide"):
         return infix(INFIX[name], *args)
     if kind == "c" and name not in ("cast", "positive"):

@@ -1,5 +1,6 @@
 """Complex numbers, as a value for each part. A vector of them is two vectors."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -47,6 +48,17 @@ def multiply(a: Complex, b: Complex) -> Complex:
     return Complex(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real)
 
 
+def fused_multiply(a: Complex, b: Complex) -> Complex:
+    return Complex(a.real.times_plus(b.real, -(a.imag * b.imag)), a.real.times_plus(b.imag, a.imag * b.real))
+
+
+@functools.cache
+def numpy_fuses_products() -> bool:
+    """Whether NumPy's loop on this processor rounds as `fused_multiply` does."""
+    numbers = np.full(8, (1 + 2.0**-30) * (1 + 1j))
+    return bool((numbers * numbers).real.all())
+
+
 def divide(a: Complex, b: Complex) -> Complex:
     """Smith's method, as in NumPy: scale by the divisor's larger part, so that no square overflows."""
     is_real, is_zero = abs(b.real).compare(">=", abs(b.imag)), b.real.equals(0) & b.imag.equals(0)
@@ -65,7 +77,8 @@ def absolute(a: Complex) -> Value:
     is_real = real.bits > imag.bits  # That puts NaN above all, and raises no flag.
     larger, smaller = imag.unless(is_real, real), real.unless(is_real, imag)
     is_infinite = real.equals(math.inf) | imag.equals(math.inf)
-    ratio = smaller.unless(is_infinite, 0) / larger.unless(larger.equals(0), 1)
+    # With 1 in the place of 2, LLVM would divide first and choose afterwards, and 0 / 0 raises a flag.
+    ratio = smaller.unless(is_infinite, 0) / larger.unless(larger.equals(0), 2)
     return (larger * ratio.times_plus(ratio, 1).call("sqrt")).unless(is_infinite, math.inf)
 
 
@@ -77,8 +90,10 @@ ON_COMPLEX: dict[str, Callable[..., Number]] = {
     "add": lambda a, b: Complex(a.real + b.real, a.imag + b.imag),
     "subtract": lambda a, b: Complex(a.real - b.real, a.imag - b.imag),
     "multiply": multiply,
+    "fused_multiply": fused_multiply,
     "divide": divide,
     "square": lambda a: multiply(a, a),
+    "fused_square": lambda a: fused_multiply(a, a),
     "negative": lambda a: Complex(-a.real, -a.imag),
     "conjugate": lambda a: Complex(a.real, -a.imag),
     "absolute": absolute,

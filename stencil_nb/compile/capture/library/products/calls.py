@@ -42,7 +42,7 @@ _MOST_MINIATURE_WORK = 2**30
 _COMPONENTS, _SMALL_IF_CHANGING = 9, 4096
 """Slices are multiplied element by element, which beats a call to BLAS only on a thin or a small matrix."""
 _VECTOR_IF_CHANGING = 2**21
-"""Elements of a sliced matrix that meets a vector. One thread does that, and beyond this BLAS's threads win."""
+"""Elements of a sliced matrix that meets a vector. One thread does that, so on more BLAS wins."""
 _PATHS_USE_MATMUL = np.lib.NumpyVersion(np.__version__) >= "2.4.0"
 """Before that, each step of an einsum's path rounds and overflows as a plain einsum does."""
 

@@ -116,7 +116,7 @@ def contract(
 
 
 def _in_bands(b: Builder, add: str, term: ir.Expr, shape: ir.Shape, order: list[int]) -> ir.Expr:
-    """A long sum of whole rows, as in `x @ A`. Each band of rows has its own total, so threads can share them.
+    """A long sum of whole rows, as in `x @ A`. Each band has its own total, so threads can share them.
 
     The sum is along the last axis, and `order` is that of the others in memory.
     """
