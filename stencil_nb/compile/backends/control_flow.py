@@ -42,8 +42,10 @@ def is_last_iteration(loop: ir.Loop, counter: str, stop: str) -> str:
 
 
 def is_one_row(loop: ir.Loop) -> bool:
-    """Whether it is an innermost loop of fixed length, which ends too soon to need a look at the host."""
-    return bool(loop.extent) and not any(isinstance(s, ir.AnyLoop) for s in walk.statements(loop.body))
+    """Whether it is an innermost loop, no longer than an array, and so ends too soon to look at the host."""
+    indices = (index for statement in loop.body for a in walk.accesses(statement) for index in a.indices)
+    is_bounded = loop.extent or any(loop.counter in dict(index.terms) for index in indices)
+    return bool(is_bounded) and not any(isinstance(s, ir.AnyLoop) for s in walk.statements(loop.body))
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,13 @@ def ufunc_call(
             b.path.block[-1] = replace(last, value=harmless(last.value, is_wanted))
         creation.copyto(b, out, ufuncs.where(b, where, everywhere, out))
         return out
+    if isinstance(out, Masked):
+
+        def into(old: Value, *plain: Value) -> Value:
+            return ufuncs.apply(b, ufunc, plain, ufuncs.copy(b, as_array(old)))
+
+        masked.store(b, out, masked.lift(b, into, out, *operands))
+        return out
     if given(out):
         return ufuncs.apply(b, ufunc, operands, as_array(out))
     return masked.apply(b, ufunc, *operands)

@@ -80,7 +80,8 @@ def indirect(b: Builder, array: Array, parts: Sequence[Value]) -> tuple[Array, l
 def _require_in_range(b: Builder, indices: Array, length: int) -> None:
     if not length:
         raise Decline("indexing an empty axis has no compiled form")
-    if 0 not in indices.shape:
+    is_ours = any(rows.full.buffer is indices.buffer for _, rows in b.compactions.values())
+    if 0 not in indices.shape and not is_ours:
         value = cast(b.access(indices), INT)
         low, high = (b.scalar(scalars.size(b, limit), INT) for limit in (-length, length))
         limits = Op("greater_equal", (value, low), BOOL), Op("less", (value, high), BOOL)

@@ -159,37 +159,38 @@ def each_of(b: Builder, count: CompiledScalar) -> Iterator[ir.Index]:
     b.path.block[start:] = [ir.If(_op("less", zero, count.variable), (loop,), (), b.span)]
 
 
-def index_among(parts: Sequence[Value]) -> Masked | None:
-    """The part of a key that is a changing row of integers, if no other part is an array."""
-    match [part for part in parts if isinstance(part, Masked) or advanced_indexing.is_advanced(part)]:
-        case [Masked(Array(shape=(_,), dtype=dtype), counts=(_,)) as indices] if dtype.kind in "iu":
-            return indices
-    return None
+def _is_row_of_indices(part: Value) -> bool:
+    return is_sliced(part) and len(part.full.shape) == 1 and part.full.dtype.kind in "iu"
 
 
-def _picked(b: Builder, array: Array, parts: Sequence[Value], indices: Masked) -> Masked:
-    plain = [indices.full if part is indices else part for part in parts]
+def _picked(b: Builder, array: Array, parts: Sequence[Value]) -> Masked:
+    """For a key whose only arrays are changing rows of integers."""
+    tables = [part for part in parts if isinstance(part, Masked) or advanced_indexing.is_advanced(part)]
+    if not all(map(_is_row_of_indices, tables)):
+        raise Decline("indexing with an array whose length changes has no compiled form")
+    indices, rows = masked.aligned(b, tables)
+    assert indices
+    plain = [rows.pop(0) if isinstance(part, Masked) else part for part in parts]
     with masked.selecting(b, indices):
         picked, order = advanced_indexing.indirect(b, array, plain)
     return replace(indices, full=picked, axes=(order[0],), order=tuple(order))
 
 
-def gather(b: Builder, array: Array, parts: Sequence[Value], indices: Masked) -> Masked:
-    return masked.copied(b, _picked(b, array, parts, indices))
+def gather(b: Builder, array: Array, parts: Sequence[Value]) -> Masked:
+    return masked.copied(b, _picked(b, array, parts))
 
 
 def scatter(
     b: Builder,
     array: Array,
     parts: Sequence[Value],
-    indices: Masked,
     value: Value,
     combine: Callable[[ir.Expr, ir.Expr], ir.Expr] = lambda _, new: new,
 ) -> None:
     """One index after another, since a surplus index would undo a store to the same element."""
     if not array.writeable:
         raise WouldRaise("ValueError")
-    picked = _picked(b, array, parts, indices)
+    picked = _picked(b, array, parts)
 
     def laid_out(like: Array, plain: Value) -> Array:
         result = b.allocate(like.shape, array.dtype)
@@ -198,7 +199,7 @@ def scatter(
 
     terms = masked.full_of(cast(Array | Masked, masked.lift(b, laid_out, picked, value)))
     (axis,), others = picked.axes, ir.identity(len(terms.shape) - 1)
-    with each_of(b, indices.counts[0]) as row:
+    with each_of(b, picked.counts[0]) as row:
         at = (*others[:axis], row, *others[axis:])
         shape = (*terms.shape[:axis], *terms.shape[axis + 1 :])
         target = Array(slices.within(picked.full.access).substitute(at), shape)

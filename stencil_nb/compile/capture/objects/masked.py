@@ -169,7 +169,7 @@ def _from_the_end(selection: Masked) -> list[int]:
     return [axis - len(selection.full.shape) for axis in selection.axes]
 
 
-def _aligned(b: Builder, operands: Sequence[Value]) -> tuple[Masked | None, list[Value]]:
+def aligned(b: Builder, operands: Sequence[Value]) -> tuple[Masked | None, list[Value]]:
     """What the operands select together, if anything, and all operands at one full length."""
     selections = [operand for operand in operands if isinstance(operand, Masked)]
     if not any(selection.mask for selection in selections):
@@ -254,7 +254,7 @@ def lift(b: Builder, function: Callable[..., Value], *operands: Value) -> Value:
     """Apply an elementwise function, whether or not some operands are masked arrays."""
     if not any(isinstance(operand, Masked) for operand in operands):
         return function(*operands)
-    first, plain = _aligned(b, operands)
+    first, plain = aligned(b, operands)
     if first is None:
         return function(*plain)
     with selecting(b, first):
@@ -265,7 +265,7 @@ def lift(b: Builder, function: Callable[..., Value], *operands: Value) -> Value:
 
 def store(b: Builder, target: Array | Masked, value: Value) -> None:
     """`target[...] = value`."""
-    selection, (whole, plain) = _aligned(b, (target, value))
+    selection, (whole, plain) = aligned(b, (target, value))
     full = as_array(whole)
     if selection is None:
         return ufuncs.store(b, full, plain)

@@ -12,6 +12,7 @@ from stencil_nb.compile.capture.objects import (
     changing_slices,
     containers,
     masked,
+    shrinking,
     ufuncs,
 )
 from stencil_nb.compile.capture.state.builder import Builder
@@ -22,16 +23,16 @@ from stencil_nb.compile.ir.nodes import Expr, Op
 
 
 def load(b: Builder, container: Value, key: Value) -> Value:
-    if isinstance(container, Masked) and not _is_basic(b, container, key):
-        return _pick_columns(b, container, key)
     if not isinstance(container, Array | Masked):
         return containers.get_item(b, container, key)
+    if isinstance(container, Masked) and not _compiles_as_a_slice(b, container, key):
+        return _pick_columns(b, container, key)
     array = masked.full_of(container)
     parts, had_ellipsis = basic_indexing.expanded(b, array, key)
-    if indices := changing_slices.index_among(parts):
-        return changing_slices.gather(b, array, parts, indices)
-    if isinstance(key, Masked) and len(array.shape) == 1 and key.full.dtype.kind in "iu":
+    if container is array and len(array.shape) == 1 and _is_table(key):
         return masked.lift(b, lambda indices: advanced_indexing.gather(b, array, [indices]), key)
+    if rows := shrinking.without_masks(b, container, parts):
+        return changing_slices.gather(b, array, rows)
     if any(map(basic_indexing.is_mask, parts)):
         return masked.copied(b, masked.masked(b, array, parts))
     if any(map(advanced_indexing.is_advanced, parts)):
@@ -41,11 +42,15 @@ def load(b: Builder, container: Value, key: Value) -> Value:
     return ufuncs.native(b, b.access(masked.full_of(part))) if is_element else part
 
 
-def _is_basic(b: Builder, container: Masked, key: Value) -> bool:
+def _is_table(key: Value) -> bool:
+    """Whether it holds integers that a mask, or slices of several axes, have selected."""
+    return isinstance(key, Masked) and key.full.dtype.kind in "iu" and bool(key.mask or key.full.shape[1:])
+
+
+def _compiles_as_a_slice(b: Builder, container: Masked, key: Value) -> bool:
     parts = basic_indexing.key_parts(b, key)
-    return not (
-        container.mask or any(isinstance(p, Masked) or advanced_indexing.is_advanced(p) for p in parts)
-    )
+    arrays = [part for part in parts if isinstance(part, Masked) or advanced_indexing.is_advanced(part)]
+    return not container.mask and all(map(shrinking.is_a_mask, arrays))
 
 
 def view(b: Builder, container: Array | Masked, parts: Sequence[Value], key: Value) -> Array | Masked:
@@ -70,7 +75,7 @@ def _pick_columns(b: Builder, rows: Masked, key: Value) -> Value:
 
 
 def store(b: Builder, container: Value, key: Value, value: Value) -> None:
-    if isinstance(container, Masked) and not _is_basic(b, container, key):
+    if isinstance(container, Masked) and not _compiles_as_a_slice(b, container, key):
         raise Decline("indexing an array whose length changes has no compiled form")
     if not isinstance(container, Array | Masked):
         containers.set_item(b, container, key, value)
@@ -79,8 +84,8 @@ def store(b: Builder, container: Value, key: Value, value: Value) -> None:
     parts, had_ellipsis = basic_indexing.expanded(b, array, key)
     if advanced_indexing.is_advanced(value) and not isinstance(value, Array):
         value = _as_array(b, value, array)
-    if indices := changing_slices.index_among(parts):
-        changing_slices.scatter(b, array, parts, indices, value)
+    if rows := shrinking.without_masks(b, container, parts):
+        changing_slices.scatter(b, array, rows, shrinking.packed(b, value))
     elif any(map(basic_indexing.is_mask, parts)):
         selected = masked.masked(b, array, parts)
         if any(isinstance(p, Array) and p.buffer is array.buffer and p is not array for p in parts):
@@ -107,7 +112,10 @@ def ufunc_at(b: Builder, ufunc: Value, a: Value, indices: Value, value: Value, /
     assert isinstance(ufunc, HostValue)
     array, function = as_array(a), ufunc.value
     parts, _ = basic_indexing.expanded(b, array, indices)
-    changing, terms = changing_slices.index_among(parts), value.full if isinstance(value, Masked) else value
+    changing, terms = (
+        shrinking.without_masks(b, array, parts),
+        value.full if isinstance(value, Masked) else value,
+    )
     is_plain = (
         function in (np.add, np.subtract, np.multiply, np.maximum, np.minimum) and array.dtype.kind in "iuf"
     )
@@ -122,7 +130,7 @@ def ufunc_at(b: Builder, ufunc: Value, a: Value, indices: Value, value: Value, /
         return Op(function.__name__, (old, new), array.dtype)
 
     if changing:
-        changing_slices.scatter(b, array, parts, changing, value, combine)
+        changing_slices.scatter(b, array, changing, shrinking.packed(b, value), combine)
     else:
         advanced_indexing.scatter_in_turn(b, array, parts, value, combine)
     return b.guards.constant(None)

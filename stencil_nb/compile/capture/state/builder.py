@@ -17,7 +17,7 @@ import numpy as np
 from stencil_nb.compile.capture.state.binding_order import mark_of
 from stencil_nb.compile.capture.state.environment import MAX_NDIM, Environment, Location, Restart
 from stencil_nb.compile.capture.state.guards import HostValue
-from stencil_nb.compile.capture.state.values import Array, Tagged, Unknown, Value, supported
+from stencil_nb.compile.capture.state.values import Array, Masked, Tagged, Unknown, Value, supported
 from stencil_nb.compile.errors import Decline, Span, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.nodes import UNNAMED
@@ -101,6 +101,8 @@ class Builder:
         """Integer parameters that an index may assume."""
         self.view_copies: dict[ir.Buffer, tuple[ir.Buffer, Hashable]] = {}
         """Copies that stand in for views, each with its source as it then was."""
+        self.compactions: dict[Hashable, tuple[ir.Statement, Masked]] = {}
+        """For each mask: the statement that finds the rows that it chooses, and those rows."""
         self.borrowing: set[ir.Buffer] = set()
         """New arrays that NumPy makes as views of others, so that they do not own their memory."""
         self.oversized: dict[ir.Buffer, tuple[tuple[Span, ir.Shape], bool]] = {}

@@ -17,7 +17,7 @@ not the variable existed before. If an `Unknown` is read after all, capture rest
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-from stencil_nb.compile.capture.objects import scalars, union_scalars
+from stencil_nb.compile.capture.objects import masked, scalars, shrinking, union_scalars
 from stencil_nb.compile.capture.state.builder import Builder, Path, whole
 from stencil_nb.compile.capture.state.environment import Location
 from stencil_nb.compile.capture.state.guards import HostValue
@@ -167,6 +167,8 @@ class _Join:
             return CompiledScalar(variable, kind, (min(limits), max(limits)))
         if isinstance(one, Array) and isinstance(other, Array):
             return self._merge_arrays(name, one, other)
+        if isinstance(one, Array | Masked) and isinstance(other, Array | Masked):
+            return self._merge_shrinking(name, one, other)
         if not (isinstance(one, Items) and isinstance(other, Items)):
             return None
         if one.kind is other.kind is tuple and len(one.parts) == len(other.parts):
@@ -185,6 +187,21 @@ class _Join:
             for path, source in zip(self._paths, sources, strict=True):
                 path.block.append(Alias(merged.buffer, source.buffer))
         return self._arrays[sources]
+
+    def _merge_shrinking(self, name: str, *sources: Array | Masked) -> Masked | None:
+        """The host packs each such array anew, so no second name may hold one."""
+        b, room = self._b, max(map(masked.full_of, sources), key=lambda full: full.shape)
+        count, fulls = Var(f"{name}_count", INT), []
+        for path, source in zip(self._paths, sources, strict=True):
+            holders = [value for value in path.bindings.values() if shrinking.is_held(source, [value])]
+            if holders != [source] or not (shrinking.is_possible(b) and shrinking.can_hold(room, source)):
+                return None
+            with b.on(path):
+                full, own = shrinking.in_room(b, room, source, ())
+                b.emit(Let(count, own))
+                fulls.append(full)
+        merged = self._merge_arrays(name, *fulls)
+        return shrinking.with_count(merged, count) if merged else None
 
     def _unknown(self, location: Location) -> Unknown:
         for path in self._paths:

@@ -16,7 +16,7 @@ aliasing. If it does not, the loop is `Unsettled`, and `for_while.py` tries peel
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
-from stencil_nb.compile.capture.objects import scalars, union_scalars
+from stencil_nb.compile.capture.objects import scalars, shrinking, union_scalars
 from stencil_nb.compile.capture.state.builder import Builder, Head, Path, whole
 from stencil_nb.compile.capture.state.environment import Location, Restart
 from stencil_nb.compile.capture.state.guards import HostValue
@@ -26,6 +26,7 @@ from stencil_nb.compile.capture.state.values import (
     Array,
     CompiledScalar,
     Items,
+    Masked,
     Unknown,
     Value,
     is_union,
@@ -105,6 +106,8 @@ class _Attempt:
         self._changed = set(changed)
         self._initial: dict[ir.Symbol, ir.Symbol] = {}
         self._slots: dict[Array, Array] = {}
+        self._shrinking: dict[Array, Masked] = {}
+        self._rooms: dict[Value, tuple[Array, ir.Var]] = {}
         self.carried = {
             location: self._generalise(location, b.read(location)) for location in changed if location in read
         }
@@ -132,10 +135,32 @@ class _Attempt:
             if value not in self._slots:
                 self._slots[value] = whole(joins.new_buffer(value, name), value.writeable)
                 self._initial[self._slots[value].buffer] = value.buffer
-            return self._slots[value]
+            is_shrinking = (location, self._join) in b.env.facts.shrinking
+            return self._with_count(self._slots[value]) if is_shrinking else self._slots[value]
         if isinstance(value, Items) and value.kind is tuple:
             return Items(tuple, tuple(self._generalise(location, part) for part in value.parts))
         raise Decline(f"{name} changes between iterations, and is not a number or a whole array")
+
+    def _with_count(self, slot: Array) -> Masked:
+        if slot not in self._shrinking:
+            count = ir.Var(f"{slot.buffer.name}_count", ir.INT)
+            self._initial[count] = _symbol(self._b, scalars.size(self._b, slot.shape[0]), "size")
+            self._shrinking[slot], self._b.has_masks = shrinking.with_count(slot, count), True
+        return self._shrinking[slot]
+
+    def _note_shrinking(self) -> None:
+        """Start again if an array is found to lose rows."""
+        b, known = self._b, self._b.env.facts.shrinking
+        found = {
+            (location, self._join)
+            for location, value in self.carried.items()
+            if isinstance(value, Array)
+            and shrinking.can_hold(value, end := b.path.bindings.get(location))
+            and not (isinstance(end, Array) and end.shape == value.shape)
+        }
+        if found - known and shrinking.is_possible(b):
+            known |= found
+            raise Restart
 
     def newly_changed(self) -> list[Location]:
         found = []
@@ -157,6 +182,7 @@ class _Attempt:
     def close(self) -> tuple[ir.Carry, ...]:
         """Match the end of an iteration with its head."""
         following: dict[ir.Symbol, ir.Symbol] = {}
+        self._note_shrinking()
         for location, value in self.carried.items():
             end = self._b.read(location)
             tag_range = end and union_scalars.tag_range(value, end)
@@ -186,6 +212,14 @@ class _Attempt:
                 return True
             case Array(), Array() if joins.movable(self._b, end) and joins.alike(head, end):
                 return following.setdefault(head.buffer, end.buffer) is end.buffer
+            case Masked(room, counts=(count,)), Array() | Masked() if shrinking.can_hold(room, end):
+                if end not in self._rooms:
+                    others = [self._b.path.bindings[location] for location in self.carried]
+                    if end in others:
+                        others.remove(end)
+                    self._rooms[end] = shrinking.in_room(self._b, room, end, others)
+                full, following[count.variable] = self._rooms[end]
+                return self._match(room, full, following)
             case Items(_, parts), Items(kind, others) if kind is tuple and len(parts) == len(others):
                 return all(self._match(*pair, following) for pair in zip(parts, others, strict=True))
         return False
