@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from stencil_nb.compile.errors import CompileError
 from stencil_nb.runtime.api import run, stencil
 from stencil_nb.runtime.comparing.running import compare
+from stencil_nb.runtime.dispatch.builds import warm_up_when_idle as _warm_up_when_idle
 from stencil_nb.runtime.session.report import Report
 from stencil_nb.runtime.session.targets import targets
 from stencil_nb.runtime.to_jax import to_jax
@@ -38,3 +39,4 @@ def __dir__() -> list[str]:
 def load_ipython_extension(shell: Any) -> None:
     """Register `%%stencil`. IPython calls this for `%load_ext stencil_nb`."""
     shell.register_magics(importlib.import_module("stencil_nb.magics").StencilMagics)
+    _warm_up_when_idle()

@@ -8,7 +8,7 @@ import linecache
 import types
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from stencil_nb.compile.errors import Span
@@ -17,10 +17,11 @@ from stencil_nb.runtime.hooking import hook_functions
 from stencil_nb.runtime.host.device_frame import frame_class
 from stencil_nb.runtime.rewrite import device_syncs
 from stencil_nb.runtime.rewrite.functions import compile_quietly
-from stencil_nb.runtime.rewrite.site_table import SiteTable
-from stencil_nb.runtime.rewrite.templates import FRAME, PLACEHOLDER, fill, with_placeholder_as
+from stencil_nb.runtime.rewrite.site_table import Detail, SiteTable
+from stencil_nb.runtime.rewrite.templates import with_placeholder_as
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
+from stencil_nb.runtime.session.tier_up import Budget
 from stencil_nb.runtime.snapshots.restore_on_rank_loss import undone_if_lost
 from stencil_nb.system.locks import COMPILER_LOCK
 
@@ -30,9 +31,11 @@ _VALUE = -1
 
 @dataclass(frozen=True)
 class _Cell:
+    tree: ast.Module
     original: types.CodeType
-    code: types.CodeType
     table: SiteTable
+    forms: dict[Detail, types.CodeType] = field(default_factory=dict)
+    budget: Budget = field(default_factory=Budget)
 
 
 def run_cell(
@@ -46,13 +49,17 @@ def run_cell(
 ) -> Any:
     """Return a trailing expression's value. With `function_options`, later calls of its functions compile."""
     filename = filename or _register(source)
-    cell = _prepare(source, filename, future_flags, session.may_compile, session.needs_syncs)
+    cell = _prepare(source, filename, future_flags, session.needs_syncs)
+    if (detail := cell.table.detail_for(session)) not in cell.forms:
+        cell.forms[detail] = _rewrite(cell, detail, future_flags, session.needs_syncs)
+    if session.tier_up:
+        session.tier_up.budget = cell.budget
     frame = frame_class(session)(session, cell.table, namespace, local_namespace)
-    if cell.code is cell.original:
+    if cell.forms[detail] is cell.original:
         session.fall_back("the cell is nested too deeply", Span(filename, 1))
     try:
         with undone_if_lost(session.target, cell.original, namespace), session:
-            exec(with_placeholder_as(frame, cell.code), namespace, local_namespace)
+            exec(with_placeholder_as(frame, cell.forms[detail]), namespace, local_namespace)
     finally:
         # JAX keeps the code that was running when it compiled, and that code holds the frame.
         if session.observer is None:  # An observer may still look variables up.
@@ -83,28 +90,23 @@ def _register(source: str) -> str:
     return filename
 
 
-class _Placeholders(ast.NodeTransformer):
-    """The frame is a constant of a cell's code, so that it needs no name in the user's namespace."""
-
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.copy_location(ast.Constant(PLACEHOLDER), node) if node.id == FRAME else node
-
-
 @functools.lru_cache(maxsize=256)
-def _prepare(source: str, filename: str, flags: int, offers: bool, syncs: bool) -> _Cell:
+def _prepare(source: str, filename: str, flags: int, syncs: bool) -> _Cell:
     with COMPILER_LOCK:
         tree = compile(source, filename, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
         assert isinstance(tree, ast.Module)
-        original = compile(tree, filename, "exec", flags, dont_inherit=True)
-    table, body = SiteTable(filename), list(tree.body)
-    rewriter = device_syncs.rewriter(table, offers, syncs)
+        return _Cell(tree, compile(tree, filename, "exec", flags, dont_inherit=True), SiteTable(filename))
+
+
+def _rewrite(cell: _Cell, detail: Detail, flags: int, syncs: bool) -> types.CodeType:
+    rewriter, body = device_syncs.rewriter(cell.table, detail, syncs), list(cell.tree.body)
     try:
-        last: list[ast.stmt] = []
-        if body and isinstance(trailing := body[-1], ast.Expr):
-            is_printing, value = is_output(body.pop()), trailing.value
-            value = rewriter.as_written(value, "exempt_callee") if is_printing else rewriter.whole(value)
-            last = fill("F.sync_to_host()\nF.temporaries[N] = V", trailing, N=_VALUE, V=value)
-        body = [_Placeholders().visit(statement) for statement in rewriter.block(body) + last]
-        return _Cell(original, compile_quietly(body, filename, flags), table)
+        with COMPILER_LOCK:
+            last: list[ast.stmt] = []
+            if body and isinstance(trailing := body[-1], ast.Expr):
+                is_printing, value = is_output(body.pop()), trailing.value
+                value = rewriter.as_written(value, "exempt_callee") if is_printing else rewriter.whole(value)
+                last = rewriter.fill("F.sync_to_host()\nF.temporaries[N] = V", trailing, N=_VALUE, V=value)
+            return compile_quietly(rewriter.block(body) + last, cell.table.filename, flags)
     except (SyntaxError, RecursionError):
-        return _Cell(original, original, table)
+        return cell.original

@@ -4,27 +4,76 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.errors import Decline, Span
 from stencil_nb.runtime.host.device_frame import frame_class
-from stencil_nb.runtime.session.auto_policy import CallHistory
+from stencil_nb.runtime.session.race import CallRace, this_thread
+from stencil_nb.runtime.session.recorder import Recorder
+from stencil_nb.runtime.session.report import Fallback, Report
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
+from stencil_nb.runtime.session.tier_up import Budget
 from stencil_nb.runtime.snapshots.restore_on_rank_loss import undone_if_lost
 from stencil_nb.runtime.tracebacks import drop_leading_frames
+from stencil_nb.system.background import worker
 
 _THE_CALL = compile("call", "<call>", "eval")
 
 
+class Calls:
+    """What one function's calls from plain code have in common: `auto`'s budget, and a race with NumPy."""
+
+    def __init__(self, options: Callable[[], Options]) -> None:
+        self._options, self._budget, self._race = options, Budget(is_a_function=True), CallRace()
+        self._replaced, self._size, self._may_go_plain = 0.0, 0, False
+        self._recorder: Recorder | None = None
+        self._plain_report: Report | None = None
+
+    def plain_report(self, function: Any, arguments: tuple[Any, ...]) -> Report | None:
+        """None unless this call is to run as it is written."""
+        if self._recorder:
+            self._replaced, self._recorder = self._replaced + self._recorder.replaced_seconds, None
+        race, was_plain = self._race, self._race.in_numpy
+        seconds = race.next_call(self._replaced) if self._may_go_plain else 0.0
+        if not race.in_numpy:
+            self._plain_report = None
+            return None
+        size = sum([value.size for value in arguments if type(value) is np.ndarray])
+        if was_plain and size > 4 * self._size:
+            race.try_offers()
+            return None
+        self._size = size
+        self._budget.earn(seconds)
+        worker.lend_time()
+        if not self._plain_report:
+            self._plain_report = report = Report("numpy")
+            if race.has_launches:
+                span = _span_of(function)
+                report.left_to_numpy.append(Fallback(span.line, race.verdict, 0.0, span))
+        return self._plain_report
+
+    def session(self) -> Session:
+        session = Session(self._options(), budget=self._budget)
+        self._may_go_plain, self._recorder = session.may_go_plain, session.recorder
+        return session
+
+
 def compiled_function(function: Any, options: Callable[[], Options]) -> Any:
     """Wrap a function. The wrapper's `report` is that of its last call."""
-    function, history = source.unwrap(function), CallHistory()
+    function, calls = source.unwrap(function), Calls(options)
 
     @functools.wraps(function)
     def wrapper(*args: Any, **keywords: Any) -> Any:
-        session = Session(options(), history=history)
-        vars(wrapper)["report"] = session.report
         try:
+            if this_thread.is_plain:
+                return function(*args, **keywords)
+            if report := calls.plain_report(function, args):
+                vars(wrapper)["report"] = report
+                return function(*args, **keywords)
+            session = calls.session()
+            vars(wrapper)["report"] = session.report
             return call_compiled(session, function, args, keywords)
         except BaseException as error:
             drop_leading_frames(error)
@@ -35,6 +84,8 @@ def compiled_function(function: Any, options: Callable[[], Options]) -> Any:
 
 
 def call_compiled(session: Session, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    if session.tier_up:
+        session.suspend_unless_offers_pay()
     entered = frame_class(session).instrument(session, function)
     if isinstance(entered, Decline):
         note_obstacle(session, function, entered.reason)
@@ -44,5 +95,9 @@ def call_compiled(session: Session, function: Any, args: tuple[Any, ...], keywor
 
 
 def note_obstacle(session: Session, function: Any, reason: str) -> None:
-    if not session.suspended:
-        session.fall_back(reason, Span(function.__code__.co_filename, function.__code__.co_firstlineno))
+    if not (session.suspended or session.tier_up):
+        session.fall_back(reason, _span_of(function))
+
+
+def _span_of(function: Any) -> Span:
+    return Span(function.__code__.co_filename, function.__code__.co_firstlineno)

@@ -25,11 +25,11 @@ import numpy as np
 
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.capture.state.environment import MISSING, fetch
-from stencil_nb.runtime.decorated import call_compiled, note_obstacle
+from stencil_nb.runtime.decorated import Calls, call_compiled, note_obstacle
 from stencil_nb.runtime.rewrite.functions import compile_function, plain_copy
 from stencil_nb.runtime.rewrite.templates import PLACEHOLDER, fill, loads, with_placeholder_as
 from stencil_nb.runtime.scalar_calls import ScalarCalls
-from stencil_nb.runtime.session.auto_policy import CallHistory
+from stencil_nb.runtime.session.race import this_thread
 from stencil_nb.runtime.session.report import Report
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
@@ -62,7 +62,7 @@ class Hook(np.int64, source.Prologue):
         self.plain_code = code = source.plain_code(function)
         # The garbage collector does not look inside code objects, so nothing here may hold the namespace.
         self._function, self._globals_id = weakref.ref(function), id(function.__globals__)
-        self._options, self._history = options, CallHistory()
+        self._calls = Calls(options)
         self._scalar_calls = ScalarCalls(function)
         self.is_scalar_call = self._scalar_calls.recognises
         count = code.co_argcount + code.co_kwonlyargcount
@@ -73,7 +73,9 @@ class Hook(np.int64, source.Prologue):
         function.__code__ = with_placeholder_as(self, hooked.replace(co_flags=code.co_flags))
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is int and id(_getframe(1).f_globals) == self._globals_id
+        return (
+            type(other) is int and id(_getframe(1).f_globals) == self._globals_id and not this_thread.is_plain
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, ()
@@ -81,6 +83,9 @@ class Hook(np.int64, source.Prologue):
     def wants(self, *arguments: Any) -> bool:
         """Whether the call may do array work, and can run compiled."""
         function: Any = self._function()
+        if function is not None and (report := self._calls.plain_report(function, arguments)):
+            _publish(report, function)
+            return False
         if function is None or self._scalar_calls.includes(arguments):
             return False
         if function.__closure__ and not _has_closure(_getframe(1), function):
@@ -101,10 +106,8 @@ class Hook(np.int64, source.Prologue):
         return call_compiled(self._session(function), plain_copy(function), args, keywords)
 
     def _session(self, function: Any) -> Session:
-        session = Session(self._options(), history=self._history)
-        if isinstance(vars(function).get("report", session.report), Report):  # The user's own is kept.
-            session.report.__class__ = LastReport
-            function.report = session.report
+        session = self._calls.session()
+        _publish(session.report, function)
         return session
 
     def hide_frames(self) -> None:
@@ -112,6 +115,12 @@ class Hook(np.int64, source.Prologue):
         error = sys.exception()
         if error and error.__traceback__ and error.__traceback__.tb_frame is _getframe(1):
             drop_leading_frames(error)
+
+
+def _publish(report: Report, function: Any) -> None:
+    if isinstance(vars(function).get("report", report), Report):  # The user's own is kept.
+        report.__class__ = LastReport
+        function.report = report
 
 
 def _has_closure(frame: types.FrameType, function: Any) -> bool:

@@ -88,12 +88,6 @@ def cached(key: object, suffix: str, make: Callable[[], bytes]) -> bytes:
     return contents
 
 
-def holds_any(suffix: str) -> bool:
-    with contextlib.suppress(OSError), os.scandir(cache_folder()) as entries:
-        return any(entry.name.endswith(f".{suffix}") for entry in entries)
-    return False
-
-
 def _private_folder(create: bool = False) -> Path:
     folder = cache_folder()
     if create:

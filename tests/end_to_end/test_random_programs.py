@@ -4,10 +4,13 @@ import random
 from functools import partial
 
 import pytest
+from support.generators.hostile_programs import HostileGenerator
+from support.generators.programs import Generator
 from support.generators.rebinding import rebinding_cell
 from support.generators.time_loops import SHAPINGS, Sweeps, draw_schedule
-from support.oracle import assert_matches, prepare
+from support.oracle import assert_matches, prepare, usable
 from support.random_programs import check, check_hostile, seeds, small_shape
+from support.tiers import switching_at_random
 
 
 @pytest.mark.parametrize("seed", seeds(range(150), range(150, 2200)))
@@ -23,6 +26,31 @@ def test_hostile_programs(seed, on_reference):
 @pytest.mark.parametrize("seed", seeds(range(30_000, 30_004), range(30_004, 30_100)))
 def test_hostile_programs_compiled(seed, target):
     check_hostile(seed, target=target)
+
+
+@pytest.mark.parametrize("seed", seeds(range(40_000, 40_060), range(40_060, 41_000)))
+def test_switching_tiers_at_random_steps(seed, on_reference):
+    with switching_at_random(seed):
+        for target in ("auto", "auto", "numba"):  # The second run finds code from the first.
+            check(
+                seed, small_shape(seed), (Generator, HostileGenerator)[seed % 2], target=target, strict=False
+            )
+
+
+@pytest.mark.parametrize("seed", seeds(range(8), range(8, 200)))
+def test_switching_tiers_in_a_blocked_time_loop(seed, eager_threads):
+    program, rng = Sweeps(seed), random.Random(seed)
+    setup = partial(prepare, program.setup(rng))
+    with switching_at_random(seed):
+        for target in ("auto", "auto", "numba"):
+            assert_matches(program.cell, setup, target=target, strict=False, schedule=draw_schedule(rng))
+
+
+@pytest.mark.parametrize("seed", seeds(range(5), range(5, 100)))
+def test_switching_between_a_device_and_numpy(seed):
+    cell, setup = rebinding_cell(seed), "a, b, c = (np.arange(7) * k % 5 for k in (1, 2, 3))"
+    with switching_at_random(seed):
+        assert_matches(cell, lambda: prepare(setup), target=usable("jax:cpu"), strict=False)
 
 
 @pytest.mark.parametrize("seed", seeds(range(5000, 5020), range(5020, 5160)))

@@ -3,22 +3,44 @@
 import numpy as np
 import pytest
 from support.oracle import assert_matches, prepare
+from support.tiers import finish, tiers
 
 import stencil_nb
-from stencil_nb.runtime.cell import run_cell
+from stencil_nb.runtime.dispatch import builds
 from stencil_nb.runtime.session.clock import Clock
-from stencil_nb.runtime.session.session import Session
-from stencil_nb.runtime.session.targets import Options
+from stencil_nb.system.background import worker
 
 
 @pytest.fixture
-def run_with_clock(monkeypatch, fresh_sites):
-    """Time passes only with `u[0]`, which each step raises by one."""
+def jobs(monkeypatch, fresh_sites):
+    """Those that were submitted. One with leave ends at once, and the others wait for the test."""
+    submitted, submit = {}, worker.submit
+
+    def at_once(job):
+        submitted[job] = None
+        if job.has_leave:
+            job.leave = float("inf")
+            submit(job)
+            job.done.wait()
+
+    monkeypatch.setattr(worker, "submit", at_once)
+    return submitted
+
+
+@pytest.fixture
+def run_with_clock(monkeypatch, jobs):
+    """Time passes only with `u[0]`, which each step raises by one, and only in NumPy."""
+    monkeypatch.setattr("time.thread_time", lambda: 0.0)
 
     def run(cell, seconds_a_step):
         def namespace():
-            made = prepare("", u=np.zeros(8), log=[])
-            monkeypatch.setattr(Clock, "seconds", lambda clock: seconds_a_step * float(made["u"][0]))
+            made = prepare("", u=np.zeros(200_000), log=[])
+
+            def seconds(clock):
+                clock.last = getattr(clock, "last", 0.0) if clock._report.kernels else float(made["u"][0])
+                return seconds_a_step * clock.last
+
+            monkeypatch.setattr(Clock, "seconds", seconds)
             return made
 
         return assert_matches(cell, namespace, target="auto", strict=False)
@@ -26,16 +48,22 @@ def run_with_clock(monkeypatch, fresh_sites):
     return run
 
 
+STEP = "u[:] = (u * 4 + 4) * 0.25 * 3 / 3"
+
+
 @pytest.mark.parametrize(
     ("cell", "seconds_a_step", "chosen"),
     [
-        ("for n in range(100): u += 1", 1e-4, "numpy"),
-        ("for n in range(100): u += 1", 0.1, "numba"),
-        ("def f():\n  for n in range(100): u[:] += 1\ndef g(): f()\ng()", 0.1, "numba"),
-        ("for n in range(2):\n  for m in range(2000): u += 1", 0.01, "numba"),
-        ("for n in range(10**9):\n  u += 1\n  if u[0] > 20: break", 0.005, "numpy"),
-        ("while u[0] < 20: u += 1", 0.005, "numpy"),
-        ("while u[0] < 2000: u += 1", 0.005, "numba"),
+        (f"for n in range(20): {STEP}", 1e-3, "numpy"),
+        (f"for n in range(3000): {STEP}", 0.01, "numba"),
+        (f"def f():\n  for n in range(3000): {STEP}\ndef g(): f()\ng()", 0.01, "numba"),
+        (f"for n in range(2):\n  for m in range(1500): {STEP}", 0.01, "numba"),
+        (f"def f(k):\n  for n in range(8): {STEP}\nr = [f(k) for k in range(300)]", 0.01, "numba"),
+        (f"for n in range(10**9):\n  {STEP}\n  if u[0] > 20: break", 1e-3, "numpy"),
+        (f"while u[0] < 20: {STEP}", 1e-3, "numpy"),
+        (f"while u[0] < 2000: {STEP}", 0.01, "numba"),
+        (f"for n in range(3000):\n  {STEP}\n  log.insert(0, n)", 0.01, "numba"),
+        ("for n in range(3000): u[:2] += 1", 1e-5, "numpy"),
     ],
 )
 def test_auto_compiles_where_it_pays(run_with_clock, cell, seconds_a_step, chosen):
@@ -44,32 +72,89 @@ def test_auto_compiles_where_it_pays(run_with_clock, cell, seconds_a_step, chose
     assert f"auto chose {'Numba' if chosen == 'numba' else 'NumPy'}" in str(report)
 
 
-def test_auto_goes_back_where_compiled_pieces_are_slower(monkeypatch, fresh_sites):
-    namespace, session = {"u": np.zeros(8), "log": []}, Session(Options("auto"))
+def test_a_slow_first_step_says_nothing_of_the_others(monkeypatch, jobs):
+    namespace = {"u": np.zeros(300)}
     monkeypatch.setattr(
-        Clock, "seconds", lambda clock: 0.1 * len(namespace["log"]) + session.recorder.array_work
+        Clock, "seconds", lambda clock: 0.2 * bool(namespace["u"][0]) + 1e-5 * namespace["u"][0]
     )
-    run_cell(session, "for n in range(200):\n    u += 1\n    log.append(n)", namespace)
-    report = session.report
-    assert "went back to NumPy" in report.choice
-    assert (namespace["u"][0], report.steps) == (200, 200)
+    assert not stencil_nb.run("for n in range(500): u += 1", namespace).kernels
+    assert not any(job.leave for job in jobs)
 
 
-def test_auto_compiles_a_large_loop_before_its_first_step(monkeypatch, fresh_sites):
+def test_the_report_says_when_the_switch_came(fresh_sites):
+    namespace = {"u": np.zeros(8)}
+    with tiers(is_ready=lambda: namespace["u"][0] >= 7):
+        report = stencil_nb.run("for n in range(10**6): u += 1", namespace)
+    steps = int(report.choice.removeprefix("auto chose Numba after ").split()[0].replace(",", ""))
+    assert 7 <= steps < report.steps == namespace["u"][0] == 10**6
+    assert report.compile_seconds > 0
+
+
+def test_a_cell_that_ends_first_leaves_the_code_for_its_next_run(run_with_clock, jobs):
+    cell = f"for n in range(30): {STEP}"
+    first = run_with_clock(cell, 0.004)
+    assert (first.kernels, first.choice.startswith("auto chose NumPy: the run ended first")) == ([], True)
+    (job,) = jobs
+    assert not job.has_leave
+    finish(job)
+    assert run_with_clock(cell, 0.0).choice == "auto chose Numba from the start."
+
+
+def test_a_named_target_does_not_wait_for_the_background(run_with_clock):
+    cell = f"for n in range(30): {STEP}"
+    assert not run_with_clock(cell, 0.004).kernels
+    assert assert_matches(cell, lambda: prepare("u = np.zeros(200_000)")).kernels
+
+
+def test_auto_looks_at_a_large_loop_before_its_first_step(monkeypatch, jobs):
     monkeypatch.setattr(Clock, "seconds", lambda clock: 0.0)
+    monkeypatch.setattr("time.thread_time", lambda: 0.0)
     cell = "for n in range(1500):\n    u += v * 2 + v * 3 + v"
-    assert stencil_nb.run(cell, {"u": np.zeros(600_000), "v": np.ones(600_000)}).kernels
+    report = stencil_nb.run(cell, {"u": np.zeros(600_000), "v": np.ones(600_000)})
+    assert report.choice == "auto chose Numba from the start."
 
 
-def test_a_function_compiles_once_its_calls_add_up(monkeypatch):
-    monkeypatch.setattr(Clock, "seconds", lambda clock: 0.1)
+def test_a_function_compiles_once_its_calls_add_up(monkeypatch, jobs):
+    monkeypatch.setattr(Clock, "seconds", lambda clock: 0.2)
 
     @stencil_nb.stencil
     def step(u):
-        u += 1
+        u[:] = (u * 4 + 4) * 0.25
 
-    u, chosen = np.zeros(3), []
-    for _ in range(30):
+    u, chosen = np.zeros(100_000), []
+    for _ in range(60):
         step(u)
         chosen.append(step.report.target)
-    assert (chosen[0], chosen[-1], u[0]) == ("numpy", "numba", 30)
+    assert (chosen[0], "numba" in chosen, u[0]) == ("numpy", True, 60)
+
+
+def test_a_statement_that_declines_is_taken_apart_from_the_next_run_on(fresh_sites):
+    cell, setup = "for n in range(50): u = np.fft.ifft(u * 2 + 1).real", "u = np.ones(8)"
+    with tiers():
+        first, second = (
+            assert_matches(cell, lambda: prepare(setup), target="auto", strict=False) for _ in "12"
+        )
+    assert ("np.fft.ifft has no compiled form" in first.choice, first.kernels) == (True, [])
+    assert second.kernels
+
+
+def test_a_failure_in_the_background_costs_only_the_speed(monkeypatch, fresh_sites):
+    def fail(*args):
+        raise MemoryError
+
+    cell, namespace = "for n in range(5000): u += 1", {"u": np.zeros(8)}
+    with tiers():
+        with monkeypatch.context() as patch:
+            patch.setattr(builds, "_compile", fail)
+            report = stencil_nb.run(cell, namespace)
+        assert (report.kernels, namespace["u"][0]) == ([], 5000)
+        assert "not enough memory to compile" in report.fallbacks[0].reason
+        assert stencil_nb.run(cell, namespace).kernels
+
+
+def test_a_capture_that_runs_out_of_time_is_given_up(monkeypatch, jobs):
+    namespace, ticks = {"u": np.zeros(8)}, iter(range(10**9))
+    monkeypatch.setattr(Clock, "seconds", lambda clock: 0.01 * namespace["u"][0])
+    monkeypatch.setattr("time.thread_time", lambda: next(ticks))
+    report = stencil_nb.run("for n in range(100): u += 1", namespace)
+    assert (report.kernels, report.fallbacks, jobs, namespace["u"][0]) == ([], [], {}, 100)

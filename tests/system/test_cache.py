@@ -17,7 +17,6 @@ from support.processes import finish, in_a_child, needs_fork, start
 
 from stencil_nb.compile.backends.numba import jit
 from stencil_nb.compile.backends.numba.llvm.processor import Processor
-from stencil_nb.runtime.session import auto_policy
 from stencil_nb.system import cache
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="it has no owners, modes or locks like these")
@@ -306,12 +305,8 @@ def test_a_limit_of_zero_keeps_nothing_and_a_bad_one_is_named(folder, monkeypatc
 
 
 def test_the_folder_is_seldom_listed(folder, monkeypatch):
-    listed, iterdir, scandir = collections.Counter(), Path.iterdir, os.scandir
+    listed, iterdir = collections.Counter(), Path.iterdir
     monkeypatch.setattr(Path, "iterdir", lambda path: listed.update(["to trim"]) or iterdir(path))
     for key in range(50):
         assert cache.cached(key, "numba", lambda: b"code") == cache.cache_get(key, "numba")
-    monkeypatch.setattr(os, "scandir", lambda path: listed.update(["to estimate"]) or scandir(path))
-    monkeypatch.delitem(sys.modules, "stencil_nb.compile.backends.numba")
-    auto_policy._cache_is_cold.cache_clear()
-    assert {auto_policy.compile_seconds() for _ in range(9)} == {auto_policy._IMPORT_SECONDS}
-    assert listed == {"to trim": 1, "to estimate": 1}
+    assert listed == {"to trim": 1}

@@ -176,7 +176,7 @@ class Comparer:
         return name, list(values)
 
     def _once(self, target: str, changes: dict[str, Any]) -> Report:
-        session, self._runs = Session(self._options(target)), self._runs + 1
+        session, self._runs = Session(self._options(target), insists=True), self._runs + 1
         with contextlib.ExitStack() as stack:
             if self._runs > 1:
                 self.start.restore()

@@ -6,7 +6,8 @@ A *site* is such a place, and to *offer* a site is to ask for code that fits the
     lowering        run the passes on a new capture
     obstacles       decline what must not run compiled just now
     rank_agreement  with distributed arrays, make sure that every rank has the same program
-    builds          fetch or compile the machine code, if `auto` can afford it
+    builds          fetch or compile the machine code, which for `auto` happens in the background
+    estimates       rough times, for what is worth compiling and what is worth timing
 
 `sites` takes those steps in order, and answers with one of the `outcomes`.
 """

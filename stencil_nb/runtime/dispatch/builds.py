@@ -1,58 +1,129 @@
-"""The build cache: a lowered program keeps its machine code for each target and set of options."""
+"""The build cache: a lowered program keeps its machine code for each target and set of options.
 
+A named target waits for what is missing. `auto` has it made in the background, and is told `Deferred`.
+"""
+
+import functools
+import importlib
+import sys
 import time
-from collections.abc import Hashable
 from dataclasses import replace
+from typing import NamedTuple
 
-from stencil_nb.compile.capture.region import Capture
+from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.float_errors import recording_errors
 from stencil_nb.compile.ir.nodes import Program
 from stencil_nb.compile.schedule_settings import ScheduleSettings
-from stencil_nb.runtime.dispatch.lowering import Build, Lowered, Prefix, lower
-from stencil_nb.runtime.dispatch.outcomes import Analysis, NotProfitable, Skip
-from stencil_nb.runtime.session.auto_policy import compile_seconds
+from stencil_nb.runtime.dispatch.lowering import Build, Lowered, lower
+from stencil_nb.runtime.dispatch.outcomes import Analysis, Captured, Deferred
 from stencil_nb.runtime.session.session import Session
-from stencil_nb.runtime.session.targets import load_backend, target_named
+from stencil_nb.runtime.session.targets import Target, load_backend, target_named
+from stencil_nb.runtime.session.tier_up import Outlook
+from stencil_nb.system.background import Job, worker
 from stencil_nb.system.locks import COMPILER_LOCK, uninterrupted
+from stencil_nb.system.pacing import give_way
+
+_CPU_MODULES = (
+    "llvmlite.binding",
+    "stencil_nb.compile.schedule.cpu.pipeline",
+    "stencil_nb.compile.backends.numba",
+)
+"""The CPU back end, in pieces that each import briefly."""
+_IMPORT_SECONDS = 0.1
 
 
-def lower_or_defer(session: Session, capture: Capture) -> Analysis | Prefix:
-    return lower(capture)
+class _BuildKey(NamedTuple):
+    target: Target
+    threads: int
+    fast_math: bool
+    settings: ScheduleSettings
+    device: object
 
 
-def caught_up(session: Session, analysis: Analysis, waits: bool = False) -> Analysis:
-    return analysis
-
-
-def build_key(session: Session, settings: ScheduleSettings) -> Hashable:
-    options = session.options
-    return options.target, session.threads, options.fast_math, settings, session.target.default_device()
-
-
-def build_for(session: Session, lowered: Lowered, is_contended: bool = False) -> Build | Skip:
-    """`NotProfitable` if the code has yet to be compiled, and `auto` cannot afford to compile it."""
-    program, settings = lowered.program, session.options.settings
-    if is_contended and not (program.sharded or session.target.device_library):
+def build_key(session: Session, program: Program, is_contended: bool) -> _BuildKey:
+    target, settings = session.target, session.options.settings
+    if is_contended and not (program.sharded or target.device_library):
         settings = replace(settings, has_other_writers=True)
-    key = build_key(session, settings)
-    if build := lowered.builds.get(key):
-        return build
-    if session.tier_up and not session.tier_up.try_spend(compile_seconds(program, program.inspector)):
-        return NotProfitable(lowered.capture.count)
-    with session.clock.analysing(), COMPILER_LOCK:
-        if key not in lowered.builds:  # Another thread may have compiled it while this one waited.
-            lowered.builds[key] = _compile(session, program, settings)
+    return _BuildKey(target, session.threads, session.options.fast_math, settings, target.default_device())
+
+
+def warm_up_when_idle() -> None:
+    """Load the CPU back end and its routines in the background."""
+    worker.submit(Job(_warm_up))
+
+
+def _warm_up() -> None:
+    for name in _CPU_MODULES:
+        give_way()
+        backend = importlib.import_module(name)
+    backend.warm_up()
+
+
+def lowered_from(session: Session, captured: Captured) -> Analysis:
+    """Still `captured`, while the passes are running in the background."""
+    if not session.tier_up:
+        with session.clock.analysing(), COMPILER_LOCK:
+            return recording_errors().run(_lowered, captured)
+    program = captured.capture.program
+    key = build_key(session, program, session.concurrent_code(program).has_threads)
+    return _in_the_background(session, captured, key) or captured
+
+
+def _lowered(captured: Captured) -> Lowered | Decline:
+    lowered = lower(captured.capture)
+    # A prefix would need another capture. The statements are then offered one by one.
+    return lowered if isinstance(lowered, Lowered | Decline) else Decline("these do not compile together")
+
+
+def build_for(session: Session, lowered: Lowered, is_contended: bool = False) -> Build | Deferred:
+    key = build_key(session, lowered.program, is_contended)
+    if key not in lowered.builds and session.tier_up:
+        if not _in_the_background(session, lowered, key):
+            return Deferred(lowered.capture.count)
+    elif key not in lowered.builds:
+        with session.clock.analysing(), COMPILER_LOCK:
+            if key not in lowered.builds:  # Another thread may have compiled it while this one waited.
+                lowered.builds[key], seconds = _compile(lowered.program, key)
+                session.report.compile_seconds += seconds
     return lowered.builds[key]
 
 
-def _compile(session: Session, program: Program, settings: ScheduleSettings) -> Build:
-    target, start = session.target, time.perf_counter()
+def _in_the_background(
+    session: Session, source: Captured | Lowered, key: _BuildKey
+) -> Lowered | Decline | None:
+    """None until the work is done. A failure is raised once, and the next run tries again."""
+    assert session.tier_up
+    if key not in source.jobs:
+        source.jobs[key] = Job(functools.partial(recording_errors().run, _lower_and_build, source, key))
+    job, estimates, loop = source.jobs[key], source.estimates, (session.tier_up.loops or [Outlook()])[-1]
+    if not job.done.is_set():
+        saving = estimates.saving(loop.seconds_each, loop.has_launches)
+        if saving > 0:
+            loading = _IMPORT_SECONDS * (_CPU_MODULES[-1] not in sys.modules)
+            session.tier_up.urge(job, estimates.compile_seconds + loading, saving)
+        if not job.done.is_set():
+            return None
+    source.jobs.pop(key, None)
+    session.report.compile_seconds += job.seconds
+    return job.result()
+
+
+def _lower_and_build(source: Captured | Lowered, key: _BuildKey) -> Lowered | Decline:
+    lowered = _lowered(source) if isinstance(source, Captured) else source
+    if isinstance(lowered, Lowered) and not lowered.program.on_device:
+        _warm_up()
+        lowered.builds[key], _ = _compile(lowered.program, key)
+    return lowered
+
+
+def _compile(program: Program, key: _BuildKey) -> tuple[Build, float]:
+    target, start = key.target, time.perf_counter()
     with uninterrupted():
         backend = load_backend(target_named("mpi") if program.sharded else target)
         # An inspector holds only scalars, which no device runs as well as the host does.
         host = load_backend(target_named("numba")) if program.inspector else backend
     loading = time.perf_counter() - start
-    main = backend.build(program, target.place, session.threads, session.options.fast_math, settings)
+    main = backend.build(program, target.place, key.threads, key.fast_math, key.settings)
     inspector = host.build(program.inspector, "", 1, False, ScheduleSettings()) if program.inspector else None
     compiling = main.compile_seconds + (inspector.compile_seconds if inspector else 0)
-    session.report.compile_seconds += compiling and compiling + loading
-    return Build(main, inspector)
+    return Build(main, inspector), compiling and compiling + loading

@@ -26,10 +26,12 @@ from stencil_nb.compile.passes.instrument.hoist_checks import without_data
 from stencil_nb.compile.passes.instrument.traffic import Traffic, count_traffic
 from stencil_nb.compile.passes.pipeline import run_passes
 from stencil_nb.compile.schedule_settings import ScheduleSettings
-from stencil_nb.runtime.session import auto_policy
+from stencil_nb.runtime.dispatch.estimates import Estimates
 from stencil_nb.runtime.session.float_warnings import ReplayLedger
 from stencil_nb.runtime.session.listings import listing
+from stencil_nb.runtime.session.race import Race
 from stencil_nb.runtime.session.report import Kernel, kernel_entry
+from stencil_nb.system.background import Job
 
 _LEAST_WORK = 200
 _LONG_LOOP = 10**10
@@ -43,6 +45,7 @@ class Build:
     main: Executable
     inspector: Executable | None
     """It runs the checks that do not depend on array data, ahead of the main loop."""
+    race: Race = field(default_factory=lambda: Race(has_hooks=False))
     _described: tuple[Hashable, list[Kernel]] | None = None
 
     def kernels(self) -> list[Kernel]:
@@ -83,6 +86,8 @@ class Lowered:
     program: Program
     traffic: Traffic
     builds: dict[Hashable, Build] = field(default_factory=dict)
+    jobs: dict[Hashable, Job[Lowered | Decline]] = field(default_factory=dict)
+    """The builds that are being made in the background."""
     ledger: ReplayLedger = field(default_factory=ReplayLedger)
     """Shared by the calls of a compiled function. A cell's run has ledgers of its own."""
 
@@ -131,8 +136,8 @@ class Lowered:
         return _LEAST_WORK + block_work(_step(self.program))
 
     @cached_property
-    def numpy_seconds(self) -> float:
-        return auto_policy.numpy_seconds(_step(self.capture.program))
+    def estimates(self) -> Estimates:
+        return Estimates(self.capture.program)
 
     @cached_property
     def _inner_loops(self) -> list[Loop]:

@@ -1,8 +1,8 @@
 """What can come of an offer: code that is `Ready`, statements to `Skip`, or capture's `Decline`."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +11,14 @@ from stencil_nb.compile.capture.state.guards import Guards
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.float_errors import NO_ERROR, FloatError
 from stencil_nb.compile.ir.nodes import Buffer
+from stencil_nb.runtime.dispatch.estimates import Estimates
 from stencil_nb.runtime.dispatch.guard_code import Miss, Replay
 from stencil_nb.runtime.dispatch.lowering import Build, Lowered, lower
 from stencil_nb.runtime.session.concurrency import ConcurrentCode
 from stencil_nb.runtime.session.error_state import ErrorState
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
+from stencil_nb.system.background import Job
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,17 @@ class NoArrayWork(Skip):
     """The statements touch no array."""
 
 
-class NotProfitable(Skip):
-    """`auto` does not expect the statements to repay compiling."""
+class Deferred(Skip):
+    """`auto` has no code for the statements, as yet."""
+
+
+@dataclass(frozen=True)
+class Captured(Deferred):
+    """`auto` has left the passes to the background."""
+
+    capture: Capture
+    estimates: Estimates
+    jobs: dict[Hashable, Job[Lowered | Decline]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def agree(session: Session, lowered: Lowered, match: Match, span: Span, iteratio
     scalars = [np.asarray(match.values[entry]).tolist() for entry in fingerprint.scalars]
     arrays = [match.values[entry].__sharding__().creation_number for entry in fingerprint.arrays]
     text = f"{fingerprint.text}{scalars, arrays, iterations.start, iterations.step, settings}"
-    operation, key = single_operation.get(), build_key(session, settings)
+    operation, key = single_operation.get(), build_key(session, lowered.program, False)
     place, size = (operation, ()) if operation else (f"line {span.line}", fingerprint.size)
     verdict = propose(Proposal(place, text, size, key not in lowered.builds, interrupts.pending > 0))
     while verdict is Verdict.BUILD:

@@ -18,18 +18,20 @@ from stencil_nb.compile.capture.syntax.expressions import statement_span
 from stencil_nb.compile.distribute.partition import NotDistributable
 from stencil_nb.compile.errors import CompileError, Decline, Span, TargetError
 from stencil_nb.runtime.dispatch import obstacles, rank_agreement
-from stencil_nb.runtime.dispatch.builds import build_for, caught_up
+from stencil_nb.runtime.dispatch.builds import build_for, lowered_from
 from stencil_nb.runtime.dispatch.lowering import Lowered
 from stencil_nb.runtime.dispatch.outcomes import (
     Analysis,
+    Captured,
     Clearance,
+    Deferred,
     Match,
     Outcome,
     Ready,
     ScalarReadsOnly,
     Skip,
 )
-from stencil_nb.runtime.dispatch.syntax import jumps
+from stencil_nb.runtime.dispatch.syntax import jumps, mentions
 from stencil_nb.runtime.dispatch.variants import VariantCache
 from stencil_nb.runtime.session.concurrency import LOOK_SECONDS, running_threads
 from stencil_nb.runtime.session.error_state import error_state
@@ -60,8 +62,13 @@ class Site:
         return any(jumps(statement) - {ast.Continue} for statement in self.loop.body)
 
     @cached_property
-    def has_inner_loop(self) -> bool:
-        return sum(isinstance(node, ast.For) for node in ast.walk(self.loop)) > 1
+    def has_plain_form(self) -> bool:
+        """Python would not take a second copy of a `global` statement, after a use of its name."""
+        return not any(isinstance(node, ast.Global | ast.Nonlocal) for node in ast.walk(self.loop))
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(mentions(self.region.statements))
 
     @cached_property
     def first_alone(self) -> "Site":
@@ -85,7 +92,8 @@ class Site:
     def analyse(self, session: Session, roots: Sequence[object]) -> Analysis | None:
         """For figures only, so even under `strict` a fault is reported and does not stop the run."""
         try:
-            return caught_up(session, self.variants.find(session, roots).analysis, waits=True)
+            analysis = self.variants.find(session, roots).analysis
+            return None if isinstance(analysis, Deferred) else analysis
         except Exception as fault:
             session.recorder.note(session.report.fallbacks, _reason_for(fault), self.span)
             return None
@@ -137,7 +145,8 @@ class Site:
             return session.faults.setdefault(self, Decline(reason))
 
     def _offer(self, session: Session, match: Match, roots: Sequence[object], iterations: range) -> Outcome:
-        lowered = match.variant.analysis = caught_up(session, match.variant.analysis)
+        if isinstance(lowered := match.analysis, Captured):
+            lowered = match.variant.analysis = lowered_from(session, lowered)
         if isinstance(lowered, ScalarReadsOnly) and session.mirrors:
             lowered = lowered.lowered or lowered
             if not isinstance(lowered, Lowered):

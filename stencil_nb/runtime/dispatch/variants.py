@@ -10,6 +10,7 @@ new shapes to NumPy, in later runs too. It still captures for an array of a new 
 levels of a multigrid cycle, and for a shape that has come back often enough to pay in advance.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,12 +23,21 @@ from stencil_nb.compile.capture.syntax.expressions import statement_span
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.float_errors import NO_ERROR, RAISED, recording_errors
 from stencil_nb.compile.ir import walk
-from stencil_nb.runtime.dispatch.builds import lower_or_defer
+from stencil_nb.runtime.dispatch.estimates import Estimates
 from stencil_nb.runtime.dispatch.guard_code import Miss, replay_of
-from stencil_nb.runtime.dispatch.lowering import Lowered, Prefix
-from stencil_nb.runtime.dispatch.outcomes import Analysis, Match, NoArrayWork, ScalarReadsOnly, Variant
+from stencil_nb.runtime.dispatch.lowering import Lowered, Prefix, lower
+from stencil_nb.runtime.dispatch.outcomes import (
+    Analysis,
+    Captured,
+    Deferred,
+    Match,
+    NoArrayWork,
+    ScalarReadsOnly,
+    Variant,
+)
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.system.locks import COMPILER_LOCK
+from stencil_nb.system.pacing import OutOfTime
 
 MAX_VARIANTS = 32
 MAX_CAPTURES = 64
@@ -38,6 +48,7 @@ _DEBT = 0.005
 _LEAST_PAYMENT = _DEBT / 64
 _KEEPS_CHANGING = "its shapes or types keep changing, and each change would have to be compiled anew"
 _ONCE = range(1)
+_NOT_NOW = Match(Variant(Deferred(1), Guards(())), [])
 
 
 class VariantCache:
@@ -53,10 +64,6 @@ class VariantCache:
         self._advances: dict[int, float] = {}
         """What each of the latest shapes that were refused would have paid by now, by its hash."""
 
-    @property
-    def has_machine_code(self) -> bool:
-        return any(isinstance(each.analysis, Lowered) and each.analysis.builds for each in self._variants)
-
     def find(self, session: Session, roots: Sequence[object], iterations: range = _ONCE) -> Match:
         """The variant for the variables that `roots` lead to. It is captured if it is missing."""
         tried, miss = self._variants, None
@@ -71,12 +78,19 @@ class VariantCache:
                 if variant.debt > 0:
                     variant.debt -= _payment(variant.analysis, iterations)
                 return Match(variant, values, context.get(RAISED, NO_ERROR))
+        tier_up = session.tier_up
+        if tier_up and not (allowed := tier_up.seconds_for_capture()):
+            return _NOT_NOW
         if miss and not (session.options.strict or self._is_worth_capturing(session, miss, iterations)):
             return Match(Variant(_refusal(session, tried[0].analysis), Guards(())), [])
         with session.clock.analysing(), COMPILER_LOCK:
             if self._variants is tried:
                 session.captures[self] += 1
-                return self._add(session, roots, iterations)
+                try:
+                    with tier_up.capturing(allowed) if tier_up else contextlib.nullcontext():
+                        return self._add(session, roots, iterations)
+                except OutOfTime:
+                    return _NOT_NOW
         return self.find(session, roots, iterations)  # Another thread may have captured the same meanwhile.
 
     def _is_worth_capturing(self, session: Session, miss: Miss, iterations: range) -> bool:
@@ -116,10 +130,11 @@ class VariantCache:
         return Match(variant, values, context.get(RAISED, NO_ERROR))
 
     def _capture(self, session: Session, region: Region, roots: Sequence[object]) -> tuple[Attempt, Analysis]:
+        may_defer = bool(session.tier_up) and not region.estimating
         while True:
             attempt = capture(region, roots, self.varying)
             outcome = attempt.outcome
-            analysis = outcome if isinstance(outcome, Decline) else _analyse(session, outcome)
+            analysis = outcome if isinstance(outcome, Decline) else _analyse(outcome, may_defer)
             if not isinstance(analysis, Prefix):
                 return attempt, analysis
             if not analysis.length:
@@ -136,16 +151,19 @@ class VariantCache:
             }
 
 
-def _analyse(session: Session, captured: Capture) -> Analysis | Prefix:
+def _analyse(captured: Capture, may_defer: bool) -> Analysis | Prefix:
     program = captured.program
     reads = any(walk.loads(*walk.operands(s)) for s in walk.statements(program.body))
     if walk.does_array_work(program.body) or (reads and (program.loop or captured.tried_loops)):
-        return lower_or_defer(session, captured)
+        if may_defer and not captured.tried_loops:  # Otherwise the passes may call for another capture.
+            return Captured(captured.count, captured, Estimates(program))
+        return lower(captured)
     return ScalarReadsOnly(captured.count, captured) if reads else NoArrayWork(captured.count)
 
 
 def _payment(analysis: Analysis, iterations: range) -> float:
-    return max(getattr(analysis, "numpy_seconds", 0.0) * len(iterations), _LEAST_PAYMENT)
+    seconds = analysis.estimates.numpy_seconds if isinstance(analysis, Lowered | Captured) else 0.0
+    return max(seconds * len(iterations), _LEAST_PAYMENT)
 
 
 def _size_in(miss: Miss) -> int | None:

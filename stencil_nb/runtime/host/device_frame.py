@@ -26,7 +26,7 @@ class DeviceFrame(Frame):
         if (
             isinstance(outcome, Ready)
             and (outcome.lowered.is_exact or not must_be_exact)
-            and self._run(outcome)
+            and self._run(self._sites[number], outcome)
         ):
             return True
         if not self.runs_as_written:

@@ -20,25 +20,33 @@ import functools
 import operator
 import time
 import types
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from stencil_nb.compile.capture.objects import elision
+from stencil_nb.compile.capture.state.source import unwrap
 from stencil_nb.compile.errors import Decline, LeftToBlas, WouldRaise
 from stencil_nb.runtime.dispatch.outcomes import Outcome, Ready, Skip
 from stencil_nb.runtime.dispatch.sites import Site
 from stencil_nb.runtime.host import check, duck_arrays, fallbacks
 from stencil_nb.runtime.host.frame_state import FrameState
+from stencil_nb.runtime.host.laps import comprehension_items
 from stencil_nb.runtime.host.loop import RunningLoop
-from stencil_nb.runtime.launch.replay import Ending
-from stencil_nb.runtime.rewrite.functions import instrumented
+from stencil_nb.runtime.launch.replay import Ending, replay
+from stencil_nb.runtime.rewrite.functions import instrumented, plain_copy
 from stencil_nb.runtime.rewrite.site_table import Operation, SiteTable
 from stencil_nb.runtime.rewrite.templates import operand_name
+from stencil_nb.runtime.session.race import this_thread
 from stencil_nb.runtime.session.session import Session
 
+_OF_LIBRARIES = {types.BuiltinFunctionType, np.ufunc, type(np.roll)}
 _NOT_INSTRUMENTED = (Decline, types.NoneType)
+_WORTH_A_RACE = 1e-4
+"""The seconds of NumPy's from which a region has a race of its own. Shorter ones count in their loop's."""
+_WORTH_REWRITING = 0.03
+"""With this much time for capture, `auto` takes declined statements apart from the next run or call on."""
 
 
 class Pending(NamedTuple):
@@ -72,8 +80,14 @@ class Frame(FrameState):
         """
         super().__init__(session, table, namespace, local)
         self._is_exempt, self._keeps_device_data = is_exempt, keeps_device_data
-        self._sites, self.sync_to_host = table.sites, session.mirrors.release
+        self._sites = table.sites
         self.loops: list[RunningLoop] = []
+        self.is_plain = False
+        """The innermost running loop is in a lap."""
+        self.ticket = None
+        self.are_plain: dict[int, bool] = {}
+        """The same for each comprehension, by its site."""
+        self._was_declined = False
         self.runs_as_written = False
         """The code that Python is about to run has no part that is worth offering."""
         self.pending: Pending | None = None
@@ -83,15 +97,40 @@ class Frame(FrameState):
         """How many of the next statements have already run, in the last compiled region."""
         self._skipped_sites = range(0)
 
-    def _run(self, outcome: Outcome | None) -> Ending | None:
-        """Launch the code, if there is any, and push its value. None if Python has to run it after all."""
-        if not (isinstance(outcome, Ready) and (running := self.start(outcome))):
+    def _run(self, site: Site, outcome: Outcome | None) -> Ending | None:
+        """Run the code, if there is any, and push its value. None if Python has to run it after all."""
+        if not isinstance(outcome, Ready):
             return None
-        ending = (
-            check.run_checked(self.session, running) if self.session.options.check else running.run_once()
-        )
+        session = self.session
+        if outcome.lowered.estimates.numpy_seconds > _WORTH_A_RACE and session.may_go_plain:
+            ending = self._launch(outcome) if session.needs_syncs else self._race(site, outcome)
+        else:
+            ending = self._launch(outcome)
         if ending:
             self._stack = [ending.value]
+        return ending
+
+    def _launch(self, ready: Ready) -> Ending | None:
+        if not (running := self.start(ready)):
+            return None
+        return check.run_checked(self.session, running) if self.session.options.check else running.run_once()
+
+    def _race(self, site: Site, ready: Ready) -> Ending | None:
+        race, recorder = ready.build.race, self.session.recorder
+        in_numpy, replaced, start = race.in_numpy, recorder.replaced_seconds, self.session.clock.seconds()
+        ending: Ending | None
+        if in_numpy:
+            this_thread.is_plain = True
+            try:
+                ending = replay(ready.region, ready.lowered.capture.count, ready.match.values, 0)
+            finally:
+                this_thread.is_plain = False
+        elif not (ending := self._launch(ready)):
+            return None
+        seconds = self.session.clock.seconds() - start
+        race.record(1, seconds, recorder.replaced_seconds - replaced)
+        if in_numpy:
+            self.leave_to_numpy(site, race, seconds, ready.lowered)
         return ending
 
     def needs_python(self, number: int) -> bool:
@@ -106,9 +145,12 @@ class Frame(FrameState):
         outcome = site.offer(self.session, self.roots)
         self.runs_as_written = isinstance(outcome, Skip)
         self._skipped_sites = range(number + 1, number + (outcome.count if isinstance(outcome, Skip) else 0))
-        if isinstance(outcome, Ready) and (ending := self._run(outcome)):
+        if isinstance(outcome, Ready) and (ending := self._run(site, outcome)):
             self.jump, self._done_ahead = ending.jump, outcome.lowered.capture.count - 1
             return False
+        self._was_declined = isinstance(outcome, Decline)
+        if self._was_declined and (tier_up := self.session.tier_up) and not self._table.has_declines:
+            self._table.has_declines = tier_up.seconds_for_capture() > _WORTH_REWRITING
         return True
 
     def must_jump(self, flag: str) -> bool:
@@ -120,7 +162,8 @@ class Frame(FrameState):
 
     def try_expression(self, number: int) -> bool:
         """True pushes the expression's value."""
-        if self.session.suspended or not self._run(self._sites[number].offer(self.session, self.roots)):
+        site = self._sites[number]
+        if self.session.suspended or not self._run(site, site.offer(self.session, self.roots)):
             return False
         self.sync_to_host()
         return True
@@ -131,7 +174,7 @@ class Frame(FrameState):
         operation, keeps_device_data = table.operations[number], number in table.keeps_device_data
         if not self.session.suspended and fallbacks.is_possible(operation, operands):
             outcome = self._offer_operation(number, operation, operands)
-            if self._run(outcome):
+            if self._run(self._sites[number], outcome):
                 if not keeps_device_data:
                     self.sync_to_host()
                 return True
@@ -213,7 +256,10 @@ class Frame(FrameState):
 
     def callee(self, function: Any) -> Any:
         """In a statement that runs as written. While NumPy runs, the callee's loops are still monitored."""
-        callee = self._instrumented(function, self._is_exempt) if self.session.suspended else None
+        session = self.session
+        if not (session.suspended or session.tier_up) or type(function) in _OF_LIBRARIES:
+            return function
+        callee = self._instrumented(function, self._is_exempt, only_loops=not self._was_declined)
         return function if isinstance(callee, _NOT_INSTRUMENTED) else callee
 
     def exempt_callee(self, function: Any) -> Any:
@@ -221,17 +267,32 @@ class Frame(FrameState):
         callee = self._instrumented(function, True)
         return function if isinstance(callee, _NOT_INSTRUMENTED) else callee
 
-    def _instrumented(self, function: Any, is_exempt: bool, keeps_device_data: bool = False) -> Any:
+    def _instrumented(
+        self, function: Any, is_exempt: bool, keeps_device_data: bool = False, only_loops: bool = False
+    ) -> Any:
         """The instrumented form of a callable of the user's, or why it has none. None for a library's."""
         kind = type(function)
         if kind is types.FunctionType:
-            is_users = fallbacks.is_users(function)
-            return self.instrument(self.session, function, is_exempt, keeps_device_data) if is_users else None
+            session = self.session
+            if not fallbacks.is_users(function):
+                return None
+            code = function.__code__
+            # A recursion is a loop with no hooks of its own.
+            if (
+                session.may_go_plain
+                and not session.needs_syncs
+                and code.co_name in code.co_names + code.co_freevars
+            ):
+                race = session.call_races[code]
+                race.next_call(session.recorder.replaced_seconds)
+                if race.in_numpy and not race.has_launches:
+                    return plain_copy(cast(types.FunctionType, unwrap(function)))
+            return self.instrument(session, function, is_exempt, keeps_device_data, only_loops)
         is_partial, is_bound = kind is functools.partial, kind is types.MethodType
         inner = function.func if is_partial else function.__func__ if is_bound else kind.__call__
         if not (is_partial or type(inner) is types.FunctionType):
             return None
-        callee = self._instrumented(inner, is_exempt, keeps_device_data)
+        callee = self._instrumented(inner, is_exempt, keeps_device_data, only_loops)
         if isinstance(callee, _NOT_INSTRUMENTED):
             return callee
         if is_partial:
@@ -240,21 +301,34 @@ class Frame(FrameState):
 
     @classmethod
     def instrument(
-        cls, session: Session, function: Any, is_exempt: bool = False, keeps_device_data: bool = False
+        cls,
+        session: Session,
+        function: Any,
+        is_exempt: bool = False,
+        keeps_device_data: bool = False,
+        only_loops: bool = False,
     ) -> types.FunctionType | Decline:
         """A copy of a function that makes a frame of this class on each call, and offers its code."""
 
         def make_frame(table: SiteTable, namespace: dict[str, Any], cells: object) -> Frame:
             return cls(session, table, namespace, cells, is_exempt, keeps_device_data)
 
-        return instrumented(function, session, make_frame)
+        return instrumented(function, session, make_frame, only_loops or bool(session.suspended))
 
     def loop(self, number: int) -> RunningLoop:
-        """The context manager around a loop. The next three hooks go to the innermost such loop."""
+        """The context manager around a loop. The next five hooks go to the innermost such loop."""
         return RunningLoop(self, self._sites[number], self.loops)
 
-    def iterations(self, iterable: Iterable[Any]) -> Iterable[Any]:
+    def iterations(self, iterable: Iterable[Any]) -> Iterator[bool]:
         return self.loops[-1].iterations(iterable)
+
+    def try_lap(self) -> bool:
+        self.is_plain = self.loops[-1].try_lap()
+        return self.is_plain
+
+    def fail_test(self) -> None:
+        self.loops[-1].fail_test()
+        self.is_plain = False
 
     def try_iterations(self) -> bool:
         return self.loops[-1].try_iterations()
@@ -264,6 +338,13 @@ class Frame(FrameState):
         loop = self.loops[-1]
         self._stack, loop.next_test = [loop.next_test], None
         return self._stack[0] is not None
+
+    def items(self, number: int, iterable: Iterable[Any]) -> Iterable[Any]:
+        """For the first `for` of a comprehension."""
+        self.are_plain[number] = False
+        if not self.session.may_go_plain or self.session.needs_syncs:
+            return iterable
+        return comprehension_items(self.session, number, iterable, self.are_plain, self._sites[number])
 
 
 def _replacing(callee: Any, old: Any, new: Any) -> Any:

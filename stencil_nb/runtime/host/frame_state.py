@@ -1,14 +1,16 @@
 """The part of a frame that its loops need too: the user's variables, and the results of compiled code."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from stencil_nb.compile.capture.state.environment import MISSING, fetch, store
 from stencil_nb.compile.errors import OutOfThreads, TargetError
+from stencil_nb.runtime.dispatch.lowering import Lowered
 from stencil_nb.runtime.dispatch.outcomes import Ready
+from stencil_nb.runtime.dispatch.sites import Site
 from stencil_nb.runtime.launch.replay import Ending
 from stencil_nb.runtime.launch.start import Running
 from stencil_nb.runtime.rewrite.site_table import SiteTable
+from stencil_nb.runtime.session.race import Race
 from stencil_nb.runtime.session.session import Session
 
 
@@ -16,6 +18,7 @@ class FrameState:
     def __init__(self, session: Session, table: SiteTable, namespace: dict[str, Any], local: Any) -> None:
         """`local` is a function's tuple of closure cells, an embedded shell's dict of locals, or None."""
         self.session, self._table, self.roots = session, table, (namespace, local)
+        self.sync_to_host = session.mirrors.release
         self.jump: str | None = None
         """A `break`, `continue` or `return` that compiled code has reached, and Python has yet to make."""
         self._stack: list[Any] = []
@@ -25,6 +28,17 @@ class FrameState:
     def take(self) -> Any:
         """Pop the next of the values that the last hook has left."""
         return self._stack.pop()
+
+    def push(self, value: Any) -> None:
+        self._stack = [value]
+
+    def leave_to_numpy(self, site: Site, race: Race, seconds: float, lowered: Lowered | None) -> None:
+        """Tell the report that NumPy has run the site for so long, having won its race."""
+        recorder = self.session.recorder
+        entry = recorder.note(self.session.report.left_to_numpy, "", site.span)
+        entry.reason, entry.seconds = race.verdict, entry.seconds + seconds
+        if lowered and recorder.is_new((lowered, race)):
+            recorder.record.listers.append(lowered.lister(self.session.options.settings))
 
     def leave(self, ending: Ending) -> None:
         self.jump, self._stack = ending.jump, [ending.value]
@@ -50,8 +64,11 @@ class FrameState:
             return dict(zip(self._table.cell_names or (), local, strict=True)).get(name, namespace)
         return local if local and name in local else namespace
 
+    def find(self, name: str) -> Any:
+        return fetch(self._holder(name), name)
+
     def lookup(self, name: str) -> Any:
-        if (value := fetch(self._holder(name), name)) is MISSING:
+        if (value := self.find(name)) is MISSING:
             raise KeyError(name)
         return value
 
@@ -60,8 +77,3 @@ class FrameState:
 
     def is_local(self, name: str) -> bool:
         return self._holder(name) is not self.roots[0]
-
-    def variables(self) -> Iterator[Any]:
-        namespace, local = self.roots
-        yield from list(namespace.values())
-        yield from (fetch(c, None) for c in local) if isinstance(local, tuple) else (local or {}).values()

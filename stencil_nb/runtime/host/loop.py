@@ -1,33 +1,40 @@
 """A loop of the user's as it runs: compiled for as many iterations as possible, and in Python for the others.
 
     for n in range(nt): BODY      ->      with F.loop(site):
-                                              for n in F.iterations(range(nt)): BODY
+                                              for F.is_plain in F.iterations(range(nt)):
+                                                  if F.is_plain:
+                                                      for n in F.take(): BODY
+                                                  else:
+                                                      n = F.take(); BODY, with hooks
 
 `iterations` yields only the items that Python has to run, and runs the others compiled between two yields.
-If only step 500 of 1,000 takes a branch that does not compile, the generator yields 500 and nothing else.
+If only step 500 of 1,000 takes a branch that does not compile, the generator yields for 500 and nothing else.
+Where neither compiled code nor hooks gain anything, it yields whole `laps` of items for the plain body.
 Either way the loop can stop between two iterations, which serves interrupts, progress and live plots alike.
 """
 
-import ast
+import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from stencil_nb.compile.errors import Decline
-from stencil_nb.runtime.dispatch.outcomes import NotProfitable, Ready, Skip
+from stencil_nb.runtime.dispatch.lowering import Lowered
+from stencil_nb.runtime.dispatch.outcomes import Deferred, Outcome, Ready, Skip
 from stencil_nb.runtime.dispatch.sites import Site
 from stencil_nb.runtime.host import check, escape
-from stencil_nb.runtime.host.auto_monitor import LoopMonitor
 from stencil_nb.runtime.host.frame_state import FrameState
-from stencil_nb.runtime.host.traffic_meter import TrafficMeter
+from stencil_nb.runtime.host.laps import Items, Lap, LoopTimer
+from stencil_nb.runtime.host.traffic_meter import Sample, TrafficMeter
 from stencil_nb.runtime.launch.batches import Handover
 from stencil_nb.runtime.launch.replay import Ending
 from stencil_nb.runtime.launch.start import Running
 from stencil_nb.runtime.launch.stepping import run_iterations
 from stencil_nb.runtime.session.observer import Progress
+from stencil_nb.runtime.session.race import LAP_SECONDS, LONG_SECONDS
 from stencil_nb.runtime.session.session import OutermostLoop, Suspension
 
 _ENDLESS = range(2**61)
@@ -35,8 +42,8 @@ _WORTH_A_ROLLBACK = 16
 """A launch that a failed check ends after fewer iterations than this counts as a decline."""
 _EAGER_OFFERS = 4
 """After this many declines in a row, the offers back off exponentially."""
-_UNMONITORED_ITERATIONS = 256
-"""An inner loop in NumPy runs this many iterations at full speed between two readings of the clock."""
+_LARGE_ARRAY, _ELEMENT_SECONDS, _LONGEST_GUESS = 500_000, 1e-9, 1.0
+"""`auto` looks at a loop that names such an array before it has timed an iteration."""
 
 
 class RunningLoop:
@@ -45,83 +52,136 @@ class RunningLoop:
         self._frame, self._site, self._stack = frame, site, stack
         self._session = session = frame.session
         self._is_outermost, self._outermost = not session.outermost, session.outermost or OutermostLoop()
-        self._monitor = session.tier_up and LoopMonitor(session, session.tier_up, site, self._is_outermost)
+        self._suspends = session.may_go_plain and session.suspended in session.MAY_OFFER
+        """Whether it decides what is offered inside it."""
+        self._may_go_plain = (
+            session.may_go_plain and site.has_plain_form and (self._is_outermost or not session.needs_syncs)
+        )
         self.next_test: bool | None = None
-        """A `while` loop's test, where compiled code has already made it for the next iteration."""
+        """A `while` loop's test, where it has already been made for the next iteration."""
         self._numbers: range | None = None
         self._total: int | None = None
         self._sync_before_item: Callable[[], None] | None = None
-        self._done = self._declines = self._next_offer = self._next_review = self._notified_at = 0
-        self._in_iteration = self._begun = False
+        self._done = self._declines = self._next_offer = self._notified_at = 0
+        self._in_iteration = self._begun = self._is_sample = False
+        self._lap: Lap | None = None
+        self._items: Items | None = None
         self._last_decline: Decline | None = None
+        self._lowered: Lowered | None = None
+        self._offer_at = 0.0
         self._iterations_in_pieces, self._launches_before, self._start = 0, 0, time.perf_counter()
         self._work_before, self._steps_before = session.recorder.array_work, session.report.steps
 
     def __enter__(self) -> None:
+        self._timer = LoopTimer(self._session, self._site)
         self._session.outermost = self._outermost
         self._stack.append(self)
 
     def __exit__(self, kind: type | None, *_: object) -> None:
+        session = self._session
         self._stack.pop()
         try:
             if kind is None:
                 self._between_iterations(last=True)
+            elif self._lap:
+                self._end_lap(self._lap, unfinished=1)
             if self._iterations_in_pieces > max(self._done // 2, 1):
                 self._report_pieces()
         finally:
+            self._timer.close()
+            if self._suspends:
+                session.suspend_unless_offers_pay()
             if self._is_outermost:
-                self._session.outermost = None
-                self._session.interrupts.mid_step = self._session.interrupts.awaits_ranks = False
-                self._session.pending_warnings.flush()
+                session.outermost = None
+                session.interrupts.mid_step = session.interrupts.awaits_ranks = False
+                session.pending_warnings.flush()
 
     def _report_pieces(self) -> None:
-        session, span = self._session, self._site.span
-        if decline := self._last_decline:
-            line = (decline.span or span).line
-            reason = f"on line {line}, " * (line != span.line) + decline.reason
-        elif self._numbers is None and isinstance(self._site.loop, ast.For):
+        session = self._session
+        if self._last_decline:
+            reason = self._worded(self._last_decline)
+        elif self._items and not self._is_outermost:
+            return
+        elif self._items:
             reason = "only a loop over a range compiles whole"
+        elif self._timer.outlook.awaits_code:
+            reason = "the code for the whole loop was not ready"
         else:
             reason = "most of its steps take a path that has no compiled form"
-        entry = session.recorder.note(session.report.split_loops, reason, span)
+        entry = session.recorder.note(session.report.split_loops, reason, self._site.span)
         entry.seconds += time.perf_counter() - self._start
 
-    def iterations(self, iterable: Iterable[Any]) -> Iterable[Any]:
-        """The items for which Python has to run the body of a `for` loop."""
+    def _worded(self, decline: Decline) -> str:
+        line = (decline.span or self._site.span).line
+        return f"on line {line}, " * (line != self._site.span.line) + decline.reason
+
+    def iterations(self, iterable: Iterable[Any]) -> Iterator[bool]:
+        """For what Python has to run of a `for` loop: True pushes a lap's items, and False one item."""
         if self._session.needs_syncs:
             self._sync_before_item = escape.sync_for_items(self._site.loop, iterable, self._session.mirrors)
         if self._sync_before_item:
             self._sync_before_item()
         if isinstance(iterable, range) and not iterable[_ENDLESS.stop :]:
             self._numbers, self._total = iterable, len(iterable)
-            return self._over_range(iterable)
-        items = iter(iterable)
-        has_length = type(iterable) in (tuple, list, np.ndarray) or type(iterable).__module__.startswith(
-            "tqdm"
-        )
-        if has_length and isinstance(iterable, Sized) and getattr(iterable, "total", True):
-            self._total = len(iterable)
-        return self._over_items(items) if self._is_outermost or self._session.needs_syncs else items
+            steps = self._over_range(iterable)
+        else:
+            self._items = Items(iterable)
+            self._total, steps = self._items.total, self._over_items(self._items)
+        if self._session.tier_up and self._total and not self._site.may_end_early:
+            self._timer.outlook.total = self._total
+            self._timer.outlook.guess = self._guess(self._total) if self._is_outermost else 0.0
+        return steps
 
-    def _over_items(self, items: Iterator[Any]) -> Iterator[Any]:
+    def _guess(self, iterations: int) -> float:
+        values = map(self._frame.find, self._site.names)
+        largest = max((value.size for value in values if type(value) is np.ndarray), default=0)
+        return min(iterations * largest * _ELEMENT_SECONDS, _LONGEST_GUESS) * (largest >= _LARGE_ARRAY)
+
+    def _over_items(self, items: Items) -> Iterator[bool]:
         self._between_iterations()
-        for item in items:
-            self._begin_iteration()
-            yield item
+        while not items.have_ended:
+            if size := self._plain_iterations():
+                lap, taken = items.lap(size)
+                yield self._begin_lap(lap, taken)
+            else:
+                for item in itertools.islice(items.iterator, 1):
+                    self._begin_iteration()
+                    self._frame.push(item)
+                    yield False
             self._between_iterations()
 
-    def _over_range(self, numbers: range) -> Iterator[int]:
+    def _over_range(self, numbers: range) -> Iterator[bool]:
         self._between_iterations()
         while self._done < len(numbers) and self._frame.jump is None:
-            if self._session.suspended and not (self._is_outermost or self._site.may_end_early):
-                batch = numbers[self._done :][:_UNMONITORED_ITERATIONS]
-                yield from batch
-                self._done += len(batch)
-                self._outermost.iterations[self._site.span] += len(batch)
-            elif not self._run_compiled(numbers):
+            if self._run_compiled(numbers):
+                pass
+            elif size := self._plain_iterations():
+                lap = Lap(iter(numbers[self._done : self._done + size]))
+                yield self._begin_lap(lap, lap.tickets)
+            else:
                 self._begin_iteration()
-                yield numbers[self._done]
+                self._frame.push(numbers[self._done])
+                yield False
             self._between_iterations()
+
+    def try_lap(self) -> bool:
+        """Before a `while` loop's test: whether to run a lap. True pushes its tickets.
+
+        There is none while an offer is due, since compiled code starts after a test.
+        """
+        if not (self._lap or self._timer.race.in_numpy):
+            return False
+        self._between_iterations()
+        if self.next_test is not None or self._is_offer_due or not (size := self._plain_iterations()):
+            return False
+        lap = Lap(itertools.repeat(None, size))
+        return self._begin_lap(lap, lap.tickets)
+
+    def fail_test(self) -> None:
+        """In a lap of a `while` loop."""
+        assert self._lap
+        self.next_test = False
+        self._end_lap(self._lap, unfinished=1)
 
     def try_iterations(self) -> bool:
         """At the top of a `while` loop's body: whether one iteration or more have run compiled."""
@@ -132,18 +192,72 @@ class RunningLoop:
         self._begin_iteration()
         return False
 
-    def _begin_iteration(self) -> None:
-        self._in_iteration, self._launches_before = True, self._session.recorder.launches
+    @cached_property
+    def _sample(self) -> Sample:
+        return Sample(self._session, self._outermost)
+
+    def _plain_iterations(self) -> int:
+        if not (self._may_go_plain and (size := self._timer.plain_iterations()) and self._sample.is_complete):
+            return 0
+        if not (
+            self._sample.is_regular or self._session.target.package
+        ):  # NumPy's figures are for comparing.
+            return 0
+        allowed = self._iterations_allowed
+        return size if allowed is None else min(size, allowed)
+
+    def _begin_lap(self, lap: Lap, items: Iterator[Any]) -> bool:
+        self._frame.sync_to_host()
+        self._frame.push(items)
+        self._lap = lap
         if self._is_outermost:
-            self._session.interrupts.mid_step = True
+            self._session.interrupts.begin_lap(lap.cut)
+        return True
+
+    def _end_lap(self, lap: Lap, unfinished: int) -> None:
+        self._lap, race = None, self._timer.race
+        if self._is_outermost:
+            self._session.interrupts.end_lap()
+        iterations = max(lap.end() - unfinished, 0)
+        seconds = self._count(iterations)
+        self._sample.extrapolate(iterations, seconds)
+        if race.has_lost:
+            self._frame.leave_to_numpy(self._site, race, seconds, self._lowered)
+
+    def _begin_iteration(self) -> None:
+        session, timer = self._session, self._timer
+        self._in_iteration, self._launches_before = True, session.recorder.launches
+        self._is_sample = timer.race.in_numpy
+        if self._is_sample:
+            self._sample.begin()
+        if self._suspends and self._is_sample and timer.race is not timer.hooks_race:
+            self._frame.sync_to_host()
+            session.suspended = Suspension.NO_FASTER
+        elif self._suspends and session.tier_up:
+            session.suspend_unless_offers_pay()
+        if self._is_outermost:
+            session.interrupts.mid_step = True
+
+    def _end_iteration(self) -> None:
+        session, race = self._session, self._timer.race
+        self._in_iteration, is_left = False, session.suspended is Suspension.NO_FASTER and self._suspends
+        self._iterations_in_pieces += session.recorder.launches > self._launches_before
+        self._outermost.iterations[self._site.span] += 1
+        # With hooks, NumPy's time is true only of a long iteration.
+        seconds = self._count(1, not self._is_sample or (is_left and race.offered_seconds > LONG_SECONDS))
+        if self._is_sample:
+            self._sample.end(seconds)
+        if is_left and race.has_lost:
+            self._frame.leave_to_numpy(self._site, race, seconds, self._lowered)
 
     def _between_iterations(self, last: bool = False) -> None:
         session = self._session
         if self._in_iteration:
-            self._in_iteration = False
-            self._iterations_in_pieces += session.recorder.launches > self._launches_before
-            self._outermost.iterations[self._site.span] += 1
-            self._count(1)
+            self._end_iteration()
+        elif self._lap:
+            self._end_lap(self._lap, unfinished=bool(self._items and self._items.have_ended))
+        if self._suspends:
+            session.suspended = None
         if self._is_outermost:
             session.interrupts.mid_step = False
             if session.is_bisecting:
@@ -151,9 +265,6 @@ class RunningLoop:
             if last or not self._begun or session.observer_is_due() or self._iterations_allowed == 0:
                 self._begun = True
                 self._notify(last)
-        if self._monitor and not last and self._done >= self._next_review:
-            self._next_review = self._done + 1 + self._done // 8
-            self._monitor.review(self._done, self._total, self._roots, self._frame.variables())
         if session.interrupts.pending:
             session.interrupts.deliver()
         if self._sync_before_item:
@@ -169,11 +280,14 @@ class RunningLoop:
     def _roots(self) -> tuple[Any, ...]:
         return *self._frame.roots, self._numbers or _ENDLESS
 
-    def _count(self, iterations: int) -> None:
+    def _count(self, iterations: int, is_a_lap: bool = True) -> float:
+        """Of iterations that have just run. Returns their seconds."""
         session = self._session
         self._done += iterations
-        if self._is_outermost and (session.suspended or session.recorder.array_work > self._work_before):
+        may_be_unseen = session.tier_up or session.suspended
+        if self._is_outermost and (may_be_unseen or session.recorder.array_work > self._work_before):
             session.report.steps = self._steps_before + self._done
+        return self._timer.count(iterations, is_a_lap and self._may_go_plain)
 
     @cached_property
     def _meter(self) -> TrafficMeter:
@@ -183,7 +297,9 @@ class RunningLoop:
         session, frame, site = self._session, self._frame, self._site
         is_plotted = bool(session.observer and session.observer.reads_variables)
         if last or is_plotted:
-            self._meter.add_to_report(self._roots, self._numbers is not None, is_plotted)
+            if session.tier_up and self._lowered:
+                self._meter.analysis = self._lowered
+            self._meter.add_to_report(self._roots, self._numbers is not None)
             if isinstance(self._meter.analysis, Skip) and session.recorder.array_work == self._work_before:
                 session.report.steps = self._steps_before  # It was no time loop after all.
         self._notified_at = self._done
@@ -196,15 +312,21 @@ class RunningLoop:
         if session.is_interactive:
             self._next_offer = self._declines = 0
 
+    @property
+    def _is_offer_due(self) -> bool:
+        session, timer = self._session, self._timer
+        if session.suspended or session.is_bisecting or self._done < self._next_offer:
+            return False
+        has_lost = timer.race.in_numpy and timer.race is not timer.hooks_race
+        return not has_lost and timer.outlook.seconds >= self._offer_at
+
     def _run_compiled(self, numbers: range) -> bool:
         """Offer the rest of the loop, and return whether any iteration has run."""
-        session, before, was_worthwhile = self._session, self._done, False
-        if session.suspended or before < self._next_offer or session.is_bisecting:
+        before, was_worthwhile = self._done, False
+        if not self._is_offer_due:
             return False
-        outcome = self._site.offer(session, self._roots, numbers[before:])
-        self._last_decline = outcome if isinstance(outcome, Decline) else None
-        if isinstance(outcome, NotProfitable):
-            session.suspended = Suspension.NOT_YET_PROFITABLE
+        outcome = self._site.offer(self._session, self._roots, numbers[before:])
+        if not self._takes(outcome):
             return False
         if isinstance(outcome, Ready) and (running := self._frame.start(outcome)):
             self._launch(running, numbers)
@@ -217,6 +339,20 @@ class RunningLoop:
             self._next_offer = self._done + 2 ** (self._declines - _EAGER_OFFERS)
         return self._done > before
 
+    def _takes(self, outcome: Outcome) -> bool:
+        """Note an outcome. False if it is `auto`'s request to wait, or code whose turn it is not."""
+        timer, tier_up = self._timer, self._session.tier_up
+        self._last_decline = outcome if isinstance(outcome, Decline) else None
+        if tier_up and self._last_decline:
+            tier_up.obstacle = f"the loop on line {self._site.span.line}: {self._worded(self._last_decline)}"
+        timer.outlook.awaits_code = isinstance(outcome, Deferred)
+        if timer.outlook.awaits_code:
+            self._offer_at = timer.outlook.seconds * 1.02 + LAP_SECONDS / 2
+        is_raced = isinstance(outcome, Ready) and self._may_go_plain
+        self._lowered = outcome.lowered if isinstance(outcome, Ready) else None
+        timer.enter(outcome.build.race if isinstance(outcome, Ready) and is_raced else timer.hooks_race)
+        return not (timer.outlook.awaits_code or (is_raced and timer.race.in_numpy))
+
     def _launch(self, running: Running, numbers: range) -> None:
         session, interrupts = self._session, self._session.interrupts
         if session.options.check:
@@ -225,7 +361,8 @@ class RunningLoop:
         else:
             allowed = numbers[self._done :][: self._iterations_allowed]
             notify = self._notify if self._is_outermost else None
-            ending = run_iterations(session, running, allowed, self._count, notify)
+            race = self._timer.race if self._may_go_plain else None
+            ending = run_iterations(session, running, allowed, self._count, notify, race)
         if ending:
             self._leave(ending)
         if running.batches.handover is Handover.REPLAY:
@@ -235,7 +372,7 @@ class RunningLoop:
             finally:
                 interrupts.mid_step = was_mid_step
             self._outermost.iterations[self._site.span] += 1
-            self._count(1)
+            self._count(1, is_a_lap=False)
 
     def _leave(self, ending: Ending) -> None:
         self._frame.leave(ending)

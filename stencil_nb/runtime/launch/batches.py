@@ -24,7 +24,7 @@ from stencil_nb.runtime.launch.routine import Routine
 from stencil_nb.runtime.session.float_warnings import Unreplayed, WarningPolicy
 from stencil_nb.runtime.session.session import Session
 
-_SLOWER_IN_NUMPY = 4
+SLOWER_IN_NUMPY = 4
 """At least, for an iteration whose length only the data tell."""
 
 
@@ -121,7 +121,7 @@ class Batches:
                 return False
             self._signs = self._read_signs()
             if self._signs and lowered.has_open_ended_loop:
-                seconds = _SLOWER_IN_NUMPY * (time.perf_counter() - start) / max(iterations, 1)
+                seconds = SLOWER_IN_NUMPY * (time.perf_counter() - start) / max(iterations, 1)
                 policy = self._policy = replace(policy, numpy_seconds=max(policy.numpy_seconds, seconds))
             may_replay = policy.state.can_raise or (covered and policy.can_replay)
             return bool(self._signs and may_replay and policy.wants_replay(self._signs))

@@ -19,6 +19,7 @@ class Routine:
         self.looks_at_each = ready.error_state.can_raise and bool(session.target.device_library)
         """A device has no flags, and the next iteration could overwrite an infinity that has to raise."""
         self.may_abandon = not (program.sharded or session.target.has_remote_ranks)
+        self.numpy_seconds = lowered.estimates.numpy_seconds
         self.launches = 0
         self.direct: DirectCall | None = None
         self.listed_in: object = None
@@ -36,6 +37,6 @@ def _policy_for(session: Session, ready: Ready) -> WarningPolicy | None:
         lowered.hazards,
         lowered.ledger if session.ledgers is None else session.ledgers[lowered],
         lowered.iteration_work,
-        lowered.numpy_seconds,
+        lowered.estimates.numpy_seconds,
         can_roll_back=not (ready.is_contended or lowered.program.sharded),
     )

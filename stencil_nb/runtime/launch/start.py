@@ -15,7 +15,7 @@ from stencil_nb.compile.backends.mirrors import Placement
 from stencil_nb.compile.capture.state.environment import fetch
 from stencil_nb.compile.ir.nodes import Buffer
 from stencil_nb.runtime.dispatch.outcomes import Ready
-from stencil_nb.runtime.launch.batches import Batches, Handover
+from stencil_nb.runtime.launch.batches import SLOWER_IN_NUMPY, Batches, Handover
 from stencil_nb.runtime.launch.replay import Ending, replay
 from stencil_nb.runtime.launch.routine import Routine
 from stencil_nb.runtime.session.interrupts import Shield
@@ -50,6 +50,8 @@ class Running:
         if clearance:
             clearance.routine = routine
         self.started = time.perf_counter()
+        if session.tier_up and not session.tier_up.switch:
+            session.tier_up.switch = session.report.steps, session.clock.seconds()
         self._bound: dict[tuple[int, Any], Any] = {}
         """What `commit` has stored, by the identity of its holder and its key."""
         if ready.is_contended and session.mirrors:
@@ -60,12 +62,14 @@ class Running:
         self.batches.begin()
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
-        before = self.launch.device_seconds
+        before, began = self.launch.device_seconds, time.perf_counter()
         iterations = self.batches.advance(counters, final, request)
         self._session.report.device_seconds += self.launch.device_seconds - before
         if iterations:
             self._list_in_report()
             self._count(iterations)
+            if self.ready.lowered.estimates.is_open_ended:
+                self._session.recorder.replaced_seconds += SLOWER_IN_NUMPY * (time.perf_counter() - began)
         return iterations
 
     def binds(self, names: set[str] | None) -> bool:
@@ -107,6 +111,7 @@ class Running:
         session, traffic = self._session, self._routine.traffic
         session.recorder.array_work += 1
         session.recorder.launches += 1
+        session.recorder.replaced_seconds += iterations * self._routine.numpy_seconds
         moved = iterations * traffic.per_step
         if traffic.per_tally:
             tallied = sum([self.launch.scalar(tally) * worth for tally, worth in traffic.per_tally.items()])
@@ -144,7 +149,8 @@ class Running:
     def _prepare_direct_call(self) -> None:
         ready, capture = self.ready, self.ready.lowered.capture
         needs_more = ready.concurrent.signals or ready.lowered.at_risk or self._session.options.check
-        if isinstance(self.launch, ResumableLaunch) and not needs_more:
+        is_timed = ready.lowered.estimates.is_open_ended
+        if isinstance(self.launch, ResumableLaunch) and not (needs_more or is_timed):
             self._routine.direct = self.launch.direct_call(capture.parameters, capture.arrays)
 
     def _call_directly(self, call: DirectCall) -> Ending | None:

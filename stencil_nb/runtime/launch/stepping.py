@@ -1,8 +1,8 @@
 """Run a compiled loop for as many iterations as it can, with a pause wherever the host wants one.
 
 The loop goes in batches. Between two batches the host may call the observer, and stops the loop if an
-interrupt has come, if the inspector has found an iteration that would raise, or if another thread has changed
-a variable that the code took as given.
+interrupt has come, if the inspector has found an iteration that would raise, if another thread has changed
+a variable that the code took as given, or if it is NumPy's turn in the race.
 """
 
 import math
@@ -15,6 +15,7 @@ from stencil_nb.runtime.dispatch import rank_agreement
 from stencil_nb.runtime.launch.replay import Ending
 from stencil_nb.runtime.launch.start import Running
 from stencil_nb.runtime.session.interrupts import Interrupts
+from stencil_nb.runtime.session.race import Race
 from stencil_nb.runtime.session.session import Session
 
 _POLL_SECONDS = 0.05
@@ -54,8 +55,9 @@ def run_iterations(
     session: Session,
     running: Running,
     numbers: range,
-    count: Callable[[int], None],
+    count: Callable[[int], object],
     notify: Callable[[], None] | None,
+    race: Race | None,
 ) -> Ending | None:
     """`count` is told of finished iterations, and `notify` of a due observer. None if no iteration ran."""
     launch, interrupts, observer = running.launch, session.interrupts, session.observer if notify else None
@@ -92,8 +94,11 @@ def run_iterations(
                     safe, is_last = rank_agreement.fewest_iterations(safe, is_last, interrupts)
                 if not safe:
                     break
+                lap = race and race.iterations_to_time(running.ready.lowered.estimates.numpy_seconds)
+                if lap and safe[lap + 2 :]:
+                    safe, is_last = safe[:lap], False
                 run(safe, is_last)
-                if done and staleness.wants_a_fresh_start():
+                if done and (staleness.wants_a_fresh_start() or (race and race.in_numpy)):
                     break
                 if observer and notify and session.observer_is_due() and not (is_over() or interrupts.is_due):
                     if session.is_interactive:

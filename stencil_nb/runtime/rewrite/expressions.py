@@ -6,36 +6,42 @@ even where an operand came from code that cannot.
 
 import ast
 from collections.abc import Sequence
+from typing import Any
 
 from stencil_nb.compile.capture.region import Region
-from stencil_nb.runtime.dispatch.sites import Site
-from stencil_nb.runtime.rewrite.site_table import Operation, SiteTable
-from stencil_nb.runtime.rewrite.templates import changed, fill, fill_expression, map_children
+from stencil_nb.runtime.rewrite.site_table import Detail, Operation, SiteTable
+from stencil_nb.runtime.rewrite.templates import PLACEHOLDER, changed, fill, fill_expression, map_children
 
 _OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 class ExpressionRewriter:
-    def __init__(self, table: SiteTable, offers: bool) -> None:
-        """Without `offers`, only loops and callees get hooks, for the sake of progress and of `auto`."""
-        self.table = table
-        self.offers = offers
+    def __init__(self, table: SiteTable, detail: Detail) -> None:
+        self.table, self.detail = table, detail
+        # The frame is a constant of a cell's code, so that it needs no name in the user's namespace.
+        self._frame = {"F": PLACEHOLDER} if table.cell_names is None else {}
         self.counters: frozenset[str] = frozenset()
         """The variables of the loops around the code at hand."""
+
+    def fill(self, text: str, at: Any, **parts: Any) -> list[ast.stmt]:
+        return fill(text, at, **parts, **self._frame)
+
+    def fill_expression(self, text: str, at: ast.AST, **parts: Any) -> ast.expr:
+        return fill_expression(text, at, **parts, **self._frame)
 
     def site(
         self, statements: Sequence[ast.stmt], is_loop: bool = False, dead: frozenset[str] = frozenset()
     ) -> int:
         region = Region(self.table.filename, statements, is_loop, self.table.cell_names, dead)
-        return self.table.add(Site(region, self.counters))
+        return self.table.number_of(region, self.counters)
 
     def whole(self, node: ast.expr) -> ast.expr:
         """An expression that is not part of a simple statement."""
-        if not self.offers or isinstance(node, ast.Name | ast.Constant):
+        if self.detail < Detail.OPERATIONS or isinstance(node, ast.Name | ast.Constant):
             return self.as_written(node)
         text = "PLAIN if F.session.suspended else PARTS"
-        return fill_expression(text, node, PLAIN=self.as_written(node), PARTS=self.expression(node))
+        return self.fill_expression(text, node, PLAIN=self.as_written(node), PARTS=self.expression(node))
 
     def expression(self, node: ast.expr, in_scope: bool = True) -> ast.expr:
         """`in_scope`: the frame can see the variables, which it cannot inside a comprehension."""
@@ -47,7 +53,9 @@ class ExpressionRewriter:
         if not any(isinstance(inner, _OPERATIONS) for inner in ast.walk(node) if inner is not node):
             return taken_apart
         text = "F.take() if F.try_expression(N) else PARTS"
-        return fill_expression(text, node, N=self.site(fill("return E", node, E=node)), PARTS=taken_apart)
+        return self.fill_expression(
+            text, node, N=self.site(self.fill("return E", node, E=node)), PARTS=taken_apart
+        )
 
     def _taken_apart(self, node: ast.expr, in_scope: bool) -> ast.expr:
         match node:
@@ -67,7 +75,32 @@ class ExpressionRewriter:
                 return self.as_written(node, "exempt_callee")
         in_scope &= not isinstance(node, _COMPREHENSIONS)
         rewritten: ast.expr = map_children(node, lambda child: self.expression(child, in_scope))
-        return rewritten
+        return self._with_plain_form(node, rewritten)
+
+    def _with_plain_form(self, node: ast.expr, hooked: Any) -> ast.expr:
+        """A comprehension keeps its expressions as they were written too, as a loop keeps its body."""
+        if not isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp) or node.generators[0].is_async:
+            assert isinstance(hooked, ast.expr)
+            return hooked
+        number = self.site(self.fill("pass", node))
+
+        def either(plain: ast.expr, with_hooks: ast.expr) -> ast.expr:
+            text = "PLAIN if F.are_plain[N] else HOOKED"
+            is_same = plain is with_hooks
+            return (
+                plain
+                if is_same
+                else self.fill_expression(text, plain, N=number, PLAIN=plain, HOOKED=with_hooks)
+            )
+
+        for name in ("key", "value") if isinstance(node, ast.DictComp) else ("elt",):
+            setattr(hooked, name, either(getattr(node, name), getattr(hooked, name)))
+        for plain, clause in zip(node.generators, hooked.generators, strict=True):
+            clause.ifs = list(map(either, plain.ifs, clause.ifs))
+        first = hooked.generators[0]
+        first.iter = self.fill_expression("F.items(N, ITEMS)", first.iter, N=number, ITEMS=first.iter)
+        assert isinstance(hooked, ast.expr)
+        return hooked
 
     def _single(self, node: ast.expr, in_scope: bool) -> ast.expr:
         operands: list[ast.expr] = []
@@ -80,33 +113,33 @@ class ExpressionRewriter:
                 value = changed(child, value=self.expression(child.value, in_scope))
             else:
                 value = self.expression(child, in_scope)
-            operands.append(fill_expression("(*E,)", child, E=value) if child in unpacked else value)
-            return fill_expression(f"operand_{len(operands) - 1}", child)
+            operands.append(self.fill_expression("(*E,)", child, E=value) if child in unpacked else value)
+            return self.fill_expression(f"operand_{len(operands) - 1}", child)
 
         symbolic = map_children(node, operand)
         operation = Operation.CALL if isinstance(node, ast.Call) else Operation.ARITHMETIC
-        number = self.table.add_operation(operation, fill("return E", node, E=symbolic))
+        number = self.table.add_operation(operation, self.fill("return E", node, E=symbolic))
         if isinstance(node, ast.Call):
             symbolic.written_as = self.table.names[number] = ast.unparse(node.func)
-        take = fill_expression("F.take()", node)
+        take = self.fill_expression("F.take()", node)
         return self.either(number, operands, map_children(node, lambda _: take), node)
 
     def either(self, number: int, operands: list[ast.expr], in_python: ast.expr, at: ast.AST) -> ast.expr:
         text = "F.take() if F.try_operation(N, OPERANDS) else F.finish(F.pending, PYTHON)"
-        return fill_expression(text, at, N=number, OPERANDS=operands, PYTHON=in_python)
+        return self.fill_expression(text, at, N=number, OPERANDS=operands, PYTHON=in_python)
 
     def key(self, key: ast.expr, in_scope: bool = True) -> ast.expr:
-        return fill_expression("F.key[K]", key, K=self.expression(key, in_scope))
+        return self.fill_expression("F.key[K]", key, K=self.expression(key, in_scope))
 
     def load(self, container: ast.expr, key: ast.expr, at: ast.expr) -> ast.expr:
-        number = self.table.add_operation(Operation.LOAD, fill("return operand_0[operand_1]", at))
-        return self.either(number, [container, key], fill_expression("F.take()[F.take()]", at), at)
+        number = self.table.add_operation(Operation.LOAD, self.fill("return operand_0[operand_1]", at))
+        return self.either(number, [container, key], self.fill_expression("F.take()[F.take()]", at), at)
 
     def attribute(self, owner: ast.expr, at: ast.Attribute) -> ast.expr:
-        number = self.table.add_attribute(at.attr, fill("pass", at))
-        in_python = changed(at, value=fill_expression("F.take()", at), ctx=ast.Load())
+        number = self.table.add_attribute(at.attr, self.fill("pass", at))
+        in_python = changed(at, value=self.fill_expression("F.take()", at), ctx=ast.Load())
         text = "F.take()() if F.try_property(N, OWNER) else F.finish(F.pending, PYTHON)"
-        return fill_expression(text, at, N=number, OWNER=owner, PYTHON=in_python)
+        return self.fill_expression(text, at, N=number, OWNER=owner, PYTHON=in_python)
 
     def as_written(self, node: ast.expr, hook: str = "callee") -> ast.expr:
         """The expression as it is, except that each callee goes through one of the frame's hooks."""
@@ -115,5 +148,5 @@ class ExpressionRewriter:
             return node
         copied: ast.expr = map_children(node, lambda child: self.as_written(child, hook))
         if isinstance(copied, ast.Call):
-            copied.func = fill_expression(f"F.{hook}(E)", copied.func, E=copied.func)
-        return copied
+            copied.func = self.fill_expression(f"F.{hook}(E)", copied.func, E=copied.func)
+        return self._with_plain_form(node, copied)

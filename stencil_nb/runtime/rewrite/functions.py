@@ -15,7 +15,7 @@ from typing import Any, cast
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.errors import Decline
 from stencil_nb.runtime.rewrite import device_syncs
-from stencil_nb.runtime.rewrite.site_table import SiteTable
+from stencil_nb.runtime.rewrite.site_table import Detail, SiteTable
 from stencil_nb.runtime.rewrite.templates import copy_tree, fill, loads, private
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.system.locks import COMPILER_LOCK
@@ -29,20 +29,23 @@ def outer(enter, FREE):
 
 
 def instrumented(
-    function: types.FunctionType, session: Session, make_frame: Callable[..., object]
+    function: types.FunctionType, session: Session, make_frame: Callable[..., object], only_loops: bool
 ) -> types.FunctionType | Decline:
+    """With `only_loops`, a function that has no loop is not worth offering."""
     inner: Any = source.unwrap(function)
-    # The loops of `fd`'s operators go over axes. Monitoring them would cost more than a small grid's work.
-    if session.suspended and source.is_operator_file(inner.__code__.co_filename):
+    # The loops of `fd`'s operators go over axes. Timing them would cost more than a small grid's work.
+    if only_loops and source.is_operator_file(inner.__code__.co_filename):
         return plain_copy(inner)
     try:
-        definition = source.definition(inner)
-        # While NumPy runs, only a function with a loop lasts long enough to start compiling part way.
+        definition, original = source.definition(inner), source.plain_code(inner)
         has_loop, has_call = _contents(definition)
-        if session.suspended and not (has_loop or has_call):
+        if only_loops and not (has_loop or has_call):
             return plain_copy(inner)
-        offers = session.may_compile and (has_loop or not session.suspended or session.is_interactive)
-        code, table = _rewritten(definition, source.plain_code(inner), offers, session.needs_syncs)
+        table, forms = _rewritten(definition, original, session.needs_syncs)
+        detail = table.detail_for(session, only_loops and not (has_loop or session.is_interactive))
+        if detail not in forms:
+            forms[detail] = _rewrite(definition, original, table, detail, session.needs_syncs)
+        code = forms[detail]
     except Decline as decline:
         return decline
     except (SyntaxError, RecursionError):
@@ -95,17 +98,24 @@ def inner_code(code: types.CodeType) -> types.CodeType:
 
 @functools.lru_cache(maxsize=512)
 def _rewritten(
-    definition: source.Definition, original: types.CodeType, offers: bool, syncs: bool
-) -> tuple[types.CodeType, SiteTable]:
+    definition: source.Definition, original: types.CodeType, syncs: bool
+) -> tuple[SiteTable, dict[Detail, types.CodeType]]:
+    """A function's sites, and the forms of its code that have been written so far."""
     own = source.locals_of(definition, original)
-    cell_names: list[str] = []
-    table = SiteTable(original.co_filename, cell_names, frozenset(own) - set(original.co_cellvars))
-    body = device_syncs.rewriter(table, offers, syncs).function_body(source.body_of(definition))
-    variables = loads(own + original.co_freevars, definition)
-    prologue = fill("F = enter(lambda: (NAMES,))", definition, NAMES=variables)
-    code = compile_function(definition, original, prologue + body)
-    cell_names += inner_code(code).co_freevars
-    return code, table
+    return SiteTable(original.co_filename, [], frozenset(own) - set(original.co_cellvars)), {}
+
+
+def _rewrite(
+    definition: source.Definition, original: types.CodeType, table: SiteTable, detail: Detail, syncs: bool
+) -> types.CodeType:
+    assert table.cell_names is not None
+    with COMPILER_LOCK:
+        body = device_syncs.rewriter(table, detail, syncs).function_body(source.body_of(definition))
+        variables = loads(source.locals_of(definition, original) + original.co_freevars, definition)
+        prologue = fill("F = enter(lambda: (NAMES,))", definition, NAMES=variables)
+        code = compile_function(definition, original, prologue + body)
+        table.cell_names[:] = inner_code(code).co_freevars
+    return code
 
 
 def compile_function(

@@ -11,8 +11,8 @@ from typing import Any
 from stencil_nb.compile.capture.state.scopes import BROKE, CONTINUED, RETURNED
 from stencil_nb.runtime.dispatch.syntax import is_docstring, is_output, jumps, mentions, temporaries
 from stencil_nb.runtime.rewrite.expressions import ExpressionRewriter
-from stencil_nb.runtime.rewrite.site_table import Operation, SiteTable
-from stencil_nb.runtime.rewrite.templates import changed, fill, fill_expression, map_children
+from stencil_nb.runtime.rewrite.site_table import Detail, Operation, SiteTable
+from stencil_nb.runtime.rewrite.templates import changed, map_children
 
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
 _SIMPLE = (*_ASSIGNMENTS, ast.Expr, ast.Return, ast.Assert, ast.Break, ast.Continue, ast.Pass)
@@ -24,7 +24,14 @@ _JUMPS = {
 }
 
 _FOR = """
-for TARGET in F.iterations(HEAD):
+for F.is_plain in F.iterations(HEAD):
+    if F.is_plain:
+        for TARGET in F.take():
+            PLAIN
+        else:
+            continue
+        break
+    TARGET = F.take()
     BODY
 else:
     RETURNS
@@ -32,7 +39,18 @@ else:
         ELSE
 """
 _WHILE = """
-while F.take() if F.try_test() else HEAD:
+while F.try_lap() or (F.take() if F.try_test() else HEAD):
+    if F.is_plain:
+        for F.ticket in F.take():
+            if not TEST:
+                F.fail_test()
+                break
+            PLAIN
+        else:
+            continue
+        if F.is_plain:
+            break
+        continue
     if F.try_iterations():
         RETURNS
         if F.must_jump(BROKE):
@@ -57,8 +75,8 @@ else:
 
 
 class Rewriter(ExpressionRewriter):
-    def __init__(self, table: SiteTable, offers: bool) -> None:
-        super().__init__(table, offers)
+    def __init__(self, table: SiteTable, detail: Detail) -> None:
+        super().__init__(table, detail)
         self._dead = table.private_names
         self._mentions = mentions(())
         self._slots = itertools.count()
@@ -83,20 +101,24 @@ class Rewriter(ExpressionRewriter):
 
     def _is_offered(self, statement: ast.stmt) -> bool:
         may_compile = isinstance(statement, (*_SIMPLE, ast.If, ast.For))
-        return self.offers and may_compile and not (is_docstring(statement) or is_output(statement))
+        return (
+            self.detail > Detail.LOOPS
+            and may_compile
+            and not (is_docstring(statement) or is_output(statement))
+        )
 
     def _offer(self, number: int, node: ast.stmt) -> list[ast.stmt]:
         body = self._statement(node)
-        if isinstance(node, _SIMPLE):
-            body = fill(
+        if isinstance(node, _SIMPLE) and self.detail is Detail.OPERATIONS:
+            body = self.fill(
                 "if F.runs_as_written: BODY\nelse: PARTS", node, BODY=body, PARTS=self._in_parts(node)
             )
         leaving = self._jump(node, jumps(node))
-        return fill("if F.needs_python(N): BODY\nelse: JUMPS", node, N=number, BODY=body, JUMPS=leaving)
+        return self.fill("if F.needs_python(N): BODY\nelse: JUMPS", node, N=number, BODY=body, JUMPS=leaving)
 
     def _jump(self, at: ast.stmt, kinds: set[type]) -> list[ast.stmt]:
         taken = [_JUMPS[kind] for kind in _JUMPS if kind in kinds]
-        return [s for flag, text in taken for s in fill(f"if F.must_jump(FLAG): {text}", at, FLAG=flag)]
+        return [s for flag, text in taken for s in self.fill(f"if F.must_jump(FLAG): {text}", at, FLAG=flag)]
 
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
         """With its blocks rewritten. A simple statement stays whole."""
@@ -139,13 +161,16 @@ class Rewriter(ExpressionRewriter):
             text, at, parts = _FOR, node.iter, {"TARGET": node.target, "HEAD": self.iterated(node)}
             self.counters |= frozenset(mentions([node.target]))
         else:
-            text, at, parts = _WHILE, node.test, {"HEAD": self.whole(node.test)}
+            text, at, parts = _WHILE, node.test, {"HEAD": self.whole(node.test), "TEST": node.test}
         body = self.block(node.body)
         self.counters = outer
-        otherwise = self.block(node.orelse) or fill("pass", node)
+        otherwise = self.block(node.orelse) or self.fill("pass", node)
         returns = self._jump(node, jumps(node) & {ast.Return})
-        loop = fill(text, at, **parts, BODY=body, RETURNS=returns, BROKE=BROKE, ELSE=otherwise)
-        return fill("with F.loop(N): LOOP", at, N=number, LOOP=loop)
+        plain = node.body if self.table.sites[number].has_plain_form else self.fill("pass", node)
+        loop = self.fill(
+            text, at, **parts, BODY=body, PLAIN=plain, RETURNS=returns, BROKE=BROKE, ELSE=otherwise
+        )
+        return self.fill("with F.loop(N): LOOP", at, N=number, LOOP=loop)
 
     def _in_parts(self, node: ast.stmt) -> list[ast.stmt]:
         """A simple statement that has been declined as a whole."""
@@ -161,8 +186,12 @@ class Rewriter(ExpressionRewriter):
     def _hold(self, at: ast.AST) -> tuple[ast.expr, ast.expr, ast.expr]:
         """A slot for an intermediate value: to store, to load, and to load for the last time."""
         number = next(self._slots)
-        load = fill_expression("F.temporaries[N]", at, N=number)
-        return changed(load, ctx=ast.Store()), load, fill_expression("F.temporaries.pop(N)", at, N=number)
+        load = self.fill_expression("F.temporaries[N]", at, N=number)
+        return (
+            changed(load, ctx=ast.Store()),
+            load,
+            self.fill_expression("F.temporaries.pop(N)", at, N=number),
+        )
 
     def _assign(self, targets: list[ast.expr], value: ast.expr, at: ast.stmt) -> list[ast.stmt]:
         nodes = (node for target in targets for node in ast.walk(target))
@@ -179,40 +208,42 @@ class Rewriter(ExpressionRewriter):
                     store, _, take = self._hold(at)
                     slots.append(changed(part, value=store) if isinstance(part, ast.Starred) else store)
                     after += self._assign([part.value if isinstance(part, ast.Starred) else part], take, at)
-                return fill("T = V", at, T=changed(target, elts=slots), V=value) + after
+                return self.fill("T = V", at, T=changed(target, elts=slots), V=value) + after
             case [*others, last] if others:
                 store, load, take = self._hold(at)
                 each = [statement for target in others for statement in self._assign([target], load, at)]
-                return fill("T = V", at, T=store, V=value) + each + self._assign([last], take, at)
+                return self.fill("T = V", at, T=store, V=value) + each + self._assign([last], take, at)
         return [ast.copy_location(ast.Assign(targets, value), at)]
 
     def _store(self, value: ast.expr, container: ast.expr, key: ast.expr, at: ast.stmt) -> list[ast.stmt]:
-        number = self.table.add_operation(Operation.STORE, fill("operand_1[operand_2] = operand_0", at))
-        return fill(_STORE, at, N=number, VALUE=value, CONTAINER=container, KEY=key)
+        number = self.table.add_operation(Operation.STORE, self.fill("operand_1[operand_2] = operand_0", at))
+        return self.fill(_STORE, at, N=number, VALUE=value, CONTAINER=container, KEY=key)
 
     def _set(self, value: ast.expr, owner: ast.expr, at: ast.Attribute) -> list[ast.stmt]:
-        number = self.table.add_attribute(at.attr, fill("pass", at))
-        target = changed(at, value=fill_expression("F.take()", at))
-        return fill(_SET, at, N=number, VALUE=value, OWNER=owner, TARGET=target)
+        number = self.table.add_attribute(at.attr, self.fill("pass", at))
+        target = changed(at, value=self.fill_expression("F.take()", at))
+        return self.fill(_SET, at, N=number, VALUE=value, OWNER=owner, TARGET=target)
 
     def _augment(self, node: ast.AugAssign) -> list[ast.stmt]:
         def updated(current: ast.expr) -> ast.expr:
-            target, value = (fill_expression(f"operand_{k}", node) for k in range(2))
+            target, value = (self.fill_expression(f"operand_{k}", node) for k in range(2))
             update = changed(node, target=changed(target, ctx=ast.Store()), value=value)
-            number = self.table.add_operation(Operation.ARITHMETIC, [update, *fill("return operand_0", node)])
+            number = self.table.add_operation(
+                Operation.ARITHMETIC, [update, *self.fill("return operand_0", node)]
+            )
             name = _IN_PLACE.get(type(node.op), "i" + type(node.op).__name__.lower().removeprefix("bit"))
-            in_python = fill_expression(f"F.operator.{name}(F.take(), F.take())", node)
+            in_python = self.fill_expression(f"F.operator.{name}(F.take(), F.take())", node)
             return self.either(number, [current, self.expression(node.value)], in_python, node)
 
         match node.target:
             case ast.Subscript(container, key):
                 (keep, load, take), (keep_key, load_key, take_key) = self._hold(node), self._hold(node)
-                first = fill("T = V", node, T=keep, V=self.expression(container))
-                first += fill("T = V", node, T=keep_key, V=self.key(key))
+                first = self.fill("T = V", node, T=keep, V=self.expression(container))
+                first += self.fill("T = V", node, T=keep_key, V=self.key(key))
                 value = updated(self.load(load, load_key, node.target))
                 return first + self._store(value, take, take_key, node)
             case ast.Attribute(owner):
                 keep, load, take = self._hold(node)
-                first = fill("A = O", node, A=keep, O=self.expression(owner))
+                first = self.fill("A = O", node, A=keep, O=self.expression(owner))
                 return first + self._set(updated(self.attribute(load, node.target)), take, node.target)
-        return fill("T = V", node, T=node.target, V=updated(changed(node.target, ctx=ast.Load())))
+        return self.fill("T = V", node, T=node.target, V=updated(changed(node.target, ctx=ast.Load())))

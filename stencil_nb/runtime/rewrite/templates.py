@@ -5,11 +5,13 @@ the code is made one that no source can spell, so the two never meet.
 """
 
 import ast
-import copy
 import functools
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
+
+_Builder = Callable[[dict[str, Any], dict[str, Any]], Any]
+"""Makes a part of a template, from a location and the parts."""
 
 
 def private(name: str) -> str:
@@ -17,7 +19,6 @@ def private(name: str) -> str:
     return f"<{name}>"
 
 
-FRAME = private("F")
 PLACEHOLDER: Any = frozenset({frozenset()})
 """Stands for an object of ours until the tree is compiled. No source text compiles to this constant."""
 
@@ -36,13 +37,13 @@ def operand_name(position: int) -> str:
     return private(f"operand_{position}")
 
 
-@functools.cache
-def _parsed(text: str) -> list[ast.stmt]:
-    return ast.parse(text).body
-
-
 def _location(at: Any) -> dict[str, Any]:
-    return {name: getattr(at, name) for name in ("lineno", "col_offset", "end_lineno", "end_col_offset")}
+    return {
+        "lineno": at.lineno,
+        "col_offset": at.col_offset,
+        "end_lineno": at.end_lineno,
+        "end_col_offset": at.end_col_offset,
+    }
 
 
 def fill(text: str, at: Any, **parts: Any) -> list[ast.stmt]:
@@ -50,30 +51,52 @@ def fill(text: str, at: Any, **parts: Any) -> list[ast.stmt]:
 
     A part is a tree, a list of trees or a constant. In the place of a parameter, it is a list of names.
     """
-    where = _location(at)
+    built: list[ast.stmt] = _builder_for(text)(_location(at), parts)
+    return built
 
-    def build(node: Any) -> Any:
-        if type(node) is list:
-            return [item for each in map(build, node) for item in (each if type(each) is list else [each])]
-        if not isinstance(node, ast.stmt | ast.expr | ast.withitem | ast.arguments | ast.arg):
-            return node
-        name = node.value if type(node) is ast.Expr else node
-        if type(name) is ast.Name and name.id in parts and (name is node or type(parts[name.id]) is list):
-            part = parts[name.id]
-            return part if isinstance(part, ast.AST | list) else ast.Constant(part, **where)
-        if type(node) is ast.Name:
-            return ast.Name(private(node.id), node.ctx, **where)
-        if type(node) is ast.arg:
-            given = parts.get(node.arg, [private(node.arg)])
-            return [ast.arg(parameter, **where) for parameter in given]
-        made = type(node)(*[build(getattr(node, field)) for field in node._fields])
-        if type(made) is ast.FunctionDef:
-            made.name = private(made.name)
-        vars(made).update(where)
+
+@functools.cache
+def _builder_for(text: str) -> _Builder:
+    return _builder(ast.parse(text).body)
+
+
+def _builder(node: Any) -> _Builder:
+    """A cell fills thousands of templates, so each template's tree is looked at only once."""
+    if type(node) is list:
+        return functools.partial(_build_list, list(map(_builder, node)))
+    if not isinstance(node, ast.stmt | ast.expr | ast.withitem | ast.arguments | ast.arg):
+        return lambda where, parts: node
+    if type(node) is ast.arg:
+        unspelt = [private(node.arg)]
+        return lambda where, parts: [ast.arg(name, **where) for name in parts.get(node.arg, unspelt)]
+    if type(node) is ast.Name:
+        return functools.partial(_build_name, node.id, node.ctx)
+    if type(node) is ast.FunctionDef:
+        node.name = private(node.name)
+    kind, fields = type(node), [_builder(getattr(node, field)) for field in node._fields]
+
+    def build(where: dict[str, Any], parts: dict[str, Any]) -> Any:
+        values = [field(where, parts) for field in fields]
+        if kind is ast.Expr and type(values[0]) is list:  # A name that stands for statements.
+            return values[0]
+        made = kind(*values)
+        made.__dict__.update(where)
         return made
 
-    built: list[ast.stmt] = build(_parsed(text))
+    return build
+
+
+def _build_list(items: list[_Builder], where: dict[str, Any], parts: dict[str, Any]) -> list[Any]:
+    built = []
+    for item in items:
+        built += each if type(each := item(where, parts)) is list else [each]
     return built
+
+
+def _build_name(name: str, context: ast.expr_context, where: dict[str, Any], parts: dict[str, Any]) -> Any:
+    if name not in parts:
+        return ast.Name(private(name), context, **where)
+    return part if isinstance(part := parts[name], (ast.AST, list)) else ast.Constant(part, **where)
 
 
 def loads(names: Iterable[str], at: ast.AST) -> list[ast.expr]:
@@ -89,9 +112,9 @@ def fill_expression(text: str, at: ast.AST, **parts: Any) -> ast.expr:
 
 def changed(node: Any, **fields: Any) -> Any:
     """A shallow copy: the compiler keeps the original tree."""
-    node = copy.copy(node)
-    vars(node).update(fields)
-    return node
+    made = ast.AST.__new__(type(node))
+    vars(made).update(vars(node), **fields)
+    return made
 
 
 def copy_tree(node: Any) -> Any:

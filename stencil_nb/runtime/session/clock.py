@@ -10,7 +10,7 @@ from stencil_nb.runtime.session.report import Report
 class Clock:
     def __init__(self, report: Report) -> None:
         self._report = report
-        self._start = self._paused_for = 0.0
+        self._start, self._paused_for = time.perf_counter(), 0.0
 
     def start(self) -> None:
         self._start = time.perf_counter()

@@ -46,6 +46,8 @@ class Interrupts:
         self.is_shielded = False
         """Compiled code has results that the user's variables do not show yet."""
         self._may_abandon, self._first_came = True, 0.0
+        self._cut_lap: Callable[[], None] | None = None
+        self._lap_began = 0.0
         self._deferred: dict[int, FrameType | None] = {}
         """The signals that have come for the user's handlers while shielded."""
         self._previous: Callable[[int, FrameType | None], Any] | None = None
@@ -66,6 +68,15 @@ class Interrupts:
             sys.unraisablehook = self._report_unraisable
         if self._previous and _signal.getsignal(signal.SIGINT) == self._receive:
             _signal.signal(signal.SIGINT, self._previous)
+
+    def begin_lap(self, cut: Callable[[], None]) -> None:
+        """Python is about to run several steps with no hooks. `cut` makes the present one the last."""
+        self.mid_step, self._cut_lap, self._lap_began = True, cut, time.monotonic()
+        if self.pending:
+            cut()
+
+    def end_lap(self) -> None:
+        self._cut_lap = None
 
     def cancel(self, error: type[BaseException]) -> None:
         """From another thread: stop a run that gets no signals, as two interrupts would."""
@@ -116,6 +127,10 @@ class Interrupts:
     def _receive(self, number: int, frame: FrameType | None) -> None:
         self._first_came = self._first_came if self.pending else time.monotonic()
         self.pending += 1
+        if cut := self._cut_lap:
+            self._cut_lap = None
+            cut()
+            self._first_came = self._lap_began  # No hook will look at the time again before the step ends.
         if self._process != os.getpid():  # A child that was forked in a step, which it will never finish.
             self._process, self.mid_step = os.getpid(), False
         if not _is_protected(frame):

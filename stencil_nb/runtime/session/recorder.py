@@ -12,6 +12,8 @@ class Recorder:
         self.array_work = 0
         """Grows with each launch and fallback, so that a loop can tell whether it was a time loop."""
         self.launches = 0
+        self.replaced_seconds = 0.0
+        """About the least that NumPy would have needed for the compiled code that has run."""
         self._listed: set[Hashable] = set()
         self._entries: dict[tuple[int, str, int, str], Fallback] = {}
 

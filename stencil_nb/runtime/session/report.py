@@ -92,6 +92,8 @@ class Report:
     """The large products, which run in BLAS by choice."""
     split_loops: list[Fallback] = field(default_factory=list)
     """The loops that Python ran, with compiled pieces in each step."""
+    left_to_numpy: list[Fallback] = field(default_factory=list)
+    """The loops and statements that compile, and that NumPy has run because it was timed to be the faster."""
     choice: str = ""
     """What `auto` chose, and why."""
     checked: int = 0
@@ -166,6 +168,8 @@ class Report:
         if notes:
             around = "The lines around it compiled. " if self.kernels else ""
             notes.append(f"{around}Pass --strict to make this an error.")
+        for entry in self.left_to_numpy:
+            notes.append(f"{ran_in('NumPy', entry)}\nPass --strict to run it compiled all the same.")
         notes += [ran_in("BLAS", call) for call in self.blas_calls]
         for loop in self.split_loops:
             notes.append(f"The loop on line {loop.line} ran in pieces, a step at a time: {loop.reason}.")

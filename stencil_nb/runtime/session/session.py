@@ -10,15 +10,16 @@ from stencil_nb.compile.backends.mirrors import Mirrors
 from stencil_nb.compile.capture.state.aliasing import Sharded
 from stencil_nb.compile.errors import CompileError, Decline, Span
 from stencil_nb.compile.ir.nodes import Program
-from stencil_nb.runtime.session.auto_policy import CallHistory, TierUpPolicy
 from stencil_nb.runtime.session.clock import Clock
 from stencil_nb.runtime.session.concurrency import ConcurrencyProbe, ConcurrentCode
 from stencil_nb.runtime.session.float_warnings import PendingWarnings, ReplayLedger
 from stencil_nb.runtime.session.interrupts import Interrupts, protected
 from stencil_nb.runtime.session.observer import Observer, Progress
+from stencil_nb.runtime.session.race import CallRace, Race, this_thread
 from stencil_nb.runtime.session.recorder import Recorder
 from stencil_nb.runtime.session.report import Fallback, Report
 from stencil_nb.runtime.session.targets import Options, target_named
+from stencil_nb.runtime.session.tier_up import Budget, TierUp
 from stencil_nb.system.machine import usable_cores
 
 
@@ -26,10 +27,10 @@ class Suspension(enum.Enum):
     """Why a session offers nothing to the compiler."""
 
     NUMPY_TARGET = enum.auto()
-    NOT_YET_PROFITABLE = enum.auto()
-    """`auto` is waiting for enough work to repay compiling."""
+    WAITING = enum.auto()
+    """`auto` has no time for a capture, or expects code for the whole loop. Loops are still offered."""
     NO_FASTER = enum.auto()
-    """`auto` has tried compiled pieces, and has gone back to NumPy for good."""
+    """It is NumPy's turn in the race of a loop."""
     CHECK_FAILED = enum.auto()
     RUN_ENDED = enum.auto()
     """A generator that was made in the run may outlive the run."""
@@ -43,21 +44,27 @@ class OutermostLoop:
         """Of this loop and of each loop inside it."""
         self.compiled_bytes: defaultdict[Span | None, int] = defaultdict(int)
         """The traffic of the compiled regions inside, by their loops. None stands for all other regions."""
+        self.is_countable = True
+        """If not, plain code has run inner loops of unknown lengths."""
 
 
 class Session:
     """Enter it for the length of the run: it then holds interrupts back, and at the end fetches the arrays.
 
-    `history` is given for a call of a compiled function. In an interactive run, the observer may assign to
-    variables or call `switch`, so a compiled loop starts afresh each time that the observer has been called.
+    A call of a compiled function is given that function's `budget`. In an interactive run, the observer may
+    assign to variables or call `switch`, so a compiled loop starts afresh each time that it has been called.
+    With `insists`, compiled code runs even where NumPy is the faster.
     """
+
+    MAY_OFFER = None, Suspension.WAITING
 
     def __init__(
         self,
         options: Options,
         observer: Observer | None = None,
-        history: CallHistory | None = None,
+        budget: Budget | None = None,
         is_interactive: bool = False,
+        insists: bool = False,
     ) -> None:
         self.suspended: Suspension | None
         """Why nothing is offered to the compiler just now. None while code is offered."""
@@ -67,20 +74,24 @@ class Session:
         self.needs_syncs = is_interactive or self.target.copies_arrays
         """Python may have to fetch arrays from a device before it touches them."""
         is_automatic = options.automatic and not Sharded.is_in_use
-        self.tier_up = TierUpPolicy(history or CallHistory()) if is_automatic else None
-        if self.tier_up and not self.tier_up.can_afford_compiling:
-            self.suspended = Suspension.NOT_YET_PROFITABLE
+        insists = (insists and not is_automatic) or options.strict or options.check or self.target.is_emulated
+        # Ranks that went by their own clocks would part ways.
+        self.may_go_plain = not (is_interactive or Sharded.is_in_use or (insists and self.may_compile))
+        """Whether code may run without hooks where that is faster."""
+        self.races: defaultdict[Hashable, Race] = defaultdict(Race)
+        self.call_races: defaultdict[Hashable, CallRace] = defaultdict(CallRace)
         self.is_bisecting = False
         """`check` has found a step that differs, and is running the step again in smaller pieces."""
 
-        self.report = Report("numpy" if self.tier_up else options.target)
+        self.report = Report("numpy" if is_automatic else options.target)
         self.recorder, self.clock = Recorder(self.report), Clock(self.report)
+        self.tier_up = TierUp(budget or Budget(), self.clock) if is_automatic else None
         self.mirrors, self.interrupts = Mirrors(self.clock.transferring), Interrupts()
         self.outermost: OutermostLoop | None = None
         self.captures: defaultdict[Hashable, int] = defaultdict(int)
         """How often each site has been captured."""
         self.pending_warnings = PendingWarnings()
-        self.ledgers: dict[Hashable, ReplayLedger] | None = None if history else defaultdict(ReplayLedger)
+        self.ledgers: dict[Hashable, ReplayLedger] | None = None if budget else defaultdict(ReplayLedger)
         """By region. A function may be called for every step, so its calls share the region's own ledger."""
         self._probe = ConcurrencyProbe()
 
@@ -101,6 +112,8 @@ class Session:
     def __enter__(self) -> Self:
         self.interrupts.install()
         self.clock.start()
+        if self.tier_up:
+            self.suspend_unless_offers_pay()
         return self
 
     @protected
@@ -109,13 +122,16 @@ class Session:
             self.mirrors.release()
         finally:
             self.interrupts.uninstall()
-        report, gave_up = self.report, self.suspended is Suspension.NO_FASTER
+        report, this_thread.is_plain = self.report, False
         report.run_seconds, self.suspended = self.clock.seconds(), Suspension.RUN_ENDED
         if self.tier_up:
-            self.tier_up.history.seconds += 0 if report.kernels else report.run_seconds
-            report.choice = self.tier_up.explain(bool(report.kernels), gave_up)
+            self.tier_up.end()
+            report.choice = self.tier_up.explain(report)
         if exception[0] is None:
             self.interrupts.deliver()  # One may have come while the arrays were fetched.
+
+    def suspend_unless_offers_pay(self) -> None:
+        self.suspended = Suspension.WAITING if self.tier_up and not self.tier_up.offers_statements else None
 
     def switch(self, options: Options) -> None:
         """Go on under other options. Only between two steps of an interactive run."""

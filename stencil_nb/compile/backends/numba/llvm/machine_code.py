@@ -7,6 +7,7 @@ import functools
 from llvmlite import binding
 
 from stencil_nb.compile.backends.numba.llvm.processor import Processor, host
+from stencil_nb.system.background import worker
 from stencil_nb.system.locks import LLVM_LOCK
 
 atexit.register(LLVM_LOCK.acquire)  # The exit could find LLVM's state half changed, as a fork could.
@@ -61,7 +62,7 @@ def _layout(processor: Processor) -> str:
 def object_code(text: str, processor: Processor, effort: Effort) -> bytes:
     with LLVM_LOCK:
         module, machine = _prepared(text, processor, effort)
-        with module:
+        with module, worker.without_the_gil():
             return bytes(machine.emit_object(module))
 
 

@@ -1,0 +1,102 @@
+"""Rough times for a captured program, which has one statement for each of NumPy's operations.
+
+They are for a laptop's core. They decide only what is worth compiling or timing: the clock has the last word.
+"""
+
+import math
+from functools import cached_property
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.cost import cost
+
+_CALL_SECONDS, _ELEMENT_SECONDS, _SCALAR_SECONDS = 3e-7, 4e-8, 1.5e-8
+_CACHED_BYTE_SECONDS, _BYTE_SECONDS, _REDUCED_BYTE_SECONDS = 2.5e-11, 8e-11, 1e-11
+_ADDITION_SECONDS = 5e-11
+_CACHE_BYTES = 1 << 21
+_CROSSING_SECONDS = 1e-5
+_MOST_SAVED, _MOST_SAVED_OF_PIECES = 0.7, 0.3
+"""Of an iteration's measured time."""
+_MOST_OVER_LEAST = 6
+"""An iteration that takes longer still spends the rest on what will not compile."""
+_PROGRAM_SECONDS, _ARRAY_OPERATION_SECONDS, _SCALAR_OPERATION_SECONDS = 0.012, 0.001, 0.0006
+
+
+class Estimates:
+    def __init__(self, program: ir.Program) -> None:
+        self._program = program
+        self._step = program.loop.body if program.loop else program.body
+
+    @cached_property
+    def numpy_seconds(self) -> float:
+        """About the least that NumPy needs for the region, or for an iteration of a loop."""
+        return _numpy_seconds(self._step)
+
+    @cached_property
+    def has_loops(self) -> bool:
+        """Inside the region or the iteration."""
+        return any(isinstance(statement, ir.Loop) for statement in walk.statements(self._step))
+
+    @cached_property
+    def is_open_ended(self) -> bool:
+        """Whether NumPy may need any multiple of `numpy_seconds`."""
+        return _is_open_ended(self._step)
+
+    @cached_property
+    def _array_operations(self) -> int:
+        return sum(bool(walk.shape_of(statement)) for statement in walk.statements(self._step))
+
+    @cached_property
+    def compile_seconds(self) -> float:
+        """The part that holds the GIL."""
+        arrays = self._array_operations
+        scalars = sum(1 for _ in walk.statements(self._step)) - arrays
+        return _PROGRAM_SECONDS + arrays * _ARRAY_OPERATION_SECONDS + scalars * _SCALAR_OPERATION_SECONDS
+
+    def saving(self, measured: float | None, has_pieces: bool) -> float:
+        """What compiling is likely to save. `measured` is the time of an iteration of the innermost loop."""
+        least = self.numpy_seconds
+        if not self._program.loop:
+            # Compiled code, too, reads the inputs and writes the result.
+            fused = 1.0 if self.has_loops else 1 - 1.5 / max(self._array_operations, 1)
+            return min(2 * least * fused - _CROSSING_SECONDS, _MOST_SAVED * (measured or math.inf))
+        if measured is None:
+            return least
+        share = _MOST_SAVED_OF_PIECES if has_pieces else _MOST_SAVED
+        return min(share * measured, math.inf if self.is_open_ended else _MOST_OVER_LEAST * least)
+
+
+def _numpy_seconds(block: ir.Block) -> float:
+    total = 0.0
+    for statement in block:
+        if isinstance(statement, ir.Assign | ir.Reduce):
+            total += _operation_seconds(statement) if statement.shape else _ELEMENT_SECONDS
+        elif isinstance(statement, ir.Loop):
+            iterations = 1 if statement.proceed else statement.expected_iterations
+            total += iterations * _numpy_seconds(statement.body)
+        elif isinstance(statement, ir.If):
+            total += _SCALAR_SECONDS + min(map(_numpy_seconds, walk.blocks(statement)))
+        else:
+            total += _SCALAR_SECONDS
+    return total
+
+
+def _operation_seconds(statement: ir.Assign | ir.Reduce) -> float:
+    if isinstance(statement.value, ir.Const):  # The system may clear the memory only when it is touched.
+        return _CALL_SECONDS
+    elements = math.prod(statement.shape)
+    size = elements * statement.value.dtype.itemsize
+    if isinstance(statement, ir.Reduce):  # It may be a product, which BLAS computes.
+        return _CALL_SECONDS + size * _REDUCED_BYTE_SECONDS
+    moving = size * (_BYTE_SECONDS if size > _CACHE_BYTES else _CACHED_BYTE_SECONDS)
+    return _CALL_SECONDS + max(moving, elements * cost(statement.value) * _ADDITION_SECONDS)
+
+
+def _is_open_ended(block: ir.Block, is_conditional: bool = False) -> bool:
+    for statement in block:
+        if isinstance(statement, ir.Loop) and (is_conditional or statement.proceed or not statement.extent):
+            return True
+        is_in_a_branch = is_conditional or isinstance(statement, ir.If)
+        if any(_is_open_ended(inner, is_in_a_branch) for inner in walk.blocks(statement)):
+            return True
+    return False

@@ -1,0 +1,163 @@
+"""Keep whichever is faster by the clock: offering code to the compiler, or running it as plain Python.
+
+The two *sides* run a loop, a region or a function in turns, and are timed in *laps* of a few milliseconds.
+The leader runs nearly all the time. The other side gets a *trial* once the leader has run for many times what
+the last trial lost, so a verdict that noise or a new size has made wrong does not last. NumPy gets no trial
+against code that is far ahead of it, or ahead of the least time that it could need.
+"""
+
+import math
+import threading
+import time
+
+LAP_SECONDS = 0.002
+LONG_SECONDS = 0.02
+"""Hooks do not matter in an iteration that takes this long. The loops inside it have races of their own."""
+_FEWEST_ITERATIONS = 8
+"""In a lap with hooks. Fewer cost little, and the next may be of another size: `for n in (10, 100, 1000)`."""
+_MARGIN, _MARGIN_OVER_HOOKS = 0.07, 0.02
+"""NumPy has to save this share of the mean iteration, in which a rare heavy one counts in full."""
+_LAPS_OF_A_TRIAL = 3
+_FAR_AHEAD, _MEMORY = 1.5, 0.98
+_PATIENCE, _MOST_DOUBLINGS = 48, 3
+
+
+class _ThisThread(threading.local):
+    is_plain = False
+    """NumPy's side is running, so a compiled function that is called runs as it is written too."""
+
+
+this_thread = _ThisThread()
+
+
+class Race:
+    """Threads may share one. What they then muddle is only a timing."""
+
+    def __init__(self, has_hooks: bool = True) -> None:
+        """Without hooks, the offered side is one piece of compiled code."""
+        self._has_hooks = has_hooks
+        self.in_numpy = False
+        """Whose turn it is."""
+        self.offered_seconds = self.numpy_seconds = math.inf
+        """For an iteration: the shortest of that side's last few laps."""
+        self.has_launches = False
+        """Whether compiled code ran in the offered side's last lap."""
+        self.news: object = None
+        self._numpy_leads = self._is_clear = False
+        self._until_trial, self._wins = 0.0, -1
+        self._recent_seconds = self._recent_iterations = 0.0
+        self._turn_to(False)
+
+    def _turn_to(self, in_numpy: bool) -> None:
+        self.in_numpy = in_numpy
+        self._laps: list[float] = []
+        """The seconds of an iteration in this turn's last laps."""
+        self._iterations, self._seconds, self._replaced = 0, 0.0, 0.0
+
+    def try_offers(self) -> None:
+        if self.in_numpy:
+            self._turn_to(False)
+
+    def start_behind(self, numpy_seconds: float) -> None:
+        """NumPy has just been timed, so the first lap of new code is a trial."""
+        if self.offered_seconds == math.inf:
+            self.numpy_seconds, self._numpy_leads = numpy_seconds, True
+
+    @property
+    def has_lost(self) -> bool:
+        """Whether compiled code has run, and was the slower."""
+        return self._numpy_leads and self.has_launches
+
+    def iterations_to_time(self, least_seconds: float) -> int | None:
+        """How many compiled iterations to run before the next `record`. None if the race is over."""
+        if self._is_clear:
+            return None
+        each = min(self.offered_seconds, self.numpy_seconds)
+        seconds = LAP_SECONDS if self._numpy_leads else max(self._until_trial, LAP_SECONDS)
+        return math.ceil(seconds / (each if each < math.inf else least_seconds or 1e-9))
+
+    def record(self, iterations: int, seconds: float, replaced: float = 0.0) -> None:
+        """`replaced` is the least that NumPy would have needed for the compiled code that ran."""
+        if replaced and self.in_numpy:  # Compiled code needs an iteration more to stop in.
+            return
+        self._iterations += iterations
+        self._seconds += seconds
+        self._replaced += replaced
+        iterations, seconds, replaced = self._iterations, self._seconds, self._replaced
+        if max(seconds, replaced) < LAP_SECONDS / 4 or not (iterations and seconds > 0):
+            return
+        if self._has_hooks and not self.in_numpy and iterations < _FEWEST_ITERATIONS:
+            return
+        self._iterations, self._seconds, self._replaced = 0, 0.0, 0.0
+        self._recent_seconds = _MEMORY * self._recent_seconds + seconds
+        self._recent_iterations = _MEMORY * self._recent_iterations + iterations
+        self._judge(iterations, seconds, replaced)
+
+    def _judge(self, iterations: int, seconds: float, replaced: float) -> None:
+        is_first = not self._laps  # It has also paid for new memory and cold caches.
+        self._laps = [*self._laps[1 - _LAPS_OF_A_TRIAL :], seconds / iterations]
+        typical = min(self._laps)
+        if self.in_numpy:
+            self.numpy_seconds, rival = typical, self.offered_seconds
+        else:
+            self.offered_seconds, rival, self.has_launches = typical, self.numpy_seconds, replaced > 0
+        saving = self.offered_seconds - self.numpy_seconds
+        margin = _MARGIN if self.has_launches else _MARGIN_OVER_HOOKS
+        numpy_wins = saving > margin * self._recent_seconds / self._recent_iterations
+        is_long = self._has_hooks and not self.in_numpy and typical > LONG_SECONDS
+        is_far_ahead = _FAR_AHEAD * self.offered_seconds < self.numpy_seconds < math.inf
+        # Noise can spoil one trial, so it takes two to end the race.
+        self._is_clear = (
+            replaced >= seconds or is_long or (is_far_ahead and self.has_launches and self._wins > 0)
+        )
+
+        if replaced >= seconds or is_long:
+            self._numpy_leads = False
+        elif self.in_numpy != self._numpy_leads:
+            is_certain = len(self._laps) == _LAPS_OF_A_TRIAL or (
+                typical > LONG_SECONDS and (self.in_numpy or not is_first)
+            )
+            if numpy_wins == self.in_numpy or is_certain:
+                self._decide(
+                    numpy_wins, loss=len(self._laps) * iterations * abs(saving), lap=iterations * typical
+                )
+        else:
+            self._until_trial -= seconds
+            if self.in_numpy:
+                is_due = self._until_trial <= 0 or typical > _FAR_AHEAD * rival
+            else:
+                is_due = self._until_trial <= 0 and not (self._is_clear or (is_first and replaced))
+            if is_due:
+                self._turn_to(not self.in_numpy)
+
+    def _decide(self, numpy_leads: bool, loss: float, lap: float) -> None:
+        self._wins = min(self._wins + 1, _MOST_DOUBLINGS) if numpy_leads == self._numpy_leads else 0
+        self._until_trial = max(_PATIENCE * loss, 16 * lap) * 2**self._wins
+        self._numpy_leads = numpy_leads
+        if self.in_numpy != numpy_leads:
+            self._turn_to(numpy_leads)
+
+    @property
+    def verdict(self) -> str:
+        """Why NumPy has had a turn."""
+        if not self.has_lost:
+            return "it was timed against its compiled code, which is the faster"
+        return f"compiled, it took {self.offered_seconds / self.numpy_seconds:.1f} times as long"
+
+
+class CallRace(Race):
+    """Of a function that is called again and again. An iteration lasts from one call to the next."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._called_at, self._replaced_by_then = 0.0, 0.0
+
+    def next_call(self, replaced: float) -> float:
+        """The seconds since the last call, or 0 after a pause. `replaced` is a running total."""
+        now, last, before = time.perf_counter(), self._called_at, self._replaced_by_then
+        self._called_at, self._replaced_by_then = now, replaced
+        if now - last > LONG_SECONDS:  # This call may be of quite another size.
+            self.try_offers()
+            return 0.0
+        self.record(1, now - last, replaced - before)
+        return now - last

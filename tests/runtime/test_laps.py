@@ -1,0 +1,110 @@
+"""Loops that Python runs without hooks behave as they do with them."""
+
+import signal
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+from support.oracle import assert_matches, prepare, run
+from support.tiers import tiers
+
+import stencil_nb
+from stencil_nb.runtime.host.loop import RunningLoop
+
+SETUP = """
+u, log = np.zeros(8), []
+def numbers(count):
+    for n in range(count):
+        log.append(("made", n))
+        yield n
+    log.append("ended")
+"""
+CELLS = {
+    "else": "for n in range(20):\n    log.append(n)\nelse:\n    log.append('else')",
+    "break": "for n in range(20):\n    if n == 13: break\n    log.append(n)\nelse:\n    log.append('else')",
+    "continue": "for n in range(3, 40, 2):\n    if n % 3: continue\n    log.append(n)",
+    "generator": "for n in numbers(20):\n    log.append(n)",
+    "left generator": "g = numbers(20)\nfor n in g:\n    if n == 11: break\nrest = list(g)\ndel g",
+    "growing list": "todo = [0]\nfor n in todo:\n    if n < 30: todo.append(n + 1)",
+    "unpacking": "for k, (a, b) in enumerate(zip(u, range(9))):\n    log.append(k + a + b)",
+    "while else": "n = 0\nwhile (m := n) < 20:\n    n += 1\n    log.append(m)\nelse:\n    log.append('else')",
+    "while break": "n = 0\nwhile not log.append(n):\n    n += 1\n    if n == 17: break\nelse:\n    n = -1",
+    "while continue": "n = 0\nwhile n < 20:\n    n += 1\n    if n % 2: continue\n    log.append(n)",
+    "nested": "for i in range(9):\n    for j in range(i):\n        if j == 5: break\n    else: log.append(i)",
+    "return": "def f():\n  for n in range(20):\n    if n == 14: return n\n    log.append(n)\nr = f()",
+    "global": "def f():\n  for n in range(20):\n    global last\n    last = n\n    log.append(n)\nf()",
+    "caught": "try:\n    for n in range(20): log.append(1 // (13 - n))\nexcept ZeroDivisionError: pass",
+    "comprehension": "r = [abs(n) * m for n in numbers(20) if log.append(n) or n % 3 for m in range(n % 4)]",
+    "dict": "r = {str(n): [abs(m) for m in range(n)] for n in range(20)}",
+    "recursion": "def f(n): return n if n < 2 else f(n - 1) + f(n - 2)\nlog.append(f(12))",
+}
+
+
+@pytest.mark.parametrize("target", ["auto", "numpy", "numba"])
+@pytest.mark.parametrize("cell", CELLS.values(), ids=CELLS)
+def test_laps_keep_pythons_meaning(cell, target, fresh_sites):
+    for size in (1, 2, 3, 7, 100):
+        with tiers(in_numpy=lambda race: True, lap=lambda size=size: size):
+            assert_matches(cell, lambda: prepare(SETUP), target=target, strict=False)
+
+
+@pytest.mark.parametrize("target", ["auto", "numpy", "numba"])
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "for n in range(20_000): log.insert(0, n % 7); log.pop()",
+        "for n in list(range(20_000)): log.insert(0, n % 7); log.pop()",
+        "n = 0\nwhile n < 20_000: n += 1; log.insert(0, n); log.pop()",
+        "for i in range(200):\n    for j in range(100): log.insert(0, i); log.pop()",
+        "log = [hash(str(n)) + 1 for n in range(20_000)]",
+    ],
+)
+def test_a_lap_calls_no_hook(cell, target, fresh_sites):
+    calls = []
+    with tiers(in_numpy=lambda race: True, lap=lambda: 4000):
+        stencil_nb.run(cell, {"log": []}, target)
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(None))
+        try:
+            stencil_nb.run(cell, {"log": []}, target)
+        finally:
+            sys.setprofile(None)
+    assert len(calls) < 10_000
+
+
+@pytest.mark.parametrize("head", ["for n in range(100):", "for n in iter(range(100)):", "while u[0] < 100:"])
+def test_an_interrupt_ends_a_lap_at_the_end_of_its_step(head, fresh_sites, monkeypatch):
+    monkeypatch.setattr("stencil_nb.runtime.session.interrupts._PATIENCE_SECONDS", 1e9)
+    body = "u += 1\nif u[0] == 40: signal.raise_signal(signal.SIGINT)\nv += 1"
+    namespace = {"u": np.zeros(3), "v": np.zeros(3), "signal": signal}
+    with tiers(in_numpy=lambda race: True, lap=lambda: 1000), pytest.raises(KeyboardInterrupt):
+        run(f"{head}\n{textwrap.indent(body, '    ')}", namespace, target="numpy")
+    assert namespace["u"][0] == namespace["v"][0] == 40
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "for n in range(50):\n    u += 1\n    for m in range(9): v[1:] += v[:-1] * 0",
+        "n = 0\nwhile n < 50: n += 1; u += v",
+        "for n in range(50):\n    u += 1\n    for m in range(n): v[1:] += v[:-1] * 0",
+    ],
+)
+def test_laps_are_counted_as_hooked_iterations_are(cell, fresh_sites, monkeypatch):
+    def figures():
+        report = run(cell, {"u": np.zeros(30), "v": np.ones(30)}, target="numpy")
+        return report.steps, report.effective_bytes
+
+    with tiers(in_numpy=lambda race: True, lap=lambda: 11):
+        plain = figures()
+    monkeypatch.setattr(RunningLoop, "_plain_iterations", lambda loop: 0)
+    assert plain == figures() > (50, 0)
+
+
+def test_a_fallback_is_charged_for_the_laps_too(fresh_sites, monkeypatch):
+    namespace = {"np": np, "u": np.ones(8), "log": []}
+    monkeypatch.setattr("time.perf_counter", lambda: float(len(namespace["log"])))
+    namespace["slow"] = eval("lambda u: log.append(0)", namespace)
+    with tiers(in_numpy=lambda race: True, lap=lambda: 11):
+        report = run("for n in range(100): slow(u)", namespace)
+    assert [fallback.seconds for fallback in report.fallbacks] == [100]
