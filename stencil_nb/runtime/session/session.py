@@ -74,7 +74,8 @@ class Session:
         self.needs_syncs = is_interactive or self.target.copies_arrays
         """Python may have to fetch arrays from a device before it touches them."""
         is_automatic = options.automatic and not Sharded.is_in_use
-        insists = (insists and not is_automatic) or options.strict or options.check or self.target.is_emulated
+        is_studied = (insists or bool(options.schedule)) and not is_automatic
+        insists = is_studied or options.strict or options.check or self.target.is_emulated
         # Ranks that went by their own clocks would part ways.
         self.may_go_plain = not (is_interactive or Sharded.is_in_use or (insists and self.may_compile))
         """Whether code may run without hooks where that is faster."""
