@@ -38,6 +38,9 @@ from stencil_nb.widgets.listing import Listing, Stages
 if TYPE_CHECKING:
     from stencil_nb.magics.panels import Panels
 
+_options_of = functools.lru_cache(maxsize=64)(Options)
+"""Each call of a cell's function asks for its options, which take long to check."""
+
 
 @magics_class
 class StencilMagics(Magics):
@@ -210,7 +213,7 @@ class StencilMagics(Magics):
     def _options(self, arguments: argparse.Namespace) -> Options:
         target = self.target if arguments.target is None else arguments.target
         wants_to_see_code = arguments.show is not None or arguments.live or arguments.panel
-        return Options(
+        return _options_of(
             resolve(target) if wants_to_see_code else target,
             self.threads if arguments.threads is None else arguments.threads,
             arguments.fast_math or self.fast_math,

@@ -1,6 +1,5 @@
 """What can come of an offer: code that is `Ready`, statements to `Skip`, or capture's `Decline`."""
 
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,7 +15,6 @@ from stencil_nb.runtime.dispatch.guard_code import Miss, Replay
 from stencil_nb.runtime.dispatch.lowering import Build, Lowered, lower
 from stencil_nb.runtime.session.concurrency import ConcurrentCode
 from stencil_nb.runtime.session.error_state import ErrorState
-from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
 from stencil_nb.system.background import Job
 
@@ -71,7 +69,7 @@ class Clearance:
     lowered: Lowered
     build: Build
     concurrent: ConcurrentCode
-    session: weakref.ref[Session]
+    series: object
     options: Options
     threads: int
     error_state: ErrorState

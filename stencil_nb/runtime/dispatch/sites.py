@@ -6,7 +6,6 @@ A site lasts as long as its rewritten cell or function, so later runs reuse its 
 import ast
 import copy
 import textwrap
-import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -110,7 +109,7 @@ class Site:
             known = match.variant.clearance
             if (
                 known is not None
-                and known.session() is session
+                and known.series == session.series
                 and known.options is session.options
                 and known.threads == session.threads
                 and known.error_state is error_state()
@@ -195,13 +194,18 @@ def _clearance(session: Session, ready: Ready, running: int) -> Clearance:
     arrays = [entry for entry, _ in ready.lowered.capture.arrays.values()]
     circumstances = (
         ready.concurrent,
-        weakref.ref(session),
+        session.series,
         session.options,
         session.threads,
         ready.error_state,
     )
     new = Clearance(ready.lowered, ready.build, *circumstances, running, lapses_at, arrays)
-    if last and last.session() is session and last.build is new.build and last.error_state is new.error_state:
+    if (
+        last
+        and last.series == session.series
+        and last.build is new.build
+        and last.error_state is new.error_state
+    ):
         is_alike = last.concurrent == new.concurrent and last.options is new.options
         new.routine = last.routine if is_alike else None
     return new

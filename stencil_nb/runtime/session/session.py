@@ -1,6 +1,7 @@
 """One run of a cell or a function."""
 
 import enum
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Hashable
@@ -66,6 +67,8 @@ class Session:
         is_interactive: bool = False,
         insists: bool = False,
     ) -> None:
+        self.series = budget or object(), threading.get_ident()
+        """What a launch has prepared serves all the runs of a series: one thread's calls of one function."""
         self.suspended: Suspension | None
         """Why nothing is offered to the compiler just now. None while code is offered."""
         self._adopt(options)

@@ -193,8 +193,8 @@ class TierUp:
                 worker.lend_time()
 
     def explain(self, report: Report) -> str:
-        if self.switch and report.kernels:
-            steps, seconds = self.switch
+        if report.kernels:
+            steps, seconds = self.switch or (0, 0.0)
             lasted = f"{steps:,} step{'s' * (steps != 1)} and " * bool(steps) + duration(seconds)
             when = f"after {lasted} in NumPy" if steps or seconds > _NOTICEABLE else "from the start"
             back = " It went back to NumPy where that was faster." if report.left_to_numpy else ""

@@ -17,11 +17,14 @@ from stencil_nb.runtime.snapshots.snapshot import Snapshot
 _MOST_NAMED = 6
 
 
+def undone_if_lost(
+    target: Target, code: types.CodeType, namespace: dict[str, Any]
+) -> contextlib.AbstractContextManager[None]:
+    return _undone_if_lost(code, namespace) if target.has_remote_ranks else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def undone_if_lost(target: Target, code: types.CodeType, namespace: dict[str, Any]) -> Iterator[None]:
-    if not target.has_remote_ranks:
-        yield
-        return
+def _undone_if_lost(code: types.CodeType, namespace: dict[str, Any]) -> Iterator[None]:
     reach = Reach(code, namespace)
     snapshot = Snapshot(reach)
     shared = snapshot.leave_to(SharedState())
