@@ -241,3 +241,20 @@ def test_a_float_that_fits_no_integer_on_a_device(device_target):
 def test_complex_products_round_as_numpys_do(matches_numpy, line, dtype):
     setup = f"z, w = np.random.default_rng(0).random((2, 80_000)).view(complex).astype('{dtype}')"
     matches_numpy(line, setup, target="numba")
+
+
+@pytest.mark.parametrize(
+    ("step", "error"),
+    [
+        ("state = (state >> 1) ^ 0xB400 if state & 1 else state >> 1", None),
+        ("state = (~state << 3 | n) & 0xFFFFF ^ -n", None),
+        ("state = -state >> n % 70 | -n << n % 5", None),
+        ("state = state << 1 | 1", None),
+        ("state = 1 << n", None),
+        ("state >>= 9 - n", "ValueError"),
+    ],
+)
+def test_the_bits_of_python_integers(matches_numpy, step, error):
+    cell = f"for n in range(90):\n    {step}\n    out[n] = state % 1000"
+    assert captured(cell, state=44257, out=np.zeros(90)).program.loop
+    matches_numpy(cell, raises=error, state=44257, out=np.zeros(90))

@@ -276,8 +276,18 @@ def _integer(b: Builder, name: str, left: Value, right: Value) -> CompiledScalar
             limits = 0 if low >= 0 and least >= 0 else -largest, largest
         case "remainder":
             limits = min(least + 1, 0), max(most - 1, 0)
-        case "bitwise_and" | "bitwise_or" | "bitwise_xor" if low >= 0 and least >= 0:
-            limits = 0, min(high, most) if name == "bitwise_and" else high + most
+        case "bitwise_and" if low >= 0 or least >= 0:
+            limits = 0, min(top for bottom, top in ((low, high), (least, most)) if bottom >= 0)
+        case "bitwise_and" | "bitwise_or" | "bitwise_xor":
+            size = 1 << max(high, most, -low - 1, -least - 1).bit_length()
+            limits = -size if min(low, least) < 0 else 0, size - 1
+        case "left_shift" | "right_shift":
+            if least < 0:
+                is_forward = Op("greater_equal", (expression(b, right, INT), Const(0, INT)), BOOL)
+                b.check(is_forward, "a negative shift raises")
+            shift = operator.lshift if name == "left_shift" else operator.rshift
+            corners = [shift(x, min(max(n, 0), 64)) for x in (low, high) for n in (least, most)]
+            limits = min(corners), max(corners)
         case "power":
             if least < 0:
                 b.check(
@@ -289,8 +299,7 @@ def _integer(b: Builder, name: str, left: Value, right: Value) -> CompiledScalar
             raise Decline(f"{name} of run-time Python integers has no compiled form")
     increment = name in ("add", "subtract") and min(largest, max(abs(least), abs(most))) <= _INCREMENT
     if max(map(abs, limits)) > INT_LIMIT and not increment:
-        estimate = _apply(b, "add" if name in _BITWISE else name, (left, right), FLOAT, float).variable
-        fits = Op("less", (Op("absolute", (estimate,), FLOAT), Const(INT_LIMIT / 2, FLOAT)), BOOL)
+        fits = Op("less", (Op("absolute", (_estimate(b, name, left, right),), FLOAT), Const(INT_LIMIT / 2, FLOAT)), BOOL)
         b.check(fits, "a Python integer may outgrow 62 bits")
     limits = max(limits[0], -INT_LIMIT), min(limits[1], INT_LIMIT)
     result = replace(
@@ -306,6 +315,17 @@ def _integer(b: Builder, name: str, left: Value, right: Value) -> CompiledScalar
         at_least, at_most = (tuple(limit + shift for limit in side) for side in (left.at_least, left.at_most))
         return replace(result, at_least=at_least, at_most=at_most)
     return result
+
+
+def _estimate(b: Builder, name: str, left: Value, right: Value) -> Expr:
+    """An operation on integers in floating point, where it cannot wrap round."""
+    if name in (*_BITWISE, "right_shift"):
+        return cast(_apply(b, name, (left, right), INT, int).variable, FLOAT)
+    if name == "left_shift":
+        places = Op("minimum", (expression(b, right, INT), Const(62, INT)), INT)
+        factor = cast(Op(name, (Const(1, INT), places), INT), FLOAT)
+        return Op("multiply", (expression(b, left, FLOAT), factor), FLOAT)
+    return _apply(b, name, (left, right), FLOAT, float).variable
 
 
 def linear_limits(value: Value, upper: bool) -> tuple[Index, ...]:
