@@ -6,6 +6,7 @@ import platform
 
 import numpy as np
 import pytest
+from support.passes import captured
 
 import stencil_nb
 from stencil_nb.compile.capture.objects.ufuncs import UFUNCS

@@ -95,12 +95,14 @@ def test_effective_bytes(name, elements, target):
 
 
 @pytest.mark.parametrize("target", ["numba", "numpy"])
-@pytest.mark.parametrize("header", ["for n in range(10):", "for n in np.linspace(0, 1, 10):"])
-def test_python_statements_in_a_step_change_no_figure(target, header):
+@pytest.mark.parametrize(
+    ("items", "item_bytes"), [("range(10)", 0), ("[0.5] * 10", 0), ("np.linspace(0, 1, 10)", 8)]
+)
+def test_python_statements_in_a_step_change_no_figure(target, items, item_bytes):
     body = "\n    flux = u[1:] - u[:-1]\n    log.append(n)\n    u[1:-1] += flux[1:] - flux[:-1]"
-    cell = f"for k in range(99): log.append(k)\n{header}{body}"
+    cell = f"for k in range(99): log.append(k)\nfor n in {items}:{body}"
     report = run(cell, {"np": np, "u": np.zeros(1000), "log": []}, target=target)
-    assert (report.steps, report.effective_bytes) == (10, 10 * 2 * 8000)
+    assert (report.steps, report.effective_bytes) == (10, 10 * (2 * 8000 + item_bytes))
 
 
 def test_inner_iterations_and_taken_branches_count():

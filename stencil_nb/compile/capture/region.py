@@ -1,8 +1,9 @@
 """Capture a region: a loop, or as many statements of a run as will compile.
 
 The *roots* are the objects from which the region reaches all its variables: the globals, the cells or other
-locals, and a `for` loop's range. `capture` returns a `Capture` or a `Decline`, with the guards under which
-that outcome holds. A `Capture` is the program, and what the host needs to call it and to store its results.
+locals, and a `for` loop's range or `Rows`. `capture` returns a `Capture` or a `Decline`, with the
+guards under which that holds. A `Capture` is the program, and what the host needs to call it and to store its
+results.
 """
 
 from __future__ import annotations
@@ -40,12 +41,12 @@ from stencil_nb.compile.capture.state.values import (
     parts_of,
     symbols_of,
 )
-from stencil_nb.compile.capture.syntax import for_while, loop_carries
+from stencil_nb.compile.capture.syntax import for_while, loop_carries, rows
 from stencil_nb.compile.capture.syntax.expressions import statement_span
 from stencil_nb.compile.capture.syntax.statements import Interpreter
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import INT, Block, Buffer, Program, Symbol, Var
+from stencil_nb.compile.ir.nodes import INT, Block, Buffer, Expr, Program, Symbol, Var
 
 _ESTIMATE_HANDICAP = MAX_OPERATIONS * 3 // 4
 """Figures for the report are worth only a part of the budget."""
@@ -184,16 +185,18 @@ class _Region:
         b.is_resumable = True
         step, bounds = 1, (0, 0)
         if isinstance(node, ast.For):
-            step, bounds = (
-                b.guards.assume(function, b.guards.roots[2]) for function in (_step, _counter_bounds)
-            )
+            numbers = b.guards.apply(rows.numbers_of, b.guards.roots[2])
+            step, bounds = (b.guards.assume(function, numbers) for function in (_step, _counter_bounds))
             if bounds is None:
                 raise Decline("the range needs more than 62 bits")
         counter = for_while.counter_of(node, bounds)
         counting = loop_carries.Counting(counter, Var("start", INT), Var("stop", INT), step)
-        carried = loop_carries.capture_loop(
-            b, id(node), counting, lambda: for_while.iteration(self._interpreter, node, counter)
-        )
+
+        def iteration() -> bool | Expr:
+            item = rows.captured_item(b, b.guards.roots[2], counter) if isinstance(node, ast.For) else counter
+            return for_while.iteration(self._interpreter, node, item)
+
+        carried = loop_carries.capture_loop(b, id(node), counting, iteration)
         return self._finish(1, {location: value for location, value in carried.items() if location.holder})
 
     def _finish(self, count: int, carried: dict[Location, Value] | None = None) -> Capture:

@@ -27,6 +27,7 @@ import numpy as np
 
 from stencil_nb.compile.capture.objects import elision
 from stencil_nb.compile.capture.state.source import unwrap
+from stencil_nb.compile.capture.syntax.rows import Rows
 from stencil_nb.compile.errors import Decline, LeftToBlas, WouldRaise
 from stencil_nb.runtime.dispatch.outcomes import Outcome, Ready, Skip
 from stencil_nb.runtime.dispatch.sites import Site
@@ -64,6 +65,7 @@ class Frame(FrameState):
     # The templates reach these through the frame, since the user's namespace may hold neither.
     operator = operator
     key = np.s_
+    iterator = staticmethod(Rows.called)
 
     def __init__(
         self,

@@ -30,6 +30,10 @@ class Lap:
         self.tickets, self._size = tickets, operator.length_hint(tickets)
         this_thread.is_plain = True
 
+    def taking(self, items: Iterator[Any]) -> Iterator[Any]:
+        """An item for each ticket."""
+        return map(operator.itemgetter(1), zip(self.tickets, items, strict=False))
+
     def cut(self) -> None:
         """Let no further iteration begin."""
         self._size -= operator.length_hint(self.tickets)

@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 
+from stencil_nb.compile.capture.syntax.rows import Rows, item_of
 from stencil_nb.compile.errors import Decline
 from stencil_nb.runtime.dispatch.lowering import Lowered
 from stencil_nb.runtime.dispatch.outcomes import Deferred, Outcome, Ready, Skip
@@ -60,6 +61,7 @@ class RunningLoop:
         self.next_test: bool | None = None
         """A `while` loop's test, where it has already been made for the next iteration."""
         self._numbers: range | None = None
+        self._rows: Rows | None = None
         self._total: int | None = None
         self._sync_before_item: Callable[[], None] | None = None
         self._done = self._declines = self._next_offer = self._notified_at = 0
@@ -103,7 +105,7 @@ class RunningLoop:
         elif self._items and not self._is_outermost:
             return
         elif self._items:
-            reason = "only a loop over a range compiles whole"
+            reason = "only a loop over a range or an array compiles whole"
         elif self._timer.outlook.awaits_code:
             reason = "the code for the whole loop was not ready"
         else:
@@ -124,6 +126,9 @@ class RunningLoop:
         if isinstance(iterable, range) and not iterable[_ENDLESS.stop :]:
             self._numbers, self._total = iterable, len(iterable)
             steps = self._over_range(iterable)
+        elif rows := Rows.of(iterable):
+            self._rows, self._numbers, self._total = rows, rows.numbers, len(rows.numbers)
+            steps = self._over_range(rows.numbers)
         else:
             self._items = Items(iterable)
             self._total, steps = self._items.total, self._over_items(self._items)
@@ -157,10 +162,12 @@ class RunningLoop:
                 pass
             elif size := self._plain_iterations():
                 lap = Lap(iter(numbers[self._done : self._done + size]))
-                yield self._begin_lap(lap, lap.tickets)
+                yield self._begin_lap(
+                    lap, lap.taking(self._rows.since(self._done)) if self._rows else lap.tickets
+                )
             else:
                 self._begin_iteration()
-                self._frame.push(numbers[self._done])
+                self._frame.push(item_of(self._rows, numbers[self._done]))
                 yield False
             self._between_iterations()
 
@@ -278,7 +285,7 @@ class RunningLoop:
 
     @property
     def _roots(self) -> tuple[Any, ...]:
-        return *self._frame.roots, self._numbers or _ENDLESS
+        return *self._frame.roots, self._rows if self._rows and self._numbers else self._numbers or _ENDLESS
 
     def _count(self, iterations: int, is_a_lap: bool = True) -> float:
         """Of iterations that have just run. Returns their seconds."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from stencil_nb.compile.capture.region import Region
 from stencil_nb.compile.capture.state.environment import MISSING, fetch
 from stencil_nb.compile.capture.state.scopes import BROKE, CONTINUED, RETURNED
+from stencil_nb.compile.capture.syntax.rows import item_of
 from stencil_nb.runtime.rewrite.functions import compile_quietly, inner_code
 from stencil_nb.runtime.rewrite.templates import copy_tree, fill, private
 
@@ -80,7 +81,8 @@ def replay(region: Region, count: int, roots: Sequence[Any], item: int) -> Endin
     )
     code = inner_code(inner_code(compile_quietly(tree, region.filename, 0)))
     closure = tuple(cells[name] for name in code.co_freevars)
-    result = types.FunctionType(code, namespace, closure=closure)(item, Ending)
+    taken = item_of(roots[2], item) if loop else item
+    result = types.FunctionType(code, namespace, closure=closure)(taken, Ending)
     if region.cell_names is None and local is not None:
         local.update({name: value for name in stored if (value := fetch(cells[name], None)) is not MISSING})
     if not isinstance(result, Ending):

@@ -97,7 +97,17 @@ class Rewriter(ExpressionRewriter):
         return self.block(body)
 
     def iterated(self, node: ast.For) -> ast.expr:
-        return self.whole(node.iter)
+        return self._iterable(node.iter)
+
+    def _iterable(self, node: ast.expr) -> ast.expr:
+        match node:
+            case ast.Call(ast.Name("enumerate" | "zip") as function, parts, []) if not any(
+                isinstance(part, ast.Starred) for part in parts
+            ):
+                return self.fill_expression(
+                    "F.iterator(E, PARTS)", node, E=function, PARTS=[*map(self._iterable, parts)]
+                )
+        return self.whole(node)
 
     def _is_offered(self, statement: ast.stmt) -> bool:
         may_compile = isinstance(statement, (*_SIMPLE, ast.If, ast.For))

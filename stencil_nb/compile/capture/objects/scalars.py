@@ -285,8 +285,8 @@ def _integer(b: Builder, name: str, left: Value, right: Value) -> CompiledScalar
             if least < 0:
                 is_forward = Op("greater_equal", (expression(b, right, INT), Const(0, INT)), BOOL)
                 b.check(is_forward, "a negative shift raises")
-            shift = operator.lshift if name == "left_shift" else operator.rshift
-            corners = [shift(x, min(max(n, 0), 64)) for x in (low, high) for n in (least, most)]
+            move = operator.lshift if name == "left_shift" else operator.rshift
+            corners = [move(x, min(max(n, 0), 64)) for x in (low, high) for n in (least, most)]
             limits = min(corners), max(corners)
         case "power":
             if least < 0:
@@ -299,7 +299,11 @@ def _integer(b: Builder, name: str, left: Value, right: Value) -> CompiledScalar
             raise Decline(f"{name} of run-time Python integers has no compiled form")
     increment = name in ("add", "subtract") and min(largest, max(abs(least), abs(most))) <= _INCREMENT
     if max(map(abs, limits)) > INT_LIMIT and not increment:
-        fits = Op("less", (Op("absolute", (_estimate(b, name, left, right),), FLOAT), Const(INT_LIMIT / 2, FLOAT)), BOOL)
+        fits = Op(
+            "less",
+            (Op("absolute", (_estimate(b, name, left, right),), FLOAT), Const(INT_LIMIT / 2, FLOAT)),
+            BOOL,
+        )
         b.check(fits, "a Python integer may outgrow 62 bits")
     limits = max(limits[0], -INT_LIMIT), min(limits[1], INT_LIMIT)
     result = replace(
