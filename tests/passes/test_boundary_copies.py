@@ -6,7 +6,7 @@ import pytest
 from support.passes import after, assert_listing, optimised
 
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.passes.lowering.boundary_copies import leaves_steady_edges
+from stencil_nb.compile.passes.lowering.boundary_copies import Edges
 from stencil_nb.compile.passes.lowering.double_buffering import edge_copies
 from stencil_nb.compile.passes.lowering.rejoin import rejoin_updates
 
@@ -28,7 +28,8 @@ def update_in(step):
     ],
 )
 def test_steady_edges(step, is_steady):
-    assert leaves_steady_edges(*update_in(step)) == is_steady
+    update, body = update_in(step)
+    assert Edges(body).are_steady(update) == is_steady
 
 
 def test_the_copies_cover_each_edge_and_corner_once():

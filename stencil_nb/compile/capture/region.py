@@ -115,7 +115,8 @@ def capture(region: Region, roots: Sequence[object], varying: frozenset[str] = f
         attempt = _Region(region, env)
         outcome: Capture | Decline
         try:
-            outcome = attempt.loop() if region.is_loop else attempt.run(count)
+            with env.attempt():
+                outcome = attempt.loop() if region.is_loop else attempt.run(count)
         except Restart:
             continue
         except (Decline, OverBudget, RecursionError) as error:
@@ -164,16 +165,16 @@ class _Region:
         """How many leading statements are known to capture."""
 
     def run(self, count: int) -> Capture:
+        b, has_written = self._b, False
         for position, statement in enumerate(self._region.statements[:count]):
             self.finished = position
-            before = tuple(self._b.path.block)
+            start, loops = len(b.path.block), len(b.outermost)
             self._interpreter.execute(statement)
-            self._tried = dict.fromkeys(self._b.outermost, position) | self._tried
-            if (
-                walk.has_checks(tuple(self._b.path.block[len(before) :]))
-                and walk.written(before) & self._b.env.inputs.keys()
-            ):
+            self._tried |= {new: position for new in b.outermost[loops:] if new not in self._tried}
+            emitted = tuple(b.path.block[start:])
+            if has_written and walk.has_checks(emitted):
                 raise Decline("a region of its own is cheaper to roll back")
+            has_written = has_written or not b.env.inputs.keys().isdisjoint(walk.written(emitted))
             if self._interpreter.raised(*FLAGS) is not False:
                 count = position + 1
                 break

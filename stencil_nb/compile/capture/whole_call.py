@@ -61,7 +61,8 @@ def capture_call(
             values = [env.admit(operand, name) for operand, name in zip(operands, names, strict=True)]
             caller = Interpreter(b, Scope(span.filename, namespace))
             named = dict(zip(keywords, values[len(args) :], strict=True))
-            returned = inlining.call_function(caller, node, callee, values[: len(args)], named)
+            with env.attempt():
+                returned = inlining.call_function(caller, node, callee, values[: len(args)], named)
             outputs: list[Symbol] = []
             result = _with_symbols(b, returned, outputs.append)
         except Restart:

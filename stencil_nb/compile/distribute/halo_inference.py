@@ -34,7 +34,7 @@ from stencil_nb.compile.distribute.local_layout import LocalLayout
 from stencil_nb.compile.distribute.partition import Partition, buffers_among, owned_range
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.passes.lowering.boundary_copies import leaves_steady_edges
+from stencil_nb.compile.passes.lowering.boundary_copies import Edges
 from stencil_nb.compile.passes.lowering.double_buffering import plain_slices
 
 Required = dict[ir.Buffer, IntervalSet]
@@ -198,11 +198,12 @@ def _killing_writes(program: ir.Program, partition: Partition) -> set[int]:
     for position, statement in enumerate(walk.statements(program.body)):
         if (target := walk.target_of(statement)) and partition.is_split(target.buffer):
             writers[partition.memory(target.buffer)][position] = statement
+    edges = Edges(program.body)
     return {
         position
         for group in writers.values()
         if len({walk.writes(s)[0] for s in group.values()}) == 1
         and all(is_owner_computed(s, partition) for s in group.values())
         for position, s in group.items()
-        if isinstance(s, ir.Assign) and plain_slices(s) and leaves_steady_edges(s, program.body)
+        if isinstance(s, ir.Assign) and plain_slices(s) and edges.are_steady(s)
     }

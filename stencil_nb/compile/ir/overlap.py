@@ -3,13 +3,14 @@
 import functools
 import math
 import operator
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping
 from typing import assert_never
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
-_SOURCE = operator.itemgetter(1)
+_POSITION, _SOURCE = operator.itemgetter(0), operator.itemgetter(1)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -108,6 +109,9 @@ class Writes:
         return any(
             not isinstance(writer, ir.Assign) or may_overlap(load, shape, writer.target, writer.shape)
             for load in walk.loads(value)
-            for position, writer in self._found.get(load.buffer, ())
-            if after < position < before
+            for _, writer in self._between(load.buffer, after, before)
         )
+
+    def _between(self, buffer: ir.Buffer, after: int, before: int) -> list[tuple[int, ir.Statement]]:
+        found = self._found.get(buffer, [])
+        return found[bisect_right(found, after, key=_POSITION) : bisect_left(found, before, key=_POSITION)]

@@ -318,21 +318,23 @@ def flows_to(block: Block) -> dict[Symbol, list[Symbol]]:
             flows.setdefault(source, []).append(destination)
     found = {}
     for source in flows:
-        holders = [source]
+        holders, seen = [source], {source}
         for symbol in holders:
-            holders += [later for later in dict.fromkeys(flows.get(symbol, ())) if later not in holders]
+            holders += (new := [later for later in dict.fromkeys(flows.get(symbol, ())) if later not in seen])
+            seen.update(new)
         found[source] = holders[1:]
     return found
 
 
 def alias_classes(block: Block) -> dict[Symbol, Symbol]:
     """One name for all the symbols that may come to hold the same value or memory."""
-    names: dict[Symbol, Symbol] = {}
-    for source, later in flows_to(block).items():
-        joined = {names.get(symbol, symbol) for symbol in (source, *later)}
-        names |= {symbol: source for symbol, name in names.items() if name in joined}
-        names |= dict.fromkeys([source, *later], source)
-    return names
+    classes: dict[Symbol, list[Symbol]] = {}
+    for move in chain.from_iterable(map(moves, statements(block))):
+        smaller, larger = sorted((classes.setdefault(symbol, [symbol]) for symbol in move), key=len)
+        if smaller is not larger:
+            larger += smaller
+            classes |= dict.fromkeys(smaller, larger)
+    return {symbol: members[0] for symbol, members in classes.items()}
 
 
 def communicates(block: Block) -> bool:

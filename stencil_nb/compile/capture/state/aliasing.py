@@ -4,6 +4,7 @@ An array that overlaps no other is its own buffer. Arrays that overlap become wi
 so that everything downstream can tell overlap from indices alone.
 """
 
+import bisect
 import ctypes
 import functools
 import sys
@@ -123,6 +124,34 @@ def groups(descriptors: Sequence[Descriptor]) -> list[list[int]]:
             found.append([position])
             end = high
     return found + empty
+
+
+class Grouping:
+    """The groups of some arrays, to which others can be added while they overlap nothing."""
+
+    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+        self._groups: dict[int, list[np.ndarray]] = {}
+        self._taken: list[tuple[int, int]] = []
+        """The bounds of each group, in order."""
+        descriptors = list(map(Descriptor.of, arrays))
+        for group in groups(descriptors):
+            members = [arrays[k] for k in group]
+            self._groups |= dict.fromkeys(map(id, members), members)
+            lows, highs = zip(*(descriptors[k].bounds for k in group), strict=True)
+            self._taken += [(lows[0], max(highs))] * (lows[0] < highs[0])
+
+    def group_of(self, array: np.ndarray) -> list[np.ndarray] | None:
+        """None if the array is new, and overlaps another."""
+        if id(array) in self._groups:
+            return self._groups[id(array)]
+        low, high = bounds = Descriptor.of(array).bounds
+        if low < high:
+            position = bisect.bisect(self._taken, bounds)
+            neighbours = self._taken[max(position - 1, 0) : position + 1]
+            if any(low < end and start < high for start, end in neighbours):
+                return None
+            self._taken.insert(position, bounds)
+        return [array]
 
 
 def overlap_pattern(*arrays: np.ndarray) -> frozenset[tuple[int, ...]]:

@@ -77,6 +77,8 @@ class Builder:
         """For each entry of the guards that compiled code reads: the variable that passes it."""
         self.tagged: dict[Location, Tagged] = {}
         """The locations whose value after the region depends on the path taken. See `syntax/joins.py`."""
+        self.guesses: dict[tuple[Location, Hashable], Value] = {}
+        """For a location that is `Unknown` after a join: what one side left there."""
         self.loops: list[Head] = []
         """The loops around the current statement, the outermost first."""
         self.sums: set[np.dtype] = set()
@@ -209,10 +211,14 @@ class Builder:
             if head.bindings.get(location) is value:
                 head.read.add(location)
         if isinstance(value, Unknown):
-            if (location, value.join) not in self.env.facts.wanted:
-                self.env.facts.wanted.add((location, value.join))
+            key = location, value.join
+            if key in self.env.facts.wanted and key not in self.env.guessed:
+                raise Decline(f"the type or shape of {location.key} depends on the path taken")
+            self.env.facts.wanted.add(key)
+            if key not in self.guesses:
                 raise Restart
-            raise Decline(f"the type or shape of {location.key} depends on the path taken")
+            self.env.guessed.add(key)
+            return self.guesses[key]
         if value is None and (value := self.env.read(location)) is not None:
             self.existing.add(location)
         return value

@@ -8,9 +8,10 @@ becomes a guard, and an array becomes a view of an input buffer. The writes that
 from __future__ import annotations
 
 import builtins
+import contextlib
 import types
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -176,7 +177,20 @@ class Environment:
         self._arrays: dict[int, Array] = {}
         self._array_entries: list[HostValue] = []
         self._windows: dict[int, tuple[Access, int]] = {}
-        self._planned = dict(facts.arrays)
+        self._planned = aliasing.Grouping(list(facts.arrays.values()))
+        self.guessed: set[tuple[Location, Hashable]] = set()
+        """What this attempt has found to be `wanted`, and has gone on past with one side's value."""
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """An attempt that has guessed serves only to learn more facts, so that one restart does for many."""
+        try:
+            yield
+        except Exception:
+            if not self.guessed:
+                raise
+        if self.guessed:
+            raise Restart
 
     @cached_property
     def builtins(self) -> HostValue:
@@ -277,23 +291,21 @@ class Environment:
 
     def _lay_out(self, array: np.ndarray, label: str) -> None:
         self.facts.arrays[id(array)] = array
-        arrays = list(self.facts.arrays.values())
-        descriptors = [aliasing.Descriptor.of(member) for member in arrays]
-        group = next(g for g in aliasing.groups(descriptors) if any(arrays[k] is array for k in g))
-        members = [descriptors[k] for k in group]
+        arrays = self._planned.group_of(array)
+        if arrays is None:
+            raise Restart
+        members = [aliasing.Descriptor.of(member) for member in arrays]
         windows: Sequence[Access]
-        if len(group) == 1:
+        if len(members) == 1:
             buffer, address = members[0].buffer(label), members[0].address
             windows = [Access(buffer, identity(array.ndim))]
-        elif id(array) not in self._planned:
-            raise Restart
         else:
             buffer, address, windows = aliasing.common_buffer(label, members)
             self.shared.add(buffer)
         if any(member.overlaps_itself() for member in members):
             self.self_overlapping.add(buffer)
-        for k, member, window in zip(group, members, windows, strict=True):
-            self._windows[id(arrays[k])] = window, address - member.address
+        for each, member, window in zip(arrays, members, windows, strict=True):
+            self._windows[id(each)] = window, address - member.address
 
     def seal(self) -> None:
         """Assume which of the objects met so far are one and the same, and which arrays overlap."""

@@ -207,6 +207,8 @@ class _Join:
         for path in self._paths:
             with self._b.on(path):
                 record_for_host(self._b, location)
+            if (value := path.bindings.get(location)) and not isinstance(value, Unknown):
+                self._b.guesses[location, self._join] = value
         return Unknown(self._join)
 
 

@@ -11,9 +11,12 @@ Needs: an optimised program.
 Right because only the host reads a tally.
 """
 
+import itertools
 import math
-from collections.abc import Collection
+import operator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,9 +24,22 @@ from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import reach, reach_from_zero
+from stencil_nb.system.pacing import give_way
 
 _HALO = 4
 Touch = tuple[ir.Access, ir.Shape]
+
+
+class _Use(NamedTuple):
+    touch: Touch | None
+    """None for an `Allocate`."""
+    is_store: bool
+
+
+_Place = tuple[int, ...]
+"""Positions in blocks within blocks. Places sort as the text runs."""
+_Uses = dict[ir.Buffer, dict[_Use, _Place]]
+"""Where each use is first made. To repeat one adds no traffic."""
 
 
 @dataclass
@@ -41,8 +57,13 @@ def count_traffic(program: ir.Program) -> tuple[ir.Program, Traffic]:
     worths: dict[Span, list[int]] = {}
     lasting = walk.moved_symbols(program.body) | set(() if program.loop else program.outputs)
 
-    def measure(step: ir.Block) -> int:
-        return sum(sum(side.values()) for side in _footprint(step, lasting))
+    def measure(uses: _Uses, around: Sequence[_Uses] = ()) -> int:
+        """What the uses add to the traffic of the rest of their step."""
+        total = 0
+        for buffer, own in uses.items():
+            others = [each[buffer] for each in around if buffer in each]
+            total += sum(_moved(buffer, [own, *others], lasting)) - sum(_moved(buffer, others, lasting))
+        return total
 
     def tallied(block: ir.Block, worth: int) -> ir.Block:
         if worth <= 0:
@@ -51,30 +72,29 @@ def count_traffic(program: ir.Program) -> tuple[ir.Program, Traffic]:
         traffic.per_tally[tally] = worth
         return ir.Let(tally, ir.Op("add", (tally, ir.Const(1, ir.INT)), ir.INT)), *block
 
-    def visit(block: ir.Block, before: ir.Block, after: ir.Block) -> ir.Block:
-        """`before` and `after` are the rest of the step that holds `block`."""
+    def visit(block: ir.Block, place: _Place, around: tuple[_Uses, ...]) -> ir.Block:
+        """`around` has the uses of `block`, and of the blocks of its step that hold it."""
         result = list(block)
         for position, statement in enumerate(block):
-            if _is_sweep(statement):
-                continue
-            if isinstance(statement, ir.Loop):
-                worth = measure(statement.body)
-                worths.setdefault(statement.span, []).append(worth)
-                result[position] = replace(statement, body=tallied(visit(statement.body, (), ()), worth))
+            if isinstance(statement, ir.Loop) and not _is_sweep(statement):
+                uses = _uses(statement.body, ())
+                worths.setdefault(statement.span, []).append(worth := measure(uses))
+                result[position] = replace(statement, body=tallied(visit(statement.body, (), (uses,)), worth))
             elif isinstance(statement, ir.If) and walk.does_array_work((statement,)):
-                head, tail = before + block[:position], block[position + 1 :] + after
-                then, otherwise = (
-                    tallied(visit(side, head, tail), measure(head + side + tail) - measure(head + tail))
-                    for side in walk.blocks(statement)
-                )
-                result[position] = replace(statement, then=then, otherwise=otherwise)
+                sides, inside = [], (*place, position)
+                for side in walk.blocks(statement):
+                    uses = _uses(side, inside)
+                    sides.append(tallied(visit(side, inside, (*around, uses)), measure(uses, around)))
+                result[position] = replace(statement, then=sides[0], otherwise=sides[1])
         return tuple(result)
 
     loop = program.loop
     step = loop.body if loop else program.body
-    needed, left = _footprint(step, lasting)
+    uses = _uses(step, ())
+    moved = {buffer: _moved(buffer, [own], lasting) for buffer, own in uses.items()}
+    needed, left = ({b: sides[k] for b, sides in moved.items() if sides[k]} for k in range(2))
     traffic.per_step = sum(needed.values()) + sum(left.values())
-    body = visit(step, (), ())
+    body = visit(step, (), (uses,))
     # A helper's loop may run on grids of several sizes.
     traffic.per_iteration = {span: sum(each) // len(each) for span, each in worths.items()}
     traffic.per_iteration |= {loop.span: traffic.per_step} if loop else {}
@@ -83,33 +103,48 @@ def count_traffic(program: ir.Program) -> tuple[ir.Program, Traffic]:
     return replace(program, body=body, outputs=(*program.outputs, *traffic.per_tally)), traffic
 
 
-def _footprint(step: ir.Block, lasting: set[ir.Symbol]) -> tuple[dict[ir.Buffer, int], dict[ir.Buffer, int]]:
-    """The bytes of each buffer that the step needs, and those that it leaves."""
-    swept = walk.statements(tuple(filter(_is_sweep, step)))
-    sweeps = {statement.counter for statement in swept if isinstance(statement, ir.Loop)}
-    step = tuple(s for each in step for s in (walk.statements((each,)) if _is_sweep(each) else (each,)))
-    fresh = {statement.buffer for statement in step if isinstance(statement, ir.Allocate)}
-    needed: dict[ir.Buffer, dict[Touch, None]] = {}
-    written: dict[ir.Buffer, dict[Touch, None]] = {}
-    read: set[ir.Buffer] = set()
-    for statement in step:
-        if isinstance(statement, ir.Assign) and statement.final_only:
-            continue
-        if isinstance(statement, ir.Assign | ir.Reduce | ir.Let):
-            box = walk.shape_of(statement)
-            for load, shape in (_swept(load, box, sweeps) for load in walk.loads(*walk.operands(statement))):
-                read.add(load.buffer)
-                if load.buffer not in fresh and not any(
-                    _covers(w, (load, shape)) for w in written.get(load.buffer, ())
-                ):
-                    needed.setdefault(load.buffer, {})[load, shape] = None
-            if target := walk.target_of(statement):
-                written.setdefault(target.buffer, {})[_swept(target, box, sweeps)] = None
-    left = {
-        b: touches for b, touches in written.items() if b in needed or b in lasting or b not in fresh | read
-    }
-    before, after = ({b: _bytes(b, touches) for b, touches in side.items()} for side in (needed, left))
-    return before, after
+def _uses(block: ir.Block, place: _Place) -> _Uses:
+    """Those of the block's own statements and of its sweeps."""
+    found: _Uses = {}
+    order = itertools.count()
+    for position, outer in enumerate(block):
+        give_way()
+        statements = walk.statements((outer,)) if _is_sweep(outer) else (outer,)
+        sweeps = {statement.counter for statement in statements if isinstance(statement, ir.Loop)}
+        for statement in statements:
+            for buffer, use in _uses_by(statement, sweeps):
+                found.setdefault(buffer, {}).setdefault(use, (*place, position, next(order)))
+    return found
+
+
+def _uses_by(statement: ir.Statement, sweeps: set[ir.Var]) -> Iterator[tuple[ir.Buffer, _Use]]:
+    if isinstance(statement, ir.Allocate):
+        yield statement.buffer, _Use(None, False)
+    elif isinstance(statement, ir.Reduce | ir.Let) or (
+        isinstance(statement, ir.Assign) and not statement.final_only
+    ):
+        box = walk.shape_of(statement)
+        for load in walk.loads(*walk.operands(statement)):
+            yield load.buffer, _Use(_swept(load, box, sweeps), False)
+        if target := walk.target_of(statement):
+            yield target.buffer, _Use(_swept(target, box, sweeps), True)
+
+
+def _moved(buffer: ir.Buffer, uses: list[dict[_Use, _Place]], lasting: set[ir.Symbol]) -> tuple[int, int]:
+    """The bytes of a buffer that a step needs, and those that it leaves."""
+    is_fresh, is_read = any(_Use(None, False) in each for each in uses), False
+    needed: dict[Touch, None] = {}
+    written: dict[Touch, None] = {}
+    placed = sorted((item for each in uses for item in each.items()), key=operator.itemgetter(1))
+    for (touch, is_store), _ in placed:
+        if touch and is_store:
+            written[touch] = None
+        elif touch:
+            is_read = True
+            if not (is_fresh or any(_covers(store, touch) for store in written)):
+                needed[touch] = None
+    is_left = needed or buffer in lasting or not (is_fresh or is_read)
+    return _bytes(buffer, needed) if needed else 0, _bytes(buffer, written) if written and is_left else 0
 
 
 def _is_sweep(statement: ir.Statement) -> bool:

@@ -16,18 +16,28 @@ from stencil_nb.compile.ir.overlap import may_overlap, reach
 from stencil_nb.compile.passes.lowering.double_buffering import plain_slices
 
 
-def writers_of(buffer: ir.Buffer, block: ir.Block) -> list[ir.ArrayStatement]:
-    return [
-        s for s in walk.statements(block) if isinstance(s, ir.ArrayStatement) and buffer in walk.writes(s)
-    ]
+class Edges:
+    """Of the updates in one block, at any depth."""
 
+    def __init__(self, block: ir.Block) -> None:
+        self._writers: dict[ir.Buffer, list[ir.ArrayStatement]] = {}
+        self._places: dict[int, tuple[ir.Block, int]] = {}
+        for each in (block, *(inner for s in walk.statements(block) for inner in walk.blocks(s))):
+            for position, statement in enumerate(each):
+                if isinstance(statement, ir.ArrayStatement) and (target := walk.target_of(statement)):
+                    self._writers.setdefault(target.buffer, []).append(statement)
+                    self._places.setdefault(id(statement), (each, position))
 
-def leaves_steady_edges(update: ir.Assign, block: ir.Block) -> bool:
-    """Whether nothing in `block` changes the edges, or they are set anew before they are read."""
-    blocks = [block, *(inner for statement in walk.statements(block) for inner in walk.blocks(statement))]
-    after = next(each[k + 1 :] for each in blocks for k, statement in enumerate(each) if statement is update)
-    writers = writers_of(update.target.buffer, block)
-    return all(_is_inside(writer, update) or _is_set_anew(writer, after) for writer in writers)
+    def writers_of(self, buffer: ir.Buffer) -> list[ir.ArrayStatement]:
+        return self._writers.get(buffer, [])
+
+    def are_steady(self, update: ir.Assign) -> bool:
+        """Whether nothing in the block changes the edges, or they are set anew before they are read."""
+        block, position = self._places[id(update)]
+        return all(
+            _is_inside(writer, update) or _is_set_anew(writer, block[position + 1 :])
+            for writer in self.writers_of(update.target.buffer)
+        )
 
 
 def _is_inside(writer: ir.ArrayStatement, update: ir.Assign) -> bool:
@@ -44,7 +54,8 @@ def _is_set_anew(writer: ir.ArrayStatement, after: ir.Block) -> bool:
     if not isinstance(writer, ir.Assign) or walk.index_operands(writer.target):
         return False
     for statement in after:
-        loads, shape = walk.loads(*walk.operands(statement)), walk.shape_of(statement)
+        loads = walk.loads(*walk.operands(statement)) if writer.target.buffer in walk.reads(statement) else ()
+        shape = walk.shape_of(statement)
         if walk.blocks(statement) or any(
             may_overlap(load, shape, writer.target, writer.shape) for load in loads
         ):

@@ -12,7 +12,7 @@ which no other array lies, gets a back buffer.
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.passes.axis_order import order_axes
-from stencil_nb.compile.passes.lowering.boundary_copies import leaves_steady_edges, writers_of
+from stencil_nb.compile.passes.lowering.boundary_copies import Edges
 from stencil_nb.compile.passes.lowering.double_buffering import back_buffers, double_buffer, pays_to_swap
 from stencil_nb.compile.passes.lowering.rejoin import rejoin_updates
 from stencil_nb.compile.passes.self_overlap import separate_self_overlap
@@ -22,10 +22,11 @@ def give_back_buffers(program: ir.Program) -> ir.Program:
     inputs = [symbol for symbol in program.inputs if isinstance(symbol, ir.Buffer)]
     dense = {b for b in inputs if b.strides == b.packed_strides} - program.shared
     joined = rejoin_updates(program)
-    swapped = double_buffer(joined, dense, {b for b in dense if _has_changing_edges(b, joined.body)})
+    edges = Edges(joined.body)
+    swapped = double_buffer(joined, dense, {b for b in dense if _has_changing_edges(b, edges)})
     return separate_self_overlap(order_axes(swapped)) if back_buffers(swapped) else program
 
 
-def _has_changing_edges(buffer: ir.Buffer, block: ir.Block) -> bool:
-    updates = [s for s in writers_of(buffer, block) if isinstance(s, ir.Assign) and pays_to_swap(s)]
-    return len(updates) != 1 or not leaves_steady_edges(updates[0], block)
+def _has_changing_edges(buffer: ir.Buffer, edges: Edges) -> bool:
+    updates = [s for s in edges.writers_of(buffer) if isinstance(s, ir.Assign) and pays_to_swap(s)]
+    return len(updates) != 1 or not edges.are_steady(updates[0])

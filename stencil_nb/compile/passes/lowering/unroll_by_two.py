@@ -25,7 +25,7 @@ from typing import assert_never
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.axis_order import order_axes
-from stencil_nb.compile.passes.lowering.boundary_copies import leaves_steady_edges, writers_of
+from stencil_nb.compile.passes.lowering.boundary_copies import Edges
 from stencil_nb.compile.passes.lowering.double_buffering import edge_copies, pays_to_swap, plain_slices
 from stencil_nb.compile.passes.lowering.rejoin import rejoin_updates
 from stencil_nb.compile.passes.self_overlap import separate_self_overlap
@@ -70,7 +70,7 @@ def unroll_by_two(loop: ir.Loop, program: ir.Program) -> ir.UnrolledLoop | None:
     names |= {c.symbol: names.get(c.following, c.following) for c in loop.carries}
     names[loop.counter] = second = ir.Var(loop.counter.name, ir.INT)
     result.append(ir.Let(second, ir.Op("add", (loop.counter, ir.Const(loop.step, ir.INT)), ir.INT)))
-    back = {k: (field, not leaves_steady_edges(s, body)) for field, (k, s) in updates.items()}
+    back = {k: (field, not Edges(body).are_steady(s)) for field, (k, s) in updates.items()}
     result += _iteration(body, names, back)
 
     scalars = [carry for carry in loop.carries if isinstance(carry.symbol, ir.Var)]
@@ -110,7 +110,8 @@ def _swapped(loop: ir.Loop, body: ir.Block) -> tuple[ir.Buffer, ...] | None:
     moves = {c.symbol: c.following for c in loop.carries if isinstance(c.symbol, ir.Buffer)}
     if not moves:
         return ()
-    written = [buffer for buffer in moves if writers_of(buffer, body)]
+    edges = Edges(body)
+    written = [buffer for buffer in moves if edges.writers_of(buffer)]
     if len(moves) != 2 or len(written) != 1 or list(moves.values()) != [*reversed(moves)]:
         return None
     (newer,) = written
@@ -119,7 +120,7 @@ def _swapped(loop: ir.Loop, body: ir.Block) -> tuple[ir.Buffer, ...] | None:
         return None
     is_most = 2 * math.prod(first.shape) > newer.size
     (older,) = moves.keys() - {newer}
-    return (older, newer) if is_most and leaves_steady_edges(first, body) else None
+    return (older, newer) if is_most and edges.are_steady(first) else None
 
 
 def _iteration(

@@ -214,10 +214,11 @@ class _DriverPrinter:
 
     def _alone(self, loop: ir.Loop, body: list[Step]) -> None:
         """A loop over single elements runs on one thread, which then shares the scalars that it has set."""
-        code, outside = self._code, self._readers - walk.readers((loop,))
+        code, inside = self._code, walk.readers((loop,))
         scalar = (statement for statement in walk.statements((loop,)) if not walk.target_of(statement))
         changed = (symbol for statement in scalar for symbol in walk.writes(statement))
-        sharing = [ABANDONED, *dict.fromkeys(s for s in changed if s in outside or s in self._results)]
+        wanted = (s for s in changed if self._readers[s] > inside[s] or s in self._results)
+        sharing = [ABANDONED, *dict.fromkeys(wanted)]
         code.take(*sharing)
         self._most_shared = max(self._most_shared, len(sharing))
         code.add("flush(me)")

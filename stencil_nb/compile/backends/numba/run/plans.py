@@ -17,6 +17,7 @@ from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
 from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
 from stencil_nb.compile.schedule_settings import ScheduleSettings
+from stencil_nb.system.pacing import give_way
 
 WORK_PER_BARRIER = 60_000
 """The least work, in additions, that pays for a thread between two barriers."""
@@ -49,7 +50,11 @@ class Plans:
         key: object,
     ) -> None:
         """`key` stands for the machine code."""
-        self._module, self._functions, is_loop = module, functions, bool(module.program.loop)
+        self._module, is_loop = module, bool(module.program.loop)
+        group_of = {kernel: group for group in module.groups for kernel in group.kernels}
+        self._functions: dict[FusionGroup, dict[KernelSource, Sequence[Function]]] = {}
+        for source, stages in functions.items():
+            self._functions.setdefault(group_of[source.kernel], {})[source] = stages
         self._is_set_by_user = (settings.depth, settings.tile, settings.chunk, settings.split) != (None,) * 4
         works = {group: sum(work(stage.statement) for stage in group.usual) for group in module.groups}
         self.step = _WORK_PER_ITERATION + int(sum(amount * group.repeats for group, amount in works.items()))
@@ -60,6 +65,7 @@ class Plans:
             threads = 1  # Each would read it for itself, and they could part ways and wait for ever.
         candidates = {}
         for group, amount in works.items():
+            give_way()
             # Threads that are there already pay sooner, and more so with only one barrier in a sweep.
             worthwhile = amount * (4 if group.obstacle else 12) // WORK_PER_BARRIER
             candidates[group] = rank_tilings(group, max(1, min(threads, worthwhile)), settings)
@@ -86,8 +92,7 @@ class Plans:
         keys = [(group, self._tiling(group, trial)) for group in self._tilings]
         for group, tiling in keys:
             if (group, tiling) not in self._tables:
-                functions = {k: stages for k, stages in self._functions.items() if k.kernel in group.kernels}
-                self._tables[group, tiling] = Tables(group, tiling, functions, self.parameters)
+                self._tables[group, tiling] = Tables(group, tiling, self._functions[group], self.parameters)
         return [self._tables[key] for key in keys]
 
     def trial_among(self, iterations: int, is_first: bool) -> tuple[int, Tiling] | None:
