@@ -31,6 +31,7 @@ from stencil_nb.compile.passes.dead_code import eliminate_dead_code
 from stencil_nb.compile.passes.inline_temporaries import inline_temporaries
 from stencil_nb.compile.passes.rename_temporaries import rename_temporaries
 from stencil_nb.compile.passes.self_overlap import separate_self_overlap
+from stencil_nb.system.pacing import give_way
 
 
 class _Serial(Exception):
@@ -45,7 +46,10 @@ def loops_to_arrays(program: ir.Program) -> ir.Program:
         for statement in block:
             visited = walk.map_inner(statement, visit)
             if isinstance(visited, ir.Loop):
-                result += _distributed(visited, read_outside=set(everywhere - walk.readers((statement,))))
+                give_way()
+                inside = walk.readers((statement,))
+                read_outside = {s for s in walk.written((visited,)) if everywhere[s] > inside[s]}
+                result += _distributed(visited, read_outside)
             else:
                 result.append(visited)
         return tuple(result)

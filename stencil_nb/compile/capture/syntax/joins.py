@@ -115,9 +115,13 @@ class _Join:
 
     def settle(self) -> None:
         b = self._b
-        bindings: dict[Location, Value] = {}
-        for location in dict.fromkeys(location for path in self._paths for location in path.bindings):
-            values = [path.bindings.get(location) for path in self._paths]
+        one, other = (path.bindings for path in self._paths)
+        bindings = one | other
+        # Few locations differ, and to look each one up would make many branches take quadratic time.
+        unset = dict.fromkeys(bindings)
+        for location, *values in zip(unset, (unset | one).values(), (unset | other).values(), strict=True):
+            if values[0] is values[1]:
+                continue
             present = [value for value in values if value is not None]
             if same(*values) or (location.key == RESULT and len(present) == 1):
                 bindings[location] = present[0]
@@ -126,8 +130,8 @@ class _Join:
         retired = set().union(*(path.retired for path in self._paths))
         for sources, merged in self._arrays.items():
             retired |= {source.buffer for source in sources if isinstance(source, Array)}
-            for others, other in self._arrays.items():
-                if other is not merged and any(x is y for x, y in zip(sources, others, strict=True)):
+            for others, array in self._arrays.items():
+                if array is not merged and any(x is y for x, y in zip(sources, others, strict=True)):
                     retired.add(merged.buffer)
         b.path.bindings, b.path.retired = bindings, retired
 
@@ -217,8 +221,8 @@ def record_for_host(b: Builder, location: Location) -> None:
     value = b.path.bindings.get(location)
     if location.holder is None or value is None or isinstance(value, Unknown):
         return
-    others = {part for key, other in b.path.bindings.items() if key != location for part in _objects(other)}
-    if not others.isdisjoint(_objects(value)):
+    others = (part for key, other in b.path.bindings.items() if key != location for part in _objects(other))
+    if (objects := set(_objects(value))) and not objects.isdisjoint(others):
         raise Decline(
             f"whether {location.key} is the same object as another variable depends on the path taken"
         )
