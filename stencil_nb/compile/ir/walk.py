@@ -11,6 +11,7 @@ from typing import Any, TypeVar, assert_never, cast, get_args
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.nodes import Access, Block, Expr, Index, Op, Position, Statement, Symbol, Var
+from stencil_nb.system.pacing import give_way
 
 _Renamed = TypeVar("_Renamed", Access, Expr)
 _Mapped = TypeVar("_Mapped", bound=Statement)
@@ -243,8 +244,15 @@ def map_blocks(block: Block, transform: Callable[[Block], Block]) -> Block:
 
 def expand(program: ir.Program, replacement: Callable[[Statement], Iterable[Statement]]) -> ir.Program:
     """Put any number of statements in the place of each, the innermost first."""
-    body = map_blocks(program.body, lambda block: tuple(new for old in block for new in replacement(old)))
-    return replace(program, body=body)
+
+    def expanded(block: Block) -> Block:
+        result: list[Statement] = []
+        for statement in block:
+            give_way()
+            result += replacement(statement)
+        return tuple(result)
+
+    return replace(program, body=map_blocks(program.body, expanded))
 
 
 @remembered

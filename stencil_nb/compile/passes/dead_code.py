@@ -15,6 +15,7 @@ from typing import assert_never
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.system.pacing import give_way
 
 
 def eliminate_dead_code(program: ir.Program) -> ir.Program:
@@ -26,6 +27,7 @@ def eliminate_dead_code(program: ir.Program) -> ir.Program:
     def sweep(block: ir.Block) -> ir.Block:
         live = []
         for statement in reversed(block):
+            give_way()
             if isinstance(statement, (ir.If, ir.Loop)):
                 statement = walk.map_inner(statement, sweep)
             if isinstance(statement, ir.Loop):

@@ -16,6 +16,7 @@ from dataclasses import replace
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import Writes
+from stencil_nb.system.pacing import give_way
 
 _LARGEST_EXPRESSION = 40
 
@@ -25,6 +26,7 @@ def inline_scalars(program: ir.Program) -> ir.Program:
     mentions = Counter(s for each in everything for s in (*walk.reads(each), *walk.writes(each)))
     mentions.update(program.outputs)
     for statement in everything:
+        give_way()
         parts = [*walk.subexpressions(*walk.operands(statement)), walk.target_of(statement)]
         indexed = (part for part in parts if isinstance(part, ir.Access | ir.Position))
         mentions.update(walk.symbols(*(operand for part in indexed for operand in walk.index_operands(part))))
@@ -34,6 +36,7 @@ def inline_scalars(program: ir.Program) -> ir.Program:
         writes = Writes(block)
         user = {symbol: position for position, each in enumerate(block) for symbol in walk.reads(each)}
         for position, let in enumerate(result):
+            give_way()
             if isinstance(let, ir.Let) and let.variable.name == ir.UNNAMED and mentions[let.variable] == 2:
                 later = user.get(let.variable, position)
                 is_safe = later > position and not writes.change(let.value, (), position, later)

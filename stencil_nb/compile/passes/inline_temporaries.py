@@ -46,6 +46,7 @@ def inline_temporaries(program: ir.Program) -> ir.Program:
         } - pinned
         uses: dict[ir.Symbol, list[int]] = {}
         for position, statement in enumerate(block):
+            give_way()
             if isinstance(statement, Consumer):
                 for symbol in walk.reads(statement):
                     uses.setdefault(symbol, []).append(position)

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.system.pacing import give_way
 
 
 def rename_temporaries(program: ir.Program) -> ir.Program:
@@ -25,6 +26,7 @@ def _rename(block: ir.Block) -> ir.Block:
     result: list[list[ir.Statement]] = []
     users: dict[ir.Buffer, list[int]] = {}  # The positions that mention a temporary's current version.
     for statement in block:
+        give_way()
         if (
             isinstance(statement, ir.Assign)
             and len(users.get(statement.target.buffer, ())) > 1

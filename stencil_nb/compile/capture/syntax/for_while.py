@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
 from typing import TYPE_CHECKING
@@ -25,6 +25,7 @@ from stencil_nb.compile.capture.syntax import joins, loop_carries
 from stencil_nb.compile.capture.syntax.expressions import check_lengths
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir.nodes import BOOL, INT, Const, Expr, Index, Op, Var
+from stencil_nb.system.pacing import give_way
 
 if TYPE_CHECKING:
     from stencil_nb.compile.capture.syntax.statements import Interpreter
@@ -172,9 +173,19 @@ def _require_enclosing_loop(code: Interpreter, node: Node) -> None:
         return
     targets = ast.walk(node.target) if isinstance(node, ast.For) else ()
     counters = {target.id for target in targets if isinstance(target, ast.Name)}
-    keys = [n.slice for n in ast.walk(node) if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store)]
+    keys = _keys_of_stores(node) if counters else ()
     if not any(isinstance(n, ast.Name) and n.id in counters for key in keys for n in ast.walk(key)):
         raise Decline("an outermost loop is compiled on its own")
+
+
+def _keys_of_stores(node: ast.AST) -> Iterator[ast.expr]:
+    give_way()
+    for child in ast.iter_child_nodes(node):
+        is_store = isinstance(getattr(child, "ctx", None), ast.Store)
+        if is_store and isinstance(child, ast.Subscript):
+            yield child.slice
+        elif is_store or not isinstance(child, ast.expr):
+            yield from _keys_of_stores(child)
 
 
 class _Iteration:

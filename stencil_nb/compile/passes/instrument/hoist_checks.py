@@ -21,6 +21,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.dead_code import eliminate_dead_code
 from stencil_nb.compile.passes.inline_scalars import inline_scalars
+from stencil_nb.system.pacing import give_way
 
 
 def hoist_checks(program: ir.Program) -> ir.Program:
@@ -62,6 +63,7 @@ def _split(block: ir.Block, data: set[ir.Symbol]) -> tuple[ir.Block, ir.Block]:
 def _split_statement(
     statement: ir.Statement, data: set[ir.Symbol]
 ) -> tuple[ir.Statement | None, ir.Statement | None]:
+    give_way()
     if isinstance(statement, ir.Check | ir.Let) and not _needs_data(data, *walk.operands(statement)):
         return statement, None if isinstance(statement, ir.Check) else statement
     if isinstance(statement, ir.If) and not _needs_data(data, statement.condition):

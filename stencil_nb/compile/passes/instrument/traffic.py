@@ -76,6 +76,7 @@ def count_traffic(program: ir.Program) -> tuple[ir.Program, Traffic]:
         """`around` has the uses of `block`, and of the blocks of its step that hold it."""
         result = list(block)
         for position, statement in enumerate(block):
+            give_way()
             if isinstance(statement, ir.Loop) and not _is_sweep(statement):
                 uses = _uses(statement.body, ())
                 worths.setdefault(statement.span, []).append(worth := measure(uses))
@@ -132,6 +133,7 @@ def _uses_by(statement: ir.Statement, sweeps: set[ir.Var]) -> Iterator[tuple[ir.
 
 def _moved(buffer: ir.Buffer, uses: list[dict[_Use, _Place]], lasting: set[ir.Symbol]) -> tuple[int, int]:
     """The bytes of a buffer that a step needs, and those that it leaves."""
+    give_way()
     is_fresh, is_read = any(_Use(None, False) in each for each in uses), False
     needed: dict[Touch, None] = {}
     written: dict[Touch, None] = {}

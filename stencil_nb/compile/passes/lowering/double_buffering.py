@@ -22,6 +22,7 @@ from functools import partial
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import reads_what_it_overwrites
+from stencil_nb.system.pacing import give_way
 
 
 def double_buffer(
@@ -44,6 +45,7 @@ def double_buffer(
         result: list[ir.Statement] = []
         in_back: dict[ir.Buffer, ir.Buffer] = {}
         for statement in block:
+            give_way()
             if isinstance(statement, ir.If | ir.Loop | ir.Communicate):
                 result += [ir.Swap(buffer, in_back.pop(buffer)) for buffer in list(in_back)]
             renamed = walk.map_accesses(statement, partial(_redirected, in_back)) if in_back else statement

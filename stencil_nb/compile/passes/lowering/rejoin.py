@@ -16,6 +16,7 @@ from dataclasses import replace
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.inline_temporaries import substituted
+from stencil_nb.system.pacing import give_way
 
 
 def rejoin_updates(program: ir.Program) -> ir.Program:
@@ -25,6 +26,7 @@ def rejoin_updates(program: ir.Program) -> ir.Program:
     def rejoin(block: ir.Block) -> ir.Block:
         result: list[ir.Statement] = []
         for statement in block:
+            give_way()
             producer = result[-1] if len(result) > 1 else None
             if isinstance(producer, ir.Assign) and isinstance(statement, ir.Assign):
                 buffer = producer.target.buffer

@@ -26,6 +26,7 @@ from stencil_nb.compile.schedule.cpu.stages import DIRECTIONS, STREAMING, TILED
 from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system import machine
+from stencil_nb.system.pacing import give_way
 
 _OPERATION_PER_BYTE = 3.7e-12
 """In seconds, for a core of 3 GHz that starts about three 32-byte vector operations in a cycle."""
@@ -87,6 +88,7 @@ class _Search:
         rows = np.minimum(np.minimum(rows, threads), fits[STREAMING])
         self._parts = rows, np.clip(np.minimum(columns, threads // rows), 1, np.maximum(fits[TILED], 1))
         self._is_possible = (tile == 0) | (fits[TILED] > 0)
+        give_way()
         self._lay_out(tile, chunk)
 
     def tiling(self, position: np.intp) -> Tiling:
@@ -97,6 +99,7 @@ class _Search:
 
     def seconds(self, usable: float) -> np.ndarray:
         """For one iteration, if that share of the last cache can be had."""
+        give_way()
         *near, last = machine.own_caches()
         on_a_core = self._instructions()
         for cache, rate in zip(near, _FILL_RATES, strict=False):

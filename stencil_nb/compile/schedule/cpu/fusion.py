@@ -107,6 +107,7 @@ class CpuFuser:
         kernel, hazards, swaps = CpuKernel(), Hazards({}), []
         made = {statement.buffer for statement in block if isinstance(statement, ir.Allocate)}
         for statement in block:
+            give_way()
             if isinstance(statement, ir.Swap) and kernel.stages:  # A branch, a loop or the end comes next.
                 swaps.append(statement)
                 continue

@@ -107,6 +107,7 @@ def _split_tile(
             if (sides := sides_of(buffer, cuts, pieces, iteration, runs))
         }
         for number in stages:
+            give_way()
             jobs += _jobs(group, iteration, number, parts[iteration, number], foldings, visible)
     wavefronts[STREAMING] = _wavefronts([job.runs[STREAMING] for job in jobs], tiling.chunk)
     return SplitTile(wavefronts, jobs)

@@ -61,19 +61,20 @@ class _DriverPrinter:
         self._kernels: list[KernelSource] = []
         self._element_statements: list[ir.Assign] = []
         self._barriers, self._most_shared = 0.0, 0
+        self._may_abandon = False
         self._repeats = 1
         """About how often the code that is being printed runs in one iteration of the outermost loop."""
         self._sharing: list[ir.Symbol] | None = None
         """While one thread works alone: the scalars that it will pass to the others."""
 
-    def _result_symbols(self) -> list[ir.Symbol]:
+    def _result_symbols(self) -> dict[ir.Symbol, None]:
         """The outputs, and all that the next call needs to resume the outermost loop."""
         results = [ABANDONED, *self._program.outputs, *self._back_buffers, *self._back_buffers.values()]
         if loop := self._program.loop:
             results += [loop.counter, *(symbol for move in carry_moves(loop) for symbol in move)]
             results += [loop.proceed] if loop.proceed else []
             results += [self._fresh_for[loop.refresh]] if loop.refresh else []
-        return list(dict.fromkeys(results))
+        return dict.fromkeys(results)
 
     def module(self) -> Module:
         code, program, loop = self._code, self._program, self._program.loop
@@ -88,7 +89,10 @@ class _DriverPrinter:
         for variable, cell in program.spilled.items():
             code.add("flush(me)")
             code.add(f"{code.name(variable)} = {code.element(cell)}")
-        self._write_results()
+        if self._may_abandon:
+            code.lines[:] = ["    try:", *(f"    {line}" for line in code.lines)]
+        with code.under("finally") if self._may_abandon else contextlib.nullcontext():
+            self._write_results()
         code.take(*(symbol for symbol in program.inputs if symbol in used))
         return Module(
             program,
@@ -97,7 +101,7 @@ class _DriverPrinter:
             self._kernels,
             code.source(),
             dict.fromkeys(code.state, 0) | code.constants,
-            self._results,
+            list(self._results),
             self._element_statements,
             self._barriers,
             self._most_shared,
@@ -110,14 +114,13 @@ class _DriverPrinter:
             self._code.add(f"team[{Team.WRITTEN}] = 1")
 
     def _abandon_if(self, condition: str) -> None:
-        code = self._code
+        code, self._may_abandon = self._code, True
         with code.under(f"if {condition}"):
             code.add(f"{code.name(ABANDONED)} = True")
             if self._sharing:  # The other threads are at the two barriers of `_alone`.
                 code.add(f"write(shared, {code.tuple_of(self._sharing)})")
                 code.add("wait(me)")
                 code.add("wait(me)")
-            self._write_results()
             code.add("return")
 
     def _barrier(self) -> None:

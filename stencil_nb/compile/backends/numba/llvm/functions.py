@@ -41,6 +41,8 @@ class _FunctionLowering(ExpressionLowering):
         super().__init__(code)
         self._main = code.main
         self._loop_ends: list[str] = []
+        self._finally: str | None = None
+        """Where a `return` goes on. A `try` has to be its function's last statement."""
 
     def take_parameters(self, parameters: ast.arguments) -> list[str]:
         taken: list[Value] = []
@@ -97,8 +99,16 @@ class _FunctionLowering(ExpressionLowering):
                     VectorLoop(self, node, low, stop).lower()
                 else:
                     self._count(target, low, stop, self.number(arguments[2]) if arguments[2:] else 1, body)
+            case ast.Try(body, [], [], last):
+                self._finally = main.label()
+                with main.scope():
+                    self.block(body)
+                main.go_on_at(self._finally)
+                self._finally = None
+                self.block(last)
             case ast.Break() | ast.Return(None):
-                main.add("ret void") if isinstance(node, ast.Return) else main.jump(self._loop_ends[-1])
+                label = self._finally if isinstance(node, ast.Return) else self._loop_ends[-1]
+                main.jump(label) if label else main.add("ret void")
                 main.begin(main.label())
             case ast.Pass():
                 pass

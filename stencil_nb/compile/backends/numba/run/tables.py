@@ -1,6 +1,7 @@
 """A plan as the tables that `support/sweeping.py` follows."""
 
 import itertools
+import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from stencil_nb.compile.schedule.cpu.split_tiling import Run, Tiling, neighbours
 from stencil_nb.compile.schedule.cpu.stages import STREAMING, SUM_BLOCK, TILED, CpuStage
 from stencil_nb.compile.schedule.cpu.storage_folding import CACHE_LINE, Copy, Folding, Store
 from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
+from stencil_nb.system.pacing import give_way
 
 _WORK_PER_LOOK = 200_000_000
 """In additions: some tens of milliseconds."""
@@ -90,6 +92,7 @@ class Tables:
         return [size, len(jobs), *wavefronts, *itertools.chain(*jobs)]
 
     def _jobs(self, job: Job, tile: int) -> Iterator[list[int]]:
+        give_way()
         (index, source, function), stage = self._homes[job.stage], self._group.stages[job.stage]
         queued = 1 + job.iteration * len(self._functions) + index
         record = table_layout.Member.STAGED + queued * self._parameters.record_cells
@@ -148,8 +151,8 @@ class Tables:
         store_start = self._start(copy.store) if copy.store else 0
         store_start += sum(offset * stride for offset, stride in zip(copy.offsets, far, strict=False))
         for corner in itertools.product(*corners):
-            here = ring_start + size * int(np.dot(corner, ring.strides))
-            there = store_start + size * int(np.dot(corner, strides))
+            here = ring_start + size * sum(map(operator.mul, corner, ring.strides))
+            there = store_start + size * sum(map(operator.mul, corner, strides))
             yield [*head, here, *near, there, *far, far[TILED] * copy.follows_tile]
 
 
