@@ -15,6 +15,8 @@ from stencil_nb.runtime.dispatch import variants
 from stencil_nb.system.pacing import paced
 
 SHORT, LONG = 100, 400
+LONGEST_PIECE = 25_000
+"""A few milliseconds."""
 STEPS = {
     "an array for each update": ["f{k}[1:-1] += c * (f{k}[2:] - f{next}[:-2])"],
     "one array for all": ["f0[1:-1] += c * f0[2:]"],
@@ -77,12 +79,7 @@ def pieces(monkeypatch, fresh_sites):
 
 @pytest.mark.parametrize("kind", STEPS)
 @pytest.mark.sampled(4)
-def test_a_statement_costs_no_more_in_a_longer_step(pieces, kind):
-    short, long = (sum(pieces(STEPS[kind], length)) / length for length in (SHORT, LONG))
-    assert long < 1.1 * short
-
-
-@pytest.mark.parametrize("kind", STEPS)
-@pytest.mark.sampled(4)
-def test_the_compiler_often_gives_way(pieces, kind):
-    assert max(pieces(STEPS[kind], SHORT)) < 25_000
+def test_a_statement_costs_no_more_in_a_longer_step_and_the_compiler_often_gives_way(pieces, kind):
+    short, long = (pieces(STEPS[kind], length) for length in (SHORT, LONG))
+    assert sum(long) / LONG < 1.1 * sum(short) / SHORT
+    assert max(short) < LONGEST_PIECE
