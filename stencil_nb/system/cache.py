@@ -80,17 +80,21 @@ def cache_put(key: object, suffix: str, contents: bytes) -> None:
 
 
 def cached(key: object, suffix: str, make: Callable[[], bytes]) -> bytes:
-    """Of several processes that miss together, one makes the entry and the others wait for it."""
-    if (contents := cache_get(key, suffix)) is None:
-        with _locked(key):
-            if (contents := cache_get(key, suffix)) is None:
-                cache_put(key, suffix, contents := make())
+    contents = cache_get(key, suffix)
+    return made_once(key, suffix, make) if contents is None else contents
+
+
+def made_once(key: object, suffix: str, make: Callable[[], bytes]) -> bytes:
+    """After a miss. Of several processes that miss together, one makes the entry and the others wait."""
+    with _locked(key):
+        if (contents := cache_get(key, suffix)) is None:
+            cache_put(key, suffix, contents := make())
     return contents
 
 
 def _private_folder(create: bool = False) -> Path:
     folder = cache_folder()
-    if create:
+    if create and not os.path.isdir(folder):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if reason := distrust(folder.stat()):
         _warn(

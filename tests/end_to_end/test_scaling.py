@@ -72,8 +72,8 @@ def pieces(monkeypatch, fresh_sites):
     monkeypatch.setattr(Executable, "__init__", counted_build)
     monkeypatch.setattr("support.verifying.verify", lambda *_: None)
     monkeypatch.setattr(jit, "cache_get", lambda *_: None)
-    monkeypatch.setattr(jit, "cached", lambda *_: b"")
-    monkeypatch.setattr(jit.machine_code, "load", lambda *_: 1)
+    monkeypatch.setattr(jit, "made_once", lambda *_: b"")
+    monkeypatch.setattr(jit.machine_code, "load", lambda files, _: [1] * len(files))
     return measure
 
 

@@ -177,9 +177,9 @@ IN_EVERY_C_LIBRARY |= {"memcpy", "memmove", "memset", "bzero", "chkstk", "chkstk
 
 def functions_of(cell, **variables):
     """The source of a cell's stages and its driver, and the names of the routines."""
-    texts, address = [], jit._address
+    texts, compile = [], jit.compile_functions
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jit, "_address", lambda text, fast_math: texts.append(text) or address(text, fast_math))
+        patch.setattr(jit, "compile_functions", lambda new, *rest: texts.extend(new) or compile(new, *rest))
         forget_sites()
         run(cell, {"np": np, **variables}, strict=True)
     return texts

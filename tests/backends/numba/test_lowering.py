@@ -45,13 +45,13 @@ def target():
 @pytest.fixture
 def stages(monkeypatch, fresh_sites):
     """The source of each stage that is built."""
-    sources, compile = [], jit.compile_function
+    sources, compile = [], jit.compile_functions
 
-    def record(source, fast_math):
-        sources.extend([source] * ("Memory(" in source))
-        return compile(source, fast_math)
+    def record(new, fast_math=False):
+        sources.extend(source for source in new if "Memory(" in source)
+        return compile(new, fast_math)
 
-    monkeypatch.setattr(jit, "compile_function", record)
+    monkeypatch.setattr(jit, "compile_functions", record)
     return sources
 
 
@@ -63,16 +63,15 @@ def inputs(length):
 
 def assert_numba_agrees(cell, make, monkeypatch):
     """Bit for bit, but for the order of a sum and the last place of a function such as `exp`."""
-    ours, theirs, compile, sources = make(), make(), jit.compile_function, []
+    ours, theirs, compile, sources = make(), make(), jit.compile_functions, []
     run(cell, ours, strict=True)
 
-    def by_numba(source, fast_math):
-        if "Memory(" not in source:
-            return compile(source, fast_math)
-        sources.append(source)
-        return numba_oracle.compiled(source).address, 0.0
+    def by_numba(new, fast_math=False):
+        sources.extend(source for source in new if "Memory(" in source)
+        pairs = zip(new, compile(new, fast_math)[0], strict=True)
+        return [numba_oracle.compiled(s).address if s in sources else address for s, address in pairs], 0.0
 
-    monkeypatch.setattr(jit, "compile_function", by_numba)
+    monkeypatch.setattr(jit, "compile_functions", by_numba)
     forget_sites()
     run(cell, theirs, strict=True)
     assert sources

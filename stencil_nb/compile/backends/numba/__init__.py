@@ -18,8 +18,7 @@ def listing(program: Program, stage: str, place: str, settings: ScheduleSettings
 
 def warm_up() -> None:
     """Load LLVM, and the routines that every program needs."""
-    for routine in ("submit", "sweep", "copy"):
-        jit.compile_routine(routine)
+    jit.compile_functions(["submit", "sweep", "copy"])
 
 
 def build(

@@ -11,7 +11,9 @@ import hashlib
 import keyword
 import re
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import llvmlite
 
@@ -20,50 +22,61 @@ from stencil_nb.compile.backends.numba.llvm.expressions import TYPES
 from stencil_nb.compile.backends.numba.llvm.functions import lower, support_functions
 from stencil_nb.compile.backends.numba.llvm.machine_code import Effort
 from stencil_nb.compile.backends.numba.llvm.processor import Processor, host
-from stencil_nb.system.cache import cache_get, cached
+from stencil_nb.system.cache import cache_get, made_once
 from stencil_nb.system.pacing import give_way
 
 _COMMENT = re.compile(r"^ *#.*\n", re.MULTILINE)
-_VARIABLE = re.compile(r'"[^"]*"|(?<![\w.])[^\W\d]\w*(?![\w(])')
-_KEPT_WORDS = {word: word for word in (*keyword.kwlist, *TYPES, "np", "libm")}
+_VARIABLE = re.compile(r'("[^"]*"|(?<![\w.])[^\W\d]\w*+(?!\())')
+_KEPT_WORDS = {*keyword.kwlist, *TYPES, "np", "libm"}
 _NUMPY_CALL = re.compile(r"\bnp\.(\w+)\(")
 
-_loaded: dict[tuple[str, bool], int] = {}
+
+class _Unit(NamedTuple):
+    text: str
+    fast_math: bool
+
+
+_loaded: dict[_Unit, int] = {}
 
 
 def canonical(source: str) -> str:
-    names = dict(_KEPT_WORDS)
-
-    def renamed(found: re.Match[str]) -> str:
-        word = found[0]
-        return word if word[0] == '"' else names.setdefault(word, f"v{len(names)}")
-
-    return _VARIABLE.sub(renamed, "def generated" + _COMMENT.sub("", source[source.index("(") :]))
-
-
-def compile_function(source: str, fast_math: bool) -> tuple[int, float]:
-    """The address of a stage's or a driver's machine code, and the seconds spent making or loading it."""
-    return _address(canonical(source), fast_math)
-
-
-def compile_routine(name: str) -> tuple[int, float]:
-    """The same for a function of `support/sweeping.py`."""
-    return _address(name, False)
-
-
-def _address(text: str, fast_math: bool) -> tuple[int, float]:
     give_way()
-    if (text, fast_math) in _loaded:
-        return _loaded[text, fast_math], 0.0
-    start, symbol = time.perf_counter(), f"stencil_nb_{fingerprint(text, fast_math)}"
-    if (code := cache_get(symbol, "numba")) is None:
-        function = _parsed(text)
-        module = lower(function, symbol, host(), fast_math)  # It gives way, so the cache's lock comes after.
-        code = cached(symbol, "numba", lambda: _compile(module, _effort(function)))
-    names = set(_NUMPY_CALL.findall(text))
+    parts = _VARIABLE.split(_COMMENT.sub("", source[source.index("(") :]))
+    words = parts[1::2]
+    variables = (word for word in dict.fromkeys(words) if word not in _KEPT_WORDS and word[0] != '"')
+    parts[1::2] = map({word: f"v{number}" for number, word in enumerate(variables)}.get, words, words)
+    return "".join(["def generated", *parts])
+
+
+def compile_functions(sources: Sequence[str], fast_math: bool = False) -> tuple[list[int], float]:
+    """The address of each one's machine code, and the seconds spent making or loading them.
+
+    The name of a routine of `support/sweeping.py` stands for its source.
+    """
+    units = [_Unit(s, False) if s.isidentifier() else _Unit(canonical(s), fast_math) for s in sources]
+    if not (missing := [unit for unit in dict.fromkeys(units) if unit not in _loaded]):
+        return [_loaded[unit] for unit in units], 0.0
+    start, symbols = time.perf_counter(), {f"stencil_nb_{fingerprint(*unit)}": unit for unit in missing}
+    names = {name for unit in missing for name in _NUMPY_CALL.findall(unit.text)}
     externals = {libraries.symbol_of(name): ctypes.addressof(libraries.loops_of(name)) for name in names}
-    _loaded[text, fast_math] = address = machine_code.load(code, symbol, externals)
-    return address, time.perf_counter() - start
+    _loaded.update(zip(missing, machine_code.load(_object_files(symbols), externals), strict=True))
+    return [_loaded[unit] for unit in units], time.perf_counter() - start
+
+
+def _object_files(units: dict[str, _Unit]) -> dict[str, bytes]:
+    """By their symbols. Each step is taken for all in turn, which keeps its code in the processor's caches."""
+    files, modules = {}, {}
+    for symbol in units:
+        give_way()
+        files[symbol] = cache_get(symbol, "numba") or b""
+    for symbol, unit in units.items():
+        if not files[symbol]:
+            function = _parsed(unit.text)
+            modules[symbol] = lower(function, symbol, host(), unit.fast_math), _effort(function)
+    for symbol, module in modules.items():
+        give_way()  # Never under the cache's lock.
+        files[symbol] = made_once(symbol, "numba", functools.partial(_compile, *module))
+    return files
 
 
 def _compile(module: str, effort: Effort) -> bytes:
@@ -71,6 +84,7 @@ def _compile(module: str, effort: Effort) -> bytes:
 
 
 def _parsed(text: str) -> ast.FunctionDef:
+    give_way()
     function = support_functions()[text] if text.isidentifier() else ast.parse(text).body[0]
     assert isinstance(function, ast.FunctionDef)
     return function
@@ -79,9 +93,22 @@ def _parsed(text: str) -> ast.FunctionDef:
 def _effort(function: ast.FunctionDef) -> Effort:
     if function.args.kwonlyargs or function.name in support_functions():
         return Effort.REGISTERS
-    loops = (node for node in ast.walk(function) if isinstance(node, ast.While))
-    has_launch = ({getattr(part, "id", None) for part in ast.walk(loop)} >= {"launch"} for loop in loops)
-    return Effort.LEAST if all(has_launch) else Effort.LOOPS
+    loops = (node for node in _statements(function) if isinstance(node, ast.While))
+    return Effort.LEAST if all(any(map(_is_launch, _statements(loop))) for loop in loops) else Effort.LOOPS
+
+
+def _statements(node: ast.stmt) -> Iterator[ast.stmt]:
+    for field in ("body", "orelse"):
+        for statement in getattr(node, field, ()):
+            yield statement
+            yield from _statements(statement)
+
+
+def _is_launch(node: ast.stmt) -> bool:
+    match node:
+        case ast.Expr(ast.Call(ast.Name("launch"))):
+            return True
+    return False
 
 
 def fingerprint(*parts: object) -> str:

@@ -82,14 +82,20 @@ def _engine() -> binding.ExecutionEngine:
     )
 
 
-def load(code: bytes, symbol: str, externals: dict[str, int]) -> int:
-    """The address of the function. `externals` are the symbols that it needs, beyond the C library's."""
+_addresses: dict[str, int] = {}
+
+
+def load(files: dict[str, bytes], externals: dict[str, int]) -> list[int]:
+    """The address of each file's function. `externals` are the symbols that they need, beyond C's library.
+
+    Functions that are loaded together share their pages.
+    """
     with LLVM_LOCK:
-        engine = _engine()
-        if address := engine.get_function_address(symbol):  # Another thread has just loaded the same.
-            return int(address)
+        engine, new = _engine(), [symbol for symbol in files if symbol not in _addresses]
         for name, address in externals.items():
             binding.add_symbol(name, address)
-        engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        for symbol in new:
+            engine.add_object_file(binding.ObjectFileRef.from_data(files[symbol]))
         engine.finalize_object()
-        return int(engine.get_function_address(symbol))
+        _addresses.update({symbol: int(engine.get_function_address(symbol)) for symbol in new})
+        return [_addresses[symbol] for symbol in files]

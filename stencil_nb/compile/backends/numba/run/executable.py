@@ -56,12 +56,8 @@ class Executable:
         groups, sources = module.groups, module.sources
 
         routines = ("submit", "sweep", "copy")[: 1 + bool(groups) + any(group.folded for group in groups)]
-        compiled = [
-            *(jit.compile_function(source, fast_math) for source in sources),
-            *map(jit.compile_routine, routines),
-        ]
-        self.compile_seconds = sum(seconds for _, seconds in compiled)
-        addresses = (address for address, _ in compiled)
+        compiled, self.compile_seconds = jit.compile_functions([*sources, *routines], fast_math)
+        addresses = iter(compiled)
         functions = {
             kernel: [Function(next(addresses), np.array(stage.sizes, np.int64)) for stage in kernel.stages]
             for kernel in module.kernels
