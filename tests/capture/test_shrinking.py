@@ -23,6 +23,7 @@ IDIOMS = {
     "a record of each exit": "w -= 4; m = w < 0; grid[ids[m], ids[m] % 3] = w[m]; ids, w = ids[~m], w[~m]",
     "a masked update": "w[w > 9] -= v[w > 9]; w[v < 5] = 1; w, v = w[v > n], v[v > n]",
     "a tally": "w -= 3; np.add.at(out, ids[w < 0] % 5, w[w < 0]); ids = ids[w >= 0]; w = w[w >= 0]",
+    "its size": "w -= 3; P = P[P[:, 1] > n]; w = w[w > 0]; out[n] = w.size + P.shape[0] + P.size * P.ndim",
     "the step before": "last = w; w = w[w > n] - 1",
 }
 

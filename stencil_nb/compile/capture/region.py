@@ -264,8 +264,10 @@ def _symbols(value: Value | Tagged) -> Iterator[Symbol]:
     match value:
         case CompiledScalar():
             yield from symbols_of(value)
-        case Closure() | Items(types.MappingProxyType):
-            raise Decline("a function or a dict's view that outlives the region has no compiled form")
+        case Closure() if not value.can_be_remade:
+            raise Decline("a function that outlives the region has no compiled form")
+        case Items(types.MappingProxyType):
+            raise Decline("a dict's view that outlives the region has no compiled form")
         case Array(origin=None):
             yield value.buffer
         case Tagged(tag, options):

@@ -41,5 +41,7 @@ def temporaries(loop: ast.For | ast.While, in_function: Counter[str]) -> set[str
             stores = (part for target in statement.targets for part in ast.walk(target))
             stored = Counter(p.id for p in stores if isinstance(p, ast.Name) and isinstance(p.ctx, ast.Store))
             found |= {name for name in stored if stored[name] == here[name] and name not in seen}
+        elif isinstance(statement, ast.FunctionDef) and statement.name not in seen + here:
+            found.add(statement.name)
         seen += here
     return {name for name in found if seen[name] == in_function[name]}

@@ -4,6 +4,7 @@ Capture describes each variable's final value symbolically. Each description is 
 function that builds the object from a launch.
 """
 
+import ast
 import sys
 import types
 import weakref
@@ -20,6 +21,7 @@ from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.scopes import FLAGS, RESULT, RETURNED
 from stencil_nb.compile.capture.state.values import (
     Array,
+    Closure,
     CompiledScalar,
     Items,
     Masked,
@@ -32,6 +34,7 @@ from stencil_nb.compile.capture.state.values import (
 from stencil_nb.compile.ir.nodes import Var
 from stencil_nb.runtime.dispatch.lowering import Lowered
 from stencil_nb.runtime.launch.replay import Ending
+from stencil_nb.runtime.rewrite.functions import compile_quietly
 
 Maker = Callable[[Launch, list[Any], Mirrors, dict[object, Any]], Any]
 """Of the launch, the guards' values, the mirrors, and the objects made so far that several names share."""
@@ -143,6 +146,9 @@ class Bindings:
                 return self._applying(lambda owners, _: getattr(owners[0], name), [owner])
             case Method(owner, HostValue() as function):
                 return self._applying(lambda pair, _: types.MethodType(*pair), [function, owner])
+            case Closure(definition, scope, defaults):
+                make = _function_maker(definition, scope.filename, list(defaults))
+                return self._applying(lambda objects, _: make(*objects), [scope.globals, *defaults.values()])
             case Tagged(tag, options):
                 cases: list[Maker] = [lambda *_: _UNCHANGED, *map(self._maker, options)]
                 return lambda launch, *rest: cases[launch.scalar(tag)](launch, *rest)
@@ -160,6 +166,28 @@ _known: weakref.WeakKeyDictionary[Lowered, Bindings] = weakref.WeakKeyDictionary
 
 def bindings_of(lowered: Lowered) -> Bindings:
     return _known.get(lowered) or _known.setdefault(lowered, Bindings(lowered))
+
+
+def _function_maker(
+    definition: ast.FunctionDef | ast.Lambda, filename: str, names: list[str]
+) -> Callable[..., types.FunctionType]:
+    """It takes the globals, and the defaults of the parameters with these names."""
+    statement = (
+        ast.copy_location(ast.Expr(definition), definition)
+        if isinstance(definition, ast.Lambda)
+        else definition
+    )
+    *_, code = (
+        c for c in compile_quietly([statement], filename, 0).co_consts if isinstance(c, types.CodeType)
+    )
+    positional = len(definition.args.defaults)
+
+    def make(namespace: dict[str, Any], *defaults: Any) -> types.FunctionType:
+        function = types.FunctionType(code, namespace, None, defaults[:positional] or None)
+        function.__kwdefaults__ = dict(zip(names[positional:], defaults[positional:], strict=True)) or None
+        return function
+
+    return make
 
 
 def _may_be_set(flag: Value) -> bool:

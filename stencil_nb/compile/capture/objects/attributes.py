@@ -1,6 +1,7 @@
 """Attributes of arrays, modules and the user's objects."""
 
 import types
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,8 @@ def get_attribute(b: Builder, owner: Value, name: str) -> Value:
             return owner
     if isinstance(owner, Array) or changing_slices.is_sliced(owner):
         return _array_attribute(b, owner, name)
+    if isinstance(owner, Masked) and name in _OF_A_NUMBER:
+        return _selections_attribute(b, owner, name)
     if isinstance(owner, Masked) and callable(getattr(np.ndarray, name, None)):
         return Method(owner, name)
     if name in _OF_A_NUMBER and scalar_type(owner) in NUMPY_SCALARS and not is_union(owner):
@@ -111,6 +114,16 @@ def _array_attribute(b: Builder, array: Array | Masked, name: str) -> Value:
     if callable(getattr(np.ndarray, name, None)):
         return Method(array, name)
     raise UnsupportedAttribute(name, "an array")
+
+
+def _selections_attribute(b: Builder, selection: Masked, name: str) -> Value:
+    """The axes under a mask are one in what it selects."""
+    full, first, last = selection.full, selection.axes[0], selection.axes[-1]
+    shape = (*full.shape[: first + 1], *full.shape[last + 1 :])
+    like = replace(
+        selection, full=replace(full, shape=shape), axes=(first,), counts=(masked.count(b, selection),)
+    )
+    return _array_attribute(b, like, name)
 
 
 def set_attribute(b: Builder, owner: Value, name: str, value: Value) -> None:

@@ -105,6 +105,15 @@ class Closure:
     scope: Any
     defaults: dict[str, Value]
 
+    @property
+    def can_be_remade(self) -> bool:
+        """Whether the host can make it from its text, its defaults and the globals alone."""
+        hints = (getattr(node, "annotation", None) for node in ast.walk(self.definition.args))
+        is_typed = any(hints) or any(
+            getattr(self.definition, name, None) for name in ("returns", "type_params")
+        )
+        return not (self.scope.is_function or is_typed)
+
 
 @dataclass(frozen=True, eq=False)
 class Items:

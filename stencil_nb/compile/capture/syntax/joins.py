@@ -26,6 +26,7 @@ from stencil_nb.compile.capture.state.values import (
     INT_LIMIT,
     SCALARS,
     Array,
+    Closure,
     CompiledScalar,
     Items,
     Masked,
@@ -232,10 +233,12 @@ def record_for_host(b: Builder, location: Location) -> None:
 
 
 def _objects(value: Value) -> list[Value]:
-    """The views and lists in a value. The host makes those anew, so recording them loses their identity."""
+    """The views, lists and functions in a value. The host makes those anew, which loses their identity."""
     if isinstance(value, Items):
         inside = [inner for part in value.parts for inner in _objects(part)]
         return [value, *inside] if value.kind in (list, dict) else inside
+    if isinstance(value, Closure):
+        return [value, *(inner for part in value.defaults.values() for inner in _objects(part))]
     return [value] if isinstance(value, Array | Masked) and isinstance(value.origin, tuple) else []
 
 
@@ -253,6 +256,10 @@ def _in_own_symbols(b: Builder, value: Value, name: str) -> Value:
             return copy
         case Items(kind, parts):
             return Items(kind, tuple(_in_own_symbols(b, part, name) for part in parts))
+        case Closure(defaults=defaults):
+            return replace(
+                value, defaults={key: _in_own_symbols(b, part, name) for key, part in defaults.items()}
+            )
         case Method(owner, function):
             return Method(_in_own_symbols(b, owner, name), function)
     return value

@@ -123,7 +123,7 @@ class Interpreter(Expressions):
             case ast.Break() | ast.Continue():
                 flag = BROKE if isinstance(node, ast.Break) else CONTINUED
                 b.write(self.scope.own(flag), b.guards.constant(True))
-            case ast.FunctionDef(name) if self.scope.calls:
+            case ast.FunctionDef(name) if self.scope.calls or b.loops:
                 b.write(self.scope.location(b, name), self.closure(node))
             case ast.Raise():
                 raise WouldRaise("an exception")
