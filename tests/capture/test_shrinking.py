@@ -7,6 +7,8 @@ from support.oracle import assert_matches, prepare
 from support.passes import captured
 from support.random_programs import seeds
 
+from stencil_nb.runtime.dispatch.estimates import Estimates
+
 SETUP = """
 rng = np.random.default_rng(N)
 w, v = (rng.integers(0, 40, N).astype(float) for _ in range(2))
@@ -63,3 +65,14 @@ def test_names_keep_their_objects(on_reference, seed):
     print(cell)
     setup = SETUP + ("first = None" if seed % 2 else "")
     assert_matches(cell, lambda: prepare(setup, N=12), raises=..., strict=False)
+
+
+@pytest.mark.parametrize("step", [IDIOMS["absorption"], IDIOMS["a record of each exit"]])
+def test_numpy_is_not_presumed_slower(step):
+    """The race would then never give it a turn, though the arrays may have become short."""
+    small, large = (
+        Estimates(captured(f"for n in range(9):\n    {step}", **prepare(SETUP, N=size)).program)
+        for size in (50, 50_000)
+    )
+    assert not large.is_open_ended
+    assert large.numpy_seconds == small.numpy_seconds

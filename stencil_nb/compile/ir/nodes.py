@@ -459,6 +459,8 @@ class Loop(_LoopFields):
     it had at the end of the last iteration.
     """
 
+    is_one_call: bool = False
+    """It is no loop of the user's, but the inside of a NumPy function."""
     is_vectorised: bool = False
     """CPU: the body is one store or one step of a reduction, and the iterations may run in any grouping."""
 

@@ -6,8 +6,8 @@ They are for a laptop's core. They decide only what is worth compiling or timing
 import math
 from functools import cached_property
 
+from stencil_nb.compile.ir import growth, walk
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import cost
 
 _CALL_SECONDS, _ELEMENT_SECONDS, _SCALAR_SECONDS = 3e-7, 4e-8, 1.5e-8
@@ -63,7 +63,8 @@ class Estimates:
         if measured is None:
             return least
         share = _MOST_SAVED_OF_PIECES if has_pieces else _MOST_SAVED
-        return min(share * measured, math.inf if self.is_open_ended else _MOST_OVER_LEAST * least)
+        is_unbounded = self.is_open_ended or any(map(_changes_length, walk.statements(self._step)))
+        return min(share * measured, math.inf if is_unbounded else _MOST_OVER_LEAST * least)
 
 
 def _numpy_seconds(block: ir.Block) -> float:
@@ -71,6 +72,8 @@ def _numpy_seconds(block: ir.Block) -> float:
     for statement in block:
         if isinstance(statement, ir.Assign | ir.Reduce):
             total += _operation_seconds(statement) if statement.shape else _ELEMENT_SECONDS
+        elif isinstance(statement, ir.Loop) and statement.is_one_call:
+            total += _CALL_SECONDS + _bytes_combined(statement) * _REDUCED_BYTE_SECONDS
         elif isinstance(statement, ir.Loop):
             iterations = 1 if statement.proceed else statement.expected_iterations
             total += iterations * _numpy_seconds(statement.body)
@@ -84,6 +87,8 @@ def _numpy_seconds(block: ir.Block) -> float:
 def _operation_seconds(statement: ir.Assign | ir.Reduce) -> float:
     if isinstance(statement.value, ir.Const):  # The system may clear the memory only when it is touched.
         return _CALL_SECONDS
+    if _changes_length(statement):
+        return _CALL_SECONDS
     elements = math.prod(statement.shape)
     size = elements * statement.value.dtype.itemsize
     if isinstance(statement, ir.Reduce):  # It may be a product, which BLAS computes.
@@ -92,8 +97,21 @@ def _operation_seconds(statement: ir.Assign | ir.Reduce) -> float:
     return _CALL_SECONDS + max(moving, elements * cost(statement.value) * _ADDITION_SECONDS)
 
 
+def _bytes_combined(statement: ir.Statement) -> int:
+    if isinstance(statement, ir.Loop):
+        return len(statement.extent or ()) * sum(map(_bytes_combined, statement.body))
+    is_sure = isinstance(statement, ir.Assign) and not statement.only
+    return growth.elements(statement) * sum(a.dtype.itemsize for a in walk.accesses(statement)[:1]) * is_sure
+
+
+def _changes_length(statement: ir.Statement) -> bool:
+    return isinstance(statement, ir.Assign | ir.Reduce) and any(map(growth.slice_hint, statement.only))
+
+
 def _is_open_ended(block: ir.Block, is_conditional: bool = False) -> bool:
     for statement in block:
+        if isinstance(statement, ir.Loop) and statement.is_one_call:
+            continue
         if isinstance(statement, ir.Loop) and (is_conditional or statement.proceed or not statement.extent):
             return True
         is_in_a_branch = is_conditional or isinstance(statement, ir.If)

@@ -15,7 +15,7 @@ from stencil_nb.runtime.dispatch import rank_agreement
 from stencil_nb.runtime.launch.replay import Ending
 from stencil_nb.runtime.launch.start import Running
 from stencil_nb.runtime.session.interrupts import Interrupts
-from stencil_nb.runtime.session.race import Race
+from stencil_nb.runtime.session.race import LAP_SECONDS, Race
 from stencil_nb.runtime.session.session import Session
 
 _POLL_SECONDS = 0.05
@@ -85,16 +85,17 @@ def run_iterations(
             launch.ended or launch.abandoned or running.batches.handover or launch.interruption is not None
         )
 
-    lookahead = _Lookahead(numbers, running.inspector(), interrupts)
+    least_seconds = running.ready.lowered.estimates.numpy_seconds
+    lookahead = _Lookahead(numbers, running.inspector(), interrupts, least_seconds)
     with running.shield():
         try:
             while not is_over():
+                lap = race and race.iterations_to_time(least_seconds)
                 safe, is_last = (range(0), True) if interrupts.is_due else lookahead.safe_iterations(done)
                 if running.ready.lowered.program.sharded:
                     safe, is_last = rank_agreement.fewest_iterations(safe, is_last, interrupts)
                 if not safe:
                     break
-                lap = race and race.iterations_to_time(running.ready.lowered.estimates.numpy_seconds)
                 if lap and safe[lap + 2 :]:
                     safe, is_last = safe[:lap], False
                 run(safe, is_last)
@@ -117,12 +118,15 @@ class _Lookahead:
 
     _FIRST_LOOK, _LONGEST_LOOK = 8, 1 << 20
 
-    def __init__(self, numbers: range, inspector: Launch | None, interrupts: Interrupts) -> None:
+    def __init__(
+        self, numbers: range, inspector: Launch | None, interrupts: Interrupts, seconds: float
+    ) -> None:
+        """`seconds` are NumPy's for an iteration. A batch of less than a lap would be mostly fixed costs."""
         self._numbers, self._inspector = numbers, inspector
         self._request = lambda: Request.ABANDON if interrupts.is_due else Request.PAUSE
         self._end = len(numbers)
         self._safe = 0 if inspector else self._end
-        self._look = self._FIRST_LOOK
+        self._look = self._FIRST_LOOK + int(2 * LAP_SECONDS / max(seconds, 1e-7))
 
     def safe_iterations(self, done: int) -> tuple[range, bool]:
         """The next iterations, and whether they end the run. If not, two more are safe: a stop takes one."""

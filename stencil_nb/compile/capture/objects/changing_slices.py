@@ -156,7 +156,9 @@ def each_of(b: Builder, count: CompiledScalar) -> Iterator[ir.Index]:
     counter, zero, start = ir.Var("row", ir.INT), ir.Const(0, ir.INT), len(b.path.block)
     yield ir.Index.of(counter)
     loop = ir.Loop(counter, zero, count.variable, 1, (), tuple(b.path.block[start:]), None, b.span)
-    b.path.block[start:] = [ir.If(_op("less", zero, count.variable), (loop,), (), b.span)]
+    b.path.block[start:] = [
+        ir.If(_op("less", zero, count.variable), (replace(loop, is_one_call=True),), (), b.span)
+    ]
 
 
 def _is_row_of_indices(part: Value) -> bool:

@@ -9,6 +9,7 @@ gets the numbers of the chosen rows, and then serves as an index array:
 """
 
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -105,6 +106,7 @@ def _rows(b: Builder, mask: Array | Masked, key: Hashable) -> Masked:
     )
     count = scalars.expression(b, changing_slices.shape_of(b, mask)[0], ir.INT)
     loop = ir.Loop(row, zero, count, 1, (ir.Carry(before, zero, after),), body, None, b.span, full.shape[0])
+    loop = replace(loop, is_one_call=True)
     has_rows = ir.Op("less", (zero, count), ir.BOOL)
     b.emit(made := ir.If(has_rows, (loop, ir.Let(found, after)), (ir.Let(found, zero),), b.span))
     b.has_masks = True

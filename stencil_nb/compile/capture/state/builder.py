@@ -10,7 +10,7 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -167,7 +167,7 @@ class Builder:
             loop = ir.Loop(
                 counter, ir.Const(0, ir.INT), stop, 1, (), body, None, self.span, length, range(length)
             )
-            self.path.block[start:] = [loop]
+            self.path.block[start:] = [replace(loop, is_one_call=True)]
 
     def let(self, value: ir.Expr, name: str = UNNAMED) -> ir.Var:
         variable = ir.Var(name, value.dtype)
