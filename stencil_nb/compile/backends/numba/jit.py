@@ -11,7 +11,7 @@ import hashlib
 import keyword
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ import llvmlite
 
 from stencil_nb.compile.backends.numba.llvm import libraries, machine_code
 from stencil_nb.compile.backends.numba.llvm.expressions import TYPES
-from stencil_nb.compile.backends.numba.llvm.functions import lower, support_functions
+from stencil_nb.compile.backends.numba.llvm.functions import lower, statements_in, support_functions
 from stencil_nb.compile.backends.numba.llvm.machine_code import Effort
 from stencil_nb.compile.backends.numba.llvm.processor import Processor, host
 from stencil_nb.system.cache import cache_get, made_once
@@ -64,7 +64,7 @@ def compile_functions(sources: Sequence[str], fast_math: bool = False) -> tuple[
 
 
 def _object_files(units: dict[str, _Unit]) -> dict[str, bytes]:
-    """By their symbols. Each step is taken for all in turn, which keeps its code in the processor's caches."""
+    """By their symbols. Each step is taken for all in turn, which keeps its code in the CPU's caches."""
     files, modules = {}, {}
     for symbol in units:
         give_way()
@@ -93,15 +93,8 @@ def _parsed(text: str) -> ast.FunctionDef:
 def _effort(function: ast.FunctionDef) -> Effort:
     if function.args.kwonlyargs or function.name in support_functions():
         return Effort.REGISTERS
-    loops = (node for node in _statements(function) if isinstance(node, ast.While))
-    return Effort.LEAST if all(any(map(_is_launch, _statements(loop))) for loop in loops) else Effort.LOOPS
-
-
-def _statements(node: ast.stmt) -> Iterator[ast.stmt]:
-    for field in ("body", "orelse"):
-        for statement in getattr(node, field, ()):
-            yield statement
-            yield from _statements(statement)
+    loops = (node for node in statements_in(function) if isinstance(node, ast.While))
+    return Effort.LEAST if all(any(map(_is_launch, statements_in(loop))) for loop in loops) else Effort.LOOPS
 
 
 def _is_launch(node: ast.stmt) -> bool:

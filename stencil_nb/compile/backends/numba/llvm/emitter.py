@@ -28,7 +28,8 @@ class Stream:
     def pure(self, instruction: str) -> str:
         """The result of an instruction that depends on its operands alone, and so need not be repeated."""
         if (name := self._computed.get(instruction)) is None:
-            name = self._computed[instruction] = self.result(instruction)
+            name = self._computed[instruction] = f"%v{next(self._numbers)}"
+            self.lines.append(f"{name} = {instruction}")
         return name
 
     def label(self) -> str:

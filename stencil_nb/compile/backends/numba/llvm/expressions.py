@@ -4,7 +4,7 @@ import abc
 import ast
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -95,14 +95,13 @@ class ExpressionLowering(abc.ABC):
         return value.is_true
 
     def expression(self, node: ast.expr) -> Any:
+        if type(node) is ast.Name:  # Half of all nodes, and a `match` is slow.
+            thing = self.scope[node.id] if node.id in self.scope else TYPES[node.id]
+            return thing.load() if type(thing) is Variable else thing
         match node:
-            case ast.Name(name):
-                thing = self.scope[name] if name in self.scope else TYPES[name]
-                return thing.load() if type(thing) is Variable else thing
-            case ast.Constant(str() | None as word):
-                return word
-            case ast.Constant(bool() | int() | float() as number):
-                return constant(self.code, number, _LITERALS[type(number)])
+            case ast.Constant(value):
+                dtype = _LITERALS.get(type(value))
+                return value if dtype is None else constant(self.code, cast(float, value), dtype)
             case ast.BinOp(left, op, right):
                 return self.binary(op, self.expression(left), self.expression(right))
             case ast.Subscript(container, key):

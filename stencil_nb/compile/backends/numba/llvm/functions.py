@@ -7,6 +7,7 @@ does not depend on what else its kernel takes.
 
 import ast
 import functools
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -32,14 +33,40 @@ def support_functions() -> dict[str, ast.FunctionDef]:
 def lower(function: ast.FunctionDef, symbol: str, processor: Processor, fast_math: bool) -> str:
     lowering = _FunctionLowering(Emitter(processor, fast_math))
     parameters = lowering.take_parameters(function.args)
+    lowering.steady = _set_once(function)
     lowering.block(function.body)
     return lowering.code.module(symbol, parameters)
+
+
+def statements_in(node: ast.stmt) -> list[ast.stmt]:
+    """At any depth."""
+    found = [node]
+    for statement in found:
+        for field in ("body", "orelse", "finalbody"):
+            found += getattr(statement, field, ())
+    return found[1:]
+
+
+def _targets(statement: ast.stmt) -> list[ast.Name]:
+    targets = statement.targets if isinstance(statement, ast.Assign) else [getattr(statement, "target", None)]
+    items = (item for target in targets for item in getattr(target, "elts", [target]))
+    return [item for item in items if type(item) is ast.Name]
+
+
+def _set_once(function: ast.FunctionDef) -> set[ast.expr]:
+    """The targets that alone set their variable, and do so ahead of all its uses."""
+    statements = statements_in(function)
+    counts = Counter(target.id for statement in statements for target in _targets(statement))
+    ahead = [*function.body, *(statement for statement in statements if isinstance(statement, ast.For))]
+    return {target for statement in ahead for target in _targets(statement) if counts[target.id] == 1}
 
 
 class _FunctionLowering(ExpressionLowering):
     def __init__(self, code: Emitter) -> None:
         super().__init__(code)
         self._main = code.main
+        self.steady: set[ast.expr] = set()
+        """The targets whose variables need no memory. No source reads a counter after its loop."""
         self._loop_ends: list[str] = []
         self._finally: str | None = None
         """Where a `return` goes on. A `try` has to be its function's last statement."""
@@ -117,7 +144,7 @@ class _FunctionLowering(ExpressionLowering):
 
     def _assign(self, target: ast.expr, thing: Any) -> None:
         match target:
-            case ast.Name(name) if type(thing) is Grid:
+            case ast.Name(name) if type(thing) is Grid or target in self.steady:
                 self.scope[name] = thing
             case ast.Name(name):
                 if name not in self.scope:

@@ -11,13 +11,21 @@ In a vector loop, the index of an access says how to make it:
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from stencil_nb.compile.backends.numba.llvm.complex_numbers import Complex, Number, cast, part_type
-from stencil_nb.compile.backends.numba.llvm.values import POINTER, Value, computed, suffix_of, type_of
+from stencil_nb.compile.backends.numba.llvm.values import (
+    POINTER,
+    Value,
+    computed,
+    constant,
+    suffix_of,
+    type_of,
+)
 from stencil_nb.compile.ir.nodes import BOOL, INT
 
 _BYTE = np.dtype(np.uint8)
@@ -58,7 +66,7 @@ class Lanes:
         return self.first + numbers
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Ramp:
     """An integer that grows evenly along a vector loop: `base + offset + slope * index`."""
 
@@ -125,6 +133,8 @@ def _load_run(address: Value, dtype: np.dtype, count: int) -> Value:
 
 def load_at(address: Value, dtype: np.dtype, count: int = 0) -> Number:
     """So many elements in a row."""
+    if dtype.kind in "fiu":
+        return _load_run(address, dtype, count)
     stored = _in_memory(dtype)
     if dtype.kind != "c":
         return _load_run(address, stored, count).cast(dtype)
@@ -191,10 +201,10 @@ class Grid:
     strides: tuple[Value, ...]
 
     def _position(self, indices: Sequence[Index]) -> Index:
-        position: Index = Value(self.origin.code, "0", INT, known=0)
-        for index, stride in zip(indices, self.strides, strict=True):
-            position = index_sum(position, index_product(index, stride))
-        return position
+        terms = [
+            i if s.known == 1 else index_product(i, s) for i, s in zip(indices, self.strides, strict=True)
+        ]
+        return functools.reduce(index_sum, terms) if terms else constant(self.origin.code, 0)
 
     def address(self, indices: Sequence[Index]) -> Value:
         return self._address(self._position(indices))
@@ -208,7 +218,9 @@ class Grid:
         mark, steps = len(made), position.lanes.first * slope
         del made[mark:]  # An address does not narrow the vector.
         first = moved(moved(self.origin, self.dtype, position.base), self.dtype, steps)
-        return moved(first, self.dtype, slope * lane + position.offset)
+        if lane:
+            return moved(first, self.dtype, slope * lane + position.offset)
+        return moved(first, self.dtype, slope.like(position.offset)) if position.offset else first
 
     def load(self, indices: Sequence[Index], lanes: Lanes | None) -> Number:
         position, dtype = self._position(indices), self.dtype

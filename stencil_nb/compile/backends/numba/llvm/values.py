@@ -39,6 +39,8 @@ def suffix_of(dtype: np.dtype, lanes: int) -> str:
 
 
 def constant(code: Emitter, number: float | Fraction, dtype: np.dtype = INT) -> Value:
+    if dtype is INT and type(number) is int and abs(number) < 2**31:  # By far the most frequent.
+        return Value(code, str(number), INT, 0, number)
     if dtype.kind == "f":
         rounded = struct.unpack("f", struct.pack("f", number))[0] if dtype.itemsize == 4 else float(number)
         return Value(code, f"0x{struct.pack('>d', rounded).hex()}", dtype)
@@ -50,9 +52,10 @@ def constant(code: Emitter, number: float | Fraction, dtype: np.dtype = INT) -> 
 
 
 def computed(code: Emitter, instruction: str, dtype: np.dtype, lanes: int) -> Value:
-    if lanes:
-        code.made.append(dtype.itemsize)
-    return Value(code, code.stream(lanes).pure(instruction), dtype, lanes)
+    if not lanes:
+        return Value(code, code.main.pure(instruction), dtype)
+    code.made.append(dtype.itemsize)
+    return Value(code, code.body.pure(instruction), dtype, lanes)
 
 
 class Value:
@@ -70,7 +73,7 @@ class Value:
         """The value of an integer constant."""
 
     def __str__(self) -> str:
-        return self.spread(self.lanes)
+        return f"{type_of(self.dtype, self.lanes)} {self.name}"
 
     def spread(self, lanes: int) -> str:
         """As an operand, with its type, of an instruction on so many lanes."""
@@ -79,7 +82,7 @@ class Value:
     def name_for(self, lanes: int) -> str:
         if lanes <= 1 or self.lanes == lanes:
             return self.name
-        if not self.name.startswith("%"):
+        if self.name[0] != "%":
             return f"<{', '.join([str(self)] * lanes)}>"
         kind, stream = type_of(self.dtype, lanes), self.code.stream(self.lanes)
         first = stream.pure(f"insertelement {kind} poison, {self}, i32 0")
@@ -89,10 +92,13 @@ class Value:
         return other if isinstance(other, Value) else constant(self.code, other, self.dtype)
 
     def apply(self, instruction: str, other: Operand, dtype: np.dtype | None = None) -> Value:
-        other = self.like(other)
+        other, lanes = self.like(other), self.lanes
         assert other.dtype == self.dtype, f"{instruction} on {self.dtype} and {other.dtype}"
-        lanes = max(self.lanes, other.lanes)
-        text = f"{instruction} {self.spread(lanes)}, {other.name_for(lanes)}"
+        if other.lanes == lanes:
+            text = f"{instruction} {type_of(self.dtype, lanes)} {self.name}, {other.name}"
+        else:
+            lanes = max(lanes, other.lanes)
+            text = f"{instruction} {self.spread(lanes)}, {other.name_for(lanes)}"
         return computed(self.code, text, self.dtype if dtype is None else dtype, lanes)
 
     @property
@@ -212,6 +218,8 @@ class Value:
 
     def cast(self, dtype: np.dtype) -> Value:
         """As NumPy's `astype`. A float becomes an integer by the processor's conversion to 32 or 64 bits."""
+        if dtype is self.dtype:
+            return self
         if dtype == BOOL:
             return self.is_true
         if self.known is not None and self.is_signed:
@@ -266,8 +274,8 @@ class Slot:
     """A variable. It lies on the stack until LLVM's first pass puts it into registers."""
 
     def __init__(self, code: Emitter, dtype: np.dtype, lanes: int = 0) -> None:
-        self._code, self.dtype, self.lanes = code, dtype, lanes
-        self._address = code.reserve(type_of(dtype, lanes))
+        self._code, self.dtype, self.lanes, self._type = code, dtype, lanes, type_of(dtype, lanes)
+        self._address = code.reserve(self._type)
 
     @staticmethod
     def holding(value: Value, lanes: int) -> Slot:
@@ -278,12 +286,12 @@ class Slot:
     def load(self) -> Value:
         stream = self._code.stream(self.lanes)
         if (name := stream.loaded.get(self._address)) is None:
-            name = stream.result(f"load {type_of(self.dtype, self.lanes)}, ptr {self._address}")
+            name = stream.result(f"load {self._type}, ptr {self._address}")
             stream.loaded[self._address] = name
         return Value(self._code, name, self.dtype, self.lanes)
 
     def store(self, value: Value) -> None:
         assert value.dtype == self.dtype, f"a variable of {self.dtype} is given {value.dtype}"
-        stream = self._code.stream(self.lanes)
-        stream.add(f"store {value.spread(self.lanes)}, ptr {self._address}")
-        stream.loaded[self._address] = value.name_for(self.lanes)
+        stream, name = self._code.stream(self.lanes), value.name_for(self.lanes)
+        stream.add(f"store {self._type} {name}, ptr {self._address}")
+        stream.loaded[self._address] = name
