@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,16 @@ from stencil_nb.compile.errors import UnsupportedArgument
 
 Handler = Callable[..., Value]
 
-_signature = cache(inspect.signature)
-
 
 def accepts(handler: Handler, /, *args: object, **keywords: object) -> bool:
     """Whether a call fits the handler's signature, which lists only the arguments that compile."""
+    return _accepts(handler, len(args), *keywords)
+
+
+@lru_cache(maxsize=1024)
+def _accepts(handler: Handler, count: int, *keywords: str) -> bool:
     try:
-        _signature(handler).bind(*args, **keywords)
+        inspect.signature(handler).bind(*range(count), **dict.fromkeys(keywords))
     except TypeError:
         return False
     return True

@@ -1,6 +1,7 @@
 """Basic indexing: integers, slices, `None` and `...`."""
 
 import operator
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -65,7 +66,7 @@ def view_of(b: Builder, array: Array, parts: Sequence[Value]) -> Array:
             shape.append(1)
         elif isinstance(part, Items) and part.kind is slice:
             start, count, step = _slice(b, part, array.shape[len(axes)])
-            axes.append(start + Index.of(Axis(len(shape))) * step)
+            axes.append(Index(start.offset, (*start.terms, (Axis(len(shape)), step))))
             shape.append(count)
         elif scalars.is_integer(part):
             axes.append(position_in(b, part, array.shape[len(axes)]))
@@ -134,8 +135,18 @@ def _count_and_step(selected: range) -> tuple[int, int]:
     return len(selected), selected.step if len(selected) > 1 else 1
 
 
+@functools.lru_cache(maxsize=1024)
+def _literal_slice(*bounds_and_length: Any) -> tuple[Index, int, int]:
+    """Most slices are spelt out, and so need no guard."""
+    selected = _selected(*bounds_and_length)
+    return Index(_first(selected)), *_count_and_step(selected)
+
+
 def _slice(b: Builder, part: Items, length: int) -> tuple[Index, int, int]:
     """The first index, the number of elements, and the step."""
+    literals = [bound.value for bound in part.parts if type(bound) is HostValue and bound.literal]
+    if len(literals) == 3 and {*map(type, literals)} <= {int, type(None)} and literals[2] != 0:
+        return _literal_slice(*literals, length)
     for bound in part.parts:
         if not (is_none(bound) or scalar_type(bound)):
             raise Decline(f"{describe(bound)} as a slice bound has no compiled form")

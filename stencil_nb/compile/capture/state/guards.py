@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 from stencil_nb.compile.errors import WouldRaise
 
 ANYTHING, RAISES = object(), object()
+_SPELT = int, float, str, type(None)
 
 
 class Step(NamedTuple):
@@ -65,16 +66,17 @@ class Guards:
 
     def constant(self, value: object, literal: bool = True) -> HostValue:
         """Sizes are not `literal`: they differ between grids that share generated code."""
-        scalar = isinstance(value, int | float | str | None)
-        key: Any = (type(value), repr(value), literal) if scalar and literal else (len(self.values),)
-        if key not in self._memo:
-            self._memo[key] = HostValue(self, self._append(value), literal)
-            self.constants[self._memo[key].entry] = value
-        return self._memo[key]
+        key: Any = (len(self.values),)
+        if literal and isinstance(value, _SPELT):
+            key = type(value), repr(value), literal
+        if (known := self._memo.get(key)) is None:
+            known = self._memo[key] = HostValue(self, self._append(value), literal)
+            self.constants[known.entry] = value
+        return known
 
     def apply(self, function: Callable[..., Any], *args: HostValue) -> HostValue:
         """Call a function that has no effects, now and on every replay."""
-        key = (function, *(arg.entry for arg in args))
+        key = (function, *[arg.entry for arg in args])
         if key not in self._memo:
             value = self._call(function, args)
             if all(arg.literal for arg in args):
@@ -86,7 +88,7 @@ class Guards:
 
     def assume(self, function: Callable[..., Any], *args: HostValue) -> Any:
         """Call a function that has no effects, and rely on its giving the same result from now on."""
-        key = ("assume", function, *(arg.entry for arg in args))
+        key = ("assume", function, *[arg.entry for arg in args])
         if key not in self._memo:
             value = self._call(function, args)
             entry = self._append(value)
@@ -97,7 +99,7 @@ class Guards:
 
     def _call(self, function: Callable[..., Any], args: tuple[HostValue, ...]) -> Any:
         try:
-            return function(*(arg.value for arg in args))
+            return function(*[self.values[arg.entry] for arg in args])
         except Exception as error:
             self.steps.append(Step(self._append(None), function, tuple(arg.entry for arg in args), RAISES))
             raise WouldRaise(error) from None

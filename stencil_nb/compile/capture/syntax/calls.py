@@ -40,8 +40,15 @@ _TO_NUMPY = (np.array, np.asarray, np.ascontiguousarray)
 _CONSUME_AT_ONCE = (sum, min, max, tuple, list)
 
 
+def _spelling(node: ast.expr) -> str:
+    """As `ast.unparse`, which is slow."""
+    if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+        return f"{node.value.id}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ast.unparse(node)
+
+
 def call(caller: Interpreter, node: ast.Call) -> Value:
-    name = getattr(node, "written_as", None) or ast.unparse(node.func)
+    name = getattr(node, "written_as", None) or _spelling(node.func)
     try:
         callee = attributes.call_method(caller.b, caller.evaluate(node.func))
     except UnsupportedAttribute as decline:

@@ -97,23 +97,21 @@ class Expressions(ABC):
         match node:
             case ast.Name(name):
                 return self.scope.load(b, name)
-            case ast.Constant(float(number)):
-                return b.coefficient(id(node), number)
+            case ast.Constant(value):
+                return b.coefficient(id(node), value) if type(value) is float else b.guards.constant(value)
             case ast.BinOp(left, ast.Div() | ast.Pow() as op, ast.Constant(value)):
                 return self._labelled(
                     node, operators.operate(b, op, self.evaluate(left), b.guards.constant(value))
                 )
-            case ast.Constant(value):
-                return b.guards.constant(value)
             case ast.Attribute(owner):
                 return self.attribute(node, self.evaluate(owner))
             case ast.Subscript(container, key):
                 return subscripts.load(b, self.evaluate(container), self.evaluate(key))
             case ast.Slice(lower, upper, step):
-                return Items(
-                    slice,
-                    tuple(self.evaluate(p) if p else b.guards.constant(None) for p in (lower, upper, step)),
-                )
+                none = b.guards.constant(None)
+                return Items(slice, tuple([self.evaluate(p) if p else none for p in (lower, upper, step)]))
+            case ast.UnaryOp(ast.USub(), ast.Constant(int(whole))):
+                return b.guards.constant(-whole)
             case ast.Tuple(items) | ast.List(items):
                 return Items(tuple if isinstance(node, ast.Tuple) else list, tuple(self.unpacked(items)))
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
