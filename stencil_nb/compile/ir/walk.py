@@ -237,6 +237,7 @@ def map_blocks(block: Block, transform: Callable[[Block], Block]) -> Block:
     """Apply `transform` to every block, the innermost first."""
 
     def visit(inner: Block) -> Block:
+        give_way()
         return transform(tuple([map_inner(s, visit) for s in inner]))
 
     return visit(block)

@@ -1,7 +1,7 @@
 """Basic indexing: integers, slices, `None` and `...`."""
 
-import operator
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,6 +1,7 @@
 """Python source for scalar expressions, shared by the kernels and the driver."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable
 
@@ -37,6 +38,7 @@ _CHEAPER_BY_A_CONSTANT = {
 }
 
 
+@functools.cache
 def type_name(dtype: np.dtype) -> str:
     return "boolean" if dtype == ir.BOOL else dtype.name
 

@@ -32,8 +32,9 @@ class KernelSource:
         ]
         self.arguments: list[ir.Symbol] = list(dict.fromkeys(itertools.chain(*taken)))
         """What a launch puts into its record, in order."""
-        starts = itertools.accumulate((cells_of([s]) for s in self.arguments), initial=Record.ARGUMENTS)
-        cells = dict(zip(self.arguments, starts, strict=False))
+        sizes = (cells_of([symbol]) for symbol in self.arguments)
+        *starts, self.first_shown = itertools.accumulate(sizes, initial=Record.ARGUMENTS)
+        cells = dict(zip(self.arguments, starts, strict=True))
         self.shown = [buffer for buffer in kernel.folded if buffer in visible and buffer in cells]
         """The folded temporaries that the final iteration also stores whole."""
         self.stages = [

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from stencil_nb.compile.backends.numba.codegen.addressing import folded_planes, unknown_strides
-from stencil_nb.compile.backends.numba.codegen.expressions import cells_of
 from stencil_nb.compile.backends.numba.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.numba.run.scratch import PAGE, rounded_up
 from stencil_nb.compile.backends.numba.support import table_layout
@@ -53,6 +52,9 @@ class Tables:
         self._group, self._functions, self._parameters = group, functions, parameters
         self._homes = [(k, source, f) for k, source in enumerate(functions) for f in functions[source]]
         self._kept: list[np.ndarray] = []
+        self._most_planes = list(map(_most_planes, group.stages))
+        kernels = (source.kernel for _, source, _ in self._homes)
+        self._folded_planes = list(map(folded_planes, kernels, group.stages))
         plan = plan_sweep(group, tiling, parameters.threads, parameters.visible)
         slots = max(len(stage.accesses) for stage in group.stages)
         part = rounded_up(8 * (table_layout.Part.SLOTS + slots), CACHE_LINE)
@@ -91,7 +93,7 @@ class Tables:
         size = table_layout.SplitTile.HEAD + sum(map(len, jobs))
         return [size, len(jobs), *wavefronts, *itertools.chain(*jobs)]
 
-    def _jobs(self, job: Job, tile: int) -> Iterator[list[int]]:
+    def _jobs(self, job: Job, tile: int) -> list[list[int]]:
         give_way()
         (index, source, function), stage = self._homes[job.stage], self._group.stages[job.stage]
         queued = 1 + job.iteration * len(self._functions) + index
@@ -107,14 +109,20 @@ class Tables:
             head = [record, 1 + stage.is_final_only, function.address, function.sizes.ctypes.data]
             tiled = job.runs[TILED] if job.runs[1:] else Run(0, stage.maps[TILED].count, 0)
             columns = tile
-            planes = [(job.foldings[a.buffer], a) for a in folded_planes(source.kernel, stage)]
+            planes = [(job.foldings[a.buffer], a) for a in self._folded_planes[job.stage]]
             rings = [(f.origin(STREAMING, job.stage, a, run) - f.first_plane, f.planes) for f, a in planes]
             views = {folding.buffer: self._view(job, folding, access) for folding, access in planes}
             tasks = [list(itertools.chain(*views.values()))]
-        runs = [number for r in (run, tiled) for number in (r.low, r.high, r.ready_at, r.slope)]
-        for task in tasks:
-            cells = [*head, *runs, columns, _most_planes(stage), len(rings), *itertools.chain(*rings), *task]
-            yield [1 + len(cells), *cells]
+        cells = [
+            *head,
+            *run,
+            *tiled,
+            columns,
+            self._most_planes[job.stage],
+            len(rings),
+            *itertools.chain(*rings),
+        ]
+        return [[1 + len(cells) + len(task), *cells, *task] for task in tasks]
 
     def _start(self, store: Store) -> int:
         return self._areas[store.area] + store.offset
@@ -144,8 +152,7 @@ class Tables:
             [size * (s[k] if k is not None else 0) for k in (*[*folding.axes, None][:2], row)]
             for s in (ring.strides, strides)
         )
-        first_shown = table_layout.Record.ARGUMENTS + cells_of(source.arguments)
-        whole = 0 if copy.store else first_shown + source.shown.index(buffer)
+        whole = 0 if copy.store else source.first_shown + source.shown.index(buffer)
         head = [whole, copy.outward, 1 if row is None else len(copy.box[row]), size * run]
         ring_start = self._start(ring) - folding.first_column * near[TILED]
         store_start = self._start(copy.store) if copy.store else 0
@@ -164,4 +171,4 @@ def _most_planes(stage: CpuStage) -> int:
 
 
 def record_cells(source: KernelSource) -> int:
-    return table_layout.Record.ARGUMENTS + cells_of(source.arguments) + len(source.shown)
+    return source.first_shown + len(source.shown)

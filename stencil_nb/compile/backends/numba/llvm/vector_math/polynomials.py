@@ -6,6 +6,8 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import TypeAlias
 
+from stencil_nb.system.pacing import give_way
+
 Series: TypeAlias = Callable[[int], Fraction]
 """The coefficient of each power."""
 
@@ -47,11 +49,13 @@ def economised(series: Series, low: float, high: float, terms: int) -> list[Frac
     slope, offset = 2 / (stop - start), (start + stop) / (start - stop)
     chebyshev, zero = [[Fraction(1)], [offset, slope]], [Fraction(0)]
     while len(chebyshev) < _TAYLOR_TERMS:
+        give_way()
         before, last = chebyshev[-2:]
         columns = zip(last + zero, zero + last, before + 2 * zero, strict=True)
         chebyshev.append([2 * (offset * same + slope * lower) - old for same, lower, old in columns])
     kept = [series(n) for n in range(_TAYLOR_TERMS)]
     while len(kept) > terms:
+        give_way()
         *rest, top = chebyshev[len(kept) - 1]
         factor = kept.pop() / top
         kept = [mine - factor * other for mine, other in zip(kept, rest, strict=True)]
