@@ -12,6 +12,7 @@ from stencil_nb.compile.backends.numba.llvm.complex_numbers import Complex, Numb
 from stencil_nb.compile.backends.numba.llvm.memory import Grid, load_at, moved, store_at
 from stencil_nb.compile.backends.numba.llvm.values import POINTER, Slot, Value, constant
 from stencil_nb.compile.ir.nodes import INT
+from stencil_nb.system.pacing import give_way
 
 _SHORTEST_ALIGNED_ROW = 1152
 """In bytes."""
@@ -62,6 +63,7 @@ def past(table: Value, cells: Value) -> Value:
 
 
 def cell(table: Value, position: int) -> Value:
+    give_way()  # One line of a driver may name hundreds.
     return moved(table, INT, constant(table.code, position))
 
 
