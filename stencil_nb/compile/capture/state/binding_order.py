@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.system.pacing import give_way
 
 Marks = Collection[ir.Var]
 Route = tuple[int, ...]
@@ -42,7 +43,8 @@ def settle(block: ir.Block, marks: Marks, needless: Marks) -> tuple[ir.Block, li
     sites = list(_sites(block, marks))
     order = list(dict.fromkeys(site.mark for site in sites))
     first = next((k for k, site in enumerate(sites) if site.branches), len(sites))
-    later = sites[first:]
+    in_loops = (site for site in sites[first:] if site.loops)
+    later = [next(same) for _, same in itertools.groupby(in_loops, lambda site: (site.loops, site.branches))]
     if len(order) == len(sites) and all(_follows(*pair) for pair in itertools.combinations(later, 2)):
         return _without(block, marks), order, []
     timed, clock = order[first:], ir.Var("names_set", ir.INT)
@@ -77,6 +79,7 @@ def _firsts(block: ir.Block, marks: Marks, seen: set[ir.Var]) -> ir.Block:
     """Without the marks that are sure to come after another of the same name."""
     result: list[ir.Statement] = []
     for statement in block:
+        give_way()
         if mark := _mark(statement, marks):
             if mark in seen:
                 continue
@@ -94,6 +97,7 @@ def _firsts(block: ir.Block, marks: Marks, seen: set[ir.Var]) -> ir.Block:
 
 def _sites(block: ir.Block, marks: Marks, route: Route = ()) -> Iterator[_Site]:
     for position, statement in enumerate(block):
+        give_way()
         if mark := _mark(statement, marks):
             yield _Site(mark)
         for side, inner in enumerate(walk.blocks(statement)):

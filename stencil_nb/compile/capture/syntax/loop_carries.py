@@ -38,6 +38,7 @@ from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import UNNAMED
+from stencil_nb.system.pacing import give_way
 
 
 class Unsettled(Decline):
@@ -165,6 +166,7 @@ class _Attempt:
     def newly_changed(self) -> list[Location]:
         found = []
         for location, value in self.body.bindings.items():
+            give_way()
             is_new_local = location.owner in self._b.finished_calls and location not in self.head.bindings
             if location in self._changed or location.key in (*FLAGS, RESULT) or is_new_local:
                 continue

@@ -30,6 +30,7 @@ from stencil_nb.compile.schedule.cpu.skewing import Conflict, Dimension
 from stencil_nb.compile.schedule.cpu.stages import CpuStage
 from stencil_nb.compile.schedule.obstacles import Obstacle
 from stencil_nb.compile.schedule_settings import ScheduleSettings
+from stencil_nb.system.pacing import give_way
 
 _MAX_STAGES = 96
 _CONDITIONAL = "it runs on some iterations only"
@@ -134,6 +135,7 @@ class Schedule:
                 count = 1 if inner.counter is self._counter else inner.expected_iterations
                 step.body = self._visit(inner.body, inner, repeats * count)
             elif isinstance(step, CpuKernel) and step not in members:
+                give_way()
                 often = 0 if step in self._unlikely else repeats
                 self.groups.append(
                     FusionGroup((step,), tuple(step.stages), _dimensions(step), loop, often, 1, reason)
