@@ -15,6 +15,7 @@ IDIOMS = {
     "substitution": "for i in range(N): x[i] = (y[i] - A[i, :i] @ x[:i]) % 7",
     "elimination": "for k in range(N): A[k + 1 :, k:] -= np.outer(x[k + 1 :], A[k, k:]) % 5",
     "a trailing block": "for k in range(N): B[k, k:] = x[k:] @ A[k:, k:]",
+    "a row of products": "for k in range(N): B[k, k:] = A[:, k] @ A[:, k:] + A[:, k:].max(axis=0)",
     "a slice of a slice": "for i in range(1, N): row = A[i, :i]; out[i] = row[-1] + row[1:].sum()",
     "a loop over a slice": "for i in range(N):\n    for k in at[:i]: out[k] += i",
     "means along rows": "for i in range(1, N): P[i] = P[:i].mean(axis=0).max()",
