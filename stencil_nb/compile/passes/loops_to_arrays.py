@@ -44,9 +44,9 @@ def loops_to_arrays(program: ir.Program) -> ir.Program:
     def visit(block: ir.Block) -> ir.Block:
         result: list[ir.Statement] = []
         for statement in block:
+            give_way()
             visited = walk.map_inner(statement, visit)
             if isinstance(visited, ir.Loop):
-                give_way()
                 inside = walk.readers((statement,))
                 read_outside = {s for s in walk.written((visited,)) if everywhere[s] > inside[s]}
                 result += _distributed(visited, read_outside)

@@ -22,6 +22,7 @@ from functools import partial
 
 from stencil_nb.compile.ir import growth, walk
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.system.pacing import give_way
 
 Selective = ir.Assign | ir.Reduce
 
@@ -46,6 +47,7 @@ def _block(block: ir.Block, around: int) -> ir.Block:
     sure = max(around, growth.least_work(block))
     result: list[ir.Statement] = []
     for statement in block:
+        give_way()
         if isinstance(statement, Selective) and (only := statement.only):
             is_cheap = growth.elements(statement) <= growth.SLACK * sure
             statement = replace(statement, only=tuple(filter(growth.slice_hint, only)))
