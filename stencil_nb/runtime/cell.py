@@ -14,6 +14,7 @@ from typing import Any
 from stencil_nb.compile.errors import Span
 from stencil_nb.runtime.dispatch.syntax import is_output
 from stencil_nb.runtime.hooking import hook_functions
+from stencil_nb.runtime.host.callees import Call
 from stencil_nb.runtime.host.device_frame import frame_class
 from stencil_nb.runtime.rewrite import device_syncs
 from stencil_nb.runtime.rewrite.functions import compile_quietly
@@ -54,7 +55,7 @@ def run_cell(
         cell.forms[detail] = _rewrite(cell, detail, future_flags, session.needs_syncs)
     if session.tier_up:
         session.tier_up.budget = cell.budget
-    frame = frame_class(session)(session, cell.table, namespace, local_namespace)
+    frame = frame_class(session)(session, cell.table, namespace, local_namespace, Call())
     if cell.forms[detail] is cell.original:
         session.fall_back("the cell is nested too deeply", Span(filename, 1))
     try:

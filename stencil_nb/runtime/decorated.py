@@ -8,6 +8,7 @@ import numpy as np
 
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.errors import Decline, Span
+from stencil_nb.runtime.host.callees import Call, hooked_function
 from stencil_nb.runtime.host.device_frame import frame_class
 from stencil_nb.runtime.session.race import CallRace, this_thread
 from stencil_nb.runtime.session.recorder import Recorder
@@ -86,7 +87,7 @@ def compiled_function(function: Any, options: Callable[[], Options]) -> Any:
 def call_compiled(session: Session, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     if session.tier_up:
         session.suspend_unless_offers_pay()
-    entered = frame_class(session).instrument(session, function)
+    entered = hooked_function(function, session, frame_class(session), Call())
     if isinstance(entered, Decline):
         note_obstacle(session, function, entered.reason)
         entered = function

@@ -10,7 +10,9 @@ from support.oracle import assert_matches, prepare, run
 from support.tiers import tiers
 
 import stencil_nb
+from stencil_nb.runtime.host.frame import Frame
 from stencil_nb.runtime.host.loop import RunningLoop
+from stencil_nb.runtime.session.clock import Clock
 
 SETUP = """
 u, log = np.zeros(8), []
@@ -36,6 +38,8 @@ CELLS = {
     "global": "def f():\n  for n in range(20):\n    global last\n    last = n\n    log.append(n)\nf()",
     "caught": "try:\n    for n in range(20): log.append(1 // (13 - n))\nexcept ZeroDivisionError: pass",
     "comprehension": "r = [abs(n) * m for n in numbers(20) if log.append(n) or n % 3 for m in range(n % 4)]",
+    "empty": "r = [abs(n) for n in range(0)] + [abs(n) for n in ()] + [abs(n) for n in range(9, -9, -2)]",
+    "lazy": "g = (n + len(log) for n in numbers(20))\nr = [log.append(n) for n in g]\ndel g",
     "dict": "r = {str(n): [abs(m) for m in range(n)] for n in range(20)}",
     "recursion": "def f(n): return n if n < 2 else f(n - 1) + f(n - 2)\nlog.append(f(12))",
 }
@@ -58,6 +62,7 @@ def test_laps_keep_pythons_meaning(cell, target, fresh_sites):
         "n = 0\nwhile n < 20_000: n += 1; log.insert(0, n); log.pop()",
         "for i in range(200):\n    for j in range(100): log.insert(0, i); log.pop()",
         "log = [hash(str(n)) + 1 for n in range(20_000)]",
+        "log = sum(hash(str(n)) + 1 for n in range(20_000))",
     ],
 )
 def test_a_lap_calls_no_hook(cell, target, fresh_sites):
@@ -69,7 +74,17 @@ def test_a_lap_calls_no_hook(cell, target, fresh_sites):
             stencil_nb.run(cell, {"log": []}, target)
         finally:
             sys.setprofile(None)
-    assert len(calls) < 10_000
+    assert len(calls) < (30_000 if cell.startswith("log = sum") else 10_000)  # A generator is a call an item.
+
+
+@pytest.mark.parametrize("target", ["auto", "numpy", "numba"])
+def test_a_recursion_loses_its_hooks(target, fresh_sites, monkeypatch):
+    cell = "def a(n): return n if n < 2 else b(n - 1) + b(n - 2)\ndef b(n): return a(n)\nlog = [a(18)]"
+    frames, enter = [], Frame.__init__
+    monkeypatch.setattr(Clock, "seconds", lambda clock: 0.0)
+    monkeypatch.setattr(Frame, "__init__", lambda *args, **named: frames.append(enter(*args, **named)))
+    assert_matches(cell, lambda: prepare(""), target=target, strict=False)
+    assert 0 < len(frames) < 200
 
 
 @pytest.mark.parametrize("head", ["for n in range(100):", "for n in iter(range(100)):", "while u[0] < 100:"])

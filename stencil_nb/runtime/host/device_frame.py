@@ -49,7 +49,7 @@ class DeviceFrame(Frame):
             self.sync_to_host()
 
     def sync_on_return(self) -> None:
-        if not self._keeps_device_data:
+        if not self._call.keeps_device_data:
             self.sync_to_host()
 
     def output_callee(self, function: Any) -> Any:

@@ -21,29 +21,27 @@ import operator
 import time
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stencil_nb.compile.capture.objects import elision
-from stencil_nb.compile.capture.state.source import unwrap
 from stencil_nb.compile.capture.syntax.rows import Rows
 from stencil_nb.compile.errors import Decline, LeftToBlas, WouldRaise
 from stencil_nb.runtime.dispatch.outcomes import Outcome, Ready, Skip
 from stencil_nb.runtime.dispatch.sites import Site
 from stencil_nb.runtime.host import check, duck_arrays, fallbacks
+from stencil_nb.runtime.host.callees import NOT_INSTRUMENTED, Call, hooked
 from stencil_nb.runtime.host.frame_state import FrameState
 from stencil_nb.runtime.host.laps import comprehension_items
 from stencil_nb.runtime.host.loop import RunningLoop
 from stencil_nb.runtime.launch.replay import Ending, replay
-from stencil_nb.runtime.rewrite.functions import instrumented, plain_copy
 from stencil_nb.runtime.rewrite.site_table import Operation, SiteTable
 from stencil_nb.runtime.rewrite.templates import operand_name
 from stencil_nb.runtime.session.race import this_thread
 from stencil_nb.runtime.session.session import Session
 
 _OF_LIBRARIES = {types.BuiltinFunctionType, np.ufunc, type(np.roll)}
-_NOT_INSTRUMENTED = (Decline, types.NoneType)
 _WORTH_A_RACE = 1e-4
 """The seconds of NumPy's from which a region has a race of its own. Shorter ones count in their loop's."""
 _WORTH_REWRITING = 0.03
@@ -68,20 +66,10 @@ class Frame(FrameState):
     iterator = staticmethod(Rows.called)
 
     def __init__(
-        self,
-        session: Session,
-        table: SiteTable,
-        namespace: dict[str, Any],
-        local: Any,
-        is_exempt: bool = False,
-        keeps_device_data: bool = False,
+        self, session: Session, table: SiteTable, namespace: dict[str, Any], local: Any, call: Call
     ) -> None:
-        """An exempt frame works for a `print` or an `append`, so `strict` lets it run in NumPy.
-
-        With `keeps_device_data`, the caller reads no array on return, so the arrays may stay on a device.
-        """
         super().__init__(session, table, namespace, local)
-        self._is_exempt, self._keeps_device_data = is_exempt, keeps_device_data
+        self._call = call
         self._sites = table.sites
         self.loops: list[RunningLoop] = []
         self.is_plain = False
@@ -182,8 +170,8 @@ class Frame(FrameState):
                 return True
         self._stack, self.pending, callee = list(reversed(operands)), None, None
         if operation is Operation.CALL:
-            callee = self._instrumented(operands[0], self._is_exempt, keeps_device_data)
-        if not isinstance(callee, _NOT_INSTRUMENTED):
+            callee = self._instrumented(operands[0], self._call.is_exempt, keeps_device_data)
+        if not isinstance(callee, NOT_INSTRUMENTED):
             self._stack[-1] = callee  # Its own frame reports its fallbacks.
             return False
         if keeps_device_data:
@@ -221,7 +209,7 @@ class Frame(FrameState):
 
     @property
     def _is_excused(self) -> bool:
-        return self._is_exempt and self.session.options.strict
+        return self._call.is_exempt and self.session.options.strict
 
     def try_property(self, number: int, *operands: Any) -> bool:
         """Whether a function of the user's gets or sets an attribute. True pushes it, bound and instrumented.
@@ -234,8 +222,8 @@ class Frame(FrameState):
             return False
         name = self._table.names[number]
         accessor = fallbacks.users_accessor(owner, name, "fset" if stored else "fget")
-        callee = self._instrumented(accessor, self._is_exempt) if accessor else None
-        if not isinstance(callee, _NOT_INSTRUMENTED):
+        callee = self._instrumented(accessor, self._call.is_exempt) if accessor else None
+        if not isinstance(callee, NOT_INSTRUMENTED):
             self._stack = [*stored, types.MethodType(callee, owner)]
             return True
         if not self._is_excused and (callee or fallbacks.runs_array_code(owner, name, *stored)):
@@ -261,61 +249,19 @@ class Frame(FrameState):
         session = self.session
         if not (session.suspended or session.tier_up) or type(function) in _OF_LIBRARIES:
             return function
-        callee = self._instrumented(function, self._is_exempt, only_loops=not self._was_declined)
-        return function if isinstance(callee, _NOT_INSTRUMENTED) else callee
+        callee = self._instrumented(function, self._call.is_exempt, only_loops=not self._was_declined)
+        return function if isinstance(callee, NOT_INSTRUMENTED) else callee
 
     def exempt_callee(self, function: Any) -> Any:
         """In the arguments of `print` or `append`."""
         callee = self._instrumented(function, True)
-        return function if isinstance(callee, _NOT_INSTRUMENTED) else callee
+        return function if isinstance(callee, NOT_INSTRUMENTED) else callee
 
     def _instrumented(
-        self, function: Any, is_exempt: bool, keeps_device_data: bool = False, only_loops: bool = False
+        self, callee: Any, is_exempt: bool, keeps_device_data: bool = False, only_loops: bool = False
     ) -> Any:
-        """The instrumented form of a callable of the user's, or why it has none. None for a library's."""
-        kind = type(function)
-        if kind is types.FunctionType:
-            session = self.session
-            if not fallbacks.is_users(function):
-                return None
-            code = function.__code__
-            # A recursion is a loop with no hooks of its own.
-            if (
-                session.may_go_plain
-                and not session.needs_syncs
-                and code.co_name in code.co_names + code.co_freevars
-            ):
-                race = session.call_races[code]
-                race.next_call(session.recorder.replaced_seconds)
-                if race.in_numpy and not race.has_launches:
-                    return plain_copy(cast(types.FunctionType, unwrap(function)))
-            return self.instrument(session, function, is_exempt, keeps_device_data, only_loops)
-        is_partial, is_bound = kind is functools.partial, kind is types.MethodType
-        inner = function.func if is_partial else function.__func__ if is_bound else kind.__call__
-        if not (is_partial or type(inner) is types.FunctionType):
-            return None
-        callee = self._instrumented(inner, is_exempt, keeps_device_data, only_loops)
-        if isinstance(callee, _NOT_INSTRUMENTED):
-            return callee
-        if is_partial:
-            return functools.partial(callee, *function.args, **function.keywords)
-        return types.MethodType(callee, function.__self__ if is_bound else function)
-
-    @classmethod
-    def instrument(
-        cls,
-        session: Session,
-        function: Any,
-        is_exempt: bool = False,
-        keeps_device_data: bool = False,
-        only_loops: bool = False,
-    ) -> types.FunctionType | Decline:
-        """A copy of a function that makes a frame of this class on each call, and offers its code."""
-
-        def make_frame(table: SiteTable, namespace: dict[str, Any], cells: object) -> Frame:
-            return cls(session, table, namespace, cells, is_exempt, keeps_device_data)
-
-        return instrumented(function, session, make_frame, only_loops or bool(session.suspended))
+        call = Call(is_exempt, keeps_device_data, only_loops, self._call.stack)
+        return hooked(callee, self.session, type(self), call)
 
     def loop(self, number: int) -> RunningLoop:
         """The context manager around a loop. The next five hooks go to the innermost such loop."""
@@ -341,12 +287,14 @@ class Frame(FrameState):
         self._stack, loop.next_test = [loop.next_test], None
         return self._stack[0] is not None
 
-    def items(self, number: int, iterable: Iterable[Any]) -> Iterable[Any]:
+    def items(self, number: int, iterable: Iterable[Any], is_lazy: bool) -> Iterable[Any]:
         """For the first `for` of a comprehension."""
         self.are_plain[number] = False
         if not self.session.may_go_plain or self.session.needs_syncs:
             return iterable
-        return comprehension_items(self.session, number, iterable, self.are_plain, self._sites[number])
+        return comprehension_items(
+            self.session, number, iterable, self.are_plain, self._sites[number], is_lazy
+        )
 
 
 def _replacing(callee: Any, old: Any, new: Any) -> Any:

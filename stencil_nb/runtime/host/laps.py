@@ -6,6 +6,7 @@ Between two laps the loop sees to interrupts, progress and offers, as it does be
 
 import itertools
 import operator
+import sys
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
@@ -127,25 +128,37 @@ class LoopTimer:
 
 
 def comprehension_items(
-    session: Session, key: int, iterable: Iterable[Any], are_plain: dict[int, bool], site: Hashable
+    session: Session,
+    key: int,
+    iterable: Iterable[Any],
+    are_plain: dict[int, bool],
+    site: Hashable,
+    is_lazy: bool,
 ) -> Iterator[Any]:
-    """The items of a comprehension. `are_plain[key]` tells it which copy of its expressions to evaluate."""
+    """The items of a comprehension. `are_plain[key]` tells it which copy of its expressions to evaluate.
+
+    Any code may run between two items of a generator expression, which `is_lazy`.
+    """
     items = Items(iterable)
-    if type(iterable) is range:
-        items.total = len(iterable[: 2**62])
+    numbers = iterable if type(iterable) is range and not iterable[sys.maxsize :] else None
 
     def laps() -> Iterator[Iterable[Any]]:
         timer = LoopTimer(session, site)
-        timer.outlook.total = items.total
+        timer.outlook.total = items.total if numbers is None else len(numbers)
         try:
-            while not items.have_ended:
+            if is_lazy:
+                timer.close()
+            while not items.have_ended and timer.outlook.done != (numbers and len(numbers)):
                 size = timer.outlook.done and timer.plain_iterations()
-                lap, taken = items.lap(size or 1)
-                are_plain[key] = this_thread.is_plain = bool(size)
+                if numbers:
+                    lap = Lap(taken := iter(numbers[timer.outlook.done :][: size or 1]))
+                else:
+                    lap, taken = items.lap(size or 1)
+                are_plain[key], this_thread.is_plain = bool(size), bool(size) and not is_lazy
                 yield taken
                 timer.count(lap.end(), bool(size) == timer.race.in_numpy)
         finally:
-            this_thread.is_plain = False
+            this_thread.is_plain &= is_lazy
             timer.close()
 
     return itertools.chain.from_iterable(laps())

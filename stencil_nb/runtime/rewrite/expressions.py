@@ -79,7 +79,7 @@ class ExpressionRewriter:
 
     def _with_plain_form(self, node: ast.expr, hooked: Any) -> ast.expr:
         """A comprehension keeps its expressions as they were written too, as a loop keeps its body."""
-        if not isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp) or node.generators[0].is_async:
+        if not isinstance(node, _COMPREHENSIONS) or node.generators[0].is_async:
             assert isinstance(hooked, ast.expr)
             return hooked
         number = self.site(self.fill("pass", node))
@@ -98,7 +98,13 @@ class ExpressionRewriter:
         for plain, clause in zip(node.generators, hooked.generators, strict=True):
             clause.ifs = list(map(either, plain.ifs, clause.ifs))
         first = hooked.generators[0]
-        first.iter = self.fill_expression("F.items(N, ITEMS)", first.iter, N=number, ITEMS=first.iter)
+        first.iter = self.fill_expression(
+            "F.items(N, ITEMS, LAZY)",
+            first.iter,
+            N=number,
+            ITEMS=first.iter,
+            LAZY=isinstance(node, ast.GeneratorExp),
+        )
         assert isinstance(hooked, ast.expr)
         return hooked
 

@@ -16,7 +16,7 @@ from stencil_nb.runtime.session.concurrency import ConcurrencyProbe, ConcurrentC
 from stencil_nb.runtime.session.float_warnings import PendingWarnings, ReplayLedger
 from stencil_nb.runtime.session.interrupts import Interrupts, protected
 from stencil_nb.runtime.session.observer import Observer, Progress
-from stencil_nb.runtime.session.race import CallRace, Race, this_thread
+from stencil_nb.runtime.session.race import Race, this_thread
 from stencil_nb.runtime.session.recorder import Recorder
 from stencil_nb.runtime.session.report import Fallback, Report
 from stencil_nb.runtime.session.targets import Options, target_named
@@ -83,7 +83,8 @@ class Session:
         self.may_go_plain = not (is_interactive or Sharded.is_in_use or (insists and self.may_compile))
         """Whether code may run without hooks where that is faster."""
         self.races: defaultdict[Hashable, Race] = defaultdict(Race)
-        self.call_races: defaultdict[Hashable, CallRace] = defaultdict(CallRace)
+        self.recursive_calls = 0
+        """Those that have had hooks."""
         self.is_bisecting = False
         """`check` has found a step that differs, and is running the step again in smaller pieces."""
 
