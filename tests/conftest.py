@@ -10,6 +10,7 @@ from support.oracle import ON_A_GPU, assert_matches, forget_sites, prepare, usab
 
 from stencil_nb.compile.backends.cuda.availability import hardware
 from stencil_nb.runtime.dispatch import builds
+from stencil_nb.runtime.session.race import Race
 
 DEVICES = ["cupy:emulated", "jax:cpu", *ON_A_GPU]
 
@@ -49,6 +50,14 @@ def pytest_collection_modifyitems(config, items):
 def kernel_cache(tmp_path_factory):
     """Tests leave the user's cache alone. Set the variable to keep one between runs."""
     os.environ.setdefault("STENCIL_NB_CACHE", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.fixture(autouse=True)
+def no_races(request, monkeypatch):
+    """What runs where does not depend on the machine's speed, except in a test that is marked `clocked`."""
+    if not request.node.get_closest_marker("clocked"):
+        monkeypatch.setattr(Race, "record", lambda *_: None)
+        monkeypatch.setattr(Race, "iterations_to_time", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

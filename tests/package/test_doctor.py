@@ -70,14 +70,14 @@ def test_a_missing_target_is_a_fault_only_if_it_is_named(command):
     ],
 )
 def test_a_broken_package_is_a_finding(stand_in, text, said):
-    stand_in("numba", text)
+    stand_in("llvmlite", text)
     finding = trials.check("numba", False, 600)
     assert finding.verdict is Verdict.FAULT and said in finding.text
     assert re.search(r"install --force-reinstall .*numba>=", finding.command)
 
 
 def test_a_hang_is_a_finding(stand_in):
-    stand_in("numba", "import threading\nthreading.Event().wait()")
+    stand_in("llvmlite", "import threading\nthreading.Event().wait()")
     finding = trials.check("numba", False, 1)
     assert finding.verdict is Verdict.FAULT and "no answer in 1 s" in finding.text
 

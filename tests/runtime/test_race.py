@@ -13,6 +13,8 @@ from stencil_nb.runtime.session.race import Race
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
 
+pytestmark = pytest.mark.clocked
+
 
 def seconds_of(race, offered, numpy, iterations, replaced=1e-9):
     """Each side is a function from the iteration's number to its seconds."""
@@ -60,6 +62,20 @@ def test_hooks_stay_for_the_sake_of_rare_heavy_steps():
         return lambda n: heavy if n % 2000 == 1999 else light
 
     assert seconds_of(Race(), side(5e-6, 0.3), side(1e-6, 3.0), 200_000) < 1.3 * 100 * 0.3
+
+
+@pytest.mark.parametrize("target", ["auto", "numba", "numpy"])
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "for n in range(4000):\n    u[n % 9] += 1\n    log.append(u.max())\n    u *= 0.5",
+        "for n in range(300):\n    for m in range(n): u[m % 9] = len(log)\n    log.append(n)",
+        "while len(log) < 4000:\n    u[1:] = u[:-1] + 1\n    log.append(np.sort(u)[3])",
+    ],
+)
+def test_the_result_is_numpys_whoever_wins(cell, target, fresh_sites):
+    for _ in range(2):
+        assert_matches(cell, lambda: prepare("u, log = np.zeros(9), []"), target=target, strict=False)
 
 
 LOSERS = {

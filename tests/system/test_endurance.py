@@ -165,20 +165,21 @@ def test_an_error_in_a_finaliser_is_reported_as_usual(monkeypatch):
     assert reported == [ZeroDivisionError]
 
 
-def test_interrupts_while_numba_is_imported_and_compiles(tmp_path):
+def test_interrupts_while_the_back_end_is_imported_and_compiles(tmp_path):
     code = """
         import numpy as np, signal, stencil_nb, sys
         u, stops = np.zeros(9), 0
 
         def count(frame, event, _):
             global calls
-            calls += event == "call" and "numba" in frame.f_globals.get("__name__", "").split(".")[:1]
+            packages = frame.f_globals.get("__name__", "").split(".")
+            calls += event == "call" and ("numba" in packages or "llvmlite" in packages)
             if calls == due:
                 sys.setprofile(None)
                 signal.raise_signal(signal.SIGINT)
 
         cell = "for n in range(3): u[1:] += u[:-1] + 1"
-        for due in (300, 3000, 3000, 10_000, 10_000, 30_000):
+        for due in (30, 30, 300, 1000, 1000, 2000):
             calls = 0
             sys.setprofile(count)
             try:

@@ -13,8 +13,7 @@ from support.processes import finish, start
 import stencil_nb
 from stencil_nb.compile.backends.numba.run import launch, scratch, thread_pool
 from stencil_nb.runtime.dispatch import lowering
-from stencil_nb.runtime.launch import rollback
-from stencil_nb.runtime.launch import start as launching
+from stencil_nb.runtime.launch import bindings, rollback
 
 CELLS = {
     "scratch and a temporary": """
@@ -41,9 +40,9 @@ class Allocator:
 
     def __init__(self, monkeypatch):
         self.requests, self.fails = 0, lambda number: False
-        for module, name in ((scratch, "empty"), (launch, "ndarray"), (rollback, "empty_like")):
-            stand_in = types.SimpleNamespace(**vars(np) | {name: self._guarded(getattr(np, name))})
-            monkeypatch.setattr(module, "np", stand_in)
+        for module, names in ((scratch, ["empty", "ndarray"]), (rollback, ["empty_like"])):
+            guarded = {name: self._guarded(getattr(np, name)) for name in names}
+            monkeypatch.setattr(module, "np", types.SimpleNamespace(**vars(np) | guarded))
         monkeypatch.setattr(launch.Launch, "checkpoint", self._guarded(launch.Launch.checkpoint))
         monkeypatch.setattr(scratch, "_LARGEST_KEPT", 0)
         scratch._kept.clear()
@@ -90,15 +89,11 @@ def test_no_memory_to_compile(monkeypatch, fresh_sites):
     assert assert_matches(SMOOTH, field).kernels
 
 
-def test_a_result_that_cannot_be_made_leaves_the_other_names_bound(monkeypatch):
-    make = launching.Running._make
+def test_a_result_that_cannot_be_made_leaves_the_other_names_bound(monkeypatch, fresh_sites):
+    def refuse(*_):
+        raise MemoryError
 
-    def without_masks(running, value, made):
-        if isinstance(value, launching.Masked):
-            raise MemoryError
-        return make(running, value, made)
-
-    monkeypatch.setattr(launching.Running, "_make", without_masks)
+    monkeypatch.setattr(bindings, "_masked", refuse)
     cell = "for n in range(3):\n    count += 1\n    high = w[w > 0.5]\n    b[:] = a + 1\n    a, b = b, a"
     namespace = {"a": np.zeros(4), "b": np.zeros(4), "w": np.arange(4.0), "count": 0}
     with pytest.raises(MemoryError):
