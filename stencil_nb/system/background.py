@@ -24,6 +24,7 @@ _MOST_JOBS = 64
 """The oldest beyond these are dropped."""
 _IDLE_SECONDS, _IDLE_SHARE = 0.1, 0.05
 """The process is idle if its other threads have used under this share of a core for so long."""
+_PIECE_SECONDS = 0.001
 _LONGEST_LOAN = 0.05
 """Interrupts and progress bars wait for this long at most."""
 _LISTENING_SECONDS, _DEAF_SECONDS = 0.002, 0.01
@@ -119,6 +120,10 @@ class _Worker:
 
     def _run(self, job: Job[Any]) -> None:
         def between_pieces() -> None:
+            if time.perf_counter() < self._piece_began[0] + _PIECE_SECONDS and (
+                job.has_leave or self._is_idle
+            ):
+                return
             self._end_piece(job)
             while (other := self._wait_for_turn(job)) and other is not job:
                 self._run(other)

@@ -43,6 +43,10 @@ class Estimates:
         return _is_open_ended(self._step)
 
     @cached_property
+    def _is_unbounded(self) -> bool:
+        return self.is_open_ended or any(map(_changes_length, walk.statements(self._step)))
+
+    @cached_property
     def _array_operations(self) -> int:
         return sum(bool(walk.shape_of(statement)) for statement in walk.statements(self._step))
 
@@ -63,8 +67,7 @@ class Estimates:
         if measured is None:
             return least
         share = _MOST_SAVED_OF_PIECES if has_pieces else _MOST_SAVED
-        is_unbounded = self.is_open_ended or any(map(_changes_length, walk.statements(self._step)))
-        return min(share * measured, math.inf if is_unbounded else _MOST_OVER_LEAST * least)
+        return min(share * measured, math.inf if self._is_unbounded else _MOST_OVER_LEAST * least)
 
 
 def _numpy_seconds(block: ir.Block) -> float:

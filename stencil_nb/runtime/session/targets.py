@@ -9,6 +9,7 @@ import functools
 import importlib
 import importlib.util
 import re
+import sys
 from dataclasses import dataclass, field, replace
 from typing import Protocol, cast
 
@@ -67,8 +68,8 @@ class Target:
 
     def obstacle(self) -> str:
         """Why the target is not available and what to do about it, or "" if it is available."""
-        if self.package == "numba":  # Even its `availability` would import Numba, which is slow.
-            is_installed = importlib.util.find_spec("numba")
+        if self.package == "numba":  # It needs Numba's llvmlite, which an `availability` would import.
+            is_installed = "llvmlite" in sys.modules or importlib.util.find_spec("llvmlite")
             return "" if is_installed else "Numba is not installed: run `pip install numba`"
         module = f"stencil_nb.compile.backends.{self.package}.availability"
         return self.package and cast(Availability, importlib.import_module(module)).obstacle(self.place)
