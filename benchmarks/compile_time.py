@@ -76,7 +76,7 @@ def shallow_water():
 
 
 def statements(count, ndim, seed):
-    """Seconds in all, outside LLVM, and in the longest stretch of Python between two chances to pause."""
+    """Seconds in all, in the compiler's own Python, and in the longest piece of that between two pauses."""
     from stencil_nb.compile.backends.numba.llvm import machine_code
 
     unrelated_run()
@@ -91,7 +91,7 @@ def statements(count, ndim, seed):
     machine_code.object_code = timed
     with paced(lambda: marks.append(time.perf_counter() - in_llvm[0])):
         seconds = first_run(*long_step(count, ndim, seed))
-    return seconds, seconds - in_llvm[0], max(np.diff(marks))
+    return seconds, marks[-1] - marks[0], max(np.diff(marks))
 
 
 def first_use():
@@ -109,7 +109,7 @@ def report():
     from harness import describe_machine, print_header, print_row, ratios, spread
 
     describe_machine()
-    print_header("Statements", "Axes", "Each, ms", "Of that outside LLVM, ms", "Longest without a pause, ms")
+    print_header("Statements", "Axes", "Each, ms", "Compiler's Python, ms", "Longest without a pause, ms")
     for count, ndim in [(30, 2), (30, 3), (100, 2), (100, 3), (300, 2)]:
         rounds = 1e3 * np.array([in_new_process(statements, count, ndim, seed) for seed in range(ROUNDS)])
         print_row(str(count), str(ndim), *(spread(list(column)) for column in (rounds / (count, count, 1)).T))

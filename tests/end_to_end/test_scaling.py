@@ -7,10 +7,11 @@ import sys
 
 import numpy as np
 import pytest
-from support.oracle import run
+from support.oracle import assert_matches, run
 
 from stencil_nb.compile.backends.numba import jit
 from stencil_nb.compile.backends.numba.run.executable import Executable
+from stencil_nb.compile.capture import region
 from stencil_nb.runtime.dispatch import variants
 from stencil_nb.system.pacing import paced
 
@@ -83,3 +84,18 @@ def test_a_statement_costs_no_more_in_a_longer_step_and_the_compiler_often_gives
     short, long = (pieces(STEPS[kind], length) for length in (SHORT, LONG))
     assert sum(long) / LONG < 1.1 * sum(short) / SHORT
     assert max(short) < LONGEST_PIECE
+
+
+def test_one_restart_does_for_all_the_joins_that_are_read(monkeypatch, fresh_sites):
+    attempts, loop = [], region._Region.loop
+    monkeypatch.setattr(region._Region, "loop", lambda self: attempts.append(self) or loop(self))
+    lines = [line.format(k=k, next=k + 1) for k in range(4) for line in STEPS["joins that are read"]]
+    cell = "\n    ".join(["for n in range(6):", *lines])
+    assert_matches(cell, lambda: {f"f{k}": np.arange(9.0) + k for k in range(5)} | {"c": 0.1}, strict=True)
+    assert len(attempts) <= 3
+
+
+def test_a_guess_at_a_join_is_never_compiled(fresh_sites):
+    """The two sides differ in shape, so the attempt that went on with one of them has to be dropped."""
+    cell = "for n in range(4):\n    if u[0] > 1: x = u * 2\n    else: x = u[:1] + 1\n    u += x"
+    assert_matches(cell, lambda: {"u": np.arange(5.0)}, strict=False, target="numba")
