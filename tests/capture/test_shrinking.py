@@ -7,6 +7,7 @@ from support.oracle import assert_matches, prepare
 from support.passes import captured
 from support.random_programs import seeds
 
+from stencil_nb.compile.ir import walk
 from stencil_nb.runtime.dispatch.estimates import Estimates
 
 SETUP = """
@@ -35,6 +36,11 @@ def test_an_idiom_is_one_loop(matches_numpy, step):
     cell = f"for n in range(14):\n    {step}"
     assert captured(cell, **prepare(SETUP, N=50)).program.loop
     assert not matches_numpy(cell, SETUP, N=50).split_loops
+
+
+def test_arrays_that_shrink_together_need_no_check():
+    cell = "for n in range(9):\n    w -= v\n    if n % 2: keep = w > 0; w, v = w[keep], v[keep]"
+    assert not walk.has_checks(captured(cell, **prepare(SETUP, N=50)).program.body)
 
 
 @pytest.mark.parametrize(

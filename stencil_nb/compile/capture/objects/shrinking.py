@@ -78,7 +78,8 @@ def in_room(b: Builder, room: Array, value: Array | Masked, others: Iterable[Val
     is_private = source in walk.allocated(block) - walk.moved_symbols(block) and not is_held(value, others)
     value = packed(b, value)
     full = masked.full_of(value)
-    count = b.let(scalars.expression(b, changing_slices.shape_of(b, value)[0], ir.INT), "count")
+    length = scalars.expression(b, changing_slices.shape_of(b, value)[0], ir.INT)
+    count = length if isinstance(length, ir.Var) else b.let(length, "count")
     if not (is_private or (full.buffer is source and source.layout == room.buffer.layout)):
         raise Decline(f"{source.label} shrinks, and may have another name too")
     if full.buffer.layout == room.buffer.layout:

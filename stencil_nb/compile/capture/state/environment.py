@@ -81,6 +81,8 @@ class Facts:
     """For a location that a loop carries with more than one type of number: the range of their tags."""
     shrinking: set[tuple[Location, Hashable]] = field(default_factory=set)
     """The locations that a loop carries with fewer and fewer rows. See `objects/shrinking.py`."""
+    shrinking_apart: set[Hashable] = field(default_factory=set)
+    """The loops in which arrays that are equally long at first do not stay so."""
     loops: dict[Hashable, tuple[dict[Location, None], set[Location]]] = field(default_factory=dict)
     """For each loop: the locations that it changes, and those that it reads before it writes them."""
     left_to_numpy: set[tuple[Span, Shape]] = field(default_factory=set)

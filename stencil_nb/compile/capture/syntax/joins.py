@@ -113,6 +113,7 @@ class _Join:
         self._join = join
         self._paths = paths
         self._arrays: dict[tuple[Value, ...], Array] = {}
+        self._counts: dict[tuple[Var, ...], Var] = {}
 
     def settle(self) -> None:
         b = self._b
@@ -196,17 +197,21 @@ class _Join:
     def _merge_shrinking(self, name: str, *sources: Array | Masked) -> Masked | None:
         """The host packs each such array anew, so no second name may hold one."""
         b, room = self._b, max(map(masked.full_of, sources), key=lambda full: full.shape)
-        count, fulls = Var(f"{name}_count", INT), []
+        fulls, counts = [], []
         for path, source in zip(self._paths, sources, strict=True):
             holders = [value for value in path.bindings.values() if shrinking.is_held(source, [value])]
             if holders != [source] or not (shrinking.is_possible(b) and shrinking.can_hold(room, source)):
                 return None
             with b.on(path):
-                full, own = shrinking.in_room(b, room, source, ())
-                b.emit(Let(count, own))
-                fulls.append(full)
+                full, count = shrinking.in_room(b, room, source, ())
+            fulls.append(full)
+            counts.append(count)
+        if (key := tuple(counts)) not in self._counts:
+            self._counts[key] = Var(f"{name}_count", INT)
+            for path, count in zip(self._paths, counts, strict=True):
+                path.block.append(Let(self._counts[key], count))
         merged = self._merge_arrays(name, *fulls)
-        return shrinking.with_count(merged, count) if merged else None
+        return shrinking.with_count(merged, self._counts[key]) if merged else None
 
     def _unknown(self, location: Location) -> Unknown:
         for path in self._paths:

@@ -108,6 +108,7 @@ class _Attempt:
         self._initial: dict[ir.Symbol, ir.Symbol] = {}
         self._slots: dict[Array, Array] = {}
         self._shrinking: dict[Array, Masked] = {}
+        self._counts: dict[Hashable, ir.Var] = {}
         self._rooms: dict[Value, tuple[Array, ir.Var]] = {}
         self.carried = {
             location: self._generalise(location, b.read(location)) for location in changed if location in read
@@ -143,11 +144,13 @@ class _Attempt:
         raise Decline(f"{name} changes between iterations, and is not a number or a whole array")
 
     def _with_count(self, slot: Array) -> Masked:
-        if slot not in self._shrinking:
-            count = ir.Var(f"{slot.buffer.name}_count", ir.INT)
-            self._initial[count] = _symbol(self._b, scalars.size(self._b, slot.shape[0]), "size")
-            self._shrinking[slot], self._b.has_masks = shrinking.with_count(slot, count), True
-        return self._shrinking[slot]
+        """Arrays of one length are taken to shrink together. Their lengths then need no checks."""
+        b = self._b
+        key = slot if self._join in b.env.facts.shrinking_apart else slot.shape[0]
+        if key not in self._counts:
+            self._counts[key], b.has_masks = ir.Var(f"{slot.buffer.name}_count", ir.INT), True
+            self._initial[self._counts[key]] = _symbol(b, scalars.size(b, slot.shape[0]), "size")
+        return self._shrinking.setdefault(slot, shrinking.with_count(slot, self._counts[key]))
 
     def _note_shrinking(self) -> None:
         """Start again if an array is found to lose rows."""
@@ -220,7 +223,13 @@ class _Attempt:
                     if end in others:
                         others.remove(end)
                     self._rooms[end] = shrinking.in_room(self._b, room, end, others)
-                full, following[count.variable] = self._rooms[end]
+                full, length = self._rooms[end]
+                apart = self._b.env.facts.shrinking_apart
+                if following.setdefault(count.variable, length) is not length:
+                    if self._join in apart:
+                        return False
+                    apart.add(self._join)
+                    raise Restart
                 return self._match(room, full, following)
             case Items(_, parts), Items(kind, others) if kind is tuple and len(parts) == len(others):
                 return all(self._match(*pair, following) for pair in zip(parts, others, strict=True))
