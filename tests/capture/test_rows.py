@@ -41,8 +41,3 @@ def test_it_is_one_loop(matches_numpy, target, cell):
 )
 def test_python_takes_over_at_the_right_item(matches_numpy, cell, error):
     matches_numpy(cell, SETUP, raises=error, strict=False)
-
-
-def test_laps_in_numpy_go_through_the_same_items(matches_numpy):
-    cell = "for k, (a, b) in enumerate(zip(x, x[1:])): log.append((k, a + b))"
-    matches_numpy(cell, "x, log = np.arange(3000.0), []", strict=False, target="auto")

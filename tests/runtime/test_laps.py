@@ -30,6 +30,7 @@ CELLS = {
     "left generator": "g = numbers(20)\nfor n in g:\n    if n == 11: break\nrest = list(g)\ndel g",
     "growing list": "todo = [0]\nfor n in todo:\n    if n < 30: todo.append(n + 1)",
     "unpacking": "for k, (a, b) in enumerate(zip(u, range(9))):\n    log.append(k + a + b)",
+    "rows": "x = np.arange(30.0)\nfor k, (a, b) in enumerate(zip(x, x[1:])):\n    log.append((k, a + b))",
     "while else": "n = 0\nwhile (m := n) < 20:\n    n += 1\n    log.append(m)\nelse:\n    log.append('else')",
     "while break": "n = 0\nwhile not log.append(n):\n    n += 1\n    if n == 17: break\nelse:\n    n = -1",
     "while continue": "n = 0\nwhile n < 20:\n    n += 1\n    if n % 2: continue\n    log.append(n)",
@@ -75,6 +76,17 @@ def test_a_lap_calls_no_hook(cell, target, fresh_sites):
         finally:
             sys.setprofile(None)
     assert len(calls) < (30_000 if cell.startswith("log = sum") else 10_000)  # A generator is a call an item.
+
+
+def test_a_nest_of_short_loops_comes_to_run_in_laps(fresh_sites, monkeypatch):
+    cell = (
+        "".join(f"{' ' * depth}for i{depth} in range(2):\n" for depth in range(8)) + " " * 8 + "log.append(0)"
+    )
+    hooked, begin = [], RunningLoop._begin_iteration
+    monkeypatch.setattr(RunningLoop, "_begin_iteration", lambda loop: hooked.append(begin(loop)))
+    with tiers(in_numpy=lambda race: True):
+        stencil_nb.run(cell, {"log": (log := [])}, "numba")
+    assert len(hooked) < len(log) / 4 == 64
 
 
 @pytest.mark.parametrize("target", ["auto", "numpy", "numba"])

@@ -41,6 +41,7 @@ from stencil_nb.runtime.session.session import OutermostLoop, Suspension
 _ENDLESS = range(2**61)
 _WORTH_A_ROLLBACK = 16
 """A launch that a failed check ends after fewer iterations than this counts as a decline."""
+_SHORT_LOOP = 8
 _EAGER_OFFERS = 4
 """After this many declines in a row, the offers back off exponentially."""
 _LARGE_ARRAY, _ELEMENT_SECONDS, _LONGEST_GUESS = 500_000, 1e-9, 1.0
@@ -201,7 +202,13 @@ class RunningLoop:
 
     @cached_property
     def _sample(self) -> Sample:
-        return Sample(self._session, self._outermost)
+        """A short inner loop would end before its own was complete, and so its runs share one."""
+        sample, is_short = (
+            Sample(self._session, self._outermost),
+            (self._total or _ENDLESS.stop) <= _SHORT_LOOP,
+        )
+        is_shared = is_short and self._session.target.package  # NumPy's figures are for comparing.
+        return self._outermost.samples.setdefault(self._site.span, sample) if is_shared else sample
 
     def _plain_iterations(self) -> int:
         if not (self._may_go_plain and (size := self._timer.plain_iterations()) and self._sample.is_complete):

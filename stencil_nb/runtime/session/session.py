@@ -5,7 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import Self
+from typing import Any, Self
 
 from stencil_nb.compile.backends.mirrors import Mirrors
 from stencil_nb.compile.capture.state.aliasing import Sharded
@@ -45,6 +45,8 @@ class OutermostLoop:
         """Of this loop and of each loop inside it."""
         self.compiled_bytes: defaultdict[Span | None, int] = defaultdict(int)
         """The traffic of the compiled regions inside, by their loops. None stands for all other regions."""
+        self.samples: dict[Span, Any] = {}
+        """For each short loop inside: what its hooked iterations have counted."""
         self.is_countable = True
         """If not, plain code has run inner loops of unknown lengths."""
 
