@@ -86,9 +86,25 @@ def test_a_statement_costs_no_more_in_a_longer_step_and_the_compiler_often_gives
     assert max(short) < LONGEST_PIECE
 
 
-def test_one_restart_does_for_all_the_joins_that_are_read(monkeypatch, fresh_sites):
-    attempts, loop = [], region._Region.loop
-    monkeypatch.setattr(region._Region, "loop", lambda self: attempts.append(self) or loop(self))
+@pytest.fixture
+def attempts(monkeypatch, fresh_sites):
+    """One item for each time that a loop's capture begins."""
+    begun, loop = [], region._Region.loop
+    monkeypatch.setattr(region._Region, "loop", lambda self: begun.append(self) or loop(self))
+    return begun
+
+
+def test_one_restart_does_for_all_the_arrays_that_overlap(attempts):
+    def components():
+        field = np.arange(54.0).reshape(9, 6)
+        return {f"f{k}": field[:, k] for k in range(6)}
+
+    lines = [f"f{k}[1:] += f{k + 1}[:-1]" for k in range(5)]
+    assert_matches("\n    ".join(["for n in range(3):", *lines]), components, strict=True)
+    assert len(attempts) == 2
+
+
+def test_one_restart_does_for_all_the_joins_that_are_read(attempts):
     lines = [line.format(k=k, next=k + 1) for k in range(4) for line in STEPS["joins that are read"]]
     cell = "\n    ".join(["for n in range(6):", *lines])
     assert_matches(cell, lambda: {f"f{k}": np.arange(9.0) + k for k in range(5)} | {"c": 0.1}, strict=True)

@@ -58,13 +58,13 @@ def capture_call(
         names = [*function.__code__.co_varnames[: min(len(args), function.__code__.co_argcount)]]
         names += ["argument"] * (len(args) - len(names)) + [*keywords]
         try:
-            values = [env.admit(operand, name) for operand, name in zip(operands, names, strict=True)]
-            caller = Interpreter(b, Scope(span.filename, namespace))
-            named = dict(zip(keywords, values[len(args) :], strict=True))
             with env.attempt():
+                values = [env.admit(operand, name) for operand, name in zip(operands, names, strict=True)]
+                caller = Interpreter(b, Scope(span.filename, namespace))
+                named = dict(zip(keywords, values[len(args) :], strict=True))
                 returned = inlining.call_function(caller, node, callee, values[: len(args)], named)
-            outputs: list[Symbol] = []
-            result = _with_symbols(b, returned, outputs.append)
+                outputs: list[Symbol] = []
+                result = _with_symbols(b, returned, outputs.append)
         except Restart:
             continue
         except (Decline, OverBudget, RecursionError) as error:

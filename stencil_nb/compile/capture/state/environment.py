@@ -180,8 +180,8 @@ class Environment:
         self._array_entries: list[HostValue] = []
         self._windows: dict[int, tuple[Access, int]] = {}
         self._planned = aliasing.Grouping(list(facts.arrays.values()))
-        self.guessed: set[tuple[Location, Hashable]] = set()
-        """What this attempt has found to be `wanted`, and has gone on past with one side's value."""
+        self.guessed: set[Hashable] = set()
+        """What this attempt has learnt too late, and has gone on past: `wanted` joins, and overlaps."""
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
@@ -295,7 +295,8 @@ class Environment:
         self.facts.arrays[id(array)] = array
         arrays = self._planned.group_of(array)
         if arrays is None:
-            raise Restart
+            self.guessed.add(id(array))
+            arrays = [array]
         members = [aliasing.Descriptor.of(member) for member in arrays]
         windows: Sequence[Access]
         if len(members) == 1:
