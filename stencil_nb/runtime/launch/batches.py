@@ -41,7 +41,7 @@ class Batches:
     def __init__(self, session: Session, ready: Ready, routine: Routine, launch: Launch) -> None:
         self._session, self._ready, self._lowered, self._launch = session, ready, ready.lowered, launch
         self._routine, self._policy = routine, routine.policy
-        self._rollback = Rollback(launch, routine.is_timed, ready.lowered.iteration_work)
+        self._rollback = Rollback(launch, routine.is_timed, ready.lowered.estimates.numpy_seconds)
         self._has_begun = False
         self._finiteness: FinitenessWatch | None = None
         self._signs = NO_ERROR

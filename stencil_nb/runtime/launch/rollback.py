@@ -14,12 +14,11 @@ import numpy as np
 from stencil_nb.compile.backends import Launch, Request
 from stencil_nb.compile.ir.footprint import Box, Footprint, hull
 from stencil_nb.compile.ir.nodes import Buffer
+from stencil_nb.runtime.session.race import LAP_SECONDS
 
 _COPYING_SHARE = 0.03
 """Copies are spaced so that they take about this share of the time."""
 _UNTIMED_SPACING = 128
-_FIRST_WORK = 2_000_000
-"""In additions. A shorter batch would be mostly fixed costs."""
 
 
 def written_parts(
@@ -48,10 +47,13 @@ def saved(parts: Iterable[np.ndarray]) -> Callable[[], None]:
 
 
 class Rollback:
-    def __init__(self, launch: Launch, is_timed: bool, iteration_work: int) -> None:
-        """Ranks all have to roll back equally far, so their checkpoints cannot be spaced by a clock."""
+    def __init__(self, launch: Launch, is_timed: bool, numpy_seconds: float) -> None:
+        """Ranks all have to roll back equally far, so their checkpoints cannot be spaced by a clock.
+
+        `numpy_seconds` are for an iteration. A batch of less than a lap would be mostly fixed costs.
+        """
         self._launch, self._is_timed = launch, is_timed
-        self.spacing = max(_FIRST_WORK // iteration_work * is_timed, 4)
+        self.spacing = max(int(LAP_SECONDS / max(numpy_seconds, 1e-7)) * is_timed, 4)
         """The iterations between two copies that keep those cheap, without losing much to a failed check."""
         self.next_probe: int | None = None
         """While a bad iteration is being sought: how many iterations to try next. 0 once it is the next."""
