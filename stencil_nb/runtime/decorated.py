@@ -1,6 +1,7 @@
 """Functions that run compiled wherever they are called."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ from stencil_nb.runtime.tracebacks import drop_leading_frames
 from stencil_nb.system.background import worker
 
 _THE_CALL = compile("call", "<call>", "eval")
+_FEW = 100
 
 
 class Calls:
@@ -28,7 +30,8 @@ class Calls:
 
     def __init__(self, options: Callable[[], Options]) -> None:
         self._options, self._budget, self._race = options, Budget(is_a_function=True), CallRace()
-        self._replaced, self._size, self._may_go_plain = 0.0, 0, False
+        self._replaced = self._elements = self._numbers = 0.0
+        self._may_go_plain = False
         self._recorder: Recorder | None = None
         self._plain_report: Report | None = None
 
@@ -41,15 +44,22 @@ class Calls:
         if not race.in_numpy:
             self._plain_report = None
             return None
-        size = sum([value.size for value in arguments if type(value) is np.ndarray])
-        if was_plain and size > 4 * self._size:
+        elements = numbers = 0.0
+        for value in arguments:
+            if type(value) is np.ndarray:
+                elements += value.size
+            elif type(value) is int:  # It may be a count of steps.
+                numbers += min(abs(value), sys.maxsize)
+        if was_plain and (elements > 4 * self._elements or numbers > 4 * self._numbers + _FEW):
             race.try_offers()
             return None
-        self._size = size
+        self._elements, self._numbers = elements, max(numbers, self._numbers * was_plain)
         self._budget.earn(seconds)
         worker.lend_time()
         if not self._plain_report:
-            self._plain_report = report = Report("numpy")
+            self._plain_report = report = Report(
+                "numpy", run_seconds=min(race.numpy_seconds, race.offered_seconds)
+            )
             if race.has_launches:
                 span = _span_of(function)
                 report.left_to_numpy.append(Fallback(span.line, race.verdict, 0.0, span))
@@ -70,7 +80,7 @@ def compiled_function(function: Any, options: Callable[[], Options]) -> Any:
         try:
             if this_thread.is_plain:
                 return function(*args, **keywords)
-            if report := calls.plain_report(function, args):
+            if report := calls.plain_report(function, (*args, *keywords.values()) if keywords else args):
                 vars(wrapper)["report"] = report
                 return function(*args, **keywords)
             session = calls.session()

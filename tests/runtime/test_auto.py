@@ -1,14 +1,23 @@
 """The `auto` target's choices, on a clock that the tests control."""
 
+import math
+import os
+import threading
+from unittest import mock
+
 import numpy as np
 import pytest
 from support.oracle import assert_matches, prepare
+from support.processes import in_a_child, needs_fork
 from support.tiers import finish, tiers
 
 import stencil_nb
 from stencil_nb.runtime.dispatch import builds
 from stencil_nb.runtime.session.clock import Clock
+from stencil_nb.runtime.session.tier_up import TierUp
 from stencil_nb.system.background import worker
+from stencil_nb.system.locks import BACKGROUND_LOCK
+from stencil_nb.system.pacing import paced
 
 
 @pytest.fixture
@@ -150,6 +159,40 @@ def test_a_failure_in_the_background_costs_only_the_speed(monkeypatch, fresh_sit
         assert (report.kernels, namespace["u"][0]) == ([], 5000)
         assert "not enough memory to compile" in report.fallbacks[0].reason
         assert stencil_nb.run(cell, namespace).kernels
+
+
+@needs_fork
+def test_a_forked_child_finishes_a_compile_that_its_parent_has_begun(monkeypatch, fresh_sites):
+    parent, begun, compile = os.getpid(), [], builds._compile
+
+    def halting(*args):
+        if os.getpid() == parent and not begun:
+            begun.append(threading.Event())
+            with paced(None):
+                BACKGROUND_LOCK.release()
+                halted.set()
+                begun[0].wait()
+                BACKGROUND_LOCK.acquire()
+        return compile(*args)
+
+    def urge(tier_up, job, estimate, saving):
+        job.leave = math.inf
+        worker.submit(job)
+        halted.wait()
+
+    def child():
+        with tiers():
+            assert stencil_nb.run(cell, {"u": np.zeros(8)}).kernels
+
+    cell, halted = "for n in range(50): u += 1", threading.Event()
+    monkeypatch.setattr(builds, "_compile", halting)
+    monkeypatch.setattr(worker, "lend_time", lambda: None)
+    try:
+        with tiers(), mock.patch.object(TierUp, "urge", urge):
+            assert not stencil_nb.run(cell, {"u": np.zeros(8)}).kernels
+        in_a_child(child)
+    finally:
+        begun[0].set()
 
 
 def test_a_capture_that_runs_out_of_time_is_given_up(monkeypatch, jobs):

@@ -11,16 +11,28 @@ from support.tiers import tiers
 
 import stencil_nb
 from stencil_nb.runtime.host.frame import Frame
+from stencil_nb.runtime.host.laps import Lap
 from stencil_nb.runtime.host.loop import RunningLoop
 from stencil_nb.runtime.session.clock import Clock
 
 SETUP = """
 u, log = np.zeros(8), []
 def numbers(count):
-    for n in range(count):
-        log.append(("made", n))
-        yield n
-    log.append("ended")
+    try:
+        for n in range(count):
+            log.append(("made", n))
+            yield n
+    finally:
+        log.append("ended")
+class Epochs:
+    epoch = 0
+    def __iter__(self):
+        self.epoch, self.left = self.epoch + 1, 15
+        return self
+    def __next__(self):
+        self.left -= 1
+        if self.left < 0: raise StopIteration
+        return self.epoch
 """
 CELLS = {
     "else": "for n in range(20):\n    log.append(n)\nelse:\n    log.append('else')",
@@ -28,6 +40,8 @@ CELLS = {
     "continue": "for n in range(3, 40, 2):\n    if n % 3: continue\n    log.append(n)",
     "generator": "for n in numbers(20):\n    log.append(n)",
     "left generator": "g = numbers(20)\nfor n in g:\n    if n == 11: break\nrest = list(g)\ndel g",
+    "closed": "for n in numbers(20):\n  if n == 11: break\nlog.append(any(abs(n) > 9 for n in numbers(20)))",
+    "own iterator": "for n in Epochs(): log.append(n)\nlog += [abs(n) for n in Epochs()]",
     "growing list": "todo = [0]\nfor n in todo:\n    if n < 30: todo.append(n + 1)",
     "unpacking": "for k, (a, b) in enumerate(zip(u, range(9))):\n    log.append(k + a + b)",
     "rows": "x = np.arange(30.0)\nfor k, (a, b) in enumerate(zip(x, x[1:])):\n    log.append((k, a + b))",
@@ -126,6 +140,21 @@ def test_laps_are_counted_as_hooked_iterations_are(cell, fresh_sites, monkeypatc
         plain = figures()
     monkeypatch.setattr(RunningLoop, "_plain_iterations", lambda loop: 0)
     assert plain == figures() > (50, 0)
+
+
+def test_a_lap_ends_when_its_time_is_up(monkeypatch):
+    taken = []
+    monkeypatch.setattr("time.perf_counter", lambda: float(len(taken) > 9))
+    lap = Lap(iter(range(100)), stride=4)
+    taken.extend(lap.turns)
+    assert (taken, lap.end()) == (list(range(12)), 12)
+
+
+def test_one_interrupt_stops_a_plain_step_that_never_ends(fresh_sites, monkeypatch):
+    monkeypatch.setattr("stencil_nb.runtime.session.interrupts._PATIENCE_SECONDS", 0.01)
+    cell = "for n in range(100):\n    if n == 40:\n        signal.raise_signal(2)\n        while True: pass"
+    with tiers(in_numpy=lambda race: True, lap=lambda: 1000), pytest.raises(KeyboardInterrupt):
+        run(cell, {"signal": signal}, target="numpy")
 
 
 def test_a_fallback_is_charged_for_the_laps_too(fresh_sites, monkeypatch):

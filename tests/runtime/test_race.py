@@ -114,10 +114,11 @@ def test_a_large_statement_has_a_race_over_the_cell_s_runs(fresh_sites):
     assert (second.kernels, len(second.left_to_numpy)) == ([], 1)
 
 
-def test_a_function_that_loses_runs_as_written_until_its_arrays_grow(fresh_sites, monkeypatch):
+def test_a_function_that_loses_runs_as_written_until_its_work_grows(fresh_sites, monkeypatch):
     @stencil_nb.stencil(target="numba")
-    def step(u):
-        u += 1
+    def step(u, steps=1):
+        for _ in range(steps):
+            u += 1
 
     u = np.zeros(8)
     monkeypatch.setattr("stencil_nb.runtime.session.race.LONG_SECONDS", 1e9)
@@ -126,10 +127,35 @@ def test_a_function_that_loses_runs_as_written_until_its_arrays_grow(fresh_sites
             step(u)
         assert (u[0], step.report.target, len(step.report.left_to_numpy)) == (5, "numpy", 1)
         step(np.zeros(1000))
+        assert step.report.kernels
+        for _ in range(5):
+            step(u)
+        step(u, steps=50_000)
+    assert (step.report.target, step.report.steps) == ("numba", 50_000)
+
+
+def test_a_compiled_function_in_a_plain_lap_keeps_its_target(fresh_sites):
+    @stencil_nb.stencil(target="numba", strict=True)
+    def step(u):
+        u += 1
+
+    with tiers(in_numpy=lambda race: True):
+        run("for n in iter(range(30)):\n    if n == 20: step(u)", {"step": step, "u": np.zeros(8)})
     assert step.report.kernels
 
 
-def test_a_compiled_function_in_a_plain_lap_runs_under_the_callers_options(fresh_sites):
+def test_long_iterations_on_a_device_are_raced_too():
+    assert seconds_of(Race(has_inner_races=False), lambda n: 0.06, lambda n: 1e-4, 500) < 2
+
+
+def test_the_report_forgets_a_turn_of_numpys_that_was_a_mistake(fresh_sites):
+    namespace = {"u": np.zeros(8)}
+    with tiers(in_numpy=lambda race: 5 < namespace["u"][0] < 20):
+        report = run("for n in range(40): u += 1", namespace)
+    assert (bool(report.kernels), report.left_to_numpy) == (True, [])
+
+
+def test_the_target_numpy_compiles_no_function_that_it_calls(fresh_sites):
     @stencil_nb.stencil(target="numba")
     def step(u):
         u += 1

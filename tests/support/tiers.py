@@ -42,6 +42,7 @@ def tiers(may_capture=lambda: True, is_ready=lambda: True, in_numpy=lambda race:
         mock.patch.object(Race, "record", record),
         mock.patch.object(Race, "iterations_to_time", lambda race, least: lap()),
         mock.patch.object(laps.LoopTimer, "count", count),
+        mock.patch.object(laps, "_WORTH_SAVING", -math.inf),
     ):
         yield
 

@@ -3,7 +3,6 @@
 A named target waits for what is missing. `auto` has it made in the background, and is told `Deferred`.
 """
 
-import functools
 import importlib
 import sys
 import time
@@ -94,7 +93,7 @@ def _in_the_background(
     """None until the work is done. A failure is raised once, and the next run tries again."""
     assert session.tier_up
     if key not in source.jobs:
-        source.jobs[key] = Job(functools.partial(recording_errors().run, _lower_and_build, source, key))
+        source.jobs[key] = Job(lambda: recording_errors().run(_lower_and_build, source, key))
     job, estimates, loop = source.jobs[key], source.estimates, (session.tier_up.loops or [Outlook()])[-1]
     if not job.done.is_set():
         saving = estimates.saving(loop.seconds_each, loop.has_launches)

@@ -110,11 +110,11 @@ class Frame(FrameState):
         in_numpy, replaced, start = race.in_numpy, recorder.replaced_seconds, self.session.clock.seconds()
         ending: Ending | None
         if in_numpy:
-            this_thread.is_plain = True
+            was_plain, this_thread.is_plain = this_thread.is_plain, True
             try:
                 ending = replay(ready.region, ready.lowered.capture.count, ready.match.values, 0)
             finally:
-                this_thread.is_plain = False
+                this_thread.is_plain = was_plain
         elif not (ending := self._launch(ready)):
             return None
         seconds = self.session.clock.seconds() - start

@@ -35,8 +35,7 @@ class FrameState:
     def leave_to_numpy(self, site: Site, race: Race, seconds: float, lowered: Lowered | None) -> None:
         """Tell the report that NumPy has run the site for so long, having won its race."""
         recorder = self.session.recorder
-        entry = recorder.note(self.session.report.left_to_numpy, "", site.span)
-        entry.reason, entry.seconds = race.verdict, entry.seconds + seconds
+        recorder.leave_to_numpy(site.span, race, seconds)
         if lowered and recorder.is_new((lowered, race)):
             recorder.record.listers.append(lowered.lister(self.session.options.settings))
 

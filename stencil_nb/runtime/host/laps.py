@@ -4,76 +4,106 @@ Each loop has a second copy of its body with no hooks at all. Its `Race` says wh
 Between two laps the loop sees to interrupts, progress and offers, as it does between two hooked iterations.
 """
 
+import functools
 import itertools
+import math
 import operator
 import sys
+import time
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from stencil_nb.runtime.session.race import LAP_SECONDS, Race, this_thread
+from stencil_nb.runtime.dispatch.sites import Site
+from stencil_nb.runtime.session.race import LAP_SECONDS, LONG_SECONDS, Race
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.tier_up import Outlook
 from stencil_nb.system.background import worker
 
-_LONGEST_LAP, _GROWTH = 4096, 8
-"""In iterations, which may suddenly become slow."""
+_LONGEST_LAP, _GROWTH = 1 << 15, 8
+"""In iterations."""
+_SECONDS_BETWEEN_LOOKS, _MOST_UNSEEN = 3e-6, 64
+"""A lap looks at the clock this often, since its iterations may suddenly become slow."""
+_WORTH_SAVING = 0.01
+"""A loop that is not inside another keeps its hooks if the rest of it would take fewer seconds than these."""
 _LONE_TIMING = 0.25
 """A shorter first timing needs a second, since it may have drawn a figure or imported something."""
 
 
 class Lap:
-    """An iteration takes one of the `tickets`, and so costs no more than an item of a built-in iterator."""
+    """Each iteration takes one of the `turns`, at about the cost of an item of a built-in iterator."""
 
-    def __init__(self, tickets: Iterator[Any]) -> None:
-        self.tickets, self._size = tickets, operator.length_hint(tickets)
-        this_thread.is_plain = True
+    def __init__(self, tickets: Iterator[Any], stride: int) -> None:
+        """A turn is a ticket. The turns end early if time is up, which is looked at after each `stride`."""
+        self._tickets, self._size = tickets, operator.length_hint(tickets)
+        is_in_time = (time.perf_counter() + LONG_SECONDS).__gt__
+        looks = itertools.islice(iter(time.perf_counter, None), max(self._size - 1, 0) // stride)
+        strides = itertools.compress(
+            itertools.repeat(stride),
+            itertools.takewhile(bool, itertools.chain([True], map(is_in_time, looks))),
+        )
+        self.turns = itertools.chain.from_iterable(map(itertools.islice, itertools.repeat(tickets), strides))
 
     def taking(self, items: Iterator[Any]) -> Iterator[Any]:
-        """An item for each ticket."""
-        return map(operator.itemgetter(1), zip(self.tickets, items, strict=False))
+        """An item for each turn."""
+        return map(operator.itemgetter(1), zip(self.turns, items, strict=False))
 
     def cut(self) -> None:
         """Let no further iteration begin."""
-        self._size -= operator.length_hint(self.tickets)
-        deque(self.tickets, maxlen=0)
+        self._size -= operator.length_hint(self._tickets)
+        deque(self._tickets, maxlen=0)
 
     def end(self) -> int:
-        """How many tickets were taken."""
-        this_thread.is_plain = False
+        """How many turns were taken."""
         self.cut()
         return self._size
 
 
 class Items:
-    """An iterable's items, to be taken a lap at a time. Taking one past the end uses a ticket too."""
+    """An iterable's items, to be taken a lap at a time. Taking one past the end uses a turn too."""
 
     def __init__(self, iterable: Iterable[Any]) -> None:
-        self.have_ended = False
-        self.iterator = itertools.chain(iter(iterable), iter(self._end, None))
+        # A reference cycle here would put off a generator's `finally` until a garbage collection.
+        self._ends: list[None] = []
+        at_the_end: Iterator[Any] = iter(functools.partial(self._ends.append, None), None)
+        self.iterator = itertools.chain(_Begun(iter(iterable)), at_the_end)
         is_sized = type(iterable) in (tuple, list, np.ndarray) or type(iterable).__module__.startswith("tqdm")
         self.total = operator.length_hint(iterable) if is_sized and getattr(iterable, "total", True) else None
 
-    def _end(self) -> None:
-        self.have_ended = True
+    @property
+    def have_ended(self) -> bool:
+        return bool(self._ends)
 
-    def lap(self, size: int) -> tuple[Lap, Iterator[Any]]:
-        tickets = itertools.repeat(self.iterator, size)
-        return Lap(tickets), map(next, tickets)
+    def lap(self, size: int, stride: int) -> tuple[Lap, Iterator[Any]]:
+        lap = Lap(itertools.repeat(self.iterator, size), stride)
+        return lap, map(next, lap.turns)
+
+
+class _Begun:
+    """Python calls `__iter__` once for a loop, and not on the iterator, which may lack it or start afresh."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self._iterator = iterator
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._iterator
 
 
 class LoopTimer:
     """Times one run of a loop, for its race and for `auto`'s outlook. `close` it afterwards."""
 
     def __init__(self, session: Session, key: Hashable) -> None:
+        self._is_alone = not session.outermost
         self._session, self.outlook = session, Outlook()
         self.hooks_race = self.race = session.races[key, session.suspended in session.MAY_OFFER]
         """The race of hooks and pieces, and the one that is on: that, or the whole loop's code's."""
-        self._lap_size = 1
+        self._lap_size = self.stride = 1
+        self.left: int | None = None
+        """The iterations that are left at most, where that is known."""
         self._iterations, self._seconds, self._last_each = 0, 0.0, 0.0
-        self._mark = self._now()
+        self._mark, self._least_each = self._now(), math.inf
         if session.tier_up:
             session.tier_up.loops.append(self.outlook)
 
@@ -92,12 +122,14 @@ class LoopTimer:
         seconds, replaced, outlook = now[0] - began, now[1] - before, self.outlook
         outlook.done += iterations
         outlook.seconds += seconds
+        self.left = self.left and self.left - iterations
+        self.stride = min(int(_SECONDS_BETWEEN_LOOKS * iterations / max(seconds, 1e-9)) + 1, _MOST_UNSEEN)
         self._lap_size = min(int(LAP_SECONDS * iterations / max(seconds, 1e-9)) + 1, _GROWTH * iterations + 1)
         if self._session.tier_up:
             self._session.tier_up.lend_time()
         if pieces != now[2] or pieces % 2:
             return seconds
-        if is_a_lap and self._session.may_go_plain:
+        if is_a_lap and self._session.may_go_plain and not self._is_nearly_over(seconds, iterations):
             self.race.record(iterations, seconds, replaced)
         self._iterations += iterations
         self._seconds += seconds
@@ -107,6 +139,14 @@ class LoopTimer:
                 outlook.seconds_each, outlook.has_launches = min(each, last or each), replaced > 0
             self._iterations, self._seconds, self._last_each = 0, 0.0, each
         return seconds
+
+    def _is_nearly_over(self, seconds: float, iterations: int) -> bool:
+        """Its few cheap iterations may be followed by heavy ones, as in a sweep that skips some cases."""
+        is_hooked = self.race is self.hooks_race and not self.race.in_numpy
+        if not (self._is_alone and is_hooked and self.left is not None and iterations):
+            return False
+        self._least_each = min(self._least_each, seconds / iterations)
+        return self.left * self._least_each < _WORTH_SAVING
 
     def enter(self, race: Race) -> None:
         """The loop's own compiled code takes the place of its hooks, or the reverse."""
@@ -132,7 +172,7 @@ def comprehension_items(
     key: int,
     iterable: Iterable[Any],
     are_plain: dict[int, bool],
-    site: Hashable,
+    site: Site,
     is_lazy: bool,
 ) -> Iterator[Any]:
     """The items of a comprehension. `are_plain[key]` tells it which copy of its expressions to evaluate.
@@ -144,21 +184,24 @@ def comprehension_items(
 
     def laps() -> Iterator[Iterable[Any]]:
         timer = LoopTimer(session, site)
-        timer.outlook.total = items.total if numbers is None else len(numbers)
+        timer.outlook.total = timer.left = items.total if numbers is None else len(numbers)
         try:
             if is_lazy:
                 timer.close()
             while not items.have_ended and timer.outlook.done != (numbers and len(numbers)):
                 size = timer.outlook.done and timer.plain_iterations()
                 if numbers:
-                    lap = Lap(taken := iter(numbers[timer.outlook.done :][: size or 1]))
+                    lap = Lap(iter(numbers[timer.outlook.done :][: size or 1]), timer.stride)
+                    taken: Iterator[Any] = lap.turns
                 else:
-                    lap, taken = items.lap(size or 1)
-                are_plain[key], this_thread.is_plain = bool(size), bool(size) and not is_lazy
+                    lap, taken = items.lap(size or 1, timer.stride)
+                are_plain[key] = bool(size)
                 yield taken
-                timer.count(lap.end(), bool(size) == timer.race.in_numpy)
+                seconds = timer.count(lap.end(), bool(size) == timer.race.in_numpy)
+                if size and timer.race.has_launches:
+                    session.is_countable = False
+                    session.recorder.leave_to_numpy(site.span, timer.race, seconds)
         finally:
-            this_thread.is_plain &= is_lazy
             timer.close()
 
     return itertools.chain.from_iterable(laps())

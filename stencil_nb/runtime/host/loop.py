@@ -92,6 +92,7 @@ class RunningLoop:
                 self._report_pieces()
         finally:
             self._timer.close()
+            self._items = self._rows = None  # A traceback may hold this object.
             if self._suspends:
                 session.suspend_unless_offers_pay()
             if self._is_outermost:
@@ -133,6 +134,7 @@ class RunningLoop:
         else:
             self._items = Items(iterable)
             self._total, steps = self._items.total, self._over_items(self._items)
+        self._timer.left = self._total
         if self._session.tier_up and self._total and not self._site.may_end_early:
             self._timer.outlook.total = self._total
             self._timer.outlook.guess = self._guess(self._total) if self._is_outermost else 0.0
@@ -147,7 +149,7 @@ class RunningLoop:
         self._between_iterations()
         while not items.have_ended:
             if size := self._plain_iterations():
-                lap, taken = items.lap(size)
+                lap, taken = items.lap(size, self._timer.stride)
                 yield self._begin_lap(lap, taken)
             else:
                 for item in itertools.islice(items.iterator, 1):
@@ -162,9 +164,9 @@ class RunningLoop:
             if self._run_compiled(numbers):
                 pass
             elif size := self._plain_iterations():
-                lap = Lap(iter(numbers[self._done : self._done + size]))
+                lap = Lap(iter(numbers[self._done : self._done + size]), self._timer.stride)
                 yield self._begin_lap(
-                    lap, lap.taking(self._rows.since(self._done)) if self._rows else lap.tickets
+                    lap, lap.taking(self._rows.since(self._done)) if self._rows else lap.turns
                 )
             else:
                 self._begin_iteration()
@@ -173,7 +175,7 @@ class RunningLoop:
             self._between_iterations()
 
     def try_lap(self) -> bool:
-        """Before a `while` loop's test: whether to run a lap. True pushes its tickets.
+        """Before a `while` loop's test: whether to run a lap. True pushes its turns.
 
         There is none while an offer is due, since compiled code starts after a test.
         """
@@ -182,8 +184,8 @@ class RunningLoop:
         self._between_iterations()
         if self.next_test is not None or self._is_offer_due or not (size := self._plain_iterations()):
             return False
-        lap = Lap(itertools.repeat(None, size))
-        return self._begin_lap(lap, lap.tickets)
+        lap = Lap(itertools.repeat(None, size), self._timer.stride)
+        return self._begin_lap(lap, lap.turns)
 
     def fail_test(self) -> None:
         """In a lap of a `while` loop."""
@@ -235,6 +237,7 @@ class RunningLoop:
         iterations = max(lap.end() - unfinished, 0)
         seconds = self._count(iterations)
         self._sample.extrapolate(iterations, seconds)
+        self._outermost.has_unseen_work |= seconds > LONG_SECONDS
         if race.has_lost:
             self._frame.leave_to_numpy(self._site, race, seconds, self._lowered)
 

@@ -24,12 +24,13 @@ class TrafficMeter:
     def add_to_report(self, roots: Sequence[object], is_over_a_range: bool) -> None:
         session, report, recorder = self._session, self._session.report, self._session.recorder
         iterations, compiled = self._counts.iterations, self._counts.compiled_bytes
-        if not (iterations[self._site.span] and self._counts.is_countable):
+        if not (iterations[self._site.span] and session.is_countable):
             return
         with session.tier_up.for_figures() if session.tier_up else contextlib.nullcontext():
             self.analysis = self.analysis or self._site.estimator(is_over_a_range).analyse(session, roots)
         if isinstance(self.analysis, Lowered):
             worth = self.analysis.traffic.per_iteration
+            session.is_countable &= not (self._counts.has_unseen_work and len(worth) > 1)
             report.effective_bytes += sum(count * worth.get(span, 0) for span, count in iterations.items())
             report.effective_bytes += sum(moved for span, moved in compiled.items() if span in worth)
             recorder.record.traffic = self.analysis.traffic.description
@@ -45,7 +46,7 @@ class Sample:
     """What two hooked iterations of a loop have counted, from which the counts of its plain laps follow."""
 
     def __init__(self, session: Session, counts: OutermostLoop) -> None:
-        self._report, self._counts = session.report, counts
+        self._session, self._report, self._counts = session, session.report, counts
         self._taken: list[tuple[Counter[Span], Counter[Span | None]]] = []
         self._shares: list[tuple[Fallback, float]] = []
         """Of the iteration's time."""
@@ -68,7 +69,7 @@ class Sample:
 
     def extrapolate(self, iterations: int, seconds: float) -> None:
         counts, (inner, moved) = self._counts, self._taken[-1]
-        counts.is_countable &= self.is_regular
+        self._session.is_countable &= self.is_regular
         for span, count in inner.items():
             counts.iterations[span] += iterations * count
         for place, count in moved.items():

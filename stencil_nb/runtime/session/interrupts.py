@@ -5,6 +5,7 @@ once, and compiled code at the next iteration of any loop or within a long kerne
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` adds a slow conversion to and from enums.
+import _thread
 import contextlib
 import os
 import signal
@@ -21,7 +22,7 @@ from stencil_nb.runtime.session.concurrency import is_users_callback
 Function = TypeVar("Function", bound=Callable[..., Any])
 _protected: set[CodeType] = set()
 _PATIENCE_SECONDS = 0.8
-"""For which compiled code may go on with its step after an interrupt."""
+"""For which code may go on with its step after an interrupt."""
 
 
 def protected(function: Function) -> Function:
@@ -47,7 +48,6 @@ class Interrupts:
         """Compiled code has results that the user's variables do not show yet."""
         self._may_abandon, self._first_came = True, 0.0
         self._cut_lap: Callable[[], None] | None = None
-        self._lap_began = 0.0
         self._deferred: dict[int, FrameType | None] = {}
         """The signals that have come for the user's handlers while shielded."""
         self._previous: Callable[[int, FrameType | None], Any] | None = None
@@ -71,7 +71,7 @@ class Interrupts:
 
     def begin_lap(self, cut: Callable[[], None]) -> None:
         """Python is about to run several steps with no hooks. `cut` makes the present one the last."""
-        self.mid_step, self._cut_lap, self._lap_began = True, cut, time.monotonic()
+        self.mid_step, self._cut_lap = True, cut
         if self.pending:
             cut()
 
@@ -130,11 +130,20 @@ class Interrupts:
         if cut := self._cut_lap:
             self._cut_lap = None
             cut()
-            self._first_came = self._lap_began  # No hook will look at the time again before the step ends.
         if self._process != os.getpid():  # A child that was forked in a step, which it will never finish.
             self._process, self.mid_step = os.getpid(), False
         if not _is_protected(frame):
             self.deliver()
+        if self.pending == 1 and self.mid_step:
+            with contextlib.suppress(RuntimeError):  # No thread can be had.
+                _thread.start_new_thread(self._insist, (self._first_came,))
+
+    def _insist(self, came: float) -> None:
+        """On a thread of its own, since plain code has no hook that would look at the time."""
+        time.sleep(_PATIENCE_SECONDS * 1.05)
+        is_same = self._first_came == came and _signal.getsignal(signal.SIGINT) == self._receive
+        if is_same and self.pending == 1 and self._count > 1 and not self.is_shielded:
+            _thread.interrupt_main()
 
     @protected
     def _recover(self, unraisable: "sys.UnraisableHookArgs") -> None:

@@ -16,15 +16,16 @@ LONG_SECONDS = 0.02
 _FEWEST_ITERATIONS = 8
 """In a lap with hooks. Fewer cost little, and the next may be of another size: `for n in (10, 100, 1000)`."""
 _MARGIN, _MARGIN_OVER_HOOKS = 0.07, 0.02
-"""NumPy has to save this share of the mean iteration, in which a rare heavy one counts in full."""
+"""NumPy has to save this share of an iteration."""
 _LAPS_OF_A_TRIAL = 3
-_FAR_AHEAD, _MEMORY = 1.5, 0.98
+_FAR_AHEAD = 1.5
+_HEAVY, _CREDIT = 4, 0.2
 _PATIENCE, _MOST_DOUBLINGS = 48, 3
 
 
 class _ThisThread(threading.local):
     is_plain = False
-    """NumPy's side is running, so a compiled function that is called runs as it is written too."""
+    """Nothing is to be compiled, so a compiled function that is called runs as it is written too."""
 
 
 this_thread = _ThisThread()
@@ -33,9 +34,9 @@ this_thread = _ThisThread()
 class Race:
     """Threads may share one. What they then muddle is only a timing."""
 
-    def __init__(self, has_hooks: bool = True) -> None:
+    def __init__(self, has_hooks: bool = True, has_inner_races: bool = True) -> None:
         """Without hooks, the offered side is one piece of compiled code."""
-        self._has_hooks = has_hooks
+        self._has_hooks, self._has_inner_races = has_hooks, has_hooks and has_inner_races
         self.in_numpy = False
         """Whose turn it is."""
         self.offered_seconds = self.numpy_seconds = math.inf
@@ -45,7 +46,8 @@ class Race:
         self.news: object = None
         self._numpy_leads = self._is_clear = False
         self._until_trial, self._wins = 0.0, -1
-        self._recent_seconds = self._recent_iterations = 0.0
+        self._credit = 0.0
+        """The seconds for which the hooks stay, for the sake of rare heavy iterations."""
         self._turn_to(False)
 
     def _turn_to(self, in_numpy: bool) -> None:
@@ -89,9 +91,19 @@ class Race:
         if self._has_hooks and not self.in_numpy and iterations < _FEWEST_ITERATIONS:
             return
         self._iterations, self._seconds, self._replaced = 0, 0.0, 0.0
-        self._recent_seconds = _MEMORY * self._recent_seconds + seconds
-        self._recent_iterations = _MEMORY * self._recent_iterations + iterations
-        self._judge(iterations, seconds, replaced)
+        if not (self._has_hooks and self._keeps_hooks(iterations, max(seconds, replaced))):
+            self._judge(iterations, seconds, replaced)
+
+    def _keeps_hooks(self, iterations: int, seconds: float) -> bool:
+        """A heavy iteration among light ones may hold a loop that compiles, so more such are waited for."""
+        usual = iterations * (self.numpy_seconds if self.in_numpy else self.offered_seconds)
+        if seconds > _HEAVY * usual + LONG_SECONDS:
+            self._credit += _CREDIT * (seconds - usual)
+            self._numpy_leads, self._is_clear = False, False
+            self._turn_to(False)
+        elif self._credit > 0:
+            self._credit = max(self._credit - seconds, 0.0)
+        return self._credit > 0
 
     def _judge(self, iterations: int, seconds: float, replaced: float) -> None:
         is_first = not self._laps  # It has also paid for new memory and cold caches.
@@ -103,8 +115,8 @@ class Race:
             self.offered_seconds, rival, self.has_launches = typical, self.numpy_seconds, replaced > 0
         saving = self.offered_seconds - self.numpy_seconds
         margin = _MARGIN if self.has_launches else _MARGIN_OVER_HOOKS
-        numpy_wins = saving > margin * self._recent_seconds / self._recent_iterations
-        is_long = self._has_hooks and not self.in_numpy and typical > LONG_SECONDS
+        numpy_wins = saving > margin * self.offered_seconds
+        is_long = self._has_inner_races and not self.in_numpy and typical > LONG_SECONDS
         is_far_ahead = _FAR_AHEAD * self.offered_seconds < self.numpy_seconds < math.inf
         # Noise can spoil one trial, so it takes two to end the race.
         self._is_clear = (

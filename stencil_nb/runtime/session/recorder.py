@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable
 
 from stencil_nb.compile.errors import Span
+from stencil_nb.runtime.session.race import Race
 from stencil_nb.runtime.session.report import Fallback, Kernel, Report, record_of
 
 
@@ -14,6 +15,7 @@ class Recorder:
         self.launches = 0
         self.replaced_seconds = 0.0
         """About the least that NumPy would have needed for the compiled code that has run."""
+        self._races: dict[Span, Race] = {}
         self._listed: set[Hashable] = set()
         self._entries: dict[tuple[int, str, int, str], Fallback] = {}
 
@@ -37,6 +39,19 @@ class Recorder:
                 listed.append(kernel)
             elif are_in_a_loop:  # The listed schedule is untuned, or is that of a single iteration.
                 listed[listed.index(kernel)] = kernel
+
+    def leave_to_numpy(self, span: Span, race: Race, seconds: float) -> None:
+        entry = self.note(self._report.left_to_numpy, "", span)
+        entry.reason, entry.seconds, self._races[entry._span] = race.verdict, entry.seconds + seconds, race
+
+    def word_verdicts(self) -> None:
+        """As they stand at the end. A turn of NumPy's that compiled code has since won is of no interest."""
+        report = self._report
+        for entry in list(report.left_to_numpy):
+            race = self._races[entry._span]
+            entry.reason = race.verdict
+            if report.kernels and not race.has_lost:
+                report.left_to_numpy.remove(entry)
 
     def note(self, entries: list[Fallback], reason: str, span: Span) -> Fallback:
         """The entry for a line and a reason in one of the report's lists. It is added if it is missing."""

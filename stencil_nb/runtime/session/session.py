@@ -47,8 +47,8 @@ class OutermostLoop:
         """The traffic of the compiled regions inside, by their loops. None stands for all other regions."""
         self.samples: dict[Span, Any] = {}
         """For each short loop inside: what its hooked iterations have counted."""
-        self.is_countable = True
-        """If not, plain code has run inner loops of unknown lengths."""
+        self.has_unseen_work = False
+        """A plain lap has taken far longer than its sample would have, perhaps in an inner loop."""
 
 
 class Session:
@@ -76,7 +76,7 @@ class Session:
         self._adopt(options)
         self.is_interactive = is_interactive
         self.may_compile = is_interactive or not self.suspended
-        self.needs_syncs = is_interactive or self.target.copies_arrays
+        self.needs_syncs = needs_syncs = is_interactive or self.target.copies_arrays
         """Python may have to fetch arrays from a device before it touches them."""
         is_automatic = options.automatic and not Sharded.is_in_use
         is_studied = (insists or bool(options.schedule)) and not is_automatic
@@ -84,7 +84,9 @@ class Session:
         # Ranks that went by their own clocks would part ways.
         self.may_go_plain = not (is_interactive or Sharded.is_in_use or (insists and self.may_compile))
         """Whether code may run without hooks where that is faster."""
-        self.races: defaultdict[Hashable, Race] = defaultdict(Race)
+        self.races: defaultdict[Hashable, Race] = defaultdict(lambda: Race(has_inner_races=not needs_syncs))
+        self.is_countable = True
+        """If not, plain code has done an unknown amount of array work, and the report gives no T_eff."""
         self.recursive_calls = 0
         """Those that have had hooks."""
         self.is_bisecting = False
@@ -119,6 +121,7 @@ class Session:
     def __enter__(self) -> Self:
         self.interrupts.install()
         self.clock.start()
+        self._was_plain, this_thread.is_plain = this_thread.is_plain, not self.may_compile
         if self.tier_up:
             self.suspend_unless_offers_pay()
         return self
@@ -129,7 +132,9 @@ class Session:
             self.mirrors.release()
         finally:
             self.interrupts.uninstall()
-        report, this_thread.is_plain = self.report, False
+        report, this_thread.is_plain = self.report, self._was_plain
+        report.effective_bytes *= self.is_countable
+        self.recorder.word_verdicts()
         report.run_seconds, self.suspended = self.clock.seconds(), Suspension.RUN_ENDED
         if self.tier_up:
             self.tier_up.end()
