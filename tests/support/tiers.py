@@ -31,7 +31,7 @@ def tiers(may_capture=lambda: True, is_ready=lambda: True, in_numpy=lambda race:
         race.offered_seconds, race.numpy_seconds = 2.0, 1.0
 
     def count(timer, *args, count=laps.LoopTimer.count):
-        seconds, timer._lap_size = count(timer, *args), lap()
+        seconds, timer._lap_size, timer._batch = count(timer, *args), lap(), 1
         return seconds
 
     with (

@@ -7,6 +7,7 @@ import importlib
 import sys
 import time
 from dataclasses import replace
+from types import ModuleType
 from typing import NamedTuple
 
 from stencil_nb.compile.errors import Decline
@@ -28,7 +29,7 @@ _CPU_MODULES = (
     "stencil_nb.compile.backends.numba",
 )
 """The CPU back end, in pieces that each import briefly."""
-_IMPORT_SECONDS = 0.1
+_IMPORT_SECONDS = 0.16
 
 
 class _BuildKey(NamedTuple):
@@ -48,14 +49,14 @@ def build_key(session: Session, program: Program, is_contended: bool) -> _BuildK
 
 def warm_up_when_idle() -> None:
     """Load the CPU back end and its routines in the background."""
-    worker.submit(Job(_warm_up))
+    worker.submit(Job(lambda: _cpu_backend().warm_up()))
 
 
-def _warm_up() -> None:
+def _cpu_backend() -> ModuleType:
     for name in _CPU_MODULES:
         give_way()
-        backend = importlib.import_module(name)
-    backend.warm_up()
+        module = importlib.import_module(name)
+    return module
 
 
 def lowered_from(session: Session, captured: Captured) -> Analysis:
@@ -110,7 +111,7 @@ def _in_the_background(
 def _lower_and_build(source: Captured | Lowered, key: _BuildKey) -> Lowered | Decline:
     lowered = _lowered(source) if isinstance(source, Captured) else source
     if isinstance(lowered, Lowered) and not lowered.program.on_device:
-        _warm_up()
+        _cpu_backend()
         lowered.builds[key], _ = _compile(lowered.program, key)
     return lowered
 

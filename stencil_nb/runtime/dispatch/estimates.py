@@ -14,12 +14,13 @@ _CALL_SECONDS, _ELEMENT_SECONDS, _SCALAR_SECONDS = 3e-7, 4e-8, 1.5e-8
 _CACHED_BYTE_SECONDS, _BYTE_SECONDS, _REDUCED_BYTE_SECONDS = 2.5e-11, 8e-11, 1e-11
 _ADDITION_SECONDS = 5e-11
 _CACHE_BYTES = 1 << 21
-_CROSSING_SECONDS = 1e-5
+_CROSSING_SECONDS = 2e-5
+"""With the hooks around it."""
 _MOST_SAVED, _MOST_SAVED_OF_PIECES = 0.7, 0.3
 """Of an iteration's measured time."""
 _MOST_OVER_LEAST = 6
 """An iteration that takes longer still spends the rest on what will not compile."""
-_PROGRAM_SECONDS, _ARRAY_OPERATION_SECONDS, _SCALAR_OPERATION_SECONDS = 0.012, 0.001, 0.0006
+_PROGRAM_SECONDS, _ARRAY_OPERATION_SECONDS, _SCALAR_OPERATION_SECONDS = 0.02, 0.0012, 0.0008
 
 
 class Estimates:
@@ -63,7 +64,7 @@ class Estimates:
         if not self._program.loop:
             # Compiled code, too, reads the inputs and writes the result.
             fused = 1.0 if self.has_loops else 1 - 1.5 / max(self._array_operations, 1)
-            return min(2 * least * fused - _CROSSING_SECONDS, _MOST_SAVED * (measured or math.inf))
+            return min(1.5 * least * fused, _MOST_SAVED * (measured or math.inf)) - _CROSSING_SECONDS
         if measured is None:
             return least
         share = _MOST_SAVED_OF_PIECES if has_pieces else _MOST_SAVED

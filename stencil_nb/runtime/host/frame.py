@@ -254,7 +254,7 @@ class Frame(FrameState):
 
     def exempt_callee(self, function: Any) -> Any:
         """In the arguments of `print` or `append`."""
-        callee = self._instrumented(function, True)
+        callee = None if type(function) in _OF_LIBRARIES else self._instrumented(function, True)
         return function if isinstance(callee, NOT_INSTRUMENTED) else callee
 
     def _instrumented(

@@ -26,6 +26,8 @@ _LONGEST_LAP, _GROWTH = 1 << 15, 8
 """In iterations."""
 _SECONDS_BETWEEN_LOOKS, _MOST_UNSEEN = 3e-6, 64
 """A lap looks at the clock this often, since its iterations may suddenly become slow."""
+_SECONDS_BETWEEN_TIMINGS, _MOST_UNTIMED = 2e-4, 16
+"""Short iterations with hooks are timed several at once."""
 _WORTH_SAVING = 0.01
 """A loop that is not inside another keeps its hooks if the rest of it would take fewer seconds than these."""
 _LONE_TIMING = 0.25
@@ -94,12 +96,13 @@ class _Begun:
 class LoopTimer:
     """Times one run of a loop, for its race and for `auto`'s outlook. `close` it afterwards."""
 
-    def __init__(self, session: Session, key: Hashable) -> None:
-        self._is_alone = not session.outermost
+    def __init__(self, session: Session, key: Hashable, is_raced: bool = True) -> None:
+        self._is_alone, self._is_raced = not session.outermost, is_raced
         self._session, self.outlook = session, Outlook()
         self.hooks_race = self.race = session.races[key, session.suspended in session.MAY_OFFER]
         """The race of hooks and pieces, and the one that is on: that, or the whole loop's code's."""
-        self._lap_size = self.stride = 1
+        self._lap_size = self.stride = self._batch = 1
+        self._untimed = 0
         self.left: int | None = None
         """The iterations that are left at most, where that is known."""
         self._iterations, self._seconds, self._last_each = 0, 0.0, 0.0
@@ -116,20 +119,33 @@ class LoopTimer:
         seconds = session.clock.seconds() + session.report.transfer_seconds
         return seconds, session.recorder.replaced_seconds, worker.pieces
 
+    def tick(self) -> bool:
+        """After an iteration with hooks. True if it has been timed."""
+        self._untimed += 1
+        return self._untimed >= self._batch and self.catch_up()
+
+    def catch_up(self) -> bool:
+        if self._untimed:
+            self.count(0)
+        return True
+
     def count(self, iterations: int, is_a_lap: bool = True) -> float:
         """The seconds of the iterations that have just run. They go to the race if they were `is_a_lap`."""
         (began, before, pieces), self._mark = self._mark, (now := self._now())
         seconds, replaced, outlook = now[0] - began, now[1] - before, self.outlook
+        iterations, self._untimed = iterations + self._untimed, 0
         outlook.done += iterations
         outlook.seconds += seconds
         self.left = self.left and self.left - iterations
-        self.stride = min(int(_SECONDS_BETWEEN_LOOKS * iterations / max(seconds, 1e-9)) + 1, _MOST_UNSEEN)
-        self._lap_size = min(int(LAP_SECONDS * iterations / max(seconds, 1e-9)) + 1, _GROWTH * iterations + 1)
+        rate = iterations / max(seconds, 1e-9)
+        self.stride = min(int(_SECONDS_BETWEEN_LOOKS * rate) + 1, _MOST_UNSEEN)
+        self._batch = min(int(_SECONDS_BETWEEN_TIMINGS * rate) + 1, _MOST_UNTIMED)
+        self._lap_size = min(int(LAP_SECONDS * rate), _GROWTH * iterations) + 1
         if self._session.tier_up:
             self._session.tier_up.lend_time()
         if pieces != now[2] or pieces % 2:
             return seconds
-        if is_a_lap and self._session.may_go_plain and not self._is_nearly_over(seconds, iterations):
+        if is_a_lap and self._is_raced and not self._is_nearly_over(seconds, iterations):
             self.race.record(iterations, seconds, replaced)
         self._iterations += iterations
         self._seconds += seconds

@@ -66,7 +66,7 @@ class RunningLoop:
         self._total: int | None = None
         self._sync_before_item: Callable[[], None] | None = None
         self._done = self._declines = self._next_offer = self._notified_at = 0
-        self._in_iteration = self._begun = self._is_sample = False
+        self._in_iteration = self._begun = self._is_sample = self._offers_pay = False
         self._lap: Lap | None = None
         self._items: Items | None = None
         self._last_decline: Decline | None = None
@@ -76,7 +76,7 @@ class RunningLoop:
         self._work_before, self._steps_before = session.recorder.array_work, session.report.steps
 
     def __enter__(self) -> None:
-        self._timer = LoopTimer(self._session, self._site)
+        self._timer = LoopTimer(self._session, self._site, self._may_go_plain)
         self._session.outermost = self._outermost
         self._stack.append(self)
 
@@ -86,6 +86,7 @@ class RunningLoop:
         try:
             if kind is None:
                 self._between_iterations(last=True)
+                self._timer.catch_up()
             elif self._lap:
                 self._end_lap(self._lap, unfinished=1)
             if self._iterations_in_pieces > max(self._done // 2, 1):
@@ -213,6 +214,8 @@ class RunningLoop:
         return self._outermost.samples.setdefault(self._site.span, sample) if is_shared else sample
 
     def _plain_iterations(self) -> int:
+        if not self._timer.race.in_numpy:
+            return 0
         if not (self._may_go_plain and (size := self._timer.plain_iterations()) and self._sample.is_complete):
             return 0
         if not (
@@ -250,20 +253,29 @@ class RunningLoop:
         if self._suspends and self._is_sample and timer.race is not timer.hooks_race:
             self._frame.sync_to_host()
             session.suspended = Suspension.NO_FASTER
-        elif self._suspends and session.tier_up:
+        elif self._suspends and session.tier_up and not self._offers_pay:
             session.suspend_unless_offers_pay()
+            self._offers_pay = not session.suspended
         if self._is_outermost:
             session.interrupts.mid_step = True
 
     def _end_iteration(self) -> None:
-        session, race = self._session, self._timer.race
-        self._in_iteration, is_left = False, session.suspended is Suspension.NO_FASTER and self._suspends
+        session = self._session
+        self._in_iteration = False
         self._iterations_in_pieces += session.recorder.launches > self._launches_before
         self._outermost.iterations[self._site.span] += 1
-        # With hooks, NumPy's time is true only of a long iteration.
-        seconds = self._count(1, not self._is_sample or (is_left and race.offered_seconds > LONG_SECONDS))
         if self._is_sample:
-            self._sample.end(seconds)
+            self._end_sample()
+        else:
+            self._advance(1)
+            if session.may_go_plain and self._timer.tick():
+                self._offers_pay = False
+
+    def _end_sample(self) -> None:
+        race, is_left = self._timer.race, self._suspends and self._session.suspended is Suspension.NO_FASTER
+        # With hooks, NumPy's time is true only of a long iteration.
+        seconds = self._count(1, is_left and race.offered_seconds > LONG_SECONDS)
+        self._sample.end(seconds)
         if is_left and race.has_lost:
             self._frame.leave_to_numpy(self._site, race, seconds, self._lowered)
 
@@ -297,14 +309,17 @@ class RunningLoop:
     def _roots(self) -> tuple[Any, ...]:
         return *self._frame.roots, self._rows if self._rows and self._numbers else self._numbers or _ENDLESS
 
-    def _count(self, iterations: int, is_a_lap: bool = True) -> float:
-        """Of iterations that have just run. Returns their seconds."""
+    def _advance(self, iterations: int) -> None:
         session = self._session
         self._done += iterations
         may_be_unseen = session.tier_up or session.suspended
         if self._is_outermost and (may_be_unseen or session.recorder.array_work > self._work_before):
             session.report.steps = self._steps_before + self._done
-        return self._timer.count(iterations, is_a_lap and self._may_go_plain)
+
+    def _count(self, iterations: int, is_a_lap: bool = True) -> float:
+        """Of iterations that have just run. Returns their seconds."""
+        self._advance(iterations)
+        return self._timer.count(iterations, is_a_lap)
 
     @cached_property
     def _meter(self) -> TrafficMeter:
@@ -332,7 +347,7 @@ class RunningLoop:
     @property
     def _is_offer_due(self) -> bool:
         session, timer = self._session, self._timer
-        if session.suspended or session.is_bisecting or self._done < self._next_offer:
+        if self._done < self._next_offer or session.suspended or session.is_bisecting:
             return False
         has_lost = timer.race.in_numpy and timer.race is not timer.hooks_race
         return not has_lost and timer.outlook.seconds >= self._offer_at
@@ -342,6 +357,8 @@ class RunningLoop:
         before, was_worthwhile = self._done, False
         if not self._is_offer_due:
             return False
+        self._timer.catch_up()
+        self._offers_pay = False
         outcome = self._site.offer(self._session, self._roots, numbers[before:])
         if not self._takes(outcome):
             return False

@@ -18,6 +18,8 @@ _FEWEST_ITERATIONS = 8
 _MARGIN, _MARGIN_OVER_HOOKS = 0.07, 0.02
 """NumPy has to save this share of an iteration."""
 _LAPS_OF_A_TRIAL = 3
+_WARMING_SECONDS = 0.004
+"""A region's first launches are slow."""
 _FAR_AHEAD = 1.5
 _HEAVY, _CREDIT = 4, 0.2
 _PATIENCE, _MOST_DOUBLINGS = 48, 3
@@ -96,7 +98,7 @@ class Race:
 
     def _keeps_hooks(self, iterations: int, seconds: float) -> bool:
         """A heavy iteration among light ones may hold a loop that compiles, so more such are waited for."""
-        usual = iterations * (self.numpy_seconds if self.in_numpy else self.offered_seconds)
+        usual = iterations * min(self.numpy_seconds if self.in_numpy else math.inf, self.offered_seconds)
         if seconds > _HEAVY * usual + LONG_SECONDS:
             self._credit += _CREDIT * (seconds - usual)
             self._numpy_leads, self._is_clear = False, False
@@ -129,7 +131,7 @@ class Race:
             is_certain = len(self._laps) == _LAPS_OF_A_TRIAL or (
                 typical > LONG_SECONDS and (self.in_numpy or not is_first)
             )
-            if numpy_wins == self.in_numpy or is_certain:
+            if numpy_wins == self.in_numpy or is_certain or not (self.in_numpy or self.has_launches):
                 self._decide(
                     numpy_wins, loss=len(self._laps) * iterations * abs(saving), lap=iterations * typical
                 )
@@ -138,7 +140,8 @@ class Race:
             if self.in_numpy:
                 is_due = self._until_trial <= 0 or typical > _FAR_AHEAD * rival
             else:
-                is_due = self._until_trial <= 0 and not (self._is_clear or (is_first and replaced))
+                is_cold = replaced and (is_first or self._until_trial > -_WARMING_SECONDS)
+                is_due = self._until_trial <= 0 and not (self._is_clear or is_cold)
             if is_due:
                 self._turn_to(not self.in_numpy)
 

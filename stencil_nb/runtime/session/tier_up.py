@@ -17,14 +17,16 @@ from stencil_nb.runtime.session.report import Report, duration
 from stencil_nb.system.background import Job, worker
 from stencil_nb.system.pacing import OutOfTime, paced
 
-_SHARE, _SHARE_FOR_FIGURES = 0.05, 0.02
+_SHARE, _SHARE_FOR_FIGURES = 0.025, 0.01
 _LEAST_CAPTURE = 0.008
-"""With fewer seconds than these, no capture begins. A run that lasts `_NOTICEABLE` gets them for nothing."""
+"""With fewer seconds than these, no capture begins."""
+_UNNOTICED, _UNNOTICED_SHARE = 0.025, 0.15
+"""Besides the budget, capture gets so many seconds, if they are no more than this share of the run."""
 _NOTICEABLE = 0.05
-_REPAID = 3.5
+_REPAID = 3
 """How many times over the likely saving has to repay a compile."""
 _OVERRUN, _SHARE_TO_COME = 1.5, 0.5
-_NEWS_FACTOR = 1.25
+_NEWS_FACTOR = 1.5
 """Plain code goes back to its offers whenever the run has grown by this factor."""
 
 
@@ -108,7 +110,7 @@ class TierUp:
 
     def _allowance(self) -> float:
         seconds = self._clock.seconds() + (self._seconds_left() if self.loops else 0.0)
-        return self.budget.saved + _SHARE * seconds + _LEAST_CAPTURE * (seconds > _NOTICEABLE)
+        return self.budget.saved + _SHARE * seconds + min(_UNNOTICED_SHARE * seconds, _UNNOTICED)
 
     def _is_inside_awaited_loop(self) -> bool:
         loops = self.loops
