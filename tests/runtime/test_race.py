@@ -144,8 +144,11 @@ def test_a_compiled_function_in_a_plain_lap_keeps_its_target(fresh_sites):
     assert step.report.kernels
 
 
-def test_long_iterations_on_a_device_are_raced_too():
-    assert seconds_of(Race(has_inner_races=False), lambda n: 0.06, lambda n: 1e-4, 500) < 2
+def test_long_iterations_are_raced_unless_their_inner_loops_are():
+    assert seconds_of(Race(), lambda n: 0.06, lambda n: 1e-4, 500) < 2
+    race = Race()
+    race.has_inner_races = True
+    assert seconds_of(race, lambda n: 0.06, lambda n: 1e9, 500) < 31
 
 
 def test_the_report_forgets_a_turn_of_numpys_that_was_a_mistake(fresh_sites):

@@ -162,7 +162,11 @@ class Frame(FrameState):
         """True pushes the operation's value. False pushes its operands, with a user's callee instrumented."""
         table, outcome = self._table, None
         operation, keeps_device_data = table.operations[number], number in table.keeps_device_data
-        if not self.session.suspended and fallbacks.is_possible(operation, operands):
+        # A single operation has nothing to fuse with, so `auto` would never compile it.
+        may_gain = not self.session.tier_up or (
+            operation is Operation.CALL and fallbacks.is_users(operands[0])
+        )
+        if may_gain and not self.session.suspended and fallbacks.is_possible(operation, operands):
             outcome = self._offer_operation(number, operation, operands)
             if self._run(self._sites[number], outcome):
                 if not keeps_device_data:

@@ -106,6 +106,8 @@ class LoopTimer:
         self.left: int | None = None
         """The iterations that are left at most, where that is known."""
         self._iterations, self._seconds, self._last_each = 0, 0.0, 0.0
+        session.loops_raced += is_raced
+        self._loops_raced = session.loops_raced
         self._mark, self._least_each = self._now(), math.inf
         if session.tier_up:
             session.tier_up.loops.append(self.outlook)
@@ -134,6 +136,7 @@ class LoopTimer:
         (began, before, pieces), self._mark = self._mark, (now := self._now())
         seconds, replaced, outlook = now[0] - began, now[1] - before, self.outlook
         iterations, self._untimed = iterations + self._untimed, 0
+        self.hooks_race.has_inner_races |= self._session.loops_raced > self._loops_raced
         outlook.done += iterations
         outlook.seconds += seconds
         self.left = self.left and self.left - iterations

@@ -12,10 +12,10 @@ import time
 
 LAP_SECONDS = 0.002
 LONG_SECONDS = 0.02
-"""Hooks do not matter in an iteration that takes this long. The loops inside it have races of their own."""
+"""An iteration that takes this long needs no second timing, and keeps its hooks if it holds a loop."""
 _FEWEST_ITERATIONS = 8
-"""In a lap with hooks. Fewer cost little, and the next may be of another size: `for n in (10, 100, 1000)`."""
-_MARGIN, _MARGIN_OVER_HOOKS = 0.07, 0.02
+"""In a first or short lap with hooks. The next may be of another size: `for n in (10, 100, 1000)`."""
+_MARGIN = 0.07
 """NumPy has to save this share of an iteration."""
 _LAPS_OF_A_TRIAL = 3
 _WARMING_SECONDS = 0.004
@@ -36,9 +36,12 @@ this_thread = _ThisThread()
 class Race:
     """Threads may share one. What they then muddle is only a timing."""
 
-    def __init__(self, has_hooks: bool = True, has_inner_races: bool = True) -> None:
+    def __init__(self, has_hooks: bool = True) -> None:
         """Without hooks, the offered side is one piece of compiled code."""
-        self._has_hooks, self._has_inner_races = has_hooks, has_hooks and has_inner_races
+        self._has_hooks = has_hooks
+        self.has_inner_races = False
+        """Whether an iteration has been seen to hold a loop that races for itself."""
+        self._hooked_iterations = 0
         self.in_numpy = False
         """Whose turn it is."""
         self.offered_seconds = self.numpy_seconds = math.inf
@@ -78,7 +81,9 @@ class Race:
             return None
         each = min(self.offered_seconds, self.numpy_seconds)
         seconds = LAP_SECONDS if self._numpy_leads else max(self._until_trial, LAP_SECONDS)
-        return math.ceil(seconds / (each if each < math.inf else least_seconds or 1e-9))
+        # Each batch has fixed costs, such as a checkpoint, so a turn's laps grow.
+        fewest: int = 4 ** len(self._laps)
+        return max(math.ceil(seconds / (each if each < math.inf else least_seconds or 1e-9)), fewest)
 
     def record(self, iterations: int, seconds: float, replaced: float = 0.0) -> None:
         """`replaced` is the least that NumPy would have needed for the compiled code that ran."""
@@ -90,8 +95,11 @@ class Race:
         iterations, seconds, replaced = self._iterations, self._seconds, self._replaced
         if max(seconds, replaced) < LAP_SECONDS / 4 or not (iterations and seconds > 0):
             return
-        if self._has_hooks and not self.in_numpy and iterations < _FEWEST_ITERATIONS:
-            return
+        if self._has_hooks and not self.in_numpy:
+            is_few = iterations < _FEWEST_ITERATIONS and seconds < LONG_SECONDS / 2
+            if is_few or self._hooked_iterations + iterations < _FEWEST_ITERATIONS:
+                return
+            self._hooked_iterations += iterations
         self._iterations, self._seconds, self._replaced = 0, 0.0, 0.0
         if not (self._has_hooks and self._keeps_hooks(iterations, max(seconds, replaced))):
             self._judge(iterations, seconds, replaced)
@@ -116,9 +124,8 @@ class Race:
         else:
             self.offered_seconds, rival, self.has_launches = typical, self.numpy_seconds, replaced > 0
         saving = self.offered_seconds - self.numpy_seconds
-        margin = _MARGIN if self.has_launches else _MARGIN_OVER_HOOKS
-        numpy_wins = saving > margin * self.offered_seconds
-        is_long = self._has_inner_races and not self.in_numpy and typical > LONG_SECONDS
+        numpy_wins = saving > _MARGIN * self.offered_seconds or not self.has_launches
+        is_long = self.has_inner_races and not self.in_numpy and typical > LONG_SECONDS
         is_far_ahead = _FAR_AHEAD * self.offered_seconds < self.numpy_seconds < math.inf
         # Noise can spoil one trial, so it takes two to end the race.
         self._is_clear = (
@@ -131,14 +138,14 @@ class Race:
             is_certain = len(self._laps) == _LAPS_OF_A_TRIAL or (
                 typical > LONG_SECONDS and (self.in_numpy or not is_first)
             )
-            if numpy_wins == self.in_numpy or is_certain or not (self.in_numpy or self.has_launches):
+            if numpy_wins == self.in_numpy or is_certain or not self.has_launches:
                 self._decide(
                     numpy_wins, loss=len(self._laps) * iterations * abs(saving), lap=iterations * typical
                 )
         else:
             self._until_trial -= seconds
             if self.in_numpy:
-                is_due = self._until_trial <= 0 or typical > _FAR_AHEAD * rival
+                is_due = self._until_trial <= 0 or (typical > _FAR_AHEAD * rival and not is_first)
             else:
                 is_cold = replaced and (is_first or self._until_trial > -_WARMING_SECONDS)
                 is_due = self._until_trial <= 0 and not (self._is_clear or is_cold)

@@ -76,7 +76,7 @@ class Session:
         self._adopt(options)
         self.is_interactive = is_interactive
         self.may_compile = is_interactive or not self.suspended
-        self.needs_syncs = needs_syncs = is_interactive or self.target.copies_arrays
+        self.needs_syncs = is_interactive or self.target.copies_arrays
         """Python may have to fetch arrays from a device before it touches them."""
         is_automatic = options.automatic and not Sharded.is_in_use
         is_studied = (insists or bool(options.schedule)) and not is_automatic
@@ -84,7 +84,8 @@ class Session:
         # Ranks that went by their own clocks would part ways.
         self.may_go_plain = not (is_interactive or Sharded.is_in_use or (insists and self.may_compile))
         """Whether code may run without hooks where that is faster."""
-        self.races: defaultdict[Hashable, Race] = defaultdict(lambda: Race(has_inner_races=not needs_syncs))
+        self.races: defaultdict[Hashable, Race] = defaultdict(Race)
+        self.loops_raced = 0
         self.is_countable = True
         """If not, plain code has done an unknown amount of array work, and the report gives no T_eff."""
         self.recursive_calls = 0

@@ -7,6 +7,7 @@ iterations to come will repay it. One that gets no leave at all runs once the pr
 """
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from stencil_nb.system.background import Job, worker
 from stencil_nb.system.pacing import OutOfTime, paced
 
 _SHARE, _SHARE_FOR_FIGURES = 0.025, 0.01
+_SHARE_OF_THE_REST = 0.012
+"""What takes longer to capture takes too long to compile in this run."""
 _LEAST_CAPTURE = 0.008
 """With fewer seconds than these, no capture begins."""
 _UNNOTICED, _UNNOTICED_SHARE = 0.025, 0.15
@@ -27,7 +30,7 @@ _REPAID = 3
 """How many times over the likely saving has to repay a compile."""
 _OVERRUN, _SHARE_TO_COME = 1.5, 0.5
 _NEWS_FACTOR = 1.5
-"""Plain code goes back to its offers whenever the run has grown by this factor."""
+"""While `auto` is short of time, plain code goes back to its offers when the run has grown by this factor."""
 
 
 class Budget:
@@ -85,7 +88,8 @@ class TierUp:
         self._jobs: set[Job[Any]] = set()
         self._is_for_figures = False
         self._news: tuple[object, int] = object(), worker.finished
-        self._next_news = 0.0
+        self._next_news, self._wants_capture, self._least_cost = 0.0, True, math.inf
+        """Of the compiles that have been refused leave."""
 
     def end(self) -> None:
         budget = self.budget
@@ -109,8 +113,9 @@ class TierUp:
         return max(each, default=0.0)
 
     def _allowance(self) -> float:
-        seconds = self._clock.seconds() + (self._seconds_left() if self.loops else 0.0)
-        return self.budget.saved + _SHARE * seconds + min(_UNNOTICED_SHARE * seconds, _UNNOTICED)
+        left = self._seconds_left() if self.loops else 0.0
+        unnoticed = min(_UNNOTICED_SHARE * (self._clock.seconds() + left), _UNNOTICED)
+        return self._balance() + _SHARE_OF_THE_REST * left + unnoticed
 
     def _is_inside_awaited_loop(self) -> bool:
         loops = self.loops
@@ -125,16 +130,28 @@ class TierUp:
 
     def news(self) -> object:
         """It changes when offers may give more than they last did."""
-        if worker.finished != self._news[1] or self._clock.seconds() > self._next_news:
+        is_due = self._clock.seconds() > self._next_news and self._may_afford_more()
+        if is_due or worker.finished != self._news[1]:
             self._next_news = _NEWS_FACTOR * self._clock.seconds() + _LEAST_CAPTURE
             self._news = object(), worker.finished
         return self._news[0]
+
+    def _may_afford_more(self) -> bool:
+        if self._wants_capture and self._allowance() >= self.budget.least_capture:
+            self._wants_capture = False
+            return True
+        is_open_ended = any(loop.total is None for loop in self.loops)
+        return self._least_cost < (math.inf if is_open_ended else self._balance())
+
+    def _balance(self) -> float:
+        return self.budget.saved + _SHARE * self._clock.seconds()
 
     def seconds_for_capture(self) -> float:
         """Zero if no capture may begin."""
         allowed = 0.0 if self._is_inside_awaited_loop() else self._allowance()
         if self._is_for_figures:
             allowed = min(allowed, _SHARE_FOR_FIGURES * self._clock.seconds())
+        self._wants_capture |= allowed < self.budget.least_capture
         return allowed if allowed >= self.budget.least_capture else 0.0
 
     @contextlib.contextmanager
@@ -173,7 +190,6 @@ class TierUp:
         self._jobs.add(job)
         cost = max(estimate - job.delay, job.delay / 2)  # What has overrun may have far to go.
         runs = self.iterations_left()[-1] if self.loops else 0
-        balance = self.budget.saved + _SHARE * self._clock.seconds()
         if saving > _REPAID * cost:  # One more iteration in NumPy would take longer than the wait.
             job.leave = job.delay + saving
             worker.submit(job)
@@ -183,9 +199,11 @@ class TierUp:
         if not job.has_leave:
             if saving * runs > _REPAID * cost:
                 job.leave = job.delay + _OVERRUN * cost
-            elif balance >= cost:
+            elif self._balance() >= cost:
                 self.budget.saved -= cost
                 job.leave = job.delay + cost
+            else:
+                self._least_cost = min(self._least_cost, cost)
         worker.submit(job)
         self.lend_time()
 
