@@ -118,8 +118,8 @@ def test_a_named_target_does_not_wait_for_the_background(run_with_clock):
 def test_auto_looks_at_a_large_loop_before_its_first_step(monkeypatch, jobs):
     monkeypatch.setattr(Clock, "seconds", lambda clock: 0.0)
     monkeypatch.setattr("time.thread_time", lambda: 0.0)
-    cell = "for n in range(1500):\n    u += v * 2 + v * 3 + v"
-    report = stencil_nb.run(cell, {"u": np.zeros(600_000), "v": np.ones(600_000)})
+    cell = "for n in range(150):\n    u += v * 2 + v * 3 + v"
+    report = stencil_nb.run(cell, {"u": np.zeros(6_000_000), "v": np.ones(6_000_000)})
     assert report.choice == "auto chose Numba from the start."
 
 

@@ -104,6 +104,14 @@ def test_a_named_target_leaves_a_loser_to_numpy_and_says_so(cell, fresh_sites):
         assert (bool(session.report.kernels), session.report.left_to_numpy) == (True, [])
 
 
+def test_pieces_that_have_lost_are_left_out_of_the_next_run_unless_the_sizes_change(fresh_sites):
+    def kernels(size):
+        return run(LOSERS["pieces"], {"u": np.zeros(size), "log": []}).kernels
+
+    with tiers(in_numpy=lambda race: True):
+        assert [bool(kernels(size)) for size in (8, 8, 800)] == [True, False, True]
+
+
 def test_a_large_statement_has_a_race_over_the_cell_s_runs(fresh_sites):
     with tiers(in_numpy=lambda race: True):
         first, second = (

@@ -66,7 +66,7 @@ class Estimates:
             fused = 1.0 if self.has_loops else 1 - 1.5 / max(self._array_operations, 1)
             return min(1.5 * least * fused, _MOST_SAVED * (measured or math.inf)) - _CROSSING_SECONDS
         if measured is None:
-            return least
+            return least / 2
         share = _MOST_SAVED_OF_PIECES if has_pieces else _MOST_SAVED
         return min(share * measured, math.inf if self._is_unbounded else _MOST_OVER_LEAST * least)
 

@@ -6,13 +6,14 @@ A site lasts as long as its rewritten cell or function, so later runs reuse its 
 import ast
 import copy
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from time import perf_counter
 
 from stencil_nb.compile.capture.region import Region
 from stencil_nb.compile.capture.state.ownership import is_private
+from stencil_nb.compile.capture.state.source import nodes_of
 from stencil_nb.compile.capture.syntax.expressions import statement_span
 from stencil_nb.compile.distribute.partition import NotDistributable
 from stencil_nb.compile.errors import CompileError, Decline, Span, TargetError
@@ -34,6 +35,7 @@ from stencil_nb.runtime.dispatch.syntax import jumps, mentions
 from stencil_nb.runtime.dispatch.variants import VariantCache
 from stencil_nb.runtime.session.concurrency import LOOK_SECONDS, running_threads
 from stencil_nb.runtime.session.error_state import error_state
+from stencil_nb.runtime.session.race import Race
 from stencil_nb.runtime.session.session import Session
 
 _ADVICE = "Gather the arrays and run this on one rank, or write it with slices along the first axis."
@@ -44,6 +46,8 @@ class Site:
         """`counters` are the variables of the loops around the site, which will differ at each offer."""
         self.region, self.variants = region, VariantCache(region, counters)
         self._estimators: dict[bool, Site] = {}
+        self.lost: tuple[Hashable, Race] | None = None
+        """Of an outermost loop whose pieces have lost to NumPy: the circumstances, and the race."""
 
     @cached_property
     def span(self) -> Span:
@@ -63,7 +67,7 @@ class Site:
     @cached_property
     def has_plain_form(self) -> bool:
         """Python would not take a second copy of a `global` statement, after a use of its name."""
-        return not any(isinstance(node, ast.Global | ast.Nonlocal) for node in ast.walk(self.loop))
+        return not any(isinstance(node, ast.Global | ast.Nonlocal) for node in nodes_of(self.loop))
 
     @cached_property
     def names(self) -> list[str]:

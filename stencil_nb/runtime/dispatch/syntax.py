@@ -4,6 +4,8 @@ import ast
 from collections import Counter
 from collections.abc import Iterable
 
+from stencil_nb.compile.capture.state.source import nodes_of
+
 
 def jumps(node: ast.AST, in_loop: bool = False) -> set[type]:
     """The kinds of jump that can leave a statement."""
@@ -28,7 +30,7 @@ def is_docstring(statement: ast.stmt) -> bool:
 
 
 def mentions(nodes: Iterable[ast.AST]) -> Counter[str]:
-    return Counter(part.id for node in nodes for part in ast.walk(node) if isinstance(part, ast.Name))
+    return Counter(part.id for node in nodes for part in nodes_of(node) if type(part) is ast.Name)
 
 
 def temporaries(loop: ast.For | ast.While, in_function: Counter[str]) -> set[str]:

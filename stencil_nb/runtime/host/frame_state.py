@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from stencil_nb.compile.capture.state.environment import MISSING, fetch, store
 from stencil_nb.compile.errors import OutOfThreads, TargetError
 from stencil_nb.runtime.dispatch.lowering import Lowered
@@ -60,14 +62,17 @@ class FrameState:
     def _holder(self, name: str) -> Any:
         namespace, local = self.roots
         if isinstance(local, tuple):
-            return dict(zip(self._table.cell_names or (), local, strict=True)).get(name, namespace)
+            names = self._table.cell_names or []
+            return local[names.index(name)] if name in names else namespace
         return local if local and name in local else namespace
 
-    def find(self, name: str) -> Any:
-        return fetch(self._holder(name), name)
+    def sizes(self, names: list[str]) -> list[int]:
+        """Of the arrays that have these names."""
+        values = (fetch(self._holder(name), name) for name in names)
+        return [value.size for value in values if type(value) is np.ndarray]
 
     def lookup(self, name: str) -> Any:
-        if (value := self.find(name)) is MISSING:
+        if (value := fetch(self._holder(name), name)) is MISSING:
             raise KeyError(name)
         return value
 

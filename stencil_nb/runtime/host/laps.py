@@ -30,8 +30,8 @@ _SECONDS_BETWEEN_TIMINGS, _MOST_UNTIMED = 2e-4, 16
 """Short iterations with hooks are timed several at once."""
 _WORTH_SAVING = 0.01
 """A loop that is not inside another keeps its hooks if the rest of it would take fewer seconds than these."""
-_LONE_TIMING = 0.25
-"""A shorter first timing needs a second, since it may have drawn a figure or imported something."""
+_TIMING_SECONDS, _TIMINGS, _LONE_TIMING = 0.004, 4, 0.25
+"""The outlook takes the least of several timings, since the first iterations may draw, import or be cold."""
 
 
 class Lap:
@@ -105,12 +105,18 @@ class LoopTimer:
         self._untimed = 0
         self.left: int | None = None
         """The iterations that are left at most, where that is known."""
-        self._iterations, self._seconds, self._last_each = 0, 0.0, 0.0
+        self._iterations, self._seconds = 0, 0.0
+        self._timings: deque[float] = deque(maxlen=_TIMINGS)
         session.loops_raced += is_raced
         self._loops_raced = session.loops_raced
         self._mark, self._least_each = self._now(), math.inf
         if session.tier_up:
             session.tier_up.loops.append(self.outlook)
+
+    def resume(self, race: Race) -> None:
+        """From an earlier run."""
+        self.hooks_race = self.race = race
+        race.news = self._session.tier_up and self._session.tier_up.news()
 
     def close(self) -> None:
         if self._session.tier_up and self.outlook in self._session.tier_up.loops:
@@ -152,11 +158,11 @@ class LoopTimer:
             self.race.record(iterations, seconds, replaced)
         self._iterations += iterations
         self._seconds += seconds
-        if self._seconds > LAP_SECONDS / 2 and self._iterations:
-            each, last = self._seconds / self._iterations, self._last_each
-            if last or self._seconds > _LONE_TIMING:
-                outlook.seconds_each, outlook.has_launches = min(each, last or each), replaced > 0
-            self._iterations, self._seconds, self._last_each = 0, 0.0, each
+        if self._seconds > _TIMING_SECONDS and self._iterations:
+            self._timings.append(self._seconds / self._iterations)
+            self._iterations, self._seconds = 0, 0.0
+            if len(self._timings) == _TIMINGS or min(self._timings) * len(self._timings) ** 2 > _LONE_TIMING:
+                outlook.seconds_each, outlook.has_launches = min(self._timings), replaced > 0
         return seconds
 
     def _is_nearly_over(self, seconds: float, iterations: int) -> bool:

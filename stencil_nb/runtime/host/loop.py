@@ -19,8 +19,6 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from stencil_nb.compile.capture.syntax.rows import Rows, item_of
 from stencil_nb.compile.errors import Decline
 from stencil_nb.runtime.dispatch.lowering import Lowered
@@ -44,7 +42,7 @@ _WORTH_A_ROLLBACK = 16
 _SHORT_LOOP = 8
 _EAGER_OFFERS = 4
 """After this many declines in a row, the offers back off exponentially."""
-_LARGE_ARRAY, _ELEMENT_SECONDS, _LONGEST_GUESS = 500_000, 1e-9, 1.0
+_LARGE_ARRAY, _ELEMENT_SECONDS, _LONGEST_GUESS = 5_000_000, 1e-9, 1.0
 """`auto` looks at a loop that names such an array before it has timed an iteration."""
 
 
@@ -71,12 +69,18 @@ class RunningLoop:
         self._items: Items | None = None
         self._last_decline: Decline | None = None
         self._lowered: Lowered | None = None
-        self._offer_at = 0.0
+        self._offer_at = self._sample_began = 0.0
         self._iterations_in_pieces, self._launches_before, self._start = 0, 0, time.perf_counter()
         self._work_before, self._steps_before = session.recorder.array_work, session.report.steps
 
     def __enter__(self) -> None:
-        self._timer = LoopTimer(self._session, self._site, self._may_go_plain)
+        session, site = self._session, self._site
+        self._timer = LoopTimer(session, site, self._may_go_plain)
+        is_remembered = self._is_outermost and self._may_go_plain and self._suspends
+        self._sizes = self._frame.sizes(site.names) if is_remembered else []
+        self._circumstances = (session.options, tuple(self._sizes)) if is_remembered else None
+        if site.lost and site.lost[0] == self._circumstances:
+            self._timer.resume(site.lost[1])
         self._session.outermost = self._outermost
         self._stack.append(self)
 
@@ -93,6 +97,9 @@ class RunningLoop:
                 self._report_pieces()
         finally:
             self._timer.close()
+            if self._circumstances:
+                race = self._timer.hooks_race
+                self._site.lost = (self._circumstances, race) if race.has_lost else None
             self._items = self._rows = None  # A traceback may hold this object.
             if self._suspends:
                 session.suspend_unless_offers_pay()
@@ -142,8 +149,7 @@ class RunningLoop:
         return steps
 
     def _guess(self, iterations: int) -> float:
-        values = map(self._frame.find, self._site.names)
-        largest = max((value.size for value in values if type(value) is np.ndarray), default=0)
+        largest = max(self._sizes, default=0)
         return min(iterations * largest * _ELEMENT_SECONDS, _LONGEST_GUESS) * (largest >= _LARGE_ARRAY)
 
     def _over_items(self, items: Items) -> Iterator[bool]:
@@ -250,7 +256,10 @@ class RunningLoop:
         self._is_sample = timer.race.in_numpy
         if self._is_sample:
             self._sample.begin()
-        if self._suspends and self._is_sample and timer.race is not timer.hooks_race:
+            self._sample_began = time.perf_counter()
+        # An inner loop's next run may be of another size, so its pieces are offered in a sample too.
+        is_settled = timer.race is not timer.hooks_race or (self._circumstances and timer.race.has_lost)
+        if self._suspends and self._is_sample and is_settled:
             self._frame.sync_to_host()
             session.suspended = Suspension.NO_FASTER
         elif self._suspends and session.tier_up and not self._offers_pay:
@@ -274,7 +283,7 @@ class RunningLoop:
     def _end_sample(self) -> None:
         race, is_left = self._timer.race, self._suspends and self._session.suspended is Suspension.NO_FASTER
         # With hooks, NumPy's time is true only of a long iteration.
-        seconds = self._count(1, is_left and race.offered_seconds > LONG_SECONDS)
+        seconds = self._count(1, is_left and time.perf_counter() > self._sample_began + LONG_SECONDS)
         self._sample.end(seconds)
         if is_left and race.has_lost:
             self._frame.leave_to_numpy(self._site, race, seconds, self._lowered)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stencil_nb.compile.capture.region import Region
+from stencil_nb.compile.capture.state.source import nodes_of
 from stencil_nb.runtime.rewrite.site_table import Detail, Operation, SiteTable
 from stencil_nb.runtime.rewrite.templates import PLACEHOLDER, changed, fill, fill_expression, map_children
 
@@ -50,7 +51,7 @@ class ExpressionRewriter:
         taken_apart = self._taken_apart(node, in_scope)
         if not (in_scope and isinstance(node, (*_OPERATIONS, ast.BoolOp, ast.IfExp, ast.ListComp))):
             return taken_apart
-        if not any(isinstance(inner, _OPERATIONS) for inner in ast.walk(node) if inner is not node):
+        if not any(isinstance(inner, _OPERATIONS) for inner in nodes_of(node)[1:]):
             return taken_apart
         text = "F.take() if F.try_expression(N) else PARTS"
         return self.fill_expression(
@@ -149,7 +150,7 @@ class ExpressionRewriter:
 
     def as_written(self, node: ast.expr, hook: str = "callee") -> ast.expr:
         """The expression as it is, except that each callee goes through one of the frame's hooks."""
-        has_call = any(isinstance(inner, ast.Call) for inner in ast.walk(node))
+        has_call = ast.Call in map(type, nodes_of(node))
         if not has_call or isinstance(node, ast.Lambda | ast.GeneratorExp):
             return node
         copied: ast.expr = map_children(node, lambda child: self.as_written(child, hook))

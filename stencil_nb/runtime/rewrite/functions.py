@@ -44,7 +44,8 @@ def instrumented(
         table, forms = _rewritten(definition, original, session.needs_syncs)
         detail = table.detail_for(session, only_loops and not (has_loop or session.is_interactive))
         if detail not in forms:
-            forms[detail] = _rewrite(definition, original, table, detail, session.needs_syncs)
+            with session.clock.analysing():
+                forms[detail] = _rewrite(definition, original, table, detail, session.needs_syncs)
         code = forms[detail]
     except Decline as decline:
         return decline
@@ -75,7 +76,7 @@ def _with_code(
 
 @functools.lru_cache(maxsize=512)
 def _contents(definition: source.Definition) -> tuple[bool, bool]:
-    kinds = {type(node) for node in ast.walk(definition)}
+    kinds = set(map(type, source.nodes_of(definition)))
     return bool(kinds & {ast.For, ast.While}), ast.Call in kinds
 
 

@@ -21,7 +21,7 @@ from stencil_nb.system.pacing import OutOfTime, paced
 _SHARE, _SHARE_FOR_FIGURES = 0.025, 0.01
 _SHARE_OF_THE_REST = 0.012
 """What takes longer to capture takes too long to compile in this run."""
-_LEAST_CAPTURE = 0.008
+_LEAST_CAPTURE = 0.015
 """With fewer seconds than these, no capture begins."""
 _UNNOTICED, _UNNOTICED_SHARE = 0.025, 0.15
 """Besides the budget, capture gets so many seconds, if they are no more than this share of the run."""
@@ -40,7 +40,7 @@ class Budget:
         self.is_a_function = is_a_function
         self.saved = 0.0
         self.least_capture = _LEAST_CAPTURE
-        """It doubles when a capture is given up, so that all the attempts cost little more than the last."""
+        """It trebles when a capture is given up, so that all the attempts cost little more than the last."""
         self.has_captured = False
 
     def earn(self, seconds: float) -> None:
@@ -162,7 +162,7 @@ class TierUp:
         def check() -> None:
             if time.thread_time() > start + allowed:
                 if not self._is_for_figures:
-                    budget.least_capture = 2 * allowed
+                    budget.least_capture = 3 * allowed
                 raise OutOfTime
 
         try:

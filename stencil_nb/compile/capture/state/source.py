@@ -32,6 +32,22 @@ _FRAME_BUILTINS = {"locals", "vars", "dir", "eval", "exec", "super", "breakpoint
 _FRAME_ATTRIBUTES = {"_getframe", "currentframe", "f_locals", "set_trace"}
 
 
+@functools.lru_cache(maxsize=2048)
+def nodes_of(tree: ast.AST) -> tuple[ast.AST, ...]:
+    """As `ast.walk`, in another order. A cell waits for many walks over its statements, so each is kept."""
+    found = [tree]
+    for node in (pending := [tree]):
+        for name in node._fields:
+            value = getattr(node, name, None)
+            for child in value if type(value) is list else (value,):
+                if isinstance(child, ast.stmt):
+                    found += nodes_of(child)
+                elif isinstance(child, ast.AST) and name != "ctx":
+                    found.append(child)
+                    pending.append(child)
+    return tuple(found)
+
+
 def unwrap(function: object) -> object:
     """The function under `@stencil`. `functools.wraps` copies the attribute, hence the identity test."""
     if type(function) is not types.FunctionType:
@@ -131,7 +147,7 @@ def why_not_instrumented(function: types.FunctionType) -> str | None:
 def obstacle(node: ast.AST, code: types.CodeType | None, hidden: tuple[str, ...] = ()) -> str | None:
     """Why a function can run only as it is."""
     builtins = _FRAME_BUILTINS.difference(hidden)
-    for inner in ast.walk(node):
+    for inner in nodes_of(node):
         if isinstance(inner, ast.Yield | ast.YieldFrom | ast.AsyncFunctionDef):
             return "is a generator or a coroutine"
         if not isinstance(inner, ast.Name | ast.Attribute):
@@ -153,7 +169,12 @@ def own_names(definition: Definition) -> tuple[set[str], set[str]]:
     bound = {node.arg for node in ast.walk(definition.args) if isinstance(node, ast.arg)}
     declared: dict[type, set[str]] = {ast.Global: set(), ast.Nonlocal: set()}
     pending: list[ast.AST] = list(body_of(definition))
+    has_walrus = ast.NamedExpr in map(type, nodes_of(definition))
     for node in pending:
+        if isinstance(node, ast.expr) and not (
+            has_walrus or type(getattr(node, "ctx", None)) in (ast.Store, ast.Del)
+        ):
+            continue
         if isinstance(node, ast.Global | ast.Nonlocal):
             declared[type(node)].update(node.names)
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
@@ -185,7 +206,7 @@ def _find(code: types.CodeType, filename: str) -> ast.AST | None:
     # A notebook compiles each statement alone, and bytecode depends on the imports in sight.
     for body in (statements, module.body):
         if statements and code in _compiled(body, code.co_flags & FUTURE_FLAGS):
-            nodes = [n for s in statements for n in ast.walk(s) if _defines(n, code)]
+            nodes = [n for s in statements for n in nodes_of(s) if _defines(n, code)]
             return nodes[-1] if nodes else None  # Of nested lambdas, the innermost that fits.
     return None
 
