@@ -17,6 +17,10 @@ class Span:
     end_line: int = 0
     end_column: int = 0
 
+    def __hash__(self) -> int:
+        """Loops count their iterations by span, so this is quick."""
+        return self.line << 12 ^ self.column
+
     @property
     def text(self) -> str:
         """The lines that the span touches, joined and cut to fit one line."""

@@ -20,9 +20,9 @@ from stencil_nb.runtime.host.duck_arrays import has_array_arithmetic, is_array, 
 from stencil_nb.runtime.rewrite.site_table import Operation
 
 _DESCRIBING = (len, isinstance, type, id, hasattr, print, repr, str, format)
-_ITERATING = (zip, enumerate, reversed, iter, next)
+_ITERATING = (range, zip, enumerate, reversed, iter, next)
 _BOOKKEEPING_TYPES = (tuple, list, dict, types.SimpleNamespace, functools.partial)
-_BOOKKEEPING = _DESCRIBING + _ITERATING + _BOOKKEEPING_TYPES
+_BOOKKEEPING = set(map(id, _DESCRIBING + _ITERATING + _BOOKKEEPING_TYPES))
 """To call one of these with an array is no array work."""
 _LOOK_AT = 16
 _UNWRAPPING = ("values", "value", "data", "magnitude", "mask")
@@ -96,7 +96,7 @@ def _reaches_array(operation: Operation, operands: tuple[Any, ...]) -> bool:
         return False
     if isinstance(function, type) and _is_record(function):
         return False
-    return any(map(_holds_array, operands)) and not any(function is known for known in _BOOKKEEPING)
+    return id(function) not in _BOOKKEEPING and any(map(_holds_array, operands))
 
 
 def _is_record(kind: type) -> bool:

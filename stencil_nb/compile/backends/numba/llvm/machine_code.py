@@ -1,6 +1,7 @@
 """LLVM itself: from a module's text to an object file, and from that to an address."""
 
 import atexit
+import contextlib
 import enum
 import functools
 
@@ -50,7 +51,8 @@ def _prepared(
         else:
             passes = binding.create_new_module_pass_manager()
             passes.add_sroa_pass()
-        passes.run(module, builder)
+        with worker.without_the_gil() if effort is Effort.LOOPS else contextlib.nullcontext():
+            passes.run(module, builder)
     return module, machine
 
 
