@@ -92,7 +92,7 @@ class Frame(FrameState):
         if not isinstance(outcome, Ready):
             return None
         session = self.session
-        if outcome.lowered.estimates.numpy_seconds > _WORTH_A_RACE and session.may_go_plain:
+        if session.may_go_plain and outcome.lowered.estimates.numpy_seconds > _WORTH_A_RACE:
             ending = self._launch(outcome) if session.needs_syncs else self._race(site, outcome)
         else:
             ending = self._launch(outcome)

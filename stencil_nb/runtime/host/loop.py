@@ -168,7 +168,7 @@ class RunningLoop:
     def _over_range(self, numbers: range) -> Iterator[bool]:
         self._between_iterations()
         while self._done < len(numbers) and self._frame.jump is None:
-            if self._run_compiled(numbers):
+            if self._done >= self._next_offer and self._run_compiled(numbers):
                 pass
             elif size := self._plain_iterations():
                 lap = Lap(iter(numbers[self._done : self._done + size]), self._timer.stride)
@@ -177,7 +177,9 @@ class RunningLoop:
                 )
             else:
                 self._begin_iteration()
-                self._frame.push(item_of(self._rows, numbers[self._done]))
+                self._frame.push(
+                    item_of(self._rows, numbers[self._done]) if self._rows else numbers[self._done]
+                )
                 yield False
             self._between_iterations()
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stencil_nb.compile.backends.numba.codegen.expressions import code_of
-from stencil_nb.compile.backends.numba.run import sticky_flags, thread_pool
+from stencil_nb.compile.backends.numba.run import scratch, sticky_flags, thread_pool
 from stencil_nb.compile.backends.numba.run.scratch import maker_of, rounded_up
 from stencil_nb.compile.backends.numba.support.table_layout import Member, Team
 from stencil_nb.compile.ir import nodes as ir
@@ -130,6 +130,7 @@ class Block:
             arguments = pointer(base + 8 * me), pointer(base), ctypes.c_int64(thread), state, results, shared
             self.shares.append(functools.partial(layout.drive, *arguments))
         self.cleared = bytes(self.memory)
+        self.scratch: scratch.Block | None = None
 
     def run_share(self, thread: int) -> int:
         """Return the flags that it has raised."""

@@ -30,6 +30,9 @@ from stencil_nb.system.straight_line import FunctionWriter
 if TYPE_CHECKING:
     from stencil_nb.compile.backends.numba.run.executable import Executable
 
+_OWN_SCRATCH = 1 << 16
+"""So many bytes stay with a block, since to borrow them would take a tenth of the call."""
+
 
 class Finished:
     """What is left of a direct call. It reads as a launch does that has run."""
@@ -75,14 +78,18 @@ def direct_call(
         code.add(f"    array{number} = {constant(make)}()")
         code.add(f"    own{number} = {read}(id(array{number}) + {DATA_OFFSET}).value")
         state[key], held[f"own{number}"] = f"own{number}", f"array{number}"
-    if size := executable.plans.scratch_bytes:
-        alignment = f"({state[layout.largest]} & 16)" if layout.largest in arrays else 0
-        code.add(f"    memory = {constant(scratch.reserve)}({size}, finished)")
-        code.add(f"    rings = memory.address + {alignment}")
-        state[SCRATCH] = "rings"
     if layout.threads > 1:
         code.add(f"    {constant(thread_pool.hire)}({layout.threads - 1})")
-    code.add(f"    block = {constant(layout.take)}()", "except MemoryError:", "    return None")
+    code.add(f"    block = {constant(layout.take)}()")
+    if size := executable.plans.scratch_bytes:
+        if size <= _OWN_SCRATCH:
+            code.add(f"    memory = block.scratch = block.scratch or {constant(scratch.allocate)}({size})")
+        else:
+            code.add(f"    memory = {constant(scratch.reserve)}({size}, finished)")
+        alignment = f"({state[layout.largest]} & 16)" if layout.largest in arrays else 0
+        code.add(f"    rings = memory.address + {alignment}")
+        state[SCRATCH] = "rings"
+    code.add("except MemoryError:", "    return None")
     if size:
         code.add(f"block.cells[{Team.SCRATCH}] = rings")
     items = ", ".join(state[key] for key in module.state)

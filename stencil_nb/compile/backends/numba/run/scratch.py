@@ -48,6 +48,11 @@ def maker_of(arguments: tuple[Any, ...], is_cleared: bool) -> Callable[[], np.nd
     return make
 
 
+def allocate(size: int) -> Block:
+    memory = np.empty(size + 2 * PAGE, np.uint8)
+    return Block(memory, rounded_up(memory.ctypes.data, PAGE))
+
+
 def reserve(size: int, user: object) -> Block:
     """A page more than `size` bytes, which no one else gets for as long as `user` lives."""
     if not size:
@@ -58,8 +63,7 @@ def reserve(size: int, user: object) -> Block:
     except IndexError:
         block = _NOTHING
     if block.memory.size < size + 2 * PAGE:
-        memory = np.empty(size + 2 * PAGE, np.uint8)
-        block = Block(memory, rounded_up(memory.ctypes.data, PAGE))
+        block = allocate(size)
     if block.memory.size <= _LARGEST_KEPT:
         _kept.append((block, weakref.ref(user)))
     return block
