@@ -18,7 +18,7 @@ _CROSSING_SECONDS = 2e-5
 """With the hooks around it."""
 _MOST_SAVED, _MOST_SAVED_OF_PIECES = 0.7, 0.3
 """Of an iteration's measured time."""
-_MOST_OVER_LEAST = 6
+_USUAL_OVER_LEAST, _MOST_OVER_LEAST = 2.2, 6
 """An iteration that takes longer still spends the rest on what will not compile."""
 _PROGRAM_SECONDS, _ARRAY_OPERATION_SECONDS, _SCALAR_OPERATION_SECONDS = 0.02, 0.0012, 0.0008
 
@@ -64,7 +64,10 @@ class Estimates:
         if not self._program.loop:
             # Compiled code, too, reads the inputs and writes the result.
             fused = 1.0 if self.has_loops else 1 - 1.5 / max(self._array_operations, 1)
-            return min(1.5 * least * fused, _MOST_SAVED * (measured or math.inf)) - _CROSSING_SECONDS
+            return (
+                min(_USUAL_OVER_LEAST * least * fused, _MOST_SAVED * (measured or math.inf))
+                - _CROSSING_SECONDS
+            )
         if measured is None:
             return least / 2
         share = _MOST_SAVED_OF_PIECES if has_pieces else _MOST_SAVED
