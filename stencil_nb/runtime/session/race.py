@@ -22,7 +22,9 @@ _WARMING_SECONDS = 0.004
 """A region's first launches are slow."""
 _FAR_AHEAD = 1.5
 _HEAVY, _CREDIT = 4, 0.2
+"""A lap of so many times the usual length is heavy, and pays for hooks with this share of its excess."""
 _PATIENCE, _MOST_DOUBLINGS = 48, 3
+"""The next trial waits for so many times the last one's loss. That doubles when a verdict is confirmed."""
 
 
 class _ThisThread(threading.local):
@@ -49,7 +51,9 @@ class Race:
         self.has_launches = False
         """Whether compiled code ran in the offered side's last lap."""
         self.news: object = None
+        """That of `auto`, when the offered side last had a trial for its sake."""
         self._numpy_leads = self._is_clear = False
+        """The race is clear once the offered side is sure to be the faster."""
         self._until_trial, self._wins = 0.0, -1
         self._credit = 0.0
         """The seconds for which the hooks stay, for the sake of rare heavy iterations."""

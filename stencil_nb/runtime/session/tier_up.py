@@ -28,7 +28,9 @@ _UNNOTICED, _UNNOTICED_SHARE = 0.025, 0.15
 _NOTICEABLE = 0.05
 _REPAID = 3
 """How many times over the likely saving has to repay a compile."""
-_OVERRUN, _SHARE_TO_COME = 1.5, 0.5
+_OVERRUN = 1.5
+"""Leave is for so many times the estimate."""
+_SHARE_TO_COME = 0.5
 _NEWS_FACTOR = 1.5
 """While `auto` is short of time, plain code goes back to its offers when the run has grown by this factor."""
 
@@ -88,7 +90,8 @@ class TierUp:
         self._jobs: set[Job[Any]] = set()
         self._is_for_figures = False
         self._news: tuple[object, int] = object(), worker.finished
-        self._next_news, self._wants_capture, self._least_cost = 0.0, True, math.inf
+        self._next_news, self._wants_capture = 0.0, True
+        self._least_cost = math.inf
         """Of the compiles that have been refused leave."""
 
     def end(self) -> None:
