@@ -47,6 +47,7 @@ class Interrupts:
         self.is_shielded = False
         """Compiled code has results that the user's variables do not show yet."""
         self._may_abandon, self._first_came = True, 0.0
+        self._reminder: _thread.LockType | None = None
         self._cut_lap: Callable[[], None] | None = None
         self._deferred: dict[int, FrameType | None] = {}
         """The signals that have come for the user's handlers while shielded."""
@@ -63,6 +64,7 @@ class Interrupts:
             self._report_unraisable, sys.unraisablehook = sys.unraisablehook, self._recover
 
     def uninstall(self) -> None:
+        self._call_off_reminder()
         # The user's code may have set a hook or a handler of its own, which then stays.
         if sys.unraisablehook == self._recover:
             sys.unraisablehook = self._report_unraisable
@@ -134,16 +136,22 @@ class Interrupts:
             self._process, self.mid_step = os.getpid(), False
         if not _is_protected(frame):
             self.deliver()
-        if self.pending == 1 and self.mid_step:
+        if self.pending == 1 and self.mid_step and not self._reminder:
+            self._reminder = reminder = _thread.allocate_lock()
+            reminder.acquire()
             with contextlib.suppress(RuntimeError):  # No thread can be had.
-                _thread.start_new_thread(self._insist, (self._first_came,))
+                _thread.start_new_thread(self._insist, (reminder,))
 
-    def _insist(self, came: float) -> None:
+    def _insist(self, reminder: _thread.LockType) -> None:
         """On a thread of its own, since plain code has no hook that would look at the time."""
-        time.sleep(_PATIENCE_SECONDS * 1.05)
-        is_same = self._first_came == came and _signal.getsignal(signal.SIGINT) == self._receive
-        if is_same and self.pending == 1 and self._count > 1 and not self.is_shielded:
+        is_called_off = reminder.acquire(timeout=_PATIENCE_SECONDS * 1.05)
+        if not is_called_off and self.pending == 1 and self._count > 1 and not self.is_shielded:
             _thread.interrupt_main()
+
+    def _call_off_reminder(self) -> None:
+        reminder, self._reminder = self._reminder, None
+        if reminder:
+            reminder.release()
 
     @protected
     def _recover(self, unraisable: "sys.UnraisableHookArgs") -> None:
@@ -158,6 +166,7 @@ class Interrupts:
         """Pass a pending interrupt on, if now is the time."""
         if self._previous and self.pending and self.is_due and not self.is_shielded:
             self.pending = 0
+            self._call_off_reminder()
             self._previous(signal.SIGINT, None)
 
 
