@@ -29,8 +29,8 @@ _CPU_MODULES = (
     "stencil_nb.compile.backends.numba",
 )
 """The CPU back end, in pieces that each import briefly."""
-_IMPORT_SECONDS = 0.12
-"""It is somewhat more where Python keeps no bytecode, but serves every later cell too."""
+_IMPORT_SECONDS = 0.18
+"""With the first use of LLVM, where Python keeps no bytecode."""
 
 
 class _BuildKey(NamedTuple):

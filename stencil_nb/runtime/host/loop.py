@@ -392,7 +392,7 @@ class RunningLoop:
             tier_up.obstacle = f"the loop on line {self._site.span.line}: {self._worded(self._last_decline)}"
         timer.outlook.awaits_code = isinstance(outcome, Deferred)
         if timer.outlook.awaits_code:
-            self._offer_at = timer.outlook.seconds * 1.02 + LAP_SECONDS / 2
+            self._offer_at = timer.outlook.seconds * 1.04 + LAP_SECONDS
         is_raced = isinstance(outcome, Ready) and self._may_go_plain
         self._lowered = outcome.lowered if isinstance(outcome, Ready) else None
         timer.enter(outcome.build.race if isinstance(outcome, Ready) and is_raced else timer.hooks_race)

@@ -26,6 +26,8 @@ _LEAST_CAPTURE = 0.015
 _UNNOTICED, _UNNOTICED_SHARE = 0.025, 0.15
 """Besides the budget, capture gets so many seconds, if they are no more than this share of the run."""
 _NOTICEABLE = 0.05
+_LONG_STEP = 0.02
+"""A step that would save more is not begun beside LLVM, which would be done long before it."""
 _REPAID = 3
 """How many times over the likely saving has to repay a compile."""
 _OVERRUN = 1.5
@@ -192,13 +194,7 @@ class TierUp:
         """
         self._jobs.add(job)
         cost = max(estimate - job.delay, job.delay / 2)  # What has overrun may have far to go.
-        runs = self.iterations_left()[-1] if self.loops else 0
-        if saving > _REPAID * cost:  # One more iteration in NumPy would take longer than the wait.
-            job.leave = job.delay + saving
-            worker.submit(job)
-            with self._clock.paused():
-                job.done.wait(saving)
-            return
+        runs = max(self.iterations_left()[-1] if self.loops else 0, 1)
         if not job.has_leave:
             if saving * runs > _REPAID * cost:
                 job.leave = job.delay + _OVERRUN * cost
@@ -208,6 +204,9 @@ class TierUp:
             else:
                 self._least_cost = min(self._least_cost, cost)
         worker.submit(job)
+        if job.has_leave and saving > _LONG_STEP:
+            with self._clock.paused():
+                job.done.wait(2 * (job.leave - job.delay))
         self.lend_time()
 
     def lend_time(self) -> None:
