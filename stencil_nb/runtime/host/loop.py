@@ -35,6 +35,7 @@ from stencil_nb.runtime.launch.stepping import run_iterations
 from stencil_nb.runtime.session.observer import Progress
 from stencil_nb.runtime.session.race import LAP_SECONDS, LONG_SECONDS
 from stencil_nb.runtime.session.session import OutermostLoop, Suspension
+from stencil_nb.system.background import worker
 
 _ENDLESS = range(2**61)
 _WORTH_A_ROLLBACK = 16
@@ -42,6 +43,8 @@ _WORTH_A_ROLLBACK = 16
 _SHORT_LOOP = 8
 _EAGER_OFFERS = 4
 """After this many declines in a row, the offers back off exponentially."""
+_BACK_OFF = 1.2
+"""A loop that `auto` has put off asks again when it has grown by this factor, or a compile has ended."""
 _LARGE_ARRAY, _ELEMENT_SECONDS, _LONGEST_GUESS = 5_000_000, 1e-9, 1.0
 """`auto` looks at a loop that names such an array before it has timed an iteration."""
 
@@ -70,6 +73,7 @@ class RunningLoop:
         self._last_decline: Decline | None = None
         self._lowered: Lowered | None = None
         self._offer_at = self._sample_began = 0.0
+        self._compiles = 0
         self._iterations_in_pieces, self._launches_before, self._start = 0, 0, time.perf_counter()
         self._work_before, self._steps_before = session.recorder.array_work, session.report.steps
 
@@ -361,7 +365,7 @@ class RunningLoop:
         if self._done < self._next_offer or session.suspended or session.is_bisecting:
             return False
         has_lost = timer.race.in_numpy and timer.race is not timer.hooks_race
-        return not has_lost and timer.outlook.seconds >= self._offer_at
+        return not has_lost and (timer.outlook.seconds >= self._offer_at or worker.finished != self._compiles)
 
     def _run_compiled(self, numbers: range) -> bool:
         """Offer the rest of the loop, and return whether any iteration has run."""
@@ -392,7 +396,7 @@ class RunningLoop:
             tier_up.obstacle = f"the loop on line {self._site.span.line}: {self._worded(self._last_decline)}"
         timer.outlook.awaits_code = isinstance(outcome, Deferred)
         if timer.outlook.awaits_code:
-            self._offer_at = timer.outlook.seconds * 1.04 + LAP_SECONDS
+            self._offer_at, self._compiles = timer.outlook.seconds * _BACK_OFF + LAP_SECONDS, worker.finished
         is_raced = isinstance(outcome, Ready) and self._may_go_plain
         self._lowered = outcome.lowered if isinstance(outcome, Ready) else None
         timer.enter(outcome.build.race if isinstance(outcome, Ready) and is_raced else timer.hooks_race)
