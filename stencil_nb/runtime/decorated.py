@@ -23,6 +23,7 @@ from stencil_nb.system.background import worker
 
 _THE_CALL = compile("call", "<call>", "eval")
 _FEW = 100
+"""Integer arguments may grow by so much and not count as more work."""
 
 
 class Calls:
@@ -30,17 +31,17 @@ class Calls:
 
     def __init__(self, options: Callable[[], Options]) -> None:
         self._options, self._budget, self._race = options, Budget(is_a_function=True), CallRace()
-        self._replaced = self._elements = self._numbers = 0.0
+        self._elements = self._numbers = 0.0
         self._may_go_plain = False
         self._recorder: Recorder | None = None
         self._plain_report: Report | None = None
 
     def plain_report(self, function: Any, arguments: tuple[Any, ...]) -> Report | None:
         """None unless this call is to run as it is written."""
-        if self._recorder:
-            self._replaced, self._recorder = self._replaced + self._recorder.replaced_seconds, None
+        last, self._recorder = self._recorder, None
+        replaced = last.replaced_seconds if last else 0.0
         race, was_plain = self._race, self._race.in_numpy
-        seconds = race.next_call(self._replaced) if self._may_go_plain else 0.0
+        seconds = race.next_call(replaced) if self._may_go_plain else 0.0
         if not race.in_numpy:
             self._plain_report = None
             return None

@@ -83,10 +83,12 @@ class Hook(np.int64, source.Prologue):
     def wants(self, *arguments: Any) -> bool:
         """Whether the call may do array work, and can run compiled."""
         function: Any = self._function()
-        if function is not None and (report := self._calls.plain_report(function, arguments)):
+        if function is None:
+            return False
+        if report := self._calls.plain_report(function, arguments):
             _publish(report, function)
             return False
-        if function is None or self._scalar_calls.includes(arguments):
+        if self._scalar_calls.includes(arguments):
             return False
         if function.__closure__ and not _has_closure(_getframe(1), function):
             return False

@@ -176,14 +176,14 @@ class CallRace(Race):
 
     def __init__(self) -> None:
         super().__init__()
-        self._called_at, self._replaced_by_then = 0.0, 0.0
+        self._called_at = 0.0
 
     def next_call(self, replaced: float) -> float:
-        """The seconds since the last call, or 0 after a pause. `replaced` is a running total."""
-        now, last, before = time.perf_counter(), self._called_at, self._replaced_by_then
-        self._called_at, self._replaced_by_then = now, replaced
+        """The seconds since the last call, or 0 after a pause. `replaced` is that of the last call."""
+        now, last = time.perf_counter(), self._called_at
+        self._called_at = now
         if now - last > LONG_SECONDS:  # This call may be of quite another size.
             self.try_offers()
             return 0.0
-        self.record(1, now - last, replaced - before)
+        self.record(1, now - last, replaced)
         return now - last
