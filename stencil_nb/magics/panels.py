@@ -11,11 +11,11 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
 from stencil_nb.magics.cell_source import CellSource
+from stencil_nb.runtime.reach.reachable import Reach
 from stencil_nb.runtime.session.report import Report
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
 from stencil_nb.runtime.snapshots.private_copy import CannotIsolate, PrivateCopy
-from stencil_nb.runtime.snapshots.reachable import Reach
 from stencil_nb.system.machine import copy_bandwidth, usable_cores
 from stencil_nb.widgets.drawing.still import Still
 from stencil_nb.widgets.panel.background import BackgroundRun

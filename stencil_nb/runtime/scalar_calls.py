@@ -22,7 +22,8 @@ import numpy as np
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.capture.state.environment import fetch
 from stencil_nb.runtime.dispatch.syntax import mentions
-from stencil_nb.runtime.host import duck_arrays, fallbacks
+from stencil_nb.runtime.host import duck_arrays
+from stencil_nb.runtime.reach.reachable import is_users
 
 SCALARS = frozenset(
     {bool, int, float, complex, str, bytes, range, types.NoneType, object, np.ufunc}
@@ -168,7 +169,7 @@ def _is_scalar(value: Any, attributes: set[str], survey: _Survey | None = None, 
         if attributes.intersection(vars(value).get("__all__", ())).difference(vars(value)):
             return False
         parts = list(map(vars(value).get, attributes))
-    elif fallbacks.is_users(value):
+    elif is_users(value):
         function: Any = source.unwrap(value)
         if not (survey and survey.follows(function, ())):
             return False

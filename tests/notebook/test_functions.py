@@ -85,7 +85,7 @@ def test_a_copy_in_another_namespace_uses_that_one(run):
 
 
 def test_the_panel_can_copy_one_that_has_a_report(shell, run, monkeypatch):
-    monkeypatch.setattr("stencil_nb.runtime.snapshots.reachable.is_installed_module", lambda module: True)
+    monkeypatch.setattr("stencil_nb.runtime.reach.reachable.is_installed_module", lambda module: True)
     run(MAGIC + "def step():\n    u[:] += 1", u=np.zeros(2))
     run("step()")
     code = compile("step()", "<cell>", "exec")

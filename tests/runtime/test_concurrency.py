@@ -11,7 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.oracle import run
+from support.tiers import tiers
 
+import stencil_nb
+from stencil_nb.runtime.dispatch import builds
 from stencil_nb.runtime.session.concurrency import ConcurrencyProbe, ConcurrentCode
 
 SMOOTH = "u[1:-1] = 0.5 * (u[2:] + u[:-2]); count += 1"
@@ -128,13 +131,65 @@ def test_nothing_that_reached_shared_memory_is_undone(options):
     assert "shared memory" in str(report)
 
 
-def test_beside_a_thread_no_step_is_undone_that_may_skip_rows():
-    cell = "for t in range(9):\n    if t % 2: a[t] = 1\n    b[k[0]] += 1"
-    namespace, ended = {"a": np.zeros((9, 9)), "b": np.zeros(9), "k": np.zeros(1, int)}, threading.Event()
-    with beside(lambda: ended.wait()):
-        report = run(cell, namespace)
-        ended.set()
+SKIPS_ROWS = "for t in range(9):\n    if t % 2: a[t] = 1\n    b[k[0]] += 1"
+REACHING = {
+    "by name": "def work(): ended.wait(); a",
+    "through a helper": "def peek(): a\ndef work(): ended.wait(); peek()",
+    "through a view's base": "row = a[8]\ndef work(): ended.wait(); row",
+    "from a local variable": "def work(kept=[a]): mine = kept.pop(); ended.wait()",
+    "through an object": "class Box: pass\nbox = Box(); box.a = a\ndef work(): ended.wait(); box",
+    "through a bound method": "put = a.__setitem__\ndef work(): ended.wait(); put",
+    "through a queue": "import queue; inbox = queue.Queue(); inbox.put(a)\ndef work(): ended.wait(); inbox",
+    "through a generator": "rows = (row for row in a)\ndef work(): ended.wait(); rows",
+    "through a decorator": (
+        "import contextlib\n@contextlib.contextmanager\ndef peek(): yield a\ndef work(): ended.wait(); peek"
+    ),
+    "by a computed name": "def work(): ended.wait(); globals()",
+    "among very many objects": "many = [[] for _ in range(999)] + [a]\ndef work(): ended.wait(); many",
+}
+APART = {
+    "waiting": "def work(): ended.wait()",
+    "with an array and a log of its own": (
+        "import time; mine, log = np.zeros(9), [0.5] * 999\n"
+        "def work():\n    while not ended.wait(0.01): mine[0] += 1; log.append(time.time())"
+    ),
+    "at an empty queue": "import queue; inbox = queue.Queue()\ndef work(): ended.wait(); inbox",
+}
+
+
+@contextlib.contextmanager
+def beside_the_work_of(setup):
+    arrays = {"a": np.zeros((9, 9)), "b": np.zeros(9), "k": np.zeros(1, int)}
+    namespace = arrays | {"np": np, "ended": threading.Event()}
+    exec(compile(setup, "<cell>", "exec"), namespace)
+    with beside(namespace["work"]):
+        try:
+            yield namespace
+        finally:
+            namespace["ended"].set()
+
+
+@pytest.mark.parametrize("way", REACHING)
+def test_no_step_that_may_skip_rows_is_undone_within_reach_of_a_thread(way):
+    with beside_the_work_of(REACHING[way]) as namespace:
+        report = run(SKIPS_ROWS, namespace)
     assert "another thread's writes" in report.split_loops[0].reason
+
+
+@pytest.mark.parametrize("way", APART)
+def test_a_thread_that_cannot_reach_the_arrays_is_no_obstacle(way):
+    with beside_the_work_of(APART[way]) as namespace:
+        report = run(SKIPS_ROWS, namespace)
+    assert report.kernels and not (report.split_loops or report.fallbacks)
+    assert (namespace["a"].sum(), namespace["b"][0]) == (36, 9)
+
+
+def test_auto_makes_no_machine_code_that_could_not_run(monkeypatch, fresh_sites):
+    compiled, compile = [], builds._compile
+    monkeypatch.setattr(builds, "_compile", lambda *args: compiled.append(args[0]) or compile(*args))
+    with beside_the_work_of(REACHING["by name"]) as namespace, tiers():
+        report = stencil_nb.run(SKIPS_ROWS, namespace)
+    assert report.split_loops and compiled and not any(program.loop for program in compiled)
 
 
 def test_idle_library_threads_are_no_bystanders():

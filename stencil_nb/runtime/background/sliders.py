@@ -5,8 +5,8 @@ import contextlib
 import numbers
 import types
 
+from stencil_nb.runtime.reach.reachable import Reach, globals_read
 from stencil_nb.runtime.session.observer import Progress
-from stencil_nb.runtime.snapshots.reachable import Reach, globals_read
 
 
 def obstacle(name: str, progress: Progress) -> str:

@@ -19,6 +19,8 @@ import numpy as np
 from stencil_nb.compile.capture.state.ownership import is_private
 from stencil_nb.runtime.cell import run_cell
 from stencil_nb.runtime.comparing.comparison import Comparison, Row
+from stencil_nb.runtime.reach.reachable import Reach
+from stencil_nb.runtime.reach.sharing import SharedState, is_mapped_for_writing
 from stencil_nb.runtime.session.report import Report
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options, known
@@ -26,8 +28,6 @@ from stencil_nb.runtime.session.targets import targets as all_targets
 from stencil_nb.runtime.snapshots.elements import sparse_copy
 from stencil_nb.runtime.snapshots.pages import bytes_in_use, parts_in_use
 from stencil_nb.runtime.snapshots.private_copy import MOST_MAPPED_BYTES, CannotIsolate, PrivateCopy
-from stencil_nb.runtime.snapshots.reachable import Reach
-from stencil_nb.runtime.snapshots.sharing import SharedState, is_mapped_for_writing
 from stencil_nb.runtime.snapshots.snapshot import Snapshot
 
 Sweep = Mapping[str, Sequence[Any]]

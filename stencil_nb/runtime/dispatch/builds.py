@@ -3,9 +3,11 @@
 A named target waits for what is missing. `auto` has it made in the background, and is told `Deferred`.
 """
 
+import functools
 import importlib
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
 from typing import NamedTuple
@@ -15,7 +17,9 @@ from stencil_nb.compile.float_errors import recording_errors
 from stencil_nb.compile.ir.nodes import Program
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.runtime.dispatch.lowering import Build, Lowered, lower
+from stencil_nb.runtime.dispatch.obstacles import Bystanders, in_the_process
 from stencil_nb.runtime.dispatch.outcomes import Analysis, Captured, Deferred
+from stencil_nb.runtime.session.error_state import error_state
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Target, load_backend, target_named
 from stencil_nb.runtime.session.tier_up import Outlook
@@ -31,6 +35,10 @@ _CPU_MODULES = (
 """The CPU back end, in pieces that each import briefly."""
 _IMPORT_SECONDS = 0.18
 """With the first use of LLVM, where Python keeps no bytecode."""
+
+
+_Test = Callable[[Lowered], str]
+"""Why the code could not run, so that it is not worth compiling."""
 
 
 class _BuildKey(NamedTuple):
@@ -60,14 +68,14 @@ def _cpu_backend() -> ModuleType:
     return module
 
 
-def lowered_from(session: Session, captured: Captured) -> Analysis:
+def lowered_from(session: Session, captured: Captured, others: Bystanders) -> Analysis:
     """Still `captured`, while the passes are running in the background."""
     if not session.tier_up:
         with session.clock.analysing(), COMPILER_LOCK:
             return recording_errors().run(_lowered, captured)
-    program = captured.capture.program
-    key = build_key(session, program, session.concurrent_code(program).has_threads)
-    return _in_the_background(session, captured, key) or captured
+    key, state = build_key(session, captured.capture.program, others.may_write), error_state()
+    obstacle_to = functools.partial(in_the_process, session.options, state=state, others=others)
+    return _in_the_background(session, captured, key, obstacle_to) or captured
 
 
 def _lowered(captured: Captured) -> Lowered | Decline:
@@ -90,12 +98,12 @@ def build_for(session: Session, lowered: Lowered, is_contended: bool = False) ->
 
 
 def _in_the_background(
-    session: Session, source: Captured | Lowered, key: _BuildKey
+    session: Session, source: Captured | Lowered, key: _BuildKey, obstacle_to: _Test = lambda lowered: ""
 ) -> Lowered | Decline | None:
     """None until the work is done. A failure is raised once, and the next run tries again."""
     assert session.tier_up
     if key not in source.jobs:
-        source.jobs[key] = Job(lambda: recording_errors().run(_lower_and_build, source, key))
+        source.jobs[key] = Job(lambda: recording_errors().run(_lower_and_build, source, key, obstacle_to))
     job, estimates, loop = source.jobs[key], source.estimates, (session.tier_up.loops or [Outlook()])[-1]
     if not job.done.is_set():
         saving = estimates.saving(loop.seconds_each, loop.has_launches)
@@ -109,9 +117,9 @@ def _in_the_background(
     return job.result()
 
 
-def _lower_and_build(source: Captured | Lowered, key: _BuildKey) -> Lowered | Decline:
+def _lower_and_build(source: Captured | Lowered, key: _BuildKey, obstacle_to: _Test) -> Lowered | Decline:
     lowered = _lowered(source) if isinstance(source, Captured) else source
-    if isinstance(lowered, Lowered) and not lowered.program.on_device:
+    if isinstance(lowered, Lowered) and not (lowered.program.on_device or obstacle_to(lowered)):
         _cpu_backend()
         lowered.builds[key], _ = _compile(lowered.program, key)
     return lowered

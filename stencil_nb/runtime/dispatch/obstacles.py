@@ -1,18 +1,20 @@
 """Why code that compiles must not run compiled just now. Each test gives a reason, or "" if there is none."""
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from stencil_nb.compile.capture.region import Capture
 from stencil_nb.compile.capture.state.ownership import is_private
 from stencil_nb.compile.errors import TargetError
 from stencil_nb.compile.ir.nodes import Buffer, Program
 from stencil_nb.runtime.dispatch.lowering import Lowered
+from stencil_nb.runtime.reach.sharing import threads_may_reach
 from stencil_nb.runtime.session.concurrency import ConcurrentCode
 from stencil_nb.runtime.session.error_state import ErrorState
 from stencil_nb.runtime.session.session import Session
-from stencil_nb.runtime.session.targets import Target
+from stencil_nb.runtime.session.targets import Options, Target, target_named
 
 _first_users: dict[str, int] = {}
 """For each device library, the process that first used it."""
@@ -26,33 +28,48 @@ def in_the_arrays(session: Session, program: Program) -> str:
     return ""
 
 
-def mapped_buffers(lowered: Lowered, values: list[Any]) -> set[Buffer]:
+class Bystanders(NamedTuple):
+    """Who else may use a region's variables while it runs."""
+
+    concurrent: ConcurrentCode
+    mapped: set[Buffer]
     """The inputs that lie in a file or in shared memory, where another process may write."""
-    return {
+    threads_reach_arrays: bool
+
+    @property
+    def may_write(self) -> bool:
+        return self.threads_reach_arrays or bool(self.mapped)
+
+
+def bystanders_of(session: Session, capture: Capture, values: list[Any], looks_closely: bool) -> Bystanders:
+    """Without a close look, any thread of the user's is taken to reach the arrays."""
+    concurrent = session.concurrent_code(capture.program)
+    mapped = {
         buffer
-        for buffer, (entry, _) in lowered.capture.arrays.items()
+        for buffer, (entry, _) in capture.arrays.items()
         if type(array := values[entry]) is np.ndarray and array.base is not None and not is_private(array)
     }
+    arrays = (values[entry] for entries in capture.members.values() for entry in entries)
+    may_reach = concurrent.has_threads and (not looks_closely or threads_may_reach(arrays))
+    return Bystanders(concurrent, mapped, may_reach)
 
 
-def in_the_process(
-    session: Session, lowered: Lowered, state: ErrorState, concurrent: ConcurrentCode, mapped: set[Buffer]
-) -> str:
+def in_the_process(options: Options, lowered: Lowered, state: ErrorState, others: Bystanders) -> str:
     """In the floating-point settings, or in what other threads, processes and signal handlers could see."""
-    options, can_raise = session.options, state.can_raise and lowered.hazards.can_warn
+    target, can_raise = target_named(options.target), state.can_raise and lowered.hazards.can_warn
     if state.minds_underflow:
         return "np.errstate asks for underflows, which compiled code does not report"
-    has_no_flags = session.target.device_library and not lowered.program.on_device  # CuPy's own never raise.
+    has_no_flags = target.device_library and not lowered.program.on_device  # CuPy's own never raise.
     if can_raise and has_no_flags and lowered.may_hide_errors:
         return "floating-point errors are set to raise, and on this target one could go unseen"
-    if lowered.has_long_steps and (concurrent or mapped):
+    if lowered.has_long_steps and (others.concurrent or others.mapped):
         return "another thread, process or signal handler could not be heard during its inner loop"
-    if not (mapped or concurrent.has_threads) or (session.target.copies_arrays and not options.check):
+    if not others.may_write or (target.copies_arrays and not options.check):
         return ""
     undone = lowered.footprint.stores if can_raise or options.check else lowered.at_risk or ()
-    if not mapped.isdisjoint(undone):
+    if not others.mapped.isdisjoint(undone):
         return "a step may have to be undone, and it writes to a file or to shared memory"
-    if undone and concurrent.has_threads and not (lowered.footprint.is_exact or options.strict):
+    if undone and others.threads_reach_arrays and not (lowered.footprint.is_exact or options.strict):
         return "a step may have to be undone, which could undo another thread's writes too"
     return ""
 

@@ -92,6 +92,8 @@ class Variant:
     compile_guards: Callable[[], Replay] | None = None
     replay: Replay | None = None
     debt: float = 0.0
+    looks_at_threads: bool = False
+    """Whether it is worth finding out, at each offer, if the user's threads can reach its arrays."""
     clearance: Clearance | None = None
 
     def first_replay(self, roots: Sequence[object]) -> list[Any] | Miss:

@@ -38,6 +38,8 @@ from stencil_nb.runtime.session.error_state import error_state
 from stencil_nb.runtime.session.race import Race
 from stencil_nb.runtime.session.session import Session
 
+_WORTH_A_LOOK = 0.003
+"""A loop that takes NumPy so many seconds gains more from having its arrays to itself than the look costs."""
 _ADVICE = "Gather the arrays and run this on one rank, or write it with slices along the first axis."
 
 
@@ -148,8 +150,12 @@ class Site:
             return session.faults.setdefault(self, Decline(reason))
 
     def _offer(self, session: Session, match: Match, roots: Sequence[object], iterations: range) -> Outcome:
-        if isinstance(lowered := match.analysis, Captured):
-            lowered = match.variant.analysis = lowered_from(session, lowered)
+        variant = match.variant
+        if isinstance(lowered := match.analysis, Captured | Lowered) and self.region.is_loop:
+            variant.looks_at_threads |= lowered.estimates.numpy_seconds * len(iterations) > _WORTH_A_LOOK
+        if isinstance(lowered, Captured):
+            others = obstacles.bystanders_of(session, lowered.capture, match.values, variant.looks_at_threads)
+            lowered = variant.analysis = lowered_from(session, lowered, others)
         if isinstance(lowered, ScalarReadsOnly) and session.mirrors:
             lowered = lowered.lowered or lowered
             if not isinstance(lowered, Lowered):
@@ -160,12 +166,15 @@ class Site:
             return Decline(reason, self.span)
 
         threads_before = running_threads()
-        state, concurrent = error_state(), session.concurrent_code(lowered.program)
+        others = obstacles.bystanders_of(session, lowered.capture, match.values, variant.looks_at_threads)
+        state, concurrent = error_state(), others.concurrent
         if lowered.program.sharded:  # No rank can roll back alone, so a warning comes late.
             state = state._replace(can_raise=False)
         lowered = lowered.exhaustive if state.can_raise else lowered
-        mapped = obstacles.mapped_buffers(lowered, match.values)
-        if reason := obstacles.in_the_process(session, lowered, state, concurrent, mapped):
+        if reason := obstacles.in_the_process(session.options, lowered, state, others):
+            if others.threads_reach_arrays and not variant.looks_at_threads:
+                variant.looks_at_threads = True
+                return self._offer(session, match, roots, iterations)
             return Decline(reason, self.span)
         obstacles.raise_if_forked(session.target)
 
@@ -173,12 +182,12 @@ class Site:
             session, lowered, match, self.span, iterations
         ):
             return self._offer_less(session, roots, iterations, lowered.capture.count)
-        is_contended = concurrent.has_threads or bool(mapped)
-        build = build_for(session, lowered, is_contended)
+        build = build_for(session, lowered, others.may_write)
         if isinstance(build, Skip):
             return build
-        ready = Ready(self.region, lowered, build, match, state, concurrent, is_contended)
-        if not (mapped or session.target.copies_arrays or lowered.program.sharded):
+        ready = Ready(self.region, lowered, build, match, state, concurrent, others.may_write)
+        depends_on_arrays = others.mapped or concurrent.has_threads != others.threads_reach_arrays
+        if not (depends_on_arrays or session.target.copies_arrays or lowered.program.sharded):
             ready.clearance = match.variant.clearance = _clearance(session, ready, threads_before)
         return ready
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from stencil_nb.compile.capture.state.source import unwrap
 from stencil_nb.compile.errors import Decline
-from stencil_nb.runtime.host import fallbacks
+from stencil_nb.runtime.reach.reachable import is_users
 from stencil_nb.runtime.rewrite.functions import instrumented, plain_copy
 from stencil_nb.runtime.session.session import Session
 
@@ -32,7 +32,7 @@ def hooked(callee: Any, session: Session, frame_class: Callable[..., object], ca
     """The instrumented form of a callable of the user's, or why it has none. None for a library's."""
     kind = type(callee)
     if kind is types.FunctionType:
-        return hooked_function(callee, session, frame_class, call) if fallbacks.is_users(callee) else None
+        return hooked_function(callee, session, frame_class, call) if is_users(callee) else None
     is_partial, is_bound = kind is functools.partial, kind is types.MethodType
     inner = callee.func if is_partial else callee.__func__ if is_bound else kind.__call__
     if not (is_partial or type(inner) is types.FunctionType):

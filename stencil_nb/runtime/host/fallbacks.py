@@ -17,6 +17,7 @@ from stencil_nb.compile.capture.state.aliasing import Sharded, is_cupy
 from stencil_nb.compile.capture.state.environment import MISSING, fetch
 from stencil_nb.runtime.host import duck_arrays
 from stencil_nb.runtime.host.duck_arrays import has_array_arithmetic, is_array, is_array_or_accessor
+from stencil_nb.runtime.reach.reachable import is_users
 from stencil_nb.runtime.rewrite.site_table import Operation
 
 _DESCRIBING = (len, isinstance, type, id, hasattr, print, repr, str, format)
@@ -27,13 +28,6 @@ _BOOKKEEPING = set(map(id, _DESCRIBING + _ITERATING + _BOOKKEEPING_TYPES))
 _LOOK_AT = 16
 _UNWRAPPING = ("values", "value", "data", "magnitude", "mask")
 """By custom, these attributes hand over an array that is already there."""
-
-
-def is_users(function: Any) -> bool:
-    """Whether it is a Python function of the user's own, or one marked with `@stencil`."""
-    if type(function) is not types.FunctionType:
-        return False
-    return source.unwrap(function) is not function or not source.is_installed(function)
 
 
 def may_create(function: Any) -> bool:

@@ -36,6 +36,7 @@ from stencil_nb.runtime.host.frame_state import FrameState
 from stencil_nb.runtime.host.laps import comprehension_items
 from stencil_nb.runtime.host.loop import RunningLoop
 from stencil_nb.runtime.launch.replay import Ending, replay
+from stencil_nb.runtime.reach.reachable import is_users
 from stencil_nb.runtime.rewrite.site_table import Operation, SiteTable
 from stencil_nb.runtime.rewrite.templates import operand_name
 from stencil_nb.runtime.session.race import this_thread
@@ -163,9 +164,7 @@ class Frame(FrameState):
         table, outcome = self._table, None
         operation, keeps_device_data = table.operations[number], number in table.keeps_device_data
         # A single operation has nothing to fuse with, so `auto` would never compile it.
-        may_gain = not self.session.tier_up or (
-            operation is Operation.CALL and fallbacks.is_users(operands[0])
-        )
+        may_gain = not self.session.tier_up or (operation is Operation.CALL and is_users(operands[0]))
         if may_gain and not self.session.suspended and fallbacks.is_possible(operation, operands):
             outcome = self._offer_operation(number, operation, operands)
             if self._run(self._sites[number], outcome):

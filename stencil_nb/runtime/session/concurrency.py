@@ -81,7 +81,7 @@ def _has_users_threads() -> bool:
             stacks.pop(thread.ident or 0, None)
         elif thread.ident in stacks and _was_given_users_work(thread):
             return True
-    frames = (frame for top in stacks.values() for frame in _stack(top))
+    frames = (frame for top in stacks.values() for frame in stack_from(top))
     return any(_is_users_file(frame.f_code.co_filename) or pool_task(frame) for frame in frames)
 
 
@@ -101,7 +101,7 @@ def _was_given_users_work(thread: threading.Thread) -> bool:
     return any(map(is_users_callback, works))
 
 
-def _stack(frame: types.FrameType | None) -> Iterator[types.FrameType]:
+def stack_from(frame: types.FrameType | None) -> Iterator[types.FrameType]:
     while frame:
         yield frame
         frame = frame.f_back

@@ -11,9 +11,7 @@ import numpy as np
 from stencil_nb.compile.capture.state import aliasing, ownership, source
 from stencil_nb.compile.capture.state.aliasing import view_at
 from stencil_nb.compile.capture.state.environment import MISSING, fetch
-from stencil_nb.runtime.snapshots.deepcopy import deep_copy
-from stencil_nb.runtime.snapshots.elements import copy_into_zeros, sparse_copy
-from stencil_nb.runtime.snapshots.reachable import (
+from stencil_nb.runtime.reach.reachable import (
     CACHED,
     GLOBAL_RANDOM,
     ON_GLOBAL_RANDOM,
@@ -21,6 +19,8 @@ from stencil_nb.runtime.snapshots.reachable import (
     Reach,
     class_parts,
 )
+from stencil_nb.runtime.snapshots.deepcopy import deep_copy
+from stencil_nb.runtime.snapshots.elements import copy_into_zeros, sparse_copy
 
 Block = tuple[int, int, int, np.ndarray]
 """Some memory's first address and its end, the address of its copy, and what keeps the copy alive."""

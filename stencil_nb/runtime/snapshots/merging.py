@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stencil_nb.compile.capture.state.environment import MISSING
-from stencil_nb.runtime.snapshots.reachable import RANDOM
+from stencil_nb.runtime.reach.reachable import RANDOM
 from stencil_nb.runtime.snapshots.snapshot import Contents, is_same
 
 Translate = Callable[[Any], Any]

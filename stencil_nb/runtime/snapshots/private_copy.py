@@ -10,12 +10,12 @@ import numpy as np
 from stencil_nb.compile.capture.state.aliasing import is_cupy
 from stencil_nb.compile.capture.state.environment import MISSING, store
 from stencil_nb.compile.capture.state.ownership import mapped_twice
+from stencil_nb.runtime.reach.reachable import Reach
+from stencil_nb.runtime.reach.sharing import is_mapped_for_writing
 from stencil_nb.runtime.snapshots.copying import Copier
 from stencil_nb.runtime.snapshots.elements import write_changes
 from stencil_nb.runtime.snapshots.merging import changed_keys, is_unchanged, merged, merged_dict
 from stencil_nb.runtime.snapshots.pages import bytes_in_use
-from stencil_nb.runtime.snapshots.reachable import Reach
-from stencil_nb.runtime.snapshots.sharing import is_mapped_for_writing
 from stencil_nb.runtime.snapshots.snapshot import Contents, Snapshot, contents_of, mask_of, put_back
 
 MOST_MAPPED_BYTES = 1 << 30

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from stencil_nb.compile.errors import RankError
+from stencil_nb.runtime.reach.reachable import Reach
+from stencil_nb.runtime.reach.sharing import SharedState, is_mapped_for_writing
 from stencil_nb.runtime.session.targets import Target
-from stencil_nb.runtime.snapshots.reachable import Reach
-from stencil_nb.runtime.snapshots.sharing import SharedState, is_mapped_for_writing
 from stencil_nb.runtime.snapshots.snapshot import Snapshot
 
 _MOST_NAMED = 6

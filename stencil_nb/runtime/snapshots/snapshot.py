@@ -13,8 +13,7 @@ import numpy as np
 from stencil_nb.compile.capture.state.aliasing import is_cupy
 from stencil_nb.compile.capture.state.environment import fetch, store
 from stencil_nb.compile.capture.state.ownership import is_private
-from stencil_nb.runtime.snapshots.elements import sparse_copy, write_changes
-from stencil_nb.runtime.snapshots.reachable import (
+from stencil_nb.runtime.reach.reachable import (
     CACHED,
     ON_GLOBAL_RANDOM,
     RANDOM,
@@ -23,7 +22,8 @@ from stencil_nb.runtime.snapshots.reachable import (
     attributes_of,
     class_parts,
 )
-from stencil_nb.runtime.snapshots.sharing import SharedState
+from stencil_nb.runtime.reach.sharing import SharedState
+from stencil_nb.runtime.snapshots.elements import sparse_copy, write_changes
 
 _HAS_NO_STATE = (types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType, *WRAPPERS)
 _LISTS = (list, collections.deque, bytearray)

@@ -10,10 +10,12 @@ import collections
 import dis
 import enum
 import functools
+import math
 import numbers
 import random
 import sys
 import types
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -22,7 +24,6 @@ import numpy as np
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.capture.state.aliasing import is_cupy
 from stencil_nb.compile.capture.state.environment import MISSING, fetch
-from stencil_nb.runtime.host.fallbacks import is_users
 from stencil_nb.runtime.session.report import Report
 
 RANDOM = (np.random.BitGenerator, np.random.RandomState, random.Random)
@@ -30,13 +31,25 @@ _FIXED = (numbers.Number, np.generic, str, bytes, range, slice, enum.Enum, np.dt
 _FIXED_LIBRARIES = ("datetime", "pathlib", "re", "typing", "dataclasses", "logging", "jax", "jaxlib", "numba")
 _OPEN_LIBRARIES = ("numpy", "scipy", "types", "collections", "argparse")
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
-_BY_ANY_NAME = {"globals", "locals", "vars", "eval", "exec"}
+BY_ANY_NAME = {"globals", "locals", "vars", "eval", "exec"}
 _STORES = {f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("NAME", "GLOBAL", "ATTR")}
+_LONGEST_FLAT = 20_000
 CACHED = type(functools.lru_cache(abs))
 GLOBAL_RANDOM = vars(np.random)["rand"].__self__
 ON_GLOBAL_RANDOM = {id(np.random.seed): "seed", id(np.random.ranf): "random", id(np.random.sample): "random"}
 """The methods behind those of NumPy's functions that are not themselves bound to its random state."""
 _STATEFUL_MODULES = {"numpy": ("random",), "numpy.random": None, "random": None}
+
+
+class TooMany(Exception):
+    """A walk has met more objects than it may."""
+
+
+def is_users(function: Any) -> bool:
+    """Whether it is a Python function of the user's own, or one marked with `@stencil`."""
+    if type(function) is not types.FunctionType:
+        return False
+    return source.unwrap(function) is not function or not source.is_installed(function)
 
 
 def library_of(kind: type) -> str | None:
@@ -62,9 +75,20 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
         yield from _codes(constant) if isinstance(constant, types.CodeType) else ()
 
 
+_disassembled: weakref.WeakKeyDictionary[types.CodeType, list[tuple[str, str]]] = weakref.WeakKeyDictionary()
+
+
+def _names_in(code: types.CodeType, *instructions: str) -> set[str]:
+    if code not in _disassembled:
+        steps = (step for each in _codes(code) for step in dis.get_instructions(each))
+        _disassembled[code] = list(
+            {(step.opname, step.argval) for step in steps if step.opcode in dis.hasname}
+        )
+    return {name for instruction, name in _disassembled[code] if instruction in instructions}
+
+
 def globals_read(code: types.CodeType) -> set[str]:
-    steps = (step for each in _codes(code) for step in dis.get_instructions(each))
-    return {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    return _names_in(code, "LOAD_GLOBAL", "LOAD_NAME")
 
 
 def attributes_of(instance: object) -> dict[str, Any]:
@@ -73,6 +97,12 @@ def attributes_of(instance: object) -> dict[str, Any]:
     slots = (part.__name__ for part in parts if type(part) is types.MemberDescriptorType)
     held = {name: getattr(instance, name) for name in slots if hasattr(instance, name)}
     return getattr(instance, "__dict__", {}) | held
+
+
+def _is_flat(container: Any) -> bool:
+    """A quick test for a log of numbers or of text."""
+    is_short = type(container) is list and len(container) <= _LONGEST_FLAT
+    return is_short and {int, float, str}.issuperset(map(type, container))
 
 
 def _members(path: str, attributes: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -86,9 +116,13 @@ class Reach:
         namespace: dict[str, Any],
         also: Iterable[str] = (),
         modules: Mapping[str, Any] = sys.modules,
+        most: float = math.inf,
     ) -> None:
-        """`also` names further variables. `modules` are those that an import finds."""
-        self._importable = modules
+        """`also` names further variables. `modules` are those that an import finds.
+
+        After `most` objects, the walk raises `TooMany`.
+        """
+        self._importable, self._left = modules, most
         self.found: dict[int, tuple[str, Any]] = {}
         """By its `id`: the first path to each object that can change or lead to one, and the object."""
         self.scopes: dict[int, tuple[dict[str, Any], dict[str, None]]] = {}
@@ -99,7 +133,8 @@ class Reach:
         """The libraries' modules, functions and fixed objects."""
         self.stored: set[str] = set()
         """The globals and attributes that any of the code sets or deletes."""
-        self._words: set[str] = set()
+        self.words: set[str] = set()
+        """The globals and attributes that any of the code names."""
         self._modules: list[tuple[str, types.ModuleType]] = []
         self._pending: collections.deque[tuple[str, Any]] = collections.deque()
         self._read(code, namespace)
@@ -109,7 +144,7 @@ class Reach:
                 self._visit(*self._pending.popleft())
             # Any attribute that any of the code names may be a module's.
             for path, module in self._modules:
-                names = self._words.intersection(_STATEFUL_MODULES.get(module.__name__) or self._words)
+                names = self.words.intersection(_STATEFUL_MODULES.get(module.__name__) or self.words)
                 self._use(vars(module), sorted(name for name in names if hasattr(module, name)), f"{path}.")
 
     def _use(self, scope: dict[str, Any], names: Iterable[str], prefix: str) -> None:
@@ -120,19 +155,21 @@ class Reach:
                 self._pending.append((prefix + name, scope[name]))
 
     def _read(self, code: types.CodeType, scope: dict[str, Any]) -> None:
-        self._words.update(name for each in _codes(code) for name in each.co_names)
-        steps = [step for each in _codes(code) for step in dis.get_instructions(each)]
-        self.stored.update(step.argval for step in steps if step.opname in _STORES)
-        for name in (step.argval for step in steps if step.opname == "IMPORT_NAME"):
-            self._words.update(name.split("."))
+        self.words.update(name for each in _codes(code) for name in each.co_names)
+        self.stored |= _names_in(code, *_STORES)
+        for name in sorted(_names_in(code, "IMPORT_NAME")):
+            self.words.update(name.split("."))
             self._pending += [(name, self._importable.get(each)) for each in (name, name.partition(".")[0])]
         names = globals_read(code)
-        if names & _BY_ANY_NAME:
+        if names & BY_ANY_NAME:
             names |= {name for name in list(scope) if not name.startswith("_") and name not in _NOTEBOOKS_OWN}
         self._use(scope, sorted(names), "")
 
     def _visit(self, path: str, value: Any) -> None:
         if id(value) not in self.found and not isinstance(value, (*_FIXED, Report)):
+            self._left -= len(value) if type(value) in (dict, *_CONTAINERS) and not _is_flat(value) else 1
+            if self._left < 0:
+                raise TooMany
             parts = self._parts(path, value)
             if parts is not None:
                 self.found[id(value)] = path, value
@@ -180,7 +217,7 @@ class Reach:
         if isinstance(value, dict):  # Each is copied first, since another thread may be changing it.
             parts = [(f"{path}[{key!r}]", item) for key, item in list(value.items())]
         elif isinstance(value, _CONTAINERS):
-            items = enumerate(list(value))
+            items = enumerate(() if _is_flat(value) else list(value))
             parts = [(f"{path}[{k}]", item) for k, item in items if not isinstance(item, _FIXED)]
         elif hasattr(kind, "__next__") and library:
             self.foreign[path] = value
