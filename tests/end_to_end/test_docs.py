@@ -17,6 +17,7 @@ from support.oracle import ROOT, usable
 
 SETUP = """
 import math, types
+from scipy import ndimage
 rng = np.random.default_rng(0)
 u, v, x, y = rng.random((11, 12)), rng.random((11, 12)), rng.random(12), rng.random(12)
 z, k, mask, idx = x + 1j * y, np.arange(5), u > 0.5, np.array([4, 0, 4, -3])

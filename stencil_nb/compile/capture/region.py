@@ -85,12 +85,13 @@ class Capture:
     carried: dict[Location, Value] = field(default_factory=dict)
     """What to store if an iteration is abandoned."""
     sums: frozenset[np.dtype] = frozenset()
-    """This, `has_garbage`, `numpy_scalars` and `has_masks` are as in `Builder`."""
+    """This, `has_garbage`, `numpy_scalars`, `has_masks` and `silent` are as in `Builder`."""
     has_garbage: bool = False
     set_at: dict[Location, Var] = field(default_factory=dict)
     """Where a run decides the order of new names: when each was first set. The other names come first."""
     numpy_scalars: frozenset[Var] = frozenset()
     has_masks: bool = False
+    silent: frozenset[Buffer] = field(default=frozenset(), kw_only=True)
 
 
 @dataclass
@@ -252,6 +253,7 @@ class _Region:
             {locations[mark]: mark for mark in clocks if mark in locations},
             frozenset(b.numpy_scalars),
             b.has_masks,
+            silent=frozenset(b.silent),
         )
 
 

@@ -95,9 +95,14 @@ def overwrites_results(program: ir.Program) -> bool:
 
 class Hazards:
     def __init__(
-        self, captured: ir.Program, optimised: ir.Program, numpy_scalars: Collection[ir.Var], has_masks: bool
+        self,
+        captured: ir.Program,
+        optimised: ir.Program,
+        numpy_scalars: Collection[ir.Var],
+        has_masks: bool,
+        silent: Collection[ir.Buffer] = (),
     ) -> None:
-        """Scalars other than `numpy_scalars` are Python's own, which never warn."""
+        """Scalars other than `numpy_scalars` are Python's own, which never warn. Nor do `silent` stores."""
         self.sources: dict[FloatError, dict[Source, None]] = {_DIVIDE: {}, _OVERFLOW: {}, _INVALID: {}}
         self.on_infinities: dict[Source, None] = {}
         """The further operations that are invalid on an infinity."""
@@ -106,6 +111,8 @@ class Hazards:
             is_scalar, is_on_floats = isinstance(statement, ir.Let), op.args[-1].dtype.kind in "fc"
             on_floats += [op] * is_on_floats
             if isinstance(statement, ir.Let) and statement.variable not in numpy_scalars:
+                continue
+            if isinstance(statement, ir.Assign) and statement.target.buffer in silent:
                 continue
             is_operator = is_scalar and op.name in ("add", "subtract", "multiply", "divide")
             source = f"scalar {op.name}" if is_operator else op.name, statement.spans[-1]

@@ -116,7 +116,10 @@ class Lowered:
 
     @cached_property
     def hazards(self) -> Hazards:
-        return Hazards(self.capture.program, self.program, self.capture.numpy_scalars, self.capture.has_masks)
+        capture = self.capture
+        return Hazards(
+            capture.program, self.program, capture.numpy_scalars, capture.has_masks, capture.silent
+        )
 
     @cached_property
     def exhaustive(self) -> Lowered:

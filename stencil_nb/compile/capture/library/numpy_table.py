@@ -1,6 +1,8 @@
 """The handler for each NumPy function and array method. This package's `__init__.py` says how to add one."""
 
 import inspect
+import sys
+import types
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture.library import creation, differences, pointwise, reductions, shapes
+from stencil_nb.compile.capture.library.filters import convolutions, ndimage
 from stencil_nb.compile.capture.library.products import calls
 from stencil_nb.compile.capture.objects import attributes, subscripts, ufuncs
 from stencil_nb.compile.capture.state.builder import Builder
@@ -114,6 +117,8 @@ FUNCTIONS: dict[Any, Handler] = {
     np.copyto: creation.copyto,
     np.diff: differences.diff,
     np.gradient: differences.gradient,
+    np.convolve: partial(convolutions.correlate, True),
+    np.correlate: partial(convolutions.correlate, False),
     np.reshape: shapes.reshape,
     np.roll: shapes.roll,
     np.pad: shapes.pad,
@@ -140,3 +145,14 @@ FUNCTIONS: dict[Any, Handler] = {
     **{function: partial(creation.tabulated, function) for function in (np.arange, np.linspace)},
     np.where: pointwise.where,
 }
+
+_SCIPY = {"scipy.ndimage": ndimage.FUNCTIONS, "scipy.signal": convolutions.SIGNAL_FUNCTIONS}
+
+
+def scipy_handler(function: object) -> Handler | None:
+    """By name, since SciPy is optional. It is the code's name, as the guards know a function by that."""
+    if not isinstance(function, types.FunctionType):
+        return None
+    package, name = str(function.__module__).rpartition(".")[0], function.__code__.co_name
+    is_scipys = package in _SCIPY and getattr(sys.modules.get(package), name, None) is function
+    return _SCIPY[package].get(name) if is_scipys else None

@@ -85,6 +85,8 @@ class Builder:
         """The types of float that are added in an order of our own."""
         self.numpy_scalars: set[ir.Var] = set()
         """The results of ufuncs. Only these follow NumPy's rules for warnings."""
+        self.silent: set[ir.Buffer] = set()
+        """The results of library code that gives no warning of a floating-point error."""
         self.has_masks = False
         """Whether elements are computed that NumPy's selection leaves out."""
         self.has_garbage = False

@@ -90,7 +90,7 @@ def _handler(callee: Value) -> numpy_table.Handler | None:
         return (builtins_and_math.DICT_METHODS if is_a(callee.owner, dict) else numpy_table.METHODS).get(
             callee.function
         )
-    return FUNCTIONS.get(_function(callee))
+    return FUNCTIONS.get(function := _function(callee)) or numpy_table.scipy_handler(function)
 
 
 def _is_inlinable(function: object) -> bool:
