@@ -4,7 +4,7 @@ import linecache
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,17 @@ class Span:
         start = len(raw[: self.column].decode())
         stop = len(raw[: self.end_column].decode()) if self.end_line == self.line else len(whole)
         return f"    {whole[indent:]}\n    {' ' * (start - indent)}{'^' * (stop - start)}"
+
+
+class Reason(str):
+    """Why code does not compile, where the user can do something about that."""
+
+    remedy: str
+
+    def __new__(cls, text: str, remedy: str = "") -> Self:
+        reason = super().__new__(cls, text)
+        reason.remedy = remedy
+        return reason
 
 
 class Decline(Exception):

@@ -27,12 +27,12 @@ from stencil_nb.runtime.dispatch.sites import Site
 from stencil_nb.runtime.host import check, escape
 from stencil_nb.runtime.host.frame_state import FrameState
 from stencil_nb.runtime.host.laps import Items, Lap, LoopTimer
-from stencil_nb.runtime.host.traffic_meter import Sample, TrafficMeter
+from stencil_nb.runtime.host.loop_report import LoopReport
+from stencil_nb.runtime.host.traffic_meter import Sample
 from stencil_nb.runtime.launch.batches import Handover
 from stencil_nb.runtime.launch.replay import Ending
 from stencil_nb.runtime.launch.start import Running
 from stencil_nb.runtime.launch.stepping import run_iterations
-from stencil_nb.runtime.session.observer import Progress
 from stencil_nb.runtime.session.race import LAP_SECONDS, LONG_SECONDS
 from stencil_nb.runtime.session.session import OutermostLoop, Suspension
 from stencil_nb.system.background import worker
@@ -70,12 +70,10 @@ class RunningLoop:
         self._in_iteration = self._begun = self._is_sample = self._offers_pay = False
         self._lap: Lap | None = None
         self._items: Items | None = None
-        self._last_decline: Decline | None = None
         self._lowered: Lowered | None = None
         self._offer_at = self._sample_began = 0.0
-        self._compiles = 0
-        self._iterations_in_pieces, self._launches_before, self._start = 0, 0, time.perf_counter()
-        self._work_before, self._steps_before = session.recorder.array_work, session.report.steps
+        self._compiles = self._launches_before = 0
+        self._report = LoopReport(frame, site, self._outermost)
 
     def __enter__(self) -> None:
         session, site = self._session, self._site
@@ -97,8 +95,7 @@ class RunningLoop:
                 self._timer.catch_up()
             elif self._lap:
                 self._end_lap(self._lap, unfinished=1)
-            if self._iterations_in_pieces > max(self._done // 2, 1):
-                self._report_pieces()
+            self._report.end(self._done, bool(self._items), self._is_outermost, self._timer.outlook.awaits_code)
         finally:
             self._timer.close()
             if self._circumstances:
@@ -111,25 +108,6 @@ class RunningLoop:
                 session.outermost = None
                 session.interrupts.mid_step = session.interrupts.awaits_ranks = False
                 session.pending_warnings.flush()
-
-    def _report_pieces(self) -> None:
-        session = self._session
-        if self._last_decline:
-            reason = self._worded(self._last_decline)
-        elif self._items and not self._is_outermost:
-            return
-        elif self._items:
-            reason = "only a loop over a range or an array compiles whole"
-        elif self._timer.outlook.awaits_code:
-            reason = "the code for the whole loop was not ready"
-        else:
-            reason = "most of its steps take a path that has no compiled form"
-        entry = session.recorder.note(session.report.split_loops, reason, self._site.span)
-        entry.seconds += time.perf_counter() - self._start
-
-    def _worded(self, decline: Decline) -> str:
-        line = (decline.span or self._site.span).line
-        return f"on line {line}, " * (line != self._site.span.line) + decline.reason
 
     def iterations(self, iterable: Iterable[Any]) -> Iterator[bool]:
         """For what Python has to run of a `for` loop: True pushes a lap's items, and False one item."""
@@ -277,7 +255,7 @@ class RunningLoop:
     def _end_iteration(self) -> None:
         session = self._session
         self._in_iteration = False
-        self._iterations_in_pieces += session.recorder.launches > self._launches_before
+        self._report.iterations_in_pieces += session.recorder.launches > self._launches_before
         self._outermost.iterations[self._site.span] += 1
         if self._is_sample:
             self._end_sample()
@@ -325,37 +303,22 @@ class RunningLoop:
         return *self._frame.roots, self._rows if self._rows and self._numbers else self._numbers or _ENDLESS
 
     def _advance(self, iterations: int) -> None:
-        session = self._session
         self._done += iterations
-        may_be_unseen = session.tier_up or session.suspended
-        if self._is_outermost and (may_be_unseen or session.recorder.array_work > self._work_before):
-            session.report.steps = self._steps_before + self._done
+        if self._is_outermost:
+            self._report.count_steps(self._done)
 
     def _count(self, iterations: int, is_a_lap: bool = True) -> float:
         """Of iterations that have just run. Returns their seconds."""
         self._advance(iterations)
         return self._timer.count(iterations, is_a_lap)
 
-    @cached_property
-    def _meter(self) -> TrafficMeter:
-        return TrafficMeter(self._session, self._site, self._outermost)
-
     def _notify(self, last: bool = False) -> None:
-        session, frame, site = self._session, self._frame, self._site
-        is_plotted = bool(session.observer and session.observer.reads_variables)
-        if last or is_plotted:
-            if session.tier_up and self._lowered:
-                self._meter.analysis = self._lowered
-            self._meter.add_to_report(self._roots, self._numbers is not None)
-            if isinstance(self._meter.analysis, Skip) and session.recorder.array_work == self._work_before:
-                session.report.steps = self._steps_before  # It was no time loop after all.
+        session = self._session
+        if last or (session.observer and session.observer.reads_variables):
+            self._report.add_traffic(self._roots, self._numbers is not None, self._lowered)
         self._notified_at = self._done
         if session.observer is not None:
-            mirrors, in_a_function = session.mirrors, site.region.cell_names is not None
-            access = frame.lookup, mirrors.inspect, mirrors.download_all, frame.assign, frame.is_local
-            session.notify(
-                Progress(self._done, self._total, session.report, *access, site.loop, in_a_function, last)
-            )
+            self._report.notify(self._done, self._total, last)
         if session.is_interactive:
             self._next_offer = self._declines = 0
 
@@ -390,10 +353,8 @@ class RunningLoop:
 
     def _takes(self, outcome: Outcome) -> bool:
         """Note an outcome. False if it is `auto`'s request to wait, or code whose turn it is not."""
-        timer, tier_up = self._timer, self._session.tier_up
-        self._last_decline = outcome if isinstance(outcome, Decline) else None
-        if tier_up and self._last_decline:
-            tier_up.obstacle = f"the loop on line {self._site.span.line}: {self._worded(self._last_decline)}"
+        timer = self._timer
+        self._report.decline = outcome if isinstance(outcome, Decline) else None
         timer.outlook.awaits_code = isinstance(outcome, Deferred)
         if timer.outlook.awaits_code:
             self._offer_at, self._compiles = timer.outlook.seconds * _BACK_OFF + LAP_SECONDS, worker.finished

@@ -64,6 +64,7 @@ class Running:
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         before, began = self.launch.device_seconds, time.perf_counter()
         iterations = self.batches.advance(counters, final, request)
+        self._session.recorder.record.compiled_seconds += time.perf_counter() - began
         self._session.report.device_seconds += self.launch.device_seconds - before
         if iterations:
             self._list_in_report()
@@ -157,7 +158,9 @@ class Running:
         session, routine, values = self._session, self._routine, self.ready.match.values
         session.interrupts.is_shielded = True
         try:
+            began = time.perf_counter()
             self.launch = finished = call(values)
+            session.recorder.record.compiled_seconds += time.perf_counter() - began
             if finished is None:
                 routine.direct = None  # A launch tells the host what is short.
                 return None

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from stencil_nb.runtime.session.report import Report
+from stencil_nb.runtime.session.report import Report, record_of
 
 
 class Clock:
@@ -34,6 +34,14 @@ class Clock:
         with self.paused():
             yield
         self._report.transfer_seconds += self._paused_for - before
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For a compile in the background."""
+        before = self._paused_for
+        with self.paused():
+            yield
+        record_of(self._report).waited_seconds += self._paused_for - before
 
     @contextlib.contextmanager
     def analysing(self) -> Iterator[None]:

@@ -54,8 +54,12 @@ class Recorder:
                 report.left_to_numpy.remove(entry)
 
     def note(self, entries: list[Fallback], reason: str, span: Span) -> Fallback:
-        """The entry for a line and a reason in one of the report's lists. It is added if it is missing."""
+        """The `entry` for array work that has just been done."""
         self.array_work += 1
+        return self.entry(entries, reason, span)
+
+    def entry(self, entries: list[Fallback], reason: str, span: Span) -> Fallback:
+        """For a line and a reason, in one of the report's lists. It is added if it is missing."""
         key = id(entries), span.filename, span.line, reason
         if key not in self._entries:
             self._entries[key] = Fallback(span.line, reason, 0.0, span)

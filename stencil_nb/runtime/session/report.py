@@ -1,9 +1,9 @@
 """What a run did: its times, its kernels, and what stayed in NumPy.
 
-`Report` is public. What only the package itself needs to know of a run is in the report's `RunRecord`.
+`Report` is public, and `wording/` puts it into words. What only the package itself needs to know of a run is
+in the report's `RunRecord`.
 """
 
-import html
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -14,7 +14,6 @@ from stencil_nb.runtime.session.listings import known_listing
 from stencil_nb.runtime.session.targets import target_named
 from stencil_nb.system.machine import copy_bandwidth
 
-_TEMPORAL_BLOCKING = "because several steps share each pass over memory"
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,8 @@ class Fallback:
     reason: str
     seconds: float
     _span: Span = field(repr=False)
+    _cause: tuple[str, Span] | None = field(default=None, repr=False)
+    """Of a loop: what did not compile, and where that stands."""
 
 
 @dataclass
@@ -67,6 +68,14 @@ class RunRecord:
     """The arrays that one step reads and leaves, in words."""
     listers: list[Callable[[str], str]] = field(default_factory=list)
     """For each program of the run, a function from a listing's name to the generated code."""
+    compiled_seconds: float = 0.0
+    """The part of `run_seconds` that was spent in compiled code."""
+    waited_seconds: float = 0.0
+    """For which `auto` has stood aside for its compiles."""
+    seconds_before_switch: float = 0.0
+    is_still_compiling: bool = False
+    declined_loops: list[Fallback] = field(default_factory=list)
+    """Those that `auto` could not compile, and that ran with no compiled pieces either."""
 
 
 @dataclass(repr=False)
@@ -132,70 +141,15 @@ class Report:
             parts.append("DIFFERS from NumPy" if self.difference else "checked against NumPy")
         return " · ".join(parts)
 
-    def _details(self) -> list[str]:
-        details = [self.choice] if self.choice else []
-        if self.effective_bytes and (peak := peak_bandwidth(self)):
-            share = f"T_eff is {self.throughput / peak:.0%} of the {peak:.3g} GB/s measured for a large copy"
-            is_blocked = any(kernel._iterations_in_a_pass > 1 for kernel in self.kernels)
-            cause = _TEMPORAL_BLOCKING if is_blocked else "where data stays in cache"
-            why = f": it passes 100% {cause}" if self.throughput > peak else ""
-            details.append(f"{share}{why}.")
-        if target_named(self.target).is_emulated:
-            details.append("The kernels ran in emulation, so these times say nothing about a GPU.")
-        elif self.device_seconds:
-            rate = self.effective_bytes / self.device_seconds / 1e9
-            details.append(
-                f"The GPU's own clock gives {duration(self.device_seconds)}, and T_eff {rate:.3g} GB/s."
-            )
-        if self._record.traffic:
-            details.append(self._record.traffic)
-        for kernel in self.kernels:
-            apart = f" (not fused with the one before: {kernel.reason})" if kernel.reason else ""
-            details.append(f"{kernel.name}{apart}")
-            details += [f"{n:5}  {text}" for n, text in zip(kernel.lines, kernel.source_lines, strict=True)]
-            if kernel.schedule:
-                details.append(f"  schedule: {kernel.schedule}")
-            if kernel.distribution:
-                details.append(f"  ranks: {kernel.distribution}.")
-        return details
-
-    def _notes(self) -> list[str]:
-        def ran_in(place: str, entry: Fallback) -> str:
-            share = f"{entry.seconds / (self.run_seconds or 1):.0%} of the time"
-            return f"line {entry.line} ran in {place} ({share}): {entry.reason}.\n{entry._span.excerpt()}"
-
-        notes = [ran_in("NumPy", fallback) for fallback in self.fallbacks]
-        if notes:
-            around = "The lines around it compiled. " if self.kernels else ""
-            notes.append(f"{around}Pass --strict to make this an error.")
-        for entry in self.left_to_numpy:
-            notes.append(f"{ran_in('NumPy', entry)}\nPass --strict to run it compiled all the same.")
-        notes += [ran_in("BLAS", call) for call in self.blas_calls]
-        for loop in self.split_loops:
-            notes.append(f"The loop on line {loop.line} ran in pieces, a step at a time: {loop.reason}.")
-        at_home = {kernel.undistributed: kernel for kernel in reversed(self.kernels) if kernel.undistributed}
-        for reason, kernel in reversed(at_home.items()):
-            where = f"The kernels from line {kernel.lines[0]}" if kernel.lines else "Some compiled code"
-            notes.append(f"{where} ran on this process's threads, and not on the ranks, because {reason}.")
-        for line in dict.fromkeys(line for kernel in self.kernels for line in kernel.serial):
-            notes.append(
-                f"The loop on line {line} ran serially, on one thread of the GPU: its iterations may depend "
-                "on each other. Slices, or Jacobi or red-black order, would use them all."
-            )
-        if self.difference:
-            notes.insert(0, f"--check: {self.difference}\nThe variables hold NumPy's values.")
-        return notes
-
     def __repr__(self) -> str:
-        return "\n".join([self._summary(), *self._details(), *self._notes()])
+        from stencil_nb.runtime.session.wording.layout import as_text
+
+        return as_text(self)
 
     def _repr_html_(self) -> str:
-        def block(lines: list[str]) -> str:
-            text = html.escape("\n".join(lines))
-            return f'<pre style="white-space: pre-wrap; margin: 0.3em 0">{text}</pre>' if lines else ""
+        from stencil_nb.runtime.session.wording.layout import as_html
 
-        summary = f'<summary style="cursor: pointer">{html.escape(self._summary())}</summary>'
-        return f"<div><details>{summary}{block(self._details())}</details>{block(self._notes())}</div>"
+        return as_html(self)
 
 
 def record_of(report: Report) -> RunRecord:

@@ -139,7 +139,7 @@ class Session:
         report.run_seconds, self.suspended = self.clock.seconds(), Suspension.RUN_ENDED
         if self.tier_up:
             self.tier_up.end()
-            report.choice = self.tier_up.explain(report)
+            self.tier_up.explain(report)
         if exception[0] is None:
             self.interrupts.deliver()  # One may have come while the arrays were fetched.
 

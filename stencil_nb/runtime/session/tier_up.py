@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stencil_nb.runtime.session.clock import Clock
-from stencil_nb.runtime.session.report import Report, duration
+from stencil_nb.runtime.session.report import Report, duration, record_of
 from stencil_nb.system.background import Job, worker
 from stencil_nb.system.pacing import OutOfTime, paced
 
@@ -87,8 +87,6 @@ class TierUp:
         """Those that are running, outermost first."""
         self.switch: tuple[int, float] | None = None
         """The steps and the seconds before the first launch."""
-        self.obstacle = ""
-        """The last loop that could not compile whole, and why."""
         self._jobs: set[Job[Any]] = set()
         self._is_for_figures = False
         self._news: tuple[object, int] = object(), worker.finished
@@ -205,16 +203,21 @@ class TierUp:
                 self._least_cost = min(self._least_cost, cost)
         worker.submit(job)
         if job.has_leave and saving > _LONG_STEP:
-            with self._clock.paused():
+            with self._clock.waiting():
                 job.done.wait(2 * (job.leave - job.delay))
         self.lend_time()
 
     def lend_time(self) -> None:
         if worker.is_running:
-            with self._clock.paused():
+            with self._clock.waiting():
                 worker.lend_time()
 
-    def explain(self, report: Report) -> str:
+    def explain(self, report: Report) -> None:
+        report.choice, record = self._choice(report), record_of(report)
+        record.is_still_compiling = any(not job.done.is_set() for job in self._jobs)
+        record.seconds_before_switch = self.switch[1] if self.switch and report.compile_seconds else 0.0
+
+    def _choice(self, report: Report) -> str:
         if report.kernels:
             steps, seconds = self.switch or (0, 0.0)
             lasted = f"{steps:,} step{'s' * (steps != 1)} and " * bool(steps) + duration(seconds)
@@ -225,6 +228,6 @@ class TierUp:
             return "auto chose NumPy: the compiled code is no faster."
         if self._jobs:
             return "auto chose NumPy: the run ended first. Compiling goes on while Python is idle."
-        if self.obstacle:
-            return f"auto chose NumPy, and could not compile {self.obstacle}."
+        for loop in record_of(report).declined_loops[-1:]:
+            return f"auto chose NumPy, and could not compile the loop on line {loop.line}: {loop.reason}."
         return "auto chose NumPy: compiling would not have repaid its time. -t numba compiles at once."
