@@ -202,7 +202,7 @@ def test_a_background_run_is_steered_from_the_browser(open_notebook):
     page.reload()
     notebook.wait_for_kernel()
     painted_field(output)
-    expect(output.locator(".stencil-still")).to_be_hidden()
+    expect(output.locator(".stencil-still > img")).to_be_hidden()
     button(output, "Write back").click()
     expect(output.locator(".stencil-note")).to_contain_text(f"step {step + 1:,}")
     expect(notebook.run(4)).to_have_text("whole step: True\n4.0")

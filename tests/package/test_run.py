@@ -68,7 +68,7 @@ def test_a_script_is_compiled_and_reported(tmp_path, python, command):
     (tmp_path / "heat").write_text(HEAT + "smooth(u, 7)\nprint(u.tolist())\nraise SystemExit")
     done = command("run", "heat", "-t", "numba", "--strict", "--threads", "1", "--check")
     assert (done.returncode, done.stdout) == (0, python("heat").stdout)
-    assert re.match(r"numba · .* 7 steps .* checked against NumPy", done.stderr)
+    assert re.search(r"\nnumba · .* 7 steps .* checked against NumPy", done.stderr)
 
 
 def test_strict_names_the_scripts_line(tmp_path, command):

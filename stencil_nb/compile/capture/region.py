@@ -267,9 +267,9 @@ def _symbols(value: Value | Tagged) -> Iterator[Symbol]:
         case CompiledScalar():
             yield from symbols_of(value)
         case Closure() if not value.can_be_remade:
-            raise Decline("a function that outlives the region has no compiled form")
+            raise Decline("a function that is used afterwards has no compiled form")
         case Items(types.MappingProxyType):
-            raise Decline("a dict's view that outlives the region has no compiled form")
+            raise Decline("a dict's view that is used afterwards has no compiled form")
         case Array(origin=None):
             yield value.buffer
         case Tagged(tag, options):

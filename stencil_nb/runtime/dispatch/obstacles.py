@@ -7,7 +7,7 @@ import numpy as np
 
 from stencil_nb.compile.capture.region import Capture
 from stencil_nb.compile.capture.state.ownership import is_private
-from stencil_nb.compile.errors import TargetError
+from stencil_nb.compile.errors import Reason, TargetError
 from stencil_nb.compile.ir.nodes import Buffer, Program
 from stencil_nb.runtime.dispatch.lowering import Lowered
 from stencil_nb.runtime.reach.sharing import threads_may_reach
@@ -58,19 +58,31 @@ def in_the_process(options: Options, lowered: Lowered, state: ErrorState, others
     """In the floating-point settings, or in what other threads, processes and signal handlers could see."""
     target, can_raise = target_named(options.target), state.can_raise and lowered.hazards.can_warn
     if state.minds_underflow:
-        return "np.errstate asks for underflows, which compiled code does not report"
+        return Reason(
+            "np.errstate asks for underflows, which compiled code does not report",
+            'Add under="ignore" to it.',
+        )
     has_no_flags = target.device_library and not lowered.program.on_device  # CuPy's own never raise.
     if can_raise and has_no_flags and lowered.may_hide_errors:
         return "floating-point errors are set to raise, and on this target one could go unseen"
     if lowered.has_long_steps and (others.concurrent or others.mapped):
-        return "another thread, process or signal handler could not be heard during its inner loop"
+        return Reason(
+            "another thread, process or signal handler could not be heard during its inner loop",
+            "Give the inner loop a limit, as in `for k in range(1000)` with a `break`.",
+        )
     if not others.may_write or (target.copies_arrays and not options.check):
         return ""
     undone = lowered.footprint.stores if can_raise or options.check else lowered.at_risk or ()
     if not others.mapped.isdisjoint(undone):
-        return "a step may have to be undone, and it writes to a file or to shared memory"
+        return Reason(
+            "a step may have to be undone, and it writes to a file or to shared memory",
+            "Work on a copy in memory, and write it back after the loop.",
+        )
     if undone and others.threads_reach_arrays and not (lowered.footprint.is_exact or options.strict):
-        return "a step may have to be undone, which could undo another thread's writes too"
+        return Reason(
+            "a step may have to be undone, which could undo another thread's writes too",
+            "If no other thread writes to these arrays, pass --strict.",
+        )
     return ""
 
 

@@ -20,7 +20,7 @@ import numpy as np
 from stencil_nb.compile.capture.region import Attempt, Capture, Region, capture
 from stencil_nb.compile.capture.state.guards import Guards
 from stencil_nb.compile.capture.syntax.expressions import statement_span
-from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.errors import Decline, Reason
 from stencil_nb.compile.float_errors import NO_ERROR, RAISED, recording_errors
 from stencil_nb.compile.ir import walk
 from stencil_nb.runtime.dispatch.estimates import Estimates
@@ -46,7 +46,10 @@ MAX_IN_DEBT = 6
 _DEBT = 0.005
 """In seconds of NumPy's, by an estimate that is low."""
 _LEAST_PAYMENT = _DEBT / 64
-_KEEPS_CHANGING = "its shapes or types keep changing, and each change would have to be compiled anew"
+_KEEPS_CHANGING = Reason(
+    "its shapes or types keep changing, and each change would have to be compiled anew",
+    "Make the arrays once at their full size, and work on slices or masks of them.",
+)
 _ONCE = range(1)
 _NOT_NOW = Match(Variant(Deferred(1), Guards(())), [])
 

@@ -95,7 +95,9 @@ class RunningLoop:
                 self._timer.catch_up()
             elif self._lap:
                 self._end_lap(self._lap, unfinished=1)
-            self._report.end(self._done, bool(self._items), self._is_outermost, self._timer.outlook.awaits_code)
+            self._report.end(
+                self._done, bool(self._items), self._is_outermost, self._timer.outlook.awaits_code
+            )
         finally:
             self._timer.close()
             if self._circumstances:

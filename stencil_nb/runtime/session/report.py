@@ -15,7 +15,6 @@ from stencil_nb.runtime.session.targets import target_named
 from stencil_nb.system.machine import copy_bandwidth
 
 
-
 @dataclass(frozen=True)
 class Kernel:
     name: str

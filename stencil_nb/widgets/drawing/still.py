@@ -7,7 +7,7 @@ from IPython.display import DisplayHandle
 
 
 class Still:
-    """panel.css hides it while its panel is there."""
+    """panel.css hides the picture while its panel is there."""
 
     def __init__(self) -> None:
         self._handle = DisplayHandle()

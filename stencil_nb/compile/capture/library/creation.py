@@ -207,7 +207,7 @@ def tabulated(function: Callable[..., Any], b: Builder, *args: Value, **keywords
         for values in (args, keywords.values())
     )
     if positional is None or named is None:
-        raise Decline(f"np.{function.__name__} of run-time numbers has no compiled form")
+        raise Decline(f"np.{function.__name__} of computed numbers has no compiled form")
     fixed = (b.guards.constant(thing, literal=False) for thing in (function, tuple(keywords)))
     return ufuncs.copy(
         b, as_array(b.env.admit(b.guards.apply(_call, *fixed, positional, named), function.__name__))

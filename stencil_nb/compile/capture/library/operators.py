@@ -167,7 +167,7 @@ def _identical(b: Builder, left: Value, right: Value) -> bool:
             and isinstance(other, CompiledScalar | Array | Items | Method)
         ):
             return False
-    raise Decline("`is` between run-time values has no compiled form")
+    raise Decline("`is` between computed values has no compiled form")
 
 
 def _negate(b: Builder, value: Value) -> Value:

@@ -20,7 +20,7 @@ def table(b: Builder, sequence: Value) -> Array:
     """A list or tuple of host numbers, at any depth, as an array that compiled code reads."""
     known = static_arguments.plain_with_lists(b, sequence)
     if known is None:
-        raise Decline("a sequence of run-time values has no compiled form here")
+        raise Decline("a sequence of computed values has no compiled form here")
     return as_array(b.env.admit(b.guards.apply(np.array, known), b.env.labels.get(known.entry, "table")))
 
 

@@ -122,5 +122,5 @@ def elements(b: Builder, value: Value) -> list[Value]:
 
 def _require_short(length: int) -> int:
     if length > MAX_UNROLL:
-        raise Decline(f"a sequence of more than {MAX_UNROLL} items is not unrolled")
+        raise Decline(f"a sequence of more than {MAX_UNROLL} items is too long to compile")
     return length

@@ -296,7 +296,7 @@ def _integer(b: Builder, name: str, left: Value, right: Value) -> CompiledScalar
                 )
             limits = -2 * INT_LIMIT, 2 * INT_LIMIT
         case _:
-            raise Decline(f"{name} of run-time Python integers has no compiled form")
+            raise Decline(f"{name} of computed Python integers has no compiled form")
     increment = name in ("add", "subtract") and min(largest, max(abs(least), abs(most))) <= _INCREMENT
     if max(map(abs, limits)) > INT_LIMIT and not increment:
         fits = Op(

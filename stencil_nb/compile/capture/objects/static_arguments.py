@@ -46,7 +46,7 @@ def fixed(b: Builder, value: Value) -> Any:
     """The value itself, which is assumed from now on."""
     known = plain_with_lists(b, value)
     if known is None:
-        raise Decline("a run-time value decides a shape or an axis")
+        raise Decline("a computed value decides a shape or an axis")
     return b.guards.assume(_frozen, known)
 
 

@@ -22,7 +22,7 @@ from stencil_nb.compile.capture.state.values import (
     scalar_type,
     supported,
 )
-from stencil_nb.compile.errors import Decline, WouldRaise
+from stencil_nb.compile.errors import Decline, Reason, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.overlap import may_overlap
 
@@ -51,6 +51,7 @@ _ON_COMPLEX = frozenset(
     )
     for name in group.split()
 )
+_TAKE_THE_ARRAY = "Work on a plain NumPy array: take one with np.asarray(...) or .values beforehand."
 
 
 def shape_of(value: Value) -> ir.Shape:
@@ -63,7 +64,7 @@ def promotion_type(value: Value) -> Any:
         return value.dtype
     kind = scalar_type(value)
     if kind is None:
-        raise Decline(f"arithmetic on {describe(value)} has no compiled form")
+        raise Decline(Reason(f"arithmetic on {describe(value)} has no compiled form", _TAKE_THE_ARRAY))
     return kind if kind in (int, float, complex) else SCALARS[kind]
 
 

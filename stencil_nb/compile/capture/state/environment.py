@@ -94,7 +94,7 @@ class Facts:
         give_way()
         self.operations += 1
         if self.operations > MAX_OPERATIONS:
-            raise OverBudget(f"it takes more than {MAX_OPERATIONS:,} operations to inline and unroll")
+            raise OverBudget(f"with its helpers and short loops, it has over {MAX_OPERATIONS:,} operations")
 
 
 def fetch(holder: Any, key: Any) -> Any:

@@ -196,7 +196,7 @@ def describe(value: Value) -> str:
         case HostValue():
             return f"a value of type {type(value.value).__name__}"
         case CompiledScalar(type=kind):
-            return f"a run-time {kind.__name__}"
+            return f"a computed {kind.__name__}"
         case Items(kind):
             return f"a {kind.__name__}"
         case Array():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
@@ -139,7 +140,7 @@ class Expressions(ABC):
                 return self._dict(node)
             case ast.Lambda():
                 return self.closure(node)
-        raise Decline(f"this kind of expression ({type(node).__name__}) has no compiled form")
+        raise Decline(f"`{textwrap.shorten(ast.unparse(node), 40, placeholder=' ...')}` has no compiled form")
 
     def _dict(self, node: ast.Dict) -> Value:
         items: dict[object, Value] = {}

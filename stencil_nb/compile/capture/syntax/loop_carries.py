@@ -34,7 +34,7 @@ from stencil_nb.compile.capture.state.values import (
     symbols_of,
 )
 from stencil_nb.compile.capture.syntax import joins
-from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.errors import Decline, Reason
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.nodes import UNNAMED
@@ -195,7 +195,12 @@ class _Attempt:
                 self._b.env.facts.tag_ranges[location, self._join] = tag_range
                 raise Restart
             if not self._match(value, end, following):
-                raise Decline(f"the type, layout or aliasing of {location.key} changes between iterations")
+                raise Decline(
+                    Reason(
+                        f"the type, shape or memory of {location.key} changes between iterations",
+                        f"Give {location.key} its final type and shape before the loop.",
+                    )
+                )
         buffers = [symbol for symbol in following.values() if isinstance(symbol, ir.Buffer)]
         if len(set(buffers)) < len(buffers) or not self._are_own(buffers):
             raise Decline("which arrays share memory changes between iterations")

@@ -20,7 +20,7 @@ from stencil_nb.compile.capture.state.scopes import BROKE, CONTINUED, FLAGS, RES
 from stencil_nb.compile.capture.state.values import Array, Masked, Value
 from stencil_nb.compile.capture.syntax import calls, for_while, joins
 from stencil_nb.compile.capture.syntax.expressions import Expressions, statement_span
-from stencil_nb.compile.errors import Decline, WouldRaise
+from stencil_nb.compile.errors import Decline, Reason, WouldRaise
 from stencil_nb.compile.ir.nodes import BOOL, Expr, Op
 
 
@@ -132,7 +132,8 @@ class Interpreter(Expressions):
             case ast.Global() | ast.Nonlocal() if self.scope.is_function:
                 pass
             case _:
-                raise Decline(f"this kind of statement ({type(node).__name__}) has no compiled form")
+                word = ast.unparse(node).split()[0].rstrip(":")
+                raise Decline(Reason(f"`{word}` has no compiled form", "Move it out of the loop."))
 
     def _augment(self, node: ast.AugAssign) -> None:
         b = self.b

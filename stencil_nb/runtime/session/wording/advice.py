@@ -34,9 +34,11 @@ def advice_for(report: Report, spent: TimeSpent) -> Advice | None:
         return best
     once = spent.on(Use.COMPILING, Use.BEFORE_SWITCH)
     if report.kernels and report.compile_seconds and once > max(_WORTH_A_WORD * spent.total, _NOTICEABLE):
-        return Advice("Nothing needs changing.", "The compiled code is kept, so the next run starts with it.")
+        return Advice("Compiling is paid for once.", "The next run starts with this code.")
     if record_of(report).is_still_compiling and not report.kernels:
-        return Advice("The run ended before its code was ready.", "Run it again: compiling goes on meanwhile.")
+        return Advice(
+            "The run ended before its code was ready.", "Run it again: compiling goes on meanwhile."
+        )
     return None
 
 
@@ -47,7 +49,9 @@ def _changes(report: Report, spent: TimeSpent) -> Iterator[tuple[float, Advice]]
     # A line that splits a loop also costs each step its returns to Python.
     around = spent.on(Use.REST, Use.TRANSFERS) * bool(loops)
     for entry in report.fallbacks:
-        finding = f"Line {entry.line} ran in NumPy ({spent.share(entry.seconds)} of the time): {entry.reason}."
+        finding = (
+            f"Line {entry.line} ran in NumPy ({spent.share(entry.seconds)} of the time): {entry.reason}."
+        )
         remedy = _remedy(entry.reason, _IN_A_LOOP if loops else _ANYWHERE)
         yield entry.seconds + around, Advice(finding, remedy, entry._span)
     for loop in loops:
@@ -63,14 +67,19 @@ def _changes(report: Report, spent: TimeSpent) -> Iterator[tuple[float, Advice]]
             yield spent.on(Use.COMPILED), Advice(finding, "Slices along the first axis are split among them.")
     if report.kernels and report.transfer_seconds > _NOTICEABLE:
         finding = f"Moving the arrays took {spent.share(report.transfer_seconds)} of the time."
-        yield report.transfer_seconds, Advice(finding, "Run more steps in one cell, with no NumPy among them.")
+        yield (
+            report.transfer_seconds,
+            Advice(finding, "Run more steps in one cell, with no NumPy among them."),
+        )
 
 
 def _obstacle(loop: Fallback, outcome: str) -> Advice:
     assert loop._cause
     reason, span = loop._cause
     if span == loop._span:
-        return Advice(f"The loop on line {loop.line} was kept {outcome}: {reason}.", _remedy(reason, ""), span)
+        return Advice(
+            f"The loop on line {loop.line} was kept {outcome}: {reason}.", _remedy(reason, ""), span
+        )
     finding = f"Line {span.line} keeps the loop on line {loop.line} {outcome}: {reason}."
     return Advice(finding, _remedy(reason, _IN_A_LOOP), span)
 

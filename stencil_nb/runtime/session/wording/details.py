@@ -38,6 +38,7 @@ def _kernels(report: Report) -> list[str]:
             details.append(f"  ranks: {kernel.distribution}.")
     return details
 
+
 def _outside_kernels(report: Report, spent: TimeSpent) -> list[str]:
     def ran_in(place: str, entry: Fallback) -> str:
         share = f"{spent.share(entry.seconds)} of the time"

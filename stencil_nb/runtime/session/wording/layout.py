@@ -22,7 +22,7 @@ def as_text(report: Report) -> str:
     spent = TimeSpent(report)
     lines = [str(spent)]
     if advice := advice_for(report, spent):
-        lines += filter(None, [advice.finding, advice.span and advice.span.excerpt(), advice.remedy])
+        lines += filter(None, [advice.finding, advice.span.excerpt() if advice.span else "", advice.remedy])
     return "\n".join([*lines, "", report._summary(), *details(report, spent)])
 
 

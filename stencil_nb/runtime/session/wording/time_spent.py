@@ -28,7 +28,9 @@ class Part(NamedTuple):
 class TimeSpent:
     def __init__(self, report: Report) -> None:
         record = record_of(report)
-        compiling = report.capture_seconds + (record.waited_seconds if report.choice else report.compile_seconds)
+        compiling = report.capture_seconds + (
+            record.waited_seconds if report.choice else report.compile_seconds
+        )
         self.total = report.run_seconds + compiling + report.transfer_seconds
         self.parts: list[Part] = []
         """The largest first."""
