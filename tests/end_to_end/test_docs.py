@@ -104,7 +104,6 @@ ALSO_IN_NUMPY = [
     "w = np.fft.fft2(u)",
     "u += rng.random(u.shape)",
     "w = np.sort(x)",
-    "w = np.cumsum(x)",
     "s = x.argmax()",
     "w = np.nonzero(mask)",
     "w = u[np.where(mask)]",

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.capture.library import creation, differences, pointwise, reductions, shapes
+from stencil_nb.compile.capture.library import creation, differences, pointwise, reductions, scans, shapes
 from stencil_nb.compile.capture.library.filters import convolutions, ndimage
 from stencil_nb.compile.capture.library.products import calls
 from stencil_nb.compile.capture.objects import attributes, subscripts, ufuncs
@@ -61,6 +61,8 @@ _SHARED: dict[str, Handler] = {
     "any": partial(reductions.logical, "bitwise_or"),
     "all": partial(reductions.logical, "bitwise_and"),
     "prod": reductions.product,
+    "cumsum": _with_out(partial(scans.cumulative, np.add)),
+    "cumprod": _with_out(partial(scans.cumulative, np.multiply)),
     "astype": creation.astype,
     "round": pointwise.rounded,
     "dot": calls.dot,
@@ -82,7 +84,11 @@ METHODS: dict[str, Handler] = _SHARED | {
     "transpose": shapes.transpose_method,
 }
 
-UFUNC_METHODS: dict[str, Handler] = {"at": subscripts.ufunc_at, "outer": shapes.ufunc_outer}
+UFUNC_METHODS: dict[str, Handler] = {
+    "at": subscripts.ufunc_at,
+    "outer": shapes.ufunc_outer,
+    "accumulate": _with_out(scans.accumulate),
+}
 
 FUNCTIONS: dict[Any, Handler] = {
     **{ufunc: partial(pointwise.ufunc_call, ufunc) for ufunc in ufuncs.UFUNCS},
@@ -96,6 +102,7 @@ FUNCTIONS: dict[Any, Handler] = {
     np.amax: _SHARED["max"],
     np.amin: _SHARED["min"],
     np.count_nonzero: reductions.count_nonzero,
+    np.bincount: scans.bincount,
     np.ptp: reductions.peak_to_peak,
     np.linalg.norm: reductions.norm,
     np.empty: partial(creation.new, None),

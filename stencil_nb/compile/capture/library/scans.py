@@ -1,0 +1,110 @@
+"""Running totals and counts: `cumsum`, `cumprod`, a ufunc's `accumulate`, and `bincount`.
+
+NumPy takes their elements strictly in order, and so do these loops, so the results are equal to the last bit.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from stencil_nb.compile.capture.library import shapes
+from stencil_nb.compile.capture.objects import scalars, static_arguments, ufuncs
+from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.guards import HostValue
+from stencil_nb.compile.capture.state.values import Array, Value, as_array, given, supported
+from stencil_nb.compile.errors import Decline, UnsupportedArgument, WouldRaise
+from stencil_nb.compile.ir import nodes as ir
+
+_ACCUMULATING = (
+    *(np.add, np.subtract, np.multiply, np.maximum, np.minimum, np.fmax, np.fmin),
+    *(np.logical_and, np.logical_or, np.logical_xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor),
+)
+
+
+def cumulative(
+    ufunc: np.ufunc, b: Builder, a: Value, axis: Value | None = None, dtype: Value | None = None
+) -> Array:
+    """`cumsum` or `cumprod`."""
+    array = as_array(a)
+    if not given(axis) and len(array.shape) != 1:
+        array = shapes.flatten(b, array)
+    return _accumulated(ufunc, b, array, axis if given(axis) else None, dtype)
+
+
+def accumulate(
+    b: Builder, ufunc: Value, array: Value, axis: Value | None = None, dtype: Value | None = None
+) -> Array:
+    assert isinstance(ufunc, HostValue)
+    if ufunc.value not in _ACCUMULATING:
+        raise Decline(f"np.{ufunc.value.__name__}.accumulate has no compiled form")
+    return _accumulated(ufunc.value, b, as_array(array), axis, dtype)
+
+
+def _accumulated(ufunc: np.ufunc, b: Builder, array: Array, axis: Value | None, dtype: Value | None) -> Array:
+    if not array.shape or 0 in array.shape:
+        raise UnsupportedArgument("an array that is empty, or has no axes")
+    along = static_arguments.axis_number(b, axis, len(array.shape)) if axis else 0
+    wanted = static_arguments.fixed(b, dtype) if given(dtype) else None
+    if not np.can_cast(array.dtype, shapes.ask(np.dtype, wanted or array.dtype), "same_kind"):
+        raise UnsupportedArgument("a dtype of a lower kind")
+    kind = supported(shapes.ask(ufunc.accumulate, np.zeros(2, array.dtype), dtype=wanted).dtype)
+    if kind.kind == "c" and ufunc not in (np.add, np.subtract, np.multiply):
+        raise UnsupportedArgument("complex numbers")
+    result = b.allocate(array.shape, kind, ufuncs.natural_order(b, array.shape, (array,)))
+    others = tuple(length for k, length in enumerate(array.shape) if k != along)
+
+    def at(whole: Array, position: ir.Index) -> ir.Access:
+        axes = ir.identity(len(others))
+        return b.access(whole).substitute((*axes[:along], position, *axes[along:]))
+
+    first = ufuncs.convert(at(array, ir.Index()), kind)
+    b.assign(Array(at(result, ir.Index()), others), first)
+    if array.shape[along] == 1:
+        return result
+    # A lone total stays in a register. Through memory, each addition would wait for a store and a load.
+    start, so_far = None if others else b.let(first, "total"), ir.Var("total", kind)
+    with b.nest([array.shape[along] - 1]) as (step,):
+        operands = so_far if start else at(result, step), ufuncs.convert(at(array, step + 1), kind)
+        total: ir.Expr = ir.Op(ufunc.__name__, operands, kind)
+        total = b.let(total, "total") if start else total
+        b.assign(Array(at(result, step + 1), others), total)
+    if start:
+        loop = b.path.block[-1]
+        assert isinstance(loop, ir.Loop) and isinstance(total, ir.Var)
+        b.path.block[-1] = replace(loop, carries=(ir.Carry(so_far, start, total),))
+        if kind.kind in "fc":  # Integers in an array wrap round with no warning.
+            b.numpy_scalars.add(total)
+    return result
+
+
+def bincount(b: Builder, x: Value, /, weights: Value | None = None, minlength: Value | None = None) -> Array:
+    """The result has to be `minlength` long. NumPy runs any iteration in which an index makes it longer."""
+    bins = as_array(x)
+    length = scalars.fixed_integer(b, minlength) if minlength else 0
+    if length < 1:
+        raise UnsupportedArgument("no minlength, so that the data decides the length of its result")
+    if len(bins.shape) != 1 or not np.can_cast(bins.dtype, ir.INT):
+        raise WouldRaise("ValueError" if len(bins.shape) != 1 else "TypeError")
+    if bins.dtype == ir.BOOL or 0 in bins.shape:
+        raise UnsupportedArgument("booleans, or an empty array")
+    amounts = as_array(weights) if given(weights) else None
+    if amounts and (amounts.shape != bins.shape or amounts.dtype.kind == "c"):
+        raise WouldRaise("ValueError" if amounts.shape != bins.shape else "TypeError")
+
+    index, end = ir.cast(b.access(bins), ir.INT), b.scalar(scalars.size(b, length), ir.INT)
+    limits = (
+        ir.Op("greater_equal", (index, ir.Const(0, ir.INT)), ir.BOOL),
+        ir.Op("less", (index, end), ir.BOOL),
+    )
+    inside = b.reduce("bitwise_and", ir.Op("bitwise_and", limits, ir.BOOL), bins.shape, "in_range")
+    b.check(inside, "an index of bincount is negative, or not below minlength")
+
+    result = b.allocate((length,), ir.FLOAT if amounts else ir.INT)
+    b.silent.add(result.buffer)
+    b.assign(result, b.neutral("add", result.dtype))
+    with b.nest(bins.shape) as place:
+        chosen = ir.Index.of(ir.Lookup(b.access(bins).substitute(place), length))
+        count = result.access.substitute((chosen,))
+        term = ir.cast(b.access(amounts).substitute(place), ir.FLOAT) if amounts else ir.Const(1, ir.INT)
+        b.assign(Array(count, ()), ir.Op("add", (count, term), result.dtype))
+    return result
