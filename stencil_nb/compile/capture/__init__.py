@@ -14,6 +14,7 @@ The *host* is the Python process around compiled code. `b` is always the `Builde
 
     region.py, whole_call.py    the entry points: for cells and `@stencil`, and for `to_jax`
     syntax/                     the interpreter: statements, expressions, calls, branches and loops
+    effects/                    appending, printing and random draws, which the host does between batches
     library/                    a handler for each function and operator; a new NumPy function goes here
     objects/                    what each kind of value does: indexing, broadcasting, scalar arithmetic
     state/                      the abstract values, the guards, and the program so far

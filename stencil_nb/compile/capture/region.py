@@ -15,9 +15,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from stencil_nb.compile.capture.effects import tapes
 from stencil_nb.compile.capture.objects import oversized
 from stencil_nb.compile.capture.state import binding_order
 from stencil_nb.compile.capture.state.builder import Builder, Mode
+from stencil_nb.compile.capture.state.channels import Channel
 from stencil_nb.compile.capture.state.environment import (
     MAX_OPERATIONS,
     Environment,
@@ -91,6 +93,7 @@ class Capture:
     """Where a run decides the order of new names: when each was first set. The other names come first."""
     numpy_scalars: frozenset[Var] = frozenset()
     has_masks: bool = False
+    channels: Sequence[Channel] = ()
     silent: frozenset[Buffer] = field(default=frozenset(), kw_only=True)
 
 
@@ -199,9 +202,12 @@ class _Region:
             return for_while.iteration(self._interpreter, node, item)
 
         carried = loop_carries.capture_loop(b, id(node), counting, iteration)
-        return self._finish(1, {location: value for location, value in carried.items() if location.holder})
+        channels = tapes.settle(b, carried)
+        return self._finish(1, {place: value for place, value in carried.items() if place.holder}, channels)
 
-    def _finish(self, count: int, carried: dict[Location, Value] | None = None) -> Capture:
+    def _finish(
+        self, count: int, carried: dict[Location, Value] | None = None, channels: Sequence[Channel] = ()
+    ) -> Capture:
         b, scope = self._b, self._scope
         flow = {key: value for key in (*FLAGS, RESULT) if (value := b.read(scope.own(key)))}
         has_left = self._region.is_loop or self._interpreter.raised(RETURNED) is True
@@ -220,7 +226,7 @@ class _Region:
         results = [*bindings.values(), *flow.values(), *carried.values()]
         outputs = tuple(dict.fromkeys(symbol for value in results for symbol in _symbols(value)))
         body = oversized.settle(b, body, outputs)
-        outputs += tuple(clocks)
+        outputs += (*clocks, *(count for each in channels for count in (each.count, each.count_at_head)))
         parameters = {variable: entry for entry, variable in b.parameters.items()}
         sharded = _touched(b.env.sharded, body, outputs)
         arrays = {
@@ -229,7 +235,7 @@ class _Region:
             if buffer in sharded or buffer not in b.env.sharded
         }
         program = Program(
-            (*arrays, *parameters),
+            (*arrays, *(tape for channel in channels for tape in channel.tapes), *parameters),
             body,
             outputs,
             self._region.is_loop,
@@ -253,6 +259,7 @@ class _Region:
             {locations[mark]: mark for mark in clocks if mark in locations},
             frozenset(b.numpy_scalars),
             b.has_masks,
+            channels,
             silent=frozenset(b.silent),
         )
 

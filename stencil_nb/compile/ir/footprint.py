@@ -41,7 +41,7 @@ class Footprint:
         self.stores: dict[ir.Buffer, list[Store]] = {
             buffer: stores
             for buffer in program.inputs
-            if isinstance(buffer, ir.Buffer)
+            if isinstance(buffer, ir.Buffer) and not buffer.is_tape
             if (
                 stores := [s for name in (buffer, *flows_to.get(buffer, ())) for s in by_buffer.get(name, ())]
             )

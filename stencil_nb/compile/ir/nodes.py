@@ -57,6 +57,8 @@ class Buffer:
     """Where `name` is our own: the name of the array whose values it holds, or `UNNAMED`."""
     front: Buffer | None = field(default=None, kw_only=True)
     """On a back buffer, which has memory from the start: the buffer that it takes turns with."""
+    is_tape: bool = field(default=False, kw_only=True)
+    """An input that is the host's own, for logs or random draws. See `capture/state/channels.py`."""
 
     @property
     def users_name(self) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from stencil_nb.compile.capture.region import Capture
 from stencil_nb.compile.capture.state.ownership import is_private
 from stencil_nb.compile.errors import Reason, TargetError
-from stencil_nb.compile.ir.nodes import Buffer, Program
+from stencil_nb.compile.ir.nodes import Buffer
 from stencil_nb.runtime.dispatch.lowering import Lowered
 from stencil_nb.runtime.reach.sharing import threads_may_reach
 from stencil_nb.runtime.session.concurrency import ConcurrentCode
@@ -20,11 +20,14 @@ _first_users: dict[str, int] = {}
 """For each device library, the process that first used it."""
 
 
-def in_the_arrays(session: Session, program: Program) -> str:
+def in_the_arrays(session: Session, lowered: Lowered) -> str:
+    program = lowered.program
     if program.on_device and (session.options.check or not session.target.takes_cupy_arrays):
         return "CuPy arrays compile only on the target cupy, and without check"
     if program.sharded and (session.options.check or session.target.copies_arrays):
         return "distributed arrays compile only on the targets auto, numba and mpi, and without check"
+    if session.options.check and lowered.capture.channels:
+        return "check cannot print, append or draw twice"
     return ""
 
 

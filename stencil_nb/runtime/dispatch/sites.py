@@ -162,7 +162,7 @@ class Site:
                 session.mirrors.release()
         if not isinstance(lowered, Lowered):
             return lowered
-        if reason := obstacles.in_the_arrays(session, lowered.program):
+        if reason := obstacles.in_the_arrays(session, lowered):
             return Decline(reason, self.span)
 
         threads_before = running_threads()

@@ -22,6 +22,7 @@ from stencil_nb.compile.capture.state.guards import Guards
 from stencil_nb.compile.capture.syntax.expressions import statement_span
 from stencil_nb.compile.errors import Decline, Reason
 from stencil_nb.compile.float_errors import NO_ERROR, RAISED, recording_errors
+from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.runtime.dispatch.estimates import Estimates
 from stencil_nb.runtime.dispatch.guard_code import Miss, replay_of
@@ -156,12 +157,19 @@ class VariantCache:
 
 def _analyse(captured: Capture, may_defer: bool) -> Analysis | Prefix:
     program = captured.program
+    if captured.channels and not any(map(_is_work, walk.statements(program.body))):
+        return Decline("it has no array work besides what it prints, appends or draws")
     reads = any(walk.loads(*walk.operands(s)) for s in walk.statements(program.body))
     if walk.does_array_work(program.body) or (reads and (program.loop or captured.tried_loops)):
         if may_defer and not captured.tried_loops:  # Otherwise the passes may call for another capture.
             return Captured(captured.count, captured, Estimates(program))
         return lower(captured)
     return ScalarReadsOnly(captured.count, captured) if reads else NoArrayWork(captured.count)
+
+
+def _is_work(statement: ir.Statement) -> bool:
+    is_taping = isinstance(statement, ir.Assign) and statement.target.buffer.is_tape
+    return isinstance(statement, ir.ArrayStatement) and not is_taping
 
 
 def _payment(analysis: Analysis, iterations: range) -> float:

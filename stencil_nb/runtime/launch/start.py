@@ -18,6 +18,7 @@ from stencil_nb.runtime.dispatch.outcomes import Ready
 from stencil_nb.runtime.launch.batches import SLOWER_IN_NUMPY, Batches, Handover
 from stencil_nb.runtime.launch.replay import Ending, replay
 from stencil_nb.runtime.launch.routine import Routine
+from stencil_nb.runtime.launch.tapes import Tapes
 from stencil_nb.runtime.session.interrupts import Shield
 from stencil_nb.runtime.session.session import Session
 
@@ -33,6 +34,7 @@ class Running:
     launch: Launch
     batches: Batches
     """A loop's launch has both from the start. A direct call has no batches unless it needs judging."""
+    tapes: Tapes | None = None
 
     def __init__(self, session: Session, ready: Ready) -> None:
         self._session, self.ready, self._tallied = session, ready, 0
@@ -57,9 +59,16 @@ class Running:
         if ready.is_contended and session.mirrors:
             session.mirrors.release()
         session.mirrors.is_contended = ready.is_contended
-        self.launch = self._start(ready.build.main, ready.lowered.capture.arrays)
-        self.batches = Batches(session, ready, routine, self.launch)
-        self.batches.begin()
+        if ready.lowered.capture.channels:
+            self.tapes = Tapes(ready, session.mirrors)
+        try:
+            self.launch = self._start(ready.build.main, ready.lowered.capture.arrays)
+            self.batches = Batches(session, ready, routine, self.launch)
+            self.batches.begin()
+        except BaseException:
+            if self.tapes:
+                self.tapes.close()
+            raise
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         before, began = self.launch.device_seconds, time.perf_counter()
@@ -82,7 +91,7 @@ class Running:
 
     def _start(self, executable: Executable, buffers: Mapping[Buffer, tuple[int, int]]) -> Launch:
         capture, values = self.ready.lowered.capture, self.ready.match.values
-        scalars, arrays = {}, {}
+        scalars, arrays = {}, dict(self.tapes.placements if self.tapes and buffers is capture.arrays else {})
         for variable, entry in capture.parameters.items():
             scalars[variable] = values[entry]
         for buffer, (entry, distance) in buffers.items():

@@ -61,19 +61,24 @@ def run_iterations(
 ) -> Ending | None:
     """`count` is told of finished iterations, and `notify` of a due observer. None if no iteration ran."""
     launch, interrupts, observer = running.launch, session.interrupts, session.observer if notify else None
-    done, staleness = 0, _StalenessMonitor(session, running)
+    done, staleness, tapes = 0, _StalenessMonitor(session, running), running.tapes
 
     def request() -> Request:
         if interrupts.is_due:
             return interrupts.request()
         is_wanted = (observer and session.observer_is_due()) or staleness.wants_a_fresh_start()
-        return Request.PAUSE if is_wanted else Request.CONTINUE
+        return Request.PAUSE if is_wanted or (tapes and tapes.is_output_due) else Request.CONTINUE
 
     def run(counters: range, final: bool) -> None:
         nonlocal done
+        if tapes and (most := tapes.prepare(len(counters))) < len(counters):
+            counters, final = counters[:most], False
+        final = final or bool(tapes and tapes.run_out)
         iterations = running.advance(counters, final, request)
         done += iterations
         count(iterations)
+        if tapes and (iterations or (launch.abandoned and done)):
+            tapes.catch_up(launch)
 
     def commit() -> Ending:
         if not (launch.stored or launch.abandoned):
@@ -81,14 +86,13 @@ def run_iterations(
         return running.commit(staleness.set_by_others())
 
     def is_over() -> bool:
-        return bool(
-            launch.ended or launch.abandoned or running.batches.handover or launch.interruption is not None
-        )
+        has_stopped = launch.ended or launch.abandoned or launch.interruption is not None
+        return bool(has_stopped or running.batches.handover or (tapes and tapes.have_run_out))
 
     least_seconds = running.ready.lowered.estimates.numpy_seconds
-    lookahead = _Lookahead(numbers, running.inspector(), interrupts, least_seconds)
     with running.shield():
         try:
+            lookahead = _Lookahead(numbers, running.inspector(), interrupts, least_seconds)
             while not is_over():
                 lap = race and race.iterations_to_time(least_seconds)
                 safe, is_last = (range(0), True) if interrupts.is_due else lookahead.safe_iterations(done)
@@ -108,7 +112,11 @@ def run_iterations(
                         commit()
                     notify()
         finally:
-            ending = commit() if done or launch.abandoned else None
+            try:
+                ending = commit() if done or launch.abandoned else None
+            finally:
+                if tapes:
+                    tapes.close()
     running.raise_if_stopped()
     return ending
 

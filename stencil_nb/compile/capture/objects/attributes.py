@@ -8,7 +8,7 @@ import numpy as np
 
 from stencil_nb.compile.capture.objects import changing_slices, masked, ufuncs
 from stencil_nb.compile.capture.state.builder import Builder, whole
-from stencil_nb.compile.capture.state.environment import MISSING, Location
+from stencil_nb.compile.capture.state.environment import MISSING, Location, is_generator
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import (
     NUMPY_SCALARS,
@@ -73,6 +73,8 @@ def get_attribute(b: Builder, owner: Value, name: str) -> Value:
     if is_a(owner, dict) and name in ("items", "keys", "values", "get"):
         return Method(owner, name)
     match owner:
+        case HostValue(value=thing) if is_generator(thing) and callable(getattr(thing, name, None)):
+            return Method(owner, name)
         case HostValue(value=thing) if isinstance(thing, np.dtype) and name in ("kind", "itemsize", "type"):
             return b.env.attribute(owner, name, name)
         case HostValue(value=tuple() as thing) if name in (fields := getattr(thing, "_fields", ())):

@@ -1,5 +1,6 @@
 """Items of tuples, lists, ranges and dicts."""
 
+import collections
 import types
 from typing import Any, cast
 
@@ -19,7 +20,7 @@ def _list_position(sequence: list[Any], position: Any) -> int:
 
 def _item_location(b: Builder, container: Value, key: Value) -> Location:
     if isinstance(container, HostValue) and isinstance(key, HostValue):
-        if type(container.value) is dict:
+        if type(container.value) in (dict, collections.defaultdict):
             return b.env.location(container, key_of(b, key))
         if type(container.value) is list and scalars.is_integer(key):
             return b.env.location(container, b.guards.assume(_list_position, container, key))
@@ -94,6 +95,7 @@ def elements(b: Builder, value: Value) -> list[Value]:
     """What iterating over a short sequence gives."""
     match value:
         case Items(kind, parts) if kind in (tuple, list, types.MappingProxyType):
+            b.gone_through.add(value)
             return list(parts)
         case Items(kind, parts) if kind is range:
             numbers = range(*(scalars.fixed_integer(b, part) for part in parts))

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from stencil_nb.compile.capture.state.binding_order import mark_of
+from stencil_nb.compile.capture.state.channels import OpenChannel
 from stencil_nb.compile.capture.state.environment import MAX_NDIM, Environment, Location, Restart
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Masked, Tagged, Unknown, Value, supported
@@ -56,6 +57,7 @@ class Path:
 class Head:
     """The top of a loop that is being captured."""
 
+    counter: ir.Var
     bindings: dict[Location, Value]
     read: set[Location] = field(default_factory=set)
     """The locations that an iteration reads before it writes them."""
@@ -95,6 +97,8 @@ class Builder:
         """Calls whose variables stay bound for the sake of closures."""
         self.listed: set[Hashable] = set()
         """The lists whose items have all been taken at once."""
+        self.gone_through: set[Value] = set()
+        """The same for the lists that the region has made."""
         self.outermost: list[ir.Var] = []
         """The counters of the user's loops that no other loop encloses."""
         self.extents: dict[ir.Var, Callable[[], range]] = {}
@@ -115,6 +119,8 @@ class Builder:
         """For `binding_order`: the mark of each name that is written to a dict."""
         self.existing: set[Location] = set()
         """The locations that are known to have held a value before the region."""
+        self.channels: dict[int, OpenChannel] = {}
+        """By the identity of their owners."""
         self._stores: Counter[ir.Buffer] = Counter()
         self._coefficients: dict[Hashable, HostValue] = {}
 

@@ -13,13 +13,13 @@ import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
 from stencil_nb.compile.capture.state import aliasing, ownership
-from stencil_nb.compile.capture.state.guards import Guards, HostValue
+from stencil_nb.compile.capture.state.guards import Guards, HostValue, allows_for_lag
 from stencil_nb.compile.capture.state.values import (
     SCALARS,
     Array,
@@ -87,6 +87,10 @@ class Facts:
     """For each loop: the locations that it changes, and those that it reads before it writes them."""
     left_to_numpy: set[tuple[Span, Shape]] = field(default_factory=set)
     """The sites at which NumPy has to make a large array. See `objects/oversized.py`."""
+    tails: dict[int, int] = field(default_factory=dict)
+    """For each list or dict that the loop adds to, by its identity: how many of its last items are read."""
+    refused_effects: dict[int, str] = field(default_factory=dict)
+    """Why an effect cannot wait, by the identity of its node."""
     operations: int = 0
     has_large_product: bool = False
 
@@ -117,6 +121,7 @@ def store(holder: Any, key: Any, value: object) -> None:
         holder[key] = value
 
 
+@allows_for_lag
 def signature(value: Any) -> object:
     """What capture may rely on about a value. It keeps none of the user's objects alive."""
     kind = type(value)
@@ -145,6 +150,13 @@ def signature(value: Any) -> object:
     return weakref.ref(kind), weakref.ref(value) if issubclass(kind, type) else None
 
 
+def is_generator(value: object) -> bool:
+    """Of random numbers. NumPy imports `np.random` only when it is first used."""
+    kind = type(value)
+    return kind.__module__.startswith("numpy.random") and kind in (np.random.Generator, np.random.RandomState)
+
+
+@allows_for_lag
 def _identity_pattern(*objects: object) -> list[int]:
     first: dict[int, int] = {}
     return [first.setdefault(id(thing), position) for position, thing in enumerate(objects)]
@@ -156,6 +168,7 @@ class Environment:
     ) -> None:
         self.guards = guards
         self.facts = facts
+        guards.lagging = facts.tails
         self.labels: dict[int, str] = {}
         """For some entries of the guards: what to call the value in generated code."""
         self.integers: dict[str, int] = {}
@@ -176,6 +189,7 @@ class Environment:
         self._varying, self._stand_in = varying, stand_in
         self._objects: dict[HostValue, None] = {}
         self._read: dict[tuple[int, Hashable], Value | None] = {}
+        self._seeds: dict[Location, Callable[[], Value]] = {}
         self._arrays: dict[int, Array] = {}
         self._array_entries: list[HostValue] = []
         self._windows: dict[int, tuple[Access, int]] = {}
@@ -202,10 +216,17 @@ class Environment:
         self._objects[holder] = None
         return Location(id(holder.value), key, holder)
 
+    def seeded(self, about: HostValue, key: str, at_first: Callable[[], Value]) -> Location:
+        """A location that only the capture has, and that holds a value from the start."""
+        self._objects[about] = None
+        location = Location(("about", id(about.value)), key)
+        self._seeds.setdefault(location, cache(at_first))
+        return location
+
     def read(self, location: Location) -> Value | None:
         """What the location held before the region, or None if nothing."""
         if location.holder is None:
-            return None
+            return self._seeds[location]() if location in self._seeds else None
         key = location.holder.entry, location.key
         if key not in self._read:
             known = self.guards.apply(fetch, location.holder, self.guards.constant(location.key))
@@ -236,6 +257,11 @@ class Environment:
             return Method(self.attribute(known, "__self__", label), function)
         if kind is types.BuiltinFunctionType and type(value.__self__) in (np.ndarray, np.ufunc):
             return Method(self.attribute(known, "__self__", label), value.__name__)
+        if kind in (types.MethodType, types.BuiltinFunctionType) and is_generator(value.__self__):
+            name = self.guards.assume(getattr, known, self.guards.constant("__name__"))
+            return Method(self.attribute(known, "__self__", "random"), name)
+        if kind is list or kind is dict:  # It may be one that the loop adds to under another name.
+            self._objects[known] = None
         if kind is int or issubclass(kind, np.integer):
             self.integers[label] = value
             return replace(known, varying=label in self._varying)

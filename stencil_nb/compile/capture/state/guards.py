@@ -17,14 +17,17 @@ arithmetic that no iteration changes is done here too, by Python itself, so the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from stencil_nb.compile.errors import WouldRaise
+from stencil_nb.compile.errors import Decline, WouldRaise
 
 ANYTHING, RAISES = object(), object()
 _SPELT = int, float, str, type(None)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_ALLOW_FOR_LAG: set[Callable[..., Any]] = set()
+LAGS = "a list or dict is read while the loop adds to it, beyond its length and its last few numbers"
 
 
 class Step(NamedTuple):
@@ -33,6 +36,12 @@ class Step(NamedTuple):
     args: tuple[int, ...]
     expected: object
     """The result that is assumed, or `ANYTHING`, or `RAISES`."""
+
+
+def allows_for_lag(function: _Function) -> _Function:
+    """Mark a function that may be given a container which lags behind the loop. See `effects/lists.py`."""
+    _ALLOW_FOR_LAG.add(function)
+    return function
 
 
 def itself(value: Any) -> Any:
@@ -63,6 +72,8 @@ class Guards:
         self.constants: dict[int, Any] = {}
         self.steps: list[Step] = []
         self._memo: dict[Hashable, HostValue] = {}
+        self.lagging: Container[int] = ()
+        """The identities of the containers that the loop adds to."""
 
     def constant(self, value: object, literal: bool = True) -> HostValue:
         """Sizes are not `literal`: they differ between grids that share generated code."""
@@ -98,11 +109,17 @@ class Guards:
         return self._memo[key].value
 
     def _call(self, function: Callable[..., Any], args: tuple[HostValue, ...]) -> Any:
+        if self.lagging and function not in _ALLOW_FOR_LAG and any(id(a.value) in self.lagging for a in args):
+            raise Decline(LAGS)
         try:
             return function(*[self.values[arg.entry] for arg in args])
         except Exception as error:
             self.steps.append(Step(self._append(None), function, tuple(arg.entry for arg in args), RAISES))
             raise WouldRaise(error) from None
+
+    def has_looked_into(self, container: object) -> bool:
+        steps = (step for step in self.steps if step.function not in _ALLOW_FOR_LAG)
+        return any(self.values[arg] is container for step in steps for arg in step.args)
 
     def _append(self, value: object) -> int:
         self.values.append(value)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from stencil_nb.compile.capture.effects import draws, lists
 from stencil_nb.compile.capture.library import builtins_and_math, numpy_table
 from stencil_nb.compile.capture.objects import attributes, containers, scalars
 from stencil_nb.compile.capture.state import source
@@ -56,7 +57,7 @@ def call(caller: Interpreter, node: ast.Call) -> Value:
     function = _function(callee)
     is_partial = isinstance(callee, HostValue) and type(callee.value) is functools.partial
     is_users = is_partial or isinstance(callee, Closure) or _is_inlinable(function)
-    if not (_handler(callee) or is_users or builtins_and_math.is_pure(function)):
+    if not (_handler(callee) or is_users or draws.is_one(callee) or builtins_and_math.is_pure(function)):
         raise _unsupported(name)
     return invoke(caller, node, name, callee, *_arguments(caller, node, function))
 
@@ -109,6 +110,10 @@ def invoke(
     if isinstance(callee, Closure):
         return inlining.call_closure(caller, node, callee, args, keywords)
     target, args = (callee.function, [callee.owner, *args]) if isinstance(callee, Method) else (callee, args)
+    if draws.is_one(callee):
+        return draws.draw(b, node, args[0], str(target), args[1:], keywords)
+    if function is len and len(args) == 1 and not keywords and lists.is_growing(b, args[0]):
+        return lists.length(b, args[0])
     known = [
         arg for arg in args if isinstance(arg, HostValue) and (scalar_type(arg) or type(arg.value) is str)
     ]

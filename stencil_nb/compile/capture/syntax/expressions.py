@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
+from stencil_nb.compile.capture.effects import lists
 from stencil_nb.compile.capture.library import operators
 from stencil_nb.compile.capture.objects import attributes, containers, scalars, subscripts
 from stencil_nb.compile.capture.state import source
@@ -93,6 +94,18 @@ class Expressions(ABC):
             decline.span = decline.span or span_of(self.scope.filename, node)
             raise
 
+    def peek(self, node: ast.expr) -> Value | None:
+        """The value of a name, attribute or item, if looking at it takes no work and changes nothing."""
+        b, bindings = self.b, self.b.path.bindings
+        with contextlib.suppress(Decline):
+            if isinstance(node, ast.Name):
+                return self.scope.load(b, node.id)
+            if isinstance(node, ast.Attribute | ast.Subscript):
+                with b.on(b.path.fork()) as fork:
+                    value = self.evaluate(node)
+                return None if fork.block or fork.bindings != bindings else value
+        return None
+
     def _evaluate(self, node: ast.expr) -> Value:
         b = self.b
         match node:
@@ -107,7 +120,9 @@ class Expressions(ABC):
             case ast.Attribute(owner):
                 return self.attribute(node, self.evaluate(owner))
             case ast.Subscript(container, key):
-                return subscripts.load(b, self.evaluate(container), self.evaluate(key))
+                indexed = self.evaluate(container)
+                load = lists.item if lists.is_growing(b, indexed) else subscripts.load
+                return load(b, indexed, self.evaluate(key))
             case ast.Slice(lower, upper, step):
                 none = b.guards.constant(None)
                 return Items(slice, tuple([self.evaluate(p) if p else none for p in (lower, upper, step)]))
@@ -163,7 +178,9 @@ class Expressions(ABC):
         if isinstance(node, ast.BoolOp):
             return self._short_circuit(node, 0, self.condition)
         with self.blame(node):
-            truth = scalars.truth(self.b, self.evaluate(node))
+            value = self.evaluate(node)
+            value = lists.length(self.b, value) if lists.is_growing(self.b, value) else value
+            truth = scalars.truth(self.b, value)
         return scalars.as_bool(self.b, truth)
 
     def _short_circuit(self, node: ast.BoolOp, position: int, evaluate: Callable[[ast.expr], Value]) -> Value:

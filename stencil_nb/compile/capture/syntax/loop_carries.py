@@ -66,7 +66,7 @@ def capture_loop(
     read |= {location for location, where in b.env.facts.wanted if where == join}
     while True:
         try:
-            attempt = _Attempt(b, join, list(changed), read)
+            attempt = _Attempt(b, join, counting.counter.variable, list(changed), read)
             with b.on(attempt.body):
                 b.loops.append(attempt.head)
                 try:
@@ -101,7 +101,9 @@ def capture_loop(
 class _Attempt:
     """One capture of the body, given the locations that earlier attempts saw change."""
 
-    def __init__(self, b: Builder, join: Hashable, changed: list[Location], read: set[Location]) -> None:
+    def __init__(
+        self, b: Builder, join: Hashable, counter: ir.Var, changed: list[Location], read: set[Location]
+    ) -> None:
         self._b = b
         self._join = join
         self._changed = set(changed)
@@ -116,7 +118,7 @@ class _Attempt:
         self.body: Path = b.path.fork()
         self.body.bindings |= dict.fromkeys(changed, Unknown(join)) | self.carried
         self.body.retired |= {array.buffer for array in self._slots}
-        self.head = Head(dict(self.body.bindings), read)
+        self.head = Head(counter, dict(self.body.bindings), read)
 
     def _generalise(self, location: Location, value: Value | None) -> Value:
         b, name = self._b, joins.name_of(location)

@@ -13,6 +13,7 @@ import ast
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
+from stencil_nb.compile.capture.effects import lists, output
 from stencil_nb.compile.capture.library import operators
 from stencil_nb.compile.capture.objects import scalars, subscripts
 from stencil_nb.compile.capture.state.builder import Builder
@@ -91,6 +92,10 @@ class Interpreter(Expressions):
     def _execute(self, node: ast.stmt) -> None:
         b = self.b
         match node:
+            case ast.Expr(ast.Call() as call) if lists.grow(self, call) or output.show(self, call):
+                pass
+            case ast.Assign() if lists.store(self, node):
+                pass
             case ast.Expr(value):
                 self.evaluate(value)
             case ast.Assign(targets, value):

@@ -33,7 +33,8 @@ def pipeline(settings: ScheduleSettings) -> list[Pass]:
 
 
 def fits_in_cache(program: ir.Program) -> bool:
-    return sum(b.nbytes for b in program.inputs if isinstance(b, ir.Buffer)) <= own_caches()[-1].size // 2
+    arrays = (b for b in program.inputs if isinstance(b, ir.Buffer) and not b.is_tape)
+    return sum(buffer.nbytes for buffer in arrays) <= own_caches()[-1].size // 2
 
 
 def double_buffer_small_arrays(program: ir.Program, settings: ScheduleSettings) -> ir.Program:

@@ -81,7 +81,7 @@ class Layout:
             (key, maker_of(arguments, is_cleared=key in executable.partials))
             for key, arguments in executable.storage.items()
         ]
-        inputs = [symbol for symbol in program.inputs if isinstance(symbol, ir.Buffer)]
+        inputs = [symbol for symbol in program.inputs if isinstance(symbol, ir.Buffer) and not symbol.is_tape]
         self.largest = max(inputs, key=lambda buffer: buffer.size, default=None)
         """Rings line up with this input, which the allocator has put on a multiple of 16 bytes."""
         step = walk.statements(loop.body if loop else program.body)

@@ -1,0 +1,184 @@
+"""Appends, stores and prints that wait on tapes while a compiled loop goes on."""
+
+import contextlib
+import io
+import itertools
+import signal
+
+import numpy as np
+import pytest
+from support.oracle import assert_matches, prepare, run
+
+from stencil_nb.compile.capture.effects import tapes as captured
+from stencil_nb.runtime.launch import tapes
+
+SETUP = """
+import collections, io, sys
+u, log, other, table = np.linspace(0, 1, 30).reshape(5, 6), [], [1.5, 2.5], {}
+"""
+STEP = "for n in range(23):\n    u[1:-1] = 0.25 * (u[2:] + u[:-2]) + 0.3\n    "
+WHOLE = [
+    "log.append(u.max())",
+    "log.append((n, float(u[2, 2]), u[0, 0] > 0, 'step', None, 0.5 * n))",
+    "log.append([n, {'top': u.astype(np.float32).max()}]); other.append(complex(1, 2) * u[1, 1])",
+    "log.append(max(0, u[1, 1] - 0.58))",
+    "log.append(u.copy()); other.append(u.T * 2)",
+    "log.append((n, u[1].copy(), np.round(u.T, 2), u[2].tolist(), u[1, 1].item()))",
+    "log.append(u)",
+    "log.extend([n, u[1, 1]]); other.extend(u[2])",
+    "if n % 3: log.append(n)\n    else: log.append(u.copy())",
+    "for k in range(3):\n        u *= 0.9\n        log.append((k, u.min()))",
+    "log.append(u.max())\n    if len(log) % 4 == 0: print(len(log), log[-1])",
+    "other.append(u.max())\n    if abs(other[-1] - other[-2]) < 1e-9: break",
+    "u += 0.01 * other[-1]; other.append(other[-1] * 0.5)",
+    "log.append((n, u[2, 2])); print('%3d: %.4f' % log[-1])",
+    "if other: other.append(n)",
+    "table[n] = u.copy()",
+    "table[f'step {n % 5}'] = u[2, 2]; log.append(f'{n:03d}')",
+    "table[n, 2] = (n, u.max())",
+    "other[n % 2] = u[2, 2]",
+    "print(f'{n:4d} {u.max():.3e} {u[1, 1]!r} {n=} {u[2, 2]:{8}.2f}')",
+    "print('step', n, u[1, 1], u[1, :3], round(u[2, 2], 3), sep=' | ', end=';', flush=True)",
+    "print('{} and {top:.2f}'.format(n, top=u.max()), 'at ' + str(n)); print()",
+    "if u[2, 2] > 0.59: print('high', file=sys.stdout)\n    sys.stdout.write(f'{n}\\r')",
+    "parts = []\n    for k in range(3): parts.append(u * k)\n    u += 0.01 * (parts[1] - parts[2])",
+]
+IN_PYTHON = [
+    "log.append(u[1])",
+    "u = u * 0.9; log.append(u)",
+    "kept = u + 1; log.append(kept); kept *= 2",
+    "pair = [n, 1]; log.append(pair); other.append(pair)",
+    "log.append(u.max()); u -= 0.01 * np.mean(log)",
+    "log.append(u.max()); u -= 0.01 * log[0]",
+    "log.append(n); print(log)",
+    "log.append(n); u += 5 in log",
+    "table[n] = u[1, 1]; u += 0.001 * len(table)",
+    "print('%d' % u[1, 1], round(u[1, 1]))",
+    "k = 0\n    while k < n % 3: k += 1; u *= 0.9; log.append(k)",
+    "print(u[0], u.__imul__(0.5)[0])",
+    "parts = [u]\n    for part in parts:\n        if len(parts) < 3: parts.append(part * 2)",
+]
+
+
+@pytest.fixture
+def short_tapes(monkeypatch, fresh_sites):
+    monkeypatch.setattr(captured, "_MOST_ROWS", 4)
+    monkeypatch.setattr(captured, "_FEWEST_ROWS", 1)
+
+
+@pytest.mark.parametrize("effect", WHOLE)
+def test_the_loop_stays_whole(matches_numpy, short_tapes, effect):
+    report = matches_numpy(STEP + effect, SETUP)
+    assert not report.split_loops
+
+
+@pytest.mark.parametrize("effect", IN_PYTHON)
+def test_what_cannot_wait_runs_in_python(on_reference, effect):
+    assert_matches(STEP + effect, lambda: prepare(SETUP), strict=False)
+
+
+def test_on_a_device(short_tapes, device_target):
+    effects = "log.append(u.max())\n    if n % 5 == 0: other.append(u.copy()); print(n, len(log))"
+    assert not assert_matches(STEP + effects, lambda: prepare(SETUP), target=device_target).split_loops
+
+
+def test_on_threads(matches_numpy, eager_threads):
+    effects = "log.append((u[40, 3], u.max()))\n    if n % 5 == 0: other.append(u.copy())"
+    setup = SETUP + "u = np.random.default_rng(0).random((90, 40))"
+    assert not matches_numpy(STEP + effects, setup, threads=2).split_loops
+
+
+@pytest.mark.parametrize(
+    ("setup", "effect"),
+    [
+        ("log = collections.deque(maxlen=3)", "log.append(u.max())\nlog = list(log)"),
+        ("log = collections.defaultdict(list)", "log['top'].append(u.max())"),
+        ("other = log", "log.append(n); other.append(len(log))"),
+        ("file = io.StringIO()", "file.write(f'{n},{u.max()}\\n'); print(n, file=file)\ntext = file.getvalue()"),
+        ("def note(x):\n    log.append(x.max())", "note(u); note(2 * u)"),
+    ],
+)
+def test_other_receivers(matches_numpy, setup, effect):
+    assert not matches_numpy(STEP + effect, SETUP + setup).split_loops
+
+
+def test_two_names_that_become_one_list(target):
+    namespace, cell = prepare(SETUP), STEP + "log.append(n); u += 0.01 * len(other)"
+    run(cell, namespace, target=target)
+    expected = prepare(SETUP)
+    for each in (namespace, expected):
+        each.update(u=np.ones((5, 6)), log=[])
+        each["other"] = each["log"]
+    run(cell, namespace, target=target), exec(cell, expected)
+    np.testing.assert_allclose(namespace["u"], expected["u"], rtol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("ending", "raises"),
+    [
+        ("if u[2, 2] > 0.59: break", None),
+        ("if u[2, 2] > 0.59: raise ValueError(n)", "ValueError"),
+        ("u[int(n * u[2, 2]), 0] = 1", "IndexError"),
+        ("other[n - 2] = 0.5", "IndexError"),
+        ("u *= 1e30", None),
+        ("print(f'{u[1, 1]:d}')", "ValueError"),
+    ],
+)
+def test_output_is_complete_and_not_repeated_however_the_loop_ends(matches_numpy, ending, raises):
+    cell = f"{STEP}log.append(n); print(n)\n    {ending}\n    print('after'); log.append(-n)"
+    matches_numpy(cell, SETUP, raises=raises, strict=False)
+
+
+def test_a_closed_file_raises_in_the_first_step(matches_numpy):
+    setup = SETUP + "file = io.StringIO(); file.close()"
+    matches_numpy(STEP + "print(n, file=file)", setup, raises="ValueError", strict=False)
+
+
+def test_output_appears_as_the_run_goes_and_is_complete_after_an_interrupt(monkeypatch):
+    class Interrupting(io.StringIO):
+        def write(self, text):
+            if not self.tell():
+                signal.raise_signal(signal.SIGINT)
+            return super().write(text)
+
+    monkeypatch.setattr(tapes, "_LONGEST_SILENCE", 0.001)
+    namespace, printed = prepare("u, log = np.zeros(10_000), []"), Interrupting()
+    with contextlib.redirect_stdout(printed), pytest.raises(KeyboardInterrupt):
+        run("for n in range(10**12):\n    u += 1\n    log.append(n)\n    print(n)", namespace, strict=True)
+    steps = list(range(int(namespace["u"][0])))
+    assert namespace["log"] == list(map(int, printed.getvalue().split())) == steps
+    assert namespace["n"] == steps[-1]
+
+
+def test_check_prints_once(capsys):
+    report = run(STEP + "print(n)", prepare(SETUP), check=True)
+    assert capsys.readouterr().out.split() == list(map(str, range(23)))
+    assert report.checked
+
+
+def test_a_loop_that_only_prints_is_not_compiled(capsys):
+    assert not run("for n in range(3): print(u[n, 0])", prepare(SETUP), strict=True).kernels
+
+
+def test_a_logged_scalar_keeps_temporal_blocking():
+    cell = "for n in range(40):\n    v[1:-1] = 0.5 * (u[2:] + u[:-2])\n    u, v = v, u\n    log.append(n)"
+    report = run(cell, prepare("u, v, log = np.ones((400, 50)), np.ones((400, 50)), []"), schedule="depth=4")
+    assert [kernel.iterations_in_a_pass for kernel in report.kernels][0] == 4
+
+
+@pytest.mark.parametrize(
+    ("bar", "ending"), itertools.product(["tqdm(range(23), **shown)", "trange(23, **shown)"], ["pass", "break"])
+)
+def test_progress_bars(matches_numpy, bar, ending):
+    setup = SETUP + "from tqdm import tqdm, trange\nshown = dict(file=io.StringIO(), mininterval=0, miniters=1, bar_format='{n}{postfix}')"
+    cell = f"""
+        bar = {bar}
+        for n in bar:
+            u[1:-1] = 0.25 * (u[2:] + u[:-2])
+            bar.set_postfix(top=u.max(), refresh=False)
+            if n == 17: {ending}
+        ticks, postfix, closed = bar.n, bar.postfix, bar.disable
+        del bar, shown
+    """
+    report = matches_numpy(cell, setup)
+    assert not report.split_loops
