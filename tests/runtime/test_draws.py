@@ -1,4 +1,4 @@
-"""Random numbers that are drawn ahead of a compiled loop. A draw after the loop shows the generator's state."""
+"""Random numbers that are drawn ahead of a compiled loop. A later draw shows the generator's state."""
 
 import numpy as np
 import pytest
@@ -30,11 +30,22 @@ MODERN = [
     "binomial(40, 0.3)",
     "choice([-1, 1], 5, p=[0.2, 0.8])",
     "choice(4)",
-    *(f"{name}(size=5)" for name in "laplace logistic gumbel exponential rayleigh lognormal".split()),
-    *(f"{name}(0.5, size=5)" for name in "geometric gamma standard_t chisquare".split()),
-    *(f"{name}(0.5, 2, 5)" for name in "beta vonmises".split()),
+    *(
+        f"{name}(size=5)"
+        for name in ["laplace", "logistic", "gumbel", "exponential", "rayleigh", "lognormal"]
+    ),
+    *(f"{name}(0.5, size=5)" for name in ["geometric", "gamma", "standard_t", "chisquare"]),
+    *(f"{name}(0.5, 2, 5)" for name in ["beta", "vonmises"]),
 ]
-LEGACY = ["rand(3, 5)", "randn(5)", "randn()", "random()", "normal(1, 2, 5)", "randint(0, 7)", "randint(3, size=5)"]
+LEGACY = [
+    "rand(3, 5)",
+    "randn(5)",
+    "randn()",
+    "random()",
+    "normal(1, 2, 5)",
+    "randint(0, 7)",
+    "randint(3, size=5)",
+]
 DRAWS = [*(f"rng.{d}" for d in MODERN), *(f"np.random.{d}" for d in LEGACY), "old.randn(5)", "randn(3, 1)"]
 
 

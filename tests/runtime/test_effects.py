@@ -10,18 +10,18 @@ import pytest
 from support.oracle import assert_matches, prepare, run
 
 from stencil_nb.compile.capture.effects import tapes as captured
-from stencil_nb.runtime.launch import tapes
+from stencil_nb.runtime.launch import stepping
 
 SETUP = """
 import collections, io, sys
 u, log, other, table = np.linspace(0, 1, 30).reshape(5, 6), [], [1.5, 2.5], {}
 """
-STEP = "for n in range(23):\n    u[1:-1] = 0.25 * (u[2:] + u[:-2]) + 0.3\n    "
+STEP = "for n in range(23):\n    u[1:-1] = 0.25 * (u[2:] + u[:-2]) + 0.33\n    "
 WHOLE = [
     "log.append(u.max())",
     "log.append((n, float(u[2, 2]), u[0, 0] > 0, 'step', None, 0.5 * n))",
     "log.append([n, {'top': u.astype(np.float32).max()}]); other.append(complex(1, 2) * u[1, 1])",
-    "log.append(max(0, u[1, 1] - 0.58))",
+    "log.append(max(0, u[1, 1] - 0.49))",
     "log.append(u.copy()); other.append(u.T * 2)",
     "log.append((n, u[1].copy(), np.round(u.T, 2), u[2].tolist(), u[1, 1].item()))",
     "log.append(u)",
@@ -40,7 +40,7 @@ WHOLE = [
     "print(f'{n:4d} {u.max():.3e} {u[1, 1]!r} {n=} {u[2, 2]:{8}.2f}')",
     "print('step', n, u[1, 1], u[1, :3], round(u[2, 2], 3), sep=' | ', end=';', flush=True)",
     "print('{} and {top:.2f}'.format(n, top=u.max()), 'at ' + str(n)); print()",
-    "if u[2, 2] > 0.59: print('high', file=sys.stdout)\n    sys.stdout.write(f'{n}\\r')",
+    "if u[2, 2] > 0.634: print('high', file=sys.stdout)\n    sys.stdout.write(f'{n}\\r')",
     "parts = []\n    for k in range(3): parts.append(u * k)\n    u += 0.01 * (parts[1] - parts[2])",
 ]
 IN_PYTHON = [
@@ -94,7 +94,10 @@ def test_on_threads(matches_numpy, eager_threads):
         ("log = collections.deque(maxlen=3)", "log.append(u.max())\nlog = list(log)"),
         ("log = collections.defaultdict(list)", "log['top'].append(u.max())"),
         ("other = log", "log.append(n); other.append(len(log))"),
-        ("file = io.StringIO()", "file.write(f'{n},{u.max()}\\n'); print(n, file=file)\ntext = file.getvalue()"),
+        (
+            "file = io.StringIO()",
+            "file.write(f'{n},{u.max()}\\n'); print(n, file=file)\ntext = file.getvalue()",
+        ),
         ("def note(x):\n    log.append(x.max())", "note(u); note(2 * u)"),
     ],
 )
@@ -116,8 +119,8 @@ def test_two_names_that_become_one_list(target):
 @pytest.mark.parametrize(
     ("ending", "raises"),
     [
-        ("if u[2, 2] > 0.59: break", None),
-        ("if u[2, 2] > 0.59: raise ValueError(n)", "ValueError"),
+        ("if u[2, 2] > 0.634: break", None),
+        ("if u[2, 2] > 0.634: raise ValueError(n)", "ValueError"),
         ("u[int(n * u[2, 2]), 0] = 1", "IndexError"),
         ("other[n - 2] = 0.5", "IndexError"),
         ("u *= 1e30", None),
@@ -141,7 +144,7 @@ def test_output_appears_as_the_run_goes_and_is_complete_after_an_interrupt(monke
                 signal.raise_signal(signal.SIGINT)
             return super().write(text)
 
-    monkeypatch.setattr(tapes, "_LONGEST_SILENCE", 0.001)
+    monkeypatch.setattr(stepping, "_LONGEST_SILENCE", 0.001)
     namespace, printed = prepare("u, log = np.zeros(10_000), []"), Interrupting()
     with contextlib.redirect_stdout(printed), pytest.raises(KeyboardInterrupt):
         run("for n in range(10**12):\n    u += 1\n    log.append(n)\n    print(n)", namespace, strict=True)
@@ -163,14 +166,20 @@ def test_a_loop_that_only_prints_is_not_compiled(capsys):
 def test_a_logged_scalar_keeps_temporal_blocking():
     cell = "for n in range(40):\n    v[1:-1] = 0.5 * (u[2:] + u[:-2])\n    u, v = v, u\n    log.append(n)"
     report = run(cell, prepare("u, v, log = np.ones((400, 50)), np.ones((400, 50)), []"), schedule="depth=4")
-    assert [kernel.iterations_in_a_pass for kernel in report.kernels][0] == 4
+    assert report.kernels[0]._iterations_in_a_pass == 4
 
 
 @pytest.mark.parametrize(
-    ("bar", "ending"), itertools.product(["tqdm(range(23), **shown)", "trange(23, **shown)"], ["pass", "break"])
+    ("bar", "ending"),
+    itertools.product(["tqdm(numbers, **shown)", "trange(23, **shown)"], ["pass", "break"]),
 )
 def test_progress_bars(matches_numpy, bar, ending):
-    setup = SETUP + "from tqdm import tqdm, trange\nshown = dict(file=io.StringIO(), mininterval=0, miniters=1, bar_format='{n}{postfix}')"
+    setup = """
+        from tqdm import tqdm, trange
+        import io
+        u, numbers = np.linspace(0, 1, 30), np.arange(23)
+        shown = dict(file=io.StringIO(), mininterval=0, miniters=1)
+    """
     cell = f"""
         bar = {bar}
         for n in bar:

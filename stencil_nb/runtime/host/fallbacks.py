@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from stencil_nb.compile.capture.effects import draws
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.capture.state.aliasing import Sharded, is_cupy
 from stencil_nb.compile.capture.state.environment import MISSING, fetch
@@ -33,6 +34,8 @@ _UNWRAPPING = ("values", "value", "data", "magnitude", "mask")
 def may_create(function: Any) -> bool:
     """Whether a call that is given no array may make one: Python's own only hand on what they were given."""
     owner = getattr(function, "__self__", None) if type(function) is not type else None
+    if draws.is_method(owner, getattr(function, "__name__", "")):  # Compiled code would call it too.
+        return False
     module = type(owner).__module__ if owner is not None and not isinstance(owner, types.ModuleType) else None
     package = str(module or getattr(function, "__module__", "")).partition(".")[0]
     if package in sys.stdlib_module_names or package == "stencil_nb":

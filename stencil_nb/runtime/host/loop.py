@@ -36,6 +36,7 @@ from stencil_nb.runtime.launch.stepping import run_iterations
 from stencil_nb.runtime.session.race import LAP_SECONDS, LONG_SECONDS
 from stencil_nb.runtime.session.session import OutermostLoop, Suspension
 from stencil_nb.system.background import worker
+from stencil_nb.system.progress_bars import Ticks, unwrapped
 
 _ENDLESS = range(2**61)
 _WORTH_A_ROLLBACK = 16
@@ -64,6 +65,7 @@ class RunningLoop:
         """A `while` loop's test, where it has already been made for the next iteration."""
         self._numbers: range | None = None
         self._rows: Rows | None = None
+        self._ticks: Ticks | None = None
         self._total: int | None = None
         self._sync_before_item: Callable[[], None] | None = None
         self._done = self._declines = self._next_offer = self._notified_at = 0
@@ -103,7 +105,7 @@ class RunningLoop:
             if self._circumstances:
                 race = self._timer.hooks_race
                 self._site.lost = (self._circumstances, race) if race.has_lost else None
-            self._items = self._rows = None  # A traceback may hold this object.
+            self._items = self._rows = self._ticks = None  # A traceback may hold this object.
             if self._suspends:
                 session.suspend_unless_offers_pay()
             if self._is_outermost:
@@ -117,11 +119,13 @@ class RunningLoop:
             self._sync_before_item = escape.sync_for_items(self._site.loop, iterable, self._session.mirrors)
         if self._sync_before_item:
             self._sync_before_item()
-        if isinstance(iterable, range) and not iterable[_ENDLESS.stop :]:
-            self._numbers, self._total = iterable, len(iterable)
-            steps = self._over_range(iterable)
+        if isinstance(numbers := unwrapped(iterable), range) and not numbers[_ENDLESS.stop :]:
+            self._numbers, self._total = numbers, len(numbers)
+            self._ticks = None if numbers is iterable else Ticks([iterable])
+            steps = self._over_range(numbers)
         elif rows := Rows.of(iterable):
             self._rows, self._numbers, self._total = rows, rows.numbers, len(rows.numbers)
+            self._ticks = Ticks(rows.bars) if rows.bars else None
             steps = self._over_range(rows.numbers)
         else:
             self._items = Items(iterable)
@@ -156,16 +160,19 @@ class RunningLoop:
                 pass
             elif size := self._plain_iterations():
                 lap = Lap(iter(numbers[self._done : self._done + size]), self._timer.stride)
-                yield self._begin_lap(
-                    lap, lap.taking(self._rows.since(self._done)) if self._rows else lap.turns
-                )
+                items = lap.taking(self._rows.since(self._done)) if self._rows else lap.turns
+                yield self._begin_lap(lap, self._ticks.beside(items) if self._ticks else items)
             else:
+                if self._ticks:
+                    self._ticks.reach(self._done + 1)
                 self._begin_iteration()
                 self._frame.push(
                     item_of(self._rows, numbers[self._done]) if self._rows else numbers[self._done]
                 )
                 yield False
             self._between_iterations()
+        if self._ticks and self._frame.jump is None:
+            self._ticks.reach(self._done + 1)  # A bar closes when it finds that there are no more.
 
     def try_lap(self) -> bool:
         """Before a `while` loop's test: whether to run a lap. True pushes its turns.
@@ -230,6 +237,8 @@ class RunningLoop:
         if self._is_outermost:
             self._session.interrupts.end_lap()
         iterations = max(lap.end() - unfinished, 0)
+        if self._ticks:
+            self._ticks.passed(self._done + iterations)
         seconds = self._count(iterations)
         self._sample.extrapolate(iterations, seconds)
         self._outermost.has_unseen_work |= seconds > LONG_SECONDS
@@ -306,6 +315,8 @@ class RunningLoop:
 
     def _advance(self, iterations: int) -> None:
         self._done += iterations
+        if self._ticks:
+            self._ticks.reach(self._done)
         if self._is_outermost:
             self._report.count_steps(self._done)
 
@@ -374,7 +385,7 @@ class RunningLoop:
             allowed = numbers[self._done :][: self._iterations_allowed]
             notify = self._notify if self._is_outermost else None
             race = self._timer.race if self._may_go_plain else None
-            ending = run_iterations(session, running, allowed, self._count, notify, race)
+            ending = run_iterations(session, running, allowed, self._count, notify, race, bool(self._ticks))
         if ending:
             self._leave(ending)
         if running.batches.handover is Handover.REPLAY:

@@ -20,6 +20,8 @@ from stencil_nb.runtime.session.session import Session
 
 _POLL_SECONDS = 0.05
 """Between two polls of what other threads have done, if a poll is quick."""
+_LONGEST_SILENCE = 0.1
+"""Of a loop that prints, or that has a progress bar."""
 _COST_FACTOR = 50
 """How much longer the loop runs between two polls, or two fresh starts, than one takes."""
 
@@ -58,19 +60,23 @@ def run_iterations(
     count: Callable[[int], object],
     notify: Callable[[], None] | None,
     race: Race | None,
+    has_a_bar: bool,
 ) -> Ending | None:
     """`count` is told of finished iterations, and `notify` of a due observer. None if no iteration ran."""
     launch, interrupts, observer = running.launch, session.interrupts, session.observer if notify else None
     done, staleness, tapes = 0, _StalenessMonitor(session, running), running.tapes
+    silence = _LONGEST_SILENCE if has_a_bar or (tapes and tapes.has_output) else math.inf
+    output_due_at = math.inf
 
     def request() -> Request:
         if interrupts.is_due:
             return interrupts.request()
         is_wanted = (observer and session.observer_is_due()) or staleness.wants_a_fresh_start()
-        return Request.PAUSE if is_wanted or (tapes and tapes.is_output_due) else Request.CONTINUE
+        return Request.PAUSE if is_wanted or time.perf_counter() > output_due_at else Request.CONTINUE
 
     def run(counters: range, final: bool) -> None:
-        nonlocal done
+        nonlocal done, output_due_at
+        output_due_at = time.perf_counter() + silence
         if tapes and (most := tapes.prepare(len(counters))) < len(counters):
             counters, final = counters[:most], False
         final = final or bool(tapes and tapes.run_out)

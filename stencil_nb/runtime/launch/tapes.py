@@ -3,9 +3,6 @@
 No batch is longer than the tapes last. Draws are made before it, and the other effects follow it.
 """
 
-import math
-import time
-
 import numpy as np
 
 from stencil_nb.compile.backends import Launch
@@ -18,7 +15,6 @@ from stencil_nb.runtime.launch.journal import Journal
 
 _FIRST_DRAWS_SECONDS = 0.002
 """Of NumPy's time. A loop may end early, so the draws ahead of it grow from this with what it has used."""
-_LONGEST_SILENCE = 0.1
 
 
 class Tapes:
@@ -39,8 +35,7 @@ class Tapes:
         self._used = [0] * len(self._draws)
         self._most = min(channel.iterations for channel in channels)
         self._ahead = int(_FIRST_DRAWS_SECONDS / max(ready.lowered.estimates.numpy_seconds, 1e-6)) + 1
-        self._has_output = any(channel.role is Role.OUTPUT for channel in channels)
-        self._due_at = time.perf_counter() + _LONGEST_SILENCE if self._has_output else math.inf
+        self.has_output = any(channel.role is Role.OUTPUT for channel in channels)
         if self.run_out:  # A device gets its draws once, before its launch.
             self._draw_for(min(len(numbers_of(values[2])), self._most))
 
@@ -71,10 +66,6 @@ class Tapes:
     def have_run_out(self) -> bool:
         return self.run_out and not self._iterations_drawn_for
 
-    @property
-    def is_output_due(self) -> bool:
-        return time.perf_counter() > self._due_at
-
     def catch_up(self, launch: Launch) -> None:
         """After a batch of which some iterations stand."""
 
@@ -87,8 +78,6 @@ class Tapes:
                 if not self._is_in_place:
                     self._mirrors.download(*(self._arrays[tape] for tape in channel.tapes))
                 journal.carry_out(now)
-        if self._has_output:
-            self._due_at = time.perf_counter() + _LONGEST_SILENCE
 
     def close(self) -> None:
         for (_, draws), used in zip(self._draws, self._used, strict=True):

@@ -59,8 +59,12 @@ Filler = Callable[[np.ndarray], None]
 def is_one(callee: Value) -> bool:
     match callee:
         case Method(HostValue(value=owner), str(name)):
-            return is_generator(owner) and (name in _PARAMETERS or name in _BY_LENGTHS)
+            return is_method(owner, name)
     return False
+
+
+def is_method(owner: object, name: str) -> bool:
+    return is_generator(owner) and (name in _PARAMETERS or name in _BY_LENGTHS)
 
 
 def _form(generator: Any, name: str, has_size: bool, names: tuple[str, ...], *args: Any) -> Any:
@@ -138,7 +142,7 @@ def _scaled_normal(b: Builder, site: object, generator: Value, arguments: dict[s
     return scalars.to_float(b, result) if isinstance(result, CompiledScalar) else result
 
 
-def _filler(name: str, shape: ir.Shape | None, generator: Any, **arguments: Any) -> Filler:
+def _filler(name: str, shape: ir.Shape | None, generator: Any, /, **arguments: Any) -> Filler:
     function = getattr(generator, name)
     takes_out = type(generator) is np.random.Generator and _PARAMETERS[name] == ["size", "dtype"]
     # A call takes small integers from words of 32 bits, and drops what is left of its last word.

@@ -25,6 +25,7 @@ from stencil_nb.compile.capture.state.values import (
 )
 from stencil_nb.compile.errors import Decline, UnsupportedAttribute
 from stencil_nb.compile.ir.nodes import BOOL, Buffer
+from stencil_nb.system.progress_bars import is_progress_bar
 
 _OF_A_NUMBER = ("shape", "size", "ndim", "dtype")
 _ORDINARY = (object, types.SimpleNamespace, types.ModuleType)
@@ -47,7 +48,7 @@ def _is_ordinary(instance: object, name: str, hook: str) -> bool:
 
 
 def _attribute_location(b: Builder, owner: Value, name: str, hook: str) -> Location:
-    if isinstance(owner, HostValue):
+    if isinstance(owner, HostValue) and not is_progress_bar(owner.value):  # A bar lags behind the loop.
         live = b.guards.constant(name, literal=False)
         if b.guards.assume(_is_ordinary, owner, live, b.guards.constant(hook)):
             return b.env.location(b.guards.apply(vars, owner), name)

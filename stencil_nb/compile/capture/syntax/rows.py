@@ -16,18 +16,23 @@ from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import CompiledScalar, Items, Value
 from stencil_nb.compile.errors import Decline
+from stencil_nb.system.progress_bars import unwrapped
 
 
 class Rows:
     def __init__(self, kind: type | None, *parts: Any) -> None:
         """One array with no `kind`, or else the `Rows` that `enumerate` or `zip` is given."""
         self.kind, self.parts = kind, parts
+        self.bars: list[Any] = [bar for part in parts for bar in part.bars] if kind else []
+        """The progress bars that the user has put around the arrays."""
         self.numbers: range = min((part.numbers for part in parts), key=len) if kind else range(len(parts[0]))
 
     @staticmethod
     def of(iterable: object) -> Rows | None:
-        if type(iterable) is np.ndarray and iterable.ndim:
-            return Rows(None, iterable)
+        if type(array := unwrapped(iterable)) is np.ndarray and array.ndim:
+            rows = Rows(None, array)
+            rows.bars += [iterable] * (array is not iterable)
+            return rows
         return iterable if isinstance(iterable, Rows) else None
 
     @staticmethod
@@ -47,7 +52,7 @@ class Rows:
         return zip(*inner, strict=False) if self.kind is zip else enumerate(inner[0], start)
 
     def __iter__(self) -> Iterator[Any]:
-        return self.since(0)
+        return self.kind(*self.parts) if self.kind else iter([*self.bars, *self.parts][0])
 
 
 def numbers_of(sequence: range | Rows) -> range:
