@@ -99,10 +99,10 @@ ALSO_COMPILED = [
     "model.u = model.u + 1",
     "u += 1; print(n, round(u.max(), 3))",
     "u += 1; log.append(u.copy())",
+    "u += np.random.normal(0, 0, u.shape)",
 ]
 ALSO_IN_NUMPY = [
     "w = np.fft.fft2(u)",
-    "u += rng.random(u.shape)",
     "w = np.sort(x)",
     "s = x.argmax()",
     "w = np.nonzero(mask)",

@@ -308,7 +308,7 @@ def test_a_fallback_is_reported_with_its_line_and_the_rest_compiles(matches_nump
         "g = (np.sort(x) for x in (u, u))\nv = next(g)",
         "import contextlib\nwith contextlib.nullcontext(np.sort(u)): pass",
         "class A:\n  def f(self): super().__init__(); self.d['u'].sort()\na = A(); a.d = {'u': u}; a.f()",
-        "v = np.random.default_rng(0).random(3)",
+        "v = np.random.default_rng(0).permutation(3)",
     ],
 )
 def test_no_array_work_goes_unreported(matches_numpy, cell):
@@ -456,7 +456,7 @@ def test_a_fault_in_an_analysis_is_reported(monkeypatch, fresh_sites):
 
 
 def test_a_loop_that_ran_in_pieces_is_reported(matches_numpy):
-    report = matches_numpy("for n in range(4):\n    u += 1\n    print(end='')", u=U)
+    report = matches_numpy("for n in range(4):\n    u += 1\n    id(u)", u=U)
     assert [loop.line for loop in report.split_loops] == [1] and not report.fallbacks
-    assert "The loop on line 1 ran in pieces, a step at a time: on line 3, print" in str(report)
-    assert not matches_numpy("for n in range(9):\n    u += 1\n    if n == 4: print(end='')", u=U).split_loops
+    assert "The loop on line 1 ran in pieces, a step at a time: on line 3, id" in str(report)
+    assert not matches_numpy("for n in range(9):\n    u += 1\n    if n == 4: id(u)", u=U).split_loops

@@ -157,10 +157,11 @@ class VariantCache:
 
 def _analyse(captured: Capture, may_defer: bool) -> Analysis | Prefix:
     program = captured.program
-    if captured.channels and not any(map(_is_work, walk.statements(program.body))):
-        return Decline("it has no array work besides what it prints, appends or draws")
     reads = any(walk.loads(*walk.operands(s)) for s in walk.statements(program.body))
-    if walk.does_array_work(program.body) or (reads and (program.loop or captured.tried_loops)):
+    has_work = any(map(_is_work, walk.statements(program.body)))
+    if captured.channels and reads and not has_work:
+        return Decline("it has no array work besides what it prints, appends or draws")
+    if has_work or (reads and (program.loop or captured.tried_loops)):
         if may_defer and not captured.tried_loops:  # Otherwise the passes may call for another capture.
             return Captured(captured.count, captured, Estimates(program))
         return lower(captured)

@@ -20,12 +20,13 @@ _TAPE_BYTES = {Role.CONTAINER: 1 << 25, Role.OUTPUT: 1 << 22, Role.GENERATOR: 1 
 """Draws should still be in cache when the loop reads them."""
 _FEWEST_ROWS = 16
 """For an effect that most iterations skip. Shorter batches would cost more than it does in Python."""
+_USES = {Role.CONTAINER: "adding to {}", Role.OUTPUT: "printing", Role.GENERATOR: "a random draw"}
 _ONE = ir.Const(1, ir.INT)
 
 
 def open_channel(b: Builder, role: Role, owner: HostValue, name: str) -> OpenChannel:
     if not (b.is_resumable and b.loops):
-        raise Decline(f"{name} compiles only inside a loop")
+        raise Decline(f"{_USES[role].format(name)} compiles only inside a loop")
     if id(owner.value) not in b.channels:
         count = b.env.seeded(owner, f"{name}_count", lambda: b.guards.constant(0))
         order = None if role is Role.GENERATOR else _tape(f"{name}_order", role, ir.INT, (), ())
@@ -65,7 +66,7 @@ class NewEffect:
             raise Decline(refusal)
         extents = [b.extents.get(head.counter) for head in b.loops[1:]]
         if None in extents:
-            raise Decline(f"{channel.name} is used in an inner loop of unknown length")
+            raise Decline(f"{_USES[channel.role].format(channel.name)} is in an inner loop of unknown length")
         self._repeats = math.prod(len(extent()) for extent in extents if extent)
 
     def tape(self, dtype: np.dtype, shape: ir.Shape = (), strides: ir.Shape = ()) -> ir.Buffer:
@@ -108,7 +109,7 @@ def settle(b: Builder, at_head: Mapping[Location, Value]) -> list[Channel]:
         return []
     if b.env.sharded or b.env.on_device:
         every = [effect for channel in b.channels.values() for effect in channel.effects]
-        _refuse(b, every, "effects wait in compiled code only beside NumPy's own arrays")
+        _refuse(b, every, "appends, prints and draws compile only beside NumPy's own arrays")
     places = dict(_places(tuple(b.path.block), ()))
     channels, needless = [], set()
     for each in b.channels.values():
@@ -141,18 +142,18 @@ def _places(block: ir.Block, place: _Place) -> Iterator[tuple[ir.Var, _Place]]:
 
 
 def _require_workable(b: Builder, name: str, channel: Channel, places: Mapping[ir.Var, _Place]) -> None:
-    effects = list(channel.effects.values())
+    effects, use = list(channel.effects.values()), _USES[channel.role].format(name)
     if channel.role is Role.GENERATOR:
         outermost = min((places[effect.count] for effect in effects), key=len)
         out_of_turn = [effect for effect in effects if places[effect.count] != outermost]
-        _refuse(b, out_of_turn, f"the order of the draws from {name} depends on the path taken")
+        _refuse(b, out_of_turn, "the order of the random draws depends on the path taken")
     rows = min((tape.shape[0] for tape in channel.tapes), default=_MOST_ROWS)
     if channel.most_in_an_iteration > rows:
-        _refuse(b, [e for e in effects if e.repeats > 1], f"{name} is used too often in an inner loop")
+        _refuse(b, [e for e in effects if e.repeats > 1], f"{use} is in too long an inner loop")
     if channel.role is not Role.GENERATOR:
         large = (e for e in effects if any(tape.shape[0] < _FEWEST_ROWS for tape in e.tapes))
         seldom = [e for e in large if any(is_a_branch for _, is_a_branch in places[e.count])]
-        _refuse(b, seldom, f"{name} is given a large array")
+        _refuse(b, seldom, f"{use} takes a large array")
 
 
 def _refuse(b: Builder, effects: list[Effect], reason: str) -> None:

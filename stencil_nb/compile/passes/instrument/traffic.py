@@ -114,7 +114,8 @@ def _uses(block: ir.Block, place: _Place) -> _Uses:
         sweeps = {statement.counter for statement in statements if isinstance(statement, ir.Loop)}
         for statement in statements:
             for buffer, use in _uses_by(statement, sweeps):
-                found.setdefault(buffer, {}).setdefault(use, (*place, position, next(order)))
+                if not buffer.is_tape:
+                    found.setdefault(buffer, {}).setdefault(use, (*place, position, next(order)))
     return found
 
 
