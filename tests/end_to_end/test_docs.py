@@ -102,7 +102,6 @@ ALSO_COMPILED = [
     "u += np.random.normal(0, 0, u.shape)",
 ]
 ALSO_IN_NUMPY = [
-    "w = np.fft.fft2(u)",
     "w = np.sort(x)",
     "s = x.argmax()",
     "w = np.nonzero(mask)",

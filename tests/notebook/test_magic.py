@@ -130,12 +130,12 @@ def test_config_refuses_a_bad_default(run, caplog, setting, message):
 
 
 def test_a_function_from_the_cell_follows_the_notebooks_target(shell, run):
-    # Under --strict, a compiling target refuses the FFT and NumPy runs it.
-    run("%%stencil --strict\ndef spectrum(u):\n    u[:] = np.fft.fft(u).real", u=np.ones(4))
-    assert isinstance(shell.run_cell("spectrum(u)").error_in_exec, stencil_nb.CompileError)
+    # Under --strict, a compiling target refuses the sort and NumPy runs it.
+    run("%%stencil --strict\ndef order(u):\n    u[:] = np.sort(u)", u=np.arange(4.0)[::-1])
+    assert isinstance(shell.run_cell("order(u)").error_in_exec, stencil_nb.CompileError)
     run("%config StencilMagics.target = 'numpy'")
-    run("spectrum(u)")
-    assert shell.user_ns["u"].tolist() == [4, 0, 0, 0]
+    run("order(u)")
+    assert shell.user_ns["u"].tolist() == [0, 1, 2, 3]
 
 
 def test_inspect_finds_a_function_from_the_cell(run):

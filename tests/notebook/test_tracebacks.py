@@ -68,7 +68,7 @@ def test_a_chained_exception_is_cleaned_too(run, fail):
 
 
 def test_a_compile_error_names_the_line(fail):
-    error, shown = fail("%%stencil --strict\nu += 1\nu[:] = np.fft.fft(u).real")
+    error, shown = fail("%%stencil --strict\nu += 1\nu[:] = np.sort(u)")
     assert isinstance(error, stencil_nb.CompileError)
     assert "line 3 would run in NumPy" in shown
     assert frames(shown) == ["Cell In[1], line 3"]

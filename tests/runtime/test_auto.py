@@ -138,12 +138,12 @@ def test_a_function_compiles_once_its_calls_add_up(monkeypatch, jobs):
 
 
 def test_a_statement_that_declines_is_taken_apart_from_the_next_run_on(fresh_sites):
-    cell, setup = "for n in range(50): u = np.fft.ifft(u * 2 + 1).real", "u = np.ones(8)"
+    cell, setup = "for n in range(50): u = np.sort(u * 2 + 1)", "u = np.ones(8)"
     with tiers():
         first, second = (
             assert_matches(cell, lambda: prepare(setup), target="auto", strict=False) for _ in "12"
         )
-    assert ("np.fft.ifft has no compiled form" in first.choice, first.kernels) == (True, [])
+    assert ("np.sort has no compiled form" in first.choice, first.kernels) == (True, [])
     assert second.kernels
 
 

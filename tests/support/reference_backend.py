@@ -5,7 +5,8 @@ from typing import assert_never
 import numpy as np
 
 from stencil_nb.compile.backends import KernelSummary
-from stencil_nb.compile.float_errors import FloatError
+from stencil_nb.compile.backends.host_calls import attempt, object_at
+from stencil_nb.compile.float_errors import RAISED, FloatError, recording_errors
 from stencil_nb.compile.ir import nodes as ir
 
 
@@ -123,6 +124,16 @@ class Launch:
                     self.values[result] = total
             case ir.Let(variable, value):
                 self.values[variable] = self.evaluate(value, ())[()]
+            case ir.Call(result, routine, arguments, succeeded):
+                operands = [
+                    self.values[a] if isinstance(a, ir.Buffer) else object_at(self.values[a])
+                    for a in arguments
+                ]
+                context = recording_errors()
+                has_succeeded = context.run(attempt, routine, self.values[result], operands)
+                self.flags |= context.get(RAISED, 0)
+                assert has_succeeded or succeeded
+                self.values[succeeded] = np.bool(has_succeeded)
             case ir.Alias(buffer, source):
                 self.values[buffer] = self.values[source]
             case ir.Check(condition):

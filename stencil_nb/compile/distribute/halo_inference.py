@@ -98,7 +98,7 @@ class RankBounds:
                     self._array_statement(statement, position, required)
                 case ir.Let() | ir.Check() | ir.AllReduce():
                     pass  # They read only replicated arrays.
-                case ir.TargetSpecific():
+                case ir.Call() | ir.TargetSpecific():
                     raise ir.Unexpected(statement)
                 case _:
                     assert_never(statement)

@@ -94,7 +94,7 @@ class Localiser:
                 yield walk.map_accesses(walk.map_inner(statement, self._block), self._through_table)
             case ir.Loop():
                 yield from self._loop(statement, position)
-            case ir.TargetSpecific():
+            case ir.Call() | ir.TargetSpecific():
                 raise ir.Unexpected(statement)
             case _:
                 assert_never(statement)

@@ -49,6 +49,8 @@ def buffers_among(symbols: Iterable[ir.Symbol], block: ir.Block = ()) -> list[ir
 class Partition:
     def __init__(self, program: ir.Program, ranks: int) -> None:
         """Raise NotDistributable if no array can be split."""
+        for call in walk.calls(program.body):
+            raise NotDistributable(f"{call.routine.name} on line {call.spans[-1].line} needs whole arrays")
         self.ranks = ranks
         self._alias_classes = walk.alias_classes(program.body)
         self._statements = [s for s in walk.statements(program.body) if isinstance(s, ir.ArrayStatement)]

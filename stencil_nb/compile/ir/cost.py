@@ -52,6 +52,8 @@ def block_work(block: ir.Block) -> int:
     for statement in block:
         if isinstance(statement, ir.ArrayStatement):
             total += work(statement)
+        elif isinstance(statement, ir.Call):
+            total += statement.routine.work
         inner = sum(map(block_work, walk.blocks(statement)))
         total += inner * statement.expected_iterations if isinstance(statement, ir.AnyLoop) else inner
     return total

@@ -20,6 +20,8 @@ _SMALL_BYTES = 8 << 20
 
 
 def elements(statement: ir.Statement) -> int:
+    if isinstance(statement, ir.Call):
+        return sum(buffer.size for buffer in statement.buffers)
     return math.prod(statement.shape) if isinstance(statement, ir.Assign | ir.Reduce) else 1
 
 
@@ -50,12 +52,22 @@ def _least(block: ir.Block, measure: Callable[[ir.Statement], int]) -> int:
 
 def least_work(block: ir.Block) -> int:
     """What NumPy is sure to do."""
-    return _least(block, lambda s: ARRAY_CALL + _sure_elements(s) if walk.shape_of(s) else SCALAR_OPERATION)
+    return _least(block, lambda s: ARRAY_CALL + _sure_elements(s) if _is_on_arrays(s) else SCALAR_OPERATION)
+
+
+def _is_on_arrays(statement: ir.Statement) -> bool:
+    return bool(walk.shape_of(statement)) or isinstance(statement, ir.Call)
 
 
 def least_use(block: ir.Block, buffers: set[ir.Symbol]) -> int:
     """How often NumPy is sure to touch an element of these buffers."""
-    return _least(block, lambda s: _sure_elements(s) * any(a.buffer in buffers for a in walk.accesses(s)))
+
+    def use(statement: ir.Statement) -> int:
+        if isinstance(statement, ir.Call):
+            return sum(buffer.size for buffer in statement.buffers if buffer in buffers)
+        return _sure_elements(statement) * any(a.buffer in buffers for a in walk.accesses(statement))
+
+    return _least(block, use)
 
 
 def most_work(block: ir.Block) -> int:

@@ -121,6 +121,9 @@ class Hazards:
                 self.sources[kind][source] = None
             if is_on_floats and op.name in _INVALID_ON_INFINITIES:
                 self.on_infinities[source] = None
+        calls = {(call.routine.name, call.spans[-1]): None for call in walk.calls(captured.body)}
+        self.sources[_OVERFLOW] |= calls
+        self.on_infinities |= calls
         self.can_warn = bool(self.on_infinities) or any(self.sources.values())
         self.is_predicated = has_masks or any(isinstance(s, ir.If) for s in walk.statements(captured.body))
         """Elements that a mask or a branch rules out may be computed too, and raise flags."""
@@ -132,4 +135,5 @@ class Hazards:
         self.has_poles = any(walk.loads(op.args[-1]) for op in with_poles)
         """Ordinary data can raise a flag, as a zero does in a divisor."""
         self.absorbs = self.compares or self.has_poles or any(op.dtype.kind not in "fc" for op in on_floats)
+        self.absorbs |= bool(calls)
         """An infinity or a NaN can vanish again, so that finite results prove nothing."""

@@ -29,6 +29,7 @@ import numpy as np
 
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.float_errors import FloatError
+from stencil_nb.compile.ir.routines import Routine
 
 BOOL, INT, FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
 
@@ -85,6 +86,11 @@ class Buffer:
     def packed_strides(self) -> Shape:
         """Those of a copy without gaps, whose axes lie in the same order."""
         return dense_strides(self.shape, memory_order(self))
+
+    @property
+    def is_packed(self) -> bool:
+        steps = zip(self.shape, self.strides, self.packed_strides, strict=True)
+        return all(length == 1 or stride == packed for length, stride, packed in steps)
 
 
 Symbol = Var | Buffer
@@ -384,6 +390,26 @@ class Let:
 
 
 @dataclass(frozen=True)
+class Call:
+    """Fill `result`, which has just been allocated, by a library function.
+
+    It names no elements, but reads and writes whole buffers, and those have no gaps.
+    """
+
+    result: Buffer
+    routine: Routine
+    arguments: tuple[Symbol, ...]
+    """A scalar among them is the `id` of a Python object, such as a factorised matrix."""
+    succeeded: Var | None
+    """Where the data can make the function raise or warn: whether it did neither. A `Check` follows."""
+    spans: tuple[Span, ...]
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.result, *(argument for argument in self.arguments if isinstance(argument, Buffer))
+
+
+@dataclass(frozen=True)
 class Alias:
     """Make `buffer` name the memory of `source`."""
 
@@ -472,7 +498,7 @@ class TargetSpecific:
 
 
 class Unexpected(TypeError):
-    def __init__(self, statement: TargetSpecific | Check | Reduce) -> None:
+    def __init__(self, statement: TargetSpecific | Check | Reduce | Call) -> None:
         super().__init__(f"a {type(statement).__name__} statement has reached code that cannot handle it")
 
 
@@ -549,7 +575,18 @@ Store = Assign | AtomicMax | AssignIf | Fetch
 ArrayStatement = Store | Reduce | PartialReduce
 AnyLoop = Loop | UnrolledLoop
 Statement = (
-    Allocate | ArrayStatement | Let | Alias | Check | If | AnyLoop | Swap | Refresh | AllReduce | Communicate
+    Allocate
+    | ArrayStatement
+    | Let
+    | Call
+    | Alias
+    | Check
+    | If
+    | AnyLoop
+    | Swap
+    | Refresh
+    | AllReduce
+    | Communicate
 )
 Block = tuple[Statement, ...]
 

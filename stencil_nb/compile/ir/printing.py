@@ -119,6 +119,9 @@ class _Printer:
                 yield f"{type(statement).__name__.lower()} {', '.join(map(self.name, symbols))}"
             case ir.Let(variable, value):
                 yield f"{self.name(variable)} = {self.expr(value)}"
+            case ir.Call(_, routine, arguments):
+                results = ", ".join(map(self.name, walk.writes(statement)))
+                yield f"{results} = call {routine.name}({', '.join(map(self.name, arguments))})"
             case ir.Alias(buffer, source):
                 yield f"{self.name(buffer)} is {self.name(source)}"
             case ir.Check(condition):

@@ -8,6 +8,7 @@ A pass that breaks a rule is then named at once, and does not show as a wrong nu
 - An element has one index for each axis of its buffer, and names only the axes of its statement's box.
 - Nothing converts a type unasked: a value has the type of its destination, and a condition is a boolean.
 - A buffer's name moves only between memories of one layout.
+- A call's buffers have no gaps, and its result is none of its arguments.
 """
 
 from collections.abc import Collection
@@ -55,6 +56,7 @@ def _block(block: ir.Block, defined: set[ir.Symbol], allowed: Collection[object]
         _types(statement)
 
         used = {*walk.reads(statement), *walk.symbols(*walk.accesses(statement))}
+        used |= {statement.result} if isinstance(statement, ir.Call) else set()
         used_at_end: set[ir.Symbol] = set()
         if isinstance(statement, ir.AnyLoop):
             used = {*walk.symbols(*filter(None, [statement.start, statement.stop]))}
@@ -108,6 +110,10 @@ def _types(statement: ir.Statement) -> None:
                 _require(
                     _form(name) == _form(source), f"{name.name} and {source.name} differ in type or layout"
                 )
+        case ir.Call(filled, routine, arguments):
+            _require(filled not in arguments, f"{routine.name} overwrites its argument")
+            for buffer in statement.buffers:
+                _require(buffer.is_packed, f"{routine.name} is given {buffer.name}, which has gaps")
         case ir.Allocate() | ir.AllReduce() | ir.Communicate():
             pass
         case _:

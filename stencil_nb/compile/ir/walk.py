@@ -17,7 +17,7 @@ _Renamed = TypeVar("_Renamed", Access, Expr)
 _Mapped = TypeVar("_Mapped", bound=Statement)
 _Node = TypeVar("_Node", bound=Statement | Op)
 _Fact = TypeVar("_Fact")
-_WithSpans = ir.ArrayStatement | ir.Let | ir.AllReduce | ir.Communicate
+_WithSpans = ir.ArrayStatement | ir.Let | ir.Call | ir.AllReduce | ir.Communicate
 _Indexed = Access | Position
 _Reduction = ir.Reduce | ir.PartialReduce
 _COMPOUND = frozenset(get_args(ir.If | ir.AnyLoop))
@@ -196,7 +196,9 @@ def _operand_fields(statement: Statement) -> tuple[str, ...]:
             return "start", "stop", "proceed"
         case ir.AssignIf():
             return "condition", "value"
-        case ir.Allocate() | ir.Alias() | ir.Swap() | ir.Refresh() | ir.AllReduce() | ir.Communicate():
+        case ir.Allocate() | ir.Call() | ir.Alias() | ir.Swap() | ir.Refresh():
+            return ()
+        case ir.AllReduce() | ir.Communicate():
             return ()
         case _:
             assert_never(statement)
@@ -285,6 +287,8 @@ def reads(statement: Statement) -> Sequence[Symbol]:
         return ()
     if isinstance(statement, ir.Assign):
         return symbols(*operands(statement))
+    if isinstance(statement, ir.Call):
+        return statement.arguments
     message = statement.refresh if isinstance(statement, ir.AnyLoop) else statement
     sent = writes(message) if isinstance(message, ir.Communicate | ir.AllReduce) else ()
     return [*symbols(*operands(statement)), *(source for _, source in moves(statement)), *sent]
@@ -302,6 +306,8 @@ def writes(statement: Statement) -> Sequence[Symbol]:
             return [buffer]
         case ir.Reduce(result) | ir.PartialReduce(result):
             return [result.buffer if isinstance(result, Access) else result]
+        case ir.Call(filled, succeeded=succeeded):
+            return [filled, succeeded] if succeeded else [filled]
         case ir.Check() | ir.If():
             return []
         case ir.Loop(counter, carries=carries) | ir.UnrolledLoop(counter, carries=carries):
@@ -353,8 +359,12 @@ def communicates(block: Block) -> bool:
     )
 
 
+def calls(block: Block) -> list[ir.Call]:
+    return [statement for statement in statements(block) if isinstance(statement, ir.Call)]
+
+
 def does_array_work(block: Block) -> bool:
-    return any(isinstance(statement, ir.ArrayStatement) for statement in statements(block))
+    return any(isinstance(statement, ir.ArrayStatement | ir.Call) for statement in statements(block))
 
 
 def has_checks(block: Block) -> bool:

@@ -37,7 +37,7 @@ def eliminate_dead_code(program: ir.Program) -> ir.Program:
             written = walk.writes(statement)
             if has_effect(statement) or not needed.isdisjoint(written):
                 needed.update(walk.reads(statement))
-                if isinstance(statement, ir.Assign):
+                if isinstance(statement, ir.Assign | ir.Call):
                     needed.update(written)  # So that its `Allocate` stays too.
                 live.append(statement)
             else:
@@ -49,7 +49,7 @@ def eliminate_dead_code(program: ir.Program) -> ir.Program:
         match statement:
             case ir.Assign():
                 return statement.target.buffer not in private
-            case ir.Allocate() | ir.Alias() | ir.Let() | ir.Reduce():
+            case ir.Allocate() | ir.Alias() | ir.Let() | ir.Reduce() | ir.Call():
                 return False
             case ir.Check():
                 return True

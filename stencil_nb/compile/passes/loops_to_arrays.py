@@ -195,6 +195,8 @@ class _Widening:
                 self._sweep(statement)
             case ir.Let() | ir.Loop() | ir.Alias():
                 raise _Serial  # A running count, a loop under a branch, or a name that moves.
+            case ir.Call():
+                raise _Serial
             case ir.TargetSpecific():
                 raise ir.Unexpected(statement)
             case _:

@@ -47,6 +47,10 @@ def require_can_run_ahead(statement: ir.Statement, fused: Sequence[ir.ArrayState
         raise Obstacle(lies_between(statement))
     if isinstance(statement, ir.Communicate):
         raise Obstacle("the ranks exchange data between")
+    if isinstance(statement, ir.Call):
+        raise Obstacle(
+            f"the call of {statement.routine.name} on line {statement.spans[-1].line} lies between"
+        )
     if isinstance(statement, ir.Swap):
         raise Obstacle(f"{statement.buffer.label} changes memory between")
     for load in walk.accesses(statement):

@@ -9,10 +9,11 @@ from functools import cached_property
 from stencil_nb.compile.ir import growth, walk
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.cost import cost
+from stencil_nb.compile.ir.routines import Transform
 
 _CALL_SECONDS, _ELEMENT_SECONDS, _SCALAR_SECONDS = 3e-7, 4e-8, 1.5e-8
 _CACHED_BYTE_SECONDS, _BYTE_SECONDS, _REDUCED_BYTE_SECONDS = 2.5e-11, 8e-11, 1e-11
-_ADDITION_SECONDS = 5e-11
+_ADDITION_SECONDS, _WRAPPER_SECONDS = 5e-11, 3e-6
 _CACHE_BYTES = 1 << 21
 _CROSSING_SECONDS = 2e-5
 """With the hooks around it."""
@@ -32,6 +33,10 @@ class Estimates:
     def numpy_seconds(self) -> float:
         """About the least that NumPy needs for the region, or for an iteration of a loop."""
         return _numpy_seconds(self._step)
+
+    @cached_property
+    def _unsaved_seconds(self) -> float:
+        return _seconds_in_libraries(self._step)
 
     @cached_property
     def has_loops(self) -> bool:
@@ -60,7 +65,9 @@ class Estimates:
 
     def saving(self, measured: float | None, has_pieces: bool) -> float:
         """What compiling is likely to save. `measured` is the time of an iteration of the innermost loop."""
-        least = self.numpy_seconds
+        least = self.numpy_seconds - self._unsaved_seconds
+        if measured is not None and self._unsaved_seconds:
+            measured *= least / self.numpy_seconds
         if not self._program.loop:
             # Compiled code, too, reads the inputs and writes the result.
             fused = 1.0 if self.has_loops else 1 - 1.5 / max(self._array_operations, 1)
@@ -79,6 +86,8 @@ def _numpy_seconds(block: ir.Block) -> float:
     for statement in block:
         if isinstance(statement, ir.Assign | ir.Reduce):
             total += _operation_seconds(statement) if statement.shape else _ELEMENT_SECONDS
+        elif isinstance(statement, ir.Call):
+            total += _call_seconds(statement) + _WRAPPER_SECONDS * _transformed_axes(statement)
         elif isinstance(statement, ir.Loop) and statement.is_one_call:
             total += _CALL_SECONDS + _bytes_combined(statement) * _REDUCED_BYTE_SECONDS
         elif isinstance(statement, ir.Loop):
@@ -88,6 +97,28 @@ def _numpy_seconds(block: ir.Block) -> float:
             total += _SCALAR_SECONDS + min(map(_numpy_seconds, walk.blocks(statement)))
         else:
             total += _SCALAR_SECONDS
+    return total
+
+
+def _call_seconds(call: ir.Call) -> float:
+    return call.routine.work * _ADDITION_SECONDS
+
+
+def _transformed_axes(call: ir.Call) -> int:
+    """Each costs NumPy a wrapper in Python, which compiled code is spared."""
+    meaning = call.routine.meaning
+    return len(meaning.axes) if isinstance(meaning, Transform) and meaning.is_numpys else 0
+
+
+def _seconds_in_libraries(block: ir.Block) -> float:
+    """The part of `_numpy_seconds` that compiling does not shorten."""
+    total = 0.0
+    for statement in block:
+        inner = min(map(_seconds_in_libraries, walk.blocks(statement)), default=0.0)
+        if isinstance(statement, ir.Loop) and not statement.proceed:
+            inner *= statement.expected_iterations
+        total += inner
+        total += _call_seconds(statement) if isinstance(statement, ir.Call) else 0
     return total
 
 

@@ -28,6 +28,7 @@ import numpy as np
 from stencil_nb.compile.capture.objects import elision
 from stencil_nb.compile.capture.syntax.rows import Rows
 from stencil_nb.compile.errors import Decline, LeftToBlas, WouldRaise
+from stencil_nb.compile.ir import walk
 from stencil_nb.runtime.dispatch.outcomes import Outcome, Ready, Skip
 from stencil_nb.runtime.dispatch.sites import Site
 from stencil_nb.runtime.host import check, duck_arrays, fallbacks
@@ -201,6 +202,8 @@ class Frame(FrameState):
             outcome, Ready | WouldRaise
         ):  # It is a fallback only if NumPy does not raise after all.
             shortage = self._shortage if isinstance(outcome, Ready) else ""
+            if isinstance(outcome, Ready) and not shortage and walk.calls(outcome.lowered.program.body):
+                return  # The library has warned, and Python calls it again for that.
             self.pending = Pending(site, shortage or "this case has no compiled form", time.perf_counter())
         elif isinstance(outcome, Decline):
             reason = (callee or outcome).reason

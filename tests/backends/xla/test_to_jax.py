@@ -186,12 +186,12 @@ def test_what_numpy_would_refuse(x64):
 
 
 def test_what_does_not_compile_is_named():
-    def spectral(u):
-        return np.fft.fft2(u).real
+    def ordered(u):
+        return np.sort(u)
 
-    with pytest.raises(stencil_nb.CompileError, match=r"cannot run in JAX: .*fft") as caught:
-        to_jax(spectral)(FIELD)
-    assert copy.copy(caught.value).line == spectral.__code__.co_firstlineno + 1
+    with pytest.raises(stencil_nb.CompileError, match=r"cannot run in JAX: .*sort") as caught:
+        to_jax(ordered)(FIELD)
+    assert copy.copy(caught.value).line == ordered.__code__.co_firstlineno + 1
     with pytest.raises(TypeError, match="Python function"):
         to_jax(np.sum)
 

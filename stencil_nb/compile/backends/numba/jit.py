@@ -51,7 +51,7 @@ def canonical(source: str) -> str:
 def compile_functions(sources: Sequence[str], fast_math: bool = False) -> tuple[list[int], float]:
     """The address of each one's machine code, and the seconds spent making or loading them.
 
-    The name of a routine of `support/sweeping.py` stands for its source.
+    The name of a routine of `support/` stands for its source.
     """
     units = [_Unit(s, False) if s.isidentifier() else _Unit(canonical(s), fast_math) for s in sources]
     if not (missing := [unit for unit in dict.fromkeys(units) if unit not in _loaded]):
@@ -99,7 +99,7 @@ def _effort(function: ast.FunctionDef) -> Effort:
 
 def _is_launch(node: ast.stmt) -> bool:
     match node:
-        case ast.Expr(ast.Call(ast.Name("launch"))):
+        case ast.Expr(ast.Call(ast.Name("launch" | "call_library"))):
             return True
     return False
 

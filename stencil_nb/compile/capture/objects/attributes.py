@@ -1,5 +1,6 @@
 """Attributes of arrays, modules and the user's objects."""
 
+import sys
 import types
 from dataclasses import replace
 from typing import Any
@@ -55,6 +56,11 @@ def _attribute_location(b: Builder, owner: Value, name: str, hook: str) -> Locat
     raise UnsupportedAttribute(name, describe(owner))
 
 
+def is_factorisation(thing: object) -> bool:
+    """Whether it is what SciPy's `splu` or `spilu` returns."""
+    return type(thing) is getattr(sys.modules.get("scipy.sparse.linalg"), "SuperLU", None)
+
+
 def get_attribute(b: Builder, owner: Value, name: str) -> Value:
     if name in ("real", "imag") and (isinstance(owner, Array) or scalar_type(owner)):
         if ufuncs.common_type(owner).kind == "c":
@@ -76,6 +82,8 @@ def get_attribute(b: Builder, owner: Value, name: str) -> Value:
     match owner:
         case HostValue(value=thing) if is_generator(thing) and callable(getattr(thing, name, None)):
             return Method(owner, name)
+        case HostValue(value=thing) if is_factorisation(thing) and name == "solve":
+            return b.env.attribute(owner, name, b.env.labels.get(owner.entry, name))
         case HostValue(value=thing) if isinstance(thing, np.dtype) and name in ("kind", "itemsize", "type"):
             return b.env.attribute(owner, name, name)
         case HostValue(value=tuple() as thing) if name in (fields := getattr(thing, "_fields", ())):

@@ -34,6 +34,8 @@ def cleared_on_demand(block: ir.Block, fill: ir.Assign) -> ir.Block | None:
                 )
                 result += ir.Allocate(flags), none
                 continue
+            if isinstance(statement, ir.Call) and buffer in statement.arguments:
+                raise _Unsuited
             for access in walk.accesses(statement):
                 result += _before(statement, access, fill, flags) if access.buffer is buffer else ()
             result.append(statement)

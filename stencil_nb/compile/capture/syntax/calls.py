@@ -13,6 +13,7 @@ import numpy as np
 
 from stencil_nb.compile.capture.effects import draws, lists
 from stencil_nb.compile.capture.library import builtins_and_math, numpy_table
+from stencil_nb.compile.capture.library.host_calls import table as host_calls
 from stencil_nb.compile.capture.objects import attributes, containers, scalars
 from stencil_nb.compile.capture.state import source
 from stencil_nb.compile.capture.state.guards import HostValue
@@ -91,7 +92,8 @@ def _handler(callee: Value) -> numpy_table.Handler | None:
         return (builtins_and_math.DICT_METHODS if is_a(callee.owner, dict) else numpy_table.METHODS).get(
             callee.function
         )
-    return FUNCTIONS.get(function := _function(callee)) or numpy_table.scipy_handler(function)
+    function = _function(callee)
+    return FUNCTIONS.get(function) or numpy_table.scipy_handler(function) or host_calls.handler_of(callee)
 
 
 def _is_inlinable(function: object) -> bool:

@@ -85,6 +85,7 @@ def unused_work(program: ir.Program) -> list[ir.Symbol]:
     used: set[ir.Symbol] = walk.moved_symbols(program.body)
     for statement in everything:
         shape, operands = walk.shape_of(statement), walk.operands(statement)
+        used.update(statement.arguments if isinstance(statement, ir.Call) else ())
         if operands and isinstance(operands[0], ir.Op) and operands[0].name == "where":
             operands = operands[0].args[:1]  # Either side may go unused.
         for part in walk.subexpressions(*operands):

@@ -122,6 +122,10 @@ def _uses(block: ir.Block, place: _Place) -> _Uses:
 def _uses_by(statement: ir.Statement, sweeps: set[ir.Var]) -> Iterator[tuple[ir.Buffer, _Use]]:
     if isinstance(statement, ir.Allocate):
         yield statement.buffer, _Use(None, False)
+    elif isinstance(statement, ir.Call):
+        for buffer in reversed(statement.buffers):
+            whole = ir.Access(buffer, ir.identity(len(buffer.shape)))
+            yield buffer, _Use((whole, buffer.shape), buffer is statement.result)
     elif isinstance(statement, ir.Reduce | ir.Let) or (
         isinstance(statement, ir.Assign) and not statement.final_only
     ):
@@ -153,6 +157,8 @@ def _moved(buffer: ir.Buffer, uses: list[dict[_Use, _Place]], lasting: set[ir.Sy
 def _is_sweep(statement: ir.Statement) -> bool:
     """Whether it is a loop through the grid, and so part of a step, rather than a loop of steps."""
     if not isinstance(statement, ir.Loop):
+        return False
+    if walk.calls(statement.body):
         return False
     inner = list(walk.statements(statement.body))
     ndim = max((len(walk.shape_of(each)) for each in inner), default=0)

@@ -56,6 +56,8 @@ def _is_set_anew(writer: ir.ArrayStatement, after: ir.Block) -> bool:
     for statement in after:
         loads = walk.loads(*walk.operands(statement)) if writer.target.buffer in walk.reads(statement) else ()
         shape = walk.shape_of(statement)
+        if isinstance(statement, ir.Call) and writer.target.buffer in statement.arguments:
+            return False
         if walk.blocks(statement) or any(
             may_overlap(load, shape, writer.target, writer.shape) for load in loads
         ):

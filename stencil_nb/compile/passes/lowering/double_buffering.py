@@ -6,8 +6,8 @@
                                             swap u, back
 
 In place, threads would race. A temporary that is copied back is right, but doubles the traffic. The swap
-comes at the end of the block, or ahead of a branch, a loop or a message, so that it splits no kernel. In
-generated code, the back buffer of `u` is called `u_spare`.
+comes at the end of the block, or ahead of a branch, a loop, a call or a message, so that it splits no
+kernel. In generated code, the back buffer of `u` is called `u_spare`.
 
 Needs: `rejoin_updates`, so that an update is one statement. Only a resumable loop is changed.
 Right because the array has no other name, its edges are copied too, and the statements up to the swap are
@@ -46,7 +46,7 @@ def double_buffer(
         in_back: dict[ir.Buffer, ir.Buffer] = {}
         for statement in block:
             give_way()
-            if isinstance(statement, ir.If | ir.Loop | ir.Communicate):
+            if isinstance(statement, ir.If | ir.Loop | ir.Call | ir.Communicate):
                 result += [ir.Swap(buffer, in_back.pop(buffer)) for buffer in list(in_back)]
             renamed = walk.map_accesses(statement, partial(_redirected, in_back)) if in_back else statement
             if (

@@ -72,6 +72,8 @@ def _longest_version(statement: ir.Statement) -> ir.Block:
 
 def _is_small(loop: ir.Loop) -> bool:
     """A loop whose counter is no index is a time loop, which fusion and blocking serve better."""
+    if walk.calls(loop.body):
+        return False
     fixed = (s for s in walk.statements(loop.body) if walk.shape_of(s) and not _hints(s))
     return sum(map(growth.elements, fixed)) <= (
         _SHORT if loop.counter in walk.in_indices(loop.body) else _FEW

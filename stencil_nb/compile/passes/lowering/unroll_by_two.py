@@ -147,7 +147,9 @@ def _iteration(
                     yield from edge_copies(copy, destination) if with_edges else ()
                     copy = replace(copy, target=ir.Access(destination, copy.target.indices))
                 yield copy
-            case ir.Reduce() | ir.Check() | ir.Alias() | ir.If() | ir.Loop() | ir.TargetSpecific():
+            case (
+                ir.Reduce() | ir.Check() | ir.Call() | ir.Alias() | ir.If() | ir.Loop() | ir.TargetSpecific()
+            ):
                 raise AssertionError("only a straight body is unrolled")
             case _:
                 assert_never(statement)

@@ -11,11 +11,13 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.lowering.double_buffering_cpu import give_back_buffers
 from stencil_nb.compile.passes.lowering.element_loops import to_element_loops
+from stencil_nb.compile.passes.lowering.reuse_buffers import reuse_call_buffers
 from stencil_nb.compile.passes.lowering.spill_live_outs import spill_live_outs
 from stencil_nb.compile.passes.lowering.unroll_by_two import unroll_by_two
 from stencil_nb.compile.passes.pipeline import Pass
 from stencil_nb.compile.schedule.cpu.sparse_points import check_indices_once
 from stencil_nb.compile.schedule.cpu.temporal_blocking import Schedule
+from stencil_nb.compile.schedule.cpu.transforms import split_transforms
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system.machine import own_caches
 
@@ -25,6 +27,8 @@ def pipeline(settings: ScheduleSettings) -> list[Pass]:
         settings = replace(settings, spare=False, pair=False)
     return [
         Pass(to_element_loops),
+        Pass(split_transforms),
+        Pass(reuse_call_buffers),
         Pass(double_buffer_small_arrays, (settings,), makes=(ir.Swap,)),
         Pass(check_indices_once),
         Pass(spill_live_outs),

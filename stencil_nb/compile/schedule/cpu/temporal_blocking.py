@@ -96,6 +96,7 @@ class Schedule:
         self._alias_classes = walk.alias_classes(program.body)
         targets = filter(None, map(walk.target_of, walk.statements(program.body)))
         self._written = {self.memory_of(target.buffer) for target in targets}
+        self._written |= {self.memory_of(call.result) for call in walk.calls(program.body)}
         self.groups: list[FusionGroup] = []
         self.steps = self._visit(program.body, None, 1)
         if program.owned and settings.overlap is not False:
@@ -193,6 +194,9 @@ class Schedule:
         """Raise Obstacle if the deferred launches would have to run before this statement."""
         if isinstance(statement, ir.Communicate):
             raise Obstacle(f"each iteration waits for the other ranks on line {statement.spans[-1].line}")
+        if isinstance(statement, ir.Call):
+            name, line = statement.routine.name, statement.spans[-1].line
+            raise Obstacle(f"each iteration waits for {name} on line {line}")
         if isinstance(statement, ir.AnyLoop) and (
             walk.does_array_work(statement.body) or walk.communicates((statement,))
         ):

@@ -68,6 +68,8 @@ class Control:
         self.code = code = _StateCode(layout)
         self._numbers, self._kernel_names = itertools.count(START + 1), Names()
         self.kernels: list[KernelSource] = []
+        self.calls: dict[int, ir.Call] = {}
+        """By the numbers of their phases, which have no kernels."""
         self.element_statements: list[ir.Assign] = []
         self.serial_loops: list[ir.Loop] = []
         """The innermost loops over elements, which run on the one thread."""
@@ -138,6 +140,19 @@ class Control:
             self.code.add("return;")
             self._label(number)
 
+    def _call(self, call: ir.Call) -> None:
+        """Return to let the host make it, and resume afterwards."""
+        code, number = self.code, next(self._numbers)
+        self.calls[number] = call
+        for symbol in (*walk.reads(call), *walk.writes(call)):
+            code.name(symbol)
+        code.quote(call.spans)
+        if call.succeeded:  # The host lowers it, so that a success needs no transfer.
+            code.add(f"{code.name(call.succeeded)} = true;")
+        code.add(f"state->phase = {number};  // {call.routine.name}")
+        code.add("return;")
+        self._label(number)
+
     def _statement(self, statement: ir.Statement) -> None:
         code = self.code
         match statement:
@@ -152,6 +167,8 @@ class Control:
                 self.element_statements.append(statement)
                 code.quote(spans)
                 self._with_value(value, f"{self._element(target)} = $;")
+            case ir.Call():
+                self._call(statement)
             case ir.Check(condition):
                 self._with_value(condition, "if (!($)) { state->phase = FAILED; return; }")
             case ir.If(condition, then, otherwise, span):
@@ -196,7 +213,7 @@ class Control:
         code.quote([loop.span])
         outer, self._phase_loop = self._phase_loop, PhaseLoop(loop)
         outer.items.append(self._phase_loop)
-        counts = len(self.kernels), len(self.serial_loops)
+        counts = len(self.kernels), len(self.calls), len(self.serial_loops)
         with code.under("while (true)"):
             if loop is program.loop and program.has_final_iteration:
                 code.add(f"{code.name(FINAL_ITERATION)} = {counter} == {code.name(FINAL_AT)};")
@@ -216,5 +233,5 @@ class Control:
                 self._label(number)
         self._phase_loop = outer
         touches_arrays = any(map(walk.accesses, walk.statements(loop.body)))
-        if touches_arrays and counts == (len(self.kernels), len(self.serial_loops)):
+        if touches_arrays and counts == (len(self.kernels), len(self.calls), len(self.serial_loops)):
             self.serial_loops.append(loop)

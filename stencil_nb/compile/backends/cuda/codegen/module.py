@@ -64,6 +64,7 @@ class Module:
             fused = tuple(span for statement in source.kernel.statements for span in statement.spans)
             found.append(KernelSummary(source.name, fused, source.kernel.reason))
         spans = [span for statement in self.control.element_statements for span in statement.spans]
+        spans += [span for call in self.control.calls.values() for span in call.spans]
         serial = tuple(dict.fromkeys(loop.span for loop in self.control.serial_loops))
         if spans or serial or not found:
             found.append(KernelSummary("control", tuple(spans), "", serial))

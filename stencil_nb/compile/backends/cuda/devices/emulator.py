@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from stencil_nb.compile.backends import host_calls
 from stencil_nb.compile.backends.cuda.devices.protocol import Call, Hardware, Memory, Properties
-from stencil_nb.compile.ir.nodes import Shape
+from stencil_nb.compile.ir.nodes import Buffer, Shape
 from stencil_nb.system.cache import cached
 
 _SHIM = Path(__file__).with_suffix(".h")
@@ -89,6 +90,12 @@ class Emulator(Hardware):
 
     def array(self, memory: Memory, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> Any:
         return np.ndarray(shape, dtype, memory.owner, 0, strides)
+
+    def array_at(self, address: int, buffer: Buffer) -> Any:
+        return host_calls.array_at(address, buffer)
+
+    def in_library(self, compute: Callable[[Any], Any]) -> Any:
+        return compute(np)
 
     def copy_bandwidth(self) -> None:
         return None

@@ -11,7 +11,7 @@ from cupy import cuda
 from stencil_nb.compile.backends.cuda.devices import nvrtc
 from stencil_nb.compile.backends.cuda.devices.protocol import Call, Hardware, Memory, Properties
 from stencil_nb.compile.errors import TargetError
-from stencil_nb.compile.ir.nodes import Shape
+from stencil_nb.compile.ir.nodes import Buffer, Shape
 
 _COPY_BYTES = 1 << 30
 
@@ -104,6 +104,15 @@ class Gpu(Hardware):
 
     def array(self, memory: Memory, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> Any:
         return cupy.ndarray(shape, dtype, memory.owner, strides)
+
+    def array_at(self, address: int, buffer: Buffer) -> Any:
+        pointer = cuda.MemoryPointer(cuda.UnownedMemory(address, buffer.nbytes, None, self._number), 0)
+        strides = tuple(stride * buffer.dtype.itemsize for stride in buffer.packed_strides)
+        return cupy.ndarray(buffer.shape, buffer.dtype, pointer, strides)
+
+    def in_library(self, compute: Callable[[Any], Any]) -> Any:
+        with self._current(), self._stream:
+            return compute(cupy)
 
     def inspect(self, data: Memory, shape: Shape, dtype: np.dtype, function: Callable[[Any], Any]) -> Any:
         with self._current():

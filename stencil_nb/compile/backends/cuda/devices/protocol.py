@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.ir.nodes import Shape
+from stencil_nb.compile.ir.nodes import Buffer, Shape
 
 THREADS = 256
 """In a block. stencil.cuh relies on it."""
@@ -78,6 +78,14 @@ class Hardware(abc.ABC):
     @abc.abstractmethod
     def array(self, memory: Memory, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> Any:
         """The memory as an array of the device's own library."""
+
+    @abc.abstractmethod
+    def array_at(self, address: int, buffer: Buffer) -> Any:
+        """The same for a packed buffer, whose memory something else keeps allocated."""
+
+    @abc.abstractmethod
+    def in_library(self, compute: Callable[[Any], Any]) -> Any:
+        """Give `compute` that library. What it starts is in order with the launches."""
 
     @abc.abstractmethod
     def copy_bandwidth(self) -> float | None: ...

@@ -1,6 +1,7 @@
 """Guess the order of a program's launches, and queue them as CUDA graphs. `control` makes any guess safe."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -40,6 +41,11 @@ def _count(inner: PhaseLoop) -> int | None:
     return max(count, 1) if is_fixed or not phases else None
 
 
+def _all_phases(phase_loop: PhaseLoop) -> Iterator[Phase]:
+    for item in phase_loop.items:
+        yield from (item,) if isinstance(item, Phase) else _all_phases(item)
+
+
 class Replay:
     """One `State` on the device, and the launches that work on it."""
 
@@ -52,6 +58,7 @@ class Replay:
         outermost = whole.items[0] if module.program.loop else whole
         assert isinstance(outermost, PhaseLoop)
         self.outermost: PhaseLoop = outermost
+        self._with_kernels = {phase.number: phase for phase in _all_phases(whole)}
         self._homes = dict(self._homes_in(self.outermost, self.outermost))
 
     def _homes_in(self, phase_loop: PhaseLoop, home: PhaseLoop) -> Iterator[tuple[int, PhaseLoop]]:
@@ -82,6 +89,15 @@ class Replay:
             control = Call(self._functions["control"], 1, 1, (state, np.int32(phase.number), *sizes))
             self._calls[phase.number] = [*map(self._kernel, phase.kernels), control]
         return self._calls[phase.number]
+
+    def queue_until_a_call(self, phase: int) -> None:
+        """Go on from a phase, as far in the text as the next call, for which the host has to look."""
+        phases = self._with_kernels
+        following = itertools.takewhile(phases.__contains__, itertools.count(phase + 1))
+        first = phases.get(phase, Phase(phase, ()))
+        self._hardware.launch(
+            [call for each in (first, *map(phases.__getitem__, following)) for call in self._of(each)]
+        )
 
     def queue(self, phase: int, iterations: int) -> None:
         """Go on from a phase for this many iterations of its loop, or for one if the host has to look."""

@@ -18,6 +18,7 @@ from stencil_nb.compile.backends.cuda.codegen.control import FAILED, FINISHED, S
 from stencil_nb.compile.backends.cuda.codegen.layout import PHASE, Field
 from stencil_nb.compile.backends.cuda.codegen.module import Module
 from stencil_nb.compile.backends.cuda.devices.protocol import Hardware, Memory
+from stencil_nb.compile.backends.cuda.run.calls import make_call
 from stencil_nb.compile.backends.cuda.run.graphs import Replay
 from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement
 from stencil_nb.compile.capture.state.aliasing import Descriptor
@@ -121,7 +122,7 @@ class Launch(ResumableLaunch):
         if loop:
             self._resume(loop, counters, self._shared.batch_size(loop).iterations(), final)
         before = self.device_seconds
-        self._run(request)
+        (self._run_between_calls if self._module.control.calls else self._run)(request)
         self.failed, self.abandoned = values[PHASE] == FAILED, values[PHASE] != FINISHED
         self._bring_home()
         for mirror in self._to_mark:
@@ -150,17 +151,44 @@ class Launch(ResumableLaunch):
                 self._write_state()
             count = self._batch(phase_loop, queued[phase_loop])
             queued[phase_loop] += count
-            try:
-                seconds = self._hardware.timed(functools.partial(replay.queue, phase, count))
-            except (RuntimeError, MemoryError):
-                raise
-            except BaseException as error:  # From a signal handler, perhaps between two kernels of one phase.
-                self.interruption = error
-                return self._read_state()
-            self.device_seconds += seconds
+            before = self.device_seconds
+            if not self._wait_for(functools.partial(replay.queue, phase, count)):
+                return
             if phase_loop and phase_loop is not replay.outermost:
-                self._shared.batch_size(phase_loop.loop).record(count, seconds)
-            self._read_state()
+                self._shared.batch_size(phase_loop.loop).record(count, self.device_seconds - before)
+
+    def _run_between_calls(self, request: Callable[[], Request]) -> None:
+        """The host has to know where a call's buffers are, so nothing is queued past one."""
+        values, loop, hardware = self._values, self._program.loop, self._hardware
+
+        def go_on(phase: int) -> None:
+            if (call := self._module.control.calls.get(phase)) and not make_call(call, values, hardware):
+                values[call.succeeded] = False
+                self._write_state()
+            self._replay.queue_until_a_call(phase)
+
+        values[PHASE] = START
+        self._write_state()
+        while (phase := values[PHASE]) not in (FINISHED, FAILED):
+            asked = request() if phase != START else Request.CONTINUE
+            if asked is Request.ABANDON:
+                break
+            if loop and asked and values[loop.stop] != values[loop.counter] + loop.step:
+                values[loop.stop] = values[loop.counter] + loop.step
+                self._write_state()
+            if not self._wait_for(functools.partial(go_on, phase)):
+                return
+
+    def _wait_for(self, launches: Callable[[], None]) -> bool:
+        """Run them, and read the state that they leave. False if they were interrupted."""
+        try:
+            self.device_seconds += self._hardware.timed(launches)
+        except (RuntimeError, MemoryError):
+            raise
+        except BaseException as error:  # From a signal handler, perhaps between two kernels of one phase.
+            self.interruption = error
+        self._read_state()
+        return self.interruption is None
 
     def _write_state(self) -> None:
         layout = self._module.layout
@@ -266,5 +294,6 @@ class Launch(ResumableLaunch):
 def _allocated_without_fill(block: ir.Block) -> set[ir.Buffer]:
     made = {statement.buffer for statement in block if isinstance(statement, ir.Allocate)}
     filled = {s.target.buffer for s in block if isinstance(s, ir.Assign) and s.covers_target}
+    filled |= {statement.result for statement in block if isinstance(statement, ir.Call)}
     inner = (_allocated_without_fill(each) for statement in block for each in walk.blocks(statement))
     return (made - filled).union(*inner)

@@ -21,7 +21,7 @@ from stencil_nb.compile.backends.numba.codegen.expressions import code_of, type_
 from stencil_nb.compile.backends.numba.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.numba.codegen.module import ABANDONED, SCRATCH, Module
 from stencil_nb.compile.backends.numba.codegen.reductions import Accumulator
-from stencil_nb.compile.backends.numba.support.table_layout import Team
+from stencil_nb.compile.backends.numba.support.table_layout import Outcome, Team
 from stencil_nb.compile.backends.printer import as_tuple
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -31,6 +31,7 @@ from stencil_nb.compile.passes.pipeline import run_passes
 from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
 from stencil_nb.compile.schedule.cpu.pipeline import pipeline
 from stencil_nb.compile.schedule.cpu.temporal_blocking import Compound, Schedule, Step, unroll_factor_of
+from stencil_nb.compile.schedule.cpu.transforms import is_native
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system.pacing import give_way
 
@@ -60,6 +61,7 @@ class _DriverPrinter:
         self._results = self._result_symbols()
         self._kernels: list[KernelSource] = []
         self._element_statements: list[ir.Assign] = []
+        self._calls: dict[ir.Call, float] = {}
         self._barriers, self._most_shared = 0.0, 0
         self._may_abandon = False
         self._repeats = 1
@@ -103,6 +105,7 @@ class _DriverPrinter:
             dict.fromkeys(code.state, 0) | code.constants,
             list(self._results),
             self._element_statements,
+            self._calls,
             self._barriers,
             self._most_shared,
         )
@@ -186,6 +189,8 @@ class _DriverPrinter:
             case ir.Check(condition):
                 with self._touching(self._schedule.changing_loads(step)):
                     self._abandon_if(f"not ({code.value(condition)})")
+            case ir.Call():
+                self._call(step)
             case ir.Communicate():
                 code.quote(step.spans)
                 self._exchange(step)
@@ -195,6 +200,18 @@ class _DriverPrinter:
                 raise TypeError("the schedule gives a branch or a loop as a Compound")
             case _:
                 assert_never(step)
+
+    def _call(self, call: ir.Call) -> None:
+        code, operands = self._code, (call.result, *call.arguments)
+        self._calls[call] = self._repeats
+        self._barriers += self._repeats
+        code.quote(call.spans)
+        site = code.given(call, call.routine.name.rpartition(".")[2])
+        code.add(f"call_library(me, {site}, {code.tuple_of(operands)})")
+        if not is_native(call):
+            self._abandon_if(f"team[{Team.OUTCOME}] == {Outcome.STOPPED}")
+        if call.succeeded:
+            code.add(f"{code.name(call.succeeded)} = team[{Team.OUTCOME}] == {Outcome.DONE}")
 
     def _exchange(self, message: ir.Communicate) -> None:
         """A back buffer gets the halos too, since its edges may never be copied."""
@@ -346,4 +363,5 @@ class _DriverPrinter:
 
 
 def _is_elementwise(loop: ir.Loop) -> bool:
-    return not (any(map(walk.shape_of, walk.statements(loop.body))) or walk.communicates((loop,)))
+    has_arrays = any(map(walk.shape_of, walk.statements(loop.body))) or walk.calls(loop.body)
+    return not (has_arrays or walk.communicates((loop,)))

@@ -27,6 +27,8 @@ class Module:
     """What the driver writes at its end, in order."""
     element_statements: list[ir.Assign]
     """The stores to single elements that the driver makes itself."""
+    calls: dict[ir.Call, float]
+    """Each with about how often it is made in one iteration of the outermost loop."""
     barriers: float
     """About how many barriers the threads pass in one iteration of the outermost loop."""
     most_shared: int

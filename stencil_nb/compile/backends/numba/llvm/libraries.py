@@ -41,16 +41,17 @@ def _signature(ufunc: np.ufunc, code: str) -> str:
 @functools.cache
 def loops_of(name: str) -> ctypes.Array[ctypes.c_void_p]:
     """What a ufunc's symbol stands for: its inner loop, and that loop's datum, for each of `_TYPE_CODES`."""
-    ufunc = getattr(np, name)
-    fields, table = _Ufunc.from_address(id(ufunc)), (ctypes.c_void_p * (2 * len(_TYPE_CODES)))()
+    ufunc, table = getattr(np, name), (ctypes.c_void_p * (2 * len(_TYPE_CODES)))()
     for row, code in enumerate(_TYPE_CODES):
         if (signature := _signature(ufunc, code)) in ufunc.types:
-            number = ufunc.types.index(signature)
-            table[2 * row], table[2 * row + 1] = (
-                fields.functions[number],
-                fields.data[number] if fields.data else None,
-            )
+            table[2 * row], table[2 * row + 1] = inner_loop(ufunc, signature)
     return table
+
+
+def inner_loop(ufunc: np.ufunc, signature: str) -> tuple[int, int]:
+    """The address of the loop for one of `ufunc.types`, and that loop's datum."""
+    fields, number = _Ufunc.from_address(id(ufunc)), ufunc.types.index(signature)
+    return fields.functions[number] or 0, (fields.data[number] or 0) if fields.data else 0
 
 
 def call_numpy(name: str, *operands: Number) -> Number:

@@ -18,6 +18,7 @@ import numpy as np
 
 from stencil_nb.compile.backends.numba.codegen.expressions import code_of
 from stencil_nb.compile.backends.numba.run import scratch, sticky_flags, thread_pool
+from stencil_nb.compile.backends.numba.run.python_calls import PythonCalls
 from stencil_nb.compile.backends.numba.run.scratch import maker_of, rounded_up
 from stencil_nb.compile.backends.numba.support.table_layout import Member, Team
 from stencil_nb.compile.ir import nodes as ir
@@ -60,7 +61,11 @@ class Layout:
         module, plans, program = executable.module, executable.plans, executable.program
         self._tables = tables = plans.tables(tiling)
         self.tiling, self.threads, self.drive = tiling, executable.threads, executable.drive
-        self.launches = {source: address for each in tables for source, address in each.launches.items()}
+        self.launches: dict[Hashable, int] = {
+            source: address for each in tables for source, address in each.launches.items()
+        }
+        self.launches |= executable.sites.addresses
+        self.sites = executable.sites
         self.routines, self.record_cells = executable.routines, plans.parameters.record_cells
         queue_cells = max((each.queue_cells for each in tables), default=0)
         self.member_cells = rounded_up(Member.STAGED + self.record_cells + queue_cells, _LINE_CELLS)
@@ -86,7 +91,9 @@ class Layout:
         """Rings line up with this input, which the allocator has put on a multiple of 16 bytes."""
         step = walk.statements(loop.body if loop else program.body)
         has_inner_loop = any(isinstance(statement, ir.AnyLoop) for statement in step)
-        self.most_if_brief = 0 if has_inner_loop or self.threads == 1 else _BRIEF_WORK // plans.step
+        self.most_if_brief = (
+            0 if has_inner_loop or self.threads == 1 or self.sites.in_python else _BRIEF_WORK // plans.step
+        )
         """The iterations that a team may run with the caller in it."""
 
     def take(self) -> Block:
@@ -120,6 +127,9 @@ class Block:
         cells[Team.SUBMIT], cells[Team.SWEEP], cells[Team.COPY] = layout.routines
         cells[Team.MEMBERS], cells[Team.LATCHES] = base + 8 * Team.CELLS, base + layout.latches_at
         cells[Team.MEMBER_CELLS], cells[Team.RECORD_CELLS] = layout.member_cells, layout.record_cells
+        self.calls = PythonCalls(layout.sites.in_python, cells) if layout.sites.in_python else None
+        cells[Team.PYTHON] = self.calls.address if self.calls else 0
+        cells[Team.SLEEP], cells[Team.NAP] = thread_pool.SLEEP_ADDRESS, thread_pool.NAP
         pointer, state = ctypes.c_void_p, ctypes.c_char_p(base + layout.state_at)
         results, shared = pointer(base + layout.results_at), pointer(base + layout.shared_at)
         self.shares: list[Callable[[], object]] = []

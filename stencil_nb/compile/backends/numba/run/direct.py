@@ -101,6 +101,8 @@ def direct_call(
         f"    if not block.cells[{Team.WRITTEN}]: raise",
         "    finished.interruption, flags = error, 0",
         f"finished.results = results = {constant(layout.unpack)}(block.memory, {layout.results_at})",
+        *["finished.interruption = block.calls.finish() or finished.interruption"]
+        * bool(layout.sites.in_python),
         f"{constant(layout.idle)}.append(block)",
     )
     positions = {symbol: position for position, symbol in enumerate(module.results)}

@@ -17,6 +17,7 @@ from stencil_nb.compile.backends.numba.codegen.driver import generate
 from stencil_nb.compile.backends.numba.codegen.expressions import code_of
 from stencil_nb.compile.backends.numba.codegen.module import Module
 from stencil_nb.compile.backends.numba.run import scratch
+from stencil_nb.compile.backends.numba.run.call_sites import Sites
 from stencil_nb.compile.backends.numba.run.launch import Launch
 from stencil_nb.compile.backends.numba.run.plans import Plans
 from stencil_nb.compile.backends.numba.run.tables import Function
@@ -24,6 +25,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import block_work
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
+from stencil_nb.compile.schedule.cpu.transforms import is_native
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 _WORK_PER_CALL = 100_000_000
@@ -56,7 +58,9 @@ class Executable:
         groups, sources = module.groups, module.sources
 
         routines = ("submit", "sweep", "copy")[: 1 + bool(groups) + any(group.folded for group in groups)]
-        compiled, self.compile_seconds = jit.compile_functions([*sources, *routines], fast_math)
+        units = [*sources, *routines, *["make_call"] * bool(module.calls)]
+        compiled, self.compile_seconds = jit.compile_functions(units, fast_math)
+        calling = compiled.pop() if module.calls else 0
         addresses = iter(compiled)
         functions = {
             kernel: [Function(next(addresses), np.array(stage.sizes, np.int64)) for stage in kernel.stages]
@@ -66,7 +70,10 @@ class Executable:
 
         self.plans = Plans(module, functions, threads, settings, jit.fingerprint(sources, fast_math))
         self.threads = self.plans.parameters.threads
-        self.runs_in_caller = self.threads == 1 and not _may_be_long(program, self.plans.step)
+        self.sites = Sites(module.calls, self.threads, calling)
+        # A library may keep settings for each thread, so its functions are called on the cell's own.
+        is_wanted = self.threads == 1 or bool(self.sites.in_python)
+        self.runs_in_caller = is_wanted and not _may_be_long(program, self.plans.step)
 
         self.back_buffer_bytes = sum(scratch.pages_for(buffer.nbytes) for buffer in module.back_buffers)
         self.partials = {buffer for kernel in module.kernels for buffer in kernel.partials.values()}
@@ -92,6 +99,7 @@ class Executable:
                 name, reason = source.name, kernel.reason
                 found.append(KernelSummary(name, spans, reason, schedule=text, iterations_in_a_pass=count))
         loose = tuple(span for statement in self.module.element_statements for span in statement.spans)
+        loose += tuple(span for call in self.module.calls for span in call.spans)
         return [*found, KernelSummary("drive", loose, "")] if loose or not found else found
 
     def start(
@@ -103,9 +111,14 @@ class Executable:
 def _may_be_long(program: ir.Program, step_work: int) -> bool:
     """Whether the shortest call of the driver could keep the caller's thread from its signals."""
     step, count = (program.loop.body, _FEWEST_ITERATIONS_IN_CALLER) if program.loop else (program.body, 1)
-    inner = [statement for statement in walk.statements(step) if isinstance(statement, ir.AnyLoop)]
-    is_heavy = max(step_work, block_work(step)) * count > _WORK_PER_CALL
+    inner = [s for s in walk.statements(step) if isinstance(s, ir.AnyLoop) and not _enters_python(s.body)]
+    is_heavy = max(step_work, block_work(step)) * count > _WORK_PER_CALL and not _enters_python(step)
     return is_heavy or any(program.loop or not loop.extent for loop in inner)
+
+
+def _enters_python(block: ir.Block) -> bool:
+    """Signals are heard there."""
+    return any(isinstance(statement, ir.Call) and not is_native(statement) for statement in block)
 
 
 def _storage(module: Module, partials: set[ir.Buffer]) -> Iterator[tuple[Hashable, ir.Buffer]]:

@@ -58,6 +58,8 @@ class Launch(ResumableLaunch):
                 if executable.threads > 1:
                     raise
                 self._in_caller = True
+        elif executable.threads > 1:
+            thread_pool.hire(executable.threads - 1)
         self._is_first = True
         self._flags: list[int] = []
 
@@ -106,6 +108,8 @@ class Launch(ResumableLaunch):
         layout.pack(block.memory, layout.state_at, *layout.state_of(values))
         cells = block.cells
         cells[Team.SCRATCH], start = values[SCRATCH], time.perf_counter()
+        if (calls := block.calls) and self._in_caller:
+            calls.listen_to(request)
         try:
             if self._in_caller or iterations <= layout.most_if_brief:
                 self._flags.append(block.run_in_caller())
@@ -116,6 +120,8 @@ class Launch(ResumableLaunch):
                 raise
             self.interruption = error
         seconds = time.perf_counter() - start
+        if calls:
+            self.interruption = calls.finish() or self.interruption
         values.update(zip(self._module.results, layout.unpack(block.memory, layout.results_at), strict=False))
         self.abandoned = values[ABANDONED] or bool(cells[Team.TORN])
         self.failed = self.abandoned and cells[Team.REQUEST] < Request.ABANDON

@@ -16,6 +16,7 @@ from stencil_nb.compile.schedule.cpu.explain import describe
 from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
 from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
+from stencil_nb.compile.schedule.cpu.transforms import most_threads
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system.pacing import give_way
 
@@ -26,6 +27,7 @@ WORK_PER_WAKING = 1_000_000
 _WORK_PER_TRIAL = 100_000_000
 """A shorter time says too little about a tiling."""
 _WORK_PER_ITERATION = 200
+_LEAST_SHARE = 0.2
 
 
 def _may_branch_on_an_element(program: ir.Program) -> bool:
@@ -59,8 +61,12 @@ class Plans:
         works = {group: sum(work(stage.statement) for stage in group.usual) for group in module.groups}
         self.step = _WORK_PER_ITERATION + int(sum(amount * group.repeats for group, amount in works.items()))
         """The work in one iteration of the outermost loop."""
+        calls = {call: int(call.routine.work * repeats) for call, repeats in module.calls.items()}
+        shared = self.step + sum(amount for call, amount in calls.items() if most_threads(call) > 1)
+        self.step += sum(calls.values())
         least = max(math.ceil(WORK_PER_BARRIER * (module.barriers or 1)), 0 if is_loop else WORK_PER_WAKING)
-        threads = min(threads, self.step // least)
+        # Beside a library's own threads, ours would cost more than a small share of the work gains.
+        threads = min(threads, shared // least) if shared >= _LEAST_SHARE * self.step else 1
         if settings.has_other_writers and _may_branch_on_an_element(module.program):
             threads = 1  # Each would read it for itself, and they could part ways and wait for ever.
         candidates = {}
@@ -69,8 +75,9 @@ class Plans:
             # Threads that are there already pay sooner, and more so with only one barrier in a sweep.
             worthwhile = amount * (4 if group.obstacle else 12) // WORK_PER_BARRIER
             candidates[group] = rank_tilings(group, max(1, min(threads, worthwhile)), settings)
+        wanted = [tiling.threads for each in candidates.values() for tiling in each]
         self.parameters = PlanParameters(
-            max((tiling.threads for each in candidates.values() for tiling in each), default=1),
+            max([1, *wanted, *(min(threads, most_threads(call)) for call in calls)]),
             max(map(record_cells, module.kernels), default=0),
             module.program.outputs,
         )

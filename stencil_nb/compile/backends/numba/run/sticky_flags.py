@@ -26,12 +26,21 @@ def _raised_by(operation: Callable[[float], float], operand: float) -> int:
 
 # Each processor and C library numbers the flags in its own way.
 _INEXACT = _raised_by(lambda x: 1 / x, 3.0)
-_BITS = {
-    FloatError.DIVIDE: _raised_by(_log, 0.0),
-    FloatError.OVERFLOW: _raised_by(lambda x: x * x, 1e200) & ~_INEXACT,
-    FloatError.INVALID: _raised_by(lambda x: x - x, math.inf),
+_CAUSES: dict[FloatError, tuple[Callable[[float], float], float]] = {
+    FloatError.DIVIDE: (_log, 0.0),
+    FloatError.OVERFLOW: (lambda x: x * x, 1e200),
+    FloatError.INVALID: (lambda x: x - x, math.inf),
 }
+_BITS = {error: _raised_by(*cause) & ~_INEXACT for error, cause in _CAUSES.items()}
 OF_ERRORS = functools.reduce(operator.or_, _BITS.values())
+
+
+def set_to(errors: FloatError) -> None:
+    """By arithmetic, since the C library of Windows exports no `feraiseexcept`."""
+    causes = [_CAUSES[error] for error in errors]
+    clear()
+    for operation, operand in causes:
+        operation(operand)
 
 
 @functools.cache

@@ -19,9 +19,12 @@ _call: Callable[..., Any] = operator.call
 
 if sys.platform == "win32":
     _yield = ctypes.windll.kernel32.SwitchToThread
+    _sleep, NAP = ctypes.windll.kernel32.Sleep, 1
 else:
     _yield = ctypes.CDLL(None).sched_yield
+    _sleep, NAP = ctypes.CDLL(None).usleep, 100
 YIELD_ADDRESS = ctypes.cast(_yield, ctypes.c_void_p).value or 0
+SLEEP_ADDRESS = ctypes.cast(_sleep, ctypes.c_void_p).value or 0
 
 Inbox = queue.SimpleQueue[Callable[[], None]]
 _idle: list[Inbox] = []

@@ -25,7 +25,14 @@ from stencil_nb.compile.backends.numba.llvm.primitives import (
     watch,
     write,
 )
-from stencil_nb.compile.backends.numba.support.table_layout import Channel, Member, Patience, Record, Team
+from stencil_nb.compile.backends.numba.support.table_layout import (
+    Channel,
+    Member,
+    Patience,
+    Record,
+    Site,
+    Team,
+)
 
 
 def spin(team: Table, table: Table, position: int64, least: int64) -> None:
@@ -95,6 +102,12 @@ def request(me: Table) -> int64:
     else:
         wanted = request_now(me)
     return wanted
+
+
+def call_library(me: Table, site: int64, operands: tuple[Any, ...]) -> None:
+    """Make a `Call`, after all that was launched. In Python, it leaves an `Outcome` with the team."""
+    write(past(me, Member.OPERANDS), operands)
+    call(at(site)[Site.ROUTINE], me, at(site))
 
 
 def exchange(me: Table, channel: int64, buffers: tuple[Any, ...]) -> None:

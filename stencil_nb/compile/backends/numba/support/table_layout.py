@@ -5,16 +5,21 @@ class Team:
     """What all the threads of a run share. What different threads write lies on different cache lines."""
 
     THREADS, YIELD, SUBMIT, SWEEP, COPY, SCRATCH, MEMBERS, MEMBER_CELLS, RECORD_CELLS, LATCHES = range(10)
-    REQUEST, WRITTEN, TORN = 16, 17, 18
-    """`TORN`: a request to abandon has cut a kernel short."""
+    PYTHON, SLEEP, NAP = range(10, 13)
+    """The function that makes a call in Python, and the one that sleeps, with its argument."""
+    REQUEST, WRITTEN, TORN, OUTCOME = range(16, 20)
+    """`TORN`: a request to abandon has cut a kernel short. `OUTCOME` is of the last call in Python."""
     ARRIVED = 32
-    GENERATION, LATCHED = 48, 49
+    GENERATION, LATCHED, CALLS = range(48, 51)
+    """`CALLS` counts those that Python has finished."""
     CELLS = 64
 
 
 class Patience:
     SPINS = 2000
     """Before a thread that waits starts to give way."""
+    YIELDS = 200
+    """Before a thread that waits for Python starts to sleep."""
     IDLE_ITERATIONS = 256
     """Threads that launch nothing pass a barrier after this many iterations, to learn of any request."""
 
@@ -23,6 +28,8 @@ class Member:
     """One thread's own. `STAGED` holds a record on its way in, and the queue of records follows that."""
 
     PHASES = 0
+    OPERANDS, POINTERS = 1, 13
+    """Of a call: its result and arguments, and the three pointers that one of NumPy's inner loops takes."""
     TEAM, NUMBER, GROUP, ITERATION, NEXT, SWEEPS, AGREED, IDLE = range(16, 24)
     AWAITED = 24
     """The channel whose messages have yet to arrive, or 0."""
@@ -81,6 +88,26 @@ class Transfer:
 
     WHOLE, OUTWARD, ROWS, RUN, RING, RING_PLANE, RING_COLUMN, RING_ROW = range(8)
     STORE, STORE_PLANE, STORE_COLUMN, STORE_ROW, STORE_WAVEFRONT = range(8, 13)
+
+
+class Site:
+    """A `Call`. `LOOP` is NumPy's inner loop, or 0 if Python makes the call. Each thread has a `Batch`."""
+
+    ROUTINE, NUMBER, LOOP, DATA, FACTOR, SOURCE_STEP, TARGET_STEP, STEPS = range(8)
+    BATCHES = 12
+
+
+class Batch:
+    """One thread's rows of a transform: how often to call the loop, and its first offsets, in bytes."""
+
+    REPEATS, SOURCE, TARGET, DIMENSIONS = range(4)
+    CELLS = 6
+
+
+class Outcome:
+    """Of a call in Python. `FAILED` is for the `Check` that follows, and `STOPPED` ends the run."""
+
+    DONE, FAILED, STOPPED = range(3)
 
 
 class Channel:

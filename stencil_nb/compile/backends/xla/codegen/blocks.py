@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import assert_never
 
 from stencil_nb.compile.backends.printer import as_tuple
+from stencil_nb.compile.backends.xla.codegen.calls import result_of
 from stencil_nb.compile.backends.xla.codegen.expressions import Code, type_name
 from stencil_nb.compile.backends.xla.codegen.stores import Stores, is_bulk, replaces_all, target_shape
 from stencil_nb.compile.backends.xla.passes import abort_flag, liveness, unrolling
@@ -36,6 +37,7 @@ class Blocks:
         self._code, self._stores, self._trip_counts = code, stores, trip_counts
         self._order = {symbol: k for k, symbol in enumerate(_in_order_of_appearance(program))}
         self._read = {a.buffer for s in walk.statements(program.body) for a in walk.loads(*walk.operands(s))}
+        self._read.update(buffer for call in walk.calls(program.body) for buffer in call.buffers)
         self._unallocated: set[ir.Buffer] = set()
         for symbol in sorted(self._order, key=lambda symbol: symbol not in _carried(program)):
             code.name(symbol)
@@ -153,6 +155,10 @@ class Blocks:
                 case ir.Let(variable, value, spans):
                     code.quote(spans)
                     code.add(f"{code.name(variable)} = {self._stores.scalar(value)}")
+                case ir.Call(filled, spans=spans):
+                    code.quote(spans)
+                    self._unallocated.discard(filled)
+                    self._bind_fresh(filled, result_of(statement, code))
                 case ir.Refresh(stale, holder):
                     code.add(f"{code.name(stale)} = newest({code.name(stale)}, {code.name(holder)})")
                 case ir.Alias(buffer, source):
@@ -169,7 +175,10 @@ class Blocks:
     def _allocate(self, buffer: ir.Buffer, following: ir.Statement | None) -> None:
         """A buffer that the next statement fills needs no zeros first."""
         target = walk.target_of(following) if following else None
-        if following and target and target.buffer is buffer and replaces_all(target, target_shape(following)):
+        is_filled = isinstance(following, ir.Call) and following.result is buffer
+        if is_filled or (
+            following and target and target.buffer is buffer and replaces_all(target, target_shape(following))
+        ):
             self._unallocated.add(buffer)
         else:
             self._bind_fresh(buffer, self._zeros(buffer))

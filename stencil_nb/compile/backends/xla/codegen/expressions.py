@@ -22,6 +22,7 @@ from stencil_nb.compile.ir.printing import INFIX
 SUPPORT = {
     "arithmetic": "cosh floor_divide fmod power remainder sign sinh truncate",
     "arrays": "Tracked choose embed fill gather iota lookup newest overlay roll scatter update window",
+    "calls": "fourier on_host solve",
     "gradients": "droppable fixed_loop forward_only",
     "loops": "for_loop host_allows while_loop",
     "rounding": "divide rounding",

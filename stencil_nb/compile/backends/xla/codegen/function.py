@@ -82,7 +82,9 @@ class Function:
     @property
     def kernels(self) -> list[KernelSummary]:
         """XLA decides what to fuse, so the whole function counts as one."""
-        working = (s for s in walk.statements(self.program.body) if isinstance(s, ir.Assign | ir.Reduce))
+        working = (
+            s for s in walk.statements(self.program.body) if isinstance(s, ir.Assign | ir.Reduce | ir.Call)
+        )
         spans = tuple(span for statement in working for span in statement.spans)
         name = "advance" if self.program.loop else "run"
         return [KernelSummary(name, spans, "", schedule="; ".join(self._remarks))]

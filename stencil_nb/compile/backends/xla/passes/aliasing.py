@@ -44,7 +44,8 @@ class _State:
 def refresh_aliases(program: ir.Program, pure: bool) -> ir.Program:
     """Afterwards, the newest value of each memory that anybody can see is its own buffer's or an output's."""
     read = (load.buffer for s in walk.statements(program.body) for load in walk.loads(*walk.operands(s)))
-    analysis = _Analysis(program, {*program.outputs, *(read if pure else program.inputs)})
+    passed = (buffer for call in walk.calls(program.body) for buffer in call.buffers)
+    analysis = _Analysis(program, {*program.outputs, *([*read, *passed] if pure else program.inputs)})
     body = analysis.block(program.body)
     holders = (holder for holder, _ in analysis.state.newer)
     return replace(program, body=body, outputs=tuple(dict.fromkeys((*program.outputs, *holders))))
@@ -65,6 +66,7 @@ class _Analysis:
 
     def _statement(self, statement: ir.Statement) -> ir.Block:
         touched = {access.buffer for access in walk.accesses(statement)}
+        touched.update(statement.buffers if isinstance(statement, ir.Call) else ())
         before = self._refresh([pair for pair in self.state.newer if pair[1] in touched])
         match statement:
             case ir.Allocate(buffer):
@@ -80,7 +82,7 @@ class _Analysis:
             case ir.Loop(carries=carries):
                 before += self._move({carry.symbol: carry.initial for carry in carries})
                 statement = self._loop(statement)
-            case ir.Assign() | ir.Reduce() | ir.Let() | ir.Check():
+            case ir.Assign() | ir.Reduce() | ir.Let() | ir.Call() | ir.Check():
                 pass
             case ir.TargetSpecific():
                 raise ir.Unexpected(statement)

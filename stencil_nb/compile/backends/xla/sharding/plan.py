@@ -105,6 +105,8 @@ def plan_sharding(program: ir.Program, devices: int) -> ShardingPlan:
         return plan
     if not any(map(plan.split, _buffers(program.body))):
         return ShardingPlan(1, f"no array has {_FEWEST_ELEMENTS:,} elements")
+    for call in walk.calls(program.body):
+        return ShardingPlan(1, f"{call.routine.name} on line {call.spans[-1].line} needs whole arrays")
     if loop := _serial_loop(program, plan):
         reason = "takes large arrays an element or a plane at a time, or in no regular order"
         return ShardingPlan(1, f"the loop on line {loop.span.line} {reason}")

@@ -1,0 +1,81 @@
+"""What a `Call` calls: a library function that has no effects, and whose result has a known shape.
+
+Every target can run a routine, by calling its `function` on the host. One that has a `meaning` can also be
+given to the target's own library.
+"""
+
+import enum
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+class Domain(enum.Enum):
+    """What the last axis of a Fourier transform takes and gives. The others are always complex."""
+
+    COMPLEX = enum.auto()
+    FROM_REAL = enum.auto()
+    TO_REAL = enum.auto()
+
+
+@dataclass(frozen=True)
+class Transform:
+    """A discrete Fourier transform, as `np.fft.fftn` and its relatives define it."""
+
+    domain: Domain
+    is_inverse: bool
+    axes: tuple[int, ...]
+    lengths: tuple[int, ...]
+    """The points along each of the axes. The argument is cut or padded to suit."""
+    norm: str
+    is_numpys: bool
+
+    def shape_from(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The result's, given the argument's."""
+        lengths = dict(zip(self.axes, self.lengths, strict=True))
+        if self.domain is Domain.FROM_REAL:
+            lengths[self.axes[-1]] = self.lengths[-1] // 2 + 1
+        return tuple(lengths.get(axis, length) for axis, length in enumerate(shape))
+
+
+@dataclass(frozen=True)
+class Solve:
+    """`np.linalg.solve` of two arguments."""
+
+
+@dataclass(frozen=True, eq=False)
+class Routine:
+    name: str
+    function: Callable[..., Any]
+    """It takes a `Call`'s arguments, changes none, and returns the result. It keeps no user's array."""
+    work: int
+    """About how long it takes, in additions. Twenty of those take a nanosecond."""
+    takes_out: bool = False
+    """`function` writes the result to the array that it is given as `out`."""
+    meaning: Transform | Solve | None = None
+
+
+class _OnThisThread:
+    """Stands for the pattern in a warnings filter, and matches any message of the thread that made it."""
+
+    pattern = ""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def match(self, message: str) -> bool:
+        return threading.get_ident() == self._thread
+
+
+def call_strictly(function: Any, *args: Any, **keywords: Any) -> Any:
+    """A warning raises. `warnings.catch_warnings` would affect other threads, and repeat past warnings."""
+    filters: Any = warnings.filters
+    strict = "error", _OnThisThread(), Warning, None, 0
+    try:
+        filters.insert(0, strict)
+        return function(*args, **keywords)
+    finally:
+        if strict in filters:
+            filters.remove(strict)
