@@ -12,6 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from stencil_nb.compile.bits import bits_differ
 from stencil_nb.compile.capture.state.aliasing import view_at
+from stencil_nb.compile.capture.state.values import MAX_TABLE
 from stencil_nb.compile.ir.nodes import Buffer, Shape, memory_order
 
 
@@ -67,6 +68,8 @@ class Mirror:
         self.key: Hashable = buffer.layout, *((m.ctypes.data, m.shape, m.strides) for m in self._members)
         lows, highs = zip(*map(byte_bounds, self._members), strict=True)
         self.bounds = min(lows), max(highs)
+        is_small = self.bounds[1] - self.bounds[0] <= MAX_TABLE * buffer.dtype.itemsize
+        self.may_hold_a_table = is_small and buffer.dtype.kind in "iu"
         self.device, self.data = device, cast(Any, None)
         self.dirty = False
         """The device's copy is newer than the host's."""
@@ -183,6 +186,12 @@ class Mirrors:
         """Let the host read these arrays."""
         for array in arrays:
             for mirror in self._meeting(byte_bounds(array)):
+                self._download(mirror)
+
+    def download_tables(self) -> None:
+        """Let the guards read the small arrays of integers. See `capture/state/tables.py`."""
+        for mirror in list(self._known.values()):
+            if mirror.dirty and mirror.may_hold_a_table:
                 self._download(mirror)
 
     def download_all(self) -> None:

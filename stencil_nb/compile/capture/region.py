@@ -17,7 +17,7 @@ import numpy as np
 
 from stencil_nb.compile.capture.effects import tapes
 from stencil_nb.compile.capture.objects import oversized
-from stencil_nb.compile.capture.state import binding_order
+from stencil_nb.compile.capture.state import binding_order, tables
 from stencil_nb.compile.capture.state.builder import Builder, Mode
 from stencil_nb.compile.capture.state.channels import Channel
 from stencil_nb.compile.capture.state.environment import (
@@ -209,6 +209,7 @@ class _Region:
         self, count: int, carried: dict[Location, Value] | None = None, channels: Sequence[Channel] = ()
     ) -> Capture:
         b, scope = self._b, self._scope
+        tables.require_unchanged(b, tuple(b.path.block))
         flow = {key: value for key in (*FLAGS, RESULT) if (value := b.read(scope.own(key)))}
         has_left = self._region.is_loop or self._interpreter.raised(RETURNED) is True
         unseen = {scope.location(b, name) for name in self._region.dead if has_left}

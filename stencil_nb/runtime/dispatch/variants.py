@@ -70,6 +70,8 @@ class VariantCache:
 
     def find(self, session: Session, roots: Sequence[object], iterations: range = _ONCE) -> Match:
         """The variant for the variables that `roots` lead to. It is captured if it is missing."""
+        if session.mirrors:
+            session.mirrors.download_tables()
         tried, miss = self._variants, None
         for variant in tried:
             context = recording_errors()

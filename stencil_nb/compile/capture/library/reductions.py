@@ -35,8 +35,9 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import slices
 from stencil_nb.compile.ir.walk import reindex
 
-_UNROLL = 9
+_UNROLL, _UNROLL_ON_A_GRID = 9, 27
 """An axis this short counts components, and is reduced inside the expression so that it fuses."""
+_PARTIAL_SUMS = 8
 _COUNTS_IN_PYTHON = type(np.count_nonzero([1])) is int
 """Before NumPy 2.3."""
 
@@ -97,11 +98,12 @@ def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:
     order = aliasing.elementwise_order(shape, [strides])
     shown = list(range(len(shape))) if over.keepdims else kept
     counts = masked.counts_of(over.selection or over.array)
+    is_innermost = [-1, *over.axes, *(axis for axis in order if shape[axis] > 1)][-1] in over.axes
     if 0 in shape or not over.axes:
         total = value if over.count == 1 and not over.axes else b.neutral(op, dtype)
-    elif kept and over.count <= _UNROLL and counts.keys().isdisjoint(over.axes):
-        total = _unrolled(op, value, shape, over.axes, kept)
-    elif not kept or [*over.axes, *(axis for axis in order if shape[axis] > 1)][-1] in over.axes:
+    elif kept and _counts_components(over) and counts.keys().isdisjoint(over.axes):
+        total = _unrolled(op, value, shape, over.axes, kept, is_innermost)
+    elif not kept or is_innermost:
         total = _along_rows(b, op, value, shape, over.axes, kept, counts)
     else:
         total = _row_by_row(b, op, value, shape, over.axes, [axis for axis in order if axis in kept], counts)
@@ -139,13 +141,33 @@ def _moved(value: ir.Expr, ndim: int, order: list[int], fixed: dict[int, ir.Inde
     return reindex(value, tuple(indices[axis] for axis in range(ndim)))
 
 
-def _unrolled(op: str, value: ir.Expr, shape: ir.Shape, axes: list[int], kept: list[int]) -> ir.Expr:
+def _counts_components(over: _Over) -> bool:
+    """Whether the axes are short, or at least far shorter than the rest."""
+    is_on_a_grid = math.prod(over.array.shape) > 2 * over.count**3
+    return over.count <= (_UNROLL_ON_A_GRID if is_on_a_grid else _UNROLL)
+
+
+def _unrolled(
+    op: str, value: ir.Expr, shape: ir.Shape, axes: list[int], kept: list[int], is_innermost: bool
+) -> ir.Expr:
+    """In NumPy's order: one term after another, but along the innermost axis by way of eight partial sums."""
+
+    def combined(*terms: ir.Expr) -> ir.Expr:
+        return reduce(lambda total, term: ir.Op(op, (total, term), value.dtype), terms)
+
     points = np.ndindex(*(shape[axis] for axis in axes))
-    terms = (
+    terms = [
         _moved(value, len(shape), kept, dict(zip(axes, map(ir.Index, point), strict=True)))
         for point in points
-    )
-    return reduce(lambda total, term: ir.Op(op, (total, term), value.dtype), terms)
+    ]
+    if op != "add" or value.dtype.kind != "f":
+        return combined(*terms)
+    if is_innermost and (whole := len(terms) - len(terms) % _PARTIAL_SUMS):
+        parts = [combined(*terms[first:whole:_PARTIAL_SUMS]) for first in range(_PARTIAL_SUMS)]
+        while len(parts) > 1:
+            parts = list(map(combined, parts[::2], parts[1::2]))
+        terms[:whole] = parts
+    return combined(*terms, ir.Const(0.0, value.dtype))  # NumPy's sum starts from zero, so is never -0.0.
 
 
 def _along_rows(

@@ -1,15 +1,20 @@
-"""Indexing with arrays and lists of integers."""
+"""Indexing with arrays and lists of integers.
 
+Most such keys become a `Lookup`. Fixed indices that pick components, as in `f[opposite]`, become slices.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from stencil_nb.compile.capture.objects import basic_indexing, scalars, static_arguments, ufuncs
-from stencil_nb.compile.capture.state import aliasing
+from stencil_nb.compile.capture.objects import basic_indexing, containers, scalars, static_arguments, ufuncs
+from stencil_nb.compile.capture.state import aliasing, tables
 from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Value, as_array, is_a, is_none
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import BOOL, INT, Axis, Expr, Index, Lookup, Op, cast
+from stencil_nb.compile.ir.nodes import BOOL, INT, Axis, Expr, Index, Lookup, Op, Shape, cast
 
 
 def is_advanced(part: Value) -> bool:
@@ -32,24 +37,66 @@ def _are_adjacent(positions: list[int]) -> bool:
     return positions[-1] - positions[0] < len(positions)
 
 
-def indirect(b: Builder, array: Array, parts: Sequence[Value]) -> tuple[Array, list[int]]:
-    """The elements that the key picks, and the order in which NumPy lays out a copy of them."""
+def _components(b: Builder, array: Array, parts: Sequence[Value]) -> list[int] | None:
+    """What the key's one list or table picks, if that is a few whole slices along a short axis."""
+    (position, key), *others = ((k, part) for k, part in enumerate(parts) if is_advanced(part))
+    length = array.shape[sum(not is_none(part) for part in parts[:position])]
+    has_slices = any(is_a(part, slice) for part in parts)
+    if others or not has_slices or length > containers.MAX_UNROLL or math.prod(array.shape) < 4 * length**2:
+        return None
+    if isinstance(key, Array):
+        is_short = len(key.shape) == 1 and key.shape[0] <= containers.MAX_UNROLL and key.dtype != np.uint64
+        numbers = tables.numbers(b, key) if is_short else None
+    else:
+        items = containers.elements(b, key)
+        if not all(
+            isinstance(n, HostValue) and type(n.value) in (int, np.int64) and not n.varying for n in items
+        ):
+            return None
+        numbers = [scalars.fixed_integer(b, item) for item in items]
+    return [n % length for n in numbers] if numbers and all(-length <= n < length for n in numbers) else None
+
+
+def _slices(
+    b: Builder, array: Array, parts: Sequence[Value], numbers: list[int]
+) -> tuple[list[tuple[int, Array]], int, list[int]]:
+    """Views that make up what the key picks, each with its start; the axis that they lie along; the order."""
+    whole, order = indirect(b, array, parts, is_whole=True)
+    axis, step = order[0], numbers[1] - numbers[0] if numbers[1:] else 1
+    if step and numbers == list(range(numbers[0], numbers[-1] + step, step)):
+        return [(0, basic_indexing.sliced(whole, axis, numbers[0], len(numbers), step))], axis, order
+    return [(k, basic_indexing.sliced(whole, axis, n, 1)) for k, n in enumerate(numbers)], axis, order
+
+
+def _with_length(view: Array, axis: int, length: int) -> Shape:
+    return (*view.shape[:axis], length, *view.shape[axis + 1 :])
+
+
+def indirect(
+    b: Builder, array: Array, parts: Sequence[Value], is_whole: bool = False
+) -> tuple[Array, list[int]]:
+    """The elements that the key picks, and the order in which NumPy lays out a copy of them.
+
+    With `is_whole`, the key's one list or table is taken to pick every index in turn.
+    """
     picked = _picked(parts)
     base = basic_indexing.view_of(
         b, array, [basic_indexing.everything(b) if k in picked else part for k, part in enumerate(parts)]
     )
-    tables = {
+    keys = {
         k: part if isinstance(part, Array) else table(b, part)
         for k, part in enumerate(parts)
-        if is_advanced(part)
+        if is_advanced(part) and not is_whole
     }
-    for each in tables.values():
+    for each in keys.values():
         if each.dtype.kind not in "iu" or not np.can_cast(each.dtype, INT) or each.buffer is array.buffer:
             raise Decline(f"this index of type {each.dtype} has no compiled form")
     try:
-        box = np.broadcast_shapes(*(each.shape for each in tables.values()))
+        box = np.broadcast_shapes(*(each.shape for each in keys.values()))
     except ValueError:
         raise WouldRaise("IndexError") from None
+    if is_whole:
+        box = tuple(length for length, part in zip(base.shape, parts, strict=True) if is_advanced(part))
 
     # The index arrays' axes go where those stood, if they stood together, or else first.
     others = [k for k in range(len(parts)) if k not in picked]
@@ -58,9 +105,11 @@ def indirect(b: Builder, array: Array, parts: Sequence[Value]) -> tuple[Array, l
     within = tuple(Index.of(Axis(lead + k)) for k in range(len(box)))
     axes = []
     for k, length in enumerate(base.shape):
-        if k in tables:
-            _require_in_range(b, tables[k], length)
-            axes.append(Index.of(Lookup(ufuncs.stretched(b, tables[k], box).substitute(within), length)))
+        if k in keys:
+            _require_in_range(b, keys[k], length)
+            axes.append(Index.of(Lookup(ufuncs.stretched(b, keys[k], box).substitute(within), length)))
+        elif is_advanced(parts[k]):
+            axes.append(within[0])
         else:
             axes.append(
                 basic_indexing.position_in(b, parts[k], length) if k in picked else Index.of(Axis(numbers[k]))
@@ -70,7 +119,7 @@ def indirect(b: Builder, array: Array, parts: Sequence[Value]) -> tuple[Array, l
     rest = sorted(others, key=lambda k: 0 if is_none(parts[k]) else -abs(strides[k]))
     first = list(range(len(box)))
     if not others:
-        first = ufuncs.natural_order(b, box, list(tables.values()))
+        first = ufuncs.natural_order(b, box, list(keys.values()))
     result = Array(
         base.access.substitute(tuple(axes)), (*lengths[:lead], *box, *lengths[lead:]), array.writeable
     )
@@ -91,14 +140,31 @@ def _require_in_range(b: Builder, indices: Array, length: int) -> None:
 
 
 def gather(b: Builder, array: Array, parts: Sequence[Value]) -> Value:
-    picked, order = indirect(b, array, parts)
-    if not picked.shape:
-        return ufuncs.native(b, b.access(picked))
-    result = ufuncs.copy(b, picked, order)
+    if numbers := _components(b, array, parts):
+        views, axis, order = _slices(b, array, parts, numbers)
+        result = b.allocate(_with_length(views[0][1], axis, len(numbers)), array.dtype, order)
+        for start, view in views:
+            b.assign(basic_indexing.sliced(result, axis, start, view.shape[axis]), b.access(view))
+    else:
+        picked, order = indirect(b, array, parts)
+        if not picked.shape:
+            return ufuncs.native(b, b.access(picked))
+        result = ufuncs.copy(b, picked, order)
     positions = _picked(parts)
     if positions[0] and _are_adjacent(positions):  # NumPy then transposes the index arrays' axes back.
         b.borrowing.add(result.buffer)
     return result
+
+
+def scatter(b: Builder, array: Array, parts: Sequence[Value], value: Value) -> None:
+    if not (array.writeable and (numbers := _components(b, array, parts))):
+        return ufuncs.store(b, scatter_target(b, array, parts), value)
+    views, axis, _ = _slices(b, array, parts, numbers)
+    shape = _with_length(views[0][1], axis, len(numbers))
+    values = b.allocate(shape, array.dtype, aliasing.like_order(views[0][1].access, shape))
+    ufuncs.store(b, values, value)  # All are read before any is stored.
+    for start, view in views:
+        b.assign(view, b.access(basic_indexing.sliced(values, axis, start, view.shape[axis])))
 
 
 def scatter_target(b: Builder, array: Array, parts: Sequence[Value]) -> Array:

@@ -100,29 +100,27 @@ def elements(b: Builder, value: Value) -> list[Value]:
         case Items(kind, parts) if kind is range:
             numbers = range(*(scalars.fixed_integer(b, part) for part in parts))
             literal = all(isinstance(part, HostValue) and part.literal for part in parts)
-            _require_short(len(numbers[: MAX_UNROLL + 1]))
+            require_short(len(numbers[: MAX_UNROLL + 1]))
             return [b.guards.constant(number, literal) for number in numbers]
         case HostValue() if isinstance(value.value, range):
             return elements(b, range_by_parts(b, value))
         case Array(shape=(length, *_)):
             rows = [
-                basic_indexing.select(b, value, b.guards.constant(k)) for k in range(_require_short(length))
+                basic_indexing.select(b, value, b.guards.constant(k)) for k in range(require_short(length))
             ]
-            return [ufuncs.native(b, b.access(row)) if is_element else row for row, is_element in rows]
+            return [ufuncs.read(b, row) if is_element else row for row, is_element in rows]
         case _ if is_a(value, dict):
             return [b.guards.constant(key) for key, _ in pairs(b, value)]
         case HostValue() if isinstance(value.value, tuple) and type(value.value).__iter__ is tuple.__iter__:
-            return [
-                b.env.item(value, k) for k in range(_require_short(b.guards.assume(_short_length, value)))
-            ]
+            return [b.env.item(value, k) for k in range(require_short(b.guards.assume(_short_length, value)))]
         case HostValue() if type(value.value) is list:
-            length = _require_short(b.guards.assume(_short_length, value))
+            length = require_short(b.guards.assume(_short_length, value))
             b.listed.add(id(value.value))
             return [get_item(b, value, b.guards.constant(k)) for k in range(length)]
     raise Decline(f"iterating over {describe(value)} has no compiled form")
 
 
-def _require_short(length: int) -> int:
+def require_short(length: int) -> int:
     if length > MAX_UNROLL:
         raise Decline(f"a sequence of more than {MAX_UNROLL} items is too long to compile")
     return length

@@ -12,21 +12,24 @@ from stencil_nb.compile.capture.objects import (
     changing_slices,
     containers,
     masked,
+    scalars,
     shrinking,
     ufuncs,
 )
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import HostValue
-from stencil_nb.compile.capture.state.values import Array, Items, Masked, Value, as_array, is_none
+from stencil_nb.compile.capture.state.values import Array, Items, Masked, Value, as_array, is_a, is_none
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir.nodes import Expr, Op
+
+_CHANGING = "indexing an array whose length changes has no compiled form"
 
 
 def load(b: Builder, container: Value, key: Value) -> Value:
     if not isinstance(container, Array | Masked):
         return containers.get_item(b, container, key)
     if isinstance(container, Masked) and not _compiles_as_a_slice(b, container, key):
-        return _pick_columns(b, container, key)
+        return _pick_components(b, container, key)
     array = masked.full_of(container)
     parts, had_ellipsis = basic_indexing.expanded(b, array, key)
     if container is array and len(array.shape) == 1 and _is_table(key):
@@ -39,6 +42,8 @@ def load(b: Builder, container: Value, key: Value) -> Value:
         return advanced_indexing.gather(b, array, parts)
     part = view(b, container, parts, key)
     is_element = isinstance(part, Array) and not part.shape and not had_ellipsis
+    if is_element and b.is_unrolling:  # Elsewhere a table's elements seldom decide anything.
+        return ufuncs.read(b, masked.full_of(part))
     return ufuncs.native(b, b.access(masked.full_of(part))) if is_element else part
 
 
@@ -59,24 +64,51 @@ def view(b: Builder, container: Array | Masked, parts: Sequence[Value], key: Val
     return replace(basic_indexing.view_of(b, container, parts), origin=(operator.getitem, container, key))
 
 
-def _pick_columns(b: Builder, rows: Masked, key: Value) -> Value:
-    """`rows[:, columns]`."""
-    match basic_indexing.key_parts(b, key):
-        case [Items(kind, bounds), columns] if kind is slice and all(map(is_none, bounds)):
-            are_rows = not rows.axes[0] and not rows.counts[1:]
-            if are_rows and advanced_indexing.is_advanced(columns) and not basic_indexing.is_mask(columns):
-                whole = Items(tuple, (*[basic_indexing.everything(b)] * len(rows.axes), columns))
-                picked = as_array(load(b, rows.full, whole))
-                masked.hint(b, rows, picked)
-                column, added = len(rows.axes), len(picked.shape) - len(rows.full.shape)
-                rest = [axis + added * (axis > column) for axis in rows.order if axis != column]
-                return masked.with_values(b, rows, picked, [*range(column, column + added + 1), *rest])
-    raise Decline("indexing an array whose length changes has no compiled form")
+def _pick_components(b: Builder, rows: Masked, key: Value) -> Masked:
+    """`rows[:, columns]` and the like, for a key that leaves the one axis of changing length whole."""
+    full, first, last = rows.full, rows.axes[0], rows.axes[-1]
+    merged = replace(full, shape=(*full.shape[: first + 1], *full.shape[last + 1 :]))
+    parts, _ = basic_indexing.expanded(b, merged, key)
+    tables = [part for part in parts if advanced_indexing.is_advanced(part)]
+    is_changing = any(
+        isinstance(part, Masked) or changing_slices.has_changing_length(b, part) for part in parts
+    )
+    if rows.counts[1:] or tables[1:] or is_changing or any(map(basic_indexing.is_mask, tables)):
+        raise Decline(_CHANGING)
+    at = [k for k, part in enumerate(parts) if not is_none(part)][first]
+    is_whole = (
+        isinstance(whole := parts[at], Items) and whole.kind is slice and all(map(is_none, whole.parts))
+    )
+    if not is_whole or (tables and not all(is_a(part, slice) or part is tables[0] for part in parts)):
+        raise Decline(_CHANGING)
+    parts[at : at + 1] = [whole] * len(rows.axes)
+    picked = as_array(load(b, full, Items(tuple, tuple(parts))))
+    # The axes of `full` in the result. A table has as many as its own.
+    added, places = len(picked.shape) - len(full.shape), dict[int, int]()
+    axis, place, ahead = 0, 0, list[int]()
+    for part in parts:
+        if tables and part is tables[0]:
+            ahead = list(range(place, place + added + 1))
+            place += added + 1
+        elif not scalars.is_integer(part):
+            places |= {} if is_none(part) else {axis: place}
+            place += 1
+        axis += not is_none(part)
+    order = [*ahead, *(places[axis] for axis in rows.order if axis in places)]
+    order += [axis for axis in range(len(picked.shape)) if axis not in order]
+    rows_there = replace(rows, axes=tuple(places[axis] for axis in rows.axes))
+    if not tables:
+        origin = operator.getitem, rows, key
+        return replace(rows_there, full=picked, order=tuple(order), origin=origin, is_view=True)
+    masked.hint(b, rows_there, picked)
+    return masked.with_values(b, rows_there, picked, order)
 
 
 def store(b: Builder, container: Value, key: Value, value: Value) -> None:
     if isinstance(container, Masked) and not _compiles_as_a_slice(b, container, key):
-        raise Decline("indexing an array whose length changes has no compiled form")
+        if any(map(advanced_indexing.is_advanced, basic_indexing.key_parts(b, key))):
+            raise Decline(_CHANGING)
+        return masked.store(b, _pick_components(b, container, key), value)
     if not isinstance(container, Array | Masked):
         containers.set_item(b, container, key, value)
         return
@@ -92,7 +124,7 @@ def store(b: Builder, container: Value, key: Value, value: Value) -> None:
             raise Decline("a mask that overlaps its target has no compiled form")
         masked.store(b, selected, value)
     elif any(map(advanced_indexing.is_advanced, parts)):
-        ufuncs.store(b, advanced_indexing.scatter_target(b, array, parts), value)
+        advanced_indexing.scatter(b, array, parts, value)
     else:
         part = view(b, container, parts, key)
         if (

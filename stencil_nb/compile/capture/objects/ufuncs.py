@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture.objects import scalars, union_scalars
-from stencil_nb.compile.capture.state import aliasing
+from stencil_nb.compile.capture.state import aliasing, tables
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import (
@@ -137,6 +137,11 @@ def native(b: Builder, value: ir.Expr) -> CompiledScalar:
     return CompiledScalar(
         value if isinstance(value, ir.Var) and value.name == ir.UNNAMED else b.let(value), value.dtype.type
     )
+
+
+def read(b: Builder, element: Array) -> Value:
+    """An array of no axes as a scalar."""
+    return tables.element(b, b.access(element)) or native(b, b.access(element))
 
 
 @functools.cache

@@ -18,7 +18,15 @@ from stencil_nb.compile.capture.state.binding_order import mark_of
 from stencil_nb.compile.capture.state.channels import OpenChannel
 from stencil_nb.compile.capture.state.environment import MAX_NDIM, Environment, Location, Restart
 from stencil_nb.compile.capture.state.guards import HostValue
-from stencil_nb.compile.capture.state.values import Array, Masked, Tagged, Unknown, Value, supported
+from stencil_nb.compile.capture.state.values import (
+    MAX_TABLE,
+    Array,
+    Masked,
+    Tagged,
+    Unknown,
+    Value,
+    supported,
+)
 from stencil_nb.compile.errors import Decline, Span, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.nodes import UNNAMED
@@ -121,7 +129,14 @@ class Builder:
         """The locations that are known to have held a value before the region."""
         self.channels: dict[int, OpenChannel] = {}
         """By the identity of their owners."""
-        self._stores: Counter[ir.Buffer] = Counter()
+        self.is_unrolling = False
+        """Whether a loop or a comprehension around the current statement is being unrolled."""
+        self.tables: set[ir.Buffer] = set()
+        """The buffers of which the host has read an element. See `tables.py`."""
+        self.formulas: dict[ir.Buffer, ir.Expr] = {}
+        """What each small array of integers was first filled with."""
+        self.stores: Counter[ir.Buffer] = Counter()
+        """How many statements so far store to each buffer."""
         self._coefficients: dict[Hashable, HostValue] = {}
 
     @property
@@ -146,6 +161,14 @@ class Builder:
             for location, value in self.path.bindings.items()
         ):
             raise Decline("a list or dict changes while a loop goes through it")
+
+    @contextlib.contextmanager
+    def unrolling(self) -> Iterator[None]:
+        previous, self.is_unrolling = self.is_unrolling, True
+        try:
+            yield
+        finally:
+            self.is_unrolling = previous
 
     @contextlib.contextmanager
     def tentatively(self) -> Iterator[None]:
@@ -257,7 +280,7 @@ class Builder:
 
     def stamp(self, buffer: ir.Buffer) -> Hashable:
         """The same at two points only if the buffer cannot change between them."""
-        return self._stores[buffer], self.loops[-1] if self.loops else None
+        return self.stores[buffer], self.loops[-1] if self.loops else None
 
     def allocate(self, shape: ir.Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Array:
         if len(shape) > MAX_NDIM or math.prod(shape) >= 2**48:
@@ -279,8 +302,11 @@ class Builder:
             raise Decline("writing through a reshaped or partial view has no compiled form")
         access = self.access(target, writing=True)
         if 0 not in target.shape and value != access:
-            self._stores[target.buffer] += 1
-            self.emit(ir.Assign(access, ir.cast(value, target.dtype), target.shape, (self.span,)))
+            self.stores[target.buffer] += 1
+            self.emit(store := ir.Assign(access, ir.cast(value, target.dtype), target.shape, (self.span,)))
+            is_small = target.dtype.kind in "iu" and target.buffer.size <= MAX_TABLE
+            if is_small and store.covers_target and self.path.block[-2:-1] == [ir.Allocate(target.buffer)]:
+                self.formulas[target.buffer] = store.value
 
 
 def whole(buffer: ir.Buffer, writeable: bool = True) -> Array:

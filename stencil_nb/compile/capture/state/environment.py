@@ -91,6 +91,12 @@ class Facts:
     """For each list or dict that the loop adds to, by its identity: how many of its last items are read."""
     refused_effects: dict[int, str] = field(default_factory=dict)
     """Why an effect cannot wait, by the identity of its node."""
+    changed_tables: set[int] = field(default_factory=set)
+    """The small arrays of integers that the region writes, by `id`. See `tables.py`."""
+    folds_temporaries: bool = True
+    """False once the region has written one that it has made itself."""
+    unrolls: dict[Hashable, bool] = field(default_factory=dict)
+    """For each short loop that is better unrolled: whether it can be. See `syntax/unrolling.py`."""
     operations: int = 0
     has_large_product: bool = False
 
@@ -281,6 +287,11 @@ class Environment:
         label = f"{self.labels.get(sequence.entry, 'item')}_{position}"
         item = self.guards.apply(tuple.__getitem__, sequence, self.guards.constant(position))
         return item if item.literal else self.admit(item, label)
+
+    def arrays_on(self, buffer: Buffer) -> list[tuple[HostValue, Array]]:
+        """The user's arrays that look at a buffer."""
+        entries = self.members.get(buffer, ())
+        return [(HostValue(self.guards, e), self._arrays[id(self.guards.values[e])]) for e in entries]
 
     def _array(self, known: HostValue, label: str) -> Array:
         array = known.value

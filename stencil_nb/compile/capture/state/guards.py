@@ -134,10 +134,10 @@ class Guards:
         return [step for step in self.steps if step.function is function]
 
     def still_holds(self, values: list[Any], besides: Callable[..., Any]) -> bool:
-        """Whether the objects of a replay still give the truths and counts that they gave then."""
+        """Whether the objects of a replay still give the truths, counts and tables that they gave then."""
         for entry, function, args, expected in self.steps:
             then = values[entry]
-            if function is not besides and expected is not RAISES and type(then) in (bool, int):
+            if function is not besides and expected is not RAISES and type(then) in (bool, int, bytes):
                 try:
                     if function(*(values[arg] for arg in args)) != then:
                         return False

@@ -27,6 +27,9 @@ PYTHON_SCALARS = {bool: BOOL, int: INT, float: FLOAT, complex: np.dtype(complex)
 NUMPY_SCALARS = {np.dtype(code).type: np.dtype(code) for code in "?bhilqBHILQfdFD"}
 SCALARS: dict[type, np.dtype] = PYTHON_SCALARS | NUMPY_SCALARS
 
+MAX_TABLE = 128
+"""The elements of an array of integers that the host may read ahead of a launch. See `tables.py`."""
+
 INT_LIMIT = 2**62
 """Compiled code holds a Python integer only while it is smaller than this."""
 

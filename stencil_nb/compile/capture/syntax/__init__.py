@@ -8,5 +8,6 @@ the helper's body. What depends on an array or a counter becomes a branch or a l
     calls, inlining             a call goes to a handler, to the host, or into the callee's source
     joins                       branches, and the values of variables where the two sides meet
     for_while                   whether a loop is compiled, peeled or unrolled
+    unrolling, iterators        which short loops are better unrolled; `zip`, `enumerate` and the like
     loop_carries                the values that one iteration hands to the next
 """

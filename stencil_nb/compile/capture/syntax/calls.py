@@ -162,6 +162,11 @@ def _arguments(caller: Interpreter, node: ast.Call, function: object) -> tuple[l
     match node.args:
         case [ast.GeneratorExp() as generator] if function in _CONSUME_AT_ONCE:
             args = [_consumed(caller, generator)]
+        case [ast.GeneratorExp() as generator, ast.Constant() | ast.Name() as start] if function is sum:
+            first = caller.evaluate(start)  # Python has it before it makes any item.
+            args = [_consumed(caller, generator), first]
+        case [ast.Call() as inner] if function in _CONSUME_AT_ONCE and caller.iterator(inner):
+            args = [Items(list, tuple(caller.iterate(inner)))]
         case _:
             args = caller.unpacked(node.args)
     named: list[tuple[str, Value]] = []

@@ -9,6 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from stencil_nb.compile.capture.effects import lists
 from stencil_nb.compile.capture.library import operators
 from stencil_nb.compile.capture.objects import attributes, containers, scalars, subscripts
@@ -18,7 +20,7 @@ from stencil_nb.compile.capture.state.environment import Location
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.scopes import RESULT, Scope
 from stencil_nb.compile.capture.state.values import Array, Closure, CompiledScalar, Items, Value
-from stencil_nb.compile.capture.syntax import joins
+from stencil_nb.compile.capture.syntax import iterators, joins
 from stencil_nb.compile.errors import Decline, Span, WouldRaise
 from stencil_nb.compile.ir.nodes import UNNAMED
 
@@ -34,13 +36,6 @@ def statement_span(filename: str, node: ast.stmt) -> Span:
     if isinstance(node, ast.If | ast.While | ast.For):
         return span_of(filename, node.iter if isinstance(node, ast.For) else node.test)
     return span_of(filename, node)
-
-
-def check_lengths(iterator: ast.expr, lengths: list[int]) -> None:
-    """What `zip(..., strict=True)` demands."""
-    match iterator:
-        case ast.Call(keywords=[ast.keyword("strict", ast.Constant(True))]) if len(set(lengths)) > 1:
-            raise WouldRaise("ValueError")
 
 
 class Expressions(ABC):
@@ -221,35 +216,22 @@ class Expressions(ABC):
             values += self.iterate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)]
         return values
 
-    def is_iterator(self, node: ast.expr) -> type | None:
-        """Which of `zip`, `enumerate` and `reversed` the expression calls, if any."""
-        match node:
-            case ast.Call(
-                ast.Name(name), [_, *_], [] | [ast.keyword("strict", ast.Constant(bool()))] as named
-            ):
-                function = self.scope.load(self.b, name)
-                kinds = (zip,) if named else (zip, enumerate, reversed)
-                if isinstance(function, HostValue):
-                    return next((kind for kind in kinds if kind is function.value), None)
-        return None
+    def iterator(self, node: ast.expr) -> iterators.IteratorCall | None:
+        return iterators.recognised(self.b, self.scope, node)
 
     def iterate(self, node: ast.expr) -> list[Value]:
         """The items of a short sequence. Iterators are understood only where they are used at once."""
-        kind = self.is_iterator(node)
-        if kind is None or not isinstance(node, ast.Call):
+        if not (call := self.iterator(node)):
             return containers.elements(self.b, self.evaluate(node))
-        if kind is not zip and (len(node.args) > 1 or (kind is reversed and self.is_iterator(node.args[0]))):
-            raise Decline(f"this use of {kind.__name__} has no compiled form")
-        sequences = [self.iterate(argument) for argument in node.args]
-        check_lengths(node, [len(sequence) for sequence in sequences])
-        return self.iterated(kind, sequences)
-
-    def iterated(self, kind: type | None, sequences: list[list[Value]]) -> list[Value]:
-        if kind is enumerate:
-            sequences = [[self.b.guards.constant(k) for k in range(len(sequences[0]))], sequences[0]]
-        if kind in (zip, enumerate):
-            return [Items(tuple, row) for row in zip(*sequences, strict=False)]
-        return sequences[0][:: -1 if kind is reversed else 1]
+        arguments: list[Value] = []
+        for argument in call.arguments:
+            is_nested = call.kind is not np.ndindex and self.iterator(argument)
+            arguments += (
+                [Items(list, tuple(self.iterate(argument)))] if is_nested else self.unpacked([argument])
+            )
+        return iterators.items(
+            self.b, call.kind, arguments, self.evaluate(call.option) if call.option else None
+        )
 
     def comprehension(self, node: Comprehension) -> list[Value]:
         outer = self.scope
@@ -259,7 +241,7 @@ class Expressions(ABC):
         }
         self.scope = replace(outer, mapping=None, inner=outer.inner | dict.fromkeys(names, self.join(node)))
         try:
-            with self.b.going_through_items():
+            with self.b.going_through_items(), self.b.unrolling():
                 return list(self._clauses(node, 0, first))
         finally:
             for name in names:

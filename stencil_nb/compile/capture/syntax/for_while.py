@@ -5,11 +5,14 @@
 2. Peeled: one or two iterations are captured ahead of the loop. That helps where the first iteration differs
    in kind, as when `previous` starts as None and then holds an array.
 3. Unrolled, for a tuple, a list, or a short range whose counter decides the structure, as an axis does.
+
+A short loop over components or coefficients is unrolled even if the first way works: see `unrolling.py`.
 """
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -21,17 +24,17 @@ from stencil_nb.compile.capture.objects import changing_slices, containers, scal
 from stencil_nb.compile.capture.state.guards import HostValue, itself
 from stencil_nb.compile.capture.state.scopes import BROKE, CONTINUED, RETURNED
 from stencil_nb.compile.capture.state.values import Array, CompiledScalar, Items, Value
-from stencil_nb.compile.capture.syntax import joins, loop_carries
-from stencil_nb.compile.capture.syntax.expressions import check_lengths
+from stencil_nb.compile.capture.syntax import iterators, joins, loop_carries, unrolling
 from stencil_nb.compile.errors import Decline
-from stencil_nb.compile.ir.nodes import BOOL, INT, Const, Expr, Index, Op, Var
+from stencil_nb.compile.ir.nodes import BOOL, INT, Block, Const, Expr, Index, Op, Var
 from stencil_nb.system.pacing import give_way
 
 if TYPE_CHECKING:
     from stencil_nb.compile.capture.syntax.statements import Interpreter
 
 _PEELS = 2
-_SHORT_RANGE = 16
+_SHORT_RANGE = 27
+"""The directions of the largest lattice in common use."""
 
 Node = ast.For | ast.While
 
@@ -75,16 +78,41 @@ def run(code: Interpreter, node: Node) -> None:
     numbers, item_at = sequence
     _require_enclosing_loop(code, node)
     start, stop = (_python_int(code, bound) for bound in numbers.parts[:2])
+    known = [part for part in numbers.parts if isinstance(part, HostValue)]
+    site, unrolls = code.join(node), b.env.facts.unrolls
+
+    def is_short() -> bool:
+        return b.takes_loops and len(known) == 3 and b.guards.assume(_is_short, *known)
+
+    def unrolled() -> None:
+        _unroll(code, node, [partial(item_at, number) for number in containers.elements(b, numbers)])
+
+    def can_be_unrolled() -> bool:
+        unrolls[site] = False
+        with contextlib.suppress(Decline), b.tentatively():
+            unrolled()
+            unrolls[site] = True
+        return unrolls[site]
+
+    if unrolls.get(site) and is_short() and can_be_unrolled():
+        return
     try:
-        with b.tentatively():
+        with b.on(b.path.fork()) as looped:
             step = scalars.fixed_integer(b, numbers.parts[2])
             _Iteration(code, node, item_at).count(start, stop, step, _PEELS)
     except Decline as decline:
         # The counter may decide the structure, as an axis or the index of a tuple does.
-        known = [part for part in numbers.parts if isinstance(part, HostValue)]
-        if not b.takes_loops or len(known) < 3 or not b.guards.assume(_is_short, *known):
+        if not is_short():
             raise decline from None
-        _unroll(code, node, [partial(item_at, number) for number in containers.elements(b, numbers)])
+        return unrolled()
+    is_wanted = b.loops and site not in unrolls and _is_better_unrolled(known, tuple(looped.block))
+    if not (is_wanted and is_short() and can_be_unrolled()):
+        b.follow(looped)
+
+
+def _is_better_unrolled(bounds: list[HostValue], block: Block) -> bool:
+    numbers = [bound.value for bound in bounds if not bound.varying]
+    return len(numbers) == 3 and _is_short(*numbers) and unrolling.pays(block, len(range(*numbers)))
 
 
 def _is_short(start: int, stop: int, step: int) -> bool:
@@ -92,18 +120,20 @@ def _is_short(start: int, stop: int, step: int) -> bool:
 
 
 def _unroll(code: Interpreter, node: ast.For, items: list[Callable[[], Value]]) -> None:
-    code.in_turn(
-        node, (BROKE, RETURNED), [partial(lambda item: iteration(code, node, item()), item) for item in items]
-    )
+    copies = [partial(lambda item: iteration(code, node, item()), item) for item in items]
+    with code.b.unrolling():
+        code.in_turn(node, (BROKE, RETURNED), copies)
 
 
 def _sequence(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, Callable[[Value], Value]]:
     """The items to unroll, or else a range and the item for each number in it."""
-    b, kind = code.b, code.is_iterator(node)
-    arguments = node.args if isinstance(node, ast.Call) and kind else [node]
-    if any(map(code.is_iterator, arguments)) or (kind is not zip and len(arguments) > 1):
+    b = code.b
+    kind, arguments, option_node = code.iterator(node) or (None, [node], None)
+    is_nested = any(isinstance(argument, ast.Starred) or code.iterator(argument) for argument in arguments)
+    if is_nested or kind not in (None, zip, enumerate, reversed):
         return _nested(code, node)
     values = [code.evaluate(argument) for argument in arguments]
+    option = code.evaluate(option_node) if option_node else None
     match values:
         case [HostValue(value=range()) as known]:
             values = [containers.range_by_parts(b, known)]
@@ -124,19 +154,21 @@ def _sequence(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, C
         if (isinstance(value, Array) and value.shape) or changing_slices.is_sliced(value)
     ]
     if len(arrays) < len(values) or kind is reversed:
-        sequences = [containers.elements(b, value) for value in values]
-        check_lengths(node, [len(sequence) for sequence in sequences])
-        return code.iterated(kind, sequences)
+        return iterators.items(b, kind, values, option)
     lengths = [changing_slices.shape_of(b, array)[0] for array in arrays]
     fixed = [length.value for length in lengths if isinstance(length, HostValue)]
-    if len(fixed) < len(lengths) and getattr(node, "keywords", None):
-        raise Decline("a strict zip of arrays whose lengths change has no compiled form")
-    check_lengths(node, fixed)
+    if iterators.is_strict(b, kind, option):
+        if len(fixed) < len(lengths):
+            raise Decline("a strict zip of arrays whose lengths change has no compiled form")
+        iterators.check_lengths(fixed)
 
     def item_at(number: Value) -> Value:
         rows = tuple(subscripts.load(b, array, number) for array in arrays)
+        if kind is enumerate and option:
+            number = operators.operate(b, ast.Add(), number, b.guards.constant(first))
         return rows[0] if kind is None else Items(tuple, rows if kind is zip else (number, *rows))
 
+    first = scalars.fixed_integer(b, option) if option else 0
     changing = [length for length in lengths if isinstance(length, CompiledScalar)]
     length = reduce(
         partial(scalars.extreme, b, "less"), changing + [scalars.size(b, n) for n in sorted(fixed)[:1]]
@@ -146,14 +178,13 @@ def _sequence(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, C
 
 def _nested(code: Interpreter, node: ast.expr) -> list[Value] | tuple[Items, Callable[[Value], Value]]:
     """`enumerate(zip(...))` and the like."""
-    match node:
-        case ast.Call(_, [argument]) if (
-            code.is_iterator(node) is enumerate and code.is_iterator(argument) is zip
-        ):
-            inner = _sequence(code, argument)
-            if isinstance(inner, list):
-                return code.iterated(enumerate, [inner])
-            return inner[0], lambda number: Items(tuple, (number, inner[1](number)))
+    outer = code.iterator(node)
+    inside = outer and outer.kind is enumerate and not outer.option and code.iterator(outer.arguments[0])
+    if outer and inside and inside.kind is zip:
+        inner = _sequence(code, outer.arguments[0])
+        if isinstance(inner, list):
+            return iterators.items(code.b, enumerate, [Items(list, tuple(inner))], None)
+        return inner[0], lambda number: Items(tuple, (number, inner[1](number)))
     return code.iterate(node)
 
 
