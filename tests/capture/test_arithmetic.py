@@ -259,3 +259,11 @@ def test_the_bits_of_python_integers(matches_numpy, step, error):
     cell = f"for n in range(90):\n    {step}\n    out[n] = state % 1000"
     assert captured(cell, state=44257, out=np.zeros(90)).program.loop
     matches_numpy(cell, raises=error, state=44257, out=np.zeros(90))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("odd", [-np.nan, np.nan, -np.inf, -7.0, -0.0])
+def test_the_largest_magnitude(matches_numpy, dtype, odd):
+    u = np.zeros((3, 75), dtype)
+    u[1, 40] = u[2, 74] = odd
+    matches_numpy("whole, rows = np.abs(u).max(), np.abs(u).max(axis=1)", u=u)

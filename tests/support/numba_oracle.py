@@ -53,6 +53,7 @@ NAMES |= {
     "lookup": lookup,
 }
 NAMES |= {"where": where, "blend": where, "largest": np.maximum, "smallest": np.minimum}
+NAMES["largest_magnitude"] = np.maximum
 NAMES |= {"fused_multiply": np.multiply, "fused_square": np.square}
 NAMES |= {
     "truncate": numba.njit(lambda x, dtype: dtype(x)),

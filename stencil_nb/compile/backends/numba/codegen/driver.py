@@ -184,7 +184,8 @@ class _DriverPrinter:
                 self._element_statements.append(step)
                 code.quote(spans)
                 one_writer = contextlib.nullcontext() if self._sharing else code.under(_ONE_WRITER)
-                with self._touching(True), one_writer:
+                is_seen = not target.buffer.is_tape or self._schedule.changing_loads(step)
+                with self._touching(is_seen), one_writer:
                     code.add(f"{code.element(target)} = {code.value(value)}")
             case ir.Check(condition):
                 with self._touching(self._schedule.changing_loads(step)):
@@ -283,7 +284,7 @@ class _DriverPrinter:
             for statement in kernel.statements:
                 if isinstance(statement, ir.Reduce) and isinstance(statement.result, ir.Var):
                     self._combine(
-                        Accumulator(statement.op, statement.result.dtype),
+                        Accumulator(statement.op, statement.result.dtype, statement.value),
                         partials[statement.result],
                         statement.result,
                     )

@@ -72,7 +72,7 @@ class Nest:
     def _reduce(self, statement: ir.Reduce) -> None:
         code, accumulator, last = (
             self._code,
-            Accumulator(statement.op, statement.result.dtype),
+            Accumulator(statement.op, statement.result.dtype, statement.value),
             len(self._axes) - 1,
         )
         result, outer, element = statement.result, statement.kept or 1, self._elements.element

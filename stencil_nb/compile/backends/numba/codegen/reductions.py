@@ -9,7 +9,10 @@ _ON_FLOATS = {"add": "add", "maximum": "largest", "minimum": "smallest"}
 
 
 class Accumulator:
-    def __init__(self, op: str, dtype: np.dtype) -> None:
+    def __init__(self, op: str, dtype: np.dtype, value: ir.Expr | None = None) -> None:
+        """`value` is what is reduced, where that is known."""
+        is_magnitude = isinstance(value, ir.Op) and value.name == "absolute" and value.args[0].dtype == dtype
+        self._on_floats = "largest_magnitude" if op == "maximum" and is_magnitude else _ON_FLOATS.get(op)
         self._op, self._result, self._dtype = op, ir.Var("result", dtype), dtype
         self.is_compensated = op == "add" and dtype.kind == "f"
         """Sums of blocks are added with their rounding errors kept."""
@@ -22,7 +25,7 @@ class Accumulator:
 
     def combine(self, so_far: str, value: str) -> str:
         if self._dtype.kind == "f":
-            return f"{_ON_FLOATS[self._op]}({so_far}, {value})"
+            return f"{self._on_floats}({so_far}, {value})"
         return operation(ir.Op(self._op, (self._result,) * 2, self._dtype), [(so_far, 0), (value, 0)])[0]
 
     def start(self) -> str:

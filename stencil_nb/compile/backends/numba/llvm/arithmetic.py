@@ -186,6 +186,13 @@ def largest(a: Value, b: Value) -> Value:
 
 
 @_operation
+def largest_magnitude(a: Value, b: Value) -> Value:
+    """`largest` of absolute values, which are in the order of their bits, NaN last. It is far quicker."""
+    first, second = (each.convert("bitcast", np.dtype(f"i{a.dtype.itemsize}")) for each in (a, b))
+    return first.call("smax", second).as_float
+
+
+@_operation
 def smallest(a: Value, b: Value) -> Value:
     return a.call("minimum", b)
 
