@@ -6,6 +6,7 @@ import numpy as np
 
 from stencil_nb.compile.backends import KernelSummary
 from stencil_nb.compile.backends.host_calls import attempt, object_at
+from stencil_nb.compile.backends.mirrors import new_array
 from stencil_nb.compile.float_errors import RAISED, FloatError, recording_errors
 from stencil_nb.compile.ir import nodes as ir
 
@@ -109,8 +110,7 @@ class Launch:
     def execute(self, statement):
         match statement:
             case ir.Allocate(buffer):
-                strides = [stride * buffer.dtype.itemsize for stride in buffer.strides]
-                self.values[buffer] = np.ndarray(buffer.shape, buffer.dtype, strides=strides)
+                self.values[buffer] = new_array(buffer)
             case ir.Assign(target, value, shape, _, final_only):
                 if self.final or not final_only:
                     result = np.broadcast_to(self.evaluate(value, shape), shape).copy()
@@ -182,7 +182,8 @@ class Launch:
             case ir.Position(index):
                 result = self.index(index, shape)
             case ir.Op("complex", (real, imaginary), dtype):
-                result = (self.evaluate(real, shape) + 1j * self.evaluate(imaginary, shape)).astype(dtype)
+                parts = np.broadcast_arrays(self.evaluate(real, shape), self.evaluate(imaginary, shape))
+                result = np.stack(parts, -1).astype(np.finfo(dtype).dtype, order="C").view(dtype)[..., 0]
             case ir.Op("cast", (value,), dtype):
                 result = self.evaluate(value, shape).astype(dtype)
             case ir.Op(name, args):

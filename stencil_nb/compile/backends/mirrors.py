@@ -46,10 +46,14 @@ def device_shape(buffer: Buffer) -> Shape:
     return tuple(buffer.shape[axis] for axis in memory_order(buffer))
 
 
-def ndarray_arguments(buffer: Buffer) -> tuple[Shape, np.dtype, None, int, list[int]]:
-    """What `np.ndarray` takes to make a new array with a buffer's layout."""
+def new_array(buffer: Buffer) -> np.ndarray:
+    """With a buffer's layout. Only one with gaps does not own its memory."""
     strides = [stride * buffer.dtype.itemsize * (buffer.size > 0) for stride in buffer.strides]
-    return buffer.shape, buffer.dtype, None, 0, strides
+    extent = 1 + sum(
+        (length - 1) * stride for length, stride in zip(buffer.shape, buffer.strides, strict=True)
+    )
+    memory = np.zeros(extent, buffer.dtype) if extent > buffer.size > 0 else None
+    return np.ndarray(buffer.shape, buffer.dtype, memory, 0, strides)
 
 
 def _owner(array: np.ndarray) -> np.ndarray:
@@ -154,7 +158,7 @@ class Mirrors:
 
     def for_result(self, device: Device, buffer: Buffer) -> tuple[np.ndarray, Mirror]:
         """A new array, and the mirror through which it gets its contents."""
-        placement = Placement([np.ndarray(*ndarray_arguments(buffer))], 0)
+        placement = Placement([new_array(buffer)], 0)
         mirror = Mirror(buffer, placement, device)
         self._add(mirror, placement)
         return placement.members[0], mirror

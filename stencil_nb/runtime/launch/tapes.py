@@ -3,10 +3,9 @@
 No batch is longer than the tapes last. Draws are made before it, and the other effects follow it.
 """
 
-import numpy as np
 
 from stencil_nb.compile.backends import Launch
-from stencil_nb.compile.backends.mirrors import Mirrors, Placement, ndarray_arguments
+from stencil_nb.compile.backends.mirrors import Mirrors, Placement, new_array
 from stencil_nb.compile.capture.state.channels import Channel, Role
 from stencil_nb.compile.capture.syntax.rows import numbers_of
 from stencil_nb.runtime.dispatch.outcomes import Ready
@@ -21,9 +20,7 @@ class Tapes:
     def __init__(self, ready: Ready, mirrors: Mirrors) -> None:
         channels, values = ready.lowered.capture.channels, ready.match.values
         self._mirrors, self._is_in_place = mirrors, ready.build.main.device is None
-        self._arrays = {
-            tape: np.ndarray(*ndarray_arguments(tape)) for each in channels for tape in each.tapes
-        }
+        self._arrays = {tape: new_array(tape) for each in channels for tape in each.tapes}
         if not self._is_in_place:  # A device counts the NaNs in all its inputs.
             for array in self._arrays.values():
                 array[...] = 0

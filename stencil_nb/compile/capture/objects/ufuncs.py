@@ -311,13 +311,14 @@ def copy(b: Builder, array: Array, order: Sequence[int] | None = None) -> Array:
 
 
 def component(b: Builder, name: str, value: Value) -> Value:
-    """The real or imaginary part of a complex value. That of an array is a view, which can only be read."""
+    """The real or imaginary part of a complex value. That of an array is a view."""
     dtype = common_type(value)
     part = ir.Op(name, (element(b, value, shape_of(value), dtype),), np.finfo(dtype).dtype)
     if isinstance(value, Array):
-        return as_view_of(
-            b, fresh_result(b, part, value.shape, (value,)), value, (getattr, value, b.guards.constant(name))
-        )
+        stand_in = fresh_result(b, part, value.shape, (value,))
+        if value.buffer not in b.view_copies and value.buffer not in b.env.inputs:
+            b.components[stand_in.buffer] = name, value.access
+        return as_view_of(b, stand_in, value, (getattr, value, b.guards.constant(name)))
     return CompiledScalar(b.let(part), float if scalar_type(value) is complex else part.dtype.type)
 
 

@@ -117,6 +117,8 @@ class Builder:
         """Integer parameters that an index may assume."""
         self.view_copies: dict[ir.Buffer, tuple[ir.Buffer, Hashable]] = {}
         """Copies that stand in for views, each with its source as it then was."""
+        self.components: dict[ir.Buffer, tuple[str, ir.Access]] = {}
+        """Those of them that are the "real" or "imag" part of these elements, and can be written through."""
         self.compactions: dict[Hashable, tuple[ir.Statement, Masked]] = {}
         """For each mask: the statement that finds the rows that it chooses, and those rows."""
         self.borrowing: set[ir.Buffer] = set()
@@ -282,6 +284,12 @@ class Builder:
         """The same at two points only if the buffer cannot change between them."""
         return self.stores[buffer], self.loops[-1] if self.loops else None
 
+    def keep_views_past(self, loop: Head) -> None:
+        """A view copy that is up to date at the end of an iteration is so after the loop."""
+        for copy, (source, stamp) in self.view_copies.items():
+            if stamp == (self.stores[source], loop):
+                self.view_copies[copy] = source, self.stamp(source)
+
     def allocate(self, shape: ir.Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Array:
         if len(shape) > MAX_NDIM or math.prod(shape) >= 2**48:
             raise Decline("the array is too large")
@@ -298,7 +306,7 @@ class Builder:
     def assign(self, target: Array, value: ir.Expr) -> None:
         if target.buffer in self.env.self_overlapping:
             raise Decline(f"elements of {target.buffer.label} overlap each other in memory")
-        if target.buffer in self.view_copies:
+        if target.buffer in self.view_copies and target.buffer not in self.components:
             raise Decline("writing through a reshaped or partial view has no compiled form")
         access = self.access(target, writing=True)
         if 0 not in target.shape and value != access:
@@ -307,6 +315,18 @@ class Builder:
             is_small = target.dtype.kind in "iu" and target.buffer.size <= MAX_TABLE
             if is_small and store.covers_target and self.path.block[-2:-1] == [ir.Allocate(target.buffer)]:
                 self.formulas[target.buffer] = store.value
+            if target.buffer in self.components:
+                self._write_through(target)
+
+    def _write_through(self, part: Array) -> None:
+        """Store in a complex array what has just been stored in the copy of its real or imaginary part."""
+        name, source = self.components[part.buffer]
+        element = source.substitute(part.access.indices)
+        parts = tuple(
+            part.access if each == name else ir.Op(each, (element,), part.dtype) for each in ("real", "imag")
+        )
+        self.assign(Array(element, part.shape), ir.Op("complex", parts, source.dtype))
+        self.view_copies[part.buffer] = source.buffer, self.stamp(source.buffer)
 
 
 def whole(buffer: ir.Buffer, writeable: bool = True) -> Array:

@@ -33,7 +33,7 @@ from stencil_nb.compile.capture.state.values import (
     scalar_type,
     symbols_of,
 )
-from stencil_nb.compile.capture.syntax import joins
+from stencil_nb.compile.capture.syntax import carried_views, joins
 from stencil_nb.compile.errors import Decline, Reason
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -89,6 +89,7 @@ def capture_loop(
     for location in changed:
         if isinstance(attempt.body.bindings[location], Unknown):
             joins.record_for_host(b, location)
+    b.keep_views_past(attempt.head)
     body = tuple(attempt.body.block)
     attempt.body.block = []
     b.follow(attempt.body)
@@ -111,6 +112,7 @@ class _Attempt:
         self._slots: dict[Array, Array] = {}
         self._shrinking: dict[Array, Masked] = {}
         self._counts: dict[Hashable, ir.Var] = {}
+        self._copies: dict[Array, Array] = {}
         self._rooms: dict[Value, tuple[Array, ir.Var]] = {}
         self.carried = {
             location: self._generalise(location, b.read(location)) for location in changed if location in read
@@ -224,6 +226,11 @@ class _Attempt:
                 return True
             case Array(), Array() if joins.movable(self._b, end) and joins.alike(head, end):
                 return following.setdefault(head.buffer, end.buffer) is end.buffer
+            case Array(), Array(origin=tuple()):
+                others = [self._b.path.bindings[location] for location in self.carried]
+                if end not in self._copies and (copy := carried_views.copy_for(self._b, head, end, others)):
+                    self._copies[end] = copy
+                return end in self._copies and self._match(head, self._copies[end], following)
             case Masked(room, counts=(count,)), Array() | Masked() if shrinking.can_hold(room, end):
                 if end not in self._rooms:
                     others = [self._b.path.bindings[location] for location in self.carried]

@@ -7,7 +7,7 @@ import numpy as np
 
 from stencil_nb.compile.backends import device_calls, host_calls
 from stencil_nb.compile.backends.cuda.devices.protocol import Hardware
-from stencil_nb.compile.backends.mirrors import ndarray_arguments
+from stencil_nb.compile.backends.mirrors import new_array
 from stencil_nb.compile.float_errors import with_error_handling
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.routines import Solve, Transform
@@ -39,14 +39,14 @@ def make_call(call: ir.Call, values: Mapping[Any, Any], hardware: Hardware) -> b
 
 def _on_host(call: ir.Call, values: Mapping[Any, Any], hardware: Hardware) -> bool:
     def fetched(buffer: ir.Buffer) -> np.ndarray:
-        array = np.ndarray(*ndarray_arguments(buffer))
+        array = new_array(buffer)
         hardware.copy(array.ctypes.data, values[buffer], buffer.nbytes)
         return array
 
     arguments = [
         fetched(a) if isinstance(a, ir.Buffer) else host_calls.object_at(values[a]) for a in call.arguments
     ]
-    result = np.ndarray(*ndarray_arguments(call.result))
+    result = new_array(call.result)
     if not call.succeeded:
         host_calls.fill(call.routine, result, arguments)
     elif not host_calls.attempt(call.routine, result, arguments):

@@ -83,8 +83,8 @@ class Layout:
         loop = program.loop
         self.makers = [
             # A reduction that is cut short still gives a possible value.
-            (key, maker_of(arguments, is_cleared=key in executable.partials))
-            for key, arguments in executable.storage.items()
+            (key, maker_of(buffer, is_cleared=key in executable.partials))
+            for key, buffer in executable.storage.items()
         ]
         inputs = [symbol for symbol in program.inputs if isinstance(symbol, ir.Buffer) and not symbol.is_tape]
         self.largest = max(inputs, key=lambda buffer: buffer.size, default=None)

@@ -11,7 +11,7 @@ import numpy as np
 
 from stencil_nb.compile.backends import KernelSummary
 from stencil_nb.compile.backends.control_flow import PoolMemory
-from stencil_nb.compile.backends.mirrors import Mirrors, Placement, ndarray_arguments
+from stencil_nb.compile.backends.mirrors import Mirrors, Placement
 from stencil_nb.compile.backends.numba import jit
 from stencil_nb.compile.backends.numba.codegen.driver import generate
 from stencil_nb.compile.backends.numba.codegen.expressions import code_of
@@ -77,7 +77,7 @@ class Executable:
 
         self.back_buffer_bytes = sum(scratch.pages_for(buffer.nbytes) for buffer in module.back_buffers)
         self.partials = {buffer for kernel in module.kernels for buffer in kernel.partials.values()}
-        self.storage = {key: ndarray_arguments(buffer) for key, buffer in _storage(module, self.partials)}
+        self.storage = dict(_storage(module, self.partials))
 
     def portion(self, iterations: int, is_first: bool, in_caller: bool) -> tuple[int, Tiling | None]:
         """How many of these iterations to give to one call of the driver, and a tiling to time on them."""

@@ -2,12 +2,14 @@
 
 import collections
 import functools
-import math
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+
+from stencil_nb.compile.backends.mirrors import new_array
+from stencil_nb.compile.ir.nodes import Buffer, dense_strides
 
 PAGE = 4096
 _LARGEST_KEPT = 64 << 20
@@ -32,15 +34,13 @@ def pages_for(size: int) -> int:
     return rounded_up(size, PAGE) + PAGE
 
 
-def maker_of(arguments: tuple[Any, ...], is_cleared: bool) -> Callable[[], np.ndarray]:
-    """For an array that `np.ndarray` would make of these arguments."""
-    shape, dtype, _, _, strides = arguments
-    dense = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    if list(strides) == dense and 0 not in shape:
-        return functools.partial(np.zeros if is_cleared else np.empty, shape, dtype)
+def maker_of(buffer: Buffer, is_cleared: bool) -> Callable[[], np.ndarray]:
+    """For a new array with a buffer's layout."""
+    if buffer.size and buffer.strides == dense_strides(buffer.shape, range(len(buffer.shape))):
+        return functools.partial(np.zeros if is_cleared else np.empty, buffer.shape, buffer.dtype)
 
     def make() -> np.ndarray:
-        array = np.ndarray(*arguments)
+        array = new_array(buffer)
         if is_cleared:
             array.fill(0)
         return array
