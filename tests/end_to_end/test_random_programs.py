@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 from support.generators.hostile_programs import HostileGenerator
+from support.generators.lattices import Lattice
 from support.generators.programs import Generator
 from support.generators.rebinding import rebinding_cell
 from support.generators.time_loops import SHAPINGS, Sweeps, draw_schedule
@@ -72,6 +73,16 @@ def test_time_loops_under_any_schedule(seed, eager_threads):
             schedule = f"{draw_schedule(rng)},{SHAPINGS[seed % len(SHAPINGS)]}"
             print(f"{setup}\n# %% stencil --threads {threads} --schedule {schedule}\n{program.cell}\n")
             assert_matches(program.cell, partial(prepare, setup), threads=threads, schedule=schedule)
+
+
+@pytest.mark.parametrize("seed", seeds(range(14), range(14, 400)))
+def test_arrays_of_components(seed, target, eager_threads):
+    program, rng = Lattice(seed), random.Random(seed)
+    options = {"threads": rng.choice([1, 2, 3]), "schedule": rng.choice(["", draw_schedule(rng)])}
+    print(f"{program.setup}\n# %% stencil {options}\n{program.cell}\n")
+    assert_matches(
+        program.cell, partial(prepare, program.setup), target=target, raises=..., strict=False, **options
+    )
 
 
 @pytest.mark.parametrize("seed", seeds(range(6000, 6006), range(6006, 6030)))

@@ -13,6 +13,7 @@ its last use. Each element goes through the same operations in the same order.
 """
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeVar
 
@@ -30,13 +31,15 @@ Consumer = ir.Assign | ir.Reduce | ir.Let
 _Consumer = TypeVar("_Consumer", bound=Consumer)
 
 
-def inline_temporaries(program: ir.Program) -> ir.Program:
+def inline_temporaries(program: ir.Program, kept: Collection[ir.Buffer] = ()) -> ir.Program:
+    """The `kept` temporaries stay, whatever they cost."""
     readers = walk.readers(program.body)
     writers = Counter(
         target.buffer for target in map(walk.target_of, walk.statements(program.body)) if target
     )
     # Recomputing gains nothing where the temporary has to be stored anyway.
     pinned = walk.moved_symbols(program.body) | set(() if program.has_final_iteration else program.outputs)
+    pinned.update(kept)
 
     def inline(block: ir.Block) -> ir.Block:
         result = list(block)
@@ -84,10 +87,11 @@ def _inlined(producer: ir.Assign, statements: list[ir.Statement]) -> list[Consum
         return []
     buffer = producer.target.buffer
     consumers = [statement for statement in statements if isinstance(statement, Consumer)]
-    # Recomputing an edge or a single element costs next to nothing, so only the other loads count.
+    # Recomputing an edge, a single element or for the final iteration costs next to nothing.
     sites = [
         (load, walk.shape_of(consumer))
         for consumer in consumers
+        if not (isinstance(consumer, ir.Assign) and consumer.final_only)
         for load in walk.loads(consumer.value)
         if load.buffer is buffer and len(walk.shape_of(consumer)) >= len(producer.shape)
     ]

@@ -13,6 +13,7 @@ from stencil_nb.compile.passes.lowering.double_buffering_cpu import give_back_bu
 from stencil_nb.compile.passes.lowering.element_loops import to_element_loops
 from stencil_nb.compile.passes.lowering.reuse_buffers import reuse_call_buffers
 from stencil_nb.compile.passes.lowering.spill_live_outs import spill_live_outs
+from stencil_nb.compile.passes.lowering.split_components import split_components
 from stencil_nb.compile.passes.lowering.unroll_by_two import unroll_by_two
 from stencil_nb.compile.passes.pipeline import Pass
 from stencil_nb.compile.schedule.cpu.sparse_points import check_indices_once
@@ -26,6 +27,7 @@ def pipeline(settings: ScheduleSettings) -> list[Pass]:
     if settings.has_other_writers:  # Both would copy elements that the program does not write.
         settings = replace(settings, spare=False, pair=False)
     return [
+        Pass(split_components, (settings.has_other_writers,)),
         Pass(to_element_loops),
         Pass(split_transforms),
         Pass(reuse_call_buffers),

@@ -20,6 +20,8 @@ from stencil_nb.compile.ir import walk
 STREAMING, TILED = DIRECTIONS = 0, 1
 SUM_BLOCK = 256
 """Reductions combine this many neighbours at a time, whatever the number of threads."""
+_MOST_DIRECTIONS = 27
+"""Of a lattice in three dimensions."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,8 @@ def _grid_axes(buffer: ir.Buffer, among: tuple[int, ...] | None) -> tuple[int, .
     axes = [k for k in ir.memory_order(buffer) if buffer.shape[k] > 1 and (among is None or k in among)]
     for position, axis in enumerate(axes):
         length, inner = buffer.shape[axis], [buffer.shape[k] for k in axes[position + 1 :]]
-        if length >= max(inner, default=0) or not (length <= 4 or (length < 16 and math.prod(inner) >= 4096)):
+        most = 4 if math.prod(inner) < 4096 else 15 if len(inner) < 3 else _MOST_DIRECTIONS
+        if length > most or (length >= max(inner, default=0) and most < _MOST_DIRECTIONS):
             return tuple(axes[position:])
     return ()
 
