@@ -2,12 +2,16 @@
 
 import contextlib
 import io
-import itertools
+import random
 import signal
 
 import numpy as np
 import pytest
-from support.oracle import assert_matches, prepare, run
+from support.generators.logged_loops import LoggedSweeps
+from support.generators.time_loops import SHAPINGS, draw_schedule
+from support.oracle import assert_matches, prepare, run, usable
+from support.random_programs import seeds
+from support.tiers import switching_at_random
 
 from stencil_nb.compile.capture.effects import tapes as captured
 from stencil_nb.runtime.launch import stepping
@@ -62,7 +66,7 @@ IN_PYTHON = [
 
 @pytest.fixture
 def short_tapes(monkeypatch, fresh_sites):
-    monkeypatch.setattr(captured, "_MOST_ROWS", 4)
+    monkeypatch.setattr(captured, "_MOST_ROWS", 8)
     monkeypatch.setattr(captured, "_FEWEST_ROWS", 1)
 
 
@@ -169,10 +173,8 @@ def test_a_logged_scalar_keeps_temporal_blocking():
     assert report.kernels[0]._iterations_in_a_pass == 4
 
 
-@pytest.mark.parametrize(
-    ("bar", "ending"),
-    itertools.product(["tqdm(numbers, **shown)", "trange(23, **shown)"], ["pass", "break"]),
-)
+@pytest.mark.parametrize("bar", ["tqdm(numbers, **shown)", "trange(23, **shown)"])
+@pytest.mark.parametrize("ending", ["pass", "break"])
 def test_progress_bars(matches_numpy, bar, ending):
     setup = """
         from tqdm import tqdm, trange
@@ -191,3 +193,30 @@ def test_progress_bars(matches_numpy, bar, ending):
     """
     report = matches_numpy(cell, setup)
     assert not report.split_loops
+
+
+def check_random_loop(seed, **options):
+    program, rng = LoggedSweeps(seed), random.Random(seed)
+    setup = program.setup(rng)
+    schedule = f"{draw_schedule(rng)},{SHAPINGS[seed % len(SHAPINGS)]}"
+    print(f"{setup}\n# %% stencil --schedule {schedule}\n{program.cell}")
+    assert_matches(
+        program.cell, lambda: prepare(setup), raises=..., strict=False, schedule=schedule, **options
+    )
+
+
+@pytest.mark.parametrize("seed", seeds(range(12), range(12, 300)))
+def test_random_loops(seed, short_tapes, eager_threads):
+    check_random_loop(seed, threads=1 + seed % 3)
+    with switching_at_random(seed):
+        check_random_loop(seed, target="auto")
+
+
+@pytest.mark.parametrize("seed", seeds((), range(300, 340)))
+def test_random_loops_on_a_device(seed, short_tapes, device_target):
+    check_random_loop(seed, target=device_target)
+
+
+@pytest.mark.parametrize("seed", seeds((), range(340, 360)))
+def test_random_loops_on_ranks(seed, short_tapes):
+    check_random_loop(seed, target=usable("mpi:2"))

@@ -149,7 +149,9 @@ def _require_workable(b: Builder, name: str, channel: Channel, places: Mapping[i
         _refuse(b, out_of_turn, "the order of the random draws depends on the path taken")
     rows = min((tape.shape[0] for tape in channel.tapes), default=_MOST_ROWS)
     if channel.most_in_an_iteration > rows:
-        _refuse(b, [e for e in effects if e.repeats > 1], f"{use} is in too long an inner loop")
+        # An effect's own tapes need only one row, unless it repeats. The tape of their order is shared.
+        is_crowded = channel.order and channel.most_in_an_iteration > channel.order.shape[0]
+        _refuse(b, [e for e in effects if e.repeats > 1 or is_crowded], f"{use} comes too often in a step")
     if channel.role is not Role.GENERATOR:
         large = (e for e in effects if any(tape.shape[0] < _FEWEST_ROWS for tape in e.tapes))
         seldom = [e for e in large if any(is_a_branch for _, is_a_branch in places[e.count])]
