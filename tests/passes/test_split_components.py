@@ -20,9 +20,9 @@ def test_interleaved_components_are_read_once_and_stored_once():
             allocate f_1: float64[200]
             over [200]: f_1[i0] = (f[i0, 1] * 2.0)
             allocate s: float64[200]
-            over [200]: s[i0] = (f_0[i0] + f_1[i0])
-            over [200]: f[i0, 0] = (f_0[i0] / s[i0])
-            over [200]: f[i0, 1] = (f_1[i0] / s[i0])
+            over [200] on the final iteration: s[i0] = (f_0[i0] + f_1[i0])
+            over [200]: f[i0, 0] = (f_0[i0] / (f_0[i0] + f_1[i0]))
+            over [200]: f[i0, 1] = (f_1[i0] / (f_0[i0] + f_1[i0]))
         output n, s
         """,
     )
