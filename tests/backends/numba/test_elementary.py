@@ -204,3 +204,19 @@ def test_without_fused_multiply_add():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-m", "not slow"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+@each_type
+def test_the_complex_exponential(dtype):
+    info, rng = np.finfo(dtype), np.random.default_rng(0)
+    special = [0.0, -0.0, 1, np.inf, -np.inf, np.nan, np.log(info.max) + 0.2, -np.log(info.max) - 9, 1e30]
+    parts = np.concatenate([rng.uniform(-60, 60, (9999, 2)), list(itertools.product(special, special))])
+    parts = rng.permutation(parts).astype(dtype)
+    z, is_special = parts.view(np.result_type(dtype, 1j))[:, 0], ~(abs(parts) <= 60).all(axis=1)
+    is_special &= ~((abs(parts[:, 0]) <= 60) & (abs(parts[:, 1]) < 1000))
+    got, exact = compiled("exp", z), np.exp(z.astype(np.result_type(WIDER[dtype], 1j)))
+    assert got[is_special].tobytes() == np.exp(z)[is_special].tobytes()
+    for ours, true in ((got.real, exact.real), (got.imag, exact.imag)):
+        ours, true = ours[~is_special], true[~is_special]
+        assert (abs(ours - true) <= 4 * np.spacing(abs(true).astype(dtype))).all()
+        assert (np.signbit(ours) == np.signbit(true)).all()

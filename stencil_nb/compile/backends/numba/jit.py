@@ -58,6 +58,7 @@ def compile_functions(sources: Sequence[str], fast_math: bool = False) -> tuple[
         return [_loaded[unit] for unit in units], 0.0
     start, symbols = time.perf_counter(), {f"stencil_nb_{fingerprint(*unit)}": unit for unit in missing}
     names = {name for unit in missing for name in _NUMPY_CALL.findall(unit.text)}
+    names.add("exp")  # The formula for complex numbers falls back on it.
     externals = {libraries.symbol_of(name): ctypes.addressof(libraries.loops_of(name)) for name in names}
     _loaded.update(zip(missing, machine_code.load(_object_files(symbols), externals), strict=True))
     return [_loaded[unit] for unit in units], time.perf_counter() - start

@@ -134,7 +134,8 @@ def operation(op: ir.Op, args: list[Text], lanes: ir.Var | None = None) -> Text:
     if kind == "c" and name in ("add", "subtract", "multiply", "divide"):
         return infix(INFIX[name], *args)
     if kind == "c" and name not in ("cast", "positive"):
-        return call(name if name in ON_COMPLEX else f"np.{name}", args)
+        is_inline = name in ON_COMPLEX or (name == "exp" and _varies_along_an_axis(op, lanes))
+        return call(name if is_inline else f"np.{name}", args)
     if name == "cast":
         if op.dtype == ir.BOOL:
             return infix("!=", args[0], _constant(ir.Const(0.0 if kind == "f" else 0, op.args[0].dtype)))

@@ -16,13 +16,14 @@ from stencil_nb.compile.backends.numba.llvm.emitter import Emitter
 from stencil_nb.compile.backends.numba.llvm.memory import Grid, Index, Lanes, Ramp, index_product, index_sum
 from stencil_nb.compile.backends.numba.llvm.primitives import PRIMITIVES
 from stencil_nb.compile.backends.numba.llvm.values import POINTER, Slot, Value, constant
-from stencil_nb.compile.backends.numba.llvm.vector_math import FORMULAS
+from stencil_nb.compile.backends.numba.llvm.vector_math import FORMULAS, complex_exp
 from stencil_nb.compile.backends.numba.support import table_layout
 from stencil_nb.compile.ir.nodes import BOOL, FLOAT, INT
 
 TYPES = {"boolean": BOOL, "Table": POINTER} | {np.dtype(code).name: np.dtype(code) for code in "bhiqBHIQfdFD"}
 _ENUMERATIONS = vars(table_layout) | {"Request": Request}
 _FUNCTIONS = OPERATIONS | FORMULAS
+_ON_COMPLEX = ON_COMPLEX | {"exp": complex_exp.exp}
 _LITERALS = {bool: BOOL, int: INT, float: FLOAT}
 _UFUNCS: dict[type, str] = {
     ast.Add: "add",
@@ -191,7 +192,7 @@ class ExpressionLowering(abc.ABC):
             case ast.Name(name) if name in TYPES:
                 return complex_numbers.cast(arguments[0], TYPES[name])
             case ast.Name(name) if name in _FUNCTIONS or name in ON_COMPLEX:
-                return (ON_COMPLEX if type(arguments[-1]) is Complex else _FUNCTIONS)[name](*arguments)
+                return (_ON_COMPLEX if type(arguments[-1]) is Complex else _FUNCTIONS)[name](*arguments)
             case ast.Name(name):
                 return PRIMITIVES[name](*arguments) if name in PRIMITIVES else self.inline(name, arguments)
             case ast.Attribute(ast.Name("np"), name):
