@@ -1,6 +1,7 @@
 """Transforms and solves inside a compiled loop."""
 
 import signal
+import textwrap
 import threading
 import warnings
 
@@ -146,6 +147,21 @@ def test_threads_share_the_rows_of_a_transform(shape, eager_threads, monkeypatch
     setup = f"u = np.random.default_rng(0).random({shape}); range_of_axes = list(range(u.ndim))"
     for threads in (2, 5):
         assert assert_matches(cell, lambda: prepare(setup), threads=threads).threads == threads
+
+
+@pytest.mark.parametrize("shape", [(128, 128), (32, 32, 16), (32, 2, 32, 128)])
+@pytest.mark.parametrize("order", "CF")
+def test_a_side_that_is_a_power_of_two(shape, order):
+    cell = """
+    for n in range(2):
+        spectrum = np.fft.fftn(u)
+        corner = np.fft.fftn(u)[(1,) * u.ndim]
+        u = np.fft.ifftn(np.fft.fftn(u * u) - spectrum).real + 1
+        v = np.fft.irfft(np.fft.fft(spectrum, axis=0), axis=0) * 2
+    """
+    setup = f"u = np.random.default_rng(0).random({shape}).copy({order!r})"
+    report = assert_matches(textwrap.dedent(cell), lambda: prepare(setup))
+    assert not report.split_loops
 
 
 @pytest.mark.parametrize(

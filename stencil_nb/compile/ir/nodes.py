@@ -393,7 +393,7 @@ class Let:
 class Call:
     """Fill `result`, which has just been allocated, by a library function.
 
-    It names no elements, but reads and writes whole buffers, and those have no gaps.
+    It names no elements, but reads and writes whole buffers. As captured, those have no gaps.
     """
 
     result: Buffer

@@ -8,7 +8,7 @@ A pass that breaks a rule is then named at once, and does not show as a wrong nu
 - An element has one index for each axis of its buffer, and names only the axes of its statement's box.
 - Nothing converts a type unasked: a value has the type of its destination, and a condition is a boolean.
 - A buffer's name moves only between memories of one layout.
-- A call's buffers have no gaps, and its result is none of its arguments.
+- A call's result is none of its arguments. Only a transform's buffers may have gaps.
 """
 
 from collections.abc import Collection
@@ -18,6 +18,7 @@ import numpy as np
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.routines import Transform
 
 _OTHER_OPERATIONS = ("where", "cast", "real", "imag", "complex")
 
@@ -113,7 +114,10 @@ def _types(statement: ir.Statement) -> None:
         case ir.Call(filled, routine, arguments):
             _require(filled not in arguments, f"{routine.name} overwrites its argument")
             for buffer in statement.buffers:
-                _require(buffer.is_packed, f"{routine.name} is given {buffer.name}, which has gaps")
+                _require(
+                    buffer.is_packed or isinstance(routine.meaning, Transform),
+                    f"{routine.name} is given {buffer.name}, which has gaps",
+                )
         case ir.Allocate() | ir.AllReduce() | ir.Communicate():
             pass
         case _:

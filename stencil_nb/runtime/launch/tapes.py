@@ -3,7 +3,6 @@
 No batch is longer than the tapes last. Draws are made before it, and the other effects follow it.
 """
 
-
 from stencil_nb.compile.backends import Launch
 from stencil_nb.compile.backends.mirrors import Mirrors, Placement, new_array
 from stencil_nb.compile.capture.state.channels import Channel, Role

@@ -18,11 +18,17 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
 
+def private_buffers(program: ir.Program) -> set[ir.Buffer]:
+    """The temporaries that have one name, are no indices, and that the user never sees."""
+    body = program.body
+    return walk.allocated(body) - walk.moved_symbols(body) - walk.in_indices(body) - set(program.outputs)
+
+
 def reuse_call_buffers(program: ir.Program) -> ir.Program:
     whole = {buffer for call in walk.calls(program.body) for buffer in call.buffers}
     if not whole:
         return program
-    private = whole - walk.moved_symbols(program.body) - walk.in_indices(program.body) - set(program.outputs)
+    private = whole & private_buffers(program)
     return replace(
         program,
         body=walk.map_blocks(program.body, functools.partial(_reuse, private, walk.mentions(program.body))),
@@ -47,12 +53,17 @@ def _reuse(private: set[ir.Buffer], everywhere: Mapping[ir.Symbol, int], block: 
         if free:
             names[buffer] = max(free, key=last_uses.__getitem__)
         last_uses[names.get(buffer, buffer)] = uses[buffer][-1]
-    return tuple(_renamed(s, names) for s in block if not (isinstance(s, ir.Allocate) and s.buffer in names))
+    return tuple(
+        with_buffers(s, names) for s in block if not (isinstance(s, ir.Allocate) and s.buffer in names)
+    )
 
 
-def _renamed(statement: ir.Statement, names: Mapping[ir.Buffer, ir.Buffer]) -> ir.Statement:
+def with_buffers(statement: ir.Statement, names: Mapping[ir.Buffer, ir.Buffer]) -> ir.Statement:
+    """For private buffers. Inner blocks are left as they are."""
     if names.keys().isdisjoint((*walk.reads(statement), *walk.writes(statement))):
         return statement
+    if isinstance(statement, ir.Allocate):
+        return ir.Allocate(names[statement.buffer])
     if isinstance(statement, ir.Call):
         arguments = tuple(names.get(a, a) if isinstance(a, ir.Buffer) else a for a in statement.arguments)
         return replace(statement, result=names.get(statement.result, statement.result), arguments=arguments)

@@ -5,12 +5,16 @@
 A pass is a call of the inner loop that `np.fft` itself calls. That needs no GIL, so the threads share the
 rows, and a short transform is spared the wrappers that take most of its time in NumPy.
 
+On a grid whose side is a power of two, all of a column falls into one set of the cache, and a pass down the
+columns takes twice as long. So its result gets rows that are longer by a cache line.
+
 Needs: double precision. Where the loops are not as expected, the function is called in Python.
 Right because NumPy makes the same passes in the same order, and each row is transformed by itself.
 """
 
 import functools
 import math
+from collections.abc import Container
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,12 +24,15 @@ import numpy.fft
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.routines import Domain, Routine, Transform
+from stencil_nb.compile.passes.axis_order import order_axes
+from stencil_nb.compile.passes.lowering.reuse_buffers import private_buffers, with_buffers
 
 ROWS_AT_ONCE = 8
 """NumPy transforms several rows in one vector. In whole groups, a row's result is the same on any thread."""
 _LONGEST = 1 << 20
 """The loop could not tell us that it has no memory for a longer row's tables."""
 _WORK_PER_THREAD = 150_000
+_CACHE_LINE, _CACHE_WAY, _UNCROWDED_BYTES = 64, 4096, 1 << 16
 _COMPLEX = np.dtype(complex)
 _TYPES = {Domain.COMPLEX: "Dd->D", Domain.FROM_REAL: "dd->D", Domain.TO_REAL: "Dd->d"}
 
@@ -50,30 +57,54 @@ class RowTransform(NamedTuple):
 
 
 def split_transforms(program: ir.Program) -> ir.Program:
-    return walk.expand(program, _split) if walk.calls(program.body) else program
+    if not (calls := walk.calls(program.body)):
+        return program
+    passed = {argument for call in calls for argument in call.arguments}
+    free = private_buffers(program) - passed
+    padded: dict[ir.Buffer, ir.Buffer] = {}
+
+    def split(statement: ir.Statement) -> ir.Block:
+        if not (isinstance(statement, ir.Call) and isinstance(whole := statement.routine.meaning, Transform)):
+            return (statement,)
+        passes = _passes(statement, whole, whole.axes) or _passes(statement, whole, ()) or [statement]
+        result, last = statement.result, passes[-1].result
+        made = [ir.Allocate(each.result) for each in passes[:-1]]
+        if result in free or last.is_packed:
+            padded.update({} if last.is_packed else {result: last})
+            return *made, *passes[:-1], replace(passes[-1], result=result)
+        axes = ir.identity(len(result.shape))
+        copy = ir.Assign(ir.Access(result, axes), ir.Access(last, axes), result.shape, statement.spans)
+        return *made, ir.Allocate(last), *passes, *order_axes(ir.Program((), (copy,), ())).body
+
+    return walk.expand(walk.expand(program, split), lambda statement: [with_buffers(statement, padded)])
 
 
-def _split(statement: ir.Statement) -> ir.Block:
-    if not (isinstance(statement, ir.Call) and isinstance(whole := statement.routine.meaning, Transform)):
-        return (statement,)
+def _passes(call: ir.Call, whole: Transform, padded_axes: Container[int]) -> list[ir.Call]:
+    """Each into a new buffer. There are none if Python would have to make one of them."""
     *others, last = zip(whole.axes, whole.lengths, strict=True)
     order = [*others, last] if whole.domain is Domain.TO_REAL else [last, *reversed(others)]
-    (result, source), passes = statement.buffers, list[ir.Statement]()
+    (result, source), passes = call.buffers, []
     for axis, length in order:
         domain = whole.domain if (axis, length) == last else Domain.COMPLEX
-        one, target = replace(whole, domain=domain, axes=(axis,), lengths=(length,)), result
-        if (axis, length) != order[-1]:
-            shape = one.shape_from(source.shape)
-            target = ir.Buffer(ir.UNNAMED, _COMPLEX, shape, ir.dense_strides(shape, ir.memory_order(result)))
-            passes.append(ir.Allocate(target))
+        one = replace(whole, domain=domain, axes=(axis,), lengths=(length,))
+        shape, dtype = one.shape_from(source.shape), result.dtype if (axis, length) == order[-1] else _COMPLEX
+        strides = _strides(shape, ir.memory_order(result), dtype.itemsize, padded_axes)
+        target = ir.Buffer(ir.UNNAMED, dtype, shape, strides)
         name = "i" * whole.is_inverse + "r" * (domain is not Domain.COMPLEX) + "fft"
         function = functools.partial(getattr(np.fft, name), n=length, axis=axis, norm=whole.norm)
-        routine = Routine(f"np.fft.{name}", function, statement.routine.work // len(order), meaning=one)
-        passes.append(call := ir.Call(target, routine, (source,), None, statement.spans))
-        if not is_native(call):
-            return (statement,)
+        routine = Routine(f"np.fft.{name}", function, call.routine.work // len(order), meaning=one)
+        passes.append(ir.Call(target, routine, (source,), None, call.spans))
         source = target
-    return tuple(passes)
+    return passes if all(map(is_native, passes)) else []
+
+
+def _strides(shape: ir.Shape, order: list[int], itemsize: int, padded_axes: Container[int]) -> ir.Shape:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        is_crowded = step > 1 and math.gcd(step * itemsize, _CACHE_WAY) * shape[axis] > _UNCROWDED_BYTES
+        strides[axis] = step + _CACHE_LINE // itemsize * (is_crowded and axis in padded_axes)
+        step = strides[axis] * shape[axis]
+    return tuple(strides)
 
 
 def is_native(call: ir.Call) -> bool:
@@ -118,7 +149,7 @@ def _ufunc(transform: Transform) -> np.ufunc | None:
 
 
 def _step(buffer: ir.Buffer, axis: int) -> int:
-    return buffer.packed_strides[axis] * buffer.dtype.itemsize
+    return buffer.strides[axis] * buffer.dtype.itemsize
 
 
 def _runs(source: ir.Buffer, target: ir.Buffer, axis: int) -> list[Run]:
