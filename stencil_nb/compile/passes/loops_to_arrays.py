@@ -61,6 +61,8 @@ def _distributed(loop: ir.Loop, read_outside: set[ir.Symbol]) -> ir.Block:
     """The array statements for a loop, or the loop itself where it has to keep its order."""
     if not loop.extent or loop.proceed or loop.carries:
         return (loop,)
+    if any(isinstance(s, ir.Loop) and s.is_one_call and s.carries for s in loop.body):
+        return (loop,)  # A scan along each row. Down the columns, it would miss the cache at every element.
     if growth.most_work(loop.body) > growth.SLACK * growth.least_work(loop.body):
         return (loop,)
     try:

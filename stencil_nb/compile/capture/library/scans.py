@@ -3,7 +3,9 @@
 NumPy takes their elements strictly in order, and so do these loops, so the results are equal to the last bit.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -19,6 +21,8 @@ _ACCUMULATING = (
     *(np.add, np.subtract, np.multiply, np.maximum, np.minimum, np.fmax, np.fmin),
     *(np.logical_and, np.logical_or, np.logical_xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor),
 )
+_SHORT = 8
+"""Rows of no more elements than this share cache lines, and are better taken all at once."""
 
 
 def cumulative(
@@ -50,31 +54,48 @@ def _accumulated(ufunc: np.ufunc, b: Builder, array: Array, axis: Value | None, 
     kind = supported(shapes.ask(ufunc.accumulate, np.zeros(2, array.dtype), dtype=wanted).dtype)
     if kind.kind == "c" and ufunc not in (np.add, np.subtract, np.multiply):
         raise UnsupportedArgument("complex numbers")
-    result = b.allocate(array.shape, kind, ufuncs.natural_order(b, array.shape, (array,)))
-    others = tuple(length for k, length in enumerate(array.shape) if k != along)
-
-    def at(whole: Array, position: ir.Index) -> ir.Access:
-        axes = ir.identity(len(others))
-        return b.access(whole).substitute((*axes[:along], position, *axes[along:]))
-
-    first = ufuncs.convert(at(array, ir.Index()), kind)
-    b.assign(Array(at(result, ir.Index()), others), first)
-    if array.shape[along] == 1:
-        return result
-    # A lone total stays in a register. Through memory, each addition would wait for a store and a load.
-    start, so_far = None if others else b.let(first, "total"), ir.Var("total", kind)
-    with b.nest([array.shape[along] - 1]) as (step,):
-        operands = so_far if start else at(result, step), ufuncs.convert(at(array, step + 1), kind)
-        total: ir.Expr = ir.Op(ufunc.__name__, operands, kind)
-        total = b.let(total, "total") if start else total
-        b.assign(Array(at(result, step + 1), others), total)
-    if start:
-        loop = b.path.block[-1]
-        assert isinstance(loop, ir.Loop) and isinstance(total, ir.Var)
-        b.path.block[-1] = replace(loop, carries=(ir.Carry(so_far, start, total),))
-        if kind.kind in "fc":  # Integers in an array wrap round with no warning.
-            b.numpy_scalars.add(total)
+    order = ufuncs.natural_order(b, array.shape, (array,))
+    result = b.allocate(array.shape, kind, order)
+    innermost = [k for k in order if array.shape[k] > 1][-1:]
+    is_along_rows = innermost == [along] and array.shape[along] > _SHORT and not b.env.on_device
+    if array.shape[along] > 1 and (is_along_rows or len(array.shape) == 1):
+        _row_by_row(ufunc, b, array, result, along)
+    else:
+        _plane_by_plane(ufunc, b, array, result, along)
     return result
+
+
+def _at(b: Builder, array: Array, others: Sequence[ir.Index], along: int, position: ir.Index) -> ir.Access:
+    return b.access(array).substitute((*others[:along], position, *others[along:]))
+
+
+def _plane_by_plane(ufunc: np.ufunc, b: Builder, array: Array, result: Array, along: int) -> None:
+    plane = array.shape[:along] + array.shape[along + 1 :]
+    source, target = (partial(_at, b, each, ir.identity(len(plane)), along) for each in (array, result))
+    b.assign(Array(target(ir.Index()), plane), ufuncs.convert(source(ir.Index()), result.dtype))
+    if array.shape[along] > 1:
+        with b.nest([array.shape[along] - 1]) as (step,):
+            operands = target(step), ufuncs.convert(source(step + 1), result.dtype)
+            b.assign(Array(target(step + 1), plane), ir.Op(ufunc.__name__, operands, result.dtype))
+
+
+def _row_by_row(ufunc: np.ufunc, b: Builder, array: Array, result: Array, along: int) -> None:
+    """The total stays in a register. Through memory, each addition would wait for a store and a load."""
+    dtype, so_far = result.dtype, ir.Var("total", result.dtype)
+    with b.nest(array.shape[:along] + array.shape[along + 1 :]) as row:
+        source, target = (partial(_at, b, each, row, along) for each in (array, result))
+        first = b.let(ufuncs.convert(source(ir.Index()), dtype), "total")
+        b.assign(Array(target(ir.Index()), ()), first)
+        with b.nest([array.shape[along] - 1]) as (step,):
+            total = b.let(
+                ir.Op(ufunc.__name__, (so_far, ufuncs.convert(source(step + 1), dtype)), dtype), "total"
+            )
+            b.assign(Array(target(step + 1), ()), total)
+        loop = b.path.block[-1]
+        assert isinstance(loop, ir.Loop)
+        b.path.block[-1] = replace(loop, carries=(ir.Carry(so_far, first, total),))
+    if dtype.kind in "fc":  # Integers in an array wrap round with no warning.
+        b.numpy_scalars.add(total)
 
 
 def bincount(b: Builder, x: Value, /, weights: Value | None = None, minlength: Value | None = None) -> Array:

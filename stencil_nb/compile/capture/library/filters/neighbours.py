@@ -2,7 +2,7 @@
 
 A narrow stencil reads the array itself, as `np.roll` does, and chooses another value at the edge:
 
-    u[i + 1] in the mode "edge"      ->      where(i == n - 1, u[i], u[(i + 1) % n])
+    u[i + 1] in the mode "edge"      ->      where(i > n - 2, u[i], u[(i + 1) % n])
 
 That is one statement, which fuses and is blocked in time. A wide stencil would spend more on choosing and on
 wrapping than on its terms, so it reads a padded copy.
@@ -24,7 +24,7 @@ Offsets = tuple[int, ...]
 
 MOST_TAPS = 169
 """In one expression."""
-_WIDEST_WRAP = 3
+_WIDEST_WRAP, _FEW_CHOICES = 3, 13
 
 
 def require_few(taps: int) -> None:
@@ -48,7 +48,7 @@ def neighbours(
         (max(-min(along), 0), max(max(along) + count - length, 0))
         for along, count, length in zip(zip(*taps, strict=True), box, array.shape, strict=True)
     ]
-    widest = _WIDEST_WRAP if mode == "wrap" else 1
+    widest = _WIDEST_WRAP if mode == "wrap" or (mode == "constant" and len(taps) <= _FEW_CHOICES) else 1
     if box == array.shape and all(
         max(pair) <= min(widest, n - 1) for pair, n in zip(margins, box, strict=True)
     ):
@@ -63,7 +63,7 @@ def neighbours(
 
 
 def _chosen(b: Builder, array: Array, tap: Offsets, mode: str, fill: Value, dtype: np.dtype) -> Expr:
-    """Unless the mode is "wrap", a tap reaches one element past an edge at most."""
+    """Where the edge is mirrored or repeated, a tap reaches one element past an edge at most."""
     axes = identity(len(tap))
 
     def from_axis(axis: int, place: tuple[Index, ...]) -> Expr:
@@ -77,13 +77,12 @@ def _chosen(b: Builder, array: Array, tap: Offsets, mode: str, fill: Value, dtyp
 
         if mode == "wrap" or not tap[axis]:
             return moved(tap[axis])
-        is_at_edge = Op(
-            "equal", (Position(axes[axis]), Position(Index((length - 1) * (tap[axis] > 0)))), BOOL
-        )
+        test, last_inside = ("greater", length - 1 - tap[axis]) if tap[axis] > 0 else ("less", -tap[axis])
+        is_outside = Op(test, (Position(axes[axis]), Position(Index(last_inside))), BOOL)
         if mode == "constant":
             beyond = scalars.expression(b, fill, dtype)
         else:
             beyond = moved(-tap[axis] if mode == "reflect" else 0)
-        return Op("where", (is_at_edge, beyond, moved(tap[axis])), dtype)
+        return Op("where", (is_outside, beyond, moved(tap[axis])), dtype)
 
     return from_axis(0, ())
