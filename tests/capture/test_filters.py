@@ -2,6 +2,7 @@
 
 import pytest
 from support.generators.filter_calls import MODES, FilterCall
+from support.oracle import usable
 from support.random_programs import seeds
 
 pytest.importorskip("scipy")
@@ -77,12 +78,31 @@ def test_game_of_life(matches_numpy, dtype):
         "x = ndimage.convolve1d(x, w[0]); w[0, 2] = (1 - 2 * n) * w[0, 0]",
         "v = ndimage.convolve(u > 0.5, cross, output=int) + u",
         "u[1:-1, 1:-1] += 0.1 * signal.convolve2d(u, cross, 'valid')",
+        "u -= ndimage.minimum_filter(u, footprint=cross)",
+        "u += ndimage.maximum_filter(u, footprint=[[True, True]], mode=['wrap', 'nearest'])",
         "u[3, 3] = np.inf; v = ndimage.correlate(u, abs(cross) % 2)",
     ],
 )
 @ONE_TARGET
 def test_ways_of_calling(on_reference, matches_numpy, line):
     matches_numpy(repeated(line), SETUP)
+
+
+@ONE_TARGET
+@pytest.mark.parametrize(
+    "kernel", ["cross", "cross.T[::-1]", "np.array([[0, 3, 0], [3, -4, 3], [0, 3, 0]]) / 4"]
+)
+def test_the_zeros_of_a_kernel_cost_nothing(on_reference, matches_numpy, kernel):
+    report = matches_numpy(repeated(f"v += ndimage.convolve(u, {kernel}, mode='wrap')"), SETUP)
+    assert report.source("ir").count("u[") == 5
+
+
+@ONE_TARGET
+@pytest.mark.parametrize("where", ["numba", "cupy:emulated"])
+def test_a_kernel_that_changes_between_launches(matches_numpy, where):
+    loop = "for n in range(3): u[:] = ndimage.correlate(u, w)"
+    cell = f"def blur():\n    {loop}\nblur()\nfor n in range(2): w[n] = 0\nblur()\nw += 1\nblur()"
+    matches_numpy(cell, SETUP, target=usable(where))
 
 
 @pytest.mark.parametrize("name", ["uniform", "minimum", "maximum"])

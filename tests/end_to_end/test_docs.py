@@ -17,7 +17,8 @@ from support.oracle import ROOT, usable
 
 SETUP = """
 import math, types
-from scipy import ndimage
+from scipy import ndimage, sparse
+A = sparse.csr_array(np.eye(12, k=1))
 rng = np.random.default_rng(0)
 u, v, x, y = rng.random((11, 12)), rng.random((11, 12)), rng.random(12), rng.random(12)
 z, k, mask, idx = x + 1j * y, np.arange(5), u > 0.5, np.array([4, 0, 4, -3])

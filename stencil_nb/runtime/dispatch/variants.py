@@ -11,6 +11,7 @@ levels of a multigrid cycle, and for a shape that has come back often enough to 
 """
 
 import contextlib
+import contextvars
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,6 +19,7 @@ from dataclasses import replace
 import numpy as np
 
 from stencil_nb.compile.capture.region import Attempt, Capture, Region, capture
+from stencil_nb.compile.capture.state.contents import DOWNLOAD
 from stencil_nb.compile.capture.state.guards import Guards
 from stencil_nb.compile.capture.syntax.expressions import statement_span
 from stencil_nb.compile.errors import Decline, Reason
@@ -74,7 +76,7 @@ class VariantCache:
             session.mirrors.download_tables()
         tried, miss = self._variants, None
         for variant in tried:
-            context = recording_errors()
+            context = _guards_context(session) if session.mirrors else recording_errors()
             values = context.run(variant.replay or variant.first_replay, roots)
             if isinstance(values, Miss):
                 miss = miss or values
@@ -121,7 +123,7 @@ class VariantCache:
 
     def _add(self, session: Session, roots: Sequence[object], iterations: range) -> Match:
         keeps_products = session.target.is_xla
-        context, region = recording_errors(), replace(self._region, keeps_products=keeps_products)
+        context, region = _guards_context(session), replace(self._region, keeps_products=keeps_products)
         attempt, analysis = context.run(self._capture, session, region, roots)
         guards, values = attempt.guards, attempt.guards.values
         variant = Variant(analysis, guards, keeps_products if attempt.has_large_product else None)
@@ -155,6 +157,12 @@ class VariantCache:
             self.varying |= {
                 name for name, value in attempt.integers.items() if last.integers.get(name, value) != value
             }
+
+
+def _guards_context(session: Session) -> contextvars.Context:
+    context = recording_errors()
+    context.run(DOWNLOAD.set, session.mirrors.download)
+    return context
 
 
 def _analyse(captured: Capture, may_defer: bool) -> Analysis | Prefix:

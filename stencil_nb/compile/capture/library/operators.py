@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture.library.products import calls
+from stencil_nb.compile.capture.library.sparse import matrices, multiplying
 from stencil_nb.compile.capture.objects import (
     containers,
     elision,
@@ -73,6 +74,8 @@ def operate(b: Builder, op: ast.AST, *operands: Value) -> Value:
                 raise Decline("`in` has no compiled form")
             found = scalars.on_host(b, operator.contains, container, item)
             return found if isinstance(op, ast.In) else _negate(b, found)
+        case _ if any(map(matrices.is_matrix, operands)):
+            return multiplying.operate(b, op, *operands)
         case ast.MatMult():
             return calls.operator(b, *operands)
         case ast.Add() | ast.Mult() if any(is_a(operand, tuple, list) for operand in operands):
@@ -151,7 +154,7 @@ def operate_in_place(b: Builder, op: ast.operator, target: Value, value: Value) 
         return calls.matmul(b, target, value, out=target)
     if isinstance(target, Masked) and type(op) in _OPERATORS:
         return masked.update(b, target, lambda x, y: operate_in_place(b, op, x, y), value)
-    if isinstance(target, Array | Masked) or is_a(target, list, dict):
+    if isinstance(target, Array | Masked) or is_a(target, list, dict) or matrices.is_matrix(target):
         raise Decline("this update in place has no compiled form")
     return operate(b, op, target, value)
 

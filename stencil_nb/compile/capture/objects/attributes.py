@@ -50,6 +50,8 @@ def _is_ordinary(instance: object, name: str, hook: str) -> bool:
 
 def _attribute_location(b: Builder, owner: Value, name: str, hook: str) -> Location:
     if isinstance(owner, HostValue) and not is_progress_bar(owner.value):  # A bar lags behind the loop.
+        if owner.entry in b.made_ahead and (hook == "__setattr__" or name in vars(owner.value)):
+            raise UnsupportedAttribute(name, "a matrix that the loop makes")
         live = b.guards.constant(name, literal=False)
         if b.guards.assume(_is_ordinary, owner, live, b.guards.constant(hook)):
             return b.env.location(b.guards.apply(vars, owner), name)

@@ -95,6 +95,8 @@ class Builder:
         """The types of float that are added in an order of our own."""
         self.numpy_scalars: set[ir.Var] = set()
         """The results of ufuncs. Only these follow NumPy's rules for warnings."""
+        self.made_ahead: set[int] = set()
+        """The entries of objects that the guards make once, for all iterations. Nothing may change those."""
         self.silent: set[ir.Buffer] = set()
         """The results of library code that gives no warning of a floating-point error."""
         self.has_masks = False
@@ -136,7 +138,7 @@ class Builder:
         self.tables: set[ir.Buffer] = set()
         """The buffers of which the host has read an element. See `tables.py`."""
         self.formulas: dict[ir.Buffer, ir.Expr] = {}
-        """What each small array of integers was first filled with."""
+        """What each small array was first filled with."""
         self.stores: Counter[ir.Buffer] = Counter()
         """How many statements so far store to each buffer."""
         self._coefficients: dict[Hashable, HostValue] = {}
@@ -312,7 +314,7 @@ class Builder:
         if 0 not in target.shape and value != access:
             self.stores[target.buffer] += 1
             self.emit(store := ir.Assign(access, ir.cast(value, target.dtype), target.shape, (self.span,)))
-            is_small = target.dtype.kind in "iu" and target.buffer.size <= MAX_TABLE
+            is_small = target.buffer.size <= MAX_TABLE
             if is_small and store.covers_target and self.path.block[-2:-1] == [ir.Allocate(target.buffer)]:
                 self.formulas[target.buffer] = store.value
             if target.buffer in self.components:

@@ -9,6 +9,7 @@ import numpy as np
 
 from stencil_nb.compile.capture.library import shapes
 from stencil_nb.compile.capture.objects import ufuncs
+from stencil_nb.compile.capture.state import contents
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Value, is_a
@@ -33,7 +34,8 @@ class Weights:
         array = shapes.array_from(b, value) if is_a(value, list, tuple) else value
         if not isinstance(array, Array) or not array.shape or 0 in array.shape:
             raise UnsupportedArgument("weights that are not an array with elements")
-        return Weights(array.shape, array.dtype, array)
+        known = contents.of(b, array)
+        return Weights(array.shape, array.dtype, b.guards.apply(_numbers_in, known) if known else array)
 
     @staticmethod
     def listed(numbers: HostValue) -> "Weights":
@@ -65,6 +67,10 @@ class Weights:
         weight = b.guards.apply(tuple.__getitem__, self.source, b.guards.constant(number))
         b.env.labels.setdefault(weight.entry, "weight")
         return b.scalar(weight, dtype)
+
+
+def _numbers_in(array: np.ndarray) -> tuple[Any, ...]:
+    return tuple(array.ravel().tolist())
 
 
 def _backwards(numbers: tuple[Any, ...]) -> tuple[Any, ...]:
