@@ -14,6 +14,7 @@ Right because the elements of such a statement may be computed in any order.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -51,7 +52,7 @@ def split_components(program: ir.Program, has_other_writers: bool = False) -> ir
     program = walk.expand(program, lambda statement: _unrolled(statement, axes))
     body = walk.map_blocks(program.body, partial(with_versions_moved, Uses.of(program, axes)))
     program = eliminate_dead_code(replace(program, body=body))
-    program = eliminate_dead_code(inline_temporaries(program, set(_dear_temporaries(program.body))))
+    program = eliminate_dead_code(inline_temporaries(program, _dear_temporaries(program.body)))
     return defer_stores(separate_self_overlap(program))
 
 
@@ -81,18 +82,28 @@ def _unrolled(statement: ir.Statement, axes: Axes) -> Iterator[ir.Statement]:
         yield replace(statement, target=statement.target.substitute(at), value=value, shape=shape)
 
 
-def _dear_temporaries(block: ir.Block) -> Iterator[ir.Buffer]:
-    """The copies that gather or wrap, and the other results of a gather that are read several times.
+def _dear_temporaries(block: ir.Block) -> set[ir.Buffer]:
+    """Those that keep gathers and wraps out of the arithmetic, which then runs faster and shares its code."""
+    statements = [
+        s for s in walk.statements(block) if isinstance(s, ir.Assign) and s.shape and not s.final_only
+    ]
+    operands, rolled, dear = Counter[ir.Symbol](), set[ir.Symbol](), set[ir.Buffer]()
+    for statement in reversed(statements):
+        buffer, value = statement.target.buffer, statement.value
+        if not isinstance(value, ir.Access):
+            is_dear = buffer in rolled or (operands[buffer] > 1 and _gathers(statement))
+            operands.update(walk.reads(statement))
+        else:
+            is_dear = bool(operands[buffer]) and (_wraps(statement) or _gathers(statement))
+            operands[value.buffer] += 0 if is_dear else operands[buffer]
+            rolled.update([value.buffer] * (buffer in rolled or _wraps(statement)))
+        dear.update([buffer] * is_dear)
+    return dear
 
-    If these stay apart, their readers run faster and share their machine code.
-    """
-    readers = walk.readers(block)
-    for statement in walk.statements(block):
-        if isinstance(statement, ir.Assign) and statement.shape:
-            value, last = statement.value, len(statement.shape) - 1
-            gathers = any(abs(load.stride(last)) > 1 for load in walk.loads(value))
-            if isinstance(value, ir.Access):
-                is_dear = gathers or any(isinstance(atom, ir.Wrap) for atom in value.atoms())
-            else:
-                is_dear = gathers and readers[statement.target.buffer] > 1
-            yield from [statement.target.buffer] * is_dear
+
+def _wraps(statement: ir.Assign) -> bool:
+    return any(isinstance(atom, ir.Wrap) for load in walk.loads(statement.value) for atom in load.atoms())
+
+
+def _gathers(statement: ir.Assign) -> bool:
+    return any(abs(load.stride(len(statement.shape) - 1)) > 1 for load in walk.loads(statement.value))

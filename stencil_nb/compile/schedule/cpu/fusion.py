@@ -29,7 +29,8 @@ from stencil_nb.compile.schedule.obstacles import Obstacle
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system.pacing import give_way
 
-_MAX_STAGES = 64
+_MAX_STAGES = 128
+_MANY_TEMPORARIES = 4
 
 
 @dataclass(eq=False)
@@ -168,8 +169,9 @@ class CpuFuser:
         ]
         too_wide = [b for b in kernel.folded if kernel.tiled and not kernel.tiled.uses(kernel.stages, b)]
         ndim = max(len(stage.statement.shape) for stage in kernel.stages)
-        if any(len(grid_axes(buffer)) == ndim == 2 for buffer in too_wide):
-            # A few whole rows fit in cache, so a plane gains more by folding than by tiles.
+        if len(too_wide) >= _MANY_TEMPORARIES or any(len(grid_axes(b)) == ndim == 2 for b in too_wide):
+            # A few whole rows fit in cache, so a plane gains more by folding than by tiles. So does a
+            # lattice in three dimensions, where each direction would make a trip to memory and back.
             kernel.tiled = None
         else:
             kernel.folded = [buffer for buffer in kernel.folded if buffer not in too_wide]

@@ -11,6 +11,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.lowering.double_buffering_cpu import give_back_buffers
 from stencil_nb.compile.passes.lowering.element_loops import to_element_loops
+from stencil_nb.compile.passes.lowering.pad_periodic_rows import pad_periodic_rows
 from stencil_nb.compile.passes.lowering.reuse_buffers import reuse_call_buffers
 from stencil_nb.compile.passes.lowering.spill_live_outs import spill_live_outs
 from stencil_nb.compile.passes.lowering.split_components import split_components
@@ -34,6 +35,7 @@ def pipeline(settings: ScheduleSettings) -> list[Pass]:
         Pass(double_buffer_small_arrays, (settings,), makes=(ir.Swap,)),
         Pass(check_indices_once),
         Pass(spill_live_outs),
+        Pass(pad_periodic_rows),
         Pass(unroll_large_loops, (settings,), makes=(ir.UnrolledLoop,)),
     ]
 

@@ -155,6 +155,11 @@ class Elements:
 
     def remainder(self, wrap: ir.Wrap) -> tuple[str, str]:
         """Source for a wrap, and for its period."""
-        shift = self.lift((wrap, "shift"), "shift", wrap.index.offset)
+        shift = self.lift((wrap, "shift"), "shift", wrap.index.offset % wrap.period)
         period = self.lift(wrap, "period", wrap.period)
-        return f"remainder({signed_sum([*self.terms(wrap.index), (shift, 1)], 0)}, {period})", period
+        index = signed_sum([*self.terms(wrap.index), (shift, 1)], 0)
+        match wrap.index.terms:
+            case ((ir.Axis(axis), 1),) if self._stage.statement.shape[axis] <= wrap.period:
+                # It comes round once at most, and a division for each row would cost as much as a short row.
+                return f"where({index} < {period}, {index}, {index} - {period})", period
+        return f"remainder({index}, {period})", period
