@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
+from stencil_nb.system.garbage import collect_as_before, collect_rarely
 from stencil_nb.system.locks import BACKGROUND_LOCK
 from stencil_nb.system.pacing import paced
 
@@ -73,6 +74,7 @@ class _Worker:
 
     def reset(self) -> None:
         """A forked child has no such thread. It starts a job afresh if it comes to want the job."""
+        collect_as_before()
         self._queue: list[Job[Any]] = []
         self._begun: list[Job[Any]] = []
         """A job with leave runs inside the pause of one without."""
@@ -96,8 +98,12 @@ class _Worker:
                 self._spares_the_gil.clear()
                 self._changed.notify()
 
+    @property
+    def wants_time(self) -> bool:
+        return self.is_running and any(job.has_leave for job in self._begun + self._queue)
+
     def lend_time(self) -> None:
-        if self.is_running and any(job.has_leave for job in self._begun + self._queue):
+        if self.wants_time:
             self._spares_the_gil.wait(_LONGEST_LOAN)
 
     @contextlib.contextmanager
@@ -140,6 +146,7 @@ class _Worker:
 
     def _begin_piece(self) -> None:
         BACKGROUND_LOCK.acquire()
+        collect_rarely()
         self._spares_the_gil.clear()
         self.pieces += 1
         self._piece_began = time.perf_counter(), time.thread_time(), _others_seconds()
@@ -171,9 +178,11 @@ class _Worker:
                         self._queue.remove(job)
                         self._begun.append(job)
                     return job
+                collect_as_before()
                 self._spares_the_gil.set()
                 if not self._changed.wait(_IDLE_SECONDS):
                     self._listen()
+            collect_as_before()
             self.is_running = False
             self._spares_the_gil.set()
         return None

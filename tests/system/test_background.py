@@ -1,6 +1,8 @@
 """The compiler's thread keeps out of the way of the user's code, of a fork and of the exit."""
 
+import gc
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from support.tiers import finish
 
 from stencil_nb.system import background
 from stencil_nb.system.background import Job, worker
+from stencil_nb.system.garbage import collecting_rarely
 from stencil_nb.system.pacing import give_way
 
 
@@ -120,3 +123,26 @@ def test_loading_the_extension_returns_at_once_and_warms_the_back_end():
         print("stencil_nb.compile.backends.numba" in sys.modules)
     """
     assert printed_by(start(script)) == ["False", "True"]
+
+
+def test_the_collectors_threshold_is_raised_only_during_a_job():
+    before = gc.get_threshold()
+    job = Job(gc.get_threshold)
+    job.leave = float("inf")
+    worker.submit(job)
+    job.done.wait()
+    assert job.result()[0] > before[0]
+    deadline = time.monotonic() + 60
+    while gc.get_threshold() != before and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert gc.get_threshold() == before
+
+
+def test_a_threshold_that_the_user_sets_meanwhile_is_kept():
+    before = gc.get_threshold()
+    with collecting_rarely():
+        gc.set_threshold(1234)
+    try:
+        assert gc.get_threshold() == (1234, *before[1:])
+    finally:
+        gc.set_threshold(*before)

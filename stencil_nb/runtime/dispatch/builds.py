@@ -33,7 +33,7 @@ _CPU_MODULES = (
     "stencil_nb.compile.backends.numba",
 )
 """The CPU back end, in pieces that each import briefly."""
-_IMPORT_SECONDS = 0.18
+_IMPORT_SECONDS = 0.15
 """With the first use of LLVM, where Python keeps no bytecode."""
 
 
@@ -68,11 +68,15 @@ def _cpu_backend() -> ModuleType:
     return module
 
 
-def lowered_from(session: Session, captured: Captured, others: Bystanders) -> Analysis:
+def lowered_from(session: Session, captured: Captured, look_around: Callable[[], Bystanders]) -> Analysis:
     """Still `captured`, while the passes are running in the background."""
     if not session.tier_up:
         with session.clock.analysing(), COMPILER_LOCK:
             return recording_errors().run(_lowered, captured)
+    for begun in list(captured.jobs):
+        assert isinstance(begun, _BuildKey)
+        return _in_the_background(session, captured, begun) or captured
+    others = look_around()
     key, state = build_key(session, captured.capture.program, others.may_write), error_state()
     obstacle_to = functools.partial(in_the_process, session.options, state=state, others=others)
     return _in_the_background(session, captured, key, obstacle_to) or captured
@@ -108,8 +112,8 @@ def _in_the_background(
     if not job.done.is_set():
         saving = estimates.saving(loop.seconds_each, loop.has_launches)
         if saving > 0:
-            loading = _IMPORT_SECONDS * (_CPU_MODULES[-1] not in sys.modules)
-            session.tier_up.urge(job, estimates.compile_seconds + loading, saving)
+            session.tier_up.loading_seconds = _IMPORT_SECONDS * (_CPU_MODULES[-1] not in sys.modules)
+            session.tier_up.urge(job, estimates.compile_seconds, saving)
         if not job.done.is_set():
             return None
     source.jobs.pop(key, None)

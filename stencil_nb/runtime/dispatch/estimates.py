@@ -19,7 +19,7 @@ _CROSSING_SECONDS = 2e-5
 """With the hooks around it."""
 _MOST_SAVED, _MOST_SAVED_OF_PIECES = 0.7, 0.3
 """Of an iteration's measured time."""
-_USUAL_OVER_LEAST, _MOST_OVER_LEAST = 2.6, 6
+_USUAL_OVER_LEAST, _MOST_OVER_LEAST = 2.6, 4.5
 """An iteration that takes longer still spends the rest on what will not compile."""
 _PROGRAM_SECONDS, _ARRAY_OPERATION_SECONDS, _SCALAR_OPERATION_SECONDS = 0.02, 0.0012, 0.0008
 

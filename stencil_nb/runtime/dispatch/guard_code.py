@@ -114,6 +114,8 @@ class _GuardWriter(FunctionWriter):
         if assumed is kind or kind in _TELLING:
             tests = [f"type({name}) is {constant(kind)}"]
             for attribute, relation in _TELLING.get(kind, {}).items():
+                if attribute == "flags.num" and sample.flags.behaved:  # Who owns the memory does not matter.
+                    attribute = "flags.behaved"
                 tests.append(
                     f"{name}.{attribute} {relation} {constant(operator.attrgetter(attribute)(sample))}"
                 )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import CodeType
 from typing import Any
 
 from stencil_nb.compile.capture.region import Capture, Region
@@ -89,6 +90,8 @@ class Variant:
     guards: Guards
     keeps_products: bool | None = None
     """If the capture met a large product: whether the product was to be compiled, or left to BLAS."""
+    kept_apart: frozenset[CodeType] | None = None
+    """Where it serves `auto` alone: the helpers whose calls it declines."""
     compile_guards: Callable[[], Replay] | None = None
     replay: Replay | None = None
     debt: float = 0.0

@@ -8,7 +8,7 @@ import copy
 import textwrap
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from time import perf_counter
 
 from stencil_nb.compile.capture.region import Region
@@ -154,8 +154,10 @@ class Site:
         if isinstance(lowered := match.analysis, Captured | Lowered) and self.region.is_loop:
             variant.looks_at_threads |= lowered.estimates.numpy_seconds * len(iterations) > _WORTH_A_LOOK
         if isinstance(lowered, Captured):
-            others = obstacles.bystanders_of(session, lowered.capture, match.values, variant.looks_at_threads)
-            lowered = variant.analysis = lowered_from(session, lowered, others)
+            look_around = partial(
+                obstacles.bystanders_of, session, lowered.capture, match.values, variant.looks_at_threads
+            )
+            lowered = variant.analysis = lowered_from(session, lowered, look_around)
         if isinstance(lowered, ScalarReadsOnly) and session.mirrors:
             lowered = lowered.lowered or lowered
             if not isinstance(lowered, Lowered):

@@ -10,7 +10,6 @@ new shapes to NumPy, in later runs too. It still captures for an array of a new 
 levels of a multigrid cycle, and for a shape that has come back often enough to pay in advance.
 """
 
-import contextlib
 import contextvars
 import math
 from collections.abc import Sequence
@@ -38,6 +37,8 @@ from stencil_nb.runtime.dispatch.outcomes import (
     ScalarReadsOnly,
     Variant,
 )
+from stencil_nb.runtime.dispatch.read_only import forget_overlaps, with_distinct_arrays
+from stencil_nb.runtime.dispatch.repeated_helpers import HelperWatch
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.system.locks import COMPILER_LOCK
 from stencil_nb.system.pacing import OutOfTime
@@ -80,6 +81,10 @@ class VariantCache:
             values = context.run(variant.replay or variant.first_replay, roots)
             if isinstance(values, Miss):
                 miss = miss or values
+            elif variant.kept_apart is not None and not (
+                session.tier_up and variant.kept_apart <= session.tier_up.budget.kept_apart
+            ):
+                continue
             elif variant.keeps_products is None or variant.keeps_products == session.target.is_xla:
                 if variant is not tried[0]:
                     self._variants = [variant, *[other for other in self._variants if other is not variant]]
@@ -94,11 +99,18 @@ class VariantCache:
         with session.clock.analysing(), COMPILER_LOCK:
             if self._variants is tried:
                 session.captures[self] += 1
+                if not tier_up:
+                    return self._add(session, roots, iterations)
+                watch = HelperWatch(tier_up.budget.kept_apart, tier_up.affordable_seconds())
                 try:
-                    with tier_up.capturing(allowed) if tier_up else contextlib.nullcontext():
-                        return self._add(session, roots, iterations)
+                    with tier_up.capturing(allowed):
+                        return self._add(
+                            session, roots, iterations, None if self._region.estimating else watch
+                        )
                 except OutOfTime:
-                    return _NOT_NOW
+                    if not watch.candidate:
+                        return _NOT_NOW
+                    tier_up.keep_apart(watch.candidate)
         return self.find(session, roots, iterations)  # Another thread may have captured the same meanwhile.
 
     def _is_worth_capturing(self, session: Session, miss: Miss, iterations: range) -> bool:
@@ -121,12 +133,18 @@ class VariantCache:
                 advances.pop([*advances][0], None)  # noqa: RUF015  Another thread may change it meanwhile.
         return paid >= _DEBT
 
-    def _add(self, session: Session, roots: Sequence[object], iterations: range) -> Match:
+    def _add(
+        self, session: Session, roots: Sequence[object], iterations: range, watch: HelperWatch | None = None
+    ) -> Match:
         keeps_products = session.target.is_xla
         context, region = _guards_context(session), replace(self._region, keeps_products=keeps_products)
-        attempt, analysis = context.run(self._capture, session, region, roots)
+        region = replace(region, around_helper=watch.inlining) if watch else region
+        attempt, analysis, is_read_only = context.run(
+            self._capture_widely, session, region, roots, bool(watch)
+        )
         guards, values = attempt.guards, attempt.guards.values
         variant = Variant(analysis, guards, keeps_products if attempt.has_large_product else None)
+        variant.kept_apart = watch.declined if watch and (watch.declined or is_read_only) else None
         variant.compile_guards = replay_of(guards)
         # A cell that is run again with other arrays has not changed its shapes on the way.
         if session.captures[self] > 1 or session.ledgers is None:
@@ -136,6 +154,20 @@ class VariantCache:
         self._magnitudes |= {value.size.bit_length() for value in values if type(value) is np.ndarray}
         self._variants = [variant, *self._variants[: MAX_VARIANTS - 1]]
         return Match(variant, values, context.get(RAISED, NO_ERROR))
+
+    def _capture_widely(
+        self, session: Session, region: Region, roots: Sequence[object], may_widen: bool
+    ) -> tuple[Attempt, Analysis, bool]:
+        """The last says whether the capture holds however its arrays overlap."""
+        if may_widen and (distinct := with_distinct_arrays(roots)):
+            attempt, analysis = self._capture(session, region, distinct)
+            if forget_overlaps(attempt) and not isinstance(
+                values := replay_of(attempt.guards)()(roots), Miss
+            ):
+                attempt.guards.values = values
+                return attempt, analysis, True
+        attempt, analysis = self._capture(session, region, roots)
+        return attempt, analysis, may_widen and forget_overlaps(attempt)
 
     def _capture(self, session: Session, region: Region, roots: Sequence[object]) -> tuple[Attempt, Analysis]:
         may_defer = bool(session.tier_up) and not region.estimating

@@ -30,12 +30,14 @@ from stencil_nb.compile.capture.syntax.rows import Rows
 from stencil_nb.compile.errors import Decline, LeftToBlas, WouldRaise
 from stencil_nb.compile.ir import walk
 from stencil_nb.runtime.dispatch.outcomes import Outcome, Ready, Skip
+from stencil_nb.runtime.dispatch.repeated_helpers import KeptApart
 from stencil_nb.runtime.dispatch.sites import Site
 from stencil_nb.runtime.host import check, duck_arrays, fallbacks
 from stencil_nb.runtime.host.callees import NOT_INSTRUMENTED, Call, hooked
 from stencil_nb.runtime.host.frame_state import FrameState
 from stencil_nb.runtime.host.laps import comprehension_items
 from stencil_nb.runtime.host.loop import RunningLoop
+from stencil_nb.runtime.host.sweeps import hooked_map
 from stencil_nb.runtime.launch.replay import Ending, replay
 from stencil_nb.runtime.reach.reachable import is_users
 from stencil_nb.runtime.rewrite.site_table import Operation, SiteTable
@@ -141,7 +143,12 @@ class Frame(FrameState):
             self.jump, self._done_ahead = ending.jump, outcome.lowered.capture.count - 1
             return False
         self._was_declined = isinstance(outcome, Decline)
-        if self._was_declined and (tier_up := self.session.tier_up) and not self._table.has_declines:
+        tier_up = self.session.tier_up
+        if (
+            self._was_declined
+            and tier_up
+            and not (self._table.has_declines or isinstance(outcome, KeptApart))
+        ):
             self._table.has_declines = tier_up.seconds_for_capture() > _WORTH_REWRITING
         return True
 
@@ -164,6 +171,9 @@ class Frame(FrameState):
         """True pushes the operation's value. False pushes its operands, with a user's callee instrumented."""
         table, outcome = self._table, None
         operation, keeps_device_data = table.operations[number], number in table.keeps_device_data
+        if operation is Operation.CALL and operands[0] is map and self._maps_with_hooks(*operands[1:2]):
+            self._stack, self.pending = [*reversed(operands[1:]), self._map], None
+            return False
         # A single operation has nothing to fuse with, so `auto` would never compile it.
         may_gain = not self.session.tier_up or (operation is Operation.CALL and is_users(operands[0]))
         if may_gain and not self.session.suspended and fallbacks.is_possible(operation, operands):
@@ -255,8 +265,21 @@ class Frame(FrameState):
         session = self.session
         if not (session.suspended or session.tier_up) or type(function) in _OF_LIBRARIES:
             return function
+        if function is map:
+            return self._map
         callee = self._instrumented(function, self._call.is_exempt, only_loops=not self._was_declined)
         return function if isinstance(callee, NOT_INSTRUMENTED) else callee
+
+    def _maps_with_hooks(self, function: Any = None) -> bool:
+        inner = function.func if type(function) is functools.partial else function
+        return is_users(inner.__func__ if type(inner) is types.MethodType else inner)
+
+    def _map(self, *arguments: Any, **keywords: Any) -> Any:
+        if keywords or len(arguments) < 2 or not self._maps_with_hooks(arguments[0]):
+            return map(*arguments, **keywords)
+        function, call = arguments[0], self._call._replace(keeps_device_data=False, only_loops=False)
+        with_hooks = functools.partial(hooked, function, self.session, type(self), call)
+        return hooked_map(self.session, with_hooks, *arguments)
 
     def exempt_callee(self, function: Any) -> Any:
         """In the arguments of `print` or `append`."""

@@ -14,9 +14,8 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
 from stencil_nb.runtime.dispatch.sites import Site
+from stencil_nb.runtime.host.sweeps import items_in
 from stencil_nb.runtime.session.race import LAP_SECONDS, LONG_SECONDS, Race
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.tier_up import Outlook
@@ -69,10 +68,9 @@ class Items:
     def __init__(self, iterable: Iterable[Any]) -> None:
         # A reference cycle here would put off a generator's `finally` until a garbage collection.
         self._ends: list[None] = []
+        self.total = items_in(iterable)
         at_the_end: Iterator[Any] = iter(functools.partial(self._ends.append, None), None)
         self.iterator = itertools.chain(_Begun(iter(iterable)), at_the_end)
-        is_sized = type(iterable) in (tuple, list, np.ndarray) or type(iterable).__module__.startswith("tqdm")
-        self.total = operator.length_hint(iterable) if is_sized and getattr(iterable, "total", True) else None
 
     @property
     def have_ended(self) -> bool:
@@ -98,7 +96,7 @@ class LoopTimer:
 
     def __init__(self, session: Session, key: Hashable, is_raced: bool = True) -> None:
         self._is_alone, self._is_raced = not session.outermost, is_raced
-        self._session, self.outlook = session, Outlook()
+        self._session, self._key, self.outlook = session, key, Outlook()
         self.hooks_race = self.race = session.races[key, session.suspended in session.MAY_OFFER]
         """The race of hooks and pieces, and the one that is on: that, or the whole loop's code's."""
         self._lap_size = self.stride = self._batch = 1
@@ -112,6 +110,7 @@ class LoopTimer:
         self._mark, self._least_each = self._now(), math.inf
         if session.tier_up:
             session.tier_up.loops.append(self.outlook)
+            self.outlook.seconds_each = session.tier_up.paces.get(key)
 
     def resume(self, race: Race) -> None:
         """From an earlier run."""
@@ -150,8 +149,10 @@ class LoopTimer:
         self.stride = min(int(_SECONDS_BETWEEN_LOOKS * rate) + 1, _MOST_UNSEEN)
         self._batch = min(int(_SECONDS_BETWEEN_TIMINGS * rate) + 1, _MOST_UNTIMED)
         self._lap_size = min(int(LAP_SECONDS * rate), _GROWTH * iterations) + 1
-        if self._session.tier_up:
-            self._session.tier_up.lend_time()
+        if tier_up := self._session.tier_up:
+            tier_up.lend_time()
+            if replaced:
+                tier_up.gained += max(iterations * tier_up.paces.get(self._key, 0.0) - seconds, 0.0)
         if pieces != now[2] or pieces % 2:
             return seconds
         if is_a_lap and self._is_raced and not self._is_nearly_over(seconds, iterations):
@@ -163,6 +164,8 @@ class LoopTimer:
             self._iterations, self._seconds = 0, 0.0
             if len(self._timings) == _TIMINGS or min(self._timings) * len(self._timings) ** 2 > _LONE_TIMING:
                 outlook.seconds_each, outlook.has_launches = min(self._timings), replaced > 0
+                if tier_up and not replaced:
+                    tier_up.paces[self._key] = outlook.seconds_each
         return seconds
 
     def _is_nearly_over(self, seconds: float, iterations: int) -> bool:
@@ -177,8 +180,8 @@ class LoopTimer:
         """The loop's own compiled code takes the place of its hooks, or the reverse."""
         if race is not self.race and race is not self.hooks_race:
             each = self.outlook.seconds_each
-            if each and not self.outlook.has_launches:
-                race.start_behind(min(each, self.race.numpy_seconds))
+            if each and self._timings and not self.outlook.has_launches:
+                race.start_behind(min(*self._timings, self.race.numpy_seconds))
         self.race = race
 
     def plain_iterations(self) -> int:

@@ -14,6 +14,7 @@ from stencil_nb.runtime.rewrite.site_table import Detail, Operation, SiteTable
 from stencil_nb.runtime.rewrite.templates import PLACEHOLDER, changed, fill, fill_expression, map_children
 
 _OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call)
+_CONSUMERS = {"list", "tuple", "dict", "set", "sorted", "sum", "min", "max", "fromiter", "extend"}
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -24,6 +25,8 @@ class ExpressionRewriter:
         self._frame = {"F": PLACEHOLDER} if table.cell_names is None else {}
         self.counters: frozenset[str] = frozenset()
         """The variables of the loops around the code at hand."""
+        self._consumed: set[ast.expr] = set()
+        """The generator expressions that a call goes through at once."""
 
     def fill(self, text: str, at: Any, **parts: Any) -> list[ast.stmt]:
         return fill(text, at, **parts, **self._frame)
@@ -78,6 +81,14 @@ class ExpressionRewriter:
         rewritten: ast.expr = map_children(node, lambda child: self.expression(child, in_scope))
         return self._with_plain_form(node, rewritten)
 
+    def _note_consumed(self, node: ast.expr) -> None:
+        match node:
+            case ast.Call(ast.Name(name) | ast.Attribute(_, name), [ast.GeneratorExp() as items, *_]):
+                self._consumed |= {items} if name in _CONSUMERS else set()
+
+    def _is_lazy(self, node: ast.expr) -> bool:
+        return isinstance(node, ast.GeneratorExp) and node not in self._consumed
+
     def _with_plain_form(self, node: ast.expr, hooked: Any) -> ast.expr:
         """A comprehension keeps its expressions as they were written too, as a loop keeps its body."""
         if not isinstance(node, _COMPREHENSIONS) or node.generators[0].is_async:
@@ -104,13 +115,14 @@ class ExpressionRewriter:
             first.iter,
             N=number,
             ITEMS=first.iter,
-            LAZY=isinstance(node, ast.GeneratorExp),
+            LAZY=self._is_lazy(node),
         )
         assert isinstance(hooked, ast.expr)
         return hooked
 
     def _single(self, node: ast.expr, in_scope: bool) -> ast.expr:
         operands: list[ast.expr] = []
+        self._note_consumed(node)
         # Python unpacks `*args` before it evaluates what follows.
         early = [*node.args, *node.keywords][:-1] if isinstance(node, ast.Call) else []
         unpacked = [argument.value for argument in early if isinstance(argument, ast.Starred)]
@@ -151,8 +163,9 @@ class ExpressionRewriter:
     def as_written(self, node: ast.expr, hook: str = "callee") -> ast.expr:
         """The expression as it is, except that each callee goes through one of the frame's hooks."""
         has_call = ast.Call in map(type, nodes_of(node))
-        if not has_call or isinstance(node, ast.Lambda | ast.GeneratorExp):
+        if not has_call or isinstance(node, ast.Lambda) or self._is_lazy(node):
             return node
+        self._note_consumed(node)
         copied: ast.expr = map_children(node, lambda child: self.as_written(child, hook))
         if isinstance(copied, ast.Call):
             copied.func = self.fill_expression(f"F.{hook}(E)", copied.func, E=copied.func)

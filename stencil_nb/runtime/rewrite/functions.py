@@ -37,7 +37,10 @@ def instrumented(
     if only_loops and source.is_operator_file(inner.__code__.co_filename):
         return plain_copy(inner)
     try:
-        definition, original = source.definition(inner), source.plain_code(inner)
+        key = id(inner.__code__), id(inner.__globals__)
+        if key not in session.sources:
+            session.sources[key] = inner.__code__, source.definition(inner), source.plain_code(inner)
+        _, definition, original = session.sources[key]
         has_loop, has_call = _contents(definition)
         if only_loops and not (has_loop or has_call):
             return plain_copy(inner)

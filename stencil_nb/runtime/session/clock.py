@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 
 from stencil_nb.runtime.session.report import Report, record_of
+from stencil_nb.system.garbage import collecting_rarely
 
 
 class Clock:
@@ -47,6 +48,6 @@ class Clock:
     def analysing(self) -> Iterator[None]:
         """The time counts as capture, apart from what is meanwhile reported as compiling."""
         before = self._paused_for - self._report.compile_seconds
-        with self.paused():
+        with self.paused(), collecting_rarely():
             yield
         self._report.capture_seconds += self._paused_for - self._report.compile_seconds - before

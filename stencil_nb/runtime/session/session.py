@@ -5,6 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Hashable
+from types import CodeType
 from typing import Any, Self
 
 from stencil_nb.compile.backends.mirrors import Mirrors
@@ -100,6 +101,8 @@ class Session:
         self.outermost: OutermostLoop | None = None
         self.captures: defaultdict[Hashable, int] = defaultdict(int)
         """How often each site has been captured."""
+        self.sources: dict[Hashable, tuple[CodeType, Any, CodeType]] = {}
+        """For each function that gets hooks: its code, its tree, and its code without a prologue."""
         self.pending_warnings = PendingWarnings()
         self.ledgers: dict[Hashable, ReplayLedger] | None = None if budget else defaultdict(ReplayLedger)
         """By region. A function may be called for every step, so its calls share the region's own ledger."""
@@ -142,6 +145,10 @@ class Session:
             self.tier_up.explain(report)
         if exception[0] is None:
             self.interrupts.deliver()  # One may have come while the arrays were fetched.
+
+    @property
+    def has_ended(self) -> bool:
+        return self.suspended is Suspension.RUN_ENDED
 
     def suspend_unless_offers_pay(self) -> None:
         self.suspended = Suspension.WAITING if self.tier_up and not self.tier_up.offers_statements else None

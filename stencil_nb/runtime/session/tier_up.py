@@ -9,8 +9,9 @@ iterations to come will repay it. One that gets no leave at all runs once the pr
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 from stencil_nb.runtime.session.clock import Clock
@@ -19,7 +20,7 @@ from stencil_nb.system.background import Job, worker
 from stencil_nb.system.pacing import OutOfTime, paced
 
 _SHARE, _SHARE_FOR_FIGURES = 0.025, 0.01
-_SHARE_OF_THE_REST = 0.012
+_SHARE_OF_THE_REST = 0.018
 """What takes longer to capture takes too long to compile in this run."""
 _LEAST_CAPTURE = 0.015
 """With fewer seconds than these, no capture begins."""
@@ -28,10 +29,15 @@ _UNNOTICED, _UNNOTICED_SHARE = 0.025, 0.15
 _NOTICEABLE = 0.05
 _LONG_STEP = 0.02
 """A step that would save more is not begun beside LLVM, which would be done long before it."""
-_REPAID = 3
-"""How many times over the likely saving has to repay a compile."""
-_OVERRUN = 1.5
-"""Leave is for so many times the estimate."""
+_REPAID, _LOADING_REPAID = 2, 1.5
+"""How many times over the likely saving has to repay a compile, and the loading, which later cells share."""
+_AFFORDABLE, _ALWAYS_AFFORDABLE = 0.2, 0.2
+"""A step is compiled whole if that takes no more than this share of the time to come, or so many seconds."""
+_SHARE_OF_THE_GAINS = 0.5
+"""Capture may have this much of the time that compiled code has saved, as for the next grid of a sweep."""
+_STEP_TIMED_ALONE = 0.001
+_OVERRUN, _MOST_OVERRUN = 1.5, 4
+"""Leave is for so many times the estimate, and for more where the saving is large."""
 _SHARE_TO_COME = 0.5
 _NEWS_FACTOR = 1.5
 """While `auto` is short of time, plain code goes back to its offers when the run has grown by this factor."""
@@ -46,6 +52,8 @@ class Budget:
         self.least_capture = _LEAST_CAPTURE
         """It trebles when a capture is given up, so that all the attempts cost little more than the last."""
         self.has_captured = False
+        self.kept_apart: frozenset[CodeType] = frozenset()
+        """The helpers that are compiled on their own. See `dispatch/repeated_helpers.py`."""
 
     def earn(self, seconds: float) -> None:
         self.saved += _SHARE * seconds
@@ -72,11 +80,6 @@ class Outlook:
         """Where the length is unknown, a loop that has gone far is taken to have far to go."""
         return int(_SHARE_TO_COME * self.done) if self.total is None else max(self.total - self.done, 0)
 
-    @property
-    def is_long(self) -> bool:
-        """Whether it should not wait for the loop around it to reach the end of a step."""
-        return self.seconds + self.left * (self.seconds_each or 0.0) > _NOTICEABLE
-
 
 class TierUp:
     """For one run."""
@@ -87,7 +90,16 @@ class TierUp:
         """Those that are running, outermost first."""
         self.switch: tuple[int, float] | None = None
         """The steps and the seconds before the first launch."""
-        self._jobs: set[Job[Any]] = set()
+        self.paces: dict[Hashable, float] = {}
+        """The seconds of an iteration in NumPy, for each loop. Its next run starts out from these."""
+        self.gained = 0.0
+        """The seconds that loops have saved, against those paces."""
+        self._jobs: dict[Job[Any], tuple[int, int]] = {}
+        """For each: the outermost loop's iteration in which it was last wanted, and how often in that one."""
+        self._gains: dict[Job[Any], float] = {}
+        """What each would save, beyond repaying itself."""
+        self.loading_seconds = 0.0
+        """What the first compile would spend on loading the back end. All of them together repay that."""
         self._is_for_figures = False
         self._news: tuple[object, int] = object(), worker.finished
         self._next_news, self._wants_capture = 0.0, True
@@ -118,11 +130,16 @@ class TierUp:
     def _allowance(self) -> float:
         left = self._seconds_left() if self.loops else 0.0
         unnoticed = min(_UNNOTICED_SHARE * (self._clock.seconds() + left), _UNNOTICED)
-        return self._balance() + _SHARE_OF_THE_REST * left + unnoticed
+        return self._balance() + _SHARE_OF_THE_REST * left + unnoticed + _SHARE_OF_THE_GAINS * self.gained
 
     def _is_inside_awaited_loop(self) -> bool:
+        """An inner loop waits for the code of the loop around it, unless that one's steps are long."""
         loops = self.loops
-        return any(loop.awaits_code for loop in loops[:-1]) and not loops[-1].is_long
+        for depth in range(len(loops) - 1, 0, -1):
+            if loops[depth - 1].awaits_code:
+                runs, inner = math.prod(loop.total or 1 for loop in loops[depth:-1]), loops[-1]
+                return runs * (inner.seconds + inner.left * (inner.seconds_each or 0.0)) <= _NOTICEABLE
+        return False
 
     @property
     def offers_statements(self) -> bool:
@@ -143,11 +160,24 @@ class TierUp:
         if self._wants_capture and self._allowance() >= self.budget.least_capture:
             self._wants_capture = False
             return True
+        if any(gain and not job.leave for job, gain in self._gains.items()):  # Later cases may be larger.
+            return True
         is_open_ended = any(loop.total is None for loop in self.loops)
         return self._least_cost < (math.inf if is_open_ended else self._balance())
 
     def _balance(self) -> float:
         return self.budget.saved + _SHARE * self._clock.seconds()
+
+    def affordable_seconds(self) -> float:
+        """For compiling one step. There is no limit until a loop has been timed."""
+        left = self._seconds_left()
+        return max(_AFFORDABLE * left, _ALWAYS_AFFORDABLE) if left else math.inf
+
+    def keep_apart(self, helper: CodeType) -> None:
+        """In place of a capture that was given up. The smaller ones that follow get its time afresh."""
+        self.budget.kept_apart |= {helper}
+        self.budget.least_capture, self.budget.saved = _LEAST_CAPTURE, max(self.budget.saved, 0.0)
+        self._news = object(), worker.finished
 
     def seconds_for_capture(self) -> float:
         """Zero if no capture may begin."""
@@ -190,12 +220,13 @@ class TierUp:
 
         It would save `saving` in each iteration of the innermost running loop.
         """
-        self._jobs.add(job)
         cost = max(estimate - job.delay, job.delay / 2)  # What has overrun may have far to go.
-        runs = max(self.iterations_left()[-1] if self.loops else 0, 1)
+        runs = self._runs_to_come(job)
         if not job.has_leave:
-            if saving * runs > _REPAID * cost:
-                job.leave = job.delay + _OVERRUN * cost
+            self._gains[job] = gain = max(saving * runs - _REPAID * cost, 0.0)
+            cost += self.loading_seconds
+            if gain and sum(self._gains.values()) > _LOADING_REPAID * self.loading_seconds:
+                job.leave = job.delay + min(max(_OVERRUN * cost, saving * runs / 2), _MOST_OVERRUN * cost)
             elif self._balance() >= cost:
                 self.budget.saved -= cost
                 job.leave = job.delay + cost
@@ -207,8 +238,17 @@ class TierUp:
                 job.done.wait(2 * (job.leave - job.delay))
         self.lend_time()
 
+    def _runs_to_come(self, job: Job[Any]) -> int:
+        """A helper may be called from many places in a step, which only counting tells."""
+        outermost, left = (self.loops or [Outlook()])[0], self.iterations_left() or [0]
+        step, times = self._jobs.get(job, (-1, 0))
+        times = times + 1 if step == outermost.done else 1
+        self._jobs[job] = outermost.done, times
+        is_counted = (outermost.seconds_each or 0.0) > _STEP_TIMED_ALONE
+        return max(left[-1], left[0] * times * is_counted, 1)
+
     def lend_time(self) -> None:
-        if worker.is_running:
+        if worker.wants_time:
             with self._clock.waiting():
                 worker.lend_time()
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import types
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -45,6 +46,10 @@ class Mode:
     """The target has a fast matrix product of its own, so large ones are compiled and not left to BLAS."""
     compiles_both_sides: bool = False
     """In a loop, the side of an `if` that is not taken has to compile too: another rank may take it."""
+    around_helper: Callable[[types.CodeType, list[ir.Statement]], contextlib.AbstractContextManager[None]] = (
+        lambda helper, block: contextlib.nullcontext()
+    )
+    """Entered while a function is inlined into a block. It may decline."""
 
 
 @dataclass

@@ -51,7 +51,8 @@ def call_function(
         cells=part("__closure__") if code.co_freevars else None,
         cell_names={name: position for position, name in enumerate(code.co_freevars)},
     )
-    return _run(caller, definition, scope, _bind(b, definition.args, args, keywords, default))
+    with b.mode.around_helper(code, b.path.block):
+        return _run(caller, definition, scope, _bind(b, definition.args, args, keywords, default))
 
 
 def call_closure(
