@@ -66,4 +66,6 @@ def hooked_map(session: Session, with_hooks: Callable[[], Any], function: Any, *
         is_ours = threading.get_ident() == thread and not session.has_ended
         return call if is_ours and light_calls < _MOST_LIGHT_CALLS else None
 
-    return map(operator.call, itertools.chain(iter(next_callee, None), itertools.repeat(function)), *iterables)
+    return map(
+        operator.call, itertools.chain(iter(next_callee, None), itertools.repeat(function)), *iterables
+    )
