@@ -69,7 +69,8 @@ class _Worker:
     def __init__(self) -> None:
         self.pieces = 0
         """Odd during a piece. A timing across which this was odd, or has changed, was disturbed."""
-        self.finished = 0
+        self.stops = 0
+        """How often a job has ended or used up its leave."""
         self.reset()
 
     def reset(self) -> None:
@@ -141,7 +142,7 @@ class _Worker:
         self._end_piece(job)
         with self._changed:
             self._begun.pop()
-            self.finished += 1
+            self.stops += 1
             job.done.set()
 
     def _begin_piece(self) -> None:
@@ -156,7 +157,9 @@ class _Worker:
         own = time.thread_time() - own
         alone = time.perf_counter() - wall - (_others_seconds() - others)
         job.seconds += own
+        had_leave = job.has_leave
         job.delay += max(min(own, alone), 0.0)
+        self.stops += had_leave and not job.has_leave
         self.pieces += 1
         BACKGROUND_LOCK.release()
         if not self._is_idle:  # The user's code is not idle if it has only been waiting for the GIL.

@@ -1,5 +1,6 @@
 """The `auto` target's choices, on a clock that the tests control."""
 
+import ast
 import math
 import os
 import threading
@@ -13,6 +14,7 @@ from support.tiers import finish, tiers
 
 import stencil_nb
 from stencil_nb.runtime.dispatch import builds
+from stencil_nb.runtime.host.forecast import Forecast
 from stencil_nb.runtime.session.clock import Clock
 from stencil_nb.runtime.session.tier_up import TierUp
 from stencil_nb.system.background import worker
@@ -71,6 +73,7 @@ STEP = "u[:] = (u * 4 + 4) * 0.25 * 3 / 3"
         (f"for n in range(10**9):\n  {STEP}\n  if u[0] > 20: break", 1e-3, "numpy"),
         (f"while u[0] < 20: {STEP}", 1e-3, "numpy"),
         (f"while u[0] < 2000: {STEP}", 0.01, "numba"),
+        (f"t = 0\nwhile t < 24:\n  {STEP}\n  t += 1", 0.004, "numpy"),
         (f"for n in range(3000):\n  {STEP}\n  log.insert(0, n)", 0.01, "numba"),
         ("for n in range(3000): u[:2] += 1", 1e-5, "numpy"),
     ],
@@ -79,6 +82,28 @@ def test_auto_compiles_where_it_pays(run_with_clock, cell, seconds_a_step, chose
     report = run_with_clock(cell, seconds_a_step)
     assert (report.target, bool(report.kernels), report.fallbacks) == (chosen, chosen == "numba", [])
     assert f"auto chose {'Numba' if chosen == 'numba' else 'NumPy'}" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("loop", "ends"),
+    [
+        ("while t < 50: pass", [500]),
+        ("while 2 * t <= 100 - 1e-12 and u.any(): pass", [499, None]),
+        ("while left > 0: pass", [70]),
+        ("while True:\n  if np.sqrt(change) < 2**0.5 * 0.5**50 or t >= 4: break", [75, 40]),
+        ("for k in range(9):\n  if t > 3 and change < 1: break", [None]),
+        ("for k in range(9):\n  with x: return", [None]),
+        ("while stuck > 1e-9 and missing < 1 and text < 1: pass", [None] * 3),
+    ],
+)
+def test_the_forecast_of_a_loops_end(loop, ends):
+    """A residual that halves is at 2**-99 after 99 steps, and 0.7 of the way there is believed."""
+    state = {}
+    forecast = Forecast(ast.parse(loop).body[0], state.__getitem__)
+    for done in range(21):
+        state |= {"t": done / 10, "left": 70 - done, "change": 0.5**done, "stuck": 1 - done / 99, "text": "a"}
+        found = forecast.ends(done)
+    assert found == ends
 
 
 def test_a_slow_first_step_says_nothing_of_the_others(monkeypatch, jobs):

@@ -103,8 +103,8 @@ LONG_STEP = "for n in range(6):\n    a, b, c = stage(stage([a, b, c]))"
 
 @pytest.fixture
 def short_of_time(monkeypatch):
-    monkeypatch.setattr(TierUp, "affordable_seconds", lambda tier_up: 0.1)
-    monkeypatch.setattr(repeated_helpers, "_SMALL_SECONDS", 0.1)
+    monkeypatch.setattr(TierUp, "affordable_seconds", lambda tier_up: 0.05)
+    monkeypatch.setattr(repeated_helpers, "_SMALL_SECONDS", 0.05)
     monkeypatch.setattr(repeated_helpers, "_WORTH_A_CALL", 0.0)
 
 

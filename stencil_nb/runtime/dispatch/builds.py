@@ -5,6 +5,7 @@ A named target waits for what is missing. `auto` has it made in the background, 
 
 import functools
 import importlib
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -33,8 +34,8 @@ _CPU_MODULES = (
     "stencil_nb.compile.backends.numba",
 )
 """The CPU back end, in pieces that each import briefly."""
-_IMPORT_SECONDS = 0.15
-"""With the first use of LLVM, where Python keeps no bytecode."""
+_IMPORT_SECONDS = 0.07 if __spec__.cached and os.path.exists(__spec__.cached) else 0.17
+"""With the first use of LLVM. It takes longer where Python keeps no bytecode."""
 
 
 _Test = Callable[[Lowered], str]

@@ -4,8 +4,10 @@ They are for a laptop's core. They decide only what is worth compiling or timing
 """
 
 import math
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 
+from stencil_nb.compile.capture.state.channels import Channel, Role
 from stencil_nb.compile.ir import growth, walk
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.cost import cost
@@ -14,6 +16,8 @@ from stencil_nb.compile.ir.routines import Transform
 _CALL_SECONDS, _ELEMENT_SECONDS, _SCALAR_SECONDS = 3e-7, 4e-8, 1.5e-8
 _CACHED_BYTE_SECONDS, _BYTE_SECONDS, _REDUCED_BYTE_SECONDS = 2.5e-11, 8e-11, 1e-11
 _ADDITION_SECONDS, _WRAPPER_SECONDS = 5e-11, 3e-6
+_DRAW_SECONDS = 8e-9
+"""For each random number. Compiled code gets them from the same generator."""
 _CACHE_BYTES = 1 << 21
 _CROSSING_SECONDS = 2e-5
 """With the hooks around it."""
@@ -21,13 +25,20 @@ _MOST_SAVED, _MOST_SAVED_OF_PIECES = 0.7, 0.3
 """Of an iteration's measured time."""
 _USUAL_OVER_LEAST, _MOST_OVER_LEAST = 2.6, 4.5
 """An iteration that takes longer still spends the rest on what will not compile."""
-_PROGRAM_SECONDS, _ARRAY_OPERATION_SECONDS, _SCALAR_OPERATION_SECONDS = 0.02, 0.0012, 0.0008
+_PROGRAM_SECONDS, _ARRAY_OPERATION_SECONDS, _SCALAR_OPERATION_SECONDS = 0.035, 0.0012, 0.0008
+_SHARE_FOR_A_COPY = 0.25
+"""The copies of a line that is unrolled, or inlined again, mostly share their machine code."""
 
 
 class Estimates:
-    def __init__(self, program: ir.Program) -> None:
+    def __init__(self, program: ir.Program, channels: Sequence[Channel] = ()) -> None:
         self._program = program
         self._step = program.loop.body if program.loop else program.body
+        draws = (
+            effect for each in channels if each.role is Role.GENERATOR for effect in each.effects.values()
+        )
+        numbers = sum(math.prod(tape.shape[1:]) * effect.repeats for effect in draws for tape in effect.tapes)
+        self._drawing_seconds = numbers * _DRAW_SECONDS
 
     @cached_property
     def numpy_seconds(self) -> float:
@@ -59,13 +70,22 @@ class Estimates:
     @cached_property
     def compile_seconds(self) -> float:
         """The part that holds the GIL."""
-        arrays = self._array_operations
-        scalars = sum(1 for _ in walk.statements(self._step)) - arrays
-        return _PROGRAM_SECONDS + arrays * _ARRAY_OPERATION_SECONDS + scalars * _SCALAR_OPERATION_SECONDS
+        total, share, seen, last = _PROGRAM_SECONDS, 1.0, set[Hashable](), None
+        for statement in walk.statements(self._step):
+            if isinstance(statement, ir.Assign | ir.Reduce) and statement.spans != last:
+                last = statement.spans
+                share = _SHARE_FOR_A_COPY if last in seen else 1.0
+                seen.add(last)
+            total += share * (
+                _ARRAY_OPERATION_SECONDS if walk.shape_of(statement) else _SCALAR_OPERATION_SECONDS
+            )
+        return total
 
     def saving(self, measured: float | None, has_pieces: bool) -> float:
         """What compiling is likely to save. `measured` is the time of an iteration of the innermost loop."""
         least = self.numpy_seconds - self._unsaved_seconds
+        if measured is not None:
+            measured = max(measured - self._drawing_seconds, measured / 10)
         if measured is not None and self._unsaved_seconds:
             measured *= least / self.numpy_seconds
         if not self._program.loop:

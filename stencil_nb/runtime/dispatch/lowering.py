@@ -140,7 +140,7 @@ class Lowered:
 
     @cached_property
     def estimates(self) -> Estimates:
-        return Estimates(self.capture.program)
+        return Estimates(self.capture.program, self.capture.channels)
 
     @cached_property
     def _inner_loops(self) -> list[Loop]:

@@ -21,7 +21,9 @@ from stencil_nb.system.pacing import OutOfTime
 
 _WORTH_A_CALL = 1e-4
 """In seconds of NumPy's. A lighter helper would lose too much to its crossings."""
-_SMALL_SECONDS = 0.3
+_STATEMENT_SECONDS = 0.0007
+"""To capture and compile one, among many that are alike."""
+_SMALL_SECONDS = 0.2
 """The piece is the largest helper that compiles in this time, or in half of what can be afforded."""
 _LEAST_SHARE, _FEWEST_STATEMENTS = 0.5, 24
 
@@ -74,16 +76,18 @@ class HelperWatch:
             return
         best = self._calls[self.candidate] if self.candidate else []
         is_better = self._is_small(again) and all(len(block[call]) <= len(again) for call in best)
-        if _estimates(again).numpy_seconds > _WORTH_A_CALL and (is_better or not self.candidate):
+        if Estimates(ir.Program((), tuple(again), ())).numpy_seconds > _WORTH_A_CALL and (
+            is_better or not self.candidate
+        ):
             self.candidate = helper
         # The helper around this one may turn out to repeat too, and would be the better piece.
         may_wait = any(self._is_small(its_block[start:]) for its_block, start in self._running[-1:])
-        if self.candidate and not may_wait and _estimates(block + again).compile_seconds > self._affordable:
+        if (
+            self.candidate
+            and not may_wait
+            and (len(block) + len(again)) * _STATEMENT_SECONDS > self._affordable
+        ):
             raise OutOfTime
 
     def _is_small(self, call: list[ir.Statement]) -> bool:
-        return _estimates(call).compile_seconds < max(self._affordable / 2, _SMALL_SECONDS)
-
-
-def _estimates(statements: list[ir.Statement]) -> Estimates:
-    return Estimates(ir.Program((), tuple(statements), ()))
+        return len(call) * _STATEMENT_SECONDS < max(self._affordable / 2, _SMALL_SECONDS)

@@ -205,7 +205,7 @@ def _analyse(captured: Capture, may_defer: bool) -> Analysis | Prefix:
         return Decline("it has no array work besides what it prints, appends or draws")
     if has_work or (reads and (program.loop or captured.tried_loops)):
         if may_defer and not captured.tried_loops:  # Otherwise the passes may call for another capture.
-            return Captured(captured.count, captured, Estimates(program))
+            return Captured(captured.count, captured, Estimates(program, captured.channels))
         return lower(captured)
     return ScalarReadsOnly(captured.count, captured) if reads else NoArrayWork(captured.count)
 

@@ -162,7 +162,7 @@ class LoopTimer:
         if self._seconds > _TIMING_SECONDS and self._iterations:
             self._timings.append(self._seconds / self._iterations)
             self._iterations, self._seconds = 0, 0.0
-            if len(self._timings) == _TIMINGS or min(self._timings) * len(self._timings) ** 2 > _LONE_TIMING:
+            if len(self._timings) == _TIMINGS or min(self._timings) * len(self._timings) ** 4 > _LONE_TIMING:
                 outlook.seconds_each, outlook.has_launches = min(self._timings), replaced > 0
                 if tier_up and not replaced:
                     tier_up.paces[self._key] = outlook.seconds_each

@@ -25,6 +25,7 @@ from stencil_nb.runtime.dispatch.lowering import Lowered
 from stencil_nb.runtime.dispatch.outcomes import Deferred, Outcome, Ready, Skip
 from stencil_nb.runtime.dispatch.sites import Site
 from stencil_nb.runtime.host import check, escape
+from stencil_nb.runtime.host.forecast import Forecast
 from stencil_nb.runtime.host.frame_state import FrameState
 from stencil_nb.runtime.host.laps import Items, Lap, LoopTimer
 from stencil_nb.runtime.host.loop_report import LoopReport
@@ -341,7 +342,7 @@ class RunningLoop:
         if self._done < self._next_offer or session.suspended or session.is_bisecting:
             return False
         has_lost = timer.race.in_numpy and timer.race is not timer.hooks_race
-        return not has_lost and (timer.outlook.seconds >= self._offer_at or worker.finished != self._compiles)
+        return not has_lost and (timer.outlook.seconds >= self._offer_at or worker.stops != self._compiles)
 
     def _run_compiled(self, numbers: range) -> bool:
         """Offer the rest of the loop, and return whether any iteration has run."""
@@ -350,6 +351,8 @@ class RunningLoop:
             return False
         self._timer.catch_up()
         self._offers_pay = False
+        if self._session.tier_up and self._timer.outlook.total is None:
+            self._look_ahead()
         outcome = self._site.offer(self._session, self._roots, numbers[before:])
         if not self._takes(outcome):
             return False
@@ -364,13 +367,21 @@ class RunningLoop:
             self._next_offer = self._done + 2 ** (self._declines - _EAGER_OFFERS)
         return self._done > before
 
+    @cached_property
+    def _forecast(self) -> Forecast:
+        return Forecast(self._site.loop, self._frame.lookup)
+
+    def _look_ahead(self) -> None:
+        ends = self._forecast.ends(self._done)
+        self._timer.outlook.ends = [*ends, self._total] if self._total else ends
+
     def _takes(self, outcome: Outcome) -> bool:
         """Note an outcome. False if it is `auto`'s request to wait, or code whose turn it is not."""
         timer = self._timer
         self._report.decline = outcome if isinstance(outcome, Decline) else None
         timer.outlook.awaits_code = isinstance(outcome, Deferred)
         if timer.outlook.awaits_code:
-            self._offer_at, self._compiles = timer.outlook.seconds * _BACK_OFF + LAP_SECONDS, worker.finished
+            self._offer_at, self._compiles = timer.outlook.seconds * _BACK_OFF + LAP_SECONDS, worker.stops
         is_raced = isinstance(outcome, Ready) and self._may_go_plain
         self._lowered = outcome.lowered if isinstance(outcome, Ready) else None
         timer.enter(outcome.build.race if isinstance(outcome, Ready) and is_raced else timer.hooks_race)

@@ -9,7 +9,7 @@ iterations to come will repay it. One that gets no leave at all runs once the pr
 import contextlib
 import math
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -20,7 +20,7 @@ from stencil_nb.system.background import Job, worker
 from stencil_nb.system.pacing import OutOfTime, paced
 
 _SHARE, _SHARE_FOR_FIGURES = 0.025, 0.01
-_SHARE_OF_THE_REST = 0.018
+_SHARE_OF_THE_REST = 0.03
 """What takes longer to capture takes too long to compile in this run."""
 _LEAST_CAPTURE = 0.015
 """With fewer seconds than these, no capture begins."""
@@ -31,14 +31,13 @@ _LONG_STEP = 0.02
 """A step that would save more is not begun beside LLVM, which would be done long before it."""
 _REPAID, _LOADING_REPAID = 2, 1.5
 """How many times over the likely saving has to repay a compile, and the loading, which later cells share."""
-_AFFORDABLE, _ALWAYS_AFFORDABLE = 0.2, 0.2
+_AFFORDABLE, _ALWAYS_AFFORDABLE = 0.2, 0.3
 """A step is compiled whole if that takes no more than this share of the time to come, or so many seconds."""
 _SHARE_OF_THE_GAINS = 0.5
 """Capture may have this much of the time that compiled code has saved, as for the next grid of a sweep."""
 _STEP_TIMED_ALONE = 0.001
 _OVERRUN, _MOST_OVERRUN = 1.5, 4
 """Leave is for so many times the estimate, and for more where the saving is large."""
-_SHARE_TO_COME = 0.5
 _NEWS_FACTOR = 1.5
 """While `auto` is short of time, plain code goes back to its offers when the run has grown by this factor."""
 
@@ -65,6 +64,8 @@ class Outlook:
 
     total: int | None = None
     """Its length, if it cannot end early."""
+    ends: Sequence[int | None] = (None,)
+    """If it can: the iteration at which each of its tests is expected to end it, where that can be told."""
     done: int = 0
     seconds: float = 0.0
     """That it has run for."""
@@ -77,8 +78,10 @@ class Outlook:
 
     @property
     def left(self) -> int:
-        """Where the length is unknown, a loop that has gone far is taken to have far to go."""
-        return int(_SHARE_TO_COME * self.done) if self.total is None else max(self.total - self.done, 0)
+        """Where nothing better is known, a loop is taken to be half way."""
+        if self.total is not None:
+            return max(self.total - self.done, 0)
+        return min(end - self.done if end and end >= self.done else self.done for end in self.ends or [None])
 
 
 class TierUp:
@@ -100,8 +103,8 @@ class TierUp:
         """What each would save, beyond repaying itself."""
         self.loading_seconds = 0.0
         """What the first compile would spend on loading the back end. All of them together repay that."""
-        self._is_for_figures = False
-        self._news: tuple[object, int] = object(), worker.finished
+        self._is_for_figures, self._longest_capture = False, 0.0
+        self._news: tuple[object, int] = object(), worker.stops
         self._next_news, self._wants_capture = 0.0, True
         self._least_cost = math.inf
         """Of the compiles that have been refused leave."""
@@ -151,9 +154,9 @@ class TierUp:
     def news(self) -> object:
         """It changes when offers may give more than they last did."""
         is_due = self._clock.seconds() > self._next_news and self._may_afford_more()
-        if is_due or worker.finished != self._news[1]:
+        if is_due or worker.stops != self._news[1]:
             self._next_news = _NEWS_FACTOR * self._clock.seconds() + _LEAST_CAPTURE
-            self._news = object(), worker.finished
+            self._news = object(), worker.stops
         return self._news[0]
 
     def _may_afford_more(self) -> bool:
@@ -177,13 +180,14 @@ class TierUp:
         """In place of a capture that was given up. The smaller ones that follow get its time afresh."""
         self.budget.kept_apart |= {helper}
         self.budget.least_capture, self.budget.saved = _LEAST_CAPTURE, max(self.budget.saved, 0.0)
-        self._news = object(), worker.finished
+        self._news = object(), worker.stops
 
     def seconds_for_capture(self) -> float:
         """Zero if no capture may begin."""
         allowed = 0.0 if self._is_inside_awaited_loop() else self._allowance()
         if self._is_for_figures:
             allowed = min(allowed, _SHARE_FOR_FIGURES * self._clock.seconds())
+            allowed *= allowed > self._longest_capture
         self._wants_capture |= allowed < self.budget.least_capture
         return allowed if allowed >= self.budget.least_capture else 0.0
 
@@ -202,7 +206,8 @@ class TierUp:
             with paced(check):
                 yield
         finally:
-            budget.saved -= time.thread_time() - start
+            budget.saved -= (seconds := time.thread_time() - start)
+            self._longest_capture = max(self._longest_capture, seconds)
         if not self._is_for_figures:
             budget.has_captured, budget.least_capture = True, _LEAST_CAPTURE
 
