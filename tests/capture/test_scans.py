@@ -1,6 +1,7 @@
 """Running totals, and counts by index."""
 
 import pytest
+from support.oracle import usable
 
 SETUP = """
 rng = np.random.default_rng(0)
@@ -42,6 +43,14 @@ def test_scans_on_a_device(matches_numpy, device_target):
     matches_numpy(
         in_a_loop("s = x.cumsum(), u.cumsum(1), np.bincount(k, x, 12)"), SETUP, target=device_target
     )
+
+
+@pytest.mark.parametrize("target", ["numba", "jax:cpu"])
+def test_long_scans_are_calls_only_on_jax(matches_numpy, target):
+    setup = SETUP + "x, u, k = rng.random(5000), rng.random((70, 80)).T, rng.integers(0, 12, 5000)"
+    cell = in_a_loop("s = x.cumsum(), u.cumsum(1), np.bincount(k, x, 12)")
+    report = matches_numpy(cell, setup, target=usable(target))
+    assert ("np.bincount" in report.source("ir").replace("np.bincount(k, x, 12)", "")) == (target != "numba")
 
 
 @pytest.mark.parametrize("line", ["w = np.cumprod(x * 1e30)", "w = np.cumprod(u * 1e60, axis=0)"])

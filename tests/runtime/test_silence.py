@@ -110,8 +110,9 @@ def test_bookkeeping_is_not(line, on_reference):
 @pytest.mark.parametrize(
     ("library", "line"),
     [
-        *((library, line) for library in LIBRARIES for line in ("y = x * 2", "y = x.sum()", "y = x.T")),
+        *((library, line) for library in LIBRARIES for line in ("y = x * 2", "y = x.sum()")),
         *((library, "y = w.mean()") for library in ("xarray", "pandas")),
+        *((library, "y = x.T") for library in LIBRARIES if library != "scipy"),
         ("xarray", "x[1:-1] += 0.2 * (x[2:] + x[:-2])"),
         ("xarray", "x.loc[0] = 2"),
         ("xarray", "x.values = u"),

@@ -4,11 +4,12 @@ import functools
 import re
 import unicodedata
 
+from support.generators.filter_calls import MODES
 from support.generators.hostile_names import NORMALISED, distinct_names
 from support.generators.programs import Generator
 
 _NEEDED = {"np", "math", "mmap", "tempfile", "make", "mapped", "rng", "dtype", "n", "file", "view", "values"}
-_NEEDED |= {"range", "print", "min", "max", "abs", "int", "float", "len"}
+_NEEDED |= {"range", "print", "min", "max", "abs", "int", "float", "len", "ndimage", "sparse", "bands"}
 _OWN = re.compile(r"(?<![\w.'])(?:[abcskt]|log|table|where|base|cuts|(?:[wnrmpix]|helper)\d+)(?![\w'])")
 _SPELLINGS = {normal: written for written, normal in NORMALISED}
 MAPPED = """
@@ -18,6 +19,8 @@ def mapped(values, count):
         file.write(values.tobytes()); file.flush()
         view = lambda: np.frombuffer(mmap.mmap(file.fileno(), 0), values.dtype).reshape(values.shape)
         return [view() for n in range(count)]
+from scipy import ndimage, sparse
+bands = sparse.diags([1.0, -2.0, 0.5], [-1, 0, 2], shape=(shape[0],) * 2, format="csr")
 cuts = np.array([0, 1, 1, 3, 4, 2, 5, 0])
 """
 
@@ -98,9 +101,24 @@ class HostileGenerator(Generator):
             ]
         )
 
+    def library_call(self):
+        rng, (field, other) = self.rng, self.rng.choices(self.fields, k=2)
+        mode, axis = rng.choice(MODES), rng.randrange(self.rank)
+        values = f"({other} > 1) * 1.0"
+        forms = [
+            f"ndimage.laplace({values}, mode={mode!r})",
+            f"ndimage.correlate1d({values}, table[:3], {axis}, mode={mode!r}, cval=s)",
+            f"ndimage.convolve({values}, np.ones({(2,) * self.rank}), mode={mode!r})",
+            f"ndimage.maximum_filter({values}, 4, mode={mode!r})",
+            f"np.cumsum({values}, {axis})",
+            f"(bands @ ({values}).reshape(shape[0], -1)).reshape(shape)",
+            f"np.bincount(({other} > 2).ravel() * 1, minlength=2)[1]",
+        ]
+        return [f"{field}[...] = abs({rng.choice(forms)}) % 7"]
+
     def block(self, count, depth):
         usual = functools.partial(super().block, 1, depth)
-        kinds = [usual] * 4 + [self.overflow, self.bounded_by_data]
+        kinds = [usual] * 4 + [self.overflow, self.bounded_by_data, self.library_call]
         return [line for _ in range(count) for line in self.rng.choice(kinds)()]
 
     def top_level(self):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture.library import creation, differences, pointwise, reductions, scans, shapes
-from stencil_nb.compile.capture.library.filters import convolutions, ndimage
+from stencil_nb.compile.capture.library.filters import by_call, convolutions, ndimage
 from stencil_nb.compile.capture.library.products import calls
 from stencil_nb.compile.capture.library.sparse import multiplying
 from stencil_nb.compile.capture.objects import attributes, subscripts, ufuncs
@@ -165,4 +165,11 @@ def scipy_handler(function: object) -> Handler | None:
     if package == "scipy.sparse":
         return multiplying.METHODS.get(name)
     is_scipys = package in _SCIPY and getattr(sys.modules.get(package), name, None) is function
-    return _SCIPY[package].get(name) if is_scipys else None
+    return _filter_handler(function, package, name) if is_scipys else None
+
+
+@lru_cache(maxsize=256)
+def _filter_handler(function: Callable[..., Any], package: str, name: str) -> Handler | None:
+    if handler := _SCIPY[package].get(name):
+        return partial(by_call.unless_small, handler, function)
+    return partial(by_call.call, function) if name in by_call.NDIMAGE else None

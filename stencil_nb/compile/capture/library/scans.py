@@ -3,6 +3,7 @@
 NumPy takes their elements strictly in order, and so do these loops, so the results are equal to the last bit.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,12 +11,14 @@ from functools import partial
 import numpy as np
 
 from stencil_nb.compile.capture.library import shapes
+from stencil_nb.compile.capture.library.host_calls.emit import emit_call, miniature
 from stencil_nb.compile.capture.objects import scalars, static_arguments, ufuncs
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Value, as_array, given, supported
 from stencil_nb.compile.errors import Decline, UnsupportedArgument, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.routines import Routine
 
 _ACCUMULATING = (
     *(np.add, np.subtract, np.multiply, np.maximum, np.minimum, np.fmax, np.fmin),
@@ -23,6 +26,8 @@ _ACCUMULATING = (
 )
 _SHORT = 8
 """Rows of no more elements than this share cache lines, and are better taken all at once."""
+_LONG, _WORK = 4096, 60
+"""The elements that are worth a call to NumPy, and its work for each."""
 
 
 def cumulative(
@@ -55,6 +60,11 @@ def _accumulated(ufunc: np.ufunc, b: Builder, array: Array, axis: Value | None, 
     if kind.kind == "c" and ufunc not in (np.add, np.subtract, np.multiply):
         raise UnsupportedArgument("complex numbers")
     order = ufuncs.natural_order(b, array.shape, (array,))
+    if _is_better_called(b, array):
+        function = partial(ufunc.accumulate, axis=along, dtype=kind)
+        routine = Routine(f"np.{ufunc.__name__}.accumulate", function, _WORK * math.prod(array.shape))
+        sample = function(miniature(array, [2] * len(array.shape)))
+        return emit_call(b, routine, [array], array.shape, sample, may_fail=False)
     result = b.allocate(array.shape, kind, order)
     innermost = [k for k in order if array.shape[k] > 1][-1:]
     is_along_rows = innermost == [along] and array.shape[along] > _SHORT and not b.env.on_device
@@ -63,6 +73,14 @@ def _accumulated(ufunc: np.ufunc, b: Builder, array: Array, axis: Value | None, 
     else:
         _plane_by_plane(ufunc, b, array, result, along)
     return result
+
+
+def _is_better_called(b: Builder, array: Array) -> bool:
+    """XLA takes about twenty times as long as NumPy does for each turn of a scalar loop."""
+    if math.prod(array.shape) < _LONG or b.has_no_host or b.env.on_device or b.env.sharded:
+        return False
+    b.env.facts.has_large_product = True  # The capture now depends on the target, as it does for such a one.
+    return b.mode.keeps_products
 
 
 def _at(b: Builder, array: Array, others: Sequence[ir.Index], along: int, position: ir.Index) -> ir.Access:
@@ -98,6 +116,11 @@ def _row_by_row(ufunc: np.ufunc, b: Builder, array: Array, result: Array, along:
         b.numpy_scalars.add(total)
 
 
+def _counted(length: int, bins: np.ndarray, amounts: np.ndarray | None = None) -> np.ndarray:
+    """A device goes on past a check that has failed, and the result is then thrown away."""
+    return np.bincount(bins.astype(np.intp, copy=False).clip(0, length - 1), amounts, length)
+
+
 def bincount(b: Builder, x: Value, /, weights: Value | None = None, minlength: Value | None = None) -> Array:
     """The result has to be `minlength` long. NumPy runs any iteration in which an index makes it longer."""
     bins = as_array(x)
@@ -120,7 +143,12 @@ def bincount(b: Builder, x: Value, /, weights: Value | None = None, minlength: V
     inside = b.reduce("bitwise_and", ir.Op("bitwise_and", limits, ir.BOOL), bins.shape, "in_range")
     b.check(inside, "an index of bincount is negative, or not below minlength")
 
-    result = b.allocate((length,), ir.FLOAT if amounts else ir.INT)
+    dtype = ir.FLOAT if amounts else ir.INT
+    if _is_better_called(b, bins):
+        routine = Routine("np.bincount", partial(_counted, length), _WORK * bins.shape[0])
+        arrays = [bins, amounts] if amounts else [bins]
+        return emit_call(b, routine, arrays, (length,), np.zeros(2, dtype), may_fail=False)
+    result = b.allocate((length,), dtype)
     b.silent.add(result.buffer)
     b.assign(result, b.neutral("add", result.dtype))
     with b.nest(bins.shape) as place:

@@ -8,6 +8,7 @@ SciPy is never imported here: a function can only be met once the user has impor
     ndimage.py          handlers for `scipy.ndimage`, as sequences of passes
     one_pass.py         the arithmetic of one pass
     convolutions.py     handlers for `scipy.signal` and for `np.convolve`
+    by_call.py          calls to SciPy, for large kernels and for filters that sort
     weights.py          a kernel, which the host may know or only compiled code
     neighbours.py       reading past the edges of an array, in each boundary mode
 """

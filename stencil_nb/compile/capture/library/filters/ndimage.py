@@ -30,6 +30,7 @@ from stencil_nb.compile.capture.state.values import (
     supported,
 )
 from stencil_nb.compile.errors import Decline, UnsupportedArgument, WouldRaise
+from stencil_nb.compile.ir.nodes import BOOL, cast
 from stencil_nb.compile.ir.overlap import may_overlap
 
 Option = Value | None
@@ -45,6 +46,7 @@ _MODES = {
     "grid-constant": "constant",
 }
 """For each of SciPy's names, that of `np.pad`."""
+_MOST_ITERATIONS = 8
 _AT_A_NAN = "SciPy's minimum or maximum of a NaN depends on the elements before it"
 _AT_AN_INFINITY = "SciPy's running sum carries a NaN or an infinity along the line"
 
@@ -430,6 +432,40 @@ def extreme_filter(
     return call.finish(_window(name, call, call.input, [taps[k] for k in used], call.boundary()))
 
 
+def binary_morphology(
+    name: str,
+    b: Builder,
+    input: Value,
+    structure: Option = None,
+    iterations: Option = None,
+    *,
+    border_value: Option = None,
+) -> Array:
+    """Dilation is a maximum of booleans, under the mirrored structure. Erosion is a minimum."""
+    call = _Filter(b, input, None, None, None)
+    times = call.integer(iterations) if iterations else 1
+    if not 1 <= times <= _MOST_ITERATIONS or call.input.dtype.kind == "c":
+        raise UnsupportedArgument(f"complex numbers, or iterations that are not from 1 to {_MOST_ITERATIONS}")
+    if given(structure):
+        mask = call.weights(structure, call.ndim)
+        if not (used := mask.assumed(b, _nonzero)) or not all(length % 2 for length in mask.shape):
+            raise UnsupportedArgument(
+                "a structure that is empty or of even length, or that the loop may change"
+            )
+        box = call.taps(mask, [0] * call.ndim)
+        taps = [box[-1 - k if name == "maximum" else k] for k in used]
+    else:
+        taps = [tap for tap in taps_of((3,) * call.ndim, [0] * call.ndim) if sum(map(abs, tap)) < 2]
+    if (border := call.integer(border_value)) not in (0, 1):
+        raise UnsupportedArgument("a border_value that is neither 0 nor 1")
+    result = ufuncs.fresh_result(b, cast(b.access(call.input), BOOL), call.input.shape, ())
+    for _ in range(times):
+        result = one_pass.extreme(
+            name, b, result, taps, Boundary("constant", b.guards.constant(border)), BOOL
+        )
+    return result
+
+
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "correlate": partial(correlate, False),
     "convolve": partial(correlate, True),
@@ -446,6 +482,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "minimum_filter1d": partial(window1d, "minimum"),
     "maximum_filter1d": partial(window1d, "maximum"),
     "uniform_filter": uniform_filter,
+    "binary_erosion": partial(binary_morphology, "minimum"),
+    "binary_dilation": partial(binary_morphology, "maximum"),
     "minimum_filter": partial(extreme_filter, "minimum"),
     "maximum_filter": partial(extreme_filter, "maximum"),
 }

@@ -27,9 +27,13 @@ MOST_TAPS = 169
 _WIDEST_WRAP, _FEW_CHOICES = 3, 13
 
 
+class TooManyTaps(UnsupportedArgument):
+    """The kernel is too large to be written out."""
+
+
 def require_few(taps: int) -> None:
     if taps > MOST_TAPS:
-        raise UnsupportedArgument(f"a kernel of more than {MOST_TAPS} weights")
+        raise TooManyTaps(f"a kernel of more than {MOST_TAPS} weights")
 
 
 def neighbours(

@@ -98,7 +98,8 @@ def _in_integers(
     So the result's own type gives the same, with up to eight times as many elements in a vector.
     """
     mode, fill = boundary
-    if array.dtype.itemsize > 2 or dtype.kind not in "iu" or not weights.assumed(b, _are_small_integers):
+    wraps = dtype.kind == "i" or (dtype.kind == "u" and dtype.itemsize <= 2)
+    if array.dtype.itemsize > 2 or not wraps or not weights.assumed(b, _are_small_integers):
         return None
     if mode == "constant" and not (isinstance(fill, HostValue) and b.guards.assume(_is_zero, fill)):
         return None
