@@ -36,7 +36,7 @@ def main(scale=1.0):
             ),
         }
         times = race(contenders, lambda v=variables: v | {"A": v["A"].copy()}, ["out"], rounds=5)
-        place = "BLAS" if reports[-1].blas_calls else "a kernel"
+        place = "BLAS" if "call np.matmul" in reports[-1].source("ir") else "a kernel"
         speed = spread(ratios(times["numpy"], times["numba"]))
         print(f"| `{line}` | {shapes['A']}, {shapes['B']} | {place} | {speed} |")
 

@@ -2,9 +2,8 @@
 
 import linecache
 import textwrap
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -87,10 +86,8 @@ class UnsupportedArgument(Decline):
 class LeftToBlas(Decline):
     """A product that BLAS computes faster than compiled code would. That is a choice, and not a fallback."""
 
-    def __init__(self, einsum: Callable[..., Any] | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__("a large product is faster there than compiled")
-        self.einsum = einsum
-        """What to call instead of `np.einsum`, where that would not use BLAS."""
 
 
 class CompileError(Exception):

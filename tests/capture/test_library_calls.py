@@ -228,6 +228,23 @@ def test_a_singular_matrix_on_a_device(device_target):
     assert_matches(SINGULAR, lambda: prepare(ARRAYS), raises="LinAlgError", target=device_target, rtol=1e-14)
 
 
+@pytest.mark.parametrize(
+    ("step", "raises"),
+    [
+        ("x += la.solve_banded((1, 1), bands * (3 - n), x)", "LinAlgError"),
+        ("x += la.solve_banded((0, 2), bands * (3 - n), x)", "LinAlgError"),
+        ("bands[1, 4] = np.inf if n == 3 else 2; x += la.solve_banded((1, 1), bands, x)", "ValueError"),
+        ("x[4] = np.nan if n == 3 else 2; x += la.lu_solve(lu, x)", "ValueError"),
+        ("x[4] = np.nan if n == 3 else 2; x += la.cho_solve(cho, x, check_finite=False)", None),
+        ("x[4] = 1e200; x += la.cho_solve(cho, x)", None),
+    ],
+)
+def test_a_short_cut_to_lapack_fails_as_scipy_does(step, raises, on_reference):
+    assert_matches(
+        f"for n in range(5):\n    u += 1\n    {step}", lambda: prepare(setup_for(step)), raises=raises
+    )
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_librarys_warning_is_its_own(strict):
     pytest.importorskip("scipy")

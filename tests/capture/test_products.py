@@ -92,6 +92,10 @@ def all_large(monkeypatch, on_reference):
         monkeypatch.setattr(f"stencil_nb.compile.capture.library.products.contractions.{name}", 0)
 
 
+def calls_blas(report):
+    return bool(report and report.kernels) and "call np.matmul" in report.source("ir")
+
+
 def sweep(make, count):
     """The reports of random cells. A failure names its cell."""
     reports = []
@@ -120,12 +124,16 @@ def test_empty_axes(on_reference):
 
 def test_random_subscripts_in_blas(all_large):
     reports = sweep(lambda rng: random_einsum(rng, counts=[2]), 150)
-    assert sum(bool(report.blas_calls) for report in reports) > 100
+    assert sum(calls_blas(report) or bool(report.blas_calls) for report in reports) > 100
 
 
 def test_random_products_in_blas(all_large):
-    reports = sweep(lambda rng: random_product(rng, [1, 2, 3]), 40)
-    assert sum(bool(report.blas_calls) for report in reports) > 20
+    def make(rng):
+        cell, setup = random_product(rng, [1, 2, 3])
+        return in_a_loop(cell), setup
+
+    reports = sweep(make, 40)
+    assert sum(map(calls_blas, reports)) > 20
 
 
 @pytest.mark.slow
@@ -189,7 +197,7 @@ def in_a_loop(cell):
 def test_updates_views_and_options(each_form, cell):
     report = agrees(in_a_loop(cell), SMALL)
     assert report.kernels
-    assert not report.blas_calls
+    assert not calls_blas(report)
 
 
 @pytest.mark.parametrize("cell", UPDATES)
@@ -273,7 +281,7 @@ z, k, mask = (A + 1j)[:5, :40], (A * 100).astype(np.int8), A > 0.9
 )
 @pytest.mark.sampled(2)
 def test_on_each_target(matches_numpy, target, cell):
-    assert not matches_numpy(in_a_loop(cell), LATTICE, target=usable(target), rtol=1e-14).blas_calls
+    assert not calls_blas(matches_numpy(in_a_loop(cell), LATTICE, target=usable(target), rtol=1e-14))
 
 
 def random_arrays(**shapes):
@@ -297,11 +305,20 @@ def test_a_skinny_product_fuses_and_vectorises(matches_numpy, columns):
 @pytest.mark.parametrize("product", ["y @ A", "A.T @ y", "(y > 3) @ (A > 5)", "y @ (1j * A)"])
 def test_a_long_sum_of_rows_is_done_in_bands(matches_numpy, product, rows):
     setup = f"y, A = np.arange({rows}.0) % 5, np.arange({rows} * 400.0).reshape(-1, 400) % 7"
-    assert not matches_numpy(f"x = {product}", setup).blas_calls
+    assert not calls_blas(matches_numpy(f"x = {product}", setup))
 
 
-def test_a_large_product_runs_in_blas_under_strict(matches_numpy):
-    cell = "for n in range(2):\n    u = np.tanh((u + 1) @ A) / 2"
+@pytest.mark.parametrize("target", ["numba"])
+def test_a_large_product_stays_in_the_loop_and_copies_nothing(matches_numpy):
+    cell = "for n in range(2):\n    u = np.tanh(A @ u @ A.T) / 2\n    w = A @ stack"
+    report = matches_numpy(cell, rtol=1e-12, **random_arrays(A=(64, 64), u=(64, 64), stack=(3, 64, 50)))
+    assert not (report.blas_calls or report.split_loops)
+    assert [report.source("ir").count(word) for word in ("call np.matmul", "over [")] == [3, 1]
+
+
+@pytest.mark.parametrize("target", ["numba"])
+def test_a_large_product_of_slices_runs_in_blas_under_strict(matches_numpy):
+    cell = "for n in range(3):\n    u[n:] = np.tanh((u[n:] + 1) @ A) / 2"
     report = matches_numpy(cell, rtol=1e-12, **random_arrays(A=(64, 64), u=(64, 64)))
     assert [call.line for call in report.blas_calls] == [2]
     assert not report.fallbacks
@@ -325,7 +342,7 @@ def test_one_cell_leaves_a_large_product_to_blas_or_to_xla(matches_numpy):
     arrays = random_arrays(A=(64, 64), u=(64, 64)) | {"z": np.ones((40, 40, 40), np.complex64)}
     for target in ("numba", usable("jax:cpu"), "cupy:emulated"):
         report = matches_numpy(cell, target=target, rtol=1e-6, **arrays)
-        assert len(report.blas_calls) == (0 if target == "jax:cpu" else 2)
+        assert report.source("ir").count("call np.matmul") == (0 if target == "jax:cpu" else 2)
         assert report.source("jax").count("jnp.einsum") >= (2 if target == "jax:cpu" else 0)
 
 

@@ -5,7 +5,7 @@ from typing import assert_never
 import numpy as np
 
 from stencil_nb.compile.backends import KernelSummary
-from stencil_nb.compile.backends.host_calls import attempt, object_at
+from stencil_nb.compile.backends.host_calls import attempt, bound, object_at
 from stencil_nb.compile.backends.mirrors import new_array
 from stencil_nb.compile.float_errors import RAISED, FloatError, recording_errors
 from stencil_nb.compile.ir import nodes as ir
@@ -130,7 +130,7 @@ class Launch:
                     for a in arguments
                 ]
                 context = recording_errors()
-                has_succeeded = context.run(attempt, routine, self.values[result], operands)
+                has_succeeded = context.run(attempt, bound(routine, self.values[result], operands))
                 self.flags |= context.get(RAISED, 0)
                 assert has_succeeded or succeeded
                 self.values[succeeded] = np.bool(has_succeeded)

@@ -1,29 +1,30 @@
 """Call a routine's own function, on the host. Every back end does so for what it has no other way to run."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from stencil_nb.compile.ir.nodes import Buffer
-from stencil_nb.compile.ir.routines import Routine, call_strictly
+from stencil_nb.compile.ir.routines import Product, Routine, call_strictly
 
 _FAILURES = (ValueError, ArithmeticError, RuntimeError, MemoryError, Warning)
 """What data can make a library raise. Anything else has come from a signal handler."""
 
 
-def fill(routine: Routine, result: np.ndarray, arguments: Sequence[Any]) -> None:
-    if routine.takes_out:
-        routine.function(*arguments, out=result)
-    else:
-        result[...] = routine.function(*arguments)
+def bound(routine: Routine, result: np.ndarray, arguments: Sequence[Any]) -> Callable[[], object]:
+    """A function that makes the call, and fills `result`."""
+    if isinstance(routine.meaning, Product):
+        return routine.meaning.bound(np, arguments[0], arguments[1], result)
+    function = routine.function
+    return lambda: result.__setitem__(..., function(*arguments))
 
 
-def attempt(routine: Routine, result: np.ndarray, arguments: Sequence[Any]) -> bool:
-    """As `fill`. False if the function raises or warns, as it will again when Python runs the step."""
+def attempt(call: Callable[[], object]) -> bool:
+    """False if it raises or warns, as it will again when Python runs the iteration."""
     try:
-        call_strictly(fill, routine, result, arguments)
+        call_strictly(call)
     except _FAILURES:
         return False
     return True

@@ -5,11 +5,12 @@ given to the target's own library.
 """
 
 import enum
+import functools
 import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class Domain(enum.Enum):
@@ -45,6 +46,32 @@ class Solve:
     """`np.linalg.solve` of two arguments."""
 
 
+class Matrices(NamedTuple):
+    """How to see an array as a stack of matrices, with no copy."""
+
+    order: tuple[int, ...]
+    """Its axes as they lie in memory."""
+    shape: tuple[int, ...]
+    is_transposed: bool
+
+    def of(self, array: Any) -> Any:
+        stack = array.transpose(self.order).reshape(self.shape)
+        return stack.swapaxes(-1, -2) if self.is_transposed else stack
+
+
+@dataclass(frozen=True)
+class Product:
+    """`np.matmul` of two arguments."""
+
+    left: Matrices
+    right: Matrices
+    result: Matrices
+
+    def bound(self, xp: Any, left: Any, right: Any, out: Any) -> Callable[[], object]:
+        """The call, in NumPy or CuPy."""
+        return functools.partial(xp.matmul, self.left.of(left), self.right.of(right), out=self.result.of(out))
+
+
 @dataclass(frozen=True, eq=False)
 class Routine:
     name: str
@@ -52,9 +79,8 @@ class Routine:
     """It takes a `Call`'s arguments, changes none, and returns the result. It keeps no user's array."""
     work: int
     """About how long it takes, in additions. Twenty of those take a nanosecond."""
-    takes_out: bool = False
-    """`function` writes the result to the array that it is given as `out`."""
-    meaning: Transform | Solve | None = None
+    meaning: Transform | Solve | Product | None = None
+    """A `Product` also says how `function` is given its arguments."""
 
 
 class _OnThisThread:

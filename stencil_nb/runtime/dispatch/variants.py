@@ -212,7 +212,7 @@ def _analyse(captured: Capture, may_defer: bool) -> Analysis | Prefix:
 
 def _is_work(statement: ir.Statement) -> bool:
     is_taping = isinstance(statement, ir.Assign) and statement.target.buffer.is_tape
-    return isinstance(statement, ir.ArrayStatement) and not is_taping
+    return isinstance(statement, ir.ArrayStatement | ir.Call) and not is_taping
 
 
 def _payment(analysis: Analysis, iterations: range) -> float:

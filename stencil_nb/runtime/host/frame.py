@@ -191,8 +191,6 @@ class Frame(FrameState):
         if keeps_device_data:
             self.sync_to_host()
         if isinstance(outcome, LeftToBlas) and callee is None:
-            if outcome.einsum:
-                self._stack[-1] = _replacing(operands[0], np.einsum, outcome.einsum)
             self.pending = Pending(self._sites[number], outcome.reason, time.perf_counter(), True, True)
         elif not (self.session.suspended or self._is_excused or isinstance(outcome, Skip)):
             self._begin_fallback(number, outcome, callee, operands[0])
@@ -324,9 +322,3 @@ class Frame(FrameState):
         return comprehension_items(
             self.session, number, iterable, self.are_plain, self._sites[number], is_lazy
         )
-
-
-def _replacing(callee: Any, old: Any, new: Any) -> Any:
-    if type(callee) is functools.partial:
-        return functools.partial(_replacing(callee.func, old, new), *callee.args, **callee.keywords)
-    return new if callee is old else callee

@@ -10,7 +10,7 @@ from stencil_nb.compile.backends.cuda.devices.protocol import Hardware
 from stencil_nb.compile.backends.mirrors import new_array
 from stencil_nb.compile.float_errors import with_error_handling
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.ir.routines import Solve, Transform
+from stencil_nb.compile.ir.routines import Product, Solve, Transform
 
 
 def make_call(call: ir.Call, values: Mapping[Any, Any], hardware: Hardware) -> bool:
@@ -28,6 +28,9 @@ def make_call(call: ir.Call, values: Mapping[Any, Any], hardware: Hardware) -> b
             case Solve():
                 result[...], has_succeeded = device_calls.solve(xp, arguments[0], arguments[1], dtype)
                 return bool(has_succeeded)
+            case Product():
+                meaning.bound(xp, arguments[0], arguments[1], result)()
+                return True
             case _:
                 assert_never(meaning)
 
@@ -47,9 +50,10 @@ def _on_host(call: ir.Call, values: Mapping[Any, Any], hardware: Hardware) -> bo
         fetched(a) if isinstance(a, ir.Buffer) else host_calls.object_at(values[a]) for a in call.arguments
     ]
     result = new_array(call.result)
+    fill = host_calls.bound(call.routine, result, arguments)
     if not call.succeeded:
-        host_calls.fill(call.routine, result, arguments)
-    elif not host_calls.attempt(call.routine, result, arguments):
+        fill()
+    elif not host_calls.attempt(fill):
         return False
     hardware.copy(values[call.result], result.ctypes.data, result.nbytes)
     return True

@@ -9,7 +9,6 @@ import functools
 import time
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from stencil_nb.compile.backends import Request, host_calls
 from stencil_nb.compile.backends.numba.run import sticky_flags
@@ -21,8 +20,8 @@ _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 _OPERANDS = Team.CELLS + Member.OPERANDS
 """The first thread's."""
 _POLL_SECONDS = 0.01
-_ARRAYS_KEPT = 8
-"""For each operand, whose memory may be one of a pool."""
+_BINDINGS_KEPT = 12
+"""For each call. An operand's memory may be one of a pool."""
 
 
 @dataclass
@@ -52,31 +51,41 @@ class PythonCalls:
         return error
 
 
-def _reader(symbol: ir.Symbol) -> Callable[[int], Any]:
-    if isinstance(symbol, ir.Var):
-        return host_calls.object_at
-    return functools.lru_cache(_ARRAYS_KEPT)(functools.partial(host_calls.array_at, buffer=symbol))
+def _bound(call: ir.Call, operands: bytes) -> Callable[[], object]:
+    """For the addresses in these cells. The function returns False if the call fails."""
+    symbols = zip((call.result, *call.arguments), memoryview(operands).cast("q"), strict=True)
+    result, *arguments = (
+        host_calls.array_at(address, symbol)
+        if isinstance(symbol, ir.Buffer)
+        else host_calls.object_at(address)
+        for symbol, address in symbols
+    )
+    fill = host_calls.bound(call.routine, result, arguments)
+    return functools.partial(host_calls.attempt, fill) if call.succeeded else fill
+
+
+def _binder(call: ir.Call) -> Callable[[bytes], Callable[[], object]]:
+    """What holds an object of the user's is not kept."""
+    has_objects = any(isinstance(argument, ir.Var) for argument in call.arguments)
+    return functools.lru_cache(0 if has_objects else _BINDINGS_KEPT)(functools.partial(_bound, call))
 
 
 def _serve(calls: Sequence[ir.Call], cells: memoryview, host: _Host) -> Generator[None, int, None]:
-    readers = [[_reader(symbol) for symbol in (call.result, *call.arguments)] for call in calls]
-    next_poll = 0.0
+    sites = [(_binder(call), cells[_OPERANDS:][: 1 + len(call.arguments)].tobytes) for call in calls]
+    context, next_poll = recording_errors(), 0.0
     while True:
         try:
-            number = yield
+            bind, operands = sites[(yield)]
             # NumPy clears the flags that our kernels have raised, and reports only some of its own.
-            flags, call, context = sticky_flags.read(), calls[number], recording_errors()
-            result, *arguments = [read(cells[k]) for k, read in enumerate(readers[number], _OPERANDS)]
-            is_done = context.run(
-                host_calls.attempt if call.succeeded else host_calls.fill, call.routine, result, arguments
-            )
-            del result, arguments
+            flags = sticky_flags.read()
+            has_failed = context.run(bind(operands())) is False
             if host.request and time.perf_counter() > next_poll:
                 cells[Team.REQUEST] = max(cells[Team.REQUEST], host.request())
                 next_poll = time.perf_counter() + _POLL_SECONDS
-            if context.get(RAISED) or (flags | sticky_flags.read()) & sticky_flags.OF_ERRORS:
+            if RAISED in context or (flags | sticky_flags.read()) & sticky_flags.OF_ERRORS:
                 sticky_flags.set_to(sticky_flags.errors_in(flags) | context.get(RAISED, NO_ERROR))
-            cells[Team.OUTCOME] = Outcome.FAILED if is_done is False else Outcome.DONE
+                context = recording_errors()
+            cells[Team.OUTCOME] = Outcome.FAILED if has_failed else Outcome.DONE
         except GeneratorExit:
             return
         except BaseException as error:

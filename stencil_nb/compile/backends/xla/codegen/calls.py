@@ -8,7 +8,7 @@ import numpy as np
 from stencil_nb.compile.backends.xla.codegen.expressions import Code, type_name
 from stencil_nb.compile.backends.xla.support.calls import routines
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.ir.routines import Solve, Transform
+from stencil_nb.compile.ir.routines import Product, Solve, Transform
 
 
 def result_of(call: ir.Call, code: Code) -> str:
@@ -28,7 +28,7 @@ def result_of(call: ir.Call, code: Code) -> str:
             code.add(f"{result} = fourier({arguments}, {dtype}, {options})")
         case Solve():
             code.add(f"{both} = solve({arguments}, {dtype})")
-        case None:
+        case None | Product():  # Only a listing meets a product: capture for XLA writes those as sums.
             routines[id(routine)] = routine
             objects = tuple(k for k, argument in enumerate(call.arguments) if isinstance(argument, ir.Var))
             code.add(

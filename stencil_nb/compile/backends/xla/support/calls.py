@@ -41,7 +41,8 @@ def on_host(number: int, shape: Any, dtype: Any, *arguments: Array, objects: Any
         ]
         operands = [host_calls.object_at(a.item()) if k in objects else a for k, a in enumerate(arrays)]
         result = np.zeros(shape, dtype)
-        has_succeeded = with_error_handling(lambda: host_calls.attempt(routines[number], result, operands))
+        fill = host_calls.bound(routines[number], result, operands)
+        has_succeeded = with_error_handling(lambda: host_calls.attempt(fill))
         return result.reshape(-1).view(np.uint8), np.bool(has_succeeded)
 
     size = np.dtype(dtype).itemsize * int(np.prod(shape))

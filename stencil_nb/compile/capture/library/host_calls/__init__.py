@@ -4,6 +4,7 @@ table       which functions those are, and each one's handler
 emit        make a `Call`, given a routine and the layout of its result
 transforms  `np.fft`, `scipy.fft` and `scipy.fftpack`
 solves      `np.linalg`, `scipy.linalg`, and a factorised sparse matrix
+lapack      short cuts past the wrappers of the quickest solvers
 
 A function can be added if it changes nothing, and its arguments' shapes and types decide those of its result.
 """

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stencil_nb.compile.capture.library import shapes
+from stencil_nb.compile.capture.library.host_calls import lapack
 from stencil_nb.compile.capture.library.host_calls.emit import Invocation, emit_call, miniature, sample_of
 from stencil_nb.compile.capture.objects import containers, static_arguments, ufuncs
 from stencil_nb.compile.capture.state.builder import Builder
@@ -71,7 +72,7 @@ def of_matrices(factorises: bool, b: Builder, invocation: Invocation) -> Value:
     small = [miniature(array, [shrunk.get(length, length) for length in array.shape]) for array in arrays]
     shapes.ask(_make_identity, small[0], templates if is_banded else None)
     args, keywords = list(templates.values())[:positional], dict(list(templates.items())[positional:])
-    bound = partial(_with_arrays, function, args, keywords)
+    bound: lapack.Solver = partial(_with_arrays, function, args, keywords)
     sample = sample_of(bound, *small)
     if not isinstance(sample, np.ndarray | np.generic):
         raise UnsupportedArgument("options that make it return several things")
@@ -82,6 +83,7 @@ def of_matrices(factorises: bool, b: Builder, invocation: Invocation) -> Value:
     columns = max(math.prod(shape) * side // entries, 1) if not is_banded else math.prod(shape[1:])
     work = entries * (_WORK_PER_BAND_ENTRY if is_banded else _WORK_PER_ENTRY) * math.ceil(math.sqrt(columns))
     work += _WRAPPER_WORK + entries * side // 2 * factorises
+    bound = lapack.with_short_cut(name, bound, templates, small)
     routine = Routine(name, bound, work, meaning=Solve() if name == "np.linalg.solve" else None)
     result = emit_call(b, routine, arrays, shape, np.asarray(sample), may_fail=True)
     return ufuncs.native(b, result.access) if isinstance(sample, np.generic) else result

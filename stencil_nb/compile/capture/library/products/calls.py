@@ -14,13 +14,13 @@ import numpy as np
 from stencil_nb.compile.capture.library import creation, reductions, shapes
 from stencil_nb.compile.capture.library.products import einsum_notation
 from stencil_nb.compile.capture.library.products.contractions import (
-    Factor,
     contract,
-    label_lengths,
-    memory_order,
+    intermediate,
+    stored,
+    summed_alone,
 )
-from stencil_nb.compile.capture.library.products.einsum_in_blas import einsum_in_blas
 from stencil_nb.compile.capture.library.products.einsum_notation import Label, Labels
+from stencil_nb.compile.capture.library.products.factors import Factor, label_lengths
 from stencil_nb.compile.capture.objects import changing_slices, containers, masked, static_arguments, ufuncs
 from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
@@ -87,9 +87,10 @@ def _destination(out: Value | None, shape: Shape, dtype: np.dtype | None) -> Arr
 def _result(b: Builder, total: Expr, shape: Shape, sample: Sample, out: Array | None) -> Value:
     if out is None and isinstance(sample, np.generic):
         return ufuncs.native(b, total)
-    result = out or b.allocate(shape, total.dtype, shapes.order_of(sample))
-    b.assign(result, total)
-    return result
+    if out is None:
+        return stored(b, total, shape, shapes.order_of(sample))
+    b.assign(out, total)
+    return out
 
 
 def _operands(b: Builder, *values: Value) -> list[Array]:
@@ -149,7 +150,9 @@ def matmul(b: Builder, left: Value, right: Value, /, out: Value | None = None) -
     into = _destination(out, shape, None)
     if into and not np.can_cast(sample.dtype, into.dtype, "same_kind"):
         raise WouldRaise("TypeError")
-    return _result(b, contract(b, factors, output, sample.dtype), shape, sample, into)
+    return _result(
+        b, contract(b, factors, output, sample.dtype, shapes.order_of(sample)), shape, sample, into
+    )
 
 
 def operator(b: Builder, left: Value, right: Value) -> Value:
@@ -180,7 +183,9 @@ def _paired(
     into = _destination(out, shape, sample.dtype)
     if into and not shapes.is_contiguous(into):
         raise WouldRaise("ValueError")
-    return _result(b, contract(b, factors, output, sample.dtype), shape, sample, into)
+    return _result(
+        b, contract(b, factors, output, sample.dtype, shapes.order_of(sample)), shape, sample, into
+    )
 
 
 def _with_axes(b: Builder, *values: Value) -> list[Array]:
@@ -236,12 +241,8 @@ def einsum(
     if path:
         total = _along_path(b, factors, output, path[1:], options.get("dtype"))
         return _result(b, total, shape, sample, into)
-    try:
-        return _result(b, contract(b, factors, output, sample.dtype), shape, sample, into)
-    except LeftToBlas:
-        # Without `optimize`, NumPy would use a loop of its own.
-        in_memory = tuple(output[axis] for axis in shapes.order_of(sample))
-        raise LeftToBlas(partial(einsum_in_blas, terms, output, in_memory, sample.dtype)) from None
+    total = contract(b, factors, output, sample.dtype, shapes.order_of(sample), numpy_has_blas=False)
+    return _result(b, total, shape, sample, into)
 
 
 def _subscripts_and_operands(b: Builder, args: Sequence[Value]) -> tuple[str, list[Array]]:
@@ -283,24 +284,13 @@ def _along_path(
         taken = [waiting.pop(position) for position in sorted(step, reverse=True)]
         needed = {*output, *(label for factor in waiting for label in factor.labels)}
         if len(taken) == 2 and _PATHS_USE_MATMUL:
-            taken = [_summed_alone(b, own, needed | set(other.moving)) for own, other in (taken, taken[::-1])]
+            taken = [
+                summed_alone(b, own, needed | set(other.moving), own.array.dtype)
+                for own, other in (taken, taken[::-1])
+            ]
         kind = np.result_type(*(factor.array.dtype for factor in taken)) if dtype is None else np.dtype(dtype)
         if number < len(steps):
-            waiting.append(_intermediate(b, taken, needed, kind))
+            waiting.append(intermediate(b, taken, needed, kind, _PATHS_USE_MATMUL))
     if waiting:
         raise WouldRaise("RuntimeError")
     return contract(b, taken, output, kind, on_a_path=_PATHS_USE_MATMUL)
-
-
-def _summed_alone(b: Builder, factor: Factor, needed: set[Label]) -> Factor:
-    if needed.issuperset(factor.moving):
-        return factor
-    return _intermediate(b, [factor], needed, factor.array.dtype)
-
-
-def _intermediate(b: Builder, factors: list[Factor], needed: set[Label], dtype: np.dtype) -> Factor:
-    labels = tuple(label for label in memory_order(factors) if label in needed)
-    total = contract(b, factors, labels, dtype, on_a_path=_PATHS_USE_MATMUL)
-    result = b.allocate(_shape(factors, labels), dtype)
-    b.assign(result, total)
-    return Factor(result, labels)

@@ -2,26 +2,26 @@
 
 A short sum is written out, so that it is an elementwise expression and fuses with its neighbours. A long one
 is a reduction. Neither keeps blocks of the operands in registers as BLAS does, so a product that uses each
-element many times is left to BLAS.
+element many times is a call to BLAS.
 
-With einsum's `optimize`, that rule applies to each pair on NumPy's path, and one large pair sends the whole
-call to NumPy. A complex multiply-add counts twice.
+With einsum's `optimize`, that rule applies to each pair on NumPy's path. A complex multiply-add counts twice.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
 from stencil_nb.compile.capture.library import reductions
+from stencil_nb.compile.capture.library.products import in_blas
 from stencil_nb.compile.capture.library.products.einsum_notation import Label, Labels
+from stencil_nb.compile.capture.library.products.factors import Factor, label_lengths, memory_order
 from stencil_nb.compile.capture.objects import ufuncs
 from stencil_nb.compile.capture.state import aliasing
-from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.builder import Builder, whole
 from stencil_nb.compile.capture.state.values import Array
-from stencil_nb.compile.errors import LeftToBlas, WouldRaise
+from stencil_nb.compile.errors import LeftToBlas
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.walk import reindex
 
@@ -35,52 +35,18 @@ _LONG_ROW = 64
 _BANDS, _ROWS_AT_ONCE = 8, 4
 
 
-@dataclass(frozen=True)
-class Factor:
-    array: Array
-    labels: Labels
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.array.shape)
-
-    @property
-    def moving(self) -> list[Label]:
-        """The labels of the axes that are not broadcast, the outermost in memory first."""
-        order = aliasing.like_order(self.array.access, self.array.shape)
-        return list(dict.fromkeys(self.labels[axis] for axis in order if self.array.shape[axis] != 1))
-
-    def element(self, access: ir.Access, box: Sequence[Label]) -> ir.Access:
-        axes = zip(self.labels, self.array.shape, strict=True)
-        return access.substitute(
-            tuple(ir.Index() if n == 1 else ir.Index.of(ir.Axis(box.index(label))) for label, n in axes)
-        )
-
-
-def label_lengths(factors: Sequence[Factor]) -> dict[Label, int]:
-    """An axis of length one is broadcast against other factors, but not along a diagonal."""
-    lengths: dict[Label, int] = {}
-    for factor in factors:
-        own: dict[Label, int] = {}
-        for label, length in zip(factor.labels, factor.array.shape, strict=True):
-            if own.setdefault(label, length) != length:
-                raise WouldRaise("ValueError")
-            (lengths[label],) = ufuncs.broadcast((lengths.get(label, 1),), (length,))
-    return lengths
-
-
-def memory_order(factors: Sequence[Factor]) -> list[Label]:
-    """Every label, so that going through them in this order walks along the largest factor."""
-    inwards = [label for factor in sorted(factors, key=lambda f: f.size) for label in factor.moving]
-    everything = [label for factor in factors for label in factor.labels] + inwards
-    return list(dict.fromkeys(reversed(everything)))[::-1]
-
-
 def contract(
-    b: Builder, factors: Sequence[Factor], output: Labels, dtype: np.dtype, on_a_path: bool = False
+    b: Builder,
+    factors: Sequence[Factor],
+    output: Labels,
+    dtype: np.dtype,
+    wanted_order: Sequence[int] | None = None,
+    on_a_path: bool = False,
+    numpy_has_blas: bool = True,
 ) -> ir.Expr:
     """The product of the factors, summed over the labels that `output` lacks. Its axes are `output`'s.
 
+    A call to BLAS fills an array, in `wanted_order` if it can. The expression is then an element of that.
     `on_a_path` of `np.einsum`, NumPy only multiplies two factors that have nothing to sum.
     """
     lengths, order = label_lengths(factors), memory_order(factors)
@@ -96,7 +62,13 @@ def contract(
     is_large = _is_large(factors, size, terms, dtype, bool(has_rows and summed[1:]))
     b.env.facts.has_large_product |= is_large
     if is_large and not b.mode.keeps_products:
-        raise LeftToBlas
+        # Outside a loop, a call from compiled code would gain nothing on NumPy's own.
+        if (numpy_has_blas and not b.loops) or b.env.on_device or aliasing.Sharded.is_in_use:
+            raise LeftToBlas
+        sides = [
+            summed_alone(b, one, {*output, *other.moving}, dtype) for one, other in (factors, factors[::-1])
+        ]
+        return in_blas.product(b, sides, lengths, output, wanted_order or range(len(output)), dtype).access
     elements = (ufuncs.convert(f.element(b.access(f.array), box), dtype) for f in factors)
     term = reduce(lambda left, right: ir.Op(multiply, (left, right), dtype), elements)
     if on_a_path and len(factors) == 2 and not summed:
@@ -113,6 +85,34 @@ def contract(
     if rows and len(summed) == 1 and size * terms > _SMALL and terms >= _BANDS * _ROWS_AT_ONCE:
         return _in_bands(b, add, term, shape, rows)
     return reductions.over_last_axes(b, add, term, shape, len(output), rows)
+
+
+def summed_alone(b: Builder, factor: Factor, needed: set[Label], dtype: np.dtype) -> Factor:
+    return factor if needed.issuperset(factor.moving) else intermediate(b, [factor], needed, dtype)
+
+
+def intermediate(
+    b: Builder, factors: list[Factor], needed: set[Label], dtype: np.dtype, on_a_path: bool = False
+) -> Factor:
+    """The product, summed over the labels that are not needed."""
+    labels, lengths = (
+        tuple(label for label in memory_order(factors) if label in needed),
+        label_lengths(factors),
+    )
+    total = contract(b, factors, labels, dtype, on_a_path=on_a_path)
+    return Factor(stored(b, total, tuple(lengths[label] for label in labels), range(len(labels))), labels)
+
+
+def stored(b: Builder, total: ir.Expr, shape: ir.Shape, order: Sequence[int]) -> Array:
+    """A new array of what `contract` has just given."""
+    match b.path.block[-1:]:
+        case [ir.Call(filled)] if total == whole(filled).access and filled.strides == ir.dense_strides(
+            shape, order
+        ):
+            return whole(filled)
+    result = b.allocate(shape, total.dtype, order)
+    b.assign(result, total)
+    return result
 
 
 def _in_bands(b: Builder, add: str, term: ir.Expr, shape: ir.Shape, order: list[int]) -> ir.Expr:
