@@ -1,7 +1,8 @@
 """The cost of going from Python into compiled code and back, guards included. Usage: crossings.py [STEPS]
 
 Each step runs once in a loop that compiles whole, and once in a loop that Python runs, because it also holds
-an `append`. The difference, less the time of that loop with the `append` alone, is the cost of a crossing.
+a `display`. The difference, less the time of that loop with the `display` alone, is the cost of a crossing.
+The second table gives what a log adds to a heat step, in a loop that compiles whole.
 """
 
 import contextlib
@@ -29,12 +30,18 @@ KINDS = {
     "An inner loop": (f"for k in range(sweeps):\n{textwrap.indent(STEP, '    ')}", 64),
     "A heat step on threads": (STEP, 600),
 }
+LOGS = {
+    "None": "pass",
+    "An element": "log.append(u[5, 5])",
+    "The largest change": "log.append(np.abs(u - v).max())",
+    "The norm of the change": "log.append(np.linalg.norm(u - v))",
+}
 
 
 def namespace(side, steps):
     rng = np.random.default_rng(0)
     arrays = {name: rng.random((side, side)) for name in "uvpq"}
-    return arrays | {"np": np, "c": 0.2, "sweeps": 10, "steps": steps, "log": []}
+    return arrays | {"np": np, "c": 0.2, "sweeps": 10, "steps": steps, "log": [], "display": id}
 
 
 @contextlib.contextmanager
@@ -50,15 +57,15 @@ def beside_a_thread():
 
 
 def empty_loop(steps):
-    """The least microseconds of an iteration that has its hooks and only appends."""
-    cell = "for n in range(steps):\n    log.append(n)"
-    reports = (stencil_nb.run(cell, {"steps": steps, "log": []}, "numba", strict=True) for _ in range(5))
+    """The least microseconds of an iteration that has its hooks and only displays."""
+    cell = "for n in range(steps):\n    display(n)"
+    reports = (stencil_nb.run(cell, {"steps": steps, "display": id}, "numba", strict=True) for _ in range(5))
     return 1e6 * min(report.run_seconds for report in reports) / steps
 
 
 def measure(title, step, side, steps):
     whole = f"for n in range(steps):\n{textwrap.indent(step, '    ')}"
-    split = f"{whole}\n    log.append(n)"
+    split = f"{whole}\n    display(n)"
     # Temporal blocking would make the whole loop's steps cheaper than a single one can be.
     contenders = {
         "numpy": lambda variables: exec(split, variables),
@@ -74,6 +81,20 @@ def measure(title, step, side, steps):
     print_row(f"{title}, {side}²", *map(spread, (each["numpy"], each["whole"], each["split"], crossing)))
 
 
+def measure_logs(steps):
+    cells = {
+        title: f"for n in range(steps):\n{textwrap.indent(f'{STEP}; {log}', '    ')}"
+        for title, log in LOGS.items()
+    }
+    times = race(
+        {title: ours(cell) for title, cell in cells.items()}, lambda: namespace(64, steps), ["u"], rounds=9
+    )
+    print_header("Log, 64²", "A step, µs", "More than with none")
+    for title, rounds in times.items():
+        added = [1e6 * (own - bare) / steps for own, bare in zip(rounds, times["None"], strict=True)]
+        print_row(title, spread([1e6 * seconds / steps for seconds in rounds]), spread(added))
+
+
 def main(steps=10_000):
     describe_machine()
     print_header("Step", "NumPy, µs", "In a compiled loop", "In Python's loop", "Crossing")
@@ -81,6 +102,7 @@ def main(steps=10_000):
         measure(title, step, side, max(steps * 64 // side, 2))
     with beside_a_thread():
         measure("A heat step beside a thread of the user's", STEP, 64, steps)
+    measure_logs(5 * steps)
 
 
 if __name__ == "__main__":

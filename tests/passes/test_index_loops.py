@@ -59,7 +59,7 @@ def test_a_solve_for_each_column_runs_across_the_columns(matches_numpy):
 
 
 def test_index_loops_fuse_with_slices_also_between_python_statements(matches_numpy):
-    report = matches_numpy(nest("v[i, j] = u[i, j - 1]") + "\n    v *= 2\n    print(end='')", **FIELDS)
+    report = matches_numpy(nest("v[i, j] = u[i, j - 1]") + "\n    v *= 2\n    id(0)", **FIELDS)
     assert [kernel.lines for kernel in report.kernels] == [(4, 5)]
 
 

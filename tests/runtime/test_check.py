@@ -34,7 +34,7 @@ def test_check_lets_numpys_exception_through(path, on_reference):
 def test_what_a_traceback_hangs_on_shared_syntax_nodes_is_not_copied(call, monkeypatch, fresh_sites):
     """IPython's tracebacks give the one `Load` of all trees a parent, and with it a whole file."""
     monkeypatch.setattr(ast.parse("x").body[0].value.ctx, "parent", threading.Lock(), raising=False)
-    cell = f"def go(u: np.ndarray):\n    for n in range(3):\n        print(end='')\n        u += u[0]\n{call}"
+    cell = f"def go(u: np.ndarray):\n    for n in range(3):\n        id(0)\n        u += u[0]\n{call}"
     report = assert_matches(cell, lambda: {"np": np, "u": np.ones(4)}, check=True)
     assert report.checked >= 3 and report.difference is None
 

@@ -91,7 +91,7 @@ OWN_ROWS = {
     "an update from neighbours": "data[:-1, 1:] = data[:-1, :-1] + 1",
     "a mask": "data[mine] += 1",
     "a slice that grows": "data[: n % 3] += 1",
-    "a step that is undone": "data[0] += 1\n    if data[0, 0] % 50 == 0: print(end='')",
+    "a step that is undone": "data[0] += 1\n    if data[0, 0] % 50 == 0: id(0)",
 }
 
 

@@ -22,6 +22,8 @@ MODERN = [
     "normal(0.5, 2, u.shape)",
     "normal(0, 0.1 * (n + 1), 5)",
     "normal(scale=1 + abs(u[0, 0]) / 1e9)",
+    "normal(u.T.astype(np.float32), 0.3).T",
+    "normal(n, 1 + abs(u[0]), (3, 5))",
     "uniform(-1, 1)",
     "integers(7, size=5)",
     "integers(2, 9, 5, np.int8, endpoint=True)",
@@ -82,7 +84,8 @@ def test_on_a_device(device_target):
     ("step", "raises"),
     [
         ("if n % 7 == 0: u += rng.normal(size=5)", None),
-        ("u += rng.normal(u, 1)", None),
+        ("u += rng.poisson(u)", None),
+        ("u += rng.normal(u, 1, 5)", "ValueError"),
         ("u += rng.choice(9, 5, replace=False)", None),
         ("u += twin.random(5)", None),
         ("if n == 9: np.random.seed(n)\n    u += np.random.rand()", None),

@@ -200,7 +200,7 @@ COMPILED = {
         """,
     "a list that changes under its loop": """
         fields = [u, u + 1, u + 2]
-        print(end="")
+        id(0)
         for i, x in enumerate(fields):
             if i < 2: fields[i + 1] = x * 0.5
         """,
@@ -238,7 +238,7 @@ COMPILED = {
         import functools
         class Step:
             def __call__(self, x, rate):
-                print(end="")
+                id(0)
                 x *= rate
         def scale(x, rate): x *= rate
         steps = functools.partial(Step(), u, rate=0.5), functools.partial(scale, u, 3)
@@ -408,7 +408,7 @@ def test_nothing_keeps_the_users_arrays_alive():
     import weakref
 
     namespace = {"u": np.zeros(30)}
-    run("def f(x): return x + u\nfor _ in range(3):\n    v = f(u)\n    print(end='')", namespace)
+    run("def f(x): return x + u\nfor _ in range(3):\n    v = f(u)\n    id(0)", namespace)
     held = [weakref.ref(namespace[name]) for name in "uv"]
     del namespace
     gc.collect()

@@ -21,7 +21,7 @@ def step(u, n):
     return u
 
 def both(u, v):
-    print(end="")
+    print(*[], end='')
     return v + u, u
 
 def total():
@@ -92,9 +92,7 @@ def downloads(monkeypatch):
 
 
 def loop(body, head="for n in range(6):"):
-    return (
-        f"{head}\n    u[1:] += 0.25 * u[:-1]\n{textwrap.indent(body, '    ')}\n    print(end='')\n    v += u"
-    )
+    return f"{head}\n    u[1:] += 0.25 * u[:-1]\n{textwrap.indent(body, '    ')}\n    print(*[], end='')\n    v += u"
 
 
 @pytest.mark.parametrize("body", STAYS)
@@ -125,7 +123,9 @@ def test_an_array_that_the_user_drops_is_never_fetched_or_kept(target, downloads
     first = weakref.ref(namespace["u"])
     gc.disable()
     try:
-        stencil_nb.run("for n in range(20):\n    u = u + np.roll(u, 1)\n    print(end='')", namespace, target)
+        stencil_nb.run(
+            "for n in range(20):\n    u = u + np.roll(u, 1)\n    print(*[], end='')", namespace, target
+        )
     finally:
         gc.enable()
     assert first() is None and len(downloads) <= 2

@@ -27,7 +27,7 @@ def test_an_interrupt_leaves_a_whole_step(loop, target, length):
 
 
 @pytest.mark.parametrize("length", [50, 400_000])
-@pytest.mark.parametrize("extra", ["", "    print(end='')\n"])
+@pytest.mark.parametrize("extra", ["", "    print(end='')\n", "    id(0)\n"])
 def test_a_second_interrupt_leaves_an_endless_inner_loop(length, extra):
     cell = f"for n in range(5):\n{extra}    count += 1\n    while n == 2 and a[0] >= 0:\n        a += 1"
     namespace = state(length, 0)

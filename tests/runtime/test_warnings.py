@@ -17,7 +17,7 @@ k, pixels = np.arange(n) % 3, np.full(n, 200, np.uint8)
 BLOW_UP = "for step in range(2000):\n    u[1:-1] += 0.9 * (u[2:] - 2 * u[1:-1] + u[:-2])"
 WARNS = {
     "a blow-up": BLOW_UP,
-    "a blow-up in pieces": "for step in range(900):\n    u *= -3\n    print(end='')",
+    "a blow-up in pieces": "for step in range(900):\n    u *= -3\n    id(0)",
     "a blow-up with temporaries": "for step in range(900):\n    w = 3 * u\n    u[1:] = w[:-1] - w[1:]",
     "a blow-up until a test fails": "while u.max() < np.inf:\n    u *= 7",
     "a late pole": "for step in range(90):\n    u[:] = 1 / (r + 40 - step)\n    u[0] = 0",
@@ -197,7 +197,7 @@ def test_a_function_warns_in_every_call():
             invert(np.arange(9.0))
 
 
-@pytest.mark.parametrize("cell", [BLOW_UP, f"{BLOW_UP}\n    print(end='')"])
+@pytest.mark.parametrize("cell", [BLOW_UP, f"{BLOW_UP}\n    id(0)"])
 def test_the_default_filter_shows_each_warning_once(cell):
     def shown(target):
         with warnings.catch_warnings(record=True, action="default") as caught:

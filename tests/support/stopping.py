@@ -17,7 +17,7 @@ LOOPS = {
     "for": f"for n in range(steps):{STEP}",
     "while": f"while count < steps:{STEP}",
     "while on data": f"while a.max() < steps:{STEP}",
-    "opened": f"for n in range(steps):{STEP}    print(end='')",
+    "opened": f"for n in range(steps):{STEP}    id(0)",
     "nested": f"for n in range(steps):{STEP}    for _ in range(3): b *= 1",
     "in a function": f"def go():\n  global a, b, before, count\n  for n in range(steps):{STEP}go()",
 }

@@ -28,7 +28,7 @@ STEP = """
     count += 1
 """
 COMPILED = f"for n in range(steps):{STEP}"
-OPENED = COMPILED.replace("    a, b", "    print(end='')\n    a, b")
+OPENED = COMPILED.replace("    a, b", "    id(0)\n    a, b")
 LOOPS = {
     "compiled": (COMPILED, 2000, {"threads": 1}),
     "blocked over time": (COMPILED, (40, 100), {"threads": 2, "schedule": "depth=4"}),

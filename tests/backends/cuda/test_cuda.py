@@ -217,7 +217,9 @@ def test_hipcc_compiles_each_workload_for_amd(name, tmp_path, on_reference):
 def test_copies_that_are_not_in_use_make_room(emulator, monkeypatch):
     monkeypatch.setattr(emulator, "capacity", emulator.capacity - emulator.free_bytes() + 1_000_000)
     fields = [np.ones(50_000) for _ in range(6)]
-    stencil_nb.run("for f in fields:\n    f *= 2\n    print(end='')", {"fields": fields}, "cupy:emulated")
+    stencil_nb.run(
+        "for f in fields:\n    f *= 2\n    print(*[], end='')", {"fields": fields}, "cupy:emulated"
+    )
     assert all((field == 2).all() for field in fields)
 
 

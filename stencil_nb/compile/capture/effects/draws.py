@@ -5,7 +5,7 @@ iteration. Compiled code only reads the tape. `runtime/launch/draws.py` takes ba
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from stencil_nb.compile.capture.state.environment import is_generator
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import (
     SCALARS,
+    Array,
     CompiledScalar,
     Items,
     Method,
@@ -26,7 +27,7 @@ from stencil_nb.compile.capture.state.values import (
     given,
     scalar_type,
 )
-from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
 
 _PARAMETERS = {
@@ -89,8 +90,8 @@ def draw(
     if len(arguments) < len(args) or arguments.keys() & named or not named.keys() <= {*parameters}:
         raise Decline(f"{name} with these arguments has no compiled form")
     arguments |= named
-    if name == "normal" and isinstance(arguments.get("scale"), CompiledScalar):
-        return _scaled_normal(b, site, generator, arguments)
+    if name == "normal" and any(isinstance(value, Array | CompiledScalar) for value in arguments.values()):
+        return _shifted_normal(b, site, generator, arguments)
     size = arguments.pop("size", None)
     lengths = static_arguments.several(b, size) if given(size) else []
     shape = tuple(scalars.fixed_integer(b, length) for length in lengths)
@@ -127,19 +128,42 @@ def _argument(b: Builder, name: str, key: str, value: Value) -> HostValue:
     return known
 
 
-def _scaled_normal(b: Builder, site: object, generator: Value, arguments: dict[str, Value]) -> Value:
-    """NumPy computes `loc + scale * z`. With a `loc` of 0, it cannot matter whether it fuses the two."""
-    zero, scale = b.guards.constant(0.0), arguments.pop("scale")
-    loc = arguments.pop("loc", zero)
-    if not (isinstance(loc, HostValue) and scalar_type(loc)) or b.guards.assume(bool, loc):
-        raise Decline("normal takes a scale that changes only with a loc of 0")
-    spread = CompiledScalar(b.let(scalars.expression(b, scale, ir.FLOAT)), np.float64)
-    b.check(
-        ir.Op("greater", (spread.variable, ir.Const(0.0, ir.FLOAT)), ir.BOOL), "a scale may not be positive"
+@cache
+def _rounds_twice() -> bool:
+    """Whether this build of NumPy computes `loc + scale * z` without a fused multiply-add."""
+    standard = np.random.default_rng(0).standard_normal(64)
+    return np.array_equal(np.random.default_rng(0).normal(0.1, 0.3, 64), 0.1 + 0.3 * standard)
+
+
+def _shifted_normal(b: Builder, site: object, generator: Value, arguments: dict[str, Value]) -> Value:
+    """A `loc` or `scale` that only the run knows is applied to standard draws, as NumPy applies it."""
+    loc, scale = (
+        arguments.pop(key, b.guards.constant(usual)) for key, usual in (("loc", 0.0), ("scale", 1.0))
     )
+    shape = ufuncs.broadcast(*map(ufuncs.shape_of, (loc, scale)))
+    is_centred = isinstance(loc, HostValue) and scalar_type(loc) and not b.guards.assume(bool, loc)
+    if ufuncs.common_type(loc, scale).kind == "c" or not (is_centred or _rounds_twice()):
+        raise Decline("normal with these arguments has no compiled form")
+    if isinstance(scale, Array):
+        least: ir.Expr = b.reduce("minimum", ir.cast(b.access(scale), ir.FLOAT), scale.shape, "least_scale")
+    else:
+        least = scalars.expression(b, scale, ir.FLOAT)
+    b.check(ir.Op("greater", (least, ir.Const(0.0, ir.FLOAT)), ir.BOOL), "a scale may not be positive")
+    if shape and not given(arguments.get("size")):
+        arguments["size"] = Items(tuple, tuple(scalars.size(b, length) for length in shape))
     standard = draw(b, site, generator, "standard_normal", [], arguments)
-    result = ufuncs.apply(b, np.add, [zero, ufuncs.apply(b, np.multiply, [spread, standard])])
-    return scalars.to_float(b, result) if isinstance(result, CompiledScalar) else result
+    drawn = ufuncs.shape_of(standard)
+    if ufuncs.broadcast(shape, drawn) != drawn:
+        raise WouldRaise("ValueError")
+    value = ir.Op(
+        "multiply", tuple(ufuncs.element(b, v, drawn, ir.FLOAT) for v in (scale, standard)), ir.FLOAT
+    )
+    value = ir.Op("add", (ufuncs.element(b, loc, drawn, ir.FLOAT), value), ir.FLOAT)
+    if not isinstance(standard, Array):
+        return CompiledScalar(b.let(value), float)
+    result = b.allocate(drawn, ir.FLOAT)
+    b.assign(result, value)
+    return result
 
 
 def _filler(name: str, shape: ir.Shape | None, generator: Any, /, **arguments: Any) -> Filler:
