@@ -92,7 +92,8 @@ def downloads(monkeypatch):
 
 
 def loop(body, head="for n in range(6):"):
-    return f"{head}\n    u[1:] += 0.25 * u[:-1]\n{textwrap.indent(body, '    ')}\n    print(*[], end='')\n    v += u"
+    """The `*` keeps the `print` in Python, so that the loop runs in pieces."""
+    return head + textwrap.indent(f"\nu[1:] += 0.25 * u[:-1]\n{body}\nprint(*[], end='')\nv += u", "    ")
 
 
 @pytest.mark.parametrize("body", STAYS)
@@ -118,14 +119,13 @@ def test_an_error_leaves_the_work_before_it(matches_numpy):
     matches_numpy(loop("assert n < 3"), SETUP, raises="AssertionError")
 
 
-def test_an_array_that_the_user_drops_is_never_fetched_or_kept(target, downloads):
+@pytest.mark.parametrize("last", ["print(*[], end='')", "print(end='')"])
+def test_an_array_that_the_user_drops_is_never_fetched_or_kept(target, downloads, last):
     namespace = prepare("u = np.ones(50)")
     first = weakref.ref(namespace["u"])
     gc.disable()
     try:
-        stencil_nb.run(
-            "for n in range(20):\n    u = u + np.roll(u, 1)\n    print(*[], end='')", namespace, target
-        )
+        stencil_nb.run(f"for n in range(20):\n    u = u + np.roll(u, 1)\n    {last}", namespace, target)
     finally:
         gc.enable()
     assert first() is None and len(downloads) <= 2

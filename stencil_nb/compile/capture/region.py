@@ -122,12 +122,17 @@ def capture(region: Region, roots: Sequence[object], varying: frozenset[str] = f
             with env.attempt():
                 outcome = attempt.loop() if region.is_loop else attempt.run(count)
         except Restart:
+            env.guards.close()
             continue
         except (Decline, OverBudget, RecursionError) as error:
             if attempt.finished:
                 count, facts.operations = attempt.finished, 0
+                env.guards.close()
                 continue
             outcome = as_decline(error, statement_span(region.filename, region.statements[0]))
+        except BaseException:
+            env.guards.close()
+            raise
         env.seal()
         layouts: list[object] = [buffer.layout for buffer in env.inputs]
         return Attempt(env.guards, outcome, env.integers, layouts, facts.has_large_product)

@@ -180,6 +180,7 @@ class VariantCache:
             if not analysis.length:
                 span = statement_span(region.filename, region.statements[0])
                 return attempt, Decline("an outermost loop is compiled on its own", span)
+            attempt.guards.close()
             region = replace(region, statements=region.statements[: analysis.length])
 
     def _learn_varying(self, attempt: Attempt) -> None:

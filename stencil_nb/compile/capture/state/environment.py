@@ -211,6 +211,8 @@ class Environment:
         except Exception:
             if not self.guessed:
                 raise
+        finally:
+            self._seeds.clear()  # They refer back to this, which would keep the user's arrays from being freed.
         if self.guessed:
             raise Restart
 
