@@ -212,7 +212,7 @@ class Environment:
             if not self.guessed:
                 raise
         finally:
-            self._seeds.clear()  # They refer back to this, which would keep the user's arrays from being freed.
+            self._seeds.clear()  # A reference cycle through them would hold on to the arrays.
         if self.guessed:
             raise Restart
 
