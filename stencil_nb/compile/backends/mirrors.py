@@ -73,7 +73,7 @@ class Mirror:
         lows, highs = zip(*map(byte_bounds, self._members), strict=True)
         self.bounds = min(lows), max(highs)
         is_small = self.bounds[1] - self.bounds[0] <= MAX_TABLE * buffer.dtype.itemsize
-        self.may_hold_a_table = is_small and buffer.dtype.kind in "iu"
+        self.may_hold_a_table = is_small and buffer.dtype.kind in "iub"
         self.device, self.data = device, cast(Any, None)
         self.dirty = False
         """The device's copy is newer than the host's."""

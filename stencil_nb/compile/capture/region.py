@@ -84,7 +84,7 @@ class Capture:
     """What to store afterwards."""
     flow: dict[str, Value]
     """The flags for `break`, `continue` and `return`, and the returned value."""
-    carried: dict[Location, Value] = field(default_factory=dict)
+    carried: dict[Location, Value | Tagged] = field(default_factory=dict)
     """What to store if an iteration is abandoned."""
     sums: frozenset[np.dtype] = frozenset()
     """This, `has_garbage`, `numpy_scalars`, `has_masks` and `silent` are as in `Builder`."""
@@ -211,7 +211,10 @@ class _Region:
         return self._finish(1, {place: value for place, value in carried.items() if place.holder}, channels)
 
     def _finish(
-        self, count: int, carried: dict[Location, Value] | None = None, channels: Sequence[Channel] = ()
+        self,
+        count: int,
+        carried: dict[Location, Value | Tagged] | None = None,
+        channels: Sequence[Channel] = (),
     ) -> Capture:
         b, scope = self._b, self._scope
         tables.require_unchanged(b, tuple(b.path.block))

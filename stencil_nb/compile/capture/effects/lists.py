@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture.effects import tapes
-from stencil_nb.compile.capture.effects.recipes import Evaluator, Recipes, holders
+from stencil_nb.compile.capture.effects.recipes import Evaluator, Recipes
 from stencil_nb.compile.capture.objects import containers, scalars
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.channels import Applied, Known, OpenChannel, Recipe, Role
@@ -144,13 +144,9 @@ def _lengthen(b: Builder, sequence: HostValue, items: int) -> None:
 
 
 def _grow_own(code: Evaluator, argument: ast.expr, own: Items, name: str) -> None:
-    """A list that the region has made is a value, so its variables get a longer one."""
     b, value = code.b, code.evaluate(argument)
-    held = holders(b, own)
-    if len(held) != 1 or held[0] is not own or own in b.gone_through:
-        raise Decline("adding to a list that is in use elsewhere has no compiled form")
-    longer = Items(list, (*own.parts, *([value] if name == "append" else containers.elements(b, value))))
-    b.write(next(location for location, old in b.path.bindings.items() if old is own), longer)
+    added = [value] if name == "append" else containers.elements(b, value)
+    containers.replace_own(b, own, Items(list, (*own.parts, *added)))
 
 
 def store(code: Evaluator, node: ast.Assign) -> bool:
@@ -163,6 +159,8 @@ def store(code: Evaluator, node: ast.Assign) -> bool:
             return False
     if not (isinstance(container, HostValue) and type(container.value) in (list, *_MAPPINGS)):
         return False
+    if b.loops[1:] and _is_a_list_of_fields(container.value):
+        return False  # The inner loop is unrolled instead, so that the step can read the list too.
     with b.on(b.path.fork()):
         try:
             if isinstance(code.evaluate(key), HostValue):
@@ -181,6 +179,14 @@ def store(code: Evaluator, node: ast.Assign) -> bool:
     recipes.tried(Applied(partial(operator.setitem, {}), (place, value)))
     effect.finish(Applied(operator.setitem, (Known(container.entry), place, value)))
     return True
+
+
+def _is_a_list_of_fields(container: object) -> bool:
+    return (
+        type(container) is list
+        and 0 < len(container) <= containers.MAX_UNROLL
+        and type(container[0]) is np.ndarray
+    )
 
 
 def _position(b: Builder, sequence: HostValue, key: Value) -> Value:

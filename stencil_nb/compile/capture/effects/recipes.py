@@ -12,7 +12,7 @@ from __future__ import annotations
 import ast
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol, assert_never
 
@@ -31,7 +31,6 @@ from stencil_nb.compile.capture.state.values import (
     Value,
     describe,
     is_a,
-    parts_of,
     scalar_type,
     tagged_type,
 )
@@ -183,7 +182,7 @@ class Recipes:
 
     def _is_free(self, value: Value, is_kept: bool) -> bool:
         """Whether a new object may stand in for it."""
-        is_taken = is_kept and (value in self._taken or holders(self._b, value))
+        is_taken = is_kept and (value in self._taken or containers.holders(self._b, value))
         self._taken.add(value)
         return not is_taken
 
@@ -217,14 +216,3 @@ def _awkward(kind: type, case: int) -> Any:
     dtype = SCALARS[kind]
     number = _AWKWARD.get(dtype.kind, _AWKWARD["f"])[case]
     return kind(min(number, np.iinfo(dtype).max) if dtype.kind in "iu" else number)
-
-
-def holders(b: Builder, value: Value) -> list[Value]:
-    """The variables' values that are this one, or are made from it."""
-    return [held for held in b.path.bindings.values() if any(part is value for part in _within(held))]
-
-
-def _within(value: Value) -> Iterator[Value]:
-    yield value
-    for part in parts_of(value):
-        yield from _within(part)

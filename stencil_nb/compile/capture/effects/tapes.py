@@ -10,7 +10,7 @@ from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.channels import Applied, Channel, Effect, OpenChannel, Role
 from stencil_nb.compile.capture.state.environment import Location, Restart
 from stencil_nb.compile.capture.state.guards import HostValue
-from stencil_nb.compile.capture.state.values import INT_LIMIT, Array, CompiledScalar, Value
+from stencil_nb.compile.capture.state.values import INT_LIMIT, Array, CompiledScalar, Tagged, Value
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -103,7 +103,7 @@ class NewEffect:
         )
 
 
-def settle(b: Builder, at_head: Mapping[Location, Value]) -> list[Channel]:
+def settle(b: Builder, at_head: Mapping[Location, Value | Tagged]) -> list[Channel]:
     """The channels that the loop uses. Those with only one effect lose the tape of their order."""
     if not b.channels:
         return []

@@ -2,6 +2,7 @@
 
 import ast
 import math
+import operator
 import sys
 import types
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from stencil_nb.compile.capture.state.values import (
     Masked,
     Value,
     describe,
+    is_a,
     is_union,
     scalar_type,
 )
@@ -31,6 +33,7 @@ from stencil_nb.compile.ir.nodes import BOOL, FLOAT, Op, Statement
 
 _NEVER_RAISE = "atan tanh asinh fabs cbrt"
 _MAY_RAISE = "sqrt exp expm1 log log2 log10 log1p sin cos tan asin acos sinh cosh acosh atanh"
+_OPERATORS = {"add": ast.Add(), "sub": ast.Sub(), "mul": ast.Mult(), "and_": ast.BitAnd(), "or_": ast.BitOr()}
 _BUILT_IN = (tuple, list, dict, str, slice, range, types.NoneType)
 
 _PURE = {abs, min, max, round, int, float, complex, bool, pow, divmod, *NUMPY_SCALARS}
@@ -61,6 +64,10 @@ def _abs(b: Builder, value: Value, /) -> Value:
     return operators.apply(b, abs, np.absolute, value)
 
 
+def _operator(op: ast.operator, b: Builder, left: Value, right: Value, /) -> Value:
+    return operators.operate(b, op, left, right)
+
+
 def _extreme(comparison: str, b: Builder, first: Value, /, *others: Value) -> Value:
     candidates = [first, *others] if others else containers.elements(b, first)
     if not candidates:
@@ -79,6 +86,13 @@ def _extreme(comparison: str, b: Builder, first: Value, /, *others: Value) -> Va
 
 def _sum(b: Builder, items: Value, /, start: Value | None = None) -> Value:
     parts = containers.elements(b, items)
+    known = [
+        part
+        for part in (start or b.guards.constant(0), *parts)
+        if isinstance(part, HostValue) and scalar_type(part)
+    ]
+    if len(known) > len(parts):
+        return scalars.on_host(b, _sum_from, *known)
     if any(is_union(part) or scalar_type(part) in (float, complex) for part in parts):
         raise Decline("sum of Python floats rounds differently from one Python version to the next")
     total = start or b.guards.constant(0)
@@ -88,6 +102,10 @@ def _sum(b: Builder, items: Value, /, start: Value | None = None) -> Value:
         total = operators.on_temporaries(b, ast.Add(), (total, part), made)
         made = b.path.block[before:]
     return total
+
+
+def _sum_from(start: Any, *numbers: Any) -> Any:
+    return sum(numbers, start)
 
 
 def _len(b: Builder, value: Value, /) -> Value:
@@ -120,7 +138,16 @@ def _slice(b: Builder, first: Value, /, *rest: Value) -> Items:
 
 
 def _sequence(kind: type, b: Builder, items: Value, /) -> Items:
-    return Items(kind, tuple(containers.elements(b, items)))
+    return Items(kind, tuple(containers.taken_at_once(b, items)))
+
+
+def _dict(b: Builder, items: Value | None = None, /, **named: Value) -> Items:
+    if items is None or is_a(items, dict):
+        return containers.make_dict(b, dict(containers.pairs(b, items) if items else ()) | named)
+    rows = [containers.elements(b, row) for row in containers.elements(b, items) if is_a(row, tuple, list)]
+    if len(rows) < len(containers.elements(b, items)) or any(len(row) != 2 for row in rows):
+        raise Decline("this use of dict has no compiled form")
+    return containers.make_dict(b, {containers.key_of(b, key): value for key, value in rows} | named)
 
 
 def _float(b: Builder, value: Value, /) -> CompiledScalar:
@@ -219,6 +246,8 @@ FUNCTIONS: dict[Any, Handler] = {
     slice: _slice,
     tuple: partial(_sequence, tuple),
     list: partial(_sequence, list),
+    dict: _dict,
+    **{getattr(operator, name): partial(_operator, op) for name, op in _OPERATORS.items()},
     float: _float,
     int: _int,
     bool: _bool,

@@ -69,6 +69,7 @@ _SHARED: dict[str, Handler] = {
     "dot": calls.dot,
     "ravel": shapes.ravel,
     "repeat": shapes.repeat,
+    "take": shapes.take,
     "squeeze": partial(shapes.axis_view, np.squeeze),
     "swapaxes": partial(shapes.axis_view, np.swapaxes),
 }
@@ -89,6 +90,7 @@ UFUNC_METHODS: dict[str, Handler] = {
     "at": subscripts.ufunc_at,
     "outer": shapes.ufunc_outer,
     "accumulate": _with_out(scans.accumulate),
+    "reduce": reductions.ufunc_reduce,
 }
 
 FUNCTIONS: dict[Any, Handler] = {
@@ -134,6 +136,8 @@ FUNCTIONS: dict[Any, Handler] = {
     np.stack: shapes.stack,
     np.vstack: shapes.vstack,
     np.hstack: shapes.hstack,
+    np.dstack: shapes.dstack,
+    np.tile: shapes.tile,
     np.column_stack: shapes.column_stack,
     np.outer: shapes.outer,
     np.matmul: calls.matmul,

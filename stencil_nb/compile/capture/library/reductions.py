@@ -2,12 +2,14 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import cast
 
 import numpy as np
 
+from stencil_nb.compile.capture.library import shapes
 from stencil_nb.compile.capture.objects import (
     basic_indexing,
     changing_slices,
@@ -18,7 +20,7 @@ from stencil_nb.compile.capture.objects import (
 )
 from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
-from stencil_nb.compile.capture.state.guards import itself
+from stencil_nb.compile.capture.state.guards import HostValue, itself
 from stencil_nb.compile.capture.state.values import (
     Array,
     CompiledScalar,
@@ -57,10 +59,17 @@ class _Over:
     @staticmethod
     def of(b: Builder, a: Value, axis: Value | None, keepdims: Value | None) -> "_Over":
         keep = keepdims is not None and bool(scalars.fixed_integer(b, keepdims))
+        if isinstance(a, Masked) and a.mask and given(axis) and scalar_type(axis):
+            merged = len(a.axes) - 1
+            number = static_arguments.axis_number(b, axis, len(a.full.shape) - merged)
+            along = number + merged * (number > a.axes[0])
+            if number != a.axes[0] and a.full.shape[along] <= _UNROLL_ON_A_GRID and 0 not in a.full.shape:
+                return _Over(a.full, [along], keep, a)
         if isinstance(a, Masked) and a.mask and (given(axis) or keep):
             raise Decline("reducing along an axis of an array whose length changes has no compiled form")
         if given(axis) and not (scalar_type(axis) or is_a(axis, tuple)):
             raise Decline(f"{describe(axis)} as the axes of a reduction has no compiled form")
+        a = shapes.array_from(b, a) if is_a(a, list, tuple) else a
         array, selection = (a.full, a) if isinstance(a, Masked) else (as_array(a), None)
         return _Over(array, sorted(static_arguments.axis_numbers(b, axis, len(array.shape))), keep, selection)
 
@@ -68,9 +77,16 @@ class _Over:
     def count(self) -> int:
         return math.prod(self.array.shape[axis] for axis in self.axes)
 
+    @property
+    def is_within_rows(self) -> bool:
+        """Whether it combines the components of each element that a mask selects."""
+        return bool(self.selection and self.selection.mask and self.selection.axes[0] not in self.axes)
+
     def nonempty_count(self, b: Builder) -> Value:
         if not self.count:
             raise Decline("NumPy warns or raises for an empty array")
+        if self.is_within_rows:
+            return scalars.size(b, self.count)
         if self.selection and self.selection.mask:
             rows = self.count // math.prod(self.selection.mask.shape)
             count: Value = scalars.binary(
@@ -85,6 +101,8 @@ class _Over:
 
 def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:
     """Combine `value`, an expression over the array's indices."""
+    if over.selection and over.is_within_rows:
+        return _within_rows(b, op, over, over.selection, value)
     if over.selection and over.selection.mask:
         with masked.selecting(b, over.selection):
             return _reduce(b, op, replace(over, selection=None), value)
@@ -122,6 +140,23 @@ def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:
         return result
     selection = replace(over.selection, axes=tuple(left), counts=tuple(left.values()))
     return masked.with_values(b, selection, result, [shown.index(axis) for axis in order if axis in shown])
+
+
+def _within_rows(b: Builder, op: str, over: _Over, rows: Masked, value: ir.Expr) -> Masked:
+    """In the order that NumPy's own copy of the rows gives, which need not be that of the full array."""
+    (along,), shape = over.axes, over.array.shape
+    kept = [axis for axis in range(len(shape)) if axis != along]
+    if value.dtype.kind == "c" and op != "add":
+        raise Decline("this reduction of complex numbers has no compiled form")
+    b.sums.update([value.dtype] if op == "add" and value.dtype.kind in "fc" else [])
+    shown = list(range(len(shape))) if over.keepdims else kept
+    result = b.allocate(tuple(shape[axis] if axis in kept else 1 for axis in shown), value.dtype)
+    total = _unrolled(op, value, shape, over.axes, kept, rows.order[-1] == along)
+    b.assign(basic_indexing.rearranged(result, [shown.index(axis) for axis in kept]), total)
+    selection = replace(rows, axes=tuple(map(shown.index, rows.axes)))
+    return masked.with_values(
+        b, selection, result, [shown.index(axis) for axis in rows.order if axis in shown]
+    )
 
 
 def _hints(counts: Counts, box: list[int]) -> tuple[ir.Expr, ...]:
@@ -294,6 +329,21 @@ def logical(
 ) -> Value:
     over = _Over.of(b, a, axis, keepdims)
     return _reduce(b, op, over, ir.cast(b.access(over.array), ir.BOOL))
+
+
+def ufunc_reduce(b: Builder, ufunc: Value, array: Value, axis: Value | None = None) -> Value:
+    """`np.maximum.reduce` and the like."""
+    assert isinstance(ufunc, HostValue)
+    handlers: dict[np.ufunc, Callable[[Builder, Value, Value], Value]] = {
+        np.add: total,
+        np.maximum: partial(extreme, "maximum"),
+        np.minimum: partial(extreme, "minimum"),
+        np.logical_or: partial(logical, "bitwise_or"),
+        np.logical_and: partial(logical, "bitwise_and"),
+    }
+    if ufunc.value not in handlers:
+        raise Decline(f"np.{ufunc.value.__name__}.reduce has no compiled form")
+    return handlers[ufunc.value](b, array, axis or b.guards.constant(0))
 
 
 def count_nonzero(b: Builder, a: Value, axis: Value | None = None, *, keepdims: Value | None = None) -> Value:

@@ -251,6 +251,38 @@ def hstack(b: Builder, tup: Value) -> Array:
     return _joined(b, parts, int(len(parts[0].shape) > 1))
 
 
+def dstack(b: Builder, tup: Value) -> Array:
+    parts = _operands(b, tup)
+    if any(len(part.shape) < 2 for part in parts):
+        raise Decline("np.dstack of rows has no compiled form")
+    return _joined(b, [p if p.shape[2:] else basic_indexing.rearranged(p, [0, 1, None]) for p in parts], 2)
+
+
+def take(b: Builder, a: Value, indices: Value, axis: Value) -> Value:
+    array = as_array(a)
+    table = advanced_indexing.table(b, indices) if is_a(indices, list, tuple) else indices
+    if not given(axis) or not (
+        scalars.is_integer(table) or (isinstance(table, Array) and table.dtype.kind == "i")
+    ):
+        raise Decline("this use of np.take has no compiled form")
+    ahead = [basic_indexing.everything(b)] * static_arguments.axis_number(b, axis, len(array.shape))
+    picked = subscripts.load(b, array, Items(tuple, (*ahead, indices)))
+    return ufuncs.copy(b, picked) if isinstance(picked, Array) else picked
+
+
+def tile(b: Builder, A: Value, reps: Value) -> Array:
+    """Only along axes of length one, where it is broadcasting."""
+    times = [scalars.fixed_integer(b, count) for count in static_arguments.several(b, reps)]
+    array = _at_least(len(times), as_array(A))
+    pairs = list(zip([1] * (len(array.shape) - len(times)) + times, array.shape, strict=True))
+    if min(times, default=0) < 1 or max(times) == 1 or any(n > 1 and length != 1 for n, length in pairs):
+        raise Decline("this use of np.tile has no compiled form")
+    result = b.allocate(tuple(n * length for n, length in pairs), array.dtype)
+    b.borrowing.add(result.buffer)
+    ufuncs.store(b, result, array)
+    return result
+
+
 def column_stack(b: Builder, tup: Value) -> Array:
     parts = [_at_least(1, part) for part in _operands(b, tup)]
     return _joined(

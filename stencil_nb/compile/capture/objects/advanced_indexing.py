@@ -12,7 +12,7 @@ from stencil_nb.compile.capture.objects import basic_indexing, containers, scala
 from stencil_nb.compile.capture.state import aliasing, tables
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import HostValue
-from stencil_nb.compile.capture.state.values import Array, Value, as_array, is_a, is_none
+from stencil_nb.compile.capture.state.values import Array, Items, Value, as_array, is_a, is_none
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import BOOL, INT, Axis, Expr, Index, Lookup, Op, Shape, cast
 
@@ -40,12 +40,10 @@ def _are_adjacent(positions: list[int]) -> bool:
 def _components(b: Builder, array: Array, parts: Sequence[Value]) -> list[int] | None:
     """What the key's one list or table picks, if that is a few whole slices along a short axis."""
     (position, key), *others = ((k, part) for k, part in enumerate(parts) if is_advanced(part))
-    length = array.shape[sum(not is_none(part) for part in parts[:position])]
-    has_slices = any(is_a(part, slice) for part in parts)
-    if others or not has_slices or length > containers.MAX_UNROLL or math.prod(array.shape) < 4 * length**2:
+    if others or not (length := _axis_of_components(array, parts, position)):
         return None
     if isinstance(key, Array):
-        is_short = len(key.shape) == 1 and key.shape[0] <= containers.MAX_UNROLL and key.dtype != np.uint64
+        is_short = len(key.shape) == 1 and key.shape[0] <= containers.MAX_UNROLL and key.dtype.kind == "i"
         numbers = tables.numbers(b, key) if is_short else None
     else:
         items = containers.elements(b, key)
@@ -55,6 +53,23 @@ def _components(b: Builder, array: Array, parts: Sequence[Value]) -> list[int] |
             return None
         numbers = [scalars.fixed_integer(b, item) for item in items]
     return [n % length for n in numbers] if numbers and all(-length <= n < length for n in numbers) else None
+
+
+def without_fixed_masks(b: Builder, array: Value, parts: list[Value]) -> list[Value]:
+    """The key with a list of indices in the place of a table of booleans that picks components."""
+    match [(k, part) for k, part in enumerate(parts) if is_advanced(part)]:
+        case [(position, Array(shape=(length,)) as mask)] if mask.dtype == BOOL and isinstance(array, Array):
+            if _axis_of_components(array, parts, position) == length and (flags := tables.numbers(b, mask)):
+                picked = Items(list, tuple(b.guards.constant(k) for k in range(length) if flags[k]))
+                return [picked if part is mask else part for part in parts] if picked.parts else parts
+    return parts
+
+
+def _axis_of_components(array: Array, parts: Sequence[Value], position: int) -> int | None:
+    """The length of the axis that a part of the key stands for, if it is short and has slices beside it."""
+    length = array.shape[sum(not is_none(part) for part in parts[:position])]
+    is_short = length <= containers.MAX_UNROLL and math.prod(array.shape) >= 4 * length**2
+    return length if is_short and any(is_a(part, slice) for part in parts) else None
 
 
 def _slices(

@@ -77,7 +77,7 @@ def get_attribute(b: Builder, owner: Value, name: str) -> Value:
         return Method(owner, name)
     if name in _OF_A_NUMBER and scalar_type(owner) in NUMPY_SCALARS and not is_union(owner):
         return _array_attribute(b, whole(Buffer(name, ufuncs.common_type(owner), (), ())), name)
-    if is_a(owner, np.ufunc) and name in ("at", "outer", "accumulate"):
+    if is_a(owner, np.ufunc) and name in ("at", "outer", "accumulate", "reduce"):
         return Method(owner, name)
     if is_a(owner, dict) and name in ("items", "keys", "values", "get"):
         return Method(owner, name)

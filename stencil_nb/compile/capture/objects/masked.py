@@ -183,12 +183,21 @@ def aligned(b: Builder, operands: Sequence[Value]) -> tuple[Masked | None, list[
             raise Decline("arrays of different changing lengths have no compiled form")
         if other.selection != first.selection:
             b.check(_select_alike(b, first.mask, other.mask), "two selections may differ")
-    for operand in operands:
-        if isinstance(operand, Array):
-            ahead = operand.shape[: max(len(operand.shape) + _from_the_end(first)[-1] + 1, 0)]
-            if len(ahead) > first.axes[0] + 1 or math.prod(ahead) != 1:
-                raise Decline("an array of fixed length meets one whose length changes")
-    return first, [operand.full if isinstance(operand, Masked) else operand for operand in operands]
+    return first, [
+        operand.full if isinstance(operand, Masked) else _beside(first, operand) for operand in operands
+    ]
+
+
+def _beside(selection: Masked, operand: Value) -> Value:
+    """An operand of fixed length, with an axis for each that the mask merges into one."""
+    ndim, merged = len(ufuncs.shape_of(operand)), len(selection.axes) - 1
+    axis = ndim + _from_the_end(selection)[-1]
+    if not isinstance(operand, Array) or axis < 0:
+        return operand
+    if operand.shape[axis] != 1 or axis > selection.axes[0]:
+        raise Decline("an array of fixed length meets one whose length changes")
+    sources = [*range(axis), *[None] * merged, *range(axis, ndim)]
+    return basic_indexing.rearranged(operand, sources) if axis else operand
 
 
 def _slices_aligned(b: Builder, operands: Sequence[Value]) -> tuple[Masked | None, list[Value]]:
@@ -260,7 +269,8 @@ def lift(b: Builder, function: Callable[..., Value], *operands: Value) -> Value:
     with selecting(b, first):
         full = as_array(function(*plain))
     axes = tuple(len(full.shape) + end for end in _from_the_end(first))
-    return with_values(b, replace(first, axes=axes), full, _numpys_order(full.shape, operands))
+    seen = [each if isinstance(each, Masked) else other for each, other in zip(operands, plain, strict=True)]
+    return with_values(b, replace(first, axes=axes), full, _numpys_order(full.shape, seen))
 
 
 def store(b: Builder, target: Array | Masked, value: Value) -> None:

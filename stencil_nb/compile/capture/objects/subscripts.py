@@ -32,6 +32,7 @@ def load(b: Builder, container: Value, key: Value) -> Value:
         return _pick_components(b, container, key)
     array = masked.full_of(container)
     parts, had_ellipsis = basic_indexing.expanded(b, array, key)
+    parts = advanced_indexing.without_fixed_masks(b, container, parts)
     if container is array and len(array.shape) == 1 and _is_table(key):
         return masked.lift(b, lambda indices: advanced_indexing.gather(b, array, [indices]), key)
     if rows := shrinking.without_masks(b, container, parts):
@@ -114,8 +115,11 @@ def store(b: Builder, container: Value, key: Value, value: Value) -> None:
         return
     array = masked.full_of(container)
     parts, had_ellipsis = basic_indexing.expanded(b, array, key)
+    parts = advanced_indexing.without_fixed_masks(b, container, parts)
     if advanced_indexing.is_advanced(value) and not isinstance(value, Array):
         value = _as_array(b, value, array)
+        if value.shape[1:] and len(value.shape) != sum(not scalars.is_integer(part) for part in parts):
+            raise Decline("storing this sequence of arrays has no compiled form")
     if rows := shrinking.without_masks(b, container, parts):
         changing_slices.scatter(b, array, rows, shrinking.packed(b, value))
     elif any(map(basic_indexing.is_mask, parts)):
@@ -169,11 +173,12 @@ def ufunc_at(b: Builder, ufunc: Value, a: Value, indices: Value, value: Value, /
 
 
 def _as_array(b: Builder, sequence: Value, like: Array) -> Array:
-    """A short sequence of numbers that is being stored in an array."""
-    numbers = containers.elements(b, sequence)
-    if any(isinstance(number, Array) for number in numbers):
-        raise Decline("storing a sequence of arrays has no compiled form")
-    result = b.allocate((len(numbers),), like.dtype)
-    for position, number in enumerate(numbers):
-        ufuncs.store(b, basic_indexing.sliced(result, 0, position, 1), number)
+    """A short sequence of numbers, or of arrays, that is being stored in an array."""
+    items = containers.elements(b, sequence)
+    shapes, arrays = set(map(ufuncs.shape_of, items)), [item for item in items if isinstance(item, Array)]
+    if len(shapes) > 1 or any(array.dtype != like.dtype or not array.shape for array in arrays):
+        raise Decline("storing this sequence of arrays has no compiled form")
+    result = b.allocate((len(items), *next(iter(shapes), ())), like.dtype)
+    for position, item in enumerate(items):
+        ufuncs.store(b, basic_indexing.sliced(result, 0, position, 1), item)
     return result

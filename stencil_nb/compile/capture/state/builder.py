@@ -26,6 +26,7 @@ from stencil_nb.compile.capture.state.values import (
     Tagged,
     Unknown,
     Value,
+    is_within,
     supported,
 )
 from stencil_nb.compile.errors import Decline, Span, WouldRaise
@@ -161,15 +162,18 @@ class Builder:
             self.path = previous
 
     @contextlib.contextmanager
-    def going_through_items(self) -> Iterator[None]:
-        """Items are taken before a loop is unrolled, so its iterations must not replace any."""
+    def going_through_items(self, to_come: Sequence[Value] | None = None) -> Iterator[None]:
+        """Items are taken before a loop is unrolled, so it must replace none, or none that is `to_come`."""
         before = dict(self.path.bindings)
         yield
-        if any(
-            location.owner in self.listed and before.get(location) is not value
-            for location, value in self.path.bindings.items()
-        ):
-            raise Decline("a list or dict changes while a loop goes through it")
+        for location, value in self.path.bindings.items():
+            if location.owner in self.listed and before.get(location) is not value:
+                old = before.get(location) or self.env.read(location)
+                is_passed = to_come is not None and not (
+                    old and any(is_within(old, item) for item in to_come)
+                )
+                if not is_passed or isinstance(old, Unknown):
+                    raise Decline("a list or dict changes while a loop goes through it")
 
     @contextlib.contextmanager
     def unrolling(self) -> Iterator[None]:

@@ -271,9 +271,14 @@ class Environment:
         if kind is list or kind is dict:  # It may be one that the loop adds to under another name.
             self._objects[known] = None
         if kind is int or issubclass(kind, np.integer):
-            self.integers[label] = value
-            return replace(known, varying=label in self._varying)
+            return self.integer(known, label)
         return known
+
+    def integer(self, known: HostValue, label: str) -> HostValue:
+        """One that has changed between earlier captures is expected to vary."""
+        self.labels.setdefault(known.entry, label)
+        self.integers[label] = known.value
+        return replace(known, varying=label in self._varying)
 
     def use_library(self, is_cupy: bool) -> None:
         if self.on_device is (not is_cupy):

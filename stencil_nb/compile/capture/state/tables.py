@@ -1,4 +1,4 @@
-"""Tables: small arrays of integers that the region only reads, such as a lattice's directions.
+"""Tables: small arrays of integers or booleans that the region only reads, such as a lattice's directions.
 
 The host reads an element of a table with the guards, so the element is a host value, as an item of a list is.
 It can then decide a shift, a slice or a branch. Where it is only a factor, it is passed to the kernel:
@@ -24,7 +24,7 @@ from stencil_nb.compile.capture.state.values import MAX_TABLE, Array
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
-_ARITHMETIC = ("add", "subtract", "multiply", "negative", "absolute")
+_ARITHMETIC = ("add", "subtract", "multiply", "negative", "absolute", "less", "greater", "equal", "not_equal")
 """On integers, these ufuncs neither warn nor raise."""
 
 
@@ -34,13 +34,13 @@ def is_table(array: object) -> bool:
         return False
     owner = array if array.base is None else array.base
     is_own = type(owner) is np.ndarray and owner.flags.owndata and owner.dtype == array.dtype
-    return is_own and array.dtype.kind in "iu" and max(array.size, owner.size) <= MAX_TABLE
+    return is_own and array.dtype.kind in "iub" and max(array.size, owner.size) <= MAX_TABLE
 
 
 def element(b: Builder, access: ir.Access) -> HostValue | None:
     """The element as a host value, if it is at a fixed place in a table."""
     buffer = access.buffer
-    if buffer.dtype.kind not in "iu" or b.has_no_host or any(index.terms for index in access.indices):
+    if buffer.dtype.kind not in "iub" or b.has_no_host or any(index.terms for index in access.indices):
         return None
     if buffer in b.env.inputs:
         known = None if b.stores[buffer] else _of_an_input(b, access)
@@ -58,6 +58,19 @@ def numbers(b: Builder, array: Array) -> list[int] | None:
     elements = [element(b, b.access(array).substitute((ir.Index(k),))) for k in range(array.shape[0])]
     steady = [known for known in elements if known and not known.varying]
     return [b.guards.assume(int, known) for known in steady] if len(steady) == len(elements) else None
+
+
+def is_never_written(b: Builder, buffer: ir.Buffer) -> bool:
+    """Of an input of any size. If so, capture relies on that from now on."""
+    arrays = b.env.arrays_on(buffer)
+    if (
+        not arrays
+        or b.has_no_host
+        or any(id(known.value) in b.env.facts.changed_tables for known, _ in arrays)
+    ):
+        return False
+    b.tables.add(buffer)
+    return True
 
 
 def require_unchanged(b: Builder, body: ir.Block) -> None:
@@ -82,8 +95,7 @@ def _of_an_input(b: Builder, access: ir.Access) -> HostValue | None:
         if (place := _place_in(array, access)) is not None and b.guards.assume(is_table, known):
             b.guards.apply(np.ndarray.tobytes, known)  # By this the host sees another thread's change.
             label = "_".join(map(str, (b.env.labels[known.entry], *place)))
-            number = b.env.admit(b.guards.apply(_item, known, *map(b.guards.constant, place)), label)
-            return number if isinstance(number, HostValue) else None
+            return b.env.integer(b.guards.apply(_item, known, *map(b.guards.constant, place)), label)
     return None
 
 

@@ -167,6 +167,11 @@ def parts_of(value: Value) -> Sequence[Value]:
     return ()
 
 
+def is_within(part: Value, value: Value) -> bool:
+    """Whether it is the value, or one of those that the value is made from, at any depth."""
+    return part == value or any(is_within(part, inner) for inner in parts_of(value))
+
+
 def scalar_type(value: Value) -> type | None:
     """The Python or NumPy type of a scalar that can be compiled, or None."""
     if isinstance(value, CompiledScalar):

@@ -9,5 +9,6 @@ the helper's body. What depends on an array or a counter becomes a branch or a l
     joins                       branches, and the values of variables where the two sides meet
     for_while                   whether a loop is compiled, peeled or unrolled
     unrolling, iterators        which short loops are better unrolled; `zip`, `enumerate` and the like
+    consuming                   generators and `map`, where they are used up at once
     loop_carries                the values that one iteration hands to the next
 """

@@ -27,10 +27,8 @@ from stencil_nb.compile.capture.state.values import (
     is_a,
     scalar_type,
 )
-from stencil_nb.compile.capture.syntax import inlining
+from stencil_nb.compile.capture.syntax import consuming, inlining
 from stencil_nb.compile.errors import Decline, UnsupportedArgument, UnsupportedAttribute, WouldRaise
-from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.nodes import Assign
 
 if TYPE_CHECKING:
     from stencil_nb.compile.capture.syntax.statements import Interpreter
@@ -39,7 +37,6 @@ FUNCTIONS = numpy_table.FUNCTIONS | builtins_and_math.FUNCTIONS
 _HASHED_BY_IDENTITY = (type, np.ufunc, type(np.roll), types.FunctionType, types.BuiltinFunctionType)
 _TO_NUMPY = (np.array, np.asarray, np.ascontiguousarray)
 """NumPy does not hand these on to CuPy."""
-_CONSUME_AT_ONCE = (sum, min, max, tuple, list)
 
 
 def _spelling(node: ast.expr) -> str:
@@ -57,7 +54,9 @@ def call(caller: Interpreter, node: ast.Call) -> Value:
         raise (_unsupported(name) if decline.name == name.rpartition(".")[2] else decline) from None
     function = _function(callee)
     is_partial = isinstance(callee, HostValue) and type(callee.value) is functools.partial
-    is_users = is_partial or isinstance(callee, Closure) or _is_inlinable(function)
+    is_users = (
+        is_partial or isinstance(callee, Closure) or _is_inlinable(function) or function is functools.reduce
+    )
     if not (_handler(callee) or is_users or draws.is_one(callee) or builtins_and_math.is_pure(function)):
         raise _unsupported(name)
     return invoke(caller, node, name, callee, *_arguments(caller, node, function))
@@ -114,6 +113,8 @@ def invoke(
     target, args = (callee.function, [callee.owner, *args]) if isinstance(callee, Method) else (callee, args)
     if draws.is_one(callee):
         return draws.draw(b, node, args[0], str(target), args[1:], keywords)
+    if function is functools.reduce and not keywords:
+        return _reduced(caller, node, name, args)
     if function is len and len(args) == 1 and not keywords and lists.is_growing(b, args[0]):
         return lists.length(b, args[0])
     known = [
@@ -159,16 +160,18 @@ def _holds_array(values: Sequence[Value]) -> bool:
 
 
 def _arguments(caller: Interpreter, node: ast.Call, function: object) -> tuple[list[Value], dict[str, Value]]:
-    match node.args:
-        case [ast.GeneratorExp() as generator] if function in _CONSUME_AT_ONCE:
-            args = [_consumed(caller, generator)]
-        case [ast.GeneratorExp() as generator, ast.Constant() | ast.Name() as start] if function is sum:
-            first = caller.evaluate(start)  # Python has it before it makes any item.
-            args = [_consumed(caller, generator), first]
-        case [ast.Call() as inner] if function in _CONSUME_AT_ONCE and caller.iterator(inner):
-            args = [Items(list, tuple(caller.iterate(inner)))]
-        case _:
-            args = caller.unpacked(node.args)
+    position = consuming.POSITIONS.get(function, len(node.args))
+    ahead, rest = node.args[:position], node.args[position + 1 :]
+    # Python has the later arguments before it makes any item, so the order must not matter for those.
+    is_last = not rest or (function in (sum, functools.reduce) and all(map(_is_plain, rest)))
+    if node.args[position:] and is_last and not any(isinstance(each, ast.Starred) for each in node.args):
+        args = [
+            *caller.unpacked(ahead),
+            consuming.evaluate(caller, node.args[position]),
+            *caller.unpacked(rest),
+        ]
+    else:
+        args = caller.unpacked(node.args)
     named: list[tuple[str, Value]] = []
     for keyword in node.keywords:
         value = caller.evaluate(keyword.value)
@@ -178,13 +181,17 @@ def _arguments(caller: Interpreter, node: ast.Call, function: object) -> tuple[l
     return args, dict(named)
 
 
-def _consumed(caller: Interpreter, generator: ast.GeneratorExp) -> Value:
-    """A generator's items, made before any is used. That is right only while making one changes no other."""
-    block = caller.b.path.block
-    start = len(block)
-    items = caller.comprehension(generator)
-    made = tuple(block[start:])
-    fresh = walk.allocated(made)
-    if any(isinstance(s, Assign) and s.target.buffer not in fresh for s in walk.statements(made)):
-        raise Decline("a generator that changes arrays has no compiled form")
-    return Items(list, tuple(items))
+def _is_plain(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name | ast.Constant)
+
+
+def _reduced(caller: Interpreter, node: ast.AST, name: str, args: list[Value]) -> Value:
+    """`functools.reduce`."""
+    if len(args) not in (2, 3) or not (items := [*args[2:], *containers.elements(caller.b, args[1])]):
+        raise WouldRaise("TypeError")
+
+    def step(total: Value, item: Value) -> Value:
+        return invoke(caller, node, name, args[0], [total, item], {})
+
+    with caller.b.going_through_items():
+        return consuming.made_ahead(caller, lambda: [functools.reduce(step, items)]).parts[0]

@@ -72,8 +72,7 @@ def run(code: Interpreter, node: Node) -> None:
         return
     sequence = _sequence(code, node.iter)
     if isinstance(sequence, list):
-        with b.going_through_items():
-            _unroll(code, node, [partial(itself, item) for item in sequence])
+        _unroll(code, node, [partial(_in_turn, code, node, sequence[k:]) for k in range(len(sequence))])
         return
     numbers, item_at = sequence
     _require_enclosing_loop(code, node)
@@ -85,7 +84,8 @@ def run(code: Interpreter, node: Node) -> None:
         return b.takes_loops and len(known) == 3 and b.guards.assume(_is_short, *known)
 
     def unrolled() -> None:
-        _unroll(code, node, [partial(item_at, number) for number in containers.elements(b, numbers)])
+        counts = containers.elements(b, numbers)
+        _unroll(code, node, [partial(lambda k: iteration(code, node, item_at(k)), count) for count in counts])
 
     def can_be_unrolled() -> bool:
         unrolls[site] = False
@@ -119,8 +119,13 @@ def _is_short(start: int, stop: int, step: int) -> bool:
     return not range(start, stop, step)[_SHORT_RANGE:]
 
 
-def _unroll(code: Interpreter, node: ast.For, items: list[Callable[[], Value]]) -> None:
-    copies = [partial(lambda item: iteration(code, node, item()), item) for item in items]
+def _in_turn(code: Interpreter, node: ast.For, items: list[Value]) -> None:
+    """The iteration for the first of the items."""
+    with code.b.going_through_items(items[1:]):
+        iteration(code, node, items[0])
+
+
+def _unroll(code: Interpreter, node: ast.For, copies: list[Callable[[], object]]) -> None:
     with code.b.unrolling():
         code.in_turn(node, (BROKE, RETURNED), copies)
 

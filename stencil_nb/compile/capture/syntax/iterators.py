@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stencil_nb.compile.capture.objects import attributes, containers, scalars, static_arguments
+from stencil_nb.compile.capture.objects import attributes, containers, scalars, static_arguments, subscripts
+from stencil_nb.compile.capture.state import tables
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.scopes import Scope
-from stencil_nb.compile.capture.state.values import Items, Value, is_a
+from stencil_nb.compile.capture.state.values import Array, Items, Value, is_a
 from stencil_nb.compile.errors import Decline, WouldRaise
 
 _OPTIONS: dict[type, str | None] = {
@@ -19,6 +20,7 @@ _OPTIONS: dict[type, str | None] = {
     reversed: None,
     itertools.product: "repeat",
     np.ndindex: None,
+    np.ndenumerate: None,
 }
 """Each kind of iterator, with the keyword that it may be given."""
 
@@ -33,7 +35,9 @@ def recognised(b: Builder, scope: Scope, node: ast.expr) -> IteratorCall | None:
     match node:
         case ast.Call(ast.Name(name), [_, *_] as arguments, keywords):
             function = scope.load(b, name)
-        case ast.Call(ast.Attribute(ast.Name(owner), "product" | "ndindex" as name), arguments, keywords):
+        case ast.Call(
+            ast.Attribute(ast.Name(owner), "product" | "ndindex" | "ndenumerate" as name), arguments, keywords
+        ):
             if not is_a(module := scope.load(b, owner), type(np)):
                 return None
             function = attributes.get_attribute(b, module, name)
@@ -66,6 +70,8 @@ def check_lengths(lengths: list[int]) -> None:
 
 def items(b: Builder, kind: type | None, arguments: list[Value], option: Value | None) -> list[Value]:
     """All that the iterator gives. Without a `kind`, the items of the one argument."""
+    if kind is np.ndenumerate:
+        return _numbered_elements(b, arguments)
     if kind is np.ndindex:
         lengths = static_arguments.several(b, arguments[0]) if len(arguments) == 1 else arguments
         if not all(scalars.is_integer(n) and scalars.fixed_integer(b, n) >= 0 for n in lengths):
@@ -87,3 +93,15 @@ def items(b: Builder, kind: type | None, arguments: list[Value], option: Value |
     rows = list(itertools.islice(itertools.product(*sequences, repeat=repeat), containers.MAX_UNROLL + 1))
     containers.require_short(len(rows))
     return [Items(tuple, row) for row in rows]
+
+
+def _numbered_elements(b: Builder, arguments: list[Value]) -> list[Value]:
+    """`np.ndenumerate`. It reads each element only in its turn, so the array must not change meanwhile."""
+    array = arguments[0] if len(arguments) == 1 else None
+    if not (isinstance(array, Array) and tables.is_never_written(b, array.buffer)):
+        raise Decline("this use of np.ndenumerate has no compiled form")
+    shape = Items(tuple, tuple(map(b.guards.constant, array.shape)))
+    with b.unrolling():
+        return [
+            Items(tuple, (at, subscripts.load(b, array, at))) for at in items(b, np.ndindex, [shape], None)
+        ]

@@ -16,7 +16,7 @@ aliasing. If it does not, the loop is `Unsettled`, and `for_while.py` tries peel
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
-from stencil_nb.compile.capture.objects import scalars, shrinking, union_scalars
+from stencil_nb.compile.capture.objects import containers, scalars, shrinking, union_scalars
 from stencil_nb.compile.capture.state.builder import Builder, Head, Path, whole
 from stencil_nb.compile.capture.state.environment import Location, Restart
 from stencil_nb.compile.capture.state.guards import HostValue
@@ -27,8 +27,10 @@ from stencil_nb.compile.capture.state.values import (
     CompiledScalar,
     Items,
     Masked,
+    Tagged,
     Unknown,
     Value,
+    is_a,
     is_union,
     scalar_type,
     symbols_of,
@@ -56,7 +58,7 @@ class Counting:
 
 def capture_loop(
     b: Builder, join: Hashable, counting: Counting, iteration: Callable[[], bool | ir.Expr]
-) -> dict[Location, Value]:
+) -> dict[Location, Value | Tagged]:
     """Emit a loop of one iteration or more. `iteration` captures the body, and says whether to go on.
 
     Returns what the carried locations hold at the head of an iteration.
@@ -96,7 +98,7 @@ def capture_loop(
     counter = counting.counter.variable
     loop = ir.Loop(counter, counting.start, counting.stop, counting.step, carries, body, proceed, span)
     b.emit(replace(loop, expected_iterations=counting.expected_iterations, extent=b.pinned.get(counter)))
-    return attempt.carried
+    return attempt.for_the_host()
 
 
 class _Attempt:
@@ -114,6 +116,9 @@ class _Attempt:
         self._counts: dict[Hashable, ir.Var] = {}
         self._copies: dict[Array, Array] = {}
         self._rooms: dict[Value, tuple[Array, ir.Var]] = {}
+        self._containers: list[tuple[Value, Items]] = []
+        """Those that are carried as their items: each before the loop, and at its head."""
+        self._has_begun: ir.Var | None = None
         self.carried = {
             location: self._generalise(location, b.read(location)) for location in changed if location in read
         }
@@ -143,9 +148,43 @@ class _Attempt:
                 self._initial[self._slots[value].buffer] = value.buffer
             is_shrinking = (location, self._join) in b.env.facts.shrinking
             return self._with_count(self._slots[value]) if is_shrinking else self._slots[value]
-        if isinstance(value, Items) and value.kind is tuple:
-            return Items(tuple, tuple(self._generalise(location, part) for part in value.parts))
+        if value and is_a(value, tuple, list, dict):
+            return self._by_parts(location, value)
         raise Decline(f"{name} changes between iterations, and is not a number or a whole array")
+
+    def _by_parts(self, location: Location, container: Value) -> Items:
+        """A container is carried as its items, so an iteration has to replace it, and not change it."""
+        b = self._b
+        if is_a(container, dict):
+            pairs = containers.pairs(b, container)
+            head = containers.make_dict(b, {key: self._generalise(location, item) for key, item in pairs})
+        else:
+            parts = tuple(self._generalise(location, part) for part in containers.taken_at_once(b, container))
+            head = Items(list if is_a(container, list) else tuple, parts)
+        if head.kind is not tuple or isinstance(container, HostValue):
+            self._containers.append((container, head))
+            b.gone_through.add(head)
+        return head
+
+    def _require_containers_left_alone(self) -> None:
+        b, written = self._b, {location.owner for location in self._changed | set(self.newly_changed())}
+        for first, head in self._containers:
+            is_written = isinstance(first, HostValue) and id(first.value) in written
+            if (
+                is_written
+                or containers.holders(b, head)
+                or (isinstance(first, Items) and containers.holders(b, first))
+            ):
+                raise Decline(f"a {head.kind.__name__} that changes between iterations is in use elsewhere")
+
+    def for_the_host(self) -> dict[Location, Value | Tagged]:
+        """What the carried locations hold at the head of an iteration. The first keeps the containers."""
+        if not self._has_begun:
+            return dict(self.carried)
+        return {
+            location: Tagged(self._has_begun, [value]) if isinstance(value, Items) else value
+            for location, value in self.carried.items()
+        }
 
     def _with_count(self, slot: Array) -> Masked:
         """Arrays of one length are taken to shrink together. Their lengths then need no checks."""
@@ -205,6 +244,11 @@ class _Attempt:
                         f"Give {location.key} its final type and shape before the loop.",
                     )
                 )
+        self._require_containers_left_alone()
+        if self._containers and len(self._b.loops) == 1:
+            self._has_begun = ir.Var("has_begun", ir.INT)
+            flags = (_symbol(self._b, self._b.guards.constant(flag), "flag") for flag in (0, 1))
+            self._initial[self._has_begun], following[self._has_begun] = flags
         buffers = [symbol for symbol in following.values() if isinstance(symbol, ir.Buffer)]
         if len(set(buffers)) < len(buffers) or not self._are_own(buffers):
             raise Decline("which arrays share memory changes between iterations")
@@ -245,7 +289,9 @@ class _Attempt:
                     apart.add(self._join)
                     raise Restart
                 return self._match(room, full, following)
-            case Items(_, parts), Items(kind, others) if kind is tuple and len(parts) == len(others):
+            case HostValue(), HostValue():  # A dict's key.
+                return end.literal and head.value == end.value
+            case Items(kind, parts), Items(_, others) if is_a(end, kind) and len(parts) == len(others):
                 return all(self._match(*pair, following) for pair in zip(parts, others, strict=True))
         return False
 

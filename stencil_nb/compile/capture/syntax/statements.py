@@ -19,7 +19,7 @@ from stencil_nb.compile.capture.objects import scalars, subscripts
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.scopes import BROKE, CONTINUED, FLAGS, RESULT, RETURNED, Scope
 from stencil_nb.compile.capture.state.values import Array, Masked, Value
-from stencil_nb.compile.capture.syntax import calls, for_while, joins
+from stencil_nb.compile.capture.syntax import calls, consuming, for_while, joins
 from stencil_nb.compile.capture.syntax.expressions import Expressions, statement_span
 from stencil_nb.compile.errors import Decline, Reason, WouldRaise
 from stencil_nb.compile.ir.nodes import BOOL, Expr, Op
@@ -98,6 +98,10 @@ class Interpreter(Expressions):
                 pass
             case ast.Expr(value):
                 self.evaluate(value)
+            case ast.Assign([ast.Tuple(names) as pattern], value) if all(
+                isinstance(n, ast.Name) for n in names
+            ):
+                self.bind(pattern, consuming.evaluate(self, value))
             case ast.Assign(targets, value):
                 result = self.evaluate(value)
                 for target in targets:
