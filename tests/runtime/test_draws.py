@@ -101,6 +101,10 @@ def test_iterations_that_python_runs_find_the_stream_in_its_place(matches_numpy,
     matches_numpy(cell, SETUP + "twin = np.random.Generator(rng.bit_generator)", raises=raises, strict=False)
 
 
+def test_strict_allows_a_start_from_constants_and_draws(matches_numpy):
+    matches_numpy("u, v = np.ones((3, 5)), 0.2 * np.random.default_rng(0).random((3, 5))")
+
+
 def test_what_another_thread_has_drawn_is_not_drawn_again(matches_numpy, monkeypatch):
     take_back, theirs = Draws.take_back, []
 

@@ -26,6 +26,8 @@ _ITERATING = (range, zip, enumerate, reversed, iter, next)
 _BOOKKEEPING_TYPES = (tuple, list, dict, types.SimpleNamespace, functools.partial)
 _BOOKKEEPING = set(map(id, _DESCRIBING + _ITERATING + _BOOKKEEPING_TYPES))
 """To call one of these with an array is no array work."""
+_FILLING = set(map(id, (np.empty, np.zeros, np.ones, np.full)))
+"""These compile, but alone they would gain nothing."""
 _LOOK_AT = 16
 _UNWRAPPING = ("values", "value", "data", "magnitude", "mask")
 """By custom, these attributes hand over an array that is already there."""
@@ -35,6 +37,8 @@ def may_create(function: Any) -> bool:
     """Whether a call that is given no array may make one: Python's own only hand on what they were given."""
     owner = getattr(function, "__self__", None) if type(function) is not type else None
     if draws.is_method(owner, getattr(function, "__name__", "")):  # Compiled code would call it too.
+        return False
+    if id(function) in _FILLING:
         return False
     module = type(owner).__module__ if owner is not None and not isinstance(owner, types.ModuleType) else None
     package = str(module or getattr(function, "__module__", "")).partition(".")[0]
