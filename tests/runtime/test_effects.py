@@ -81,6 +81,23 @@ def test_what_cannot_wait_runs_in_python(on_reference, effect):
     assert_matches(STEP + effect, lambda: prepare(SETUP), strict=False)
 
 
+@pytest.mark.parametrize(
+    ("shown", "is_whole"),
+    [
+        ("u.sum(), u.T.mean(), u.std()", True),
+        ("f'{abs(np.sum(u**2) - mass) / mass:.2e}', -np.linalg.norm(u - 1)", True),
+        ("np.sum(np.exp(u), axis=0)[:2].tolist()", False),
+        ("'%r' % math.sqrt((u * u).sum()), np.tanh(u[0]).max(), np.sin(0.1 * n)", True),
+        ("u[1:-1, 1:-1].sum()", False),
+        ("energy(u)", False),
+    ],
+)
+def test_printed_digits_are_numpys(matches_numpy, shown, is_whole):
+    setup = "import math\nu = np.random.default_rng(0).random((50, 70))\nmass = np.sum(u**2)"
+    report = matches_numpy(f"{STEP}print({shown})", f"{setup}\ndef energy(a): return np.sum(a * a)")
+    assert bool(report.split_loops) != is_whole
+
+
 def test_on_a_device(short_tapes, device_target):
     effects = "log.append(u.max())\n    if n % 5 == 0: other.append(u.copy()); print(n, len(log))"
     assert not assert_matches(STEP + effects, lambda: prepare(SETUP), target=device_target).split_loops

@@ -26,7 +26,7 @@ _ITERATING = (range, zip, enumerate, reversed, iter, next)
 _BOOKKEEPING_TYPES = (tuple, list, dict, types.SimpleNamespace, functools.partial)
 _BOOKKEEPING = set(map(id, _DESCRIBING + _ITERATING + _BOOKKEEPING_TYPES))
 """To call one of these with an array is no array work."""
-_FILLING = set(map(id, (np.empty, np.zeros, np.ones, np.full)))
+_FILLING = {id(np.empty), id(np.zeros), id(np.ones), id(np.full)}
 """These compile, but alone they would gain nothing."""
 _LOOK_AT = 16
 _UNWRAPPING = ("values", "value", "data", "magnitude", "mask")

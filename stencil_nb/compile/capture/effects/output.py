@@ -5,6 +5,7 @@ import io
 from typing import Any
 
 from stencil_nb.compile.capture.effects import tapes
+from stencil_nb.compile.capture.effects.digits import PrintedRecipes
 from stencil_nb.compile.capture.effects.recipes import Evaluator, Recipes, called, method
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.channels import Applied, Known, Recipe, Role
@@ -23,7 +24,7 @@ def _takes_text(file: Any) -> bool:
 def _begin(code: Evaluator, node: ast.Call) -> tuple[tapes.NewEffect, Recipes]:
     b = code.b
     effect = tapes.NewEffect(b, tapes.open_channel(b, Role.OUTPUT, b.env.builtins, "print"), node)
-    return effect, Recipes(code, effect, len(b.path.block))
+    return effect, PrintedRecipes(code, effect, len(b.path.block))
 
 
 def _file(b: Builder, file: Value) -> Known:

@@ -93,6 +93,8 @@ class Recipes:
         """`start` is where the effect's own statements begin in the current block."""
         self._code, self._b, self._effect, self._start = code, code.b, effect, start
         self._taken: set[Value] = set()
+        self._results: dict[Recipe, Array | CompiledScalar] = {}
+        """What some recipes are known to make."""
         self._varying: set[int] = set()
         """The entries of the numbers that another launch may find changed."""
 
@@ -124,6 +126,9 @@ class Recipes:
             case ast.Tuple(parts) | ast.List(parts) if not any(isinstance(p, ast.Starred) for p in parts):
                 kind = tuple if isinstance(node, ast.Tuple) else list
                 return Applied(partial(_container, kind), tuple(self.of(part, is_kept) for part in parts))
+        return self.of_computed(node, is_kept)
+
+    def of_computed(self, node: ast.expr, is_kept: bool) -> Recipe:
         return self.of_value(self._code.evaluate(node), is_kept)
 
     def _describing(self, node: ast.Call) -> Callable[..., Any] | None:
@@ -157,9 +162,11 @@ class Recipes:
                 return Known(value.entry)
             case CompiledScalar(variable, type_tag=ir.Var() as tag):
                 number = Taped(self._effect.record(variable), variable.dtype.type)
-                return Applied(
+                recipe = Applied(
                     partial(_of_tagged_type, value), (number, Taped(self._effect.record(tag), int))
                 )
+                self._results[recipe] = value
+                return recipe
             case CompiledScalar(variable, kind):
                 return Taped(self._effect.record(variable), kind)
             case Array(origin=HostValue(entry=entry)) if is_kept:
@@ -195,6 +202,13 @@ class Recipes:
             raise Decline(f"making this text may raise {type(error).__name__}") from None
 
     def _sample(self, recipe: Recipe, case: int) -> Any:
+        match self._results.get(recipe):
+            case Array(shape=shape) as array:
+                return np.broadcast_to(_awkward(array.dtype.type, case), shape)
+            case CompiledScalar() as number:
+                return _awkward(
+                    tagged_type(number, number.bounds[case]) if number.type_tag else number.type, case
+                )
         match recipe:
             case Known(entry):
                 value = self._b.guards.values[entry]
@@ -203,9 +217,6 @@ class Recipes:
                 return np.broadcast_to(_awkward(tape.dtype.type, case), tape.shape[1:])
             case Taped(_, kind):
                 return _awkward(kind, case)
-            case Applied(partial(func=function, args=(value,))) if function is _of_tagged_type:
-                tag = value.bounds[case]
-                return _awkward(tagged_type(value, tag), case)
             case Applied(function, args):
                 return function(*(self._sample(argument, case) for argument in args))
             case _:

@@ -16,7 +16,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
 _MOST_ROWS = 1 << 14
-_TAPE_BYTES = {Role.CONTAINER: 1 << 25, Role.OUTPUT: 1 << 22, Role.GENERATOR: 1 << 21}
+_TAPE_BYTES = {Role.CONTAINER: 1 << 25, Role.OUTPUT: 1 << 25, Role.GENERATOR: 1 << 21}
 """Draws should still be in cache when the loop reads them."""
 _FEWEST_ROWS = 16
 """For an effect that most iterations skip. Shorter batches would cost more than it does in Python."""

@@ -36,7 +36,7 @@ from stencil_nb.compile.capture.state.values import (
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir.nodes import BOOL, Op, Statement
 
-_OPERATORS: dict[type[ast.AST], tuple[Callable[..., Any], np.ufunc]] = {
+OPERATORS: dict[type[ast.AST], tuple[Callable[..., Any], np.ufunc]] = {
     ast.Add: (operator.add, np.add),
     ast.Sub: (operator.sub, np.subtract),
     ast.Mult: (operator.mul, np.multiply),
@@ -80,7 +80,7 @@ def operate(b: Builder, op: ast.AST, *operands: Value) -> Value:
             return calls.operator(b, *operands)
         case ast.Add() | ast.Mult() if any(is_a(operand, tuple, list) for operand in operands):
             return _sequence_arithmetic(b, op, *operands)
-    return apply(b, *_OPERATORS[type(op)], *operands)
+    return apply(b, *OPERATORS[type(op)], *operands)
 
 
 def on_temporaries(b: Builder, op: ast.AST, operands: Sequence[Value], made: Sequence[Statement]) -> Value:
@@ -89,7 +89,7 @@ def on_temporaries(b: Builder, op: ast.AST, operands: Sequence[Value], made: Seq
         result = b.allocate(like.shape, like.dtype, aliasing.like_order(like.access, like.shape))
         if isinstance(op, ast.Mult) and like is operands[1]:
             operands = operands[::-1]
-        return apply(b, *_OPERATORS[type(op)], *operands, out=result)
+        return apply(b, *OPERATORS[type(op)], *operands, out=result)
     return operate(b, op, *operands)
 
 
@@ -148,11 +148,11 @@ def _type_depends_on_exponent(base: Value, exponent: Value) -> bool:
 
 
 def operate_in_place(b: Builder, op: ast.operator, target: Value, value: Value) -> Value:
-    if isinstance(target, Array) and type(op) in _OPERATORS:
-        return apply(b, *_OPERATORS[type(op)], target, value, out=target)
+    if isinstance(target, Array) and type(op) in OPERATORS:
+        return apply(b, *OPERATORS[type(op)], target, value, out=target)
     if isinstance(target, Array) and isinstance(op, ast.MatMult):
         return calls.matmul(b, target, value, out=target)
-    if isinstance(target, Masked) and type(op) in _OPERATORS:
+    if isinstance(target, Masked) and type(op) in OPERATORS:
         return masked.update(b, target, lambda x, y: operate_in_place(b, op, x, y), value)
     if isinstance(target, Array | Masked) or is_a(target, list, dict) or matrices.is_matrix(target):
         raise Decline("this update in place has no compiled form")

@@ -1,0 +1,76 @@
+"""Printed text has NumPy's digits, although compiled sums and functions may differ in the last places.
+
+So the host repeats such operations, with NumPy, on copies of their operands:
+
+    print(u.sum() - mass)      ->      print(sub(TAPE.sum(), mass))
+
+The compiled operations are emitted too, for their checks. The passes remove the rest of them.
+"""
+
+import ast
+
+from stencil_nb.compile.capture.effects.recipes import Recipes, method
+from stencil_nb.compile.capture.library.operators import OPERATORS
+from stencil_nb.compile.capture.objects import ufuncs
+from stencil_nb.compile.capture.state.channels import Applied, Recipe
+from stencil_nb.compile.capture.state.guards import HostValue
+from stencil_nb.compile.capture.state.values import Array, CompiledScalar, Method
+from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.cost import is_rounded_differently
+
+_LEFT_TO_NUMPY = "NumPy has to compute what is printed, so that the digits are its own"
+
+
+class PrintedRecipes(Recipes):
+    _is_operand = False
+    """Whether the value is for an operation that the host repeats."""
+
+    def of_computed(self, node: ast.expr, is_kept: bool) -> Recipe:
+        b, start, bindings, sums = self._b, len(self._b.path.block), dict(self._b.path.bindings), self._b.sums
+        b.sums = set()
+        try:
+            value = self._code.evaluate(node)
+        finally:
+            has_sums, b.sums = bool(b.sums), sums
+        block = tuple(b.path.block[start:])
+        operations = walk.subexpressions(*(e for each in walk.statements(block) for e in walk.operands(each)))
+        if not (has_sums or any(map(is_rounded_differently, operations))):
+            if self._is_operand and isinstance(value, Array) and not self._is_dense(value):
+                raise Decline(_LEFT_TO_NUMPY)  # The order of a sum depends on the gaps.
+            return self.of_value(value, is_kept)
+        stored = {target.buffer for target in map(walk.target_of, walk.statements(block)) if target}
+        is_pure = b.path.bindings == bindings and stored <= walk.allocated(block)
+        if not (is_pure and isinstance(value, Array | CompiledScalar)):
+            raise Decline(_LEFT_TO_NUMPY)
+        outer, self._is_operand = self._is_operand, True
+        recipe = self._repeated(node)
+        self._is_operand, self._results[recipe] = outer, value
+        return recipe
+
+    def _is_dense(self, array: Array) -> bool:
+        dense = ir.dense_strides(array.shape, ufuncs.natural_order(self._b, array.shape, [array]))
+        return all(array.access.stride(k) == dense[k] for k, length in enumerate(array.shape) if length > 1)
+
+    def _repeated(self, node: ast.expr) -> Recipe:
+        match node:
+            case ast.BinOp(left, op, right) if type(op) in OPERATORS:
+                return Applied(OPERATORS[type(op)][0], (self.of(left, False), self.of(right, False)))
+            case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
+                return Applied(OPERATORS[type(op)][0], (self.of(operand, False),))
+            case ast.Call(function):
+                match self._code.peek(function), function:
+                    case HostValue(value=callee), _ if _is_a_librarys(callee):
+                        return self.of_call(callee, node)
+                    case None | Method(_, str()), ast.Attribute(owner, name):
+                        return self.of_call(method(name), node, self.of(owner, False))
+        raise Decline(_LEFT_TO_NUMPY)
+
+
+def _is_a_librarys(function: object) -> bool:
+    return str(getattr(function, "__module__", type(function).__module__)).partition(".")[0] in (
+        "numpy",
+        "math",
+        "builtins",
+    )
