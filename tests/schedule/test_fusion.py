@@ -45,6 +45,26 @@ def test_a_refusal_to_fuse_has_its_reason(matches_numpy, second, reason):
 
 
 @pytest.mark.parametrize(
+    ("step", "kernels"),
+    [
+        ("x += 0.5 * y; y -= x; s = x @ y; t = y.max()", 1),
+        ("x[1:] += y[:-1]; s = x.sum()", 2),
+        ("x += y; s = x[1:] @ x[:-1]", 2),
+        ("x += y; s = x @ np.roll(x, 1)", 2),
+        ("s = x.sum(); y += 1", 2),
+    ],
+)
+def test_a_dot_product_joins_the_updates_that_are_in_step_with_it(eager_threads, step, kernels):
+    cell, sums = f"for _ in range(2): {step}", []
+    for threads, schedule in [(1, "fuse=off"), (1, "chunk=256"), (2, "chunk=100"), (3, "chunk=512")]:
+        namespace = prepare("x, y = np.random.default_rng(0).random((2, 3001)); x, y = x.copy(), y.copy()")
+        report = run(cell, namespace, threads=threads, schedule=schedule, strict=True)
+        sums.append(namespace["s"])
+    assert len(set(sums)) == 1
+    assert len(report.kernels) == kernels
+
+
+@pytest.mark.parametrize(
     ("body", "name"),
     [
         ("v[:] = mirrored(np.sqrt(u) / u / u)", "a temporary"),

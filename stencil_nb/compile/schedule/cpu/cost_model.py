@@ -22,7 +22,7 @@ import numpy as np
 
 from stencil_nb.compile.schedule.cpu.cost_features import cost_features
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling, most_parts
-from stencil_nb.compile.schedule.cpu.stages import DIRECTIONS, STREAMING, TILED
+from stencil_nb.compile.schedule.cpu.stages import DIRECTIONS, STREAMING, SUM_BLOCK, TILED
 from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system import machine
@@ -76,11 +76,13 @@ class _Search:
         (length, width), narrowest = _lengths(group), 64 if self.features.tiles_rows else 4
         tiles = [0, *_doubling(narrowest, width)] if settings.tile is None else [settings.tile]
         chunks = [0, *_doubling(1, length)] if settings.chunk is None else [settings.chunk]
+        if group.stages[-1].is_1d_reduction:
+            chunks = [chunk for chunk in chunks if group.stages[1:] and chunk % SUM_BLOCK == 0] or [0]
         self._choices = (
             [settings.split] if settings.split else [(threads // n, n) for n in _column_counts(threads)],
             depths,
             tiles if fits[TILED].all() or settings.tile is None else [0],
-            [0] if group.stages[0].is_1d_reduction else chunks,
+            chunks,
         )
         _, self.depth, tile, chunk = np.ix_([0], *self._choices[1:])
         rows, columns = np.array(self._choices[0]).T.reshape(2, -1, 1, 1, 1)

@@ -24,7 +24,7 @@ from stencil_nb.compile.ir.overlap import may_overlap
 from stencil_nb.compile.schedule import obstacles
 from stencil_nb.compile.schedule.cpu.skewing import Conflict, Dimension
 from stencil_nb.compile.schedule.cpu.sparse_points import at_points, steady_buffers
-from stencil_nb.compile.schedule.cpu.stages import STREAMING, TILED, CpuStage, grid_axes, stage_of
+from stencil_nb.compile.schedule.cpu.stages import STREAMING, TILED, AffineMap, CpuStage, grid_axes, stage_of
 from stencil_nb.compile.schedule.obstacles import Obstacle
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system.pacing import give_way
@@ -138,15 +138,33 @@ class CpuFuser:
         if stages and not self._settings.fuse:
             raise Obstacle("the schedule has fuse=off")
         obstacles.require_no_pending_reduction(stage.statement, kernel.statements)
-        if stages and (stage.is_1d_reduction or stages[0].is_1d_reduction):
-            raise Obstacle("a reduction along one axis runs alone")
+        if stages and stages[-1].is_1d_reduction and not stage.is_1d_reduction:
+            raise Obstacle("a reduction along one axis ends its kernel")
         obstacles.require_room(kernel.statements, _MAX_STAGES)
         conflicts = [
             Conflict(number, first, second)
             for number, first, second in hazards.of(stage)
             if may_overlap(first, stages[number].statement.shape, second, stage.statement.shape)
         ]
+        if stages and stage.is_1d_reduction:
+            self._require_in_step([*stages, stage], kernel.streaming.extended(stage, conflicts))
         kernel.admit(stage, conflicts)
+
+    def _require_in_step(self, stages: Sequence[CpuStage], streaming: Dimension) -> None:
+        """Such a reduction has to be given whole blocks. A skew, or the end of a ring, would cut them."""
+        plain = AffineMap(0, count=stages[-1].statement.shape[0])
+        inside = Counter(b for s in stages for b in s.by_buffer)
+        is_skewed = streaming.period or streaming.reach or any(affine != plain for affine in streaming.maps)
+        may_fold = any(
+            b in self._temporaries and self._mentions[b] == count + 1 for b, count in inside.items()
+        )
+        if (
+            is_skewed
+            or may_fold
+            or any(len(s.statement.shape) != 1 for s in stages)
+            or not stages[-1].scalar_result
+        ):
+            raise Obstacle("a reduction along one axis joins only statements that go in step with it")
 
     def _close(
         self, kernel: CpuKernel, made: Container[ir.Buffer], points_too: bool

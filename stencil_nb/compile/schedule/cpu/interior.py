@@ -52,7 +52,7 @@ def interior_of(
         for run in _at_halos(stage, affine, owned)
     )
     near_halos = sorted(filter(None, found), key=lambda run: run.start)
-    if near_halos and (dimension.period or stages[0].is_1d_reduction):
+    if near_halos and (dimension.period or stages[-1].is_1d_reduction):
         return None
     gaps, start = [], dimension.first
     for run in near_halos:

@@ -134,13 +134,13 @@ class Cut:
 def most_parts(group: FusionGroup, direction: int, depth: int) -> int:
     """How many threads fit along a dimension. Zero if its period is too short even for one."""
     dimension = group.dimensions[direction]
-    narrowest = SUM_BLOCK if group.stages[0].is_1d_reduction else dimension.narrowest(depth)
+    narrowest = SUM_BLOCK if group.stages[-1].is_1d_reduction else dimension.narrowest(depth)
     return dimension.period // narrowest if dimension.period else max(dimension.extent // narrowest, 1)
 
 
 def _boundaries(group: FusionGroup, direction: int, depth: int, parts: int, circle: int) -> list[int]:
     """Positions that share the work evenly, or else the length."""
-    dimension, granule = group.dimensions[direction], SUM_BLOCK if group.stages[0].is_1d_reduction else 1
+    dimension, granule = group.dimensions[direction], SUM_BLOCK if group.stages[-1].is_1d_reduction else 1
     even = [dimension.first + number * circle // parts // granule * granule for number in range(parts)]
     if dimension.period or granule > 1:
         return even
