@@ -89,12 +89,12 @@ def test_what_cannot_wait_runs_in_python(on_reference, effect):
         ("np.sum(np.exp(u), axis=0)[:2].tolist()", False),
         ("'%r' % math.sqrt((u * u).sum()), np.tanh(u[0]).max(), np.sin(0.1 * n)", True),
         ("u[1:-1, 1:-1].sum()", False),
-        ("energy(u)", False),
+        ("top(u) / u.sum()", True),
     ],
 )
 def test_printed_digits_are_numpys(matches_numpy, shown, is_whole):
     setup = "import math\nu = np.random.default_rng(0).random((50, 70))\nmass = np.sum(u**2)"
-    report = matches_numpy(f"{STEP}print({shown})", f"{setup}\ndef energy(a): return np.sum(a * a)")
+    report = matches_numpy(f"{STEP}print({shown})", f"{setup}\ndef top(a): return np.max(a * a)")
     assert bool(report.split_loops) != is_whole
 
 

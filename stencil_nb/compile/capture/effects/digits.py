@@ -36,7 +36,7 @@ class PrintedRecipes(Recipes):
             has_sums, b.sums = bool(b.sums), sums
         block = tuple(b.path.block[start:])
         operations = walk.subexpressions(*(e for each in walk.statements(block) for e in walk.operands(each)))
-        if not (has_sums or any(map(is_rounded_differently, operations))):
+        if self._calls_a_helper(node) or not (has_sums or any(map(is_rounded_differently, operations))):
             if self._is_operand and isinstance(value, Array) and not self._is_dense(value):
                 raise Decline(_LEFT_TO_NUMPY)  # The order of a sum depends on the gaps.
             return self.of_value(value, is_kept)
@@ -49,6 +49,16 @@ class PrintedRecipes(Recipes):
         self._is_operand, self._results[recipe] = outer, value
         return recipe
 
+    def _calls_a_helper(self, node: ast.expr) -> bool:
+        """A function of the user's is compiled wherever it is called."""
+        match self._code.peek(node.func) if isinstance(node, ast.Call) else None:
+            case HostValue(value=callee):
+                package = str(getattr(callee, "__module__", type(callee).__module__)).partition(".")[0]
+                return package not in ("numpy", "math", "builtins")
+            case None | Method(_, str()):
+                return False
+        return True
+
     def _is_dense(self, array: Array) -> bool:
         dense = ir.dense_strides(array.shape, ufuncs.natural_order(self._b, array.shape, [array]))
         return all(array.access.stride(k) == dense[k] for k, length in enumerate(array.shape) if length > 1)
@@ -60,17 +70,8 @@ class PrintedRecipes(Recipes):
             case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
                 return Applied(OPERATORS[type(op)][0], (self.of(operand, False),))
             case ast.Call(function):
-                match self._code.peek(function), function:
-                    case HostValue(value=callee), _ if _is_a_librarys(callee):
-                        return self.of_call(callee, node)
-                    case None | Method(_, str()), ast.Attribute(owner, name):
-                        return self.of_call(method(name), node, self.of(owner, False))
+                if isinstance(callee := self._code.peek(function), HostValue):
+                    return self.of_call(callee.value, node)
+                if isinstance(function, ast.Attribute):
+                    return self.of_call(method(function.attr), node, self.of(function.value, False))
         raise Decline(_LEFT_TO_NUMPY)
-
-
-def _is_a_librarys(function: object) -> bool:
-    return str(getattr(function, "__module__", type(function).__module__)).partition(".")[0] in (
-        "numpy",
-        "math",
-        "builtins",
-    )
