@@ -8,6 +8,7 @@ from support.generators.hostile_programs import HostileGenerator
 from support.generators.lattices import Lattice
 from support.generators.programs import Generator
 from support.generators.rebinding import rebinding_cell
+from support.generators.spectral_loops import SpectralLoop
 from support.generators.time_loops import SHAPINGS, Sweeps, draw_schedule
 from support.oracle import assert_matches, prepare, usable
 from support.random_programs import check, check_hostile, seeds, small_shape
@@ -105,3 +106,13 @@ def test_names_and_memory_on_a_device(seed, device_target, device_orders):
     print(cell)
     for _ in device_orders:
         assert_matches(cell, lambda: prepare(setup), target=device_target)
+
+
+@pytest.mark.parametrize("seed", seeds(range(8), range(8, 300)))
+def test_transforms_and_solves(seed, target, eager_threads, monkeypatch):
+    monkeypatch.setattr("stencil_nb.compile.schedule.cpu.transforms._WORK_PER_THREAD", 1)
+    program, rng = SpectralLoop(seed), random.Random(seed)
+    options = {"threads": rng.choice([1, 2, 3]), "schedule": rng.choice(["", draw_schedule(rng)])}
+    print(f"{program.setup}\n# %% stencil {options}\n{program.cell}\n")
+    options |= {"target": target, "rtol": 0 if target == "numba" else 1e-9}
+    assert_matches(program.cell, partial(prepare, program.setup), raises=..., strict=False, **options)

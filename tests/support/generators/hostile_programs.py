@@ -105,14 +105,19 @@ class HostileGenerator(Generator):
         rng, (field, other) = self.rng, self.rng.choices(self.fields, k=2)
         mode, axis = rng.choice(MODES), rng.randrange(self.rank)
         values = f"({other} > 1) * 1.0"
+        columns = f"({values}).reshape(shape[0], -1)"
         forms = [
             f"ndimage.laplace({values}, mode={mode!r})",
             f"ndimage.correlate1d({values}, table[:3], {axis}, mode={mode!r}, cval=s)",
             f"ndimage.convolve({values}, np.ones({(2,) * self.rank}), mode={mode!r})",
             f"ndimage.maximum_filter({values}, 4, mode={mode!r})",
             f"np.cumsum({values}, {axis})",
-            f"(bands @ ({values}).reshape(shape[0], -1)).reshape(shape)",
+            f"(bands @ {columns}).reshape(shape)",
             f"np.bincount(({other} > 2).ravel() * 1, minlength=2)[1]",
+            f"np.rint(np.fft.ifftn(np.fft.fftn({values}) * 2).real)",
+            f"np.rint(np.fft.irfft(np.fft.rfft({values}, axis={axis}), shape[{axis}], {axis}))",
+            f"np.fft.fftshift({values})",
+            f"np.linalg.solve(np.eye(shape[0]) * ({other}.max() > 2), {columns}).reshape(shape)",
         ]
         return [f"{field}[...] = abs({rng.choice(forms)}) % 7"]
 
