@@ -4,6 +4,7 @@ import signal
 import textwrap
 import threading
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from support.oracle import assert_matches, prepare, run
 from support.stopping import interrupt_when
 
 import stencil_nb
+from stencil_nb.compile.capture.library.host_calls import factorise_once
 
 ARRAYS = """
 rng = np.random.default_rng(0)
@@ -24,6 +26,7 @@ SCIPY = """
 import scipy.fft, scipy.fftpack, scipy.linalg as la, scipy.sparse.linalg as sla
 from scipy.sparse import csc_array
 lu, cho, cho_bands = la.lu_factor(A), la.cho_factor(S, lower=True), la.cholesky_banded(bands[:2])
+sparse = csc_array(np.triu(A, -1))
 factors, solve = sla.splu(csc_array(A)), sla.factorized(csc_array(S))
 """
 TRANSFORMS = [
@@ -99,6 +102,9 @@ IN_SCIPY = [
     "factors.solve(x)",
     "factors.solve(B, trans='T')",
     "solve(np.float32(x))",
+    "sla.spsolve(sparse, z)",
+    "sla.spsolve(sparse.T * 2, B)",
+    "sla.spsolve(sparse, B[:, :1])",
 ]
 CHANGES = "x *= 1.5; u *= 1.5; cube *= 1.5; z *= 1.5; w *= 1.5; B *= 1.5"
 
@@ -243,6 +249,27 @@ def test_a_short_cut_to_lapack_fails_as_scipy_does(step, raises, on_reference):
     assert_matches(
         f"for n in range(5):\n    u += 1\n    {step}", lambda: prepare(setup_for(step)), raises=raises
     )
+
+
+@pytest.mark.parametrize(
+    ("call", "factorisations"),
+    [
+        ("np.linalg.solve(M, v)", 1),
+        ("np.linalg.solve(M.T + 1j * (n >= 10), np.outer(v, x[:3]))[:, 0].real", 2),
+        ("np.linalg.solve(M + n, v)", 0),
+        ("sla.spsolve(by_columns, v)", 1),
+        ("sla.spsolve(by_rows, v * 1j).imag", 1),
+    ],
+)
+def test_a_matrix_that_stays_the_same_is_factorised_once(call, factorisations, monkeypatch):
+    pytest.importorskip("scipy")
+    setup = f"""{ARRAYS}{SCIPY}
+M, v = rng.random((50, 50)) * (rng.random((50, 50)) < 0.2) + np.eye(50), rng.random(50)
+by_columns = csc_array(M); by_rows = by_columns.tocsr()"""
+    name = "_in_superlu" if "spsolve" in call else "_in_lapack"
+    monkeypatch.setattr(factorise_once, name, spy := mock.Mock(wraps=getattr(factorise_once, name)))
+    assert_matches(f"for n in range(20):\n    v = {call} / 2 + 1", lambda: prepare(setup))
+    assert spy.call_count == factorisations
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -38,5 +38,11 @@ def _with_real_ends(xp: Any, values: Any, axis: int, length: int) -> Any:
 def solve(xp: Any, matrix: Any, right_side: Any, dtype: np.dtype) -> tuple[Any, Any]:
     """Also whether it has succeeded. A singular matrix raises nothing here, but leaves no finite result."""
     precise = complex if dtype.kind == "c" else float  # As in NumPy, unless JAX keeps to 32 bits.
-    result = xp.linalg.solve(matrix.astype(precise), right_side.astype(precise)).astype(dtype)
+    is_vector = right_side.ndim == 1
+    sides = matrix, right_side[:, None] if is_vector else right_side
+    stack = np.broadcast_shapes(*(side.shape[:-2] for side in sides))  # CuPy wants one shape of stack.
+    result = xp.linalg.solve(
+        *(xp.broadcast_to(side, stack + side.shape[-2:]).astype(precise) for side in sides)
+    )
+    result = (result[..., 0] if is_vector else result).astype(dtype)
     return result, xp.isfinite(result).all()

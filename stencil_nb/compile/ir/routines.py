@@ -43,7 +43,7 @@ class Transform:
 
 @dataclass(frozen=True)
 class Solve:
-    """`np.linalg.solve` of two arguments."""
+    """`np.linalg.solve` of the two arrays among the arguments."""
 
 
 class Matrices(NamedTuple):
@@ -81,6 +81,8 @@ class Routine:
     """About how long it takes, in additions. Twenty of those take a nanosecond."""
     meaning: Transform | Solve | Product | None = None
     """A `Product` also says how `function` is given its arguments."""
+    spared: int = 0
+    """The work that the user's own call would do besides, as in a wrapper or a factorisation."""
 
 
 class _OnThisThread:

@@ -11,11 +11,10 @@ from stencil_nb.compile.capture.state.channels import Channel, Role
 from stencil_nb.compile.ir import growth, walk
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.cost import cost
-from stencil_nb.compile.ir.routines import Transform
 
 _CALL_SECONDS, _ELEMENT_SECONDS, _SCALAR_SECONDS = 3e-7, 4e-8, 1.5e-8
 _CACHED_BYTE_SECONDS, _BYTE_SECONDS, _REDUCED_BYTE_SECONDS = 2.5e-11, 8e-11, 1e-11
-_ADDITION_SECONDS, _WRAPPER_SECONDS = 5e-11, 3e-6
+_ADDITION_SECONDS = 5e-11
 _DRAW_SECONDS = 8e-9
 """For each random number. Compiled code gets them from the same generator."""
 _CACHE_BYTES = 1 << 21
@@ -85,9 +84,7 @@ class Estimates:
         """What compiling is likely to save. `measured` is the time of an iteration of the innermost loop."""
         least = self.numpy_seconds - self._unsaved_seconds
         if measured is not None:
-            measured = max(measured - self._drawing_seconds, measured / 10)
-        if measured is not None and self._unsaved_seconds:
-            measured *= least / self.numpy_seconds
+            measured = max(measured - self._drawing_seconds - self._unsaved_seconds, measured / 10)
         if not self._program.loop:
             # Compiled code, too, reads the inputs and writes the result.
             fused = 1.0 if self.has_loops else 1 - 1.5 / max(self._array_operations, 1)
@@ -107,7 +104,7 @@ def _numpy_seconds(block: ir.Block) -> float:
         if isinstance(statement, ir.Assign | ir.Reduce):
             total += _operation_seconds(statement) if statement.shape else _ELEMENT_SECONDS
         elif isinstance(statement, ir.Call):
-            total += _call_seconds(statement) + _WRAPPER_SECONDS * _transformed_axes(statement)
+            total += (statement.routine.work + statement.routine.spared) * _ADDITION_SECONDS
         elif isinstance(statement, ir.Loop) and statement.is_one_call:
             total += _CALL_SECONDS + _bytes_combined(statement) * _REDUCED_BYTE_SECONDS
         elif isinstance(statement, ir.Loop):
@@ -120,16 +117,6 @@ def _numpy_seconds(block: ir.Block) -> float:
     return total
 
 
-def _call_seconds(call: ir.Call) -> float:
-    return call.routine.work * _ADDITION_SECONDS
-
-
-def _transformed_axes(call: ir.Call) -> int:
-    """Each costs NumPy a wrapper in Python, which compiled code is spared."""
-    meaning = call.routine.meaning
-    return len(meaning.axes) if isinstance(meaning, Transform) and meaning.is_numpys else 0
-
-
 def _seconds_in_libraries(block: ir.Block) -> float:
     """The part of `_numpy_seconds` that compiling does not shorten."""
     total = 0.0
@@ -138,7 +125,7 @@ def _seconds_in_libraries(block: ir.Block) -> float:
         if isinstance(statement, ir.Loop) and not statement.proceed:
             inner *= statement.expected_iterations
         total += inner
-        total += _call_seconds(statement) if isinstance(statement, ir.Call) else 0
+        total += statement.routine.work * _ADDITION_SECONDS if isinstance(statement, ir.Call) else 0
     return total
 
 

@@ -18,7 +18,7 @@ def result_of(call: ir.Call, code: Code) -> str:
         _transposed(code.values(a), np.argsort(ir.memory_order(a)).tolist())
         if isinstance(a, ir.Buffer)
         else code.name(a)
-        for a in call.arguments
+        for a in (call.buffers[1:] if isinstance(routine.meaning, Solve) else call.arguments)
     )
     result = code.names.of((call.result, "called"), routine.name.rpartition(".")[2] + "_result")
     both = f"{result}, {code.name(call.succeeded) if call.succeeded else '_'}"

@@ -8,20 +8,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stencil_nb.compile.capture.library import shapes
-from stencil_nb.compile.capture.library.host_calls import lapack
+from stencil_nb.compile.capture.library.host_calls import factorise_once, lapack
 from stencil_nb.compile.capture.library.host_calls.emit import Invocation, emit_call, miniature, sample_of
+from stencil_nb.compile.capture.library.sparse import matrices
 from stencil_nb.compile.capture.objects import containers, static_arguments, ufuncs
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import HostValue
-from stencil_nb.compile.capture.state.values import Array, Value, is_a
+from stencil_nb.compile.capture.state.values import Array, Value, as_array, is_a
 from stencil_nb.compile.errors import UnsupportedArgument, WouldRaise
 from stencil_nb.compile.ir.routines import Routine, Solve
 
 _ARRAYS = ("a", "A", "ab", "b")
 """The parameters that take an array, which may be written as a list."""
 _PAIRS = ("lu_and_piv", "c_and_lower", "cb_and_lower")
-_LONGEST_KEPT = 3
-_WRAPPER_WORK, _WORK_PER_ENTRY, _WORK_PER_BAND_ENTRY = 100_000, 10, 60
+_LONGEST_KEPT, _WORTH_A_MEMO = 3, 40
+_WRAPPER_WORK, _SCIPYS_WRAPPER_WORK = 100_000, 400_000
+_WORK_PER_ENTRY, _WORK_PER_BAND_ENTRY, _FACTORISING_PER_ENTRY = 10, 60, 2000
 
 
 class _Slot(NamedTuple):
@@ -72,7 +74,7 @@ def of_matrices(factorises: bool, b: Builder, invocation: Invocation) -> Value:
     small = [miniature(array, [shrunk.get(length, length) for length in array.shape]) for array in arrays]
     shapes.ask(_make_identity, small[0], templates if is_banded else None)
     args, keywords = list(templates.values())[:positional], dict(list(templates.items())[positional:])
-    bound: lapack.Solver = partial(_with_arrays, function, args, keywords)
+    bound = partial(_with_arrays, function, args, keywords)
     sample = sample_of(bound, *small)
     if not isinstance(sample, np.ndarray | np.generic):
         raise UnsupportedArgument("options that make it return several things")
@@ -82,10 +84,18 @@ def of_matrices(factorises: bool, b: Builder, invocation: Invocation) -> Value:
     entries, side = math.prod(matrix.shape), matrix.shape[-2]
     columns = max(math.prod(shape) * side // entries, 1) if not is_banded else math.prod(shape[1:])
     work = entries * (_WORK_PER_BAND_ENTRY if is_banded else _WORK_PER_ENTRY) * math.ceil(math.sqrt(columns))
-    work += _WRAPPER_WORK + entries * side // 2 * factorises
-    bound = lapack.with_short_cut(name, bound, templates, small)
-    routine = Routine(name, bound, work, meaning=Solve() if name == "np.linalg.solve" else None)
-    result = emit_call(b, routine, arrays, shape, np.asarray(sample), may_fail=True)
+    factorising = entries * side // 2 * (factorises and not is_banded)
+    quick = lapack.with_short_cut(name, bound, templates, small)
+    spared = _WRAPPER_WORK if name.startswith("np") else _SCIPYS_WRAPPER_WORK
+    work, spared = (work + spared, 0) if quick is bound else (work + _WRAPPER_WORK // 2, spared)
+    meaning, memos = Solve() if name == "np.linalg.solve" else None, []
+    is_plain = len(matrix.shape) == 2 >= len(shape) and matrix.dtype == sample.dtype in (float, complex)
+    if meaning and is_plain and side >= _WORTH_A_MEMO and b.loops and not b.has_no_host:
+        is_steady = matrix.buffer in b.env.inputs and not b.stores[matrix.buffer]
+        quick, memos = partial(factorise_once.dense, quick), [factorise_once.new_memo(b, is_steady)]
+        factorising, spared = (0, spared + factorising) if is_steady else (factorising, spared)
+    routine = Routine(name, quick, work + factorising, meaning, spared)
+    result = emit_call(b, routine, [*arrays, *memos], shape, np.asarray(sample), may_fail=True)
     return ufuncs.native(b, result.access) if isinstance(sample, np.generic) else result
 
 
@@ -124,3 +134,32 @@ def with_factors(solve: HostValue, b: Builder, rhs: Value, /, trans: Value | Non
         np.zeros((2,) * len(array.shape), dtype, "F"),
     )
     return emit_call(b, routine, [solve, array], array.shape, sample, may_fail=False)
+
+
+def _sparse_form(matrix: Any) -> tuple[np.dtype, int] | None:
+    """None where `spsolve` would warn, or would put the matrix in order."""
+    is_ready = matrix.format in ("csr", "csc") and matrix.has_canonical_format
+    return (matrix.dtype, 1 << matrix.nnz.bit_length()) if is_ready else None
+
+
+def sparse_solve(b: Builder, invocation: Invocation) -> Value:
+    """`spsolve`, of a matrix that the region does not change."""
+    name, function, arguments, _ = invocation
+    if arguments.keys() != {"A", "b"}:
+        raise UnsupportedArgument("options that have no compiled form")
+    matrix, array = matrices.admitted(b, arguments["A"]), shapes.array_from(b, arguments["b"])
+    if not matrices.is_steady(b, matrix):
+        raise UnsupportedArgument("a matrix that changes")
+    if not (form := b.guards.assume(_sparse_form, matrix)) or form[0] not in (float, complex):
+        raise UnsupportedArgument("a matrix that is not a sorted CSR or CSC one of double precision")
+    if len(array.shape) not in (1, 2) or matrix.value.shape != array.shape[:1] * 2:
+        raise WouldRaise("ValueError")
+    if array.shape[1:] == (1,):
+        array = as_array(shapes.reshape(b, array, b.guards.constant(-1)))
+    b.guards.apply(matrices.arrays_of, matrix)  # A device may have newer contents.
+    work = _WRAPPER_WORK + _WORK_PER_BAND_ENTRY * form[1] * math.prod(array.shape[1:])
+    routine = Routine(
+        name, partial(factorise_once.sparse, function), work, spared=_FACTORISING_PER_ENTRY * form[1]
+    )
+    sample = np.zeros((2,) * len(array.shape), np.result_type(form[0], array.dtype), "F")
+    return emit_call(b, routine, [matrix, array, factorise_once.new_memo(b, True)], array.shape, sample, True)

@@ -39,6 +39,7 @@ _CALLED: dict[str, dict[str, _Called]] = {
         **dict.fromkeys(["solve", "inv", "cholesky", "expm", "solve_banded", "solveh_banded"], _FACTORISING),
         **dict.fromkeys(["lu_solve", "cho_solve", "cho_solve_banded", "solve_triangular"], _SUBSTITUTING),
     },
+    "scipy.sparse.linalg": {"spsolve": solves.sparse_solve},
 }
 _HELPERS: dict[str, Callable[[Callable[..., Any]], Handler]] = {
     "fftshift": lambda _: partial(transforms.shift, 1),
@@ -57,7 +58,7 @@ def _place_of(function: Any) -> tuple[str, str] | None:
             return None
     elif kind is not type(np.roll) and (kind.__module__, kind.__name__) != ("uarray", "_Function"):
         return None
-    module, name = ".".join(str(function.__module__).split(".")[:2]), function.__name__
+    module, name = str(function.__module__).partition("._")[0], function.__name__
     is_public = module in _CALLED and getattr(sys.modules.get(module), name, None) is function
     return (module, name) if is_public else None
 

@@ -25,6 +25,7 @@ _DOMAINS = {
 }
 _WORK_PER_BUTTERFLY = 6
 """For each real number, at each level."""
+_WRAPPER_WORK = 60_000
 
 
 def transform(b: Builder, invocation: Invocation) -> Value:
@@ -63,7 +64,8 @@ def transform(b: Builder, invocation: Invocation) -> Value:
         array = _converted(b, array, np.dtype(float if domain is Domain.FROM_REAL else complex))
     numbers = max(math.prod(shape) * (1 + (domain is not Domain.TO_REAL and sample.dtype.kind == "c")), 1)
     work = int(_WORK_PER_BUTTERFLY * numbers * math.log2(2 * math.prod(lengths)))
-    routine = Routine(name, partial(function, **options), work, meaning=meaning if is_plain else None)
+    spared = _WRAPPER_WORK * len(axes) * (is_plain and is_numpys)
+    routine = Routine(name, partial(function, **options), work, meaning if is_plain else None, spared)
     result = emit_call(b, routine, [array], shape, sample, may_fail=False)
     if not given(out):
         return result
