@@ -29,8 +29,8 @@ _UNNOTICED, _UNNOTICED_SHARE = 0.025, 0.15
 _NOTICEABLE = 0.05
 _LONG_STEP = 0.02
 """A step that would save more is not begun beside LLVM, which would be done long before it."""
-_REPAID, _LOADING_REPAID = 2, 1.5
-"""How many times over the likely saving has to repay a compile, and the loading, which later cells share."""
+_REPAID = 2
+"""How many times over the likely saving has to repay a compile."""
 _AFFORDABLE, _ALWAYS_AFFORDABLE = 0.2, 0.3
 """A step is compiled whole if that takes no more than this share of the time to come, or so many seconds."""
 _SHARE_OF_THE_GAINS = 0.5
@@ -230,7 +230,7 @@ class TierUp:
         if not job.has_leave:
             self._gains[job] = gain = max(saving * runs - _REPAID * cost, 0.0)
             cost += self.loading_seconds
-            if gain and sum(self._gains.values()) > _LOADING_REPAID * self.loading_seconds:
+            if gain and sum(self._gains.values()) > _REPAID * self.loading_seconds:
                 job.leave = job.delay + min(max(_OVERRUN * cost, saving * runs / 2), _MOST_OVERRUN * cost)
             elif self._balance() >= cost:
                 self.budget.saved -= cost
