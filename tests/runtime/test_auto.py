@@ -60,6 +60,7 @@ def run_with_clock(monkeypatch, jobs):
 
 
 STEP = "u[:] = (u * 4 + 4) * 0.25 * 3 / 3"
+CASE = f"def f(u):\n  for n in range(20): {STEP}"
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,8 @@ STEP = "u[:] = (u * 4 + 4) * 0.25 * 3 / 3"
         (f"for n in range(2):\n  for m in range(1500): {STEP}", 0.01, "numba"),
         (f"def f(k):\n  for n in range(8): {STEP}\nr = [f(k) for k in range(300)]", 0.01, "numba"),
         (f"for n in range(10**9):\n  {STEP}\n  if u[0] > 20: break", 1e-3, "numpy"),
+        (f"{CASE}\nr = [f(u) for k in range(99)]", 0.002, "numba"),
+        (f"{CASE}\nr = [f(u[:-k]) for k in range(1, 30)]", 0.002, "numpy"),
         (f"while u[0] < 20: {STEP}", 1e-3, "numpy"),
         (f"while u[0] < 2000: {STEP}", 0.01, "numba"),
         (f"t = 0\nwhile t < 24:\n  {STEP}\n  t += 1", 0.004, "numpy"),

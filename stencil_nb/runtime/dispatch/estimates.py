@@ -44,6 +44,10 @@ class Estimates:
         """About the least that NumPy needs for the region, or for an iteration of a loop."""
         return _numpy_seconds(self._step)
 
+    @property
+    def usual_seconds(self) -> float:
+        return _USUAL_OVER_LEAST * self.numpy_seconds
+
     @cached_property
     def _unsaved_seconds(self) -> float:
         return _seconds_in_libraries(self._step)

@@ -23,8 +23,9 @@ _WORTH_A_CALL = 1e-4
 """In seconds of NumPy's. A lighter helper would lose too much to its crossings."""
 _STATEMENT_SECONDS = 0.0007
 """To capture and compile one, among many that are alike."""
+_TELLING_SHARE, _MARGIN = 0.25, 1.4
 _SMALL_SECONDS = 0.2
-"""The piece is the largest helper that compiles in this time, or in half of what can be afforded."""
+"""The piece is the largest helper that compiles in this time, or in a third of what can be afforded."""
 _LEAST_SHARE, _FEWEST_STATEMENTS = 0.5, 24
 
 
@@ -37,8 +38,9 @@ class KeptApart(Decline):
 class HelperWatch:
     """Of one capture."""
 
-    def __init__(self, apart: frozenset[CodeType], affordable_seconds: float) -> None:
-        self._apart, self._affordable = apart, affordable_seconds
+    def __init__(self, apart: frozenset[CodeType], affordable_seconds: float, step_seconds: float) -> None:
+        """`step_seconds` are NumPy's for an iteration of the region, or 0 if they are not known."""
+        self._apart, self._affordable, self._step_seconds = apart, affordable_seconds, step_seconds
         self.declined: frozenset[CodeType] = frozenset()
         """The helpers that were met, and were being kept apart."""
         self.candidate: CodeType | None = None
@@ -76,18 +78,23 @@ class HelperWatch:
             return
         best = self._calls[self.candidate] if self.candidate else []
         is_better = self._is_small(again) and all(len(block[call]) <= len(again) for call in best)
-        if Estimates(ir.Program((), tuple(again), ())).numpy_seconds > _WORTH_A_CALL and (
-            is_better or not self.candidate
-        ):
+        if _estimates(again).numpy_seconds > _WORTH_A_CALL and (is_better or not self.candidate):
             self.candidate = helper
         # The helper around this one may turn out to repeat too, and would be the better piece.
         may_wait = any(self._is_small(its_block[start:]) for its_block, start in self._running[-1:])
-        if (
-            self.candidate
-            and not may_wait
-            and (len(block) + len(again)) * _STATEMENT_SECONDS > self._affordable
-        ):
+        if self.candidate and not may_wait and self._is_too_long(block + again):
             raise OutOfTime
 
+    def _is_too_long(self, statements: list[ir.Statement]) -> bool:
+        """The step's time tells how much more there is to come, so most of it need not be captured."""
+        share = len(statements) * _STATEMENT_SECONDS / self._affordable
+        if not _TELLING_SHARE < share <= 1:
+            return share > 1
+        return share * self._step_seconds > _MARGIN * _estimates(statements).usual_seconds
+
     def _is_small(self, call: list[ir.Statement]) -> bool:
-        return len(call) * _STATEMENT_SECONDS < max(self._affordable / 2, _SMALL_SECONDS)
+        return len(call) * _STATEMENT_SECONDS < max(self._affordable / 3, _SMALL_SECONDS)
+
+
+def _estimates(statements: list[ir.Statement]) -> Estimates:
+    return Estimates(ir.Program((), tuple(statements), ()))

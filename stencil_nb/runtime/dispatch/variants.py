@@ -101,7 +101,8 @@ class VariantCache:
                 session.captures[self] += 1
                 if not tier_up:
                     return self._add(session, roots, iterations)
-                watch = HelperWatch(tier_up.budget.kept_apart, tier_up.affordable_seconds())
+                step = tier_up.loops[-1].seconds_each if self._region.is_loop and tier_up.loops else None
+                watch = HelperWatch(tier_up.budget.kept_apart, tier_up.affordable_seconds(), step or 0.0)
                 try:
                     with tier_up.capturing(allowed):
                         return self._add(

@@ -184,6 +184,12 @@ class LoopTimer:
                 race.start_behind(min(*self._timings, self.race.numpy_seconds))
         self.race = race
 
+    def hooked_items(self) -> int:
+        """For a comprehension's next lap with hooks. Quick items that run compiled are timed together."""
+        race = self.race
+        is_quick = race.has_launches and not race.in_numpy and race.offered_seconds < LAP_SECONDS
+        return min(int(LAP_SECONDS / race.offered_seconds), _MOST_UNTIMED) if is_quick else 1
+
     def plain_iterations(self) -> int:
         """How many to run in the next lap. None if it is not their turn."""
         race, session = self.race, self._session
@@ -218,14 +224,15 @@ def comprehension_items(
                 timer.close()
             while not items.have_ended and timer.outlook.done != (numbers and len(numbers)):
                 size = timer.outlook.done and timer.plain_iterations()
+                length = size or timer.hooked_items()
                 if numbers:
-                    lap = Lap(iter(numbers[timer.outlook.done :][: size or 1]), timer.stride)
+                    lap = Lap(iter(numbers[timer.outlook.done :][:length]), timer.stride)
                     taken: Iterator[Any] = lap.turns
                 else:
-                    lap, taken = items.lap(size or 1, timer.stride)
+                    lap, taken = items.lap(length, timer.stride)
                 are_plain[key] = bool(size)
                 yield taken
-                seconds = timer.count(lap.end(), bool(size) == timer.race.in_numpy)
+                seconds = timer.count(lap.end() - items.have_ended, bool(size) == timer.race.in_numpy)
                 if size and timer.race.has_launches:
                     session.is_countable = False
                     session.recorder.leave_to_numpy(site.span, timer.race, seconds)

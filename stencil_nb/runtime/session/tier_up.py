@@ -31,11 +31,13 @@ _LONG_STEP = 0.02
 """A step that would save more is not begun beside LLVM, which would be done long before it."""
 _REPAID = 2
 """How many times over the likely saving has to repay a compile."""
-_AFFORDABLE, _ALWAYS_AFFORDABLE = 0.2, 0.3
+_AFFORDABLE, _ALWAYS_AFFORDABLE = 0.3, 0.45
 """A step is compiled whole if that takes no more than this share of the time to come, or so many seconds."""
 _SHARE_OF_THE_GAINS = 0.5
 """Capture may have this much of the time that compiled code has saved, as for the next grid of a sweep."""
-_STEP_TIMED_ALONE = 0.001
+_STEP_TIMED_ALONE, _SHORT_CASE = 0.001, 0.08
+_FEWEST_STEPS = 16
+"""A shorter loop goes through fields or axes, and not through time."""
 _OVERRUN, _MOST_OVERRUN = 1.5, 4
 """Leave is for so many times the estimate, and for more where the saving is large."""
 _NEWS_FACTOR = 1.5
@@ -83,6 +85,22 @@ class Outlook:
             return max(self.total - self.done, 0)
         return min(end - self.done if end and end >= self.done else self.done for end in self.ends or [None])
 
+    @property
+    def expected_seconds(self) -> float:
+        """Of the whole of this run."""
+        return self.seconds + self.left * (self.seconds_each or 0.0)
+
+
+@dataclass(slots=True)
+class _Demand:
+    """Where a compile has been wanted."""
+
+    first_run: Outlook
+    step: int = -1
+    """The outermost loop's iteration in which it was last wanted."""
+    times: int = 0
+    """How often in that one."""
+
 
 class TierUp:
     """For one run."""
@@ -97,8 +115,7 @@ class TierUp:
         """The seconds of an iteration in NumPy, for each loop. Its next run starts out from these."""
         self.gained = 0.0
         """The seconds that loops have saved, against those paces."""
-        self._jobs: dict[Job[Any], tuple[int, int]] = {}
-        """For each: the outermost loop's iteration in which it was last wanted, and how often in that one."""
+        self._jobs: dict[Job[Any], _Demand] = {}
         self._gains: dict[Job[Any], float] = {}
         """What each would save, beyond repaying itself."""
         self.loading_seconds = 0.0
@@ -106,6 +123,7 @@ class TierUp:
         self._is_for_figures, self._longest_capture = False, 0.0
         self._news: tuple[object, int] = object(), worker.stops
         self._next_news, self._wants_capture = 0.0, True
+        self._awaits_next_case = False
         self._least_cost = math.inf
         """Of the compiles that have been refused leave."""
 
@@ -140,8 +158,8 @@ class TierUp:
         loops = self.loops
         for depth in range(len(loops) - 1, 0, -1):
             if loops[depth - 1].awaits_code:
-                runs, inner = math.prod(loop.total or 1 for loop in loops[depth:-1]), loops[-1]
-                return runs * (inner.seconds + inner.left * (inner.seconds_each or 0.0)) <= _NOTICEABLE
+                runs = math.prod(loop.total or 1 for loop in loops[depth:-1])
+                return runs * loops[-1].expected_seconds <= _NOTICEABLE
         return False
 
     @property
@@ -162,6 +180,9 @@ class TierUp:
     def _may_afford_more(self) -> bool:
         if self._wants_capture and self._allowance() >= self.budget.least_capture:
             self._wants_capture = False
+            return True
+        if self._awaits_next_case:
+            self._awaits_next_case = False
             return True
         if any(gain and not job.leave for job, gain in self._gains.items()):  # Later cases may be larger.
             return True
@@ -244,13 +265,19 @@ class TierUp:
         self.lend_time()
 
     def _runs_to_come(self, job: Job[Any]) -> int:
-        """A helper may be called from many places in a step, which only counting tells."""
-        outermost, left = (self.loops or [Outlook()])[0], self.iterations_left() or [0]
-        step, times = self._jobs.get(job, (-1, 0))
-        times = times + 1 if step == outermost.done else 1
-        self._jobs[job] = outermost.done, times
+        loops, left = self.loops or [Outlook()], self.iterations_left() or [0]
+        outermost, innermost = loops[0], loops[-1]
+        demand = self._jobs.setdefault(job, _Demand(innermost))
+        demand.times = demand.times + 1 if demand.step == outermost.done else 1
+        demand.step = outermost.done
+        # A sweep's next case may be on another grid, and a short case would not repay its own compile.
+        is_a_case = len(loops) > 1 and innermost.done + innermost.left > _FEWEST_STEPS
+        if is_a_case and demand.first_run is innermost and innermost.expected_seconds < _SHORT_CASE:
+            self._awaits_next_case = True
+            return max(innermost.left, 1)
+        # A helper may be called from many places in a step, which only counting tells.
         is_counted = (outermost.seconds_each or 0.0) > _STEP_TIMED_ALONE
-        return max(left[-1], left[0] * times * is_counted, 1)
+        return max(left[-1], left[0] * demand.times * is_counted, 1)
 
     def lend_time(self) -> None:
         if worker.wants_time:
