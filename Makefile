@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 NEWER_PYTHON ?= python3.13
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist loadgroup
-TESTING := hatchling pytest pytest-timeout pytest-xdist
+TESTING := hatchling pytest pytest-timeout pytest-xdist tqdm
 
 .PHONY: lab doctor test-fast test test-all test-install test-lowest test-newer lint
 

@@ -19,7 +19,7 @@ from stencil_nb.bench.cell_files import load
 from stencil_nb.system.pacing import paced
 
 ROUNDS = 5
-SHALLOW_WATER = Path(__file__).with_name("cells") / "shallow_water.py"
+SHALLOW_WATER = Path(__file__).with_name("cells") / "everyday/shallow_water.py"
 EDIT = "S += dt * 0.1 * (C - S)", "S += dt * 0.1 * (C - S) * np.abs(C)"
 UNRELATED = "for _ in range(3): k[1:] += 1"
 

@@ -2,6 +2,7 @@
 
 import pytest
 from support.cases import CASES, WORKLOADS, check
+from support.oracle import ROOT
 
 LONG_TO_COMPILE = ("aquifer", "epidemic", "laser_weld", "ocean_gyre", "plasma", "shock_tubes", "wildfire")
 
@@ -34,3 +35,10 @@ def test_on_a_device(path, device_target, device_orders):
         pytest.skip("XLA's runtime has the processor flush subnormals")
     for _ in device_orders:
         check(path, device_target, **({"size": (21, 5)} if path in WORKLOADS else {}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/cells/*/*.py")), ids=lambda path: path.stem)
+def test_an_everyday_cell_runs_whole(path):
+    pytest.importorskip("scipy")
+    assert not check(path).split_loops
