@@ -46,6 +46,11 @@ def test_a_temporary_is_put_together_only_for_the_user():
     )
 
 
+def test_no_loop_runs_along_a_very_short_axis():
+    program = after(split_components, optimised("f[1:] += 1", **ARRAYS))
+    assert [statement.shape for statement in program.body] == [(199,), (199,)]
+
+
 @pytest.mark.parametrize(
     "cell",
     [

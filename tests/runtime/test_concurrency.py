@@ -40,6 +40,7 @@ WAITS = {
     "an attribute": (f"while not control.stop:\n    {SMOOTH}", "control.stop = True"),
     "a variable": (f"for n in range(10**15):\n    {SMOOTH}\n    if stop: break", "stop = True"),
     "an element": (f"while flag[0] == 0:\n    {SMOOTH}", "flag[0] = 1"),
+    "a table": (f"while True:\n    {SMOOTH}\n    (done,) = table\n    if done: break", "table[0] = 1"),
     "a list": (f"while not inbox:\n    {SMOOTH}", "inbox.append(1)"),
     "an inner loop": (f"for n in range(2):\n    while not stop:\n        {SMOOTH}", "stop = True"),
     "a long inner loop that records": (
@@ -54,7 +55,7 @@ WAITS = {
 def waiting_state():
     control = types.SimpleNamespace(stop=False)
     arrays = {"u": np.zeros((300, 300)), "flag": np.zeros(1), "log": np.zeros((2, 10**7))}
-    return arrays | {"control": control, "stop": False, "inbox": [], "count": 0}
+    return arrays | {"control": control, "stop": False, "inbox": [], "count": 0, "table": np.zeros(1, int)}
 
 
 @pytest.mark.parametrize("name", WAITS)

@@ -24,6 +24,12 @@ _STATEMENTS = (
     "{a}[{one}] = {s}",
     "{s}[{row}] = {a}[{one}][{row}]",
     "saved = {b}[{wall}]; {a} += 1; {a}[{wall}] = saved[{saved}]",
+    "{a}[{interior}] += {b}[{shifted}] % 2",
+    "{s}[wall] = {a}[{wall}].sum(axis={axis})",
+    "{s} = sum(np.roll({a}[{one}], k, 1) for k in (-2, -1, 1, 2, 3)) % 7",
+    "fields = [(x + y) % 5 for x, y in zip(fields, ({a}[{one}], {s}))]",
+    "for k, x in enumerate(fields): fields[k] = np.roll(x, 1, k) + {s}",
+    "{a}[{eastward}] = 1",
     "{a}, {b} = {b}, {a}",
     "total += {a}[{one}].sum() + {b}[{one}][2, 3]",
     "total += {a}.max()",
@@ -46,6 +52,7 @@ f, g = (rng.integers(0, 9, ({self._key("Q", "N, M")})).astype(float) for _ in ra
 h = np.array(f + g, order="{rng.choice("CCCF")}")
 s, t = (rng.integers(0, 9, (N, M)).astype(float) for _ in range(2))
 c, w, back = rng.integers(-1, 2, (Q, 2)), rng.integers(1, 4, Q).astype(float), rng.permutation(Q)
+fields = [s + 1, t + 1]
 (cx, cy), wall, total, at = c.T, s > 6, np.float64(0), rng.integers(0, M + 3, 200)
 """
 
@@ -70,6 +77,9 @@ c, w, back = rng.integers(-1, 2, (Q, 2)), rng.integers(1, 4, Q).astype(float), r
             edge=key(picks[0], "0, :"),
             other_edge=key(picks[1], "1, :"),
             row=rng.choice(["0", "-1", ":, 0", "1:-1"]),
+            interior=key(":", "1:, :-1"),
+            shifted=key(":", ":-1, 1:"),
+            eastward=key("cx > 0", "0, :"),
             wall=key(":", "wall"),
             saved=key(rng.choice(["back", "::-1", ":"]), ":"),
         )

@@ -1,8 +1,8 @@
 """An analysis for `split_components.py`: which short axes count components, and are no part of the grid.
 
-An axis does if the program takes its planes one by one, as `f[0] + f[1] + f[2]` does. So does each axis that
-a statement goes along together with such an axis: that of `g`, in `g = 2 * f`. But if a statement shifts one
-of those, as `g[1:] - g[:-1]` does, they all belong to a thin grid.
+An axis does if the program takes its planes one by one, as `f[0] + f[1] + f[2]` does, or if it is the
+innermost and very short. So does each axis that a statement goes along together with such an axis: that of
+`g`, in `g = 2 * f`. But if a statement shifts one of those, as `g[1:] - g[:-1]` does, they are a thin grid's.
 
 Needs: nothing.
 Right because the answer only steers a pass that is right for any axes.
@@ -18,6 +18,9 @@ from stencil_nb.system.pacing import give_way
 MOST_COMPONENTS = 27
 _LEAST_PLANE = 128
 """In elements. Starting a statement for each component costs more than it gains on a smaller plane."""
+
+_SHORTEST_ROW = 4
+"""A loop along an innermost axis this short cannot use vectors."""
 
 Axes = dict[ir.Buffer, list[int]]
 _BufferAxis = tuple[ir.Buffer, int]
@@ -42,6 +45,9 @@ def component_axes(block: ir.Block) -> Axes:
                     other = along[atom].setdefault(place, index)
                     if isinstance(atom, ir.Wrap) or (other != index and other.terms == index.terms):
                         shifted.add(place)
+        if isinstance(statement, ir.Assign) and statement.shape[1:] and statement.shape[-1] <= _SHORTEST_ROW:
+            for buffer, axis in along.get(ir.Axis(len(statement.shape) - 1), ()):
+                picked[buffer, axis].update(range(buffer.shape[axis]))
         for places in along.values():
             for place in places:
                 together[place].update(places)

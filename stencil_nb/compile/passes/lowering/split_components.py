@@ -94,8 +94,9 @@ def _dear_temporaries(block: ir.Block) -> set[ir.Buffer]:
             is_dear = buffer in rolled or (operands[buffer] > 1 and _gathers(statement))
             operands.update(walk.reads(statement))
         else:
-            is_dear = bool(operands[buffer]) and (_wraps(statement) or _gathers(statement))
-            operands[value.buffer] += 0 if is_dear else operands[buffer]
+            readers = operands[buffer] if statement.covers_target else 0
+            is_dear = readers > 0 and (_wraps(statement) or _gathers(statement))
+            operands[value.buffer] += 0 if is_dear else readers
             rolled.update([value.buffer] * (buffer in rolled or _wraps(statement)))
         dear.update([buffer] * is_dear)
     return dear
