@@ -89,6 +89,7 @@ def test_game_of_life(matches_numpy, dtype):
         "u = ndimage.convolve(u, v, mode='wrap') / 100",
         "u = signal.convolve2d(u, v, mode='same') / 100",
         "u -= ndimage.gaussian_filter(u, (1, 30))",
+        "u -= signal.fftconvolve(u.T, w, 'same').T / 9; v -= signal.convolve(v, cross, mode='same')",
         "u[3, 3] = np.inf; v = ndimage.correlate(u, abs(cross) % 2)",
     ],
 )

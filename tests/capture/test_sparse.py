@@ -103,6 +103,7 @@ def test_the_host_sees_what_a_device_has_written_to_a_matrix(matches_numpy, devi
         repeated("M = A - dt * shuffled; x = M @ x"),
         repeated("x = (A / 8).transpose().dot(x)"),
         repeated("y = A @ x; A.data[n] = 0"),
+        repeated("u = x.reshape(9, 9); w = u @ line; z = line @ u + w; x = z.flatten()"),
         repeated("for M in (A, shuffled): x = M * x"),
         repeated("smooth(A, x); smooth(shuffled, y)"),
         repeated("u = (A @ u.ravel()).reshape(9, 9)").replace("for", "u = x.reshape(9, 9).copy()\nfor"),

@@ -176,4 +176,4 @@ def scipy_handler(function: object) -> Handler | None:
 def _filter_handler(function: Callable[..., Any], package: str, name: str) -> Handler | None:
     if handler := _SCIPY[package].get(name):
         return partial(by_call.unless_small, handler, function)
-    return partial(by_call.call, function) if name in by_call.NDIMAGE else None
+    return partial(by_call.call, function) if name in by_call.ALWAYS else None

@@ -16,12 +16,13 @@ from stencil_nb.compile.capture.state.values import Array, Value
 from stencil_nb.compile.errors import UnsupportedArgument, WouldRaise
 from stencil_nb.compile.ir.routines import Routine
 
-NDIMAGE = (
+ALWAYS = (
     *("median_filter", "rank_filter", "percentile_filter", "binary_fill_holes"),
     *(f"grey_{name}" for name in ("dilation", "erosion", "opening", "closing")),
     *("binary_opening", "binary_closing"),
+    *("convolve", "correlate", "fftconvolve", "oaconvolve"),
 )
-"""Those that are always called."""
+"""The functions of `scipy.ndimage` and `scipy.signal` that are called, where no handler has their name."""
 _WRAPPER_WORK, _WORK_PER_ELEMENT, _WORK_PER_WEIGHT = 400_000, 400, 10
 _SAMPLE = 4096
 """Elements in a miniature. Some of SciPy's versions misread an array that is far smaller than the kernel."""
@@ -47,7 +48,7 @@ def call(function: Callable[..., Any], b: Builder, /, *args: Value, **keywords: 
     if not arrays.keys().isdisjoint(("output", "mask")) or "kwargs" in options:
         raise UnsupportedArgument("an output or a mask")
     if "in2" in arguments and options.get("mode") != "same":
-        raise UnsupportedArgument("a large kernel, in another mode than 'same'")
+        raise UnsupportedArgument("a mode other than 'same'")
     _, *kernels = arrays.values()
     routine = Routine(
         function.__name__,
@@ -60,8 +61,8 @@ def call(function: Callable[..., Any], b: Builder, /, *args: Value, **keywords: 
     sample = sample_of(routine.function, small, *(np.ones(k.shape, k.dtype) for k in kernels))
     if sample.dtype == bool and not function.__name__.startswith("binary"):
         raise UnsupportedArgument("booleans")
-    # A footprint of zeros raises.
-    may_fail = not arrays.keys().isdisjoint(("footprint", "structure"))
+    # A footprint of zeros raises, and a transform of NaNs may warn.
+    may_fail = not arrays.keys().isdisjoint(("footprint", "structure")) or "in2" in arguments
     return emit_call(b, routine, list(arrays.values()), source.shape, sample, may_fail)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from stencil_nb.compile.capture.library.filters.one_pass import silent_result, total
 from stencil_nb.compile.capture.library.host_calls.emit import emit_call
 from stencil_nb.compile.capture.library.sparse import matrices, slots
-from stencil_nb.compile.capture.objects import ufuncs
+from stencil_nb.compile.capture.objects import attributes, ufuncs
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Value, as_array, supported
@@ -39,9 +39,8 @@ def operate(b: Builder, op: ast.AST, *operands: Value) -> Value:
         raise Decline("this arithmetic on a sparse matrix and an array has no compiled form")
     if not isinstance(left, Array):
         return product(b, matrix, right)
-    if len(left.shape) != 1:
-        raise Decline("a dense matrix times a sparse one has no compiled form")
-    return product(b, matrices.transpose(b, matrix), left)
+    result = product(b, matrices.transpose(b, matrix), attributes.get_attribute(b, left, "T"))
+    return attributes.get_attribute(b, result, "T")
 
 
 def product(b: Builder, sparse: Value, dense: Value, /) -> Array:
