@@ -194,9 +194,12 @@ def scatter_in_turn(
 ) -> None:
     """Combine each picked element with its value, one after another."""
     picked = scatter_target(b, array, parts)
-    terms = b.allocate(picked.shape, array.dtype)
-    ufuncs.store(b, terms, value)
+    is_apart = isinstance(value, Array) and value.buffer is not array.buffer
+    if isinstance(value, Array) and is_apart and (value.shape, value.dtype) == (picked.shape, array.dtype):
+        terms = value
+    else:
+        ufuncs.store(b, terms := b.allocate(picked.shape, array.dtype), value)
     if 0 not in picked.shape:
         with b.nest(picked.shape) as at:
             element = Array(picked.access.substitute(at), ())
-            b.assign(element, combine(b.access(element), terms.access.substitute(at)))
+            b.assign(element, combine(b.access(element), b.access(terms).substitute(at)))
