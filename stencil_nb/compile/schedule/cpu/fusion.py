@@ -29,7 +29,8 @@ from stencil_nb.compile.schedule.obstacles import Obstacle
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system.pacing import give_way
 
-_MAX_STAGES = 128
+_MAX_STAGES = 64
+"""Besides those of the final iteration, of which an array of components has one for each."""
 _MANY_TEMPORARIES = 4
 
 
@@ -140,7 +141,7 @@ class CpuFuser:
         obstacles.require_no_pending_reduction(stage.statement, kernel.statements)
         if stages and stages[-1].is_1d_reduction and not stage.is_1d_reduction:
             raise Obstacle("a reduction along one axis ends its kernel")
-        obstacles.require_room(kernel.statements, _MAX_STAGES)
+        obstacles.require_room([each.statement for each in stages if not each.is_final_only], _MAX_STAGES)
         conflicts = [
             Conflict(number, first, second)
             for number, first, second in hazards.of(stage)

@@ -32,7 +32,7 @@ from stencil_nb.compile.schedule.obstacles import Obstacle
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system.pacing import give_way
 
-_MAX_STAGES = 128
+_MAX_STAGES = 96
 _CONDITIONAL = "it runs on some iterations only"
 
 
