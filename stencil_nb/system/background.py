@@ -17,6 +17,7 @@ from typing import Any, Generic, TypeVar
 
 from stencil_nb.system.garbage import collect_as_before, collect_rarely
 from stencil_nb.system.locks import BACKGROUND_LOCK
+from stencil_nb.system.machine import usable_cores
 from stencil_nb.system.pacing import paced
 
 Result = TypeVar("Result")
@@ -109,8 +110,8 @@ class _Worker:
 
     @contextlib.contextmanager
     def without_the_gil(self) -> Iterator[None]:
-        """Around a long call of LLVM's, on any thread."""
-        is_ours = threading.current_thread() is self._thread
+        """Around a long call of LLVM's, on any thread. On one core, the user's code would only slow LLVM."""
+        is_ours = threading.current_thread() is self._thread and usable_cores() > 1
         if is_ours:
             self._spares_the_gil.set()
         try:

@@ -15,6 +15,7 @@ from stencil_nb.compile.capture.region import Attempt, Capture
 from stencil_nb.compile.capture.state.aliasing import overlap_pattern
 from stencil_nb.compile.capture.state.environment import _identity_pattern, fetch
 from stencil_nb.compile.capture.state.values import Array, Tagged, Value, parts_of
+from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.footprint import Footprint
 
 _MOST_COPIED = 1 << 24
@@ -63,7 +64,9 @@ def forget_overlaps(attempt: Attempt) -> bool:
 
 def _only_reads(capture: Capture) -> bool:
     program = capture.program
-    if program.loop or program.on_device or program.sharded or program.shared or Footprint(program).stores:
+    if program.loop or program.on_device or program.sharded or program.shared:
+        return False
+    if Footprint(program).stores or not walk.written(program.body).isdisjoint(capture.arrays):
         return False
 
     def is_fresh(value: Value | Tagged) -> bool:
