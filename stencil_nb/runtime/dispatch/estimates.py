@@ -18,6 +18,8 @@ _ADDITION_SECONDS = 5e-11
 _DRAW_SECONDS = 8e-9
 """For each random number. Compiled code gets them from the same generator."""
 _CACHE_BYTES = 1 << 21
+_COMPLEX_FACTOR = 2
+"""NumPy's complex loops do not keep up with the cache, and a real operand is converted first."""
 _CROSSING_SECONDS = 2e-5
 """With the hooks around it."""
 _MOST_SAVED, _MOST_SAVED_OF_PIECES = 0.7, 0.3
@@ -143,6 +145,7 @@ def _operation_seconds(statement: ir.Assign | ir.Reduce) -> float:
     if isinstance(statement, ir.Reduce):  # It may be a product, which BLAS computes.
         return _CALL_SECONDS + size * _REDUCED_BYTE_SECONDS
     moving = size * (_BYTE_SECONDS if size > _CACHE_BYTES else _CACHED_BYTE_SECONDS)
+    moving *= _COMPLEX_FACTOR if statement.value.dtype.kind == "c" and size <= _CACHE_BYTES else 1
     return _CALL_SECONDS + max(moving, elements * cost(statement.value) * _ADDITION_SECONDS)
 
 
