@@ -57,8 +57,10 @@ def _components(b: Builder, array: Array, parts: Sequence[Value]) -> list[int] |
 
 def without_fixed_masks(b: Builder, array: Value, parts: list[Value]) -> list[Value]:
     """The key with a list of indices in the place of a table of booleans that picks components."""
+    if not isinstance(array, Array) or len(array.shape) < 3:  # A mask on a matrix's rows is likely to change.
+        return parts
     match [(k, part) for k, part in enumerate(parts) if is_advanced(part)]:
-        case [(position, Array(shape=(length,)) as mask)] if mask.dtype == BOOL and isinstance(array, Array):
+        case [(position, Array(shape=(length,)) as mask)] if mask.dtype == BOOL:
             if _axis_of_components(array, parts, position) == length and (flags := tables.numbers(b, mask)):
                 picked = Items(list, tuple(b.guards.constant(k) for k in range(length) if flags[k]))
                 return [picked if part is mask else part for part in parts] if picked.parts else parts
