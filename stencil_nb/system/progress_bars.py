@@ -16,7 +16,9 @@ def is_progress_bar(value: object) -> bool:
 
 def quiet_twin() -> Any:
     """A bar that shows nothing, on which to try a call."""
-    return sys.modules["tqdm.std"].tqdm(file=io.StringIO(), disable=True)
+    twin = sys.modules["tqdm.std"].tqdm(file=io.StringIO(), disable=True)
+    twin.update = lambda n=1: 0 + n  # A disabled bar's would not look at its argument.
+    return twin
 
 
 def unwrapped(iterable: Any) -> Any:

@@ -11,7 +11,7 @@ from stencil_nb.compile.errors import Decline
     [
         ("x = u.flags", ".flags of an array has no compiled form"),
         ("x = u.flags.owndata()", ".flags of an array has no compiled form"),
-        ("log.append(1)", "adding to log compiles only inside a loop"),
+        ("log.append(1)", "adding to log compiles only in a loop that compiles whole"),
         ("x = np.roll(2.0, 1)", "np.roll is given a value of type float, not an array"),
         ("x = u.sum(out=v)", "u.sum is given a computed float64, not an array"),
         ("x = np.sum(u, initial=1)", "np.sum is given arguments that have no compiled form"),

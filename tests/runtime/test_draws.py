@@ -24,6 +24,7 @@ MODERN = [
     "normal(scale=1 + abs(u[0, 0]) / 1e9)",
     "normal(u.T.astype(np.float32), 0.3).T",
     "normal(n, 1 + abs(u[0]), (3, 5))",
+    "normal(1, 0 * abs(u))",
     "uniform(-1, 1)",
     "integers(7, size=5)",
     "integers(2, 9, 5, np.int8, endpoint=True)",

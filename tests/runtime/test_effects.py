@@ -29,6 +29,9 @@ WHOLE = [
     "log.append(u.copy()); other.append(u.T * 2)",
     "log.append((n, u[1].copy(), np.round(u.T, 2), u[2].tolist(), u[1, 1].item()))",
     "log.append(u)",
+    "log.append(u[1]); other.append((u * 1j).imag[1:].T)",
+    "log += [u.max(), n]",
+    "print('-' * 9 + '>', 'high' if u[2, 2] > 0.634 else 'low')",
     "log.extend([n, u[1, 1]]); other.extend(u[2])",
     "if n % 3: log.append(n)\n    else: log.append(u.copy())",
     "for k in range(3):\n        u *= 0.9\n        log.append((k, u.min()))",
@@ -48,7 +51,7 @@ WHOLE = [
     "parts = []\n    for k in range(3): parts.append(u * k)\n    u += 0.01 * (parts[1] - parts[2])",
 ]
 IN_PYTHON = [
-    "log.append(u[1])",
+    "u = u * 0.9; log.append(u[1])",
     "u = u * 0.9; log.append(u)",
     "kept = u + 1; log.append(kept); kept *= 2",
     "pair = [n, 1]; log.append(pair); other.append(pair)",
@@ -87,13 +90,14 @@ def test_what_cannot_wait_runs_in_python(on_reference, effect):
         ("u.sum(), u.T.mean(), u.std()", True),
         ("f'{abs(np.sum(u**2) - mass) / mass:.2e}', -np.linalg.norm(u - 1)", True),
         ("np.sum(np.exp(u), axis=0)[:2].tolist()", False),
-        ("'%r' % math.sqrt((u * u).sum()), np.tanh(u[0]).max(), np.sin(0.1 * n)", True),
-        ("u[1:-1, 1:-1].sum()", False),
+        ("'%r' % np.sqrt((u * u).sum()), np.tanh(u[0]).max(), np.sin(0.1 * n)", True),
+        ("u[1:-1, 1:-1].sum(), u.T[::2, ..., 1:].mean()", True),
+        ("1 / float(u.sum())", False),
         ("top(u) / u.sum()", True),
     ],
 )
 def test_printed_digits_are_numpys(matches_numpy, shown, is_whole):
-    setup = "import math\nu = np.random.default_rng(0).random((50, 70))\nmass = np.sum(u**2)"
+    setup = "u = np.random.default_rng(0).random((50, 70))\nmass = np.sum(u**2)"
     report = matches_numpy(f"{STEP}print({shown})", f"{setup}\ndef top(a): return np.max(a * a)")
     assert bool(report.split_loops) != is_whole
 
@@ -153,9 +157,27 @@ def test_output_is_complete_and_not_repeated_however_the_loop_ends(matches_numpy
     matches_numpy(cell, SETUP, raises=raises, strict=False)
 
 
-def test_a_closed_file_raises_in_the_first_step(matches_numpy):
-    setup = SETUP + "file = io.StringIO(); file.close()"
-    matches_numpy(STEP + "print(n, file=file)", setup, raises="ValueError", strict=False)
+@pytest.mark.parametrize(
+    ("setup", "effect", "raises"),
+    [
+        ("file = io.StringIO(); file.close()", "print(n, file=file)", "ValueError"),
+        ("file = io.TextIOWrapper(io.BytesIO(), 'cp1252')", "print('Δ', n, file=file)", "UnicodeEncodeError"),
+        ("file = io.TextIOWrapper(io.BytesIO(), 'ascii')", "file.write(f'é{n}')", "UnicodeEncodeError"),
+    ],
+)
+def test_output_that_cannot_be_written_raises_in_the_first_step(matches_numpy, setup, effect, raises):
+    matches_numpy(STEP + effect, SETUP + setup, raises=raises, strict=False)
+
+
+def test_a_full_disk_loses_no_log():
+    class Full(io.StringIO):
+        def write(self, text):
+            raise OSError("no space")
+
+    namespace = prepare("u, log = np.zeros(9), []", file=Full())
+    with pytest.raises(OSError, match="no space"):
+        run("for n in range(50):\n    u += 1\n    print(n, file=file)\n    log.append(n)", namespace)
+    assert len(namespace["log"]) == namespace["u"][0] == namespace["n"] + 1
 
 
 def test_output_appears_as_the_run_goes_and_is_complete_after_an_interrupt(monkeypatch):

@@ -6,7 +6,7 @@ return to such a state and to repeat the draws that were used.
 
 import pickle
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class Draws:
         self._generator = values[channel.owner]
         self._turns: list[tuple[Filler, np.ndarray]] = []
         for effect in channel.effects.values():
-            args = [values[known.entry] for known in effect.action.args if isinstance(known, Known)]
+            args = [values[cast(Known, known).entry] for known in effect.action.args]
             self._turns.append((effect.action.function(*args), tapes[effect.tapes[0]]))
         self.drawn = 0
         self._states: dict[int, Any] = {}

@@ -25,9 +25,11 @@ class Tapes:
                 array[...] = 0
         self.placements = {tape: Placement([array], 0) for tape, array in self._arrays.items()}
         self._draws = [(c, Draws(c, self._arrays, values)) for c in channels if c.role is Role.GENERATOR]
-        self._journals = [
-            (c, Journal(c, self._arrays, values)) for c in channels if c.role is not Role.GENERATOR
+        # Output comes last: only it can fail, as on a full disk, and the lists are then complete.
+        logs = [
+            channel for role in (Role.CONTAINER, Role.OUTPUT) for channel in channels if channel.role is role
         ]
+        self._journals = [(channel, Journal(channel, self._arrays, values)) for channel in logs]
         self._used = [0] * len(self._draws)
         self._most = min(channel.iterations for channel in channels)
         self._ahead = int(_FIRST_DRAWS_SECONDS / max(ready.lowered.estimates.numpy_seconds, 1e-6)) + 1

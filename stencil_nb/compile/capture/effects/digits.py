@@ -4,7 +4,7 @@ So the host repeats such operations, with NumPy, on copies of their operands:
 
     print(u.sum() - mass)      ->      print(sub(TAPE.sum(), mass))
 
-The compiled operations are emitted too, for their checks. The passes remove the rest of them.
+The compiled operations are emitted too, and kept only where a floating-point error in one has to raise.
 """
 
 import ast
@@ -38,11 +38,12 @@ class PrintedRecipes(Recipes):
         operations = walk.subexpressions(*(e for each in walk.statements(block) for e in walk.operands(each)))
         if self._calls_a_helper(node) or not (has_sums or any(map(is_rounded_differently, operations))):
             if self._is_operand and isinstance(value, Array) and not self._is_dense(value):
-                raise Decline(_LEFT_TO_NUMPY)  # The order of a sum depends on the gaps.
+                return self._with_gaps(value)
             return self.of_value(value, is_kept)
         stored = {target.buffer for target in map(walk.target_of, walk.statements(block)) if target}
         is_pure = b.path.bindings == bindings and stored <= walk.allocated(block)
-        if not (is_pure and isinstance(value, Array | CompiledScalar)):
+        # A check would judge the compiled result, and so could miss what the host then raises.
+        if not (is_pure and isinstance(value, Array | CompiledScalar)) or walk.has_checks(block):
             raise Decline(_LEFT_TO_NUMPY)
         outer, self._is_operand = self._is_operand, True
         recipe = self._repeated(node)
@@ -58,6 +59,15 @@ class PrintedRecipes(Recipes):
             case None | Method(_, str()):
                 return False
         return True
+
+    def _with_gaps(self, array: Array) -> Recipe:
+        """The order of a sum depends on the gaps in a view, so the host makes the same view of a copy."""
+        if self._is_dense(array):
+            return self.of_value(array, is_kept=False)
+        match array.origin:
+            case (view, Array() as whole, *key) if array.buffer is whole.buffer:
+                return Applied(view, (self._with_gaps(whole), *(self.of_value(part, False) for part in key)))
+        raise Decline(_LEFT_TO_NUMPY)
 
     def _is_dense(self, array: Array) -> bool:
         dense = ir.dense_strides(array.shape, ufuncs.natural_order(self._b, array.shape, [array]))

@@ -144,11 +144,10 @@ def _shifted_normal(b: Builder, site: object, generator: Value, arguments: dict[
     is_centred = isinstance(loc, HostValue) and scalar_type(loc) and not b.guards.assume(bool, loc)
     if ufuncs.common_type(loc, scale).kind == "c" or not (is_centred or _rounds_twice()):
         raise Decline("normal with these arguments has no compiled form")
-    if isinstance(scale, Array):
-        least: ir.Expr = b.reduce("minimum", ir.cast(b.access(scale), ir.FLOAT), scale.shape, "least_scale")
-    else:
-        least = scalars.expression(b, scale, ir.FLOAT)
-    b.check(ir.Op("greater", (least, ir.Const(0.0, ir.FLOAT)), ir.BOOL), "a scale may not be positive")
+    box = ufuncs.shape_of(scale)
+    is_negative = ir.Op("signbit", (ufuncs.element(b, scale, box, ir.FLOAT),), ir.BOOL)
+    is_refused = b.reduce("bitwise_or", is_negative, box, "any") if box else is_negative
+    b.check(ir.Op("logical_not", (is_refused,), ir.BOOL), "a scale may be negative")
     if shape and not given(arguments.get("size")):
         arguments["size"] = Items(tuple, tuple(scalars.size(b, length) for length in shape))
     standard = draw(b, site, generator, "standard_normal", [], arguments)

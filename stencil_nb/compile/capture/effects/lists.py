@@ -96,11 +96,13 @@ def item(b: Builder, sequence: Value, key: Value) -> Value:
     return value
 
 
-def grow(code: Evaluator, node: ast.Call) -> bool:
-    """Capture `append` or `extend`. False if it is no such call."""
+def grow(code: Evaluator, node: ast.stmt) -> bool:
+    """Capture `append`, `extend` or `+= [...]`. False if it is no such statement."""
     match node:
-        case ast.Call(ast.Attribute(holder, "append" | "extend" as name), [argument], []):
+        case ast.Expr(ast.Call(ast.Attribute(holder, "append" | "extend" as name), [argument], [])):
             owner = code.peek(holder)
+        case ast.AugAssign(ast.Name() as holder, ast.Add(), ast.List() as argument) if code.b.loops:
+            owner, name = code.peek(holder), "extend"
         case _:
             return False
     if isinstance(owner, Items) and owner.kind is list:

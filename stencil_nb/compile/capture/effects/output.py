@@ -2,6 +2,7 @@
 
 import ast
 import io
+import sys
 from typing import Any
 
 from stencil_nb.compile.capture.effects import tapes
@@ -10,15 +11,34 @@ from stencil_nb.compile.capture.effects.recipes import Evaluator, Recipes, calle
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.channels import Applied, Known, Recipe, Role
 from stencil_nb.compile.capture.state.guards import HostValue
-from stencil_nb.compile.capture.state.values import Value
+from stencil_nb.compile.capture.state.values import Value, given
 from stencil_nb.compile.errors import Decline
 from stencil_nb.system.progress_bars import is_progress_bar, quiet_twin
 
 _OF_A_BAR = ("update", "set_description", "set_description_str", "set_postfix", "set_postfix_str")
 
 
-def _takes_text(file: Any) -> bool:
-    return file is None or (isinstance(file, io.TextIOBase) and not file.closed and file.writable())
+def _encoding(file: Any) -> tuple[str, str] | None:
+    """With its way of handling errors. None unless it is an open text file."""
+    if isinstance(file, io.TextIOBase) and not file.closed and file.writable():
+        return file.encoding or "utf-8", file.errors or "strict"
+    return None
+
+
+def _encoding_of_stdout(system: Any) -> tuple[str, str] | None:
+    """Unlike another file, this may be any object that has `write`."""
+    return _encoding(system.stdout) if isinstance(system.stdout, io.IOBase) else ("utf-8", "replace")
+
+
+def _twin_of_file(b: Builder, file: Value | None) -> Applied:
+    """A file in memory that refuses the same text, on which to try a call."""
+    if not given(file):
+        found = b.guards.assume(_encoding_of_stdout, b.guards.constant(sys, literal=False))
+    else:
+        found = isinstance(file, HostValue) and b.guards.assume(_encoding, file)
+    if not found:
+        raise Decline("writing to anything but an open text file has no compiled form")
+    return Applied(lambda: io.TextIOWrapper(io.BytesIO(), *found), ())
 
 
 def _begin(code: Evaluator, node: ast.Call) -> tuple[tapes.NewEffect, Recipes]:
@@ -27,21 +47,16 @@ def _begin(code: Evaluator, node: ast.Call) -> tuple[tapes.NewEffect, Recipes]:
     return effect, PrintedRecipes(code, effect, len(b.path.block))
 
 
-def _file(b: Builder, file: Value) -> Known:
-    if not (isinstance(file, HostValue) and b.guards.assume(_takes_text, file)):
-        raise Decline("writing to anything but an open text file has no compiled form")
-    return Known(file.entry)
-
-
 def _print(code: Evaluator, node: ast.Call) -> None:
-    b, (effect, recipes) = code.b, _begin(code, node)
+    (effect, recipes), file = _begin(code, node), None
     args, named = [recipes.of(argument, is_kept=False) for argument in node.args], dict[str, Recipe]()
     for keyword in node.keywords:
-        is_file = keyword.arg == "file"
-        named[str(keyword.arg)] = (
-            _file(b, code.evaluate(keyword.value)) if is_file else recipes.of(keyword.value, is_kept=False)
-        )
-    recipes.tried(called(print, args, named | {"file": Applied(io.StringIO, ())}))
+        if keyword.arg == "file":
+            file = code.evaluate(keyword.value)
+        else:
+            named[str(keyword.arg)] = recipes.of(keyword.value, is_kept=False)
+    recipes.tried(called(print, args, named | {"file": _twin_of_file(code.b, file)}))
+    named |= {"file": Known(file.entry)} if isinstance(file, HostValue) else {}
     effect.finish(called(print, args, named))
 
 
@@ -59,13 +74,13 @@ def show(code: Evaluator, node: ast.Call) -> bool:
 
 def _call_method(code: Evaluator, node: ast.Call, owner: HostValue, name: str) -> bool:
     if name in ("write", "flush") and isinstance(owner.value, io.TextIOBase):
-        real, stand_in = _file(code.b, owner), Applied(io.StringIO, ())
+        stand_in = _twin_of_file(code.b, owner)
     elif name in _OF_A_BAR and is_progress_bar(owner.value):
-        real, stand_in = Known(owner.entry), Applied(quiet_twin, ())
+        stand_in = Applied(quiet_twin, ())
     else:
         return False
     effect, recipes = _begin(code, node)
-    action = recipes.of_call(method(name), node, real)
+    action = recipes.of_call(method(name), node, Known(owner.entry))
     recipes.tried(Applied(action.function, (stand_in, *action.args[1:])))
     effect.finish(action)
     return True

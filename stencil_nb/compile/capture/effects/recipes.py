@@ -34,7 +34,7 @@ from stencil_nb.compile.capture.state.values import (
     scalar_type,
     tagged_type,
 )
-from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.errors import Decline, Reason
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
@@ -49,11 +49,17 @@ class Evaluator(Protocol):
 
     def evaluate(self, node: ast.expr) -> Value: ...
 
+    def condition(self, node: ast.expr) -> Value: ...
+
     def peek(self, node: ast.expr) -> Value | None: ...
 
 
 def _joined(*texts: str) -> str:
     return "".join(texts)
+
+
+def _chosen(condition: bool, then: str, otherwise: str) -> str:
+    return then if condition else otherwise
 
 
 def _container(kind: type, *parts: Any) -> Any:
@@ -117,6 +123,11 @@ class Recipes:
             case ast.BinOp(left, ast.Mod() | ast.Add() as op, right) if self._is_text(left):
                 function = operator.mod if isinstance(op, ast.Mod) else operator.add
                 return Applied(function, (self.of(left, False), self.of(right, False)))
+            case ast.BinOp(ast.Constant(str()) as text, ast.Mult(), ast.Constant(int()) as times):
+                return Applied(operator.mul, (self.of(text, False), self.of(times, False)))
+            case ast.IfExp(test, ast.Constant(str()) as then, ast.Constant(str()) as otherwise):
+                texts = self.of(then, False), self.of(otherwise, False)
+                return Applied(_chosen, (self.of_value(self._code.condition(test), False), *texts))
             case ast.Call(ast.Attribute(owner, name)) if (
                 name in _DESCRIBING_METHODS and not self._is_an_object(owner)
             ):
@@ -145,7 +156,7 @@ class Recipes:
         match node:
             case ast.JoinedStr() | ast.Constant(str()) | ast.Call(ast.Attribute(_, "format")):
                 return True
-            case ast.BinOp(left, ast.Mod() | ast.Add()):
+            case ast.BinOp(left, ast.Mod() | ast.Add() | ast.Mult()):
                 return self._is_text(left)
             case ast.Call():
                 return self._describing(node) in (str, repr, format)
@@ -157,7 +168,7 @@ class Recipes:
         match value:
             case HostValue() if is_a(value, tuple) and not is_kept:
                 return self.of_value(Items(tuple, tuple(containers.elements(b, value))), is_kept)
-            case HostValue() if is_kept or static_arguments.plain(b, value):
+            case HostValue() if is_kept or value.value is ... or static_arguments.plain(b, value):
                 self._varying |= {value.entry} if scalar_type(value) and not value.literal else set()
                 return Known(value.entry)
             case CompiledScalar(variable, type_tag=ir.Var() as tag):
@@ -173,10 +184,12 @@ class Recipes:
                 return Known(entry)
             case Array() if not is_kept or self._is_new(value):
                 return Taped(self._effect.record(value), np.ndarray)
+            case Array(origin=(view, Array() as whole, *key)) if self._is_free(value, is_kept):
+                return Applied(view, (self.of_value(whole, is_kept), *(self.of_value(k, False) for k in key)))
             case Array():
-                raise Decline(
-                    "an array that is kept while it still has a name, or a view of one, has to be a copy"
-                )
+                raise Decline(Reason("an array is kept that the loop goes on using", "Keep its `.copy()`."))
+            case Items(kind, parts) if kind is slice:
+                return Applied(slice, tuple(self.of_value(part, is_kept) for part in parts))
             case Items(kind, parts) if kind is tuple or (
                 kind in (list, dict) and self._is_free(value, is_kept)
             ):

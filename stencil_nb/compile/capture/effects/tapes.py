@@ -16,7 +16,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
 _MOST_ROWS = 1 << 14
-_TAPE_BYTES = {Role.CONTAINER: 1 << 25, Role.OUTPUT: 1 << 25, Role.GENERATOR: 1 << 21}
+_TAPE_BYTES = {Role.CONTAINER: 1 << 25, Role.OUTPUT: 1 << 22, Role.GENERATOR: 1 << 21}
 """Draws should still be in cache when the loop reads them."""
 _FEWEST_ROWS = 16
 """For an effect that most iterations skip. Shorter batches would cost more than it does in Python."""
@@ -26,7 +26,7 @@ _ONE = ir.Const(1, ir.INT)
 
 def open_channel(b: Builder, role: Role, owner: HostValue, name: str) -> OpenChannel:
     if not (b.is_resumable and b.loops):
-        raise Decline(f"{_USES[role].format(name)} compiles only inside a loop")
+        raise Decline(f"{_USES[role].format(name)} compiles only in a loop that compiles whole")
     if id(owner.value) not in b.channels:
         count = b.env.seeded(owner, f"{name}_count", lambda: b.guards.constant(0))
         order = None if role is Role.GENERATOR else _tape(f"{name}_order", role, ir.INT, (), ())
@@ -50,7 +50,10 @@ def count_of(b: Builder, counter: Location) -> ir.Expr:
 
 def _tape(name: str, role: Role, dtype: np.dtype, shape: ir.Shape, strides: ir.Shape) -> ir.Buffer:
     size = max(math.prod(shape), 1)
-    rows = min(max(_TAPE_BYTES[role] // (size * dtype.itemsize), 1), _MOST_ROWS)
+    rows, most = (
+        limit // (size * dtype.itemsize) for limit in (_TAPE_BYTES[role], max(_TAPE_BYTES.values()))
+    )
+    rows = min(max(rows, min(most, _FEWEST_ROWS) * (role is Role.OUTPUT), 1), _MOST_ROWS)
     return ir.Buffer(name, dtype, (1 << rows.bit_length() - 1, *shape), (size, *strides), is_tape=True)
 
 
@@ -75,6 +78,8 @@ class NewEffect:
 
     def record(self, value: Array | ir.Var) -> ir.Buffer:
         """A tape on which `finish` puts the value."""
+        if known := next((tape for tape, other in self._stores if other is value), None):
+            return known
         if isinstance(value, Array):
             self._stamps.setdefault(value.buffer, self._b.stamp(value.buffer))
             order = ufuncs.natural_order(self._b, value.shape, [value])

@@ -92,7 +92,9 @@ class Interpreter(Expressions):
     def _execute(self, node: ast.stmt) -> None:
         b = self.b
         match node:
-            case ast.Expr(ast.Call() as call) if lists.grow(self, call) or output.show(self, call):
+            case ast.Expr() | ast.AugAssign() if lists.grow(self, node):
+                pass
+            case ast.Expr(ast.Call() as call) if output.show(self, call):
                 pass
             case ast.Assign() if lists.store(self, node):
                 pass
