@@ -86,6 +86,9 @@ IN_SCIPY = [
     "scipy.fft.dctn(w, 1, norm='ortho', axes=0)",
     "scipy.fft.dst(cube, type=3, n=9, axis=1)",
     "scipy.fft.fftshift(u) + scipy.fft.fftfreq(9)",
+    "scipy.fft.irfft(scipy.fft.rfft(x) * 2, 12, overwrite_x=True)",
+    "scipy.fft.fft2(w * 2, overwrite_x=True)",
+    "scipy.fft.dct(u.T + 1, overwrite_x=True)",
     "scipy.fftpack.ifft2(w, (4, 4))",
     "scipy.fftpack.irfft(scipy.fftpack.rfft(x))",
     "la.solve(A, B)",
@@ -110,7 +113,7 @@ CHANGES = "x *= 1.5; u *= 1.5; cube *= 1.5; z *= 1.5; w *= 1.5; B *= 1.5"
 
 
 def setup_for(example):
-    if example in IN_SCIPY or "la." in example:
+    if example in IN_SCIPY or "la." in example or "scipy." in example:
         pytest.importorskip("scipy")
         return ARRAYS + SCIPY
     return ARRAYS
@@ -187,6 +190,9 @@ def test_a_side_that_is_a_power_of_two(shape, order):
         ("np.fft.fft(x[:n + 1])", None),
         ("np.fft.ifft2(w, out=w.copy())", None),
         ("la.solve_banded((1, 1), bands, x, overwrite_b=True)", None),
+        ("scipy.fft.fft(z, overwrite_x=True)", None),
+        ("scipy.fft.fft(kept := z * 2, overwrite_x=True)", None),
+        ("scipy.fft.fft(w * 2, 4, 0, overwrite_x=True)", None),
         ("la.cho_solve(la.cho_factor(S), x)", None),
     ],
 )

@@ -30,7 +30,7 @@ class Invocation(NamedTuple):
 def miniature(array: Array, shape: Sequence[int]) -> np.ndarray:
     """Zeros of another shape, with the array's type and memory order."""
     order = aliasing.like_order(array.access, array.shape)
-    return np.zeros([shape[axis] for axis in order], array.dtype).transpose(np.argsort(order))
+    return np.zeros([shape[axis] for axis in order], array.dtype).transpose(np.argsort(order)).copy("K")
 
 
 def sample_of(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:

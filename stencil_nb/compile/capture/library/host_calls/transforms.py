@@ -9,11 +9,12 @@ import numpy as np
 
 from stencil_nb.compile.capture.library import creation, shapes
 from stencil_nb.compile.capture.library.host_calls.emit import Invocation, emit_call, miniature, sample_of
-from stencil_nb.compile.capture.objects import static_arguments, ufuncs
+from stencil_nb.compile.capture.objects import containers, static_arguments, ufuncs
 from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.values import Array, Items, Value, as_array, given
 from stencil_nb.compile.errors import UnsupportedArgument, WouldRaise
+from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.nodes import Shape
 from stencil_nb.compile.ir.routines import Domain, Routine, Transform
 
@@ -34,14 +35,17 @@ def transform(b: Builder, invocation: Invocation) -> Value:
     family, is_numpys = short.rstrip("2n"), library == "np.fft"
     array, out = shapes.array_from(b, arguments.pop("a" if is_numpys else "x")), arguments.pop("out", None)
     options = {key: static_arguments.fixed(b, value) for key, value in arguments.items()}
-    if options.get("overwrite_x"):
-        raise UnsupportedArgument("leave to overwrite its argument")
     # The real transforms of `fftpack` keep their length, in a packing of their own.
     domain = Domain.COMPLEX if library == "scipy.fftpack" else _DOMAINS.get(family, Domain.COMPLEX)
     key = "n" if short == family else "shape" if library == "scipy.fftpack" else "s"
     axes, lengths = shapes.ask(_axes_and_lengths, array.shape, short.removeprefix(family), options, key)
     if len(set(axes)) < len(axes) or not axes:
         raise UnsupportedArgument("an axis twice, or none")
+
+    # Cut short and overwritten, the argument would be the result, with gaps.
+    may_be_cut = lengths and (domain is Domain.COMPLEX or axes[1:])
+    if options.get("overwrite_x") and (may_be_cut or not _is_temporary(b, array)):
+        raise UnsupportedArgument("leave to overwrite its argument")
 
     small = [min(length, 3) for length in array.shape]
     small_options = dict(options)
@@ -65,6 +69,7 @@ def transform(b: Builder, invocation: Invocation) -> Value:
     numbers = max(math.prod(shape) * (1 + (domain is not Domain.TO_REAL and sample.dtype.kind == "c")), 1)
     work = int(_WORK_PER_BUTTERFLY * numbers * math.log2(2 * math.prod(lengths)))
     spared = _WRAPPER_WORK * len(axes) * (is_plain and is_numpys)
+    options.pop("overwrite_x", None)
     routine = Routine(name, partial(function, **options), work, meaning if is_plain else None, spared)
     result = emit_call(b, routine, [array], shape, sample, may_fail=False)
     if not given(out):
@@ -95,6 +100,12 @@ def _axes_and_lengths(shape: Shape, suffix: str, options: dict[str, Any], key: s
     if suffix and lengths:
         lengths = tuple(shape[axis] if n == -1 else n for axis, n in zip(axes, lengths, strict=True))
     return axes, lengths
+
+
+def _is_temporary(b: Builder, array: Array) -> bool:
+    """Whether nobody could see that it has been overwritten."""
+    is_new = array.origin is None and ir.Allocate(array.buffer) in b.path.block
+    return is_new and not containers.holders(b, array) and array.buffer not in b.path.retired
 
 
 def _converted(b: Builder, array: Array, dtype: np.dtype) -> Array:
