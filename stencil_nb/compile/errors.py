@@ -78,9 +78,13 @@ class UnsupportedAttribute(Decline):
 class UnsupportedArgument(Decline):
     """A handler does not know the name that it was called by, so its caller words the message again."""
 
-    def __init__(self, given: str) -> None:
-        super().__init__(f"it is given {given}")
-        self.given = given
+    def __init__(self, given: str, remedy: str = "") -> None:
+        self.given, self._remedy = given, remedy
+        super().__init__(self.reason_for("it"))
+
+    def reason_for(self, name: str) -> str:
+        text = f"{name} is given {self.given}"
+        return Reason(text, self._remedy) if self._remedy else text
 
 
 class LeftToBlas(Decline):

@@ -68,6 +68,12 @@ def test_what_is_worth_a_word(fields, advice):
     assert opening(made_up(0.99, run_seconds=1.0, **fields))[1:2] == advice
 
 
+def test_where_numpy_has_won_the_advice_names_the_cause():
+    fields = {"run_seconds": 1.0, "compile_seconds": 2.0, "left_to_numpy": [on_line(1, 0.9, "it was slower")]}
+    assert opening(made_up(**fields))[1] == "Line 1 was left to NumPy: it was slower."
+    assert "np.sort" in opening(made_up(fallbacks=[on_line(2, 0.01)], **fields))[1]
+
+
 @pytest.mark.parametrize("step", ["u += 1", "pass"])
 def test_auto_names_the_line_that_keeps_a_loop_from_compiling(step, fresh_sites):
     with tiers():

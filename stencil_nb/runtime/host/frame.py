@@ -212,7 +212,9 @@ class Frame(FrameState):
             shortage = self._shortage if isinstance(outcome, Ready) else ""
             if isinstance(outcome, Ready) and not shortage and walk.calls(outcome.lowered.program.body):
                 return  # The library has warned, and Python calls it again for that.
-            self.pending = Pending(site, shortage or "this case has no compiled form", time.perf_counter())
+            self.pending = Pending(
+                site, shortage or "for these values or shapes, it has no compiled form", time.perf_counter()
+            )
         elif isinstance(outcome, Decline):
             reason = (callee or outcome).reason
             self.session.fall_back(reason, site.span)

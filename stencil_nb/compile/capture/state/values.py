@@ -189,7 +189,8 @@ def given(argument: Value | None) -> TypeGuard[Value]:
 
 def as_array(value: Value) -> Array:
     if not isinstance(value, Array):
-        raise UnsupportedArgument(f"{describe(value)}, not an array")
+        remedy = "Convert it beforehand: with .tocsr() if it is a sparse matrix, or else with np.asarray."
+        raise UnsupportedArgument(f"{describe(value)}, not an array", remedy)
     return value
 
 

@@ -129,7 +129,7 @@ def invoke(
         try:
             result = handler(b, *args, **keywords)
         except UnsupportedArgument as decline:
-            raise Decline(f"{name} is given {decline.given}", decline.span) from None
+            raise Decline(decline.reason_for(name), decline.span) from None
         if isinstance(target, HostValue) and _numpys_for(target.value):
             b.env.use_library(is_cupy=True)
         elif isinstance(result, Array) and (

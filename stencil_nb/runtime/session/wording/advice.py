@@ -32,6 +32,9 @@ def advice_for(report: Report, spent: TimeSpent) -> Advice | None:
     gain, best = max(_changes(report, spent), key=lambda change: change[0], default=(0.0, None))
     if best and gain >= _WORTH_A_CHANGE * report.run_seconds:
         return best
+    if spent.on(Use.LEFT) > spent.on(Use.COMPILED):
+        left = max(report.left_to_numpy, key=lambda entry: entry.seconds)
+        return Advice(f"Line {left.line} was left to NumPy: {left.reason}.", "", left._span)
     once = spent.on(Use.COMPILING, Use.BEFORE_SWITCH)
     if report.kernels and report.compile_seconds and once > max(_WORTH_A_WORD * spent.total, _NOTICEABLE):
         return Advice("Compiling is paid for once.", "The next run starts with this code.")
@@ -47,12 +50,12 @@ def _changes(report: Report, spent: TimeSpent) -> Iterator[tuple[float, Advice]]
     whole_loops = record_of(report).declined_loops
     loops = [*report.split_loops, *whole_loops]
     # A line that splits a loop also costs each step its returns to Python.
-    around = spent.on(Use.REST, Use.TRANSFERS) * bool(loops)
+    around = spent.on(Use.REST, Use.TRANSFERS) * bool(loops) + spent.on(Use.LEFT)
     for entry in report.fallbacks:
         finding = (
             f"Line {entry.line} ran in NumPy ({spent.share(entry.seconds)} of the time): {entry.reason}."
         )
-        remedy = _remedy(entry.reason, _IN_A_LOOP if loops else _ANYWHERE)
+        remedy = _remedy(entry.reason, _IN_A_LOOP if loops or report.left_to_numpy else _ANYWHERE)
         yield entry.seconds + around, Advice(finding, remedy, entry._span)
     for loop in loops:
         if loop._cause:

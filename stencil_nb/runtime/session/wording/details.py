@@ -40,8 +40,8 @@ def _kernels(report: Report) -> list[str]:
 
 
 def _outside_kernels(report: Report, spent: TimeSpent) -> list[str]:
-    def ran_in(place: str, entry: Fallback) -> str:
-        share = f"{spent.share(entry.seconds)} of the time"
+    def ran_in(place: str, entry: Fallback, including: str = "") -> str:
+        share = f"{spent.share(entry.seconds)} of the time{including}"
         return f"line {entry.line} ran in {place} ({share}): {entry.reason}.\n{entry._span.excerpt()}"
 
     notes = [ran_in("NumPy", fallback) for fallback in report.fallbacks]
@@ -49,7 +49,8 @@ def _outside_kernels(report: Report, spent: TimeSpent) -> list[str]:
         around = "The lines around it compiled. " if report.kernels else ""
         notes.append(f"{around}Pass --strict to make this an error.")
     for entry in report.left_to_numpy:
-        notes.append(f"{ran_in('NumPy', entry)}\nPass --strict to run it compiled all the same.")
+        including = ", counting any lines above that it holds" * bool(report.fallbacks)
+        notes.append(f"{ran_in('NumPy', entry, including)}\nPass --strict to run it compiled all the same.")
     notes += [ran_in("BLAS", call) for call in report.blas_calls]
     for loop in report.split_loops:
         notes.append(f"The loop on line {loop.line} ran in pieces, a step at a time: {loop.reason}.")

@@ -13,6 +13,7 @@ _COLOURS = {
     Use.TRANSFERS: "#a85ce0",
     Use.BEFORE_SWITCH: "#8fb4ea",
     Use.LINE: "#e8833a",
+    Use.LEFT: "#c9a227",
     Use.REST: "#9e9e9e",
 }
 """They read on light and on dark."""

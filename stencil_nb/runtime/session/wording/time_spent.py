@@ -16,6 +16,7 @@ class Use(enum.Enum):
     TRANSFERS = "moving arrays"
     BEFORE_SWITCH = "in NumPy until the code was ready"
     LINE = "on one line"
+    LEFT = "in NumPy where that was faster"
     REST = "in NumPy and Python"
 
 
@@ -39,11 +40,12 @@ class TimeSpent:
         self._add(Use.COMPILED, record.compiled_seconds)
         self._add(Use.BEFORE_SWITCH, record.seconds_before_switch)
         lines: defaultdict[str, float] = defaultdict(float)
-        for place, entries in ("NumPy", report.fallbacks + report.left_to_numpy), ("BLAS", report.blas_calls):
+        for place, entries in ("NumPy", report.fallbacks), ("BLAS", report.blas_calls):
             for entry in entries:
                 lines[f"in {place} on line {entry.line}"] += entry.seconds
         for words in sorted(lines, key=lines.__getitem__, reverse=True)[:_MOST_LINES]:
             self._add(Use.LINE, lines[words], words)
+        self._add(Use.LEFT, sum(entry.seconds for entry in report.left_to_numpy))
         self._add(Use.REST, self.total, "in other NumPy and Python" if lines else "")
         self.parts.sort(key=lambda part: -part.seconds)
 
