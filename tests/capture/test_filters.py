@@ -147,3 +147,10 @@ def test_an_overflow_inside_a_filter_does_not_warn(matches_numpy):
 @ONE_TARGET
 def test_corners_and_errors_are_scipys(on_reference, matches_numpy, line, raises):
     matches_numpy(repeated(f"u += 1; {line}"), SETUP, strict=False, raises=raises)
+
+
+def test_widths_in_an_array(matches_numpy):
+    setup = "from scipy import ndimage\nu, spacing = np.eye(20, 30), np.array([1, 2.0])"
+    assert not matches_numpy(
+        "for n in range(3): u = ndimage.gaussian_filter(u, 1 / spacing)", setup
+    ).split_loops

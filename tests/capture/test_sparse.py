@@ -142,3 +142,17 @@ def test_a_matrix_is_analysed_once_and_forgotten_with_it():
     del namespace["A"]
     gc.collect()
     assert key not in slots._analyses
+
+
+def test_a_conversion_in_the_loop(matches_numpy):
+    assert not matches_numpy(repeated("x = A.tocsc() @ x + A.tocsr() @ y"), SETUP).split_loops
+
+
+def test_each_step_keeps_a_matrix_of_its_own(matches_numpy):
+    cell = repeated("B = 0.1 * A; kept.append(B); x = x + B @ x") + "same = kept[0] is kept[1]"
+    matches_numpy(cell, SETUP + "kept = []", strict=False)
+
+
+def test_a_matrix_that_is_still_being_built_gets_advice():
+    report = run(repeated("x = L @ x"), prepare(SETUP + "L = A.tolil()"))
+    assert ".tocsr()" in report.fallbacks[0].reason.remedy

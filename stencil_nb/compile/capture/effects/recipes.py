@@ -166,6 +166,8 @@ class Recipes:
     def of_value(self, value: Value, is_kept: bool) -> Recipe:
         b = self._b
         match value:
+            case HostValue(entry=entry) if entry in b.made_ahead:
+                raise Decline("each step has to keep a sparse matrix of its own")
             case HostValue() if is_a(value, tuple) and not is_kept:
                 return self.of_value(Items(tuple, tuple(containers.elements(b, value))), is_kept)
             case HostValue() if is_kept or value.value is ... or static_arguments.plain(b, value):

@@ -33,7 +33,7 @@ from stencil_nb.compile.capture.state.values import (
     is_union,
     scalar_type,
 )
-from stencil_nb.compile.errors import Decline
+from stencil_nb.compile.errors import Decline, Reason
 from stencil_nb.compile.ir.nodes import BOOL, Op, Statement
 
 OPERATORS: dict[type[ast.AST], tuple[Callable[..., Any], np.ufunc]] = {
@@ -76,6 +76,9 @@ def operate(b: Builder, op: ast.AST, *operands: Value) -> Value:
             return found if isinstance(op, ast.In) else _negate(b, found)
         case _ if any(map(matrices.is_matrix, operands)):
             return multiplying.operate(b, op, *operands)
+        case _ if any(map(matrices.is_for_building, operands)):
+            remedy = "Convert it with `.tocsr()` before the loop."
+            raise Decline(Reason("a sparse matrix in the LIL or DOK format has no compiled form", remedy))
         case ast.MatMult():
             return calls.operator(b, *operands)
         case ast.Add() | ast.Mult() if any(is_a(operand, tuple, list) for operand in operands):

@@ -17,6 +17,7 @@ from stencil_nb.compile.capture.library.filters.neighbours import MOST_TAPS, req
 from stencil_nb.compile.capture.library.filters.one_pass import Boundary, taps_along, taps_of
 from stencil_nb.compile.capture.library.filters.weights import Weights
 from stencil_nb.compile.capture.objects import containers, scalars, static_arguments, ufuncs
+from stencil_nb.compile.capture.state import contents
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import (
@@ -99,6 +100,9 @@ class _Filter:
         """An argument that is the same for all the axes, or a sequence with an item for each."""
         count = len(self.axes) if count is None else count
         items = containers.elements(self.b, value) if is_a(value, tuple, list) else [value] * count
+        if isinstance(value, Array) and len(value.shape) == 1 and (known := contents.of(self.b, value)):
+            places = map(self.b.guards.constant, range(value.shape[0]))
+            items = [scalars.on_host(self.b, operator.getitem, known, place) for place in places]
         if len(items) != count:
             raise WouldRaise("RuntimeError")
         return items

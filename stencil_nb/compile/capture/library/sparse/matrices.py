@@ -120,6 +120,18 @@ def transpose(b: Builder, matrix: Value, /) -> Value:
     return _on_host(b, _transposed, matrix)
 
 
+def converted(conversion: Callable[[Any], Any], b: Builder, matrix: Value, /) -> Value:
+    if not b.loops:
+        raise Decline("converting a sparse matrix compiles only inside a loop")
+    return _on_host(b, conversion, matrix)
+
+
+def is_for_building(value: Value) -> bool:
+    """Whether it is a sparse matrix in a format that SciPy itself is slow to multiply."""
+    kind = type(value.value) if isinstance(value, HostValue) else object
+    return kind.__module__.startswith("scipy.sparse") and kind.__name__.startswith(("lil", "dok"))
+
+
 def _diagonal(matrix: Any) -> Any:
     return matrix.diagonal()
 

@@ -131,6 +131,7 @@ METHODS: dict[str, Callable[..., Value]] = {
     "dot": product,
     "T": matrices.transpose,
     "transpose": matrices.transpose,
+    **{name: partial(matrices.converted, operator.methodcaller(name)) for name in ("tocsr", "tocsc")},
     "diagonal": matrices.diagonal,
     "shape": partial(matrices.attribute, "shape"),
     "get_shape": partial(matrices.attribute, "shape"),
