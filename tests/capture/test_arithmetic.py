@@ -267,3 +267,13 @@ def test_the_largest_magnitude(matches_numpy, dtype, odd):
     u = np.zeros((3, 75), dtype)
     u[1, 40] = u[2, 74] = odd
     matches_numpy("whole, rows = np.abs(u).max(), np.abs(u).max(axis=1)", u=u)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("exponent", [3, 4.0])
+def test_small_powers_are_products(dtype, exponent):
+    u = np.append(np.random.default_rng(0).normal(0, 5, 999), [-0.0, -np.inf, np.nan, 1e-30]).astype(dtype)
+    report = stencil_nb.run(f"v = u**{exponent}", namespace := {"u": u}, "numba", strict=True)
+    assert "power" not in report.source("numba")
+    np.testing.assert_array_max_ulp(np.nan_to_num(namespace["v"]), np.nan_to_num(u**exponent), 3)
+    assert np.array_equal(np.signbit(namespace["v"][:-2]), np.signbit(u[:-2] ** exponent))

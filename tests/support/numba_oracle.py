@@ -56,6 +56,7 @@ NAMES |= {"where": where, "blend": where, "largest": np.maximum, "smallest": np.
 NAMES["largest_magnitude"] = np.maximum
 NAMES |= {"fused_multiply": np.multiply, "fused_square": np.square}
 NAMES |= {
+    "cube": numba.njit(lambda x: x * x * x),
     "truncate": numba.njit(lambda x, dtype: dtype(x)),
     "until_aligned": numba.njit(lambda grid, key, start, stop: stop),
     "accumulate": numba.njit(lambda total, term: (total[0] + term, 0.0)),

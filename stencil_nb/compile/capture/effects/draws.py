@@ -53,6 +53,8 @@ _PARAMETERS = {
     for name in names.split()
 }
 _BY_LENGTHS = {"rand": "random_sample", "randn": "standard_normal"}
+_BYTES_AT_ONCE = 1 << 16
+"""For a larger temporary, the allocator would get fresh pages each time."""
 Filler = Callable[[np.ndarray], None]
 """What the action of a draw gives. It fills rows of the tape, each as one call of the method would."""
 
@@ -175,7 +177,10 @@ def _filler(name: str, shape: ir.Shape | None, generator: Any, /, **arguments: A
         if takes_out and shape is not None:
             function(**arguments, out=rows)
         elif can_be_one_call:
-            rows[...] = function(**arguments, size=rows.shape)
+            at_once = max(_BYTES_AT_ONCE // rows[:1].nbytes, 1)
+            for start in range(0, len(rows), at_once):
+                some = rows[start : start + at_once]
+                some[...] = function(**arguments, size=some.shape)
         else:
             for row in range(len(rows)):
                 rows[row] = function(**arguments, size=shape)

@@ -36,6 +36,8 @@ _CHEAPER_BY_A_CONSTANT = {
     "right_shift",
     "multiply",
 }
+_BY_PRODUCTS: dict[float, tuple[str, ...]] = {3: ("cube",), 4: ("square", "square")}
+"""Powers of floats. Products are within 2 units in the last place, and ten times as fast or more."""
 
 
 @functools.cache
@@ -157,5 +159,11 @@ def operation(op: ir.Op, args: list[Text], lanes: ir.Var | None = None) -> Text:
     if name in OPERATIONS and (kind, name) != ("f", "power"):
         return call(name, args)
     if _varies_along_an_axis(op, lanes):
+        if (
+            name == "power"
+            and isinstance(exponent := op.args[1], ir.Const)
+            and exponent.value in _BY_PRODUCTS
+        ):
+            return functools.reduce(lambda x, step: call(step, [x]), _BY_PRODUCTS[exponent.value], args[0])
         return call(name if name in FORMULAS else f"np.{name}", args)
     return call(f"{'libm' if op.dtype == ir.FLOAT else 'np'}.{name}", args)

@@ -154,6 +154,11 @@ def power(a: Value, b: Value) -> Value:
     return result.load()
 
 
+@_operation
+def cube(a: Value) -> Value:
+    return a * a * a
+
+
 def _is_below(a: Value, limit: Value | int) -> Value:
     """As unsigned integers, so that a negative one is not."""
     return a.apply("icmp ult", limit, BOOL)
