@@ -1,6 +1,7 @@
 """Call a routine's own function, on the host. Every back end does so for what it has no other way to run."""
 
 import ctypes
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,9 @@ from stencil_nb.compile.ir.routines import Product, Routine, call_strictly
 
 _FAILURES = (ValueError, ArithmeticError, RuntimeError, MemoryError, Warning)
 """What data can make a library raise. Anything else has come from a signal handler."""
+
+by_number: weakref.WeakValueDictionary[int, Routine] = weakref.WeakValueDictionary()
+"""The routines that generated code names by a number. Their programs keep them alive."""
 
 
 def bound(routine: Routine, result: np.ndarray, arguments: Sequence[Any]) -> Callable[[], object]:

@@ -5,8 +5,8 @@ from typing import assert_never
 
 import numpy as np
 
+from stencil_nb.compile.backends import host_calls
 from stencil_nb.compile.backends.xla.codegen.expressions import Code, type_name
-from stencil_nb.compile.backends.xla.support.calls import routines
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.routines import Product, Solve, Transform
 
@@ -29,7 +29,7 @@ def result_of(call: ir.Call, code: Code) -> str:
         case Solve():
             code.add(f"{both} = solve({arguments}, {dtype})")
         case None | Product():  # Only a listing meets a product: capture for XLA writes those as sums.
-            routines[id(routine)] = routine
+            host_calls.by_number[id(routine)] = routine
             objects = tuple(k for k, argument in enumerate(call.arguments) if isinstance(argument, ir.Var))
             code.add(
                 f"{both} = on_host({id(routine)}, {call.result.shape}, {dtype}, {arguments}, {objects=})"

@@ -1,6 +1,5 @@
 """Library calls: in JAX's own functions where it has them, and otherwise on the host."""
 
-import weakref
 from typing import Any
 
 import jax
@@ -10,10 +9,7 @@ from jax import Array, lax
 
 from stencil_nb.compile.backends import device_calls, host_calls
 from stencil_nb.compile.float_errors import with_error_handling
-from stencil_nb.compile.ir.routines import Domain, Routine, Transform
-
-routines: weakref.WeakValueDictionary[int, Routine] = weakref.WeakValueDictionary()
-"""Those that generated code names by a number. Their programs keep them alive."""
+from stencil_nb.compile.ir.routines import Domain, Transform
 
 
 def fourier(
@@ -41,7 +37,7 @@ def on_host(number: int, shape: Any, dtype: Any, *arguments: Array, objects: Any
         ]
         operands = [host_calls.object_at(a.item()) if k in objects else a for k, a in enumerate(arrays)]
         result = np.zeros(shape, dtype)
-        fill = host_calls.bound(routines[number], result, operands)
+        fill = host_calls.bound(host_calls.by_number[number], result, operands)
         has_succeeded = with_error_handling(lambda: host_calls.attempt(fill))
         return result.reshape(-1).view(np.uint8), np.bool(has_succeeded)
 
