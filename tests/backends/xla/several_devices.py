@@ -215,7 +215,7 @@ def test_jaxs_default_device_keeps_a_cell_to_it(matches_numpy, monkeypatch):
 
 
 def test_slabs_stay_on_their_devices_between_launches(matches_numpy, transfers):
-    cell = "for n in range(4):\n    u[1:] += 0.5 * u[:-1]\n    print(*[n], u[200, 3] > 1)\n    u[0] = n\n    v += u"
+    cell = "for n in range(4):\n  u[1:] += 0.5 * u[:-1]\n  print(*[n], u[200, 3] > 1)\n  u[0] = n\n  v += u"
     matches_numpy(cell, SETUP)
     assert (len(transfers["up"]), len(transfers["down"])) == (2, 2)
 
