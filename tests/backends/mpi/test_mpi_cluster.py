@@ -285,7 +285,7 @@ def test_a_shortage_in_this_process_says_that_the_ranks_are_gone():
 
 
 @slow
-@pytest.mark.parametrize("module", ["mpi4py", "numba"])
+@pytest.mark.parametrize("module", ["mpi4py", "llvmlite"])
 def test_a_failing_import_on_the_ranks_is_shown(module, tmp_path, monkeypatch):
     cluster.stop()
     (tmp_path / f"{module}.py").write_text("raise ImportError('libfoo.so is missing')")
