@@ -96,7 +96,7 @@ PAIRED = {
     "two fields": f"{SMOOTH}\nv[2:] = 0.5 * (v[:-2] + u[1:-1])",
     "a swap": "v[1:-1, 1:] = u[2:, 1:] + 0.5 * u[:-2, :-1]\nv[0] = 3.0\nu, v = v, u",
     "scalars": f"t = t * 0.5 + n\n{SMOOTH}\nu[7, 7] += t * pulse[n]\ntrace[n] = u[90, 9]\nseen = u[3, 3]",
-    "a visible temporary": "flux = np.sqrt(1 + u[1:] * u[:-1])\nu[1:-1] = 0.5 * u[2:] + flux[1:] / flux[:-1]",
+    "a visible temporary": "q = np.sqrt(1 + u[1:] / (2 + u[:-1]))\nu[1:-1] = 0.5 * u[2:] + q[1:] / q[:-1]",
 }
 
 
