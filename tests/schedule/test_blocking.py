@@ -101,13 +101,9 @@ PAIRED = {
 
 
 @pytest.mark.parametrize(
-    ("name", "is_unrolled"),
-    [
-        pytest.param(name, name != "a visible temporary", marks=[pytest.mark.slow] * (k % 2), id=name)
-        for k, name in enumerate(PAIRED)
-    ],
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (k % 2)) for k, name in enumerate(PAIRED)]
 )
-def test_iterations_in_pairs(matches_numpy, eager_threads, name, is_unrolled):
+def test_iterations_in_pairs(matches_numpy, eager_threads, name):
     cell = "for n in range(*iterations):\n    " + PAIRED[name].replace("\n", "\n    ")
     arrays = {"u": FIELD, "v": FIELD[::-1].copy(), "pulse": np.arange(30.0), "trace": np.zeros(30), "t": 1.0}
     rng = random.Random(name)
@@ -115,7 +111,7 @@ def test_iterations_in_pairs(matches_numpy, eager_threads, name, is_unrolled):
         report = matches_numpy(
             cell, threads=4, schedule=f"{draw_schedule(rng)},depth=6,pair=on", iterations=iterations, **arrays
         )
-        assert ("in pairs" in report.kernels[0].schedule) == is_unrolled
+        assert "in pairs" in report.kernels[0].schedule
 
 
 @pytest.mark.parametrize(
