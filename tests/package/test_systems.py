@@ -228,7 +228,7 @@ def test_machine_code_calls_only_what_each_system_has(heat, every_ufunc, triple)
     text = assembly_for(triple, heat + every_ufunc)
     # Far calls go through a register. Names such as __real@3ff0 are constants.
     text = re.sub(r"movabsq\s+\$(?!\w+@)|adrp\s+\w+, (?=\w+@GOTPAGE)", "call ", text)
-    called = set(re.findall(r"\b(?:bl|callq?)\s+_*([a-z]\w+)", text))
+    called = set(re.findall(r"^\s*(?:bl|callq?)\s+_*([a-z]\w+)", text, re.MULTILINE))
     called -= set(re.findall(r"^_*(\w+):", text, re.MULTILINE))
     foreign = {name for name in called if not name.startswith(("stencil_nb_", "aarch64_"))}
     assert "cbrt" in foreign
