@@ -25,6 +25,8 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.routines import Routine
 
 _WRAPPER_WORK, _WORK_PER_ENTRY = 100_000, 16
+_WORK_PER_ROW = 150
+"""Where rows differ in length, the processor mispredicts the end of each."""
 
 
 def operate(b: Builder, op: ast.AST, *operands: Value) -> Value:
@@ -60,7 +62,7 @@ def product(b: Builder, sparse: Value, dense: Value, /) -> Array:
         if form := b.guards.assume(_form_of, arranged):
             name = b.env.labels.get(matrix.entry, "matrix")
             return silent_result(b, _by_slots(b, name, arranged, form, array, dtype), shape)
-    work = _WRAPPER_WORK + _WORK_PER_ENTRY * entries * math.prod(shape[1:])
+    work = _WRAPPER_WORK + _WORK_PER_ROW * height + _WORK_PER_ENTRY * entries * math.prod(shape[1:])
     routine = Routine("a sparse product", operator.matmul if is_steady else _product_with, work)
     if is_steady:
         b.guards.apply(matrices.arrays_of, matrix)
