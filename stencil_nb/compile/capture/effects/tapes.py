@@ -50,10 +50,11 @@ def count_of(b: Builder, counter: Location) -> ir.Expr:
 
 def _tape(name: str, role: Role, dtype: np.dtype, shape: ir.Shape, strides: ir.Shape) -> ir.Buffer:
     size = max(math.prod(shape), 1)
-    rows, most = (
-        limit // (size * dtype.itemsize) for limit in (_TAPE_BYTES[role], max(_TAPE_BYTES.values()))
-    )
-    rows = min(max(rows, min(most, _FEWEST_ROWS) * (role is Role.OUTPUT), 1), _MOST_ROWS)
+    row_bytes = size * dtype.itemsize
+    rows = _TAPE_BYTES[role] // row_bytes
+    if role is Role.OUTPUT:  # Most prints are seldom, and so need rows enough to stay in the loop.
+        rows = max(rows, min(_TAPE_BYTES[Role.CONTAINER] // row_bytes, _FEWEST_ROWS))
+    rows = min(max(rows, 1), _MOST_ROWS)
     return ir.Buffer(name, dtype, (1 << rows.bit_length() - 1, *shape), (size, *strides), is_tape=True)
 
 
