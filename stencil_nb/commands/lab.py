@@ -25,7 +25,7 @@ def lab(folder: Path, copy_only: bool, jupyter_arguments: Sequence[str]) -> int:
         raise CommandError(f"cannot copy the lessons to {folder}: {error}. Name another folder.") from None
     say(_account(folder, outcomes))
     if not copy_only:
-        require("opening the lessons", "lab", "jupyterlab", "anywidget", "bokeh")
+        require("opening the lessons", "lab", "jupyterlab", "anywidget", "bokeh", "matplotlib")
         _serve(folder, notebooks[0], jupyter_arguments)
     return 0
 

@@ -20,9 +20,17 @@ def declared(extra: str = "") -> list[Requirement]:
     """What the base needs on this system, or what an extra adds to it."""
     if CHECKOUT:
         project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-        return _applying(project["optional-dependencies"][extra] if extra else project["dependencies"])
+        listed = _applying(project["optional-dependencies"][extra] if extra else project["dependencies"])
+        return [found for each in listed for found in _spelled_out(each)]
     base = needs_of("stencil_nb")
     return [each for each in needs_of("stencil_nb", extra) if each not in base] if extra else base
+
+
+def _spelled_out(requirement: Requirement) -> list[Requirement]:
+    """One extra can include another. A wheel's metadata has the packages in its place already."""
+    if requirement.name != "stencil_nb":
+        return [requirement]
+    return [each for extra in sorted(requirement.extras) for each in declared(extra)]
 
 
 def needs_of(package: str, extra: str = "") -> list[Requirement]:

@@ -33,5 +33,5 @@ def why_no_panel(shell: InteractiveShell) -> str | None:
     """The end of a sentence."""
     missing = [name for name in ("anywidget", "bokeh", "ipywidgets") if not importlib.util.find_spec(name)]
     if missing:
-        return f"needs the lab extra, or `pip install {' '.join(missing)}`."
+        return f"needs the notebook extra, or `pip install {' '.join(missing)}`."
     return None if in_live_notebook(shell) else "needs a notebook that is open in a browser."

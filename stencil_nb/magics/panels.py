@@ -1,4 +1,4 @@
-"""The panels of `--live`, `--panel` and `%stencil_panel`. It is imported late: they need the lab extra."""
+"""The panels of `--live`, `--panel` and `%stencil_panel`. Imported late: they need the notebook extra."""
 
 import ast
 import contextlib

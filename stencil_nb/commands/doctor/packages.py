@@ -14,7 +14,7 @@ from stencil_nb.commands.doctor.finding import Finding, Verdict
 from stencil_nb.commands.installation import CHECKOUT, LESSONS
 from stencil_nb.commands.requirements import declared, install_command, installed_version, is_met, needs_of
 
-_EXTRAS = ("lab", "jax", "mpi")
+_EXTRAS = ("notebook", "lab", "jax", "mpi")
 _CUDA_EXTRAS = ("cuda12", "cuda13")
 
 
@@ -37,7 +37,9 @@ def cuda_extra() -> str | None:
 
 
 def _versions(extra: str) -> Finding:
-    subject, wanted = f"{extra} extra" if extra else "base", declared(extra)
+    subject = f"{extra} extra" if extra else "base"
+    shown_above = declared("notebook") if extra == "lab" else []
+    wanted = [each for each in declared(extra) if each not in shown_above]
     present = [each for each in wanted if installed_version(each.name)]
     missing = [each.name for each in wanted if each not in present]
     clashes = [_clash("stencil_nb", each) for each in present if not is_met(each)]
@@ -50,7 +52,7 @@ def _versions(extra: str) -> Finding:
         return Finding(Verdict.FINE, subject, ", ".join(versions))
     lines = [*clashes, *([f"not installed: {', '.join(missing)}"] if missing else [])]
     verdict = Verdict.ABSENT if extra and not clashes else Verdict.FAULT
-    return Finding(verdict, subject, "\n".join(lines), install_command(wanted))
+    return Finding(verdict, subject, "\n".join(lines), install_command(declared(extra)))
 
 
 def _clash(asker: str, need: Requirement) -> str:
