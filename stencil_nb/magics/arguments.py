@@ -10,11 +10,14 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
+from stencil_nb.runtime.background.sliders import Range
 from stencil_nb.runtime.session.listings import known_listing
 from stencil_nb.runtime.session.targets import known, targets
 from stencil_nb.shared_flags import HELP, explained
+from stencil_nb.widgets.view import parse_axis, parse_colour_map
 
 _MOST_STEPS = 10**9
+_OTHER_NAMES = {"quiet": "-q", "output": "-o", "extent": "--axes", "colormap": "--cmap", "quiver": "--arrows"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,16 +52,19 @@ def _numbers(text: str, separator: str, example: str) -> tuple[str, list[Any]]:
         numbers = [ast.literal_eval(value.strip()) for value in values.split(separator)]
     except (SyntaxError, ValueError):
         numbers = []
-    if not numbers or not all(type(number) in (int, float) and math.isfinite(number) for number in numbers):
+    if not numbers or not all(type(number) in (int, float) and abs(number) < math.inf for number in numbers):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form {example}")
     return _variable_name(name), numbers
 
 
-def _slider(text: str) -> tuple[str, tuple[Any, ...]]:
-    name, bounds = _numbers(text, ":", "nu=0.01:0.2")
+def _slider(text: str) -> tuple[str, Range]:
+    name, bounds = _numbers(text.removesuffix(":log"), ":", "nu=0.01:0.2 or nu=1e-4:1:log")
     if len(bounds) != 2 or bounds[0] >= bounds[1]:
         raise argparse.ArgumentTypeError(f"{text!r} needs a lower and a higher end, as in nu=0.01:0.2")
-    return name, tuple(bounds)
+    ends = Range(bounds[0], bounds[1], text.endswith(":log"))
+    if ends.is_logarithmic and not ends.excludes_zero:
+        raise argparse.ArgumentTypeError(f"{text!r} reaches zero, which a logarithmic range cannot")
+    return name, ends
 
 
 def _steps_per_frame(text: str) -> int:
@@ -112,6 +118,29 @@ _actions = [
         help="plot these arrays, or expressions in quotes, and the throughput while the cell runs",
     ),
     _parser.add_argument(
+        "--axes",
+        nargs="+",
+        action="extend",
+        type=explained(parse_axis),
+        metavar="NAME=FIRST:LAST",
+        help="the coordinates along each of a field's axes, as in y[m]=0:1 x[m]=0:L, or arrays of them",
+    ),
+    _parser.add_argument(
+        "--cmap",
+        nargs="+",
+        action="extend",
+        type=explained(parse_colour_map),
+        metavar="NAME",
+        help="the colour map, such as viridis or RdBu_r, or one for each field",
+    ),
+    _parser.add_argument(
+        "--arrows",
+        nargs="+",
+        type=_field,
+        metavar="COMPONENT",
+        help="draw a velocity on the first image, from its x and y components, and z in three dimensions",
+    ),
+    _parser.add_argument(
         "--panel", action="store_true", help="open the panel paused, to run in the background on a copy"
     ),
     _parser.add_argument(
@@ -120,7 +149,7 @@ _actions = [
         action="extend",
         type=_slider,
         metavar="NAME=LOW:HIGH",
-        help="a panel with a slider for each number",
+        help="a panel with a slider for each number; add :log for a logarithmic range",
     ),
     _parser.add_argument(
         "--pace", type=_steps_per_frame, metavar="N", help="a panel that plays N steps a frame"
@@ -171,7 +200,18 @@ def parse_arguments(line: str) -> argparse.Namespace:
         _refuse(arguments, "--panel", compare="--compare", check="--check", show="--show", output="-o")
     if arguments.compare is not None:
         _refuse(arguments, "--compare", live="--live", target="-t", check="--check", show="--show")
+    _check_the_view(arguments)
     return arguments
+
+
+def _check_the_view(arguments: argparse.Namespace) -> None:
+    for name in "axes", "cmap", "arrows":
+        if getattr(arguments, name) and not (arguments.live or arguments.panel):
+            _parser.error(f"--{name} needs a field to plot: add one, as in --live u")
+    if arguments.arrows and len(arguments.arrows) not in (2, 3):
+        _parser.error("--arrows takes two components, as in --arrows u v, or three")
+    if len(arguments.cmap or ()) > max(len(arguments.live or ()), 1):
+        _parser.error("--cmap names more colour maps than there are fields")
 
 
 def _refuse(arguments: argparse.Namespace, mode: str, **flags: str) -> None:
@@ -184,7 +224,7 @@ def _refuse(arguments: argparse.Namespace, mode: str, **flags: str) -> None:
 def _unknown(word: str) -> str:
     if word in (target.name for target in targets()):
         return f"unexpected {word!r}. Did you mean -t {word}?"
-    by_name = {option.lstrip("-"): option for option in _OPTIONS} | {"quiet": "-q", "output": "-o"}
+    by_name = {option.lstrip("-"): option for option in _OPTIONS} | _OTHER_NAMES
     nearest = difflib.get_close_matches(word.partition("=")[0].lstrip("-").lower(), by_name, n=1)
     problem = f"unknown option {word}" if word.startswith("-") else f"unexpected {word!r}"
     return f"{problem}. Did you mean {by_name[nearest[0]]}?" if nearest else problem

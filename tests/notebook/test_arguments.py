@@ -20,7 +20,7 @@ def test_every_option_is_read():
         "quiet": True,
         "panel": False,
         "schedule": [],
-        **dict.fromkeys(["slider", "pace", "compare", "sweep"]),
+        **dict.fromkeys(["axes", "cmap", "arrows", "slider", "pace", "compare", "sweep"]),
     }
 
 
@@ -31,6 +31,18 @@ def test_every_option_is_read():
         ("--bogus", "unknown option --bogus. See %%stencil? for help."),
         ("--slider c=1:0", "needs a lower and a higher end"),
         ("--slider c=low:1", "is not of the form nu=0.01:0.2"),
+        ("--slider c=0:1:log", "reaches zero, which a logarithmic range cannot"),
+        ("--slider c=1:2:3", "needs a lower and a higher end"),
+        ("--live u --axes 0:1", "is not of the form x=0:2"),
+        ("--live u --axes x=0:1:m", "is not of the form x=0:2"),
+        ("--live u --axes x=2", "is not of the form x=0:2"),
+        ("--live u --axes x=1:1", "needs two different ends"),
+        ("--live u --cmap virdis", "Did you mean viridis?"),
+        ("--live u --cmap jet", "the maps are auto, viridis"),
+        ("--live u --cmap gray magma", "more colour maps than there are fields"),
+        ("--live u --colormap gray", "Did you mean --cmap?"),
+        ("--live u --arrows u", "takes two components"),
+        ("--arrows u v", "--arrows needs a field to plot"),
         ("--pace 0", "is not a whole number from 1"),
         ("--pace 2.5", "is not a whole number from 1"),
         ("--pace 4 --check", "--panel does not go with --check"),

@@ -104,7 +104,7 @@ class BackgroundRun(Feed):
             description="Steps", options=_speeds(steps_per_frame), value=steps_per_frame or 0
         )
         self.speed.add_class("stencil-speed")
-        self.sliders = [Slider(name, *bounds, player) for name, bounds in ranges.items()]
+        self.sliders = [Slider(name, bounds[0], bounds[1], player) for name, bounds in ranges.items()]
         self.still: Still | None = None
         self._total: int | None = None
         self._is_starting = True
