@@ -4,8 +4,10 @@ import __future__
 
 import ast
 import inspect
+import io
 import itertools
 import re
+import tokenize
 import warnings
 from dataclasses import dataclass
 
@@ -18,6 +20,12 @@ class CellSource:
     text: str
     filename: str
     future_flags: int
+
+    def ends_in_semicolon(self) -> bool:
+        """That hides the value of the last line. IPython 7 does not look for it in a magic's cell."""
+        tokens = tokenize.generate_tokens(io.StringIO(self.text).readline)
+        code = [token.string for token in tokens if token.string.strip() and token.type != tokenize.COMMENT]
+        return code[-1:] == [";"]
 
 
 def register_cell(shell: InteractiveShell, line: str, body: str) -> CellSource:

@@ -20,7 +20,8 @@ def in_live_notebook(shell: InteractiveShell) -> bool:
 
 
 def cell_id(shell: InteractiveShell) -> str | None:
-    return _request(shell).get("metadata", {}).get("cellId")
+    metadata = _request(shell).get("metadata", {})
+    return metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
 
 
 def progress_display(shell: InteractiveShell) -> ProgressDisplay | None:

@@ -12,14 +12,7 @@ from typing import TYPE_CHECKING, Any
 import traitlets
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import (
-    Magics,
-    cell_magic,
-    line_magic,
-    magics_class,
-    no_var_expand,
-    output_can_be_silenced,
-)
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from IPython.display import display
 from IPython.utils.capture import capture_output
 
@@ -83,7 +76,6 @@ class StencilMagics(Magics):
         return proposal.value
 
     @no_var_expand
-    @output_can_be_silenced
     @cell_magic
     def stencil(self, line: str, cell: str) -> Any:
         """Run a NumPy cell as fused, threaded kernels. The result is the same as without the magic.
@@ -167,7 +159,7 @@ class StencilMagics(Magics):
             display(Stages([Listing.of(session.report, name) for name in names]))
         if not arguments.quiet or session.report.difference:
             display(session.report)
-        return value
+        return None if value is None or source.ends_in_semicolon() else value
 
     def _execute(self, arguments: argparse.Namespace, source: CellSource, session: Session) -> Any:
         # The two differ in a shell that is embedded in a function.

@@ -48,7 +48,7 @@ class Board(anywidget.AnyWidget):
     documents = traitlets.Dict().tag(sync=True)
     answers = traitlets.Bool().tag(sync=True)
     """Whether the browser says when it has drawn a frame."""
-    frames: traitlets.List[dict[str, Any]] = traitlets.List().tag(sync=True)
+    frames: "traitlets.List[dict[str, Any]]" = traitlets.List().tag(sync=True)
 
     def __init__(self) -> None:
         super().__init__(bokehjs=_bokehjs(), documents=documents())

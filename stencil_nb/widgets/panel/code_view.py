@@ -43,9 +43,9 @@ class CodeView(anywidget.AnyWidget):
     _css = Path(__file__).with_name("panel.css").read_text(encoding="utf-8")
 
     html = traitlets.Unicode().tag(sync=True)
-    lines: traitlets.List[dict[str, Any]] = traitlets.List().tag(sync=True)
+    lines: "traitlets.List[dict[str, Any]]" = traitlets.List().tag(sync=True)
     """For each of the user's lines: its number, its text, and the generated lines that it became."""
-    notes: traitlets.List[tuple[str, str]] = traitlets.List().tag(sync=True)
+    notes: "traitlets.List[tuple[str, str]]" = traitlets.List().tag(sync=True)
 
     def show(self, listing: Listing, cell: str, report: Report) -> None:
         became: dict[tuple[int, str], list[int]] = {}

@@ -37,8 +37,9 @@ class Viewer(ipywidgets.VBox):
         self.moment = ipywidgets.Label()
         # It starts where the scrubber does, because the browser copies its value there when it links them.
         self._replay = replay = ipywidgets.Play(
-            value=MAX_FRAMES, max=MAX_FRAMES, interval=100, show_repeat=False, tooltip="Replay"
+            value=MAX_FRAMES, max=MAX_FRAMES, interval=100, show_repeat=False
         ).add_class("stencil-replay")
+        replay.tooltip = "Replay"  # ipywidgets 7 takes no such keyword.
         self.fixed = ipywidgets.Checkbox(description="Fix range", indent=False)
         self.gif = ipywidgets.Button(description="GIF", icon="download", tooltip="Save the history as a GIF")
         self.axis = ipywidgets.Dropdown(description="Axis", options=[0, 1, 2]).add_class("stencil-axis")
@@ -46,7 +47,7 @@ class Viewer(ipywidgets.VBox):
         self._cutting = _row(self.axis, self.slice)
         self._cutting.layout.display = "none"
         self.links = [ipywidgets.jsdlink((replay, "value"), (self.scrubber, "value"))]
-        replay.observe(self._on_replay, "playing")
+        replay.observe(self._on_replay, ["playing", "_playing"])  # The second is its name in ipywidgets 7.
         controls = _row(replay, self.scrubber, self.moment, self._cutting, self.fixed, self.gif)
         super().__init__([self.warning, self.board, controls])
         self.clear()
