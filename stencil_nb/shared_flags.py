@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from typing import Any
 
 HELP = {
     "threads": "use at most N threads (default: all cores)",
@@ -11,10 +12,10 @@ HELP = {
 }
 
 
-def explained(check: Callable[[str], str]) -> Callable[[str], str]:
+def explained(check: Callable[[str], Any]) -> Callable[[str], Any]:
     """An argument's type. argparse would put words of its own in the place of a ValueError's."""
 
-    def parse(text: str) -> str:
+    def parse(text: str) -> Any:
         try:
             return check(text)
         except ValueError as reason:
