@@ -139,13 +139,13 @@ def on_reference(monkeypatch, fresh_sites):
 
 @pytest.fixture
 def device_orders(device_target, monkeypatch):
-    """Go through it to repeat a test: on the emulator, backwards too, and coarsened as in a large grid."""
+    """Go through it to repeat a test: on the emulator, in a new order, and coarsened as in a large grid."""
 
     def orders():
         yield
         if device_target == "cupy:emulated":
             emulator = hardware("emulated")
-            monkeypatch.setattr(emulator, "backwards", True)
+            monkeypatch.setattr(emulator, "seed", 1)
             yield
             monkeypatch.setattr("stencil_nb.compile.backends.cuda.codegen.launch_shape._WAVES", 1e-9)
             monkeypatch.setattr("stencil_nb.compile.backends.cuda.codegen.launch_shape._MOST_COARSENING", 4)

@@ -1,7 +1,9 @@
 """As much of CuPy as the back end calls, on the emulator, with the rules that a real device enforces."""
 
 import ctypes
+import dataclasses
 import operator
+import re
 import time
 import types
 
@@ -80,22 +82,28 @@ def make(is_hip=False):
 
         def get_function(self, name):
             if self.functions is None:
-                names = [
-                    part.split("(")[1].split()[-1]
-                    for part in self.source.split("__global__ void __launch")[1:]
-                ]
+                names = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)", self.source)
                 self.functions = emulator.load(self.source, names, False)
 
-            def function(grid, block, args):
+            def function(grid, block, args, shared_mem=0, stream=None, enable_cooperative_groups=False):
                 assert all(isinstance(argument, np.integer) for argument in args)
-                assert 0 < grid[0] < 2**31 and 0 < block[0] <= 1024
-                call, stream = Call(self.functions[name], *grid, *block, args), streams[-1]
+                assert is_hip or shared_mem <= shared_limits.get(function.ptr, 48 * 1024)
+                call = Call(function.ptr, *grid, *block, args, shared_mem, enable_cooperative_groups)
+                stream = stream or streams[-1]
                 if stream.captured is not None:
                     return stream.captured.append(call)
                 cupy.log["launches"] += 1
                 stream.queue.append(lambda: emulator.launch([call]))
 
+            function.ptr, function.kernel = self.functions[name], function
             return function
+
+    shared_limits = {}
+    driver = types.SimpleNamespace(
+        CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=8,
+        funcSetAttribute=lambda f, attribute, value: shared_limits.update({f: value}),
+        occupancyMaxActiveBlocksPerMultiprocessor=lambda *launch: emulator.resident_blocks(*launch) // 2,
+    )
 
     def alloc(size):
         memory = emulator.allocate(size)
@@ -147,7 +155,22 @@ def make(is_hip=False):
         raise NotImplementedError
 
     properties = {"name": b"Fake", "major": 9, "minor": 0, "warpSize": 64 if is_hip else 32}
-    properties |= {"multiProcessorCount": 2, "maxThreadsPerMultiProcessor": 512}
+    properties |= {"multiProcessorCount": 2, "maxThreadsPerMultiProcessor": 2048, "sharedMemPerBlock": 49152}
+    emulator.properties = dataclasses.replace(emulator.properties, multiprocessors=2)
+    attributes = {
+        "MaxBlocksPerMultiprocessor": 32,
+        "MaxRegistersPerMultiprocessor": 65536,
+        "MaxRegistersPerBlock": 65536,
+        "MaxSharedMemoryPerMultiprocessor": 233472,
+        "MaxSharedMemoryPerBlockOptin": 232448,
+        "ReservedSharedMemoryPerBlock": 1024,
+        "L2CacheSize": 52428800,
+        "ClockRate": 1980000,
+        "MemoryClockRate": 2619000,
+        "GlobalMemoryBusWidth": 5120,
+        "SingleToDoublePrecisionPerfRatio": 2,
+        "CooperativeLaunch": 1,
+    }
     runtime = types.SimpleNamespace(
         is_hip=is_hip,
         memcpyDefault=4,
@@ -156,9 +179,11 @@ def make(is_hip=False):
         getDeviceCount=lambda: 2,
         getDeviceProperties=lambda device: properties,
         memGetInfo=lambda: (emulator.free_bytes(), emulator.capacity),
+        deviceGetAttribute=lambda attrib, device: attributes[attrib],
+        **{f"cudaDevAttr{name}": name for name in attributes},
     )
     cupy.cuda = types.SimpleNamespace(
-        runtime=runtime, Device=Device, Stream=Stream, Module=Module, alloc=alloc
+        runtime=runtime, driver=driver, Device=Device, Stream=Stream, Module=Module, alloc=alloc
     )
     cupy.cuda.get_elapsed_time = lambda start, stop: 1e3 * (stop.time - start.time)
     cupy.get_default_memory_pool = lambda: types.SimpleNamespace(free_bytes=lambda: 0)

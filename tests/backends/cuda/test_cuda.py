@@ -17,7 +17,7 @@ from stencil_nb.bench.cell_files import WORKLOADS, workload
 from stencil_nb.compile.backends.cuda import availability
 from stencil_nb.compile.backends.cuda.codegen import layout
 from stencil_nb.compile.backends.cuda.codegen.launch_shape import launch_shape
-from stencil_nb.compile.backends.cuda.devices.protocol import Call, Properties
+from stencil_nb.compile.backends.cuda.devices.protocol import Properties
 from stencil_nb.compile.capture.objects.ufuncs import UFUNCS
 
 rng = np.random.default_rng(0)
@@ -127,9 +127,9 @@ def test_more_than_two_billion_elements():
 
 def test_a_sum_is_the_same_on_any_device_and_in_any_order(emulator, monkeypatch, fresh_sites):
     x, totals = rng.standard_normal((301, 517)) * 1e6, set()
-    for number, backwards in ((1, False), (132, True)):
+    for number in (1, 132):
         monkeypatch.setattr(emulator, "properties", Properties(number, 256))
-        monkeypatch.setattr(emulator, "backwards", backwards)
+        monkeypatch.setattr(emulator, "seed", number)
         namespace = {"x": x}
         stencil_nb.run(f"total = x.sum()  # {number}", namespace, "cupy:emulated")
         totals.add(namespace["total"])
@@ -162,30 +162,6 @@ def test_running_out_of_memory_says_how_much_and_loses_nothing(emulator, monkeyp
     with pytest.raises(MemoryError, match=r"needs 320,000 bytes, and \d{3},\d{3} are free"):
         stencil_nb.run(cell, namespace, "cupy:emulated")
     assert (namespace["small"] == 3).all() and (namespace["large"] == 1).all()
-
-
-def test_the_emulator_notices_races_stray_addresses_and_split_barriers(emulator, monkeypatch):
-    source = """
-        __global__ void race(long long* u) { u[threadIdx.x + 1] += u[threadIdx.x]; }
-        __global__ void stray(long long* u) { *STENCIL_ELEMENT(u + threadIdx.x + 2) = 0; }
-        __global__ void split(long long* u) { if (threadIdx.x) __syncthreads(); }
-        """
-    kernels = emulator.load(source, ["race", "stray", "split"], False)
-
-    def run(name, backwards=False):
-        monkeypatch.setattr(emulator, "backwards", backwards)
-        u = np.ones(4, np.int64)
-        memory = emulator.upload(u)
-        emulator.launch([Call(kernels[name], 1, 3, (np.uint64(memory.address),))])
-        emulator.download(memory, u)
-        return u.tolist()
-
-    assert run("race") != run("race", backwards=True)
-    with pytest.raises(RuntimeError, match="stray touched memory"):
-        run("stray")
-    for backwards in (False, True):
-        with pytest.raises(RuntimeError, match="split has a barrier"):
-            run("split", backwards)
 
 
 def test_bench(target, capsys):

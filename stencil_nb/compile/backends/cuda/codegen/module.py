@@ -13,7 +13,7 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.pipeline import run_passes
 from stencil_nb.compile.schedule.gpu.pipeline import PASSES
 
-_HEADERS = ("numpy.cuh", "stencil.cuh")
+_HEADERS = ("numpy.cuh", "primitives.cuh", "stencil.cuh")
 
 
 @functools.cache

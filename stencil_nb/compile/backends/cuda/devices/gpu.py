@@ -24,14 +24,43 @@ def current_device() -> int:
     return cuda.runtime.getDevice()
 
 
+def _properties(number: int, found: dict[str, Any]) -> Properties:
+    runtime = cuda.runtime
+    sizes = found["multiProcessorCount"], found["maxThreadsPerMultiProcessor"], found["warpSize"]
+    if runtime.is_hip:  # It lacks most of the attributes.
+        shared = found["sharedMemPerBlock"]
+        return Properties(
+            *sizes, shared_per_multiprocessor=shared, shared_per_block=shared, has_cooperative_launch=False
+        )
+
+    # CUDA 13 has the clocks only as attributes.
+    def attribute(name: int) -> int:
+        return runtime.deviceGetAttribute(name, number)
+
+    transfers_a_second = 2 * 1e3 * attribute(cuda.runtime.cudaDevAttrMemoryClockRate)
+    return Properties(
+        *sizes,
+        blocks_per_multiprocessor=attribute(cuda.runtime.cudaDevAttrMaxBlocksPerMultiprocessor),
+        registers_per_multiprocessor=attribute(cuda.runtime.cudaDevAttrMaxRegistersPerMultiprocessor),
+        registers_per_block=attribute(cuda.runtime.cudaDevAttrMaxRegistersPerBlock),
+        shared_per_multiprocessor=attribute(cuda.runtime.cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+        shared_per_block=attribute(cuda.runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin),
+        reserved_shared_per_block=attribute(cuda.runtime.cudaDevAttrReservedSharedMemoryPerBlock),
+        l2_bytes=attribute(cuda.runtime.cudaDevAttrL2CacheSize),
+        clock_hertz=1e3 * attribute(cuda.runtime.cudaDevAttrClockRate),
+        memory_bandwidth=transfers_a_second * attribute(cuda.runtime.cudaDevAttrGlobalMemoryBusWidth) / 8,
+        float32_to_float64=attribute(cuda.runtime.cudaDevAttrSingleToDoublePrecisionPerfRatio),
+        has_cooperative_launch=bool(attribute(cuda.runtime.cudaDevAttrCooperativeLaunch)),
+    )
+
+
 class Gpu(Hardware):
     def __init__(self, number: int) -> None:
         self._number = number
         found = cuda.runtime.getDeviceProperties(number)
         self.name, self.architecture = found["name"].decode(), f"sm_{found['major']}{found['minor']}"
-        self.properties = Properties(
-            found["multiProcessorCount"], found["maxThreadsPerMultiProcessor"], found["warpSize"]
-        )
+        self.properties = _properties(number, found)
+        self._shared_limits: dict[Any, int] = {}
         self._bandwidth: float | None = None
         with self._current():
             self._stream = cuda.Stream(non_blocking=True)
@@ -61,17 +90,41 @@ class Gpu(Hardware):
         with self._current():
             if cuda.runtime.is_hip:
                 options = ("-std=c++17", f"-ffp-contract={'fast' if fast_math else 'off'}")
-                module = cupy.RawModule(code=source, options=options)
-            else:
-                # CuPy's own compiler call would flush subnormals.
-                module = cuda.Module()
-                module.load(nvrtc.cubin(source, self.architecture, fast_math))
+                raw = cupy.RawModule(code=source, options=options)
+                return {name: raw.get_function(name).kernel for name in kernels}
+            # CuPy's own compiler call would flush subnormals.
+            module = cuda.Module()
+            module.load(nvrtc.cubin(source, self.architecture, fast_math))
             return {name: module.get_function(name) for name in kernels}
 
+    def _allow_shared(self, kernel: Any, size: int) -> None:
+        """A kernel has to opt in to more than 48 kB, its static shared memory included."""
+        if size > self._shared_limits.get(kernel, 0) and not cuda.runtime.is_hip:
+            limit = cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            cuda.driver.funcSetAttribute(kernel.ptr, limit, size)
+            self._shared_limits[kernel] = size
+
+    def resident_blocks(self, kernel: Any, threads: int, shared_bytes: int = 0) -> int:
+        with self._current():
+            self._allow_shared(kernel, shared_bytes)
+            each = cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(kernel.ptr, threads, shared_bytes)
+        return each * self.properties.multiprocessors
+
+    def _start(self, call: Call, stream: Any) -> None:
+        self._allow_shared(call.kernel, call.shared_bytes)
+        call.kernel(
+            (call.blocks,),
+            (call.threads,),
+            call.arguments,
+            shared_mem=call.shared_bytes,
+            stream=stream,
+            enable_cooperative_groups=call.is_cooperative,
+        )
+
     def launch(self, calls: Sequence[Call]) -> None:
-        with self._current(), self._stream:
+        with self._current():
             for call in calls:
-                call.kernel((call.blocks,), (call.threads,), call.arguments)
+                self._start(call, self._stream)
 
     def record(self, calls: Sequence[Call]) -> Callable[[], None]:
         if cuda.runtime.is_hip:  # CuPy captures no graphs there.
@@ -81,7 +134,7 @@ class Gpu(Hardware):
             stream.begin_capture()
             try:
                 for call in calls:
-                    call.kernel((call.blocks,), (call.threads,), call.arguments)
+                    self._start(call, stream)
             finally:
                 graph = stream.end_capture()
         return functools.partial(graph.launch, self._stream)

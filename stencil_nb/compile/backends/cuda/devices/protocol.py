@@ -8,19 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from stencil_nb.compile.backends.cuda.devices.cards import Properties as Properties
 from stencil_nb.compile.ir.nodes import Buffer, Shape
 
 THREADS = 256
 """In a block. stencil.cuh relies on it."""
-
-
-@dataclass(frozen=True)
-class Properties:
-    """The defaults are an H100's."""
-
-    multiprocessors: int = 132
-    threads_per_multiprocessor: int = 2048
-    warp: int = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +31,10 @@ class Call:
     blocks: int
     threads: int
     arguments: tuple[np.integer, ...]
+    shared_bytes: int = 0
+    """Dynamic shared memory for each block."""
+    is_cooperative: bool = False
+    """All blocks run at once, so that they can wait for each other. See `Hardware.resident_blocks`."""
 
 
 class Hardware(abc.ABC):
@@ -59,6 +55,10 @@ class Hardware(abc.ABC):
 
     @abc.abstractmethod
     def load(self, source: str, kernels: Sequence[str], fast_math: bool) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def resident_blocks(self, kernel: Any, threads: int, shared_bytes: int = 0) -> int:
+        """How many blocks of a loaded kernel the whole device can run at once."""
 
     @abc.abstractmethod
     def launch(self, calls: Sequence[Call]) -> None: ...
