@@ -78,7 +78,7 @@ def test_a_time_loop_is_replayed_as_a_graph_where_there_are_graphs(fake, matches
     report = matches_numpy(SMOOTH, u=FIELD, nt=1000)
     assert "Fake" in repr(report) and "GPU's own clock" in repr(report)
     assert 0 < report.device_seconds <= report.run_seconds and report.transfer_seconds > 0
-    assert fake.log["launches"] > 2000 if fake.cuda.runtime.is_hip else fake.log["launches"] < 200
+    assert 1000 < fake.log["launches"] < 1100 if fake.cuda.runtime.is_hip else fake.log["launches"] < 200
 
 
 @pytest.mark.parametrize("outer", [False, True])

@@ -19,10 +19,10 @@ def pipeline(settings: ScheduleSettings) -> Sequence[Pass]:
 
 def listing(program: Program, stage: str, place: str, settings: ScheduleSettings) -> str:
     if stage != "ptx":
-        return generate(program).listing
+        return generate(program, settings).listing
     from stencil_nb.compile.backends.cuda.devices import nvrtc
 
-    module = generate(program)
+    module = generate(program, settings)
     ptx = nvrtc.annotated_ptx(module.source, availability.architecture(place))
     sources = {kernel.name: kernel.source for kernel in module.control.kernels}
     sources["control"] = module.control.source
@@ -32,4 +32,4 @@ def listing(program: Program, stage: str, place: str, settings: ScheduleSettings
 def build(
     program: Program, place: str, threads: int, fast_math: bool, settings: ScheduleSettings
 ) -> Executable:
-    return Executable(program, availability.hardware(place), fast_math)
+    return Executable(program, availability.hardware(place), fast_math, settings)

@@ -1,18 +1,22 @@
-"""Source for the *control kernel*, which runs the loops, branches and scalars on one thread of the device.
+"""Source for the *control code*, which runs the loops, branches and scalars on one thread of the device.
 
-The control kernel runs until it comes to array work, notes in `State` which *phase* that is, and returns. A
-kernel does nothing unless its phase has the turn, and the control kernel goes on only from the phase that has
-just been launched. So the host can queue whatever it expects, far ahead: a wrong guess costs a few empty
-launches, and a loop stops on its exact iteration without the host's looking.
+The control code is the function `go_on`. It runs until it comes to array work, notes in `State` which *phase*
+that is, and returns. A kernel does nothing unless its phase has the turn, and the last block of a phase's
+last kernel calls `go_on` again. So the host can queue whatever it expects, far ahead: a wrong guess costs a
+few empty launches, and a loop stops on its exact iteration without the host's looking.
+
+The *control kernel* calls `go_on` from any phase. It serves those that have no kernels, such as the start.
 
 `backends/control_flow.py` shows the form of a loop.
 """
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import assert_never
+
+import numpy as np
 
 from stencil_nb.compile.backends import control_flow
 from stencil_nb.compile.backends.control_flow import FINAL_AT, Moves, PoolMemory, carry_moves, next_counter
@@ -27,6 +31,13 @@ from stencil_nb.compile.schedule.gpu.fusion import GpuFuser, GpuKernel
 START, FINISHED, FAILED = 0, -1, -2
 _ITERATIONS_PER_LAUNCH = 1 << 18
 """The most iterations of inner loops in one launch, so that the host can stop a loop that never ends."""
+GO_ON = "__device__ void go_on(State* __restrict__ state, int finished)"
+_CONTROL_KERNEL = """\
+extern "C" __global__ void __launch_bounds__(1) control(State* state, int finished)
+{
+    if (state->phase == finished) go_on(state, finished);
+}
+"""
 
 
 @dataclass(frozen=True)
@@ -46,11 +57,18 @@ class PhaseLoop:
 
 
 class _StateCode(Code):
-    """Every symbol is a member of `State`."""
+    """Every symbol and every size is a member of `State`."""
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         self._layout = layout
+        self._members: dict[Hashable, ir.Var] = {}
+
+    def lift(self, key: Hashable, hint: str, value: int, kind: str = "Index") -> str:
+        dtype = self._layout.index_type if kind == "Index" else np.dtype(np.int64)
+        member = self._members.setdefault(key, ir.Var(hint, dtype))
+        self._layout.constants[member] = value
+        return self.name(member)
 
     def name(self, symbol: ir.Symbol) -> str:
         return self._layout.field(symbol)
@@ -71,26 +89,32 @@ class Control:
         self.calls: dict[int, ir.Call] = {}
         """By the numbers of their phases, which have no kernels."""
         self.element_statements: list[ir.Assign] = []
+        self.touches_arrays = False
+        """Whether the control code reads or writes any element."""
         self.serial_loops: list[ir.Loop] = []
         """The innermost loops over elements, which run on the one thread."""
         self.storage: dict[ir.Buffer | PoolMemory, ir.Buffer] = {}
         """Each field that needs memory of our own, and the buffer whose layout that has."""
         self.whole = self._phase_loop = PhaseLoop(None)
-        code.add("if (state->phase != finished) return;")
         if any(isinstance(s, ir.Loop) and s is not program.loop for s in walk.statements(program.body)):
             code.add(f"int iterations_left = {_ITERATIONS_PER_LAUNCH};")
         with code.under("switch (finished)"):
             self._label(START)
             self._block(program.body)
         code.add("state->phase = FINISHED;")
+        self.source = "\n".join(
+            [code.names.resolve("\n".join([GO_ON, "{", *code.lines, "}", ""])), _CONTROL_KERNEL]
+        )
+        for kernel in self.kernels:
+            kernel.close(self.touches_arrays)
         self.storage |= {f: f for f in layout.fields if isinstance(f, ir.Buffer) and f.front}
-        self.source = code.source("control", 1, ["State* __restrict__ state", "int finished"])
 
     def _label(self, phase: int) -> None:
         self.code.lines.append(f"    case {phase}:;")
 
     def _element(self, part: ir.Access | ir.Position) -> str:
         indices = Indices(self.code, (), (), ())
+        self.touches_arrays |= bool(walk.loads(part))
         return indices.position(part) if isinstance(part, ir.Position) else indices.element(part)
 
     def _with_value(self, value: ir.Expr, template: str) -> None:
@@ -131,7 +155,9 @@ class Control:
             number = next(self._numbers)
             names = (f"kernel_at_line_{kernel.stages[0].statement.spans[-1].line}" for kernel in kernels)
             sources = [
-                KernelSource(kernel, self._kernel_names.fresh(name), number, self._layout)
+                KernelSource(
+                    kernel, self._kernel_names.fresh(name), number, kernel is kernels[-1], self._layout
+                )
                 for kernel, name in zip(kernels, names, strict=True)
             ]
             self.kernels += sources

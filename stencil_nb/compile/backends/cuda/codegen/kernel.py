@@ -6,11 +6,9 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import assert_never
 
-import numpy as np
-
 from stencil_nb.compile.backends.cuda.codegen.expressions import Code, Indices, ascii_name, type_name
 from stencil_nb.compile.backends.cuda.codegen.launch_shape import launch_shape
-from stencil_nb.compile.backends.cuda.codegen.layout import FINAL_ITERATION, Layout, Scratch
+from stencil_nb.compile.backends.cuda.codegen.layout import FINAL_ITERATION, FINISHED_BLOCKS, Layout, Scratch
 from stencil_nb.compile.backends.cuda.codegen.register_queue import RegisterQueue, register_queues
 from stencil_nb.compile.backends.cuda.devices.protocol import THREADS, Properties
 from stencil_nb.compile.ir import nodes as ir
@@ -27,13 +25,16 @@ _KINDS = {
 }
 _WORTH_A_BLOCK = 128
 """A reduction along an axis gives each result a whole block from this many terms."""
+_MANY_LOADS = 4
+"""From this many, unrolling takes registers that would hide more latency if they went to further warps."""
 TOTAL_BYTES = 32
 """The most that one block's share of a reduction takes."""
 
 
 class KernelSource:
-    def __init__(self, kernel: GpuKernel, name: str, phase: int, layout: Layout) -> None:
-        self.kernel, self.name, self._layout = kernel, name, layout
+    def __init__(self, kernel: GpuKernel, name: str, phase: int, ends_phase: bool, layout: Layout) -> None:
+        self.kernel, self.name, self._ends_phase, self._layout = kernel, name, ends_phase, layout
+        self._phase = phase
         self.code = code = Code()
         self.scratch: list[Scratch] = []
         """For each reduction, the memory for the blocks' totals."""
@@ -47,8 +48,28 @@ class KernelSource:
             self._along_an_axis(kernel.reductions[0])
         else:
             self._parts()
-        qualifier = "" if self.scratch else "const "
-        self.source = code.source(name, THREADS, [f"{qualifier}State* __restrict__ state"])
+
+    def close(self, control_touches_arrays: bool) -> None:
+        """Write what the last block to finish does: it completes the reductions, and ends the phase."""
+        code, field = self.code, self._layout.field
+        has_epilogue = bool(self.scratch) or self._ends_phase
+        if has_epilogue:
+            fence = "FENCE" if self.scratch or control_touches_arrays else "NO_FENCE"
+            with code.under(f"if (grid::is_last_block<grid::{fence}>({field(FINISHED_BLOCKS)}))"):
+                for reduction, scratch in zip(self.kernel.reductions, self.scratch, strict=False):
+                    self._combine(reduction, scratch)
+                if self._ends_phase:
+                    code.add(f"if (threadIdx.x == 0) go_on(state, {self._phase});")
+        state = "State* state" if has_epilogue else "const State* __restrict__ state"
+        self.source = code.source(self.name, THREADS, [state])
+
+    def _combine(self, reduction: ir.Reduce, scratch: Scratch) -> None:
+        assert isinstance(reduction.result, ir.Var)
+        code, field, total = self.code, self._layout.field, self._totals[reduction.result]
+        code.add(f"{total} = {self._neutral(reduction)};")
+        arguments = ", ".join([total, field(scratch), "gridDim.x"])
+        with code.under(f"if (grid::over_grid<grid::{_KINDS[reduction.op]}>({arguments}))"):
+            code.add(f"{field(reduction.result)} = grid::result({total});")
 
     def geometry(self, device: Properties) -> tuple[int, dict[Hashable, int]]:
         """The number of blocks, and the value of each parameter."""
@@ -111,13 +132,9 @@ class KernelSource:
                 self._part(part, number, block)
             block = f"blockIdx.x - {end}"
         for reduction, total in zip(self.kernel.reductions, totals, strict=True):
-            assert isinstance(reduction.result, ir.Var)
             self.scratch.append(Scratch("block_totals", reduction.result))
-            count = ir.Var("finished_blocks", np.dtype(np.uint32))
-            field = self._layout.field
-            arguments = ", ".join([total, self._neutral(reduction), field(self.scratch[-1]), field(count)])
-            with code.under(f"if (grid::over_grid<grid::{_KINDS[reduction.op]}>({arguments}))"):
-                code.add(f"{field(reduction.result)} = grid::result({total});")
+            memory = self._layout.field(self.scratch[-1])
+            code.add(f"grid::hand_in<grid::{_KINDS[reduction.op]}>({total}, {memory}, blockIdx.x);")
 
     def _extents(self, number: int, shape: ir.Shape, axes: Sequence[str]) -> list[str]:
         lengths = zip(axes, shape, strict=True)
@@ -160,6 +177,8 @@ class KernelSource:
             queues = queues if self.kernel.loop else register_queues(self.kernel, part, code)
             for stage, own in zip(part.stages, queues, strict=True):
                 self._fill(part, stage, axes, own)
+            if len(walk.loads(*(stage.statement.value for stage in part.stages))) >= _MANY_LOADS:
+                code.add("#pragma unroll 1")
             with code.under(f"for (Index {axes[0]} = first; {axes[0]} < last; {axes[0]}++)"):
                 self._stages(part, axes, queues)
 

@@ -16,6 +16,8 @@ from stencil_nb.compile.schedule.obstacles import MAX_DISTANCE
 PHASE = ir.Var("phase", np.dtype(np.int32))
 """Which kernels have the turn."""
 FINAL_ITERATION = ir.Var("is_final_iteration", ir.BOOL)
+FINISHED_BLOCKS = ir.Var("finished_blocks", np.dtype(np.uint32))
+"""How many blocks of the running kernel have ended. It is zero between kernels."""
 NARROW_LIMIT = 2**30
 """Below this, an index fits 32 bits with room for a block's overhang and a wrap's second period."""
 
@@ -37,6 +39,8 @@ class Layout:
         self._names = Names(KEYWORDS)
         self.fields: dict[Field, str] = {PHASE: self._names.fresh(PHASE.name)}
         """The members of the `State` struct."""
+        self.constants: dict[Field, int] = {}
+        """The members that hold a size, which the host sets."""
         sizes = [1]
         for statement in walk.statements(program.body):
             # A kernel's box may be a little larger than the statement's.

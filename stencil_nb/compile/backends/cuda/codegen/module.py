@@ -5,13 +5,14 @@ import re
 from pathlib import Path
 
 from stencil_nb.compile.backends import KernelSummary
-from stencil_nb.compile.backends.cuda.codegen.control import FAILED, FINISHED, Control
+from stencil_nb.compile.backends.cuda.codegen.control import FAILED, FINISHED, GO_ON, Control
 from stencil_nb.compile.backends.cuda.codegen.expressions import type_name
 from stencil_nb.compile.backends.cuda.codegen.layout import Layout
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.pipeline import run_passes
 from stencil_nb.compile.schedule.gpu.pipeline import PASSES
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 _HEADERS = ("numpy.cuh", "primitives.cuh", "stencil.cuh")
 
@@ -21,13 +22,14 @@ def _headers() -> str:
     return "\n".join(Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _HEADERS)
 
 
-def generate(program: ir.Program) -> "Module":
-    return Module(program, run_passes(program, PASSES))
+def generate(program: ir.Program, settings: ScheduleSettings) -> "Module":
+    return Module(program, run_passes(program, PASSES), settings)
 
 
 class Module:
-    def __init__(self, program: ir.Program, lowered: ir.Program) -> None:
+    def __init__(self, program: ir.Program, lowered: ir.Program, settings: ScheduleSettings) -> None:
         """`lowered` is `program` after the GPU's passes."""
+        self.settings = settings
         flows_to = walk.flows_to(program.body)
         targets = {target.buffer for target in map(walk.target_of, walk.statements(program.body)) if target}
         self.changed = {s for s in program.inputs if not targets.isdisjoint((s, *flows_to.get(s, ())))}
@@ -39,7 +41,7 @@ class Module:
         self.layout = Layout(program)
         self.control = Control(self.layout, flows_to)
         self._index = f"typedef {type_name(self.layout.index_type)} Index;"
-        functions = [*(kernel.source for kernel in self.control.kernels), self.control.source]
+        functions = [f"{GO_ON};\n", *(kernel.source for kernel in self.control.kernels), self.control.source]
         endings = f"enum {{ FINISHED = {FINISHED}, FAILED = {FAILED} }};\n"
         self._body = "\n".join([endings, self.layout.declaration(), *functions])
 

@@ -101,28 +101,40 @@ template <class Kind, class T> DEVICE bool over_block(Total<T>& total) {
     return threadIdx.x == 0;
 }
 
-// The same for the grid. Whichever block finishes last combines the blocks' totals, always in one order.
-template <class Kind, class T>
-DEVICE bool over_grid(Total<T>& total, Total<T> neutral, void* memory, unsigned& finished) {
-    __shared__ bool is_last;
-    Total<T>* totals = (Total<T>*)memory;
-    if (over_block<Kind>(total)) {
-        element(totals + blockIdx.x) = total;
-        __threadfence();
-        is_last = atomicAdd(&finished, 1u) == gridDim.x - 1;
-    }
-    __syncthreads();
-    if (!is_last) return false;
-    __threadfence();
-    total = neutral;
-    for (unsigned block = threadIdx.x; block < gridDim.x; block += THREADS) {
+// Each block leaves its total in `memory`.
+template <class Kind, class T> DEVICE void hand_in(Total<T> total, void* memory, unsigned block) {
+    if (over_block<Kind>(total)) element((Total<T>*)memory + block) = total;
+}
+
+// When all have, one block combines them, always in one order.
+template <class Kind, class T> DEVICE bool over_grid(Total<T>& total, void* memory, unsigned blocks) {
+    for (unsigned block = threadIdx.x; block < blocks; block += THREADS) {
         // Volatile, to pass this multiprocessor's cache.
         union { long long words[sizeof(Total<T>) / 8]; Total<T> total; } other;
         for (unsigned word = 0; word < sizeof(Total<T>) / 8; word++)
-            other.words[word] = ((volatile long long*)(totals + block))[word];
+            other.words[word] = ((volatile long long*)((Total<T>*)memory + block))[word];
         merge<Kind>(total, other.total);
     }
-    if (threadIdx.x == 0) finished = 0;
     return over_block<Kind>(total);
+}
+
+// With a fence, the last block sees all that the others have stored. Without, it knows only that they have
+// done with `State`. That spares each block a wait for its stores, and its multiprocessor an emptied cache.
+enum Fence { NO_FENCE, FENCE };
+
+// Says to all the threads of a block whether every other block has been here.
+template <Fence fence> DEVICE bool is_last_block(unsigned& finished) {
+    __shared__ bool is_last;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        if (fence) __threadfence();
+        is_last = atomicAdd(&finished, 1u) == gridDim.x - 1;
+        if (is_last) {
+            finished = 0;
+            __threadfence();
+        }
+    }
+    __syncthreads();
+    return is_last;
 }
 }  // namespace grid

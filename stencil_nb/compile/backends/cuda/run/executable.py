@@ -11,6 +11,7 @@ from stencil_nb.compile.backends.cuda.devices.protocol import Hardware
 from stencil_nb.compile.backends.cuda.run.launch import Launch, Shared
 from stencil_nb.compile.backends.mirrors import Mirrors, Placement
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 
 @functools.lru_cache(maxsize=256)
@@ -22,8 +23,11 @@ class Executable:
     revision = None
     threads = 1
 
-    def __init__(self, program: ir.Program, hardware: Hardware, fast_math: bool) -> None:
-        module, start, misses = generate(program), time.perf_counter(), _load.cache_info().misses
+    def __init__(
+        self, program: ir.Program, hardware: Hardware, fast_math: bool, settings: ScheduleSettings
+    ) -> None:
+        module = generate(program, settings)
+        start, misses = time.perf_counter(), _load.cache_info().misses
         names = *(kernel.name for kernel in module.control.kernels), "control"
         functions = _load(hardware, module.source, names, fast_math)
         self.compile_seconds = (time.perf_counter() - start) * (_load.cache_info().misses > misses)

@@ -1,4 +1,4 @@
-"""Guess the order of a program's launches, and queue them as CUDA graphs. `control` makes any guess safe."""
+"""Guess the order of a program's launches, and queue them as CUDA graphs. Phases make any guess safe."""
 
 import functools
 import itertools
@@ -81,13 +81,14 @@ class Replay:
         arguments = np.uint64(self.state.address), *self._arguments(source.code, values)
         return Call(self._functions[source.name], blocks, THREADS, arguments)
 
+    def _control(self, finished: int) -> Call:
+        """Go on from a phase, if it has the turn."""
+        return Call(self._functions["control"], 1, 1, (np.uint64(self.state.address), np.int32(finished)))
+
     def _of(self, phase: Phase) -> list[Call]:
-        """A phase's kernels, and then the control kernel."""
+        """A phase's kernels, of which the last goes on to the next phase, or else the control kernel."""
         if phase.number not in self._calls:
-            code, state = self._module.control.code, np.uint64(self.state.address)
-            sizes = self._arguments(code, code.sizes)
-            control = Call(self._functions["control"], 1, 1, (state, np.int32(phase.number), *sizes))
-            self._calls[phase.number] = [*map(self._kernel, phase.kernels), control]
+            self._calls[phase.number] = [*map(self._kernel, phase.kernels)] or [self._control(phase.number)]
         return self._calls[phase.number]
 
     def queue_until_a_call(self, phase: int) -> None:

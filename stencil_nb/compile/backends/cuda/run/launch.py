@@ -59,7 +59,10 @@ class Launch(ResumableLaunch):
     ) -> None:
         self._shared, self._mirrors = shared, mirrors
         self._module, self._hardware = shared.module, shared.hardware
-        super().__init__(self._module.program, dict.fromkeys(self._module.layout.fields, 0) | scalars)
+        layout = self._module.layout
+        super().__init__(
+            self._module.program, {**dict.fromkeys(layout.fields, 0), **layout.constants, **scalars}
+        )
         self._arrays: dict[int, Any] = {}
         """By its address on the device, the array that the user has or will have for each memory."""
         self._own: dict[int, Memory] = {}
