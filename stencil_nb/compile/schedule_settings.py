@@ -11,7 +11,7 @@ from typing import Any
 MAX_DEPTH = 64
 _LARGEST = {"depth": MAX_DEPTH, "tile": 10**9, "chunk": 10**9, "halo": MAX_DEPTH}
 _WHEN_OFF = {"depth": 1, "tile": 0, "chunk": 0, "halo": 1}
-_SWITCHES = ("fuse", "fold", "spare", "pair", "simd", "tune", "overlap")
+_SWITCHES = ("fuse", "fold", "spare", "pair", "simd", "tune", "overlap", "resident")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class ScheduleSettings:
     halo: int | None = None
     """On ranks: the iterations between two halo exchanges."""
     overlap: bool | None = None
+    resident: bool | None = None
+    """On a GPU: the whole loop runs in one launch."""
     has_other_writers: bool = False
     """Not a setting: another thread or process may write to the arrays meanwhile."""
 
