@@ -1,7 +1,7 @@
-"""What a user asks of the schedule on CPU threads, as in `depth=8,tile=32,fold=off`.
+"""What a user asks of the schedule, as in `depth=8,tile=32,fold=off`.
 
-`depth`, `tile`, `chunk`, `split` and `tune` change only tables, and so compile nothing, except that `depth=1`
-turns `pair` off. `simd=off` leaves reductions vectorised.
+On CPU threads, `depth`, `tile`, `chunk`, `split` and `tune` change only tables, and so compile nothing,
+except that `depth=1` turns `pair` off. `simd=off` leaves reductions vectorised.
 """
 
 import re
@@ -10,8 +10,10 @@ from typing import Any
 
 MAX_DEPTH = 64
 _LARGEST = {"depth": MAX_DEPTH, "tile": 10**9, "chunk": 10**9, "halo": MAX_DEPTH}
-_WHEN_OFF = {"depth": 1, "tile": 0, "chunk": 0, "halo": 1}
-_SWITCHES = ("fuse", "fold", "spare", "pair", "simd", "tune", "overlap", "resident")
+_LARGEST |= {"warps": 32, "prefetch": 4, "loaders": 4}
+_WHEN_OFF = {"depth": 1, "tile": 0, "chunk": 0, "halo": 1, "warps": 1, "prefetch": 1, "loaders": 0}
+_SWITCHES = ("fuse", "fold", "spare", "pair", "simd", "tune", "overlap", "resident", "staging")
+_PAIRS = ("split", "cells")
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,23 @@ class ScheduleSettings:
     overlap: bool | None = None
     resident: bool | None = None
     """On a GPU: the whole loop runs in one launch."""
+    cells: tuple[int, int] | None = None
+    """On a GPU, as those below are: the rows and columns of a tile that one thread computes."""
+    warps: int | None = None
+    prefetch: int | None = None
+    """The planes that are on their way from memory."""
+    staging: bool | None = None
+    """They go to shared memory first."""
+    loaders: int | None = None
+    """The warps that only load."""
     has_other_writers: bool = False
     """Not a setting: another thread or process may write to the arrays meanwhile."""
+
+    @property
+    def asks_for_tiles(self) -> bool:
+        """On a GPU, whether it wants them whatever their speed."""
+        shapes = self.cells, self.warps, self.prefetch, self.staging, self.loaders
+        return self.fuse and ((self.depth or 1) > 1 or any(shape is not None for shape in shapes))
 
 
 def parse_settings(text: str) -> ScheduleSettings:
@@ -50,8 +67,8 @@ def parse_settings(text: str) -> ScheduleSettings:
     settings: dict[str, Any] = {}
     for item in re.sub(r"\s*=\s*", "=", text.lower()).replace(",", " ").split():
         name, _, value = item.partition("=")
-        if name not in (*_LARGEST, "split", *_SWITCHES):
-            known = ", ".join([*_LARGEST, "split", *_SWITCHES])
+        if name not in (*_LARGEST, *_PAIRS, *_SWITCHES):
+            known = ", ".join([*_LARGEST, *_PAIRS, *_SWITCHES])
             raise ValueError(f"unknown schedule setting {name!r}. The settings are {known}.")
         if value != "auto":
             settings[name] = _setting(name, value)
@@ -67,6 +84,12 @@ def _setting(name: str, value: str) -> Any:
         if not (parts := re.fullmatch(r"([1-9][0-9]{0,3})x([1-9][0-9]{0,3})", value)):
             raise ValueError(f"the schedule's split is threads along two axes, such as 4x2, not {value!r}")
         return int(parts[1]), int(parts[2])
+    if name == "cells":
+        if not (parts := re.fullmatch(r"(?:([1-8])x)?([1-8])", value)):
+            raise ValueError(
+                f"the schedule's cells is from 1 to 8, or rows by columns as in 4x2, not {value!r}"
+            )
+        return int(parts[1] or 1), int(parts[2])
     if value == "off":
         return _WHEN_OFF[name]
     if not re.fullmatch("[1-9][0-9]{0,9}", value) or int(value) > _LARGEST[name]:

@@ -10,8 +10,8 @@ from support.generators.time_loops import draw_schedule
 from support.oracle import ROOT, assert_matches, prepare, read_case, run
 
 import stencil_nb
+from stencil_nb.compile.backends.autotune import Tuner
 from stencil_nb.compile.backends.numba.run import plans
-from stencil_nb.compile.backends.numba.run.autotune import Tuner
 from stencil_nb.compile.schedule.cpu.cost_model import rank_tilings
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling, neighbours_of
 from stencil_nb.compile.schedule_settings import ScheduleSettings, parse_settings

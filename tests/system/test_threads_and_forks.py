@@ -13,10 +13,10 @@ from support.oracle import run, usable
 from support.processes import finish, in_a_child, needs_fork, start
 from support.racing import check, compiled, together
 
+from stencil_nb.compile.backends.autotune import Tuner
 from stencil_nb.compile.backends.numba import jit
 from stencil_nb.compile.backends.numba.llvm import machine_code
 from stencil_nb.compile.backends.numba.run import scratch
-from stencil_nb.compile.backends.numba.run.autotune import Tuner
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
 from stencil_nb.runtime.dispatch import variants
 

@@ -9,9 +9,9 @@ from support.oracle import usable
 
 from stencil_nb.compile.backends.cuda import availability, codegen
 from stencil_nb.compile.backends.cuda.devices import nvrtc
-from stencil_nb.compile.backends.cuda.devices.cards import CARDS
 from stencil_nb.compile.backends.cuda.devices.emulator import Traffic
 from stencil_nb.compile.backends.cuda.devices.protocol import Call
+from stencil_nb.compile.schedule.gpu.cards import CARDS
 
 # `flaw` switches on a mistake.
 KERNELS = {

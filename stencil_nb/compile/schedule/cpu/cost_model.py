@@ -13,7 +13,7 @@ footprint but fetches more elements twice. Main memory works during the first it
 
 Needs: this machine's cache sizes and memory bandwidth. The other figures only have to be in proportion.
 
-Right because a tiling changes only the speed. `backends/numba/run/autotune.py` times the best few.
+Right because a tiling changes only the speed. `backends/autotune.py` times the best few.
 """
 
 import math

@@ -22,9 +22,9 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.backends import host_calls
-from stencil_nb.compile.backends.cuda.devices.cards import CARDS, MOST_THREADS, Properties
 from stencil_nb.compile.backends.cuda.devices.protocol import Call, Hardware, Memory
 from stencil_nb.compile.ir.nodes import Buffer, Shape
+from stencil_nb.compile.schedule.gpu.cards import CARDS, MOST_THREADS, Properties
 from stencil_nb.system.cache import cached
 
 _OPTIONS = "-std=c++17 -ffp-contract=off -fno-strict-aliasing -U_FORTIFY_SOURCE -fvisibility=hidden -fPIC -w"

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import cupy
@@ -12,6 +13,7 @@ from stencil_nb.compile.backends.cuda.devices import nvrtc
 from stencil_nb.compile.backends.cuda.devices.protocol import Call, Hardware, Memory, Properties
 from stencil_nb.compile.errors import TargetError
 from stencil_nb.compile.ir.nodes import Buffer, Shape
+from stencil_nb.compile.schedule.gpu.cards import typical_of
 
 _COPY_BYTES = 1 << 30
 
@@ -29,17 +31,19 @@ def _properties(number: int, found: dict[str, Any]) -> Properties:
     sizes = found["multiProcessorCount"], found["maxThreadsPerMultiProcessor"], found["warpSize"]
     if runtime.is_hip:  # It lacks most of the attributes.
         shared = found["sharedMemPerBlock"]
-        return Properties(
-            *sizes, shared_per_multiprocessor=shared, shared_per_block=shared, has_cooperative_launch=False
-        )
+        lacking = Properties(*sizes, has_cooperative_launch=False, has_shuffles=False)
+        return replace(lacking, shared_per_multiprocessor=shared, shared_per_block=shared)
 
     # CUDA 13 has the clocks only as attributes.
     def attribute(name: int) -> int:
         return runtime.deviceGetAttribute(name, number)
 
     transfers_a_second = 2 * 1e3 * attribute(cuda.runtime.cudaDevAttrMemoryClockRate)
-    return Properties(
-        *sizes,
+    return replace(
+        typical_of(f"sm_{found['major']}{found['minor']}"),
+        multiprocessors=sizes[0],
+        threads_per_multiprocessor=sizes[1],
+        warp=sizes[2],
         blocks_per_multiprocessor=attribute(cuda.runtime.cudaDevAttrMaxBlocksPerMultiprocessor),
         registers_per_multiprocessor=attribute(cuda.runtime.cudaDevAttrMaxRegistersPerMultiprocessor),
         registers_per_block=attribute(cuda.runtime.cudaDevAttrMaxRegistersPerBlock),

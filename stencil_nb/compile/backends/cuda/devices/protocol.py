@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.backends.cuda.devices.cards import Properties as Properties
 from stencil_nb.compile.ir.nodes import Buffer, Shape
+from stencil_nb.compile.schedule.gpu.cards import Properties as Properties
 
 THREADS = 256
 """In a block. stencil.cuh relies on it."""

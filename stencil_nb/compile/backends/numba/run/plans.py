@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from stencil_nb.compile.backends.autotune import Tuner
 from stencil_nb.compile.backends.numba.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.numba.codegen.module import Module
-from stencil_nb.compile.backends.numba.run.autotune import Tuner
 from stencil_nb.compile.backends.numba.run.scratch import rounded_up
 from stencil_nb.compile.backends.numba.run.tables import Function, PlanParameters, Tables, record_cells
 from stencil_nb.compile.ir import nodes as ir

@@ -1,18 +1,18 @@
-"""Choose among the model's best tilings by timing them on the run's own steps, and remember the choice.
+"""Time each of a model's best tilings twice, on the run's own steps, and remember the fastest."""
 
-Each tiling is timed twice. Only the loop that does the most work is tuned.
-"""
+from collections.abc import Hashable, Sequence
+from typing import Generic, TypeVar
 
-from collections.abc import Sequence
-
-from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
 from stencil_nb.system.cache import cache_get, cache_put
+
+Tiling = TypeVar("Tiling", bound=Hashable)
+"""Its `repr` is what is stored."""
 
 _HOPELESS = 1.4
 """A tiling that takes this many times the best one's time gets no further trial."""
 
 
-class Tuner:
+class Tuner(Generic[Tiling]):
     def __init__(self, candidates: Sequence[Tiling], key: object) -> None:
         """`key` holds all that the best choice depends on."""
         self._seconds: dict[Tiling, float] = {}

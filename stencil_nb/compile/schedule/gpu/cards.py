@@ -1,4 +1,8 @@
-"""What a card reports about itself, and what three common ones do."""
+"""A card as data: what it reports about itself, and the rates and latencies of its architecture.
+
+The three cards here follow NVIDIA's data sheets, and the programming guide's table of throughput. The
+latencies are round figures from published microbenchmarks. This project has measured none of them.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -28,6 +32,20 @@ class Properties:
     float32_to_float64: int = 2
     """The ratio of their peak rates."""
     has_cooperative_launch: bool = True
+    has_shuffles: bool = True
+    """CUDA's, among 32 lanes."""
+    has_async_copies: bool = True
+    float32_rate: int = 128
+    """Of one multiprocessor, in operations a cycle."""
+    memory_rate: int = 32
+    """The same for shuffles, and for words of shared memory or of the L1 cache."""
+    memory_latency: int = 660
+    """In cycles, as the next is."""
+    float64_latency: int = 8
+
+    @property
+    def float64_rate(self) -> float:
+        return self.float32_rate / self.float32_to_float64
 
 
 @dataclass(frozen=True)
@@ -45,6 +63,8 @@ _A100 = replace(
     l2_bytes=40 << 20,
     clock_hertz=1.41e9,
     memory_bandwidth=1555e9,
+    float32_rate=64,
+    memory_latency=570,
 )
 _T4 = replace(
     _H100,
@@ -58,5 +78,18 @@ _T4 = replace(
     clock_hertz=1.59e9,
     memory_bandwidth=320e9,
     float32_to_float64=32,
+    has_async_copies=False,
+    float32_rate=64,
+    memory_rate=16,
+    memory_latency=450,
+    float64_latency=48,
 )
 CARDS = {"T4": Card("sm_75", _T4), "A100": Card("sm_80", _A100), "H100": Card("sm_90", _H100)}
+
+
+def typical_of(architecture: str) -> Properties:
+    """Those of the newest card here that is no newer than `sm_86` or the like."""
+    capability = int(architecture.removeprefix("sm_"))
+    if capability < 80:
+        return _T4
+    return _A100 if capability == 80 else replace(_A100, float32_rate=128) if capability < 90 else _H100
