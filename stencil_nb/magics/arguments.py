@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from stencil_nb.runtime.background.sliders import Range
+from stencil_nb.runtime.background.slider_values import Range
 from stencil_nb.runtime.session.listings import known_listing
 from stencil_nb.runtime.session.targets import known, targets
 from stencil_nb.shared_flags import HELP, explained

@@ -1,12 +1,15 @@
 """What the program that asked for this cell can show."""
 
 import importlib.util
+import os
 import sys
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
 from stencil_nb.widgets.progress import NotebookProgress, ProgressDisplay, TerminalProgress
+
+_NEEDS_A_BROWSER = "needs a notebook that is open in a browser."
 
 
 def _request(shell: InteractiveShell) -> dict[str, Any]:
@@ -30,9 +33,16 @@ def progress_display(shell: InteractiveShell) -> ProgressDisplay | None:
     return TerminalProgress() if not _request(shell) and sys.stderr.isatty() else None
 
 
-def why_no_panel(shell: InteractiveShell) -> str | None:
+def why_no_picture(shell: InteractiveShell) -> str | None:
     """The end of a sentence."""
     missing = [name for name in ("anywidget", "bokeh", "ipywidgets") if not importlib.util.find_spec(name)]
     if missing:
         return f"needs the notebook extra, or `pip install {' '.join(missing)}`."
-    return None if in_live_notebook(shell) else "needs a notebook that is open in a browser."
+    return None if _request(shell) else _NEEDS_A_BROWSER
+
+
+def why_no_panel(shell: InteractiveShell) -> str | None:
+    """The end of a sentence."""
+    # Voila runs the cells as nbconvert does, and then hands the kernel to a browser.
+    has_a_browser = in_live_notebook(shell) or "VOILA_PREHEAT" in os.environ
+    return why_no_picture(shell) or (None if has_a_browser else _NEEDS_A_BROWSER)

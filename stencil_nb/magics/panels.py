@@ -2,8 +2,10 @@
 
 import ast
 import contextlib
+import dataclasses
+import sys
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 from IPython.core.error import UsageError
@@ -11,17 +13,21 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
 from stencil_nb.magics.cell_source import CellSource
+from stencil_nb.runtime.background.slider_values import Range
 from stencil_nb.runtime.reach.reachable import Reach
 from stencil_nb.runtime.session.report import Report
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
 from stencil_nb.runtime.snapshots.private_copy import CannotIsolate, PrivateCopy
 from stencil_nb.system.machine import copy_bandwidth, usable_cores
-from stencil_nb.widgets.drawing.still import Still
+from stencil_nb.widgets.drawing.colours import Painter
+from stencil_nb.widgets.drawing.saved_output import SavedOutput, last_picture
 from stencil_nb.widgets.panel.background import BackgroundRun
 from stencil_nb.widgets.panel.live import LiveFeed
 from stencil_nb.widgets.panel.panel import Panel
-from stencil_nb.widgets.sampling.watch import Watch
+from stencil_nb.widgets.panel.viewer import Viewer
+from stencil_nb.widgets.sampling.recording import Recording
+from stencil_nb.widgets.view import View
 
 
 class Panels:
@@ -36,11 +42,11 @@ class Panels:
         if key in self._open:
             self._open.pop(key).close()
 
-    def _new(self, key: str, options: Options, text: str, fields: Sequence[str] | None) -> Panel:
-        if fields is not None:  # Now, because a busy browser would lower it.
+    def _new(self, key: str, options: Options, text: str, viewer: Viewer | None) -> Panel:
+        if viewer is not None:  # Now, because a busy browser would lower it.
             for threads in {1, options.threads or usable_cores()}:
                 copy_bandwidth(threads)
-        self._open[key] = Panel(options, text, fields, self._set_default)
+        self._open[key] = Panel(options, text, viewer, self._set_default)
         return self._open[key]
 
     def for_the_notebook(
@@ -59,13 +65,15 @@ class Panels:
 
     @contextlib.contextmanager
     def live(
-        self, key: str, options: Options, source: CellSource, fields: Sequence[str]
+        self, key: str, options: Options, source: CellSource, view: View, is_watched: bool
     ) -> Iterator[Session]:
-        panel = self._new(key, options, source.text, fields)
-        feed = LiveFeed(panel, ChainMap(self._shell.user_ns, self._shell.user_global_ns))
+        """Unless it `is_watched`, the run leaves only its last picture."""
+        recording, painter = Recording(view), Painter(view.colour_maps)
+        panel = self._new(key, options, source.text, Viewer(recording, painter)) if is_watched else None
+        feed = LiveFeed(recording, panel, ChainMap(self._shell.user_ns, self._shell.user_global_ns))
         session = feed.session = Session(options, observer=feed)
-        session.observed_names = set(fields) if all(map(str.isidentifier, fields)) else None
-        display(panel)
+        session.observed_names = recording.names_read
+        saved = SavedOutput(panel, has_a_report=False) if panel else None
         failure = None
         try:
             yield session
@@ -74,32 +82,37 @@ class Panels:
             raise
         finally:
             feed.finish(session.report, failure)
-            assert panel.viewer is not None
-            Still().show(panel.viewer.as_png())
+            picture = last_picture(recording, painter)
+            if saved:
+                saved.show(picture)
+            else:
+                faults = [plot for plot in recording.history.moments[-1].plots if isinstance(plot, str)]
+                for fault in *faults, *recording.warnings:
+                    print(fault, file=sys.stderr)
+                if picture:
+                    display(picture, raw=True)
 
     def background(
         self,
         key: str,
         options: Options,
         source: CellSource,
-        fields: Sequence[str] | None,
-        ranges: Mapping[str, tuple[float, float]],
+        view: View,
+        ranges: Mapping[str, Range],
         steps_per_frame: int | None,
     ) -> None:
         namespace = self._shell.user_global_ns
         code = compile(source.text, source.filename, "exec", source.future_flags, dont_inherit=True)
-        fields = fields or _likely_fields(source.text, Reach(code, namespace))
-        shown = [name for text in fields for name in Watch(text).names]
+        fields = view.fields or _likely_fields(source.text, Reach(code, namespace))
+        recording, painter = Recording(dataclasses.replace(view, fields=fields)), Painter(view.colour_maps)
         try:
-            state = PrivateCopy(code, namespace, [*ranges, *shown])
+            state = PrivateCopy(code, namespace, [*ranges, *recording.names])
         except CannotIsolate as reason:
             raise UsageError(str(reason)) from None
-        panel = self._new(key, options, source.text, fields)
+        panel = self._new(key, options, source.text, Viewer(recording, painter))
         cell = source.text, source.filename, source.future_flags
-        run = self.runs[key] = BackgroundRun(panel, cell, state, options, ranges, steps_per_frame)
-        display(panel)
-        run.still = Still()
-        run.player.start()
+        self.runs[key] = BackgroundRun(panel, painter, cell, state, options, ranges, steps_per_frame)
+        self.runs[key].start()
 
 
 def _likely_fields(text: str, reach: Reach) -> list[str]:

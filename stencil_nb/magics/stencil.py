@@ -21,18 +21,25 @@ from stencil_nb.magics.arguments import options_help, parse_arguments
 from stencil_nb.magics.cell_source import CellSource, register_cell
 from stencil_nb.magics.tracebacks import hide_our_frames
 from stencil_nb.runtime.cell import run_cell
+from stencil_nb.runtime.comparing.comparison import Comparison
 from stencil_nb.runtime.comparing.running import CannotCompare, Comparer
 from stencil_nb.runtime.session.listings import stages_of
 from stencil_nb.runtime.session.report import Report
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options, resolve
 from stencil_nb.widgets.listing import Listing, Stages
+from stencil_nb.widgets.view import View
 
 if TYPE_CHECKING:
     from stencil_nb.magics.panels import Panels
 
 _options_of = functools.lru_cache(maxsize=64)(Options)
 """Each call of a cell's function asks for its options, which take long to check."""
+
+
+def _view(arguments: argparse.Namespace) -> View:
+    fields, maps = arguments.live or (), arguments.cmap or ()
+    return View(fields, arguments.axes or (), maps, arguments.arrows or ())
 
 
 @magics_class
@@ -55,6 +62,17 @@ class StencilMagics(Magics):
         self._loaded_panels: Panels | None = None
         self._last: tuple[Report, str] | None = None
         """The report and the text of the cell that ran last."""
+        formatters: Any = shell.display_formatter
+        formatters.ipython_display_formatter.for_type(Comparison, self._display_comparison)
+
+    def _display_comparison(self, comparison: Comparison) -> None:
+        """A sweep's chart is an output of its own, since exports keep no picture inside HTML."""
+        if comparison.swept and not front_end.why_no_picture(self.shell):
+            from stencil_nb.widgets.drawing.saved_output import sweep_picture
+
+            if chart := sweep_picture(comparison):
+                display(chart, raw=True)
+        display({"text/html": comparison._repr_html_(), "text/plain": repr(comparison)}, raw=True)
 
     @property
     def _panels(self) -> "Panels":
@@ -99,6 +117,10 @@ class StencilMagics(Magics):
         Play, pause and change `nu` in the background::
 
             %%stencil --panel --live u --slider nu=0.01:0.2
+
+        Plot in metres, with arrows for the velocity::
+
+            %%stencil --live T --axes y[m]=0:1 x[m]=0:2 --arrows u v --cmap viridis
 
         Time every target::
 
@@ -182,7 +204,7 @@ class StencilMagics(Magics):
             print(f"--panel {obstacle} {consequence}", file=sys.stderr)
         else:
             ranges = dict(arguments.slider or ())
-            self._panels.background(key, options, source, arguments.live, ranges, arguments.pace)
+            self._panels.background(key, options, source, _view(arguments), ranges, arguments.pace)
 
     def _compare(self, arguments: argparse.Namespace, options: Options, source: CellSource) -> None:
         try:
@@ -219,9 +241,10 @@ class StencilMagics(Magics):
     ) -> contextlib.AbstractContextManager[Session]:
         """A session whose observer shows as much of the run as was asked for and can be seen."""
         if arguments.live:
-            obstacle = front_end.why_no_panel(self.shell)
+            obstacle = front_end.why_no_picture(self.shell)
             if obstacle is None:
-                return self._panels.live(key, options, source, arguments.live)
+                is_watched = front_end.why_no_panel(self.shell) is None
+                return self._panels.live(key, options, source, _view(arguments), is_watched)
             print(f"--live {obstacle} Running without plots.", file=sys.stderr)
         return self._plain_session(options, arguments.quiet)
 

@@ -11,6 +11,7 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
 from stencil_nb.runtime.session.listings import title
 from stencil_nb.runtime.session.report import Report
+from stencil_nb.runtime.session.wording.layout import fold
 
 
 def _editor_colour(role: str, fallback: str) -> str:
@@ -69,6 +70,5 @@ class Stages:
 
     def _repr_html_(self) -> str:
         first, *lower = self.listings
-        fold = '<details><summary style="cursor: pointer">{}</summary>{}</details>'
-        folded = (fold.format(title(each.name), each._repr_html_()) for each in lower)
+        folded = (fold(title(each.name), each._repr_html_()) for each in lower)
         return "".join([first._repr_html_(), *folded])

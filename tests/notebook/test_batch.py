@@ -31,7 +31,8 @@ def test_the_example_runs_with_plain_output_and_equals_numpy(jupyter_environment
     printed = "".join(output.get("text", "") for output in outputs)
     assert "Equal to NumPy's result: True" in printed
     assert printed.endswith("[] 0.0\n")
-    assert {kind for output in outputs for kind in output.get("data", {})} == {"text/plain", "text/html"}
+    kinds = {kind for output in outputs for kind in output.get("data", {})}
+    assert kinds == {"text/plain", "text/html", "image/png"}
 
 
 def test_a_failing_cell_stops_the_notebook(jupyter_environment):

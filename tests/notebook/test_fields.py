@@ -6,7 +6,8 @@ import pytest
 from stencil_nb.runtime.session.report import Report
 from stencil_nb.widgets.drawing.colours import Scale
 from stencil_nb.widgets.sampling.fields import MAX_CURVE_POINTS, MAX_IMAGE_SIDE, Cut, Unplottable, sample
-from stencil_nb.widgets.sampling.history import MAX_BYTES, History, Moment
+from stencil_nb.widgets.sampling.history import MAX_BYTES, History, Moment, Plot
+from stencil_nb.widgets.sampling.placement import Placement, Ruler
 from stencil_nb.widgets.sampling.throughput import MAX_POINTS, ThroughputHistory
 
 
@@ -143,7 +144,7 @@ def test_a_signed_field_gets_a_scale_about_zero(values, scale):
 def test_the_history_of_frames_is_bounded_and_spans_the_run():
     history, image = History(), sample("u", np.zeros((384, 384)))
     for step in range(1000):
-        history.record(Moment(step, [image]))
+        history.record(Moment(step, [Plot(image, Placement(Ruler("", 384), Ruler("", 384)))]))
     steps = [moment.step for moment in history.moments]
     assert (steps[0], steps[-1]) == (0, 999) and max(np.diff(steps)) <= 32
     assert sum(moment.size for moment in history.moments) <= MAX_BYTES

@@ -4,13 +4,12 @@ import html
 import io
 import os
 import re
-import time
 
 import ipywidgets
 import numpy as np
 import PIL.Image
 import pytest
-from panel_driver import newest_panel, wait_for_status
+from panel_driver import newest_panel, wait_for_status, wait_until
 
 from stencil_nb.widgets.listing import Listing
 from stencil_nb.widgets.panel.panel import Panel
@@ -153,7 +152,7 @@ def test_an_expression_is_plotted_and_a_fast_run_can_be_replayed_and_saved(live)
     assert plotted(viewer.board.frames[0]) == [50] * 3
     viewer.scrubber.value = 0
     assert plotted(viewer.board.frames[0]) == [0] * 3
-    assert PIL.Image.open(io.BytesIO(viewer.as_gif())).n_frames == len(viewer.history.moments) > 2
+    assert PIL.Image.open(io.BytesIO(viewer.as_gif())).n_frames == len(viewer.recording.history.moments) > 2
 
 
 @pytest.mark.parametrize(("stopped_at", "left_at"), [(MAX_FRAMES - 3, MAX_FRAMES), (50, 50)])
@@ -192,20 +191,13 @@ def test_each_line_knows_what_it_became(run, live, stage):
     assert [kind for kind, _ in panel.code.notes] == ["kernel", "kernel", "numpy"]
 
 
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 @pytest.fixture
 def background(shell, live):
     """Open a panel, and return it with its run, once that has paused."""
 
     def background(cell, **variables):
         panel = live(cell, **variables)
-        until(lambda: "Paused" in panel.status.value)
+        wait_until(panel, lambda: "Paused" in panel.status.value)
         return panel, shell.magics_manager.registry["StencilMagics"]._panels.runs["first"]
 
     return background
@@ -215,7 +207,7 @@ def test_a_field_that_turns_nan_pauses_the_run(background):
     cell = "%%stencil --panel\nfor step in range(100):\n    u[1:] *= 1e100"
     panel, run = background(cell, u=np.ones(3))
     run.play.click()
-    until(lambda: panel.status.value == "Paused at step 4")
+    wait_until(panel, lambda: panel.status.value == "Paused at step 4")
     assert "u turned NaN or infinite at step 4" in panel.viewer.warning.value
     assert "stability" in panel.viewer.warning.value
 
@@ -228,7 +220,7 @@ def test_the_schedule_is_shown_and_can_be_changed_between_steps(background):
     ):
         panel.schedule.value = typed
         run.step.click()
-        until(lambda step=step: panel.status.value == f"Paused at step {step}")
+        wait_until(panel, lambda step=step: panel.status.value == f"Paused at step {step}")
         assert panel.code.notes[1][1].startswith(f"Its schedule is {shown},")
     assert "unknown schedule setting" in panel.note.value
 
@@ -238,23 +230,23 @@ def test_sliders_that_would_do_nothing_are_refused(run, background):
     cell = "%%stencil --slider nu=0:1 dt=0:1 push=0:5 t=0:1 u=0:1 nt=1:9 no=0:1\ndt = nu / 2\n"
     cell += "for step in range(nt):\n    u += dt\n    t = step\n    kick()"
     panel, run = background(cell, u=np.zeros(2), nu=0.5, t=0, push=2, nt=5)
-    refusals = [text_of(slider.refusal.value).partition(": ")[2] for slider in run.sliders]
+    refusals = [slider.refusal.partition(": ")[2] for slider in run.sliders]
     for refusal, reason in zip(
         refusals,
         ["not read nu", "^$", "^$", "sets t", "not a number", "not read nt", "no variable"],
         strict=True,
     ):
         assert re.search(reason, refusal)
-    run.sliders[2].control.value = 4
+    run.sliders[2].choose("4")
     run.step.click()
-    until(lambda: panel.status.value == "Paused at step 1")
+    wait_until(panel, lambda: panel.status.value == "Paused at step 1")
     assert plotted(panel.viewer.board.frames[0]) == [4.25, 0.25]
 
 
 def test_an_error_in_the_background_is_shown_with_its_line(background):
     panel, run = background("%%stencil --panel\nfor step in range(9):\n    u[step] = 1\n", u=np.zeros(3))
     run.play.click()
-    until(lambda: "IndexError on line 3" in panel.viewer.warning.value)
+    wait_until(panel, lambda: "IndexError on line 3" in panel.viewer.warning.value)
 
 
 def test_compare_leaves_one_runs_state_and_output(run, shell, capsys):
@@ -287,4 +279,4 @@ def test_pace_opens_a_panel_that_plays_so_many_steps_a_frame(shell, live):
     assert run.speed.label == "7 a frame"
     run.play.click()
     wait_for_status(panel, "Finished")
-    assert [moment.step for moment in panel.viewer.history.moments] == [0, 7, 14, 21, 28, 30]
+    assert [moment.step for moment in panel.viewer.recording.history.moments] == [0, 7, 14, 21, 28, 30]

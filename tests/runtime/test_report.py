@@ -49,7 +49,7 @@ def test_only_the_costliest_line_stands_before_the_fold():
     report = made_up(0.3, run_seconds=1.0, fallbacks=lines)
     _, finding, *_, remedy = opening(report)
     assert (finding, remedy) == ("Line 5 ran in NumPy (60% of the time): it is odd.", "Even it.")
-    before, behind = report._repr_html_().split("<details>")
+    before, behind = report._repr_html_().split('<div class="stencil-summary"')
     assert "Even it." in before and "np.cheap" in behind and "kernel_1" in behind
     assert not any(word in before for word in ("np.cheap", "kernel", "T_eff"))
     assert str(pickle.loads(pickle.dumps(report))) == str(report)

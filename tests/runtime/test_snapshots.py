@@ -292,7 +292,7 @@ def test_a_sweep():
     assert [(row.size, row.target) for row in comparison.rows] == [
         (n, t) for n in (50, 500) for t in ("numpy", "numba")
     ]
-    assert comparison._repr_html_().count("<polyline") == 2
+    assert "The variables are as they were before." in repr(comparison)
     assert not {"n", "u"} & namespace.keys()
     for text, reason in (("n = 5", "sets n itself"), ("u = np.ones(9)", "does not read n")):
         with pytest.raises(ValueError, match=reason):

@@ -52,6 +52,8 @@ class Player:
         self.state, self.options, self._listener = state, options, listener
         self._source, self.filename, self._flags = source, filename, flags
         self.is_playing = False
+        self.is_at_rest = False
+        """The listener will hear nothing more until the player is told to do something."""
         self.steps_per_frame: int | None = None
         """Without it, frames come by the clock and the run goes at full speed."""
         self._queued: collections.deque[Callable[[Progress | None], None]] = collections.deque()
@@ -69,12 +71,15 @@ class Player:
     def _must_stop(self) -> bool:
         return self._is_closed or self._is_reset
 
-    def start(self) -> None:
+    def start(self, patience: float = 0.0) -> None:
+        """Wait at most so many seconds for the first pause."""
         self._thread.start()
+        with self._changed:
+            self._changed.wait_for(lambda: self.is_at_rest, patience)
 
     def _tell(self, **changes: Any) -> None:
         with self._changed:
-            vars(self).update(changes)
+            vars(self).update(changes, is_at_rest=False)
             self._changed.notify_all()
         if self._session:
             self._session.make_observer_due()
@@ -121,10 +126,17 @@ class Player:
             while not self._must_stop:
                 self._run_queued(None)
                 with self._changed:
-                    self._changed.wait_for(lambda: self._queued or self._must_stop)
+                    self._wait()
             self._is_reset = False
             if not self._is_closed:
                 self._attempt(self.state.reset)
+
+    def _wait(self, seconds: float | None = None) -> None:
+        """Until there is something to do. The caller holds `_changed`."""
+        if not (self._queued or self._must_stop):
+            self.is_at_rest = seconds is None
+            self._changed.notify_all()
+            self._changed.wait(seconds)
 
     def _attempt(self, action: Callable[..., None], *args: Any) -> None:
         try:
@@ -158,8 +170,7 @@ class Player:
                     session.most_iterations = self.steps_per_frame
                     break
                 if self.is_playing or has_reported_pause:
-                    if not (self._queued or self._must_stop):
-                        self._changed.wait(early if self.is_playing else None)
+                    self._wait(early if self.is_playing else None)
                     continue
             self._listener.on_stop(session.report, False, None)
             has_reported_pause = True

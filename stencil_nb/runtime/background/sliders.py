@@ -4,20 +4,9 @@ import ast
 import contextlib
 import numbers
 import types
-from typing import NamedTuple
 
 from stencil_nb.runtime.reach.reachable import Reach, globals_read
 from stencil_nb.runtime.session.observer import Progress
-
-
-class Range(NamedTuple):
-    low: float
-    high: float
-    is_logarithmic: bool = False
-
-    @property
-    def excludes_zero(self) -> bool:
-        return self.low > 0 or self.high < 0
 
 
 def obstacle(name: str, progress: Progress) -> str:

@@ -1,1 +1,1 @@
-"""`stencil_nb.compare` and `--compare`: time one cell on several targets, and tabulate and chart the runs."""
+"""`stencil_nb.compare` and `--compare`: time one cell on several targets, and tabulate the runs."""

@@ -10,7 +10,6 @@ from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from stencil_nb.runtime.comparing import charts
 from stencil_nb.runtime.session.report import Report, duration, peak_bandwidth
 from stencil_nb.runtime.session.targets import target_named
 
@@ -79,6 +78,8 @@ class Comparison:
     """How many times the cell was run."""
     swept: str = ""
     """The variable whose values are the rows' sizes."""
+    left: str = ""
+    """What the runs have left in the variables, in words."""
 
     def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
         """The rows as CSV, which is also written to `path` if there is one."""
@@ -114,23 +115,33 @@ class Comparison:
         figures = [row if len(row) == len(head) else row[:-1] for row in table]
         widths = [max(len(row[k]) for row in figures if k < len(row)) for k in range(len(head))]
         lines = ("  ".join(map(str.ljust, row, widths)) for row in table)
-        return "\n".join([*(line.rstrip() for line in lines), self._note()])
+        return "\n".join([*(line.rstrip() for line in lines), self.left, self._note()])
 
     def _repr_html_(self) -> str:
+        """With only the elements that an export keeps: see `wording/layout.py`."""
         head, *rows = self._table()
-        lines = ["".join(f"<th>{html.escape(cell)}</th>" for cell in head)]
-        for *cells, last in rows:
-            columns = len(head) - len(cells)
-            span = f' colspan="{columns}" style="text-align: left"' if columns > 1 else ""
-            leading = "".join(f"<td>{html.escape(cell)}</td>" for cell in cells)
-            lines.append(f"{leading}<td{span}>{html.escape(last)}</td>")
-        table = f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
-        ran = [row for row in self.rows if not row.error]
-        if self.swept:
-            points = [(row.target, row.size, row.throughput) for row in ran if row.throughput]
-            chart = charts.lines(self.swept, points)
-        else:
-            chart = charts.bars([(row.target, row.speedup) for row in ran if row.speedup])
+        lines = ["".join(f"<td><b>{html.escape(cell)}</b></td>" for cell in head)]
+        charted = head.index("T_eff, GB/s" if self.swept else "Speed-up")
+        figures = [(row.throughput if self.swept else row.speedup) or 0 for row in self.rows]
+        for texts, figure in zip(rows, figures, strict=True):
+            cells = [f"<td>{html.escape(text)}</td>" for text in texts]
+            if spare := len(head) - len(texts):
+                cells[-1] = (
+                    f'<td colspan="{spare + 1}" style="text-align: left">{html.escape(texts[-1])}</td>'
+                )
+            elif figure:
+                bar = _bar(figure / max(figures))
+                cells[charted] = (
+                    f'<td style="text-align: left; white-space: nowrap">{bar}{texts[charted]}</td>'
+                )
+            lines.append("".join(cells))
+        table = f'<table style="font-size: 1.05em">{"".join(f"<tr>{line}</tr>" for line in lines)}</table>'
         data = base64.b64encode(self.to_csv().encode()).decode()
         link = f'<a download="comparison.csv" href="data:text/csv;base64,{data}">Download CSV</a>'
-        return f"<div>{chart}{table}<p>{html.escape(self._note())} {link}</p></div>"
+        notes = f"<div><b>{html.escape(self.left)}</b></div><div>{html.escape(self._note())} {link}</div>"
+        return f"<div>{table}{notes}</div>"
+
+
+def _bar(share: float) -> str:
+    size = f"width: {max(12 * share, 0.1):.2f}em; height: 0.85em; margin-right: 0.5em"
+    return f'<span style="display: inline-block; {size}; background-color: #2f8be6"></span>'

@@ -139,7 +139,9 @@ class Comparer:
         else:
             names = [known(name) for name in ([targets] if isinstance(targets, str) else targets)]
         names = [name for name in dict.fromkeys(names) if name != "numpy"]
+        was_set = all(name in self._notebook for name in sweep or ())
         variable, values = self._swept(sweep)
+        left = self._what_is_left(variable, was_set)
         # With a sweep, this run only gives the state to leave.
         first = self._once("numpy", {})
         snapshot = Snapshot(self._reach())
@@ -157,7 +159,16 @@ class Comparer:
         finally:
             self.start.restore()
             after.restore()
-        return Comparison(rows, self._runs, variable)
+        return Comparison(rows, self._runs, variable, left)
+
+    def _what_is_left(self, swept: str, was_set: bool) -> str:
+        if not self._execute:
+            return "The variables are as they were before."
+        size = ""
+        if swept:
+            origin = "its value before the sweep" if was_set else "the sweep's first value"
+            size = f", with {swept} = {self._notebook[swept]} ({origin})"
+        return f"The variables now hold the result of one run in NumPy{size}. The other runs were undone."
 
     def _swept(self, sweep: Sweep | None) -> tuple[str, list[Any]]:
         if not sweep:

@@ -1,6 +1,9 @@
 // The browser's half of bokeh_widget.py: one tile for each frame, each hosting a Bokeh figure.
+// It follows layout.js in one module.
 
 const ARRAY_TYPES = { float32: Float32Array, float64: Float64Array };
+// Of a window's height, what a notebook's menus, tabs and status bar take. A frame has the browser's to allow for too.
+const CHROME_PIXELS = { page: 132, frame: 280 };
 
 // One copy for all boards, kept apart from any `window.Bokeh` that the user's own plots load.
 function loadBokeh({ version, source }) {
@@ -27,23 +30,31 @@ function addElement(parent, className) {
 
 const rounded = (value, digits = 6) => (Number.isNaN(value) ? "not finite" : `${+value.toPrecision(digits)}`);
 
-// The sample that is drawn at a place, with its indices in the whole array, the last first.
-function pixelAt({ image: [image], width: [width], height: [height] }, x, y, { low, high }) {
-  const [rows, columns] = image.shape;
-  const drawn = (place, length, count) => Math.max(Math.min(Math.floor(((place + 0.5) / length) * count), count - 1), 0);
-  const index = (place, length, count) => Math.floor((place * (length - 1)) / (count - 1) + 0.5);
-  const [row, column] = [drawn(y, height, rows), drawn(x, width, columns)];
+// The sample that is drawn at these shares of the way across and up, with its indices in the whole array, the last first.
+function pixelAt({ image: [image] }, shares, { low, high, lengths, are_reversed, is_transposed }) {
+  const counts = [image.shape[1], image.shape[0]];
+  const [column, row] = counts.map((count, side) => Math.max(Math.min(Math.floor(shares[side] * count), count - 1), 0));
+  const indices = [column, row].map((drawn, side) => {
+    const last = counts[side] - 1;
+    return Math.floor(((are_reversed[side] ? last - drawn : drawn) * (lengths[side] - 1)) / last + 0.5);
+  });
   // A pixel knows its share of the range to about seven digits.
   const unit = 10 ** Math.floor(Math.log10(high - low) - 5);
-  const value = Math.round((low + image[row * columns + column] * (high - low)) / unit) * unit;
-  return { indices: [index(column, width, columns), index(row, height, rows)], text: rounded(value, 14) };
+  const value = Math.round((low + image[row * counts[0] + column] * (high - low)) / unit) * unit;
+  return { indices: is_transposed ? indices.reverse() : indices, text: rounded(value, 14) };
 }
 
-function pointAt({ x: indices, y: values }, x, { is_reduced }) {
-  if (!is_reduced) return { indices: [Math.round(x)], text: rounded(values[Math.round(x)]) };
-  const width = indices[2];
-  const least = Math.min(2 * Math.floor(x / width), values.length - 2);
-  return { indices: [`${indices[least]}:${indices[least] + width}`], text: `${rounded(values[least])} to ${rounded(values[least + 1])}` };
+function pointAt({ x: places, y: values, index: indices }, x, { is_reduced }) {
+  const nearest = places.reduce((best, place, n) => (Math.abs(place - x) < Math.abs(places[best] - x) ? n : best), 0);
+  if (!is_reduced) return { indices: [indices[nearest]], text: rounded(values[nearest]) };
+  const bucket = `${indices[nearest]}:${indices[nearest] + indices[2]}`;
+  return { indices: [bucket], text: `${rounded(values[nearest])} to ${rounded(values[nearest + 1])}` };
+}
+
+// Room for the ticks' labels, in em. It is the same for all but narrow ranges, so that the plots keep still.
+function labelRoom(low, high) {
+  const digits = Math.log10(Math.max(Math.abs(low), Math.abs(high)) / (high - low));
+  return 3.4 + (digits > 1 ? 1.7 * Math.ceil(digits / 3) : 0);
 }
 
 function save({ filename }, [contents]) {
@@ -53,10 +64,10 @@ function save({ filename }, [contents]) {
 }
 
 class Tile {
-  constructor(Bokeh, documents, parent) {
+  constructor(Bokeh, documents) {
     this.Bokeh = Bokeh;
     this.documents = documents;
-    this.element = addElement(parent, "stencil-tile");
+    this.element = Object.assign(document.createElement("div"), { className: "stencil-tile" });
     this.caption = addElement(this.element, "stencil-caption");
     this.host = addElement(this.element, "stencil-figure");
     this.readout = addElement(this.element, "stencil-readout");
@@ -74,32 +85,76 @@ class Tile {
 
   describe({ clientX, clientY }) {
     const { left, top } = this.plot.el.getBoundingClientRect();
-    const { bbox, x_scale, y_scale } = this.plot.frame;
+    const { bbox, x_scale } = this.plot.frame;
     if (!bbox.contains(clientX - left, clientY - top)) return "";
-    const { data } = this.plot.model.document.get_model_by_name("source");
-    const x = x_scale.invert(clientX - left);
-    const element = this.figure === "image" ? pixelAt(data, x, y_scale.invert(clientY - top), this.about) : pointAt(data, x, this.about);
+    const { data } = this.named("source");
+    const shares = [(clientX - left - bbox.left) / bbox.width, (bbox.bottom - clientY + top) / bbox.height];
+    const element = this.figure === "image" ? pixelAt(data, shares, this.about) : pointAt(data, x_scale.invert(clientX - left), this.about);
     const name = element.indices.reduce((label, index) => label.replace(/\{\}(?!.*\{\})/, index), this.about.label);
     return `${name} = ${element.text}`;
   }
 
-  async draw({ caption, figure, models, readout }) {
+  named(name) {
+    return this.plot.model.document.get_model_by_name(name);
+  }
+
+  async draw({ caption, figure, models, readout, aspect, keys }) {
     this.about = readout;
-    this.caption.textContent = caption;
+    this.aspect = aspect;
+    this.caption.replaceChildren();
+    for (const [text, color] of [[caption, ""], ...keys]) {
+      Object.assign(addElement(this.caption, color ? "stencil-key" : "stencil-title"), { textContent: text, title: text }).style.color = color;
+    }
     if (figure !== this.figure) {
       this.clear();
       this.figure = figure;
       this.element.dataset.figure = figure ?? "none";
+      this.element.style.width = "";
       if (figure) {
         const views = await this.Bokeh.embed.embed_item(JSON.parse(this.documents[figure]), this.host);
         this.views = views;
         this.plot = views.roots[0];
       }
     }
-    for (const [name, attributes] of Object.entries(models)) {
-      this.plot.model.document.get_model_by_name(name).setv(decode(this.Bokeh, attributes));
-    }
+    for (const [name, attributes] of Object.entries(models)) this.named(name).setv(decode(this.Bokeh, attributes));
     this.point(this.pointer);
+  }
+
+  get sides() {
+    const bar = this.named("colour_bar");
+    const left = this.figure === "curve" ? labelRoom(this.named("y").start, this.named("y").end) + 1.2 : 4.6;
+    return { left, right: bar ? labelRoom(bar.low, bar.high) + 2 : 1.8 };
+  }
+
+  // `width` and `height` are those of the area inside the axes, in em.
+  fit({ width, height, isStrip }, { em, color, fontFamily }) {
+    const { left, right } = this.sides;
+    const pixels = (length) => Math.max(Math.floor(length * em), 1);
+    const text = (part) => ({ [`${part}_text_font_size`]: `${em}px`, [`${part}_text_color`]: color, [`${part}_text_font`]: fontFamily });
+    const ticks = (length, apart) => ({ desired_num_ticks: Math.min(Math.max(Math.floor(length / apart), 2), 8) });
+    this.element.style.width = `${pixels(width) + pixels(left) + pixels(right)}px`;
+    const settings = {
+      figure: {
+        frame_width: pixels(width),
+        frame_height: pixels(height),
+        min_border_left: pixels(left),
+        min_border_right: pixels(right),
+        min_border_top: pixels(MARGIN.top),
+        min_border_bottom: pixels(isStrip ? MARGIN.stripBottom : MARGIN.bottom),
+      },
+      x_axis: { ...text("major_label"), ...text("axis_label"), ...(this.figure === "throughput" && { axis_label: isStrip ? null : "step" }) },
+      y_axis: { ...text("major_label"), ...text("axis_label") },
+      x_ticks: ticks(width, 6),
+      y_ticks: ticks(height, 4),
+      bar: text("major_label"),
+      bar_ticks: ticks(height, 4),
+      arrow: { line_width: Math.max(Math.sqrt(width * height) * em * 0.0035, 1.2) },
+      arrow_edge: { line_width: Math.max(Math.sqrt(width * height) * em * 0.0035, 1.2) + 2 },
+    };
+    if (this.settings === JSON.stringify(settings)) return;
+    this.settings = JSON.stringify(settings);
+    for (const [name, attributes] of Object.entries(settings)) this.named(name)?.setv(attributes);
+    this.plot.invalidate_layout();
   }
 
   clear() {
@@ -109,20 +164,27 @@ class Tile {
     this.views.clear();
     doc.clear();
     documents.splice(documents.indexOf(doc), 1);
-    this.plot = this.views = undefined;
+    this.plot = this.views = this.settings = undefined;
   }
+}
+
+function windowHeight() {
+  // A frame, as on Colab, grows with what it holds.
+  return window === window.top ? innerHeight - CHROME_PIXELS.page : outerHeight - CHROME_PIXELS.frame;
 }
 
 function render({ model, el }) {
   const Bokeh = loadBokeh(model.get("bokehjs"));
-  const row = addElement(el, "stencil-board");
+  const messages = addElement(el, "stencil-messages");
+  const board = addElement(el, "stencil-board");
+  const grid = addElement(board, "stencil-fields");
   const tiles = [];
   let work = Promise.resolve();
   let waiting = false;
+  let hasNewFrames = true;
   let disposed = false;
 
-  // A cell that blocks hears no acknowledgement, so its frames come by the clock. Drawing only the newest
-  // keeps a slow browser from falling behind.
+  // The frames of a cell that blocks come by the clock. Drawing only the newest keeps a slow browser from falling behind.
   function requestDraw() {
     if (waiting) return;
     waiting = true;
@@ -131,26 +193,63 @@ function render({ model, el }) {
 
   async function drawNewest() {
     await new Promise(requestAnimationFrame);
-    waiting = false;
-    for (const [index, frame] of model.get("frames").entries()) {
+    const frames = hasNewFrames ? model.get("frames") : [];
+    waiting = hasNewFrames = false;
+    for (const [index, frame] of frames.entries()) {
       if (disposed) return;
-      tiles[index] ??= new Tile(Bokeh, model.get("documents"), row);
-      await tiles[index].draw(frame);
+      const tile = (tiles[index] ??= new Tile(Bokeh, model.get("documents")));
+      const parent = { throughput: board, image: grid, curve: grid }[frame.figure] ?? messages;
+      const next = tiles.slice(index + 1).find((later) => later.element.parentNode === parent);
+      if (tile.element.parentNode !== parent) parent.insertBefore(tile.element, next?.element ?? null);
+      await tile.draw(frame);
     }
-    if (model.get("answers")) model.send("drawn");
+    if (!disposed && tiles.length && board.clientWidth) layOut();
   }
 
-  // The figures take their text colour from CSS, but only when they paint.
-  const themeWatcher = new MutationObserver(() => tiles.forEach((tile) => tile.plot?.request_repaint()));
-  themeWatcher.observe(document.body, { attributeFilter: ["data-jp-theme-name", "class"] });
+  function layOut() {
+    const panel = el.closest(".stencil-panel") ?? el;
+    const { fontSize, color, fontFamily } = getComputedStyle(board);
+    const look = { em: parseFloat(fontSize), color, fontFamily };
+    const isFullScreen = document.fullscreenElement === panel;
+    const controls = board.getBoundingClientRect().top - panel.getBoundingClientRect().top + panel.scrollTop;
+    const height = (isFullScreen ? panel.clientHeight - look.em / 2 : windowHeight()) - controls;
+    const margins = ({ sides }) => sides.left + sides.right;
+    const fields = tiles.slice(0, -1).filter((tile) => tile.plot);
+    const shapes = fields.map((tile) => ({ aspect: model.get("stretches") ? null : tile.aspect, margins: margins(tile) }));
+    const plan = arrange(shapes, (board.clientWidth - 1) / look.em, Math.max(height / look.em, LEAST.height + AROUND));
+    fields.forEach((tile, index) => tile.fit(plan.grid.sizes[index], look));
+    grid.style.width = `${plan.grid.width * look.em}px`;
 
-  model.on("change:frames", requestDraw);
+    const [last, { width, height: room, isStrip }] = [tiles.at(-1), plan.throughput];
+    board.classList.toggle("stencil-stacked", isStrip);
+    last.element.style.width = `${Math.floor(width * look.em)}px`;
+    const around = last.caption.offsetHeight / look.em + MARGIN.top + (isStrip ? MARGIN.stripBottom : MARGIN.bottom);
+    last.fit({ width: width - margins(last), height: Math.max(room - around, LEAST.strip), isStrip }, look);
+  }
+
+  function onFrames() {
+    hasNewFrames = true;
+    requestDraw();
+  }
+
+  // Its size can change, and so can the theme, also while the board is out of sight and has no style.
+  const watchers = [new ResizeObserver(requestDraw), new IntersectionObserver(requestDraw), new MutationObserver(requestDraw)];
+  watchers[0].observe(el);
+  watchers[1].observe(el);
+  for (const root of [document.documentElement, document.body]) watchers[2].observe(root, { attributes: true });
+  addEventListener("resize", requestDraw);
+  addEventListener("fullscreenchange", requestDraw);
+  model.on("change:frames", onFrames);
+  model.on("change:stretches", requestDraw);
   requestDraw();
 
   return () => {
     disposed = true;
-    model.off("change:frames", requestDraw);
-    themeWatcher.disconnect();
+    watchers.forEach((watcher) => watcher.disconnect());
+    removeEventListener("resize", requestDraw);
+    removeEventListener("fullscreenchange", requestDraw);
+    model.off("change:frames", onFrames);
+    model.off("change:stretches", requestDraw);
     work.then(() => tiles.forEach((tile) => tile.clear()));
   };
 }

@@ -1,8 +1,6 @@
 """The widget that carries frames to BokehJS in the browser. Its other half is bokeh_widget.js."""
 
 import functools
-import threading
-import time
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +11,6 @@ import traitlets
 from bokeh.util.paths import static_path
 
 from stencil_nb.widgets.drawing.plots import Frame, documents
-
-_PATIENCE_SECONDS = 0.5
-"""No answer comes while a cell is running, or from a page that has been closed."""
 
 
 def _encode(value: Any) -> Any:
@@ -40,39 +35,23 @@ def _bokehjs() -> dict[str, str]:
 
 
 class Board(anywidget.AnyWidget):
-    """A row of plots. The newest frames are widget state, so a reloaded page shows them again."""
+    """The fields, and last the throughput. The newest frames are widget state, which survives a reload."""
 
-    _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
+    _esm = "".join(
+        Path(__file__).with_name(name).read_text("utf-8") for name in ("layout.js", "bokeh_widget.js")
+    )
 
     bokehjs = traitlets.Dict().tag(sync=True)
     documents = traitlets.Dict().tag(sync=True)
-    answers = traitlets.Bool().tag(sync=True)
-    """Whether the browser says when it has drawn a frame."""
+    stretches = traitlets.Bool().tag(sync=True)
+    """Whether images give up their proportions to fill the width."""
     frames: "traitlets.List[dict[str, Any]]" = traitlets.List().tag(sync=True)
 
     def __init__(self) -> None:
         super().__init__(bokehjs=_bokehjs(), documents=documents())
-        self._lock = threading.Lock()
-        self._waiting: list[Frame] | None = None
-        self._answer_due = 0.0
-        self.on_msg(self._on_drawn)
 
-    def draw(self, frames: list[Frame], urgent: bool = True) -> None:
-        """Unless it is urgent, it waits until the browser has drawn the last, and a newer one replaces it."""
-        with self._lock:
-            self._waiting = frames
-            if urgent or time.monotonic() > self._answer_due:
-                self._send_waiting()
-
-    def _on_drawn(self, *message: object) -> None:
-        with self._lock:
-            self._answer_due = 0.0
-            self._send_waiting()
-
-    def _send_waiting(self) -> None:
-        if self._waiting is not None:
-            self.frames = [_encode(vars(frame)) for frame in self._waiting]
-            self._waiting, self._answer_due = None, time.monotonic() + _PATIENCE_SECONDS
+    def draw(self, frames: list[Frame]) -> None:
+        self.frames = [_encode(vars(frame)) for frame in frames]
 
     def save(self, filename: str, contents: bytes) -> None:
         """As a download in the browser."""

@@ -1,7 +1,7 @@
 """The Bokeh figures, and the frames that bring each up to date.
 
 A figure is built once and sent as a document. After that only frames travel: a frame sets
-attributes of the figure's models, which it finds by name.
+attributes of the figure's models, which it finds by name. The browser chooses sizes and the colour of text.
 """
 
 import functools
@@ -16,23 +16,26 @@ from bokeh.models import (
     BasicTicker,
     ColorBar,
     ColumnDataSource,
+    CustomJSTickFormatter,
     LinearColorMapper,
-    NumeralTickFormatter,
     Range1d,
 )
 from bokeh.plotting import figure
 
-from stencil_nb.runtime.comparing.charts import colour
-from stencil_nb.runtime.session.targets import target_named
-from stencil_nb.widgets.drawing.colours import MISSING, PALETTES, Scale
-from stencil_nb.widgets.sampling.fields import Curve, Image
+from stencil_nb.widgets.drawing.colours import CURVE, MISSING, Painted, palette, target_colour
+from stencil_nb.widgets.sampling.fields import Curve
+from stencil_nb.widgets.sampling.placement import Ruler
 from stencil_nb.widgets.sampling.throughput import ThroughputHistory
 
-_HEIGHT = 200
 _GREY = "#858585"
-_BLUE = "#2f8be6"
-_FONT_SIZE = "13px"
-_PIXELS_BETWEEN_LABELS = 60
+# Bokeh's own labels are padded with zeros, as in 1.000e-5.
+_SHORTEST_TEXT = """
+const size = Math.max(...ticks.map(Math.abs));
+const value = Math.abs(tick) < 1e-13 * size ? 0 : +tick.toPrecision(14);
+const text = value && (size < 1e-3 || size >= 1e7) ? value.toExponential().replace("+", "")
+    : value.toLocaleString("en", { maximumSignificantDigits: 14 });
+return text.replaceAll("-", "\\u2212");
+"""
 
 
 @dataclass(frozen=True)
@@ -44,82 +47,75 @@ class Frame:
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
     readout: dict[str, Any] | None = None
     """What the browser needs to name the element under the pointer, and to give its value."""
+    aspect: float | None = None
+    """The width over the height, where that matters."""
+    keys: list[list[str]] = field(default_factory=list)
+    """Texts beside the caption, each with its colour."""
 
 
-def frame_size(shape: tuple[int, int]) -> tuple[int, int]:
-    """In pixels, with square cells, unless a side would all but vanish."""
-    rows, columns = shape
-    pixels = min(2 * _HEIGHT / columns, _HEIGHT / rows)
-    return max(round(columns * pixels), 16), max(round(rows * pixels), 16)
+def _axis(side: str, ruler: Ruler, ends: tuple[float, float]) -> dict[str, dict[str, Any]]:
+    return {
+        side: {"start": ends[0], "end": ends[1]},
+        f"{side}_axis": {"axis_label": ruler.label},
+        f"{side}_ticks": {"min_interval": 0 if ruler.axis else 1},
+    }
 
 
-def field_frame(sample: Curve | Image | str, scale: Scale | None) -> Frame:
-    if isinstance(sample, str) or scale is None:
-        return Frame(str(sample))
+def field_frame(painted: Painted | str) -> Frame:
+    if isinstance(painted, str):
+        return Frame(painted)
+    sample, placement, scale = painted.plot.sample, painted.plot.placement, painted.scale
+    across, up = placement.across, placement.up
     if isinstance(sample, Curve):
-        margin = 0.05 * (scale.high - scale.low)
-        models: dict[str, dict[str, Any]] = {
-            "source": {"data": {"x": sample.indices, "y": sample.values}},
-            "x": {"start": 0, "end": max(sample.length - 1, 1)},
-            "y": {"start": scale.low - margin, "end": scale.high + margin},
+        models = _axis("x", across, across.points)
+        models |= {
+            "source": {"data": {"x": across.at(sample.indices), "y": sample.values, "index": sample.indices}},
+            "y": dict(zip(("start", "end"), painted.value_range, strict=True)),
         }
-        is_reduced = len(sample.indices) < sample.length
-        return Frame(sample.caption, "curve", models, {"label": sample.label, "is_reduced": is_reduced})
-    (rows, columns), (width, height) = sample.shape, frame_size(sample.shape)
-    palette = PALETTES[scale.is_signed]
+        readout = {"label": sample.label, "is_reduced": len(sample.indices) < sample.length}
+        return Frame(painted.caption, "curve", models, readout)
+    assert up is not None
+    colours, corner = palette(painted.colour_map), {"x": [across.edges[0]], "y": [up.edges[0]]}
     low, high = ((end - sample.low) / (sample.high - sample.low) for end in (scale.low, scale.high))
-    models = {
-        "source": {"data": {"image": [sample.values], "width": [columns], "height": [rows]}},
-        "x": {"start": -0.5, "end": columns - 0.5},
-        "y": {"start": -0.5, "end": rows - 0.5},
-        "x_axis": {"axis_label": f"axis {sample.axes[1]}"},
-        "y_axis": {"axis_label": f"axis {sample.axes[0]}"},
-        "x_ticks": {"desired_num_ticks": max(width // _PIXELS_BETWEEN_LABELS, 1)},
-        "y_ticks": {"desired_num_ticks": max(height // _PIXELS_BETWEEN_LABELS, 1)},
-        "colours": {"low": max(low, -1e30), "high": min(high, 1e30), "palette": list(palette)},
-        "colour_bar": {"low": scale.low, "high": scale.high, "palette": list(palette)},
-        "bar": {"height": max(height, _HEIGHT // 2)},
-        "figure": {
-            "frame_width": width,
-            "frame_height": height,
-            "min_border_bottom": _HEIGHT // 2 + 12 - height if height < _HEIGHT // 4 else 5,
-        },
+    image = {"image": [placement.upright(sample.values)], "width": [across.extent], "height": [up.extent]}
+    models = _axis("x", across, across.edges) | _axis("y", up, up.edges)
+    models |= {
+        "source": {"data": image | corner},
+        "arrows": {"data": _arrows(painted)},
+        "colours": {"low": max(low, -1e30), "high": min(high, 1e30), "palette": colours},
+        "colour_bar": {"low": scale.low, "high": scale.high, "palette": colours},
     }
     readout = {"label": sample.label, "low": sample.low, "high": sample.high}
-    return Frame(sample.caption, "image", models, readout)
+    readout |= {"is_transposed": placement.is_transposed, "lengths": [across.length, up.length]}
+    readout |= {"are_reversed": [across.spacing < 0, up.spacing < 0]}
+    return Frame(painted.caption, "image", models, readout, placement.aspect)
 
 
-def _key(target: str, peak: float | None) -> str:
-    if peak:
-        return f"- - {target}: copy {peak:.3g} GB/s"
-    return f"{target}: not a GPU's speed" if target_named(target).is_emulated else target
+def _arrows(painted: Painted) -> dict[str, np.ndarray]:
+    """One line through them all, which NaN breaks."""
+    arrows, placement = painted.plot.arrows, painted.plot.placement
+    assert placement.up is not None
+    outlines = arrows.outlines(placement, painted.fastest) if arrows else np.empty((0, 4), complex)
+    path = np.column_stack([outlines[:, [0, 1, 2, 1, 3]], np.full(len(outlines), np.nan)]).ravel()
+    sides = ("x", placement.across, path.real), ("y", placement.up, path.imag)
+    return {side: ruler.edges[0] + ruler.extent * shares for side, ruler, shares in sides}
 
 
 def throughput_frame(history: ThroughputHistory) -> Frame:
-    steps, rates, targets = history.points()
+    (steps, rates, targets), (last_step, top) = history.points(), history.limits()
     peaks = {target: peak for target, peak in history.peaks.items() if peak}
     is_joined = np.array([False, *(a == b for a, b in itertools.pairwise(targets))][: len(steps)], bool)
     x0, y0 = (np.where(is_joined, np.roll(axis, 1), axis) for axis in (steps, rates))
-    right = 1.02 * float(steps.max(initial=1))
-    top = float(rates.max(initial=max(peaks.values(), default=1e-3)))
-    top *= 1.1 + 0.1 * len(history.peaks)
-    keys = [_key(target, peak) for target, peak in history.peaks.items()]
+    colours = list(map(target_colour, targets))
     models: dict[str, dict[str, Any]] = {
-        "source": {
-            "data": {"x": steps, "y": rates, "x0": x0, "y0": y0, "colour": list(map(colour, targets))}
-        },
-        "x": {"start": 0, "end": right},
+        "source": {"data": {"x": steps, "y": rates, "x0": x0, "y0": y0, "colour": colours}},
+        "x": {"start": 0, "end": last_step},
         "y": {"start": 0, "end": top},
-        "peaks": {"data": {"y": list(peaks.values()), "colour": list(map(colour, peaks))}},
-        "keys": {
-            "data": {
-                "y": [top * (1 - 0.085 * number) for number in range(len(keys))],
-                "text": keys,
-                "colour": list(map(colour, history.peaks)),
-            }
-        },
+        "peaks": {"data": {"y": list(peaks.values()), "colour": list(map(target_colour, peaks))}},
     }
-    return Frame(f"T_eff, now {rates[-1]:.3g} GB/s" if len(rates) else "T_eff", "throughput", models)
+    keys = [[text, target_colour(target)] for target, text in history.keys().items()]
+    caption = f"T_eff, now {rates[-1]:.3g} GB/s" if len(rates) else "T_eff"
+    return Frame(caption, "throughput", models, keys=keys)
 
 
 @functools.cache
@@ -130,84 +126,79 @@ def documents() -> dict[str, str]:
 
 
 def _curve_figure() -> figure:
-    plot = _figure("index", "value", sizing_mode="stretch_width")
-    plot.line("x", "y", source=_source("x", "y"), color=_BLUE, line_width=2, line_join="round")
+    plot = _figure("index", "")
+    plot.line("x", "y", source=_source("x", "y"), color=CURVE, line_width=3, line_join="round")
     return plot
 
 
 def _image_figure() -> figure:
-    plot = _figure("", "", frame_width=_HEIGHT)
+    plot = _figure("", "")
     plot.grid.visible = False
-    plot.xaxis.ticker, plot.yaxis.ticker = _index_ticker("x_ticks"), _index_ticker("y_ticks")
-    palette = PALETTES[False]
+    colours = palette("inferno")
     # Pixels arrive as shares of their own range, so only the colour bar knows the field's values.
-    by_level = LinearColorMapper(palette=palette, low=0, high=1, nan_color=MISSING, name="colours")
-    source = _source("image", "width", "height")
-    plot.image("image", x=-0.5, y=-0.5, dw="width", dh="height", source=source, color_mapper=by_level)
+    by_level = LinearColorMapper(palette=colours, low=0, high=1, nan_color=MISSING, name="colours")
+    source = _source("image", "x", "y", "width", "height")
+    plot.image("image", x="x", y="y", dw="width", dh="height", source=source, color_mapper=by_level)
+    arrows = _source("x", "y", name="arrows")
+    # White with a dark edge, which shows on any colour.
+    for name, colour, alpha in ("arrow_edge", "black", 0.65), ("arrow", "white", 1):
+        style: dict[str, Any] = {"line_cap": "round", "line_join": "round", "color": colour, "alpha": alpha}
+        plot.line("x", "y", source=arrows, **style).glyph.name = name
     colour_bar = ColorBar(
-        color_mapper=LinearColorMapper(palette=palette, low=0, high=1, name="colour_bar"),
-        ticker=BasicTicker(desired_num_ticks=5),
+        color_mapper=LinearColorMapper(palette=colours, low=0, high=1, name="colour_bar"),
+        ticker=BasicTicker(name="bar_ticks"),
+        formatter=CustomJSTickFormatter(code=_SHORTEST_TEXT),
         name="bar",
-        location="top_left",
-        width=12,
-        padding=4,
+        width=16,
+        location=(10, 0),
+        padding=0,
+        margin=0,
         background_fill_color=None,
-        major_label_text_color=_GREY,  # CSS does not reach a colour bar, and grey suits both themes.
-        major_label_text_font_size=_FONT_SIZE,
+        major_tick_line_color=None,
     )
     plot.add_layout(colour_bar, "right")
-    plot.min_border_right = 95  # Room for the longest label, so that the plots beside it keep still.
     return plot
 
 
 def _throughput_figure() -> figure:
-    plot = _figure("step", "GB/s", sizing_mode="stretch_width")
+    plot = _figure("step", "GB/s")
     source = _source("x", "y", "x0", "y0", "colour")
     plot.segment("x0", "y0", "x", "y", source=source, color="colour", line_width=2)
-    plot.scatter("x", "y", source=source, color="colour", size=4)
+    plot.scatter("x", "y", source=source, color="colour", size=5)
     peaks = _source("y", "colour", name="peaks")
     plot.hspan("y", source=peaks, line_color="colour", line_dash="dashed", line_width=2)
-    keys = _source("y", "text", "colour", name="keys")
-    style: dict[str, Any] = {"text_baseline": "top", "text_font_size": _FONT_SIZE}
-    plot.text(0, "y", "text", source=keys, x_offset=8, color="colour", **style)
     return plot
 
 
-def _figure(x_label: str, y_label: str, **size: Any) -> figure:
+def _figure(x_label: str, y_label: str) -> figure:
     plot = figure(
         name="figure",
         x_range=Range1d(0, 1, name="x"),
         y_range=Range1d(0, 1, name="y"),
-        frame_height=_HEIGHT,
+        frame_width=200,
+        frame_height=200,
         tools="",
         toolbar_location=None,
         background_fill_color=None,
         border_fill_color=None,
         outline_line_color=None,
-        min_border_top=8,
-        min_border_right=20,
-        **size,
     )
-    plot.xaxis[0].update(name="x_axis", axis_label=x_label, ticker=_index_ticker())
-    plot.xaxis.formatter = NumeralTickFormatter(format="0,0")
-    plot.yaxis[0].update(name="y_axis", axis_label=y_label)
-    for axis in plot.axis:
+    for side, axis, label in ("x", plot.xaxis[0], x_label), ("y", plot.yaxis[0], y_label):
         axis.update(
+            name=f"{side}_axis",
+            axis_label=label,
+            ticker=BasicTicker(min_interval=int(side == "x"), name=f"{side}_ticks"),
+            formatter=CustomJSTickFormatter(code=_SHORTEST_TEXT),
             axis_line_color=_GREY,
             major_tick_line_color=_GREY,
             major_tick_in=0,
             minor_tick_line_color=None,
-            major_label_text_font_size=_FONT_SIZE,
-            axis_label_text_font_size=_FONT_SIZE,
             axis_label_text_font_style="normal",
+            axis_label_standoff=4,
         )
     plot.grid.grid_line_color = _GREY
     plot.grid.grid_line_alpha = 0.2
     return plot
-
-
-def _index_ticker(name: str | None = None) -> BasicTicker:
-    return BasicTicker(min_interval=1, desired_num_ticks=4, name=name)
 
 
 def _source(*columns: str, name: str = "source") -> ColumnDataSource:

@@ -2,31 +2,37 @@
 
 import html
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+import anywidget
 import ipywidgets
 
 from stencil_nb.runtime.session.listings import every_listing, title
-from stencil_nb.runtime.session.report import Report
+from stencil_nb.runtime.session.report import Report, record_of
 from stencil_nb.runtime.session.targets import Options, resolve, targets
 from stencil_nb.system.machine import usable_cores
 from stencil_nb.widgets.listing import Listing
 from stencil_nb.widgets.panel.code_view import CodeView
-from stencil_nb.widgets.panel.viewer import Viewer
-from stencil_nb.widgets.sampling.watch import Watch
+from stencil_nb.widgets.panel.viewer import Viewer, row
+
+
+class _FullScreen(anywidget.AnyWidget):
+    _esm = Path(__file__).with_name("full_screen.js").read_text(encoding="utf-8")
 
 
 class Panel(ipywidgets.VBox):
     children: Sequence[ipywidgets.Widget]
 
     def __init__(
-        self, options: Options, cell: str, fields: Sequence[str] | None, set_default: Callable[..., None]
+        self, options: Options, cell: str, viewer: Viewer | None, set_default: Callable[..., None]
     ) -> None:
-        """Without `fields` it has no plots. `set_default` takes a setting by its keyword."""
+        """Without a `viewer` it has no plots. `set_default` takes a setting by its keyword."""
         self._cell, self._apply, self._controls_a_run = cell, set_default, False
         self._on_close: Callable[[], None] | None = None
         self._targets = {known.name: known for known in targets()}
         self._report: Report | None = None
+        self._code_shown: object = None
 
         choices = [
             (name if t.available else f"{name} (missing: {t.reason})", name)
@@ -49,13 +55,14 @@ class Panel(ipywidgets.VBox):
         self.stage = ipywidgets.Dropdown(description="Code", options=_stages(options.target))
         self.stage.add_class("stencil-stage")
         self.note = ipywidgets.HTML().add_class("stencil-note")
-        self.status = ipywidgets.HTML().add_class("stencil-status")
-        self.viewer = None if fields is None else Viewer([Watch(text) for text in dict.fromkeys(fields)])
+        self.status = ipywidgets.HTML("Starting…" if viewer else "").add_class("stencil-status")
+        self.viewer = viewer
         self.code = CodeView().add_class("stencil-code")
-        self._header = ipywidgets.HBox([self.target.add_class("stencil-target"), self.threads, self.status])
-        self._header.add_class("stencil-row").add_class("stencil-header")
-        footer = ipywidgets.HBox([self.stage, self.note]).add_class("stencil-row").add_class("stencil-footer")
-        super().__init__([self._header, *filter(None, [self.viewer]), footer, self.code])
+        corner = [self.status, *([_FullScreen().add_class("stencil-full-screen")] if viewer else [])]
+        self._header = row(self.target.add_class("stencil-target"), self.threads, *corner)
+        self._footer = row(self.stage).add_class("stencil-footer")
+        parts = [self._header.add_class("stencil-header"), self.note, viewer, self._footer, self.code]
+        super().__init__([part for part in parts if part])
         self.add_class("stencil-panel")
         self.target.observe(self._on_target_chosen, "value")
         self.stage.observe(self._on_stage_chosen, "value")
@@ -67,17 +74,36 @@ class Panel(ipywidgets.VBox):
         self,
         buttons: Sequence[ipywidgets.Widget],
         sliders: Sequence[ipywidgets.Widget],
+        mailbox: ipywidgets.Widget,
         apply: Callable[..., None],
         on_close: Callable[[], None],
     ) -> None:
         """Give the settings to a run in the background, and no longer to the notebook's defaults."""
         self._apply, self._on_close, self._controls_a_run = apply, on_close, True
-        self._header.children = [*buttons, self.status]
-        settings = [self.target, self.threads, self.fast_math, self.schedule]
-        # There is room for one slider beside the settings. Several stay together.
-        rows = [settings, sliders] if len(sliders) > 1 else [[*settings, *sliders]]
-        boxes = [ipywidgets.HBox(row).add_class("stencil-row") for row in rows]
-        self.children = [self._header, *boxes, *self.children[1:]]
+        target, threads, *corner = self._header.children
+        self._header.children = [*buttons, target, *corner]
+        self._footer.children = [self.stage, threads, self.fast_math, self.schedule]
+        steering = [row(*sliders).add_class("stencil-sliders")] if sliders else []
+        self.children = [self._header, *steering, *self.children[1:], mailbox.add_class("stencil-mailbox")]
+
+    def show_run(self, status: str) -> None:
+        """Draw the newest frame. `status` is HTML."""
+        assert self.viewer is not None
+        self.viewer.draw()
+        self.status.value = status
+
+    def update_code(self, report: Report) -> None:
+        """Of a run that is going on. Listing takes long, so it is done only after a change."""
+        state = (
+            id(report),
+            report.target,
+            [kernel.schedule for kernel in report.kernels],
+            len(report.fallbacks + report.blas_calls),
+            len(record_of(report).listers),
+        )
+        if state != self._code_shown:
+            self._code_shown = state
+            self.show_code(report)
 
     def show_code(self, report: Report, cell: str | None = None) -> None:
         """Show this report's code for the chosen stage, now and whenever the choice changes."""

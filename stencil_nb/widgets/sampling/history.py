@@ -3,20 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stencil_nb.widgets.sampling.arrows import Arrows
 from stencil_nb.widgets.sampling.fields import Curve, Image
+from stencil_nb.widgets.sampling.placement import Placement
 
 MAX_FRAMES = 200
 MAX_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
+class Plot:
+    sample: Curve | Image
+    placement: Placement
+    arrows: Arrows | None = None
+
+
+@dataclass(frozen=True)
 class Moment:
     step: int
-    samples: Sequence[Curve | Image | str]
+    plots: Sequence[Plot | str]
+    """For each field, its plot or the reason that there is none."""
 
     @property
     def size(self) -> int:
-        return sum(sample.values.nbytes for sample in self.samples if not isinstance(sample, str))
+        return sum(plot.sample.values.nbytes for plot in self.plots if not isinstance(plot, str))
 
 
 class History:

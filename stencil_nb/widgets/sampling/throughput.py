@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stencil_nb.runtime.session.report import Report, peak_bandwidth
+from stencil_nb.runtime.session.targets import target_named
 
 MAX_POINTS = 400
 
@@ -38,8 +39,9 @@ class ThroughputHistory:
         # Time in which nothing moved, such as set-up before the loop, is charged to no point.
         self._bytes, self._seconds = report.effective_bytes, report.run_seconds
         if moved > 0:
-            self._spans.append(_Span(report.steps, report.target, moved, elapsed))
-            self.peaks[report.target] = peak_bandwidth(report)
+            # Both are replaced whole, since another thread may be drawing them.
+            self._spans = [*self._spans, _Span(report.steps, report.target, moved, elapsed)]
+            self.peaks = self.peaks | {report.target: peak_bandwidth(report)}
         if len(self._spans) >= MAX_POINTS:
             runs = (list(run) for _, run in itertools.groupby(self._spans, lambda span: span.target))
             pairs = [run[k : k + 2] for run in runs for k in range(0, len(run), 2)]
@@ -51,6 +53,27 @@ class ThroughputHistory:
 
     def points(self) -> tuple[np.ndarray, np.ndarray, list[str]]:
         """Each point's step, its GB/s and its target."""
-        steps = np.array([span.last_step for span in self._spans], np.float64)
-        rates = np.array([span.moved / span.seconds / 1e9 for span in self._spans], np.float64)
-        return steps, rates, [span.target for span in self._spans]
+        spans = self._spans
+        steps = np.array([span.last_step for span in spans], np.float64)
+        rates = np.array([span.moved / span.seconds / 1e9 for span in spans], np.float64)
+        return steps, rates, [span.target for span in spans]
+
+    def mean(self) -> float:
+        spans = self._spans
+        return sum(span.moved for span in spans) / sum(span.seconds for span in spans) / 1e9
+
+    def limits(self) -> tuple[float, float]:
+        """The greatest step and rate that a plot needs room for."""
+        steps, rates, _ = self.points()
+        highest = max(filter(None, self.peaks.values()), default=1e-3)
+        return 1.02 * float(steps.max(initial=1)), 1.1 * float(rates.max(initial=highest))
+
+    def keys(self) -> dict[str, str]:
+        """What a plot says of each target."""
+        return {target: _key(target, peak) for target, peak in self.peaks.items()}
+
+
+def _key(target: str, peak: float | None) -> str:
+    if peak:
+        return f"- - {target}: copy {peak:.3g} GB/s"
+    return f"{target}: not a GPU's speed" if target_named(target).is_emulated else target

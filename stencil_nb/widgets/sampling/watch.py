@@ -20,8 +20,8 @@ def _names(code: types.CodeType) -> list[str]:
 
 
 class Watch:
-    def __init__(self, text: str) -> None:
-        self.text = text
+    def __init__(self, text: str, option: str = "--live") -> None:
+        self.text, self._option = text, option
         self._code = compile(text, "<field>", "eval", dont_inherit=True)
         self.names = _names(self._code)
         self.latest: Curve | Image | str = f"Waiting for {text}."
@@ -55,7 +55,7 @@ class Watch:
             }
             nearest = difflib.get_close_matches(self.text.lower(), arrays, n=1)
             hint = f" Did you mean {arrays[nearest[0]]}?" if nearest else ""
-            self.latest = f"--live: there is no variable named {self.text}.{hint}"
+            self.latest = f"{self._option}: there is no variable named {self.text}.{hint}"
 
     def again(self) -> None:
         """Sample the variables as they were last seen. They have to be on the host."""
@@ -63,7 +63,7 @@ class Watch:
             with np.errstate(all="ignore"):
                 value = eval(self._code, dict(self._variables or {}))
         except Exception as error:
-            self.latest = f"--live: {self.text} raises {type(error).__name__}: {error}"
+            self.latest = f"{self._option}: {self.text} raises {type(error).__name__}: {error}"
         else:
             self._take(value)
 
@@ -78,4 +78,4 @@ class Watch:
         try:
             self.latest, self.shape = sample(self.text, value, self.cut), tuple(value.shape)
         except Unplottable as reason:
-            self.latest = f"--live: {reason}"
+            self.latest = f"{self._option}: {reason}"

@@ -1,4 +1,8 @@
-"""Lay a report out, as text and as HTML. Text has no fold, so there the details follow a blank line."""
+"""Lay a report out, as text and as HTML. Text has no fold, so there the details follow a blank line.
+
+JupyterLab's export sanitises HTML by default. It drops attributes, and shows as escaped markup every element
+but a, b, code, div, em, i, pre, span, table, td, tr and lists. So outputs keep to those.
+"""
 
 from html import escape
 
@@ -34,9 +38,24 @@ def as_html(report: Report) -> str:
         excerpt = _block(advice.span.excerpt()) if advice.span else " "
         words = f"<b>{escape(advice.finding)}</b>{excerpt}{escape(advice.remedy)}"
         opening += f'<div style="margin: 0.3em 0; white-space: pre-wrap">{words}</div>'
-    summary = f'<summary style="cursor: pointer; opacity: 0.75">{escape(report._summary())}</summary>'
-    folded = _block("\n".join(details(report, spent)))
-    return f'<div class="stencil-report">{opening}<details>{summary}{folded}</details></div>'
+    folded = fold(report._summary(), _block("\n".join(details(report, spent))))
+    return f'<div class="stencil-report">{opening}{folded}</div>'
+
+
+def fold(summary: str, markup: str) -> str:
+    """As `details`, but open wherever it could not be opened: what strips its scripts strips its `var` too."""
+    toggle = (
+        "const shut = this.ariaExpanded === 'true'; this.ariaExpanded = !shut; "
+        "this.style.listStyleType = shut ? 'disclosure-closed' : 'disclosure-open'; "
+        "this.nextElementSibling.style.display = shut ? 'none' : ''"
+    )
+    behaviour = f'onclick="{toggle}" onkeydown="if (event.key === \'Enter\') this.click()"'
+    style = "display: var(--stencil-shut, list-item); list-style: inside disclosure-closed; cursor: pointer"
+    return (
+        f'<div class="stencil-summary" role="button" tabindex="0" aria-expanded="false" {behaviour} '
+        f'data-lm-suppress-shortcuts="true" style="{style}; opacity: 0.75">{escape(summary)}</div>'
+        f'<div class="stencil-folded" style="display: var(--stencil-shut, none)">{markup}</div>'
+    )
 
 
 def _bar(spent: TimeSpent) -> str:
