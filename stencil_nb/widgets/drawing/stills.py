@@ -55,11 +55,11 @@ def _fields(plots: Sequence[Painted | str], step: int) -> list[PIL.Image.Image]:
     return [_field(plot, step, _WIDTH // min(len(drawn), 2)) for plot in drawn]
 
 
-def _throughput(history: ThroughputHistory, room: int) -> PIL.Image.Image:
-    """Beside the fields if they leave it room, and else a strip under them."""
+def _throughput(history: ThroughputHistory, taken: int) -> PIL.Image.Image:
+    """Beside fields of this width if they leave it room, and else a strip under them."""
     (steps, rates, targets), (last_step, top) = history.points(), history.limits()
-    size = (room - MARGINS, _HEIGHT) if room >= 360 else (_WIDTH - MARGINS, 110)
-    title = f"T_eff {history.mean():.3g} GB/s"
+    size = (_WIDTH - taken - MARGINS, _HEIGHT - 20) if _WIDTH - taken >= 360 else (taken - MARGINS, 110)
+    title = f"T_eff, mean {history.mean():.3g} GB/s"
     chart = Chart(title, size, Span("step", 0, last_step, True), Span("GB/s", 0, top))
     for target, group in itertools.groupby(range(len(targets)), targets.__getitem__):
         points = list(group)
@@ -102,7 +102,7 @@ def last_frame(plots: Sequence[Painted | str], step: int, throughput: Throughput
     tiles = _fields(plots, step)
     if throughput.peaks:
         taken = sum(tile.width for tile in _rows(tiles)[-1]) if tiles else 0
-        tiles.append(_throughput(throughput, _WIDTH - taken))
+        tiles.append(_throughput(throughput, taken))
     return _png(_sheet(tiles)) if tiles else b""
 
 

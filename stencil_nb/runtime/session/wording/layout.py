@@ -43,7 +43,7 @@ def as_html(report: Report) -> str:
 
 
 def fold(summary: str, markup: str) -> str:
-    """As `details`, but open wherever it could not be opened: what strips its scripts strips its `var` too."""
+    """As `details`, but open where it could not be opened: what strips its scripts strips its `var` too."""
     toggle = (
         "const shut = this.ariaExpanded === 'true'; this.ariaExpanded = !shut; "
         "this.style.listStyleType = shut ? 'disclosure-closed' : 'disclosure-open'; "
