@@ -7,6 +7,7 @@ import shutil
 import sys
 
 from stencil_nb.compile.backends.cuda.devices.protocol import Hardware
+from stencil_nb.compile.schedule.gpu.cards import Properties, typical_of
 
 EMULATED = "emulated"
 INSTALL = "run `pip install cupy-cuda13x nvidia-cuda-nvrtc`, or the build for your CUDA or ROCm"
@@ -54,3 +55,9 @@ def architecture(place: str) -> str:
     if place.startswith("sm_"):
         return place
     return _DEFAULT_ARCHITECTURE if place == EMULATED or obstacle(place) else hardware(place).architecture
+
+
+def properties(place: str) -> Properties:
+    """Of the card that a listing is for."""
+    is_here = not (place.startswith("sm_") or obstacle(place))
+    return hardware(place).properties if is_here else typical_of(architecture(place))

@@ -12,7 +12,7 @@ The *control kernel* calls `go_on` from any phase. It serves those that have no 
 
 import contextlib
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import assert_never
 
@@ -23,10 +23,13 @@ from stencil_nb.compile.backends.control_flow import FINAL_AT, Moves, PoolMemory
 from stencil_nb.compile.backends.cuda.codegen.expressions import Code, Indices, type_name
 from stencil_nb.compile.backends.cuda.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.cuda.codegen.layout import FINAL_ITERATION, Layout
+from stencil_nb.compile.backends.cuda.codegen.tiles.gathering import TiledPhase
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.names import Names
+from stencil_nb.compile.passes.lowering.double_buffering import back_buffers
 from stencil_nb.compile.schedule.gpu.fusion import GpuFuser, GpuKernel
+from stencil_nb.compile.schedule.gpu.tiles.solver import TileableLoop
 
 START, FINISHED, FAILED = 0, -1, -2
 _ITERATIONS_PER_LAUNCH = 1 << 18
@@ -80,7 +83,12 @@ class _StateCode(Code):
 
 
 class Control:
-    def __init__(self, layout: Layout, flows_to: dict[ir.Symbol, list[ir.Symbol]]) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        flows_to: dict[ir.Symbol, list[ir.Symbol]],
+        tileable: Mapping[ir.Var, TileableLoop],
+    ) -> None:
         program = layout.program
         self._layout, self._flows_to, self._fuser = layout, flows_to, GpuFuser(program)
         self.code = code = _StateCode(layout)
@@ -88,6 +96,10 @@ class Control:
         self.kernels: list[KernelSource] = []
         self.calls: dict[int, ir.Call] = {}
         """By the numbers of their phases, which have no kernels."""
+        self._tileable = tileable
+        self.tiled: list[TiledPhase] = []
+        self.loops: dict[ir.Var, PhaseLoop] = {}
+        """By their counters."""
         self.element_statements: list[ir.Assign] = []
         self.touches_arrays = False
         """Whether the control code reads or writes any element."""
@@ -231,6 +243,27 @@ class Control:
             for destination, source in moves:
                 code.add(f"{names[destination]} = {old.get(source, names[source])};")
 
+    def _advance(self, loop: ir.Loop) -> None:
+        counter = self.code.name(loop.counter)
+        self._move(carry_moves(loop))
+        self.code.add(f"{counter} = {next_counter(loop, counter)};")
+
+    def _passes(self, loop: ir.Loop) -> None:
+        """Several iterations at a time, in tiles, for as long as that is possible."""
+        phase = TiledPhase(
+            self._tileable[loop.counter], next(self._numbers), back_buffers(self._layout.program)
+        )
+        self.tiled.append(phase)
+
+        def scalar(statement: ir.Statement) -> None:
+            if not isinstance(statement, ir.Allocate) or statement.buffer in self._flows_to:
+                self._statement(statement)
+
+        with phase.gathering(self.code, scalar, lambda: self._advance(loop)):
+            self.code.add(f"state->phase = {phase.number};  // {phase.name}")
+            self.code.add("return;")
+            self._label(phase.number)
+
     def _loop(self, loop: ir.Loop) -> None:
         code, program, counter = self.code, self._layout.program, self.code.name(loop.counter)
         if loop is not program.loop:  # The host does this for the outermost.
@@ -239,8 +272,11 @@ class Control:
         code.quote([loop.span])
         outer, self._phase_loop = self._phase_loop, PhaseLoop(loop)
         outer.items.append(self._phase_loop)
+        self.loops[loop.counter] = self._phase_loop
         counts = len(self.kernels), len(self.calls), len(self.serial_loops)
         with code.under("while (true)"):
+            if loop.counter in self._tileable:
+                self._passes(loop)
             if loop is program.loop and program.has_final_iteration:
                 code.add(f"{code.name(FINAL_ITERATION)} = {counter} == {code.name(FINAL_AT)};")
             self._block(loop.body)
@@ -249,8 +285,7 @@ class Control:
                 self._with_value(loop.stop, f"if ({is_last}) break;")
             if loop.proceed:
                 code.add(f"if (!{code.name(loop.proceed)}) break;")
-            self._move(carry_moves(loop))
-            code.add(f"{counter} = {next_counter(loop, counter)};")
+            self._advance(loop)
             if loop is not program.loop and control_flow.is_one_row(loop):
                 code.add("iterations_left--;")
             elif loop is not program.loop:

@@ -42,10 +42,10 @@ _KEYWORDS = """
     namespace new noexcept not_eq nullptr operator or_eq private protected public register reinterpret_cast
     requires restrict short signed sizeof static static_assert static_cast struct switch template this
     thread_local throw true typedef typeid typename typeof union unsigned using virtual void volatile wchar_t
-    xor xor_eq blockDim blockIdx gridDim threadIdx warpSize
+    xor xor_eq blockDim blockIdx gridDim threadIdx warpSize FOR_CELLS
 """
 KEYWORDS = _KEYWORDS.split()
-"""Those of C++ and CUDA that Python lacks."""
+"""Those of C++ and CUDA that Python lacks, and our own macro."""
 
 
 def type_name(dtype: np.dtype) -> str:
@@ -93,7 +93,7 @@ class Code(Writer):
         self.sizes[key] = value
         return self.parameter(key, hint, kind)
 
-    def source(self, name: str, bounds: int, first_parameters: Sequence[str]) -> str:
+    def source(self, name: str, bounds: int | str, first_parameters: Sequence[str]) -> str:
         lines = [f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(', "   "]
         for formal in (*first_parameters, *(" ".join(pair) for pair in self.parameters.values())):
             lines += ["   "] * (len(unmarked(lines[-1] + formal)) > 100)

@@ -2,24 +2,30 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from stencil_nb.compile.backends import KernelSummary
-from stencil_nb.compile.backends.cuda.codegen.control import FAILED, FINISHED, GO_ON, Control
-from stencil_nb.compile.backends.cuda.codegen.expressions import type_name
+from stencil_nb.compile.backends.cuda.codegen.control import FAILED, FINISHED, GO_ON, Control, Phase
+from stencil_nb.compile.backends.cuda.codegen.expressions import Code, type_name
+from stencil_nb.compile.backends.cuda.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.cuda.codegen.layout import Layout
+from stencil_nb.compile.backends.cuda.codegen.tiles.gathering import TiledPhase
+from stencil_nb.compile.backends.cuda.codegen.tiles.kernel import TileKernel
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.pipeline import run_passes
 from stencil_nb.compile.schedule.gpu.pipeline import PASSES
+from stencil_nb.compile.schedule.gpu.tiles.solver import tileable_loops
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 _HEADERS = ("numpy.cuh", "primitives.cuh", "stencil.cuh")
+_TILES = "tiles/tiles.cuh"
 
 
 @functools.cache
-def _headers() -> str:
-    return "\n".join(Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _HEADERS)
+def _header(name: str) -> str:
+    return (Path(__file__).parent / name).read_text(encoding="utf-8")
 
 
 def generate(program: ir.Program, settings: ScheduleSettings) -> "Module":
@@ -34,30 +40,54 @@ class Module:
         targets = {target.buffer for target in map(walk.target_of, walk.statements(program.body)) if target}
         self.changed = {s for s in program.inputs if not targets.isdisjoint((s, *flows_to.get(s, ())))}
         """The inputs whose memory may be written."""
+        loops = tileable_loops(program, settings)
+        self.untiled = {counter: reason for counter, reason in loops.items() if isinstance(reason, str)}
+        """By their counters: why large loops cannot run in tiles."""
         self.program = program = lowered
         self.back_buffers = {
             s.buffer: s.back for s in walk.statements(program.body) if isinstance(s, ir.Swap)
         }
         self.layout = Layout(program)
-        self.control = Control(self.layout, flows_to)
+        self.control = Control(
+            self.layout, flows_to, {c: t for c, t in loops.items() if not isinstance(t, str)}
+        )
         self._index = f"typedef {type_name(self.layout.index_type)} Index;"
         functions = [f"{GO_ON};\n", *(kernel.source for kernel in self.control.kernels), self.control.source]
         endings = f"enum {{ FINISHED = {FINISHED}, FAILED = {FAILED} }};\n"
-        self._body = "\n".join([endings, self.layout.declaration(), *functions])
+        self._declarations = "\n".join([endings, self.layout.declaration()])
+        self._body = "\n".join([self._declarations, *functions])
 
-    @property
-    def listing(self) -> str:
-        return "\n".join([self._index, *(f'#include "{name}"' for name in _HEADERS), "", self._body])
+    def listing(self, tiles: Sequence[TileKernel] = ()) -> str:
+        headers = (*_HEADERS, _TILES) if tiles else _HEADERS
+        includes = (f'#include "{name}"' for name in headers)
+        return "\n".join([self._index, *includes, "", self._body, *(kernel.source for kernel in tiles)])
 
-    @property
+    @functools.cached_property
     def source(self) -> str:
+        codes = [self.control.code, *(kernel.code for kernel in self.control.kernels)]
+        return self._to_compile(_HEADERS, self._body, codes)
+
+    def source_with(self, kernel: TileKernel) -> str:
+        """A pass's kernel alone. It is compiled apart, since it takes far longer than the rest."""
+        return self._to_compile((*_HEADERS, _TILES), f"{self._declarations}\n{kernel.source}", [kernel.code])
+
+    def _to_compile(self, headers: Sequence[str], body: str, codes: Sequence[Code]) -> str:
         """With the headers, and without the user's quoted lines, which make no different code."""
-        body = re.sub(r"^ *//.*\n", "", self._body, flags=re.MULTILINE)
+        body = re.sub(r"^ *//.*\n", "", body, flags=re.MULTILINE)
         # A variable may have the name of one of the compiler's macros, such as `linux` or `NAN`.
-        scopes = [self.control.code.names, *(kernel.code.names for kernel in self.control.kernels)]
-        names = {*self.layout.fields.values(), *(name for scope in scopes for name in scope.final)}
+        names = {*self.layout.fields.values(), *(name for code in codes for name in code.names.final)}
         freed = (f"#undef {name}" for name in sorted(names))
-        return "\n".join([self._index, _headers(), *freed, body])
+        return "\n".join([self._index, *map(_header, headers), *freed, body])
+
+    def kernels_in(self, counter: ir.Var) -> list[KernelSource]:
+        """Those of a loop's own body."""
+        items = self.control.loops[counter].items if counter in self.control.loops else []
+        return [kernel for item in items if isinstance(item, Phase) for kernel in item.kernels]
+
+    def replaced_by(self, phase: TiledPhase) -> list[KernelSource]:
+        """The kernels that do a pass's work when there are no tiles."""
+        spans, kernels = set(phase.spans), self.kernels_in(phase.loop.step.loop.counter)
+        return [k for k in kernels if any(spans.issuperset(s.spans) for s in k.kernel.statements)]
 
     @property
     def kernels(self) -> list[KernelSummary]:

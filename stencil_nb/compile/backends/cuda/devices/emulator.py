@@ -72,6 +72,7 @@ class _Kernel:
 
 class Emulator(Hardware):
     name, architecture = "emulated on the CPU", "sm_90"
+    has_true_clock = False
 
     def __init__(self, compiler: str) -> None:
         # Only in ELF can the scheduler find a module's `__shared__` variables, to keep them for each block.

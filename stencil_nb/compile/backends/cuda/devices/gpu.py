@@ -101,6 +101,9 @@ class Gpu(Hardware):
             module.load(nvrtc.cubin(source, self.architecture, fast_math))
             return {name: module.get_function(name) for name in kernels}
 
+    def spills(self, source: str, fast_math: bool) -> bool:
+        return nvrtc.spills(source, self.architecture, fast_math)
+
     def _allow_shared(self, kernel: Any, size: int) -> None:
         """A kernel has to opt in to more than 48 kB, its static shared memory included."""
         if size > self._shared_limits.get(kernel, 0) and not cuda.runtime.is_hip:

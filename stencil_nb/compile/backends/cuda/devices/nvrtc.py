@@ -37,6 +37,7 @@ def _library() -> Any:
     return nvrtc
 
 
+@functools.lru_cache(maxsize=8)
 def compile_source(source: str, architecture: str, fast_math: bool = False) -> Compiled:
     nvrtc = _library()
     options = [f"--gpu-architecture={architecture}", "--std=c++17", "--ptxas-options=-v"]
@@ -62,8 +63,23 @@ def cubin(source: str, architecture: str, fast_math: bool) -> bytes:
     return cached(key, "cubin", lambda: compile_source(source, architecture, fast_math).cubin)
 
 
+def spills(source: str, architecture: str, fast_math: bool = False) -> bool:
+    """One that does not is then in the cache, ready to load."""
+
+    def verdict() -> bytes:
+        usage = compile_source(source, architecture, fast_math).usage
+        if any(spilled for _, spilled in usage.values()):
+            return b"spills"
+        cubin(source, architecture, fast_math)
+        return b"fits"
+
+    return (
+        cached((_library().getVersion(), architecture, fast_math, source), "registers", verdict) == b"spills"
+    )
+
+
 def annotated_ptx(source: str, architecture: str) -> str:
-    compiled = compile_source(source, architecture)
+    compiled = compile_source(source, architecture, False)
     usage = (
         f"// {name}: {registers} registers, {spilled} bytes spilled"
         for name, (registers, spilled) in sorted(compiled.usage.items())

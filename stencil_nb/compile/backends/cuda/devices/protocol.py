@@ -41,6 +41,8 @@ class Hardware(abc.ABC):
     name: str
     architecture: str
     properties: Properties
+    has_true_clock = True
+    """Whether its times say which of two kernels is the faster on a GPU."""
 
     @abc.abstractmethod
     def allocate(self, size: int) -> Memory:
@@ -55,6 +57,10 @@ class Hardware(abc.ABC):
 
     @abc.abstractmethod
     def load(self, source: str, kernels: Sequence[str], fast_math: bool) -> dict[str, Any]: ...
+
+    def spills(self, source: str, fast_math: bool) -> bool:
+        """Whether a kernel of this source has too few registers. Any thread may ask."""
+        return False
 
     @abc.abstractmethod
     def resident_blocks(self, kernel: Any, threads: int, shared_bytes: int = 0) -> int:

@@ -2,13 +2,16 @@
 
 import functools
 import time
+from collections.abc import Hashable
 from typing import Any
 
+from stencil_nb.compile.backends import KernelSummary
 from stencil_nb.compile.backends.cuda.codegen.kernel import TOTAL_BYTES
 from stencil_nb.compile.backends.cuda.codegen.layout import Field
 from stencil_nb.compile.backends.cuda.codegen.module import generate
 from stencil_nb.compile.backends.cuda.devices.protocol import Hardware
 from stencil_nb.compile.backends.cuda.run.launch import Launch, Shared
+from stencil_nb.compile.backends.cuda.run.tile_choice import TileChoice, with_schedules
 from stencil_nb.compile.backends.mirrors import Mirrors, Placement
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule_settings import ScheduleSettings
@@ -20,7 +23,6 @@ def _load(hardware: Hardware, source: str, names: tuple[str, ...], fast_math: bo
 
 
 class Executable:
-    revision = None
     threads = 1
 
     def __init__(
@@ -30,8 +32,10 @@ class Executable:
         start, misses = time.perf_counter(), _load.cache_info().misses
         names = *(kernel.name for kernel in module.control.kernels), "control"
         functions = _load(hardware, module.source, names, fast_math)
+        load = functools.partial(_load, hardware, fast_math=fast_math)
+        self._tiles = [TileChoice(module, phase, hardware, fast_math, load) for phase in module.control.tiled]
         self.compile_seconds = (time.perf_counter() - start) * (_load.cache_info().misses > misses)
-        self.device, self.kernels = hardware, module.kernels
+        self.device = hardware
         sizes: dict[Field, int] = {
             field: buffer.nbytes
             for field, buffer in module.control.storage.items()
@@ -39,7 +43,15 @@ class Executable:
         }
         for kernel in module.control.kernels:
             sizes |= dict.fromkeys(kernel.scratch, kernel.geometry(hardware.properties)[0] * TOTAL_BYTES)
-        self._shared = Shared(module, hardware, functions, sizes)
+        self._shared = Shared(module, hardware, functions, sizes, self._tiles)
+
+    @property
+    def revision(self) -> Hashable:
+        return tuple(choice.revision for choice in self._tiles)
+
+    @property
+    def kernels(self) -> list[KernelSummary]:
+        return with_schedules(self._shared.module, self._tiles)
 
     def start(
         self, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement], mirrors: Mirrors

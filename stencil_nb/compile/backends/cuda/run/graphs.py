@@ -11,6 +11,7 @@ from stencil_nb.compile.backends.cuda.codegen.control import START, Phase, Phase
 from stencil_nb.compile.backends.cuda.codegen.expressions import Code
 from stencil_nb.compile.backends.cuda.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.cuda.codegen.module import Module
+from stencil_nb.compile.backends.cuda.codegen.tiles.kernel import TileKernel
 from stencil_nb.compile.backends.cuda.devices.protocol import THREADS, Call, Hardware
 
 _PHASES_PER_GRAPH = 16
@@ -99,6 +100,13 @@ class Replay:
         self._hardware.launch(
             [call for each in (first, *map(phases.__getitem__, following)) for call in self._of(each)]
         )
+
+    def queue_passes(self, phase: int, kernel: TileKernel, function: Any, count: int) -> None:
+        """Each lasts long enough to need no graph."""
+        arguments = np.uint64(self.state.address), *self._arguments(kernel.code, kernel.code.sizes)
+        solution = kernel.solution
+        call = Call(function, kernel.blocks, solution.plan.threads, arguments, solution.shared_bytes)
+        self._hardware.launch([call, self._control(phase)] * count)
 
     def queue(self, phase: int, iterations: int) -> None:
         """Go on from a phase for this many iterations of its loop, or for one if the host has to look."""

@@ -20,6 +20,8 @@ from stencil_nb.compile.backends.cuda.codegen.module import Module
 from stencil_nb.compile.backends.cuda.devices.protocol import Hardware, Memory
 from stencil_nb.compile.backends.cuda.run.calls import make_call
 from stencil_nb.compile.backends.cuda.run.graphs import Replay
+from stencil_nb.compile.backends.cuda.run.passes import Passes
+from stencil_nb.compile.backends.cuda.run.tile_choice import TileChoice
 from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement
 from stencil_nb.compile.capture.state.aliasing import Descriptor
 from stencil_nb.compile.errors import OutOfDeviceMemory
@@ -42,6 +44,7 @@ class Shared:
     functions: dict[str, Any]
     sizes: dict[Field, int]
     """The bytes of our own memory that each field needs."""
+    tiles: list[TileChoice]
     idle: list[Replay] = field(default_factory=list)
     """Graphs are slow to make, and are bound to one `State`, so a run takes over that of an earlier one."""
     batch_sizes: dict[ir.Var | None, BatchSize] = field(default_factory=dict)
@@ -80,6 +83,7 @@ class Launch(ResumableLaunch):
             needed = sum(shared.sizes.values()) + sum(buffer.nbytes for buffer in copies)
             raise OutOfDeviceMemory(self._hardware.name, needed, self._hardware.free_bytes())
         weakref.finalize(self, shared.idle.append, self._replay)
+        self._passes = Passes(shared.tiles, self._hardware, self._loop)
         self._homes = {buffer: self._values[buffer] for buffer in self._module.back_buffers}
 
     def _gather(self, arrays: dict[ir.Buffer, Placement]) -> None:
@@ -122,11 +126,17 @@ class Launch(ResumableLaunch):
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         values, loop = self._values, self._loop
+        most = self._passes.begin_batch(values, len(counters) if loop else 1)
         if loop:
-            self._resume(loop, counters, self._shared.batch_size(loop).iterations(), final)
+            self._resume(loop, counters, min(most, self._shared.batch_size(loop).iterations()), final)
         before = self.device_seconds
-        (self._run_between_calls if self._module.control.calls else self._run)(request)
+        (self._run_between_calls if self._module.control.calls or self._passes.kernels else self._run)(
+            request
+        )
+        self._finish_the_passes()
         self.failed, self.abandoned = values[PHASE] == FAILED, values[PHASE] != FINISHED
+        if not self.abandoned:
+            self._passes.end_batch(values, self.device_seconds - before)
         self._bring_home()
         for mirror in self._to_mark:
             mirror.dirty = True
@@ -161,10 +171,12 @@ class Launch(ResumableLaunch):
                 self._shared.batch_size(phase_loop.loop).record(count, self.device_seconds - before)
 
     def _run_between_calls(self, request: Callable[[], Request]) -> None:
-        """The host has to know where a call's buffers are, so nothing is queued past one."""
+        """The host has to know where a call's buffers are, so nothing is queued past one, nor past a pass."""
         values, loop, hardware = self._values, self._program.loop, self._hardware
 
         def go_on(phase: int) -> None:
+            if phase in self._passes.kernels:
+                return self._passes.queue(phase, values, self._replay)
             if (call := self._module.control.calls.get(phase)) and not make_call(call, values, hardware):
                 values[call.succeeded] = False
                 self._write_state()
@@ -181,6 +193,16 @@ class Launch(ResumableLaunch):
                 self._write_state()
             if not self._wait_for(functools.partial(go_on, phase)):
                 return
+
+    def _finish_the_passes(self) -> None:
+        """A run that is given up between passes has fields in their spares, and others that are stale."""
+        values, was_in_a_pass = self._values, self._values[PHASE] in self._passes.kernels
+        while values[PHASE] in self._passes.kernels:
+            self._passes.stop(values)
+            self._write_state()
+            self._wait_for(lambda: self._passes.queue(values[PHASE], values, self._replay))
+        if was_in_a_pass and values[PHASE] > START and values[PHASE] not in self._module.control.calls:
+            self._wait_for(lambda: self._replay.queue_until_a_call(values[PHASE]))
 
     def _wait_for(self, launches: Callable[[], None]) -> bool:
         """Run them, and read the state that they leave. False if they were interrupted."""
@@ -232,6 +254,8 @@ class Launch(ResumableLaunch):
         try:
             saved = [(memory, hardware.allocate(memory.size)) for memory in memories]
         except MemoryError:
+            if self._passes.release():
+                return self.checkpoint()
             needed = sum(memory.size for memory in memories)
             raise OutOfDeviceMemory(hardware.name, needed, hardware.free_bytes()) from None
         for memory, copy in saved:

@@ -1,0 +1,96 @@
+"""One run's part in its loops' tiles: give a batch its kernels and their memory, and queue the passes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from stencil_nb.compile.backends.cuda.codegen.tiles.kernel import TileKernel
+from stencil_nb.compile.backends.cuda.devices.protocol import Hardware, Memory
+from stencil_nb.compile.backends.cuda.run.graphs import Replay
+from stencil_nb.compile.backends.cuda.run.tile_choice import TileChoice
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+
+_PASSES_IN_A_TRIAL, _SHORTEST_TRIAL = 6, 17
+_LEAST_TRIAL = 8
+"""Fewer iterations tell nothing, since the last of a batch runs without tiles."""
+_SECONDS_BETWEEN_LOOKS = 0.05
+
+
+class Passes:
+    def __init__(self, choices: Sequence[TileChoice], hardware: Hardware, outermost: ir.Loop | None) -> None:
+        self._choices = {choice.phase.number: choice for choice in choices}
+        self._hardware, self._outermost = hardware, outermost
+        self._memories: dict[ir.Buffer, Memory] = {}
+        self.kernels: dict[int, TileKernel] = {}
+        """For the present batch, by the numbers of their phases."""
+        self._on_trial: TileChoice | None = None
+        self._around_a_trial = 1
+        """The outermost loop's iterations for a trial of an inner one."""
+        for choice in choices:
+            choice.is_short_of_memory = False
+        self._queued_at: dict[int, int] = {}
+        """For each phase, its loop's iterations when the host last queued it."""
+
+    def begin_batch(self, values: dict[Any, Any], iterations: int) -> int:
+        """Set each loop's depth. Returns the most iterations that the batch should have."""
+        self.kernels, self._queued_at = {}, {}
+        for choice in self._choices.values():
+            choice.expect(iterations)
+        waiting = (c for c in self._choices.values() if c.is_on_trial and not c.is_short_of_memory)
+        self._on_trial = next(waiting, None)  # One at a time, since the clock times the whole batch.
+        for number, choice in self._choices.items():
+            kernel = choice.candidate if choice is self._on_trial else choice.best
+            if kernel and self._provide_memory(choice, values):
+                choice.function(kernel)  # Loading it is no part of a trial.
+                self.kernels[number] = kernel
+            values[choice.phase.depth] = (
+                kernel.solution.plan.depth if number in self.kernels and kernel else 0
+            )
+            values[choice.phase.iterations] = 0
+        if not self._on_trial:
+            return iterations
+        phase = self._on_trial.phase
+        if self._outermost and phase.loop.step.loop.counter is self._outermost.counter:
+            return max(_PASSES_IN_A_TRIAL * values[phase.depth] + 1, _SHORTEST_TRIAL)
+        return self._around_a_trial
+
+    def _provide_memory(self, choice: TileChoice, values: dict[Any, Any]) -> bool:
+        wanted = [buffer for buffer in choice.phase.own_memories if buffer not in self._memories]
+        try:
+            self._memories |= {buffer: self._hardware.allocate(buffer.nbytes) for buffer in wanted}
+        except MemoryError:
+            choice.is_short_of_memory = True
+            return False
+        values.update({buffer: self._memories[buffer].address for buffer in choice.phase.own_memories})
+        return True
+
+    def release(self) -> bool:
+        """Give the spare memories up for something that needs them more. False if there are none."""
+        had_some, self._memories = bool(self._memories), {}
+        return had_some
+
+    def end_batch(self, values: dict[Any, Any], seconds: float) -> None:
+        for number, choice in self._choices.items():
+            is_trial = choice is self._on_trial and not choice.is_short_of_memory
+            iterations = values[choice.phase.iterations]
+            if is_trial and iterations < _LEAST_TRIAL:
+                self._around_a_trial, is_trial = min(2 * self._around_a_trial, 1 << 30), False
+            choice.record(self.kernels.get(number), iterations, seconds, is_trial)
+
+    def queue(self, number: int, values: dict[Any, Any], replay: Replay) -> None:
+        """The passes that are expected to follow each other from here. Any beyond them do nothing."""
+        kernel, choice = self.kernels[number], self._choices[number]
+        phase, loop, depth = choice.phase, choice.phase.loop.step.loop, kernel.solution.plan.depth
+        left = loop.expected_iterations
+        if isinstance(loop.stop, ir.Var) and not loop.proceed:
+            left = (values[loop.stop] - values[loop.counter]) // loop.step
+        if loop.proceed or walk.has_checks(phase.loop.step.scalars):
+            # As many as got through last time, and more: a branch or the loop's end may come at any step.
+            left = 2 * max(values[phase.iterations] - self._queued_at.get(number, 0), 0)
+            self._queued_at[number] = values[phase.iterations]
+        most = _SECONDS_BETWEEN_LOOKS / kernel.solution.estimate.seconds
+        replay.queue_passes(number, kernel, choice.function(kernel), int(min(left, most)) // depth + 3)
+
+    def stop(self, values: dict[Any, Any]) -> None:
+        """No further step joins a pass."""
+        values.update({choice.phase.depth: 0 for choice in self._choices.values()})
