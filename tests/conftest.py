@@ -139,14 +139,19 @@ def on_reference(monkeypatch, fresh_sites):
 
 @pytest.fixture
 def device_orders(device_target, monkeypatch):
-    """Go through it to repeat a test: on the emulator, in a new order, and coarsened as in a large grid."""
+    """Go through it to repeat a test: on the emulator, in a new order on several resident blocks, and then
+    launched and coarsened as in a large grid.
+    """
 
     def orders():
         yield
         if device_target == "cupy:emulated":
             emulator = hardware("emulated")
             monkeypatch.setattr(emulator, "seed", 1)
+            monkeypatch.setattr("stencil_nb.compile.schedule.gpu.resident._BLOCK_BARRIER", 1e9)
+            forget_sites()
             yield
+            monkeypatch.setattr("stencil_nb.compile.schedule.gpu.resident.MOST_CELLS", 0)
             monkeypatch.setattr("stencil_nb.compile.backends.cuda.codegen.launch_shape._WAVES", 1e-9)
             monkeypatch.setattr("stencil_nb.compile.backends.cuda.codegen.launch_shape._MOST_COARSENING", 4)
             forget_sites()

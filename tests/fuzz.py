@@ -1,4 +1,4 @@
-"""Run many hostile programs against NumPy: `python tests/fuzz.py reference|TARGET FIRST_SEED COUNT`."""
+"""Run many hostile programs against NumPy: `python tests/fuzz.py reference|TARGET FIRST COUNT [SCHEDULE]`."""
 
 import sys
 import traceback
@@ -9,7 +9,7 @@ from support.random_programs import check_hostile
 from stencil_nb.runtime.dispatch import builds
 
 
-def main(target, first, count):
+def main(target, first, count, schedule=""):
     if target == "reference":
         target, builds.load_backend = "numba", lambda _: reference_backend
     verifying.verify_passes()
@@ -17,7 +17,7 @@ def main(target, first, count):
     for seed in range(first, first + count):
         try:
             verifying.faults.clear()
-            check_hostile(seed, target=target)
+            check_hostile(seed, target=target, schedule=schedule)
             assert not verifying.faults, verifying.faults
         except Exception as error:
             failed.append(seed)
@@ -29,4 +29,4 @@ def main(target, first, count):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], *map(int, sys.argv[2:])))
+    sys.exit(main(sys.argv[1], *map(int, sys.argv[2:4]), *sys.argv[4:]))

@@ -11,7 +11,7 @@ from support.generators.rebinding import rebinding_cell
 from support.generators.spectral_loops import SpectralLoop
 from support.generators.time_loops import SHAPINGS, Sweeps, draw_schedule
 from support.oracle import assert_matches, prepare, usable
-from support.random_programs import check, check_hostile, seeds, small_shape
+from support.random_programs import check, check_hostile, draw_resident, seeds, small_shape
 from support.tiers import switching_at_random
 
 
@@ -27,7 +27,7 @@ def test_hostile_programs(seed, on_reference):
 
 @pytest.mark.parametrize("seed", seeds(range(30_000, 30_004), range(30_004, 30_100)))
 def test_hostile_programs_compiled(seed, target):
-    check_hostile(seed, target=target)
+    check_hostile(seed, target=target, schedule=draw_resident(seed))
 
 
 @pytest.mark.parametrize("seed", seeds(range(40_000, 40_060), range(40_060, 41_000)))
@@ -97,7 +97,7 @@ def test_both_sides_of_the_threading_threshold(seed):
 @pytest.mark.sampled(2)
 def test_on_a_device(seed, device_target, device_orders):
     for _ in device_orders:
-        check(seed, small_shape(seed), target=device_target)
+        check(seed, small_shape(seed), target=device_target, schedule=draw_resident(seed))
 
 
 @pytest.mark.parametrize("seed", seeds(range(15), range(15, 300)))

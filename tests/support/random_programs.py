@@ -18,6 +18,10 @@ def small_shape(seed):
     return [rng.randint(5, 60), rng.randint(5, 14), rng.randint(5, 9)]
 
 
+def draw_resident(seed):
+    return f"resident={random.Random(seed).choice(['on', 'off', 'auto', 'auto'])}"
+
+
 def check(seed, shape, generator=Generator, **options):
     program = generator(seed)
     options = {"strict": not program.may_fall_back} | options

@@ -22,7 +22,9 @@ _ON_BOOLEANS = {
 BOOLEAN_INFIX = {name: symbol for symbol, names in _ON_BOOLEANS.items() for name in names.split()}
 _LONGEST_LINE = 100
 _QUOTATION = re.compile(r"\s*(?:#|//) (line \d+: .*)")
-_FUNCTION = re.compile(r'def |extern "C"|__device__ |import |input |output\b|typedef |// (PTX|StableHLO) ')
+_FUNCTION = re.compile(
+    r'def |extern "C"|__device__ |DEVICE |import |input |output\b|typedef |// (PTX|StableHLO) '
+)
 
 Text = tuple[str, int]
 """Source, and how tightly it binds."""

@@ -43,7 +43,7 @@ def needs_nvrtc():
 @pytest.mark.parametrize(("name", "has_fma"), [(name, name == "flame") for name in WORKLOADS])
 def test_nvrtc_compiles_each_workload_for_sm_90_with_no_spills(name, has_fma, needs_nvrtc, on_reference):
     cell, namespace = workload(name, (21, 2))
-    report = stencil_nb.run(cell, namespace(), "numba", strict=True)
+    report = stencil_nb.run(cell, namespace(), "numba", strict=True, schedule="depth=1")
     ptx = report.source("ptx:sm_90")
     usage = re.findall(r"^// (\w+): (\d+) registers, (\d+) bytes spilled", ptx, re.MULTILINE)
     assert len(usage) == report.source("cupy").count("__global__") > 1
@@ -81,7 +81,7 @@ def test_nvrtc_compiles_every_operation(dtype, needs_nvrtc, on_reference):
 def test_statements_and_boundaries_share_launches_and_a_new_size_compiles_nothing(name, launches, target):
     def run(size):
         cell, namespace = workload(name, size)
-        return stencil_nb.run(cell, namespace(), target, strict=True)
+        return stencil_nb.run(cell, namespace(), target, strict=True, schedule="depth=1")
 
     assert run((21, 2)).source().count("__global__") - 1 <= launches
     assert run((45, 3)).compile_seconds == 0

@@ -75,18 +75,19 @@ def test_every_name_that_the_layer_uses_is_in_the_real_cupy():
 
 @pytest.mark.parametrize("fake", ["cuda", "hip"], indirect=True)
 def test_a_time_loop_is_replayed_as_a_graph_where_there_are_graphs(fake, matches_numpy):
-    report = matches_numpy(SMOOTH, u=FIELD, nt=1000)
+    report = matches_numpy(SMOOTH, u=FIELD, nt=1000, schedule="depth=1")
     assert "Fake" in repr(report) and "GPU's own clock" in repr(report)
     assert 0 < report.device_seconds <= report.run_seconds and report.transfer_seconds > 0
     assert 1000 < fake.log["launches"] < 1100 if fake.cuda.runtime.is_hip else fake.log["launches"] < 200
 
 
+@pytest.mark.parametrize("resident", ["on", "off"])
 @pytest.mark.parametrize("outer", [False, True])
-def test_a_convergence_loop_stops_on_its_step_and_seldom_waits(fake, matches_numpy, outer):
+def test_a_convergence_loop_stops_on_its_step_and_seldom_waits(fake, matches_numpy, outer, resident):
     cell = "for _ in range(2):" + CONVERGE.replace("\n", "\n    ") + "u[0] += 1" if outer else CONVERGE
     expected = {"u": FIELD.copy()}
     exec(cell, expected)
-    matches_numpy(cell, u=FIELD)
+    matches_numpy(cell, u=FIELD, schedule=f"resident={resident}")
     assert fake.log["waits"] < expected["steps"] / 20
 
 

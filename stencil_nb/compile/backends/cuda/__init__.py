@@ -21,7 +21,7 @@ def pipeline(settings: ScheduleSettings) -> Sequence[Pass]:
 
 def listing(program: Program, stage: str, place: str, settings: ScheduleSettings) -> str:
     """With the model's best tiles, if it has any. Only NVRTC can tell that they spill."""
-    module = generate(program, settings)
+    module = generate(program, settings, availability.properties(place))
     if stage != "ptx":
         return module.listing(_best_tiles(module, place, lambda _: False))
     from stencil_nb.compile.backends.cuda.devices import nvrtc
@@ -32,8 +32,7 @@ def listing(program: Program, stage: str, place: str, settings: ScheduleSettings
         nvrtc.annotated_ptx(source, architecture)
         for source in (module.source, *map(module.source_with, tiles))
     )
-    sources = {kernel.name: kernel.source for kernel in module.control.kernels}
-    sources |= {"control": module.control.source} | {kernel.name: kernel.source for kernel in tiles}
+    sources = module.entries | {kernel.name: kernel.source for kernel in tiles}
     return re.sub(r"(?m)^.*\.entry (\w+)", lambda entry: quoting("//", sources[entry[1]]) + entry[0], ptx)
 
 

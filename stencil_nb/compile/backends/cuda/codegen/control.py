@@ -6,6 +6,7 @@ last kernel calls `go_on` again. So the host can queue whatever it expects, far 
 few empty launches, and a loop stops on its exact iteration without the host's looking.
 
 The *control kernel* calls `go_on` from any phase. It serves those that have no kernels, such as the start.
+On a small grid, the resident kernel takes the place of all launches: see `resident.py`.
 
 `backends/control_flow.py` shows the form of a loop.
 """
@@ -23,6 +24,7 @@ from stencil_nb.compile.backends.control_flow import FINAL_AT, Moves, PoolMemory
 from stencil_nb.compile.backends.cuda.codegen.expressions import Code, Indices, type_name
 from stencil_nb.compile.backends.cuda.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.cuda.codegen.layout import FINAL_ITERATION, Layout
+from stencil_nb.compile.backends.cuda.codegen.resident import ResidentFunction
 from stencil_nb.compile.backends.cuda.codegen.tiles.gathering import TiledPhase
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -35,7 +37,7 @@ START, FINISHED, FAILED = 0, -1, -2
 _ITERATIONS_PER_LAUNCH = 1 << 18
 """The most iterations of inner loops in one launch, so that the host can stop a loop that never ends."""
 GO_ON = "__device__ void go_on(State* __restrict__ state, int finished)"
-_CONTROL_KERNEL = """\
+CONTROL_KERNEL = """\
 extern "C" __global__ void __launch_bounds__(1) control(State* state, int finished)
 {
     if (state->phase == finished) go_on(state, finished);
@@ -88,7 +90,9 @@ class Control:
         layout: Layout,
         flows_to: dict[ir.Symbol, list[ir.Symbol]],
         tileable: Mapping[ir.Var, TileableLoop],
+        is_resident: bool,
     ) -> None:
+        self.is_resident = is_resident
         program = layout.program
         self._layout, self._flows_to, self._fuser = layout, flows_to, GpuFuser(program)
         self.code = code = _StateCode(layout)
@@ -114,9 +118,7 @@ class Control:
             self._label(START)
             self._block(program.body)
         code.add("state->phase = FINISHED;")
-        self.source = "\n".join(
-            [code.names.resolve("\n".join([GO_ON, "{", *code.lines, "}", ""])), _CONTROL_KERNEL]
-        )
+        self.source = code.names.resolve("\n".join([GO_ON, "{", *code.lines, "}", ""]))
         for kernel in self.kernels:
             kernel.close(self.touches_arrays)
         self.storage |= {f: f for f in layout.fields if isinstance(f, ir.Buffer) and f.front}
@@ -166,10 +168,9 @@ class Control:
         if kernels:
             number = next(self._numbers)
             names = (f"kernel_at_line_{kernel.stages[0].statement.spans[-1].line}" for kernel in kernels)
+            source_of = ResidentFunction if self.is_resident else KernelSource
             sources = [
-                KernelSource(
-                    kernel, self._kernel_names.fresh(name), number, kernel is kernels[-1], self._layout
-                )
+                source_of(kernel, self._kernel_names.fresh(name), number, kernel is kernels[-1], self._layout)
                 for kernel, name in zip(kernels, names, strict=True)
             ]
             self.kernels += sources

@@ -3,11 +3,11 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import assert_never
 
 from stencil_nb.compile.backends.cuda.codegen.expressions import Code, Indices, ascii_name, type_name
-from stencil_nb.compile.backends.cuda.codegen.launch_shape import launch_shape
+from stencil_nb.compile.backends.cuda.codegen.launch_shape import LaunchShape, launch_shape
 from stencil_nb.compile.backends.cuda.codegen.layout import FINAL_ITERATION, FINISHED_BLOCKS, Layout, Scratch
 from stencil_nb.compile.backends.cuda.codegen.register_queue import RegisterQueue, register_queues
 from stencil_nb.compile.backends.cuda.devices.protocol import THREADS, Properties
@@ -27,58 +27,72 @@ _WORTH_A_BLOCK = 128
 """A reduction along an axis gives each result a whole block from this many terms."""
 _MANY_LOADS = 4
 """From this many, unrolling takes registers that would hide more latency if they went to further warps."""
+_TERMS_FOR_A_THREAD = 4
+"""At least, since a block takes longer to combine its threads' totals than a thread takes for a term."""
 TOTAL_BYTES = 32
 """The most that one block's share of a reduction takes."""
 
 
 class KernelSource:
+    block, thread = "blockIdx.x", "threadIdx.x"
+    read_only = "const "
+    """Marks an array whose loads may take the read-only path."""
+
     def __init__(self, kernel: GpuKernel, name: str, phase: int, ends_phase: bool, layout: Layout) -> None:
-        self.kernel, self.name, self._ends_phase, self._layout = kernel, name, ends_phase, layout
-        self._phase = phase
-        self.code = code = Code()
+        self.kernel, self.name, self._layout = kernel, name, layout
+        self.phase, self.ends_phase = phase, ends_phase
+        self.code = Code()
         self.scratch: list[Scratch] = []
         """For each reduction, the memory for the blocks' totals."""
         self._boxes: list[ir.Shape] = []
         self._totals: dict[ir.Var | ir.Access, str] = {}
         self._registers: dict[ir.Buffer, str] = {}
         self._has_a_block_for_each = False
-        code.add(f"if (state->phase != {phase}) return;")
+        self._open()
         self._fetch()
-        if kernel.reductions and kernel.reductions[0].kept:
-            self._along_an_axis(kernel.reductions[0])
-        else:
-            self._parts()
+        with self._in_each_block():
+            if kernel.reductions and kernel.reductions[0].kept:
+                self._along_an_axis(kernel.reductions[0])
+            else:
+                self._parts()
+
+    def _open(self) -> None:
+        self.code.add(f"if (state->phase != {self.phase}) return;")
+
+    def _in_each_block(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def close(self, control_touches_arrays: bool) -> None:
         """Write what the last block to finish does: it completes the reductions, and ends the phase."""
         code, field = self.code, self._layout.field
-        has_epilogue = bool(self.scratch) or self._ends_phase
+        has_epilogue = bool(self.scratch) or self.ends_phase
         if has_epilogue:
             fence = "FENCE" if self.scratch or control_touches_arrays else "NO_FENCE"
             with code.under(f"if (grid::is_last_block<grid::{fence}>({field(FINISHED_BLOCKS)}))"):
                 for reduction, scratch in zip(self.kernel.reductions, self.scratch, strict=False):
-                    self._combine(reduction, scratch)
-                if self._ends_phase:
-                    code.add(f"if (threadIdx.x == 0) go_on(state, {self._phase});")
+                    code.add(self._combination(reduction, [scratch], "gridDim.x"))
+                if self.ends_phase:
+                    code.add(f"if (threadIdx.x == 0) go_on(state, {self.phase});")
         state = "State* state" if has_epilogue else "const State* __restrict__ state"
         self.source = code.source(self.name, THREADS, [state])
 
-    def _combine(self, reduction: ir.Reduce, scratch: Scratch) -> None:
+    def _combination(self, reduction: ir.Reduce, memories: Sequence[Scratch], blocks: str) -> str:
         assert isinstance(reduction.result, ir.Var)
-        code, field, total = self.code, self._layout.field, self._totals[reduction.result]
-        code.add(f"{total} = {self._neutral(reduction)};")
-        arguments = ", ".join([total, field(scratch), "gridDim.x"])
-        with code.under(f"if (grid::over_grid<grid::{_KINDS[reduction.op]}>({arguments}))"):
-            code.add(f"{field(reduction.result)} = grid::result({total});")
+        field = self._layout.field
+        arguments = field(reduction.result), self._neutral(reduction), *map(field, memories), blocks
+        return f"grid::combine<grid::{_KINDS[reduction.op]}>({', '.join(arguments)});"
 
     def geometry(self, device: Properties) -> tuple[int, dict[Hashable, int]]:
         """The number of blocks, and the value of each parameter."""
+        return self._geometry(lambda box: launch_shape(box, device))
+
+    def _geometry(self, shape_of: Callable[[ir.Shape], LaunchShape]) -> tuple[int, dict[Hashable, int]]:
         if self._has_a_block_for_each:
             return math.prod(self._boxes[0]), self.code.sizes
         blocks, values = 0, dict(self.code.sizes)
         for number, box in enumerate(self._boxes):
             # The order of a sum follows the tiles, and has to be the same on every device.
-            launch = launch_shape(box, Properties() if self.scratch else device)
+            launch = launch_shape(box, Properties(), _TERMS_FOR_A_THREAD) if self.scratch else shape_of(box)
             blocks += launch.blocks
             values |= {(number, name): value for name, value in vars(launch).items()}
             values[number, "end"] = blocks
@@ -101,7 +115,9 @@ class KernelSource:
             if isinstance(symbol, ir.Var):
                 code.add(f"const {kind} {name} = {layout.field(symbol)};")
             elif symbol not in local or symbol in layout.program.outputs:
-                array = f"grid::Array<{'' if symbol in written else 'const '}{kind}, {len(symbol.shape)}>"
+                array = (
+                    f"grid::Array<{'' if symbol in written else self.read_only}{kind}, {len(symbol.shape)}>"
+                )
                 strides = ", ".join(layout.stride_texts(code, symbol))
                 code.add(f"const {array} {name} = {{{layout.field(symbol)}, {{{strides}}}}};")
 
@@ -122,19 +138,19 @@ class KernelSource:
     def _parts(self) -> None:
         code, parts = self.code, self.kernel.parts
         totals = list(map(self._start_total, self.kernel.reductions))
-        block = "blockIdx.x"
+        block = self.block
         for number, part in enumerate(parts):
             self._boxes.append(part.shape)
             is_last = number == len(parts) - 1
             end = "" if is_last else code.parameter((number, "end"), "blocks_so_far", "unsigned")
-            head = f"{'else ' * bool(number)}{'' if is_last else f'if (blockIdx.x < {end})'}".strip()
+            head = f"{'else ' * bool(number)}{'' if is_last else f'if ({self.block} < {end})'}".strip()
             with code.under(head) if head else contextlib.nullcontext():
                 self._part(part, number, block)
-            block = f"blockIdx.x - {end}"
+            block = f"{self.block} - {end}"
         for reduction, total in zip(self.kernel.reductions, totals, strict=True):
             self.scratch.append(Scratch("block_totals", reduction.result))
             memory = self._layout.field(self.scratch[-1])
-            code.add(f"grid::hand_in<grid::{_KINDS[reduction.op]}>({total}, {memory}, blockIdx.x);")
+            code.add(f"grid::hand_in<grid::{_KINDS[reduction.op]}>({total}, {memory}, {self.block});")
 
     def _extents(self, number: int, shape: ir.Shape, axes: Sequence[str]) -> list[str]:
         lengths = zip(axes, shape, strict=True)
@@ -152,7 +168,9 @@ class KernelSource:
         code, coarsening = self.code, self.code.parameter((number, "coarsening"), "coarsening")
         code.add(f"const Index first = Index({block}) * {coarsening} * grid::THREADS;")
         code.add(f"const Index last = np::minimum<Index>(first + {coarsening} * grid::THREADS, {extent});")
-        with code.under(f"for (Index {axis} = first + threadIdx.x; {axis} < last; {axis} += grid::THREADS)"):
+        with code.under(
+            f"for (Index {axis} = first + {self.thread}; {axis} < last; {axis} += grid::THREADS)"
+        ):
             yield
 
     def _part(self, part: Part, number: int, block: str) -> None:
@@ -160,7 +178,7 @@ class KernelSource:
         extents = self._extents(number, part.shape, axes)
         queues: list[list[RegisterQueue]] = [[] for _ in part.stages]
         if len(axes) < 2:
-            one_thread = code.under("if (threadIdx.x == 0)")
+            one_thread = code.under(f"if ({block} == 0 && {self.thread} == 0)")
             with self._along_a_line(number, block, *axes, *extents) if axes else one_thread:
                 self._stages(part, axes, queues)
             return
@@ -271,6 +289,10 @@ class KernelSource:
         for queue in queues:
             code.add(" ".join(f"{old} = {new};" for old, new in itertools.pairwise(queue.names)))
 
+    def _result_number(self, results: str) -> str:
+        """Which of them a block has, where each has one."""
+        return f"Index({self.block})"
+
     def _along_an_axis(self, reduction: ir.Reduce) -> None:
         assert isinstance(reduction.result, ir.Access)
         code, kept, shape = self.code, reduction.kept, reduction.shape
@@ -278,11 +300,12 @@ class KernelSource:
         extents, indices = self._extents(0, shape, axes), Indices(code, axes, (0,) * len(shape), shape)
         self._boxes.append((math.prod(shape[:kept]),))
         self._has_a_block_for_each = shares = math.prod(shape[kept:]) >= _WORTH_A_BLOCK
-        first, step = ("threadIdx.x", "grid::THREADS") if shares else ("0", "1")
+        first, step = (self.thread, "grid::THREADS") if shares else ("0", "1")
         code.quote(reduction.spans)
-        each = self._along_a_line(0, "blockIdx.x", "block", " * ".join(extents[:kept]))
+        results = " * ".join(extents[:kept])
+        each = self._along_a_line(0, self.block, "number", results)
         with contextlib.nullcontext() if shares else each:
-            self._unflatten("Index(blockIdx.x)" if shares else "block", axes[:kept], extents[:kept])
+            self._unflatten(self._result_number(results) if shares else "number", axes[:kept], extents[:kept])
             total, count = self._start_total(reduction), " * ".join(extents[kept:])
             with code.under(f"for (Index nth = {first}; nth < {count}; nth += {step})"):
                 self._unflatten("nth", axes[kept:], extents[kept:])

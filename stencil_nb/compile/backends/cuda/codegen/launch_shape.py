@@ -20,12 +20,12 @@ class LaunchShape:
     """Thread coarsening: how many elements each thread takes in turn."""
 
 
-def launch_shape(shape: Shape, device: Properties) -> LaunchShape:
+def launch_shape(shape: Shape, device: Properties, least_coarsening: int = 1) -> LaunchShape:
     """A block's lanes lie along the last axis and its rows over the middle axes. The first is coarsened."""
     wanted = _WAVES * device.multiprocessors * max(device.threads_per_multiprocessor // THREADS, 1)
 
     def coarsening_for(blocks: float) -> int:
-        return int(min(max(blocks / wanted, 1), _MOST_COARSENING))
+        return max(int(min(blocks / wanted, _MOST_COARSENING)), least_coarsening)
 
     if len(shape) < 2:
         coarsening = coarsening_for(math.prod(shape) / THREADS)

@@ -6,16 +6,26 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stencil_nb.compile.backends import KernelSummary
-from stencil_nb.compile.backends.cuda.codegen.control import FAILED, FINISHED, GO_ON, Control, Phase
+from stencil_nb.compile.backends.cuda.codegen.control import (
+    CONTROL_KERNEL,
+    FAILED,
+    FINISHED,
+    GO_ON,
+    Control,
+    Phase,
+)
 from stencil_nb.compile.backends.cuda.codegen.expressions import Code, type_name
 from stencil_nb.compile.backends.cuda.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.cuda.codegen.layout import Layout
+from stencil_nb.compile.backends.cuda.codegen.resident import MOST_SHARED_BYTES, NAME, TEAMS, ResidentKernel
 from stencil_nb.compile.backends.cuda.codegen.tiles.gathering import TiledPhase
 from stencil_nb.compile.backends.cuda.codegen.tiles.kernel import TileKernel
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.pipeline import run_passes
+from stencil_nb.compile.schedule.gpu.cards import Properties
 from stencil_nb.compile.schedule.gpu.pipeline import PASSES
+from stencil_nb.compile.schedule.gpu.resident import ResidentPlan, plan_resident
 from stencil_nb.compile.schedule.gpu.tiles.solver import tileable_loops
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
@@ -28,19 +38,30 @@ def _header(name: str) -> str:
     return (Path(__file__).parent / name).read_text(encoding="utf-8")
 
 
-def generate(program: ir.Program, settings: ScheduleSettings) -> "Module":
-    return Module(program, run_passes(program, PASSES), settings)
+def generate(program: ir.Program, settings: ScheduleSettings, device: Properties) -> "Module":
+    lowered = run_passes(program, PASSES)
+    module = Module(program, lowered, settings, plan_resident(lowered, settings, device))
+    if module.resident and module.layout.record.itemsize + 8 * module.resident.words > MOST_SHARED_BYTES:
+        return Module(program, lowered, settings, ResidentPlan("resident=off, since the loop is too long"))
+    return module
 
 
 class Module:
-    def __init__(self, program: ir.Program, lowered: ir.Program, settings: ScheduleSettings) -> None:
+    def __init__(
+        self,
+        program: ir.Program,
+        lowered: ir.Program,
+        settings: ScheduleSettings,
+        resident_plan: ResidentPlan,
+    ) -> None:
         """`lowered` is `program` after the GPU's passes."""
-        self.settings = settings
+        self.settings, self.resident_plan = settings, resident_plan
+        is_resident = bool(resident_plan.block_counts)
         flows_to = walk.flows_to(program.body)
         targets = {target.buffer for target in map(walk.target_of, walk.statements(program.body)) if target}
         self.changed = {s for s in program.inputs if not targets.isdisjoint((s, *flows_to.get(s, ())))}
         """The inputs whose memory may be written."""
-        loops = tileable_loops(program, settings)
+        loops = {} if is_resident else tileable_loops(program, settings)
         self.untiled = {counter: reason for counter, reason in loops.items() if isinstance(reason, str)}
         """By their counters: why large loops cannot run in tiles."""
         self.program = program = lowered
@@ -48,24 +69,36 @@ class Module:
             s.buffer: s.back for s in walk.statements(program.body) if isinstance(s, ir.Swap)
         }
         self.layout = Layout(program)
-        self.control = Control(
-            self.layout, flows_to, {c: t for c, t in loops.items() if not isinstance(t, str)}
-        )
+        tileable = {counter: loop for counter, loop in loops.items() if not isinstance(loop, str)}
+        self.control = control = Control(self.layout, flows_to, tileable, is_resident)
+        self.resident: ResidentKernel | None = None
+        self.entries = {kernel.name: kernel.source for kernel in control.kernels}
+        """The kernels that the host can launch, each with the source that quotes the user's lines."""
+        self._headers: tuple[str, ...] = _HEADERS
         self._index = f"typedef {type_name(self.layout.index_type)} Index;"
-        functions = [f"{GO_ON};\n", *(kernel.source for kernel in self.control.kernels), self.control.source]
+        functions = [*self.entries.values(), control.source]
+        if is_resident:
+            self.resident = ResidentKernel(control.kernels, control.touches_arrays, self.layout)
+            self.entries = {NAME: "\n".join(functions)}
+            self._index += f"\n#define STENCIL_TEAMS {TEAMS}"
+            self._headers += ("resident.cuh",)
+            functions.append(self.resident.source)
+        else:
+            self.entries["control"] = control.source
+            functions = [f"{GO_ON};\n", *functions, CONTROL_KERNEL]
         endings = f"enum {{ FINISHED = {FINISHED}, FAILED = {FAILED} }};\n"
         self._declarations = "\n".join([endings, self.layout.declaration()])
         self._body = "\n".join([self._declarations, *functions])
 
     def listing(self, tiles: Sequence[TileKernel] = ()) -> str:
-        headers = (*_HEADERS, _TILES) if tiles else _HEADERS
+        headers = (*_HEADERS, _TILES) if tiles else self._headers
         includes = (f'#include "{name}"' for name in headers)
         return "\n".join([self._index, *includes, "", self._body, *(kernel.source for kernel in tiles)])
 
     @functools.cached_property
     def source(self) -> str:
         codes = [self.control.code, *(kernel.code for kernel in self.control.kernels)]
-        return self._to_compile(_HEADERS, self._body, codes)
+        return self._to_compile(self._headers, self._body, codes)
 
     def source_with(self, kernel: TileKernel) -> str:
         """A pass's kernel alone. It is compiled apart, since it takes far longer than the rest."""

@@ -3,9 +3,16 @@
 #ifndef STENCIL_ELEMENT
 #define STENCIL_ELEMENT(pointer) (pointer)
 #endif
+#ifndef STENCIL_TEAMS
+#define STENCIL_TEAMS 1
+#endif
 
 namespace grid {
 constexpr int THREADS = 256;
+
+// A block of a resident kernel is several teams, each of which stands for a block of THREADS.
+constexpr int TEAMS = STENCIL_TEAMS;
+DEVICE unsigned thread() { return TEAMS == 1 ? threadIdx.x : threadIdx.x % THREADS; }
 
 template <class T> DEVICE T& element(T* pointer) { return *STENCIL_ELEMENT(pointer); }
 // The read-only path lets the compiler move loads ahead of stores.
@@ -29,8 +36,8 @@ struct Tile {
     Index lane, row;
 
     DEVICE Tile(unsigned block, unsigned blocks_per_row, int log_width)
-        : lane((Index(block % blocks_per_row) << log_width) + (threadIdx.x & ((1 << log_width) - 1))),
-          row(Index(block / blocks_per_row) * (THREADS >> log_width) + (threadIdx.x >> log_width)) {}
+        : lane((Index(block % blocks_per_row) << log_width) + (thread() & ((1 << log_width) - 1))),
+          row(Index(block / blocks_per_row) * (THREADS >> log_width) + (thread() >> log_width)) {}
 };
 
 // For an index that is short of two periods.
@@ -86,19 +93,25 @@ template <class Kind, class T> DEVICE void merge(Total<T>& total, Total<T> other
     if constexpr (np::is_float<T>) total.error += other.error;
 }
 
+// A place for each thread. All reductions of one size share them.
+template <int WORDS> DEVICE void* places() {
+    __shared__ long long words[TEAMS][THREADS * WORDS];
+    return words[TEAMS == 1 ? 0 : threadIdx.x / THREADS];
+}
+
 // Leaves the block's total with its first thread, and says whether this is that thread.
 template <class Kind, class T> DEVICE bool over_block(Total<T>& total) {
-    __shared__ Total<T> totals[THREADS];
+    Total<T>* const totals = (Total<T>*)places<sizeof(Total<T>) / 8>();
     __syncthreads();
-    totals[threadIdx.x] = total;
+    totals[thread()] = total;
     for (unsigned width = THREADS / 16; width; width /= 16) {
         __syncthreads();
-        if (threadIdx.x < width) {
-            for (int part = 1; part < 16; part++) merge<Kind>(total, totals[threadIdx.x + part * width]);
-            totals[threadIdx.x] = total;
+        if (thread() < width) {
+            for (int part = 1; part < 16; part++) merge<Kind>(total, totals[thread() + part * width]);
+            totals[thread()] = total;
         }
     }
-    return threadIdx.x == 0;
+    return thread() == 0;
 }
 
 // Each block leaves its total in `memory`.
@@ -106,16 +119,16 @@ template <class Kind, class T> DEVICE void hand_in(Total<T> total, void* memory,
     if (over_block<Kind>(total)) element((Total<T>*)memory + block) = total;
 }
 
-// When all have, one block combines them, always in one order.
-template <class Kind, class T> DEVICE bool over_grid(Total<T>& total, void* memory, unsigned blocks) {
-    for (unsigned block = threadIdx.x; block < blocks; block += THREADS) {
+// When all have, one block combines them, always in one order. `total` starts as the neutral element.
+template <class Kind, class T> DEVICE void combine(T& destination, Total<T> total, void* memory, unsigned blocks) {
+    for (unsigned block = thread(); block < blocks; block += THREADS) {
         // Volatile, to pass this multiprocessor's cache.
         union { long long words[sizeof(Total<T>) / 8]; Total<T> total; } other;
         for (unsigned word = 0; word < sizeof(Total<T>) / 8; word++)
             other.words[word] = ((volatile long long*)((Total<T>*)memory + block))[word];
         merge<Kind>(total, other.total);
     }
-    return over_block<Kind>(total);
+    if (over_block<Kind>(total) && threadIdx.x == 0) destination = result(total);
 }
 
 // With a fence, the last block sees all that the others have stored. Without, it knows only that they have

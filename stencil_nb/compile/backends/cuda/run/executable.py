@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 from stencil_nb.compile.backends import KernelSummary
@@ -11,6 +12,7 @@ from stencil_nb.compile.backends.cuda.codegen.layout import Field
 from stencil_nb.compile.backends.cuda.codegen.module import generate
 from stencil_nb.compile.backends.cuda.devices.protocol import Hardware
 from stencil_nb.compile.backends.cuda.run.launch import Launch, Shared
+from stencil_nb.compile.backends.cuda.run.resident import Pace
 from stencil_nb.compile.backends.cuda.run.tile_choice import TileChoice, with_schedules
 from stencil_nb.compile.backends.mirrors import Mirrors, Placement
 from stencil_nb.compile.ir import nodes as ir
@@ -28,10 +30,9 @@ class Executable:
     def __init__(
         self, program: ir.Program, hardware: Hardware, fast_math: bool, settings: ScheduleSettings
     ) -> None:
-        module = generate(program, settings)
+        module = generate(program, settings, hardware.properties)
         start, misses = time.perf_counter(), _load.cache_info().misses
-        names = *(kernel.name for kernel in module.control.kernels), "control"
-        functions = _load(hardware, module.source, names, fast_math)
+        functions = _load(hardware, module.source, tuple(module.entries), fast_math)
         load = functools.partial(_load, hardware, fast_math=fast_math)
         self._tiles = [TileChoice(module, phase, hardware, fast_math, load) for phase in module.control.tiled]
         self.compile_seconds = (time.perf_counter() - start) * (_load.cache_info().misses > misses)
@@ -43,15 +44,19 @@ class Executable:
         }
         for kernel in module.control.kernels:
             sizes |= dict.fromkeys(kernel.scratch, kernel.geometry(hardware.properties)[0] * TOTAL_BYTES)
-        self._shared = Shared(module, hardware, functions, sizes, self._tiles)
+        self._pace = Pace(module, hardware) if module.resident else None
+        self._shared = Shared(module, hardware, functions, sizes, self._tiles, self._pace)
 
     @property
     def revision(self) -> Hashable:
-        return tuple(choice.revision for choice in self._tiles)
+        return self._pace and self._pace.schedule, *(choice.revision for choice in self._tiles)
 
     @property
     def kernels(self) -> list[KernelSummary]:
-        return with_schedules(self._shared.module, self._tiles)
+        module = self._shared.module
+        text = self._pace.schedule if self._pace else module.resident_plan.reason
+        first, *others = with_schedules(module, self._tiles)
+        return [replace(first, schedule="; ".join(filter(None, (first.schedule, text)))), *others]
 
     def start(
         self, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement], mirrors: Mirrors

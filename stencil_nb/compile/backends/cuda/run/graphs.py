@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -91,6 +91,9 @@ class Replay:
         if phase.number not in self._calls:
             self._calls[phase.number] = [*map(self._kernel, phase.kernels)] or [self._control(phase.number)]
         return self._calls[phase.number]
+
+    def note(self, before: Mapping[Any, Any], after: Mapping[Any, Any], seconds: float) -> None:
+        """Hear how long the launches took that led from one state to another."""
 
     def queue_until_a_call(self, phase: int) -> None:
         """Go on from a phase, as far in the text as the next call, for which the host has to look."""

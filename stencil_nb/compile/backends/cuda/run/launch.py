@@ -21,6 +21,7 @@ from stencil_nb.compile.backends.cuda.devices.protocol import Hardware, Memory
 from stencil_nb.compile.backends.cuda.run.calls import make_call
 from stencil_nb.compile.backends.cuda.run.graphs import Replay
 from stencil_nb.compile.backends.cuda.run.passes import Passes
+from stencil_nb.compile.backends.cuda.run.resident import TURN_WORK, Pace, Residence
 from stencil_nb.compile.backends.cuda.run.tile_choice import TileChoice
 from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement
 from stencil_nb.compile.capture.state.aliasing import Descriptor
@@ -45,6 +46,8 @@ class Shared:
     sizes: dict[Field, int]
     """The bytes of our own memory that each field needs."""
     tiles: list[TileChoice]
+    pace: Pace | None
+    """Of a resident kernel."""
     idle: list[Replay] = field(default_factory=list)
     """Graphs are slow to make, and are bound to one `State`, so a run takes over that of an earlier one."""
     batch_sizes: dict[ir.Var | None, BatchSize] = field(default_factory=dict)
@@ -52,8 +55,15 @@ class Shared:
     def batch_size(self, loop: ir.Loop | None) -> BatchSize:
         key = loop.counter if loop else None
         if key not in self.batch_sizes:
-            self.batch_sizes[key] = BatchSize(block_work(loop.body if loop else ()) + _LAUNCH_WORK)
+            overhead = TURN_WORK * self.module.resident_plan.turns if self.pace else _LAUNCH_WORK
+            self.batch_sizes[key] = BatchSize(block_work(loop.body if loop else ()) + overhead)
         return self.batch_sizes[key]
+
+    def replay(self) -> Replay:
+        if self.idle:
+            return self.idle.pop()
+        arguments = self.module, self.hardware, self.functions
+        return Residence(*arguments, self.pace) if self.pace else Replay(*arguments)
 
 
 class Launch(ResumableLaunch):
@@ -93,8 +103,7 @@ class Launch(ResumableLaunch):
         for name, size in shared.sizes.items():
             memory = self._hardware.allocate(size)
             self._values[name], self._own[memory.address] = memory.address, memory
-        idle = shared.idle
-        self._replay = idle.pop() if idle else Replay(self._module, self._hardware, shared.functions)
+        self._replay = shared.replay()
 
     def _try_to_gather(self, arrays: dict[ir.Buffer, Placement]) -> bool:
         """If memory runs out, all of it is given back."""
@@ -206,13 +215,16 @@ class Launch(ResumableLaunch):
 
     def _wait_for(self, launches: Callable[[], None]) -> bool:
         """Run them, and read the state that they leave. False if they were interrupted."""
+        before, seconds = dict(self._values), 0.0
         try:
-            self.device_seconds += self._hardware.timed(launches)
+            seconds = self._hardware.timed(launches)
         except (RuntimeError, MemoryError):
             raise
         except BaseException as error:  # From a signal handler, perhaps between two kernels of one phase.
             self.interruption = error
+        self.device_seconds += seconds
         self._read_state()
+        self._replay.note(before, self._values, seconds)
         return self.interruption is None
 
     def _write_state(self) -> None:
