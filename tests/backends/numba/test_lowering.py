@@ -14,7 +14,7 @@ from stencil_nb.compile.backends.numba import jit
 from stencil_nb.compile.backends.numba.llvm.processor import Processor, host
 
 LINUX = "x86_64-unknown-linux-gnu"
-AVX2 = "+sse4.2,+avx,+avx2,+fma"
+AVX2 = "+64bit,+sse4.2,+avx,+avx2,+fma"
 AVX512 = f"{AVX2},+avx512f,+avx512vl,+avx512bw,+avx512dq"
 PROCESSORS = {
     "SSE2": (Processor(LINUX, "x86-64", ""), r"\bmulpd\s.*%xmm"),

@@ -186,8 +186,11 @@ def lookup(index: Value, length: Value) -> Value:
 
 @_operation
 def largest(a: Value, b: Value) -> Value:
-    """`maximum` of floats, with the same result in either order."""
-    return a.call("maximum", b)
+    """`maximum` of floats, with the same result in either order: of two zeros, the positive one.
+
+    LLVM 15 aborts the process on `llvm.maximum` for x86.
+    """
+    return maximum(a, b).unless(a.equals(b), (a.bits & b.bits).as_float)
 
 
 @_operation
@@ -199,7 +202,7 @@ def largest_magnitude(a: Value, b: Value) -> Value:
 
 @_operation
 def smallest(a: Value, b: Value) -> Value:
-    return a.call("minimum", b)
+    return minimum(a, b).unless(a.equals(b), (a.bits | b.bits).as_float)
 
 
 @_operation

@@ -14,6 +14,10 @@ from stencil_nb.system.locks import LLVM_LOCK
 atexit.register(LLVM_LOCK.acquire)  # The exit could find LLVM's state half changed, as a fork could.
 
 
+_IS_LLVM_15 = binding.llvm_version_info[0] == 15
+"""That of Numba 0.61, which Colab has."""
+
+
 class Effort(enum.Enum):
     LEAST = enum.auto()
     """For a driver that only launches kernels."""
@@ -36,24 +40,39 @@ def _target_machine(processor: Processor, level: int) -> binding.TargetMachine:
 _shared_target_machine = functools.cache(_target_machine)
 
 
+def _parsed(text: str) -> binding.ModuleRef:
+    """In a context of its own. Numba's code needs typed pointers on LLVM 15, and ours has opaque ones."""
+    if _IS_LLVM_15:
+        return binding.parse_assembly(text, binding.ContextRef(binding.ffi.lib.LLVMPY_ContextCreate(True)))
+    return binding.parse_assembly(text, binding.create_context())
+
+
 def _prepared(
     text: str, processor: Processor, effort: Effort
 ) -> tuple[binding.ModuleRef, binding.TargetMachine]:
     machine = _shared_target_machine(processor, 0 if effort is Effort.LEAST else 2)
     head = f'target triple = "{processor.triple}"\ntarget datalayout = "{_layout(processor)}"\n'
-    module = binding.parse_assembly(head + text, binding.create_context())
+    module = _parsed(head + text)
     module.verify()  # LLVM would abort the process.
-    if effort is not Effort.LEAST:
-        tuning = binding.create_pipeline_tuning_options(speed_level=1)
-        builder = binding.create_pass_builder(machine, tuning)
-        if effort is Effort.LOOPS:
-            passes = builder.getModulePassManager()
-        else:
-            passes = binding.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-        with worker.without_the_gil() if effort is Effort.LOOPS else contextlib.nullcontext():
+    if effort is Effort.REGISTERS:
+        _promote_to_registers(module, machine)
+    elif effort is Effort.LOOPS:
+        builder = _pass_builder(machine)
+        passes = builder.getModulePassManager()
+        with worker.without_the_gil():
             passes.run(module, builder)
     return module, machine
+
+
+def _pass_builder(machine: binding.TargetMachine) -> binding.PassBuilder:
+    return binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=1))
+
+
+def _promote_to_registers(module: binding.ModuleRef, machine: binding.TargetMachine) -> None:
+    """On LLVM 15, llvmlite offers this pass only in the legacy pass manager."""
+    passes = binding.create_module_pass_manager() if _IS_LLVM_15 else binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(module) if _IS_LLVM_15 else passes.run(module, _pass_builder(machine))
 
 
 @functools.cache
@@ -79,9 +98,7 @@ def assembly(text: str, processor: Processor, effort: Effort) -> str:
 def _engine() -> binding.ExecutionEngine:
     """It keeps all the code for as long as the process lives."""
     binding.check_jit_execution()
-    return binding.create_mcjit_compiler(
-        binding.parse_assembly("", binding.create_context()), _target_machine(host(), 0)
-    )
+    return binding.create_mcjit_compiler(_parsed(""), _target_machine(host(), 0))
 
 
 _addresses: dict[str, int] = {}
