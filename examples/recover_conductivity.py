@@ -41,13 +41,13 @@ def recover():
         roughness = jnp.sum(jnp.diff(k, axis=0) ** 2) + jnp.sum(jnp.diff(k, axis=1) ** 2)
         return jnp.sum((experiments(k, starts) - observed) ** 2) + 1e-4 * roughness
 
-    with jax.enable_x64(True):
-        # The upper bound keeps the explicit scheme stable.
-        fit = minimize(misfit, np.ones(n * n), jac=True, method="L-BFGS-B", bounds=[(0.1, 4)] * n * n)
+    # The upper bound keeps the explicit scheme stable.
+    fit = minimize(misfit, np.ones(n * n), jac=True, method="L-BFGS-B", bounds=[(0.1, 4)] * n * n)
     return true_k, fit.x.reshape(n, n)
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
     true_k, found_k = recover()
     print(f"largest error of the uniform guess: {np.abs(true_k - 1).max():.3f}")
     print(f"largest error after fitting:        {np.abs(true_k - found_k).max():.3f}")

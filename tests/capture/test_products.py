@@ -348,12 +348,13 @@ def test_one_cell_leaves_a_large_product_to_blas_or_to_xla(matches_numpy):
 
 def test_a_large_product_has_a_gradient():
     jax = pytest.importorskip("jax")
+    from stencil_nb.compile.backends.xla.run.devices import enable_x64
 
     def loss(A, B):
         return np.sum(np.tanh(A @ B))
 
     A, B = (array / 8 for array in random_arrays(A=(64, 60), B=(60, 70)).values())
-    with jax.enable_x64(True):
+    with enable_x64(True):
         gradient = jax.grad(stencil_nb.to_jax(loss))
         assert "dot_general" in str(jax.make_jaxpr(gradient)(A, B))
         np.testing.assert_allclose(gradient(A, B), (1 - np.tanh(A @ B) ** 2) @ B.T, atol=1e-13)

@@ -190,6 +190,8 @@ def run_page(tmp_path, monkeypatch):
         return shell.user_ns
 
     yield run_page
+    if jax := sys.modules.get("jax"):
+        jax.config.update("jax_enable_x64", False)  # An example turns it on for the whole process.
     shell.cleanup()
     InteractiveShell.clear_instance()
 

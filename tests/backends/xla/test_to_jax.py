@@ -12,6 +12,7 @@ import stencil_nb
 from stencil_nb import to_jax
 
 jax = pytest.importorskip("jax")
+enable_x64 = pytest.importorskip("stencil_nb.compile.backends.xla.run.devices").enable_x64
 
 rng = np.random.default_rng(0)
 FIELD, WEIGHTS = rng.random((9, 8)), rng.random((9, 8))
@@ -19,7 +20,7 @@ FIELD, WEIGHTS = rng.random((9, 8)), rng.random((9, 8))
 
 @pytest.fixture
 def x64():
-    with jax.enable_x64(True):
+    with enable_x64(True):
         yield
 
 
@@ -127,7 +128,7 @@ def test_it_is_pure_and_keeps_float64_without_a_setting():
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.sampled(3)
 def test_gradients_under_jaxs_default_precision(solver):
-    with jax.enable_x64(True):
+    with enable_x64(True):
         want = jax.grad(to_jax(solver), 1)(FIELD, 0.01)
     for gradient in (jax.grad(to_jax(solver), 1), jax.jit(jax.grad(to_jax(solver), 1))):
         got = gradient(FIELD.astype(np.float32), 0.01)
@@ -196,7 +197,7 @@ def test_what_does_not_compile_is_named():
         to_jax(np.sum)
 
 
-def test_the_example_recovers_a_conductivity_field():
+def test_the_example_recovers_a_conductivity_field(x64):
     true_k, found_k = runpy.run_path(str(ROOT / "examples/recover_conductivity.py"))["recover"]()
     assert np.abs(true_k - 1).max() > 0.9
     assert np.abs(found_k - true_k).max() < 0.05
@@ -221,7 +222,7 @@ def test_transformations_compose_under_jaxs_default_precision():
 
     function, start = to_jax(solver), np.linspace(0, 1, 16).reshape(2, 8)
     for transformed, x in ((jax.vmap(jax.grad(function)), start), (jax.hessian(function), start[0])):
-        with jax.enable_x64(True):
+        with enable_x64(True):
             want = np.asarray(transformed(x))
         np.testing.assert_allclose(jax.jit(transformed)(x.astype(np.float32)), want, rtol=1e-4)
 

@@ -10,6 +10,7 @@ from support.oracle import forget_sites, prepare
 import stencil_nb
 
 jax = pytest.importorskip("jax")
+enable_x64 = pytest.importorskip("stencil_nb.compile.backends.xla.run.devices").enable_x64
 
 SIMPLIFICATIONS = [
     "a / 49",
@@ -68,7 +69,7 @@ def test_formulas_in_to_jax(transform):
     function = stencil_nb.to_jax(prepare(f"def f(a, b, c, s, t): return {', '.join(FORMULAS)}")["f"])
     variables = operands(np.float64)
     a, *others = variables.values()
-    with jax.enable_x64(True):
+    with enable_x64(True):
         if transform == "vmap":
             batched = jax.vmap(function, (0, None, None, None, None))
             results = [result[1] for result in jax.jit(batched)(np.stack([a + 1, a]), *others)]
@@ -100,7 +101,7 @@ def test_drawn_formulas(seed):
     check_formulas(formulas, variables)
     function = stencil_nb.to_jax(prepare(f"def f(a, b, c, s, t): return {', '.join(formulas)}")["f"])
     a, *others = variables.values()
-    with jax.enable_x64(True):
+    with enable_x64(True):
         results = jax.jit(lambda a: function(a, *others))(a)
     for formula, result in zip(formulas, results, strict=True):
         assert_same_bits(result, in_numpy(formula, variables), formula)
@@ -145,8 +146,8 @@ def test_the_derivatives_of_a_quotient():
 
 
 def test_fast_math_leaves_xla_free():
-    got = on_jax("y = x / s", {"x": np.full(9, 49.0), "s": 49.0}, fast_math=True)
-    assert (got["y"] == 49 * (1 / 49)).all()
+    got = on_jax("y = a / b / c", dict(a=np.ones(9), b=np.full(9, 3.0), c=np.full(9, 11.0)), fast_math=True)
+    assert got["y"][0] == 1 / (3 * 11) != 1 / 3 / 11
 
 
 def test_check_sees_a_difference_in_the_last_place(monkeypatch, fresh_sites):

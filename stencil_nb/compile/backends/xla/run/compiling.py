@@ -95,7 +95,7 @@ def _compile(source: str, signature: _Signature, final: bool, patterns: Patterns
     with numpy_rules():
         lowered = _jitted(source, signature, final, patterns).lower(*signature.arguments)
         options = {"xla_disable_hlo_passes": ",".join(skipped), **dict.fromkeys(_NO_LIBERTIES, False)}
-        return compile_or_load(lowered, options)
+        return compile_or_load(lowered, options, platform)
 
 
 def compile_function(function: Function, device: Device | Devices) -> tuple[list[Any], bool]:

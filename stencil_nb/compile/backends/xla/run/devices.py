@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.experimental
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
@@ -22,12 +23,14 @@ from stencil_nb.system.machine import copy_bandwidth, usable_cores
 _LARGE = 1 << 22
 _COPY_BYTES = 1 << 29
 
+enable_x64 = vars(jax if jax.__version_info__ >= (0, 8) else jax.experimental)["enable_x64"]
+
 
 @contextlib.contextmanager
 def numpy_rules(x64: bool = True) -> Iterator[None]:
     """The settings that generated code relies on, for this thread alone."""
     with (
-        jax.enable_x64(x64),
+        enable_x64(x64),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
         jax.transfer_guard("allow"),

@@ -19,16 +19,22 @@ from stencil_nb.system.cache import cache_get, cache_put
 from stencil_nb.system.locks import COMPILER_LOCK
 
 
-def compile_or_load(lowered: Any, options: dict[str, Any]) -> Any:
+def compile_or_load(lowered: Any, options: dict[str, Any], platform: str) -> Any:
     """A cache that the user has set up for JAX is used instead."""
     with COMPILER_LOCK:
-        if not jax.config.values["jax_compilation_cache_dir"]:
+        features = binding.get_host_cpu_features().flatten()
+        if not (jax.config.values["jax_compilation_cache_dir"] or _loads_noisily(platform, features)):
             # JAX tells versions and devices apart, but would load code for another processor.
-            key = jax.__version__, binding.get_host_cpu_features().flatten(), options, lowered.as_text()
+            key = jax.__version__, features, options, lowered.as_text()
             # An error that is not the cache's comes again below.
             with contextlib.suppress(Exception), _unpacked(key) as folder, _configured(folder):
                 return lowered.compile(options)
         return lowered.compile(options)
+
+
+def _loads_noisily(platform: str, features: str) -> bool:
+    """These releases print a false error for each kernel that they load on a processor with AVX-512."""
+    return platform == "cpu" and "+avx512f" in features and (0, 8, 0) < jax.__version_info__ < (0, 10, 2)
 
 
 @contextlib.contextmanager
