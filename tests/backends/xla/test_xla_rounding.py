@@ -146,7 +146,9 @@ def test_the_derivatives_of_a_quotient():
 
 
 def test_fast_math_leaves_xla_free():
-    got = on_jax("y = a / b / c", dict(a=np.ones(9), b=np.full(9, 3.0), c=np.full(9, 11.0)), fast_math=True)
+    got = on_jax(
+        "y = a / b / c", {"a": np.ones(9), "b": np.full(9, 3.0), "c": np.full(9, 11.0)}, fast_math=True
+    )
     assert got["y"][0] == 1 / (3 * 11) != 1 / 3 / 11
 
 

@@ -1,7 +1,6 @@
 """LLVM itself: from a module's text to an object file, and from that to an address."""
 
 import atexit
-import contextlib
 import enum
 import functools
 
