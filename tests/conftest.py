@@ -5,7 +5,7 @@ import textwrap
 import zlib
 
 import pytest
-from support import reference_backend, verifying
+from support import fake_cupy, reference_backend, verifying
 from support.oracle import ON_A_GPU, assert_matches, forget_sites, prepare, usable
 
 from stencil_nb.compile.backends.cuda.availability import hardware
@@ -125,6 +125,14 @@ def fresh_sites():
 
 
 @pytest.fixture
+def fake(request, fresh_sites):
+    """A stand-in for CuPy and a card. Its parameter may be "hip"."""
+    usable("cupy:emulated")
+    with fake_cupy.installed(is_hip=getattr(request, "param", "cuda") == "hip") as cupy:
+        yield cupy
+
+
+@pytest.fixture
 def eager_threads(monkeypatch, fresh_sites):
     """Small grids are threaded as large ones are."""
     monkeypatch.setattr("stencil_nb.compile.backends.numba.run.plans.WORK_PER_BARRIER", 1)
@@ -152,6 +160,7 @@ def device_orders(device_target, monkeypatch):
             forget_sites()
             yield
             monkeypatch.setattr("stencil_nb.compile.schedule.gpu.resident.MOST_CELLS", 0)
+            monkeypatch.setattr("stencil_nb.compile.backends.boxes.SHORT_ROW", 0)
             monkeypatch.setattr("stencil_nb.compile.backends.cuda.codegen.launch_shape._WAVES", 1e-9)
             monkeypatch.setattr("stencil_nb.compile.backends.cuda.codegen.launch_shape._MOST_COARSENING", 4)
             forget_sites()

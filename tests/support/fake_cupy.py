@@ -1,23 +1,37 @@
 """As much of CuPy as the back end calls, on the emulator, with the rules that a real device enforces."""
 
+import contextlib
 import ctypes
 import dataclasses
 import operator
 import re
+import sys
+import threading
 import time
 import types
+from unittest import mock
 
 import numpy as np
 
+from stencil_nb.compile.backends.cuda import devices
 from stencil_nb.compile.backends.cuda.availability import cpp_compiler
+from stencil_nb.compile.backends.cuda.devices import nvrtc
 from stencil_nb.compile.backends.cuda.devices.emulator import Emulator
 from stencil_nb.compile.backends.cuda.devices.protocol import Call
 
+DIRECTIONS = {1: "up", 2: "down"}
+
 
 def make(is_hip=False):
-    """A module to stand in for `cupy`. Its `log` counts what the device was asked to do."""
+    """A module to stand in for `cupy`. Its `log` counts what the device was asked to do, and the bytes.
+
+    `before` is called ahead of each "launch", "alloc", "up" and "down", and may raise as a card would.
+    """
     cupy, emulator = types.ModuleType("cupy"), Emulator(cpp_compiler())
-    cupy.log, cupy.emulator = {"graphs": 0, "launches": 0, "waits": 0, "bytes": 0}, emulator
+    cupy.log, cupy.emulator = {"graphs": 0, "launches": 0, "waits": 0}, emulator
+    cupy.log |= {"up": 0, "down": 0, "other": 0, "pinned": 0}
+    cupy.before = lambda action: None
+    lock = threading.Lock()
     streams = []
 
     class Device:
@@ -56,6 +70,12 @@ def make(is_hip=False):
         def record(self, event=None):
             event = types.SimpleNamespace()
             self.queue.append(lambda: setattr(event, "time", time.perf_counter()))
+
+            def synchronize():
+                while not hasattr(event, "time"):
+                    self.queue.pop(0)()
+
+            event.synchronize = synchronize
             return event
 
         def begin_capture(self, mode=None):
@@ -66,6 +86,7 @@ def make(is_hip=False):
             calls, self.captured = self.captured, None
 
             def launch(stream=None):
+                cupy.before("launch")
                 cupy.log["graphs"] += 1
                 stream.queue.append(lambda: emulator.launch(calls))
 
@@ -90,6 +111,7 @@ def make(is_hip=False):
                 assert is_hip or shared_mem <= shared_limits.get(function.ptr, 48 * 1024)
                 call = Call(function.ptr, *grid, *block, args, shared_mem, enable_cooperative_groups)
                 stream = stream or streams[-1]
+                cupy.before("launch")
                 if stream.captured is not None:
                     return stream.captured.append(call)
                 cupy.log["launches"] += 1
@@ -106,12 +128,41 @@ def make(is_hip=False):
     )
 
     def alloc(size):
+        cupy.before("alloc")
         memory = emulator.allocate(size)
         return types.SimpleNamespace(ptr=memory.address, memory=memory.owner)
 
+    class Pinned(bytearray):
+        def __init__(self, size):
+            super().__init__(size)
+            self.ptr = np.frombuffer(self, np.uint8).ctypes.data
+            pinned.append(range(self.ptr, self.ptr + size))
+            cupy.log["pinned"] += size
+
+    pinned = []
+
+    def copy_rows_later(dst, dpitch, src, spitch, width, height, kind, stream):
+        assert 0 < width <= min(dpitch, spitch) and height > 0
+        if kind in DIRECTIONS:
+            cupy.before(DIRECTIONS[kind])
+            host = src if DIRECTIONS[kind] == "up" else dst
+            assert any(host in each and host + width * height - 1 in each for each in pinned)
+            with lock:
+                cupy.log[DIRECTIONS[kind]] += width * height
+        else:
+            cupy.log["other"] += width * height
+
+        def copy():
+            for row in range(height):
+                ctypes.memmove(dst + row * dpitch, src + row * spitch, width)
+
+        by_pointer[stream].queue.append(copy)
+
     def copy_later(dst, src, size, kind, stream):
-        cupy.log["bytes"] += size
-        by_pointer[stream].queue.append(lambda: ctypes.memmove(dst, src, size))
+        copy_rows_later(dst, size, src, size, size, 1, kind, stream)
+
+    def set_later(ptr, value, size, stream):
+        by_pointer[stream].queue.append(lambda: ctypes.memset(ptr, value, size))
 
     class ndarray:
         """It can be cut and summed, but has no other arithmetic: what is not compiled fails."""
@@ -140,7 +191,7 @@ def make(is_hip=False):
             return self._view.sum()
 
         def get(self):
-            cupy.log["bytes"] += self._view.nbytes
+            cupy.log["down"] += self._view.nbytes
             return self._view.copy()
 
     def asarray(values):
@@ -174,7 +225,11 @@ def make(is_hip=False):
     runtime = types.SimpleNamespace(
         is_hip=is_hip,
         memcpyDefault=4,
+        memcpyHostToDevice=1,
+        memcpyDeviceToHost=2,
         memcpyAsync=copy_later,
+        memcpy2DAsync=copy_rows_later,
+        memsetAsync=set_later,
         getDevice=lambda: 0,
         getDeviceCount=lambda: 2,
         getDeviceProperties=lambda device: properties,
@@ -185,8 +240,31 @@ def make(is_hip=False):
     cupy.cuda = types.SimpleNamespace(
         runtime=runtime, driver=driver, Device=Device, Stream=Stream, Module=Module, alloc=alloc
     )
+    cupy.cuda.alloc_pinned_memory = Pinned
     cupy.cuda.get_elapsed_time = lambda start, stop: 1e3 * (stop.time - start.time)
-    cupy.get_default_memory_pool = lambda: types.SimpleNamespace(free_bytes=lambda: 0)
+    cupy.get_default_memory_pool = lambda: types.SimpleNamespace(
+        free_bytes=lambda: 0, free_all_blocks=lambda: None
+    )
     cupy.RawModule, cupy.ndarray, cupy.asarray, cupy.roll, cupy.zeros = Module, ndarray, asarray, roll, zeros
     cupy.__spec__ = types.SimpleNamespace()
     return cupy
+
+
+def _forget_the_layer():
+    for name in ("gpu", "staging"):
+        sys.modules.pop(f"{devices.__name__}.{name}", None)
+        vars(devices).pop(name, None)
+
+
+@contextlib.contextmanager
+def installed(is_hip=False):
+    cupy, real = make(is_hip), sys.modules.get("cupy")
+    sys.modules["cupy"] = cupy
+    _forget_the_layer()
+    try:
+        with mock.patch.object(nvrtc, "cubin", lambda source, architecture, fast_math: source.encode()):
+            yield cupy
+    finally:
+        _forget_the_layer()
+        del sys.modules["cupy"]
+        sys.modules.update({"cupy": real} if real else {})

@@ -10,10 +10,15 @@ from typing import Any, NamedTuple, Protocol, cast
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from stencil_nb.compile.backends import boxes
 from stencil_nb.compile.bits import bits_differ
 from stencil_nb.compile.capture.state.aliasing import view_at
 from stencil_nb.compile.capture.state.values import MAX_TABLE
+from stencil_nb.compile.ir.footprint import Box
 from stencil_nb.compile.ir.nodes import Buffer, Shape, memory_order
+
+BLANK = 0x5A
+"""Unlike zero, it is seldom a result. Unlike NaN, it is no sign of an error."""
 
 
 class Placement(NamedTuple):
@@ -40,6 +45,17 @@ class Device(Protocol):
 
     def copy_bandwidth(self) -> float | None:
         """GB/s read plus written by a large copy, or None where the device is only emulated."""
+
+
+class BoxDevice(Device, Protocol):
+    """It can also move a box of an array, which has the shape of the data."""
+
+    def blank(self, size: int) -> Any:
+        """Data of which every byte is `BLANK`."""
+
+    def upload_box(self, data: Any, array: np.ndarray, box: Box) -> None: ...
+
+    def download_box(self, data: Any, array: np.ndarray, box: Box) -> None: ...
 
 
 def device_shape(buffer: Buffer) -> Shape:
@@ -77,6 +93,11 @@ class Mirror:
         self.device, self.data = device, cast(Any, None)
         self.dirty = False
         """The device's copy is newer than the host's."""
+        self._whole = boxes.whole(device_shape(buffer))
+        self.held: Box | None = self._whole
+        """What the device has of it. The rest of its data is blank."""
+        self.changed: Box | None = None
+        """Where it is known: the part of `held` outside which a dirty copy is still as the host's."""
         self.owners: list[object] = []
         self._shared_state: list[np.ndarray] | None = None
         """Where others may write too: each member as the device got it, to tell what it has changed."""
@@ -91,6 +112,46 @@ class Mirror:
             and same_strides
             and member.dtype == self._buffer.dtype
         )
+
+    @property
+    def is_one_array(self) -> bool:
+        return self.is_all(self._members[0])
+
+    @property
+    def is_complete(self) -> bool:
+        return self.held == self._whole
+
+    def _or_whole(self, box: Box | None) -> Box | None:
+        """Most of an array moves no faster than all of it."""
+        return self._whole if 2 * boxes.size(box) > boxes.size(self._whole) else box
+
+    def hold(self, box: Box | None) -> None:
+        """Upload what the device lacks of this box."""
+        if (needed := boxes.hull([self.held, box])) == self.held or (
+            needed := self._or_whole(needed)
+        ) is None:
+            return
+        array, _ = self._staged(False)
+        for part in boxes.outside(needed, self.held):
+            cast(BoxDevice, self.device).upload_box(self.data, array, part)
+        self.held = needed
+
+    def note_written(self, box: Box | None) -> None:
+        if box is not None and boxes.size(box):
+            self.held = boxes.hull([self.held, box])
+            self.changed = box if not self.dirty else self.changed and boxes.hull([self.changed, box])
+            self.dirty = True
+
+    def note_perhaps_written(self, box: Box) -> None:
+        """For a box that was blank. The elements that still are get the host's values."""
+        device, (array, _) = cast(BoxDevice, self.device), self._staged(False)
+        box = boxes.common(box, self._whole)
+        merged, blank = np.empty(array.shape, array.dtype), np.full(array.itemsize, BLANK, np.uint8)
+        device.download_box(self.data, merged, box)
+        part = merged[boxes.key(box)]
+        np.copyto(part, array[boxes.key(box)], where=~bits_differ(part, blank.view(array.dtype)))
+        device.upload_box(self.data, merged, box)
+        self.note_written(box)
 
     def _staged(self, apart: bool) -> tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]:
         """An array to transfer and, unless it is the user's own, each member with its place in that array."""
@@ -125,11 +186,15 @@ class Mirror:
         before = self._shared_state
         staged, places = self._staged(before is not None)
         assert self.device is not None
-        self.device.download(self.data, staged)
+        if places or self.changed is None:
+            self.device.download(self.data, staged)
+        else:
+            box = self._or_whole(self.changed) if self.is_complete else self.changed
+            cast(BoxDevice, self.device).download_box(self.data, staged, box or ())
         for number, (member, place) in enumerate(places):
             np.copyto(member, place, where=True if before is None else bits_differ(place, before[number]))
         self._shared_state = before and [place for _, place in places]
-        self.dirty = False
+        self.dirty, self.changed = False, None
 
 
 class Mirrors:
@@ -140,6 +205,8 @@ class Mirrors:
         self._known: dict[Hashable, Mirror] = {}
         self.is_contended = False
         """Another thread or process may write to the arrays that are uploaded next."""
+        self.is_watched = False
+        """Frames of the arrays are drawn during the run, for which the device needs them whole."""
 
     def __bool__(self) -> bool:
         return bool(self._known)
@@ -147,14 +214,34 @@ class Mirrors:
     def of(self, device: Device, buffer: Buffer, placement: Placement) -> Mirror:
         """The mirror of an input, with its data on the device."""
         mirror = Mirror(buffer, placement, device)
-        if mirror.key not in self._known or self._known[mirror.key].device is not device:
-            for other in self._meeting(mirror.bounds):
-                self._download(other)
-                self.forget(other)
-            with self.transferring():
-                mirror.data = device.upload(mirror.contents(self.is_contended))
-            self._add(mirror, placement)
-        return self._known[mirror.key]
+        if known := self._known_or_cleared(mirror):
+            return known
+        with self.transferring():
+            mirror.data = device.upload(mirror.contents(self.is_contended))
+        self._add(mirror, placement)
+        return mirror
+
+    def in_part(self, device: BoxDevice, buffer: Buffer, placement: Placement) -> Mirror:
+        """As `of`, but a new mirror may hold nothing as yet."""
+        mirror = Mirror(buffer, placement, device)
+        if known := self._known_or_cleared(mirror):
+            return known
+        is_plain = mirror.is_one_array and buffer.shape and buffer.size and buffer.dtype != np.bool
+        if self.is_contended or self.is_watched or not is_plain:
+            return self.of(device, buffer, placement)
+        with self.transferring():
+            mirror.data, mirror.held = device.blank(buffer.nbytes), None
+        self._add(mirror, placement)
+        return mirror
+
+    def _known_or_cleared(self, mirror: Mirror) -> Mirror | None:
+        """The like of a new mirror. If there is none, those that are in its way go."""
+        if (known := self._known.get(mirror.key)) and known.device is mirror.device:
+            return known
+        for other in self._meeting(mirror.bounds):
+            self._download(other)
+            self.forget(other)
+        return None
 
     def for_result(self, device: Device, buffer: Buffer) -> tuple[np.ndarray, Mirror]:
         """A new array, and the mirror through which it gets its contents."""
@@ -207,7 +294,11 @@ class Mirrors:
         if isinstance(value, np.ndarray):
             match self._meeting(byte_bounds(value)):
                 case [mirror] if mirror.dirty and type(value) is np.ndarray and mirror.is_all(value):
-                    return mirror.inspect(function)
+                    with contextlib.suppress(
+                        Exception
+                    ):  # The device's library may lack memory or a function.
+                        if mirror.is_complete:
+                            return mirror.inspect(function)
             self.download(value)
         return function(value)
 

@@ -59,6 +59,7 @@ class Running:
         if ready.is_contended and session.mirrors:
             session.mirrors.release()
         session.mirrors.is_contended = ready.is_contended
+        session.mirrors.is_watched = bool(session.observer and session.observer.reads_variables)
         if ready.lowered.capture.channels:
             self.tapes = Tapes(ready, session.mirrors)
         try:

@@ -3,19 +3,15 @@
 import ast
 import functools
 import importlib
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import fake_cupy
 from support.oracle import usable
 
 import stencil_nb
 from stencil_nb.compile.backends.cuda import devices
-from stencil_nb.compile.backends.cuda.devices import nvrtc
 
-LAYER = f"{devices.__name__}.gpu"
 SMOOTH = "for _ in range(nt):\n    u[1:-1] += 0.1 * (u[2:] - 2 * u[1:-1] + u[:-2])"
 CONVERGE = """
 steps = 0
@@ -26,22 +22,6 @@ while True:
     if abs(change).max() < 1e-9: break
 """
 FIELD = np.random.default_rng(0).random((21, 30))
-
-
-def forget_the_layer():
-    sys.modules.pop(LAYER, None)
-    vars(devices).pop("gpu", None)
-
-
-@pytest.fixture
-def fake(request, monkeypatch, fresh_sites):
-    usable("cupy:emulated")
-    cupy = fake_cupy.make(is_hip=getattr(request, "param", "cuda") == "hip")
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
-    monkeypatch.setattr(nvrtc, "cubin", lambda source, architecture, fast_math: source.encode())
-    forget_the_layer()
-    yield cupy
-    forget_the_layer()
 
 
 @pytest.fixture(params=["fake", pytest.param("real", marks=pytest.mark.gpu)])
@@ -59,7 +39,9 @@ def target():
 
 def test_every_name_that_the_layer_uses_is_in_the_real_cupy():
     cupy = pytest.importorskip("cupy")
-    tree = ast.parse(Path(devices.__file__).with_name("gpu.py").read_text())
+    tree = ast.parse(
+        "".join(Path(devices.__file__).with_name(f"{n}.py").read_text() for n in ("gpu", "staging"))
+    )
     paths = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     used = {path for path in paths if path.startswith(("cupy.", "cuda.")) and "(" not in path}
     assert len(used) > 12
@@ -67,6 +49,7 @@ def test_every_name_that_the_layer_uses_is_in_the_real_cupy():
         "Stream.begin_capture Stream.end_capture Stream.record Stream.synchronize Graph.launch Module.load"
     )
     methods += " Module.get_function Device.synchronize MemoryPointer.ptr MemoryPool.free_bytes"
+    methods += " MemoryPool.free_all_blocks Event.synchronize PinnedMemoryPointer.ptr Function.ptr"
     for path in (*used, *(f"cuda.{method}" for method in methods.split())):
         functools.reduce(getattr, path.removeprefix("cupy.").split("."), cupy)
     assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)
@@ -148,9 +131,9 @@ def test_a_live_frame_is_cut_on_the_device(fake):
     u, frames = np.random.default_rng(0).random((40, 30, 20)).T, []
 
     def observer(progress):
-        before = fake.log["bytes"]
+        before = fake.log["down"]
         frame = progress.inspect(progress.lookup("u"), functools.partial(sample, "u"))
-        frames.append((frame, fake.log["bytes"] - before))
+        frames.append((frame, fake.log["down"] - before))
 
     observer.interval, observer.reads_variables = 0, True
     run_cell(Session(Options("cupy"), observer), SMOOTH, {"u": u, "nt": 4})

@@ -20,6 +20,7 @@ from stencil_nb.compile.backends.cuda.codegen.layout import Layout
 from stencil_nb.compile.backends.cuda.codegen.resident import MOST_SHARED_BYTES, NAME, TEAMS, ResidentKernel
 from stencil_nb.compile.backends.cuda.codegen.tiles.gathering import TiledPhase
 from stencil_nb.compile.backends.cuda.codegen.tiles.kernel import TileKernel
+from stencil_nb.compile.backends.cuda.usage import usages
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.pipeline import run_passes
@@ -64,6 +65,7 @@ class Module:
         loops = {} if is_resident else tileable_loops(program, settings)
         self.untiled = {counter: reason for counter, reason in loops.items() if isinstance(reason, str)}
         """By their counters: why large loops cannot run in tiles."""
+        self.usages = usages(program)
         self.program = program = lowered
         self.back_buffers = {
             s.buffer: s.back for s in walk.statements(program.body) if isinstance(s, ir.Swap)

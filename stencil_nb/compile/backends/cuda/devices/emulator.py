@@ -21,8 +21,10 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.backends import host_calls
+from stencil_nb.compile.backends import boxes, host_calls
 from stencil_nb.compile.backends.cuda.devices.protocol import Call, Hardware, Memory
+from stencil_nb.compile.backends.mirrors import BLANK
+from stencil_nb.compile.ir.footprint import Box
 from stencil_nb.compile.ir.nodes import Buffer, Shape
 from stencil_nb.compile.schedule.gpu.cards import CARDS, MOST_THREADS, Properties
 from stencil_nb.system.cache import cached
@@ -122,6 +124,17 @@ class Emulator(Hardware):
 
     def copy(self, destination: int, source: int, size: int) -> None:
         ctypes.memmove(destination, source, size)
+
+    def blank(self, size: int) -> Memory:
+        memory = self.allocate(size)
+        memory.owner[...] = BLANK
+        return memory
+
+    def upload_box(self, data: Memory, array: np.ndarray, box: Box) -> None:
+        self.array(data, array.shape, array.dtype)[boxes.key(box)] = array[boxes.key(box)]
+
+    def download_box(self, data: Memory, array: np.ndarray, box: Box) -> None:
+        array[boxes.key(box)] = self.array(data, array.shape, array.dtype)[boxes.key(box)]
 
     def load(self, source: str, kernels: Sequence[str], fast_math: bool) -> dict[str, Any]:
         text = "\n".join([_read("machine.h", "cuda.h"), source, *(f"__emulate__({n})" for n in kernels)])

@@ -11,7 +11,10 @@ from cupy import cuda
 
 from stencil_nb.compile.backends.cuda.devices import nvrtc
 from stencil_nb.compile.backends.cuda.devices.protocol import Call, Hardware, Memory, Properties
+from stencil_nb.compile.backends.cuda.devices.staging import Staging
+from stencil_nb.compile.backends.mirrors import BLANK
 from stencil_nb.compile.errors import TargetError
+from stencil_nb.compile.ir.footprint import Box
 from stencil_nb.compile.ir.nodes import Buffer, Shape
 from stencil_nb.compile.schedule.gpu.cards import typical_of
 
@@ -66,6 +69,7 @@ class Gpu(Hardware):
         self.properties = _properties(number, found)
         self._shared_limits: dict[Any, int] = {}
         self._bandwidth: float | None = None
+        self._staging = Staging(number)
         with self._current():
             self._stream = cuda.Stream(non_blocking=True)
 
@@ -89,6 +93,21 @@ class Gpu(Hardware):
             with self._current():
                 self._start_copy(destination, source, size)
                 self._stream.synchronize()
+
+    def blank(self, size: int) -> Memory:
+        memory = self.allocate(size)
+        with self._current():
+            cuda.runtime.memsetAsync(memory.address, BLANK, size, self._stream.ptr)
+            self._stream.synchronize()
+        return memory
+
+    def upload_box(self, data: Memory, array: np.ndarray, box: Box) -> None:
+        self._stream.synchronize()
+        self._staging.move(data.address, array, box, is_upload=True)
+
+    def download_box(self, data: Memory, array: np.ndarray, box: Box) -> None:
+        self._stream.synchronize()
+        self._staging.move(data.address, array, box, is_upload=False)
 
     def load(self, source: str, kernels: Sequence[str], fast_math: bool) -> dict[str, Any]:
         with self._current():

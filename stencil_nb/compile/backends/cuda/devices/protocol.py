@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from stencil_nb.compile.backends import boxes
+from stencil_nb.compile.ir.footprint import Box
 from stencil_nb.compile.ir.nodes import Buffer, Shape
 from stencil_nb.compile.schedule.gpu.cards import Properties as Properties
 
@@ -99,13 +101,21 @@ class Hardware(abc.ABC):
     def inspect(self, data: Memory, shape: Shape, dtype: np.dtype, function: Callable[[Any], Any]) -> Any:
         return function(self.array(data, shape, dtype))
 
+    @abc.abstractmethod
+    def blank(self, size: int) -> Memory:
+        """As `allocate`, with every byte `mirrors.BLANK`."""
+
+    @abc.abstractmethod
+    def upload_box(self, data: Memory, array: np.ndarray, box: Box) -> None:
+        """`data` is dense, in C order, and has the array's shape. As `copy` does, it waits."""
+
+    @abc.abstractmethod
+    def download_box(self, data: Memory, array: np.ndarray, box: Box) -> None: ...
+
     def upload(self, array: np.ndarray) -> Memory:
-        memory, packed = self.allocate(array.nbytes), np.ascontiguousarray(array)
-        self.copy(memory.address, packed.ctypes.data, array.nbytes)
+        memory = self.allocate(array.nbytes)
+        self.upload_box(memory, array, boxes.whole(array.shape))
         return memory
 
     def download(self, data: Memory, array: np.ndarray) -> None:
-        packed = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
-        self.copy(packed.ctypes.data, data.address, array.nbytes)
-        if packed is not array:
-            array[...] = packed
+        self.download_box(data, array, boxes.whole(array.shape))

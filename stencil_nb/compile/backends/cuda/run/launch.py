@@ -23,7 +23,8 @@ from stencil_nb.compile.backends.cuda.run.graphs import Replay
 from stencil_nb.compile.backends.cuda.run.passes import Passes
 from stencil_nb.compile.backends.cuda.run.resident import TURN_WORK, Pace, Residence
 from stencil_nb.compile.backends.cuda.run.tile_choice import TileChoice
-from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement
+from stencil_nb.compile.backends.cuda.run.transfers import Transfers
+from stencil_nb.compile.backends.mirrors import Mirrors, Placement
 from stencil_nb.compile.capture.state.aliasing import Descriptor
 from stencil_nb.compile.errors import OutOfDeviceMemory
 from stencil_nb.compile.float_errors import NO_ERROR, Census, FinitenessWatch, FloatError, census_of
@@ -81,7 +82,7 @@ class Launch(ResumableLaunch):
         self._own: dict[int, Memory] = {}
         self._changing: list[Memory] = []
         """The inputs that may be written."""
-        self._to_mark: list[Mirror] = []
+        self._transfers = Transfers(mirrors, self._hardware, self._module.usages)
         self._finiteness = FinitenessWatch()
         self._garbage: dict[int, Census] | None = None
         self._copies: dict[ir.Buffer, Memory] = {}
@@ -110,8 +111,8 @@ class Launch(ResumableLaunch):
         with contextlib.suppress(MemoryError):
             self._gather(arrays)
             return True
-        self._own, self._arrays, self._changing, self._to_mark = {}, {}, [], []
-        self._copies = {}
+        self._own, self._arrays, self._changing, self._copies = {}, {}, [], {}
+        self._transfers = Transfers(self._mirrors, self._hardware, self._module.usages)
         self._mirrors.release()
         return False
 
@@ -125,13 +126,12 @@ class Launch(ResumableLaunch):
 
     def _use_a_copy(self, buffer: ir.Buffer, placement: Placement) -> None:
         if buffer in self._program.inputs:
-            mirror = self._mirrors.of(self._hardware, buffer, placement)
+            mirror = self._transfers.of_input(buffer, placement)
             self._copies[buffer] = mirror.data
             self._values[buffer] = mirror.data.address
             self._arrays[mirror.data.address] = placement.members[0]
             if buffer in self._module.changed and any(member.flags.writeable for member in placement.members):
                 self._changing.append(mirror.data)
-                self._to_mark.append(mirror)
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         values, loop = self._values, self._loop
@@ -147,13 +147,14 @@ class Launch(ResumableLaunch):
         if not self.abandoned:
             self._passes.end_batch(values, self.device_seconds - before)
         self._bring_home()
-        for mirror in self._to_mark:
-            mirror.dirty = True
         if loop is None:
             self.stored = not self.abandoned
-            return int(self.stored)
-        iterations = self._suspend(loop, counters, self._program.has_final_iteration)
-        self._shared.batch_size(loop).record(iterations, self.device_seconds - before)
+            iterations = int(self.stored)
+        else:
+            iterations = self._suspend(loop, counters, self._program.has_final_iteration)
+            self._shared.batch_size(loop).record(iterations, self.device_seconds - before)
+        is_cut_short = self.abandoned and not self.failed  # After a failed check, the host goes back.
+        self._transfers.note(counters[:iterations], counters[iterations:][:is_cut_short])
         return iterations
 
     def _run(self, request: Callable[[], Request]) -> None:
@@ -273,7 +274,10 @@ class Launch(ResumableLaunch):
         for memory, copy in saved:
             hardware.copy(copy.address, memory.address, memory.size)
 
+        restore_transfers = self._transfers.checkpoint()
+
         def restore_memory() -> None:
+            restore_transfers()
             for memory, copy in saved:
                 hardware.copy(memory.address, copy.address, memory.size)
 
@@ -326,7 +330,7 @@ class Launch(ResumableLaunch):
         elif address not in self._arrays:
             self._arrays[address], mirror = self._mirrors.for_result(self._hardware, buffer)
             mirror.data, mirror.dirty = self._own[address], True
-            self._to_mark.append(mirror)
+            self._transfers.add_result(mirror)
         return self._arrays[address]
 
 
