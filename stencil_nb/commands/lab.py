@@ -13,7 +13,7 @@ from stencil_nb.commands.shell import say
 
 
 def lab(folder: Path, copy_only: bool, jupyter_arguments: Sequence[str]) -> int:
-    notebooks = [path.name for path in lesson_files(LESSONS) if path.suffix == ".ipynb"]
+    notebooks = [path.name for path in lesson_files(LESSONS)]
     if not notebooks:
         raise CommandError(f"the lessons are missing from {LESSONS}: install stencil_nb again")
     folder = Path(os.path.expanduser(folder)).absolute()

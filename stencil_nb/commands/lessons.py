@@ -25,7 +25,7 @@ class Outcome(enum.Enum):
 
 def lesson_files(source: Path) -> list[Path]:
     """In the order of their names, which puts the first lesson first."""
-    return sorted([*source.glob("[!.]*.ipynb"), *source.glob("[!.]*.py")], key=lambda path: path.name)
+    return sorted(source.glob("[!.]*.ipynb"))
 
 
 def hand_out(source: Path, folder: Path) -> dict[str, Outcome]:

@@ -25,10 +25,11 @@ NEEDS = {
         "ipykernel",
         "ipyparallel",
         "jax",
+        "matplotlib",
         "mpi4py",
         "nbclient",
     ],
-    "test_workshop.py": ["IPython", "bokeh"],
+    "test_workshop.py": ["IPython", "matplotlib"],
     "test_browser.py": ["IPython", "anywidget", "bokeh", "jupyterlab", "notebook", "playwright"],
 }
 collect_ignore = [

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from support.oracle import ROOT
 
-LESSONS = {path.name for path in ROOT.glob("notebooks/*") if path.suffix in (".ipynb", ".py")}
+LESSONS = {path.name for path in ROOT.glob("notebooks/*.ipynb")}
 BASE = ("numpy", "numba", "llvmlite", "packaging", "platformdirs")
 SCRIPT = """\
 import importlib.util, shutil

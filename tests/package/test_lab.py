@@ -14,7 +14,7 @@ from support.processes import wait_for_jupyter
 from stencil_nb import cli
 from stencil_nb.commands import lab
 
-FILES = {"01-first.ipynb": "one", "02-second.ipynb": "two", "workshop.py": "three"}
+FILES = {"01-first.ipynb": "one", "02-second.ipynb": "two", "03-third.ipynb": "three"}
 
 
 @pytest.fixture
@@ -56,19 +56,26 @@ def test_a_new_release_replaces_only_what_is_untouched(copy, source, folder):
     (folder / "01-first.ipynb").write_text("my answer")
     (folder / "02-second.ipynb").unlink()
     assert "Kept with your changes:\n    01-first.ipynb\n" in copy()
-    for name in ("01-first.ipynb", "workshop.py"):
+    for name in ("01-first.ipynb", "03-third.ipynb"):
         (source / name).write_text("better")
     said = copy()
-    assert "changed them:\n    workshop.py\n" in said and "another version:\n    01-first.ipynb\n" in said
-    assert contents(folder) == FILES | {"01-first.ipynb": "my answer", "workshop.py": "better"}
+    assert "changed them:\n    03-third.ipynb\n" in said and "another version:\n    01-first.ipynb\n" in said
+    assert contents(folder) == FILES | {"01-first.ipynb": "my answer", "03-third.ipynb": "better"}
 
 
-@pytest.mark.parametrize("record", ["", "[1]", '{"workshop.py": 7}'])
+def test_a_file_that_the_release_no_longer_has_stays_for_the_notebooks_that_need_it(copy, source, folder):
+    copy()
+    (source / "03-third.ipynb").unlink()
+    copy()
+    assert contents(folder) == FILES
+
+
+@pytest.mark.parametrize("record", ["", "[1]", '{"03-third.ipynb": 7}'])
 def test_with_a_damaged_record_nothing_is_replaced(copy, source, folder, record):
     copy()
     (folder / ".stencil-nb-lessons.json").write_text(record)
-    (source / "workshop.py").write_text("better")
-    assert "    workshop.py" in copy()
+    (source / "03-third.ipynb").write_text("better")
+    assert "    03-third.ipynb" in copy()
     assert contents(folder) == FILES
 
 
@@ -76,9 +83,9 @@ def test_with_a_damaged_record_nothing_is_replaced(copy, source, folder, record)
 def test_whatever_has_a_lessons_name_is_kept(copy, folder, tmp_path):
     (folder / "01-first.ipynb").mkdir(parents=True)
     (folder / "02-second.ipynb").symlink_to(tmp_path / "unplugged")
-    (folder / "workshop.py").write_text("mine")
+    (folder / "03-third.ipynb").write_text("mine")
     assert "Copied" not in copy()
-    assert contents(folder) == {"workshop.py": "mine"} and not (tmp_path / "unplugged").exists()
+    assert contents(folder) == {"03-third.ipynb": "mine"} and not (tmp_path / "unplugged").exists()
 
 
 def test_a_full_disk_leaves_no_half_of_a_lesson(copy, folder, monkeypatch):
