@@ -94,6 +94,7 @@ class StencilMagics(Magics):
         return proposal.value
 
     @no_var_expand
+    @inspect.unwrap  # IPython 7 wraps a magic in two functions, which would show in every traceback.
     @cell_magic
     def stencil(self, line: str, cell: str) -> Any:
         """Run a NumPy cell as fused, threaded kernels. The result is the same as without the magic.

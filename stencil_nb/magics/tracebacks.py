@@ -4,6 +4,7 @@ The exception itself goes on to IPython, so the cell counts as failed and `%debu
 """
 
 import functools
+import inspect
 from types import TracebackType
 from typing import Any
 
@@ -30,7 +31,7 @@ def _render(error: BaseException) -> list[str]:
     for entry in list(entries(error.__traceback__))[1:]:
         if entry.tb_frame.f_code is not InteractiveShell.run_cell_magic.__code__:
             kept.append(entry)
-        elif kept and kept[-1].tb_frame.f_code.co_name == "<module>":
+        elif kept and not kept[-1].tb_frame.f_code.co_flags & inspect.CO_NEWLOCALS:
             kept.pop()  # The `get_ipython().run_cell_magic(...)` that the cell was turned into.
     formatter = InteractiveShell.instance().InteractiveTB
     if not kept:

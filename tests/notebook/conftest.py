@@ -1,5 +1,6 @@
 """The tests of the magic and the panel. They need the lab and dev extras, which the other tests do not."""
 
+import atexit
 import importlib.util
 import os
 import shutil
@@ -49,6 +50,7 @@ def shell(tmp_path, monkeypatch):
     shell.run_cell("%load_ext stencil_nb\nimport numpy as np").raise_error()
     yield shell
     shell.cleanup()
+    atexit.unregister(shell.atexit_operations)  # Each would collect garbage, which takes minutes in all.
     InteractiveShell.clear_instance()
 
 

@@ -176,16 +176,16 @@ def test_its_own_attribute_named_report_is_kept(run):
 
 
 def test_one_that_needs_its_frame_keeps_it_and_says_so(shell, run):
-    cell = "def names(u):\n    u += 1\n    return list(locals()), sys._getframe(1).f_code.co_name"
+    cell = "def names(u):\n    u += 1\n    return list(locals()), sys._getframe(1).f_locals is globals()"
     run("%%stencil -q -t numba\nimport sys\n" + cell, u=squares())
-    assert run("names(u)") == (["u"], "<module>")
+    assert run("names(u)") == (["u"], True)
     assert "needs the function's own frame" in run("names.report").fallbacks[0].reason
 
 
 def test_a_traceback_shows_it_once(shell, run):
     run(MAGIC + "def fail(u):\n    u += 1\n    u[1:] = u[:2]", u=squares())
     frames = traceback.extract_tb(shell.run_cell("fail(u)").error_in_exec.__traceback__)[1:]
-    assert [(frame.name, frame.lineno) for frame in frames] == [("<module>", 1), ("fail", 4)]
+    assert [frame.line for frame in frames] == ["fail(u)", "u[1:] = u[:2]"]
 
 
 def test_a_cell_on_numpy_calls_it_in_numpy(run):

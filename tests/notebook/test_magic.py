@@ -49,8 +49,11 @@ def test_a_trailing_expression_is_the_cells_value(run, body, value):
     assert run(f"%%stencil -q\n{body}") == value
 
 
-def test_line_magics_and_shell_lines_work(run, capsys):
-    assert run("%%stencil -q\n%time x = 6 * 7\nwords = !echo {x}\nwords") == ["42"]
+@pytest.mark.parametrize("command", ["!echo", "%sx echo"])
+def test_line_magics_and_shell_lines_work(shell, run, capsys, command):
+    if "get_ipython" not in shell.transform_cell(f"words = {command}"):
+        pytest.skip("IPython 7 does not know this form on Python 3.12 and later, even in a plain cell")
+    assert run(f"%%stencil -q\n%time x = 6 * 7\nwords = {command} {{x}}\nwords") == ["42"]
     assert "Wall time" in capsys.readouterr().out
 
 

@@ -6,6 +6,7 @@ import sys
 import traceback
 from pathlib import Path
 
+import IPython
 import numpy as np
 import pytest
 
@@ -30,13 +31,18 @@ def fail(shell, capsys):
 
 
 def frames(shown):
-    return re.findall(r"^(?:Cell In\[\d+\], line \d+|File \S+)", shown, re.MULTILINE)
+    """The line number of each frame in a cell, and the path of any other."""
+    if IPython.version_info >= (8,):
+        found = re.findall(r"^(?:Cell In\[\d+\], line (\d+)|File (\S+))", shown, re.MULTILINE)
+    else:
+        found = re.findall(r"^(?:<ipython-input\S+ in (?s:.*?)^-+> (\d+)|([/<]\S+) in )", shown, re.MULTILINE)
+    return [path or int(line) for line, path in found]
 
 
 def test_the_traceback_is_the_users_line_alone(shell, fail):
     error, shown = fail("%%stencil\n\n\nfor i in range(9):\n    u[i] = 1")
     assert isinstance(error, IndexError)
-    assert frames(shown) == ["Cell In[1], line 5"]
+    assert frames(shown) == [5]
     assert re.search(r"-> 5 +u\[i\] = 1", shown)
     assert shell.user_ns["u"].tolist() == [1, 1, 1, 1]
 
@@ -44,7 +50,8 @@ def test_the_traceback_is_the_users_line_alone(shell, fail):
 def test_a_helper_from_an_earlier_cell_keeps_its_frame(run, fail):
     run("def step(u):\n    u[1:] = u[:2]")
     _, shown = fail("%%stencil\nfor _ in range(3):\n    step(u)")
-    assert frames(shown) == ["Cell In[2], line 3", "Cell In[1], line 2"]
+    assert frames(shown) == [3, 2]
+    assert IPython.version_info < (8,) or re.findall(r"Cell In\[(\d)\]", shown) == ["2", "1"]
 
 
 def test_our_numpy_libraries_keep_their_frames(shell, run):
@@ -56,7 +63,7 @@ def test_our_numpy_libraries_keep_their_frames(shell, run):
 
 def test_a_function_that_calls_the_magic_keeps_its_frame(fail):
     _, shown = fail("def call():\n    get_ipython().run_cell_magic('stencil', '', '1 / 0')\ncall()")
-    assert frames(shown) == ["Cell In[1], line 3", "Cell In[1], line 2", "Cell In[1], line 2"]
+    assert frames(shown) == [3, 2, 2]
 
 
 def test_a_chained_exception_is_cleaned_too(run, fail):
@@ -64,27 +71,27 @@ def test_a_chained_exception_is_cleaned_too(run, fail):
     _, shown = fail(
         "%%stencil\ntry:\n    step(u)\nexcept ValueError as error:\n    raise KeyError(1) from error"
     )
-    assert frames(shown) == ["Cell In[2], line 3", "Cell In[1], line 2", "Cell In[2], line 5"]
+    assert frames(shown) == [3, 2, 5]
 
 
 def test_a_compile_error_names_the_line(fail):
     error, shown = fail("%%stencil --strict\nu += 1\nu[:] = np.sort(u)")
     assert isinstance(error, stencil_nb.CompileError)
     assert "line 3 would run in NumPy" in shown
-    assert frames(shown) == ["Cell In[1], line 3"]
+    assert frames(shown) == [3]
 
 
 def test_an_interrupt_shows_only_the_users_frames(fail):
     loop = "for i in range(10**9):\n    u += 1\n    if i == 3:\n        signal.raise_signal(signal.SIGINT)"
     error, shown = fail(f"%%stencil\nimport signal\n{loop}")
     assert isinstance(error, KeyboardInterrupt)
-    assert [frame[:10] for frame in frames(shown)] == ["Cell In[1]"]
+    assert [type(frame) for frame in frames(shown)] == [int]
 
 
 def test_a_syntax_error_names_the_line(fail):
     error, shown = fail("%%stencil\nu += 1\nu[1:] = = 2")
     assert isinstance(error, SyntaxError)
-    assert "Cell In[1], line 3" in shown
+    assert re.search(r", line 3\n +u\[1:\] = = 2", shown)
 
 
 def test_the_debugger_would_start_on_the_users_line(fail):
