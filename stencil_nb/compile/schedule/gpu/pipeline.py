@@ -7,6 +7,7 @@ from stencil_nb.compile.passes.lowering.ordered_scatters import order_scatters
 from stencil_nb.compile.passes.lowering.rejoin import rejoin_updates
 from stencil_nb.compile.passes.pipeline import Pass
 from stencil_nb.compile.passes.self_overlap import separate_self_overlap
+from stencil_nb.compile.schedule.gpu.boundaries import untangle_boundaries
 
 PASSES = (
     Pass(rejoin_updates),
@@ -14,4 +15,5 @@ PASSES = (
     Pass(order_axes),
     Pass(separate_self_overlap),
     Pass(order_scatters, makes=(ir.AtomicMax, ir.AssignIf)),
+    Pass(untangle_boundaries),
 )

@@ -13,6 +13,7 @@ On a small grid, the resident kernel takes the place of all launches: see `resid
 
 import contextlib
 import itertools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import assert_never
@@ -25,6 +26,7 @@ from stencil_nb.compile.backends.cuda.codegen.expressions import Code, Indices, 
 from stencil_nb.compile.backends.cuda.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.cuda.codegen.layout import FINAL_ITERATION, Layout
 from stencil_nb.compile.backends.cuda.codegen.resident import ResidentFunction
+from stencil_nb.compile.backends.cuda.codegen.small_phases import GO_ON_AS_A_BLOCK, SmallKernel, is_small
 from stencil_nb.compile.backends.cuda.codegen.tiles.gathering import TiledPhase
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -51,6 +53,10 @@ class Phase:
 
     number: int
     kernels: Sequence[KernelSource]
+
+    @property
+    def is_launched(self) -> bool:
+        return any(kernel.is_launched for kernel in self.kernels)
 
 
 @dataclass(eq=False)
@@ -95,6 +101,8 @@ class Control:
         self.is_resident = is_resident
         program = layout.program
         self._layout, self._flows_to, self._fuser = layout, flows_to, GpuFuser(program)
+        sizes = (math.prod(walk.shape_of(statement)) for statement in walk.statements(program.body))
+        self._largest_statement = max(sizes, default=0)
         self.code = code = _StateCode(layout)
         self._numbers, self._kernel_names = itertools.count(START + 1), Names()
         self.kernels: list[KernelSource] = []
@@ -118,9 +126,11 @@ class Control:
             self._label(START)
             self._block(program.body)
         code.add("state->phase = FINISHED;")
-        self.source = code.names.resolve("\n".join([GO_ON, "{", *code.lines, "}", ""]))
+        self.source = code.function(GO_ON)
+        self.small_kernels = [kernel for kernel in self.kernels if isinstance(kernel, SmallKernel)]
+        go_on = GO_ON_AS_A_BLOCK if self.small_kernels else "if (threadIdx.x == 0) go_on(state, {});"
         for kernel in self.kernels:
-            kernel.close(self.touches_arrays)
+            kernel.close(go_on, self.touches_arrays or bool(self.small_kernels))
         self.storage |= {f: f for f in layout.fields if isinstance(f, ir.Buffer) and f.front}
 
     def _label(self, phase: int) -> None:
@@ -163,12 +173,12 @@ class Control:
             pending = []
         self._hand_over(pending)
 
-    def _hand_over(self, kernels: list[GpuKernel]) -> None:
-        """Make these kernels a phase: return to let them run, and resume after them."""
-        if kernels:
+    def _hand_over(self, pending: list[GpuKernel]) -> None:
+        """Make these kernels a phase, or several if some are small: return to let them run, and resume."""
+        for source_of, run in itertools.groupby(pending, self._kind_of):
+            kernels = list(run)
             number = next(self._numbers)
             names = (f"kernel_at_line_{kernel.stages[0].statement.spans[-1].line}" for kernel in kernels)
-            source_of = ResidentFunction if self.is_resident else KernelSource
             sources = [
                 source_of(kernel, self._kernel_names.fresh(name), number, kernel is kernels[-1], self._layout)
                 for kernel, name in zip(kernels, names, strict=True)
@@ -178,6 +188,11 @@ class Control:
             self.code.add(f"state->phase = {number};  // {', '.join(source.name for source in sources)}")
             self.code.add("return;")
             self._label(number)
+
+    def _kind_of(self, kernel: GpuKernel) -> type[KernelSource]:
+        if self.is_resident:
+            return ResidentFunction
+        return SmallKernel if is_small(kernel, self._largest_statement) else KernelSource
 
     def _call(self, call: ir.Call) -> None:
         """Return to let the host make it, and resume afterwards."""

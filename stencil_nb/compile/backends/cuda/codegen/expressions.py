@@ -100,6 +100,10 @@ class Code(Writer):
             lines[-1] += f" {formal},"
         return self.names.resolve("\n".join([*lines[:-1], f"{lines[-1][:-1]})", "{", *self.lines, "}", ""]))
 
+    def function(self, head: str, first_lines: Sequence[str] = ()) -> str:
+        """As a function of the device's, which is no kernel."""
+        return self.names.resolve("\n".join([head, "{", *first_lines, *self.lines, "}", ""]))
+
     def constant(self, constant: ir.Const) -> Text:
         value, dtype = constant.value, constant.dtype
         if dtype.kind == "c":

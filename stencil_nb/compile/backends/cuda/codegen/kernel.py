@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import assert_never
 
 from stencil_nb.compile.backends.cuda.codegen.expressions import Code, Indices, ascii_name, type_name
@@ -14,6 +14,7 @@ from stencil_nb.compile.backends.cuda.devices.protocol import THREADS, Propertie
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.schedule.gpu.fusion import GpuKernel, GpuStage, Part
+from stencil_nb.compile.schedule.obstacles import MAX_DISTANCE
 
 _KINDS = {
     "add": "Sum",
@@ -35,6 +36,7 @@ TOTAL_BYTES = 32
 
 class KernelSource:
     block, thread = "blockIdx.x", "threadIdx.x"
+    is_launched = True
     read_only = "const "
     """Marks an array whose loads may take the read-only path."""
 
@@ -62,8 +64,11 @@ class KernelSource:
     def _in_each_block(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def close(self, control_touches_arrays: bool) -> None:
-        """Write what the last block to finish does: it completes the reductions, and ends the phase."""
+    def close(self, go_on: str, control_touches_arrays: bool) -> None:
+        """Write what the last block to finish does: it completes the reductions, and ends the phase.
+
+        `go_on` is the statement that does the latter, with `{}` for the phase.
+        """
         code, field = self.code, self._layout.field
         has_epilogue = bool(self.scratch) or self.ends_phase
         if has_epilogue:
@@ -72,7 +77,7 @@ class KernelSource:
                 for reduction, scratch in zip(self.kernel.reductions, self.scratch, strict=False):
                     code.add(self._combination(reduction, [scratch], "gridDim.x"))
                 if self.ends_phase:
-                    code.add(f"if (threadIdx.x == 0) go_on(state, {self.phase});")
+                    code.add(go_on.format(self.phase))
         state = "State* state" if has_epilogue else "const State* __restrict__ state"
         self.source = code.source(self.name, THREADS, [state])
 
@@ -203,14 +208,23 @@ class KernelSource:
     def _guard(self, part: Part, stage: GpuStage, axes: Sequence[str], has_begun: bool = False) -> list[str]:
         """The tests that keep a stage to its own box, within that of the part which is being written.
 
-        With `has_begun`, the first axis is known to have reached the stage's box.
+        Those for a single place come first. With `has_begun`, the first axis has reached the stage's box.
         """
         tests, extents = [], self._extents(len(self._boxes) - 1, part.shape, axes)
+
+        def text(k: int, place: int) -> str:
+            if place <= MAX_DISTANCE and 2 * place < part.shape[k]:
+                return str(place)
+            if part.shape[k] - place <= MAX_DISTANCE:
+                return f"{extents[k]} - {part.shape[k] - place}"
+            return self.code.lift((len(self._boxes), "place", k, place), "at", place)
+
+        tests += [f"{axes[k]} == {text(k, place)}" for k, place in stage.pins.items()]
         for k, axis in enumerate(axes):
-            if stage.shift[k] > 0 and not (has_begun and k == 0):
-                tests.append(f"{axis} >= {stage.shift[k]}")
-            if stage.ends[k] < part.shape[k]:
-                tests.append(f"{axis} < {extents[k]} - {part.shape[k] - stage.ends[k]}")
+            if k not in stage.pins and stage.shift[k] > 0 and not (has_begun and k == 0):
+                tests.append(f"{axis} >= {text(k, stage.shift[k])}")
+            if k not in stage.pins and stage.ends[k] < part.shape[k]:
+                tests.append(f"{axis} < {text(k, stage.ends[k])}")
         return tests
 
     def _fill(self, part: Part, stage: GpuStage, axes: list[str], queues: list[RegisterQueue]) -> None:
@@ -245,17 +259,41 @@ class KernelSource:
             if buffer in part.local and buffer not in self._registers:
                 self._registers[buffer] = code.names.fresh(ascii_name(f"{buffer.name}_value"))
                 code.add(f"{type_name(buffer.dtype)} {self._registers[buffer]} = {{}};")
-        for stage, own in zip(part.stages, queues, strict=True):
-            tests = self._guard(part, stage, axes)
-            if isinstance(stage.statement, ir.Assign) and stage.statement.final_only:
-                tests.append(code.name(FINAL_ITERATION))
-            code.quote(stage.statement.spans)
-            with code.under(f"if ({' && '.join(tests)})") if tests else contextlib.nullcontext():
-                self._stage(stage, axes, own)
+        kept, held = self._keep_for_patches(part)
+        for is_pinned, run in itertools.groupby(enumerate(part.stages), lambda each: bool(each[1].pins)):
+            guards = {position: self._guard(part, stage, axes) for position, stage in run}
+            # Most threads pass a boundary's many pieces with one test.
+            planes = dict.fromkeys(tests[0] for tests in guards.values()) if is_pinned else {}
+            with self._under_if(" || ".join(planes) if len(planes) < len(guards) else ""):
+                for position, tests in guards.items():
+                    stage = part.stages[position]
+                    if isinstance(stage.statement, ir.Assign) and stage.statement.final_only:
+                        tests.append(code.name(FINAL_ITERATION))
+                    code.quote(stage.statement.spans)
+                    with self._under_if(" && ".join(tests)):
+                        self._stage(stage, axes, queues[position], held[position], kept.get(position))
 
-    def _value(self, value: ir.Expr, indices: Indices, queues: Sequence[RegisterQueue] = ()) -> str:
-        held = {access: name for q in queues for access, name in zip(q.accesses, q.names, strict=True)}
+    def _under_if(self, condition: str) -> contextlib.AbstractContextManager[None]:
+        return self.code.under(f"if ({condition})") if condition else contextlib.nullcontext()
 
+    def _keep_for_patches(self, part: Part) -> tuple[dict[int, str], list[dict[ir.Access, str]]]:
+        """Registers that spare a patch the wait for what its thread has just stored.
+
+        By the stages' positions: the register that each fills, and those that stand for its loads.
+        """
+        kept: dict[int, str] = {}
+        held: list[dict[ir.Access, str]] = [{} for _ in part.stages]
+        for position, stage in enumerate(part.stages):
+            for load in walk.loads(stage.statement.value) if stage.is_patch else ():
+                if load.buffer in part.local or (producer := part.producer(position, load)) is None:
+                    continue
+                if producer not in kept:
+                    kept[producer] = self.code.names.fresh(ascii_name(f"{load.buffer.name}_value"))
+                    self.code.add(f"{type_name(load.dtype)} {kept[producer]} = {{}};")
+                held[position][load] = kept[producer]
+        return kept, held
+
+    def _value(self, value: ir.Expr, indices: Indices, held: Mapping[ir.Access, str] = {}) -> str:
         def element(part: ir.Access | ir.Position) -> str:
             if isinstance(part, ir.Position):
                 return indices.position(part)
@@ -263,27 +301,36 @@ class KernelSource:
 
         return self.code.expression(value, element)
 
-    def _stage(self, stage: GpuStage, axes: list[str], queues: list[RegisterQueue]) -> None:
+    def _stage(
+        self,
+        stage: GpuStage,
+        axes: list[str],
+        queues: list[RegisterQueue],
+        held: dict[ir.Access, str],
+        kept: str | None,
+    ) -> None:
         code, statement, program = self.code, stage.statement, self._layout.program
+        held = held | {access: name for q in queues for access, name in zip(q.accesses, q.names, strict=True)}
         indices = Indices(code, axes, stage.shift, statement.shape)
         for queue in queues:
             code.define(queue.names[-1], queue.newest, indices.element(queue.newest))
         match statement:
             case ir.Reduce(op=op, value=value):
-                term = self._value(value, indices, queues)
+                term = self._value(value, indices, held)
                 code.add(f"grid::{_KINDS[op]}::take({self._totals[statement.result]}, {term});")
             case ir.AtomicMax(target, turn):
                 code.add(f"grid::claim({indices.element(target)}, {self._value(turn, indices)});")
             case ir.AssignIf(target, value, condition=wins):
-                with code.under(f"if ({self._value(wins, indices, queues)})"):
-                    code.add(f"{indices.element(target)} = {self._value(value, indices, queues)};")
+                with code.under(f"if ({self._value(wins, indices, held)})"):
+                    code.add(f"{indices.element(target)} = {self._value(value, indices, held)};")
             case ir.Assign(target, value) if register := self._registers.get(target.buffer):
-                code.add(f"{register} = {self._value(value, indices, queues)};")
+                code.add(f"{register} = {self._value(value, indices, held)};")
                 if target.buffer in program.outputs:
                     when = f"if ({code.name(FINAL_ITERATION)}) " if program.has_final_iteration else ""
                     code.add(f"{when}{indices.element(target)} = {register};")
             case ir.Assign(target, value):
-                code.add(f"{indices.element(target)} = {self._value(value, indices, queues)};")
+                destinations = " = ".join(filter(None, (indices.element(target), kept)))
+                code.add(f"{destinations} = {self._value(value, indices, held)};")
             case _:
                 assert_never(statement)
         for queue in queues:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stencil_nb.compile.backends import KernelSummary
+from stencil_nb.compile.backends.cuda.codegen import small_phases
 from stencil_nb.compile.backends.cuda.codegen.control import (
     CONTROL_KERNEL,
     FAILED,
@@ -66,6 +67,7 @@ class Module:
         self.untiled = {counter: reason for counter, reason in loops.items() if isinstance(reason, str)}
         """By their counters: why large loops cannot run in tiles."""
         self.usages = usages(program)
+        self.before_passes = program
         self.program = program = lowered
         self.back_buffers = {
             s.buffer: s.back for s in walk.statements(program.body) if isinstance(s, ir.Swap)
@@ -74,11 +76,14 @@ class Module:
         tileable = {counter: loop for counter, loop in loops.items() if not isinstance(loop, str)}
         self.control = control = Control(self.layout, flows_to, tileable, is_resident)
         self.resident: ResidentKernel | None = None
-        self.entries = {kernel.name: kernel.source for kernel in control.kernels}
+        self.entries = {kernel.name: kernel.source for kernel in control.kernels if kernel.is_launched}
         """The kernels that the host can launch, each with the source that quotes the user's lines."""
         self._headers: tuple[str, ...] = _HEADERS
         self._index = f"typedef {type_name(self.layout.index_type)} Index;"
-        functions = [*self.entries.values(), control.source]
+        functions = [
+            *(k.source for k in control.kernels),
+            control.source,
+        ]
         if is_resident:
             self.resident = ResidentKernel(control.kernels, control.touches_arrays, self.layout)
             self.entries = {NAME: "\n".join(functions)}
@@ -87,7 +92,11 @@ class Module:
             functions.append(self.resident.source)
         else:
             self.entries["control"] = control.source
-            functions = [f"{GO_ON};\n", *functions, CONTROL_KERNEL]
+            if small := control.small_kernels:
+                last = small_phases.small_phases_source(small), small_phases.CONTROL_KERNEL
+                functions = [f"{small_phases.HEAD};\n", *functions, *last]
+            else:
+                functions = [f"{GO_ON};\n", *functions, CONTROL_KERNEL]
         endings = f"enum {{ FINISHED = {FINISHED}, FAILED = {FAILED} }};\n"
         self._declarations = "\n".join([endings, self.layout.declaration()])
         self._body = "\n".join([self._declarations, *functions])

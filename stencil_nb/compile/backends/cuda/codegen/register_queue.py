@@ -40,7 +40,7 @@ def register_queues(kernel: GpuKernel, part: Part, code: Code) -> list[list[Regi
     found: list[list[RegisterQueue]] = [[] for _ in part.stages]
     room = _MOST_REGISTERS
     for stage, queues in zip(part.stages, found, strict=True):
-        if isinstance(stage.statement, ir.Assign) and stage.statement.final_only:
+        if stage.is_patch or (isinstance(stage.statement, ir.Assign) and stage.statement.final_only):
             continue
         columns: dict[tuple[ir.Access, int], list[int]] = {}
         for load in walk.loads(stage.statement.value):

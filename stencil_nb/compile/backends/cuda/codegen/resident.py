@@ -43,7 +43,7 @@ _BLOCKS = "blocks"
 class ResidentFunction(KernelSource):
     """A kernel as a function, which reads its sizes from a table."""
 
-    block, thread, read_only = "block", "grid::thread()", ""
+    block, thread, read_only, is_launched = "block", "grid::thread()", "", False
 
     @contextlib.contextmanager
     def _in_each_block(self) -> Iterator[None]:
@@ -60,7 +60,7 @@ class ResidentFunction(KernelSource):
     def _open(self) -> None:
         self.code.parameter(_BLOCKS, "blocks", "unsigned")
 
-    def close(self, control_touches_arrays: bool) -> None:
+    def close(self, go_on: str, control_touches_arrays: bool) -> None:
         code, declarations = self.code, list[str]()
         self.scratch += [replace(each, name="other_totals") for each in self.scratch]
         kinds = {name: kind if kind == "long long" else "Index" for kind, name in code.parameters.values()}
@@ -69,7 +69,7 @@ class ResidentFunction(KernelSource):
             lines = textwrap.wrap(", ".join(sizes), 80, break_long_words=False)
             declarations += [f"    const {kind} {line.replace('=', ' = ').rstrip(',')};" for line in lines]
         head = f"DEVICE void {self.name}(const State* state, const long long* sizes)"
-        self.source = code.names.resolve("\n".join([head, "{", *declarations, *code.lines, "}", ""]))
+        self.source = code.function(head, declarations)
 
     def sizes(self, teams: int) -> list[int]:
         """Its part of the table. The first is the number of blocks that the teams share out."""

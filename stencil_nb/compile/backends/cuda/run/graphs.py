@@ -26,7 +26,7 @@ def _written_out(phase_loop: PhaseLoop) -> tuple[list[Phase], bool]:
     is_whole = True
     for item in phase_loop.items:
         if isinstance(item, Phase):
-            phases.append(item)
+            phases += [item] * item.is_launched
         else:
             phases += _written_out(item)[0] * (_count(item) or 1)
             is_whole &= _count(item) is not None
@@ -66,7 +66,7 @@ class Replay:
         """For each phase, the loop whose graph goes on from it."""
         for item in phase_loop.items:
             if isinstance(item, Phase):
-                yield item.number, home
+                yield from [(item.number, home)] * item.is_launched
             else:
                 yield from self._homes_in(item, home if _count(item) else item)
 
@@ -84,12 +84,16 @@ class Replay:
 
     def _control(self, finished: int) -> Call:
         """Go on from a phase, if it has the turn."""
-        return Call(self._functions["control"], 1, 1, (np.uint64(self.state.address), np.int32(finished)))
+        threads = THREADS if self._module.control.small_kernels else 1
+        return Call(
+            self._functions["control"], 1, threads, (np.uint64(self.state.address), np.int32(finished))
+        )
 
     def _of(self, phase: Phase) -> list[Call]:
         """A phase's kernels, of which the last goes on to the next phase, or else the control kernel."""
         if phase.number not in self._calls:
-            self._calls[phase.number] = [*map(self._kernel, phase.kernels)] or [self._control(phase.number)]
+            launched = [self._kernel(source) for source in phase.kernels if source.is_launched]
+            self._calls[phase.number] = launched or [self._control(phase.number)]
         return self._calls[phase.number]
 
     def note(self, before: Mapping[Any, Any], after: Mapping[Any, Any], seconds: float) -> None:
@@ -100,9 +104,8 @@ class Replay:
         phases = self._with_kernels
         following = itertools.takewhile(phases.__contains__, itertools.count(phase + 1))
         first = phases.get(phase, Phase(phase, ()))
-        self._hardware.launch(
-            [call for each in (first, *map(phases.__getitem__, following)) for call in self._of(each)]
-        )
+        launched = (phases[number] for number in following if phases[number].is_launched)
+        self._hardware.launch([call for each in (first, *launched) for call in self._of(each)])
 
     def queue_passes(self, phase: int, kernel: TileKernel, function: Any, count: int) -> None:
         """Each lasts long enough to need no graph."""

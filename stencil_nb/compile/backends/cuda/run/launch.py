@@ -309,9 +309,8 @@ class Launch(ResumableLaunch):
         """What was in the memory of results that may be written only in part, as one of `np.empty` is."""
         program, values, storage = self._program, self._values, self._module.control.storage
         lasting = {*program.outputs, *walk.moved_symbols(program.body)}
-        partial = {
-            b for b in _allocated_without_fill(program.body) & lasting if b.dtype.kind in "fc" and b.size
-        }
+        unfilled = _allocated_without_fill(self._module.before_passes.body)  # A pass may split a fill.
+        partial = {b for b in unfilled & lasting if b.dtype.kind in "fc" and b.size}
         return {
             values[name]: self._census(buffer, self._own[values[name]])
             for name, buffer in storage.items()

@@ -1,0 +1,85 @@
+"""Kernels of a few elements, which the last block of an earlier kernel runs: they get no launch.
+
+Sources and receivers at index arrays may touch what any thread has written, and have checks of their indices
+between them, so they cannot be fused. But a few hundred points take one block less time than a launch would.
+Such kernels make *small phases*, and the block that has called `go_on` stays for as long as those follow:
+
+    go_on; while the phase is small: its kernels, each with a barrier; go_on
+
+After so many turns it leaves before `go_on`, so that the host can stop a loop that never ends. To the host,
+a small phase is therefore one that has no kernels.
+
+Right because the last block has seen all that the others stored, and no other block is still at work.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from stencil_nb.compile.backends.cuda.codegen.expressions import Code
+from stencil_nb.compile.backends.cuda.codegen.kernel import KernelSource
+from stencil_nb.compile.backends.cuda.codegen.launch_shape import launch_shape
+from stencil_nb.compile.backends.cuda.devices.protocol import THREADS, Properties
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.schedule.gpu.fusion import GpuKernel
+
+_MOST_BLOCKS = 4
+"""The one block takes them in turn."""
+_MOST_TURNS = 1024
+_NAME = "go_on_through_small_phases"
+GO_ON_AS_A_BLOCK = f"{_NAME}(state, {{}});"
+HEAD = f"__device__ void {_NAME}(State* state, int finished)"
+CONTROL_KERNEL = f"""\
+extern "C" __global__ void __launch_bounds__({THREADS}) control(State* state, int finished)
+{{
+    if (__syncthreads_or(state->phase == finished)) {GO_ON_AS_A_BLOCK.format("finished")}
+}}
+"""
+
+
+def is_small(kernel: GpuKernel, largest_statement: int) -> bool:
+    """Both for a block and for this program."""
+    boxes = [part.shape for part in kernel.parts]
+    fits = sum(launch_shape(box, Properties()).blocks for box in boxes) <= _MOST_BLOCKS
+    is_plain = not (kernel.loop or any(reduction.kept for reduction in kernel.reductions))
+    return fits and is_plain and 4 * max(map(math.prod, boxes)) <= largest_statement
+
+
+class SmallKernel(KernelSource):
+    """A function for one block. Its sizes are members of `State`."""
+
+    block, read_only, is_launched = "block", "", False
+
+    def _open(self) -> None:
+        self._blocks = self.code.parameter("blocks", "blocks", "unsigned")
+
+    @contextlib.contextmanager
+    def _in_each_block(self) -> Iterator[None]:
+        with self.code.under(f"for (unsigned block = 0; block < {self._blocks}; block++)"):
+            yield
+
+    def close(self, go_on: str, control_touches_arrays: bool) -> None:
+        code, layout, declarations = self.code, self._layout, []
+        for reduction, scratch in zip(self.kernel.reductions, self.scratch, strict=True):
+            code.add("__syncthreads();")
+            code.add(self._combination(reduction, [scratch], self._blocks))
+        code.add("__syncthreads();")
+        blocks, values = self.geometry(Properties())
+        for key, (kind, name) in code.parameters.items():
+            member = ir.Var(name, ir.INT)
+            layout.constants[member] = blocks if key == "blocks" else values[key]
+            declarations.append(f"    const {kind} {name} = {layout.field(member)};")
+        self.source = code.function(f"DEVICE void {self.name}(State* state)", declarations)
+
+
+def small_phases_source(kernels: Sequence[SmallKernel]) -> str:
+    code = Code()
+    with code.under(f"for (int turn = 0; turn < {_MOST_TURNS}; turn++)"):
+        code.add("if (threadIdx.x == 0) go_on(state, finished);")
+        code.add("__syncthreads();")
+        with code.under("switch (finished = state->phase)"):
+            for phase, own in itertools.groupby(kernels, lambda kernel: kernel.phase):
+                code.add(f"case {phase}: {' '.join(f'{kernel.name}(state);' for kernel in own)} break;")
+            code.add("default: return;")
+    return code.function(HEAD)
