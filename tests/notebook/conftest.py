@@ -18,6 +18,8 @@ NEEDS = {
     "test_progress.py": ["IPython"],
     "test_fields.py": ["bokeh"],
     "test_panel.py": ["IPython", "anywidget", "bokeh"],
+    "test_sliders.py": ["IPython", "anywidget", "bokeh"],
+    "test_view.py": ["IPython", "anywidget", "bokeh"],
     "test_batch.py": ["IPython", "anywidget", "bokeh", "ipykernel", "nbclient"],
     "test_lessons.py": [
         "IPython",
@@ -31,7 +33,7 @@ NEEDS = {
         "nbclient",
     ],
     "test_workshop.py": ["IPython", "matplotlib"],
-    "test_browser.py": ["IPython", "anywidget", "bokeh", "jupyterlab", "notebook", "playwright"],
+    "test_browser.py": ["IPython", "anywidget", "bokeh", "jupyterlab", "notebook", "playwright", "voila"],
 }
 collect_ignore = [
     name for name, modules in NEEDS.items() if not IN_CI and not all(map(importlib.util.find_spec, modules))
@@ -76,6 +78,41 @@ def as_notebook(shell):
 
     as_notebook()
     return as_notebook
+
+
+@pytest.fixture
+def close_widgets_afterwards():
+    import ipywidgets
+    from panel_driver import open_panels
+
+    yield
+    for panel in open_panels():
+        panel.close()
+    ipywidgets.Widget.close_all()
+
+
+@pytest.fixture
+def live(shell, run, as_notebook, close_widgets_afterwards):
+    """Run a cell in a notebook, and return its panel."""
+    from panel_driver import newest_panel
+
+    def live(cell, **variables):
+        run(cell, **variables)
+        return newest_panel(shell)[0]
+
+    return live
+
+
+@pytest.fixture
+def background(shell, live):
+    """Open a panel, and return it with its run, once that has paused."""
+    from panel_driver import newest_panel, wait_for_status
+
+    def background(cell, **variables):
+        wait_for_status(live(cell, **variables), "Paused")
+        return newest_panel(shell)
+
+    return background
 
 
 @pytest.fixture(scope="session")

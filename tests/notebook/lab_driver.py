@@ -1,4 +1,4 @@
-"""Start JupyterLab with Notebook 7, and drive a notebook in it as a user would."""
+"""Start JupyterLab with Notebook 7 and Voila, and drive a notebook in each as a user would."""
 
 import contextlib
 import json
@@ -62,29 +62,32 @@ def jupyter_lab(root, environment):
             process.kill()
 
 
+def write_notebook(server, cells):
+    path = server.root / f"{secrets.token_hex(4)}.ipynb"
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    cells = list(map(nbformat.v4.new_code_cell, cells))
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), path)
+    return path
+
+
 class Notebook:
-    """A new notebook, open in a page that can reach only the server."""
+    """A notebook, open in a page that can reach only the server. `cells` are texts, or a saved file."""
 
     def __init__(self, browser, server, cells, app="lab"):
         self.outside_requests = []
         self.page_errors = []
-        self._server = server
-        name = secrets.token_hex(4)
-        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-        notebook = nbformat.v4.new_notebook(
-            cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=kernel
-        )
-        nbformat.write(notebook, server.root / f"{name}.ipynb")
-
+        self.app = app
+        self.path = cells if isinstance(cells, Path) else write_notebook(server, cells)
         expect.set_options(timeout=PATIENCE_SECONDS * 1000)
         self.page = browser.new_page(viewport={"width": 1280, "height": 720})
         self.page.set_default_timeout(PATIENCE_SECONDS * 1000)
         self.page.route(lambda url: not url.startswith((f"{server.url}/", "blob:")), self._block)
         self.page.on("pageerror", self._note_error)
-        place = f"lab/workspaces/{name}/tree" if app == "lab" else "notebooks"
-        self.path = server.root / f"{name}.ipynb"
-        self.page.goto(f"{server.url}/{place}/{name}.ipynb?token={server.token}")
-        self.wait_for_kernel()
+        workspace = f"lab/workspaces/{secrets.token_hex(4)}/tree"
+        place = {"lab": workspace, "notebook": "notebooks", "voila": "voila/render"}[app]
+        self.page.goto(f"{server.url}/{place}/{self.path.name}?token={server.token}")
+        if app != "voila":
+            self.wait_for_kernel()
 
     def _note_error(self, error):
         # Notebook 7 throws this as it starts, in any notebook.
@@ -131,6 +134,18 @@ class Notebook:
     def interrupt(self):
         self.page.locator(".jp-NotebookPanel-toolbar [data-command='notebook:interrupt-kernel']").click()
 
+    def save(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+
+    def export(self):
+        """As HTML, through the File menu and with its dialog's defaults. Returns the file."""
+        self.command("notebook:export-to-format", format="html")
+        with self.page.expect_download() as download:
+            self.page.locator(".jp-Dialog .jp-mod-accept").click()
+        download.value.save_as(self.path.with_suffix(".lab.html"))
+        return self.path.with_suffix(".lab.html")
+
     def close(self):
-        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        if self.app != "voila":
+            self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
         self.page.close()

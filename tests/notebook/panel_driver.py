@@ -3,9 +3,33 @@
 import re
 import time
 
+import ipywidgets
+import numpy as np
+
 from stencil_nb.widgets.panel.mailbox import Mailbox
+from stencil_nb.widgets.panel.panel import Panel
 
 PATIENCE_SECONDS = 300
+
+
+def open_widgets():
+    is_version_7 = ipywidgets.__version__.startswith("7.")
+    return list(
+        (ipywidgets.Widget.widgets if is_version_7 else ipywidgets.widgets.widget._instances).values()
+    )
+
+
+def open_panels():
+    return [widget for widget in open_widgets() if isinstance(widget, Panel)]
+
+
+def decoded(array):
+    """As the browser gets it."""
+    return np.frombuffer(array["bytes"], array["dtype"]).reshape(array["shape"])
+
+
+def plotted(frame):
+    return decoded(frame["models"]["source"]["data"]["y"]).tolist()
 
 
 def newest_panel(shell):

@@ -54,3 +54,14 @@ def test_a_panel_and_a_comparison_give_plain_output_and_do_not_hang(jupyter_envi
     execute(notebook, jupyter_environment)
     _, (panel,), (table,), (last,) = (cell.outputs for cell in notebook.cells)
     assert "not run" in panel.text and "Speed-up" in table.data["text/plain"] and last.text == "[2. 2. 2.]\n"
+
+
+def test_live_leaves_a_picture_and_names_a_bad_field(jupyter_environment):
+    cells = ["%load_ext stencil_nb\nimport numpy as np\nu = np.eye(9)"]
+    cells += ["%%stencil -t numpy --live u w\nfor _ in range(2): u += 1"]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    execute(notebook, jupyter_environment)
+    fault, picture, report = notebook.cells[1].outputs
+    assert fault.text == "--live: there is no variable named w.\n"
+    assert "image/png" in picture.data and "2 steps" in report.data["text/html"]
+    assert "widgets" not in notebook.metadata

@@ -1,7 +1,11 @@
-"""The panel in real JupyterLab and Notebook 7, in a Chromium that can reach nothing else."""
+"""The panel in real JupyterLab, Notebook 7 and Voila, in a Chromium that can reach nothing else."""
 
 import re
+import shutil
+import subprocess
+import sys
 
+import nbformat
 import pytest
 from lab_driver import Notebook, jupyter_lab
 from playwright.sync_api import expect, sync_playwright
@@ -57,13 +61,16 @@ def open_notebook(request, browser, server):
 
     def open_notebook(*cells):
         opened.append(Notebook(browser, server, [SETUP, *cells], request.param))
-        opened[-1].run(0)
+        if request.param != "voila":  # It runs them all.
+            opened[-1].run(0)
         return opened[-1]
 
     yield open_notebook
     for notebook in opened:
         notebook.close()
-        assert notebook.outside_requests == []
+        # Voila's own template asks for these two, and does without.
+        of_voila = ("/@fortawesome/", "/mathjax/") if notebook.app == "voila" else ()
+        assert [url for url in notebook.outside_requests if not any(part in url for part in of_voila)] == []
         assert notebook.page_errors == []
 
 
@@ -128,7 +135,7 @@ def test_the_dropdown_a_rerun_and_a_reload(open_notebook):
     page.wait_for_function(f"{DOCUMENTS}.length === 2")
     expect(notebook.run(2)).to_have_text(widgets)
 
-    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    notebook.save()
     page.reload()
     notebook.wait_for_kernel()
     painted_field(output)
@@ -197,7 +204,7 @@ def test_a_background_run_is_steered_from_the_browser(open_notebook):
     button(output, "Step").click()
     expect(output.locator(".stencil-status")).to_have_text(f"Paused at step {step + 1:,}")
 
-    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    notebook.save()
     assert "image/png" in notebook.path.read_text()
     page.reload()
     notebook.wait_for_kernel()
@@ -214,11 +221,14 @@ def test_a_background_run_is_steered_from_the_browser(open_notebook):
 
 
 @pytest.mark.slow
-def test_hovering_gives_an_elements_value_and_a_line_shows_its_code(open_notebook):
-    cell = "%%stencil --live w\nw = 1e9 + 1000 * np.arange(30.0)[:, None] + np.arange(900)\nfirst *= 3"
+@pytest.mark.parametrize("axes", ["", "--axes x=0:3 z=0:-1"])
+def test_hovering_gives_an_elements_value_and_a_line_shows_its_code(open_notebook, axes):
+    cell = (
+        f"%%stencil --live w {axes}\nw = 1e9 + 1000 * np.arange(30.0)[:, None] + np.arange(900)\nfirst *= 3"
+    )
     output = open_notebook(cell).run(1)
     expect(output.locator("[data-figure=image] canvas").first).to_be_visible()
-    output.locator("[data-figure=image] .stencil-figure").hover(position={"x": 200, "y": 15})
+    output.locator("[data-figure=image] .stencil-figure").hover(position={"x": 200, "y": 30})
     readout = output.locator("[data-figure=image] .stencil-readout")
     expect(readout).to_contain_text("w[")
     row, column, value = map(float, re.findall(r"[\d.]+", readout.inner_text()))
@@ -253,3 +263,124 @@ def test_a_finished_run_stays_on_its_last_frame_and_replays_from_its_first(open_
     output.locator(".stencil-replay button").first.click()
     expect(moment).not_to_have_text("step 50")
     expect(moment).to_have_text("step 50")
+
+
+STEERED = """\
+%%stencil --live u --axes y[m]=0:1 x[m]=0:3 --arrows u start --slider gain=1e-3:8:log
+gain = 0.123456789
+for step in range(10**12):
+    u = np.roll(u, 1, axis=1)
+    first += gain
+"""
+
+
+@pytest.mark.parametrize("open_notebook", ["notebook", "voila"], indirect=True)
+def test_other_front_ends_show_a_finished_run_and_play_a_panel(open_notebook):
+    notebook = open_notebook(f"%%stencil -t numpy --live u\n{SHORT}", STEERED.replace("\n", " -t numpy\n", 1))
+    if notebook.app == "notebook":
+        notebook.run(1), notebook.run(2)
+    finished, steered = (notebook.page.locator(".stencil-panel").nth(index) for index in range(2))
+    finished.scroll_into_view_if_needed()
+    expect(finished.locator(".stencil-status")).to_have_text("Finished at step 20")
+    painted_field(finished)
+    steered.scroll_into_view_if_needed()
+    assert paused_step(steered) == 0
+    canvas = painted_field(steered)
+    picture = canvas.evaluate("canvas => canvas.toDataURL()")
+    button(steered, "Play").click()
+    expect(steered.locator(".stencil-status")).to_contain_text(re.compile("^step [1-9]"))
+    notebook.page.wait_for_function("([c, old]) => c.toDataURL() !== old", arg=[canvas, picture], polling=200)
+    button(steered, "Pause").click()
+    assert paused_step(steered) > 0
+    expect(notebook.page.locator(".jp-RenderedImage img")).to_have_count(2)
+    expect(notebook.page.locator(".jp-RenderedImage img:visible")).to_have_count(0)
+
+
+def test_the_field_follows_the_window_and_the_theme_and_a_slider_is_exact(open_notebook):
+    notebook = open_notebook(STEERED.replace("\n", " -t numpy\n", 1), "print(first[0])")
+    page, output = notebook.page, notebook.run(1)
+    painted_field(output)
+    fits = """() => {
+        const box = name => document.querySelector(name).getBoundingClientRect();
+        const [panel, field] = [box(".stencil-panel"), box("[data-figure=image] .stencil-figure > div")];
+        return Math.abs(field.width - panel.width) < 10 && field.bottom - panel.top < innerHeight - 125;
+    }"""
+    for width, height in (1280, 720), (1920, 1080), (1280, 720):
+        page.set_viewport_size({"width": width, "height": height})
+        page.wait_for_function(f"innerWidth === {width} && ({fits})()")
+    button(output, "Full screen").click()
+    page.wait_for_function(f"document.fullscreenElement?.clientWidth === innerWidth && ({fits})()")
+    button(output, "Exit full screen").click()
+    notebook.command("apputils:change-theme", theme="JupyterLab Dark")
+    ink = f"{DOCUMENTS}.flatMap(doc => doc.get_model_by_name('bar')?.major_label_text_color ?? [])[0]"
+    page.wait_for_function(f"{ink}.includes('255, 255, 255')")
+    notebook.command("apputils:change-theme", theme="JupyterLab Light")
+    page.wait_for_function(f"{ink}.includes('0, 0, 0')")
+
+    box, thumb = output.get_by_role("textbox", name="gain"), output.get_by_role("slider", name="Slide gain")
+    expect(box).to_have_value("0.123456789")
+    thumb.press("ArrowRight")
+    expect(box).not_to_have_value("0.123456789")
+    thumb.press("ArrowLeft")
+    expect(box).to_have_value("0.123456789")
+    box.fill("much")
+    box.press("Enter")
+    expect(output.locator(".stencil-refusal")).to_contain_text("'much' is not a number")
+    expect(box).to_have_value("0.123456789")
+    box.fill("20.000000000001")
+    button(output, "Step").click()
+    expect(output.locator(".stencil-status")).to_have_text("Paused at step 1")
+    button(output, "Write back").click()
+    expect(output.locator(".stencil-note")).to_contain_text("step 1")
+    expect(notebook.run(2)).to_have_text("20.000000000001")
+
+
+def assert_all_is_shown(page):
+    """Of the notebook in the test below."""
+    outputs = page.locator(".jp-OutputArea")
+    pictures = outputs.locator("img:visible")
+    expect(pictures).to_have_count(3)
+    for picture in pictures.all():
+        assert picture.evaluate("async image => (await image.decode(), image.naturalWidth)") > 500
+    summaries = outputs.get_by_text(re.compile(r"\d+ steps? in .* T_eff [\d.]+ GB/s"))
+    expect(summaries).to_have_count(3)
+    last_fold = outputs.get_by_text("measured for a large copy").last
+    if not last_fold.is_visible():
+        summaries.last.click()
+    expect(last_fold).to_be_visible()
+    expect(outputs.get_by_text("The variables now hold the result of one run")).to_have_count(2)
+    expect(outputs.get_by_role("cell", name="T_eff, GB/s")).to_have_count(2)
+    shown = "\n".join(outputs.all_inner_texts())
+    assert not re.search(r"</?[a-z]|Error displaying|Loading widget", shown), shown
+
+
+@pytest.mark.parametrize("open_notebook", ["lab"], indirect=True)
+def test_with_no_kernel_every_export_shows_the_pictures_and_reports(open_notebook, browser, server):
+    sweep = "%%stencil --compare numba --sweep n=50,90\nw = np.ones(n)\nfor _ in range(3): w += 1"
+    options = "--live u", "--panel --live u", "--compare numba", "-t numba --show"
+    notebook = open_notebook(*(f"%%stencil {each}\n{SHORT}" for each in options), sweep)
+    outputs = [notebook.run(index) for index in range(1, 6)]
+    button(outputs[1], "Play").click()
+    expect(outputs[1].locator(".stencil-status")).to_have_text("Finished at step 20")
+    expect(outputs[1]).to_contain_text("20 steps in")
+    expect(notebook.page.locator(".jp-OutputArea img:visible")).to_have_count(1)  # The sweep's chart.
+    notebook.save()
+
+    subprocess.run([sys.executable, "-m", "nbconvert", "--to", "html", notebook.path], check=True)
+    # Lab's export is sanitised. With scripts off too, it is what a static viewer shows.
+    for file, has_scripts in (notebook.path.with_suffix(".html"), True), (notebook.export(), False):
+        with browser.new_context(java_script_enabled=has_scripts, offline=True) as context:
+            page = context.new_page()
+            page.goto(file.as_uri())
+            assert_all_is_shown(page)
+
+    # A copy has a kernel of its own, which knows none of the widgets. One that was changed is not trusted.
+    kept, mailed = server.root / "kept.ipynb", server.root / "mailed.ipynb"
+    shutil.copy(notebook.path, kept)
+    changed = nbformat.read(kept, as_version=4)
+    changed.cells[0].source += "# From a colleague"
+    nbformat.write(changed, mailed)
+    for path in kept, mailed:
+        reopened = Notebook(browser, server, path)
+        assert_all_is_shown(reopened.page)
+        reopened.close()

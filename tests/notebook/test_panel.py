@@ -4,47 +4,20 @@ import html
 import io
 import os
 import re
+import threading
 
 import ipywidgets
 import numpy as np
 import PIL.Image
 import pytest
-from panel_driver import newest_panel, wait_for_status, wait_until
+from panel_driver import newest_panel, open_panels, open_widgets, plotted, wait_for_status, wait_until
 
 from stencil_nb.widgets.listing import Listing
-from stencil_nb.widgets.panel.panel import Panel
 from stencil_nb.widgets.sampling.history import MAX_FRAMES
 
+pytestmark = pytest.mark.usefixtures("close_widgets_afterwards")
+
 COUNT = "for step in range(5):\n    u += 1\n"
-
-
-def open_widgets():
-    return list(ipywidgets.widgets.widget._instances.values())
-
-
-def open_panels():
-    return [widget for widget in open_widgets() if isinstance(widget, Panel)]
-
-
-@pytest.fixture(autouse=True)
-def close_widgets_afterwards():
-    yield
-    ipywidgets.Widget.close_all()
-
-
-@pytest.fixture
-def live(run, as_notebook):
-    """Run a cell in a notebook, and return its panel."""
-
-    def live(cell, **variables):
-        run(cell, **variables)
-        return open_panels()[-1]
-
-    return live
-
-
-def plotted(frame):
-    return np.frombuffer(frame["models"]["source"]["data"]["y"]["bytes"]).tolist()
 
 
 def text_of(markup):
@@ -191,18 +164,6 @@ def test_each_line_knows_what_it_became(run, live, stage):
     assert [kind for kind, _ in panel.code.notes] == ["kernel", "kernel", "numpy"]
 
 
-@pytest.fixture
-def background(shell, live):
-    """Open a panel, and return it with its run, once that has paused."""
-
-    def background(cell, **variables):
-        panel = live(cell, **variables)
-        wait_until(panel, lambda: "Paused" in panel.status.value)
-        return panel, shell.magics_manager.registry["StencilMagics"]._panels.runs["first"]
-
-    return background
-
-
 def test_a_field_that_turns_nan_pauses_the_run(background):
     cell = "%%stencil --panel\nfor step in range(100):\n    u[1:] *= 1e100"
     panel, run = background(cell, u=np.ones(3))
@@ -280,3 +241,41 @@ def test_pace_opens_a_panel_that_plays_so_many_steps_a_frame(shell, live):
     run.play.click()
     wait_for_status(panel, "Finished")
     assert [moment.step for moment in panel.viewer.recording.history.moments] == [0, 7, 14, 21, 28, 30]
+
+
+def test_a_background_run_sends_nothing_from_its_own_thread(shell, background, monkeypatch):
+    senders, sent = set(), ipywidgets.Widget._send
+
+    def send(*arguments, **keywords):
+        senders.add(threading.current_thread())
+        sent(*arguments, **keywords)
+
+    monkeypatch.setattr(ipywidgets.Widget, "_send", send)
+    monkeypatch.setattr(
+        shell.display_pub, "publish", lambda *_, **__: senders.add(threading.current_thread())
+    )
+    cell = "%%stencil --slider k=0:9 --pace 2\nfor step in range(9):\n    u += k\n    u[step // 2] = 0"
+    panel, run = background(cell, u=np.zeros((3, 4, 5)), k=1)
+    run.sliders[0].choose("2")
+    panel.viewer.slice.value = 2
+    run.write.click()
+    run.play.click()
+    wait_until(panel, lambda: not run.mailbox.is_expecting)
+    assert "IndexError" in panel.viewer.warning.value and "step 0" in panel.note.value
+    assert panel.viewer.board.frames[0]["caption"] == "u[2, :, :]"
+    run.reset.click()
+    wait_until(panel, lambda: not run.mailbox.is_expecting)
+    assert (panel.status.value, panel.viewer.warning.value) == ("Paused at step 0", "")
+    assert senders == {threading.current_thread()}
+
+
+@pytest.mark.parametrize(
+    ("before", "n", "words"),
+    [({"n": 7}, 7, "n = 7 (its value before the sweep)"), ({}, 20, "n = 20 (the sweep's first value)")],
+)
+def test_a_sweep_says_which_size_it_left(run, shell, before, n, words):
+    run("%%stencil --compare numba --sweep n=20,30 -o table\nu = np.ones(n)\nu += 1", **before)
+    assert shell.user_ns["u"].tolist() == [2] * n
+    table = shell.user_ns["table"]
+    for shown in repr(table), text_of(table._repr_html_()):
+        assert f"The variables now hold the result of one run in NumPy, with {words}." in shown

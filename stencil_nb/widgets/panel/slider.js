@@ -7,7 +7,6 @@ function add(parent, tag, properties) {
 function render({ model, el }) {
   const name = model.get("variable");
   el.classList.add("stencil-slider");
-  el.dataset.lmSuppressShortcuts = "true"; // Or JupyterLab takes the arrow keys.
   add(el, "span", { className: "stencil-variable", textContent: name });
   const thumb = add(el, "input", { type: "range", ariaLabel: `Slide ${name}` });
   const box = add(el, "input", { type: "text", ariaLabel: name, spellcheck: false, title: "Type any value, and press Enter" });
@@ -15,6 +14,7 @@ function render({ model, el }) {
   const log = add(label, "input", { type: "checkbox" });
   label.append("log");
   const refusal = add(el, "span", { className: "stencil-refusal", role: "alert" });
+  for (const input of [thumb, box, log]) input.dataset.lmSuppressShortcuts = "true"; // Or JupyterLab takes the arrow keys.
   let token = null; // Of the request that has yet to be answered.
   let draggedTo = null; // Where the thumb has gone since.
   let isTyping = false;
