@@ -61,6 +61,12 @@ def no_races(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_gpu_for_auto(monkeypatch):
+    """Nor on whether it has a card."""
+    monkeypatch.setattr("stencil_nb.system.machine.may_have_a_gpu", lambda: False)
+
+
+@pytest.fixture(autouse=True)
 def well_formed_programs():
     yield
     found, verifying.faults[:] = list(verifying.faults), []

@@ -34,8 +34,8 @@ _LISTENING_SECONDS, _DEAF_SECONDS = 0.002, 0.01
 
 
 class Job(Generic[Result]):
-    def __init__(self, work: Callable[[], Result]) -> None:
-        self._work = work
+    def __init__(self, work: Callable[[], Result], is_lent_time: bool = True) -> None:
+        self._work, self.is_lent_time = work, is_lent_time
         self.seconds = 0.0
         """The processor time that it has had."""
         self.delay = 0.0
@@ -102,7 +102,7 @@ class _Worker:
 
     @property
     def wants_time(self) -> bool:
-        return self.is_running and any(job.has_leave for job in self._begun + self._queue)
+        return self.is_running and any(j.has_leave and j.is_lent_time for j in self._begun + self._queue)
 
     def lend_time(self) -> None:
         if self.wants_time:

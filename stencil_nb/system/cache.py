@@ -20,8 +20,6 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import platformdirs
-
 if sys.platform != "win32":
     import fcntl
 
@@ -39,6 +37,8 @@ _LONGEST_WAIT, _POLL_SECONDS = 20.0, 0.02
 def cache_folder() -> Path:
     if named := os.environ.get(CACHE_VARIABLE):
         return Path(os.path.expanduser(named))
+    import platformdirs  # A bare checkout on a GPU node names its folder, and may lack this.
+
     with contextlib.suppress(RuntimeError):
         if (folder := Path(platformdirs.user_cache_dir("stencil_nb"))).is_absolute():
             return folder

@@ -7,6 +7,7 @@ threads.
 
 import ctypes
 import functools
+import importlib.util
 import math
 import os
 import platform
@@ -152,6 +153,16 @@ def usable_cores() -> int:
         return _windows_affinity(ctypes.windll.kernel32) or os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, math.ceil(min(allowed, cgroup_quota(_ROOT))))
+
+
+@functools.cache
+def may_have_a_gpu() -> bool:
+    """Whether NVIDIA's driver and CuPy are there. It loads neither, which would take a second or more."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    on_windows = os.path.join(os.environ.get("SYSTEMROOT", ""), "System32", "nvcuda.dll")
+    has_driver = any(map(os.path.exists, ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1", on_windows)))
+    return has_driver and ("cupy" in sys.modules or importlib.util.find_spec("cupy") is not None)
 
 
 @functools.cache

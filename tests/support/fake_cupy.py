@@ -30,6 +30,7 @@ def make(is_hip=False):
     cupy, emulator = types.ModuleType("cupy"), Emulator(cpp_compiler())
     cupy.log, cupy.emulator = {"graphs": 0, "launches": 0, "waits": 0}, emulator
     cupy.log |= {"up": 0, "down": 0, "other": 0, "pinned": 0}
+    emulator.capacity = 1 << 26
     cupy.before = lambda action: None
     lock = threading.Lock()
     streams = []
@@ -165,7 +166,7 @@ def make(is_hip=False):
         by_pointer[stream].queue.append(lambda: ctypes.memset(ptr, value, size))
 
     class ndarray:
-        """It can be cut and summed, but has no other arithmetic: what is not compiled fails."""
+        """It can be cut, summed and given to a ufunc, but has no operators: what is not compiled fails."""
 
         __module__ = "cupy"
         device = Device(0)
@@ -184,6 +185,11 @@ def make(is_hip=False):
 
         def transpose(self, axes):
             return ndarray(None, view=self._view.transpose(axes))
+
+        def __array_ufunc__(self, ufunc, method, *inputs):
+            if any(isinstance(each, np.ndarray) for each in inputs):
+                raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+            return ndarray(None, view=ufunc(*(getattr(each, "_view", each) for each in inputs)))
 
         def sum(self):
             """The back end looks for infinities by it."""

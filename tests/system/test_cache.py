@@ -232,7 +232,7 @@ def test_a_user_without_a_home_gets_a_temporary_folder(tmp_path, monkeypatch):
         raise RuntimeError("could not determine the home directory")
 
     monkeypatch.delenv(cache.CACHE_VARIABLE)
-    monkeypatch.setattr(cache.platformdirs, "user_cache_dir", no_home)
+    monkeypatch.setattr("platformdirs.user_cache_dir", no_home)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert cache.cached("key", "x", lambda: b"code") == cache.cache_get("key", "x")
     assert cache.cache_folder().parent == tmp_path

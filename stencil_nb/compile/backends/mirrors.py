@@ -57,6 +57,13 @@ class BoxDevice(Device, Protocol):
 
     def download_box(self, data: Any, array: np.ndarray, box: Box) -> None: ...
 
+    def give_memory_back(self) -> None:
+        """Let other libraries and processes have what is not in use."""
+
+
+class LostDevice(Exception):
+    """A download from guarded mirrors has failed."""
+
 
 def device_shape(buffer: Buffer) -> Shape:
     return tuple(buffer.shape[axis] for axis in memory_order(buffer))
@@ -98,6 +105,7 @@ class Mirror:
         """What the device has of it. The rest of its data is blank."""
         self.changed: Box | None = None
         """Where it is known: the part of `held` outside which a dirty copy is still as the host's."""
+        self.is_result = False
         self.owners: list[object] = []
         self._shared_state: list[np.ndarray] | None = None
         """Where others may write too: each member as the device got it, to tell what it has changed."""
@@ -182,6 +190,17 @@ class Mirror:
             self.data, device_shape(buffer), buffer.dtype, lambda data: function(data.transpose(axes))
         )
 
+    @property
+    def _box_to_download(self) -> Box:
+        changed = self._whole if self.changed is None else self.changed
+        return (self._or_whole(changed) if self.is_complete else changed) or ()
+
+    def at_stake(self) -> list[np.ndarray]:
+        """The host's memory that the next download overwrites."""
+        if self.is_one_array:
+            return [self._staged(False)[0][boxes.key(self._box_to_download)]]
+        return self._members
+
     def download(self) -> None:
         before = self._shared_state
         staged, places = self._staged(before is not None)
@@ -189,8 +208,7 @@ class Mirror:
         if places or self.changed is None:
             self.device.download(self.data, staged)
         else:
-            box = self._or_whole(self.changed) if self.is_complete else self.changed
-            cast(BoxDevice, self.device).download_box(self.data, staged, box or ())
+            cast(BoxDevice, self.device).download_box(self.data, staged, self._box_to_download)
         for number, (member, place) in enumerate(places):
             np.copyto(member, place, where=True if before is None else bits_differ(place, before[number]))
         self._shared_state = before and [place for _, place in places]
@@ -207,6 +225,8 @@ class Mirrors:
         """Another thread or process may write to the arrays that are uploaded next."""
         self.is_watched = False
         """Frames of the arrays are drawn during the run, for which the device needs them whole."""
+        self._overwritten: dict[Hashable, tuple[np.ndarray, np.ndarray]] | None = None
+        """While guarded: the views that downloads have written, each with what it held before."""
 
     def __bool__(self) -> bool:
         return bool(self._known)
@@ -247,6 +267,7 @@ class Mirrors:
         """A new array, and the mirror through which it gets its contents."""
         placement = Placement([new_array(buffer)], 0)
         mirror = Mirror(buffer, placement, device)
+        mirror.is_result = True
         self._add(mirror, placement)
         return placement.members[0], mirror
 
@@ -265,7 +286,32 @@ class Mirrors:
         alive = [owner() if isinstance(owner, weakref.ref) else owner for owner in mirror.owners]
         if mirror.dirty and all(owner is not None for owner in alive):
             with self.transferring():
-                mirror.download()
+                mirror.download() if self._overwritten is None else self._download_guarded(mirror)
+
+    def _download_guarded(self, mirror: Mirror) -> None:
+        assert self._overwritten is not None
+        try:
+            for view in () if mirror.is_result else mirror.at_stake():
+                if (key := (view.ctypes.data, view.shape, view.strides)) not in self._overwritten:
+                    self._overwritten[key] = view, view.copy("K")
+            mirror.download()
+        except Exception as error:
+            raise LostDevice from error
+
+    def guard(self) -> None:
+        """From now on, `discard` can undo the downloads. The caller keeps the inputs alive."""
+        self._overwritten = {}
+
+    def unguard(self) -> None:
+        self._overwritten = None
+
+    def discard(self) -> None:
+        """Give up all that the device has, and leave the user's arrays as they were."""
+        for view, before in reversed((self._overwritten or {}).values()):
+            view[...] = before
+        self.unguard()
+        for mirror in list(self._known.values()):
+            self.forget(mirror)
 
     def forget(self, mirror: Mirror) -> None:
         if self._known.get(mirror.key) is mirror:

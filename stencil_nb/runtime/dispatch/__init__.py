@@ -10,6 +10,7 @@ A *site* is such a place, and to *offer* a site is to ask for code that fits the
     rank_agreement    with distributed arrays, make sure that every rank has the same program
     builds            fetch or compile the machine code, which for `auto` happens in the background
     estimates         rough times, for what is worth compiling and what is worth timing
+    gpu_choice        for `auto`, whether a compiled loop moves to a GPU, by `gpu_estimates` and the clock
 
 `sites` takes those steps in order, and answers with one of the `outcomes`.
 """

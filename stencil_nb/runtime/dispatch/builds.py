@@ -52,6 +52,9 @@ class _BuildKey(NamedTuple):
 
 def build_key(session: Session, program: Program, is_contended: bool) -> _BuildKey:
     target, settings = session.target, session.options.settings
+    if program.on_device and session.tier_up:
+        number = sys.modules["cupy"].cuda.runtime.getDevice()  # The background has a current one of its own.
+        target = target_named(f"cupy:{number}" if number else "cupy")
     if is_contended and not (program.sharded or target.device_library):
         settings = replace(settings, has_other_writers=True)
     return _BuildKey(target, session.threads, session.options.fast_math, settings, target.default_device())
@@ -124,9 +127,14 @@ def _in_the_background(
 
 def _lower_and_build(source: Captured | Lowered, key: _BuildKey, obstacle_to: _Test) -> Lowered | Decline:
     lowered = _lowered(source) if isinstance(source, Captured) else source
-    if isinstance(lowered, Lowered) and not (lowered.program.on_device or obstacle_to(lowered)):
-        _cpu_backend()
-        lowered.builds[key], _ = _compile(lowered.program, key)
+    if isinstance(lowered, Lowered) and not obstacle_to(lowered):
+        program = lowered.program
+        if not program.on_device:
+            _cpu_backend()
+            lowered.builds[key], _ = _compile(program, key)
+        elif program.loop:
+            name = ":".join(filter(None, (key.target.family, key.target.place)))
+            lowered.builds[key] = replace(_compile(program, key)[0], target=name)
     return lowered
 
 

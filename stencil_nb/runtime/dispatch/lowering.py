@@ -45,6 +45,8 @@ class Build:
     main: Executable
     inspector: Executable | None
     """It runs the checks that do not depend on array data, ahead of the main loop."""
+    target: str = ""
+    """Where `auto` has made it for another target than its usual one."""
     race: Race = field(default_factory=lambda: Race(has_hooks=False))
     _described: tuple[Hashable, list[Kernel]] | None = None
 

@@ -22,8 +22,9 @@ _first_users: dict[str, int] = {}
 
 def in_the_arrays(session: Session, lowered: Lowered) -> str:
     program = lowered.program
-    if program.on_device and (session.options.check or not session.target.takes_cupy_arrays):
-        return "CuPy arrays compile only on the target cupy, and without check"
+    takes_cupy_arrays = session.target.takes_cupy_arrays or (session.tier_up and program.loop)
+    if program.on_device and (session.options.check or not takes_cupy_arrays):
+        return "CuPy arrays compile only on the target cupy, without check, or in a whole loop under auto"
     if program.sharded and (session.options.check or session.target.copies_arrays):
         return "distributed arrays compile only on the targets auto, numba and mpi, and without check"
     if session.options.check and lowered.capture.channels:
@@ -89,10 +90,15 @@ def in_the_process(options: Options, lowered: Lowered, state: ErrorState, others
     return ""
 
 
-def raise_if_forked(target: Target) -> None:
+def is_forked(target: Target) -> bool:
     """A forked child lacks the threads of XLA and of a GPU's driver, and would wait for them for ever."""
-    library = target.device_library
-    if library and not target.is_emulated and _first_users.setdefault(library, os.getpid()) != os.getpid():
+    library = "" if target.is_emulated else target.device_library
+    return bool(library) and _first_users.setdefault(library, os.getpid()) != os.getpid()
+
+
+def raise_if_forked(target: Target) -> None:
+    if is_forked(target):
+        library = target.device_library
         raise TargetError(
             f"{library} cannot run here, because this process was forked from one that had used it. "
             'Start processes with multiprocessing.get_context("spawn"), or use the target numba.'

@@ -138,11 +138,11 @@ class Site:
                         known,
                     )
             return self._offer(session, match, roots, iterations)
-        except TargetError:
-            raise
         except NotDistributable as obstacle:
             raise CompileError(str(obstacle), self.span, "cannot be distributed", _ADVICE) from None
         except Exception as fault:
+            if isinstance(fault, TargetError) and not session.tier_up:
+                raise
             reason = _reason_for(fault)
             if session.options.strict:
                 raise CompileError(reason, self.span) from fault
@@ -229,6 +229,8 @@ def _clearance(session: Session, ready: Ready, running: int) -> Clearance:
 def _reason_for(fault: Exception) -> str:
     if isinstance(fault, Decline):
         return fault.reason
+    if isinstance(fault, TargetError):
+        return textwrap.shorten(str(fault), 200)
     if isinstance(fault, MemoryError):
         return "there was not enough memory to compile it"
     return f"a fault in stencil_nb ({type(fault).__name__}: {textwrap.shorten(str(fault), 200)})"

@@ -6,9 +6,11 @@ import numpy as np
 
 from stencil_nb.compile.capture.state.environment import MISSING, fetch, store
 from stencil_nb.compile.errors import OutOfThreads, TargetError
+from stencil_nb.runtime.dispatch.gpu_choice import gpu_choice
 from stencil_nb.runtime.dispatch.lowering import Lowered
 from stencil_nb.runtime.dispatch.outcomes import Ready
 from stencil_nb.runtime.dispatch.sites import Site
+from stencil_nb.runtime.launch.offloading import start_timed
 from stencil_nb.runtime.launch.replay import Ending
 from stencil_nb.runtime.launch.start import Running
 from stencil_nb.runtime.rewrite.site_table import SiteTable
@@ -44,13 +46,20 @@ class FrameState:
     def leave(self, ending: Ending) -> None:
         self.jump, self._stack = ending.jump, [ending.value]
 
-    def start(self, ready: Ready) -> Running | None:
-        """None if memory or threads are short, in which case Python runs the code."""
+    def start(self, ready: Ready, iterations: int = 0) -> Running | None:
+        """None if memory or threads are short, in which case Python runs the code.
+
+        A loop has at most so many iterations to go.
+        """
         self._shortage = ""
         try:
+            if iterations and self.session.tier_up and (choice := gpu_choice(self.session, ready)):
+                return start_timed(self.session, ready, choice, iterations)
             return Running(self.session, ready)
-        except TargetError:
-            raise
+        except TargetError as error:
+            if not self.session.tier_up:
+                raise
+            self._shortage = str(error)
         except OutOfThreads as error:  # The next offer gets code that needs none.
             self.session.threads, self._shortage = 1, str(error)
         except MemoryError:  # NumPy needs less at once, or raises this on the right line.

@@ -16,7 +16,7 @@ Either way the loop can stop between two iterations, which serves interrupts, pr
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from stencil_nb.compile.capture.syntax.rows import Rows, item_of
@@ -356,7 +356,7 @@ class RunningLoop:
         outcome = self._site.offer(self._session, self._roots, numbers[before:])
         if not self._takes(outcome):
             return False
-        if isinstance(outcome, Ready) and (running := self._frame.start(outcome)):
+        if isinstance(outcome, Ready) and (running := self._frame.start(outcome, len(numbers) - before)):
             self._launch(running, numbers)
             has_failed = running.batches.handover is Handover.RUN
             was_worthwhile = self._done - before >= (_WORTH_A_ROLLBACK if has_failed else 1)
@@ -395,8 +395,10 @@ class RunningLoop:
         else:
             allowed = numbers[self._done :][: self._iterations_allowed]
             notify = self._notify if self._is_outermost else None
-            race = self._timer.race if self._may_go_plain else None
-            ending = run_iterations(session, running, allowed, self._count, notify, race, bool(self._ticks))
+            race = self._timer.race if self._may_go_plain and running.is_raced else None
+            count = self._count if running.is_raced else partial(self._count, is_a_lap=False)
+            ending = run_iterations(session, running, allowed, count, notify, race, bool(self._ticks))
+            self._done -= running.undone
         if ending:
             self._leave(ending)
         if running.batches.handover is Handover.REPLAY:

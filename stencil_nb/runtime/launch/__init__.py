@@ -8,4 +8,6 @@ batches   run some iterations, behind a checkpoint where one of them may have to
 tapes     between batches, serve the loop's appends and prints (journal) and its random numbers (draws)
 rollback  restore the checkpoint, and bisect to the iteration that Python has to run
 replay    run one iteration in NumPy, for its warnings or for `check`
+
+`offloading` moves a loop to a GPU and back under `auto`, and repeats it on the CPU if the card fails.
 """

@@ -5,6 +5,7 @@ for more: no checkpoint is due, no error has been seen, and no signal has a hand
 direct call finds amiss is judged afterwards, as for any other launch.
 """
 
+import contextlib
 import time
 from collections.abc import Callable, Container, Mapping
 from typing import Any
@@ -26,6 +27,7 @@ _STOPPED_INSIDE = "Stopped inside a step: arrays are partly updated, and names a
 _LAUNCHES_BEFORE_DIRECT = 8
 """Writing a direct call takes about as long as these do."""
 _ONCE = range(1)
+_NOTHING = contextlib.nullcontext()
 
 
 class Running:
@@ -35,6 +37,10 @@ class Running:
     batches: Batches
     """A loop's launch has both from the start. A direct call has no batches unless it needs judging."""
     tapes: Tapes | None = None
+    is_raced = True
+    """Whether its times count in the race against NumPy."""
+    undone = 0
+    """The iterations that `advance` has counted, and that no longer stand."""
 
     def __init__(self, session: Session, ready: Ready) -> None:
         self._session, self.ready, self._tallied = session, ready, 0
@@ -83,6 +89,22 @@ class Running:
                 self._session.recorder.replaced_seconds += SLOWER_IN_NUMPY * (time.perf_counter() - began)
         return iterations
 
+    # `offloading.py` overrides these four, for a loop that may move between the CPU and a GPU.
+
+    def wants_a_pause(self) -> bool:
+        return False
+
+    def wants_to_move(self) -> bool:
+        """Between two batches: whether the launch should end, so that the next can start elsewhere."""
+        return False
+
+    def downloading(self) -> contextlib.AbstractContextManager[None]:
+        """Around whatever may fetch arrays between two batches."""
+        return _NOTHING
+
+    def conclude(self, commit: Callable[[], Ending | None]) -> Ending | None:
+        return commit()
+
     def binds(self, names: set[str] | None) -> bool:
         """Whether `commit` sets any of these names. None stands for all."""
         return names is None or any(place.key in names for place in self.ready.lowered.capture.bindings)
@@ -106,15 +128,16 @@ class Running:
         session, lowered, build = self._session, self.ready.lowered, self.ready.build
         recorder, report = session.recorder, session.report
         self._routine.listed_in = report.kernels
-        if not recorder.is_new((lowered, build.main.revision)):
+        if not recorder.is_new((lowered, build.target, build.main.revision)):
             return
         is_a_loop = self._routine.loop is not None
         if recorder.is_new(lowered):
             recorder.record.listers.append(lowered.lister(session.options.settings))
             if is_a_loop and not (session.outermost and session.interrupts.mid_step):
                 recorder.record.traffic = lowered.traffic.description
-            report.target, report.threads = session.options.target, max(report.threads, build.main.threads)
-            recorder.record.device = build.main.device
+            report.threads = max(report.threads, build.main.threads)
+        if build.target or not (session.tier_up and recorder.record.device):
+            report.target, recorder.record.device = build.target or session.options.target, build.main.device
         recorder.list_kernels(build.kernels(), is_a_loop)
 
     def _count(self, iterations: int) -> None:

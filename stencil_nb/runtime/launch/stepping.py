@@ -2,7 +2,7 @@
 
 The loop goes in batches. Between two batches the host may call the observer, and stops the loop if an
 interrupt has come, if the inspector has found an iteration that would raise, if another thread has changed
-a variable that the code took as given, or if it is NumPy's turn in the race.
+a variable that the code took as given, if it is NumPy's turn in the race, or to move to or from a GPU.
 """
 
 import math
@@ -63,7 +63,7 @@ def run_iterations(
     has_a_bar: bool,
 ) -> Ending | None:
     """`count` is told of finished iterations, and `notify` of a due observer. None if no iteration ran."""
-    launch, interrupts, observer = running.launch, session.interrupts, session.observer if notify else None
+    interrupts, observer = session.interrupts, session.observer if notify else None
     done, staleness, tapes = 0, _StalenessMonitor(session, running), running.tapes
     silence = _LONGEST_SILENCE if has_a_bar or (tapes and tapes.has_output) else math.inf
     output_due_at = math.inf
@@ -72,7 +72,8 @@ def run_iterations(
         if interrupts.is_due:
             return interrupts.request()
         is_wanted = (observer and session.observer_is_due()) or staleness.wants_a_fresh_start()
-        return Request.PAUSE if is_wanted or time.perf_counter() > output_due_at else Request.CONTINUE
+        is_wanted = is_wanted or running.wants_a_pause() or time.perf_counter() > output_due_at
+        return Request.PAUSE if is_wanted else Request.CONTINUE
 
     def run(counters: range, final: bool) -> None:
         nonlocal done, output_due_at
@@ -83,15 +84,17 @@ def run_iterations(
         iterations = running.advance(counters, final, request)
         done += iterations
         count(iterations)
-        if tapes and (iterations or (launch.abandoned and done)):
-            tapes.catch_up(launch)
+        if tapes and (iterations or (running.launch.abandoned and done)):
+            with running.downloading():
+                tapes.catch_up(running.launch)
 
     def commit() -> Ending:
-        if not (launch.stored or launch.abandoned):
+        if not (running.launch.stored or running.launch.abandoned):
             run(numbers[done:][:1], True)  # It stores the temporaries, which the user is about to see.
         return running.commit(staleness.set_by_others())
 
     def is_over() -> bool:
+        launch = running.launch
         has_stopped = launch.ended or launch.abandoned or launch.interruption is not None
         return bool(has_stopped or running.batches.handover or (tapes and tapes.have_run_out))
 
@@ -109,17 +112,19 @@ def run_iterations(
                 if lap and safe[lap + 2 :]:
                     safe, is_last = safe[:lap], False
                 run(safe, is_last)
-                if done and (staleness.wants_a_fresh_start() or (race and race.in_numpy)):
+                is_outrun = (race and race.in_numpy) or running.wants_to_move()
+                if done and (is_outrun or staleness.wants_a_fresh_start()):
                     break
                 if observer and notify and session.observer_is_due() and not (is_over() or interrupts.is_due):
                     if session.is_interactive:
                         break
-                    if observer.reads_variables and running.binds(session.observed_names):
-                        commit()
-                    notify()
+                    with running.downloading():
+                        if observer.reads_variables and running.binds(session.observed_names):
+                            commit()
+                        notify()
         finally:
             try:
-                ending = commit() if done or launch.abandoned else None
+                ending = running.conclude(lambda: commit() if done or running.launch.abandoned else None)
             finally:
                 if tapes:
                     tapes.close()

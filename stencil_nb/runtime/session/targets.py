@@ -20,7 +20,7 @@ from stencil_nb.compile.schedule_settings import ScheduleSettings, parse_setting
 MAX_THREADS = 1024
 
 DESCRIPTIONS = {
-    "auto": "NumPy at first, and Numba once compiling will repay its time",
+    "auto": "NumPy at first, then Numba or a GPU once that will repay its time",
     "numpy": "plain NumPy, nothing compiled",
     "numba": "fused kernels on CPU threads",
     "jax": "XLA on JAX's default platform",

@@ -12,8 +12,9 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
+from stencil_nb.compile.backends.mirrors import BoxDevice, Device
 from stencil_nb.runtime.session.clock import Clock
 from stencil_nb.runtime.session.report import Report, duration, record_of
 from stencil_nb.system.background import Job, worker
@@ -126,6 +127,11 @@ class TierUp:
         self._awaits_next_case = False
         self._least_cost = math.inf
         """Of the compiles that have been refused leave."""
+        self._beside: set[Job[Any]] = set()
+        self._first_visit: tuple[BoxDevice, float | None] | None = None
+        """The GPU, and the seconds before it. None if no loop ran on the CPU first."""
+        self.gpu_trouble = ""
+        self.too_large_for_the_gpu: set[object] = set()
 
     def end(self) -> None:
         budget = self.budget
@@ -133,8 +139,21 @@ class TierUp:
         if not budget.is_a_function:
             # The next cell is not ours to delay. The next run may be far shorter, so it gets one capture.
             budget.saved = min(max(budget.saved, 0.0), 2 * budget.least_capture)
-            for job in self._jobs:
+            for job in (*self._jobs, *self._beside):
                 job.leave = 0.0
+        if self._first_visit:
+            with contextlib.suppress(Exception):  # A card that has failed may fail again.
+                self._first_visit[0].give_memory_back()
+
+    def start_beside(self, job: Job[Any]) -> None:
+        """Have a job run while compiled code does, which needs no GIL."""
+        job.leave = math.inf
+        self._beside.add(job)
+        worker.submit(job)
+
+    def note_visit(self, device: Device | None, is_first_launch: bool) -> None:
+        seconds = None if is_first_launch else self._clock.seconds()
+        self._first_visit = self._first_visit or (cast(BoxDevice, device), seconds)
 
     def iterations_left(self) -> list[int]:
         """For each running loop, with its later runs."""
@@ -289,13 +308,25 @@ class TierUp:
         record.is_still_compiling = any(not job.done.is_set() for job in self._jobs)
         record.seconds_before_switch = self.switch[1] if self.switch and report.compile_seconds else 0.0
 
+    def _places(self, report: Report, when: str) -> str:
+        match self._first_visit:
+            case (device, None):
+                return f"the GPU ({device.name}) {when}"
+            case (device, float(seconds)):
+                return f"Numba {when}, and the GPU ({device.name}) after {duration(seconds)}"
+        return f"{'CUDA kernels' if record_of(report).device else 'Numba'} {when}"
+
+    def _why_not_the_gpu(self) -> str:
+        what = "left" if self._first_visit else "could not use"
+        return self.gpu_trouble and f" It {what} the GPU: {self.gpu_trouble}."
+
     def _choice(self, report: Report) -> str:
         if report.kernels:
             steps, seconds = self.switch or (0, 0.0)
             lasted = f"{steps:,} step{'s' * (steps != 1)} and " * bool(steps) + duration(seconds)
             when = f"after {lasted} in NumPy" if steps or seconds > _NOTICEABLE else "from the start"
             back = " It went back to NumPy where that was faster." if report.left_to_numpy else ""
-            return f"auto chose Numba {when}.{back}"
+            return f"auto chose {self._places(report, when)}.{back}{self._why_not_the_gpu()}"
         if report.left_to_numpy:
             return "auto chose NumPy: the compiled code is no faster."
         if self._jobs:

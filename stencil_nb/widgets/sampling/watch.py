@@ -39,9 +39,28 @@ class Watch:
         self._variables = variables
         if self.text.isidentifier():
             progress.inspect(variables[self.text], self._take)
-        else:
+        elif not self._take_on_the_device(progress, variables):
             progress.fetch()
             self.again()
+
+    def _take_on_the_device(self, progress: Progress, variables: dict[str, Any]) -> bool:
+        """NumPy hands work on CuPy's arrays to CuPy. A user's function could read any array, though."""
+        if not all(
+            value is np or type(value) is np.ndarray or np.isscalar(value) for value in variables.values()
+        ):
+            return False
+
+        def evaluate(arrays: list[str], held: dict[str, Any]) -> None:
+            if arrays:
+                name, *others = arrays
+                progress.inspect(variables[name], lambda array: evaluate(others, held | {name: array}))
+            else:
+                self._take(eval(self._code, variables | held))
+
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):
+            evaluate([name for name, value in variables.items() if type(value) is np.ndarray], {})
+            return True
+        return False
 
     def after_run(self, namespace: Mapping[str, Any]) -> None:
         # A function's local keeps its last frame: a global of the same name may be the initial state.

@@ -140,3 +140,26 @@ def test_a_live_frame_is_cut_on_the_device(fake):
     frame, fetched = frames[-1]
     assert fetched == u[10].nbytes
     np.testing.assert_array_equal(frame.values, sample("u", u).values)
+
+
+@pytest.mark.parametrize(("text", "is_cut"), [("np.hypot(u, np.multiply(v, nt))", True), ("total()", False)])
+def test_a_live_expression_is_computed_on_the_device_where_it_can_be(fake, text, is_cut):
+    pytest.importorskip("ipywidgets")
+    from stencil_nb.runtime.cell import run_cell
+    from stencil_nb.runtime.session.session import Session
+    from stencil_nb.runtime.session.targets import Options
+    from stencil_nb.widgets.sampling.fields import sample
+    from stencil_nb.widgets.sampling.watch import Watch
+
+    u, v = np.random.default_rng(0).random((2, 12, 10, 8))
+    namespace, watch, fetched = {"np": np, "u": u, "v": v, "nt": 4, "total": lambda: u + v}, Watch(text), []
+
+    def observer(progress):
+        before = fake.log["down"]
+        watch.during_run(progress, namespace)
+        fetched.append(fake.log["down"] - before)
+
+    observer.interval, observer.reads_variables = 0, True
+    run_cell(Session(Options("cupy"), observer), SMOOTH + "\n    v += u", namespace)
+    assert max(fetched) == (u[6].nbytes if is_cut else 2 * u.nbytes)
+    np.testing.assert_array_equal(watch.latest.values, sample(text, eval(text, namespace)).values)

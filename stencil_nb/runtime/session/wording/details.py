@@ -21,6 +21,8 @@ def _kernels(report: Report) -> list[str]:
         details.append(f"{share}{why}.")
     if target_named(report.target).is_emulated:
         details.append("The kernels ran in emulation, so these times say nothing about a GPU.")
+    elif report.device_seconds and report.choice:  # The CPU has moved some of the bytes.
+        details.append(f"The GPU's own clock gives {duration(report.device_seconds)} for its part.")
     elif report.device_seconds:
         rate = report.effective_bytes / report.device_seconds / 1e9
         details.append(

@@ -170,7 +170,7 @@ class Emulator(Hardware):
     def launch(self, calls: Sequence[Call]) -> None:
         scheduler = _scheduler(self._compiler)
         with _ONE_LAUNCH_AT_A_TIME:
-            held, traffic = dict(self._memories), self._traffic
+            held, traffic = dict(self._memories.items()), self._traffic
             table, is_counted = np.array(sorted(held), np.int64).tobytes(), traffic is not None
             for number, call in enumerate(calls):
                 name = call.kernel.name

@@ -85,6 +85,10 @@ class Gpu(Hardware):
         with self._current():
             return cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
 
+    def give_memory_back(self) -> None:
+        with self._current():
+            cupy.get_default_memory_pool().free_all_blocks()
+
     def _start_copy(self, destination: int, source: int, size: int) -> None:
         cuda.runtime.memcpyAsync(destination, source, size, cuda.runtime.memcpyDefault, self._stream.ptr)
 
@@ -204,6 +208,8 @@ class Gpu(Hardware):
             source, destination = self.allocate(size), self.allocate(size)
             copy = functools.partial(self._start_copy, destination.address, source.address, size)
             self._bandwidth = 2 * size / min(self.timed(copy) for _ in range(5)) / 1e9
+            del source, destination
+            self.give_memory_back()
         return self._bandwidth
 
 

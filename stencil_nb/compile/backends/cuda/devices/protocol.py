@@ -98,6 +98,9 @@ class Hardware(abc.ABC):
     @abc.abstractmethod
     def copy_bandwidth(self) -> float | None: ...
 
+    def give_memory_back(self) -> None:  # noqa: B027  Only a pool keeps any.
+        """Let other libraries and processes have what is not in use."""
+
     def inspect(self, data: Memory, shape: Shape, dtype: np.dtype, function: Callable[[Any], Any]) -> Any:
         return function(self.array(data, shape, dtype))
 
