@@ -8,7 +8,7 @@ NEWER_PYTHON ?= python3.13
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist loadgroup
 TESTING := hatchling pytest pytest-timeout pytest-xdist tqdm
 
-.PHONY: lab doctor test-fast test test-all test-install test-lowest test-newer lint
+.PHONY: lab doctor test-fast test test-all gpu test-install test-lowest test-newer lint
 
 lab: $(READY)
 	$(BIN)/stencil-nb lab $(FOLDER) -- $(ARGS)
@@ -25,6 +25,10 @@ test: $(READY)
 
 test-all: $(READY)
 	$(BIN)/python $(PYTEST) $(ARGS)
+
+# On a GPU node, in under eight minutes. It sets up nothing: PYTHON needs NumPy, Numba, JAX, CuPy and pytest.
+gpu:
+	$(PYTHON) benchmarks/gpu_suite.py $(ARGS)
 
 # From a wheel, from a git URL and editable, each in an empty environment.
 test-install: $(READY)

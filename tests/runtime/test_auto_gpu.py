@@ -10,7 +10,8 @@ import types
 
 import numpy as np
 import pytest
-from support.oracle import assert_matches, prepare, usable
+from support.cases import CASES
+from support.oracle import assert_matches, prepare, read_case, usable
 from support.tiers import finish, tiers
 
 import stencil_nb
@@ -212,6 +213,18 @@ def test_a_card_may_fail_at_any_point(world, fake, cell, action):
         report = run(cell, raises=...)
         if report and seen[count:] and action != "alloc":
             assert "cudaErrorIllegalAddress" in repr(report) and report.target == "numba"
+        forget_the_trouble()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def test_any_cell_on_a_card_that_works_and_on_one_that_fails(world, fake, path):
+    setup, cell, options = read_case(path)
+    world.cpu, expected = 100.0, {"rtol": float(options.get("rtol", 0)), "raises": options.get("raises")}
+    for action, count in [("up", np.inf), ("up", np.inf), ("launch", 2), ("down", 1)]:
+        fail_from(fake, action, count)
+        settings = {"target": "auto", "strict": False, "on_warning": "ignore"}
+        assert_matches(cell, lambda: prepare(setup, path), **expected, **settings)
         forget_the_trouble()
 
 

@@ -68,6 +68,7 @@ def test_later_code_uploads_only_what_is_missing(fake, matches_numpy):
 @pytest.mark.parametrize("step", [0, 2])
 @pytest.mark.parametrize("store", ["v[:] = u + n", "log[n] = u[0]"])
 @pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.sampled(2)
 def test_an_array_that_was_not_uploaded_survives_an_error(matches_numpy, step, store, is_first):
     lines = [store, "assert u[0, 0] < limit"][:: 1 if is_first else -1]
     cell = "for n in range(9):\n    " + "\n    ".join([*lines, "u += 1"])
