@@ -27,8 +27,11 @@ WARP, MOST_REGISTERS, _SECTOR = 32, 255, 32
 _SCHEDULERS = 4
 """In a multiprocessor. Each issues one warp's instruction a cycle, and has its own part of the registers."""
 _SHUFFLE_LATENCY, _BARRIER_LATENCY, _LAUNCH_SECONDS = 25, 40, 3e-6
-_FIXED_REGISTERS, _REGISTERS_FOR_AN_ARRAY, _FIXED_INSTRUCTIONS = 28, 5, 12
-"""For indices and addresses. Fitted to what ptxas makes of the workloads."""
+_MOST_UNROLLED = 1000
+"""The operations in a group of turns. More would overflow the instruction cache."""
+_FIXED_REGISTERS, _REGISTERS_FOR_AN_ARRAY, _REGISTERS_FOR_A_STAGE, _VALUES_IN_PASSING = 32, 4, 2, 5
+_FIXED_INSTRUCTIONS, _TESTS_FOR_A_STAGE = 12, 6
+"""These are fitted to what ptxas makes of the workloads."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,16 @@ class Estimate(NamedTuple):
     """What takes the longest."""
     bytes: float
     """Of global memory, for one step."""
+
+
+class TurnCycles(NamedTuple):
+    """What one warp's turn takes."""
+
+    busy: float
+    """Of the unit of which it needs the most."""
+    unit: str
+    least: float
+    """From its start to its end, even with the multiprocessor to itself."""
 
 
 def _overlapped(times: dict[str, float]) -> tuple[float, str]:
@@ -99,6 +112,8 @@ class Tiles:
         self.are_possible &= wavefront.wraps_once
         self.counts = {axis: -(-shape[axis] // max(owned, 1)) for axis, owned in self.owned.items()}
         self.in_a_plane = math.prod(self.counts.values())
+        inner = [max(count - 2, 0) for axis, count in self.counts.items() if axis in wavefront.grid.axes]
+        self.share_at_sides = 1 - math.prod(inner) / self.in_a_plane
         self.in_a_block = 1 if self.has_rows else plan.warps
 
     def count(self, chunk: int) -> int:
@@ -136,7 +151,10 @@ class Pass:
         ]
         self._with_rims = [(node, rims) for node in wavefront.nodes if (rims := node.rims)]
         self._kept = sum(node.kept * node.words for node in wavefront.nodes)
-        self._passing = _most_passing_words(wavefront)
+        self._widest = max(node.words for node in wavefront.nodes)
+        masked = [n for n in wavefront.computed if n.stage and PLANES in n.stage.spread]
+        self._masked_words = sum(node.words + 1 for node in masked)
+        """A select for each word, and a test, in the stages that a tile at the grid's side runs in each plane."""
         self._loaded = [node.buffer.dtype.itemsize for node in wavefront.loaded]
         self._stored = [name.dtype.itemsize for name in wavefront.memories.stored]
         self._stored += [stage.statement.target.dtype.itemsize for stage in stages if stage.is_probe]
@@ -147,16 +165,20 @@ class Pass:
             if load not in stage.reads and 2 * load.buffer.size > math.prod(stage.statement.shape)
         ]
         self._loaded_words = sum(node.words for node in wavefront.loaded)
-        self._scalars = len(wavefront.step.scalars_in_stages) * wavefront.depth
+        step, stored = wavefront.step, wavefront.memories.stored
+        scalars = [*step.scalars_for_all_steps, *step.scalars_in_stages]
+        self._fixed_registers = _FIXED_REGISTERS + sum(-(-s.dtype.itemsize // 4) for s in scalars)
+        self._fixed_registers += _REGISTERS_FOR_AN_ARRAY * (len(wavefront.memories.sources) + len(stored))
+        self._fixed_registers += sum(1 + 4 * bool(stage.listed) for stage in step.stages)
+        self._fixed_registers += _REGISTERS_FOR_A_STAGE * len(wavefront.computed)
         self._warm_up = wavefront.turns[1] - wavefront.turns[0]
         self.can_copy_async = card.has_async_copies and all(size >= 4 for size in self._loaded)
 
     def registers(self, plan: Plan) -> int:
         """For one thread. It is an estimate, and ptxas has the last word."""
-        words = self._kept + self._passing + self._loaded_words * plan.prefetch * (not plan.is_staged)
-        arrays = len(self._loaded) + len(self._stored) + len(self.wavefront.memories.sources) // 2
-        fixed = _FIXED_REGISTERS + _REGISTERS_FOR_AN_ARRAY * arrays + self._scalars
-        return words * plan.rows * plan.columns + fixed + 2 * (plan.rows + plan.columns)
+        arriving = self._loaded_words * (1 if plan.is_staged else plan.prefetch + 1)
+        words = self._kept + arriving + _VALUES_IN_PASSING * self._widest
+        return words * plan.rows * plan.columns + self._fixed_registers + 2 * plan.rows
 
     def register_limit(self, plan: Plan, resident: int) -> int:
         """What ptxas may give a thread, if so many blocks are to share a multiprocessor."""
@@ -165,29 +187,28 @@ class Pass:
             self._card.registers_per_multiprocessor // _SCHEDULERS // warps // WARP // 8 * 8, MOST_REGISTERS
         )
 
+    def unrolling(self, plan: Plan) -> int:
+        """Enough turns that the queues come round to the same registers, as far as the code stays small."""
+        operations = (self._arithmetic.single + self._arithmetic.double) * plan.rows * plan.columns
+        # A plane that is on its way must not be moved, since a move waits for it.
+        least = 1 if plan.is_staged else plan.prefetch
+        return math.lcm(3, least) if math.lcm(3, least) * operations <= _MOST_UNROLLED else least
+
     def shared_bytes(self, tiles: Tiles) -> int:
         rims = sum(tiles.rim_bytes(node) for node, _ in self._with_rims)
         return rims + sum(map(tiles.ring_bytes, self.wavefront.loaded))
 
     def resident_blocks(self, tiles: Tiles) -> int:
         """How many share a multiprocessor. None does if the plan breaks a constraint."""
-        card, plan, registers = self._card, tiles.plan, -(-self.registers(tiles.plan) // 8) * 8
-        warps, shared = plan.warps + plan.loaders, self.shared_bytes(tiles)
-        if not tiles.are_possible or registers > MOST_REGISTERS + 1 or plan.threads > MOST_THREADS:
+        card, plan, registers = self._card, tiles.plan, self.registers(tiles.plan)
+        if not tiles.are_possible or plan.threads > MOST_THREADS:
             return 0
-        by_registers = (
-            card.registers_per_multiprocessor // _SCHEDULERS // (registers * WARP) * _SCHEDULERS // warps
-        )
-        by_shared = card.shared_per_multiprocessor // max(shared + card.reserved_shared_per_block, 1)
-        return min(
-            by_registers,
-            by_shared,
-            card.threads_per_multiprocessor // plan.threads,
-            card.blocks_per_multiprocessor,
-        )
+        shared = self.shared_bytes(tiles) + card.reserved_shared_per_block
+        by_threads = min(card.threads_per_multiprocessor // plan.threads, card.blocks_per_multiprocessor)
+        most = min(by_threads, card.shared_per_multiprocessor // max(shared, 1))
+        return next((n for n in range(most, 0, -1) if registers <= self.register_limit(plan, n)), 0)
 
-    def turn(self, plan: Plan) -> tuple[dict[str, float], float]:
-        """The cycles that one warp's turn takes of each unit, and the least that a turn lasts."""
+    def turn(self, plan: Plan, is_plain: bool) -> TurnCycles:
         card, rows, columns = self._card, plan.rows, plan.columns
         cells, arithmetic = rows * columns, self._arithmetic
         exchanged = sum(
@@ -201,29 +222,35 @@ class Pass:
         lines = sum(-(-size * columns // 4) for size in own) * cells
         lines += self._loaded_words * cells * bool(plan.loaders)
         accesses = (len(self._loaded) + len(self._stored) + len(self._direct)) * (cells + 2 * rows)
-        # Unrolling by three renames a queue of two planes, and leaves some of the other moves.
-        issued = (arithmetic.single + arithmetic.double + self._kept / 3) * cells
+        moves = self._kept if self.unrolling(plan) % 3 else self._kept / 8
+        issued = (arithmetic.single + arithmetic.double + moves) * cells
         issued += exchanged + accesses + _FIXED_INSTRUCTIONS
+        if not is_plain:
+            issued += (
+                self._masked_words * cells + accesses + _TESTS_FOR_A_STAGE * len(self.wavefront.computed)
+            )
         units = {
             "float32 arithmetic": WARP * cells * arithmetic.single / card.float32_rate,
             "float64 arithmetic": WARP * cells * arithmetic.double / card.float64_rate,
             "shuffles and shared memory": WARP * (exchanged + lines) / card.memory_rate,
             "issuing instructions": issued / _SCHEDULERS,
         }
-        alone = max(units.values()) * _SCHEDULERS
+        unit = max(units, key=units.__getitem__)
         chain = arithmetic.latency(card) + _SHUFFLE_LATENCY * bool(self._neighbours)
         barrier = _BARRIER_LATENCY * bool(self._with_rims or plan.loaders)
-        return units, max(max(alone, chain) + barrier, card.memory_latency / plan.prefetch)
+        alone = max(units[unit] * _SCHEDULERS, chain) + barrier
+        return TurnCycles(units[unit], unit, max(alone, card.memory_latency / plan.prefetch))
 
     def estimate(
-        self, tiles: Tiles, resident: int, turn: tuple[dict[str, float], float], chunk: int
+        self, tiles: Tiles, resident: int, plain: TurnCycles, side: TurnCycles, chunk: int
     ) -> Estimate:
         card, plan, shape = self._card, tiles.plan, self.wavefront.grid.shape
         blocks, turns = tiles.blocks(chunk), chunk + self._warm_up + plan.prefetch
-        full, rest = divmod(-(-blocks // card.multiprocessors), resident)
-        each_turn, (units, least) = turns / card.clock_hertz, turn
-        unit = max(units, key=units.__getitem__)
-        busy = units[unit] * plan.warps * (full * resident + rest)
+        most_blocks = -(-blocks // card.multiprocessors)
+        waves, each_turn = -(-most_blocks // resident), turns / card.clock_hertz
+        # The pass ends with its slowest multiprocessor, which has a tile at the grid's side.
+        at_sides = max(most_blocks * tiles.share_at_sides, 1 / tiles.in_a_block)
+        busy = plan.warps * (plain.busy * (most_blocks - at_sides) + side.busy * at_sides)
         width = min(tiles.size[COLUMNS], shape[COLUMNS])
         rows_read = tiles.count(chunk) * min(turns, shape[PLANES]) * min(tiles.size[ROWS], shape[ROWS])
         rows_written = shape[PLANES] * shape[ROWS] * tiles.counts[COLUMNS]
@@ -233,14 +260,8 @@ class Pass:
         seconds, bound = _overlapped(
             {
                 "memory": moved / _bandwidth(card, touched),
-                unit: busy * each_turn,
-                "latency": (full + bool(rest)) * least * each_turn,
+                plain.unit: busy * each_turn,
+                "latency": ((waves - 1) * plain.least + side.least) * each_turn,
             }
         )
         return Estimate((seconds + 2 * _LAUNCH_SECONDS) / plan.depth, bound, moved / plan.depth)
-
-
-def _most_passing_words(wavefront: Wavefront) -> int:
-    """The registers that a cell needs beyond the queues: the fields' newest planes, and a result."""
-    widest = max(node.words for node in wavefront.nodes)
-    return widest + sum(node.words for node in wavefront.loaded)

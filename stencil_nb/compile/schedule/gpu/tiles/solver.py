@@ -31,6 +31,8 @@ DEEPEST = 16
 _SIDES, _PREFETCHES, _LOADERS = (1, 2, 4, 8), (1, 2, 3, 4), (1, 2, 4)
 _WARPS_WITH_ROWS, _WARPS_APART = (2, 4, 8, 12, 16, 24, 32), (1, 2, 4)
 _MOST_WAVES = 16
+_MOST_CELLS = 32
+"""Of a thread. Each has a bit in a mask."""
 _LEAST_CELLS = 1 << 18
 """Fewer make too few tiles to fill a card, and stay in its cache anyway."""
 
@@ -54,6 +56,7 @@ class Solution:
     """The planes that a tile takes."""
     resident_blocks: int
     shared_bytes: int
+    unrolling: int
     spare_registers: int
     """By the model's estimate, for each thread."""
     estimate: Estimate
@@ -112,9 +115,9 @@ def _at_depth(model: Pass, card: Properties, settings: ScheduleSettings) -> Iter
         if loaders and prefetch > 1 and not model.can_copy_async:
             continue
         one_warp = Plan(wavefront.depth, rows, columns, 1, prefetch, is_staged, loaders)
-        if model.registers(one_warp) > MOST_REGISTERS:
+        if model.registers(one_warp) > MOST_REGISTERS or rows * columns > _MOST_CELLS:
             continue
-        turn = model.turn(one_warp)
+        turns = model.turn(one_warp, is_plain=True), model.turn(one_warp, is_plain=False)
         for warps in _WARPS_WITH_ROWS if has_rows else _WARPS_APART:
             tiles = Tiles(
                 wavefront, Plan(wavefront.depth, rows, columns, warps, prefetch, is_staged, loaders)
@@ -122,11 +125,19 @@ def _at_depth(model: Pass, card: Properties, settings: ScheduleSettings) -> Iter
             if resident := model.resident_blocks(tiles):
                 at_once = resident * card.multiprocessors * tiles.in_a_block
                 estimate, chunk = min(
-                    (model.estimate(tiles, resident, turn, chunk), chunk)
+                    (model.estimate(tiles, resident, *turns, chunk), chunk)
                     for chunk in _chunks(tiles, at_once, settings)
                 )
                 spare = model.register_limit(tiles.plan, resident) - model.registers(tiles.plan)
-                yield Solution(tiles, chunk, resident, model.shared_bytes(tiles), spare, estimate)
+                yield Solution(
+                    tiles,
+                    chunk,
+                    resident,
+                    model.shared_bytes(tiles),
+                    model.unrolling(tiles.plan),
+                    spare,
+                    estimate,
+                )
 
 
 def _chunks(tiles: Tiles, at_once: int, settings: ScheduleSettings) -> set[int]:

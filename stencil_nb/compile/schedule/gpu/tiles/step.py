@@ -73,6 +73,11 @@ class Stage:
         return self.place[axis].slope(self.spread[axis]) if axis in self.spread else 1
 
     @property
+    def is_fixed(self) -> bool:
+        """Whether its box is known beforehand."""
+        return all(len(index.terms) == (axis in self.spread) for axis, index in enumerate(self.place))
+
+    @property
     def has_gaps(self) -> bool:
         return any(self.stride(axis) > 1 for axis in AXES)
 

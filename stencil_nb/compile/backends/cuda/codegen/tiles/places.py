@@ -6,7 +6,7 @@ from collections.abc import Callable
 from stencil_nb.compile.backends.cuda.codegen.expressions import Code, Indices
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule.bounds import Box
-from stencil_nb.compile.schedule.gpu.tiles.grid import AXES, Grid
+from stencil_nb.compile.schedule.gpu.tiles.grid import AXES, COLUMNS, PLANES, ROWS, Grid
 from stencil_nb.compile.schedule.gpu.tiles.step import Stage
 from stencil_nb.compile.schedule.obstacles import MAX_DISTANCE
 
@@ -53,12 +53,15 @@ class Places:
     def points(self, stage: Stage) -> str:
         return self._count(stage, "points", math.prod(stage.statement.shape[axis] for axis in stage.listed))
 
-    def tests(self, stage: Stage, is_plain: bool) -> list[str]:
-        """That the cell `i, j, k` is one of the stage's, whose box is `box`."""
-        tests = [] if is_plain else ["box.has(i, j, k)"]
-        for axis in (axis for axis in AXES if stage.stride(axis) > 1):
-            tests.append(f"({CELL[axis]} - box.{SIDES[axis]}.first) % {self._stride(stage, axis)} == 0")
-        return tests
+    def cells(self, stage: Stage, box: str) -> str:
+        """The mask of a thread's cells that are the stage's, in any of its planes."""
+        steps = [self._stride(stage, axis) for axis in (ROWS, COLUMNS)]
+        return f"tile.within({', '.join([box, *(steps if stage.has_gaps else ())])})"
+
+    def plane_tests(self, stage: Stage, is_plain: bool) -> list[str]:
+        """That the plane `i` is one of the stage's, whose box is `box`."""
+        is_met = f"(i - box.planes.first) % {self._stride(stage, PLANES)} == 0"
+        return [*["box.planes.has(i)"] * (not is_plain), *[is_met] * (stage.stride(PLANES) > 1)]
 
     def _stride(self, stage: Stage, axis: int) -> str:
         return self._count(stage, ("stride", axis), stage.stride(axis))

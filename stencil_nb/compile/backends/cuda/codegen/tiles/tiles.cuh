@@ -12,17 +12,27 @@ struct Range {
     DEVICE bool has(Index index) const { return index >= first && index < last; }
     DEVICE bool holds(Range other) const { return first <= other.first && other.last <= last; }
     DEVICE bool meets(Range other) const { return first < other.last && other.first < last; }
-    DEVICE Index nearest(Index index) const { return index < first ? first : index < last ? index : last - 1; }
     DEVICE Range within(Range other) const { return {np::maximum(first, other.first), np::minimum(last, other.last)}; }
     DEVICE Range with(Range other) const {
         return first < last ? Range{np::minimum(first, other.first), np::maximum(last, other.last)} : other;
     }
 };
 
+// The turns from `first` to `last`, and as many more as fill their last group. Those store nothing.
+DEVICE Range in_groups(Index first, Index last, int size) { return {first, last + (size - (last - first) % size) % size}; }
+
 struct Box {
     Range planes, rows, columns;
+};
 
-    DEVICE bool has(Index i, Index j, Index k) const { return planes.has(i) && rows.has(j) && columns.has(k); }
+// Some of a thread's cells in one plane, a bit for each. Testing a bit is far cheaper than testing a box.
+template <int COLUMNS> struct Mask {
+    unsigned bits;
+
+    DEVICE bool operator()(int r, int c) const { return bits >> (r * COLUMNS + c) & 1; }
+    DEVICE Mask operator&(Mask other) const { return {bits & other.bits}; }
+    DEVICE Mask operator~() const { return {~bits}; }
+    DEVICE Mask when(bool condition) const { return {condition ? bits : 0}; }
 };
 
 // An array, indexed by the cells of the grid.
@@ -32,16 +42,17 @@ template <class T> struct Field {
     Box box;
 
     DEVICE T* address(Index i, Index j, Index k) const {
-        return memory + ((i - box.planes.first) * strides[0] + (j - box.rows.first) * strides[1])
-                      + (k - box.columns.first) * strides[2];
-    }
-    DEVICE T* nearest(Index i, Index j, Index k) const {
-        return address(box.planes.nearest(i), box.rows.nearest(j), box.columns.nearest(k));
+#ifndef STENCIL_EMULATED
+        __builtin_assume(__isGlobal(memory));
+#endif
+        const Index planes = i - box.planes.first, rows = j - box.rows.first, columns = k - box.columns.first;
+        return memory + (planes * strides[0] + rows * strides[1] + columns * strides[2]);
     }
 };
 
 // One axis of a tile: the cells that it owns, and where its window begins.
 template <int BELOW, int ABOVE, bool IS_PERIODIC> struct Side {
+    static constexpr bool WRAPS = IS_PERIODIC;
     Index length, begin;
     Range owned;
 
@@ -95,6 +106,7 @@ DEVICE constexpr int modulo(int a, int b) { return a - quotient(a, b) * b; }
 template <int R, int C, int WARPS, class Planes, class Rows, class Columns> struct Tile {
     static constexpr int ROWS = R, COLUMNS = C, HEIGHT = R * WARPS, WIDTH = C * LANES;
     template <class T> using Cells = Patch<T, R, C>;
+    typedef Mask<C> Some;
     Planes planes;
     Rows rows;
     Columns columns;
@@ -103,8 +115,20 @@ template <int R, int C, int WARPS, class Planes, class Rows, class Columns> stru
     static DEVICE int warp() { return WARPS > 1 ? threadIdx.x / LANES : 0; }
     DEVICE Index row(int r) const { return rows.begin + warp() * R + r; }
     DEVICE Index column(int c) const { return columns.begin + lane() * C + c; }
-    DEVICE bool owns(Index i, int r, int c) const {
-        return planes.owned.has(i) && rows.owned.has(row(r)) && columns.owned.has(column(c));
+    DEVICE Some owned() const {
+        Some mask = {};
+        FOR_CELLS(Tile, r, c) mask.bits |= unsigned(rows.owned.has(row(r)) && columns.owned.has(column(c))) << (r * C + c);
+        return mask;
+    }
+    // The cells that lie in a box's rows and columns, taking one in so many of each.
+    DEVICE Some within(Box box, Index row_step = 1, Index column_step = 1) const {
+        Some mask = {};
+        FOR_CELLS(Tile, r, c) {
+            const Index j = rows.wrapped(row(r)), k = columns.wrapped(column(c));
+            const bool is_met = (j - box.rows.first) % row_step == 0 && (k - box.columns.first) % column_step == 0;
+            mask.bits |= unsigned(box.rows.has(j) && box.columns.has(k) && is_met) << (r * C + c);
+        }
+        return mask;
     }
     DEVICE bool may_meet(Box box) const { return rows.may_meet(box.rows, HEIGHT) && columns.may_meet(box.columns, WIDTH); }
 
@@ -120,19 +144,29 @@ template <int R, int C, int WARPS, class Planes, class Rows, class Columns> stru
         else plain.first = box.planes.last;
     }
 
-    template <bool IS_PLAIN, class T> DEVICE const T* address(const Field<const T>& field, Index i, Index j, Index k) const {
-        return IS_PLAIN ? field.address(i, j, k) : field.nearest(planes.wrapped(i), rows.wrapped(j), columns.wrapped(k));
+    // A row's cells lie at fixed distances from its first, unless the row may wrap round.
+    template <bool IS_PLAIN, class T> DEVICE T* address(const Field<T>& field, Index i, int r, int c) const {
+        if (!IS_PLAIN && Columns::WRAPS) return field.address(i, rows.wrapped(row(r)), columns.wrapped(column(c)));
+        return field.address(i, IS_PLAIN ? row(r) : rows.wrapped(row(r)), column(0)) + c * field.strides[2];
     }
-    template <bool IS_PLAIN, class T> DEVICE Cells<T> load(const Field<const T>& field, Index i) const {
-        Cells<T> patch;
-        FOR_CELLS(Tile, r, c) patch(r, c) = grid::element(address<IS_PLAIN>(field, i, row(r), column(c)));
+    // Call `take` with each of a plane's cells that the field has. `cells` says which of them it has in any plane.
+    template <bool IS_PLAIN, class T, class Take>
+    DEVICE void each_of(const Field<T>& field, Some cells, Index plane, Take take) const {
+        const Index i = IS_PLAIN ? plane : planes.wrapped(plane);
+        const Some present = cells.when(field.box.planes.has(i));
+        FOR_CELLS(Tile, r, c) if (IS_PLAIN || present(r, c)) take(r, c, address<IS_PLAIN>(field, i, r, c));
+    }
+    template <bool IS_PLAIN, class T>
+    DEVICE Cells<T> load(const Field<const T>& field, Some cells, Index plane) const {
+        Cells<T> patch = {};
+        each_of<IS_PLAIN>(field, cells, plane, [&](int r, int c, const T* at) { patch(r, c) = grid::element(at); });
         return patch;
     }
-    template <bool IS_PLAIN, class T> DEVICE void store(const Field<T>& field, Index i, const Cells<T>& patch) const {
-        FOR_CELLS(Tile, r, c) {
-            if (owns(i, r, c) && (IS_PLAIN || field.box.has(i, row(r), column(c))))
-                grid::element(field.address(i, row(r), column(c))) = patch(r, c);
-        }
+    // `cells` are those that the tile owns and the field has.
+    template <class T> DEVICE void store(const Field<T>& field, Some cells, Index i, const Cells<T>& patch) const {
+        const Some stored = cells.when(planes.owned.within(field.box.planes).has(i));
+        T* const corner = address<true>(field, i, 0, 0);
+        FOR_CELLS(Tile, r, c) if (stored(r, c)) grid::element(corner + r * field.strides[1] + c * field.strides[2]) = patch(r, c);
     }
 
     // The cells that lie DOWN rows and RIGHT columns away. Other lanes' come by shuffles, so all lanes must call it.
@@ -183,21 +217,24 @@ template <class T, class Tile, int WARPS> struct Ring {
         else grid::shared_element(shared) = grid::element(global);
     }
     // A thread fetches its own cells, and so needs no barrier to read them.
-    template <bool IS_PLAIN> DEVICE void fetch(int slot, const Tile& tile, const Field<const T>& field, Index i) const {
-        FOR_CELLS(Tile, r, c) {
-            copy(at(slot, threadIdx.x / LANES * R + r, c, tile.lane()),
-                 tile.template address<IS_PLAIN>(field, i, tile.row(r), tile.column(c)));
-        }
+    template <bool IS_PLAIN>
+    DEVICE void fetch(int slot, const Tile& tile, const Field<const T>& field, typename Tile::Some cells, Index plane) const {
+        tile.template each_of<IS_PLAIN>(field, cells, plane, [&](int r, int c, const T* global) {
+            copy(at(slot, threadIdx.x / LANES * R + r, c, tile.lane()), global);
+        });
     }
     // The LOADERS, which follow the warps that compute, take the rows in turn. Their lanes read adjacent cells.
-    template <int LOADERS> DEVICE void fetch_for_all(int slot, const Tile& tile, const Field<const T>& field, Index i) const {
+    template <int LOADERS> DEVICE void fetch_for_all(int slot, const Tile& tile, const Field<const T>& field, Index plane) const {
+        const Index i = tile.planes.wrapped(plane);
+        if (!field.box.planes.has(i)) return;
 #pragma unroll 4
         for (int row = threadIdx.x / LANES - WARPS; row < WARPS * R; row += LOADERS) {
 #pragma unroll
             for (int part = 0; part < C; part++) {
                 const int column = part * LANES + tile.lane();
-                copy(at(slot, row, column % C, column / C),
-                     tile.template address<false>(field, i, tile.rows.begin + row, tile.columns.begin + column));
+                const Index j = tile.rows.wrapped(tile.rows.begin + row), k = tile.columns.wrapped(tile.columns.begin + column);
+                if (field.box.rows.has(j) && field.box.columns.has(k))
+                    copy(at(slot, row, column % C, column / C), field.address(i, j, k));
             }
         }
     }
