@@ -83,6 +83,11 @@ def device_target(request):
     return usable(request.param)
 
 
+@pytest.fixture(params=map(on, ["cupy:emulated", "cupy"]))
+def cuda_target(request):
+    return usable(request.param)
+
+
 @pytest.fixture(params=["numba", *(on(name, pytest.mark.slow) for name in DEVICES if name != "jax:gpu")])
 def target(request):
     """Numba, CuPy on a GPU, and in the slow tier the targets that stand in for a device."""

@@ -6,10 +6,11 @@ from functools import partial
 import pytest
 from support.generators.hostile_programs import HostileGenerator
 from support.generators.lattices import Lattice
+from support.generators.logged_loops import LoggedSweeps
 from support.generators.programs import Generator
 from support.generators.rebinding import rebinding_cell
 from support.generators.spectral_loops import SpectralLoop
-from support.generators.time_loops import SHAPINGS, Sweeps, draw_schedule
+from support.generators.time_loops import SHAPINGS, Sweeps, draw_gpu_schedule, draw_schedule
 from support.oracle import assert_matches, prepare, usable
 from support.random_programs import check, check_hostile, draw_resident, seeds, small_shape
 from support.tiers import switching_at_random
@@ -74,6 +75,27 @@ def test_time_loops_under_any_schedule(seed, eager_threads):
             schedule = f"{draw_schedule(rng)},{SHAPINGS[seed % len(SHAPINGS)]}"
             print(f"{setup}\n# %% stencil --threads {threads} --schedule {schedule}\n{program.cell}\n")
             assert_matches(program.cell, partial(prepare, setup), threads=threads, schedule=schedule)
+
+
+@pytest.mark.parametrize("seed", seeds(range(6), range(6, 500)))
+def test_time_loops_in_a_gpus_tiles(seed, cuda_target):
+    program, rng = Sweeps(seed), random.Random(seed)
+    setup, schedule = program.setup(rng, is_wide=seed % 2), draw_gpu_schedule(rng)
+    print(f"{setup}\n# %% stencil --schedule {schedule}\n{program.cell}\n")
+    assert_matches(program.cell, partial(prepare, setup), target=cuda_target, schedule=schedule)
+
+
+@pytest.mark.parametrize("seed", seeds(range(2), range(2, 200)))
+def test_any_program_in_a_gpus_tiles(seed, cuda_target):
+    options = {"target": cuda_target, "schedule": draw_gpu_schedule(rng := random.Random(seed))}
+    check(seed, small_shape(seed), (Generator, HostileGenerator)[seed % 2], strict=False, **options)
+    assert_matches(
+        rebinding_cell(seed), lambda: prepare("a, b, c = (np.arange(7) * k for k in (1, 2, 3))"), **options
+    )
+    program = LoggedSweeps(seed)
+    setup = program.setup(rng)
+    print(f"{setup}\n# %% stencil {options}\n{program.cell}\n")
+    assert_matches(program.cell, partial(prepare, setup), raises=..., strict=False, **options)
 
 
 @pytest.mark.parametrize("seed", seeds(range(14), range(14, 400)))

@@ -16,6 +16,19 @@ def draw_schedule(rng):
     return ",".join(f"{name}={value}" for name, value in settings.items())
 
 
+def draw_gpu_schedule(rng):
+    settings = {
+        "depth": rng.choice([1, 2, 2, 3, 3, 4, 7]),
+        "cells": rng.choice([1, 1, 2, 4, "2x1", "2x2", "4x1"]),
+        "warps": rng.choice([1, 2, 4, 8, "auto"]),
+        "chunk": rng.choice(["off", "auto", 1, 5, 23]),
+        "prefetch": rng.choice([1, 2, 3]),
+        "staging": rng.choice(["on", "off"]),
+        "loaders": rng.choice(["auto", "off", 1, 2]),
+    }
+    return ",".join(f"{name}={value}" for name, value in settings.items())
+
+
 class Sweeps:
     """Values are unsigned integers that wrap round, so that one stale element spoils the answer for good."""
 
@@ -34,10 +47,13 @@ class Sweeps:
             ]
         self.cell = "\n".join(["for n in range(steps):", *self._indented(lines)])
 
-    def setup(self, rng):
+    def setup(self, rng, is_wide=False):
+        """A wide grid has some of a GPU's tiles that touch no side."""
         shape = [rng.randint(9, 150 if self.rank < 3 else 60), rng.randint(9, 70), rng.randint(9, 12)][
             : self.rank
         ]
+        if is_wide:
+            shape = [*[rng.randint(30, 45)] * (self.rank - 1), rng.randint(70, 150 if self.rank < 3 else 90)]
         shape = tuple([3] * bool(self.lead) + (shape if self.order == "C" else shape[::-1]))
         return (
             f"weight, steps, rng = 1, {rng.randint(1, 17)}, np.random.default_rng(0)\n"
