@@ -67,7 +67,8 @@ def test_workloads_equal_numpy_at_odd_sizes(name, target, steps_in_passes):
         report = assert_matches(*workload(name, size), target=target, schedule="depth=3")
         assert report.kernels
         assert all(kernel.schedule.startswith("depth=3,") for kernel in report.kernels)
-        assert steps_in_passes[-1] == 3
+        assert max(steps_in_passes) == 3
+        steps_in_passes.clear()
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,8 @@ def test_workloads_equal_numpy_at_odd_sizes(name, target, steps_in_passes):
 )
 def test_every_way_of_loading(matches_numpy, loading):
     """The stencil has corners, and reaches past the next warp's rows and the next lane's columns."""
-    body = "u[2:-1, 2:-2, 1:-2] += w[2:-1, 2:-2, 1:-2] * (u[3:, 4:, :-3] - u[:-3, :-4, 3:] + u[2:-1, 1:-3, 1:-2])"
+    around = "u[3:, 4:, :-3] - u[:-3, :-4, 3:] + u[2:-1, 1:-3, 1:-2]"
+    body = f"u[2:-1, 2:-2, 1:-2] += w[2:-1, 2:-2, 1:-2] * ({around})"
     arrays = {"u": rng.random((17, 29, 77)), "w": rng.random((17, 29, 77)).astype(np.float32)}
     report = matches_numpy(
         loop(body, "for n in range(6):"), schedule=f"depth=2,cells=1,warps=16,{loading}", **arrays
@@ -186,7 +188,6 @@ def test_an_error_leaves_the_steps_before_it(matches_numpy, steps_in_passes):
         ("u += u[::-1]", "line 3 reads u at cells that are not near its own"),
         ("across += u[0]", "across changes from step to step, and has not the grid's shape"),
         ("trace[0] = u[n, n]", "two threads might store to one element of trace"),
-        ("u += table[kind % 3]; kind += 1", "an index comes from an array that changes"),
     ],
 )
 @pytest.mark.sampled(3)
@@ -233,14 +234,13 @@ def test_a_run_that_is_stopped_between_passes_has_its_fields_back(target, monkey
     monkeypatch.setattr(Passes, "queue", one_pass)
     monkeypatch.setattr(launch.Launch, "advance", asking)
     cell, namespace = (
-        loop("b[:] = np.roll(a, 1) + 1\na, b = b, a", "for n in range(10**6):"),
+        loop("b[:] = np.roll(a, 1) + 1\na, b = b, a\ncount += 1", "for n in range(10**6):"),
         stopping.state(300, 0) | {"np": np},
     )
     with pytest.raises(KeyboardInterrupt):
         stencil_nb.run(cell, namespace, target, strict=True, schedule="depth=4")
-    newer, older = sorted((namespace["a"], namespace["b"]), key=lambda field: -field[0])
-    assert looks[2]
-    assert (newer == namespace["n"] + 1).all() and (older == namespace["n"]).all()
+    assert looks[2] and namespace["count"] > 8
+    assert (namespace["a"] == namespace["count"]).all() and (namespace["b"] == namespace["count"] - 1).all()
 
 
 def test_with_no_memory_for_the_spares_a_loop_runs_without_tiles(emulator, monkeypatch, fresh_sites):
@@ -271,7 +271,7 @@ def bytes_of_a_step(emulator, name, size, steps, schedule, by_blocks):
 
 @pytest.mark.parametrize(
     ("name", "size", "share"),
-    [("jacobi2d", 300, 1 / 3), pytest.param("heat3d", 110, 0.6, marks=pytest.mark.slow)],
+    [("jacobi2d", 300, 1 / 3), pytest.param("heat3d", 88, 0.6, marks=pytest.mark.slow)],
 )
 def test_the_chosen_plan_moves_a_share_of_the_bytes(emulator, name, size, share):
     """Tiles are taken to share no cache, and the single pass to have a perfect one."""

@@ -135,13 +135,12 @@ class Launch(ResumableLaunch):
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         values, loop = self._values, self._loop
-        most = self._passes.begin_batch(values, len(counters) if loop else 1)
+        usual = self._shared.batch_size(loop).iterations() if loop else 1
+        most = self._passes.begin_batch(values, len(counters) if loop else 1, usual)
         if loop:
-            self._resume(loop, counters, min(most, self._shared.batch_size(loop).iterations()), final)
-        before = self.device_seconds
-        (self._run_between_calls if self._module.control.calls or self._passes.kernels else self._run)(
-            request
-        )
+            self._resume(loop, counters, most, final)
+        before, has_to_look = self.device_seconds, self._module.control.calls or self._passes.kernels
+        (self._run_between_calls if has_to_look else self._run)(request)
         self._finish_the_passes()
         self.failed, self.abandoned = values[PHASE] == FAILED, values[PHASE] != FINISHED
         if not self.abandoned:
@@ -185,6 +184,7 @@ class Launch(ResumableLaunch):
         values, loop, hardware = self._values, self._program.loop, self._hardware
 
         def go_on(phase: int) -> None:
+            self._passes.has_stale_fields = phase in self._passes.kernels
             if phase in self._passes.kernels:
                 return self._passes.queue(phase, values, self._replay)
             if (call := self._module.control.calls.get(phase)) and not make_call(call, values, hardware):
@@ -206,13 +206,21 @@ class Launch(ResumableLaunch):
 
     def _finish_the_passes(self) -> None:
         """A run that is given up between passes has fields in their spares, and others that are stale."""
-        values, was_in_a_pass = self._values, self._values[PHASE] in self._passes.kernels
-        while values[PHASE] in self._passes.kernels:
-            self._passes.stop(values)
+        values, passes = self._values, self._passes
+        while values[PHASE] in passes.kernels:
+            passes.stop(values)
+            passes.has_stale_fields = True
             self._write_state()
-            self._wait_for(lambda: self._passes.queue(values[PHASE], values, self._replay))
-        if was_in_a_pass and values[PHASE] > START and values[PHASE] not in self._module.control.calls:
+            self._wait_for(lambda: passes.queue(values[PHASE], values, self._replay))
+        if (
+            passes.has_stale_fields
+            and values[PHASE] > START
+            and values[PHASE] not in self._module.control.calls
+        ):
+            passes.stop(values)
+            self._write_state()
             self._wait_for(lambda: self._replay.queue_until_a_call(values[PHASE]))
+        passes.has_stale_fields = False
 
     def _wait_for(self, launches: Callable[[], None]) -> bool:
         """Run them, and read the state that they leave. False if they were interrupted."""

@@ -1,5 +1,6 @@
 """One run's part in its loops' tiles: give a batch its kernels and their memory, and queue the passes."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,6 @@ from stencil_nb.compile.backends.cuda.devices.protocol import Hardware, Memory
 from stencil_nb.compile.backends.cuda.run.graphs import Replay
 from stencil_nb.compile.backends.cuda.run.tile_choice import TileChoice
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.ir import walk
 
 _PASSES_IN_A_TRIAL, _SHORTEST_TRIAL = 6, 17
 _LEAST_TRIAL = 8
@@ -28,27 +28,30 @@ class Passes:
         """The outermost loop's iterations for a trial of an inner one."""
         for choice in choices:
             choice.is_short_of_memory = False
-        self._queued_at: dict[int, int] = {}
-        """For each phase, its loop's iterations when the host last queued it."""
+        self._last_looks: dict[int, tuple[int, float]] = {}
+        """For each phase: its loop's iterations when the host last queued it, and the time."""
+        self.has_stale_fields = False
+        """An iteration without tiles has yet to set what the last pass has not stored."""
 
-    def begin_batch(self, values: dict[Any, Any], iterations: int) -> int:
-        """Set each loop's depth. Returns the most iterations that the batch should have."""
-        self.kernels, self._queued_at = {}, {}
+    def begin_batch(self, values: dict[Any, Any], iterations: int, usual: int) -> int:
+        """Set each loop's depth. Returns the most iterations that the batch should have, in place of `usual`.
+
+        Between passes the host can be asked to stop, so a batch of them need not be short.
+        """
+        self.kernels, self._last_looks = {}, {}
         for choice in self._choices.values():
             choice.expect(iterations)
         waiting = (c for c in self._choices.values() if c.is_on_trial and not c.is_short_of_memory)
         self._on_trial = next(waiting, None)  # One at a time, since the clock times the whole batch.
         for number, choice in self._choices.items():
+            values[choice.phase.depth] = values[choice.phase.iterations] = 0
             kernel = choice.candidate if choice is self._on_trial else choice.best
             if kernel and self._provide_memory(choice, values):
                 choice.function(kernel)  # Loading it is no part of a trial.
-                self.kernels[number] = kernel
-            values[choice.phase.depth] = (
-                kernel.solution.plan.depth if number in self.kernels and kernel else 0
-            )
-            values[choice.phase.iterations] = 0
+                self.kernels[number], values[choice.phase.depth] = kernel, kernel.solution.plan.depth
         if not self._on_trial:
-            return iterations
+            is_waiting = any(choice.is_compiling for choice in self._choices.values())
+            return iterations if self.kernels and not is_waiting else usual
         phase = self._on_trial.phase
         if self._outermost and phase.loop.step.loop.counter is self._outermost.counter:
             return max(_PASSES_IN_A_TRIAL * values[phase.depth] + 1, _SHORTEST_TRIAL)
@@ -78,18 +81,17 @@ class Passes:
             choice.record(self.kernels.get(number), iterations, seconds, is_trial)
 
     def queue(self, number: int, values: dict[Any, Any], replay: Replay) -> None:
-        """The passes that are expected to follow each other from here. Any beyond them do nothing."""
-        kernel, choice = self.kernels[number], self._choices[number]
-        phase, loop, depth = choice.phase, choice.phase.loop.step.loop, kernel.solution.plan.depth
-        left = loop.expected_iterations
-        if isinstance(loop.stop, ir.Var) and not loop.proceed:
-            left = (values[loop.stop] - values[loop.counter]) // loop.step
-        if loop.proceed or walk.has_checks(phase.loop.step.scalars):
-            # As many as got through last time, and more: a branch or the loop's end may come at any step.
-            left = 2 * max(values[phase.iterations] - self._queued_at.get(number, 0), 0)
-            self._queued_at[number] = values[phase.iterations]
-        most = _SECONDS_BETWEEN_LOOKS / kernel.solution.estimate.seconds
-        replay.queue_passes(number, kernel, choice.function(kernel), int(min(left, most)) // depth + 3)
+        """Twice the passes that got through since the last look, as time allows. Any too many do nothing."""
+        kernel, choice, now = self.kernels[number], self._choices[number], time.perf_counter()
+        loop, done = choice.phase.loop.step.loop, values[choice.phase.iterations]
+        before, then = self._last_looks.get(number, (0, now))
+        steps = (done - before) * min(2, _SECONDS_BETWEEN_LOOKS / max(now - then, 1e-9))
+        if isinstance(loop.stop, ir.Var):
+            steps = min(steps, (values[loop.stop] - values[loop.counter]) // loop.step)
+        self._last_looks[number] = done, now
+        replay.queue_passes(
+            number, kernel, choice.function(kernel), int(steps) // kernel.solution.plan.depth + 2
+        )
 
     def stop(self, values: dict[Any, Any]) -> None:
         """No further step joins a pass."""

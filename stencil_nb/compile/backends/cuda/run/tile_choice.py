@@ -82,6 +82,11 @@ class TileChoice:
             worker.submit(self._job)
 
     @property
+    def is_compiling(self) -> bool:
+        """Or has yet to begin to."""
+        return self._tuner is None
+
+    @property
     def is_on_trial(self) -> bool:
         return bool(self._tuner and self._tuner.on_trial)
 

@@ -154,7 +154,7 @@ class Pass:
         self._widest = max(node.words for node in wavefront.nodes)
         masked = [n for n in wavefront.computed if n.stage and PLANES in n.stage.spread]
         self._masked_words = sum(node.words + 1 for node in masked)
-        """A select for each word, and a test, in the stages that a tile at the grid's side runs in each plane."""
+        """A select for each word and a test, for the stages that a tile at a side runs in every plane."""
         self._loaded = [node.buffer.dtype.itemsize for node in wavefront.loaded]
         self._stored = [name.dtype.itemsize for name in wavefront.memories.stored]
         self._stored += [stage.statement.target.dtype.itemsize for stage in stages if stage.is_probe]

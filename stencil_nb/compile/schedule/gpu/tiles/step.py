@@ -219,9 +219,9 @@ class Step:
             return
         value, is_field = self._resolved(statement.value), self.grid.is_field(memory)
         if is_temporary and not is_field:
-            if not statement.covers_target:
+            if (in_elements := _axes_from_elements(statement)) is None:
                 raise Obstacle(f"{memory.label} has not the grid's shape, and is set in parts")
-            self._formulas[memory] = value
+            self._formulas[memory] = walk.reindex(value, in_elements)
             return
         is_probe = not is_temporary and memory not in self._classes and memory not in self._read
         is_probe &= not is_field or bool(walk.index_operands(target))
@@ -233,7 +233,7 @@ class Step:
         self._require_one_writer(stage)
         if not is_probe:
             made = ir.Buffer(memory.name, *memory.layout, stands_for=memory.users_name)
-            is_whole = statement.shape == memory.shape and target.indices == ir.identity(len(memory.shape))
+            is_whole = _axes_from_elements(statement) is not None
             previous = self._values.get(memory, None if is_temporary else memory)
             stage = replace(
                 stage,
@@ -317,6 +317,18 @@ class Step:
             if not self.grid.is_field(name) or value in self._allocated or name in from_memory:
                 raise Obstacle(f"{name.label} names another array in each step, and is not a field")
         return following
+
+
+def _axes_from_elements(statement: ir.Assign) -> tuple[ir.Index, ...] | None:
+    """The statement's axes in terms of its target's, if it sets each element of that once."""
+    buffer, axes = statement.target.buffer, [ir.Index()] * len(statement.shape)
+    for own, index in enumerate(statement.target.indices):
+        match index:
+            case ir.Index(0, ((ir.Axis(number), 1),)) if statement.shape[number] == buffer.shape[own]:
+                axes[number] = ir.Index.of(ir.Axis(own))
+            case _ if buffer.shape[own] > 1:
+                return None
+    return tuple(axes) if math.prod(statement.shape) == buffer.size else None
 
 
 def _spread(place: Place) -> dict[int, int]:

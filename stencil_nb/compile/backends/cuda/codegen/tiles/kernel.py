@@ -77,10 +77,8 @@ class TileKernel:
         code.add(f"    {', '.join(kinds)}> Tile;")
         if tiles.has_rows or plan.warps == 1:
             code.add("const Index number = blockIdx.x;")
-        else:  # The shuffle shows the compiler that a warp's lanes all branch alike.
-            code.add(
-                f"const Index number = Index(blockIdx.x) * {plan.warps} + tiles::from_lane(threadIdx.x / 32, 0);"
-            )
+        else:
+            code.add(f"const Index number = Index(blockIdx.x) * {plan.warps} + tiles::warp_in_block();")
             code.add(f"if (number >= {code.lift('tiles', 'tile_count', tiles.count(chunk))}) return;")
         across = code.lift("across", "tiles_across", tiles.counts[COLUMNS])
         down = code.lift("down", "tiles_down", tiles.counts[ROWS]) if tiles.has_rows else "1"
@@ -114,7 +112,7 @@ class TileKernel:
 
     def _loaders(self) -> None:
         code = self.code
-        with code.under(f"if (tiles::from_lane(threadIdx.x / 32, 0) >= {self._scope.plan.warps})"):
+        with code.under(f"if (tiles::warp_in_block() >= {self._scope.plan.warps})"):
             with code.under("for (Index front = turns.first; front < turns.last; front++)"):
                 write_loaders_turn(self._scope)
             code.add("grid::wait_for_copies<0>();")

@@ -98,6 +98,9 @@ template <class T> DEVICE T from_lane(T value, int lane) {
     else return T(__shfl_sync(~0u, int(value), lane));
 }
 
+// The shuffle shows the compiler that a warp's lanes all branch alike on it.
+DEVICE int warp_in_block() { return from_lane(int(threadIdx.x / LANES), 0); }
+
 // Rounded down, unlike C's.
 DEVICE constexpr int quotient(int a, int b) { return (a - (a < 0 ? b - 1 : 0)) / b; }
 DEVICE constexpr int modulo(int a, int b) { return a - quotient(a, b) * b; }

@@ -1,8 +1,8 @@
 """Source for a turn of the wavefront, in which each field loads a plane and each stage computes one.
 
 A turn has two forms, on the same queues of registers. In a tile's *plain* planes, where it touches no edge,
-source or probe, only the bulk stages run, with no tests. The other form runs every stage, under a mask. It also
-serves a pass that is short of its depth.
+source or probe, only the bulk stages run, with no tests. The other form runs every stage, under a mask. It
+also serves a pass that is short of its depth.
 """
 
 import contextlib
@@ -181,7 +181,6 @@ class Turn:
                 with scope.under(["inside(r, c)"] * is_masked):
                     code.add(f"{target} = {code.expression(statement.value, element)};")
             else:  # A select is cheaper than a branch.
-                code.add(
-                    f"const {type_name(node.buffer.dtype)} value = {code.expression(statement.value, element)};"
-                )
+                value = code.expression(statement.value, element)
+                code.add(f"const {type_name(node.buffer.dtype)} value = {value};")
                 code.add(f"if (inside(r, c)) {target} = value;")
