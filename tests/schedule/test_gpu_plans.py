@@ -6,9 +6,8 @@ import re
 
 import numpy as np
 import pytest
-from support.gpu_plans import LARGE, chosen_kernel, large_module
 
-from stencil_nb.compile.backends.cuda.codegen.tiles.selection import without_tiles
+from benchmarks.gpu_plans import LARGE, built_kernel, chosen_kernel, large_module, modelled_gain
 from stencil_nb.compile.backends.cuda.devices import nvrtc
 from stencil_nb.compile.schedule.bounds import Bounds, Domain, Producer, is_covered
 from stencil_nb.compile.schedule.gpu.cards import CARDS
@@ -51,11 +50,7 @@ def test_a_box_is_covered_if_each_of_its_cells_is():
 
 def gain(name, card, dtype=None):
     module = large_module(name, dtype=dtype)
-    kernel, single = (
-        chosen_kernel(module, card),
-        without_tiles(module, *module.control.tiled, CARDS[card].properties),
-    )
-    return single.seconds / kernel.solution.estimate.seconds if kernel else 1
+    return modelled_gain(module, chosen_kernel(module, card), card)
 
 
 def test_on_a_t4_blocking_pays_in_float32_and_hardly_in_float64():
@@ -129,7 +124,7 @@ def test_nvrtc_builds_the_chosen_plan_with_no_spills(name, card):
     if not os.environ.get("CI"):
         pytest.importorskip("cupy")
     architecture, module = CARDS[card].architecture, large_module(name)
-    kernel = chosen_kernel(module, card, lambda source: nvrtc.spills(source, architecture))
+    kernel = built_kernel(module, card)
     assert kernel or card == "T4"
     for source in [module.source, *([module.source_with(kernel)] if kernel else [])]:
         compiled = nvrtc.compile_source(source, architecture, False)

@@ -1,5 +1,6 @@
 """Overlapped tiles: what runs in them, that the results are NumPy's, and when a run keeps them."""
 
+import gc
 import re
 import signal
 import time
@@ -7,10 +8,10 @@ import time
 import numpy as np
 import pytest
 from support import stopping
-from support.gpu_plans import chosen_kernel, large_module
 from support.oracle import assert_matches, forget_sites, prepare, usable
 
 import stencil_nb
+from benchmarks.gpu_plans import bytes_of_a_step, chosen_kernel, large_module
 from stencil_nb.bench.cell_files import workload
 from stencil_nb.compile.backends import Request
 from stencil_nb.compile.backends.cuda import availability
@@ -244,6 +245,7 @@ def test_a_run_that_is_stopped_between_passes_has_its_fields_back(target, monkey
 
 
 def test_with_no_memory_for_the_spares_a_loop_runs_without_tiles(emulator, monkeypatch, fresh_sites):
+    gc.collect()
     monkeypatch.setattr(
         emulator, "capacity", emulator.capacity - emulator.free_bytes() + int(2.9 * FIELD.nbytes)
     )
@@ -254,21 +256,6 @@ def test_with_no_memory_for_the_spares_a_loop_runs_without_tiles(emulator, monke
     assert report.kernels[0].schedule.startswith("depth=1, because the device has no memory")
 
 
-def bytes_of_a_step(emulator, name, size, steps, schedule, by_blocks):
-    """The difference between two runs leaves out the last step, which has no tiles."""
-    counts = []
-    for extra in (0, steps):
-        cell, namespace = workload(name, (size, 1 + extra))
-        with emulator.counting() as traffic:
-            stencil_nb.run(cell, namespace(), EMULATED, strict=True, schedule=schedule)
-        counts.append(
-            traffic.read_by_blocks + traffic.written_by_blocks
-            if by_blocks
-            else traffic.read + traffic.written
-        )
-    return (counts[1] - counts[0]) / steps
-
-
 @pytest.mark.parametrize(
     ("name", "size", "share"),
     [("jacobi2d", 300, 1 / 3), pytest.param("heat3d", 88, 0.6, marks=pytest.mark.slow)],
@@ -276,16 +263,13 @@ def bytes_of_a_step(emulator, name, size, steps, schedule, by_blocks):
 def test_the_chosen_plan_moves_a_share_of_the_bytes(emulator, name, size, share):
     """Tiles are taken to share no cache, and the single pass to have a perfect one."""
     solution = chosen_kernel(large_module(name), "H100").solution
-    steps = 2 * solution.plan.depth
-    tiled = bytes_of_a_step(emulator, name, size, steps, solution.settings, by_blocks=True)
-    assert tiled < share * bytes_of_a_step(emulator, name, size, 2, "depth=1", by_blocks=False)
+    _, tiled = bytes_of_a_step(name, size, 2 * solution.plan.depth, solution.settings)
+    assert tiled < share * bytes_of_a_step(name, size, 2, "depth=1")[0]
 
 
 def test_recomputing_moves_each_staggered_field_once_each_way(emulator):
-    array = 8 * 40**3
-    apart = bytes_of_a_step(emulator, "acoustic3d", 40, 2, "depth=1", by_blocks=False) / array
-    fused = bytes_of_a_step(emulator, "acoustic3d", 40, 2, "depth=1,cells=1", by_blocks=False) / array
-    assert (round(apart), round(fused)) == (12, 8)
+    apart, fused = (bytes_of_a_step("acoustic3d", 32, 2, each)[0] for each in ("depth=1", "depth=1,cells=1"))
+    assert (round(apart / (8 * 32**3)), round(fused / (8 * 32**3))) == (12, 8)
 
 
 @pytest.fixture

@@ -6,18 +6,23 @@ from stencil_nb.compile.backends.cuda.codegen.module import Module
 from stencil_nb.compile.backends.cuda.codegen.tiles.gathering import TiledPhase
 from stencil_nb.compile.backends.cuda.codegen.tiles.kernel import TileKernel
 from stencil_nb.compile.schedule.gpu.cards import Properties
-from stencil_nb.compile.schedule.gpu.tiles.model import Estimate, single_pass
+from stencil_nb.compile.schedule.gpu.tiles.model import Estimate, Plan, single_pass
 from stencil_nb.compile.schedule.gpu.tiles.solver import Solution, distance, solve
 
 _LEAST_GAIN = 1.15
 """Tiles that the model finds less than this much faster than a single pass are not worth compiling."""
-_RIVAL = 1.5
+_RIVAL = 2
 """A plan that takes this many times the best one's time gets no trial."""
 _MORE_SPARE_REGISTERS = 8
 
 
 def without_tiles(module: Module, phase: TiledPhase, card: Properties) -> Estimate:
     return single_pass([source.kernel for source in module.replaced_by(phase)], card)
+
+
+def _are_alike(one: Plan, other: Plan) -> bool:
+    shallower, deeper = sorted((one.depth, other.depth))
+    return one.is_staged == other.is_staged and 4 * shallower > 3 * deeper
 
 
 def best_kernels(
@@ -43,7 +48,7 @@ def best_kernels(
         is_tight = (
             plan.depth in spilling and solution.spare_registers < spilling[plan.depth] + _MORE_SPARE_REGISTERS
         )
-        if is_tight or any((s.plan.depth, s.plan.is_staged) == (plan.depth, plan.is_staged) for s in taken):
+        if is_tight or any(_are_alike(plan, other.plan) for other in taken):
             continue
         kernel = TileKernel(phase, solution, module.layout)
         if spills(module.source_with(kernel)):
