@@ -172,6 +172,16 @@ def test_a_full_card_is_tried_again_in_the_next_run(world, fake):
     assert run(SMOOTH).target == "cupy"
 
 
+def test_a_card_that_stays_full_is_tried_seldom(world, fake):
+    fake.emulator.capacity, world.visit = 3000, 1.0
+    assert [run(SMOOTH).target for _ in range(4)] == ["numba"] * 4 and world.starts == 3
+
+
+def test_an_overflow_on_the_gpu_warns(world, fake):
+    report = run("for n in range(nt):\n    u *= 1e10\n    v += 1")
+    assert report.target == "cupy" and world.ran["gpu"] > 20
+
+
 def fail_from(fake, action, count, error=RuntimeError):
     """As on a card, every later call fails too. Returns the calls that were counted."""
     seen = []
@@ -188,7 +198,7 @@ def fail_from(fake, action, count, error=RuntimeError):
 def forget_the_trouble():
     for choices in gpu_choice._choices.values():
         for choice in choices.values():
-            choice.trouble = ""
+            choice.trouble, choice.next_try = "", 0.0
 
 
 @pytest.mark.parametrize("action", ["alloc", "up", "launch", "down"])

@@ -166,7 +166,7 @@ def make(is_hip=False):
         by_pointer[stream].queue.append(lambda: ctypes.memset(ptr, value, size))
 
     class ndarray:
-        """It can be cut, summed and given to a ufunc, but has no operators: what is not compiled fails."""
+        """It has only what sampling and the search for NaNs need, so what is not compiled fails."""
 
         __module__ = "cupy"
         device = Device(0)
@@ -195,6 +195,12 @@ def make(is_hip=False):
             """The back end looks for infinities by it."""
             cupy.log["waits"] += 1
             return self._view.sum()
+
+        def __ne__(self, other):
+            return np.not_equal(self, other)
+
+        def __sub__(self, other):
+            return np.subtract(self, other)
 
         def get(self):
             cupy.log["down"] += self._view.nbytes

@@ -93,7 +93,7 @@ class GpuChoice:
         """The seconds that the last few have spent on starting and ending."""
         self.longest_launch = math.inf
         """In iterations, if something keeps handing the loop back to Python."""
-        self.trouble = ""
+        self.trouble, self.next_try = "", -math.inf
         self.is_possible = all(call.routine.meaning for call in walk.calls(lowered.program.body))
         self.build: Build | None = None
         self._job: Job[Build] | None = None

@@ -34,11 +34,12 @@ now = time.perf_counter
 def start_timed(session: Session, ready: Ready, choice: GpuChoice, iterations: int) -> Running:
     """On the GPU if that pays and works, and otherwise on the CPU."""
     if _should_visit(session, choice, iterations):
+        began = now()
         try:
             return OnTheGpu(session, ready, choice, iterations)
         except Exception as error:
             session.mirrors.discard()
-            _give_up(session, choice, error)
+            _give_up(session, choice, error, now() - began)
     return OnTheCpu(session, ready, choice, iterations)
 
 
@@ -47,15 +48,16 @@ def _should_visit(session: Session, choice: GpuChoice, most_iterations: int) -> 
     pays = choice.pays(min(tier_up.loops[-1].left, most_iterations))
     if choice.trouble:
         tier_up.gpu_trouble = choice.trouble
-    return pays and choice not in tier_up.too_large_for_the_gpu
+    return pays and choice not in tier_up.too_large_for_the_gpu and now() >= choice.next_try
 
 
-def _give_up(session: Session, choice: GpuChoice, error: BaseException) -> None:
-    """Memory may be free again by the next run."""
+def _give_up(session: Session, choice: GpuChoice, error: BaseException, wasted_seconds: float) -> None:
+    """Memory may be free again by a later run."""
     tier_up = cast(TierUp, session.tier_up)
     tier_up.gpu_trouble = trouble_from(error)
     if isinstance(error, MemoryError):
         tier_up.too_large_for_the_gpu.add(choice)
+        choice.next_try = now() + _VISIT_OVER_TRANSFERS * wasted_seconds
     else:
         choice.trouble = tier_up.gpu_trouble
     session.report.target, session.recorder.record.device = session.options.target, None
@@ -193,7 +195,7 @@ class OnTheGpu(_Timed):
         session, ready, handover = self._session, self._on_the_cpu, self.batches.handover
         self._has_failed, self.ready, self._tallied = True, ready, 0
         session.mirrors.discard()
-        _give_up(session, self._choice, error)
+        _give_up(session, self._choice, error, now() - self._began)
         self._routine = routine = Routine(session, ready)
         routine.policy = None  # The warnings have been given.
         self.launch = launch = self._start(ready.build.main, ready.lowered.capture.arrays)

@@ -49,7 +49,7 @@ static void prepare(Context& context, char* stack, long size, void (*entry)()) {
 #endif
 
 struct Fiber {
-    static constexpr long STACK_BYTES = 1 << 17;
+    static constexpr long STACK_BYTES = 33 << 12;  // An odd count of pages spreads them over the TLB.
     Context context;
     char* stack;
     long size;
