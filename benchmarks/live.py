@@ -1,16 +1,24 @@
 """What `--live` costs a run with no browser, and how far a browser's picture lags. Usage: live.py cost|lag"""
 
 import os
+import re
 import shutil
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from harness import describe_machine, race, ratios, spread
+from harness import Stopwatch, describe_machine, print_header, print_row, ratios, spread
+from jupyter_client.manager import start_new_kernel
 
-from stencil_nb.bench.cell_files import workload
+from stencil_nb.bench.cell_files import WORKLOADS
 
+ROUNDS = 6
+CASES = (
+    ("heat3d", (256, 400), "T", "--live T"),
+    ("jacobi2d", (4096, 720), "u", "--live u"),
+    ("cavity_small", (41, 40_000), "w", "--live w"),
+)
 CLOCKED = """%%stencil --live u
 for step in range(10**9):
     u[1:-1] += 0.1 * (u[2:] - 2 * u[1:-1] + u[:-2])
@@ -25,30 +33,44 @@ SHOWN_CLOCK = """Object.getOwnPropertySymbols(globalThis)
 
 
 def cost():
-    from IPython.core.interactiveshell import InteractiveShell
+    """In a real kernel, from the request until all its messages have arrived. No browser draws them."""
+    manager, client = start_new_kernel(kernel_name="python3")
 
-    shell = InteractiveShell.instance()
-    shell.run_line_magic("load_ext", "stencil_nb")
-    shell.parent_header = {"content": {"allow_stdin": True}, "metadata": {"cellId": "cell"}}
-    shell.display_pub.publish = lambda *args, **keywords: None
-    for name, field, size in (
-        ("heat3d", "T", (256, 400)),
-        ("jacobi2d", "u", (4096, 720)),
-        ("cavity_small", "w", (41, 40_000)),
-    ):
-        cell, namespace = workload(name, size)
-
-        def run(options, variables, cell=cell):
-            # The helpers' globals have to be the shell's.
-            shell.user_module = type("Module", (), {})()
-            shell.user_module.__dict__ = shell.user_ns = variables
-            shell.run_cell_magic("stencil", f"-q -t numba {options}", cell)
-
-        contenders = {"plain": lambda v: run("", v), "live": lambda v, field=field: run(f"--live {field}", v)}
-        times = race(contenders, namespace, [field], 6)
-        print(
-            f"| `{name}` | {spread(times['plain'], ' s')} | {spread(ratios(times['live'], times['plain']))} |"
+    def execute(code):
+        reply = client.execute_interactive(
+            code, allow_stdin=True, store_history=False, output_hook=messages.append
         )
+        assert reply["content"]["status"] == "ok", reply["content"]
+
+    messages = []
+    try:
+        execute("%load_ext stencil_nb\nimport hashlib")
+        print_header("Workload", "Options", "Time without", "Time with, over that", "Frames a second")
+        for name, size, field, options in CASES:
+            setup, cell = re.split(r"(?m)^# %% stencil.*\n", WORKLOADS[name].read_text(encoding="utf-8"))
+            times, frames, answers = {"": [], options: []}, [], set()
+            # Two rounds warm up, since the schedule tunes itself. The order alternates.
+            for number in range(-2, ROUNDS):
+                for flags in list(times)[:: -1 if number % 2 else 1]:
+                    execute(f"size = {size}\n{setup}")
+                    messages.clear()
+                    with (stopwatch := Stopwatch()):
+                        execute(f"%%stencil -t numba {flags}\n{cell}")
+                    states = (each["content"].get("data", {}).get("state", {}) for each in messages)
+                    sent = sum(bool(state.get("frames")) for state in states)
+                    assert bool(sent) == bool(flags), "the panel has to be on the one side only"
+                    if number >= 0:
+                        times[flags].append(stopwatch.seconds)
+                        frames += [sent / stopwatch.seconds] * bool(flags)
+                    messages.clear()
+                    execute(f"print(hashlib.sha256({field}.tobytes()).hexdigest(), end='')")
+                    answers.add("".join(each["content"].get("text", "") for each in messages))
+            assert len(answers) == 1, f"the runs disagree about {field}"
+            ratio = spread(ratios(times[options], times[""]))
+            print_row(f"`{name}` {size}", f"`{options}`", spread(times[""], " s"), ratio, spread(frames))
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel()
 
 
 def lag():

@@ -17,7 +17,7 @@ _NOTHING = {"text/plain": ""}
 # Where JupyterLab has no kernel for a widget, it leaves "Error displaying widget" in its place.
 _HIDE_A_DEAD_PANEL = """if (typeof element !== "undefined") element.innerHTML = `<style class="stencil-tidy">
 .jp-OutputArea-child:has(.stencil-tidy),
-.jp-OutputArea-child:has(.stencil-tidy) + :has(> [data-mime-type*="widget-view"]):not(:has(.stencil-panel)) {
+.jp-OutputArea-child:has(.stencil-tidy) + :not(:has(.jp-OutputArea-output *)) {
   display: none !important;
 }</style>`;"""
 

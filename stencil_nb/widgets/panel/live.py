@@ -15,7 +15,7 @@ from stencil_nb.widgets.sampling.recording import Recording
 _FRAME_SECONDS = 0.2
 _DRAWING_SHARE = 0.03
 """Frames come further apart where they would take more of the time than this."""
-_STEPS_LOST = 2
+_STEPS_LOST = 4
 """To a frame, where steps share passes over memory: it cuts one short, and its own step has another."""
 _LONGEST_WAIT_FOR_STEPS = 2.0
 _FEWEST_FRAMES = 25
