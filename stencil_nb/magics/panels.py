@@ -69,7 +69,8 @@ class Panels:
     ) -> Iterator[Session]:
         """Unless it `is_watched`, the run leaves only its last picture."""
         recording, painter = Recording(view), Painter(view.colour_maps)
-        panel = self._new(key, options, source.text, Viewer(recording, painter)) if is_watched else None
+        viewer = Viewer(recording, painter) if is_watched else None
+        panel = self._new(key, options, source.text, viewer) if viewer else None
         feed = LiveFeed(recording, panel, ChainMap(self._shell.user_ns, self._shell.user_global_ns))
         session = feed.session = Session(options, observer=feed)
         session.observed_names = recording.names_read
@@ -82,14 +83,14 @@ class Panels:
             raise
         finally:
             feed.finish(session.report, failure)
-            picture = last_picture(recording, painter)
-            if saved:
-                saved.show(picture)
+            if saved and viewer:
+                viewer.on_restyled = lambda: saved.show_picture(last_picture(recording, painter))
+                viewer.on_restyled()
             else:
                 faults = [plot for plot in recording.history.moments[-1].plots if isinstance(plot, str)]
                 for fault in *faults, *recording.warnings:
                     print(fault, file=sys.stderr)
-                if picture:
+                if picture := last_picture(recording, painter):
                     display(picture, raw=True)
 
     def background(

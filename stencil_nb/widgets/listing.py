@@ -11,7 +11,7 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
 from stencil_nb.runtime.session.listings import title
 from stencil_nb.runtime.session.report import Report
-from stencil_nb.runtime.session.wording.layout import fold
+from stencil_nb.runtime.session.wording.layout import fold, monospaced
 
 
 def _editor_colour(role: str, fallback: str) -> str:
@@ -70,5 +70,5 @@ class Stages:
 
     def _repr_html_(self) -> str:
         first, *lower = self.listings
-        folded = (fold(title(each.name), each._repr_html_()) for each in lower)
-        return "".join([first._repr_html_(), *folded])
+        folded = (fold(title(each.name), monospaced(each._repr_html_())) for each in lower)
+        return "".join([monospaced(first._repr_html_()), *folded])

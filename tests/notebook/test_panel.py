@@ -1,5 +1,6 @@
 """The Python side of `--live`."""
 
+import base64
 import html
 import io
 import os
@@ -131,9 +132,10 @@ def test_an_expression_is_plotted_and_a_fast_run_can_be_replayed_and_saved(live)
 @pytest.mark.parametrize(("stopped_at", "left_at"), [(MAX_FRAMES - 3, MAX_FRAMES), (50, 50)])
 def test_a_replay_that_runs_out_ends_on_the_last_frame_and_a_paused_one_stays(live, stopped_at, left_at):
     replay = live(f"%%stencil --live u\n{COUNT}", u=np.zeros(3)).viewer._replay
-    replay.set_state({"playing": True})
+    playing = "playing" if replay.has_trait("playing") else "_playing"  # In ipywidgets 7.
+    replay.set_state({playing: True})
     assert replay.value == 0 and replay.step > 3
-    replay.set_state({"playing": False, "value": stopped_at})
+    replay.set_state({playing: False, "value": stopped_at})
     assert replay.value == left_at
 
 
@@ -279,3 +281,19 @@ def test_a_sweep_says_which_size_it_left(run, shell, before, n, words):
     table = shell.user_ns["table"]
     for shown in repr(table), text_of(table._repr_html_()):
         assert f"The variables now hold the result of one run in NumPy, with {words}." in shown
+
+
+@pytest.mark.parametrize("option", ["", "--panel"])
+def test_the_saved_picture_takes_the_colours_that_are_chosen(shell, live, monkeypatch, option):
+    shown = []
+    monkeypatch.setattr(shell.display_pub, "publish", lambda data, **_: shown.append(data.get("image/png")))
+    panel = live(f"%%stencil -t numpy --live u {option}\n{COUNT}", u=np.eye(4))
+
+    def is_inferno():
+        picture = PIL.Image.open(io.BytesIO(base64.b64decode([png for png in shown if png][-1])))
+        return (np.asarray(picture) == (252, 254, 164)).all(axis=-1).sum() > 1000
+
+    wait_until(panel, lambda: any(shown))
+    assert is_inferno()
+    panel.viewer.colours.label = "gray"
+    wait_until(panel, lambda: not is_inferno())

@@ -120,22 +120,23 @@ class Comparison:
     def _repr_html_(self) -> str:
         """With only the elements that an export keeps: see `wording/layout.py`."""
         head, *rows = self._table()
-        lines = ["".join(f"<td><b>{html.escape(cell)}</b></td>" for cell in head)]
         charted = head.index("T_eff, GB/s" if self.swept else "Speed-up")
         figures = [(row.throughput if self.swept else row.speedup) or 0 for row in self.rows]
+
+        def cell(column: int, markup: str) -> str:
+            side = "left" if column == charted else "right"
+            return f'<td style="text-align: {side}; white-space: nowrap">{markup}</td>'
+
+        lines = ["".join(cell(column, f"<b>{html.escape(text)}</b>") for column, text in enumerate(head))]
         for texts, figure in zip(rows, figures, strict=True):
-            cells = [f"<td>{html.escape(text)}</td>" for text in texts]
+            cells = [cell(column, html.escape(text)) for column, text in enumerate(texts)]
             if spare := len(head) - len(texts):
-                cells[-1] = (
-                    f'<td colspan="{spare + 1}" style="text-align: left">{html.escape(texts[-1])}</td>'
-                )
+                error = html.escape(texts[-1])
+                cells[-1] = f'<td colspan="{spare + 1}" style="text-align: left">{error}</td>'
             elif figure:
-                bar = _bar(figure / max(figures))
-                cells[charted] = (
-                    f'<td style="text-align: left; white-space: nowrap">{bar}{texts[charted]}</td>'
-                )
+                cells[charted] = cell(charted, _bar(figure / max(figures)) + texts[charted])
             lines.append("".join(cells))
-        table = f'<table style="font-size: 1.05em">{"".join(f"<tr>{line}</tr>" for line in lines)}</table>'
+        table = f'<table style="font-size: 1em">{"".join(f"<tr>{line}</tr>" for line in lines)}</table>'
         data = base64.b64encode(self.to_csv().encode()).decode()
         link = f'<a download="comparison.csv" href="data:text/csv;base64,{data}">Download CSV</a>'
         notes = f"<div><b>{html.escape(self.left)}</b></div><div>{html.escape(self._note())} {link}</div>"
@@ -143,5 +144,5 @@ class Comparison:
 
 
 def _bar(share: float) -> str:
-    size = f"width: {max(12 * share, 0.1):.2f}em; height: 0.85em; margin-right: 0.5em"
+    size = f"width: {max(9 * share, 0.1):.2f}em; height: 0.85em; margin-right: 0.5em"
     return f'<span style="display: inline-block; {size}; background-color: #2f8be6"></span>'

@@ -51,6 +51,8 @@ class SavedOutput:
         for handle in self._handles:
             handle.display(_NOTHING, raw=True)
 
-    def show(self, *outputs: dict[str, str] | None) -> None:
-        for handle, output in zip(self._handles, outputs, strict=True):
-            handle.update(output or _NOTHING, raw=True)
+    def show_picture(self, picture: dict[str, str] | None) -> None:
+        self._handles[0].update(picture or _NOTHING, raw=True)
+
+    def show_report(self, report: dict[str, str] | None) -> None:
+        self._handles[1].update(report or _NOTHING, raw=True)

@@ -114,7 +114,7 @@ def sweep(comparison: Comparison) -> bytes:
     sizes = list(dict.fromkeys(str(row.size) for row in comparison.rows))
     across = Span(comparison.swept, -0.3, len(sizes) - 0.7, names=sizes)
     up = Span("GB/s", 0, 1.1 * max(rate for _, _, rate in points))
-    chart = Chart(f"T_eff over {comparison.swept}", (min(max(70 * len(sizes), 560), 1100), 240), across, up)
+    chart = Chart("T_eff", (min(max(70 * len(sizes), 560), 1100), 240), across, up)
     targets = list(dict.fromkeys(target for target, _, _ in points))
     for target in targets:
         line = np.array([(sizes.index(size), rate) for name, size, rate in points if name == target])

@@ -74,6 +74,7 @@ class BackgroundRun:
         self._saving_due = 0.0
         self.speed.observe(lambda change: self._set_speed(), "value")
         self._viewer.when_still = self._when_still
+        self._viewer.on_restyled = lambda: self._between_steps(lambda progress: self._save_picture())
         buttons = [self.play.add_class("stencil-play"), self.step, self.reset, self.write, self.speed]
         panel.attach_run(buttons, self.sliders, self.mailbox, self._on_options, player.close)
 
@@ -100,6 +101,7 @@ class BackgroundRun:
         def act(progress: Progress | None) -> None:
             action()
             self.mailbox.post("run", self._show)
+            self._save_picture()
 
         self._between_steps(act)
 
@@ -149,14 +151,16 @@ class BackgroundRun:
         self.mailbox.post("code", lambda: self._panel.update_code(report))
         self.mailbox.post("run", self._show)
 
+    def _save_picture(self) -> None:
+        if self._recording.history.moments:
+            picture = last_picture(self._recording, self._painter)
+            self.mailbox.post("picture", lambda: self._saved.show_picture(picture))
+
     def _save(self, report: Report) -> None:
-        picture = last_picture(self._recording, self._painter)
-        words = (
-            {"text/html": report._repr_html_(), "text/plain": repr(report)}
-            if report.steps or self._has_ended
-            else None
-        )
-        self.mailbox.post("saved", lambda: self._saved.show(picture, words))
+        self._save_picture()
+        has_run = report.steps or self._has_ended
+        words = {"text/html": report._repr_html_(), "text/plain": repr(report)} if has_run else None
+        self.mailbox.post("report", lambda: self._saved.show_report(words))
         self._saving_due = time.monotonic() + _SAVING_SECONDS
 
     def on_progress(self, progress: Progress) -> None:

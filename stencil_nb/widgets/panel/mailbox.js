@@ -13,8 +13,8 @@ function initialize({ model }) {
   }
 
   function ask() {
+    model.send("any"); // It throws once the kernel has gone, which ends the asking.
     askAfter(PATIENCE_MILLISECONDS);
-    model.send("any");
   }
 
   model.on("msg:custom", () => askAfter(PAUSE_MILLISECONDS));

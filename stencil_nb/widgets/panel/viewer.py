@@ -31,6 +31,8 @@ class Viewer(ipywidgets.VBox):
         self.recording, self._painter = recording, painter
         self.when_still: Callable[[Callable[[], None]], None] = self._at_once
         """Does something at a time when the fields can be read, and then draws."""
+        self.on_restyled: Callable[[], None] = lambda: None
+        """The newest frame now looks different, and so should the picture for a saved notebook."""
         self.error = ""
         self._lock = threading.RLock()
         self._is_updating = False
@@ -76,6 +78,7 @@ class Viewer(ipywidgets.VBox):
     def _at_once(self, action: Callable[[], None]) -> None:
         action()
         self.draw()
+        self.on_restyled()
 
     def show_warnings(self) -> None:
         self.warning.value = html.escape("\n".join(filter(None, [self.error, *self.recording.warnings])))
@@ -128,6 +131,7 @@ class Viewer(ipywidgets.VBox):
         with self._lock:
             self._painter.colour_maps = change.new
             self._show()
+        self.on_restyled()
 
     def _on_fixed(self, change: Any) -> None:
         with self._lock:

@@ -68,5 +68,10 @@ def _bar(spent: TimeSpent) -> str:
     return f'<span style="white-space: nowrap; margin-right: 0.6em">{parts}</span>'
 
 
+def monospaced(markup: str) -> str:
+    """In an export, a `pre` element has the font of code only inside this class."""
+    return f'<div class="jp-RenderedText" style="padding: 0">{markup}</div>'
+
+
 def _block(text: str) -> str:
-    return f'<pre style="white-space: pre-wrap; margin: 0.3em 0">{escape(text)}</pre>' if text else ""
+    return text and monospaced(f'<pre style="white-space: pre-wrap; margin: 0.3em 0">{escape(text)}</pre>')
