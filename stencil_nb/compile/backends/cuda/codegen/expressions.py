@@ -42,10 +42,10 @@ _KEYWORDS = """
     namespace new noexcept not_eq nullptr operator or_eq private protected public register reinterpret_cast
     requires restrict short signed sizeof static static_assert static_cast struct switch template this
     thread_local throw true typedef typeid typename typeof union unsigned using virtual void volatile wchar_t
-    xor xor_eq blockDim blockIdx gridDim threadIdx warpSize FOR_CELLS
+    xor xor_eq blockDim blockIdx gridDim threadIdx warpSize FOR_CELLS DEVICE
 """
 KEYWORDS = _KEYWORDS.split()
-"""Those of C++ and CUDA that Python lacks, and our own macro."""
+"""Those of C++ and CUDA that Python lacks, and our own macros."""
 
 
 def type_name(dtype: np.dtype) -> str:
