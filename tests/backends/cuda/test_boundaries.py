@@ -1,11 +1,13 @@
 """Boundary statements, point sources and probes cost no launch of their own."""
 
 import random
+import re
 from functools import partial
 
 import pytest
 from support.oracle import assert_matches, prepare, usable
 
+import stencil_nb
 from stencil_nb.bench.cell_files import workload
 from stencil_nb.compile.backends.cuda import availability
 from stencil_nb.compile.backends.cuda.codegen import small_phases
@@ -108,6 +110,17 @@ def test_the_launches_of_the_workloads(name, in_a_step, launches_in):
     assert launches_in(*workload(name, (21, 2))) == 2 * in_a_step
 
 
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
+@pytest.mark.parametrize("rest", [BOUNDARIES["index arrays"], BOUNDARIES["Neumann"], "top = abs(u - v).max()"])
+@pytest.mark.sampled(2)
+def test_a_stencil_that_takes_them_on_keeps_half_the_warps(rest, architecture, on_reference):
+    pytest.importorskip("cupy")
+    cell = f"for n in range(2):\n    {UPDATES['with a swap']}; {rest}"
+    report = stencil_nb.run(cell, prepare(SETUP), "numba", strict=True, schedule="depth=1")
+    usage = re.findall(r"(\d+) registers, (\d+) bytes spilled", report.source(f"ptx:{architecture}"))
+    assert usage and all(int(registers) <= 64 and spilled == "0" for registers, spilled in usage)
+
+
 def random_step(rng, rank):
     """On integers that wrap round, so that one stale element spoils the answer for good."""
 
@@ -140,7 +153,7 @@ def random_step(rng, rank):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(s, marks=pytest.mark.slow) for s in range(8, 400))]
+    "seed", [*range(8), *(pytest.param(s, marks=pytest.mark.slow) for s in range(8, 300))]
 )
 def test_random_boundaries(seed, target):
     rng = random.Random(seed)

@@ -36,7 +36,7 @@ TOTAL_BYTES = 32
 
 class KernelSource:
     block, thread = "blockIdx.x", "threadIdx.x"
-    is_launched = True
+    is_launched = may_unroll = True
     read_only = "const "
     """Marks an array whose loads may take the read-only path."""
 
@@ -126,6 +126,9 @@ class KernelSource:
                 strides = ", ".join(layout.stride_texts(code, symbol))
                 code.add(f"const {array} {name} = {{{layout.field(symbol)}, {{{strides}}}}};")
 
+    def _no_unrolling(self) -> None:
+        self.code.add("#pragma unroll 1")
+
     def _axes(self, ndim: int) -> list[str]:
         return list("ijk"[:ndim]) if ndim <= 3 else [self.code.names.of(n, f"i{n}") for n in range(ndim)]
 
@@ -173,6 +176,8 @@ class KernelSource:
         code, coarsening = self.code, self.code.parameter((number, "coarsening"), "coarsening")
         code.add(f"const Index first = Index({block}) * {coarsening} * grid::THREADS;")
         code.add(f"const Index last = np::minimum<Index>(first + {coarsening} * grid::THREADS, {extent});")
+        if not self.may_unroll:
+            self._no_unrolling()
         with code.under(
             f"for (Index {axis} = first + {self.thread}; {axis} < last; {axis} += grid::THREADS)"
         ):
@@ -200,8 +205,11 @@ class KernelSource:
             queues = queues if self.kernel.loop else register_queues(self.kernel, part, code)
             for stage, own in zip(part.stages, queues, strict=True):
                 self._fill(part, stage, axes, own)
-            if len(walk.loads(*(stage.statement.value for stage in part.stages))) >= _MANY_LOADS:
-                code.add("#pragma unroll 1")
+            if (
+                not self.may_unroll
+                or len(walk.loads(*(s.statement.value for s in part.stages))) >= _MANY_LOADS
+            ):
+                self._no_unrolling()
             with code.under(f"for (Index {axes[0]} = first; {axes[0]} < last; {axes[0]}++)"):
                 self._stages(part, axes, queues)
 

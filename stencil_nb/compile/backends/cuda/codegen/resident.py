@@ -44,6 +44,7 @@ class ResidentFunction(KernelSource):
     """A kernel as a function, which reads its sizes from a table."""
 
     block, thread, read_only, is_launched = "block", "grid::thread()", "", False
+    may_unroll = False
 
     @contextlib.contextmanager
     def _in_each_block(self) -> Iterator[None]:

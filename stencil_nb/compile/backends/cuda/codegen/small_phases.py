@@ -22,10 +22,13 @@ from stencil_nb.compile.backends.cuda.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.cuda.codegen.launch_shape import launch_shape
 from stencil_nb.compile.backends.cuda.devices.protocol import THREADS, Properties
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
 from stencil_nb.compile.schedule.gpu.fusion import GpuKernel
 
 _MOST_BLOCKS = 4
 """The one block takes them in turn."""
+_MOST_LOADS = 8
+"""A kernel with more would need more registers than the large kernel that it joins."""
 _MOST_TURNS = 1024
 _NAME = "go_on_through_small_phases"
 GO_ON_AS_A_BLOCK = f"{_NAME}(state, {{}});"
@@ -42,20 +45,25 @@ def is_small(kernel: GpuKernel, largest_statement: int) -> bool:
     """Both for a block and for this program."""
     boxes = [part.shape for part in kernel.parts]
     fits = sum(launch_shape(box, Properties()).blocks for box in boxes) <= _MOST_BLOCKS
+    fits &= len(walk.loads(*(statement.value for statement in kernel.statements))) <= _MOST_LOADS
     is_plain = not (kernel.loop or any(reduction.kept for reduction in kernel.reductions))
     return fits and is_plain and 4 * max(map(math.prod, boxes)) <= largest_statement
 
 
 class SmallKernel(KernelSource):
-    """A function for one block. Its sizes are members of `State`."""
+    """A function for one block. It is inlined into large kernels, and has to do with their registers.
 
-    block, read_only, is_launched = "block", "", False
+    So its loops are not unrolled, and its sizes stay in `State` until they are needed.
+    """
+
+    block, read_only, is_launched, may_unroll = "block", "", False, False
 
     def _open(self) -> None:
         self._blocks = self.code.parameter("blocks", "blocks", "unsigned")
 
     @contextlib.contextmanager
     def _in_each_block(self) -> Iterator[None]:
+        self._no_unrolling()
         with self.code.under(f"for (unsigned block = 0; block < {self._blocks}; block++)"):
             yield
 
@@ -67,9 +75,9 @@ class SmallKernel(KernelSource):
         code.add("__syncthreads();")
         blocks, values = self.geometry(Properties())
         for key, (kind, name) in code.parameters.items():
-            member = ir.Var(name, ir.INT)
+            member = ir.Var(name, ir.INT if kind == "long long" else layout.index_type)
             layout.constants[member] = blocks if key == "blocks" else values[key]
-            declarations.append(f"    const {kind} {name} = {layout.field(member)};")
+            declarations.append(f"    const auto& {name} = {layout.field(member)};")
         self.source = code.function(f"DEVICE void {self.name}(State* state)", declarations)
 
 

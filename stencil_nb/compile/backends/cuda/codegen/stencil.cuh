@@ -107,6 +107,8 @@ template <class Kind, class T> DEVICE bool over_block(Total<T>& total) {
     for (unsigned width = THREADS / 16; width; width /= 16) {
         __syncthreads();
         if (thread() < width) {
+            // Unrolled whole, it would take more registers than the stencil beside it.
+#pragma unroll 3
             for (int part = 1; part < 16; part++) merge<Kind>(total, totals[thread() + part * width]);
             totals[thread()] = total;
         }
@@ -121,6 +123,7 @@ template <class Kind, class T> DEVICE void hand_in(Total<T> total, void* memory,
 
 // When all have, one block combines them, always in one order. `total` starts as the neutral element.
 template <class Kind, class T> DEVICE void combine(T& destination, Total<T> total, void* memory, unsigned blocks) {
+#pragma unroll 1
     for (unsigned block = thread(); block < blocks; block += THREADS) {
         // Volatile, to pass this multiprocessor's cache.
         union { long long words[sizeof(Total<T>) / 8]; Total<T> total; } other;
