@@ -5,10 +5,14 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 NEWER_PYTHON ?= python3.13
+# Colab's Python if there is one, also behind pyenv. Otherwise Colab's packages go on PYTHON.
+COLAB_PYTHON ?= $(or $(shell PYENV_VERSION=3.13 python3.13 -c 'import sys; print(sys.executable)' 2>/dev/null),$(PYTHON))
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist loadgroup
+# Its packages are compiled to bytecode as they are used, which saves most of the time to install them.
+ON_COLAB := CI= PYTHONDONTWRITEBYTECODE= .venv-colab/bin/python $(PYTEST)
 TESTING := hatchling pytest pytest-timeout pytest-xdist tqdm
 
-.PHONY: lab doctor test-fast test test-all gpu test-install test-lowest test-newer lint
+.PHONY: lab doctor test-fast test test-all gpu test-install test-colab test-colab-all test-lowest test-newer lint
 
 lab: $(READY)
 	$(BIN)/stencil-nb lab $(FOLDER) -- $(ARGS)
@@ -34,7 +38,14 @@ gpu:
 test-install: $(READY)
 	$(BIN)/python $(PYTEST) tests/package/test_installing.py $(ARGS)
 
-# These two have environments of their own, without CuPy or a browser. With CI set, that would be a failure.
+# These have environments of their own, without CuPy or a browser. With CI set, that would be a failure.
+test-colab: .venv-colab/.installed
+	$(ON_COLAB) -m "not slow" tests/colab/on_the_pins.py tests/notebook tests/backends/numba/test_lowering.py $(ARGS)
+
+test-colab-all: .venv-colab/.installed
+	$(ON_COLAB) tests/colab/on_the_pins.py $(ARGS)
+	$(ON_COLAB) -m "not slow" $(ARGS)
+
 test-lowest: .venv-lowest/.installed
 	CI= .venv-lowest/bin/python $(PYTEST) -m "not slow" $(ARGS)
 
@@ -52,6 +63,13 @@ $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e ".[lab,jax,mpi,dev]"
 	$(BIN)/python -m compileall -q stencil_nb
+	touch $@
+
+# stencil_nb is left out: a test installs it, as a user would.
+.venv-colab/.installed: .ci/colab.txt
+	$(COLAB_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --disable-pip-version-check --quiet --no-compile --no-deps -r $<
+	$(@D)/bin/python -m pip install --disable-pip-version-check --quiet --no-warn-conflicts -c $< $(TESTING)
 	touch $@
 
 .venv-lowest/.installed: pyproject.toml .ci/lowest.py

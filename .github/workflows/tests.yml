@@ -46,7 +46,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        goal: [lint, test, test-lowest]
+        goal: [lint, test, test-colab, test-lowest]
     runs-on: ubuntu-latest
     timeout-minutes: 90
     steps:

@@ -64,6 +64,17 @@ def install_command(requirements: Iterable[Requirement], *options: str) -> str:
     return f"{shell.python('-m', 'ensurepip')} && {shell.python('-m', 'pip', *words)}"
 
 
+def reinstall_command(requirements: list[Requirement]) -> str:
+    """Fresh copies of the installed versions, and then whatever is missing.
+
+    Left to itself, `--force-reinstall` takes the newest of everything, which breaks a hosted notebook.
+    """
+    present = [each for each in [*requirements, *declared()] if is_met(each)]
+    present += [need for each in present for need in needs_of(each.name) if is_met(need)]
+    same = [Requirement(f"{each.name}=={installed_version(each.name)}") for each in present]
+    return f"{install_command(same, '--force-reinstall', '--no-deps')} && {install_command(requirements)}"
+
+
 def require(purpose: str, extra: str, *modules: str) -> None:
     """Raise CommandError unless these modules of an extra are there."""
     if missing := [name for name in modules if not importlib.util.find_spec(name)]:

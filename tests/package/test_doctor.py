@@ -73,7 +73,9 @@ def test_a_broken_package_is_a_finding(stand_in, text, said):
     stand_in("llvmlite", text)
     finding = trials.check("numba", False, 600)
     assert finding.verdict is Verdict.FAULT and said in finding.text
-    assert re.search(r"install --force-reinstall .*numba>=", finding.command)
+    for name in ("numba", "llvmlite", "numpy"):
+        same = re.escape(f"{name}=={requirements.installed_version(name)}")
+        assert re.search(rf"install --force-reinstall --no-deps .*{same}.* && .*numba>=", finding.command)
 
 
 def test_a_hang_is_a_finding(stand_in):

@@ -19,7 +19,7 @@ from stencil_nb.commands import shell
 from stencil_nb.commands.doctor.finding import Finding, Verdict
 from stencil_nb.commands.doctor.packages import cuda_extra
 from stencil_nb.commands.installation import child_environment
-from stencil_nb.commands.requirements import declared, install_command
+from stencil_nb.commands.requirements import declared, reinstall_command
 from stencil_nb.runtime.session.targets import DESCRIPTIONS, target_named
 from stencil_nb.system.cache import CACHE_VARIABLE, cache_folder
 
@@ -79,7 +79,7 @@ def _reinstall(target: str) -> str:
         return shell.setting("CXX", "clang++") + "  # or another working C++ compiler"
     extra = {"jax": "jax", "mpi": "mpi", "cupy": cuda_extra() or "cuda13"}.get(broken.family, "")
     wanted = declared(extra) + ([Requirement(_JAX_PLUGINS[target])] if target in _JAX_PLUGINS else [])
-    return install_command(wanted, "--force-reinstall")
+    return reinstall_command(wanted)
 
 
 def _attempt_afresh(target: str, environment: dict[str, str], timeout: float) -> tuple[str, str]:

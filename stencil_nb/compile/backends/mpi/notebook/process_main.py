@@ -25,6 +25,7 @@ def _run_engine(options: list[str]) -> None:
 
     # A call is then one message each way. What a rank prints goes to the launcher's log.
     IPEngine.redirect_output = IPythonParallelKernel._publish_status = lambda *arguments, **options: None
+    IPEngine.out_stream_factory = None  # ipyparallel 8 has no `redirect_output`.
     IPEngine.launch_instance(options)
 
 
