@@ -111,7 +111,9 @@ def test_the_launches_of_the_workloads(name, in_a_step, launches_in):
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
-@pytest.mark.parametrize("rest", [BOUNDARIES["index arrays"], BOUNDARIES["Neumann"], "top = abs(u - v).max()"])
+@pytest.mark.parametrize(
+    "rest", [BOUNDARIES["index arrays"], BOUNDARIES["Neumann"], "top = abs(u - v).max()"]
+)
 @pytest.mark.sampled(2)
 def test_a_stencil_that_takes_them_on_keeps_half_the_warps(rest, architecture, on_reference):
     pytest.importorskip("cupy")
