@@ -69,7 +69,7 @@ def test_counting_lines_leaves_a_debugger_in_place():
     assert short < long and sys.gettrace() is before
 
 
-@pytest.mark.filterwarnings("error", "ignore:.*deprecated - use")  # pyparsing, in Matplotlib 3.10.
+@pytest.mark.filterwarnings("error", "ignore::pyparsing.PyparsingDeprecationWarning")
 @pytest.mark.parametrize("values", [[0, 0], [np.nan, np.inf], [-1e308, 1e308], [1e-320, 0], [-1e99, 2]])
 @pytest.mark.parametrize("call", ["show({'a<b': [v]})", "plot({'a<b': v})", "plot({'a<b': v}, log='xy')"])
 def test_what_a_wrong_answer_gives_can_be_drawn(shell, output_of, call, values):
