@@ -122,8 +122,9 @@ class Tile {
 
   get sides() {
     const bar = this.named("colour_bar");
-    const left = this.figure === "curve" ? labelRoom(this.named("y").start, this.named("y").end) + 1.2 : 4.6;
-    return { left, right: bar ? labelRoom(bar.low, bar.high) + 2 : 1.8 };
+    const { start, end } = this.named("y");
+    const hasLongLabels = bar && (end - start < 0.1 || Math.max(-start, end) >= 1000);
+    return { left: labelRoom(start, end) + (hasLongLabels ? 2.6 : 1.2), right: bar ? labelRoom(bar.low, bar.high) + 2.3 : 1.8 };
   }
 
   // `width` and `height` are those of the area inside the axes, in em.
