@@ -91,7 +91,7 @@ IN_SCIPY = [
     "scipy.fft.dct(u.T + 1, overwrite_x=True)",
     "scipy.fftpack.ifft2(w, (4, 4))",
     "scipy.fftpack.irfft(scipy.fftpack.rfft(x))",
-    "la.solve(A, B)",
+    "la.solve(A, B, assume_a='gen')",
     "la.solve(S, z, assume_a='pos')",
     "la.solve_banded((1, 1), bands, x)",
     "la.solve_banded((2, 0), bands, B, check_finite=False)",
@@ -123,6 +123,16 @@ def setup_for(example):
 def test_capture(example, on_reference):
     cell = f"for n in range(2):\n    result = {example}\n    {CHANGES}"
     assert_matches(cell, lambda: prepare(setup_for(example)))
+
+
+@pytest.mark.parametrize("matrix", ["A", "np.triu(A)", "np.diag(x + 1)"])
+def test_a_solve_has_scipys_memory_order_whatever_the_matrix(matrix, on_reference):
+    setup = f"{setup_for('la.solve')}M = {matrix}"
+    is_steady = (
+        pytest.importorskip("scipy.linalg").solve(np.ones((4, 4)) + np.eye(4), np.eye(4)).flags.c_contiguous
+    )
+    cell = f"for n in range(2):\n    result = la.solve(M, B)\n    {CHANGES}"
+    assert_matches(cell, lambda: prepare(setup), strict=is_steady)
 
 
 def in_one_loop(examples):

@@ -15,7 +15,7 @@ from stencil_nb.compile.capture.objects import containers, static_arguments, ufu
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Value, as_array, is_a
-from stencil_nb.compile.errors import UnsupportedArgument, WouldRaise
+from stencil_nb.compile.errors import Decline, UnsupportedArgument, WouldRaise
 from stencil_nb.compile.ir.routines import Routine, Solve
 
 _ARRAYS = ("a", "A", "ab", "b")
@@ -78,6 +78,8 @@ def of_matrices(factorises: bool, b: Builder, invocation: Invocation) -> Value:
     sample = sample_of(bound, *small)
     if not isinstance(sample, np.ndarray | np.generic):
         raise UnsupportedArgument("options that make it return several things")
+    if sample.ndim > 1 and not is_banded and _order_follows_the_values(bound, small, sample):
+        raise Decline(f"the memory order of {name}'s result depends on the matrix, unless assume_a is given")
     true_lengths = {short: length for length, short in shrunk.items()}
     shape = tuple(true_lengths.get(length, length) for length in sample.shape)
 
@@ -97,6 +99,13 @@ def of_matrices(factorises: bool, b: Builder, invocation: Invocation) -> Value:
     routine = Routine(name, quick, work + factorising, meaning, spared)
     result = emit_call(b, routine, [*arrays, *memos], shape, np.asarray(sample), may_fail=True)
     return ufuncs.native(b, result.access) if isinstance(sample, np.generic) else result
+
+
+def _order_follows_the_values(function: Callable[..., Any], small: list[np.ndarray], sample: Any) -> bool:
+    """SciPy 1.16 divides by a diagonal matrix, as the sample's is, and calls LAPACK for any other."""
+    full = np.empty_like(small[0])
+    full[...] = 1 + np.eye(*full.shape[-2:])
+    return shapes.order_of(sample_of(function, full, *small[1:])) != shapes.order_of(sample)
 
 
 def _make_identity(matrix: np.ndarray, band_options: dict[str, Any] | None) -> None:
