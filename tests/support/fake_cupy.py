@@ -223,7 +223,6 @@ def make(is_hip=False):
     attributes = {
         "MaxBlocksPerMultiprocessor": 32,
         "MaxRegistersPerMultiprocessor": 65536,
-        "MaxRegistersPerBlock": 65536,
         "MaxSharedMemoryPerMultiprocessor": 233472,
         "MaxSharedMemoryPerBlockOptin": 232448,
         "ReservedSharedMemoryPerBlock": 1024,

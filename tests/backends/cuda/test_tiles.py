@@ -106,6 +106,15 @@ BLOCKED = {
     "logs": f"{SMOOTH}\nlog.append((n, u[5, 50]))\nif n % 4 == 1:\n    print(n, u[40, 5])",
     "a rare reduction": f"{SMOOTH}\nif n % 5 == 4:\n    u /= u.max()",
     "a break": f"if n == 9:\n    break\n{SMOOTH}",
+    "a test for convergence": (
+        "v[1:-1] = u[2:] + u[:-2]\n"
+        "if n % 10 == 9:\n    if np.abs(u - v).max() < 1e-9:\n        break\nu, v = v, u"
+    ),
+    "work after a break": f"{SMOOTH}\nt += 0.1\nif t > 1.95:\n    break\nu *= v",
+    "work from some step on": f"{SMOOTH}\nif n >= 1:\n    v += u\nif n % 3:\n    continue\nu *= v",
+    "a source on a track": f"{SMOOTH}\nu[i[n % 6], j[n % 6]] += 1\nu[int(t) - 9, 30] += n\nt += 2.5",
+    "deep ghost cells": f"{SMOOTH}\nu[:2] = u[3:1:-1]\nu[:, -2:] = u[:, -3:-2]",
+    "a ring with coefficients on its faces": "u = u + q[1:] * np.roll(u, -1, 0) - q[:-1] * np.roll(u, 1, 0)",
     "vectors as coefficients": "u[1:] += u[:-1] * across - pulse[n] * down[1:, None]",
     "other types": "z[1:, :-1] += z[:-1, 1:] - alive[1:, 1:]\nalive ^= np.roll(alive, 1, 1) & (kind > 0)",
     "one axis": "across[1:-1] += 0.1 * np.diff(across, 2)\nacross[0] = across[1]",
@@ -118,7 +127,7 @@ def variables():
         "u": FIELD,
         "v": FIELD[::-1].copy(),
         "f": np.asfortranarray(FIELD),
-        "q": np.zeros((44, 101)),
+        "q": np.linspace(0, 1, 44 * 101).reshape(44, 101),
         "inner": np.zeros((41, 99)),
         "z": FIELD + 1j,
         "alive": FIELD > 0.5,
@@ -242,6 +251,14 @@ def test_a_run_that_is_stopped_between_passes_has_its_fields_back(target, monkey
         stencil_nb.run(cell, namespace, target, strict=True, schedule="depth=4")
     assert looks[2] and namespace["count"] > 8
     assert (namespace["a"] == namespace["count"]).all() and (namespace["b"] == namespace["count"] - 1).all()
+
+
+def test_a_loop_that_has_left_its_main_path_is_queued_ahead_again(emulator, matches_numpy, monkeypatch):
+    looks, timed = [], emulator.timed
+    monkeypatch.setattr(emulator, "timed", lambda launches: looks.append(1) or timed(launches))
+    cell = loop(f"{SMOOTH}\nif n >= 9:\n    u /= u.max()", "for n in range(200):")
+    matches_numpy(cell, target=EMULATED, schedule="depth=4", u=FIELD[:9, :20])
+    assert 0 < len(looks) < 30
 
 
 def test_with_no_memory_for_the_spares_a_loop_runs_without_tiles(emulator, monkeypatch, fresh_sites):

@@ -19,7 +19,6 @@ class Properties:
     warp: int = 32
     blocks_per_multiprocessor: int = 32
     registers_per_multiprocessor: int = 65536
-    registers_per_block: int = 65536
     shared_per_multiprocessor: int = 228 * 1024
     shared_per_block: int = 227 * 1024
     """The most that a kernel can ask for."""

@@ -49,7 +49,6 @@ def _properties(number: int, found: dict[str, Any]) -> Properties:
         warp=sizes[2],
         blocks_per_multiprocessor=attribute(cuda.runtime.cudaDevAttrMaxBlocksPerMultiprocessor),
         registers_per_multiprocessor=attribute(cuda.runtime.cudaDevAttrMaxRegistersPerMultiprocessor),
-        registers_per_block=attribute(cuda.runtime.cudaDevAttrMaxRegistersPerBlock),
         shared_per_multiprocessor=attribute(cuda.runtime.cudaDevAttrMaxSharedMemoryPerMultiprocessor),
         shared_per_block=attribute(cuda.runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin),
         reserved_shared_per_block=attribute(cuda.runtime.cudaDevAttrReservedSharedMemoryPerBlock),

@@ -35,6 +35,8 @@ from stencil_nb.compile.ir.cost import block_work
 _LAUNCH_WORK = 100_000
 """What a launch costs, in additions."""
 _FIRST_BATCH = 16
+_LOOKS_AFTER_A_PASS = 4
+"""If no other pass has come by then, the host goes back to queueing whole iterations."""
 
 
 @dataclass
@@ -139,12 +141,12 @@ class Launch(ResumableLaunch):
         most = self._passes.begin_batch(values, len(counters) if loop else 1, usual)
         if loop:
             self._resume(loop, counters, most, final)
-        before, has_to_look = self.device_seconds, self._module.control.calls or self._passes.kernels
-        (self._run_between_calls if has_to_look else self._run)(request)
+        before = self.device_seconds
+        (self._run_between_calls if self._module.control.calls else self._run)(request)
         self._finish_the_passes()
         self.failed, self.abandoned = values[PHASE] == FAILED, values[PHASE] != FINISHED
         if not self.abandoned:
-            self._passes.end_batch(values, self.device_seconds - before)
+            self._passes.end_batch(values)
         self._bring_home()
         if loop is None:
             self.stored = not self.abandoned
@@ -171,7 +173,15 @@ class Launch(ResumableLaunch):
             if loop and asked and values[loop.stop] != values[loop.counter] + loop.step:
                 values[loop.stop] = values[loop.counter] + loop.step
                 self._write_state()
+            if self._passes.kernels and self._is_near_a_pass(phase):
+                queued[phase_loop] += 1
+                if not self._wait_for(functools.partial(self._queue_one_stretch, phase)):
+                    return
+                continue
             count = self._batch(phase_loop, queued[phase_loop])
+            if self._passes.kernels:  # A pass may come at any step, and the rest would then do nothing.
+                count = min(count, 1 << min(self._passes.looks_since_a_pass - _LOOKS_AFTER_A_PASS, 8))
+                self._passes.looks_since_a_pass += 1
             queued[phase_loop] += count
             before = self.device_seconds
             if not self._wait_for(functools.partial(replay.queue, phase, count)):
@@ -179,18 +189,27 @@ class Launch(ResumableLaunch):
             if phase_loop and phase_loop is not replay.outermost:
                 self._shared.batch_size(phase_loop.loop).record(count, self.device_seconds - before)
 
+    def _is_near_a_pass(self, phase: int) -> bool:
+        return phase in self._passes.kernels or self._passes.looks_since_a_pass < _LOOKS_AFTER_A_PASS
+
+    def _queue_one_stretch(self, phase: int) -> None:
+        """A loop's passes, or else the kernels up to the next call or pass in the text."""
+        if phase in self._passes.kernels:
+            self._passes.looks_since_a_pass = 0
+            self._passes.queue(phase, self._values, self._replay)
+        else:
+            self._passes.looks_since_a_pass += 1
+            self._replay.queue_until_a_call(phase)
+
     def _run_between_calls(self, request: Callable[[], Request]) -> None:
-        """The host has to know where a call's buffers are, so nothing is queued past one, nor past a pass."""
+        """The host has to know where a call's buffers are, so nothing is queued past one."""
         values, loop, hardware = self._values, self._program.loop, self._hardware
 
         def go_on(phase: int) -> None:
-            self._passes.has_stale_fields = phase in self._passes.kernels
-            if phase in self._passes.kernels:
-                return self._passes.queue(phase, values, self._replay)
             if (call := self._module.control.calls.get(phase)) and not make_call(call, values, hardware):
                 values[call.succeeded] = False
                 self._write_state()
-            self._replay.queue_until_a_call(phase)
+            self._queue_one_stretch(phase)
 
         values[PHASE] = START
         self._write_state()
@@ -206,21 +225,13 @@ class Launch(ResumableLaunch):
 
     def _finish_the_passes(self) -> None:
         """A run that is given up between passes has fields in their spares, and others that are stale."""
-        values, passes = self._values, self._passes
-        while values[PHASE] in passes.kernels:
-            passes.stop(values)
-            passes.has_stale_fields = True
-            self._write_state()
-            self._wait_for(lambda: passes.queue(values[PHASE], values, self._replay))
-        if (
-            passes.has_stale_fields
-            and values[PHASE] > START
-            and values[PHASE] not in self._module.control.calls
+        values, passes, calls = self._values, self._passes, self._module.control.calls
+        while (phase := values[PHASE]) in passes.kernels or (
+            passes.looks_since_a_pass == 0 and phase > START and phase not in calls
         ):
             passes.stop(values)
             self._write_state()
-            self._wait_for(lambda: self._replay.queue_until_a_call(values[PHASE]))
-        passes.has_stale_fields = False
+            self._wait_for(functools.partial(self._queue_one_stretch, phase))
 
     def _wait_for(self, launches: Callable[[], None]) -> bool:
         """Run them, and read the state that they leave. False if they were interrupted."""

@@ -4,13 +4,15 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from stencil_nb.compile.backends.cuda.codegen.tiles.gathering import TiledPhase
 from stencil_nb.compile.backends.cuda.codegen.tiles.kernel import TileKernel
 from stencil_nb.compile.backends.cuda.devices.protocol import Hardware, Memory
 from stencil_nb.compile.backends.cuda.run.graphs import Replay
 from stencil_nb.compile.backends.cuda.run.tile_choice import TileChoice
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
 
-_PASSES_IN_A_TRIAL, _SHORTEST_TRIAL = 6, 17
+_PASSES_IN_A_TRIAL, _SHORTEST_TRIAL, _TRIAL_WITH_BRANCHES = 6, 17, 100
 _LEAST_TRIAL = 8
 """Fewer iterations tell nothing, since the last of a batch runs without tiles."""
 _SECONDS_BETWEEN_LOOKS = 0.05
@@ -30,15 +32,16 @@ class Passes:
             choice.is_short_of_memory = False
         self._last_looks: dict[int, tuple[int, float]] = {}
         """For each phase: its loop's iterations when the host last queued it, and the time."""
-        self.has_stale_fields = False
-        """An iteration without tiles has yet to set what the last pass has not stored."""
+        self.looks_since_a_pass = 1
+        """At none, an iteration without tiles has yet to set what the pass has not stored."""
+        self._began = 0.0
 
     def begin_batch(self, values: dict[Any, Any], iterations: int, usual: int) -> int:
         """Set each loop's depth. Returns the most iterations that the batch should have, in place of `usual`.
 
         Between passes the host can be asked to stop, so a batch of them need not be short.
         """
-        self.kernels, self._last_looks = {}, {}
+        self.kernels, self._last_looks, self.looks_since_a_pass = {}, {}, 1
         for choice in self._choices.values():
             choice.expect(iterations)
         waiting = (c for c in self._choices.values() if c.is_on_trial and not c.is_short_of_memory)
@@ -49,13 +52,22 @@ class Passes:
             if kernel and self._provide_memory(choice, values):
                 choice.function(kernel)  # Loading it is no part of a trial.
                 self.kernels[number], values[choice.phase.depth] = kernel, kernel.solution.plan.depth
-        if not self._on_trial:
-            is_waiting = any(choice.is_compiling for choice in self._choices.values())
-            return iterations if self.kernels and not is_waiting else usual
-        phase = self._on_trial.phase
-        if self._outermost and phase.loop.step.loop.counter is self._outermost.counter:
-            return max(_PASSES_IN_A_TRIAL * values[phase.depth] + 1, _SHORTEST_TRIAL)
-        return self._around_a_trial
+            elif not choice.is_on_trial:
+                for buffer in choice.phase.own_memories:
+                    self._memories.pop(buffer, None)
+        self._began = time.perf_counter()
+        if self._on_trial:
+            return self._trial_length(self._on_trial.phase, values, usual)
+        is_waiting = any(choice.is_compiling for choice in self._choices.values())
+        return iterations if self.kernels and not is_waiting else usual
+
+    def _trial_length(self, phase: TiledPhase, values: dict[Any, Any], usual: int) -> int:
+        step = phase.loop.step
+        if not (self._outermost and step.loop.counter is self._outermost.counter):
+            return min(self._around_a_trial, usual)
+        if walk.has_checks(step.scalars):  # All rivals should meet a seldom branch alike.
+            return _TRIAL_WITH_BRANCHES
+        return max(_PASSES_IN_A_TRIAL * values[phase.depth] + 1, _SHORTEST_TRIAL)
 
     def _provide_memory(self, choice: TileChoice, values: dict[Any, Any]) -> bool:
         wanted = [buffer for buffer in choice.phase.own_memories if buffer not in self._memories]
@@ -72,7 +84,9 @@ class Passes:
         had_some, self._memories = bool(self._memories), {}
         return had_some
 
-    def end_batch(self, values: dict[Any, Any], seconds: float) -> None:
+    def end_batch(self, values: dict[Any, Any]) -> None:
+        """A trial goes by the host's clock, since its looks between passes are part of their cost."""
+        seconds = time.perf_counter() - self._began
         for number, choice in self._choices.items():
             is_trial = choice is self._on_trial and not choice.is_short_of_memory
             iterations = values[choice.phase.iterations]

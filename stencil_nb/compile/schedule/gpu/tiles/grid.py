@@ -45,6 +45,10 @@ class Grid:
             for length, typical in zip(lengths, self._typical, strict=True)
         )
 
+    def holds(self, field: ir.Buffer) -> bool:
+        """False if it is longer than a periodic axis. Its ends would then share their cells."""
+        return all(self.extents(field)[axis] <= self.shape[axis] for axis in self._periodic)
+
     def axes_of(self, field: ir.Buffer) -> dict[int, int]:
         """The field's own axis for each of the grid's that is in use."""
         return dict(zip(self.axes, _long_axes(field), strict=True))

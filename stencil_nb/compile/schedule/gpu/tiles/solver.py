@@ -7,6 +7,7 @@ with the length of tile that is best for each number of waves. The answer is the
 A user's settings come before the time: the plans are ranked first by how far they are from them.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -19,7 +20,7 @@ from stencil_nb.compile.passes.lowering.rejoin import rejoin_updates
 from stencil_nb.compile.schedule.cpu.sparse_points import check_indices_once
 from stencil_nb.compile.schedule.gpu.cards import Properties
 from stencil_nb.compile.schedule.gpu.tiles.grid import COLUMNS, PLANES, ROWS
-from stencil_nb.compile.schedule.gpu.tiles.main_path import main_path
+from stencil_nb.compile.schedule.gpu.tiles.main_path import Keeping, main_path
 from stencil_nb.compile.schedule.gpu.tiles.memories import Memories
 from stencil_nb.compile.schedule.gpu.tiles.model import MOST_REGISTERS, Estimate, Pass, Plan, Tiles
 from stencil_nb.compile.schedule.gpu.tiles.step import Step
@@ -40,10 +41,13 @@ _LEAST_CELLS = 1 << 18
 class TileableLoop:
     def __init__(self, loop: ir.Loop, program: ir.Program) -> None:
         """Raises Obstacle."""
-        try:
-            self.step = Step(loop, main_path(loop, keeps_light_branches=True), program)
-        except Obstacle:
-            self.step = Step(loop, main_path(loop, keeps_light_branches=False), program)
+        *bolder, plainest = Keeping
+        for keeping in bolder:
+            with contextlib.suppress(Obstacle):
+                self.step = Step(loop, main_path(loop, keeping), program)
+                break
+        else:
+            self.step = Step(loop, main_path(loop, plainest), program)
         self.memories = Memories(self.step, program)
         self.wavefront = functools.cache(functools.partial(Wavefront, self.step, self.memories))
         """For a depth."""

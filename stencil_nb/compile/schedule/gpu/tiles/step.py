@@ -17,69 +17,18 @@ Right because a stage reads only earlier values, as a statement reads all before
 """
 
 import math
-from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import assert_never
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.overlap import may_overlap, reach
-from stencil_nb.compile.schedule.bounds import Box, Offset
-from stencil_nb.compile.schedule.gpu.tiles.grid import AXES, Grid, Place
+from stencil_nb.compile.ir.overlap import may_overlap
+from stencil_nb.compile.schedule.gpu.tiles.grid import Grid
+from stencil_nb.compile.schedule.gpu.tiles.stages import Conditions, Stage, axes_from_elements, stages_of
 from stencil_nb.compile.schedule.obstacles import Obstacle
 
-_MOST_POINTS, _MOST_STAGES = 512, 48
-
-Conditions = tuple[tuple[ir.Var, bool], ...]
-"""Scalars, each with the value that it must have."""
-
-
-@dataclass(frozen=True, eq=False)
-class Stage:
-    statement: ir.Assign
-    """It reads values. Its target is the value that it makes, unless it is a probe."""
-    place: Place
-    box: Box
-    """It holds every cell at which the stage may run."""
-    spread: dict[int, int]
-    """For each axis of the grid along which the stage extends, that axis of the statement."""
-    reads: dict[ir.Access, Offset]
-    """The loads that are neighbours. The others go to memory, which no stage changes."""
-    previous: ir.Buffer | None
-    conditions: Conditions
-    is_probe: bool
-    """It stores straight to an array that no stage reads, as in `trace[n] = u[5, 5]`."""
-    is_bulk: bool
-    """It covers most of the grid, in every step. The others are boundaries, sources and the like."""
-
-    @property
-    def listed(self) -> list[int]:
-        """The statement's other axes, through which each thread goes in turn, as through a list of points."""
-        shape = self.statement.shape
-        return [axis for axis, length in enumerate(shape) if length > 1 and axis not in self.spread.values()]
-
-    @property
-    def in_memory(self) -> list[ir.Access]:
-        """What it loads or stores itself, and not through registers."""
-        target, *loads = walk.accesses(self.statement)
-        return [*[target] * self.is_probe, *(load for load in loads if load not in self.reads)]
-
-    @property
-    def scalars(self) -> list[ir.Var]:
-        symbols = walk.symbols(self.statement.value, self.statement.target, *dict(self.conditions))
-        return [symbol for symbol in symbols if isinstance(symbol, ir.Var)]
-
-    def stride(self, axis: int) -> int:
-        return self.place[axis].slope(self.spread[axis]) if axis in self.spread else 1
-
-    @property
-    def is_fixed(self) -> bool:
-        """Whether its box is known beforehand."""
-        return all(len(index.terms) == (axis in self.spread) for axis, index in enumerate(self.place))
-
-    @property
-    def has_gaps(self) -> bool:
-        return any(self.stride(axis) > 1 for axis in AXES)
+_MOST_STAGES = 48
+_ANY_INPUT = ir.Var("input", ir.INT)
 
 
 class Step:
@@ -104,14 +53,17 @@ class Step:
         self._memories: dict[ir.Symbol, ir.Symbol] = {}
         """For each alias, the first name of its memory."""
         self._values: dict[ir.Buffer, ir.Buffer] = {}
-        self._formulas: dict[ir.Symbol, ir.Expr | ir.Access] = {}
+        self._formulas: dict[ir.Symbol, ir.Expr] = {}
         """For the scalars and small temporaries that are put into their readers."""
         self._unknown: dict[ir.Symbol, ir.Buffer] = {}
         """Those that only a branch has set, each with the array that it comes from."""
+        self._definitions: dict[ir.Var, ir.Expr] = {}
+        """Of the other scalars."""
         self.made: set[ir.Buffer] = set()
         self.stages: list[Stage] = []
         self.scalars = self._visit(path, ())
         """What the control kernel runs for each step. A failed check ends the pass."""
+        self._keep_coefficients_in_registers()
         for needed in filter(None, (loop.stop, loop.proceed, *(c.following for c in loop.carries))):
             if not isinstance(needed, ir.Buffer):
                 self._scalar(needed)
@@ -148,6 +100,7 @@ class Step:
                     if self._changing_loads(value):
                         self._formulas[variable] = value
                     else:
+                        self._definitions[variable] = value
                         scalars.append(replace(statement, value=value))
                 case ir.Check(condition):
                     scalars.append(replace(statement, condition=self._scalar(condition)))
@@ -160,7 +113,7 @@ class Step:
                     if then or otherwise:
                         scalars.append(replace(statement, condition=taken, then=then, otherwise=otherwise))
                 case ir.Assign():
-                    self._assign(statement, conditions)
+                    scalars += self._assign(statement, conditions)
                 case ir.Loop() | ir.Reduce() | ir.Call() | ir.TargetSpecific():
                     raise TypeError(f"a {type(statement).__name__} statement is on a main path")
                 case _:
@@ -211,80 +164,76 @@ class Step:
 
         return walk.rewrite(walk.rename(value, self._memories), leaf)
 
-    def _assign(self, statement: ir.Assign, conditions: Conditions) -> None:
+    def _assign(self, statement: ir.Assign, conditions: Conditions) -> list[ir.Check]:
+        """Returns what the control code has to test for it."""
         self._require_steady_indices(statement.target)
         target = walk.rename(statement.target, self._memories)
         memory, is_temporary = target.buffer, target.buffer in self._allocated
         if (statement.final_only and is_temporary) or not math.prod(statement.shape):
-            return
+            return []
         value, is_field = self._resolved(statement.value), self.grid.is_field(memory)
         if is_temporary and not is_field:
-            if (in_elements := _axes_from_elements(statement)) is None:
+            if (in_elements := axes_from_elements(statement)) is None:
                 raise Obstacle(f"{memory.label} has not the grid's shape, and is set in parts")
             self._formulas[memory] = walk.reindex(value, in_elements)
-            return
+            return []
         is_probe = not is_temporary and memory not in self._classes and memory not in self._read
         is_probe &= not is_field or bool(walk.index_operands(target))
         if not (is_probe or is_field):
             raise Obstacle(f"{memory.label} changes from step to step, and has not the grid's shape")
-        axes = tuple(ir.Index.of(ir.Axis(k)) * int(length > 1) for k, length in enumerate(statement.shape))
-        statement = replace(statement, target=target.substitute(axes), value=walk.reindex(value, axes))
-        stage = self._placed(statement, is_probe, conditions)
-        self._require_one_writer(stage)
-        if not is_probe:
-            made = ir.Buffer(memory.name, *memory.layout, stands_for=memory.users_name)
-            is_whole = _axes_from_elements(statement) is not None
-            previous = self._values.get(memory, None if is_temporary else memory)
-            stage = replace(
-                stage,
-                statement=replace(statement, target=ir.Access(made, statement.target.indices)),
-                previous=None if is_whole and not conditions else previous,
-            )
-            self._values[memory] = made
-            self.made.add(made)
-        self.stages.append(stage)
+        value, checks = self._with_twins_merged(value, target)
+        statement = replace(statement, target=target, value=value)
+        for stage in stages_of(statement, self.grid, self._changing_loads, conditions, is_probe):
+            self._require_one_writer(stage)
+            self.stages.append(stage if is_probe else self._with_a_new_value(stage))
         if len(self.stages) > _MOST_STAGES:
             raise Obstacle(f"an iteration has more than {_MOST_STAGES} statements")
+        return [ir.Check(condition, "", statement.spans[-1]) for condition in checks]
 
-    def _placed(self, statement: ir.Assign, is_probe: bool, conditions: Conditions) -> Stage:
-        grid, shape, changing = self.grid, statement.shape, self._changing_loads(statement.value)
-        for load in changing:
-            if not grid.is_field(load.buffer):
-                raise Obstacle(f"{load.buffer.label} changes from step to step, and has not the grid's shape")
-        anchors = changing if is_probe else [statement.target]
-        place = grid.place(anchors[0]) if anchors else (ir.Index(),) * len(AXES)
-        spread = _spread(place)
-        reaches = [reach(index, shape) for index in place]
-        box = tuple(cells or range(length) for cells, length in zip(reaches, grid.shape, strict=True))
-        is_bulk = all(reaches) and not conditions and len(spread) == len(grid.axes)
-        is_bulk &= 2 * math.prod(cells.stop - cells.start for cells in box) > math.prod(grid.shape)
-        stage = Stage(statement, place, box, spread, {}, None, conditions, is_probe, is_bulk)
-        line = statement.spans[-1].line
-        if math.prod(shape[axis] for axis in stage.listed) > _MOST_POINTS:
-            raise Obstacle(f"line {line} names more than {_MOST_POINTS} cells that form no box")
-        for load in changing:
-            if (offset := grid.offset(load, place)) is None:
-                raise Obstacle(f"line {line} reads {load.buffer.label} at cells that are not near its own")
-            stage.reads[load] = offset
-        for load in self._coefficients(statement) if is_bulk else ():
-            if (offset := grid.offset(load, place)) is not None:
-                stage.reads[load] = offset
-        return replace(stage, is_bulk=is_bulk and not stage.listed)
+    def _with_a_new_value(self, stage: Stage) -> Stage:
+        memory, indices = stage.statement.target
+        made = ir.Buffer(memory.name, *memory.layout, stands_for=memory.users_name)
+        previous = self._values.get(memory, None if memory in self._allocated else memory)
+        is_whole = axes_from_elements(stage.statement) is not None and not stage.conditions
+        self._values[memory] = made
+        self.made.add(made)
+        statement = replace(stage.statement, target=ir.Access(made, indices))
+        return replace(stage, statement=statement, previous=None if is_whole else previous)
 
-    def _coefficients(self, statement: ir.Assign) -> list[ir.Access]:
-        """Its loads from fields that never change. In registers, one load serves every step."""
-        loads = walk.loads(statement.value)
-        in_indices = {
-            operand for access in walk.accesses(statement) for operand in walk.index_operands(access)
-        }
-        return [
-            load
-            for load in loads
-            if not (
-                self.is_changing(load.buffer) or load in in_indices or load.buffer in self._program.shared
+    def _with_twins_merged(self, value: ir.Expr, target: ir.Access) -> tuple[ir.Expr, list[ir.Expr]]:
+        """In `u[k] += 1`, the load and the store each have their own `k + n if k < 0 else k`.
+
+        The two `n` are inputs, so only the control code can tell that they are equal. These are its tests.
+        """
+
+        def outline(variable: ir.Var) -> ir.Expr:
+            return walk.rewrite(
+                self._definitions.get(variable, variable),
+                lambda leaf: _ANY_INPUT if isinstance(leaf, ir.Var) and leaf not in self.varying else leaf,
             )
-            and self.grid.is_field(load.buffer)
-        ]
+
+        twins: dict[ir.Var, ir.Var] = {}
+        for load in self._changing_loads(value):
+            for ours, theirs in zip(walk.index_operands(load), walk.index_operands(target), strict=False):
+                are_defined = ours in self._definitions and theirs in self._definitions and ours is not theirs
+                if isinstance(ours, ir.Var) and isinstance(theirs, ir.Var) and are_defined:
+                    twins |= {ours: theirs} if outline(ours) == outline(theirs) else {}
+        merged = walk.rename(value, dict[ir.Symbol, ir.Symbol](twins.items()))
+        return merged, [ir.Op("equal", pair, ir.BOOL) for pair in twins.items()]
+
+    def _keep_coefficients_in_registers(self) -> None:
+        """One load of a field that never changes then serves every step."""
+        found = []
+        for stage in (stage for stage in self.stages if stage.is_bulk):
+            accesses = walk.accesses(stage.statement)
+            in_indices = {operand for access in accesses for operand in walk.index_operands(access)}
+            for load in walk.loads(stage.statement.value):
+                is_apart = load in stage.reads or load in in_indices or load.buffer in self._program.shared
+                if not is_apart and self.grid.is_field(load.buffer):
+                    found.append((stage, load, self.grid.offset(load, stage.place)))
+        for stage, load, offset in found:
+            if offset is not None and self.grid.holds(load.buffer):
+                stage.reads[load] = offset
 
     def _require_one_writer(self, stage: Stage) -> None:
         """No element that a probe stores may be stored by another thread, in this step or a later one."""
@@ -317,26 +266,3 @@ class Step:
             if not self.grid.is_field(name) or value in self._allocated or name in from_memory:
                 raise Obstacle(f"{name.label} names another array in each step, and is not a field")
         return following
-
-
-def _axes_from_elements(statement: ir.Assign) -> tuple[ir.Index, ...] | None:
-    """The statement's axes in terms of its target's, if it sets each element of that once."""
-    buffer, axes = statement.target.buffer, [ir.Index()] * len(statement.shape)
-    for own, index in enumerate(statement.target.indices):
-        match index:
-            case ir.Index(0, ((ir.Axis(number), 1),)) if statement.shape[number] == buffer.shape[own]:
-                axes[number] = ir.Index.of(ir.Axis(own))
-            case _ if buffer.shape[own] > 1:
-                return None
-    return tuple(axes) if math.prod(statement.shape) == buffer.size else None
-
-
-def _spread(place: Place) -> dict[int, int]:
-    """A statement's axis runs along the grid's if it is there alone, forwards, and nowhere else."""
-    uses = Counter(atom for index in place for atom in index.atoms() if isinstance(atom, ir.Axis))
-    spread = {}
-    for axis, index in enumerate(place):
-        match [term for term in index.terms if not isinstance(term[0], ir.Var)]:
-            case [(ir.Axis(number) as atom, stride)] if stride > 0 and uses[atom] == 1:
-                spread[axis] = number
-    return spread

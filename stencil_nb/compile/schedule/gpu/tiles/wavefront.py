@@ -24,7 +24,8 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule.bounds import Bounds, Halo, Offset, Producer
 from stencil_nb.compile.schedule.gpu.tiles.grid import PLANES, ROWS
 from stencil_nb.compile.schedule.gpu.tiles.memories import Memories
-from stencil_nb.compile.schedule.gpu.tiles.step import Stage, Step
+from stencil_nb.compile.schedule.gpu.tiles.stages import Stage
+from stencil_nb.compile.schedule.gpu.tiles.step import Step
 
 HERE = (0, 0, 0)
 

@@ -11,7 +11,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.schedule.gpu.tiles.grid import AXES, COLUMNS, PLANES, ROWS
 from stencil_nb.compile.schedule.gpu.tiles.solver import Solution
-from stencil_nb.compile.schedule.gpu.tiles.step import Stage
+from stencil_nb.compile.schedule.gpu.tiles.stages import Stage
 
 
 class TileKernel:

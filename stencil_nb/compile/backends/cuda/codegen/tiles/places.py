@@ -7,7 +7,7 @@ from stencil_nb.compile.backends.cuda.codegen.expressions import Code, Indices
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule.bounds import Box
 from stencil_nb.compile.schedule.gpu.tiles.grid import AXES, COLUMNS, PLANES, ROWS, Grid
-from stencil_nb.compile.schedule.gpu.tiles.step import Stage
+from stencil_nb.compile.schedule.gpu.tiles.stages import Stage
 from stencil_nb.compile.schedule.obstacles import MAX_DISTANCE
 
 SIDES, CELL = ("planes", "rows", "columns"), "ijk"

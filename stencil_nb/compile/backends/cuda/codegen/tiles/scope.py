@@ -9,7 +9,7 @@ from stencil_nb.compile.backends.cuda.codegen.tiles.places import Places
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.printing import signed_sum
 from stencil_nb.compile.schedule.gpu.tiles.model import Tiles
-from stencil_nb.compile.schedule.gpu.tiles.step import Stage
+from stencil_nb.compile.schedule.gpu.tiles.stages import Stage
 from stencil_nb.compile.schedule.gpu.tiles.wavefront import Node
 
 

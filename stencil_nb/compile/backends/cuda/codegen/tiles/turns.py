@@ -11,7 +11,7 @@ from stencil_nb.compile.backends.cuda.codegen.expressions import ascii_name, typ
 from stencil_nb.compile.backends.cuda.codegen.tiles.scope import Scope, flag, plus
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.schedule.gpu.tiles.step import Stage
+from stencil_nb.compile.schedule.gpu.tiles.stages import Stage
 from stencil_nb.compile.schedule.gpu.tiles.wavefront import HERE, Node, Read
 
 
