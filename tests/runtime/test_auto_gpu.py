@@ -16,6 +16,7 @@ from support.tiers import finish, tiers
 
 import stencil_nb
 from stencil_nb.compile.backends.batch_size import BatchSize
+from stencil_nb.compile.backends.cuda import availability
 from stencil_nb.compile.backends.cuda.run.launch import Launch
 from stencil_nb.runtime.cell import run_cell
 from stencil_nb.runtime.dispatch import gpu_choice
@@ -296,3 +297,23 @@ for target in ("numba", "auto", "auto"):
 assert report.kernels and not [name for name in sys.modules if "cupy" in name or ".cuda" in name]
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("target", ["auto", "cupy:emulated"])
+@pytest.mark.parametrize("update", ["np.linalg.solve(A, u)", "np.fft.ifft(0.99 * np.fft.fft(u)).real"])
+def test_a_library_call_that_runs_out_of_memory_repeats_no_step(world, monkeypatch, target, update):
+    emulator, calls = availability.hardware(usable("cupy:emulated").partition(":")[2]), []
+
+    def in_library(compute):
+        calls.append(compute)
+        if len(calls) == 3:
+            raise MemoryError
+        return compute(np)
+
+    monkeypatch.setattr(emulator, "in_library", in_library)
+    monkeypatch.setattr(availability, "hardware", lambda place: emulator)
+    monkeypatch.setattr(availability, "obstacle", lambda place: "")
+    setup = "A, u, clock = np.eye(40) + 0.001, np.arange(40.0), np.zeros(40)"
+    cell = f"for n in range(60):\n    clock += 1\n    u[:] = {update}"
+    assert_matches(cell, lambda: prepare(setup), target=target, strict=False, rtol=1e-9)
+    assert len(calls) >= 3

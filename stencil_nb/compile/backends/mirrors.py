@@ -246,7 +246,7 @@ class Mirrors:
         mirror = Mirror(buffer, placement, device)
         if known := self._known_or_cleared(mirror):
             return known
-        is_plain = mirror.is_one_array and buffer.shape and buffer.size and buffer.dtype != np.bool
+        is_plain = mirror.is_one_array and buffer.shape and buffer.size and buffer.dtype.itemsize >= 4
         if self.is_contended or self.is_watched or not is_plain:
             return self.of(device, buffer, placement)
         with self.transferring():

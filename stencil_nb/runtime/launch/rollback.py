@@ -68,19 +68,27 @@ class Rollback:
     ) -> int:
         """Run the iterations and return how many stand.
 
-        MemoryError is raised only before anything has changed.
+        After a MemoryError, as from a library call on a device, everything is as it was.
         """
         launch, start = self._launch, time.perf_counter()
         restore, put_back = launch.checkpoint(), saved(parts)
         copied = time.perf_counter()
-        iterations = self._run(counters, request)
+        try:
+            iterations = self._run(counters, request)
+            is_bad = launch.failed or (
+                not (launch.abandoned or launch.interruption) and is_suspect(iterations)
+            )
+        except MemoryError:
+            restore()
+            put_back()
+            raise
         if not self._is_timed:
             self.spacing = _UNTIMED_SPACING
         elif copied - start > _COPYING_SHARE * (time.perf_counter() - start):
             self.spacing = max(self.spacing, 4 * iterations)
         if launch.failed:
             self._bad_within, self.next_probe = iterations + 1, iterations
-        elif not (launch.abandoned or launch.interruption) and is_suspect(iterations):
+        elif is_bad:
             self._bad_within, self.next_probe = iterations, iterations // 2
         else:
             self._bad_within = max(self._bad_within - iterations, 0)

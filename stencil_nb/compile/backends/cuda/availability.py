@@ -10,7 +10,7 @@ from stencil_nb.compile.backends.cuda.devices.protocol import Hardware
 from stencil_nb.compile.schedule.gpu.cards import Properties, typical_of
 
 EMULATED = "emulated"
-INSTALL = "run `pip install cupy-cuda13x nvidia-cuda-nvrtc`, or the build for your CUDA or ROCm"
+INSTALL = 'run `pip install "cupy-cuda13x[ctk]"`, or the build for your CUDA or ROCm'
 _DEFAULT_ARCHITECTURE = "sm_90"
 
 
