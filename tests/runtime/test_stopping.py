@@ -97,6 +97,19 @@ def test_a_second_interrupt_leaves_an_endless_inner_loop_on_a_device(device_targ
     assert (namespace["a"] == namespace["a"][0]).all()
 
 
+@pytest.mark.parametrize("resident", ["on", "off"])
+@pytest.mark.parametrize("device_target", ["cupy:emulated"], indirect=True)
+def test_a_second_interrupt_leaves_an_endless_loop_over_a_few_elements(device_target, resident):
+    cell = "for n in range(5):\n    b += 1\n    while n == steps and a[0] >= 0:\n        a[:9] += 1"
+    options = {"target": device_target, "strict": True, "schedule": f"resident={resident}"}
+    run(cell, state(500, 9), **options)
+    namespace = state(500, 2)
+    interrupt_when(lambda: time.sleep(0.5) or True, times=2)
+    with pytest.raises(KeyboardInterrupt):
+        run(cell, namespace, **options)
+    assert (namespace["a"][:9] == namespace["a"][0]).all()
+
+
 def test_one_interrupt_stops_a_loop_on_a_device_whose_steps_have_grown_dear(device_target):
     cell = "for n in range(10**9):\n    if n >= steps: a[0] += 1\n"
     cell += "    while a[0] - b[0] > 1e-9:\n        b += 0.01 * (a[0] - b)"

@@ -155,6 +155,17 @@ def test_names_and_comments_that_mean_something_in_c(matches_numpy):
     matches_numpy(cell, setup)
 
 
+@pytest.mark.parametrize("resident", ["on", "off"])
+def test_names_that_the_generated_functions_have_too(matches_numpy, resident):
+    setup = "sizes, block, blocks, go_on, resident, unroll, turn = (np.full(90, k + 0.5) for k in range(7))"
+    cell = """
+        for finished in range(2):
+            sizes += block * blocks - go_on
+            resident[:4] = sizes[-4:] + unroll[:4] * turn[:4] + sizes[1:9].max() + finished
+        """
+    matches_numpy(cell, setup, schedule=f"resident={resident}")
+
+
 def test_running_out_of_memory_says_how_much_and_loses_nothing(emulator, monkeypatch):
     monkeypatch.setattr(emulator, "capacity", emulator.capacity - emulator.free_bytes() + 200_000)
     namespace = prepare("small, large = np.zeros(1000), np.ones(20_000)")
