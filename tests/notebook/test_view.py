@@ -2,6 +2,7 @@
 
 import html
 import io
+import warnings
 
 import numpy as np
 import PIL.Image
@@ -144,3 +145,22 @@ def test_a_map_runs_the_way_of_matplotlibs(name):
     colours = pytest.importorskip("matplotlib").colormaps[name](np.linspace(0, 1, 255))[:, :3]
     ours = np.array([list(bytes.fromhex(colour[1:])) for colour in palette(name)]) / 255
     assert 10 * np.abs(ours - colours).mean() < np.abs(ours[::-1] - colours).mean()
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [0] * 4,
+        [np.nan] * 4,
+        [np.nan, 1, np.inf, 2],
+        [-1.7e308, 1.7e308, 0, 0],
+        [0, 1e-290, 0, 0],
+        1e9 + RAMP[0, :4],
+    ],
+)
+def test_any_numbers_make_a_picture(view, values):
+    options = "ψ w ψ[:1] --axes y[µm]=0:1e-9 x[m²]=0:1e12 --arrows w w"
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        viewer, _ = view(options, ψ=np.array(values), w=np.reshape(values, (2, 2)))
+        assert PIL.Image.open(io.BytesIO(viewer.as_gif())).height > 400
+    assert [frame["figure"] for frame in viewer.board.frames[:3]] == ["curve", "image", "curve"]
