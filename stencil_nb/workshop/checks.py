@@ -106,11 +106,13 @@ def explain(kinds: type[Exception] | tuple[type[Exception], ...], hint: str) -> 
 
 
 def lines_run(function: Callable[..., Any], *arguments: Any) -> int:
-    """How many lines of Python a call runs. If that grows with the array, some loop goes over it."""
+    """How many of the notebook's lines a call runs. If that grows with the array, some loop goes over it."""
     count = 0
 
     def note(frame: FrameType, event: str, argument: Any) -> Any:
         nonlocal count
+        if frame.f_globals.get("__name__") != function.__module__:
+            return None
         count += event == "line"
         return note
 
