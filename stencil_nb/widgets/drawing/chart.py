@@ -126,7 +126,7 @@ class Chart:
     def picture(self) -> PIL.Image.Image:
         (width, height), font = self._size, _font(15)
         up = list(self._up.ticks(height / 45))
-        bar = list(self._bar[1].ticks(height / 45)) if self._bar else []
+        bar = list(self._bar[1].ticks(max(height / 45, 5))) if self._bar else []
         left = max([_LEFT, *(round(font.getlength(text)) + 36 for _, text in up)])
         right = max([_RIGHT, *(round(font.getlength(text)) + 34 for _, text in bar)])
         top, title_width = _TOP + _KEY_HEIGHT * len(self._keys), round(_font(17).getlength(self._title))
