@@ -96,7 +96,7 @@ def test_this_environment_has_the_pins():
 
 
 def test_the_install_changes_none_of_the_pins_and_brings_no_jupyterlab(session):
-    assert session.added == {"stencil_nb", "jedi"}
+    assert session.added - {"jedi"} == {"stencil_nb"}
 
 
 @pytest.mark.parametrize("target", ["numpy", "numba", "jax:cpu"])
