@@ -205,6 +205,8 @@ def test_the_pages_were_found():
 def test_the_examples_of_a_page_run(run_page, page):
     if any(re.search(r"\bjax\b", block.code) for block in PAGES[page]):
         usable("jax")
+    if any("-t mpi" in block.code for block in PAGES[page]):
+        usable("mpi:2")
     run_page(page, PAGES[page])
 
 
