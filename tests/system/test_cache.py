@@ -155,10 +155,9 @@ def test_the_other_targets_mend_their_entries(folder, target, suffix):
     usable(target)
     assert finish(start(code)) == ["0.0", "1.0", "3.0", "5.0"]
     damage(folder, "garbled")
-    (entry,) = folder.glob(f"*.{suffix}")
-    garbled = entry.read_bytes()
+    garbled = {entry: entry.read_bytes() for entry in folder.glob(f"*.{suffix}")}
     assert finish(start(code)) == ["0.0", "1.0", "3.0", "5.0"]
-    assert entry.read_bytes() != garbled
+    assert garbled and all(entry.read_bytes() != before for entry, before in garbled.items())
 
 
 def test_an_entry_under_another_name_is_a_miss(folder):

@@ -67,6 +67,7 @@ def launches(target, monkeypatch, fresh_sites):
     """Each launch so far, outside a graph."""
     hardware, calls = availability.hardware(target.partition(":")[2]), []
     start = hardware.launch
+    monkeypatch.setattr(batch_size, "_SECONDS_PER_CALL", 10)  # So that a busy machine makes no more batches.
     monkeypatch.setattr(hardware, "launch", lambda some: calls.extend(some) or start(some))
     return calls
 
@@ -88,7 +89,7 @@ def test_the_cavity_takes_one_launch_for_each_batch(target, launches, monkeypatc
     monkeypatch.setattr(launch.Launch, "advance", lambda *given: batches.append(given) or advance(*given))
     cell, namespace = workload("cavity_small", (41, 60))
     report = assert_matches(cell, namespace, target=target, schedule="tune=off")
-    assert len(launches) == len(batches) < 30
+    assert len(launches) == len(batches) < 5
     assert re.match("resident=on, since the model gives .* µs", schedule_of(report))
 
 

@@ -13,8 +13,8 @@ from stencil_nb.compile.backends.cuda.run.graphs import Replay
 from stencil_nb.compile.ir.cost import block_work
 from stencil_nb.compile.schedule.gpu.resident import RESIDENT_THREADS
 
-TURN_WORK = 1_000_000
-"""What a turn is taken to cost until one is timed, in additions. It is high, so the first launch is short."""
+TURN_WORK = 40_000_000
+"""What a turn is taken to cost until one is timed, in additions. The first launch then has about 60."""
 _ENOUGH_TO_TIME = 256
 """In a launch of fewer turns, the launch itself would show."""
 
