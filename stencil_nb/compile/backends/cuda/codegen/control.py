@@ -128,9 +128,8 @@ class Control:
         code.add("state->phase = FINISHED;")
         self.source = code.function(GO_ON)
         self.small_kernels = [kernel for kernel in self.kernels if isinstance(kernel, SmallKernel)]
-        go_on = GO_ON_AS_A_BLOCK if self.small_kernels else "if (threadIdx.x == 0) go_on(state, {});"
         for kernel in self.kernels:
-            kernel.close(go_on, self.touches_arrays or bool(self.small_kernels))
+            kernel.close(self.touches_arrays, GO_ON_AS_A_BLOCK if self.small_kernels else "")
         self.storage |= {f: f for f in layout.fields if isinstance(f, ir.Buffer) and f.front}
 
     def _label(self, phase: int) -> None:

@@ -64,20 +64,23 @@ class KernelSource:
     def _in_each_block(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def close(self, go_on: str, control_touches_arrays: bool) -> None:
+    def close(self, control_touches_arrays: bool, go_on_as_a_block: str) -> None:
         """Write what the last block to finish does: it completes the reductions, and ends the phase.
 
-        `go_on` is the statement that does the latter, with `{}` for the phase.
+        If given, `go_on_as_a_block` is the function that all its threads call for the latter.
         """
-        code, field = self.code, self._layout.field
-        has_epilogue = bool(self.scratch) or self.ends_phase
-        if has_epilogue:
-            fence = "FENCE" if self.scratch or control_touches_arrays else "NO_FENCE"
-            with code.under(f"if (grid::is_last_block<grid::{fence}>({field(FINISHED_BLOCKS)}))"):
+        code, has_epilogue = self.code, bool(self.scratch) or self.ends_phase
+        finished = self._layout.field(FINISHED_BLOCKS) if has_epilogue else ""
+        go_on = f"{go_on_as_a_block or 'go_on'}(state, {self.phase});"
+        if self.scratch or (self.ends_phase and go_on_as_a_block):
+            with code.under(f"if (grid::is_last_block({finished}))"):
                 for reduction, scratch in zip(self.kernel.reductions, self.scratch, strict=False):
                     code.add(self._combination(reduction, [scratch], "gridDim.x"))
                 if self.ends_phase:
-                    code.add(go_on.format(self.phase))
+                    code.add(go_on if go_on_as_a_block else f"if (threadIdx.x == 0) {go_on}")
+        elif self.ends_phase:
+            fence = "FENCE" if control_touches_arrays else "NO_FENCE"
+            code.add(f"if (grid::is_last_thread<grid::{fence}>({finished})) {go_on}")
         state = "State* state" if has_epilogue else "const State* __restrict__ state"
         self.source = code.source(self.name, THREADS, [state])
 

@@ -61,7 +61,7 @@ class ResidentFunction(KernelSource):
     def _open(self) -> None:
         self.code.parameter(_BLOCKS, "blocks", "unsigned")
 
-    def close(self, go_on: str, control_touches_arrays: bool) -> None:
+    def close(self, control_touches_arrays: bool, go_on_as_a_block: str) -> None:
         code, declarations = self.code, list[str]()
         self.scratch += [replace(each, name="other_totals") for each in self.scratch]
         kinds = {name: kind if kind == "long long" else "Index" for kind, name in code.parameters.values()}

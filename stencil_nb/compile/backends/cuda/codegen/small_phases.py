@@ -30,13 +30,12 @@ _MOST_BLOCKS = 4
 _MOST_LOADS = 8
 """A kernel with more would need more registers than the large kernel that it joins."""
 _MOST_TURNS = 1024
-_NAME = "go_on_through_small_phases"
-GO_ON_AS_A_BLOCK = f"{_NAME}(state, {{}});"
-HEAD = f"__device__ void {_NAME}(State* state, int finished)"
+GO_ON_AS_A_BLOCK = "go_on_through_small_phases"
+HEAD = f"__device__ void {GO_ON_AS_A_BLOCK}(State* state, int finished)"
 CONTROL_KERNEL = f"""\
 extern "C" __global__ void __launch_bounds__({THREADS}) control(State* state, int finished)
 {{
-    if (__syncthreads_or(state->phase == finished)) {GO_ON_AS_A_BLOCK.format("finished")}
+    if (__syncthreads_or(state->phase == finished)) {GO_ON_AS_A_BLOCK}(state, finished);
 }}
 """
 
@@ -67,7 +66,7 @@ class SmallKernel(KernelSource):
         with self.code.under(f"for (unsigned block = 0; block < {self._blocks}; block++)"):
             yield
 
-    def close(self, go_on: str, control_touches_arrays: bool) -> None:
+    def close(self, control_touches_arrays: bool, go_on_as_a_block: str) -> None:
         code, layout, declarations = self.code, self._layout, []
         for reduction, scratch in zip(self.kernel.reductions, self.scratch, strict=True):
             code.add("__syncthreads();")

@@ -138,19 +138,17 @@ template <class Kind, class T> DEVICE void combine(T& destination, Total<T> tota
 // done with `State`. That spares each block a wait for its stores, and its multiprocessor an emptied cache.
 enum Fence { NO_FENCE, FENCE };
 
-// Says to all the threads of a block whether every other block has been here.
-template <Fence fence> DEVICE bool is_last_block(unsigned& finished) {
-    __shared__ bool is_last;
+// True in the first thread of the last block to come here. The other threads need not wait for the answer.
+template <Fence fence> DEVICE bool is_last_thread(unsigned& finished) {
     __syncthreads();
-    if (threadIdx.x == 0) {
-        if (fence) __threadfence();
-        is_last = atomicAdd(&finished, 1u) == gridDim.x - 1;
-        if (is_last) {
-            finished = 0;
-            __threadfence();
-        }
-    }
-    __syncthreads();
-    return is_last;
+    if (threadIdx.x != 0) return false;
+    if (fence) __threadfence();
+    if (atomicAdd(&finished, 1u) != gridDim.x - 1) return false;
+    finished = 0;
+    __threadfence();
+    return true;
 }
+
+// True in all the threads of that block.
+DEVICE bool is_last_block(unsigned& finished) { return __syncthreads_or(is_last_thread<FENCE>(finished)); }
 }  // namespace grid

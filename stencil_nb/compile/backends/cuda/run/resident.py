@@ -17,6 +17,8 @@ TURN_WORK = 40_000_000
 """What a turn is taken to cost until one is timed, in additions. The first launch then has about 60."""
 _ENOUGH_TO_TIME = 256
 """In a launch of fewer turns, the launch itself would show."""
+_MOST_EMULATED_BLOCKS = 5
+"""Emulation keeps a stack for each thread of a cooperative launch, and is slow if they outgrow the cache."""
 
 
 class Pace:
@@ -26,12 +28,14 @@ class Pace:
         program, self._plan = module.program, module.resident_plan
         work = block_work(program.loop.body if program.loop else program.body)
         self._turns = BatchSize(work // self._plan.turns + TURN_WORK)
-        self._counts = self._plan.block_counts[: None if hardware.has_true_clock else 1]
+        self.counts = self._plan.block_counts
+        if not hardware.has_true_clock:
+            self.counts = (min(self.counts[0], _MOST_EMULATED_BLOCKS),)
         self._seconds_a_turn: dict[int, float] = {}
 
     @property
     def blocks(self) -> int:
-        untried = [blocks for blocks in self._counts if blocks not in self._seconds_a_turn]
+        untried = [blocks for blocks in self.counts if blocks not in self._seconds_a_turn]
         return untried[0] if untried else min(self._seconds_a_turn, key=self._seconds_a_turn.__getitem__)
 
     @property
@@ -46,7 +50,7 @@ class Pace:
 
     @property
     def schedule(self) -> str:
-        counts, blocks = self._counts, self.blocks
+        counts, blocks = self.counts, self.blocks
         is_timed = 1 < len(counts) == len(self._seconds_a_turn)
         blocks = blocks if is_timed else counts[0]
         place = "one block" if blocks == 1 else f"{blocks} blocks with a grid barrier"
@@ -61,8 +65,7 @@ class Residence(Replay):
         super().__init__(module, hardware, functions)
         assert module.resident
         self._pace, self._blocks = pace, 0
-        counts = module.resident_plan.block_counts
-        self._tables: dict[int, Memory] = {n: hardware.upload(module.resident.table(n)) for n in counts}
+        self._tables: dict[int, Memory] = {n: hardware.upload(module.resident.table(n)) for n in pace.counts}
         self._arrivals = hardware.upload(np.zeros(1, np.uint32))
 
     def queue_until_a_call(self, phase: int) -> None:
