@@ -34,7 +34,8 @@ _SMALL = 41
 def large_program(name, dtype=None):
     """As the CUDA back end gets it. It is never run, and its arrays' pages are never touched."""
     cell, namespace = workload(name, (_SMALL, 7))
-    variables = namespace() | {"n": LARGE[name]}
+    variables = namespace()
+    variables["n"] = LARGE[name]
     for key, value in variables.items():
         if isinstance(value, np.ndarray) and value.ndim > 1:
             variables[key] = np.empty(np.add(value.shape, LARGE[name] - _SMALL), dtype or value.dtype)

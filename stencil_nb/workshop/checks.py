@@ -81,7 +81,8 @@ def expect_close(
     expect(got.shape == wanted.shape, f"The shape is {got.shape}, and should be {wanted.shape}. {hint}")
     expect(np.isfinite(got).all(), f"The answer holds NaN or infinity. {hint}")
     if not got.ndim:
-        raise _NotYet(f"You have {got.item():.6g}. {hint}")
+        digits = 6 if f"{got.item():.6g}" != f"{wanted.item():.6g}" else 15
+        raise _NotYet(f"You have {got.item():.{digits}g}. {hint}")
     places = np.argwhere(_differs(got, wanted, tolerance))
     count = f"{len(places):,} of {got.size:,} values {'is' if len(places) == 1 else 'are'} wrong"
     raise _NotYet(f"{count}, the first at {places[0].tolist()}. {hint}")

@@ -181,3 +181,17 @@ def test_the_target_numpy_compiles_no_function_that_it_calls(fresh_sites):
     assert (u[0], step.report) == (60, None)
     step(u)
     assert step.report.kernels
+
+
+def test_launches_that_are_cut_short_for_frames_are_not_raced(fresh_sites, monkeypatch):
+    laps = []
+    monkeypatch.setattr(Race, "record", lambda race, iterations, *_: laps.append(iterations))
+
+    def watch(progress):
+        session.most_iterations = most
+
+    watch.interval, watch.reads_variables = 0.0, False
+    for most in (4, None):
+        session = Session(Options("numba"), watch)
+        run_cell(session, "for n in range(100):\n    u[1:] += u[:-1] % 3", {"u": np.ones((64, 64))})
+        assert sum(laps) == (0 if most else 100)

@@ -395,8 +395,10 @@ class RunningLoop:
         else:
             allowed = numbers[self._done :][: self._iterations_allowed]
             notify = self._notify if self._is_outermost else None
-            race = self._timer.race if self._may_go_plain and running.is_raced else None
-            count = self._count if running.is_raced else partial(self._count, is_a_lap=False)
+            # A launch that is cut short for a frame is mostly fixed costs, which say nothing of the code.
+            is_raced = running.is_raced and not (self._is_outermost and session.most_iterations)
+            race = self._timer.race if self._may_go_plain and is_raced else None
+            count = self._count if is_raced else partial(self._count, is_a_lap=False)
             ending = run_iterations(session, running, allowed, count, notify, race, bool(self._ticks))
             self._done -= running.undone
         if ending:
