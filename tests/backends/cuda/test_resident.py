@@ -194,3 +194,12 @@ def test_nvrtc_builds_it_with_no_spills_and_no_read_only_loads(name, architectur
         ("resident", "0")
     ]
     assert ".nc" not in ptx and "membar.gl" in ptx
+
+
+def test_a_launch_has_no_more_blocks_than_the_card_can_hold(monkeypatch, fresh_sites):
+    emulator = availability.hardware(usable("cupy:emulated").partition(":")[2])
+    monkeypatch.setattr(resident, "_BLOCK_BARRIER", 1e9)
+    monkeypatch.setattr(emulator, "resident_blocks", lambda *_: 2)
+    cell = f"for n in range(5):\n    {SMOOTH}"
+    report = assert_matches(cell, lambda: prepare("", u=FIELD.copy()), target="cupy:emulated")
+    assert "on 2 blocks" in report.kernels[0].schedule

@@ -44,7 +44,7 @@ class Executable:
         }
         for kernel in module.control.kernels:
             sizes |= dict.fromkeys(kernel.scratch, kernel.geometry(hardware.properties)[0] * TOTAL_BYTES)
-        self._pace = Pace(module, hardware) if module.resident else None
+        self._pace = Pace(module, hardware, functions) if module.resident else None
         self._shared = Shared(module, hardware, functions, sizes, self._tiles, self._pace)
 
     @property

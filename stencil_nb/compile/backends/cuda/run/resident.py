@@ -24,11 +24,12 @@ _MOST_EMULATED_BLOCKS = 5
 class Pace:
     """How many blocks and turns a launch gets. The first long launches try each number of blocks once."""
 
-    def __init__(self, module: Module, hardware: Hardware) -> None:
+    def __init__(self, module: Module, hardware: Hardware, functions: dict[str, Any]) -> None:
         program, self._plan = module.program, module.resident_plan
         work = block_work(program.loop.body if program.loop else program.body)
         self._turns = BatchSize(work // self._plan.turns + TURN_WORK)
-        self.counts = self._plan.block_counts
+        room = hardware.resident_blocks(functions[NAME], RESIDENT_THREADS)  # Less on a card that is shared.
+        self.counts = tuple(dict.fromkeys(max(min(blocks, room), 1) for blocks in self._plan.block_counts))
         if not hardware.has_true_clock:
             self.counts = (min(self.counts[0], _MOST_EMULATED_BLOCKS),)
         self._seconds_a_turn: dict[int, float] = {}
