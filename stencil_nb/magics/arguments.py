@@ -59,6 +59,10 @@ def _numbers(text: str, separator: str, example: str) -> tuple[str, list[Any]]:
 
 def _slider(text: str) -> tuple[str, Range]:
     name, bounds = _numbers(text.removesuffix(":log"), ":", "nu=0.01:0.2 or nu=1e-4:1:log")
+    if len(bounds) > 2:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} has too many numbers. A slider takes no step, only its ends, as in nu=0.01:0.2"
+        )
     if len(bounds) != 2 or bounds[0] >= bounds[1]:
         raise argparse.ArgumentTypeError(f"{text!r} needs a lower and a higher end, as in nu=0.01:0.2")
     ends = Range(bounds[0], bounds[1], text.endswith(":log"))
@@ -210,6 +214,10 @@ def _check_the_view(arguments: argparse.Namespace) -> None:
             _parser.error(f"--{name} needs a field to plot: add one, as in --live u")
     if arguments.arrows and len(arguments.arrows) not in (2, 3):
         _parser.error("--arrows takes two components, as in --arrows u v, or three")
+    names = [axis.name for axis in arguments.axes or ()]
+    for name in names:
+        if names.count(name) > 1:
+            _parser.error(f"--axes names {name} twice: give each axis a name of its own")
     if len(arguments.cmap or ()) > max(len(arguments.live or ()), 1):
         _parser.error("--cmap names more colour maps than there are fields")
 

@@ -82,6 +82,7 @@ def test_a_curve_may_have_uneven_coordinates_that_the_cell_makes(live):
         ("--axes y=0:1 x=u", "x needs coordinates that differ, along one axis"),
         ("--axes y=0:1 x=np.arange(50)", "x has 50 coordinates, where the field has 5 elements"),
         ("--axes y=0:1 x=np.arange(5)**2", "x is not evenly spaced"),
+        ("--arrows u u u", "--arrows: it is not clear which way u faces"),
         ("--arrows u w", "--arrows: there is no variable named w."),
         ("--arrows u u[0]", "--arrows: u[0] has shape (5,), and u has (3, 5)."),
     ],
@@ -121,11 +122,72 @@ def test_a_slice_shows_the_components_that_lie_in_it(view):
         np.testing.assert_allclose(np.angle(arrows(viewer.board.frames[0]["models"])[1]), np.angle(expected))
 
 
+@pytest.mark.parametrize(
+    ("field", "axes", "components", "expected"),
+    [
+        ("A[:,5,:]", "x y z", "A[:,5,:] 2*A[:,5,:] 3*A[:,5,:]", {"x": 1, "z": 3}),
+        ("A[:,5,:]", "x y z", "A[:,5,:] 3*A[:,5,:]", {"x": 1, "z": 3}),
+        ("A[5].T", "r theta z", "A[5] 2*A[5] 3*A[5]", {"theta": 2, "z": 3}),
+        ("A[:,5]", "", "A[:,5] 2*A[:,5] 3*A[:,5]", {"axis 1": 1, "axis 0": 3}),
+        ("A", "lon lat z", "A 2*A 3*A", {"lat": 2, "z": 3}),
+        ("A", "z lat lon", "A 2*A 3*A", {"lon": 1, "lat": 2}),
+        ("A", "r theta phi", "A 2*A 3*A", {"theta": 2, "phi": 3}),
+        ("A[0]", "r theta", "A[0] 2*A[0]", {"r": 1, "theta": 2}),
+        ("A[0]", "z x", "A[0] 2*A[0] 3*A[0]", {"x": 1, "z": 3}),
+    ],
+)
+def test_each_component_points_along_its_own_axis(view, field, axes, components, expected):
+    entries = "--axes " * bool(axes) + " ".join(f"{name}=0:1" for name in axes.split())
+    _, models = view(f"{field} {entries} --arrows {components}", A=np.ones((6, 6, 6)))
+    across, up = (expected[label] for label in labels(models))
+    _, shafts = arrows(models)
+    assert len(shafts)
+    np.testing.assert_allclose(np.angle(shafts), np.arctan2(up, across))
+
+
+@pytest.mark.parametrize("field", ["X[:-20]", "X[::-2,9:]", "X.T"])
+def test_arrows_keep_their_places_on_a_slice(view, field):
+    X, Y = np.meshgrid(np.linspace(1, 2, 90), np.linspace(1, 2, 80), indexing="ij")
+    middles, shafts = arrows(view(f"{field} --axes x=X y=Y --arrows X Y", X=X, Y=Y)[1])
+    assert len(middles) > 200 and np.abs(np.angle(shafts / middles)).max() < 0.01
+
+
+def test_a_component_may_be_turned_to_match_the_field(view):
+    X, Y = np.meshgrid(np.linspace(1, 2, 80), np.linspace(1, 2, 80), indexing="ij")
+    middles, shafts = arrows(view("X --axes x=X y=Y --arrows Y.T (3-Y)[:,::-1]", X=X, Y=Y)[1])
+    assert len(middles) > 200 and np.abs(np.angle(shafts / middles)).max() < 0.01
+
+
+@pytest.mark.parametrize("axes", ["x y", "x=0:11 y=0:9"])
+def test_a_slice_lies_where_its_elements_do(view, axes):
+    fields = "T[:-4] T[:,::-1] T[k::3,1:].T np.flipud(T)[:5] (T+0)[2:] abs(D[0][k:]) (T[1:-2]+T[:-3])/2"
+    x, y = np.arange(12), np.arange(10)
+    T = x[:, None] + 100.0 * y
+    viewer, _ = view(f"{fields} --axes {axes}", T=T, x=x, y=y, k=3, D={0: T})
+    assert not viewer.warning.value
+    for plot in viewer.recording.history.moments[-1].plots:
+        across, up = (
+            np.sort(each.at(np.arange(each.length))) for each in (plot.placement.across, plot.placement.up)
+        )
+        drawn = plot.placement.upright(plot.sample.true_values())
+        np.testing.assert_allclose(drawn, across + 100 * up[:, None], atol=1e-3, err_msg=plot.sample.caption)
+
+
+def test_a_curve_takes_its_share_of_the_coordinates_or_its_own(view):
+    r = np.arange(9.0) ** 2
+    for axes in "r", "r=r[5:1:-1]":
+        data = view(f"r[5:1:-1] --axes {axes}", r=r)[1]["source"]["data"]
+        assert decoded(data["x"]).tolist() == decoded(data["y"]).tolist() == [25, 16, 9, 4]
+    assert "evenly spaced elements" in view("r[[0,1,5]] --axes r")[0].warning.value
+
+
 def test_a_fluid_at_rest_or_blown_up_has_no_arrows(view):
     for value in 0, np.nan:
         with np.errstate(all="raise"):
             viewer, models = view("u --arrows w w", u=RAMP, w=np.full_like(RAMP, value))
-        assert not len(arrows(models)[0]) and viewer.board.frames[0]["caption"] == "u · arrows up to 0"
+        assert (
+            not len(arrows(models)[0]) and viewer.board.frames[0]["caption"] == "u · arrows up to 0: → w ↑ w"
+        )
 
 
 def test_each_field_has_its_map_and_only_a_diverging_one_is_centred(view):

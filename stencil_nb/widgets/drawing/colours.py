@@ -67,7 +67,8 @@ class Painted:
 
     @property
     def caption(self) -> str:
-        arrows = f"arrows up to {self.plot.arrows.fastest:.3g}" if self.plot.arrows else ""
+        drawn = self.plot.arrows
+        arrows = f"arrows up to {drawn.fastest:.3g}: → {drawn.names[0]} ↑ {drawn.names[1]}" if drawn else ""
         return " · ".join(filter(None, [self.plot.sample.caption, self.plot.placement.where, arrows]))
 
     @property

@@ -1,6 +1,5 @@
 """Where a sample's elements lie: at their indices, or at the coordinates that `--axes` gives."""
 
-import ast
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,17 +8,13 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.widgets.sampling.fields import Curve, Image
+from stencil_nb.widgets.sampling.origin import MOST_GHOSTS, Origin, Track, Unplaceable
 from stencil_nb.widgets.sampling.watch import Watch
 from stencil_nb.widgets.view import Axis
 
 _TALLEST, _WIDEST = 1 / 6, 12
 """Beyond these proportions, a side would all but vanish."""
-_MOST_GHOSTS = 4
-"""A field with so many more elements than its coordinates, or fewer, is centred on them."""
-
-
-class Unplaceable(Exception):
-    """The message tells the user why."""
+_DIRECTIONS = {"x": 0, "lon": 0, "longitude": 0, "y": 1, "lat": 1, "latitude": 1, "z": 2}
 
 
 @dataclass(frozen=True)
@@ -70,8 +65,6 @@ class Placement:
     """A curve has its values there."""
     is_transposed: bool = False
     """The earlier of the array's two axes runs across."""
-    directions: tuple[int, int] = (0, 1)
-    """Which of x, y and z run across and up."""
     where: str = ""
     """The coordinates of a slice."""
 
@@ -113,20 +106,25 @@ class Coordinates:
         even, spacing = np.linspace(self._places[0], self._places[-1], self._places.size, retstep=True)
         self._is_even = bool(np.abs(self._places - even).max() <= 0.05 * abs(spacing))
 
-    def ruler(self, length: int, may_be_uneven: bool) -> Ruler:
+    def ruler(self, length: int, track: Track, may_be_uneven: bool) -> Ruler:
+        """The coordinates are those of the whole array, unless there is just one for each of the field's."""
         axis, places = self.axis, self._places
-        first, count = float(places[0]), max(length, 2) if self._are_ends else len(places)
-        spacing = float(places[-1] - first) / (count - 1)
-        if abs(length - count) > _MOST_GHOSTS * self._is_even:
+        count = track.array_length if self._are_ends else len(places)
+        if count != track.array_length and count == length:
+            track = Track(track.axis, length)
+        if abs(track.array_length - count) > MOST_GHOSTS * self._is_even:
             raise Unplaceable(
-                f"{axis.name} has {count:,} coordinates, where the field has {length:,} elements. "
-                "List the axes in the array's order."
+                f"{axis.name} has {count:,} coordinates, where the field has {track.array_length:,} "
+                "elements. List the axes in the array's order."
             )
+        spacing = float(places[-1] - places[0]) / (count - 1)
         if self._is_even:
-            return Ruler(axis.label, length, first - spacing * (length - count) / 2, spacing, axis)
+            first = float(places[0]) + spacing * (track.from_the_middle(0) + (count - 1) / 2)
+            return Ruler(axis.label, length, first, spacing * track.step, axis)
         if not may_be_uneven:
             raise Unplaceable(f"{axis.name} is not evenly spaced, as an image's coordinates have to be.")
-        return Ruler(axis.label, length, first, spacing, axis, places)
+        places = np.interp(track.first + track.step * np.arange(length), np.arange(count), places)
+        return Ruler(axis.label, length, float(places[0]), spacing * track.step, axis, places)
 
 
 def _line_through(coordinates: np.ndarray) -> np.ndarray:
@@ -137,47 +135,33 @@ def _line_through(coordinates: np.ndarray) -> np.ndarray:
     return varying[0] if len(varying) == 1 else coordinates.ravel()[:1]
 
 
-def axes_of(watch: Watch, count: int) -> list[int] | None:
-    """Which of so many axes the field has. Of three, `T[:, 5]` has the first and the last."""
-    if len(watch.shape) == count:
-        return list(range(count))
-    if not isinstance(node := ast.parse(watch.text, mode="eval").body, ast.Subscript):
-        return None
-    indices = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-    spelled = [ast.unparse(index) for index in indices]
-    rest = spelled.index("...") if "..." in spelled else len(spelled)
-    before, after = spelled[:rest], spelled[rest + 1 :]
-    whole = [*before, *[":"] * (count - len(before) - len(after)), *after]
-    kept = [axis for axis, index in enumerate(whole) if index == ":"]
-    return kept if len(whole) == count and len(kept) == len(watch.shape) else None
+def direction_named(axis: Axis) -> int | None:
+    """0 for x, 1 for y and 2 for z."""
+    return _DIRECTIONS.get(axis.name.lower())
 
 
-def place(watch: Watch, coordinates: Sequence[Coordinates]) -> Placement:
-    """Of the watch's latest sample. `coordinates` has an entry for each of the field's axes, or none."""
+def place(watch: Watch, origin: Origin, coordinates: Sequence[Coordinates]) -> Placement:
+    """Of the watch's latest sample. It lies at its indices unless the coordinates suit it in number."""
     sample, shape = watch.latest, watch.shape
     assert isinstance(sample, Curve | Image)
+    entries = {axis: coordinates[entry] for axis, entry in (origin.among(len(coordinates)) or {}).items()}
+
+    def ruler(axis: int, label: str, may_be_uneven: bool) -> Ruler:
+        if entries:
+            return entries[axis].ruler(shape[axis], origin.tracks[axis], may_be_uneven)
+        return Ruler(label, shape[axis])
+
     if isinstance(sample, Curve):
-        along = shape.index(sample.length)
-        return Placement(
-            coordinates[along].ruler(sample.length, True) if coordinates else Ruler("index", sample.length)
-        )
-
-    def ruler(axis: int) -> Ruler:
-        if coordinates:
-            return coordinates[axis].ruler(shape[axis], axis not in sample.axes)
-        return Ruler(f"axis {axis}", shape[axis])
-
-    # As in NumPy's images, x is the last axis unless the names say otherwise.
-    solid = [axis for axis, length in enumerate(shape) if length > 1][-3:]
-    names = {axis: coordinates[axis].axis.name.lower() if coordinates else "" for axis in solid}
-    in_order = sorted(solid, key=lambda axis: ({"x": -1, "z": 1}.get(names[axis], 0), -axis))
-    across, up = (axis for axis in in_order if axis in sample.axes)
+        return Placement(ruler(shape.index(sample.length), "index", True))
+    # As in NumPy's images, the later axis runs across unless the names say otherwise.
+    named = {axis: direction_named(entry.axis) for axis, entry in entries.items()}
+    across, up = sorted(sample.axes, key=lambda axis: (1 if named.get(axis) is None else named[axis], -axis))
     where = ""
-    for axis in set(solid) - set(sample.axes) if coordinates else ():
-        index = shape[axis] // 2 if watch.cut.index is None else min(watch.cut.index, shape[axis] - 1)
-        cutting, named = ruler(axis), coordinates[axis].axis
+    for axis in set(sorted(entries)[-3:]) - set(sample.axes):
+        cutting, name, unit = ruler(axis, "", True), entries[axis].axis.name, entries[axis].axis.unit
         digits = 2 - math.floor(math.log10(abs(cutting.spacing)))
-        where = f"{named.name} = {round(float(cutting.at(index)), digits) + 0:.12g} {named.unit}".strip()
+        coordinate = round(float(cutting.at(watch.index_of_the_cut(axis))), digits) + 0
+        where = f"{name} = {coordinate:.12g} {unit}".strip()
     return Placement(
-        ruler(across), ruler(up), across < up, (in_order.index(across), in_order.index(up)), where
+        ruler(across, f"axis {across}", False), ruler(up, f"axis {up}", False), across < up, where
     )

@@ -9,7 +9,8 @@ from stencil_nb.runtime.session.report import Report
 from stencil_nb.widgets.sampling.arrows import arrows_on
 from stencil_nb.widgets.sampling.fields import Cut, Image
 from stencil_nb.widgets.sampling.history import History, Moment, Plot
-from stencil_nb.widgets.sampling.placement import Coordinates, Unplaceable, axes_of, place
+from stencil_nb.widgets.sampling.origin import Origin, Unplaceable
+from stencil_nb.widgets.sampling.placement import Coordinates, place
 from stencil_nb.widgets.sampling.throughput import ThroughputHistory
 from stencil_nb.widgets.sampling.watch import Watch
 from stencil_nb.widgets.view import View
@@ -99,7 +100,9 @@ class Recording:
         plots = [self._plot(watch, watch is with_arrows, faults) for watch in self.fields]
         if drawn and self._components and not with_arrows:
             faults.append("--arrows: there is no image to draw them on.")
-        if (count := len(self._coordinates)) and drawn and not any(axes_of(watch, count) for watch in drawn):
+        is_placed = any(plot.placement.across.axis for plot in plots if isinstance(plot, Plot))
+        has_axes_fault = any(fault.startswith("--axes") for fault in faults)
+        if (count := len(self._coordinates)) and drawn and not (is_placed or has_axes_fault):
             faults.append(f"--axes names {count}, and {drawn[0].text} has shape {drawn[0].shape}.")
         self._faults = faults
         self.history.record(Moment(step, plots))
@@ -108,17 +111,19 @@ class Recording:
         if isinstance(watch.latest, str):
             return watch.latest
         try:
-            axes = axes_of(watch, len(self._coordinates)) if self._coordinates else None
-            placement = place(watch, [self._coordinates[axis] for axis in axes or ()])
+            origin = watch.origin() if self._coordinates else Origin.whole(watch.shape)
+            placement = place(watch, origin, self._coordinates)
         except Unplaceable as reason:
             faults.append(f"--axes: {reason}")
-            placement = place(watch, [])
+            placement = place(watch, Origin.whole(watch.shape), [])
         try:
             arrows = (
-                arrows_on(watch, placement, self._components) if has_arrows and self._components else None
+                arrows_on(watch, placement, self._components, self.view.axes)
+                if has_arrows and self._components
+                else None
             )
         except Unplaceable as reason:
-            faults.append(str(reason))
+            faults.append(f"--arrows: {reason}")
             arrows = None
         return Plot(watch.latest, placement, arrows)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from stencil_nb.runtime.session.observer import Progress
 from stencil_nb.widgets.sampling.fields import Curve, Cut, Image, Unplottable, sample
+from stencil_nb.widgets.sampling.origin import Origin, origin_of
 
 Lookup = Callable[[str], Any]
 
@@ -85,6 +86,13 @@ class Watch:
             self.latest = f"{self._option}: {self.text} raises {type(error).__name__}: {error}"
         else:
             self._take(value)
+
+    def origin(self) -> Origin:
+        """Of the latest sample."""
+        return origin_of(self.text, self.shape, self._variables or {})
+
+    def index_of_the_cut(self, axis: int) -> int:
+        return self.shape[axis] // 2 if self.cut.index is None else min(self.cut.index, self.shape[axis] - 1)
 
     def _look_up(self, lookup: Lookup) -> dict[str, Any]:
         found = {}
