@@ -35,7 +35,8 @@ def progress_display(shell: InteractiveShell) -> ProgressDisplay | None:
 
 def why_no_picture(shell: InteractiveShell) -> str | None:
     """The end of a sentence."""
-    missing = [name for name in ("anywidget", "bokeh", "ipywidgets") if not importlib.util.find_spec(name)]
+    needed = "anywidget", "bokeh", "ipywidgets", "matplotlib"
+    missing = [name for name in needed if not importlib.util.find_spec(name)]
     if missing:
         return f"needs the notebook extra, or `pip install {' '.join(missing)}`."
     return None if _request(shell) else _NEEDS_A_BROWSER

@@ -84,11 +84,12 @@ class Panels:
         finally:
             feed.finish(session.report, failure)
             if saved and viewer:
-                viewer.on_restyled = lambda: saved.show_picture(last_picture(recording, painter))
+                viewer.on_restyled = lambda: saved.show_picture(
+                    last_picture(recording, painter, recording.all_warnings)
+                )
                 viewer.on_restyled()
             else:
-                faults = [plot for plot in recording.history.moments[-1].plots if isinstance(plot, str)]
-                for fault in *faults, *recording.warnings:
+                for fault in recording.all_warnings:
                     print(fault, file=sys.stderr)
                 if picture := last_picture(recording, painter):
                     display(picture, raw=True)

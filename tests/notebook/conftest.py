@@ -17,9 +17,9 @@ NEEDS = {
     "test_tracebacks.py": ["IPython"],
     "test_progress.py": ["IPython"],
     "test_fields.py": ["bokeh"],
-    "test_panel.py": ["IPython", "anywidget", "bokeh"],
-    "test_sliders.py": ["IPython", "anywidget", "bokeh"],
-    "test_view.py": ["IPython", "anywidget", "bokeh"],
+    "test_panel.py": ["IPython", "anywidget", "bokeh", "matplotlib"],
+    "test_sliders.py": ["IPython", "anywidget", "bokeh", "matplotlib"],
+    "test_view.py": ["IPython", "anywidget", "bokeh", "matplotlib"],
     "test_batch.py": ["IPython", "anywidget", "bokeh", "ipykernel", "nbclient"],
     "test_lessons.py": [
         "IPython",

@@ -6,6 +6,7 @@ import warnings
 
 import numpy as np
 import PIL.Image
+import PIL.ImageDraw
 import pytest
 from panel_driver import decoded
 
@@ -188,6 +189,34 @@ def test_a_fluid_at_rest_or_blown_up_has_no_arrows(view):
         assert (
             not len(arrows(models)[0]) and viewer.board.frames[0]["caption"] == "u · arrows up to 0: → w ↑ w"
         )
+
+
+@pytest.fixture
+def lettered(monkeypatch):
+    """The texts that go into pictures, each with its font."""
+    fonts, write = {}, PIL.ImageDraw.ImageDraw.text
+
+    def spy(pen, place, text, colour, font, **keywords):
+        fonts[text] = font
+        write(pen, place, text, colour, font, **keywords)
+
+    monkeypatch.setattr(PIL.ImageDraw.ImageDraw, "text", spy)
+    return fonts
+
+
+def test_labels_stay_as_they_were_written(view, lettered):
+    _, models = view('u --axes "Δy[10³ Å m⁻¹]=0:1" "x[$$µ$$m]=0:1"', u=RAMP)
+    font = lettered["Δy (10³ Å m⁻¹)"]
+    shapes = [bytes(font.getmask(letter)) for letter in "Δ³Å⁻¹µ→↑\U0010ffff"]
+    assert len(set(shapes)) == len(shapes) and "x ($$µ$$m)" in lettered
+    label = labels(models)[0]
+    assert "$$" not in label and label.replace("\N{ZERO WIDTH SPACE}", "") == "x ($$µ$$m)"
+
+
+@pytest.mark.parametrize("fields", ["q", "u q"])
+def test_the_saved_picture_holds_the_warnings(view, lettered, fields):
+    view(f"{fields} --axes x=0:H", u=RAMP)
+    assert "no variable named q" in "".join(lettered) and "0:H raises NameError" in "".join(lettered)
 
 
 def test_each_field_has_its_map_and_only_a_diverging_one_is_centred(view):

@@ -121,7 +121,8 @@ class Report:
         if target == "numpy":
             return "# NumPy runs the code as it is written.\n"
         listings = dict.fromkeys(lister(target) for lister in self._record.listers)
-        return "\n\n".join(listings) or "# Nothing was compiled. On NumPy, only loops have a listing.\n"
+        hint = " On NumPy, only loops have a listing." * (self.target == "numpy")
+        return "\n\n".join(listings) or f"# Nothing was compiled.{hint}\n"
 
     def _summary(self) -> str:
         """One line: where it ran, for how long, and how fast."""

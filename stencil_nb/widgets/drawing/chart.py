@@ -1,11 +1,12 @@
 """One plot with its axes, drawn with Pillow."""
 
 import functools
+import importlib.util
 import math
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -13,7 +14,8 @@ from PIL import ImageDraw, ImageFont
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 78, 82, 40, 52
 MARGINS = _LEFT + _RIGHT
-_INK, _RULE, _GRID = "#1c1c1c", "#858585", "#e6e6e6"
+_INK, _RULE, _GRID, _WARNING = "#1c1c1c", "#858585", "#e6e6e6", "#a84300"
+_TEXT, _TITLE = 14, 15
 _FINER = 2
 """Pillow's lines have jagged edges, so they are drawn this much larger, and reduced."""
 _KEY_HEIGHT = 20
@@ -51,31 +53,32 @@ class Span:
 
 
 @functools.cache
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return ImageFont.load_default(size)
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    """Matplotlib's, which has Greek, superscripts and the signs of units. Importing Matplotlib is slow."""
+    spec = importlib.util.find_spec("matplotlib")
+    assert spec and spec.origin
+    return ImageFont.truetype(Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
 
 
-def _spelled(text: str) -> str:
-    """Pillow's own font has little but ASCII, so accents go and Greek letters get their names."""
-    letters = unicodedata.normalize(
-        "NFKD", text.replace("\N{MICRO SIGN}", "u").replace("\N{MINUS SIGN}", "-")
-    )
-    return "".join(map(_letter, letters))
-
-
-def _letter(letter: str) -> str:
-    if letter.isascii() or letter in "·°":
-        return letter
-    if greek := re.fullmatch(r"GREEK (SMALL|CAPITAL) LETTER (\w+)", unicodedata.name(letter, "")):
-        name = greek[2].replace("LAMDA", "LAMBDA")
-        return name.lower() if greek[1] == "SMALL" else name.capitalize()
-    return "" if unicodedata.combining(letter) else "?"
+def notice(texts: Sequence[str], width: int) -> PIL.Image.Image:
+    """Warnings, wrapped to this width."""
+    font, lines = _font(_TEXT), []
+    for text in texts:
+        lines.append("")
+        for word in text.split():
+            if lines[-1] and font.getlength(lines[-1] + word) > width - 24:
+                lines.append("")
+            lines[-1] += f"{word} "
+    picture = PIL.Image.new("RGB", (width, _KEY_HEIGHT * len(lines) + 12), "white")
+    for number, line in enumerate(lines):
+        ImageDraw.Draw(picture).text((12, 6 + _KEY_HEIGHT * number), line, _WARNING, font)
+    return picture
 
 
 class Chart:
     def __init__(self, title: str, size: tuple[int, int], across: Span, up: Span) -> None:
         """`size` is that of the area inside the axes."""
-        self._title, self._size, self._across, self._up = _spelled(title), size, across, up
+        self._title, self._size, self._across, self._up = title, size, across, up
         self._area = PIL.Image.new("RGB", (_FINER * size[0], _FINER * size[1]), "white")
         self._pen = ImageDraw.Draw(self._area)
         self._bar: tuple[PIL.Image.Image, Span] | None = None
@@ -124,17 +127,17 @@ class Chart:
         self._keys = keys
 
     def picture(self) -> PIL.Image.Image:
-        (width, height), font = self._size, _font(15)
+        (width, height), font = self._size, _font(_TEXT)
         up = list(self._up.ticks(height / 45))
         bar = list(self._bar[1].ticks(max(height / 45, 5))) if self._bar else []
         left = max([_LEFT, *(round(font.getlength(text)) + 36 for _, text in up)])
         right = max([_RIGHT, *(round(font.getlength(text)) + 34 for _, text in bar)])
-        top, title_width = _TOP + _KEY_HEIGHT * len(self._keys), round(_font(17).getlength(self._title))
+        top, title_width = _TOP + _KEY_HEIGHT * len(self._keys), round(_font(_TITLE).getlength(self._title))
         bottom, size = top + height, (max(left + width + right, title_width + 24), top + height + _BOTTOM)
         picture = PIL.Image.new("RGB", size, "white")
         picture.paste(self._area.reduce(_FINER), (left, top))
         pen = ImageDraw.Draw(picture)
-        pen.text((min(left, size[0] - title_width - 12), 10), self._title, _INK, _font(17))
+        pen.text((min(left, size[0] - title_width - 12), 10), self._title, _INK, _font(_TITLE))
         for number, (text, colour) in enumerate(self._keys):
             pen.text((left, _TOP - 5 + _KEY_HEIGHT * number), text, colour, font)
         pen.line([left - 1, top, left - 1, bottom, left + width, bottom], _RULE)
@@ -146,10 +149,10 @@ class Chart:
             y = bottom - share * height
             pen.line([left - 6, y, left - 1, y], _RULE)
             pen.text((left - 9, y), text, _INK, font, anchor="rm")
-        pen.text((left + width / 2, bottom + 28), _spelled(self._across.label), _INK, font, anchor="ma")
+        pen.text((left + width / 2, bottom + 28), self._across.label, _INK, font, anchor="ma")
         label = PIL.Image.new("RGB", (size[1], 22), "white")
         middle = size[1] - top - height / 2
-        ImageDraw.Draw(label).text((middle, 11), _spelled(self._up.label), _INK, font, anchor="mm")
+        ImageDraw.Draw(label).text((middle, 11), self._up.label, _INK, font, anchor="mm")
         picture.paste(label.rotate(90, expand=True).crop((0, 30, 22, size[1])), (4, 30))
         if self._bar:
             picture.paste(self._bar[0].resize((14, height)), (left + width + 8, top))

@@ -7,6 +7,7 @@ attributes of the figure's models, which it finds by name. The browser chooses s
 import functools
 import itertools
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,10 +54,15 @@ class Frame:
     """Texts beside the caption, each with its colour."""
 
 
+def _not_tex(text: str) -> str:
+    """Bokeh looks for TeX's delimiters in a label. A space of no width breaks them up."""
+    return re.sub(r"[$\\]", "\\g<0>\N{ZERO WIDTH SPACE}", text)
+
+
 def _axis(side: str, ruler: Ruler, ends: tuple[float, float]) -> dict[str, dict[str, Any]]:
     return {
         side: {"start": ends[0], "end": ends[1]},
-        f"{side}_axis": {"axis_label": ruler.label},
+        f"{side}_axis": {"axis_label": _not_tex(ruler.label)},
         f"{side}_ticks": {"min_interval": 0 if ruler.axis else 1},
     }
 

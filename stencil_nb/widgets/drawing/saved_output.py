@@ -5,6 +5,7 @@ panel.css hides it for as long as the panel before it is alive.
 """
 
 import base64
+from collections.abc import Sequence
 
 from IPython.display import DisplayHandle, display
 
@@ -22,10 +23,12 @@ _HIDE_A_DEAD_PANEL = """if (typeof element !== "undefined") element.innerHTML = 
 }</style>`;"""
 
 
-def last_picture(recording: Recording, painter: Painter) -> dict[str, str] | None:
+def last_picture(
+    recording: Recording, painter: Painter, warnings: Sequence[str] = ()
+) -> dict[str, str] | None:
     """The newest frame and the throughput, as the data of an output."""
     moment = recording.history.moments[-1]
-    png = stills.last_frame(painter.paint(moment), moment.step, recording.throughput)
+    png = stills.last_frame(painter.paint(moment), moment.step, recording.throughput, warnings)
     return _output(png, f"{', '.join(recording.view.fields)} at step {moment.step:,}")
 
 

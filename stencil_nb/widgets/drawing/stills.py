@@ -8,7 +8,7 @@ import numpy as np
 import PIL.Image
 
 from stencil_nb.runtime.comparing.comparison import Comparison
-from stencil_nb.widgets.drawing.chart import MARGINS, Chart, Span
+from stencil_nb.widgets.drawing.chart import MARGINS, Chart, Span, notice
 from stencil_nb.widgets.drawing.colours import CURVE, LEVELS, MISSING, Painted, palette, target_colour
 from stencil_nb.widgets.sampling.fields import Curve
 from stencil_nb.widgets.sampling.throughput import ThroughputHistory
@@ -97,12 +97,16 @@ def _png(picture: PIL.Image.Image) -> bytes:
     return file.getvalue()
 
 
-def last_frame(plots: Sequence[Painted | str], step: int, throughput: ThroughputHistory) -> bytes:
-    """A PNG of the fields and the throughput. It is empty if there is neither."""
+def last_frame(
+    plots: Sequence[Painted | str], step: int, throughput: ThroughputHistory, warnings: Sequence[str]
+) -> bytes:
+    """A PNG of the warnings, the fields and the throughput. It is empty if there are none."""
     tiles = _fields(plots, step)
     if throughput.peaks:
         taken = sum(tile.width for tile in _rows(tiles)[-1]) if tiles else 0
         tiles.append(_throughput(throughput, taken))
+    if warnings:
+        tiles.insert(0, notice(warnings, _WIDTH))
     return _png(_sheet(tiles)) if tiles else b""
 
 

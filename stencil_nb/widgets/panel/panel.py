@@ -33,6 +33,8 @@ class Panel(ipywidgets.VBox):
         self._targets = {known.name: known for known in targets()}
         self._report: Report | None = None
         self._code_shown: object = None
+        self.is_before_a_step = False
+        """A run in the background has yet to take its first, which is when its loop is compiled."""
 
         choices = [
             (name if t.available else f"{name} (missing: {t.reason})", name)
@@ -97,6 +99,7 @@ class Panel(ipywidgets.VBox):
         state = (
             id(report),
             report.target,
+            self.is_before_a_step,
             [kernel.schedule for kernel in report.kernels],
             len(report.fallbacks + report.blas_calls),
             len(record_of(report).listers),
@@ -108,7 +111,11 @@ class Panel(ipywidgets.VBox):
     def show_code(self, report: Report, cell: str | None = None) -> None:
         """Show this report's code for the chosen stage, now and whenever the choice changes."""
         self._report, self._cell = report, cell or self._cell
-        self.code.show(Listing.of(report, self.stage.value), self._cell, report)
+        if self.is_before_a_step and not record_of(report).listers:
+            listing = Listing("# The code appears after the first step.")
+        else:
+            listing = Listing.of(report, self.stage.value)
+        self.code.show(listing, self._cell, report)
 
     def _on_stage_chosen(self, change: object) -> None:
         if self._report is not None and self.stage.value:
@@ -137,7 +144,9 @@ class Panel(ipywidgets.VBox):
         self.stage.index = 0
 
     def __repr__(self) -> str:
-        return "The live panel shows while the notebook is running. Run the cell to see it."
+        if self.viewer:
+            return "A still from an interactive panel, which plays in a running notebook."
+        return "A panel of settings, which shows only in a running notebook."
 
     def close(self) -> None:
         """Close the parts as well: ipywidgets keeps each widget alive until it is closed."""

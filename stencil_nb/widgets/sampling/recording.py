@@ -53,6 +53,12 @@ class Recording:
             text for text in dict.fromkeys([self._blow_up, self._coordinates_fault, *self._faults]) if text
         ]
 
+    @property
+    def all_warnings(self) -> list[str]:
+        """With the reasons that fields are missing, which a panel shows in their places."""
+        plots = self.history.moments[-1].plots if self.history.moments else []
+        return [*(plot for plot in plots if isinstance(plot, str)), *self.warnings]
+
     def during_run(self, progress: Progress, namespace: Mapping[str, Any]) -> bool:
         """Returns whether a field has just turned NaN."""
         for watch in self._watches:
