@@ -166,6 +166,13 @@ def test_each_line_knows_what_it_became(run, live, stage):
     assert [kind for kind, _ in panel.code.notes] == ["kernel", "kernel", "numpy"]
 
 
+def test_a_fresh_panel_says_that_its_code_is_yet_to_come(background):
+    panel, run = background(f"%%stencil -t numba --panel\n{COUNT}", u=np.zeros(3))
+    assert "after the first step" in text_of(panel.code.html)
+    run.step.click()
+    wait_until(panel, lambda: "u += 1" in text_of(panel.code.html))
+
+
 def test_a_field_that_turns_nan_pauses_the_run(background):
     cell = "%%stencil --panel\nfor step in range(100):\n    u[1:] *= 1e100"
     panel, run = background(cell, u=np.ones(3))

@@ -81,6 +81,32 @@ def test_a_refusal_keeps_the_value_and_reset_keeps_a_choice(slide):
     assert (slider.text, slider.refusal, step_and_see(panel, run)) == ("3", "", 3)
 
 
+@pytest.mark.parametrize(
+    ("cell", "after_reset", "remedy"),
+    [
+        ("c = 2 * k\n{loop}", 10, "Reset runs them"),
+        ("c = doubled()\n{loop}", 10, "Reset runs them"),
+        ("def f(u, k):\n    c = 2 * k\n    {loop}\ndone = f(u, k)", 10, "Reset runs them"),
+        ("k = 1.0\nc = 2 * k\n{loop}", 2, "The cell sets that"),
+        ("k = k * 1\nc = 2 * k\n{loop}", 2, "The cell sets that"),
+        ("c = 2\n{loop}", 2, ""),
+    ],
+)
+def test_the_lines_before_the_loop_get_a_choice_at_reset(run, background, cell, after_reset, remedy):
+    run("def doubled():\n    return 2 * k")
+    cell = cell.format(loop="for step in range(9): u[:] += 1; seen.append((c, k))")
+    panel, steered = background(f"%%stencil -t numpy --slider k=0:9\n{cell}", u=np.zeros(2), seen=[], k=1.0)
+    (slider,) = steered.sliders
+    assert not slider.note
+    slider.choose("5")
+    assert step_and_see(panel, steered) == (2, 5)
+    assert f"ran with k = 1.0. {remedy}" in slider.note if remedy else not slider.note
+    steered.reset.click()
+    wait_for_status(panel, "Paused at step 0")
+    assert step_and_see(panel, steered) == (after_reset, 5)
+    assert (slider.text, bool(slider.note)) == ("5.0", remedy == "The cell sets that")
+
+
 def test_a_slider_follows_a_helper_that_sets_its_variable(run, background):
     run("def cool():\n    global k\n    k /= 2")
     cell = "%%stencil -t numpy --slider k=0:1\nfor step in range(9):\n    u += k\n    cool()"

@@ -132,6 +132,9 @@ class Waiting:
     def on_progress(self, progress):
         self.steps.append((progress.report.steps, progress.report.target))
 
+    def on_start(self):
+        pass
+
     def on_stop(self, report, has_ended, error):
         self.report, self.has_ended, self.error = report, has_ended, error
         self.rested.release()

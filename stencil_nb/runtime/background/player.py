@@ -26,6 +26,9 @@ class PlayerListener(Protocol):
 
     interval: float
 
+    def on_start(self) -> None:
+        """The cell is about to run from its first line."""
+
     def on_progress(self, progress: Progress) -> None: ...
 
     def on_error(self, error: Exception) -> None:
@@ -117,6 +120,7 @@ class Player:
             session = self._session = Session(self.options, self, is_interactive=True)
             error = None
             try:
+                self._listener.on_start()
                 run_cell(session, self._source, self.state.namespace, self.filename, future_flags=self._flags)
             except BaseException as raised:
                 error = raised

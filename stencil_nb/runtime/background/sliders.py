@@ -28,6 +28,27 @@ def obstacle(name: str, progress: Progress) -> str:
     return f"{where} does not read {name}. Move what is computed from it into the loop"
 
 
+def _names_before_the_loop(cell: str, progress: Progress) -> list[ast.Name]:
+    """Any line of the cell may have run before a function's loop."""
+    names = (node for node in ast.walk(ast.parse(cell)) if isinstance(node, ast.Name))
+    loop = progress.loop
+    start = (
+        (loop.iter.end_lineno, loop.iter.end_col_offset) if isinstance(loop, ast.For) else (loop.lineno, 0)
+    )
+    return [node for node in names if progress.in_a_function or (node.lineno, node.col_offset) < start]
+
+
+def may_be_read_before(name: str, cell: str, progress: Progress) -> bool:
+    """Whether something may have been computed from the variable by the time that the loop starts."""
+    used = {node.id for node in _names_before_the_loop(cell, progress) if isinstance(node.ctx, ast.Load)}
+    return progress.in_a_function or name in used or _is_read_by_a_helper(name, used, progress)
+
+
+def is_assigned_before(name: str, cell: str, progress: Progress) -> bool:
+    names = _names_before_the_loop(cell, progress)
+    return any(node.id == name and isinstance(node.ctx, ast.Store) for node in names)
+
+
 def _is_read_by_a_helper(name: str, used: set[str], progress: Progress) -> bool:
     variables = {}
     for each in used:

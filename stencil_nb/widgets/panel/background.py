@@ -66,7 +66,7 @@ class BackgroundRun:
         )
         self.speed.add_class("stencil-speed")
         self.sliders = [
-            Slider(name, ends, self._between_steps, self.mailbox) for name, ends in ranges.items()
+            Slider(name, ends, cell[0], self._between_steps, self.mailbox) for name, ends in ranges.items()
         ]
         self._total: int | None = None
         self._is_starting, self._has_ended = True, False
@@ -132,6 +132,10 @@ class BackgroundRun:
         self._show_buttons()
         self._panel.show_run(status)
 
+    def _show_code(self, report: Report) -> None:
+        self._panel.is_before_a_step = not (report.steps or self._has_ended)
+        self._panel.update_code(report)
+
     def _show_error(self, error: BaseException) -> None:
         self._viewer.error = _described(error, self.player.filename)
         self._viewer.show_warnings()
@@ -148,12 +152,13 @@ class BackgroundRun:
 
     def _post(self, report: Report, status: str) -> None:
         self._status = status
-        self.mailbox.post("code", lambda: self._panel.update_code(report))
+        self.mailbox.post("code", lambda: self._show_code(report))
         self.mailbox.post("run", self._show)
 
     def _save_picture(self) -> None:
         if self._recording.history.moments:
-            picture = last_picture(self._recording, self._painter)
+            warnings = list(filter(None, [self._viewer.error, *self._recording.all_warnings]))
+            picture = last_picture(self._recording, self._painter, warnings)
             self.mailbox.post("picture", lambda: self._saved.show_picture(picture))
 
     def _save(self, report: Report) -> None:
@@ -162,6 +167,10 @@ class BackgroundRun:
         words = {"text/html": report._repr_html_(), "text/plain": repr(report)} if has_run else None
         self.mailbox.post("report", lambda: self._saved.show_report(words))
         self._saving_due = time.monotonic() + _SAVING_SECONDS
+
+    def on_start(self) -> None:
+        for slider in self.sliders:
+            slider.start(self._namespace)
 
     def on_progress(self, progress: Progress) -> None:
         if progress.step == 0:

@@ -43,7 +43,7 @@ function render({ model, el }) {
     if (!isTyping) write(text);
     log.checked = model.get("is_logarithmic");
     label.style.display = model.get("can_be_logarithmic") ? "" : "none";
-    refusal.textContent = model.get("refusal");
+    refusal.textContent = model.get("refusal") || model.get("note");
   }
 
   thumb.oninput = () => {
@@ -66,7 +66,7 @@ function render({ model, el }) {
   };
   log.onchange = () => request({ is_logarithmic: log.checked });
 
-  const events = "change:text change:stops change:is_logarithmic change:refusal change:answered";
+  const events = "change:text change:stops change:is_logarithmic change:refusal change:note change:answered";
   model.on(events, show);
   show();
   return () => model.off(events, show);

@@ -10,7 +10,7 @@ import anywidget
 import traitlets
 
 from stencil_nb.runtime.background.slider_values import Range, parsed, spelled
-from stencil_nb.runtime.background.sliders import obstacle
+from stencil_nb.runtime.background.sliders import is_assigned_before, may_be_read_before, obstacle
 from stencil_nb.runtime.session.observer import Progress
 from stencil_nb.widgets.panel.mailbox import Mailbox
 
@@ -30,10 +30,14 @@ class Slider(anywidget.AnyWidget):
     is_logarithmic = traitlets.Bool().tag(sync=True)
     can_be_logarithmic = traitlets.Bool().tag(sync=True)
     refusal = traitlets.Unicode().tag(sync=True)
+    note = traitlets.Unicode().tag(sync=True)
+    """That the value is only partly in use."""
     answered = traitlets.Unicode().tag(sync=True)
     """The browser's token for the last request that has been dealt with."""
 
-    def __init__(self, name: str, ends: Range, between_steps: BetweenSteps, mailbox: Mailbox) -> None:
+    def __init__(
+        self, name: str, ends: Range, cell: str, between_steps: BetweenSteps, mailbox: Mailbox
+    ) -> None:
         super().__init__(
             variable=name, is_logarithmic=ends.is_logarithmic, can_be_logarithmic=ends.excludes_zero
         )
@@ -46,19 +50,42 @@ class Slider(anywidget.AnyWidget):
         self._chosen: Any = None
         """The user's last choice, which also holds for later loops and after Reset."""
         self._is_waiting = False
+        self._cell = cell
+        self._given: Any = None
+        """What the cell's first line saw."""
+        self._is_given: bool | None = None
+        """Whether that value reaches the first loop, or the cell has its own. None until that loop."""
+        self._used_earlier: list[Any] = []
+        """The values that the lines before this run's loops have seen."""
         self.on_msg(lambda _, request, buffers: self._on_request(request))
+
+    def start(self, namespace: dict[str, Any]) -> None:
+        """On the run's thread, before the cell's first line."""
+        if self._is_given and self._chosen is not None:
+            namespace[self.variable] = self._chosen
+        self._given, self._used_earlier = namespace.get(self.variable), []
 
     def follow(self, progress: Progress) -> None:
         """On the run's thread, at each frame."""
         if progress.step == 0:
             self._obstacle = obstacle(self.variable, progress)
             if not self._obstacle:
-                self._first = progress.lookup(self.variable)
-                self._kind = self._ends.kind_for(self._first)
+                self._meet(progress.lookup(self.variable), progress)
                 self._apply(progress)
         if not self._obstacle:
             self._in_use = progress.lookup(self.variable)
         self._mailbox.post(self, self._show)
+
+    def _meet(self, value: Any, progress: Progress) -> None:
+        """The variable has this value as a loop starts."""
+        if self._is_given is None:
+            is_unchanged = type(value) is type(self._given) and value == self._given
+            self._is_given = is_unchanged and not is_assigned_before(self.variable, self._cell, progress)
+        if value is not self._chosen:
+            self._first = value
+        self._kind = self._ends.kind_for(value)
+        if value not in self._used_earlier and may_be_read_before(self.variable, self._cell, progress):
+            self._used_earlier = [*self._used_earlier, value]
 
     def _apply(self, progress: Progress | None) -> None:
         if progress and not self._obstacle and (chosen := self._chosen) is not None:
@@ -93,12 +120,24 @@ class Slider(anywidget.AnyWidget):
             self.refusal = (
                 f"No slider for {self.variable}: {self._obstacle}." if self._obstacle else self._typing_fault
             )
+            self.note = "" if self._obstacle or self._chosen is None else self._note_on(value)
             if self._obstacle or value is None:
                 self.text, self.stops = "", []
             elif (self._ends, self._kind) not in self._round_values or spelled(value) not in self.stops:
                 self.text, self.stops = spelled(value), self._stops_with(value)
             else:
                 self.text = spelled(value)
+
+    def _note_on(self, value: Any) -> str:
+        earlier = next((each for each in self._used_earlier if each != value), None)
+        if earlier is None:
+            return ""
+        remedy = (
+            "Reset runs them with the new value"
+            if self._is_given
+            else "The cell sets that, so Reset keeps it"
+        )
+        return f"The lines before the loop ran with {self.variable} = {spelled(earlier)}. {remedy}."
 
     def _stops_with(self, value: Any) -> list[str]:
         """The value that the cell gave is one of them, so that the user can go back to it."""
