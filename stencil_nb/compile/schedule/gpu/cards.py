@@ -1,7 +1,7 @@
 """A card as data: what it reports about itself, and the rates and latencies of its architecture.
 
-The three cards here follow NVIDIA's data sheets, and the programming guide's table of throughput. The
-latencies are round figures from published microbenchmarks. This project has measured none of them.
+The three cards here have their nominal sizes and rates, and the latencies are round estimates. None has been
+measured. A real card's own report replaces all that it has.
 """
 
 from dataclasses import dataclass, replace
