@@ -87,6 +87,7 @@ def test_a_refusal_keeps_the_value_and_reset_keeps_a_choice(slide):
         ("c = 2 * k\n{loop}", 10, "Reset runs them"),
         ("c = doubled()\n{loop}", 10, "Reset runs them"),
         ("def f(u, k):\n    c = 2 * k\n    {loop}\ndone = f(u, k)", 10, "Reset runs them"),
+        ("def f(u, k):\n    c = 2 * k\n    {loop}\nf(u, k)", 10, "Reset runs them"),
         ("k = 1.0\nc = 2 * k\n{loop}", 2, "The cell sets that"),
         ("k = k * 1\nc = 2 * k\n{loop}", 2, "The cell sets that"),
         ("c = 2\n{loop}", 2, ""),

@@ -134,8 +134,8 @@ def is_unfair(frame):
 def test_an_interrupt_at_each_call_in_turn(loop, target):
     cell, digests, hook = LOOPS[loop][0], [], sys.unraisablehook
     run(cell, state(20, 2), target=usable(target))
-    # A run makes under a thousand. The emulator adds some for each block that a stopped finaliser leaves.
-    for number in range(1500):
+    # A run makes up to 1,400. The emulator adds some for each block that a stopped finaliser leaves.
+    for number in range(2500):
         namespace = state(20, 2)
         if not interrupt_at_call(number, lambda n=namespace: run(cell, n, target=target)):
             break

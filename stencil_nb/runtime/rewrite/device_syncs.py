@@ -36,20 +36,21 @@ class SyncingRewriter(Rewriter):
         return self.fill("try: BODY\nfinally: F.sync_on_return()", body[0], BODY=super().function_body(body))
 
     def whole(self, node: ast.expr) -> ast.expr:
-        return self.fill_expression(
-            "F.sync_if_array(E)", node, E=self._on_device(node, self.expression(node))
-        )
+        on_device = self._on_device(node, self.expression(node), plain=self.as_written(node))
+        return self.fill_expression("F.sync_if_array(E)", node, E=on_device)
 
     def iterated(self, node: ast.For) -> ast.expr:
         """`escape.sync_for_items` decides what the loop's items need."""
         return self._on_device(node.iter, self.expression(node.iter))
 
-    def _on_device(self, node: ast.expr, in_parts: ast.expr, exact: bool = False) -> ast.expr:
+    def _on_device(
+        self, node: ast.expr, in_parts: ast.expr, exact: bool = False, plain: ast.expr | None = None
+    ) -> ast.expr:
         if _is_name(node):
             return node
         number = self.site(self.fill("return E", node, E=node))
         text = "F.take() if F.try_on_device(N, EXACT) else PLAIN if F.runs_as_written else PARTS"
-        return self.fill_expression(text, node, N=number, EXACT=exact, PLAIN=node, PARTS=in_parts)
+        return self.fill_expression(text, node, N=number, EXACT=exact, PLAIN=plain or node, PARTS=in_parts)
 
     def _printed(self, node: ast.expr) -> ast.expr:
         """Formatting is left to Python, and each value in it is offered."""
