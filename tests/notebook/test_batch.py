@@ -24,13 +24,15 @@ def test_the_example_runs_with_plain_output_and_equals_numpy(jupyter_environment
     notebook = nbformat.read(EXAMPLE, as_version=4)
     (setup,) = [cell for cell in notebook.cells if "n = 160" in cell.source]
     setup.source = setup.source.replace("n = 160", f"n = {size}")
-    notebook.cells.append(nbformat.v4.new_code_cell("print(report.fallbacks, compiled.compile_seconds)"))
+    same_code = "report.source('numba').replace('range(3000)', 'range(40)') == compiled.source('numba')"
+    same_code += " or not compiled.kernels" * (size < 100)  # Its short run is then left to NumPy.
+    notebook.cells.append(nbformat.v4.new_code_cell(f"print(report.fallbacks, {same_code})"))
     execute(notebook, jupyter_environment)
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     printed = "".join(output.get("text", "") for output in outputs)
     assert "Equal to NumPy's result: True" in printed
-    assert printed.endswith("[] 0.0\n")
+    assert printed.endswith("[] True\n")
     kinds = {kind for output in outputs for kind in output.get("data", {})}
     assert kinds == {"text/plain", "text/html", "image/png"}
 
