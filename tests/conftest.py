@@ -171,7 +171,7 @@ def device_orders(device_target, monkeypatch):
             forget_sites()
             yield
             monkeypatch.setattr("stencil_nb.compile.schedule.gpu.resident.MOST_CELLS", 0)
-            monkeypatch.setattr("stencil_nb.compile.backends.boxes.SHORT_ROW", 0)
+            monkeypatch.setattr("stencil_nb.compile.boxes.SHORT_ROW", 0)
             monkeypatch.setattr("stencil_nb.compile.backends.cuda.codegen.launch_shape._WAVES", 1e-9)
             monkeypatch.setattr("stencil_nb.compile.backends.cuda.codegen.launch_shape._MOST_COARSENING", 4)
             forget_sites()

@@ -9,7 +9,8 @@ import pytest
 
 from benchmarks.gpu_plans import LARGE, built_kernel, chosen_kernel, large_module, modelled_gain
 from stencil_nb.compile.backends.cuda.devices import nvrtc
-from stencil_nb.compile.schedule.bounds import Bounds, Domain, Producer, is_covered
+from stencil_nb.compile.boxes import is_covered
+from stencil_nb.compile.schedule.bounds import Bounds, Domain, Producer
 from stencil_nb.compile.schedule.gpu.cards import CARDS
 from stencil_nb.compile.schedule.gpu.tiles.model import Pass
 from stencil_nb.compile.schedule.gpu.tiles.solver import solve

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from stencil_nb.compile.backends import boxes
+from stencil_nb.compile import boxes
 from stencil_nb.compile.bits import bits_differ
 from stencil_nb.compile.capture.state.aliasing import view_at
 from stencil_nb.compile.capture.state.values import MAX_TABLE

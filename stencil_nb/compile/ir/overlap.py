@@ -66,11 +66,16 @@ def may_overlap(first: ir.Access, first_shape: ir.Shape, second: ir.Access, seco
     return True
 
 
+def without_shared_variables(one: ir.Index, other: ir.Index) -> tuple[ir.Index, ir.Index]:
+    """A variable that shifts both alike, as the time level in `u[n + 1, 0]` does, cancels."""
+    shared = ir.Index(0, tuple(t for t in one.terms if t in other.terms and isinstance(t[0], ir.Var)))
+    return one - shared, other - shared
+
+
 @functools.lru_cache(maxsize=4096)
 def _may_meet(one: ir.Index, one_shape: ir.Shape, other: ir.Index, other_shape: ir.Shape) -> bool:
-    # A variable that shifts both alike cancels.
-    shared = ir.Index(0, tuple(t for t in one.terms if t in other.terms and isinstance(t[0], ir.Var)))
-    first, second = reach(one - shared, one_shape), reach(other - shared, other_shape)
+    one, other = without_shared_variables(one, other)
+    first, second = reach(one, one_shape), reach(other, other_shape)
     if first is None or second is None:
         return True
     if first[-1] < second[0] or second[-1] < first[0]:

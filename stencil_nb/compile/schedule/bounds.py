@@ -18,7 +18,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-Box = tuple[range, ...]
+from stencil_nb.compile.ir.footprint import Box
+
 Offset = tuple[int, ...]
 
 _EDGE_WIDTH = 8
@@ -90,18 +91,3 @@ class Bounds:
             if low > 0 and distance < 0 and from_end <= _EDGE_WIDTH:
                 low, self.least_width[axis] = 0, max(self.least_width[axis], from_end)
         return Margin(low, high)
-
-
-def is_covered(box: Box, others: Sequence[Box]) -> bool:
-    """Whether each cell of a box lies in one of the others. All their ranges step by one."""
-    if not others or not all(box):
-        return not all(box)
-    first, *rest = others
-    inside = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, first, strict=True)]
-    if not all(inside):
-        return is_covered(box, rest)
-    return all(
-        is_covered((*inside[:axis], beyond, *box[axis + 1 :]), rest)
-        for axis, (side, common) in enumerate(zip(box, inside, strict=True))
-        for beyond in (range(side.start, common.start), range(common.stop, side.stop))
-    )

@@ -28,6 +28,14 @@ def lies_between(statement: ir.If | ir.AnyLoop) -> str:
     return f"a {kind} on line {statement.span.line} lies between"
 
 
+def between_iterations(statement: ir.ArrayStatement | ir.Call | ir.AnyLoop) -> Obstacle:
+    """What a reduction, a call or an inner loop does to temporal blocking."""
+    if isinstance(statement, ir.AnyLoop):
+        return Obstacle(f"the loop on line {statement.span.line} lies between its iterations")
+    awaited = statement.routine.name if isinstance(statement, ir.Call) else "the reduction"
+    return Obstacle(f"each iteration waits for {awaited} on line {statement.spans[-1].line}")
+
+
 def require_room(fused: Sequence[ir.ArrayStatement], most: int) -> None:
     if len(fused) == most:
         raise Obstacle(f"a kernel holds at most {most} statements")

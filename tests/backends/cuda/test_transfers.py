@@ -9,7 +9,7 @@ import pytest
 from support.oracle import prepare, usable
 
 import stencil_nb
-from stencil_nb.compile.backends import boxes
+from stencil_nb.compile import boxes
 from stencil_nb.compile.backends.cuda import availability
 from stencil_nb.compile.backends.mirrors import BLANK
 

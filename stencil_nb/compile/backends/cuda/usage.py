@@ -9,7 +9,7 @@ that is ever touched of it. Nor does it need `log`, of which each iteration stor
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from stencil_nb.compile.backends import boxes
+from stencil_nb.compile import boxes
 from stencil_nb.compile.backends.mirrors import device_shape
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk

@@ -28,7 +28,7 @@ from stencil_nb.compile.schedule.cpu.fusion import CpuFuser, CpuKernel, Hazards
 from stencil_nb.compile.schedule.cpu.interior import Interior, interior_of
 from stencil_nb.compile.schedule.cpu.skewing import Conflict, Dimension
 from stencil_nb.compile.schedule.cpu.stages import CpuStage
-from stencil_nb.compile.schedule.obstacles import Obstacle
+from stencil_nb.compile.schedule.obstacles import Obstacle, between_iterations
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system.pacing import give_way
 
@@ -195,12 +195,11 @@ class Schedule:
         if isinstance(statement, ir.Communicate):
             raise Obstacle(f"each iteration waits for the other ranks on line {statement.spans[-1].line}")
         if isinstance(statement, ir.Call):
-            name, line = statement.routine.name, statement.spans[-1].line
-            raise Obstacle(f"each iteration waits for {name} on line {line}")
+            raise between_iterations(statement)
         if isinstance(statement, ir.AnyLoop) and (
             walk.does_array_work(statement.body) or walk.communicates((statement,))
         ):
-            raise Obstacle(f"the loop on line {statement.span.line} lies between its iterations")
+            raise between_iterations(statement)
         loads = [load for inner in walk.statements((statement,)) for load in self.changing_loads(inner)]
         if loads and not isinstance(statement, ir.If):
             raise Obstacle(f"each iteration waits for an element of {loads[0].buffer.label}")
@@ -218,8 +217,7 @@ class Schedule:
         hazards = Hazards(self._alias_classes, joined.stages)
         for own, stage in enumerate(kernel.stages, start):
             if stage.scalar_result:
-                number = stage.statement.spans[-1].line
-                raise Obstacle(f"each iteration waits for the reduction on line {number}")
+                raise between_iterations(stage.statement)
             hazards.add(stage)
             conflicts = []
             for number, first, second in hazards.of(stage):

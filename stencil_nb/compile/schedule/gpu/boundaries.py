@@ -23,10 +23,12 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from stencil_nb.compile import boxes
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import cost, work
-from stencil_nb.compile.ir.overlap import may_overlap
+from stencil_nb.compile.ir.footprint import Box
+from stencil_nb.compile.ir.overlap import may_overlap, without_shared_variables
 from stencil_nb.compile.schedule import obstacles
 from stencil_nb.compile.schedule.gpu.fusion import MOST_PIECES, GpuKernel, Staged, add_to_kernel
 from stencil_nb.compile.schedule.obstacles import MAX_DISTANCE, Obstacle
@@ -36,8 +38,6 @@ _MOST_NEW_CODE = 400
 """Operations that one statement may add to the text of a kernel."""
 _FREE_WORK, _FREE_SHARE = 100_000, 1 / 16
 """What may be computed again: as many additions as a launch costs, or this share of the kernel's."""
-
-Box = tuple[range, ...]
 
 
 def untangle_boundaries(program: ir.Program) -> ir.Program:
@@ -192,12 +192,6 @@ def _writes_any(statements: Sequence[Staged], loads: Sequence[ir.Access], shape:
     return any(may_overlap(load, shape, *target) for target in targets for load in loads)
 
 
-def _without_shared_variables(one: ir.Index, other: ir.Index) -> tuple[ir.Index, ir.Index]:
-    """A variable that shifts both alike, as the time level in `u[n + 1, 0]` does, cancels."""
-    shared = ir.Index(0, tuple(t for t in one.terms if t in other.terms and isinstance(t[0], ir.Var)))
-    return one - shared, other - shared
-
-
 def _axis_of(index: ir.Index) -> tuple[int, int] | None:
     """The one axis that an index steps with, and the step."""
     match index.terms:
@@ -211,7 +205,7 @@ def _meeting(access: ir.Access, shape: ir.Shape, target: ir.Access, target_shape
     if not may_overlap(access, shape, target, target_shape):
         return None
     box, stepping = list(map(range, shape)), list[int]()
-    for ours, theirs in map(_without_shared_variables, access.indices, target.indices):
+    for ours, theirs in map(without_shared_variables, access.indices, target.indices):
         our_axis, their_axis = _axis_of(ours), _axis_of(theirs)
         if (ours.terms and not our_axis) or (theirs.terms and not (their_axis and their_axis[1] == 1)):
             return None
@@ -231,7 +225,7 @@ def _meeting(access: ir.Access, shape: ir.Shape, target: ir.Access, target_shape
 
 def _axes_that_store(element: ir.Access, source: ir.Assign) -> tuple[ir.Index, ...]:
     """The place in the source's box that stores this element."""
-    pairs = map(_without_shared_variables, element.indices, source.target.indices)
+    pairs = map(without_shared_variables, element.indices, source.target.indices)
     found = {axis[0]: ours + -theirs.offset for ours, theirs in pairs if (axis := _axis_of(theirs))}
     return tuple(found[number] for number in range(len(source.shape)))
 
@@ -250,10 +244,4 @@ def _restricted(statement: ir.Assign, box: Box) -> ir.Assign:
 
 def _around(statement: ir.Assign, box: Box) -> list[ir.Assign]:
     """The statement over all of its box but this part."""
-    pieces = []
-    for axis, (side, length) in enumerate(zip(box, statement.shape, strict=True)):
-        for rest in filter(None, (range(side.start), range(side.stop, length))):
-            pieces.append(
-                _restricted(statement, (*box[:axis], rest, *map(range, statement.shape[axis + 1 :])))
-            )
-    return pieces
+    return [_restricted(statement, part) for part in boxes.outside(boxes.whole(statement.shape), box)]

@@ -21,7 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.backends import boxes, host_calls
+from stencil_nb.compile import boxes
+from stencil_nb.compile.backends import host_calls
 from stencil_nb.compile.backends.cuda.devices.protocol import Call, Hardware, Memory
 from stencil_nb.compile.backends.mirrors import BLANK
 from stencil_nb.compile.ir.footprint import Box

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.compile.backends import boxes
+from stencil_nb.compile import boxes
 from stencil_nb.compile.ir.footprint import Box
 from stencil_nb.compile.ir.nodes import Buffer, Shape
 from stencil_nb.compile.schedule.gpu.cards import Properties as Properties

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from cupy import cuda
 
-from stencil_nb.compile.backends import boxes
+from stencil_nb.compile import boxes
 from stencil_nb.compile.ir.footprint import Box
 from stencil_nb.compile.ir.nodes import Shape, dense_strides
 from stencil_nb.system.machine import usable_cores

@@ -1,6 +1,6 @@
 """Whether a loop runs in tiles, and in which: compile the model's best behind the run, and time them on it.
 
-A loop starts without tiles, and keeps them only if they win by the device's clock. Settings that ask for
+A loop starts without tiles, and keeps them only if they win by the clock. Settings that ask for
 tiles, and `tune=off`, take the model's best plan from the first step instead.
 """
 

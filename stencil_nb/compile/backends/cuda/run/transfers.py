@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from stencil_nb.compile.backends import boxes
+from stencil_nb.compile import boxes
 from stencil_nb.compile.backends.cuda.devices.protocol import Hardware
 from stencil_nb.compile.backends.cuda.usage import Usage
 from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement

@@ -18,7 +18,7 @@ import math
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import block_work
-from stencil_nb.compile.schedule.obstacles import Obstacle
+from stencil_nb.compile.schedule.obstacles import Obstacle, between_iterations
 
 _LIGHT_SHARE = 4
 """A statement over less than one in so many of the cells is light."""
@@ -56,8 +56,9 @@ def main_path(loop: ir.Loop, keeping: Keeping) -> ir.Block:
     def flattened(block: ir.Block, has_work: bool) -> list[ir.Statement]:
         has_work, path = has_work or any(map(is_heavy, block)), list[ir.Statement]()
         for statement in block:
+            if isinstance(statement, ir.Reduce | ir.Call | ir.Loop):
+                raise between_iterations(statement)
             if not isinstance(statement, ir.If):
-                _require_no_waiting(statement)
                 path.append(statement)
             elif statement.is_short_cut:
                 path += flattened(statement.otherwise, has_work)
@@ -126,13 +127,3 @@ def _can_be(flag: ir.Expr, wanted: bool, known: _Known) -> bool:
 
 def _weight(block: ir.Block) -> int:
     return block_work(block) + sum(len(walk.accesses(statement)) for statement in walk.statements(block))
-
-
-def _require_no_waiting(statement: ir.Statement) -> None:
-    if isinstance(statement, ir.Reduce):
-        raise Obstacle(f"each iteration waits for the reduction on line {statement.spans[-1].line}")
-    if isinstance(statement, ir.Call):
-        name, line = statement.routine.name, statement.spans[-1].line
-        raise Obstacle(f"each iteration waits for {name} on line {line}")
-    if isinstance(statement, ir.Loop):
-        raise Obstacle(f"the loop on line {statement.span.line} lies between its iterations")

@@ -12,11 +12,12 @@ kernel tests, and because a cell that is left stale is overwritten before anythi
 
 import itertools
 
+from stencil_nb.compile.boxes import is_covered
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.footprint import Box
 from stencil_nb.compile.ir.overlap import reach
 from stencil_nb.compile.passes.lowering.double_buffering import plain_slices
-from stencil_nb.compile.schedule.bounds import Box, is_covered
 from stencil_nb.compile.schedule.gpu.tiles.step import Step
 from stencil_nb.compile.schedule.obstacles import Obstacle
 
@@ -47,8 +48,11 @@ class Memories:
         for statement in step.loop.body:
             if name in walk.readers((statement,)):
                 break
-            is_store = isinstance(statement, ir.Assign) and statement.target.buffer is name
-            if is_store and isinstance(statement, ir.Assign) and not statement.final_only:
+            if (
+                isinstance(statement, ir.Assign)
+                and statement.target.buffer is name
+                and not statement.final_only
+            ):
                 covering += [tuple(box)] if (box := plain_slices(statement)) else []
         family = step.class_of(name)
         if any(step.class_of(buffer) is family for buffer in walk.allocated(step.path)):

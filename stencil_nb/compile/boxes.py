@@ -1,4 +1,4 @@
-"""Boxes of adjacent elements in a dense array, in C order, as transfers to a device need them."""
+"""Boxes of adjacent elements in a dense array, in C order."""
 
 import math
 from collections.abc import Iterable
@@ -43,6 +43,14 @@ def outside(box: Box, hole: Box | None) -> list[Box]:
         for edge in (range(side.start, middle.start), range(middle.stop, side.stop))
         if edge
     ]
+
+
+def is_covered(box: Box, others: Iterable[Box]) -> bool:
+    """Whether each element of a box lies in one of the others."""
+    left = [box] if size(box) else []
+    for other in others:
+        left = [rest for part in left for rest in outside(part, other)]
+    return not left
 
 
 def without_short_rows(box: Box, shape: Shape, itemsize: int) -> Box:
