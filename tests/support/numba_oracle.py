@@ -60,6 +60,7 @@ NAMES |= {
     "truncate": numba.njit(lambda x, dtype: dtype(x)),
     "until_aligned": numba.njit(lambda grid, key, start, stop: stop),
     "accumulate": numba.njit(lambda total, term: (total[0] + term, 0.0)),
+    "as_complex": numba.njit(lambda total: complex(total[0], total[1])),
     "rounded": numba.njit(lambda total: total[0]),
 }
 

@@ -378,6 +378,11 @@ class Reduce(_ReductionFields):
 
     only: tuple[Expr, ...] = ()
     """As in `Assign`."""
+    by_planes: bool = field(default=False, kw_only=True)
+    """CPU: it is the first half of a reduction to a scalar, and no kernel reads what it gives for each plane.
+
+    A sum of floats gives a complex number: the sum so far, and its rounding error.
+    """
 
 
 @dataclass(frozen=True)

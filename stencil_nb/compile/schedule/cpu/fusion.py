@@ -58,7 +58,7 @@ class CpuKernel:
         if not streaming.fits_period(1):
             raise Obstacle(f"a periodic axis of {streaming.period} planes is too short")
         self.stages.append(stage)
-        is_whole = isinstance(stage.statement, ir.Reduce)  # Cutting its planes would change its rounding.
+        is_whole = isinstance(stage.statement, ir.Reduce) and stage.maps[TILED].axis is None
         tiled, self.streaming, self.tiled = self.tiled, streaming, None
         if tiled and not is_whole:
             with contextlib.suppress(Obstacle):

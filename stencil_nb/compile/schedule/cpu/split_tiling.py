@@ -134,6 +134,8 @@ class Cut:
 def most_parts(group: FusionGroup, direction: int, depth: int) -> int:
     """How many threads fit along a dimension. Zero if its period is too short even for one."""
     dimension = group.dimensions[direction]
+    if direction == TILED and any(stage.is_by_planes for stage in group.stages):
+        return int(not dimension.period)  # The tiles of a plane are reduced one after another, in order.
     narrowest = SUM_BLOCK if group.stages[-1].is_1d_reduction else dimension.narrowest(depth)
     return dimension.period // narrowest if dimension.period else max(dimension.extent // narrowest, 1)
 

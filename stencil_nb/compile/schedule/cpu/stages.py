@@ -70,7 +70,10 @@ class CpuStage:
         maps: tuple[AffineMap, AffineMap],
         accesses: tuple[ir.Access, ...],
     ) -> None:
-        self.statement, self.maps, self.target = statement, maps, walk.target_of(statement)
+        self.statement, self.maps = statement, maps
+        self.is_by_planes = isinstance(statement, ir.Reduce) and statement.by_planes
+        self.target = None if self.is_by_planes else walk.target_of(statement)
+        """What it stores that a stage may depend on."""
         self.accesses = accesses
         """The target first."""
         self.by_buffer: dict[ir.Buffer, list[ir.Access]] = {}
@@ -116,6 +119,11 @@ def _grid_axes(buffer: ir.Buffer, among: tuple[int, ...] | None) -> tuple[int, .
 def stage_of(statement: ir.Assign | ir.Reduce, ndim: int) -> CpuStage:
     """`ndim` is that of the grid, of which the statement may cover only a face or a point."""
     accesses, target, shape = tuple(walk.accesses(statement)), walk.target_of(statement), statement.shape
+    if isinstance(statement, ir.Reduce) and statement.by_planes:
+        # A tile may go on from the last one's result, but cutting a row would change a sum's rounding.
+        has_tiles = len(shape) > 2 or statement.op != "add" or statement.value.dtype.kind != "f"
+        columns = AffineMap(1, count=shape[1]) if has_tiles else AffineMap()
+        return CpuStage(statement, (AffineMap(0, count=shape[0]), columns), accesses)
     if target and target.is_indirect:  # One thread keeps a scatter in order.
         return CpuStage(statement, (AffineMap(), AffineMap()), accesses)
     guide = _grid_indices(target) if target else []

@@ -70,11 +70,9 @@ class Nest:
         return self._code.under(f"if {' and '.join(tests)}") if tests else contextlib.nullcontext()
 
     def _reduce(self, statement: ir.Reduce) -> None:
-        code, accumulator, last = (
-            self._code,
-            Accumulator(statement.op, statement.result.dtype, statement.value),
-            len(self._axes) - 1,
-        )
+        code, last = self._code, len(self._axes) - 1
+        dtype = statement.value.dtype if statement.by_planes else statement.result.dtype
+        accumulator = Accumulator(statement.op, dtype, statement.value)
         result, outer, element = statement.result, statement.kept or 1, self._elements.element
         if isinstance(result, ir.Var):
             self._elements.view(self._partials[result], [])
@@ -100,15 +98,16 @@ class Nest:
                 code.add(f"{partials}[{block} // {SUM_BLOCK}] = {part}")
             return
         with self._loops(range(outer)):
-            code.add(f"{total} = {accumulator.start()}")
+            target = f"{partials}[{self._axes[0]}]" if isinstance(result, ir.Var) else element(result)
+            resumed = f"{accumulator.resumed(target)} if left else " * statement.by_planes
+            code.add(f"{total} = {resumed}{accumulator.start()}")
             with self._loops(range(outer, last)):
                 if accumulator.is_compensated:
                     with each_block():
                         code.add(f"{total} = {accumulator.gather(total, part)}")
                 else:
                     run(total, *self._range(last))
-            target = f"{partials}[{self._axes[0]}]" if isinstance(result, ir.Var) else element(result)
-            code.add(f"{target} = {accumulator.finish(total)}")
+            code.add(f"{target} = {(accumulator.kept if statement.by_planes else accumulator.finish)(total)}")
 
     def _range(self, axis: int) -> tuple[str, str]:
         for affine, bounds in zip(self._stage.maps, _BOUNDS, strict=True):

@@ -31,6 +31,14 @@ class Accumulator:
     def start(self) -> str:
         return "(0.0, 0.0)" if self.is_compensated else self.neutral()
 
+    def resumed(self, kept: str) -> str:
+        """The total that `kept` gave."""
+        return f"({kept}.real, {kept}.imag)" if self.is_compensated else kept
+
+    def kept(self, total: str) -> str:
+        """One number from which the reduction can go on."""
+        return f"as_complex({total})" if self.is_compensated else total
+
     def gather(self, total: str, part: str) -> str:
         return f"accumulate({total}, {part})" if self.is_compensated else self.combine(total, part)
 

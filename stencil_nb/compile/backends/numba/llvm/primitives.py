@@ -135,6 +135,11 @@ def rounded(total: tuple[Value, Value]) -> Value:
 
 
 @_primitive
+def as_complex(total: tuple[Value, Value]) -> Complex:
+    return Complex(*total)
+
+
+@_primitive
 def move_bytes(destination: Value, source: Value, count: Value) -> None:
     callee, code = "void @llvm.memcpy.p0.p0.i64", count.code
     code.declarations[f"declare {callee}(ptr, ptr, i64, i1)"] = None
