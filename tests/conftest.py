@@ -1,4 +1,5 @@
 import copy
+import math
 import os
 import signal
 import textwrap
@@ -9,8 +10,11 @@ from support import fake_cupy, reference_backend, verifying
 from support.oracle import ON_A_GPU, assert_matches, forget_sites, prepare, usable
 
 from stencil_nb.compile.backends.cuda.availability import hardware
+from stencil_nb.compile.backends.numba import calibration
+from stencil_nb.compile.backends.numba.run.team_size import TeamSize
 from stencil_nb.runtime.dispatch import builds
 from stencil_nb.runtime.session.race import Race
+from stencil_nb.system import rates
 
 DEVICES = ["cupy:emulated", "jax:cpu", *ON_A_GPU]
 
@@ -58,6 +62,16 @@ def no_races(request, monkeypatch):
     if not request.node.get_closest_marker("clocked"):
         monkeypatch.setattr(Race, "record", lambda *_: None)
         monkeypatch.setattr(Race, "iterations_to_time", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def usual_processor(request, monkeypatch):
+    """Nor do the threads and the model's tilings."""
+    if not request.node.get_closest_marker("clocked"):
+        monkeypatch.setattr(rates, "known", lambda: rates.USUAL)
+        monkeypatch.setattr(calibration, "WORTH_MEASURING", math.inf)
+        monkeypatch.setattr(TeamSize, "record", lambda *_: None)
+        monkeypatch.setattr(TeamSize, "is_due", lambda *_: False)
 
 
 @pytest.fixture(autouse=True)

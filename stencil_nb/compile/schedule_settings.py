@@ -52,6 +52,13 @@ class ScheduleSettings:
     """The warps that only load."""
     has_other_writers: bool = False
     """Not a setting: another thread or process may write to the arrays meanwhile."""
+    has_fixed_threads: bool = False
+    """Nor is this: the user has said how many threads."""
+
+    @property
+    def tiling(self) -> tuple[object, ...]:
+        """The settings that shape one on the CPU."""
+        return self.depth, self.tile, self.chunk, self.split
 
     @property
     def asks_for_tiles(self) -> bool:

@@ -19,7 +19,7 @@ from stencil_nb.runtime.session.report import Report
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
 from stencil_nb.runtime.snapshots.private_copy import CannotIsolate, PrivateCopy
-from stencil_nb.system.machine import copy_bandwidth, usable_cores
+from stencil_nb.system.machine import copy_bandwidth, default_threads
 from stencil_nb.widgets.drawing.colours import Painter
 from stencil_nb.widgets.drawing.saved_output import SavedOutput, last_picture
 from stencil_nb.widgets.panel.background import BackgroundRun
@@ -44,7 +44,7 @@ class Panels:
 
     def _new(self, key: str, options: Options, text: str, viewer: Viewer | None) -> Panel:
         if viewer is not None:  # Now, because a busy browser would lower it.
-            for threads in {1, options.threads or usable_cores()}:
+            for threads in {1, options.threads or default_threads()}:
                 copy_bandwidth(threads)
         self._open[key] = Panel(options, text, viewer, self._set_default)
         return self._open[key]

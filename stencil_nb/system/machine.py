@@ -1,13 +1,12 @@
 """What this machine gives the process: cores, caches and memory bandwidth.
 
-Where the system does not tell, the caches are taken as 32 KiB, 512 KiB and a shared 8 MiB. Until a displayed
-report has timed a large copy, one core's bandwidth is taken as 18 GB/s. It grows with the square root of the
-threads.
+Where the system does not tell, the caches are taken as 32 KiB, 512 KiB and a shared 8 MiB.
 """
 
 import ctypes
 import functools
 import importlib.util
+import itertools
 import math
 import os
 import platform
@@ -23,12 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from stencil_nb.system.cache import cache_get, cache_put
-
 _ROOT = Path("/")
-_ONE_CORES_BANDWIDTH = 18e9
-_MUCH_FASTER = 1.3
-"""Such a gain shows that the figure before was taken on a busy machine."""
 _COPY_BYTES = 1 << 27  # Well past the last cache of a desktop processor.
 
 
@@ -55,6 +49,10 @@ def share_among(processes: int) -> None:
     """From now on, plan for that many processes which work on this machine at once, as ranks do."""
     global _processes_per_node
     _processes_per_node = processes
+
+
+def processes_per_node() -> int:
+    return _processes_per_node
 
 
 def own_caches() -> tuple[Cache, ...]:
@@ -146,13 +144,32 @@ def _windows_affinity(kernel32: Any) -> int:
 
 
 def usable_cores() -> int:
-    """The cores that affinity and the container's quota allow, less a Mac's efficiency cores."""
+    """The cores that affinity, the container's quota and JupyterHub allow, less a Mac's efficiency cores."""
     if sys.platform == "darwin":
         return _apple_cores() or os.cpu_count() or 1
     if sys.platform == "win32":
         return _windows_affinity(ctypes.windll.kernel32) or os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.ceil(min(allowed, cgroup_quota(_ROOT))))
+    return max(1, math.ceil(min(allowed, cgroup_quota(_ROOT), _number_in("CPU_LIMIT"))))
+
+
+def thread_limit() -> tuple[float, str]:
+    """The most threads that the environment wants of one process, and the variable that says so."""
+    for name in ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK"):
+        if (most := _number_in(name)) < math.inf:
+            return most, name
+    return math.inf, ""
+
+
+def default_threads(processes: int = 1) -> int:
+    """For each of so many processes that share the usable cores."""
+    return max(1, int(min(usable_cores() // processes, thread_limit()[0])))
+
+
+def _number_in(variable: str) -> float:
+    """The first, since OpenMP's may be a list. What is no positive number sets no limit."""
+    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*(,.*)?", os.environ.get(variable, ""))
+    return (float(found[1]) if found else 0) or math.inf
 
 
 @functools.cache
@@ -202,21 +219,16 @@ def copy_bandwidth(threads: int) -> float:
             start = time.perf_counter()
             list(pool.map(np.copyto, *shares))
             best = min(best, time.perf_counter() - start)
-    rate = 2 * _COPY_BYTES / best
-    for_one_core = rate / math.sqrt(threads)
-    if for_one_core > _MUCH_FASTER * float(cache_get(_bandwidth_key(), "bandwidth") or 0):
-        cache_put(_bandwidth_key(), "bandwidth", repr(for_one_core).encode())
-    return rate / 1e9
+    return 2 * _COPY_BYTES / best / 1e9
 
 
-def memory_bandwidth(threads: np.ndarray) -> np.ndarray:
-    """Bytes a second. A few cores draw more than their share of it, but not all.
-
-    Measuring takes time and much memory, so this goes by an earlier `copy_bandwidth` on this machine, if any.
-    """
-    measured = cache_get(_bandwidth_key(), "bandwidth")
-    return (float(measured) if measured else _ONE_CORES_BANDWIDTH) * np.sqrt(threads / _processes_per_node)
-
-
-def _bandwidth_key() -> object:
-    return platform.node(), caches()
+def processor() -> object:
+    """What tells one kind from another. A host's name would not, since each new pod has another."""
+    try:
+        with open(_ROOT / "proc/cpuinfo", encoding="utf-8", errors="replace") as file:
+            first = "".join(itertools.takewhile(str.strip, file))
+    except OSError:
+        first = os.environ.get("PROCESSOR_IDENTIFIER", "")
+    facts = re.findall(r"^(?:model|cpu family|CPU part|CPU implementer|cpu\s*:).*", first, re.MULTILINE)
+    family = _apple_hardware().get("cpufamily") if sys.platform == "darwin" else None
+    return platform.machine(), facts or family or first, [cache.size for cache in caches()]

@@ -11,7 +11,7 @@ from support.cases import run_workload
 from support.oracle import ROOT, run
 
 import stencil_nb
-from stencil_nb.system.machine import cgroup_quota, usable_cores
+from stencil_nb.system.machine import cgroup_quota, default_threads
 
 HEAT = "for _ in range(nt):\n    u[1:-1] += c * (u[2:] - 2 * u[1:-1] + u[:-2])\n"
 
@@ -136,7 +136,7 @@ def test_threads_follow_the_size_of_the_grid():
 
     assert threads(500, threads=4) == 1
     assert threads(2_000_000, threads=3) == 3
-    assert threads(20_000_000) == usable_cores()
+    assert threads(20_000_000) == default_threads()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Temporal blocking: what is blocked, that results are NumPy's, and how a tiling is chosen."""
 
+import math
 import random
 import re
 from functools import partial
@@ -11,14 +12,14 @@ from support.oracle import ROOT, assert_matches, prepare, read_case, run
 
 import stencil_nb
 from stencil_nb.compile.backends.autotune import Tuner
-from stencil_nb.compile.backends.numba.run import plans
+from stencil_nb.compile.backends.numba.run import plans, tuning
 from stencil_nb.compile.schedule.cpu.cost_model import rank_tilings
 from stencil_nb.compile.schedule.cpu.split_tiling import Tiling, neighbours_of
 from stencil_nb.compile.schedule_settings import ScheduleSettings, parse_settings
 from stencil_nb.runtime.cell import run_cell
 from stencil_nb.runtime.session.session import Session
 from stencil_nb.runtime.session.targets import Options
-from stencil_nb.system import machine
+from stencil_nb.system import machine, rates
 from stencil_nb.system.machine import Cache
 
 FIELD = np.random.default_rng(0).random((150, 40))
@@ -280,7 +281,7 @@ def large_group():
 def best_on(group, monkeypatch, last_cache, threads, bandwidth):
     monkeypatch.setattr(machine, "caches", lambda: (Cache(32 << 10), Cache(256 << 10), last_cache))
     monkeypatch.setattr(
-        machine, "memory_bandwidth", lambda threads: bandwidth * np.sqrt(threads / threads.max())
+        rates, "memory_bandwidth", lambda threads: bandwidth * np.sqrt(threads / threads.max())
     )
     monkeypatch.setattr("stencil_nb.compile.schedule.cpu.cost_model._LONGEST_SWEEP", np.inf)
     return rank_tilings(group, threads, ScheduleSettings())[0]
@@ -346,7 +347,8 @@ def test_the_fastest_tiling_is_kept_for_the_next_process(tmp_path, monkeypatch):
 def test_a_run_tunes_itself_on_its_own_steps(matches_numpy, eager_threads, tmp_path, monkeypatch, shaping):
     matches_numpy(cell := f"for _ in range(80):\n    {SMOOTH}", schedule=f"{shaping},tune=off", u=FIELD)
     monkeypatch.setenv("STENCIL_NB_CACHE", str(tmp_path))
-    monkeypatch.setattr(plans, "_WORK_PER_TRIAL", 1)
+    monkeypatch.setattr(tuning, "WORK_PER_TRIAL", 1)
+    monkeypatch.setattr(tuning, "RIVALS_SHARE", math.inf)
     tilings = [Tiling(4, 8, 1, (2, 1)), Tiling(2, 0, 3, (1, 2)), Tiling(1, 0, 0, (1, 1))]
     monkeypatch.setattr(plans, "rank_tilings", lambda *_: tilings)
     assert "by timing 3" in matches_numpy(cell, threads=2, schedule=shaping, u=FIELD).kernels[0].schedule

@@ -25,3 +25,5 @@ def _findings(targets: Sequence[str], timeout: float) -> Iterator[Finding]:
     yield from system.check()
     for target in targets or trials.every_target():
         yield trials.check(target, bool(targets), timeout)
+        if target == "numba":
+            yield system.speeds()

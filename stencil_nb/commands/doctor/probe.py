@@ -42,6 +42,10 @@ def probe(target: str) -> dict[str, str]:
     error = float(np.abs(np.subtract([got["u"], got["v"]], [expected["u"], expected["v"]])).max())
     if not error <= (0 if target_named(target).rounds_like_numpy() else _INEXACT):
         return {"wrong": f"a heat kernel differs from NumPy by {error:.2g}"}
+    if target == "numba":
+        from stencil_nb.compile.backends.numba import calibration
+
+        calibration.measure()
     agrees = f"is within {error:.1g} of NumPy" if error else "equals NumPy"
     return {"right": f"a heat kernel {agrees} ({hardware_of(report)})"}
 

@@ -12,8 +12,9 @@ from pathlib import Path
 
 from stencil_nb.commands import shell
 from stencil_nb.commands.doctor.finding import Finding, Verdict
+from stencil_nb.system import rates
 from stencil_nb.system.cache import CACHE_VARIABLE, cache_folder
-from stencil_nb.system.machine import caches, usable_cores
+from stencil_nb.system.machine import caches, default_threads, thread_limit, usable_cores
 
 _LEAST_FREE_BYTES = 16 << 20
 
@@ -23,8 +24,23 @@ def check() -> Iterator[Finding]:
     yield Finding(Verdict.FINE, "system", f"{platform.platform()}, with data caches of {sizes} KiB")
     usable, total = usable_cores(), os.cpu_count() or 1
     limit = ", without efficiency cores or any that are denied to this process" if usable < total else ""
-    yield Finding(Verdict.FINE, "threads", f"{usable} on {total} logical processors{limit}")
+    threads = default_threads()
+    limit = f", as {thread_limit()[1]} asks" if threads < usable else limit
+    yield Finding(Verdict.FINE, "threads", f"{threads} on {total} logical processors{limit}")
     yield _cache()
+
+
+def speeds() -> Finding:
+    """After the trial of `numba`, which measures them."""
+    known, measured = rates.known(), rates.measurements()
+    figures = {
+        "arithmetic": f"{known.arithmetic / 8e9:.0f} G operations/s",
+        "last_cache": f"{known.last_cache / 1e9:.0f} GB/s from the last cache",
+        "memory": f"{known.memory / 1e9:.0f} GB/s from memory",
+        "handovers": f"{1e9 / known.handovers:.0f} ns to another core",
+    }
+    text = ", ".join(figure + " (assumed)" * (name not in measured) for name, figure in figures.items())
+    return Finding(Verdict.FINE, "one core", text)
 
 
 def _cache() -> Finding:

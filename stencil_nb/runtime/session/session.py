@@ -22,7 +22,7 @@ from stencil_nb.runtime.session.recorder import Recorder
 from stencil_nb.runtime.session.report import Fallback, Report
 from stencil_nb.runtime.session.targets import Options, target_named
 from stencil_nb.runtime.session.tier_up import Budget, TierUp
-from stencil_nb.system.machine import usable_cores
+from stencil_nb.system.machine import default_threads
 
 
 class Suspension(enum.Enum):
@@ -116,7 +116,7 @@ class Session:
 
     def _adopt(self, options: Options) -> None:
         self.options, self.target = options, target_named(options.target)
-        self.threads = options.threads or usable_cores()
+        self.threads = options.threads or default_threads()
         self.suspended = None if self.target.package else Suspension.NUMPY_TARGET
         self.faults: dict[Hashable, Decline] = {}
         """The sites at which the compiler itself has failed, which are not tried again."""

@@ -170,6 +170,7 @@ class Options:
                     f"threads must be a whole number from 1 to {MAX_THREADS}, not {self.threads!r}"
                 )
             object.__setattr__(self, "threads", int(self.threads))
+            object.__setattr__(self, "settings", replace(self.settings, has_fixed_threads=True))
 
     @property
     def is_exact(self) -> bool:

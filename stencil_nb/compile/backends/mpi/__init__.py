@@ -22,7 +22,6 @@ from stencil_nb.compile.distribute.partition import NotDistributable, Partition
 from stencil_nb.compile.ir.nodes import Program
 from stencil_nb.compile.passes.pipeline import Pass
 from stencil_nb.compile.schedule_settings import ScheduleSettings
-from stencil_nb.system.machine import usable_cores
 
 
 def _rank_count(program: Program, place: str = "") -> int:
@@ -58,7 +57,7 @@ def build(
     program: Program, place: str, threads: int, fast_math: bool, settings: ScheduleSettings
 ) -> backends.Executable:
     """The default for `threads` counts this machine's cores, so in that case each rank counts its own."""
-    total = None if threads == usable_cores() else threads
+    total = threads if settings.has_fixed_threads else None
     if program.sharded:
         from stencil_nb.compile.backends.mpi.spmd import executable as spmd
 

@@ -11,7 +11,7 @@ the next. A *footprint* is the memory that is in use at one step of the wavefron
 So a deeper sweep saves traffic until its footprint outgrows the cache, and a narrower tile shrinks the
 footprint but fetches more elements twice. Main memory works during the first iteration of a sweep.
 
-Needs: this machine's cache sizes and memory bandwidth. The other figures only have to be in proportion.
+Needs: this machine's cache sizes and `rates`. The other figures hardly change the order of the tilings.
 
 Right because a tiling changes only the speed. `backends/autotune.py` times the best few.
 """
@@ -25,17 +25,19 @@ from stencil_nb.compile.schedule.cpu.split_tiling import Tiling, most_parts
 from stencil_nb.compile.schedule.cpu.stages import DIRECTIONS, STREAMING, SUM_BLOCK, TILED
 from stencil_nb.compile.schedule.cpu.temporal_blocking import FusionGroup
 from stencil_nb.compile.schedule_settings import ScheduleSettings
-from stencil_nb.system import machine
+from stencil_nb.system import machine, rates
 from stencil_nb.system.pacing import give_way
 
-_OPERATION_PER_BYTE = 3.7e-12
-"""In seconds, for a core of 3 GHz that starts about three 32-byte vector operations in a cycle."""
 _ROW, _JOB, _STREAM = 3e-9, 30e-9, 30e-9
 """Seconds to start a row, a job, and the prefetching of a run of memory."""
-_SWEEP, _PHASE = 5e-8, 4e-7
-"""Seconds to start a sweep, and to hear from the neighbouring threads."""
-_FILL_RATES = 1000e9, 120e9
-"""Bytes a second into one core's first cache and into its second, beyond what its arithmetic hides."""
+_SWEEP = 5e-8
+"""Seconds to start a sweep."""
+_FIRST_FILL_RATE = 1000e9
+"""Bytes a second into one core's first cache, beyond what its arithmetic hides."""
+_HIDDEN_FILL = 0.5
+"""Arithmetic hides this share of the time that a fetch from the last cache takes."""
+_HANDOVERS_IN_A_PHASE = 6
+"""To hear from the neighbouring threads, and fetch the first lines that they wrote."""
 _COPY_RATE = 8e9
 """Bytes a second into and out of boundary and tile buffers, which come from far away in small pieces."""
 _NEAR_SHARE, _LAST_SHARE, _CONTESTED_SHARE = 0.5, 0.7, 0.2
@@ -45,8 +47,8 @@ _LONGEST_SWEEP = 1.0
 """In seconds. A run can be stopped only between sweeps."""
 _SCRATCH_SHARE, _SCRATCH_PER_THREAD = 0.1, 4 << 20
 """Folded temporaries may take that share of the arrays' memory, or else that many bytes."""
-_WORTH_TIMING = 1.35
-"""A rival is kept if its estimate is within this factor of the best."""
+_WORTH_TIMING, _WORTH_A_CHALLENGE = 1.35, 2
+"""A rival is kept if its estimate is within this factor of the best, and so is a challenger."""
 
 
 def rank_tilings(group: FusionGroup, threads: int, settings: ScheduleSettings) -> list[Tiling]:
@@ -62,11 +64,21 @@ def rank_tilings(group: FusionGroup, threads: int, settings: ScheduleSettings) -
     return list(dict.fromkeys(map(search.tiling, close)))
 
 
+def tilings_near(centre: Tiling, group: FusionGroup, threads: int, settings: ScheduleSettings) -> list[Tiling]:
+    """It and those a stride away, the most promising first. None if it does not fit the group."""
+    search = _Search(group, threads, settings)
+    seconds, positions = search.seconds(_LAST_SHARE), search.around(centre)
+    if not positions or seconds.flat[positions[0]] == np.inf:
+        return []
+    close = (each for each in positions if seconds.flat[each] <= _WORTH_A_CHALLENGE * seconds.min())
+    return list(dict.fromkeys([centre, *map(search.tiling, sorted(close, key=seconds.flat.__getitem__))]))
+
+
 class _Search:
     """All tilings at once. Its arrays are indexed by split, depth, tile and chunk."""
 
     def __init__(self, group: FusionGroup, threads: int, settings: ScheduleSettings) -> None:
-        self._group, self.features = group, cost_features(group)
+        self._group, self.features, self._rates = group, cost_features(group), rates.known()
         depths = _depths(group, settings)
         fits = np.zeros((len(DIRECTIONS), len(depths)), int)  # The most threads along each dimension.
         for direction in range(len(group.dimensions)):
@@ -99,21 +111,41 @@ class _Search:
         rows, columns = (int(parts[split, depth, 0, 0]) for parts in self._parts)
         return Tiling(depths[depth], tiles[tile], chunks[chunk], (rows, columns))
 
+    def around(self, centre: Tiling) -> list[np.intp]:
+        """Its position, and those with a size about halved or doubled, or with another split."""
+        splits, depths, tiles, chunks = self._choices
+        if centre.depth not in depths or centre.tile not in tiles or centre.chunk not in chunks:
+            return []
+        shape, depth = [len(each) for each in self._choices], depths.index(centre.depth)
+        tile, chunk = _strides(tiles, centre.tile), _strides(chunks, centre.chunk)
+        shallow, deep = (np.abs(np.divide(depths, centre.depth) - ratio).argmin() for ratio in (0.6, 1.6))
+        sizes = [(depth, tile[0], each) for each in chunk] + [(depth, each, chunk[0]) for each in tile]
+        # A deeper sweep may fit the cache only in a narrower tile.
+        sizes += [(d, t, chunk[0]) for d, other in ((shallow, 2), (deep, 1)) for t in (tile[0], tile[other])]
+        across = [np.ravel_multi_index((split, *sizes[0]), shape) for split in range(len(splits))]
+        for split, position in enumerate(across):
+            if self.tiling(position) == centre:
+                moved = (np.ravel_multi_index((split, *each), shape) for each in sizes)
+                return [*moved, *across[max(split - 1, 0) : split + 2]]
+        return []
+
     def seconds(self, usable: float) -> np.ndarray:
         """For one iteration, if that share of the last cache can be had."""
         give_way()
         *near, last = machine.own_caches()
         on_a_core = self._instructions()
-        for cache, rate in zip(near, _FILL_RATES, strict=False):
+        fill_rates = _FIRST_FILL_RATE, self._rates.last_cache / (1 - _HIDDEN_FILL)
+        for cache, rate in zip(near, fill_rates, strict=False):
             fetched, _ = self._fetched(cache, _NEAR_SHARE, is_last=False)
             on_a_core = on_a_core + fetched / rate
         seconds = on_a_core / self._threads
         fetched, is_held = self._fetched(last, usable, is_last=True)
         if fetched.any():
-            memory = fetched / machine.memory_bandwidth(self._threads)
+            memory = fetched / rates.memory_bandwidth(self._threads)
             hidden = seconds / np.where(is_held, self._iterations, 1)
             seconds = seconds + np.maximum(memory - hidden, memory / 2)
-        seconds = seconds + (_SWEEP + (self._threads > 1) * _PHASE * self._phases) / self._iterations
+        waits = (self._threads > 1) * self._phases * _HANDOVERS_IN_A_PHASE / self._rates.handovers
+        seconds = seconds + (_SWEEP + waits) / self._iterations
 
         allowed = np.maximum(_SCRATCH_SHARE * self.features.held, _SCRATCH_PER_THREAD * self._threads)
         is_greedy = self._threads * self._rings + self._boundary_buffers > allowed
@@ -164,7 +196,7 @@ class _Search:
         jobs = len(group.usual) + (self._tile < 1) * 2 * len(group.folded)
         streams = self._runs * features.streams * (not self.stays_near)
         return (
-            _OPERATION_PER_BYTE * features.arithmetic
+            features.arithmetic / self._rates.arithmetic
             + _ROW * rows
             + self._wavefront_steps * (_JOB * jobs + _STREAM * streams)
             + self._copied / _COPY_RATE
@@ -183,6 +215,13 @@ class _Search:
         if_kept = features.moved + features.folded * (not is_last or self.depth > 1)
         by_iteration = kept * if_kept + (1 - kept) * features.streamed
         return held * by_sweep + (1 - held) * by_iteration * (1 + self._halo), held > 0
+
+
+def _strides(sizes: list[int], size: int) -> list[int]:
+    """Where a size is in a list from `_doubling`, and half, twice and four times that. 0 is the largest."""
+    ordered = sorted(sizes, key=lambda each: each or math.inf)
+    places = np.clip(ordered.index(size) + np.array([0, -2, 2, 4]), 0, len(sizes) - 1)
+    return [sizes.index(ordered[place]) for place in places]
 
 
 def _lengths(group: FusionGroup) -> tuple[int, int]:

@@ -24,6 +24,7 @@ trapezoids on its two sides.
 
 import itertools
 import math
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -46,6 +47,12 @@ class Tiling:
     """The planes by which the wavefront advances at a time. Zero is all."""
     split: tuple[int, int]
     """The threads along each dimension."""
+
+    @classmethod
+    def parsed(cls, text: str) -> "Tiling":
+        """From its `repr`."""
+        depth, tile, chunk, rows, columns = map(int, re.findall(r"\d+", text))
+        return cls(depth, tile, chunk, (rows, columns))
 
     @property
     def threads(self) -> int:

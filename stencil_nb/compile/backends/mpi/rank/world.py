@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any
 
-from stencil_nb.system.machine import share_among, usable_cores
+from stencil_nb.system.machine import default_threads, share_among
 
 
 def is_a_rank() -> bool:
@@ -32,4 +32,4 @@ def share_the_machine() -> int:
     sharers = sum(not cores.isdisjoint(other) for other in node.allgather(cores))
     share_among(node.size)
     node.Free()
-    return max(usable_cores() // sharers, 1)
+    return default_threads(sharers)

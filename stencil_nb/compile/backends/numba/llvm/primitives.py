@@ -35,6 +35,7 @@ Table: TypeAlias = Any
 """An address of 8-byte cells."""
 int64: TypeAlias = Any
 uint8: TypeAlias = Any
+float64: TypeAlias = Any
 vectors = range
 
 

@@ -1,4 +1,4 @@
-"""The memory through which the host calls the driver, laid out once for an executable and a tiling.
+"""The memory through which the host calls the driver, laid out once for an executable and a plan.
 
 One *block* holds the team, its members, its latches, the state, the results and what a lone thread shares. A
 block serves one call at a time, and is kept for the next with the driver's arguments ready made.
@@ -18,12 +18,13 @@ import numpy as np
 
 from stencil_nb.compile.backends.numba.codegen.expressions import code_of
 from stencil_nb.compile.backends.numba.run import scratch, sticky_flags, thread_pool
+from stencil_nb.compile.backends.numba.run.call_sites import Sites
+from stencil_nb.compile.backends.numba.run.plans import Plan
 from stencil_nb.compile.backends.numba.run.python_calls import PythonCalls
 from stencil_nb.compile.backends.numba.run.scratch import maker_of, rounded_up
 from stencil_nb.compile.backends.numba.support.table_layout import Member, Team
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
 
 if TYPE_CHECKING:
     from stencil_nb.compile.backends.numba.run.executable import Executable
@@ -57,16 +58,17 @@ def _codec(keys: Iterable[Hashable], record: np.dtype) -> struct.Struct | _Compl
 class Layout:
     """It does not keep its executable alive."""
 
-    def __init__(self, executable: Executable, tiling: Tiling | None) -> None:
+    def __init__(self, executable: Executable, plan: Plan) -> None:
         module, plans, program = executable.module, executable.plans, executable.program
-        self._tables = tables = plans.tables(tiling)
-        self.tiling, self.threads, self.drive = tiling, executable.threads, executable.drive
+        self.tables = tables = plans.tables(plan)
+        self.plan, self.threads, self.drive = plan, plan.threads, executable.drive
+        self.scratch_bytes = max((each.scratch_bytes for each in tables), default=0)
         self.launches: dict[Hashable, int] = {
             source: address for each in tables for source, address in each.launches.items()
         }
-        self.launches |= executable.sites.addresses
-        self.sites = executable.sites
-        self.routines, self.record_cells = executable.routines, plans.parameters.record_cells
+        self.sites = Sites(module.calls, self.threads, executable.calling)
+        self.launches |= self.sites.addresses
+        self.routines, self.record_cells = executable.routines, plans.record_cells
         queue_cells = max((each.queue_cells for each in tables), default=0)
         self.member_cells = rounded_up(Member.STAGED + self.record_cells + queue_cells, _LINE_CELLS)
         self.latches_at = 8 * (Team.CELLS + self.threads * self.member_cells)
@@ -110,12 +112,11 @@ _layouts: weakref.WeakKeyDictionary[Executable, list[Layout]] = weakref.WeakKeyD
 
 
 def layouts_of(executable: Executable) -> list[Layout]:
-    """One for each tiling that has been used, the latest last."""
+    """One for each plan that has lately been used, the latest last."""
     try:
         return _layouts[executable]
     except KeyError:
-        tuner = executable.plans.tuner
-        return _layouts.setdefault(executable, [Layout(executable, tuner.best if tuner else None)])
+        return _layouts.setdefault(executable, [Layout(executable, executable.plan)])
 
 
 class Block:
@@ -130,6 +131,7 @@ class Block:
         self.calls = PythonCalls(layout.sites.in_python, cells) if layout.sites.in_python else None
         cells[Team.PYTHON] = self.calls.address if self.calls else 0
         cells[Team.SLEEP], cells[Team.NAP] = thread_pool.SLEEP_ADDRESS, thread_pool.NAP
+        cells[Team.CLOCK] = thread_pool.CLOCK_ADDRESS * layout.plan.is_timed
         pointer, state = ctypes.c_void_p, ctypes.c_char_p(base + layout.state_at)
         results, shared = pointer(base + layout.results_at), pointer(base + layout.shared_at)
         self.shares: list[Callable[[], object]] = []

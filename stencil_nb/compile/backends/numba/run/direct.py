@@ -81,7 +81,7 @@ def direct_call(
     if layout.threads > 1:
         code.add(f"    {constant(thread_pool.hire)}({layout.threads - 1})")
     code.add(f"    block = {constant(layout.take)}()")
-    if size := executable.plans.scratch_bytes:
+    if size := layout.scratch_bytes:
         if size <= _OWN_SCRATCH:
             code.add(f"    memory = block.scratch = block.scratch or {constant(scratch.allocate)}({size})")
         else:

@@ -17,14 +17,13 @@ from stencil_nb.compile.backends.numba.codegen.driver import generate
 from stencil_nb.compile.backends.numba.codegen.expressions import code_of
 from stencil_nb.compile.backends.numba.codegen.module import Module
 from stencil_nb.compile.backends.numba.run import scratch
-from stencil_nb.compile.backends.numba.run.call_sites import Sites
 from stencil_nb.compile.backends.numba.run.launch import Launch
-from stencil_nb.compile.backends.numba.run.plans import Plans
+from stencil_nb.compile.backends.numba.run.plans import Plan, Plans
 from stencil_nb.compile.backends.numba.run.tables import Function
+from stencil_nb.compile.backends.numba.run.tuning import Portion, Tuning
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import block_work
-from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
 from stencil_nb.compile.schedule.cpu.transforms import is_native
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
@@ -68,29 +67,39 @@ class Executable:
         }
         self.drive, self.routines = _DRIVER(next(addresses)), [*addresses, 0, 0][:3]
 
-        self.plans = Plans(module, functions, threads, settings, jit.fingerprint(sources, fast_math))
-        self.threads = self.plans.parameters.threads
-        self.sites = Sites(module.calls, self.threads, calling)
+        self.plans = plans = Plans(module, functions, threads, settings)
+        self.threads, self.calling = plans.threads, calling
+        is_tuned = program.loop and settings.tune and (groups or self.threads > 1)
+        self.tuning = Tuning(plans, jit.fingerprint(sources, fast_math)) if is_tuned else None
+        self._untuned = plans.plan(self.threads, tuple(each[0] for each in plans.candidates(self.threads)))
+        plans.begin_with(self.plan)
         # A library may keep settings for each thread, so its functions are called on the cell's own.
-        is_wanted = self.threads == 1 or bool(self.sites.in_python)
+        is_wanted = self.threads == 1 or not all(map(is_native, module.calls))
         self.runs_in_caller = is_wanted and not _may_be_long(program, self.plans.step)
 
         self.back_buffer_bytes = sum(scratch.pages_for(buffer.nbytes) for buffer in module.back_buffers)
         self.partials = {buffer for kernel in module.kernels for buffer in kernel.partials.values()}
         self.storage = dict(_storage(module, self.partials))
 
-    def portion(self, iterations: int, is_first: bool, in_caller: bool) -> tuple[int, Tiling | None]:
-        """How many of these iterations to give to one call of the driver, and a tiling to time on them."""
-        most = self.plans.iterations_for(_WORK_PER_CALL) if in_caller else iterations
-        return self.plans.trial_among(iterations, is_first) or (most, None)
+    @property
+    def plan(self) -> Plan:
+        """The best that is known."""
+        return self.tuning.best if self.tuning else self._untuned
+
+    def portion(self, iterations: int, is_first: bool, in_caller: bool) -> Portion:
+        """How many of these iterations to give to one call of the driver, and under which plan."""
+        portion = self.tuning.portion(iterations, is_first) if self.tuning else Portion(self.plan, iterations)
+        if in_caller and not portion.plan.is_timed:
+            return Portion(portion.plan, self.plans.iterations_for(_WORK_PER_CALL, portion.plan))
+        return portion
 
     @property
     def revision(self) -> Hashable:
-        return self.plans.tuner and (self.plans.tuner.best, self.plans.tuner.basis)
+        return self.tuning and self.tuning.revision
 
     @property
     def kernels(self) -> list[KernelSummary]:
-        found, schedules = [], self.plans.descriptions()
+        found, schedules = [], self.plans.descriptions(self.plan, self.tuning.bases if self.tuning else {})
         for source in self.module.kernels:
             kernel = source.kernel
             if kernel in schedules:

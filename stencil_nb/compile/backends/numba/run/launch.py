@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -15,16 +15,18 @@ from stencil_nb.compile.backends.mirrors import Placement
 from stencil_nb.compile.backends.numba.codegen.module import ABANDONED, SCRATCH
 from stencil_nb.compile.backends.numba.run import direct, scratch, sticky_flags, thread_pool
 from stencil_nb.compile.backends.numba.run.cells import Block, Layout, layouts_of
+from stencil_nb.compile.backends.numba.run.plans import Plan
 from stencil_nb.compile.backends.numba.run.scratch import PAGE
 from stencil_nb.compile.backends.numba.support.table_layout import Team
 from stencil_nb.compile.capture.state.aliasing import address_of
 from stencil_nb.compile.errors import OutOfThreads
 from stencil_nb.compile.float_errors import FloatError
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.schedule.cpu.split_tiling import Tiling
 
 if TYPE_CHECKING:
     from stencil_nb.compile.backends.numba.run.executable import Executable
+
+_LAYOUTS_KEPT = 8
 
 
 class Launch(ResumableLaunch):
@@ -47,9 +49,9 @@ class Launch(ResumableLaunch):
         for key, make in self._layout.makers:
             values[key] = address = address_of(array := make())
             self._arrays[address] = self._own[address] = array
-        self._scratch = scratch.reserve(executable.plans.scratch_bytes + executable.back_buffer_bytes, self)
-        alignment = values.get(self._layout.largest, 0) & 16
-        values[SCRATCH] = self._scratch.address + executable.back_buffer_bytes + alignment
+        self._rings_at = executable.back_buffer_bytes + (values.get(self._layout.largest, 0) & 16)
+        self._reserve(self._layout.scratch_bytes)
+        values[SCRATCH] = self._scratch.address + self._rings_at
         self._in_caller = executable.runs_in_caller
         if not self._in_caller:
             try:
@@ -83,31 +85,45 @@ class Launch(ResumableLaunch):
             self._drive(1, request)
             self.stored = not self.abandoned
             return int(self.stored)
-        most, trial = executable.portion(len(counters), self._is_first, self._in_caller)
+        portion = executable.portion(len(counters), self._is_first, self._in_caller)
         self._is_first = False
-        self._resume(loop, counters, most, final)
-        if tuner := executable.plans.tuner:
-            self._use(trial or tuner.best)
+
+        def drive(request: Callable[[], Request]) -> int:
+            self._resume(loop, counters, portion.most, final)
+            self._drive(min(portion.most, len(counters)), request)
+            return self._suspend(loop, counters, FINAL_AT in self._module.state)
+
+        if tuning := executable.tuning:
+            with contextlib.suppress(MemoryError):  # The plan in use serves as well.
+                self._use(portion.plan)
             values.update(self._layout.launches)
-        seconds = self._drive(min(most, len(counters)), request)
-        iterations = self._suspend(loop, counters, FINAL_AT in self._module.state)
-        if tuner and trial and 2 * iterations > most:
-            tuner.record(trial, seconds / iterations)
-        return iterations
+            values[SCRATCH] = self._scratch.address + self._rings_at
+            if self._layout.plan == portion.plan:
+                return tuning.run(portion, self._layout.tables, drive, request)
+        return drive(request)
 
-    def _use(self, tiling: Tiling) -> None:
-        if self._layout.tiling is not tiling:
-            known = (layout for layout in self._layouts if layout.tiling is tiling)
-            self._layout = next(known, None) or Layout(self._executable, tiling)
-            self._layouts[:] = [*(each for each in self._layouts if each is not self._layout), self._layout]
+    def _reserve(self, size: int) -> None:
+        """Scratch memory holds nothing from one call of the driver to the next."""
+        self._scratch = scratch.reserve(size + self._executable.back_buffer_bytes, self)
+        self._scratch_bytes = size
 
-    def _drive(self, iterations: int, request: Callable[[], Request]) -> float:
-        """Call the driver, take its results, and return its seconds."""
+    def _use(self, plan: Plan) -> None:
+        if self._layout.plan != plan:
+            known = (layout for layout in self._layouts if layout.plan == plan)
+            layout = next(known, None) or Layout(self._executable, plan)
+            others = [each for each in self._layouts if each is not layout]
+            self._layouts[:] = [*others[-_LAYOUTS_KEPT:], layout]
+            if layout.scratch_bytes > self._scratch_bytes:
+                self._reserve(layout.scratch_bytes)
+            self._layout = layout
+
+    def _drive(self, iterations: int, request: Callable[[], Request]) -> None:
+        """Call the driver and take its results."""
         layout, values, block = self._layout, self._values, self._layout.take()
         homes = self._fill_back_buffers() if self._module.back_buffers else {}
         layout.pack(block.memory, layout.state_at, *layout.state_of(values))
         cells = block.cells
-        cells[Team.SCRATCH], start = values[SCRATCH], time.perf_counter()
+        cells[Team.SCRATCH] = values[SCRATCH]
         if (calls := block.calls) and self._in_caller:
             calls.listen_to(request)
         try:
@@ -119,7 +135,6 @@ class Launch(ResumableLaunch):
             if not cells[Team.WRITTEN]:
                 raise
             self.interruption = error
-        seconds = time.perf_counter() - start
         if calls:
             self.interruption = calls.finish() or self.interruption
         values.update(zip(self._module.results, layout.unpack(block.memory, layout.results_at), strict=False))
@@ -129,7 +144,6 @@ class Launch(ResumableLaunch):
         for buffer, home in homes.items():
             if values[buffer] != home:
                 values[buffer] = ctypes.memmove(home, values[buffer], buffer.nbytes)
-        return seconds
 
     def _fill_back_buffers(self) -> dict[ir.Buffer, int]:
         """Each starts as a copy of its array. Returns the arrays' own memory, in which they have to end."""

@@ -76,7 +76,8 @@ class Tables:
             self.scratch_bytes = end + part + 3 * 8 * most_jobs
             shares.append(self._keep(cells))
         head = [tiling.depth, len(functions), not group.obstacle, len(plan.phases[0]), plan.interior_phases]
-        sweep = self._keep([*head, tiling.depth * group.unroll_factor == 1, *shares])
+        self.tally = np.zeros(table_layout.Tally.CELLS, np.int64)
+        sweep = self._keep([*head, tiling.depth * group.unroll_factor == 1, self.tally.ctypes.data, *shares])
         self.queue_cells = tiling.depth * len(functions) * parameters.record_cells
         self.launches = {
             source: self._keep([sweep, index, record_cells(source)]) for index, source in enumerate(functions)

@@ -20,13 +20,22 @@ _call: Callable[..., Any] = operator.call
 if sys.platform == "win32":
     _yield = ctypes.windll.kernel32.SwitchToThread
     _sleep, NAP = ctypes.windll.kernel32.Sleep, 1
+    _clock = ctypes.cdll.ucrtbase._timespec64_get
 else:
     _yield = ctypes.CDLL(None).sched_yield
     _sleep, NAP = ctypes.CDLL(None).usleep, 100
+    _clock = ctypes.CDLL(None).timespec_get
 YIELD_ADDRESS = ctypes.cast(_yield, ctypes.c_void_p).value or 0
 SLEEP_ADDRESS = ctypes.cast(_sleep, ctypes.c_void_p).value or 0
+CLOCK_ADDRESS = ctypes.cast(_clock, ctypes.c_void_p).value or 0
 
-Inbox = queue.SimpleQueue[Callable[[], None]]
+
+class Inbox(queue.SimpleQueue[Callable[[], None]]):
+    thread: int
+    """The system's number for it."""
+    cores: set[int]
+
+
 _idle: list[Inbox] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
@@ -38,14 +47,22 @@ def _serve(inbox: Inbox) -> None:
 
 
 def hire(count: int) -> None:
-    """See that this many threads are idle."""
+    """See that this many threads are idle, on the cores that the caller may use."""
     while len(_idle) < count:
-        inbox: Inbox = queue.SimpleQueue()
+        inbox = Inbox()
         try:
-            threading.Thread(target=_serve, args=(inbox,), name="stencil_nb", daemon=True).start()
+            thread = threading.Thread(target=_serve, args=(inbox,), name="stencil_nb", daemon=True)
+            thread.start()
         except (RuntimeError, MemoryError) as error:
             raise OutOfThreads("the system would start no more threads") from error
+        inbox.thread, inbox.cores = thread.native_id or 0, set()
         _idle.append(inbox)
+    if sys.platform == "linux":  # There each thread has an affinity of its own.
+        cores = os.sched_getaffinity(0)
+        for inbox in [inbox for inbox in _idle if inbox.cores != cores]:
+            inbox.cores = cores
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(inbox.thread, cores)
 
 
 def _take(count: int) -> list[Inbox]:

@@ -14,6 +14,7 @@ from typing import Any
 from stencil_nb.compile.backends import Request
 from stencil_nb.compile.backends.numba.llvm.primitives import (
     Table,
+    address_of,
     at,
     call,
     call_c,
@@ -31,6 +32,8 @@ from stencil_nb.compile.backends.numba.support.table_layout import (
     Patience,
     Record,
     Site,
+    Sweep,
+    Tally,
     Team,
 )
 
@@ -64,6 +67,20 @@ def latch_request(team: Table, latch: Table, number: int64) -> int64:
 
 def is_abandoned(team: Table) -> Any:
     return watch(team, Team.REQUEST) == Request.ABANDON
+
+
+def keep_tally(team: Table, last: int64, following: int64) -> None:
+    """A group's time runs from its first launch to the barrier after its last. Either `Sweep` may be 0."""
+    if last != following:
+        tally = at(at(last if last else following)[Sweep.TALLY])
+        call_c(team[Team.CLOCK], address_of(past(tally, Tally.NOW)), 1)
+        now = 1_000_000_000 * tally[Tally.NOW] + tally[Tally.NOW + 1]
+        if last:
+            tally[Tally.NANOSECONDS] += now - tally[Tally.SINCE]
+        if following:
+            at(at(following)[Sweep.TALLY])[Tally.SINCE] = now
+    if following:
+        at(at(following)[Sweep.TALLY])[Tally.LAUNCHES] += 1
 
 
 def launch(me: Table, kernel: int64, final: bool, arguments: tuple[Any, ...], shown: tuple[Any, ...]) -> None:

@@ -14,7 +14,13 @@ from stencil_nb.compile.backends.numba.llvm.primitives import (
     tell,
     vectors,
 )
-from stencil_nb.compile.backends.numba.support.barriers import barrier, is_abandoned, latch_request, spin
+from stencil_nb.compile.backends.numba.support.barriers import (
+    barrier,
+    is_abandoned,
+    keep_tally,
+    latch_request,
+    spin,
+)
 from stencil_nb.compile.backends.numba.support.table_layout import (
     Channel,
     Job,
@@ -41,6 +47,8 @@ def submit(me: Table, launch_address: int64) -> None:
             call(team[Team.SWEEP], me)
         barrier(team)
         me[Member.AGREED], me[Member.IDLE] = max(me[Member.AGREED], team[Team.LATCHED]), 0
+    if team[Team.CLOCK] and not me[Member.NUMBER]:
+        keep_tally(team, me[Member.GROUP], group)
     me[Member.GROUP] = group
     if not group:
         if me[Member.AWAITED]:

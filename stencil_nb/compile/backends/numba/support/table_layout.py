@@ -7,6 +7,8 @@ class Team:
     THREADS, YIELD, SUBMIT, SWEEP, COPY, SCRATCH, MEMBERS, MEMBER_CELLS, RECORD_CELLS, LATCHES = range(10)
     PYTHON, SLEEP, NAP = range(10, 13)
     """The function that makes a call in Python, and the one that sleeps, with its argument."""
+    CLOCK = 15
+    """C's `timespec_get` in a timed call, and otherwise 0."""
     REQUEST, WRITTEN, TORN, OUTCOME = range(16, 20)
     """`TORN`: a request to abandon has cut a kernel short. `OUTCOME` is of the last call in Python."""
     ARRIVED = 32
@@ -51,7 +53,14 @@ class Launch:
 class Sweep:
     """A fusion group under one tiling. `THREADS` is followed by the address of a `Share` for each."""
 
-    DEPTH, KERNELS, IS_BLOCKED, PHASES, INTERIOR_PHASES, IS_ONE_ITERATION, THREADS = range(7)
+    DEPTH, KERNELS, IS_BLOCKED, PHASES, INTERIOR_PHASES, IS_ONE_ITERATION, TALLY, THREADS = range(8)
+
+
+class Tally:
+    """What the first thread has seen of a group in a timed call. The other cells keep it apart in memory."""
+
+    NANOSECONDS, LAUNCHES, SINCE, NOW = range(8, 12)
+    CELLS = 24
 
 
 class Share:
