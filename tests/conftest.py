@@ -1,4 +1,5 @@
 import copy
+import functools
 import math
 import os
 import signal
@@ -68,7 +69,7 @@ def no_races(request, monkeypatch):
 def usual_processor(request, monkeypatch):
     """Nor do the threads and the model's tilings."""
     if not request.node.get_closest_marker("clocked"):
-        monkeypatch.setattr(rates, "known", lambda: rates.USUAL)
+        monkeypatch.setattr(rates, "known", functools.cache(lambda: rates.USUAL))
         monkeypatch.setattr(calibration, "WORTH_MEASURING", math.inf)
         monkeypatch.setattr(TeamSize, "record", lambda *_: None)
         monkeypatch.setattr(TeamSize, "is_due", lambda *_: False)

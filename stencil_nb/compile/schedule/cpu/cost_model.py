@@ -64,7 +64,9 @@ def rank_tilings(group: FusionGroup, threads: int, settings: ScheduleSettings) -
     return list(dict.fromkeys(map(search.tiling, close)))
 
 
-def tilings_near(centre: Tiling, group: FusionGroup, threads: int, settings: ScheduleSettings) -> list[Tiling]:
+def tilings_near(
+    centre: Tiling, group: FusionGroup, threads: int, settings: ScheduleSettings
+) -> list[Tiling]:
     """It and those a stride away, the most promising first. None if it does not fit the group."""
     search = _Search(group, threads, settings)
     seconds, positions = search.seconds(_LAST_SHARE), search.around(centre)
@@ -118,7 +120,7 @@ class _Search:
             return []
         shape, depth = [len(each) for each in self._choices], depths.index(centre.depth)
         tile, chunk = _strides(tiles, centre.tile), _strides(chunks, centre.chunk)
-        shallow, deep = (np.abs(np.divide(depths, centre.depth) - ratio).argmin() for ratio in (0.6, 1.6))
+        shallow, deep = (int(abs(np.divide(depths, centre.depth) - ratio).argmin()) for ratio in (0.6, 1.6))
         sizes = [(depth, tile[0], each) for each in chunk] + [(depth, each, chunk[0]) for each in tile]
         # A deeper sweep may fit the cache only in a narrower tile.
         sizes += [(d, t, chunk[0]) for d, other in ((shallow, 2), (deep, 1)) for t in (tile[0], tile[other])]

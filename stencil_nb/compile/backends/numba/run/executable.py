@@ -72,7 +72,8 @@ class Executable:
         is_tuned = program.loop and settings.tune and (groups or self.threads > 1)
         self.tuning = Tuning(plans, jit.fingerprint(sources, fast_math)) if is_tuned else None
         self._untuned = plans.plan(self.threads, tuple(each[0] for each in plans.candidates(self.threads)))
-        plans.begin_with(self.plan)
+        if not self.tuning:
+            plans.begin_with(self._untuned)
         # A library may keep settings for each thread, so its functions are called on the cell's own.
         is_wanted = self.threads == 1 or not all(map(is_native, module.calls))
         self.runs_in_caller = is_wanted and not _may_be_long(program, self.plans.step)

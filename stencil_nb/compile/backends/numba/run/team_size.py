@@ -28,16 +28,16 @@ def is_starved(threads: int, seconds: float, processor_seconds: float) -> bool:
 class TeamSize:
     """The user's threads may share one. What they then muddle is only a timing."""
 
-    def __init__(self, most: int, is_in_doubt: bool) -> None:
+    def __init__(self, most: int, is_in_doubt: bool, planning: float) -> None:
+        """`planning` is the seconds that it takes to plan for another size."""
         self._sizes = [*dict.fromkeys(math.ceil(most / 2**k) for k in range(most.bit_length() + 1))]
-        self._is_in_doubt = is_in_doubt
+        self._until_doubt = _FIRST_WAIT + _MOST_PATIENCE * planning if is_in_doubt else math.inf
         self.leader = self.running = most
         self._last_rival = most
         self._pace = math.inf
         """The seconds of an iteration in the leader's last lap."""
         self._lap = 0, 0.0, 0.0
-        self._wait, self._patience = 0.0, _LEAST_PATIENCE
-        self._age = 0.0
+        self._wait, self._patience = _LEAST_PATIENCE * planning, _LEAST_PATIENCE
 
     def is_due(self, seconds: float, starved: bool) -> bool:
         """Whether a call that has run for so long should end, for the sake of a trial."""
@@ -47,12 +47,12 @@ class TeamSize:
 
     def _rivals(self, seconds: float, starved: bool) -> list[int]:
         position = self._sizes.index(self.leader)
-        tries_fewer = starved or (self._is_in_doubt and self._age + seconds > _FIRST_WAIT)
+        tries_fewer = starved or seconds > self._until_doubt
         return self._sizes[position + 1 : position + 1 + tries_fewer] + self._sizes[:position][-1:]
 
     def record(self, iterations: int, seconds: float, processor_seconds: float, threads: int) -> None:
         """Of one call, in which so many `threads` took part."""
-        self._age, self._wait = self._age + seconds, self._wait - seconds
+        self._until_doubt, self._wait = self._until_doubt - seconds, self._wait - seconds
         count, lasted, used = self._lap
         self._lap = count, lasted, used = count + iterations, lasted + seconds, used + processor_seconds
         if lasted < LAP_SECONDS or not count:
@@ -67,5 +67,5 @@ class TeamSize:
         loss = lasted * max(1 - min(pace, self._pace) / max(pace, self._pace), 0.25)
         self._patience = _LEAST_PATIENCE if wins else min(4 * self._patience, _MOST_PATIENCE)
         self.leader = self.running = rival if wins else self.leader
-        # A starved winner's own rival need not wait for long: the loss that counts is at most a lap's.
+        # Noise can win one lap, so a new leader is soon put to the test.
         self._wait = self._patience * (min(loss, LAP_SECONDS) if wins else loss)

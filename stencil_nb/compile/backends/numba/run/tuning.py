@@ -71,14 +71,16 @@ class Tuning:
         program = module.program
         self._is_a_rank = bool(program.owned or walk.communicates(program.body))
         """Its times depend on the others', so all keep to the model's rivals, and try them in step."""
-        self.team = None
-        if plans.threads > 1 and not (self._is_a_rank or settings.has_fixed_threads or settings.split):
-            self.team = TeamSize(plans.threads, plans.is_barely_threaded or machine.caches()[0].sharers > 1)
         self._tuners: dict[int, dict[int, _GroupTuner]] = {}
         """By the size of the team, and the number of the group."""
         self._spent = self._lost = 0.0
         self._wants_rates = not self._is_a_rank
         self.best = self._plan(plans.threads)
+        plans.begin_with(self.best)
+        self.team = None
+        if plans.threads > 1 and not (self._is_a_rank or settings.has_fixed_threads or settings.split):
+            is_in_doubt = plans.is_barely_threaded or machine.caches()[0].sharers > 1
+            self.team = TeamSize(plans.threads, is_in_doubt, 2 * plans.seconds_on_first)
         self._next = self._outlook()
 
     def _tuners_for(self, threads: int) -> dict[int, _GroupTuner]:
