@@ -138,7 +138,9 @@ def test_a_team_in_doubt_is_timed_but_seldom(gain, size):
     assert 560 < sizes.count(size) < 600
 
 
-@pytest.mark.parametrize("step", [SMOOTH, f"{SMOOTH}; s += u.sum() * 0", "u = np.fft.irfft(np.fft.rfft(u))"])
+@pytest.mark.parametrize(
+    "step", [SMOOTH, f"{SMOOTH}; s += u.sum() * 0", "u += np.fft.irfft(np.fft.rfft(u)) / 99"]
+)
 @pytest.mark.parametrize("threads", [None, 5])
 def test_the_team_may_change_at_any_step(matches_numpy, eager_trials, monkeypatch, step, threads):
     turns, seen = itertools.cycle([2, 1, 3, 5]), set()
