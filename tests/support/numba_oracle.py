@@ -58,7 +58,7 @@ NAMES |= {"fused_multiply": np.multiply, "fused_square": np.square}
 NAMES |= {
     "cube": numba.njit(lambda x: x * x * x),
     "truncate": numba.njit(lambda x, dtype: dtype(x)),
-    "until_aligned": numba.njit(lambda grid, key, start, stop: stop),
+    "fetch_ahead": numba.njit(lambda grid, key: None),
     "accumulate": numba.njit(lambda total, term: (total[0] + term, 0.0)),
     "as_complex": numba.njit(lambda total: complex(total[0], total[1])),
     "rounded": numba.njit(lambda total: total[0]),

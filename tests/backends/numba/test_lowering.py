@@ -1,8 +1,12 @@
 """The lowering to LLVM: against Numba on the same listing, at every vector width, and cached by stage."""
 
+import ctypes
 import dataclasses
 import itertools
+import math
+import mmap
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -97,17 +101,64 @@ def test_numba_gets_the_same_from_each_kind_of_access(monkeypatch, fresh_sites):
     assert_numba_agrees(EVERY_ACCESS, lambda: {"np": np, **inputs(77)}, monkeypatch)
 
 
-@pytest.mark.parametrize(("vector_bytes", "has_masks"), [(16, False), (32, False), (32, True), (64, True)])
-def test_every_width_and_every_end_of_a_row(vector_bytes, has_masks, matches_numpy, monkeypatch, request):
+@pytest.fixture(params=[(16, False), (32, False), (32, True), (64, True)], ids=str)
+def every_width(request, monkeypatch, fresh_sites):
     """LLVM splits a vector that is too wide for this machine, and imitates its masks."""
-    request.getfixturevalue("fresh_sites")
-    processor = dataclasses.replace(host())
+    processor, (vector_bytes, has_masks) = dataclasses.replace(host()), request.param
     vars(processor).update(vector_bytes=vector_bytes, has_masks=has_masks)
     monkeypatch.setattr(jit, "host", lambda: processor)
-    monkeypatch.setattr(jit, "_environment", lambda: f"{vector_bytes} bytes, masks {has_masks}")
+    environment = f"{jit._environment()}, {vector_bytes} bytes, masks {has_masks}"
+    monkeypatch.setattr(jit, "_environment", lambda: environment)
     monkeypatch.setattr(jit, "_loaded", {})
+
+
+def test_every_width_and_every_end_of_a_row(every_width, matches_numpy):
     for length in [*range(3, 12), 17, 63, 64, 65, 150, 1031]:
         matches_numpy(EVERY_ACCESS, **inputs(length))
+
+
+NEIGHBOURS = """
+v[:, 6:-6] += u[:, :-12] - 2 * u[:, 3:-9] + 3 * u[:, 6:-6] - 5 * u[:, 7:-5] + 7 * u[:, 12:]
+w[1:-1, 3:-3] = u[2:, 3:-3] - u[:-2, 3:-3] + 2 * u[1:-1, :-6] - 3 * u[1:-1, 6:] + 5 * u[1:-1, 4:-2]
+"""
+
+
+def between_forbidden_pages(shape, dtype, at_end):
+    """Reading just past one end of it kills the process."""
+    size, page = math.prod(shape) * np.dtype(dtype).itemsize, mmap.PAGESIZE
+    room = size + -size % page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for start in (0, page + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), page, 0) == 0
+    return memory[page + at_end * (room - size) :][:size].view(dtype).reshape(shape)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs mprotect")
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_overlapping_vectors_update_once_and_stay_inside_the_array(every_width, dtype):
+    for length, at_end in zip([13, 20, 21, 28, 29, 37, 133, 134, 255, 259], itertools.cycle([0, 1])):
+        want = {name: np.random.default_rng(length).random((5, length)).astype(dtype) for name in "uvw"}
+        got = {name: between_forbidden_pages((5, length), dtype, at_end) for name in want}
+        for name, array in want.items():
+            got[name][...] = array
+        exec(NEIGHBOURS, {}, want)
+        run(NEIGHBOURS, got, strict=True)
+        for name, array in want.items():
+            np.testing.assert_array_equal(got[name], array)
+
+
+def test_neighbours_in_a_row_come_from_one_whole_load(stages):
+    run("v[2:-2] = u[:-4] + u[1:-3] + u[2:-2] + u[3:-1] + u[4:]", {"u": np.ones(99), "v": np.ones(99)})
+    code = jit.llvm_ir(stages[-1], PROCESSORS["AVX-512 of AMD"][0])
+    assert (code.count("= load <8 x double>"), code.count("= load <2 x double>")) == (1, 2)
+
+
+def test_only_the_leading_row_of_a_large_array_is_fetched_ahead(stages, matches_numpy):
+    cell = "v[1:-1] = u[2:] + u[:-2] + u[1:-1] * row"
+    matches_numpy(cell, u=np.ones((1030, 512)), v=np.ones((1030, 512)), row=np.ones(512))
+    assert sorted(re.findall(r"fetch_ahead\((.*)\)", stages[-1])) == ["u, (i + 1, j)", "v, (i, j)"]
+    matches_numpy(cell, u=np.ones((30, 512)), v=np.ones((30, 512)), row=np.ones(512))
+    assert "fetch_ahead" not in stages[-1]
 
 
 @pytest.mark.parametrize("name", PROCESSORS)

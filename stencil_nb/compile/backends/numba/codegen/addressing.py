@@ -137,9 +137,9 @@ class Elements:
         if isinstance(access, ir.Position):
             first = self.lift(access, "first", access.index.offset)
             return f"({signed_sum([*self.terms(access.index), (first, 1)], 0)})"
-        return f"{self._code.name(access.buffer)}[{self.indices(access)}]"
+        return f"{self._code.name(access.buffer)}[{', '.join(self.indices(access)) or '()'}]"
 
-    def indices(self, access: ir.Access) -> str:
+    def indices(self, access: ir.Access) -> list[str]:
         buffer, texts, kernel = access.buffer, [], self._kernel
         cut = grid_axes(buffer)[: 1 + bool(kernel.tiled)] if buffer in kernel.folded else []
         for axis, index in enumerate(access.indices):
@@ -151,7 +151,7 @@ class Elements:
             if not terms or abs(offset) > MAX_DISTANCE:
                 terms, offset = [*terms, (self.lift((buffer, axis, offset), "at", offset), 1)], 0
             texts.append(signed_sum([*terms, ("wavefront", -1)] if axis in cut else terms, offset))
-        return ", ".join(texts) or "()"
+        return texts
 
     def remainder(self, wrap: ir.Wrap) -> tuple[str, str]:
         """Source for a wrap, and for its period."""

@@ -6,7 +6,9 @@ from functools import cached_property
 
 from stencil_nb.compile.backends.numba.codegen.addressing import LARGEST_LITERAL_STEP, Elements
 from stencil_nb.compile.backends.numba.codegen.expressions import Code
+from stencil_nb.compile.backends.numba.codegen.prefetching import leading_rows
 from stencil_nb.compile.backends.numba.codegen.reductions import Accumulator
+from stencil_nb.compile.backends.printer import as_tuple
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.printing import signed_sum
@@ -17,12 +19,6 @@ from stencil_nb.compile.schedule_settings import ScheduleSettings
 _BOUNDS = ("start", "stop"), ("left", "right")
 """A kernel's names for the indices that one call covers, along the streaming and the tiled dimension."""
 _ZERO = "0"
-
-
-def _stores_rows(statement: ir.Assign) -> bool:
-    """Whether the last loop stores to one element after another."""
-    is_straight = not any(isinstance(atom, ir.Wrap | ir.Lookup) for atom in statement.target.atoms())
-    return is_straight and statement.target.stride(len(statement.shape) - 1) == 1
 
 
 class Nest:
@@ -53,13 +49,16 @@ class Nest:
 
     def _assign(self, statement: ir.Assign) -> None:
         last = len(self._axes) - 1
-        is_face = any(len(other.statement.shape) > last + 1 for other in self._kernel.stages)
-        is_plain = not (is_face or self._wraps_in_rows or self._stage.is_at_points or statement.final_only)
-        aligns = self._settings.simd and is_plain and _stores_rows(statement)
-        bounds = self._range(last) if self._axes and not aligns else ("", "")
-        rows = self._rows(statement.target) if aligns else self._innermost(*bounds)
-        with self._loops(range(last - aligns)), rows, self._where_ready():
+        bounds = self._range(last) if self._axes else ("", "")
+        with self._loops(range(last)), self._innermost(*bounds), self._where_ready():
+            self._fetch_ahead()
             self._code.store(statement, self._elements.element, self._settings.has_other_writers)
+
+    def _fetch_ahead(self) -> None:
+        if self._takes_vectors:
+            for access in leading_rows(self._stage, self._kernel.folded):
+                name, indices = self._code.name(access.buffer), self._elements.indices(access)
+                self._code.add(f"fetch_ahead({name}, {as_tuple(indices)})")
 
     def _where_ready(self) -> contextlib.AbstractContextManager[None]:
         tests = [
@@ -182,24 +181,6 @@ class Nest:
                 self._elements.wraps[wrap] = [(value, 1), (moved, 1 if slope > 0 else -1)]
             code.add(f"{end} = min({', '.join(limits)})" if limits[1:] else f"{end} = {high}")
             with self._for(axis, piece, end):
-                yield
-
-    @contextlib.contextmanager
-    def _rows(self, target: ir.Access) -> Iterator[None]:
-        """The last two loops. The columns before the first whole vector are a piece apart.
-
-        The rows of a plane take their pieces together, which costs short rows nothing. In a solid, going
-        down those columns alone would miss the cache.
-        """
-        last = len(self._axes) - 1
-        low, high = self._range(last)
-        outer, rows = (range(last - 1, last), range(0)) if last > 1 else (range(0), range(last))
-        with self._loops(outer), self._pieces(low, high) as (piece, end):
-            for axis in rows:
-                self._code.add(f"{self._axes[axis]} = {self._range(axis)[0]}")
-            name, indices = self._code.name(target.buffer), self._elements.indices(target)
-            self._code.add(f"{end} = until_aligned({name}, ({indices}), {piece}, {high})")
-            with self._loops(rows), self._innermost(piece, end):
                 yield
 
     def _wrapped(self, wrap: ir.Wrap) -> tuple[str, str]:

@@ -8,6 +8,7 @@ instructions and registers.
     expressions     operators, subscripts and calls
     vector_loops    `for i in vectors(...)`
     memory          grids and tables, and their loads and stores
+    neighbours      a row's shifted vectors, made in registers
     primitives      the other functions that the source calls, apart from arithmetic
     arithmetic      NumPy's operations on reals, and `complex_numbers` those on pairs
     vector_math     `exp`, `log`, `sin` and their kin, as formulas

@@ -12,12 +12,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from stencil_nb.compile.backends.numba.llvm.complex_numbers import Complex, Number, cast, part_type
+from stencil_nb.compile.backends.numba.llvm.neighbours import Neighbours, Row
 from stencil_nb.compile.backends.numba.llvm.values import (
     POINTER,
     Value,
@@ -28,6 +29,7 @@ from stencil_nb.compile.backends.numba.llvm.values import (
 )
 from stencil_nb.compile.ir.nodes import BOOL, INT
 
+CACHE_LINE = 64
 _BYTE = np.dtype(np.uint8)
 
 
@@ -44,6 +46,20 @@ class Lanes:
     """
     condition: Value | None = None
     """Under an `if`: the lanes that store."""
+    neighbours: Mapping[Row, Neighbours] = field(default_factory=dict)
+    holds_stores: bool = False
+    """Whether the loop itself makes the `stores`, later."""
+    stores: list[tuple[Value, Value] | None] = field(default_factory=list)
+    """The address and value of each store. None for one that is more than a plain instruction."""
+    read: set[str | None] = field(default_factory=set)
+    written: set[str | None] = field(default_factory=set)
+    """The `memory` of each grid."""
+    first_target: Value | None = None
+    """Where the first of those would store for the index 0."""
+    loads: dict[tuple[str, int], Number] = field(default_factory=dict)
+    """By address and count. A turn makes all its loads before it stores."""
+    offsets: dict[Row, list[int]] = field(default_factory=dict)
+    """Where each row is read."""
     made: list[int] = field(default_factory=list)
     """The item size of each value that is loaded, computed or stored."""
     lane_by_lane: int = 0
@@ -52,6 +68,10 @@ class Lanes:
     """Whether each access is one instruction, which can therefore be masked."""
     needs_order: bool = False
     """Whether a store has to be made for one element at a time."""
+
+    @property
+    def may_read_its_stores(self) -> bool:
+        return None in self.written or not self.read.isdisjoint(self.written)
 
     @property
     def numbers(self) -> Value:
@@ -199,6 +219,8 @@ class Grid:
     dtype: np.dtype
     origin: Value
     strides: tuple[Value, ...]
+    memory: str | None = None
+    """In a stage: a name that no other grid shares memory with."""
 
     def _position(self, indices: Sequence[Index]) -> Index:
         terms = [
@@ -227,11 +249,10 @@ class Grid:
         if not lanes or (isinstance(position, Value) and not position.lanes):
             return load_at(self._address(position), dtype)
         slope, count = position.slope.known if isinstance(position, Ramp) else None, lanes.count
+        lanes.read.add(self.memory)
         lanes.are_all_plain &= slope == 1 and dtype.kind != "c"
-        if slope == 1 and lanes.active:
-            return _load_masked(self._address(position), dtype, lanes.active)
-        if slope == 1:
-            return load_at(self._address(position), dtype, count)
+        if slope == 1 and isinstance(position, Ramp):
+            return self._along_row(position, lanes)
         if slope == -1:
             return _picked(load_at(self._address(position, count - 1), dtype, count), range(count)[::-1])
         if slope == 2 and dtype.kind != "c":
@@ -246,6 +267,24 @@ class Grid:
         if dtype.kind == "c":
             return Complex(*map(_gathered, zip(*items, strict=True)))
         return _gathered([item for item in items if isinstance(item, Value)]).cast(dtype)
+
+    def _along_row(self, position: Ramp, lanes: Lanes) -> Number:
+        row, dtype = (self.origin.name, position.base.name), self.dtype
+        lanes.offsets.setdefault(row, []).append(position.offset)
+
+        def load(offset: int, count: int) -> Number:
+            address = self._address(Ramp(lanes, position.slope, position.base, offset))
+            if (key := (address.name, count)) not in lanes.loads:
+                mask = lanes.active
+                lanes.loads[key] = (
+                    _load_masked(address, dtype, mask) if mask else load_at(address, dtype, count)
+                )
+            return lanes.loads[key]
+
+        is_wide = dtype.kind != "c" and lanes.count * dtype.itemsize == CACHE_LINE
+        if is_wide and (neighbours := lanes.neighbours.get(row)):
+            return neighbours.at(position.offset, lanes.count, lambda *run: load(*run).real)
+        return load(position.offset, lanes.count)
 
     def _every_other(self, address: Value, count: int) -> Value:
         """The two loads overlap by an element, so that neither reaches past the last one that is wanted."""
@@ -262,15 +301,21 @@ class Grid:
             return store_at(self._address(position), number)
         slope, count = position.slope.known if isinstance(position, Ramp) else None, lanes.count
         is_plain, mask = slope == 1 and isinstance(number, Value), lanes.condition
+        lanes.written.add(self.memory)
         lanes.are_all_plain &= is_plain
         lanes.made.append(part_type(self.dtype).itemsize)
         lanes.lane_by_lane += slope != 1
         lanes.needs_order |= (isinstance(position, Value) and not position.lanes) or bool(
             mask and not is_plain
         )
+        lanes.stores.append((self._address(position), number.real) if is_plain and not mask else None)
+        if isinstance(position, Ramp) and not lanes.first_target:
+            lanes.first_target = moved(self.origin, self.dtype, position.base + position.offset)
         if lanes.active:
             mask = mask & lanes.active if mask else lanes.active
-        if count == 1:
+        if lanes.holds_stores:
+            pass
+        elif count == 1:
             address = self._address(position)
             with address.code.body.when(mask.name) if mask else contextlib.nullcontext():
                 store_at(address, number, 1)

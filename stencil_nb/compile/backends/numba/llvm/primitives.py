@@ -9,13 +9,12 @@ import numpy as np
 
 from stencil_nb.compile.backends.numba.llvm.arithmetic import isnan, maximum, minimum
 from stencil_nb.compile.backends.numba.llvm.complex_numbers import Complex, Number
-from stencil_nb.compile.backends.numba.llvm.memory import Grid, load_at, moved, store_at
-from stencil_nb.compile.backends.numba.llvm.values import POINTER, Slot, Value, constant
+from stencil_nb.compile.backends.numba.llvm.memory import Grid, Index, Ramp, load_at, moved, store_at
+from stencil_nb.compile.backends.numba.llvm.values import POINTER, Value, constant
 from stencil_nb.compile.ir.nodes import INT
 from stencil_nb.system.pacing import give_way
 
-_SHORTEST_ALIGNED_ROW = 1152
-"""In bytes."""
+_BYTES_AHEAD = 2048
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "complex": Complex,
@@ -98,7 +97,8 @@ def view(memory: Memory, table: Value, first: Value) -> Grid:
     start = past(table, first)
     numbers = (integer_in(start, k) for k in itertools.count())
     origin = moved(memory.address, memory.dtype, next(numbers))
-    return Grid(memory.dtype, origin, tuple(stride or next(numbers) for stride in memory.strides))
+    strides = tuple(stride or next(numbers) for stride in memory.strides)
+    return Grid(memory.dtype, origin, strides, memory.address.name)
 
 
 @_primitive
@@ -107,17 +107,13 @@ def grid(dtype: np.dtype, address: Value, strides: tuple[Value, ...]) -> Grid:
 
 
 @_primitive
-def until_aligned(target: Grid, key: Value | tuple[Value, ...], start: Value, stop: Value) -> Value:
-    """Where a row's stores, from `start` on, reach a vector's boundary. `stop` if they are on one, or few.
-
-    A vector that straddles two cache lines costs twice, and most of a stencil's loads line up with its store.
-    """
-    code, size, end = start.code, target.dtype.itemsize, Slot.holding(stop, 0)
-    with code.main.when((stop - start).compare(">=", _SHORTEST_ALIGNED_ROW // size).name):
-        address = address_of(target.address(key if isinstance(key, tuple) else [key]))
-        short = (-address & (code.processor.vector_bytes - 1)) >> (size.bit_length() - 1)
-        end.store(stop.unless(short > 0, start + short))
-    return end.load()
+def fetch_ahead(source: Grid, key: tuple[Index, ...]) -> None:
+    """Ask for the memory some way past an element. The processor's own prefetching stays too close."""
+    address, code = source.address(key), source.origin.code
+    if all(index.lanes.count > 1 and not index.lanes.active for index in key if isinstance(index, Ramp)):
+        ahead = moved(address, source.dtype, constant(code, _BYTES_AHEAD // source.dtype.itemsize))
+        code.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
+        code.body.add(f"call void @llvm.prefetch.p0({ahead}, i32 0, i32 3, i32 1)")
 
 
 @_primitive

@@ -1,6 +1,13 @@
 """Lower `for i in vectors(low, high)`: a loop whose iterations are independent, apart from a reduction.
 
-The body is lowered once for each width, and each copy goes on from where the last one stopped:
+The body is lowered once for each width. Where it stores whole vectors, those overlap at the ends of a row, so
+that the others lie on cache lines and none is partly empty:
+
+    lines       |       |       |       |
+    vectors         aaaaaaaa       dddddddd         An update in place has to read the old values, so it
+                        bbbbbbbbcccccccc            stores each vector only when the next is computed.
+
+Otherwise, and in a row that is shorter than a vector, each copy goes on from where the last one stopped:
 
     while i + 4 <= high: BODY on 4 lanes; i += 4
     while i + 1 <= high: BODY on 1 lane; i += 1         or, with AVX-512, once on 4 lanes under a mask
@@ -14,8 +21,10 @@ from dataclasses import replace
 
 from stencil_nb.compile.backends.numba.llvm.emitter import Stream
 from stencil_nb.compile.backends.numba.llvm.expressions import ExpressionLowering, unknown
-from stencil_nb.compile.backends.numba.llvm.memory import Lanes, Ramp
-from stencil_nb.compile.backends.numba.llvm.values import Slot, Value, constant
+from stencil_nb.compile.backends.numba.llvm.memory import Lanes, Ramp, moved, store_at
+from stencil_nb.compile.backends.numba.llvm.neighbours import neighbours_in
+from stencil_nb.compile.backends.numba.llvm.primitives import address_of
+from stencil_nb.compile.backends.numba.llvm.values import POINTER, Slot, Value, constant
 from stencil_nb.system.pacing import give_way
 
 _NEUTRAL = {"add": 0, "multiply": 1}
@@ -24,6 +33,8 @@ _SHORT_BODY = 12
 """In instructions. A shorter step of a reduction would wait for the last, so several vectors go at once."""
 _MOST_SCALARS = 8
 """At the end of a row. With more lanes than this, a narrower vector comes between."""
+_FEWEST_ALIGNED = 15
+"""The vectors in a row that repay one more, to reach a cache line."""
 
 
 class VectorLoop:
@@ -48,8 +59,15 @@ class VectorLoop:
             widths = self._widths(survey)
             code.body = code.new_stream()
             self._counter.store(self._low)
+            done = code.body.label()
             if total and scalar_total:
                 self._reduce(widths, total, scalar_total)
+            elif widths and all(survey.stores):
+                widths = widths[:1]
+                with code.body.when((self._high - self._low).compare(">=", widths[0]).name):
+                    self._overlapping(widths[0], survey)
+                    code.body.jump(done)
+                    code.body.begin(code.body.label())
             else:
                 for width in widths:
                     self._repeat(width, None)
@@ -58,6 +76,7 @@ class VectorLoop:
             else:
                 code.body.lines += scalars.lines
                 code.body.loaded.clear()
+            code.body.go_on_at(done)
             result = scalar_total and scalar_total.load()
             self._join(code.body)
             if result and self._accumulator:
@@ -108,6 +127,51 @@ class VectorLoop:
         stream.begin(done)
         return lanes
 
+    def _overlapping(self, width: int, survey: Lanes) -> None:
+        """One copy of the body serves three pieces: the first vector, the aligned ones, and the last."""
+        code, stream, counter, last = self._code, self._code.body, self._counter, self._high - width
+        end, resumed = Slot.holding(last, 1), Slot.holding(last, 1)
+        with stream.when((self._high - self._low).compare(">=", _FEWEST_ALIGNED * width).name):
+            gap = self._gap_to_line(width, survey)
+            end.store(last.unless(gap > 0, self._low))
+            resumed.store(last.unless(gap > 0, gap + self._low))
+        held = []
+        if survey.may_read_its_stores:
+            nowhere = Value(code, code.reserve(f"[{width} x i64]"), POINTER)
+            zeros = [constant(code, 0, store[1].dtype) for store in survey.stores if store]
+            held = [(Slot.holding(nowhere, 1), Slot.holding(zero, width)) for zero in zeros]
+
+        def store_held() -> None:
+            for address, value in held:
+                store_at(address.load(), value.load(), width)
+
+        turn, between, done = stream.label(), stream.label(), stream.label()
+        stream.go_on_at(turn)
+        with stream.scope():
+            neighbours = neighbours_in(survey.offsets)
+            lanes = Lanes(counter.load(), width, neighbours=neighbours, holds_stores=bool(held))
+            self._once(lanes, None)
+            store_held()
+            for slots, store in zip(held, lanes.stores, strict=False):
+                for slot, part in zip(slots, store or (), strict=True):
+                    slot.store(part)
+            counter.store(following := lanes.first.stepped(width))
+            stream.branch(following.compare("<=", end.load()).name, turn, between)
+            stream.begin(between)
+            counter.store(resumed.load())
+            resumed.store(last)
+            end.store(last)
+            stream.branch((following < self._high).name, turn, done)
+        stream.begin(done)
+        store_held()
+
+    def _gap_to_line(self, width: int, survey: Lanes) -> Value:
+        """The elements before the first aligned store. Most of a stencil's loads line up with that."""
+        assert survey.first_target and survey.stores[0]
+        dtype = survey.stores[0][1].dtype
+        start = address_of(moved(survey.first_target, dtype, self._counter.load()))
+        return (-start & (width * dtype.itemsize - 1)) >> (dtype.itemsize.bit_length() - 1)
+
     def _finish_under_a_mask(self, width: int) -> None:
         lanes = Lanes(self._counter.load(), width)
         with self._code.body.when((lanes.first < self._high).name):
@@ -137,6 +201,8 @@ class VectorLoop:
                     number = lowering.number(value)
                     grid, indices = lowering.element(container, key)
                     grid.store(indices, number, lanes)
+                case ast.Expr(value):
+                    lowering.expression(value)
                 case ast.If(test, inner, []):  # Every lane computes the value, and some store it.
                     lanes.condition = lowering.condition(test)
                     self._statements(inner, lanes)
