@@ -1,5 +1,6 @@
 """What the clock chooses: tilings, the size of the team, and the processor's rates."""
 
+import importlib
 import itertools
 import math
 import os
@@ -9,7 +10,7 @@ from dataclasses import asdict
 
 import numpy as np
 import pytest
-from support.oracle import forget_sites, run
+from support.oracle import ROOT, forget_sites, run
 
 from stencil_nb.compile.backends.autotune import Tuner
 from stencil_nb.compile.backends.numba import calibration
@@ -216,3 +217,13 @@ def test_only_a_long_loop_measures_the_processor(fresh_sites, own_cache, monkeyp
     found = rates.measurements()
     assert {"arithmetic"} <= found.keys() <= asdict(rates.USUAL).keys() - {"memory"}
     assert all(len(each) == 1 and 0 < each[0] < math.inf for each in found.values())
+
+
+def test_a_workloads_limit_counts_each_cell_of_each_step(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    limits = importlib.import_module("limits")
+    monkeypatch.setattr(limits.StandIn, "_survey", lambda self, *_: setattr(self, "_seconds_per_cell", 1))
+    rows = [limits.limit_seconds("heat3d", (12, steps), threads=2) * 2 for steps in (3, 6)]
+    assert rows[1] - rows[0] == 3 * 10 * 10
+    monkeypatch.undo()
+    assert 0 < limits.limit_seconds("heat3d", (12, 3), threads=1) < math.inf

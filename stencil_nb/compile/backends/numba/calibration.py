@@ -49,14 +49,14 @@ def measure(memory_too: bool = True) -> dict[str, float]:
     first, *_, last = caches = machine.caches()
     found = {}
     with contextlib.suppress(MemoryError, OutOfThreads):
-        found["arithmetic"] = 8 * _WORK * _elements_a_second(relax, first.size // 2, 20 << 20)
+        found["arithmetic"] = 8 * _WORK * elements_a_second(relax, first.size // 2, 20 << 20)
         if len(caches) > 2:
             size = min(4 * caches[-2].size, last.size // 2)
-            found["last_cache"] = _BYTES_MOVED * _elements_a_second(relax, size, 20 << 20)
+            found["last_cache"] = _BYTES_MOVED * elements_a_second(relax, size, 20 << 20)
         if machine.usable_cores() > 1:
             found["handovers"] = _handovers_a_second(rally)
         if memory_too:
-            found["memory"] = _BYTES_MOVED * _elements_a_second(relax, _beyond_the_caches(), 0)
+            found["memory"] = _BYTES_MOVED * elements_a_second(relax, _beyond_the_caches(), 0)
     rates.remember(found := {name: rate for name, rate in found.items() if rate})
     return found
 
@@ -65,7 +65,7 @@ def _beyond_the_caches() -> int:
     return min(max(2 * machine.caches()[-1].size, _MOST_BYTES // 4), _MOST_BYTES)
 
 
-def _elements_a_second(address: int, size: int, traffic: int) -> float:
+def elements_a_second(address: int, size: int, traffic: int) -> float:
     """On two grids of `size` bytes in all. A timing goes over them for about `traffic` bytes, or once."""
     rows, repeats = max(size // (16 * _PITCH) - 2, 1), max(traffic // size, 1)
     block = scratch.allocate(16 * _PITCH * (rows + 2))

@@ -26,6 +26,7 @@ from stencil_nb.system import machine
 
 WORK_PER_TRIAL = 100_000_000
 """A shorter time says too little about a tiling."""
+_TRIALS_IN_A_LAP = 8
 RIVALS_SHARE, CHALLENGES_SHARE = 0.15, 0.03
 """Of the loop's time so far, how much may have been lost when the one kind of trial starts, or the other."""
 _LOSS_IN_A_TRIAL = 0.2
@@ -125,7 +126,7 @@ class Tuning:
             calibration.measure_if_unknown(plans.held_bytes)
         if team and team.running != team.leader:
             plan = self._plan(team.running)
-            return Portion(plan, plans.iterations_for(WORK_PER_TRIAL, plan))
+            return Portion(plan, plans.iterations_for(_TRIALS_IN_A_LAP * WORK_PER_TRIAL, plan))
         trial, due = self._next
         if not trial and self._spent >= due:
             start = time.perf_counter()
