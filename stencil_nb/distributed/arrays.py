@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from stencil_nb.compile import boxes
 from stencil_nb.compile.backends.mpi.rank import world
-from stencil_nb.compile.backends.mpi.rank.slab import Slab
+from stencil_nb.compile.backends.mpi.rank.local_array import LocalArray
 from stencil_nb.compile.backends.mpi.spmd import agreement
 from stencil_nb.compile.capture.state.aliasing import Descriptor, Sharded, Sharding, window_on_whole
-from stencil_nb.compile.distribute.partition import owned_range
+from stencil_nb.compile.distribute.distribution import Distribution
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.distributed import operations
@@ -61,7 +62,14 @@ class Array(Sharded, NDArrayOperatorsMixin):
     @property
     def _base(self) -> Array:
         sharding = self._sharding
-        return from_slab(sharding.slab, self._buffer, sharding.axis, sharding.creation_number)
+        return from_local(sharding.local, self._buffer, sharding.creation_number)
+
+    @property
+    def _distribution(self) -> Distribution:
+        """That of the whole array. A launch may change it."""
+        return self._sharding.local.distribution.transposed(
+            np.argsort(ir.memory_order(self._buffer)).tolist()
+        )
 
     @property
     def _offset(self) -> int:
@@ -112,16 +120,13 @@ class Array(Sharded, NDArrayOperatorsMixin):
         """Where this rank's part lies in the whole array."""
         if self._sharding.view != self._sharding.whole:
             raise ValueError("a view has no part of its own: ask the whole array, or a copy of the view")
-        communicator, axis = world.communicator(), self._sharding.axis
-        planes = owned_range(self.shape[axis], communicator.rank, communicator.size)
-        own = slice(planes.start, planes.stop)
-        return tuple(own if k == axis else slice(0, n) for k, n in enumerate(self.shape))
+        return boxes.key(self._distribution.box(self.shape, world.communicator().rank))[:-1]
 
     @property
     def local(self) -> np.ndarray:
         """This rank's part, as a NumPy view. Take it anew after compiled code has run."""
         assert self.owned
-        return self._sharding.slab.values.transpose(np.argsort(ir.memory_order(self._buffer)))
+        return self._sharding.local.values.transpose(np.argsort(ir.memory_order(self._buffer)))
 
     def __len__(self) -> int:
         return len(self._shape_only)
@@ -154,15 +159,16 @@ class Array(Sharded, NDArrayOperatorsMixin):
         return view if view.ndim or has_ellipsis else view._element()
 
     def _element(self) -> np.generic:
-        """The value of a view without axes. The owner of its plane broadcasts it."""
-        communicator, sharding, order = world.communicator(), self._sharding, ir.memory_order(self._buffer)
-        offset, shape = self._offset // self.itemsize, sharding.whole.shape
-        agreement.agree_on("the reading of an element", sharding.creation_number, offset)
-        index, axis = list(np.unravel_index(offset, [shape[k] for k in order])), order.index(sharding.axis)
-        slabs = [owned_range(shape[sharding.axis], r, communicator.size) for r in range(communicator.size)]
-        owner = next(rank for rank, planes in enumerate(slabs) if int(index[axis]) in planes)
-        index[axis] -= slabs[owner].start
-        value = sharding.slab.values[tuple(index)] if communicator.rank == owner else None
+        """The value of a view without axes. Its owner broadcasts it."""
+        communicator, local, offset = (
+            world.communicator(),
+            self._sharding.local,
+            self._offset // self.itemsize,
+        )
+        agreement.agree_on("the reading of an element", self._sharding.creation_number, offset)
+        box = tuple(range(k, k + 1) for k in np.unravel_index(offset, local.shape))
+        ((owner, _),) = local.distribution.owners(local.shape, box, 0)
+        value = local.view(box).flat[0] if communicator.rank == owner else None
         return communicator.bcast(value, owner)
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -216,12 +222,12 @@ class Array(Sharded, NDArrayOperatorsMixin):
         return functools.partial(getattr(np, name), self)
 
 
-def from_slab(slab: Slab, buffer: ir.Buffer, axis: int, creation_number: int) -> Array:
-    """The whole array of which this rank has `slab`."""
+def from_local(local: LocalArray, buffer: ir.Buffer, creation_number: int) -> Array:
+    """The whole array of which this rank has `local`."""
     Sharded.is_in_use = True
     array, strides = Array.__new__(Array), tuple(stride * buffer.dtype.itemsize for stride in buffer.strides)
     whole = Descriptor(next(_ADDRESSES), buffer.shape, strides, buffer.dtype)
-    array._sharding, array._buffer = Sharding(whole, whole, axis, creation_number, slab, from_slab), buffer
+    array._sharding, array._buffer = Sharding(whole, whole, creation_number, local, from_local), buffer
     array._shape_only = np.lib.stride_tricks.as_strided(np.zeros(1, buffer.dtype), buffer.shape, strides)
     array._origin = array._shape_only.ctypes.data
     return array

@@ -1,6 +1,7 @@
 """One `.npy` file, written and read by all ranks at once."""
 
 import io
+import operator
 import os
 import secrets
 import shutil
@@ -54,24 +55,25 @@ def save(path: str | os.PathLike[str], array: Any) -> None:
 
 def _write_part(path: Path, start: int, array: Array) -> None:
     """Through MPI, which knows how to keep ranks' writes apart on a shared file system."""
-    local, axis = array.local, array.__sharding__().axis
-    plane = array.nbytes // np.prod(array.shape[: axis + 1], dtype=np.int64)
+    local, corner = array.local, [side.start for side in array.owned]
+    axis = array._distribution.axes[-1]  # From this axis on, the block has no gaps in the file.
     try:
         file = MPI.File.Open(MPI.COMM_SELF, f"{path}", MPI.MODE_WRONLY)
         try:
-            for number, outer in enumerate(np.ndindex(array.shape[:axis]) if local.size else ()):
+            for outer in np.ndindex(local.shape[:axis]) if local.size else ():
                 data = np.ascontiguousarray(local[outer]).reshape(-1).view(np.uint8)
-                offset = start + int(plane) * (number * array.shape[axis] + array.owned[axis].start)
+                index = (*map(operator.add, corner, outer), *corner[axis:])
+                offset = start + array.itemsize * int(np.ravel_multi_index(index, array.shape))
                 for first in range(0, len(data), _LONGEST_WRITE):
                     part, status = data[first : first + _LONGEST_WRITE], MPI.Status()
                     file.Write_at(offset + first, part, status)
                     if status.Get_count(MPI.BYTE) != len(part):
-                        raise OSError(f"rank {rank()} could write only part of its planes: is the disk full?")
+                        raise OSError(f"rank {rank()} could write only part of its block: is the disk full?")
             file.Sync()
         finally:
             file.Close()
     except MPI.Exception as error:
-        raise OSError(f"rank {rank()} could not write its planes: {error}") from None
+        raise OSError(f"rank {rank()} could not write its block: {error}") from None
 
 
 def _publish(draft: Path, target: Path) -> None:
@@ -83,7 +85,7 @@ def _publish(draft: Path, target: Path) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Array:
-    """A `.npy` file, whatever wrote it. Each rank reads only its own planes."""
+    """A `.npy` file, whatever wrote it. Each rank reads only its own block."""
     with together("load"):
         try:
             stored = np.lib.format.open_memmap(path, "r")

@@ -1,23 +1,22 @@
 """Make distributed arrays, and move whole ones to and from a single rank."""
 
-import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-from mpi4py import MPI
 from numpy.typing import ArrayLike, DTypeLike
 
-from stencil_nb.compile.backends.mpi.rank import world
-from stencil_nb.compile.backends.mpi.rank.slab import Slab
+from stencil_nb.compile import boxes
+from stencil_nb.compile.backends.mpi.rank import transfers, world
+from stencil_nb.compile.backends.mpi.rank.local_array import LocalArray
 from stencil_nb.compile.backends.mpi.spmd import agreement
 from stencil_nb.compile.capture.library.builtins_and_math import declare_pure
 from stencil_nb.compile.capture.state.values import supported
-from stencil_nb.compile.distribute.partition import default_split_axis, owned_range
+from stencil_nb.compile.distribute.partition import default_distribution
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.distributed.arrays import Array, from_slab
+from stencil_nb.distributed.arrays import Array, from_local
 from stencil_nb.distributed.failures import together
 
 _RANK, _RANKS = world.communicator().rank, world.communicator().size
@@ -37,7 +36,7 @@ def ranks() -> int:
 
 
 def zeros(shape: int | Iterable[int], dtype: DTypeLike = float) -> Array:
-    """The array is split along its first axis, unless that axis is short and only counts components."""
+    """The array is cut into the blocks that have the least surface."""
     lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
     if not lengths or min(lengths) < 1:
         raise ValueError(
@@ -48,9 +47,8 @@ def zeros(shape: int | Iterable[int], dtype: DTypeLike = float) -> Array:
         supported(buffer.dtype)
     except Decline as decline:
         raise TypeError(f"a distributed array cannot have this type: {decline.reason}") from None
-    axis = default_split_axis(buffer)
-    own = (*lengths[:axis], len(owned_range(lengths[axis], rank(), ranks())), *lengths[axis + 1 :])
-    return from_slab(Slab.of_zeros(own, buffer.dtype, axis), buffer, axis, next(agreement.creation_numbers))
+    local = LocalArray.of_zeros(lengths, buffer.dtype, default_distribution(buffer, ranks()), rank())
+    return from_local(local, buffer, next(agreement.creation_numbers))
 
 
 def full(shape: int | Iterable[int], value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
@@ -79,12 +77,8 @@ def scatter(array: ArrayLike | None, root: int = 0) -> Array:
                 raise TypeError(f"rank {root} has to give the array to scatter, and gave None")
             whole = np.asarray(array)
     result = zeros(*communicator.bcast((whole.shape, whole.dtype.newbyteorder("=")), root))
-    axis = result.__sharding__().axis
-    planes = np.moveaxis(result.local, axis, 0)
-    sent = np.ascontiguousarray(np.moveaxis(whole, axis, 0), result.dtype) if rank() == root else None
-    with _in_planes(result) as (counts, plane):
-        source = [sent, counts, plane] if rank() == root else None
-        communicator.Scatterv(source, [planes, len(planes), plane], root)
+    sends = _blocks(result, np.asarray(whole, result.dtype)) if rank() == root else []
+    transfers.swap(communicator, sends, [(root, result.local)])
     return result
 
 
@@ -100,17 +94,12 @@ def gather(array: Any, root: int | None = 0) -> np.ndarray | None:
     array = as_whole(array)
     if not isinstance(array, Array):
         return np.array(array) if is_wanted else None
-    axis, number = array.__sharding__().axis, array.__sharding__().creation_number
+    number, local = array.__sharding__().creation_number, array.local
     agreement.agree_on("gather", number, array.shape, array.dtype, root if root is None else int(root))
-    planes = np.ascontiguousarray(np.moveaxis(array.local, axis, 0))
-    whole = np.empty((array.shape[axis] * is_wanted, *planes.shape[1:]), array.dtype)
-    with _in_planes(array) as (counts, plane):
-        messages = [planes, len(planes), plane], [whole, counts, plane] if is_wanted else None
-        if root is None:
-            world.communicator().Allgatherv(*messages)
-        else:
-            world.communicator().Gatherv(*messages, root)
-    return np.ascontiguousarray(np.moveaxis(whole, 0, axis)) if is_wanted else None
+    whole = np.empty(array.shape, array.dtype) if is_wanted else None
+    sends = [(peer, local) for peer in (range(ranks()) if root is None else [root])]
+    transfers.swap(world.communicator(), sends, [] if whole is None else _blocks(array, whole))
+    return whole
 
 
 def as_whole(array: Any) -> Any:
@@ -125,10 +114,7 @@ def _checked(root: int) -> int:
     return root
 
 
-@contextlib.contextmanager
-def _in_planes(array: Array) -> Iterator[tuple[list[int], Any]]:
-    """The planes of each rank, and an MPI type for one plane. That keeps every count within 32 bits."""
-    length = array.shape[array.__sharding__().axis]
-    plane = MPI.BYTE.Create_contiguous(array.nbytes // length).Commit()
-    yield [len(owned_range(length, each, ranks())) for each in range(ranks())], plane
-    plane.Free()
+def _blocks(array: Array, whole: np.ndarray) -> transfers.Parts:
+    """Each rank's block, as a view of a NumPy array of the same shape."""
+    distribution = array._distribution
+    return [(each, whole[boxes.key(distribution.box(whole.shape, each))]) for each in range(ranks())]

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from stencil_nb.compile.backends.mpi.notebook import server
-from stencil_nb.compile.backends.mpi.rank.slab import Slab
+from stencil_nb.compile.backends.mpi.rank.local_array import LocalArray
 from stencil_nb.compile.backends.numba.run import plans
 
 
@@ -53,8 +53,8 @@ def fail_on(rank, how):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def slabs_held():
-    """The rank's planes of the last array that it was sent, and the shapes that its last program works on."""
+def blocks_held():
+    """The rank's block of the last array that it was sent, and the shapes that its last program works on."""
     from stencil_nb.compile.backends.mpi.rank.executable import RankExecutable
 
     kept = list(server._objects.values())
@@ -62,7 +62,7 @@ def slabs_held():
         each[0].own.program for each in kept if type(each) is tuple and type(each[0]) is RankExecutable
     ]
     shapes = {symbol.name: symbol.shape for symbol in programs[-1].inputs if hasattr(symbol, "shape")}
-    return [each.values for each in kept if isinstance(each, Slab)][-1], shapes
+    return [each.values for each in kept if isinstance(each, LocalArray)][-1], shapes
 
 
 def thread_eagerly():
@@ -74,7 +74,7 @@ def fail_in_the_next_launch(is_chosen):
         raise MemoryError("no room for a halo")
 
     if is_chosen:
-        Slab.with_halos = refuse
+        LocalArray.with_halos = refuse
 
 
 def print_twice(text):

@@ -3,12 +3,14 @@
 import collections
 import concurrent.futures
 import functools
+import math
 import operator
 import queue
 
 import numpy as np
 from support import reference_backend, verifying
 
+from stencil_nb.compile import boxes
 from stencil_nb.compile.backends import KernelSummary
 from stencil_nb.compile.backends.mirrors import Mirror
 from stencil_nb.compile.distribute.decomposition import Decomposition
@@ -20,12 +22,12 @@ from stencil_nb.compile.ir.verify import Malformed, verify
 
 
 class Backend:
-    def __init__(self, ranks):
-        self.ranks, self.machines, self.refusals = ranks, [], []
+    def __init__(self, *grid):
+        self.grid, self.machines, self.refusals = grid, [], []
 
     def build(self, program, place, threads, fast_math, settings):
         try:
-            self.machines.append(Machine(program, self.ranks, settings))
+            self.machines.append(Machine(program, self.grid, settings))
         except NotDistributable as reason:
             self.refusals += [str(reason)] * walk.does_array_work(program.body)
             return reference_backend.Machine(program)
@@ -35,10 +37,16 @@ class Backend:
 class Machine(reference_backend.Machine):
     kernels = (KernelSummary("ranks", (), ""),)
 
-    def __init__(self, program, ranks, settings):
-        self.program, self.decomposition = program, Decomposition(program, ranks, settings)
+    def __init__(self, program, grid, settings):
+        self.program, self.decomposition, ranks = (
+            program,
+            Decomposition(program, grid, settings),
+            math.prod(grid),
+        )
         receive_sets = [self.decomposition.receive_sets(rank) for rank in range(ranks)]
         self.programs = [self.decomposition.program_of(rank, receive_sets) for rank in range(ranks)]
+        self.sent = [[] for _ in range(ranks)]
+        """For each rank: the tag, the receiver and the bytes of each message of an exchange."""
         for rank, own in enumerate(self.programs):
             try:
                 verify(own.program, (ir.Communicate,))
@@ -50,10 +58,6 @@ class Machine(reference_backend.Machine):
         return Launch(self, scalars, arrays)
 
 
-def planes(array, axis, run):
-    return np.moveaxis(array, axis, 0)[run.start : run.stop]
-
-
 class Rank(reference_backend.Launch):
     def __init__(self, number, machine, scalars, wholes, post):
         self.number, self.own, self.post, self.count = (
@@ -62,15 +66,14 @@ class Rank(reference_backend.Launch):
             post,
             len(machine.programs),
         )
-        self.axes = {self.own.buffers[b]: machine.decomposition.partition.axis(b) for b in self.own.buffers}
+        self.decomposition, self.sent = machine.decomposition, machine.sent[number]
         super().__init__(self.own.program, scalars, {})
         self.values |= self.own.tables
         for buffer, whole in wholes.items():
             local, layout = self.own.buffers[buffer], self.own.layouts.get(buffer)
             self.execute(ir.Allocate(local))
             if layout:
-                axis = self.axes[local]
-                planes(self.values[local], axis, layout.local_slab)[...] = planes(whole, axis, layout.owned)
+                self.values[local][boxes.key(layout.local_block)] = whole[boxes.key(layout.owned)]
             else:
                 self.values[local][...] = whole
         self.inputs = {id(self.values[self.own.buffers[buffer]]): buffer for buffer in wholes}
@@ -83,37 +86,41 @@ class Rank(reference_backend.Launch):
 
     def segment(self, segment):
         memory = self.values.get(segment.buffer)
-        strides = zip(segment.buffer.strides, segment.buffer.shape, strict=True)
-        axis = max((stride, length, -k) for k, (stride, length) in enumerate(strides))
-        return (
-            None
-            if memory is None
-            else np.lib.stride_tricks.as_strided(
-                memory, (memory.size // axis[0], axis[0]), (axis[0] * memory.itemsize, memory.itemsize)
-            )[segment.local.start : segment.local.stop]
-        )
+        return None if memory is None else memory[boxes.key(segment.local)]
 
     def exchange(self, plan):
         for segment in plan.sends:
             sent = self.segment(segment)
             self.post[self.number, segment.peer].put(
-                (plan.tag, segment.planes, None if sent is None else sent.copy())
+                (plan.tag, segment.box, None if sent is None else sent.copy())
+            )
+        for peer in {segment.peer for segment in plan.sends}:
+            self.sent.append(
+                (
+                    plan.tag,
+                    peer,
+                    sum(
+                        self.segment(s).nbytes
+                        for s in plan.sends
+                        if s.peer == peer and s.buffer in self.values
+                    ),
+                )
             )
         for segment in plan.receives:
             tag, numbers, values = self.post[segment.peer, self.number].get(timeout=20)
-            assert (tag, numbers) == (plan.tag, segment.planes)
+            assert (tag, numbers) == (plan.tag, segment.box)
             if values is not None:
                 self.segment(segment)[...] = values
 
-    def allreduce(self, memory, part):
-        for run in part.others_rows.ranges:
-            memory[run.start : run.stop] = 0
+    def allreduce(self, view, tag):
         for peer in range(self.count):
-            self.post[self.number, peer].put((part.tag, memory.copy()))
-        for peer in range(self.count):
-            tag, values = self.post[peer, self.number].get(timeout=20)
-            assert tag == part.tag
-            memory.reshape(-1).view(np.uint8)[...] |= values.reshape(-1).view(np.uint8)
+            self.post[self.number, peer].put((tag, view.copy()))
+        tags, copies = zip(
+            *(self.post[peer, self.number].get(timeout=20) for peer in range(self.count)), strict=True
+        )
+        assert set(tags) == {tag}
+        bits = np.bitwise_or.reduce([copy.reshape(-1).view(np.uint8) for copy in copies])
+        view[...] = bits.view(view.dtype).reshape(view.shape)
 
     def iteration(self, loop, counter, moves):
         self.values.update([(symbol, self.values[source]) for symbol, source in moves])
@@ -128,8 +135,11 @@ class Rank(reference_backend.Launch):
         match statement:
             case ir.Communicate() if isinstance(plan := self.own.messages[statement], ExchangePlan):
                 self.exchange(plan)
-            case ir.Communicate((buffer,)):
-                self.allreduce(self.values[buffer], self.own.messages[statement])
+            case ir.Communicate(buffers):
+                for buffer, box in plan.others_parts:
+                    self.values[buffer][boxes.key(box)] = 0
+                for buffer in buffers:
+                    self.allreduce(self.values[buffer], plan.tag)
             case ir.Loop():
                 self.fresh_for.pop(statement.refresh, None)
                 super().execute(statement)
@@ -138,6 +148,13 @@ class Rank(reference_backend.Launch):
                 self.values[buffer][...] = np.array(77).astype(buffer.dtype)  # Not what a right answer holds.
             case _:
                 super().execute(statement)
+
+    def advance(self, counters, final, request):
+        done = super().advance(counters, final, request)
+        for record in self.decomposition.records:
+            if box := self.decomposition.recorded(record, counters[: done + 1]):
+                self.allreduce(self.values[self.own.buffers[record]][boxes.key(box)], "record")
+        return done
 
     def checkpoint(self):
         fresh_for, restore, copies = dict(self.fresh_for), super().checkpoint(), [a.copy() for a in self.kept]
@@ -186,8 +203,7 @@ class Launch:
     def gather(self, buffer, memories, whole):
         for rank, memory in zip(self.ranks, memories, strict=True):
             if layout := rank.own.layouts.get(buffer):
-                axis = self.partition.axis(buffer)
-                planes(whole, axis, layout.owned)[...] = planes(memory, axis, layout.local_slab)
+                whole[boxes.key(layout.owned)] = memory[boxes.key(layout.local_block)]
             else:
                 np.testing.assert_array_equal(memory, memories[0])
                 whole[...] = memory

@@ -1,23 +1,26 @@
 """Domain decomposition: make from one program a program for each MPI rank. Nothing here needs MPI.
 
-A large array is *split* along one axis. A *plane* is the part of an array at one index of that axis, and a
-rank *owns* one *slab* of consecutive planes. The rank also holds a *halo*: copies of other ranks' planes
-(ghost planes) that its statements read. A small array is *replicated*, so every rank has all of it.
+A large array is *split*: up to three of its axes are *cut*, and a rank *owns* one *block*. A *plane* is the
+part of an array at one index of an axis. The rank also holds a *halo*: copies of other ranks' elements that
+its statements read. A small array is *replicated*, so every rank has all of it. Along one cut axis:
 
     planes of u    0 1 2 3 4 5 6 7 8 9 10 11
     rank 0         # # # # .                       # owned
     rank 1               . # # # # .               . halo, for u[1:-1] = u[2:] + u[:-2]
     rank 2                       . # # #  #
 
-`decomposition.py` runs the stages in this order:
+The program says what to compute, `distribution.py` who owns what, and the halo depth when to exchange. All
+messages are derived from those three. `decomposition.py` runs the stages in this order:
 
-1. `partition.py` chooses the axis along which each array is split.
+1. `partition.py` chooses the distribution of each array.
 2. `collectives.py` rewrites reductions and run-time indexing as allreduces. Halos can serve all other reads.
+   `merge_allreduces.py` lets them share messages.
 3. `halo_depth.py` chooses how many iterations each loop takes between two halo exchanges.
 4. `halo_inference.py` finds what one rank computes and receives, and so the rank's `local_layout.py`.
-5. `exchange_plan.py` describes the messages. The ranks have to swap their receive sets first.
+5. `exchange_plan.py` describes each message as a list of boxes. The ranks swap their receive sets first.
 6. `localise.py` rewrites the statements for the rank's own buffers.
 
 Stages 1 to 3 give the same result on every rank. The end product is ordinary IR with `Communicate`
-statements, so fusion and temporal blocking apply unchanged. `intervals.py` has the arithmetic of the stages.
+statements, so fusion and temporal blocking apply unchanged. `intervals.py` and `regions.py` have the
+arithmetic of the stages.
 """

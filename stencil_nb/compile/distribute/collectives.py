@@ -1,12 +1,17 @@
 """Insert collectives where every rank needs the answer: for reductions, and for indices from run time.
 
-    total = u.sum()       ->      partial[i] = u[i].sum()  for the planes i that the rank owns
+    total = u.sum()       ->      partial[b] = the sum of block b, on the rank that owns it
                                   allreduce partial
                                   total = partial.sum()
 
-    x = u[n, 3]           ->      fetched = u[n, 3] if the rank owns plane n, else 0
+    x = u[n, 3]           ->      fetched = u[n, 3] if the rank owns that element, else 0
                                   allreduce fetched
                                   x = fetched
+
+    trace[n] = u[5, 3]    ->      trace[n] = u[5, 3] if the rank owns that element, else 0
+
+The last is a *probe*. The loop never reads its *record*, `trace`, so the allreduce waits for the end of a
+batch of iterations, and is left to the caller.
 
 Afterwards a statement that the ranks divide reads only planes with static indices, which halos can supply.
 A program is refused if it would need a whole array on every rank, or would make the ranks work in turn.
@@ -22,7 +27,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from stencil_nb.compile.distribute.intervals import IntervalSet, is_static
+from stencil_nb.compile.distribute.intervals import IntervalSet
 from stencil_nb.compile.distribute.partition import NotDistributable, Partition
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
@@ -32,18 +37,34 @@ from stencil_nb.compile.passes.instrument.hoist_checks import without_data
 _ALWAYS_SMALL = 4096
 """Any rank can afford to replicate this many elements, or a quarter of the grid if that is more."""
 _FEW_POINTS = 256
-_BLOCKS_PER_RANK, _LONGEST_BLOCK = 16, 4096
+_QUIET_ON_ZEROS = {
+    "cast",
+    "real",
+    "imag",
+    "absolute",
+    "negative",
+    "add",
+    "subtract",
+    "multiply",
+    "square",
+    "hypot",
+}
+"""What a probe may compute. The ranks that own nothing of it do so from zeros, which must raise no flag."""
 
 
 def is_owner_computed(statement: ir.Statement, partition: Partition) -> bool:
     """Whether the owner-computes rule applies: the planes of the target decide which rank does each row."""
-    index = partition.index(walk.target_of(statement))
-    return index is not None and all(isinstance(atom, ir.Axis) for atom in index.atoms())
+    indices = partition.indices(walk.target_of(statement))
+    return bool(indices) and all(isinstance(atom, ir.Axis) for index in indices for atom in index.atoms())
 
 
 def insert_collectives(program: ir.Program, partition_of: Callable[[ir.Program], Partition]) -> ir.Program:
     """Raise NotDistributable."""
-    return replace(program, body=_Rewriter(program, partition_of(program)).block(program.body))
+    return with_collectives(program, partition_of(program))
+
+
+def with_collectives(program: ir.Program, partition: Partition) -> ir.Program:
+    return replace(program, body=_Rewriter(program, partition).block(program.body))
 
 
 class _Rewriter:
@@ -51,6 +72,8 @@ class _Rewriter:
         self._program, self._partition = program, partition
         self._outliving = {*program.inputs, *program.outputs, *walk.alias_classes(program.body)}
         self._most_replicated = max(_ALWAYS_SMALL, partition.grid_size // 4)
+        others = {*walk.readers(program.body), *walk.alias_classes(program.body), *program.shared}
+        self._records = set(program.inputs) - others if program.loop else set()
 
     def block(self, block: ir.Block) -> ir.Block:
         return tuple(part for statement in block for part in self._statement(statement))
@@ -60,6 +83,9 @@ class _Rewriter:
             self._refuse_serial(statement)
         elif isinstance(statement, ir.Assign) and 0 in statement.shape:
             return
+        elif isinstance(statement, ir.Assign) and self._is_a_probe(statement):
+            yield ir.Fetch(statement.target, statement.value, statement.shape, statement.spans)
+            return
         original, partition = walk.map_inner(statement, self.block), self._partition
         is_by_owner, shape = is_owner_computed(original, partition), walk.shape_of(original)
         reads_halos = is_by_owner or isinstance(original, ir.Reduce)
@@ -67,22 +93,40 @@ class _Rewriter:
 
         @functools.cache
         def readable(load: ir.Access) -> ir.Access:
-            index = partition.index(load)
-            if index is None or (reads_halos and is_static(index)) or self._is_written_back(load, original):
+            if not partition.is_split(load.buffer) or (reads_halos and partition.is_static(load)):
                 return load
-            return self._fetch(load, original, before)
+            return load if self._is_written_back(load, original) else self._fetch(load, original, before)
 
         statement = walk.map_loads(original, readable)
         yield from before
-        if isinstance(statement, ir.Reduce) and (guide := self._guide(statement)):
+        if isinstance(statement, ir.Reduce) and 0 not in shape and (guide := self._guide(statement)):
             yield from self._partial_reductions(statement, guide)
             return
         target = walk.target_of(statement)
-        if is_by_owner:
-            self._refuse_far_reads(statement, partition.dominant_axis(target, shape))
-        elif partition.index(target) and math.prod(shape) > self._most_replicated:
+        if target and is_by_owner:
+            self._refuse_far_reads(statement, target)
+        elif partition.indices(target) and math.prod(shape) > self._most_replicated:
             raise NotDistributable(f"line {_line(statement)} writes to planes that are known only as it runs")
         yield statement
+
+    def _is_a_probe(self, statement: ir.Assign) -> bool:
+        """Whether the statement records values that each come from a single place in the grid."""
+        partition, record = self._partition, statement.target.buffer
+        if record not in self._records or partition.is_split(record) or statement.final_only:
+            return False
+        places = {
+            (cut.dimension, load.buffer.shape[cut.axis], load.indices[cut.axis])
+            for load in partition.split_loads(statement)
+            for cut in partition.distribution(load.buffer).cuts
+        }
+        operations = (part for part in walk.subexpressions(statement.value) if isinstance(part, ir.Op))
+        return (
+            {len(partition.indices(load)) for load in partition.split_loads(statement)} == {len(places)}
+            and not any(
+                isinstance(s, ir.Buffer) and partition.is_split(s) for s in walk.in_indices((statement,))
+            )
+            and all(operation.name in _QUIET_ON_ZEROS for operation in operations)
+        )
 
     def _refuse_serial(self, loop: ir.Loop) -> None:
         """Refuse a loop that writes plane after plane. One that only reads planes in turn can fetch each."""
@@ -92,8 +136,8 @@ class _Rewriter:
             return
         touched = (walk.accesses(s) if is_elementwise else filter(None, [walk.target_of(s)]) for s in inner)
         for access in itertools.chain(*touched):
-            index = self._partition.index(access)
-            if index and (is_elementwise or (loop.extent and loop.counter in index.atoms())):
+            indices = self._partition.indices(access)
+            if any(is_elementwise or (loop.extent and loop.counter in index.atoms()) for index in indices):
                 raise NotDistributable(
                     f"the loop on line {loop.span.line} goes through {access.buffer.label} in order, "
                     "so each rank would wait for the one before"
@@ -104,18 +148,18 @@ class _Rewriter:
         inner, looked_up = list(walk.statements(loop.body)), set[ir.Symbol]()
         without_data(loop.body, looked_up)
         iterations = math.prod(s.expected_iterations for s in (loop, *inner) if isinstance(s, ir.Loop))
-        indices = (self._partition.index(access) for each in inner for access in walk.accesses(each))
+        places = (self._partition.indices(access) for each in inner for access in walk.accesses(each))
         return iterations <= _FEW_POINTS and all(
-            any(isinstance(atom, ir.Lookup) or atom in looked_up for atom in index.atoms())
-            for index in indices
-            if index
+            any(isinstance(atom, ir.Lookup) or atom in looked_up for index in place for atom in index.atoms())
+            for place in places
+            if place
         )
 
-    def _refuse_far_reads(self, statement: ir.Statement, row_axis: int | None) -> None:
+    def _refuse_far_reads(self, statement: ir.Statement, guide: ir.Access) -> None:
         for load in self._partition.split_loads(statement):
             is_large = load.buffer.size > self._most_replicated
-            if is_large and self._partition.reaches_across(load, walk.shape_of(statement), row_axis):
-                what = f"reads across the slabs of {load.buffer.label}, as a transpose does"
+            if is_large and self._partition.reaches_across(load, guide, walk.shape_of(statement)):
+                what = f"reads across the blocks of {load.buffer.label}, as a transpose does"
                 raise NotDistributable(f"line {_line(statement)} {what}")
 
     def _is_written_back(self, load: ir.Access, statement: ir.Statement) -> bool:
@@ -149,7 +193,7 @@ class _Rewriter:
         """Add to `before` the statements that replicate the elements of a load, and first its indices."""
 
         def replicated(index: ir.Access) -> ir.Access:
-            return index if self._partition.index(index) is None else self._fetch(index, statement, before)
+            return self._fetch(index, statement, before) if self._partition.is_split(index.buffer) else index
 
         box = walk.shape_of(statement)
         load = walk.map_loads(ir.Assign(load, ir.Const(0, ir.INT), box, ()), replicated).target
@@ -161,73 +205,61 @@ class _Rewriter:
         own = dict(zip(axes, ir.identity(len(axes)), strict=True))
         value = load.substitute(tuple(own.get(ir.Axis(k), ir.Index()) for k in range(len(box))))
         fetch = ir.Fetch(ir.Access(buffer, ir.identity(len(shape))), value, shape, _spans(statement))
-        before += [ir.Allocate(buffer), fetch, ir.AllReduce(buffer, fetch.spans)]
+        before += [ir.Allocate(buffer), fetch, ir.AllReduce((buffer,), fetch.spans)]
         return ir.Access(buffer, tuple(map(ir.Index.of, axes)))
 
     def _guide(self, reduction: ir.Reduce) -> ir.Access | None:
-        """The load by whose planes the ranks divide a reduction, or None for the owner-computes rule."""
+        """The load by whose blocks the ranks divide a reduction, or None for the owner-computes rule."""
         partition, shape = self._partition, reduction.shape
-        axes = {load: partition.dominant_axis(load, shape) for load in partition.split_loads(reduction)}
-        guide = max(axes, key=lambda load: (axes[load] is not None, load.buffer.size), default=None)
-        target_axis = partition.dominant_axis(walk.target_of(reduction), shape)
-        is_aligned = guide and is_owner_computed(reduction, partition) and axes[guide] in (None, target_axis)
-        return None if is_aligned else guide
+        axes = {load: partition.row_axes(load, shape) for load in partition.split_loads(reduction)}
+        guide = max(axes, key=lambda load: (len(axes[load]), load.buffer.size), default=None)
+        is_aligned = guide and set(axes[guide]) <= set(partition.row_axes(walk.target_of(reduction), shape))
+        return None if is_aligned and is_owner_computed(reduction, partition) else guide
 
     def _partial_reductions(self, reduction: ir.Reduce, guide: ir.Access) -> Iterator[ir.Statement]:
-        """Reduce each block of rows on the rank that owns it, and then the blocks' results on every rank."""
-        partition, shape, kept = self._partition, reduction.shape, reduction.kept
-        row_axis = partition.dominant_axis(guide, shape)
-        self._refuse_far_reads(reduction, row_axis)
-        length = 1 if row_axis is None else shape[row_axis]
-        kept_axis = row_axis if row_axis is not None and row_axis < kept else None
-        # With a result for each row, the rounding does not depend on the number of ranks.
-        by_rows = kept_axis is not None or row_axis is None or (not kept and len(shape) > 1)
-        block = 1 if by_rows else max(1, length // (_BLOCKS_PER_RANK * partition.ranks))
-        block = block if kept else min(block, _LONGEST_BLOCK)
-        inner = [k for k in range(len(shape)) if not (by_rows and k == row_axis)]
-        outer = [k for k in inner if k < kept]
-        # A block in which an index wraps would need the planes at both ends, and all between them.
-        loads = [] if by_rows else partition.split_loads(reduction)
-        stretches = partition.between_wraps(loads, shape, row_axis, IntervalSet.of(range(length)))
-        blocks = sum(-(-len(stretch) // block) for stretch in stretches)
-        buffer = ir.dense_buffer("partial", reduction.result.dtype, (blocks, *(shape[k] for k in outer)))
-        yield ir.Allocate(buffer)
-
-        (number, *others), first = ir.identity(1 + len(inner)), 0
-        for rows, size in _in_blocks(stretches, block):
-            axes, count = dict(zip(inner, others, strict=True)), len(rows) // size
-            if row_axis is not None:
-                axes[row_axis] = number * size + rows.start + axes.get(row_axis, ir.Index())
-            indices = tuple(axes[k] for k in range(len(shape)))
-            unwrap = functools.partial(partition.unwrapped, shape=shape, row_axis=row_axis, rows=rows)
-            value = reduction.value if by_rows else walk.map_loads(reduction, unwrap).value
-            yield ir.PartialReduce(
-                ir.Access(buffer, (number + first, *others[: len(outer)])),
-                reduction.op,
-                walk.reindex(value, indices),
-                (count, *(size if k == row_axis else shape[k] for k in inner)),
-                reduction.spans,
-                kept=1 + len(outer),
-                guide=(guide if by_rows else unwrap(guide)).substitute(indices),
+        """Reduce each block on the rank that owns it, and then the blocks' results on every rank."""
+        self._refuse_far_reads(reduction, guide)
+        value, shape, kept, spans = reduction.value, reduction.shape, reduction.kept, reduction.spans
+        row_axes = self._partition.row_axes(guide, shape)
+        # With a result for each row of the slabs, the rounding does not depend on the number of ranks.
+        if by_rows := len(row_axes) == 1 and len(shape) > 1 and not kept:
+            order = [*row_axes, *(k for k in range(len(shape)) if k not in row_axes)]
+            axes = tuple(ir.Index.of(ir.Axis(order.index(k))) for k in range(len(shape)))
+            value, guide, kept = walk.reindex(value, axes), guide.substitute(axes), 1
+            shape = tuple(shape[k] for k in order)
+        reduced = () if by_rows else [axis for axis in row_axes if axis >= kept]
+        stretches = tuple((axis, self._stretches(reduction, guide, axis)) for axis in reduced)
+        count = math.prod(len(each) for _, each in stretches)
+        if count > 1 and math.prod(shape[:kept]) > self._most_replicated:
+            raise NotDistributable(
+                f"line {_line(reduction)} sums across the blocks, as a matrix product does"
             )
-            first += count
-        yield ir.AllReduce(buffer, reduction.spans)
-
-        order = kept if kept_axis is None else kept_axis, *outer
-        partials = ir.Access(buffer, tuple(ir.Index.of(ir.Axis(k)) for k in order))
-        if kept_axis is None:
-            yield replace(reduction, value=partials, shape=(*shape[:kept], blocks))
+        buffer = ir.dense_buffer("partial", reduction.result.dtype, (count, *shape[:kept]))
+        first = ir.Access(buffer, (ir.Index(), *ir.identity(kept)))
+        yield ir.Allocate(buffer)
+        yield ir.PartialReduce(
+            first, reduction.op, value, shape, spans, kept, guide=guide, stretches=stretches
+        )
+        yield ir.AllReduce((buffer,), spans)
+        if by_rows:
+            yield replace(reduction, value=first, shape=shape[:1])
+        elif count == 1 and isinstance(reduction.result, ir.Access):
+            yield ir.Assign(reduction.result, first, shape[:kept], spans)
         else:
-            assert isinstance(reduction.result, ir.Access)
-            yield ir.Assign(reduction.result, partials, shape[:kept], reduction.spans)
+            each = ir.Access(buffer, (ir.Index.of(ir.Axis(kept)), *ir.identity(kept)))
+            yield replace(reduction, value=each, shape=(*shape[:kept], count))
 
-
-def _in_blocks(stretches: list[range], block: int) -> Iterator[tuple[range, int]]:
-    """The whole blocks of each stretch, and then the remainder, each with the length of a block."""
-    for stretch in stretches:
-        whole = len(stretch) // block * block
-        for rows in filter(None, (stretch[:whole], stretch[whole:])):
-            yield rows, min(block, len(rows))
+    def _stretches(self, reduction: ir.Reduce, guide: ir.Access, row_axis: int) -> tuple[range, ...]:
+        """All rows along an axis, in parts within which the owner stays the same and no index wraps."""
+        partition, length = self._partition, reduction.shape[row_axis]
+        row_axes = partition.row_axes(guide, reduction.shape)
+        parts = partition.between_wraps(reduction, row_axes, row_axis, IntervalSet.of(range(length)))
+        for cut, footprint in partition.footprints(guide, reduction.shape, row_axes).items():
+            for place in range(cut.parts if footprint.row_axis == row_axis else 0):
+                planes = IntervalSet.of(cut.planes(guide.buffer.shape[cut.axis], place))
+                parts += footprint.of_first_planes.preimage(planes, length).ranges
+        edges = sorted({edge for part in parts for edge in (part.start, part.stop)})
+        return tuple(itertools.starmap(range, itertools.pairwise(edges)))
 
 
 def _spans(statement: ir.Statement) -> tuple[Span, ...]:

@@ -1,6 +1,6 @@
 """Run the stages of domain decomposition. Every rank does so for itself:
 
-    decomposition = Decomposition(program, ranks, settings)             # the same on all ranks
+    decomposition = Decomposition(program, grid, settings)              # the same on all ranks
     receive_sets = allgather(decomposition.receive_sets(rank))          # tells each rank what to send
     own = decomposition.program_of(rank, receive_sets)
 
@@ -8,33 +8,66 @@ Bounds inference is the costly stage. Swapping the receive sets lets each rank r
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from stencil_nb.compile.distribute.collectives import insert_collectives
+from stencil_nb.compile import boxes
+from stencil_nb.compile.distribute.collectives import insert_collectives, with_collectives
+from stencil_nb.compile.distribute.distribution import RankGrid
 from stencil_nb.compile.distribute.exchange_plan import INITIAL_TAG, AllReducePlan, ExchangePlan, Segment
 from stencil_nb.compile.distribute.halo_depth import choose_depths
 from stencil_nb.compile.distribute.halo_inference import RankBounds
-from stencil_nb.compile.distribute.intervals import IntervalSet
 from stencil_nb.compile.distribute.local_layout import LocalLayout
 from stencil_nb.compile.distribute.localise import Localiser
-from stencil_nb.compile.distribute.partition import Partition, buffers_among
+from stencil_nb.compile.distribute.merge_allreduces import merge_allreduces
+from stencil_nb.compile.distribute.partition import NotDistributable, Partition, buffers_among
+from stencil_nb.compile.distribute.regions import Region
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.footprint import Box, Footprint
 from stencil_nb.compile.passes.pipeline import Pass, run_passes
 from stencil_nb.compile.passes.shorten import without_short_cuts
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
-ReceiveSets = dict[int, dict[int, IntervalSet]]
-"""The planes that a rank receives, by tag and by the number of a buffer. Numbers can pass between ranks."""
+ReceiveSets = dict[tuple[int, int], list[tuple[int, Box]]]
+"""What a rank receives, by tag and sender: boxes, each after the number of its buffer."""
+
+_AXES_IN_TURN = (0, 1, 2), (0, 1), (0, 2), (1, 2), (0,), (1,), (2,)
+
+
+def tags_in(receive_sets: Sequence[ReceiveSets]) -> set[int]:
+    """Those of the exchanges in which any rank takes part."""
+    return {tag for each in receive_sets for tag, _ in each}
+
+
+def choose_partition(program: ir.Program, grid: RankGrid) -> Partition:
+    """The best that the program can run with, which may spare an axis. Raise NotDistributable.
+
+    Distributed arrays stay where they are if they can, unless a grid of ranks is asked for.
+    """
+    tried, refusals = [], []
+    as_given = [(_AXES_IN_TURN[0], True)] if program.sharded and len(grid) == 1 else []
+    for allowed, keeps_given in [*as_given, *((axes, False) for axes in _AXES_IN_TURN)]:
+        partition = Partition(program, grid, allowed, keeps_given)
+        if partition.distributions not in tried:
+            tried.append(partition.distributions)
+            try:
+                with_collectives(program, partition)
+                return partition
+            except NotDistributable as reason:
+                refusals.append(reason)
+    raise refusals[0]
 
 
 def decomposition_passes(partition_of: Callable[[ir.Program], Partition]) -> list[Pass]:
-    """The passes that all ranks run alike. The arrays are partitioned between the two."""
+    """The passes that all ranks run alike. The arrays are partitioned after the first."""
     return [
         Pass(without_short_cuts),
         Pass(insert_collectives, (partition_of,), makes=(ir.Fetch, ir.PartialReduce, ir.AllReduce)),
+        Pass(merge_allreduces),
     ]
 
 
@@ -52,25 +85,41 @@ class RankProgram:
 
 
 class Decomposition:
-    def __init__(self, program: ir.Program, ranks: int, settings: ScheduleSettings) -> None:
+    def __init__(self, program: ir.Program, grid: RankGrid, settings: ScheduleSettings) -> None:
         """Raise NotDistributable."""
 
         def partition_of(prepared: ir.Program) -> Partition:
-            self.partition: Partition = Partition(prepared, ranks)
+            self.partition: Partition = choose_partition(prepared, grid)
             return self.partition
 
+        self._footprint = Footprint(program)
         self.program = program = run_passes(program, decomposition_passes(partition_of))
         self.depths = choose_depths(program, self.partition, settings.halo or settings.depth)
         self.depth = self.depths.get(program.loop.counter, 1) if program.loop else 1
         """The halo depth of the outermost loop."""
+        fetched = {s.target.buffer for s in walk.statements(program.body) if isinstance(s, ir.Fetch)}
+        self.records = [buffer for buffer in buffers_among(program.inputs) if buffer in fetched]
+        """What probes write to. After each batch, the caller takes the bitwise or of all ranks' copies."""
         self._buffers = buffers_among([*program.inputs, *program.outputs], program.body)
         self._bounds = functools.cache(functools.partial(RankBounds, program, self.partition, self.depths))
 
+    def recorded(self, record: ir.Buffer, counters: range) -> Box | None:
+        """The part of a record that these iterations may write."""
+        if record.is_tape:
+            return boxes.whole(record.shape)
+        return boxes.hull(self._footprint.boxes(record, counters)) if counters else None
+
     def receive_sets(self, rank: int) -> ReceiveSets:
-        return {
-            tag: {self._buffers.index(buffer): planes for buffer, planes in halos.items() if planes}
-            for tag, halos in self._bounds(rank).halos.items()
-        }
+        regions: dict[tuple[int, int, int], Region] = defaultdict(Region)
+        numbers = {buffer: number for number, buffer in enumerate(self._buffers)}
+        for tag, halos in self._bounds(rank).halos.items():
+            for buffer, box in ((buffer, box) for buffer, halo in halos.items() for box in halo.parts):
+                for sender, part in self.partition.distribution(buffer).owners(buffer.shape, box, rank):
+                    regions[tag, sender, numbers[buffer]] |= Region.of(part)
+        found: ReceiveSets = {}
+        for (tag, sender, number), region in regions.items():
+            found.setdefault((tag, sender), []).extend((number, box) for box in region.disjoint())
+        return found
 
     def program_of(self, rank: int, receive_sets: Sequence[ReceiveSets]) -> RankProgram:
         """`receive_sets` has those of every rank."""
@@ -78,10 +127,9 @@ class Decomposition:
 
         def segments(tag: int, sender: int, receiver: int) -> Iterator[Segment]:
             peer = receiver if sender == rank else sender
-            for number, planes in sorted(receive_sets[receiver].get(tag, {}).items()):
+            for number, box in receive_sets[receiver].get((tag, sender), ()):
                 buffer = self._buffers[number]
-                for part in (planes & self.partition.owned(buffer, sender)).ranges:
-                    yield Segment(peer, localiser.local(buffer), bounds.layout(buffer).local(part), part)
+                yield Segment(peer, localiser.local(buffer), bounds.layout(buffer).local(box), box)
 
         def plan(tag: int) -> ExchangePlan:
             sends = [segment for peer in peers for segment in segments(tag, rank, peer)]
@@ -94,7 +142,7 @@ class Decomposition:
             localiser.localise(),
             {buffer: localiser.local(buffer) for buffer in interface},
             {buffer: bounds.layout(buffer) for buffer in interface if self.partition.is_split(buffer)},
-            {table: bounds.layout(memory).translation_table() for memory, table in localiser.tables.items()},
+            {t: bounds.layout(m).axes[axis].translation_table() for (m, axis), t in localiser.tables.items()},
             plan(INITIAL_TAG),
             localiser.messages,
         )

@@ -6,8 +6,9 @@ program, counted as `walk.statements` goes, and so is the same on every rank.
 
 from dataclasses import dataclass
 
-from stencil_nb.compile.distribute.intervals import IntervalSet
+from stencil_nb.compile import boxes
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.footprint import Box
 
 INITIAL_TAG = 0
 """The tag of the exchange that fills the halos of the inputs, before the program runs."""
@@ -20,18 +21,22 @@ def tag_at(position: int, is_after: bool = False) -> int:
 
 @dataclass(frozen=True)
 class Segment:
-    """Consecutive planes of a local buffer, which go to another rank or come from one."""
+    """A box of a local buffer, which goes to another rank or comes from one."""
 
     peer: int
     buffer: ir.Buffer
-    local: range
-    planes: range
-    """The numbers that the `local` planes have in the whole array."""
+    local: Box
+    box: Box
+    """Where the `local` box lies in the whole array."""
+
+    @property
+    def nbytes(self) -> int:
+        return boxes.size(self.box) * self.buffer.dtype.itemsize
 
 
 @dataclass(frozen=True)
 class ExchangePlan:
-    """One halo exchange. Any two ranks list the segments between them in the same order."""
+    """One halo exchange. The segments between two ranks are one message, and both list them in one order."""
 
     tag: int
     sends: list[Segment]
@@ -41,5 +46,5 @@ class ExchangePlan:
 @dataclass(frozen=True)
 class AllReducePlan:
     tag: int
-    others_rows: IntervalSet
-    """The rows of the buffer that this rank has not computed, and has to clear before the bitwise or."""
+    others_parts: list[tuple[ir.Buffer, Box]]
+    """What this rank has not computed, and has to clear before the bitwise or."""

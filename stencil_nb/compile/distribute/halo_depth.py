@@ -12,7 +12,9 @@ Right because bounds inference is right for any depth. Nothing is measured, so a
 
 from stencil_nb.compile.distribute.exchange_plan import tag_at
 from stencil_nb.compile.distribute.halo_inference import RankBounds
+from stencil_nb.compile.distribute.intervals import IntervalSet
 from stencil_nb.compile.distribute.partition import Partition
+from stencil_nb.compile.distribute.regions import NOWHERE, Region
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import block_work
@@ -21,7 +23,7 @@ _DEPTHS = (1, 2, 4, 8, 16, 32)
 _WORK_PER_EXCHANGE = 50_000
 """A message's latency, in additions."""
 _MEMORY_OVER_ARITHMETIC = 0.9
-"""What a pass over memory adds to an iteration, where the slabs do not fit in cache."""
+"""What a pass over memory adds to an iteration, where the blocks do not fit in cache."""
 _CACHED_BYTES = 4 << 20
 """For each rank. The machine is not asked, because ranks on different machines have to agree."""
 
@@ -33,12 +35,15 @@ def choose_depths(program: ir.Program, partition: Partition, requested: int | No
     counters, ranks = [loop.counter for loop in loops.values()], partition.ranks
     if requested:
         return dict.fromkeys(counters, requested)
-    one, two = (RankBounds(program, partition, dict.fromkeys(counters, k), ranks // 2).halos for k in (1, 2))
+    rank = partition.middle_rank
+    one, two = (RankBounds(program, partition, dict.fromkeys(counters, k), rank).halos for k in (1, 2))
     depths = {}
     for tag, loop in loops.items():
-        added = {buffer: len(planes) - len(one[tag].get(buffer, ())) for buffer, planes in two[tag].items()}
-        # The fraction of a slab by which the halo grows with each iteration.
-        growth = max((count * ranks / partition.length(buffer) for buffer, count in added.items()), default=0)
+        added = (
+            _thickness(partition, buffer, halo) - _thickness(partition, buffer, one[tag].get(buffer, NOWHERE))
+            for buffer, halo in two[tag].items()
+        )
+        growth = max(added, default=0)  # The fraction of a block by which the halo grows with each iteration.
         inside = list(walk.statements(loop.body))
         touched = {partition.memory(a.buffer) for statement in inside for a in walk.accesses(statement)}
         is_cached = sum(buffer.nbytes for buffer in touched) <= _CACHED_BYTES * ranks
@@ -52,6 +57,15 @@ def choose_depths(program: ir.Program, partition: Partition, requested: int | No
         }
         depths[loop.counter] = min(costs, key=costs.__getitem__)
     return depths
+
+
+def _thickness(partition: Partition, buffer: ir.Buffer, halo: Region) -> float:
+    """The planes of a halo as a fraction of the block's, summed over the cuts."""
+    block = partition.owned(buffer, partition.middle_rank)
+    return sum(
+        len(halo.planes(cut.axis) - IntervalSet.of(block[cut.axis])) * cut.parts / buffer.shape[cut.axis]
+        for cut in partition.distribution(buffer).cuts
+    )
 
 
 def _is_innermost(loop: ir.Loop) -> bool:

@@ -1,8 +1,8 @@
 """Bounds inference: find the rows that one rank computes, and the halos that the rank has to receive.
 
 Halos are exchanged at the top of a loop, once in every few iterations, and after the loop. Just before an
-exchange, a rank requires only the planes that it owns. The analysis goes backwards from there to the previous
-exchange. A statement computes the planes that are required later, and so requires the planes that it reads.
+exchange, a rank requires only the block that it owns. The analysis goes backwards from there to the previous
+exchange. A statement computes the region that is required later, and so requires the region that it reads.
 Whatever is required at the previous exchange, and is not owned, is the halo. For a rank that owns 24:48, with
 two iterations between exchanges (read upwards):
 
@@ -12,40 +12,37 @@ two iterations between exchanges (read upwards):
     exchange                                requires 24:48
 
 A statement then computes the union of its rows on every iteration, here 23:49, so that the loop keeps one
-body and temporal blocking still applies.
+body and temporal blocking still applies. With several cuts, its rows are found along each row axis, and it
+computes their product. Along an axis that is not cut, a region is exact only where the index is a constant.
+That is enough for a lattice to send only the populations that cross a face.
 
 A statement is *divided* among the ranks if it is owner-computed or a partial reduction. Every rank runs the
 whole of any other statement.
 
 Needs: a program from `insert_collectives`, so that a divided statement reads only planes with static indices.
-Right because every required plane is received, or is computed from required planes. On later iterations the
-outer rows are computed from stale planes, but nothing requires those rows.
+Right because every required element is received, or is computed from required elements. On later iterations
+the outer rows are computed from stale elements, but nothing requires those rows.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import assert_never
 
 from stencil_nb.compile.distribute.collectives import is_owner_computed
 from stencil_nb.compile.distribute.exchange_plan import INITIAL_TAG, tag_at
-from stencil_nb.compile.distribute.intervals import EMPTY, IntervalSet
-from stencil_nb.compile.distribute.local_layout import LocalLayout
-from stencil_nb.compile.distribute.partition import Partition, buffers_among, owned_range
+from stencil_nb.compile.distribute.intervals import EMPTY, IntervalSet, Rows
+from stencil_nb.compile.distribute.local_layout import AxisLayout, LocalLayout
+from stencil_nb.compile.distribute.partition import Partition, buffers_among
+from stencil_nb.compile.distribute.regions import NOWHERE, Region
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.lowering.boundary_copies import Edges
 from stencil_nb.compile.passes.lowering.double_buffering import plain_slices
 
-Required = dict[ir.Buffer, IntervalSet]
-"""Each buffer that any rank will still read, with the planes of the buffer that this rank will read."""
+Required = dict[ir.Buffer, Region]
+"""Each buffer that any rank will still read, with the region of the buffer that this rank will read."""
 
-
-def row_axis_of(statement: ir.Statement, partition: Partition) -> int | None:
-    """The axis of the box along which the ranks divide a statement."""
-    if isinstance(statement, ir.PartialReduce):
-        return 0
-    return partition.dominant_axis(walk.target_of(statement), walk.shape_of(statement))
+_ONE_ROW = IntervalSet.of(range(1))
 
 
 class RankBounds:
@@ -61,23 +58,49 @@ class RankBounds:
         self._kept_current = set(map(partition.memory, inputs + outputs))
         """The memories whose owned planes are computed even if no later statement requires them."""
         self._killing = _killing_writes(program, partition)
-        self.rows: dict[int, IntervalSet] = defaultdict(IntervalSet)
-        """What the rank computes of each divided statement."""
+        self.rows: dict[int, Rows | None] = {}
+        """What the rank computes of each divided statement, if anything."""
         self.halos: dict[int, Required] = defaultdict(dict)
         """What the rank receives, by the tag of each exchange."""
         self._block(program.body, 0, {buffer: self._owned(buffer) for buffer in outputs})
         self._layouts = self._lay_out(program, inputs + outputs)
-        self.halos[INITIAL_TAG] = {b: self.layout(b).held - self._owned(b) for b in inputs}
+        self.halos[INITIAL_TAG] = {
+            b: Region.product(axis.held for axis in self.layout(b).axes) - self._owned(b) for b in inputs
+        }
 
     def layout(self, buffer: ir.Buffer) -> LocalLayout:
         return self._layouts[self.partition.memory(buffer)]
 
-    def _owned(self, buffer: ir.Buffer) -> IntervalSet:
-        return self.partition.owned(buffer, self.rank)
+    def _owned(self, buffer: ir.Buffer) -> Region:
+        return Region.of(self.partition.owned(buffer, self.rank))
 
-    def _touched(self, access: ir.Access, statement: ir.Statement, rows: IntervalSet) -> IntervalSet:
-        row_axis = row_axis_of(statement, self.partition)
-        return self.partition.footprint(access, walk.shape_of(statement), row_axis).image(rows)
+    def _touched(self, access: ir.Access, shape: ir.Shape, rows: Rows | None) -> Region:
+        if rows is None:
+            return NOWHERE
+        sides = [
+            IntervalSet((range(length) if index.terms else range(index.offset, index.offset + 1),))
+            for index, length in zip(access.indices, access.buffer.shape, strict=True)
+        ]
+        for cut, footprint in self.partition.footprints(access, shape, tuple(rows)).items():
+            sides[cut.axis] = footprint.image(
+                _ONE_ROW if footprint.row_axis is None else rows[footprint.row_axis]
+            )
+        return Region.product(sides)
+
+    def _touching(self, guide: ir.Access, shape: ir.Shape, region: Region, is_partial: bool) -> Rows | None:
+        """The rows at which `guide` touches a region. A partial reduction counts a row's first element."""
+        row_axes, found = self.partition.row_axes(guide, shape), None
+        footprints = self.partition.footprints(guide, shape, row_axes)
+        for box in region.parts:
+            rows: dict[int | None, IntervalSet] = {}
+            for cut, footprint in footprints.items():
+                axis, counted = footprint.row_axis, footprint.of_first_planes if is_partial else footprint
+                own = counted.preimage(IntervalSet.of(box[cut.axis]), 1 if axis is None else shape[axis])
+                rows[axis] = rows[axis] & own if axis in rows else own
+            pairs = zip(guide.indices, box, strict=True)
+            if all(rows.values()) and all(index.terms or index.offset in side for index, side in pairs):
+                found = _either(found, {axis: rows[axis] for axis in row_axes})
+        return found
 
     def _block(self, block: ir.Block, first: int, after: Required) -> Required:
         """What is required before a block whose first statement is at position `first`."""
@@ -105,30 +128,30 @@ class RankBounds:
         return required
 
     def _array_statement(self, statement: ir.ArrayStatement, position: int, required: Required) -> None:
-        partition = self.partition
+        partition, shape = self.partition, statement.shape
         if not (isinstance(statement, ir.PartialReduce) or is_owner_computed(statement, partition)):
             for load in partition.split_loads(statement):
-                planes = self._owned(load.buffer) if isinstance(statement, ir.Fetch) else EMPTY
-                required[load.buffer] = required.get(load.buffer, EMPTY) | planes
+                region = self._owned(load.buffer) if isinstance(statement, ir.Fetch) else NOWHERE
+                required[load.buffer] = required.get(load.buffer, NOWHERE) | region
                 self._kept_current.add(partition.memory(load.buffer))
             return
         guide = statement.guide if isinstance(statement, ir.PartialReduce) else walk.target_of(statement)
         assert guide
-        memory, row_axis = partition.memory(guide.buffer), row_axis_of(statement, partition)
-        footprint = partition.footprint(guide, statement.shape, row_axis)
-        count = 1 if row_axis is None else statement.shape[row_axis]
-        if isinstance(statement, ir.PartialReduce):  # Each row goes to the one owner of its first plane.
-            rows = replace(footprint, high=footprint.low).preimage(self._owned(memory), count)
+        memory = partition.memory(guide.buffer)
+        if isinstance(statement, ir.PartialReduce):
+            region = (
+                self._owned(memory) if partition.distribution(memory).is_first_owner(self.rank) else NOWHERE
+            )
         else:
-            planes = self._owned(memory) if memory in self._kept_current else EMPTY
+            region = self._owned(memory) if memory in self._kept_current else NOWHERE
             for name in (name for name in required if partition.memory(name) is memory):
-                planes |= required[name]
-            rows = footprint.preimage(planes, count)
+                region |= required[name]
             if position in self._killing and guide.buffer in required:
-                required[guide.buffer] -= footprint.image(rows)
-        self.rows[position] |= rows
+                required[guide.buffer] = NOWHERE
+        rows = self._touching(guide, shape, region, isinstance(statement, ir.PartialReduce))
+        self.rows[position] = _either(self.rows.get(position), rows)
         for load in partition.split_loads(statement):
-            required[load.buffer] = required.get(load.buffer, EMPTY) | self._touched(load, statement, rows)
+            required[load.buffer] = required.get(load.buffer, NOWHERE) | self._touched(load, shape, rows)
 
     def _loop(self, loop: ir.Loop, position: int, after: Required) -> Required:
         """The analysis repeats until no further buffer is required at the top of the loop."""
@@ -153,21 +176,39 @@ class RankBounds:
                 return _before_moves(at_top, [(carry.symbol, carry.initial) for carry in loop.carries])
 
     def _lay_out(self, program: ir.Program, interface: list[ir.Buffer]) -> dict[ir.Buffer, LocalLayout]:
-        """A rank holds the planes that it touches or receives, and its slab if anything else can see that."""
+        """A rank holds the planes that it touches or receives, and its block if others can see that."""
         partition, looked_up = self.partition, set()
-        held = dict.fromkeys(partition.axes, EMPTY)
+        held = dict.fromkeys(partition.distributions, NOWHERE)
         for position, statement in enumerate(walk.statements(program.body)):
-            for access in filter(partition.index, walk.accesses(statement)):
+            for access in filter(partition.indices, walk.accesses(statement)):
                 memory = partition.memory(access.buffer)
                 if position in self.rows:
-                    held[memory] |= self._touched(access, statement, self.rows[position])
+                    held[memory] |= self._touched(access, walk.shape_of(statement), self.rows[position])
                 else:
                     looked_up.add(memory)
-        for halos in (*self.halos.values(), dict.fromkeys([*interface, *looked_up], EMPTY)):
-            for buffer, planes in halos.items():
-                held[partition.memory(buffer)] |= planes | self._owned(buffer)
-        owned = {m: owned_range(partition.length(m), self.rank, partition.ranks) for m in held}
-        return {m: LocalLayout(partition.length(m), held[m], owned[m], m in looked_up) for m in held}
+        seen = {*map(partition.memory, interface), *looked_up}
+        for halos in self.halos.values():
+            for buffer, region in halos.items():
+                held[partition.memory(buffer)] |= region
+                seen.add(partition.memory(buffer))
+
+        def along(memory: ir.Buffer, axis: int, owned: range) -> AxisLayout:
+            is_cut = axis in partition.distribution(memory).axes
+            block = IntervalSet.of(owned) if memory in seen or not is_cut else EMPTY
+            return AxisLayout(
+                memory.shape[axis], held[memory].planes(axis) | block, owned, is_cut and memory in looked_up
+            )
+
+        return {
+            m: LocalLayout(tuple(along(m, *side) for side in enumerate(partition.owned(m, self.rank))))
+            for m in held
+        }
+
+
+def _either(one: Rows | None, other: Rows | None) -> Rows | None:
+    if one is None or other is None:
+        return other if one is None else one
+    return {axis: one[axis] | other[axis] for axis in one}
 
 
 def _size(block: ir.Block) -> int:
@@ -175,24 +216,24 @@ def _size(block: ir.Block) -> int:
 
 
 def _union(one: Required, other: Required) -> Required:
-    return one | {name: planes | one.get(name, EMPTY) for name, planes in other.items()}
+    return one | {name: region | one.get(name, NOWHERE) for name, region in other.items()}
 
 
 def _before_moves(required: Required, moves: list[tuple[ir.Symbol, ir.Symbol]]) -> Required:
     """What is required of the destination of each (destination, source) pair is required of the source."""
     sources, before = dict(moves), Required()
-    for name, planes in required.items():
+    for name, region in required.items():
         source = sources.get(name, name)
         assert isinstance(source, ir.Buffer)
-        before[source] = before.get(source, EMPTY) | planes
+        before[source] = before.get(source, NOWHERE) | region
     return before
 
 
 def _killing_writes(program: ir.Program, partition: Partition) -> set[int]:
-    """The positions of the statements that make the old contents of the planes that they write dead.
+    """The positions of the statements that make the old contents of their buffer dead.
 
-    Such a statement may leave out the edges of a plane, if the edges never change or are set next. That is
-    why the second array of a swap is not exchanged.
+    Such a statement may leave out edges that are set next, or that never change and so are right from the
+    initial exchange. That is why the second array of a swap is not exchanged.
     """
     writers: dict[ir.Buffer, dict[int, ir.Statement]] = defaultdict(dict)
     for position, statement in enumerate(walk.statements(program.body)):

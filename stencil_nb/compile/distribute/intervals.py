@@ -1,16 +1,18 @@
 """Interval sets, and the footprint of an index: the planes that each row of a statement touches.
 
 The *dominant axis* of an index is the axis of the statement's box along which the index changes fastest.
-A *row* is the part of the box at one place on that axis. Ranks divide a statement by rows.
+A *row* is the part of the box at one place on that axis. Ranks divide a statement by rows, along one *row
+axis* for each cut of its target.
 
     over [8, 5]: v[i0 + 1, i1] = u[2 * i0, i1]          row 3 writes plane 4 of v, and reads plane 6 of u
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, replace
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.overlap import reach
@@ -53,15 +55,19 @@ class IntervalSet:
 
 EMPTY = IntervalSet()
 
+Rows = dict[int, IntervalSet]
+"""Part of a statement's box: the places that it has on each row axis."""
+
 
 def is_static(index: ir.Index) -> bool:
     """Whether the planes that an index names are known at compile time."""
     return not any(isinstance(atom, ir.Var | ir.Lookup) for atom in index.atoms())
 
 
-def dominant_axis(index: ir.Index, shape: ir.Shape) -> int | None:
-    """None if the index is the same all over the box."""
-    moving = [axis for axis, length in enumerate(shape) if length > 1 and index.slope(axis)]
+def dominant_axis(index: ir.Index, shape: ir.Shape, among: Container[int] | None = None) -> int | None:
+    """None if the index is the same all along those axes of the box."""
+    axes = (axis for axis in range(len(shape)) if among is None or axis in among)
+    moving = [axis for axis in axes if shape[axis] > 1 and index.slope(axis)]
     return max(moving, key=lambda axis: abs(index.slope(axis)), default=None)
 
 
@@ -77,18 +83,27 @@ class Footprint:
     high: int
     period: int | None = None
     base: int = 0
+    row_axis: int | None = None
+    """Without one, the whole box is a single row."""
 
     @staticmethod
-    def of(index: ir.Index, shape: ir.Shape, row_axis: int | None) -> Footprint:
-        """The index must be static. Without a `row_axis`, the whole box is a single row."""
+    @functools.lru_cache(maxsize=4096)
+    def of(index: ir.Index, shape: ir.Shape, row_axes: tuple[int, ...]) -> Footprint:
+        """The index must be static. It is followed along the dominant one of the row axes."""
+        row_axis = dominant_axis(index, shape, row_axes)
         match index.terms:
             case ((ir.Wrap(ir.Index(offset, ((ir.Axis(axis), stride),)), period), 1),) if axis == row_axis:
-                return Footprint(stride, offset, offset, period, index.offset)
+                return Footprint(stride, offset, offset, period, index.offset, row_axis)
         others = dict(index.terms)
         stride = 0 if row_axis is None else others.pop(ir.Axis(row_axis), 0)
         first_row = reach(ir.Index(index.offset, tuple(others.items())), shape)
         assert first_row is not None
-        return Footprint(stride, first_row.start, first_row.stop - 1)
+        return Footprint(stride, first_row.start, first_row.stop - 1, row_axis=row_axis)
+
+    @property
+    def of_first_planes(self) -> Footprint:
+        """Each row touches only its first plane, and so has a single owner."""
+        return replace(self, high=self.low)
 
     def image(self, rows: IntervalSet) -> IntervalSet:
         """The planes that the rows touch. The planes that a stride steps over count too."""

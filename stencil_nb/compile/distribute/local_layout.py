@@ -1,7 +1,7 @@
-"""The local layout of a split array: where the planes that one rank holds lie in the rank's own memory.
+"""The local layout of a split array: where the elements that one rank holds lie in the rank's own memory.
 
-The held planes are packed without gaps, in cyclic order from the widest gap, so a periodic halo lies beside
-its slab. For the first of four ranks, with 96 planes and a periodic halo of two:
+Each axis is laid out by itself. Its held planes are packed without gaps, in cyclic order from the widest gap,
+so a periodic halo lies beside its block. For the first of four parts, with 96 planes and a halo of two:
 
     plane      94 95  0  1 ... 23 24 25
     local       0  1  2  3 ... 25 26 27
@@ -13,10 +13,12 @@ from functools import cached_property
 import numpy as np
 
 from stencil_nb.compile.distribute.intervals import IntervalSet
+from stencil_nb.compile.ir.footprint import Box
+from stencil_nb.compile.ir.nodes import Shape
 
 
 @dataclass(frozen=True)
-class LocalLayout:
+class AxisLayout:
     length: int
     """The number of planes in the whole array."""
     held: IntervalSet
@@ -45,13 +47,30 @@ class LocalLayout:
         shift = self.shift(planes) if planes else -planes.start
         return range(planes.start + shift, planes.stop + shift)
 
-    @property
-    def local_slab(self) -> range:
-        return self.local(self.owned)
-
     def translation_table(self) -> np.ndarray:
         """The local number of every plane, or 0. The pages that hold only zeros take no memory."""
         table = np.zeros(self.length, np.int64)
         for part, start in self._starts.items():
             table[part.start : part.stop] = np.arange(start, start + len(part))
         return table
+
+
+@dataclass(frozen=True)
+class LocalLayout:
+    axes: tuple[AxisLayout, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def owned(self) -> Box:
+        return tuple(axis.owned for axis in self.axes)
+
+    @property
+    def local_block(self) -> Box:
+        return self.local(self.owned)
+
+    def local(self, box: Box) -> Box:
+        """Where a box that is held lies."""
+        return tuple(axis.local(side) for axis, side in zip(self.axes, box, strict=True))

@@ -1,4 +1,4 @@
-"""Localise a program: give one rank its rows of each statement, on buffers that hold only the rank's planes.
+"""Localise a program: give one rank its rows of each statement, on buffers that hold only the rank's part.
 
 For a rank that owns planes 24:48 of 96, and holds 23:49 as its local planes 0:26:
 
@@ -15,14 +15,17 @@ Right because the local layout holds every plane that the rank's rows touch, and
 dummy plane.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, assert_never
 
+from stencil_nb.compile import boxes
 from stencil_nb.compile.distribute.exchange_plan import AllReducePlan, ExchangePlan, tag_at
-from stencil_nb.compile.distribute.halo_inference import RankBounds, row_axis_of
-from stencil_nb.compile.distribute.intervals import EMPTY, IntervalSet
+from stencil_nb.compile.distribute.halo_inference import RankBounds
+from stencil_nb.compile.distribute.intervals import IntervalSet, Rows
+from stencil_nb.compile.distribute.regions import NOWHERE, Region
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
@@ -34,22 +37,24 @@ class Localiser:
         self._layout = bounds.layout
         self._positions = itertools.count()
         self._buffers: dict[ir.Buffer, ir.Buffer] = {}
-        self._others_rows: dict[ir.Buffer, IntervalSet] = {}
-        """The rows of each buffer of partial results that the rank leaves to other ranks."""
-        self.tables: dict[ir.Buffer, ir.Buffer] = {}
-        """For each memory that is indexed at run time, the new input that holds its translation table."""
+        self._others_parts: dict[ir.Buffer, Region] = {}
+        """What the rank leaves to other ranks, of each buffer of partial results."""
+        self.tables: dict[tuple[ir.Buffer, int], ir.Buffer] = {}
+        """For each memory and axis that is indexed at run time, the new input with its translation table."""
         self.messages: dict[ir.Communicate, ExchangePlan | AllReducePlan] = {}
 
     def local(self, symbol: Any) -> Any:
-        """The rank's own symbol. A local buffer has its split axis outermost, so planes are contiguous."""
+        """The rank's own symbol. A local buffer is dense, and has its axes in the whole array's order."""
         if not isinstance(symbol, ir.Buffer):
             return symbol
         if symbol not in self._buffers:
-            axis, shape, order = self._partition.axis(symbol), list(symbol.shape), ir.memory_order(symbol)
-            if axis is not None:
-                shape[axis], order = self._layout(symbol).size, [axis, *(k for k in order if k != axis)]
-            dense = ir.Buffer(symbol.name, symbol.dtype, tuple(shape), ir.dense_strides(tuple(shape), order))
-            self._buffers[symbol] = symbol if axis is None and self._program.sharded else dense
+            is_split = self._partition.is_split(symbol)
+            shape = self._layout(symbol).shape if is_split else symbol.shape
+            dense = ir.Buffer(
+                symbol.name, symbol.dtype, shape, ir.dense_strides(shape, ir.memory_order(symbol))
+            )
+            dense.is_tape = symbol.is_tape
+            self._buffers[symbol] = symbol if self._program.sharded and not is_split else dense
         return self._buffers[symbol]
 
     def localise(self) -> ir.Program:
@@ -66,9 +71,9 @@ class Localiser:
             shared=frozenset(buffer for buffer in program.shared if self.local(buffer) is buffer),
             sharded={},
             owned=tuple(
-                ir.Owned(own, partition.axes[memory], self._layout(memory).local_slab)
+                ir.Owned(own, self._layout(buffer).local_block)
                 for buffer, own in self._buffers.items()
-                if (memory := partition.memory(buffer)) in with_halos
+                if partition.memory(buffer) in with_halos
             ),
         )
 
@@ -82,13 +87,18 @@ class Localiser:
                 yield ir.Allocate(self.local(buffer))
             case ir.Alias(buffer, source):
                 yield ir.Alias(self.local(buffer), self.local(source))
-            case ir.AllReduce(buffer, spans):
-                message = ir.Communicate((self.local(buffer),), spans)
-                self.messages[message] = AllReducePlan(tag_at(position), self._others_rows.get(buffer, EMPTY))
+            case ir.AllReduce(buffers, spans):
+                message = ir.Communicate(tuple(map(self.local, buffers)), spans)
+                others = [
+                    (self.local(b), box) for b in buffers for box in self._others_parts.get(b, NOWHERE).parts
+                ]
+                self.messages[message] = AllReducePlan(tag_at(position), others)
                 yield message
             case ir.Fetch():
                 yield self._fetch(statement)
-            case ir.Assign() | ir.Reduce() | ir.PartialReduce() if position in self._bounds.rows:
+            case ir.PartialReduce():
+                yield from self._partial_reductions(statement, self._bounds.rows[position])
+            case ir.Assign() | ir.Reduce() if position in self._bounds.rows:
                 yield from self._own_rows(statement, self._bounds.rows[position])
             case ir.Assign() | ir.Reduce() | ir.Let() | ir.Check() | ir.If():
                 yield walk.map_accesses(walk.map_inner(statement, self._block), self._through_table)
@@ -116,79 +126,129 @@ class Localiser:
         if after := exchange(tag_at(position, is_after=True)):
             yield after
 
-    def _local_plane(self, access: ir.Access) -> ir.Access:
-        """The entry of the translation table for the plane that an access names."""
-        memory = self._partition.memory(access.buffer)
-        index = access.indices[self._partition.axes[memory]]
-        table = ir.Buffer(f"{memory.name}_places", ir.INT, (self._partition.length(memory),), (1,))
-        return ir.Access(self.tables.setdefault(memory, table), (index,))
-
     def _through_table(self, access: ir.Access) -> ir.Access:
-        if self._partition.is_split(access.buffer):
-            lookup = ir.Lookup(self._local_plane(access), self._layout(access.buffer).size)
-            access = self._partition.with_index(access, ir.Index.of(lookup))
-        return ir.Access(self.local(access.buffer), access.indices)
+        memory, indices = self._partition.memory(access.buffer), list(access.indices)
+        for axis in self._partition.distribution(memory).axes:
+            layout, index = self._layout(memory).axes[axis], indices[axis]
+            if index.terms:
+                table = ir.Buffer(f"{memory.name}_places", ir.INT, (layout.length,), (1,))
+                entry = ir.Access(self.tables.setdefault((memory, axis), table), (index,))
+                indices[axis] = ir.Index.of(ir.Lookup(entry, layout.size))
+            else:
+                plane = range(index.offset, index.offset + 1)
+                indices[axis] = ir.Index(
+                    layout.local(plane).start if layout.held & IntervalSet.of(plane) else 0
+                )
+        return ir.Access(self.local(access.buffer), tuple(indices))
 
     def _fetch(self, fetch: ir.Fetch) -> ir.Assign:
-        """Store `where(the plane is owned, the element, 0)`."""
-        copy = ir.Assign(fetch.target, fetch.value, fetch.shape, fetch.spans)
-        own = walk.map_accesses(copy, self._through_table)
-        assert isinstance(fetch.value, ir.Access) and isinstance(own.value, ir.Access)
-        memory, dtype = self._partition.memory(fetch.value.buffer), fetch.value.dtype
-        *_, plane = walk.index_operands(ir.Position(own.value.indices[self._partition.axes[memory]]))
-        slab = self._layout(memory).local_slab
-        edges = {"greater_equal": slab.start, "less": slab.stop}
-        tests = tuple(ir.Op(name, (plane, ir.Const(edge, ir.INT)), ir.BOOL) for name, edge in edges.items())
-        is_owned, zero = ir.Op("bitwise_and", tests, ir.BOOL), ir.cast(ir.Const(0.0, ir.FLOAT), dtype)
-        return replace(own, value=ir.Op("where", (is_owned, own.value, zero), dtype))
+        """Store `where(the element is owned, the value, 0)`."""
+        own = walk.map_accesses(
+            ir.Assign(fetch.target, fetch.value, fetch.shape, fetch.spans), self._through_table
+        )
+        sources = {self.local(load.buffer): load.buffer for load in self._partition.split_loads(fetch)}
+        loads = [load for load in walk.loads(own.value) if load.buffer in sources]
+        source, tests = sources[loads[0].buffer], list[ir.Expr]()
+        for axis in self._partition.distribution(source).axes:
+            index, side = loads[0].indices[axis], self._layout(source).local_block[axis]
+            if index.terms:
+                *_, plane = walk.index_operands(ir.Position(index))
+                edges = {"greater_equal": side.start, "less": side.stop}
+                tests += [
+                    ir.Op(name, (plane, ir.Const(edge, ir.INT)), ir.BOOL) for name, edge in edges.items()
+                ]
+            elif index.offset not in side:
+                return replace(own, value=_zero(own.value))
+        if not tests:
+            return own
+        is_owned = functools.reduce(lambda *both: ir.Op("bitwise_and", both, ir.BOOL), tests)
 
-    def _own_rows(self, statement: ir.ArrayStatement, rows: IntervalSet) -> list[ir.ArrayStatement]:
-        """One piece for each stretch of rows in which no index wraps.
+        def masked(value: ir.Expr) -> ir.Expr:
+            return ir.Op("where", (is_owned, value, _zero(value)), value.dtype)
+
+        value = walk.rewrite(own.value, lambda leaf: masked(leaf) if leaf in loads else leaf)
+        return replace(own, value=value if own.value in loads else masked(value))
+
+    def _partial_reductions(self, partial: ir.PartialReduce, rows: Rows | None) -> Iterator[ir.Statement]:
+        """One reduction for each combination of stretches that the rank owns."""
+        assert isinstance(partial.result, ir.Access)
+        buffer, kept = partial.result.buffer, partial.result.indices[1:]
+        self._others_parts[buffer] = Region.of(boxes.whole(buffer.shape))
+        if rows is None:
+            return
+        choices = ([(axis, IntervalSet((part,))) for part in parts] for axis, parts in partial.stretches)
+        for number, chosen in enumerate(itertools.product(*choices)):
+            if not all(rows[axis] & part for axis, part in chosen):
+                continue
+            sides = (rows.get(k, IntervalSet.of(range(partial.shape[k]))) for k in range(partial.kept))
+            self._others_parts[buffer] -= Region.product([IntervalSet.of(range(number, number + 1)), *sides])
+            target = ir.Access(buffer, (ir.Index(number), *kept))
+            result = target if kept else ir.Var("partial", buffer.dtype)
+            reduction = ir.Reduce(
+                result, partial.op, partial.value, partial.shape, partial.spans, partial.kept
+            )
+            yield from self._own_rows(reduction, rows | dict(chosen))
+            if not kept:
+                yield ir.Assign(target._replace(buffer=self.local(buffer)), result, (), partial.spans)
+
+    def _own_rows(self, statement: ir.ArrayStatement, rows: Rows | None) -> list[ir.ArrayStatement]:
+        """One piece for each box of rows in which no index wraps.
 
         Pieces that follow each other in local memory are joined again, as they do across a periodic halo.
         """
-        partition, row_axis = self._partition, row_axis_of(statement, self._partition)
-        target, *_ = accesses = walk.accesses(statement)
-        if isinstance(statement, ir.PartialReduce):
-            first = target.indices[0].offset
-            done = IntervalSet.of(*(range(first + part.start, first + part.stop) for part in rows.ranges))
-            every_row = IntervalSet.of(range(target.buffer.shape[0]))
-            self._others_rows[target.buffer] = self._others_rows.get(target.buffer, every_row) - done
-            op, value, shape, spans = statement.op, statement.value, statement.shape, statement.spans
-            statement = ir.Reduce(target, op, value, shape, spans, statement.kept)
-        parts = partition.between_wraps(accesses, statement.shape, row_axis, rows)
-        pieces = [self._piece(statement, row_axis, part) for part in parts]
-        axis = partition.axis(target.buffer) or 0
-        pieces.sort(key=lambda piece: walk.accesses(piece)[0].indices[axis].offset)
-        joined = pieces[:1]
-        for piece in pieces[1:]:
-            assert row_axis is not None
-            start = joined[-1].shape[row_axis]
-            stop = start + piece.shape[row_axis]
-            if _over_rows(joined[-1], row_axis, range(start, stop)) == piece:
-                joined[-1] = _over_rows(joined[-1], row_axis, range(stop))
-            else:
-                joined.append(piece)
-        return joined
+        if rows is None:
+            return []
+        parts = (self._partition.between_wraps(statement, tuple(rows), axis, rows[axis]) for axis in rows)
+        pieces = [
+            self._piece(statement, dict(zip(rows, box, strict=True))) for box in itertools.product(*parts)
+        ]
+        for row_axis in rows if len(pieces) > 1 else ():
+            pieces = _joined(pieces, row_axis)
+        return pieces
 
-    def _piece(self, statement: ir.ArrayStatement, row_axis: int | None, rows: range) -> ir.ArrayStatement:
+    def _piece(self, statement: ir.ArrayStatement, rows: dict[int, range]) -> ir.ArrayStatement:
         def shifted(access: ir.Access) -> ir.Access:
-            partition, shape = self._partition, statement.shape
-            if index := partition.index(partition.unwrapped(access, shape, row_axis, rows)):
-                planes = partition.footprint(access, shape, row_axis).planes(rows)
-                access = partition.with_index(access, index + self._layout(access.buffer).shift(planes))
-            return ir.Access(self.local(access.buffer), access.indices)
+            indices = list(access.indices)
+            for cut, footprint in self._partition.footprints(access, statement.shape, tuple(rows)).items():
+                part = range(1) if footprint.row_axis is None else rows[footprint.row_axis]
+                if footprint.period and footprint.row_axis is not None:
+                    steps = ir.Index.of(ir.Axis(footprint.row_axis)) * footprint.stride
+                    indices[cut.axis] = steps + footprint.low + footprint.shift(part)
+                indices[cut.axis] += self._layout(access.buffer).axes[cut.axis].shift(footprint.planes(part))
+            return ir.Access(self.local(access.buffer), tuple(indices))
 
-        piece = walk.map_accesses(statement, shifted)
-        return piece if row_axis is None else _over_rows(piece, row_axis, rows)
+        return _over_rows(walk.map_accesses(statement, shifted), rows)
 
 
-def _over_rows(statement: ir.ArrayStatement, row_axis: int, rows: range) -> ir.ArrayStatement:
+def _zero(like: ir.Expr) -> ir.Expr:
+    return ir.cast(ir.Const(0.0, ir.FLOAT), like.dtype)
+
+
+def _joined(pieces: list[ir.ArrayStatement], row_axis: int) -> list[ir.ArrayStatement]:
+    def place(piece: ir.ArrayStatement) -> list[tuple[bool, int]]:
+        """Where its target starts. The indices that move along the row axis count last."""
+        starts = [(bool(index.slope(row_axis)), index.offset) for index in walk.accesses(piece)[0].indices]
+        return sorted(starts, key=lambda start: start[0])
+
+    first, *others = sorted(pieces, key=place)
+    joined = [first]
+    for piece in others:
+        start = joined[-1].shape[row_axis]
+        stop = start + piece.shape[row_axis]
+        if _over_rows(joined[-1], {row_axis: range(start, stop)}) == piece:
+            joined[-1] = _over_rows(joined[-1], {row_axis: range(stop)})
+        else:
+            joined.append(piece)
+    return joined
+
+
+def _over_rows(statement: ir.ArrayStatement, rows: dict[int, range]) -> ir.ArrayStatement:
     """The statement over only these rows, which its box counts from zero."""
-    axes, shape = list(ir.identity(len(statement.shape))), list(statement.shape)
-    axes[row_axis], shape[row_axis] = axes[row_axis] + rows.start, len(rows)
-    moved = replace(statement, value=walk.reindex(statement.value, tuple(axes)), shape=tuple(shape))
+    sides = [rows.get(axis, range(length)) for axis, length in enumerate(statement.shape)]
+    axes = tuple(ir.Index.of(ir.Axis(axis)) + side.start for axis, side in enumerate(sides))
+    moved = replace(statement, value=walk.reindex(statement.value, axes), shape=tuple(map(len, sides)))
     if isinstance(moved, ir.Store):
-        return replace(moved, target=moved.target.substitute(tuple(axes)))
-    assert isinstance(moved.result, ir.Access)
-    return replace(moved, result=moved.result.substitute(tuple(axes)))
+        return replace(moved, target=moved.target.substitute(axes))
+    return (
+        replace(moved, result=moved.result.substitute(axes)) if isinstance(moved.result, ir.Access) else moved
+    )

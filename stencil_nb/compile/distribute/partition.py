@@ -1,11 +1,11 @@
-"""Partition the arrays: choose which are split, along which axis, and which rank owns each plane.
+"""Partition the arrays: choose which are split, and the distribution of each.
 
-    u[1:] += v[:-1] * k          u and v: split along axis 0          k, a single row: replicated
+    u[1:] += v[:-1] * k          u and v: in 2x2 blocks          k, a single row: replicated
 
-The largest array that is written is split along the axis that the CPU scheduler streams through. The others
-are *aligned* with it: an array is split along the axis whose index moves in step with the split axis of
-another array in the same statement. Each array is divided evenly by itself, so the slabs of staggered arrays
-differ by a plane here and there, and halos make up the difference.
+The largest array that is written is cut into the blocks that have the least surface. The others are *aligned*
+with it: an array is cut along each axis whose index moves in step with a cut axis of another array in the
+same statement. Each array is divided evenly by itself, so the blocks of staggered arrays differ by a plane
+here and there, and halos make up the difference.
 
 An array is *major* if it has as many axes as the grid, or nearly its size, and otherwise *minor*. A minor
 array is replicated where every rank would need all of it anyway.
@@ -17,27 +17,27 @@ Right because the later stages give NumPy's result for any partition, or refuse 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
+from stencil_nb.compile.distribute.distribution import MOST_CUTS, REPLICATED, Cut, Distribution, RankGrid
 from stencil_nb.compile.distribute.intervals import Footprint, IntervalSet, dominant_axis, is_static
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.footprint import Box
+from stencil_nb.compile.passes.lowering.component_axes import component_axes
 from stencil_nb.compile.schedule.cpu.stages import grid_axes
 
 _MINOR_SHARE = 4
 """An array with fewer axes than the grid, or only one, is minor if the grid is this much larger."""
+_LARGEST_TABLE = 128
+"""So is an array that is only read, and has no more elements than this."""
 
 
 class NotDistributable(Exception):
     """The message completes "It cannot be distributed, because"."""
 
 
-def owned_range(length: int, rank: int, ranks: int) -> range:
-    """The block distribution: 10 planes on 3 ranks are 0:3, 3:6 and 6:10."""
-    return range(rank * length // ranks, (rank + 1) * length // ranks)
-
-
-def default_split_axis(buffer: ir.Buffer) -> int:
+def default_distribution(buffer: ir.Buffer, ranks: int) -> Distribution:
     """For an array that no program has used yet."""
-    return next(iter(grid_axes(buffer)), 0)
+    return Distribution.in_blocks(buffer.shape, grid_axes(buffer) or [0], (ranks,))
 
 
 def buffers_among(symbols: Iterable[ir.Symbol], block: ir.Block = ()) -> list[ir.Buffer]:
@@ -47,11 +47,21 @@ def buffers_among(symbols: Iterable[ir.Symbol], block: ir.Block = ()) -> list[ir
 
 
 class Partition:
-    def __init__(self, program: ir.Program, ranks: int) -> None:
-        """Raise NotDistributable if no array can be split."""
+    def __init__(
+        self,
+        program: ir.Program,
+        grid: RankGrid,
+        allowed: Sequence[int] = range(MOST_CUTS),
+        keeps_given: bool = False,
+    ) -> None:
+        """Raise NotDistributable if no array can be split.
+
+        `allowed` says which of an array's axes may be cut, counting from the slowest. With `keeps_given`,
+        the arrays that are distributed already stay as they are.
+        """
         for call in walk.calls(program.body):
             raise NotDistributable(f"{call.routine.name} on line {call.spans[-1].line} needs whole arrays")
-        self.ranks = ranks
+        self.ranks = math.prod(grid)
         self._alias_classes = walk.alias_classes(program.body)
         self._statements = [s for s in walk.statements(program.body) if isinstance(s, ir.ArrayStatement)]
         buffers = *buffers_among((), program.body), *buffers_among(program.outputs)
@@ -61,16 +71,28 @@ class Partition:
                 self._uses[self.memory(access.buffer)].append((access, statement))
         self._written = {self.memory(t.buffer) for t in map(walk.target_of, self._statements) if t}
 
-        self.axes = {self.memory(buffer): axis for buffer, axis in program.sharded.items()}
-        """The split axis of each memory that has one. Those of distributed arrays are given."""
-        sharded, numpy_inputs = set(self.axes), self._numpy_inputs(program)
+        self._components = {self.memory(b): axes for b, axes in component_axes(program.body).items()}
+
+        self.distributions = self._given(program) if keeps_given else {}
+        """Of each memory that is split."""
+        sharded = dict.fromkeys(map(self.memory, program.sharded))
+        numpy_inputs = self._numpy_inputs(program)
         grids = {m: axes for m in self._uses if (axes := self._possible_axes(m, bool(program.loop)))}
-        grids |= {memory: grid_axes(memory) for memory in self.axes}
+        grids |= {memory: grid_axes(memory) or [0] for memory in sharded if memory not in grids}
         sizes = {memory: math.prod(memory.shape[k] for k in axes) for memory, axes in grids.items()}
         self.grid_size = max(sizes.values(), default=0)
         ndim = max(map(len, grids.values()), default=0)
-        major = {m for m in grids if len(grids[m]) == ndim > 1 or sizes[m] * _MINOR_SHARE > self.grid_size}
-        candidates = [m for m in grids if m not in numpy_inputs and (m in major or not self._all_need(m))]
+        tables = {m for m in grids if m not in self._written and m.size <= _LARGEST_TABLE}
+        major = {m for m in grids if len(grids[m]) == ndim > 1 and m not in tables}
+        major |= {m for m in grids if sizes[m] * _MINOR_SHARE > self.grid_size}
+        candidates = [
+            m
+            for m in grids
+            if m in sharded or (m not in numpy_inputs and (m in major or not self._all_need(m)))
+        ]
+        # No two ranks of a script own the same part of an array that the script sees.
+        seen = buffers_among([*program.inputs, *program.outputs] if program.sharded else ())
+        on_all_ranks = major | set(map(self.memory, seen))
 
         def precedence(memory: ir.Buffer) -> tuple[bool, bool, bool, int]:
             is_constrained = grids[memory] != grid_axes(memory)
@@ -78,13 +100,19 @@ class Partition:
 
         self._align(set(candidates))
         for seed in sorted(candidates, key=precedence, reverse=True):
-            if seed not in self.axes:
-                self.axes[seed] = grids[seed][0]
+            if seed not in self.distributions:
+                partly = [] if seed in on_all_ranks else [each for _, each in self._in_step({seed})]
+                axes = self._axes_to_cut(seed, grids[seed])
+                own = Distribution.in_blocks(
+                    seed.shape, [axes[k] for k in allowed if axes[k:]] or axes[:1], grid
+                )
+                self.distributions[seed] = max(partly, key=lambda each: each.blocks, default=own)
                 self._align(set(candidates))
-        for memory in self._read_by_all_slabs(major) & (set(candidates) - major - sharded):
-            del self.axes[memory]
-        if not self.axes:
+        for memory in self._read_by_all_blocks(major) & (set(candidates) - major - sharded.keys()):
+            del self.distributions[memory]
+        if not self.distributions:
             raise NotDistributable("no statement works on many planes of an array at once")
+        self.middle_rank = self.distributions[max(self.distributions, key=precedence)].middle_rank
 
     def memory(self, buffer: ir.Buffer) -> ir.Buffer:
         """The one buffer that stands for an alias class, whose members are all partitioned alike."""
@@ -96,73 +124,81 @@ class Partition:
         return self.memory(buffer) in self._written
 
     def is_split(self, buffer: ir.Buffer) -> bool:
-        return self.memory(buffer) in self.axes
+        return self.memory(buffer) in self.distributions
 
-    def axis(self, buffer: ir.Buffer) -> int | None:
-        """None for a replicated array."""
-        return self.axes.get(self.memory(buffer))
+    def distribution(self, buffer: ir.Buffer) -> Distribution:
+        return self.distributions.get(self.memory(buffer), REPLICATED)
 
-    def length(self, buffer: ir.Buffer) -> int:
-        """The number of planes in a split array."""
-        return buffer.shape[self.axes[self.memory(buffer)]]
+    def stored(self, buffer: ir.Buffer) -> Distribution:
+        """The distribution with the axes in memory order, which is how arrays are kept between launches."""
+        return self.distribution(buffer).transposed(ir.memory_order(buffer))
 
-    def owned(self, buffer: ir.Buffer, rank: int) -> IntervalSet:
-        return IntervalSet.of(owned_range(self.length(buffer), rank, self.ranks))
+    def owned(self, buffer: ir.Buffer, rank: int) -> Box:
+        return self.distribution(buffer).box(buffer.shape, rank)
 
-    def index(self, access: ir.Access | None) -> ir.Index | None:
-        """The index along the split axis, or None for a replicated array."""
-        axis = self.axis(access.buffer) if access else None
-        return access.indices[axis] if access and axis is not None else None
+    def indices(self, access: ir.Access | None) -> list[ir.Index]:
+        """The indices along the axes that are cut. A replicated array has none."""
+        return [access.indices[cut.axis] for cut in self.distribution(access.buffer).cuts] if access else []
 
-    def with_index(self, access: ir.Access, index: ir.Index) -> ir.Access:
-        """The access, with another index along the split axis."""
-        axis = self.axis(access.buffer)
-        return access._replace(indices=tuple(index if k == axis else i for k, i in enumerate(access.indices)))
+    def is_static(self, access: ir.Access) -> bool:
+        return all(map(is_static, self.indices(access)))
 
     def split_loads(self, statement: ir.Statement) -> list[ir.Access]:
         return [load for load in walk.loads(*walk.operands(statement)) if self.is_split(load.buffer)]
 
-    def dominant_axis(self, access: ir.Access | None, shape: ir.Shape) -> int | None:
-        """The axis of the box that moves the access from plane to plane, if any."""
-        index = self.index(access)
-        return dominant_axis(index, shape) if index else None
+    def row_axes(self, access: ir.Access | None, shape: ir.Shape) -> tuple[int, ...]:
+        """The axes of the box that move the access from block to block."""
+        found = {dominant_axis(index, shape) for index in self.indices(access)}
+        return tuple(sorted(axis for axis in found if axis is not None))
 
-    def footprint(self, access: ir.Access, shape: ir.Shape, row_axis: int | None) -> Footprint:
-        return Footprint.of(access.indices[self.axes[self.memory(access.buffer)]], shape, row_axis)
+    def footprints(
+        self, access: ir.Access, shape: ir.Shape, row_axes: tuple[int, ...]
+    ) -> dict[Cut, Footprint]:
+        cuts = self.distribution(access.buffer).cuts
+        return {cut: Footprint.of(access.indices[cut.axis], shape, row_axes) for cut in cuts}
 
     def between_wraps(
-        self, accesses: Sequence[ir.Access], shape: ir.Shape, row_axis: int | None, rows: IntervalSet
+        self, statement: ir.ArrayStatement, row_axes: tuple[int, ...], row_axis: int, rows: IntervalSet
     ) -> list[range]:
-        """The rows, in parts within which no access wraps round its split axis."""
+        """The rows along one axis, in parts within which no load wraps round an axis that is cut."""
         parts = list(rows.ranges)
-        for footprint in (self.footprint(a, shape, row_axis) for a in accesses if self.is_split(a.buffer)):
-            parts = [smaller for part in parts for smaller in footprint.split_at_wraps(part)]
+        for load in self.split_loads(statement):
+            for footprint in self.footprints(load, statement.shape, row_axes).values():
+                if footprint.period and footprint.row_axis == row_axis:
+                    parts = [smaller for part in parts for smaller in footprint.split_at_wraps(part)]
         return parts
 
-    def unwrapped(self, access: ir.Access, shape: ir.Shape, row_axis: int | None, rows: range) -> ir.Access:
-        """The access without a periodic index, for rows within which the index does not wrap."""
-        footprint = self.footprint(access, shape, row_axis) if self.is_split(access.buffer) else None
-        if row_axis is None or not (footprint and footprint.period):
-            return access
-        index = ir.Index(footprint.low + footprint.shift(rows), ((ir.Axis(row_axis), footprint.stride),))
-        return self.with_index(access, index)
+    def reaches_across(self, access: ir.Access, guide: ir.Access, shape: ir.Shape) -> bool:
+        """Whether the rows at one block of `guide` touch most planes along an axis, or a far block's."""
+        row_axes = self.row_axes(guide, shape)
+        along = {(f.row_axis, cut.dimension) for cut, f in self.footprints(guide, shape, row_axes).items()}
+        return any(
+            2 * (footprint.high - footprint.low) > access.buffer.shape[cut.axis]
+            or (footprint.row_axis is not None and (footprint.row_axis, cut.dimension) not in along)
+            for cut, footprint in self.footprints(access, shape, row_axes).items()
+        )
 
-    def reaches_across(self, access: ir.Access, shape: ir.Shape, row_axis: int | None) -> bool:
-        """Whether a single row of a statement touches most of the planes."""
-        footprint = self.footprint(access, shape, row_axis)
-        return 2 * (footprint.high - footprint.low) > self.length(access.buffer)
+    def _given(self, program: ir.Program) -> dict[ir.Buffer, Distribution]:
+        """Of arrays that share a name, the last decides. The others move when the program is launched."""
+        found = {}
+        for buffer, stored in program.sharded.items():
+            order = ir.memory_order(buffer)
+            if stored.blocks == self.ranks:
+                found[self.memory(buffer)] = stored.transposed([*map(order.index, range(len(order)))])
+        return found
 
     def _numpy_inputs(self, program: ir.Program) -> set[ir.Buffer]:
         """The NumPy arrays of a program on distributed arrays. Each rank already has its own copy of them."""
-        for buffer, axis in program.sharded.items():
-            if self.axis(buffer) != axis:
-                raise NotDistributable(
-                    f"{buffer.name} shares a name with an array that is split along another axis"
-                )
         found = [b for b in buffers_among(program.inputs) if program.sharded and b not in program.sharded]
-        for buffer in filter(self.is_split, found):
-            raise NotDistributable(f"the NumPy array {buffer.name} shares a name with a distributed one")
+        for buffer in found:
+            if self.memory(buffer) in map(self.memory, program.sharded):
+                raise NotDistributable(f"the NumPy array {buffer.name} shares a name with a distributed one")
         return set(map(self.memory, found))
+
+    def _axes_to_cut(self, memory: ir.Buffer, possible: list[int]) -> list[int]:
+        """An axis that counts components, or that a loop steps through, is the last resort."""
+        free = (k for k in possible if k not in self._components.get(memory, ()))
+        return [k for k in free if not self._is_stepped_through(memory, k)] or possible[:1]
 
     def _possible_axes(self, memory: ir.Buffer, is_in_a_loop: bool) -> list[int]:
         """The axes along which an array could be split, the best first. An axis of time steps is none."""
@@ -178,7 +214,7 @@ class Partition:
         return any(
             isinstance(atom, ir.Var)
             and _MINOR_SHARE * math.prod(walk.shape_of(statement) or [0]) * memory.shape[axis] > memory.size
-            for access, statement in self._uses[memory]
+            for access, statement in self._uses.get(memory, ())
             for atom in access.indices[axis].atoms()
         )
 
@@ -190,8 +226,8 @@ class Partition:
             for _, statement in self._uses[memory]
         )
 
-    def _read_by_all_slabs(self, major: set[ir.Buffer]) -> set[ir.Buffer]:
-        """The arrays that are computed from the slabs, and that every slab then reads most of.
+    def _read_by_all_blocks(self, major: set[ir.Buffer]) -> set[ir.Buffer]:
+        """The arrays that are computed from the blocks, and that every block then reads most of.
 
         An example is `x` in `x = u.max(axis=1); u += x`. If `x` were split, each rank would compute all of
         `x` as its halo, and so would hold all of `u`.
@@ -205,27 +241,34 @@ class Partition:
                     derived.add(self.memory(target.buffer))
         found = set()
         for statement in self._statements:
-            static = [a for a in walk.accesses(statement) if (index := self.index(a)) and is_static(index)]
+            static = [a for a in walk.accesses(statement) if self.is_split(a.buffer) and self.is_static(a)]
             if lead := next((a for a in static if self.memory(a.buffer) in major), None):
-                shape, row_axis = statement.shape, self.dominant_axis(lead, statement.shape)
-                found |= {self.memory(a.buffer) for a in static if self.reaches_across(a, shape, row_axis)}
+                found |= {
+                    self.memory(a.buffer) for a in static if self.reaches_across(a, lead, statement.shape)
+                }
         return found & derived
 
     def _align(self, candidates: set[ir.Buffer]) -> None:
-        """Split each candidate that moves in step with an array that is split already."""
-        while found := next(self._in_step(candidates - self.axes.keys()), None):
-            self.axes[found[0]] = found[1]
+        """Split each candidate that moves in step with all cuts of an array that is split already."""
+        while True:
+            options = self._in_step(candidates - self.distributions.keys())
+            if not (found := next((each for each in options if each[1].blocks == self.ranks), None)):
+                return
+            self.distributions[found[0]] = found[1]
 
-    def _in_step(self, candidates: set[ir.Buffer]) -> Iterator[tuple[ir.Buffer, int]]:
+    def _in_step(self, candidates: set[ir.Buffer]) -> Iterator[tuple[ir.Buffer, Distribution]]:
+        """Each way in which a candidate can follow some cuts of another array."""
         for statement in self._statements if candidates else ():
             accesses = walk.accesses(statement)
-            sweeps = (_sweeping_axis(index, statement) for index in map(self.index, accesses) if index)
-            row_axis = next((axis for axis in sweeps if axis is not None), None)
-            for access in accesses if row_axis is not None else ():
-                memory = self.memory(access.buffer)
-                for axis, index in enumerate(access.indices):
-                    if memory in candidates and _sweeping_axis(index, statement) == row_axis:
-                        yield memory, axis
+            followers = [access for access in accesses if self.memory(access.buffer) in candidates]
+            for lead in accesses if followers else ():
+                cuts = self.distribution(lead.buffer).cuts
+                along = {_sweeping_axis(lead.indices[cut.axis], statement): cut for cut in cuts}
+                along.pop(None, None)
+                for access in followers if along else ():
+                    axes = {_sweeping_axis(index, statement): k for k, index in enumerate(access.indices)}
+                    if own := sorted(cut._replace(axis=axes[k]) for k, cut in along.items() if k in axes):
+                        yield self.memory(access.buffer), Distribution(tuple(own))
 
 
 def _sweeping_axis(index: ir.Index, statement: ir.Statement) -> int | None:

@@ -23,7 +23,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -447,11 +447,10 @@ class If:
 
 @dataclass(frozen=True)
 class Owned:
-    """Along `axis`, no message ever changes these planes of a buffer."""
+    """No message ever changes this box of a buffer."""
 
     buffer: Buffer
-    axis: int
-    planes: range
+    box: tuple[range, ...]
 
 
 @dataclass(frozen=True)
@@ -548,27 +547,29 @@ class Refresh(TargetSpecific):
 
 @dataclass(frozen=True)
 class Fetch(_StoreFields, TargetSpecific):
-    """Ranks: each rank stores the elements of `value` that it owns, and zeros for the others."""
+    """Ranks: each rank stores `value` where it owns the elements that are loaded, and elsewhere zero."""
 
 
 @dataclass(frozen=True)
 class PartialReduce(_ReductionFields, TargetSpecific):
-    """Ranks: each rank reduces those rows of the first axis at which it owns the first plane of `guide`."""
+    """Ranks: each rank reduces the part of the box in which it owns `guide`."""
 
     guide: Access = field(kw_only=True)
+    stretches: tuple[tuple[int, tuple[range, ...]], ...] = field(kw_only=True)
+    """The reduced axes that ranks divide, with their parts. The result's first axis counts their boxes."""
 
 
 @dataclass(frozen=True, eq=False)
 class AllReduce(TargetSpecific):
-    """Ranks: every rank gets the bitwise or of what all ranks have in `buffer`."""
+    """Ranks: every rank gets the bitwise or of what all ranks have in each buffer."""
 
-    buffer: Buffer
+    buffers: tuple[Buffer, ...]
     spans: tuple[Span, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Communicate(TargetSpecific):
-    """In one rank's own program: send planes of these buffers to other ranks, and receive others."""
+    """In one rank's own program: send boxes of these buffers to other ranks, and receive others."""
 
     buffers: tuple[Buffer, ...]
     spans: tuple[Span, ...]
@@ -618,8 +619,8 @@ class Program:
     """Its arrays are CuPy's."""
     shared: frozenset[Buffer] = frozenset()
     """The inputs that several arrays look at. Such a buffer may reach past the memory that exists."""
-    sharded: Mapping[Buffer, int] = field(default_factory=dict, compare=False)
-    """The inputs that are distributed arrays, each with the axis that is split."""
+    sharded: Mapping[Buffer, Any] = field(default_factory=dict, compare=False)
+    """The inputs that are distributed arrays, each with its `Distribution` in memory order."""
     view_copies: frozenset[Buffer] = field(default=frozenset(), compare=False, kw_only=True)
     """The copies that stand in for views, and so are no work of the source's."""
     inspector: Program | None = field(default=None, compare=False, kw_only=True)
@@ -629,7 +630,7 @@ class Program:
     spilled: Mapping[Var, Access] = field(default_factory=dict, compare=False, kw_only=True)
     """The scalar outputs that are kept in memory, each with the element to read it from at the end."""
     owned: tuple[Owned, ...] = ()
-    """In one rank's program: for each buffer that has halos, the planes that are not part of them."""
+    """In one rank's program: for each buffer that has halos, the box that is not part of them."""
 
     @property
     def loop(self) -> Loop | None:

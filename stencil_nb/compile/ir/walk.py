@@ -302,7 +302,7 @@ def writes(statement: Statement) -> Sequence[Symbol]:
             return [target.buffer]
         case ir.Let(variable):
             return [variable]
-        case ir.Allocate(buffer) | ir.Alias(buffer) | ir.Refresh(buffer) | ir.AllReduce(buffer):
+        case ir.Allocate(buffer) | ir.Alias(buffer) | ir.Refresh(buffer):
             return [buffer]
         case ir.Reduce(result) | ir.PartialReduce(result):
             return [result.buffer if isinstance(result, Access) else result]
@@ -314,7 +314,7 @@ def writes(statement: Statement) -> Sequence[Symbol]:
             return [counter, *(carry.symbol for carry in carries)]
         case ir.Swap(buffer, back):
             return [buffer, back]
-        case ir.Communicate(buffers):
+        case ir.AllReduce(buffers) | ir.Communicate(buffers):
             return list(buffers)
         case _:
             assert_never(statement)

@@ -29,7 +29,7 @@ DESCRIPTIONS = {
     "jax:tpu": "XLA on a TPU",
     "cupy": "CUDA or HIP kernels on CuPy's current GPU, or with cupy:N on GPU number N",
     "cupy:emulated": "the same kernels on one CPU thread, to test them: not for speed",
-    "mpi": "Numba kernels on MPI ranks: one for each core, or with mpi:N that many",
+    "mpi": "Numba kernels on MPI ranks: one for each core, with mpi:N that many, or a grid such as mpi:2x2",
 }
 
 
@@ -130,7 +130,9 @@ def targets() -> list[TargetStatus]:
 
 def known(name: str) -> str:
     """The name of the target that `name` stands for, available or not. Raise ValueError if there is none."""
-    if name not in DESCRIPTIONS and not re.fullmatch(r"(cupy|mpi):[0-9]{1,6}", str(name)):
+    if name not in DESCRIPTIONS and not re.fullmatch(
+        r"cupy:[0-9]{1,6}|mpi:[0-9]{1,6}(x[0-9]{1,6}){0,2}", str(name)
+    ):
         nearest = difflib.get_close_matches(str(name).lower(), DESCRIPTIONS, n=1)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The targets are {', '.join(DESCRIPTIONS)}."
         raise ValueError(f"unknown target {name!r}. {hint}")

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import threading
 from functools import partial
@@ -40,7 +41,7 @@ def check_distributed(path, count):
     report = check(path, f"mpi:{count}", **({"size": (21, 5)} if path in WORKLOADS else {}))
     assert report.target == f"mpi:{count}"
     assert not any(kernel.undistributed for kernel in report.kernels)
-    assert any("in slabs" in kernel.distribution for kernel in report.kernels)
+    assert any(re.search("in slabs|blocks along", kernel.distribution) for kernel in report.kernels)
 
 
 def slow(paths):
@@ -70,7 +71,7 @@ def test_the_report_and_the_code_show_the_decomposition():
     assert report.transfer_seconds > 0
     assert "u: owns planes 0:15, halo 15:18" in report.source()
     assert "exchange(me, channel" in report.source()
-    assert "gets planes 7:10 of u from rank 0" in report.source("mpi:3")
+    assert "gets u[7:10, 0:7] from rank 0" in report.source("mpi:3")
 
 
 def test_what_cannot_be_distributed_runs_here_and_says_why():
@@ -174,7 +175,7 @@ def test_on_three_ranks(path):
 def test_the_ranks_hold_separate_slabs():
     namespace = grid(planes=31)
     run(SMOOTH, namespace, target="mpi:3", schedule="halo=2")
-    held = on_each(3, "slabs_held")
+    held = on_each(3, "blocks_held")
     assert [shapes for _, shapes in held] == [{"u": (12, 7)}, {"u": (14, 7)}, {"u": (13, 7)}]
     assert len(set(cluster.ranks_for(3).pids) - {os.getpid()}) == 3
     np.testing.assert_array_equal(np.concatenate([slab for slab, _ in held]), namespace["u"])
@@ -216,14 +217,21 @@ def test_the_interior_overlaps_the_exchange(step, shaping):
         assert "while the halos are on their way" in report.kernels[0].schedule
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("path", [*BASIC, *WORKLOADS], ids=lambda path: path.stem)
+@pytest.mark.parametrize("ranks", ["2x2", "2x2x2"], scope="module")
+def test_on_a_grid_of_ranks(path, ranks):
+    check_distributed(path, ranks)
+
+
 @pytest.mark.parametrize("planes", [5, 40])
 @pytest.mark.slow
 def test_eight_ranks_and_more_ranks_than_planes(planes):
     cell = f"{SMOOTH}    top = u.max()"
     report = assert_matches(
-        cell, lambda: {"u": np.arange(planes * 3.0).reshape(planes, 3) % 11, "steps": 4}, target="mpi:8"
+        cell, lambda: {"u": np.arange(planes * 3.0).reshape(planes, 3) % 11, "steps": 4}, target="mpi:8x1"
     )
     assert "in slabs along axis 0" in report.kernels[0].distribution
-    assert sorted(len(slab) for slab, _ in on_each(8, "slabs_held")) == sorted(
+    assert sorted(len(slab) for slab, _ in on_each(8, "blocks_held")) == sorted(
         map(len, np.array_split(range(planes), 8))
     )

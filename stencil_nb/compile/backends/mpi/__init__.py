@@ -1,4 +1,4 @@
-"""The MPI back end: each rank runs Numba kernels on its own slabs.
+"""The MPI back end: each rank runs Numba kernels on its own blocks.
 
 `compile/distribute/` makes a program for each rank, and `rank/` compiles and runs that program. The ranks
 have one of two callers:
@@ -13,21 +13,21 @@ import functools
 
 from stencil_nb.compile import backends
 from stencil_nb.compile.backends import numba
+from stencil_nb.compile.backends.mpi.availability import grid_named
 from stencil_nb.compile.backends.mpi.explain import rank_listing
 from stencil_nb.compile.backends.mpi.notebook import cluster
 from stencil_nb.compile.backends.mpi.notebook import executable as notebook
 from stencil_nb.compile.backends.mpi.rank import world
-from stencil_nb.compile.distribute.decomposition import decomposition_passes
-from stencil_nb.compile.distribute.partition import NotDistributable, Partition
+from stencil_nb.compile.distribute.decomposition import choose_partition, decomposition_passes
+from stencil_nb.compile.distribute.distribution import RankGrid
+from stencil_nb.compile.distribute.partition import NotDistributable
 from stencil_nb.compile.ir.nodes import Program
 from stencil_nb.compile.passes.pipeline import Pass
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 
-def _rank_count(program: Program, place: str = "") -> int:
-    if program.sharded and not place:
-        return int(world.communicator().size)
-    return cluster.rank_count(int(place) if place else None)
+def _grid(program: Program, place: str = "") -> RankGrid:
+    return grid_named(place) or (world.communicator().size if program.sharded else cluster.rank_count(None),)
 
 
 def pipeline(settings: ScheduleSettings) -> list[Pass]:
@@ -43,12 +43,12 @@ def pipeline(settings: ScheduleSettings) -> list[Pass]:
 
         return Pass(run, makes=original.makes)
 
-    return list(map(lenient, decomposition_passes(lambda program: Partition(program, _rank_count(program)))))
+    return list(map(lenient, decomposition_passes(lambda program: choose_partition(program, _grid(program)))))
 
 
 def listing(program: Program, stage: str, place: str, settings: ScheduleSettings) -> str:
     try:
-        return rank_listing(program, _rank_count(program, place), settings)
+        return rank_listing(program, _grid(program, place), settings)
     except NotDistributable as reason:
         return f"# Not distributed, because {reason}.\n{numba.listing(program, 'numba', '', settings)}"
 
@@ -61,10 +61,10 @@ def build(
     if program.sharded:
         from stencil_nb.compile.backends.mpi.spmd import executable as spmd
 
-        return spmd.Executable(program, total, fast_math, settings)
+        return spmd.Executable(program, grid_named(place), total, fast_math, settings)
     if world.is_a_rank():
         return numba.build(program, "", threads, fast_math, settings)
     try:
-        return notebook.Executable(program, int(place) if place else None, total, fast_math, settings)
+        return notebook.Executable(program, grid_named(place), total, fast_math, settings)
     except NotDistributable as reason:
         return notebook.Undistributed(program, threads, fast_math, settings, str(reason))

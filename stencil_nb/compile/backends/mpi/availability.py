@@ -1,29 +1,40 @@
 """Whether there can be ranks. Importing mpi4py's `MPI` starts MPI and ipyparallel is slow, so neither is."""
 
 import importlib.util
+import math
 import os
 import shutil
 import sys
 import sysconfig
 from pathlib import Path
 
+from stencil_nb.compile.backends.mpi.rank import world
+
 CLUSTER_VARIABLE = "STENCIL_NB_CLUSTER"
 MOST_LOCAL_RANKS = 64
 _INSTALL = "run `pip install mpi4py mpich ipyparallel psutil`"
 
 
+def grid_named(place: str) -> tuple[int, ...]:
+    """`2x3` is two by three ranks, `6` is six in any grid, and no place leaves even their number open."""
+    return tuple(map(int, place.split("x"))) if place else ()
+
+
 def obstacle(place: str) -> str:
     """Why there cannot be that many ranks, or nothing. No place leaves the number open."""
-    if place and not (place.isascii() and place.isdigit() and int(place)):
-        return f"the number of ranks must be 1 or more, as in mpi:2, and not {place}"
+    if not all(part.isascii() and part.isdigit() and int(part) for part in place.split("x") if place):
+        return f"the number of ranks must be 1 or more, as in mpi:2 or mpi:2x2, and not {place}"
+    if world.is_a_rank():
+        return ""
+    count = math.prod(grid_named(place))
     if not importlib.util.find_spec("ipyparallel"):
         return f"ipyparallel is not installed: {_INSTALL}"
     if named_cluster():
         return ""
-    if int(place or 1) > MOST_LOCAL_RANKS:
+    if count > MOST_LOCAL_RANKS:
         return (
             f"at most {MOST_LOCAL_RANKS} ranks start on this machine: for more, run "
-            f"`ipcluster start --engines=mpi -n {place}` and set {CLUSTER_VARIABLE}=default"
+            f"`ipcluster start --engines=mpi -n {count}` and set {CLUSTER_VARIABLE}=default"
         )
     if sys.platform == "win32":
         return f"local ranks need Linux or macOS: use WSL, or name a running cluster in {CLUSTER_VARIABLE}"

@@ -49,14 +49,12 @@ class Sharding(NamedTuple):
 
     whole: "Descriptor"
     view: "Descriptor"
-    axis: int
-    """The axis along which the whole array is split."""
     creation_number: int
     """The number of the call that made the whole array. It is the same on every rank."""
-    slab: Any
+    local: Any
     """This rank's part of the whole array, for the MPI back end."""
-    new_array: Callable[[Any, Buffer, int, int], Sharded]
-    """Makes another array of the same kind, from a slab, a buffer, an axis and a creation number."""
+    new_array: Callable[[Any, Buffer, int], Sharded]
+    """Makes another array of the same kind, from a rank's part, a buffer and a creation number."""
 
 
 @dataclass(frozen=True)

@@ -139,8 +139,12 @@ def signature(value: Any) -> object:
     if kind in SCALARS:
         return kind
     if issubclass(kind, aliasing.Sharded):
-        whole, view, axis, *_ = value.__sharding__()
-        return replace(whole, address=0), replace(view, address=view.address - whole.address), axis
+        whole, view, _, local, _ = value.__sharding__()
+        return (
+            replace(whole, address=0),
+            replace(view, address=view.address - whole.address),
+            local.distribution,
+        )
     if kind is types.FunctionType:
         code = value.__code__
         return code, code.co_filename, value.__module__
@@ -184,7 +188,7 @@ class Environment:
         """For each buffer: the entries of the arrays on it."""
         self.shared: set[Buffer] = set()
         """Buffers that more than one array looks at."""
-        self.sharded: dict[Buffer, int] = {}
+        self.sharded: dict[Buffer, Any] = {}
         """The axis along which each distributed array is split."""
         self._wholes: dict[int, Buffer] = {}
         self.self_overlapping: set[Buffer] = set()
@@ -315,7 +319,7 @@ class Environment:
             if isinstance(array, aliasing.Sharded):
                 sharding = array.__sharding__()
                 buffer = self._wholes.setdefault(sharding.whole.address, sharding.whole.buffer(label))
-                self.sharded[buffer] = sharding.axis
+                self.sharded[buffer] = sharding.local.distribution
                 self._windows[id(array)] = Access(buffer, aliasing.window_on_whole(sharding)), 0
             elif id(array) not in self._windows:
                 self._lay_out(array, label)

@@ -1,10 +1,12 @@
-"""Overlap communication with computation: find the *interior* of a rank's slab.
+"""Overlap communication with computation: find the *interior* of a rank's block.
 
 The interior is the longest range of streaming positions at which no stage touches a halo. Split tiling gives
 the threads their first trapezoids there, so those run while the halo messages travel:
 
     planes      h h . . . . . . . . . . h h         h: halo
     a stage       x x i i i i i i i i x x           x: reads or writes a halo, i: interior
+
+A block that is cut along a faster axis too has halos at every position, and so has no interior.
 
 Needs: if any stage touches a halo, a dimension that is not periodic, and no 1-D reduction.
 
@@ -65,12 +67,16 @@ def interior_of(
 def _at_halos(stage: CpuStage, affine: AffineMap, owned: Mapping[ir.Buffer, ir.Owned]) -> Iterator[range]:
     """The ranges of positions at which a stage may touch a halo."""
     for access in stage.accesses:
-        if part := owned.get(access.buffer.front or access.buffer):
-            index = access.indices[part.axis]
+        part = owned.get(access.buffer.front or access.buffer)
+        for index, side, length in (
+            zip(access.indices, part.box, part.buffer.shape, strict=True) if part else ()
+        ):
+            if len(side) == length:
+                continue
             shift, period = affine.shift(index) or (None, None)
             planes = reach(index, stage.statement.shape)
             if shift is not None and not period:
-                yield range(affine.origin, min(part.planes.start - shift, affine.end))
-                yield range(max(part.planes.stop - shift, affine.origin), affine.end)
-            elif not planes or planes[0] not in part.planes or planes[-1] not in part.planes:
+                yield range(affine.origin, min(side.start - shift, affine.end))
+                yield range(max(side.stop - shift, affine.origin), affine.end)
+            elif not planes or planes[0] not in side or planes[-1] not in side:
                 yield range(affine.origin, affine.end)

@@ -43,7 +43,7 @@ def making():
     made = distributed.from_function(start, SHAPE)
     same(made, want)
     assert_array_equal(made.local, want[made.owned])
-    assert len(made.local) <= -(-23 // distributed.ranks())
+    assert made.local.size <= 1.2 * made.size / distributed.ranks()
     same(distributed.zeros(2, np.int8), np.zeros(2, np.int8))
     same(distributed.full((3, 40, 50), np.arange(50)), np.full((3, 40, 50), np.arange(50)))
     last = distributed.ranks() - 1
@@ -78,7 +78,40 @@ def kernels():
     same(Vx, wants[1])
     assert not compiled.report.fallbacks
     assert f"{distributed.ranks()} rank" in repr(compiled.report)
-    assert "owns planes" in compiled.report.source("mpi")
+    assert ": owns " in compiled.report.source("mpi")
+
+
+def blocks():
+    def step(u, v):
+        for _ in range(3):
+            v[:] = np.roll(u, (1, -1), (0, 1)) + np.roll(u, 1, 1) % 3
+            u, v = v, u
+        return u.max(axis=1), u.sum()
+
+    def shuffle(u, order):
+        u[:] = u[:, order]
+
+    ranks, shape = distributed.ranks(), (24, 23)
+    arrays = [distributed.from_function(start, shape) for _ in range(2)]
+    wants = [np.fromfunction(start, shape) for _ in range(2)]
+    for grid in dict.fromkeys([(ranks // 2 or 1, ranks // (ranks // 2 or 1)), (1, ranks)]):
+        compiled = stencil_nb.stencil(step, target=f"mpi:{grid[0]}x{grid[1]}", strict=True)
+        for got, want in zip([*compiled(*arrays), *arrays], [*step(*wants), *wants], strict=True):
+            same(got, want)
+        u = arrays[0]
+        assert_allclose(u.local.shape, np.divide(shape, grid), atol=0.99)
+        assert_array_equal(u.local, wants[0][u.owned])
+        assert u[17, 20] == wants[0][17, 20]
+        distributed.save(FOLDER / "blocks.npy", u)
+        assert_array_equal(np.load(FOLDER / "blocks.npy"), wants[0])
+    u, want = distributed.from_function(start, (80, 80)), np.fromfunction(start, (80, 80))
+    order = np.arange(80) * 3 % 80
+    assert u.local.shape[1] < 80
+    stencil_nb.stencil(shuffle, strict=True)(u, order)  # Only slabs can do this.
+    same(u, want[:, order])
+    assert u.local.shape[1] == 80
+    with pytest.raises(ValueError, match=f"mpi:5x5 needs 25 ranks, and the script has {ranks}"):
+        stencil_nb.stencil(shuffle, target="mpi:5x5")(u, order)
 
 
 def outside_kernels():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -15,10 +16,10 @@ from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement
 from stencil_nb.compile.backends.mpi.explain import of_all_ranks
 from stencil_nb.compile.backends.mpi.notebook import cluster, server
 from stencil_nb.compile.backends.mpi.notebook.link import Handle, Link, RankDevice, link_to
-from stencil_nb.compile.backends.mpi.rank.slab import stored_axis
 from stencil_nb.compile.backends.numba.run import executable as on_threads
 from stencil_nb.compile.backends.numba.run.launch import Launch as ThreadsLaunch
 from stencil_nb.compile.distribute.decomposition import Decomposition
+from stencil_nb.compile.distribute.distribution import RankGrid
 from stencil_nb.compile.float_errors import NO_ERROR, FloatError
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.cost import block_work
@@ -54,22 +55,25 @@ class Executable:
     def __init__(
         self,
         program: ir.Program,
-        count: int | None,
+        grid: RankGrid,
         threads: int | None,
         fast_math: bool,
         settings: ScheduleSettings,
     ) -> None:
-        self._count, self._recipe = count, (program, threads, fast_math, settings)
-        self.decomposition = Decomposition(program, cluster.rank_count(count), settings)
+        """An empty `grid` leaves the number of ranks open."""
+        self._count = math.prod(grid) if grid else None
+        grid = grid or (cluster.rank_count(None),)
+        self._recipe = program, grid, threads, fast_math, settings
+        self.decomposition = Decomposition(program, grid, settings)
         self.interface = server.interface_of(program)
         work = block_work(program.loop.body if program.loop else ())
         self.batch_size = BatchSize(work // self.decomposition.partition.ranks + 200, _CALL_OVERHEAD)
-        self._build(link_to(count))
+        self._build(link_to(self._count))
 
     def _build(self, link: Link) -> None:
         handle = link.handle()
         built = link.ask_all(server.build, handle.number, *self._recipe)
-        seconds, threads, self.kernels_of_ranks = zip(*built, strict=True)
+        seconds, threads, (self._exchanges, *_), self.kernels_of_ranks = zip(*built, strict=True)
         self.compile_seconds, self.threads = max(seconds), sum(threads)
         self.device, self.handle = RankDevice(link), handle
 
@@ -79,7 +83,7 @@ class Executable:
 
     @property
     def kernels(self) -> list[KernelSummary]:
-        return of_all_ranks(self.decomposition, self.kernels_of_ranks)
+        return of_all_ranks(self.decomposition, self._exchanges, self.kernels_of_ranks)
 
     def start(
         self, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement], mirrors: Mirrors
@@ -110,19 +114,19 @@ class Launch:
         self._float_errors = NO_ERROR
         self._arrays: dict[int, np.ndarray] = {}
         self._changing: list[Mirror] = []
-        slabs: dict[int, Handle] = {}
+        parts: dict[int, Handle] = {}
         for buffer, placement in arrays.items():
             if buffer in executable.interface:
                 self._arrays[self._position(buffer)] = placement.members[0]
                 mirror = self._mirror(buffer, placement)
-                slabs[self._position(buffer)] = mirror.data
+                parts[self._position(buffer)] = mirror.data
                 self._changing += [mirror] * self._partition.is_written(buffer)
-        self._handle, numbers = self._link.handle(), {k: slab.number for k, slab in slabs.items()}
+        self._handle, numbers = self._link.handle(), {k: part.number for k, part in parts.items()}
         built = executable.handle.number
         self._link.enqueue(server.start, self._handle.number, built, self._scalars, numbers)
 
     def _device(self, buffer: ir.Buffer) -> RankDevice:
-        return RankDevice(self._link, stored_axis(buffer, self._partition.axis(buffer)))
+        return RankDevice(self._link, self._partition.stored(buffer))
 
     def _mirror(self, buffer: ir.Buffer, placement: Placement) -> Mirror:
         device = self._device(buffer)

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from stencil_nb.compile import boxes
 from stencil_nb.compile.backends.mirrors import Mirror
 from stencil_nb.compile.backends.mpi.notebook import cluster, server
-from stencil_nb.compile.distribute.partition import owned_range
+from stencil_nb.compile.distribute.distribution import REPLICATED, Distribution
 from stencil_nb.compile.errors import RanksInterrupted
 from stencil_nb.compile.ir.nodes import Shape
 from stencil_nb.system.locks import uninterrupted
@@ -99,31 +100,32 @@ def link_to(count: int | None) -> Link:
 
 @dataclass(frozen=True)
 class RankDevice:
-    """The device of arrays that are split along `axis`, or replicated if there is no axis."""
+    """The device of arrays that have one distribution. By default they are replicated."""
 
     link: Link
-    axis: int | None = None
+    distribution: Distribution = REPLICATED
 
     @property
     def name(self) -> str:
         return f"{self.link.ranks.count} rank{'s' * (self.link.ranks.count > 1)}"
 
     def _parts(self, array: np.ndarray) -> list[np.ndarray]:
-        count = self.link.ranks.count
-        if self.axis is None:
-            return [array] * count
-        starts = [owned_range(array.shape[self.axis], rank, count).start for rank in range(1, count)]
-        return np.split(array, starts, self.axis)
+        return [array[boxes.key(self.distribution.box(array.shape, k))] for k in range(self.link.ranks.count)]
 
     @uninterrupted()
     def upload(self, array: np.ndarray) -> Handle:
         handle = self.link.handle()
-        self.link.ask(server.upload, [(handle.number, part, self.axis) for part in self._parts(array)])
+        self.link.ask(
+            server.upload,
+            [(handle.number, array.shape, self.distribution, part) for part in self._parts(array)],
+        )
         return handle
 
     @uninterrupted()
     def download(self, data: Handle, array: np.ndarray) -> None:
-        wanted = [(data.number, self.axis is not None or rank == 0) for rank in range(self.link.ranks.count)]
+        wanted = [
+            (data.number, self.distribution.is_first_owner(rank)) for rank in range(self.link.ranks.count)
+        ]
         for part, values in zip(self._parts(array), self.link.ask(server.download, wanted), strict=True):
             if values is not None:
                 part[...] = values.reshape(part.shape)

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stencil_nb.compile.backends import KernelSummary
-from stencil_nb.compile.backends.mpi.rank.slab import Slab
+from stencil_nb.compile.backends.mpi.rank import world
+from stencil_nb.compile.backends.mpi.rank.local_array import LocalArray
+from stencil_nb.compile.distribute.distribution import Distribution, RankGrid
 from stencil_nb.compile.float_errors import FloatError
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule_settings import ScheduleSettings
@@ -48,30 +50,42 @@ def drop(number: int) -> None:
 
 
 def build(
-    number: int, program: ir.Program, threads: int | None, fast_math: bool, settings: ScheduleSettings
-) -> tuple[float, int, list[KernelSummary]]:
+    number: int,
+    program: ir.Program,
+    grid: RankGrid,
+    threads: int | None,
+    fast_math: bool,
+    settings: ScheduleSettings,
+) -> tuple[float, int, set[int], list[KernelSummary]]:
     # The import starts MPI, which the notebook's own process never does.
     from stencil_nb.compile.backends.mpi.rank.executable import RankExecutable
 
-    executable = RankExecutable(program, threads, fast_math, settings)
+    executable = RankExecutable(program, grid, threads, fast_math, settings)
     _objects[number] = executable, interface_of(program)
-    return executable.native.compile_seconds, executable.native.threads, executable.kernels
+    return (
+        executable.native.compile_seconds,
+        executable.native.threads,
+        executable.exchanges,
+        executable.kernels,
+    )
 
 
-def upload(number: int, values: np.ndarray, axis: int | None) -> None:
-    _objects[number] = slab = Slab.of_zeros(values.shape, values.dtype, axis)
-    slab.values[...] = values
+def upload(number: int, shape: ir.Shape, distribution: Distribution, values: np.ndarray) -> None:
+    _objects[number] = local = LocalArray.of_zeros(
+        shape, values.dtype, distribution, world.communicator().rank
+    )
+    local.values[...] = values
 
 
 def download(number: int, is_wanted: bool) -> np.ndarray | None:
     return np.ascontiguousarray(_objects[number].values) if is_wanted else None
 
 
-def start(number: int, built: int, scalars: dict[int, Any], slabs: dict[int, int]) -> None:
+def start(number: int, built: int, scalars: dict[int, Any], parts: dict[int, int]) -> None:
     from stencil_nb.compile.backends.mpi.rank.executable import RankLaunch
 
     executable, interface = _objects[built]
-    arrays = {interface[position]: _objects[slab] for position, slab in slabs.items()}
+    arrays = {interface[position]: _objects[part] for position, part in parts.items()}
     variables = {interface[position]: value for position, value in scalars.items()}
     _objects[number] = RankLaunch(executable, variables, arrays), built
 

@@ -1,5 +1,6 @@
 """What runs on one rank, whoever calls it.
 
-`executable.py` compiles the rank's program with the Numba back end. `slab.py` holds the rank's part of an
-array between launches. `channels.py` turns exchange plans into MPI requests, on `world.py`'s communicator.
+`executable.py` compiles the rank's program with the Numba back end. `local_array.py` holds the rank's part
+of an array between launches. `channels.py` turns exchange plans into MPI requests for compiled code, and
+`transfers.py` has the messages that Python sends. Both use `world.py`'s communicator.
 """

@@ -1,6 +1,6 @@
 """Channels: the persistent MPI requests of one `Communicate`, with orders that compiled code carries out.
 
-An *order* is a row of five integers: pack, unpack, start a request, wait for one, or combine. A halo exchange
+An *order* is a row of integers: pack, unpack or combine a box, or start or await a request. A halo exchange
 has two lists of orders. The early list packs and starts the messages, and the late list waits and unpacks, so
 that the interior can be computed in between. Compiled code passes only pointers to MPI, so a channel does not
 depend on the handle types of any one MPI library.
@@ -12,19 +12,37 @@ import itertools
 import os
 import sys
 import weakref
-from collections.abc import Container, Iterator, Mapping
-from typing import Any
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
 
+from stencil_nb.compile import boxes
 from stencil_nb.compile.backends.numba import jit
 from stencil_nb.compile.backends.numba.support import table_layout
 from stencil_nb.compile.backends.numba.support.table_layout import Order
 from stencil_nb.compile.distribute.exchange_plan import AllReducePlan, ExchangePlan, Segment
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.footprint import Box
 
-Orders = list[tuple[int, ...]]
+
+class _Order(NamedTuple):
+    """A row of `table_layout.Order`."""
+
+    kind: int
+    other: int = 0
+    buffer: int = 0
+    offset: int = 0
+    bytes: int = 0
+    rows: int = 1
+    row_stride: int = 0
+    planes: int = 1
+    plane_stride: int = 0
+
+
+Orders = list[_Order]
+_Parts = Sequence[tuple[ir.Buffer, Box]]
 
 
 @functools.cache
@@ -41,17 +59,28 @@ def _free(requests: list[Any], owner: int) -> None:
         request.Free()
 
 
-def _plane_bytes(buffer: ir.Buffer) -> int:
-    """A local buffer has its split axis outermost."""
-    return max(buffer.strides, default=1) * buffer.dtype.itemsize
+def _bytes_in(parts: _Parts) -> int:
+    return sum(boxes.size(box) * buffer.dtype.itemsize for buffer, box in parts)
 
 
-def _start(request: int) -> tuple[int, ...]:
-    return Order.START, 0, 0, request, 0
+def _loops_over(buffer: ir.Buffer, box: Box) -> list[tuple[int, int]]:
+    """The counts and strides of as few loops as go through a box's bytes, the innermost first."""
+    loops = [(buffer.dtype.itemsize, 1)]
+    for axis in reversed(ir.memory_order(buffer)):
+        (count, stride), step = loops[-1], buffer.strides[axis] * buffer.dtype.itemsize
+        if count * stride == step:
+            loops[-1] = count * len(box[axis]), stride
+        elif len(box[axis]) > 1:
+            loops.append((len(box[axis]), step))
+    return loops
 
 
-def _wait(request: int) -> tuple[int, ...]:
-    return Order.WAIT, 0, 0, request, 0
+def _start(request: int) -> _Order:
+    return _Order(Order.START, request)
+
+
+def _wait(request: int) -> _Order:
+    return _Order(Order.WAIT, request)
 
 
 class Channel:
@@ -80,7 +109,7 @@ class Channel:
         return array.ctypes.data
 
     def _listed(self, orders: Orders) -> int:
-        return self._keep(np.array([*orders, (Order.END, 0, 0, 0, 0)], np.int64))
+        return self._keep(np.array([*orders, _Order(Order.END)], np.int64))
 
     def _request(self, make: Any, peer: int, size: int) -> tuple[int, int]:
         """The addresses of a new request and of its bytes."""
@@ -88,17 +117,26 @@ class Channel:
         self._requests.append(make(self._kept[-1], peer, self._tag))
         return MPI._addressof(self._requests[-1]), address
 
+    def _copies(self, kind: int, parts: _Parts, address: int) -> Orders:
+        """Between boxes of the buffers and a message, in which they follow each other."""
+        orders = []
+        for buffer, box in parts:
+            (size, _), rows, planes, *outer = [*_loops_over(buffer, box), (1, 0), (1, 0)]
+            corner = sum(side.start * stride for side, stride in zip(box, buffer.strides, strict=True))
+            for steps in itertools.product(*([k * stride for k in range(n)] for n, stride in outer[::-1])):
+                offset = corner * buffer.dtype.itemsize + sum(steps)
+                orders.append(
+                    _Order(kind, address, self._buffers.index(buffer), offset, size, *rows, *planes)
+                )
+                address += size * rows[0] * planes[0]
+        return orders
+
     def _messages(self, make: Any, segments: list[Segment], kind: int) -> Iterator[tuple[int, Orders]]:
         """For each peer: the request of one message, and the copies between the message and the buffers."""
         for peer, group in itertools.groupby(segments, lambda segment: segment.peer):
-            copies, total = [], 0
-            for segment in group:
-                plane = _plane_bytes(segment.buffer)
-                start, size = segment.local.start * plane, len(segment.local) * plane
-                copies.append((self._buffers.index(segment.buffer), start, total, size))
-                total += size
-            request, address = self._request(make, peer, total)
-            yield request, [(kind, k, start, address + offset, size) for k, start, offset, size in copies]
+            parts = [(segment.buffer, segment.local) for segment in group]
+            request, address = self._request(make, peer, _bytes_in(parts))
+            yield request, self._copies(kind, parts, address)
 
     def _halos(self, plan: ExchangePlan, back_buffers: Container[ir.Buffer]) -> tuple[Orders, Orders]:
         """The early and the late orders. A halo is unpacked into its buffer's back buffer too."""
@@ -110,29 +148,19 @@ class Channel:
         late: Orders = []
         for request, copies in receives.items():
             late += [_wait(request), *copies]
-            doubled = (copy for copy in copies if self._buffers[copy[1]] in back_buffers)
-            late += [(kind, len(self._buffers) + k, *rest) for kind, k, *rest in doubled]
+            doubled = (copy for copy in copies if self._buffers[copy.buffer] in back_buffers)
+            late += [copy._replace(buffer=len(self._buffers) + copy.buffer) for copy in doubled]
         return early, late + [_wait(request) for request in sends]
 
     def _allreduce(self, plan: AllReducePlan) -> Orders:
         """A dissemination allreduce: each round doubles the parts that a rank has. A repeat does no harm."""
-        (buffer,), world = self._buffers, self._communicator
-        row, size = _plane_bytes(buffer), buffer.nbytes
-        zeros, cleared = self._keep(np.zeros(size, np.uint8)), plan.others_rows.ranges
-        orders: Orders = [(Order.UNPACK, 0, rows.start * row, zeros, len(rows) * row) for rows in cleared]
+        world, wholes = self._communicator, [(buffer, boxes.whole(buffer.shape)) for buffer in self._buffers]
+        size = _bytes_in(wholes)
+        zeros = self._keep(np.zeros(size, np.uint8))
+        orders = [order for part in plan.others_parts for order in self._copies(Order.UNPACK, [part], zeros)]
         for step in (1 << power for power in range((world.size - 1).bit_length())):
             receive, theirs = self._request(world.Recv_init, (world.rank - step) % world.size, size)
             send, ours = self._request(world.Send_init, (world.rank + step) % world.size, size)
-            orders += [_start(receive), (Order.PACK, 0, 0, ours, size), _start(send)]
-            orders += [_wait(receive), _wait(send), (Order.COMBINE, 0, 0, theirs, size)]
+            orders += [_start(receive), *self._copies(Order.PACK, wholes, ours), _start(send)]
+            orders += [_wait(receive), _wait(send), *self._copies(Order.COMBINE, wholes, theirs)]
         return orders
-
-
-def fill_halos(communicator: Any, plan: ExchangePlan, memories: Mapping[ir.Buffer, np.ndarray]) -> None:
-    """The initial exchange. It runs once, so it needs no channel and goes straight from slab to slab."""
-    requests = [
-        post([memories[s.buffer][s.local.start : s.local.stop], MPI.BYTE], s.peer, plan.tag)
-        for post, segments in ((communicator.Irecv, plan.receives), (communicator.Isend, plan.sends))
-        for s in segments
-    ]
-    MPI.Request.Waitall(requests)

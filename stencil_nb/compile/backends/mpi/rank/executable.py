@@ -7,27 +7,37 @@ from typing import Any
 
 import numpy as np
 
+from stencil_nb.compile import boxes
 from stencil_nb.compile.backends import KernelSummary, Request
 from stencil_nb.compile.backends.mirrors import Placement
-from stencil_nb.compile.backends.mpi.rank import world
-from stencil_nb.compile.backends.mpi.rank.channels import Channel, fill_halos
-from stencil_nb.compile.backends.mpi.rank.slab import Slab
+from stencil_nb.compile.backends.mpi.rank import transfers, world
+from stencil_nb.compile.backends.mpi.rank.channels import Channel
+from stencil_nb.compile.backends.mpi.rank.local_array import LocalArray
 from stencil_nb.compile.backends.numba.run.executable import Executable
 from stencil_nb.compile.backends.numba.run.launch import Launch
-from stencil_nb.compile.distribute.decomposition import Decomposition
+from stencil_nb.compile.capture.state.aliasing import view_at
+from stencil_nb.compile.distribute.decomposition import Decomposition, tags_in
+from stencil_nb.compile.distribute.distribution import RankGrid
+from stencil_nb.compile.distribute.exchange_plan import Segment
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 
 class RankExecutable:
     def __init__(
-        self, program: ir.Program, threads: int | None, fast_math: bool, settings: ScheduleSettings
+        self,
+        program: ir.Program,
+        grid: RankGrid,
+        threads: int | None,
+        fast_math: bool,
+        settings: ScheduleSettings,
     ) -> None:
         """`threads` are for all the ranks together."""
         communicator = world.communicator()
-        self.decomposition = decomposition = Decomposition(program, communicator.size, settings)
+        self.decomposition = decomposition = Decomposition(program, grid, settings)
         receive_sets = communicator.allgather(decomposition.receive_sets(communicator.rank))
         self.own = decomposition.program_of(communicator.rank, receive_sets)
+        self.exchanges = tags_in(receive_sets)
         cores = world.share_the_machine()
         share = max(threads // communicator.size, 1) if threads else cores
         self.native = Executable(self.own.program, share, fast_math, settings)
@@ -41,26 +51,43 @@ class RankExecutable:
         return self.native.kernels
 
 
+def _view(buffer: ir.Buffer, placements: Mapping[ir.Buffer, Placement]) -> np.ndarray:
+    (first, *_), distance = placements[buffer]
+    like = np.lib.stride_tricks.as_strided(first, buffer.shape, [k * first.itemsize for k in buffer.strides])
+    return view_at(first.ctypes.data + distance, like, first)
+
+
 class RankLaunch:
     def __init__(
         self,
         executable: RankExecutable,
         scalars: dict[ir.Var, Any],
-        arrays: Mapping[ir.Buffer, Slab | Placement],
+        arrays: Mapping[ir.Buffer, LocalArray | Placement],
     ) -> None:
         self._executable, own = executable, executable.own
         arrays = {buffer: array for buffer, array in arrays.items() if buffer in own.buffers}
-        slabs = {buffer: slab for buffer, slab in arrays.items() if isinstance(slab, Slab)}
-        memories = {own.buffers[b]: slab.with_halos(own.layouts.get(b)) for b, slab in slabs.items()}
-        fill_halos(world.communicator(), own.initial_exchange, memories)
+        communicator, partition = world.communicator(), executable.decomposition.partition
+        memories, views = {}, {}
+        for buffer, array in arrays.items():
+            if isinstance(array, LocalArray):
+                local, order = own.buffers[buffer], ir.memory_order(buffer)
+                array.redistribute(communicator, partition.stored(buffer))
+                memories[local] = array.with_halos(own.layouts.get(buffer), order)
+                views[local] = memories[local].transpose(np.argsort(order))
+
+        def parts(segments: list[Segment]) -> transfers.Parts:
+            return [(each.peer, views[each.buffer][boxes.key(each.local)]) for each in segments]
+
+        transfers.swap(communicator, parts(own.initial_exchange.sends), parts(own.initial_exchange.receives))
         placements = {buffer: Placement([memory], 0) for buffer, memory in (memories | own.tables).items()}
         placements |= {buffer: place for buffer, place in arrays.items() if isinstance(place, Placement)}
         channels: dict[Any, int] = {key: channel.address for key, channel in executable.channels.items()}
         self.native = Launch(executable.native, scalars | channels, placements)
         self._inputs = {id(placements[own.buffers[buffer]].members[0]): buffer for buffer in arrays}
+        self._records = {b: _view(own.buffers[b], placements) for b in executable.decomposition.records}
         self._written = [
             member
-            for buffer in filter(executable.decomposition.partition.is_written, arrays)
+            for buffer in filter(partition.is_written, arrays)
             for member in placements[own.buffers[buffer]].members
             if member.flags.writeable
         ]
@@ -72,6 +99,9 @@ class RankLaunch:
             done += native.advance(counters[done:], final, lambda: Request.CONTINUE)
             if native.interruption:
                 raise native.interruption
+        for buffer, array in self._records.items():
+            if box := self._executable.decomposition.recorded(buffer, counters[: done + 1]):
+                transfers.combine(world.communicator(), array[boxes.key(box)])
         return done
 
     def checkpoint(self) -> Callable[[], None]:
@@ -91,6 +121,11 @@ class RankLaunch:
         """The input whose memory an output now names, if any."""
         return self._inputs.get(id(self.memory(buffer)))
 
-    def result(self, buffer: ir.Buffer) -> Slab:
-        axis = self._executable.decomposition.partition.axis(buffer)
-        return Slab.of_result(self.memory(buffer), buffer, axis, self._executable.own.layouts.get(buffer))
+    def result(self, buffer: ir.Buffer) -> LocalArray:
+        executable, order = self._executable, ir.memory_order(buffer)
+        layout, stored = executable.own.layouts.get(buffer), executable.decomposition.partition.stored(buffer)
+        block = layout.local_block if layout else boxes.whole(buffer.shape)
+        shape, place = tuple(buffer.shape[k] for k in order), tuple(block[k] for k in order)
+        return LocalArray(
+            shape, stored, world.communicator().rank, self.memory(buffer).transpose(order), place
+        )

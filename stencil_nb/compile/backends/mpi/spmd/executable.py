@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -12,7 +13,9 @@ from stencil_nb.compile.backends.mpi.explain import of_all_ranks
 from stencil_nb.compile.backends.mpi.rank import world
 from stencil_nb.compile.backends.mpi.rank.executable import RankExecutable, RankLaunch
 from stencil_nb.compile.backends.mpi.spmd import agreement
+from stencil_nb.compile.distribute.distribution import RankGrid
 from stencil_nb.compile.distribute.partition import buffers_among
+from stencil_nb.compile.errors import TargetError
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import block_work
@@ -36,9 +39,18 @@ class _Ranks:
 
 class Executable:
     def __init__(
-        self, program: ir.Program, threads: int | None, fast_math: bool, settings: ScheduleSettings
+        self,
+        program: ir.Program,
+        grid: RankGrid,
+        threads: int | None,
+        fast_math: bool,
+        settings: ScheduleSettings,
     ) -> None:
-        self.rank, ranks = RankExecutable(program, threads, fast_math, settings), world.communicator().size
+        ranks = world.communicator().size
+        if len(grid) > 1 and math.prod(grid) != ranks:
+            name = "x".join(map(str, grid))
+            raise TargetError(f"mpi:{name} needs {math.prod(grid)} ranks, and the script has {ranks}")
+        self.rank = RankExecutable(program, grid if len(grid) > 1 else (ranks,), threads, fast_math, settings)
         self.compile_seconds, self.threads = self.rank.native.compile_seconds, self.rank.native.threads
         self.device: Any = _Ranks(ranks)
         read = {symbol for statement in walk.statements(program.body) for symbol in walk.reads(statement)}
@@ -54,7 +66,7 @@ class Executable:
 
     @property
     def kernels(self) -> list[KernelSummary]:
-        return of_all_ranks(self.rank.decomposition, [self.rank.kernels])
+        return of_all_ranks(self.rank.decomposition, self.rank.exchanges, [self.rank.kernels])
 
     def start(
         self, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement], mirrors: Mirrors
@@ -95,8 +107,8 @@ class Launch:
         self._new_array = next(iter(shardings.values())).new_array
         self._results: dict[int, Any] = {}
         self._creation_number = next(agreement.creation_numbers)
-        slabs = {buffer: sharding.slab for buffer, sharding in shardings.items()}
-        self._launch = RankLaunch(executable.rank, scalars, arrays | slabs)
+        parts = {buffer: sharding.local for buffer, sharding in shardings.items()}
+        self._launch = RankLaunch(executable.rank, scalars, arrays | parts)
         self.scalar, self.float_errors = self._launch.native.scalar, self._launch.native.float_errors
         self._copy_status()
 
@@ -127,8 +139,8 @@ class Launch:
         if source := self._launch.input_in(buffer):
             return self._inputs[source]
         memory = self._launch.memory(buffer)
-        axis = self._executable.rank.decomposition.partition.axis(buffer)
-        if axis is not None and id(memory) not in self._results:
-            slab = self._launch.result(buffer)
-            self._results[id(memory)] = self._new_array(slab, buffer, axis, self._creation_number)
+        if self._executable.rank.decomposition.partition.is_split(buffer) and id(memory) not in self._results:
+            self._results[id(memory)] = self._new_array(
+                self._launch.result(buffer), buffer, self._creation_number
+            )
         return self._results.get(id(memory), memory)

@@ -22,7 +22,6 @@ def communicate(me: Table, channel: Table) -> None:
     while me[Member.NUMBER] == 0 and order[Order.KIND] != Order.END:
         kind, other, count = order[Order.KIND], order[Order.OTHER], order[Order.BYTES]
         memory = channel[Channel.BUFFERS + order[Order.BUFFER]]
-        planes = memory + order[Order.OFFSET]
         if kind == Order.START:
             call_c(channel[Channel.START], other)
         elif kind == Order.WAIT:
@@ -33,16 +32,22 @@ def communicate(me: Table, channel: Table) -> None:
                 tests += 1
                 if tests > 50:
                     call_c(team[Team.YIELD])
-        elif not memory:  # No branch has yet given this name an array.
-            pass
-        elif kind == Order.PACK:
-            move_bytes(other, planes, count)
-        elif kind == Order.UNPACK:
-            move_bytes(planes, other, count)
-        else:
-            ours, theirs = grid(uint8, planes, (1,)), grid(uint8, other, (1,))
-            for k in vectors(count):
-                ours[k] = ours[k] | theirs[k]
+        elif memory:  # Otherwise no branch has yet given this name an array.
+            for plane in range(order[Order.PLANES]):
+                own = memory + order[Order.OFFSET] + plane * order[Order.PLANE_STRIDE]
+                for _ in range(order[Order.ROWS]):
+                    target, source = own, other
+                    if kind == Order.PACK:
+                        target, source = other, own
+                    if kind == Order.COMBINE:
+                        ours, theirs = grid(uint8, target, (1,)), grid(uint8, source, (1,))
+                        for k in vectors(count):
+                            ours[k] = ours[k] | theirs[k]
+                    elif count == 8 and not (target | source) & 7:  # As in a face across the fastest axis.
+                        at(target)[0] = at(source)[0]
+                    else:
+                        move_bytes(target, source, count)
+                    own, other = own + order[Order.ROW_STRIDE], other + count
         order = past(order, Order.CELLS)
     barrier(team)
     me[Member.AWAITED] = address_of(channel) if channel[Channel.LATE_ORDERS] and not is_late else 0

@@ -127,7 +127,10 @@ class Channel:
 
 
 class Order:
-    """`OTHER` is the address of a message's bytes, or of its request."""
+    """`OTHER` is the address of a message's bytes, or of its request.
 
-    KIND, BUFFER, OFFSET, OTHER, BYTES, CELLS = range(6)
+    The message has no gaps. In the buffer, its box is so many planes of so many rows of so many bytes.
+    """
+
+    KIND, OTHER, BUFFER, OFFSET, BYTES, ROWS, ROW_STRIDE, PLANES, PLANE_STRIDE, CELLS = range(10)
     END, PACK, UNPACK, COMBINE, START, WAIT = range(6)
