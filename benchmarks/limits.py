@@ -2,9 +2,9 @@
 
 The workload runs once, with a stand-in for each stage's machine code. The stand-in counts the elements that
 the stage is given. Now and then it also repeats the stage on small windows of them, which then stay in the
-first cache, and notes the best rate, less the cost of the call. The other cores do arithmetic meanwhile, since
-that may lower the clock. The limit shares the time at those rates evenly among the cores, so it allows nothing
-for memory, dispatch, copies at the edges of tiles, or waiting. The run's results are spoilt, and not used.
+first cache, and notes the best rate, less the cost of the call. The other cores do arithmetic meanwhile,
+since that may lower the clock. The limit shares the time at those rates evenly among the cores, so it allows
+nothing for memory, dispatch, copies at the edges of tiles, or waiting. The run's results are spoilt.
 """
 
 import argparse
@@ -119,11 +119,11 @@ def limit_seconds(name, size=None, threads=None):
 
     cell, namespace = workload(name, size)
     variables = namespace()
-    with mock.patch.object(executable, "Function", standing_in), np.errstate(all="ignore"):
-        with other_cores_busy(threads - 1):
-            # A cell with a text of its own shares its build with no other run.
-            unique = f"{cell}# {time.monotonic_ns()}\n"
-            stencil_nb.run(unique, variables, "numba", threads=1, strict=True, schedule="tune=off")
+    # A cell with a text of its own shares its build with no other run.
+    cell += f"# {time.monotonic_ns()}\n"
+    patched = mock.patch.object(executable, "Function", standing_in)
+    with patched, np.errstate(all="ignore"), other_cores_busy(threads - 1):
+        stencil_nb.run(cell, variables, "numba", threads=1, strict=True, schedule="tune=off")
     if not stand_ins:
         raise RuntimeError(f"{name} was not built afresh")
     return sum(each.seconds for each in stand_ins) / threads

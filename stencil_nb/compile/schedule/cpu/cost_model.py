@@ -38,8 +38,8 @@ _HIDDEN_FILL = 0.5
 """Arithmetic hides this share of the time that a fetch from the last cache takes."""
 _HANDOVERS_IN_A_PHASE = 6
 """To hear from the neighbouring threads, and fetch the first lines that they wrote."""
-_COPY_RATE = 8e9
-"""Bytes a second into and out of boundary and tile buffers, which come from far away in small pieces."""
+_COPY_SHARE = 0.45
+"""Of memory's rate, for boundary and tile buffers, which come from far away in small pieces."""
 _NEAR_SHARE, _LAST_SHARE, _CONTESTED_SHARE = 0.5, 0.7, 0.2
 """How much to plan for: of a core's own caches, of the last, and of that if other processes use it too."""
 _DEEPEST = 32
@@ -201,7 +201,7 @@ class _Search:
             features.arithmetic / self._rates.arithmetic
             + _ROW * rows
             + self._wavefront_steps * (_JOB * jobs + _STREAM * streams)
-            + self._copied / _COPY_RATE
+            + self._copied / (_COPY_SHARE * self._rates.memory)
         )
 
     def _fetched(self, cache: machine.Cache, usable: float, is_last: bool) -> tuple[np.ndarray, np.ndarray]:
