@@ -60,6 +60,8 @@ class Buffer:
     """On a back buffer, which has memory from the start: the buffer that it takes turns with."""
     is_tape: bool = field(default=False, kw_only=True)
     """An input that is the host's own, for logs or random draws. See `capture/state/channels.py`."""
+    chains: tuple[Buffer, Buffer] | None = field(default=None, kw_only=True)
+    """CPU, on a table of planes: the first element that names each plane, and each element's next, or -1."""
 
     @property
     def users_name(self) -> str:
@@ -443,6 +445,8 @@ class If:
     span: Span
     is_short_cut: bool = False
     """`then` only saves work: `otherwise` is right whatever the condition."""
+    is_prologue: bool = field(default=False, kw_only=True)
+    """CPU: only a loop's first iteration takes it, and what it sets lasts for the others."""
 
 
 @dataclass(frozen=True)

@@ -163,3 +163,107 @@ class Sweeps:
             extra = rng.choice([[f"total = {x}.sum()"], [f"{self._point(x)} += 1"], self._part(nested=True)])
             return [*part, f"if n {rng.choice(['% 5 == 3', '< 4', '% 2'])}:", *self._indented(extra)]
         return part
+
+
+class Surveys(Sweeps):
+    """Loops with mirrored ghost layers, wide stencils, and sources and receivers of every kind."""
+
+    def setup(self, rng, is_wide=False):
+        least = 20 if self.rank < 3 else 12
+        shape = [rng.randint(20, 170 if self.rank < 3 else 70), rng.randint(least, 70), rng.randint(12, 14)]
+        shape = shape[: self.rank] if self.order == "C" else shape[: self.rank][::-1]
+        count, low = rng.choice([1, 5, 20, 70, 600]), rng.choice([0, 0, -9])
+        whole = tuple([3] * bool(self.lead) + shape)
+        return (
+            f"weight, steps, rng, count = 1, {rng.randint(1, 17)}, np.random.default_rng(0), {count}\n"
+            f"a, b, c = (rng.integers(0, 2**32, {whole}, np.uint32).copy('{self.order}') for _ in range(3))\n"
+            f"p0, p1, p2 = (rng.integers({low}, n - 3, count) for n in {(shape * 3)[:3]})\n"
+            f"m0, m1, m2 = (rng.integers({low}, n - 3, steps) for n in {(shape * 3)[:3]})\n"
+            "q0, q1, q2 = (p[:, None] + rng.integers(0, 3, 4) for p in (p0, p1, p2))\n"
+            "w, corners = rng.integers(0, 99, count, np.uint32), rng.integers(0, 99, (count, 4), np.uint32)\n"
+            "pulse, trace = np.arange(steps, dtype=np.uint32), np.zeros(steps, np.uint32)\n"
+            "heard, log = np.zeros((steps, count), np.uint32), []\n"
+            "film = np.zeros((steps, *a[..., ::3].shape), np.uint32)"
+        )
+
+    def _cell(self, name, indices):
+        return f"{name}[{', '.join(['1'] * bool(self.lead) + list(indices))}]"
+
+    def _mirror(self, name, axis, depth):
+        rng, skip = self.rng, self.rng.randint(0, 1)
+        sides = [
+            (
+                f":{depth}",
+                rng.choice([f"{2 * depth - 1 + skip}:{depth - 1 + skip}:-1", f"{depth}:{depth + 1}"]),
+            ),
+            (f"-{depth}:", f"{-depth - 1 - skip}:{-2 * depth - 1 - skip}:-1"),
+        ]
+        return [f"{self._face(name, axis, to)} = ~{self._face(name, axis, source)}" for to, source in sides]
+
+    def _part(self, nested):
+        rng, axes = self.rng, range(self.rank)
+        x, y = rng.sample("abc", 2)
+        depth, axis = rng.randint(2, 4), rng.choice(axes)
+        radius = rng.choice([1, 1, 2, depth, 8 if self.rank < 3 else 5])
+        margins, around = [(radius, radius)] * self.rank, [(depth, depth)] * self.rank
+
+        def stencil(name, margins):
+            return " + ".join(f"{k} * {self._shifted(name, margins)}" for k in (3, 5, 7))
+
+        def each(name, form, shift=0):
+            return self._cell(
+                name, (form.format(k) + f" + {rng.randint(0, shift)}" * bool(shift) for k in axes)
+            )
+
+        update = rng.choice(
+            [
+                [f"{self._box(x, margins)} += {stencil(x, margins)}"],
+                [f"{self._box(y, margins)} += {stencil(x, margins)}", f"{x}, {y} = {y}, {x}"],
+                [f"{x} += 3 * {self._rolled(x)} + 5 * {self._rolled(y)}"],
+            ]
+        )
+        ghosts = [
+            line for k in rng.sample(axes, rng.randint(1, self.rank)) for line in self._mirror(x, k, depth)
+        ]
+        widths, mode = (
+            [(0, 0)] * bool(self.lead) + around,
+            rng.choice(["reflect", "symmetric", "edge", "wrap"]),
+        )
+        patch = self._cell(x, (f"abs(m{k}[n]) % 9:abs(m{k}[n]) % 9 + 3" for k in axes))
+        points, moving = each(x, "p{}"), each(x, "m{}[n]")
+        key = ", ".join(["1"] * bool(self.lead) + [f"{{0}}{k}" for k in axes])
+        choices = [
+            ghosts,
+            ghosts,
+            [
+                f"padded = np.pad({x}, {widths}, '{mode}')",
+                f"{rng.choice([x, y])} += {stencil('padded', around)}",
+            ],
+            [f"held = {x} // 3 + {y} // 5", *self._mirror("held", axis, depth), f"{y} += held"],
+            [f"for k in range({depth}):", f"    {self._face(x, axis, 'k')} = {self._face(x, axis, '7 - k')}"],
+            [f"{moving} ^= pulse[n]"],
+            [f"{moving} = ~{moving} ^ {each(x, 'm{}[n]', 1)}"],
+            [f"{self._cell(x, ['2 + n // 2' if k == axis else '5' for k in axes])} = weight"],
+            [f"{self._face(x, axis, f'm{axis}[n]')} += pulse[n]"],
+            [f"{patch} += pulse[n]"],
+            [f"trace[n] = {moving} ^ ~{each(x, 'm{}[n]', 2)}"],
+            [f"log.append({moving})"],
+            [f"film[n] = {x}[..., ::3]"],
+            [f"log.append({self._cell(x, (rng.choice(['::4', '1::2', '3']) for _ in axes))}.copy())"],
+            [f"heard[n] = {points}"],
+            [f"heard[n] = w * {points} + 3 * {each(x, 'p{}', 2)} + {each(y, 'p{}', 1)}"],
+            [f"heard[n] = {points} + {each(x, 'p{}[::-1]')}"],
+            [f"heard[n] = (corners * {each(x, 'q{}')}).sum(axis=1)"],
+            ["for r in range(count):", f"    heard[n, r] = {each(x, 'p{}[r]')} ^ ~{each(x, 'p{}[r]', 1)}"],
+            [f"{each(x, 'p{}', 1)} += w * pulse[n]"],
+            [f"{each(x, 'q{}')} = corners + pulse[n]"],
+            [f"{self._face(x, axis, f'p{axis}[:3]')} += pulse[n]"],
+            [f"np.add.at({x}, ({key.format('p')},), w * pulse[n])"],
+            [f"np.add.at({x}, ({key.format('q')},), corners * pulse[n])"],
+            ["for r in range(count):", f"    {each(x, 'p{}[r]')} {rng.choice('^|')}= w[r] ^ pulse[n]"],
+            [f"held = {x} // 3 + {y} // 5", f"heard[n] = {each('held', 'p{}', 1)}", f"{y} += held"],
+        ]
+        part = rng.choice(choices)
+        if not nested and rng.random() < 0.15:
+            part = [f"if n {rng.choice(['% 5 == 3', '< 4', '% 2'])}:", *self._indented(part)]
+        return [*part, *update] if rng.random() < 0.4 else [*update, *part]

@@ -123,7 +123,8 @@ def indirect(
     axes = []
     for k, length in enumerate(base.shape):
         if k in keys:
-            _require_in_range(b, keys[k], length)
+            if not _picks_from_a_table(b, array, keys[k], length):
+                _require_in_range(b, keys[k], length)
             axes.append(Index.of(Lookup(ufuncs.stretched(b, keys[k], box).substitute(within), length)))
         elif is_advanced(parts[k]):
             axes.append(within[0])
@@ -141,6 +142,17 @@ def indirect(
         base.access.substitute(tuple(axes)), (*lengths[:lead], *box, *lengths[lead:]), array.writeable
     )
     return result, [*(lead + k for k in first), *(numbers[k] for k in rest)]
+
+
+def _picks_from_a_table(b: Builder, array: Array, key: Array, length: int) -> bool:
+    """Whether the guards show the key to be in range, as for a lattice's `opposite[inflow]`."""
+    is_short = len(key.shape) == 1 and max(*key.shape, array.buffer.size) <= containers.MAX_UNROLL
+    numbers = (
+        tables.numbers(b, key)
+        if is_short and array.dtype.kind == "i" and not b.stores[array.buffer]
+        else None
+    )
+    return bool(numbers) and all(-length <= number < length for number in numbers or ())
 
 
 def _require_in_range(b: Builder, indices: Array, length: int) -> None:

@@ -20,7 +20,20 @@ from stencil_nb.compile.capture.state.values import (
     scalar_type,
 )
 from stencil_nb.compile.errors import Decline, WouldRaise
-from stencil_nb.compile.ir.nodes import BOOL, INT, Axis, Const, Index, Op, Shape, Wrap, cast, identity
+from stencil_nb.compile.ir.nodes import (
+    BOOL,
+    INT,
+    Axis,
+    Const,
+    Index,
+    Let,
+    Op,
+    Shape,
+    Var,
+    Wrap,
+    cast,
+    identity,
+)
 
 OUT_OF_RANGE = "an index may be out of range"
 
@@ -109,6 +122,9 @@ def position_in(b: Builder, position: Value, length: int) -> Index:
         b.env.labels.setdefault(wrapped.entry, b.env.labels.get(position.entry, "at"))
         return scalars.linear(b, wrapped)
     assert isinstance(position, CompiledScalar)
+    known = b.positions.get((position.variable, length))
+    if known and any(statement is known for statement in reversed(b.path.block)):
+        return Index.of(known.variable)
     scalars.require_between(b, position, -length, length - 1, OUT_OF_RANGE)
     if scalars.exact_bounds(b, position)[0] >= 0:
         return scalars.linear(b, position)
@@ -118,9 +134,10 @@ def position_in(b: Builder, position: Value, length: int) -> Index:
         return index + length if high < 0 and low >= -length else Index.of(Wrap(index, max(length, 1)))
     raw = cast(position.variable, INT)
     from_the_end = Op("add", (raw, b.scalar(b.guards.constant(length, literal=False), INT)), INT)
-    return Index.of(
-        b.let(Op("where", (Op("less", (raw, Const(0, INT)), BOOL), from_the_end, raw), INT), "at")
-    )
+    value = Op("where", (Op("less", (raw, Const(0, INT)), BOOL), from_the_end, raw), INT)
+    b.positions[position.variable, length] = counted = Let(Var("at", INT), value, (b.span,))
+    b.emit(counted)
+    return Index.of(counted.variable)
 
 
 def _selected(start: Any, stop: Any, step: Any, length: int) -> range:

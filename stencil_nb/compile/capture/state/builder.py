@@ -123,6 +123,8 @@ class Builder:
         """The counters whose bounds have been assumed, each with its values."""
         self.foldable: dict[ir.Var, HostValue] = {}
         """Integer parameters that an index may assume."""
+        self.positions: dict[tuple[ir.Var, int], ir.Let] = {}
+        """For an index and an axis's length: the index from the start. `u[i] += 1` then has one place."""
         self.view_copies: dict[ir.Buffer, tuple[ir.Buffer, Hashable]] = {}
         """Copies that stand in for views, each with its source as it then was."""
         self.components: dict[ir.Buffer, tuple[str, ir.Access]] = {}

@@ -40,7 +40,11 @@ def is_table(array: object) -> bool:
 def element(b: Builder, access: ir.Access) -> HostValue | None:
     """The element as a host value, if it is at a fixed place in a table."""
     buffer = access.buffer
-    if buffer.dtype.kind not in "iub" or b.has_no_host or any(index.terms for index in access.indices):
+    if buffer.dtype.kind not in "iub" or b.has_no_host:
+        return None
+    if buffer.size <= MAX_TABLE:
+        access = ir.Access(buffer, tuple(_looked_up(b, index) for index in access.indices))
+    if any(index.terms for index in access.indices):
         return None
     if buffer in b.env.inputs:
         known = None if b.stores[buffer] else _of_an_input(b, access)
@@ -51,6 +55,15 @@ def element(b: Builder, access: ir.Access) -> HostValue | None:
     if known:
         b.tables.add(buffer)
     return known
+
+
+def _looked_up(b: Builder, index: ir.Index) -> ir.Index:
+    """An index that another table gives, as in `opposite[inflow]`, is assumed."""
+    match index.terms:
+        case ((ir.Lookup(source, length), 1),) if (known := element(b, source)) and not known.varying:
+            if -length <= (number := b.guards.assume(int, known)) < length:
+                return ir.Index(index.offset + number % length)
+    return index
 
 
 def numbers(b: Builder, array: Array) -> list[int] | None:

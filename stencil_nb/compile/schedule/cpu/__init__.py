@@ -7,7 +7,7 @@ The first half decides what the generated code looks like:
 
     pipeline.py             passes that prepare the IR: double buffering and unrolling by two
     stages.py               a *stage* is an array statement, with affine maps onto two schedule dimensions
-    sparse_points.py        the maps of a statement that goes through index arrays
+    points/                 the maps of sources and receivers, which index arrays or variables place
     skewing.py              how far each stage has to trail the others
     fusion.py               stages -> kernels
     temporal_blocking.py    a loop's kernels -> a *fusion group*, whose iterations can share a sweep

@@ -5,7 +5,7 @@ next kernel. A temporary that only one kernel touches is marked for storage fold
 
     flux = u[1:] - u[:-1]                   kernel 1, with `flux` folded
     u[1:-1] += flux[1:] - flux[:-1]         kernel 1, with a skew
-    v[:] = u[::-1]                          kernel 2: the distance to the store of `u` is not constant
+    v[:] = u[::-1]                          kernel 2: the distance to the store of `u` is not short
 
 Needs: no statement reads what it overwrites, which `separate_self_overlap` sees to.
 
@@ -22,8 +22,8 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import may_overlap
 from stencil_nb.compile.schedule import obstacles
+from stencil_nb.compile.schedule.cpu.points.placement import Placement
 from stencil_nb.compile.schedule.cpu.skewing import Conflict, Dimension
-from stencil_nb.compile.schedule.cpu.sparse_points import at_points, steady_buffers
 from stencil_nb.compile.schedule.cpu.stages import STREAMING, TILED, AffineMap, CpuStage, grid_axes, stage_of
 from stencil_nb.compile.schedule.obstacles import Obstacle
 from stencil_nb.compile.schedule_settings import ScheduleSettings
@@ -80,9 +80,9 @@ class Hazards:
         return self._memories.get(access.buffer, access.buffer)
 
     def add(self, stage: CpuStage) -> None:
-        if stage.target:
+        if stage.target and not stage.only_records:
             self._stores.setdefault(self._memory(stage.target), []).append((self._count, stage.target))
-        for access in stage.accesses:
+        for access in stage.accesses[stage.only_records :]:
             self._accesses.setdefault(self._memory(access), []).append((self._count, access))
         self._count += 1
 
@@ -96,7 +96,7 @@ class Hazards:
 
 class CpuFuser:
     def __init__(self, program: ir.Program, settings: ScheduleSettings) -> None:
-        self._settings, self._steady = settings, steady_buffers(program)
+        self._settings, self._placement = settings, Placement(program)
         self._mentions = walk.mentions(program.body)
         self._temporaries = walk.allocated(program.body) if settings.fold else set()
         self._temporaries -= set(() if program.has_final_iteration else program.outputs)
@@ -108,14 +108,13 @@ class CpuFuser:
         """
         kernel, hazards, swaps = CpuKernel(), Hazards({}), []
         made = {statement.buffer for statement in block if isinstance(statement, ir.Allocate)}
-        for statement in block:
+        plain = (stage_of(s, ndim) if isinstance(s, ir.Assign | ir.Reduce) else None for s in block)
+        stages = self._placement.stages(block, ndim) if points_too else plain
+        for statement, stage in zip(block, stages, strict=True):
             give_way()
             if isinstance(statement, ir.Swap) and kernel.stages:  # A branch, a loop or the end comes next.
                 swaps.append(statement)
                 continue
-            stage = stage_of(statement, ndim) if isinstance(statement, ir.Assign | ir.Reduce) else None
-            if stage and points_too:
-                stage = at_points(stage, ndim, self._steady, kernel.stages[-1] if kernel.stages else None)
             try:
                 if stage:
                     self._join(stage, kernel, hazards)

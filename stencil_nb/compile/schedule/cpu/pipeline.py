@@ -17,7 +17,7 @@ from stencil_nb.compile.passes.lowering.spill_live_outs import spill_live_outs
 from stencil_nb.compile.passes.lowering.split_components import split_components
 from stencil_nb.compile.passes.lowering.unroll_by_two import unroll_by_two
 from stencil_nb.compile.passes.pipeline import Pass
-from stencil_nb.compile.schedule.cpu.sparse_points import check_indices_once
+from stencil_nb.compile.schedule.cpu.points.prologue import prepare_points
 from stencil_nb.compile.schedule.cpu.temporal_blocking import Schedule
 from stencil_nb.compile.schedule.cpu.transforms import split_transforms
 from stencil_nb.compile.schedule_settings import ScheduleSettings
@@ -33,7 +33,7 @@ def pipeline(settings: ScheduleSettings) -> list[Pass]:
         Pass(split_transforms),
         Pass(reuse_call_buffers),
         Pass(double_buffer_small_arrays, (settings,), makes=(ir.Swap,)),
-        Pass(check_indices_once),
+        Pass(prepare_points),
         Pass(spill_live_outs),
         Pass(pad_periodic_rows),
         Pass(unroll_large_loops, (settings,), makes=(ir.UnrolledLoop,)),

@@ -10,14 +10,16 @@ plane of `v`, so B has a skew of 1. The skews grow with each iteration in a swee
 
 The *reverse skew* is what the skew would be if the wavefront moved the other way. Split tiling needs both.
 
-Needs: any two accesses to one element, of which one writes, lie a short and constant distance apart. Where
-the distance is short only modulo the axis's length, as with `np.roll`, the dimension becomes periodic.
+Needs: any two accesses to one element, of which one writes, lie a short distance apart. The distance may
+vary, as it does across a mirrored ghost layer, and each of its values then counts as a dependence. Where it
+is short only modulo the axis's length, as with `np.roll`, the dimension becomes periodic.
 
 Right because the later stage of each dependence trails the earlier by at least the dependence's distance.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -26,14 +28,21 @@ from functools import cached_property
 from typing import NamedTuple
 
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.overlap import reach
 from stencil_nb.compile.schedule.cpu.stages import AffineMap, CpuStage, grid_axes
 from stencil_nb.compile.schedule.obstacles import MAX_DISTANCE, Obstacle
 
 _TOO_FAR = "is read and written at planes that are not a short, fixed distance apart"
-_WIDEST_FOLDING = 4 * MAX_DISTANCE
+_NARROW, _WIDE = 2 * MAX_DISTANCE, 48
+"""How far the distances of one stage may spread: on any axis, and on one at least three times as long."""
+_MOST_LAYERS = 8
 
 _Distances = dict[tuple[int, int], list[int]]
 """For two stages: how far the second has to trail the first, and how far if the wavefront is reversed."""
+_Gap = tuple[Sequence[int], tuple[int, ...], int]
+"""Where two stages touch one element: the values of the first's position minus the second's, its periods,
+and the axis's length.
+"""
 
 
 class Conflict(NamedTuple):
@@ -63,6 +72,8 @@ class Use(NamedTuple):
     stage: int
     access: ir.Access
     shift: int
+    drift: int = 0
+    """What the shift gains from index to index. Such an access has two uses: at its last index, then at 0."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +85,8 @@ class Dimension:
     maps: tuple[AffineMap, ...] = ()
     period: int | None = None
     links: tuple[_Link, ...] = ()
+    shapes: tuple[ir.Shape, ...] = ()
+    """The box of each stage."""
 
     @property
     def first(self) -> int:
@@ -86,33 +99,37 @@ class Dimension:
     def extended(self, stage: CpuStage, conflicts: Iterable[Conflict]) -> Dimension:
         """With one more stage, whose origin is moved to the middle of its dependences. Raises Obstacle."""
         affine, number, period = stage.maps[self.direction], len(self.maps), self.period
-        maps = (*self.maps, affine)
+        maps, shapes = (*self.maps, affine), (*self.shapes, stage.statement.shape)
         found: dict[tuple[int, int, bool, bool], None] = {}
         others: set[int] = set()  # The distances from earlier stages.
         own: set[int] = set()  # Those from the same stage in another iteration.
         centre = 0
         for earlier, first, second, in_an_iteration, between_iterations in conflicts:
-            gap = _gap(maps[earlier], first, affine, second)
+            gap = _gap(maps[earlier], first, affine, second) or _varying_gap(
+                (maps[earlier], first, shapes[earlier]), (affine, second, shapes[number])
+            )
             if gap is None or (gap[1] and len({period, *gap[1]} - {None}) > 1):
                 raise Obstacle(f"{second.buffer.label} {_TOO_FAR}")
-            distance, periods, length = gap
-            found[earlier, distance, in_an_iteration, between_iterations] = None
+            values, periods, length = gap
+            for distance in values:
+                found[earlier, distance, in_an_iteration, between_iterations] = None
             distances = own if earlier == number else others
-            if distance in distances and (period or not periods):
+            if distances.issuperset(values) and (period or not periods):
                 continue
-            distances.add(distance)
+            distances.update(values)
             period = next(iter(periods), period)
-            for candidate in (period, period or length or None):
+            for is_wide, candidate in itertools.product((False, True), (period, period or length or None)):
                 nearest = [_nearest(d, candidate) for d in others]
                 low, high = min(nearest, default=0), max(nearest, default=0)
-                if max([high - low, *(2 * abs(_nearest(d, candidate)) for d in own)]) <= 2 * MAX_DISTANCE:
+                most = min(_WIDE, max(length, *(each.count for each in maps)) // 3) if is_wide else _NARROW
+                if max([high - low, *(2 * abs(_nearest(d, candidate)) for d in own)]) <= most:
                     period, centre = candidate, (low + high) // 2
                     break
             else:
                 raise Obstacle(f"{second.buffer.label} {_TOO_FAR}")
         links = [_Link(e, number, d - centre * (e != number), *when) for e, d, *when in found]
         moved = replace(affine, origin=affine.origin + centre) if centre else affine
-        return Dimension(self.direction, (*self.maps, moved), period, (*self.links, *links))
+        return Dimension(self.direction, (*self.maps, moved), period, (*self.links, *links), shapes)
 
     @cached_property
     def _skews(self) -> _Skews:
@@ -145,15 +162,25 @@ class Dimension:
             return None
         found: list[Use] = []
         for number, stage in enumerate(stages):
+            affine = self.maps[number]
             for access in stage.by_buffer.get(buffer, ()):
-                shift, period = self.maps[number].shift(access.indices[axis]) or (None, None)
+                if affine.moving.offset:  # The code for a ring leaves that out.
+                    return None
+                index, drift = access.indices[axis], 0
+                if affine.axis is not None and access is not stage.target and _is_along(index, affine.axis):
+                    drift = index.slope(affine.axis) - affine.slope
+                    index = affine.moving + index.offset
+                shift, period = affine.shift(index) or (None, None)
                 if shift is None or period not in (None, None if self.direction else self.period):
                     return None
                 if found and not self.direction:
                     shift = found[0].shift + _nearest(shift - found[0].shift, self.period)
-                found.append(Use(number, access, shift))
+                if drift:
+                    found.append(Use(number, access, shift + drift * (affine.count - 1), drift))
+                found.append(Use(number, access, shift, drift))
         spread = max(use.shift for use in found) - min(use.shift for use in found)
-        return found if spread <= _WIDEST_FOLDING and 2 * spread < (self.period or math.inf) else None
+        most = max(2 * _NARROW, min(_WIDE, buffer.shape[axis] // 3))
+        return found if spread <= most and 2 * spread < (self.period or math.inf) else None
 
 
 class _Skews:
@@ -218,20 +245,37 @@ def _hold_back(skews: list[int], ahead: list[int], known: _Distances, side: int)
             skews[later] = least
 
 
-def _gap(
-    one: AffineMap, first: ir.Access, other: AffineMap, second: ir.Access
-) -> tuple[int, tuple[int, ...], int] | None:
-    """Where both touch one element: `one`'s position minus `other`'s, its periods, and the axis's length."""
-    # Two stages that one index array places touch the same element at the same point of that array.
-    if one.axis is None and one.moving == other.moving:
-        (point,) = ir.identity(1)
-        is_pointwise = (point, point) in zip(first.indices, second.indices, strict=True)
-        if is_pointwise or not one.lookup:
-            return one.origin - other.origin, (), 0
+def _is_along(index: ir.Index, axis: int) -> bool:
+    """Whether nothing but that axis moves it."""
+    return all(atom == ir.Axis(axis) for atom, _ in index.terms)
+
+
+def _gap(one: AffineMap, first: ir.Access, other: AffineMap, second: ir.Access) -> _Gap | None:
+    """The gap, where it is constant."""
+    if not (one.moving.terms or other.moving.terms):
+        return (one.origin - other.origin,), (), 0
     for before, after, length in zip(first.indices, second.indices, second.buffer.shape, strict=True):
         if (a := one.shift(before)) and (b := other.shift(after)):
-            return b[0] - a[0], tuple(filter(None, (a[1], b[1]))), length
+            return (b[0] - a[0],), tuple(filter(None, (a[1], b[1]))), length
+    # Stages that are placed alike are at one position wherever an element has the same indices in both.
+    shared = (index for index, same in zip(first.indices, second.indices, strict=True) if index == same)
+    named = {index.terms[0][0] for index in shared if len(index.terms) == 1}
+    deciding = (atom for atom in one.moving.atoms() if isinstance(atom, ir.Axis | ir.Var))
+    if one.moving == other.moving and all(isinstance(atom, ir.Axis) and atom in named for atom in deciding):
+        return (one.origin - other.origin,), (), 0
     return None
+
+
+def _varying_gap(*sides: tuple[AffineMap, ir.Access, ir.Shape]) -> _Gap | None:
+    """From the axis along which both indices stay closest to their stages' positions."""
+    (one, first, _), (other, _, _) = sides
+    is_thin = one.count * other.count <= _MOST_LAYERS  # As where a row is repeated over a ghost layer.
+    gaps: list[_Gap] = [(range(one.origin - other.end + 1, one.end - other.origin), (), 0)] * is_thin
+    for axis, length in enumerate(first.buffer.shape):
+        a, b = (reach(at.indices[axis] - m.moving + -m.origin, shape) for m, at, shape in sides)
+        if a and b and (a[-1] - a[0]) + (b[-1] - b[0]) <= min(_WIDE, length - 1):
+            gaps.append((range(b[0] - a[-1], b[-1] - a[0] + 1), (), length))
+    return min(gaps, key=lambda gap: len(gap[0]), default=None)
 
 
 def _nearest(distance: int, period: int | None) -> int:

@@ -99,6 +99,8 @@ class Cut:
         lengths = [buffer.shape[grid_axes(buffer)[direction]] for buffer in group.folded]
         self.circle = dimension.period or max([dimension.extent, *lengths])
         self.uses = {buffer: dimension.uses(group.stages, buffer) or [] for buffer in group.folded}
+        uses = itertools.chain(*self.uses.values()) if direction == STREAMING else ()
+        self._plane_by_plane = {use.stage for use in uses if use.drift}
         self.pieces = [[Piece()]]
         """For each thread: its trapezoid, and the inverted one after it. The last has any halo region."""
         interior = []
@@ -117,7 +119,14 @@ class Cut:
             self.pieces[parts - 1 :] = [list(itertools.chain(*self.pieces[parts - 1 :]))]
 
     def runs(self, piece: Piece, iteration: int, stage: int) -> list[Run]:
-        """A stage's part of a piece: one run for each time that it comes round the circle."""
+        """A stage's part of a piece. One that mirrors or repeats a ring's planes has a run for each plane."""
+        runs = self._runs(piece, iteration, stage)
+        if stage in self._plane_by_plane:
+            return [run._replace(low=p, high=p + 1) for run in runs for p in range(run.low, run.high)]
+        return runs
+
+    def _runs(self, piece: Piece, iteration: int, stage: int) -> list[Run]:
+        """One for each time that the stage comes round the circle."""
         affine, (skew, reverse_skew) = self.dimension.maps[stage], self.skews[iteration][stage]
         if not piece.boundaries:
             return [Run(0, affine.count, affine.origin + skew, affine.slope)]

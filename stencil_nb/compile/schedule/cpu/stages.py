@@ -29,30 +29,41 @@ class AffineMap:
     """Along one dimension, index `p` of the statement's `axis` has the position `origin + slope * p`."""
 
     axis: int | None = None
-    """Without this or a lookup, the statement has a single position."""
+    """Without this or a `place`, the statement has a single position."""
     slope: int = 1
     origin: int = 0
     count: int = 1
-    lookup: ir.Lookup | None = None
-    """In place of an axis: each element says in an array of indices what its `p` is."""
+    place: ir.Index | None = None
+    """For want of an axis: each element's `p`, which variables or arrays of indices decide at run time."""
     moving: ir.Index = field(init=False, repr=False, compare=False)
     """A position minus the origin."""
     end: int = field(init=False, repr=False, compare=False)
     """One past the last position."""
 
     def __post_init__(self) -> None:
-        atom = self.lookup or (None if self.axis is None else ir.Axis(self.axis))
-        object.__setattr__(self, "moving", ir.Index.of(atom) * self.slope if atom else ir.Index())
+        along = ir.Index() if self.axis is None else ir.Index.of(ir.Axis(self.axis)) * self.slope
+        object.__setattr__(self, "moving", self.place or along)
         object.__setattr__(self, "end", self.origin + self.slope * (self.count - 1) + 1)
+
+    @property
+    def last_axis(self) -> int:
+        """The innermost axis of the box that moves it, or -1."""
+        return max((atom.number for atom in self.moving.atoms() if isinstance(atom, ir.Axis)), default=-1)
+
+    @property
+    def chains(self) -> tuple[ir.Buffer, ir.Buffer] | None:
+        """Those that list the elements at each position."""
+        atom = self.moving.terms[0][0] if self.moving.terms else None
+        return atom.source.buffer.chains if isinstance(atom, ir.Lookup) else None
 
     def shift(self, index: ir.Index) -> tuple[int, int | None] | None:
         """An index minus the position, if that is constant, and the period of any wrap in the index."""
-        expected = self.moving.terms
+        expected, origin = self.moving.terms, self.origin + self.moving.offset
         if index.terms == expected:
-            return index.offset - self.origin, None
+            return index.offset - origin, None
         match index.terms:
             case ((ir.Wrap(inner, period), 1),) if inner.terms == expected:
-                return index.offset + inner.offset - self.origin, period
+                return index.offset + inner.offset - origin, period
         return None
 
     def first_from(self, position: int) -> int:
@@ -76,6 +87,8 @@ class CpuStage:
         """What it stores that a stage may depend on."""
         self.accesses = accesses
         """The target first."""
+        self.only_records = False
+        """Nothing reads the elements that it stores, and nothing stores them again."""
         self.by_buffer: dict[ir.Buffer, list[ir.Access]] = {}
         for access in accesses:
             self.by_buffer.setdefault(access.buffer, []).append(access)
@@ -86,8 +99,8 @@ class CpuStage:
 
     @property
     def is_at_points(self) -> bool:
-        """Whether an index array places its elements. See `sparse_points.py`."""
-        return any(affine.lookup for affine in self.maps)
+        """Whether its elements are placed at run time. See `points/placement.py`."""
+        return any(affine.place for affine in self.maps)
 
     @property
     def scalar_result(self) -> ir.Var | None:
@@ -129,7 +142,7 @@ def stage_of(statement: ir.Assign | ir.Reduce, ndim: int) -> CpuStage:
     guide = _grid_indices(target) if target else []
     if isinstance(statement, ir.Assign) and max(len(guide), len(shape)) < ndim:
         guide = next((found for found in map(_grid_indices, accesses) if len(found) >= ndim), guide)
-    streaming, tiled = (_affine_map(guide[k], shape) if k < len(guide) else None for k in DIRECTIONS)
+    streaming, tiled = (affine_map(guide[k], shape) if k < len(guide) else None for k in DIRECTIONS)
     streaming = streaming or (AffineMap(0, count=shape[0]) if shape else AffineMap())
     if not tiled or isinstance(statement, ir.Reduce) or (tiled.axis == streaming.axis is not None):
         tiled = AffineMap()
@@ -146,7 +159,7 @@ def _grid_indices(access: ir.Access) -> list[ir.Index]:
     return [access.indices[axis] for axis in grid_axes(access.buffer, spatial)]
 
 
-def _affine_map(index: ir.Index, shape: ir.Shape) -> AffineMap | None:
+def affine_map(index: ir.Index, shape: ir.Shape) -> AffineMap | None:
     match index.terms:
         case ():
             return AffineMap(origin=index.offset)

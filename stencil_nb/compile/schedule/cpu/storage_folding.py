@@ -15,7 +15,7 @@ Values that outlive a ring are copied to one of three other stores:
 A *coordinate* is a position plus a use's shift: the temporary's index, except that it goes on rising where
 the index wraps round.
 
-Needs: a temporary that `fusion.py` has marked as folded, so all its uses are at constant shifts.
+Needs: a temporary that `fusion.py` has marked as folded, so all its uses are at short shifts.
 
 Right because a ring has room for every plane between the first stage that touches it and the last.
 """
@@ -108,9 +108,10 @@ class _Side:
         self, cut: Cut, piece: Piece, axis: int, uses: list[Use], skews: list[tuple[int, int]], touched: range
     ) -> None:
         self.cut, self.piece, self.axis, self.uses, self.touched = cut, piece, axis, uses, touched
-        self.wait_of = {(use.stage, use.access): skews[use.stage][0] - use.shift for use in uses}
-        """For each use: how far past a coordinate the wavefront is."""
-        self.waits = range(min(self.wait_of.values()), max(self.wait_of.values()) + 1)
+        waits = [skews[use.stage][0] - use.shift for use in uses]
+        self.wait_of = {use[:2]: (wait, use.drift) for use, wait in zip(uses, waits, strict=True)}
+        """For each stage and access: how far past a coordinate the wavefront is at index 0, and the drift."""
+        self.waits = range(min(waits), max(waits) + 1)
         """From the first use of a coordinate to the last."""
         reverse = [skews[use.stage][1] + use.shift for use in uses]
         left, right = range(-self.waits[-1], -self.waits[0]), range(min(reverse), max(reverse))
@@ -154,8 +155,12 @@ class Folding:
             self._tile_buffer = scratch.own(buffer, dict(zip(self.axes, sizes, strict=True)))
 
     def origin(self, direction: int, stage: int, access: ir.Access, run: Run) -> int:
-        """The coordinate that an access touches at index zero of a run."""
-        return run.ready_at - self._sides[direction].wait_of[stage, access]
+        """The coordinate that an access touches at index zero of a run.
+
+        A ring's planes are taken to rise with the index. Where they do not, each run is a single plane.
+        """
+        wait, drift = self._sides[direction].wait_of[stage, access]
+        return run.ready_at - wait + (drift * run.low if direction == STREAMING else 0)
 
     def fetches(self) -> Iterator[Copy]:
         """Before the first stage. A boundary buffer is never older than the tile buffer, so comes last."""
@@ -246,7 +251,7 @@ def sides_of(
     for cut, piece, axis, runs_of in zip(cuts, pieces, grid_axes(buffer), runs, strict=False):
         uses, skews = cut.uses[buffer], cut.skews[iteration]
         ends: list[int] = []
-        for stage, _, shift in uses:
+        for stage, _, shift, _ in uses:
             for low, high, ready_at, slope in runs_of[stage]:
                 origin = ready_at - skews[stage][0] + shift
                 ends += origin + slope * low, origin + slope * (high - 1)

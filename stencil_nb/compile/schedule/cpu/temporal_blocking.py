@@ -93,6 +93,8 @@ class Schedule:
         self._counter = program.loop.counter if program.loop else None
         self._unlikely: set[CpuKernel] = set()
         """The longer versions of a shortened statement. Threads for them would hold up the shortest."""
+        self._apart: set[CpuKernel] = set()
+        """Those that join no sweep: a prologue's, and those for points that have turned out far apart."""
         self._alias_classes = walk.alias_classes(program.body)
         targets = filter(None, map(walk.target_of, walk.statements(program.body)))
         self._written = {self.memory_of(target.buffer) for target in targets}
@@ -149,8 +151,12 @@ class Schedule:
         for step in self._fuser.fuse(block, ndim, points_too):
             if isinstance(step, ir.If):
                 then, otherwise = (self._fuse(branch, ndim, points_too) for branch in walk.blocks(step))
+                if step.is_prologue:
+                    self._apart.update(s for s in then if isinstance(s, CpuKernel))
+                    self._unlikely |= self._apart
                 if step.is_short_cut:
                     self._unlikely.update(s for s in _flattened(otherwise) if isinstance(s, CpuKernel))
+                    self._apart.update(s for s in otherwise if isinstance(s, CpuKernel) and _has_points([s]))
                 steps.append(Compound(step, then, otherwise))
             else:
                 steps.append(Compound(step) if isinstance(step, ir.AnyLoop) else step)
@@ -167,6 +173,8 @@ class Schedule:
         joined = CpuKernel()
         members: list[CpuKernel] = []
         for step in _flattened(steps):
+            if isinstance(step, CpuKernel) and step in self._apart:
+                continue
             try:
                 if isinstance(step, CpuKernel):
                     joined = self._join(joined, members, step)

@@ -159,10 +159,12 @@ class _DriverPrinter:
         match step:
             case CpuKernel():
                 self._kernel(step)
-            case Compound(ir.If(condition, span=span), then, otherwise):
+            case Compound(ir.If(condition, span=span, is_prologue=is_once), then, otherwise):
                 code.quote([span])
+                repeats, self._repeats = self._repeats, 0 if is_once else self._repeats
                 with code.under(f"if {code.value(condition)}"):
                     self._block(then)
+                self._repeats = repeats
                 if otherwise:
                     with code.under("else"):
                         self._block(otherwise)

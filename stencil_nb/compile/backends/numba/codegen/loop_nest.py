@@ -11,9 +11,8 @@ from stencil_nb.compile.backends.numba.codegen.reductions import Accumulator
 from stencil_nb.compile.backends.printer import as_tuple
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.printing import signed_sum
 from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
-from stencil_nb.compile.schedule.cpu.stages import SUM_BLOCK, CpuStage
+from stencil_nb.compile.schedule.cpu.stages import STREAMING, SUM_BLOCK, CpuStage
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 _BOUNDS = ("start", "stop"), ("left", "right")
@@ -49,8 +48,10 @@ class Nest:
 
     def _assign(self, statement: ir.Assign) -> None:
         last = len(self._axes) - 1
+        if chains := self._stage.maps[STREAMING].chains:
+            return self._along_chains(statement, *chains)
         bounds = self._range(last) if self._axes else ("", "")
-        with self._loops(range(last)), self._innermost(*bounds), self._where_ready():
+        with self._where_ready(-1), self._loops(range(last)), self._innermost(*bounds):
             self._fetch_ahead()
             self._code.store(statement, self._elements.element, self._settings.has_other_writers)
 
@@ -60,11 +61,31 @@ class Nest:
                 name, indices = self._code.name(access.buffer), self._elements.indices(access)
                 self._code.add(f"fetch_ahead({name}, {as_tuple(indices)})")
 
-    def _where_ready(self) -> contextlib.AbstractContextManager[None]:
+    def _along_chains(self, statement: ir.Assign, heads: ir.Buffer, links: ir.Buffer) -> None:
+        """Go through the points of each plane. A point's number counts through the leading axes."""
+        code, leading = self._code, self._stage.maps[STREAMING].last_axis + 1
+        plane, point = code.names.fresh("plane"), code.names.fresh("point")
+        with self._where_ready(-1), code.under(f"for {plane} in range(start, stop)"):
+            code.add(f"{point} = {code.name(heads)}[{plane}]")
+            with code.under(f"while {point} >= 0"), contextlib.ExitStack() as stack:
+                rest = point
+                for axis in range(leading - 1, 0, -1):
+                    length = self._range(axis)[1]
+                    code.add(f"{self._axes[axis]} = remainder({rest}, {length})")
+                    rest = f"{rest} // {length}"
+                code.add(f"{self._axes[0]} = {rest}")
+                code.add(f"{point} = {code.name(links)}[{point}]")
+                for axis in range(len(self._axes)):
+                    inner = self._where_ready(axis) if axis < leading else self._for(axis, *self._range(axis))
+                    stack.enter_context(inner)
+                code.store(statement, self._elements.element, self._settings.has_other_writers)
+
+    def _where_ready(self, axis: int) -> contextlib.AbstractContextManager[None]:
+        """Test the places that are known once the loop along this axis has been entered."""
         tests = [
-            f"{low} <= {signed_sum(self._elements.terms(affine.moving), 0)} < {high}"
+            f"{low} <= {self._elements.element(ir.Position(affine.place))} < {high}"
             for affine, (low, high) in zip(self._stage.maps, _BOUNDS, strict=True)
-            if affine.lookup
+            if affine.place and affine.last_axis == axis and not affine.chains
         ]
         return self._code.under(f"if {' and '.join(tests)}") if tests else contextlib.nullcontext()
 
@@ -115,12 +136,13 @@ class Nest:
         length = self._stage.statement.shape[axis]
         return _ZERO, self._elements.lift(("extent", axis), f"n{self._axes[axis]}", length)
 
-    def _for(self, axis: int, low: str, high: str) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _for(self, axis: int, low: str, high: str) -> Iterator[None]:
         bounds = high if low == _ZERO else f"{low}, {high}"
         is_vectorised = axis == len(self._axes) - 1 and self._takes_vectors
-        return self._code.under(
-            f"for {self._axes[axis]} in {'vectors' if is_vectorised else 'range'}({bounds})"
-        )
+        head = f"for {self._axes[axis]} in {'vectors' if is_vectorised else 'range'}({bounds})"
+        with self._code.under(head), self._where_ready(axis):
+            yield
 
     @property
     def _takes_vectors(self) -> bool:

@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.lowering.rejoin import rejoin_updates
-from stencil_nb.compile.schedule.cpu.sparse_points import check_indices_once
 from stencil_nb.compile.schedule.gpu.cards import Properties
+from stencil_nb.compile.schedule.gpu.tiles.check_once import check_indices_once
 from stencil_nb.compile.schedule.gpu.tiles.grid import COLUMNS, PLANES, ROWS
 from stencil_nb.compile.schedule.gpu.tiles.main_path import Keeping, main_path
 from stencil_nb.compile.schedule.gpu.tiles.memories import Memories
