@@ -174,7 +174,7 @@ def test_iterations_between_rare_events_are_blocked(matches_numpy, eager_threads
 @pytest.mark.parametrize(
     ("second", "reason"),
     [
-        ("top += u.max()", "each iteration waits for the reduction on line 3"),
+        ("u /= u.max()", "each iteration waits for the reduction on line 3"),
         ("u *= u[5, 5]", "each iteration waits for an element of u"),
         ("u += u[::-1]", "between iterations, u is read and written at planes that are not a short, fixed"),
         ("for _ in range(9): u += 1", "the loop on line 3 lies between its iterations"),
@@ -182,7 +182,7 @@ def test_iterations_between_rare_events_are_blocked(matches_numpy, eager_threads
 )
 def test_a_loop_that_cannot_be_blocked_says_why(matches_numpy, eager_threads, second, reason):
     cell = f"for n in range(1, 6):\n    {SMOOTH}\n    {second}"
-    report = matches_numpy(cell, threads=3, schedule="depth=5,spare=off", u=FIELD, top=np.float64(0))
+    report = matches_numpy(cell, threads=3, schedule="depth=5,spare=off", u=FIELD)
     assert depths(report)[0] == 1
     assert f"because {reason}" in report.kernels[0].schedule
     assert reason in repr(report)

@@ -59,6 +59,26 @@ def block_work(block: ir.Block) -> int:
     return total
 
 
+def branch_shares(branch: ir.If) -> tuple[float, float]:
+    """The shares of a loop's iterations that take each side, or zeros if they are not known."""
+    share = _share_that_passes(branch.condition)
+    return (0, 0) if share is None else (share, 1 - share)
+
+
+def _share_that_passes(condition: ir.Expr) -> float | None:
+    """Of a test such as `n % 16 != 0`."""
+    match condition:
+        case ir.Op("logical_not", (inner,)):
+            return None if (share := _share_that_passes(inner)) is None else 1 - share
+        case ir.Op("cast", (ir.Op("remainder", (_, ir.Const(period))),)) if period >= 1:
+            return 1 - 1 / period
+        case ir.Op(name, (ir.Op("remainder", (_, ir.Const(period))), ir.Const(limit))) if period >= 1:
+            below, upto = (min(max(count, 0), period) / period for count in (limit, limit + 1))
+            passing = {"less": below, "less_equal": upto, "greater": 1 - upto, "greater_equal": 1 - below}
+            return (passing | {"equal": upto - below, "not_equal": 1 - upto + below}).get(name)
+    return None
+
+
 def is_rounded_differently(expr: ir.Expr) -> bool:
     """Whether this operation may differ from NumPy's by a few units in the last place."""
     if not isinstance(expr, ir.Op) or expr.args[-1].dtype.kind not in "fc":

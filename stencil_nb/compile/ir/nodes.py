@@ -519,9 +519,34 @@ class Swap(TargetSpecific):
 
 
 @dataclass(frozen=True)
-class UnrolledLoop(_LoopFields, TargetSpecific):
-    """CPU: zero iterations or more, each worth two of the enclosing loop's. The two loops share a counter."""
+class RunAhead:
+    """What a loop needs to run ahead of its reductions. See `schedule/cpu/run_ahead/`."""
 
+    slot: Var
+    """It counts the iterations since the last review, up to `most_trips`."""
+    most_trips: int
+    review: Block
+    """The scalars and logs of one iteration. Each `Reduce` in it combines the results of planes."""
+    stands: Var
+    """The review sets it to whether the loop goes on."""
+    storage: tuple[Buffer, ...]
+    """The planes' results, and the copies to go back to."""
+    first: int
+    """The plain iterations that have to come before."""
+    tests: tuple[tuple[Var, Var], ...]
+    """The two sides of each comparison that helps to end the loop."""
+    is_foreseeable: bool
+    """Those comparisons decide alone."""
+    save: Block = ()
+    restore: Block = ()
+
+
+@dataclass(frozen=True)
+class UnrolledLoop(_LoopFields, TargetSpecific):
+    """CPU: zero iterations or more, each worth `factor` of the enclosing loop's, whose counter it shares."""
+
+    factor: int = field(default=2, kw_only=True)
+    ahead: RunAhead | None = field(default=None, kw_only=True)
     between: tuple[Buffer, ...] = ()
     """The fields between the two halves. Unrolling gains nothing unless their storage is folded."""
 
@@ -627,6 +652,8 @@ class Program:
     """The inputs that are distributed arrays, each with its `Distribution` in memory order."""
     view_copies: frozenset[Buffer] = field(default=frozenset(), compare=False, kw_only=True)
     """The copies that stand in for views, and so are no work of the source's."""
+    temporary_bytes: int = field(default=0, compare=False, kw_only=True)
+    """The most that NumPy would hold at once in arrays which the user never sees."""
     inspector: Program | None = field(default=None, compare=False, kw_only=True)
     """The loop without its data, which runs ahead to find the iteration at which a hoisted check fails."""
     tallies: Mapping[FloatError, Var] = field(default_factory=dict, compare=False, kw_only=True)

@@ -140,7 +140,8 @@ class _Printer:
                 assert_never(statement)
 
     def loop(self, loop: ir.AnyLoop) -> Iterator[str]:
-        kind = "loop" if isinstance(loop, ir.Loop) else "unrolled loop"
+        ahead = loop.ahead if isinstance(loop, ir.UnrolledLoop) else None
+        kind = "loop" if isinstance(loop, ir.Loop) else "loop ahead" if ahead else "unrolled loop"
         kind = "vector loop" if isinstance(loop, ir.Loop) and loop.is_vectorised else kind
         end = f" to {self.expr(loop.stop)}" if loop.stop else ""
         yield f"{kind} {self.name(loop.counter)} from {self.expr(loop.start)}{end} by {loop.step}:"
@@ -152,3 +153,6 @@ class _Printer:
         yield from self.block(loop.body, "    ")
         if loop.proceed:
             yield f"    go on if {self.name(loop.proceed)}"
+        if ahead:
+            for title, block in {"before": ahead.save, "review": ahead.review, "back": ahead.restore}.items():
+                yield from (f"{title}:", *self.block(block, "    ")) if block else ()

@@ -63,6 +63,11 @@ def _block(block: ir.Block, defined: set[ir.Symbol], allowed: Collection[object]
             used = {*walk.symbols(*filter(None, [statement.start, statement.stop]))}
             used |= {carry.initial for carry in statement.carries}
             used_at_end = set(walk.reads(statement))
+        if isinstance(statement, ir.UnrolledLoop) and statement.ahead:
+            # The driver sets these, and a plain iteration has made any array that keeps its own name.
+            inside = walk.mentions((statement,)).keys() - walk.allocated((statement,))
+            defined |= {statement.ahead.slot, *walk.reads(statement)}
+            defined |= {symbol for symbol in inside if isinstance(symbol, ir.Buffer)}
         if not isinstance(statement, ir.Refresh):
             _all_defined(used, defined)
             defined.update(walk.writes(statement))

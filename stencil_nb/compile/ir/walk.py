@@ -209,6 +209,8 @@ def blocks(statement: Statement) -> tuple[Block, ...]:
         return ()
     if isinstance(statement, ir.If):
         return statement.then, statement.otherwise
+    if isinstance(statement, ir.UnrolledLoop) and (ahead := statement.ahead):
+        return ahead.save, statement.body, ahead.review, ahead.restore
     return (statement.body,) if isinstance(statement, ir.AnyLoop) else ()
 
 
@@ -264,7 +266,7 @@ def operands(statement: Statement) -> tuple[Expr, ...]:
     if isinstance(statement, ir.Assign):  # By far the most frequent.
         return statement.value, *index_operands(statement.target), *statement.only
     found = [value for name in _operand_fields(statement) if (value := getattr(statement, name)) is not None]
-    found += index_operands(statement.target) if isinstance(statement, ir.Store) else ()
+    found += index_operands(target) if (target := target_of(statement)) else ()
     return *found, *(statement.only if isinstance(statement, ir.Reduce) else ())
 
 
@@ -310,6 +312,8 @@ def writes(statement: Statement) -> Sequence[Symbol]:
             return [filled, succeeded] if succeeded else [filled]
         case ir.Check() | ir.If():
             return []
+        case ir.UnrolledLoop(counter, carries=carries, ahead=ir.RunAhead(storage=storage)):
+            return [counter, *(carry.symbol for carry in carries), *storage]
         case ir.Loop(counter, carries=carries) | ir.UnrolledLoop(counter, carries=carries):
             return [counter, *(carry.symbol for carry in carries)]
         case ir.Swap(buffer, back):

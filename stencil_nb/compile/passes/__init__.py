@@ -34,6 +34,7 @@ from stencil_nb.compile.passes.instrument.error_signs import (
     tally_integer_errors,
 )
 from stencil_nb.compile.passes.instrument.hoist_checks import hoist_checks
+from stencil_nb.compile.passes.instrument.temporaries import measure_temporaries
 from stencil_nb.compile.passes.loops_to_arrays import loops_to_arrays
 from stencil_nb.compile.passes.pipeline import Pass
 from stencil_nb.compile.passes.rename_temporaries import rename_temporaries
@@ -63,6 +64,7 @@ OPTIMISATIONS = (
 def common_passes(numpy_scalars: Container[Var], keeps_unused_work: bool = False) -> list[Pass]:
     """The optimisations, between the passes that let the host see failed checks and NumPy's warnings."""
     return [
+        Pass(measure_temporaries),
         Pass(hoist_checks),
         *([Pass(keep_unused_work)] if keeps_unused_work else []),
         Pass(check_integers, (numpy_scalars,)),

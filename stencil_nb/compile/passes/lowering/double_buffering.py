@@ -99,8 +99,21 @@ def plain_slices(statement: ir.Assign) -> list[range] | None:
 
 def pays_to_swap(statement: ir.Assign) -> bool:
     """Whether it is an update of most of its array, so that the edges are cheaper to copy than the rest."""
+    return reads_what_it_overwrites(statement) and fills_most(statement)
+
+
+def fills_most(statement: ir.Assign) -> bool:
+    """Whether its target is a plain slice of more than half of an array."""
     is_most = 2 * math.prod(statement.shape) > statement.target.buffer.size
-    return is_most and reads_what_it_overwrites(statement) and plain_slices(statement) is not None
+    return is_most and plain_slices(statement) is not None
+
+
+def copied_buffer(statement: ir.Assign) -> ir.Buffer | None:
+    """The array of which it makes a whole copy with the same layout, if it does."""
+    source, target = statement.value, statement.target
+    if isinstance(source, ir.Access) and statement.covers_target and source.indices == target.indices:
+        return source.buffer if source.buffer.layout == target.buffer.layout else None
+    return None
 
 
 def edge_copies(statement: ir.Assign, other: ir.Buffer) -> list[ir.Assign]:

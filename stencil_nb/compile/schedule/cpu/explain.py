@@ -15,6 +15,10 @@ def describe(group: FusionGroup, tiling: Tiling, basis: str, double_buffered: Se
     count = f"{iterations} trips" if iterations > 1 else "one trip"
     passes = f"{count} in each pass over memory"
     why = f", because {group.obstacle}" if group.obstacle else ", taken in pairs" * (group.unroll_factor > 1)
+    if group.ahead:
+        why += ". It runs ahead of its reductions" + ", and goes back if a test ends it" * bool(
+            group.ahead.save
+        )
     if group.interior and cuts_of(group, tiling)[0].has_halo_region:
         why += ". The interior runs while the halos are on their way"
     touched = {access.buffer for stage in group.stages for access in stage.accesses}

@@ -5,6 +5,7 @@ buffer. For larger arrays it pays to unroll the loop by two: the first iteration
 second writes the array, and storage folding shrinks the temporary to a few planes.
 """
 
+import contextlib
 from dataclasses import replace
 
 from stencil_nb.compile.ir import nodes as ir
@@ -18,10 +19,15 @@ from stencil_nb.compile.passes.lowering.split_components import split_components
 from stencil_nb.compile.passes.lowering.unroll_by_two import unroll_by_two
 from stencil_nb.compile.passes.pipeline import Pass
 from stencil_nb.compile.schedule.cpu.points.prologue import prepare_points
+from stencil_nb.compile.schedule.cpu.run_ahead import reduces_often, ways_ahead
 from stencil_nb.compile.schedule.cpu.temporal_blocking import Schedule
 from stencil_nb.compile.schedule.cpu.transforms import split_transforms
+from stencil_nb.compile.schedule.obstacles import Obstacle
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system.machine import own_caches
+
+_EDGES, _FEW_BYTES = 9 / 8, 1 << 20
+"""NumPy's temporaries often lack an array's edges, and a little memory is no one's loss."""
 
 
 def pipeline(settings: ScheduleSettings) -> list[Pass]:
@@ -36,6 +42,7 @@ def pipeline(settings: ScheduleSettings) -> list[Pass]:
         Pass(prepare_points),
         Pass(spill_live_outs),
         Pass(pad_periodic_rows),
+        Pass(run_ahead_of_reductions, (settings,), makes=(ir.UnrolledLoop,)),
         Pass(unroll_large_loops, (settings,), makes=(ir.UnrolledLoop,)),
     ]
 
@@ -47,7 +54,41 @@ def fits_in_cache(program: ir.Program) -> bool:
 
 def double_buffer_small_arrays(program: ir.Program, settings: ScheduleSettings) -> ir.Program:
     is_wanted = fits_in_cache(program) and not settings.pair if settings.spare is None else settings.spare
+    if is_wanted and not settings.spare and run_ahead_of_reductions(program, settings) is not program:
+        return program
     return give_back_buffers(program) if is_wanted else program
+
+
+def run_ahead_of_reductions(program: ir.Program, settings: ScheduleSettings) -> ir.Program:
+    """Where the arrays fit in cache, only if the settings ask for blocking."""
+    is_large = not fits_in_cache(program)
+    is_wanted = settings.depth > 1 if settings.depth else is_large or settings.pair
+    if not is_wanted or settings.has_other_writers or program.owned:
+        return program
+    found: list[ir.Loop] = []
+
+    def add(loop: ir.Loop) -> ir.Loop:
+        with contextlib.suppress(Obstacle):
+            for way in ways_ahead(loop, program, settings.pair is not False) if reduces_often(loop) else ():
+                if isinstance(ahead := way.body[0], ir.UnrolledLoop) and _fits(ahead, program, settings):
+                    found.append(way)
+                    return way
+        return loop
+
+    body = walk.map_loops(program.body, add)
+    return replace(program, body=body) if found else program
+
+
+def _fits(unrolled: ir.UnrolledLoop, program: ir.Program, settings: ScheduleSettings) -> bool:
+    """Whether a loop that runs ahead is temporally blocked, in the memory that NumPy's temporaries took."""
+    assert unrolled.ahead
+    alone = replace(program, body=(replace(unrolled, ahead=None),), outputs=(), resumable=False)
+    blocked = [group for group in Schedule(alone, settings).groups if not group.obstacle]
+    if not any(stage.is_by_planes for group in blocked for stage in group.stages):
+        return False
+    whole = walk.allocated(unrolled.body).difference(blocked[0].folded)
+    needed = sum(buffer.nbytes for buffer in whole.union(unrolled.ahead.storage).difference(program.outputs))
+    return whole.isdisjoint(unrolled.between) and needed <= _EDGES * program.temporary_bytes + _FEW_BYTES
 
 
 def unroll_large_loops(program: ir.Program, settings: ScheduleSettings) -> ir.Program:

@@ -11,8 +11,9 @@ queue first. With three iterations in a sweep, the planes with equal digits are 
     iteration 1     1 1 1 1 1 1         1 2 3 4 5 6
                     planes ->           planes ->
 
-Needs: nothing that every iteration does has to flush, as a reduction to a scalar or a read of a changing
-element would. A kernel that cannot be blocked gets a group of its own, whose `obstacle` says why.
+Needs: nothing that most iterations do has to flush, as a read of a changing element would, or a reduction to
+a scalar that `run_ahead/` has left. A kernel that cannot be blocked gets a group of its own, whose `obstacle`
+says why.
 
 Right because the skews keep every dependence, where buffers that may come to name the same memory count as
 one. The skews hold whichever launches are left out, so a kernel under a branch may be a member.
@@ -23,6 +24,7 @@ from dataclasses import dataclass, field, replace
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.cost import branch_shares
 from stencil_nb.compile.ir.overlap import may_overlap
 from stencil_nb.compile.schedule.cpu.fusion import CpuFuser, CpuKernel, Hazards
 from stencil_nb.compile.schedule.cpu.interior import Interior, interior_of
@@ -63,6 +65,15 @@ class FusionGroup:
         return unroll_factor_of(self.loop)
 
     @property
+    def is_unrolled(self) -> bool:
+        """Whether a plain iteration follows its loop, and so stands for it in the report."""
+        return isinstance(self.loop, ir.UnrolledLoop)
+
+    @property
+    def ahead(self) -> ir.RunAhead | None:
+        return self.loop.ahead if isinstance(self.loop, ir.UnrolledLoop) else None
+
+    @property
     def folded(self) -> list[ir.Buffer]:
         return [buffer for kernel in self.kernels for buffer in kernel.folded]
 
@@ -80,6 +91,8 @@ class Compound:
     body: list["Step"] = field(default_factory=list)
     """A loop's body, or the block that a true condition selects."""
     otherwise: list["Step"] = field(default_factory=list)
+    around: dict[str, list["Step"]] = field(default_factory=dict)
+    """Of a loop that runs ahead: the blocks of its `ir.RunAhead`, by their names."""
 
 
 Step = CpuKernel | Compound | ir.Statement
@@ -124,7 +137,8 @@ class Schedule:
             iterations = min(iterations or lasting, lasting)
         head: list[Step] = []
         if block and isinstance(unrolled := block[0], ir.UnrolledLoop):
-            head.append(Compound(unrolled, self._visit(unrolled.body, unrolled, repeats / 2)))
+            body = self._visit(unrolled.body, unrolled, repeats / unrolled.factor)
+            head.append(Compound(unrolled, body, around=self._around(unrolled)))
             block, repeats, iterations = block[1:], 0, 2  # The rest runs only the iterations left over.
         steps, reason = self._fuse(block, ndim, bool(loop and ndim)), _CONDITIONAL
         members: tuple[CpuKernel, ...] = ()
@@ -144,6 +158,16 @@ class Schedule:
                     FusionGroup((step,), tuple(step.stages), _dimensions(step), loop, often, 1, reason)
                 )
         return [*head, *steps]
+
+    def _around(self, loop: ir.UnrolledLoop) -> dict[str, list[Step]]:
+        if not (ahead := loop.ahead):
+            return {}
+        copies = {"save": self._fuse(ahead.save, 0, False), "restore": self._fuse(ahead.restore, 0, False)}
+        for step in copies["save"] + copies["restore"]:
+            if isinstance(step, CpuKernel):
+                stages, dimensions = tuple(step.stages), _dimensions(step)
+                self.groups.append(FusionGroup((step,), stages, dimensions, loop, 0, 1, _CONDITIONAL))
+        return copies | {"review": _unfused(ahead.review)}
 
     def _fuse(self, block: ir.Block, ndim: int, points_too: bool) -> list[Step]:
         """The steps of a block and of its branches. The bodies of its loops are left for `_visit`."""
@@ -172,7 +196,7 @@ class Schedule:
         _require_room(sum(len(kernel.stages) for kernel in certain))
         joined = CpuKernel()
         members: list[CpuKernel] = []
-        for step in _flattened(steps):
+        for step, share in _with_shares(steps, 1):
             if isinstance(step, CpuKernel) and step in self._apart:
                 continue
             try:
@@ -183,8 +207,10 @@ class Schedule:
                     self._require_no_flush(step.statement if isinstance(step, Compound) else step)
             except Obstacle:
                 # An obstacle under a branch costs only the iterations that take it.
-                if any(step is unconditional for unconditional in steps):
+                if share > 0.5:
                     raise
+                if share:
+                    iterations = min(iterations or round(1 / share), round(1 / share))
         if not members:
             raise Obstacle(_CONDITIONAL)
         tiled = joined.tiled
@@ -266,7 +292,13 @@ def _has_points(steps: list[Step]) -> bool:
 
 
 def unroll_factor_of(loop: ir.AnyLoop | None) -> int:
-    return 2 if isinstance(loop, ir.UnrolledLoop) else 1
+    return loop.factor if isinstance(loop, ir.UnrolledLoop) else 1
+
+
+def _unfused(block: ir.Block) -> list[Step]:
+    return [
+        Compound(s, _unfused(s.then), _unfused(s.otherwise)) if isinstance(s, ir.If) else s for s in block
+    ]
 
 
 def _flattened(steps: list[Step]) -> Iterator[Step]:
@@ -275,6 +307,16 @@ def _flattened(steps: list[Step]) -> Iterator[Step]:
         yield step
         if isinstance(step, Compound) and isinstance(step.statement, ir.If):
             yield from _flattened(step.body + step.otherwise)
+
+
+def _with_shares(steps: list[Step], share: float) -> Iterator[tuple[Step, float]]:
+    """As `_flattened`, each with the share of the iterations that run it. That is 0 where it is not known."""
+    for step in steps:
+        yield step, share
+        if isinstance(step, Compound) and isinstance(step.statement, ir.If):
+            then, otherwise = branch_shares(step.statement)
+            yield from _with_shares(step.body, share * then)
+            yield from _with_shares(step.otherwise, share * otherwise)
 
 
 def _dimensions(kernel: CpuKernel) -> tuple[Dimension, ...]:

@@ -21,6 +21,7 @@ from stencil_nb.compile.backends.numba.codegen.expressions import code_of, type_
 from stencil_nb.compile.backends.numba.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.numba.codegen.module import ABANDONED, SCRATCH, Module
 from stencil_nb.compile.backends.numba.codegen.reductions import Accumulator
+from stencil_nb.compile.backends.numba.codegen.running_ahead import RunningAhead
 from stencil_nb.compile.backends.numba.support.table_layout import Outcome, Team
 from stencil_nb.compile.backends.printer import as_tuple
 from stencil_nb.compile.ir import nodes as ir
@@ -37,6 +38,7 @@ from stencil_nb.system.pacing import give_way
 
 _ONE_WRITER = f"if thread == 0 and not team[{Team.TORN}]"
 """After a kernel has been cut short, its results must not spread."""
+_PART = ir.Var("part", ir.INT)
 _BARRIERS_IF_BLOCKED = 0.3
 """For each launch of a temporally blocked kernel: two or three phases, shared among a sweep's iterations."""
 
@@ -55,7 +57,14 @@ class _DriverPrinter:
         self._blocked = {
             kernel for group in schedule.groups if not group.obstacle for kernel in group.kernels
         }
-        loops = (s for s in walk.statements(program.body) if isinstance(s, ir.AnyLoop))
+        loops = [s for s in walk.statements(program.body) if isinstance(s, ir.AnyLoop)]
+        self._running_ahead = {
+            loop.counter: RunningAhead(self._code, loop, first)
+            for loop in loops
+            for first in loop.body[:1]
+            if isinstance(loop, ir.Loop) and isinstance(first, ir.UnrolledLoop) and first.ahead
+        }
+        self._reviewing: RunningAhead | None = None
         self._fresh_for = {loop.refresh: ir.Var("fresh_for", ir.INT) for loop in loops if loop.refresh}
         """The iterations that a loop's halos will still last."""
         self._results = self._result_symbols()
@@ -75,6 +84,7 @@ class _DriverPrinter:
         if loop := self._program.loop:
             results += [loop.counter, *(symbol for move in carry_moves(loop) for symbol in move)]
             results += [loop.proceed] if loop.proceed else []
+            results += ahead.remembered if (ahead := self._running_ahead.get(loop.counter)) else []
             results += [self._fresh_for[loop.refresh]] if loop.refresh else []
         return dict.fromkeys(results)
 
@@ -144,7 +154,7 @@ class _DriverPrinter:
         """`loop` is the one whose body the steps are. Its unrolled form, if any, comes before its refresh."""
         mark, first = len(self._code.lines), next(iter(steps), None)
         if isinstance(first, Compound) and isinstance(first.statement, ir.UnrolledLoop):
-            self._unrolled(first.statement, first.body)
+            self._unrolled(first.statement, first)
             steps = steps[1:]
         if loop:
             self._refresh(loop)
@@ -197,6 +207,9 @@ class _DriverPrinter:
             case ir.Communicate():
                 code.quote(step.spans)
                 self._exchange(step)
+            case ir.Reduce(ir.Var() as result, shape=(count,)) if self._reviewing:
+                code.quote(step.spans)
+                self._combine(*self._reviewing.planes_of(step, _PART), count, result)
             case ir.Reduce() | ir.TargetSpecific():
                 raise ir.Unexpected(step)
             case ir.If() | ir.Loop():
@@ -285,19 +298,17 @@ class _DriverPrinter:
         with self._touching(partials):
             for statement in kernel.statements:
                 if isinstance(statement, ir.Reduce) and isinstance(statement.result, ir.Var):
+                    result, kept = statement.result, partials[statement.result]
+                    value = f"grid({type_name(kept.dtype)}, {code.name(kept)}, (1,))[{code.name(_PART)}]"
                     self._combine(
-                        Accumulator(statement.op, statement.result.dtype, statement.value),
-                        partials[statement.result],
-                        statement.result,
+                        Accumulator(statement.op, result.dtype, statement.value), value, kept.size, result
                     )
 
-    def _combine(self, accumulator: Accumulator, partials: ir.Buffer, result: ir.Var) -> None:
+    def _combine(self, accumulator: Accumulator, value: str, parts: int, result: ir.Var) -> None:
         """Every thread adds up the partial results for itself, in the same order."""
-        code = self._code
-        total, part = code.names.fresh("total"), code.names.of("part", "part")
+        code, total = self._code, self._code.names.fresh("total")
         code.add(f"{total} = {accumulator.start()}")
-        with code.under(f"for {part} in range({code.lift((partials, 'count'), 'parts', partials.size)})"):
-            value = f"grid({type_name(partials.dtype)}, {code.name(partials)}, (1,))[{part}]"
+        with code.under(f"for {code.name(_PART)} in range({code.lift((result, 'parts'), 'parts', parts)})"):
             code.add(f"{total} = {accumulator.gather(total, value)}")
         code.add(f"{code.name(result)} = {accumulator.finish(total)}")
 
@@ -306,19 +317,29 @@ class _DriverPrinter:
             sides = (", ".join(map(self._code.name, side)) for side in zip(*moves, strict=True))
             self._code.add(" = ".join(sides))
 
-    def _unrolled(self, loop: ir.UnrolledLoop, body: list[Step]) -> None:
-        assert loop.stop
+    def _unrolled(self, loop: ir.UnrolledLoop, steps: Compound) -> None:
         code, counter = self._code, self._code.name(loop.counter)
         is_outermost = self._program.loop and loop.counter is self._program.loop.counter
         goes_on = "not request(me)" if is_outermost else f"request(me) != {Request.ABANDON.value}"
         if loop.refresh:
             goes_on += f" and {code.name(self._fresh_for[loop.refresh])} != 1"
-        code.add("# Unrolled by two. The field between the two iterations is folded to a few planes.")
-        following, before = next_counter(loop, counter), "<" if loop.step > 0 else ">"
-        with code.under(f"while {following} {before} {code.value(loop.stop)} and {goes_on}"):
-            self._block(body, loop)
-            self._move(carry_moves(loop))
-            code.add(f"{counter} = {following}")
+
+        def write_loop() -> None:
+            assert loop.stop
+            if loop.factor > 1:
+                code.add("# Unrolled by two. The field between the two iterations is folded to a few planes.")
+            following, before = next_counter(loop, counter), "<" if loop.step > 0 else ">"
+            with code.under(f"while {following} {before} {code.value(loop.stop)} and {goes_on}"):
+                self._block(steps.body, loop)
+                self._move(carry_moves(loop))
+                code.add(f"{counter} = {following}")
+
+        if ahead := self._running_ahead.get(loop.counter):
+            self._reviewing = ahead
+            ahead.write(goes_on, write_loop, lambda part: self._block(steps.around[part]))
+            self._reviewing = None
+        else:
+            write_loop()
 
     def _vector_loop(self, loop: ir.Loop) -> None:
         assert loop.stop
@@ -346,6 +367,8 @@ class _DriverPrinter:
             code.add(f"{code.name(loop.counter)} = {code.value(loop.start)}")
             if loop.refresh:
                 code.add(f"{code.name(self._fresh_for[loop.refresh])} = 0")
+            if ahead := self._running_ahead.get(loop.counter):
+                ahead.begin()
             self._repeats *= loop.expected_iterations
         code.quote([loop.span])
         with code.under("while True"):

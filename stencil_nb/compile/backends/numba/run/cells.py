@@ -132,6 +132,7 @@ class Block:
         cells[Team.PYTHON] = self.calls.address if self.calls else 0
         cells[Team.SLEEP], cells[Team.NAP] = thread_pool.SLEEP_ADDRESS, thread_pool.NAP
         cells[Team.CLOCK] = thread_pool.CLOCK_ADDRESS * layout.plan.is_timed
+        cells[Team.READ_FLAGS], cells[Team.CLEAR_FLAGS] = sticky_flags.ADDRESSES
         pointer, state = ctypes.c_void_p, ctypes.c_char_p(base + layout.state_at)
         results, shared = pointer(base + layout.results_at), pointer(base + layout.shared_at)
         self.shares: list[Callable[[], object]] = []

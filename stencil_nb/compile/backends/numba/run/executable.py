@@ -135,7 +135,8 @@ def _storage(module: Module, partials: set[ir.Buffer]) -> Iterator[tuple[Hashabl
     """Each entry of the driver's state that needs memory of our own, and the buffer whose layout it has."""
     pooled = {key.buffer for key in module.state if isinstance(key, PoolMemory)}
     folded = {buffer for group in module.groups for buffer in group.folded} - set(module.program.outputs)
-    whole = (walk.allocated(module.program.body) | partials) - pooled - folded
+    ahead = {buffer for group in module.groups if group.ahead for buffer in group.ahead.storage}
+    whole = (walk.allocated(module.program.body) | partials | ahead) - pooled - folded
     for key in module.state:
         if isinstance(key, PoolMemory):
             yield key, key.buffer

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from stencil_nb.compile.backends.numba.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.numba.codegen.module import Module
+from stencil_nb.compile.backends.numba.codegen.running_ahead import FEWEST_TRIPS
 from stencil_nb.compile.backends.numba.run.scratch import rounded_up
 from stencil_nb.compile.backends.numba.run.tables import Function, PlanParameters, Tables, record_cells
 from stencil_nb.compile.ir import nodes as ir
@@ -158,8 +159,9 @@ class Plans:
         if number is None or self.module.groups[number].iterations is not None:
             return iterations
         # An unrolled loop leaves a last iteration to the loop that it came from.
-        factor = self.module.groups[number].unroll_factor
-        return rounded_up(iterations, plan.tilings[number].depth * factor) + factor - 1
+        group = self.module.groups[number]
+        iterations = max(iterations, FEWEST_TRIPS) if group.ahead else iterations
+        return rounded_up(iterations, plan.tilings[number].depth * group.unroll_factor) + group.is_unrolled
 
     def descriptions(self, plan: Plan, bases: Mapping[int, str]) -> dict[CpuKernel, tuple[str, int]]:
         """For the kernels of the loops as they were written: words, and the iterations in a pass over memory.
@@ -167,10 +169,10 @@ class Plans:
         Where a loop is unrolled by two, both describe the unrolled form, which runs most of the iterations.
         """
         groups = self.module.groups
-        unrolled = {g.loop.counter: g for g in groups if isinstance(g.loop, ir.UnrolledLoop)}
+        unrolled = {g.loop.counter: g for g in groups if g.loop and g.is_unrolled and not g.obstacle}
         numbers = {group: number for number, group in enumerate(groups)}
         found: dict[CpuKernel, tuple[str, int]] = {}
-        for group in (group for group in groups if not isinstance(group.loop, ir.UnrolledLoop)):
+        for group in (group for group in groups if not group.is_unrolled):
             usual = unrolled.get(group.loop.counter, group) if group.loop else group
             basis, tiling = bases.get(numbers[usual], "the model"), plan.tilings[numbers[usual]]
             basis = f"your settings and {basis}" if self.settings.tiling != (None,) * 4 else basis

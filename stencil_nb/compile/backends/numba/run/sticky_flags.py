@@ -16,6 +16,9 @@ _log = ctypes.PYFUNCTYPE(ctypes.c_double, ctypes.c_double)(("log", _library))
 
 clear = functools.partial(_library.feclearexcept, _EVERY_FLAG)
 read = functools.partial(_library.fetestexcept, _EVERY_FLAG)
+ADDRESSES = [
+    ctypes.cast(f, ctypes.c_void_p).value or 0 for f in (_library.fetestexcept, _library.feclearexcept)
+]
 
 
 def _raised_by(operation: Callable[[float], float], operand: float) -> int:

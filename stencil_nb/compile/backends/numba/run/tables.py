@@ -77,7 +77,9 @@ class Tables:
             shares.append(self._keep(cells))
         head = [tiling.depth, len(functions), not group.obstacle, len(plan.phases[0]), plan.interior_phases]
         self.tally = np.zeros(table_layout.Tally.CELLS, np.int64)
-        sweep = self._keep([*head, tiling.depth * group.unroll_factor == 1, self.tally.ctypes.data, *shares])
+        sweep = self._keep(
+            [*head, tiling.depth == 1 and not group.is_unrolled, self.tally.ctypes.data, *shares]
+        )
         self.queue_cells = tiling.depth * len(functions) * parameters.record_cells
         self.launches = {
             source: self._keep([sweep, index, record_cells(source)]) for index, source in enumerate(functions)

@@ -7,6 +7,8 @@ class Team:
     THREADS, YIELD, SUBMIT, SWEEP, COPY, SCRATCH, MEMBERS, MEMBER_CELLS, RECORD_CELLS, LATCHES = range(10)
     PYTHON, SLEEP, NAP = range(10, 13)
     """The function that makes a call in Python, and the one that sleeps, with its argument."""
+    READ_FLAGS, CLEAR_FLAGS = range(13, 15)
+    """The C library's functions for the floating-point exception flags."""
     CLOCK = 15
     """C's `timespec_get` in a timed call, and otherwise 0."""
     REQUEST, WRITTEN, TORN, OUTCOME = range(16, 20)

@@ -1,0 +1,95 @@
+"""Divide an iteration between the loop that runs ahead and the review, which follows with the scalars.
+
+    err = max(abs(v - u))               ahead:      kept[slot, i] = max(abs(v[i] - u[i]))
+    errs[n] = err             ->        review:     err = max(kept[slot]); errs[n] = err
+
+Right because a kernel that gives a scalar also leaves a result for each plane, which are then combined in
+order. So a sum has the same bits either way.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir import walk
+from stencil_nb.compile.schedule.cpu.run_ahead.usual_path import Stretch
+from stencil_nb.compile.schedule.obstacles import Obstacle
+
+_MOST_TRIPS, _FEWEST_TRIPS = 128, 16
+"""Between two reviews."""
+_KEPT_SHARE, _FEW_BYTES = 1 / 16, 1 << 19
+"""The planes' results may take that share of the reduced array's memory, or else that many bytes."""
+_COMPLEX = np.dtype(np.complex128)
+
+
+class Review:
+    def __init__(self, statements: Sequence[ir.Statement], program: ir.Program) -> None:
+        """`statements` are all those on the usual path. Raises Obstacle."""
+        self.slot, self.stands = ir.Var("slot", ir.INT), ir.Var("stands", ir.BOOL)
+        moved = walk.moved_symbols(program.body).union(walk.alias_classes(program.body))
+        stores = [(s, target.buffer) for s in statements if (target := walk.target_of(s))]
+        self._changing: set[ir.Symbol] = moved | {buffer for _, buffer in stores}
+        self.logs: set[ir.Symbol] = self._changing - moved - walk.allocated(program.body)
+        """The arrays that only the review touches, one element at a time."""
+        self.logs -= {a.buffer for s in statements if walk.shape_of(s) for a in walk.accesses(s)}
+        while late := {buffer for s, buffer in stores if buffer in self.logs and self._reads_a_field(s)}:
+            self.logs -= late
+        if any(self._reads_a_field(s) for s in statements if isinstance(s, ir.Let | ir.If | ir.Check)):
+            raise Obstacle("its scalars depend on an element of an array")
+
+        found = [
+            (s.result, s) for s in statements if isinstance(s, ir.Reduce) and isinstance(s.result, ir.Var)
+        ]
+        if len(reductions := dict(found)) < len(found):
+            raise Obstacle("two reductions have one result")
+        if any(len(s.shape) < 2 or s.value.dtype != s.result.dtype for s in reductions.values()):
+            raise Obstacle("a reduction along one axis cannot be cut into planes")
+        row = sum(s.shape[0] * _kept_type(s).itemsize for s in reductions.values())
+        largest = max(a.buffer.nbytes for s in statements for a in walk.accesses(s))
+        room = int(max(_KEPT_SHARE * largest, _FEW_BYTES)) // max(row, 1)
+        self.most_trips = min(max(room, _FEWEST_TRIPS), _MOST_TRIPS)
+        self.kept = {
+            result: ir.dense_buffer("partials", _kept_type(s), (self.most_trips, s.shape[0]))
+            for result, s in reductions.items()
+        }
+        """For each reduction's result: those of its planes, in a row for each iteration."""
+
+    def _reads_a_field(self, statement: ir.Statement) -> bool:
+        loads = walk.loads(*walk.operands(statement))
+        return any(load.buffer in self._changing and load.buffer not in self.logs for load in loads)
+
+    def _element(self, result: ir.Var) -> ir.Access:
+        return ir.Access(self.kept[result], (ir.Index.of(self.slot), *ir.identity(1)))
+
+    def _is_log(self, statement: ir.Statement) -> bool:
+        return isinstance(statement, ir.Assign) and statement.target.buffer in self.logs
+
+    def left_to_arrays(self, block: ir.Block) -> ir.Block:
+        def part(statement: ir.Statement) -> ir.Block:
+            if isinstance(statement, ir.Reduce) and isinstance(statement.result, ir.Var):
+                return (replace(statement, result=self._element(statement.result), kept=1, by_planes=True),)
+            return () if isinstance(statement, ir.Check) or self._is_log(statement) else (statement,)
+
+        return walk.expand(ir.Program((), block, ()), part).body
+
+    def block(self, path: list[Stretch]) -> ir.Block:
+        """One iteration, which sets `stands` to whether the loop goes on after it."""
+
+        def part(statement: ir.Statement) -> ir.Block:
+            if isinstance(statement, ir.Reduce) and isinstance(result := statement.result, ir.Var):
+                return (replace(statement, value=self._element(result), shape=statement.shape[:1]),)
+            is_scalar = isinstance(statement, ir.Let | ir.If | ir.Check)
+            return (statement,) if is_scalar or self._is_log(statement) else ()
+
+        rest: ir.Block = (ir.Let(self.stands, ir.Const(True, ir.BOOL)),)
+        for block, goes_on, span in reversed(path):
+            rest = (ir.If(goes_on, rest, (), span),) if goes_on else rest
+            rest = walk.expand(ir.Program((), block, ()), part).body + rest
+        return ir.Let(self.stands, ir.Const(False, ir.BOOL)), *rest
+
+
+def _kept_type(reduction: ir.Reduce) -> np.dtype:
+    dtype = reduction.value.dtype
+    return _COMPLEX if reduction.op == "add" and dtype.kind == "f" else dtype
