@@ -14,6 +14,7 @@ from stencil_nb.compile.passes.lowering.double_buffering_cpu import give_back_bu
 from stencil_nb.compile.passes.lowering.element_loops import to_element_loops
 from stencil_nb.compile.passes.lowering.pad_periodic_rows import pad_periodic_rows
 from stencil_nb.compile.passes.lowering.reuse_buffers import reuse_call_buffers
+from stencil_nb.compile.passes.lowering.rotate_reductions import rotate_reductions
 from stencil_nb.compile.passes.lowering.spill_live_outs import spill_live_outs
 from stencil_nb.compile.passes.lowering.split_components import split_components
 from stencil_nb.compile.passes.lowering.unroll_by_two import unroll_by_two
@@ -44,6 +45,7 @@ def pipeline(settings: ScheduleSettings) -> list[Pass]:
         Pass(pad_periodic_rows),
         Pass(run_ahead_of_reductions, (settings,), makes=(ir.UnrolledLoop,)),
         Pass(unroll_large_loops, (settings,), makes=(ir.UnrolledLoop,)),
+        Pass(rotate_large_reductions, (settings,)),
     ]
 
 
@@ -100,6 +102,12 @@ def unroll_large_loops(program: ir.Program, settings: ScheduleSettings) -> ir.Pr
     if not is_wanted or settings.depth == 1:
         return program
     return replace(program, body=walk.map_loops(program.body, add))
+
+
+def rotate_large_reductions(program: ir.Program, settings: ScheduleSettings) -> ir.Program:
+    is_large = not fits_in_cache(program) if settings.spare is None else not settings.spare
+    is_alone = not (settings.has_other_writers or walk.communicates(program.body))
+    return rotate_reductions(program) if is_large and is_alone and settings.fuse else program
 
 
 def _pays(unrolled: ir.UnrolledLoop, settings: ScheduleSettings) -> bool:
