@@ -114,7 +114,7 @@ def _with_value(root: ir.Expr, let: ir.Let) -> ir.Expr:
 def _at_end(
     reduction: ir.Reduce, loop: ir.Loop, memories: Mapping[ir.Symbol, ir.Symbol]
 ) -> tuple[int, ir.Reduce] | None:
-    """The next iteration's reduction in this one's names, and the position of the last store that it needs."""
+    """The next iteration's reduction in this one's names, and where the last store that it needs is."""
     following = {carry.symbol: carry.following for carry in loop.carries}
     bound = Counter(s.buffer for s in walk.statements(loop.body) if isinstance(s, ir.Alias | ir.Allocate))
     sources = {s.buffer: s.source for s in loop.body if isinstance(s, ir.Alias) and bound[s.buffer] == 1}

@@ -17,6 +17,7 @@ from stencil_nb.compile.passes.lowering.reuse_buffers import reuse_call_buffers
 from stencil_nb.compile.passes.lowering.rotate_reductions import rotate_reductions
 from stencil_nb.compile.passes.lowering.spill_live_outs import spill_live_outs
 from stencil_nb.compile.passes.lowering.split_components import split_components
+from stencil_nb.compile.passes.lowering.trim_fills import trim_fills
 from stencil_nb.compile.passes.lowering.unroll_by_two import unroll_by_two
 from stencil_nb.compile.passes.pipeline import Pass
 from stencil_nb.compile.schedule.cpu.points.prologue import prepare_points
@@ -45,6 +46,7 @@ def pipeline(settings: ScheduleSettings) -> list[Pass]:
         Pass(pad_periodic_rows),
         Pass(run_ahead_of_reductions, (settings,), makes=(ir.UnrolledLoop,)),
         Pass(unroll_large_loops, (settings,), makes=(ir.UnrolledLoop,)),
+        Pass(trim_fills),
         Pass(rotate_large_reductions, (settings,)),
     ]
 
