@@ -28,6 +28,7 @@ from stencil_nb.compile.distribute.regions import Region
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.footprint import Box, Footprint
+from stencil_nb.compile.passes.lowering.split_components import split_components
 from stencil_nb.compile.passes.pipeline import Pass, run_passes
 from stencil_nb.compile.passes.shorten import without_short_cuts
 from stencil_nb.compile.schedule_settings import ScheduleSettings
@@ -63,9 +64,10 @@ def choose_partition(program: ir.Program, grid: RankGrid) -> Partition:
 
 
 def decomposition_passes(partition_of: Callable[[ir.Program], Partition]) -> list[Pass]:
-    """The passes that all ranks run alike. The arrays are partitioned after the first."""
+    """The passes that all ranks run alike. The arrays are partitioned after the second."""
     return [
         Pass(without_short_cuts),
+        Pass(split_components),
         Pass(insert_collectives, (partition_of,), makes=(ir.Fetch, ir.PartialReduce, ir.AllReduce)),
         Pass(merge_allreduces),
     ]
