@@ -20,6 +20,7 @@ from stencil_nb.compile.distribute.distribution import Distribution
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.distributed import operations
+from stencil_nb.distributed.stand_ins import REDUCTIONS, Component, Selection, is_a_mask, without_components
 
 _ADDRESSES = itertools.count(1 << 64, 1 << 64)
 """Where whole arrays are said to lie: past all real memory."""
@@ -31,7 +32,7 @@ _AS_ATTRIBUTES: dict[Any, Callable[..., Any]] = {
     np.real: lambda val: val.real,
     np.imag: lambda val: val.imag,
 }
-_METHODS = ("sum", "max", "min", "mean", "std", "var", "all", "any", "clip", "swapaxes", "squeeze")
+_METHODS = (*REDUCTIONS, "clip", "swapaxes", "squeeze")
 
 
 class Array(Sharded, NDArrayOperatorsMixin):
@@ -101,19 +102,21 @@ class Array(Sharded, NDArrayOperatorsMixin):
 
     @property
     def real(self) -> Any:
-        return self._unless_complex("real")
+        return Component(self, "real") if self.dtype.kind == "c" else self
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
 
     @property
     def imag(self) -> Any:
-        return np.zeros_like(self._unless_complex("imag"))
+        return Component(self, "imag") if self.dtype.kind == "c" else np.zeros_like(self)
 
-    def _unless_complex(self, part: str) -> Any:
-        if self.dtype.kind == "c":
-            raise TypeError(
-                f"a distributed array has no view of its {part} part. Inside a @stencil function it can be "
-                f"read, as in z.{part}.copy()."
-            )
-        return self
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        if self.dtype.kind != "c":
+            raise TypeError("array does not have imaginary part to set")
+        self.imag[...] = value
 
     @property
     def owned(self) -> tuple[slice, ...]:
@@ -150,6 +153,8 @@ class Array(Sharded, NDArrayOperatorsMixin):
     __deepcopy__ = __copy__
 
     def __getitem__(self, key: Any) -> Any:
+        if is_a_mask(key, self):
+            return Selection(self.copy(), key.copy())
         parts = key if type(key) is tuple else (key,)
         kinds = int | np.integer | slice | types.EllipsisType | None
         if not all(isinstance(part, kinds) and type(part) is not bool for part in parts):
@@ -172,9 +177,14 @@ class Array(Sharded, NDArrayOperatorsMixin):
         return communicator.bcast(value, owner)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        operations.store(self, key, value)
+        if isinstance(value, Selection):
+            value.store_in(self, key)
+        else:
+            operations.store(self, key, without_components(value))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
+        if any(isinstance(each, Component) for each in (*args, *keywords.get("out", ()))):
+            return NotImplemented
         if "out" in keywords and len(keywords["out"]) == 1:
             keywords["out"] = keywords["out"][0]
         return operations.call(ufunc if method == "__call__" else getattr(ufunc, method), *args, **keywords)
@@ -182,6 +192,8 @@ class Array(Sharded, NDArrayOperatorsMixin):
     def __array_function__(
         self, function: Any, kinds: Any, args: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Any:
+        if Component in kinds:
+            return NotImplemented
         if function in _FACTS:
             return function(*(getattr(arg, "_shape_only", arg) for arg in args), **keywords)
         if function in _VIEWS and args:

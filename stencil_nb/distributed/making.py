@@ -18,6 +18,7 @@ from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.distributed.arrays import Array, from_local
 from stencil_nb.distributed.failures import together
+from stencil_nb.distributed.stand_ins import Selection, without_components
 
 _RANK, _RANKS = world.communicator().rank, world.communicator().size
 """Asked once, so that they are still known after `MPI.Finalize()`."""
@@ -88,6 +89,9 @@ def gather(array: Any, root: int | None = 0) -> np.ndarray | None:
     A view is gathered without the rest of its array, unless it has been reshaped.
     """
     is_wanted = root is None or rank() == _checked(root)
+    if isinstance(array, Selection):
+        values, mask = gather(array.values, root), gather(array.mask, root)
+        return None if values is None else values[mask]
     if isinstance(array, Array) and array._is_reshaped:
         whole = gather(array._base, root)
         return None if whole is None else array._taken_from(whole)
@@ -105,7 +109,7 @@ def gather(array: Any, root: int | None = 0) -> np.ndarray | None:
 def as_whole(array: Any) -> Any:
     """Copy a view to an array of its own. A copy that has no axis to split is a NumPy array."""
     is_view = isinstance(array, Array) and array.__sharding__().view != array.__sharding__().whole
-    return array.copy() if is_view else array
+    return array.copy() if is_view else without_components(array)
 
 
 def _checked(root: int) -> int:

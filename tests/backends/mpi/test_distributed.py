@@ -12,8 +12,8 @@ from support.oracle import ROOT, usable
 from stencil_nb.compile.backends.mpi.availability import mpiexec
 
 SCRIPTS = Path(__file__).with_name("scripts")
-PARTS = ["making", "kernels", "outside_kernels", "views", "refusals", "saving"]
-PARTS += ["one_rank_reports", "ranks_that_differ", "one_rank_alone", "types"]
+PARTS = ["making", "kernels", "outside_kernels", "views", "masks_and_parts", "refusals", "saving"]
+PARTS += ["every_rank_logs", "one_rank_reports", "ranks_that_differ", "one_rank_alone", "types"]
 
 IMPORTS = "import sys\nfrom mpi4py import MPI\nfrom stencil_nb import distributed\n"
 

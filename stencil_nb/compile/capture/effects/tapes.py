@@ -113,10 +113,11 @@ def settle(b: Builder, at_head: Mapping[Location, Value | Tagged]) -> list[Chann
     """The channels that the loop uses. Those with only one effect lose the tape of their order."""
     if not b.channels:
         return []
-    if b.env.sharded or b.env.on_device:
-        every = [effect for channel in b.channels.values() for effect in channel.effects]
-        _refuse(b, every, "appends, prints and draws compile only beside NumPy's own arrays")
     places = dict(_places(tuple(b.path.block), ()))
+    if b.env.sharded or b.env.on_device:
+        every = [(channel, effect) for channel in b.channels.values() for effect in channel.effects]
+        refused = [e for c, e in every if b.env.on_device or not _suits_all_ranks(c, e, places)]
+        _refuse(b, refused, "this append, print or draw compiles only beside NumPy's own arrays")
     channels, needless = [], set()
     for each in b.channels.values():
         effects = {number: effect for number, effect in enumerate(each.effects) if effect.count in places}
@@ -145,6 +146,13 @@ def _places(block: ir.Block, place: _Place) -> Iterator[tuple[ir.Var, _Place]]:
             yield statement.variable, place
         for inner in walk.blocks(statement):
             yield from _places(inner, (*place, (id(inner), isinstance(statement, ir.If))))
+
+
+def _suits_all_ranks(channel: OpenChannel, effect: Effect, places: Mapping[ir.Var, _Place]) -> bool:
+    """Ranks have to run one program. A branch may ask for the rank, and each may have its own seed."""
+    is_always_taken = effect.count in places and not any(is_branch for _, is_branch in places[effect.count])
+    has_arrays = any(tape.shape[1:] for tape in effect.tapes)
+    return is_always_taken and not has_arrays and channel.role is not Role.GENERATOR
 
 
 def _require_workable(b: Builder, name: str, channel: Channel, places: Mapping[ir.Var, _Place]) -> None:

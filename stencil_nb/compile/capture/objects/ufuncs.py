@@ -316,7 +316,8 @@ def component(b: Builder, name: str, value: Value) -> Value:
     part = ir.Op(name, (element(b, value, shape_of(value), dtype),), np.finfo(dtype).dtype)
     if isinstance(value, Array):
         stand_in = fresh_result(b, part, value.shape, (value,))
-        if value.buffer not in b.view_copies and value.buffer not in b.env.inputs:
+        has_hosts_view = value.buffer in b.env.inputs and value.buffer not in b.env.sharded
+        if value.buffer not in b.view_copies and not has_hosts_view:
             b.components[stand_in.buffer] = name, value.access
         return as_view_of(b, stand_in, value, (getattr, value, b.guards.constant(name)))
     return CompiledScalar(b.let(part), float if scalar_type(value) is complex else part.dtype.type)

@@ -56,6 +56,8 @@ class Expressions(ABC):
     def set_attribute(self, node: ast.Attribute, owner: Value, value: Value) -> None:
         if setter := attributes.accessor(self.b, owner, node.attr, "fset"):
             self.invoke(node, setter, value)
+        elif node.attr in ("real", "imag") and isinstance(owner, Array) and owner.dtype.kind == "c":
+            subscripts.store(self.b, self.attribute(node, owner), self.b.guards.constant(...), value)
         else:
             attributes.set_attribute(self.b, owner, node.attr, value)
 

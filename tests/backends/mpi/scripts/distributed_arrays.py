@@ -150,10 +150,48 @@ def views():
             copying()
     with pytest.raises(ValueError, match="cannot reshape"):
         u.reshape(5, 5)
-    with pytest.raises(TypeError, match="no view of its imag part"):
-        np.imag(distributed.zeros(4, complex))
     with pytest.raises(OverflowError):
         distributed.full(4, 300, np.uint8)
+
+
+def masked_updates(T, S):
+    T[T > 7] *= 2
+    hot = T > 3
+    before = T[hot]
+    T[hot] += np.sqrt(S[T > 3] - 4)  # No warning comes from the other elements.
+    return before, before.sum(), np.max(T[hot]), len(before)
+
+
+def complex_updates(z, T):
+    z.real = T
+    z.imag[1:] -= z.real[:-1]
+    z.imag *= 2
+    z.real[z.imag < -9] += 1
+    return z.imag, T + z.real, z.real[3, 4]
+
+
+def turn(z):
+    for _ in range(3):
+        z.real[1:] = z.imag[:-1]
+        z.imag += z.real
+
+
+def masks_and_parts():
+    T, S, want = *(distributed.from_function(start, SHAPE) for _ in range(2)), np.fromfunction(start, SHAPE)
+    z, wanted_z = distributed.full(SHAPE, 1j), np.full(SHAPE, 1j)
+    with np.errstate(invalid="raise"):
+        results = [*masked_updates(T, S), *complex_updates(z, T), T]
+    wants = [*masked_updates(want, want.copy()), *complex_updates(wanted_z, want), want]
+    stencil_nb.stencil(turn, strict=True)(z)
+    turn(wanted_z)
+    for got, wanted in zip([*results, z], [*wants, wanted_z], strict=True):
+        same(got, wanted)
+    with pytest.raises(TypeError, match="need equal masks"):
+        T[T > 3] = T[T > 4]
+    with pytest.raises(TypeError, match="Cannot cast ufunc 'multiply' output"):
+        T[T > 3] *= 1j
+    with pytest.raises(IndexError, match="boolean index did not match"):
+        T[T[1:] > 3] *= 2
 
 
 def reporting(u, steps, me, seen):
@@ -171,6 +209,21 @@ def chatty(u, steps, me, seen):
         if me == 0:
             seen.append(n)
         u[0] += 1
+
+
+def logging(u, steps, me, seen):
+    for n in range(steps):
+        u[1:-1] = 0.5 * (u[2:] + u[:-2])
+        seen.append((me, n, u[17, 2], u.max()))
+
+
+def every_rank_logs():
+    u, want = distributed.from_function(start, SHAPE), np.fromfunction(start, SHAPE)
+    seen, wanted, compiled = [], [], stencil_nb.stencil(strict=True)(logging)
+    compiled(u, 50, distributed.rank(), seen)
+    logging(want, 50, distributed.rank(), wanted)
+    assert seen == wanted
+    assert "loop n from" in compiled.report.source("ir")
 
 
 def sparing(u, steps, me, seen):
