@@ -28,6 +28,11 @@ class Rates:
     """Bytes read and written."""
     handovers: float = 15e6
     """Of a cache line from one thread to another that waits for it."""
+    usable_cache: float = 0.4
+    """No rate, but the share of the last cache that holds data. A virtual machine is told of more than it has.
+
+    To plan for too much can halve the speed, and to plan for too little loses a few hundredths.
+    """
 
     @property
     def handover_in_work(self) -> float:

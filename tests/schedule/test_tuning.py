@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import threading
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -199,7 +199,7 @@ def test_the_best_believable_rate_stands_for_its_kind_of_processor(own_cache, mo
     usual = rates.USUAL
     for factor in (0.5, 2, 0.7, 0.6):
         rates.remember({"memory": factor * usual.memory, "arithmetic": 1e30})
-    assert KNOWN() == rates.Rates(8 * usual.arithmetic, usual.last_cache, 2 * usual.memory, usual.handovers)
+    assert KNOWN() == replace(usual, arithmetic=8 * usual.arithmetic, memory=2 * usual.memory)
     monkeypatch.setattr("platform.node", lambda: "another-pod")
     assert rates.measurements()
     monkeypatch.setattr(machine, "caches", lambda: (machine.Cache(1 << 10), machine.Cache(1 << 20)))
@@ -215,7 +215,7 @@ def test_only_a_long_loop_measures_the_processor(fresh_sites, own_cache, monkeyp
     for _ in range(2):
         run(cell, names, target="numba", strict=True)
     found = rates.measurements()
-    assert {"arithmetic"} <= found.keys() <= asdict(rates.USUAL).keys() - {"memory"}
+    assert {"arithmetic"} <= found.keys() <= asdict(rates.USUAL).keys() - {"memory", "usable_cache"}
     assert all(len(each) == 1 and 0 < each[0] < math.inf for each in found.values())
 
 

@@ -34,12 +34,13 @@ def speeds() -> Finding:
     """After the trial of `numba`, which measures them."""
     known, measured = rates.known(), rates.measurements()
     figures = {
-        "arithmetic": f"{known.arithmetic / 8e9:.0f} G operations/s",
+        "arithmetic": f"{known.arithmetic / 8e9:.0f} G operations/s from the first cache",
         "last_cache": f"{known.last_cache / 1e9:.0f} GB/s from the last cache",
+        "usable_cache": f"{known.usable_cache * caches()[-1].size / 2**20:.0f} MiB of it usable",
         "memory": f"{known.memory / 1e9:.0f} GB/s from memory",
         "handovers": f"{1e9 / known.handovers:.0f} ns to another core",
     }
-    text = ", ".join(figure + " (assumed)" * (name not in measured) for name, figure in figures.items())
+    text = "\n".join(figure + " (assumed)" * (name not in measured) for name, figure in figures.items())
     return Finding(Verdict.FINE, "one core", text)
 
 

@@ -6,10 +6,10 @@ Each is the best of several short timings in the thread's processor time, so oth
 import contextlib
 import ctypes
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 
 import numpy as np
 
@@ -18,45 +18,63 @@ from stencil_nb.compile.backends.numba.run import scratch, thread_pool
 from stencil_nb.compile.errors import OutOfThreads
 from stencil_nb.system import machine, rates
 
-WORTH_MEASURING = 3.0
-"""The seconds that one loop has run, from which measuring adds about a hundredth."""
+WORTH_MEASURING = 2.0
+"""The seconds that a loop has run, from which measuring adds a few hundredths at most."""
 _ENOUGH = 3
 """Measurements of a rate, in as many processes. The machine may have been busy for some."""
 _COLUMNS, _PITCH = 256, 272
 _WORK, _BYTES_MOVED = 10, 24
 """For an element of `relax`: its work as `ir/cost.py` counts it, and what is read, fetched and written."""
-_MOST_BYTES = 128 << 20
+_MOST_BYTES, _TRAFFIC = 128 << 20, 20 << 20
+_SHARES, _STILL_CACHED = (0.18, 0.25, 0.37, 0.5, 0.7), 0.7
+"""Data of each of these shares of the last cache is held by it, if it still moves at so much of its rate."""
 _RALLIES, _TURNS, _SPINS = 6, 1000, 5_000_000
 
 _has_measured = False
 
 
 def measure_if_unknown(held: int) -> None:
-    """Once in a process. Memory is measured only for a loop that holds more bytes than that takes."""
+    """At most once in a process. It takes no more memory than the loop holds, or than a few MiB."""
     global _has_measured
     found = rates.measurements()
-    wanted = {name for name in asdict(rates.USUAL) if len(found.get(name, ())) < _ENOUGH}
-    wanted -= {"memory"} if held < 2 * _beyond_the_caches() else set()
-    wanted -= {"handovers"} if machine.usable_cores() == 1 else set()
+    wanted = {name for name in _measurable(held) if len(found.get(name, ())) < _ENOUGH}
     if wanted and not _has_measured:
         _has_measured = True
-        measure("memory" in wanted)
+        measure(held)
 
 
-def measure(memory_too: bool = True) -> dict[str, float]:
+def _measurable(most_bytes: float) -> set[str]:
+    caches = machine.caches()
+    is_possible = {
+        "arithmetic": True,
+        "last_cache": len(caches) > 2,
+        "usable_cache": len(caches) > 2 and _SHARES[-1] * caches[-1].size <= min(most_bytes, _MOST_BYTES),
+        "handovers": machine.usable_cores() > 1,
+        "memory": _beyond_the_caches() <= most_bytes,
+    }
+    return {name for name in is_possible if is_possible[name]}
+
+
+def measure(most_bytes: float = math.inf) -> dict[str, float]:
     """Remember and return the rates that could be measured."""
     relax, rally = jit.compile_functions(["relax", "rally"])[0]
-    first, *_, last = caches = machine.caches()
-    found = {}
+    caches, names, found = machine.caches(), _measurable(most_bytes), {}
+
+    def bytes_a_second(size: float, traffic: int = _TRAFFIC) -> float:
+        return _BYTES_MOVED * elements_a_second(relax, int(size), traffic)
+
     with contextlib.suppress(MemoryError, OutOfThreads):
-        found["arithmetic"] = 8 * _WORK * elements_a_second(relax, first.size // 2, 20 << 20)
-        if len(caches) > 2:
-            size = min(4 * caches[-2].size, last.size // 2)
-            found["last_cache"] = _BYTES_MOVED * elements_a_second(relax, size, 20 << 20)
-        if machine.usable_cores() > 1:
+        found["arithmetic"] = 8 * _WORK * elements_a_second(relax, caches[0].size // 2, _TRAFFIC)
+        if "last_cache" in names:
+            found["last_cache"] = bytes_a_second(min(3 * caches[-2].size, caches[-1].size / 3))
+        if "usable_cache" in names:
+            least = _STILL_CACHED * found["last_cache"]
+            held = itertools.takewhile(lambda share: bytes_a_second(share * caches[-1].size) > least, _SHARES)
+            found["usable_cache"] = max(held, default=_SHARES[0] / 2)
+        if "handovers" in names:
             found["handovers"] = _handovers_a_second(rally)
-        if memory_too:
-            found["memory"] = _BYTES_MOVED * elements_a_second(relax, _beyond_the_caches(), 0)
+        if "memory" in names:
+            found["memory"] = bytes_a_second(_beyond_the_caches(), 0)
     rates.remember(found := {name: rate for name, rate in found.items() if rate})
     return found
 

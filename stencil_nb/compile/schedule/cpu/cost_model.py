@@ -28,10 +28,10 @@ from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system import machine, rates
 from stencil_nb.system.pacing import give_way
 
-_ROW, _JOB, _STREAM = 3e-9, 30e-9, 30e-9
-"""Seconds to start a row, a job, and the prefetching of a run of memory."""
-_SWEEP = 5e-8
-"""Seconds to start a sweep."""
+_ROW, _JOB, _SWEEP = 3e-9, 30e-9, 50e-9
+"""Seconds to start each."""
+_STREAM = 540
+"""Starting to prefetch a run of memory takes the time of so many bytes."""
 _FIRST_FILL_RATE = 1000e9
 """Bytes a second into one core's first cache, beyond what its arithmetic hides."""
 _HIDDEN_FILL = 0.5
@@ -40,8 +40,8 @@ _HANDOVERS_IN_A_PHASE = 6
 """To hear from the neighbouring threads, and fetch the first lines that they wrote."""
 _COPY_SHARE = 0.45
 """Of memory's rate, for boundary and tile buffers, which come from far away in small pieces."""
-_NEAR_SHARE, _LAST_SHARE, _CONTESTED_SHARE = 0.5, 0.7, 0.2
-"""How much to plan for: of a core's own caches, of the last, and of that if other processes use it too."""
+_NEAR_SHARE, _CONTESTED_SHARE = 0.5, 0.5
+"""How much to plan for: of a core's own caches, and of the usable last cache if others use it too."""
 _DEEPEST = 32
 _LONGEST_SWEEP = 1.0
 """In seconds. A run can be stopped only between sweeps."""
@@ -54,7 +54,7 @@ _WORTH_TIMING, _WORTH_A_CHALLENGE = 1.35, 2
 def rank_tilings(group: FusionGroup, threads: int, settings: ScheduleSettings) -> list[Tiling]:
     """The best, and its rivals: the best in a contested cache, at half the depth, and at none."""
     search = _Search(group, threads, settings)
-    seconds = search.seconds(_LAST_SHARE)
+    seconds = search.seconds()
     picks = [seconds.argmin()]
     if not search.stays_near:
         shallower = (max(search.tiling(picks[0]).depth // 2, search.depth.min()), search.depth.min())
@@ -67,11 +67,12 @@ def rank_tilings(group: FusionGroup, threads: int, settings: ScheduleSettings) -
 def tilings_near(
     centre: Tiling, group: FusionGroup, threads: int, settings: ScheduleSettings
 ) -> list[Tiling]:
-    """It and those a stride away, the most promising first. None if it does not fit the group."""
+    """It, the model's best and those a stride away, in that order. None if it does not fit the group."""
     search = _Search(group, threads, settings)
-    seconds, positions = search.seconds(_LAST_SHARE), search.around(centre)
+    seconds, positions = search.seconds(), search.around(centre)
     if not positions or seconds.flat[positions[0]] == np.inf:
         return []
+    positions.append(seconds.argmin())
     close = (each for each in positions if seconds.flat[each] <= _WORTH_A_CHALLENGE * seconds.min())
     return list(dict.fromkeys([centre, *map(search.tiling, sorted(close, key=seconds.flat.__getitem__))]))
 
@@ -131,8 +132,8 @@ class _Search:
                 return [*moved, *across[max(split - 1, 0) : split + 2]]
         return []
 
-    def seconds(self, usable: float) -> np.ndarray:
-        """For one iteration, if that share of the last cache can be had."""
+    def seconds(self, share: float = 1) -> np.ndarray:
+        """For one iteration, if that share of the usable last cache can be had."""
         give_way()
         *near, last = machine.own_caches()
         on_a_core = self._instructions()
@@ -141,7 +142,7 @@ class _Search:
             fetched, _ = self._fetched(cache, _NEAR_SHARE, is_last=False)
             on_a_core = on_a_core + fetched / rate
         seconds = on_a_core / self._threads
-        fetched, is_held = self._fetched(last, usable, is_last=True)
+        fetched, is_held = self._fetched(last, share * self._rates.usable_cache, is_last=True)
         if fetched.any():
             memory = fetched / rates.memory_bandwidth(self._threads)
             hidden = seconds / np.where(is_held, self._iterations, 1)
@@ -200,7 +201,7 @@ class _Search:
         return (
             features.arithmetic / self._rates.arithmetic
             + _ROW * rows
-            + self._wavefront_steps * (_JOB * jobs + _STREAM * streams)
+            + self._wavefront_steps * (_JOB * jobs + _STREAM / self._rates.memory * streams)
             + self._copied / (_COPY_SHARE * self._rates.memory)
         )
 

@@ -32,6 +32,8 @@ RIVALS_SHARE, CHALLENGES_SHARE = 0.15, 0.03
 _LOSS_IN_A_TRIAL = 0.2
 """About this share of its time, to a worse tiling and to the extra call."""
 _LEAST_TUNED_SHARE = 0.04
+_MEMORY_SECONDS = 0.25
+"""Only about the last so many seconds of a call say whether its team is starved."""
 _MOST_ABSENCES = 3
 """A group that so many trials have not run, as one under a branch, is left to the model."""
 
@@ -155,11 +157,16 @@ class Tuning:
         team, plan = self.team, portion.plan
         start, used = time.perf_counter(), time.process_time() if team else 0.0
 
+        marks = [(0.0, used)] * 2
+
         def request_or_pause() -> Request:
             seconds = time.perf_counter() - start
             is_due = seconds > portion.deadline
             if team and not is_due:
-                is_due = team.is_due(seconds, is_starved(plan.threads, seconds, time.process_time() - used))
+                (since, used_then), now = marks[0], time.process_time()
+                is_due = team.is_due(seconds, is_starved(plan.threads, seconds - since, now - used_then))
+                if seconds > marks[1][0] + _MEMORY_SECONDS:
+                    marks[:] = marks[1], (seconds, now)
             return max(request(), Request.PAUSE if is_due else Request.CONTINUE)
 
         for each in tables if plan.is_timed else ():
@@ -181,7 +188,7 @@ class Tuning:
     def _record(self, plan: Plan, tables: list[Tables]) -> None:
         for number, tuner in self._tuners_for(self._leader).items():
             tally = tables[number].tally
-            if tally[Tally.LAUNCHES]:
+            if tally[Tally.LAUNCHES] and tally[Tally.NANOSECONDS] > 0:
                 tuner.absences = 0
                 tuner.record(plan.tilings[number], tally[Tally.NANOSECONDS] / tally[Tally.LAUNCHES])
             else:
@@ -196,4 +203,4 @@ class Tuning:
 
     @property
     def revision(self) -> Hashable:
-        return self.best, *(tuner.basis for tuner in self._tuners[self._leader].values())
+        return self.best, *(tuner.basis for tuner in self._tuners_for(self._leader).values())
