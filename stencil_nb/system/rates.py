@@ -29,7 +29,7 @@ class Rates:
     handovers: float = 15e6
     """Of a cache line from one thread to another that waits for it."""
     usable_cache: float = 0.4
-    """No rate, but the share of the last cache that holds data. A virtual machine is told of more than it has.
+    """No rate, but the share of the last cache that holds data. A virtual machine gets only a part.
 
     To plan for too much can halve the speed, and to plan for too little loses a few hundredths.
     """

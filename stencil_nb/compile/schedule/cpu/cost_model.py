@@ -13,7 +13,7 @@ footprint but fetches more elements twice. Main memory works during the first it
 
 Needs: this machine's cache sizes and `rates`. The other figures hardly change the order of the tilings.
 
-Right because a tiling changes only the speed. `backends/autotune.py` times the best few.
+Right because a tiling changes only the speed. `backends/numba/run/tuning.py` times the best.
 """
 
 import math

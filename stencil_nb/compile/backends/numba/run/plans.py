@@ -142,6 +142,12 @@ class Plans:
         missing = ((k, t) for k, t in enumerate(plan.tilings) if (k, t, plan.threads) not in self._tables)
         return sum(self._building[number] * tiling.depth for number, tiling in missing)
 
+    def least_seconds(self, iterations: int) -> float:
+        """By their arithmetic alone. 0 if the loop may end sooner."""
+        if (loop := self.module.program.loop) and loop.proceed:
+            return 0.0
+        return 8 * iterations * self.step / (self.threads * rates.known().arithmetic)
+
     @property
     def held_bytes(self) -> int:
         return sum(symbol.nbytes for symbol in self.module.program.inputs if isinstance(symbol, ir.Buffer))

@@ -5,7 +5,7 @@ So one *trial*, a short call of the driver, serves all the groups. The model's r
 the tilings near the best challenge it in turn, until it has beaten them all.
 
 Trials lose time, and so does building their tables. Both wait until they are a small share of the time that
-the loop has run, so a short run has none.
+the loop has run, or is sure to. So a short run has none.
 """
 
 import math
@@ -32,6 +32,8 @@ RIVALS_SHARE, CHALLENGES_SHARE = 0.15, 0.03
 _LOSS_IN_A_TRIAL = 0.2
 """About this share of its time, to a worse tiling and to the extra call."""
 _LEAST_TUNED_SHARE = 0.04
+"""Of the heaviest group's work."""
+_CLEAR_LOSS = 1.15
 _MEMORY_SECONDS = 0.25
 """Only about the last so many seconds of a call say whether its team is starved."""
 _MOST_ABSENCES = 3
@@ -46,17 +48,26 @@ class Portion(NamedTuple):
     """Of the iterations."""
     deadline: float = math.inf
     """The seconds after which there will be time for a trial."""
+    is_cold: bool = False
+    """It is a trial, and the first call of its run, which also pays for touching new memory."""
 
 
 class _GroupTuner(Tuner[Tiling]):
     def __init__(self, plans: Plans, number: int, threads: int, key: object) -> None:
         self._plans, self._number, self._threads = plans, number, threads
-        self.absences, self.is_settled = 0, False
+        self.absences, self.is_settled, self._is_repeating = 0, False, False
         super().__init__(plans.candidates(threads)[number], (key, number, threads), self._parsed)
 
     def _parsed(self, text: str) -> Tiling | None:
         tiling = Tiling.parsed(text)
         return tiling if self._plans.near(self._number, self._threads, tiling) else None
+
+    def take(self, tiling: Tiling, time_of_a_launch: float, is_cold: bool) -> None:
+        """A cold trial that loses clearly is made once more, or a short loop could always favour a rival."""
+        has_lost = time_of_a_launch > _CLEAR_LOSS * min(self._seconds.values(), default=math.inf)
+        self.absences, self._is_repeating = 0, is_cold and has_lost and not self._is_repeating
+        if not self._is_repeating:
+            self.record(tiling, time_of_a_launch)
 
     def challenge_the_best(self) -> None:
         near = self._plans.near(self._number, self._threads, self.best)
@@ -113,8 +124,11 @@ class Tuning:
         tuners, plans = list(self._open_tuners()), self._plans
         if any(tuner.on_trial for tuner in tuners):
             trial = self._plan(self._leader, is_timed=True)
-            building = 0 if self._is_a_rank else plans.seconds_to_build(trial)
-            return trial, building and (plans.seconds_on_rivals + building) / RIVALS_SHARE
+            building = plans.seconds_to_build(trial)
+            if not plans.seconds_on_rivals:  # To time the first tiling is of use only if a rival can follow.
+                building = building or plans.seconds_on_first / 2
+            is_free = self._is_a_rank or not building
+            return trial, 0 if is_free else (plans.seconds_on_rivals + building) / RIVALS_SHARE
         if self._is_a_rank or not tuners:
             return None, math.inf
         lost = self._lost + plans.seconds_on_rivals + plans.seconds_on_first
@@ -136,14 +150,14 @@ class Tuning:
                 tuner.challenge_the_best()
             self._lost += time.perf_counter() - start
             trial, due = self._next = self._outlook()
-        if self._spent < due:
+        if self._spent < due and not (trial and self._spent + plans.least_seconds(iterations) >= due):
             return Portion(self.best, iterations, due - self._spent)
         if trial:
             # The last iteration is left out, because it may do more. A loop that is too short for a whole
             # trial would otherwise never be tuned.
             wanted = plans.iterations_for(WORK_PER_TRIAL, trial)
             if iterations > wanted or (is_first and iterations > wanted // 4 + 1):
-                return Portion(trial, min(wanted, iterations - 1))
+                return Portion(trial, min(wanted, iterations - 1), is_cold=is_first and not self._is_a_rank)
         return Portion(self.best, iterations)
 
     def run(
@@ -177,7 +191,7 @@ class Tuning:
         if plan.is_timed:
             self._lost += _LOSS_IN_A_TRIAL * seconds
             if 2 * iterations > portion.most:
-                self._record(plan, tables)
+                self._record(portion, tables)
         leader = self._leader
         if team:
             team.record(iterations, seconds, time.process_time() - used, plan.threads)
@@ -185,12 +199,12 @@ class Tuning:
             self.best, self._next = self._plan(self._leader), self._outlook()
         return iterations
 
-    def _record(self, plan: Plan, tables: list[Tables]) -> None:
+    def _record(self, portion: Portion, tables: list[Tables]) -> None:
         for number, tuner in self._tuners_for(self._leader).items():
             tally = tables[number].tally
             if tally[Tally.LAUNCHES] and tally[Tally.NANOSECONDS] > 0:
-                tuner.absences = 0
-                tuner.record(plan.tilings[number], tally[Tally.NANOSECONDS] / tally[Tally.LAUNCHES])
+                each = tally[Tally.NANOSECONDS] / tally[Tally.LAUNCHES]
+                tuner.take(portion.plan.tilings[number], each, portion.is_cold)
             else:
                 tuner.absences += 1
 
