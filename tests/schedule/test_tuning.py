@@ -94,7 +94,7 @@ def test_a_rival_with_no_memory_is_passed_over(matches_numpy, eager_trials, monk
 def test_a_short_run_builds_no_tables_for_rivals(fresh_sites, own_cache, built, monkeypatch):
     monkeypatch.setattr(plans, "rank_tilings", lambda *_: [Tiling(d, 0, 1, (1, 1)) for d in (4, 2, 1)])
     monkeypatch.setattr(tuning, "WORK_PER_TRIAL", 1)
-    monkeypatch.setattr(tuning.Tuning, "run", lambda self, portion, tables, drive, request: drive(request))
+    monkeypatch.setattr(tuning, "RIVALS_SHARE", 1e-5)  # The run is short however busy the machine is.
     report = run(f"for _ in range(30): {SMOOTH}", {"u": FIELD.copy()}, target="numba", strict=True)
     assert "by the model" in report.kernels[0].schedule
     assert {tiling.depth for tiling in built} == {4}
