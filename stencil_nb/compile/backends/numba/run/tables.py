@@ -94,7 +94,12 @@ class Tables:
         jobs = [cells for job in split_tile.jobs for cells in self._jobs(job, tiled.step)]
         wavefronts = [number for each in (streaming, tiled) for number in (each.start, each.stop, each.step)]
         size = table_layout.SplitTile.HEAD + sum(map(len, jobs))
-        return [size, len(jobs), *wavefronts, *itertools.chain(*jobs)]
+        is_whole = len(streaming) == len(tiled) == 1 and all(map(self._is_one_call, split_tile.jobs))
+        return [size, len(jobs), is_whole, *wavefronts, *itertools.chain(*jobs)]
+
+    def _is_one_call(self, job: Job) -> bool:
+        run = job.runs[STREAMING]
+        return not job.foldings and 100 * (run.high - run.low) <= self._most_planes[job.stage]
 
     def _jobs(self, job: Job, tile: int) -> list[list[int]]:
         give_way()
@@ -118,8 +123,8 @@ class Tables:
             tasks = [list(itertools.chain(*views.values()))]
         cells = [
             *head,
-            *run,
-            *tiled,
+            *(number for each in (run, tiled) for number in (each.low, each.high)),
+            *(number for each in (run, tiled) for number in (each.ready_at, each.slope)),
             columns,
             self._most_planes[job.stage],
             len(rings),

@@ -88,9 +88,15 @@ def launch(me: Table, kernel: int64, final: bool, arguments: tuple[Any, ...], sh
 
     `shown` are the whole arrays to which the final iteration copies folded temporaries.
     """
-    me[Member.STAGED + Record.STATE] = 1 + int64(final)
-    write(past(me, Member.STAGED + Record.ARGUMENTS), arguments + shown)
-    call(at(me[Member.TEAM])[Team.SUBMIT], me, kernel)
+    is_repeat = (kernel == me[Member.REPEATED]) & (me[Member.ITERATION] < me[Member.UNTIL])
+    record = past(me, Member.STAGED + int64(is_repeat) * me[Member.FREE])
+    record[Record.STATE] = 1 + int64(final)
+    write(past(record, Record.ARGUMENTS), arguments + shown)
+    if is_repeat:
+        me[Member.ITERATION] += 1
+        me[Member.FREE] += at(me[Member.TEAM])[Team.RECORD_CELLS]
+    else:
+        call(at(me[Member.TEAM])[Team.SUBMIT], me, kernel)
 
 
 def wait(me: Table) -> None:

@@ -64,6 +64,9 @@ def submit(me: Table, launch_address: int64) -> None:
     for position in range(launch[Launch.CELLS]):
         record[position] = me[Member.STAGED + position]
     me[Member.NEXT] = index + 1
+    if kernels == 1 and not team[Team.CLOCK]:
+        me[Member.REPEATED], me[Member.UNTIL] = launch_address, depth - 2
+        me[Member.FREE] = (queued + 1) * team[Team.RECORD_CELLS]
     if index + 1 == kernels and me[Member.ITERATION] + 1 == depth:
         call(team[Team.SWEEP], me)
 
@@ -83,6 +86,9 @@ def sweep(me: Table) -> None:
         split_tile_count, split_tile = split_tile[0], past(split_tile, 1)
         for _ in range(split_tile_count):
             tile_start = split_tile[SplitTile.FIRST_TILED]
+            if split_tile[SplitTile.IS_WHOLE]:
+                call_whole_jobs(me, split_tile)
+                tile_start = split_tile[SplitTile.END_TILED]
             while tile_start < split_tile[SplitTile.END_TILED]:
                 # The jobs that were launched and have work in this tile, each with its columns.
                 job, count = past(split_tile, SplitTile.HEAD), 0
@@ -135,12 +141,22 @@ def sweep(me: Table) -> None:
         tell(me, Member.PHASES, me[Member.PHASES] + 1)
     for k in range(1, 1 + group[Sweep.DEPTH] * group[Sweep.KERNELS]):
         me[Member.STAGED + k * team[Team.RECORD_CELLS] + Record.STATE] = 0
-    me[Member.ITERATION] = me[Member.NEXT] = me[Member.IDLE] = 0
+    me[Member.ITERATION] = me[Member.NEXT] = me[Member.IDLE] = me[Member.REPEATED] = 0
     if team[Team.THREADS] > 1 and group[Sweep.IS_BLOCKED]:
         # No thread is more sweeps ahead of another than there are threads.
         me[Member.SWEEPS] += 1
         latch = past(at(team[Team.LATCHES]), me[Member.SWEEPS] % (2 * team[Team.THREADS]))
         me[Member.AGREED] = max(me[Member.AGREED], latch_request(team, latch, me[Member.SWEEPS]))
+
+
+def call_whole_jobs(me: Table, split_tile: Table) -> None:
+    """On a small grid, where working out each job's part would take as long as the job."""
+    job = past(split_tile, SplitTile.HEAD)
+    for _ in range(split_tile[SplitTile.JOBS]):
+        record = past(me, job[Job.RECORD])
+        if record[Record.STATE] >= job[Job.STATE]:
+            call(job[Job.FUNCTION], job, at(job[Job.SIZES]), past(job, Job.LOW), record)
+        job = past(job, job[Job.CELLS])
 
 
 def copy(team: Table, task: Table, part: Table, record: Table) -> None:

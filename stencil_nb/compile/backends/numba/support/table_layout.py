@@ -37,7 +37,9 @@ class Member:
     TEAM, NUMBER, GROUP, ITERATION, NEXT, SWEEPS, AGREED, IDLE = range(16, 24)
     AWAITED = 24
     """The channel whose messages have yet to arrive, or 0."""
-    STAGED = 25
+    REPEATED, UNTIL, FREE = range(25, 28)
+    """A launch that can go straight into the queue, up to which iteration, and how far past `STAGED`."""
+    STAGED = 28
 
 
 class Record:
@@ -75,16 +77,18 @@ class Share:
 
 
 class SplitTile:
-    """`CELLS` includes its jobs, which follow."""
+    """`CELLS` includes its jobs, which follow. If it `IS_WHOLE`, each is one call and holds its `Part`."""
 
-    CELLS, JOBS, FIRST, END, CHUNK, FIRST_TILED, END_TILED, TILE, HEAD = range(9)
+    CELLS, JOBS, IS_WHOLE, FIRST, END, CHUNK, FIRST_TILED, END_TILED, TILE, HEAD = range(10)
 
 
 class Job:
     """`RINGS` counts the pairs of an offset and a ring's length that follow it. Then comes the task."""
 
-    CELLS, RECORD, STATE, FUNCTION, SIZES, LOW, HIGH, READY, SLOPE = range(9)
-    LOW_TILED, HIGH_TILED, READY_TILED, SLOPE_TILED, COLUMNS, MOST_PLANES, RINGS, HEAD = range(9, 17)
+    CELLS, RECORD, STATE, FUNCTION, SIZES = range(5)
+    LOW, HIGH, LOW_TILED, HIGH_TILED = range(5, 9)
+    """They lie as the start of a `Part` does."""
+    READY, SLOPE, READY_TILED, SLOPE_TILED, COLUMNS, MOST_PLANES, RINGS, HEAD = range(9, 17)
     """`MOST_PLANES` are done between two looks at the host's request."""
 
 
