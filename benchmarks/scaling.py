@@ -1,4 +1,4 @@
-"""Strong scaling against a hand-written mpi4py loop, a rank's memory, and the figures of the scaling model.
+"""Strong scaling against a hand-written mpi4py loop, a rank's memory, and the scaling model's forecasts.
 
 Usage: mpiexec -n 2 python scaling.py
 """
@@ -10,6 +10,7 @@ import time
 
 import numba
 import numpy as np
+import scaling_model
 from harness import describe_machine, print_header, print_row, spread
 from mpi4py import MPI
 
@@ -83,7 +84,7 @@ def by_hand(n):
 
 
 def compiled(n, schedule=""):
-    kernel = stencil_nb.stencil(jacobi, threads=WORLD.size, schedule=schedule)
+    kernel = stencil_nb.stencil(jacobi, target=f"mpi:{WORLD.size}x1", threads=WORLD.size, schedule=schedule)
 
     def run(steps):
         seconds, result = timed(kernel, *(distributed.from_function(start, (n, n)) for _ in range(2)), steps)
@@ -185,6 +186,7 @@ def main():
     memory(say)
     messages(say)
     strong_scaling(say)
+    say(scaling_model.print_forecasts)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 from stencil_nb.compile.backends.mpi.notebook import server
 from stencil_nb.compile.backends.mpi.rank.local_array import LocalArray
 from stencil_nb.compile.backends.numba.run import plans
+from stencil_nb.compile.distribute.partition import buffers_among
 
 
 def world():
@@ -63,6 +64,15 @@ def blocks_held():
     ]
     shapes = {symbol.name: symbol.shape for symbol in programs[-1].inputs if hasattr(symbol, "shape")}
     return [each.values for each in kept if isinstance(each, LocalArray)][-1], shapes
+
+
+def largest_buffer():
+    """The elements of the largest array, temporaries included, in the rank's last program."""
+    from stencil_nb.compile.backends.mpi.rank.executable import RankExecutable
+
+    built = (each[0] for each in server._objects.values() if type(each) is tuple)
+    *_, program = (each.own.program for each in built if type(each) is RankExecutable)
+    return max(buffer.size for buffer in buffers_among(program.inputs, program.body))
 
 
 def thread_eagerly():

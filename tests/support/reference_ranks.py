@@ -45,8 +45,8 @@ class Machine(reference_backend.Machine):
         )
         receive_sets = [self.decomposition.receive_sets(rank) for rank in range(ranks)]
         self.programs = [self.decomposition.program_of(rank, receive_sets) for rank in range(ranks)]
-        self.sent = [[] for _ in range(ranks)]
-        """For each rank: the tag, the receiver and the bytes of each message of an exchange."""
+        self.sent = []
+        """The tag, the receiver and the bytes of each message of an exchange."""
         for rank, own in enumerate(self.programs):
             try:
                 verify(own.program, (ir.Communicate,))
@@ -66,7 +66,7 @@ class Rank(reference_backend.Launch):
             post,
             len(machine.programs),
         )
-        self.decomposition, self.sent = machine.decomposition, machine.sent[number]
+        self.decomposition, self.sent = machine.decomposition, machine.sent
         super().__init__(self.own.program, scalars, {})
         self.values |= self.own.tables
         for buffer, whole in wholes.items():

@@ -1,5 +1,6 @@
 """Cells on real MPI ranks. The tests go by their rank counts, since a new count starts new ranks."""
 
+import math
 import os
 import random
 import re
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 from support.cases import CASES, WORKLOADS, check
 from support.generators.time_loops import SHAPINGS, Sweeps, draw_schedule
-from support.oracle import assert_matches, prepare, run, usable
+from support.oracle import ROOT, assert_matches, prepare, read_case, run, usable
 from support.random_programs import seeds
 from support.stopping import LOOPS, assert_whole_step, interrupt_when, state
 
@@ -181,6 +182,32 @@ def test_the_ranks_hold_separate_slabs():
     np.testing.assert_array_equal(np.concatenate([slab for slab, _ in held]), namespace["u"])
 
 
+@pytest.mark.parametrize("order", ["first", "last"])
+def test_each_rank_holds_only_its_part_of_a_lattice(order):
+    path = ROOT / f"benchmarks/cells/everyday/lattice_components_{order}.py"
+    setup, cell, options = read_case(path)
+    fresh = partial(prepare, f"{setup}steps = 5", path)
+    report = assert_matches(cell, fresh, target="mpi:3", rtol=float(options["rtol"]), schedule="halo=2")
+    assert not report.fallbacks and not any(kernel.undistributed for kernel in report.kernels)
+    assert "all ranks meet" not in report.kernels[0].distribution
+    whole = fresh()["f"].shape
+    for _, shapes in on_each(3, "blocks_held"):
+        assert shapes["f"][1] <= whole[1] // 3 + 7
+    assert max(on_each(3, "largest_buffer")) < 0.37 * math.prod(whole)
+
+
+def test_probes_are_recorded_without_a_meeting():
+    cell = f"{SMOOTH}    trace[n] = u[20, 3]\n    heard[n] = u[rows, 2]\n    log.append(u[4, 4])"
+
+    def fresh():
+        records = {"trace": np.ones(9), "heard": np.ones((3, 9)).T, "log": []}
+        return grid(7) | records | {"rows": np.array([1, 15, -2])}
+
+    report = assert_matches(cell, fresh, target="mpi:3")
+    assert "in slabs" in report.kernels[0].distribution
+    assert "all ranks meet" not in report.kernels[0].distribution
+
+
 @pytest.mark.parametrize("seed", seeds(range(4), range(4, 80)))
 def test_time_loops_under_any_schedule(seed):
     on_each(3, "thread_eagerly")
@@ -222,6 +249,20 @@ def test_the_interior_overlaps_the_exchange(step, shaping):
 @pytest.mark.parametrize("ranks", ["2x2", "2x2x2"], scope="module")
 def test_on_a_grid_of_ranks(path, ranks):
     check_distributed(path, ranks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(40))
+def test_time_loops_in_blocks_under_any_schedule(seed):
+    on_each(4, "thread_eagerly")
+    program, rng = Sweeps(seed), random.Random(seed)
+    setup, target = program.setup(rng), rng.choice(["mpi:2x2", "mpi:2x2", "mpi:1x4", "mpi:2x1x2"])
+    schedule = (
+        f"{draw_schedule(rng)},{SHAPINGS[seed % len(SHAPINGS)]},halo={rng.choice([1, 2, 3, 4])},overlap=on"
+    )
+    assert_matches(
+        program.cell, partial(prepare, setup), target=target, threads=rng.choice([4, 8]), schedule=schedule
+    )
 
 
 @pytest.mark.parametrize("planes", [5, 40])
