@@ -533,6 +533,8 @@ class RunAhead:
     """The planes' results, and the copies to go back to."""
     first: int
     """The plain iterations that have to come before."""
+    prologue: Block
+    """What the loop does on the first iteration of each call, which is therefore a plain one."""
     tests: tuple[tuple[Var, Var], ...]
     """The two sides of each comparison that helps to end the loop."""
     is_foreseeable: bool

@@ -74,7 +74,7 @@ def run_ahead_of_reductions(program: ir.Program, settings: ScheduleSettings) -> 
     def add(loop: ir.Loop) -> ir.Loop:
         with contextlib.suppress(Obstacle):
             for way in ways_ahead(loop, program, settings.pair is not False) if reduces_often(loop) else ():
-                if isinstance(ahead := way.body[0], ir.UnrolledLoop) and _fits(ahead, program, settings):
+                if _fits(way, program, settings):
                     found.append(way)
                     return way
         return loop
@@ -83,10 +83,13 @@ def run_ahead_of_reductions(program: ir.Program, settings: ScheduleSettings) -> 
     return replace(program, body=body) if found else program
 
 
-def _fits(unrolled: ir.UnrolledLoop, program: ir.Program, settings: ScheduleSettings) -> bool:
+def _fits(loop: ir.Loop, program: ir.Program, settings: ScheduleSettings) -> bool:
     """Whether a loop that runs ahead is temporally blocked, in the memory that NumPy's temporaries took."""
+    unrolled = loop.body[0]
+    assert isinstance(unrolled, ir.UnrolledLoop)
     assert unrolled.ahead
-    alone = replace(program, body=(replace(unrolled, ahead=None),), outputs=(), resumable=False)
+    body = (*unrolled.ahead.prologue, replace(unrolled, ahead=None))
+    alone = replace(program, body=body, outputs=(), resumable=False)
     blocked = [group for group in Schedule(alone, settings).groups if not group.obstacle]
     if not any(stage.is_by_planes for group in blocked for stage in group.stages):
         return False

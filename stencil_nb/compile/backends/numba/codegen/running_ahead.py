@@ -57,7 +57,11 @@ class RunningAhead:
             code.add(f"{', '.join(map(code.name, symbols))} = {', '.join(at_start[s] for s in symbols)}")
 
         code.add("# Run ahead of the reductions, and then review them.")
-        with code.under(f"while {age} >= {max(ahead.first, _FIRST_LOOK * bool(loop.proceed))}"):
+        is_due = f"{age} >= {max(ahead.first, _FIRST_LOOK * bool(loop.proceed))}"
+        if ahead.prologue:
+            code.take(*(s for s in walk.mentions(ahead.prologue) if isinstance(s, ir.Var)))
+            is_due += f" and {counter} != {code.value(loop.start)}"
+        with code.under(f"while {is_due}"):
             code.add(f"{trips} = {code.lift((ahead.slot, 'most'), 'most_trips', ahead.most_trips)}")
             if loop.stop:
                 short = f"{code.value(loop.stop)} - {counter} {'-' if loop.step > 0 else '+'} 1"

@@ -33,6 +33,7 @@ from stencil_nb.compile.schedule.cpu.run_ahead.review import Review
 from stencil_nb.compile.schedule.cpu.run_ahead.usual_path import (
     Stretch,
     deciding,
+    prologue_of,
     usual_path,
     with_tests_noted,
 )
@@ -82,6 +83,7 @@ def ways_ahead(loop: ir.Loop, program: ir.Program, in_pairs: bool) -> Iterator[i
         review.stands,
         tuple(review.kept.values()),
         first=arrays.first,
+        prologue=prologue_of(loop),
         tests=tuple(tests),
         is_foreseeable=bool(tests) and not has_verdicts,
     )
@@ -147,7 +149,8 @@ def _may_leave_an_array(
     without_data((replace(loop, proceed=None),), data)
     is_outermost = program.loop and loop.counter is program.loop.counter
     exits = [stretch.goes_on for stretch in path[: len(path) - bool(is_outermost)] if stretch.goes_on]
-    return walk.has_checks(loop.body) or any(data.isdisjoint(walk.symbols(each)) for each in exits)
+    has_checks = any(walk.has_checks(stretch.block) for stretch in path)
+    return has_checks or any(data.isdisjoint(walk.symbols(each)) for each in exits)
 
 
 def _with_way_back(

@@ -1,4 +1,4 @@
-"""The path through a loop's body that every iteration but the last one takes.
+"""The path through a loop's body that every iteration takes but the first and the last.
 
     if err < tol: broke = True                      exit unless not err < tol
     else: u[:] = v; broke = False         ->        u[:] = v; broke = False; go_on = not broke
@@ -34,7 +34,7 @@ def usual_path(loop: ir.Loop) -> list[Stretch]:
     path: list[Stretch] = []
     block: list[ir.Statement] = []
     known: _Known = {}
-    rest = loop.body
+    rest = loop.body[len(prologue_of(loop)) :]
     while rest:
         statement, rest = rest[0], rest[1:]
         if isinstance(statement, ir.If) and loop.proceed:
@@ -53,6 +53,10 @@ def usual_path(loop: ir.Loop) -> list[Stretch]:
         block.append(statement)
         known = _after((statement,), known)
     return [*path, Stretch(tuple(block), loop.proceed, loop.span)]
+
+
+def prologue_of(loop: ir.Loop) -> ir.Block:
+    return tuple(first for first in loop.body[:1] if isinstance(first, ir.If) and first.is_prologue)
 
 
 def _sides(branch: ir.If, known: _Known) -> list[tuple[bool, ir.Block, _Known]]:
