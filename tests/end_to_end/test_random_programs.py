@@ -10,6 +10,7 @@ from support.generators.logged_loops import LoggedSweeps
 from support.generators.programs import Generator
 from support.generators.rebinding import rebinding_cell
 from support.generators.spectral_loops import SpectralLoop
+from support.generators.stopping_loops import StoppingSweeps
 from support.generators.time_loops import SHAPINGS, Sweeps, draw_gpu_schedule, draw_schedule
 from support.oracle import assert_matches, prepare, usable
 from support.random_programs import check, check_hostile, draw_resident, seeds, small_shape
@@ -47,6 +48,17 @@ def test_switching_tiers_in_a_blocked_time_loop(seed, eager_threads):
     with switching_at_random(seed):
         for target in ("auto", "auto", "numba"):
             assert_matches(program.cell, setup, target=target, strict=False, schedule=draw_schedule(rng))
+
+
+@pytest.mark.parametrize("seed", seeds(range(8), range(8, 500)))
+def test_time_loops_with_a_reduction_in_every_step(seed, eager_threads):
+    program, rng = StoppingSweeps(seed), random.Random(seed)
+    setup = partial(prepare, program.setup(rng))
+    schedule = f"{draw_schedule(rng)},depth={rng.choice([2, 3, 4, 7])},pair={rng.choice(['on', 'on', 'off'])}"
+    options = {"raises": ..., "strict": False, "schedule": schedule}
+    assert_matches(program.cell, setup, threads=rng.choice([1, 2, 3, 5]), **options)
+    with switching_at_random(seed):
+        assert_matches(program.cell, setup, **options)
 
 
 @pytest.mark.parametrize("seed", seeds(range(5), range(5, 100)))

@@ -499,6 +499,8 @@ class Loop(_LoopFields):
     """It is no loop of the user's, but the inside of a NumPy function."""
     is_vectorised: bool = False
     """CPU: the body is one store or one step of a reduction, and the iterations may run in any grouping."""
+    stays_behind: str = ""
+    """CPU: why it does not run ahead of its reductions, where that was tried."""
 
 
 class TargetSpecific:

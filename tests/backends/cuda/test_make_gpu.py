@@ -81,7 +81,7 @@ def test_nvrtc_compiles_the_hand_written_kernels(monkeypatch):
     card = types.SimpleNamespace(load=lambda source, *_: built.append(nvrtc.compile_source(source, "sm_75")))
     for name in WORKLOADS:
         gpu_by_hand.contender(name, card, workload(name, (13, 2))[1](), ())
-    assert len(built) == len(WORKLOADS) - 1 and all(each.usage for each in built)
+    assert len(built) == len(WORKLOADS) - 2 and all(each.usage for each in built)
 
 
 def test_what_overruns_is_ended(bare):

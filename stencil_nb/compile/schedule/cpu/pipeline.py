@@ -5,7 +5,6 @@ buffer. For larger arrays it pays to unroll the loop by two: the first iteration
 second writes the array, and storage folding shrinks the temporary to a few planes.
 """
 
-import contextlib
 from dataclasses import replace
 
 from stencil_nb.compile.ir import nodes as ir
@@ -22,6 +21,7 @@ from stencil_nb.compile.passes.lowering.unroll_by_two import unroll_by_two
 from stencil_nb.compile.passes.pipeline import Pass
 from stencil_nb.compile.schedule.cpu.points.prologue import prepare_points
 from stencil_nb.compile.schedule.cpu.run_ahead import reduces_often, ways_ahead
+from stencil_nb.compile.schedule.cpu.run_ahead.planes_first import reduce_planes_first
 from stencil_nb.compile.schedule.cpu.temporal_blocking import Schedule
 from stencil_nb.compile.schedule.cpu.transforms import split_transforms
 from stencil_nb.compile.schedule.obstacles import Obstacle
@@ -44,6 +44,7 @@ def pipeline(settings: ScheduleSettings) -> list[Pass]:
         Pass(prepare_points),
         Pass(spill_live_outs),
         Pass(pad_periodic_rows),
+        Pass(reduce_planes_first),
         Pass(run_ahead_of_reductions, (settings,), makes=(ir.UnrolledLoop,)),
         Pass(unroll_large_loops, (settings,), makes=(ir.UnrolledLoop,)),
         Pass(trim_fills),
@@ -58,8 +59,10 @@ def fits_in_cache(program: ir.Program) -> bool:
 
 def double_buffer_small_arrays(program: ir.Program, settings: ScheduleSettings) -> ir.Program:
     is_wanted = fits_in_cache(program) and not settings.pair if settings.spare is None else settings.spare
-    if is_wanted and not settings.spare and run_ahead_of_reductions(program, settings) is not program:
-        return program
+    if is_wanted and settings.spare is None and (settings.depth or 1) > 1:
+        # A loop that swaps with a back buffer cannot run ahead, and so could not have that depth.
+        ahead = run_ahead_of_reductions(reduce_planes_first(prepare_points(program)), settings)
+        is_wanted = not any(isinstance(s, ir.UnrolledLoop) for s in walk.statements(ahead.body))
     return give_back_buffers(program) if is_wanted else program
 
 
@@ -69,33 +72,34 @@ def run_ahead_of_reductions(program: ir.Program, settings: ScheduleSettings) -> 
     is_wanted = settings.depth > 1 if settings.depth else is_large or settings.pair
     if not is_wanted or settings.has_other_writers or program.owned:
         return program
-    found: list[ir.Loop] = []
 
     def add(loop: ir.Loop) -> ir.Loop:
-        with contextlib.suppress(Obstacle):
+        reason = ""
+        try:
             for way in ways_ahead(loop, program, settings.pair is not False) if reduces_often(loop) else ():
-                if _fits(way, program, settings):
-                    found.append(way)
+                if not (reason := _drawback(way, program, settings)):
                     return way
-        return loop
+        except Obstacle as obstacle:
+            reason = str(obstacle)
+        return replace(loop, stays_behind=reason)
 
-    body = walk.map_loops(program.body, add)
-    return replace(program, body=body) if found else program
+    return replace(program, body=walk.map_loops(program.body, add))
 
 
-def _fits(loop: ir.Loop, program: ir.Program, settings: ScheduleSettings) -> bool:
-    """Whether a loop that runs ahead is temporally blocked, in the memory that NumPy's temporaries took."""
+def _drawback(loop: ir.Loop, program: ir.Program, settings: ScheduleSettings) -> str:
+    """Empty if running ahead gives temporal blocking, in the memory that NumPy's temporaries took."""
     unrolled = loop.body[0]
     assert isinstance(unrolled, ir.UnrolledLoop)
     assert unrolled.ahead
-    body = (*unrolled.ahead.prologue, replace(unrolled, ahead=None))
-    alone = replace(program, body=body, outputs=(), resumable=False)
-    blocked = [group for group in Schedule(alone, settings).groups if not group.obstacle]
-    if not any(stage.is_by_planes for group in blocked for stage in group.stages):
-        return False
-    whole = walk.allocated(unrolled.body).difference(blocked[0].folded)
+    body = replace(unrolled, ahead=None), *unrolled.ahead.prologue
+    alone = replace(program, body=(replace(loop, body=body),), outputs=(), resumable=False)
+    groups = [group for group in Schedule(alone, settings).groups if group.is_unrolled]
+    if obstacle := next(group for group in groups if any(s.is_by_planes for s in group.stages)).obstacle:
+        return obstacle
+    whole = walk.allocated(unrolled.body).difference(*(group.folded for group in groups))
     needed = sum(buffer.nbytes for buffer in whole.union(unrolled.ahead.storage).difference(program.outputs))
-    return whole.isdisjoint(unrolled.between) and needed <= _EDGES * program.temporary_bytes + _FEW_BYTES
+    fits = whole.isdisjoint(unrolled.between) and needed <= _EDGES * program.temporary_bytes + _FEW_BYTES
+    return "" if fits else "it would take more memory than NumPy's temporaries do"
 
 
 def unroll_large_loops(program: ir.Program, settings: ScheduleSettings) -> ir.Program:

@@ -147,6 +147,8 @@ class Schedule:
             members = self.groups[-1].kernels
         except Obstacle as obstacle:
             steps, reason = self._fuse(block, ndim, False) if _has_points(steps) else steps, str(obstacle)
+            if isinstance(loop, ir.Loop) and loop.stays_behind:
+                reason += f". It cannot run ahead: {loop.stays_behind}"
         for step in _flattened(steps):
             if isinstance(step, Compound) and isinstance(inner := step.statement, ir.Loop):
                 count = 1 if inner.counter is self._counter else inner.expected_iterations

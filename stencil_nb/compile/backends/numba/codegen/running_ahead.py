@@ -44,7 +44,13 @@ class RunningAhead:
         """`lead` prints the loop that runs ahead, and `block` another part of `ir.RunAhead`, by its name."""
         code, loop, ahead, until = self._code, self._loop, self._ahead, self._unrolled.stop
         assert isinstance(until, ir.Var)
-        code.take(*self.remembered, self._last_at, *ahead.storage)
+        # The text below comes ahead of the plain iteration that first sets these.
+        made, fixed = walk.allocated(self._unrolled.body), walk.written(ahead.prologue)
+        used = [
+            s for each in walk.statements((self._unrolled,)) for s in (*walk.reads(each), *walk.writes(each))
+        ]
+        code.take(*(s for s in used if s in fixed or (isinstance(s, ir.Buffer) and s not in made)))
+        code.take(*self.remembered, self._last_at)
         age, last_at, slot, counter = map(code.name, (self._age, self._last_at, ahead.slot, loop.counter))
         trips, flags = code.names.fresh("trips"), code.names.fresh("flags")
         scalars = [move for move in carry_moves(loop) if isinstance(move[0], ir.Var)]
@@ -58,9 +64,7 @@ class RunningAhead:
 
         code.add("# Run ahead of the reductions, and then review them.")
         is_due = f"{age} >= {max(ahead.first, _FIRST_LOOK * bool(loop.proceed))}"
-        if ahead.prologue:
-            code.take(*(s for s in walk.mentions(ahead.prologue) if isinstance(s, ir.Var)))
-            is_due += f" and {counter} != {code.value(loop.start)}"
+        is_due += f" and {counter} != {code.value(loop.start)}" if ahead.prologue else ""
         with code.under(f"while {is_due}"):
             code.add(f"{trips} = {code.lift((ahead.slot, 'most'), 'most_trips', ahead.most_trips)}")
             if loop.stop:

@@ -67,7 +67,8 @@ def ways_ahead(loop: ir.Loop, program: ir.Program, in_pairs: bool) -> Iterator[i
     statements = walk.statements(tuple(chain.from_iterable(stretch.block for stretch in path)))
     if loop.refresh or not all(isinstance(statement, _Plain) for statement in statements):
         raise Obstacle("it holds a loop or a call")
-    arrays, review = arrays_ahead(loop, path, visible), Review(statements, program)
+    review = Review(path, program)
+    arrays = arrays_ahead(loop, review.path, visible)
     lead = _lead(loop, review.left_to_arrays(arrays.block), arrays.swaps, review)
     if program.keeps_unused_work and walk.allocated(arrays.block) - walk.readers(arrays.block).keys():
         raise Obstacle("values that nothing reads have to raise their errors")
@@ -79,9 +80,9 @@ def ways_ahead(loop: ir.Loop, program: ir.Program, in_pairs: bool) -> Iterator[i
     ahead = ir.RunAhead(
         review.slot,
         review.most_trips,
-        review.block(path),
+        review.block(),
         review.stands,
-        tuple(review.kept.values()),
+        (*review.kept.values(), *review.probes),
         first=arrays.first,
         prologue=prologue_of(loop),
         tests=tuple(tests),
@@ -133,7 +134,7 @@ def _lead(loop: ir.Loop, block: ir.Block, swaps: tuple[ir.Carry, ...], review: R
     needed = (*review.kept.values(), *(carry.symbol for carry in swaps))
     (trimmed,) = order_axes(eliminate_dead_code(ir.Program((), (lead,), needed))).body
     assert isinstance(trimmed, ir.Loop)
-    if not walk.readers((trimmed,)).keys().isdisjoint([*review.kept, *review.logs]):
+    if not walk.readers((trimmed,)).keys().isdisjoint([*review.kept, *review.logs, *review.probes]):
         raise Obstacle("its arrays depend on a reduction")
     return trimmed
 

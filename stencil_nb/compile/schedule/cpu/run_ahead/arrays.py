@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.lowering.boundary_copies import Edges
-from stencil_nb.compile.passes.lowering.double_buffering import copied_buffer, edge_copies, fills_most
+from stencil_nb.compile.passes.lowering.double_buffering import edge_copies, fills_most
 from stencil_nb.compile.schedule.cpu.run_ahead.usual_path import Stretch
 from stencil_nb.compile.schedule.obstacles import Obstacle
 
@@ -45,7 +45,7 @@ def arrays_ahead(loop: ir.Loop, path: list[Stretch], visible: set[ir.Symbol]) ->
     for alias in block:
         if isinstance(alias, ir.Alias):
             names[alias.buffer] = names.get(alias.source, alias.source)
-    if lasting & {*names, *walk.moved_symbols((loop,))}:
+    if lasting & walk.moved_symbols((loop,)):
         raise Obstacle(_RENAMED)
     for buffer in walk.allocated(block) - lasting:
         ahead = replace(buffer)
@@ -65,15 +65,18 @@ def arrays_ahead(loop: ir.Loop, path: list[Stretch], visible: set[ir.Symbol]) ->
     late = resolve(block[len(path[0].block) :])
     moves = {c.symbol: names.get(c.following, c.following) for c in loop.carries}
     moves = {to: source for to, source in moves.items() if isinstance(to, ir.Buffer) and to is not source}
-    if len(set(moves.values())) < len(moves):
-        raise Obstacle(_RENAMED)
+    moves |= {name: held for name, held in names.items() if name in lasting}
     copies: list[ir.Assign] = []
     sources = [statement.buffer for statement in early + late if isinstance(statement, ir.Allocate)]
+    used = {*walk.mentions(early + late), *moves.values()}
     for source in sources:
-        for target in [to for to in moves if moves[to] is source and isinstance(to, ir.Buffer)]:
+        # All these name one memory, so a single copy serves them.
+        targets = [to for to in moves if moves[to] is source and isinstance(to, ir.Buffer)]
+        target, *others = [to for to in targets if to in used] or targets[:1] or [None]
+        if target and not others:
             copies.insert(0, whole_copy(target, source, loop))
             sources.append(target)
-            del moves[target]
+            moves = {to: held for to, held in moves.items() if held is not source}
     if moves.keys() != set(moves.values()):
         raise Obstacle(_RENAMED)
     late += tuple(copies)
@@ -86,7 +89,7 @@ def arrays_ahead(loop: ir.Loop, path: list[Stretch], visible: set[ir.Symbol]) ->
         elif written[cycles[buffer]] > 1:  # Its memory is also written under another name.
             del overwritten[buffer]
     swaps = tuple(ir.Carry(to, to, source) for to, source in moves.items())
-    return Arrays(_without_wasted_copies(block), swaps, set(overwritten), len(copies))
+    return Arrays(block, swaps, set(overwritten), len(copies))
 
 
 def always_bound(block: ir.Block) -> set[ir.Symbol]:
@@ -115,20 +118,6 @@ def _as_temporary(block: ir.Block, buffer: ir.Buffer, first: ir.Assign) -> ir.Bl
     start = next(k for k, statement in enumerate(block) if buffer in walk.writes(statement))
     rest = walk.expand(ir.Program((), block[start:], ()), lambda s: (renamed(s, {buffer: ahead}),)).body
     return *block[:start], ir.Allocate(ahead), *edge_copies(first, ahead), *rest
-
-
-def _without_wasted_copies(block: ir.Block) -> ir.Block:
-    """In `new = u.copy(); new[1:-1] = f(u)`, only the edges have to be copied."""
-    result: list[ir.Statement] = []
-    for position, statement in enumerate(block):
-        if isinstance(statement, ir.Assign) and (source := copied_buffer(statement)):
-            copy = statement.target.buffer
-            use = next((later for later in block[position + 1 :] if copy in walk.mentions((later,))), None)
-            if isinstance(use, ir.Assign) and copy not in walk.reads(use) and fills_most(use):
-                result += edge_copies(replace(use, target=ir.Access(source, use.target.indices)), copy)
-                continue
-        result.append(statement)
-    return tuple(result)
 
 
 def whole_copy(target: ir.Buffer, source: ir.Buffer, loop: ir.Loop) -> ir.Assign:

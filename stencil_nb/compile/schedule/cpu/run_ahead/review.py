@@ -1,13 +1,13 @@
 """Divide an iteration between the loop that runs ahead and the review, which follows with the scalars.
 
     err = max(abs(v - u))               ahead:      kept[slot, i] = max(abs(v[i] - u[i]))
-    errs[n] = err             ->        review:     err = max(kept[slot]); errs[n] = err
+    log[n] = err / u[5, 5]    ->                    probe[slot] = u[5, 5]
+                                        review:     err = max(kept[slot]); log[n] = err / probe[slot]
 
 Right because a kernel that gives a scalar also leaves a result for each plane, which are then combined in
 order. So a sum has the same bits either way.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -25,19 +25,17 @@ _COMPLEX = np.dtype(np.complex128)
 
 
 class Review:
-    def __init__(self, statements: Sequence[ir.Statement], program: ir.Program) -> None:
-        """`statements` are all those on the usual path. Raises Obstacle."""
+    def __init__(self, path: list[Stretch], program: ir.Program) -> None:
+        """Raises Obstacle."""
+        block = tuple(statement for stretch in path for statement in stretch.block)
+        statements = walk.statements(block)
         self.slot, self.stands = ir.Var("slot", ir.INT), ir.Var("stands", ir.BOOL)
-        moved = walk.moved_symbols(program.body).union(walk.alias_classes(program.body))
-        stores = [(s, target.buffer) for s in statements if (target := walk.target_of(s))]
-        self._changing: set[ir.Symbol] = moved | {buffer for _, buffer in stores}
-        self.logs: set[ir.Symbol] = self._changing - moved - walk.allocated(program.body)
+        moved = walk.alias_classes(program.body).keys()
+        stored: set[ir.Symbol] = {target.buffer for target in map(walk.target_of, statements) if target}
+        self.logs = stored.difference(moved, walk.allocated(block))
         """The arrays that only the review touches, one element at a time."""
         self.logs -= {a.buffer for s in statements if walk.shape_of(s) for a in walk.accesses(s)}
-        while late := {buffer for s, buffer in stores if buffer in self.logs and self._reads_a_field(s)}:
-            self.logs -= late
-        if any(self._reads_a_field(s) for s in statements if isinstance(s, ir.Let | ir.If | ir.Check)):
-            raise Obstacle("its scalars depend on an element of an array")
+        self._fields = stored.union(moved) - self.logs
 
         found = [
             (s.result, s) for s in statements if isinstance(s, ir.Reduce) and isinstance(s.result, ir.Var)
@@ -45,7 +43,7 @@ class Review:
         if len(reductions := dict(found)) < len(found):
             raise Obstacle("two reductions have one result")
         if any(len(s.shape) < 2 or s.value.dtype != s.result.dtype for s in reductions.values()):
-            raise Obstacle("a reduction along one axis cannot be cut into planes")
+            raise Obstacle("it reduces a single row")
         row = sum(s.shape[0] * _kept_type(s).itemsize for s in reductions.values())
         largest = max(a.buffer.nbytes for s in statements for a in walk.accesses(s))
         room = int(max(_KEPT_SHARE * largest, _FEW_BYTES)) // max(row, 1)
@@ -56,9 +54,32 @@ class Review:
         }
         """For each reduction's result: those of its planes, in a row for each iteration."""
 
-    def _reads_a_field(self, statement: ir.Statement) -> bool:
-        loads = walk.loads(*walk.operands(statement))
-        return any(load.buffer in self._changing and load.buffer not in self.logs for load in loads)
+        self.probes: list[ir.Buffer] = []
+        """Each has a row for each iteration, with an element of a field that the review reads."""
+        self.path = list(map(self._with_probes, path))
+
+    def _with_probes(self, stretch: Stretch) -> Stretch:
+        def probed(statement: ir.Statement) -> ir.Block:
+            stores: list[ir.Statement] = []
+
+            def probe(load: ir.Access) -> ir.Access:
+                if load.buffer not in self._fields:
+                    return load
+                self.probes.append(ir.dense_buffer("probe", load.dtype, (self.most_trips,)))
+                kept = ir.Access(self.probes[-1], (ir.Index.of(self.slot),))
+                stores.append(ir.Assign(kept, load, (), walk.spans_of(statement) or (stretch.span,)))
+                return kept
+
+            is_reviewed = isinstance(statement, ir.Let | ir.If | ir.Check) or self._is_log(statement)
+            statement = walk.map_loads(statement, probe) if is_reviewed else statement
+            return *stores, statement
+
+        block = walk.expand(ir.Program((), stretch.block, ()), probed).body
+        if not stretch.goes_on:
+            return stretch._replace(block=block)
+        *stores, test = probed(ir.Let(self.stands, stretch.goes_on))
+        assert isinstance(test, ir.Let)
+        return Stretch((*block, *stores), test.value, stretch.span)
 
     def _element(self, result: ir.Var) -> ir.Access:
         return ir.Access(self.kept[result], (ir.Index.of(self.slot), *ir.identity(1)))
@@ -74,7 +95,7 @@ class Review:
 
         return walk.expand(ir.Program((), block, ()), part).body
 
-    def block(self, path: list[Stretch]) -> ir.Block:
+    def block(self) -> ir.Block:
         """One iteration, which sets `stands` to whether the loop goes on after it."""
 
         def part(statement: ir.Statement) -> ir.Block:
@@ -84,7 +105,7 @@ class Review:
             return (statement,) if is_scalar or self._is_log(statement) else ()
 
         rest: ir.Block = (ir.Let(self.stands, ir.Const(True, ir.BOOL)),)
-        for block, goes_on, span in reversed(path):
+        for block, goes_on, span in reversed(self.path):
             rest = (ir.If(goes_on, rest, (), span),) if goes_on else rest
             rest = walk.expand(ir.Program((), block, ()), part).body + rest
         return ir.Let(self.stands, ir.Const(False, ir.BOOL)), *rest

@@ -3,10 +3,8 @@
 from support.generators.time_loops import Sweeps
 
 
-class TestedSweeps(Sweeps):
+class StoppingSweeps(Sweeps):
     """`level` falls as a residual does, so its end is foreseen. A checksum's ends come by surprise."""
-
-    __test__ = False
 
     def __init__(self, seed):
         super().__init__(seed)
