@@ -50,7 +50,7 @@ def test_switching_tiers_in_a_blocked_time_loop(seed, eager_threads):
             assert_matches(program.cell, setup, target=target, strict=False, schedule=draw_schedule(rng))
 
 
-@pytest.mark.parametrize("seed", seeds(range(8), range(8, 500)))
+@pytest.mark.parametrize("seed", seeds(range(5), range(5, 500)))
 def test_time_loops_with_a_reduction_in_every_step(seed, eager_threads):
     program, rng = StoppingSweeps(seed), random.Random(seed)
     setup = partial(prepare, program.setup(rng))

@@ -296,7 +296,7 @@ def test_a_loop_that_cannot_run_ahead_says_why(matches_numpy, lines, reason):
     assert re.search(f"one trip in each pass.*It cannot run ahead: {reason}", schedules(report))
 
 
-@pytest.mark.parametrize("name", ["a swap", "a copy", "a new array"])
+@pytest.mark.parametrize("name", ["a swap", "a copy", pytest.param("a new array", marks=pytest.mark.slow)])
 def test_going_back_fits_in_numpys_memory(name):
     cell = FORMS[name].replace("\n        ", "\n")
 

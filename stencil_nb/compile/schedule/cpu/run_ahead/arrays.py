@@ -72,10 +72,9 @@ def arrays_ahead(loop: ir.Loop, path: list[Stretch], visible: set[ir.Symbol]) ->
     for source in sources:
         # All these name one memory, so a single copy serves them.
         targets = [to for to in moves if moves[to] is source and isinstance(to, ir.Buffer)]
-        target, *others = [to for to in targets if to in used] or targets[:1] or [None]
-        if target and not others:
-            copies.insert(0, whole_copy(target, source, loop))
-            sources.append(target)
+        if len(targets := [to for to in targets if to in used] or targets[:1]) == 1:
+            copies.insert(0, whole_copy(targets[0], source, loop))
+            sources += targets
             moves = {to: held for to, held in moves.items() if held is not source}
     if moves.keys() != set(moves.values()):
         raise Obstacle(_RENAMED)
