@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from stencil_nb.bench import table
 from stencil_nb.commands import CommandError
+from stencil_nb.commands.shell import say
 from stencil_nb.compile.errors import TargetError
 
 
@@ -12,7 +13,7 @@ def bench(
 ) -> int:
     try:
         for row in table.rows(workloads, targets, size, rounds, schedule):
-            print(row, flush=True)
+            say(row)
     except (table.WrongAnswer, TargetError, MemoryError) as error:
         raise CommandError(str(error)) from None
     return 0

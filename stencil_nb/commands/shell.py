@@ -12,7 +12,11 @@ def say(text: object, stream: TextIO | None = None, end: str = "\n") -> None:
     """A name may not fit the stream's encoding, which is a narrow one in a pipe on Windows."""
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
-    print(str(text).encode(encoding, "replace").decode(encoding), end=end, file=stream, flush=True)
+    try:
+        print(str(text).encode(encoding, "replace").decode(encoding), end=end, file=stream, flush=True)
+    except BrokenPipeError:
+        # The reader has had enough, as `head` has. The work goes on, and Python flushes again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def command(*words: object) -> str:

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import subprocess
 import sys
 import urllib.request
@@ -49,6 +50,16 @@ def test_lessons_are_copied_once(copy, folder):
     assert "Copied: 3 of 3" in copy()
     assert contents(folder) == FILES
     assert "Already up to date: 3 of 3" in copy()
+
+
+def test_a_reader_that_has_gone_is_no_error(folder):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "stencil_nb", "lab", str(folder), "--copy-only"]
+    done = subprocess.run(command, cwd=ROOT, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert list(folder.glob("*.ipynb"))
 
 
 def test_a_new_release_replaces_only_what_is_untouched(copy, source, folder):
