@@ -14,6 +14,7 @@ from stencil_nb.compile import boxes
 from stencil_nb.compile.bits import bits_differ
 from stencil_nb.compile.capture.state.aliasing import view_at
 from stencil_nb.compile.capture.state.values import MAX_TABLE
+from stencil_nb.compile.errors import RankError
 from stencil_nb.compile.ir.footprint import Box
 from stencil_nb.compile.ir.nodes import Buffer, Shape, memory_order
 
@@ -340,11 +341,13 @@ class Mirrors:
         if isinstance(value, np.ndarray):
             match self._meeting(byte_bounds(value)):
                 case [mirror] if mirror.dirty and type(value) is np.ndarray and mirror.is_all(value):
-                    with contextlib.suppress(
-                        Exception
-                    ):  # The device's library may lack memory or a function.
+                    try:
                         if mirror.is_complete:
                             return mirror.inspect(function)
+                    except RankError:  # Nothing is left to download, and no later call need find that out.
+                        raise
+                    except Exception:  # The device's library may lack memory or a function.
+                        pass
             self.download(value)
         return function(value)
 

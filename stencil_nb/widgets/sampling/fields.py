@@ -1,12 +1,14 @@
 """Reduce a user's array to something small enough to draw. The array is only read.
 
-It may be CuPy's or JAX's. It is then cut and reduced on its device, and only the sample is fetched.
+It may be CuPy's or JAX's, or lie on ranks. It is then cut and reduced there, and only the sample is fetched.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from stencil_nb.compile.backends.remote_field import RemoteField
 
 MAX_IMAGE_SIDE = 384
 MAX_CURVE_POINTS = 2048
@@ -63,7 +65,7 @@ class Image(Sample):
 def sample(name: str, field: Any, cut: Cut = Cut()) -> Curve | Image:
     """A curve for one axis, an image for two, a slice for more. Axes of length 1 do not count."""
     is_on_a_device = type(field).__module__.startswith(("cupy", "jax")) and hasattr(field, "shape")
-    if not (isinstance(field, np.ndarray) or is_on_a_device):
+    if not (isinstance(field, np.ndarray | RemoteField) or is_on_a_device):
         raise Unplottable(f"{name} is of type {type(field).__name__}, not a NumPy array.")
     if field.dtype.kind not in "biufc":
         raise Unplottable(f"{name} has dtype {field.dtype}, which is not a number.")
@@ -97,21 +99,24 @@ def _line(line: Any) -> tuple[np.ndarray, np.ndarray]:
         return np.arange(len(line)), _as_floats(line)
     # Each bucket's least and greatest, so that no spike, fast wave or NaN is lost.
     width = -(-len(line) // (MAX_CURVE_POINTS // 2))
+    starts = np.repeat(np.arange(0, len(line), width), 2)
+    if isinstance(line, RemoteField):
+        return (starts, _as_floats(line.extremes(width)).ravel()) if line.extremes else _line(line.get())
     whole = len(line) // width * width
     real = _as_floats(line) if np.ma.isMaskedArray(line) else abs(line) if line.dtype.kind == "c" else line
     buckets = [real[:whole].reshape(-1, width), *[real[whole:].reshape(1, -1)] * (whole < len(line))]
     extremes = [np.column_stack([_as_floats(b.min(axis=1)), _as_floats(b.max(axis=1))]) for b in buckets]
-    return np.repeat(np.arange(0, len(line), width), 2), np.concatenate(extremes).ravel()
+    return starts, np.concatenate(extremes).ravel()
 
 
 def _grid(plane: Any) -> np.ndarray:
     """bokeh_widget.js knows these places too."""
     if max(plane.shape) <= MAX_IMAGE_SIDE:
         return _as_floats(plane)
-    picks = (
+    picks = [
         np.floor(np.linspace(0, n - 1, min(n, MAX_IMAGE_SIDE)) + 0.5).astype(np.intp) for n in plane.shape
-    )
-    return _as_floats(plane[np.ix_(*picks)])
+    ]
+    return _as_floats(plane.at(picks) if isinstance(plane, RemoteField) else plane[np.ix_(*picks)])
 
 
 def _as_floats(array: Any) -> np.ndarray:

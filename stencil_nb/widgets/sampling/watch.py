@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stencil_nb.compile.errors import RankError
 from stencil_nb.runtime.session.observer import Progress
 from stencil_nb.widgets.sampling.fields import Curve, Cut, Image, Unplottable, sample
 from stencil_nb.widgets.sampling.origin import Origin, origin_of
@@ -58,10 +59,14 @@ class Watch:
             else:
                 self._take(eval(self._code, variables | held))
 
-        with contextlib.suppress(Exception), np.errstate(all="ignore"):
-            evaluate([name for name, value in variables.items() if type(value) is np.ndarray], {})
-            return True
-        return False
+        try:
+            with np.errstate(all="ignore"):
+                evaluate([name for name, value in variables.items() if type(value) is np.ndarray], {})
+        except RankError:
+            raise
+        except Exception:
+            return False
+        return True
 
     def after_run(self, namespace: Mapping[str, Any]) -> None:
         # A function's local keeps its last frame: a global of the same name may be the initial state.

@@ -212,7 +212,8 @@ def test_local_ranks_are_private_and_out_of_reach_of_an_interrupt():
 
 def test_a_request_that_cannot_be_sent_loses_no_array():
     slabs, values = link.RankDevice(link.Link(cluster.ranks_for(2))), np.zeros(3)
-    slabs.link.enqueue(server.upload, -1, np.arange(3.0), None)
+    slabs.link.enqueue(server.allocate, -1, (3,), values.dtype, slabs.distribution)
+    slabs.link.enqueue(server.upload, -1, (range(3),), np.arange(3.0))
     with pytest.raises(TypeError, match="pickle"):
         slabs.link.ask_all(echo, threading.Lock())
     slabs.download(link.Handle(-1), values)

@@ -6,7 +6,7 @@ import collections
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +15,14 @@ import numpy as np
 from stencil_nb.compile import boxes
 from stencil_nb.compile.backends.mirrors import Mirror
 from stencil_nb.compile.backends.mpi.notebook import cluster, server
+from stencil_nb.compile.backends.remote_field import Picks, RemoteField
 from stencil_nb.compile.distribute.distribution import REPLICATED, Distribution
 from stencil_nb.compile.errors import RanksInterrupted
+from stencil_nb.compile.ir.footprint import Box
 from stencil_nb.compile.ir.nodes import Shape
 from stencil_nb.system.locks import uninterrupted
 
+_BYTES_PER_ROUND, _LEAST_PIECE = 8 << 20, 64 << 10
 _numbers = itertools.count()
 
 
@@ -109,31 +112,74 @@ class RankDevice:
     def name(self) -> str:
         return f"{self.link.ranks.count} rank{'s' * (self.link.ranks.count > 1)}"
 
-    def _parts(self, array: np.ndarray) -> list[np.ndarray]:
-        return [array[boxes.key(self.distribution.box(array.shape, k))] for k in range(self.link.ranks.count)]
+    def _boxes(self, shape: Shape, is_once: bool) -> list[Box | None]:
+        """Each rank's. If `is_once`, a rank has none where a lower rank has the same."""
+        box, is_first = self.distribution.box, self.distribution.is_first_owner
+        return [box(shape, k) if is_first(k) or not is_once else None for k in range(self.link.ranks.count)]
+
+    def _rounds(self, array: np.ndarray, is_once: bool) -> Iterator[tuple[Box | None, ...]]:
+        """A piece for each rank, since the controller holds a call's arguments and results whole."""
+        most = max(_BYTES_PER_ROUND // self.link.ranks.count, _LEAST_PIECE) // array.itemsize
+        return itertools.zip_longest(*(_pieces(box, most) for box in self._boxes(array.shape, is_once)))
 
     @uninterrupted()
     def upload(self, array: np.ndarray) -> Handle:
         handle = self.link.handle()
-        self.link.ask(
-            server.upload,
-            [(handle.number, array.shape, self.distribution, part) for part in self._parts(array)],
-        )
+        self.link.enqueue(server.allocate, handle.number, array.shape, array.dtype, self.distribution)
+        for pieces in self._rounds(array, False):
+            each = [(handle.number, box, None if box is None else array[boxes.key(box)]) for box in pieces]
+            self.link.ask(server.upload, each)
         return handle
 
     @uninterrupted()
     def download(self, data: Handle, array: np.ndarray) -> None:
-        wanted = [
-            (data.number, self.distribution.is_first_owner(rank)) for rank in range(self.link.ranks.count)
-        ]
-        for part, values in zip(self._parts(array), self.link.ask(server.download, wanted), strict=True):
-            if values is not None:
-                part[...] = values.reshape(part.shape)
+        """The array is written only once all has come, for it may be a file's, and a rank may be lost."""
+        arrived: list[tuple[Box | None, Any]] = []
+        for pieces in self._rounds(array, True):
+            answers = self.link.ask(server.download, [(data.number, box) for box in pieces])
+            arrived += zip(pieces, answers, strict=True)
+        for box, values in arrived:
+            if box is not None:
+                array[boxes.key(box)] = values
 
     def inspect(self, data: Handle, shape: Shape, dtype: np.dtype, function: Callable[[Any], Any]) -> Any:
-        whole = np.zeros(shape, dtype)
-        self.download(data, whole)
-        return function(whole)
+        owned = self._boxes(shape, True)
+
+        def at(picks: Picks) -> np.ndarray:
+            values = np.empty(tuple(map(len, picks)), dtype)
+            places = [None if box is None else list(map(_places_in, box, picks)) for box in owned]
+            wanted = [None if own is None else list(map(np.take, picks, own)) for own in places]
+            parts = self.link.ask(server.pick, [(data.number, each) for each in wanted])
+            for own, part in zip(places, parts, strict=True):
+                if own is not None:
+                    values[np.ix_(*own)] = part
+            return values
+
+        def extremes(width: int) -> np.ndarray:
+            found = np.tile([np.inf, -np.inf], (-(-shape[0] // width), 1))
+            for buckets, *bounds in self.link.ask_all(server.extremes, data.number, width):
+                for column, combine in enumerate((np.minimum, np.maximum)):
+                    found[buckets, column] = combine(found[buckets, column], bounds[column])
+            return found
+
+        return function(RemoteField(shape, dtype, at, extremes if len(shape) == 1 else None))
 
     def copy_bandwidth(self) -> float | None:
         return None
+
+
+def _pieces(box: Box | None, most: int) -> Iterator[Box]:
+    """Boxes of at most so many elements, which make up this one."""
+    if box is None or not boxes.size(box):
+        return
+    if boxes.size(box) <= most:
+        yield box
+        return
+    axis = next(axis for axis, side in enumerate(box) if len(side) > 1)
+    planes = max(most // boxes.size(box[axis + 1 :]), 1)
+    for first in range(0, len(box[axis]), planes):
+        yield from _pieces((*box[:axis], box[axis][first : first + planes], *box[axis + 1 :]), most)
+
+
+def _places_in(side: range, indices: np.ndarray) -> np.ndarray:
+    return np.flatnonzero((indices >= side.start) & (indices < side.stop))

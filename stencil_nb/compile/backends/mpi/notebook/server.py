@@ -10,9 +10,11 @@ import numpy as np
 from stencil_nb.compile.backends import KernelSummary
 from stencil_nb.compile.backends.mpi.rank import world
 from stencil_nb.compile.backends.mpi.rank.local_array import LocalArray
+from stencil_nb.compile.backends.remote_field import Picks
 from stencil_nb.compile.distribute.distribution import Distribution, RankGrid
 from stencil_nb.compile.float_errors import FloatError
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.footprint import Box
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 if TYPE_CHECKING:
@@ -70,15 +72,35 @@ def build(
     )
 
 
-def upload(number: int, shape: ir.Shape, distribution: Distribution, values: np.ndarray) -> None:
-    _objects[number] = local = LocalArray.of_zeros(
-        shape, values.dtype, distribution, world.communicator().rank
-    )
-    local.values[...] = values
+def allocate(number: int, shape: ir.Shape, dtype: np.dtype, distribution: Distribution) -> None:
+    _objects[number] = LocalArray.of_zeros(shape, dtype, distribution, world.communicator().rank)
 
 
-def download(number: int, is_wanted: bool) -> np.ndarray | None:
-    return np.ascontiguousarray(_objects[number].values) if is_wanted else None
+def upload(number: int, box: Box | None, values: np.ndarray | None) -> None:
+    if box is not None:
+        _objects[number].view(box)[...] = values
+
+
+def download(number: int, box: Box | None) -> np.ndarray | None:
+    return None if box is None else _objects[number].view(box)
+
+
+def pick(number: int, picks: Picks | None) -> np.ndarray | None:
+    """The indices count in the whole array."""
+    local = _objects[number]
+    if picks is None:
+        return None
+    return local.values[np.ix_(*(each - side.start for each, side in zip(picks, local.box, strict=True)))]
+
+
+def extremes(number: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The buckets of a line that meet this rank's part, and its least and its greatest in each."""
+    (side,), values = _objects[number].box, _objects[number].values
+    buckets = np.arange(side.start // width, -(-side.stop // width) if side else 0)
+    starts = np.maximum(buckets * width - side.start, 0)
+    with np.errstate(all="ignore"):
+        real = abs(values) if values.dtype.kind == "c" else values
+        return buckets, np.minimum.reduceat(real, starts), np.maximum.reduceat(real, starts)
 
 
 def start(number: int, built: int, scalars: dict[int, Any], parts: dict[int, int]) -> None:
