@@ -10,9 +10,10 @@ COLAB_PYTHON ?= $(or $(shell PYENV_VERSION=3.13 python3.13 -c 'import sys; print
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist loadgroup
 # Its packages are compiled to bytecode as they are used, which saves most of the time to install them.
 ON_COLAB := CI= PYTHONDONTWRITEBYTECODE= .venv-colab/bin/python $(PYTEST)
+CLUSTER_PACKAGES := openmpi-bin iproute2 vde-switch vde-wirefilter munge slurmctld slurmd slurm-client
 TESTING := hatchling pytest pytest-timeout pytest-xdist tqdm
 
-.PHONY: lab doctor test-fast test test-all gpu test-install test-colab test-colab-all test-lowest test-newer lint
+.PHONY: lab doctor test-fast test test-all test-clusters test-openmpi gpu test-install test-colab test-colab-all test-lowest test-newer lint
 
 lab: $(READY)
 	$(BIN)/stencil-nb lab $(FOLDER) -- $(ARGS)
@@ -29,6 +30,22 @@ test: $(READY)
 
 test-all: $(READY)
 	$(BIN)/python $(PYTEST) $(ARGS)
+
+# The tests of networks and of Slurm make namespaces of their own, as root. CLUSTERS forbids them to skip.
+test-clusters: $(READY) $(VENV)/.cluster-packages
+	CLUSTERS=1 $(BIN)/python -m pytest tests/backends/mpi $(ARGS)
+	CLUSTERS=1 $(MAKE) test-openmpi
+
+test-openmpi: $(READY) $(if $(OPENMPI),,$(VENV)/.cluster-packages)
+	MPI4PY_LIBMPI=$(or $(OPENMPI),$$(dpkg -L libopenmpi3 libopenmpi40 2>/dev/null | grep '/libmpi.so.40$$' | head -1)) \
+	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader \
+	OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
+	$(BIN)/python -m pytest tests/backends/mpi $(ARGS)
+
+$(VENV)/.cluster-packages: | $(READY)
+	apt-get update -qq
+	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(CLUSTER_PACKAGES)
+	touch $@
 
 # On a GPU node, in under eight minutes. It sets up nothing: PYTHON needs NumPy, Numba, JAX, CuPy and pytest.
 gpu:

@@ -2,11 +2,13 @@
 
 import atexit
 import contextlib
+import faulthandler
 import functools
 import os
 import pickle
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from types import TracebackType
@@ -14,30 +16,81 @@ from typing import Any
 
 from mpi4py import MPI
 
-from stencil_nb.compile.backends.mpi.rank import world
+from stencil_nb.compile.backends.mpi.availability import rank_timeout
+from stencil_nb.compile.backends.mpi.rank import heartbeat, world
 from stencil_nb.compile.backends.mpi.spmd import agreement
+from stencil_nb.distributed import exits
 
 _TAG = 32767
 _GRACE = 0.5
 """Seconds in which a lower rank that fails too can say so."""
+_LEAVING_SECONDS = 10
+"""For which a rank that exits with an error waits. The others may do the same, once they have saved."""
+_ABORT_SECONDS = 5
 
 
 def install() -> None:
     if world.communicator().size > 1:
+        departure = _Departure(heartbeat.start(rank_timeout(), _end_job))
         sys.excepthook = functools.partial(_end_all, sys.excepthook)
-        leave = functools.cache(functools.partial(_wait_for_the_others, os.getpid()))
+        exits.watch(departure.announce)
+        leave = functools.cache(departure.wait_for_the_others)
         atexit.register(leave)
         # This is the first thing that MPI deletes when a script finalises it.
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: leave()), True)
 
 
-def _wait_for_the_others(owner: int) -> None:
-    """The ranks that still expect this one in a collective call get an error."""
-    ending = agreement.Proposal("the end of the script", "")
-    while os.getpid() == owner and not MPI.Is_finalized():
-        with contextlib.suppress(agreement.OutOfStep):
-            agreement.propose(ending, is_patient=True)
+def _end_job(cause: str = "", status: int = 1) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        os.write(2, f"stencil_nb ends the job: {cause}.\n".encode("ascii", "backslashreplace") * bool(cause))
+    # To abort, MPI may wait for a launcher that is out of reach.
+    faulthandler.dump_traceback_later(_ABORT_SECONDS, file=os.open(os.devnull, os.O_WRONLY), exit=True)
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    time.sleep(_GRACE / 2)  # The launcher drops what it has not yet passed on.
+    MPI.COMM_WORLD.Abort(status)
+    os._exit(status)  # MPICH returns, once it has told the launcher.
+
+
+class _Departure:
+    def __init__(self, stop_heartbeat: Callable[[], None]) -> None:
+        self._stop_heartbeat, self._owner, self._rank = stop_heartbeat, os.getpid(), world.communicator().rank
+        self._place, self._is_midway = "the end of the script", False
+        self._leavers = world.communicator().Dup()
+        self._countdown: threading.Timer | None = None
+
+    def announce(self, status: int, place: str, is_midway: bool) -> None:
+        self._place, self._is_midway = place, is_midway
+        if (status or is_midway) and os.getpid() == self._owner and not MPI.Is_finalized():
+            cause = f"rank {self._rank} left alone, with {place}"
+            self._countdown = threading.Timer(_LEAVING_SECONDS, _end_job, (cause, status % 256 or 1))
+            self._countdown.daemon = True
+            self._countdown.start()
+
+    def wait_for_the_others(self) -> None:
+        """The ranks that still expect this one in a collective call get an error."""
+        if os.getpid() != self._owner or MPI.Is_finalized():
             return
+        # An uncaught exception gets this far if the script has set a `sys.excepthook` of its own.
+        trace = getattr(sys, "last_traceback", None)
+        if trace and trace.tb_frame.f_globals.get("__name__") == "__main__" and not hasattr(sys, "ps1"):
+            _end_job(f"rank {self._rank} raised {sys.last_value!r}")
+        all_leave = self._leavers.Ibarrier()
+        while self._is_midway and not all_leave.Test():  # The others are in no state to be asked.
+            time.sleep(0.01)
+        while True:
+            try:
+                agreement.propose(agreement.Proposal(self._place, ""), is_patient=True)
+                break
+            except agreement.OutOfStep:
+                if self._countdown:
+                    self._countdown.cancel()
+                    _end_job(*self._countdown.args)
+        if self._countdown:
+            self._countdown.cancel()
+        all_leave.Wait()
+        self._stop_heartbeat()
 
 
 def _end_all(
@@ -62,10 +115,7 @@ def _end_all(
             time.sleep(10 * _GRACE)  # That rank reports, and ends this one.
     error.add_note(f"Raised on rank {communicator.rank} of {communicator.size}.")
     usual(kind, error, trace)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    time.sleep(_GRACE / 2)  # The launcher drops what it has not yet passed on.
-    communicator.Abort(1)
+    _end_job()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """What the tests of the MPI cluster run on ranks. It is apart so that the ranks need not import pytest."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -92,3 +93,8 @@ def print_twice(text):
         print(text, flush=True)
         time.sleep(0.1)
     return text
+
+
+def meet_after_holding_the_gil(seconds):
+    ctypes.PyDLL(None).sleep(seconds)
+    return world().allreduce(seconds)

@@ -69,7 +69,8 @@ def test_a_rank_that_leaves_early_ends_the_others(leaving, tmp_path):
     script.write_text(
         f"{IMPORTS}u = distributed.zeros(9)\nif distributed.rank() == 1: {leaving}\ndistributed.gather(u)\n"
     )
-    assert launch(3, script).stderr.count("rank 0 is at gather, and rank 1 at the end of the script") == 1
+    place = "sys.exit() on line 5" if "exit" in leaving else "the end of the script"
+    assert launch(3, script).stderr.count(f"rank 0 is at gather, and rank 1 at {place}") == 1
 
 
 def test_a_script_goes_on_after_it_has_finalised_mpi(tmp_path):

@@ -1,5 +1,6 @@
 """Whether there can be ranks. Importing mpi4py's `MPI` starts MPI and ipyparallel is slow, so neither is."""
 
+import contextlib
 import importlib.util
 import math
 import os
@@ -9,8 +10,10 @@ import sysconfig
 from pathlib import Path
 
 from stencil_nb.compile.backends.mpi.rank import world
+from stencil_nb.compile.errors import TargetError
 
 CLUSTER_VARIABLE = "STENCIL_NB_CLUSTER"
+TIMEOUT_VARIABLE = "STENCIL_NB_RANK_TIMEOUT"
 MOST_LOCAL_RANKS = 64
 _INSTALL = "run `pip install mpi4py mpich ipyparallel psutil`"
 
@@ -48,9 +51,21 @@ def named_cluster() -> str:
     return os.environ.get(CLUSTER_VARIABLE, "")
 
 
+def rank_timeout() -> float:
+    """The seconds of silence after which a rank counts as lost."""
+    text = os.environ.get(TIMEOUT_VARIABLE) or "60"
+    with contextlib.suppress(ValueError):
+        if float(text) >= 1:
+            return float(text)
+    raise TargetError(f"{TIMEOUT_VARIABLE} must be 1 or more seconds, or inf, and not {text!r}")
+
+
 def mpiexec() -> Path | None:
-    """The environment's own comes first, because mpi4py loads the library that goes with it."""
-    found = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
+    """That of the library which mpi4py loads: the one that the user names, or else the environment's own."""
+    library = Path(os.environ.get("MPI4PY_LIBMPI", "").partition(os.pathsep)[0])
+    near = [str(parent / "bin") for parent in library.parents[:3]] * library.is_absolute()
+    folders = os.pathsep.join([*near, sysconfig.get_path("scripts")])
+    found = shutil.which("mpiexec", path=folders) or shutil.which("mpiexec")
     if not found:
         return None
     # MPICH's usual launcher listens on every interface. This one opens no port.

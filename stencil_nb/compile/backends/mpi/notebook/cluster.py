@@ -11,6 +11,7 @@ from stencil_nb.compile.backends.mpi.availability import (
     MOST_LOCAL_RANKS,
     named_cluster,
     obstacle,
+    rank_timeout,
 )
 from stencil_nb.compile.errors import RankError, TargetError
 from stencil_nb.system.machine import usable_cores
@@ -101,6 +102,7 @@ def ranks_for(count: int | None) -> Ranks:
     global _running
     if reason := obstacle("" if count is None else str(count)):
         raise TargetError(reason)
+    rank_timeout()  # A bad setting is no failure of the ranks.
     cluster = named_cluster()
     wanted = count if cluster else rank_count(count)
     with _lock:
@@ -154,6 +156,7 @@ def _opened(cluster: str, count: int) -> Ranks:
     engines = AttachedEngines(cluster) if cluster else LocalEngines(count)
     try:
         engines.open()
+        engines.start_heartbeat()
         return Ranks(engines, cluster)
     except BaseException:
         engines.close()

@@ -10,15 +10,35 @@ from typing import Any
 import ipyparallel
 import zmq
 
-from stencil_nb.compile.backends.mpi.notebook.messages import Identity, Raised, Request, identify
+from stencil_nb.compile.backends.mpi.availability import rank_timeout
+from stencil_nb.compile.backends.mpi.notebook.messages import (
+    ALARM,
+    Identity,
+    Raised,
+    Request,
+    identify,
+    start_heartbeat,
+)
 from stencil_nb.compile.errors import RankError
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 """Each check takes a core from some rank, and so holds up all of them."""
+_FIRST_CONTACT_SECONDS = 60
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class _Client(ipyparallel.Client):
+    alarm = ""
+
+    def _dispatch_iopub(self, frames: list[zmq.Frame]) -> None:
+        if frames[0].bytes != ALARM.encode():
+            super()._dispatch_iopub(frames)
+        elif not self.alarm:
+            message = self.session.deserialize(
+                self.session.feed_identities(frames, copy=False)[1], copy=False
+            )
+            self.alarm = message["content"]["cause"]
+
     def activate(self, *arguments: object, **options: object) -> None:
         """This would point the notebook's `%px` at the ranks."""
 
@@ -34,6 +54,7 @@ class Engines(ABC):
         self.identities: list[Identity] = []
         self.addresses: list[str] = []
         self._client: Any = None
+        self._timeout = rank_timeout()
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
 
@@ -44,6 +65,12 @@ class Engines(ABC):
     @abstractmethod
     def loss(self) -> str:
         """What has died, or nothing."""
+
+    def start_heartbeat(self) -> None:
+        """Until it beats, only a deadline can tell that the ranks cannot reach each other."""
+        requests = [Request((start_heartbeat, (self._timeout,))) for _ in self.addresses]
+        seconds = max(self._timeout, _FIRST_CONTACT_SECONDS)
+        self.exchange(requests, _deadline(seconds, f"the ranks did not reach each other in {seconds:.0f} s"))
 
     def output(self) -> str:
         """The last lines that the ranks and their launcher printed, where those are known."""
@@ -98,7 +125,7 @@ class Engines(ABC):
         raise error
 
     def _raise_on_loss(self) -> None:
-        if loss := self.loss():
+        if loss := self.loss() or (self._client and self._client.alarm):
             raise RankError(loss)
 
     def _connect(self, connection: dict[str, Any], seconds: float, **options: str) -> None:
@@ -110,13 +137,9 @@ class Engines(ABC):
     def _find_ranks(self, seconds: float) -> None:
         """An engine's number need not be its rank, so ask each."""
         self.addresses = self._registered()
-        deadline = time.monotonic() + seconds
-
-        def is_late() -> bool:
-            if time.monotonic() > deadline:
-                raise RankError(f"the engines did not answer in {seconds:.0f} s, and may be busy or stuck")
-            return False
-
+        is_late = _deadline(
+            seconds, f"the engines did not answer in {seconds:.0f} s, and may be busy or stuck"
+        )
         found = self.exchange([Request((identify, ())) for _ in self.addresses], is_late)
         places = sorted((engine.rank, engine.world_size) for engine in found)
         if places != [(rank, len(found)) for rank in range(len(found))]:
@@ -128,6 +151,17 @@ class Engines(ABC):
         order = sorted(range(len(found)), key=lambda index: found[index].rank)
         self.addresses = [self.addresses[index] for index in order]
         self.identities = [found[index] for index in order]
+
+
+def _deadline(seconds: float, complaint: str) -> Callable[[], bool]:
+    end = time.monotonic() + seconds
+
+    def is_late() -> bool:
+        if time.monotonic() > end:
+            raise RankError(complaint)
+        return False
+
+    return is_late
 
 
 def deaths(ranks: Sequence[int]) -> str:

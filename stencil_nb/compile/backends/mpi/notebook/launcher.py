@@ -17,7 +17,7 @@ import psutil
 from ipyparallel.cluster.launcher import LocalControllerLauncher, MPIEngineSetLauncher
 from tornado.ioloop import IOLoop
 
-from stencil_nb.compile.backends.mpi.availability import mpiexec
+from stencil_nb.compile.backends.mpi.availability import TIMEOUT_VARIABLE, mpiexec
 from stencil_nb.compile.backends.mpi.notebook.engines import Engines, deaths
 from stencil_nb.compile.backends.mpi.notebook.messages import PACKAGE, Request
 from stencil_nb.compile.errors import RankError
@@ -53,7 +53,24 @@ _ENGINE_OPTIONS = (
 )
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 # Left alone, MPI's network libraries listen on every interface.
-_NO_NETWORK = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": _LOOPBACK, "FI_SOCKETS_IFACE": _LOOPBACK}
+_NO_NETWORK = {
+    "UCX_TLS": "self,sm",
+    "FI_TCP_IFACE": _LOOPBACK,
+    "FI_SOCKETS_IFACE": _LOOPBACK,
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_oob_tcp_if_include": _LOOPBACK,
+    "PRTE_MCA_oob_tcp_if_include": _LOOPBACK,
+}
+# Open MPI would tie each rank's threads to a core, and refuse more ranks than cores, and a container's root.
+_OPEN_MPI = {
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
 
 
 class LocalEngines(Engines):
@@ -67,6 +84,8 @@ class LocalEngines(Engines):
         self._loop = IOLoop(make_current=False)
         self._launchers: dict[str, Any] = {}
         self._processes: list[psutil.Process] = []
+        self._controller: psutil.Process | None = None
+        self._stopped_at: dict[str, float] = {}
 
     def open(self) -> None:
         try:
@@ -89,7 +108,20 @@ class LocalEngines(Engines):
     def loss(self) -> str:
         dead = [rank for rank, process in enumerate(self._processes) if not _runs(process)]
         ended = (f"{name} ended" for name, launcher in self._launchers.items() if not _runs(launcher.process))
-        return deaths(dead) or next(ended, "")
+        return deaths(dead) or next(ended, "") or self._frozen()
+
+    def _frozen(self) -> str:
+        """The heartbeat needs a controller, and some rank that still listens."""
+        named = {f"rank {rank}": process for rank, process in enumerate(self._processes)}
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self._processes:
+                self._controller = self._controller or self._launchers["the controller"].process.children()[0]
+                named["the controller"] = self._controller
+            now, stopped = time.monotonic(), (name for name in named if named[name].status() == "stopped")
+            self._stopped_at = {name: self._stopped_at.get(name, now) for name in stopped}
+        late = (name for name, since in self._stopped_at.items() if time.monotonic() > since + self._timeout)
+        cause = f"has been frozen for {self._timeout:g} s, the limit in {TIMEOUT_VARIABLE}"
+        return next((f"{name} {cause}" for name in late), "")
 
     def close(self) -> None:
         watchdogs = [launcher.process for launcher in self._launchers.values() if launcher.process]
@@ -144,7 +176,10 @@ class LocalEngines(Engines):
         root = str(PACKAGE.parent)
         paths = [os.path.abspath(path) for path in sys.path]
         return {
-            **_NO_NETWORK,
+            **{name: os.environ.get(name, value) for name, value in (_NO_NETWORK | _OPEN_MPI).items()},
+            # A launcher that is killed leaves its files behind.
+            "OMPI_MCA_orte_tmpdir_base": str(self._folder),
+            "PRTE_MCA_prte_tmpdir_base": str(self._folder),
             "PYTHONPATH": os.pathsep.join(paths if root in paths else [root, *paths]),
             # mpiexec.gforker closes a rank's output at the first byte that is not ASCII.
             "PYTHONIOENCODING": "ascii:backslashreplace",

@@ -15,6 +15,8 @@ import numpy as np
 from ipyparallel.serialize.canning import CannedObject
 
 PACKAGE = Path(__file__).absolute().parents[4]
+ALARM = "stencil_nb_alarm"
+"""The topic of a message that names a lost rank."""
 # ZeroMQ copies small frames anyway, and may leave them unaligned.
 _SMALLEST_FRAME = 1 << 16
 
@@ -90,6 +92,20 @@ def identify() -> Identity:
     world = MPI.COMM_WORLD
     package = os.path.realpath(PACKAGE)
     return Identity(world.rank, world.size, os.getpid(), platform.node(), version(), package)
+
+
+def start_heartbeat(seconds: float) -> None:
+    """A rank that misses its neighbour tells every client, since its own call may be over by then."""
+    from ipyparallel.engine.kernel import IPythonParallelKernel
+
+    from stencil_nb.compile.backends.mpi.rank import heartbeat
+
+    kernel = IPythonParallelKernel.instance()
+
+    def alarm(cause: str) -> None:
+        kernel.session.send(kernel.iopub_socket, ALARM, {"cause": cause}, ident=ALARM.encode())
+
+    heartbeat.start(seconds, alarm)
 
 
 @functools.cache

@@ -30,14 +30,14 @@ def _run_engine(options: list[str]) -> None:
 
 
 def unlink_shared_memory() -> None:
-    """MPICH removes its files only in `MPI_Finalize`, which a killed rank never reaches."""
+    """MPI removes its files only in `MPI_Finalize`, which a killed rank never reaches."""
     import psutil
     from mpi4py import MPI
 
     MPI.COMM_WORLD.Barrier()
     if sys.platform == "linux":
         for mapped in psutil.Process().memory_maps():
-            if mapped.path.startswith("/dev/shm/mpich_"):
+            if mapped.path.startswith(("/dev/shm/mpich_", "/dev/shm/vader_segment", "/dev/shm/sm_segment")):
                 Path(mapped.path).unlink(missing_ok=True)
 
 

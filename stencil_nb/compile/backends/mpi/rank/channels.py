@@ -46,7 +46,7 @@ _Parts = Sequence[tuple[ir.Buffer, Box]]
 
 
 @functools.cache
-def _entry(name: str) -> int:
+def entry(name: str) -> int:
     """The address of a function in the library that mpi4py has loaded."""
     path = MPI.__file__
     if sys.platform == "win32":
@@ -99,7 +99,7 @@ class Channel:
             early, late = self._halos(message, back_buffers)
         else:
             early, late = self._allreduce(message), []
-        head = [*jit.compile_functions(["communicate"])[0], _entry("MPI_Start"), _entry("MPI_Test")]
+        head = [*jit.compile_functions(["communicate"])[0], entry("MPI_Start"), entry("MPI_Test")]
         head += [self._listed(early), self._listed(late) if late else 0]
         self.address = self._keep(np.zeros(table_layout.Channel.BUFFERS + 2 * len(self._buffers), np.int64))
         self._kept[-1][: len(head)] = head

@@ -19,7 +19,10 @@ def communicator() -> Any:
     """A duplicate of the world, so that the user's messages cannot be taken for the package's."""
     from mpi4py import MPI
 
-    return MPI.COMM_WORLD.Dup()
+    ours = MPI.COMM_WORLD.Dup()
+    # Compiled code would take a failed message for one that has arrived.
+    ours.Set_errhandler(MPI.ERRORS_ARE_FATAL)
+    return ours
 
 
 @functools.cache

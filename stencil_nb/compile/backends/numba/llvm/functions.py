@@ -26,8 +26,8 @@ from stencil_nb.system.pacing import give_way
 @functools.cache
 def support_functions() -> dict[str, ast.FunctionDef]:
     folder = Path(support.__file__).parent
-    names = "barriers.py", "sweeping.py", "calling.py", "probes.py", "communicating.py", "looking_ahead.py"
-    trees = [ast.parse((folder / name).read_bytes()) for name in names]
+    paths = (path for path in sorted(folder.glob("[!_]*.py")) if path.name != "table_layout.py")
+    trees = [ast.parse(path.read_bytes()) for path in paths]
     return {node.name: node for tree in trees for node in tree.body if isinstance(node, ast.FunctionDef)}
 
 

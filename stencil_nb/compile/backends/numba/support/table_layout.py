@@ -140,3 +140,11 @@ class Order:
 
     KIND, OTHER, BUFFER, OFFSET, BYTES, ROWS, ROW_STRIDE, PLANES, PLANE_STRIDE, CELLS = range(10)
     END, PACK, UNPACK, COMBINE, START, WAIT = range(6)
+
+
+class Pulse:
+    """A rank's heartbeat. `ACQUIRE` and `RELEASE` are Python's, for a lock that is free once it is to end."""
+
+    START, TEST, ACQUIRE, RELEASE, ALARM, LOCK, SEND, RECEIVE = range(8)
+    MICROSECONDS, MOST_MISSED, HEARD, ENDED, FLAG, STATUS = range(8, 14)
+    CELLS = 32

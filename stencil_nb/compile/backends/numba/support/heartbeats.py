@@ -1,0 +1,53 @@
+"""The two threads of `mpi/rank/heartbeat.py`. They are native, so that they need not wait for the GIL."""
+
+from typing import Any
+
+from stencil_nb.compile.backends.numba.llvm.primitives import (
+    Table,
+    address_of,
+    call_c,
+    count_in,
+    int64,
+    past,
+    watch,
+)
+from stencil_nb.compile.backends.numba.support.table_layout import Pulse
+
+
+def pause_between_beats(pulse: Table) -> Any:
+    """Not zero once the thread has been told to end."""
+    return call_c(pulse[Pulse.ACQUIRE], pulse[Pulse.LOCK], watch(pulse, Pulse.MICROSECONDS), int64(0))
+
+
+def end_pulse_thread(pulse: Table) -> None:
+    call_c(pulse[Pulse.RELEASE], pulse[Pulse.LOCK])
+    count_in(pulse, Pulse.ENDED)
+
+
+def restart_if_complete(pulse: Table, request: int64) -> Any:
+    flag = past(pulse, Pulse.FLAG)
+    flag[0] = 0
+    call_c(pulse[Pulse.TEST], request, address_of(flag), address_of(past(pulse, Pulse.STATUS)))
+    if flag[0]:
+        call_c(pulse[Pulse.START], request)
+    return flag[0] != 0
+
+
+def exchange_heartbeats(pulse: Table) -> None:
+    while not pause_between_beats(pulse):
+        restart_if_complete(pulse, pulse[Pulse.SEND])
+        while restart_if_complete(pulse, pulse[Pulse.RECEIVE]):
+            count_in(pulse, Pulse.HEARD)
+    end_pulse_thread(pulse)
+
+
+def count_missed_heartbeats(pulse: Table) -> None:
+    """It counts its own pauses and reads no clock, so a job that is suspended as a whole misses nothing."""
+    heard, missed = int64(0), int64(0)
+    while not pause_between_beats(pulse):
+        missed += 1
+        if watch(pulse, Pulse.HEARD) != heard:
+            heard, missed = watch(pulse, Pulse.HEARD), int64(0)
+        if missed > watch(pulse, Pulse.MOST_MISSED):
+            call_c(pulse[Pulse.ALARM])
+    end_pulse_thread(pulse)
