@@ -4,7 +4,7 @@ import abc
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import assert_never
 
 from stencil_nb.compile.errors import Span
@@ -107,9 +107,15 @@ class Writer(abc.ABC):
         return self.names.of(symbol, symbol.name)
 
     def expression(self, root: ir.Expr, element: Callable[[ir.Access | ir.Position], str]) -> str:
-        """Source for an expression. Parts that are shared or long go to lines of their own, added here."""
-        parts = walk.subexpressions(root)
+        return self.expressions([root], element)[0]
+
+    def expressions(
+        self, roots: Sequence[ir.Expr], element: Callable[[ir.Access | ir.Position], str]
+    ) -> list[str]:
+        """Source for each. Parts that are shared or long go to lines of their own, added here."""
+        parts = walk.subexpressions(*roots)
         uses = Counter(argument for part in parts if isinstance(part, ir.Op) for argument in part.args)
+        uses.update(roots)
         texts: dict[ir.Expr, Text] = {}
 
         def width(part: ir.Expr) -> int:
@@ -136,7 +142,7 @@ class Writer(abc.ABC):
                     assert_never(part)
             if uses[part] > 1 and isinstance(part, ir.Op | ir.Access) and not texts[part][0].isidentifier():
                 set_aside(part)
-        return texts[root][0]
+        return [texts[root][0] for root in roots]
 
 
 def quotations(source: str) -> list[list[str]]:

@@ -11,6 +11,7 @@ The first half decides what the generated code looks like:
     skewing.py              how far each stage has to trail the others
     fusion.py               stages -> kernels
     temporal_blocking.py    a loop's kernels -> a *fusion group*, whose iterations can share a sweep
+    row_fusion.py           neighbouring stages that go in step -> one *row loop*
     interior.py             on a rank: the planes of a group that need no halo
 
 The second half makes tables that the code follows, so another tiling needs no compiling:

@@ -1,6 +1,6 @@
 """Wavefront execution: turn a fusion group and a tiling into a plan for one sweep.
 
-A *job* is one stage of one iteration in one split tile, or a copy that storage folding needs there. A plan
+A *job* is one row loop of one iteration in one split tile, or a copy that storage folding needs there. A plan
 lists the jobs, and each thread follows it in this way:
 
     for each phase, once the neighbours have finished the phase before:
@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.schedule.cpu.row_fusion import RowLoop
 from stencil_nb.compile.schedule.cpu.split_tiling import Cut, Piece, Run, Tiling, cuts_of, split_tiles_of
 from stencil_nb.compile.schedule.cpu.stages import STREAMING, TILED
 from stencil_nb.compile.schedule.cpu.storage_folding import Copy, Folding, Scratch, alignment_of, sides_of
@@ -32,10 +33,10 @@ EVERYTHING = 2**40
 
 
 class Job(NamedTuple):
-    """A stage, or a copy that goes with it."""
+    """A row loop, or a copy that goes with it."""
 
     iteration: int
-    stage: int
+    first_stage: int
     runs: tuple[Run, ...]
     foldings: dict[ir.Buffer, Folding]
     copy: Copy | None = None
@@ -106,37 +107,36 @@ def _split_tile(
             for buffer, alignment in alignments.items()
             if (sides := sides_of(buffer, cuts, pieces, iteration, runs))
         }
-        for number in stages:
+        for loop in itertools.chain(*group.row_loops.values()):
             give_way()
-            jobs += _jobs(group, iteration, number, parts[iteration, number], foldings, visible)
+            jobs += _jobs(loop, iteration, parts[iteration, loop.first], foldings, visible)
     wavefronts[STREAMING] = _wavefronts([job.runs[STREAMING] for job in jobs], tiling.chunk)
     return SplitTile(wavefronts, jobs)
 
 
 def _jobs(
-    group: FusionGroup,
+    loop: RowLoop,
     iteration: int,
-    number: int,
     parts: list[tuple[Run, ...]],
     foldings: dict[ir.Buffer, Folding],
     visible: Collection[ir.Symbol],
 ) -> Iterator[Job]:
-    stage, target = group.stages[number], group.stages[number].target
-
     def copying(folding: Folding, copies: Iterator[Copy]) -> list[Job]:
-        return [Job(iteration, number, copy.runs, {folding.buffer: folding}, copy) for copy in copies]
+        return [Job(iteration, loop.first, copy.runs, {folding.buffer: folding}, copy) for copy in copies]
 
     for folding in foldings.values():
-        if folding.first_stage == number:
+        if folding.first_stage in loop.numbers:
             yield from copying(folding, folding.fetches())
     for runs in parts:
-        yield Job(iteration, number, runs, foldings)
-        if target and target.buffer in foldings:
-            folding = foldings[target.buffer]
-            whole = target.buffer in visible
-            yield from copying(folding, folding.publications(number, stage.statement, target, runs, whole))
+        yield Job(iteration, loop.first, runs, foldings)
+        for number, stage in enumerate(loop.members, loop.first):
+            if (target := stage.target) and (written := foldings.get(target.buffer)):
+                whole = target.buffer in visible
+                yield from copying(
+                    written, written.publications(number, stage.statement, target, runs, whole)
+                )
     for folding in foldings.values():
-        if folding.last_stage == number:
+        if folding.last_stage in loop.numbers:
             yield from copying(folding, folding.handovers())
 
 

@@ -21,6 +21,7 @@ one. The skews hold whichever launches are left out, so a kernel under a branch 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -28,6 +29,7 @@ from stencil_nb.compile.ir.cost import branch_shares
 from stencil_nb.compile.ir.overlap import may_overlap
 from stencil_nb.compile.schedule.cpu.fusion import CpuFuser, CpuKernel, Hazards
 from stencil_nb.compile.schedule.cpu.interior import Interior, interior_of
+from stencil_nb.compile.schedule.cpu.row_fusion import RowLoop, row_loops
 from stencil_nb.compile.schedule.cpu.skewing import Conflict, Dimension
 from stencil_nb.compile.schedule.cpu.stages import CpuStage
 from stencil_nb.compile.schedule.obstacles import Obstacle, between_iterations
@@ -76,6 +78,10 @@ class FusionGroup:
     @property
     def folded(self) -> list[ir.Buffer]:
         return [buffer for kernel in self.kernels for buffer in kernel.folded]
+
+    @cached_property
+    def row_loops(self) -> dict[CpuKernel, list[RowLoop]]:
+        return dict(zip(self.kernels, row_loops(self.kernels, self.dimensions), strict=True))
 
     @property
     def usual(self) -> list[CpuStage]:

@@ -54,6 +54,7 @@ class _DriverPrinter:
         self._program, self._schedule, self._settings = program, schedule, settings
         self._code, self._back_buffers = DriverCode(), back_buffers(program)
         self._readers, self._flows_to = walk.readers(program.body), walk.flows_to(program.body)
+        self._row_loops = {kernel: loops for g in schedule.groups for kernel, loops in g.row_loops.items()}
         self._blocked = {
             kernel for group in schedule.groups if not group.obstacle for kernel in group.kernels
         }
@@ -288,7 +289,7 @@ class _DriverPrinter:
             final = f"{code.name(loop.counter)} == {code.name(FINAL_AT)}"
         self._barriers += self._repeats * (_BARRIERS_IF_BLOCKED if kernel in self._blocked else 1)
         name = code.names.fresh(f"kernel_at_line_{kernel.stages[0].statement.spans[-1].line}")
-        source = KernelSource(kernel, unmarked(name), outputs, self._settings)
+        source = KernelSource(kernel, self._row_loops[kernel], unmarked(name), outputs, self._settings)
         self._kernels.append(source)
         arguments = [SCRATCH if symbol in kernel.folded else symbol for symbol in source.arguments]
         partials = source.partials

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -71,10 +71,12 @@ class Code(Writer):
         """In a loop over single elements, where registers are scarce."""
         self._spelt: set[ir.Expr] = set()
 
-    def expression(self, root: ir.Expr, element: Callable[[ir.Access | ir.Position], str]) -> str:
-        parts = walk.subexpressions(root)
+    def expressions(
+        self, roots: Sequence[ir.Expr], element: Callable[[ir.Access | ir.Position], str]
+    ) -> list[str]:
+        parts = walk.subexpressions(*roots)
         self._spelt = {op.args[1] for op in parts if isinstance(op, ir.Op) and self._is_faster_if_spelt(op)}
-        return super().expression(root, element)
+        return super().expressions(roots, element)
 
     def _is_faster_if_spelt(self, op: ir.Op) -> bool:
         """Whether LLVM finds a cheaper operation if it knows the second operand."""

@@ -1,4 +1,4 @@
-"""Source for a fused kernel: a function for each of its stages.
+"""Source for a fused kernel: a function for each of its stages, or for several that share a row loop.
 
 A call does one stage over the planes and columns that it is given. No size of the grid appears in the text.
 Extents, origins, strides and far offsets are read from tables, so another grid of the same structure, and
@@ -6,15 +6,16 @@ every tiling, has the same source, and therefore the same machine code.
 """
 
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
-from stencil_nb.compile.backends.numba.codegen.addressing import known_strides, memory_name
+from stencil_nb.compile.backends.numba.codegen.addressing import folded_planes, known_strides, memory_name
 from stencil_nb.compile.backends.numba.codegen.expressions import Code, cells_of, type_name
 from stencil_nb.compile.backends.numba.codegen.loop_nest import Nest
 from stencil_nb.compile.backends.numba.support.table_layout import Record
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
+from stencil_nb.compile.schedule.cpu.row_fusion import RowLoop
 from stencil_nb.compile.schedule.cpu.stages import STREAMING, SUM_BLOCK, CpuStage
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.system.pacing import give_way
@@ -22,14 +23,17 @@ from stencil_nb.system.pacing import give_way
 
 class KernelSource:
     def __init__(
-        self, kernel: CpuKernel, name: str, visible: Collection[ir.Symbol], settings: ScheduleSettings
+        self,
+        kernel: CpuKernel,
+        loops: Sequence[RowLoop],
+        name: str,
+        visible: Collection[ir.Symbol],
+        settings: ScheduleSettings,
     ) -> None:
         self.kernel, self.name = kernel, name
         self.partials: dict[ir.Var, ir.Buffer] = {}
         """For each reduction, a result for each of its planes or blocks."""
-        taken = [
-            [*walk.symbols(*s.accesses, s.statement.value), *self._partials_of(s)] for s in kernel.stages
-        ]
+        taken = [[symbol for stage in loop.members for symbol in self._taken_by(stage)] for loop in loops]
         self.arguments: list[ir.Symbol] = list(dict.fromkeys(itertools.chain(*taken)))
         """What a launch puts into its record, in order."""
         sizes = (cells_of([symbol]) for symbol in self.arguments)
@@ -38,9 +42,12 @@ class KernelSource:
         self.shown = [buffer for buffer in kernel.folded if buffer in visible and buffer in cells]
         """The folded temporaries that the final iteration also stores whole."""
         self.stages = [
-            StageSource(self, stage, f"{name}_stage_{number}", {s: cells[s] for s in symbols}, settings)
-            for number, (stage, symbols) in enumerate(zip(kernel.stages, taken, strict=True))
+            StageSource(self, loop, f"{name}_stage_{number}", {s: cells[s] for s in symbols}, settings)
+            for number, (loop, symbols) in enumerate(zip(loops, taken, strict=True))
         ]
+
+    def _taken_by(self, stage: CpuStage) -> list[ir.Symbol]:
+        return [*walk.symbols(*stage.accesses, stage.statement.value), *self._partials_of(stage)]
 
     def _partials_of(self, stage: CpuStage) -> list[ir.Buffer]:
         if not (result := stage.scalar_result):
@@ -55,18 +62,20 @@ class StageSource:
     def __init__(
         self,
         kernel: KernelSource,
-        stage: CpuStage,
+        loop: RowLoop,
         name: str,
         arguments: Mapping[ir.Symbol, int],
         settings: ScheduleSettings,
     ) -> None:
         """`arguments` has the cell of the kernel's record in which each lies."""
         give_way()
-        self.sizes = list(arguments.values())
+        self.loop, self.sizes, stage = loop, list(arguments.values()), loop.as_stage()
+        self.planes = [(loop.member_with(access), access) for access in folded_planes(kernel.kernel, stage)]
+        """For each slot in a ring: the number of a stage that touches the plane, and how it does."""
         code = Code()
         formals = [_formal(code, symbol) for symbol in arguments]
         code.add('start, stop, left, right, wavefront = read(part, 0, "qqqqq")')
-        Nest(code, kernel.kernel, stage, self.sizes, kernel.partials, settings).write()
+        Nest(code, kernel.kernel, loop, self.sizes, kernel.partials, settings).write()
         head = [f"def {name}(", "    task: Table, sizes: Table, part: Table, *,", *formals, "):"]
         self.source = code.names.resolve("\n".join([*head, *code.lines, ""]))
 

@@ -11,8 +11,10 @@ from stencil_nb.compile.backends.numba.codegen.reductions import Accumulator
 from stencil_nb.compile.backends.printer import as_tuple
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.names import unmarked
 from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
-from stencil_nb.compile.schedule.cpu.stages import STREAMING, SUM_BLOCK, CpuStage
+from stencil_nb.compile.schedule.cpu.row_fusion import RowLoop
+from stencil_nb.compile.schedule.cpu.stages import STREAMING, SUM_BLOCK
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 _BOUNDS = ("start", "stop"), ("left", "right")
@@ -25,19 +27,19 @@ class Nest:
         self,
         code: Code,
         kernel: CpuKernel,
-        stage: CpuStage,
+        loop: RowLoop,
         sizes: list[int],
         partials: Mapping[ir.Var, ir.Buffer],
         settings: ScheduleSettings,
     ) -> None:
-        self._code, self._kernel, self._stage = code, kernel, stage
+        self._code, self._kernel, self._loop, self._stage = code, kernel, loop, loop.as_stage()
         self._partials, self._settings = partials, settings
-        self._elements = Elements(code, kernel, stage, sizes)
+        self._elements = Elements(code, kernel, self._stage, sizes)
         self._axes = self._elements.axes
 
     def write(self) -> None:
         statement = self._stage.statement
-        self._code.quote(statement.spans)
+        self._code.quote(span for each in self._loop.statements for span in each.spans)
         if self._stage.is_final_only:
             self._code.add("# Only on the final iteration: nothing else reads it.")
         with self._elements.in_view():
@@ -53,11 +55,28 @@ class Nest:
         bounds = self._range(last) if self._axes else ("", "")
         with self._where_ready(-1), self._loops(range(last)), self._innermost(*bounds):
             self._fetch_ahead()
-            self._code.store(statement, self._elements.element, self._settings.has_other_writers)
+            if self._loop.statements[1:]:
+                self._store_together()
+            else:
+                self._code.store(statement, self._elements.element, self._settings.has_other_writers)
+
+    def _store_together(self) -> str:
+        """Compute all the row loop's values, and then store them. Returns the name of the last."""
+        code, statements, element = self._code, self._loop.statements, self._elements.element
+        values = code.expressions([statement.value for statement in statements], element)
+        for number, (statement, value) in enumerate(zip(statements, values, strict=True)):
+            if not unmarked(value).isidentifier():
+                hint = f"new_{statement.target.buffer.name}" if isinstance(statement, ir.Assign) else "term"
+                values[number] = code.names.fresh(hint)
+                code.add(f"{values[number]} = {value}")
+        for statement, value in zip(statements, values, strict=True):
+            if isinstance(statement, ir.Assign):
+                code.add(f"{element(statement.target)} = {value}")
+        return values[-1]
 
     def _fetch_ahead(self) -> None:
         if self._takes_vectors:
-            for access in leading_rows(self._stage, self._kernel.folded):
+            for access in leading_rows(self._stage, self._kernel, self._loop.members[0]):
                 name, indices = self._code.name(access.buffer), self._elements.indices(access)
                 self._code.add(f"fetch_ahead({name}, {as_tuple(indices)})")
 
@@ -102,7 +121,9 @@ class Nest:
 
         def run(into: str, low: str, high: str) -> None:
             with self._innermost(low, high):
-                value = code.expression(statement.value, element)
+                self._fetch_ahead()
+                is_shared = self._loop.statements[1:]
+                value = self._store_together() if is_shared else code.expression(statement.value, element)
                 code.add(f"{into} = {accumulator.combine(into, value)}")
 
         @contextlib.contextmanager
@@ -159,7 +180,7 @@ class Nest:
 
     @cached_property
     def _plain_wraps(self) -> list[ir.Wrap]:
-        parts = [*self._stage.accesses, *walk.subexpressions(self._stage.statement.value)]
+        parts = [*self._stage.accesses, *walk.subexpressions(*(each.value for each in self._loop.statements))]
         atoms = [atom for part in parts if isinstance(part, ir.Access | ir.Position) for atom in part.atoms()]
         wraps = dict.fromkeys(atom for atom in atoms if isinstance(atom, ir.Wrap))
         return [wrap for wrap in wraps if not any(isinstance(atom, ir.Lookup) for atom in wrap.index.atoms())]

@@ -1,13 +1,13 @@
 """Software prefetching: the rows for which a stage asks ahead of time.
 
 A stencil reads several rows of an array, but only the one furthest along is new to the cache. Arrays that
-are small, or folded, are in the cache already.
+are small or folded are in the cache already, and so are those that an earlier stage of the kernel touches.
 """
 
 import operator
-from collections.abc import Container
 
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
 from stencil_nb.compile.schedule.cpu.stages import CpuStage
 
 _SMALLEST = 4 << 20
@@ -16,17 +16,29 @@ _MOST_ROWS = 6
 """Each takes a load's turn, and the processor follows only so many misses at once."""
 
 
-def leading_rows(stage: CpuStage, folded: Container[ir.Buffer]) -> list[ir.Access]:
-    last = len(stage.statement.shape) - 1
+def leading_rows(stage: CpuStage, kernel: CpuKernel, first: CpuStage) -> list[ir.Access]:
+    """`stage` has the accesses of a row loop, whose `first` member is among the kernel's stages."""
+    shape, last = stage.statement.shape, len(stage.statement.shape) - 1
+    earlier = (each for each in kernel.stages[: kernel.stages.index(first)] if not each.is_final_only)
+    fetched = {_stream(a) for each in earlier if each.statement.shape[last:] for a in each.accesses}
     leading: dict[object, ir.Access] = {}
     for access in sorted(stage.accesses, key=_distance):
-        is_straight = not any(isinstance(atom, ir.Wrap | ir.Lookup) for atom in access.atoms())
-        is_large = access.buffer.nbytes >= _SMALLEST and access.buffer not in folded
-        if is_straight and is_large and access.stride(last) in (1, 2):
-            components = tuple(index.offset for index in access.indices if not index.terms)
-            leading[access.buffer, components] = access
-    return list(leading.values())[-_MOST_ROWS:]
+        is_straight = not any(isinstance(atom, ir.Lookup) for atom in access.atoms())
+        is_large = access.buffer.nbytes >= _SMALLEST and access.buffer not in kernel.folded
+        if shape and is_straight and is_large and access.stride(last) in (1, 2):
+            leading[_stream(access)] = access
+    return [access for stream, access in leading.items() if stream not in fetched][-_MOST_ROWS:]
+
+
+def _stream(access: ir.Access) -> object:
+    """Each component of an array is one of its own."""
+    return access.buffer, *(index.offset for index in access.indices if not index.terms)
 
 
 def _distance(access: ir.Access) -> int:
-    return sum(map(operator.mul, (index.offset for index in access.indices), access.buffer.strides))
+    return sum(map(operator.mul, map(_offset, access.indices), access.buffer.strides))
+
+
+def _offset(index: ir.Index) -> int:
+    wraps = [atom for atom in index.atoms() if isinstance(atom, ir.Wrap)]
+    return index.offset + sum((w.index.offset + w.period // 2) % w.period - w.period // 2 for w in wraps)

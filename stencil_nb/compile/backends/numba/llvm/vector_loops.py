@@ -13,7 +13,8 @@ Otherwise, and in a row that is shorter than a vector, each copy goes on from wh
     while i + 1 <= high: BODY on 1 lane; i += 1         or, with AVX-512, once on 4 lanes under a mask
 
 A variable from outside that the body sets is a reduction's accumulator. Each lane keeps a part of it, and the
-lanes are folded in a fixed order, so a sum is the same on every run.
+lanes are folded in a fixed order, so a sum is the same on every run. In a body that also stores, the
+reduction has to be one that may take an element twice.
 """
 
 import ast
@@ -61,13 +62,18 @@ class VectorLoop:
             self._counter.store(self._low)
             done = code.body.label()
             if total and scalar_total:
-                self._reduce(widths, total, scalar_total)
-            elif widths and all(survey.stores):
+                scalar_total.store(total)
+            if widths and survey.stores and all(survey.stores):
                 widths = widths[:1]
                 with code.body.when((self._high - self._low).compare(">=", widths[0]).name):
-                    self._overlapping(widths[0], survey)
+                    parts = total and Slot.holding(total, widths[0])
+                    self._overlapping(widths[0], survey, parts)
+                    if parts and scalar_total:
+                        scalar_total.store(self._folded(parts.load(), 1))
                     code.body.jump(done)
                     code.body.begin(code.body.label())
+            elif total and scalar_total:
+                self._reduce(widths, total, scalar_total)
             else:
                 for width in widths:
                     self._repeat(width, None)
@@ -91,28 +97,32 @@ class VectorLoop:
         """The numbers of lanes above 1, the widest first."""
         processor, made = self._code.processor, survey.made
         width = processor.vector_bytes // max(made, default=1)
-        if self._accumulator:
+        if self._accumulator and not survey.stores:
             return [4 * width, width] if len(made) <= _SHORT_BODY else [width]
         # Taking a vector apart or putting one together has to be repaid by the arithmetic on it.
-        if survey.needs_order or len(made) < 2 * survey.lane_by_lane:
+        if not self._accumulator and (survey.needs_order or len(made) < 2 * survey.lane_by_lane):
             return []
         is_masked = processor.has_masks and survey.are_all_plain
         return [width, width // 4] if width > _MOST_SCALARS and not is_masked else [width]
 
     def _reduce(self, widths: list[int], total: Value, scalar_total: Slot) -> None:
         assert self._accumulator
-        combine, name = self._lowering.combiner(self._accumulator[1])
-        scalar_total.store(total)
+        _, name = self._lowering.combiner(self._accumulator[1])
         with self._code.body.when((self._high - self._low).compare(">=", widths[-1]).name):
             parts = total.like(_NEUTRAL[name]).with_lane(widths[0], 0, total) if name in _NEUTRAL else total
             for width, following in zip(widths, [*widths[1:], 1], strict=True):
                 slot = Slot.holding(parts, width)
                 self._repeat(width, slot)
-                parts = slot.load()
-                while parts.lanes > following:
-                    half = parts.lanes // 2
-                    parts = combine(parts.shuffled(range(half)), parts.shuffled(range(half, 2 * half)))
+                parts = self._folded(slot.load(), following)
             scalar_total.store(parts)
+
+    def _folded(self, parts: Value, lanes: int) -> Value:
+        assert self._accumulator
+        combine, _ = self._lowering.combiner(self._accumulator[1])
+        while parts.lanes > lanes:
+            half = parts.lanes // 2
+            parts = combine(parts.shuffled(range(half)), parts.shuffled(range(half, 2 * half)))
+        return parts
 
     def _repeat(self, width: int, total: Slot | None) -> Lanes:
         stream, counter = self._code.body, self._counter
@@ -127,7 +137,7 @@ class VectorLoop:
         stream.begin(done)
         return lanes
 
-    def _overlapping(self, width: int, survey: Lanes) -> None:
+    def _overlapping(self, width: int, survey: Lanes, total: Slot | None) -> None:
         """One copy of the body serves three pieces: the first vector, the aligned ones, and the last."""
         code, stream, counter, last = self._code, self._code.body, self._counter, self._high - width
         end, resumed = Slot.holding(last, 1), Slot.holding(last, 1)
@@ -150,7 +160,7 @@ class VectorLoop:
         with stream.scope():
             neighbours = neighbours_in(survey.offsets)
             lanes = Lanes(counter.load(), width, neighbours=neighbours, holds_stores=bool(held))
-            self._once(lanes, None)
+            self._once(lanes, total)
             store_held()
             for slots, store in zip(held, lanes.stores, strict=False):
                 for slot, part in zip(slots, store or (), strict=True):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stencil_nb.compile.backends.numba.codegen.addressing import folded_planes, unknown_strides
+from stencil_nb.compile.backends.numba.codegen.addressing import unknown_strides
 from stencil_nb.compile.backends.numba.codegen.kernel import KernelSource
 from stencil_nb.compile.backends.numba.run.scratch import PAGE, rounded_up
 from stencil_nb.compile.backends.numba.support import table_layout
@@ -50,13 +50,15 @@ class Tables:
         parameters: PlanParameters,
     ) -> None:
         self._group, self._functions, self._parameters = group, functions, parameters
-        self._homes = [(k, source, f) for k, source in enumerate(functions) for f in functions[source]]
+        self._homes = {
+            stage.loop.first: (index, source, stage, function)
+            for index, source in enumerate(functions)
+            for stage, function in zip(source.stages, functions[source], strict=True)
+        }
         self._kept: list[np.ndarray] = []
         self._most_planes = list(map(_most_planes, group.stages))
-        kernels = (source.kernel for _, source, _ in self._homes)
-        self._folded_planes = list(map(folded_planes, kernels, group.stages))
         plan = plan_sweep(group, tiling, parameters.threads, parameters.visible)
-        slots = max(len(stage.accesses) for stage in group.stages)
+        slots = max(len(stage.planes) for _, _, stage, _ in self._homes.values()) + 1
         part = rounded_up(8 * (table_layout.Part.SLOTS + slots), CACHE_LINE)
         # Each thread has whole pages to itself, so that it is the first to touch them.
         self._areas: dict[int | None, int] = {None: 0}
@@ -99,11 +101,12 @@ class Tables:
 
     def _is_one_call(self, job: Job) -> bool:
         run = job.runs[STREAMING]
-        return not job.foldings and 100 * (run.high - run.low) <= self._most_planes[job.stage]
+        return not job.foldings and 100 * (run.high - run.low) <= self._most_planes[job.first_stage]
 
     def _jobs(self, job: Job, tile: int) -> list[list[int]]:
         give_way()
-        (index, source, function), stage = self._homes[job.stage], self._group.stages[job.stage]
+        index, source, code, function = self._homes[job.first_stage]
+        stage = code.loop.members[-1]
         queued = 1 + job.iteration * len(self._functions) + index
         record = table_layout.Member.STAGED + queued * self._parameters.record_cells
         run = job.runs[STREAMING]
@@ -117,16 +120,16 @@ class Tables:
             head = [record, 1 + stage.is_final_only, function.address, function.sizes.ctypes.data]
             tiled = job.runs[TILED] if job.runs[1:] else Run(0, stage.maps[TILED].count, 0)
             columns = tile
-            planes = [(job.foldings[a.buffer], a) for a in self._folded_planes[job.stage]]
-            rings = [(f.origin(STREAMING, job.stage, a, run) - f.first_plane, f.planes) for f, a in planes]
-            views = {folding.buffer: self._view(job, folding, access) for folding, access in planes}
+            planes = [(job.foldings[access.buffer], number, access) for number, access in code.planes]
+            rings = [(f.origin(STREAMING, k, a, run) - f.first_plane, f.planes) for f, k, a in planes]
+            views = {f.buffer: self._view(job, f, k, a) for f, k, a in planes}
             tasks = [list(itertools.chain(*views.values()))]
         cells = [
             *head,
             *(number for each in (run, tiled) for number in (each.low, each.high)),
             *(number for each in (run, tiled) for number in (each.ready_at, each.slope)),
             columns,
-            self._most_planes[job.stage],
+            self._most_planes[job.first_stage],
             len(rings),
             *itertools.chain(*rings),
         ]
@@ -135,12 +138,12 @@ class Tables:
     def _start(self, store: Store) -> int:
         return self._areas[store.area] + store.offset
 
-    def _view(self, job: Job, folding: Folding, access: ir.Access) -> list[int]:
+    def _view(self, job: Job, folding: Folding, stage: int, access: ir.Access) -> list[int]:
         """A ring's origin and strides, in elements."""
         ring, origin = folding.ring, self._start(folding.ring) // access.dtype.itemsize
         if job.runs[1:]:
             axis = folding.axes[TILED]
-            lap = folding.origin(TILED, job.stage, access, job.runs[TILED]) - access.indices[axis].offset
+            lap = folding.origin(TILED, stage, access, job.runs[TILED]) - access.indices[axis].offset
             origin += (lap - folding.first_column) * ring.strides[axis]
         return [origin, *unknown_strides(access.buffer, ring.strides)]
 
