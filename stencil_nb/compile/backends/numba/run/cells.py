@@ -94,7 +94,9 @@ class Layout:
         step = walk.statements(loop.body if loop else program.body)
         has_inner_loop = any(isinstance(statement, ir.AnyLoop) for statement in step)
         self.most_if_brief = (
-            0 if has_inner_loop or self.threads == 1 or self.sites.in_python else _BRIEF_WORK // plans.step
+            0
+            if has_inner_loop or executable.threads == 1 or self.sites.in_python
+            else _BRIEF_WORK // plans.step
         )
         """The iterations that a team may run with the caller in it."""
 

@@ -12,6 +12,8 @@ the host wants none of it, this function does the rest of what a launch does, on
 
 from __future__ import annotations
 
+import functools
+import time
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +31,7 @@ from stencil_nb.system.straight_line import FunctionWriter
 
 if TYPE_CHECKING:
     from stencil_nb.compile.backends.numba.run.executable import Executable
+    from stencil_nb.compile.backends.numba.run.tuning import Tuning
 
 _OWN_SCRATCH = 1 << 16
 """So many bytes stay with a block, since to borrow them would take a tenth of the call."""
@@ -56,6 +59,27 @@ class Finished:
 
     def array(self, buffer: ir.Buffer) -> np.ndarray:
         return self.arrays[self.results[self.positions[buffer]]]
+
+
+def on_the_best_team(
+    executable: Executable,
+    tuning: Tuning,
+    scalars: Mapping[ir.Var, int],
+    arrays: Mapping[ir.Buffer, tuple[int, int]],
+) -> DirectCall:
+    """A direct call for each size of team, among which the clock chooses."""
+    call_for = functools.cache(
+        lambda plan: direct_call(executable, Layout(executable, plan), scalars, arrays)
+    )
+
+    def call(values: list[Any]) -> Any:
+        plan = tuning.portion(1, False).plan
+        run, start, used = call_for(plan), time.perf_counter(), time.process_time()
+        finished = run(values)
+        tuning.time_the_team(plan, 1, time.perf_counter() - start, time.process_time() - used)
+        return finished
+
+    return call
 
 
 def direct_call(

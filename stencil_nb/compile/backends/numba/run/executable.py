@@ -69,7 +69,7 @@ class Executable:
 
         self.plans = plans = Plans(module, functions, threads, settings)
         self.threads, self.calling = plans.threads, calling
-        is_tuned = program.loop and settings.tune and (groups or self.threads > 1)
+        is_tuned = settings.tune and ((program.loop and groups) or self.threads > 1)
         self.tuning = Tuning(plans, jit.fingerprint(sources, fast_math)) if is_tuned else None
         self._untuned = plans.plan(self.threads, tuple(each[0] for each in plans.candidates(self.threads)))
         if not self.tuning:

@@ -77,18 +77,20 @@ class Launch(ResumableLaunch):
             or not (is_brief and all(buffer.size for buffer in arrays))
         ):
             return None
+        if executable.tuning and executable.tuning.team:
+            return direct.on_the_best_team(executable, executable.tuning, scalars, arrays)
         return direct.direct_call(executable, layout, scalars, arrays)
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         executable, values, loop = self._executable, self._values, self._loop
-        if loop is None:
-            self._drive(1, request)
-            self.stored = not self.abandoned
-            return int(self.stored)
         portion = executable.portion(len(counters), self._is_first, self._in_caller)
         self._is_first = False
 
         def drive(request: Callable[[], Request]) -> int:
+            if loop is None:
+                self._drive(1, request)
+                self.stored = not self.abandoned
+                return int(self.stored)
             self._resume(loop, counters, portion.most, final)
             self._drive(min(portion.most, len(counters)), request)
             return self._suspend(loop, counters, FINAL_AT in self._module.state)

@@ -1,4 +1,4 @@
-"""How many threads a loop runs on, by the clock.
+"""How many threads a program runs on, by the clock.
 
 The model knows the work, but not whether the cores are there. Another user's load, a quota or a shared
 physical core can make a team slower than half of it, and on a small grid hundreds of times slower, since

@@ -75,7 +75,10 @@ class _GroupTuner(Tuner[Tiling]):
 
 
 class Tuning:
-    """For all the runs of a loop. The user's threads may share it, and then muddle only a timing."""
+    """For all the runs of a program. One that is no loop has only its team chosen.
+
+    The user's threads may share it, and then muddle only a timing.
+    """
 
     def __init__(self, plans: Plans, key: object) -> None:
         """`key` stands for the machine code."""
@@ -99,7 +102,7 @@ class Tuning:
 
     def _tuners_for(self, threads: int) -> dict[int, _GroupTuner]:
         if threads not in self._tuners:
-            shares = enumerate(self._plans.shares)
+            shares = enumerate(self._plans.shares if self._plans.module.program.loop else ())
             heaviest = max(self._plans.shares, default=0)
             numbers = (k for k, share in shares if share and share >= _LEAST_TUNED_SHARE * heaviest)
             self._tuners[threads] = {k: _GroupTuner(self._plans, k, threads, self._key) for k in numbers}
@@ -192,12 +195,17 @@ class Tuning:
             self._lost += _LOSS_IN_A_TRIAL * seconds
             if 2 * iterations > portion.most:
                 self._record(portion, tables)
-        leader = self._leader
-        if team:
-            team.record(iterations, seconds, time.process_time() - used, plan.threads)
-        if plan.is_timed or leader != self._leader:
             self.best, self._next = self._plan(self._leader), self._outlook()
+        if team:
+            self.time_the_team(plan, iterations, seconds, time.process_time() - used)
         return iterations
+
+    def time_the_team(self, plan: Plan, iterations: int, seconds: float, processor_seconds: float) -> None:
+        assert self.team
+        leader = self.team.leader
+        self.team.record(iterations, seconds, processor_seconds, plan.threads)
+        if leader != self.team.leader:
+            self.best, self._next = self._plan(self._leader), self._outlook()
 
     def _record(self, portion: Portion, tables: list[Tables]) -> None:
         for number, tuner in self._tuners_for(self._leader).items():
@@ -210,10 +218,11 @@ class Tuning:
 
     @property
     def bases(self) -> dict[int, str]:
-        """Who chose each tuned group's tiling, by the group's number."""
+        """Who chose each group's tiling, by the group's number."""
         threads, most = self._leader, self._plans.threads
         fewer = f", on {threads} of {most} threads since more were slower" * (threads < most)
-        return {number: tuner.basis + fewer for number, tuner in self._tuners_for(threads).items()}
+        tuned = {number: tuner.basis for number, tuner in self._tuners_for(threads).items()}
+        return {number: tuned.get(number, "the model") + fewer for number in range(len(self._plans.shares))}
 
     @property
     def revision(self) -> Hashable:
