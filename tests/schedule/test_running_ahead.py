@@ -323,9 +323,19 @@ def test_only_large_arrays_that_no_one_else_writes_run_ahead(matches_numpy, monk
     assert original(programs[0], ScheduleSettings(has_other_writers=True)) is programs[0]
 
 
-@pytest.mark.parametrize(("test", "steps"), [("n % 16", 1), ("n % 16 != 3", 1), ("n % 4 == 0", 4)])
+@pytest.mark.parametrize(
+    ("test", "steps"),
+    [
+        ("n % 16", 1),
+        ("n % 16 != 3", 1),
+        ("n % every and u.min() > 0", 1),
+        ("n % 16 == 0 or u.min() > 0", 1),
+        ("n % 4 == 0 and u.min() > 0", 4),
+        ("n % every == 0", None),
+    ],
+)
 def test_a_sweep_is_planned_for_the_steps_between_two_waits(test, steps):
     cell = f"for n in range(40):\n    u[1:] = 0.5 * (u[1:] + u[:-1])\n    if {test}:\n        u /= u.max()"
-    group, *_ = Schedule(optimised(cell, u=np.ones((90, 9))), ScheduleSettings()).groups
+    group, *_ = Schedule(optimised(cell, u=np.ones((90, 9)), every=16), ScheduleSettings()).groups
     assert group.iterations == steps
     assert ("waits for the reduction" in group.obstacle) == (steps == 1)

@@ -1,6 +1,7 @@
 """Rough costs, counted in additions. They steer choices that never change a result."""
 
 import math
+from collections import Counter
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -59,24 +60,35 @@ def block_work(block: ir.Block) -> int:
     return total
 
 
-def branch_shares(branch: ir.If) -> tuple[float, float]:
-    """The shares of a loop's iterations that take each side, or zeros if they are not known."""
-    share = _share_that_passes(branch.condition)
-    return (0, 0) if share is None else (share, 1 - share)
+class BranchShares:
+    """How often the branches of a block are taken, as far as tests such as `n % 16 != 0` tell."""
 
+    def __init__(self, block: ir.Block) -> None:
+        lets = [statement for statement in walk.statements(block) if isinstance(statement, ir.Let)]
+        counts = Counter(let.variable for let in lets)
+        self._values: dict[ir.Expr, ir.Expr] = {s.variable: s.value for s in lets if counts[s.variable] == 1}
 
-def _share_that_passes(condition: ir.Expr) -> float | None:
-    """Of a test such as `n % 16 != 0`."""
-    match condition:
-        case ir.Op("logical_not", (inner,)):
-            return None if (share := _share_that_passes(inner)) is None else 1 - share
-        case ir.Op("cast", (ir.Op("remainder", (_, ir.Const(period))),)) if period >= 1:
-            return 1 - 1 / period
-        case ir.Op(name, (ir.Op("remainder", (_, ir.Const(period))), ir.Const(limit))) if period >= 1:
-            below, upto = (min(max(count, 0), period) / period for count in (limit, limit + 1))
-            passing = {"less": below, "less_equal": upto, "greater": 1 - upto, "greater_equal": 1 - below}
-            return (passing | {"equal": upto - below, "not_equal": 1 - upto + below}).get(name)
-    return None
+    def of(self, branch: ir.If) -> tuple[float, float]:
+        """The shares of a loop's iterations that take each side, or zeros if they are not known."""
+        share = self._passing(branch.condition)
+        return (0, 0) if share is None else (share, 1 - share)
+
+    def _passing(self, condition: ir.Expr) -> float | None:
+        if not isinstance(test := self._values.get(condition, condition), ir.Op):
+            return None
+        if test.name == "logical_not":
+            return None if (share := self._passing(test.args[0])) is None else 1 - share
+        name, limit = (
+            ("not_equal", ir.Const(0, ir.INT)) if test.name == "cast" else (test.name, test.args[-1])
+        )
+        match self._values.get(test.args[0], test.args[0]):
+            case ir.Op("remainder", (_, ir.Const(period))) if period >= 1 and isinstance(limit, ir.Const):
+                below, upto = (min(max(limit.value + k, 0), period) / period for k in (0, 1))
+                passing = {"less": below, "less_equal": upto, "greater": 1 - upto, "greater_equal": 1 - below}
+                return (passing | {"equal": upto - below, "not_equal": 1 - upto + below}).get(name)
+            case ir.Op("remainder"):  # Its period is a variable, and presumably long.
+                return {"equal": 0, "not_equal": 1}.get(name)
+        return None
 
 
 def is_rounded_differently(expr: ir.Expr) -> bool:

@@ -94,7 +94,10 @@ def _parsed(text: str) -> ast.FunctionDef:
 def _effort(function: ast.FunctionDef) -> Effort:
     if function.args.kwonlyargs or function.name in support_functions():
         return Effort.REGISTERS
-    loops = (node for node in statements_in(function) if isinstance(node, ast.While))
+    # The program's own loops are `while True`.
+    loops = (
+        n for n in statements_in(function) if isinstance(n, ast.While) and isinstance(n.test, ast.Constant)
+    )
     return Effort.LEAST if all(any(map(_is_launch, statements_in(loop))) for loop in loops) else Effort.LOOPS
 
 

@@ -25,7 +25,7 @@ from functools import cached_property
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.cost import branch_shares
+from stencil_nb.compile.ir.cost import BranchShares
 from stencil_nb.compile.ir.overlap import may_overlap
 from stencil_nb.compile.schedule.cpu.fusion import CpuFuser, CpuKernel, Hazards
 from stencil_nb.compile.schedule.cpu.interior import Interior, interior_of
@@ -204,7 +204,7 @@ class Schedule:
         _require_room(sum(len(kernel.stages) for kernel in certain))
         joined = CpuKernel()
         members: list[CpuKernel] = []
-        for step, share in _with_shares(steps, 1):
+        for step, share in _with_shares(steps, 1, BranchShares(loop.body)):
             if isinstance(step, CpuKernel) and step in self._apart:
                 continue
             try:
@@ -317,14 +317,14 @@ def _flattened(steps: list[Step]) -> Iterator[Step]:
             yield from _flattened(step.body + step.otherwise)
 
 
-def _with_shares(steps: list[Step], share: float) -> Iterator[tuple[Step, float]]:
+def _with_shares(steps: list[Step], share: float, shares: BranchShares) -> Iterator[tuple[Step, float]]:
     """As `_flattened`, each with the share of the iterations that run it. That is 0 where it is not known."""
     for step in steps:
         yield step, share
         if isinstance(step, Compound) and isinstance(step.statement, ir.If):
-            then, otherwise = branch_shares(step.statement)
-            yield from _with_shares(step.body, share * then)
-            yield from _with_shares(step.otherwise, share * otherwise)
+            then, otherwise = shares.of(step.statement)
+            yield from _with_shares(step.body, share * then, shares)
+            yield from _with_shares(step.otherwise, share * otherwise, shares)
 
 
 def _dimensions(kernel: CpuKernel) -> tuple[Dimension, ...]:

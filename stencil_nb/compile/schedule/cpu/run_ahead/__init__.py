@@ -23,7 +23,7 @@ from itertools import chain
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.cost import branch_shares
+from stencil_nb.compile.ir.cost import BranchShares
 from stencil_nb.compile.passes.axis_order import order_axes
 from stencil_nb.compile.passes.dead_code import eliminate_dead_code
 from stencil_nb.compile.passes.instrument.hoist_checks import without_data
@@ -46,11 +46,12 @@ _USUAL_TRIPS = 32
 
 def reduces_often(loop: ir.Loop) -> bool:
     """Whether half of its iterations or more have a reduction to a scalar."""
+    shares = BranchShares(loop.body)
 
     def share(block: ir.Block) -> float:
         found = [float(isinstance(s, ir.Reduce) and isinstance(s.result, ir.Var)) for s in block]
         for branch in (statement for statement in block if isinstance(statement, ir.If)):
-            then, otherwise = branch_shares(branch)
+            then, otherwise = shares.of(branch)
             found.append(then * share(branch.then) + otherwise * share(branch.otherwise))
         return max(found, default=0)
 
