@@ -104,12 +104,18 @@ def test_point_sources_and_receivers_need_no_allreduce(cut, grid):
         ("log.append((n, u[row, column], float(v[2, 3])))", 0),
         ("log.append(u[46:50, 33:37].copy())", 0),
         ("print(n, u[50, 40])", 0),
-        ("trace[n] = u[50, 40] - u[2, 3]", 1),
-        ("trace[n] = 1 / (u[50, 40] + 1)", 1),
+        ("trace[n] = u[50, 40] - u[2, 3]", 0),
+        ("trace[n] = 1 / (u[50, 40] + 1)", 0),
+        ("trace[n] = np.sqrt((u * u).sum()) + n; trace[n + 1] = u[50, 40]", 0),
+        ("row += 1; top = u[row].max(); log.append((row, 2 * top, v.min()))", 0),
+        ("print(f'{n}: {u.mean():.3f}')", 0),
         ("trace[n + 1] = trace[n] + u[50, 40]", 1),
+        ("top = u.max(); log.append((top, u.min())); v -= top", 1),
+        ("row += u.max(); log.append(row)", 1),
+        ("if n % 2: log.append(u.max())", 1),
     ],
 )
-def test_ranks_do_not_meet_for_a_probe_that_the_loop_never_reads(cut, line, count, grid):
+def test_ranks_do_not_meet_for_a_log_that_the_loop_never_reads(cut, line, count, grid):
     setup = f"{GRID}; trace, log, row, column = np.full(12, -7.5), [], 49, -3"
     assert allreduces(cut(SMOOTH, line, setup=setup, grid=grid, halo=2)[1]) == count
 
@@ -117,15 +123,18 @@ def test_ranks_do_not_meet_for_a_probe_that_the_loop_never_reads(cut, line, coun
 @pytest.mark.parametrize(
     ("line", "count"),
     [
-        ("low, high, total = u.min(), u.max(), (u * v).sum()", 1),
-        ("high = u.max(); v += u; low = v.min(); ratio = high - low + u[3, 4]", 1),
+        ("low = u.min() + u.max() + (u * v).sum()", 1),
+        ("high = u.max(); v += u; low = high - v.min() + u[3, 4]", 1),
         ("v[:] = u * u.max() % 5; u[1:] += u.min()", 1),
         ("v -= u.max(); low = v.min()", 2),
         ("high = u.max(); u[5] -= high; low = u.min()", 2),
     ],
 )
 def test_independent_reductions_share_a_message(cut, line, count):
-    assert allreduces(cut(SMOOTH, line, grid=(2, 2))[1]) == count
+    assert (
+        allreduces(cut(SMOOTH, line, "if low < -1e9: break", setup=f"{GRID}; low = 0.0", grid=(2, 2))[1])
+        == count
+    )
 
 
 @pytest.mark.parametrize("halo", [1, 3])

@@ -50,6 +50,8 @@ class Machine(reference_backend.Machine):
         for rank, own in enumerate(self.programs):
             try:
                 verify(own.program, (ir.Communicate,))
+                if own.epilogue:
+                    verify(own.epilogue.program)
             except Malformed as fault:
                 verifying.faults.append(f"in the program of rank {rank}: {fault}")
                 raise
@@ -68,7 +70,9 @@ class Rank(reference_backend.Launch):
         )
         self.decomposition, self.sent = machine.decomposition, machine.sent
         super().__init__(self.own.program, scalars, {})
-        self.values |= self.own.tables
+        self.values |= self.own.tables | {ring: np.zeros(ring.shape, ring.dtype) for ring in self.own.rings}
+        if self.own.epilogue:
+            self.values |= {output: output.dtype.type(0) for output in self.own.epilogue.program.outputs}
         for buffer, whole in wholes.items():
             local, layout = self.own.buffers[buffer], self.own.layouts.get(buffer)
             self.execute(ir.Allocate(local))
@@ -150,7 +154,16 @@ class Rank(reference_backend.Launch):
                 super().execute(statement)
 
     def advance(self, counters, final, request):
+        if epilogue := self.own.epilogue:
+            counters, final = counters[: epilogue.slots], final and len(counters) <= epilogue.slots
         done = super().advance(counters, final, request)
+        if epilogue:
+            for ring in epilogue.rings:
+                self.allreduce(self.values[ring], "ring")
+            for counter in counters[:done]:
+                super().iteration(epilogue.program.loop, counter, [])
+            for ring in epilogue.rings:
+                self.values[ring][...] = 0
         for record in self.decomposition.records:
             if box := self.decomposition.recorded(record, counters[: done + 1]):
                 self.allreduce(self.values[self.own.buffers[record]][boxes.key(box)], "record")

@@ -14,7 +14,7 @@ messages are derived from those three. `decomposition.py` runs the stages in thi
 
 1. `partition.py` chooses the distribution of each array.
 2. `collectives.py` rewrites reductions and run-time indexing as allreduces. Halos can serve all other reads.
-   `merge_allreduces.py` lets them share messages.
+   `merge_allreduces.py` lets them share messages, and `epilogue.py` puts off those that only feed logs.
 3. `halo_depth.py` chooses how many iterations each loop takes between two halo exchanges.
 4. `halo_inference.py` finds what one rank computes and receives, and so the rank's `local_layout.py`.
 5. `exchange_plan.py` describes each message as a list of boxes. The ranks swap their receive sets first.

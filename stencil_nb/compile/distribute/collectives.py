@@ -74,6 +74,13 @@ class _Rewriter:
         self._most_replicated = max(_ALWAYS_SMALL, partition.grid_size // 4)
         others = {*walk.readers(program.body), *walk.alias_classes(program.body), *program.shared}
         self._records = set(program.inputs) - others if program.loop else set()
+        self._records -= walk.written(
+            tuple(
+                s
+                for s in walk.statements(program.body)
+                if isinstance(s, ir.ArrayStatement) and not self._is_a_probe(s)
+            )
+        )
 
     def block(self, block: ir.Block) -> ir.Block:
         return tuple(part for statement in block for part in self._statement(statement))
@@ -83,7 +90,7 @@ class _Rewriter:
             self._refuse_serial(statement)
         elif isinstance(statement, ir.Assign) and 0 in statement.shape:
             return
-        elif isinstance(statement, ir.Assign) and self._is_a_probe(statement):
+        elif isinstance(statement, ir.Assign) and statement.target.buffer in self._records:
             yield ir.Fetch(statement.target, statement.value, statement.shape, statement.spans)
             return
         original, partition = walk.map_inner(statement, self.block), self._partition
@@ -109,10 +116,12 @@ class _Rewriter:
             raise NotDistributable(f"line {_line(statement)} writes to planes that are known only as it runs")
         yield statement
 
-    def _is_a_probe(self, statement: ir.Assign) -> bool:
+    def _is_a_probe(self, statement: ir.ArrayStatement) -> bool:
         """Whether the statement records values that each come from a single place in the grid."""
-        partition, record = self._partition, statement.target.buffer
-        if record not in self._records or partition.is_split(record) or statement.final_only:
+        partition = self._partition
+        if not isinstance(statement, ir.Assign) or statement.target.buffer not in self._records:
+            return False
+        if partition.is_split(statement.target.buffer) or statement.final_only:
             return False
         places = {
             (cut.dimension, load.buffer.shape[cut.axis], load.indices[cut.axis])

@@ -10,13 +10,14 @@ Bounds inference is the costly stage. Swapping the receive sets lets each rank r
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stencil_nb.compile import boxes
 from stencil_nb.compile.distribute.collectives import insert_collectives, with_collectives
 from stencil_nb.compile.distribute.distribution import RankGrid
+from stencil_nb.compile.distribute.epilogue import Epilogue, split_off_epilogue
 from stencil_nb.compile.distribute.exchange_plan import INITIAL_TAG, AllReducePlan, ExchangePlan, Segment
 from stencil_nb.compile.distribute.halo_depth import choose_depths
 from stencil_nb.compile.distribute.halo_inference import RankBounds
@@ -84,6 +85,11 @@ class RankProgram:
     """The translation tables: further inputs, which never change."""
     initial_exchange: ExchangePlan
     messages: dict[ir.Communicate, ExchangePlan | AllReducePlan]
+    epilogue: Epilogue | None
+
+    @property
+    def rings(self) -> tuple[ir.Buffer, ...]:
+        return self.epilogue.rings if self.epilogue else ()
 
 
 class Decomposition:
@@ -94,13 +100,16 @@ class Decomposition:
             self.partition: Partition = choose_partition(prepared, grid)
             return self.partition
 
-        self._footprint = Footprint(program)
-        self.program = program = run_passes(program, decomposition_passes(partition_of))
+        self._footprint, self.arrays = Footprint(program), buffers_among(program.inputs)
+        self.outputs = program.outputs
+        program = run_passes(program, decomposition_passes(partition_of))
+        program, self.epilogue = split_off_epilogue(program, self.partition)
+        self.program = program
         self.depths = choose_depths(program, self.partition, settings.halo or settings.depth)
         self.depth = self.depths.get(program.loop.counter, 1) if program.loop else 1
         """The halo depth of the outermost loop."""
         fetched = {s.target.buffer for s in walk.statements(program.body) if isinstance(s, ir.Fetch)}
-        self.records = [buffer for buffer in buffers_among(program.inputs) if buffer in fetched]
+        self.records = [buffer for buffer in self.arrays if buffer in fetched]
         """What probes write to. After each batch, the caller takes the bitwise or of all ranks' copies."""
         self._buffers = buffers_among([*program.inputs, *program.outputs], program.body)
         self._bounds = functools.cache(functools.partial(RankBounds, program, self.partition, self.depths))
@@ -140,6 +149,11 @@ class Decomposition:
 
         localiser = Localiser(self.program, bounds, plan)
         interface = buffers_among([*self.program.inputs, *self.program.outputs])
+        epilogue = self.epilogue and replace(
+            self.epilogue,
+            program=localiser.replicated(self.epilogue.program),
+            rings=tuple(map(localiser.local, self.epilogue.rings)),
+        )
         return RankProgram(
             localiser.localise(),
             {buffer: localiser.local(buffer) for buffer in interface},
@@ -147,4 +161,5 @@ class Decomposition:
             {t: bounds.layout(m).axes[axis].translation_table() for (m, axis), t in localiser.tables.items()},
             plan(INITIAL_TAG),
             localiser.messages,
+            epilogue,
         )

@@ -77,6 +77,11 @@ class Localiser:
             ),
         )
 
+    def replicated(self, program: ir.Program) -> ir.Program:
+        """Another program on the same symbols, which touches no array that is split."""
+        own = walk.expand(program, lambda statement: [walk.map_accesses(statement, self._through_table)])
+        return replace(own, inputs=tuple(map(self.local, program.inputs)))
+
     def _block(self, block: ir.Block) -> ir.Block:
         """Blocks are visited in the order of the text, so that the positions are those of the bounds."""
         return tuple(part for each in block for part in self._statement(each, next(self._positions)))
@@ -172,8 +177,9 @@ class Localiser:
     def _partial_reductions(self, partial: ir.PartialReduce, rows: Rows | None) -> Iterator[ir.Statement]:
         """One reduction for each combination of stretches that the rank owns."""
         assert isinstance(partial.result, ir.Access)
-        buffer, kept = partial.result.buffer, partial.result.indices[1:]
-        self._others_parts[buffer] = Region.of(boxes.whole(buffer.shape))
+        buffer, kept = partial.result.buffer, ir.identity(partial.kept)
+        slot = partial.result.indices[: -1 - partial.kept]  # In a ring of the epilogue's.
+        self._others_parts[buffer] = Region.of(boxes.whole(buffer.shape[len(slot) :]))
         if rows is None:
             return
         choices = ([(axis, IntervalSet((part,))) for part in parts] for axis, parts in partial.stretches)
@@ -182,7 +188,7 @@ class Localiser:
                 continue
             sides = (rows.get(k, IntervalSet.of(range(partial.shape[k]))) for k in range(partial.kept))
             self._others_parts[buffer] -= Region.product([IntervalSet.of(range(number, number + 1)), *sides])
-            target = ir.Access(buffer, (ir.Index(number), *kept))
+            target = ir.Access(buffer, (*slot, ir.Index(number), *kept))
             result = target if kept else ir.Var("partial", buffer.dtype)
             reduction = ir.Reduce(
                 result, partial.op, partial.value, partial.shape, partial.spans, partial.kept

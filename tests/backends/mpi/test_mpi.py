@@ -196,6 +196,15 @@ def test_each_rank_holds_only_its_part_of_a_lattice(order):
     assert max(on_each(3, "largest_buffer")) < 0.37 * math.prod(whole)
 
 
+@pytest.mark.parametrize("head", ["for n in range(1200, 0, -2):", "while n < 600:\n    n += 1"])
+def test_a_log_of_reductions_is_completed_after_many_steps(head):
+    body = "u[1:] = (u[:-1] + n) % 17", "total = u.sum()", "log.append((n, total / 2, u[9].max()))"
+    cell = "\n    ".join([head, *body])
+    report = assert_matches(cell, lambda: grid() | {"log": [], "n": 0}, target="mpi:3")
+    assert "all ranks meet" not in report.kernels[0].distribution
+    assert "logs combined once in up to 509 iterations" in report.kernels[0].distribution
+
+
 def test_probes_are_recorded_without_a_meeting():
     cell = f"{SMOOTH}    trace[n] = u[20, 3]\n    heard[n] = u[rows, 2]\n    log.append(u[4, 4])"
 

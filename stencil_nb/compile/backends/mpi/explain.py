@@ -9,7 +9,6 @@ from stencil_nb.compile.distribute.decomposition import Decomposition, RankProgr
 from stencil_nb.compile.distribute.distribution import Distribution, RankGrid
 from stencil_nb.compile.distribute.exchange_plan import ExchangePlan, tag_at
 from stencil_nb.compile.distribute.intervals import IntervalSet
-from stencil_nb.compile.distribute.partition import buffers_among
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.footprint import Box
@@ -43,7 +42,7 @@ def _in_words(distribution: Distribution) -> str:
 def _summary(decomposition: Decomposition, exchanges: Container[int]) -> str:
     """`exchanges` has the tags at which any rank receives."""
     names: dict[str, list[str]] = {}
-    for buffer in buffers_among(decomposition.program.inputs):
+    for buffer in (buffer for buffer in decomposition.arrays if not buffer.is_tape):
         names.setdefault(_in_words(decomposition.partition.distribution(buffer)), []).append(buffer.label)
     parts = [f"{', '.join(each)} {words}" for words, each in names.items()]
     for position, statement in enumerate(walk.statements(decomposition.program.body)):
@@ -53,6 +52,8 @@ def _summary(decomposition: Decomposition, exchanges: Container[int]) -> str:
             parts.append(f"halos {often} of the loop on line {statement.span.line}")
         elif isinstance(statement, ir.AllReduce):
             parts.append(f"all ranks meet on line {statement.spans[-1].line}")
+    if decomposition.epilogue:
+        parts.append(f"logs combined once in up to {decomposition.epilogue.slots} iterations")
     return "; ".join(dict.fromkeys(parts))
 
 
@@ -67,7 +68,9 @@ def rank_listing(program: ir.Program, grid: RankGrid, settings: ScheduleSettings
         lines += [f"rank {rank}", *(f"  {line}" for line in _holdings(decomposition, own))]
     lines += ["", f"The program of rank {shown}. Its indices count the planes that it holds."]
     head = "".join(f"# {line}".rstrip() + "\n" for line in lines)
-    return head + numba.listing(programs[shown].program, "numba", "", settings)
+    own = programs[shown]
+    listings = (numba.listing(each.program, "numba", "", settings) for each in (own, own.epilogue) if each)
+    return head + "\n\n# The epilogue, which completes the logs.\n".join(listings)
 
 
 def _holdings(decomposition: Decomposition, own: RankProgram) -> Iterator[str]:

@@ -117,15 +117,15 @@ def advance(number: int, counters: range, final: bool) -> State:
     executable, interface = _objects[_objects[number][1]]
     iterations, native = launch.advance(counters, final), launch.native
     scalars, memories = {}, {}
-    for symbol in executable.decomposition.program.outputs:
+    for symbol in executable.decomposition.outputs:
         position = interface.index(symbol)
         if isinstance(symbol, ir.Var):
-            scalars[position] = native.scalar(symbol)
+            scalars[position] = launch.scalar(symbol)
             continue
         with contextlib.suppress(KeyError):  # No branch has given it an array.
             source = launch.input_in(symbol)
             memories[position] = interface.index(source) if source else -launch.memory(symbol).ctypes.data
-    status = native.ended, native.failed, native.stored, native.float_errors()
+    status = native.ended, native.failed, native.stored, launch.float_errors()
     return State(iterations, *status, scalars, memories, executable.kernels)
 
 

@@ -19,6 +19,7 @@ from stencil_nb.compile.capture.state.aliasing import view_at
 from stencil_nb.compile.distribute.decomposition import Decomposition, tags_in
 from stencil_nb.compile.distribute.distribution import RankGrid
 from stencil_nb.compile.distribute.exchange_plan import Segment
+from stencil_nb.compile.float_errors import NO_ERROR, FloatError
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
@@ -41,6 +42,8 @@ class RankExecutable:
         cores = world.share_the_machine()
         share = max(threads // communicator.size, 1) if threads else cores
         self.native = Executable(self.own.program, share, fast_math, settings)
+        epilogue = self.own.epilogue
+        self.epilogue = epilogue and Executable(epilogue.program, 1, fast_math, ScheduleSettings())
         self.channels = {
             statement: Channel(communicator, statement, message, self.native.module.back_buffers)
             for statement, message in self.own.messages.items()
@@ -55,6 +58,16 @@ def _view(buffer: ir.Buffer, placements: Mapping[ir.Buffer, Placement]) -> np.nd
     (first, *_), distance = placements[buffer]
     like = np.lib.stride_tricks.as_strided(first, buffer.shape, [k * first.itemsize for k in buffer.strides])
     return view_at(first.ctypes.data + distance, like, first)
+
+
+def _run(launch: Launch, counters: range, final: bool) -> int:
+    """Run all of the iterations, unless the loop ends. To stop sooner would leave other ranks waiting."""
+    done = 0
+    while counters[done:] and not (launch.ended or launch.abandoned):
+        done += launch.advance(counters[done:], final, lambda: Request.CONTINUE)
+        if launch.interruption:
+            raise launch.interruption
+    return done
 
 
 class RankLaunch:
@@ -79,10 +92,14 @@ class RankLaunch:
             return [(each.peer, views[each.buffer][boxes.key(each.local)]) for each in segments]
 
         transfers.swap(communicator, parts(own.initial_exchange.sends), parts(own.initial_exchange.receives))
-        placements = {buffer: Placement([memory], 0) for buffer, memory in (memories | own.tables).items()}
+        self._rings = {ring: np.zeros(ring.shape, ring.dtype) for ring in own.rings}
+        placements = {
+            b: Placement([memory], 0) for b, memory in (memories | own.tables | self._rings).items()
+        }
         placements |= {buffer: place for buffer, place in arrays.items() if isinstance(place, Placement)}
         channels: dict[Any, int] = {key: channel.address for key, channel in executable.channels.items()}
         self.native = Launch(executable.native, scalars | channels, placements)
+        self._epilogue = executable.epilogue and Launch(executable.epilogue, scalars, placements)
         self._inputs = {id(placements[own.buffers[buffer]].members[0]): buffer for buffer in arrays}
         self._records = {b: _view(own.buffers[b], placements) for b in executable.decomposition.records}
         self._written = [
@@ -93,26 +110,41 @@ class RankLaunch:
         ]
 
     def advance(self, counters: range, final: bool) -> int:
-        """Run all of the iterations, unless the loop ends. To stop sooner would leave other ranks waiting."""
-        native, done = self.native, 0
-        while counters[done:] and not (native.ended or native.abandoned):
-            done += native.advance(counters[done:], final, lambda: Request.CONTINUE)
-            if native.interruption:
-                raise native.interruption
+        epilogue, done = self._executable.own.epilogue, 0
+        while counters[done:] and not (self.native.ended or self.native.abandoned):
+            part = counters[done:][: epilogue.slots if epilogue else None]
+            part = part[: _run(self.native, part, final and done + len(part) == len(counters))]
+            done += len(part)
+            if self._epilogue:
+                for ring in self._rings.values():
+                    transfers.combine(world.communicator(), ring)
+                _run(self._epilogue, part, False)
+                for ring in self._rings.values():
+                    ring.fill(0)
         for buffer, array in self._records.items():
             if box := self._executable.decomposition.recorded(buffer, counters[: done + 1]):
                 transfers.combine(world.communicator(), array[boxes.key(box)])
         return done
 
     def checkpoint(self) -> Callable[[], None]:
-        restore_native, copies = self.native.checkpoint(), [memory.copy() for memory in self._written]
+        restores = [launch.checkpoint() for launch in (self.native, self._epilogue) if launch]
+        copies = [memory.copy() for memory in self._written]
 
         def restore() -> None:
-            restore_native()
+            for restore_launch in restores:
+                restore_launch()
             for memory, copy in zip(self._written, copies, strict=True):
                 memory[...] = copy
 
         return restore
+
+    def scalar(self, variable: ir.Var) -> Any:
+        epilogue = self._executable.own.epilogue
+        is_late = epilogue and variable in epilogue.program.outputs
+        return (self._epilogue if self._epilogue and is_late else self.native).scalar(variable)
+
+    def float_errors(self) -> FloatError:
+        return self.native.float_errors() | (self._epilogue.float_errors() if self._epilogue else NO_ERROR)
 
     def memory(self, buffer: ir.Buffer) -> np.ndarray:
         return self.native.array(self._executable.own.buffers[buffer])

@@ -109,7 +109,7 @@ class Launch:
         self._creation_number = next(agreement.creation_numbers)
         parts = {buffer: sharding.local for buffer, sharding in shardings.items()}
         self._launch = RankLaunch(executable.rank, scalars, arrays | parts)
-        self.scalar, self.float_errors = self._launch.native.scalar, self._launch.native.float_errors
+        self.scalar, self.float_errors = self._launch.scalar, self._launch.float_errors
         self._copy_status()
 
     def _copy_status(self) -> None:
