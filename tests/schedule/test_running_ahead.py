@@ -111,6 +111,14 @@ FORMS = {
             errs[it] += u[1:-1, 1:-1].max()
             if it > 20 and errs[it - 1] - errs[it] < 1e-3:
                 break""",
+    "noise and frames": """
+        rng = np.random.default_rng(1)
+        for it in range(400):
+            u[1:-1, 1:-1] = mean(u) + 0.01 * rng.random()
+            log.append(u[4].copy())
+            if (u > 1.2).any():
+                break
+        following = rng.random()""",
     "a log alone": """
         for it in range(150):
             u[1:-1, 1:-1] = mean(u)

@@ -144,13 +144,14 @@ def _may_leave_an_array(
     lead: ir.Loop, loop: ir.Loop, path: list[Stretch], slot: ir.Var, program: ir.Program
 ) -> bool:
     """Whether an index may go out of range ahead. `hoist_checks` looks past no test on mere scalars."""
-    accesses = (a for s in walk.statements(lead.body) for a in walk.accesses(s) if not a.buffer.is_tape)
+    is_outermost = bool(program.loop and loop.counter is program.loop.counter)
+    accesses = [access for statement in walk.statements(lead.body) for access in walk.accesses(statement)]
+    accesses = [a for a in accesses if not (a.buffer.is_tape and is_outermost)]  # Tapes last for a batch.
     if not any(isinstance(atom, ir.Var) and atom is not slot for a in accesses for atom in a.atoms()):
         return False
     data: set[ir.Symbol] = set()
     without_data((replace(loop, proceed=None),), data)
-    is_outermost = program.loop and loop.counter is program.loop.counter
-    exits = [stretch.goes_on for stretch in path[: len(path) - bool(is_outermost)] if stretch.goes_on]
+    exits = [stretch.goes_on for stretch in path[: len(path) - is_outermost] if stretch.goes_on]
     has_checks = any(walk.has_checks(stretch.block) for stretch in path)
     return has_checks or any(data.isdisjoint(walk.symbols(each)) for each in exits)
 
