@@ -56,12 +56,12 @@ def _end_job(cause: str = "", status: int = 1) -> None:
 class _Departure:
     def __init__(self, stop_heartbeat: Callable[[], None]) -> None:
         self._stop_heartbeat, self._owner, self._rank = stop_heartbeat, os.getpid(), world.communicator().rank
-        self._place, self._is_midway = "the end of the script", False
+        self._ending, self._is_midway = agreement.Proposal("the end of the script", ""), False
         self._leavers = world.communicator().Dup()
         self._countdown: threading.Timer | None = None
 
     def announce(self, status: int, place: str, is_midway: bool) -> None:
-        self._place, self._is_midway = place, is_midway
+        self._ending, self._is_midway = agreement.Proposal(place, "", has_exited=True), is_midway
         if (status or is_midway) and os.getpid() == self._owner and not MPI.Is_finalized():
             cause = f"rank {self._rank} left alone, with {place}"
             self._countdown = threading.Timer(_LEAVING_SECONDS, _end_job, (cause, status % 256 or 1))
@@ -81,7 +81,7 @@ class _Departure:
             time.sleep(0.01)
         while True:
             try:
-                agreement.propose(agreement.Proposal(self._place, ""), is_patient=True)
+                agreement.propose(self._ending, is_patient=True)
                 break
             except agreement.OutOfStep:
                 if self._countdown:

@@ -56,7 +56,7 @@ def script(tmp_path):
 @pytest.mark.parametrize(
     ("lines", "status", "cause"),
     [
-        ("if is_second: sys.exit(3)\nu.max()", 3, "rank 1 left alone, with sys.exit(3) on line 11 of"),
+        ("if is_second: sys.exit(3)\nsmooth(u, 5)", 3, "rank 1 left alone, with sys.exit(3) on line 11 of"),
         ("if is_second: exit('no mesh')\nMPI.COMM_WORLD.Barrier()", 1, "with sys.exit('no mesh') on line 11"),
         ("if is_second: sys.exit(256)\ntime.sleep(999)", 1, "with sys.exit(256)"),
         ("threading.Timer(999, print).start()\nif is_second: sys.exit(4)\nu.max()", 4, "with sys.exit(4)"),

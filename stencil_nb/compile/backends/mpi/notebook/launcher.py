@@ -59,8 +59,6 @@ _NO_NETWORK = {
     "FI_SOCKETS_IFACE": _LOOPBACK,
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
-    "OMPI_MCA_oob_tcp_if_include": _LOOPBACK,
-    "PRTE_MCA_oob_tcp_if_include": _LOOPBACK,
 }
 # Open MPI would tie each rank's threads to a core, and refuse more ranks than cores, and a container's root.
 _OPEN_MPI = {

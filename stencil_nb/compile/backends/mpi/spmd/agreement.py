@@ -34,6 +34,8 @@ class Proposal:
     """Empty for what cannot be done in parts."""
     needs_building: bool = False
     is_interrupted: bool = False
+    has_exited: bool = False
+    """No smaller region of the others can mend that."""
 
 
 class Verdict(enum.Enum):
@@ -56,7 +58,7 @@ def propose(own: Proposal, is_patient: bool = False) -> Verdict:
             return Verdict.BUILD if not all_built else Verdict.GO_AND_STOP if all_interrupted else Verdict.GO
         proposals = world.communicator().allgather(own)
         largest = max(proposal.size for proposal in proposals)
-        if not largest:
+        if not largest or any(proposal.has_exited for proposal in proposals):
             raise OutOfStep(_difference(proposals))
         if own.size == largest:
             return Verdict.SHRINK
