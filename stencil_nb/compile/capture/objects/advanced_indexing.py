@@ -16,6 +16,8 @@ from stencil_nb.compile.capture.state.values import Array, Items, Value, as_arra
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir.nodes import BOOL, INT, Axis, Expr, Index, Lookup, Op, Shape, cast
 
+_MOST_FACES, _LEAST_FACE = 4, 16
+
 
 def is_advanced(part: Value) -> bool:
     return isinstance(part, Array) or is_a(part, list, tuple)
@@ -38,9 +40,9 @@ def _are_adjacent(positions: list[int]) -> bool:
 
 
 def _components(b: Builder, array: Array, parts: Sequence[Value]) -> list[int] | None:
-    """What the key's one list or table picks, if that is a few whole slices along a short axis."""
+    """What the key's one list or table picks, if that is a few whole slices: components, or faces."""
     (position, key), *others = ((k, part) for k, part in enumerate(parts) if is_advanced(part))
-    if others or not (length := _axis_of_components(array, parts, position)):
+    if others or not (length := _axis_of_components(array, parts, position) or _faces(array, parts, position)):
         return None
     if isinstance(key, Array):
         is_short = len(key.shape) == 1 and key.shape[0] <= containers.MAX_UNROLL and key.dtype.kind == "i"
@@ -74,13 +76,23 @@ def _axis_of_components(array: Array, parts: Sequence[Value], position: int) -> 
     return length if is_short and any(is_a(part, slice) for part in parts) else None
 
 
+def _faces(array: Array, parts: Sequence[Value], position: int) -> int | None:
+    """The length of a long axis along which a list picks a few faces of a grid, as in `u[:, [0, -1]]`."""
+    length, key = array.shape[sum(not is_none(part) for part in parts[:position])], parts[position]
+    is_a_grid = length > containers.MAX_UNROLL and math.prod(array.shape) >= _LEAST_FACE * length
+    if not is_a_grid or isinstance(key, Array) or not any(is_a(part, slice) for part in parts):
+        return None
+    return length if isinstance(key, Items) and len(key.parts) <= _MOST_FACES else None
+
+
 def _slices(
     b: Builder, array: Array, parts: Sequence[Value], numbers: list[int]
 ) -> tuple[list[tuple[int, Array]], int, list[int]]:
     """Views that make up what the key picks, each with its start; the axis that they lie along; the order."""
     whole, order = indirect(b, array, parts, is_whole=True)
     axis, step = order[0], numbers[1] - numbers[0] if numbers[1:] else 1
-    if step and numbers == list(range(numbers[0], numbers[-1] + step, step)):
+    is_near = 0 < abs(step) <= containers.MAX_UNROLL
+    if is_near and numbers == list(range(numbers[0], numbers[-1] + step, step)):
         return [(0, basic_indexing.sliced(whole, axis, numbers[0], len(numbers), step))], axis, order
     return [(k, basic_indexing.sliced(whole, axis, n, 1)) for k, n in enumerate(numbers)], axis, order
 

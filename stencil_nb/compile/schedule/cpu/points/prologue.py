@@ -12,22 +12,24 @@
 - The points that one receiver interpolates between become small offsets from the lowest, which skewing
   can bound. If they turn out to be far apart, the statement runs as it was written, and flushes the sweep.
 - Where there are many points, those of each plane are linked into a *chain*, in their order.
-- A Python loop that stores to one point at a time gets its indices from tables, and so becomes one scatter.
+- A Python loop that stores to one point after another gets its indices from tables, and so becomes one scatter.
 
 Needs: a back end on which a temporary keeps its contents from one iteration to the next.
 Right because what moves reads nothing that the loop changes, and is the only writer of its result.
 """
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import chain, repeat
+from typing import assert_never
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import counters_as_axes
+from stencil_nb.compile.passes.inline_temporaries import inline_temporaries
 from stencil_nb.compile.schedule.cpu.points.placement import Fields, are_few, as_one_scatter
 from stencil_nb.compile.schedule.cpu.stages import AffineMap, grid_axes
 from stencil_nb.system.pacing import give_way
@@ -47,7 +49,16 @@ def prepare_points(program: ir.Program) -> ir.Program:
     if not (walk.has_checks(program.body) or any(map(walk.index_operands, _accesses(everything)))):
         return program
     fields = Fields(program)
+    if samples := {s.target.buffer for s in everything if isinstance(s, ir.Assign) and _samples(s, fields)}:
+        # Named samples are read again where they are combined, so that one statement has a receiver's points.
+        inlined = inline_temporaries(replace(program, outputs=()), walk.allocated(program.body) - samples)
+        program = replace(program, body=inlined.body)
     return replace(program, body=walk.map_loops(program.body, lambda s: _Prologue(s, program, fields).loop()))
+
+
+def _samples(statement: ir.Assign, fields: Fields) -> bool:
+    gathers = (load for load in walk.loads(statement.value) if load.is_indirect and load.buffer in fields)
+    return any(are_few(statement.shape, load.buffer) for load in gathers)
 
 
 def _accesses(statements: Sequence[ir.Statement]) -> Iterator[ir.Access]:
@@ -62,6 +73,14 @@ def _number(value: int) -> ir.Expr:
 
 def _combined(name: str, values: Sequence[ir.Expr]) -> ir.Expr:
     return reduce(lambda a, b: ir.Op(name, (a, b), a.dtype), values)
+
+
+def _in_turn(values: Sequence[ir.Expr], turn: int = 0) -> ir.Expr:
+    """The value whose number is the index along the second axis."""
+    if len(set(values)) == 1:
+        return values[0]
+    is_its_turn = ir.Op("equal", (ir.Position(ir.identity(2)[1]), ir.Const(turn, ir.INT)), ir.BOOL)
+    return ir.Op("where", (is_its_turn, values[0], _in_turn(values[1:], turn + 1)), values[0].dtype)
 
 
 class _Prologue:
@@ -95,7 +114,7 @@ class _Prologue:
                 needed.update(walk.reads(statement))
                 moved.insert(0, statement)
         if not (self._added or any(map(walk.shape_of, moved))):
-            return loop
+            return replace(loop, body=tuple(rest))
         first = ir.Op("equal", (loop.counter, loop.start), ir.BOOL)
         # The checks of index arrays go last, so that the rest fuses. A bad index does no harm until then.
         body = [*moved, *self._added]
@@ -107,7 +126,7 @@ class _Prologue:
     def _fixed_statements(self) -> list[int]:
         """The positions of those that do the same in every iteration, whose results then count as fixed."""
         body, found = self._loop.body, []
-        writers = Counter(itertools.chain(*map(walk.writes, walk.statements((self._loop,)))))
+        writers = Counter(chain(*map(walk.writes, walk.statements((self._loop,)))))
         allocations = {s.buffer: k for k, s in enumerate(body) if isinstance(s, ir.Allocate)}
         for position, statement in enumerate(body):
             give_way()
@@ -241,48 +260,66 @@ class _Prologue:
         self._added += emptying, self._looped(linking, table.shape)
 
     def _without_scalars(self, loop: ir.Loop) -> ir.Loop:
-        """A loop of the user's around one store. Its checks and its indices go to the prologue."""
-        if loop.carries or loop.proceed or not (loop.extent and loop.body):
+        """A loop of the user's with a second axis, along which its stores take turns."""
+        stores = [s for s in loop.body if isinstance(s, ir.Assign) and not s.shape]
+        scalars = tuple(s for s in loop.body if isinstance(s, ir.Let | ir.Check))
+        if loop.carries or loop.proceed or not (loop.extent and stores):
             raise _Unsuited
-        (*scalars, store), shape = loop.body, (len(loop.extent),)
-        if not (isinstance(store, ir.Assign) and not store.shape and store.target.buffer in self._fields):
+        field, shape = stores[0].target.buffer, (len(loop.extent), len(stores))[: 1 + bool(stores[1:])]
+        is_plain = len(stores) + len(scalars) == len(loop.body) and len(stores) <= _WIDEST
+        if not (is_plain and field in self._fields and all(s.target.buffer is field for s in stores)):
             raise _Unsuited
-        own, readers = walk.written(tuple(scalars)), walk.readers((loop,))
+        own, readers = walk.written(scalars), walk.readers((loop,))
         everywhere = walk.readers(self._program.body) + Counter(self._program.outputs)
-        read = walk.readers(tuple(scalars)).keys() - own - {loop.counter}
+        read = walk.readers(scalars).keys() - own - {loop.counter}
         if not self._changing.isdisjoint(read) or any(everywhere[s] > readers[s] for s in own):
             raise _Unsuited
-        as_axis, values = counters_as_axes({loop.counter: loop.extent}, 0), dict[ir.Expr, ir.Expr]()
+        as_axis = counters_as_axes({loop.counter: loop.extent}, 0)
+        values: dict[ir.Expr, ir.Expr] = {loop.counter: ir.Position(as_axis(loop.counter))}
 
-        def index(old: ir.Index, length: int) -> ir.Index:
-            if own.isdisjoint(old.atoms()):
-                return old.map(as_axis)
-            ((variable, step), *others), offset = old.terms, _number(old.offset)
-            if others or step != 1 or not isinstance(variable, ir.Var):
+        def as_index(place: ir.Expr, length: int, box: ir.Shape) -> ir.Index:
+            if isinstance(place, ir.Position):
+                return place.index
+            if not self._is_fixed(place):
                 raise _Unsuited
-            return self._table(
-                "index", ir.Op("add", (values[variable], offset), ir.INT), length, shape, store
-            )
+            return self._table("index", place, length, box, stores[0])
 
         def widened(leaf: ir.Expr) -> ir.Expr:
-            if isinstance(leaf, ir.Access):
-                return ir.Access(leaf.buffer, tuple(map(index, leaf.indices, leaf.buffer.shape)))
-            if isinstance(leaf, ir.Position):
-                raise _Unsuited
-            return ir.Position(as_axis(loop.counter)) if leaf is loop.counter else values.get(leaf, leaf)
+            match leaf:
+                case ir.Access(buffer, indices):
+                    places = (widened(ir.Position(index)) for index in indices)
+                    return ir.Access(buffer, tuple(map(as_index, places, buffer.shape, repeat(shape[:1]))))
+                case ir.Position(index) if own.isdisjoint(index.atoms()):
+                    return ir.Position(index.map(as_axis))
+                case ir.Position(ir.Index(offset, ((ir.Var() as variable, 1),))):
+                    return ir.Op("add", (values[variable], _number(offset)), ir.INT)
+                case ir.Position():
+                    raise _Unsuited
+                case ir.Var() | ir.Const() | ir.Op():
+                    return values.get(leaf, leaf)
+                case _:
+                    assert_never(leaf)
 
         for scalar in scalars:
-            if isinstance(scalar, ir.Let) and scalar.variable not in walk.symbols(scalar.value):
-                values[scalar.variable] = walk.rewrite(scalar.value, widened)
-            elif isinstance(scalar, ir.Check):
+            if isinstance(scalar, ir.Check):
                 verdict, condition = ir.Var("checked", ir.BOOL), walk.rewrite(scalar.condition, widened)
-                self._added.append(ir.Reduce(verdict, "bitwise_and", condition, shape, store.spans))
+                self._added.append(ir.Reduce(verdict, "bitwise_and", condition, shape[:1], stores[0].spans))
                 self._added.append(replace(scalar, condition=verdict))
-            else:
+            elif scalar.variable in walk.symbols(scalar.value):
                 raise _Unsuited
-        target, value = widened(store.target), walk.rewrite(store.value, widened)
-        assert isinstance(target, ir.Access)
-        return self._looped([replace(store, target=target, value=value)], shape)
+            else:
+                values[scalar.variable] = walk.rewrite(scalar.value, widened)
+        by_axis = zip(*(store.target.indices for store in stores), strict=True)
+        places = (_in_turn([widened(ir.Position(index)) for index in indices]) for indices in by_axis)
+        target = ir.Access(field, tuple(map(as_index, places, field.shape, repeat(shape))))
+
+        def value_of(store: ir.Assign) -> ir.Expr:
+            if any(load.buffer is field and load != store.target for load in walk.loads(store.value)):
+                raise _Unsuited
+            return walk.rewrite(store.value, lambda leaf: target if leaf == store.target else widened(leaf))
+
+        spans = tuple(span for store in stores for span in store.spans)
+        return self._looped([ir.Assign(target, _in_turn([*map(value_of, stores)]), shape, spans)], shape)
 
     def _looped(self, statements: list[ir.Assign], shape: ir.Shape) -> ir.Loop:
         """Loops over a box, which take these statements in turn at each element."""
