@@ -11,7 +11,7 @@ from support.generators.programs import Generator
 from support.generators.rebinding import rebinding_cell
 from support.generators.spectral_loops import SpectralLoop
 from support.generators.stopping_loops import StoppingSweeps
-from support.generators.time_loops import SHAPINGS, Sweeps, draw_gpu_schedule, draw_schedule
+from support.generators.time_loops import SHAPINGS, Surveys, Sweeps, draw_gpu_schedule, draw_schedule
 from support.oracle import assert_matches, prepare, usable
 from support.random_programs import check, check_hostile, draw_resident, seeds, small_shape
 from support.tiers import switching_at_random
@@ -78,9 +78,10 @@ def test_schedule_and_kernels(seed, eager_threads):
 
 
 @pytest.mark.parametrize("seed", seeds(range(16), range(16, 500)))
+@pytest.mark.parametrize("kind", [Sweeps, pytest.param(Surveys, marks=pytest.mark.slow)])
 @pytest.mark.sampled(2)
-def test_time_loops_under_any_schedule(seed, eager_threads):
-    program, rng = Sweeps(seed), random.Random(seed)
+def test_time_loops_under_any_schedule(kind, seed, eager_threads):
+    program, rng = kind(seed), random.Random(seed)
     for _ in range(3):
         setup = program.setup(rng)
         for threads in rng.sample([1, 2, 3, 4, 6, 16], 3):

@@ -260,14 +260,22 @@ class Surveys(Sweeps):
             [f"{self._face(x, axis, f'p{axis}[:3]')} += pulse[n]"],
             [f"np.add.at({x}, ({key.format('p')},), w * pulse[n])"],
             [f"np.add.at({x}, ({key.format('q')},), corners * pulse[n])"],
-            ["for r in range(count):", f"    {each(x, 'p{}[r]')} {rng.choice('^|')}= w[r] ^ {each(y, 'p{}[r]')}"],
-            ["for r in range(count):", *(f"    {each(x, 'p{}[r]', 1)} {op}= w[r] ^ pulse[n]" for op in "^|^")],
+            [
+                "for r in range(count):",
+                f"    {each(x, 'p{}[r]')} {rng.choice('^|')}= w[r] ^ {each(y, 'p{}[r]')}",
+            ],
+            [
+                "for r in range(count):",
+                *(f"    {each(x, 'p{}[r]', 1)} {op}= w[r] ^ pulse[n]" for op in "^|^"),
+            ],
             [f"low, high = {points}, {each(x, 'p{}', 1)}", "heard[n] = w * low + high"],
             [f"{self._face(x, axis, [0, 1, -1])} = {self._face(x, axis, [3, 2, -2])}"],
             [f"{self._face(x, axis, [0, -1])} = {self._face(x, axis, [1, -2])}"],
             [f"held = {x} // 3 + {y} // 5", f"heard[n] = {each('held', 'p{}', 1)}", f"{y} += held"],
         ]
         part = rng.choice(choices)
+        if rng.random() < 0.1:
+            part = [*part, f"trace[n] = {x}.max()"]
         if not nested and rng.random() < 0.15:
             part = [f"if n {rng.choice(['% 5 == 3', '< 4', '% 2'])}:", *self._indented(part)]
         return [*part, *update] if rng.random() < 0.4 else [*update, *part]

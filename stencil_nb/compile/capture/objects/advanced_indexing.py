@@ -42,7 +42,9 @@ def _are_adjacent(positions: list[int]) -> bool:
 def _components(b: Builder, array: Array, parts: Sequence[Value]) -> list[int] | None:
     """What the key's one list or table picks, if that is a few whole slices: components, or faces."""
     (position, key), *others = ((k, part) for k, part in enumerate(parts) if is_advanced(part))
-    if others or not (length := _axis_of_components(array, parts, position) or _faces(array, parts, position)):
+    if others or not (
+        length := _axis_of_components(array, parts, position) or _faces(array, parts, position)
+    ):
         return None
     if isinstance(key, Array):
         is_short = len(key.shape) == 1 and key.shape[0] <= containers.MAX_UNROLL and key.dtype.kind == "i"

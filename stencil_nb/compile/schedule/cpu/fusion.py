@@ -116,6 +116,8 @@ class CpuFuser:
                 swaps.append(statement)
                 continue
             try:
+                if stage and swaps:  # It was a loop, and has become one scatter.
+                    obstacles.require_can_run_ahead(swaps[0], kernel.statements)
                 if stage:
                     self._join(stage, kernel, hazards)
                 elif kernel.stages and not isinstance(statement, ir.Allocate):
