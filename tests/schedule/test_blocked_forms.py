@@ -61,9 +61,10 @@ FORMS = {
     "a loop over receivers": WAVE
     + "for r in range(700):\n    heard[n, r] = u[i[r], j[r]] - u[i[r] + 1, j[r]]",
     "injection": WAVE + "u[i, j] += w * pulse[n]\nu[i + 1, j] += (1 - w) * pulse[n]",
+    "injection at corners": "u[ii, jj] += weights * pulse[n]\n" + HEAT,
     "add.at": WAVE + "np.add.at(u, (i[:9], j[:9]), pulse[n])\nnp.add.at(u, (ii, jj), weights * pulse[n])",
     "a loop over sources": WAVE
-    + "for r in range(700):\n    u[i[r], j[r]] += w[r] * old[i[r], j[r]]\n    u[i[r] + 1, j[r]] -= pulse[n]",
+    + "for r in range(700):\n    u[i[r], j[r]] += w[r] * f[0, i[r], j[r]]\n    u[i[r] + 1, j[r]] -= pulse[n]",
     "RK4 with walls": RK4.format("with_walls"),
     "RK4 on a torus": RK4.format("periodic"),
     "RK4 with mirrors": RK4.format("with_mirrors"),
@@ -122,7 +123,7 @@ def loop(body):
 
 
 def depth_of(report):
-    return max(kernel.iterations_in_a_pass for kernel in report.kernels)
+    return max(int(re.match(r"depth=(\d+)", k.schedule)[1]) for k in report.kernels if k.schedule)
 
 
 @pytest.mark.parametrize("name", FORMS)

@@ -32,6 +32,7 @@ def component_axes(block: ir.Block) -> Axes:
     shifted: set[_BufferAxis] = set()
     for statement in walk.statements(block):
         size = math.prod(walk.shape_of(statement))
+        shifted.update(_counting_points(statement))
         if size < _LEAST_PLANE:
             continue
         give_way()
@@ -62,6 +63,15 @@ def component_axes(block: ir.Block) -> Axes:
     for buffer, axis in sorted(found, key=lambda place: place[1]):
         axes.setdefault(buffer, []).append(axis)
     return {b: own for b, own in axes.items() if b.size >= _LEAST_PLANE * math.prod(b.shape[k] for k in own)}
+
+
+def _counting_points(statement: ir.Statement) -> list[_BufferAxis]:
+    """The axes that go with a scatter's index arrays. Their arrays stay whole, as the scatter does."""
+    target = walk.target_of(statement)
+    lookups = (atom for atom in (target.atoms() if target else ()) if isinstance(atom, ir.Lookup))
+    driving = {index for lookup in lookups for index in lookup.source.indices if index.terms}
+    accesses = walk.accesses(statement) if driving else ()
+    return [(a.buffer, axis) for a in accesses for axis, index in enumerate(a.indices) if index in driving]
 
 
 def _short_axes(buffer: ir.Buffer) -> list[int]:

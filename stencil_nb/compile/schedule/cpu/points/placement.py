@@ -103,7 +103,9 @@ class Placement:
         """One for each array statement. Those that share a list of values with points are placed alike."""
         stages = [self._stage(statement, ndim) for statement in block]
         pending = [stage for stage in stages if stage and stage.is_at_points and stage.statement.shape]
-        lists = walk.allocated(block) - walk.in_indices(block) if pending else set()
+        targets = (stage.target.buffer for stage in stages if pending and stage and stage.target)
+        lists = walk.allocated(block).union(buffer for buffer in targets if buffer not in self._fields)
+        lists -= walk.in_indices(block) if pending else set()
         for placed in pending:
             shape = placed.statement.shape
             shared = {a for a in placed.accesses if a.buffer in lists}

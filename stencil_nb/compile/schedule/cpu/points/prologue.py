@@ -12,7 +12,7 @@
 - The points that one receiver interpolates between become small offsets from the lowest, which skewing
   can bound. If they turn out to be far apart, the statement runs as it was written, and flushes the sweep.
 - Where there are many points, those of each plane are linked into a *chain*, in their order.
-- A Python loop that stores to one point after another gets its indices from tables, and so becomes one scatter.
+- A Python loop that stores to one point after another gets tables of indices, and becomes one scatter.
 
 Needs: a back end on which a temporary keeps its contents from one iteration to the next.
 Right because what moves reads nothing that the loop changes, and is the only writer of its result.
@@ -135,14 +135,10 @@ class _Prologue:
             if not self._is_fixed(*walk.operands(statement)):
                 continue
             if target := walk.target_of(statement):
-                buffer, is_list = (
-                    target.buffer,
-                    isinstance(statement, ir.Assign) and self._is_small(statement),
-                )
-                is_own = (
-                    buffer in allocations and writers[buffer] == 2 and buffer not in self._fields.memories
-                )
-                if not (is_list and is_own):
+                buffer = target.buffer
+                is_own = buffer in allocations and writers[buffer] == 2
+                is_list = isinstance(statement, ir.Assign) and self._is_small(statement)
+                if not (is_own and is_list) or buffer in self._fields.memories:
                     continue
                 found.append(allocations[buffer])
             elif any(writers[variable] > 1 for variable in walk.writes(statement)):
