@@ -116,7 +116,9 @@ def settle(b: Builder, at_head: Mapping[Location, Value | Tagged]) -> list[Chann
     places = dict(_places(tuple(b.path.block), ()))
     if b.env.sharded or b.env.on_device:
         every = [(channel, effect) for channel in b.channels.values() for effect in channel.effects]
-        refused = [e for c, e in every if b.env.on_device or not _suits_all_ranks(c, e, places)]
+        kept = [(channel, effect) for channel, effect in every if effect.count in places]
+        sites = {e.site for _, e in kept} - {e.site for c, e in kept if not _suits_all_ranks(c, e, places)}
+        refused = [effect for _, effect in every if b.env.on_device or effect.site not in sites]
         _refuse(b, refused, "this append, print or draw compiles only beside NumPy's own arrays")
     channels, needless = [], set()
     for each in b.channels.values():
@@ -150,7 +152,7 @@ def _places(block: ir.Block, place: _Place) -> Iterator[tuple[ir.Var, _Place]]:
 
 def _suits_all_ranks(channel: OpenChannel, effect: Effect, places: Mapping[ir.Var, _Place]) -> bool:
     """Ranks have to run one program. A branch may ask for the rank, and each may have its own seed."""
-    is_always_taken = effect.count in places and not any(is_branch for _, is_branch in places[effect.count])
+    is_always_taken = not any(is_a_branch for _, is_a_branch in places[effect.count])
     has_arrays = any(tape.shape[1:] for tape in effect.tapes)
     return is_always_taken and not has_arrays and channel.role is not Role.GENERATOR
 
