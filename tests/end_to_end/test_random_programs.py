@@ -4,6 +4,7 @@ import random
 from functools import partial
 
 import pytest
+from support.generators.adaptive_steps import AdaptiveSteps
 from support.generators.hostile_programs import HostileGenerator
 from support.generators.lattices import Lattice
 from support.generators.logged_loops import LoggedSweeps
@@ -15,6 +16,8 @@ from support.generators.time_loops import SHAPINGS, Surveys, Sweeps, draw_gpu_sc
 from support.oracle import assert_matches, prepare, usable
 from support.random_programs import check, check_hostile, draw_resident, seeds, small_shape
 from support.tiers import switching_at_random
+
+from stencil_nb.compile.passes.lowering import trim_fills
 
 
 @pytest.mark.parametrize("seed", seeds(range(150), range(150, 2200)))
@@ -119,6 +122,16 @@ def test_arrays_of_components(seed, target, eager_threads):
     assert_matches(
         program.cell, partial(prepare, program.setup), target=target, raises=..., strict=False, **options
     )
+
+
+@pytest.mark.parametrize("seed", seeds(range(6), range(6, 400)))
+def test_steps_that_share_rows_and_adapt(seed, eager_threads, monkeypatch):
+    monkeypatch.setattr(trim_fills, "_FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(trim_fills, "_LEAST_SHARE", 0)
+    rng, shape = random.Random(seed), AdaptiveSteps(seed).shape
+    for threads in (1, 3, 16):
+        schedule = f"{draw_schedule(rng)},{SHAPINGS[seed % len(SHAPINGS)]}"
+        check(seed, shape, AdaptiveSteps, threads=threads, schedule=schedule)
 
 
 @pytest.mark.parametrize("seed", seeds(range(6000, 6006), range(6006, 6030)))

@@ -65,3 +65,12 @@ def test_a_shared_extremum_sees_each_end_of_a_row(reduction, length, matches_num
         u[2, place] = value
         report = matches_numpy(loop_of(f"u *= 1.5; top = u.{reduction}()"), u=u)
         assert [2, 3] in row_loops(report)
+
+
+@pytest.mark.parametrize("schedule", ["", "depth=3,chunk=3,tile=9,split=2x1", "chunk=1"])
+@pytest.mark.parametrize("shape", [(12, 5), (13, 21), (31, 64)])
+def test_short_rows_go_two_at_a_time(shape, schedule, matches_numpy, eager_threads):
+    u, v = map(np.copy, np.random.default_rng(0).random((2, *shape)))
+    cell = loop_of("v[1:-1, 1:] -= 0.2 * (u[2:, 1:] - u[:-2, :-1]) + u[1:-1, 1:]; u, v = v, u")
+    assert "i += 2" in matches_numpy(cell, u=u, v=v, threads=2, schedule=schedule).source()
+    assert "i += 2" not in matches_numpy(cell, u=FIELDS["u"], v=FIELDS["v"]).source()

@@ -21,6 +21,7 @@ from stencil_nb.compile.passes.lowering.double_buffering import plain_slices
 
 _FEWEST_ELEMENTS = 10_000
 """A smaller array is filled in the time that it takes to start on its edges."""
+_LEAST_SHARE = 0.75
 _MOST_STATEMENTS = 48
 """Many more would not fit in one kernel."""
 
@@ -68,7 +69,7 @@ def _instead(fill: ir.Assign, store: ir.Statement) -> ir.Assign | None:
     buffer = fill.target.buffer
     if not isinstance(store, ir.Assign) or store.target.buffer is not buffer or store.final_only:
         return None
-    is_most = plain_slices(store) is not None and 4 * math.prod(store.shape) >= 3 * buffer.size
+    is_most = plain_slices(store) is not None and math.prod(store.shape) >= _LEAST_SHARE * buffer.size
     if not is_most or buffer in walk.in_indices((store,)):
         return None
     return substituted(fill, store) if buffer in walk.reads(store) else store

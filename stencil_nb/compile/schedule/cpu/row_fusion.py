@@ -11,11 +11,12 @@ Needs: stages of one shape, with the same positions and skews.
 Right because the members touch a shared element only at the same turn of the loop.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.cost import is_costly
 from stencil_nb.compile.ir.footprint import masked_store
 from stencil_nb.compile.ir.overlap import may_overlap
 from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
@@ -27,6 +28,8 @@ _ANY_ORDER = ("maximum", "minimum", "bitwise_or", "bitwise_and")
 """The reductions that may also take an element twice."""
 _MOST_ROWS = 16
 """Each needs a register for its address."""
+_SHORT_ROW, _FEW_LOADS = 512, range(3, 8)
+"""In bytes, and for each element. Anything longer or heavier was measured to gain nothing from jamming."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,29 @@ class RowLoop:
             return self.members[0]
         accesses = dict.fromkeys(access for each in self.statements for access in walk.accesses(each))
         return CpuStage(self.statements[-1], self.members[-1].maps, tuple(accesses))
+
+    def jammed(self, folded: Container[ir.Buffer]) -> tuple[ir.Assign, ir.Assign] | None:
+        """Unroll and jam: a light statement on two rows at once, where starting a row costs as much as it."""
+        (stage, *others), shape = self.members, self.members[0].statement.shape
+        if others or not isinstance(first := stage.statement, ir.Assign) or len(shape) != 2:
+            return None
+        is_light = len(stage.accesses) - 1 in _FEW_LOADS and not any(
+            map(is_costly, walk.subexpressions(first.value))
+        )
+        is_whole = all(
+            a.buffer not in folded and all(type(atom) is ir.Axis for atom in a.atoms())
+            for a in stage.accesses
+        )
+        if (
+            not (is_light and is_whole and _is_plain(stage))
+            or shape[1] * first.target.dtype.itemsize > _SHORT_ROW
+        ):
+            return None
+        row, column = ir.identity(2)
+        below = row + 1, column
+        return first, replace(
+            first, target=first.target.substitute(below), value=walk.reindex(first.value, below)
+        )
 
     def member_with(self, access: ir.Access) -> int:
         return next(k for k, stage in enumerate(self.members, self.first) if access in stage.accesses)

@@ -1,7 +1,7 @@
 """Source for one stage of a kernel: a nest of loops over the planes and columns that it is given."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from stencil_nb.compile.backends.numba.codegen.addressing import LARGEST_LITERAL_STEP, Elements
@@ -52,17 +52,29 @@ class Nest:
         last = len(self._axes) - 1
         if chains := self._stage.maps[STREAMING].chains:
             return self._along_chains(statement, *chains)
+        if self._settings.simd and (pair := self._loop.jammed(self._kernel.folded)):
+            return self._two_rows_at_once(pair)
         bounds = self._range(last) if self._axes else ("", "")
         with self._where_ready(-1), self._loops(range(last)), self._innermost(*bounds):
             self._fetch_ahead()
             if self._loop.statements[1:]:
-                self._store_together()
+                self._store_together(self._loop.statements)
             else:
                 self._code.store(statement, self._elements.element, self._settings.has_other_writers)
 
-    def _store_together(self) -> str:
-        """Compute all the row loop's values, and then store them. Returns the name of the last."""
-        code, statements, element = self._code, self._loop.statements, self._elements.element
+    def _two_rows_at_once(self, pair: tuple[ir.Assign, ir.Assign]) -> None:
+        code, row, (low, high), columns = self._code, self._axes[0], self._range(0), self._range(1)
+        code.add(f"{row} = {low}")
+        with code.under(f"while {row} + 1 < {high}"):
+            with self._for(1, *columns):
+                self._store_together(pair)
+            code.add(f"{row} += 2")
+        with code.under(f"if {row} < {high}"), self._for(1, *columns):
+            code.store(pair[0], self._elements.element, self._settings.has_other_writers)
+
+    def _store_together(self, statements: Sequence[ir.Assign | ir.Reduce]) -> str:
+        """Compute all the values, and then store them. Returns the name of the last."""
+        code, element = self._code, self._elements.element
         values = code.expressions([statement.value for statement in statements], element)
         for number, (statement, value) in enumerate(zip(statements, values, strict=True)):
             if not unmarked(value).isidentifier():
@@ -122,8 +134,10 @@ class Nest:
         def run(into: str, low: str, high: str) -> None:
             with self._innermost(low, high):
                 self._fetch_ahead()
-                is_shared = self._loop.statements[1:]
-                value = self._store_together() if is_shared else code.expression(statement.value, element)
+                shared = self._loop.statements
+                value = (
+                    self._store_together(shared) if shared[1:] else code.expression(statement.value, element)
+                )
                 code.add(f"{into} = {accumulator.combine(into, value)}")
 
         @contextlib.contextmanager
