@@ -74,3 +74,15 @@ def test_short_rows_go_two_at_a_time(shape, schedule, matches_numpy, eager_threa
     cell = loop_of("v[1:-1, 1:] -= 0.2 * (u[2:, 1:] - u[:-2, :-1]) + u[1:-1, 1:]; u, v = v, u")
     assert "i += 2" in matches_numpy(cell, u=u, v=v, threads=2, schedule=schedule).source()
     assert "i += 2" not in matches_numpy(cell, u=FIELDS["u"], v=FIELDS["v"]).source()
+
+
+@pytest.mark.parametrize("use", ["v = u[k] + k", "top = (u[k] + k[:, :1]).max()", "top = u[k].max()"])
+def test_indices_are_stored_before_they_are_used(use, matches_numpy):
+    k = np.arange(60).reshape(3, 20)
+    matches_numpy(loop_of(f"k += 2; {use}"), k=k, u=np.arange(99.0) ** 2)
+
+
+def test_receivers_whose_indices_are_worked_out_together(matches_numpy):
+    i, j = np.random.default_rng(0).integers(0, 25, (2, 20))
+    cell = loop_of("heard[n] = u[i, j] + 3 * u[i + 2, j + 1]; u += 0.1 * np.roll(u, -1, 1)")
+    matches_numpy(cell, u=FIELDS["u"], i=i.copy(), j=j.copy(), heard=np.zeros((7, 20)))
