@@ -122,7 +122,7 @@ def race(contenders, namespace, fields, rounds):
             if number >= 0:
                 times[name].append(stopwatch.seconds)
             for field in fields:
-                got = variables[field]
+                got = np.asarray(variables[field])
                 if (key := (field, variables.get("n"))) not in answers:
                     answers[key] = name, got.copy()
                 first, want = answers[key]
@@ -134,6 +134,8 @@ def race(contenders, namespace, fields, rounds):
 def agree(got, want):
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         return False
+    if want.dtype.kind == "i":
+        return np.array_equal(got, want)
     tolerance = 1e4 * np.finfo(want.dtype).eps * max(want.max(), -want.min())
     pieces = (np.array_split(array, math.ceil(want.size / CHECKED_AT_ONCE)) for array in (got, want))
     return all(np.abs(a - b).max(initial=0) <= tolerance for a, b in zip(*pieces, strict=True))

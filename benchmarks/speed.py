@@ -19,13 +19,15 @@ from harness import (
     spread,
     timed_whole,
 )
+from limits import limit_seconds
 from peers import PEERS
 
 from stencil_nb.bench.cell_files import workload
 
-OURS, UNBLOCKED, NUMPY = "ours", "ours, no time blocking", "NumPy"
+OURS, UNBLOCKED, NUMPY, C = "ours", "ours, no time blocking", "NumPy", "C/OpenMP"
 FIELDS = {
     "jacobi2d": ["u"],
+    "jacobi2d_residual": ["u", "sweeps"],
     "heat3d": ["T"],
     "heat3d_fluxes": ["T"],
     "acoustic3d": ["P", "Vx", "Vy", "Vz"],
@@ -45,6 +47,8 @@ class Result:
     times: dict
     """Each contender's seconds, round by round."""
     effective_bytes: int
+    limit: float
+    """The seconds at our own stages' rate from the first cache."""
 
     def throughputs(self, contender):
         return [self.effective_bytes / seconds / 1e9 for seconds in self.times[contender]]
@@ -84,6 +88,7 @@ def measure(names, size, rounds):
         name: Result(
             {title: seconds for (each, title), seconds in times.items() if each == name},
             reports[name][-1].effective_bytes,
+            limit_seconds(name, size),
         )
         for name in names
     }
@@ -107,6 +112,7 @@ def print_summary(name, result):
     print_row(
         f"`{name}`",
         spread(result.times[OURS], " s"),
+        spread([result.limit], " s"),
         spread(result.throughputs(OURS)),
         spread(result.our_gain(UNBLOCKED)),
         *((peer, spread(result.our_gain(peer))) if peer else ("missing", "")),
@@ -126,6 +132,10 @@ def print_peers(results):
     if "heat3d_fluxes" in results:
         share = spread(ratios(results["heat3d"].times[OURS], results["heat3d_fluxes"].times[OURS]))
         print(f"\n`heat3d_fluxes` has {share} of the speed of our `heat3d`, whose fastest peer it shares.")
+    for name, result in results.items():
+        if C in result.times:
+            share = spread(ratios(result.times[C], result.times[UNBLOCKED]))
+            print(f"With `depth=1`, `{name}` has {share} of the speed of {C}.")
     versions = (f"{title} {peer.version()}" for title, peer in PEERS.items() if peer.is_installed())
     print(f"\nPeers: {', '.join(versions)}.")
 
@@ -141,6 +151,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(FIELDS))
     parser.add_argument("--rounds", type=int, default=5, metavar="N")
+    parser.add_argument("--peer", action="append", choices=PEERS, help="may be repeated (default: all)")
     parser.add_argument("--size", type=side_and_steps, metavar="SIDE,STEPS")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     arguments = parser.parse_args()
@@ -157,10 +168,18 @@ def parse_arguments():
 
 def main():
     arguments = parse_arguments()
+    for title in set(PEERS).difference(arguments.peer or PEERS):
+        del PEERS[title]
     names = [name for name in FIELDS if name in (arguments.workloads or FIELDS)]
     describe_machine()
     print_header(
-        "Workload", "Time", "T_eff, GB/s", "Gain from time blocking", "Fastest peer", "Times its speed"
+        "Workload",
+        "Time",
+        "From L1",
+        "T_eff, GB/s",
+        "Gain from time blocking",
+        "Fastest peer",
+        "Times its speed",
     )
     results = {}
     for name, result in results_of(names, arguments.size, arguments.rounds):

@@ -37,7 +37,12 @@ class Peer:
 
 
 PEERS = {
-    "C/OpenMP": Peer("in_c", None, "gcc", ("jacobi2d", "heat3d", "acoustic3d", "red_black", "wave_loops")),
+    "C/OpenMP": Peer(
+        "in_c",
+        None,
+        "gcc",
+        ("jacobi2d", "jacobi2d_residual", "heat3d", "acoustic3d", "red_black", "wave_loops"),
+    ),
     "Numba prange": Peer("in_numba", "numba", None),
     "Devito": Peer("in_devito", "devito", "gcc"),
     "pystencils": Peer("in_pystencils", "pystencils", "g++"),

@@ -52,6 +52,20 @@ def jacobi2d(start, threaded=True):
     return calling("jacobi2d", "u spare n nt", ("u", "spare"), threaded)
 
 
+def jacobi2d_residual(start):
+    loops = library(True)
+
+    def run(v, stopwatch):
+        buffers, sweeps = staggered([v["u"], v["u"]], 1), np.zeros(1, np.int64)
+        arguments = list(map(as_argument, [*buffers, v["n"], v["tolerance"], sweeps]))
+        loops.omp_set_num_threads(THREADS)
+        with pinned(), stopwatch:
+            loops.jacobi2d_residual(*arguments)
+        v |= {"u": buffers[sweeps[0] % 2], "sweeps": int(sweeps[0])}
+
+    return Contender(run)
+
+
 def heat3d(start):
     return calling("heat3d", "T T2 Ci c n nt", ("T", "T2"))
 

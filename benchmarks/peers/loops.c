@@ -1,5 +1,6 @@
 /* The workloads as one would write them by hand: one pass over memory for each step, with buffers swapped.
-   The threads start once, outside the time loop. */
+   The threads start once, outside the time loop, unless a test ends it. */
+#include <math.h>
 #include <stdint.h>
 #ifdef _OPENMP
 #include <omp.h>
@@ -7,6 +8,8 @@
 #define omp_get_thread_num() 0
 #define omp_get_num_threads() 1
 #endif
+
+static inline double larger(double a, double b) { return a > b ? a : b; }
 
 void jacobi2d(double *a, double *b, int64_t n, int64_t nt)
 {
@@ -22,6 +25,29 @@ void jacobi2d(double *a, double *b, int64_t n, int64_t nt)
             u[i * n] = u[i * n + 1];
         }
     }
+}
+
+/* The largest change is found in the same pass. It leaves the number of sweeps. */
+void jacobi2d_residual(double *a, double *b, int64_t n, double tolerance, int64_t *sweeps)
+{
+    double change;
+    int64_t step = 0;
+    do {
+        const double *restrict old = step % 2 ? b : a;
+        double *restrict u = step++ % 2 ? a : b;
+        change = 0;
+#pragma omp parallel for schedule(static) reduction(max : change) firstprivate(old, u, n)
+        for (int64_t i = 1; i < n - 1; i++) {
+#pragma omp simd reduction(max : change)
+            for (int64_t p = i * n + 1; p < (i + 1) * n - 1; p++) {
+                u[p] = 0.25 * (old[p + n] + old[p - n] + old[p + 1] + old[p - 1]);
+                change = larger(change, fabs(u[p] - old[p]));
+            }
+            u[i * n] = u[i * n + 1];
+            change = larger(change, fabs(u[i * n] - old[i * n]));
+        }
+    } while (change > tolerance);
+    *sweeps = step;
 }
 
 void heat3d(double *a, double *b, const double *restrict Ci, double c, int64_t n, int64_t nt)
