@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 
+MAX_THREADS = 1024
 _ROOT = Path("/")
 _COPY_BYTES = 1 << 27  # Well past the last cache of a desktop processor.
 
@@ -163,7 +164,7 @@ def thread_limit() -> tuple[float, str]:
 
 def default_threads(processes: int = 1) -> int:
     """For each of so many processes that share the usable cores."""
-    return max(1, int(min(usable_cores() // processes, thread_limit()[0])))
+    return max(1, int(min(usable_cores() // processes, thread_limit()[0], MAX_THREADS)))
 
 
 def _number_in(variable: str) -> float:

@@ -196,6 +196,18 @@ def test_sums_have_the_same_bits_under_every_schedule(eager_threads, shape, dtyp
         assert log(threads, f"{draw_schedule(rng)},depth=4,tile=5") == want
 
 
+@pytest.mark.parametrize("threads", [1, 5])
+def test_a_grid_of_one_axis_is_blocked(matches_numpy, eager_threads, threads):
+    cell = """
+        while not np.allclose(u, v, atol=0.01):
+            v = u.copy()
+            u[1:-1] = 0.3 * (v[2:] + v[:-2] + v[1:-1])
+            log.append((np.abs(u - v).max(), np.count_nonzero(u > 0.1)))"""
+    u = np.random.default_rng(0).random(3001)
+    report = matches_numpy(cell, threads=threads, schedule="depth=4,chunk=70", u=u, v=0 * u, log=[])
+    assert "goes back" in schedules(report)
+
+
 def test_a_reduction_over_components_is_blocked(matches_numpy):
     cell = "for it in range(12):\n    q[:, 1:] = 0.5 * (q[:, 1:] + q[:, :-1])\n    log.append(q.max())"
     report = matches_numpy(cell, schedule="depth=4", q=np.random.default_rng(0).random((3, 40, 30)), log=[])
@@ -295,7 +307,7 @@ def test_an_interrupt_leaves_a_whole_step(eager_threads):
             "u += 1\n    v += 1\n    if u.max() > 9: break",
             "it would take more memory than NumPy's temporaries do",
         ),
-        ("u += 1\n    top = u[0].sum()", "it reduces a single row"),
+        ("u += 1\n    top = u[0].sum()", "it sums a single row"),
     ],
 )
 def test_a_loop_that_cannot_run_ahead_says_why(matches_numpy, lines, reason):

@@ -383,7 +383,8 @@ class Reduce(_ReductionFields):
     by_planes: bool = field(default=False, kw_only=True)
     """CPU: it is the first half of a reduction to a scalar, and no kernel reads what it gives for each plane.
 
-    A sum of floats gives a complex number: the sum so far, and its rounding error.
+    A sum of floats gives a complex number: the sum so far, and its rounding error. If no axis is kept, each
+    thread goes on from what its `result` holds.
     """
 
 
@@ -526,6 +527,8 @@ class RunAhead:
 
     slot: Var
     """It counts the iterations since the last review, up to `most_trips`."""
+    thread: Var
+    """The number of the thread that runs a kernel."""
     most_trips: int
     review: Block
     """The scalars and logs of one iteration. Each `Reduce` in it combines the results of planes."""

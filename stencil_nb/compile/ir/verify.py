@@ -67,7 +67,7 @@ def _block(block: ir.Block, defined: set[ir.Symbol], allowed: Collection[object]
             # The driver sets these, and a plain iteration has made any array that keeps its own name.
             inside = walk.mentions((statement,)).keys() - walk.allocated((statement,))
             defined |= walk.written(statement.ahead.prologue)
-            defined |= {statement.ahead.slot, *walk.reads(statement)}
+            defined |= {statement.ahead.slot, statement.ahead.thread, *walk.reads(statement)}
             defined |= {symbol for symbol in inside if isinstance(symbol, ir.Buffer)}
         if not isinstance(statement, ir.Refresh):
             _all_defined(used, defined)

@@ -16,8 +16,7 @@ from typing import Protocol, cast
 from stencil_nb.compile.backends import Backend
 from stencil_nb.compile.capture.state.aliasing import Sharded
 from stencil_nb.compile.schedule_settings import ScheduleSettings, parse_settings
-
-MAX_THREADS = 1024
+from stencil_nb.system.machine import MAX_THREADS
 
 DESCRIPTIONS = {
     "auto": "NumPy at first, then Numba or a GPU once that will repay its time",

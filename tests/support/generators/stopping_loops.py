@@ -9,8 +9,6 @@ class StoppingSweeps(Sweeps):
     def __init__(self, seed):
         super().__init__(seed)
         rng = self.rng
-        self.rank = max(self.rank, 2)
-        self.is_periodic.append(False)
         parts = [self._update() for _ in range(rng.choice([1, 1, 1, 2, 3]))]
         test = rng.choice(
             ["level < 0.01", f"total % {rng.choice([11, 29])} == 3", "level < 0.01 or not total % 31"]

@@ -110,7 +110,9 @@ class CpuStage:
     @property
     def is_1d_reduction(self) -> bool:
         """A reduction along the streaming dimension itself can be cut only at multiples of `SUM_BLOCK`."""
-        return isinstance(self.statement, ir.Reduce) and len(self.statement.shape) == 1
+        return (
+            isinstance(self.statement, ir.Reduce) and len(self.statement.shape) == 1 and not self.is_by_planes
+        )
 
 
 def grid_axes(buffer: ir.Buffer, among: list[int] | None = None) -> list[int]:
@@ -135,7 +137,7 @@ def stage_of(statement: ir.Assign | ir.Reduce, ndim: int) -> CpuStage:
     if isinstance(statement, ir.Reduce) and statement.by_planes:
         # A tile may go on from the last one's result, but cutting a row would change a sum's rounding.
         has_tiles = len(shape) > 2 or statement.op != "add" or statement.value.dtype.kind != "f"
-        columns = AffineMap(1, count=shape[1]) if has_tiles else AffineMap()
+        columns = AffineMap(1, count=shape[1]) if has_tiles and shape[1:] else AffineMap()
         return CpuStage(statement, (AffineMap(0, count=shape[0]), columns), accesses)
     if target and target.is_indirect:  # One thread keeps a scatter in order.
         return CpuStage(statement, (AffineMap(), AffineMap()), accesses)

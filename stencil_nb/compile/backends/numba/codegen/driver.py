@@ -208,9 +208,9 @@ class _DriverPrinter:
             case ir.Communicate():
                 code.quote(step.spans)
                 self._exchange(step)
-            case ir.Reduce(ir.Var() as result, shape=(count,)) if self._reviewing:
+            case ir.Reduce(ir.Var() as result) if self._reviewing:
                 code.quote(step.spans)
-                self._combine(*self._reviewing.planes_of(step, _PART), count, result)
+                self._combine(*self._reviewing.parts_of(step, _PART), result)
             case ir.Reduce() | ir.TargetSpecific():
                 raise ir.Unexpected(step)
             case ir.If() | ir.Loop():
@@ -302,14 +302,17 @@ class _DriverPrinter:
                     result, kept = statement.result, partials[statement.result]
                     value = f"grid({type_name(kept.dtype)}, {code.name(kept)}, (1,))[{code.name(_PART)}]"
                     self._combine(
-                        Accumulator(statement.op, result.dtype, statement.value), value, kept.size, result
+                        Accumulator(statement.op, result.dtype, statement.value),
+                        value,
+                        code.lift((kept, "count"), "parts", kept.size),
+                        result,
                     )
 
-    def _combine(self, accumulator: Accumulator, value: str, parts: int, result: ir.Var) -> None:
+    def _combine(self, accumulator: Accumulator, value: str, parts: str, result: ir.Var) -> None:
         """Every thread adds up the partial results for itself, in the same order."""
         code, total = self._code, self._code.names.fresh("total")
         code.add(f"{total} = {accumulator.start()}")
-        with code.under(f"for {code.name(_PART)} in range({code.lift((result, 'parts'), 'parts', parts)})"):
+        with code.under(f"for {code.name(_PART)} in range({parts})"):
             code.add(f"{total} = {accumulator.gather(total, value)}")
         code.add(f"{code.name(result)} = {accumulator.finish(total)}")
 

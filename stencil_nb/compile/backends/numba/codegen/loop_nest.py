@@ -148,6 +148,10 @@ class Nest:
                 run(part, block, f"min({block} + {SUM_BLOCK}, {high})")
                 yield
 
+        if statement.by_planes and not statement.kept and isinstance(result, ir.Access):
+            code.add(f"{total} = {element(result)}")
+            run(total, *self._range(last))
+            return code.add(f"{element(result)} = {total}")
         if self._stage.is_1d_reduction:
             with each_block():
                 code.add(f"{partials}[{block} // {SUM_BLOCK}] = {part}")

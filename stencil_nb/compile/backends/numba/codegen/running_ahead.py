@@ -13,6 +13,7 @@ from stencil_nb.compile.backends.control_flow import carry_moves, next_counter
 from stencil_nb.compile.backends.numba.codegen.driver_state import DriverCode
 from stencil_nb.compile.backends.numba.codegen.expressions import type_name
 from stencil_nb.compile.backends.numba.codegen.reductions import Accumulator
+from stencil_nb.compile.backends.numba.support.table_layout import Team
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 
@@ -33,6 +34,8 @@ class RunningAhead:
             ir.Var(n, ir.INT) for n in ("age", "looked_at", "last_at")
         )
         self._gaps = {test: ir.Var("gap", ir.INT) for test in self._ahead.tests}
+        halves = (s for s in walk.statements(unrolled.body) if isinstance(s, ir.Reduce) and s.by_planes)
+        self._first_halves = {s.result.buffer: s for s in halves if isinstance(s.result, ir.Access)}
         self.remembered = [self._age, self._looked_at, *self._gaps.values(), *sum(self._gaps, ())]
         """What a loop that resumes needs from the call before."""
 
@@ -79,6 +82,7 @@ class RunningAhead:
                 code.add(f"{flags} = raised_flags(me)")
                 with code.under(f"if not {last_at}"):
                     block("save")
+            self._clear_own_parts(trips)
             code.add(f"{slot}, {code.name(until)} = 0, {counter} + ({trips} + 1) * {loop.step}")
             lead()
             code.add("flush(me)")
@@ -126,14 +130,23 @@ class RunningAhead:
                         code.add(f"{reach} = {_GROWTH} * {age}")
             code.add(f"{trips}, {looked_at} = min({trips}, {reach}) if {looked_at} else 0, {age}")
 
-    def planes_of(self, reduction: ir.Reduce, plane: ir.Var) -> tuple[Accumulator, str]:
-        """For a reduction in the review: how to combine its planes' results, and source for one of them."""
-        (kept,) = walk.loads(reduction.value)
-        first_half = next(s for s in walk.statements(self._unrolled.body) if kept.buffer in walk.writes(s))
-        assert isinstance(first_half, ir.Reduce)
+    def _clear_own_parts(self, trips: str) -> None:
+        code, slot = self._code, self._code.name(self._ahead.slot)
+        for kept, reduction in self._first_halves.items():
+            if not reduction.kept:
+                own = ir.Access(kept, (ir.Index.of(self._ahead.slot), ir.Index.of(self._ahead.thread)))
+                code.add(f"{code.name(self._ahead.thread)} = thread")
+                with code.under(f"for {slot} in range({trips})"):
+                    code.add(f"{code.element(own)} = {Accumulator(reduction.op, kept.dtype).neutral()}")
+
+    def parts_of(self, reduction: ir.Reduce, part: ir.Var) -> tuple[Accumulator, str, str]:
+        """For a reduction in the review: how to combine its parts, and source for one and for their count."""
+        code, (kept,) = self._code, walk.loads(reduction.value)
+        first_half = self._first_halves[kept.buffer]
         accumulator = Accumulator(reduction.op, reduction.result.dtype, first_half.value)
-        total = accumulator.resumed(self._code.element(kept.substitute((ir.Index.of(plane),))))
-        return accumulator, f"{type_name(reduction.result.dtype)}({accumulator.finish(total)})"
+        total = accumulator.finish(accumulator.resumed(code.element(kept.substitute((ir.Index.of(part),)))))
+        count = code.lift(kept, "parts", *reduction.shape) if first_half.kept else f"team[{Team.THREADS}]"
+        return accumulator, f"{type_name(reduction.result.dtype)}({total})", count
 
 
 def _is_tally(statement: ir.Statement) -> TypeGuard[ir.Let]:

@@ -73,13 +73,14 @@ def ways_ahead(loop: ir.Loop, program: ir.Program, in_pairs: bool) -> Iterator[i
     lead = _lead(loop, review.left_to_arrays(arrays.block), arrays.swaps, review)
     if program.keeps_unused_work and walk.allocated(arrays.block) - walk.readers(arrays.block).keys():
         raise Obstacle("values that nothing reads have to raise their errors")
-    if _may_leave_an_array(lead, loop, path, review.slot, program):
+    if _may_leave_an_array(lead, loop, path, review, program):
         raise Obstacle("a step that is run ahead could index past the end of an array")
 
     symbols = deciding(loop)
     has_verdicts = any(v.dtype == ir.BOOL and v in symbols for v in review.kept)
     ahead = ir.RunAhead(
         review.slot,
+        review.thread,
         review.most_trips,
         review.block(),
         review.stands,
@@ -141,13 +142,14 @@ def _lead(loop: ir.Loop, block: ir.Block, swaps: tuple[ir.Carry, ...], review: R
 
 
 def _may_leave_an_array(
-    lead: ir.Loop, loop: ir.Loop, path: list[Stretch], slot: ir.Var, program: ir.Program
+    lead: ir.Loop, loop: ir.Loop, path: list[Stretch], review: Review, program: ir.Program
 ) -> bool:
     """Whether an index may go out of range ahead. `hoist_checks` looks past no test on mere scalars."""
     is_outermost = bool(program.loop and loop.counter is program.loop.counter)
     accesses = [access for statement in walk.statements(lead.body) for access in walk.accesses(statement)]
     accesses = [a for a in accesses if not (a.buffer.is_tape and is_outermost)]  # Tapes last for a batch.
-    if not any(isinstance(atom, ir.Var) and atom is not slot for a in accesses for atom in a.atoms()):
+    variables = {atom for access in accesses for atom in access.atoms() if isinstance(atom, ir.Var)}
+    if variables <= {review.slot, review.thread}:
         return False
     data: set[ir.Symbol] = set()
     without_data((replace(loop, proceed=None),), data)

@@ -5,7 +5,8 @@
                                         review:     err = max(kept[slot]); log[n] = err / probe[slot]
 
 Right because a kernel that gives a scalar also leaves a result for each plane, which are then combined in
-order. So a sum has the same bits either way.
+order. So a sum has the same bits either way. A 1-D grid has a result for each thread instead, which serves
+only reductions that no order changes.
 """
 
 from dataclasses import replace
@@ -16,6 +17,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.schedule.cpu.run_ahead.usual_path import Stretch
 from stencil_nb.compile.schedule.obstacles import Obstacle
+from stencil_nb.system.machine import MAX_THREADS
 
 _MOST_TRIPS, _FEWEST_TRIPS = 128, 16
 """Between two reviews."""
@@ -30,6 +32,7 @@ class Review:
         block = tuple(statement for stretch in path for statement in stretch.block)
         statements = walk.statements(block)
         self.slot, self.stands = ir.Var("slot", ir.INT), ir.Var("stands", ir.BOOL)
+        self.thread = ir.Var("own", ir.INT)
         moved = walk.alias_classes(program.body).keys()
         stored: set[ir.Symbol] = {target.buffer for target in map(walk.target_of, statements) if target}
         self.logs = stored.difference(moved, walk.allocated(block))
@@ -42,17 +45,21 @@ class Review:
         ]
         if len(reductions := dict(found)) < len(found):
             raise Obstacle("two reductions have one result")
-        if any(len(s.shape) < 2 or s.value.dtype != s.result.dtype for s in reductions.values()):
-            raise Obstacle("it reduces a single row")
-        row = sum(s.shape[0] * _kept_type(s).itemsize for s in reductions.values())
-        largest = max(a.buffer.nbytes for s in statements for a in walk.accesses(s))
+        if any(len(s.shape) < 2 and _kept_type(s) == _COMPLEX for s in reductions.values()):
+            raise Obstacle("it sums a single row, which has no planes")
+        self._in_rows = {result for result, s in reductions.items() if len(s.shape) < 2}
+        parts = {r: MAX_THREADS if r in self._in_rows else s.shape[0] for r, s in reductions.items()}
+        row = sum(parts[result] * _kept_type(s).itemsize for result, s in reductions.items())
+        largest = max((a.buffer.nbytes for s in statements for a in walk.accesses(s)), default=0)
         room = int(max(_KEPT_SHARE * largest, _FEW_BYTES)) // max(row, 1)
         self.most_trips = min(max(room, _FEWEST_TRIPS), _MOST_TRIPS)
-        self.kept = {
-            result: ir.dense_buffer("partials", _kept_type(s), (self.most_trips, s.shape[0]))
-            for result, s in reductions.items()
-        }
-        """For each reduction's result: those of its planes, in a row for each iteration."""
+        self.kept: dict[ir.Var, ir.Buffer] = {}
+        """For each reduction's result: its parts in each iteration. No two threads share a cache line."""
+        for result, reduction in reductions.items():
+            shape, order = (self.most_trips, parts[result]), (1, 0) if result in self._in_rows else (0, 1)
+            self.kept[result] = ir.Buffer(
+                "partials", _kept_type(reduction), shape, ir.dense_strides(shape, order)
+            )
 
         self.probes: list[ir.Buffer] = []
         """Each has a row for each iteration, with an element of a field that the review reads."""
@@ -89,8 +96,10 @@ class Review:
 
     def left_to_arrays(self, block: ir.Block) -> ir.Block:
         def part(statement: ir.Statement) -> ir.Block:
-            if isinstance(statement, ir.Reduce) and isinstance(statement.result, ir.Var):
-                return (replace(statement, result=self._element(statement.result), kept=1, by_planes=True),)
+            if isinstance(statement, ir.Reduce) and isinstance(result := statement.result, ir.Var):
+                element, kept = self._element(result), int(result not in self._in_rows)
+                element = element if kept else element.substitute((ir.Index.of(self.thread),))
+                return (replace(statement, result=element, kept=kept, by_planes=True),)
             return () if isinstance(statement, ir.Check) or self._is_log(statement) else (statement,)
 
         return walk.expand(ir.Program((), block, ()), part).body
@@ -100,7 +109,7 @@ class Review:
 
         def part(statement: ir.Statement) -> ir.Block:
             if isinstance(statement, ir.Reduce) and isinstance(result := statement.result, ir.Var):
-                return (replace(statement, value=self._element(result), shape=statement.shape[:1]),)
+                return (replace(statement, value=self._element(result), shape=self.kept[result].shape[1:]),)
             is_scalar = isinstance(statement, ir.Let | ir.If | ir.Check)
             return (statement,) if is_scalar or self._is_log(statement) else ()
 
