@@ -61,8 +61,9 @@ def double_buffer_small_arrays(program: ir.Program, settings: ScheduleSettings) 
     is_wanted = fits_in_cache(program) and not settings.pair if settings.spare is None else settings.spare
     if is_wanted and settings.spare is None and (settings.depth or 1) > 1:
         # A loop that swaps with a back buffer cannot run ahead, and so could not have that depth.
-        ahead = run_ahead_of_reductions(reduce_planes_first(prepare_points(program)), settings)
-        is_wanted = not any(isinstance(s, ir.UnrolledLoop) for s in walk.statements(ahead.body))
+        is_wanted = not any(
+            isinstance(s, ir.Loop) and reduces_often(s) for s in walk.statements(program.body)
+        )
     return give_back_buffers(program) if is_wanted else program
 
 

@@ -67,7 +67,7 @@ def ways_ahead(loop: ir.Loop, program: ir.Program, in_pairs: bool) -> Iterator[i
     path = usual_path(loop)
     statements = walk.statements(tuple(chain.from_iterable(stretch.block for stretch in path)))
     if loop.refresh or not all(isinstance(statement, _Plain) for statement in statements):
-        raise Obstacle("it holds a loop or a call")
+        raise Obstacle("it holds a loop, a call or a double buffer")
     review = Review(path, program)
     arrays = arrays_ahead(loop, review.path, visible)
     lead = _lead(loop, review.left_to_arrays(arrays.block), arrays.swaps, review)
