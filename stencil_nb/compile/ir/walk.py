@@ -394,9 +394,10 @@ def mentions(block: Block) -> Counter[Symbol]:
 
 
 def in_indices(block: Block) -> set[Symbol]:
-    """The symbols that the indices of its elements are made of."""
-    found = (access for statement in statements(block) for access in accesses(statement))
-    return set(symbols(*(operand for access in found for operand in index_operands(access))))
+    """The symbols that the indices of its elements and positions are made of."""
+    parts = (part for s in statements(block) for part in (*accesses(s), *subexpressions(*operands(s))))
+    indexed = (part for part in parts if isinstance(part, _Indexed))
+    return set(symbols(*(operand for part in indexed for operand in index_operands(part))))
 
 
 @remembered
