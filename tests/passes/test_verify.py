@@ -107,7 +107,7 @@ def test_a_back_end_refuses_another_targets_statement(package, stage, monkeypatc
     backend = pytest.importorskip(f"stencil_nb.compile.backends.{package}")
     monkeypatch.setattr("support.verifying.verify", lambda *_: None)
     with pytest.raises(ir.Unexpected, match="AllReduce"):
-        backend.listing(program(fill(ONE), ir.AllReduce(U, (SPAN,))), stage, "", ScheduleSettings())
+        backend.listing(program(fill(ONE), ir.AllReduce((U,), (SPAN,))), stage, "", ScheduleSettings())
 
 
 @pytest.mark.slow
