@@ -86,3 +86,14 @@ def test_receivers_whose_indices_are_worked_out_together(matches_numpy):
     i, j = np.random.default_rng(0).integers(0, 25, (2, 20))
     cell = loop_of("heard[n] = u[i, j] + 3 * u[i + 2, j + 1]; u += 0.1 * np.roll(u, -1, 1)")
     matches_numpy(cell, u=FIELDS["u"], i=i.copy(), j=j.copy(), heard=np.zeros((7, 20)))
+
+
+def test_an_index_reads_what_the_statement_before_has_stored(matches_numpy):
+    cell = """
+    for n in range(5):
+        heard[n] = 2 * u[rows, columns] + u[rows + 2, columns + 1]
+        u += np.roll(u, -1, 1)
+    """
+    rng = np.random.default_rng(0)
+    rows, columns = rng.integers(0, 50, (2, 20))
+    matches_numpy(cell, u=rng.random((60, 59)), rows=rows, columns=columns, heard=np.zeros((5, 20)))
