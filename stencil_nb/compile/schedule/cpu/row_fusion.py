@@ -104,11 +104,6 @@ def _is_plain(stage: CpuStage) -> bool:
     statement = stage.statement
     if stage.is_final_only or stage.is_at_points or walk.in_indices((statement,)):
         return False
-    # An earlier member's value cannot take the place of a load inside an index.
-    if any(
-        isinstance(e, ir.Position) and walk.index_operands(e) for e in walk.subexpressions(statement.value)
-    ):
-        return False
     if isinstance(statement, ir.Reduce):
         return statement.op in _ANY_ORDER and not stage.target and not stage.is_1d_reduction
     is_straight = all(isinstance(atom, ir.Axis) for atom in statement.target.atoms())
