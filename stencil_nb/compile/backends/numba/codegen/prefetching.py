@@ -4,6 +4,7 @@ A stencil reads several rows of an array, but only the one furthest along is new
 are small or folded are in the cache already, and so are those that an earlier stage of the kernel touches.
 """
 
+import math
 import operator
 
 from stencil_nb.compile.ir import nodes as ir
@@ -20,7 +21,8 @@ def leading_rows(stage: CpuStage, kernel: CpuKernel, first: CpuStage) -> list[ir
     """`stage` has the accesses of a row loop, whose `first` member is among the kernel's stages."""
     shape, last = stage.statement.shape, len(stage.statement.shape) - 1
     earlier = (each for each in kernel.stages[: kernel.stages.index(first)] if not each.is_final_only)
-    fetched = {_stream(a) for each in earlier if each.statement.shape[last:] for a in each.accesses}
+    as_large = (each for each in earlier if 2 * math.prod(each.statement.shape) > math.prod(shape))
+    fetched = {_stream(access) for each in as_large for access in each.accesses}
     leading: dict[object, ir.Access] = {}
     for access in sorted(stage.accesses, key=_distance):
         is_straight = not any(isinstance(atom, ir.Lookup) for atom in access.atoms())
