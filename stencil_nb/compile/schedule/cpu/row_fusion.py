@@ -102,7 +102,9 @@ def _go_in_step(dimension: Dimension, number: int) -> bool:
 
 def _is_plain(stage: CpuStage) -> bool:
     statement = stage.statement
-    if stage.is_final_only or stage.is_at_points or walk.in_indices((statement,)):
+    positions = (part for part in walk.subexpressions(statement.value) if isinstance(part, ir.Position))
+    has_operands = any(map(walk.index_operands, (*stage.accesses, *positions)))
+    if stage.is_final_only or stage.is_at_points or has_operands:
         return False
     if isinstance(statement, ir.Reduce):
         return statement.op in _ANY_ORDER and not stage.target and not stage.is_1d_reduction
