@@ -29,6 +29,7 @@ from stencil_nb.compile.distribute.regions import Region
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.footprint import Box, Footprint
+from stencil_nb.compile.passes.lowering.component_axes import component_axes
 from stencil_nb.compile.passes.lowering.split_components import split_components
 from stencil_nb.compile.passes.pipeline import Pass, run_passes
 from stencil_nb.compile.passes.shorten import without_short_cuts
@@ -64,11 +65,19 @@ def choose_partition(program: ir.Program, grid: RankGrid) -> Partition:
     raise refusals[0]
 
 
+def split_own_components(program: ir.Program) -> ir.Program:
+    """Only where no other thread can write to those arrays, as one might to a script's NumPy arrays."""
+    classes, written = walk.alias_classes(program.body), walk.written(program.body)
+    at_risk = {classes.get(b, b) for b in component_axes(program.body) if b in written}
+    numpys = (b for b in buffers_among(program.inputs) if program.sharded and b not in program.sharded)
+    return split_components(program, any(classes.get(b, b) in at_risk for b in numpys))
+
+
 def decomposition_passes(partition_of: Callable[[ir.Program], Partition]) -> list[Pass]:
     """The passes that all ranks run alike. The arrays are partitioned after the second."""
     return [
         Pass(without_short_cuts),
-        Pass(split_components),
+        Pass(split_own_components),
         Pass(insert_collectives, (partition_of,), makes=(ir.Fetch, ir.PartialReduce, ir.AllReduce)),
         Pass(merge_allreduces),
     ]

@@ -9,7 +9,7 @@ components to dense temporaries, where forward substitution and storage folding 
 touches the user's array only to read it once and to store it once, and all its loops run along the grid. The
 copies of a statement differ only in offsets, and so share their machine code.
 
-Needs: no statement reads what it overwrites. A rank's program is left alone.
+Needs: no statement reads what it overwrites. A rank's program was split before it was distributed.
 Right because the elements of such a statement may be computed in any order.
 """
 
