@@ -102,8 +102,8 @@ def _go_in_step(dimension: Dimension, number: int) -> bool:
 
 def _is_plain(stage: CpuStage) -> bool:
     statement = stage.statement
-    positions = (part for part in walk.subexpressions(statement.value) if isinstance(part, ir.Position))
-    has_operands = any(map(walk.index_operands, (*stage.accesses, *positions)))
+    parts = walk.subexpressions(statement.value, *stage.accesses)
+    has_operands = any(isinstance(p, ir.Access | ir.Position) and walk.index_operands(p) for p in parts)
     if stage.is_final_only or stage.is_at_points or has_operands:
         return False
     if isinstance(statement, ir.Reduce):

@@ -21,6 +21,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -92,12 +93,27 @@ def _swept(block: ir.Block) -> Iterator[ir.Buffer]:
                     yield access.buffer
 
 
+def _has_gaps(access: ir.Access) -> bool:
+    return any(step > 1 for index in access.indices for _, step in index.terms)
+
+
+def _is_dense(access: ir.Access) -> bool:
+    return not (walk.index_operands(access) or _has_gaps(access))
+
+
 class Placement:
     """Gives the statements of a program's loops their maps onto the grid."""
 
     def __init__(self, program: ir.Program) -> None:
-        self._program, self._fields = program, Fields(program)
-        self._unread = walk.written(program.body).difference(walk.readers(program.body))
+        self._program = program
+
+    @cached_property
+    def _fields(self) -> Fields:
+        return Fields(self._program)
+
+    @cached_property
+    def _unread(self) -> set[ir.Symbol]:
+        return walk.written(self._program.body).difference(walk.readers(self._program.body))
 
     def stages(self, block: ir.Block, ndim: int) -> list[CpuStage | None]:
         """One for each array statement. Those that share a list of values with points are placed alike."""
@@ -124,11 +140,10 @@ class Placement:
         if scatter := as_one_scatter(statement):
             stage = self._stage(scatter, ndim)
             return stage if stage and stage.is_at_points and scatter.target.is_indirect else None
-        if isinstance(statement, ir.Assign):
+        if isinstance(statement, ir.Assign) and not all(map(_is_dense, walk.accesses(statement))):
             target = statement.target
             for access in self._fields.touched_by(statement, ndim):
-                steps = (step for index in access.indices for _, step in index.terms)
-                is_strided = target.buffer in self._unread and max(steps, default=1) > 1
+                is_strided = target.buffer in self._unread and _has_gaps(access)
                 may_guide = access == target or not target.is_indirect
                 if not (may_guide and (is_strided or walk.index_operands(access))):
                     continue
