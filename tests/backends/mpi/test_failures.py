@@ -89,8 +89,9 @@ def test_one_rank_ends_the_job_with_its_cause(lines, status, cause, script):
         "try: is_second and sys.exit(2)\nexcept SystemExit as caught: assert caught.code == 2\nu.max()",
         "if is_second: sys.exit()\ntime.sleep(12)",
         "if is_second: ctypes.PyDLL(None).sleep(10)\nu.max()",
+        "MPI.COMM_WORLD.Barrier()\nos.system('kill -STOP $PPID; sleep 10; kill -CONT $PPID; sleep 2')",
     ],
-    ids=["caught", "finished_early", "holds_the_gil"],
+    ids=["caught", "finished_early", "holds_the_gil", "suspended"],
 )
 @slow
 def test_what_is_no_failure_ends_nothing(lines, script):

@@ -498,6 +498,7 @@ def test_a_silent_controller_is_no_hang(users_cluster, monkeypatch):
     theirs, _ = users_cluster()
     ranks = cluster.ranks_for(2)
     monkeypatch.setattr(attached, "_HUB_SECONDS", 2)
+    monkeypatch.setattr(ranks._engines, "_timeout", 2)
     theirs.controller.process.send_signal(signal.SIGSTOP)
     with pytest.raises(RankError, match="controller does not answer"):
         ranks.call(wait_for_ever, [(), ()])

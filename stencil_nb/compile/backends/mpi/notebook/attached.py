@@ -54,9 +54,10 @@ class AttachedEngines(Engines):
 
     def loss(self) -> str:
         asked_at, registered = self._asked_at, set(self._registered())
-        if self._client._closed or (asked_at and time.monotonic() - asked_at > _HUB_SECONDS):
+        if self._client._closed or (asked_at and time.monotonic() - asked_at > self._timeout):
             return "the cluster's controller does not answer"
-        return deaths([rank for rank, address in enumerate(self.addresses) if address not in registered])
+        gone = [rank for rank, address in enumerate(self.addresses) if address not in registered]
+        return self._client.alarm or deaths(gone)
 
     def close(self) -> None:
         self._closed.set()

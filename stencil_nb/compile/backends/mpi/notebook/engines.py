@@ -125,7 +125,7 @@ class Engines(ABC):
         raise error
 
     def _raise_on_loss(self) -> None:
-        if loss := self.loss() or (self._client and self._client.alarm):
+        if loss := self.loss():
             raise RankError(loss)
 
     def _connect(self, connection: dict[str, Any], seconds: float, **options: str) -> None:

@@ -106,7 +106,7 @@ class LocalEngines(Engines):
     def loss(self) -> str:
         dead = [rank for rank, process in enumerate(self._processes) if not _runs(process)]
         ended = (f"{name} ended" for name, launcher in self._launchers.items() if not _runs(launcher.process))
-        return deaths(dead) or next(ended, "") or self._frozen()
+        return deaths(dead) or next(ended, "") or self._frozen() or getattr(self._client, "alarm", "")
 
     def _frozen(self) -> str:
         """The heartbeat needs a controller, and some rank that still listens."""
