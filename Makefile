@@ -37,7 +37,8 @@ test-clusters: $(READY) $(VENV)/.cluster-packages
 	CLUSTERS=1 $(MAKE) test-openmpi
 
 test-openmpi: $(READY) $(if $(OPENMPI),,$(VENV)/.cluster-packages)
-	MPI4PY_LIBMPI=$(or $(OPENMPI),$$(dpkg -L libopenmpi3 libopenmpi40 2>/dev/null | grep '/libmpi.so.40$$' | head -1)) \
+	export MPI4PY_LIBMPI=$(or $(OPENMPI),$$(dpkg -L libopenmpi3 libopenmpi40 2>/dev/null | grep '/libmpi.so.40$$' | head -1)) && \
+	ls "$$MPI4PY_LIBMPI" && \
 	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader \
 	OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
 	$(BIN)/python -m pytest tests/backends/mpi $(ARGS)

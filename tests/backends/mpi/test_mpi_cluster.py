@@ -103,11 +103,15 @@ def test_the_environments_mpiexec_comes_before_the_one_on_the_path(tmp_path, mon
     own, other = tmp_path / "own", tmp_path / "other"
     monkeypatch.setattr(availability.sysconfig, "get_path", lambda name: str(own))
     monkeypatch.setenv("PATH", str(other))
+    monkeypatch.delenv("MPI4PY_LIBMPI", raising=False)
     assert "no mpiexec" in availability.obstacle("2")
     for program in other / "mpiexec", own / "mpiexec", own / "mpiexec.gforker":
         program.parent.mkdir(exist_ok=True)
         program.touch(0o700)
         assert availability.mpiexec() == program
+    named = other.rename(tmp_path / "bin") / "mpiexec"
+    monkeypatch.setenv("MPI4PY_LIBMPI", str(tmp_path / "lib/x86_64-linux-gnu/libmpi.so.40"))
+    assert availability.mpiexec() == named
 
 
 def test_asking_starts_nothing_and_imports_nothing_slow():
