@@ -290,6 +290,18 @@ def test_an_axis_that_cannot_be_cut_is_spared(cut, line, shape):
     assert [own.shape for whole, own in programs[1].buffers.items() if whole.name == "u"] == [shape]
 
 
+def test_a_sum_over_the_grid_is_the_same_on_any_number_of_ranks(on_ranks):
+    def total(*grid):
+        backend, namespace = on_ranks(*grid), prepare("u = np.random.default_rng(0).random((60, 130))")
+        stencil_nb.run(f"total = u.sum()  # {grid}", namespace, "numba", strict=True)
+        (distribution,) = backend.machines[0].decomposition.partition.distributions.values()
+        return namespace["total"], distribution.axes
+
+    alone = total(1)
+    assert alone == total(2) == total(4) == total(7)
+    assert total(2, 2) == (pytest.approx(alone[0], rel=1e-15), [0, 1])
+
+
 def test_a_lattice_sends_only_the_populations_that_cross(cut):
     setup = "f = np.arange(5 * 60.0 * 70).reshape(5, 60, 70) % 13"
     step = "for q, shift in enumerate([(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)]):"

@@ -46,14 +46,26 @@ def tags_in(receive_sets: Sequence[ReceiveSets]) -> set[int]:
     return {tag for each in receive_sets for tag, _ in each}
 
 
+def _sums_a_grid(statement: ir.Statement) -> bool:
+    """Whether it reduces several axes to one number, whose rounding depends on their order."""
+    if not isinstance(statement, ir.Reduce) or statement.kept or len(statement.shape) < 2:
+        return False
+    return statement.op in ("add", "multiply") and statement.result.dtype.kind in "fc"
+
+
 def choose_partition(program: ir.Program, grid: RankGrid) -> Partition:
     """The best that the program can run with, which may spare an axis. Raise NotDistributable.
 
-    Distributed arrays stay where they are if they can, unless a grid of ranks is asked for.
+    Distributed arrays stay where they are if they can, unless a grid of ranks is asked for. Without one,
+    a program that sums a whole grid gets slabs, in which the sum is the same on any number of ranks.
     """
     tried, refusals = [], []
-    as_given = [(_AXES_IN_TURN[0], True)] if program.sharded and len(grid) == 1 else []
-    for allowed, keeps_given in [*as_given, *((axes, False) for axes in _AXES_IN_TURN)]:
+    choices = [(axes, False) for axes in _AXES_IN_TURN]
+    if len(grid) == 1 and any(map(_sums_a_grid, walk.statements(program.body))):
+        choices.sort(key=lambda choice: len(choice[0]))
+    elif len(grid) == 1 and program.sharded:
+        choices.insert(0, (_AXES_IN_TURN[0], True))
+    for allowed, keeps_given in choices:
         partition = Partition(program, grid, allowed, keeps_given)
         if partition.distributions not in tried:
             tried.append(partition.distributions)
