@@ -239,3 +239,11 @@ def test_a_divisor_is_spelt_out_only_where_that_saves_the_division(stages, match
 def test_equal_stages_compile_once(compiled_stages):
     lines = [f"{new}[1:-1] = {old}[2:] - {old}[:-2]" for old, new in itertools.pairwise("abcdpqrs")]
     assert compiled_stages(lines)[0] == 1
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_wide_stencils_offsets_are_part_of_its_text(every_width, stages, matches_numpy, dtype):
+    terms = " + ".join(f"{k + 1} * u[{k}:{k - 38 or None}]" for k in range(39))
+    for length in (40, 61, 300):
+        matches_numpy(f"v[19:-19] = {terms}", u=inputs(length)["u"].astype(dtype), v=np.zeros(length, dtype))
+    assert all(f"u[i {offset}]" in stages[-1] for offset in ("- 19", "+ 19"))

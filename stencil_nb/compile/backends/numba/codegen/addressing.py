@@ -148,10 +148,18 @@ class Elements:
                 texts.append(signed_sum([*self.terms(moving), (self._slots[plane_of(access)], 1)], 0))
                 continue
             terms, offset = self.terms(index), index.offset - self._origins[buffer][axis]
-            if not terms or abs(offset) > MAX_DISTANCE:
+            if not terms or not self._is_literal(buffer, axis, offset):
                 terms, offset = [*terms, (self.lift((buffer, axis, offset), "at", offset), 1)], 0
             texts.append(signed_sum([*terms, ("wavefront", -1)] if axis in cut else terms, offset))
         return texts
+
+    def _is_literal(self, buffer: ir.Buffer, axis: int, offset: int) -> bool:
+        """Whether an offset is part of the stencil's shape: it is small, or the arm has no gap up to it."""
+        if abs(offset) <= MAX_DISTANCE:
+            return True
+        origin, sign = self._origins[buffer][axis], 1 if offset > 0 else -1
+        arm = {(access.indices[axis].offset - origin) * sign for access in self._stage.by_buffer[buffer]}
+        return arm.issuperset(range(MAX_DISTANCE, abs(offset)))
 
     def remainder(self, wrap: ir.Wrap) -> tuple[str, str]:
         """Source for a wrap, and for its period."""
