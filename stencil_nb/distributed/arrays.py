@@ -119,17 +119,27 @@ class Array(Sharded, NDArrayOperatorsMixin):
         self.imag[...] = value
 
     @property
+    def _owned(self) -> tuple[slice, ...]:
+        return boxes.key(self._distribution.box(self.shape, world.communicator().rank))[:-1]
+
+    @property
+    def _local(self) -> np.ndarray:
+        """Unlike `local`, it leaves the array free to move, and so is good only until the next launch."""
+        return self._sharding.local.values.transpose(np.argsort(ir.memory_order(self._buffer)))
+
+    @property
     def owned(self) -> tuple[slice, ...]:
         """Where this rank's part lies in the whole array."""
         if self._sharding.view != self._sharding.whole:
             raise ValueError("a view has no part of its own: ask the whole array, or a copy of the view")
-        return boxes.key(self._distribution.box(self.shape, world.communicator().rank))[:-1]
+        self._sharding.local.is_box_known = True
+        return self._owned
 
     @property
     def local(self) -> np.ndarray:
-        """This rank's part, as a NumPy view. Take it anew after compiled code has run."""
+        """This rank's part, as a NumPy view."""
         assert self.owned
-        return self._sharding.local.values.transpose(np.argsort(ir.memory_order(self._buffer)))
+        return self._sharding.local.lend().transpose(np.argsort(ir.memory_order(self._buffer)))
 
     def __len__(self) -> int:
         return len(self._shape_only)

@@ -55,7 +55,7 @@ def save(path: str | os.PathLike[str], array: Any) -> None:
 
 def _write_part(path: Path, start: int, array: Array) -> None:
     """Through MPI, which knows how to keep ranks' writes apart on a shared file system."""
-    local, corner = array.local, [side.start for side in array.owned]
+    local, corner = array._local, [side.start for side in array._owned]
     axis = array._distribution.axes[-1]  # From this axis on, the block has no gaps in the file.
     try:
         file = MPI.File.Open(MPI.COMM_SELF, f"{path}", MPI.MODE_WRONLY)
@@ -93,5 +93,5 @@ def load(path: str | os.PathLike[str]) -> Array:
             raise ValueError(f"{os.fspath(path)} is not a whole .npy file of numbers: {error}") from None
     array = zeros(stored.shape, stored.dtype.newbyteorder("="))
     with together("load"):
-        array.local[...] = stored[array.owned]
+        array._local[...] = stored[array._owned]
     return array

@@ -54,7 +54,9 @@ def zeros(shape: int | Iterable[int], dtype: DTypeLike = float) -> Array:
 
 def full(shape: int | Iterable[int], value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     array = zeros(shape, np.asarray(value).dtype if dtype is None else dtype)
-    array.local[...] = np.broadcast_to(np.full(np.shape(value), value, array.dtype), array.shape)[array.owned]
+    array._local[...] = np.broadcast_to(np.full(np.shape(value), value, array.dtype), array.shape)[
+        array._owned
+    ]
     return array
 
 
@@ -64,8 +66,10 @@ def from_function(
     """`function` gets this rank's global indices: an integer array for each axis, shaped to broadcast."""
     array = zeros(shape, dtype)
     with together("from_function"):
-        if array.local.size:
-            array.local[...] = function(*np.ix_(*(np.arange(part.start, part.stop) for part in array.owned)))
+        if array._local.size:
+            array._local[...] = function(
+                *np.ix_(*(np.arange(part.start, part.stop) for part in array._owned))
+            )
     return array
 
 
@@ -79,7 +83,7 @@ def scatter(array: ArrayLike | None, root: int = 0) -> Array:
             whole = np.asarray(array)
     result = zeros(*communicator.bcast((whole.shape, whole.dtype.newbyteorder("=")), root))
     sends = _blocks(result, np.asarray(whole, result.dtype)) if rank() == root else []
-    transfers.swap(communicator, sends, [(root, result.local)])
+    transfers.swap(communicator, sends, [(root, result._local)])
     return result
 
 
@@ -98,7 +102,7 @@ def gather(array: Any, root: int | None = 0) -> np.ndarray | None:
     array = as_whole(array)
     if not isinstance(array, Array):
         return np.array(array) if is_wanted else None
-    number, local = array.__sharding__().creation_number, array.local
+    number, local = array.__sharding__().creation_number, array._local
     agreement.agree_on("gather", number, array.shape, array.dtype, root if root is None else int(root))
     whole = np.empty(array.shape, array.dtype) if is_wanted else None
     sends = [(peer, local) for peer in (range(ranks()) if root is None else [root])]

@@ -106,12 +106,45 @@ def blocks():
         assert_array_equal(np.load(FOLDER / "blocks.npy"), wants[0])
     u, want = distributed.from_function(start, (80, 80)), np.fromfunction(start, (80, 80))
     order = np.arange(80) * 3 % 80
-    assert u.local.shape[1] < 80
+    assert distributed.zeros((80, 80)).local.shape[1] < 80
     stencil_nb.stencil(shuffle, strict=True)(u, order)  # Only slabs can do this.
     same(u, want[:, order])
     assert u.local.shape[1] == 80
     with pytest.raises(ValueError, match=f"mpi:5x5 needs 25 ranks, and the script has {ranks}"):
         stencil_nb.stencil(shuffle, target="mpi:5x5")(u, order)
+
+
+def kept_views():
+    def smooth(u, v):
+        for _ in range(3):
+            v[1:-1, 1:-1] = u[2:, 1:-1] + u[1:-1, :-2]
+            u, v = v, u
+
+    def summed(u, v):
+        smooth(u, v)
+        return u.sum()
+
+    shape = 24, 23
+    u, v = (distributed.from_function(start, shape) for _ in range(2))
+    want, other = (np.fromfunction(start, shape) for _ in range(2))
+    where, inner, row = u.owned, u[1:-1], u.local[1]
+    for function, target in (smooth, "auto"), (summed, "auto"), (smooth, f"mpi:1x{distributed.ranks()}"):
+        assert stencil_nb.stencil(function, target=target, strict=True)(u, v) == function(want, other)
+        assert u.owned == where == v.owned
+        assert_array_equal(row, want[where][1])
+        row += 1
+        for each in MPI.COMM_WORLD.allgather(where):
+            want[each][1] += 1
+        same(u, want)
+        same(v, other)
+    same(inner, want[1:-1])
+    u, want = distributed.from_function(start, shape), np.fromfunction(start, shape)
+    if distributed.rank() == 0:
+        where = u.owned
+    assert u.sum() == want.sum() and u.owned == where
+    u = distributed.from_function(start, shape)
+    u.local[...] -= u.sum()
+    same(u, want - want.sum())
 
 
 def outside_kernels():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,9 @@ class LocalArray:
         """`shape` is the whole array's, and `place` is where the rank's block lies in `memory`."""
         self.shape, self.distribution, self._rank = shape, distribution, rank
         self._memory, self._place = memory, place
+        self.is_box_known = False
+        """Whether the script has asked where this rank's block lies."""
+        self._loan: weakref.ref[np.ndarray] | None = None
 
     @staticmethod
     def of_zeros(shape: Shape, dtype: np.dtype, distribution: Distribution, rank: int) -> LocalArray:
@@ -44,6 +48,18 @@ class LocalArray:
     def values(self) -> np.ndarray:
         """A view of the rank's block."""
         return self._memory[boxes.key(self._place)]
+
+    def lend(self) -> np.ndarray:
+        """A view of the block for the script to keep. It is the `base` of all views that are taken of it."""
+        view = self._loan() if self._loan else None
+        if view is None:
+            view = np.lib.stride_tricks.as_strided(self.values)
+            self._loan = weakref.ref(view)
+        return view
+
+    @property
+    def is_lent(self) -> bool:
+        return self._loan is not None and self._loan() is not None
 
     def view(self, box: Box) -> np.ndarray:
         """Of a box of the whole array that lies in the rank's block."""
@@ -67,7 +83,15 @@ class LocalArray:
         """Move to other blocks. All ranks have to call, and each box of the array has to have one owner."""
         if wanted != self.distribution:
             new = LocalArray.of_zeros(self.shape, self._memory.dtype, wanted, self._rank)
-            sends = [(peer, self.view(box)) for peer, box in wanted.owners(self.shape, self.box, self._rank)]
-            sources = self.distribution.owners(self.shape, new.box, self._rank)
-            swap(communicator, sends, [(peer, new.view(box)) for peer, box in sources])
+            self.copy_to(communicator, new)
             self.distribution, self._memory, self._place = wanted, new._memory, new._place
+
+    def copy_to(self, communicator: Any, other: LocalArray) -> None:
+        """If the other has other blocks, all ranks have to call."""
+        if other.distribution != self.distribution:
+            targets = other.distribution.owners(self.shape, self.box, self._rank)
+            sources = self.distribution.owners(self.shape, other.box, self._rank)
+            sends = [(peer, self.view(box)) for peer, box in targets]
+            swap(communicator, sends, [(peer, other.view(box)) for peer, box in sources])
+        elif other._memory is not self._memory:
+            other.values[...] = self.values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import zlib
 from collections.abc import Callable, Hashable
@@ -12,6 +13,7 @@ from stencil_nb.compile.backends.mirrors import Mirrors, Placement
 from stencil_nb.compile.backends.mpi.explain import of_all_ranks
 from stencil_nb.compile.backends.mpi.rank import world
 from stencil_nb.compile.backends.mpi.rank.executable import RankExecutable, RankLaunch
+from stencil_nb.compile.backends.mpi.rank.local_array import LocalArray
 from stencil_nb.compile.backends.mpi.spmd import agreement
 from stencil_nb.compile.distribute.distribution import RankGrid
 from stencil_nb.compile.distribute.partition import buffers_among
@@ -50,7 +52,10 @@ class Executable:
         if len(grid) > 1 and math.prod(grid) != ranks:
             name = "x".join(map(str, grid))
             raise TargetError(f"mpi:{name} needs {math.prod(grid)} ranks, and the script has {ranks}")
-        self.rank = RankExecutable(program, grid if len(grid) > 1 else (ranks,), threads, fast_math, settings)
+        self._has_grid = len(grid) > 1
+        self.rank = RankExecutable(
+            program, grid if self._has_grid else (ranks,), threads, fast_math, settings
+        )
         self.compile_seconds, self.threads = self.rank.native.compile_seconds, self.rank.native.threads
         self.device: Any = _Ranks(ranks)
         read = {symbol for statement in walk.statements(program.body) for symbol in walk.reads(statement)}
@@ -73,6 +78,19 @@ class Executable:
     ) -> Launch:
         _insist_on_equal({buffer: arrays[buffer] for buffer in self.tables})
         return Launch(self, scalars, arrays)
+
+    def staying(self, parts: dict[ir.Buffer, LocalArray]) -> list[ir.Buffer]:
+        """The arrays that must not move, since the script has a view of one or knows where one lies.
+
+        Only a grid that is asked for overrides what the script knows. Arrays that are used together stay
+        together, so that their blocks go on matching.
+        """
+        stored = self.rank.decomposition.partition.stored
+        if any(part.distribution != stored(buffer) for buffer, part in parts.items()):
+            is_held = any(p.is_lent or (p.is_box_known and not self._has_grid) for p in parts.values())
+            if agreement.allreduce_min([not is_held]) == [False]:
+                return list(parts)
+        return [buffer for buffer, part in parts.items() if part.is_lent]
 
 
 def _insist_on_equal(tables: dict[ir.Buffer, Placement]) -> None:
@@ -108,7 +126,14 @@ class Launch:
         self._results: dict[int, Any] = {}
         self._creation_number = next(agreement.creation_numbers)
         parts = {buffer: sharding.local for buffer, sharding in shardings.items()}
-        self._launch = RankLaunch(executable.rank, scalars, arrays | parts)
+        doubles = {buffer: copy.copy(parts[buffer]) for buffer in executable.staying(parts)}
+        self._launch = RankLaunch(executable.rank, scalars, arrays | parts | doubles)
+        self._copies_back = [
+            (double, parts[buffer])
+            for buffer, double in doubles.items()
+            if executable.rank.decomposition.partition.is_written(buffer)
+        ]
+        """A double shares its array's memory, unless the launch has had to move it."""
         self.scalar, self.float_errors = self._launch.scalar, self._launch.float_errors
         self._copy_status()
 
@@ -120,6 +145,8 @@ class Launch:
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         chosen = counters[: self._executable.most_iterations]
         iterations = self._launch.advance(chosen, final and len(chosen) == len(counters))
+        for double, part in self._copies_back:
+            double.copy_to(world.communicator(), part)
         self._copy_status()
         # One rank may have no statement that waits for the final iteration, but all have to take it.
         is_deferred = self._executable.rank.decomposition.program.has_final_iteration
@@ -128,9 +155,12 @@ class Launch:
 
     def checkpoint(self) -> Callable[[], None]:
         restore_rank = self._launch.checkpoint()
+        saved = [(part.values, part.values.copy()) for _, part in self._copies_back]
 
         def restore() -> None:
             restore_rank()
+            for values, before in saved:
+                values[...] = before
             self._copy_status()
 
         return restore
