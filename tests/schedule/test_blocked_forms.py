@@ -156,10 +156,22 @@ def test_the_code_does_not_depend_on_the_size_of_the_grid(matches_numpy, name):
 
 
 @pytest.mark.parametrize(
-    "reading", ["heard[n] = u[i, j] - u[i[::-1], j]", "heard[n] = u[i - i, j] - u[i - i - 1, j]"]
+    "reading",
+    [
+        "heard[n] = u[i, j] - u[i[::-1], j]",
+        "heard[n] = u[i - i, j] - u[i - i - 1, j]",
+        "w *= 0.5\nfor r in range(700):\n    w[j[r]] += u[i[r], j[r]] - u[j[r], j[r]]",
+    ],
 )
 def test_points_that_turn_out_to_be_far_apart(matches_numpy, eager_threads, reading):
     matches_numpy(loop(HEAT + reading), threads=3, schedule="depth=4,chunk=2,tile=9", **variables())
+
+
+def test_rows_and_columns_from_the_same_index_arrays(matches_numpy, eager_threads):
+    known = variables((101, 101))
+    cell = loop(HEAT + "heard[n] += u[i, i] + u[below, below]")
+    report = matches_numpy(cell, threads=3, schedule="depth=4,chunk=2,tile=9", below=known["i"] + 1, **known)
+    assert depth_of(report) == 4
 
 
 @pytest.mark.parametrize("name", ["bilinear receivers", "a loop over sources", "a source on a path"])

@@ -112,11 +112,14 @@ class Nest:
                 code.store(statement, self._elements.element, self._settings.has_other_writers)
 
     def _where_ready(self, axis: int) -> contextlib.AbstractContextManager[None]:
-        """Test the places that are known once the loop along this axis has been entered."""
+        """Test the places that are known once the loop along this axis has been entered.
+
+        Only the planes are gone through in chains, although the columns may share their table.
+        """
         tests = [
             f"{low} <= {self._elements.element(ir.Position(affine.place))} < {high}"
-            for affine, (low, high) in zip(self._stage.maps, _BOUNDS, strict=True)
-            if affine.place and affine.last_axis == axis and not affine.chains
+            for direction, (affine, (low, high)) in enumerate(zip(self._stage.maps, _BOUNDS, strict=True))
+            if affine.place and affine.last_axis == axis and not (affine.chains and direction == STREAMING)
         ]
         return self._code.under(f"if {' and '.join(tests)}") if tests else contextlib.nullcontext()
 

@@ -176,7 +176,8 @@ class _Prologue:
             self._added, self._tables = added, tables
             return (loop,)
         last = ir.Let(loop.counter, _number(loop.extent[-1]))
-        return self._looped([self._with_anchors(scatter)[0]], scatter.shape), last
+        anchored, tests, _ = self._with_anchors(scatter)  # A loop has no second form for when a test fails.
+        return self._looped([scatter if tests else anchored], scatter.shape), last
 
     def _with_anchors(self, statement: ir.Assign) -> tuple[ir.Assign, list[ir.Expr], list[ir.Statement]]:
         """The statement with its places taken from our tables, the tests that this needs, and its Lets."""
