@@ -53,6 +53,7 @@ def test_only_the_first_iteration_reduces_at_its_start():
         pytest.param("u += v.max()", id="the field never changes"),
         pytest.param("top = u.max(); v += top\n if n % 2: u += v", id="a branch stores last"),
         pytest.param("w = np.sqrt(u) / v; u += w.sum() * w + w[::-1]", id="a sum would round differently"),
+        pytest.param("u /= np.sqrt(u).sum()", id="a sum of harmless roots would too"),
     ],
 )
 def test_it_stays(step):
@@ -74,6 +75,22 @@ def test_the_steps_are_numpys_and_each_is_one_kernel(name, loop, eager_threads):
     assert all(np.array_equal(answer, answers[0]) for answer in answers)
 
 
-def test_a_reduction_after_the_last_step_gives_no_warning(matches_numpy):
-    cell = "for n in range(3): u -= 0.6 + 0 * np.sqrt(u).max()"
-    matches_numpy(cell, u=np.full((9, 9), 1.5), schedule="spare=off")
+@pytest.mark.parametrize("speed", ["np.sqrt(u - 0.25)", "abs(u.T / u)"])
+@pytest.mark.parametrize(
+    ("loop", "is_rotated"),
+    [
+        ("for n in range(3): {}", True),
+        ("for n in range(4): {}", True),  # Here NumPy warns too.
+        ("for m in range(2):\n u[:] = 1.5\n for n in range(6, 0, -2): {}", True),
+        ("while t < 1.2: {}; t += 0.5", True),
+        ("while t < 1: {}; t = 1 - u.min()", False),
+    ],
+)
+def test_a_reduction_after_the_last_step_gives_no_warning(
+    matches_numpy, monkeypatch, loop, is_rotated, speed
+):
+    """As on large arrays, no step can be replayed to find out whether a flag is true."""
+    monkeypatch.setattr("stencil_nb.runtime.session.float_warnings._LONGEST_REPLAY", 0)
+    cell = loop.format(f"u -= 0.5 + 0 * {speed}.max()")
+    report = matches_numpy(cell, u=np.full((9, 9), 1.5), t=0.0, schedule="spare=off")
+    assert ("_ahead" in report.source()) == is_rotated

@@ -12,7 +12,8 @@ Temporaries that it reads, such as a speed, are computed afresh from the fields.
 Needs: no other writers and no other ranks. It comes last, since other passes expect no variable to outlive
 an iteration unless it is a carry.
 Right because nothing changes the fields between their last store and the next iteration's reduction, and
-each call of a compiled loop starts afresh. The last iteration's extra reduction is never read.
+each call of a compiled loop starts afresh. The last iteration's extra reduction is never read, and its roots
+and divisions get harmless operands, so that it gives no warning.
 """
 
 from collections import Counter
@@ -22,6 +23,7 @@ from dataclasses import replace
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import cost
+from stencil_nb.compile.ir.predication import harmless
 from stencil_nb.compile.passes.inline_temporaries import substituted
 
 _DEAREST = 48
@@ -36,18 +38,60 @@ def rotate_reductions(program: ir.Program) -> ir.Program:
 def _rotated(loop: ir.Loop, memories: Mapping[ir.Symbol, ir.Symbol]) -> ir.Loop:
     slots, at_start = [[statement] for statement in loop.body], []
     for position, reduction in _step_sizes(loop):
-        if (alone := _from_fields(reduction, position, loop, memories)) and (
-            end := _at_end(alone, loop, memories)
-        ):
-            assert isinstance(reduction.result, ir.Var)
-            ahead = ir.Var(f"{reduction.result.name}_ahead", reduction.result.dtype)
+        alone = _from_fields(reduction, position, loop, memories)
+        if not (alone and (end := _at_end(alone, loop, memories))):
+            continue
+        assert isinstance(reduction.result, ir.Var)
+        ahead, last = ir.Var(f"{reduction.result.name}_ahead", reduction.result.dtype), max(end[0], position)
+        if quiet := _quiet_at_last(replace(end[1], result=ahead), loop, loop.body[last + 1 :]):
             at_start.append(replace(alone, result=ahead))
             slots[position][0] = ir.Let(reduction.result, ahead, reduction.spans)
-            slots[max(end[0], position)].append(replace(end[1], result=ahead))
+            slots[last] += quiet
     if not at_start:
         return loop
     once = ir.If(ir.Op("equal", (loop.counter, loop.start), ir.BOOL), tuple(at_start), (), loop.span)
     return replace(loop, body=(once, *(statement for slot in slots for statement in slot)))
+
+
+def _quiet_at_last(reduction: ir.Reduce, loop: ir.Loop, rest: ir.Block) -> ir.Block:
+    """The reduction, with harmless operands if no iteration follows. Empty if that cannot be done."""
+    is_wanted = ir.Var("goes_on", ir.BOOL)
+    guarded: dict[ir.Expr, ir.Expr] = {}
+    for part in walk.subexpressions(reduction.value):
+        rebuilt = (
+            replace(part, args=tuple(guarded[a] for a in part.args)) if isinstance(part, ir.Op) else part
+        )
+        guarded[part] = harmless(rebuilt, is_wanted)
+    if is_wanted not in walk.symbols(value := guarded[reduction.value]):
+        return (reduction,)
+    if _is_rounded(reduction):
+        return ()
+
+    goes_on: ir.Expr = ir.Const(True, ir.BOOL)
+    if loop.stop:
+        following = ir.Op("add", (loop.counter, ir.Const(loop.step, ir.INT)), ir.INT)
+        goes_on = ir.Op("less" if loop.step > 0 else "greater", (following, loop.stop), ir.BOOL)
+    if loop.proceed and (proceed := _known_before(rest, loop.proceed)):
+        goes_on = ir.Op("logical_and", (goes_on, proceed), ir.BOOL)
+    # In a loop with a branch, the host believes a flag only if the arrays bear it out.
+    elif loop.proceed and not any(isinstance(s, ir.If) and not s.is_prologue for s in loop.body):
+        return ()
+    return ir.Let(is_wanted, goes_on, reduction.spans), replace(reduction, value=value)
+
+
+def _known_before(block: ir.Block, value: ir.Expr) -> ir.Expr | None:
+    """What `value` will be after the block, if that follows from the scalars before it."""
+    for statement in reversed(block):
+        if not walk.written((statement,)).isdisjoint(walk.symbols(value)):
+            if not isinstance(statement, ir.Let) or walk.loads(statement.value):
+                return None
+            value = _with_value(value, statement)
+    return value
+
+
+def _is_rounded(reduction: ir.Reduce) -> bool:
+    """If so, a longer expression would be summed in other lanes, and so round differently."""
+    return reduction.op in ("add", "multiply") and reduction.value.dtype.kind in "fc"
 
 
 def _step_sizes(loop: ir.Loop) -> Iterator[tuple[int, ir.Reduce]]:
@@ -81,8 +125,6 @@ def _from_fields(
     """The same value, from the arrays as an iteration finds them and from scalars that never change."""
     before, writers = loop.body[:position], _writers(loop.body)
     made = {s.buffer for s in before if isinstance(s, ir.Allocate) and s.buffer not in memories}
-    # A longer expression would be summed in other lanes, and so round differently.
-    is_rounded = reduction.op in ("add", "multiply") and reduction.value.dtype.kind in "fc"
     for earlier in reversed(before):
         reads = walk.reads(reduction)
         if isinstance(earlier, ir.Let) and earlier.variable in reads and writers[earlier.variable] == 1:
@@ -90,7 +132,9 @@ def _from_fields(
                 return None
             reduction = replace(reduction, value=_with_value(reduction.value, earlier))
         elif isinstance(earlier, ir.Assign) and (buffer := earlier.target.buffer) in reads:
-            if is_rounded or not (buffer in made and writers[buffer] == 2 and earlier.covers_target):
+            if _is_rounded(reduction) or not (
+                buffer in made and writers[buffer] == 2 and earlier.covers_target
+            ):
                 return None
             reduction = substituted(earlier, reduction)
     reads, stored = walk.reads(reduction), _stored(before, memories)
