@@ -40,6 +40,14 @@ def agree(session: Session, lowered: Lowered, match: Match, span: Span, iteratio
     return verdict is not Verdict.SHRINK
 
 
+def has_view_of_a_block(lowered: Lowered, match: Match) -> bool:
+    """Whether a NumPy input is part of a distributed one. The program would take them for two arrays."""
+    parts = (match.values[entry].__sharding__().local for entry in lowered.fingerprint.arrays)
+    inputs = (match.values[entry] for entries in lowered.capture.members.values() for entry in entries)
+    plain = [array for array in inputs if isinstance(array, np.ndarray)]
+    return any(np.may_share_memory(part.values, array) for part in parts if part.is_lent for array in plain)
+
+
 def fewest_iterations(iterations: range, is_last: bool, interrupts: Interrupts) -> tuple[range, bool]:
     """As many as every rank can run compiled, and whether some rank can then go no further."""
     from stencil_nb.compile.backends.mpi.spmd.agreement import allreduce_min

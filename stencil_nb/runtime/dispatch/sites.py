@@ -180,6 +180,11 @@ class Site:
             return Decline(reason, self.span)
         obstacles.raise_if_forked(session.target)
 
+        is_divisible = lowered.program.sharded and not rank_agreement.single_operation.get()
+        if is_divisible and rank_agreement.has_view_of_a_block(lowered, match):
+            if lowered.capture.count > 1:
+                return self.first_alone.offer(session, roots)
+            return Decline("it uses both a distributed array and a view of its local part", self.span)
         if lowered.program.sharded and not rank_agreement.agree(
             session, lowered, match, self.span, iterations
         ):

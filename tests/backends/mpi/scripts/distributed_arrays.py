@@ -146,6 +146,16 @@ def kept_views():
     u.local[...] -= u.sum()
     same(u, want - want.sum())
 
+    def through_both(u, own):
+        for _ in range(3):
+            u[1:-1, 1:-1] = u[2:, 1:-1] + u[1:-1, :-2]
+            own += 1
+
+    u, want = distributed.from_function(start, (24, 24)), np.fromfunction(start, (24, 24))
+    stencil_nb.stencil(through_both)(u, u.local)
+    through_both(want, want)
+    same(u, want)
+
 
 def outside_kernels():
     u, want = distributed.from_function(start, SHAPE), np.fromfunction(start, SHAPE)
