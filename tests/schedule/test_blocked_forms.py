@@ -167,6 +167,11 @@ def test_points_that_turn_out_to_be_far_apart(matches_numpy, eager_threads, read
     matches_numpy(loop(HEAT + reading), threads=3, schedule="depth=4,chunk=2,tile=9", **variables())
 
 
+@pytest.mark.parametrize("source", ["u[i, n] += w * pulse[n]", "c = w * pulse[n]\nb = y[n]\nu[i, b] += c"])
+def test_a_row_of_sources_that_moves(matches_numpy, eager_threads, source):
+    matches_numpy(loop(WAVE + source), threads=3, schedule="depth=4,chunk=2,tile=9", **variables())
+
+
 def test_rows_and_columns_from_the_same_index_arrays(matches_numpy, eager_threads):
     known = variables((101, 101))
     cell = loop(HEAT + "heard[n] += u[i, i] + u[below, below]")

@@ -125,9 +125,13 @@ class Placement:
         for placed in pending:
             shape = placed.statement.shape
             shared = {a for a in placed.accesses if a.buffer in lists}
+            places = walk.symbols(*(ir.Position(affine.place) for affine in placed.maps if affine.place))
+            variables = {symbol for symbol in places if isinstance(symbol, ir.Var)}
             for number, stage in enumerate(stages):
                 if not stage or stage.is_at_points or shared.isdisjoint(stage.accesses):
                     continue
+                if not variables.issubset(walk.symbols(*stage.accesses, stage.statement.value)):
+                    continue  # It is not given the others, which may not even be set before it.
                 if isinstance(other := stage.statement, ir.Assign) and other.shape == shape:
                     if other.target.is_indirect or other.target.buffer in walk.in_indices(self._program.body):
                         continue
