@@ -172,6 +172,12 @@ def test_a_row_of_sources_that_moves(matches_numpy, eager_threads, source):
     matches_numpy(loop(WAVE + source), threads=3, schedule="depth=4,chunk=2,tile=9", **variables())
 
 
+def test_a_repeated_row_of_a_ring_in_a_shared_row_loop(matches_numpy):
+    cell = loop("p = 0.9 * u\nu[2:-2] = p[4:] + p[:-4]\nu[:2] = -u[2:3]\nu[:2] += p[2:3]")
+    report = matches_numpy(cell, threads=1, schedule="depth=2,spare=off", **variables())
+    assert "Folded to a few planes: p" in repr(report)
+
+
 def test_rows_and_columns_from_the_same_index_arrays(matches_numpy, eager_threads):
     known = variables((101, 101))
     cell = loop(HEAT + "heard[n] += u[i, i] + u[below, below]")

@@ -100,7 +100,9 @@ class Cut:
         self.circle = dimension.period or max([dimension.extent, *lengths])
         self.uses = {buffer: dimension.uses(group.stages, buffer) or [] for buffer in group.folded}
         uses = itertools.chain(*self.uses.values()) if direction == STREAMING else ()
-        self._plane_by_plane = {use.stage for use in uses if use.drift}
+        drifting, loops = {use.stage for use in uses if use.drift}, itertools.chain(*group.row_loops.values())
+        self._plane_by_plane = {loop.first for loop in loops if not drifting.isdisjoint(loop.numbers)}
+        """A row loop goes by the runs of its first stage."""
         self.pieces = [[Piece()]]
         """For each thread: its trapezoid, and the inverted one after it. The last has any halo region."""
         interior = []
