@@ -58,6 +58,8 @@ NAMES |= {"fused_multiply": np.multiply, "fused_square": np.square}
 NAMES |= {
     "cube": numba.njit(lambda x: x * x * x),
     "truncate": numba.njit(lambda x, dtype: dtype(x)),
+    "streamed": numba.njit(lambda grid: grid),
+    "finish_streaming": numba.njit(lambda table: None),
     "fetch_ahead": numba.njit(lambda grid, key: None),
     "accumulate": numba.njit(lambda total, term: (total[0] + term, 0.0)),
     "as_complex": numba.njit(lambda total: complex(total[0], total[1])),

@@ -15,7 +15,9 @@ from support import numba_oracle
 from support.oracle import ROOT, forget_sites, prepare, read_case, run
 
 from stencil_nb.compile.backends.numba import jit
+from stencil_nb.compile.backends.numba.codegen import cache_hints, loop_nest
 from stencil_nb.compile.backends.numba.llvm.processor import Processor, host
+from stencil_nb.system.machine import Cache
 
 LINUX = "x86_64-unknown-linux-gnu"
 AVX2 = "+64bit,+sse4.2,+avx,+avx2,+fma"
@@ -247,3 +249,17 @@ def test_a_wide_stencils_offsets_are_part_of_its_text(every_width, stages, match
     for length in (40, 61, 300):
         matches_numpy(f"v[19:-19] = {terms}", u=inputs(length)["u"].astype(dtype), v=np.zeros(length, dtype))
     assert all(f"u[i {offset}]" in stages[-1] for offset in ("- 19", "+ 19"))
+
+
+@pytest.mark.parametrize("every_width", [(64, True)], indirect=True)
+@pytest.mark.parametrize("dtype", ["f8", "f4", "u1"])
+def test_a_single_pass_stores_past_the_cache(
+    every_width, stages, matches_numpy, eager_threads, monkeypatch, dtype
+):
+    monkeypatch.setattr(loop_nest, "host", jit.host)
+    monkeypatch.setattr(cache_hints, "own_caches", lambda: [Cache(1000)])
+    u = np.random.default_rng(0).integers(0, 3, (9, 1031)).astype(dtype)
+    for store, schedule, streams in [("=", "depth=1", True), ("+=", "depth=1", False), ("=", "", False)]:
+        cell = f"for n in range(4): v[1:, 1:] {store} u[:-1, 1:] + u[1:, :-1]; u, v = v, u"
+        matches_numpy(cell, u=u, v=u.copy(), schedule=schedule, threads=2)
+        assert ("!nontemporal" in jit.llvm_ir(stages[-1])) == streams

@@ -289,7 +289,10 @@ class _DriverPrinter:
             final = f"{code.name(loop.counter)} == {code.name(FINAL_AT)}"
         self._barriers += self._repeats * (_BARRIERS_IF_BLOCKED if kernel in self._blocked else 1)
         name = code.names.fresh(f"kernel_at_line_{kernel.stages[0].statement.spans[-1].line}")
-        source = KernelSource(kernel, self._row_loops[kernel], unmarked(name), outputs, self._settings)
+        is_single_pass = bool(loop) and (kernel not in self._blocked or self._settings.depth == 1)
+        source = KernelSource(
+            kernel, self._row_loops[kernel], unmarked(name), outputs, self._settings, is_single_pass
+        )
         self._kernels.append(source)
         arguments = [SCRATCH if symbol in kernel.folded else symbol for symbol in source.arguments]
         partials = source.partials

@@ -29,8 +29,10 @@ class KernelSource:
         name: str,
         visible: Collection[ir.Symbol],
         settings: ScheduleSettings,
+        is_single_pass: bool,
     ) -> None:
-        self.kernel, self.name = kernel, name
+        self.kernel, self.name, self.is_single_pass = kernel, name, is_single_pass
+        """The last: it is in a loop, and each iteration goes over memory."""
         self.partials: dict[ir.Var, ir.Buffer] = {}
         """For each reduction, a result for each of its planes or blocks."""
         taken = [[symbol for stage in loop.members for symbol in self._taken_by(stage)] for loop in loops]
@@ -75,7 +77,7 @@ class StageSource:
         code = Code()
         formals = [_formal(code, symbol) for symbol in arguments]
         code.add('start, stop, left, right, wavefront = read(part, 0, "qqqqq")')
-        Nest(code, kernel.kernel, loop, self.sizes, kernel.partials, settings).write()
+        Nest(code, kernel.kernel, loop, self.sizes, kernel.partials, settings).write(kernel.is_single_pass)
         head = [f"def {name}(", "    task: Table, sizes: Table, part: Table, *,", *formals, "):"]
         self.source = code.names.resolve("\n".join([*head, *code.lines, ""]))
 

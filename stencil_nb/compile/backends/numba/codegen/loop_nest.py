@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from stencil_nb.compile.backends.numba.codegen.addressing import LARGEST_LITERAL_STEP, Elements
+from stencil_nb.compile.backends.numba.codegen.cache_hints import is_streamed, leading_rows
 from stencil_nb.compile.backends.numba.codegen.expressions import Code
-from stencil_nb.compile.backends.numba.codegen.prefetching import leading_rows
 from stencil_nb.compile.backends.numba.codegen.reductions import Accumulator
+from stencil_nb.compile.backends.numba.llvm.processor import host
 from stencil_nb.compile.backends.printer import as_tuple
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -36,17 +37,23 @@ class Nest:
         self._partials, self._settings = partials, settings
         self._elements = Elements(code, kernel, self._stage, sizes)
         self._axes = self._elements.axes
+        self._streamed: ir.Access | None = None
 
-    def write(self) -> None:
+    def write(self, is_single_pass: bool) -> None:
         statement = self._stage.statement
         self._code.quote(span for each in self._loop.statements for span in each.spans)
         if self._stage.is_final_only:
             self._code.add("# Only on the final iteration: nothing else reads it.")
         with self._elements.in_view():
-            if isinstance(statement, ir.Assign):
-                self._assign(statement)
-            else:
+            if isinstance(statement, ir.Reduce):
                 self._reduce(statement)
+            elif is_single_pass and host().streams_stores and is_streamed(self._stage, self._kernel):
+                self._streamed, name = statement.target, self._code.name(statement.target.buffer)
+                self._code.add(f"{name} = streamed({name})")
+                self._assign(statement)
+                self._code.add("finish_streaming(part)")
+            else:
+                self._assign(statement)
 
     def _assign(self, statement: ir.Assign) -> None:
         last = len(self._axes) - 1
@@ -90,7 +97,8 @@ class Nest:
         if self._takes_vectors:
             for access in leading_rows(self._stage, self._kernel, self._loop.members[0]):
                 name, indices = self._code.name(access.buffer), self._elements.indices(access)
-                self._code.add(f"fetch_ahead({name}, {as_tuple(indices)})")
+                if access != self._streamed:
+                    self._code.add(f"fetch_ahead({name}, {as_tuple(indices)})")
 
     def _along_chains(self, statement: ir.Assign, heads: ir.Buffer, links: ir.Buffer) -> None:
         """Go through the points of each plane. A point's number counts through the leading axes."""

@@ -201,6 +201,16 @@ def _store_masked(address: Value, value: Value, mask: Value, count: int) -> None
     code.body.add(f"call {callee}({value.spread(count)}, {address}, i32 1, {mask.spread(count)})")
 
 
+def _store_streaming(address: Value, value: Value, count: int) -> None:
+    """The vectors at a row's ends are out of line, and are stored as usual."""
+    code, value = address.code, value.cast(_in_memory(value.dtype))
+    is_in_line, vector = (address.convert("ptrtoint", INT) & CACHE_LINE - 1).equals(0), value.spread(count)
+    with code.body.when(is_in_line.name):
+        code.body.add(f"store {vector}, {address}, align {CACHE_LINE}, !nontemporal !{{i32 1}}")
+    with code.body.when((~is_in_line).name):
+        code.body.add(f"store {vector}, {address}, align 1")
+
+
 def _picked(number: Number, picks: Sequence[int]) -> Number:
     if isinstance(number, Value):
         return number.shuffled(picks) if number.lanes > 1 else number
@@ -221,6 +231,8 @@ class Grid:
     strides: tuple[Value, ...]
     memory: str | None = None
     """In a stage: a name that no other grid shares memory with."""
+    is_streamed: bool = False
+    """Whole cache lines are stored past the cache."""
 
     def _position(self, indices: Sequence[Index]) -> Index:
         terms = [
@@ -321,6 +333,8 @@ class Grid:
                 store_at(address, number, 1)
         elif mask and isinstance(number, Value):
             _store_masked(self._address(position), number, mask, count)
+        elif is_plain and self.is_streamed and count * self.dtype.itemsize == CACHE_LINE:
+            _store_streaming(self._address(position), number.real, count)
         elif slope == 1:
             store_at(self._address(position), number, count)
         else:

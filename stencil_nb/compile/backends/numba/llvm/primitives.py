@@ -1,5 +1,6 @@
 """The functions of the source language that are not arithmetic. Each is a few instructions, inlined."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
@@ -114,6 +115,17 @@ def fetch_ahead(source: Grid, key: tuple[Index, ...]) -> None:
         ahead = moved(address, source.dtype, constant(code, _BYTES_AHEAD // source.dtype.itemsize))
         code.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
         code.body.add(f"call void @llvm.prefetch.p0({ahead}, i32 0, i32 3, i32 1)")
+
+
+@_primitive
+def streamed(target: Grid) -> Grid:
+    return dataclasses.replace(target, is_streamed=True)
+
+
+@_primitive
+def finish_streaming(table: Table) -> None:
+    """Streaming stores are in no order with the store that tells another thread of them."""
+    table.code.main.add("fence seq_cst")
 
 
 @_primitive

@@ -34,6 +34,11 @@ class Processor:
         """Whether it loads and stores a part of a vector about as fast as a whole one."""
         return {"avx512vl", "avx512bw"} <= self._enabled
 
+    @property
+    def streams_stores(self) -> bool:
+        """Whether stores past the cache are known to gain: a vector is then a whole cache line."""
+        return self.vector_bytes == 64
+
     @cached_property
     def is_fused(self) -> bool:
         """Whether it multiplies and adds in one rounding."""
