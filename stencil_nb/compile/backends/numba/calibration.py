@@ -57,13 +57,13 @@ def _measurable(most_bytes: float) -> set[str]:
 
 def measure(most_bytes: float = math.inf) -> dict[str, float]:
     """Remember and return the rates that could be measured."""
-    relax, rally = jit.compile_functions(["relax", "rally"])[0]
     caches, names, found = machine.caches(), _measurable(most_bytes), {}
 
     def bytes_a_second(size: float, traffic: int = _TRAFFIC) -> float:
         return _BYTES_MOVED * elements_a_second(relax, int(size), traffic)
 
     with contextlib.suppress(MemoryError, OutOfThreads):
+        relax, rally = jit.compile_functions(["relax", "rally"])[0]
         found["arithmetic"] = 8 * _WORK * elements_a_second(relax, caches[0].size // 2, _TRAFFIC)
         if "last_cache" in names:
             found["last_cache"] = bytes_a_second(min(3 * caches[-2].size, caches[-1].size / 3))

@@ -94,11 +94,19 @@ def _parsed(text: str) -> ast.FunctionDef:
 def _effort(function: ast.FunctionDef) -> Effort:
     if function.args.kwonlyargs or function.name in support_functions():
         return Effort.REGISTERS
+    statements = statements_in(function)
+    prologues = {inner for node in statements if _is_prologue(node) for inner in statements_in(node)}
     # The program's own loops are `while True`.
-    loops = (
-        n for n in statements_in(function) if isinstance(n, ast.While) and isinstance(n.test, ast.Constant)
-    )
-    return Effort.LEAST if all(any(map(_is_launch, statements_in(loop))) for loop in loops) else Effort.LOOPS
+    loops = (n for n in statements if isinstance(n, ast.While) and isinstance(n.test, ast.Constant))
+    only_launches = all(loop in prologues or any(map(_is_launch, statements_in(loop))) for loop in loops)
+    return Effort.LEAST if only_launches else Effort.LOOPS
+
+
+def _is_prologue(node: ast.stmt) -> bool:
+    match node:
+        case ast.If(ast.Call(ast.Name("once"))):
+            return True
+    return False
 
 
 def _is_launch(node: ast.stmt) -> bool:

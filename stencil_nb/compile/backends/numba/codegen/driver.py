@@ -173,7 +173,8 @@ class _DriverPrinter:
             case Compound(ir.If(condition, span=span, is_prologue=is_once), then, otherwise):
                 code.quote([span])
                 repeats, self._repeats = self._repeats, 0 if is_once else self._repeats
-                with code.under(f"if {code.value(condition)}"):
+                test = code.value(condition)
+                with code.under(f"if once({test})" if is_once else f"if {test}"):
                     self._block(then)
                 self._repeats = repeats
                 if otherwise:

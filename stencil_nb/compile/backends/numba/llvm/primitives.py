@@ -118,6 +118,12 @@ def fetch_ahead(source: Grid, key: tuple[Index, ...]) -> None:
 
 
 @_primitive
+def once(condition: Value) -> Value:
+    """It marks a branch that only a loop's first iteration takes, and that is not worth optimising."""
+    return condition
+
+
+@_primitive
 def streamed(target: Grid) -> Grid:
     return dataclasses.replace(target, is_streamed=True)
 
