@@ -1,4 +1,4 @@
-"""Measure the processor's `rates` with generated code, in a few hundredths of a second.
+"""Measure the processor's `rates` with generated code.
 
 Each is the best of several short timings in the thread's processor time, so other work disturbs it little.
 """
@@ -18,8 +18,8 @@ from stencil_nb.compile.backends.numba.run import scratch, thread_pool
 from stencil_nb.compile.errors import OutOfThreads
 from stencil_nb.system import machine, rates
 
-WORTH_MEASURING = 2.0
-"""The seconds that a loop has run, from which measuring adds a few hundredths at most."""
+WORTH_MEASURING = 10.0
+"""The seconds that a loop has run first. Where new pages are dear, measuring takes up to half a second."""
 _ENOUGH = 3
 """Measurements of a rate, in as many processes. The machine may have been busy for some."""
 _COLUMNS, _PITCH = 256, 272
