@@ -172,6 +172,12 @@ def test_a_row_of_sources_that_moves(matches_numpy, eager_threads, source):
     matches_numpy(loop(WAVE + source), threads=3, schedule="depth=4,chunk=2,tile=9", **variables())
 
 
+def test_an_array_that_only_the_prologue_reads_is_still_there_afterwards(matches_numpy):
+    a = np.random.default_rng(1).random((20, 16))
+    shift = "ratio = np.sqrt(a) / (1 + a) / (2 + a)\nby = (ratio[1:] > ratio[:-1]).sum()\n"
+    matches_numpy(loop(HEAT + shift + "u[:] = np.roll(u, by, 0)"), a=a, **variables())
+
+
 def test_a_repeated_row_of_a_ring_in_a_shared_row_loop(matches_numpy):
     cell = loop("p = 0.9 * u\nu[2:-2] = p[4:] + p[:-4]\nu[:2] = -u[2:3]\nu[:2] += p[2:3]")
     report = matches_numpy(cell, threads=1, schedule="depth=2,spare=off", **variables())

@@ -100,6 +100,9 @@ class CpuFuser:
         self._mentions = walk.mentions(program.body)
         self._temporaries = walk.allocated(program.body) if settings.fold else set()
         self._temporaries -= set(() if program.has_final_iteration else program.outputs)
+        # A folded output is stored on the final iteration, which need not run the prologue.
+        prologues = (s for s in walk.statements(program.body) if isinstance(s, ir.If) and s.is_prologue)
+        self._temporaries -= walk.allocated(tuple(prologues)).intersection(program.outputs)
 
     def fuse(self, block: ir.Block, ndim: int, points_too: bool) -> Iterator[CpuKernel | ir.Statement]:
         """The block with its array statements gathered into kernels. Inner blocks are left as they are.
