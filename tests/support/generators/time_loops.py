@@ -172,6 +172,7 @@ class Surveys(Sweeps):
         least = 20 if self.rank < 3 else 12
         shape = [rng.randint(20, 170 if self.rank < 3 else 70), rng.randint(least, 70), rng.randint(12, 14)]
         shape = shape[: self.rank] if self.order == "C" else shape[: self.rank][::-1]
+        shape = [min(shape)] * self.rank if rng.random() < 0.25 else shape
         count, low = rng.choice([1, 5, 20, 70, 600]), rng.choice([0, 0, -9])
         whole = tuple([3] * bool(self.lead) + shape)
         return (
@@ -180,6 +181,7 @@ class Surveys(Sweeps):
             f"p0, p1, p2 = (rng.integers({low}, n - 3, count) for n in {(shape * 3)[:3]})\n"
             f"m0, m1, m2 = (rng.integers({low}, n - 3, steps) for n in {(shape * 3)[:3]})\n"
             "q0, q1, q2 = (p[:, None] + rng.integers(0, 3, 4) for p in (p0, p1, p2))\n"
+            f"diagonal, bins = (rng.integers(0, n, count) for n in ({min(shape) - 3}, count))\n"
             "w, corners = rng.integers(0, 99, count, np.uint32), rng.integers(0, 99, (count, 4), np.uint32)\n"
             "pulse, trace = np.arange(steps, dtype=np.uint32), np.zeros(steps, np.uint32)\n"
             "heard, log = np.zeros((steps, count), np.uint32), []\n"
@@ -232,6 +234,9 @@ class Surveys(Sweeps):
         patch = self._cell(x, (f"abs(m{k}[n]) % 9:abs(m{k}[n]) % 9 + 3" for k in axes))
         points, moving = each(x, "p{}"), each(x, "m{}[n]")
         key = ", ".join(["1"] * bool(self.lead) + [f"{{0}}{k}" for k in axes])
+        far_apart = f"{each(x, 'p{}[r]')} ^ {each(x, 'diagonal[r]')}"
+        layer, row = self._face(x, axis, ":2"), self._face("{}", axis, "2:3")
+        repeated = f"{layer} = ~{row.format(x)}", f"{layer} += {row.format('held')}"
         choices = [
             ghosts,
             ghosts,
@@ -272,6 +277,10 @@ class Surveys(Sweeps):
             [f"{self._face(x, axis, [0, 1, -1])} = {self._face(x, axis, [3, 2, -2])}"],
             [f"{self._face(x, axis, [0, -1])} = {self._face(x, axis, [1, -2])}"],
             [f"held = {x} // 3 + {y} // 5", f"heard[n] = {each('held', 'p{}', 1)}", f"{y} += held"],
+            [f"heard[n] += {each(x, 'diagonal')} + {each(x, 'diagonal + 1')}"],
+            ["sent = w * pulse[n]", f"{self._cell(x, ['p0', 'm1[n]', '5'][: self.rank])} += sent"],
+            ["w *= 3", "for r in range(count):", f"    w[bins[r]] ^= {far_apart}"],
+            [f"held = {x} // 3 + {y} // 5", f"{x} += {self._rolled('held')}", *repeated],
         ]
         part = rng.choice(choices)
         if rng.random() < 0.1:
