@@ -31,8 +31,9 @@ class KernelSource:
         settings: ScheduleSettings,
         is_single_pass: bool,
     ) -> None:
-        self.kernel, self.name, self.is_single_pass = kernel, name, is_single_pass
-        """The last: it is in a loop, and each iteration goes over memory."""
+        self.kernel, self.name = kernel, name
+        self.is_single_pass = is_single_pass
+        """It is in a loop, each of whose iterations goes over memory."""
         self.partials: dict[ir.Var, ir.Buffer] = {}
         """For each reduction, a result for each of its planes or blocks."""
         taken = [[symbol for stage in loop.members for symbol in self._taken_by(stage)] for loop in loops]
