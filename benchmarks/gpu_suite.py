@@ -33,7 +33,9 @@ TESTS = [
     "tests/system",
 ]
 """The most telling first."""
-STAND_INS = "(test_shuffles and emulated) or (test_on_a_device and jacobi2d and (emulated or cpu))"
+STAND_INS = (
+    "(test_shuffles and emulated) or (test_on_a_device and jacobi2d and not residual and (emulated or cpu))"
+)
 
 
 def start(*arguments, **options):

@@ -62,6 +62,11 @@ def own_caches() -> tuple[Cache, ...]:
     return tuple(Cache(c.size // k, max(c.ways // k, 1), c.sharers // k) for c, k in parts)
 
 
+def is_large(nbytes: int) -> bool:
+    """Whether an array alone fills half the last cache. Smaller ones of any size share their code."""
+    return 2 * nbytes >= own_caches()[-1].size
+
+
 @functools.cache
 def caches() -> tuple[Cache, ...]:
     """The data caches, the nearest first. Where the system does not say, those of a common laptop."""

@@ -126,7 +126,7 @@ def test_arrays_of_components(seed, target, eager_threads):
 
 @pytest.mark.parametrize("seed", seeds(range(6), range(6, 400)))
 def test_steps_that_share_rows_and_adapt(seed, eager_threads, monkeypatch):
-    monkeypatch.setattr(trim_fills, "_FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(trim_fills, "is_large", bool)
     monkeypatch.setattr(trim_fills, "_LEAST_SHARE", 0)
     rng, shape = random.Random(seed), AdaptiveSteps(seed).shape
     for threads in (1, 3, 16):

@@ -14,6 +14,11 @@ def target():
     return "numba"
 
 
+@pytest.fixture(autouse=True)
+def every_array_is_large(monkeypatch, fresh_sites):
+    monkeypatch.setattr("stencil_nb.compile.passes.lowering.trim_fills.is_large", bool)
+
+
 def test_only_the_edges_are_copied():
     assert_listing(
         after(trim_fills, optimised("w = u.copy(); w[1:-1, 2:] += v[2:, 2:]", **FIELDS)),

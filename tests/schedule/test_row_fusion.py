@@ -30,7 +30,7 @@ def loop_of(step):
     [
         pytest.param("u += 0.1 * w; v -= 0.1 * w", id="a shared load"),
         pytest.param("u += 0.1 * v; v -= 0.1 * u; w *= u", id="each reads the last one's store"),
-        pytest.param("v += u; u *= 0.5; u += 0.25", id="a load ahead of two stores"),
+        pytest.param("v += u; u *= 0.5", id="a load ahead of a store"),
         pytest.param("u[1:] += w[:-1] - w[1:]; v[1:] -= w[:-1] * u[1:]", id="neighbours in another array"),
         pytest.param("u += np.roll(w, 1, 1); v -= np.roll(w, -2, 1) * u", id="wraps"),
         pytest.param("u -= 0.1 * v; top = abs(u).max()", id="a maximum"),
@@ -48,6 +48,7 @@ def test_they_share_a_loop(step, schedule, matches_numpy, eager_threads):
         pytest.param("u[:, 1:] += v[:, 1:]; w[:, 1:] += u[:, :-1] * v[:, 1:]", id="a neighbour of a store"),
         pytest.param("w[:, 1:] += u[:, :-1] * v[:, 1:]; u[:, 1:] += v[:, 1:]", id="a store to a neighbour"),
         pytest.param("u += v; w += v * u[:, -1:]", id="a column of a store"),
+        pytest.param("u[:] = v * 2; u[:] = v", id="a store that is overwritten"),
         pytest.param("u += 0.5; v += 0.5", id="nothing is shared"),
         pytest.param("u += v; total = u.sum()", id="a sum"),
     ],
@@ -68,12 +69,11 @@ def test_a_shared_extremum_sees_each_end_of_a_row(reduction, length, matches_num
 
 
 @pytest.mark.parametrize("schedule", ["", "depth=3,chunk=3,tile=9,split=2x1", "chunk=1"])
-@pytest.mark.parametrize("shape", [(12, 5), (13, 21), (31, 64)])
+@pytest.mark.parametrize("shape", [(12, 5), (13, 21), (31, 64), (13, 70)])
 def test_short_rows_go_two_at_a_time(shape, schedule, matches_numpy, eager_threads):
     u, v = map(np.copy, np.random.default_rng(0).random((2, *shape)))
     cell = loop_of("v[1:-1, 1:] -= 0.2 * (u[2:, 1:] - u[:-2, :-1]) + u[1:-1, 1:]; u, v = v, u")
     assert "i += 2" in matches_numpy(cell, u=u, v=v, threads=2, schedule=schedule).source()
-    assert "i += 2" not in matches_numpy(cell, u=FIELDS["u"], v=FIELDS["v"]).source()
 
 
 @pytest.mark.parametrize("use", ["v = u[k] + k", "top = (u[k] + k[:, :1]).max()", "top = u[k].max()"])

@@ -72,7 +72,9 @@ def test_each_loop_of_a_step_is_tuned_and_remembered(matches_numpy, eager_trials
 
 
 @pytest.mark.parametrize("shaping", ["pair=on", "spare=on"])
-def test_tilings_near_the_best_get_a_turn(matches_numpy, eager_trials, built, shaping):
+def test_tilings_near_the_best_get_a_turn(matches_numpy, eager_trials, built, shaping, monkeypatch):
+    record = tuning.Tuner.record  # With equal times, the load on the machine decides nothing.
+    monkeypatch.setattr(tuning._GroupTuner, "take", lambda self, tiling, *_: record(self, tiling, 1.0))
     matches_numpy(f"for _ in range(1500): {SMOOTH}", threads=3, schedule=shaping, u=FIELD)
     assert all(len({getattr(t, size) for t in built}) > 1 for size in ("depth", "chunk", "split"))
 

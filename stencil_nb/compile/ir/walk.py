@@ -395,9 +395,13 @@ def mentions(block: Block) -> Counter[Symbol]:
 
 def in_indices(block: Block) -> set[Symbol]:
     """The symbols that the indices of its elements and positions are made of."""
-    parts = (part for s in statements(block) for part in (*accesses(s), *subexpressions(*operands(s))))
-    indexed = (part for part in parts if isinstance(part, _Indexed))
-    return set(symbols(*(operand for part in indexed for operand in index_operands(part))))
+    found: set[Symbol] = set()
+    for statement in statements(block):
+        give_way()
+        for part in (*accesses(statement), *subexpressions(*operands(statement))):
+            if isinstance(part, _Indexed) and (inside := index_operands(part)):
+                found.update(symbols(*inside))
+    return found
 
 
 @remembered

@@ -155,7 +155,8 @@ def test_neighbours_in_a_row_come_from_one_whole_load(stages):
     assert (code.count("= load <8 x double>"), code.count("= load <2 x double>")) == (1, 2)
 
 
-def test_only_the_leading_row_of_a_large_array_is_fetched_ahead(stages, matches_numpy):
+def test_only_the_leading_row_of_a_large_array_is_fetched_ahead(stages, matches_numpy, monkeypatch):
+    monkeypatch.setattr("stencil_nb.system.machine.own_caches", lambda: (Cache(1 << 15), Cache(8 << 20)))
     cell = "v[1:-1] = u[2:] + u[:-2] + u[1:-1] * row"
     matches_numpy(cell, u=np.ones((1030, 512)), v=np.ones((1030, 512)), row=np.ones(512))
     assert sorted(re.findall(r"fetch_ahead\((.*)\)", stages[-1])) == ["u, (i + 1, j)", "v, (i, j)"]

@@ -12,6 +12,7 @@ from dataclasses import replace
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.printing import INFIX
+from stencil_nb.system.pacing import give_way
 
 _OPERATORS = {*INFIX, "square", "negative", "power"}
 
@@ -19,10 +20,14 @@ _OPERATORS = {*INFIX, "square", "negative", "power"}
 def measure_temporaries(program: ir.Program) -> ir.Program:
     statements = walk.statements(program.body)
     private = walk.allocated(program.body).difference(program.outputs, walk.moved_symbols(program.body))
-    last_read = {symbol: k for k, statement in enumerate(statements) for symbol in walk.reads(statement)}
+    last_read: dict[ir.Symbol, int] = {}
+    for k, statement in enumerate(statements):
+        give_way()
+        last_read |= dict.fromkeys(walk.reads(statement), k)
     live: set[ir.Buffer] = set()
     held = most = 0
     for k, statement in enumerate(statements):
+        give_way()
         dying = [buffer for buffer in live.intersection(walk.reads(statement)) if last_read[buffer] == k]
         target, reused = walk.target_of(statement), 0
         if target and (made := target.buffer) in private and made not in live and made in last_read:

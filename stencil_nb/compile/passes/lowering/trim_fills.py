@@ -18,9 +18,8 @@ from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.axis_order import order_axes
 from stencil_nb.compile.passes.inline_temporaries import substituted
 from stencil_nb.compile.passes.lowering.double_buffering import plain_slices
+from stencil_nb.system.machine import is_large
 
-_FEWEST_ELEMENTS = 10_000
-"""A smaller array is filled in the time that it takes to start on its edges."""
 _LEAST_SHARE = 0.75
 _MOST_STATEMENTS = 48
 """Many more would not fit in one kernel."""
@@ -48,7 +47,7 @@ def _is_fill(statement: ir.Assign) -> bool:
         statement.covers_target
         and not (statement.final_only or isinstance(statement.value, ir.Op))
         and not any(map(walk.index_operands, walk.accesses(statement)))
-        and math.prod(statement.shape) >= _FEWEST_ELEMENTS
+        and is_large(statement.target.buffer.nbytes)
     )
 
 

@@ -23,13 +23,15 @@ from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
 from stencil_nb.compile.schedule.cpu.skewing import Dimension
 from stencil_nb.compile.schedule.cpu.stages import CpuStage
 from stencil_nb.compile.schedule_settings import MAX_DEPTH
+from stencil_nb.system.machine import is_large
+from stencil_nb.system.pacing import give_way
 
 _ANY_ORDER = ("maximum", "minimum", "bitwise_or", "bitwise_and")
 """The reductions that may also take an element twice."""
 _MOST_ROWS = 16
 """Each needs a register for its address."""
-_SHORT_ROW, _FEW_LOADS = 512, range(3, 8)
-"""In bytes, and for each element. Anything longer or heavier was measured to gain nothing from jamming."""
+_FEW_LOADS = range(3, 8)
+"""For each element. Heavier statements gain nothing from jamming."""
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,7 @@ class RowLoop:
             a.buffer not in folded and all(type(atom) is ir.Axis for atom in a.atoms())
             for a in stage.accesses
         )
-        if (
-            not (is_light and is_whole and _is_plain(stage))
-            or shape[1] * first.target.dtype.itemsize > _SHORT_ROW
-        ):
+        if not (is_light and is_whole and _is_plain(stage)) or is_large(first.target.buffer.nbytes):
             return None
         row, column = ir.identity(2)
         below = row + 1, column
@@ -84,6 +83,7 @@ def row_loops(kernels: Sequence[CpuKernel], dimensions: Sequence[Dimension]) -> 
     for kernel in kernels:
         loops: list[RowLoop] = []
         for stage in kernel.stages:
+            give_way()
             joined = _joined(loops[-1], stage) if loops else None
             if joined and all(_go_in_step(dimension, number) for dimension in dimensions):
                 loops[-1] = joined
@@ -126,6 +126,8 @@ def _joined(loop: RowLoop, stage: CpuStage) -> RowLoop | None:
     ):  # The widest type would set the lanes of both.
         return None
     stored = {each.target: each.value for each in loop.statements if isinstance(each, ir.Assign)}
+    if stage.target in stored:  # LLVM would drop the first value, and with it any floating-point error.
+        return None
     pairs = [(target, access) for target in stored for access in stage.accesses]
     pairs += [(stage.target, access) for access in earlier] if stage.target else []
     if any(one != other and may_overlap(one, shape, other, shape) for one, other in pairs):

@@ -11,10 +11,8 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.schedule.cpu.fusion import CpuKernel
 from stencil_nb.compile.schedule.cpu.stages import CpuStage
-from stencil_nb.system.machine import own_caches
+from stencil_nb.system.machine import is_large, own_caches
 
-_SMALLEST = 4 << 20
-"""In bytes."""
 _MOST_ROWS = 6
 """Each takes a load's turn, and the processor follows only so many misses at once."""
 
@@ -28,8 +26,8 @@ def leading_rows(stage: CpuStage, kernel: CpuKernel, first: CpuStage) -> list[ir
     leading: dict[object, ir.Access] = {}
     for access in sorted(stage.accesses, key=_distance):
         is_straight = not any(isinstance(atom, ir.Lookup) for atom in access.atoms())
-        is_large = access.buffer.nbytes >= _SMALLEST and access.buffer not in kernel.folded
-        if shape and is_straight and is_large and access.stride(last) in (1, 2):
+        is_far = is_large(access.buffer.nbytes) and access.buffer not in kernel.folded
+        if shape and is_straight and is_far and access.stride(last) in (1, 2):
             leading[_component(access)] = access
     return [access for key, access in leading.items() if key not in fetched][-_MOST_ROWS:]
 

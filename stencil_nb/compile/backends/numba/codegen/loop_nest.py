@@ -21,6 +21,8 @@ from stencil_nb.compile.schedule_settings import ScheduleSettings
 _BOUNDS = ("start", "stop"), ("left", "right")
 """A kernel's names for the indices that one call covers, along the streaming and the tiled dimension."""
 _ZERO = "0"
+_SHORT_ROW = 512
+"""In bytes. Longer rows gain nothing from going two at a time."""
 
 
 class Nest:
@@ -72,12 +74,15 @@ class Nest:
     def _two_rows_at_once(self, pair: tuple[ir.Assign, ir.Assign]) -> None:
         code, row, (low, high), columns = self._code, self._axes[0], self._range(0), self._range(1)
         code.add(f"{row} = {low}")
-        with code.under(f"while {row} + 1 < {high}"):
+        most = _SHORT_ROW // pair[0].target.dtype.itemsize
+        with code.under(f"while {row} + 1 < {high} and {columns[1]} - {columns[0]} <= {most}"):
             with self._for(1, *columns):
                 self._store_together(pair)
             code.add(f"{row} += 2")
-        with code.under(f"if {row} < {high}"), self._for(1, *columns):
-            code.store(pair[0], self._elements.element, self._settings.has_other_writers)
+        with code.under(f"while {row} < {high}"):
+            with self._for(1, *columns):
+                code.store(pair[0], self._elements.element, self._settings.has_other_writers)
+            code.add(f"{row} += 1")
 
     def _store_together(self, statements: Sequence[ir.Assign | ir.Reduce]) -> str:
         """Compute all the values, and then store them. Returns the name of the last."""
