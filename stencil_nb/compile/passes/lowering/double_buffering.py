@@ -19,6 +19,7 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 from functools import partial
 
+from stencil_nb.compile import boxes
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.overlap import reads_what_it_overwrites
@@ -118,15 +119,19 @@ def copied_buffer(statement: ir.Assign) -> ir.Buffer | None:
 
 def edge_copies(statement: ir.Assign, other: ir.Buffer) -> list[ir.Assign]:
     """Statements that copy to `other` each element that the statement leaves alone, once."""
-    buffer, inside, copies = statement.target.buffer, plain_slices(statement) or [], []
-    for axis, (part, length) in enumerate(zip(inside, buffer.shape, strict=True)):
-        for edge in filter(None, (range(part.start), range(part.stop, length))):
-            box = [*inside[:axis], edge, *map(range, buffer.shape[axis + 1 :])]
-            indices = tuple(
-                index + side.start for index, side in zip(ir.identity(len(box)), box, strict=True)
-            )
-            shape = tuple(map(len, box))
-            copies.append(
-                ir.Assign(ir.Access(other, indices), ir.Access(buffer, indices), shape, statement.spans)
-            )
-    return copies
+    buffer = statement.target.buffer
+    everywhere = ir.identity(len(buffer.shape))
+    copy = ir.Assign(
+        ir.Access(other, everywhere), ir.Access(buffer, everywhere), buffer.shape, statement.spans
+    )
+    return edges_of(copy, statement)
+
+
+def edges_of(whole: ir.Assign, store: ir.Assign) -> list[ir.Assign]:
+    """The parts of a store to a whole array that lie outside the plain slice which `store` covers."""
+    edges = []
+    for box in boxes.outside(boxes.whole(whole.shape), tuple(plain_slices(store) or ())):
+        indices = tuple(index + side.start for index, side in zip(ir.identity(len(box)), box, strict=True))
+        target, value = ir.Access(whole.target.buffer, indices), walk.reindex(whole.value, indices)
+        edges.append(ir.Assign(target, value, tuple(map(len, box)), whole.spans))
+    return edges

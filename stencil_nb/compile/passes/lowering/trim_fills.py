@@ -9,15 +9,13 @@ Right because no statement sees the inside between the two stores, and a fill ra
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
-from stencil_nb.compile import boxes
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.axis_order import order_axes
 from stencil_nb.compile.passes.inline_temporaries import substituted
-from stencil_nb.compile.passes.lowering.double_buffering import plain_slices
+from stencil_nb.compile.passes.lowering.double_buffering import edges_of, plain_slices
 from stencil_nb.system.machine import is_large
 
 _LEAST_SHARE = 0.75
@@ -33,7 +31,7 @@ def trim_fills(program: ir.Program) -> ir.Program:
             if not (isinstance(fill, ir.Assign) and _is_fill(fill) and slots[position] == (fill,)):
                 continue
             if (later := _next_use(block, position, fill)) and (store := _instead(fill, slots[later][0])):
-                edges = order_axes(ir.Program((), tuple(_edges(fill, store)), ())).body
+                edges = order_axes(ir.Program((), tuple(edges_of(fill, store)), ())).body
                 if (count := count + len(edges) - 1) > _MOST_STATEMENTS:
                     break
                 slots[position], slots[later] = edges, (store,)
@@ -72,10 +70,3 @@ def _instead(fill: ir.Assign, store: ir.Statement) -> ir.Assign | None:
     if not is_most or buffer in walk.in_indices((store,)):
         return None
     return substituted(fill, store) if buffer in walk.reads(store) else store
-
-
-def _edges(fill: ir.Assign, store: ir.Assign) -> Iterator[ir.Assign]:
-    for box in boxes.outside(boxes.whole(fill.shape), tuple(plain_slices(store) or ())):
-        indices = tuple(index + side.start for index, side in zip(ir.identity(len(box)), box, strict=True))
-        target, value = ir.Access(fill.target.buffer, indices), walk.reindex(fill.value, indices)
-        yield ir.Assign(target, value, tuple(map(len, box)), fill.spans)

@@ -102,9 +102,7 @@ def _go_in_step(dimension: Dimension, number: int) -> bool:
 
 def _is_plain(stage: CpuStage) -> bool:
     statement = stage.statement
-    parts = walk.subexpressions(statement.value, *stage.accesses)
-    has_operands = any(isinstance(p, ir.Access | ir.Position) and walk.index_operands(p) for p in parts)
-    if stage.is_final_only or stage.is_at_points or has_operands:
+    if stage.is_final_only or stage.is_at_points or walk.in_indices((statement,)):
         return False
     if isinstance(statement, ir.Reduce):
         return statement.op in _ANY_ORDER and not stage.target and not stage.is_1d_reduction
@@ -121,9 +119,8 @@ def _joined(loop: RowLoop, stage: CpuStage) -> RowLoop | None:
     earlier = {access for member in loop.members for access in member.accesses}
     if earlier.isdisjoint(stage.accesses) or not (_is_plain(stage) and _is_plain(loop.members[-1])):
         return None
-    if (
-        stage.target and stage.target.dtype != last.target.dtype
-    ):  # The widest type would set the lanes of both.
+    # The widest type would set the lanes of both.
+    if stage.target and stage.target.dtype != last.target.dtype:
         return None
     stored = {each.target: each.value for each in loop.statements if isinstance(each, ir.Assign)}
     if stage.target in stored:  # LLVM would drop the first value, and with it any floating-point error.

@@ -28,8 +28,8 @@ from stencil_nb.compile.backends.numba.llvm.values import (
     type_of,
 )
 from stencil_nb.compile.ir.nodes import BOOL, INT
+from stencil_nb.compile.schedule.cpu.storage_folding import CACHE_LINE
 
-CACHE_LINE = 64
 _BYTE = np.dtype(np.uint8)
 
 
