@@ -132,7 +132,6 @@ class Array(Sharded, NDArrayOperatorsMixin):
         """Where this rank's part lies in the whole array."""
         if self._sharding.view != self._sharding.whole:
             raise ValueError("a view has no part of its own: ask the whole array, or a copy of the view")
-        self._sharding.local.is_box_known = True
         return self._owned
 
     @property

@@ -37,7 +37,7 @@ def ranks() -> int:
 
 
 def zeros(shape: int | Iterable[int], dtype: DTypeLike = float) -> Array:
-    """The array is cut into the blocks that have the least surface."""
+    """It is cut into slabs along its first axis, unless that is short and only counts components."""
     lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
     if not lengths or min(lengths) < 1:
         raise ValueError(

@@ -63,8 +63,8 @@ def choose_partition(program: ir.Program, grid: RankGrid) -> Partition:
     choices = [(axes, False) for axes in _AXES_IN_TURN]
     if len(grid) == 1 and any(map(_sums_a_grid, walk.statements(program.body))):
         choices.sort(key=lambda choice: len(choice[0]))
-    elif len(grid) == 1 and program.sharded:
-        choices.insert(0, (_AXES_IN_TURN[0], True))
+    if len(grid) == 1 and any(program.sharded.values()):
+        choices.insert(0, ((0,), True))
     for allowed, keeps_given in choices:
         partition = Partition(program, grid, allowed, keeps_given)
         if partition.distributions not in tried:

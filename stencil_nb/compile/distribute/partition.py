@@ -36,8 +36,8 @@ class NotDistributable(Exception):
 
 
 def default_distribution(buffer: ir.Buffer, ranks: int) -> Distribution:
-    """For an array that no program has used yet."""
-    return Distribution.in_blocks(buffer.shape, grid_axes(buffer) or [0], (ranks,))
+    """The slabs in which a script sees an array, unless it asks for a grid."""
+    return Distribution.in_blocks(buffer.shape, grid_axes(buffer)[:1] or [0], (ranks,))
 
 
 def buffers_among(symbols: Iterable[ir.Symbol], block: ir.Block = ()) -> list[ir.Buffer]:

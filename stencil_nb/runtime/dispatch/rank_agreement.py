@@ -23,6 +23,7 @@ single_operation: contextvars.ContextVar[str | None] = contextvars.ContextVar("o
 def agree(session: Session, lowered: Lowered, match: Match, span: Span, iterations: range) -> bool:
     """Whether every rank has this program with these arguments. If one has to compile, all of them do."""
     from stencil_nb.compile.backends.mpi.spmd.agreement import Proposal, Verdict, propose
+    from stencil_nb.compile.backends.mpi.spmd.executable import Executable
 
     fingerprint, settings, interrupts = lowered.fingerprint, session.options.settings, session.interrupts
     scalars = [np.asarray(match.values[entry]).tolist() for entry in fingerprint.scalars]
@@ -35,9 +36,13 @@ def agree(session: Session, lowered: Lowered, match: Match, span: Span, iteratio
         lowered.builds.pop(key, None)
         build_for(session, lowered)
         verdict = propose(Proposal(place, text, size, False, interrupts.pending > 0))
-    if verdict is not Verdict.SHRINK and session.outermost:
+    if verdict is Verdict.SHRINK:
+        return False
+    if session.outermost:
         interrupts.awaits_ranks = verdict is Verdict.GO
-    return verdict is not Verdict.SHRINK
+    if isinstance(main := getattr(lowered.builds[key], "main", None), Executable):
+        main.expect(len(iterations))
+    return True
 
 
 def has_view_of_a_block(lowered: Lowered, match: Match) -> bool:

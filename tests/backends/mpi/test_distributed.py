@@ -30,8 +30,10 @@ def launch(ranks, *arguments):
 @pytest.mark.parametrize(
     "runs",
     [
-        [(2, PARTS), (4, ["making", "blocks", "kept_views", "saving"])],
-        pytest.param([(1, PARTS), (3, PARTS), (8, [*PARTS, "blocks", "kept_views"])], marks=pytest.mark.slow),
+        [(2, PARTS), (4, ["making", "slabs", "blocks", "kept_views", "saving"])],
+        pytest.param(
+            [(1, PARTS), (3, PARTS), (8, [*PARTS, "slabs", "blocks", "kept_views"])], marks=pytest.mark.slow
+        ),
     ],
     ids=["quick", "all"],
 )

@@ -88,6 +88,9 @@ def blocks():
             u, v = v, u
         return u.max(axis=1), u.sum()
 
+    def flip(u):
+        u *= -1
+
     def shuffle(u, order):
         u[:] = u[:, order]
 
@@ -106,12 +109,39 @@ def blocks():
         assert_array_equal(np.load(FOLDER / "blocks.npy"), wants[0])
     u, want = distributed.from_function(start, (80, 80)), np.fromfunction(start, (80, 80))
     order = np.arange(80) * 3 % 80
-    assert distributed.zeros((80, 80)).local.shape[1] < 80
+    stencil_nb.stencil(flip, target=f"mpi:2x{ranks // 2}")(u)
     stencil_nb.stencil(shuffle, strict=True)(u, order)  # Only slabs can do this.
-    same(u, want[:, order])
-    assert u.local.shape[1] == 80
+    same(u, -want[:, order])
+    assert u.local.shape == (u + 1).local.shape == (40, 160 // ranks)
     with pytest.raises(ValueError, match=f"mpi:5x5 needs 25 ranks, and the script has {ranks}"):
         stencil_nb.stencil(shuffle, target="mpi:5x5")(u, order)
+
+
+def slabs():
+    """Whatever blocks a loop has worked in, the script sees whole rows."""
+
+    def spread(u, v, steps):
+        for _ in range(steps):
+            change = (u[2:, 1:-1] + u[1:-1, :-2]) % 7
+            v[1:-1, 1:-1] = change
+            u, v = v, u
+        return change
+
+    def rows_of(array):
+        first, stop = (len(array) * (distributed.rank() + k) // distributed.ranks() for k in (0, 1))
+        return slice(first, stop), slice(0, array.shape[1])
+
+    compiled, shape = stencil_nb.stencil(spread, strict=True), (24, 60)
+    u, v = distributed.from_function(start, shape), distributed.zeros(shape)
+    want, other = np.fromfunction(start, shape), np.zeros(shape)
+    for steps, is_in_blocks in (301, True), (2, False), (300, True):
+        change, wanted = compiled(u, v, steps), spread(want, other, steps)
+        assert ("axis 1" in compiled.report.kernels[-1].distribution) == is_in_blocks, compiled.report.kernels
+        for array, whole in (u, want), (v, other), (change, wanted), (u + 1, want + 1):
+            assert array.owned == rows_of(array)
+            assert_array_equal(array.local, whole[array.owned])
+    v.local[...] = u.local
+    same(v, want)
 
 
 def kept_views():
@@ -138,10 +168,7 @@ def kept_views():
         same(u, want)
         same(v, other)
     same(inner, want[1:-1])
-    u, want = distributed.from_function(start, shape), np.fromfunction(start, shape)
-    if distributed.rank() == 0:
-        where = u.owned
-    assert u.sum() == want.sum() and u.owned == where
+    want = np.fromfunction(start, shape)
     u = distributed.from_function(start, shape)
     u.local[...] -= u.sum()
     same(u, want - want.sum())

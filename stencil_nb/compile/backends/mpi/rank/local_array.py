@@ -27,8 +27,6 @@ class LocalArray:
         """`shape` is the whole array's, and `place` is where the rank's block lies in `memory`."""
         self.shape, self.distribution, self._rank = shape, distribution, rank
         self._memory, self._place = memory, place
-        self.is_box_known = False
-        """Whether the script has asked where this rank's block lies."""
         self._loan: weakref.ref[np.ndarray] | None = None
 
     @staticmethod
