@@ -20,7 +20,6 @@ from stencil_nb.compile.backends.mirrors import Mirrors, Placement
 from stencil_nb.compile.backends.mpi.explain import of_all_ranks
 from stencil_nb.compile.backends.mpi.rank import world
 from stencil_nb.compile.backends.mpi.rank.executable import RankExecutable, RankLaunch
-from stencil_nb.compile.backends.mpi.rank.local_array import LocalArray
 from stencil_nb.compile.backends.mpi.spmd import agreement
 from stencil_nb.compile.distribute.distribution import REPLICATED, Cut, Distribution, RankGrid
 from stencil_nb.compile.distribute.partition import buffers_among, default_distribution
@@ -83,7 +82,7 @@ class Executable:
         )
 
     def expect(self, iterations: int) -> None:
-        """All ranks call this before a launch. If the last one stopped early, as to print, so may this one."""
+        """All ranks call this before a launch. If the last stopped early, as to print, so may this one."""
         if self._repaid_after == math.inf:
             return
         likely = min(iterations, self.done) if self.done < self._planned else iterations
