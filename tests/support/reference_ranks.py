@@ -12,6 +12,7 @@ from support import reference_backend, verifying
 
 from stencil_nb.compile import boxes
 from stencil_nb.compile.backends import KernelSummary
+from stencil_nb.compile.backends.host_calls import bound, object_at
 from stencil_nb.compile.backends.mirrors import Mirror
 from stencil_nb.compile.distribute.decomposition import Decomposition
 from stencil_nb.compile.distribute.exchange_plan import ExchangePlan
@@ -71,6 +72,8 @@ class Rank(reference_backend.Launch):
         self.decomposition, self.sent = machine.decomposition, machine.sent
         super().__init__(self.own.program, scalars, {})
         self.values |= self.own.tables | {ring: np.zeros(ring.shape, ring.dtype) for ring in self.own.rings}
+        self.collectives = {f: functools.partial(self.call, plan) for f, plan in self.own.calls.items()}
+        self.values |= {function: id(call) for function, call in self.collectives.items()}
         if self.own.epilogue:
             self.values |= {output: output.dtype.type(0) for output in self.own.epilogue.program.outputs}
         for buffer, whole in wholes.items():
@@ -125,6 +128,17 @@ class Rank(reference_backend.Launch):
         assert set(tags) == {tag}
         bits = np.bitwise_or.reduce([copy.reshape(-1).view(np.uint8) for copy in copies])
         view[...] = bits.view(view.dtype).reshape(view.shape)
+
+    def call(self, plan, *buffers):
+        """Every rank gathers the arrays, and makes the whole call."""
+        wholes = [np.zeros(operand.shape, operand.dtype) for operand in plan.operands]
+        blocks = [boxes.key(each.distribution.box(each.shape, self.number)) for each in plan.operands]
+        for k, operand in list(enumerate(plan.operands))[1:]:
+            wholes[k][blocks[k]] = buffers[k][boxes.key(operand.local)]
+            self.allreduce(wholes[k], "call")
+        objects = [object_at(self.values[each]) for each in plan.objects]
+        bound(plan.routine, wholes[0], [*objects, *wholes[1:]])()
+        buffers[0][boxes.key(plan.operands[0].local)] = wholes[0][blocks[0]]
 
     def iteration(self, loop, counter, moves):
         self.values.update([(symbol, self.values[source]) for symbol, source in moves])

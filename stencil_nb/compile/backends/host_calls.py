@@ -1,6 +1,7 @@
 """Call a routine's own function, on the host. Every back end does so for what it has no other way to run."""
 
 import ctypes
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.ir.nodes import Buffer
-from stencil_nb.compile.ir.routines import Product, Routine, call_strictly
+from stencil_nb.compile.ir.routines import Collective, Product, Routine, call_strictly
 
 _FAILURES = (ValueError, ArithmeticError, RuntimeError, MemoryError, Warning)
 """What data can make a library raise. Anything else has come from a signal handler."""
@@ -21,6 +22,8 @@ def bound(routine: Routine, result: np.ndarray, arguments: Sequence[Any]) -> Cal
     """A function that makes the call, and fills `result`."""
     if isinstance(routine.meaning, Product):
         return routine.meaning.bound(np, arguments[0], arguments[1], result)
+    if isinstance(routine.meaning, Collective):
+        return functools.partial(arguments[0], result, *arguments[1:])
     function = routine.function
     return lambda: result.__setitem__(..., function(*arguments))
 

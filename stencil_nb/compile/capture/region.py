@@ -105,8 +105,8 @@ class Attempt:
     outcome: Capture | Decline
     integers: dict[str, int]
     layouts: list[object]
-    has_large_product: bool
-    """If so, the outcome holds only for the same `keeps_products`."""
+    depends_on_target: bool
+    """If so, the outcome holds only for the same `Mode.products`."""
 
 
 def capture(region: Region, roots: Sequence[object], varying: frozenset[str] = frozenset()) -> Attempt:
@@ -135,7 +135,7 @@ def capture(region: Region, roots: Sequence[object], varying: frozenset[str] = f
             raise
         env.seal()
         layouts: list[object] = [buffer.layout for buffer in env.inputs]
-        return Attempt(env.guards, outcome, env.integers, layouts, facts.has_large_product)
+        return Attempt(env.guards, outcome, env.integers, layouts, facts.depends_on_target)
 
 
 def _counter_bounds(numbers: range) -> tuple[int, int] | None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile.capture.objects import containers
-from stencil_nb.compile.capture.state.builder import Builder, Mode
+from stencil_nb.compile.capture.state.builder import Builder, Mode, Products
 from stencil_nb.compile.capture.state.environment import (
     Environment,
     Facts,
@@ -53,7 +53,7 @@ def capture_call(
     while True:
         facts.loops.clear()
         env = Environment(Guards([{}, function, *args, *keywords.values()]), facts, frozenset(), stand_in)
-        b = Builder(env, span, Mode(keeps_products=True), has_no_host=True)
+        b = Builder(env, span, Mode(products=Products.COMPILED), has_no_host=True)
         namespace, callee, *operands = env.guards.roots
         names = [*function.__code__.co_varnames[: min(len(args), function.__code__.co_argcount)]]
         names += ["argument"] * (len(args) - len(names)) + [*keywords]

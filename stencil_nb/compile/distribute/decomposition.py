@@ -18,7 +18,13 @@ from stencil_nb.compile import boxes
 from stencil_nb.compile.distribute.collectives import insert_collectives, with_collectives
 from stencil_nb.compile.distribute.distribution import RankGrid
 from stencil_nb.compile.distribute.epilogue import Epilogue, split_off_epilogue
-from stencil_nb.compile.distribute.exchange_plan import INITIAL_TAG, AllReducePlan, ExchangePlan, Segment
+from stencil_nb.compile.distribute.exchange_plan import (
+    INITIAL_TAG,
+    AllReducePlan,
+    CallPlan,
+    ExchangePlan,
+    Segment,
+)
 from stencil_nb.compile.distribute.halo_depth import choose_depths
 from stencil_nb.compile.distribute.halo_inference import RankBounds
 from stencil_nb.compile.distribute.local_layout import LocalLayout
@@ -106,6 +112,8 @@ class RankProgram:
     """The translation tables: further inputs, which never change."""
     initial_exchange: ExchangePlan
     messages: dict[ir.Communicate, ExchangePlan | AllReducePlan]
+    calls: dict[ir.Var, CallPlan]
+    """Each collective call, by the further input that has to be the `id` of its function."""
     epilogue: Epilogue | None
 
     @property
@@ -182,5 +190,6 @@ class Decomposition:
             {t: bounds.layout(m).axes[axis].translation_table() for (m, axis), t in localiser.tables.items()},
             plan(INITIAL_TAG),
             localiser.messages,
+            localiser.calls,
             epilogue,
         )

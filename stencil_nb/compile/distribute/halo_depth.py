@@ -47,7 +47,7 @@ def choose_depths(program: ir.Program, partition: Partition, requested: int | No
         inside = list(walk.statements(loop.body))
         touched = {partition.memory(a.buffer) for statement in inside for a in walk.accesses(statement)}
         is_cached = sum(buffer.nbytes for buffer in touched) <= _CACHED_BYTES * ranks
-        is_blocked = not (is_cached or any(isinstance(statement, ir.AllReduce) for statement in inside))
+        is_blocked = not (is_cached or any(isinstance(each, ir.AllReduce | ir.Call) for each in inside))
         latency = _WORK_PER_EXCHANGE * ranks / max(block_work(loop.body), 1)
         most = max(_DEPTHS) if loop is program.loop else max(loop.expected_iterations, 1)
         costs = {

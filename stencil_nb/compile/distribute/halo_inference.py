@@ -121,7 +121,9 @@ class RankBounds:
                     self._array_statement(statement, position, required)
                 case ir.Let() | ir.Check() | ir.AllReduce():
                     pass  # They read only replicated arrays.
-                case ir.Call() | ir.TargetSpecific():
+                case ir.Call():
+                    self._call(statement, position, required)
+                case ir.TargetSpecific():
                     raise ir.Unexpected(statement)
                 case _:
                     assert_never(statement)
@@ -152,6 +154,14 @@ class RankBounds:
         self.rows[position] = _either(self.rows.get(position), rows)
         for load in partition.split_loads(statement):
             required[load.buffer] = required.get(load.buffer, NOWHERE) | self._touched(load, shape, rows)
+
+    def _call(self, call: ir.Call, position: int, required: Required) -> None:
+        """A collective call reads and writes only blocks, so an exchange follows for the result's halo."""
+        if call.result in required:
+            tag, halo = tag_at(position, is_after=True), required[call.result] - self._owned(call.result)
+            self.halos[tag] = _union(self.halos[tag], {call.result: halo})
+        for buffer in filter(self.partition.is_split, call.buffers[1:]):
+            required[buffer] = required.get(buffer, NOWHERE) | self._owned(buffer)
 
     def _loop(self, loop: ir.Loop, position: int, after: Required) -> Required:
         """The analysis repeats until no further buffer is required at the top of the loop."""
@@ -186,7 +196,7 @@ class RankBounds:
                     held[memory] |= self._touched(access, walk.shape_of(statement), self.rows[position])
                 else:
                     looked_up.add(memory)
-        seen = {*map(partition.memory, interface), *looked_up}
+        seen = {*map(partition.memory, interface), *looked_up, *partition.in_calls}
         for halos in self.halos.values():
             for buffer, region in halos.items():
                 held[partition.memory(buffer)] |= region
@@ -239,6 +249,8 @@ def _killing_writes(program: ir.Program, partition: Partition) -> set[int]:
     for position, statement in enumerate(walk.statements(program.body)):
         if (target := walk.target_of(statement)) and partition.is_split(target.buffer):
             writers[partition.memory(target.buffer)][position] = statement
+    for call in walk.calls(program.body):
+        writers.pop(partition.memory(call.result), None)
     edges = Edges(program.body)
     return {
         position

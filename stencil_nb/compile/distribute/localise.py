@@ -22,12 +22,14 @@ from dataclasses import replace
 from typing import Any, assert_never
 
 from stencil_nb.compile import boxes
-from stencil_nb.compile.distribute.exchange_plan import AllReducePlan, ExchangePlan, tag_at
+from stencil_nb.compile.distribute.exchange_plan import AllReducePlan, CallPlan, ExchangePlan, Operand, tag_at
 from stencil_nb.compile.distribute.halo_inference import RankBounds
 from stencil_nb.compile.distribute.intervals import IntervalSet, Rows
 from stencil_nb.compile.distribute.regions import NOWHERE, Region
+from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.routines import Collective
 
 
 class Localiser:
@@ -42,6 +44,8 @@ class Localiser:
         self.tables: dict[tuple[ir.Buffer, int], ir.Buffer] = {}
         """For each memory and axis that is indexed at run time, the new input with its translation table."""
         self.messages: dict[ir.Communicate, ExchangePlan | AllReducePlan] = {}
+        self.calls: dict[ir.Var, CallPlan] = {}
+        """By the new input that stands for each collective call's function."""
 
     def local(self, symbol: Any) -> Any:
         """The rank's own symbol. A local buffer is dense, and has its axes in the whole array's order."""
@@ -65,7 +69,7 @@ class Localiser:
         with_halos = {partition.memory(buffer) for buffer, own in self._buffers.items() if own in received}
         return replace(
             program,
-            inputs=(*map(self.local, program.inputs), *self.tables.values()),
+            inputs=(*map(self.local, program.inputs), *self.tables.values(), *self.calls),
             body=body,
             outputs=tuple(map(self.local, program.outputs)),
             shared=frozenset(buffer for buffer in program.shared if self.local(buffer) is buffer),
@@ -109,27 +113,43 @@ class Localiser:
                 yield walk.map_accesses(walk.map_inner(statement, self._block), self._through_table)
             case ir.Loop():
                 yield from self._loop(statement, position)
-            case ir.Call() | ir.TargetSpecific():
+            case ir.Call():
+                yield self._call(statement)
+                yield from filter(None, [self._exchange(tag_at(position, is_after=True), statement.spans)])
+            case ir.TargetSpecific():
                 raise ir.Unexpected(statement)
             case _:
                 assert_never(statement)
 
-    def _loop(self, loop: ir.Loop, position: int) -> Iterator[ir.Statement]:
-        def exchange(tag: int, iterations: int = 1) -> ir.Communicate | None:
-            plan = self._plan(tag)
-            buffers = tuple(dict.fromkeys(segment.buffer for segment in (*plan.sends, *plan.receives)))
-            if not buffers:
-                return None
-            message = ir.Communicate(buffers, (loop.span,), iterations)
-            self.messages[message] = plan
-            return message
+    def _exchange(self, tag: int, spans: tuple[Span, ...], iterations: int = 1) -> ir.Communicate | None:
+        plan = self._plan(tag)
+        buffers = tuple(dict.fromkeys(segment.buffer for segment in (*plan.sends, *plan.receives)))
+        if not buffers:
+            return None
+        message = ir.Communicate(buffers, spans, iterations)
+        self.messages[message] = plan
+        return message
 
+    def _loop(self, loop: ir.Loop, position: int) -> Iterator[ir.Statement]:
         carries = tuple(ir.Carry(*map(self.local, (c.symbol, c.initial, c.following))) for c in loop.carries)
-        refresh = exchange(tag_at(position), self._bounds.depths.get(loop.counter, 1))
+        refresh = self._exchange(tag_at(position), (loop.span,), self._bounds.depths.get(loop.counter, 1))
         own = replace(loop, carries=carries, refresh=refresh, body=self._block(loop.body))
         yield walk.map_loads(own, self._through_table)
-        if after := exchange(tag_at(position, is_after=True)):
+        if after := self._exchange(tag_at(position, is_after=True), (loop.span,)):
             yield after
+
+    def _call(self, call: ir.Call) -> ir.Call:
+        def operand(buffer: ir.Buffer) -> Operand:
+            distribution = self._partition.distribution(buffer)
+            block = self._layout(buffer).local_block if distribution else boxes.whole(buffer.shape)
+            return Operand(buffer.shape, buffer.dtype, distribution, block)
+
+        function, whole = ir.Var("collective", ir.INT), call.routine
+        objects = tuple(argument for argument in call.arguments if isinstance(argument, ir.Var))
+        self.calls[function] = CallPlan(whole, tuple(map(operand, call.buffers)), objects)
+        routine = replace(whole, work=whole.work // self._partition.ranks, meaning=Collective())
+        result, *arrays = map(self.local, call.buffers)
+        return ir.Call(result, routine, (function, *arrays), None, call.spans)
 
     def _through_table(self, access: ir.Access) -> ir.Access:
         memory, indices = self._partition.memory(access.buffer), list(access.indices)

@@ -22,6 +22,7 @@ from stencil_nb.compile.distribute.intervals import Footprint, IntervalSet, domi
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.footprint import Box
+from stencil_nb.compile.ir.routines import SparseProduct
 from stencil_nb.compile.passes.lowering.component_axes import component_axes
 from stencil_nb.compile.schedule.cpu.stages import grid_axes
 
@@ -29,6 +30,8 @@ _MINOR_SHARE = 4
 """An array with fewer axes than the grid, or only one, is minor if the grid is this much larger."""
 _LARGEST_TABLE = 128
 """So is an array that is only read, and has no more elements than this."""
+_COLLECTIVE = (SparseProduct,)
+"""The meanings of the routines that ranks can call together."""
 
 
 class NotDistributable(Exception):
@@ -59,7 +62,8 @@ class Partition:
         `allowed` says which of an array's axes may be cut, counting from the slowest. With `keeps_given`,
         the arrays that are distributed already stay as they are.
         """
-        for call in walk.calls(program.body):
+        calls = walk.calls(program.body)
+        for call in (call for call in calls if not isinstance(call.routine.meaning, _COLLECTIVE)):
             raise NotDistributable(f"{call.routine.name} on line {call.spans[-1].line} needs whole arrays")
         self.ranks = math.prod(grid)
         self._alias_classes = walk.alias_classes(program.body)
@@ -70,6 +74,9 @@ class Partition:
             for access in walk.accesses(statement):
                 self._uses[self.memory(access.buffer)].append((access, statement))
         self._written = {self.memory(t.buffer) for t in map(walk.target_of, self._statements) if t}
+        self._written |= {self.memory(call.result) for call in calls}
+        self.in_calls = {self.memory(buffer) for call in calls for buffer in call.buffers}
+        """The memories that collective calls read or write."""
 
         self._components = {self.memory(b): axes for b, axes in component_axes(program.body).items()}
 

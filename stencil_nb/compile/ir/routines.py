@@ -72,6 +72,22 @@ class Product:
         return functools.partial(xp.matmul, self.left.of(left), self.right.of(right), out=self.result.of(out))
 
 
+@dataclass(frozen=True)
+class SparseProduct:
+    """The first argument is a sparse matrix that ranks can hold by rows, and the second is an array."""
+
+    shares: tuple[int, ...]
+    """From 0 to the number of rows: those that divide the matrix into parts of equal work."""
+
+
+@dataclass(frozen=True)
+class Collective:
+    """On a rank: the first argument is a function of the result and the other arguments.
+
+    It fills the rank's block of the result, and sends and receives for itself. See `backends/mpi/algebra/`.
+    """
+
+
 @dataclass(frozen=True, eq=False)
 class Routine:
     name: str
@@ -79,7 +95,7 @@ class Routine:
     """It takes a `Call`'s arguments, changes none, and returns the result. It keeps no user's array."""
     work: int
     """About how long it takes, in additions. Twenty of those take a nanosecond."""
-    meaning: Transform | Solve | Product | None = None
+    meaning: Transform | Solve | Product | SparseProduct | Collective | None = None
     """A `Product` also says how `function` is given its arguments."""
     spared: int = 0
     """The work that the user's own call would do besides, as in a wrapper or a factorisation."""

@@ -7,6 +7,7 @@ from types import CodeType
 from typing import Any
 
 from stencil_nb.compile.capture.region import Capture, Region
+from stencil_nb.compile.capture.state.builder import Products
 from stencil_nb.compile.capture.state.guards import Guards
 from stencil_nb.compile.errors import Decline
 from stencil_nb.compile.float_errors import NO_ERROR, FloatError
@@ -88,8 +89,8 @@ class Variant:
 
     analysis: Analysis
     guards: Guards
-    keeps_products: bool | None = None
-    """If the capture met a large product: whether the product was to be compiled, or left to BLAS."""
+    products: Products | None = None
+    """If the capture met a large product: the kind of target that it was for."""
     kept_apart: frozenset[CodeType] | None = None
     """Where it serves `auto` alone: the helpers whose calls it declines."""
     compile_guards: Callable[[], Replay] | None = None

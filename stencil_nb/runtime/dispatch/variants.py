@@ -18,6 +18,8 @@ from dataclasses import replace
 import numpy as np
 
 from stencil_nb.compile.capture.region import Attempt, Capture, Region, capture
+from stencil_nb.compile.capture.state.aliasing import Sharded
+from stencil_nb.compile.capture.state.builder import Products
 from stencil_nb.compile.capture.state.contents import DOWNLOAD
 from stencil_nb.compile.capture.state.guards import Guards
 from stencil_nb.compile.capture.syntax.expressions import statement_span
@@ -40,6 +42,7 @@ from stencil_nb.runtime.dispatch.outcomes import (
 from stencil_nb.runtime.dispatch.read_only import forget_overlaps, with_distinct_arrays
 from stencil_nb.runtime.dispatch.repeated_helpers import HelperWatch
 from stencil_nb.runtime.session.session import Session
+from stencil_nb.runtime.session.targets import Target
 from stencil_nb.system.locks import COMPILER_LOCK
 from stencil_nb.system.pacing import OutOfTime
 
@@ -85,7 +88,7 @@ class VariantCache:
                 session.tier_up and variant.kept_apart <= session.tier_up.budget.kept_apart
             ):
                 continue
-            elif variant.keeps_products is None or variant.keeps_products == session.target.is_xla:
+            elif variant.products is None or variant.products is _products_on(session.target):
                 if variant is not tried[0]:
                     self._variants = [variant, *[other for other in self._variants if other is not variant]]
                 if variant.debt > 0:
@@ -137,14 +140,14 @@ class VariantCache:
     def _add(
         self, session: Session, roots: Sequence[object], iterations: range, watch: HelperWatch | None = None
     ) -> Match:
-        keeps_products = session.target.is_xla
-        context, region = _guards_context(session), replace(self._region, keeps_products=keeps_products)
+        products = _products_on(session.target)
+        context, region = _guards_context(session), replace(self._region, products=products)
         region = replace(region, around_helper=watch.inlining) if watch else region
         attempt, analysis, is_read_only = context.run(
             self._capture_widely, session, region, roots, bool(watch)
         )
         guards, values = attempt.guards, attempt.guards.values
-        variant = Variant(analysis, guards, keeps_products if attempt.has_large_product else None)
+        variant = Variant(analysis, guards, products if attempt.depends_on_target else None)
         variant.kept_apart = watch.declined if watch and (watch.declined or is_read_only) else None
         variant.compile_guards = replay_of(guards)
         # A cell that is run again with other arrays has not changed its shapes on the way.
@@ -191,6 +194,12 @@ class VariantCache:
             self.varying |= {
                 name for name, value in attempt.integers.items() if last.integers.get(name, value) != value
             }
+
+
+def _products_on(target: Target) -> Products:
+    if target.has_ranks or Sharded.is_in_use:
+        return Products.ON_RANKS
+    return Products.COMPILED if target.is_xla else Products.IN_LIBRARY
 
 
 def _guards_context(session: Session) -> contextvars.Context:

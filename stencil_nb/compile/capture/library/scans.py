@@ -13,7 +13,7 @@ import numpy as np
 from stencil_nb.compile.capture.library import shapes
 from stencil_nb.compile.capture.library.host_calls.emit import emit_call, miniature
 from stencil_nb.compile.capture.objects import scalars, static_arguments, ufuncs
-from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.builder import Builder, Products
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Value, as_array, given, supported
 from stencil_nb.compile.errors import Decline, UnsupportedArgument, WouldRaise
@@ -79,8 +79,7 @@ def _is_better_called(b: Builder, array: Array) -> bool:
     """XLA takes about twenty times as long as NumPy does for each turn of a scalar loop."""
     if math.prod(array.shape) < _LONG or b.has_no_host or b.env.on_device or b.env.sharded:
         return False
-    b.env.facts.has_large_product = True  # The capture now depends on the target, as it does for such a one.
-    return b.mode.keeps_products
+    return b.products() is Products.COMPILED
 
 
 def _at(b: Builder, array: Array, others: Sequence[ir.Index], along: int, position: ir.Index) -> ir.Access:

@@ -7,6 +7,7 @@ go to the current `Path`. Each side of a branch, and the body of a loop, is capt
 from __future__ import annotations
 
 import contextlib
+import enum
 import math
 import types
 from collections import Counter
@@ -37,14 +38,23 @@ _SURE_BYTES = 1 << 30
 """NumPy is taken to get this much memory."""
 
 
+class Products(enum.Enum):
+    """How the target does large products of matrices."""
+
+    IN_LIBRARY = enum.auto()
+    COMPILED = enum.auto()
+    """It has fast kernels of its own for them, so they are not left to BLAS."""
+    ON_RANKS = enum.auto()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Mode:
     """How to capture, whatever the code. Each `Region` is one of these."""
 
     estimating: bool = False
     """The program is only measured, never run, so statements with no compiled form are left out."""
-    keeps_products: bool = False
-    """The target has a fast matrix product of its own, so large ones are compiled and not left to BLAS."""
+    products: Products = Products.IN_LIBRARY
+    """Read it through `Builder.products`."""
     compiles_both_sides: bool = False
     """In a loop, the side of an `if` that is not taken has to compile too: another rank may take it."""
     around_helper: Callable[[types.CodeType, list[ir.Statement]], contextlib.AbstractContextManager[None]] = (
@@ -154,6 +164,11 @@ class Builder:
     @property
     def takes_loops(self) -> bool:
         return bool(self.loops) or self.has_no_host
+
+    def products(self) -> Products:
+        """To ask is to make the capture hold for that kind of target alone."""
+        self.env.facts.depends_on_target = True
+        return self.mode.products
 
     @contextlib.contextmanager
     def on(self, path: Path) -> Iterator[Path]:

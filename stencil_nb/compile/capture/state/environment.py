@@ -98,7 +98,7 @@ class Facts:
     unrolls: dict[Hashable, bool] = field(default_factory=dict)
     """For each short loop that is better unrolled: whether it can be. See `syntax/unrolling.py`."""
     operations: int = 0
-    has_large_product: bool = False
+    depends_on_target: bool = False
 
     def spend(self) -> None:
         give_way()

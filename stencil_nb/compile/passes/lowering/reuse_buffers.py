@@ -28,7 +28,8 @@ def reuse_call_buffers(program: ir.Program) -> ir.Program:
     whole = {buffer for call in walk.calls(program.body) for buffer in call.buffers}
     if not whole:
         return program
-    private = whole & private_buffers(program)
+    messages = (s for s in walk.statements(program.body) if isinstance(s, ir.Communicate))
+    private = (whole & private_buffers(program)).difference(*(message.buffers for message in messages))
     return replace(
         program,
         body=walk.map_blocks(program.body, functools.partial(_reuse, private, walk.mentions(program.body))),

@@ -107,9 +107,9 @@ def start(number: int, built: int, scalars: dict[int, Any], parts: dict[int, int
     from stencil_nb.compile.backends.mpi.rank.executable import RankLaunch
 
     executable, interface = _objects[built]
-    arrays = {interface[position]: _objects[part] for position, part in parts.items()}
+    given = {interface[position]: _objects[part] for position, part in parts.items()}
     variables = {interface[position]: value for position, value in scalars.items()}
-    _objects[number] = RankLaunch(executable, variables, arrays), built
+    _objects[number] = RankLaunch(executable, variables, given, given), built
 
 
 def advance(number: int, counters: range, final: bool) -> State:

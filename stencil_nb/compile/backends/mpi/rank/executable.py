@@ -10,6 +10,7 @@ import numpy as np
 from stencil_nb.compile import boxes
 from stencil_nb.compile.backends import KernelSummary, Request
 from stencil_nb.compile.backends.mirrors import Placement
+from stencil_nb.compile.backends.mpi.algebra import collective
 from stencil_nb.compile.backends.mpi.rank import transfers, world
 from stencil_nb.compile.backends.mpi.rank.channels import Channel
 from stencil_nb.compile.backends.mpi.rank.local_array import LocalArray
@@ -76,7 +77,9 @@ class RankLaunch:
         executable: RankExecutable,
         scalars: dict[ir.Var, Any],
         arrays: Mapping[ir.Buffer, LocalArray | Placement],
+        objects: Mapping[ir.Var, Any],
     ) -> None:
+        """`objects` has the rank's part of each sparse matrix."""
         self._executable, own = executable, executable.own
         arrays = {buffer: array for buffer, array in arrays.items() if buffer in own.buffers}
         communicator, partition = world.communicator(), executable.decomposition.partition
@@ -98,6 +101,11 @@ class RankLaunch:
         }
         placements |= {buffer: place for buffer, place in arrays.items() if isinstance(place, Placement)}
         channels: dict[Any, int] = {key: channel.address for key, channel in executable.channels.items()}
+        self._collectives = {
+            function: collective(plan, communicator, [objects[each] for each in plan.objects])
+            for function, plan in own.calls.items()
+        }
+        channels |= {function: id(call) for function, call in self._collectives.items()}
         self.native = Launch(executable.native, scalars | channels, placements)
         self._epilogue = executable.epilogue and Launch(executable.epilogue, scalars, placements)
         self._inputs = {id(placements[own.buffers[buffer]].members[0]): buffer for buffer in arrays}

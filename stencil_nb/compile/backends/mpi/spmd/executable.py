@@ -182,7 +182,7 @@ class Launch:
         ]
         """The results that the script is to get in slabs, and that are computed in other blocks."""
         doubles = {buffer: copy.copy(parts[buffer]) for buffer in moving + lent}
-        self._launch = RankLaunch(executable.rank, scalars, arrays | parts | doubles)
+        self._launch = RankLaunch(executable.rank, scalars, arrays | parts | doubles, {})
         self._copies_back = [
             (doubles[b], parts[b]) for b in parts if b in doubles and partition.is_written(b)
         ]

@@ -8,7 +8,7 @@ import numpy as np
 from stencil_nb.compile.backends import host_calls
 from stencil_nb.compile.backends.xla.codegen.expressions import Code, type_name
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.ir.routines import Product, Solve, Transform
+from stencil_nb.compile.ir.routines import Collective, Product, Solve, SparseProduct, Transform
 
 
 def result_of(call: ir.Call, code: Code) -> str:
@@ -28,7 +28,7 @@ def result_of(call: ir.Call, code: Code) -> str:
             code.add(f"{result} = fourier({arguments}, {dtype}, {options})")
         case Solve():
             code.add(f"{both} = solve({arguments}, {dtype})")
-        case None | Product():  # Only a listing meets a product: capture for XLA writes those as sums.
+        case None | Product() | SparseProduct() | Collective():  # Only a listing meets the last three.
             host_calls.by_number[id(routine)] = routine
             objects = tuple(k for k, argument in enumerate(call.arguments) if isinstance(argument, ir.Var))
             code.add(

@@ -23,7 +23,7 @@ from stencil_nb.compile.capture.library.products.einsum_notation import Label, L
 from stencil_nb.compile.capture.library.products.factors import Factor, label_lengths
 from stencil_nb.compile.capture.objects import changing_slices, containers, masked, static_arguments, ufuncs
 from stencil_nb.compile.capture.state import aliasing
-from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.builder import Builder, Products
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Masked, Value, as_array, given, is_a, supported
 from stencil_nb.compile.errors import (
@@ -121,10 +121,9 @@ def _of_changing_length(b: Builder, left: Value, right: Value, out: Value | None
     *others, longest = sorted([*first.shape[:-1], min(first.shape[-1], second.shape[0]), *second.shape[1:]])
     is_thin = math.prod(others) <= _COMPONENTS or math.prod(others) * longest <= _SMALL_IF_CHANGING
     is_in_cache = len(others) < 2 and math.prod(others) * longest <= _VECTOR_IF_CHANGING
-    if not (is_thin or is_in_cache) and np.result_type(first.dtype, second.dtype).kind in "fc":
-        b.env.facts.has_large_product = True
-        if not b.mode.keeps_products or len(others) > 1:
-            raise LeftToBlas
+    is_large = not (is_thin or is_in_cache) and np.result_type(first.dtype, second.dtype).kind in "fc"
+    if is_large and (b.products() is not Products.COMPILED or len(others) > 1):
+        raise LeftToBlas
     if len(second.shape) == 2:
         one = changing_slices.rearranged(one, [*range(summed + 1), None])
     result = reductions.summed_product(b, one, other, b.guards.constant(summed))

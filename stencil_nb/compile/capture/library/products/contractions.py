@@ -19,7 +19,7 @@ from stencil_nb.compile.capture.library.products.einsum_notation import Label, L
 from stencil_nb.compile.capture.library.products.factors import Factor, label_lengths, memory_order
 from stencil_nb.compile.capture.objects import ufuncs
 from stencil_nb.compile.capture.state import aliasing
-from stencil_nb.compile.capture.state.builder import Builder, whole
+from stencil_nb.compile.capture.state.builder import Builder, Products, whole
 from stencil_nb.compile.capture.state.values import Array
 from stencil_nb.compile.errors import LeftToBlas
 from stencil_nb.compile.ir import nodes as ir
@@ -60,8 +60,7 @@ def contract(
         return zero
     has_rows = order[-1:] and order[-1] in output and lengths[order[-1]] >= _LONG_ROW
     is_large = _is_large(factors, size, terms, dtype, bool(has_rows and summed[1:]))
-    b.env.facts.has_large_product |= is_large
-    if is_large and not b.mode.keeps_products:
+    if is_large and b.products() is not Products.COMPILED:
         # Outside a loop, a call from compiled code would gain nothing on NumPy's own.
         if (numpy_has_blas and not b.loops) or b.env.on_device or aliasing.Sharded.is_in_use:
             raise LeftToBlas

@@ -1,0 +1,29 @@
+"""Collective calls: products for which a rank needs more of an array than its block and a halo.
+
+Each is made from a `CallPlan` when a launch starts, by all ranks together. Compiled code then calls it with
+the rank's blocks. It derives its messages from the arrays' distributions, and has received them all by the
+time it returns.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from stencil_nb.compile import boxes
+from stencil_nb.compile.distribute.exchange_plan import CallPlan
+
+
+def collective(plan: CallPlan, communicator: Any, objects: Sequence[Any]) -> Callable[..., None]:
+    """A function of the rank's buffers, the result's first. `objects` are the call's other arguments."""
+    on_blocks = _on_blocks(plan, communicator, objects)
+    places = [boxes.key(operand.local) for operand in plan.operands]
+
+    def call(*buffers: np.ndarray) -> None:
+        on_blocks(*(buffer[place] for buffer, place in zip(buffers, places, strict=True)))
+
+    return call
+
+
+def _on_blocks(plan: CallPlan, communicator: Any, objects: Sequence[Any]) -> Callable[..., None]:
+    raise TypeError(f"{plan.routine.name} has no collective form")
