@@ -253,6 +253,40 @@ def test_the_interior_overlaps_the_exchange(step, shaping):
         assert "while the halos are on their way" in report.kernels[0].schedule
 
 
+@pytest.mark.parametrize(
+    ("step", "shape"),
+    [
+        (
+            "flux = u[1:, 1:] - 3 * u[:-1, :-1]\n    u[1:-1, 1:-1] += flux[1:, :-1] - flux[:-1, 1:]",
+            (130, 121),
+        ),
+        ("u += np.roll(u, 1, 0) * np.roll(u, -1, 1)", (130, 121)),
+        (
+            "u[1:-1, 1:-1] = u[2:, 1:-1] + 3 * u[:-2, 2:] + u[1:-1, :-2]\n    u[:, 0] = u[:, 1]",
+            (100, 101, 20),
+        ),
+    ],
+    ids=["folded", "periodic", "pencils"],
+)
+@pytest.mark.sampled(3)
+def test_the_interior_of_a_block_overlaps_the_exchange(step, shape):
+    on_each(4, "thread_eagerly")
+
+    def fresh():
+        return {"np": np, "u": np.random.default_rng(0).integers(0, 2**32, shape, np.uint32)}
+
+    for threads, settings in (
+        (4, "halo=1"),
+        (4, "depth=4,tile=off"),
+        (8, "depth=2,halo=4,tile=8,split=2x1"),
+        (16, "depth=2,split=2x2"),
+    ):
+        options = {"target": "mpi:2x2" + "x1" * (len(shape) - 2), "threads": threads}
+        cell, schedule = f"for n in range(13):\n    {step}", f"overlap=on,{settings}"
+        report = assert_matches(cell, fresh, schedule=schedule, **options)
+        assert "while the halos are on their way" in report.kernels[0].schedule
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("path", [*BASIC, *WORKLOADS], ids=lambda path: path.stem)
 @pytest.mark.parametrize("ranks", ["2x2", "2x2x2"], scope="module")
@@ -265,7 +299,8 @@ def test_on_a_grid_of_ranks(path, ranks):
 def test_time_loops_in_blocks_under_any_schedule(seed):
     on_each(4, "thread_eagerly")
     program, rng = Sweeps(seed), random.Random(seed)
-    setup, target = program.setup(rng), rng.choice(["mpi:2x2", "mpi:2x2", "mpi:1x4", "mpi:2x1x2"])
+    setup = program.setup(rng, is_wide=seed % 2 == 1)
+    target = rng.choice(["mpi:2x2", "mpi:2x2", "mpi:1x4", "mpi:2x1x2", "mpi:2x2x1"])
     schedule = (
         f"{draw_schedule(rng)},{SHAPINGS[seed % len(SHAPINGS)]},halo={rng.choice([1, 2, 3, 4])},overlap=on"
     )

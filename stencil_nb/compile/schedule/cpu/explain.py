@@ -19,7 +19,7 @@ def describe(group: FusionGroup, tiling: Tiling, basis: str, double_buffered: Se
         why += ". It runs ahead of its reductions" + ", and goes back if a test ends it" * bool(
             group.ahead.save
         )
-    if group.interior and cuts_of(group, tiling)[0].has_halo_region:
+    if group.interior and any(cut.has_halo_region for cut in cuts_of(group, tiling)):
         why += ". The interior runs while the halos are on their way"
     touched = {access.buffer for stage in group.stages for access in stage.accesses}
     swapped = _listed("Double-buffered", (buffer for buffer in double_buffered if buffer in touched))

@@ -70,8 +70,8 @@ def plan_sweep(group: FusionGroup, tiling: Tiling, threads: int, visible: Collec
                 yield split_tile
 
     phases = [[list(split_tiles(t, phase)) for phase in split_tiles_of(cuts, t)] for t in range(threads)]
-    is_all_interior = group.interior and group.interior.is_everywhere
-    return Plan(phases, scratch, len(phases[0]) if is_all_interior else cuts[STREAMING].has_halo_region)
+    has_halo_region = any(cut.has_halo_region for cut in cuts)
+    return Plan(phases, scratch, len(phases[0]) if group.interior == {} else has_halo_region)
 
 
 def _split_tile(
@@ -97,7 +97,7 @@ def _split_tile(
     if not any(parts.values()):
         return None
     wavefronts = [range(0, 1, tiling.chunk or EVERYTHING)]
-    if tiling.is_tiled:
+    if cuts[TILED:]:
         wavefronts.append(_wavefronts([part[TILED] for each in parts.values() for part in each], tiling.tile))
     jobs: list[Job] = []
     for iteration, runs in enumerate(runs_by_iteration):

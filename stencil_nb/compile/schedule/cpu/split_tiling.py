@@ -13,8 +13,9 @@ The dimension is closed to a *circle*, even if it is not periodic, so that every
 each kind. A *split tile* is a piece of each dimension. Its phase is the number of its inverted pieces, so
 cutting both dimensions gives three phases. Before a phase, a thread waits only for its neighbours.
 
-On a rank, one more trapezoid, the *halo region*, may hold all that lies outside the interior. The halo region
-and the inverted trapezoids then run a phase later, so the first phase needs no message.
+On a rank, one more trapezoid, the *halo region*, may hold all that lies outside the interior along a
+dimension. What has a piece of it, or an inverted trapezoid beside the interior, runs a phase later. So the
+first phase needs no message.
 
 Needs: boundaries at least `Dimension.narrowest` apart.
 
@@ -92,12 +93,14 @@ class Piece:
 class Cut:
     """One dimension of a fusion group, divided among threads."""
 
-    def __init__(self, group: FusionGroup, direction: int, depth: int, parts: int) -> None:
+    def __init__(
+        self, group: FusionGroup, direction: int, depth: int, parts: int, interior: list[int]
+    ) -> None:
+        """`interior` has the boundaries in a rank's interior, if there is to be a halo region."""
         self.dimension = dimension = group.dimensions[direction]
         self.skews = [list(zip(*sides, strict=True)) for sides in dimension.skews(depth)]
         """For each iteration and stage: the skew and the reverse skew."""
-        lengths = [buffer.shape[grid_axes(buffer)[direction]] for buffer in group.folded]
-        self.circle = dimension.period or max([dimension.extent, *lengths])
+        self.circle = _circle(group, direction)
         self.uses = {buffer: dimension.uses(group.stages, buffer) or [] for buffer in group.folded}
         uses = itertools.chain(*self.uses.values()) if direction == STREAMING else ()
         drifting, loops = {use.stage for use in uses if use.drift}, itertools.chain(*group.row_loops.values())
@@ -105,9 +108,6 @@ class Cut:
         """A row loop goes by the runs of its first stage."""
         self.pieces = [[Piece()]]
         """For each thread: its trapezoid, and the inverted one after it. The last has any halo region."""
-        interior = []
-        if group.interior and direction == STREAMING:
-            interior = group.interior.boundaries(self.circle, dimension.narrowest(depth), parts)
         self.has_halo_region = bool(interior)
         has_boundaries = bool(dimension.period or parts > 1 or interior)
         self.has_inverted = has_boundaries and any(map(any, self.skews[-1]))
@@ -149,6 +149,11 @@ class Cut:
         return range(first, high - origin, self.circle)
 
 
+def _circle(group: FusionGroup, direction: int) -> int:
+    lengths = [buffer.shape[grid_axes(buffer)[direction]] for buffer in group.folded]
+    return group.dimensions[direction].period or max([group.dimensions[direction].extent, *lengths])
+
+
 def most_parts(group: FusionGroup, direction: int, depth: int) -> int:
     """How many threads fit along a dimension. Zero if its period is too short even for one."""
     dimension = group.dimensions[direction]
@@ -175,19 +180,26 @@ def _boundaries(group: FusionGroup, direction: int, depth: int, parts: int, circ
 
 
 def cuts_of(group: FusionGroup, tiling: Tiling) -> list[Cut]:
-    directions = (STREAMING, TILED)[: 1 + tiling.is_tiled]
-    return [Cut(group, direction, tiling.depth, tiling.split[direction]) for direction in directions]
+    depth, split = tiling.depth, tiling.split
+    interior = {
+        k: each.boundaries(_circle(group, k), group.dimensions[k].narrowest(depth), split[k])
+        for k, each in (group.interior or {}).items()
+    }
+    interior = interior if all(interior.values()) else {}
+    directions = (STREAMING, TILED)[: 1 + (tiling.is_tiled or TILED in interior)]
+    return [Cut(group, k, depth, split[k], interior.get(k, [])) for k in directions]
 
 
 def split_tiles_of(cuts: list[Cut], thread: int) -> list[list[tuple[Piece, ...]]]:
     """A thread's split tiles, phase by phase."""
     counts = [len(cut.pieces) for cut in cuts]
-    later_phases = sum(cut.has_inverted + cut.has_halo_region for cut in cuts)
+    later_phases = sum(cut.has_inverted for cut in cuts) + any(cut.has_halo_region for cut in cuts)
     phases: list[list[tuple[Piece, ...]]] = [[] for _ in range(1 + later_phases)]
     if thread < math.prod(counts):
         place = np.unravel_index(thread, counts)
         for split_tile in itertools.product(*(cut.pieces[k] for cut, k in zip(cuts, place, strict=True))):
-            phases[sum(piece.is_inverted + piece.is_late for piece in split_tile)].append(split_tile)
+            is_late = any(piece.is_late for piece in split_tile)
+            phases[sum(piece.is_inverted for piece in split_tile) + is_late].append(split_tile)
     return phases
 
 

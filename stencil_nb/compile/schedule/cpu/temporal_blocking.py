@@ -58,8 +58,8 @@ class FusionGroup:
     """Why a sweep holds only one iteration. Empty if the group is temporally blocked."""
     seldom: frozenset[CpuStage] = frozenset()
     """The stages that most iterations are expected to skip."""
-    interior: Interior | None = None
-    """On a rank: the planes that can run while the halos are on their way."""
+    interior: dict[int, Interior] | None = None
+    """On a rank: what can run while the halos are on their way."""
 
     @property
     def unroll_factor(self) -> int:
@@ -123,7 +123,7 @@ class Schedule:
         if program.owned and settings.overlap is not False:
             owned = {part.buffer: part for part in program.owned}
             for number, group in enumerate(self.groups):
-                interior = interior_of(group.stages, group.dimensions[0], owned, settings)
+                interior = interior_of(group.stages, group.dimensions, owned, settings)
                 self.groups[number] = replace(group, interior=interior)
 
     def memory_of(self, buffer: ir.Buffer) -> ir.Symbol:
