@@ -15,7 +15,8 @@ from support.random_programs import seeds, small_shape
 import stencil_nb
 from stencil_nb.compile.distribute.distribution import Distribution
 from stencil_nb.compile.distribute.exchange_plan import AllReducePlan, ExchangePlan
-from stencil_nb.compile.distribute.intervals import Footprint, IntervalSet
+from stencil_nb.compile.distribute.intervals import Footprint
+from stencil_nb.compile.schedule.regions import IntervalSet
 from stencil_nb.runtime.dispatch import builds
 
 GRID = "u = np.arange(96.0 * 70).reshape(96, 70) % 13; v = u[::-1].copy()"

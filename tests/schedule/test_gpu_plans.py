@@ -10,7 +10,7 @@ import pytest
 from benchmarks.gpu_plans import LARGE, built_kernel, chosen_kernel, large_module, modelled_gain
 from stencil_nb.compile.backends.cuda.devices import nvrtc
 from stencil_nb.compile.boxes import is_covered
-from stencil_nb.compile.schedule.bounds import Bounds, Domain, Producer
+from stencil_nb.compile.schedule.bounds import Domain, TileBounds
 from stencil_nb.compile.schedule.gpu.cards import CARDS
 from stencil_nb.compile.schedule.gpu.tiles.model import Pass
 from stencil_nb.compile.schedule.gpu.tiles.solver import solve
@@ -20,21 +20,21 @@ INSIDE, ALL = (range(1, 99),), (range(100),)
 
 
 def smoothed(value, source):
-    return Producer(value, INSIDE, [(source, (-1,)), (source, (2,))], source)
+    return value, INSIDE, [(source, (-1,)), (source, (2,)), (source, (0,))]
 
 
 def test_a_halo_grows_by_the_offsets_of_each_stage():
     producers = [smoothed("b", "a"), smoothed("c", "b"), smoothed("unused", "c")]
-    bounds = Bounds(producers, ["c"], Domain((100,), (False,)))
+    bounds = TileBounds(producers, ["c"], Domain((100,), (False,)))
     assert bounds.halos == {"c": ((0, 0),), "b": ((1, 2),), "a": ((2, 4),)}
     assert bounds.widest == ((2, 4),)
 
 
 @pytest.mark.parametrize(("is_periodic", "halo", "width"), [(False, (1, 2), 4), (True, (2, 5), 1)])
 def test_a_boundary_condition_that_reads_inwards_needs_no_more_halo(is_periodic, halo, width):
-    low = Producer("b", (range(1),), [("a", (3,))], "a")
-    high = Producer("c", (range(99, 100),), [("b", (-1,))], "b")
-    bounds = Bounds([low, high, smoothed("d", "c")], ["d"], Domain((100,), (is_periodic,)))
+    low = "b", (range(1),), [("a", (3,)), ("a", (0,))]
+    high = "c", (range(99, 100),), [("b", (-1,)), ("b", (0,))]
+    bounds = TileBounds([low, high, smoothed("d", "c")], ["d"], Domain((100,), (is_periodic,)))
     assert (bounds.widest, bounds.least_width) == ((halo,), [width])
 
 

@@ -27,12 +27,12 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from stencil_nb.compile.distribute.intervals import IntervalSet
 from stencil_nb.compile.distribute.partition import NotDistributable, Partition
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.instrument.hoist_checks import without_data
+from stencil_nb.compile.schedule.regions import IntervalSet
 
 _ALWAYS_SMALL = 4096
 """Any rank can afford to replicate this many elements, or a quarter of the grid if that is more."""

@@ -31,7 +31,6 @@ from stencil_nb.compile.distribute.local_layout import LocalLayout
 from stencil_nb.compile.distribute.localise import Localiser
 from stencil_nb.compile.distribute.merge_allreduces import merge_allreduces
 from stencil_nb.compile.distribute.partition import NotDistributable, Partition, buffers_among
-from stencil_nb.compile.distribute.regions import Region
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.footprint import Box, Footprint
@@ -39,6 +38,7 @@ from stencil_nb.compile.passes.lowering.component_axes import component_axes
 from stencil_nb.compile.passes.lowering.split_components import split_components
 from stencil_nb.compile.passes.pipeline import Pass, run_passes
 from stencil_nb.compile.passes.shorten import without_short_cuts
+from stencil_nb.compile.schedule.regions import Region
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 ReceiveSets = dict[tuple[int, int], list[tuple[int, Box]]]

@@ -12,12 +12,11 @@ Right because bounds inference is right for any depth. Nothing is measured, so a
 
 from stencil_nb.compile.distribute.exchange_plan import tag_at
 from stencil_nb.compile.distribute.halo_inference import RankBounds
-from stencil_nb.compile.distribute.intervals import IntervalSet
 from stencil_nb.compile.distribute.partition import Partition
-from stencil_nb.compile.distribute.regions import NOWHERE, Region
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import block_work
+from stencil_nb.compile.schedule.regions import NOWHERE, IntervalSet, Region
 
 _DEPTHS = (1, 2, 4, 8, 16, 32)
 _WORK_PER_EXCHANGE = 50_000

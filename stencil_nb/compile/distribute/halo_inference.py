@@ -1,15 +1,9 @@
-"""Bounds inference: find the rows that one rank computes, and the halos that the rank has to receive.
+"""Bounds inference for one rank: find the rows that it computes, and the halos that it has to receive.
 
 Halos are exchanged at the top of a loop, once in every few iterations, and after the loop. Just before an
-exchange, a rank requires only the block that it owns. The analysis goes backwards from there to the previous
-exchange. A statement computes the region that is required later, and so requires the region that it reads.
-Whatever is required at the previous exchange, and is not owned, is the halo. For a rank that owns 24:48, with
-two iterations between exchanges (read upwards):
-
-    exchange                                receives 22:24 and 48:50
-    u[1:-1] = u[2:] + u[:-2]                computes 23:49, requires 22:50
-    u[1:-1] = u[2:] + u[:-2]                computes 24:48, requires 23:49
-    exchange                                requires 24:48
+exchange, a rank requires only the block that it owns. The analysis of `schedule/bounds.py` goes back from
+there to the previous exchange. With two iterations between those, a rank that owns 24:48 of
+`u[1:-1] = u[2:] + u[:-2]` receives 22:24 and 48:50, and computes first 23:49 and then 24:48.
 
 A statement then computes the union of its rows on every iteration, here 23:49, so that the loop keeps one
 body and temporal blocking still applies. With several cuts, its rows are found along each row axis, and it
@@ -25,22 +19,22 @@ the outer rows are computed from stale elements, but nothing requires those rows
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import assert_never
 
 from stencil_nb.compile.distribute.collectives import is_owner_computed
 from stencil_nb.compile.distribute.exchange_plan import INITIAL_TAG, tag_at
-from stencil_nb.compile.distribute.intervals import EMPTY, IntervalSet, Rows
+from stencil_nb.compile.distribute.intervals import Rows
 from stencil_nb.compile.distribute.local_layout import AxisLayout, LocalLayout
 from stencil_nb.compile.distribute.partition import Partition, buffers_among
-from stencil_nb.compile.distribute.regions import NOWHERE, Region
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.passes.lowering.boundary_copies import Edges
 from stencil_nb.compile.passes.lowering.double_buffering import plain_slices
+from stencil_nb.compile.schedule import bounds
+from stencil_nb.compile.schedule.regions import EMPTY, NOWHERE, IntervalSet, Region
 
-Required = dict[ir.Buffer, Region]
-"""Each buffer that any rank will still read, with the region of the buffer that this rank will read."""
+Required = bounds.Required[ir.Buffer]
 
 _ONE_ROW = IntervalSet.of(range(1))
 
@@ -60,19 +54,27 @@ class RankBounds:
         self._killing = _killing_writes(program, partition)
         self.rows: dict[int, Rows | None] = {}
         """What the rank computes of each divided statement, if anything."""
-        self.halos: dict[int, Required] = defaultdict(dict)
+        self.halos: dict[int, Required] = defaultdict(Required)
         """What the rank receives, by the tag of each exchange."""
-        self._block(program.body, 0, {buffer: self._owned(buffer) for buffer in outputs})
+        self._block(program.body, 0, Required(self._blocks(outputs)))
         self._layouts = self._lay_out(program, inputs + outputs)
-        self.halos[INITIAL_TAG] = {
-            b: Region.product(axis.held for axis in self.layout(b).axes) - self._owned(b) for b in inputs
-        }
+        held = {buffer: Region.product(axis.held for axis in self.layout(buffer).axes) for buffer in inputs}
+        self._exchange(INITIAL_TAG, Required(held), inputs)
 
     def layout(self, buffer: ir.Buffer) -> LocalLayout:
         return self._layouts[self.partition.memory(buffer)]
 
     def _owned(self, buffer: ir.Buffer) -> Region:
         return Region.of(self.partition.owned(buffer, self.rank))
+
+    def _blocks(self, buffers: Iterable[ir.Buffer]) -> list[tuple[ir.Buffer, Region]]:
+        return [(buffer, self._owned(buffer)) for buffer in buffers]
+
+    def _exchange(self, tag: int, after: Required, buffers: Container[ir.Buffer]) -> Required:
+        """Receive the halos of these buffers. Before that, only their blocks are required."""
+        blocks = self._blocks(buffer for buffer in after if buffer in buffers)
+        self.halos[tag].add((buffer, after[buffer] - block) for buffer, block in blocks)
+        return Required([*after.items(), *blocks])
 
     def _touched(self, access: ir.Access, shape: ir.Shape, rows: Rows | None) -> Region:
         if rows is None:
@@ -104,17 +106,17 @@ class RankBounds:
 
     def _block(self, block: ir.Block, first: int, after: Required) -> Required:
         """What is required before a block whose first statement is at position `first`."""
-        required, position = dict(after), first + _size(block)
+        required, position = Required(after), first + _size(block)
         for statement in reversed(block):
             position -= _size((statement,))
             match statement:
                 case ir.Allocate(buffer):
                     required.pop(buffer, None)
                 case ir.Alias():
-                    required = _before_moves(required, walk.moves(statement))
+                    required = required.before_moves(walk.moves(statement))
                 case ir.If(_, then, otherwise):
                     if_true = self._block(then, position + 1, required)
-                    required = _union(if_true, self._block(otherwise, position + 1 + _size(then), required))
+                    required = if_true.union(self._block(otherwise, position + 1 + _size(then), required))
                 case ir.Loop():
                     required = self._loop(statement, position, required)
                 case ir.Assign() | ir.Reduce() | ir.Fetch() | ir.PartialReduce():
@@ -133,8 +135,9 @@ class RankBounds:
         partition, shape = self.partition, statement.shape
         if not (isinstance(statement, ir.PartialReduce) or is_owner_computed(statement, partition)):
             for load in partition.split_loads(statement):
-                region = self._owned(load.buffer) if isinstance(statement, ir.Fetch) else NOWHERE
-                required[load.buffer] = required.get(load.buffer, NOWHERE) | region
+                required[load.buffer] |= (
+                    self._owned(load.buffer) if isinstance(statement, ir.Fetch) else NOWHERE
+                )
                 self._kept_current.add(partition.memory(load.buffer))
             return
         guide = statement.guide if isinstance(statement, ir.PartialReduce) else walk.target_of(statement)
@@ -152,16 +155,14 @@ class RankBounds:
                 required[guide.buffer] = NOWHERE
         rows = self._touching(guide, shape, region, isinstance(statement, ir.PartialReduce))
         self.rows[position] = _either(self.rows.get(position), rows)
-        for load in partition.split_loads(statement):
-            required[load.buffer] = required.get(load.buffer, NOWHERE) | self._touched(load, shape, rows)
+        required.add(
+            (load.buffer, self._touched(load, shape, rows)) for load in partition.split_loads(statement)
+        )
 
     def _call(self, call: ir.Call, position: int, required: Required) -> None:
         """A collective call reads and writes only blocks, so an exchange follows for the result's halo."""
-        if call.result in required:
-            tag, halo = tag_at(position, is_after=True), required[call.result] - self._owned(call.result)
-            self.halos[tag] = _union(self.halos[tag], {call.result: halo})
-        for buffer in filter(self.partition.is_split, call.buffers[1:]):
-            required[buffer] = required.get(buffer, NOWHERE) | self._owned(buffer)
+        self._exchange(tag_at(position, is_after=True), required, [call.result])
+        required.add(self._blocks(filter(self.partition.is_split, call.buffers[1:])))
 
     def _loop(self, loop: ir.Loop, position: int, after: Required) -> Required:
         """The analysis repeats until no further buffer is required at the top of the loop."""
@@ -169,21 +170,20 @@ class RankBounds:
 
         def before_exchange(required: Required, tag: int) -> Required:
             """A buffer that the loop does not change is left to an exchange before the loop."""
-            owned = {b: self._owned(b) for b in required if self.partition.memory(b) in changing}
-            self.halos[tag] = _union(self.halos[tag], {b: required[b] - owned[b] for b in owned})
-            return required | owned
+            return self._exchange(
+                tag, required, [b for b in required if self.partition.memory(b) in changing]
+            )
 
-        at_end = before_exchange(after, tag_at(position, is_after=True))
+        at_end, at_top = before_exchange(after, tag_at(position, is_after=True)), Required()
         carried = [(carry.symbol, carry.following) for carry in loop.carries]
-        at_top: Required = {}
         while True:
             needed = at_top
             for _ in range(self.depths.get(loop.counter, 1)):
-                needed = self._block(loop.body, position + 1, _union(at_end, _before_moves(needed, carried)))
+                needed = self._block(loop.body, position + 1, at_end.union(needed.before_moves(carried)))
             is_settled = needed.keys() <= at_top.keys()
-            at_top = _union(at_top, before_exchange(needed, tag_at(position)))
+            at_top = at_top.union(before_exchange(needed, tag_at(position)))
             if is_settled:
-                return _before_moves(at_top, [(carry.symbol, carry.initial) for carry in loop.carries])
+                return at_top.before_moves((carry.symbol, carry.initial) for carry in loop.carries)
 
     def _lay_out(self, program: ir.Program, interface: list[ir.Buffer]) -> dict[ir.Buffer, LocalLayout]:
         """A rank holds the planes that it touches or receives, and its block if others can see that."""
@@ -223,20 +223,6 @@ def _either(one: Rows | None, other: Rows | None) -> Rows | None:
 
 def _size(block: ir.Block) -> int:
     return sum(1 for _ in walk.statements(block))
-
-
-def _union(one: Required, other: Required) -> Required:
-    return one | {name: region | one.get(name, NOWHERE) for name, region in other.items()}
-
-
-def _before_moves(required: Required, moves: list[tuple[ir.Symbol, ir.Symbol]]) -> Required:
-    """What is required of the destination of each (destination, source) pair is required of the source."""
-    sources, before = dict(moves), Required()
-    for name, region in required.items():
-        source = sources.get(name, name)
-        assert isinstance(source, ir.Buffer)
-        before[source] = before.get(source, NOWHERE) | region
-    return before
 
 
 def _killing_writes(program: ir.Program, partition: Partition) -> set[int]:

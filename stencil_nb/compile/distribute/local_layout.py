@@ -12,9 +12,9 @@ from functools import cached_property
 
 import numpy as np
 
-from stencil_nb.compile.distribute.intervals import IntervalSet
 from stencil_nb.compile.ir.footprint import Box
 from stencil_nb.compile.ir.nodes import Shape
+from stencil_nb.compile.schedule.regions import IntervalSet
 
 
 @dataclass(frozen=True)

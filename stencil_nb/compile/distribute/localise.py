@@ -24,12 +24,12 @@ from typing import Any, assert_never
 from stencil_nb.compile import boxes
 from stencil_nb.compile.distribute.exchange_plan import AllReducePlan, CallPlan, ExchangePlan, Operand, tag_at
 from stencil_nb.compile.distribute.halo_inference import RankBounds
-from stencil_nb.compile.distribute.intervals import IntervalSet, Rows
-from stencil_nb.compile.distribute.regions import NOWHERE, Region
+from stencil_nb.compile.distribute.intervals import Rows
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.routines import Collective
+from stencil_nb.compile.schedule.regions import NOWHERE, IntervalSet, Region
 
 
 class Localiser:

@@ -18,13 +18,14 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from stencil_nb.compile.distribute.distribution import MOST_CUTS, REPLICATED, Cut, Distribution, RankGrid
-from stencil_nb.compile.distribute.intervals import Footprint, IntervalSet, dominant_axis, is_static
+from stencil_nb.compile.distribute.intervals import Footprint, dominant_axis, is_static
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.footprint import Box
 from stencil_nb.compile.ir.routines import SparseProduct
 from stencil_nb.compile.passes.lowering.component_axes import component_axes
 from stencil_nb.compile.schedule.cpu.stages import grid_axes
+from stencil_nb.compile.schedule.regions import IntervalSet
 
 _MINOR_SHARE = 4
 """An array with fewer axes than the grid, or only one, is minor if the grid is this much larger."""

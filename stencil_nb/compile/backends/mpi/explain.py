@@ -8,10 +8,10 @@ from stencil_nb.compile.backends import KernelSummary, numba
 from stencil_nb.compile.distribute.decomposition import Decomposition, RankProgram, tags_in
 from stencil_nb.compile.distribute.distribution import Distribution, RankGrid
 from stencil_nb.compile.distribute.exchange_plan import ExchangePlan, tag_at
-from stencil_nb.compile.distribute.intervals import IntervalSet
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.footprint import Box
+from stencil_nb.compile.schedule.regions import IntervalSet
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 _MOST_LISTED = 8

@@ -9,7 +9,7 @@ while the halo messages travel. Along one dimension:
 
 A cut across the rows is different in its cost. The ends of every row are left for later, and to come back to
 a row takes longer than to send those few elements. So such a block has an interior only where its rows are
-very long, or on request. In three dimensions no dimension of the schedule runs along the rows, so it has none.
+very long, or on request. A solid's schedule has no dimension along the rows, so there it has none.
 
 Needs: wherever a stage touches a halo, a dimension that is not periodic, and no reduction that it would cut.
 
@@ -26,7 +26,7 @@ from stencil_nb.compile.schedule.cpu.stages import TILED, AffineMap, CpuStage, g
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 _WIDTHS_WORTH_A_BOUNDARY = 8, 64
-"""By direction. A sweep fetches what lies at a boundary twice, and a strip of every plane is slow to fetch."""
+"""By direction. A sweep fetches a boundary twice, and a strip of every plane is slow to fetch."""
 _ROW_WORTH_CUTTING = 16384
 """In elements."""
 

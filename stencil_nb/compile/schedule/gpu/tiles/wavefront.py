@@ -13,15 +13,14 @@ all the stages.
 
 A pass may take fewer steps than its depth, so the values after each step may be the ones to store.
 
-Right because no stage reads a plane of a turn to come, and `Bounds` gives the halo within which it is right.
+Right because no stage reads a plane of a turn to come, and `TileBounds` gives the halo that this takes.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.schedule.bounds import Bounds, Halo, Offset, Producer
+from stencil_nb.compile.schedule.bounds import Halo, Offset, TileBounds
 from stencil_nb.compile.schedule.gpu.tiles.grid import PLANES, ROWS
 from stencil_nb.compile.schedule.gpu.tiles.memories import Memories
 from stencil_nb.compile.schedule.gpu.tiles.stages import Stage
@@ -105,7 +104,8 @@ class Wavefront:
             for name in memories.stored:
                 self._node(name, count).stores.setdefault(name, []).append(count)
         nodes = [*(node for node in self._nodes.values() if not node.stage), *computed]
-        bounds = Bounds(list(_producers(computed)), (n for n in nodes if n.is_result), self.grid.domain)
+        stages = [(node, node.stage.box, node.sources) for node in computed if node.stage]
+        bounds = TileBounds(stages, (n for n in nodes if n.is_result), self.grid.domain)
         self.halos: dict[Node, Halo] = {node: bounds.halos[node] for node in nodes if node in bounds.halos}
         self.halo, self.least_width = bounds.widest, bounds.least_width
         sides = zip(self.halo, self.grid.shape, self.grid.domain.is_periodic, strict=True)
@@ -157,12 +157,6 @@ class Wavefront:
         """A tile's first turn, counted from its first plane, and its last, counted from its last plane."""
         first = min(node.lag - self.halos[node][PLANES].low for node in self.nodes)
         return first, max(node.lag for node in self.nodes if node.is_result)
-
-
-def _producers(nodes: list[Node]) -> Iterator[Producer]:
-    for node in nodes:
-        assert node.stage
-        yield Producer(node, node.stage.box, list(node.reads.values()), node.previous)
 
 
 def _load_only_its_edges(field: Node) -> bool:

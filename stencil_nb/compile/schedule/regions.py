@@ -11,8 +11,45 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stencil_nb.compile import boxes
-from stencil_nb.compile.distribute.intervals import IntervalSet
 from stencil_nb.compile.ir.footprint import Box
+
+
+@dataclass(frozen=True)
+class IntervalSet:
+    """A set of integers, such as planes or rows."""
+
+    ranges: tuple[range, ...] = ()
+    """In ascending order, with a gap between any two."""
+
+    @staticmethod
+    def of(*ranges: range) -> IntervalSet:
+        joined: list[range] = []
+        for part in sorted(filter(None, ranges), key=lambda part: part.start):
+            if joined and part.start <= joined[-1].stop:
+                joined[-1] = range(joined[-1].start, max(joined[-1].stop, part.stop))
+            else:
+                joined.append(part)
+        return IntervalSet(tuple(joined))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.ranges))
+
+    def __or__(self, other: IntervalSet) -> IntervalSet:
+        return IntervalSet.of(*self.ranges, *other.ranges)
+
+    def __and__(self, other: IntervalSet) -> IntervalSet:
+        pairs = itertools.product(self.ranges, other.ranges)
+        return IntervalSet.of(*(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs))
+
+    def __sub__(self, other: IntervalSet) -> IntervalSet:
+        edges = [-(2**62), *(edge for part in other.ranges for edge in (part.start, part.stop)), 2**62]
+        return self & IntervalSet.of(*map(range, edges[::2], edges[1::2]))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{part.start}:{part.stop}" for part in self.ranges) or "none"
+
+
+EMPTY = IntervalSet()
 
 
 @dataclass(frozen=True)
