@@ -12,6 +12,7 @@ from stencil_nb.compile.backends.mpi.rank import transfers, world
 from stencil_nb.compile.backends.mpi.rank.local_array import LocalArray
 from stencil_nb.compile.backends.mpi.spmd import agreement
 from stencil_nb.compile.capture.library.builtins_and_math import declare_pure
+from stencil_nb.compile.capture.library.sparse.by_rows import ByRows
 from stencil_nb.compile.capture.state.values import supported
 from stencil_nb.compile.distribute.partition import default_distribution
 from stencil_nb.compile.errors import Decline
@@ -87,12 +88,14 @@ def scatter(array: ArrayLike | None, root: int = 0) -> Array:
     return result
 
 
-def gather(array: Any, root: int | None = 0) -> np.ndarray | None:
-    """A NumPy copy on rank `root`, and None elsewhere. With no root, every rank gets it.
+def gather(array: Any, root: int | None = 0) -> Any:
+    """A NumPy or SciPy copy on rank `root`, and None elsewhere. With no root, every rank gets it.
 
     A view is gathered without the rest of its array, unless it has been reshaped.
     """
     is_wanted = root is None or rank() == _checked(root)
+    if isinstance(array, ByRows):
+        return array.gathered(root)
     if isinstance(array, Selection):
         values, mask = gather(array.values, root), gather(array.mask, root)
         return None if values is None else values[mask]

@@ -7,7 +7,7 @@ from support.generators.sparse_products import SparseProduct
 from support.oracle import prepare, run
 from support.random_programs import seeds
 
-from stencil_nb.compile.capture.library.sparse import slots
+from stencil_nb.compile.capture.library.sparse import multiplying
 
 pytest.importorskip("scipy")
 
@@ -136,12 +136,12 @@ def test_corners_and_errors_are_scipys(on_reference, matches_numpy, line, raises
 def test_a_matrix_is_analysed_once_and_forgotten_with_it():
     namespace, cell = prepare(SETUP), repeated("x -= 0.1 * (A @ x)")
     run(cell, namespace)
-    first = slots._analyses[key := id(namespace["A"])].number
+    first = multiplying._SLOTS._known[key := id(namespace["A"])].number
     run(cell, namespace)
-    assert slots._analyses[key].number == first
+    assert multiplying._SLOTS._known[key].number == first
     del namespace["A"]
     gc.collect()
-    assert key not in slots._analyses
+    assert key not in multiplying._SLOTS._known
 
 
 def test_a_conversion_in_the_loop(matches_numpy):

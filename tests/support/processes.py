@@ -14,7 +14,9 @@ import warnings
 from pathlib import Path
 
 import pytest
-from support.oracle import ROOT
+from support.oracle import ROOT, usable
+
+from stencil_nb.compile.backends.mpi.availability import mpiexec
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 
@@ -72,3 +74,12 @@ def in_a_child(function):
             os.kill(child, signal.SIGKILL)
         time.sleep(0.01)
     assert os.waitstatus_to_exitcode(ended[1]) == 0
+
+
+def under_mpiexec(ranks, *arguments):
+    usable("mpi:2")
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "UCX_TLS": "self,sm"}
+    command = [mpiexec(), "-n", str(ranks), sys.executable, *map(str, arguments)]
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=400, stdin=subprocess.DEVNULL
+    )

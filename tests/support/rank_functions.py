@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+from stencil_nb.compile.backends.mpi.algebra.sparse import Received
 from stencil_nb.compile.backends.mpi.notebook import server
 from stencil_nb.compile.backends.mpi.rank.local_array import LocalArray
 from stencil_nb.compile.backends.numba.run import plans
@@ -98,3 +99,13 @@ def print_twice(text):
 def meet_after_holding_the_gil(seconds):
     ctypes.PyDLL(None).sleep(seconds)
     return world().allreduce(seconds)
+
+
+def entries_held():
+    """Of the sparse matrix that the rank was sent last."""
+    *_, matrix = (each for each in server._objects.values() if isinstance(each, Received))
+    return sum(len(rows.values) for rows in matrix.parts.values()), len(matrix.prepared), id(matrix)
+
+
+def matrices_held():
+    return sum(isinstance(each, Received) for each in server._objects.values())

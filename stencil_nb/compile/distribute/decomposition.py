@@ -16,7 +16,7 @@ import numpy as np
 
 from stencil_nb.compile import boxes
 from stencil_nb.compile.distribute.collectives import insert_collectives, with_collectives
-from stencil_nb.compile.distribute.distribution import RankGrid
+from stencil_nb.compile.distribute.distribution import Distribution, RankGrid
 from stencil_nb.compile.distribute.epilogue import Epilogue, split_off_epilogue
 from stencil_nb.compile.distribute.exchange_plan import (
     INITIAL_TAG,
@@ -34,6 +34,7 @@ from stencil_nb.compile.distribute.partition import NotDistributable, Partition,
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.footprint import Box, Footprint
+from stencil_nb.compile.ir.routines import SparseProduct
 from stencil_nb.compile.passes.lowering.component_axes import component_axes
 from stencil_nb.compile.passes.lowering.split_components import split_components
 from stencil_nb.compile.passes.pipeline import Pass, run_passes
@@ -59,6 +60,13 @@ def _sums_a_grid(statement: ir.Statement) -> bool:
     return statement.op in ("add", "multiply") and statement.result.dtype.kind in "fc"
 
 
+def _needs_uneven_slabs(program: ir.Program, ranks: int) -> bool:
+    """Whether a loop multiplies by a sparse matrix whose entries are spread unevenly."""
+    meanings = (call.routine.meaning for call in walk.calls(program.body) if program.loop)
+    shares = (meaning.shares for meaning in meanings if isinstance(meaning, SparseProduct))
+    return any(cut.edges for each in shares for cut in Distribution.balanced(each, ranks).cuts)
+
+
 def choose_partition(program: ir.Program, grid: RankGrid) -> Partition:
     """The best that the program can run with, which may spare an axis. Raise NotDistributable.
 
@@ -69,7 +77,7 @@ def choose_partition(program: ir.Program, grid: RankGrid) -> Partition:
     choices = [(axes, False) for axes in _AXES_IN_TURN]
     if len(grid) == 1 and any(map(_sums_a_grid, walk.statements(program.body))):
         choices.sort(key=lambda choice: len(choice[0]))
-    if len(grid) == 1 and any(program.sharded.values()):
+    if len(grid) == 1 and any(program.sharded.values()) and not _needs_uneven_slabs(program, grid[0]):
         choices.insert(0, ((0,), True))
     for allowed, keeps_given in choices:
         partition = Partition(program, grid, allowed, keeps_given)

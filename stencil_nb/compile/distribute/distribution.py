@@ -1,7 +1,7 @@
 """The distribution of an array: which box of it each rank owns. It says nothing of programs or of halos.
 
-The ranks form a grid, and are numbered in C order. Each *cut* divides one axis of the array evenly along one
-dimension of that grid. For 10 by 6 elements on 3 by 2 ranks:
+The ranks form a grid, and are numbered in C order. Each *cut* divides one axis of the array along one
+dimension of that grid, evenly unless a sparse matrix asks otherwise. For 10 by 6 elements on 3 by 2 ranks:
 
                    0:3   3:6
             0:3     0     1             Cut(axis=0, parts=3, stride=2)
@@ -14,11 +14,14 @@ of the grid, as those of a row of coefficients do, the ranks along that dimensio
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from stencil_nb.compile import boxes
 from stencil_nb.compile.ir.footprint import Box
@@ -30,6 +33,8 @@ RankGrid = tuple[int, ...]
 MOST_CUTS = 3
 _FASTER_AXIS_COSTS = 1.05
 """A face across a faster axis has to be that much smaller. So staggered arrays choose as square ones do."""
+_EVEN_ENOUGH = 1.03
+"""The most work that an even slab may have, as a multiple of the mean. A script's arrays lie in those."""
 
 
 class Cut(NamedTuple):
@@ -37,6 +42,8 @@ class Cut(NamedTuple):
     parts: int
     stride: int
     """The difference between the numbers of two ranks that are neighbours along the axis."""
+    edges: tuple[int, ...] = ()
+    """Of uneven parts, from 0 to the length of one array. Arrays of other lengths are cut in proportion."""
 
     @property
     def dimension(self) -> tuple[int, int]:
@@ -48,11 +55,16 @@ class Cut(NamedTuple):
 
     def planes(self, length: int, place: int) -> range:
         """10 planes in 3 parts are 0:3, 3:6 and 6:10."""
-        return range(place * length // self.parts, (place + 1) * length // self.parts)
+        edges = self.edges or range(self.parts + 1)
+        return range(edges[place] * length // edges[-1], edges[place + 1] * length // edges[-1])
 
     def places(self, length: int, planes: range) -> range:
         """From the part that has the first of the planes to the one that has the last."""
-        first, last = (((plane + 1) * self.parts - 1) // length for plane in (planes[0], planes[-1]))
+        edges = self.edges or range(self.parts + 1)
+        first, last = (
+            bisect.bisect(edges, plane, key=lambda edge: edge * length // edges[-1]) - 1
+            for plane in (planes[0], planes[-1])
+        )
         return range(first, last + 1)
 
 
@@ -73,6 +85,14 @@ class Distribution:
             grid = math.prod(grid[: spare + 1]), *grid[spare + 1 :]
         cuts = [Cut(axes[k], parts, math.prod(grid[k + 1 :])) for k, parts in enumerate(grid)]
         return Distribution(tuple(sorted([cut for cut in cuts if cut.parts > 1] or cuts[:1])))
+
+    @staticmethod
+    def balanced(shares: Sequence[int], ranks: int) -> Distribution:
+        """Slabs of about equal work. `shares` are the edges of any number of such slabs."""
+        work, rows = np.linspace(0, ranks, len(shares)), np.linspace(0, shares[-1], ranks + 1)
+        edges = tuple(np.interp(range(ranks + 1), work, shares).round().astype(int).tolist())
+        if_even = np.diff([0, *np.interp(rows[1:-1], shares, work), ranks])
+        return Distribution((Cut(0, ranks, 1, edges if if_even.max() > _EVEN_ENOUGH else ()),))
 
     def __bool__(self) -> bool:
         return bool(self.cuts)

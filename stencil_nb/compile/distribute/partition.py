@@ -106,6 +106,7 @@ class Partition:
             is_constrained = grids[memory] != grid_axes(memory)
             return memory in major, is_constrained, memory in self._written, memory.size
 
+        self._seed_sparse_products(calls, set(candidates), numpy_inputs)
         self._align(set(candidates))
         for seed in sorted(candidates, key=precedence, reverse=True):
             if seed not in self.distributions:
@@ -194,6 +195,19 @@ class Partition:
             if stored.blocks == self.ranks:
                 found[self.memory(buffer)] = stored.transposed([*map(order.index, range(len(order)))])
         return found
+
+    def _seed_sparse_products(
+        self, calls: list[ir.Call], candidates: set[ir.Buffer], numpy_inputs: set[ir.Buffer]
+    ) -> None:
+        """Their arrays lie in slabs. The heaviest matrix chooses the edges, for all that move in step."""
+        for call in sorted(calls, key=lambda call: -call.routine.work):
+            if isinstance(product := call.routine.meaning, SparseProduct):
+                slabs = Distribution.balanced(product.shares, self.ranks)
+                for memory in (m for m in map(self.memory, call.buffers) if m not in numpy_inputs):
+                    if self.distribution(memory).axes != [0]:
+                        self.distributions[memory] = slabs
+                        self._align(candidates)
+                    slabs = self.distributions[memory]
 
     def _numpy_inputs(self, program: ir.Program) -> set[ir.Buffer]:
         """The NumPy arrays of a program on distributed arrays. Each rank already has its own copy of them."""

@@ -100,6 +100,8 @@ def _inlined(producer: ir.Assign, statements: list[ir.Statement]) -> list[Consum
         return []
     if buffer in walk.in_indices(tuple(consumers)):
         return []
+    if any(_tangles_a_wrap(producer, load) for load, _ in sites):
+        return []
     rewritten = [substituted(producer, consumer) for consumer in consumers]
     for consumer in rewritten:
         # An update in place needs one temporary anyway, and this is it. A shortened one needs less.
@@ -109,6 +111,17 @@ def _inlined(producer: ir.Assign, statements: list[ir.Statement]) -> list[Consum
         if needs_it or len(walk.subexpressions(consumer.value)) > _LARGEST_EXPRESSION:
             return []
     return rewritten
+
+
+def _tangles_a_wrap(producer: ir.Assign, load: ir.Access) -> bool:
+    """Whether the load reshapes an axis along which the producer wraps. A row could then wrap anywhere."""
+    merged = {
+        ir.Axis(axis)
+        for axis, index in enumerate(load.indices)
+        if sum(isinstance(atom, ir.Axis) for atom in index.atoms()) > 1
+    }
+    atoms = (atom for source in walk.loads(producer.value) for atom in source.atoms()) if merged else ()
+    return any(isinstance(atom, ir.Wrap) and not merged.isdisjoint(atom.index.atoms()) for atom in atoms)
 
 
 def _is_broadcast(load: ir.Access, shape: ir.Shape) -> bool:

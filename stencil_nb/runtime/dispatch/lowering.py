@@ -63,7 +63,11 @@ class Fingerprint:
     def __init__(self, capture: Capture, program: Program) -> None:
         used = {symbol for statement in walk.statements(program.body) for symbol in walk.reads(statement)}
         scalars = [s for s in program.inputs if isinstance(s, Var) and s in used]
-        self.scalars = [capture.parameters[s] for s in scalars if s in capture.parameters]
+        calls = walk.calls(program.body)
+        objects = [s for s in scalars if any(s in call.arguments for call in calls)]  # Each is an `id`.
+        self.scalars = [
+            capture.parameters[s] for s in scalars if s in capture.parameters and s not in objects
+        ]
         self.arrays = [capture.arrays[buffer][0] for buffer in program.sharded]
         buffers = [symbol for symbol in program.inputs if isinstance(symbol, Buffer)]
         outputs = tuple(symbol for symbol in program.outputs if isinstance(symbol, Buffer))
@@ -72,7 +76,9 @@ class Fingerprint:
         # Work that the passes removed counts too: a rank that needs its result would do it alone.
         written = [len(walk.accesses(statement)) for statement in walk.statements(capture.program.body)]
         accesses = [count for count in written if count]
-        self.text = f"{text}{layouts}{accesses}{program.has_final_iteration}"
+        self.text = (
+            f"{text}{layouts}{accesses}{program.has_final_iteration}{[c.routine.meaning for c in calls]}"
+        )
         self.size = sum(accesses), bool(program.loop), capture.count, len(written)
 
 

@@ -1,30 +1,16 @@
 """`stencil_nb.distributed`, in scripts under a real `mpiexec`."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support.oracle import ROOT, usable
-
-from stencil_nb.compile.backends.mpi.availability import mpiexec
+from support.processes import under_mpiexec
 
 SCRIPTS = Path(__file__).with_name("scripts")
 PARTS = ["making", "kernels", "outside_kernels", "views", "masks_and_parts", "refusals", "saving"]
 PARTS += ["every_rank_logs", "one_rank_reports", "ranks_that_differ", "one_rank_alone", "types"]
 
 IMPORTS = "import sys\nfrom mpi4py import MPI\nfrom stencil_nb import distributed\n"
-
-
-def launch(ranks, *arguments):
-    usable("mpi:2")
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "UCX_TLS": "self,sm"}
-    command = [mpiexec(), "-n", str(ranks), sys.executable, *map(str, arguments)]
-    return subprocess.run(
-        command, env=environment, capture_output=True, text=True, timeout=400, stdin=subprocess.DEVNULL
-    )
 
 
 @pytest.mark.parametrize(
@@ -41,7 +27,7 @@ def test_arrays_kernels_and_files(runs, tmp_path):
     np.save(tmp_path / "foreign.npy", np.arange(35.0).reshape(5, 7).astype(">f8").T)
     (tmp_path / "cut.npy").write_bytes((tmp_path / "foreign.npy").read_bytes()[:-8])
     for ranks, parts in runs:
-        done = launch(ranks, SCRIPTS / "distributed_arrays.py", tmp_path, *parts)
+        done = under_mpiexec(ranks, SCRIPTS / "distributed_arrays.py", tmp_path, *parts)
         assert done.stdout.split() == parts, done.stderr
     assert not list(tmp_path.glob(".*"))
 
@@ -57,7 +43,7 @@ def test_an_exception_is_printed_once_and_ends_all_ranks(failing, reporter, tmp_
         "distributed.gather(u, root=None)\n"
         "print('finished')\n"
     )
-    done = launch(3, script)
+    done = under_mpiexec(3, script)
     assert done.stderr.count("KeyError: 'no such field'") == 1
     assert 'failing.py", line 3' in done.stderr
     assert f"Raised on rank {reporter} of 3" in done.stderr
@@ -72,15 +58,15 @@ def test_a_rank_that_leaves_early_ends_the_others(leaving, tmp_path):
         f"{IMPORTS}u = distributed.zeros(9)\nif distributed.rank() == 1: {leaving}\ndistributed.gather(u)\n"
     )
     place = "sys.exit() on line 5" if "exit" in leaving else "the end of the script"
-    assert launch(3, script).stderr.count(f"rank 0 is at gather, and rank 1 at {place}") == 1
+    assert under_mpiexec(3, script).stderr.count(f"rank 0 is at gather, and rank 1 at {place}") == 1
 
 
 def test_a_script_goes_on_after_it_has_finalised_mpi(tmp_path):
     script = tmp_path / "finalising.py"
     script.write_text(f"{IMPORTS}MPI.Finalize()\nif distributed.rank() == 0: raise KeyError('afterwards')\n")
-    assert "KeyError: 'afterwards'" in launch(2, script).stderr
+    assert "KeyError: 'afterwards'" in under_mpiexec(2, script).stderr
 
 
 def test_interrupts_that_arrive_apart_stop_all_ranks_after_one_step():
-    done = launch(2, SCRIPTS / "interrupted_ranks.py")
+    done = under_mpiexec(2, SCRIPTS / "interrupted_ranks.py")
     assert done.stdout.split() == ["whole"] * 3, done.stderr

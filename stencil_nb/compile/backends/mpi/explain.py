@@ -52,6 +52,8 @@ def _summary(decomposition: Decomposition, exchanges: Container[int]) -> str:
             parts.append(f"halos {often} of the loop on line {statement.span.line}")
         elif isinstance(statement, ir.AllReduce):
             parts.append(f"all ranks meet on line {statement.spans[-1].line}")
+        elif isinstance(statement, ir.Call):
+            parts.append(f"{statement.routine.name} by all ranks on line {statement.spans[-1].line}")
     if decomposition.epilogue:
         parts.append(f"logs combined once in up to {decomposition.epilogue.slots} iterations")
     return "; ".join(dict.fromkeys(parts))

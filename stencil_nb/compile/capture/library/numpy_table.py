@@ -12,7 +12,7 @@ import numpy as np
 from stencil_nb.compile.capture.library import creation, differences, pointwise, reductions, scans, shapes
 from stencil_nb.compile.capture.library.filters import by_call, convolutions, ndimage
 from stencil_nb.compile.capture.library.products import calls
-from stencil_nb.compile.capture.library.sparse import multiplying
+from stencil_nb.compile.capture.library.sparse import by_rows, multiplying
 from stencil_nb.compile.capture.objects import attributes, subscripts, ufuncs
 from stencil_nb.compile.capture.state.builder import Builder
 from stencil_nb.compile.capture.state.values import NUMPY_SCALARS, Value, as_array, given
@@ -166,7 +166,7 @@ def scipy_handler(function: object) -> Handler | None:
     if not isinstance(function, types.FunctionType):
         return None
     package, name = str(function.__module__).rpartition(".")[0], function.__code__.co_name
-    if package == "scipy.sparse":
+    if package == "scipy.sparse" or function.__module__ == by_rows.__name__:
         return multiplying.METHODS.get(name)
     is_scipys = package in _SCIPY and getattr(sys.modules.get(package), name, None) is function
     return _filter_handler(function, package, name) if is_scipys else None

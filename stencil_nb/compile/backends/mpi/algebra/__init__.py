@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile import boxes
+from stencil_nb.compile.backends.mpi.algebra.sparse import prepared_product
 from stencil_nb.compile.distribute.exchange_plan import CallPlan
+from stencil_nb.compile.ir.routines import SparseProduct
 
 
 def collective(plan: CallPlan, communicator: Any, objects: Sequence[Any]) -> Callable[..., None]:
@@ -26,4 +28,6 @@ def collective(plan: CallPlan, communicator: Any, objects: Sequence[Any]) -> Cal
 
 
 def _on_blocks(plan: CallPlan, communicator: Any, objects: Sequence[Any]) -> Callable[..., None]:
+    if isinstance(plan.routine.meaning, SparseProduct):
+        return prepared_product(objects[0], plan.operands[0], plan.operands[1], communicator)
     raise TypeError(f"{plan.routine.name} has no collective form")

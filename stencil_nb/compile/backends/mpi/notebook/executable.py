@@ -16,6 +16,7 @@ from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement
 from stencil_nb.compile.backends.mpi.explain import of_all_ranks
 from stencil_nb.compile.backends.mpi.notebook import cluster, server
 from stencil_nb.compile.backends.mpi.notebook.link import Handle, Link, RankDevice, link_to
+from stencil_nb.compile.backends.mpi.notebook.matrices import sent_matrices
 from stencil_nb.compile.backends.numba.run import executable as on_threads
 from stencil_nb.compile.backends.numba.run.launch import Launch as ThreadsLaunch
 from stencil_nb.compile.distribute.decomposition import Decomposition
@@ -121,6 +122,9 @@ class Launch:
                 mirror = self._mirror(buffer, placement)
                 parts[self._position(buffer)] = mirror.data
                 self._changing += [mirror] * self._partition.is_written(buffer)
+        with mirrors.transferring():
+            matrices = sent_matrices(self._link, executable.decomposition, scalars)
+            parts |= {self._position(variable): handle for variable, handle in matrices}
         self._handle, numbers = self._link.handle(), {k: part.number for k, part in parts.items()}
         built = executable.handle.number
         self._link.enqueue(server.start, self._handle.number, built, self._scalars, numbers)

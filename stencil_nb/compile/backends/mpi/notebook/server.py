@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stencil_nb.compile.backends import KernelSummary
+from stencil_nb.compile.backends.mpi.algebra.sparse import Received
 from stencil_nb.compile.backends.mpi.rank import world
 from stencil_nb.compile.backends.mpi.rank.local_array import LocalArray
 from stencil_nb.compile.backends.remote_field import Picks
+from stencil_nb.compile.capture.library.sparse.by_rows import Rows
 from stencil_nb.compile.distribute.distribution import Distribution, RankGrid
 from stencil_nb.compile.float_errors import FloatError
 from stencil_nb.compile.ir import nodes as ir
@@ -79,6 +81,13 @@ def allocate(number: int, shape: ir.Shape, dtype: np.dtype, distribution: Distri
 def upload(number: int, box: Box | None, values: np.ndarray | None) -> None:
     if box is not None:
         _objects[number].view(box)[...] = values
+
+
+def keep_rows(number: int, *parts: int) -> None:
+    """From three arrays: the lengths of the rows, and the entries' columns and values."""
+    lengths, columns, values = (_objects[part] for part in parts)
+    rows = Rows(np.append(0, lengths.values.cumsum()), columns.values, values.values)
+    _objects.setdefault(number, Received()).parts[lengths.box[0]] = rows
 
 
 def download(number: int, box: Box | None) -> np.ndarray | None:

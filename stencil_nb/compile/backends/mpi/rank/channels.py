@@ -9,9 +9,7 @@ depend on the handle types of any one MPI library.
 import ctypes
 import functools
 import itertools
-import os
 import sys
-import weakref
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +17,7 @@ import numpy as np
 from mpi4py import MPI
 
 from stencil_nb.compile import boxes
+from stencil_nb.compile.backends.mpi.rank import transfers
 from stencil_nb.compile.backends.numba import jit
 from stencil_nb.compile.backends.numba.support import table_layout
 from stencil_nb.compile.backends.numba.support.table_layout import Order
@@ -54,11 +53,6 @@ def entry(name: str) -> int:
     return ctypes.cast(getattr(ctypes.CDLL(path), name), ctypes.c_void_p).value or 0
 
 
-def _free(requests: list[Any], owner: int) -> None:
-    for request in requests if os.getpid() == owner and not MPI.Is_finalized() else ():
-        request.Free()
-
-
 def _bytes_in(parts: _Parts) -> int:
     return sum(boxes.size(box) * buffer.dtype.itemsize for buffer, box in parts)
 
@@ -92,9 +86,8 @@ class Channel:
         back_buffers: Container[ir.Buffer],
     ) -> None:
         self._communicator, self._buffers, self._tag = communicator, statement.buffers, message.tag
-        self._requests: list[Any] = []
+        self._requests = transfers.persistent(self)
         self._kept: list[np.ndarray] = []
-        weakref.finalize(self, _free, self._requests, os.getpid())
         if isinstance(message, ExchangePlan):
             early, late = self._halos(message, back_buffers)
         else:

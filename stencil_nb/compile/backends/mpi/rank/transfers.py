@@ -1,5 +1,9 @@
-"""Messages that Python sends for itself, outside compiled code. Each is sent once, and needs no channel."""
+"""Messages that Python sends for itself, outside compiled code."""
 
+import functools
+import os
+import time
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +13,7 @@ from stencil_nb.compile.distribute.exchange_plan import INITIAL_TAG
 
 _LONGEST_MESSAGE = 1 << 30
 """In bytes. Most MPI libraries count in 32 bits."""
+_yield_the_core = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
 
 Parts = Sequence[tuple[int, np.ndarray]]
 """Views, each after the rank at the other end. Two ranks list what passes between them in the same order."""
@@ -19,13 +24,31 @@ def swap(communicator: Any, sends: Parts, receives: Parts) -> None:
     landing = [view if view.flags.c_contiguous else np.empty(view.shape, view.dtype) for _, view in receives]
     posts = [(communicator.Irecv, peer, array) for (peer, _), array in zip(receives, landing, strict=True)]
     posts += [(communicator.Isend, peer, sent[id(view)]) for peer, view in sends]
-    for request in [
-        post(piece, peer, INITIAL_TAG) for post, peer, array in posts for piece in _pieces(array)
-    ]:
-        request.Wait()
+    wait([post(piece, peer, INITIAL_TAG) for post, peer, array in posts for piece in _pieces(array)])
     for (_, view), array in zip(receives, landing, strict=True):
         if array is not view:
             view[...] = array
+
+
+def wait(requests: Sequence[Any]) -> None:
+    """MPI's own wait would keep its core from the very rank that it waits for, where they share one."""
+    for request in requests:
+        while not request.Test():
+            _yield_the_core()
+
+
+def persistent(owner: object) -> list[Any]:
+    """A list for requests, which are freed along with their owner."""
+    requests: list[Any] = []
+    weakref.finalize(owner, _free, requests, os.getpid())
+    return requests
+
+
+def _free(requests: list[Any], process: int) -> None:
+    from mpi4py import MPI
+
+    for request in requests if os.getpid() == process and not MPI.Is_finalized() else ():
+        request.Free()
 
 
 def combine(communicator: Any, view: np.ndarray) -> None:

@@ -16,6 +16,7 @@ from dataclasses import replace
 from typing import Any
 
 from stencil_nb.compile.backends import KernelSummary, Request
+from stencil_nb.compile.backends.host_calls import object_at
 from stencil_nb.compile.backends.mirrors import Mirrors, Placement
 from stencil_nb.compile.backends.mpi.explain import of_all_ranks
 from stencil_nb.compile.backends.mpi.rank import world
@@ -182,7 +183,13 @@ class Launch:
         ]
         """The results that the script is to get in slabs, and that are computed in other blocks."""
         doubles = {buffer: copy.copy(parts[buffer]) for buffer in moving + lent}
-        self._launch = RankLaunch(executable.rank, scalars, arrays | parts | doubles, {})
+        calls = executable.rank.own.calls.values()
+        matrices = {variable: object_at(scalars[variable]) for call in calls for variable in call.objects}
+        if matrices:
+            agreement.agree_on(
+                "a product with a sparse matrix", [each.identity for each in matrices.values()]
+            )
+        self._launch = RankLaunch(executable.rank, scalars, arrays | parts | doubles, matrices)
         self._copies_back = [
             (doubles[b], parts[b]) for b in parts if b in doubles and partition.is_written(b)
         ]

@@ -157,8 +157,8 @@ def sparse_solve(b: Builder, invocation: Invocation) -> Value:
     if arguments.keys() != {"A", "b"}:
         raise UnsupportedArgument("options that have no compiled form")
     matrix, array = matrices.admitted(b, arguments["A"]), shapes.array_from(b, arguments["b"])
-    if not matrices.is_steady(b, matrix):
-        raise UnsupportedArgument("a matrix that changes")
+    if matrices.is_distributed(matrix) or not matrices.is_steady(b, matrix):
+        raise UnsupportedArgument("a matrix that changes, or is distributed")
     if not (form := b.guards.assume(_sparse_form, matrix)) or form[0] not in (float, complex):
         raise UnsupportedArgument("a matrix that is not a sorted CSR or CSC one of double precision")
     if len(array.shape) not in (1, 2) or matrix.value.shape != array.shape[:1] * 2:

@@ -9,11 +9,12 @@ import ast
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
 
+from stencil_nb.compile.capture.library.sparse.by_rows import ByRows
 from stencil_nb.compile.capture.objects import attributes, containers, ufuncs
 from stencil_nb.compile.capture.state import contents
 from stencil_nb.compile.capture.state.builder import Builder
@@ -39,7 +40,13 @@ _ARITHMETIC: dict[type[ast.AST], Callable[..., Any]] = {
 }
 
 
+def is_distributed(value: Value) -> bool:
+    return isinstance(value, HostValue) and issubclass(type(value.value), ByRows)
+
+
 def is_matrix(value: Value) -> TypeGuard[HostValue]:
+    if is_distributed(value):
+        return True
     if not isinstance(value, HostValue) or (kind := type(value.value)).__name__ not in _TYPE_NAMES:
         return False
     return kind is getattr(sys.modules.get("scipy.sparse"), kind.__name__, None)
@@ -54,8 +61,8 @@ def arrays_of(matrix: Any) -> list[np.ndarray]:
 def admitted(b: Builder, matrix: Value) -> HostValue:
     if not is_matrix(matrix) or len(b.guards.assume(getattr, matrix, b.guards.constant("shape"))) != 2:
         raise Decline("only sparse matrices of two axes compile, in the formats CSR, CSC, BSR, DIA and COO")
-    if b.env.sharded or b.has_no_host:
-        raise Decline("a sparse matrix has no compiled form beside distributed arrays, or in to_jax")
+    if b.has_no_host:
+        raise Decline("a sparse matrix has no compiled form in to_jax")
     b.env.use_library(is_cupy=False)
     return matrix
 
@@ -71,7 +78,7 @@ def parts(b: Builder, matrix: HostValue) -> list[Array]:
 
 def is_steady(b: Builder, matrix: HostValue) -> bool:
     """Whether the host may read the matrix ahead of the launch."""
-    if matrix.entry in b.made_ahead:
+    if matrix.entry in b.made_ahead or is_distributed(matrix):
         return True
     own = zip(parts(b, matrix), arrays_of(matrix.value), strict=True)
     return all(
@@ -87,7 +94,7 @@ def _on_present_contents(function: Callable[..., Any]) -> Callable[..., Any]:
     def computed(_site: str, *operands: Any) -> Any:
         """Each site has a result of its own, as in Python."""
         for operand in operands:
-            if not np.isscalar(operand):
+            if not (np.isscalar(operand) or isinstance(operand, ByRows)):
                 arrays_of(operand)
         return function(*operands)
 
@@ -107,9 +114,14 @@ def arithmetic(b: Builder, op: ast.AST, *operands: Value) -> Value:
     """Of matrices and numbers. Outside a loop, nothing would be gained by doing it ahead."""
     function = _ARITHMETIC.get(type(op))
     is_dense = function is operator.truediv and not scalar_type(operands[1])
-    if not function or is_dense or not b.loops or b.mode.estimating:
+    needs_ranks = any(map(is_distributed, operands)) and not _is_scaling(op, operands)
+    if not function or is_dense or needs_ranks or not b.loops or b.mode.estimating:
         raise Decline("this arithmetic on a sparse matrix has no compiled form")
     return _on_host(b, function, *operands)
+
+
+def _is_scaling(op: ast.AST, operands: Sequence[Value]) -> bool:
+    return isinstance(op, ast.Mult | ast.Div | ast.USub) and sum(map(is_matrix, operands)) == 1
 
 
 def _transposed(matrix: Any) -> Any:

@@ -2,12 +2,14 @@
 
 In a loop that does not change the matrix, the product is one array statement over the matrix's slots, which
 fuses, vectorises and is threaded as any other. Every other product is a call to SciPy from compiled code.
+On ranks, that is a collective call unless the slots are diagonals.
 """
 
 import ast
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,17 +18,21 @@ import numpy as np
 from stencil_nb.compile.capture.library.filters.one_pass import silent_result, total
 from stencil_nb.compile.capture.library.host_calls.emit import emit_call
 from stencil_nb.compile.capture.library.sparse import matrices, slots
+from stencil_nb.compile.capture.library.sparse.analyses import Analysis
+from stencil_nb.compile.capture.library.sparse.by_rows import ByRows, Snapshot
 from stencil_nb.compile.capture.objects import attributes, ufuncs
-from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.aliasing import Sharded
+from stencil_nb.compile.capture.state.builder import Builder, Products
 from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Value, as_array, supported
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.ir.routines import Routine
+from stencil_nb.compile.ir.routines import Routine, SparseProduct
 
 _WRAPPER_WORK, _WORK_PER_ENTRY = 100_000, 16
 _WORK_PER_ROW = 150
 """Where rows differ in length, the processor mispredicts the end of each."""
+_SLOTS, _SNAPSHOTS = Analysis(slots.slots_for), Analysis(Snapshot)
 
 
 def operate(b: Builder, op: ast.AST, *operands: Value) -> Value:
@@ -49,30 +55,54 @@ def product(b: Builder, sparse: Value, dense: Value, /) -> Array:
     matrix, array = matrices.admitted(b, sparse), as_array(dense)
     (height, width), is_steady = matrix.value.shape, matrices.is_steady(b, matrix)
     parts = [] if is_steady else matrices.parts(b, matrix)
-    if len(array.shape) not in (1, 2) or 0 in (height, *array.shape) or height == 1:
+    is_distributed = matrices.is_distributed(matrix)
+    if len(array.shape) not in (1, 2) or 0 in (height, *array.shape) or (height == 1 and not is_distributed):
         raise Decline("a sparse product of these shapes has no compiled form")
     if array.shape[0] != width:
         raise WouldRaise("ValueError")
+    is_on_ranks = is_steady and _is_for_ranks(b, array, is_distributed)
+    if not is_on_ranks and (is_distributed or b.env.sharded):
+        raise Decline("this sparse product has no compiled form beside distributed arrays")
     own_type, entries = (
         (parts[0].dtype, parts[0].buffer.size) if parts else b.guards.assume(_contents_of, matrix)
     )
     dtype, shape = supported(np.result_type(own_type, array.dtype)), (height, *array.shape[1:])
-    if is_steady and b.loops and not b.mode.estimating and dtype != ir.BOOL:
-        arranged = b.guards.apply(slots.slots_of, matrix, b.guards.apply(slots.analysis_number, matrix))
-        if form := b.guards.assume(_form_of, arranged):
+    if is_steady and b.loops and not (b.mode.estimating or is_distributed) and dtype != ir.BOOL:
+        arranged = _SLOTS.of(b.guards, matrix)
+        # Halos can serve a stencil, but no gather.
+        if (form := b.guards.assume(_form_of, arranged)) and not (is_on_ranks and form.offsets is None):
             name = b.env.labels.get(matrix.entry, "matrix")
             return silent_result(b, _by_slots(b, name, arranged, form, array, dtype), shape)
     work = _WRAPPER_WORK + _WORK_PER_ROW * height + _WORK_PER_ENTRY * entries * math.prod(shape[1:])
     routine = Routine("a sparse product", operator.matmul if is_steady else _product_with, work)
-    if is_steady:
+    if is_on_ranks:
+        name = b.env.labels.get(matrix.entry, "matrix")
+        matrix = matrix if is_distributed else _SNAPSHOTS.of(b.guards, matrix)
+        b.env.labels.setdefault(matrix.entry, name)
+        shares = b.guards.assume(getattr, matrix, b.guards.constant("shares"))
+        routine = replace(routine, function=_whole_product, meaning=SparseProduct(shares))
+    elif is_steady:
         b.guards.apply(matrices.arrays_of, matrix)
     arguments: list[Array | HostValue] = [matrix, array, *parts]
     return emit_call(b, routine, arguments, shape, np.zeros((2,) * len(shape), dtype), may_fail=False)
 
 
+def _is_for_ranks(b: Builder, array: Array, is_distributed: bool) -> bool:
+    """In a script, SciPy's matrix times NumPy's array stays an array of NumPy's."""
+    if b.products() is not Products.ON_RANKS or b.mode.estimating:
+        return False
+    is_numpys = array.buffer in b.env.inputs and array.buffer not in b.env.sharded
+    return not Sharded.is_in_use or (bool(b.env.sharded) and (is_distributed or not is_numpys))
+
+
+def _whole_product(matrix: ByRows, array: np.ndarray) -> Any:
+    return matrix.times(array)
+
+
 def _contents_of(matrix: Any) -> tuple[np.dtype, int]:
     """The type of the entries, and about how many there are."""
-    return matrix.data.dtype, 1 << matrix.data.size.bit_length()
+    entries = matrix.nnz if isinstance(matrix, ByRows) else matrix.data.size
+    return matrix.dtype, 1 << entries.bit_length()
 
 
 def _product_with(matrix: Any, array: np.ndarray, data: np.ndarray, *indices: np.ndarray) -> Any:

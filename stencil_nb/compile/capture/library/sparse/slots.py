@@ -6,20 +6,15 @@ In a banded matrix a slot is a diagonal, so `column(k, i)` is `i + offsets[k]`, 
 Otherwise slot `k` holds each row's `k`th entry, and the columns are stored: the ELLPACK format. Either way a
 row's entries keep SciPy's order. A slot whose entries are all equal is one number, and a bit for each row
 says whether the row has an entry there. So a product with a Laplacian reads one byte of the matrix a row.
-
-That work is done once for a matrix, and kept while the matrix lives. The user may change a matrix in place,
-so a copy of its arrays is kept too, and compared with them before each launch.
 """
 
-import itertools
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stencil_nb.compile.capture.library.sparse.matrices import arrays_of
+from stencil_nb.compile.capture.library.sparse.by_rows import Rows
 from stencil_nb.system.pacing import give_way
 
 MOST_SLOTS = 32
@@ -52,48 +47,13 @@ class Slots:
     columns: np.ndarray | None
 
 
-class _Analysis(NamedTuple):
-    layout: object
-    contents: list[bytes]
-    slots: Slots | None
-    number: int
-
-
-_analyses: dict[int, _Analysis] = {}
-"""By the matrix's `id`."""
-_numbers = itertools.count()
-
-
-def analysis_number(matrix: Any) -> int:
-    """Bring the matrix's slots up to date. The number changes whenever the matrix has."""
-    arrays = list(map(np.ascontiguousarray, arrays_of(matrix)))
-    layout, known = (matrix.shape, [(a.shape, a.dtype) for a in arrays]), _analyses.get(id(matrix))
-    # Unlike `==`, `startswith` compares with an array where it lies.
-    if (
-        known
-        and known.layout == layout
-        and all(map(bytes.startswith, known.contents, (a.data for a in arrays)))
-    ):
-        return known.number
-    if not known:
-        weakref.finalize(matrix, _analyses.pop, id(matrix), None)
-    slots = _slots_for(matrix)
-    contents = [array.tobytes() for array in arrays if slots]  # SciPy's own product is right for any.
-    _analyses[id(matrix)] = known = _Analysis(layout, contents, slots, next(_numbers))
-    return known.number
-
-
-def slots_of(matrix: Any, _analysis_number: int) -> Slots | None:
+def slots_for(matrix: Any) -> Slots | None:
     """None if the rows are too long or too uneven."""
-    return _analyses[id(matrix)].slots
-
-
-def _slots_for(matrix: Any) -> Slots | None:
     if not matrix.nnz or matrix.nnz > MOST_SLOTS * matrix.shape[0]:
         return None
     if matrix.format == "dia":
         return _of_diagonals(matrix)
-    rows = _in_rows(matrix)
+    rows = Rows.of(matrix)
     lengths = np.diff(rows.pointers)
     longest, room = int(lengths.max()), rows.pointers[-1] / len(lengths)
     if longest > MOST_SLOTS or not 0 <= rows.columns.min() <= rows.columns.max() < matrix.shape[1]:
@@ -104,37 +64,20 @@ def _slots_for(matrix: Any) -> Slots | None:
     return _filled(rows, matrix.shape, longest, None) if longest <= _ROOM_IN_ROWS * room else None
 
 
-class _Rows(NamedTuple):
-    """The CSR format, with each row's entries in the order in which SciPy adds them."""
-
-    pointers: np.ndarray
-    columns: np.ndarray
-    values: np.ndarray
-
-    def blocks(self) -> Iterator[tuple[np.ndarray, slice]]:
-        """Runs of entries: the row of each, and where they lie."""
-        count = len(self.pointers) - 1
-        step = max(_ENTRIES_AT_ONCE * count // len(self.values), 1)
-        for first in range(0, count, step):
-            give_way()
-            bounds = self.pointers[first : first + step + 1]
-            rows = np.arange(first, first + len(bounds) - 1).repeat(np.diff(bounds))
-            yield rows, slice(bounds[0], bounds[-1])
+def _blocks(rows: Rows) -> Iterator[tuple[np.ndarray, slice]]:
+    """Runs of entries: the row of each, and where they lie."""
+    count = len(rows.pointers) - 1
+    step = max(_ENTRIES_AT_ONCE * count // len(rows.values), 1)
+    for first in range(0, count, step):
+        give_way()
+        bounds = rows.pointers[first : first + step + 1]
+        yield np.arange(first, first + len(bounds) - 1).repeat(np.diff(bounds)), slice(bounds[0], bounds[-1])
 
 
-def _in_rows(matrix: Any) -> _Rows:
-    if matrix.format == "coo":  # Its own conversion would add up the entries that share a place.
-        order = np.argsort(matrix.row, kind="stable")
-        counts = np.bincount(matrix.row + 1, minlength=matrix.shape[0] + 1)
-        return _Rows(counts.cumsum(), matrix.col[order], matrix.data[order])
-    rows = matrix.tocsr()
-    return _Rows(rows.indptr, rows.indices[: rows.nnz], rows.data[: rows.nnz])
-
-
-def _offsets(rows: _Rows, shape: tuple[int, int]) -> np.ndarray | None:
+def _offsets(rows: Rows, shape: tuple[int, int]) -> np.ndarray | None:
     """Those of the diagonals, if there are few and every row takes them from left to right."""
     is_used = np.zeros(sum(shape), bool)
-    for row, run in rows.blocks():
+    for row, run in _blocks(rows):
         columns = rows.columns[run]
         if ((columns[1:] <= columns[:-1]) & (row[1:] == row[:-1])).any():
             return None
@@ -143,14 +86,14 @@ def _offsets(rows: _Rows, shape: tuple[int, int]) -> np.ndarray | None:
     return offsets if len(offsets) <= MOST_SLOTS else None
 
 
-def _filled(rows: _Rows, shape: tuple[int, int], count: int, offsets: np.ndarray | None) -> Slots:
+def _filled(rows: Rows, shape: tuple[int, int], count: int, offsets: np.ndarray | None) -> Slots:
     box = count, shape[0]
     values, present = np.zeros(box, rows.values.dtype), np.zeros(box, bool)
     columns = np.zeros(box, rows.columns.dtype) if offsets is None else None
     if offsets is not None:
         slot_of = np.zeros(sum(shape), np.int8)  # A negative offset counts from the end.
         slot_of[offsets] = range(count)
-    for row, run in rows.blocks():
+    for row, run in _blocks(rows):
         if columns is None:
             places = slot_of[rows.columns[run] - row].astype(np.intp) * shape[0] + row
         else:
