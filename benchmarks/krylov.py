@@ -1,4 +1,4 @@
-"""An iteration of conjugate gradients on ranks, against PETSc's. Usage: mpiexec -n 2 python krylov.py [ROUNDS]
+"""Conjugate gradients on ranks, against PETSc's. Usage: mpiexec -n 2 python krylov.py [ROUNDS]
 
 It needs petsc4py, with mpi4py on the same MPI. conda-forge has both.
 """
