@@ -32,7 +32,7 @@ _AS_ATTRIBUTES: dict[Any, Callable[..., Any]] = {
     np.real: lambda val: val.real,
     np.imag: lambda val: val.imag,
 }
-_METHODS = (*REDUCTIONS, "clip", "swapaxes", "squeeze")
+_METHODS = (*REDUCTIONS, "clip", "dot", "swapaxes", "squeeze")
 
 
 class Array(Sharded, NDArrayOperatorsMixin):

@@ -12,6 +12,7 @@ from stencil_nb.compile.backends.mpi.notebook import server
 from stencil_nb.compile.backends.mpi.rank.local_array import LocalArray
 from stencil_nb.compile.backends.numba.run import plans
 from stencil_nb.compile.distribute.partition import buffers_among
+from stencil_nb.compile.ir.contraction import Contraction
 
 
 def world():
@@ -87,6 +88,14 @@ def fail_in_the_next_launch(is_chosen):
 
     if is_chosen:
         LocalArray.with_halos = refuse
+
+
+def fail_in_products(is_chosen):
+    def refuse(*arguments):
+        raise MemoryError("no room for a panel")
+
+    if is_chosen:
+        Contraction.multiply = refuse
 
 
 def print_twice(text):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stencil_nb.compile.ir.contraction import Contraction
 from stencil_nb.compile.ir.nodes import Buffer
 from stencil_nb.compile.ir.routines import Collective, Product, Routine, call_strictly
 
@@ -20,7 +21,7 @@ by_number: weakref.WeakValueDictionary[int, Routine] = weakref.WeakValueDictiona
 
 def bound(routine: Routine, result: np.ndarray, arguments: Sequence[Any]) -> Callable[[], object]:
     """A function that makes the call, and fills `result`."""
-    if isinstance(routine.meaning, Product):
+    if isinstance(routine.meaning, Product | Contraction):
         return routine.meaning.bound(np, arguments[0], arguments[1], result)
     if isinstance(routine.meaning, Collective):
         return functools.partial(arguments[0], result, *arguments[1:])

@@ -21,6 +21,7 @@ from stencil_nb.compile.distribute.distribution import MOST_CUTS, REPLICATED, Cu
 from stencil_nb.compile.distribute.intervals import Footprint, dominant_axis, is_static
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
+from stencil_nb.compile.ir.contraction import Contraction
 from stencil_nb.compile.ir.footprint import Box
 from stencil_nb.compile.ir.routines import SparseProduct
 from stencil_nb.compile.passes.lowering.component_axes import component_axes
@@ -31,7 +32,7 @@ _MINOR_SHARE = 4
 """An array with fewer axes than the grid, or only one, is minor if the grid is this much larger."""
 _LARGEST_TABLE = 128
 """So is an array that is only read, and has no more elements than this."""
-_COLLECTIVE = (SparseProduct,)
+_COLLECTIVE = SparseProduct, Contraction
 """The meanings of the routines that ranks can call together."""
 
 

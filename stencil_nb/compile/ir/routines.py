@@ -12,6 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from stencil_nb.compile.ir.contraction import Contraction
+
 
 class Domain(enum.Enum):
     """What the last axis of a Fourier transform takes and gives. The others are always complex."""
@@ -95,8 +97,8 @@ class Routine:
     """It takes a `Call`'s arguments, changes none, and returns the result. It keeps no user's array."""
     work: int
     """About how long it takes, in additions. Twenty of those take a nanosecond."""
-    meaning: Transform | Solve | Product | SparseProduct | Collective | None = None
-    """A `Product` also says how `function` is given its arguments."""
+    meaning: Transform | Solve | Product | Contraction | SparseProduct | Collective | None = None
+    """A `Product` or a `Contraction` also says how `function` is given its arguments."""
     spared: int = 0
     """The work that the user's own call would do besides, as in a wrapper or a factorisation."""
 

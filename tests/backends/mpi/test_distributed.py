@@ -32,6 +32,29 @@ def test_arrays_kernels_and_files(runs, tmp_path):
     assert not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.parametrize(
+    ("ranks", "parts"),
+    [
+        (4, ["own_parts", "operators", "threads"]),
+        *(
+            pytest.param(count, ["operators", "more_operators", "loops", "overflow"], marks=pytest.mark.slow)
+            for count in (1, 3, 4)
+        ),
+    ],
+)
+def test_dense_products(ranks, parts):
+    done = under_mpiexec(ranks, SCRIPTS / "dense_products.py", *parts)
+    assert done.stdout.split() == parts, done.stderr
+
+
+@pytest.mark.slow
+def test_an_exception_in_a_product_ends_the_job_even_if_it_is_caught():
+    done = under_mpiexec(3, SCRIPTS / "dense_products.py", "out_of_memory")
+    assert done.stderr.count("MemoryError: no room for a panel") == 1
+    assert "Raised on rank 1 of 3" in done.stderr
+    assert not done.stdout
+
+
 @pytest.mark.parametrize(("failing", "reporter"), [("== 1", 1), ("> 0", 1), (">= 0", 0)])
 @pytest.mark.sampled(3)
 def test_an_exception_is_printed_once_and_ends_all_ranks(failing, reporter, tmp_path):

@@ -287,6 +287,37 @@ def test_the_interior_of_a_block_overlaps_the_exchange(step, shape):
         assert "while the halos are on their way" in report.kernels[0].schedule
 
 
+def matrices():
+    A, B = np.random.default_rng(0).random((2, 300, 300)) / 150
+    return {"np": np, "A": A.copy(), "B": B.copy(), "x": np.ones(300), "log": []}
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "C = A @ B",
+        "for n in range(5):\n    A[1:-1] = A[2:] + A[:-2]\n    A += 0.1 * (B @ A + A @ B.T)",
+        "for n in range(5):\n    y = A @ x\n    log.append(np.sqrt(y @ y))\n    x = y / np.sqrt(y @ y)",
+        *slow(["for n in range(14):\n    A = 9 * A @ A"]),
+    ],
+)
+def test_each_rank_holds_only_its_part_of_a_dense_product(cell):
+    report = assert_matches(cell, matrices, target="mpi:4", rtol=1e-12)
+    assert not report.blas_calls and not any(kernel.undistributed for kernel in report.kernels)
+    assert max(on_each(4, "largest_buffer")) < 0.3 * 300 * 300
+
+
+@pytest.mark.slow
+def test_an_exception_in_a_product_leaves_no_rank_waiting():
+    from support import rank_functions
+
+    cluster.ranks_for(4).call(rank_functions.fail_in_products, [(rank == 2,) for rank in range(4)])
+    namespace = matrices()
+    with pytest.raises(RankError, match="MemoryError: no room for a panel"):
+        run("for n in range(3):\n    A += A @ B", namespace, target="mpi:4")
+    np.testing.assert_array_equal(namespace["A"], matrices()["A"])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("path", [*BASIC, *WORKLOADS], ids=lambda path: path.stem)
 @pytest.mark.parametrize("ranks", ["2x2", "2x2x2"], scope="module")

@@ -15,7 +15,7 @@ from stencil_nb.compile.errors import TargetError
 CLUSTER_VARIABLE = "STENCIL_NB_CLUSTER"
 TIMEOUT_VARIABLE = "STENCIL_NB_RANK_TIMEOUT"
 MOST_LOCAL_RANKS = 64
-_INSTALL = "run `pip install mpi4py mpich ipyparallel psutil`"
+_INSTALL = "run `pip install mpi4py mpich ipyparallel psutil threadpoolctl`"
 
 
 def grid_named(place: str) -> tuple[int, ...]:

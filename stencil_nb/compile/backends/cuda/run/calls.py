@@ -10,6 +10,7 @@ from stencil_nb.compile.backends.cuda.devices.protocol import Hardware
 from stencil_nb.compile.backends.mirrors import new_array
 from stencil_nb.compile.float_errors import with_error_handling
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.contraction import Contraction
 from stencil_nb.compile.ir.routines import Collective, Product, Solve, SparseProduct, Transform
 
 
@@ -28,7 +29,7 @@ def make_call(call: ir.Call, values: Mapping[Any, Any], hardware: Hardware) -> b
             case Solve():
                 result[...], has_succeeded = device_calls.solve(xp, arguments[0], arguments[1], dtype)
                 return bool(has_succeeded)
-            case Product():
+            case Product() | Contraction():
                 meaning.bound(xp, arguments[0], arguments[1], result)()
                 return True
             case _:

@@ -41,8 +41,8 @@ class RankExecutable:
         self.own = decomposition.program_of(communicator.rank, receive_sets)
         self.exchanges = tags_in(receive_sets)
         cores = world.share_the_machine()
-        share = max(threads // communicator.size, 1) if threads else cores
-        self.native = Executable(self.own.program, share, fast_math, settings)
+        self.threads = max(threads // communicator.size, 1) if threads else cores
+        self.native = Executable(self.own.program, self.threads, fast_math, settings)
         epilogue = self.own.epilogue
         self.epilogue = epilogue and Executable(epilogue.program, 1, fast_math, ScheduleSettings())
         self.channels = {
@@ -102,7 +102,9 @@ class RankLaunch:
         placements |= {buffer: place for buffer, place in arrays.items() if isinstance(place, Placement)}
         channels: dict[Any, int] = {key: channel.address for key, channel in executable.channels.items()}
         self._collectives = {
-            function: collective(plan, communicator, [objects[each] for each in plan.objects])
+            function: collective(
+                plan, communicator, [objects[each] for each in plan.objects], executable.threads
+            )
             for function, plan in own.calls.items()
         }
         channels |= {function: id(call) for function, call in self._collectives.items()}

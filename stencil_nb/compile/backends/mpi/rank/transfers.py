@@ -4,7 +4,7 @@ import functools
 import os
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,14 +20,24 @@ Parts = Sequence[tuple[int, np.ndarray]]
 
 
 def swap(communicator: Any, sends: Parts, receives: Parts) -> None:
+    start_swap(communicator, sends, receives)()
+
+
+def start_swap(communicator: Any, sends: Parts, receives: Parts) -> Callable[[], None]:
+    """The function waits for the messages. Until then, the views must be left alone."""
     sent = {id(view): _dense(view) for _, view in sends}  # Many ranks may get the same view.
     landing = [view if view.flags.c_contiguous else np.empty(view.shape, view.dtype) for _, view in receives]
     posts = [(communicator.Irecv, peer, array) for (peer, _), array in zip(receives, landing, strict=True)]
     posts += [(communicator.Isend, peer, sent[id(view)]) for peer, view in sends]
-    wait([post(piece, peer, INITIAL_TAG) for post, peer, array in posts for piece in _pieces(array)])
-    for (_, view), array in zip(receives, landing, strict=True):
-        if array is not view:
-            view[...] = array
+    requests = [post(piece, peer, INITIAL_TAG) for post, peer, array in posts for piece in _pieces(array)]
+
+    def finish() -> None:
+        wait(requests)
+        for (_, view), array in zip(receives, landing, strict=True):
+            if array is not view:
+                view[...] = array
+
+    return finish
 
 
 def wait(requests: Sequence[Any]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from stencil_nb.compile.backends import host_calls
 from stencil_nb.compile.backends.xla.codegen.expressions import Code, type_name
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.contraction import Contraction
 from stencil_nb.compile.ir.routines import Collective, Product, Solve, SparseProduct, Transform
 
 
@@ -28,7 +29,7 @@ def result_of(call: ir.Call, code: Code) -> str:
             code.add(f"{result} = fourier({arguments}, {dtype}, {options})")
         case Solve():
             code.add(f"{both} = solve({arguments}, {dtype})")
-        case None | Product() | SparseProduct() | Collective():  # Only a listing meets the last three.
+        case None | Product() | Contraction() | SparseProduct() | Collective():  # Only listings have these.
             host_calls.by_number[id(routine)] = routine
             objects = tuple(k for k, argument in enumerate(call.arguments) if isinstance(argument, ir.Var))
             code.add(

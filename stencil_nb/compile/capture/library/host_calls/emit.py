@@ -13,6 +13,7 @@ from stencil_nb.compile.capture.state.guards import HostValue
 from stencil_nb.compile.capture.state.values import Array, Value
 from stencil_nb.compile.errors import Decline, WouldRaise
 from stencil_nb.compile.ir import nodes as ir
+from stencil_nb.compile.ir.contraction import Contraction
 from stencil_nb.compile.ir.routines import Routine, SparseProduct, call_strictly
 
 
@@ -58,7 +59,7 @@ def emit_call(
     """
     if b.env.on_device:
         raise Decline(f"{routine.name} of CuPy's arrays has no compiled form")
-    if aliasing.Sharded.is_in_use and not isinstance(routine.meaning, SparseProduct):
+    if aliasing.Sharded.is_in_use and not isinstance(routine.meaning, SparseProduct | Contraction):
         raise Decline(f"{routine.name} has no compiled form beside distributed arrays")
     if b.has_no_host and not routine.meaning:
         raise Decline(f"{routine.name} has no form in JAX")

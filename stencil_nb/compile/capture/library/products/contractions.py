@@ -2,7 +2,7 @@
 
 A short sum is written out, so that it is an elementwise expression and fuses with its neighbours. A long one
 is a reduction. Neither keeps blocks of the operands in registers as BLAS does, so a product that uses each
-element many times is a call to BLAS.
+element many times is a call to BLAS. On ranks, so is any long sum that may need other ranks' blocks.
 
 With einsum's `optimize`, that rule applies to each pair on NumPy's path. A complex multiply-add counts twice.
 """
@@ -14,11 +14,10 @@ from functools import reduce
 import numpy as np
 
 from stencil_nb.compile.capture.library import reductions
-from stencil_nb.compile.capture.library.products import in_blas
+from stencil_nb.compile.capture.library.products import in_blas, on_ranks
 from stencil_nb.compile.capture.library.products.einsum_notation import Label, Labels
 from stencil_nb.compile.capture.library.products.factors import Factor, label_lengths, memory_order
 from stencil_nb.compile.capture.objects import ufuncs
-from stencil_nb.compile.capture.state import aliasing
 from stencil_nb.compile.capture.state.builder import Builder, Products, whole
 from stencil_nb.compile.capture.state.values import Array
 from stencil_nb.compile.errors import LeftToBlas
@@ -32,6 +31,7 @@ _REUSE_WRITTEN_OUT, _REUSE_REDUCED = 16, 2
 _SMALL = 100_000
 """This many multiply-adds take about as long as leaving compiled code does."""
 _LONG_ROW = 64
+_HELD_BY_ALL_RANKS = 4096
 _BANDS, _ROWS_AT_ONCE = 8, 4
 
 
@@ -60,14 +60,20 @@ def contract(
         return zero
     has_rows = order[-1:] and order[-1] in output and lengths[order[-1]] >= _LONG_ROW
     is_large = _is_large(factors, size, terms, dtype, bool(has_rows and summed[1:]))
-    if is_large and b.products() is not Products.COMPILED:
-        # Outside a loop, a call from compiled code would gain nothing on NumPy's own.
-        if (numpy_has_blas and not b.loops) or b.env.on_device or aliasing.Sharded.is_in_use:
-            raise LeftToBlas
+    is_called = is_large and b.products() is not Products.COMPILED
+    may_cross_blocks = is_large or (terms > _MOST_TERMS and _is_of_matrices(factors, output, bool(has_rows)))
+    is_on_ranks = may_cross_blocks and b.products() is Products.ON_RANKS
+    # Outside a loop, a call from compiled code would gain nothing on NumPy's own.
+    if is_called and (b.env.on_device or (numpy_has_blas and not b.loops and not is_on_ranks)):
+        raise LeftToBlas
+    if is_called or (is_on_ranks and not b.env.on_device):
         sides = [
             summed_alone(b, one, {*output, *other.moving}, dtype) for one, other in (factors, factors[::-1])
         ]
-        return in_blas.product(b, sides, lengths, output, wanted_order or range(len(output)), dtype).access
+        if is_on_ranks and (size == 1 or set(output).issuperset(sides[0].moving)):
+            return contract(b, sides, output, dtype)
+        product = on_ranks.product if is_on_ranks else in_blas.product
+        return product(b, sides, lengths, output, wanted_order or range(len(output)), dtype).access
     elements = (ufuncs.convert(f.element(b.access(f.array), box), dtype) for f in factors)
     term = reduce(lambda left, right: ir.Op(multiply, (left, right), dtype), elements)
     if on_a_path and len(factors) == 2 and not summed:
@@ -144,6 +150,14 @@ def _is_large(factors: Sequence[Factor], size: int, terms: int, dtype: np.dtype,
     # A sum of whole rows along several axes would run on one thread.
     reuse = _REUSE_WRITTEN_OUT if terms <= _MOST_TERMS else 0 if adds_rows else _REUSE_REDUCED
     return work > max(_SMALL, reuse * (size + sum(factor.size for factor in factors)))
+
+
+def _is_of_matrices(factors: Sequence[Factor], output: Labels, has_rows: bool) -> bool:
+    """Not dots along rows, which ranks reduce where they lie, nor what every rank can hold whole."""
+    if len(factors) != 2 or max(factor.size for factor in factors) <= _HELD_BY_ALL_RANKS:
+        return False
+    one, other = (set(factor.moving) for factor in factors)
+    return bool((one & other) - set(output)) and (has_rows or bool((one ^ other) & set(output)))
 
 
 def _pairwise(add: str, terms: list[ir.Expr]) -> ir.Expr:

@@ -1,0 +1,185 @@
+"""Dense contractions on ranks that are threads, with every message counted."""
+
+import collections
+import concurrent.futures
+import itertools
+import math
+import queue
+import random
+import types
+
+import numpy as np
+import pytest
+
+from stencil_nb.compile import boxes
+from stencil_nb.compile.backends.mpi.algebra import summa
+from stencil_nb.compile.distribute.distribution import REPLICATED, Distribution
+from stencil_nb.compile.distribute.exchange_plan import Operand
+from stencil_nb.compile.ir.contraction import Contraction, Window
+
+
+class Communicator:
+    """As in MPI, two ranks' sends and receives match in order, and a send may wait for its receive."""
+
+    def __init__(self, rank, size, post):
+        self.rank, self.size, self.post = rank, size, post
+        self.numbers = collections.defaultdict(itertools.count)
+        self.received, self.largest = dict.fromkeys(range(size), 0), 0
+
+    def _next(self, sender, receiver):
+        number = next(self.numbers[sender, receiver])
+        return self.post.setdefault((sender, receiver, number), (queue.SimpleQueue(), queue.SimpleQueue()))
+
+    def Isend(self, data, peer, tag):
+        letter, receipt = self._next(self.rank, peer)
+        letter.put(data)
+        return types.SimpleNamespace(Test=lambda: receipt.get(timeout=20))
+
+    def Irecv(self, data, peer, tag):
+        letter, receipt = self._next(peer, self.rank)
+        self.received[peer] += data.nbytes
+        self.largest = max(self.largest, data.nbytes)
+
+        def wait():
+            sent = letter.get(timeout=20)
+            assert sent.shape == data.shape
+            data[...] = sent
+            receipt.put(True)
+            return True
+
+        return types.SimpleNamespace(Test=wait)
+
+
+def window(array, labels, key=()):
+    planes = [
+        range(n)[part] for n, part in itertools.zip_longest(array.shape, key or [np.s_[:]] * array.ndim)
+    ]
+    axes = tuple(axis for axis, side in enumerate(planes) if len(side) > 1)
+    return Window(tuple(planes), axes, tuple(map(ord, labels)))
+
+
+def multiply(meaning, result, left, right, distributions, ranks):
+    """Fill `result`, whose owners must agree to the bit. Return the communicators."""
+    post = {}
+    arrays = list(zip((result, left, right), distributions, strict=True))
+    operands = [Operand(array.shape, array.dtype, each, ()) for array, each in arrays]
+    communicators = [Communicator(rank, ranks, post) for rank in range(ranks)]
+
+    def on_rank(rank):
+        blocks = [array[boxes.key(each.box(array.shape, rank))].copy() for array, each in arrays]
+        summa.Summa(meaning, operands, communicators[rank], 64)(*blocks)
+        return boxes.key(distributions[0].box(result.shape, rank)), blocks[0]
+
+    with concurrent.futures.ThreadPoolExecutor(ranks) as pool:
+        blocks = list(pool.map(on_rank, range(ranks)))
+    for key, block in blocks:
+        result[key] = block
+    assert all(result[key].tobytes() == block.tobytes() for key, block in blocks)
+    return communicators
+
+
+def counted(subscripts, shapes, grids):
+    """The communicators, after a product of whole arrays. A grid of None stands for a replicated array."""
+    rng, (*terms, output) = np.random.default_rng(0), subscripts.replace("->", ",").split(",")
+    left, right = map(rng.random, shapes)
+    want = np.einsum(subscripts, left, right, optimize=True)
+    arrays = np.full(want.shape, np.nan), left, right
+    distributions = [
+        Distribution.in_blocks(array.shape, range(array.ndim), grid) if grid else REPLICATED
+        for array, grid in zip(arrays, grids, strict=True)
+    ]
+    meaning = Contraction(*map(window, arrays, (output, *terms)))
+    communicators = multiply(meaning, *arrays, distributions, math.prod(grids[1] or grids[2]))
+    np.testing.assert_allclose(arrays[0], want, rtol=1e-13)
+    return communicators
+
+
+@pytest.fixture
+def small_panels(monkeypatch):
+    monkeypatch.setattr(summa, "_FEWEST_PANEL_BYTES", 64)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(2, 2), (2, 3), (3, 3)])
+def test_a_rank_receives_what_summa_says_in_panels_from_its_row_and_column(rows, columns, small_panels):
+    m, k, n = 120, 108, 132
+    for rank in counted("ik,kj->ij", [(m, k), (k, n)], [(rows, columns)] * 3):
+        row, column = divmod(rank.rank, columns)
+        of_left, of_right = m // rows * (k // columns), k // rows * (n // columns)
+        assert rank.received == {
+            peer: 8 * (of_left * (peer // columns == row) + of_right * (peer % columns == column))
+            if peer != rank.rank
+            else 0
+            for peer in range(rows * columns)
+        }
+        assert rank.largest <= 8 * of_left // 4
+
+
+def test_many_slabs_multiply_as_square_blocks_would(small_panels):
+    n = 128
+    for rank in counted("ik,kj->ij", [(n, n)] * 2, [(16, 1)] * 3):
+        assert sum(rank.received.values()) <= 8 * (2 * n * n // 4 + n * n // 16)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes", "grids", "most"),
+    [
+        ("ij,j->i", [(200, 200), (200,)], [(4,), (2, 2), (4,)], 200),
+        ("ij,j->i", [(200, 200), (200,)], [None, (4, 1), None], 150),
+        ("i,ij->j", [(200,), (200, 200)], [None, None, (2, 2)], 200),
+        ("ki,kj->ij", [(4000, 8), (4000, 8)], [None, (4, 1), (4, 1)], 2 * 64),
+    ],
+)
+def test_a_large_factor_stays_where_it_is(subscripts, shapes, grids, most):
+    assert max(sum(rank.received.values()) for rank in counted(subscripts, shapes, grids)) <= 8 * most
+
+
+def random_distribution(rng, shape, grid):
+    if rng.random() < 0.2:
+        return REPLICATED
+    axes = rng.sample(range(len(shape)), rng.randint(1, min(len(shape), 3)))
+    cuts = Distribution.in_blocks(shape, axes, rng.choice([grid, (math.prod(grid),)])).cuts
+    return Distribution(cuts[len(cuts) > 1 and rng.random() < 0.3 :])
+
+
+def random_factor(rng, labels, lengths, dtype):
+    """An array, and a key that gives the lengths with steps, offsets and perhaps a constant index."""
+    key = []
+    for label in labels:
+        step, start = rng.choice([1, 1, 1, 2, -1, -3]), rng.randrange(3)
+        planes = range(start, start + lengths[label] * abs(step), abs(step))[:: 1 if step > 0 else -1]
+        key.append(slice(planes.start, planes.stop if planes.stop >= 0 else None, step))
+    shape = [
+        3 * lengths[label] + 2 if part != slice(0, lengths[label], 1) else lengths[label]
+        for label, part in zip(labels, key, strict=True)
+    ]
+    if rng.random() < 0.2:
+        axis = rng.randint(0, len(key))
+        key.insert(axis, slice(2, 3))
+        shape.insert(axis, 4)
+    return np.random.default_rng(rng.randrange(99)).integers(0, 9, shape).astype(dtype), tuple(key)
+
+
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in range(40, 1000, 40))]
+)
+def test_any_labels_windows_and_distributions(first, small_panels):
+    for seed in range(first, first + 40):
+        rng = random.Random(seed)
+        stack, rows, columns = (letters[: rng.randint(0, 2)] for letters in ("b", "ij", "mn"))
+        rows, terms = rows or "i" * (not stack + columns), "kl"[: rng.randint(1, 2)]
+        lengths = {label: rng.choice([2, 3, 5, 11]) for label in "bijmnkl"}
+        output, *labels = (
+            "".join(rng.sample(each, len(each)))
+            for each in (stack + rows + columns, stack + rows + terms, stack + terms + columns)
+        )
+        dtypes = rng.choice(["dd", "df", "Df", "bb", "??", "lB"])
+        (left, of_left), (right, of_right) = map(random_factor, [rng] * 2, labels, [lengths] * 2, dtypes)
+        want = np.einsum(f"{','.join(labels)}->{output}", left[of_left].squeeze(), right[of_right].squeeze())
+        got, grid = np.ones(want.shape, want.dtype), rng.choice([(1,), (2,), (5,), (2, 2), (3, 2), (2, 2, 2)])
+        windows = window(got, output), window(left, labels[0], of_left), window(right, labels[1], of_right)
+        distributions = [random_distribution(rng, array.shape, grid) for array in (got, left, right)]
+        multiply(Contraction(*windows), got, left, right, distributions, math.prod(grid))
+        np.testing.assert_array_equal(got, want, f"seed {seed}")
+        got[...] = 1
+        Contraction(*windows).bound(np, left, right, got)()
+        np.testing.assert_array_equal(got, want, f"seed {seed}")
