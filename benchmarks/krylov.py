@@ -33,7 +33,7 @@ def mesh():
     links = scipy.sparse.csr_array((np.ones(len(neighbours)), neighbours, pointers))
     order = scipy.sparse.csgraph.reverse_cuthill_mckee(links, symmetric_mode=True)
     links = links[order][:, order]
-    return (scipy.sparse.diags_array(links.sum(axis=1) + 1e-4) - links).tocsr().sorted_indices()
+    return (scipy.sparse.diags_array(links.sum(axis=1) + 3e-3) - links).tocsr().sorted_indices()
 
 
 @stencil_nb.stencil(strict=True, threads=WORLD.size)
