@@ -205,6 +205,13 @@ def test_a_log_of_reductions_is_completed_after_many_steps(head):
     assert "logs combined once in up to 509 iterations" in report.kernels[0].distribution
 
 
+def test_extremes_and_counts_down_the_cut_axis_take_one_meeting():
+    cell = "for n in range(3):\n    u -= u.min(axis=0) - (u > 5).sum(axis=0)"
+    report = assert_matches(cell, partial(grid, planes=3000), target="mpi:3")
+    assert "u in slabs along axis 0" in report.kernels[0].distribution
+    assert report.source("ir:mpi.merge_allreduces").count("allreduce") == 1
+
+
 def test_probes_are_recorded_without_a_meeting():
     cell = f"{SMOOTH}    trace[n] = u[20, 3]\n    heard[n] = u[rows, 2]\n    log.append(u[4, 4])"
 

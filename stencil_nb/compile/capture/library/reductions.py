@@ -19,7 +19,7 @@ from stencil_nb.compile.capture.objects import (
     ufuncs,
 )
 from stencil_nb.compile.capture.state import aliasing
-from stencil_nb.compile.capture.state.builder import Builder
+from stencil_nb.compile.capture.state.builder import Builder, Products
 from stencil_nb.compile.capture.state.guards import HostValue, itself
 from stencil_nb.compile.capture.state.values import (
     Array,
@@ -121,7 +121,7 @@ def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:
         total = value if over.count == 1 and not over.axes else b.neutral(op, dtype)
     elif kept and _counts_components(over) and counts.keys().isdisjoint(over.axes):
         total = _unrolled(op, value, shape, over.axes, kept, is_innermost)
-    elif not kept or is_innermost:
+    elif not kept or is_innermost or (order[0] in over.axes and _may_go_by_blocks(b, op, dtype)):
         total = _along_rows(b, op, value, shape, over.axes, kept, counts)
     else:
         total = _row_by_row(b, op, value, shape, over.axes, [axis for axis in order if axis in kept], counts)
@@ -140,6 +140,11 @@ def _reduce(b: Builder, op: str, over: _Over, value: ir.Expr) -> Value:
         return result
     selection = replace(over.selection, axes=tuple(left), counts=tuple(left.values()))
     return masked.with_values(b, selection, result, [shown.index(axis) for axis in order if axis in shown])
+
+
+def _may_go_by_blocks(b: Builder, op: str, dtype: np.dtype) -> bool:
+    """Row by row, ranks would meet for each row. Only a sum of floats needs that, for NumPy's rounding."""
+    return not (op == "add" and dtype.kind in "fc") and b.products() is Products.ON_RANKS
 
 
 def _within_rows(b: Builder, op: str, over: _Over, rows: Masked, value: ir.Expr) -> Masked:
