@@ -20,6 +20,7 @@ from stencil_nb.compile.backends.mpi.availability import rank_timeout
 from stencil_nb.compile.backends.mpi.rank import heartbeat, world
 from stencil_nb.compile.backends.mpi.spmd import agreement
 from stencil_nb.distributed import exits
+from stencil_nb.distributed.stalls import StallWatch
 
 _TAG = 32767
 _GRACE = 0.5
@@ -31,7 +32,7 @@ _ABORT_SECONDS = 5
 
 def install() -> None:
     if world.communicator().size > 1:
-        departure = _Departure(heartbeat.start(rank_timeout(), _end_job))
+        departure = _Departure()
         sys.excepthook = functools.partial(_end_all, sys.excepthook)
         exits.watch(departure.announce)
         leave = functools.cache(departure.wait_for_the_others)
@@ -54,11 +55,18 @@ def _end_job(cause: str = "", status: int = 1) -> None:
 
 
 class _Departure:
-    def __init__(self, stop_heartbeat: Callable[[], None]) -> None:
-        self._stop_heartbeat, self._owner, self._rank = stop_heartbeat, os.getpid(), world.communicator().rank
+    def __init__(self) -> None:
+        self._owner, self._rank, self._stalls = os.getpid(), world.communicator().rank, StallWatch()
         self._ending, self._is_midway = agreement.Proposal("the end of the script", ""), False
         self._leavers = world.communicator().Dup()
         self._countdown: threading.Timer | None = None
+        self._stop_heartbeat = heartbeat.start(rank_timeout(), _end_job, self._end_if_stalled)
+
+    def _end_if_stalled(self) -> None:
+        if (waiter := self._stalls.look()) is not None and not self._countdown:
+            _end_job(
+                f"rank {waiter} waits in an MPI call, and rank {self._rank} has left, at {self._ending.place}"
+            )
 
     def announce(self, status: int, place: str, is_midway: bool) -> None:
         self._ending, self._is_midway = agreement.Proposal(place, "", has_exited=True), is_midway
@@ -76,6 +84,7 @@ class _Departure:
         trace = getattr(sys, "last_traceback", None)
         if trace and trace.tb_frame.f_globals.get("__name__") == "__main__" and not hasattr(sys, "ps1"):
             _end_job(f"rank {self._rank} raised {sys.last_value!r}")
+        self._stalls.leave()
         all_leave = self._leavers.Ibarrier()
         while self._is_midway and not all_leave.Test():  # The others are in no state to be asked.
             time.sleep(0.01)
@@ -91,6 +100,7 @@ class _Departure:
             self._countdown.cancel()
         all_leave.Wait()
         self._stop_heartbeat()
+        self._stalls.close()
 
 
 def _end_all(

@@ -104,6 +104,11 @@ class Hosts:
         for network in networks:
             self.ip("login", f"link set {network}-{host} nomaster")
 
+    def separate(self, *hosts):
+        """They lose the fabric between them, and keep it to the others."""
+        for host in hosts:
+            self.ip("login", f"link set fabric-{host} type bridge_slave isolated on")
+
     def delay(self, host, milliseconds):
         """Of a node's fabric link, each way. Unlike netem, this needs no kernel module."""
         need("vde_switch", "wirefilter")

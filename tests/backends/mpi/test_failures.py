@@ -57,10 +57,36 @@ def script(tmp_path):
     ("lines", "status", "cause"),
     [
         ("if is_second: sys.exit(3)\nsmooth(u, 5)", 3, "rank 1 left alone, with sys.exit(3) on line 11 of"),
-        ("if is_second: exit('no mesh')\nMPI.COMM_WORLD.Barrier()", 1, "with sys.exit('no mesh') on line 11"),
+        (
+            "if is_second: exit('no mesh')\nMPI.COMM_WORLD.Barrier()",
+            1,
+            "with SystemExit('no mesh') on line 11",
+        ),
         ("if is_second: sys.exit(256)\ntime.sleep(999)", 1, "with sys.exit(256)"),
         ("threading.Timer(999, print).start()\nif is_second: sys.exit(4)\nu.max()", 4, "with sys.exit(4)"),
-        ("if is_second: raise SystemExit('no mesh')\nu.max()", 1, "rank 1 at the end of the script"),
+        ("if is_second: raise SystemExit('no mesh')\nu.max()", 1, "left alone, with SystemExit('no mesh')"),
+        (
+            "if is_second: raise SystemExit(3)\nMPI.COMM_WORLD.Barrier()",
+            3,
+            "alone, with SystemExit(3) on line 11",
+        ),
+        (
+            "if is_second: sys.exit()\nMPI.COMM_WORLD.Barrier()",
+            1,
+            "rank 0 waits in an MPI call, and rank 1 has left, at sys.exit() on line 11",
+        ),
+        (
+            "def hear(world): return world.recv(source=1)\n"
+            "if is_second: raise SystemExit\nhear(MPI.COMM_WORLD)",
+            1,
+            "rank 0 waits in an MPI call, and rank 1 has left, at SystemExit() on line 12",
+        ),
+        (
+            "def stop(*_): raise SystemExit\nsmooth(u, 5)\nsignal.signal(signal.SIGALRM, stop)\n"
+            "signal.alarm(2 * is_second)\nsmooth(u, 10**15)",
+            1,
+            "rank 1 left alone, with SystemExit() on line 11",
+        ),
         ("sys.excepthook = print\nassert not is_second\ntime.sleep(999)", 1, "rank 1 raised AssertionError"),
         (
             "smooth(u, 5)\nsignal.signal(signal.SIGALRM, lambda *_: sys.exit())\n"
@@ -74,7 +100,20 @@ def script(tmp_path):
             "is frozen, dead or cut off: rank 0 on",
         ),
     ],
-    ids=["status", "own_call", "busy", "thread", "raised", "own_hook", "in_a_loop", "frozen"],
+    ids=[
+        "status",
+        "own_call",
+        "busy",
+        "thread",
+        "raised",
+        "raised_own_call",
+        "no_error_own_call",
+        "own_receive",
+        "raised_in_a_loop",
+        "own_hook",
+        "in_a_loop",
+        "frozen",
+    ],
 )
 @pytest.mark.sampled(50)
 def test_one_rank_ends_the_job_with_its_cause(lines, status, cause, script):
@@ -88,10 +127,22 @@ def test_one_rank_ends_the_job_with_its_cause(lines, status, cause, script):
     [
         "try: is_second and sys.exit(2)\nexcept SystemExit as caught: assert caught.code == 2\nu.max()",
         "if is_second: sys.exit()\ntime.sleep(12)",
+        "if is_second: sys.exit()\nend = time.time() + 9\nwhile time.time() < end: MPI.COMM_SELF.Barrier()",
+        "import socket\nif is_second: sys.exit()\nends = socket.socketpair()\n"
+        "signal.signal(signal.SIGALRM, lambda *_: ends[0].send(b'x'))\nsignal.alarm(9)\nends[1].recv(1)",
+        "time.sleep(9 * is_second)\nMPI.COMM_WORLD.Barrier()",
         "if is_second: ctypes.PyDLL(None).sleep(10)\nu.max()",
         "MPI.COMM_WORLD.Barrier()\nos.system('kill -STOP $PPID; sleep 10; kill -CONT $PPID; sleep 2')",
     ],
-    ids=["caught", "finished_early", "holds_the_gil", "suspended"],
+    ids=[
+        "caught",
+        "finished_early",
+        "short_calls",
+        "not_mpi",
+        "waits_for_work",
+        "holds_the_gil",
+        "suspended",
+    ],
 )
 @slow
 def test_what_is_no_failure_ends_nothing(lines, script):
@@ -163,3 +214,16 @@ def test_a_frozen_process_is_an_error_in_a_notebook(frozen, fresh_ranks):
 @slow
 def test_a_rank_that_holds_the_gil_is_no_error_in_a_notebook(fresh_ranks):
     assert fresh_ranks.call(rank_functions.meet_after_holding_the_gil, [(0,), (10,)]) == [10, 10]
+
+
+@slow
+def test_heartbeats_cross_every_link_between_hosts(script):
+    lines = """from stencil_nb.compile.backends.mpi.rank.heartbeat import peers_of
+for hosts in [k // 8 for k in range(200)], [k % 7 for k in range(40)], [0] * 50, [0] * 39 + [1]:
+    peers = [peers_of(rank, hosts) for rank in range(len(hosts))]
+    links = {(rank, peer) for rank, own in enumerate(peers) for peer in own}
+    assert links == {pair[::-1] for pair in links} and max(map(len, peers)) <= 6
+    crossed = {(hosts[a], hosts[b]) for a, b in links if hosts[a] != hosts[b]}
+    assert len(crossed) == max(hosts) * (max(hosts) + 1)
+"""
+    assert script(lines) == (0, "")

@@ -141,6 +141,18 @@ def test_a_lost_rank_ends_a_script_and_spares_its_file(fault, work, hosts):
     np.testing.assert_array_equal(np.load(hosts.folder / "u.npy"), np.ones((60, 40)))
 
 
+def test_a_link_between_ranks_that_are_not_neighbours_is_watched_too(hosts):
+    hosts.environment["STENCIL_NB_RANK_TIMEOUT"] = "4"
+    (hosts.folder / "endless.py").write_text(f"{ENDLESS}while True: u.max()")
+    places = "-host node1,node2,node3,node2"
+    job = hosts.start("login", f"{launcher()} -n 4 {places} {sys.executable} endless.py", "job")
+    for rank in range(4):
+        pid_of(hosts, rank)
+    hosts.separate("node1", "node3")
+    assert job.wait(40) != 0
+    assert re.search(SILENCE.replace(r"node\d", "node[13]"), hosts.log("job")), hosts.log("job")
+
+
 @pytest.mark.parametrize("fault", ["fabric", "fabric+control", "SIGSTOP", "SIGKILL"])
 def test_a_lost_rank_is_an_error_in_a_notebook(fault, hosts):
     attach(hosts, 2)

@@ -1,4 +1,4 @@
-"""The two threads of `mpi/rank/heartbeat.py`. They are native, so that they need not wait for the GIL."""
+"""The two threads of `mpi/rank/heartbeat.py`. They are native, so that no beat waits for the GIL."""
 
 from typing import Any
 
@@ -35,19 +35,16 @@ def restart_if_complete(pulse: Table, request: int64) -> Any:
 
 def exchange_heartbeats(pulse: Table) -> None:
     while not pause_between_beats(pulse):
-        restart_if_complete(pulse, pulse[Pulse.SEND])
-        while restart_if_complete(pulse, pulse[Pulse.RECEIVE]):
-            count_in(pulse, Pulse.HEARD)
+        for number in range(pulse[Pulse.PEERS]):
+            peer = past(pulse, Pulse.CELLS + number * Pulse.PEER_CELLS)
+            restart_if_complete(pulse, peer[Pulse.SEND])
+            while restart_if_complete(pulse, peer[Pulse.RECEIVE]):
+                count_in(peer, Pulse.HEARD)
     end_pulse_thread(pulse)
 
 
-def count_missed_heartbeats(pulse: Table) -> None:
-    """It counts its own pauses and reads no clock, so a job that is suspended as a whole misses nothing."""
-    heard, missed = int64(0), int64(0)
+def listen_for_heartbeats(pulse: Table) -> None:
+    """It calls Python, so it must be another thread than the one that beats."""
     while not pause_between_beats(pulse):
-        missed += 1
-        if watch(pulse, Pulse.HEARD) != heard:
-            heard, missed = watch(pulse, Pulse.HEARD), int64(0)
-        if missed > watch(pulse, Pulse.MOST_MISSED):
-            call_c(pulse[Pulse.ALARM])
+        call_c(pulse[Pulse.LISTEN])
     end_pulse_thread(pulse)

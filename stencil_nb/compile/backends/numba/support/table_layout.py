@@ -145,6 +145,8 @@ class Order:
 class Pulse:
     """A rank's heartbeat. `ACQUIRE` and `RELEASE` are Python's, for a lock that is free once it is to end."""
 
-    START, TEST, ACQUIRE, RELEASE, ALARM, LOCK, SEND, RECEIVE = range(8)
-    MICROSECONDS, MOST_MISSED, HEARD, ENDED, FLAG, STATUS = range(8, 14)
+    START, TEST, ACQUIRE, RELEASE, LISTEN, LOCK, PEERS = range(7)
+    MICROSECONDS, ENDED, FLAG, STATUS = range(7, 11)
     CELLS = 32
+    SEND, RECEIVE, HEARD, PEER_CELLS = range(4)
+    """Of each peer. Their cells follow the others."""
