@@ -12,10 +12,12 @@ Result = TypeVar("Result")
 
 
 class FloatError(enum.IntFlag):
-    """A sign that NumPy would have warned, and no proof. The first three have NumPy's own values."""
+    """A sign that NumPy would have warned, and no proof. The first four have NumPy's own values."""
 
     DIVIDE = 1
     OVERFLOW = 2
+    UNDERFLOW = 4
+    """Only on distributed arrays. Other code is left to NumPy where underflows matter."""
     INVALID = 8
     NOT_FINITE = 16
     """Where flags are lacking or say nothing new: an array holds more infinities and NaNs than before."""

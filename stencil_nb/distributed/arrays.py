@@ -162,9 +162,9 @@ class Array(Sharded, NDArrayOperatorsMixin):
     __deepcopy__ = __copy__
 
     def __getitem__(self, key: Any) -> Any:
-        if is_a_mask(key, self):
-            return Selection(self.copy(), key.copy())
         parts = key if type(key) is tuple else (key,)
+        if len(parts) == 1 and is_a_mask(parts[0], self):
+            return Selection(self.copy(), parts[0].copy())
         kinds = int | np.integer | slice | types.EllipsisType | None
         if not all(isinstance(part, kinds) and type(part) is not bool for part in parts):
             return operations.load(self, key)

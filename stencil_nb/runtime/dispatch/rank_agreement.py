@@ -13,6 +13,7 @@ from stencil_nb.compile.errors import Span
 from stencil_nb.runtime.dispatch.builds import build_for, build_key
 from stencil_nb.runtime.dispatch.lowering import Lowered
 from stencil_nb.runtime.dispatch.outcomes import Match
+from stencil_nb.runtime.session.error_state import ErrorState
 from stencil_nb.runtime.session.interrupts import Interrupts
 from stencil_nb.runtime.session.session import Session
 
@@ -20,7 +21,9 @@ single_operation: contextvars.ContextVar[str | None] = contextvars.ContextVar("o
 """The name of an operation on distributed arrays that is compiled by itself, and has no smaller parts."""
 
 
-def agree(session: Session, lowered: Lowered, match: Match, span: Span, iterations: range) -> bool:
+def agree(
+    session: Session, lowered: Lowered, match: Match, span: Span, iterations: range, state: ErrorState
+) -> bool:
     """Whether every rank has this program with these arguments. If one has to compile, all of them do."""
     from stencil_nb.compile.backends.mpi.spmd.agreement import Proposal, Verdict, propose
     from stencil_nb.compile.backends.mpi.spmd.executable import Executable
@@ -29,6 +32,7 @@ def agree(session: Session, lowered: Lowered, match: Match, span: Span, iteratio
     scalars = [np.asarray(match.values[entry]).tolist() for entry in fingerprint.scalars]
     arrays = [match.values[entry].__sharding__().creation_number for entry in fingerprint.arrays]
     text = f"{fingerprint.text}{scalars, arrays, iterations.start, iterations.step, settings}"
+    text += str(state) * state.can_raise
     operation, key = single_operation.get(), build_key(session, lowered.program, False)
     place, size = (operation, ()) if operation else (f"line {span.line}", fingerprint.size)
     verdict = propose(Proposal(place, text, size, key not in lowered.builds, interrupts.pending > 0))

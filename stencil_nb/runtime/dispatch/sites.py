@@ -170,8 +170,7 @@ class Site:
         threads_before = running_threads()
         others = obstacles.bystanders_of(session, lowered.capture, match.values, variant.looks_at_threads)
         state, concurrent = error_state(), others.concurrent
-        if lowered.program.sharded:  # No rank can roll back alone, so a warning comes late.
-            state = state._replace(can_raise=False)
+        state = state.on_ranks() if lowered.program.sharded else state
         lowered = lowered.exhaustive if state.can_raise else lowered
         if reason := obstacles.in_the_process(session.options, lowered, state, others):
             if others.threads_reach_arrays and not variant.looks_at_threads:
@@ -186,7 +185,7 @@ class Site:
                 return self.first_alone.offer(session, roots)
             return Decline("it uses both a distributed array and a view of its local part", self.span)
         if lowered.program.sharded and not rank_agreement.agree(
-            session, lowered, match, self.span, iterations
+            session, lowered, match, self.span, iterations, state
         ):
             return self._offer_less(session, roots, iterations, lowered.capture.count)
         build = build_for(session, lowered, others.may_write)

@@ -19,6 +19,7 @@ from stencil_nb.compile.errors import Span, TargetError
 from stencil_nb.compile.float_errors import NO_ERROR, Census, FinitenessWatch, FloatError, census_of
 from stencil_nb.compile.ir.nodes import Buffer, Var
 from stencil_nb.runtime.dispatch.outcomes import Ready
+from stencil_nb.runtime.launch.rank_errors import RankErrors
 from stencil_nb.runtime.launch.rollback import Rollback, written_parts
 from stencil_nb.runtime.launch.routine import Routine
 from stencil_nb.runtime.session.float_warnings import Unreplayed, WarningPolicy
@@ -47,13 +48,19 @@ class Batches:
         self._signs = NO_ERROR
         self._counted: dict[FloatError, int] = {}
         self.handover: Handover | None = None
+        self._ranks: RankErrors | None = None
+        if (policy := self._policy) and policy.state.can_raise and ready.lowered.program.sharded:
+            self._ranks = RankErrors(launch)
+            if self._ranks.is_final:
+                self._policy = replace(policy, state=policy.state._replace(can_raise=False))
 
     def begin(self) -> None:
         """Before the first iteration."""
         ready, policy = self._ready, self._policy
         if policy:
             self._read_signs()  # The first reading clears the flags.
-        if policy and (host_errors := ready.match.host_errors):
+        host_errors = self._ranks.pooled(ready.match.host_errors) if self._ranks else ready.match.host_errors
+        if policy and host_errors:
             if policy.state.can_raise or (policy.can_replay and not ready.lowered.program.sharded):
                 self._stop_for(host_errors)
             else:
@@ -61,7 +68,10 @@ class Batches:
                 self._warn_later(policy.believed_of_the_host(host_errors, span))
 
     def _warn_later(self, found: Iterable[Unreplayed]) -> None:
-        self._session.pending_warnings.add(found, self._ready.match.values[0])
+        if self._ranks and self._ranks.is_final:
+            self._ranks.report(found)
+        else:
+            self._session.pending_warnings.add(found, self._ready.match.values[0])
 
     def parts(self, buffers: Iterable[Buffer], counters: range) -> list[np.ndarray]:
         """What these iterations may write of the user's arrays."""
@@ -101,12 +111,13 @@ class Batches:
         self._has_begun |= iterations > 0
         if not (policy and iterations):
             return iterations
-        can_repeat = self._routine.is_repeatable and (policy.can_replay or policy.state.can_raise)
+        can_replay = policy.can_replay and not self._lowered.program.sharded
+        can_repeat = self._routine.is_repeatable and (can_replay or policy.state.can_raise)
         if can_repeat and self._stop_for(signs):
             return 0
         policy.ran(iterations, signs)
         if signs:
-            self._warn_later(policy.believed(signs, self._total_census))
+            self._warn_later(policy.believed(signs, self._ranks.made if self._ranks else self._total_census))
         return iterations
 
     def _behind_checkpoint(self, counters: range, covered: int, request: Callable[[], Request]) -> int:
@@ -183,7 +194,7 @@ class Batches:
             # A flag that is raised in every iteration would hide a new error.
             self._finiteness = self._finiteness or FinitenessWatch()
             signs |= self._finiteness.errors(self._census(self._lowered.footprint.stores))
-        return signs
+        return self._ranks.pooled(signs) if self._ranks else signs
 
     def _census(self, inputs: Iterable[Buffer]) -> dict[Hashable, Census]:
         """Of these inputs and of the outputs. On ranks only the scalars are at hand."""

@@ -102,7 +102,7 @@ class Rollback:
         """The batch ends with every output stored, so that the next batch can roll back to here."""
         launch, done = self._launch, 0
         while counters[done:] and not (launch.ended or launch.abandoned or launch.interruption):
-            if done and request():
+            if done and self._is_timed and request():
                 if launch.stored:
                     break
                 counters = counters[: done + 1]

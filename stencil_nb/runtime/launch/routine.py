@@ -30,7 +30,8 @@ def _policy_for(session: Session, ready: Ready) -> WarningPolicy | None:
     """`check` runs every iteration in NumPy anyway, and CuPy does not warn of its own arrays."""
     lowered, state = ready.lowered, ready.error_state
     can_warn = (lowered.hazards.can_warn and not lowered.program.on_device) or ready.match.host_errors
-    if not state.watched or session.options.check or not can_warn:
+    is_pooled = state.can_raise and lowered.program.sharded  # Another rank may have errors in its scalars.
+    if not state.watched or session.options.check or not (can_warn or is_pooled):
         return None
     return WarningPolicy(
         state,

@@ -13,7 +13,7 @@ WORDING = {
     FloatError.OVERFLOW: "overflow",
     FloatError.INVALID: "invalid value",
 }
-_SETTINGS = {"divide": FloatError.DIVIDE, "over": FloatError.OVERFLOW, "invalid": FloatError.INVALID}
+SETTINGS = {"divide": FloatError.DIVIDE, "over": FloatError.OVERFLOW, "invalid": FloatError.INVALID}
 _OPERATIONS = [name for name, value in vars(np).items() if isinstance(value, np.ufunc)] + ["cast", "reduce"]
 
 
@@ -23,6 +23,12 @@ class ErrorState(NamedTuple):
     can_raise: bool
     """An error may end the program or run its code, so it has to happen on the very line and step."""
     minds_underflow: bool
+
+    def on_ranks(self) -> "ErrorState":
+        """Distributed arrays cannot be left to NumPy, so there an underflow is traced as the others are."""
+        if not self.minds_underflow:
+            return self
+        return ErrorState(self.watched | FloatError.UNDERFLOW, True, False)
 
 
 _latest: tuple[object, object, ErrorState] = object(), [], ErrorState(NO_ERROR, False, False)
@@ -42,7 +48,7 @@ def error_state() -> ErrorState:
 @functools.lru_cache(maxsize=32)
 def _error_state(settings: tuple[tuple[str, str], ...], filters: tuple[Any, ...]) -> ErrorState:
     modes, watched, can_raise = dict(settings), NO_ERROR, False
-    for setting, kind in _SETTINGS.items():
+    for setting, kind in SETTINGS.items():
         actions = _actions(WORDING[kind], filters) if modes[setting] == "warn" else {modes[setting]}
         watched |= kind | FloatError.NOT_FINITE if actions != {"ignore"} else NO_ERROR
         can_raise |= not actions.isdisjoint(("error", "raise", "call", "log", "print"))

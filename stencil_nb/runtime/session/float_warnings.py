@@ -28,6 +28,7 @@ _MOST_REPLAYS, _REPLAY_SECONDS = 64, 0.05
 """For each kind of error in a region. One that goes on for longer has been warned of, or is false."""
 _LONGEST_REPLAY = 0.5
 """In seconds. An iteration that would take NumPy longer is not replayed."""
+_EXACT_IF_TINY = "add", "subtract", "cosh", "sinh", "expm1"
 
 Unreplayed = tuple[Hashable, FloatError, list[Source]]
 """A warning: what tells it from a run's others, its kind, and the operations that it may have come from."""
@@ -165,6 +166,8 @@ class WarningPolicy:
         hazards = self.hazards
         if kind is FloatError.NOT_FINITE:
             return list(dict.fromkeys(source for sources in hazards.sources.values() for source in sources))
+        if kind is FloatError.UNDERFLOW:
+            return [each for each in hazards.sources[FloatError.OVERFLOW] if each[0] not in _EXACT_IF_TINY]
         return list(hazards.sources[kind] or (hazards.on_infinities if kind is FloatError.INVALID else ()))
 
     def _is_credible(self, kind: FloatError, signs: FloatError, census: Callable[[], Census]) -> bool:
@@ -172,6 +175,8 @@ class WarningPolicy:
         if kind is FloatError.NOT_FINITE:
             is_all_watched = all(each in self.state.watched for each in WORDING)
             return is_all_watched and FloatError.HELD_BEFORE not in signs
+        if kind is FloatError.UNDERFLOW:
+            return not hazards.is_predicated
         may_be_a_comparison = kind is FloatError.INVALID and hazards.compares
         if not (hazards.is_predicated or may_be_a_comparison):
             return True

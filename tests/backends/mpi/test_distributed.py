@@ -8,7 +8,14 @@ from support.processes import under_mpiexec
 
 SCRIPTS = Path(__file__).with_name("scripts")
 PARTS = ["making", "kernels", "outside_kernels", "views", "masks_and_parts", "refusals", "saving"]
-PARTS += ["every_rank_logs", "one_rank_reports", "ranks_that_differ", "one_rank_alone", "types"]
+PARTS += [
+    "every_rank_logs",
+    "one_rank_reports",
+    "ranks_that_differ",
+    "one_rank_alone",
+    "types",
+    "float_errors",
+]
 
 IMPORTS = "import sys\nfrom mpi4py import MPI\nfrom stencil_nb import distributed\n"
 

@@ -95,6 +95,8 @@ def with_values(b: Builder, like: Masked, full: Array, order: Sequence[int]) -> 
 
 def _packed(order: list[int], full: np.ndarray, key: Any) -> np.ndarray:
     picked = full[key]
+    if isinstance(full, aliasing.Sharded) and not isinstance(picked, aliasing.Sharded):
+        return picked  # A selection from a distributed array is never packed.
     packed: np.ndarray = picked.transpose(order).copy()
     return (
         packed if order == sorted(order) else packed.transpose([*map(order.index, sorted(order))]).copy("K")

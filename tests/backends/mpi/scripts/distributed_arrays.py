@@ -1,6 +1,7 @@
 """Run under `mpiexec` by `test_distributed.py`, with a folder and the names of the parts to run."""
 
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -369,6 +370,56 @@ def types():
 
     answers = stencil_nb.stencil(kinds)(distributed.zeros(SHAPE), np.zeros(3))
     assert answers == [False, False, True, False, True]
+
+
+def float_errors():
+    """Each error is in one element, and so on one rank."""
+
+    def grow(u, v, log):
+        for n in range(60):
+            v += 1
+            u[1:-1] = u[1:-1] * u[1:-1] + 0 * u[2:]
+            log.append(n)
+
+    def outcome(function, settings, make):
+        u, v, log = make(1.0), make(0.0), []
+        u[20, 7], u[2, 2] = 2, 1e-200 if settings == {"all": "raise"} else 1
+        try:
+            with np.errstate(**{"call": lambda *given: log.append(given)} | settings):
+                function(u, v, log)
+        except FloatingPointError as error:
+            log.append(str(error))
+        return log, u, v
+
+    def masked_root(u, v, log):
+        u[u > 1] = np.sqrt(u[u > 1] - 2)
+        u[u < 1] = np.sqrt(u[u < 1] - 2)
+
+    for function, settings in (
+        (grow, {"over": "raise"}),
+        (grow, {"all": "raise"}),
+        (grow, {"over": "call", "invalid": "ignore"}),
+        (lambda u, v, log: 1 / (u - 2), {"all": "raise"}),
+        (lambda u, v, log: np.multiply(u, 1e308, out=v), {"over": "raise"}),
+        (masked_root, {"invalid": "raise"}),
+    ):
+        wanted, *wants = outcome(function, settings, lambda value: np.full(SHAPE, value))
+        for form in function, stencil_nb.stencil(function):
+            log, *arrays = outcome(form, settings, lambda value: distributed.full(SHAPE, value))
+            assert log == wanted and log, (log, wanted)
+            for array, want in zip(arrays, wants, strict=True):
+                same(array, want)
+    with np.errstate(all="raise"):
+        u = distributed.scatter([1, np.nan, 2, np.inf])
+        assert np.isnan(np.log(u)[1]) and np.exp(u)[3] == u[2:].sum() == np.inf
+    u = distributed.from_function(lambda i: i, 9)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        same(1 / (u + 1), 1 / np.arange(1, 10))
+        assert (1 / u).max() == np.inf and len(caught) == (distributed.rank() == 0)
+        warnings.simplefilter("error")
+        with pytest.raises(RuntimeWarning, match="divide by zero encountered in divide"):
+            1 / u
 
 
 def refusals():

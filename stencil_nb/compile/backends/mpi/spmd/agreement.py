@@ -85,7 +85,7 @@ def _difference(proposals: list[Proposal]) -> str:
     first = proposals[0]
     rank, other = next((rank, each) for rank, each in enumerate(proposals) if each.key != first.key)
     what = (
-        f"ranks 0 and {rank} are at {first.place} with different arrays, scalars or layouts"
+        f"ranks 0 and {rank} are at {first.place} with different arrays, scalars, layouts or error settings"
         if other.place == first.place
         else f"rank 0 is at {first.place}, and rank {rank} at {other.place}"
     )

@@ -22,9 +22,11 @@ from stencil_nb.compile.backends.mpi.explain import of_all_ranks
 from stencil_nb.compile.backends.mpi.rank import world
 from stencil_nb.compile.backends.mpi.rank.executable import RankExecutable, RankLaunch
 from stencil_nb.compile.backends.mpi.spmd import agreement
+from stencil_nb.compile.capture.state.aliasing import Sharded
 from stencil_nb.compile.distribute.distribution import REPLICATED, Cut, Distribution, RankGrid
 from stencil_nb.compile.distribute.partition import buffers_among, default_distribution
 from stencil_nb.compile.errors import TargetError
+from stencil_nb.compile.float_errors import NO_ERROR, Census, FloatError, census_of
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.cost import block_work
@@ -237,6 +239,22 @@ class Launch:
             self._copy_status()
 
         return restore
+
+    def underflows(self) -> FloatError:
+        """Among the flags that `float_errors` has last read."""
+        return FloatError.UNDERFLOW if getattr(self._launch.native, "has_underflowed", False) else NO_ERROR
+
+    def census(self, of_results: bool) -> Census:
+        """Over all ranks: of the inputs, or of all that has been written."""
+        partition, outputs = self._decomposition.partition, self._decomposition.outputs
+        held = [a for b, a in self._inputs.items() if not of_results or partition.is_written(b)]
+        for symbol in outputs if of_results else ():
+            with contextlib.suppress(KeyError):  # No branch has given it an array.
+                held.append(self.array(symbol) if isinstance(symbol, ir.Buffer) else self.scalar(symbol))
+        own = (a.__sharding__().local.values if isinstance(a, Sharded) else a for a in held)
+        return Census(
+            *map(sum, zip(*world.communicator().allreduce([Census(), *map(census_of, own)]), strict=True))
+        )
 
     def array(self, buffer: ir.Buffer) -> Any:
         if source := self._launch.input_in(buffer):

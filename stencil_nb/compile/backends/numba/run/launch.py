@@ -32,6 +32,9 @@ _LAYOUTS_KEPT = 8
 class Launch(ResumableLaunch):
     """It gets its memory and its threads first, so that no shortage can stop it between two iterations."""
 
+    has_underflowed = False
+    """Among the flags that `float_errors` has last read."""
+
     def __init__(
         self, executable: Executable, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement]
     ) -> None:
@@ -184,6 +187,7 @@ class Launch(ResumableLaunch):
         flags = 0
         while self._flags:
             flags |= self._flags.pop()
+        self.has_underflowed = bool(flags & sticky_flags.OF_UNDERFLOW)
         return sticky_flags.errors_in(flags)
 
     def scalar(self, variable: ir.Var) -> Any:

@@ -35,6 +35,7 @@ _CAUSES: dict[FloatError, tuple[Callable[[float], float], float]] = {
     FloatError.INVALID: (lambda x: x - x, math.inf),
 }
 _BITS = {error: _raised_by(*cause) & ~_INEXACT for error, cause in _CAUSES.items()}
+OF_UNDERFLOW = _raised_by(lambda x: x * x, 1e-200) & ~_INEXACT
 OF_ERRORS = functools.reduce(operator.or_, _BITS.values())
 
 
