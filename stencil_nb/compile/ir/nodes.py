@@ -611,6 +611,8 @@ class Communicate(TargetSpecific):
     spans: tuple[Span, ...]
     iterations: int = 1
     """As a loop's `refresh`: how many iterations the halos last for."""
+    completes: Communicate | None = None
+    """GPU: this one only waits, for an earlier one, which then only starts its messages."""
 
 
 Store = Assign | AtomicMax | AssignIf | Fetch

@@ -28,8 +28,10 @@ def lies_between(statement: ir.If | ir.AnyLoop) -> str:
     return f"a {kind} on line {statement.span.line} lies between"
 
 
-def between_iterations(statement: ir.ArrayStatement | ir.Call | ir.AnyLoop) -> Obstacle:
-    """What a reduction, a call or an inner loop does to temporal blocking."""
+def between_iterations(statement: ir.ArrayStatement | ir.Call | ir.Communicate | ir.AnyLoop) -> Obstacle:
+    """What a reduction, a call, a message or an inner loop does to temporal blocking."""
+    if isinstance(statement, ir.Communicate):
+        return Obstacle("the ranks exchange data in each iteration")
     if isinstance(statement, ir.AnyLoop):
         return Obstacle(f"the loop on line {statement.span.line} lies between its iterations")
     awaited = statement.routine.name if isinstance(statement, ir.Call) else "the reduction"

@@ -108,6 +108,10 @@ class Control:
         self.kernels: list[KernelSource] = []
         self.calls: dict[int, ir.Call] = {}
         """By the numbers of their phases, which have no kernels."""
+        self.messages: dict[int, ir.Communicate] = {}
+        """Likewise, in a rank's program."""
+        self.laps: dict[int, int] = {}
+        """For an exchange of deep halos: the iterations that follow, if the host has no part in them."""
         self._tileable = tileable
         self.tiled: list[TiledPhase] = []
         self.loops: dict[ir.Var, PhaseLoop] = {}
@@ -206,6 +210,14 @@ class Control:
         code.add("return;")
         self._label(number)
 
+    def _message(self, message: ir.Communicate) -> None:
+        code, number = self.code, next(self._numbers)
+        self.messages[number] = message
+        names = ", ".join(dict.fromkeys(self._layout.field(b).removeprefix("state->") for b in message.buffers))
+        code.add(f"state->phase = {number};  // {'wait for' if message.completes else 'exchange'} {names}")
+        code.add("return;")
+        self._label(number)
+
     def _statement(self, statement: ir.Statement) -> None:
         code = self.code
         match statement:
@@ -222,6 +234,8 @@ class Control:
                 self._with_value(value, f"{self._element(target)} = $;")
             case ir.Call():
                 self._call(statement)
+            case ir.Communicate():
+                self._message(statement)
             case ir.Check(condition):
                 self._with_value(condition, "if (!($)) { state->phase = FAILED; return; }")
             case ir.If(condition, then, otherwise, span):
@@ -288,7 +302,7 @@ class Control:
         outer, self._phase_loop = self._phase_loop, PhaseLoop(loop)
         outer.items.append(self._phase_loop)
         self.loops[loop.counter] = self._phase_loop
-        counts = len(self.kernels), len(self.calls), len(self.serial_loops)
+        counts, earlier = (len(self.kernels), len(self.calls), len(self.serial_loops)), len(self.messages)
         with code.under("while (true)"):
             if loop.counter in self._tileable:
                 self._passes(loop)
@@ -308,6 +322,9 @@ class Control:
                 code.add(f"if (--iterations_left < 0) {{ state->phase = {number}; return; }}")
                 self._label(number)
         self._phase_loop = outer
+        laps = {number: message.iterations for number, message in list(self.messages.items())[earlier:]}
+        if 1 not in laps.values() and len(self.calls) == counts[1]:
+            self.laps |= laps
         touches_arrays = any(map(walk.accesses, walk.statements(loop.body)))
         if touches_arrays and counts == (len(self.kernels), len(self.calls), len(self.serial_loops)):
             self.serial_loops.append(loop)

@@ -24,8 +24,9 @@ from stencil_nb.compile.backends.cuda.codegen.tiles.kernel import TileKernel
 from stencil_nb.compile.backends.cuda.usage import usages
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.passes.pipeline import run_passes
+from stencil_nb.compile.passes.pipeline import Pass, run_passes
 from stencil_nb.compile.schedule.gpu.cards import Properties
+from stencil_nb.compile.schedule.gpu.exchanges import overlap_exchanges, spell_out_refreshes
 from stencil_nb.compile.schedule.gpu.pipeline import PASSES
 from stencil_nb.compile.schedule.gpu.resident import ResidentPlan, plan_resident
 from stencil_nb.compile.schedule.gpu.tiles.solver import tileable_loops
@@ -41,7 +42,11 @@ def _header(name: str) -> str:
 
 
 def generate(program: ir.Program, settings: ScheduleSettings, device: Properties) -> "Module":
-    lowered = run_passes(program, PASSES)
+    passes = list(PASSES)
+    if walk.communicates(program.body):
+        program = run_passes(program, [Pass(spell_out_refreshes)])
+        passes += [Pass(overlap_exchanges, (bool(settings.overlap),))] * (settings.overlap is not False)
+    lowered = run_passes(program, passes)
     module = Module(program, lowered, settings, plan_resident(lowered, settings, device))
     if module.resident and module.layout.record.itemsize + 8 * module.resident.words > MOST_SHARED_BYTES:
         return Module(program, lowered, settings, ResidentPlan("resident=off, since the loop is too long"))
@@ -61,6 +66,7 @@ class Module:
         is_resident = bool(resident_plan.block_counts)
         flows_to = walk.flows_to(program.body)
         targets = {target.buffer for target in map(walk.target_of, walk.statements(program.body)) if target}
+        targets |= {b for s in walk.statements(program.body) if isinstance(s, ir.Communicate) for b in s.buffers}
         self.changed = {s for s in program.inputs if not targets.isdisjoint((s, *flows_to.get(s, ())))}
         """The inputs whose memory may be written."""
         loops = {} if is_resident else tileable_loops(program, settings)

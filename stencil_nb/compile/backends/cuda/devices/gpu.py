@@ -62,7 +62,7 @@ def _properties(number: int, found: dict[str, Any]) -> Properties:
 
 class Gpu(Hardware):
     def __init__(self, number: int) -> None:
-        self._number = number
+        self._number, self.is_hip = number, cuda.runtime.is_hip
         found = cuda.runtime.getDeviceProperties(number)
         self.name, self.architecture = found["name"].decode(), f"sm_{found['major']}{found['minor']}"
         self.properties = _properties(number, found)
@@ -88,13 +88,25 @@ class Gpu(Hardware):
         with self._current():
             cupy.get_default_memory_pool().free_all_blocks()
 
-    def _start_copy(self, destination: int, source: int, size: int) -> None:
-        cuda.runtime.memcpyAsync(destination, source, size, cuda.runtime.memcpyDefault, self._stream.ptr)
+    def start_copy(self, destination: int, source: int, size: int) -> None:
+        with self._current():
+            cuda.runtime.memcpyAsync(destination, source, size, cuda.runtime.memcpyDefault, self._stream.ptr)
+
+    def mark(self) -> Callable[[], None]:
+        with self._current():
+            return self._stream.record().synchronize
+
+    def pinned(self, size: int) -> np.ndarray:
+        with self._current():
+            return np.frombuffer(cuda.alloc_pinned_memory(max(size, 1)), np.uint8, size)
+
+    def make_current(self) -> None:
+        self._current().use()
 
     def copy(self, destination: int, source: int, size: int) -> None:
         if size:
+            self.start_copy(destination, source, size)
             with self._current():
-                self._start_copy(destination, source, size)
                 self._stream.synchronize()
 
     def blank(self, size: int) -> Memory:
@@ -205,7 +217,7 @@ class Gpu(Hardware):
             size = min(_COPY_BYTES, self.free_bytes() // 4)
             self.receive(())
             source, destination = self.allocate(size), self.allocate(size)
-            copy = functools.partial(self._start_copy, destination.address, source.address, size)
+            copy = functools.partial(self.start_copy, destination.address, source.address, size)
             self._bandwidth = 2 * size / min(self.timed(copy) for _ in range(5)) / 1e9
             del source, destination
             self.give_memory_back()

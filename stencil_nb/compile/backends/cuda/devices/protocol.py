@@ -43,6 +43,7 @@ class Hardware(abc.ABC):
     name: str
     architecture: str
     properties: Properties
+    is_hip = False
     has_true_clock = True
     """Whether its times say which of two kernels is the faster on a GPU."""
 
@@ -56,6 +57,21 @@ class Hardware(abc.ABC):
     @abc.abstractmethod
     def copy(self, destination: int, source: int, size: int) -> None:
         """Between any two addresses, after all that has been launched. It returns when it is done."""
+
+    def start_copy(self, destination: int, source: int, size: int) -> None:
+        """As `copy`, but it need not wait. Host memory has to be `pinned`."""
+        self.copy(destination, source, size)
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for all that has been started so far, and for nothing later."""
+        return lambda: None
+
+    def pinned(self, size: int) -> np.ndarray:
+        """Bytes of the host's that the device can copy to and from by itself."""
+        return np.zeros(size, np.uint8)
+
+    def make_current(self) -> None:  # noqa: B027  The emulator is the only one of its kind.
+        """For other libraries on this thread, such as MPI."""
 
     @abc.abstractmethod
     def load(self, source: str, kernels: Sequence[str], fast_math: bool) -> dict[str, Any]: ...

@@ -20,7 +20,7 @@ from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 
 @functools.lru_cache(maxsize=256)
-def _load(hardware: Hardware, source: str, names: tuple[str, ...], fast_math: bool) -> dict[str, Any]:
+def load_once(hardware: Hardware, source: str, names: tuple[str, ...], fast_math: bool) -> dict[str, Any]:
     return hardware.load(source, names, fast_math)
 
 
@@ -31,11 +31,11 @@ class Executable:
         self, program: ir.Program, hardware: Hardware, fast_math: bool, settings: ScheduleSettings
     ) -> None:
         module = generate(program, settings, hardware.properties)
-        start, misses = time.perf_counter(), _load.cache_info().misses
-        functions = _load(hardware, module.source, tuple(module.entries), fast_math)
-        load = functools.partial(_load, hardware, fast_math=fast_math)
+        start, misses = time.perf_counter(), load_once.cache_info().misses
+        functions = load_once(hardware, module.source, tuple(module.entries), fast_math)
+        load = functools.partial(load_once, hardware, fast_math=fast_math)
         self._tiles = [TileChoice(module, phase, hardware, fast_math, load) for phase in module.control.tiled]
-        self.compile_seconds = (time.perf_counter() - start) * (_load.cache_info().misses > misses)
+        self.compile_seconds = (time.perf_counter() - start) * (load_once.cache_info().misses > misses)
         self.device = hardware
         sizes: dict[Field, int] = {
             field: buffer.nbytes
@@ -45,7 +45,7 @@ class Executable:
         for kernel in module.control.kernels:
             sizes |= dict.fromkeys(kernel.scratch, kernel.geometry(hardware.properties)[0] * TOTAL_BYTES)
         self._pace = Pace(module, hardware, functions) if module.resident else None
-        self._shared = Shared(module, hardware, functions, sizes, self._tiles, self._pace)
+        self.shared = Shared(module, hardware, functions, sizes, self._tiles, self._pace)
 
     @property
     def revision(self) -> Hashable:
@@ -53,7 +53,7 @@ class Executable:
 
     @property
     def kernels(self) -> list[KernelSummary]:
-        module = self._shared.module
+        module = self.shared.module
         text = self._pace.schedule if self._pace else module.resident_plan.reason
         first, *others = with_schedules(module, self._tiles)
         return [replace(first, schedule="; ".join(filter(None, (first.schedule, text)))), *others]
@@ -61,4 +61,4 @@ class Executable:
     def start(
         self, scalars: dict[ir.Var, Any], arrays: dict[ir.Buffer, Placement], mirrors: Mirrors
     ) -> Launch:
-        return Launch(self._shared, scalars, arrays, mirrors)
+        return Launch(self.shared, scalars, arrays, mirrors)

@@ -53,7 +53,7 @@ class Replay:
     def __init__(self, module: Module, hardware: Hardware, functions: dict[str, Any]) -> None:
         self._module, self._hardware, self._functions = module, hardware, functions
         self.state = hardware.allocate(module.layout.record.itemsize)
-        self._graphs: dict[PhaseLoop, Callable[[], None]] = {}
+        self._graphs: dict[PhaseLoop | int, Callable[[], None]] = {}
         self._calls: dict[int, list[Call]] = {}
         whole = module.control.whole
         outermost = whole.items[0] if module.program.loop else whole
@@ -99,13 +99,24 @@ class Replay:
     def note(self, before: Mapping[Any, Any], after: Mapping[Any, Any], seconds: float) -> None:
         """Hear how long the launches took that led from one state to another."""
 
-    def queue_until_a_call(self, phase: int) -> None:
-        """Go on from a phase, as far in the text as the next call, for which the host has to look."""
+    def queue_until_a_call(self, phase: int, laps: int = 1) -> None:
+        """Go on from a phase, as far in the text as the next call, for which the host has to look.
+
+        Each further lap is a guess that a loop comes round to the same kernels.
+        """
         phases = self._with_kernels
         following = itertools.takewhile(phases.__contains__, itertools.count(phase + 1))
         first = phases.get(phase, Phase(phase, ()))
-        launched = (phases[number] for number in following if phases[number].is_launched)
-        self._hardware.launch([call for each in (first, *launched) for call in self._of(each)])
+        lap = [call for number in following if phases[number].is_launched for call in self._of(phases[number])]
+        if laps == 1:
+            return self._hardware.launch([*self._of(first), *lap])
+        if phase not in self._graphs:
+            self._graphs[phase] = self._hardware.record([*self._of(first), *lap * laps])
+        self._graphs[phase]()
+
+    def queue_past_a_wait(self, phase: int, laps: int) -> None:
+        """The same before the host has seen that phase, which may therefore not have the turn."""
+        self.queue_until_a_call(phase, laps)
 
     def queue_passes(self, phase: int, kernel: TileKernel, function: Any, count: int) -> None:
         """Each lasts long enough to need no graph."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from stencil_nb.compile import boxes
 from stencil_nb.compile.backends import Request
 from stencil_nb.compile.backends.batch_size import BatchSize
 from stencil_nb.compile.backends.control_flow import ResumableLaunch
@@ -24,7 +25,7 @@ from stencil_nb.compile.backends.cuda.run.passes import Passes
 from stencil_nb.compile.backends.cuda.run.resident import TURN_WORK, Pace, Residence
 from stencil_nb.compile.backends.cuda.run.tile_choice import TileChoice
 from stencil_nb.compile.backends.cuda.run.transfers import Transfers
-from stencil_nb.compile.backends.mirrors import Mirrors, Placement
+from stencil_nb.compile.backends.mirrors import Mirrors, Placement, device_shape
 from stencil_nb.compile.capture.state.aliasing import Descriptor
 from stencil_nb.compile.errors import OutOfDeviceMemory
 from stencil_nb.compile.float_errors import NO_ERROR, Census, FinitenessWatch, FloatError, census_of
@@ -104,7 +105,8 @@ class Launch(ResumableLaunch):
         for buffer, placement in arrays.items():
             (self._use_in_place if self._program.on_device else self._use_a_copy)(buffer, placement)
         for name, size in shared.sizes.items():
-            memory = self._hardware.allocate(size)
+            # A rank never writes some of its halos, and garbage there would pass for an error.
+            memory = (self._hardware.blank if self._program.owned else self._hardware.allocate)(size)
             self._values[name], self._own[memory.address] = memory.address, memory
         self._replay = shared.replay()
 
@@ -142,7 +144,8 @@ class Launch(ResumableLaunch):
         if loop:
             self._resume(loop, counters, most, final)
         before = self.device_seconds
-        (self._run_between_calls if self._module.control.calls else self._run)(request)
+        control = self._module.control
+        (self._run_between_calls if control.calls or control.messages else self._run)(request)
         self._finish_the_passes()
         self.failed, self.abandoned = values[PHASE] == FAILED, values[PHASE] != FINISHED
         if not self.abandoned:
@@ -192,25 +195,18 @@ class Launch(ResumableLaunch):
     def _is_near_a_pass(self, phase: int) -> bool:
         return phase in self._passes.kernels or self._passes.looks_since_a_pass < _LOOKS_AFTER_A_PASS
 
-    def _queue_one_stretch(self, phase: int) -> None:
+    def _queue_one_stretch(self, phase: int, laps: int = 1) -> None:
         """A loop's passes, or else the kernels up to the next call or pass in the text."""
         if phase in self._passes.kernels:
             self._passes.looks_since_a_pass = 0
             self._passes.queue(phase, self._values, self._replay)
         else:
             self._passes.looks_since_a_pass += 1
-            self._replay.queue_until_a_call(phase)
+            self._replay.queue_until_a_call(phase, laps)
 
     def _run_between_calls(self, request: Callable[[], Request]) -> None:
         """The host has to know where a call's buffers are, so nothing is queued past one."""
-        values, loop, hardware = self._values, self._program.loop, self._hardware
-
-        def go_on(phase: int) -> None:
-            if (call := self._module.control.calls.get(phase)) and not make_call(call, values, hardware):
-                values[call.succeeded] = False
-                self._write_state()
-            self._queue_one_stretch(phase)
-
+        values, loop = self._values, self._program.loop
         values[PHASE] = START
         self._write_state()
         while (phase := values[PHASE]) not in (FINISHED, FAILED):
@@ -220,8 +216,16 @@ class Launch(ResumableLaunch):
             if loop and asked and values[loop.stop] != values[loop.counter] + loop.step:
                 values[loop.stop] = values[loop.counter] + loop.step
                 self._write_state()
-            if not self._wait_for(functools.partial(go_on, phase)):
+            if not self._wait_for(functools.partial(self._go_on, phase)):
                 return
+
+    def _go_on(self, phase: int) -> None:
+        """Do the host's part of a phase, if it has one, and queue what follows."""
+        values = self._values
+        if (call := self._module.control.calls.get(phase)) and not make_call(call, values, self._hardware):
+            values[call.succeeded] = False
+            self._write_state()
+        self._queue_one_stretch(phase)
 
     def _finish_the_passes(self) -> None:
         """A run that is given up between passes has fields in their spares, and others that are stale."""
@@ -322,7 +326,12 @@ class Launch(ResumableLaunch):
         return self._finiteness.errors(counts)
 
     def _census(self, buffer: ir.Buffer, memory: Memory) -> Census:
-        return self._hardware.inspect(memory, (buffer.size,), buffer.dtype, census_of)
+        """On a rank, without the halos, whose outer planes may have been computed from stale ones."""
+        inspect = self._hardware.inspect
+        if (box := next((each.box for each in self._program.owned if each.buffer is buffer), None)) is None:
+            return inspect(memory, (buffer.size,), buffer.dtype, census_of)
+        block = boxes.key(tuple(box[axis] for axis in ir.memory_order(buffer)))
+        return inspect(memory, device_shape(buffer), buffer.dtype, lambda data: census_of(data[block]))
 
     def _count_garbage(self) -> dict[int, Census]:
         """What was in the memory of results that may be written only in part, as one of `np.empty` is."""
@@ -346,8 +355,9 @@ class Launch(ResumableLaunch):
             memory = self._own[address]
             self._arrays[address] = self._hardware.array(memory, buffer.shape, buffer.dtype, strides)
         elif address not in self._arrays:
+            memory = self._own[address]
             self._arrays[address], mirror = self._mirrors.for_result(self._hardware, buffer)
-            mirror.data, mirror.dirty = self._own[address], True
+            mirror.data, mirror.dirty = memory, True
             self._transfers.add_result(mirror)
         return self._arrays[address]
 

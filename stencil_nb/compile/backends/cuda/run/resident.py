@@ -69,12 +69,15 @@ class Residence(Replay):
         self._tables: dict[int, Memory] = {n: hardware.upload(module.resident.table(n)) for n in pace.counts}
         self._arrivals = hardware.upload(np.zeros(1, np.uint32))
 
-    def queue_until_a_call(self, phase: int) -> None:
+    def queue_until_a_call(self, phase: int, laps: int = 1) -> None:
         self._blocks = blocks = self._pace.blocks
         addresses = (np.uint64(each.address) for each in (self.state, self._tables[blocks], self._arrivals))
         arguments: tuple[np.integer, ...] = *addresses, np.int32(self._pace.most_turns)
         kernel = self._functions[NAME]
         self._hardware.launch([Call(kernel, blocks, RESIDENT_THREADS, arguments, is_cooperative=blocks > 1)])
+
+    def queue_past_a_wait(self, phase: int, laps: int) -> None:
+        """The kernel goes on from whichever phase has the turn, so the host has to look first."""
 
     def queue(self, phase: int, iterations: int) -> None:
         self.queue_until_a_call(phase)

@@ -56,7 +56,7 @@ def main_path(loop: ir.Loop, keeping: Keeping) -> ir.Block:
     def flattened(block: ir.Block, has_work: bool) -> list[ir.Statement]:
         has_work, path = has_work or any(map(is_heavy, block)), list[ir.Statement]()
         for statement in block:
-            if isinstance(statement, ir.Reduce | ir.Call | ir.Loop):
+            if isinstance(statement, ir.Reduce | ir.Call | ir.Communicate | ir.Loop):
                 raise between_iterations(statement)
             if not isinstance(statement, ir.If):
                 path.append(statement)
