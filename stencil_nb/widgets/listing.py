@@ -53,7 +53,8 @@ class Listing:
         return self.code.rstrip("\n")
 
     def _repr_html_(self) -> str:
-        lexer = get_lexer_by_name(_LEXERS.get(self.name.partition(":")[0], "python"), stripnl=False)
+        stage = self.name.rpartition("+")[2].partition(":")[0]
+        lexer = get_lexer_by_name(_LEXERS.get(stage, "python"), stripnl=False)
         spans = highlight(self.code, lexer, HtmlFormatter(style=_EditorStyle, noclasses=True, nowrap=True))
         return f'<pre style="white-space: pre; overflow-x: auto; line-height: 1.35; margin: 0">{spans}</pre>'
 

@@ -41,7 +41,7 @@ def every_target() -> list[str]:
 
 
 def check(target: str, is_required: bool, timeout: float) -> Finding:
-    target = "mpi:2" if target == "mpi" else target
+    target = "mpi:2" + target.removeprefix("mpi") if target in ("mpi", "mpi+cupy") else target
     environment = child_environment()
     kind, text = _attempt_afresh(target, environment, timeout)
     if kind == "right":

@@ -283,6 +283,9 @@ class Mirrors:
     def _meeting(self, bounds: tuple[int, int]) -> list[Mirror]:
         return [m for m in list(self._known.values()) if m.bounds[0] < bounds[1] and bounds[0] < m.bounds[1]]
 
+    def meeting(self, array: np.ndarray) -> list[Mirror]:
+        return self._meeting(byte_bounds(array))
+
     def _download(self, mirror: Mirror) -> None:
         alive = [owner() if isinstance(owner, weakref.ref) else owner for owner in mirror.owners]
         if mirror.dirty and all(owner is not None for owner in alive):
@@ -323,7 +326,7 @@ class Mirrors:
     def download(self, *arrays: np.ndarray) -> None:
         """Let the host read these arrays."""
         for array in arrays:
-            for mirror in self._meeting(byte_bounds(array)):
+            for mirror in self.meeting(array):
                 self._download(mirror)
 
     def download_tables(self) -> None:
@@ -339,7 +342,7 @@ class Mirrors:
     def inspect(self, value: Any, function: Callable[[Any], Any]) -> Any:
         """`function` of a variable. Of a whole array that is on a device, it is computed there."""
         if isinstance(value, np.ndarray):
-            match self._meeting(byte_bounds(value)):
+            match self.meeting(value):
                 case [mirror] if mirror.dirty and type(value) is np.ndarray and mirror.is_all(value):
                     try:
                         if mirror.is_complete:

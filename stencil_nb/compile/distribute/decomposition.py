@@ -128,6 +128,11 @@ class RankProgram:
     def rings(self) -> tuple[ir.Buffer, ...]:
         return self.epilogue.rings if self.epilogue else ()
 
+    def with_every_block_marked(self) -> ir.Program:
+        """The program, whose `owned` also has the inputs and outputs that no exchange in it changes."""
+        blocks = (ir.Owned(self.buffers[buffer], each.local_block) for buffer, each in self.layouts.items())
+        return replace(self.program, owned=tuple(dict.fromkeys((*self.program.owned, *blocks))))
+
 
 class Decomposition:
     def __init__(self, program: ir.Program, grid: RankGrid, settings: ScheduleSettings) -> None:

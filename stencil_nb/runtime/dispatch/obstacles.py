@@ -66,7 +66,7 @@ def in_the_process(options: Options, lowered: Lowered, state: ErrorState, others
             "np.errstate asks for underflows, which compiled code does not report",
             'Add under="ignore" to it.',
         )
-    has_no_flags = target.device_library and not lowered.program.on_device  # CuPy's own never raise.
+    has_no_flags = not (target.has_float_flags or lowered.program.on_device)  # CuPy's own never raise.
     if can_raise and has_no_flags and lowered.may_hide_errors:
         return "floating-point errors are set to raise, and on this target one could go unseen"
     if lowered.has_long_steps and (others.concurrent or others.mapped):

@@ -16,7 +16,7 @@ class Routine:
         self.is_repeatable = not (self.loop or lowered.footprint.stores)
         """It writes no input, so NumPy can simply run it again."""
         self.is_in_place, self.is_timed = ready.build.main.device is None, not program.sharded
-        self.looks_at_each = ready.error_state.can_raise and bool(session.target.device_library)
+        self.looks_at_each = ready.error_state.can_raise and not session.target.has_float_flags
         """A device has no flags, and the next iteration could overwrite an infinity that has to raise."""
         self.may_abandon = not (program.sharded or session.target.has_remote_ranks)
         self.numpy_seconds = lowered.estimates.numpy_seconds

@@ -10,7 +10,7 @@ from stencil_nb.compile.ir import printing
 from stencil_nb.compile.ir.nodes import Program
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 from stencil_nb.runtime.session.ir_listings import ir_after, passes_up_to
-from stencil_nb.runtime.session.targets import known, load_backend, target_named
+from stencil_nb.runtime.session.targets import known, load_backend, parts_of, target_named
 
 TITLES = {
     "ir": "IR",
@@ -60,16 +60,17 @@ def every_listing(target: str) -> list[str]:
 
 
 def title(name: str) -> str:
-    stage, _, place = name.partition(":")
+    stage, place = parts_of(name)
     if stage == "ir" and place:
         return f"IR after {place}"
     if stage == "mpi" and place:
-        return f"{place} rank{'s' * (place != '1')}"
+        grid, gpus, _ = place.partition("+")
+        return f"{grid} {'GPU ' * bool(gpus)}rank{'s' * (grid != '1')}".strip()
     return TITLES.get(stage, stage) + (f" for {place}" if place and place != "emulated" else "")
 
 
 def listing(capture: Capture, program: Program, name: str, settings: ScheduleSettings) -> str:
-    stage, _, place = name.partition(":")
+    stage, place = parts_of(name)
     if stage == "ir":
         return ir_after(place, capture, program, settings) if place else printing.listing(program)
     return load_backend(target_named(_FAMILIES.get(stage, stage))).listing(program, stage, place, settings)

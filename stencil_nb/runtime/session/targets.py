@@ -1,7 +1,8 @@
 """The targets that code can run on, and the options of a run.
 
-A target's name is a *family* and perhaps a *place* after a colon, as in `jax:gpu` or `mpi:4`. Only
-`target_named` takes a name apart. The rest of the runtime asks the `Target` what it can do.
+A target's name is a *family* and perhaps a *place* after a colon, as in `jax:gpu` or `mpi:4`. What each
+rank runs on is part of the place, as in `mpi:4+cupy`.
+Only `parts_of` takes a name apart. The rest of the runtime asks the `Target` what it can do.
 """
 
 import difflib
@@ -29,7 +30,9 @@ DESCRIPTIONS = {
     "cupy": "CUDA or HIP kernels on CuPy's current GPU, or with cupy:N on GPU number N",
     "cupy:emulated": "the same kernels on one CPU thread, to test them: not for speed",
     "mpi": "Numba kernels on MPI ranks: one for each core, with mpi:N that many, or a grid such as mpi:2x2",
+    "mpi+cupy": "CUDA or HIP kernels on MPI ranks: one for each GPU, or as in mpi:4+cupy and mpi:2x2+cupy",
 }
+_RANKS = r"mpi(:[0-9]{1,6}(x[0-9]{1,6}){0,2})?(\+cupy(:emulated)?)?"
 
 
 class Availability(Protocol):
@@ -54,6 +57,12 @@ class Target:
     has_ranks: bool = False
     takes_cupy_arrays: bool = False
     is_emulated: bool = False
+    has_gpu_ranks: bool = False
+
+    @property
+    def has_float_flags(self) -> bool:
+        """Whether the processor notes each overflow. A device's arrays have to be searched instead."""
+        return not (self.device_library or self.has_gpu_ranks)
 
     @property
     def has_remote_ranks(self) -> bool:
@@ -100,12 +109,18 @@ _FAMILIES = {
 }
 
 
+def parts_of(name: str) -> tuple[str, str]:
+    """The family and the place of a target, or of a listing."""
+    family = re.split("[:+]", name)[0]
+    return family, name.removeprefix(family).removeprefix(":")
+
+
 @functools.cache
 def target_named(name: str) -> Target:
     """The target for a name that `known` accepts."""
-    family, _, place = name.partition(":")
-    target = replace(_FAMILIES[family], place=place)
-    return replace(target, is_emulated=True, takes_cupy_arrays=False) if place == "emulated" else target
+    family, place = parts_of(name)
+    target = replace(_FAMILIES[family], place=place, has_gpu_ranks="+cupy" in place)
+    return replace(target, is_emulated=True, takes_cupy_arrays=False) if "emulated" in place else target
 
 
 def load_backend(target: Target) -> Backend:
@@ -129,9 +144,7 @@ def targets() -> list[TargetStatus]:
 
 def known(name: str) -> str:
     """The name of the target that `name` stands for, available or not. Raise ValueError if there is none."""
-    if name not in DESCRIPTIONS and not re.fullmatch(
-        r"cupy:[0-9]{1,6}|mpi:[0-9]{1,6}(x[0-9]{1,6}){0,2}", str(name)
-    ):
+    if name not in DESCRIPTIONS and not re.fullmatch("cupy:[0-9]{1,6}|" + _RANKS, str(name)):
         nearest = difflib.get_close_matches(str(name).lower(), DESCRIPTIONS, n=1)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The targets are {', '.join(DESCRIPTIONS)}."
         raise ValueError(f"unknown target {name!r}. {hint}")

@@ -27,12 +27,16 @@ def obstacle(place: str) -> str:
     if not importlib.util.find_spec("cupy"):
         return f"CuPy is not installed: {INSTALL}"
     try:
-        from stencil_nb.compile.backends.cuda.devices import gpu
-
-        count = gpu.device_count()
+        count = gpu_count()
     except (ImportError, RuntimeError) as error:
         return f"CuPy finds no GPU ({' '.join(str(error).split())[:200]})"
     return "" if int(place or 0) < count else f"CuPy finds {count} GPU{'s' * (count != 1)}, numbered from 0"
+
+
+def gpu_count() -> int:
+    from stencil_nb.compile.backends.cuda.devices import gpu
+
+    return gpu.device_count()
 
 
 def hardware(place: str) -> Hardware:

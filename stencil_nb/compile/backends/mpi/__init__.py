@@ -1,4 +1,4 @@
-"""The MPI back end: each rank runs Numba kernels on its own blocks.
+"""The MPI back end: each rank runs Numba kernels, or CUDA kernels (`gpu/`), on its own blocks.
 
 `compile/distribute/` makes a program for each rank, and `rank/` compiles and runs that program. The ranks
 have one of two callers:
@@ -13,7 +13,12 @@ import functools
 
 from stencil_nb.compile import backends
 from stencil_nb.compile.backends import numba
-from stencil_nb.compile.backends.mpi.availability import grid_named
+from stencil_nb.compile.backends.mpi.availability import (
+    gpu_awareness_setting,
+    gpu_named,
+    grid_named,
+    named_cluster,
+)
 from stencil_nb.compile.backends.mpi.explain import rank_listing
 from stencil_nb.compile.backends.mpi.notebook import cluster
 from stencil_nb.compile.backends.mpi.notebook import executable as notebook
@@ -27,7 +32,16 @@ from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 
 def _grid(program: Program, place: str = "") -> RankGrid:
-    return grid_named(place) or (world.communicator().size if program.sharded else cluster.rank_count(None),)
+    if grid := grid_named(place):
+        return grid
+    if program.sharded:
+        return (world.communicator().size,)
+    if gpu_named(place) == "" and not named_cluster():
+        from stencil_nb.compile.backends.cuda import availability
+
+        if not availability.obstacle(""):
+            return (availability.gpu_count(),)
+    return (cluster.rank_count(None),)
 
 
 def pipeline(settings: ScheduleSettings) -> list[Pass]:
@@ -48,7 +62,7 @@ def pipeline(settings: ScheduleSettings) -> list[Pass]:
 
 def listing(program: Program, stage: str, place: str, settings: ScheduleSettings) -> str:
     try:
-        return rank_listing(program, _grid(program, place), settings)
+        return rank_listing(program, _grid(program, place), settings, gpu_named(place))
     except NotDistributable as reason:
         return f"# Not distributed, because {reason}.\n{numba.listing(program, 'numba', '', settings)}"
 
@@ -57,14 +71,16 @@ def build(
     program: Program, place: str, threads: int, fast_math: bool, settings: ScheduleSettings
 ) -> backends.Executable:
     """The default for `threads` counts this machine's cores, so in that case each rank counts its own."""
-    total = threads if settings.has_fixed_threads else None
+    total, gpu = threads if settings.has_fixed_threads else None, gpu_named(place)
+    if gpu is not None:
+        gpu_awareness_setting()  # A bad setting is no failure of the ranks.
     if program.sharded:
         from stencil_nb.compile.backends.mpi.spmd import executable as spmd
 
-        return spmd.Executable(program, grid_named(place), total, fast_math, settings)
+        return spmd.Executable(program, grid_named(place), total, fast_math, settings, gpu)
     if world.is_a_rank():
         return numba.build(program, "", threads, fast_math, settings)
     try:
-        return notebook.Executable(program, grid_named(place), total, fast_math, settings)
+        return notebook.Executable(program, _grid(program, place), total, fast_math, settings, gpu)
     except NotDistributable as reason:
         return notebook.Undistributed(program, threads, fast_math, settings, str(reason))

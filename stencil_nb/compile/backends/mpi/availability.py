@@ -14,17 +14,36 @@ from stencil_nb.compile.errors import TargetError
 
 CLUSTER_VARIABLE = "STENCIL_NB_CLUSTER"
 TIMEOUT_VARIABLE = "STENCIL_NB_RANK_TIMEOUT"
+AWARENESS_VARIABLE = "STENCIL_NB_GPU_AWARE_MPI"
 MOST_LOCAL_RANKS = 64
+_GPUS = "+cupy"
 _INSTALL = "run `pip install mpi4py mpich ipyparallel psutil threadpoolctl`"
 
 
 def grid_named(place: str) -> tuple[int, ...]:
     """`2x3` is two by three ranks, `6` is six in any grid, and no place leaves even their number open."""
-    return tuple(map(int, place.split("x"))) if place else ()
+    grid = place.partition(_GPUS)[0]
+    return tuple(map(int, grid.split("x"))) if grid else ()
+
+
+def gpu_named(place: str) -> str | None:
+    """The CUDA back end's place, as in `4+cupy:emulated`. None if the ranks compute on the CPU."""
+    _, has_gpus, gpu = place.partition(_GPUS)
+    return gpu.removeprefix(":") if has_gpus else None
 
 
 def obstacle(place: str) -> str:
-    """Why there cannot be that many ranks, or nothing. No place leaves the number open."""
+    """Why there cannot be such ranks, or nothing. The ranks of a cluster or a script look for their GPUs."""
+    reason, gpu = _obstacle_to_ranks(place.partition(_GPUS)[0]), gpu_named(place)
+    if reason or gpu is None or world.is_a_rank() or named_cluster():
+        return reason
+    from stencil_nb.compile.backends.cuda import availability
+
+    return availability.obstacle(gpu)
+
+
+def _obstacle_to_ranks(place: str) -> str:
+    """No place leaves the number open."""
     if not all(part.isascii() and part.isdigit() and int(part) for part in place.split("x") if place):
         return f"the number of ranks must be 1 or more, as in mpi:2 or mpi:2x2, and not {place}"
     if world.is_a_rank():
@@ -58,6 +77,13 @@ def rank_timeout() -> float:
         if float(text) >= 1:
             return float(text)
     raise TargetError(f"{TIMEOUT_VARIABLE} must be 1 or more seconds, or inf, and not {text!r}")
+
+
+def gpu_awareness_setting() -> bool | None:
+    """Whether MPI takes a GPU's addresses, if the user has said."""
+    if (text := os.environ.get(AWARENESS_VARIABLE, "")) not in ("", "0", "1"):
+        raise TargetError(f"{AWARENESS_VARIABLE} must be 0 or 1, and not {text!r}")
+    return text == "1" if text else None
 
 
 def mpiexec() -> Path | None:

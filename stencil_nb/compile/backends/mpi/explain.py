@@ -28,7 +28,8 @@ def of_all_ranks(
         first = found.get(kernel.name, kernel)
         found[kernel.name] = replace(first, spans=tuple(dict.fromkeys((*first.spans, *kernel.spans))))
     heading, *others = found.values()
-    return [replace(heading, distribution=_summary(decomposition, exchanges)), *others]
+    summary = "; ".join(filter(None, (_summary(decomposition, exchanges), heading.distribution)))
+    return [replace(heading, distribution=summary), *(replace(each, distribution="") for each in others)]
 
 
 def _in_words(distribution: Distribution) -> str:
@@ -59,7 +60,7 @@ def _summary(decomposition: Decomposition, exchanges: Container[int]) -> str:
     return "; ".join(dict.fromkeys(parts))
 
 
-def rank_listing(program: ir.Program, grid: RankGrid, settings: ScheduleSettings) -> str:
+def rank_listing(program: ir.Program, grid: RankGrid, settings: ScheduleSettings, gpu: str | None) -> str:
     decomposition = Decomposition(program, grid, settings)
     ranks, shown = decomposition.partition.ranks, decomposition.partition.middle_rank
     receive_sets = [decomposition.receive_sets(rank) for rank in range(ranks)]
@@ -69,10 +70,20 @@ def rank_listing(program: ir.Program, grid: RankGrid, settings: ScheduleSettings
     for rank, own in programs.items():
         lines += [f"rank {rank}", *(f"  {line}" for line in _holdings(decomposition, own))]
     lines += ["", f"The program of rank {shown}. Its indices count the planes that it holds."]
-    head = "".join(f"# {line}".rstrip() + "\n" for line in lines)
-    own = programs[shown]
-    listings = (numba.listing(each.program, "numba", "", settings) for each in (own, own.epilogue) if each)
-    return head + "\n\n# The epilogue, which completes the logs.\n".join(listings)
+    own, comment = programs[shown], "#" if gpu is None else "//"
+    parts = ["".join(f"{comment} {line}".rstrip() + "\n" for line in lines)]
+    if gpu is None:
+        parts.append(numba.listing(own.program, "numba", "", settings))
+    else:
+        from stencil_nb.compile.backends import cuda
+
+        parts.append(cuda.listing(own.with_every_block_marked(), "cupy", gpu, settings))
+    if own.epilogue and gpu is None:
+        parts.append("\n\n# The epilogue, which completes the logs.\n")
+        parts.append(numba.listing(own.epilogue.program, "numba", "", settings))
+    elif own.epilogue:
+        parts.append("\n// The CPU completes the logs, by the epilogue that the target mpi lists.\n")
+    return "".join(parts)
 
 
 def _holdings(decomposition: Decomposition, own: RankProgram) -> Iterator[str]:

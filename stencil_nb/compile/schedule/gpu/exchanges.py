@@ -138,7 +138,10 @@ def _at_halos(stage: GpuStage, access: ir.Access, block: Box) -> Iterator[Box]:
         match index.terms:
             case ((ir.Axis(k), step),):
                 low, high = (side.start, side.stop - 1)[:: 1 if step > 0 else -1]
-                safe = range(box[k].start - (index.offset - low) // step, box[k].start + (high - index.offset) // step + 1)
+                safe = range(
+                    box[k].start - (index.offset - low) // step,
+                    box[k].start + (high - index.offset) // step + 1,
+                )
                 yield from boxes.outside(box, (*box[:k], safe, *box[k + 1 :]))
             case _:
                 yield box

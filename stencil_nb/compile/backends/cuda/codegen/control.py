@@ -213,7 +213,9 @@ class Control:
     def _message(self, message: ir.Communicate) -> None:
         code, number = self.code, next(self._numbers)
         self.messages[number] = message
-        names = ", ".join(dict.fromkeys(self._layout.field(b).removeprefix("state->") for b in message.buffers))
+        names = ", ".join(
+            dict.fromkeys(self._layout.field(b).removeprefix("state->") for b in message.buffers)
+        )
         code.add(f"state->phase = {number};  // {'wait for' if message.completes else 'exchange'} {names}")
         code.add("return;")
         self._label(number)

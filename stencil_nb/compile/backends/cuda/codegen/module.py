@@ -66,7 +66,9 @@ class Module:
         is_resident = bool(resident_plan.block_counts)
         flows_to = walk.flows_to(program.body)
         targets = {target.buffer for target in map(walk.target_of, walk.statements(program.body)) if target}
-        targets |= {b for s in walk.statements(program.body) if isinstance(s, ir.Communicate) for b in s.buffers}
+        targets |= {
+            b for s in walk.statements(program.body) if isinstance(s, ir.Communicate) for b in s.buffers
+        }
         self.changed = {s for s in program.inputs if not targets.isdisjoint((s, *flows_to.get(s, ())))}
         """The inputs whose memory may be written."""
         loops = {} if is_resident else tileable_loops(program, settings)

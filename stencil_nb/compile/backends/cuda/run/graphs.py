@@ -107,7 +107,9 @@ class Replay:
         phases = self._with_kernels
         following = itertools.takewhile(phases.__contains__, itertools.count(phase + 1))
         first = phases.get(phase, Phase(phase, ()))
-        lap = [call for number in following if phases[number].is_launched for call in self._of(phases[number])]
+        lap = [
+            call for number in following if phases[number].is_launched for call in self._of(phases[number])
+        ]
         if laps == 1:
             return self._hardware.launch([*self._of(first), *lap])
         if phase not in self._graphs:

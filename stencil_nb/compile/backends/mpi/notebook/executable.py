@@ -60,11 +60,10 @@ class Executable:
         threads: int | None,
         fast_math: bool,
         settings: ScheduleSettings,
+        gpu: str | None,
     ) -> None:
-        """An empty `grid` leaves the number of ranks open."""
-        self._count = math.prod(grid) if grid else None
-        grid = grid or (cluster.rank_count(None),)
-        self._recipe = program, grid, threads, fast_math, settings
+        self._count = math.prod(grid)
+        self._recipe = program, grid, threads, fast_math, settings, gpu
         self.decomposition = Decomposition(program, grid, settings)
         self.interface = server.interface_of(program)
         work = block_work(program.loop.body if program.loop else ())

@@ -60,11 +60,12 @@ def build(
     threads: int | None,
     fast_math: bool,
     settings: ScheduleSettings,
+    gpu: str | None,
 ) -> tuple[float, int, set[int], list[KernelSummary]]:
     # The import starts MPI, which the notebook's own process never does.
     from stencil_nb.compile.backends.mpi.rank.executable import RankExecutable
 
-    executable = RankExecutable(program, grid, threads, fast_math, settings)
+    executable = RankExecutable(program, grid, threads, fast_math, settings, gpu)
     _objects[number] = executable, interface_of(program)
     return (
         executable.native.compile_seconds,
@@ -95,11 +96,7 @@ def download(number: int, box: Box | None) -> np.ndarray | None:
 
 
 def pick(number: int, picks: Picks | None) -> np.ndarray | None:
-    """The indices count in the whole array."""
-    local = _objects[number]
-    if picks is None:
-        return None
-    return local.values[np.ix_(*(each - side.start for each, side in zip(picks, local.box, strict=True)))]
+    return None if picks is None else _objects[number].at(picks)
 
 
 def extremes(number: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -119,6 +116,7 @@ def start(number: int, built: int, scalars: dict[int, Any], parts: dict[int, int
     given = {interface[position]: _objects[part] for position, part in parts.items()}
     variables = {interface[position]: value for position, value in scalars.items()}
     _objects[number] = RankLaunch(executable, variables, given, given), built
+    _objects[number][0].float_errors()  # A GPU has no flags, and compares with what it finds now.
 
 
 def advance(number: int, counters: range, final: bool) -> State:
@@ -144,8 +142,10 @@ def keep_result(number: int, launched: int, position: int) -> None:
 
 
 def checkpoint(number: int, launched: int) -> None:
-    _objects[number] = _objects[launched][0].checkpoint()
+    _objects[number] = _objects[launched][0], _objects[launched][0].checkpoint()
 
 
 def restore(number: int) -> None:
-    _objects[number]()
+    launch, go_back = _objects[number]
+    go_back()
+    launch.float_errors()

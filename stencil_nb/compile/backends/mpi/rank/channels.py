@@ -45,12 +45,17 @@ _Parts = Sequence[tuple[ir.Buffer, Box]]
 
 
 @functools.cache
-def entry(name: str) -> int:
-    """The address of a function in the library that mpi4py has loaded."""
+def library() -> ctypes.CDLL:
+    """The one that mpi4py has loaded."""
     path = MPI.__file__
     if sys.platform == "win32":
         path = "msmpi.dll" if MPI.get_vendor()[0] == "Microsoft MPI" else "impi.dll"
-    return ctypes.cast(getattr(ctypes.CDLL(path), name), ctypes.c_void_p).value or 0
+    return ctypes.CDLL(path)
+
+
+def entry(name: str) -> int:
+    """The address of one of its functions."""
+    return ctypes.cast(getattr(library(), name), ctypes.c_void_p).value or 0
 
 
 def _bytes_in(parts: _Parts) -> int:
@@ -67,6 +72,19 @@ def _loops_over(buffer: ir.Buffer, box: Box) -> list[tuple[int, int]]:
         elif len(box[axis]) > 1:
             loops.append((len(box[axis]), step))
     return loops
+
+
+def copies(kind: int, parts: _Parts, address: int, buffers: Sequence[ir.Buffer]) -> Orders:
+    """Between boxes of the buffers and a message, in which they follow each other."""
+    orders = []
+    for buffer, box in parts:
+        (size, _), rows, planes, *outer = [*_loops_over(buffer, box), (1, 0), (1, 0)]
+        corner = sum(side.start * stride for side, stride in zip(box, buffer.strides, strict=True))
+        for steps in itertools.product(*([k * stride for k in range(n)] for n, stride in outer[::-1])):
+            offset = corner * buffer.dtype.itemsize + sum(steps)
+            orders.append(_Order(kind, address, buffers.index(buffer), offset, size, *rows, *planes))
+            address += size * rows[0] * planes[0]
+    return orders
 
 
 def _start(request: int) -> _Order:
@@ -111,18 +129,7 @@ class Channel:
         return MPI._addressof(self._requests[-1]), address
 
     def _copies(self, kind: int, parts: _Parts, address: int) -> Orders:
-        """Between boxes of the buffers and a message, in which they follow each other."""
-        orders = []
-        for buffer, box in parts:
-            (size, _), rows, planes, *outer = [*_loops_over(buffer, box), (1, 0), (1, 0)]
-            corner = sum(side.start * stride for side, stride in zip(box, buffer.strides, strict=True))
-            for steps in itertools.product(*([k * stride for k in range(n)] for n, stride in outer[::-1])):
-                offset = corner * buffer.dtype.itemsize + sum(steps)
-                orders.append(
-                    _Order(kind, address, self._buffers.index(buffer), offset, size, *rows, *planes)
-                )
-                address += size * rows[0] * planes[0]
-        return orders
+        return copies(kind, parts, address, self._buffers)
 
     def _messages(self, make: Any, segments: list[Segment], kind: int) -> Iterator[tuple[int, Orders]]:
         """For each peer: the request of one message, and the copies between the message and the buffers."""
@@ -136,12 +143,12 @@ class Channel:
         receives = dict(self._messages(self._communicator.Recv_init, plan.receives, Order.UNPACK))
         sends = dict(self._messages(self._communicator.Send_init, plan.sends, Order.PACK))
         early: Orders = [_start(request) for request in receives]
-        for request, copies in sends.items():
-            early += [*copies, _start(request)]
+        for request, packing in sends.items():
+            early += [*packing, _start(request)]
         late: Orders = []
-        for request, copies in receives.items():
-            late += [_wait(request), *copies]
-            doubled = (copy for copy in copies if self._buffers[copy.buffer] in back_buffers)
+        for request, unpacking in receives.items():
+            late += [_wait(request), *unpacking]
+            doubled = (copy for copy in unpacking if self._buffers[copy.buffer] in back_buffers)
             late += [copy._replace(buffer=len(self._buffers) + copy.buffer) for copy in doubled]
         return early, late + [_wait(request) for request in sends]
 

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile import boxes
+from stencil_nb.compile.backends.mpi.rank import residence
 from stencil_nb.compile.backends.mpi.rank.transfers import swap
+from stencil_nb.compile.backends.remote_field import Picks
 from stencil_nb.compile.distribute.distribution import Distribution
 from stencil_nb.compile.distribute.local_layout import LocalLayout
 from stencil_nb.compile.ir.footprint import Box
@@ -45,7 +47,13 @@ class LocalArray:
     @property
     def values(self) -> np.ndarray:
         """A view of the rank's block."""
+        residence.fetch(self._memory)
         return self._memory[boxes.key(self._place)]
+
+    def at(self, picks: Picks) -> np.ndarray:
+        """The indices count in the whole array."""
+        sides = zip(picks, self.box, self._place, strict=True)
+        return residence.picked(self._memory, [each - side.start + own.start for each, side, own in sides])
 
     def lend(self) -> np.ndarray:
         """A view of the block for the script to keep. It is the `base` of all views that are taken of it."""

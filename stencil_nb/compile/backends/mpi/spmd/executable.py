@@ -59,6 +59,7 @@ class Executable:
         threads: int | None,
         fast_math: bool,
         settings: ScheduleSettings,
+        gpu: str | None,
     ) -> None:
         ranks = world.communicator().size
         if len(grid) > 1 and math.prod(grid) != ranks:
@@ -67,7 +68,7 @@ class Executable:
         self.has_grid = len(grid) > 1
         self._program, self._options = (
             program,
-            (grid if self.has_grid else (ranks,), threads, fast_math, settings),
+            (grid if self.has_grid else (ranks,), threads, fast_math, settings, gpu),
         )
         self._repaid_after = math.inf if self.has_grid else _iterations_that_repay_blocks(program, ranks)
         self.rank = self._in_place = RankExecutable(program, *self._options)
