@@ -31,7 +31,7 @@ def make(is_hip=False):
     cupy.log, cupy.emulator = {"graphs": 0, "launches": 0, "waits": 0}, emulator
     cupy.log |= {"up": 0, "down": 0, "other": 0, "pinned": 0}
     emulator.capacity = 1 << 26
-    cupy.before = lambda action: None
+    cupy.before, cupy.cards, cupy.current = lambda action: None, 2, 0
     lock = threading.Lock()
     streams = []
 
@@ -47,6 +47,10 @@ def make(is_hip=False):
 
         def synchronize(self):
             pass
+
+        def use(self):
+            assert self.id < runtime.getDeviceCount()
+            cupy.current = self.id
 
     class Stream:
         """Work waits in a queue, so that a missing `synchronize` gives a wrong answer."""
@@ -140,7 +144,7 @@ def make(is_hip=False):
             pinned.append(range(self.ptr, self.ptr + size))
             cupy.log["pinned"] += size
 
-    pinned = []
+    pinned = cupy.pinned = []
 
     def copy_rows_later(dst, dpitch, src, spitch, width, height, kind, stream):
         assert 0 < width <= min(dpitch, spitch) and height > 0
@@ -241,8 +245,8 @@ def make(is_hip=False):
         memcpyAsync=copy_later,
         memcpy2DAsync=copy_rows_later,
         memsetAsync=set_later,
-        getDevice=lambda: 0,
-        getDeviceCount=lambda: 2,
+        getDevice=lambda: cupy.current,
+        getDeviceCount=lambda: cupy.cards,
         getDeviceProperties=lambda device: properties,
         memGetInfo=lambda: (emulator.free_bytes(), emulator.capacity),
         deviceGetAttribute=lambda attrib, device: attributes[attrib],

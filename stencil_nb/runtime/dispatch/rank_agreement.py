@@ -33,6 +33,7 @@ def agree(
     arrays = [match.values[entry].__sharding__().creation_number for entry in fingerprint.arrays]
     text = f"{fingerprint.text}{scalars, arrays, iterations.start, iterations.step, settings}"
     text += str(state) * state.can_raise
+    text += " on GPUs" * session.target.has_gpu_ranks
     operation, key = single_operation.get(), build_key(session, lowered.program, False)
     place, size = (operation, ()) if operation else (f"line {span.line}", fingerprint.size)
     verdict = propose(Proposal(place, text, size, key not in lowered.builds, interrupts.pending > 0))

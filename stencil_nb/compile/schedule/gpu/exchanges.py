@@ -66,9 +66,7 @@ def overlap_exchanges(program: ir.Program, is_forced: bool) -> ir.Program:
     def overlapped(block: ir.Block) -> ir.Block:
         for position, statement in enumerate(block):
             match statement:
-                case ir.Communicate() as message:
-                    branch = None
-                case ir.If(ir.Var(), (ir.Communicate() as message,), ()) as branch:
+                case (ir.Communicate() as message) | ir.If(ir.Var(), (ir.Communicate() as message,), ()):
                     pass
                 case _:
                     continue
@@ -87,8 +85,8 @@ def overlap_exchanges(program: ir.Program, is_forced: bool) -> ir.Program:
             rim = [(p, box) for p, hole in interior for box in boxes.outside(boxes.whole(p.shape), hole)]
             wait = replace(message, completes=message)
             split = *_pieces(interior, program), wait, *_pieces(rim, program)
-            if branch:
-                split = (replace(branch, then=split, otherwise=tuple(_pieces(wholes, program))),)
+            if isinstance(statement, ir.If):
+                split = (replace(statement, then=split, otherwise=tuple(_pieces(wholes, program))),)
             later = overlapped(rest[len(scalars) + len(kernel.stages) :])
             return *block[: position + 1], *scalars, *split, *later
         return block

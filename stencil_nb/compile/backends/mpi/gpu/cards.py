@@ -19,7 +19,7 @@ _MPICH_CUDA, _MPICH_HIP = 0, 2
 
 @functools.cache
 def card_of_this_rank(place: str) -> Hardware:
-    """The ranks of a node that see the same GPUs take them in turn. All ranks have to call, and raise alike."""
+    """The ranks of a node that see the same GPUs take them in turn. All ranks have to call."""
     communicator, reason = world.communicator(), availability.obstacle(place)
     for rank, each in enumerate(
         communicator.allgather(reason and f"on {MPI.Get_processor_name()}, {reason}")

@@ -14,7 +14,7 @@ from stencil_nb.compile.backends import KernelSummary, Request
 from stencil_nb.compile.backends.batch_size import BatchSize
 from stencil_nb.compile.backends.mirrors import Mirror, Mirrors, Placement
 from stencil_nb.compile.backends.mpi.explain import of_all_ranks
-from stencil_nb.compile.backends.mpi.notebook import cluster, server
+from stencil_nb.compile.backends.mpi.notebook import server
 from stencil_nb.compile.backends.mpi.notebook.link import Handle, Link, RankDevice, link_to
 from stencil_nb.compile.backends.mpi.notebook.matrices import sent_matrices
 from stencil_nb.compile.backends.numba.run import executable as on_threads

@@ -25,7 +25,6 @@ from stencil_nb.compile.float_errors import NO_ERROR, FloatError
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
-
 if TYPE_CHECKING:
     from stencil_nb.compile.backends.mpi.gpu.launch import GpuExecutable, GpuLaunch
 
@@ -49,7 +48,8 @@ class CpuExecutable(Executable):
             residence.fetch(placement.members[0], may_write=buffer in roles.written)
         plan = self._initial_exchange
         transfers.swap(world.communicator(), parts(plan.sends), parts(plan.receives))
-        return Launch(self, scalars | {key: each.address for key, each in self._channels.items()}, arrays)
+        channels: dict[Any, int] = {key: channel.address for key, channel in self._channels.items()}
+        return Launch(self, scalars | channels, arrays)
 
 
 class RankExecutable:
