@@ -2,9 +2,9 @@
 
     python benchmarks/gpu_suite.py [--seconds 450] [--emulated]
 
-It needs NumPy, Numba, JAX, CuPy and pytest, and installs nothing. The benchmark has the card to itself, and
-the tests then share it among several processes. What does not fit is counted as not reached. A process that
-overruns is ended.
+It needs NumPy, Numba, JAX, CuPy and pytest, and installs nothing. Its tests of ranks are skipped
+without mpi4py. The benchmark has the card to itself, and the tests then share it among several processes.
+What does not fit is counted as not reached. A process that overruns is ended.
 """
 
 import argparse
@@ -24,6 +24,7 @@ HANG_SECONDS = 60
 TESTS = [
     "tests/backends/cuda",
     "tests/end_to_end/test_cases.py",
+    "tests/backends/mpi/test_gpu_ranks.py",
     "tests/runtime",
     "tests/end_to_end/test_random_programs.py",
     "tests/end_to_end/test_names.py",
@@ -98,9 +99,8 @@ def summarise(outcomes):
     counts = collections.defaultdict(collections.Counter)
     for test, outcome in outcomes.items():
         is_a_case = "test_cases.py::test_on_a_device" in test
-        counts[f"Cells on {'JAX' if 'jax:' in test else 'CuPy'}" if is_a_case else "Other tests"][
-            outcome
-        ] += 1
+        other = "Ranks with GPUs" if "test_gpu_ranks.py" in test else "Other tests"
+        counts[f"Cells on {'JAX' if 'jax:' in test else 'CuPy'}" if is_a_case else other][outcome] += 1
         if outcome in ("failed", "unfinished"):
             print(f"{outcome.upper()}: {test}")
     for group, counted in sorted(counts.items()):

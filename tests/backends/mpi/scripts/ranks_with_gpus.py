@@ -19,6 +19,7 @@ import stencil_nb
 from stencil_nb import distributed
 from stencil_nb.compile.backends.cuda.devices import nvrtc
 from stencil_nb.compile.backends.mpi.gpu import cards, channels
+from stencil_nb.compile.backends.mpi.rank import transfers
 from stencil_nb.compile.errors import TargetError
 
 RANK, TARGET, AWARE = distributed.rank(), "mpi+cupy", "STENCIL_NB_GPU_AWARE_MPI"
@@ -91,10 +92,11 @@ def overlap():
             events += [call.kernel.name.partition("_")[0] for call in calls]
 
         def waited(requests, events=events):
-            cards.card_of_this_rank("")._stream.synchronize()
-            events.append("wait")
+            if any(isinstance(request, MPI.Prequest) for request in requests):
+                cards.card_of_this_rank("")._stream.synchronize()
+                events.append("wait")
 
-        with calls_of(cupy.emulator, "launch", launched), calls_of(channels, "wait_for", waited):
+        with calls_of(cupy.emulator, "launch", launched), calls_of(transfers, "wait", waited):
             check(SMOOTH, {"u": PLATE}, f"resident=off,{schedule}", steps=12)
         text, exchanges = " ".join(events), 2 if schedule == "halo=4" else 12
         interior = "" if "overlap=off" in schedule else "control kernel "

@@ -6,8 +6,6 @@ while the host sends and waits.
 """
 
 import itertools
-import os
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,13 +25,6 @@ from stencil_nb.compile.ir import nodes as ir
 _SOURCE = Path(__file__).with_name("copy_boxes.cuh").read_text(encoding="utf-8")
 _BYTES_FOR_A_BLOCK, _MOST_BLOCKS = 32 * THREADS, 256
 _ALIGNMENT = 16
-_give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
-
-
-def wait_for(requests: Sequence[Any]) -> None:
-    """Giving way between tests keeps this tolerable with more ranks than cores."""
-    while not MPI.Request.Testall(requests):
-        _give_way()
 
 
 class _Side:
@@ -106,7 +97,7 @@ class Exchange:
     def finish(self, addresses: Mapping[Any, Any]) -> None:
         self._wait_until_packed()  # MPI knows nothing of streams.
         MPI.Prequest.Startall(self._sends)
-        wait_for(self._requests)
+        transfers.wait(self._requests)
         self._in.start_copying(addresses)
 
 
@@ -134,6 +125,6 @@ class AllReduce:
         self._wait_until_copied()
         for part in self._others_parts:
             part[...] = 0
-        wait_for([self._communicator.Iallreduce(MPI.IN_PLACE, self._bytes, MPI.BOR)])
+        transfers.wait([self._communicator.Iallreduce(MPI.IN_PLACE, self._bytes, MPI.BOR)])
         for buffer, array in self._arrays.items():
             self._hardware.start_copy(addresses[buffer], array.ctypes.data, buffer.nbytes)

@@ -17,13 +17,13 @@ from stencil_nb.compile.backends.mpi.explain import of_all_ranks
 from stencil_nb.compile.backends.mpi.notebook import server
 from stencil_nb.compile.backends.mpi.notebook.link import Handle, Link, RankDevice, link_to
 from stencil_nb.compile.backends.mpi.notebook.matrices import sent_matrices
+from stencil_nb.compile.backends.mpi.pacing import iteration_work
 from stencil_nb.compile.backends.numba.run import executable as on_threads
 from stencil_nb.compile.backends.numba.run.launch import Launch as ThreadsLaunch
 from stencil_nb.compile.distribute.decomposition import Decomposition
 from stencil_nb.compile.distribute.distribution import RankGrid
 from stencil_nb.compile.float_errors import NO_ERROR, FloatError
 from stencil_nb.compile.ir import nodes as ir
-from stencil_nb.compile.ir.cost import block_work
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
 _CALL_OVERHEAD = 0.04
@@ -66,8 +66,7 @@ class Executable:
         self._recipe = program, grid, threads, fast_math, settings, gpu
         self.decomposition = Decomposition(program, grid, settings)
         self.interface = server.interface_of(program)
-        work = block_work(program.loop.body if program.loop else ())
-        self.batch_size = BatchSize(work // self.decomposition.partition.ranks + 200, _CALL_OVERHEAD)
+        self.batch_size = BatchSize(iteration_work(program, self._count, gpu) + 200, _CALL_OVERHEAD)
         self._build(link_to(self._count))
 
     def _build(self, link: Link) -> None:

@@ -19,6 +19,7 @@ from stencil_nb.compile.backends import KernelSummary, Request
 from stencil_nb.compile.backends.host_calls import object_at
 from stencil_nb.compile.backends.mirrors import Mirrors, Placement
 from stencil_nb.compile.backends.mpi.explain import of_all_ranks
+from stencil_nb.compile.backends.mpi.pacing import iteration_work
 from stencil_nb.compile.backends.mpi.rank import world
 from stencil_nb.compile.backends.mpi.rank.executable import RankExecutable, RankLaunch
 from stencil_nb.compile.backends.mpi.spmd import agreement
@@ -29,7 +30,6 @@ from stencil_nb.compile.errors import TargetError
 from stencil_nb.compile.float_errors import NO_ERROR, Census, FloatError, census_of
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.cost import block_work
 from stencil_nb.compile.schedule.cpu.stages import grid_axes
 from stencil_nb.compile.schedule_settings import ScheduleSettings
 
@@ -81,9 +81,7 @@ class Executable:
         replicated = (b for b in buffers_among(program.inputs) if b in read and b not in program.sharded)
         self.tables = [b for b in replicated if not self.rank.decomposition.partition.is_written(b)]
         """The NumPy arrays that are only read. One that is written may start as `np.empty`."""
-        self.most_iterations = (
-            _WORK_PER_CALL * ranks // (block_work(program.loop.body if program.loop else ()) + 10_000)
-        )
+        self.most_iterations = _WORK_PER_CALL // (iteration_work(program, ranks, gpu) + 10_000 // ranks + 1)
 
     def expect(self, iterations: int) -> None:
         """All ranks call this before a launch. If the last stopped early, as to print, so may this one."""
