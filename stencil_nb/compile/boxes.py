@@ -1,7 +1,7 @@
 """Boxes of adjacent elements in a dense array, in C order."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stencil_nb.compile.ir import footprint
@@ -43,6 +43,19 @@ def outside(box: Box, hole: Box | None) -> list[Box]:
         for edge in (range(side.start, middle.start), range(middle.stop, side.stop))
         if edge
     ]
+
+
+def pieces(box: Box | None, most: int) -> Iterator[Box]:
+    """Boxes of at most so many elements, which make up this one."""
+    if box is None or not size(box):
+        return
+    if size(box) <= most:
+        yield box
+        return
+    axis = next(axis for axis, side in enumerate(box) if len(side) > 1)
+    planes = max(most // size(box[axis + 1 :]), 1)
+    for first in range(0, len(box[axis]), planes):
+        yield from pieces((*box[:axis], box[axis][first : first + planes], *box[axis + 1 :]), most)
 
 
 def is_covered(box: Box, others: Iterable[Box]) -> bool:

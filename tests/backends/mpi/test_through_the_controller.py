@@ -56,7 +56,7 @@ def test_the_controller_never_holds_a_field():
     assert peak() - before < 8 * np.prod(shape) / 4
 
 
-def watch_run(text, shape, monkeypatch, at_each_frame=lambda progress: None):
+def watch_run(text, shape, monkeypatch, at_each_frame=lambda progress: None, target="mpi:2"):
     """The last frame that was taken from the ranks, the right one, and whether any was gathered for."""
     u, v = np.random.default_rng(0).random((2, *shape))
     u.flat[-5] = np.nan
@@ -72,7 +72,7 @@ def watch_run(text, shape, monkeypatch, at_each_frame=lambda progress: None):
         frames.append(set(asked))
 
     observer.interval, observer.reads_variables = 0, True
-    run_cell(Session(Options("mpi:2", strict=True), observer), STEPS, namespace)
+    run_cell(Session(Options(target, strict=True), observer), STEPS, namespace)
     assert any(frames)
     return watch.latest, sample(text, eval(text, namespace)), any(server.download in each for each in frames)
 
@@ -90,13 +90,46 @@ PLANE, SOLID, LINE = (500, 401), (12, 10, 8), (5003,)
             for text in ("u", "np.hypot(u, v)[..., 2]", "u[None, 1:, 0] - v[:-1, None, 1]")
         ),
         *((text, LINE, False) for text in ("u", "(u * 1j).imag[1:]")),
-        *((text, SOLID, True) for text in ("u.sum(axis=0)", "np.gradient(v)[0]", "u[[1, 2]]")),
+        *((text, SOLID, True) for text in ("np.gradient(v)[0]", "u[[1, 2]]")),
     ],
 )
 def test_a_live_frame_is_taken_on_the_ranks(text, shape, is_gathered, monkeypatch):
     taken, right, was_gathered = watch_run(text, shape, monkeypatch)
     np.testing.assert_equal(vars(taken), vars(right))
     assert was_gathered == is_gathered
+
+
+@pytest.mark.parametrize(
+    ("text", "shape"),
+    [
+        *((text, SOLID) for text in ("u.sum(axis=0)", "u.mean(axis=2)", "np.hypot(u, v).max(1)", "u.std(0)")),
+        *(
+            (text, SOLID)
+            for text in ("np.sum(u[::-1, 1:] * row, (0, -1))", "(u > 2).sum(0)", "u[3].T.min(0)")
+        ),
+        *((text, PLANE) for text in ("u[:-1] - u[:-1].mean()", "(np.roll(v, 9, 0) - u).var(1)")),
+        ("u[:, :1].sum(1, keepdims=True) * v", PLANE),
+        ("np.sqrt((u * v).mean(axis=0))", (5, 600, 500)),
+    ],
+)
+@pytest.mark.parametrize("target", ["mpi:2", pytest.param("mpi:3x2", marks=pytest.mark.slow)], scope="module")
+def test_a_live_frame_is_reduced_on_the_ranks(text, shape, target, monkeypatch):
+    taken, right, was_gathered = watch_run(text, shape, monkeypatch, target=target)
+    assert not was_gathered and (taken.caption, taken.values.shape) == (right.caption, right.values.shape)
+    np.testing.assert_allclose([taken.low, taken.high], [right.low, right.high], rtol=1e-13)
+    np.testing.assert_allclose(taken.values, right.values, rtol=1e-6, atol=1e-12)
+
+
+def test_an_error_on_one_rank_of_a_reduction_leaves_the_ranks_in_step():
+    device, exponents = (
+        link.RankDevice(link.link_to(2), Distribution.in_blocks((4, 3), [0], (2,))),
+        np.ones((4, 3), int),
+    )
+    exponents[3, 2] = -1
+    data = device.upload(exponents)
+    with pytest.raises(TypeError, match="NumPy has to raise"):
+        device.inspect(data, (4, 3), exponents.dtype, lambda field: (2**field + field[::-1]).sum(0))
+    assert device.inspect(data, (4, 3), exponents.dtype, np.sum) == 10
 
 
 @pytest.mark.parametrize("text", ["u", "u + v"])

@@ -15,7 +15,7 @@ import numpy as np
 from stencil_nb.compile import boxes
 from stencil_nb.compile.backends.mirrors import Mirror
 from stencil_nb.compile.backends.mpi.notebook import cluster, server
-from stencil_nb.compile.backends.remote_field import Picks, RemoteField
+from stencil_nb.compile.backends.mpi.notebook.fields import field_of
 from stencil_nb.compile.distribute.distribution import REPLICATED, Distribution
 from stencil_nb.compile.errors import RanksInterrupted
 from stencil_nb.compile.ir.footprint import Box
@@ -120,7 +120,7 @@ class RankDevice:
     def _rounds(self, array: np.ndarray, is_once: bool) -> Iterator[tuple[Box | None, ...]]:
         """A piece for each rank, since the controller holds a call's arguments and results whole."""
         most = max(_BYTES_PER_ROUND // self.link.ranks.count, _LEAST_PIECE) // array.itemsize
-        return itertools.zip_longest(*(_pieces(box, most) for box in self._boxes(array.shape, is_once)))
+        return itertools.zip_longest(*(boxes.pieces(box, most) for box in self._boxes(array.shape, is_once)))
 
     @uninterrupted()
     def upload(self, array: np.ndarray) -> Handle:
@@ -143,43 +143,8 @@ class RankDevice:
                 array[boxes.key(box)] = values
 
     def inspect(self, data: Handle, shape: Shape, dtype: np.dtype, function: Callable[[Any], Any]) -> Any:
-        owned = self._boxes(shape, True)
-
-        def at(picks: Picks) -> np.ndarray:
-            values = np.empty(tuple(map(len, picks)), dtype)
-            places = [None if box is None else list(map(_places_in, box, picks)) for box in owned]
-            wanted = [None if own is None else list(map(np.take, picks, own)) for own in places]
-            parts = self.link.ask(server.pick, [(data.number, each) for each in wanted])
-            for own, part in zip(places, parts, strict=True):
-                if own is not None:
-                    values[np.ix_(*own)] = part
-            return values
-
-        def extremes(width: int) -> np.ndarray:
-            found = np.tile([np.inf, -np.inf], (-(-shape[0] // width), 1))
-            for buckets, *bounds in self.link.ask_all(server.extremes, data.number, width):
-                for column, combine in enumerate((np.minimum, np.maximum)):
-                    found[buckets, column] = combine(found[buckets, column], bounds[column])
-            return found
-
-        return function(RemoteField(shape, dtype, at, extremes if len(shape) == 1 else None))
+        link = self.link
+        return function(field_of(link.ask, link.ranks.count, data.number, self.distribution, shape, dtype))
 
     def copy_bandwidth(self) -> float | None:
         return None
-
-
-def _pieces(box: Box | None, most: int) -> Iterator[Box]:
-    """Boxes of at most so many elements, which make up this one."""
-    if box is None or not boxes.size(box):
-        return
-    if boxes.size(box) <= most:
-        yield box
-        return
-    axis = next(axis for axis, side in enumerate(box) if len(side) > 1)
-    planes = max(most // boxes.size(box[axis + 1 :]), 1)
-    for first in range(0, len(box[axis]), planes):
-        yield from _pieces((*box[:axis], box[axis][first : first + planes], *box[axis + 1 :]), most)
-
-
-def _places_in(side: range, indices: np.ndarray) -> np.ndarray:
-    return np.flatnonzero((indices >= side.start) & (indices < side.stop))
