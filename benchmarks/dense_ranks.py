@@ -32,6 +32,7 @@ def main(ranks=2, size=3000, rounds=5):
         def on_ranks(variables, stopwatch, cell=cell, reports=reports):
             """The report's run time leaves out the scatter and the gather."""
             reports.append(stencil_nb.run(cell, variables, f"mpi:{ranks}", strict=True))
+            assert not any(kernel.undistributed for kernel in reports[-1].kernels), reports[-1]
             stopwatch.seconds = reports[-1].run_seconds
 
         contenders = {"numpy": lambda v, cell=cell: exec(cell, v), "ranks": Contender(on_ranks)}

@@ -6,9 +6,11 @@ import re
 
 import numpy as np
 import pytest
+from support import reference_ranks
 from support.oracle import assert_matches, prepare, run, usable
 
 import stencil_nb
+from stencil_nb.runtime.dispatch import builds
 
 DTYPES = ["f8", "f8", "f8", "f4", "c16", "c8", "i8", "i1", "u1", "?"]
 LENGTHS = [1, 2, 2, 3, 3, 4, 5]
@@ -96,13 +98,13 @@ def calls_blas(report):
     return bool(report and report.kernels) and "call np.matmul" in report.source("ir")
 
 
-def sweep(make, count):
+def sweep(make, count, target="numba"):
     """The reports of random cells. A failure names its cell."""
     reports = []
     for seed in range(count):
         cell, setup = make(random.Random(seed))
         try:
-            reports.append(agrees(cell, setup))
+            reports.append(agrees(cell, setup, target))
         except Exception as error:
             error.add_note(f"{setup}\n{cell}")
             raise
@@ -134,6 +136,17 @@ def test_random_products_in_blas(all_large):
 
     reports = sweep(make, 40)
     assert sum(map(calls_blas, reports)) > 20
+
+
+@pytest.mark.parametrize("count", [25, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("grid", [(3,), (2, 2)])
+def test_random_products_on_ranks(grid, count, monkeypatch, fresh_sites):
+    for name in ("_MOST_TERMS", "_HELD_BY_ALL_RANKS"):
+        monkeypatch.setattr(f"stencil_nb.compile.capture.library.products.contractions.{name}", 1)
+    monkeypatch.setattr(builds, "load_backend", lambda target: reference_ranks.Backend(*grid))
+    reports = sweep(lambda rng: random_einsum(rng, counts=[2, 2, 3]), count, "mpi:4")
+    reports += sweep(lambda rng: random_product(rng, LENGTHS), count, "mpi:4")
+    assert sum(map(calls_blas, reports)) > count // 2
 
 
 @pytest.mark.slow

@@ -175,7 +175,11 @@ def test_reductions(cut, line, grid):
     [
         ("without_short_cuts", "total = u.sum()", False),
         ("insert_collectives", "total = u.sum()", True),
-        ("insert_collectives", "u[:70] += u[:70].T; total = u.sum()", False),  # It cannot be distributed.
+        (
+            "insert_collectives",
+            "np.add.at(u, (u[:, 3:].astype(int), 0), 1); total = u.sum()",
+            False,
+        ),  # It cannot be distributed.
     ],
 )
 def test_the_ir_after_each_pass_can_be_listed(name, line, has_allreduce):
@@ -333,7 +337,7 @@ def test_a_recurrence_down_the_rows_is_split_by_columns(cut):
 @pytest.mark.parametrize(
     ("cell", "reason"),
     [
-        ("u[:70] += v[:70].T; v += u", "line 1 reads across the blocks of"),
+        ("u[:30, :30] += v[:30, :30].T; v += u", "line 1 reads across the blocks of"),
         ("np.add.at(u, (u[:, 3:].astype(int), 0), 1)", "line 1 goes through u in order"),
         ("v[:] = u[(u % 9).astype(int), np.arange(70)]", "line 1 reads many elements that every rank"),
         (

@@ -1,53 +1,23 @@
 """Dense contractions on ranks that are threads, with every message counted."""
 
-import collections
 import concurrent.futures
 import itertools
 import math
-import queue
 import random
-import types
+from functools import partial
 
 import numpy as np
 import pytest
+from support import reference_ranks
+from support.oracle import assert_matches, prepare
+from support.thread_communicator import Communicator
 
 from stencil_nb.compile import boxes
 from stencil_nb.compile.backends.mpi.algebra import summa
 from stencil_nb.compile.distribute.distribution import REPLICATED, Distribution
 from stencil_nb.compile.distribute.exchange_plan import Operand
 from stencil_nb.compile.ir.contraction import Contraction, Window
-
-
-class Communicator:
-    """As in MPI, two ranks' sends and receives match in order, and a send may wait for its receive."""
-
-    def __init__(self, rank, size, post):
-        self.rank, self.size, self.post = rank, size, post
-        self.numbers = collections.defaultdict(itertools.count)
-        self.received, self.largest = dict.fromkeys(range(size), 0), 0
-
-    def _next(self, sender, receiver):
-        number = next(self.numbers[sender, receiver])
-        return self.post.setdefault((sender, receiver, number), (queue.SimpleQueue(), queue.SimpleQueue()))
-
-    def Isend(self, data, peer, tag):
-        letter, receipt = self._next(self.rank, peer)
-        letter.put(data)
-        return types.SimpleNamespace(Test=lambda: receipt.get(timeout=20))
-
-    def Irecv(self, data, peer, tag):
-        letter, receipt = self._next(peer, self.rank)
-        self.received[peer] += data.nbytes
-        self.largest = max(self.largest, data.nbytes)
-
-        def wait():
-            sent = letter.get(timeout=20)
-            assert sent.shape == data.shape
-            data[...] = sent
-            receipt.put(True)
-            return True
-
-        return types.SimpleNamespace(Test=wait)
+from stencil_nb.runtime.dispatch import builds
 
 
 def window(array, labels, key=()):
@@ -183,3 +153,59 @@ def test_any_labels_windows_and_distributions(first, small_panels):
         got[...] = 1
         Contraction(*windows).bound(np, left, right, got)()
         np.testing.assert_array_equal(got, want, f"seed {seed}")
+
+
+ARRAYS = """
+rng = np.random.default_rng(0)
+A, B, u = (rng.integers(-2, 3, (72, 72)) / 8 for _ in range(3))
+X, T = rng.integers(-2, 3, (900, 40)) / 8, rng.integers(-2, 3, (12, 40, 40)) / 8
+x, M, log = np.ones(72), np.eye(40)[::-1].copy(), []
+"""
+
+
+def partitions(cell, grid, monkeypatch):
+    """Of the cell's programs, once it has been seen to give NumPy's result."""
+    backend = reference_ranks.Backend(*grid)
+    monkeypatch.setattr(builds, "load_backend", lambda target: backend)
+    assert_matches(cell, partial(prepare, ARRAYS), target="mpi:4")
+    assert not backend.refusals
+    return [machine.decomposition.partition for machine in backend.machines]
+
+
+@pytest.mark.parametrize("grid", [(3,), (2, 2)])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "A += A[::-1] @ B.T",
+        "A, B = B @ A, A",
+        "C = A @ B; A[0, 0] += 1",
+        "B[n] = A[n + 1] @ B",
+        "C = np.roll(A, 1, 0) @ (B + 1j)",
+        "v = A @ u; u[1:-1, 1:] += v[2:, :-1] - v[:-2, 1:]",
+        "x = x @ A + B @ x; log.append(x @ x)",
+        "M -= X.T @ (X @ M)",
+        "A += A.T",
+        "A[1:-1] = A.T[2:] + np.roll(A, 1, 0).T[1:-1] * A[:-2]",
+        "log.append(abs(A - A.T).max()); A = A @ A",
+        "T = T + T.transpose(0, 2, 1) + np.einsum('ij,ajk->aik', M, T)",
+    ],
+)
+def test_products_and_transposes_in_loops(body, grid, monkeypatch, fresh_sites):
+    (partition,) = partitions(f"for n in range(3): {body}", grid, monkeypatch)
+    assert partition.in_calls
+
+
+@pytest.mark.parametrize(
+    ("cell", "cuts"),
+    [
+        ("C = A @ B", {"A": [0, 1], "B": [0, 1], "C": [0, 1]}),
+        ("C = T @ T", {"T": [0], "C": [0]}),
+        ("C = np.einsum('ij,ajk->aik', M, T)", {"T": [2], "C": [2]}),
+        ("y = X @ M[0].copy()", {"X": [0], "y": [0]}),
+    ],
+)
+def test_factors_are_cut_where_least_has_to_travel(cell, cuts, monkeypatch, fresh_sites):
+    (partition,) = partitions(cell, (4,), monkeypatch)
+    assert (
+        cuts.items() <= {buffer.name: each.axes for buffer, each in partition.distributions.items()}.items()
+    )

@@ -9,11 +9,13 @@ import queue
 
 import numpy as np
 from support import reference_backend, verifying
+from support.thread_communicator import Communicator
 
 from stencil_nb.compile import boxes
 from stencil_nb.compile.backends import KernelSummary
 from stencil_nb.compile.backends.host_calls import bound, object_at
 from stencil_nb.compile.backends.mirrors import Mirror
+from stencil_nb.compile.backends.mpi.algebra import collective
 from stencil_nb.compile.distribute.decomposition import Decomposition
 from stencil_nb.compile.distribute.exchange_plan import ExchangePlan
 from stencil_nb.compile.distribute.partition import NotDistributable
@@ -70,6 +72,7 @@ class Rank(reference_backend.Launch):
             len(machine.programs),
         )
         self.decomposition, self.sent = machine.decomposition, machine.sent
+        self.communicator = Communicator(number, self.count, post)
         super().__init__(self.own.program, scalars, {})
         self.values |= self.own.tables | {ring: np.zeros(ring.shape, ring.dtype) for ring in self.own.rings}
         self.collectives = {f: functools.partial(self.call, plan) for f, plan in self.own.calls.items()}
@@ -130,7 +133,9 @@ class Rank(reference_backend.Launch):
         view[...] = bits.view(view.dtype).reshape(view.shape)
 
     def call(self, plan, *buffers):
-        """Every rank gathers the arrays, and makes the whole call."""
+        """For a sparse matrix, every rank gathers the arrays and makes the whole call."""
+        if not plan.objects:
+            return collective(plan, self.communicator, [], 64)(*buffers)
         wholes = [np.zeros(operand.shape, operand.dtype) for operand in plan.operands]
         blocks = [boxes.key(each.distribution.box(each.shape, self.number)) for each in plan.operands]
         for k, operand in list(enumerate(plan.operands))[1:]:

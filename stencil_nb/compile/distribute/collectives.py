@@ -28,6 +28,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from stencil_nb.compile.distribute.partition import NotDistributable, Partition
+from stencil_nb.compile.distribute.transposes import copy_transposes
 from stencil_nb.compile.errors import Span
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -60,7 +61,14 @@ def is_owner_computed(statement: ir.Statement, partition: Partition) -> bool:
 
 def insert_collectives(program: ir.Program, partition_of: Callable[[ir.Program], Partition]) -> ir.Program:
     """Raise NotDistributable."""
-    return with_collectives(program, partition_of(program))
+    try:
+        partition = partition_of(program)
+    except NotDistributable:
+        program, original = copy_transposes(program, _ALWAYS_SMALL), program
+        if walk.calls(program.body) == walk.calls(original.body):
+            raise
+        partition = partition_of(program)
+    return with_collectives(program, partition)
 
 
 def with_collectives(program: ir.Program, partition: Partition) -> ir.Program:
@@ -140,7 +148,7 @@ class _Rewriter:
     def _refuse_serial(self, loop: ir.Loop) -> None:
         """Refuse a loop that writes plane after plane. One that only reads planes in turn can fetch each."""
         inner = list(walk.statements(loop.body))
-        is_elementwise = not any(walk.shape_of(statement) for statement in inner)
+        is_elementwise = not any(walk.shape_of(each) or isinstance(each, ir.Call) for each in inner)
         if is_elementwise and self._visits_a_few_points(loop):
             return
         touched = (walk.accesses(s) if is_elementwise else filter(None, [walk.target_of(s)]) for s in inner)

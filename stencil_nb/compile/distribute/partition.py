@@ -19,11 +19,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from stencil_nb.compile.distribute.distribution import MOST_CUTS, REPLICATED, Cut, Distribution, RankGrid
 from stencil_nb.compile.distribute.intervals import Footprint, dominant_axis, is_static
+from stencil_nb.compile.distribute.products import quiet_axes
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.contraction import Contraction
 from stencil_nb.compile.ir.footprint import Box
-from stencil_nb.compile.ir.routines import SparseProduct
+from stencil_nb.compile.ir.routines import Product, SparseProduct, Transposition
 from stencil_nb.compile.passes.lowering.component_axes import component_axes
 from stencil_nb.compile.schedule.cpu.stages import grid_axes
 from stencil_nb.compile.schedule.regions import IntervalSet
@@ -32,7 +33,7 @@ _MINOR_SHARE = 4
 """An array with fewer axes than the grid, or only one, is minor if the grid is this much larger."""
 _LARGEST_TABLE = 128
 """So is an array that is only read, and has no more elements than this."""
-_COLLECTIVE = SparseProduct, Contraction
+_COLLECTIVE = SparseProduct, Contraction, Transposition
 """The meanings of the routines that ranks can call together."""
 
 
@@ -66,7 +67,9 @@ class Partition:
         """
         calls = walk.calls(program.body)
         for call in (call for call in calls if not isinstance(call.routine.meaning, _COLLECTIVE)):
-            raise NotDistributable(f"{call.routine.name} on line {call.spans[-1].line} needs whole arrays")
+            is_listed = isinstance(call.routine.meaning, Product)
+            why = "was compiled for one process: list it under -t mpi" if is_listed else "needs whole arrays"
+            raise NotDistributable(f"{call.routine.name} on line {call.spans[-1].line} {why}")
         self.ranks = math.prod(grid)
         self._alias_classes = walk.alias_classes(program.body)
         self._statements = [s for s in walk.statements(program.body) if isinstance(s, ir.ArrayStatement)]
@@ -113,6 +116,8 @@ class Partition:
             if seed not in self.distributions:
                 partly = [] if seed in on_all_ranks else [each for _, each in self._in_step({seed})]
                 axes = self._axes_to_cut(seed, grids[seed])
+                if len(grid) == 1 and seed in self.in_calls:
+                    axes = quiet_axes(calls, {b for b in buffers if self.memory(b) is seed}, axes, self.ranks)
                 own = Distribution.in_blocks(
                     seed.shape, [axes[k] for k in allowed if axes[k:]] or axes[:1], grid
                 )

@@ -20,7 +20,7 @@ class Window(NamedTuple):
     planes: tuple[range, ...]
     """Along each axis of the array."""
     axes: tuple[int, ...]
-    """Those with more than one plane, the slowest in memory first."""
+    """Those that have a label, best in their order in memory. The others have one plane."""
     labels: Labels
     """Of those axes. No label comes twice."""
 

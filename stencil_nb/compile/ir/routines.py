@@ -83,6 +83,13 @@ class SparseProduct:
 
 
 @dataclass(frozen=True)
+class Transposition:
+    """A copy of `np.transpose(argument, order)`, which ranks make together."""
+
+    order: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Collective:
     """On a rank: the first argument is a function of the result and the other arguments.
 
@@ -97,7 +104,9 @@ class Routine:
     """It takes a `Call`'s arguments, changes none, and returns the result. It keeps no user's array."""
     work: int
     """About how long it takes, in additions. Twenty of those take a nanosecond."""
-    meaning: Transform | Solve | Product | Contraction | SparseProduct | Collective | None = None
+    meaning: Transform | Solve | Product | Contraction | SparseProduct | Transposition | Collective | None = (
+        None
+    )
     """A `Product` or a `Contraction` also says how `function` is given its arguments."""
     spared: int = 0
     """The work that the user's own call would do besides, as in a wrapper or a factorisation."""

@@ -51,6 +51,7 @@ def own_parts():
 def operators():
     A, x = pair(90, 70), pair(70)
     same(lambda A: A.T @ A, A)
+    same(lambda S: S + S.T, pair(70, 70))
     same(lambda A, x: A.dot(x) @ A, A, x)
     same(lambda A: np.einsum("ij,kj->ki", A[::-2, 1:], A[3:, :-1]), A)
     same(product, A, (pair(70, 80)[1],) * 2)

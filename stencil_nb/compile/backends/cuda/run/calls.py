@@ -11,13 +11,13 @@ from stencil_nb.compile.backends.mirrors import new_array
 from stencil_nb.compile.float_errors import with_error_handling
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.contraction import Contraction
-from stencil_nb.compile.ir.routines import Collective, Product, Solve, SparseProduct, Transform
+from stencil_nb.compile.ir.routines import Collective, Product, Solve, SparseProduct, Transform, Transposition
 
 
 def make_call(call: ir.Call, values: Mapping[Any, Any], hardware: Hardware) -> bool:
     """Whether it has succeeded. `values` has the address of each buffer."""
     meaning, dtype = call.routine.meaning, call.result.dtype
-    if meaning is None or isinstance(meaning, SparseProduct | Collective):
+    if meaning is None or isinstance(meaning, SparseProduct | Transposition | Collective):
         return with_error_handling(lambda: _on_host(call, values, hardware))
 
     def compute(xp: Any) -> bool:

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from stencil_nb.compile import boxes
+from stencil_nb.compile.backends.mpi.algebra.dense_transposes import transposing
 from stencil_nb.compile.backends.mpi.algebra.sparse import prepared_product
 from stencil_nb.compile.backends.mpi.algebra.summa import Summa
 from stencil_nb.compile.distribute.exchange_plan import CallPlan
 from stencil_nb.compile.ir.contraction import Contraction
-from stencil_nb.compile.ir.routines import SparseProduct
+from stencil_nb.compile.ir.routines import SparseProduct, Transposition
 
 
 def collective(
@@ -44,6 +45,8 @@ def _on_blocks(
 ) -> Callable[..., None]:
     if isinstance(plan.routine.meaning, Contraction):
         return Summa(plan.routine.meaning, plan.operands, communicator, threads)
+    if isinstance(plan.routine.meaning, Transposition):
+        return transposing(plan.routine.meaning.order, plan.operands, communicator)
     if isinstance(plan.routine.meaning, SparseProduct):
         return prepared_product(objects[0], plan.operands[0], plan.operands[1], communicator)
     raise TypeError(f"{plan.routine.name} has no collective form")

@@ -9,7 +9,7 @@ from stencil_nb.compile.backends import host_calls
 from stencil_nb.compile.backends.xla.codegen.expressions import Code, type_name
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.contraction import Contraction
-from stencil_nb.compile.ir.routines import Collective, Product, Solve, SparseProduct, Transform
+from stencil_nb.compile.ir.routines import Collective, Product, Solve, SparseProduct, Transform, Transposition
 
 
 def result_of(call: ir.Call, code: Code) -> str:
@@ -29,7 +29,8 @@ def result_of(call: ir.Call, code: Code) -> str:
             code.add(f"{result} = fourier({arguments}, {dtype}, {options})")
         case Solve():
             code.add(f"{both} = solve({arguments}, {dtype})")
-        case None | Product() | Contraction() | SparseProduct() | Collective():  # Only listings have these.
+        case None | Product() | Contraction() | SparseProduct() | Transposition() | Collective():
+            # Only a listing meets those with a meaning.
             host_calls.by_number[id(routine)] = routine
             objects = tuple(k for k, argument in enumerate(call.arguments) if isinstance(argument, ir.Var))
             code.add(

@@ -18,6 +18,8 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir.contraction import Contraction, Window
 from stencil_nb.compile.ir.routines import Routine
 
+_WORK_PER_TERM, _WORK_WITHOUT_BLAS, _WORK_PER_ELEMENT = {"f": 1, "c": 4}, 20, 10
+
 
 def product(
     b: Builder,
@@ -35,8 +37,10 @@ def product(
         factors = factors[::-1]
     (left, of_left), (right, of_right) = (_passed(b, factor, lengths) for factor in factors)
     work = math.prod(lengths[label] for label in {*factors[0].moving, *factors[1].moving})
+    work *= _WORK_PER_TERM.get(dtype.kind, _WORK_WITHOUT_BLAS)
+    work += _WORK_PER_ELEMENT * (math.prod(shape) + factors[0].size + factors[1].size)
     meaning = Contraction(result, of_left, of_right)
-    routine = Routine("np.matmul", np.matmul, work * (4 if dtype.kind == "c" else 1), meaning=meaning)
+    routine = Routine("np.matmul", np.matmul, work, meaning=meaning)
     sample = np.empty((2,) * len(shape), dtype).transpose(np.argsort(order)).copy("K")
     return emit_call(b, routine, [whole(left), whole(right)], shape, sample, may_fail=False)
 
