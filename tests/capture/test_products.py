@@ -141,7 +141,7 @@ def test_random_products_in_blas(all_large):
 @pytest.mark.parametrize("count", [25, pytest.param(600, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("grid", [(3,), (2, 2)])
 def test_random_products_on_ranks(grid, count, monkeypatch, fresh_sites):
-    for name in ("_MOST_TERMS", "_HELD_BY_ALL_RANKS"):
+    for name in ("_MOST_TERMS", "_HELD_BY_ALL_RANKS", "_REDUCED_ON_RANKS"):
         monkeypatch.setattr(f"stencil_nb.compile.capture.library.products.contractions.{name}", 1)
     monkeypatch.setattr(builds, "load_backend", lambda target: reference_ranks.Backend(*grid))
     reports = sweep(lambda rng: random_einsum(rng, counts=[2, 2, 3]), count, "mpi:4")

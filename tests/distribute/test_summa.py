@@ -106,6 +106,8 @@ def test_a_large_factor_stays_where_it_is(subscripts, shapes, grids, most):
 def random_distribution(rng, shape, grid):
     if rng.random() < 0.2:
         return REPLICATED
+    if rng.random() < 0.1:
+        return Distribution.balanced((0, 0, 1, shape[0]), math.prod(grid))
     axes = rng.sample(range(len(shape)), rng.randint(1, min(len(shape), 3)))
     cuts = Distribution.in_blocks(shape, axes, rng.choice([grid, (math.prod(grid),)])).cuts
     return Distribution(cuts[len(cuts) > 1 and rng.random() < 0.3 :])
@@ -179,7 +181,7 @@ def partitions(cell, grid, monkeypatch):
         "A += A[::-1] @ B.T",
         "A, B = B @ A, A",
         "C = A @ B; A[0, 0] += 1",
-        "B[n] = A[n + 1] @ B",
+        "B[n] = A[n + 1] @ B + A[:, n]",
         "C = np.roll(A, 1, 0) @ (B + 1j)",
         "v = A @ u; u[1:-1, 1:] += v[2:, :-1] - v[:-2, 1:]",
         "x = x @ A + B @ x; log.append(x @ x)",
@@ -201,7 +203,7 @@ def test_products_and_transposes_in_loops(body, grid, monkeypatch, fresh_sites):
         ("C = A @ B", {"A": [0, 1], "B": [0, 1], "C": [0, 1]}),
         ("C = T @ T", {"T": [0], "C": [0]}),
         ("C = np.einsum('ij,ajk->aik', M, T)", {"T": [2], "C": [2]}),
-        ("y = X @ M[0].copy()", {"X": [0], "y": [0]}),
+        ("C = X.T @ X", {"X": [0]}),
     ],
 )
 def test_factors_are_cut_where_least_has_to_travel(cell, cuts, monkeypatch, fresh_sites):

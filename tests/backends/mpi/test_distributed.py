@@ -44,7 +44,11 @@ def test_arrays_kernels_and_files(runs, tmp_path):
     [
         (4, ["own_parts", "operators", "threads"]),
         *(
-            pytest.param(count, ["operators", "more_operators", "loops", "overflow"], marks=pytest.mark.slow)
+            pytest.param(
+                count,
+                ["operators", "more_operators", "loops", "overflow", "interrupted"],
+                marks=pytest.mark.slow,
+            )
             for count in (1, 3, 4)
         ),
     ],

@@ -1,9 +1,11 @@
 """Run under `mpiexec` by `test_distributed.py`, with the names of the parts to run."""
 
+import signal
 import sys
 import tracemalloc
 
 import numpy as np
+import pytest
 import threadpoolctl
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -61,6 +63,7 @@ def more_operators():
     A, B, T, X = pair(90, 70), pair(70, 90), pair(30, 70, 40), pair(5000, 6)
     same(lambda X: X.T @ X, X)
     same(lambda X: X @ X[:6], X)
+    same(product, pair(800, 700), pair(700))
     same(lambda A, B: A @ B + (A @ B).T, A, B)
     same(lambda A, B: A[7] @ B, A, B)
     same(lambda A, T: np.tensordot(A, T, (1, 1)), A, T)
@@ -123,6 +126,28 @@ def overflow():
     A = distributed.from_function(lambda i, j: np.where(i + j, 1, 1e300), (90, 90))
     with np.errstate(over="ignore"):
         same(lambda A: A @ A, (A, whole(A)))
+    with np.errstate(over="raise"), pytest.raises(FloatingPointError, match="overflow encountered in"):
+        A @ A
+
+
+def interrupted():
+    @stencil_nb.stencil(strict=True)
+    def count(u, identity):
+        for _ in range(10**12):
+            u[:] = identity @ u + 1
+
+    u, identity = distributed.zeros((70, 70)), distributed.from_function(np.equal, (70, 70))
+    multiply = Contraction.multiply
+
+    def interrupt(*arguments):
+        Contraction.multiply = multiply
+        multiply(*arguments)
+        signal.raise_signal(signal.SIGINT)
+
+    Contraction.multiply = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        count(u, identity)
+    assert len(np.unique(whole(u))) == 1 and u[0, 0] > 0
 
 
 def out_of_memory():

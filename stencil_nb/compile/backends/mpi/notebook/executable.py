@@ -66,7 +66,8 @@ class Executable:
         self._recipe = program, grid, threads, fast_math, settings, gpu
         self.decomposition = Decomposition(program, grid, settings)
         self.interface = server.interface_of(program)
-        self.batch_size = BatchSize(iteration_work(program, self._count, gpu) + 200, _CALL_OVERHEAD)
+        work = iteration_work(self.decomposition.program, self._count, gpu)
+        self.batch_size = BatchSize(work + 200, _CALL_OVERHEAD)
         self._build(link_to(self._count))
 
     def _build(self, link: Link) -> None:

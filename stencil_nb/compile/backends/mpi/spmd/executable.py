@@ -81,7 +81,8 @@ class Executable:
         replicated = (b for b in buffers_among(program.inputs) if b in read and b not in program.sharded)
         self.tables = [b for b in replicated if not self.rank.decomposition.partition.is_written(b)]
         """The NumPy arrays that are only read. One that is written may start as `np.empty`."""
-        self.most_iterations = _WORK_PER_CALL // (iteration_work(program, ranks, gpu) + 10_000 // ranks + 1)
+        work = iteration_work(self.rank.decomposition.program, ranks, gpu)
+        self.most_iterations = _WORK_PER_CALL // (work + 10_000 // ranks + 1)
 
     def expect(self, iterations: int) -> None:
         """All ranks call this before a launch. If the last stopped early, as to print, so may this one."""

@@ -32,6 +32,8 @@ _SMALL = 100_000
 """This many multiply-adds take about as long as leaving compiled code does."""
 _LONG_ROW = 64
 _HELD_BY_ALL_RANKS = 4096
+_REDUCED_ON_RANKS = 2**19
+"""A smaller matrix times a vector is done before a call that the ranks make together would be."""
 _BANDS, _ROWS_AT_ONCE = 8, 4
 
 
@@ -58,10 +60,10 @@ def contract(
     zero = b.scalar(b.guards.constant(0), dtype)
     if 0 in shape:
         return zero
-    has_rows = order[-1:] and order[-1] in output and lengths[order[-1]] >= _LONG_ROW
-    is_large = _is_large(factors, size, terms, dtype, bool(has_rows and summed[1:]))
+    has_rows = bool(order) and order[-1] in output and lengths[order[-1]] >= _LONG_ROW
+    is_large = _is_large(factors, size, terms, dtype, has_rows and len(summed) > 1)
     is_called = is_large and b.products() is not Products.COMPILED
-    may_cross_blocks = is_large or (terms > _MOST_TERMS and _is_of_matrices(factors, output, bool(has_rows)))
+    may_cross_blocks = is_large or (terms > _MOST_TERMS and _is_of_matrices(factors, output, size, has_rows))
     is_on_ranks = may_cross_blocks and b.products() is Products.ON_RANKS
     # Outside a loop, a call from compiled code would gain nothing on NumPy's own.
     if is_called and (b.env.on_device or (numpy_has_blas and not b.loops and not is_on_ranks)):
@@ -152,9 +154,13 @@ def _is_large(factors: Sequence[Factor], size: int, terms: int, dtype: np.dtype,
     return work > max(_SMALL, reuse * (size + sum(factor.size for factor in factors)))
 
 
-def _is_of_matrices(factors: Sequence[Factor], output: Labels, has_rows: bool) -> bool:
+def _is_of_matrices(factors: Sequence[Factor], output: Labels, size: int, has_rows: bool) -> bool:
     """Not dots along rows, which ranks reduce where they lie, nor what every rank can hold whole."""
-    if len(factors) != 2 or max(factor.size for factor in factors) <= _HELD_BY_ALL_RANKS:
+    if len(factors) != 2:
+        return False
+    smaller, larger = sorted(factor.size for factor in factors)
+    is_a_reduction = not has_rows and max(smaller, size) <= _HELD_BY_ALL_RANKS
+    if larger <= (_REDUCED_ON_RANKS if is_a_reduction else _HELD_BY_ALL_RANKS):
         return False
     one, other = (set(factor.moving) for factor in factors)
     return bool((one & other) - set(output)) and (has_rows or bool((one ^ other) & set(output)))
