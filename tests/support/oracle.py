@@ -167,7 +167,7 @@ def _assert_matches(
     assert got.keys() == want.keys()
     for name in want:
         assert_same_value(name, want[name], got[name], rtol, on_xla=bool(approximate))
-    assert_same_warnings(warned, our_warnings, want, target.startswith(("jax", "cupy")))
+    assert_same_warnings(warned, our_warnings, want, target.startswith("jax") or "cupy" in target)
     arrays = [name for name in want if isinstance(want[name], np.ndarray)]
     for a, b in itertools.combinations(arrays, 2):
         for related in (operator.is_, np.shares_memory):

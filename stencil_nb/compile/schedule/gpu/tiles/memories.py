@@ -64,7 +64,8 @@ class Memories:
         """The pairs of names of which one is written in place, and that might hold one memory."""
         step, loop = self._step, self._step.loop
         inside = walk.statements(loop.body)
-        bound = {s for each in inside if not isinstance(each, ir.ArrayStatement) for s in walk.writes(each)}
+        binding = (each for each in inside if not isinstance(each, ir.ArrayStatement | ir.Communicate))
+        bound = {symbol for each in binding for symbol in walk.writes(each)}
         in_place = {step.memory_of(store.target.buffer) for store in self._stores} - bound
         families = {step.class_of(name) for name in in_place}
         mentioned = [symbol for each in inside for symbol in (*walk.reads(each), *walk.writes(each))]
