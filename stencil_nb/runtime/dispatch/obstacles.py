@@ -8,6 +8,7 @@ import numpy as np
 from stencil_nb.compile.capture.region import Capture
 from stencil_nb.compile.capture.state.ownership import is_private
 from stencil_nb.compile.errors import Reason, TargetError
+from stencil_nb.compile.float_errors import FloatError
 from stencil_nb.compile.ir.nodes import Buffer
 from stencil_nb.runtime.dispatch.lowering import Lowered
 from stencil_nb.runtime.reach.sharing import threads_may_reach
@@ -61,7 +62,7 @@ def bystanders_of(session: Session, capture: Capture, values: list[Any], looks_c
 def in_the_process(options: Options, lowered: Lowered, state: ErrorState, others: Bystanders) -> str:
     """In the floating-point settings, or in what other threads, processes and signal handlers could see."""
     target, can_raise = target_named(options.target), state.can_raise and lowered.hazards.can_warn
-    if state.minds_underflow:
+    if state.minds_underflow or (target.has_gpu_ranks and FloatError.UNDERFLOW in state.watched):
         return Reason(
             "np.errstate asks for underflows, which compiled code does not report",
             'Add under="ignore" to it.',

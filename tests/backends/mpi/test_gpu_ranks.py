@@ -23,7 +23,12 @@ from stencil_nb.compile.backends.cuda.devices import nvrtc
 from stencil_nb.compile.backends.mpi.availability import mpiexec
 from stencil_nb.compile.backends.mpi.notebook import cluster
 from stencil_nb.compile.errors import RankError
+from stencil_nb.runtime.cell import run_cell
 from stencil_nb.runtime.session.listings import title
+from stencil_nb.runtime.session.session import Session
+from stencil_nb.runtime.session.targets import Options
+from stencil_nb.widgets.sampling.fields import sample
+from stencil_nb.widgets.sampling.watch import Watch
 
 pytestmark = pytest.mark.xdist_group("mpi")
 TWO, FOUR = "mpi:2+cupy:emulated", "mpi:2x2+cupy:emulated"
@@ -56,7 +61,7 @@ def run_script(ranks, kind, *parts, **environment):
     "parts",
     [
         "choice_of_cards awareness both_paths overlap",
-        pytest.param("results few_looks staying failed_check", marks=pytest.mark.slow),
+        pytest.param("results few_looks staying errors products", marks=pytest.mark.slow),
     ],
 )
 def test_a_script_on_a_stand_in_for_cupy(parts):
@@ -70,7 +75,7 @@ def test_a_script_on_a_card(awareness):
     usable("cupy")
     if not (importlib.util.find_spec("mpi4py") and mpiexec()):
         pytest.skip("there is no mpi4py, or no mpiexec")
-    run_script(2, "real", "results", "failed_check", STENCIL_NB_GPU_AWARE_MPI=awareness)
+    run_script(2, "real", "results", "errors", "products", STENCIL_NB_GPU_AWARE_MPI=awareness)
 
 
 @pytest.mark.gpu
@@ -144,6 +149,34 @@ def test_an_interrupt_leaves_a_whole_step_and_a_killed_rank_an_error():
 @pytest.mark.parametrize("path", [*CASES, *WORKLOADS], ids=lambda path: path.stem)
 def test_cells_on_two_ranks(path):
     check(path, usable(TWO), **({"size": (21, 5)} if path in WORKLOADS else {}))
+
+
+@pytest.mark.slow
+def test_a_sparse_product_between_kernels():
+    sparse = pytest.importorskip("scipy.sparse")
+    cell = "for n in range(3):\n    u[1:] -= u[:-1]\n    u = A @ u\n    u /= u.max()"
+    fresh = lambda: {"A": sparse.random(900, 900, 0.01, "csr", random_state=0), "u": np.arange(900.0) ** 2}  # noqa: E731
+    report = assert_matches(cell, fresh, target=usable(TWO))
+    assert not any(kernel.undistributed for kernel in report.kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(500, 401), (12, 10, 8)])
+def test_a_live_frame_is_taken_from_the_gpus(shape):
+    u, frames = np.random.default_rng(0).random(shape), []
+    namespace, watch = {"u": u.copy()}, Watch("u[::-1, 1:]")
+
+    def observer(progress):
+        watch.during_run(progress, namespace)
+        frames.append((progress.step, watch.latest))
+
+    observer.interval, observer.reads_variables = 0, True
+    cell = "for n in range(2):\n    u[1:] += u[:-1]"
+    run_cell(Session(Options(usable(TWO), strict=True), observer), cell, namespace)
+    steps, frame = frames[-1]
+    exec(cell.replace("2", str(steps)), {"u": u})
+    assert steps
+    np.testing.assert_equal(vars(frame), vars(sample("u[::-1, 1:]", u[::-1, 1:])))
 
 
 @pytest.mark.slow

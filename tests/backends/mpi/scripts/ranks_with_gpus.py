@@ -8,6 +8,7 @@ import functools
 import os
 import sys
 import types
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -143,15 +144,33 @@ def staying():
     np.testing.assert_array_equal(distributed.gather(got["u"], None), want["u"])
 
 
-def failed_check():
-    cell = f"{SMOOTH}    u[where, 1] += 1\n    where += 9"
+def raises_as_numpy(cell, kind):
     want = {"u": PLATE.copy(), "where": np.array([2, 4]), "steps": 9}
     got = want | {"u": distributed.scatter(PLATE), "where": want["where"].copy()}
     for run in (lambda: exec(cell, want), lambda: stencil_nb.run(cell, got, TARGET, schedule="halo=2")):
-        with pytest.raises(IndexError):
+        with pytest.raises(kind):
             run()
     np.testing.assert_array_equal(distributed.gather(got["u"], None), want["u"])
     np.testing.assert_array_equal(got["where"], want["where"])
+
+
+def errors():
+    raises_as_numpy(f"{SMOOTH}    u[where, 1] += 1\n    where += 9", IndexError)
+    for setting, factor in (("over", 1e70), ("under", 1e-70)):
+        with np.errstate(**{setting: "raise"}):
+            raises_as_numpy(f"{SMOOTH}    where += 1\n    u[40:] *= {factor}", FloatingPointError)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        cell = f"{SMOOTH}    u[-1] *= 1e70"
+        stencil_nb.run(cell, {"u": distributed.scatter(PLATE), "steps": 6}, TARGET, strict=True)
+    assert bool(caught) == (RANK == distributed.ranks() - 1)
+
+
+def products():
+    """The rank's host makes them, between two kernels."""
+    dense = np.arange(240.0 * 240).reshape(240, 240) % 5
+    check(
+        "for n in range(2):\n    u[1:] -= u[:-1]\n    u[...] = (A @ u) % 7", {"A": dense, "u": dense.T.copy()}
+    )
 
 
 def choice_of_cards():
