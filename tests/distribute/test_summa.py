@@ -162,6 +162,7 @@ rng = np.random.default_rng(0)
 A, B, u = (rng.integers(-2, 3, (72, 72)) / 8 for _ in range(3))
 X, T = rng.integers(-2, 3, (900, 40)) / 8, rng.integers(-2, 3, (12, 40, 40)) / 8
 x, M, log = np.ones(72), np.eye(40)[::-1].copy(), []
+view = np.arange(80.0 * 75).reshape(80, 75)[:7:-1, 3:]
 """
 
 
@@ -187,6 +188,7 @@ def partitions(cell, grid, monkeypatch):
         "x = x @ A + B @ x; log.append(x @ x)",
         "M -= X.T @ (X @ M)",
         "A += A.T",
+        "view += view.T",
         "A[1:-1] = A.T[2:] + np.roll(A, 1, 0).T[1:-1] * A[:-2]",
         "log.append(abs(A - A.T).max()); A = A @ A",
         "T = T + T.transpose(0, 2, 1) + np.einsum('ij,ajk->aik', M, T)",

@@ -48,7 +48,8 @@ def copy_transposes(program: ir.Program, smallest: int) -> ir.Program:
             moved = iter(sorted(places, key=places.__getitem__))
             order = tuple(next(moved) if k in places else k for k in range(len(source.shape)))
             is_worth_it = smallest < source.size <= _MOST_COPIED_FOR_EACH_READ * math.prod(shape)
-            if list(order) == sorted(order) or not (is_worth_it and source.is_packed):
+            has_gaps = program.sharded and not source.is_packed  # A notebook's ranks get dense copies.
+            if list(order) == sorted(order) or has_gaps or not is_worth_it:
                 return load
             call = calls.setdefault((source, order), _copy(source, order, statement))
             return ir.Access(call.result, tuple(load.indices[k] for k in order))

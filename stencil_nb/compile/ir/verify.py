@@ -18,7 +18,7 @@ import numpy as np
 
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
-from stencil_nb.compile.ir.routines import Transform
+from stencil_nb.compile.ir.routines import Transform, Transposition
 
 _OTHER_OPERATIONS = ("where", "cast", "real", "imag", "complex")
 
@@ -121,7 +121,7 @@ def _types(statement: ir.Statement) -> None:
             _require(filled not in arguments, f"{routine.name} overwrites its argument")
             for buffer in statement.buffers:
                 _require(
-                    buffer.is_packed or isinstance(routine.meaning, Transform),
+                    buffer.is_packed or isinstance(routine.meaning, Transform | Transposition),
                     f"{routine.name} is given {buffer.name}, which has gaps",
                 )
         case ir.Allocate() | ir.AllReduce() | ir.Communicate():
