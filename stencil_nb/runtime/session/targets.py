@@ -1,8 +1,8 @@
 """The targets that code can run on, and the options of a run.
 
 A target's name is a *family* and perhaps a *place* after a colon, as in `jax:gpu` or `mpi:4`. What each
-rank runs on is part of the place, as in `mpi:4+cupy`.
-Only `parts_of` takes a name apart. The rest of the runtime asks the `Target` what it can do.
+rank runs on is part of the place, as in `mpi:4+cupy`. Only `parts_of` takes a name apart. The rest of the
+runtime asks the `Target` what it can do.
 """
 
 import difflib

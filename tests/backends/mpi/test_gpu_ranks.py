@@ -61,7 +61,9 @@ def run_script(ranks, kind, *parts, **environment):
     "parts",
     [
         "choice_of_cards awareness both_paths overlap",
-        pytest.param("results few_looks staying errors products", marks=pytest.mark.slow),
+        pytest.param(
+            "results ranks_that_tune_apart few_looks staying errors products", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_script_on_a_stand_in_for_cupy(parts):

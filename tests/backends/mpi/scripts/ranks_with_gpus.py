@@ -9,6 +9,7 @@ import os
 import sys
 import types
 import warnings
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -18,7 +19,9 @@ from support import fake_cupy
 
 import stencil_nb
 from stencil_nb import distributed
+from stencil_nb.compile.backends.batch_size import BatchSize
 from stencil_nb.compile.backends.cuda.devices import nvrtc
+from stencil_nb.compile.backends.cuda.run import executable
 from stencil_nb.compile.backends.mpi.gpu import cards, channels
 from stencil_nb.compile.backends.mpi.rank import transfers
 from stencil_nb.compile.errors import TargetError
@@ -69,6 +72,19 @@ def results():
         mixed(schedule)
     report = check(SMOOTH, {"u": PLATE}, "depth=3,halo=6", steps=20)[1]
     assert "trips in each pass" in repr(report)
+
+
+def ranks_that_tune_apart():
+    """One has a resident kernel, one tiles and one plain launches, each in batches of another length."""
+    own = [{"resident": True}, {"depth": 3}, {"resident": False, "overlap": False}][RANK]
+    generate = executable.generate
+    with (
+        mock.patch.object(executable, "generate", lambda p, asked, d: generate(p, replace(asked, **own), d)),
+        mock.patch.object(BatchSize, "iterations", lambda *_: 2 + RANK),
+    ):
+        report = check(SMOOTH, {"u": PLATE}, "halo=5", steps=23)[1]
+        mixed("halo=2")
+    assert ("trips in each pass" in repr(report), "resident=on" in repr(report)) == (RANK == 1, RANK == 0)
 
 
 def both_paths():
@@ -162,7 +178,7 @@ def errors():
     with warnings.catch_warnings(record=True, action="always") as caught:
         cell = f"{SMOOTH}    u[-1] *= 1e70"
         stencil_nb.run(cell, {"u": distributed.scatter(PLATE), "steps": 6}, TARGET, strict=True)
-    assert bool(caught) == (RANK == distributed.ranks() - 1)
+    assert bool(caught) == (distributed.ranks() - 1 == RANK)
 
 
 def products():

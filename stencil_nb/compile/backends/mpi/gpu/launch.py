@@ -71,18 +71,22 @@ class GpuLaunch(Launch):
         for array in (member for placement in arrays.values() for member in placement.members):
             residence.forget_if_outdated(array)
         super().__init__(executable.shared, scalars, arrays, residence.mirrors)
-        self._executable = executable
+        self._executable, self._lent = executable, roles.lent
         self._going_up = [
             (buffer, residence.mirrors.of(self._hardware, buffer, arrays[buffer]))
             for buffer in roles.shared_with_host
             if buffer in self._program.inputs
         ]
+        blocks = (roles.lent & roles.written) - roles.shared_with_host
+        for buffer in blocks.intersection(self._program.inputs):  # Only what the GPU changes is to come back.
+            residence.mirrors.of(self._hardware, buffer, arrays[buffer]).contents(is_contended=True)
         for half in (executable.initial_exchange.start, executable.initial_exchange.finish):
             self._hardware.timed(functools.partial(half, self._values))
 
     def advance(self, counters: range, final: bool, request: Callable[[], Request]) -> int:
         for buffer, mirror in self._going_up:
-            self._hardware.upload_box(mirror.data, mirror.contents(), boxes.whole(device_shape(buffer)))
+            contents = mirror.contents(is_contended=buffer in self._lent)  # A thread may write to it too.
+            self._hardware.upload_box(mirror.data, contents, boxes.whole(device_shape(buffer)))
         iterations = super().advance(counters, final, request)
         self._show_the_host()
         return iterations
@@ -100,10 +104,12 @@ class GpuLaunch(Launch):
             return self._queue_one_stretch(phase, laps)
         channel, wait = self._executable.channels[message], self._executable.waits.get(message)
         channel.start(self._values)
-        if wait:
-            self._queue_one_stretch(phase)
+        if wait is None:
+            channel.finish(self._values)
+            return self._queue_one_stretch(phase, laps)
+        self._queue_one_stretch(phase)  # The interior.
         channel.finish(self._values)
-        self._replay.queue_past_a_wait(wait, laps) if wait else self._queue_one_stretch(phase, laps)
+        self._replay.queue_past_a_wait(wait, laps)
 
     def checkpoint(self) -> Callable[[], None]:
         restore_device = super().checkpoint()

@@ -70,7 +70,8 @@ class Executable:
             program,
             (grid if self.has_grid else (ranks,), threads, fast_math, settings, gpu),
         )
-        self._repaid_after = math.inf if self.has_grid else _iterations_that_repay_blocks(program, ranks)
+        stays = self.has_grid or gpu is not None  # A GPU's copies would pass through the host in each batch.
+        self._repaid_after = math.inf if stays else _iterations_that_repay_blocks(program, ranks)
         self.rank = self._in_place = RankExecutable(program, *self._options)
         self._in_blocks: RankExecutable | None = None
         self._planned = self.done = 0
