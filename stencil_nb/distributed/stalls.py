@@ -31,6 +31,7 @@ _add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_vo
 class StallWatch:
     def __init__(self) -> None:
         """All ranks make one."""
+        MPI.COMM_WORLD.allreduce(0)  # The first one holds the GIL while it waits, so that no one could look.
         self.has_left = False
         self._voters = world.communicator().Dup()
         self._has_moved = ctypes.c_int(1)

@@ -33,6 +33,8 @@ _MINOR_SHARE = 4
 """An array with fewer axes than the grid, or only one, is minor if the grid is this much larger."""
 _LARGEST_TABLE = 128
 """So is an array that is only read, and has no more elements than this."""
+_LATTICES = 19, 27
+"""The directions of those in three dimensions. Any other axis of 16 or more counts no components."""
 _COLLECTIVE = SparseProduct, Contraction, Transposition
 """The meanings of the routines that ranks can call together."""
 
@@ -43,7 +45,11 @@ class NotDistributable(Exception):
 
 def default_distribution(buffer: ir.Buffer, ranks: int) -> Distribution:
     """The slabs in which a script sees an array, unless it asks for a grid."""
-    return Distribution.in_blocks(buffer.shape, grid_axes(buffer)[:1] or [0], (ranks,))
+    stacks = [
+        k for k in ir.memory_order(buffer) if buffer.shape[k] >= 16 and buffer.shape[k] not in _LATTICES
+    ]
+    axis = min([*stacks, *grid_axes(buffer)], key=ir.memory_order(buffer).index, default=0)
+    return Distribution.in_blocks(buffer.shape, [axis], (ranks,))
 
 
 def buffers_among(symbols: Iterable[ir.Symbol], block: ir.Block = ()) -> list[ir.Buffer]:

@@ -23,7 +23,7 @@ IMPORTS = "import sys\nfrom mpi4py import MPI\nfrom stencil_nb import distribute
 @pytest.mark.parametrize(
     "runs",
     [
-        [(2, PARTS), (4, ["making", "slabs", "blocks", "kept_views", "saving"])],
+        [(2, PARTS), (4, ["making", "slabs", "blocks", "interior", "kept_views", "saving"])],
         pytest.param(
             [(1, PARTS), (3, PARTS), (8, [*PARTS, "slabs", "blocks", "kept_views"])], marks=pytest.mark.slow
         ),
@@ -85,7 +85,7 @@ def test_an_exception_is_printed_once_and_ends_all_ranks(failing, reporter, tmp_
 
 
 @pytest.mark.parametrize("leaving", ["sys.exit()", "MPI.Finalize()"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(50)
 def test_a_rank_that_leaves_early_ends_the_others(leaving, tmp_path):
     script = tmp_path / "leaving.py"
     script.write_text(

@@ -71,7 +71,7 @@ def script(tmp_path):
             "alone, with SystemExit(3) on line 11",
         ),
         (
-            "if is_second: sys.exit()\nMPI.COMM_WORLD.Barrier()",
+            "if is_second: sys.exit()\nMPI.COMM_WORLD.allreduce(1)",
             1,
             "rank 0 waits in an MPI call, and rank 1 has left, at sys.exit() on line 11",
         ),

@@ -224,7 +224,7 @@ def test_probes_are_recorded_without_a_meeting():
     assert "all ranks meet" not in report.kernels[0].distribution
 
 
-@pytest.mark.parametrize("seed", seeds(range(4), range(4, 80)))
+@pytest.mark.parametrize("seed", seeds(range(2), range(2, 80)))
 def test_time_loops_under_any_schedule(seed):
     on_each(3, "thread_eagerly")
     program, rng = Sweeps(seed), random.Random(seed)
@@ -242,6 +242,7 @@ def test_time_loops_under_any_schedule(seed):
 @pytest.mark.parametrize(
     "step", ["u[1:-1, 1:-1] = u[2:, 1:-1] + 3 * u[:-2, 2:]", "u += np.roll(u, 1, 0) * np.roll(u, -1, 0)"]
 )
+@pytest.mark.sampled(4)
 def test_the_interior_overlaps_the_exchange(step, shaping):
     on_each(3, "thread_eagerly")
     setup, cell = (
@@ -275,7 +276,7 @@ def test_the_interior_overlaps_the_exchange(step, shaping):
     ],
     ids=["folded", "periodic", "pencils"],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_the_interior_of_a_block_overlaps_the_exchange(step, shape):
     on_each(4, "thread_eagerly")
 

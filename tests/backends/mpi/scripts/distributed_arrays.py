@@ -118,6 +118,19 @@ def blocks():
         stencil_nb.stencil(shuffle, target="mpi:5x5")(u, order)
 
 
+def interior():
+    def skewed(u):
+        for _ in range(7):
+            u[1:-1, 1:-1] = (u[2:, 1:-1] + 3 * u[:-2, 2:] + u[1:-1, :-2]) % 101
+
+    u, want = distributed.from_function(start, (90, 81)), np.fromfunction(start, (90, 81))
+    compiled = stencil_nb.stencil(skewed, target="mpi:2x2", schedule="overlap=on,depth=2", strict=True)
+    compiled(u)
+    skewed(want)
+    same(u, want)
+    assert "while the halos are on their way" in compiled.report.kernels[0].schedule
+
+
 def slabs():
     """Whatever blocks a loop has worked in, the script sees whole rows."""
 
@@ -143,6 +156,8 @@ def slabs():
             assert_array_equal(array.local, whole[array.owned])
     v.local[...] = u.local
     same(v, want)
+    solids = distributed.full((16, 16, 16, 17), 1.0)
+    assert solids.owned[:2] == (solids + 1).owned[:2] == rows_of(solids)
 
 
 def kept_views():
