@@ -4,11 +4,10 @@
 Every rank has to make the same calls.
 
 `arrays.py` has the array and its views, and `making.py` and `files.py` create and collect arrays.
-`sparse.py` has the sparse matrices. Outside a
-compiled function, `operations.py` compiles each operation by itself, and `stand_ins.py` has the results that
-are no arrays. `failures.py` ends all ranks when one fails, when `exits.py` sees one leave with an
-error, or when `stalls.py` finds them waiting for one that has left. The compiler and the runtime see an
-array only through its `__sharding__` method.
+`sparse.py` has the sparse matrices. Outside a compiled function, `operations.py` compiles each operation by
+itself, and `stand_ins.py` has the results that are no arrays. `failures.py` ends all ranks when one fails,
+when `exits.py` sees one leave with an error, or when `stalls.py` finds them waiting for one that has left.
+The compiler and the runtime see an array only through its `__sharding__` method.
 """
 
 import importlib.util

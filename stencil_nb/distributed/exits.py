@@ -22,7 +22,9 @@ def watch(notice: Notice) -> None:
     (attributes,) = gc.get_referents(vars(SystemExit))
     stored, usual_exit = attributes["code"], sys.exit
     script = [
-        frame for frame, _ in traceback.walk_stack(None) if frame.f_globals.get("__name__") == "__main__"
+        frame
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if frame.f_globals.get("__name__") == "__main__"
     ]
 
     def code(error: SystemExit) -> Any:

@@ -90,10 +90,12 @@ def _is_calling_mpi(frame: FrameType) -> bool:
     """A frame does not tell what it calls. But the loads of `a.b.c` start in the column of `a.b.c(x)`."""
     steps = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
     starts = [step.positions and (step.positions.lineno, step.positions.col_offset) for step in steps]
-    loads = (s for s, start in zip(steps, starts, strict=True) if start == starts[-1] and "LOAD_" in s.opname)
-    names = [load.argval for load in loads if isinstance(load.argval, str)]
-    if "CALL" not in steps[-1].opname or not names:
+    loads = [k for k, start in enumerate(starts) if start == starts[-1] and "LOAD_" in steps[k].opname]
+    if "CALL" not in steps[-1].opname or not loads:
         return False
+    if "ATTR" in steps[loads[0]].opname:  # Python 3.13 may join the first load to the step before.
+        loads.insert(0, loads[0] - 1)
+    names = [name[-1] if type(name := steps[k].argval) is tuple and name else str(name) for k in loads]
     chain = [(frame.f_globals | dict(frame.f_locals)).get(names[0])]
     for name in names[1:]:
         chain.append(inspect.getattr_static(chain[-1], name, None))
