@@ -99,6 +99,8 @@ def _is_calling_mpi(frame: FrameType) -> bool:
     chain = [(frame.f_globals | dict(frame.f_locals)).get(names[0])]
     for name in names[1:]:
         chain.append(inspect.getattr_static(chain[-1], name, None))
+    if any(issubclass(type(each), MPI.Intercomm) for each in chain):  # A spawned job may still answer.
+        return False
     if inspect.isroutine(chain[-1]) and _can_wait(getattr(chain[-1], "__self__", None)):
         return True
     # A name such as `recv` or `reduce` may be another library's.
