@@ -186,6 +186,7 @@ def partitions(cell, grid, monkeypatch):
         "C = np.roll(A, 1, 0) @ (B + 1j)",
         "v = A @ u; u[1:-1, 1:] += v[2:, :-1] - v[:-2, 1:]",
         "x = x @ A + B @ x; log.append(x @ x)",
+        "u += (2 * u[:, 3]) @ B + np.roll(u[n], 1) @ B",
         "M -= X.T @ (X @ M)",
         "A += A.T",
         "view += view.T",

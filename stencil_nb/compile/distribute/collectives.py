@@ -192,7 +192,8 @@ class _Rewriter:
             return statement.target == load
         carriers, each_element = [statement.target], ir.identity(len(statement.shape))
         for carrier in carriers:
-            if carrier.buffer in self._outliving or self._partition.is_split(carrier.buffer):
+            is_read_whole = carrier.buffer in self._outliving or carrier.buffer in self._partition.in_calls
+            if is_read_whole or self._partition.is_split(carrier.buffer):
                 return False
             for other in walk.statements(self._program.body):
                 touched = [access for access in walk.accesses(other) if access.buffer is carrier.buffer]
