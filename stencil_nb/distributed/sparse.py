@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,8 @@ from stencil_nb.distributed.failures import together
 _Number = int | float | complex | np.number
 _Entries = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Rows, columns and values, in the coordinates of the whole matrix."""
+_GENERATIONS_KEPT = 2
+"""Otherwise the first `A` would keep all that a loop makes by `A = 0.9 * A`."""
 
 
 class SparseMatrix(by_rows.ByRows):
@@ -45,7 +49,9 @@ class SparseMatrix(by_rows.ByRows):
         self.nnz = world.communicator().allreduce(summed.nnz)
         self._is_transposed = False
         """If so, `_held` and `_ranges` are still those of the matrix that it comes from."""
-        self._transpose: SparseMatrix | None = None
+        self._generation = 0
+        self._latest: dict[bool, tuple[str, SparseMatrix]] = {}
+        """Its transpose and a multiple, so that `dt * A.T` in each of many calls finds its ghosts once."""
 
     def _entries(self) -> _Entries:
         """This rank's."""
@@ -53,10 +59,15 @@ class SparseMatrix(by_rows.ByRows):
         rows, columns = places[::-1] if self._is_transposed else places
         return rows, columns, self._held.values
 
-    def _with(self, identity: object, **attributes: Any) -> SparseMatrix:
-        other = object.__new__(SparseMatrix)
-        vars(other).update(vars(self), prepared={}, _transpose=None, **attributes)
-        other.identity = self.identity, identity
+    def _derived(self, name: str, attributes: Callable[[], dict[str, Any]]) -> SparseMatrix:
+        latest_name, other = self._latest.get(name == "T", ("", self))
+        if latest_name != name:
+            other = object.__new__(SparseMatrix)
+            vars(other).update(vars(self), prepared={}, _latest={}, **attributes())
+            other.identity = zlib.crc32(f"{self.identity} {name}".encode())
+            other._generation += 1
+            if other._generation <= _GENERATIONS_KEPT:
+                self._latest[name == "T"] = name, other
         return other
 
     def rows(self, wanted: list[range], rank: int) -> Rows:
@@ -69,20 +80,29 @@ class SparseMatrix(by_rows.ByRows):
         return making.gather(self @ array, None)
 
     def transposed(self) -> SparseMatrix:
-        self._transpose = self._transpose or self._with(
+        return self._derived(
             "T",
-            shape=self.shape[::-1],
-            shares=self._shares_of_columns,
-            _shares_of_columns=self.shares,
-            _is_transposed=not self._is_transposed,
+            lambda: {
+                "shape": self.shape[::-1],
+                "shares": self._shares_of_columns,
+                "_shares_of_columns": self.shares,
+                "_is_transposed": not self._is_transposed,
+            },
         )
-        return self._transpose
+
+    def _with_values(self, name: str, change: Callable[[np.ndarray], np.ndarray]) -> SparseMatrix:
+        def attributes() -> dict[str, Any]:
+            values = change(self._held.values)
+            return {"_held": self._held._replace(values=values), "dtype": values.dtype}
+
+        return self._derived(name, attributes)
 
     def _scaled(self, factor: Any) -> Any:
         if not isinstance(factor, _Number):
             return NotImplemented
-        values = self._held.values * factor
-        return self._with(repr(factor), _held=self._held._replace(values=values), dtype=values.dtype)
+        return self._with_values(
+            f"{type(factor)} {np.asarray(factor).item()!r}", lambda values: values * factor
+        )
 
     __mul__ = __rmul__ = _scaled
 
@@ -91,7 +111,7 @@ class SparseMatrix(by_rows.ByRows):
         return self._scaled(1.0 / divisor) if isinstance(divisor, _Number) else NotImplemented
 
     def __neg__(self) -> Any:
-        return self._with("-", _held=self._held._replace(values=-self._held.values))
+        return self._with_values("-", operator.neg)
 
     def __add__(self, other: Any) -> Any:
         if not isinstance(other, SparseMatrix):

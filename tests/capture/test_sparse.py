@@ -136,9 +136,9 @@ def test_corners_and_errors_are_scipys(on_reference, matches_numpy, line, raises
 def test_a_matrix_is_analysed_once_and_forgotten_with_it():
     namespace, cell = prepare(SETUP), repeated("x -= 0.1 * (A @ x)")
     run(cell, namespace)
-    first = multiplying._SLOTS._known[key := id(namespace["A"])].number
+    first = multiplying._SLOTS._known[key := id(namespace["A"])][""].number
     run(cell, namespace)
-    assert multiplying._SLOTS._known[key].number == first
+    assert multiplying._SLOTS._known[key][""].number == first
     del namespace["A"]
     gc.collect()
     assert key not in multiplying._SLOTS._known

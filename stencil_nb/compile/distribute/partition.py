@@ -94,7 +94,8 @@ class Partition:
         self.distributions = self._given(program) if keeps_given else {}
         """Of each memory that is split."""
         sharded = dict.fromkeys(map(self.memory, program.sharded))
-        numpy_inputs = self._numpy_inputs(program)
+        numpy_arrays = self._numpy_inputs(program)
+        numpy_arrays |= self._products_of(numpy_arrays, set(sharded), calls)
         grids = {m: axes for m in self._uses if (axes := self._possible_axes(m, bool(program.loop)))}
         grids |= {memory: grid_axes(memory) or [0] for memory in sharded if memory not in grids}
         sizes = {memory: math.prod(memory.shape[k] for k in axes) for memory, axes in grids.items()}
@@ -106,17 +107,17 @@ class Partition:
         candidates = [
             m
             for m in grids
-            if m in sharded or (m not in numpy_inputs and (m in major or not self._all_need(m)))
+            if m in sharded or (m not in numpy_arrays and (m in major or not self._all_need(m)))
         ]
         # No two ranks of a script own the same part of an array that the script sees.
         seen = buffers_among([*program.inputs, *program.outputs] if program.sharded else ())
         on_all_ranks = major | set(map(self.memory, seen))
 
         def precedence(memory: ir.Buffer) -> tuple[bool, bool, bool, int]:
-            is_constrained = grids[memory] != grid_axes(memory)
+            is_constrained = memory in grids and grids[memory] != grid_axes(memory)
             return memory in major, is_constrained, memory in self._written, memory.size
 
-        self._seed_sparse_products(calls, set(candidates), numpy_inputs)
+        self._seed_sparse_products(calls, set(candidates), numpy_arrays)
         self._align(set(candidates))
         for seed in sorted(candidates, key=precedence, reverse=True):
             if seed not in self.distributions:
@@ -209,13 +210,13 @@ class Partition:
         return found
 
     def _seed_sparse_products(
-        self, calls: list[ir.Call], candidates: set[ir.Buffer], numpy_inputs: set[ir.Buffer]
+        self, calls: list[ir.Call], candidates: set[ir.Buffer], numpy_arrays: set[ir.Buffer]
     ) -> None:
         """Their arrays lie in slabs. The heaviest matrix chooses the edges, for all that move in step."""
         for call in sorted(calls, key=lambda call: -call.routine.work):
             if isinstance(product := call.routine.meaning, SparseProduct):
                 slabs = Distribution.balanced(product.shares, self.ranks)
-                for memory in (m for m in map(self.memory, call.buffers) if m not in numpy_inputs):
+                for memory in (m for m in map(self.memory, call.buffers) if m not in numpy_arrays):
                     if self.distribution(memory).axes != [0]:
                         self.distributions[memory] = slabs
                         self._align(candidates)
@@ -228,6 +229,28 @@ class Partition:
             if self.memory(buffer) in map(self.memory, program.sharded):
                 raise NotDistributable(f"the NumPy array {buffer.name} shares a name with a distributed one")
         return set(map(self.memory, found))
+
+    def _products_of(
+        self, numpy_inputs: set[ir.Buffer], sharded: set[ir.Buffer], calls: list[ir.Call]
+    ) -> set[ir.Buffer]:
+        """What a script computes by products of its NumPy arrays alone. It expects NumPy arrays back."""
+        if not (numpy_inputs and calls):
+            return set()
+        flows = [(call.result, call.buffers[1:]) for call in calls]
+        for statement in self._statements:
+            if target := walk.target_of(statement):
+                loads = walk.loads(*walk.operands(statement))
+                flows.append((target.buffer, tuple(load.buffer for load in loads if _moves(load))))
+
+        def computed_from(memories: set[ir.Buffer]) -> set[ir.Buffer]:
+            reached = {self.memory(to) for to, sources in flows if memories & set(map(self.memory, sources))}
+            new = reached - numpy_inputs - memories
+            return computed_from(memories | new) if new else memories
+
+        of_matrices = {self.memory(call.result) for call in calls if _has_distributed_matrix(call)}
+        own = computed_from(numpy_inputs) - computed_from(sharded | of_matrices - numpy_inputs)
+        products = (call.result for call in calls if own.issuperset(map(self.memory, call.buffers)))
+        return computed_from(set(map(self.memory, products))) & own
 
     def _axes_to_cut(self, memory: ir.Buffer, possible: list[int]) -> list[int]:
         """An axis that counts components, or that a loop steps through, is the last resort."""
@@ -303,6 +326,14 @@ class Partition:
                     axes = {_sweeping_axis(index, statement): k for k, index in enumerate(access.indices)}
                     if own := sorted(cut._replace(axis=axes[k]) for k, cut in along.items() if k in axes):
                         yield self.memory(access.buffer), Distribution(tuple(own))
+
+
+def _moves(access: ir.Access) -> bool:
+    return any(isinstance(atom, ir.Axis) for atom in access.atoms())
+
+
+def _has_distributed_matrix(call: ir.Call) -> bool:
+    return isinstance(call.routine.meaning, SparseProduct) and call.routine.meaning.is_distributed
 
 
 def _sweeping_axis(index: ir.Index, statement: ir.Statement) -> int | None:

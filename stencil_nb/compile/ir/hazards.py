@@ -121,7 +121,7 @@ class Hazards:
                 self.sources[kind][source] = None
             if is_on_floats and op.name in _INVALID_ON_INFINITIES:
                 self.on_infinities[source] = None
-        calls = {(call.routine.name, call.spans[-1]): None for call in walk.calls(captured.body)}
+        calls = {(c.routine.name.removeprefix("np."), c.spans[-1]): None for c in walk.calls(captured.body)}
         self.sources[_OVERFLOW] |= calls
         self.on_infinities |= calls
         self.can_warn = bool(self.on_infinities) or any(self.sources.values())

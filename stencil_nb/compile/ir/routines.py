@@ -80,6 +80,8 @@ class SparseProduct:
 
     shares: tuple[int, ...]
     """From 0 to the number of rows: those that divide the matrix into parts of equal work."""
+    is_distributed: bool
+    """Whether a script has built the matrix in parts, so that its products are distributed arrays."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from support.oracle import ROOT, assert_matches, prepare, read_case, run, usable
 from support.processes import under_mpiexec
 from support.random_programs import seeds
 
-from stencil_nb.compile.backends.mpi.notebook import cluster
+from stencil_nb.compile.backends.mpi.notebook import cluster, matrices
 
 pytest.importorskip("scipy")
 pytestmark = pytest.mark.xdist_group("mpi")
@@ -84,6 +84,20 @@ def test_a_matrix_is_sent_once_and_again_when_it_has_changed():
     assert on_each(rank_functions.matrices_held) == [0, 0, 0]
 
 
+def test_transposes_and_multiples_are_sent_once_too(monkeypatch):
+    sent, send = [], matrices._send
+    monkeypatch.setattr(matrices, "_send", lambda *arguments: sent.append(send(*arguments)))
+    namespace = prepare(GRAPH)
+    cell = "for k in range(2):\n    x = A.T @ r + dt * A @ r + 2 * dt * A @ r"
+    A, r, held = namespace["A"], namespace["r"], []
+    for dt in (0.5, 0.5, 0.25):
+        namespace["dt"] = dt
+        run(cell, namespace, target="mpi:3")
+        np.testing.assert_array_equal(namespace["x"], A.T @ r + dt * A @ r + 2 * dt * A @ r)
+        held.append(len(sent))
+    assert held == [3, 3, 5]
+
+
 @pytest.mark.parametrize("matrix", ["sp.diags([1.0, -2, 1], [-50, 0, 1], shape=(n, n))", "A"])
 @pytest.mark.parametrize("halo", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_product_between_stencils(matrix, halo):
@@ -113,4 +127,5 @@ def test_random_sparse_products_on_ranks(seed):
 @pytest.mark.parametrize("ranks", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 4))])
 def test_a_script_builds_a_matrix_in_parts(ranks):
     done = under_mpiexec(ranks, Path(__file__).with_name("scripts") / "sparse_matrices.py")
-    assert done.stdout.split() == ["building", "solving", "arithmetic", "scipys_own", "refusals"], done.stderr
+    parts = ["building", "solving", "arithmetic", "scipys_own", "numpy_arrays", "refusals"]
+    assert done.stdout.split() == parts, done.stderr

@@ -111,8 +111,11 @@ class Builder:
         """The types of float that are added in an order of our own."""
         self.numpy_scalars: set[ir.Var] = set()
         """The results of ufuncs. Only these follow NumPy's rules for warnings."""
-        self.made_ahead: set[int] = set()
-        """The entries of objects that the guards make once, for all iterations. Nothing may change those."""
+        self.made_ahead: dict[int, tuple[HostValue, str]] = {}
+        """The entries of objects that the guards make once, for all iterations. Nothing may change those.
+
+        Each has an object of the user's that it comes from, and a name for how.
+        """
         self.silent: set[ir.Buffer] = set()
         """The results of library code that gives no warning of a floating-point error."""
         self.has_masks = False

@@ -126,7 +126,7 @@ def overflow():
     A = distributed.from_function(lambda i, j: np.where(i + j, 1, 1e300), (90, 90))
     with np.errstate(over="ignore"):
         same(lambda A: A @ A, (A, whole(A)))
-    with np.errstate(over="raise"), pytest.raises(FloatingPointError, match="overflow encountered in"):
+    with np.errstate(over="raise"), pytest.raises(FloatingPointError, match="overflow encountered in matmul"):
         A @ A
 
 

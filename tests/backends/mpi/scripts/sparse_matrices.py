@@ -1,5 +1,7 @@
 """Run under `mpiexec` by `test_sparse_on_ranks.py`."""
 
+import weakref
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -84,6 +86,14 @@ def arithmetic():
     same(R @ distributed.scatter(block), wide @ block)
     same((-A / 3 + 2 * A.T) @ x, (-WHOLE / 3 + 2 * WHOLE.T) @ VECTOR)
     same(R.T.diagonal(), wide.T.diagonal())
+    same(in_parts(links[:1]) @ x, links[:1] @ VECTOR)
+    assert 0.5 * A.T is 0.5 * A.T and -A is -A
+    for factor in (2, 2.0, 3.0, np.float32(3), 3j):
+        same(factor * R @ x, factor * wide @ VECTOR)
+    scaled, made = A, weakref.WeakSet()
+    for _ in range(9):
+        made.add(scaled := 0.9 * scaled.T)
+    assert len(made) == 2
 
 
 def scipys_own():
@@ -95,6 +105,30 @@ def scipys_own():
     if RANKS > 1:
         with pytest.raises(ValueError, match="a product with a sparse matrix with different arrays"):
             stencil_nb.stencil(smooth)(links * (RANK + 1), u, 0.01)
+
+
+def multiply_beside(u, A, x, D):
+    for _ in range(3):
+        u[1:] += u[:-1]
+        x[:] = A @ (2 * x)
+        D[:] = D @ D * u[0]
+        made = 2 * (D.T @ D)
+        u += made[0, 0] + x[0]
+    return made
+
+
+def numpy_arrays():
+    """Their products stay NumPy's arrays."""
+    n = 5000
+    A = sp.csr_array((VECTOR, (rows[:N], rows[-N:])), (n, n)) + sp.eye_array(n) + sp.eye_array(n, k=70)
+    got, want = (
+        [u, A, np.ones(n), np.eye(90, k=1) / 2] for u in (distributed.scatter(VECTOR), VECTOR.copy())
+    )
+    made = stencil_nb.stencil(multiply_beside, strict=True)(*got)
+    assert type(made) is np.ndarray
+    assert_allclose(made, multiply_beside(*want))
+    assert_allclose(distributed.gather(got[0], root=None), want[0])
+    assert_array_equal(got[2], want[2])
 
 
 def refusals():
@@ -112,7 +146,7 @@ def refusals():
             (A * (RANK + 1)) @ distributed.zeros(N)
 
 
-for part in (building, solving, arithmetic, scipys_own, refusals):
+for part in (building, solving, arithmetic, scipys_own, numpy_arrays, refusals):
     part()
     if RANK == 0:
         print(part.__name__)

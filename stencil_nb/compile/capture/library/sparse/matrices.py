@@ -106,7 +106,10 @@ def _on_host(b: Builder, function: Callable[..., Any], *operands: Value) -> Valu
     if len(known) < len(operands) or not all(scalar_type(x) or is_steady(b, admitted(b, x)) for x in known):
         raise Decline("arithmetic on sparse matrices compiles only if the loop changes none of its operands")
     result = b.guards.apply(_on_present_contents(function), b.guards.constant(repr(b.span)), *known)
-    b.made_ahead.add(result.entry)
+    first = next(filter(is_matrix, known))
+    source, recipe = b.made_ahead.get(first.entry, (first, ""))
+    number = 0 if function is _transposed else len(b.made_ahead)  # `a * A` and `b * A` differ.
+    b.made_ahead.setdefault(result.entry, (source, f"{recipe} {getattr(function, '__name__', '')} {number}"))
     return b.env.admit(result, "matrix")
 
 

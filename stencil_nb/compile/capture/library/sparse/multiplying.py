@@ -68,7 +68,7 @@ def product(b: Builder, sparse: Value, dense: Value, /) -> Array:
     )
     dtype, shape = supported(np.result_type(own_type, array.dtype)), (height, *array.shape[1:])
     if is_steady and b.loops and not (b.mode.estimating or is_distributed) and dtype != ir.BOOL:
-        arranged = _SLOTS.of(b.guards, matrix)
+        arranged = _SLOTS.of(b, matrix)
         # Halos can serve a stencil, but no gather.
         if (form := b.guards.assume(_form_of, arranged)) and not (is_on_ranks and form.offsets is None):
             name = b.env.labels.get(matrix.entry, "matrix")
@@ -77,10 +77,10 @@ def product(b: Builder, sparse: Value, dense: Value, /) -> Array:
     routine = Routine("a sparse product", operator.matmul if is_steady else _product_with, work)
     if is_on_ranks:
         name = b.env.labels.get(matrix.entry, "matrix")
-        matrix = matrix if is_distributed else _SNAPSHOTS.of(b.guards, matrix)
+        matrix = matrix if is_distributed else _SNAPSHOTS.of(b, matrix)
         b.env.labels.setdefault(matrix.entry, name)
         shares = b.guards.assume(getattr, matrix, b.guards.constant("shares"))
-        routine = replace(routine, function=_whole_product, meaning=SparseProduct(shares))
+        routine = replace(routine, function=_whole_product, meaning=SparseProduct(shares, is_distributed))
     elif is_steady:
         b.guards.apply(matrices.arrays_of, matrix)
     arguments: list[Array | HostValue] = [matrix, array, *parts]
