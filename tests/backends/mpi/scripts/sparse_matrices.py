@@ -87,6 +87,11 @@ def arithmetic():
     same((-A / 3 + 2 * A.T) @ x, (-WHOLE / 3 + 2 * WHOLE.T) @ VECTOR)
     same(R.T.diagonal(), wide.T.diagonal())
     same(in_parts(links[:1]) @ x, links[:1] @ VECTOR)
+    tiny = distributed.full(N, 3e-308)
+    with np.errstate(under="raise"):
+        same(R @ tiny, wide @ np.full(N, 3e-308))
+        with pytest.raises(FloatingPointError, match="underflow encountered in multiply"):
+            stencil_nb.stencil(lambda A, x: A @ (x * 1e-99))(R, tiny)
     assert 0.5 * A.T is 0.5 * A.T and -A is -A
     for factor in (2, 2.0, 3.0, np.float32(3), 3j):
         same(factor * R @ x, factor * wide @ VECTOR)

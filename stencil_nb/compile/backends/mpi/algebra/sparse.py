@@ -20,6 +20,7 @@ import numpy as np
 
 from stencil_nb.compile import boxes
 from stencil_nb.compile.backends.mpi.rank import transfers
+from stencil_nb.compile.backends.numba.run import sticky_flags
 from stencil_nb.compile.capture.library.sparse.by_rows import ByRows, Rows
 from stencil_nb.compile.distribute.distribution import Distribution
 from stencil_nb.compile.distribute.exchange_plan import INITIAL_TAG, Operand
@@ -94,6 +95,7 @@ class GhostedProduct:
                 self._requests.append(communicator.Send_init(_bytes(message), peer, INITIAL_TAG))
 
     def __call__(self, result: np.ndarray, array: np.ndarray) -> None:
+        flags = sticky_flags.read()
         for indices, message in self._packings:
             _take(array, indices, message)
         for request in self._requests:
@@ -104,6 +106,7 @@ class GhostedProduct:
         transfers.wait(self._requests)
         if self._outer.shape[0]:
             result[self._outer_rows] = self._outer @ self._elements
+        sticky_flags.set_underflow(flags)  # SciPy's own products report none.
 
 
 def _take(array: np.ndarray, indices: np.ndarray, out: np.ndarray) -> None:

@@ -85,6 +85,8 @@ def _serve(calls: Sequence[ir.Call], cells: memoryview, host: _Host) -> Generato
             if RAISED in context or (flags | sticky_flags.read()) & sticky_flags.OF_ERRORS:
                 sticky_flags.set_to(sticky_flags.errors_in(flags) | context.get(RAISED, NO_ERROR))
                 context = recording_errors()
+            if flags & sticky_flags.OF_UNDERFLOW:
+                sticky_flags.set_underflow(flags)
             cells[Team.OUTCOME] = Outcome.FAILED if has_failed else Outcome.DONE
         except GeneratorExit:
             return

@@ -47,6 +47,14 @@ def set_to(errors: FloatError) -> None:
         operation(operand)
 
 
+def set_underflow(flags: int) -> None:
+    """To what it is in these flags. No other is touched."""
+    if flags & OF_UNDERFLOW:
+        operator.mul(1e-200, 1e-200)
+    else:
+        _library.feclearexcept(OF_UNDERFLOW)
+
+
 @functools.cache
 def errors_in(flags: int) -> FloatError:
     return FloatError(sum(error for error, bits in _BITS.items() if flags & bits))
