@@ -359,6 +359,16 @@ def test_one_cell_leaves_a_large_product_to_blas_or_to_xla(matches_numpy):
         assert report.source("jax").count("jnp.einsum") >= (2 if target == "jax:cpu" else 0)
 
 
+@pytest.mark.parametrize("product", ["A @ u", "S @ u"])
+def test_a_listing_for_ranks_does_not_deny_that_products_distribute(matches_numpy, product):
+    arrays = random_arrays(A=(64, 64), u=(64, 64))
+    S = pytest.importorskip("scipy.sparse").csr_array(arrays["A"])
+    report = matches_numpy(
+        f"for n in range(2):\n    u = {product} / 8", target="numba", rtol=1e-9, S=S, **arrays
+    )
+    assert "list it under -t mpi" in report.source("mpi:4")
+
+
 def test_a_large_product_has_a_gradient():
     jax = pytest.importorskip("jax")
     from stencil_nb.compile.backends.xla.run.devices import enable_x64

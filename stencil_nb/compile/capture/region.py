@@ -18,7 +18,7 @@ import numpy as np
 from stencil_nb.compile.capture.effects import tapes
 from stencil_nb.compile.capture.objects import oversized
 from stencil_nb.compile.capture.state import binding_order, tables
-from stencil_nb.compile.capture.state.builder import Builder, Mode
+from stencil_nb.compile.capture.state.builder import Builder, Mode, Products
 from stencil_nb.compile.capture.state.channels import Channel
 from stencil_nb.compile.capture.state.environment import (
     MAX_OPERATIONS,
@@ -95,6 +95,8 @@ class Capture:
     has_masks: bool = False
     channels: Sequence[Channel] = ()
     silent: frozenset[Buffer] = field(default=frozenset(), kw_only=True)
+    differs_on_ranks: bool = field(default=False, kw_only=True)
+    """Whether it holds for one process only, since ranks may want other products."""
 
 
 @dataclass
@@ -270,6 +272,7 @@ class _Region:
             b.has_masks,
             channels,
             silent=frozenset(b.silent),
+            differs_on_ranks=b.env.facts.depends_on_target and b.mode.products is not Products.ON_RANKS,
         )
 
 

@@ -218,7 +218,10 @@ class _Rewriter:
         axes = [ir.Axis(k) for k in range(len(box)) if ir.Axis(k) in load.atoms()]
         shape = tuple(box[axis.number] for axis in axes)
         if math.prod(shape) > self._most_replicated:
-            raise NotDistributable(f"line {_line(statement)} reads many elements that every rank would need")
+            what, target = "reads many elements that every rank would need", walk.target_of(statement)
+            if target and self._partition.memory(target.buffer) in self._partition.numpy_inputs:
+                what += f", since {target.buffer.label} starts as a NumPy array and not as a distributed one"
+            raise NotDistributable(f"line {_line(statement)} {what}")
         buffer = ir.dense_buffer(f"{load.buffer.name}_fetched", load.dtype, shape)
         own = dict(zip(axes, ir.identity(len(axes)), strict=True))
         value = load.substitute(tuple(own.get(ir.Axis(k), ir.Index()) for k in range(len(box))))

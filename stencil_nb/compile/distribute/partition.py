@@ -24,7 +24,7 @@ from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
 from stencil_nb.compile.ir.contraction import Contraction
 from stencil_nb.compile.ir.footprint import Box
-from stencil_nb.compile.ir.routines import Product, SparseProduct, Transposition
+from stencil_nb.compile.ir.routines import SparseProduct, Transposition
 from stencil_nb.compile.passes.lowering.component_axes import component_axes
 from stencil_nb.compile.schedule.cpu.stages import grid_axes
 from stencil_nb.compile.schedule.regions import IntervalSet
@@ -73,9 +73,7 @@ class Partition:
         """
         calls = walk.calls(program.body)
         for call in (call for call in calls if not isinstance(call.routine.meaning, _COLLECTIVE)):
-            is_listed = isinstance(call.routine.meaning, Product)
-            why = "was compiled for one process: list it under -t mpi" if is_listed else "needs whole arrays"
-            raise NotDistributable(f"{call.routine.name} on line {call.spans[-1].line} {why}")
+            raise NotDistributable(f"{call.routine.name} on line {call.spans[-1].line} needs whole arrays")
         self.ranks = math.prod(grid)
         self._alias_classes = walk.alias_classes(program.body)
         self._statements = [s for s in walk.statements(program.body) if isinstance(s, ir.ArrayStatement)]
@@ -94,8 +92,8 @@ class Partition:
         self.distributions = self._given(program) if keeps_given else {}
         """Of each memory that is split."""
         sharded = dict.fromkeys(map(self.memory, program.sharded))
-        numpy_arrays = self._numpy_inputs(program)
-        numpy_arrays |= self._products_of(numpy_arrays, set(sharded), calls)
+        self.numpy_inputs = self._numpy_inputs(program)
+        numpy_arrays = self.numpy_inputs | self._products_of(self.numpy_inputs, set(sharded), calls)
         grids = {m: axes for m in self._uses if (axes := self._possible_axes(m, bool(program.loop)))}
         grids |= {memory: grid_axes(memory) or [0] for memory in sharded if memory not in grids}
         sizes = {memory: math.prod(memory.shape[k] for k in axes) for memory, axes in grids.items()}

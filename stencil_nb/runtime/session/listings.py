@@ -73,4 +73,7 @@ def listing(capture: Capture, program: Program, name: str, settings: ScheduleSet
     stage, place = parts_of(name)
     if stage == "ir":
         return ir_after(place, capture, program, settings) if place else printing.listing(program)
-    return load_backend(target_named(_FAMILIES.get(stage, stage))).listing(program, stage, place, settings)
+    text = load_backend(target_named(_FAMILIES.get(stage, stage))).listing(program, stage, place, settings)
+    if capture.differs_on_ranks:  # The obstacle may not be in the program that ranks would get.
+        return re.sub(r"\A# Not distributed, .*", "# Compiled for one process: list it under -t mpi.", text)
+    return text

@@ -57,6 +57,9 @@ def operators():
     same(lambda A, x: A.dot(x) @ A, A, x)
     same(lambda A: np.einsum("ij,kj->ki", A[::-2, 1:], A[3:, :-1]), A)
     same(product, A, (pair(70, 80)[1],) * 2)
+    multiply, Contraction.multiply = Contraction.multiply, None  # A matrix that all ranks have needs no call.
+    same(product, x, (pair(70, 80)[1],) * 2)
+    Contraction.multiply = multiply
 
 
 def more_operators():

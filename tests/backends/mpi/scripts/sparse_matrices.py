@@ -122,6 +122,11 @@ def multiply_beside(u, A, x, D):
     return made
 
 
+def accumulate(A, x, b):
+    for _ in range(3):
+        x += A @ b
+
+
 def numpy_arrays():
     """Their products stay NumPy's arrays."""
     n = 5000
@@ -134,6 +139,8 @@ def numpy_arrays():
     assert_allclose(made, multiply_beside(*want))
     assert_allclose(distributed.gather(got[0], root=None), want[0])
     assert_array_equal(got[2], want[2])
+    with pytest.raises(stencil_nb.CompileError, match="since x starts as a NumPy array"):
+        stencil_nb.stencil(accumulate)(in_parts(A), np.zeros(n), distributed.zeros(n))
 
 
 def refusals():

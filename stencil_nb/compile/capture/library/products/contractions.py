@@ -18,6 +18,7 @@ from stencil_nb.compile.capture.library.products import in_blas, on_ranks
 from stencil_nb.compile.capture.library.products.einsum_notation import Label, Labels
 from stencil_nb.compile.capture.library.products.factors import Factor, label_lengths, memory_order
 from stencil_nb.compile.capture.objects import ufuncs
+from stencil_nb.compile.capture.state.aliasing import Sharded
 from stencil_nb.compile.capture.state.builder import Builder, Products, whole
 from stencil_nb.compile.capture.state.values import Array
 from stencil_nb.compile.errors import LeftToBlas
@@ -63,7 +64,9 @@ def contract(
     has_rows = bool(order) and order[-1] in output and lengths[order[-1]] >= _LONG_ROW
     is_large = _is_large(factors, size, terms, dtype, has_rows and len(summed) > 1)
     is_called = is_large and b.products() is not Products.COMPILED
-    may_cross_blocks = is_large or (terms > _MOST_TERMS and _is_of_matrices(factors, output, size, has_rows))
+    may_cross_blocks = is_large or (
+        terms > _MOST_TERMS and _is_of_matrices(b, factors, output, size, has_rows)
+    )
     is_on_ranks = may_cross_blocks and b.products() is Products.ON_RANKS
     # Outside a loop, a call from compiled code would gain nothing on NumPy's own.
     if is_called and (b.env.on_device or (numpy_has_blas and not b.loops and not is_on_ranks)):
@@ -154,12 +157,14 @@ def _is_large(factors: Sequence[Factor], size: int, terms: int, dtype: np.dtype,
     return work > max(_SMALL, reuse * (size + sum(factor.size for factor in factors)))
 
 
-def _is_of_matrices(factors: Sequence[Factor], output: Labels, size: int, has_rows: bool) -> bool:
+def _is_of_matrices(b: Builder, factors: Sequence[Factor], output: Labels, size: int, has_rows: bool) -> bool:
     """Not dots along rows, which ranks reduce where they lie, nor what every rank can hold whole."""
     if len(factors) != 2:
         return False
     smaller, larger = sorted(factor.size for factor in factors)
-    is_a_reduction = not has_rows and max(smaller, size) <= _HELD_BY_ALL_RANKS
+    matrix = max(factors, key=lambda factor: factor.size).array.buffer
+    is_held_whole = Sharded.is_in_use and matrix in b.env.inputs and matrix not in b.env.sharded
+    is_a_reduction = (is_held_whole or not has_rows) and max(smaller, size) <= _HELD_BY_ALL_RANKS
     if larger <= (_REDUCED_ON_RANKS if is_a_reduction else _HELD_BY_ALL_RANKS):
         return False
     one, other = (set(factor.moving) for factor in factors)
