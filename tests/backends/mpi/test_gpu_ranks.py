@@ -154,6 +154,13 @@ def test_cells_on_two_ranks(path):
 
 
 @pytest.mark.slow
+def test_draws_have_halos_and_copies_are_logged():
+    cell = f"{SMOOTH}    u += rng.random(u.shape)\n    frames.append(u.copy())\nframes = np.array(frames)"
+    setup = "u, rng, steps, frames = np.ones((64, 64)), np.random.default_rng(0), 6, []"
+    assert_matches(cell, partial(prepare, setup), target=usable(TWO), strict=False, schedule="halo=3")
+
+
+@pytest.mark.slow
 def test_a_sparse_product_between_kernels():
     sparse = pytest.importorskip("scipy.sparse")
     cell = "for n in range(3):\n    u[1:] -= u[:-1]\n    u = A @ u\n    u /= u.max()"

@@ -70,6 +70,8 @@ def calls_of(owner, name, note):
 def results():
     for schedule in ("resident=off,halo=1", "halo=3,overlap=on", "resident=on"):
         mixed(schedule)
+    noisy = f"rng = np.random.default_rng(0)\n{SMOOTH}    u += rng.random(u.shape)"
+    check(noisy, {"u": PLATE}, "halo=3", steps=7)
     report = check(SMOOTH, {"u": PLATE}, "depth=3,halo=6", steps=20)[1]
     assert "trips in each pass" in repr(report)
 

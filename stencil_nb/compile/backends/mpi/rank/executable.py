@@ -128,7 +128,7 @@ class RankLaunch:
                 roles.lent.add(local)
             if partition.is_written(buffer):
                 roles.written.add(local)
-            if buffer.is_tape or (partition.is_written(buffer) and not partition.is_split(buffer)):
+            if (buffer.is_tape or partition.is_written(buffer)) and not partition.is_split(buffer):
                 roles.shared_with_host.add(local)
         self._collectives = {
             function: collective(

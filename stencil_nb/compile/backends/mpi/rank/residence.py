@@ -22,7 +22,7 @@ class Roles(NamedTuple):
 
     written: set[Buffer]
     shared_with_host: set[Buffer]
-    """The rank's Python may read and write these between two batches, as it does a log."""
+    """The rank's Python may read and write these between two batches, as it does a log. None has halos."""
     lent: set[Buffer]
     """A script has views of these, and so needs no `fetch` to read or write them."""
 
