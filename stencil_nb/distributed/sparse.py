@@ -126,8 +126,10 @@ class SparseMatrix(by_rows.ByRows):
         return self + -other if isinstance(other, SparseMatrix) else NotImplemented
 
     def __matmul__(self, other: Any) -> Any:
-        if isinstance(other, SparseMatrix):
-            raise TypeError("two distributed sparse matrices cannot be multiplied: write A @ (B @ x)")
+        import scipy.sparse
+
+        if isinstance(other, SparseMatrix) or scipy.sparse.issparse(other):
+            raise TypeError("a distributed sparse matrix cannot be multiplied by another: write A @ (B @ x)")
         array = other if isinstance(other, Array) else np.asarray(other)
         if array.ndim not in (1, 2) or array.shape[0] != self.shape[1]:
             raise ValueError(f"a matrix of the shape {self.shape} cannot multiply one of {array.shape}")

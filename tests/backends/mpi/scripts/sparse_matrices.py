@@ -151,8 +151,9 @@ def refusals():
         A @ distributed.zeros(7)
     with pytest.raises(TypeError, match="no rank holds"):
         np.asarray(A)
-    with pytest.raises(TypeError, match="cannot be multiplied"):
-        A @ A
+    for other in A, WHOLE:
+        with pytest.raises(TypeError, match="cannot be multiplied"):
+            A @ other
     if RANKS > 1:
         with pytest.raises(ValueError, match="Every rank has to make the same calls"):
             (A * (RANK + 1)) @ distributed.zeros(N)
