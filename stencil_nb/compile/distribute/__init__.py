@@ -22,5 +22,6 @@ messages are derived from those three. `decomposition.py` runs the stages in thi
 6. `localise.py` rewrites the statements for the rank's own buffers.
 
 Stages 1 to 3 give the same result on every rank. The end product is ordinary IR with `Communicate`
-statements, so fusion and temporal blocking apply unchanged. `intervals.py` has the arithmetic of indices.
+statements, so fusion and temporal blocking apply unchanged. A product that is a `Call` stays one, on the
+rank's blocks, and sends its own messages. `intervals.py` has the arithmetic of indices.
 """
