@@ -6,8 +6,6 @@ signs are reported as NumPy would report them.
 """
 
 import sys
-import traceback
-import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -16,7 +14,7 @@ from stencil_nb.compile.backends import Launch
 from stencil_nb.compile.float_errors import NO_ERROR, Census, FloatError
 from stencil_nb.runtime.dispatch.rank_agreement import single_operation
 from stencil_nb.runtime.session.error_state import SETTINGS, WORDING
-from stencil_nb.runtime.session.float_warnings import Unreplayed
+from stencil_nb.runtime.session.float_warnings import Unreplayed, warn_at_users_line
 
 _KINDS = {"under": FloatError.UNDERFLOW} | SETTINGS
 _WORDING = {FloatError.UNDERFLOW: "underflow"} | WORDING
@@ -59,16 +57,10 @@ class RankErrors:
             if modes[kind] == "raise":
                 raise FloatingPointError(message)
             if modes[kind] == "warn":
-                warnings.warn(message, RuntimeWarning, _users_level())
+                warn_at_users_line(message)
             elif modes[kind] == "print":
                 print(f"Warning: {message}", file=sys.stderr)
             elif modes[kind] == "log":
                 handler.write(f"Warning: {message}\n")  # type: ignore[union-attr]
             else:
                 handler(_WORDING[kind], flags)  # type: ignore[misc, operator]
-
-
-def _users_level() -> int:
-    """The stack level of the user's line."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next((k for k, name in enumerate(modules, 1) if not name.startswith(("stencil_nb.", "numpy."))), 1)

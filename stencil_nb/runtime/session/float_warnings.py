@@ -8,6 +8,8 @@ There the warning is worded from the sign and the program's operations.
 """
 
 import functools
+import sys
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -76,14 +78,17 @@ def _warn(kind: FloatError, sources: list[Source], namespace: dict[str, Any]) ->
     lines = sorted({span.line for _, span in sources if span.filename == first.filename})
     what = WORDING.get(kind, "overflow, divide by zero or invalid value")
     place = " or ".join(names) + (f", on one of lines {lines[0]} to {lines[-1]}" if lines[1:] else "")
-    warnings.warn_explicit(
-        f"{what} encountered in {place}",
-        RuntimeWarning,
-        first.filename,
-        first.line,
-        namespace.get("__name__", "<string>"),
-        namespace.setdefault("__warningregistry__", {}),
-    )
+    message, module = f"{what} encountered in {place}", namespace.get("__name__", "<string>")
+    if module == "stencil_nb.distributed.operations":  # It stands for one of NumPy's functions.
+        return warn_at_users_line(message)
+    registry = namespace.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, RuntimeWarning, first.filename, first.line, module, registry)
+
+
+def warn_at_users_line(message: str) -> None:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    levels = (k for k, name in enumerate(modules, 1) if not name.startswith(("stencil_nb.", "numpy.")))
+    warnings.warn(message, RuntimeWarning, next(levels, 1))
 
 
 @dataclass(frozen=True)

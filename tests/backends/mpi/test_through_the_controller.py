@@ -5,6 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 from support.oracle import assert_matches, usable
@@ -120,7 +121,12 @@ def test_a_live_frame_is_reduced_on_the_ranks(text, shape, target, monkeypatch):
     np.testing.assert_allclose(taken.values, right.values, rtol=1e-6, atol=1e-12)
 
 
-def test_an_error_on_one_rank_of_a_reduction_leaves_the_ranks_in_step():
+def test_an_error_on_one_rank_of_a_reduction_leaves_the_ranks_in_step(monkeypatch):
+    def double(x):
+        return 2 * x
+
+    double.__name__ = "doubled"
+    doubled = numba.vectorize(["int64(int64)"])(double).ufunc
     device, exponents = (
         link.RankDevice(link.link_to(2), Distribution.in_blocks((4, 3), [0], (2,))),
         np.ones((4, 3), int),
@@ -129,6 +135,9 @@ def test_an_error_on_one_rank_of_a_reduction_leaves_the_ranks_in_step():
     data = device.upload(exponents)
     with pytest.raises(TypeError, match="NumPy has to raise"):
         device.inspect(data, (4, 3), exponents.dtype, lambda field: (2**field + field[::-1]).sum(0))
+    monkeypatch.setattr(sys.modules["__main__"], "doubled", doubled, raising=False)
+    with pytest.raises(TypeError, match="NumPy has to raise"):  # The ranks cannot import this ufunc.
+        device.inspect(data, (4, 3), exponents.dtype, lambda field: doubled(field).sum())
     assert device.inspect(data, (4, 3), exponents.dtype, np.sum) == 10
 
 

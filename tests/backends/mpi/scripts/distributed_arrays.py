@@ -432,6 +432,8 @@ def float_errors():
         warnings.simplefilter("always")
         same(1 / (u + 1), 1 / np.arange(1, 10))
         assert (1 / u).max() == np.inf and len(caught) == (distributed.rank() == 0)
+        (u * 1e300).astype(np.float32)
+        assert caught and {each.filename for each in caught} == {__file__}, [*map(str, caught)]
         warnings.simplefilter("error")
         with pytest.raises(RuntimeWarning, match="divide by zero encountered in divide"):
             1 / u

@@ -98,13 +98,14 @@ def _ask_peers(function: Callable[..., Any], each: Sequence[tuple[Any, ...]] | N
 
 def _reduce_share(formula: bytes, reduction: Reduction, picks: Picks) -> np.ndarray | Exception | None:
     """On a rank. An error is returned, since the other ranks still need this one's answers."""
-    at, shape = pickle.loads(formula), tuple(map(len, picks))
+    shape = tuple(map(len, picks))
 
     def reduced(box: Box) -> tuple[Picks, np.ndarray]:
         places = [np.arange(side.start, side.stop) for side in box]
         return places, reduction.of(at(list(map(np.take, picks, places))))
 
     try:
+        at = pickle.loads(formula)  # A ufunc's module may be the notebook's alone.
         with np.errstate(all="ignore"):
             pieces = boxes.pieces(boxes.whole(shape), _POINTS_AT_A_TIME)
             return reduction.combined(shape, map(reduced, pieces)) if all(shape) else None
