@@ -31,8 +31,8 @@ def make(is_hip=False):
     cupy.log, cupy.emulator = {"graphs": 0, "launches": 0, "waits": 0}, emulator
     cupy.log |= {"up": 0, "down": 0, "other": 0, "pinned": 0}
     emulator.capacity = 1 << 26
-    cupy.before, cupy.cards, cupy.current = lambda action: None, 2, 0
-    lock = threading.Lock()
+    cupy.before, cupy.cards, cupy.contexts = lambda action: None, 2, set()
+    lock, thread = threading.Lock(), threading.local()
     streams = []
 
     class Device:
@@ -40,17 +40,20 @@ def make(is_hip=False):
             self.id = device or 0
 
         def __enter__(self):
+            self.previous = Device(runtime.getDevice())
+            self.use()
             return self
 
         def __exit__(self, *args):
-            pass
+            self.previous.use()
 
         def synchronize(self):
             pass
 
         def use(self):
             assert self.id < runtime.getDeviceCount()
-            cupy.current = self.id
+            thread.device = self.id
+            cupy.contexts.add((threading.get_ident(), self.id))  # Since CUDA 12, this alone makes one.
 
     class Stream:
         """Work waits in a queue, so that a missing `synchronize` gives a wrong answer."""
@@ -245,7 +248,7 @@ def make(is_hip=False):
         memcpyAsync=copy_later,
         memcpy2DAsync=copy_rows_later,
         memsetAsync=set_later,
-        getDevice=lambda: cupy.current,
+        getDevice=lambda: getattr(thread, "device", 0),
         getDeviceCount=lambda: cupy.cards,
         getDeviceProperties=lambda device: properties,
         memGetInfo=lambda: (emulator.free_bytes(), emulator.capacity),

@@ -39,6 +39,14 @@ def gpu_count() -> int:
     return gpu.device_count()
 
 
+def take_gpu(number: int) -> Hardware:
+    """Make it current before any use. Otherwise CuPy goes back to GPU 0, and so makes a context there."""
+    from stencil_nb.compile.backends.cuda.devices import gpu
+
+    gpu.use_device(number)
+    return gpu.gpu(number)
+
+
 def hardware(place: str) -> Hardware:
     if place == EMULATED:
         return _emulator()

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import sys
+import threading
 import types
 import warnings
 from dataclasses import replace
@@ -92,6 +93,7 @@ def ranks_that_tune_apart():
 def both_paths():
     for setting, words in (("0", "pass through pinned memory"), ("1", "MPI reads the GPU's memory")):
         exchanges = []
+        cupy.contexts.clear()
         with (
             mock.patch.dict(os.environ, {AWARE: setting}),
             calls_of(channels.Exchange, "start", lambda exchange, _, e=exchanges: e.append(exchange)),
@@ -101,6 +103,9 @@ def both_paths():
         on_the_card = [range(*bounds) for bounds in cupy.emulator._memories]
         memories = on_the_card if setting == "1" else cupy.pinned
         assert messages and all(any(each.address in memory for memory in memories) for each in messages)
+    assert {thread for thread, _ in set(cupy.contexts)} - {
+        threading.get_ident()
+    }  # The heartbeat calls MPI too.
 
 
 def overlap():
@@ -194,8 +199,13 @@ def products():
 def choice_of_cards():
     def chosen(count, visible):
         cupy.cards = count
+        cupy.contexts.clear()
         with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": visible}):
             card = cards.card_of_this_rank.__wrapped__("")
+        with mock.patch("stencil_nb.compile.backends.cuda.devices.staging.BUFFER_BYTES", 64):
+            card.upload(PLATE)  # In many pieces, and so on several threads.
+        card._staging._lanes.clear()
+        assert {number for _, number in cupy.contexts} == {card._number}
         return MPI.COMM_WORLD.allgather(card._number)
 
     assert chosen(4, "0,1,2,3") == [0, 1, 2]
@@ -204,9 +214,9 @@ def choice_of_cards():
     assert chosen(2, "2,3" if RANK else "0,1") == [0, 0, 1]
     with pytest.raises(TargetError, match=r"rank 1 has no GPU: on .*CuPy finds 0 GPUs"):
         chosen(int(RANK != 1), "")
-    cupy.cards = 2
+    cupy.cards = 4
     check("u += 1", {"u": PLATE})
-    assert cupy.current == RANK % 2
+    assert cupy.cuda.runtime.getDevice() == RANK
 
 
 def awareness():
@@ -225,8 +235,12 @@ def awareness():
     mpich = functools.partial(is_aware, functions={"MPIX_GPU_query_support": only_cuda})
     assert mpich() and not mpich(is_hip=True) and not mpich(**{AWARE: "0"})
     assert mpich(UCX_TLS="rc,cuda_copy") and mpich(UCX_TLS="^tcp")
-    assert not (mpich(UCX_TLS="self,sm") or mpich(UCX_TLS="^cuda"))
-    assert is_aware(functions={"MPIX_Query_cuda_support": lambda: 1}) and not is_aware()
+    assert mpich(UCX_TLS="^cuda_ipc") and mpich(UCX_TLS="sm,cuda", OMPI_MCA_pml="ob1", OMPI_MCA_btl="self")
+    assert not any(mpich(UCX_TLS=each) for each in ("self,sm", "^cuda", "^cuda_copy", "rc,cuda_ipc"))
+    open_mpi = functools.partial(is_aware, functions={"MPIX_Query_cuda_support": lambda: 1})
+    assert open_mpi("Open MPI v5.0.3") and not open_mpi("Open MPI v4.1.4") and not is_aware()
+    for transports, answer in ("self,vader", False), ("self,smcuda", True), ("^tcp", True):
+        assert open_mpi("Open MPI v5.0.3", OMPI_MCA_pml="ob1", OMPI_MCA_btl=transports) == answer
     assert is_aware("CRAY MPICH 8.1", MPICH_GPU_SUPPORT_ENABLED="1") and not mpich("CRAY MPICH 8.1")
     with pytest.raises(TargetError, match="must be 0 or 1"):
         is_aware(**{AWARE: "yes"})

@@ -29,6 +29,10 @@ def current_device() -> int:
     return cuda.runtime.getDevice()
 
 
+def use_device(number: int) -> None:
+    cuda.Device(number).use()
+
+
 def _properties(number: int, found: dict[str, Any]) -> Properties:
     runtime = cuda.runtime
     sizes = found["multiProcessorCount"], found["maxThreadsPerMultiProcessor"], found["warpSize"]
@@ -101,7 +105,7 @@ class Gpu(Hardware):
             return np.frombuffer(cuda.alloc_pinned_memory(max(size, 1)), np.uint8, size)
 
     def make_current(self) -> None:
-        self._current().use()
+        use_device(self._number)
 
     def copy(self, destination: int, source: int, size: int) -> None:
         if size:

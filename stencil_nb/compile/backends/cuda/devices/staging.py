@@ -119,14 +119,14 @@ class Staging:
 
         def work(lane: _Lane) -> None:
             try:
-                with cuda.Device(self._number):
-                    lane.move(pieces(), address, array, is_upload)
+                # `with` would go back to a new thread's GPU 0, and so make a context there.
+                cuda.Device(self._number).use()
+                lane.move(pieces(), address, array, is_upload)
             except BaseException as error:
                 errors.append(error)
 
-        with self._lock:
-            with cuda.Device(self._number):
-                self._lanes += [_Lane() for _ in range(wanted - len(self._lanes))]
+        with self._lock, cuda.Device(self._number):
+            self._lanes += [_Lane() for _ in range(wanted - len(self._lanes))]
             _side_by_side([functools.partial(work, lane) for lane in self._lanes[:wanted]])
         if errors:
             raise errors[0]

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 
 from mpi4py import MPI
 
@@ -31,18 +32,28 @@ def card_of_this_rank(place: str) -> Hardware:
     node, visible = communicator.Split_type(MPI.COMM_TYPE_SHARED), list(map(os.environ.get, _VISIBLE))
     turn = node.allgather(visible)[: node.rank].count(visible)
     node.Free()
-    return availability.hardware(str(turn % availability.gpu_count()))
+    return availability.take_gpu(turn % availability.gpu_count())
+
+
+def _allows(variable: str, *transports: str) -> bool:
+    """Whether a list leaves one of these in. One that starts with ^ names what it leaves out."""
+    listed = os.environ.get(variable) or "all"
+    return {"all", *transports}.isdisjoint(listed.removeprefix("^").split(",")) == listed.startswith("^")
 
 
 def is_mpi_gpu_aware(hardware: Hardware) -> bool:
     """In doubt it is not, since a library that is given an address which it cannot read crashes."""
     if (setting := gpu_awareness_setting()) is not None:
         return setting
-    if "CRAY" in MPI.Get_library_version().upper():
+    version, kind = MPI.Get_library_version(), "rocm" if hardware.is_hip else "cuda"
+    if "CRAY" in version.upper():
         return os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1"
-    kind, transports = "rocm" if hardware.is_hip else "cuda", os.environ.get("UCX_TLS", "all")
-    if transports != "all" and (kind in transports) == transports.startswith("^"):
+    if not _allows("UCX_TLS", kind, f"{kind}_copy"):
         return False
+    if open_mpi := re.match(r"Open MPI v(\d+)", version):
+        has_a_path = _allows("OMPI_MCA_pml", "ucx", "cm") or _allows("OMPI_MCA_btl", "smcuda")
+        if not has_a_path or int(open_mpi[1]) < 5:  # Until then its query tells only how it was built.
+            return False
     # MPICH has Open MPI's query too, but before version 4 that aborts in a build without GPUs.
     if query := getattr(library(), "MPIX_GPU_query_support", None):
         answer = ctypes.c_int()

@@ -21,7 +21,7 @@ from stencil_nb.compile.backends.cuda.run.launch import Launch
 from stencil_nb.compile.backends.mirrors import Placement, device_shape
 from stencil_nb.compile.backends.mpi.gpu.cards import card_of_this_rank, is_mpi_gpu_aware
 from stencil_nb.compile.backends.mpi.gpu.channels import AllReduce, Exchange
-from stencil_nb.compile.backends.mpi.rank import residence, world
+from stencil_nb.compile.backends.mpi.rank import heartbeat, residence, world
 from stencil_nb.compile.backends.mpi.rank.residence import Roles
 from stencil_nb.compile.distribute.decomposition import RankProgram
 from stencil_nb.compile.distribute.exchange_plan import ExchangePlan
@@ -35,6 +35,8 @@ class GpuExecutable(Executable):
         hardware.make_current()
         super().__init__(own.with_every_block_marked(), hardware, fast_math, settings)
         self._is_direct = is_direct = is_mpi_gpu_aware(hardware)
+        if is_direct:  # MPI can reach the GPU's memory only from a thread on which that GPU is current.
+            heartbeat.prepare_threads(hardware.make_current)
         self.initial_exchange = Exchange(communicator, own.initial_exchange, hardware, is_direct)
         self.channels = {
             statement: Exchange(communicator, plan, hardware, is_direct)

@@ -65,7 +65,9 @@ class _Heartbeat:
         MPI.Prequest.Startall(self._receives + self._sends)
 
         self._callback = ctypes.CFUNCTYPE(None)(lambda: self._listen())
+        self._errand = ctypes.CFUNCTYPE(None)(self._run_errand)
         self._listen: Callable[[], None] = lambda: None
+        self._prepare: Callable[[], None] = lambda: None
         lock = ctypes.PYFUNCTYPE(_POINTER)(_of_python("PyThread_allocate_lock"))()
         ctypes.PYFUNCTYPE(ctypes.c_int, _POINTER, ctypes.c_int)(_of_python("PyThread_acquire_lock"))(lock, 1)
         self._table = np.zeros(Pulse.CELLS + len(self._peers) * Pulse.PEER_CELLS, np.int64)
@@ -104,9 +106,24 @@ class _Heartbeat:
                     f"{silent} is frozen, dead or cut off: {own} has heard nothing from it for "
                     f"{seconds:g} s, the limit in {TIMEOUT_VARIABLE}"
                 )
+            self._prepare()
             at_each_beat()
 
         self._listen = count_missed
+
+    def prepare_threads(self, prepare: Callable[[], None]) -> None:
+        """It waits, so that the one beat which needs the GIL is sure to get it."""
+        if prepare != self._prepare:
+            self._prepare = prepare
+            self._table[Pulse.ERRAND] = ctypes.cast(self._errand, _POINTER).value or 0
+            while self._table[Pulse.ERRAND] and self._threads and not self._table[Pulse.ENDED]:
+                time.sleep(0.001)
+
+    def _run_errand(self) -> None:
+        try:
+            self._prepare()
+        finally:
+            self._table[Pulse.ERRAND] = 0
 
     def stop(self) -> None:
         if os.getpid() == self._owner and self._table[Pulse.ENDED] < self._threads:
@@ -130,6 +147,12 @@ class _Heartbeat:
 
 
 _running = functools.cache(_Heartbeat)
+
+
+def prepare_threads(prepare: Callable[[], None]) -> None:
+    """Have each thread call this before its next call of MPI, which may carry on any other message."""
+    if _running.cache_info().currsize:
+        _running().prepare_threads(prepare)
 
 
 def start(

@@ -35,6 +35,8 @@ def restart_if_complete(pulse: Table, request: int64) -> Any:
 
 def exchange_heartbeats(pulse: Table) -> None:
     while not pause_between_beats(pulse):
+        if watch(pulse, Pulse.ERRAND):
+            call_c(pulse[Pulse.ERRAND])
         for number in range(pulse[Pulse.PEERS]):
             peer = past(pulse, Pulse.CELLS + number * Pulse.PEER_CELLS)
             restart_if_complete(pulse, peer[Pulse.SEND])

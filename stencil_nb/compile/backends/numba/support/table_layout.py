@@ -146,7 +146,8 @@ class Pulse:
     """A rank's heartbeat. `ACQUIRE` and `RELEASE` are Python's, for a lock that is free once it is to end."""
 
     START, TEST, ACQUIRE, RELEASE, LISTEN, LOCK, PEERS = range(7)
-    MICROSECONDS, ENDED, FLAG, STATUS = range(7, 11)
+    MICROSECONDS, ENDED, ERRAND, FLAG, STATUS = range(7, 12)
+    """`ERRAND` is a function that the beating thread has to call, and that clears this cell."""
     CELLS = 32
     SEND, RECEIVE, HEARD, PEER_CELLS = range(4)
     """Of each peer. Their cells follow the others."""
