@@ -14,6 +14,7 @@ Its list `says` holds the output that the lesson's text relies on.
 
 import re
 import symtable
+import tempfile
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ import nbclient
 import nbformat
 import pytest
 from IPython.core.inputtransformer2 import TransformerManager
+from traitlets.config import Config
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
 DRIVER = Path(__file__).with_name("panel_driver.py")
@@ -129,15 +131,18 @@ def assert_solved(cells, path):
 @pytest.fixture
 def execute(jupyter_environment, tmp_path):
     def execute(notebook, small=True):
+        # Another test can take a TCP port between its choice and the kernel's start.
+        config = Config(KernelManager=Config(transport="ipc", ip=f"{sockets.name}/kernel"))
         client = nbclient.NotebookClient(
-            notebook, timeout=900, kernel_name="python3", store_widget_state=False
+            notebook, timeout=900, kernel_name="python3", store_widget_state=False, config=config
         )
         # A client that accepts input counts as attended, and so gets real panels.
         client.on_notebook_start = lambda notebook: setattr(client.kc, "allow_stdin", True)
         client.execute(cwd=tmp_path, env=jupyter_environment | {"WORKSHOP_SMALL": str(int(small))})
         return notebook.cells
 
-    return execute
+    with (sockets := tempfile.TemporaryDirectory()):  # A socket's path has to be short.
+        yield execute
 
 
 @every_lesson

@@ -25,7 +25,7 @@ from stencil_nb.compile.backends.mpi.rank.executable import RankExecutable, Rank
 from stencil_nb.compile.backends.mpi.spmd import agreement
 from stencil_nb.compile.capture.state.aliasing import Sharded
 from stencil_nb.compile.distribute.distribution import REPLICATED, Cut, Distribution, RankGrid
-from stencil_nb.compile.distribute.partition import buffers_among, default_distribution
+from stencil_nb.compile.distribute.partition import NotDistributable, buffers_among, default_distribution
 from stencil_nb.compile.errors import TargetError
 from stencil_nb.compile.float_errors import NO_ERROR, Census, FloatError, census_of
 from stencil_nb.compile.ir import nodes as ir
@@ -95,7 +95,10 @@ class Executable:
         repays, is_built = agreement.allreduce_min([likely > self._repaid_after, bool(self._in_blocks)])
         if repays and not is_built:
             unplaced = replace(self._program, sharded=dict.fromkeys(self._program.sharded, REPLICATED))
-            self._in_blocks = RankExecutable(unplaced, *self._options)
+            try:
+                self._in_blocks = RankExecutable(unplaced, *self._options)
+            except NotDistributable:  # All ranks find that alike, before any message.
+                self._repaid_after = math.inf
         self.rank = self._in_blocks if repays and self._in_blocks else self._in_place
 
     @property
