@@ -12,8 +12,8 @@ its statements read. A small array is *replicated*, so every rank has all of it.
 The program says what to compute, `distribution.py` who owns what, and the halo depth when to exchange. All
 messages are derived from those three. `decomposition.py` runs the stages in this order:
 
-1. `partition.py` chooses the distribution of each array, with advice from `products.py`. If none will do, it
-   tries again after `transposes.py`.
+1. `partition.py` chooses the distribution of each array, with advice from `products.py` and
+   `numpy_arrays.py`. If none will do, it tries again after `transposes.py`.
 2. `collectives.py` rewrites reductions and run-time indexing as allreduces. Halos can serve all other reads.
    `merge_allreduces.py` lets them share messages, and `epilogue.py` puts off those that only feed logs.
 3. `halo_depth.py` chooses how many iterations each loop takes between two halo exchanges.

@@ -19,6 +19,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from stencil_nb.compile.distribute.distribution import MOST_CUTS, REPLICATED, Cut, Distribution, RankGrid
 from stencil_nb.compile.distribute.intervals import Footprint, dominant_axis, is_static
+from stencil_nb.compile.distribute.numpy_arrays import products_of
 from stencil_nb.compile.distribute.products import quiet_axes
 from stencil_nb.compile.ir import nodes as ir
 from stencil_nb.compile.ir import walk
@@ -93,7 +94,7 @@ class Partition:
         """Of each memory that is split."""
         sharded = dict.fromkeys(map(self.memory, program.sharded))
         self.numpy_inputs = self._numpy_inputs(program)
-        numpy_arrays = self.numpy_inputs | self._products_of(self.numpy_inputs, set(sharded), calls)
+        numpy_arrays = self.numpy_inputs | products_of(self.numpy_inputs, program, self.memory)
         grids = {m: axes for m in self._uses if (axes := self._possible_axes(m, bool(program.loop)))}
         grids |= {memory: grid_axes(memory) or [0] for memory in sharded if memory not in grids}
         sizes = {memory: math.prod(memory.shape[k] for k in axes) for memory, axes in grids.items()}
@@ -228,28 +229,6 @@ class Partition:
                 raise NotDistributable(f"the NumPy array {buffer.name} shares a name with a distributed one")
         return set(map(self.memory, found))
 
-    def _products_of(
-        self, numpy_inputs: set[ir.Buffer], sharded: set[ir.Buffer], calls: list[ir.Call]
-    ) -> set[ir.Buffer]:
-        """What a script computes by products of its NumPy arrays alone. It expects NumPy arrays back."""
-        if not (numpy_inputs and calls):
-            return set()
-        flows = [(call.result, call.buffers[1:]) for call in calls]
-        for statement in self._statements:
-            if target := walk.target_of(statement):
-                loads = walk.loads(*walk.operands(statement))
-                flows.append((target.buffer, tuple(load.buffer for load in loads if _moves(load))))
-
-        def computed_from(memories: set[ir.Buffer]) -> set[ir.Buffer]:
-            reached = {self.memory(to) for to, sources in flows if memories & set(map(self.memory, sources))}
-            new = reached - numpy_inputs - memories
-            return computed_from(memories | new) if new else memories
-
-        of_matrices = {self.memory(call.result) for call in calls if _has_distributed_matrix(call)}
-        own = computed_from(numpy_inputs) - computed_from(sharded | of_matrices - numpy_inputs)
-        products = (call.result for call in calls if own.issuperset(map(self.memory, call.buffers)))
-        return computed_from(set(map(self.memory, products))) & own
-
     def _axes_to_cut(self, memory: ir.Buffer, possible: list[int]) -> list[int]:
         """An axis that counts components, or that a loop steps through, is the last resort."""
         free = (k for k in possible if k not in self._components.get(memory, ()))
@@ -324,14 +303,6 @@ class Partition:
                     axes = {_sweeping_axis(index, statement): k for k, index in enumerate(access.indices)}
                     if own := sorted(cut._replace(axis=axes[k]) for k, cut in along.items() if k in axes):
                         yield self.memory(access.buffer), Distribution(tuple(own))
-
-
-def _moves(access: ir.Access) -> bool:
-    return any(isinstance(atom, ir.Axis) for atom in access.atoms())
-
-
-def _has_distributed_matrix(call: ir.Call) -> bool:
-    return isinstance(call.routine.meaning, SparseProduct) and call.routine.meaning.is_distributed
 
 
 def _sweeping_axis(index: ir.Index, statement: ir.Statement) -> int | None:

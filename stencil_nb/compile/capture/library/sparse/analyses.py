@@ -52,10 +52,8 @@ class Analysis(Generic[_Result]):
         if id(source) not in self._known:
             self._known[id(source)] = {}
             weakref.finalize(source, self._known.pop, id(source), None)
-        arrays, known = (
-            list(map(np.ascontiguousarray, arrays_of(matrix))),
-            self._known[id(source)].get(recipe),
-        )
+        arrays = list(map(np.ascontiguousarray, arrays_of(matrix)))
+        known = self._known[id(source)].get(recipe)
         layout = matrix.format, matrix.shape, [(a.shape, a.dtype) for a in arrays]
         # Unlike `==`, `startswith` compares with an array where it lies.
         if (
