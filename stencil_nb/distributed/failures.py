@@ -17,6 +17,7 @@ from typing import Any
 from mpi4py import MPI
 
 from stencil_nb.compile.backends.mpi.availability import rank_timeout
+from stencil_nb.compile.backends.mpi.notebook.process_main import unlink_mapped_files
 from stencil_nb.compile.backends.mpi.rank import heartbeat, world
 from stencil_nb.compile.backends.mpi.spmd import agreement
 from stencil_nb.distributed import exits
@@ -50,6 +51,7 @@ def _end_job(cause: str = "", status: int = 1) -> None:
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
     time.sleep(_GRACE / 2)  # The launcher drops what it has not yet passed on.
+    unlink_mapped_files()
     MPI.COMM_WORLD.Abort(status)
     os._exit(status)  # MPICH returns, once it has told the launcher.
 
@@ -113,6 +115,7 @@ def _end_all(
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # A launcher may also interrupt, to end the ranks that did not fail.
     if issubclass(kind, KeyboardInterrupt):
+        unlink_mapped_files()
         communicator.Abort(128 + signal.SIGINT)
     higher_ranks = range(communicator.rank + 1, communicator.size)
     notices = [communicator.Isend(b"", higher, _TAG) for higher in higher_ranks]

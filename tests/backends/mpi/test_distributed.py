@@ -1,5 +1,6 @@
 """`stencil_nb.distributed`, in scripts under a real `mpiexec`."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -72,7 +73,7 @@ def test_an_exception_is_printed_once_and_ends_all_ranks(failing, reporter, tmp_
     script = tmp_path / "failing.py"
     script.write_text(
         "from stencil_nb import distributed\n"
-        "u = distributed.zeros(9)\n"
+        "u = distributed.zeros(9); print(open('/proc/self/maps').read(), flush=True)\n"
         f"if distributed.rank() {failing}: raise KeyError('no such field')\n"
         "distributed.gather(u, root=None)\n"
         "print('finished')\n"
@@ -82,6 +83,7 @@ def test_an_exception_is_printed_once_and_ends_all_ranks(failing, reporter, tmp_
     assert 'failing.py", line 3' in done.stderr
     assert f"Raised on rank {reporter} of 3" in done.stderr
     assert "finished" not in done.stdout
+    assert not any(Path(file).exists() for file in re.findall(r"/dev/shm/mpich_shm_\w+_\d+", done.stdout))
 
 
 @pytest.mark.parametrize("leaving", ["sys.exit()", "MPI.Finalize()"])

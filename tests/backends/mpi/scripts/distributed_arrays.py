@@ -150,7 +150,8 @@ def slabs():
     want, other = np.fromfunction(start, shape), np.zeros(shape)
     for steps, is_in_blocks in (301, True), (2, False), (300, True):
         change, wanted = compiled(u, v, steps), spread(want, other, steps)
-        assert ("axis 1" in compiled.report.kernels[-1].distribution) == is_in_blocks, compiled.report.kernels
+        text = compiled.report.kernels[-1].distribution
+        assert ("along axis 1" in text or "along axes 0 and 1" in text) == is_in_blocks, text
         for array, whole in (u, want), (v, other), (change, wanted), (u + 1, want + 1):
             assert array.owned == rows_of(array)
             assert_array_equal(array.local, whole[array.owned])
@@ -341,6 +342,7 @@ def one_rank_reports():
         function(want, 50, distributed.rank(), wanted)
         same(u, want)
         assert seen == wanted and bool(seen) == (distributed.rank() == 0)
+        is_a_whole_loop |= function is chatty and distributed.ranks() == 1  # Every rank logs, then.
         assert ("loop n from" in compiled.report.source("ir")) == is_a_whole_loop
 
 

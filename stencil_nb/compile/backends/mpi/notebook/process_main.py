@@ -3,8 +3,12 @@
 python process_main.py controller|engine OPTIONS...
 """
 
+import contextlib
+import re
 import sys
 from pathlib import Path
+
+_SHARED_MEMORY = r"/dev/shm/(?:mpich_|vader_segment|sm_segment)\S*$"
 
 
 def _run_controller(options: list[str]) -> None:
@@ -31,14 +35,18 @@ def _run_engine(options: list[str]) -> None:
 
 def unlink_shared_memory() -> None:
     """MPI removes its files only in `MPI_Finalize`, which a killed rank never reaches."""
-    import psutil
     from mpi4py import MPI
 
     MPI.COMM_WORLD.Barrier()
+    unlink_mapped_files()
+
+
+def unlink_mapped_files() -> None:
+    """MPICH names its file after a process number, and does not start if an old file has that name."""
     if sys.platform == "linux":
-        for mapped in psutil.Process().memory_maps():
-            if mapped.path.startswith(("/dev/shm/mpich_", "/dev/shm/vader_segment", "/dev/shm/sm_segment")):
-                Path(mapped.path).unlink(missing_ok=True)
+        for path in re.findall(_SHARED_MEMORY, Path("/proc/self/maps").read_text(errors="replace"), re.M):
+            with contextlib.suppress(OSError):
+                Path(path).unlink()
 
 
 if __name__ == "__main__":
