@@ -194,3 +194,12 @@ def device_orders(device_target, monkeypatch):
             forget_sites()
 
     return orders()
+
+
+@pytest.fixture(scope="module")
+def ranks_end_with_the_module():
+    from stencil_nb.compile.backends.mpi.notebook import cluster
+
+    usable("mpi:2")
+    yield
+    cluster.stop()

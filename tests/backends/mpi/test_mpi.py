@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support.cases import CASES, WORKLOADS, check
 from support.generators.time_loops import SHAPINGS, Sweeps, draw_schedule
-from support.oracle import ROOT, assert_matches, prepare, read_case, run, usable
+from support.oracle import ROOT, assert_matches, prepare, read_case, run
 from support.random_programs import seeds
 from support.stopping import LOOPS, assert_whole_step, interrupt_when, state
 
@@ -20,16 +20,9 @@ import stencil_nb
 from stencil_nb.compile.backends.mpi.notebook import cluster
 from stencil_nb.compile.errors import RankError
 
-pytestmark = pytest.mark.xdist_group("mpi")
+pytestmark = [pytest.mark.xdist_group("mpi"), pytest.mark.usefixtures("ranks_end_with_the_module")]
 BASIC = [path for path in CASES if path.parent.name == "basic"]
 SMOOTH = "for n in range(steps):\n    u[1:-1] = 0.5 * (u[2:] + u[:-2])\n"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def ranks_end_with_the_module():
-    usable("mpi:2")
-    yield
-    cluster.stop()
 
 
 def on_each(count, name, *arguments):

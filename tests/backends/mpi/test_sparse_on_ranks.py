@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from support import rank_functions
 from support.generators.sparse_products import SparseProduct
-from support.oracle import ROOT, assert_matches, prepare, read_case, run, usable
+from support.oracle import ROOT, assert_matches, prepare, read_case, run
 from support.processes import under_mpiexec
 from support.random_programs import seeds
 
 from stencil_nb.compile.backends.mpi.notebook import cluster, matrices
 
 pytest.importorskip("scipy")
-pytestmark = pytest.mark.xdist_group("mpi")
+pytestmark = [pytest.mark.xdist_group("mpi"), pytest.mark.usefixtures("ranks_end_with_the_module")]
 
 GRAPH = """
 import scipy.sparse as sp
@@ -29,13 +29,6 @@ x, r = np.zeros(n), rng.random(n)
 p, size, history = r.copy(), r @ r, []
 """
 CELL = ROOT / "benchmarks/cells/everyday/sparse_conjugate_gradients.py"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def ranks_end_with_the_module():
-    usable("mpi:2")
-    yield
-    cluster.stop()
 
 
 def on_each(function):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numba
 import numpy as np
 import pytest
-from support.oracle import assert_matches, usable
+from support.oracle import assert_matches
 
 from stencil_nb.compile.backends.mpi.notebook import cluster, link, server
 from stencil_nb.compile.distribute.distribution import REPLICATED, Distribution
@@ -19,15 +19,8 @@ from stencil_nb.runtime.session.targets import Options
 from stencil_nb.widgets.sampling.fields import sample
 from stencil_nb.widgets.sampling.watch import Watch
 
-pytestmark = pytest.mark.xdist_group("mpi")
+pytestmark = [pytest.mark.xdist_group("mpi"), pytest.mark.usefixtures("ranks_end_with_the_module")]
 STEPS = "for n in range(2):\n    u[1:] += u[:-1]\n    v *= u"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def ranks_end_with_the_module():
-    usable("mpi:2")
-    yield
-    cluster.stop()
 
 
 @pytest.mark.parametrize("shape", [(), (0, 4), (1, 90), (101,), (9, 7), (2, 5, 31)])

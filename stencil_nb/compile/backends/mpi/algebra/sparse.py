@@ -88,11 +88,13 @@ class GhostedProduct:
                 self._own = indices.astype(np.intp), landings.get(peer, self._elements[:0])
                 continue
             if len(asked[peer]):
-                self._requests.append(communicator.Recv_init(_bytes(landings[peer]), peer, INITIAL_TAG))
+                self._requests.append(
+                    communicator.Recv_init(transfers.as_bytes(landings[peer]), peer, INITIAL_TAG)
+                )
             if len(indices):
                 message = np.zeros((len(indices), *array.shape[1:]), array.dtype)
                 self._packings.append((indices.astype(np.intp), message))
-                self._requests.append(communicator.Send_init(_bytes(message), peer, INITIAL_TAG))
+                self._requests.append(communicator.Send_init(transfers.as_bytes(message), peer, INITIAL_TAG))
 
     def __call__(self, result: np.ndarray, array: np.ndarray) -> None:
         flags = sticky_flags.read()
@@ -111,7 +113,3 @@ class GhostedProduct:
 
 def _take(array: np.ndarray, indices: np.ndarray, out: np.ndarray) -> None:
     np.take(array, indices, axis=0, out=out, mode="clip")  # The default mode would write through a copy.
-
-
-def _bytes(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).view(np.uint8)

@@ -75,6 +75,11 @@ def _dense(view: np.ndarray) -> np.ndarray:
     return view if view.flags.c_contiguous else view.copy()
 
 
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """A view of a dense array."""
+    return array.reshape(-1).view(np.uint8)
+
+
 def _pieces(array: np.ndarray) -> list[np.ndarray]:
-    data = array.reshape(-1).view(np.uint8)
+    data = as_bytes(array)
     return [data[first : first + _LONGEST_MESSAGE] for first in range(0, len(data), _LONGEST_MESSAGE)]
